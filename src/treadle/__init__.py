@@ -1,0 +1,42 @@
+"""Treadle: a PyTorch training engine whose runs you can kill and resume, bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from treadle import errors
+from treadle._version import __version__
+from treadle.errors import TreadleError
+
+if TYPE_CHECKING:
+    from treadle import callbacks, metrics, schedules
+    from treadle._engine.objective import Result
+    from treadle._engine.trainer import Trainer
+    from treadle._seeding import rng, seed
+
+__all__ = [
+    "Result",
+    "Trainer",
+    "TreadleError",
+    "__version__",
+    "callbacks",
+    "errors",
+    "metrics",
+    "rng",
+    "schedules",
+    "seed",
+]
+
+_HOMES = {"Result": "_engine.objective", "Trainer": "_engine.trainer", "rng": "_seeding", "seed": "_seeding"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `treadle --help` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    home = import_module(f"treadle.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(home, name) if name in _HOMES else home
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

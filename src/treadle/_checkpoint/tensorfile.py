@@ -1,0 +1,95 @@
+"""One `.safetensors` file that holds any state: its tensors by path, and the rest as JSON in its metadata.
+
+A model's file is therefore an ordinary one, keyed like its `state_dict`. The library reads these files; they are
+written here so that each byte is hashed on its way out, with no second copy and without holding the GIL.
+"""
+
+import hashlib
+import json
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from treadle import _codec
+from treadle.errors import RunError, SettingError
+
+_DTYPES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.bool: "BOOL",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
+    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
+}  # fmt: skip
+_EXPONENTS = {"F64": ("<u8", 0x7FF << 52), "F32": ("<u4", 0xFF << 23), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Block:
+    """A tensor's bytes. The writer's thread touches no torch function, and so none of torch's thread settings."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: np.ndarray
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> "Block":
+        """A view of a contiguous tensor on the CPU."""
+        if tensor.dtype not in _DTYPES:
+            raise SettingError(f"Cannot save {name}: safetensors files cannot hold {tensor.dtype}.")
+        return cls(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.view(-1).view(torch.uint8).numpy())
+
+    def is_finite(self) -> bool:
+        if self.dtype not in _EXPONENTS:
+            return True
+        kind, exponent = _EXPONENTS[self.dtype]
+        bits = self.data.view(kind)
+        return all((bits[i : i + _CHUNK] & exponent).max() != exponent for i in range(0, len(bits), _CHUNK))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Encoded state that training can no longer change."""
+
+    tree: Any
+    blocks: dict[str, Block]
+
+    def write(self, file: IO[bytes]) -> str:
+        """Write the file and give its SHA-256."""
+        # The widest types go first, so that every tensor starts on a multiple of its own width.
+        blocks = sorted(self.blocks.items(), key=lambda item: -item[1].data.size // max(math.prod(item[1].shape), 1))
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", "treadle": json.dumps(self.tree)}}
+        offset = 0
+        for name, block in blocks:
+            header[name] = {
+                "dtype": block.dtype,
+                "shape": block.shape,
+                "data_offsets": [offset, offset + block.data.size],
+            }
+            offset += block.data.size
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        hasher = hashlib.sha256()
+        pieces: list[Any] = [struct.pack("<Q", len(text)) + text, *(block.data.data for _, block in blocks)]
+        for piece in pieces:
+            hasher.update(piece)
+            file.write(piece)
+        return hasher.hexdigest()
+
+
+def read(path: Path) -> Any:
+    """The state in one of our files, or the tensors in anyone else's."""
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}  # the file may be pruned later
+            tree = (file.metadata() or {}).get("treadle")
+        return tensors if tree is None else _codec.decode(json.loads(tree), tensors)
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise RunError(f"Cannot read {path} as a safetensors file: {error}") from None

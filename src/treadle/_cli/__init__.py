@@ -1,0 +1,1 @@
+"""The `treadle` command: arguments in, text out."""

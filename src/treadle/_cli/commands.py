@@ -1,0 +1,156 @@
+"""What each command does, once its arguments are known to be sound."""
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import treadle
+from treadle import _recipes
+from treadle._checkpoint.store import Store
+from treadle._cli.config import Config
+from treadle._cli.stored import StoredRun, to_store
+from treadle._recipes import training
+from treadle._recipes.job import Job
+from treadle._recipes.settings import Settings
+from treadle._run.files import replacing, to_json
+from treadle._run.record import default_folder
+from treadle._run.terminal import Terminal, class_table, score_table
+from treadle._world import find_device, join_world
+from treadle.callbacks import Callback, Loop
+from treadle.errors import RunError
+
+
+def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
+    settings, resumes = config.settings, stored is not None and stored.is_under_way
+    device = find_device(settings.device)
+    job = _recipes.job_of(config.recipe)(settings, stored.facts if stored and resumes else None, _say)
+    sets = job.read(config.data, check=not resumes)
+    split = "test" if "test" in sets else "val"
+    treadle.seed(settings.seed)
+    is_pretrained = settings.pretrained and not settings.init_from
+    model = job.model(pretrained=is_pretrained and not resumes).to(device)
+    head, untrained = job.head(model), _Untrained(_loader(settings, sets[split]))
+    training.initialise(head if is_pretrained else model, settings)
+    if settings.init_from and not resumes:
+        job.load_initial(treadle.Trainer(model, device=device), Path(settings.init_from))
+    if folder is None:
+        folder = join_world(device).on_main(lambda: default_folder(config.recipe))
+        _say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
+    trainer = treadle.Trainer(
+        model,
+        training.optimizer(model, head, settings),
+        **job.scoring(),
+        **_machine(settings),
+        callbacks=[*training.run_callbacks(model, head, settings), untrained],
+        schedule=training.schedule(settings),
+        monitor=training.monitored(settings),
+        clip=settings.clip,
+        ema=settings.ema,
+        run_dir=folder,
+        checkpoint_every=settings.checkpoint_every,
+        settings={key: value for key, value in settings.model_dump().items() if settings.on_resume(key) != "free"},
+        info=to_store(config, job.facts),
+    )
+    loaders = _loader(settings, sets["train"], training=True), _loader(settings, sets["val"])
+    trainer.fit(*loaders, epochs=settings.epochs, extend=settings.extend, accept_changes=accept_changes)
+    which = _load_best(trainer, folder)
+    scores = trainer.evaluate(_loader(settings, sets[split]))
+    name, trivial = job.trivial(sets[split])
+    _show(job, split, {which: scores, "untrained": untrained.scores, name: trivial})
+    if trainer.is_main:
+        with replacing(folder / "scores.json") as file:
+            result = {
+                "split": split,
+                "weights": which,
+                "scores": scores,
+                "untrained": untrained.scores,
+                "trivial": trivial,
+            }
+            file.write(to_json(result, indent=2).encode() + b"\n")
+
+
+def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        job, trainer, which = _best_of(run, config)
+        split, dataset = job.read_to_score(config.data, split)
+        scores = trainer.evaluate(_loader(config.settings, dataset))
+        name, trivial = job.trivial(dataset)
+        _show(job, split, {which: scores, name: trivial})
+    if as_json and trainer.is_main:
+        print(to_json(scores))
+
+
+def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
+    job, trainer, which = _best_of(run, config)
+    _say(f"Predicting with the {which}.")
+    job.predict(trainer, partial(_loader, config.settings), inputs, out or run.folder / "predictions")
+
+
+class _Untrained(Callback):
+    """Scores the model before its first step, and remembers that through resumes."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+        self.scores: dict[str, float] = {}
+
+    def on_start(self, trainer: Loop) -> None:
+        if trainer.step == 0:
+            self.scores = trainer.evaluate(self._loader)
+
+
+def _best_of(run: StoredRun, config: Config) -> tuple[Job, treadle.Trainer, str]:
+    job = _recipes.job_of(config.recipe)(config.settings, run.facts, _say)
+    trainer = treadle.Trainer(
+        job.model(pretrained=False), **job.scoring(), **_machine(config.settings), run_dir=run.folder
+    )
+    return job, trainer, _load_best(trainer, run.folder)
+
+
+def _load_best(trainer: treadle.Trainer, folder: Path) -> str:
+    """Load the best weights, or the last if the run has not been validated yet, and say which."""
+    checkpoint = Store(folder).newest()
+    if checkpoint is None:
+        raise RunError(f"{folder} has no checkpoint yet. Train it first: treadle resume {shlex.quote(str(folder))}")
+    trainer.load(folder)
+    for name, best in checkpoint.manifest["best"].items():
+        return f"best weights (epoch {best['epoch']}, by {name})"
+    return f"last weights (step {checkpoint.manifest['step']}; none is validated yet)"
+
+
+def _machine(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(include={"seed", "device", "precision", "deterministic", "micro_batch"})
+
+
+def _loader(settings: Settings, dataset: Any, *, training: bool = False) -> DataLoader:
+    workers = settings.workers
+    if workers is None:
+        workers = 0 if find_device(settings.device).type == "cpu" else min(8, torch.get_num_threads())
+    is_one_left = len(dataset) % settings.batch_size == 1  # BatchNorm cannot train on it
+    return DataLoader(
+        dataset,
+        settings.batch_size,
+        shuffle=training,
+        drop_last=training and is_one_left,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+    )
+
+
+def _show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
+    scores = next(iter(rows.values()))
+    tables = class_table(scores, split), score_table(rows, job.HEADLINE, f"{split}, {scores['samples']:,} samples")
+    for table in filter(None, tables):
+        _say(f"\n{table}")
+
+
+def _say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        Terminal().line(text)

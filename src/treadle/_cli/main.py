@@ -1,0 +1,160 @@
+"""The commands and their arguments. Torch is imported only once those are known to be sound."""
+
+import signal
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
+from typing import Annotated, Any, Literal
+
+import typer
+from typer.core import TyperCommand
+
+from treadle._run.text import printable
+from treadle._version import __version__
+from treadle.errors import NonFiniteError, SettingError, TreadleError, TreadleWarning
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
+
+
+class _WithSettings(TyperCommand):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from treadle import _recipes
+        from treadle._cli.reference import settings_help
+
+        for recipe in _recipes.NAMES:
+            formatter.write(f"\n{settings_help(recipe)}\n")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"treadle {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def treadle(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Train a model from your own files, in a run that you can kill.
+
+    Try `treadle train classify digits`. `treadle train --help` lists every setting.
+    """
+
+
+@app.command(cls=_WithSettings)
+def train(
+    target: Annotated[str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="classify, or a file of settings.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
+) -> None:
+    """Train a recipe on DATA, or go on with the run in --out."""
+    from treadle._cli import config, stored
+
+    plain, overrides = config.split_arguments(arguments or [])
+    asked = config.for_training(target, _at_most_one(plain), overrides)
+    run = stored.StoredRun.find(out) if out else None
+    if run and run.is_under_way:
+        run.check(asked, on_request=False)
+    _commands().train(asked, out, run, accept_changes=False)
+
+
+@app.command(cls=_WithSettings)
+def resume(
+    run: Run,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Changes to record.")] = None,
+) -> None:
+    """Go on with a run, with its own settings. If its data has moved, give data=PATH."""
+    plain, stored, asked = _open(run, arguments)
+    if plain:
+        raise SettingError(f"{plain[0]!r} is no key=value setting. If the data has moved, give data={plain[0]}.")
+    if stored.is_under_way:
+        stored.check(asked, on_request=True)
+    _commands().train(asked, run, stored, accept_changes=True)
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="DATA key=value", help="By default the run's own data.")
+    ] = None,
+    split: Annotated[Literal["train", "val", "test"] | None, typer.Option(help="By default test, or else val.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")] = False,
+) -> None:
+    """Score a run's best weights."""
+    from dataclasses import replace
+
+    plain, stored, asked = _open(run, arguments, only_free=True)
+    _commands().evaluate(stored, replace(asked, data=_at_most_one(plain) or asked.data), split, as_json=as_json)
+
+
+@app.command()
+def predict(
+    run: Run,
+    arguments: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders.")],
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
+) -> None:
+    """Label new files with a run's best weights."""
+    inputs, stored, asked = _open(run, arguments, only_free=True)
+    if not inputs:
+        raise SettingError("Name the files or folders to predict.")
+    _commands().predict(stored, asked, inputs, out)
+
+
+def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
+    from treadle._cli import config, stored
+
+    plain, overrides = config.split_arguments(arguments or [])
+    found = stored.StoredRun.open(run)
+    if only_free:  # the machine that trained it may have been another
+        overrides = {"device": "auto", "workers": None, **overrides}
+    asked = found.overridden(overrides)
+    for key in overrides.keys() - {"data", "batch_size"} if only_free else ():
+        if asked.settings.on_resume(key) != "free":
+            raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")
+    return plain, found, asked
+
+
+def _at_most_one(plain: list[str]) -> str | None:
+    if len(plain) > 1:
+        raise SettingError(f"Expected one DATA, and got {', '.join(plain)}. Settings are written key=value.")
+    return plain[0] if plain else None
+
+
+def _commands() -> Any:
+    from treadle._cli import commands
+
+    return commands
+
+
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    usual = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *rest: Any) -> str:
+        return (
+            f"Warning: {printable(str(message))}\n" if category is TreadleWarning else usual(message, category, *rest)
+        )
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    for name in ("SIGTERM", "SIGUSR1"):  # outside the loop, which has handlers of its own, there is nothing to save
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), _exit_on_signal)
+    try:
+        app(prog_name="treadle")
+    except TreadleError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, NonFiniteError) else 2)

@@ -1,0 +1,73 @@
+"""The recipe, data and settings that the command keeps in a run's record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle import _recipes
+from treadle._cli.config import Config, validated
+from treadle._cli.reference import as_written
+from treadle._run.record import failed_untrained, read_record
+from treadle.errors import RunError, SettingError
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    config: Config
+    facts: dict[str, Any]
+    is_under_way: bool
+    """Whether it has a checkpoint to go on from, so that it needs no initial weights."""
+
+    @classmethod
+    def find(cls, folder: Path) -> "StoredRun | None":
+        record = read_record(folder)
+        if record is None:
+            return None
+        info = record["info"]
+        shape = {"recipe": str, "data": str, "settings": dict, "facts": dict}
+        if not all(isinstance(info.get(key), kind) for key, kind in shape.items()):
+            raise RunError(
+                f"{folder} was made by a script, not by the treadle command. Run that script to go on with it."
+            )
+        places = dict.fromkeys(info["settings"], f"{folder / 'run.json'}: ")
+        settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], places)
+        is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_untrained(record)
+        return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way)
+
+    @classmethod
+    def open(cls, folder: Path) -> "StoredRun":
+        found = cls.find(folder)
+        if found is None:
+            raise RunError(
+                f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}."
+            )
+        return found
+
+    def overridden(self, overrides: Mapping[str, Any]) -> Config:
+        values = {"data": self.config.data, **self.config.settings.model_dump(), **overrides}
+        data = str(values.pop("data"))
+        return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
+
+    def check(self, config: Config, *, on_request: bool) -> None:
+        """Refuse settings that this run cannot go on with."""
+        if config.recipe != self.config.recipe:
+            raise SettingError(f"{self.folder} is a {self.config.recipe} run, not a {config.recipe} one.")
+        old, new = self.config.settings.model_dump(), config.settings.model_dump()
+        for kind in ("fixed",) if on_request else ("fixed", "on request"):
+            keys = [key for key in new if new[key] != old[key] and config.settings.on_resume(key) == kind]
+            if not keys:
+                continue
+            before, after = (" ".join(f"{key}={as_written(side[key])}" for key in keys) for side in (old, new))
+            remedy = f"start a new run from its weights with init_from={self.folder} and another --out"
+            if kind == "on request":
+                remedy = f"name another --out, or go on with the change: treadle resume {self.folder} {after}"
+            raise SettingError(f"{self.folder} was started with {before}, not {after}. Set it back, or {remedy}")
+
+
+def to_store(config: Config, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """`extend` answers one change of length, and is asked for again at the next."""
+    data = str(Path(config.data).resolve()) if Path(config.data).exists() else config.data
+    settings = config.settings.model_dump(exclude={"extend"})
+    return {"recipe": config.recipe, "data": data, "settings": settings, "facts": dict(facts)}

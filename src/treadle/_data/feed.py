@@ -1,0 +1,148 @@
+"""The batches that a stock `DataLoader` describes, from any position."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from treadle import _codec, _nest, _seeding
+from treadle._data.batch import Batch, MicroBatch, Split
+from treadle._data.fetch import Fetcher, Request
+from treadle._data.identity import describe_content, describe_dataset
+from treadle._data.order import Order
+from treadle._data.workers import Workers
+from treadle._world import World
+from treadle.errors import SettingError, TreadleError, warn
+
+_MAX_NAMES = 64
+
+
+class Feed:
+    def __init__(self, loader: Any, seed: int, world: World, device: torch.device, *, training: bool) -> None:
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            raise SettingError(f"Expected a DataLoader over a data set with indices, not a {type(loader).__name__}.")
+        if not loader.in_order:
+            raise SettingError("in_order=False would make the batches depend on the workers' timing. Remove it.")
+        self.loader, self._world, self._device = loader, world, device
+        self._order = Order(loader, seed, training=training)
+        self._key = (seed, "train" if training else "evaluate")
+        self._pin = device.type == "cuda" or (loader.pin_memory and torch.cuda.is_available())
+        self._workers: Workers | None = None
+        self._sampling = self._order.describe() if training else None
+        self.batches_per_epoch: int | None = len(self._order.epoch(0))
+
+    def describe(self) -> dict[str, Any]:
+        """What must not change at a resume."""
+        data = {"data set": describe_dataset(self.loader.dataset)}
+        return (
+            data if self._sampling is None else {"batch size": self._order.batch_size, **data, "order": self._sampling}
+        )
+
+    def describe_content(self) -> str | None:
+        return describe_content(self.loader.dataset)
+
+    def epochs(self, epoch: int, number: int, micro_batch: int | None) -> Generator[Batch, None, None]:
+        """This process's share of every batch from a position on. Workers load on across an epoch's end."""
+        split = Split(self._world.rank, self._world.size, micro_batch)
+        requests = itertools.chain(
+            self._requests(epoch, split, slice(number, None)),
+            itertools.chain.from_iterable(self._requests(later, split) for later in itertools.count(epoch + 1)),
+        )
+        try:
+            for batch in self._fetch(requests):
+                if batch.number == 0:
+                    self._order.forget_before(epoch)
+                epoch += batch.ends_epoch
+                yield batch
+        finally:
+            self.close()
+
+    def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
+        """Whole batches, dealt to the processes in turn: a matrix product's bits change with its number of rows."""
+        dealt = slice(self._world.rank, None, self._world.size)
+        try:
+            yield from self._fetch(self._requests(0, Split(micro_batch=micro_batch), dealt))
+        finally:
+            if not self.loader.persistent_workers:
+                self.close()
+
+    def first(self, micro_batch: int | None) -> MicroBatch:
+        """The first micro-batch, to try the objective on."""
+        request = next(self._requests(0, Split(micro_batch=micro_batch)))
+        if not self.loader.worker_init_fn:
+            return next(self._arrivals(self._in_process(self._fetcher(), [request]))).parts[0]
+        try:
+            return next(self._fetch([request])).parts[0]
+        finally:
+            self.close()
+
+    def warn_if_unrepeatable(self) -> None:
+        """Load the first samples twice. They differ if the data set draws from a generator that we cannot seed."""
+        fetcher = self._fetcher()
+        if fetcher.is_tensors or (self.loader.worker_init_fn and self.loader.num_workers):
+            return
+        request = next(self._requests(0, Split()))
+        request = request._replace(indices=request.indices[:4])
+        with _seeding.preserved(), suppress(Exception):  # a sample that fails is for the loop to report
+            once, twice = (_content(batch) for batch in self._in_process(fetcher, [request, request]))
+            if once != twice:
+                warn(
+                    f"{type(fetcher.base).__name__} gave two results for the same sample and seed, so a resume will "
+                    "not be exact and workers may repeat each other. If it holds a random generator of its own, "
+                    "draw from treadle.rng() in __getitem__ instead."
+                )
+
+    def name_samples(self, indices: Sequence[Any]) -> str:
+        fetcher, shown = self._fetcher(), indices[:_MAX_NAMES]
+        if hasattr(fetcher.base, "sample_name"):
+            shown = [fetcher.base.sample_name(index) for index in fetcher.resolve(shown)]
+        more = f" and {len(indices) - len(shown)} more" if len(indices) > len(shown) else ""
+        return ", ".join(map(str, shown)) + more
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+            self._workers = None
+
+    def _requests(self, epoch: int, split: Split, which: slice = slice(None)) -> Iterator[Request]:
+        batches = self._order.epoch(epoch)
+        for number in range(len(batches))[which]:
+            yield Request(epoch, number, number == len(batches) - 1, batches[number], split)
+
+    def _fetcher(self) -> Fetcher:
+        loader = self.loader
+        return Fetcher(loader.dataset, loader.collate_fn, self._key, ready_made=loader.batch_sampler is None)
+
+    def _fetch(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        if not self.loader.num_workers:
+            return self._arrivals(self._in_process(self._fetcher(), requests))
+        self._workers = self._workers or Workers(self.loader, self._fetcher(), pin=self._pin)
+        return self._arrivals(self._workers.run(requests))
+
+    def _in_process(self, fetcher: Fetcher, requests: Iterable[Request]) -> Iterator[Any]:
+        for request in requests:
+            threads = torch.get_num_threads()
+            alone = threads > 1 and not fetcher.is_tensors
+            if alone:  # as in a worker: an image's mean depends on the number of threads
+                torch.set_num_threads(1)
+            try:
+                batch = fetcher[request]
+            finally:
+                if alone:
+                    torch.set_num_threads(threads)
+            yield _nest.map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, batch) if self._pin else batch
+
+    def _arrivals(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        for batch in batches:
+            if isinstance(batch, TreadleError):
+                raise batch
+            yield batch
+
+
+def _content(batch: Batch) -> str:
+    found = _nest.leaves(batch.parts)
+    return _codec.digest([leaf for leaf in found if isinstance(leaf, (torch.Tensor, np.ndarray, int, float, str))])

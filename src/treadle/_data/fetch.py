@@ -1,0 +1,118 @@
+"""Loading one batch, with the same result in any process and at any time."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from treadle import _seeding
+from treadle._data.batch import Batch, MicroBatch, Split
+from treadle.errors import TreadleError
+
+
+class Request(NamedTuple):
+    """All that a worker needs to know. It cannot ask: the loop is some batches behind it."""
+
+    epoch: int
+    number: int
+    ends_epoch: bool
+    indices: Sequence[Any]
+    split: Split
+
+
+class Fetcher:
+    """A data set whose keys are requests and whose items are batches."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], key: _seeding.Key, *, ready_made: bool) -> None:
+        self.dataset, self._collate, self._key, self._ready_made = dataset, collate, key, ready_made
+        self.base, self._subsets = dataset, []
+        while type(self.base) is Subset:  # its `__getitems__` would hide the single samples that we seed
+            self._subsets.append(self.base.indices)
+            self.base = self.base.dataset
+        # Asked of the type: a wrapper that forwards attributes must not be bypassed.
+        self._loads_many = getattr(type(self.base), "__getitems__", None) not in (None, Subset.__getitems__)
+        self.is_tensors = type(self.base) is TensorDataset and collate is default_collate
+        self._epoch: int | None = None
+        self._draws = False
+
+    def __getitem__(self, request: Request) -> Batch | TreadleError:
+        """A refusal is returned, since a worker would bury a raised one in a traceback."""
+        try:
+            return Batch(request.number, request.ends_epoch, request.indices, self._parts(request))
+        except TreadleError as error:
+            return error
+        finally:
+            _seeding.current_sample.set(None)
+
+    def resolve(self, indices: Sequence[Any]) -> Sequence[Any]:
+        """Indices into the data set, as indices into the one under its `Subset`s."""
+        for subset in self._subsets:
+            indices = [subset[index] for index in indices]
+        return indices
+
+    def _parts(self, request: Request) -> list[MicroBatch]:
+        if request.epoch != self._epoch and hasattr(self.base, "set_epoch"):
+            self.base.set_epoch(request.epoch)
+        self._epoch = request.epoch
+        key = (*self._key, request.epoch, request.number)
+        if self._ready_made:
+            _enter((*key, 0))
+            return request.split.sliced(self._collate(self.dataset[request.indices[0]]))
+        indices = self.resolve(request.indices)
+        return [
+            MicroBatch(self._load(indices[rows], key, rows.start), rows.start, count)
+            for rows, count in request.split.cuts(len(indices))
+        ]
+
+    def _load(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> Any:
+        if self.is_tensors:
+            rows = torch.from_numpy(np.array(indices, dtype=np.int64))
+            return [tensor[rows].contiguous() for tensor in self.base.tensors]
+        if self._loads_many:
+            _enter((*key, offset))
+            return self._collate(self.base.__getitems__(list(indices)))
+        samples = self._samples(indices, key, offset)
+        if self._collate is not default_collate:
+            _enter((*key, offset, "collate"))
+        return self._collate(samples)
+
+    def _samples(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> list[Any]:
+        """Seeding costs more than loading a small sample, so it starts once the data set is seen to draw."""
+        expected = None if self._draws else _plant_canary()
+        samples = []
+        for place, index in enumerate(indices, offset):  # by place: a sample drawn twice is augmented in two ways
+            if self._draws:
+                _enter((*key, place))
+            else:
+                _seeding.current_sample.set((*key, place))
+            samples.append(self.base[index])
+        if expected is None or _next_draws() == expected:
+            return samples
+        self._draws = True
+        return self._samples(indices, key, offset)
+
+
+def _enter(key: _seeding.Key) -> None:
+    _seeding.reseed(key)
+    _seeding.current_sample.set(key)
+
+
+def _plant_canary() -> tuple[float, ...]:
+    """Put the global generators in a known state, and give their next draws. Reading their states is slower."""
+    expected = _canary_draws()
+    _seeding.reseed((0, "canary"))
+    return expected
+
+
+@cache
+def _canary_draws() -> tuple[float, ...]:
+    _seeding.reseed((0, "canary"))
+    return _next_draws()
+
+
+def _next_draws() -> tuple[float, ...]:
+    return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()

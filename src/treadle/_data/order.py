@@ -1,0 +1,148 @@
+"""Which samples make up each batch of an epoch."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from treadle import _codec, _seeding
+from treadle.errors import DataError, SettingError
+
+_STATELESS = (BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+class Order:
+    """A plain shuffle is computed. Any other sampler is drawn once per epoch, with every generator in reach seeded.
+
+    A sampler of the user's may carry state from epoch to epoch, so a resume draws its earlier epochs again. That
+    loads no sample.
+    """
+
+    def __init__(self, loader: DataLoader, seed: int, *, training: bool) -> None:
+        self._loader = loader
+        self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._chain = list(_chain(self._sampler))
+        self._seed, self._training = seed, training
+        self._drawn: dict[int, Sequence[Any]] = {}
+        self._next = 0
+        self._check()
+        stock = bool(type(self._sampler) is BatchSampler)
+        self.batch_size = getattr(self._sampler, "batch_size", None) if stock else None
+        inner = self._chain[1] if stock else self._sampler
+        self._shuffles = type(inner) is RandomSampler and not inner.replacement and len(inner) == len(inner.data_source)
+        self._is_plain = self._shuffles or type(inner) is SequentialSampler
+        self._is_stateless = all(type(sampler) in _STATELESS for sampler in self._chain)
+
+    def epoch(self, epoch: int) -> Sequence[Sequence[Any]]:
+        """The indices of each batch."""
+        if epoch not in self._drawn:
+            for earlier in () if self._is_stateless else range(self._next, epoch):
+                self._draw(earlier)
+            self._drawn[epoch] = self._draw(epoch)
+            self._next = epoch + 1
+        return self._drawn[epoch]
+
+    def forget_before(self, epoch: int) -> None:
+        self._drawn = {number: batches for number, batches in self._drawn.items() if number >= epoch}
+
+    def describe(self) -> str:
+        if self._is_plain:
+            name = "shuffled" if self._shuffles else "in order"
+            if generator := self._generator_seed():
+                name += f" by a generator seeded {generator[0]}"
+            return name + (", drop_last" if getattr(self._sampler, "drop_last", False) else "")
+        first = [[i.tolist() if hasattr(i, "tolist") else i for i in batch] for batch in self.epoch(0)]
+        return f"first epoch {_codec.digest(repr(first))}"
+
+    def _draw(self, epoch: int) -> Sequence[Any]:
+        key: _seeding.Key = (self._seed, "order", epoch, *self._generator_seed())
+        if self._is_plain:
+            size = len(self._chain[-1])
+            indices = _seeding.permutation(size, key) if self._shuffles and self._training else np.arange(size)
+            batches: Sequence[Any] = _Runs(indices, self.batch_size or 1, getattr(self._sampler, "drop_last", False))
+        else:
+            batches = self._sample(epoch, key)
+        if not len(batches):
+            hint = " With drop_last=True it needs one whole batch." if self._loader.drop_last else ""
+            raise DataError(f"The DataLoader gives no batches.{hint}")
+        return batches
+
+    def _sample(self, epoch: int, key: _seeding.Key) -> list[list[Any]]:
+        held = [value for sampler in self._chain for value in getattr(sampler, "__dict__", {}).values()]
+        states = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
+        with _seeding.preserved():
+            _seeding.reseed(key)
+            for number, value in enumerate(held):
+                _seed_if_generator(value, (*key, number))
+            for sampler in self._chain:
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+            ready_made = self._loader.batch_sampler is None
+            batches = [[item] if ready_made else list(item) for item in self._sampler]
+        for generator, state in states:  # their own seeds are part of the key
+            generator.set_state(state)
+        return [batch for batch in batches if batch]
+
+    def _generator_seed(self) -> tuple[int, ...]:
+        generators = [getattr(sampler, "generator", None) for sampler in self._chain]
+        return tuple(each.initial_seed() for each in generators if isinstance(each, torch.Generator))
+
+    def _check(self) -> None:
+        if any(isinstance(sampler, DistributedSampler) for sampler in self._chain):
+            raise SettingError(
+                "Treadle deals each batch to the processes itself, so a DistributedSampler would drop samples. Change\n"
+                "    DataLoader(data, batch_size_per_process, sampler=DistributedSampler(data))\n"
+                "to  DataLoader(data, batch_size_of_the_whole_job, shuffle=True)"
+            )
+        if self._training:
+            return
+        if getattr(self._sampler, "drop_last", False):
+            raise SettingError("drop_last=True would leave samples out of an evaluation or a prediction. Remove it.")
+        if any(getattr(sampler, "replacement", False) is True for sampler in self._chain):
+            raise SettingError(
+                "A sampler that draws with replacement would count some samples twice in an evaluation or a "
+                "prediction, and others never. Use a DataLoader without it."
+            )
+
+
+class _Runs(Sequence[list[int]]):
+    """An array of indices cut into batches, each made only when it is asked for."""
+
+    def __init__(self, indices: np.ndarray, width: int, drop_last: bool) -> None:
+        self._indices, self._width = indices, width
+        self._starts = range(0, len(indices) - (width - 1 if drop_last else 0), width)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, number: Any) -> Any:
+        start = self._starts[number]
+        return self._indices[start : start + self._width].tolist()
+
+
+def _chain(sampler: Any) -> Iterator[Any]:
+    """A sampler and those that it wraps."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def _seed_if_generator(value: Any, key: _seeding.Key) -> None:
+    seed = _seeding.derive(key)[0]
+    if isinstance(value, torch.Generator):
+        value.manual_seed(seed)
+    elif isinstance(value, (random.Random, np.random.RandomState)):
+        value.seed(seed & 0xFFFFFFFF)
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = type(value.bit_generator)(seed).state

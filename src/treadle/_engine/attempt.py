@@ -1,0 +1,210 @@
+"""One stretch of a run, from a start or a resume to whatever ends it: the lock, the checkpoints and the record."""
+
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from signal import Signals as SignalName
+from typing import Any
+
+import torch
+
+from treadle._checkpoint import tensorfile
+from treadle._checkpoint.saver import Saver
+from treadle._checkpoint.store import Checkpoint, Store
+from treadle._engine import numerics
+from treadle._engine.ledger import Ledger
+from treadle._engine.plan import Interval, Plan, Progress
+from treadle._engine.signals import Signals, exit_for
+from treadle._engine.state import State
+from treadle._run.files import writing
+from treadle._run.journal import Journal
+from treadle._run.lock import Lock
+from treadle._run.logs import Logs
+from treadle._run.record import Record, failed_untrained
+from treadle.errors import SettingError, TreadleError, warn
+
+
+class Attempt:
+    def __init__(
+        self, folder: Path, state: State, plan: Plan, ledger: Ledger, journal: Journal, checkpoint_every: Interval
+    ) -> None:
+        self.folder, self.plan, self.ledger = folder, plan, ledger
+        self.stop_reason: str | None = None
+        self.wants_save = False
+        self._state, self._journal, self._every = state, journal, checkpoint_every
+        self._world, self._store = state.parallel.world, Store(folder)
+        self._signals = Signals(alone=self._world.size == 1)
+        self._record: Record | None = None  # on rank 0 alone
+        self._saved_at = time.monotonic()
+        self._status = "paused", "the caller left the loop"
+        self.saver = Saver(self._store, self._world, {})
+
+    @contextmanager
+    def running(self, conditions: dict[str, Any], info: Mapping[str, Any]) -> Iterator[None]:
+        """`conditions` are what the run's bits depend on, but may change: the device, the precision and so on."""
+        with ExitStack() as stack:
+            stack.enter_context(self._signals)
+            stack.callback(self._close_logs)
+            stack.enter_context(self._journal.keeping_warnings())
+            checkpoint, previous, untrained = self._world.on_main(lambda: self._open(stack))
+            checkpoint, changes = self._resume(checkpoint, previous, untrained)
+            keeps_threads = checkpoint and previous.get("processes") == self._world.size
+            threads = previous.get("threads") if keeps_threads else None
+            conditions = {**conditions, "threads": threads or torch.get_num_threads()}
+            stack.enter_context(numerics.threads(conditions["threads"]))
+            self._world.on_main(lambda: self._begin(checkpoint, conditions, changes, info))
+            try:
+                if checkpoint is None or changes:
+                    self.save()
+                    self.saver.wait()
+                yield
+                self.saver.wait()
+            except BaseException as error:
+                self._fail(error)
+                raise
+            self._end(*self._status)
+        if self._signals.received:
+            raise exit_for(self._signals.received)
+
+    def agree(self, *, leaving: bool) -> bool:
+        """Settle between the processes whether to stop, to save and to leave. Gives the last."""
+        self.saver.check()
+        progress = self._state.progress
+        waited = 0.0 if self.saver.busy or not self._world.is_main else time.monotonic() - self._saved_at
+        is_due = self.wants_save or self._every.is_due(progress, waited)
+        flags = (self.stop_reason is not None, is_due, self._signals.received, leaving)
+        stops, saves, signal, leaves = self._world.maximum(*flags)
+        if stops:
+            progress.stopped = next(reason for reason in self._world.gather(self.stop_reason) if reason is not None)
+        if signal:
+            self._signals.received = signal
+            self._status = "interrupted", SignalName(signal).name
+        self.wants_save = bool(saves or signal or leaves)
+        return bool(signal or leaves)
+
+    def save(self) -> None:
+        state, logs = self._state, self._journal.logs
+        self.ledger.settle()  # refuses a step that was not finite
+        fields = {"epoch": state.progress.current_epoch, "best": dict(state.watch.best), "logs": logs and logs.flush()}
+        self.saver.save(state.progress.step, state.files(self.ledger), fields, logs.sync if logs else lambda: None)
+        self.wants_save, self._saved_at = False, time.monotonic()
+
+    def finish(self) -> None:
+        progress = self._state.progress
+        if not progress.ended:
+            progress.ended = True
+            self.save()
+        self._status = ("stopped", progress.stopped) if progress.stopped else ("finished", "it ran its full length")
+
+    def note_cost(self, cost: dict[str, Any], in_words: str) -> None:
+        self._journal.say(in_words)
+        if self._record:
+            self._record.update(model=cost)
+
+    def _open(self, stack: ExitStack) -> tuple[Checkpoint | None, dict[str, Any], bool]:
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        stack.callback(Lock(self.folder).release)
+        self._record = Record(self.folder)
+        return self._store.newest(), self._record.previous, failed_untrained(self._record.data)
+
+    def _resume(
+        self, checkpoint: Checkpoint | None, previous: Mapping[str, Any], untrained: bool
+    ) -> tuple[Checkpoint | None, list[str]]:
+        """Go back to the checkpoint, unless this is another run than it was. A refusal changes nothing."""
+        state, plan = self._state, self.plan
+        identity, uses_length = state.start(plan), any(schedule.uses_length for schedule in state.schedules)
+        if checkpoint:
+            saved = tensorfile.read(checkpoint.path / "state.safetensors")
+            progress = Progress(**saved["progress"])
+            same_torch = previous.get("torch") == torch.__version__
+            try:
+                changes = identity.changes_from(
+                    saved["identity"], self.folder, accept=plan.accept_changes, same_libraries=same_torch
+                )
+                changes += plan.adopt(progress, self.folder, uses_length=uses_length)
+                if changes and progress.ended and not any(change.startswith("length") for change in changes):
+                    raise SettingError(
+                        f"{self.folder} has ended, so this change would do nothing: {'; '.join(changes)}. "
+                        + ("Name another folder for a new run." if progress.stopped else "Give it more epochs too.")
+                    )
+            except SettingError:
+                if not untrained or progress.step:
+                    raise
+            else:
+                state.restore(checkpoint, saved, self.ledger)
+                state.progress, self.saver = progress, Saver(self._store, self._world, checkpoint.manifest)
+                return checkpoint, changes
+        plan.adopt(state.progress, self.folder, uses_length=uses_length)
+        state.parallel.start()
+        return None, []
+
+    def _begin(
+        self, checkpoint: Checkpoint | None, conditions: dict[str, Any], changes: list[str], info: Mapping[str, Any]
+    ) -> None:
+        assert self._record is not None
+        state, progress, previous = self._state, self._state.progress, self._record.previous
+        drifts = [
+            f"{name}: {previous[name]} -> {value}"
+            for name, value in conditions.items()
+            if checkpoint and progress.step and name != "threads" and previous.get(name, value) != value
+        ]
+        if drifts:
+            warn(f"{self.folder} goes on, but no longer bit for bit, as this has changed: {'; '.join(drifts)}.")
+        self._store.clear_after(checkpoint)
+        settings = state.identity["fixed"] | state.identity["changeable"]
+        settings |= {self.plan.length[1]: self.plan.length[0], **settings.pop("")}
+        self._record.begin(progress.step, conditions, changes + drifts, settings=settings, info=dict(info))
+        sets = ["train", *self.plan.val, *(f"{name}_ema" for name in self.plan.val if state.updater.average)]
+        self._journal.logs = Logs(
+            self.folder, sets, checkpoint.manifest["logs"] if checkpoint else {}, progress.history
+        )
+        if progress.ended:
+            how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
+            self._journal.say(
+                f"NOTHING TO TRAIN: {self.folder} {how}, at epoch {progress.current_epoch}, step {progress.step:,}. "
+                "These are its old results. Name another folder for a new run.",
+                "bold yellow",
+            )
+        elif checkpoint:
+            self._journal.say(
+                f"Resuming {self.folder} at step {progress.step:,}, in epoch {progress.epoch + 1}.", "bold"
+            )
+        for change in changes:
+            self._journal.say(f"Changed {change}", "yellow")
+
+    def _fail(self, error: BaseException) -> None:
+        """Record why. Nothing is saved, as a step may be half done, and nothing here may hide the error."""
+        is_interrupt = isinstance(error, (KeyboardInterrupt, SystemExit))
+        with suppress(Exception):
+            self.saver.wait()
+        with suppress(Exception):
+            if self._world.size == 1:
+                self.ledger.settle()
+        with suppress(TreadleError):
+            if not isinstance(error, TreadleError) and not is_interrupt:
+                self._journal.note("".join(traceback.format_exception(error)))
+        with suppress(TreadleError):
+            self._end("interrupted" if is_interrupt else "failed", f"{type(error).__name__}: {error}", aloud=False)
+
+    def _end(self, status: str, reason: str, *, aloud: bool = True) -> None:
+        progress, journal = self._state.progress, self._journal
+        if journal.terminal:
+            journal.terminal.close()
+        if self._record:
+            self._record.end(status, reason, progress.step, best=self._state.watch.best)
+        journal.record_timing(progress.step)
+        where = f"at step {progress.step:,}"
+        if not aloud:
+            journal.note(f"{status.capitalize()} {where}. {reason}")
+        elif progress.ended:
+            journal.say(f"{status.capitalize()} {where}{f': {reason}' if progress.stopped else ''}. Run: {self.folder}")
+        else:
+            journal.say(f"{status.capitalize()} ({reason}) and saved {where}. {journal.resume_hint}", "yellow")
+
+    def _close_logs(self) -> None:
+        if self._journal.logs:
+            self._journal.logs.close()
+            self._journal.logs = None

@@ -1,0 +1,77 @@
+"""The whole batch's gradient, from its micro-batches on every process."""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import add
+
+import torch
+from torch import Tensor, nn
+
+from treadle import _nest, _seeding
+from treadle._data.batch import MicroBatch
+from treadle._engine.objective import Outcome, Weight
+from treadle._engine.parallel import Parallel
+
+
+class Gradients:
+    def __init__(self, parallel: Parallel, parameters: list[Tensor], scale: Callable[[Tensor], Tensor]) -> None:
+        self._parallel, self._parameters, self._scale = parallel, parameters, scale
+        self._objective, self._world, self._device = parallel.objective, parallel.world, parallel.objective.device
+
+    def accumulate(self, parts: list[MicroBatch], key: _seeding.Key) -> Iterator[tuple[MicroBatch, Outcome]]:
+        """Run each micro-batch forward and backward, each term counting by its share of the whole batch's weight."""
+        module, size = self._parallel.module(), self._world.size  # the processes' gradients are averaged
+        seen: Weight = 0
+        totals: dict[str, Tensor] = {}
+        for number, part in enumerate(parts):
+            with self._parallel.syncing(number == len(parts) - 1):
+                outcome = self._forward(module, part, key)
+                terms, weights = outcome.terms, outcome.weights
+                if (len(parts) == 1 and size == 1) or self._objective.is_sum:
+                    shares = {name: (weights[name] > 0) * size for name in terms}
+                elif outcome.weights_differ or totals:
+                    totals = totals or self._weigh_ahead(outcome, parts[1:], key)
+                    shares = {name: _ratio(weights[name] * size, totals[name]) for name in terms}
+                else:  # the total is not known yet, so the gradients are kept as the mean of those so far
+                    weight = self._scalar(weights[next(iter(terms))])
+                    before, seen = seen, seen + self._world.sum(weight)
+                    if number:
+                        self._rescale(_ratio(before, seen))
+                    shares = dict.fromkeys(terms, _ratio(weight * size, seen))
+                self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])).backward()
+            if part.samples:
+                yield part, outcome
+
+    def _forward(self, module: nn.Module, part: MicroBatch, key: _seeding.Key) -> Outcome:
+        _seeding.reseed((*key, part.offset), self._device)
+        return module(_nest.to_device(part.data, self._device), part.samples)
+
+    def _weigh_ahead(self, first: Outcome, rest: list[MicroBatch], key: _seeding.Key) -> dict[str, Tensor]:
+        """Each term's weight in the whole batch. Terms share one backward pass, so it cannot be applied afterwards."""
+        weights = [first.weights]
+        if rest:
+            with self._objective.leaving_no_trace():  # on copies, since an objective may change its batch in place
+                copies = (part._replace(data=_nest.map_tensors(Tensor.clone, part.data)) for part in rest)
+                weights += [self._forward(self._objective, part, key).weights for part in copies]
+        names = sorted({name for each in weights for name in each})
+        local = [sum(self._scalar(each.get(name, 0)) for each in weights) for name in names]
+        return dict(zip(names, self._world.sum(torch.stack([self._scalar(total) for total in local])), strict=True))
+
+    def _rescale(self, factor: Tensor) -> None:
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+    def _scalar(self, weight: Weight) -> Tensor:
+        dtype = torch.float32 if self._device.type == "mps" else torch.float64
+        return (
+            weight.to(dtype) if isinstance(weight, Tensor) else torch.full((), weight, dtype=dtype, device=self._device)
+        )
+
+
+def _ratio(part: Weight, whole: Tensor) -> Tensor:
+    return part / whole.where(whole > 0, 1)
+
+
+def _times(term: Tensor, share: Weight) -> Tensor:
+    return term if not isinstance(share, Tensor) and share == 1 else term * share

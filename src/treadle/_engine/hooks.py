@@ -1,0 +1,111 @@
+"""The callbacks and schedules of a run: calling them, and saving their state without their having to list it."""
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from treadle import _codec, _nest
+from treadle.callbacks import Callback
+from treadle.errors import SettingError
+from treadle.schedules._schedule import Schedule
+
+_HOOKS = ("on_start", "on_batch", "on_gradients", "on_step", "on_eval", "on_end")
+
+
+class Hooks:
+    def __init__(self, schedules: Sequence[Schedule], callbacks: Iterable[Any]) -> None:
+        self.named: dict[str, Any] = {}
+        counts: Counter[str] = Counter()
+        for callback in [*schedules, *callbacks]:
+            kind = "schedule" if any(callback is each for each in schedules) else _checked(callback)
+            counts[kind] += 1
+            self.named[kind if counts[kind] == 1 else f"{kind} {counts[kind]}"] = callback
+        self._methods = {hook: [getattr(c, hook) for c in self.named.values() if _has(c, hook)] for hook in _HOOKS}
+        self._keepers = {
+            name: c if hasattr(c, "state_dict") else _Attributes(name, c) for name, c in self.named.items()
+        }
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        for method in self._methods[hook]:
+            method(*arguments)
+
+    def listens(self, hook: str) -> bool:
+        return bool(self._methods[hook])
+
+    def watched(self) -> list[str]:
+        return [name for callback in self.named.values() if _has(callback, "watches") for name in callback.watches()]
+
+    def describe(self) -> dict[str, Any]:
+        """The settings of the schedules, and of the callbacks that declare any."""
+        settings = {name: dict(c.settings()) for name, c in self.named.items() if _has(c, "settings")}
+        schedules = [settings.pop(name) for name in list(settings) if name.startswith("schedule")]
+        return {"schedule": schedules, "callbacks": settings}
+
+    def state_dict(self) -> dict[str, Any]:
+        """By name and class, so that a callback that was added or removed does not shift the others' state."""
+        return {self._key(name): keeper.state_dict() for name, keeper in self._keepers.items()}
+
+    def load_state_dict(self, states: Mapping[str, Any], *, skip: type | tuple[()] = ()) -> None:
+        for name, keeper in self._keepers.items():
+            if self._key(name) in states and not isinstance(self.named[name], skip):
+                keeper.load_state_dict(states[self._key(name)])
+
+    def _key(self, name: str) -> str:
+        return f"{name} ({type(self.named[name]).__name__.lstrip('_')})" if name.startswith("schedule") else name
+
+
+class _Attributes:
+    """A callback's public attributes. One that the run never changes is a setting, and keeps its live value."""
+
+    def __init__(self, name: str, callback: Any) -> None:
+        self._name, self._callback = name, callback
+        self._digests = self._current_digests()
+        self._initial = copy.deepcopy(self._public())
+        self._changed: set[str] = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._changed |= {key for key, digest in self._current_digests().items() if digest != self._digests.get(key)}
+        return {key: value for key, value in self._public().items() if key in self._changed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.state_dict()  # an earlier `fit` may have gone past this checkpoint
+        initial = {key: copy.deepcopy(value) for key, value in self._initial.items() if key in self._changed}
+        for key, value in (initial | {key: value for key, value in state.items() if not key.startswith("_")}).items():
+            live: Any = getattr(self._callback, key, None)
+            if type(live) is type(value) is list:  # in place, since the user may hold it too
+                live[:] = value
+            elif type(live) is type(value) is dict:
+                live.clear()
+                live.update(value)
+            else:
+                setattr(self._callback, key, _nest.to_device(value, live.device) if hasattr(live, "is_cpu") else value)
+        self._changed = set(state)
+
+    def _public(self) -> dict[str, Any]:
+        attributes = getattr(self._callback, "__dict__", {})
+        return {key: value for key, value in attributes.items() if key[0] != "_" and not inspect.isroutine(value)}
+
+    def _current_digests(self) -> dict[str, str]:
+        return {key: _codec.digest(value, f"{self._name}.{key}") for key, value in self._public().items()}
+
+
+def _has(callback: Any, name: str) -> bool:
+    method = getattr(callback, name, None)
+    return callable(method) and getattr(method, "__func__", None) is not getattr(Callback, name)
+
+
+def _checked(callback: Any) -> str:
+    """The callback's name, once it is clear that its hooks will be called."""
+    if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in _HOOKS):
+        raise SettingError(f"{callback!r} is no callback. Pass an instance of a treadle.callbacks.Callback subclass.")
+    name = type(callback).__name__
+    if isinstance(callback, Schedule):
+        raise SettingError("A schedule goes in schedule=, not in callbacks=.")
+    for method in dir(type(callback)):
+        if method.startswith("on_") and method not in _HOOKS:
+            raise SettingError(f"{name}.{method} would never be called. The hooks are {', '.join(_HOOKS)}.")
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise SettingError(f"{name} needs both state_dict and load_state_dict, or neither.")
+    return name

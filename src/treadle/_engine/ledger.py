@@ -1,0 +1,116 @@
+"""The books of the training pass. A step's figures stay on the device until they are settled, a few steps at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from treadle import _nest
+from treadle._data.batch import MicroBatch
+from treadle._engine.objective import Outcome
+from treadle._engine.tally import Entry, Means, Tally, plain
+from treadle._run.journal import Journal
+from treadle._world import World
+from treadle.errors import NonFiniteError
+
+_SETTLE_EVERY = 20
+_SMALLEST_SCALE = 2.0**-8
+
+
+class _Step(NamedTuple):
+    step: int
+    indices: Sequence[Any]
+    entries: list[Entry]
+    figures: dict[str, Any]
+
+
+class Ledger:
+    def __init__(
+        self,
+        tally: Tally,
+        world: World,
+        journal: Journal,
+        name_samples: Callable[[Sequence[Any]], str],
+        *,
+        on_cpu: bool,
+    ) -> None:
+        self.latest: dict[str, float] = {}
+        """The values of the last step that was settled."""
+        self._tally, self._world, self._journal, self._name_samples = tally, world, journal, name_samples
+        self._every = 1 if on_cpu and world.size == 1 else _SETTLE_EVERY
+        self._entries: list[Entry] = []
+        self._pending: list[_Step] = []
+
+    def record(self, part: MicroBatch, outcome: Outcome) -> None:
+        self._entries.append(self._tally.take(part, outcome))
+
+    def close_step(self, step: int, indices: Sequence[Any], figures: dict[str, Any]) -> None:
+        self._pending.append(_Step(step, indices, self._entries, figures))
+        self._entries = []
+        if step % self._every == 0:
+            self.settle()
+
+    def settle(self) -> None:
+        """Bring the pending steps to the host, check them, add them up and log them. Every rank must call this."""
+        pending, self._pending = self._pending, []
+        if not pending:
+            return
+        by_rank = self._world.gather([[entry.on_host() for entry in step.entries] for step in pending])
+        for step, shares in zip(pending, zip(*by_rank, strict=True), strict=True):
+            entries = [entry for share in shares for entry in share]
+            figures = {name: plain(value) for name, value in step.figures.items()}
+            self._check(step, entries, figures)
+            self._tally.means.add(entries)
+            means = Means(entries)
+            values = means.values(["step", *figures]) | figures
+            self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
+            self._journal.step(step.step, means.samples, self.latest)
+            if figures.get("skipped"):
+                self._journal.note(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")
+
+    def close_row(self) -> dict[str, Any]:
+        """The scores since the last row of the history."""
+        self.settle()
+        tally = self._tally
+        if self._world.size > 1:
+            states = self._gathered_metrics()
+            tally.reset_metrics()
+            for state in states:
+                tally.merge_metrics(state)
+        scores = tally.scores()
+        tally.means = Means()
+        tally.reset_metrics()
+        return scores
+
+    def state_dict(self) -> dict[str, Any]:
+        # Each rank's metrics are kept apart: merging them here would make their sums depend on when we save.
+        return {"means": dict(vars(self._tally.means)), "latest": self.latest, "metrics": self._gathered_metrics()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        means, saved = self._tally.means, state["means"]
+        means.samples, means.terms, means.logs = saved["samples"], saved["terms"], saved["logs"]
+        self.latest = state["latest"]
+        for metrics in state["metrics"][self._world.rank :: self._world.size]:
+            self._tally.merge_metrics(metrics)
+
+    def _gathered_metrics(self) -> list[dict[str, Any]]:
+        states = self._tally.metric_states()
+        return [states] if self._world.size == 1 else self._world.gather(_nest.map_tensors(Tensor.cpu, states))
+
+    def _check(self, step: _Step, entries: list[Entry], figures: Mapping[str, float]) -> None:
+        problems = [
+            f"the loss{f' term {name!r}' if name else ''} is {value}"
+            for entry in entries
+            for name, (value, weight) in entry.terms.items()
+            if weight and not math.isfinite(value)
+        ]
+        is_overflow = figures.get("skipped") and figures["loss_scale"] > _SMALLEST_SCALE
+        if not math.isfinite(figures.get("grad_norm", 0)) and not is_overflow:
+            problems.append("the gradient is not finite")
+        if problems:
+            samples = f" Its samples: {self._name_samples(step.indices)}." if len(step.indices) else ""
+            raise NonFiniteError(
+                f"At step {step.step} {problems[0]}.{samples} Nothing from this step on was saved. "
+                "Mend the data or lower the rate, and the run resumes from its last checkpoint."
+            )

@@ -1,0 +1,40 @@
+"""Torch's global switches that decide a result's bits, set for a while and then put back."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.utils.deterministic
+
+
+@contextmanager
+def kernels(*, deterministic: bool) -> Iterator[None]:
+    """Deterministic kernels, or the fastest. Where there is no deterministic one, torch warns and the log keeps it."""
+    flags = torch.utils.deterministic
+    was_on, was_lenient = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    benchmarked, filled = torch.backends.cudnn.benchmark, flags.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic and not was_on:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        flags.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=was_lenient)
+        torch.backends.cudnn.benchmark, flags.fill_uninitialized_memory = benchmarked, filled  # type: ignore[attr-defined]
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """A convolution's gradient depends on how many threads add it up."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,161 @@
+"""What `fit` was asked to do, and how far it has come."""
+
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+from treadle._data.batch import Batch
+from treadle._data.feed import Feed
+from treadle.errors import SettingError, nearest
+from treadle.schedules._schedule import Clock
+
+_UNITS = {"step": "steps", "epoch": "epochs", "s": "seconds", "sec": "seconds", "min": "minutes", "h": "hours"}
+_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
+
+
+class FitOptions(TypedDict, total=False):
+    epochs: int | None
+    """The length of the whole run. Give this or `steps`."""
+    steps: int | None
+    validate_every: int | str
+    """Steps, or epochs as in `"2epochs"`. By default every epoch; always at the end."""
+    extend: Literal["stretch", "keep"] | None
+    """What becomes of a schedule that depends on the run's length, when the length has changed."""
+    accept_changes: bool
+    """Go on although the rate, the schedule or other such settings differ from the checkpoint's, and record it."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+    """These three count what is done; `batch` counts within the epoch."""
+    length: tuple[int, str] | None = None
+    """The length that was asked for, such as `(30, "epochs")`."""
+    horizon: int | None = None
+    """The steps that the schedules are laid over."""
+    stopped: str | None = None
+    """Why a callback stopped the run."""
+    ended: bool = False
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def advance(self, batch: Batch) -> None:
+        self.step += 1
+        self.epoch, self.batch = (self.epoch + 1, 0) if batch.ends_epoch else (self.epoch, self.batch + 1)
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch of the last step, from 1."""
+        return self.epoch + (self.batch > 0)
+
+    @property
+    def has_row(self) -> bool:
+        return bool(self.history) and self.history[-1]["step"] == self.step
+
+
+@dataclass(frozen=True)
+class Interval:
+    count: float
+    unit: str
+    """`steps`, `epochs` or `seconds`."""
+
+    @classmethod
+    def parse(cls, name: str, value: Any, *, timed: bool) -> "Interval":
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
+        word = (match[2] or "step") if match else ""
+        unit = word if word in _UNITS.values() else _UNITS.get(word) or _UNITS.get(word.removesuffix("s"))
+        count = float(match[1]) if match else 0.0
+        if count > 0 and unit in _SECONDS and timed:
+            return cls(count * _SECONDS[unit], "seconds")
+        if count > 0 and unit in ("steps", "epochs") and count.is_integer():
+            return cls(int(count), unit)
+        forms = "steps (200), epochs ('2epochs')" + (" or time ('30s', '5min', '1h')" if timed else "")
+        raise SettingError(f"{name}={value!r} is no interval. Give {forms}.")
+
+    def is_due(self, progress: Progress, seconds: float = 0.0) -> bool:
+        if self.unit == "epochs":
+            return progress.batch == 0 and progress.epoch % self.count == 0
+        return progress.step % self.count == 0 if self.unit == "steps" else seconds >= self.count
+
+
+class Plan:
+    def __init__(self, train: Feed, val: Mapping[str, Feed], options: FitOptions) -> None:
+        for name in options.keys() - FitOptions.__annotations__.keys():
+            raise SettingError(f"fit has no argument {name!r}.{nearest(name, FitOptions.__annotations__)}")
+        for name in val:
+            if (
+                not isinstance(name, str)
+                or not re.fullmatch(r"\w[\w-]*", name)
+                or name == "train"
+                or name.endswith("_ema")
+            ):
+                raise SettingError(f"A validation set cannot be called {name!r}. Use a word such as 'val' or 'night'.")
+        self.train, self.val = train, val
+        self.length = _length(options.get("epochs"), options.get("steps"))
+        self.validate_every = Interval.parse("validate_every", options.get("validate_every", "1epoch"), timed=False)
+        self.extend, self.accept_changes = options.get("extend"), options.get("accept_changes", False)
+        if self.extend not in (None, "stretch", "keep"):
+            raise SettingError(f"extend={self.extend!r} must be 'stretch' or 'keep'.")
+        count, unit = self.length
+        self.total_steps = count if unit == "steps" else train.batches_per_epoch and count * train.batches_per_epoch
+
+    def done(self, progress: Progress) -> int:
+        """How much of the run is done, in the unit of its length."""
+        return progress.step if self.length[1] == "steps" else progress.epoch
+
+    def is_over(self, progress: Progress) -> bool:
+        return progress.stopped is not None or self.done(progress) >= self.length[0]
+
+    def validates(self, progress: Progress) -> bool:
+        return self.validate_every.is_due(progress) or self.is_over(progress)
+
+    def clock(self, progress: Progress) -> Clock:
+        return Clock(progress.step, progress.epoch, self.train.batches_per_epoch, progress.horizon)
+
+    def epoch_label(self, progress: Progress) -> str:
+        return (
+            f"{progress.current_epoch}/{self.length[0]}" if self.length[1] == "epochs" else str(progress.current_epoch)
+        )
+
+    def adopt(self, progress: Progress, run: object, *, uses_length: bool) -> list[str]:
+        """Lay this plan over a run's progress, and say what that changes."""
+        before, now = (f"{count} {unit}" for count, unit in (progress.length or self.length, self.length))
+        if progress.length is None:
+            progress.length, progress.horizon = self.length, self.total_steps
+        if before == now or progress.stopped:
+            return []
+        if (progress.step if self.length[1] == "steps" else progress.current_epoch) > self.length[0]:
+            raise SettingError(
+                f"{run} was set to {before} and is at epoch {progress.current_epoch}, step {progress.step}, so it "
+                f"cannot end after {now}. Set it back, or name another folder for a new run."
+            )
+        is_choice = uses_length and progress.horizon != self.total_steps
+        if is_choice and self.extend is None:
+            raise SettingError(
+                f"{run} was set to {before}, not {now}, and its schedule depends on that. Choose extend=stretch to "
+                "lay the schedule over the new length, or extend=keep to leave it, at its last rate past its end."
+            )
+        progress.length, progress.ended = self.length, progress.ended and self.is_over(progress)
+        if not is_choice or self.extend == "stretch":
+            progress.horizon = self.total_steps
+        return [f"length: {before} -> {now}" + (f" (schedule: {self.extend})" if is_choice else "")]
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        if operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
+
+
+def _length(epochs: int | None, steps: int | None) -> tuple[int, str]:
+    if (epochs is None) == (steps is None):
+        raise SettingError("Give fit the run's length, as epochs= or as steps=, but not both.")
+    return (
+        (whole_number("steps", steps, 1), "steps") if epochs is None else (whole_number("epochs", epochs, 1), "epochs")
+    )

@@ -1,0 +1,319 @@
+"""The trainer. Its loop is `_loop`, at the end of the public methods."""
+
+import atexit
+import math
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+import torch
+from torch import nn
+
+from treadle import _codec, _seeding
+from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
+from treadle._data.batch import Batch
+from treadle._data.feed import Feed
+from treadle._engine import cost, numerics, review
+from treadle._engine.attempt import Attempt
+from treadle._engine.evaluation import Evaluator
+from treadle._engine.hooks import Hooks
+from treadle._engine.ledger import Ledger
+from treadle._engine.objective import Objective
+from treadle._engine.optimizers import Optimizers
+from treadle._engine.parallel import parallel_for
+from treadle._engine.plan import FitOptions, Interval, Plan, Progress, whole_number
+from treadle._engine.state import State
+from treadle._engine.update import Updater
+from treadle._engine.watch import Monitor, Watch
+from treadle._run.journal import Journal
+from treadle._run.record import default_folder
+from treadle._run.terminal import Terminal
+from treadle._world import find_device, join_world
+from treadle.errors import SettingError
+from treadle.schedules._schedule import as_schedules
+from treadle.schedules._torch import TorchSchedule
+
+Row = dict[str, float]
+
+
+class Trainer:
+    """Trains `model` in place. Run the same script on the same `run_dir` again, and it resumes.
+
+    Args:
+        optimizer: a torch optimizer, a list or dict of them, or a function from the model to those.
+        loss: `loss(output, target)`, for `(input, target)` batches.
+        objective: in place of `loss`: `objective(model, batch)` gives a loss, named terms or a `Result`.
+        metrics: by name: ours, torchmetrics objects, or functions of all the outputs and targets.
+        schedule: one of `treadle.schedules`, a list of them, or a function from the step to a factor on the rate.
+        monitor: the history's values that best weights are kept for; by default the first validation loss.
+        checkpoint_every: steps (`200`), epochs (`"2epochs"`) or time (`"5min"`).
+        micro_batch: the most samples in one forward pass. The update is still that of the whole batch.
+        clip: the largest norm of the gradient.
+        ema: the decay of an average of the weights, which is also validated, as `val_ema`.
+        deterministic: `False` gives up exact resumes on a GPU for its fastest kernels.
+        settings: your own settings that shape the result. They are recorded, and compared at a resume.
+        info: anything else for `run.json`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any = None,
+        *,
+        loss: Callable[[Any, Any], Any] | None = None,
+        objective: Callable[[Any, Any], Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        callbacks: Iterable[Any] = (),
+        schedule: Any = None,
+        monitor: Monitor = None,
+        seed: int = 0,
+        run_dir: str | Path | None = None,
+        checkpoint_every: int | str = "1min",
+        micro_batch: int | None = None,
+        clip: float | None = None,
+        ema: float | None = None,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        device: str | torch.device | None = None,
+        deterministic: bool = True,
+        settings: Mapping[str, Any] | None = None,
+        info: Mapping[str, Any] | None = None,
+        quiet: bool = False,
+    ) -> None:
+        self.model, self.device = unwrapped(model), find_device(device)
+        self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
+        self._seed, self._deterministic, self._info = whole_number("seed", seed, 0), deterministic, info or {}
+        self._micro_batch = None if micro_batch is None else whole_number("micro_batch", micro_batch, 1)
+        self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, timed=True)
+        self._world = join_world(self.device)
+        self._objective = Objective(self.model, model, loss, objective, precision, self.device)
+        self._parallel = parallel_for(self._objective, self._world)
+        self._evaluator = Evaluator(self._parallel, metrics or {}, self._seed, self._micro_batch)
+        self._watch = Watch(
+            monitor, {name: m.higher_is_better for name, m in self._evaluator.new_tally().metrics.items()}
+        )
+        self._terminal = Terminal() if self._world.is_main and not quiet else None
+        self._journal = Journal(self._terminal)
+        self._state: State | None = None
+        self._attempt: Attempt | None = None
+        self._feed: Feed | None = None
+        self._close_loop: Callable[[], Any] = lambda: None
+        self.optimizer: Any = None
+        if optimizer is not None:
+            optimizers, schedules = Optimizers(optimizer, self.model, self._objective), as_schedules(schedule)
+            for each in schedules:
+                if isinstance(each, TorchSchedule):
+                    each.attach(optimizers.all)
+            updater, hooks = Updater(self._parallel, optimizers, clip, ema), Hooks(schedules, callbacks)
+            self._state = State(
+                self._parallel, updater, schedules, hooks, self._watch, self._seed, dict(settings or {})
+            )
+            self.optimizer = optimizers.given
+
+    def fit(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> list[Row]:
+        """Train for `epochs=` or `steps=` in all, and give the history. `val` is a loader, or a dict of them."""
+        for _ in self._start(train, val, options):
+            pass
+        return self.history
+
+    def fit_steps(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> Generator[Row, None, None]:
+        """`fit`, yielding each step's values. Leaving the loop saves the run."""
+        with closing(self._start(train, val, options)) as steps:
+            for attempt in steps:
+                attempt.ledger.settle()
+                yield {"step": self.step, **attempt.ledger.latest}
+
+    def fit_epochs(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> Generator[Row, None, None]:
+        """`fit`, yielding each new row of the history. Leaving the loop saves the run."""
+        with closing(self._start(train, val, options)) as steps:
+            yield from (dict(self._progress.history[-1]) for _ in steps if self._progress.has_row)
+
+    def evaluate(self, loader: Any) -> dict[str, Any]:
+        """The loss, the metrics and the number of `samples`, for the model as it is."""
+        with closing(self._read(loader)) as feed, numerics.kernels(deterministic=self._deterministic):
+            return self._evaluator.evaluate(feed)
+
+    def predict(self, loader: Any, forward: Callable[[Any, Any], Any] | None = None) -> Any:
+        """Every output, on the CPU and in data set order. `forward(model, batch)` replaces `model(batch[0])`."""
+        with closing(self._read(loader)) as feed, numerics.kernels(deterministic=self._deterministic):
+            return self._evaluator.predict(feed, forward)
+
+    def load(self, source: str | Path, *, strict: bool = True) -> None:
+        """Put weights into the model: `"best"`, `"last"`, `"ema"`, a kept label, or a file, checkpoint or run."""
+        live = self._world.on_main(self._attempt.saver.written) if self._attempt else None
+        left = load_weights(self.model, read_weights(source, self.run_dir, live), source, strict=strict)
+        if left:
+            self.print(f"{source} has no weights that fit {', '.join(left[:6])}{' and more' if left[6:] else ''}.")
+
+    @property
+    def step(self) -> int:
+        """The updates attempted so far."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """The epochs completed so far."""
+        return self._progress.epoch
+
+    @property
+    def history(self) -> list[Row]:
+        return [dict(row) for row in self._progress.history]
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the one process that should print and write."""
+        return self._world.is_main
+
+    def higher_is_better(self, name: str) -> bool:
+        return self._watch.higher_is_better(name)
+
+    def print(self, text: str) -> None:
+        """Show a line once, whatever the number of processes, and keep it in the run's log."""
+        self._journal.say(text)
+
+    def stop(self, reason: str = "stopped by request") -> None:
+        """Ask for the run to end, for good, at this step's save point."""
+        self._running("stop").stop_reason = reason
+
+    def save(self) -> None:
+        """Ask for a checkpoint at this step's save point."""
+        self._running("save").wants_save = True
+
+    def keep_weights(self, label: str) -> None:
+        """Keep this step's weights for `load(label)`, in place of any that had the label."""
+        self._running("keep_weights").saver.keep(label, self.step, weights_of(self.model), ema=False)
+
+    def drop_weights(self, label: str) -> None:
+        self._running("drop_weights").saver.kept.pop(label, None)
+
+    def _loop(self, state: State, plan: Plan) -> Generator[Attempt, None, None]:
+        with self._attempting(state, plan) as attempt:
+            progress = state.progress
+            with closing(plan.train.epochs(progress.epoch, progress.batch, self._micro_batch)) as batches:
+                while not plan.is_over(progress):
+                    batch = next(batches)
+                    self._learn(state, attempt, batch)
+                    if batch.ends_epoch or plan.validates(progress):
+                        self._review(state, attempt)
+                    leaving = False
+                    try:
+                        yield attempt
+                    except GeneratorExit:
+                        leaving = True
+                    # The one save point: no phase is half done, and every process is at the same step.
+                    leaving = attempt.agree(leaving=leaving)
+                    if attempt.wants_save and not plan.is_over(progress):
+                        attempt.save()
+                        self._journal.lap("saving")
+                        if leaving:
+                            return
+            if not progress.has_row:  # stopped within an epoch
+                self._review(state, attempt)
+            if not progress.ended:
+                state.hooks.call("on_end", self)
+            attempt.finish()
+            self._journal.summary(progress.history, self._watch.best, next(iter(plan.val), "train"))
+
+    def _learn(self, state: State, attempt: Attempt, batch: Batch) -> None:
+        progress, plan, ledger, step = state.progress, attempt.plan, attempt.ledger, state.progress.step + 1
+        self._journal.lap("data")
+        if not self.model.training:
+            self._objective.train()
+        if state.hooks.listens("on_batch"):
+            _seeding.reseed((self._seed, "on_batch", step), self.device)
+            state.hooks.call("on_batch", self)
+        factor = math.prod(schedule.factor(plan.clock(progress)) for schedule in state.schedules)
+        with cost.measuring(self._objective, batch, attempt.note_cost) if step == 1 else nullcontext():
+            figures = state.updater.update(
+                batch.parts, self._seed, step, factor, ledger.record, lambda: state.hooks.call("on_gradients", self)
+            )
+        ledger.close_step(step, batch.indices, figures)
+        progress.advance(batch)
+        state.hooks.call("on_step", self)
+        self._journal.lap("compute")
+        self._journal.progress(step, plan.total_steps, plan.epoch_label(progress))
+
+    def _review(self, state: State, attempt: Attempt) -> None:
+        row, matrices = review.next_row(state, attempt.plan, attempt.ledger, self._evaluator)
+        state.progress.history.append(row)
+        improved = self._watch.improved(row)
+        for name in improved:
+            average = state.updater.average if name.partition("/")[0].endswith("_ema") else None
+            weights = average.weights() if average else weights_of(self.model)
+            for label in ["best"] * (name == self._watch.monitored[0]) + [f"best:{name}"]:
+                attempt.saver.keep(label, self.step, weights, ema=average is not None)
+        self._journal.row(state.progress.history, matrices, attempt.plan.epoch_label(state.progress), improved)
+        state.hooks.call("on_eval", self, dict(row))
+        self._journal.lap("validation")
+
+    def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[Attempt, None, None]:
+        if self._state is None:
+            raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
+        self._close_loop()
+        if self._feed is None or self._feed.loader is not train:  # the same feed knows how far its sampler has come
+            self._feed = Feed(train, self._seed, self._world, self.device, training=True)
+        sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
+        loop = self._loop(
+            self._state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options)
+        )
+        self._close_loop = _closing_at_exit(loop)
+        return loop
+
+    @contextmanager
+    def _attempting(self, state: State, plan: Plan) -> Iterator[Attempt]:
+        journal = self._journal = Journal(self._terminal)
+        if self.run_dir is None:
+            self.run_dir = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
+            journal.resume_hint = f"To resume it, pass run_dir={str(self.run_dir)!r} to the Trainer."
+            journal.say(f"This run is saved in {self.run_dir}. {journal.resume_hint}")
+        on_cpu = self.device.type == "cpu"
+        ledger = Ledger(self._evaluator.new_tally(), self._world, journal, plan.train.name_samples, on_cpu=on_cpu)
+        attempt = Attempt(self.run_dir, state, plan, ledger, journal, self._checkpoint_every)
+        conditions = {"device": self.device.type, "processes": self._world.size, "torch": torch.__version__}
+        conditions |= {"precision": self._objective.precision, "micro_batch": self._micro_batch}
+        conditions |= {"deterministic": self._deterministic, "data content": plan.train.describe_content()}
+        with ExitStack() as stack:
+            for close in (state.leave, self._parallel.close, *(feed.close for feed in plan.val.values())):
+                stack.callback(close)
+            stack.enter_context(_seeding.preserved(self.device))
+            stack.enter_context(numerics.kernels(deterministic=self._deterministic))
+            stack.enter_context(self._objective.training_mode())
+            stack.enter_context(attempt.running(conditions, self._info))
+            stack.callback(setattr, self, "_attempt", None)
+            self._attempt = attempt
+            if not state.progress.ended:
+                if self.step == 0:
+                    self._world.on_main(plan.train.warn_if_unrepeatable)
+                    review.check_watched_names(state, plan, self._evaluator)
+                _seeding.reseed((self._seed, "on_start", self.step), self.device)
+                state.hooks.call("on_start", self)
+                _codec.encode(state.hooks.state_dict(), "callbacks")  # what cannot be saved fails now
+                journal.start_clock()
+            yield attempt
+
+    @property
+    def _progress(self) -> Progress:
+        return self._state.progress if self._state else Progress()
+
+    def _read(self, loader: Any) -> Feed:
+        return Feed(loader, self._seed, self._world, self.device, training=False)
+
+    def _running(self, method: str) -> Attempt:
+        if self._attempt is None:
+            raise SettingError(f"trainer.{method} works only during a fit: in a callback, or in a loop over fit_steps.")
+        return self._attempt
+
+
+def _closing_at_exit(loop: Generator) -> Callable[[], Any]:
+    """A loop that its caller never finishes is saved and closed by the next `fit`, or while Python can still write."""
+    reference = weakref.ref(loop)
+
+    def close() -> None:
+        atexit.unregister(close)
+        if open_loop := reference():
+            open_loop.close()
+
+    atexit.register(close)
+    return close

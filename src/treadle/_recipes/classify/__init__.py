@@ -1,0 +1,1 @@
+"""Image classification, from a folder per class or a CSV of paths and labels."""

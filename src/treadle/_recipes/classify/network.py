@@ -1,0 +1,51 @@
+"""The classifier: a timm model, or a small network that needs no download."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle._vision.networks import Normalize, timm_model
+
+
+class Classifier(nn.Module):
+    def __init__(self, name: str, classes: int, image_size: int, *, pretrained: bool) -> None:
+        super().__init__()
+        network: Any
+        if name == "small":
+            network, mean, std = _Small(classes, image_size), [0.5] * 3, [0.25] * 3
+        else:
+            network = timm_model(name, image_size, pretrained=pretrained, num_classes=classes)
+            mean, std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
+        self.normalize = Normalize(mean, std)
+        self.network = network.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.normalize(images))
+
+    def head(self) -> nn.Module:
+        head = self.network.get_classifier()
+        return nn.ModuleList(head) if isinstance(head, tuple) else head
+
+
+class _Small(nn.Module):
+    """Pairs of convolutions that halve the image until about 4 pixels are left."""
+
+    def __init__(self, classes: int, image_size: int) -> None:
+        super().__init__()
+        layers, width = _convolution(3, 16, 1), 16
+        for _ in range(min(max((image_size // 4).bit_length() - 1, 1), 5)):
+            wider = min(2 * width, 256)
+            layers += _convolution(width, wider, 2) + _convolution(wider, wider, 1)
+            width = wider
+        self.features, self.classifier = nn.Sequential(*layers), nn.Linear(width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.features(images).mean((2, 3)))
+
+    def get_classifier(self) -> nn.Module:
+        return self.classifier
+
+
+def _convolution(before: int, after: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]

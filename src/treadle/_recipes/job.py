@@ -1,0 +1,58 @@
+"""What a recipe gives the command."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+import treadle
+from treadle._recipes.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+class Job(ABC, Generic[S]):
+    """`facts` are what it learns from the training data, such as the classes. They are stored with the run, as
+    JSON, and are enough to rebuild the model."""
+
+    HEADLINE: ClassVar[Sequence[str]]
+    """The scores to show beside the baselines."""
+
+    def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
+        self.settings, self.facts, self.say = settings, dict(facts or {}), say
+
+    @abstractmethod
+    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+        """The data sets `train` and `val`, and `test` if there is one, to train with. `check` opens every file."""
+
+    @abstractmethod
+    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+        """One split's name and its data set, without augmentation."""
+
+    @abstractmethod
+    def model(self, *, pretrained: bool) -> nn.Module: ...
+
+    @abstractmethod
+    def head(self, model: nn.Module) -> nn.Module:
+        """The part that no pretraining covers. The rest is the backbone."""
+
+    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
+        """Put the weights of `init_from` into the trainer's model. A head of another shape stays untrained."""
+        trainer.load(source, strict=False)
+
+    @abstractmethod
+    def scoring(self) -> dict[str, Any]:
+        """The Trainer's `loss` or `objective`, and its `metrics`."""
+
+    @abstractmethod
+    def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
+        """The name and the scores of an answer that ignores its input."""
+
+    @abstractmethod
+    def predict(
+        self, trainer: treadle.Trainer, loader: Callable[[Any], DataLoader], inputs: Sequence[str], out: Path
+    ) -> None:
+        """Write predictions to the folder or file `out`."""

@@ -1,0 +1,91 @@
+"""The settings that every recipe has. Each description is the line that `--help` and the manual show."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+OnResume = Literal["fixed", "on request", "free"]
+
+
+def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"on_resume": on_resume}, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {
+        "epochs": 30,
+        "lr": 2e-3,
+        "backbone_lr_factor": 1.0,
+        "freeze": 0.0,
+        "freeze_bn": False,
+    }
+    """The defaults that differ when there are no pretrained weights to protect."""
+
+    model: str = setting("resnet18", "A timm model's name, or 'small' for a small network of Treadle's.", "fixed")
+    pretrained: bool = setting(True, "Start from the model's pretrained weights.", "fixed")
+    init_from: str | None = setting(None, "Start from a run's best weights, or a .safetensors file.", "fixed")
+    init: Literal["default", "kaiming", "xavier"] = setting("default", "How untrained layers start.", "fixed")
+    freeze: float = setting(0.5, "The share of the backbone's layers, from the input on, held still.", ge=0, le=1)
+    freeze_bn: bool = setting(True, "Hold all of the backbone's BatchNorm still.")
+    freeze_epochs: int | None = setting(None, "Unfreeze after this many epochs.", ge=0)
+
+    epochs: int = setting(8, "The length of the run.", "free", ge=1)
+    batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
+    optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = setting("adamw", "sgd has Nesterov momentum.", "fixed")
+    lr: float = setting(5e-3, "The highest learning rate of the head.", gt=0)
+    backbone_lr_factor: float = setting(0.05, "The backbone's rate, as a share of lr.", ge=0)
+    momentum: float = setting(0.9, "The momentum, or Adam's first beta.", ge=0, lt=1)
+    weight_decay: float = setting(0.01, "For all weights but biases and norms.", ge=0)
+    schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "constant"] = setting(
+        "cosine", "How the rate falls."
+    )
+    warmup: float = setting(0.1, "The share of the run over which the rate rises.", ge=0, le=1)
+    milestones: tuple[float, ...] = setting((0.6, 0.85), "Shares of the run, or epochs, at which it drops to a tenth.")
+    extend: Literal["stretch", "keep"] | None = setting(None, "What the schedule does when epochs has changed.", "free")
+    clip: float | None = setting(None, "The largest norm of the gradient.", gt=0)
+    ema: float | None = setting(
+        None, "Keep an average of the weights with this decay, and select on it.", "fixed", gt=0, lt=1
+    )
+
+    monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
+    patience: int | None = setting(None, "Stop after this many epochs without a better score.", ge=1)
+    val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
+    seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
+
+    device: str = setting("auto", "cpu, cuda, cuda:1 or mps.", "free")
+    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "The number format of the forward pass.", "free")
+    deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
+    micro_batch: int | None = setting(None, "The most samples in one forward pass.", "free", ge=1)
+    workers: int | None = setting(None, "Loading processes; by default none on a CPU, up to 8 for a GPU.", "free", ge=0)
+    checkpoint_every: int | str = setting("30s", "Steps (200), epochs (2epochs) or time (5min).", "free")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[info.field_name or ""]
+        if isinstance(value, bool) and field.annotation is not bool:
+            raise ValueError("true and false do not fit here")
+        if isinstance(value, str) and value.lower() == "none" and field.default is None:
+            return None
+        if isinstance(field.default, tuple) and isinstance(value, (str, int, float)):
+            return str(value).split(",")
+        return value
+
+    @classmethod
+    def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Defaults that follow from the data and from the settings that the user gave."""
+        is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in (
+            "false",
+            "no",
+            "off",
+            "0",
+        )
+        return {"pretrained": False, **cls.FROM_SCRATCH} if is_untrained and not given.get("init_from") else {}
+
+    @classmethod
+    def on_resume(cls, key: str) -> OnResume:
+        extra: Any = cls.model_fields[key].json_schema_extra
+        return extra["on_resume"]

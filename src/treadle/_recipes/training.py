@@ -1,0 +1,91 @@
+"""From the common settings to the Trainer's optimizer, schedule and callbacks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle import callbacks, schedules
+from treadle._recipes.settings import Settings
+from treadle.errors import SettingError
+
+
+def initialise(module: nn.Module, settings: Settings) -> None:
+    if settings.init == "default":
+        return
+    for layer in module.modules():
+        if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)):
+            if settings.init == "kaiming":
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            else:
+                nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+def optimizer(model: nn.Module, head: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    """Four groups, the head's first: head and backbone, each with and without weight decay."""
+    in_head = set(head.parameters())
+    groups = [
+        {"params": members, "lr": rate, "weight_decay": settings.weight_decay * decays}
+        for is_head, rate in ((True, settings.lr), (False, settings.lr * settings.backbone_lr_factor))
+        for decays in (True, False)
+        if (members := [p for p in model.parameters() if (p in in_head) == is_head and (p.ndim > 1) == decays])
+    ]
+    if settings.optimizer == "rmsprop":
+        return torch.optim.RMSprop(groups, momentum=settings.momentum)
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=settings.momentum > 0, fused=True)
+    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return kind(groups, betas=(settings.momentum, 0.999), fused=True)
+
+
+def monitored(settings: Settings) -> str:
+    return f"{'val_ema' if settings.ema else 'val'}/{settings.monitor.removeprefix('val/')}"
+
+
+def schedule(settings: Settings) -> list[Any]:
+    rise = [schedules.warmup(share=settings.warmup)] if settings.warmup else []
+    match settings.schedule:
+        case "one_cycle":
+            return [schedules.one_cycle(peak=settings.warmup)]
+        case "cosine":
+            return [*rise, schedules.cosine()]
+        case "polynomial":
+            return [*rise, schedules.polynomial()]
+        case "milestones" if all(milestone < 1 for milestone in settings.milestones):
+            return [*rise, schedules.milestones(shares=settings.milestones)]
+        case "milestones":
+            return [*rise, schedules.milestones(epochs=[_whole(milestone) for milestone in settings.milestones])]
+        case "plateau":
+            return [*rise, schedules.plateau(monitored(settings))]
+    return rise
+
+
+def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[Any]:
+    in_head = set(head.modules())
+    layers = [name for name, layer in model.named_modules() if layer not in in_head and _is_weighted_leaf(layer)]
+    found: list[Any] = []
+    if frozen := layers[: round(settings.freeze * len(layers))]:
+        found.append(callbacks.Freeze(*frozen, epochs=settings.freeze_epochs))
+    if settings.freeze_bn and layers:
+        found.append(callbacks.Freeze(*layers, batchnorm_only=True, epochs=settings.freeze_epochs))
+    if settings.patience:
+        found.append(callbacks.EarlyStop(monitored(settings), settings.patience))
+    return found
+
+
+def _is_weighted_leaf(layer: nn.Module) -> bool:
+    """A layer with weights of its own, and none in its children."""
+    return _count(layer.parameters()) == _count(layer.parameters(recurse=False)) > 0
+
+
+def _count(items: Iterable[Any]) -> int:
+    return sum(1 for _ in items)
+
+
+def _whole(milestone: float) -> int:
+    if not milestone.is_integer():
+        raise SettingError(f"milestones mixes epochs with {milestone}. Give whole epochs, or shares under 1.")
+    return int(milestone)

@@ -1,0 +1,27 @@
+"""TensorBoard events, written in the loop's own thread so that they can be cut back to a checkpoint like any log."""
+
+import struct
+import time
+from collections.abc import Mapping
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
+
+FILE_NAME = "events.out.tfevents.treadle"
+
+
+def file_header() -> bytes:
+    return _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def scalars(step: int, values: Mapping[str, float]) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    for tag, value in values.items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return _framed(event)
+
+
+def _framed(event: Event) -> bytes:
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))

@@ -1,0 +1,86 @@
+"""Writing files so that a kill or a full disk never leaves half of one."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from treadle.errors import RunError
+
+PARTIAL = ".partial"
+"""Ends the name of whatever is still being written."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into an error that names the path."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.") from error
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    with writing(path):
+        try:
+            partial.unlink(missing_ok=True)
+            with partial.open("xb") as file:
+                yield file
+                if durable:
+                    sync_file(file)
+            partial.replace(path)
+            if durable:
+                sync_folder(path.parent)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def sync_file(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    """Make a rename survive a power cut, where the system and the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
+    """Open a log, cut back to `size` bytes. One that is shorter than that has lost its end, and starts afresh."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            path.unlink()
+        file = path.open("ab")
+        if size is not None:
+            file.truncate(size if file.tell() >= size else 0)
+            file.seek(0, os.SEEK_END)
+        return file
+
+
+def to_json(value: Any, *, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null, and an unknown object its text."""
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False, default=str)
+    except ValueError:
+        return json.dumps(_finite(value), indent=indent, default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

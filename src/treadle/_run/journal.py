@@ -1,0 +1,137 @@
+"""Tells a run's story, to its logs and to the terminal. Nothing here can change a result."""
+
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from treadle._run.logs import Logs
+from treadle._run.terminal import Terminal, class_table
+from treadle._run.text import duration, number
+from treadle.errors import RunError
+
+_REFRESH = 0.2
+_SCORES_IN_A_LINE = 3
+_TIMING_INTERVAL = 5.0
+_PHASES = ("data", "compute", "validation", "saving")
+
+
+class Journal:
+    """Only rank 0 has a `terminal` and `logs`."""
+
+    def __init__(self, terminal: Terminal | None) -> None:
+        self.terminal = terminal
+        self.logs: Logs | None = None
+        self.resume_hint = "Run the same command again to resume."
+        self._latest: Mapping[str, float] = {}
+        self._seconds = dict.fromkeys(_PHASES, 0.0)
+        self._steps = self._samples = 0
+        self._started = self._lapped = self._shown = self._timed = self._row_time = time.perf_counter()
+
+    def say(self, text: str, style: str = "") -> None:
+        self.note(text)
+        if self.terminal:
+            self.terminal.line(text, style)
+
+    def note(self, text: str) -> None:
+        """For the text log alone."""
+        if self.logs:
+            self.logs.line(text)
+
+    def start_clock(self) -> None:
+        self._started = self._lapped = self._row_time = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        """Book the time since the last lap to `phase`."""
+        now = time.perf_counter()
+        self._seconds[phase] += now - self._lapped
+        self._lapped = now
+
+    def step(self, step: int, samples: int, values: Mapping[str, float]) -> None:
+        self._latest = values
+        self._steps += 1
+        self._samples += samples
+        if self.logs:
+            self.logs.step(step, values)
+
+    def progress(self, step: int, total: int | None, epoch: str) -> None:
+        """Refresh the progress bar and the logs on the disk, a few times a second."""
+        now = self._lapped
+        if now - self._shown < _REFRESH or not self._steps:
+            return
+        self._shown = now
+        if self.logs:
+            if now - self._timed >= _TIMING_INTERVAL:
+                self.record_timing(step)
+            self.logs.flush()
+        if self.terminal:
+            data, compute = self._seconds["data"], self._seconds["compute"]
+            fields = [f"{name} {number(self._latest[name])}" for name in ("loss",) if name in self._latest]
+            fields += [f"{name} {self._latest[name]:.2g}" for name in ("lr",) if name in self._latest]
+            fields += [f"{self._samples / (data + compute):,.0f} samples/s"]
+            fields += [f"data {duration(data / self._steps)}", f"step {duration(compute / self._steps)}"]
+            if total:
+                fields.append(f"{duration((now - self._started) / self._steps * max(total - step, 0))} left")
+            title = f"epoch {epoch}  step {step:,}" + (f"/{total:,}" if total else "")
+            self.terminal.progress(title, min(step / total, 1) if total else None, fields)
+
+    def record_timing(self, step: int) -> None:
+        """Log this attempt's totals so far."""
+        self._timed = self._lapped
+        if self.logs and self._steps:
+            seconds = {f"{phase}_s": round(spent, 4) for phase, spent in self._seconds.items()}
+            self.logs.timing({"step": step, "steps": self._steps, "samples": self._samples, **seconds})
+
+    def row(
+        self, history: Sequence[Mapping[str, float]], matrices: Mapping[str, Any], epoch: str, improved: Sequence[str]
+    ) -> None:
+        if self.logs:
+            self.logs.row(history)
+            if matrices:
+                self.logs.matrices(matrices)
+        sets: dict[str, list[str]] = {}
+        for key, value in history[-1].items():
+            name, _, score = key.partition("/")
+            is_overall = score and "/" not in score and score != "samples"
+            if key in improved or (is_overall and len(sets.get(name, ())) < _SCORES_IN_A_LINE):
+                sets.setdefault(name, []).append(f"{score} {number(value)}{'*' if key in improved else ''}")
+        now = time.perf_counter()
+        parts = [f"epoch {epoch}  step {history[-1]['step']:,}", *(f"{n}: {'  '.join(s)}" for n, s in sets.items())]
+        self.say(" | ".join([*parts, duration(now - self._row_time)]))
+        self._row_time = now
+
+    def summary(self, history: Sequence[Mapping[str, float]], best: Mapping[str, Mapping[str, Any]], name: str) -> None:
+        """The best values, and the last scores of the set `name` class by class."""
+        prefix = f"{name}/"
+        scores = {
+            key.removeprefix(prefix): v for row in history[-1:] for key, v in row.items() if key.startswith(prefix)
+        }
+        if table := class_table(scores, f"{name}, last step"):
+            self.say(f"\n{table}\n")
+        for key, entry in best.items():
+            self.say(f"Best {key}: {number(entry['value'])} at epoch {entry['epoch']}, step {entry['step']:,}.")
+
+    @contextmanager
+    def keeping_warnings(self) -> Iterator[None]:
+        """Copy warnings, torch's too, into the text log. One that comes before the log is open waits for it."""
+        show = warnings.showwarning
+        waiting: list[str] = []
+
+        def write() -> None:
+            while self.logs and waiting:
+                with suppress(RunError, ValueError):
+                    self.logs.line(waiting.pop(0))
+
+        def keep(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            waiting.append(f"Warning: {message}")
+            write()
+            show(message, *args, **kwargs)
+
+        warnings.showwarning = keep
+        try:
+            yield
+        finally:
+            if warnings.showwarning is keep:
+                warnings.showwarning = show
+            write()

@@ -1,0 +1,99 @@
+"""The logs of a run folder.
+
+`steps.jsonl`, `history.csv` and the TensorBoard events are part of the result: a resume cuts them back to its
+checkpoint, so each step stands once. `log.txt` and `timing.jsonl` tell what really happened, and only grow.
+"""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+from treadle._run import events
+from treadle._run.files import open_to_append, replacing, to_json, writing
+from treadle._run.text import csv_lines, printable
+
+_STEPS = "steps.jsonl"
+
+
+class Logs:
+    def __init__(self, folder: Path, sets: Sequence[str], sizes: Mapping[str, int], history: Sequence[Mapping]) -> None:
+        """Open the logs as they were when `sizes` was taken. `sets` names the training and validation sets."""
+        self._folder = folder
+        self._events = {name: f"tensorboard/{name}/{events.FILE_NAME}" for name in sets}
+        self._cut = [_STEPS, *self._events.values()]
+        self._files: dict[str, IO[bytes]] = {
+            name: open_to_append(folder / name, sizes.get(name, 0)) for name in self._cut
+        }
+        self._files |= {name: open_to_append(folder / name) for name in ("log.txt", "timing.jsonl")}
+        for name in self._events.values():
+            if not self._files[name].tell():
+                self._append(name, events.file_header())
+        self._rewrite_table(history)
+
+    def line(self, text: str) -> None:
+        self._append("log.txt", f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(text)}\n".encode(), flush=True)
+
+    def step(self, step: int, values: Mapping[str, float]) -> None:
+        self._append(_STEPS, f"{to_json({'step': step, **values})}\n".encode())
+        self._append(self._events["train"], events.scalars(step, {f"step/{k}": v for k, v in values.items()}))
+
+    def timing(self, values: Mapping[str, float]) -> None:
+        self._append("timing.jsonl", f"{to_json(values)}\n".encode())
+
+    def row(self, history: Sequence[Mapping[str, float]]) -> None:
+        """Record the history's newest row."""
+        row = history[-1]
+        for name, file in self._events.items():  # one tag in each set's folder puts them on one chart
+            prefix = f"{name}/"
+            own = {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix) and not math.isnan(v)}
+            own.pop("samples", None)
+            if own:
+                self._append(file, events.scalars(int(row["step"]), own))
+        if row.keys() <= self._columns.keys():
+            with writing(self._table), open_to_append(self._table) as table:
+                table.write(csv_lines([map(row.get, self._columns)]))
+        else:
+            self._rewrite_table(history)
+
+    def matrices(self, matrices: Mapping[str, Any]) -> None:
+        """Keep the latest scores that do not fit in a row, such as a confusion matrix."""
+        with replacing(self._folder / "matrices.json", durable=False) as file:
+            file.write(to_json(matrices).encode())
+
+    def flush(self) -> dict[str, int]:
+        """Hand everything to the system, and give the sizes to cut back to."""
+        for name in self._files:
+            self._append(name, b"", flush=True)
+        return {name: self._files[name].tell() for name in self._cut}
+
+    def sync(self) -> None:
+        """Put what was flushed on the disk. The checkpoint's writer calls this, from its own thread."""
+        for name in self._cut:
+            os.fsync(self._files[name].fileno())
+
+    def close(self) -> None:
+        for file in self._files.values():
+            with suppress(OSError):  # a full disk has been reported by now
+                file.close()
+
+    @property
+    def _table(self) -> Path:
+        return self._folder / "history.csv"
+
+    def _rewrite_table(self, history: Sequence[Mapping[str, Any]]) -> None:
+        self._columns = dict.fromkeys(["epoch", "step", *(key for row in history for key in row)])
+        with replacing(self._table, durable=False) as table:
+            table.write(csv_lines([self._columns, *(map(row.get, self._columns) for row in history)]))
+
+    def _append(self, name: str, data: bytes, *, flush: bool = False) -> None:
+        try:
+            self._files[name].write(data)
+            if flush:
+                self._files[name].flush()
+        except OSError:
+            with writing(self._folder / name):
+                raise

@@ -1,0 +1,122 @@
+"""`run.json`: a run's settings, where and with what each attempt ran, and why it ended."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from treadle._run.files import replacing, to_json
+from treadle._version import __version__
+from treadle.errors import RunError
+
+FORMAT = 1
+"""The version of the run folder's layout and of every file in it."""
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    path = folder / "run.json"
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise RunError(f"Cannot read {path}: {error}. Move it away: the run's script or command remakes it.") from None
+    shape = {"format": int, "attempts": list, "changes": list, "settings": dict, "info": dict}
+    if isinstance(record, dict):
+        check_format(record.get("format"), path)
+    if not isinstance(record, dict) or not all(isinstance(record.get(key), kind) for key, kind in shape.items()):
+        raise RunError(f"{path} was not written by Treadle. Name another folder for the run.")
+    return record
+
+
+def check_format(version: Any, path: Path) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise RunError(f"{path} has format {version}, and this Treadle reads up to {FORMAT}. Upgrade Treadle.")
+
+
+def failed_untrained(record: dict[str, Any]) -> bool:
+    """Whether the run failed before its first update. It then has nothing to lose by starting afresh."""
+    return record.get("status") == "failed" and record.get("step") == 0
+
+
+class Record:
+    """The record of a run whose lock we hold. An attempt is one stretch of it, from a start or resume to an end."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "run.json"
+        self.data = read_record(folder) or {"format": FORMAT, "created": _now(), "attempts": [], "changes": []}
+        self.previous: dict[str, Any] = self.data["attempts"][-1] if self.data["attempts"] else {}
+
+    def begin(self, step: int, conditions: dict[str, Any], changes: list[str], **fields: Any) -> None:
+        if self.previous and "ended" not in self.previous:  # it held the lock, and never said goodbye
+            self.previous |= {"ended": None, "status": "killed", "reason": "killed without warning"}
+        self.data["attempts"].append({"started": _now(), "from_step": step, **conditions, **_provenance()})
+        self.data["changes"] += [{"step": step, "change": change} for change in changes]
+        self.update(status="running", reason=None, step=step, **fields)
+
+    def end(self, status: str, reason: str, step: int, **fields: Any) -> None:
+        self.data["attempts"][-1] |= {"ended": _now(), "to_step": step, "status": status, "reason": reason}
+        self.update(status=status, reason=reason, step=step, **fields)
+
+    def update(self, **fields: Any) -> None:
+        self.data |= fields
+        self.data["attempts"] = self.data.pop("attempts")  # the long part last, for a person who opens the file
+        with replacing(self._path) as file:
+            file.write(to_json(self.data, indent=2).encode() + b"\n")
+
+
+def default_folder(name: str) -> Path:
+    """A new dated folder under `runs/`; in a job that may be restarted, one named after the job."""
+    environ = os.environ
+    job = None
+    if "SLURM_JOB_ID" in environ and environ.get("SLURM_JOB_NAME") not in ("bash", "zsh", "sh", "interactive"):
+        job = f"slurm-{environ['SLURM_JOB_ID']}"
+    elif environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        job = environ.get("TORCHELASTIC_RUN_ID", "none")
+        job = f"torchrun-{os.getppid() if job == 'none' else job}"  # the agent outlives the ranks that it restarts
+    stem = re.sub(r"[^\w.-]", "_", f"{name}-{job or datetime.now().strftime('%Y%m%d-%H%M%S')}")
+    if job:  # a job's script may train several models, and names them in the same order each time
+        _named.append(stem)
+        return Path("runs", stem if _named.count(stem) == 1 else f"{stem}-{_named.count(stem)}")
+    folder, count = Path("runs", stem), 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except FileExistsError:
+            count += 1
+            folder = Path("runs", f"{stem}-{count}")
+        except OSError as error:
+            raise RunError(f"Cannot make {folder}: {error.strerror}. Name a folder for the run.") from None
+
+
+_named: list[str] = []
+
+
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def _provenance() -> dict[str, Any]:
+    loaded = {name: sys.modules.get(name) for name in ("torch", "numpy", "timm", "cv2", "PIL")}
+    versions = {name: str(getattr(module, "__version__", "")) for name, module in loaded.items() if module}
+    return {
+        "host": platform.node(),
+        "platform": platform.platform(),
+        "versions": {"treadle": __version__, "python": platform.python_version(), **versions},
+        "git": _git_commit(),
+    }
+
+
+def _git_commit() -> str | None:
+    """The commit of the working directory's repository, with `-dirty` if tracked files differ from it."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None

@@ -1,0 +1,85 @@
+"""Randomness as a function of the run's seed and a position.
+
+Changing `derive`, `reseed` or `permutation` changes every run, so golden values in the tests pin them.
+"""
+
+import hashlib
+import random
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+
+Key = tuple[int | str, ...]
+"""The run's seed, a purpose such as "sample", and a position."""
+
+_SCHEME = b"treadle-1"
+
+current_sample: ContextVar[Key | None] = ContextVar("current_sample", default=None)
+_sample_generator: tuple[Key, np.random.Generator] | None = None
+
+
+def derive(key: Key) -> tuple[int, ...]:
+    """Four independent 64-bit seeds. Given one integer, torch and NumPy would draw the same stream."""
+    return struct.unpack("<4Q", hashlib.blake2b(repr(key).encode(), digest_size=32, person=_SCHEME).digest())
+
+
+def reseed(key: Key, device: torch.device | None = None) -> None:
+    """Seed the global generators of torch, NumPy and `random`, and that of `device`."""
+    for_torch, for_numpy, for_random, _ = derive(key)
+    torch.default_generator.manual_seed(for_torch)  # `torch.manual_seed` is over 100 times slower
+    np.random.seed(for_numpy & 0xFFFFFFFF)
+    random.seed(for_random)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(for_torch)
+    elif device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(for_torch)
+
+
+def seed(value: int = 0) -> None:
+    """Seed torch, NumPy and `random`. Call it before making the model or splitting the data."""
+    key = (int(value), "script")
+    torch.manual_seed(derive(key)[0])
+    reseed(key)
+
+
+def rng() -> np.random.Generator:
+    """The generator of the sample being loaded, for use in `__getitem__` in place of one that the data set holds.
+
+    Anywhere else it is a new generator, seeded from NumPy's global one.
+    """
+    global _sample_generator
+    key = current_sample.get()
+    if key is None:
+        return np.random.default_rng(np.random.randint(2**31, size=4))
+    if _sample_generator is None or _sample_generator[0] is not key:
+        _sample_generator = key, np.random.default_rng(derive(key)[3])
+    return _sample_generator[1]
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    module = torch.get_device_module(device) if device is not None and device.type != "cpu" else None
+    on_device = module.get_rng_state(device) if module else None
+    in_torch, in_numpy, in_random = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(in_torch)
+        np.random.set_state(in_numpy)
+        random.setstate(in_random)
+        if module:
+            module.set_rng_state(on_device, device)
+
+
+def permutation(size: int, key: Key) -> np.ndarray:
+    """A shuffle of `range(size)` that depends on no library's generator, and so on no library's version."""
+    # SplitMix64 is a bijection, so there are no ties for the sort to break.
+    x = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(derive(key)[3])
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.argsort(x ^ (x >> np.uint64(31)))

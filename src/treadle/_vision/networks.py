@@ -1,0 +1,48 @@
+"""Image networks, which take uint8 batches and normalise them on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import SettingError, nearest
+
+
+class Normalize(nn.Module):
+    """From uint8 (N, H, W, C) to float (N, C, H, W), which leaves it in channels-last order at no cost."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean) * 255)
+        self.register_buffer("std", torch.tensor(std) * 255)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
+
+
+def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
+    """A model of timm's own registry. A name that points elsewhere, as `hf-hub:` does, is refused."""
+    import timm
+
+    if ":" in name or not timm.is_model(name):
+        raise SettingError(f"model={name} is not one of timm's.{nearest(name, timm.list_models())}")
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise SettingError(f"model={name}: {error}") from None
+    if config and config.fixed_input_size:
+        options["img_size"] = image_size
+    try:
+        return timm.create_model(name, pretrained=pretrained, **options)
+    except Exception as error:  # the hub's client has errors of many kinds
+        if not pretrained:
+            raise SettingError(f"model={name} cannot be built for image_size={image_size}: {error}") from None
+        raise SettingError(
+            f"The pretrained weights of {name} could not be loaded: {str(error).splitlines()[0]}\n"
+            "Without a network, copy the Hugging Face cache from another machine, give init_from=FILE.safetensors, "
+            "or train from scratch with pretrained=false."
+        ) from None

@@ -1,0 +1,114 @@
+"""The processes of one job, and the few things that they say to each other. With one process each is a no-op."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.errors import SettingError, TreadleError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None
+    """Carries Python values between CPUs, so that agreeing on them never waits for a GPU."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def maximum(self, *numbers: int) -> list[int]:
+        """The largest of each number over the ranks: how flags are agreed."""
+        if self.size == 1:
+            return list(numbers)
+        packed = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(packed, dist.ReduceOp.MAX, group=self.host_group)
+        return packed.tolist()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks of a tensor on the device."""
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor)
+        return tensor
+
+    def copy_from_main(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.data, 0)
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Call `function` on rank 0 alone. Every rank gets its result, or its refusal."""
+        if self.size == 1:
+            return function()
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome = [function()]
+            except TreadleError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, 0, group=self.host_group)
+        if isinstance(outcome[0], TreadleError):
+            raise outcome[0]
+        return outcome[0]
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or the best one present. Under `torchrun` each process takes the GPU of its local rank."""
+    present: dict[str, Callable[[], bool]] = {
+        "cuda": torch.cuda.is_available,
+        "mps": torch.backends.mps.is_available,
+        "cpu": lambda: True,
+    }
+    try:
+        device = torch.device(next(kind for kind in present if present[kind]()) if name in (None, "auto") else name)
+    except RuntimeError:
+        raise SettingError(
+            f"device={name!r} is no device. Name one such as 'cpu', 'cuda', 'cuda:1' or 'mps'."
+        ) from None
+    if not present.get(device.type, lambda: True)():
+        raise SettingError(f"device={name!r} is not available on this machine. Leave it out to use the best one here.")
+    if device.type != "cuda":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise SettingError(f"There is no cuda:{index}: this machine has {torch.cuda.device_count()} GPU(s).")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def join_world(device: torch.device) -> World:
+    """The job that `torchrun` or the user started, or this process alone."""
+    if not dist.is_available():
+        return World()
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(_leave)
+    return _world_of(dist.group.WORLD) if dist.is_initialized() and dist.get_world_size() > 1 else World()
+
+
+@cache
+def _world_of(group: Any) -> World:
+    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+
+
+def _leave() -> None:
+    _world_of.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,42 @@
+"""What Treadle raises and warns of."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+__all__ = ["DataError", "NonFiniteError", "RunError", "SettingError", "TreadleError", "TreadleWarning"]
+
+
+class TreadleError(Exception):
+    """A problem that the user can mend. The message names the cause and the remedy."""
+
+
+class SettingError(TreadleError, ValueError):
+    """An argument or setting is wrong, or differs from the one that the run was started with."""
+
+
+class DataError(TreadleError, ValueError):
+    """A file, sample or label cannot be used."""
+
+
+class RunError(TreadleError):
+    """A run folder, checkpoint or weights file cannot be read or written."""
+
+
+class NonFiniteError(TreadleError, ArithmeticError):
+    """A loss, gradient or weight is NaN or infinite."""
+
+
+class TreadleWarning(UserWarning):
+    """The run goes on, but the user should know."""
+
+
+def warn(message: str) -> None:
+    # `warnings.warn` shows a text once per process; a second run in a notebook must hear it too.
+    warnings.warn_explicit(message, TreadleWarning, "treadle", 0)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known name closest to a misspelt one, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""

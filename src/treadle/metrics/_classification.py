@@ -1,0 +1,193 @@
+"""Metrics that count predicted classes against true ones, for samples or pixels alike.
+
+An output is class scores `(N, C, ...)`, predicted classes shaped like the target, or one score per sample for a
+binary task. No update waits for a GPU, so a label that is out of range is counted, and refused by `compute`.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from treadle.errors import DataError, SettingError
+from treadle.metrics._kinds import Classes, Summed, class_names
+
+
+class _Counting(Summed):
+    higher_is_better: bool | None = True
+
+    def __init__(self, classes: Classes = None, *, ignore_index: int | None = -100) -> None:
+        self.names, self.ignore_index = class_names(classes), ignore_index
+
+    def count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
+        """Counts for one batch, from flat classes. An `actual` of `size` marks what is not to be counted."""
+        hits = _histogram(actual * 2 + (predicted == actual), 2 * size + 2).view(-1, 2)[:size]
+        guesses = _histogram(predicted.masked_fill(actual == size, size), size + 1)[:size]
+        return torch.stack([hits[:, 1], hits.sum(1), guesses])
+
+    def sums(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
+        output, target, sums = self._paired(output, target)
+        if output.ndim > target.ndim:
+            size, readings = output.shape[1], {"counts": self.predict(output, target)}
+            if self.names and len(self.names) != size:
+                raise DataError(
+                    f"{type(self).__name__} was given {len(self.names)} classes, but the model scores {size}."
+                )
+        elif output.is_floating_point():  # probabilities or logits? Only the whole pass can tell.
+            size, readings = 2, {"counts": output > 0.5, "logit counts": output > 0}
+            sums["logits"] = ((output < 0) | (output > 1)).sum()
+        else:
+            size, readings = len(self.names or ()), {"counts": output}
+            if not size:
+                return sums | self._count_without_classes(output.flatten().long(), target.flatten().long())
+        actual = target.flatten().long()
+        ignored = actual == self.ignore_index if self.ignore_index is not None else actual != actual
+        for name, reading in readings.items():
+            predicted = reading.flatten().long()
+            stray = (actual < 0) | (actual >= size)
+            if output.dtype == reading.dtype and not output.is_floating_point():
+                stray |= (predicted < 0) | (predicted >= size)
+                predicted = predicted.clamp(0, size - 1)
+            sums["stray"] = (stray & ~ignored).sum()
+            sums[name] = self.count(predicted, actual.masked_fill(ignored | stray, size), size)
+        return sums
+
+    def predict(self, scores: Tensor, target: Tensor) -> Tensor:
+        return scores.argmax(1)
+
+    def counts(self, totals: Mapping[str, Tensor]) -> Tensor:
+        counts = totals["logit counts" if totals.get("logits", 0) else "counts"]
+        if totals.get("stray", 0):
+            raise DataError(
+                f"{type(self).__name__} met {int(totals['stray'])} label(s) outside the classes 0 to "
+                f"{counts.shape[1] - 1}. If they mark what is unlabelled, pass that value as ignore_index."
+            )
+        if totals.get("not one class", 0):
+            raise DataError(
+                f"{type(self).__name__} needs one class per sample, but rows of the target do not add up to 1. "
+                "For several labels per sample use AUROC or AveragePrecision, or flatten output and target."
+            )
+        return counts
+
+    def _paired(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+            kinds = f"{type(output).__name__} and {type(target).__name__}"
+            raise DataError(f"{type(self).__name__} needs tensors as output and target, not {kinds}.")
+        sums = {}
+        if target.ndim == output.ndim > 1 and target.shape[1] == 1:
+            target = target.squeeze(1)
+        elif target.ndim == 2 and target.shape == output.shape and output.is_floating_point():  # one-hot or mixed
+            sums["not one class"] = ((target.sum(1) - 1).abs() > 0.01).sum()
+            target = target.float().argmax(1)
+        if output.ndim > target.ndim >= 1 and output.shape[1] == 1:
+            output = output.squeeze(1)
+        if target.shape not in (output.shape, output.shape[:1] + output.shape[2:]):
+            raise DataError(
+                f"{type(self).__name__} cannot compare an output of shape {tuple(output.shape)} with a target of "
+                f"shape {tuple(target.shape)}. Class scores belong in dimension 1."
+            )
+        return output, target.round() if target.is_floating_point() else target, sums
+
+    def _count_without_classes(self, predicted: Tensor, actual: Tensor) -> dict[str, Tensor]:
+        name = type(self).__name__
+        raise SettingError(
+            f"{name} was given predicted classes, not scores, so it needs their number: {name}(classes=...)."
+        )
+
+
+class Accuracy(_Counting):
+    """The share of samples given their true class. Per class: the share of that class's samples."""
+
+    def count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
+        return _histogram(actual * 2 + (predicted == actual), 2 * size + 2).view(-1, 2)[:size].T  # misses, hits
+
+    def score(self, totals: Mapping[str, Tensor]) -> Tensor:
+        counts = self.counts(totals).double()
+        return counts[1].sum() / counts.sum()
+
+    def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor:
+        counts = self.counts(totals).double()
+        return counts[1] / counts.sum(0)
+
+    def _count_without_classes(self, predicted: Tensor, actual: Tensor) -> dict[str, Tensor]:
+        ignored = actual == self.ignore_index if self.ignore_index is not None else actual != actual
+        return {"counts": self.count((predicted != actual).long(), ignored.long(), 1)}
+
+
+class TopK(Accuracy):
+    """The share of samples whose true class is among the `k` highest scores. Of tied classes the lower ranks first."""
+
+    def __init__(self, k: int = 5, classes: Classes = None, *, ignore_index: int | None = -100) -> None:
+        super().__init__(classes, ignore_index=ignore_index)
+        if k < 1:
+            raise SettingError(f"TopK needs a k of 1 or more, not {k}.")
+        self.k = k
+
+    def predict(self, scores: Tensor, target: Tensor) -> Tensor:
+        actual = target.long().clamp(0, scores.shape[1] - 1).unsqueeze(1)
+        own = scores.gather(1, actual)
+        classes = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (scores.ndim - 2))
+        ahead = torch.where(classes < actual, ~(scores < own), ~(scores <= own)).sum(1)
+        return torch.where(ahead < self.k, actual.squeeze(1), -1)
+
+
+class _MeanOverClasses(_Counting):
+    """Overall: the plain mean over the classes that occur, as a label or as a prediction."""
+
+    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor:
+        hits, actual, predicted = self.counts(totals).double()
+        # A class that occurs but is never hit scores 0, even where its ratio is 0/0: silence must not raise the mean.
+        return self.ratio(hits, actual, predicted).nan_to_num(0).masked_fill(actual + predicted == 0, math.nan)
+
+    def score(self, totals: Mapping[str, Tensor]) -> Tensor:
+        return self.class_scores(totals).nanmean()
+
+
+class Precision(_MeanOverClasses):
+    """TP / (TP + FP), averaged over the classes that occur."""
+
+    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+        return hits / predicted
+
+
+class Recall(_MeanOverClasses):
+    """TP / (TP + FN), averaged over the classes that occur."""
+
+    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+        return hits / actual
+
+
+class F1(_MeanOverClasses):
+    """2TP / (2TP + FP + FN), averaged over the classes that occur."""
+
+    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+        return 2 * hits / (actual + predicted)
+
+
+class IoU(_MeanOverClasses):
+    """TP / (TP + FP + FN), averaged over the classes that occur."""
+
+    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+        return hits / (actual + predicted - hits)
+
+
+class ConfusionMatrix(_Counting):
+    """Counts, with a row for each true class and a column for each predicted one."""
+
+    higher_is_better = None
+
+    def count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
+        return _histogram(actual * size + predicted, size * size + size).view(-1, size)[:size]
+
+    def score(self, totals: Mapping[str, Tensor]) -> Tensor:
+        return self.counts(totals)
+
+
+def _histogram(values: Tensor, size: int) -> Tensor:
+    if values.is_cpu:
+        return torch.bincount(values, minlength=size)
+    return values.new_zeros(size).scatter_add_(0, values, torch.ones_like(values))  # `bincount` waits for the GPU

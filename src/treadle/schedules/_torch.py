@@ -1,0 +1,99 @@
+"""Torch's own schedulers, on a clock that the user names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from treadle.callbacks import Loop
+from treadle.errors import SettingError
+from treadle.schedules._schedule import Schedule, some_values
+
+
+def per_step(scheduler: Any) -> Schedule:
+    """A torch scheduler, or a function from the optimizer to one, stepped after every update."""
+    return TorchSchedule(scheduler, "step", None)
+
+
+def per_epoch(scheduler: Any, *, monitor: str = "val/loss") -> Schedule:
+    """A torch scheduler, or a function from the optimizer to one, stepped after every epoch.
+
+    `ReduceLROnPlateau` is given `monitor` whenever that is measured.
+    """
+    return TorchSchedule(scheduler, "epoch", monitor)
+
+
+class TorchSchedule(Schedule):
+    def __init__(self, scheduler: Any, clock: str, monitor: str | None) -> None:
+        self._scheduler, self._clock, self._monitor = scheduler, clock, monitor
+        self._settings: dict[str, Any] = {}
+        self._ticks = 0
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+        if not hasattr(self._scheduler, "step"):
+            self._scheduler = self._scheduler(optimizers[0])
+        if getattr(self._scheduler, "optimizer", optimizers[0]) not in optimizers:
+            raise SettingError(
+                "The scheduler belongs to another optimizer than the Trainer's. Where the optimizer is a function, "
+                "pass one here too: per_step(lambda optimizer: ...)."
+            )
+        if not isinstance(self._scheduler, ReduceLROnPlateau):
+            self._monitor = None
+        elif self._monitor is None:
+            raise SettingError("ReduceLROnPlateau needs a measured value, so wrap it in per_epoch, not per_step.")
+        self._settings = {"kind": f"per_{self._clock}", "monitor": self._monitor, **_arguments(self._scheduler)}
+
+    def watches(self) -> Sequence[str]:
+        return [self._monitor] if self._monitor else []
+
+    def settings(self) -> Mapping[str, Any]:
+        return self._settings
+
+    def on_start(self, trainer: Loop) -> None:
+        """Catch up, when a resume has swapped this scheduler for the saved one."""
+        if self._monitor:
+            for row in [row for row in trainer.history if self._monitor in row][self._ticks :]:
+                self._tick(row[self._monitor])
+        else:
+            self.on_step(trainer)
+
+    def on_step(self, trainer: Loop) -> None:
+        while not self._monitor and self._ticks < getattr(trainer, self._clock):
+            self._tick()
+
+    def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
+        if self._monitor and self._monitor in scores:
+            self._tick(scores[self._monitor])
+
+    def _tick(self, *value: float) -> None:
+        self._scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update
+        self._scheduler.step(*value)
+        self._ticks += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ticks": self._ticks, "scheduler": _without_functions(self._scheduler.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._ticks = state["ticks"]
+        self._scheduler.load_state_dict(state["scheduler"])
+
+
+def _without_functions(state: Any) -> Any:
+    """Some schedulers keep a function in their state. The live one has it already."""
+    if type(state) is dict:
+        return {key: _without_functions(value) for key, value in state.items() if not callable(value)}
+    return [_without_functions(value) for value in state] if type(state) is list else state
+
+
+def _arguments(scheduler: Any) -> dict[str, Any]:
+    """What tells one new scheduler from another. A function is known by a few of its values."""
+    moving = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "base_lrs", "lr_lambdas")
+    state = _without_functions(scheduler.state_dict())
+    found = {key: value for key, value in state.items() if not key.startswith("_") and key not in moving}
+    found |= {key[1:]: state[key] for key in ("_milestones", "_schedule_phases") if key in state}
+    if inner := getattr(scheduler, "_schedulers", None):
+        found["schedulers"] = [_arguments(each) for each in inner]
+    if functions := getattr(scheduler, "lr_lambdas", None):
+        found["values"] = [some_values(function) for function in functions]
+    return {"scheduler": type(scheduler).__name__, **found}
