@@ -37,7 +37,7 @@ class Order:
         self._drawn: dict[int, Sequence[Any]] = {}
         self._next = 0
         self._check()
-        stock = bool(type(self._sampler) is BatchSampler)
+        stock = type(loader.batch_sampler) is BatchSampler
         self.batch_size = getattr(self._sampler, "batch_size", None) if stock else None
         inner = self._chain[1] if stock else self._sampler
         self._shuffles = type(inner) is RandomSampler and not inner.replacement and len(inner) == len(inner.data_source)

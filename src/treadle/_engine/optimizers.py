@@ -1,5 +1,6 @@
 """Optimizers: their state by parameter name, restored exactly, and their settings."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
@@ -85,7 +86,8 @@ class Optimizers:
             pairs = zip(live["param_groups"], saved["param_groups"], strict=True)
             groups = [ours | theirs if with_settings else ours for ours, theirs in pairs]
             values = {by_name.get(name, name): dict(state) for name, state in saved["state"].items()}
-            optimizer.load_state_dict({**saved, "state": values, "param_groups": groups})
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of a cast that is undone below
+                optimizer.load_state_dict({**saved, "state": values, "param_groups": groups})
             for parameter, index in indices.items():
                 for key, value in values.get(index, {}).items():
                     if isinstance(value, Tensor):

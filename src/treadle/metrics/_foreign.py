@@ -48,10 +48,10 @@ class _Torchmetric(Metric):
     def suits(metric: Any) -> bool:
         joins = [getattr(join, "__name__", None) for join in getattr(metric, "_reductions", {}).values()]
         is_simple = bool(joins) and not metric.full_state_update and not any(metric.children())
-        return is_simple and all(join in (*_JOINS, "dim_zero_cat") for join in joins)
+        return is_simple and all(join in _JOINS for join in joins)
 
     def update(self, output: Any, target: Any) -> None:
-        self.metric.update(*_nest.map_tensors(Tensor.clone, (output, target)))
+        self.metric.update(output, target)
 
     def compute(self) -> Any:
         with warnings.catch_warnings():  # it cannot know of the updates that `merge` brought
@@ -66,9 +66,8 @@ class _Torchmetric(Metric):
 
     def merge(self, state: Mapping[str, Any]) -> None:
         for name, theirs in _nest.to_device(state, self.metric.device).items():
-            ours = getattr(self.metric, name)
-            join = _JOINS.get(self.metric._reductions[name].__name__)
-            setattr(self.metric, name, join(ours, theirs) if join else [*ours, *theirs])
+            join = _JOINS[self.metric._reductions[name].__name__]
+            setattr(self.metric, name, join(getattr(self.metric, name), theirs))
 
 
 class _Replayed(Collected):
@@ -80,8 +79,12 @@ class _Replayed(Collected):
 
     def compute(self) -> Any:
         self.metric.reset()
-        for output, target in _nest.map_tensors(Tensor.cpu, self._batches):
-            self.metric.update(output, target)
+        is_joinable = all(isinstance(part, Tensor) for batch in self._batches for part in batch)
+        if is_joinable and len({(output.shape[1:], target.shape[1:]) for output, target in self._batches}) == 1:
+            self.metric.update(*self.rows())  # as one batch, since some guess from each whether it holds logits
+        else:
+            for output, target in _nest.map_tensors(Tensor.cpu, self._batches):
+                self.metric.update(output, target)
         return self.metric.compute()
 
     def state_dict(self) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class TorchSchedule(Schedule):
         self._ticks = 0
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
-        if not hasattr(self._scheduler, "step"):
+        if callable(self._scheduler):
             self._scheduler = self._scheduler(optimizers[0])
         if getattr(self._scheduler, "optimizer", optimizers[0]) not in optimizers:
             raise SettingError(
