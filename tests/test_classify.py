@@ -292,6 +292,12 @@ def test_a_bad_row_is_named_by_its_line(line, message):
         list_samples(Path("labels.csv"), [])
 
 
+def test_a_split_column_is_never_taken_for_the_labels():
+    Path("labels.csv").write_text(f"path,split\n{photo('1.png', (0, 0, 0))},train")
+    with pytest.raises(DataError, match="needs columns called path and label"):
+        list_samples(Path("labels.csv"), [])
+
+
 def test_the_validation_split_is_seeded_and_keeps_groups_apart():
     rows = [f"{file},{file.parent.name},p{n // 2}" for n, file in enumerate(class_folders("data", 20))]
     Path("labels.csv").write_text("\n".join(["path,label,patient", *rows]))

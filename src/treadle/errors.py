@@ -38,5 +38,5 @@ def warn(message: str) -> None:
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known name closest to a misspelt one, or nothing."""
-    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -19,6 +19,19 @@ def settings_help(recipe: str) -> str:
     return "\n".join([f"Settings of {recipe}, with their defaults:", *lines])
 
 
+def settings_page() -> str:
+    """`docs/settings.md`. To write it anew: `python -m treadle._cli.reference > docs/settings.md`."""
+    lines = [
+        "# Settings",
+        "",
+        "What `treadle train --help` lists. The last column says whether a [resume](command.md#resume) may change it.",
+    ]
+    for recipe in _recipes.NAMES:
+        lines += ["", f"## {recipe}", "", "| key | default | meaning | at a resume |", "|---|---|---|---|"]
+        lines += [f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in settings_rows(recipe)]
+    return "\n".join(lines)
+
+
 def as_written(value: Any) -> str:
     if isinstance(value, (tuple, list)):
         return ",".join(map(str, value))
@@ -28,3 +41,7 @@ def as_written(value: Any) -> str:
 def _choices(annotation: Any) -> str:
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
     return f"{', '.join(get_args(literals[0]))}. " if literals else ""
+
+
+if __name__ == "__main__":
+    print(settings_page())

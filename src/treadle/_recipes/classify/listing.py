@@ -126,6 +126,8 @@ def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[Row], dict
         files = [place for place, cell in enumerate(row.cells) if _locate(table, cell.replace("\\", "/"))]
         if not files and {"path", "label"} <= columns.keys():
             return [below for below in rows[number + 1 :] if below.cells != row.cells], columns
+        if columns.keys() & {"split", "group"} and not files:  # a header that we know, with no label in it
+            break
         filled = [place for place, cell in enumerate(row.cells) if cell]
         if len(files) == 1 and len(filled) == 2 and number <= 1:  # no header, or one in words that we do not know
             return rows[number:], {"path": files[0], "label": sum(filled) - files[0]}
