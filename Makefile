@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/treadle train classify digits
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not gpu"
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -q -m gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
     from treadle import callbacks, metrics, schedules
+    from treadle._engine.gather import gather
     from treadle._engine.objective import Result
     from treadle._engine.trainer import Trainer
     from treadle._seeding import rng, seed
@@ -20,13 +21,20 @@ __all__ = [
     "__version__",
     "callbacks",
     "errors",
+    "gather",
     "metrics",
     "rng",
     "schedules",
     "seed",
 ]
 
-_HOMES = {"Result": "_engine.objective", "Trainer": "_engine.trainer", "rng": "_seeding", "seed": "_seeding"}
+_HOMES = {
+    "Result": "_engine.objective",
+    "Trainer": "_engine.trainer",
+    "gather": "_engine.gather",
+    "rng": "_seeding",
+    "seed": "_seeding",
+}
 
 
 def __getattr__(name: str) -> Any:

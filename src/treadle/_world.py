@@ -2,18 +2,27 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.errors import SettingError, TreadleError
+from treadle.errors import PeerError, SettingError, TreadleError
 
 T = TypeVar("T")
+
+_BUCKET = 1 << 23
+_FAILURE = "treadle/failure"
+_LOST = re.compile(r"by peer|Broken pipe|gloo/transport")
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,45 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def add_up(self, tensors: list[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        self._in_buckets(tensors, dist.all_reduce)
+
     def copy_from_main(self, tensors: list[Tensor]) -> None:
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
+
+    def _in_buckets(self, tensors: list[Tensor], collective: Callable[[Tensor], Any]) -> None:
+        buckets: dict[tuple[Any, ...], list[Tensor]] = {}
+        passed = 0
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor.data, 0)
+            passed += tensor.numel()
+            buckets.setdefault((tensor.device, tensor.dtype, passed // _BUCKET), []).append(tensor.data)
+        for bucket in buckets.values():
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            collective(flat)
+            for tensor, piece in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(piece.view(tensor.shape))
+
+    @contextmanager
+    def sharing_failures(self) -> Iterator[None]:
+        """Leave the cause of a failure where the other ranks, who will only see a closed connection, can find it."""
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1:
+                raise
+            is_lost = isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error)))
+            cause = None
+            with suppress(RuntimeError):  # the store may have died with rank 0
+                store = dist.distributed_c10d._get_default_store()
+                if not is_lost:
+                    store.set(_FAILURE, f"Rank {self.rank} failed with {type(error).__name__}: {error}")
+                elif store.check([_FAILURE]):
+                    cause = store.get(_FAILURE).decode()
+            if is_lost:
+                unknown = f"Another rank is gone: it was killed, or its own output says why. ({str(error)[:200]})"
+                raise PeerError(cause or unknown) from None
+            raise
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 alone. Every rank gets its result, or its refusal."""
@@ -67,6 +112,26 @@ class World:
         if isinstance(outcome[0], TreadleError):
             raise outcome[0]
         return outcome[0]
+
+
+class Share(NamedTuple):
+    """The part of a training batch whose forward pass is running."""
+
+    world: World
+    samples: int
+    is_cut: bool
+
+
+current_share: ContextVar[Share | None] = ContextVar("current_share", default=None)
+
+
+@contextmanager
+def sharing(world: World, samples: int, *, is_cut: bool) -> Iterator[None]:
+    token = current_share.set(Share(world, samples, is_cut))
+    try:
+        yield
+    finally:
+        current_share.reset(token)
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
@@ -98,9 +163,26 @@ def join_world(device: torch.device) -> World:
     if not dist.is_available():
         return World()
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        follow_launcher()
+        store, rank, size = next(dist.rendezvous("env://"))
+        # `torchrun` keeps one store through its restarts, and the addresses in it are those of dead processes.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
         atexit.register(_leave)
     return _world_of(dist.group.WORLD) if dist.is_initialized() and dist.get_world_size() > 1 else World()
+
+
+@cache
+def follow_launcher() -> None:
+    """Die with `torchrun`. It gives each rank a session of its own, so they would outlive a `kill -9` of it."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
 @cache

@@ -1,10 +1,11 @@
 """What Treadle raises and warns of."""
 
 import difflib
+import os
 import warnings
 from collections.abc import Iterable
 
-__all__ = ["DataError", "NonFiniteError", "RunError", "SettingError", "TreadleError", "TreadleWarning"]
+__all__ = ["DataError", "NonFiniteError", "PeerError", "RunError", "SettingError", "TreadleError", "TreadleWarning"]
 
 
 class TreadleError(Exception):
@@ -27,11 +28,17 @@ class NonFiniteError(TreadleError, ArithmeticError):
     """A loss, gradient or weight is NaN or infinite."""
 
 
+class PeerError(TreadleError):
+    """Another process of the job has failed or died."""
+
+
 class TreadleWarning(UserWarning):
     """The run goes on, but the user should know."""
 
 
 def warn(message: str) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
     # `warnings.warn` shows a text once per process; a second run in a notebook must hear it too.
     warnings.warn_explicit(message, TreadleWarning, "treadle", 0)
 

@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -11,8 +13,11 @@ from pathlib import Path
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch._inductor.config", "treadle._engine.trainer", "pytest"])
-TIMEOUT = 90
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "treadle._engine.trainer", "pytest"]
+)
+TIMEOUT = 120
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
 def _child(function, args, kwargs, environment):
@@ -44,6 +49,48 @@ def finish(process):
 
 def call(function, *args, **kwargs):
     return finish(start(function, *args, **kwargs))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _as_rank(function, args, kwargs):
+    file = Path(f"rank-{os.environ['RANK']}.pickle")
+    try:
+        outcome = function(*args, **kwargs)
+    except Exception as error:
+        file.write_bytes(pickle.dumps(error))
+        raise
+    is_run = isinstance(outcome, tuple) and hasattr(outcome[0], "fit")
+    file.write_bytes(pickle.dumps(outcome[1] if is_run else outcome))
+
+
+def on_ranks(count, function, *args, **kwargs):
+    """Run a job on loopback. Gives each rank's exit code, and what it returned or raised."""
+    job = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **LOOPBACK}
+    ranks = [
+        start(_as_rank, function, args, kwargs, environment={**job, "RANK": str(n), "LOCAL_RANK": str(n)})
+        for n in range(count)
+    ]
+    try:
+        codes = [finish(rank) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    files = [Path(f"rank-{n}.pickle") for n in range(count)]
+    outcomes = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
+    for file in files:
+        file.unlink(missing_ok=True)
+    return codes, outcomes
+
+
+def results_on(count, function, *args, **kwargs):
+    codes, outcomes = on_ranks(count, function, *args, **kwargs)
+    assert codes == [0] * count, outcomes
+    return outcomes
 
 
 def wait_until(condition):

@@ -29,6 +29,11 @@ def weights_of(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Any]:
     return {plain_name(name): value for name, value in model.state_dict(keep_vars=keep_vars).items()}
 
 
+def local(tensor: Any) -> Tensor:
+    """This rank's shard of a tensor, which is all of it unless it is sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def shaped_like(live: Any, saved: Any) -> Any:
     """A whole tensor as this rank's shard of it, if the live one is sharded."""
     if not hasattr(live, "device_mesh") or hasattr(saved, "device_mesh"):

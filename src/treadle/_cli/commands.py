@@ -46,9 +46,10 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         _say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
     trainer = treadle.Trainer(
         model,
-        training.optimizer(model, head, settings),
+        lambda model: training.optimizer(model, head, settings),
         **job.scoring(),
         **_machine(settings),
+        **settings.model_dump(include={"parallel", "sync_batchnorm", "compile", "halve_on_oom"}),
         callbacks=[*training.run_callbacks(model, head, settings), untrained],
         schedule=training.schedule(settings),
         monitor=training.monitored(settings),

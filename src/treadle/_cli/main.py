@@ -1,7 +1,9 @@
 """The commands and their arguments. Torch is imported only once those are known to be sound."""
 
+import os
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 from types import FrameType
@@ -12,7 +14,7 @@ from typer.core import TyperCommand
 
 from treadle._run.text import printable
 from treadle._version import __version__
-from treadle.errors import NonFiniteError, SettingError, TreadleError, TreadleWarning
+from treadle.errors import NonFiniteError, PeerError, SettingError, TreadleError, TreadleWarning
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -65,7 +67,7 @@ def train(
     run = stored.StoredRun.find(out) if out else None
     if run and run.is_under_way:
         run.check(asked, on_request=False)
-    _commands().train(asked, out, run, accept_changes=False)
+    _commands(asked).train(asked, out, run, accept_changes=False)
 
 
 @app.command(cls=_WithSettings)
@@ -79,7 +81,7 @@ def resume(
         raise SettingError(f"{plain[0]!r} is no key=value setting. If the data has moved, give data={plain[0]}.")
     if stored.is_under_way:
         stored.check(asked, on_request=True)
-    _commands().train(asked, run, stored, accept_changes=True)
+    _commands(asked).train(asked, run, stored, accept_changes=True)
 
 
 @app.command()
@@ -95,7 +97,7 @@ def evaluate(
     from dataclasses import replace
 
     plain, stored, asked = _open(run, arguments, only_free=True)
-    _commands().evaluate(stored, replace(asked, data=_at_most_one(plain) or asked.data), split, as_json=as_json)
+    _commands(asked).evaluate(stored, replace(asked, data=_at_most_one(plain) or asked.data), split, as_json=as_json)
 
 
 @app.command()
@@ -108,7 +110,7 @@ def predict(
     inputs, stored, asked = _open(run, arguments, only_free=True)
     if not inputs:
         raise SettingError("Name the files or folders to predict.")
-    _commands().predict(stored, asked, inputs, out)
+    _commands(asked).predict(stored, asked, inputs, out)
 
 
 def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
@@ -117,7 +119,7 @@ def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) ->
     plain, overrides = config.split_arguments(arguments or [])
     found = stored.StoredRun.open(run)
     if only_free:  # the machine that trained it may have been another
-        overrides = {"device": "auto", "workers": None, **overrides}
+        overrides = {"device": "auto", "devices": 1, "workers": None, **overrides}
     asked = found.overridden(overrides)
     for key in overrides.keys() - {"data", "batch_size"} if only_free else ():
         if asked.settings.on_resume(key) != "free":
@@ -131,7 +133,11 @@ def _at_most_one(plain: list[str]) -> str | None:
     return plain[0] if plain else None
 
 
-def _commands() -> Any:
+def _commands(asked: Any) -> Any:
+    from treadle._cli import launch
+
+    if launch.is_needed(asked):
+        launch.relaunch(asked)
     from treadle._cli import commands
 
     return commands
@@ -156,5 +162,7 @@ def main() -> None:
     try:
         app(prog_name="treadle")
     except TreadleError as error:
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(3)  # if rank 0 has the same to say, `torchrun` ends this one first
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, NonFiniteError) else 2)
+        sys.exit(1 if isinstance(error, (NonFiniteError, PeerError)) else 2)

@@ -28,7 +28,9 @@ def settings_page() -> str:
     ]
     for recipe in _recipes.NAMES:
         lines += ["", f"## {recipe}", "", "| key | default | meaning | at a resume |", "|---|---|---|---|"]
-        lines += [f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in settings_rows(recipe)]
+        lines += [
+            f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in settings_rows(recipe)
+        ]
     return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from treadle import _codec
+from treadle import _codec, _nest
 
 _MAX_DEPTH = 8
 
@@ -28,6 +28,11 @@ def describe_content(dataset: Any) -> str | None:
     tensors = [tensor for part in _within(dataset) if type(part) is TensorDataset for tensor in part.tensors]
     rows = [tensor[:: max(1, tensor.numel() >> 18)] for tensor in tensors if tensor.layout == torch.strided]
     return _codec.digest(rows) if rows else None
+
+
+def digest_of_batch(batch: Any) -> str:
+    leaves = _nest.leaves(batch)
+    return _codec.digest([leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, np.ndarray, int, float, str))])
 
 
 def _within(dataset: Any, depth: int = 0) -> Iterator[Any]:

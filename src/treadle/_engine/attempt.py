@@ -56,15 +56,17 @@ class Attempt:
             stack.enter_context(numerics.threads(conditions["threads"]))
             self._world.on_main(lambda: self._begin(checkpoint, conditions, changes, info))
             try:
-                if checkpoint is None or changes:
-                    self.save()
-                    self.saver.wait()
-                yield
-                self.saver.wait()
+                with self._world.sharing_failures():
+                    if checkpoint is None or changes:
+                        self.save()
+                        self._world.on_main(self.saver.wait)
+                    yield
+                    self._world.on_main(self.saver.wait)  # no rank may go on to read, or to exit, before this
             except BaseException as error:
                 self._fail(error)
                 raise
-            self._end(*self._status)
+            self._world.on_main(lambda: self._end(*self._status))
+            (self._signals.received,) = self._world.maximum(self._signals.received)
         if self._signals.received:
             raise exit_for(self._signals.received)
 
@@ -88,7 +90,9 @@ class Attempt:
         state, logs = self._state, self._journal.logs
         self.ledger.settle()  # refuses a step that was not finite
         fields = {"epoch": state.progress.current_epoch, "best": dict(state.watch.best), "logs": logs and logs.flush()}
-        self.saver.save(state.progress.step, state.files(self.ledger), fields, logs.sync if logs else lambda: None)
+        self.saver.save(
+            state.progress.step, state.files(self.plan, self.ledger), fields, logs.sync if logs else lambda: None
+        )
         self.wants_save, self._saved_at = False, time.monotonic()
 
     def finish(self) -> None:
@@ -97,6 +101,14 @@ class Attempt:
             progress.ended = True
             self.save()
         self._status = ("stopped", progress.stopped) if progress.stopped else ("finished", "it ran its full length")
+
+    def halve_micro_batch(self, samples: int) -> None:
+        progress = self._state.progress
+        progress.halved_to = self.plan.train.micro_batch = (samples + 1) // 2
+        change = f"micro_batch: {samples} -> {progress.halved_to} (out of memory)"
+        self._journal.say(f"Changed {change}", "yellow")
+        if self._record:
+            self._record.note_change(progress.step, change)
 
     def note_cost(self, cost: dict[str, Any], in_words: str) -> None:
         self._journal.say(in_words)
@@ -134,7 +146,7 @@ class Attempt:
                 if not untrained or progress.step:
                     raise
             else:
-                state.restore(checkpoint, saved, self.ledger)
+                state.restore(checkpoint, saved, plan, self.ledger)
                 state.progress, self.saver = progress, Saver(self._store, self._world, checkpoint.manifest)
                 return checkpoint, changes
         plan.adopt(state.progress, self.folder, uses_length=uses_length)
@@ -178,6 +190,9 @@ class Attempt:
     def _fail(self, error: BaseException) -> None:
         """Record why. Nothing is saved, as a step may be half done, and nothing here may hide the error."""
         is_interrupt = isinstance(error, (KeyboardInterrupt, SystemExit))
+        if isinstance(error, torch.OutOfMemoryError):
+            halving = ", or let Treadle find one with halve_on_oom=True" if self._world.size == 1 else ""
+            error.add_note(f"The run can resume, with the same updates, on a smaller micro_batch{halving}.")
         with suppress(Exception):
             self.saver.wait()
         with suppress(Exception):

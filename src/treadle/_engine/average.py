@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle._checkpoint.weights import shaped_like, weights_of
+from treadle._checkpoint.weights import local, shaped_like, weights_of
 from treadle.errors import SettingError
 
 
@@ -33,8 +33,8 @@ class Average:
 
     @torch.no_grad()
     def update(self, step: int, skipped: Tensor | None) -> None:
-        live, means = self._live(), list(self._means.values())
-        tensors = [live[name].to(mean.dtype) for name, mean in self._means.items()]
+        live, means = self._live(), [local(mean) for mean in self._means.values()]
+        tensors = [local(live[name]).to(mean.dtype) for name, mean in self._means.items()]
         weight = (1 - self.decay) / (1 - self.decay**step)
         if skipped is None:
             torch._foreach_lerp_(means, tensors, weight)

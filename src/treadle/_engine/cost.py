@@ -3,43 +3,50 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from treadle import _seeding
+from treadle import _nest, _seeding
 from treadle._data.batch import Batch
-from treadle._engine.objective import Objective
+from treadle._engine.parallel import Parallel
 from treadle._run.text import amount
 
 
 @contextmanager
-def measuring(objective: Objective, batch: Batch, report: Callable[[dict[str, Any], str], None]) -> Iterator[None]:
-    """Around a real step. The model's first call is repeated afterwards; the objective runs no extra time."""
-    model, calls = objective.model, []
-    cost: dict[str, Any] = {}
-    hook = model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True, prepend=True)
-    try:
+def measuring(parallel: Parallel, batch: Batch, report: Callable[[dict[str, Any], str], None]) -> Iterator[None]:
+    """Around a real step. The model's first call is repeated afterwards, so the objective runs no extra time."""
+    objective, model, part = parallel.objective, parallel.objective.model, batch.parts[0]
+    calls: list[Callable[[], Any]] = []
+    if objective.is_compiled:  # a hook would be compiled into it
+        calls.append(lambda: objective.result(_nest.to_device(part.data, objective.device)))
         yield
-    finally:
-        hook.remove()
-    cost["parameters"] = sum(parameter.numel() for parameter in model.parameters())
-    cost["trained"] = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    for args, kwargs in calls[:1]:
-        with (
-            suppress(Exception),  # a figure for the eye must not cost a run
-            warnings.catch_warnings(action="ignore"),
-            torch.compiler.set_stance("force_eager"),
-            _seeding.preserved(objective.device),
-            objective.evaluating(),
-            objective.leaving_no_trace(),
-            objective.autocast(),
-            FlopCounterMode(display=False) as counter,
+    else:
+        with model.register_forward_pre_hook(
+            lambda _, args, kwargs: calls.append(partial(model.forward, *args, **kwargs)), with_kwargs=True
         ):
-            model.forward(*args, **kwargs)
-            cost["flops"] = counter.get_total_flops() // batch.parts[0].samples
-    report(cost, f"{type(model).__name__} on {objective.device}: {_in_words(cost)}.")
+            yield
+    cost = {
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "trained": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+    }
+    with (
+        parallel.scoring(),
+        suppress(Exception),  # a figure for the eye must not cost a run
+        warnings.catch_warnings(action="ignore"),
+        torch.compiler.set_stance("force_eager"),
+        _seeding.preserved(objective.device),
+        objective.evaluating(),
+        objective.leaving_no_trace(),
+        objective.autocast(),
+        FlopCounterMode(display=False) as counter,
+    ):
+        calls[0]()
+        cost["flops"] = counter.get_total_flops() // part.samples
+    processes = f" in {parallel.world.size} processes" if parallel.world.size > 1 else ""
+    report(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_in_words(cost)}.")
 
 
 def _in_words(cost: dict[str, Any]) -> str:

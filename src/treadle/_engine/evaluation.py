@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
-from treadle._data.feed import Feed
+from treadle._data.reading import Feed
 from treadle._engine.parallel import Parallel
 from treadle._engine.tally import Tally
-from treadle.errors import SettingError
+from treadle.errors import DataError, SettingError
 
 
 class Evaluator:
@@ -21,7 +21,7 @@ class Evaluator:
 
     def __init__(self, parallel: Parallel, metrics: Mapping[str, Any], seed: int, micro_batch: int | None) -> None:
         self._parallel, self._objective, self._world = parallel, parallel.objective, parallel.world
-        self._metrics, self._seed, self._micro_batch = metrics, seed, micro_batch
+        self._metrics, self._seed, self.micro_batch = metrics, seed, micro_batch
 
     def new_tally(self) -> Tally:
         return Tally(self._metrics, self._objective.device, is_sum=self._objective.is_sum)
@@ -38,7 +38,7 @@ class Evaluator:
         for _, entry, states in self._in_order([(number, entry.on_host(), rest) for number, entry, rest in records]):
             tally.means.add([entry])
             tally.merge_metrics(states)
-        if tally.metrics and tally.means.samples and not tally.has_outputs:
+        if tally.metrics and not tally.has_outputs:
             raise SettingError(
                 "The metrics need outputs: return treadle.Result(loss, output, target) from the objective."
             )
@@ -63,7 +63,9 @@ class Evaluator:
         tally, objective = self.new_tally(), self._objective
         with _seeding.preserved(objective.device), self._parallel.scoring(), objective.evaluating():
             objective.train(training)
-            part = feed.first(self._micro_batch)
+            part = feed.first(self.micro_batch)
+            if part is None:
+                return tally
             with objective.leaving_no_trace():
                 outcome = objective(_nest.to_device(part.data, objective.device), part.samples)
             tally.means.add([tally.take(part, outcome).on_host()])
@@ -83,13 +85,16 @@ class Evaluator:
             _seeding.preserved(device),
             self._parallel.scoring(),
             self._objective.evaluating(),
-            closing(feed.one_pass(self._micro_batch)) as batches,
+            closing(feed.one_pass(self.micro_batch)) as batches,
         ):
             yield parts(batches)
 
     def _in_order(self, records: list[Any]) -> list[Any]:
         """Every process's records, by the number of their batch."""
-        return sorted((record for own in self._world.gather(records) for record in own), key=lambda record: record[0])
+        joined = sorted((record for own in self._world.gather(records) for record in own), key=lambda record: record[0])
+        if not joined:
+            raise DataError("The stream gave no batches. A generator can be read only once: pass a list or a data set.")
+        return joined
 
 
 def _call_on_input(model: nn.Module, batch: Any) -> Any:

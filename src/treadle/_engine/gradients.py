@@ -11,6 +11,7 @@ from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._engine.objective import Outcome, Weight
 from treadle._engine.parallel import Parallel
+from treadle._world import sharing
 
 
 class Gradients:
@@ -25,7 +26,7 @@ class Gradients:
         totals: dict[str, Tensor] = {}
         for number, part in enumerate(parts):
             with self._parallel.syncing(number == len(parts) - 1):
-                outcome = self._forward(module, part, key)
+                outcome = self._forward(module, part, key, is_cut=len(parts) > 1)
                 terms, weights = outcome.terms, outcome.weights
                 if (len(parts) == 1 and size == 1) or self._objective.is_sum:
                     shares = {name: (weights[name] > 0) * size for name in terms}
@@ -42,9 +43,10 @@ class Gradients:
             if part.samples:
                 yield part, outcome
 
-    def _forward(self, module: nn.Module, part: MicroBatch, key: _seeding.Key) -> Outcome:
+    def _forward(self, module: nn.Module, part: MicroBatch, key: _seeding.Key, *, is_cut: bool) -> Outcome:
         _seeding.reseed((*key, part.offset), self._device)
-        return module(_nest.to_device(part.data, self._device), part.samples)
+        with sharing(self._world, part.samples, is_cut=is_cut):
+            return module(_nest.to_device(part.data, self._device), part.samples)
 
     def _weigh_ahead(self, first: Outcome, rest: list[MicroBatch], key: _seeding.Key) -> dict[str, Tensor]:
         """Each term's weight in the whole batch. Terms share one backward pass, so it cannot be applied afterwards."""
@@ -52,7 +54,7 @@ class Gradients:
         if rest:
             with self._objective.leaving_no_trace():  # on copies, since an objective may change its batch in place
                 copies = (part._replace(data=_nest.map_tensors(Tensor.clone, part.data)) for part in rest)
-                weights += [self._forward(self._objective, part, key).weights for part in copies]
+                weights += [self._forward(self._objective, part, key, is_cut=True).weights for part in copies]
         names = sorted({name for each in weights for name in each})
         local = [sum(self._scalar(each.get(name, 0)) for each in weights) for name in names]
         return dict(zip(names, self._world.sum(torch.stack([self._scalar(total) for total in local])), strict=True))

@@ -13,6 +13,8 @@ from torch import nn
 from treadle._checkpoint.weights import plain_name, weights_of
 from treadle.errors import SettingError
 
+_INCIDENTAL = r" at 0x[0-9a-fA-F]+|Sync(?=BatchNorm)|(?<=BatchNorm)\dd"
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -66,7 +68,7 @@ def describe_tensors(model: nn.Module) -> dict[str, str]:
 def describe_layers(model: nn.Module) -> dict[str, str]:
     """Torch's own layers, which show what no tensor does: an activation, a stride, a rate of dropout."""
     return {
-        f"model layer {plain_name(name) or 'itself'}": re.sub(r" at 0x[0-9a-fA-F]+", "", repr(module))
+        f"model layer {plain_name(name) or 'itself'}": re.sub(_INCIDENTAL, "", repr(module))
         for name, module in model.named_modules()
         if type(module).__module__.startswith("torch.nn.") and not any(True for _ in module.children())
     }

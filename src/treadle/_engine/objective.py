@@ -65,7 +65,17 @@ class Objective(nn.Module):
         self.rule = None if loss is None else LossRule(loss)
         self.is_sum = self.rule is not None and self.rule.is_sum
         self.precision, self.device = precision, device
+        self.compiled: Callable[[Any], Any] | None = None
         self.to(device)
+
+    def compile_for_training(self) -> None:
+        """One program for each shape of batch. Torch's default swaps in a general one when it meets a second shape,
+        and then a step's bits would depend on which batches this process had seen before."""
+        self.compiled = torch._dynamo.config.patch(recompile_limit=64)(torch.compile(self.result, dynamic=False))
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.compiled or self.callable_model is not self.model or self.model._compiled_call_impl)
 
     @property
     def callable_model(self) -> nn.Module:
@@ -77,7 +87,7 @@ class Objective(nn.Module):
             raise SettingError("The Trainer needs loss= or objective= to train or evaluate.")
         try:
             with self.autocast():
-                result = self.result(batch)
+                result = (self.compiled if self.compiled and torch.is_grad_enabled() else self.result)(batch)
         except ValueError as error:
             if "Expected more than 1 value per channel when training" not in str(error):
                 raise
@@ -114,9 +124,9 @@ class Objective(nn.Module):
             terms = self._safe_to_backward(terms, filled)
         return Outcome(terms, logs, filled, differ, _nest.map_tensors(Tensor.detach, result.output), result.target)
 
-    def autocast(self) -> AbstractContextManager:
+    def autocast(self, *, cache: bool = True) -> AbstractContextManager:
         dtype = _PRECISIONS[self.precision]
-        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype, cache_enabled=cache)
 
     @contextmanager
     def training_mode(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from treadle import _codec
 from treadle._checkpoint.weights import plain_name, shaped_like
+from treadle._engine.parallel import Parallel
 from treadle.errors import SettingError
 
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
@@ -19,12 +20,14 @@ _NOT_SETTINGS = ("params", "param_names", "initial_lr", *_KERNEL_CHOICES)
 class Optimizers:
     """The user's optimizer, or several."""
 
-    def __init__(self, given: Any, model: nn.Module, objective: nn.Module) -> None:
+    def __init__(self, given: Any, parallel: Parallel) -> None:
+        objective, model = parallel.objective, parallel.objective.model
         self.given = given(model) if callable(given) and not hasattr(given, "param_groups") else given
         several = self.given.values() if isinstance(self.given, Mapping) else self.given
         self.all: list[Optimizer] = list(several) if isinstance(several, Iterable) else [several]
         if not self.all or not all(hasattr(each, "param_groups") for each in self.all):
             raise SettingError(f"Expected a torch optimizer, or a function from the model to one, not {self.given!r}.")
+        parallel.adopt(self.all)
         self.parameters: list[Tensor] = list(dict.fromkeys(p for group in self.groups for p in group["params"]))
         known = set(objective.parameters())
         if known.isdisjoint(self.parameters):
@@ -103,6 +106,8 @@ def _indices(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[Tensor, int
 def _as_saved(saved: Tensor, loaded: Tensor, parameter: Tensor) -> Tensor:
     """`load_state_dict` casts state to the parameter's type, and a fused kernel pairs elements by memory order."""
     if saved.shape != parameter.shape or not saved.ndim or saved.is_sparse:
-        return saved.to(loaded.device, copy=True)
+        return saved.to(loaded.device)
+    if type(parameter) is nn.Parameter and parameter.stride() == saved.stride():
+        return saved.to(parameter.device)
     like = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
     return like.copy_(shaped_like(parameter, saved))

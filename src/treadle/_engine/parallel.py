@@ -1,28 +1,38 @@
 """Running the objective on one process, or replicated over several."""
 
 import gc
+import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from treadle._engine.objective import Objective
 from treadle._world import World
 
 
 class Parallel:
-    """One process: nothing to do."""
+    """One process, or several whose gradients someone else averages."""
 
     def __init__(self, objective: Objective, world: World) -> None:
         self.objective, self.world = objective, world
 
     def module(self) -> nn.Module:
         """What to call for this step's forward passes."""
+        if self.world.size > 1:  # as DDP does. A checkpoint holds rank 0's alone.
+            self.world.copy_from_main(list(self.objective.buffers()))
         return self.objective
 
     def syncing(self, is_last: bool) -> AbstractContextManager:
         """Around a micro-batch's forward and backward passes."""
         return nullcontext()
+
+    def adopt(self, optimizers: list[Optimizer]) -> None:
+        pass
 
     def start(self) -> None:
         """Before the first step: give every process the same model."""
@@ -47,6 +57,7 @@ class Replicated(Parallel):
             self.close()
             # Searching for unused parameters also stops DDP from rebuilding its buckets after a process's first
             # step. That would change the order of its sums, and with it the bits after a resume.
+            _spend_torchs_advice(self.objective.device)
             self._wrapper = DistributedDataParallel(self.objective, find_unused_parameters=True, init_sync=False)
             self._trainable = trainable
         return self._wrapper
@@ -61,5 +72,16 @@ class Replicated(Parallel):
             gc.collect()  # its hooks leave the parameters when it is freed
 
 
-def parallel_for(objective: Objective, world: World) -> Parallel:
-    return Replicated(objective, world) if world.size > 1 else Parallel(objective, world)
+@cache
+def _spend_torchs_advice(device: torch.device) -> None:
+    """Once per process, DDP advises turning that search off, which our users cannot do. It writes from C++, past
+    Python's filters, so a throwaway model is made to draw the advice while nobody listens."""
+    throwaway = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True, init_sync=False)
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            throwaway(torch.zeros(1, device=device))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

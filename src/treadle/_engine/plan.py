@@ -2,12 +2,12 @@
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
-from treadle._data.feed import Feed
+from treadle._data.reading import Feed
 from treadle.errors import SettingError, nearest
 from treadle.schedules._schedule import Clock
 
@@ -40,6 +40,8 @@ class Progress:
     stopped: str | None = None
     """Why a callback stopped the run."""
     ended: bool = False
+    halved_to: int | None = None
+    """The micro-batch size that was found to fit in memory."""
     history: list[dict[str, float]] = field(default_factory=list)
 
     def advance(self, batch: Batch) -> None:
@@ -93,6 +95,8 @@ class Plan:
                 or name.endswith("_ema")
             ):
                 raise SettingError(f"A validation set cannot be called {name!r}. Use a word such as 'val' or 'night'.")
+            if isinstance(val[name].loader, Iterator):
+                raise SettingError(f"The validation set {name!r} can be read only once. Pass a list or a data set.")
         self.train, self.val = train, val
         self.length = _length(options.get("epochs"), options.get("steps"))
         self.validate_every = Interval.parse("validate_every", options.get("validate_every", "1epoch"), timed=False)

@@ -5,9 +5,11 @@ from typing import Any
 
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.ledger import Ledger
+from treadle._engine.own_update import OwnUpdater
 from treadle._engine.plan import Plan
 from treadle._engine.state import State
 from treadle._engine.watch import require_names
+from treadle.errors import SettingError
 
 
 def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> tuple[dict[str, float], dict[str, Any]]:
@@ -32,11 +34,21 @@ def check_watched_names(state: State, plan: Plan, evaluator: Evaluator) -> None:
     """Refuse a misspelt name now, not after an epoch. The objective is tried only for one that cannot be foreseen."""
     feeds = {"train": plan.train, **plan.val}
     feeds |= {f"{name}_ema": feed for name, feed in plan.val.items() if state.updater.average}
+    has_own_update = isinstance(state.updater, OwnUpdater)
+    if plan.val and state.parallel.objective.function is None:
+        raise SettingError("Validation needs loss= or objective=, also beside update=.")
     if not set(_wanted(state)) <= set(state.watch.foreseen(feeds)):
-        tallies = {name: evaluator.try_out(feed, training=name == "train") for name, feed in feeds.items()}
-        existing = [f"{name}/{key}" for name, tally in tallies.items() for key in tally.scores()]
-        require_names(_wanted(state), existing)
-        state.watch.terms |= {term for tally in tallies.values() for term in tally.means.terms if term}
+        is_scorable = state.parallel.objective.function is not None
+        tallies = {
+            name: evaluator.try_out(feed, training=name == "train") for name, feed in feeds.items() if is_scorable
+        }
+        names = [f"{name}/{key}" for name, tally in tallies.items() for key in tally.scores()]
+        terms = {term for tally in tallies.values() for term in tally.means.terms if term}
+        found = state.parallel.world.gather((names, terms))  # a process's stream may be empty
+        state.watch.terms.update(*(terms for _, terms in found))
+        # What the user's own update reports is known only once it has run.
+        wanted = [name for name in _wanted(state) if not (has_own_update and name.startswith("train/"))]
+        require_names(wanted, dict.fromkeys(name for names, _ in found for name in names))
     for name in state.watch.monitored:
         state.watch.higher_is_better(name)
 

@@ -60,7 +60,7 @@ class State:
     def leave(self) -> None:
         self._left = self.updater.optimizers.describe_settings()
 
-    def files(self, ledger: Ledger) -> dict[str, Any]:
+    def files(self, plan: Plan, ledger: Ledger) -> dict[str, Any]:
         """The state of each file of a checkpoint. Every rank must call this."""
         objective, updater = self.parallel.objective, self.updater
         state = {
@@ -73,13 +73,14 @@ class State:
             },
             "optimizers": updater.optimizers.state_dict(),
             "scaler": updater.scaler.state_dict(),
+            "streams": plan.train.state_dict(),
             "running": ledger.state_dict(),
             "callbacks": self.parallel.world.gather(self.hooks.state_dict()),
         }
         average = {"ema": updater.average.weights()} if updater.average else {}
         return {"model": weights_of(objective.model), **average, "state": state}
 
-    def restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any], ledger: Ledger) -> None:
+    def restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any], plan: Plan, ledger: Ledger) -> None:
         """Take over all but the progress. Where the optimizer or the schedule has changed, the new settings win."""
         objective, updater, world = self.parallel.objective, self.updater, self.parallel.world
         before, now = saved["identity"]["changeable"], self.identity["changeable"]
@@ -99,6 +100,7 @@ class State:
             if "ema.safetensors" in checkpoint.manifest["files"]:
                 updater.average.load(tensorfile.read(checkpoint.path / "ema.safetensors"))
         self.watch.best, self.watch.terms = saved["best"], saved["terms"]
+        plan.train.load_state_dict(saved["streams"])
         ledger.load_state_dict(saved["running"])
         callbacks = saved["callbacks"][world.rank if len(saved["callbacks"]) == world.size else 0]
         self.hooks.load_state_dict(callbacks, skip=() if same_rates else TorchSchedule)

@@ -15,26 +15,22 @@ from treadle import _codec, _seeding
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._data.batch import Batch
-from treadle._data.feed import Feed
-from treadle._engine import cost, numerics, review
+from treadle._data.reading import Feed, feed_for
+from treadle._engine import assembly, cost, numerics, review
 from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
 from treadle._engine.ledger import Ledger
 from treadle._engine.objective import Objective
-from treadle._engine.optimizers import Optimizers
-from treadle._engine.parallel import parallel_for
 from treadle._engine.plan import FitOptions, Interval, Plan, Progress, whole_number
 from treadle._engine.state import State
-from treadle._engine.update import Updater
+from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.watch import Monitor, Watch
 from treadle._run.journal import Journal
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal
 from treadle._world import find_device, join_world
 from treadle.errors import SettingError
-from treadle.schedules._schedule import as_schedules
-from treadle.schedules._torch import TorchSchedule
 
 Row = dict[str, float]
 
@@ -46,6 +42,7 @@ class Trainer:
         optimizer: a torch optimizer, a list or dict of them, or a function from the model to those.
         loss: `loss(output, target)`, for `(input, target)` batches.
         objective: in place of `loss`: `objective(model, batch)` gives a loss, named terms or a `Result`.
+        update: replaces the update: `update(model, batch, optimizer)` steps, and returns what an objective would.
         metrics: by name: ours, torchmetrics objects, or functions of all the outputs and targets.
         schedule: one of `treadle.schedules`, a list of them, or a function from the step to a factor on the rate.
         monitor: the history's values that best weights are kept for; by default the first validation loss.
@@ -53,6 +50,8 @@ class Trainer:
         micro_batch: the most samples in one forward pass. The update is still that of the whole batch.
         clip: the largest norm of the gradient.
         ema: the decay of an average of the weights, which is also validated, as `val_ema`.
+        halve_on_oom: when the device runs out of memory, halve the micro-batch and go on.
+        parallel: with several processes, replicate the model (`"ddp"`) or shard it (`"fsdp"`).
         deterministic: `False` gives up exact resumes on a GPU for its fastest kernels.
         settings: your own settings that shape the result. They are recorded, and compared at a resume.
         info: anything else for `run.json`.
@@ -65,6 +64,7 @@ class Trainer:
         *,
         loss: Callable[[Any, Any], Any] | None = None,
         objective: Callable[[Any, Any], Any] | None = None,
+        update: Callable[[Any, Any, Any], Any] | None = None,
         metrics: Mapping[str, Any] | None = None,
         callbacks: Iterable[Any] = (),
         schedule: Any = None,
@@ -73,23 +73,41 @@ class Trainer:
         run_dir: str | Path | None = None,
         checkpoint_every: int | str = "1min",
         micro_batch: int | None = None,
+        halve_on_oom: bool = False,
         clip: float | None = None,
         ema: float | None = None,
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
         device: str | torch.device | None = None,
+        parallel: Literal["ddp", "fsdp"] = "ddp",
+        sync_batchnorm: bool = False,
+        compile: bool = False,
         deterministic: bool = True,
         settings: Mapping[str, Any] | None = None,
         info: Mapping[str, Any] | None = None,
         quiet: bool = False,
     ) -> None:
+        assembly.check_combination(
+            update, parallel, precision, micro_batch=micro_batch, halve_on_oom=halve_on_oom, compile=compile
+        )
         self.model, self.device = unwrapped(model), find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self._seed, self._deterministic, self._info = whole_number("seed", seed, 0), deterministic, info or {}
         self._micro_batch = None if micro_batch is None else whole_number("micro_batch", micro_batch, 1)
         self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, timed=True)
         self._world = join_world(self.device)
+        if sync_batchnorm:
+            assembly.synchronise_batchnorm(self.model, self._world, on_cuda=self.device.type == "cuda")
         self._objective = Objective(self.model, model, loss, objective, precision, self.device)
-        self._parallel = parallel_for(self._objective, self._world)
+        if compile:
+            self._objective.compile_for_training()
+        self._parallel = assembly.make_parallel(self._objective, self._world, parallel, has_own_update=bool(update))
+        self._conditions: dict[str, Any] = {
+            "device": self.device.type,
+            "processes": self._world.size,
+            "torch": torch.__version__,
+        }
+        self._conditions |= {"precision": precision, "micro_batch": self._micro_batch, "deterministic": deterministic}
+        self._conditions |= {"parallel": parallel, "sync_batchnorm": sync_batchnorm, "compile": compile}
         self._evaluator = Evaluator(self._parallel, metrics or {}, self._seed, self._micro_batch)
         self._watch = Watch(
             monitor, {name: m.higher_is_better for name, m in self._evaluator.new_tally().metrics.items()}
@@ -102,15 +120,12 @@ class Trainer:
         self._close_loop: Callable[[], Any] = lambda: None
         self.optimizer: Any = None
         if optimizer is not None:
-            optimizers, schedules = Optimizers(optimizer, self.model, self._objective), as_schedules(schedule)
-            for each in schedules:
-                if isinstance(each, TorchSchedule):
-                    each.attach(optimizers.all)
-            updater, hooks = Updater(self._parallel, optimizers, clip, ema), Hooks(schedules, callbacks)
-            self._state = State(
-                self._parallel, updater, schedules, hooks, self._watch, self._seed, dict(settings or {})
-            )
-            self.optimizer = optimizers.given
+            updater = assembly.make_updater(self._parallel, optimizer, update, clip, ema)
+            updater.can_retry = halve_on_oom and self._world.size == 1  # the others would be left in a collective
+            schedules = assembly.make_schedules(schedule, updater.optimizers)
+            hooks, settings = Hooks(schedules, callbacks), dict(settings or {})
+            self._state = State(self._parallel, updater, schedules, hooks, self._watch, self._seed, settings)
+            self.optimizer = updater.optimizers.given
 
     def fit(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> list[Row]:
         """Train for `epochs=` or `steps=` in all, and give the history. `val` is a loader, or a dict of them."""
@@ -132,12 +147,12 @@ class Trainer:
 
     def evaluate(self, loader: Any) -> dict[str, Any]:
         """The loss, the metrics and the number of `samples`, for the model as it is."""
-        with closing(self._read(loader)) as feed, numerics.kernels(deterministic=self._deterministic):
+        with self._passing_over(loader) as feed:
             return self._evaluator.evaluate(feed)
 
     def predict(self, loader: Any, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Every output, on the CPU and in data set order. `forward(model, batch)` replaces `model(batch[0])`."""
-        with closing(self._read(loader)) as feed, numerics.kernels(deterministic=self._deterministic):
+        with self._passing_over(loader) as feed:
             return self._evaluator.predict(feed, forward)
 
     def load(self, source: str | Path, *, strict: bool = True) -> None:
@@ -191,10 +206,9 @@ class Trainer:
     def _loop(self, state: State, plan: Plan) -> Generator[Attempt, None, None]:
         with self._attempting(state, plan) as attempt:
             progress = state.progress
-            with closing(plan.train.epochs(progress.epoch, progress.batch, self._micro_batch)) as batches:
+            with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
                 while not plan.is_over(progress):
-                    batch = next(batches)
-                    self._learn(state, attempt, batch)
+                    batch = self._learn(state, attempt, batches)
                     if batch.ends_epoch or plan.validates(progress):
                         self._review(state, attempt)
                     leaving = False
@@ -216,8 +230,9 @@ class Trainer:
             attempt.finish()
             self._journal.summary(progress.history, self._watch.best, next(iter(plan.val), "train"))
 
-    def _learn(self, state: State, attempt: Attempt, batch: Batch) -> None:
+    def _learn(self, state: State, attempt: Attempt, batches: Iterator[Batch]) -> Batch:
         progress, plan, ledger, step = state.progress, attempt.plan, attempt.ledger, state.progress.step + 1
+        batch = next(batches)
         self._journal.lap("data")
         if not self.model.training:
             self._objective.train()
@@ -225,15 +240,21 @@ class Trainer:
             _seeding.reseed((self._seed, "on_batch", step), self.device)
             state.hooks.call("on_batch", self)
         factor = math.prod(schedule.factor(plan.clock(progress)) for schedule in state.schedules)
-        with cost.measuring(self._objective, batch, attempt.note_cost) if step == 1 else nullcontext():
-            figures = state.updater.update(
-                batch.parts, self._seed, step, factor, ledger.record, lambda: state.hooks.call("on_gradients", self)
-            )
+        listeners = Listeners(ledger.record, lambda: state.hooks.call("on_gradients", self))
+        while True:
+            try:
+                with cost.measuring(self._parallel, batch, attempt.note_cost) if step == 1 else nullcontext():
+                    figures = state.updater.update(batch.parts, self._seed, step, factor, listeners)
+                break
+            except NoRoom:
+                attempt.halve_micro_batch(batch.parts[0].samples)
+                self._evaluator.micro_batch, batch = progress.halved_to, next(batches)
         ledger.close_step(step, batch.indices, figures)
         progress.advance(batch)
         state.hooks.call("on_step", self)
         self._journal.lap("compute")
         self._journal.progress(step, plan.total_steps, plan.epoch_label(progress))
+        return batch
 
     def _review(self, state: State, attempt: Attempt) -> None:
         row, matrices = review.next_row(state, attempt.plan, attempt.ledger, self._evaluator)
@@ -253,7 +274,7 @@ class Trainer:
             raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
         self._close_loop()
         if self._feed is None or self._feed.loader is not train:  # the same feed knows how far its sampler has come
-            self._feed = Feed(train, self._seed, self._world, self.device, training=True)
+            self._feed = feed_for(train, self._seed, self._world, self.device, training=True)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
         loop = self._loop(
             self._state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options)
@@ -271,9 +292,7 @@ class Trainer:
         on_cpu = self.device.type == "cpu"
         ledger = Ledger(self._evaluator.new_tally(), self._world, journal, plan.train.name_samples, on_cpu=on_cpu)
         attempt = Attempt(self.run_dir, state, plan, ledger, journal, self._checkpoint_every)
-        conditions = {"device": self.device.type, "processes": self._world.size, "torch": torch.__version__}
-        conditions |= {"precision": self._objective.precision, "micro_batch": self._micro_batch}
-        conditions |= {"deterministic": self._deterministic, "data content": plan.train.describe_content()}
+        conditions = self._conditions | {"data content": plan.train.describe_content()}
         with ExitStack() as stack:
             for close in (state.leave, self._parallel.close, *(feed.close for feed in plan.val.values())):
                 stack.callback(close)
@@ -283,6 +302,10 @@ class Trainer:
             stack.enter_context(attempt.running(conditions, self._info))
             stack.callback(setattr, self, "_attempt", None)
             self._attempt = attempt
+            halved = state.progress.halved_to if state.updater.can_retry else None
+            plan.train.micro_batch = self._evaluator.micro_batch = min(
+                filter(None, [halved, self._micro_batch]), default=None
+            )
             if not state.progress.ended:
                 if self.step == 0:
                     self._world.on_main(plan.train.warn_if_unrepeatable)
@@ -297,8 +320,14 @@ class Trainer:
     def _progress(self) -> Progress:
         return self._state.progress if self._state else Progress()
 
+    @contextmanager
+    def _passing_over(self, loader: Any) -> Iterator[Feed]:
+        kernels = numerics.kernels(deterministic=self._deterministic)
+        with closing(self._read(loader)) as feed, self._world.sharing_failures(), kernels:
+            yield feed
+
     def _read(self, loader: Any) -> Feed:
-        return Feed(loader, self._seed, self._world, self.device, training=False)
+        return feed_for(loader, self._seed, self._world, self.device, training=False)
 
     def _running(self, method: str) -> Attempt:
         if self._attempt is None:

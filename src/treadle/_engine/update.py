@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treadle import _seeding
+from treadle._checkpoint.weights import local
 from treadle._data.batch import MicroBatch
 from treadle._engine.average import Average
 from treadle._engine.gradients import Gradients
@@ -16,6 +17,15 @@ from treadle._engine.objective import Outcome
 from treadle._engine.optimizers import Optimizers
 from treadle._engine.parallel import Parallel
 from treadle.errors import SettingError
+
+
+class Listeners(NamedTuple):
+    record: Callable[[MicroBatch, Outcome], None]
+    on_gradients: Callable[[], None]
+
+
+class NoRoom(Exception):
+    """The device ran out of memory before anything had changed, so the step can be tried again."""
 
 
 class Updater:
@@ -27,62 +37,81 @@ class Updater:
         self.average = None if ema is None else Average(objective.model, ema)
         self.scaler = torch.amp.GradScaler(objective.device.type, enabled=objective.precision == "fp16")
         self._gradients = Gradients(parallel, optimizers.parameters, self.scaler.scale)
-        self._world = parallel.world
+        self.can_retry = False
+        self._world, self._objective = parallel.world, objective
         self._one = torch.ones((), device=objective.device)
         if self.scaler.is_enabled():
             optimizers.prepare_for_skipped_steps()
 
     def update(
-        self,
-        parts: list[MicroBatch],
-        seed: int,
-        step: int,
-        factor: float,
-        record: Callable[[MicroBatch, Outcome], None],
-        on_gradients: Callable[[], None],
+        self, parts: list[MicroBatch], seed: int, step: int, factor: float, listeners: Listeners
     ) -> dict[str, Any]:
         """Make update number `step`, with the rates times `factor`. Gives its figures, which may be on the device."""
         for parameter in self.optimizers.parameters:
             parameter.grad = None
-        for part, outcome in self._gradients.accumulate(parts, (seed, "step", step)):
-            record(part, outcome)
-        if self._world.size > 1:  # from here on every process must draw the same numbers
-            _seeding.reseed((seed, "update", step), self._one.device)
-        for optimizer in self.optimizers.all:
-            self.scaler.unscale_(optimizer)
-        on_gradients()
-        figures: dict[str, Any] = {"grad_norm": self._clip(self.optimizers.parameters)}
+        figures: dict[str, Any] = {}
         with self._rates(factor, figures):
-            skipped = self._step(figures)
+            self._descend(parts, (seed, "step", step), listeners, figures)
         if self.average and not self._is_doomed(figures):
-            self.average.update(step, skipped)
+            self.average.update(step, figures.get("skipped"))
         return figures
 
-    def _step(self, figures: dict[str, Any]) -> Tensor | None:
+    def _descend(
+        self, parts: list[MicroBatch], key: _seeding.Key, listeners: Listeners, figures: dict[str, Any]
+    ) -> None:
+        for part, outcome in (
+            self._all_or_nothing(parts, key) if self.can_retry else self._gradients.accumulate(parts, key)
+        ):
+            listeners.record(part, outcome)
+        self._reseed_alike(key)
+        for optimizer in self.optimizers.all:
+            self.scaler.unscale_(optimizer)
+        listeners.on_gradients()
+        figures["grad_norm"] = self._clip(self.optimizers.parameters)
+        self._step(figures)
+
+    def _all_or_nothing(self, parts: list[MicroBatch], key: _seeding.Key) -> list[tuple[MicroBatch, Outcome]]:
+        buffers = [(buffer, buffer.clone()) for buffer in self._objective.buffers()]
+        try:
+            return list(self._gradients.accumulate(parts, key))
+        except torch.OutOfMemoryError:
+            if parts[0].samples == 1:
+                raise
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        raise NoRoom  # outside the handler, whose traceback holds the failed pass's memory
+
+    def _reseed_alike(self, key: _seeding.Key) -> None:
+        if self._world.size > 1:  # from here on every process must draw the same numbers
+            _seeding.reseed((*key, "update"), self._one.device)
+
+    def _step(self, figures: dict[str, Any]) -> None:
         if not self.scaler.is_enabled():
             for optimizer in () if self._is_doomed(figures) else self.optimizers.all:
                 optimizer.step()
-            return None
+            return
         figures["loss_scale"] = self.scaler.scale(self._one)  # `get_scale` would wait for the GPU
         for optimizer in self.optimizers.all:
             self.scaler.step(optimizer)
         self.scaler.update()
         figures["skipped"] = self.scaler.scale(self._one) < figures["loss_scale"]
-        return figures["skipped"]
 
     def _is_doomed(self, figures: dict[str, Any]) -> bool:
         """On the CPU it costs nothing to look, and so to spare the weights in memory a gradient that is not finite."""
-        return self._one.is_cpu and not math.isfinite(figures["grad_norm"])
+        return self._one.is_cpu and not math.isfinite(figures.get("grad_norm", 0))
 
     def _clip(self, parameters: Sequence[Tensor]) -> Tensor:
         """The gradient's norm before clipping."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if not gradients:
             return self._one * 0
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        own = [local(gradient) for gradient in gradients]
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in own]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))  # a third of `get_total_norm`'s time
+        if own[0] is not gradients[0]:  # shards
+            norm = self._world.sum(norm.square()).sqrt()
         if self.clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(list(parameters), self.clip, norm)
+            torch._foreach_mul_(own, (self.clip / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     @contextmanager

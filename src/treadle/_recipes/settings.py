@@ -36,7 +36,7 @@ class Settings(BaseModel):
     batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
     optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = setting("adamw", "sgd has Nesterov momentum.", "fixed")
     lr: float = setting(5e-3, "The highest learning rate of the head.", gt=0)
-    backbone_lr_factor: float = setting(0.05, "The backbone's rate, as a share of lr.", ge=0)
+    backbone_lr_factor: float = setting(0.1, "The backbone's rate, as a share of lr.", ge=0)
     momentum: float = setting(0.9, "The momentum, or Adam's first beta.", ge=0, lt=1)
     weight_decay: float = setting(0.01, "For all weights but biases and norms.", ge=0)
     schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "constant"] = setting(
@@ -56,9 +56,14 @@ class Settings(BaseModel):
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
 
     device: str = setting("auto", "cpu, cuda, cuda:1 or mps.", "free")
+    devices: int = setting(1, "Processes to start with torchrun, one per GPU.", "free", ge=1)
+    parallel: Literal["ddp", "fsdp"] = setting("ddp", "Replicate the model on each, or shard it.", "free")
+    sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
+    compile: bool = setting(False, "Compile the model with its loss.", "free")
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "The number format of the forward pass.", "free")
     deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
     micro_batch: int | None = setting(None, "The most samples in one forward pass.", "free", ge=1)
+    halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
     workers: int | None = setting(None, "Loading processes; by default none on a CPU, up to 8 for a GPU.", "free", ge=0)
     checkpoint_every: int | str = setting("30s", "Steps (200), epochs (2epochs) or time (5min).", "free")
 

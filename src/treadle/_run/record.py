@@ -59,6 +59,11 @@ class Record:
         self.data["changes"] += [{"step": step, "change": change} for change in changes]
         self.update(status="running", reason=None, step=step, **fields)
 
+    def note_change(self, step: int, change: str) -> None:
+        entry = {"step": step, "change": change}
+        if entry not in self.data["changes"]:  # a resume may come by it again
+            self.update(changes=[*self.data["changes"], entry])
+
     def end(self, status: str, reason: str, step: int, **fields: Any) -> None:
         self.data["attempts"][-1] |= {"ended": _now(), "to_step": step, "status": status, "reason": reason}
         self.update(status=status, reason=reason, step=step, **fields)

@@ -2,32 +2,28 @@
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from treadle import _codec, _nest, _seeding
+from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
 from treadle._data.fetch import Fetcher, Request
-from treadle._data.identity import describe_content, describe_dataset
+from treadle._data.identity import describe_content, describe_dataset, digest_of_batch
 from treadle._data.order import Order
 from treadle._data.workers import Workers
 from treadle._world import World
-from treadle.errors import SettingError, TreadleError, warn
+from treadle.errors import TreadleError, warn
 
 _MAX_NAMES = 64
 
 
-class Feed:
-    def __init__(self, loader: Any, seed: int, world: World, device: torch.device, *, training: bool) -> None:
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-            raise SettingError(f"Expected a DataLoader over a data set with indices, not a {type(loader).__name__}.")
-        if not loader.in_order:
-            raise SettingError("in_order=False would make the batches depend on the workers' timing. Remove it.")
+class Indexed:
+    def __init__(self, loader: DataLoader, seed: int, world: World, device: torch.device, *, training: bool) -> None:
         self.loader, self._world, self._device = loader, world, device
+        self.micro_batch: int | None = None
         self._order = Order(loader, seed, training=training)
         self._key = (seed, "train" if training else "evaluate")
         self._pin = device.type == "cuda" or (loader.pin_memory and torch.cuda.is_available())
@@ -45,21 +41,25 @@ class Feed:
     def describe_content(self) -> str | None:
         return describe_content(self.loader.dataset)
 
-    def epochs(self, epoch: int, number: int, micro_batch: int | None) -> Generator[Batch, None, None]:
-        """This process's share of every batch from a position on. Workers load on across an epoch's end."""
-        split = Split(self._world.rank, self._world.size, micro_batch)
-        requests = itertools.chain(
-            self._requests(epoch, split, slice(number, None)),
-            itertools.chain.from_iterable(self._requests(later, split) for later in itertools.count(epoch + 1)),
-        )
-        try:
-            for batch in self._fetch(requests):
-                if batch.number == 0:
-                    self._order.forget_before(epoch)
-                epoch += batch.ends_epoch
-                yield batch
-        finally:
-            self.close()
+    def state_dict(self) -> list[Any]:
+        """The position is all the state there is."""
+        return []
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        pass
+
+    def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
+        """This process's share of every batch from a position on. One is given again if `micro_batch` changes."""
+        with closing(self):
+            while True:
+                split = Split(self._world.rank, self._world.size, self.micro_batch)
+                for batch in self._fetch(self._requests_from(epoch, number, split)):
+                    if batch.number == 0:
+                        self._order.forget_before(epoch)
+                    yield batch
+                    if self.micro_batch != split.micro_batch:
+                        break
+                    epoch, number = (epoch + 1, 0) if batch.ends_epoch else (epoch, number + 1)
 
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
         """Whole batches, dealt to the processes in turn: a matrix product's bits change with its number of rows."""
@@ -70,7 +70,7 @@ class Feed:
             if not self.loader.persistent_workers:
                 self.close()
 
-    def first(self, micro_batch: int | None) -> MicroBatch:
+    def first(self, micro_batch: int | None) -> MicroBatch | None:
         """The first micro-batch, to try the objective on."""
         request = next(self._requests(0, Split(micro_batch=micro_batch)))
         if not self.loader.worker_init_fn:
@@ -88,7 +88,7 @@ class Feed:
         request = next(self._requests(0, Split()))
         request = request._replace(indices=request.indices[:4])
         with _seeding.preserved(), suppress(Exception):  # a sample that fails is for the loop to report
-            once, twice = (_content(batch) for batch in self._in_process(fetcher, [request, request]))
+            once, twice = (digest_of_batch(batch.parts) for batch in self._in_process(fetcher, [request, request]))
             if once != twice:
                 warn(
                     f"{type(fetcher.base).__name__} gave two results for the same sample and seed, so a resume will "
@@ -107,6 +107,12 @@ class Feed:
         if self._workers:
             self._workers.close()
             self._workers = None
+
+    def _requests_from(self, epoch: int, number: int, split: Split) -> Iterator[Request]:
+        """Without end, so that workers load on across the end of an epoch."""
+        yield from self._requests(epoch, split, slice(number, None))
+        for later in itertools.count(epoch + 1):
+            yield from self._requests(later, split)
 
     def _requests(self, epoch: int, split: Split, which: slice = slice(None)) -> Iterator[Request]:
         batches = self._order.epoch(epoch)
@@ -141,8 +147,3 @@ class Feed:
             if isinstance(batch, TreadleError):
                 raise batch
             yield batch
-
-
-def _content(batch: Batch) -> str:
-    found = _nest.leaves(batch.parts)
-    return _codec.digest([leaf for leaf in found if isinstance(leaf, (torch.Tensor, np.ndarray, int, float, str))])

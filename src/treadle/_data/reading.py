@@ -1,0 +1,27 @@
+"""Choosing how to read what the user passed as data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from treadle._data.indexed import Indexed
+from treadle._data.stream import Stream
+from treadle._world import World
+from treadle.errors import SettingError
+
+Feed = Indexed | Stream
+
+
+def feed_for(loader: Any, seed: int, world: World, device: torch.device, *, training: bool) -> Feed:
+    if isinstance(loader, DataLoader):
+        if not loader.in_order:
+            raise SettingError("in_order=False would make the batches depend on the workers' timing. Remove it.")
+        # A subclass with an `__iter__` of its own does more than its arguments describe.
+        if not isinstance(loader.dataset, IterableDataset) and type(loader).__iter__ is DataLoader.__iter__:
+            return Indexed(loader, seed, world, device, training=training)
+    elif not isinstance(loader, Iterable) or isinstance(loader, (torch.Tensor, np.ndarray, Mapping, str)):
+        raise SettingError(f"Expected a DataLoader, or an iterable of batches, not a {type(loader).__name__}.")
+    return Stream(loader, seed, world, training=training)

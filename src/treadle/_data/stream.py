@@ -1,0 +1,143 @@
+"""Batches from any iterable. Treadle cannot seek in one or split it, so each process reads its own."""
+
+import copy
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from treadle import _nest, _seeding
+from treadle._data.batch import Batch, MicroBatch, Split
+from treadle._data.identity import digest_of_batch
+from treadle._data.workers import signals_held
+from treadle._world import World
+from treadle.errors import DataError, warn
+
+_END: Any = object()
+_MAX_DRAINED = 1000
+_RANK_STRIDE = 1 << 32  # keeps the processes' offsets, and so their dropout, apart
+
+
+class Stream:
+    """To know that a batch ends its epoch, it reads one ahead. Its state is taken just before that."""
+
+    def __init__(self, loader: Any, seed: int, world: World, *, training: bool) -> None:
+        self.loader, self._source, self._world = loader, loader, world
+        self.micro_batch: int | None = None
+        self._key = (seed, "train stream" if training else "evaluate stream")
+        inner = getattr(loader, "dataset", None)
+        self._parts = [part for part in (loader, inner, getattr(loader, "sampler", None)) if part is not None]
+        in_process = self._parts[:1] if getattr(loader, "num_workers", 0) else self._parts[:2]
+        self._stateful: Any = next((part for part in in_process if hasattr(part, "load_state_dict")), None)
+        self._state: Any = None
+        lengths = world.gather(_length(loader)) if training else [0]
+        self.batches_per_epoch: int | None = min(lengths) or None
+
+    def describe(self) -> dict[str, Any]:
+        return {"data set": "a stream"}
+
+    def describe_content(self) -> str | None:
+        return None
+
+    def state_dict(self) -> list[Any]:
+        return self._world.gather(self._state)
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        self._state = states[self._world.rank] if len(states) == self._world.size else None
+        if len(states) != self._world.size:
+            warn("Each process reads its own stream, so on another number of them samples may be repeated or missed.")
+
+    def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
+        restored = self._state is not None and self._stateful is not None and (epoch, number) != (0, 0)
+        if restored:
+            self._set_epoch(epoch if number else epoch - 1)
+            self._stateful.load_state_dict(self._state)
+            if not number:  # the state is that of an epoch's last batch: let the stream end, as it did then
+                _drain(self._read(epoch - 1, 0))
+        while True:
+            items = self._read(epoch, number if restored else 0)
+            yield from self._one_epoch(itertools.islice(items, 0 if restored else number, None), epoch, number)
+            epoch, number = epoch + 1, 0
+
+    def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
+        """Numbered in turn with the other processes' batches."""
+        for number, data in enumerate(self._read(0, 0)):
+            yield Batch(number * self._world.size + self._world.rank, False, (), Split(0, 1, micro_batch).sliced(data))
+
+    def first(self, micro_batch: int | None) -> MicroBatch | None:
+        state = self._current_state()
+        data = next(self._read(0, 0), _END)
+        if isinstance(self._source, Iterator) and data is not _END:
+            self._source = itertools.chain([data], self._source)
+        if self._stateful is not None:
+            self._stateful.load_state_dict(state)
+        return None if data is _END else Split(0, 1, micro_batch).sliced(data)[0]
+
+    def warn_if_unrepeatable(self) -> None:
+        pass
+
+    def name_samples(self, indices: Sequence[Any]) -> str:
+        return ""
+
+    def close(self) -> None:
+        pass
+
+    def _one_epoch(self, items: Iterator[Any], epoch: int, start: int) -> Iterator[Batch]:
+        """It ends with the shortest of the processes' streams, since they must all take part in every update."""
+        ahead = next(items, _END)
+        if self._world.maximum(ahead is _END)[0]:
+            once = " A generator can be read only once: pass an object that can be iterated again." * (epoch > 0)
+            raise DataError(f"The training stream has no batch {start + 1} in epoch {epoch + 1}.{once}")
+        if (epoch, start) == (0, 0) and len(set(self._world.gather(digest_of_batch(ahead)))) < self._world.size:
+            warn(
+                "Two processes read the same first batch. Treadle does not split a stream: give each rank its own part."
+            )
+        for number in itertools.count(start):
+            data, self._state = ahead, self._current_state()
+            ahead = next(items, _END)
+            ends, largest = self._world.maximum(ahead is _END, _nest.num_samples(data))
+            if ends and (left := sum(self._world.gather(_drain(itertools.chain([ahead], items))))):
+                warn(f"Epoch {epoch + 1} ends with the shortest stream: {left:,} samples of the others are dropped.")
+            width: int | None = -1
+            while width != self.micro_batch:  # a batch is given again if it is to be cut finer
+                width = self.micro_batch
+                yield Batch(number, bool(ends), (), self._cut(data, largest))
+            if ends:
+                return
+
+    def _cut(self, data: Any, largest: int) -> list[MicroBatch]:
+        parts = Split(0, 1, self.micro_batch).sliced(data)
+        rounds = -(-largest // (self.micro_batch or largest or 1))
+        parts += [parts[0]._replace(samples=0)] * (rounds - len(parts))
+        return [part._replace(offset=part.offset + self._world.rank * _RANK_STRIDE) for part in parts]
+
+    def _read(self, epoch: int, start: int) -> Iterator[Any]:
+        """The global generators are seeded for each batch, alike on every process."""
+        self._set_epoch(epoch)
+        _seeding.reseed((*self._key, epoch))
+        with signals_held():
+            items = iter(self._source)
+        for number in itertools.count(start):
+            _seeding.reseed((*self._key, epoch, number))
+            if (data := next(items, _END)) is _END:
+                return
+            yield data
+
+    def _set_epoch(self, epoch: int) -> None:
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def _current_state(self) -> Any:
+        return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:
+        return 0
+
+
+def _drain(items: Iterator[Any]) -> int:
+    """Count the samples that are left. One process's stream may be endless, so there is a limit."""
+    return sum(_nest.num_samples(data) for data in itertools.islice(items, _MAX_DRAINED) if data is not _END)

@@ -1,0 +1,72 @@
+"""Choosing the engine's parts from the Trainer's arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from treadle._engine.objective import Objective
+from treadle._engine.optimizers import Optimizers
+from treadle._engine.own_update import OwnUpdater
+from treadle._engine.parallel import Parallel, Replicated
+from treadle._engine.update import Updater
+from treadle._world import World
+from treadle.errors import SettingError, warn
+from treadle.schedules._schedule import Schedule, as_schedules
+from treadle.schedules._torch import TorchSchedule
+
+
+def check_combination(update: Any, parallel: str, precision: str, **needing_our_passes: Any) -> None:
+    if parallel not in ("ddp", "fsdp"):
+        raise SettingError(f"parallel={parallel!r} is unknown. Choose 'ddp' or 'fsdp'.")
+    needing_our_passes |= {"precision='fp16'": precision == "fp16", "parallel='fsdp'": parallel == "fsdp"}
+    for name, is_asked in needing_our_passes.items():
+        if is_asked and update is not None:
+            raise SettingError(
+                f"{name} needs Treadle to run the forward and backward passes, which update= takes over."
+            )
+
+
+def synchronise_batchnorm(model: nn.Module, world: World, *, on_cuda: bool) -> None:
+    if world.size == 1:
+        return
+    if not on_cuda:
+        warn("sync_batchnorm works on CUDA only. Each process keeps to its own BatchNorm statistics.")
+        return
+    for parent in list(model.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(layer))
+    # Torch would convert a subclass too, and lose what it adds, such as timm's activation.
+    kinds = {type(layer) for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
+    if left := sorted(kind.__name__ for kind in kinds if not issubclass(kind, nn.SyncBatchNorm)):
+        warn(f"sync_batchnorm leaves {', '.join(left)} as it is. Convert it with its own library's function.")
+
+
+def make_parallel(objective: Objective, world: World, kind: str, *, has_own_update: bool) -> Parallel:
+    if world.size == 1 or has_own_update:
+        return Parallel(objective, world)
+    if kind == "ddp":
+        return Replicated(objective, world)
+    from treadle._engine.sharding import Sharded  # slow to import
+
+    return Sharded(objective, world)
+
+
+def make_updater(
+    parallel: Parallel, optimizer: Any, update: Callable[..., Any] | None, clip: float | None, ema: float | None
+) -> Updater:
+    optimizers = Optimizers(optimizer, parallel)
+    return (
+        Updater(parallel, optimizers, clip, ema)
+        if update is None
+        else OwnUpdater(update, parallel, optimizers, clip, ema)
+    )
+
+
+def make_schedules(schedule: Any, optimizers: Optimizers) -> list[Schedule]:
+    schedules = as_schedules(schedule)
+    for each in schedules:
+        if isinstance(each, TorchSchedule):
+            each.attach(optimizers.all)
+    return schedules

@@ -1,0 +1,98 @@
+"""FSDP2: each process holds a shard of the model's parameters, and so of the optimizer's state."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from treadle._engine.objective import Objective
+from treadle._engine.parallel import Parallel
+from treadle._world import World
+from treadle.errors import SettingError
+
+
+class Sharded(Parallel):
+    def __init__(self, objective: Objective, world: World) -> None:
+        super().__init__(objective, world)
+        super().start()
+        self._names = {parameter: name for name, parameter in objective.named_parameters()}
+        for parameter, name in self._names.items():
+            if not parameter.ndim:
+                raise SettingError(f"FSDP cannot shard the scalar parameter {name}. Give it the shape (1,).")
+            parameter.data = parameter.data.contiguous()  # FSDP rejects channels_last
+        mesh = init_device_mesh(objective.device.type, (world.size,))
+        uses = Counter(parameter for _, parameter in objective.named_parameters(remove_duplicate=False))
+        self._root: Any = _Root(objective)
+        self._blocks: list[Any] = list(_blocks(objective, uses))
+        for unit in [*self._blocks, self._root]:
+            fully_shard(unit, mesh=mesh)
+
+    def adopt(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """Point an optimizer that was made before the sharding at the shards."""
+        shards = dict(self.objective.named_parameters())
+        known = set(shards.values())
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                if optimizer.state and not known.issuperset(group["params"]):
+                    raise SettingError("With parallel='fsdp', pass this optimizer as a function of the model.")
+                if not all(parameter in known or parameter in self._names for parameter in group["params"]):
+                    raise SettingError("With parallel='fsdp', the optimizer may hold only the model's parameters.")
+                group["params"] = [p if p in known else shards[self._names[p]] for p in group["params"]]
+        self._names = {}  # frees the whole tensors
+
+    def start(self) -> None:
+        pass
+
+    def module(self) -> nn.Module:
+        super().module()
+        return self._root
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Gather the parameters once. A gather in every forward pass would hang when a process has fewer batches."""
+        with super().scoring():
+            try:
+                for block in self._blocks:
+                    block.set_reshard_after_forward(False, recurse=False)
+                self._touch_root()
+                for unit in [self._root, *self._blocks]:
+                    unit.unshard()
+                yield
+                self._touch_root()
+            finally:
+                for block in self._blocks:
+                    block.set_reshard_after_forward(True, recurse=False)
+                for unit in [self._root, *self._blocks]:
+                    unit.reshard()
+
+    def _touch_root(self) -> None:
+        # FSDP takes the first unit to run for its root, and prefetches from the last, so all must agree on both.
+        with torch.no_grad():
+            self._root()
+
+
+class _Root(nn.Module):
+    """Owns what no block does, so an objective may call any part of the model."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, *arguments: Any) -> Any:
+        return self.objective(*arguments) if arguments else None
+
+
+def _blocks(module: nn.Module, uses: Mapping[nn.Parameter, int]) -> Iterator[nn.Module]:
+    """The outermost compound layers within lists of layers, unless they share a parameter with another."""
+    for child in module.children():
+        own = [uses[parameter] for parameter in child.parameters()]
+        is_compound = any(True for _ in child.children()) and not isinstance(child, (nn.ModuleList, nn.ModuleDict))
+        if isinstance(module, (nn.Sequential, nn.ModuleList)) and is_compound and set(own) == {1}:
+            yield child
+        else:
+            yield from _blocks(child, uses)

@@ -1,0 +1,109 @@
+"""What only a CUDA device can show. `make test-gpu` runs these; without one they skip."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import processes, tiny
+from support.tiny import At, noisy_run, result
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+import treadle
+from treadle import Result, metrics, schedules
+
+pytestmark = pytest.mark.gpu
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+
+
+def pictures(count):
+    generator = torch.Generator().manual_seed(0)
+    return TensorDataset(torch.randn(count, 3, 16, 16, generator=generator), torch.arange(count) % 3)
+
+
+def convolutional(**options):
+    treadle.seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Dropout(0.2), nn.Flatten(), nn.Linear(3136, 3)
+    )
+    return tiny.trainer(
+        model.to(memory_format=torch.channels_last),
+        lambda model: torch.optim.AdamW(model.parameters(), fused=True),
+        metrics={"accuracy": metrics.Accuracy(), "f1": metrics.F1(3), "auroc": metrics.AUROC()},
+        schedule=schedules.cosine(),
+        **{"device": "cuda", "ema": 0.9, "clip": 1.0, **options},
+    )
+
+
+def _fit(folder, at=None, **options):
+    run = convolutional(run_dir=folder, checkpoint_every=2, callbacks=[at or At()], **options)
+    run.fit(DataLoader(pictures(44), 8, shuffle=True, num_workers=1), DataLoader(pictures(16), 8), epochs=2)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_killed_run_resumes_on_the_same_bytes(precision, compile):
+    options = {"precision": precision, "compile": compile}
+    assert processes.call(_fit, "whole", **options) == 0
+    assert processes.call(_fit, "run", At(9, signal.SIGKILL), **options) == -9
+    assert processes.call(_fit, "run", **options) == 0
+    assert result("run") == result("whole")
+
+
+def weighted(model, batch):
+    output, mask = model(batch[0]), batch[1] > 0
+    loss = (cross_entropy(output, batch[1], reduction="none") * mask).sum() / mask.sum()
+    return Result(loss, output, batch[1], weight=mask.sum(), logs={"mean": output.mean(0)})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "bf16"}, {"precision": "fp16"}, {"objective": weighted, "micro_batch": 3}]
+)
+def test_a_normal_step_never_waits_for_the_device(options):
+    strict, lax = (
+        At(step, lambda _, mode=mode: torch.cuda.set_sync_debug_mode(mode))
+        for step, mode in [(3, "error"), (15, "default")]
+    )
+    try:
+        history = convolutional(callbacks=[strict, lax], checkpoint_every="1h", **options).fit(
+            DataLoader(pictures(160), 8), epochs=1
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert history[0]["train/samples"] == 160
+
+
+def test_a_batch_without_labels_weighs_nothing_and_a_nan_is_named():
+    data = pictures(24)
+    data.tensors[1][:8] = 0
+    data.tensors[0][17] = torch.nan
+    with pytest.raises(treadle.errors.NonFiniteError, match="At step 3 the loss is nan"):
+        convolutional(objective=weighted).fit(DataLoader(data, 8), epochs=1)
+
+
+def test_really_running_out_of_memory_halves_the_micro_batch():
+    def greedy(model, batch):
+        torch.empty(len(batch[0]) * total // 6, dtype=torch.uint8, device="cuda")
+        return cross_entropy(model(batch[0]), batch[1])
+
+    total = torch.cuda.mem_get_info()[0]
+    convolutional(objective=greedy, halve_on_oom=True).fit(DataLoader(pictures(16), 8), epochs=1)
+    torch.cuda.empty_cache()
+    assert tiny.record()["changes"][0]["change"].startswith("micro_batch: 8 -> 4")
+
+
+@two_gpus
+@pytest.mark.parametrize("options", [{"sync_batchnorm": True}, {"parallel": "fsdp"}])
+def test_two_gpus_resume_on_the_same_bytes(options):
+    processes.results_on(2, noisy_run, "whole", device="cuda", **options)
+    assert processes.on_ranks(2, noisy_run, "run", at=At(5, signal.SIGTERM), device="cuda", **options)[0] == [143] * 2
+    processes.results_on(2, noisy_run, "run", device="cuda", **options)
+    assert result("run") == result("whole")
+
+
+def test_the_command_finds_the_gpu():
+    subprocess.run([sys.executable, "-m", "treadle", "train", "classify", "digits", "--out", "run"], check=True)
+    assert (tiny.record()["attempts"][0]["device"], tiny.record()["status"]) == ("cuda", "finished")

@@ -1,0 +1,132 @@
+"""Real `torchrun` agents, on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import processes, tiny
+from support.photos import QUICK, class_folders, command
+from support.tiny import noisy_run, result
+
+TESTS = Path(__file__).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def launch():
+    """Starts programs on the CPU, and ends any that a failed test leaves."""
+    started = []
+
+    def start(*arguments, **environment):
+        environment |= {
+            "PYTHONPATH": str(TESTS),
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            **processes.LOOPBACK,
+        }
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(arguments, env=os.environ | environment, start_new_session=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def ended(process, code=0):
+    """The pipes close only once every rank and worker has gone too."""
+    out, err = process.communicate(timeout=2 * processes.TIMEOUT)
+    assert process.returncode == code, err
+    return out, err
+
+
+def unbroken():
+    processes.results_on(3, noisy_run, "whole", samples=34, batch_size=9)
+    return result("whole")
+
+
+def test_two_agents_as_two_nodes(launch):
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
+    agents = [
+        launch(*TORCHRUN, *meeting, f"--node-rank={node}", f"--nproc-per-node={count}", "-m", "support.job", "run")
+        for node, count in enumerate((2, 1))
+    ]
+    for agent in agents:
+        ended(agent)
+    assert result("run") == unbroken()
+
+
+def test_torchrun_restarts_a_killed_rank_and_the_run_finds_its_folder(launch):
+    ended(
+        launch(
+            *TORCHRUN, "--standalone", "--nproc-per-node=3", "--max-restarts=1", "-m", "support.job", "-", "6", "die"
+        )
+    )
+    (folder,) = Path("runs").iterdir()
+    assert [attempt["from_step"] >= 4 for attempt in tiny.record(folder)["attempts"]] == [False, True]
+    assert result(folder) == unbroken()
+
+
+def test_the_slurm_script_saves_requeues_and_resumes(launch):
+    """`srun` and `scontrol` are stand-ins: this holds the script's own logic, not SLURM's."""
+    programs = {
+        "srun": 'exec "$@"',
+        "torchrun": f'exec {" ".join(TORCHRUN)} "$@"',
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
+    }
+    Path("bin").mkdir()
+    for name, text in programs.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{text}\n")
+        Path("bin", name).chmod(0o755)
+
+    def submit():
+        slurm = {
+            "SLURM_JOB_ID": "42",
+            "SLURM_NNODES": "1",
+            "SLURM_GPUS_ON_NODE": "3",
+            "MASTER_PORT": str(processes.free_port()),
+        }
+        script = ["bash", TESTS.parent / "examples/slurm.sh", "-m", "support.job", "-", "6", "wait"]
+        return launch(*script, PATH=f"{Path('bin').resolve()}:{os.environ['PATH']}", **slurm)
+
+    job, folder = submit(), "runs/sequential-slurm-42"
+    processes.wait_until(Path("acted").exists)
+    job.send_signal(signal.SIGUSR1)
+    ended(job)
+    assert (Path("requeued").read_text(), tiny.record(folder)["reason"], tiny.record(folder)["step"]) == (
+        "requeue 42\n",
+        "SIGUSR1",
+        6,
+    )
+    ended(submit())
+    assert result(folder) == unbroken()
+
+
+def test_the_command_starts_its_own_processes_and_ends_as_one_would(launch, capsys):
+    def start(*arguments):
+        return launch(sys.executable, "-m", "treadle", *arguments)
+
+    class_folders("data")
+    first = start(
+        "train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=40", "checkpoint_every=5", "devices=3"
+    )
+    processes.wait_until(lambda: len(tiny.checkpoints("run")) > 1)
+    first.kill()
+    assert ended(first, -9)[1] == ""
+    second = start("resume", "run", "checkpoint_every=1")
+    processes.wait_until(lambda: len(tiny.record()["attempts"]) == 2)
+    second.terminate()
+    out, err = ended(second, 143)
+    assert (out.count("Resuming"), err, tiny.record()["status"]) == (1, "", "interrupted")
+    assert [attempt["processes"] for attempt in tiny.record()["attempts"]] == [3, 3]
+    out, _ = ended(start("evaluate", "run", "--json", "--split", "train", "batch_size=4", "devices=3"))
+    alone = command(capsys, "evaluate", "run", "--json", "--split", "train", "batch_size=4")
+    assert json.loads(out) == json.loads(alone.out)
+    _, err = ended(start("train", "classify", "missing", "devices=2"), 2)
+    assert (err.count("missing does not exist"), "Traceback" in err) == (1, False)
