@@ -12,7 +12,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from treadle._run import events
 from treadle._run.files import open_to_append, replacing, to_json, writing
 from treadle._run.text import csv_lines, printable
 
@@ -22,7 +21,9 @@ _STEPS = "steps.jsonl"
 class Logs:
     def __init__(self, folder: Path, sets: Sequence[str], sizes: Mapping[str, int], history: Sequence[Mapping]) -> None:
         """Open the logs as they were when `sizes` was taken. `sets` names the training and validation sets."""
-        self._folder = folder
+        from treadle._run import events  # protobuf is slow to import, and evaluating needs none of it
+
+        self._folder, self._scalars = folder, events.scalars
         self._events = {name: f"tensorboard/{name}/{events.FILE_NAME}" for name in sets}
         self._cut = [_STEPS, *self._events.values()]
         self._files: dict[str, IO[bytes]] = {
@@ -39,7 +40,7 @@ class Logs:
 
     def step(self, step: int, values: Mapping[str, float]) -> None:
         self._append(_STEPS, f"{to_json({'step': step, **values})}\n".encode())
-        self._append(self._events["train"], events.scalars(step, {f"step/{k}": v for k, v in values.items()}))
+        self._append(self._events["train"], self._scalars(step, {f"step/{k}": v for k, v in values.items()}))
 
     def timing(self, values: Mapping[str, float]) -> None:
         self._append("timing.jsonl", f"{to_json(values)}\n".encode())
@@ -52,7 +53,7 @@ class Logs:
             own = {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix) and not math.isnan(v)}
             own.pop("samples", None)
             if own:
-                self._append(file, events.scalars(int(row["step"]), own))
+                self._append(file, self._scalars(int(row["step"]), own))
         if row.keys() <= self._columns.keys():
             with writing(self._table), open_to_append(self._table) as table:
                 table.write(csv_lines([map(row.get, self._columns)]))
