@@ -305,3 +305,9 @@ def test_the_validation_split_is_seeded_and_keeps_groups_apart():
     assert splits[0] == splits[1] != splits[2]
     assert sorted(s.label for s in splits[0] if s.split == "val") == sorted([*COLOURS] * 4)
     assert len({(s.group, s.split) for s in splits[0]}) == 30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_class_may_be_called_train_or_be_spelt_in_an_old_encoding(run):
+    class_folders("data", colours={"train": (0, 0, 0), os.fsdecode(b"caf\xe9"): (255, 255, 255)})
+    assert "2 classes (café, train)" in run(*train())

@@ -1,5 +1,6 @@
 """Reading a DataLoader: each argument is honoured or refused, and batches follow from the seed and the position."""
 
+import itertools
 import random
 import time
 from collections import namedtuple
@@ -246,6 +247,7 @@ def test_a_workers_error_and_its_timeout_reach_the_caller():
         (lambda: tiny.loader(sampler=DistributedSampler(range(12), 2, 0)), None, "shuffle=True"),
         (lambda: tiny.loader(in_order=False, num_workers=1), None, "in_order=False"),
         (lambda: tiny.loader(3, drop_last=True), None, "no batches.*drop_last"),
+        (lambda: tiny.loader(12, 1000, sampler=itertools.cycle(range(12))), None, "endless"),
         (lambda: tiny.points(4), None, "DataLoader"),
         (tiny.loader, lambda: tiny.loader(drop_last=True), "leave samples out"),
         (tiny.loader, lambda: tiny.loader(sampler=WeightedRandomSampler([1] * 12, 12)), "with replacement"),
@@ -287,3 +289,22 @@ def test_predictions_come_in_data_set_order_without_labels(options):
 def test_predictions_of_unlike_shapes_come_as_a_list():
     found = tiny.trainer().predict(DataLoader([torch.ones(n) for n in (2, 3)]), lambda model, batch: batch)
     assert [row.tolist() for row in found] == [[1, 1], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("count", [6, 7])
+@pytest.mark.parametrize("item", [lambda n: {"boxes": torch.full((n, 4), n)}, lambda n: [n] * (n + 1), torch.tensor])
+def test_predictions_with_an_item_per_sample_stay_in_order(count, item):
+    found = tiny.trainer().predict(DataLoader(range(count), 3), lambda model, batch: [item(n) for n in batch.tolist()])
+    assert repr(found) == repr([item(n) for n in range(count)])
+
+
+def test_a_validation_set_that_shares_the_data_set_does_not_reset_its_epoch():
+    def objective(model, batch):
+        seen.extend(batch.tolist() if model.training else [])
+        return model.weight.sum()
+
+    seen, shared = [], Epochal()
+    tiny.trainer(objective=objective).fit(
+        DataLoader(shared), DataLoader(Subset(shared, [0])), epochs=2, validate_every=1
+    )
+    assert seen == [0, 0, 1, 1]

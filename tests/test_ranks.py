@@ -268,3 +268,25 @@ def test_all_ranks_skip_an_fp16_overflow_together(parallel):
     assert weights[0] == weights[1] == weights[2]
     assert all(map(math.isfinite, weights[0]))
     assert set(tiny.logged(key="skipped")) == {True, False}
+
+
+def _routed(parallel):
+    """Rank 0's samples go to one head, and those of the others to another, which has a term of its own."""
+
+    def objective(model, batch):
+        terms, weights = {}, {}
+        for name, chosen in (("a", batch[1] == 0), ("b", batch[1] == 1)):
+            if chosen.any():
+                terms[name], weights[name] = model[name](batch[0][chosen]).square().mean(), chosen.sum()
+        return Result(terms, weight=weights)
+
+    treadle.seed(0)
+    model = nn.ModuleDict({"a": nn.Linear(4, 3), "b": nn.Linear(4, 3)})
+    data = TensorDataset(tiny.points(6).tensors[0], torch.tensor([0, 0, 1, 1, 1, 1]))
+    tiny.trainer(model, objective=objective, parallel=parallel, run_dir=None).fit(DataLoader(data, 6), epochs=2)
+    return torch.cat(list(map(whole, model.parameters())))
+
+
+def test_ranks_may_use_different_terms_and_parameters_but_not_under_fsdp():
+    assert torch.allclose(results_on(3, _routed, "ddp")[1], _routed("ddp"), atol=1e-6)
+    assert all("same parameters on every process" in str(error) for error in on_ranks(3, _routed, "fsdp")[1])

@@ -93,7 +93,7 @@ def test_a_resume_loads_no_finished_sample():
 SCHEDULES = {
     "multi-step": lambda: schedules.per_epoch(lambda o: lr_scheduler.MultiStepLR(o, [1, 3], 0.5)),
     "one-cycle": lambda: schedules.per_step(lambda o: lr_scheduler.OneCycleLR(o, 0.3, total_steps=8)),
-    "plateau": lambda: schedules.per_epoch(lambda o: lr_scheduler.ReduceLROnPlateau(o, "max", patience=0)),
+    "plateau": lambda: schedules.per_epoch(lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=0, threshold=0.9)),
     "sequential": lambda: schedules.per_step(
         lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.8)], [3])
     ),
@@ -419,3 +419,69 @@ def test_a_run_that_failed_before_its_first_update_may_start_afresh():
     crash(fit_with, callbacks=[At(0, hook="on_gradients")])
     fit_with(batch_size=6)
     assert tiny.logged(key="step") == [1, 2, 3, 4]
+
+
+class Clamp(callbacks.Callback):
+    def __init__(self, model, strength):
+        self.parameters, self.shared = list(model.parameters()), {"strength": strength, "calls": 0}
+        self.before = model.bias.detach()
+
+    @torch.no_grad()
+    def on_step(self, trainer):
+        self.before = trainer.model.bias + 1
+        self.shared["strength"].mul_(0.5)
+        self.shared["calls"] += 1
+        for parameter in self.parameters:
+            parameter.clamp_(-0.3, 0.3)
+
+
+def test_a_callbacks_tensors_stay_shared_with_the_model_and_the_objective():
+    def fit(folder, step=None):
+        model, strength = tiny.linear(), torch.ones(())
+        objective = lambda model, batch: strength * cross_entropy(model(batch[0]), batch[1])  # noqa: E731
+        own = [Clamp(model, strength), At(step)]
+        tiny.trainer(model, objective=objective, callbacks=own, run_dir=folder, checkpoint_every=1).fit(
+            tiny.loader(), epochs=2
+        )
+
+    fit("whole")
+    crash(fit, "run", 4)
+    fit("run")
+    assert result("run") == result("whole")
+
+
+def test_a_script_that_fits_in_stages_resumes():
+    def script(folder, step=None):
+        run = tiny.trainer(tiny.network(), run_dir=folder, checkpoint_every=1, callbacks=[At(step)])
+        run.model[0].requires_grad_(False)
+        run.fit(tiny.loader(), epochs=1)
+        run.model[0].requires_grad_(True)
+        run.optimizer.param_groups[0]["lr"] = 0.01
+        run.fit(tiny.loader(), epochs=3, accept_changes=True)
+
+    script("whole")
+    for step in (2, 4, 6):
+        crash(script, "run", step)
+    script("run")
+    assert result("run") == result("whole")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda epochs: schedules.per_step(lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=3 * epochs)),
+        lambda epochs: schedules.per_epoch(lambda o: lr_scheduler.CosineAnnealingLR(o, epochs, 0.01)),
+    ],
+)
+def test_a_torch_scheduler_that_ends_with_the_run_needs_a_choice_too(make):
+    for folder in ("kept", "stretched"):
+        fit_with(schedule=make(2), run_dir=folder)
+    with pytest.raises(SettingError, match="extend=keep"):
+        fit_with(schedule=make(2), run_dir="kept", epochs=5)
+    with pytest.raises(SettingError, match="build it for the new length"):
+        fit_with(schedule=make(2), run_dir="kept", epochs=5, fit={"extend": "stretch"})
+    fit_with(schedule=make(2), run_dir="kept", epochs=5, fit={"extend": "keep"})
+    assert len(set(tiny.logged("kept", "lr")[6:])) == 1
+    fit_with(schedule=make(5), run_dir="stretched", epochs=5, fit={"accept_changes": True})
+    fit_with(schedule=make(5), run_dir="whole", epochs=5)
+    assert tiny.logged("stretched", "lr")[6:] == tiny.logged("whole", "lr")[6:]

@@ -75,10 +75,12 @@ def test_a_plateau_may_watch_a_training_value():
 
 def test_mistakes_are_named():
     optimizer = tiny.sgd(model := tiny.linear())
+    rising = schedules.per_epoch(lambda own: lr_scheduler.ReduceLROnPlateau(own, "max"))
     for make, message in [
         (lambda: tiny.trainer(model, optimizer, schedule=lr_scheduler.StepLR(optimizer, 1)), "per_step.*per_epoch"),
         (lambda: tiny.trainer(schedule=schedules.per_step(lr_scheduler.StepLR(optimizer, 1))), "another optimizer"),
         (lambda: tiny.trainer(schedule=schedules.per_step(lr_scheduler.ReduceLROnPlateau)), "wrap it in per_epoch"),
+        (lambda: tiny.trainer(schedule=rising).fit(tiny.loader(), tiny.loader(), epochs=1), "val/loss needs 'min'"),
         (lambda: tiny.trainer(schedule=schedules.cosine), "no schedule"),
         (lambda: tiny.trainer(callbacks=[schedules.cosine()]), "goes in schedule="),
         (lambda: schedules.warmup(steps=1, epochs=1), "exactly one of"),
@@ -86,3 +88,11 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(SettingError, match=message):
             make()
+
+
+def test_torchs_plateau_follows_the_trainers_monitor():
+    plateau = schedules.per_epoch(lambda own: lr_scheduler.ReduceLROnPlateau(own, "max", 0.5, patience=0))
+    history = tiny.scripted([1, 2, 1, 3], monitor="val/score", schedule=plateau).fit(
+        tiny.loader(), tiny.loader(), epochs=4
+    )
+    assert [row["lr"] for row in history] == [0.1, 0.1, 0.1, 0.05]

@@ -162,3 +162,40 @@ def _unsplit():
 
 def test_one_stream_on_every_rank_is_warned_of():
     assert "give each rank its own part" in results_on(2, _unsplit)[0]
+
+
+def _shared():
+    run = tiny.trainer()
+    return run.evaluate(DataLoader(Samples(), 5)), run.predict(list(tiny.loader())).tolist()
+
+
+def test_one_validation_stream_on_every_rank_counts_once():
+    assert results_on(3, _shared) == [_shared()] * 3
+
+
+def test_a_streams_loader_is_checked_like_any_other():
+    fit(DataLoader(Samples(), 4), "run")
+    with pytest.raises(SettingError, match="batch size 4, not 6"):
+        fit(DataLoader(Samples(), 6), "run")
+    with pytest.raises(SettingError, match="drop_last"):
+        tiny.trainer().evaluate(DataLoader(Samples(), 5, drop_last=True))
+
+
+def test_a_second_fit_on_one_generator_misses_no_batch():
+    numbers = (torch.full((2,), float(n)) for n in range(99))
+    run = tiny.trainer(objective=lambda model, batch: model.weight.sum() * 0 + batch.mean())
+    for steps in (3, 6, 7):
+        run.fit(numbers, steps=steps)
+    assert tiny.logged(key="loss") == list(range(7))
+
+
+def test_a_list_of_images_is_cut_by_samples_and_an_unclear_batch_is_refused():
+    def objective(model, batch):
+        seen.append(([tuple(image.shape) for image in batch[0]], batch[1].tolist()))
+        return model.weight.sum()
+
+    seen, run = [], tiny.trainer(objective=objective, micro_batch=2)
+    assert run.evaluate([([torch.ones(3, 5)] * 4, torch.arange(4))])["samples"] == 4
+    assert seen == [([(3, 5)] * 2, [0, 1]), ([(3, 5)] * 2, [2, 3])]
+    with pytest.raises(DataError, match="Cannot cut"):
+        run.evaluate([(torch.ones(5, 3), torch.arange(4))])

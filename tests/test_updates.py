@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from treadle import Result, schedules
-from treadle.errors import DataError, NonFiniteError, SettingError
+from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
 
 
 def calm_network():
@@ -255,6 +255,7 @@ def test_a_single_sample_for_batchnorm_names_drop_last():
             r"weights for \['b'\]",
         ),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "another model"),
+        ({"optimizer": lambda model: torch.optim.LBFGS(model.parameters())}, "update="),
         ({"precision": "16"}, "fp32, bf16, fp16"),
         ({"device": "gpu"}, "no device"),
         ({"checkpoint_every": "soon"}, "no interval"),
@@ -266,3 +267,23 @@ def test_a_single_sample_for_batchnorm_names_drop_last():
 def test_mistakes_are_named(options, message):
     with pytest.raises(SettingError, match=message):
         tiny.trainer(**options).fit(tiny.loader(), epochs=1)
+
+
+def test_a_teacher_in_the_objective_keeps_its_mode():
+    class Distil(nn.Module):
+        def forward(self, model, batch):
+            return mse_loss(model(batch[0]), self.teacher(batch[0]))
+
+    objective = Distil()
+    objective.teacher = tiny.network().eval().requires_grad_(False)
+    tiny.trainer(objective=objective).fit(tiny.loader(), tiny.loader(), epochs=2)
+    assert tiny.same(objective.teacher, tiny.network())
+
+
+def test_a_layer_outside_the_model_is_warned_of():
+    with pytest.warns(TreadleWarning, match="Put it in the model"):
+        tiny.trainer(optimizer=lambda model: tiny.sgd(nn.Sequential(model, nn.Linear(3, 3))))
+
+
+def test_micro_batches_leave_batchnorm_no_single_sample():
+    assert tiny.trainer(tiny.network(), micro_batch=3).fit(tiny.loader(7, 7), epochs=1)[0]["train/samples"] == 7

@@ -2,13 +2,15 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+_ARRAYS = (Tensor, np.ndarray)
 
 
 def _children(node: Any) -> list[Any] | None:
@@ -62,43 +64,82 @@ def to_device(nest: Any, device: torch.device) -> Any:
 
 
 def num_samples(batch: Any) -> int:
-    """The length of the first tensor or array in a ready-made batch; failing that, the batch's own."""
-    for leaf in leaves(batch):
-        if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim:
-            return len(leaf)
-    return len(batch) if isinstance(batch, list) else 1
+    """The size of a ready-made batch: a length that all its fields share, or else that of its first tensor."""
+    lengths = list(dict.fromkeys(_lengths(batch)))
+    return next((length for length in lengths if _fills(batch, length)), lengths[0] if lengths else 1)
+
+
+def _fills(batch: Any, size: int) -> bool:
+    """A batch that is a pair has two fields, not two samples, unless nothing in it has rows."""
+    return all(has_rows(field, size) for field in _children(batch) or [batch])
+
+
+def has_rows(node: Any, size: int) -> bool:
+    """Whether every field has `size` rows, as a tensor or as a list with an item per sample."""
+    if isinstance(node, _ARRAYS):
+        return not node.ndim or len(node) == size
+    return _is_column(node, size) or all(has_rows(child, size) for child in _children(node) or ())
 
 
 def take(batch: Any, rows: slice, size: int) -> Any:
     """Some rows of a ready-made batch of `size` samples."""
-    if isinstance(batch, (Tensor, np.ndarray)):
-        return batch[rows] if batch.ndim and len(batch) == size else batch
-    if _is_column(batch) and len(batch) == size:
+    if (isinstance(batch, _ARRAYS) and batch.ndim) or _is_column(batch, size):
         return batch[rows]
     children = _children(batch)
     return batch if children is None else _rebuild(batch, [take(child, rows, size) for child in children])
 
 
-def concatenate(nests: Sequence[Any], order: list[int] | None = None) -> Any:
-    """Join batches of one structure, and put the rows in `order`. Tensors of unlike shapes become a list of rows."""
+def concatenate(nests: Sequence[Any], sizes: Sequence[int] | None = None, order: list[int] | None = None) -> Any:
+    """Join batches of one structure and of these `sizes`, and put the rows in `order`.
+
+    Tensors of unlike shapes become a list of rows.
+    """
     first = nests[0]
     joined: Any
     if isinstance(first, Tensor) and all(tensor.shape[1:] == first.shape[1:] for tensor in nests):
         joined = torch.cat([torch.atleast_1d(tensor) for tensor in nests])
     elif isinstance(first, np.ndarray) and first.ndim:
         joined = np.concatenate(nests)
-    elif isinstance(first, Tensor) or _is_column(first):
+    elif isinstance(first, Tensor) or _are_columns(nests, sizes):
         joined = [row for column in nests for row in column]
     elif _children(first) is None:
         return None if first is None else list(nests)
     else:
-        columns = zip(*(_children(nest) or [] for nest in nests), strict=True)
-        return _rebuild(first, [concatenate(column, order) for column in columns])
+        fields = zip(*(_children(nest) or [] for nest in nests), strict=True)
+        return _rebuild(first, [concatenate(field, sizes, order) for field in fields])
     if order is None or len(joined) != len(order):
         return joined
     return [joined[index] for index in order] if isinstance(joined, list) else joined[order]
 
 
-def _is_column(node: Any) -> bool:
-    """Whether this is a plain value per sample, such as file names, and not a record of batched fields."""
-    return type(node) in (list, tuple) and all(isinstance(item, (str, int, float)) for item in node)
+def _lengths(batch: Any) -> Iterator[int]:
+    """Candidates for a batch's size: its tensors' lengths, and then those of its inner lists."""
+    yield from (len(leaf) for leaf in leaves(batch) if isinstance(leaf, _ARRAYS) and leaf.ndim)
+    yield from (len(child) for child in _children(batch) or () if type(child) in (list, tuple) and child)
+    if type(batch) is list and batch and _is_column(batch, len(batch)):
+        yield len(batch)
+
+
+def _is_column(node: Any, size: int) -> bool:
+    """Whether this list has an item per sample, such as a name or a dict of boxes, and not batched fields."""
+    if type(node) not in (list, tuple) or len(node) != size:
+        return False
+    return not all(_is_field(item, size) for item in node)
+
+
+def _is_field(node: Any, size: int) -> bool:
+    if isinstance(node, _ARRAYS):
+        return bool(node.ndim) and len(node) == size
+    children = _children(node)
+    return children is not None and (_is_column(node, size) or all(_is_field(child, size) for child in children))
+
+
+def _are_columns(nests: Sequence[Any], sizes: Sequence[int] | None) -> bool:
+    if type(nests[0]) not in (list, tuple):
+        return False
+    if len(set(map(len, nests))) > 1:
+        return True
+    if sizes is None:
+        return all(isinstance(item, (str, int, float, Mapping)) for item in nests[0])
+    pairs = list(zip(nests, sizes, strict=True))
+    return all(len(nest) == size for nest, size in pairs) and any(_is_column(nest, size) for nest, size in pairs)

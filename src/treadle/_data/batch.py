@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle import _nest
+from treadle.errors import DataError
 
 
 class MicroBatch(NamedTuple):
@@ -40,6 +41,8 @@ class Split:
         longest = share + bool(extra)
         width = self.micro_batch or longest
         edges = [min(start + offset, stop) for offset in range(0, longest + width, width)]
+        if width > 2 and stop - start > width and (stop - start) % width == 1:  # spare BatchNorm a single sample
+            edges[(stop - start) // width] -= 1
         stand_in = (slice(0, min(2, samples)), 0)  # BatchNorm refuses a single sample
         return [(slice(a, b), b - a) if b > a else stand_in for a, b in pairwise(edges)]
 
@@ -48,4 +51,6 @@ class Split:
         samples = _nest.num_samples(data)
         if self.size == 1 and samples <= (self.micro_batch or samples):
             return [MicroBatch(data, 0, samples)]
+        if not _nest.has_rows(data, samples):
+            raise DataError("Cannot cut this ready-made batch, as its fields differ in their first dimension.")
         return [MicroBatch(_nest.take(data, rows, samples), rows.start, count) for rows, count in self.cuts(samples)]

@@ -36,7 +36,6 @@ class Fetcher:
         # Asked of the type: a wrapper that forwards attributes must not be bypassed.
         self._loads_many = getattr(type(self.base), "__getitems__", None) not in (None, Subset.__getitems__)
         self.is_tensors = type(self.base) is TensorDataset and collate is default_collate
-        self._epoch: int | None = None
         self._draws = False
 
     def __getitem__(self, request: Request) -> Batch | TreadleError:
@@ -55,9 +54,8 @@ class Fetcher:
         return indices
 
     def _parts(self, request: Request) -> list[MicroBatch]:
-        if request.epoch != self._epoch and hasattr(self.base, "set_epoch"):
+        if hasattr(self.base, "set_epoch"):  # every time, since a validation set may share this data set
             self.base.set_epoch(request.epoch)
-        self._epoch = request.epoch
         key = (*self._key, request.epoch, request.number)
         if self._ready_made:
             _enter((*key, 0))

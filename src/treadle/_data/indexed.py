@@ -21,6 +21,8 @@ _MAX_NAMES = 64
 
 
 class Indexed:
+    was_a_copy = False
+
     def __init__(self, loader: DataLoader, seed: int, world: World, device: torch.device, *, training: bool) -> None:
         self.loader, self._world, self._device = loader, world, device
         self.micro_batch: int | None = None

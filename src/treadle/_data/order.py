@@ -1,5 +1,6 @@
 """Which samples make up each batch of an epoch."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -89,10 +90,23 @@ class Order:
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
             ready_made = self._loader.batch_sampler is None
-            batches = [[item] if ready_made else list(item) for item in self._sampler]
+            batches = self._listed([item] if ready_made else list(item) for item in self._sampler)
         for generator, state in states:  # their own seeds are part of the key
             generator.set_state(state)
         return [batch for batch in batches if batch]
+
+    def _listed(self, batches: Iterator[list[Any]]) -> list[list[Any]]:
+        try:
+            len(self._sampler)
+            room = math.inf
+        except TypeError:
+            room = max(1_000_000, 10 * getattr(self._loader.dataset, "__len__", int)())
+        listed = []
+        for batch in batches:
+            listed.append(batch)
+            if (room := room - len(batch) - 1) < 0:
+                raise SettingError("The sampler seems endless. Have it end after one epoch, and use fit(steps=...).")
+        return listed
 
     def _generator_seed(self) -> tuple[int, ...]:
         generators = [getattr(sampler, "generator", None) for sampler in self._chain]

@@ -10,7 +10,7 @@ from treadle._data.batch import Batch, MicroBatch, Split
 from treadle._data.identity import digest_of_batch
 from treadle._data.workers import signals_held
 from treadle._world import World
-from treadle.errors import DataError, warn
+from treadle.errors import DataError, SettingError, warn
 
 _END: Any = object()
 _MAX_DRAINED = 1000
@@ -19,6 +19,9 @@ _RANK_STRIDE = 1 << 32  # keeps the processes' offsets, and so their dropout, ap
 
 class Stream:
     """To know that a batch ends its epoch, it reads one ahead. Its state is taken just before that."""
+
+    was_a_copy = False
+    """Whether, in the last pass, every process read the very same batches, and this one's must not count."""
 
     def __init__(self, loader: Any, seed: int, world: World, *, training: bool) -> None:
         self.loader, self._source, self._world = loader, loader, world
@@ -29,14 +32,20 @@ class Stream:
         in_process = self._parts[:1] if getattr(loader, "num_workers", 0) else self._parts[:2]
         self._stateful: Any = next((part for part in in_process if hasattr(part, "load_state_dict")), None)
         self._state: Any = None
+        self._taken = 0  # from a generator, which cannot start again
+        self._training = training
+        if not training and getattr(loader, "drop_last", False) is True:
+            raise SettingError("drop_last=True would leave samples out of an evaluation or a prediction. Remove it.")
         lengths = world.gather(_length(loader)) if training else [0]
         self.batches_per_epoch: int | None = min(lengths) or None
 
     def describe(self) -> dict[str, Any]:
-        return {"data set": "a stream"}
+        size = getattr(self.loader, "batch_size", None) if self._training else None
+        return {"data set": "a stream", **({"batch size": size * self._world.size} if isinstance(size, int) else {})}
 
     def describe_content(self) -> str | None:
-        return None
+        workers = getattr(self.loader, "num_workers", None)
+        return None if workers is None else f"a stream read by {workers} worker(s)"
 
     def state_dict(self) -> list[Any]:
         return self._world.gather(self._state)
@@ -54,14 +63,20 @@ class Stream:
             if not number:  # the state is that of an epoch's last batch: let the stream end, as it did then
                 _drain(self._read(epoch - 1, 0))
         while True:
-            items = self._read(epoch, number if restored else 0)
-            yield from self._one_epoch(itertools.islice(items, 0 if restored else number, None), epoch, number)
+            start = number if restored else min(number, self._taken)
+            yield from self._one_epoch(itertools.islice(self._read(epoch, start), number - start, None), epoch, number)
             epoch, number = epoch + 1, 0
 
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
         """Numbered in turn with the other processes' batches."""
-        for number, data in enumerate(self._read(0, 0)):
-            yield Batch(number * self._world.size + self._world.rank, False, (), Split(0, 1, micro_batch).sliced(data))
+        world, items = self._world, self._read(0, 0)
+        first = next(items, _END)
+        may_be_shared = world.size > 1 and len(set(world.gather(digest_of_batch(first)))) == 1
+        digests = []
+        for number, data in enumerate(itertools.chain([] if first is _END else [first], items)):
+            digests += [digest_of_batch(data)] if may_be_shared else []
+            yield Batch(number * world.size + world.rank, False, (), Split(0, 1, micro_batch).sliced(data))
+        self.was_a_copy = may_be_shared and len(set(world.gather(tuple(digests)))) == 1 and not world.is_main
 
     def first(self, micro_batch: int | None) -> MicroBatch | None:
         state = self._current_state()
@@ -97,11 +112,21 @@ class Stream:
             ends, largest = self._world.maximum(ahead is _END, _nest.num_samples(data))
             if ends and (left := sum(self._world.gather(_drain(itertools.chain([ahead], items))))):
                 warn(f"Epoch {epoch + 1} ends with the shortest stream: {left:,} samples of the others are dropped.")
-            width: int | None = -1
-            while width != self.micro_batch:  # a batch is given again if it is to be cut finer
-                width = self.micro_batch
-                yield Batch(number, bool(ends), (), self._cut(data, largest))
+            try:
+                yield from self._until_accepted(Batch(number, bool(ends), (), []), data, largest)
+            except GeneratorExit:
+                if isinstance(self._source, Iterator) and not ends:  # for the next `fit`
+                    self._source, self._taken = itertools.chain([ahead], self._source), number + 1
+                raise
             if ends:
+                return
+
+    def _until_accepted(self, batch: Batch, data: Any, largest: int) -> Iterator[Batch]:
+        """A batch is given again if it is to be cut finer."""
+        while True:
+            width = self.micro_batch
+            yield batch._replace(parts=self._cut(data, largest))
+            if width == self.micro_batch:
                 return
 
     def _cut(self, data: Any, largest: int) -> list[MicroBatch]:

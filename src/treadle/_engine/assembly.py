@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.optim import LBFGS
 
 from treadle._engine.objective import Objective
 from treadle._engine.optimizers import Optimizers
@@ -57,6 +58,8 @@ def make_updater(
     parallel: Parallel, optimizer: Any, update: Callable[..., Any] | None, clip: float | None, ema: float | None
 ) -> Updater:
     optimizers = Optimizers(optimizer, parallel)
+    if update is None and any(isinstance(each, LBFGS) for each in optimizers.all):
+        raise SettingError("LBFGS needs a closure. Call its step yourself, in update=.")
     return (
         Updater(parallel, optimizers, clip, ema)
         if update is None
@@ -64,9 +67,9 @@ def make_updater(
     )
 
 
-def make_schedules(schedule: Any, optimizers: Optimizers) -> list[Schedule]:
+def make_schedules(schedule: Any, optimizers: Optimizers, monitored: list[str]) -> list[Schedule]:
     schedules = as_schedules(schedule)
     for each in schedules:
         if isinstance(each, TorchSchedule):
-            each.attach(optimizers.all)
+            each.attach(optimizers.all, monitored[0] if monitored else "val/loss")
     return schedules

@@ -127,16 +127,19 @@ class Attempt:
     ) -> tuple[Checkpoint | None, list[str]]:
         """Go back to the checkpoint, unless this is another run than it was. A refusal changes nothing."""
         state, plan = self._state, self.plan
-        identity, uses_length = state.start(plan), any(schedule.uses_length for schedule in state.schedules)
+        identity = state.start(plan)
         if checkpoint:
             saved = tensorfile.read(checkpoint.path / "state.safetensors")
             progress = Progress(**saved["progress"])
             same_torch = previous.get("torch") == torch.__version__
             try:
+                accept = plan.accept_changes or plan.is_behind(progress)
                 changes = identity.changes_from(
-                    saved["identity"], self.folder, accept=plan.accept_changes, same_libraries=same_torch
+                    saved["identity"], self.folder, accept=accept, same_libraries=same_torch
                 )
-                changes += plan.adopt(progress, self.folder, uses_length=uses_length)
+                changes = (
+                    [] if plan.is_behind(progress) else changes + plan.adopt(progress, self.folder, state.schedules)
+                )
                 if changes and progress.ended and not any(change.startswith("length") for change in changes):
                     raise SettingError(
                         f"{self.folder} has ended, so this change would do nothing: {'; '.join(changes)}. "
@@ -149,7 +152,7 @@ class Attempt:
                 state.restore(checkpoint, saved, plan, self.ledger)
                 state.progress, self.saver = progress, Saver(self._store, self._world, checkpoint.manifest)
                 return checkpoint, changes
-        plan.adopt(state.progress, self.folder, uses_length=uses_length)
+        plan.adopt(state.progress, self.folder, state.schedules)
         state.parallel.start()
         return None, []
 
@@ -173,7 +176,12 @@ class Attempt:
         self._journal.logs = Logs(
             self.folder, sets, checkpoint.manifest["logs"] if checkpoint else {}, progress.history
         )
-        if progress.ended:
+        if self.plan.is_behind(progress):
+            self._status = "paused", "it is past the length that was asked for"
+            self._journal.say(
+                f"NOTHING TO TRAIN: {self.folder} was extended, and is at step {progress.step:,}.", "bold yellow"
+            )
+        elif progress.ended:
             how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
             self._journal.say(
                 f"NOTHING TO TRAIN: {self.folder} {how}, at epoch {progress.current_epoch}, step {progress.step:,}. "
@@ -212,7 +220,7 @@ class Attempt:
             self._record.end(status, reason, progress.step, best=self._state.watch.best)
         journal.record_timing(progress.step)
         where = f"at step {progress.step:,}"
-        if not aloud:
+        if not aloud or self.plan.is_behind(progress):
             journal.note(f"{status.capitalize()} {where}. {reason}")
         elif progress.ended:
             journal.say(f"{status.capitalize()} {where}{f': {reason}' if progress.stopped else ''}. Run: {self.folder}")

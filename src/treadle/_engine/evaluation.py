@@ -35,7 +35,9 @@ class Evaluator:
                     states = _nest.map_tensors(Tensor.cpu, tally.metric_states())
                     tally.reset_metrics()
                 records.append((batch.number, entry, states))
-        for _, entry, states in self._in_order([(number, entry.on_host(), rest) for number, entry, rest in records]):
+        for _, entry, states in self._in_order(
+            feed, [(number, entry.on_host(), rest) for number, entry, rest in records]
+        ):
             tally.means.add([entry])
             tally.merge_metrics(states)
         if tally.metrics and not tally.has_outputs:
@@ -51,18 +53,18 @@ class Evaluator:
                 with self._objective.autocast():
                     output = (forward or _call_on_input)(self._objective.callable_model, part.data)
                 indices = batch.indices[part.offset : part.offset + part.samples]
-                records.append((batch.number, indices, _nest.map_tensors(_to_host, output)))
-        records = self._in_order(records)
-        indices = [index for _, indices, _ in records for index in indices]
+                records.append((batch.number, indices, part.samples, _nest.map_tensors(_to_host, output)))
+        _, by_part, sizes, outputs = zip(*self._in_order(feed, records), strict=True)
+        indices = [index for own in by_part for index in own]
         is_mixed = all(isinstance(index, (int, np.integer)) for index in indices) and indices != sorted(indices)
         order = np.argsort(indices, kind="stable").tolist() if is_mixed else None
-        return _nest.concatenate([output for _, _, output in records], order)
+        return _nest.concatenate(outputs, sizes, order)
 
     def try_out(self, feed: Feed, *, training: bool) -> Tally:
         """The tally of one micro-batch, from which to learn the names that the objective gives."""
         tally, objective = self.new_tally(), self._objective
         with _seeding.preserved(objective.device), self._parallel.scoring(), objective.evaluating():
-            objective.train(training)
+            objective.model.train(training)
             part = feed.first(self.micro_batch)
             if part is None:
                 return tally
@@ -89,8 +91,9 @@ class Evaluator:
         ):
             yield parts(batches)
 
-    def _in_order(self, records: list[Any]) -> list[Any]:
+    def _in_order(self, feed: Feed, records: list[Any]) -> list[Any]:
         """Every process's records, by the number of their batch."""
+        records = [] if feed.was_a_copy else records
         joined = sorted((record for own in self._world.gather(records) for record in own), key=lambda record: record[0])
         if not joined:
             raise DataError("The stream gave no batches. A generator can be read only once: pass a list or a data set.")

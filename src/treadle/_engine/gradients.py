@@ -12,6 +12,7 @@ from treadle._data.batch import MicroBatch
 from treadle._engine.objective import Outcome, Weight
 from treadle._engine.parallel import Parallel
 from treadle._world import sharing
+from treadle.errors import SettingError
 
 
 class Gradients:
@@ -28,11 +29,16 @@ class Gradients:
             with self._parallel.syncing(number == len(parts) - 1):
                 outcome = self._forward(module, part, key, is_cut=len(parts) > 1)
                 terms, weights = outcome.terms, outcome.weights
+                self._parallel.check_graph(terms.values())
                 if (len(parts) == 1 and size == 1) or self._objective.is_sum:
                     shares = {name: (weights[name] > 0) * size for name in terms}
-                elif outcome.weights_differ or totals:
+                elif totals or (number == 0 and self._world.maximum(outcome.weights_differ)[0]):
                     totals = totals or self._weigh_ahead(outcome, parts[1:], key)
                     shares = {name: _ratio(weights[name] * size, totals[name]) for name in terms}
+                elif outcome.weights_differ:
+                    raise SettingError(
+                        "The objective gave a dict of weights for some micro-batches only. Always give one."
+                    )
                 else:  # the total is not known yet, so the gradients are kept as the mean of those so far
                     weight = self._scalar(weights[next(iter(terms))])
                     before, seen = seen, seen + self._world.sum(weight)
@@ -55,7 +61,8 @@ class Gradients:
             with self._objective.leaving_no_trace():  # on copies, since an objective may change its batch in place
                 copies = (part._replace(data=_nest.map_tensors(Tensor.clone, part.data)) for part in rest)
                 weights += [self._forward(self._objective, part, key, is_cut=True).weights for part in copies]
-        names = sorted({name for each in weights for name in each})
+        own = {name for each in weights for name in each}
+        names = sorted(set().union(*self._world.gather(own)))  # a term may turn up on some processes only
         local = [sum(self._scalar(each.get(name, 0)) for each in weights) for name in names]
         return dict(zip(names, self._world.sum(torch.stack([self._scalar(total) for total in local])), strict=True))
 

@@ -132,7 +132,7 @@ class Objective(nn.Module):
     def training_mode(self) -> Iterator[None]:
         """For a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
         flags = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
-        self.train()
+        self.model.train()  # a module that serves as the objective, such as a teacher, keeps its own mode
         try:
             yield
         finally:
@@ -167,8 +167,8 @@ class Objective(nn.Module):
         """A mean over nothing is 0/0, and its gradient is NaN even when multiplied by a weight of zero."""
         empty = [name for name in terms if not isinstance(weights[name], Tensor) and not weights[name]]
         if empty:
-            others = _nodes(term for name, term in terms.items() if name not in empty)
-            for node in _nodes(terms[name] for name in empty) - others:
+            others = backward_nodes(term for name, term in terms.items() if name not in empty)
+            for node in backward_nodes(terms[name] for name in empty) - others:
                 node.register_hook(lambda grads, _: _nest.map_tensors(_without_nan, grads))
         for name, term in terms.items():
             weight = weights[name]  # unread on a GPU, where we can only guard a final `sum / count`
@@ -205,7 +205,7 @@ def _checked_weight(weight: Any, samples: int) -> Weight:
     return number
 
 
-def _nodes(terms: Iterable[Tensor]) -> set[Any]:
+def backward_nodes(terms: Iterable[Tensor]) -> set[Any]:
     """The steps of the backward pass from some terms, but for the last ones, which outlive it."""
     found: set[Any] = set()
     pending: list[Any] = [term.grad_fn for term in terms]

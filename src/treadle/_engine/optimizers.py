@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from treadle import _codec
 from treadle._checkpoint.weights import plain_name, shaped_like
 from treadle._engine.parallel import Parallel
-from treadle.errors import SettingError
+from treadle.errors import SettingError, warn
 
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
 _NOT_SETTINGS = ("params", "param_names", "initial_lr", *_KERNEL_CHOICES)
@@ -36,6 +36,12 @@ class Optimizers:
         objective.others = nn.ParameterList()
         for number, parameter in enumerate(p for p in self.parameters if p not in known):
             objective.others._parameters[str(number)] = cast(nn.Parameter, parameter)  # `append` would copy it
+        if any(parameter.ndim > 1 for parameter in objective.others.parameters()):
+            warn(
+                "The optimizer holds a layer that is not in the model. Its weights are trained and checkpointed, but "
+                "its buffers are not, it never enters evaluation mode, and best weights leave it out. "
+                "Put it in the model."
+            )
         self._names: dict[Tensor, str] = {p: plain_name(name) for name, p in objective.named_parameters()}
         for optimizer in self.all:
             if optimizer.state:  # made before the model moved to its device

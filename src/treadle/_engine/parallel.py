@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -33,6 +34,9 @@ class Parallel:
 
     def adopt(self, optimizers: list[Optimizer]) -> None:
         pass
+
+    def check_graph(self, terms: Iterable[torch.Tensor]) -> None:
+        """Between a forward pass and its backward pass."""
 
     def start(self) -> None:
         """Before the first step: give every process the same model."""

@@ -2,14 +2,14 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
 from treadle._data.reading import Feed
 from treadle.errors import SettingError, nearest
-from treadle.schedules._schedule import Clock
+from treadle.schedules._schedule import Clock, Schedule
 
 _UNITS = {"step": "steps", "epoch": "epochs", "s": "seconds", "sec": "seconds", "min": "minutes", "h": "hours"}
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
@@ -35,6 +35,8 @@ class Progress:
     """These three count what is done; `batch` counts within the epoch."""
     length: tuple[int, str] | None = None
     """The length that was asked for, such as `(30, "epochs")`."""
+    finished_lengths: list[tuple[int, str]] = field(default_factory=list)
+    """Those at which it had finished before it was extended."""
     horizon: int | None = None
     """The steps that the schedules are laid over."""
     stopped: str | None = None
@@ -110,6 +112,10 @@ class Plan:
         """How much of the run is done, in the unit of its length."""
         return progress.step if self.length[1] == "steps" else progress.epoch
 
+    def is_behind(self, progress: Progress) -> bool:
+        """A script that fits in stages comes by its earlier `fit` calls again when it resumes."""
+        return self.length != progress.length and self.length in progress.finished_lengths
+
     def is_over(self, progress: Progress) -> bool:
         return progress.stopped is not None or self.done(progress) >= self.length[0]
 
@@ -124,7 +130,7 @@ class Plan:
             f"{progress.current_epoch}/{self.length[0]}" if self.length[1] == "epochs" else str(progress.current_epoch)
         )
 
-    def adopt(self, progress: Progress, run: object, *, uses_length: bool) -> list[str]:
+    def adopt(self, progress: Progress, run: object, schedules: Sequence[Schedule]) -> list[str]:
         """Lay this plan over a run's progress, and say what that changes."""
         before, now = (f"{count} {unit}" for count, unit in (progress.length or self.length, self.length))
         if progress.length is None:
@@ -136,12 +142,19 @@ class Plan:
                 f"{run} was set to {before} and is at epoch {progress.current_epoch}, step {progress.step}, so it "
                 f"cannot end after {now}. Set it back, or name another folder for a new run."
             )
-        is_choice = uses_length and progress.horizon != self.total_steps
+        bound = [schedule for schedule in schedules if schedule.depends_on_length(self.clock(progress))]
+        is_choice = bool(bound) and progress.horizon != self.total_steps
         if is_choice and self.extend is None:
             raise SettingError(
                 f"{run} was set to {before}, not {now}, and its schedule depends on that. Choose extend=stretch to "
                 "lay the schedule over the new length, or extend=keep to leave it, at its last rate past its end."
             )
+        if is_choice and self.extend == "stretch" and not all(schedule.can_stretch for schedule in bound):
+            raise SettingError(
+                "To stretch a torch scheduler, build it for the new length and pass accept_changes=True."
+            )
+        if progress.ended:
+            progress.finished_lengths.append(progress.length)
         progress.length, progress.ended = self.length, progress.ended and self.is_over(progress)
         if not is_choice or self.extend == "stretch":
             progress.horizon = self.total_steps

@@ -1,8 +1,9 @@
 """FSDP2: each process holds a shard of the model's parameters, and so of the optimizer's state."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from treadle._engine.objective import Objective
+from treadle._engine.objective import Objective, backward_nodes
 from treadle._engine.parallel import Parallel
 from treadle._world import World
 from treadle.errors import SettingError
@@ -19,6 +20,8 @@ from treadle.errors import SettingError
 class Sharded(Parallel):
     def __init__(self, objective: Objective, world: World) -> None:
         super().__init__(objective, world)
+        if any(hasattr(parameter, "to_local") for parameter in objective.parameters()):
+            raise SettingError("This model is sharded already. Make a new one, and load the weights into that.")
         super().start()
         self._names = {parameter: name for name, parameter in objective.named_parameters()}
         for parameter, name in self._names.items():
@@ -31,6 +34,25 @@ class Sharded(Parallel):
         self._blocks: list[Any] = list(_blocks(objective, uses))
         for unit in [*self._blocks, self._root]:
             fully_shard(unit, mesh=mesh)
+        self._gathered: dict[torch.Tensor, tuple[int, int]] = {}
+        for number, unit in enumerate([*self._blocks, self._root]):
+            unit.register_forward_pre_hook(partial(self._note_gathered, number))
+
+    def check_graph(self, terms: Iterable[torch.Tensor]) -> None:
+        """FSDP adds up whichever gradients each process has, so it would pair one head's with another's, or hang."""
+        ends = (end for node in backward_nodes(terms) for end, _ in node.next_functions)
+        used = {self._gathered.get(end.variable) for end in ends if hasattr(end, "variable")} - {None}
+        if any(theirs != used for theirs in self.world.gather(used)):
+            raise SettingError(
+                "With parallel='fsdp' the loss must depend on the same parameters on every process, and in this step "
+                "it did not. Run every branch and multiply what is not wanted by zero, or use parallel='ddp'."
+            )
+
+    @torch.compiler.disable
+    def _note_gathered(self, number: int, unit: nn.Module, arguments: Any) -> None:
+        for place, parameter in enumerate(unit.parameters()):
+            if not hasattr(parameter, "to_local"):
+                self._gathered[parameter] = number, place
 
     def adopt(self, optimizers: list[torch.optim.Optimizer]) -> None:
         """Point an optimizer that was made before the sharding at the shards."""

@@ -48,6 +48,7 @@ class State:
         fixed |= {"validation sets": list(plan.val), "monitor": self.watch.monitored}
         fixed |= {f"{name} {key}": value for name, feed in plan.val.items() for key, value in feed.describe().items()}
         changeable = {**self._asked, **self.hooks.describe(), **(objective.rule.describe() if objective.rule else {})}
+        changeable |= {"frozen parameters": sum(not p.requires_grad for p in objective.model.parameters())}
         changeable |= {"clip": updater.clip, "ema": updater.average and updater.average.decay}
         changeable |= {
             "validate_every": f"{plan.validate_every.count} {plan.validate_every.unit[:-1]}(s)",

@@ -122,7 +122,7 @@ class Trainer:
         if optimizer is not None:
             updater = assembly.make_updater(self._parallel, optimizer, update, clip, ema)
             updater.can_retry = halve_on_oom and self._world.size == 1  # the others would be left in a collective
-            schedules = assembly.make_schedules(schedule, updater.optimizers)
+            schedules = assembly.make_schedules(schedule, updater.optimizers, self._watch.monitored)
             hooks, settings = Hooks(schedules, callbacks), dict(settings or {})
             self._state = State(self._parallel, updater, schedules, hooks, self._watch, self._seed, settings)
             self.optimizer = updater.optimizers.given
@@ -206,6 +206,8 @@ class Trainer:
     def _loop(self, state: State, plan: Plan) -> Generator[Attempt, None, None]:
         with self._attempting(state, plan) as attempt:
             progress = state.progress
+            if plan.is_behind(progress):
+                return
             with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
                 while not plan.is_over(progress):
                     batch = self._learn(state, attempt, batches)
@@ -235,7 +237,7 @@ class Trainer:
         batch = next(batches)
         self._journal.lap("data")
         if not self.model.training:
-            self._objective.train()
+            self.model.train()
         if state.hooks.listens("on_batch"):
             _seeding.reseed((self._seed, "on_batch", step), self.device)
             state.hooks.call("on_batch", self)
@@ -306,7 +308,7 @@ class Trainer:
             plan.train.micro_batch = self._evaluator.micro_batch = min(
                 filter(None, [halved, self._micro_batch]), default=None
             )
-            if not state.progress.ended:
+            if not state.progress.ended and not plan.is_behind(state.progress):
                 if self.step == 0:
                     self._world.on_main(plan.train.warn_if_unrepeatable)
                     review.check_watched_names(state, plan, self._evaluator)

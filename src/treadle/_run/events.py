@@ -17,7 +17,7 @@ def file_header() -> bytes:
 def scalars(step: int, values: Mapping[str, float]) -> bytes:
     event = Event(wall_time=time.time(), step=step)
     for tag, value in values.items():
-        event.summary.value.add(tag=tag, simple_value=value)
+        event.summary.value.add(tag=tag.encode(errors="replace").decode(), simple_value=value)
     return _framed(event)
 
 

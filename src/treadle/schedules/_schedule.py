@@ -35,8 +35,11 @@ class Clock:
 
 
 class Schedule(Callback):
-    uses_length = False
-    """Whether it would be another schedule in a longer run."""
+    can_stretch = True
+
+    def depends_on_length(self, clock: Clock) -> bool:
+        """Whether it would be another schedule in a longer run."""
+        return False
 
     def factor(self, clock: Clock) -> float:
         return 1.0
@@ -44,7 +47,10 @@ class Schedule(Callback):
 
 class Formula(Schedule):
     def __init__(self, name: str, formula: Callable[[Clock], float], uses_length: bool, **settings: Any) -> None:
-        self._name, self._formula, self._settings, self.uses_length = name, formula, settings, uses_length
+        self._name, self._formula, self._settings, self._uses_length = name, formula, settings, uses_length
+
+    def depends_on_length(self, clock: Clock) -> bool:
+        return self._uses_length
 
     def factor(self, clock: Clock) -> float:
         return self._formula(clock)

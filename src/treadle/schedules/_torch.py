@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle.callbacks import Loop
 from treadle.errors import SettingError
-from treadle.schedules._schedule import Schedule, some_values
+from treadle.schedules._schedule import Clock, Schedule, some_values
 
 
 def per_step(scheduler: Any) -> Schedule:
@@ -16,21 +16,24 @@ def per_step(scheduler: Any) -> Schedule:
     return TorchSchedule(scheduler, "step", None)
 
 
-def per_epoch(scheduler: Any, *, monitor: str = "val/loss") -> Schedule:
+def per_epoch(scheduler: Any, *, monitor: str | None = None) -> Schedule:
     """A torch scheduler, or a function from the optimizer to one, stepped after every epoch.
 
-    `ReduceLROnPlateau` is given `monitor` whenever that is measured.
+    `ReduceLROnPlateau` is given `monitor`, by default the Trainer's, whenever that is measured.
     """
     return TorchSchedule(scheduler, "epoch", monitor)
 
 
 class TorchSchedule(Schedule):
+    can_stretch = False
+
     def __init__(self, scheduler: Any, clock: str, monitor: str | None) -> None:
         self._scheduler, self._clock, self._monitor = scheduler, clock, monitor
         self._settings: dict[str, Any] = {}
         self._ticks = 0
+        self._is_held = False
 
-    def attach(self, optimizers: Sequence[Optimizer]) -> None:
+    def attach(self, optimizers: Sequence[Optimizer], monitor: str) -> None:
         if callable(self._scheduler):
             self._scheduler = self._scheduler(optimizers[0])
         if getattr(self._scheduler, "optimizer", optimizers[0]) not in optimizers:
@@ -40,9 +43,22 @@ class TorchSchedule(Schedule):
             )
         if not isinstance(self._scheduler, ReduceLROnPlateau):
             self._monitor = None
-        elif self._monitor is None:
+        elif self._clock == "step":
             raise SettingError("ReduceLROnPlateau needs a measured value, so wrap it in per_epoch, not per_step.")
+        else:
+            self._monitor = self._monitor or monitor
         self._settings = {"kind": f"per_{self._clock}", "monitor": self._monitor, **_arguments(self._scheduler)}
+
+    def depends_on_length(self, clock: Clock) -> bool:
+        """Whether the scheduler was told to end just where the run does."""
+        length = clock.total_steps
+        if self._clock == "epoch":
+            length = length and clock.steps_per_epoch and length // clock.steps_per_epoch
+        return any(getattr(self._scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
+
+    def factor(self, clock: Clock) -> float:
+        self._is_held = self.depends_on_length(clock) and clock.step >= clock.total  # it would fail, or climb again
+        return 1.0
 
     def watches(self) -> Sequence[str]:
         return [self._monitor] if self._monitor else []
@@ -53,6 +69,7 @@ class TorchSchedule(Schedule):
     def on_start(self, trainer: Loop) -> None:
         """Catch up, when a resume has swapped this scheduler for the saved one."""
         if self._monitor:
+            self._check_direction(trainer, self._monitor)
             for row in [row for row in trainer.history if self._monitor in row][self._ticks :]:
                 self._tick(row[self._monitor])
         else:
@@ -66,9 +83,21 @@ class TorchSchedule(Schedule):
         if self._monitor and self._monitor in scores:
             self._tick(scores[self._monitor])
 
+    def _check_direction(self, trainer: Loop, monitor: str) -> None:
+        try:
+            mode = "max" if trainer.higher_is_better(monitor) else "min"
+        except SettingError:
+            return
+        if mode != self._scheduler.mode:
+            raise SettingError(
+                f"ReduceLROnPlateau has mode={self._scheduler.mode!r}, but {monitor} needs {mode!r}. "
+                "Name the value that it should follow: per_epoch(scheduler, monitor=...)."
+            )
+
     def _tick(self, *value: float) -> None:
         self._scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update
-        self._scheduler.step(*value)
+        if not self._is_held:
+            self._scheduler.step(*value)
         self._ticks += 1
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Which images there are, with their labels and splits: from folders, from a table, or the built-in digits."""
 
+import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -54,6 +55,8 @@ def list_samples(data: Path, notes: list[str]) -> list[Sample]:
     folders = [path for path in inside if path.is_dir()]
     tables = [path for path in inside if path.suffix.lower() in _TABLES and path.is_file()]
     splits = [folder for folder in folders if folder.name.casefold() in _SPLITS]
+    if not any(path.is_dir() for folder in splits for path in entries(folder)):
+        splits = []  # a class may be called "train"
     if splits:
         samples = [s for folder in splits for s in _from_folders(folder, data, _SPLITS[folder.name.casefold()], notes)]
         notes += [
@@ -148,4 +151,6 @@ def _locate(table: Path, name: str) -> Path | None:
 
 def _composed(name: str) -> str:
     """macOS spells an accented letter in two characters, and other systems in one."""
+    if any("\udc80" <= letter <= "\udcff" for letter in name):  # not UTF-8: unpacked from an old archive
+        name = os.fsencode(name).decode("cp1252", errors="replace")
     return unicodedata.normalize("NFC", name)
