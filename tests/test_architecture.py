@@ -9,7 +9,7 @@ ROOT = Path(treadle.__file__).parent
 LAYERS = [
     ["_version", "errors"],
     ["_nest", "_seeding", "_codec", "_world", "_tables"],
-    ["_run"],
+    ["_run", "_placement"],
     ["_data", "_checkpoint", "metrics", "callbacks"],
     ["schedules"],
     ["_engine"],

@@ -12,6 +12,7 @@ import pytest
 from support import processes, tiny
 from support.tiny import At, noisy_run, result
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from treadle._checkpoint import store
 from treadle.errors import RunError
@@ -127,11 +128,23 @@ def _wait_for_go(trainer):
     processes.wait_until(Path("go").exists)
 
 
+class Stuck(tiny.Noisy):
+    def __getitem__(self, index):
+        if get_worker_info():
+            Path("waiting").touch()
+            time.sleep(3 * processes.TIMEOUT)
+        return super().__getitem__(index)
+
+
+def _load_for_ever():
+    tiny.trainer().fit(DataLoader(Stuck(8), num_workers=1), epochs=1)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_workers_die_with_a_killed_run():
-    process = processes.start(noisy_run, "run", at=At(2, _wait_for_go), workers=2)
+def test_workers_die_with_a_killed_run_even_in_the_middle_of_a_load():
+    process = processes.start(_load_for_ever)
     processes.wait_until(Path("waiting").exists)
-    assert len(processes.living_in_group(process.pid)) == 3
+    assert len(processes.living_in_group(process.pid)) == 2
     process.kill()
     processes.wait_until(lambda: not processes.living_in_group(process.pid))
 

@@ -17,13 +17,13 @@ from treadle import _recipes
 from treadle._checkpoint.store import Store
 from treadle._cli.config import Config
 from treadle._cli.stored import StoredRun, to_store
+from treadle._placement import find_device, join_world
 from treadle._recipes import training
 from treadle._recipes.job import Job
 from treadle._recipes.settings import Settings
 from treadle._run.files import replacing, to_json
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal, class_table, score_table
-from treadle._world import find_device, join_world
 from treadle.callbacks import Callback, Loop
 from treadle.errors import RunError
 

@@ -26,10 +26,10 @@ from treadle._engine.plan import FitOptions, Interval, Plan, Progress, whole_num
 from treadle._engine.state import State
 from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.watch import Monitor, Watch
+from treadle._placement import find_device, join_world
 from treadle._run.journal import Journal
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal
-from treadle._world import find_device, join_world
 from treadle.errors import SettingError
 
 Row = dict[str, float]
