@@ -114,7 +114,7 @@ def test_the_command_starts_its_own_processes_and_ends_as_one_would(launch, caps
 
     class_folders("data")
     first = start(
-        "train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=40", "checkpoint_every=5", "devices=3"
+        "train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=4000", "checkpoint_every=5", "devices=3"
     )
     processes.wait_until(lambda: len(tiny.checkpoints("run")) > 1)
     first.kill()

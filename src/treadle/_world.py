@@ -1,6 +1,7 @@
 """The processes of one job, and the few things that they say to each other. With one process each is a no-op."""
 
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -81,6 +82,8 @@ class World:
             if self.size == 1:
                 raise
             is_lost = isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error)))
+            if is_lost:  # if `torchrun` itself was killed, this rank is about to follow it, and its store is gone
+                time.sleep(0.5)
             cause = None
             with suppress(RuntimeError):  # the store may have died with rank 0
                 store = dist.distributed_c10d._get_default_store()
