@@ -36,8 +36,13 @@ class TreadleWarning(UserWarning):
     """The run goes on, but the user should know."""
 
 
+def is_rank_zero() -> bool:
+    """Whether this process speaks for its job. It needs no torch, and works before the processes have met."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def warn(message: str) -> None:
-    if os.environ.get("RANK", "0") != "0":
+    if not is_rank_zero():
         return
     # `warnings.warn` shows a text once per process; a second run in a notebook must hear it too.
     warnings.warn_explicit(message, TreadleWarning, "treadle", 0)

@@ -1,6 +1,5 @@
 """What each command does, once its arguments are known to be sound."""
 
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ from treadle._run.files import replacing, to_json
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal, class_table, score_table
 from treadle.callbacks import Callback, Loop
-from treadle.errors import RunError
+from treadle.errors import RunError, is_rank_zero
 
 
 def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
@@ -153,5 +152,5 @@ def _show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
 
 
 def _say(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if is_rank_zero():
         Terminal().line(text)

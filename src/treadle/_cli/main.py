@@ -1,6 +1,5 @@
 """The commands and their arguments. Torch is imported only once those are known to be sound."""
 
-import os
 import signal
 import sys
 import time
@@ -14,7 +13,7 @@ from typer.core import TyperCommand
 
 from treadle._run.text import printable
 from treadle._version import __version__
-from treadle.errors import NonFiniteError, PeerError, SettingError, TreadleError, TreadleWarning
+from treadle.errors import NonFiniteError, PeerError, SettingError, TreadleError, TreadleWarning, is_rank_zero
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -162,7 +161,7 @@ def main() -> None:
     try:
         app(prog_name="treadle")
     except TreadleError as error:
-        if os.environ.get("RANK", "0") != "0":
+        if not is_rank_zero():
             time.sleep(3)  # if rank 0 has the same to say, `torchrun` ends this one first
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1 if isinstance(error, (NonFiniteError, PeerError)) else 2)

@@ -121,13 +121,17 @@ class Order:
             )
         if self._training:
             return
-        if getattr(self._sampler, "drop_last", False):
-            raise SettingError("drop_last=True would leave samples out of an evaluation or a prediction. Remove it.")
+        refuse_drop_last(getattr(self._sampler, "drop_last", False))
         if any(getattr(sampler, "replacement", False) is True for sampler in self._chain):
             raise SettingError(
                 "A sampler that draws with replacement would count some samples twice in an evaluation or a "
                 "prediction, and others never. Use a DataLoader without it."
             )
+
+
+def refuse_drop_last(drops: bool) -> None:
+    if drops:
+        raise SettingError("drop_last=True would leave samples out of an evaluation or a prediction. Remove it.")
 
 
 class _Runs(Sequence[list[int]]):

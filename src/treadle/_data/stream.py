@@ -8,9 +8,10 @@ from typing import Any
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
 from treadle._data.identity import digest_of_batch
+from treadle._data.order import refuse_drop_last
 from treadle._data.workers import signals_held
 from treadle._world import World
-from treadle.errors import DataError, SettingError, warn
+from treadle.errors import DataError, warn
 
 _END: Any = object()
 _MAX_DRAINED = 1000
@@ -34,8 +35,7 @@ class Stream:
         self._state: Any = None
         self._taken = 0  # from a generator, which cannot start again
         self._training = training
-        if not training and getattr(loader, "drop_last", False) is True:
-            raise SettingError("drop_last=True would leave samples out of an evaluation or a prediction. Remove it.")
+        refuse_drop_last(not training and getattr(loader, "drop_last", False) is True)
         lengths = world.gather(_length(loader)) if training else [0]
         self.batches_per_epoch: int | None = min(lengths) or None
 

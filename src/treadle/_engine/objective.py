@@ -155,13 +155,22 @@ class Objective(nn.Module):
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """For a forward pass that must not move BatchNorm's statistics."""
-        saved = [(buffer, buffer.clone()) for buffer in self.buffers()]
+        put_back = self.copy_buffers()
         try:
             with torch.no_grad():
                 yield
         finally:
+            put_back()
+
+    def copy_buffers(self) -> Callable[[], None]:
+        """Gives a function that returns the buffers to what they are now."""
+        saved = [(buffer, buffer.clone()) for buffer in self.buffers()]
+
+        def put_back() -> None:
             for buffer, before in saved:
                 buffer.data.copy_(before)  # `data` keeps a graph that is still to be differentiated valid
+
+        return put_back
 
     def _safe_to_backward(self, terms: dict[str, Tensor], weights: dict[str, Weight]) -> dict[str, Tensor]:
         """A mean over nothing is 0/0, and its gradient is NaN even when multiplied by a weight of zero."""

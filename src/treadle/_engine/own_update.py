@@ -48,7 +48,7 @@ class OwnUpdater(Updater):
             if self._is_doomed(figures):
                 optimizer.zero_grad()
 
-        self._parallel.module()
+        self._parallel.share_buffers()
         _seeding.reseed((*key, part.offset), objective.device)
         with ExitStack() as stack:
             for optimizer in self.optimizers.all:

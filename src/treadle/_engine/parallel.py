@@ -24,9 +24,13 @@ class Parallel:
 
     def module(self) -> nn.Module:
         """What to call for this step's forward passes."""
-        if self.world.size > 1:  # as DDP does. A checkpoint holds rank 0's alone.
-            self.world.copy_from_main(list(self.objective.buffers()))
+        self.share_buffers()
         return self.objective
+
+    def share_buffers(self) -> None:
+        """BatchNorm's statistics differ after a step. Rank 0's count, as in DDP and in a checkpoint."""
+        if self.world.size > 1:
+            self.world.copy_from_main(list(self.objective.buffers()))
 
     def syncing(self, is_last: bool) -> AbstractContextManager:
         """Around a micro-batch's forward and backward passes."""
@@ -44,7 +48,7 @@ class Parallel:
 
     def scoring(self) -> AbstractContextManager:
         """Around an evaluation, in which the processes do not keep in step."""
-        self.world.copy_from_main(list(self.objective.buffers()))  # BatchNorm's statistics differ after a step
+        self.share_buffers()
         return nullcontext()
 
     def close(self) -> None:

@@ -71,7 +71,7 @@ class Sharded(Parallel):
         pass
 
     def module(self) -> nn.Module:
-        super().module()
+        self.share_buffers()
         return self._root
 
     @contextmanager

@@ -71,14 +71,13 @@ class Updater:
         self._step(figures)
 
     def _all_or_nothing(self, parts: list[MicroBatch], key: _seeding.Key) -> list[tuple[MicroBatch, Outcome]]:
-        buffers = [(buffer, buffer.clone()) for buffer in self._objective.buffers()]
+        put_back = self._objective.copy_buffers()
         try:
             return list(self._gradients.accumulate(parts, key))
         except torch.OutOfMemoryError:
             if parts[0].samples == 1:
                 raise
-        for buffer, before in buffers:
-            buffer.copy_(before)
+        put_back()
         raise NoRoom  # outside the handler, whose traceback holds the failed pass's memory
 
     def _reseed_alike(self, key: _seeding.Key) -> None:
