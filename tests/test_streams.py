@@ -199,3 +199,16 @@ def test_a_list_of_images_is_cut_by_samples_and_an_unclear_batch_is_refused():
     assert seen == [([(3, 5)] * 2, [0, 1]), ([(3, 5)] * 2, [2, 3])]
     with pytest.raises(DataError, match="Cannot cut"):
         run.evaluate([(torch.ones(5, 3), torch.arange(4))])
+
+
+def test_a_set_epoch_that_rewinds_does_not_undo_a_restored_state():
+    class Rewinding(Seekable):
+        def set_epoch(self, epoch):
+            self.position = 0
+
+    fit(Rewinding(), "whole")
+    for step in (2, 4, 6):
+        with pytest.raises(Crashed):
+            fit(Rewinding(), "run", At(step))
+    fit(Rewinding(), "run")
+    assert result("run") == result("whole")

@@ -57,14 +57,12 @@ class Stream:
 
     def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
         restored = self._state is not None and self._stateful is not None and (epoch, number) != (0, 0)
-        if restored:
-            self._set_epoch(epoch if number else epoch - 1)
-            self._stateful.load_state_dict(self._state)
-            if not number:  # the state is that of an epoch's last batch: let the stream end, as it did then
-                _drain(self._read(epoch - 1, 0))
+        if restored and not number:  # the state is that of an epoch's last batch: let the stream end, as it did then
+            _drain(self._read(epoch - 1, 0, restore=True))
         while True:
             start = number if restored else min(number, self._taken)
-            yield from self._one_epoch(itertools.islice(self._read(epoch, start), number - start, None), epoch, number)
+            items = self._read(epoch, start, restore=restored and number > 0)
+            yield from self._one_epoch(itertools.islice(items, number - start, None), epoch, number)
             epoch, number = epoch + 1, 0
 
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
@@ -135,9 +133,13 @@ class Stream:
         parts += [parts[0]._replace(samples=0)] * (rounds - len(parts))
         return [part._replace(offset=part.offset + self._world.rank * _RANK_STRIDE) for part in parts]
 
-    def _read(self, epoch: int, start: int) -> Iterator[Any]:
+    def _read(self, epoch: int, start: int, *, restore: bool = False) -> Iterator[Any]:
         """The global generators are seeded for each batch, alike on every process."""
-        self._set_epoch(epoch)
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        if restore:  # after `set_epoch`, which may rewind the stream
+            self._stateful.load_state_dict(self._state)
         _seeding.reseed((*self._key, epoch))
         with signals_held():
             items = iter(self._source)
@@ -146,11 +148,6 @@ class Stream:
             if (data := next(items, _END)) is _END:
                 return
             yield data
-
-    def _set_epoch(self, epoch: int) -> None:
-        for part in self._parts:
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
 
     def _current_state(self) -> Any:
         return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None
