@@ -18,6 +18,7 @@ from treadle._engine.ledger import Ledger
 from treadle._engine.plan import Interval, Plan, Progress
 from treadle._engine.signals import Signals, exit_for
 from treadle._engine.state import State
+from treadle._run import pictures
 from treadle._run.files import writing
 from treadle._run.journal import Journal
 from treadle._run.lock import Lock
@@ -169,6 +170,7 @@ class Attempt:
         if drifts:
             warn(f"{self.folder} goes on, but no longer bit for bit, as this has changed: {'; '.join(drifts)}.")
         self._store.clear_after(checkpoint)
+        pictures.clear_after(self.folder, progress.step if checkpoint else -1)
         settings = state.identity["fixed"] | state.identity["changeable"]
         settings |= {self.plan.length[1]: self.plan.length[0], **settings.pop("")}
         self._record.begin(progress.step, conditions, changes + drifts, settings=settings, info=dict(info))

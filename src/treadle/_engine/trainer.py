@@ -28,6 +28,7 @@ from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.watch import Monitor, Watch
 from treadle._placement import find_device, join_world
 from treadle._run.journal import Journal
+from treadle._run.pictures import Picture
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal
 from treadle.errors import SettingError
@@ -187,6 +188,12 @@ class Trainer:
     def print(self, text: str) -> None:
         """Show a line once, whatever the number of processes, and keep it in the run's log."""
         self._journal.say(text)
+
+    def add_picture(self, name: str, image: Any) -> None:
+        """Keep a Pillow image, or uint8 of shape (height, width, 3), in the run and in TensorBoard, at this step."""
+        self._running("add_picture")
+        if self._journal.logs:
+            self._journal.logs.picture(self.step, Picture.encoded(name, image))
 
     def stop(self, reason: str = "stopped by request") -> None:
         """Ask for the run to end, for good, at this step's save point."""

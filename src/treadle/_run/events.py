@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
+from treadle._run.pictures import Picture
+
 FILE_NAME = "events.out.tfevents.treadle"
 
 
@@ -18,6 +20,14 @@ def scalars(step: int, values: Mapping[str, float]) -> bytes:
     event = Event(wall_time=time.time(), step=step)
     for tag, value in values.items():
         event.summary.value.add(tag=tag.encode(errors="replace").decode(), simple_value=value)
+    return _framed(event)
+
+
+def image(step: int, picture: Picture) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    image = event.summary.value.add(tag=picture.name).image
+    image.width, image.height, image.colorspace = picture.width, picture.height, 3
+    image.encoded_image_string = picture.jpeg
     return _framed(event)
 
 

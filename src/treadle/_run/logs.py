@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle._run.files import open_to_append, replacing, to_json, writing
+from treadle._run.pictures import Picture
 from treadle._run.text import csv_lines, printable
 
 _STEPS = "steps.jsonl"
@@ -23,7 +24,7 @@ class Logs:
         """Open the logs as they were when `sizes` was taken. `sets` names the training and validation sets."""
         from treadle._run import events  # protobuf is slow to import, and evaluating needs none of it
 
-        self._folder, self._scalars = folder, events.scalars
+        self._folder, self._scalars, self._image = folder, events.scalars, events.image
         self._events = {name: f"tensorboard/{name}/{events.FILE_NAME}" for name in sets}
         self._cut = [_STEPS, *self._events.values()]
         self._files: dict[str, IO[bytes]] = {
@@ -64,6 +65,10 @@ class Logs:
         """Keep the latest scores that do not fit in a row, such as a confusion matrix."""
         with replacing(self._folder / "matrices.json", durable=False) as file:
             file.write(to_json(matrices).encode())
+
+    def picture(self, step: int, picture: Picture) -> None:
+        picture.save(self._folder, step)
+        self._append(self._events.get("val") or self._events["train"], self._image(step, picture))
 
     def flush(self) -> dict[str, int]:
         """Hand everything to the system, and give the sizes to cut back to."""
