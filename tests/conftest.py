@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import settings
+from support.photos import command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -10,8 +11,29 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     for name in ("SLURM_JOB_ID", "TORCHELASTIC_MAX_RESTARTS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def run(capsys):
+    def succeed(*arguments):
+        outcome = command(capsys, *arguments)
+        assert outcome.code == 0, outcome.err
+        return outcome.out
+
+    return succeed
+
+
+@pytest.fixture
+def refused(capsys):
+    def fail(*arguments):
+        outcome = command(capsys, *arguments)
+        assert outcome.code == 2
+        return outcome.err
+
+    return fail
 
 
 def pytest_collection_modifyitems(items):

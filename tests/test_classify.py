@@ -16,33 +16,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import accuracy_score, f1_score
 from support import processes, tiny
-from support.photos import COLOURS, QUICK, class_folders, command, command_in_child, photo
+from support.photos import COLOURS, QUICK, class_folders, command_in_child, photo
 
 from treadle._cli import config
 from treadle._recipes.classify.dataset import with_validation
 from treadle._recipes.classify.listing import list_samples
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle.errors import DataError
-
-
-@pytest.fixture
-def run(capsys):
-    def succeed(*arguments):
-        outcome = command(capsys, *arguments)
-        assert outcome.code == 0, outcome.err
-        return outcome.out
-
-    return succeed
-
-
-@pytest.fixture
-def refused(capsys):
-    def fail(*arguments):
-        outcome = command(capsys, *arguments)
-        assert outcome.code == 2
-        return outcome.err
-
-    return fail
 
 
 def train(*more, data="data", out="run"):
@@ -101,7 +81,7 @@ def test_the_command_resumes_on_the_same_bytes(run, number):
     shutil.move("data", "moved")
     out = run("resume", "run", "data=moved", "workers=0", "cache_mb=0")
     assert "Resuming run" in out
-    assert "1 unreadable, skipped" in out
+    assert "1 unusable, skipped" in out
     assert tiny.result("run") == tiny.result("whole")
     assert Path("run/scores.json").read_text() == Path("whole/scores.json").read_text()
 

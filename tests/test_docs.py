@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.photos import command
 
+from treadle import _recipes
 from treadle._cli import config, reference
 
 ROOT = Path(__file__).parent.parent
@@ -41,7 +42,7 @@ def test_files_of_settings_are_sound():
     for number, text in enumerate(block for page in PAGES for block in blocks(page, "yaml")):
         files.append(Path(f"{number}.yaml"))
         files[-1].write_text(text)
-    assert {config.for_training(str(file), "data", {}).recipe for file in files} == {"classify"}
+    assert {config.for_training(str(file), "data", {}).recipe for file in files} == set(_recipes.NAMES)
 
 
 def test_links_lead_somewhere():

@@ -1,15 +1,21 @@
 """Images as people save them."""
 
+import os
+import struct
+import zlib
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from support.photos import photo
 
 from treadle._vision import warp
-from treadle._vision.cache import ImageCache
-from treadle._vision.files import images_under, read_image
+from treadle._vision.bands import Bands, learn_bands
+from treadle._vision.decoding import Photo, read_bands, upright_size
+from treadle._vision.files import images_under
 from treadle.errors import DataError
 
 ORANGE = Image.new("RGB", (8, 6), (255, 102, 0))
@@ -35,7 +41,7 @@ def test_any_mode_and_any_name_give_the_right_colours(name, image, colour, renam
     image.save(name)
     path = Path(name).rename(renamed or name)
     assert list(images_under(Path())) == [path]
-    pixels = read_image(path)
+    pixels = Photo()(path)
     assert (pixels.shape, pixels.dtype) == ((6, 8, 3), np.uint8)
     assert np.abs(pixels.astype(int) - colour).max() <= 6
 
@@ -45,7 +51,7 @@ def test_exif_orientation_6_comes_upright(side):
     stored, exif = np.zeros((64, 128, 3), np.uint8), Image.Exif()
     stored[:16, :16], exif[0x0112] = 255, 6
     Image.fromarray(stored).save("a.jpg", exif=exif)
-    upright = read_image(Path("a.jpg"), side)
+    upright = Photo(side)(Path("a.jpg"))
     assert upright.shape[0] == 2 * upright.shape[1] == 2 * (side or 64)
     assert (upright[1, -2, 0] > 200, upright[1, 1, 0] < 50) == (True, True)
 
@@ -54,7 +60,7 @@ def test_a_cut_file_is_named():
     path = photo("cut.jpg", (100, 100, 100))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(DataError, match=r"cut\.jpg cannot be read"):
-        read_image(path, 8)
+        Photo(8)(path)
 
 
 def test_a_link_in_a_circle_is_followed_once():
@@ -63,18 +69,91 @@ def test_a_link_in_a_circle_is_followed_once():
     assert list(images_under(Path("a"))) == [path]
 
 
-def test_a_hit_and_a_miss_of_the_cache_are_the_same():
-    path, roomy = photo("a.jpg", (100, 50, 0)), ImageCache(12, 1)
-    assert roomy[path] is roomy[path]
-    assert np.array_equal(roomy[path], ImageCache(12, 0)[path])
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_sixteen_bits_keep_their_values(name):
+    Image.fromarray(np.array([[0, 300, 40000]], np.uint16)).save(name)
+    assert read_bands(Path(name)).tolist() == [[[0], [300], [40000]]]
+
+
+def test_sixteen_bit_colour_keeps_its_values_and_their_order():
+    cv2.imwrite("a.png", np.array([[[3, 300, 40000]]], np.uint16))
+    assert read_bands(Path("a.png")).tolist() == [[[40000, 300, 3]]]
+
+
+@pytest.mark.parametrize("bands", [2, 4, 7])
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("kind", ["u1", ">u2", "f4"])
+def test_a_tiff_keeps_all_its_bands(bands, planar, kind):
+    values = np.random.default_rng(0).integers(1, 250, (5, 9, bands)).astype(kind)
+    layout = {"planarconfig": "separate" if planar else "contig", "photometric": "rgb" if bands == 4 else "minisblack"}
+    tifffile.imwrite("a.tif", np.moveaxis(values, 2, 0) if planar else values, compression="lzw", **layout)
+    assert np.array_equal(read_bands(Path("a.tif")), values)
+    assert upright_size(Path("a.tif")) == (9, 5)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["a.tif", "a.png", "a.webp"])
+def test_every_orientation_comes_upright_in_every_reader(name, orientation):
+    stored, exif = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 9), Image.Exif()
+    exif[0x0112] = orientation
+    stored.save(name, exif=exif, lossless=True)
+    turns = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
+    expected = stored.transpose(turns[orientation]) if orientation > 1 else stored
+    assert read_bands(Path(name)).tolist() == Photo()(Path(name)).tolist() == np.asarray(expected).tolist()
+    assert upright_size(Path(name)) == expected.size
+
+
+def test_twelve_bits_fill_the_eight_that_the_model_gets():
+    Image.fromarray(np.linspace(100, 4000, 10_000).astype(np.uint16).reshape(100, 100)).save("a.png")
+    pixels = Bands.stored(learn_bands([Path("a.png")]))(Path("a.png"))
+    assert (pixels.shape, pixels.min(), pixels[50, 0, 0], pixels.max()) == ((100, 100, 3), 0, 128, 255)
+
+
+@pytest.mark.filterwarnings("ignore:Image size")
+@pytest.mark.parametrize("side", [23_000, 100_000])
+@pytest.mark.parametrize("read", [Photo(16), read_bands, upright_size])
+def test_an_image_past_the_limit_is_refused_from_its_header(read, side):
+    data = photo("a.png", (0, 0, 0)).read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    Path("a.png").write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+    tifffile.imwrite("a.tif", shape=(side, side), dtype="u1", bigtiff=True)  # a sparse file
+    os.truncate("a.tif", 4096)
+    for name in ("a.png", "a.tif"):
+        with pytest.raises(DataError, match=rf"{name}.* over the limit of 500,000,000 pixels"):
+            read(Path(name))
+
+
+def test_a_sentinel_tile_is_within_the_limit():
+    Image.new("1", (14_000, 14_000)).save("a.png")
+    assert upright_size(Path("a.png")) == (14_000, 14_000)
+
+
+@pytest.mark.parametrize("width", [90, 40_000])
+def test_one_view_moves_an_image_its_mask_and_its_points_together(width):
+    rng, point = np.random.default_rng(0), np.array([width - 40, 30])
+    mask = np.zeros((70, width), np.uint8)
+    mask[27:34, width - 43 : width - 36] = 1
+    image = np.dstack([mask * 200] * 5)
+    for _ in range(30):
+        view = warp.view(point + rng.uniform(-9, 9, 2), (60, 45), (128, 96), rng.uniform(0, 360), rng.random() < 0.5)
+        for warped in (warp.warp(image, view, (128, 96), 0)[..., 4], warp.warp_mask(mask, view, (128, 96), 0)):
+            centre = [np.average(axis, weights=warped) for axis in np.indices(warped.shape)[::-1]]
+            assert np.abs(centre - warp.warp_points(point, view)).max() < 0.3
+
+
+def test_a_view_of_a_resized_copy_shows_the_same():
+    ramp = np.dstack(np.indices((60, 120), np.float32))
+    view = warp.view((50, 30), (30, 30), (10, 10), 20)
+    small = warp.warp(cv2.resize(ramp, (40, 30)), warp.onto_resized(view, (120, 60), (40, 30)), (10, 10))
+    assert np.abs(small - warp.warp(ramp, view, (10, 10))).max() < 0.1
 
 
 def test_a_view_crops_flips_and_turns_exactly():
     image = np.random.default_rng(0).integers(0, 255, (6, 10, 3), np.uint8)
     square = image[:, 2:8]
-    assert np.array_equal(warp.warp(image, warp.centre_view(image, 6, 1), 6), square)
-    assert np.array_equal(warp.warp(image, warp.view((5, 3), (6, 6), 6, flip=True), 6), square[:, ::-1])
-    assert np.array_equal(warp.warp(image, warp.view((5, 3), (6, 6), 6, 90), 6), np.rot90(square))
+    assert np.array_equal(warp.warp(image, warp.centre_view(image, 6, 1), (6, 6)), square)
+    assert np.array_equal(warp.warp(image, warp.view((5, 3), (6, 6), (6, 6), flip=True), (6, 6)), square[:, ::-1])
+    assert np.array_equal(warp.warp(image, warp.view((5, 3), (6, 6), (6, 6), 90), (6, 6)), np.rot90(square))
 
 
 def test_a_random_view_stays_inside_the_image():

@@ -32,11 +32,12 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     device = find_device(settings.device)
     job = _recipes.job_of(config.recipe)(settings, stored.facts if stored and resumes else None, _say)
     sets = job.read(config.data, check=not resumes)
+    loader = partial(_loader, job)
     split = "test" if "test" in sets else "val"
     treadle.seed(settings.seed)
     is_pretrained = settings.pretrained and not settings.init_from
     model = job.model(pretrained=is_pretrained and not resumes).to(device)
-    head, untrained = job.head(model), _Untrained(_loader(settings, sets[split]))
+    head, untrained = job.head(model), _Untrained(loader(sets[split]))
     training.initialise(head if is_pretrained else model, settings)
     if settings.init_from and not resumes:
         job.load_initial(treadle.Trainer(model, device=device), Path(settings.init_from))
@@ -49,7 +50,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         **job.scoring(),
         **_machine(settings),
         **settings.model_dump(include={"parallel", "sync_batchnorm", "compile", "halve_on_oom"}),
-        callbacks=[*training.run_callbacks(model, head, settings), untrained],
+        callbacks=[*training.run_callbacks(model, head, settings), untrained, *job.callbacks(sets["val"], loader)],
         schedule=training.schedule(settings),
         monitor=training.monitored(settings),
         clip=settings.clip,
@@ -59,10 +60,13 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         settings={key: value for key, value in settings.model_dump().items() if settings.on_resume(key) != "free"},
         info=to_store(config, job.facts),
     )
-    loaders = _loader(settings, sets["train"], training=True), _loader(settings, sets["val"])
-    trainer.fit(*loaders, epochs=settings.epochs, extend=settings.extend, accept_changes=accept_changes)
+    loaders = loader(sets["train"], training=True), loader(sets["val"])
+    every = f"{settings.validate_every}epochs"
+    trainer.fit(
+        *loaders, epochs=settings.epochs, validate_every=every, extend=settings.extend, accept_changes=accept_changes
+    )
     which = _load_best(trainer, folder)
-    scores = trainer.evaluate(_loader(settings, sets[split]))
+    scores = trainer.evaluate(loader(sets[split]))
     name, trivial = job.trivial(sets[split])
     _show(job, split, {which: scores, "untrained": untrained.scores, name: trivial})
     if trainer.is_main:
@@ -77,21 +81,25 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
             file.write(to_json(result, indent=2).encode() + b"\n")
 
 
+def check(config: Config, out: Path | None) -> None:
+    _recipes.job_of(config.recipe)(config.settings, None, _say).check(config.data, out)
+
+
 def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool) -> None:
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         job, trainer, which = _best_of(run, config)
         split, dataset = job.read_to_score(config.data, split)
-        scores = trainer.evaluate(_loader(config.settings, dataset))
+        scores = trainer.evaluate(_loader(job, dataset))
         name, trivial = job.trivial(dataset)
         _show(job, split, {which: scores, name: trivial})
     if as_json and trainer.is_main:
-        print(to_json(scores))
+        print(to_json({key: value for key, value in scores.items() if not isinstance(value, list)}))
 
 
 def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
     job, trainer, which = _best_of(run, config)
     _say(f"Predicting with the {which}.")
-    job.predict(trainer, partial(_loader, config.settings), inputs, out or run.folder / "predictions")
+    job.predict(trainer, partial(_loader, job), inputs, out or run.folder / "predictions")
 
 
 class _Untrained(Callback):
@@ -129,10 +137,13 @@ def _machine(settings: Settings) -> dict[str, Any]:
     return settings.model_dump(include={"seed", "device", "precision", "deterministic", "micro_batch"})
 
 
-def _loader(settings: Settings, dataset: Any, *, training: bool = False) -> DataLoader:
+def _loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
+    settings, one_by_one = job.settings, job.SCORES_ONE_BY_ONE and not training
     workers = settings.workers
     if workers is None:
         workers = 0 if find_device(settings.device).type == "cpu" else min(8, torch.get_num_threads())
+    if one_by_one:  # each worker holds several, and one may be a whole tile
+        return DataLoader(dataset, 1, num_workers=min(workers, 2), persistent_workers=workers > 0)
     is_one_left = len(dataset) % settings.batch_size == 1  # BatchNorm cannot train on it
     return DataLoader(
         dataset,
@@ -146,9 +157,10 @@ def _loader(settings: Settings, dataset: Any, *, training: bool = False) -> Data
 
 def _show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
     scores = next(iter(rows.values()))
-    tables = class_table(scores, split), score_table(rows, job.HEADLINE, f"{split}, {scores['samples']:,} samples")
-    for table in filter(None, tables):
-        _say(f"\n{table}")
+    headline = [name for name in job.HEADLINE if name in scores]
+    tables = class_table(scores, split), score_table(rows, headline, f"{split}, {scores['samples']:,} samples")
+    for text in filter(None, [*tables, job.explain_scores()]):
+        _say(f"\n{text}")
 
 
 def _say(text: str) -> None:

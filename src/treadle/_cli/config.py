@@ -16,7 +16,7 @@ from treadle._tables import read_text
 from treadle.errors import SettingError, nearest
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATHS = ("data", "init_from")
+_PATHS = ("data", "init_from", "cache_dir")
 _MAX_FILE = 100_000
 
 
@@ -38,12 +38,14 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
         key, text = match[1].replace("-", "_"), match[2]
         if key in overrides:
             raise SettingError(f"{key} is given twice on the command line.")
-        is_text = key in _PATHS and text not in ("", "null", "none")
-        overrides[key] = str(Path(text).expanduser()) if is_text else _parse(text, argument)
+        if key in _PATHS and text not in ("", "null", "none"):
+            overrides[key] = str(Path(text).expanduser())
+        else:  # to YAML a colour is a comment, and a pattern an alias
+            overrides[key] = text if text.startswith(("#", "*")) else _parse(text, argument)
     return plain, overrides
 
 
-def for_training(target: str, data: str | None, overrides: Mapping[str, Any]) -> Config:
+def for_training(target: str, data: str | None, overrides: Mapping[str, Any], command: str = "train") -> Config:
     """`target` is a recipe's name, or a YAML file that names one."""
     is_file = target not in _recipes.NAMES and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
     written, places = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
@@ -56,7 +58,9 @@ def for_training(target: str, data: str | None, overrides: Mapping[str, Any]) ->
     places = {key: place for key, place in places.items() if key not in overrides}
     settings = validated(kind, {**kind.defaults_for(str(data), given), **given}, places)
     if data is None:
-        raise SettingError(f"Name the data: treadle train {target} DATA. To try it out: treadle train classify digits")
+        raise SettingError(
+            f"Name the data: treadle {command} {target} DATA. To try it out: treadle {command} classify digits"
+        )
     return Config(recipe, str(data), settings)
 
 

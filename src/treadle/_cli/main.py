@@ -23,15 +23,17 @@ app = typer.Typer(
 )
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
+Target = Annotated[
+    str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="classify, segment, keypoints, or a file of settings.")
+]
+DataAndSettings = Annotated[list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")]
 
 
 class _WithSettings(TyperCommand):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from treadle import _recipes
         from treadle._cli.reference import settings_help
 
-        for recipe in _recipes.NAMES:
-            formatter.write(f"\n{settings_help(recipe)}\n")
+        formatter.write(f"\n{settings_help()}\n")
 
 
 def _print_version(is_asked: bool) -> None:
@@ -50,12 +52,28 @@ def treadle(
     """
 
 
+@app.command()
+def check(
+    target: Target,
+    arguments: DataAndSettings = None,
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="The contact sheet, a .jpg or .png file.")] = None,
+) -> None:
+    """Read DATA as training would, say what is in it and what is wrong, and picture some samples."""
+    from treadle._cli import config
+
+    plain, overrides = config.split_arguments(arguments or [])
+    asked = config.for_training(target, _at_most_one(plain), overrides, command="check")
+    if out and out.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+        raise SettingError(f"--out {out} must be a .jpg or .png file.")
+    from treadle._cli import commands
+
+    commands.check(asked, out)
+
+
 @app.command(cls=_WithSettings)
 def train(
-    target: Annotated[str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="classify, or a file of settings.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")
-    ] = None,
+    target: Target,
+    arguments: DataAndSettings = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
 ) -> None:
     """Train a recipe on DATA, or go on with the run in --out."""
@@ -120,7 +138,7 @@ def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) ->
     if only_free:  # the machine that trained it may have been another
         overrides = {"device": "auto", "devices": 1, "workers": None, **overrides}
     asked = found.overridden(overrides)
-    for key in overrides.keys() - {"data", "batch_size"} if only_free else ():
+    for key in overrides.keys() - {"data", *asked.settings.FOR_SCORING} if only_free else ():
         if asked.settings.on_resume(key) != "free":
             raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")
     return plain, found, asked

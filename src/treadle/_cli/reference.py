@@ -1,22 +1,29 @@
 """A recipe's settings in words, for `--help` and for the manual."""
 
+import json
+import shlex
 from typing import Any, Literal, get_args, get_origin
 
 from treadle import _recipes
+from treadle._recipes.settings import Settings
+
+Row = tuple[str, str, str, str]
+"""A setting's key, its default, its description, and whether a resume may change it."""
 
 
-def settings_rows(recipe: str) -> list[tuple[str, str, str, str]]:
-    """Each setting's key, its default, its description, and whether a resume may change it."""
-    kind = _recipes.settings_of(recipe)
-    return [
-        (key, as_written(field.default), f"{_choices(field.annotation)}{field.description}", kind.on_resume(key))
-        for key, field in kind.model_fields.items()
-    ]
+def settings_tables() -> dict[str, list[Row]]:
+    """The settings that all recipes share, then each one's own and those that it starts elsewhere."""
+    rows = {recipe: _rows(_recipes.settings_of(recipe)) for recipe in _recipes.NAMES}
+    common = _rows(Settings)
+    return {"every recipe": common} | {recipe: [r for r in own if r not in common] for recipe, own in rows.items()}
 
 
-def settings_help(recipe: str) -> str:
-    lines = [f"  {f'{key}={default}':<26}{description}" for key, default, description, _ in settings_rows(recipe)]
-    return "\n".join([f"Settings of {recipe}, with their defaults:", *lines])
+def settings_help() -> str:
+    lines = []
+    for title, rows in settings_tables().items():
+        lines += ["", f"Settings of {title}, with their defaults:"]
+        lines += [f"  {f'{key}={default} ':<26}{description}" for key, default, description, _ in rows]
+    return "\n".join(lines[1:])
 
 
 def settings_page() -> str:
@@ -25,18 +32,26 @@ def settings_page() -> str:
         "# Settings",
         "",
         "What `treadle train --help` lists. The last column says whether a [resume](command.md#resume) may change it.",
+        "Where a recipe's table repeats a key of the first, its default holds.",
     ]
-    for recipe in _recipes.NAMES:
-        lines += ["", f"## {recipe}", "", "| key | default | meaning | at a resume |", "|---|---|---|---|"]
-        lines += [
-            f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in settings_rows(recipe)
-        ]
+    for title, rows in settings_tables().items():
+        lines += ["", f"## {title.capitalize()}", "", "| key | default | meaning | at a resume |", "|---|---|---|---|"]
+        lines += [f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in rows]
     return "\n".join(lines)
+
+
+def _rows(kind: type[Settings]) -> list[Row]:
+    return [
+        (key, as_written(field.default), f"{_choices(field.annotation)}{field.description}", kind.on_resume(key))
+        for key, field in kind.model_fields.items()
+    ]
 
 
 def as_written(value: Any) -> str:
     if isinstance(value, (tuple, list)):
-        return ",".join(map(str, value))
+        return ",".join(map(str, value)) or "[]"
+    if isinstance(value, dict):
+        return shlex.quote(json.dumps(value, ensure_ascii=False))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 

@@ -9,7 +9,7 @@ from treadle.errors import SettingError, nearest
 if TYPE_CHECKING:
     from treadle._recipes.job import Job
 
-NAMES = ("classify",)
+NAMES = ("classify", "segment", "keypoints")
 
 
 def settings_of(recipe: str) -> type[Settings]:

@@ -12,6 +12,7 @@ import treadle
 from treadle._recipes.settings import Settings
 
 S = TypeVar("S", bound=Settings)
+MakeLoader = Callable[[Any], DataLoader]
 
 
 class Job(ABC, Generic[S]):
@@ -20,6 +21,8 @@ class Job(ABC, Generic[S]):
 
     HEADLINE: ClassVar[Sequence[str]]
     """The scores to show beside the baselines."""
+    SCORES_ONE_BY_ONE: ClassVar[bool] = False
+    """Whether samples to score differ in size, so that each is a batch of its own."""
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
         self.settings, self.facts, self.say = settings, dict(facts or {}), say
@@ -31,6 +34,10 @@ class Job(ABC, Generic[S]):
     @abstractmethod
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         """One split's name and its data set, without augmentation."""
+
+    @abstractmethod
+    def check(self, data: str, out: Path | None) -> None:
+        """Say all there is to say about the data, and picture it. Raise a `DataError` if training would be refused."""
 
     @abstractmethod
     def model(self, *, pretrained: bool) -> nn.Module: ...
@@ -47,12 +54,18 @@ class Job(ABC, Generic[S]):
     def scoring(self) -> dict[str, Any]:
         """The Trainer's `loss` or `objective`, and its `metrics`."""
 
+    def explain_scores(self) -> str:
+        """What a reader must know of how they were taken."""
+        return ""
+
+    def callbacks(self, val: Any, loader: MakeLoader) -> list[Any]:
+        """Its own, such as one that pictures some of the validation set."""
+        return []
+
     @abstractmethod
     def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
         """The name and the scores of an answer that ignores its input."""
 
     @abstractmethod
-    def predict(
-        self, trainer: treadle.Trainer, loader: Callable[[Any], DataLoader], inputs: Sequence[str], out: Path
-    ) -> None:
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         """Write predictions to the folder or file `out`."""

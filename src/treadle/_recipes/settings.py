@@ -1,15 +1,24 @@
 """The settings that every recipe has. Each description is the line that `--help` and the manual show."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 OnResume = Literal["fixed", "on request", "free"]
 
+_LIMITS = ("ge", "gt", "le", "lt")
+
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
     return Field(default, description=description, json_schema_extra={"on_resume": on_resume}, **limits)
+
+
+def inherited(kind: type[BaseModel], key: str, default: Any) -> Any:
+    """A setting of `kind`, for a recipe that gives it another default."""
+    field = kind.model_fields[key]
+    limits = {name: getattr(limit, name) for limit in field.metadata for name in _LIMITS if hasattr(limit, name)}
+    return Field(default, description=field.description, json_schema_extra=field.json_schema_extra, **limits)
 
 
 class Settings(BaseModel):
@@ -23,6 +32,8 @@ class Settings(BaseModel):
         "freeze_bn": False,
     }
     """The defaults that differ when there are no pretrained weights to protect."""
+    FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size"})
+    """What `evaluate` and `predict` may change, besides the free settings."""
 
     model: str = setting("resnet18", "A timm model's name, or 'small' for a small network of Treadle's.", "fixed")
     pretrained: bool = setting(True, "Start from the model's pretrained weights.", "fixed")
@@ -51,7 +62,8 @@ class Settings(BaseModel):
     )
 
     monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
-    patience: int | None = setting(None, "Stop after this many epochs without a better score.", ge=1)
+    patience: int | None = setting(None, "Stop after this many validations without a better score.", ge=1)
+    validate_every: int = setting(1, "Validate after this many epochs, and at the end.", ge=1)
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
 
@@ -75,8 +87,9 @@ class Settings(BaseModel):
             raise ValueError("true and false do not fit here")
         if isinstance(value, str) and value.lower() == "none" and field.default is None:
             return None
-        if isinstance(field.default, tuple) and isinstance(value, (str, int, float)):
-            return str(value).split(",")
+        kinds = {get_origin(each) for each in (field.annotation, *get_args(field.annotation))}
+        if tuple in kinds and isinstance(value, (str, int, float)):
+            return [part.strip() for part in str(value).split(",")]
         return value
 
     @classmethod

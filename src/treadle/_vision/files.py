@@ -1,14 +1,15 @@
-"""Finding and decoding image files."""
+"""Finding image files."""
 
 import os
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from treadle.errors import DataError
 
@@ -32,60 +33,80 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
 
 
-def images_under(folder: Path, _above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """Every image in a folder and those within it. Links are followed, but not in a circle."""
+def files_under(folder: Path, _above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Every file in a folder and those within it, but for the pictures and predictions of runs that are kept there.
+    Links are followed, but not in a circle."""
     real = os.path.realpath(folder)
-    for path in () if real in _above else entries(folder):
+    is_run = bool(_above) and (folder / "run.json").is_file() and (folder / "log.txt").is_file()
+    for path in () if real in _above or is_run else entries(folder):
         if path.is_dir():
-            yield from images_under(path, (*_above, real))
-        elif is_image(path):
+            yield from files_under(path, (*_above, real))
+        else:
             yield path
+
+
+def images_under(folder: Path) -> Iterator[Path]:
+    return filter(is_image, files_under(folder))
 
 
 def is_image(path: Path) -> bool:
     """A file named like an image counts even if it is broken, so that it is reported. Any other is looked into."""
     suffix = path.suffix.lower()
-    if Image.registered_extensions().get(suffix) in _formats() or suffix in _PHONE_SUFFIXES:
+    if Image.registered_extensions().get(suffix) in formats() or suffix in _PHONE_SUFFIXES:
         return True
     try:
         if path.is_file():
-            with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats()):
+            with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats()):
                 return True
     except Exception:  # each of Pillow's plug-ins refuses in its own way
         pass
     return False
 
 
-def read_image(path: Path, side: int | None = None) -> np.ndarray:
-    """An upright RGB image of shape (height, width, 3), shrunk so that its shorter side is at most `side`."""
-    try:
-        with Image.open(path, formats=_formats()) as file:
-            if side:
-                file.draft(None, (side, side))  # a JPEG decodes faster at a half, a quarter or an eighth
-            file.load()
-            image = _as_rgb(ImageOps.exif_transpose(file))
-    except UnidentifiedImageError:
-        raise DataError(f"{path} is not an image that Pillow can read.") from None
-    except Exception as error:
-        raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    if side and min(image.size) > side:
-        scale = side / min(image.size)
-        image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BILINEAR)
-    return np.asarray(image)
-
-
 @cache
-def _formats() -> tuple[str, ...]:
+def formats() -> tuple[str, ...]:
     Image.init()
     return tuple(name for name in Image.ID if name not in _NOT_PICTURES)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        is_deep = image.mode.startswith("I;16") or values.max() > 255
-        scale = 1 / 257 if is_deep else 255 if image.mode == "F" and values.max() <= 1 else 1
-        image = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:  # as a viewer shows it: the colour under a clear pixel is arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def locate(name: str, folders: list[Path]) -> Path | None:
+    """The file that a table calls `name`, in the first of the folders that has it."""
+    name = name.replace("\\", "/")
+    for spelling in dict.fromkeys([name, composed(name), unicodedata.normalize("NFD", name)]):
+        for folder in folders:
+            try:
+                if (folder / spelling).is_file():
+                    return folder / spelling
+            except (OSError, ValueError):  # too long for a name
+                return None
+    return None
+
+
+class Finder:
+    """Lists hold paths from other machines. A file is found by the longest end of such a path that is its own too."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._by_name = defaultdict(list)
+        for path in files:
+            self._by_name[composed(path.name).casefold()].append(path)
+
+    def candidates(self, name: str) -> list[Path]:
+        parts = PurePosixPath(composed(name).replace("\\", "/").casefold()).parts
+        found = self._by_name.get(parts[-1], []) if parts else []
+        for depth in range(2, len(parts) + 1):
+            found = [
+                p for p in found if tuple(composed(s).casefold() for s in p.parts[-depth:]) == parts[-depth:]
+            ] or found
+        return found
+
+
+def composed(name: str) -> str:
+    """macOS spells an accented letter in two characters, and other systems in one."""
+    if any("\udc80" <= letter <= "\udcff" for letter in name):  # not UTF-8: unpacked from an old archive
+        name = os.fsencode(name).decode("cp1252", errors="replace")
+    return unicodedata.normalize("NFC", name)
+
+
+def name_within(path: Path, root: Path) -> str:
+    """A file's name within the data, which stays the same when the data moves."""
+    return composed(Path(os.path.relpath(path, root)).as_posix())

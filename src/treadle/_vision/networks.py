@@ -1,12 +1,24 @@
 """Image networks, which take uint8 batches and normalise them on the device."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.errors import SettingError, nearest
+
+
+class ImageNetwork(nn.Module, ABC):
+    @abstractmethod
+    def head(self) -> nn.Module:
+        """The part that no pretraining covers."""
+
+    @abstractmethod
+    def bare(self) -> nn.Module:
+        """The part whose weights timm publishes."""
 
 
 class Normalize(nn.Module):
@@ -20,24 +32,47 @@ class Normalize(nn.Module):
         self.register_buffer("mean", torch.tensor(mean) * 255)
         self.register_buffer("std", torch.tensor(std) * 255)
 
+    @classmethod
+    def for_model(cls, name: str, bands: int) -> "Normalize":
+        """Bands past the third take the colours' values in turn, as they take their filters in timm."""
+        config = None if name == "small" else timm_config(name)
+        mean, std = (config.mean, config.std) if config else ([0.5], [0.25])
+        return cls(*([values[band % len(values)] for band in range(bands)] for values in (mean, std)))
+
     def forward(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
 
 
+def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
+    return [nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+
+
 def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
-    """A model of timm's own registry. A name that points elsewhere, as `hf-hub:` does, is refused."""
+    import timm
+
+    config = timm_config(name)
+    if config and config.fixed_input_size:
+        options["img_size"] = image_size
+    with building(name, image_size, pretrained=pretrained):
+        return timm.create_model(name, pretrained=pretrained, **options)
+
+
+def timm_config(name: str) -> Any:
+    """That of a model of timm's own registry. A name that points elsewhere, as `hf-hub:` does, is refused."""
     import timm
 
     if ":" in name or not timm.is_model(name):
         raise SettingError(f"model={name} is not one of timm's.{nearest(name, timm.list_models())}")
     try:
-        config = timm.get_pretrained_cfg(name)
+        return timm.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise SettingError(f"model={name}: {error}") from None
-    if config and config.fixed_input_size:
-        options["img_size"] = image_size
+
+
+@contextmanager
+def building(name: str, image_size: int, *, pretrained: bool) -> Iterator[None]:
     try:
-        return timm.create_model(name, pretrained=pretrained, **options)
+        yield
     except Exception as error:  # the hub's client has errors of many kinds
         if not pretrained:
             raise SettingError(f"model={name} cannot be built for image_size={image_size}: {error}") from None

@@ -1,19 +1,16 @@
 """Which images there are, with their labels and splits: from folders, from a table, or the built-in digits."""
 
-import os
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from treadle._recipes.samples import SPLITS, Sample
 from treadle._tables import Row, column_key, read_rows
-from treadle._vision.files import entries, images_under, is_image
+from treadle._vision.files import composed, entries, images_under, is_image, locate
 from treadle.errors import DataError
 
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _TABLES = (".csv", ".tsv")
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "photo", "name", "id"),
@@ -24,16 +21,14 @@ _HEADINGS = {
 
 
 @dataclass(frozen=True)
-class Sample:
-    name: str
-    """Its path within the data, which stays the same when the data moves."""
-    image: Path | np.ndarray = field(compare=False)
+class Labelled(Sample):
     label: str
-    split: str | None = None
-    group: str | None = None
+
+    def mark(self) -> tuple[str, ...]:
+        return self.name, self.label
 
 
-def list_digits() -> list[Sample]:
+def list_digits() -> list[Labelled]:
     """Scikit-learn's 1,797 handwritten digits, from the UCI repository. Every fifth of each class is for testing."""
     from sklearn.datasets import load_digits
 
@@ -41,11 +36,12 @@ def list_digits() -> list[Sample]:
     images = (digits.images * 255 / 16).round().astype(np.uint8)[..., None].repeat(3, axis=-1)
     for label in range(10):
         for place, index in enumerate(np.flatnonzero(digits.target == label)):
-            samples.append(Sample(f"digit {index}", images[index], str(label), "test" if place % 5 == 4 else "train"))
+            split = "test" if place % 5 == 4 else "train"
+            samples.append(Labelled(f"digit {index}", images[index], str(label), split=split))
     return samples
 
 
-def list_samples(data: Path, notes: list[str]) -> list[Sample]:
+def list_samples(data: Path, notes: list[str]) -> list[Labelled]:
     """`notes` is told of what was left out."""
     if not data.exists():
         raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
@@ -54,11 +50,11 @@ def list_samples(data: Path, notes: list[str]) -> list[Sample]:
     inside = entries(data)
     folders = [path for path in inside if path.is_dir()]
     tables = [path for path in inside if path.suffix.lower() in _TABLES and path.is_file()]
-    splits = [folder for folder in folders if folder.name.casefold() in _SPLITS]
+    splits = [folder for folder in folders if folder.name.casefold() in SPLITS]
     if not any(path.is_dir() for folder in splits for path in entries(folder)):
         splits = []  # a class may be called "train"
     if splits:
-        samples = [s for folder in splits for s in _from_folders(folder, data, _SPLITS[folder.name.casefold()], notes)]
+        samples = [s for folder in splits for s in _from_folders(folder, data, SPLITS[folder.name.casefold()], notes)]
         notes += [
             f"{other} is left out: it is no split."
             for other in folders
@@ -78,37 +74,37 @@ def list_samples(data: Path, notes: list[str]) -> list[Sample]:
     return samples
 
 
-def _from_folders(folder: Path, root: Path, split: str | None, notes: list[str]) -> list[Sample]:
+def _from_folders(folder: Path, root: Path, split: str | None, notes: list[str]) -> list[Labelled]:
     inside = entries(folder)
     if loose := sum(not path.is_dir() and is_image(path) for path in inside):
         notes.append(f"{loose} image(s) directly in {folder} have no class, and are left out.")
     return [
-        Sample(_composed(path.relative_to(root).as_posix()), path, _composed(own.name), split)
+        Labelled(composed(path.relative_to(root).as_posix()), path, composed(own.name), split=split)
         for own in inside
         if own.is_dir()
         for path in images_under(own)
     ]
 
 
-def _from_table(table: Path) -> list[Sample]:
+def _from_table(table: Path) -> list[Labelled]:
     rows, columns = _find_columns(table, read_rows(table))
-    samples: dict[str, tuple[int, Sample]] = {}
+    samples: dict[str, tuple[int, Labelled]] = {}
     spellings: dict[str, tuple[int, str]] = {}
     for row in rows:
         place = f"{table}, line {row.line}"
         name, label, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
-        name, label = name.replace("\\", "/"), _composed(label)
+        name, label = name.replace("\\", "/"), composed(label)
         path = _locate(table, name)
         if path is None:
             raise DataError(f"{place}: there is no file {name!r}. Paths are taken from {table.parent.resolve()}.")
         if not label:
             raise DataError(f"{place}: {name} has no label.")
-        if "split" in columns and split.casefold() not in _SPLITS:
+        if "split" in columns and split.casefold() not in SPLITS:
             raise DataError(f"{place}: the split is {split!r}, not train, val or test.")
         line, spelt = spellings.setdefault(label.casefold(), (row.line, label))
         if spelt != label and len(label) > 1:  # single letters may well be classes of their own
             raise DataError(f"{place}: the label {label!r} is {spelt!r} on line {line}. Spell it one way.")
-        sample = Sample(_composed(name), path, label, _SPLITS.get(split.casefold()), group or None)
+        sample = Labelled(composed(name), path, label, split=SPLITS.get(split.casefold()), group=group or None)
         line, earlier = samples.setdefault(sample.name, (row.line, sample))
         if earlier != sample:
             raise DataError(f"{place}: {name} is also on line {line}, with another label, split or group.")
@@ -126,7 +122,7 @@ def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[Row], dict
             for column, names in _HEADINGS.items()
             if any(name in keys for name in names)
         }
-        files = [place for place, cell in enumerate(row.cells) if _locate(table, cell.replace("\\", "/"))]
+        files = [place for place, cell in enumerate(row.cells) if _locate(table, cell)]
         if not files and {"path", "label"} <= columns.keys():
             return [below for below in rows[number + 1 :] if below.cells != row.cells], columns
         if columns.keys() & {"split", "group"} and not files:  # a header that we know, with no label in it
@@ -139,18 +135,4 @@ def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[Row], dict
 
 
 def _locate(table: Path, name: str) -> Path | None:
-    for spelling in dict.fromkeys([name, _composed(name), unicodedata.normalize("NFD", name)]):
-        for folder in (table.parent, table.parent / "images", table.with_suffix("")):
-            try:
-                if (folder / spelling).is_file():
-                    return folder / spelling
-            except OSError:  # too long for a name
-                return None
-    return None
-
-
-def _composed(name: str) -> str:
-    """macOS spells an accented letter in two characters, and other systems in one."""
-    if any("\udc80" <= letter <= "\udcff" for letter in name):  # not UTF-8: unpacked from an old archive
-        name = os.fsencode(name).decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFC", name)
+    return locate(name, [table.parent, table.parent / "images", table.with_suffix("")])

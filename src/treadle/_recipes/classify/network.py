@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle._vision.networks import Normalize, timm_model
+from treadle._vision.networks import ImageNetwork, Normalize, convolution, timm_model
 
 
-class Classifier(nn.Module):
+class Classifier(ImageNetwork):
     def __init__(self, name: str, classes: int, image_size: int, *, pretrained: bool) -> None:
         super().__init__()
         network: Any
@@ -27,16 +27,19 @@ class Classifier(nn.Module):
         head = self.network.get_classifier()
         return nn.ModuleList(head) if isinstance(head, tuple) else head
 
+    def bare(self) -> nn.Module:
+        return self.network
+
 
 class _Small(nn.Module):
     """Pairs of convolutions that halve the image until about 4 pixels are left."""
 
     def __init__(self, classes: int, image_size: int) -> None:
         super().__init__()
-        layers, width = _convolution(3, 16, 1), 16
+        layers, width = convolution(3, 16, 1), 16
         for _ in range(min(max((image_size // 4).bit_length() - 1, 1), 5)):
             wider = min(2 * width, 256)
-            layers += _convolution(width, wider, 2) + _convolution(wider, wider, 1)
+            layers += convolution(width, wider, 2) + convolution(wider, wider, 1)
             width = wider
         self.features, self.classifier = nn.Sequential(*layers), nn.Linear(width, classes)
 
@@ -45,7 +48,3 @@ class _Small(nn.Module):
 
     def get_classifier(self) -> nn.Module:
         return self.classifier
-
-
-def _convolution(before: int, after: int, stride: int) -> list[nn.Module]:
-    return [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]

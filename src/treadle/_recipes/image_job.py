@@ -1,0 +1,220 @@
+"""The way from a user's image files to data sets, which is the same for every image recipe."""
+
+import filecmp
+import statistics
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from torch import nn
+
+import treadle
+from treadle._recipes.image_settings import ImageSettings
+from treadle._recipes.job import Job
+from treadle._recipes.samples import Sample, Samples, fingerprint
+from treadle._vision.cache import ImageCache, try_each
+from treadle._vision.decoding import upright_size
+from treadle._vision.duplicates import lookalikes, thumbnail
+from treadle._vision.networks import ImageNetwork
+from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
+from treadle.errors import DataError, SettingError
+
+S = TypeVar("S", bound=ImageSettings)
+T = TypeVar("T", bound=Sample)
+
+_SHOWN, _PICTURED, _ONE_PASS_MB = 10, 24, 512
+_REMEDY = "Mend or remove those files, or pass skip_bad=true to go on without them."
+_SPLITS = ("train", "val", "test")
+
+
+class ImageJob(Job[S], Generic[S, T]):
+    SAMPLES: ClassVar[str] = "Images"
+    """What its samples are called."""
+
+    def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
+        super().__init__(settings, facts, say)
+        self.cache = ImageCache(min(settings.cache_mb, _ONE_PASS_MB))  # enough, until there is training to do
+        self._is_checking = False
+        self._problems: list[str] = []
+
+    @abstractmethod
+    def listing(self, data: str) -> list[T]: ...
+
+    def prepare(self, listed: Sequence[T], data: str) -> None:
+        """Learn the facts that it takes to open the files."""
+
+    @abstractmethod
+    def open(self, sample: T) -> np.ndarray:
+        """Its image, through the cache. Raise a `DataError` if the sample cannot be used."""
+
+    @abstractmethod
+    def deal(self, samples: Sequence[T]) -> list[T]:
+        """Put every sample in a split."""
+
+    @abstractmethod
+    def learn(self, train: Sequence[T], data: str) -> None:
+        """Learn the other facts."""
+
+    @abstractmethod
+    def found(self) -> str:
+        """The facts in a few words."""
+
+    @abstractmethod
+    def dataset(self, samples: Sequence[T], *, augment: bool) -> Samples[T]: ...
+
+    @abstractmethod
+    def balance(self, splits: Mapping[str, Sequence[T]]) -> str:
+        """A table of how much each split has of each class or joint."""
+
+    @abstractmethod
+    def drawn(self, dataset: Any, index: int) -> tuple[np.ndarray, str | None]:
+        """A training sample with its labels drawn, and a caption if its name will not do."""
+
+    def head(self, model: nn.Module) -> nn.Module:
+        assert isinstance(model, ImageNetwork)
+        return model.head()
+
+    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
+        assert isinstance(trainer.model, ImageNetwork)
+        try:
+            super().load_initial(trainer, source)
+        except SettingError:  # not a run's weights, but the bare network's
+            super().load_initial(treadle.Trainer(trainer.model.bare(), device=trainer.device), source)
+
+    def colours(self) -> Mapping[str, Colour]:
+        return {}
+
+    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+        splits = self._read(data, check=check)
+        return {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}
+
+    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+        samples = self.listing(data)
+        if fingerprint(samples) == self.facts["data"]:  # the run's own data, split as it was
+            samples = self._dealt(samples)
+        present = [name for name in reversed(_SPLITS) if any(sample.split == name for sample in samples)]
+        if present and split not in (None, *present):
+            raise SettingError(f"{data} has no {split} split. It has {', '.join(present)}.")
+        if present:
+            split = split or present[0]
+            samples = [sample for sample in samples if sample.split == split]
+        elif split not in (None, "test"):
+            raise SettingError(
+                f"{data} is not the run's data and has no {split} split. Leave --split out to score it all."
+            )
+        return split or "all", self.dataset(self.usable(samples), augment=False)
+
+    def check(self, data: str, out: Path | None) -> None:
+        self._is_checking = True
+        splits = self._read(data, check=True)
+        train = {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}["train"]
+        self.say(_sizes([sample.image for own in splits.values() for sample in own]))
+        self.say(f"\n{self.balance(splits)}\n")
+        self.report("image(s) look the same as one in another split", list(self._lookalikes(splits)))
+        treadle.seed(self.settings.seed)
+        shown = np.linspace(0, len(train) - 1, _PICTURED).round().astype(int).tolist()
+        drawn = [self.drawn(train, index) for index in shown]
+        captions = [own or tail(train.sample_name(index), 30) for index, (_, own) in zip(shown, drawn, strict=True)]
+        sheet = contact_sheet([picture for picture, _ in drawn], captions, side=256, key=self.colours())
+        out = out or Path(f"{Path(data).resolve().stem}-check.jpg")
+        save_picture(sheet, out)
+        self.say(f"Training samples, as the model will see them: {out}")
+        if self._problems and not self.settings.skip_bad:
+            raise DataError(f"{len(self._problems)} problem(s) would stop training. {_REMEDY}")
+        self.say("Nothing would stop training.")
+
+    def usable(self, samples: Sequence[T]) -> list[T]:
+        """Open every sample. One that cannot be used is an error, unless the user has asked to skip such."""
+        outcomes = try_each(lambda sample: self.open(sample).shape, samples)
+        self._problems = problems = list(dict.fromkeys(str(each) for each in outcomes if isinstance(each, DataError)))
+        kept = [sample for sample, each in zip(samples, outcomes, strict=True) if not isinstance(each, DataError)]
+        if problems and not kept:
+            raise DataError(f"{self._some(problems)}\nNone of the images can be used.")
+        if problems and not (self.settings.skip_bad or self._is_checking):
+            raise DataError(f"{self._some(problems)}\nThat is {len(problems)} problem(s). {_REMEDY}")
+        self.report("file(s) cannot be used" + (", and are skipped" if self.settings.skip_bad else ""), problems)
+        return kept
+
+    def report(self, what: str, items: Sequence[str]) -> None:
+        if items:
+            self.say(f"{len(items):,} {what}:\n{self._some([f'  {item}' for item in items])}")
+
+    def _some(self, lines: Sequence[str]) -> str:
+        if self._is_checking or len(lines) <= _SHOWN:
+            return "\n".join(lines)
+        return "\n".join([*lines[:_SHOWN], "... `treadle check` lists them all."])
+
+    def _read(self, data: str, *, check: bool) -> dict[str, list[T]]:
+        folder = Path(self.settings.cache_dir) if self.settings.cache_dir else None
+        self.cache = ImageCache(self.settings.cache_mb, self.settings.cache_disk_mb, folder)
+        listed = self.listing(data)
+        if all(sample.split in ("val", "test") for sample in listed):
+            raise DataError(f"{data} has no training split: all that it holds is called val or test.")
+        if check:
+            self.prepare(listed, data)
+            usable = {sample.name for sample in self.usable(listed)}
+            self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
+        self.facts["data"], samples = fingerprint(listed), self._dealt(listed)
+        splits = {name: own for name in _SPLITS if (own := [sample for sample in samples if sample.split == name])}
+        if "train" not in splits:
+            raise DataError(f"None of the training images of {data} can be used.")
+        if check:
+            self.learn(splits["train"], data)
+        given = {"train", *(sample.split for sample in listed)}
+        sizes = [
+            f"{len(own):,} {name}{'' if name in given else ' (held out from train)'}" for name, own in splits.items()
+        ]
+        skipped = f" {len(self.facts['skipped'])} unusable, skipped." if self.facts["skipped"] else ""
+        self.say(f"Found {self.found()}. {self.SAMPLES}: {', '.join(sizes)}.{skipped}")
+        if check and not self._is_checking:
+            self.report("file(s) are copies of one in another split", list(_copies(splits)))
+        return splits
+
+    def _dealt(self, listed: Sequence[T]) -> list[T]:
+        """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
+        skipped = set(self.facts["skipped"])
+        return self.deal([sample for sample in listed if sample.name not in skipped])
+
+    def _lookalikes(self, splits: Mapping[str, Sequence[T]]) -> Iterator[str]:
+        earlier: list[tuple[str, np.ndarray]] = []
+        for split, samples in splits.items():
+            files = {sample.image: sample for sample in samples if isinstance(sample.image, Path)}
+            thumbnails = try_each(lambda sample: thumbnail(self.open(sample)), files.values())
+            names = [f"{file} ({split})" for file in files]
+            for place, other in lookalikes(thumbnails, [own for _, own in earlier]).items():
+                yield f"{names[place]} and {earlier[other][0]}"
+            earlier += zip(names, thumbnails, strict=True)
+
+
+def few(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if names[12:] else "")
+
+
+def _copies(splits: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
+    """The quick way, which finds only files with the same bytes."""
+    seen: dict[tuple[int, bytes], list[tuple[Path, str]]] = defaultdict(list)
+    for split, samples in splits.items():
+        for path in dict.fromkeys(sample.image for sample in samples if isinstance(sample.image, Path)):
+            with suppress(OSError), path.open("rb") as file:
+                size = path.stat().st_size
+                file.seek(size // 2)
+                alike = seen[size, file.read(64)]
+                for other, own in alike[:8]:
+                    if own != split and filecmp.cmp(path, other, shallow=False):
+                        yield f"{path} ({split}) and {other} ({own})"
+                        break
+                alike.append((path, split))
+
+
+def _sizes(images: Sequence[Any]) -> str:
+    files = list(dict.fromkeys(image for image in images if isinstance(image, Path)))
+    sizes = sorted(try_each(upright_size, files) or [image.shape[1::-1] for image in images], key=np.prod)
+    least, most = (f"{width} x {height}" for width, height in (sizes[0], sizes[-1]))
+    if len(set(sizes)) == 1:
+        return f"Every image is {least}."
+    usual = " x ".join(str(statistics.median_low(side)) for side in zip(*sizes, strict=True))
+    return f"Images are from {least} to {most}, and typically {usual}."

@@ -1,0 +1,1 @@
+"""Keypoints of people and animals, found top-down in heatmaps."""

@@ -1,0 +1,51 @@
+"""AlphaPose's HDF5 files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
+from treadle._recipes.keypoints.json_labels import unnamed
+from treadle.errors import DataError
+
+_KEYS = ("imgname", "bndbox", "part")
+_MOST_BYTES = 2**31
+
+
+def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
+    """Nothing for an HDF5 file of another kind, such as DeepLabCut's copy of its table."""
+    import h5py
+
+    try:
+        with h5py.File(path, "r") as file:
+            if "part" not in file:
+                return []
+            if missing := [key for key in _KEYS if not isinstance(file.get(key, getlink=True), h5py.HardLink)]:
+                raise ValueError(f"it has no {missing[0]}")
+            if any(file[key].external or file[key].is_virtual or file[key].nbytes > _MOST_BYTES for key in _KEYS):
+                raise ValueError("its arrays lie in other files, or are over 2 GB")
+            names, corners, parts = (file[key][()] for key in _KEYS)
+        if parts.ndim != 3 or parts.shape[2] < 2 or corners.size != 4 * len(parts) or len(names) != len(parts):
+            shapes = f"{names.shape}, {corners.shape} and {parts.shape}"
+            raise ValueError(
+                f"imgname, bndbox and part have the shapes {shapes}, not (N, ...), (N, 1, 4) and (N, J, 2)"
+            )
+        labels = unnamed(parts.shape[1], "alphapose")
+        for own, (left, top, right, bottom), part in zip(names, corners.reshape(-1, 4).tolist(), parts, strict=True):
+            name, points = _text(own), points_of(part[:, :2], len(part), part[:, 0] > 0)
+            labels.figures.append(Figure(name, locate(name), points, box_of(left, top, right - left, bottom - top)))
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+        raise DataError(f"{path} cannot be read as AlphaPose's labels: {error}.") from None
+    return [labels]
+
+
+def _text(name: Any) -> str:
+    """From character codes, which are padded with zeros, or from a string."""
+    if isinstance(name, bytes):
+        return name.decode(errors="replace")
+    codes = [code for code in np.ravel(name).astype(int).tolist() if code]
+    try:
+        return bytes(codes).decode().strip()
+    except ValueError:  # not UTF-8, but code points
+        return "".join(map(chr, codes)).strip()

@@ -1,0 +1,183 @@
+"""The `keypoints` job."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import treadle
+from treadle._recipes.image_job import ImageJob, few
+from treadle._recipes.job import MakeLoader
+from treadle._recipes.keypoints import joints, pictures, prediction
+from treadle._recipes.keypoints.dataset import Crops, Truth, image_number
+from treadle._recipes.keypoints.figure import Figure, box_around
+from treadle._recipes.keypoints.listing import list_figures, reordered
+from treadle._recipes.keypoints.network import PoseNetwork
+from treadle._recipes.keypoints.objective import Objective
+from treadle._recipes.keypoints.scores import keypoint_metrics, pck_alpha
+from treadle._recipes.keypoints.settings import KeypointsSettings
+from treadle._recipes.pictures import Pictures, spread
+from treadle._recipes.samples import held_out
+from treadle._run.files import replacing, writing
+from treadle._run.terminal import score_table
+from treadle._vision.bands import learn_bands
+from treadle._vision.cache import try_each
+from treadle._vision.decoding import upright_size
+from treadle._vision.pyramid import MULTIPLE
+from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
+from treadle.errors import DataError, SettingError
+
+_PICTURED, _IN_A_SHEET, _SMALLEST_FIGURE = 4, 24, 32
+
+
+class Keypoints(ImageJob[KeypointsSettings, Figure]):
+    HEADLINE = ("pck", "pckh", "ap", "error_px")
+    SAMPLES = "Figures"
+
+    def __init__(
+        self, settings: KeypointsSettings, facts: Mapping[str, Any] | None, say: Callable[[str], None]
+    ) -> None:
+        super().__init__(settings, facts, say)
+        self._bystanders: dict[int, Sequence[Figure]] = {}
+
+    def listing(self, data: str) -> list[Figure]:
+        labels = list_figures(Path(data), self.settings.joints, self.report)
+        if "joints" not in self.facts:
+            self.facts |= {"joints": list(labels.joints), "limbs": labels.limbs, "format": labels.format}
+        if not set(labels.joints) & set(self.facts["joints"]):
+            raise DataError(f"{data} has the joints {few(labels.joints)}, and the run {few(self.facts['joints'])}.")
+        self.report(
+            "joint(s) are unknown to the run", [name for name in labels.joints if name not in self.facts["joints"]]
+        )
+        return reordered(labels.figures, labels.joints, self.facts["joints"])
+
+    def prepare(self, listed: Sequence[Figure], data: str) -> None:
+        settings, train = self.settings, [figure for figure in listed if figure.split in (None, "train")]
+        files = list(dict.fromkeys(figure.image for figure in listed))
+        sizes = {
+            file: size
+            for file, size in zip(files, try_each(upright_size, files), strict=True)
+            if isinstance(size, tuple)
+        }
+        boxes = [figure.box[2:] if figure.box else sizes.get(figure.image, (1, 1)) for figure in train]
+        aspect = settings.aspect or float(np.clip(np.percentile([w / h for w, h in boxes], 60), 0.5, 2))
+        shorter = max(1, round(settings.image_size * min(aspect, 1 / aspect) / MULTIPLE)) * MULTIPLE
+        self.facts |= learn_bands(list(dict.fromkeys(figure.image for figure in train))) | {
+            "size": [settings.image_size, shorter][:: 1 if aspect > 1 else -1],
+            "mirror": joints.mirror_order(self.facts["joints"], settings.flip_pairs),
+            "has_heads": any(math.isfinite(figure.head) for figure in listed),
+            "category": listed[0].category_id,
+        }
+        self.scoring()  # refuses settings that name no joint
+        outside = [
+            f"{figure.image}: {few([self.facts['joints'][joint] for joint in np.flatnonzero(is_out)])}"
+            for figure in listed
+            if figure.image in sizes and figure.stated_size in (None, sizes[figure.image])
+            if (is_out := ((figure.points < -0.5) | (figure.points > sizes[figure.image])).any(1)).any()
+        ]
+        self.report("figure(s) have points outside their image, which are kept", outside)
+        if (settings.flip or settings.flip_test) and not self.facts["mirror"]:
+            self.say("The joints' names do not pair left with right, so nothing is mirrored. flip_pairs can say how.")
+
+    def open(self, sample: Figure) -> np.ndarray:
+        return Crops([sample], self.cache, self.facts, self.settings, augment=False).image(0)
+
+    def deal(self, samples: Sequence[Figure]) -> list[Figure]:
+        return held_out(samples, self.settings, self.say)
+
+    def learn(self, train: Sequence[Figure], data: str) -> None:
+        boxes = self._truth(self.dataset(train, augment=False)).box.numpy()
+        places = (np.array([figure.points for figure in train]) - boxes[:, None, :2]) / boxes[:, None, 2:]
+        counts = np.isfinite(places).sum(0)
+        self.facts["mean_pose"] = np.where(counts, np.nansum(places, 0) / np.maximum(counts, 1), 0.5).tolist()
+        self.report(
+            "joint(s) are labelled in no training image",
+            [self.facts["joints"][j] for j in np.flatnonzero(counts[:, 0] == 0)],
+        )
+        spans = [
+            max(box_around(f.points)[2:]) / max(box[2:])
+            for f, box in zip(train, boxes, strict=True)
+            if f.labelled.sum() > 2
+        ]
+        if spans and (usual := float(np.median(spans)) * self.settings.image_size) < _SMALLEST_FIGURE:
+            self.say(f"To the model a figure is only about {usual:.0f} pixels long. A larger image_size would help.")
+
+    def found(self) -> str:
+        return f"{len(self.facts['joints'])} joints ({few(self.facts['joints'])})"
+
+    def dataset(self, samples: Sequence[Figure], *, augment: bool) -> Crops:
+        self._bystanders.update({image_number(figure): figure.bystanders for figure in samples if figure.bystanders})
+        return Crops(samples, self.cache, self.facts, self.settings, augment=augment)
+
+    def balance(self, splits: Mapping[str, Sequence[Figure]]) -> str:
+        counts = {split: np.sum([figure.labelled for figure in own], axis=0).tolist() for split, own in splits.items()}
+        rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(self.facts["joints"])}
+        return score_table(rows, list(splits), "times labelled")
+
+    def drawn(self, dataset: Crops, index: int) -> tuple[np.ndarray, str | None]:
+        return pictures.labelled(dataset[index], self.facts), None
+
+    def colours(self) -> dict[str, Colour]:
+        return pictures.joint_colours(self.facts)
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        return PoseNetwork(self.settings, len(self.facts["joints"]), self.facts["bands"], pretrained=pretrained)
+
+    def scoring(self) -> dict[str, Any]:
+        return {
+            "objective": Objective(self.facts, self.settings),
+            "metrics": keypoint_metrics(self.facts, self.settings, self._bystanders),
+        }
+
+    def explain_scores(self) -> str:
+        unit = " to ".join(self.settings.pck_joints) if self.settings.pck_joints else "the box's longer side"
+        return f"pck is the share of the joints within {pck_alpha(self.settings):g} of {unit}."
+
+    def callbacks(self, val: Crops, loader: MakeLoader) -> list[Any]:
+        crops = self.dataset([val.samples[index] for index in spread(len(val), _PICTURED)], augment=False)
+        look = Objective(self.facts, self.settings).look
+        return [Pictures(loader(crops), look, lambda looks: pictures.comparison(crops, looks, self.facts))]
+
+    def trivial(self, dataset: Crops) -> tuple[str, dict[str, float]]:
+        truth, scores = self._truth(dataset), self.scoring()["metrics"]
+        points = truth.box[:, None, :2] + torch.tensor(self.facts["mean_pose"]) * truth.box[:, None, 2:]
+        found = torch.cat([points, torch.ones_like(points[..., :1])], 2)
+        return "the mean pose", {name: scores[name](found, truth) for name in self.HEADLINE if name in scores}
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        usual = "predictions.csv" if self.facts["format"] == "deeplabcut" else "predictions.json"
+        path, names = out if out.suffix and not out.is_dir() else out / usual, self.facts["joints"]
+        if path.suffix.lower() not in (".json", ".csv"):
+            raise SettingError(f"--out {out} must be a .json file, a .csv file or a folder.")
+        prediction.spare_labels(path)
+        sheet, look = path.with_name(f"{path.stem}-sheet.jpg"), Objective(self.facts, self.settings).look
+        figures = self.usable(prediction.to_predict(inputs, len(names), self.facts["category"], sheet))
+        crops = self.dataset(figures, augment=False)
+        found = trainer.predict(loader(crops), lambda model, batch: look(model, batch)[0]).double().numpy().round(4)
+        if not trainer.is_main:
+            return
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            is_table = path.suffix.lower() == ".csv"
+            file.write(
+                prediction.as_deeplabcut_table(figures, found, names)
+                if is_table
+                else prediction.as_coco_results(figures, found)
+            )
+        shown = spread(len(figures), _IN_A_SHEET)
+        cells = [pictures.predicted(crops[index], found[index], self.facts) for index in shown]
+        save_picture(
+            contact_sheet(cells, [tail(figures[n].name, 26) for n in shown], side=256, key=self.colours()), sheet
+        )
+        self.say(f"{len(figures):,} prediction(s) in {path}, with pictures in {sheet}")
+
+    def _truth(self, crops: Crops) -> Truth:
+        return torch.utils.data.default_collate([crops.truth(index) for index in range(len(crops))])
+
+
+JOB = Keypoints

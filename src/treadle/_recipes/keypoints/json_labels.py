@@ -1,0 +1,143 @@
+"""COCO's and MPII's JSON files."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle._recipes.keypoints import joints
+from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
+from treadle._tables import read_text
+from treadle.errors import DataError
+
+
+def load_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {error.lineno}, column {error.colno}: this is not JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise DataError(f"{path} is nested too deeply, or holds a number too long to read.") from None
+
+
+def read_json(path: Path, locate: Locate) -> list[Labels]:
+    """Nothing for a file of another kind, such as a detector's boxes."""
+    content = load_json(path)
+    if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
+        return _coco(path, content, locate)
+    if isinstance(content, list) and content and isinstance(content[0], dict) and "center" in content[0]:
+        return [_mpii(path, content, locate)] if "image" in content[0] else []
+    return []
+
+
+def is_detections(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(item, dict) and "image_id" in item for item in content[:1])
+
+
+@contextmanager
+def entry(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise DataError(f"{path}, {what}: it has no {error}.") from None
+    except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
+        raise DataError(f"{path}, {what}: {str(error).rstrip('.')}.") from None
+
+
+def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
+    images, kinds, unposed = {}, {}, set()
+    with entry(path, "images"):
+        for number, image in enumerate(content["images"], 1):
+            with entry(path, f"image {number}"):
+                size = (
+                    (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
+                )
+                images[str(image["id"])] = image["file_name"], locate(image["file_name"]), size, image["id"]
+    with entry(path, "categories"):
+        for category in content.get("categories") or ():
+            names = [str(name) for name in category.get("keypoints") or ()]
+            first = min([1, *(end for limb in category.get("skeleton") or () for end in limb)])  # COCO counts from 1
+            limbs = [(one - first, other - first) for one, other in category.get("skeleton") or ()]
+            if names:
+                kinds[str(category["id"])] = Labels(names, [own for own in limbs if max(own) < len(names)], [], "coco")
+            else:
+                unposed.add(str(category["id"]))
+        annotations = list(content["annotations"])
+        if not kinds and (posed := [own for own in annotations if own.get("keypoints")]):  # the joints have no names
+            kinds[""], unposed = unnamed(len(posed[0]["keypoints"]) // 3, "coco"), set()
+    for number, own in enumerate(annotations if kinds else (), 1):
+        with entry(path, f"annotation {number}"):
+            category = own.get("category_id", 1)
+            if str(category) in unposed:
+                continue
+            labels = kinds.get(str(category)) or (next(iter(kinds.values())) if len(kinds) == 1 else None)
+            if labels is None or str(own["image_id"]) not in images:
+                key = "category_id" if labels is None else "image_id"
+                raise ValueError(f"its {key}, {own.get(key)!r}, is not listed in the file")
+            count = len(labels.joints)
+            numbers = np.array(own.get("keypoints") or [0] * 3 * count, np.float64)
+            if numbers.size != 3 * count:
+                raise ValueError(f"it has {numbers.size} numbers as keypoints, and {count} joints need {3 * count}")
+            triples, (name, image, size, image_id) = numbers.reshape(count, 3), images[str(own["image_id"])]
+            figure = Figure(
+                name,
+                image,
+                points_of(triples[:, :2], count, triples[:, 2] > 0),
+                box_of(*_four(own["bbox"], "bbox")) if own.get("bbox") else None,
+                area=float(own.get("area") or 0) or None,
+                stated_size=size,
+                image_id=image_id,
+                category_id=category,
+                is_crowd=bool(own.get("iscrowd")),
+            )
+            labels.figures.append(figure)
+    return list(kinds.values())
+
+
+def unnamed(count: int, format: str) -> Labels:
+    """Joints known only by their number."""
+    known = {17: (joints.COCO, joints.COCO_LIMBS), 16: (joints.MPII, joints.MPII_LIMBS)}
+    names, limbs = known.get(count, ([f"joint_{number}" for number in range(count)], []))
+    return Labels(names, limbs, [], f"{format}, unnamed")
+
+
+def _mpii(path: Path, people: list[Any], locate: Locate) -> Labels:
+    with entry(path, "person 1"):
+        labels = unnamed(len(people[0].get("joints") or joints.MPII), "mpii")
+    heads, count = _head_sizes(path, len(people)), len(labels.joints)
+    for number, own in enumerate(people):
+        with entry(path, f"person {number + 1}"):
+            (x, y), side = np.subtract(own["center"], 1), 200 * float(own["scale"])  # MPII counts pixels from 1
+            places = np.array(own.get("joints") or [[0, 0]] * count, np.float64)
+            if places.shape != (count, 2):
+                raise ValueError(f"its joints are not {count} pairs of numbers")
+            is_labelled = np.array(own["joints_vis"]).reshape(count) > 0 if "joints_vis" in own else places[:, 0] > 0
+            points, box = points_of(places - 1, count, is_labelled), box_of(x - side / 2, y - side / 2, side, side)
+            labels.figures.append(Figure(own["image"], locate(own["image"]), points, box, head=heads[number]))
+    return labels
+
+
+def _head_sizes(path: Path, count: int) -> list[float]:
+    """`gt_valid.mat` lists the people of `valid.json` in the same order."""
+    beside = [file for file in sorted(path.parent.glob("*.mat")) if "gt_val" in file.name.casefold()]
+    if not beside or "val" not in path.stem.casefold().replace("trainval", ""):
+        return [math.nan] * count
+    from scipy.io import loadmat
+
+    try:
+        corners = loadmat(beside[0], variable_names=["headboxes_src"])["headboxes_src"].astype(float).reshape(2, 2, -1)
+    except Exception as error:  # SciPy's reader fails in many ways
+        raise DataError(f"{beside[0]} has no head boxes that can be read as headboxes_src: {error}.") from None
+    if corners.shape[2] != count:
+        raise DataError(f"{beside[0]} has {corners.shape[2]} head boxes, but {path} lists {count} people.")
+    return np.linalg.norm(corners[1] - corners[0], axis=0).tolist()
+
+
+def _four(values: Any, key: str) -> Any:
+    if len(values) != 4:
+        raise ValueError(f"its {key} is not four numbers")
+    return values

@@ -1,0 +1,89 @@
+"""What to find keypoints in, and the files that the next tool reads."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle._recipes.keypoints.coco_ap import result_entry
+from treadle._recipes.keypoints.figure import Figure, box_of
+from treadle._recipes.keypoints.json_labels import entry, is_detections, load_json
+from treadle._recipes.keypoints.listing import READERS, read_labels
+from treadle._recipes.samples import images_to_predict
+from treadle._run.files import to_json
+from treadle._run.text import csv_lines
+from treadle._vision.files import images_under
+from treadle.errors import DataError, SettingError
+
+
+def to_predict(inputs: Sequence[str], joints: int, category: Any, own_sheet: Path) -> list[Figure]:
+    """Whole images, or the boxes in a file of labels or of a detector's results."""
+    blank, figures = np.full((joints, 2), np.nan), []
+    for source in inputs:
+        path = Path(source)
+        if path.suffix.lower() in READERS and path.is_file():
+            found = [f for labels in read_labels(path, path.parent, None) for f in labels.figures if not f.is_crowd]
+            if not (found := found or _detections(path, blank, category)):
+                raise DataError(f"{path} lists no boxes and no images.")
+            figures += [replace(figure, points=blank) for figure in found]
+        else:
+            figures += [Figure(str(f), f, blank, category_id=category) for f in images_to_predict(source, own_sheet)]
+    return figures
+
+
+def spare_labels(out: Path) -> None:
+    """Refuse to write over a file that is not one of our predictions: it is likely somebody's labels."""
+    with suppress(OSError), out.open("rb") as file:
+        start = file.read(32)
+        if start and not start.startswith((b'[\n{"image_id"', b"scorer,treadle,")):
+            raise SettingError(f"--out would overwrite {out}, which Treadle did not predict. Name another file.")
+
+
+def as_coco_results(figures: Sequence[Figure], found: np.ndarray) -> bytes:
+    """An image without an id takes its name if that is a number, as COCO's are, or else its place from 1."""
+    images = list(dict.fromkeys(figure.image for figure in figures))
+    numbers = [int(image.stem) if image.stem.isdecimal() else None for image in images]
+    is_numbered = None not in numbers and max(Counter(numbers).values()) == 1
+    ids = dict(zip(images, numbers if is_numbered else range(1, len(images) + 1), strict=True))
+    entries = [
+        result_entry(ids[figure.image] if figure.image_id is None else figure.image_id, own, figure.score)
+        | {"category_id": figure.category_id, "file_name": figure.name}
+        for figure, own in zip(figures, found, strict=True)
+    ]
+    return ("[\n" + ",\n".join(map(to_json, entries)) + "\n]\n").encode()
+
+
+def as_deeplabcut_table(figures: Sequence[Figure], found: np.ndarray, joints: Sequence[str]) -> bytes:
+    header = [
+        ["scorer", *["treadle"] * 3 * len(joints)],
+        ["bodyparts", *(name for name in joints for _ in range(3))],
+        ["coords", *["x", "y", "likelihood"] * len(joints)],
+    ]
+    found = np.concatenate([found[..., :2], found[..., 2:].clip(0, 1)], 2)
+    return csv_lines(
+        [*header, *([figure.name, *own.ravel().tolist()] for figure, own in zip(figures, found, strict=True))]
+    )
+
+
+def _detections(path: Path, blank: np.ndarray, category: Any) -> list[Figure]:
+    """Each names its image by `file_name`, or by an `image_id` that is the image's name, in or below its folder."""
+    content: Any = load_json(path) if path.suffix.lower() == ".json" else None
+    if not is_detections(content):
+        return []
+    images = {
+        name: file for file in images_under(path.parent) for name in (file.name, file.stem, file.stem.lstrip("0"))
+    }
+    figures = []
+    for number, own in enumerate(content, 1):
+        with entry(path, f"box {number}"):
+            name = Path(str(own.get("file_name", own["image_id"]))).name
+            if name not in images:
+                raise ValueError(f"no image under {path.parent} is called {name}")
+            if own.get("category_id", category) == category and (box := box_of(*own["bbox"])):
+                details = {"image_id": own["image_id"], "category_id": category, "score": float(own.get("score", 1))}
+                figures.append(Figure(images[name].name, images[name], blank, box, **details))
+    return figures

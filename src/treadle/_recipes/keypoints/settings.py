@@ -1,0 +1,56 @@
+"""The settings of `keypoints`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from treadle._recipes.image_settings import MapSettings
+from treadle._recipes.settings import inherited, setting
+
+
+class KeypointsSettings(MapSettings):
+    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 100}
+    FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
+        "flip_test",
+        "pck_joints",
+        "pck_alpha",
+        "oks_sigmas",
+    }
+
+    freeze: float = inherited(MapSettings, "freeze", 0.25)
+    epochs: int = inherited(MapSettings, "epochs", 30)
+    batch_size: int = inherited(MapSettings, "batch_size", 8)
+    lr: float = inherited(MapSettings, "lr", 3e-3)
+    backbone_lr_factor: float = inherited(MapSettings, "backbone_lr_factor", 0.3)
+    monitor: str = inherited(MapSettings, "monitor", "error_px")
+    rotate: float = inherited(MapSettings, "rotate", 25.0)
+
+    joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")
+    flip_pairs: list[tuple[str, str]] | None = setting(
+        None, "Joints that swap in a mirror; by default those called left and right.", "fixed"
+    )
+    decoder: Literal["light", "deconv", "fastpose"] = setting("light", "What turns features into heatmaps.", "fixed")
+    aspect: float | None = setting(
+        None, "A crop's width over its height; by default the boxes'.", "fixed", ge=0.1, le=10
+    )
+    box_scale: float = setting(1.25, "Widen a box by this, unless it is the whole image.", "fixed", ge=1, le=4)
+    shift: float = setting(0.08, "Move a training crop by up to this share of its size.", ge=0, le=1)
+    half_body: float = setting(0.0, "The share of the crops that show only a person's upper or lower half.", ge=0, le=1)
+    loss: Literal["softmax", "mse"] = setting("softmax", "How a heatmap is compared with its Gaussian.", "fixed")
+    sigma: float | None = setting(
+        None, "That Gaussian's width in cells; by default 2 at an image_size of 256.", "fixed", ge=0.5, le=32
+    )
+    joint_weights: dict[str, Annotated[float, Field(ge=0)]] | None = setting(
+        None, "Weights in the loss, by part of a name, as in {wrist: 1.5, knee: 1.2}."
+    )
+    pck_joints: tuple[str, str] | None = setting(
+        None, "Two joints whose distance is PCK's unit; by default the box's longer side is."
+    )
+    pck_alpha: float | None = setting(None, "A hit's largest error; by default 0.2 of joints, or 0.05 of a box.", gt=0)
+    oks_sigmas: tuple[Annotated[float, Field(gt=0)], ...] | None = setting(
+        None, "A constant per joint, for COCO's AP. Those of COCO's 17 joints are known."
+    )
+
+
+SETTINGS = KeypointsSettings

@@ -1,0 +1,40 @@
+"""A mask's values and colours as numbers of one kind, and as people write them. A grey is the value of its level."""
+
+import re
+
+COLOUR = 1 << 24
+"""Added to a colour's 24 bits."""
+LARGEST_VALUE = 65535
+"""Also stands for every negative value."""
+
+
+def colour_code(red: int, green: int, blue: int) -> int:
+    return red if red == green == blue else COLOUR | red << 16 | green << 8 | blue
+
+
+def colour_of(code: int) -> tuple[int, int, int]:
+    level = min(code, 255)
+    return (code >> 16 & 255, code >> 8 & 255, code & 255) if code & COLOUR else (level, level, level)
+
+
+def parse(text: str) -> tuple[int, int]:
+    """The first and last code of `7`, `1-254`, `#3c1098` or `60 16 152`."""
+    text = text.strip()
+    numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", text)]
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
+        numbers = list(bytes.fromhex(text[1:]))
+    elif re.fullmatch(r"-[0-9]+", text):
+        return LARGEST_VALUE, LARGEST_VALUE
+    elif re.fullmatch(r"[0-9]+( *- *[0-9]+)?", text) and numbers[0] <= numbers[-1] <= LARGEST_VALUE:
+        return numbers[0], numbers[-1]
+    elif not re.fullmatch(r"[(\[]?[0-9]+([, ]+[0-9]+){2}[)\]]?", text) or max(numbers) > 255:
+        raise ValueError(f"{text[:40]!r} is no value (7), range (1-254) or colour ('#3c1098', or '60 16 152')")
+    return colour_code(*numbers), colour_code(*numbers)
+
+
+def is_colour(text: str) -> bool:
+    return not re.fullmatch(r"[0-9]*( *- *[0-9]+)?", text.strip())
+
+
+def written(code: int, *, as_colour: bool) -> str:
+    return f"#{bytes(colour_of(code)).hex()}" if as_colour or code & COLOUR else str(code)

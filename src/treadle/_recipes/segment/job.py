@@ -1,0 +1,171 @@
+"""The `segment` job."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+import treadle
+from treadle._recipes.image_job import ImageJob, few
+from treadle._recipes.job import MakeLoader
+from treadle._recipes.pictures import Pictures
+from treadle._recipes.samples import Sample, held_out
+from treadle._recipes.segment import pictures, prediction
+from treadle._recipes.segment.dataset import Crops, Files, Wholes
+from treadle._recipes.segment.listing import is_isprs, list_pairs
+from treadle._recipes.segment.masks import IGNORED, Legend
+from treadle._recipes.segment.naming import name_classes
+from treadle._recipes.segment.network import Segmenter
+from treadle._recipes.segment.objective import Objective
+from treadle._recipes.segment.pair import Pair
+from treadle._recipes.segment.scores import segment_metrics
+from treadle._recipes.segment.settings import SegmentSettings
+from treadle._recipes.segment.survey import Survey
+from treadle._run.files import replacing
+from treadle._run.terminal import score_table
+from treadle._run.text import csv_lines
+from treadle._vision import drawing
+from treadle._vision.bands import learn_bands
+from treadle._vision.cache import try_each
+from treadle._vision.decoding import upright_size
+from treadle._vision.sheet import Colour
+from treadle.errors import DataError, SettingError, nearest
+
+_THICK_ENOUGH = 32
+
+
+class Segment(ImageJob[SegmentSettings, Pair]):
+    HEADLINE = ("miou", "f1", "accuracy")
+    SCORES_ONE_BY_ONE = True
+
+    def listing(self, data: str) -> list[Pair]:
+        return list_pairs(Path(data), self.settings, self.report)
+
+    def prepare(self, listed: Sequence[Pair], data: str) -> None:
+        train = [pair for pair in listed if pair.split in (None, "train")]
+        survey, is_known = Survey([pair.mask for pair in listed], self.settings), is_isprs(listed, self.settings)
+        self.facts |= name_classes(survey, self.settings, Path(data), self.say, is_isprs=is_known)
+        self.facts |= learn_bands([pair.image for pair in train])
+        self.facts["scale"] = self.settings.scale or 1.0
+        if not (self.settings.scale or self.settings.max_side or is_known):
+            self._choose_scale(train, survey)
+
+    def open(self, sample: Sample) -> np.ndarray:
+        return self._files().both(sample)[0] if isinstance(sample, Pair) else self._files().image(sample.image)
+
+    def deal(self, samples: Sequence[Pair]) -> list[Pair]:
+        train = [pair for pair in samples if pair.split in (None, "train")]
+        if len(train) != 1:
+            return held_out(samples, self.settings, self.say)
+        dealt, right = [pair for pair in samples if pair is not train[0]], 1.0
+        for split, share in (("test", self.settings.test_share), ("val", self.settings.val_share)):
+            if share and all(pair.split != split for pair in dealt):
+                dealt.append(replace(train[0], split=split, columns=(right * (1 - share), right)))
+                right *= 1 - share
+                self.say(f"There is one image to train on, so a strip on its right is held out as {split}.")
+        return [replace(train[0], split="train", columns=(0.0, right)), *dealt]
+
+    def learn(self, train: Sequence[Pair], data: str) -> None:
+        pixels = self._pixels(train)[: len(self.facts["classes"])]
+        if np.count_nonzero(pixels) < 2:
+            raise DataError(f"The training masks of {data} hold fewer than two classes.")
+        self.facts["shares"] = (pixels / pixels.sum()).tolist()
+        if absent := [name for name, count in zip(self.facts["classes"], pixels, strict=True) if not count]:
+            self.say(f"No training mask has {few(absent)}.")
+        self._class_weights()
+
+    def found(self) -> str:
+        bands = f", in {self.facts['bands']} bands" if self.facts["bands"] != 3 else ""
+        return f"{len(self.facts['classes'])} classes ({few(self.facts['classes'])}){bands}"
+
+    def dataset(self, samples: Sequence[Pair], *, augment: bool) -> Crops | Wholes:
+        if augment:
+            return Crops(samples, self._files(), self.facts["shares"], self.settings)
+        return Wholes(samples, self._files())
+
+    def balance(self, splits: Mapping[str, Sequence[Pair]]) -> str:
+        shares = {split: (pixels := self._pixels(own)) / pixels.sum() for split, own in splits.items()}
+        numbers = {name: number for number, name in enumerate(self.facts["classes"])} | {"(ignored)": IGNORED}
+        rows = {name: {split: float(own[number]) for split, own in shares.items()} for name, number in numbers.items()}
+        return score_table(rows, list(splits), "share of the pixels")
+
+    def drawn(self, dataset: Crops, index: int) -> tuple[np.ndarray, str | None]:
+        image, classes = dataset[index]
+        return drawing.overlay(drawing.fitted(image.numpy(), 256), classes.numpy(), [*self.colours().values()]), None
+
+    def colours(self) -> dict[str, Colour]:
+        return pictures.class_colours(self.facts)
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        return Segmenter(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
+
+    def scoring(self) -> dict[str, Any]:
+        return {
+            "objective": Objective(self._class_weights(), self.settings),
+            "metrics": segment_metrics(self.facts["classes"], self.facts["mean_without"]),
+        }
+
+    def callbacks(self, val: Wholes, loader: MakeLoader) -> list[Any]:
+        comparison = pictures.Comparison(val, self.colours(), self.settings)
+        return [Pictures(loader(comparison.images), comparison.forward, comparison.draw)]
+
+    def trivial(self, dataset: Wholes) -> tuple[str, dict[str, float]]:
+        classes, commonest = self.facts["classes"], int(np.argmax(self.facts["shares"]))
+        confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
+        confusion[:, commonest] = torch.from_numpy(self._pixels(dataset.samples)[: len(classes)])
+        scores = segment_metrics(classes, self.facts["mean_without"])
+        return f"always {classes[commonest]}", {name: scores[name](confusion, None) for name in self.HEADLINE}
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        samples: Any = prediction.to_predict(inputs, out)
+        images, classes = prediction.Unlabelled(self.usable(samples), self._files()), self.facts["classes"]
+        prediction.claim(out)
+        writer = prediction.Writer(images, self.facts, [*self.colours().values()], self.settings, out)
+        shares = trainer.predict(loader(images), writer).round(decimals=6).tolist()
+        if trainer.is_main:
+            rows = [(str(sample.image), *own) for sample, own in zip(images.samples, shares, strict=True)]
+            with replacing(out / "shares.csv") as file:
+                file.write(csv_lines([("file", *classes), *rows]))
+        self.say(f"{len(images):,} mask(s) in {out / 'masks'}, with pictures in {out / 'overlays'}")
+
+    def _choose_scale(self, train: Sequence[Pair], survey: Survey) -> None:
+        """A model sees more at once, and sooner, of smaller images. But thin classes must survive, and a crop fit."""
+        sizes = [size for size in try_each(upright_size, [pair.image for pair in train]) if isinstance(size, tuple)]
+        filling = self.settings.image_size / statistics.median(map(min, sizes)) if sizes else 1
+        thickness = survey.thickness(Legend.stored(self.facts), {pair.mask for pair in train})
+        scale = min(max(min(_THICK_ENOUGH / thickness, 1), filling), 4)
+        if not 0.8 < scale < 1.25:
+            self.facts["scale"] = float(f"{scale:.2g}")
+            self.say(f"Images are resized by {self.facts['scale']} for the model; scale=1 would keep their size.")
+
+    def _files(self) -> Files:
+        return Files(self.cache, self.facts, self.settings)
+
+    def _pixels(self, pairs: Sequence[Pair]) -> np.ndarray:
+        files = self._files()
+        return np.array([Image.fromarray(files.classes(pair)).histogram() for pair in pairs], np.int64).sum(0)
+
+    def _class_weights(self) -> list[float]:
+        given, classes = self.settings.class_weights, self.facts["classes"]
+        if given == "balanced":
+            return [1 / math.log(1.12 + share) for share in self.facts["shares"]]
+        if isinstance(given, list):
+            if len(given) != len(classes):
+                raise SettingError(
+                    f"class_weights has {len(given)} numbers for {len(classes)} classes: {few(classes)}."
+                )
+            return given
+        by_name = given if isinstance(given, dict) else {}
+        for name in by_name.keys() - set(classes):
+            raise SettingError(f"class_weights names {name!r}, which is no class.{nearest(name, classes)}")
+        return [by_name.get(name, 1.0) for name in classes]
+
+
+JOB = Segment

@@ -1,0 +1,92 @@
+"""Masks for new images. Each is written as soon as it is made, by the process that made it."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from treadle._recipes.samples import Sample, Samples, images_to_predict
+from treadle._recipes.segment import windows
+from treadle._recipes.segment.dataset import Files
+from treadle._recipes.segment.masks import Legend
+from treadle._recipes.segment.pairing import is_mask
+from treadle._recipes.segment.settings import SegmentSettings
+from treadle._run.files import replacing, writing
+from treadle._vision import drawing
+from treadle._vision.files import name_within
+from treadle._vision.sheet import Colour, save_picture
+from treadle.errors import SettingError
+
+_OVERLAY_SIDE = 1600
+_MARK = ".treadle-predictions"
+
+
+def to_predict(inputs: Sequence[str], out: Path) -> list[Sample]:
+    """Each named as its mask will be: by its path within its folder, without the suffix unless two would clash."""
+    found: dict[Path, Path] = {}
+    for source in inputs:
+        folder = Path(source) if Path(source).is_dir() else Path(source).parent
+        files = images_to_predict(source, out / "masks", out / "overlays")
+        for file in [file for file in files if not is_mask(file.relative_to(folder))] or files:
+            found.setdefault(file.absolute(), Path(name_within(file, folder)))
+    if len({str(name).casefold() for name in found.values()}) < len(found):
+        shared = Path(os.path.commonpath([os.path.normpath(file) for file in found]))
+        found = {file: Path(name_within(file, shared)) for file in found}
+    stems = Counter(str(name.with_suffix("")).casefold() for name in found.values())
+    return [
+        Sample(str(name.with_suffix("") if stems[str(name.with_suffix("")).casefold()] == 1 else name), file)
+        for file, name in found.items()
+    ]
+
+
+def claim(out: Path) -> None:
+    """Refuse to write among masks that somebody drew."""
+    if out.is_file() or out.suffix.lower() in (".png", ".tif", ".tiff", ".jpg"):
+        raise SettingError(f"--out {out} must be a folder.")
+    if any(out.glob("masks/*")) and not (out / _MARK).exists():
+        raise SettingError(f"{out / 'masks'} holds files that Treadle did not predict. Name another --out.")
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        (out / _MARK).touch()
+
+
+class Unlabelled(Samples[Sample]):
+    def __init__(self, samples: Sequence[Sample], files: Files) -> None:
+        super().__init__(samples)
+        self.files = files
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return torch.tensor(self.files.image(self.samples[index].image)), index
+
+
+class Writer:
+    """The `forward` of a prediction. It gives each class's share of the image."""
+
+    def __init__(
+        self,
+        images: Unlabelled,
+        facts: Mapping[str, Any],
+        colours: Sequence[Colour],
+        settings: SegmentSettings,
+        out: Path,
+    ) -> None:
+        self._images, self._facts, self._colours, self._settings, self._out = images, facts, colours, settings, out
+
+    def __call__(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+        image, sample, count = batch[0][0], self._images.samples[int(batch[1])], len(self._colours)
+        classes = windows.classes_of(model, image, self._settings).cpu().numpy()
+        classes = windows.at_size(classes, self._images.files.size(sample.image))
+        path = self._out / "masks" / f"{sample.name}{self._facts['suffix']}"
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, durable=False) as file:
+            file.write(Legend.stored(self._facts).encoded(classes, count, path.suffix, sample.image))
+        picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
+        overlay = Image.fromarray(drawing.overlay(picture, classes, self._colours))
+        save_picture(overlay, self._out / "overlays" / f"{sample.name}.jpg")
+        return torch.tensor(Image.fromarray(classes).histogram()[:count], dtype=torch.float64)[None] / classes.size

@@ -1,0 +1,86 @@
+"""The settings of `segment`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from treadle._recipes.image_settings import MapSettings
+from treadle._recipes.segment import codes
+from treadle._recipes.settings import inherited, setting
+
+Decoder = Literal[
+    "light", "unet", "unetplusplus", "fpn", "deeplabv3", "deeplabv3plus", "linknet", "manet", "segformer", "upernet"
+]
+Weight = Annotated[float, Field(ge=0)]
+
+
+class SegmentSettings(MapSettings):
+    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
+    FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {"window", "flip_test", "images", "masks"}
+
+    freeze: float = inherited(MapSettings, "freeze", 0.25)
+    epochs: int = inherited(MapSettings, "epochs", 20)
+    batch_size: int = inherited(MapSettings, "batch_size", 4)
+    lr: float = inherited(MapSettings, "lr", 3e-3)
+    backbone_lr_factor: float = inherited(MapSettings, "backbone_lr_factor", 0.2)
+    monitor: str = inherited(MapSettings, "monitor", "miou")
+
+    classes: dict[str, str] | tuple[str, ...] | None = setting(
+        None, "Names for the values 0, 1, 2..., or a name for each value, range or colour.", "fixed"
+    )
+    ignore: tuple[str, ...] | None = setting(None, "Values or colours that mark what is unlabelled.", "fixed")
+    unknown: Literal["refuse", "ignore", "nearest"] | None = setting(
+        None, "What becomes of any other value or colour.", "fixed"
+    )
+    palette: Literal["indices", "colours"] | None = setting(None, "What holds the classes in palette masks.", "fixed")
+    images: str | None = setting(None, "A pattern for the images, such as *_IRRG.tif, if there are several kinds.")
+    masks: str | None = setting(None, "A pattern for the masks, such as *_labelIds.png or truth/*.")
+    preset: Literal["auto", "isprs", "off"] = setting("auto", "The classes and splits of a known set.", "fixed")
+    mean_without: tuple[str, ...] | None = setting(
+        None, "Classes left out of miou and f1, but not of accuracy.", "fixed"
+    )
+
+    decoder: Decoder = setting("light", "What turns features into classes.", "fixed")
+    scale: float | None = setting(
+        None, "Resize every image by this; by default as the masks allow.", "fixed", gt=0, le=8
+    )
+    max_side: int | None = setting(None, "Shrink an image further if its longer side is above this.", "fixed", ge=32)
+    any_way_up: bool = setting(False, "Also turn by right angles: for views from the air or a microscope.")
+    focus: float = setting(0.5, "The share of the crops that seek out rare classes.", ge=0, le=1)
+    class_weights: Literal["balanced", "equal"] | dict[str, Weight] | list[Weight] = setting(
+        "balanced", "Or a weight for each class. balanced is 1 / ln(1.12 + its share of the pixels)."
+    )
+    dice: float = setting(1.0, "The weight of the Dice loss beside cross-entropy.", ge=0)
+    window: int = setting(
+        1024, "A larger image is scored and predicted in windows of this side.", ge=64, multiple_of=32
+    )
+
+    @field_validator("classes", "ignore", "mean_without", "class_weights", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, value: Any, info: ValidationInfo) -> Any:
+        def text(item: Any) -> Any:
+            if item is None:
+                raise ValueError("An entry is empty. In a file, put a colour in quotes: '#3c1098'")
+            is_triple = isinstance(item, (list, tuple)) and all(isinstance(part, int) for part in item)
+            return " ".join(map(str, item)) if is_triple else str(item) if isinstance(item, int) else item
+
+        if isinstance(value, dict):
+            return {
+                text(key): item if info.field_name == "class_weights" else text(item) for key, item in value.items()
+            }
+        if info.field_name == "class_weights":
+            return value.split(",") if isinstance(value, str) and "," in value else value
+        return [text(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+    @field_validator("classes", "ignore")
+    @classmethod
+    def _name_codes(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "classes" and isinstance(value, dict) and all(v.startswith("#") for v in value.values()):
+            raise ValueError("The colour comes first, as in '#3c1098': building")
+        for key in value or () if isinstance(value, dict) or info.field_name == "ignore" else ():
+            codes.parse(key)
+        return value
+
+
+SETTINGS = SegmentSettings

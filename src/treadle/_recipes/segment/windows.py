@@ -1,0 +1,78 @@
+"""Running the model over an image of any size, in memory that grows only with its width."""
+
+import math
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle._recipes.segment.settings import SegmentSettings
+from treadle._vision.pyramid import MULTIPLE
+
+_ROWS = 128
+
+
+def strips(model: nn.Module, image: Tensor, settings: SegmentSettings) -> Iterator[tuple[slice, Tensor]]:
+    """Rows of a (height, width, bands) image with their logits (classes, rows, width), from the top down.
+
+    Windows overlap by an eighth or more and fade into each other, so no seam shows.
+    """
+    (rows, down), (columns, across) = (_windows(length, settings.window, image.device) for length in image.shape[:2])
+    carried = None
+    for row, fade, below in zip(rows, down, [*rows[1:], slice(len(image), None)], strict=True):
+        band = None
+        for column, sideways in zip(columns, across, strict=True):
+            logits = _logits(model, image[row, column], settings.flip_test)
+            band = logits.new_zeros(*logits.shape[:2], image.shape[1]) if band is None else band
+            band[..., column] += logits * fade[:, None] * sideways
+        assert band is not None
+        if carried is not None:
+            band[:, : carried.shape[1]] += carried
+        done = below.start - row.start
+        for top in range(0, done, _ROWS):
+            end = min(top + _ROWS, done)
+            yield slice(row.start + top, row.start + end), band[:, top:end]
+        carried = band[:, done:].clone()
+
+
+def classes_of(model: nn.Module, image: Tensor, settings: SegmentSettings) -> Tensor:
+    return torch.cat([likeliest(logits) for _, logits in strips(model, image, settings)])
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    return logits.max(-3).indices.to(torch.uint8)  # on a CPU `argmax` is several times slower
+
+
+def at_size(classes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A map of classes resized with smooth edges: each pixel goes to the class that covers most of it."""
+    if classes.shape[::-1] == size:
+        return classes
+    best, most = np.zeros(size[::-1], np.uint8), np.zeros(size[::-1], np.uint8)
+    for number in np.unique(classes):
+        cover = cv2.resize((classes == number).view(np.uint8) * np.uint8(255), size)
+        best[cover > most] = number
+        np.maximum(most, cover, out=most)
+    return best
+
+
+def _windows(length: int, window: int, device: torch.device) -> tuple[list[slice], list[Tensor]]:
+    """Windows along one side, as small as their number allows, with weights that add up to 1 at every pixel."""
+    overlap = window // 8
+    count = max(1, math.ceil((length - overlap) / (window - overlap)))
+    side = min(length, math.ceil((length + (count - 1) * overlap) / count / MULTIPLE) * MULTIPLE)
+    spans = [slice(start, start + side) for start in np.linspace(0, length - side, count).round().astype(int).tolist()]
+    steps = torch.arange(1.0, side + 1, device=device)
+    fade, total = torch.minimum(steps, steps.flip(0)) ** 2, steps.new_zeros(length)
+    for span in spans:
+        total[span] += fade
+    return spans, [fade / total[span] for span in spans]
+
+
+def _logits(model: nn.Module, image: Tensor, flip_test: bool) -> Tensor:
+    if flip_test:
+        return (_logits(model, image, False) + _logits(model, image.flip(1), False).flip(2)) / 2
+    height, width = image.shape[:2]
+    rows, columns = (torch.arange(n + -n % MULTIPLE, device=image.device).clamp(max=n - 1) for n in (height, width))
+    return model(image[rows][:, columns][None])[0, :, :height, :width].float()

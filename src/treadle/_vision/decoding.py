@@ -1,0 +1,157 @@
+"""From image files to arrays: upright, and refused at once if they are too large."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from treadle._vision.files import formats
+from treadle.errors import DataError
+
+MAX_PIXELS = 500_000_000
+"""Above 20,000 x 20,000, the largest tiles of aerial sets. An image of over four bands may have fewer in proportion."""
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a Sentinel-2 tile
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+
+_ORIENTATION = 0x0112
+_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
+
+
+@dataclass(frozen=True)
+class Photo:
+    """Decodes to RGB of shape (height, width, 3), shrunk so that the shorter side is at most `side`."""
+
+    side: int | None = None
+
+    def __call__(self, path: Path) -> np.ndarray:
+        with opened(path) as file:
+            if self.side:
+                file.draft(None, (self.side, self.side))  # a JPEG decodes faster at a half, a quarter or an eighth
+            image = _as_rgb(upright(file))
+            if self.side and min(image.size) > self.side:
+                scale = self.side / min(image.size)
+                size = round(image.width * scale), round(image.height * scale)
+                image = image.resize(size, Image.Resampling.BILINEAR)
+            return np.asarray(image)
+
+
+def read_bands(path: Path) -> np.ndarray:
+    """An image's exact values, of shape (height, width, bands). That of an ordinary picture is RGB, or one grey."""
+    with _naming(path):
+        with path.open("rb") as stream:
+            start = stream.read(26)
+        if start.startswith(_TIFF_MARKS) and (bands := _tiff_bands(path)) is not None:
+            return bands
+        with opened(path) as file:
+            if file.format == "PNG" and start[24:] in (b"\x10\x02", b"\x10\x06"):  # Pillow cuts 16-bit colour to 8
+                file.load()
+                deep: Any = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+                return np.ascontiguousarray(deep[..., ::-1])
+            image = upright(file)
+            is_grey = image.mode.startswith("I") or image.mode == "F"
+            return native(np.asarray(image))[..., None] if is_grey else np.asarray(_as_rgb(image))
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """Width and height, from the header."""
+    with _naming(path):
+        with path.open("rb") as stream:
+            is_tiff = stream.read(4) in _TIFF_MARKS
+        if is_tiff:
+            with _tiff_page(path) as page:
+                size, turn = (page.imagewidth, page.imagelength), page.tags.valueof(_ORIENTATION, 1)
+        else:
+            with opened(path) as file:
+                size = file.size  # asking a PNG for EXIF that it does not have up front would decode it
+                turn = file.getexif().get(_ORIENTATION) if file.format != "PNG" or "exif" in file.info else 1
+    return (size[1], size[0]) if turn in (5, 6, 7, 8) else size
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    with _naming(path), Image.open(path, formats=formats()) as file:
+        _check_size(path, *file.size)
+        yield file
+
+
+def upright(file: Image.Image) -> Image.Image:
+    is_turned = file.format != "PNG" or "exif" in file.info  # as in `upright_size`
+    file.load()
+    if is_turned:
+        ImageOps.exif_transpose(file, in_place=True)
+    return file
+
+
+def native(values: np.ndarray) -> np.ndarray:
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def as_bytes(values: np.ndarray) -> np.ndarray:
+    """Deep values as uint8, by the range of their type."""
+    is_deep = values.dtype == np.uint16
+    is_real, values = values.dtype.kind == "f", np.nan_to_num(values.astype(np.float32))
+    scale = 1 / 257 if is_deep or values.max() > 255 else 255 if is_real and values.max() <= 1 else 1
+    return (values * scale).round().clip(0, 255).astype(np.uint8)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
+        image = Image.fromarray(as_bytes(native(np.asarray(image))))
+    if image.has_transparency_data:  # as a viewer shows it: the colour under a clear pixel is arbitrary
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _tiff_page(path: Path) -> Iterator[Any]:
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        page = file.pages.first
+        _check_size(path, page.imagewidth, page.imagelength, page.samplesperpixel * page.imagedepth)
+        yield page
+
+
+def _tiff_bands(path: Path) -> np.ndarray | None:
+    """Nothing for a TIFF that is no plain grid of measurements: a palette, CMYK, a fax."""
+    with _tiff_page(path) as page:
+        if page.photometric not in (1, 2) or page.bitspersample < 8:
+            return None
+        values = page.asarray(maxworkers=1).reshape(page.shaped)  # (planes, depth, height, width, samples)
+        bands = np.moveaxis(values[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+        turn = page.tags.valueof(_ORIENTATION, 1)
+        may_be_alpha = bands.dtype == np.uint8 and bands.shape[2] in (2, 4) and page.extrasamples in ((1,), (2,))
+    if may_be_alpha and ((bands[..., -1] == 255) | (bands[..., -1] == 0)).all():  # infrared is often called alpha too
+        bands = bands[..., :-1]
+    bands = bands.swapaxes(0, 1) if turn in (5, 6, 7, 8) else bands
+    bands = bands[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+    return np.ascontiguousarray(native(bands))
+
+
+def _check_size(path: Path, width: int, height: int, bands: int = 1) -> None:
+    if width * height * max(bands / 4, 1) > MAX_PIXELS:
+        raise DataError(f"{path}, at {width:,} x {height:,}{f' x {bands}' if bands > 4 else ''}, {_TOO_LARGE}")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except Image.DecompressionBombError:
+        raise DataError(f"{path} {_TOO_LARGE}") from None
+    except UnidentifiedImageError:
+        raise DataError(f"{path} is not an image that Pillow can read.") from None
+    except Exception as error:  # each decoder fails in its own way
+        raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None

@@ -1,0 +1,139 @@
+"""What every image recipe must do: be checked, killed, pictured and spread over processes."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from contextlib import redirect_stdout
+from io import BytesIO, StringIO
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from support import processes, tiny
+from support.photos import class_folders, command, command_in_child
+from support.scenes import LEGEND, coco, save, scene, scenes, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from treadle._cli.main import app
+
+MAKE = {"segment": lambda: scenes(14), "keypoints": lambda: coco(14)}
+MORE = {"segment": ["rotate=20", "window=64"], "keypoints": ["oks_sigmas=0.2,0.2,0.2,0.2", "flip_test=true"]}
+recipes = pytest.mark.parametrize("recipe", MAKE)
+
+
+def pictures(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("pictures/*/*")}
+
+
+def printed(*arguments):
+    with redirect_stdout(StringIO()) as out:
+        app(list(arguments), standalone_mode=False)
+    return out.getvalue()
+
+
+@recipes
+def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, recipe):
+    MAKE[recipe]()
+    settings = ("epochs=14", "checkpoint_every=5", "validate_every=2", *MORE[recipe])
+    run(*train(recipe, *settings, out="whole"))
+    process = processes.start(
+        command_in_child, *train(recipe, *settings, "workers=2", "cache_mb=0", "cache_dir=.cache")
+    )
+    processes.wait_until(lambda: len(list(Path("run").glob("pictures/*/step-*.jpg"))) > 1)
+    os.killpg(process.pid, signal.SIGKILL)
+    assert processes.finish(process) == -signal.SIGKILL
+    assert any(Path(".cache").rglob("*.pixels"))
+    shutil.move("data", "moved")
+    assert "Resuming run" in run("resume", "run", "data=moved", "workers=0", "cache_disk_mb=0")
+    assert tiny.result("run") == tiny.result("whole")
+    assert Path("run/scores.json").read_text() == Path("whole/scores.json").read_text()
+    assert pictures("run") == pictures("whole")
+    events = EventAccumulator("run/tensorboard/val", {"images": 0}).Reload()
+    (tag,) = events.Tags()["images"]
+    assert [event.encoded_image_string for event in events.Images(tag)] == [
+        v for _, v in sorted(pictures("run").items())
+    ]
+    assert len(pictures("run")) == 7
+    assert Image.open(BytesIO(events.Images(tag)[0].encoded_image_string)).width > 250
+
+
+@recipes
+def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, recipe):
+    MAKE[recipe]()
+    processes.results_on(3, printed, *train(recipe, "batch_size=6", *MORE[recipe]))
+    evaluate = ("evaluate", "run", "--json", "--split", "train", "batch_size=4")
+    assert json.loads(processes.results_on(3, printed, *evaluate)[0]) == json.loads(run(*evaluate))
+    assert json.loads(run(*evaluate))["samples"] == 13
+    processes.results_on(3, printed, "predict", "run", "data/images", "--out", "three")
+    run("predict", "run", "data/images", "--out", "one")
+    one, three = ([path.read_bytes() for path in sorted(Path(f).rglob("*.*"))] for f in ("one", "three"))
+    assert len(one) > 1
+    assert one == three
+
+
+def test_spawned_workers_give_the_same_run(run, monkeypatch, recipe="keypoints"):
+    MAKE[recipe]()
+    run(*train(recipe, "epochs=1", out="whole"))
+    script = "import multiprocessing as m; m.set_start_method('spawn'); from treadle._cli.main import main; main()"
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    arguments = train(recipe, "epochs=1", "workers=1")
+    assert os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-c", script, *arguments]) == 0
+    assert tiny.result("run") == tiny.result("whole")
+
+
+def test_check_names_every_faulty_mask_and_image(capsys, refused):
+    for split, first in (("train", 0), ("test", 20)):
+        scenes(8, f"data/{split}/images/{{}}.png", f"data/{split}/masks/{{}}.png", lambda c: LEGEND[c], first)
+    Path("data/train/images/1.png").write_bytes(Path("data/train/images/1.png").read_bytes()[:999])
+    Path("data/train/masks/2.png").unlink()
+    save("data/train/masks/3.png", LEGEND[scene(3, (20, 30))[1]])
+    save("data/train/masks/4.png", LEGEND[scene(4)[1]] // (1 + (scene(4)[1] == 1)[..., None]).astype("u1"))
+    save("data/test/images/20.png", scene(5)[0], format="JPEG", quality=100, subsampling=0)
+    shutil.copy("data/train/images/6.png", "data/test/images/21.png")
+    classes = "classes={'#3c1098': <script>, '#8429f6': =1+1, '#6ec1e4': box}"
+    code, out, err = command(capsys, "check", "segment", "data", classes)
+    assert (code, "3 problem(s) would stop training" in err) == (2, True)
+    for text in (
+        "images/1.png cannot be read",
+        "have no mask, and are left out:\n  data/train/images/2.png",
+        "masks/3.png is 20 x 30, but its image data/train/images/3.png is 48 x 40",
+        "masks/4.png has #42147b, which no class stands for",
+        'ignore: ["#42147b"]',
+        "data/test/images/20.png (test) and data/train/images/5.png",
+        "data/test/images/21.png (test) and data/train/images/6.png",
+        "Every image is 48 x 40",
+        "<script>",
+    ):
+        assert text in out.replace(os.sep, "/")
+    assert Image.open("data-check.jpg").width > 1000
+    assert "masks/3.png is 20 x 30" in refused(*train("segment", classes))
+    code, out, _ = command(capsys, *train("segment", classes, "skip_bad=true"))
+    assert (code, "3 unusable, skipped" in out, "1 file(s) are copies" in out) == (0, True, True)
+
+
+def test_what_check_prints_can_be_pasted(run):
+    scenes(encode=lambda classes: LEGEND[classes])
+    out = run("check", "segment", "data", "--out", "sheets/a.png")
+    Path("a.yaml").write_text(out[out.index("recipe:") : out.index("ignore: []")] + "ignore: ['#8429f6']")
+    assert "Found 2 classes (class_0, class_1)" in run("check", "a.yaml", "data")
+    assert Image.open("sheets/a.png").format == "PNG"
+
+
+def test_check_names_stray_points_and_missing_images(capsys):
+    content = coco()
+    content["annotations"][3]["keypoints"][9] = 75
+    del content["annotations"][4]
+    Path("data/labels.json").write_text(json.dumps(content))
+    Path("data/images/5.png").unlink()
+    code, out, _ = command(capsys, "check", "keypoints", "data")
+    assert code == 2
+    for text in ("outside their image, which are kept:\n  data/images/3.png: tail", "4.png", "5.png cannot be read"):
+        assert text in out.replace(os.sep, "/")
+
+
+def test_check_counts_the_classes_of_classify(run):
+    class_folders("data", 11)
+    assert ["green", "9", "2"] in [line.split() for line in run("check", "classify", "data").splitlines()]
+    assert "Every image is 8 x 8" in run("check", "classify", "digits")
