@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,3 +124,18 @@ def test_terms_and_logs_can_be_monitored(monitor, pick):
     history = tiny.trainer(objective=with_terms, monitor=monitor).fit(tiny.loader(), tiny.loader(), epochs=3)
     ((name, best),) = tiny.record()["best"].items()
     assert best["value"] == pick(row[name] for row in history)
+
+
+def test_pictures_are_cut_back_at_a_resume_and_a_wrong_one_is_refused():
+    def fit(*steps, name="look", image=torch.zeros(4, 6, 3, dtype=torch.uint8), crash=None):  # noqa: B008
+        hooks = [At(step, lambda trainer: trainer.add_picture(name, image)) for step in steps]
+        tiny.trainer(callbacks=[*hooks, At(crash, lambda _: 1 / 0)], checkpoint_every=4).fit(tiny.loader(), epochs=3)
+
+    with pytest.raises(SettingError, match=r"cannot be called '\.\./x'"):
+        fit(1, 2, name="../x")
+    with pytest.raises(SettingError, match=r"float32 of shape \(3, 4, 6\)"):
+        fit(1, 2, image=torch.zeros(3, 4, 6))
+    with pytest.raises(ZeroDivisionError):
+        fit(4, 5, crash=6)
+    fit(4, 8)
+    assert sorted(path.stem[-1] for path in Path("run/pictures/look").iterdir()) == ["4", "8"]

@@ -3,10 +3,11 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from support import processes, tiny
+from support import processes, scenes, tiny
 from support.tiny import At, noisy_run, result
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -107,3 +108,14 @@ def test_two_gpus_resume_on_the_same_bytes(options):
 def test_the_command_finds_the_gpu():
     subprocess.run([sys.executable, "-m", "treadle", "train", "classify", "digits", "--out", "run"], check=True)
     assert (tiny.record()["attempts"][0]["device"], tiny.record()["status"]) == ("cuda", "finished")
+
+
+@pytest.mark.parametrize("recipe", ["segment", "keypoints"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_recipes_repeat_to_the_bit_with_deterministic_kernels_alone(run, recipe, precision):
+    scenes.scenes() if recipe == "segment" else scenes.coco()
+    for folder in ("run", "again"):
+        run(*scenes.train(recipe, "device=cuda", "flip_test=true", f"precision={precision}", out=folder))
+    assert result("run") == result("again")
+    assert "deterministic implementation" not in Path("run/log.txt").read_text()
+    assert "pictures in" in run("predict", "run", "data/images")

@@ -1,0 +1,62 @@
+"""Augmented images a second on one core: a 500 x 375 JPEG to 224 x 224, beside Pillow with torchvision.
+
+python benchmarks/image_pipeline.py
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+from treadle._recipes.classify.dataset import Images
+from treadle._recipes.classify.listing import Labelled
+from treadle._recipes.classify.settings import ClassifySettings
+from treadle._vision.cache import ImageCache
+
+COUNT, ROUNDS = 200, 5
+
+
+def make_photos(folder):
+    """Noise at several scales, which compresses about as a photo does."""
+    rng = np.random.default_rng(0)
+    for number in range(COUNT):
+        layers = [cv2.resize(rng.normal(0, 300 / (side + 10), (side, side, 3)), (500, 375)) for side in (4, 24, 200)]
+        Image.fromarray((128 + 2 * sum(layers)).clip(0, 255).astype(np.uint8)).save(
+            folder / f"{number}.jpg", quality=90
+        )
+    return sorted(folder.glob("*.jpg"))
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    paths = make_photos(folder)
+    augment = [v2.RandomResizedCrop(224, (0.35, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(0.2, 0.2, 0.2)]
+    usual = v2.Compose(
+        [*augment, v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [1] * 3)]
+    )
+    samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
+    caches = {"no cache": ImageCache(0), "from disk": ImageCache(0, 999, folder / "c"), "from memory": ImageCache(999)}
+    loads = {"Pillow with torchvision": lambda index: usual(Image.open(paths[index]).convert("RGB"))}
+    loads |= {name: Images(samples, ["a"], cache, settings, augment=True).__getitem__ for name, cache in caches.items()}
+    rates = {name: [] for name in loads}
+    for _ in range(ROUNDS + 1):
+        for name, load in loads.items():
+            start = time.process_time()
+            for index in range(COUNT):
+                load(index)
+            rates[name].append(COUNT / (time.process_time() - start))
+    base = statistics.median(next(iter(rates.values()))[1:])
+    for name, (_, *own) in rates.items():
+        rate = statistics.median(own)
+        print(f"{name:<24}{rate:6,.0f} a second ({min(own):,.0f} to {max(own):,.0f})  {rate / base:.1f} times")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
