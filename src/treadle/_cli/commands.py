@@ -57,7 +57,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         ema=settings.ema,
         run_dir=folder,
         checkpoint_every=settings.checkpoint_every,
-        settings={key: value for key, value in settings.model_dump().items() if settings.on_resume(key) != "free"},
+        settings=settings.shaping(),
         info=to_store(config, job.facts),
     )
     loaders = loader(sets["train"], training=True), loader(sets["val"])

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 OnResume = Literal["fixed", "on request", "free"]
 
+_NOT_IN_EVERY_RUN = {"validate_every"}
+"""Stored runs lack these, so they are recorded only where they are not at their defaults."""
 _LIMITS = ("ge", "gt", "le", "lt")
 
 
@@ -102,6 +104,15 @@ class Settings(BaseModel):
             "0",
         )
         return {"pretrained": False, **cls.FROM_SCRATCH} if is_untrained and not given.get("init_from") else {}
+
+    def shaping(self) -> dict[str, Any]:
+        """Those that shape the result, which a resume compares with its checkpoint's."""
+        fields = type(self).model_fields
+        return {
+            key: value
+            for key, value in self.model_dump().items()
+            if self.on_resume(key) != "free" and (key not in _NOT_IN_EVERY_RUN or value != fields[key].default)
+        }
 
     @classmethod
     def on_resume(cls, key: str) -> OnResume:
