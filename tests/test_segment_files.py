@@ -223,6 +223,7 @@ def test_classes_can_be_named_merged_and_ignored():
         ("labelmap.txt", "# label:color_rgb:parts\nfloor:60,16,152::\nred ball:132,41,246::\nbox:110,193,228::", True),
         ("label_colors.txt", "60 16 152\tfloor\n132 41 246\tred ball\n110 193 228 box\n0 0 0\tVoid", True),
         ("classes.json", '{"floor": [60, 16, 152], "red ball": "#8429F6", "box": [110, 193, 228]}', True),
+        ("class_dict.csv", '"B";"G";"R";"Name"\n152.0;16;60;floor\n246;41;132;red ball\n228;193;110;box', True),
         ("classes.txt", "floor\nred ball\nbox\n", False),
         ("_classes.csv", "Pixel Value, Class\n0, floor\n1, red ball\n2, box", False),
         ("classes.json", '{"classes": [{"title": "floor"}, {"title": "red ball"}, {"title": "box"}]}', False),

@@ -67,7 +67,7 @@ def figure(seed, size=(60, 44)):
 
 
 def coco(count=10, path="data/labels.json", first=0):
-    content = {"images": [], "annotations": [], "categories": [{"id": 3, "keypoints": JOINTS, "skeleton": [[1, 4]]}]}
+    content = {"images": [], "annotations": [], "categories": [{"id": 3, "keypoints": JOINTS, "skeleton": [[1.0, 4]]}]}
     for number in range(first, first + count):
         image, points = figure(number)
         save(Path(path).parent / f"images/{number}.png", image)

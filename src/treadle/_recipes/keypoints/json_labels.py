@@ -60,8 +60,9 @@ def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
     with entry(path, "categories"):
         for category in content.get("categories") or ():
             names = [str(name) for name in category.get("keypoints") or ()]
-            first = min([1, *(end for limb in category.get("skeleton") or () for end in limb)])  # COCO counts from 1
-            limbs = [(one - first, other - first) for one, other in category.get("skeleton") or ()]
+            pairs = [(int(one), int(other)) for one, other in category.get("skeleton") or ()]
+            first = min([1, *map(min, pairs)])  # COCO counts from 1, and some tools from 0
+            limbs = [(one - first, other - first) for one, other in pairs]
             if names:
                 kinds[str(category["id"])] = Labels(names, [own for own in limbs if max(own) < len(names)], [], "coco")
             else:

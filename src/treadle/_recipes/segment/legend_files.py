@@ -2,60 +2,84 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle._recipes.segment import codes
-from treadle._tables import column_key, read_text
+from treadle._tables import column_key, read_rows, read_text
 from treadle._vision.files import entries
 from treadle.errors import DataError
 
 _NAMES = {"classes", "classdict", "classnames", "labelmap", "labelcolors", "labelcolours", "legend", "meta"}
 _LARGEST = 1_000_000
 _COLOUR = re.compile(r"#[0-9a-fA-F]{6}\b|(?<![\w#])\d{1,3}[,; \t]+\d{1,3}[,; \t]+\d{1,3}\b(?![,; \t]+\d)")
-_HEADINGS = {"name", "class", "classes", "label", "classname", "r", "g", "b", "id", "pixelvalue", "color", "colour"}
+_HEADINGS = {"name", "class", "classes", "label", "classname", "id", "index", "value", "pixelvalue", "color", "colour"}
+
+
+class _Entry(NamedTuple):
+    name: str
+    colour: str | None = None
+    number: str | None = None
 
 
 def legends_in(data: Path) -> Iterator[tuple[Path, list[dict[str, str]]]]:
     """Each such file, and the ways to read it: by its colours, and by its numbers or the order of its lines."""
     for path in entries(data if data.is_dir() else data.parent):
-        if column_key(path.stem) in _NAMES and path.suffix.lower() in (".json", ".txt", ".csv") and path.is_file():
-            rows: list[tuple[str, str | None, str | None]] = []
-            with suppress(DataError, ValueError, RecursionError, TypeError, AttributeError):
-                text = read_text(path) if path.stat().st_size < _LARGEST else ""
-                rows = _from_json(json.loads(text)) if path.suffix.lower() == ".json" else _from_lines(text)
-            by_colour = {colour: name for name, colour, _ in rows if colour}
-            by_number = {number or str(place): name for place, (name, _, number) in enumerate(rows)}
-            if rows:
-                yield path, [legend for legend in (by_colour, by_number) if legend and _is_sound(legend)]
+        read = _READERS.get(path.suffix.lower())
+        if read and column_key(path.stem) in _NAMES and path.is_file() and path.stat().st_size < _LARGEST:
+            found: Sequence[_Entry] = ()
+            with suppress(DataError, ValueError, RecursionError, TypeError, AttributeError, OverflowError):
+                found = read(path)
+            by_colour = {own.colour: own.name for own in found if own.colour}
+            by_number = {own.number or str(place): own.name for place, own in enumerate(found)}
+            yield path, [legend for legend in (by_colour, by_number) if _is_sound(legend)]
 
 
-def _from_json(value: Any) -> list[tuple[str, str | None, str | None]]:
-    items = value["classes"] if isinstance(value, dict) and "classes" in value else value
+def _from_json(path: Path) -> list[_Entry]:
+    content: Any = json.loads(read_text(path))
+    items = content["classes"] if isinstance(content, dict) and "classes" in content else content
     if isinstance(items, dict):  # names with their colours or numbers, or the other way round
-        return _from_lines("\n".join(f"{key},{re.sub(r'[][]', '', str(item))}" for key, item in items.items()))
+        return _from_lines([f"{key},{str(item).strip('[]')}" for key, item in items.items()])
     items = [item if isinstance(item, dict) else {"name": item} for item in items]
-    return [(str(item.get("name") or item.get("title")), str(item.get("color", "")) or None, None) for item in items]
+    return [_Entry(str(item.get("name") or item.get("title")), str(item.get("color", "")) or None) for item in items]
 
 
-def _from_lines(text: str) -> list[tuple[str, str | None, str | None]]:
-    rows = []
-    for line in text.splitlines():
-        words = {column_key(cell) for cell in re.split(r"[,;\t]", line)}
-        if words <= _HEADINGS | {""} or re.match(r"# ", line):
-            continue
-        colour = _COLOUR.search(line)
-        cells = [cell.strip(" \"'") for cell in re.split(r"[,;:\t]|(?<=^\d) |(?<=^\d\d) ", _COLOUR.sub(",", line))]
-        if name := next((cell for cell in cells if cell and not cell.isdecimal()), None):
-            number = next((cell for cell in cells if cell.isdecimal()), None)
-            rows.append((name, colour and re.sub(r"[;\t]", " ", colour[0]), number))
-    return rows
+def _from_table(path: Path) -> list[_Entry]:
+    rows = read_rows(path)
+    for place, header in enumerate(rows):
+        keys = [column_key(cell) for cell in header.cells]
+        for bands in (("r", "g", "b"), ("red", "green", "blue")):
+            if set(bands) <= set(keys):
+                columns = [*(n for n, key in enumerate(keys) if key not in bands), *map(keys.index, bands)]
+                cells = [[row.cell(n) for n in columns] for row in rows[place + 1 :] if row.cells != header.cells]
+                return [_entry(own[:-3], " ".join(str(round(float(level))) for level in own[-3:])) for own in cells]
+    return _from_lines([",".join(row.cells) for row in rows])
+
+
+def _from_lines(lines: Sequence[str]) -> list[_Entry]:
+    found = []
+    for line in lines:
+        if not (line.startswith("# ") or set(map(column_key, re.split(r"[,;\t]", line))) <= _HEADINGS | {""}):
+            colour = _COLOUR.search(line)
+            cells = re.split(r"[,;:\t]|(?<=^\d) |(?<=^\d\d) ", _COLOUR.sub(",", line))
+            found.append(_entry([cell.strip(" \"'") for cell in cells], colour and re.sub(r"[;\t]", " ", colour[0])))
+    return found
+
+
+def _entry(cells: Sequence[str], colour: str | None) -> _Entry:
+    number = next((cell for cell in cells if cell.isdecimal()), None)
+    return _Entry(
+        next((cell for cell in cells if cell and not cell.isdecimal()), number or colour or ""), colour, number
+    )
 
 
 def _is_sound(legend: dict[str, str]) -> bool:
     try:
-        return len({codes.parse(key) for key in legend}) > 1
+        return len({codes.parse(key) for key in legend}) > 1 and all(legend.values())
     except ValueError:
         return False
+
+
+_READERS = {".json": _from_json, ".csv": _from_table, ".txt": lambda path: _from_lines(read_text(path).split("\n"))}
