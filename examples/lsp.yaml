@@ -4,3 +4,11 @@ recipe: keypoints
 pck_joints: [left_shoulder, right_hip]
 image_size: 128
 flip_test: true
+width: 48
+epochs: 11
+validate_every: 4
+val_share: 0.05
+batch_size: 16
+lr: 0.004
+backbone_lr_factor: 1
+freeze_bn: false
