@@ -10,3 +10,4 @@ classes:  # the set's own classes.json has other colours than its masks
 ignore: ['#9b9b9b', '#000000']
 test_share: 0.15
 any_way_up: true
+epochs: 6

@@ -7,6 +7,7 @@ decoder: unet
 image_size: 512
 any_way_up: true
 focus: 0
+class_weights: balanced
 freeze: 0
 freeze_bn: false
 optimizer: adam

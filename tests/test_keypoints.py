@@ -221,7 +221,9 @@ def test_it_learns_and_its_scores_are_those_of_its_predicted_files(run):
     assert np.abs(np.array(rows[3][1:], float).reshape(4, 3) - found[0])[:, :2].max() < 1
     assert Image.open("new-sheet.jpg").width > 200
 
-    Path("data/boxes.json").write_text(json.dumps([{"image_id": 50, "bbox": [0, 0, 60, 44], "score": 0.5}]))
+    save("data/other/50.png", figure(0)[0])
+    box = {"image_id": 50, "file_name": "images/50.png", "category_id": 1, "bbox": [0, 0, 60, 44], "score": 0.5}
+    Path("data/boxes.json").write_text(json.dumps([box]))
     run("predict", "run", "data/boxes.json", "--out", "boxed.json")
     (boxed,) = json.loads(Path("boxed.json").read_text())
     assert (boxed["image_id"], boxed["score"]) == (50, pytest.approx(results[0]["score"] / 2, abs=1e-3))

@@ -1,6 +1,7 @@
 """Keypoint labels, in every format."""
 
 import json
+import shutil
 from pathlib import Path
 
 import h5py
@@ -78,13 +79,32 @@ def test_a_broken_deeplabcut_table_names_the_place(change, message):
 
 
 def test_a_deeplabcut_project_holds_out_a_whole_video():
-    for video in "abc":
+    for video in ("a", "b_test", "c_test"):
         for number in range(14):
             save(f"data/labeled-data/{video}/{number}.png", figure(number)[0])
         Path(f"data/labeled-data/{video}/CollectedData_me.csv").write_text(dlc_table(f"labeled-data/{video}/{{}}.png"))
     _, sets, said = read()
     assert (len(sets["train"]), len({own.group for own in sets["val"].samples})) == (28, 1)
     assert "nothing is mirrored" in said
+    Path("data/labeled-data/a/CollectedData_you.csv").write_text(dlc_table("labeled-data/a/{}.png", point=".2"))
+    with pytest.raises(DataError, match="is labelled otherwise in"):
+        listed()
+
+
+@pytest.mark.parametrize("gone", ["b/3.png", "b"])
+def test_a_missing_frame_is_not_replaced_by_its_namesake_in_another_video(gone):
+    content = coco(8)
+    for number, image in enumerate(content["images"]):
+        image["file_name"] = f"{'ab'[number // 4]}/{number % 4}.png"
+        if not image["file_name"].startswith(gone):
+            save(f"data/videos/{image['file_name']}", figure(number)[0])
+    shutil.rmtree("data/images")
+    Path("data/labels.json").write_text(json.dumps(content))
+    figures = listed().figures
+    assert [own.image.exists() for own in figures] == [
+        not own["file_name"].startswith(gone) for own in content["images"]
+    ]
+    assert {own.group for own in figures[:4]} == {"videos/a"}
 
 
 def test_coco_with_crowds_unlabelled_people_and_its_usual_folders():
@@ -128,7 +148,7 @@ def test_a_broken_coco_file_names_the_place(key, value, message):
 def test_mpii_counts_from_one_and_has_head_boxes():
     save("data/images/a.jpg", figure(0)[0])
     person = {"image": "a.jpg", "center": [31, 21], "scale": 0.2, "joints_vis": [0] + [1] * 15}
-    people = [person | {"joints": [[n + 1, 5]] * 16} for n in range(3)]
+    people = [person | {"joints": [[n + 1, 5]] * 16, "center": [31 + n, 21]} for n in range(3)]
     Path("data/annot").mkdir()
     for name, own in {"train": people[:1], "valid": people[1:], "trainval": people}.items():
         Path(f"data/annot/{name}.json").write_text(json.dumps(own))
@@ -172,6 +192,8 @@ def test_the_people_of_one_image_stay_in_one_split():
         (["LShoulder", "RShoulder", "Lip", "l_paw", "r_paw", "EyeL", "EyeR"], [1, 0, 2, 4, 3, 6, 5]),
         (["Left Wing", "bright spot", "Right Wing"], [2, 1, 0]),
         (["paw1LH_top", "paw4RH_top", "nose"], None),
+        (["leftear", "rightear", "LF_paw", "RF_paw", "lhip", "rhip", "tail"], [1, 0, 3, 2, 5, 4, 6]),
+        (["leftear", "rightear", "paw1LH", "paw4RH"], None),
         (["left_eye", "right_eye", "left_paw"], None),
     ],
 )

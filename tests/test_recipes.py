@@ -137,3 +137,27 @@ def test_check_counts_the_classes_of_classify(run):
     class_folders("data", 11)
     assert ["green", "9", "2"] in [line.split() for line in run("check", "classify", "data").splitlines()]
     assert "Every image is 8 x 8" in run("check", "classify", "digits")
+
+
+def test_the_runs_own_data_is_known_by_its_content(run, refused):
+    scenes()
+    run(*train("segment"))
+    before = run("evaluate", "run", "--json")
+    scenes(1, first=77)
+    run("predict", "run", "data/images", "--out", "data/predicted")
+    assert run("evaluate", "run", "--json") == before
+    for number in range(10):
+        (
+            save(f"other/images/{number}.png", scene(number + 30)[0]),
+            save(f"other/masks/{number}.png", scene(number + 30)[1]),
+        )
+    assert json.loads(run("evaluate", "run", "other", "--json"))["samples"] == 10
+    assert "was started with data set" in refused("resume", "run", "data=other", "epochs=3", "extend=keep")
+
+
+def test_one_small_image_trains_and_left_images_are_no_masks(run):
+    scenes(1)
+    assert "copies" not in run(*train("segment"))
+    for name in ("a_L", "a_R", "b", "b_mask"):
+        save(f"new/{name}.png", scene(0)[0])
+    assert "3 mask(s)" in run("predict", "run", "new")

@@ -49,6 +49,7 @@ def listed(data="data", **settings):
         ("train/{}.png", "trainannot/{}.png"),
         ("train/f{}.png", "train_labels/f{}_L.png"),
         ("f{}.png", "f{}_mask.png"),
+        ("segmentation/f{}.png", "segmentation/f{}_mask.png"),
         ("f{}_sat.jpg", "f{}_mask.png"),
         ("all/image_{}.png", "all/mask_{}.png"),
         ("img_dir/train/{}.png", "ann_dir/train/{}.png"),
@@ -57,6 +58,10 @@ def listed(data="data", **settings):
         ("photos/{}.jpg", "ground truth/{}.jpg.png"),
         ("leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png", "gtFine/train/ulm/ulm_{}_gtFine_labelIds.png"),
         ("Tile {}/images/a.jpg", "Tile {}/masks/a.png"),
+        ("images/p{}_L.png", "masks/p{}_L.png"),
+        ("images/face_mask_{}.jpg", "mask_images/face_mask_{}.png"),
+        ("imagesTr/case_{}_0000.png", "labelsTr/case_{}.png"),
+        ("01/t{}.tif", "01_GT/SEG/man_seg{}.tif"),
         ("case{}/image.png", "case{}/mask.png"),
         ("images/é {}.png", "masks/e\u0301 {}.png"),
     ],
@@ -116,9 +121,67 @@ def test_lists_with_paths_from_another_machine():
     expected = [(f"a b/{n}.png", Path(f"data/c/{n}.png"), split) for n, split in enumerate(["train", "train", "val"])]
     assert [(pair.name, pair.mask, pair.split) for pair in listed()[0]] == expected
     assert len(listed("data/train.txt")[0]) == 2
-    Path("data/val.txt").write_text("\na b/9.png c/2.png")
-    with pytest.raises(DataError, match=r"val\.txt, line 2: 'a b/9\.png' is nowhere"):
+    Path("data/c/2.png").unlink()
+    with pytest.raises(DataError, match=r"c.2\.png cannot be read"):  # and the image of that name is no mask
+        read()
+    assert "1 unusable, skipped" in read(skip_bad=True)[2]
+
+
+def test_lists_and_tables_give_their_splits_and_say_what_they_leave_out():
+    def splits(data="data"):
+        pairs, reports = listed(data)
+        return [pair.split for pair in pairs], [len(own) for own in reports.values()]
+
+    scenes(5, "data/train_images/a_{}.png", "data/train_masks/a_{}.png")
+    Path("data/trainval.txt").write_text("a_0 1 1\na_1 1 1")
+    Path("data/test.txt").write_text("a_2 1 1\na_9 1 1")
+    assert splits() == (["test", "train", "train"], [1, 2])
+    assert splits("data/trainval.txt")[0] == ["train"] * 2
+    for split, numbers in (("train", "012"), ("val", "3")):
+        rows = "".join(f"train_images/a_{n}.png,train_masks/a_{n}.png\n" for n in numbers)
+        Path(f"data/{split}.csv").write_text(f"image,mask\n{rows}")
+    assert splits() == (["train"] * 3 + ["val"], [1])
+
+
+@pytest.mark.parametrize(("named_splits", "splits"), [(True, ["test", "train"]), (False, [None, None])])
+def test_folders_give_their_splits_also_under_a_table(named_splits, splits):
+    for folder in ("TEST", "train_val"):
+        scenes(1, f"data/{folder}/images/{{}}.png", f"data/{folder}/masks/{{}}.png")
+    assert [pair.split for pair in listed(named_splits=named_splits)[0]] == splits
+    Path("data/all.csv").write_text(
+        "image,mask\n" + "".join(f"{f}/images/0.png,{f}/masks/0.png\n" for f in ("TEST", "train_val"))
+    )
+    assert [pair.split for pair in listed(named_splits=named_splits)[0]] == splits
+
+
+def test_a_second_set_of_masks_under_looser_names_is_asked_about():
+    for mask in ("1st_manual/{}_manual1.gif", "mask/{}_training_mask.gif"):
+        scenes(4, "data/images/{}_training.tif", f"data/{mask}")
+    with pytest.raises(DataError, match="Say which are the masks"):
         listed()
+    assert {pair.mask.parent.name for pair in listed(masks="1st_manual")[0]} == {"1st_manual"}
+
+
+def test_a_folder_with_masks_of_its_own_borrows_none():
+    for kind in ("cats", "dogs"):
+        scenes(3, f"data/images/{kind}/{{}}.png", f"data/masks/{kind}/{{}}.png")
+    Path("data/masks/cats/2.png").unlink(), Path("data/images/dogs/2.png").unlink()
+    assert len(listed()[0]) == 4
+
+
+def test_binary_masks_never_lose_their_objects_in_silence():
+    scenes(encode=lambda classes: np.sign(classes) * np.uint8(255))
+    assert read(classes=["floor", "toy"])[0].facts["classes"] == ["floor", "toy"]
+    save("data/masks/0.png", np.sign(scene(0)[1]))
+    with pytest.raises(DataError, match="Say what 255 is"):
+        read()
+
+
+def test_indices_are_trusted_when_the_user_says_so():
+    scenes(encode=lambda classes: with_palette(classes, LEGEND))
+    job, _, _ = read(palette="indices")
+    save("data/masks/0.png", with_palette(scene(0)[1], LEGEND[::-1]))
+    assert np.array_equal(classes_in(job), scene(0)[1])
 
 
 def test_a_table_gives_splits_and_groups():
@@ -224,6 +287,8 @@ def test_classes_can_be_named_merged_and_ignored():
         ("label_colors.txt", "60 16 152\tfloor\n132 41 246\tred ball\n110 193 228 box\n0 0 0\tVoid", True),
         ("classes.json", '{"floor": [60, 16, 152], "red ball": "#8429F6", "box": [110, 193, 228]}', True),
         ("class_dict.csv", '"B";"G";"R";"Name"\n152.0;16;60;floor\n246;41;132;red ball\n228;193;110;box', True),
+        ("classes.txt", "floor 0\nred ball 1\nbox 2", False),
+        ("train/_classes.csv", "0, floor\n1, red ball\n2, box", False),
         ("classes.txt", "floor\nred ball\nbox\n", False),
         ("_classes.csv", "Pixel Value, Class\n0, floor\n1, red ball\n2, box", False),
         ("classes.json", '{"classes": [{"title": "floor"}, {"title": "red ball"}, {"title": "box"}]}', False),
@@ -231,10 +296,18 @@ def test_classes_can_be_named_merged_and_ignored():
 )
 def test_a_legend_file_names_the_classes(name, text, is_coloured):
     scenes(encode=lambda classes: LEGEND[classes] if is_coloured else classes)
+    Path("data", name).parent.mkdir(exist_ok=True)
     Path("data", name).write_text(text)
     job, _, _ = read()
     assert job.facts["classes"] == ["floor", "red ball", "box"]
     assert np.array_equal(classes_in(job), scene(0)[1])
+
+
+def test_a_legend_files_ids_come_before_its_order():
+    scenes()
+    Path("data/classes.json").write_text(json.dumps([{"id": n, "name": "abc"[n]} for n in (2, 0, 1)]))
+    job, _, _ = read()
+    assert np.array_equal(np.array(job.facts["classes"])[classes_in(job)], np.array([*"abc"])[scene(0)[1]])
 
 
 def test_a_legend_file_with_other_colours_is_passed_over():

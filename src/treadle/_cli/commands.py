@@ -144,7 +144,7 @@ def _loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
         workers = 0 if find_device(settings.device).type == "cpu" else min(8, torch.get_num_threads())
     if one_by_one:  # each worker holds several, and one may be a whole tile
         return DataLoader(dataset, 1, num_workers=min(workers, 2), persistent_workers=workers > 0)
-    is_one_left = len(dataset) % settings.batch_size == 1  # BatchNorm cannot train on it
+    is_one_left = len(dataset) % settings.batch_size == 1 < len(dataset)  # BatchNorm cannot train on it
     return DataLoader(
         dataset,
         settings.batch_size,

@@ -2,10 +2,12 @@
 
 import filecmp
 import statistics
+import zlib
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -26,7 +28,7 @@ from treadle.errors import DataError, SettingError
 S = TypeVar("S", bound=ImageSettings)
 T = TypeVar("T", bound=Sample)
 
-_SHOWN, _PICTURED, _ONE_PASS_MB = 10, 24, 512
+_SHOWN, _PICTURED, _WITNESSES, _ONE_PASS_MB = 10, 24, 16, 512
 _REMEDY = "Mend or remove those files, or pass skip_bad=true to go on without them."
 _SPLITS = ("train", "val", "test")
 
@@ -94,8 +96,8 @@ class ImageJob(Job[S], Generic[S, T]):
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         samples = self.listing(data)
-        if fingerprint(samples) == self.facts["data"]:  # the run's own data, split as it was
-            samples = self._dealt(samples)
+        if self._is_own(samples):
+            samples = self._as_dealt(samples)
         present = [name for name in reversed(_SPLITS) if any(sample.split == name for sample in samples)]
         if present and split not in (None, *present):
             raise SettingError(f"{data} has no {split} split. It has {', '.join(present)}.")
@@ -115,6 +117,7 @@ class ImageJob(Job[S], Generic[S, T]):
         self.say(_sizes([sample.image for own in splits.values() for sample in own]))
         self.say(f"\n{self.balance(splits)}\n")
         self.report("image(s) look the same as one in another split", list(self._lookalikes(splits)))
+        self.model(pretrained=False)  # refuses one that cannot be built
         treadle.seed(self.settings.seed)
         shown = np.linspace(0, len(train) - 1, _PICTURED).round().astype(int).tolist()
         drawn = [self.drawn(train, index) for index in shown]
@@ -164,9 +167,13 @@ class ImageJob(Job[S], Generic[S, T]):
             raise DataError(f"None of the training images of {data} can be used.")
         if check:
             self.learn(splits["train"], data)
-        given = {"train", *(sample.split for sample in listed)}
+            given = {sample.name: sample.split for sample in listed}
+            self.facts["held_out"] = {s.name: s.split for s in samples if s.split not in ("train", given[s.name])}
+            witnesses = splits["train"][:: len(splits["train"]) // _WITNESSES + 1]
+            self.facts["witnesses"] = {sample.name: _content(sample) for sample in witnesses}
+        named = {"train", *(sample.split for sample in listed)}
         sizes = [
-            f"{len(own):,} {name}{'' if name in given else ' (held out from train)'}" for name, own in splits.items()
+            f"{len(own):,} {name}{'' if name in named else ' (held out from train)'}" for name, own in splits.items()
         ]
         skipped = f" {len(self.facts['skipped'])} unusable, skipped." if self.facts["skipped"] else ""
         self.say(f"Found {self.found()}. {self.SAMPLES}: {', '.join(sizes)}.{skipped}")
@@ -178,6 +185,20 @@ class ImageJob(Job[S], Generic[S, T]):
         """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
         skipped = set(self.facts["skipped"])
         return self.deal([sample for sample in listed if sample.name not in skipped])
+
+    def _is_own(self, listed: Sequence[T]) -> bool:
+        """Whether the run trained on this data. Files may have come and gone, and another set may have its names."""
+        if "witnesses" not in self.facts:
+            return bool(fingerprint(listed) == self.facts["data"])
+        known = self.facts["witnesses"]
+        return sum(s.name in known and _content(s) == known[s.name] for s in listed) > len(known) / 2
+
+    def _as_dealt(self, listed: Sequence[T]) -> list[T]:
+        if fingerprint(listed) == self.facts["data"] or len(listed) == 1:
+            return self._dealt(listed)
+        self.say("This is the run's data, but its files have changed. Those that were held out still are.")
+        held, skipped = self.facts["held_out"], set(self.facts["skipped"])
+        return [replace(s, split=held.get(s.name, s.split or "train")) for s in listed if s.name not in skipped]
 
     def _lookalikes(self, splits: Mapping[str, Sequence[T]]) -> Iterator[str]:
         earlier: list[tuple[str, np.ndarray]] = []
@@ -194,6 +215,15 @@ def few(names: Sequence[str]) -> str:
     return ", ".join(names[:12]) + (", ..." if names[12:] else "")
 
 
+def _content(sample: Sample) -> int | None:
+    if not isinstance(sample.image, Path):
+        return zlib.crc32(sample.image.tobytes())
+    with suppress(OSError), sample.image.open("rb") as file:
+        file.seek(sample.image.stat().st_size // 2)
+        return zlib.crc32(file.read(2**16))
+    return None
+
+
 def _copies(splits: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
     """The quick way, which finds only files with the same bytes."""
     seen: dict[tuple[int, bytes], list[tuple[Path, str]]] = defaultdict(list)
@@ -204,7 +234,7 @@ def _copies(splits: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
                 file.seek(size // 2)
                 alike = seen[size, file.read(64)]
                 for other, own in alike[:8]:
-                    if own != split and filecmp.cmp(path, other, shallow=False):
+                    if own != split and other != path and filecmp.cmp(path, other, shallow=False):
                         yield f"{path} ({split}) and {other} ({own})"
                         break
                 alike.append((path, split))

@@ -26,6 +26,7 @@ class MapSettings(ImageSettings):
     zoom: float = setting(1.25, "Enlarge or shrink by up to this factor.", ge=1, le=8)
     flip_test: bool = setting(False, "Score and predict the mean of an image and its mirror image.")
     test_share: float = setting(0.0, "The share held out to test, if the data has no such split.", "fixed", ge=0, lt=1)
+    named_splits: bool = setting(True, "Take train, val or test in a folder's or file's name for its split.", "fixed")
     group_by: Literal["folder", "image"] = setting("folder", "What is held out whole: a tile or a video.", "fixed")
 
     @field_validator("image_size")

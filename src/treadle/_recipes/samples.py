@@ -66,7 +66,8 @@ def split_named_in(name: str) -> str | None:
     """The split in a name such as `train2017`, `person_keypoints_val` or `testannot`."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
     words = [re.sub(r"(annot|images|labels|masks|data|set)$", "", word) for word in words]
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+    named = [SPLITS[word] for word in words if word in SPLITS]
+    return "train" if {*named} == {"train", "val"} else named[-1] if named else None
 
 
 def held_out(samples: Sequence[T], settings: MapSettings, say: Callable[[str], None]) -> list[T]:

@@ -13,6 +13,9 @@ from PIL import Image
 
 from treadle.errors import DataError
 
+PREDICTED = ".treadle-predictions"
+"""Marks a folder of predicted images, which are never data."""
+
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _NOT_PICTURES = {"EPS", "PDF", "HDF5", "BUFR", "GRIB", "MPEG", "WMF"}  # Pillow names them, but needs other programs
 _PHONE_SUFFIXES = {".heic", ".heif"}  # photos, whether or not Pillow has a plug-in for them
@@ -37,8 +40,9 @@ def files_under(folder: Path, _above: tuple[str, ...] = ()) -> Iterator[Path]:
     """Every file in a folder and those within it, but for the pictures and predictions of runs that are kept there.
     Links are followed, but not in a circle."""
     real = os.path.realpath(folder)
-    is_run = bool(_above) and (folder / "run.json").is_file() and (folder / "log.txt").is_file()
-    for path in () if real in _above or is_run else entries(folder):
+    is_run = (folder / "run.json").is_file() and (folder / "log.txt").is_file()
+    is_ours = bool(_above) and (is_run or (folder / PREDICTED).exists())
+    for path in () if real in _above or is_ours else entries(folder):
         if path.is_dir():
             yield from files_under(path, (*_above, real))
         else:
@@ -87,17 +91,23 @@ class Finder:
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._by_name = defaultdict(list)
+        self._folders = set()
         for path in files:
-            self._by_name[composed(path.name).casefold()].append(path)
+            self._by_name[_folded(path.name)].append(path)
+            self._folders.add(_folded(path.parent.name))
 
     def candidates(self, name: str) -> list[Path]:
-        parts = PurePosixPath(composed(name).replace("\\", "/").casefold()).parts
+        """None if its folder is here without it: a namesake in another folder is another picture."""
+        parts = PurePosixPath(_folded(name).replace("\\", "/")).parts
         found = self._by_name.get(parts[-1], []) if parts else []
         for depth in range(2, len(parts) + 1):
-            found = [
-                p for p in found if tuple(composed(s).casefold() for s in p.parts[-depth:]) == parts[-depth:]
-            ] or found
+            closer = [path for path in found if tuple(map(_folded, path.parts[-depth:])) == parts[-depth:]]
+            found = closer if closer or (depth == 2 and parts[-2] in self._folders) else found
         return found
+
+
+def _folded(name: str) -> str:
+    return composed(name).casefold()
 
 
 def composed(name: str) -> str:

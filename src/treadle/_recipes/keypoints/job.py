@@ -45,7 +45,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         self._bystanders: dict[int, Sequence[Figure]] = {}
 
     def listing(self, data: str) -> list[Figure]:
-        labels = list_figures(Path(data), self.settings.joints, self.report)
+        labels = list_figures(Path(data), self.settings.joints, self.report, named_splits=self.settings.named_splits)
         if "joints" not in self.facts:
             self.facts |= {"joints": list(labels.joints), "limbs": labels.limbs, "format": labels.format}
         if not set(labels.joints) & set(self.facts["joints"]):
@@ -80,8 +80,12 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
             if (is_out := ((figure.points < -0.5) | (figure.points > sizes[figure.image])).any(1)).any()
         ]
         self.report("figure(s) have points outside their image, which are kept", outside)
-        if (settings.flip or settings.flip_test) and not self.facts["mirror"]:
+        names, mirror = self.facts["joints"], self.facts["mirror"]
+        if (settings.flip or settings.flip_test) and not mirror:
             self.say("The joints' names do not pair left with right, so nothing is mirrored. flip_pairs can say how.")
+        elif settings.flip or settings.flip_test:
+            pairs = [f"{names[one]} and {names[other]}" for one, other in enumerate(mirror) if one < other]
+            self.say(f"In a mirror these swap, and no others: {'; '.join(pairs) or 'none'}.")
 
     def open(self, sample: Figure) -> np.ndarray:
         return Crops([sample], self.cache, self.facts, self.settings, augment=False).image(0)
@@ -135,7 +139,10 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
 
     def explain_scores(self) -> str:
         unit = " to ".join(self.settings.pck_joints) if self.settings.pck_joints else "the box's longer side"
-        return f"pck is the share of the joints within {pck_alpha(self.settings):g} of {unit}."
+        idle = " flip_test did nothing: the joints have no pairs." * (
+            self.settings.flip_test and not self.facts["mirror"]
+        )
+        return f"pck is the share of the joints within {pck_alpha(self.settings):g} of {unit}.{idle}"
 
     def callbacks(self, val: Crops, loader: MakeLoader) -> list[Any]:
         crops = self.dataset([val.samples[index] for index in spread(len(val), _PICTURED)], augment=False)

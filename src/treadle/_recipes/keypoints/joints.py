@@ -46,8 +46,17 @@ def mirror_order(joints: Sequence[str], pairs: Sequence[tuple[str, str]] | None)
         mirrored = _SIDE.sub(lambda side: _OTHER[side[0].lower()], name).casefold()
         if mirrored not in places:  # in a mirror it would be a joint that has no name
             return None
+        if mirrored == name.casefold():  # `LF_paw` and `RF_paw`, or `lhip` and `rhip`
+            swapped = [mirrored[:n] + _OTHER[c] + mirrored[n + 1 :] for n, c in enumerate(mirrored) if c in "lr"]
+            mirrored = next((other for other in swapped if other in places), mirrored)
+            if mirrored == name.casefold() and {*map(_letters, swapped)} & {*map(_letters, places)}:
+                return None  # `paw1LH` and `paw4RH` may be a pair, or may not
         order[place] = places[mirrored]
-    return order if order != sorted(order) else None
+    return order if order != sorted(order) and [order[place] for place in order] == sorted(order) else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"\d", "", name)
 
 
 def place_of(name: str, joints: Sequence[str], key: str) -> int:

@@ -1,16 +1,18 @@
 """Finding the files of labels in a user's data, and joining them into one set."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from treadle._recipes.keypoints.alphapose import read_alphapose
 from treadle._recipes.keypoints.deeplabcut import read_deeplabcut
-from treadle._recipes.keypoints.figure import Figure, Labels, box_around
+from treadle._recipes.keypoints.figure import Box, Figure, Labels, box_around
 from treadle._recipes.keypoints.json_labels import read_json
 from treadle._recipes.samples import Report, split_named_in
 from treadle._vision.files import Finder, files_under, images_under, is_image, locate, name_within
@@ -19,7 +21,7 @@ from treadle.errors import DataError, SettingError
 READERS = {".json": read_json, ".csv": read_deeplabcut, ".h5": read_alphapose, ".hdf5": read_alphapose}
 
 
-def list_figures(data: Path, names: Sequence[str] | None, report: Report) -> Labels:
+def list_figures(data: Path, names: Sequence[str] | None, report: Report, *, named_splits: bool = True) -> Labels:
     """Every labelled figure, with the joints of all the files. `names` are for a format that has none."""
     if not data.exists():
         raise DataError(f"{data} does not exist. Give a file of labels, or a folder that holds such files.")
@@ -30,18 +32,28 @@ def list_figures(data: Path, names: Sequence[str] | None, report: Report) -> Lab
         if data.is_file() or _may_hold_labels(path)
         for labels in read_labels(path, root, names)
     ]
+    if names and not any(labels.format.endswith("unnamed") for _, labels in parts):
+        raise SettingError(f"joints is for files whose joints have no names, and those of {data} have.")
     if not parts:
         raise DataError(f"{data} holds no keypoints as COCO or MPII JSON, DeepLabCut CSV or AlphaPose HDF5.")
     joints = list(dict.fromkeys(name for _, labels in parts for name in labels.joints))
     limbs = [tuple(joints.index(own.joints[end]) for end in limb) for _, own in parts for limb in own.limbs]
     splits = {path: _split_of(path, root) for path, _ in parts}
-    if data.is_file() or len(splits) == 1:  # `test.json` alone is all the data there is
+    if data.is_file() or len(splits) == 1 or not named_splits:  # `test.json` alone is all the data there is
         splits = dict.fromkeys(splits)
     by_image: dict[Path, dict[bytes, Figure]] = defaultdict(dict)
+    sources: dict[tuple[Path, Box | None], Path] = {}
     for path, labels in sorted(parts, key=lambda part: splits[part[0]] is None):
         for figure in reordered(labels.figures, labels.joints, joints):
-            key = figure.points.round(2).tobytes() + repr(figure.box).encode()
-            first = by_image[figure.image].setdefault(key, replace(figure, split=splits[path]))
+            key, own = figure.points.round(2).tobytes() + repr(figure.box).encode(), by_image[figure.image]
+            if figure.labelled.any() and key not in own:
+                earlier = sources.get((figure.image, figure.box))
+                if earlier and (earlier != path or labels.format == "deeplabcut"):
+                    raise DataError(
+                        f"{path}: {figure.name} is labelled otherwise in {earlier} too. Keep one of the two."
+                    )
+                sources[figure.image, figure.box] = path
+            first = own.setdefault(key, replace(figure, split=splits[path]))
             if splits[path] and first.split != splits[path] and first.labelled.any():
                 raise DataError(f"{path}: a figure in {figure.name} is in the {first.split} split too.")
     figures = [each for image, own in by_image.items() for each in _named(name_within(image, root), [*own.values()])]
@@ -49,6 +61,11 @@ def list_figures(data: Path, names: Sequence[str] | None, report: Report) -> Lab
         raise DataError(f"{data} has no figure with a labelled joint.")
     labelled = {figure.image for figure in figures}
     folders = {image.parent for image in labelled}
+    folders |= {
+        path.parent
+        for path in files
+        if path.parent.parent.name == "labeled-data" and not path.parent.name.endswith("_labeled")
+    }
     unlabelled = [str(path) for path in files if path.parent in folders and path not in labelled and is_image(path)]
     report("image(s) have no labels, and are left out", unlabelled)
     return Labels(joints, list(dict.fromkeys((one, other) for one, other in limbs)), figures, parts[0][1].format)
@@ -57,9 +74,11 @@ def list_figures(data: Path, names: Sequence[str] | None, report: Report) -> Lab
 def read_labels(path: Path, root: Path, names: Sequence[str] | None) -> list[Labels]:
     if path.suffix.lower() not in READERS:
         raise DataError(f"{path} is no file of labels: those end in {', '.join(READERS)}.")
-    finder = cache(lambda: Finder(images_under(root)))
+    is_beside = root == path.parent and root.resolve().name.casefold().startswith("annot")
+    finder = cache(lambda: Finder(images_under(Path(os.path.normpath(root / "..")) if is_beside else root)))
     found = READERS[path.suffix.lower()](path, cache(partial(_located, _image_folders(path), finder)))
     for place, labels in enumerate(found):
+        labels.figures[:] = _without_namesakes(labels.figures, path.parent)
         if names and labels.format.endswith("unnamed"):
             if len(names) != len(labels.joints):
                 raise SettingError(f"joints has {len(names)} names, and {path} has {len(labels.joints)} joints.")
@@ -77,6 +96,18 @@ def reordered(figures: Sequence[Figure], own: Sequence[str], wanted: Sequence[st
     return [replace(figure, points=np.vstack([figure.points, [np.nan] * 2])[places]) for figure in figures]
 
 
+def _without_namesakes(figures: Sequence[Figure], folder: Path) -> list[Figure]:
+    """Where two names have led to one file, it is that of the name whose folder it is in. The other is missing."""
+    folders = [PurePosixPath(figure.name.replace("\\", "/")).parent.name for figure in figures]
+    claimed = {figure.image for figure, own in zip(figures, folders, strict=True) if own == figure.image.parent.name}
+    return [
+        replace(figure, image=folder / figure.name)
+        if figure.image in claimed and own not in ("", figure.image.parent.name)
+        else figure
+        for figure, own in zip(figures, folders, strict=True)
+    ]
+
+
 def _named(image: str, figures: Sequence[Figure]) -> list[Figure]:
     """The labelled figures of one image. Where there are several, each needs a box."""
     kept = [figure for figure in figures if figure.labelled.any() and not figure.is_crowd]
@@ -87,6 +118,7 @@ def _named(image: str, figures: Sequence[Figure]) -> list[Figure]:
             name=f"{image} #{number}" if len(kept) > 1 or " #" in image else image,
             box=figure.box or (box_around(figure.points) if len(kept) > 1 else None),
             bystanders=others,
+            group=figure.group or image.rpartition("/")[0] or None,
         )
         for number, figure in enumerate(kept, 1)
     ]
@@ -97,12 +129,15 @@ def _may_hold_labels(path: Path) -> bool:
     if suffix == ".csv":  # a project's training-datasets hold copies, which may be out of date
         return name.startswith("collecteddata") and "training-datasets" not in path.parts
     if suffix == ".json":
+        if name.endswith(".log.json") or "vis_data" in path.parts:  # mmpose's logs, which have an object on each line
+            return False
         return not name.startswith(("instances_", "captions_")) or not any(path.parent.glob("*keypoints*.json"))
     return suffix in READERS and not name.startswith(("collecteddata", "machinelabels")) and "dlc" not in name[1:]
 
 
 def _split_of(path: Path, root: Path) -> str | None:
-    names = [*path.relative_to(root).parent.parts, *([] if path.suffix.lower() == ".csv" else [path.stem])]
+    folders = takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts)  # then videos' names
+    names = [*folders, *([] if path.suffix.lower() == ".csv" else [path.stem])]
     return next(filter(None, map(split_named_in, reversed(names))), None)
 
 

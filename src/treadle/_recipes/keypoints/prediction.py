@@ -1,6 +1,6 @@
 """What to find keypoints in, and the files that the next tool reads."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from treadle._recipes.keypoints.listing import READERS, read_labels
 from treadle._recipes.samples import images_to_predict
 from treadle._run.files import to_json
 from treadle._run.text import csv_lines
-from treadle._vision.files import images_under
+from treadle._vision.files import Finder, images_under, name_within
 from treadle.errors import DataError, SettingError
 
 
@@ -70,20 +70,29 @@ def as_deeplabcut_table(figures: Sequence[Figure], found: np.ndarray, joints: Se
 
 
 def _detections(path: Path, blank: np.ndarray, category: Any) -> list[Figure]:
-    """Each names its image by `file_name`, or by an `image_id` that is the image's name, in or below its folder."""
+    """Boxes without keypoints. Each names its image, or has an `image_id` that is an image's name, in or below the
+    file's folder. Of several categories the run's is taken."""
     content: Any = load_json(path) if path.suffix.lower() == ".json" else None
-    if not is_detections(content):
-        return []
-    images = {
-        name: file for file in images_under(path.parent) for name in (file.name, file.stem, file.stem.lstrip("0"))
-    }
-    figures = []
+    names = {}
+    with entry(path, "its content"):
+        if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
+            names, content = {image["id"]: image["file_name"] for image in content["images"]}, content["annotations"]
+        if not is_detections(content):
+            return []
+        kinds = {own.get("category_id", category) for own in content}
+    files = list(images_under(path.parent))
+    finder, by_id, figures = Finder(files), defaultdict(list), []
+    for file in files:
+        by_id[file.stem.lstrip("0")].append(file)
     for number, own in enumerate(content, 1):
         with entry(path, f"box {number}"):
-            name = Path(str(own.get("file_name", own["image_id"]))).name
-            if name not in images:
-                raise ValueError(f"no image under {path.parent} is called {name}")
-            if own.get("category_id", category) == category and (box := box_of(*own["bbox"])):
+            name = own.get("file_name") or names.get(own["image_id"])
+            found = finder.candidates(name) if name else by_id[str(own["image_id"]).lstrip("0")]
+            if len(found) != 1:
+                raise ValueError(
+                    f"{len(found) or 'no'} images under {path.parent} are called {name or own['image_id']}"
+                )
+            if (len(kinds) == 1 or own.get("category_id", category) == category) and (box := box_of(*own["bbox"])):
                 details = {"image_id": own["image_id"], "category_id": category, "score": float(own.get("score", 1))}
-                figures.append(Figure(images[name].name, images[name], blank, box, **details))
+                figures.append(Figure(name_within(found[0], path.parent), found[0], blank, box, **details))
     return figures

@@ -28,7 +28,7 @@ class KeypointsSettings(MapSettings):
 
     joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")
     flip_pairs: list[tuple[str, str]] | None = setting(
-        None, "Joints that swap in a mirror; by default those called left and right.", "fixed"
+        None, "Joints that swap in a mirror, as in [[a, b]]; by default left and right.", "fixed"
     )
     decoder: Literal["light", "deconv", "fastpose"] = setting("light", "What turns features into heatmaps.", "fixed")
     aspect: float | None = setting(

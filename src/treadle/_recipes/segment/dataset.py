@@ -67,7 +67,7 @@ class Wholes(Samples[Pair]):
 
 
 class Crops(Samples[Pair]):
-    """An epoch takes crops of about half of each image's area, and at least one."""
+    """An epoch takes crops of about half of each image's area, at least one of each, and at least a batch."""
 
     def __init__(
         self, samples: Sequence[Pair], files: Files, shares: Sequence[float], settings: SegmentSettings
@@ -78,7 +78,8 @@ class Crops(Samples[Pair]):
             )
             return max(1, round(area / settings.image_size**2 / 2))
 
-        super().__init__([pair for pair in samples for _ in range(crops(pair))])
+        repeated = [pair for pair in samples for _ in range(crops(pair))]
+        super().__init__(repeated * math.ceil(settings.batch_size / len(repeated)))
         self._files, self._settings = files, settings
         self._rarity = np.full(256, 1e-9)
         self._rarity[: len(shares)] = 1 / np.maximum(shares, 1e-6)

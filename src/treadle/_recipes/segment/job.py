@@ -79,7 +79,8 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         self.facts["shares"] = (pixels / pixels.sum()).tolist()
         if absent := [name for name, count in zip(self.facts["classes"], pixels, strict=True) if not count]:
             self.say(f"No training mask has {few(absent)}.")
-        self._class_weights()
+        if not any(self._class_weights()):
+            raise SettingError("class_weights are all 0.")
 
     def found(self) -> str:
         bands = f", in {self.facts['bands']} bands" if self.facts["bands"] != 3 else ""
@@ -124,7 +125,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         return f"always {classes[commonest]}", {name: scores[name](confusion, None) for name in self.HEADLINE}
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        samples: Any = prediction.to_predict(inputs, out)
+        samples: Any = prediction.to_predict(inputs, self.report)
         images, classes = prediction.Unlabelled(self.usable(samples), self._files()), self.facts["classes"]
         prediction.claim(out)
         writer = prediction.Writer(images, self.facts, [*self.colours().values()], self.settings, out)

@@ -26,7 +26,8 @@ class _Entry(NamedTuple):
 
 def legends_in(data: Path) -> Iterator[tuple[Path, list[dict[str, str]]]]:
     """Each such file, and the ways to read it: by its colours, and by its numbers or the order of its lines."""
-    for path in entries(data if data.is_dir() else data.parent):
+    root = data if data.is_dir() else data.parent
+    for path in [*entries(root), *(entries(root / "train") if (root / "train").is_dir() else ())]:
         read = _READERS.get(path.suffix.lower())
         if read and column_key(path.stem) in _NAMES and path.is_file() and path.stat().st_size < _LARGEST:
             found: Sequence[_Entry] = ()
@@ -43,7 +44,11 @@ def _from_json(path: Path) -> list[_Entry]:
     if isinstance(items, dict):  # names with their colours or numbers, or the other way round
         return _from_lines([f"{key},{str(item).strip('[]')}" for key, item in items.items()])
     items = [item if isinstance(item, dict) else {"name": item} for item in items]
-    return [_Entry(str(item.get("name") or item.get("title")), str(item.get("color", "")) or None) for item in items]
+    numbers = [next((str(item[key]) for key in ("value", "index", "id") if key in item), "") for item in items]
+    return [
+        _Entry(str(item.get("name") or item.get("title")), str(item.get("color", "")) or None, number or None)
+        for item, number in zip(items, numbers, strict=True)
+    ]
 
 
 def _from_table(path: Path) -> list[_Entry]:
@@ -59,7 +64,9 @@ def _from_table(path: Path) -> list[_Entry]:
 
 
 def _from_lines(lines: Sequence[str]) -> list[_Entry]:
-    found = []
+    found, numbered = [], [re.fullmatch(r"([^\d,;:]+) (\d+)", line.strip()) for line in lines if line.strip()]
+    if all(numbered) and len({match[1] for match in numbered if match}) > 1:  # `box 2`, but not `class 2`
+        return [_Entry(match[1], None, match[2]) for match in numbered if match]
     for line in lines:
         if not (line.startswith("# ") or set(map(column_key, re.split(r"[,;\t]", line))) <= _HEADINGS | {""}):
             colour = _COLOUR.search(line)

@@ -1,14 +1,16 @@
 """Which images there are, with their masks, splits and groups: from folders, from list files or from a table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 from treadle._recipes.samples import Report, split_named_in
 from treadle._recipes.segment import isprs
-from treadle._recipes.segment.lists import PairFinder, from_lists, from_table, is_table, split_listed_in
+from treadle._recipes.segment.lists import PairFinder, from_lists, from_tables, is_table, split_listed_in
 from treadle._recipes.segment.pair import Pair
-from treadle._recipes.segment.pairing import is_mask, paired
+from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision.files import files_under, is_image
 from treadle.errors import DataError
@@ -20,16 +22,13 @@ def list_pairs(data: Path, settings: SegmentSettings, report: Report) -> list[Pa
     root = data if data.is_dir() else data.parent
     files = list(files_under(root))
     finder = PairFinder([path for path in files if is_image(path)], root)
-    if data.is_file():
-        is_csv = data.suffix.lower() in (".csv", ".tsv")
-        pairs = from_table(data, finder) if is_csv else from_lists({data: None}, [], finder)
-    else:
-        pairs = _from_folder(root, files, finder, settings, report)
+    pairs = _listed(data, finder, settings, report) if data.is_file() else _from_folder(files, finder, settings, report)
     if not pairs:
         raise DataError(
             f"{data} holds no images with masks. Put them in the folders images and masks under the same names, or "
             "say which files are the masks, as in masks='*_truth.png'."
         )
+    pairs = pairs if settings.named_splits else [replace(pair, split=None) for pair in pairs]
     return isprs.placed(pairs) if is_isprs(pairs, settings) else pairs
 
 
@@ -37,45 +36,59 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
     return settings.preset == "isprs" or (settings.preset == "auto" and all(isprs.tile_of(p.image) for p in pairs))
 
 
-def _from_folder(
-    root: Path, files: Sequence[Path], finder: PairFinder, settings: SegmentSettings, report: Report
-) -> list[Pair]:
-    images, masks = _sorted_out(finder.files, root, settings)
-    if settings.preset != "off" and (tiles := isprs.whole_tiles(images, masks, root)):
+def _listed(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
+    if file.suffix.lower() in (".csv", ".tsv"):
+        return from_tables({file: None}, finder)
+    return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
+
+
+def _from_folder(files: Sequence[Path], finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
+    """Tables and lists come before names, but for lists that would only repeat what the folders say."""
+    lists = {
+        path: split for path in files if path.suffix.lower() in (".txt", ".lst") and (split := split_listed_in(path))
+    }
+    lists = {path: split for path, split in lists.items() if path.parent.name == "Segmentation"} or lists  # VOC's
+    if any(split == "train" and "val" not in path.stem for path, split in lists.items()):
+        lists = {path: split for path, split in lists.items() if not (split == "train" and "val" in path.stem)}
+    tables = [path for path in files if path.suffix.lower() == ".csv" and path.parent == finder.root and is_table(path)]
+    if tables:
+        named = {path: split for path in tables if (split := split_named_in(path.stem))}
+        listed = from_tables(named if len(named) > 1 else dict.fromkeys(tables), finder)
+    else:
+        by_name = cache(lambda: _by_name(finder, settings, report))
+        if not lists or {pair.split for pair in by_name()} >= set(lists.values()):
+            return by_name()
+        listed = from_lists(lists, by_name, finder, report)
+        listed += [pair for pair in by_name() if pair.split and pair.split not in lists.values()]
+    used, (images, _) = {path for pair in listed for path in (pair.image, pair.mask)}, _sorted_out(finder, settings)
+    report("image(s) are in no list, and are left out", [str(image) for image in images if image not in used])
+    return list({pair.name: pair for pair in reversed(listed)}.values())[::-1]
+
+
+def _by_name(finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
+    images, masks = _sorted_out(finder, settings)
+    if settings.preset != "off" and (tiles := isprs.whole_tiles(images, masks, finder.root)):
         return tiles
-    found = paired(images, masks, root)
-    pairs = [finder.pair(image, mask, _split_of(image, root) or _split_of(mask, root)) for image, mask in found.items()]
-    lists = [path for path in files if path.suffix.lower() in (".txt", ".lst") and split_listed_in(path)]
-    lists = [path for path in lists if path.parent.name == "Segmentation"] or lists  # VOC has lists for other tasks
-    tables = [path for path in files if path.suffix.lower() == ".csv" and path.parent == root and is_table(path)]
-    if len(tables) == 1:
-        return from_table(tables[0], finder)
-    if lists and not any(pair.split for pair in pairs):
-        listed = from_lists({path: split_listed_in(path) for path in lists}, pairs, finder)
-        names = {pair.name for pair in listed}
-        report(
-            "image(s) with masks are in no list, and are left out", [str(p.image) for p in pairs if p.name not in names]
-        )
-        return listed
-    if pairs:
+    if found := paired(images, masks, finder.root):
         used = set(found.values())
         report("image(s) have no mask, and are left out", [str(image) for image in images if image not in found])
         report("mask(s) have no image, and are left out", [str(mask) for mask in masks if mask not in used])
-    return pairs
+    return [finder.pair(image, mask) for image, mask in found.items()]
 
 
-def _sorted_out(files: Sequence[Path], root: Path, settings: SegmentSettings) -> tuple[list[Path], list[Path]]:
-    images, masks = [], []
-    for path in files:
-        relative = path.relative_to(root)
-        if "SegmentationObject" in relative.parts and not settings.masks:  # VOC's instances
-            continue
-        is_named = _matches(relative, settings.images)
-        if _matches(relative, settings.masks) or (not settings.masks and not is_named and is_mask(relative)):
-            masks.append(path)
-        elif is_named or not (settings.images or is_mask(relative)):
-            images.append(path)
-    return images, masks
+def _sorted_out(finder: PairFinder, settings: SegmentSettings) -> tuple[list[Path], list[Path]]:
+    """The images and the masks."""
+    named_images, masks = (
+        {path for path in finder.files if _matches(path.relative_to(finder.root), pattern)}
+        for pattern in (settings.images, settings.masks)
+    )
+    seeming = masks_among(finder.files, finder.root) - named_images
+    files = [
+        path for path in finder.files if path in masks or "SegmentationObject" not in path.parts
+    ]  # VOC's instances
+    masks = masks if settings.masks else seeming
+    images = named_images if settings.images else set(files) - seeming
+    return [path for path in files if path in images and path not in masks], [path for path in files if path in masks]
 
 
 def _matches(relative: Path, pattern: str | None) -> bool:
@@ -83,7 +96,3 @@ def _matches(relative: Path, pattern: str | None) -> bool:
     own = (pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
     name = relative.as_posix().casefold()
     return bool(own) and any(fnmatchcase(f"/{name}", form) for form in (f"*/{own}", f"*/{own}/*"))
-
-
-def _split_of(path: Path, root: Path) -> str | None:
-    return next(filter(None, map(split_named_in, reversed(path.relative_to(root).parent.parts))), None)

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
-from treadle._recipes.samples import SPLITS, split_named_in
+from treadle._recipes.samples import SPLITS, Report, split_named_in
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import place_of
 from treadle._tables import column_key, read_rows, read_text
@@ -29,47 +30,62 @@ class PairFinder(Finder):
 
     def find(self, name: str, place: str) -> Path:
         found = [exact] if (exact := locate(name, [self.root])) else self.candidates(name)
-        if len(found) != 1:
-            cause = f"could be {found[0]} or {found[1]}" if found else f"is nowhere under {self.root}"
-            raise DataError(f"{place}: {name!r} {cause}.")
-        return found[0]
+        if len(found) > 1 or not name:
+            raise DataError(
+                f"{place}: " + (f"{name!r} could be {found[0]} or {found[1]}." if name else "a path is empty.")
+            )
+        return (
+            found[0] if found else self.root / name.replace("\\", "/")
+        )  # one that is missing is reported with the rest
 
     def pair(self, image: Path, mask: Path, split: str | None = None, group: str | None = None) -> Pair:
-        folder = Path(name_within(image.parent, self.root))
-        own = [part for part in folder.parts if place_of(Path(part)) and not split_named_in(part)]
+        """By default its folders give its split and its group."""
+        folders = [Path(name_within(path.parent, self.root)).parts for path in (image, mask)]
+        split = split or next(filter(None, map(split_named_in, [*reversed(folders[0]), *reversed(folders[1])])), None)
+        own = [part for part in folders[0] if place_of(Path(part)) and not split_named_in(part)]
         return Pair(name_within(image, self.root), image, mask, split=split, group=group or "/".join(own) or None)
 
 
 def split_listed_in(path: Path) -> str | None:
-    return SPLITS.get(re.sub(r"[_-]?(list|files|ids)$", "", path.stem.casefold()))
+    name = re.sub(r"[_-]?(list|files|ids)$", "", path.stem.casefold())
+    return "train" if name in ("trainval", "train_val") else SPLITS.get(name)
 
 
-def from_lists(lists: dict[Path, str | None], pairs: Sequence[Pair], finder: PairFinder) -> list[Pair]:
-    """A line is an image and its mask, or the name of an image whose mask is known."""
-    known = defaultdict(list)
-    for pair in pairs:
-        parts = PurePosixPath(pair.name).parts
-        for end in ("/".join(parts[start:]) for start in range(len(parts))):
-            for name in {end, end.rpartition(".")[0]}:
-                known[name].append(pair)
+def from_lists(
+    lists: Mapping[Path, str | None], by_name: Callable[[], Sequence[Pair]], finder: PairFinder, report: Report
+) -> list[Pair]:
+    """A line is an image and its mask, or begins with the name of an image that `by_name` has paired."""
+    known, unknown = cache(lambda: _by_ends(by_name())), []
     found: dict[str, tuple[str, Pair]] = {}
     for path, split in lists.items():
         for number, line in enumerate(read_text(path).split("\n"), 1):
             place, line = f"{path}, line {number}", composed(line.strip()).replace("\\", "/")
             if not line or line.startswith("#"):
                 continue
-            own = known.get(line) or known.get(line.rpartition("/")[2], [])
-            two = re.fullmatch(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?', line)
-            if two:
-                pair = finder.pair(finder.find(two[1], place), finder.find(two[2], place), split)
-            elif len(own) == 1:
-                pair = replace(own[0], split=split)
-            elif not own and split == "test":  # a benchmark keeps its test masks to itself
+            if two := re.fullmatch(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?', line):
+                _add(found, finder.pair(finder.find(two[1], place), finder.find(two[2], place), split), place)
                 continue
+            names = [line, line.rpartition("/")[2], line.split()[0]]
+            own = next(filter(None, map(known().get, names)), [])
+            if len(own) > 1:
+                raise DataError(f"{place}: {line[:200]!r} could be {own[0].image} or {own[1].image}.")
+            if own:
+                _add(found, replace(own[0], split=split or own[0].split), place)
             else:
-                raise DataError(f"{place}: {line[:200]!r} names {'several images' if own else 'no image'} with a mask.")
-            _add(found, pair, place)
+                unknown.append(f"{place}: {line[:200]}")
+    report("line(s) name no image with a mask, and are left out", unknown)
     return [pair for _, pair in found.values()]
+
+
+def _by_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+    """By every end of their paths, with and without the suffix."""
+    known = defaultdict(list)
+    for pair in pairs:
+        parts = PurePosixPath(pair.name).parts
+        for end in ("/".join(parts[start:]) for start in range(len(parts))):
+            for name in {end, end.rpartition(".")[0]}:
+                known[name].append(pair)
+    return known
 
 
 def _columns(cells: Sequence[str]) -> dict[str, int]:
@@ -92,21 +108,29 @@ def is_table(path: Path) -> bool:
     return False
 
 
-def from_table(table: Path, finder: PairFinder) -> list[Pair]:
+def from_tables(tables: Mapping[Path, str | None], finder: PairFinder) -> list[Pair]:
+    """Each with the split that its name gives."""
+    found: dict[str, tuple[str, Pair]] = {}
+    for table, split in tables.items():
+        for place, pair in _from_table(table, split, finder):
+            _add(found, pair, place)
+    return [pair for _, pair in found.values()]
+
+
+def _from_table(table: Path, named: str | None, finder: PairFinder) -> Iterator[tuple[str, Pair]]:
     rows = read_rows(table)
     header = next((n for n, row in enumerate(rows[:20]) if {"image", "mask"} <= _columns(row.cells).keys()), None)
     if header is None:
         first = ", ".join(rows[0].cells)[:200] if rows else "nothing"
         raise DataError(f"{table} needs columns called image and mask, and begins with: {first}")
-    columns, found = _columns(rows[header].cells), dict[str, tuple[str, Pair]]()
+    columns = _columns(rows[header].cells)
     for row in (row for row in rows[header + 1 :] if row.cells != rows[header].cells):
         place = f"{table}, line {row.line}"
         image, mask, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
         if "split" in columns and split.casefold() not in SPLITS:
             raise DataError(f"{place}: the split is {split!r}, not train, val or test.")
-        pair = finder.pair(finder.find(image, place), finder.find(mask, place), SPLITS.get(split.casefold()), group)
-        _add(found, pair, place)
-    return [pair for _, pair in found.values()]
+        files = finder.find(image, place), finder.find(mask, place)
+        yield place, finder.pair(*files, SPLITS.get(split.casefold(), named), group)
 
 
 def _add(found: dict[str, tuple[str, Pair]], pair: Pair, place: str) -> None:

@@ -62,12 +62,14 @@ class Legend:
     is_coloured: bool
     palette: tuple[tuple[int, int], ...] | None
     """The training masks' indices with their colours' codes, or `None` where a palette's colours are the classes."""
+    trusts_indices: bool = False
+    """Even where a mask has the training palette's colours in another order."""
 
     @classmethod
     def stored(cls, facts: Mapping[str, Any]) -> "Legend":
         own = facts["legend"]
         palette = None if own["palette"] is None else tuple(map(tuple, own["palette"]))
-        return cls(tuple(map(tuple, own["spans"])), own["unknown"], own["is_coloured"], palette)
+        return cls(tuple(map(tuple, own["spans"])), own["unknown"], own["is_coloured"], palette, own["trusts_indices"])
 
     def __call__(self, path: Path) -> np.ndarray:
         mask = read_mask(path)
@@ -79,8 +81,8 @@ class Legend:
         return classes.astype(np.uint8)[mask.runs].repeat(mask.lengths).reshape(mask.size[::-1])
 
     def codes_in(self, found: np.ndarray, colours: np.ndarray | None) -> np.ndarray:
-        if colours is None or self.palette is None:
-            return found if colours is None else colours
+        if colours is None or self.palette is None or self.trusts_indices:
+            return colours if self.palette is None and colours is not None else found
         indices = {colour: index for index, colour in self.palette}
         if len(indices) == len(self.palette) and indices.keys() >= set(colours.tolist()):  # it may have been reordered
             return np.array([indices[colour] for colour in colours.tolist()])

@@ -38,6 +38,12 @@ def name_classes(survey: Survey, settings: SegmentSettings, data: Path, say: Say
     if ignore is None:
         is_class = any(first <= 255 <= last for first, last, _ in named) if named else survey.shares.keys() <= {0, 255}
         ignore = () if is_class or survey.is_coloured else ("255",)
+        others = sum(share for code, share in survey.shares.items() if code not in (0, 255))
+        if ignore and not named and survey.shares.get(255, 0) > 3 * others:
+            raise DataError(
+                f"The masks of {data} are nearly all 0 and 255, but also hold other values. Say what 255 is, with one "
+                "of:\n  classes='{0: background, 1-255: object}'\n  ignore=255"
+            )
     ignored = list(map(codes.parse, ignore))
     named = named or [(code, code, survey.written(code)) for code in survey.shares]
     named = [own for own in named if not any(low <= own[0] and own[1] <= high for low, high in ignored)]
@@ -53,8 +59,11 @@ def name_classes(survey: Survey, settings: SegmentSettings, data: Path, say: Say
     without = source.mean_without if settings.mean_without is None else settings.mean_without
     for stray in set(settings.mean_without or ()) - set(classes):
         raise SettingError(f"mean_without names {stray!r}, which is none of {', '.join(classes)}.")
+    if set(without) >= set(classes):
+        raise SettingError("mean_without leaves no class.")
     spans = [(first, last, classes.index(name)) for first, last, name in named] + [(*own, IGNORED) for own in ignored]
-    legend = Legend(tuple(spans), settings.unknown or source.unknown, survey.is_coloured, survey.palette)
+    unknown, by_index = settings.unknown or source.unknown, settings.palette == "indices"
+    legend = Legend(tuple(spans), unknown, survey.is_coloured, survey.palette, by_index)
     _explain(survey, legend, ignore, say, is_named=bool(source.names))
     return {"classes": classes, "legend": asdict(legend), "mean_without": without, "suffix": survey.suffix}
 
@@ -65,6 +74,8 @@ def _source(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, 
     if settings.classes and survey.is_coloured:
         paste = _to_paste(survey, list(survey.shares))
         raise SettingError(f"These masks hold colours, so classes must say which is which:\n{paste}")
+    if settings.classes and len(settings.classes) == 2 and survey.shares.keys() == {0, 255}:
+        return _Source(dict(zip(("0", "255"), settings.classes, strict=True)))
     if settings.classes:
         return _Source({str(value): name for value, name in enumerate(settings.classes)})
     if is_isprs:
@@ -80,7 +91,8 @@ def _source(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, 
             if survey.shares.keys() == {0, 255} and "255" not in names and not survey.is_coloured:
                 names = dict(zip(("0", "255"), names.values(), strict=True)) if len(names) == 2 else {}
             if names and sum(survey.shares.get(code, 0) for code in known) > 0.99:
-                say(f"The classes are named in {path}.")
+                shown = ", ".join(f"{key} is {name}" for key, name in list(names.items())[:12])
+                say(f"The classes are named in {path}: {shown}{', ...' if len(names) > 12 else '.'}")
                 void = [key for key, name in names.items() if name.strip("_").casefold() in _UNLABELLED]
                 is_spare = not survey.is_coloured and "255" not in names
                 return _Source(names, void + ["255"] * is_spare) if len(names) - len(void) > 1 else _Source(names)

@@ -14,7 +14,7 @@ class Pair(Sample):
     """The part of its width that this sample is: a lone tile is cut into its splits."""
 
     def mark(self) -> tuple[Any, ...]:
-        return self.name, self.mask.suffix, self.columns
+        return self.name, self.columns, self.mask.stat().st_size if self.mask.is_file() else None
 
     def cut(self, pixels: Any) -> Any:
         left, right = (round(share * pixels.shape[1]) for share in self.columns)

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 from treadle._recipes.samples import split_named_in
@@ -21,16 +22,25 @@ _FILLERS = {"dir", "ground", "class", "jpeg", "png"}
 Key = tuple[str, ...]
 
 
-def is_mask(relative: Path) -> bool:
-    """By the nearest folder that says which it holds, or else by a word at either end of the file's name."""
-    words = _words(relative.stem)
-    if len(words) > 1 and (_MASK_WORDS & {words[0], words[-1], words[-2]} or relative.stem.endswith("_L")):
-        return True
-    for folder in reversed(relative.parent.parts):
-        for word in reversed(_folder_words(folder)):
-            if _MASK_FOLDER.fullmatch(word) or _IMAGE_FOLDER.fullmatch(word):
-                return bool(_MASK_FOLDER.fullmatch(word))
-    return words in (("mask",), ("label",))
+def masks_among(files: Sequence[Path], root: Path) -> set[Path]:
+    """Those in folders for masks. Only if all or none of the folders seem to be such, those that are named like masks."""
+    folders = {path.parent for path in files}
+    own = {folder for folder in folders if _holds_masks(folder.relative_to(root))}
+    return {path for path in files if (path.parent in own if own and own != folders else _is_named_as_mask(path.stem))}
+
+
+def _holds_masks(folder: Path) -> bool:
+    """By the nearest folder that says. `mask_images` holds masks."""
+    for words in map(_folder_words, reversed(folder.parts)):
+        is_masks, is_images = (any(map(kind.fullmatch, words)) for kind in (_MASK_FOLDER, _IMAGE_FOLDER))
+        if is_masks or is_images:
+            return is_masks
+    return False
+
+
+def _is_named_as_mask(stem: str) -> bool:
+    words = _words(stem)
+    return bool(_MASK_WORDS & {*words[:1], *words[-2:]}) or stem.endswith("_L")
 
 
 def place_of(folder: Path) -> frozenset[str]:
@@ -43,26 +53,41 @@ def place_of(folder: Path) -> frozenset[str]:
 
 
 def paired(images: Sequence[Path], masks: Sequence[Path], root: Path) -> dict[Path, Path]:
-    """Each image's mask. Names are compared ever more loosely, each time among the files that are left."""
+    """Each image's mask. If the masks that are left over would do as well, only the user can choose."""
+    found = _paired(images, masks, root)
+    used = set(found.values())
+    rivals = _paired(list(found), [mask for mask in masks if mask not in used], root)
+    if len(rivals) > max(len(found) / 2, 1):
+        image = next(iter(rivals))
+        raise _ambiguous("masks", [found[image], rivals[image]], image)
+    return found
+
+
+def _paired(images: Sequence[Path], masks: Sequence[Path], root: Path) -> dict[Path, Path]:
+    """Names are compared ever more loosely, each time for the files that are left."""
     found: dict[Path, Path] = {}
     places = {folder: place_of(folder.relative_to(root)) for folder in {path.parent for path in [*images, *masks]}}
-    namings: list[Callable[[Sequence[Path]], dict[Path, Key]]] = [_as_they_are, _without_roles, _without_shared_ends]
-    for naming in namings:
-        image_keys, mask_keys = naming(images), naming(masks)
+    complete = {places[path.parent] for path in images} & {places[path.parent] for path in masks}
+    for naming in (_as_they_are, _without_roles, _without_shared_ends, _by_number):
         taken = set(found.values())
+        if len(found) == len(images) or len(taken) == len(masks) or (found and naming is _by_number):
+            break
         by_key: dict[Key, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
-        for side, paths, keys in ((0, images, image_keys), (1, masks, mask_keys)):
-            for path in paths:
-                by_key[keys[path]][side].append(path)
+        for side, paths in enumerate((images, masks)):
+            for path, key in naming(paths).items():
+                by_key[key][side].append(path)
         for own_images, own_masks in by_key.values():
-            for image, mask in _closest(own_images, own_masks, places):
+            for image, mask in _closest(own_images, own_masks, places, complete):
                 if image not in found and mask not in taken:
                     found[image] = mask
     return {image: found[image] for image in images if image in found}
 
 
-def _closest(images: list[Path], masks: list[Path], places: dict[Path, frozenset[str]]) -> list[tuple[Path, Path]]:
-    """Among files of one name: those in the same place, or else the only two there are, if their places allow it."""
+def _closest(
+    images: list[Path], masks: list[Path], places: Mapping[Path, frozenset[str]], complete: set[frozenset[str]]
+) -> list[tuple[Path, Path]]:
+    """Among files of one name: those in the same place, or else the only two there are, if their places allow it.
+    A `complete` place has images and masks of its own, so it borrows none."""
     by_place: dict[frozenset[str], tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
     for side, paths in enumerate((images, masks)):
         for path in paths:
@@ -70,17 +95,19 @@ def _closest(images: list[Path], masks: list[Path], places: dict[Path, frozenset
     groups = [group for group in by_place.values() if all(group)]
     if not groups and images and masks and 1 in (len({places[p.parent] for p in side}) for side in (images, masks)):
         one, other = places[images[0].parent], places[masks[0].parent]
-        is_apart = any(places[m.parent] == one for m in masks) or _are_siblings(one, other)
-        groups = [] if is_apart else [(images, masks)]
+        groups = [] if complete & {one, other} or _are_siblings(one, other) else [(images, masks)]
     for own_images, own_masks in groups:
         for kind, paths in (("images", own_images), ("masks", own_masks)):
             if len(paths) > 1:
-                partner = own_masks[0] if kind == "images" else own_images[0]
-                raise DataError(
-                    f"Both {paths[0]} and {paths[1]} could go with {partner}. Say which are the {kind}, with a "
-                    f"pattern such as:\n  {kind}='{_pattern(paths[0], paths[1])}'"
-                )
+                raise _ambiguous(kind, paths, own_masks[0] if kind == "images" else own_images[0])
     return [(own_images[0], own_masks[0]) for own_images, own_masks in groups]
+
+
+def _ambiguous(kind: str, paths: Sequence[Path], partner: Path) -> DataError:
+    return DataError(
+        f"Both {paths[0]} and {paths[1]} could go with {partner}. Say which are the {kind}, with a pattern such as:\n"
+        f"  {kind}='{_pattern(paths[0], paths[1])}'"
+    )
 
 
 def _are_siblings(one: frozenset[str], other: frozenset[str]) -> bool:
@@ -125,6 +152,16 @@ def _without_shared_ends(paths: Sequence[Path]) -> dict[Path, Key]:
                 names = [name[rest] for name in names]
         keys |= dict(zip(own, names, strict=True))
     return keys
+
+
+def _by_number(paths: Sequence[Path]) -> dict[Path, Key]:
+    """`t007` and `man_seg007`, or `case_7_0000` and `case_7`: the numbers that differ between the names."""
+    numbers = {path: re.findall(r"[0-9]+", path.stem) for path in paths}
+    if len(set(map(len, numbers.values()))) > 1:
+        return {}
+    is_telling = [len(set(column)) > 1 for column in zip(*numbers.values(), strict=True)]
+    keys = {path: tuple(n.lstrip("0") for n in compress(own, is_telling)) for path, own in numbers.items()}
+    return keys if any(is_telling) else {}
 
 
 def _words(name: str) -> Key:

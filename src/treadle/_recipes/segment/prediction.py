@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +11,31 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._recipes.samples import Sample, Samples, images_to_predict
+from treadle._recipes.samples import Report, Sample, Samples, images_to_predict
 from treadle._recipes.segment import windows
 from treadle._recipes.segment.dataset import Files
 from treadle._recipes.segment.masks import Legend
-from treadle._recipes.segment.pairing import is_mask
+from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._run.files import replacing, writing
 from treadle._vision import drawing
-from treadle._vision.files import name_within
+from treadle._vision.files import PREDICTED, name_within
 from treadle._vision.sheet import Colour, save_picture
-from treadle.errors import SettingError
+from treadle.errors import DataError, SettingError
 
 _OVERLAY_SIDE = 1600
-_MARK = ".treadle-predictions"
 
 
-def to_predict(inputs: Sequence[str], out: Path) -> list[Sample]:
+def to_predict(inputs: Sequence[str], report: Report) -> list[Sample]:
     """Each named as its mask will be: by its path within its folder, without the suffix unless two would clash."""
     found: dict[Path, Path] = {}
     for source in inputs:
-        folder = Path(source) if Path(source).is_dir() else Path(source).parent
-        files = images_to_predict(source, out / "masks", out / "overlays")
-        for file in [file for file in files if not is_mask(file.relative_to(folder))] or files:
+        folder, files = Path(source) if Path(source).is_dir() else Path(source).parent, images_to_predict(source)
+        masks = masks_among(files, folder)
+        with suppress(DataError):  # several kinds of mask
+            masks = set(paired([file for file in files if file not in masks], sorted(masks), folder).values())
+        report("file(s) are the masks of others, and are left out", [str(file) for file in files if file in masks])
+        for file in (file for file in files if file not in masks):
             found.setdefault(file.absolute(), Path(name_within(file, folder)))
     if len({str(name).casefold() for name in found.values()}) < len(found):
         shared = Path(os.path.commonpath([os.path.normpath(file) for file in found]))
@@ -48,11 +51,13 @@ def claim(out: Path) -> None:
     """Refuse to write among masks that somebody drew."""
     if out.is_file() or out.suffix.lower() in (".png", ".tif", ".tiff", ".jpg"):
         raise SettingError(f"--out {out} must be a folder.")
-    if any(out.glob("masks/*")) and not (out / _MARK).exists():
-        raise SettingError(f"{out / 'masks'} holds files that Treadle did not predict. Name another --out.")
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        (out / _MARK).touch()
+    for folder in (out / "masks", out / "overlays"):
+        if any(folder.glob("*")) and not (folder / PREDICTED).exists():
+            raise SettingError(f"{folder} holds files that Treadle did not predict. Name another --out.")
+    for folder in (out / "masks", out / "overlays"):
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / PREDICTED).touch()
 
 
 class Unlabelled(Samples[Sample]):

@@ -19,6 +19,7 @@ class SegmentSettings(MapSettings):
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {"window", "flip_test", "images", "masks"}
 
+    image_size: int = inherited(MapSettings, "image_size", 192)
     freeze: float = inherited(MapSettings, "freeze", 0.25)
     epochs: int = inherited(MapSettings, "epochs", 20)
     batch_size: int = inherited(MapSettings, "batch_size", 4)
@@ -49,7 +50,7 @@ class SegmentSettings(MapSettings):
     any_way_up: bool = setting(False, "Also turn by right angles: for views from the air or a microscope.")
     focus: float = setting(0.5, "The share of the crops that seek out rare classes.", ge=0, le=1)
     class_weights: Literal["balanced", "equal"] | dict[str, Weight] | list[Weight] = setting(
-        "balanced", "Or a weight for each class. balanced is 1 / ln(1.12 + its share of the pixels)."
+        "equal", "Or a weight for each class. balanced is 1 / ln(1.12 + its share of the pixels)."
     )
     dice: float = setting(1.0, "The weight of the Dice loss beside cross-entropy.", ge=0)
     window: int = setting(
