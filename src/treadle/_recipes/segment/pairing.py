@@ -23,7 +23,7 @@ Key = tuple[str, ...]
 
 
 def masks_among(files: Sequence[Path], root: Path) -> set[Path]:
-    """Those in folders for masks. Only if all or none of the folders seem to be such, those that are named like masks."""
+    """Those in folders for masks. If all folders or none seem to be such, those that are named like masks."""
     folders = {path.parent for path in files}
     own = {folder for folder in folders if _holds_masks(folder.relative_to(root))}
     return {path for path in files if (path.parent in own if own and own != folders else _is_named_as_mask(path.stem))}
