@@ -74,5 +74,11 @@ def _logits(model: nn.Module, image: Tensor, flip_test: bool) -> Tensor:
     if flip_test:
         return (_logits(model, image, False) + _logits(model, image.flip(1), False).flip(2)) / 2
     height, width = image.shape[:2]
-    rows, columns = (torch.arange(n + -n % MULTIPLE, device=image.device).clamp(max=n - 1) for n in (height, width))
+    rows, columns = _padded(height, image.device), _padded(width, image.device)
     return model(image[rows][:, columns][None])[0, :, :height, :width].float()
+
+
+def _padded(length: int, device: torch.device) -> Tensor:
+    """Places along a side, mirrored up to a length that the model takes. A repeated edge would look like streaks."""
+    places = torch.arange(length + -length % MULTIPLE, device=device) % (2 * length)
+    return torch.minimum(places, 2 * length - 1 - places)

@@ -1,0 +1,83 @@
+"""The defaults, with no settings, on generated sets of 100 training images that none of them was chosen on.
+
+python benchmarks/unseen_sets.py [segment] [keypoints]
+"""
+
+import csv
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+WIDTH, HEIGHT = 480, 360
+
+
+def texture(rng, size=(WIDTH, HEIGHT), colour=None):
+    colour = rng.uniform(70, 190, 3) if colour is None else colour
+    return colour + sum(
+        cv2.resize(rng.normal(0, 13, (side, side, 1)) + rng.normal(0, 4, (side, side, 3)), size)
+        for side in (3, 12, 60, 200)
+    )
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+
+
+def segment(folder, rng):
+    """Cracks three pixels wide, and patches, among unlabelled straight scratches and stains."""
+    for number in range(130):
+        image, classes = texture(rng), np.zeros((HEIGHT, WIDTH), np.uint8)
+        for _ in range(3):
+            ends = (rng.random((2, 2)) * (WIDTH, HEIGHT)).astype(int).tolist()
+            image -= 35 * cv2.line(np.zeros_like(classes), *ends, 1, 2)[..., None]
+        centre, axes = (rng.random(2) * (WIDTH, HEIGHT)).astype(int).tolist(), rng.integers(20, 80, 2).tolist()
+        cv2.ellipse(classes, centre, axes, rng.uniform(0, 180), 0, 360, 2, -1)
+        image[classes == 2] = cv2.GaussianBlur(texture(rng, colour=image.mean((0, 1))), (0, 0), 3)[classes == 2]
+        for _ in range(rng.integers(1, 3)):
+            steps = rng.normal(rng.normal(0, 4, 2), 5, (40, 2))
+            cv2.polylines(classes, [(rng.random(2) * (WIDTH, HEIGHT) + steps.cumsum(0)).astype(np.int32)], False, 1, 3)
+        image -= cv2.GaussianBlur(45.0 * (classes == 1), (0, 0), 1)[..., None]
+        split = "train" if number < 100 else "test"
+        save(folder / split / f"images/{number}.jpg", image)
+        save(folder / split / f"masks/{number}.png", classes)
+
+
+def keypoints(folder, rng):
+    """An animal of about 100 pixels, seen from above, anywhere and at any angle."""
+    names, body = ["snout", "leftear", "rightear", "tailbase"], np.array([(45, 0), (22, -15), (22, 15), (-45, 0)])
+    for split, count in (("train", 100), ("test", 50)):
+        rows = [["scorer", *["a"] * 8], ["bodyparts", *np.repeat(names, 2)], ["coords", *"xy" * 4]]
+        for number in range(count):
+            image, angle = texture(rng), rng.uniform(0, 2 * np.pi)
+            turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+            points = (body * rng.uniform(0.85, 1.15) + rng.normal(0, 3, (4, 2))) @ turn + rng.uniform(
+                70, (WIDTH - 70, HEIGHT - 70)
+            )
+            snout, left, right, tail = points.round()
+            neck, fur = (left + right) / 2, rng.uniform(20, 60, 3).tolist()
+            rods = [(neck, (neck + 3 * tail) / 4, 26), (neck, snout, 10), (left, left, 12), (right, right, 12)]
+            for start, end, width in [
+                *rods,
+                (neck, tail, 8),
+                (tail, tail + (tail - neck) / 2 + rng.normal(0, 9, 2), 2),
+            ]:
+                cv2.line(image, start.astype(int).tolist(), end.astype(int).tolist(), fur, width)
+            save(folder / split / f"{number}.png", image + rng.normal(0, 6, image.shape))
+            rows.append([f"{number}.png", *points.round().ravel()])
+        with (folder / split / "CollectedData.csv").open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
+
+
+if __name__ == "__main__":
+    for make in (segment, keypoints):
+        if make.__name__ in sys.argv or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as name:
+                make(Path(name, "data"), np.random.default_rng(0))
+                command = ["train", make.__name__, Path(name, "data"), "--out", Path(name, "run")]
+                subprocess.run([sys.executable, "-m", "treadle", *command], check=True)
