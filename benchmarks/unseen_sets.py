@@ -30,7 +30,7 @@ def save(path, pixels):
 
 
 def segment(folder, rng):
-    """Cracks three pixels wide, and patches, among unlabelled straight scratches and stains."""
+    """Cracks three pixels wide, and patches, among unlabelled straight scratches."""
     for number in range(130):
         image, classes = texture(rng), np.zeros((HEIGHT, WIDTH), np.uint8)
         for _ in range(3):

@@ -26,7 +26,8 @@ def class_colours(facts: Mapping[str, Any]) -> dict[str, Colour]:
     if any(code & codes.COLOUR for code in own) and len(set(own)) == len(own):
         colours = list(map(codes.colour_of, own))
     else:
-        colours = [(0, 0, 0), (255, 40, 40)] if len(own) == 2 else drawing.distinct_colours(len(own))
+        has_ground = facts["shares"][0] > 0.5  # a background is only dimmed
+        colours = [(0, 0, 0)] * has_ground + drawing.distinct_colours(len(own) - has_ground)
     return dict(zip(classes, colours, strict=True))
 
 
