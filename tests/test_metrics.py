@@ -236,3 +236,10 @@ def test_every_kind_of_running_metric_resumes_within_an_epoch():
     with pytest.raises(Crashed):
         fit("run", 3)
     assert fit("run") == fit("whole")
+
+
+def test_a_metric_without_a_name_gives_its_scores_their_own():
+    both = metrics.Collected(lambda output, target: {"rows": len(output), "sum": target.sum()}, higher_is_better=True)
+    run = tiny.trainer(metrics={"": both}, monitor="val/rows")
+    assert run.fit(tiny.loader(), tiny.loader(7), epochs=1)[0]["val/rows"] == 7
+    assert (run.higher_is_better("val/sum"), run.higher_is_better("val/loss")) == (True, False)

@@ -118,4 +118,8 @@ def _flat(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, (Mapping, list, tuple)):
         raise SettingError(f"The metric {name!r} gave {value!r}. It must give a number, a vector, a matrix or a dict.")
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {key: number for part, item in items for key, number in _flat(f"{name}/{part}", item).items()}
+    return {
+        key: number
+        for part, item in items
+        for key, number in _flat(f"{name}/{part}" if name else str(part), item).items()
+    }

@@ -37,6 +37,8 @@ class Watch:
             return owners[0]
         if not owners and (score.partition("/")[0] == "loss" or score in self.terms):
             return False
+        if not owners and self._metrics.get("") is not None:  # its scores stand under their own names
+            return bool(self._metrics[""])
         raise SettingError(
             f"Treadle cannot tell whether a higher {name} is better. Say so with monitor={{{name!r}: 'max'}} or 'min'."
         )
