@@ -3,15 +3,20 @@
 import codecs
 import csv
 import io
+import itertools
+import math
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import DataError
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 200
+_EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
+_SAMPLE_ROWS, _BLOCK = 200, 2**20
 
 
 class Row(NamedTuple):
@@ -23,38 +28,53 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, or else the Windows code page that Excel saves in; with plain line ends."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise DataError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
-    return re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
+    return "".join(_lines(path))
 
 
 def read_rows(path: Path) -> list[Row]:
+    return list(stream_rows(path))
+
+
+def stream_rows(path: Path) -> Iterator[Row]:
     """The rows that hold anything, each cell trimmed. The delimiter is the one that gives the most even table."""
-    text = read_text(path)
-    declared = re.match(r"sep=(.)\n", text)
-    text = "\n" + text[declared.end() :] if declared else text
-    sample = "\n".join(text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS])
-    delimiter = declared[1] if declared else max(_DELIMITERS, key=lambda candidate: _evenness(sample, candidate))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+    lines = _lines(path)
+    start = list(itertools.islice(lines, _SAMPLE_ROWS))
+    declared = re.fullmatch(r"sep=(.)\n", start[0]) if start else None
+    if declared:
+        start[0], delimiter = "\n", declared[1]
+    else:
+        candidates = [each for each in _DELIMITERS if any(each in line for line in start)] or [","]
+        delimiter = max(candidates, key=partial(_evenness, start)) if candidates[1:] else candidates[0]
+    reader, line = csv.reader(itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append(Row(line, [cell.strip() for cell in cells]))
+            if any(cells := [cell.strip() for cell in cells]):
+                yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{path}, line {line}: {error}. Is a quote left open?") from None
-    return rows
+
+
+def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The place in a header of each column that it has. `headings` gives each one's names, the likeliest first."""
+    keys = [column_key(cell) for cell in cells]
+    return {
+        column: next(keys.index(name) for name in names if name in keys)
+        for column, names in headings.items()
+        if any(name in keys for name in names)
+    }
+
+
+def number_in(path: Path, row: Row, column: int, what: str = "") -> float:
+    """With a point or a comma, and no mark for thousands. An empty cell is NaN."""
+    cell = row.cell(column)
+    if cell.casefold() in _EMPTY:
+        return math.nan
+    if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", cell):
+        raise DataError(
+            f"{path}, line {row.line}, column {column + 1}{what and f' ({what})'}: {cell[:40]!r} is no number."
+        )
+    return float(cell.replace(",", "."))
 
 
 def column_key(name: str) -> str:
@@ -62,9 +82,34 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def _evenness(sample: str, delimiter: str) -> tuple[int, int]:
+def _lines(path: Path) -> Iterator[str]:
+    """From UTF-8 or UTF-16, or else the Windows code page that Excel saves in; with plain line ends."""
     try:
-        rows = list(csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True))
+        with path.open(encoding=_encoding(path), errors="replace", newline="\n") as file:
+            while block := file.read(_BLOCK) + file.readline():
+                if "\0" in block:
+                    raise DataError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
+                block = re.sub(r"\r+\n|\r", "\n", block) if "\r" in block else block
+                yield from io.StringIO(block.removesuffix("\x1a"))
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        encoding = "utf-16" if is_wide else "utf-8-sig"
+        try:
+            for _ in codecs.iterdecode(iter(partial(file.read, _BLOCK), b""), encoding):
+                pass
+        except UnicodeDecodeError:
+            return "cp1252"
+    return encoding
+
+
+def _evenness(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
+    try:
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
         return 0, 0
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)

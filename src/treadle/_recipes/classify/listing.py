@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle._recipes.samples import SPLITS, Sample
-from treadle._tables import Row, column_key, read_rows
+from treadle._tables import Row, find_columns, read_rows
 from treadle._vision.files import composed, entries, images_under, is_image, locate
 from treadle.errors import DataError
 
@@ -116,12 +116,7 @@ def _from_table(table: Path) -> list[Labelled]:
 def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, int]]:
     """The rows of data, and the place of each known column. Anything above the header is a title."""
     for number, row in enumerate(rows[:20]):
-        keys = [column_key(cell) for cell in row.cells]
-        columns = {
-            column: next(keys.index(name) for name in names if name in keys)
-            for column, names in _HEADINGS.items()
-            if any(name in keys for name in names)
-        }
+        columns = find_columns(row.cells, _HEADINGS)
         files = [place for place, cell in enumerate(row.cells) if _locate(table, cell)]
         if not files and {"path", "label"} <= columns.keys():
             return [below for below in rows[number + 1 :] if below.cells != row.cells], columns

@@ -1,7 +1,5 @@
 """DeepLabCut's `CollectedData*.csv`."""
 
-import math
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -9,11 +7,10 @@ from pathlib import Path, PurePosixPath
 from ruamel.yaml import YAML
 
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
-from treadle._tables import Row, column_key, read_rows, read_text
+from treadle._tables import Row, column_key, number_in, read_rows, read_text
 from treadle.errors import DataError
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}
-_EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
 
 
 def read_deeplabcut(path: Path, locate: Locate) -> list[Labels]:
@@ -28,7 +25,7 @@ def read_deeplabcut(path: Path, locate: Locate) -> list[Labels]:
         name = "/".join(filter(None, row.cells[:start])).replace("\\", "/")
         if not name or (len(row.cells) <= max(map(max, columns.values())) and row is rows[-1] and _is_cut(row, rows)):
             raise DataError(f"{path}, line {row.line}: the row {'is cut short' if name else 'names no image'}.")
-        numbers = [_number(path, row, column, joint) for joint, pair in columns.items() for column in pair]
+        numbers = [number_in(path, row, column, joint) for joint, pair in columns.items() for column in pair]
         video = PurePosixPath(name).parent.name
         group = None if video in ("", "labeled-data") else video
         figures.append(Figure(name, locate(name), points_of(numbers, len(columns)), group=group))
@@ -57,15 +54,6 @@ def _columns(path: Path, header: dict[str, Row]) -> dict[str, tuple[int, int]]:
     if not found or any(len(axes) < 2 for axes in found.values()):
         raise DataError(f"{path}, line {coords.line}: every body part needs a column x and a column y.")
     return {name: (axes["x"], axes["y"]) for name, axes in found.items()}
-
-
-def _number(path: Path, row: Row, column: int, joint: str) -> float:
-    cell = row.cell(column)
-    if cell.casefold() in _EMPTY:
-        return math.nan
-    if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", cell):
-        raise DataError(f"{path}, line {row.line}, column {column + 1} ({joint}): {cell[:40]!r} is no number.")
-    return float(cell.replace(",", "."))
 
 
 def _limbs(path: Path, joints: Sequence[str]) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from treadle._recipes.samples import SPLITS, Report, split_named_in
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import place_of
-from treadle._tables import column_key, read_rows, read_text
+from treadle._tables import find_columns, read_rows, read_text
 from treadle._vision.files import Finder, composed, locate, name_within
 from treadle.errors import DataError
 
@@ -88,22 +88,13 @@ def _by_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
     return known
 
 
-def _columns(cells: Sequence[str]) -> dict[str, int]:
-    keys = [column_key(cell) for cell in cells]
-    return {
-        column: next(keys.index(name) for name in names if name in keys)
-        for column, names in _HEADINGS.items()
-        if any(name in keys for name in names)
-    }
-
-
 def is_table(path: Path) -> bool:
     try:
         rows = read_rows(path)[:21]
     except DataError:
         return False
     for row, below in pairwise(rows):
-        if {"image", "mask"} <= (columns := _columns(row.cells)).keys():
+        if {"image", "mask"} <= (columns := find_columns(row.cells, _HEADINGS)).keys():
             return bool(Path(below.cell(columns["mask"])).suffix[1:].isalpha())
     return False
 
@@ -119,11 +110,13 @@ def from_tables(tables: Mapping[Path, str | None], finder: PairFinder) -> list[P
 
 def _from_table(table: Path, named: str | None, finder: PairFinder) -> Iterator[tuple[str, Pair]]:
     rows = read_rows(table)
-    header = next((n for n, row in enumerate(rows[:20]) if {"image", "mask"} <= _columns(row.cells).keys()), None)
+    header = next(
+        (n for n, row in enumerate(rows[:20]) if {"image", "mask"} <= find_columns(row.cells, _HEADINGS).keys()), None
+    )
     if header is None:
         first = ", ".join(rows[0].cells)[:200] if rows else "nothing"
         raise DataError(f"{table} needs columns called image and mask, and begins with: {first}")
-    columns = _columns(rows[header].cells)
+    columns = find_columns(rows[header].cells, _HEADINGS)
     for row in (row for row in rows[header + 1 :] if row.cells != rows[header].cells):
         place = f"{table}, line {row.line}"
         image, mask, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
