@@ -1,6 +1,6 @@
-"""The defaults, with no settings, on generated sets of 100 training images that none of them was chosen on.
+"""The defaults, with no settings, on generated sets of 100 to 240 training images that none of them was chosen on.
 
-python benchmarks/unseen_sets.py [segment] [keypoints]
+python benchmarks/unseen_sets.py [segment] [keypoints] [reid]
 """
 
 import csv
@@ -74,8 +74,25 @@ def keypoints(folder, rng):
             csv.writer(file).writerows(rows)
 
 
+def reid(folder, rng):
+    """Eighty piebald coats in like colours, each seen six times, with other grounds, angles and light."""
+    for identity in range(80):
+        spots = cv2.resize(
+            rng.normal(size=(rng.integers(4, 9), rng.integers(4, 9))), (160, 128), interpolation=cv2.INTER_CUBIC
+        )
+        coat = np.where(
+            spots[..., None] > rng.normal(0, 0.4), rng.normal((215, 205, 190), 8), rng.normal((80, 55, 40), 10)
+        )
+        body = cv2.ellipse(np.zeros((128, 160), np.uint8), (80, 64), (70, 48), 0, 0, 360, 1, -1)
+        for number in range(6):
+            view = cv2.getRotationMatrix2D(rng.normal((80, 64), 12).tolist(), rng.normal(0, 12), rng.uniform(0.8, 1.2))
+            seen, is_body = (cv2.warpAffine(each, view, (160, 128)) for each in (coat, body))
+            image = np.where(is_body[..., None], seen, texture(rng, (160, 128))) * rng.uniform(0.7, 1.1)
+            save(folder / ("train" if identity < 40 else "test") / f"{identity}/{number}.jpg", image)
+
+
 if __name__ == "__main__":
-    for make in (segment, keypoints):
+    for make in (segment, keypoints, reid):
         if make.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as name:
                 make(Path(name, "data"), np.random.default_rng(0))

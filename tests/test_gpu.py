@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import processes, scenes, tiny
+from support import processes, tiny
+from support.recipes import MAKE, MORE
+from support.scenes import train
 from support.tiny import At, noisy_run, result
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -110,12 +112,12 @@ def test_the_command_finds_the_gpu():
     assert (tiny.record()["attempts"][0]["device"], tiny.record()["status"]) == ("cuda", "finished")
 
 
-@pytest.mark.parametrize("recipe", ["segment", "keypoints"])
+@pytest.mark.parametrize("recipe", MAKE)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_recipes_repeat_to_the_bit_with_deterministic_kernels_alone(run, recipe, precision):
-    scenes.scenes() if recipe == "segment" else scenes.coco()
+    MAKE[recipe]()
     for folder in ("run", "again"):
-        run(*scenes.train(recipe, "device=cuda", "flip_test=true", f"precision={precision}", out=folder))
+        run(*train(recipe, "device=cuda", f"precision={precision}", *MORE[recipe], out=folder))
     assert result("run") == result("again")
     assert "deterministic implementation" not in Path("run/log.txt").read_text()
-    assert "pictures in" in run("predict", "run", "data/images")
+    assert " in run" in run("predict", "run", "data/images" if Path("data/images").exists() else "data")

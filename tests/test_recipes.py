@@ -1,4 +1,4 @@
-"""What every image recipe must do: be checked, killed, pictured and spread over processes."""
+"""What every recipe must do: be checked, killed, pictured and spread over processes."""
 
 import json
 import os
@@ -13,18 +13,18 @@ import pytest
 from PIL import Image
 from support import processes, tiny
 from support.photos import class_folders, command, command_in_child
+from support.recipes import MAKE, MORE
 from support.scenes import LEGEND, coco, save, scene, scenes, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from treadle._cli.main import app
 
-MAKE = {"segment": lambda: scenes(14), "keypoints": lambda: coco(14)}
-MORE = {"segment": ["rotate=20", "window=64"], "keypoints": ["oks_sigmas=0.2,0.2,0.2,0.2", "flip_test=true"]}
+TRAINED_ON = {"segment": 13, "keypoints": 13, "reid": 32, "handpose": 16, "timeseries": 26}
 recipes = pytest.mark.parametrize("recipe", MAKE)
 
 
 def pictures(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).glob("pictures/*/*")}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).glob("pictures/*/*")}
 
 
 def printed(*arguments):
@@ -38,38 +38,38 @@ def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, re
     MAKE[recipe]()
     settings = ("epochs=14", "checkpoint_every=5", "validate_every=2", *MORE[recipe])
     run(*train(recipe, *settings, out="whole"))
-    process = processes.start(
-        command_in_child, *train(recipe, *settings, "workers=2", "cache_mb=0", "cache_dir=.cache")
-    )
-    processes.wait_until(lambda: len(list(Path("run").glob("pictures/*/step-*.jpg"))) > 1)
+    has_cache = recipe != "timeseries"
+    on_disk = ["cache_mb=0", "cache_dir=.cache"] * has_cache
+    process = processes.start(command_in_child, *train(recipe, *settings, "workers=2", *on_disk))
+    processes.wait_until(lambda: len(list(Path("run").glob("pictures/*/step-*.jpg"))) > 2)
     os.killpg(process.pid, signal.SIGKILL)
     assert processes.finish(process) == -signal.SIGKILL
-    assert any(Path(".cache").rglob("*.pixels"))
+    assert any(Path(".cache").rglob("*.pixels")) == has_cache
     shutil.move("data", "moved")
-    assert "Resuming run" in run("resume", "run", "data=moved", "workers=0", "cache_disk_mb=0")
+    assert "Resuming run" in run("resume", "run", "data=moved", "workers=0", *["cache_disk_mb=0"] * has_cache)
     assert tiny.result("run") == tiny.result("whole")
     assert Path("run/scores.json").read_text() == Path("whole/scores.json").read_text()
     assert pictures("run") == pictures("whole")
     events = EventAccumulator("run/tensorboard/val", {"images": 0}).Reload()
-    (tag,) = events.Tags()["images"]
-    assert [event.encoded_image_string for event in events.Images(tag)] == [
-        v for _, v in sorted(pictures("run").items())
-    ]
-    assert len(pictures("run")) == 7
-    assert Image.open(BytesIO(events.Images(tag)[0].encoded_image_string)).width > 250
+    shown = [event.encoded_image_string for tag in sorted(events.Tags()["images"]) for event in events.Images(tag)]
+    assert shown == [content for _, content in sorted(pictures("run").items())]
+    assert len(shown) == 7 * (1 + (recipe == "handpose"))
+    assert Image.open(BytesIO(shown[0])).width > 200
 
 
 @recipes
 def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, recipe):
     MAKE[recipe]()
-    processes.results_on(3, printed, *train(recipe, "batch_size=6", *MORE[recipe]))
+    processes.results_on(3, printed, *train(recipe, *["batch_size=6"] * (recipe != "reid"), *MORE[recipe]))
     evaluate = ("evaluate", "run", "--json", "--split", "train", "batch_size=4")
     assert json.loads(processes.results_on(3, printed, *evaluate)[0]) == json.loads(run(*evaluate))
-    assert json.loads(run(*evaluate))["samples"] == 13
-    processes.results_on(3, printed, "predict", "run", "data/images", "--out", "three")
-    run("predict", "run", "data/images", "--out", "one")
+    assert json.loads(run(*evaluate))["samples"] == TRAINED_ON[recipe]
+    inputs = "data/images" if Path("data/images").exists() else "data"
+    processes.results_on(3, printed, "predict", "run", inputs, "--out", "three")
+    run("predict", "run", inputs, "--out", "one")
+    assert "Nothing would stop training" in run("check", recipe, "data")
     one, three = ([path.read_bytes() for path in sorted(Path(f).rglob("*.*"))] for f in ("one", "three"))
-    assert len(one) > 1
+    assert one
     assert one == three
 
 

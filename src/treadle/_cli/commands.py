@@ -35,7 +35,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     loader = partial(_loader, job)
     split = "test" if "test" in sets else "val"
     treadle.seed(settings.seed)
-    is_pretrained = settings.pretrained and not settings.init_from
+    is_pretrained = training.is_pretrained(settings)
     model = job.model(pretrained=is_pretrained and not resumes).to(device)
     head, untrained = job.head(model), _Untrained(loader(sets[split]))
     training.initialise(head if is_pretrained else model, settings)
@@ -66,17 +66,18 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         *loaders, epochs=settings.epochs, validate_every=every, extend=settings.extend, accept_changes=accept_changes
     )
     which = _load_best(trainer, folder)
-    scores = trainer.evaluate(loader(sets[split]))
-    name, trivial = job.trivial(sets[split])
-    _show(job, split, {which: scores, "untrained": untrained.scores, name: trivial})
+    scores, before = job.reported(trainer.evaluate(loader(sets[split]))), job.reported(untrained.scores)
+    (name, trivial), rivals = job.trivial(sets[split]), job.rivals(sets, split) if trainer.is_main else {}
+    _show(job, split, {which: scores, **rivals, "untrained": before, name: trivial})
     if trainer.is_main:
         with replacing(folder / "scores.json") as file:
             result = {
                 "split": split,
                 "weights": which,
                 "scores": scores,
-                "untrained": untrained.scores,
+                "untrained": before,
                 "trivial": trivial,
+                **rivals,
             }
             file.write(to_json(result, indent=2).encode() + b"\n")
 
@@ -89,7 +90,7 @@ def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         job, trainer, which = _best_of(run, config)
         split, dataset = job.read_to_score(config.data, split)
-        scores = trainer.evaluate(_loader(job, dataset))
+        scores = job.reported(trainer.evaluate(_loader(job, dataset)))
         name, trivial = job.trivial(dataset)
         _show(job, split, {which: scores, name: trivial})
     if as_json and trainer.is_main:
@@ -138,21 +139,12 @@ def _machine(settings: Settings) -> dict[str, Any]:
 
 
 def _loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
-    settings, one_by_one = job.settings, job.SCORES_ONE_BY_ONE and not training
-    workers = settings.workers
+    settings, workers = job.settings, job.settings.workers
     if workers is None:
         workers = 0 if find_device(settings.device).type == "cpu" else min(8, torch.get_num_threads())
-    if one_by_one:  # each worker holds several, and one may be a whole tile
-        return DataLoader(dataset, 1, num_workers=min(workers, 2), persistent_workers=workers > 0)
     is_one_left = len(dataset) % settings.batch_size == 1 < len(dataset)  # BatchNorm cannot train on it
-    return DataLoader(
-        dataset,
-        settings.batch_size,
-        shuffle=training,
-        drop_last=training and is_one_left,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-    )
+    usual = {"batch_size": settings.batch_size, "shuffle": training, "drop_last": training and is_one_left}
+    return DataLoader(dataset, **job.loading(dataset, usual | {"num_workers": workers}), persistent_workers=workers > 0)
 
 
 def _show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:

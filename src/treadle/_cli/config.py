@@ -16,7 +16,7 @@ from treadle._tables import read_text
 from treadle.errors import SettingError, nearest
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATHS = ("data", "init_from", "cache_dir")
+_PATHS = ("data", "init_from", "cache_dir", "gallery", "centres", "labels")
 _MAX_FILE = 100_000
 
 
@@ -71,8 +71,10 @@ def validated(kind: type[Settings], values: Mapping[str, Any], places: Mapping[s
     except ValidationError as failure:
         problems: dict[str, str] = {}
         for error in failure.errors(include_input=False):
-            key = str(error["loc"][0])
-            if key in kind.model_fields:
+            key = str(error["loc"][0]) if error["loc"] else ""
+            if not key:  # settings that do not go together
+                problem = f"{error['msg'].removeprefix('Value error, ')}."
+            elif key in kind.model_fields:
                 problem = f"{key}={_brief(values[key])}: {error['msg'].removeprefix('Value error, ')}."
             else:
                 problem = f"There is no setting {key!r}.{nearest(key, kind.model_fields)}"

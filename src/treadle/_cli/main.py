@@ -24,7 +24,7 @@ app = typer.Typer(
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
 Target = Annotated[
-    str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="classify, segment, keypoints, or a file of settings.")
+    str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="A recipe that `train --help` lists, or a file of settings.")
 ]
 DataAndSettings = Annotated[list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")]
 
@@ -137,6 +137,8 @@ def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) ->
     found = stored.StoredRun.open(run)
     if only_free:  # the machine that trained it may have been another
         overrides = {"device": "auto", "devices": 1, "workers": None, **overrides}
+    if only_free and any(Path(name).resolve() != Path(found.config.data) for name in plain):
+        overrides = dict.fromkeys(found.config.settings.OF_ITS_DATA) | overrides
     asked = found.overridden(overrides)
     for key in overrides.keys() - {"data", *asked.settings.FOR_SCORING} if only_free else ():
         if asked.settings.on_resume(key) != "free":

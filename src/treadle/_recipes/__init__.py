@@ -9,7 +9,7 @@ from treadle.errors import SettingError, nearest
 if TYPE_CHECKING:
     from treadle._recipes.job import Job
 
-NAMES = ("classify", "segment", "keypoints")
+NAMES = ("classify", "segment", "keypoints", "reid", "handpose", "timeseries")
 
 
 def settings_of(recipe: str) -> type[Settings]:

@@ -1,6 +1,7 @@
 """The way from a user's image files to data sets, which is the same for every image recipe."""
 
 import filecmp
+import math
 import statistics
 import zlib
 from abc import abstractmethod
@@ -15,7 +16,7 @@ import numpy as np
 from torch import nn
 
 import treadle
-from treadle._recipes.image_settings import ImageSettings
+from treadle._recipes.image_settings import FileSettings
 from treadle._recipes.job import Job
 from treadle._recipes.samples import Sample, Samples, fingerprint
 from treadle._vision.cache import ImageCache, try_each
@@ -25,7 +26,7 @@ from treadle._vision.networks import ImageNetwork
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
 from treadle.errors import DataError, SettingError
 
-S = TypeVar("S", bound=ImageSettings)
+S = TypeVar("S", bound=FileSettings)
 T = TypeVar("T", bound=Sample)
 
 _SHOWN, _PICTURED, _WITNESSES, _ONE_PASS_MB = 10, 24, 16, 512
@@ -87,6 +88,9 @@ class ImageJob(Job[S], Generic[S, T]):
         except SettingError:  # not a run's weights, but the bare network's
             super().load_initial(treadle.Trainer(trainer.model.bare(), device=trainer.device), source)
 
+    def size_of(self, sample: T) -> tuple[int, int]:
+        return upright_size(sample.image) if isinstance(sample.image, Path) else sample.image.shape[1::-1]
+
     def colours(self) -> Mapping[str, Colour]:
         return {}
 
@@ -114,7 +118,7 @@ class ImageJob(Job[S], Generic[S, T]):
         self._is_checking = True
         splits = self._read(data, check=True)
         train = {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}["train"]
-        self.say(_sizes([sample.image for own in splits.values() for sample in own]))
+        self.say(_sizes(try_each(self.size_of, {s.source: s for own in splits.values() for s in own}.values())))
         self.say(f"\n{self.balance(splits)}\n")
         self.report("image(s) look the same as one in another split", list(self._lookalikes(splits)))
         self.model(pretrained=False)  # refuses one that cannot be built
@@ -211,10 +215,6 @@ class ImageJob(Job[S], Generic[S, T]):
             earlier += zip(names, thumbnails, strict=True)
 
 
-def few(names: Sequence[str]) -> str:
-    return ", ".join(names[:12]) + (", ..." if names[12:] else "")
-
-
 def _content(sample: Sample) -> int | None:
     if not isinstance(sample.image, Path):
         return zlib.crc32(sample.image.tobytes())
@@ -240,9 +240,8 @@ def _copies(splits: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
                 alike.append((path, split))
 
 
-def _sizes(images: Sequence[Any]) -> str:
-    files = list(dict.fromkeys(image for image in images if isinstance(image, Path)))
-    sizes = sorted(try_each(upright_size, files) or [image.shape[1::-1] for image in images], key=np.prod)
+def _sizes(sizes: list[tuple[int, int]]) -> str:
+    sizes.sort(key=math.prod)
     least, most = (f"{width} x {height}" for width, height in (sizes[0], sizes[-1]))
     if len(set(sizes)) == 1:
         return f"Every image is {least}."

@@ -1,21 +1,54 @@
 """The settings that the image recipes share."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator
 
 from treadle._recipes.settings import Settings, setting
 
 
-class ImageSettings(Settings):
-    image_size: int = setting(160, "The longer side of what the model sees, in pixels.", "fixed", ge=8, le=4096)
-    rotate: float = setting(0.0, "Rotate by up to this many degrees either way.", ge=0, le=180)
-    flip: bool = setting(True, "Mirror half of the training images.")
-    colour: float = setting(0.2, "Vary brightness, contrast and saturation by up to this share.", ge=0, le=1)
+class FileSettings(Settings):
+    """For the recipes whose samples are image files."""
+
     skip_bad: bool = setting(False, "Leave out, and count, files that cannot be used.", "free")
     cache_mb: int = setting(4096, "Memory for decoded images.", "free", ge=0)
     cache_disk_mb: int = setting(20480, "Disk space for those that do not fit there.", "free", ge=0)
     cache_dir: str | None = setting(None, "Where that is; by default ~/.cache/treadle/images.", "free")
+
+
+class ImageSettings(FileSettings):
+    """For those among them that start from a backbone."""
+
+    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {
+        "epochs": 30,
+        "lr": 2e-3,
+        "backbone_lr_factor": 1.0,
+        "freeze": 0.0,
+        "freeze_bn": False,
+    }
+    """The defaults that differ when there are no pretrained weights to protect."""
+
+    model: str = setting("resnet18", "A timm model's name, or 'small' for a small network of Treadle's.", "fixed")
+    pretrained: bool = setting(True, "Start from the model's pretrained weights.", "fixed")
+    freeze: float = setting(0.5, "The share of the backbone's layers, from the input on, held still.", ge=0, le=1)
+    freeze_bn: bool = setting(True, "Hold all of the backbone's BatchNorm still.")
+    freeze_epochs: int | None = setting(None, "Unfreeze after this many epochs.", ge=0)
+    backbone_lr_factor: float = setting(0.1, "The backbone's rate, as a share of lr.", ge=0)
+    image_size: int = setting(160, "The longer side of what the model sees, in pixels.", "fixed", ge=8, le=4096)
+    rotate: float = setting(0.0, "Rotate by up to this many degrees either way.", ge=0, le=180)
+    flip: bool = setting(True, "Mirror half of the training images.")
+    colour: float = setting(0.2, "Vary brightness, contrast and saturation by up to this share.", ge=0, le=1)
+
+    @classmethod
+    def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in (
+            "false",
+            "no",
+            "off",
+            "0",
+        )
+        return {"pretrained": False, **cls.FROM_SCRATCH} if is_untrained and not given.get("init_from") else {}
 
 
 class MapSettings(ImageSettings):

@@ -21,8 +21,6 @@ class Job(ABC, Generic[S]):
 
     HEADLINE: ClassVar[Sequence[str]]
     """The scores to show beside the baselines."""
-    SCORES_ONE_BY_ONE: ClassVar[bool] = False
-    """Whether samples to score differ in size, so that each is a batch of its own."""
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
         self.settings, self.facts, self.say = settings, dict(facts or {}), say
@@ -54,6 +52,18 @@ class Job(ABC, Generic[S]):
     def scoring(self) -> dict[str, Any]:
         """The Trainer's `loss` or `objective`, and its `metrics`."""
 
+    def loading(self, dataset: Any, usual: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a data set's `DataLoader`. The `usual` ones have `shuffle` on for training."""
+        return usual
+
+    def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """A split's scores as the user is to see them."""
+        return scores
+
+    def rivals(self, sets: Mapping[str, Any], split: str) -> dict[str, dict[str, float]]:
+        """The scores of simple methods that learn from the same data, by name."""
+        return {}
+
     def explain_scores(self) -> str:
         """What a reader must know of how they were taken."""
         return ""
@@ -69,3 +79,7 @@ class Job(ABC, Generic[S]):
     @abstractmethod
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         """Write predictions to the folder or file `out`."""
+
+
+def few(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if names[12:] else "")

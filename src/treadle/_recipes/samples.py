@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch.utils.data import Dataset
 
-from treadle._recipes.image_settings import MapSettings
 from treadle._vision.files import images_under
 from treadle.errors import DataError
 
@@ -70,13 +69,25 @@ def split_named_in(name: str) -> str | None:
     return "train" if {*named} == {"train", "val"} else named[-1] if named else None
 
 
-def held_out(samples: Sequence[T], settings: MapSettings, say: Callable[[str], None]) -> list[T]:
-    """Every sample in a split. Those that the data lacks are taken from the training samples, in whole groups."""
+class Splitting(Protocol):
+    @property
+    def val_share(self) -> float: ...
+    @property
+    def test_share(self) -> float: ...
+    @property
+    def seed(self) -> int: ...
+
+
+def held_out(
+    samples: Sequence[T], settings: Splitting, say: Callable[[str], None], *, by_group: bool = True, least: int = 1
+) -> list[T]:
+    """Every sample in a split. Those that the data lacks are taken from the training samples, in whole groups: at
+    least `least` for each."""
     dealt = [replace(sample, split=sample.split or "train") for sample in samples]
     shares = {"test": settings.test_share, "val": settings.val_share}
     shares = {name: share for name, share in shares.items() if share and all(s.split != name for s in dealt)}
     train = [sample for sample in dealt if sample.split == "train"]
-    by_group = settings.group_by == "folder" and len({sample.group for sample in train}) > len(shares)
+    by_group = by_group and len({sample.group for sample in train}) > len(shares)
     key = {s.name: (by_group and s.group) or s.source for s in train}
     sizes = Counter(key.values())
     order = sorted(sizes, key=lambda group: digest((settings.seed, group)))
@@ -88,8 +99,8 @@ def held_out(samples: Sequence[T], settings: MapSettings, say: Callable[[str], N
             if len(taken) < spare and wanted > sizes[group] / 2:
                 taken.append(group)
                 wanted -= sizes[group]
-        if not taken and spare > 0:
-            taken = [min(order, key=sizes.__getitem__)]
+        rest = sorted((group for group in order if group not in taken), key=lambda group: abs(sizes[group] - least))
+        taken += rest[: max(min(least, spare) - len(taken), 0)]
         if train and not taken:
             raise DataError(f"There are too few images to hold any out as the {split} split.")
         homes |= dict.fromkeys(taken, split)

@@ -26,30 +26,18 @@ def inherited(kind: type[BaseModel], key: str, default: Any) -> Any:
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {
-        "epochs": 30,
-        "lr": 2e-3,
-        "backbone_lr_factor": 1.0,
-        "freeze": 0.0,
-        "freeze_bn": False,
-    }
-    """The defaults that differ when there are no pretrained weights to protect."""
     FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size"})
     """What `evaluate` and `predict` may change, besides the free settings."""
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ()
+    """What describes the run's own data, and so is dropped for other data unless it is given again."""
 
-    model: str = setting("resnet18", "A timm model's name, or 'small' for a small network of Treadle's.", "fixed")
-    pretrained: bool = setting(True, "Start from the model's pretrained weights.", "fixed")
     init_from: str | None = setting(None, "Start from a run's best weights, or a .safetensors file.", "fixed")
     init: Literal["default", "kaiming", "xavier"] = setting("default", "How untrained layers start.", "fixed")
-    freeze: float = setting(0.5, "The share of the backbone's layers, from the input on, held still.", ge=0, le=1)
-    freeze_bn: bool = setting(True, "Hold all of the backbone's BatchNorm still.")
-    freeze_epochs: int | None = setting(None, "Unfreeze after this many epochs.", ge=0)
 
     epochs: int = setting(8, "The length of the run.", "free", ge=1)
     batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
     optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = setting("adamw", "sgd has Nesterov momentum.", "fixed")
-    lr: float = setting(5e-3, "The highest learning rate of the head.", gt=0)
-    backbone_lr_factor: float = setting(0.1, "The backbone's rate, as a share of lr.", ge=0)
+    lr: float = setting(5e-3, "The highest learning rate; with a backbone, that of the head.", gt=0)
     momentum: float = setting(0.9, "The momentum, or Adam's first beta.", ge=0, lt=1)
     weight_decay: float = setting(0.01, "For all weights but biases and norms.", ge=0)
     schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "constant"] = setting(
@@ -97,13 +85,7 @@ class Settings(BaseModel):
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Defaults that follow from the data and from the settings that the user gave."""
-        is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in (
-            "false",
-            "no",
-            "off",
-            "0",
-        )
-        return {"pretrained": False, **cls.FROM_SCRATCH} if is_untrained and not given.get("init_from") else {}
+        return {}
 
     def shaping(self) -> dict[str, Any]:
         """Those that shape the result, which a resume compares with its checkpoint's."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from treadle import callbacks, schedules
+from treadle._recipes.image_settings import ImageSettings
 from treadle._recipes.settings import Settings
 from treadle.errors import SettingError
 
@@ -27,9 +28,10 @@ def initialise(module: nn.Module, settings: Settings) -> None:
 def optimizer(model: nn.Module, head: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     """Four groups, the head's first: head and backbone, each with and without weight decay."""
     in_head = set(head.parameters())
+    factor = settings.backbone_lr_factor if isinstance(settings, ImageSettings) else 1
     groups = [
         {"params": members, "lr": rate, "weight_decay": settings.weight_decay * decays}
-        for is_head, rate in ((True, settings.lr), (False, settings.lr * settings.backbone_lr_factor))
+        for is_head, rate in ((True, settings.lr), (False, settings.lr * factor))
         for decays in (True, False)
         if (members := [p for p in model.parameters() if (p in in_head) == is_head and (p.ndim > 1) == decays])
     ]
@@ -63,16 +65,23 @@ def schedule(settings: Settings) -> list[Any]:
     return rise
 
 
+def is_pretrained(settings: Settings) -> bool:
+    return isinstance(settings, ImageSettings) and settings.pretrained and not settings.init_from
+
+
 def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[Any]:
+    found = _freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
+    return found + ([callbacks.EarlyStop(monitored(settings), settings.patience)] if settings.patience else [])
+
+
+def _freezes(model: nn.Module, head: nn.Module, settings: ImageSettings) -> list[Any]:
     in_head = set(head.modules())
     layers = [name for name, layer in model.named_modules() if layer not in in_head and _is_weighted_leaf(layer)]
-    found: list[Any] = []
+    found = []
     if frozen := layers[: round(settings.freeze * len(layers))]:
         found.append(callbacks.Freeze(*frozen, epochs=settings.freeze_epochs))
     if settings.freeze_bn and layers:
         found.append(callbacks.Freeze(*layers, batchnorm_only=True, epochs=settings.freeze_epochs))
-    if settings.patience:
-        found.append(callbacks.EarlyStop(monitored(settings), settings.patience))
     return found
 
 

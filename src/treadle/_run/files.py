@@ -42,6 +42,14 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
                 partial.unlink()
 
 
+def write_file(path: Path, content: bytes) -> None:
+    """In one piece, and with any folders that it needs."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, durable=False) as file:
+        file.write(content)
+
+
 def sync_file(file: IO[Any]) -> None:
     file.flush()
     os.fsync(file.fileno())

@@ -15,8 +15,8 @@ from treadle._recipes.classify.dataset import Images, with_validation
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
-from treadle._recipes.image_job import ImageJob, few
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.image_job import ImageJob
+from treadle._recipes.job import MakeLoader, few
 from treadle._recipes.samples import images_to_predict
 from treadle._run.files import replacing, writing
 from treadle._run.terminal import score_table

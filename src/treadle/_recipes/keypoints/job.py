@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import treadle
-from treadle._recipes.image_job import ImageJob, few
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.image_job import ImageJob
+from treadle._recipes.job import MakeLoader, few
 from treadle._recipes.keypoints import joints, pictures, prediction
 from treadle._recipes.keypoints.dataset import Crops, Truth, image_number
 from treadle._recipes.keypoints.figure import Figure, box_around
@@ -91,7 +91,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         return Crops([sample], self.cache, self.facts, self.settings, augment=False).image(0)
 
     def deal(self, samples: Sequence[Figure]) -> list[Figure]:
-        return held_out(samples, self.settings, self.say)
+        return held_out(samples, self.settings, self.say, by_group=self.settings.group_by == "folder")
 
     def learn(self, train: Sequence[Figure], data: str) -> None:
         boxes = self._truth(self.dataset(train, augment=False)).box.numpy()

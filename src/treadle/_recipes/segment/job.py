@@ -13,8 +13,8 @@ from PIL import Image
 from torch import nn
 
 import treadle
-from treadle._recipes.image_job import ImageJob, few
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.image_job import ImageJob
+from treadle._recipes.job import MakeLoader, few
 from treadle._recipes.pictures import Pictures
 from treadle._recipes.samples import Sample, held_out
 from treadle._recipes.segment import pictures, prediction
@@ -43,7 +43,6 @@ _THICK_ENOUGH = 32
 
 class Segment(ImageJob[SegmentSettings, Pair]):
     HEADLINE = ("miou", "f1", "accuracy")
-    SCORES_ONE_BY_ONE = True
 
     def listing(self, data: str) -> list[Pair]:
         return list_pairs(Path(data), self.settings, self.report)
@@ -63,7 +62,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
     def deal(self, samples: Sequence[Pair]) -> list[Pair]:
         train = [pair for pair in samples if pair.split in (None, "train")]
         if len(train) != 1:
-            return held_out(samples, self.settings, self.say)
+            return held_out(samples, self.settings, self.say, by_group=self.settings.group_by == "folder")
         dealt, right = [pair for pair in samples if pair is not train[0]], 1.0
         for split, share in (("test", self.settings.test_share), ("val", self.settings.val_share)):
             if share and all(pair.split != split for pair in dealt):
@@ -90,6 +89,10 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         if augment:
             return Crops(samples, self._files(), self.facts["shares"], self.settings)
         return Wholes(samples, self._files())
+
+    def loading(self, dataset: Any, usual: dict[str, Any]) -> dict[str, Any]:
+        """Whole images differ in size. Each worker holds several, and one may be a tile."""
+        return usual if usual["shuffle"] else usual | {"batch_size": 1, "num_workers": min(usual["num_workers"], 2)}
 
     def balance(self, splits: Mapping[str, Sequence[Pair]]) -> str:
         shares = {split: (pixels := self._pixels(own)) / pixels.sum() for split, own in splits.items()}

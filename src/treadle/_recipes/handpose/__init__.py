@@ -1,0 +1,1 @@
+"""The joints of a hand in three dimensions, from one depth image."""

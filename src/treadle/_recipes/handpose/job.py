@@ -1,0 +1,165 @@
+"""The `handpose` job."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+import treadle
+from treadle._recipes.handpose import network, pictures
+from treadle._recipes.handpose.dataset import Crop, Crops
+from treadle._recipes.handpose.frame import Frame
+from treadle._recipes.handpose.listing import list_frames, to_predict, with_centres
+from treadle._recipes.handpose.scores import JointError, Success
+from treadle._recipes.handpose.settings import HandposeSettings
+from treadle._recipes.image_job import ImageJob
+from treadle._recipes.job import MakeLoader, few
+from treadle._recipes.pictures import Pictures, spread
+from treadle._recipes.samples import held_out
+from treadle._run.files import write_file
+from treadle._run.terminal import score_table
+from treadle._run.text import csv_lines
+from treadle._vision import drawing
+from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
+from treadle.callbacks import Callback, Loop
+from treadle.errors import DataError, SettingError
+
+
+class Handpose(ImageJob[HandposeSettings, Frame]):
+    HEADLINE = ("error_mm", "success/20mm", "success/40mm")
+    SAMPLES = "Frames"
+
+    def listing(self, data: str) -> list[Frame]:
+        joints, frames = list_frames(Path(data), self.settings, self.report)
+        if self.facts.setdefault("joints", joints) != joints:
+            raise DataError(f"{data} has the joints {few(joints)}, and the run {few(self.facts['joints'])}.")
+        return frames
+
+    def prepare(self, listed: Sequence[Frame], data: str) -> None:
+        subjects = list(dict.fromkeys(frame.group or "none" for frame in listed))
+        if self.settings.test_subject not in (None, *subjects):
+            raise SettingError(f"test_subject={self.settings.test_subject} is none of {few(subjects)}.")
+        self.facts |= {"camera": listed[0].camera, "cube": listed[0].cube}
+
+    def open(self, sample: Frame) -> np.ndarray:
+        crops = self.dataset([sample], augment=False)
+        depth, middle = crops.depth(0), crops.centre(0)[2]
+        return pictures.shaded(np.where(depth, ((depth - middle) * 2 / sample.cube).clip(-1, 1), 1))
+
+    def size_of(self, sample: Frame) -> tuple[int, int]:
+        height, width = self.dataset([sample], augment=False).depth(0).shape
+        return width, height
+
+    def deal(self, samples: Sequence[Frame]) -> list[Frame]:
+        return held_out(samples, self.settings, self.say)
+
+    def learn(self, train: Sequence[Frame], data: str) -> None:
+        crops = self.dataset(train, augment=False)
+        offsets = np.array([frame.camera.to_xyz(frame.uvd) for frame in train]) - self._centres(crops)[:, None]
+        self.facts["mean_pose"] = (np.nansum(offsets, 0) / np.maximum(np.isfinite(offsets).sum(0), 1)).tolist()
+        is_out = (np.abs(offsets) > np.array([frame.cube / 2 for frame in train])[:, None, None]).any(2)
+        strays = [f"{frame.image}: {own.sum()} joints" for frame, own in zip(train, is_out, strict=True) if own.any()]
+        self.report("training frame(s) have joints outside the cube; is the hand found, and the camera right?", strays)
+
+    def found(self) -> str:
+        return f"{len(self.facts['joints'])} joints ({few(self.facts['joints'])})"
+
+    def dataset(self, samples: Sequence[Frame], *, augment: bool) -> Crops:
+        return Crops(samples, self.cache, self.settings, augment=augment)
+
+    def balance(self, splits: Mapping[str, Sequence[Frame]]) -> str:
+        counts = {split: np.sum([frame.uvd[:, 2] > 0 for frame in own], 0).tolist() for split, own in splits.items()}
+        rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(self.facts["joints"])}
+        return score_table(rows, list(splits), "times labelled")
+
+    def drawn(self, dataset: Crops, index: int) -> tuple[np.ndarray, str | None]:
+        crop = dataset[index]
+        return pictures.posed(crop.depth.numpy(), crop.joints.numpy(), self.facts["joints"]), None
+
+    def colours(self) -> dict[str, Colour]:
+        return dict(zip(self.facts["joints"], drawing.distinct_colours(len(self.facts["joints"])), strict=True))
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        return network.TriHorn(len(self.facts["joints"]), network.WIDTHS[self.settings.model], self.settings.image_size)
+
+    def scoring(self) -> dict[str, Any]:
+        return {
+            "objective": network.objective,
+            "metrics": {"error_mm": JointError(self.facts["joints"]), "success": Success()},
+        }
+
+    def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
+        return scores | ({"centre_from_labels": 1} if self.settings.centre == "labels" else {})
+
+    def explain_scores(self) -> str:
+        flatters = "The crops' centres were taken from the labels, which makes these scores look better than they are."
+        return flatters if self.settings.centre == "labels" else ""
+
+    def callbacks(self, val: Crops, loader: MakeLoader) -> list[Any]:
+        crops = self.dataset([val.samples[index] for index in spread(len(val), 5)], augment=False)
+
+        def draw(found: Tensor) -> dict[str, Image.Image]:
+            cells = [self.drawn(crops, index)[0] for index in range(len(crops))] + self._posed(crops, found)
+            captions = [tail(frame.name, 26) for frame in crops.samples] + ["predicted"] * len(crops)
+            return {"hands": contact_sheet(cells, captions, side=pictures.SIDE, columns=len(crops), key=self.colours())}
+
+        return [Pictures(loader(crops), lambda model, batch: model(batch.depth), draw), _SuccessCurve()]
+
+    def trivial(self, dataset: Crops) -> tuple[str, dict[str, float]]:
+        truth = np.array([frame.camera.to_xyz(frame.uvd) for frame in dataset.samples])
+        guess = self._centres(dataset)[:, None] + self.facts["mean_pose"]
+        successes = {f"success/{limit}": share for limit, share in Success()(guess, truth).items()}
+        return "the mean pose", {"error_mm": JointError(self.facts["joints"])(guess, truth)} | successes
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        if out.is_file() or out.suffix.lower() in (".csv", ".txt"):
+            raise SettingError(f"--out {out} must be a folder.")
+        if self.settings.centre == "labels":
+            raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
+        names, sheet = self.facts["joints"], out / "predicted.jpg"
+        frames = [frame for source in inputs for frame in to_predict(Path(source), self.settings, self.facts, sheet)]
+        frames = self.usable(with_centres(frames, [], self.settings))
+
+        def forward(model: nn.Module, batch: Crop) -> Tensor:
+            joints = model(batch.depth)
+            uvd = network.uncropped(joints, batch)
+            return torch.cat([uvd, network.to_xyz(uvd, batch.camera), joints], 2)
+
+        joints = trainer.predict(loader(self.dataset(frames, augment=False)), forward).double().round(decimals=3)
+        if not trainer.is_main:
+            return
+        lines = (" ".join(map(str, own.flatten().tolist())) + "\n" for own in joints[..., :3])
+        write_file(out / "predicted.txt", "".join(lines).encode())
+        rows = ([frame.name, *own.flatten().tolist()] for frame, own in zip(frames, joints[..., :6], strict=True))
+        write_file(
+            out / "predicted.csv",
+            csv_lines([["predicted_for", *(f"{n}_{axis}" for n in names for axis in "uvdxyz")], *rows]),
+        )
+        shown = spread(len(frames), 24)
+        cells = self._posed(self.dataset([frames[n] for n in shown], augment=False), joints[shown][..., 6:])
+        save_picture(
+            contact_sheet(cells, [tail(frames[n].name, 26) for n in shown], side=pictures.SIDE, key=self.colours()),
+            sheet,
+        )
+        self.say(f"{len(frames):,} prediction(s) in {out / 'predicted.txt'} and .csv, with pictures in {sheet}")
+
+    def _posed(self, crops: Crops, joints: Tensor) -> list[np.ndarray]:
+        return [
+            pictures.posed(crops[n].depth.numpy(), own.numpy(), self.facts["joints"]) for n, own in enumerate(joints)
+        ]
+
+    def _centres(self, crops: Crops) -> np.ndarray:
+        return np.array([frame.camera.to_xyz(crops.centre(index)) for index, frame in enumerate(crops.samples)])
+
+
+class _SuccessCurve(Callback):
+    def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
+        if "val/loss" in scores:
+            trainer.add_picture("success", pictures.success_curve(scores, "val/"))
+
+
+JOB = Handpose

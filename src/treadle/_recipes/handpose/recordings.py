@@ -1,0 +1,128 @@
+"""A user's own frames: with a table of joints, or with a file of joints beside each."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from treadle._recipes.handpose import skeletons
+from treadle._recipes.handpose.benchmarks import Found
+from treadle._recipes.handpose.frame import Camera, Frame
+from treadle._recipes.samples import SPLITS, split_named_in
+from treadle._tables import Row, find_columns, number_in, read_rows, read_text
+from treadle._vision.files import locate, name_within
+from treadle.errors import DataError, SettingError
+
+_HEADINGS = {
+    "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
+    "split": ("split", "set", "subset", "partition"),
+    "group": ("subject", "group", "person", "video", "sequence"),
+}
+_AXIS = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
+_NUMBER = r"-?\d+\.?\d*(?:[eE][+-]?\d+)?"
+_NAMED = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?({_NUMBER})")
+_CAMERA_FILES = ("intrinsics.txt", "intrinsics.json", "camera.txt", "camera.json")
+
+
+def camera_of(image: Path, given: Sequence[float] | None, usual: Sequence[float] | None = None) -> Camera:
+    """As the user gives it; or else from a file for this frame, or one in its folder or the two above."""
+    own = image.with_name(re.sub(r"(_depth)?\.\w+$", "_intrinsics.txt", image.name))
+    numbers = given or (_read_camera(own) if own.is_file() else _shared_camera(image.absolute().parent)) or usual
+    if not numbers or not numbers[0] or not numbers[1]:
+        raise SettingError(
+            f"The camera of {image} is unknown. Give camera=fx,fy,cx,cy, or put those in intrinsics.txt."
+        )
+    return Camera(*numbers)
+
+
+def beside_each(files: Sequence[Path], root: Path, camera: Sequence[float] | None) -> Found:
+    """`7_depth.png` with `7_Joint.obj`, which has a line `v x y z` for each joint."""
+    for path in (path for path in files if path.name.casefold().endswith("_joint.obj")):
+        image, rows = path.with_name(f"{path.name[:-10]}_depth.png"), []
+        for line, text in enumerate(read_text(path).split("\n"), 1):
+            if text.startswith("v "):
+                rows.append([number_in(path, Row(line, text.split()), column) for column in (1, 2, 3)])
+        names = skeletons.THUMB_FIRST if len(rows) == 21 else [f"joint_{number}" for number in range(len(rows))]
+        own, name = camera_of(image, camera), name_within(image, root)
+        split = next(filter(None, map(split_named_in, name.split("/")[:-1])), None)
+        uvd = own.to_uvd(np.array(rows).reshape(-1, 3))
+        yield names, Frame(name, image, uvd, own, split=split, group=name.rpartition("/")[0] or None)
+
+
+def tables(files: Sequence[Path], root: Path, camera: Sequence[float] | None) -> Found:
+    for path in (path for path in files if path.suffix.lower() in (".csv", ".tsv")):
+        rows = read_rows(path)
+        for place, header in enumerate(rows[:20]):
+            columns, joints = find_columns(header.cells, _HEADINGS), _joint_columns(path, header)
+            if "image" in columns and joints:
+                centre = joints.pop("centre", None) or joints.pop("center", None)
+                for row in (row for row in rows[place + 1 :] if row.cells != header.cells):
+                    yield list(joints), _frame(path, root, row, columns, list(joints.values()), centre, camera)
+                break
+
+
+def _frame(
+    path: Path,
+    root: Path,
+    row: Row,
+    columns: dict[str, int],
+    joints: Sequence[dict[str, int]],
+    centre: dict[str, int] | None,
+    given: Sequence[float] | None,
+) -> Frame:
+    name, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
+    if not name or ("split" in columns and split.casefold() not in SPLITS):
+        cause = f"the split is {split!r}, not train, val or test" if name else "the row names no file"
+        raise DataError(f"{path}, line {row.line}: {cause}.")
+    image = locate(name, [path.parent, path.parent / "depth", path.parent / "images"]) or path.parent / name
+    camera, name = camera_of(image, given), name_within(image, root)
+
+    def point(axes: dict[str, int]) -> np.ndarray:
+        values = np.array([number_in(path, row, axes[axis]) for axis in ("uvd" if "u" in axes else "xyz")])
+        values = values if "u" in axes else camera.to_uvd(values)
+        return values if np.isfinite(values).all() and values[2] > 0 else np.full(3, np.nan)
+
+    visible = tuple(
+        row.cell(axes.get("visible")).casefold() not in ("0", "0.0", "0,0", "false", "no") for axes in joints
+    )
+    return Frame(
+        name,
+        image,
+        np.array(list(map(point, joints))),
+        camera,
+        visible=visible,
+        centre=tuple(point(centre).tolist()) if centre else None,
+        split=SPLITS.get(split.casefold()) or split_named_in(path.stem),
+        group=group or name.rpartition("/")[0] or None,
+    )
+
+
+def _joint_columns(path: Path, header: Row) -> dict[str, dict[str, int]]:
+    joints: dict[str, dict[str, int]] = {}
+    for column, cell in enumerate(header.cells):
+        if match := _AXIS.fullmatch(cell.casefold()):
+            name, axis = match[1] or match[3] or f"joint_{match[6]}", match[2] or match[4] or match[5]
+            joints.setdefault(name, {})[axis] = column
+    for name, axes in joints.items() if "image" in find_columns(header.cells, _HEADINGS) else ():
+        if not ({*"uvd"} <= axes.keys() or ({*"xyz"} <= axes.keys() and "u" not in axes)):
+            raise DataError(f"{path}, line {header.line}: {name} needs the columns u, v and d, or x, y and z.")
+    return joints
+
+
+def _shared_camera(folder: Path) -> Sequence[float] | None:
+    files = (above / name for above in [folder, *folder.parents[:2]] for name in _CAMERA_FILES)
+    return next((_read_camera(path) for path in files if path.is_file()), None)
+
+
+def _read_camera(path: Path) -> Sequence[float]:
+    text = read_text(path)
+    try:
+        named = {key.replace("pp", "c"): float(value) for key, value in _NAMED.findall(text.lower())}
+        if named or path.suffix == ".json":
+            return [named[key] for key in Camera._fields]
+        numbers = [float(word) for word in re.findall(_NUMBER, text)]
+        fx, fy, cx, cy = [numbers[place] for place in (0, 4, 2, 5)] if len(numbers) == 9 else numbers  # or a matrix
+        return fx, fy, cx, cy
+    except (ValueError, KeyError):
+        raise DataError(f"{path} must hold the four numbers fx, fy, cx and cy.") from None

@@ -1,0 +1,185 @@
+"""The `reid` job."""
+
+import io
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, islice
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+import treadle
+from treadle import metrics
+from treadle._recipes.image_job import ImageJob
+from treadle._recipes.job import MakeLoader
+from treadle._recipes.pictures import Pictures, spread
+from treadle._recipes.reid import matches, ranking
+from treadle._recipes.reid.dataset import IdentityBatches, Sightings
+from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting, list_sightings
+from treadle._recipes.reid.network import Embedder, Objective
+from treadle._recipes.reid.settings import ReidSettings
+from treadle._recipes.samples import held_out, images_to_predict
+from treadle._run.files import write_file
+from treadle._run.terminal import score_table
+from treadle._run.text import csv_lines
+from treadle._vision.cache import try_each
+from treadle._vision.decoding import upright_size
+from treadle._vision.files import natural_order
+from treadle._vision.sheet import save_picture
+from treadle.errors import DataError, SettingError
+
+_PICTURED_GALLERY, _PICTURED_EACH = 40, 5
+_identity = attrgetter("group")
+
+
+class Reid(ImageJob[ReidSettings, Sighting]):
+    HEADLINE = ranking.NAMES
+
+    def listing(self, data: str) -> list[Sighting]:
+        found = list_sightings(Path(data), self.say)
+        trained = {own.group for own in found if own.split in (None, "train")}
+        if seen := trained & {own.group for own in found if own.split == "test" and own.role & QUERY}:
+            self.say(
+                f"{len(seen):,} identities are in both train and test, so the scores will not be those on strangers."
+            )
+        if trained & {own.group for own in found if own.split == "val"}:
+            self.say("The val split has the training identities, so it joins train, and whole identities are held out.")
+            return [replace(own, split="train") if own.split == "val" else own for own in found]
+        return found
+
+    def prepare(self, listed: Sequence[Sighting], data: str) -> None:
+        settings, files = self.settings, [own.image for own in listed if own.split in (None, "train")]
+        sizes = [size for size in try_each(upright_size, files[:: len(files) // 500 + 1]) if isinstance(size, tuple)]
+        aspect = settings.aspect or statistics.median([width / height for width, height in sizes] or [1])
+        shorter = min(settings.image_size, max(1, round(settings.image_size * min(aspect, 1 / aspect) / 16)) * 16)
+        self.facts["size"] = [settings.image_size, shorter][:: 1 if aspect > 1 else -1]
+
+    def open(self, sample: Sighting) -> np.ndarray:
+        return self.dataset([sample], augment=False).image(0)
+
+    def deal(self, samples: Sequence[Sighting]) -> list[Sighting]:
+        return held_out(samples, self.settings, lambda _: None, least=2)
+
+    def learn(self, train: Sequence[Sighting], data: str) -> None:
+        self.facts["identities"] = sorted({own.group or "" for own in train}, key=natural_order)
+        if len(self.facts["identities"]) < 2:
+            raise DataError(f"{data} needs four identities or more: two to train on, and two to validate.")
+
+    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+        settings = self.settings
+        if settings.batch_size % settings.per_identity or settings.batch_size < 2 * settings.per_identity:
+            raise SettingError(f"batch_size must be 2 or more times per_identity, which is {settings.per_identity}.")
+        if settings.triplet and (settings.micro_batch or settings.halve_on_oom):
+            raise SettingError(
+                "The triplet loss mines the whole batch, so micro_batch and halve_on_oom need triplet=0."
+            )
+        sets = super().read(data, check=check)
+        if not ranking.retrieval_scores(torch.ones(len(sets["val"]), 1), sets["val"].tags)["queries"]:
+            raise DataError(f"No validation image of {data} has a match: another of its identity, on another camera.")
+        return sets
+
+    def found(self) -> str:
+        return f"{len(self.facts['identities']):,} identities to train on"
+
+    def dataset(self, samples: Sequence[Sighting], *, augment: bool) -> Sightings:
+        if augment and (strays := {own.group for own in samples} - set(self.facts["identities"])):
+            raise DataError(f"The identity {min(map(str, strays))} was not in the training images when the run began.")
+        return Sightings(samples, self.cache, self.facts, self.settings, augment=augment)
+
+    def loading(self, dataset: Sightings, usual: dict[str, Any]) -> dict[str, Any]:
+        if not usual["shuffle"]:
+            return usual
+        batches = IdentityBatches(dataset.tags[:, 0].tolist(), usual["batch_size"], self.settings.per_identity)
+        return {"batch_sampler": batches, "num_workers": usual["num_workers"]}
+
+    def balance(self, splits: Mapping[str, Sequence[Sighting]]) -> str:
+        rows: dict[str, dict[str, float]] = {}
+        for split, own in splits.items():
+            counts = np.unique([str(each.group) for each in own], return_counts=True)[1]
+            rows[split] = {"identities": len(counts), "fewest images": int(counts.min()), "most": int(counts.max())}
+            rows[split]["cameras"] = len({each.camera for each in own} - {None})
+            if split != "train":
+                tags = self.dataset(own, augment=False).tags
+                rows[split]["queries with a match"] = ranking.retrieval_scores(torch.ones(len(own), 1), tags)["queries"]
+        return score_table(rows, list(rows["val"]), "")
+
+    def drawn(self, dataset: Sightings, index: int) -> tuple[np.ndarray, str | None]:
+        own = dataset.samples[index]
+        return dataset[index][0].numpy(), f"{own.group}{f', camera {own.camera}' if own.camera else ''}"
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        return Embedder(self.settings, len(self.facts["identities"]), pretrained=pretrained)
+
+    def scoring(self) -> dict[str, Any]:
+        scores = partial(ranking.retrieval_scores, rerank=self.settings.rerank)
+        return {
+            "objective": Objective(self.settings),
+            "metrics": {"": metrics.Collected(scores, higher_is_better=True)},
+        }
+
+    def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
+        return {name: scores[name] for name in ranking.NAMES} | {
+            "samples": scores["queries"],
+            "images": scores["samples"],
+        }
+
+    def explain_scores(self) -> str:
+        return f"Samples are the queries that have a match to find.{' They are re-ranked.' * self.settings.rerank}"
+
+    def callbacks(self, val: Sightings, loader: MakeLoader) -> list[Any]:
+        by_identity = groupby(sorted(val.samples, key=_identity), _identity)
+        some = [own for _, group in by_identity for own in islice(group, _PICTURED_EACH)]
+        images = self.dataset(some[:_PICTURED_GALLERY], augment=False)
+
+        def draw(embeddings: Tensor) -> dict[str, Image.Image]:
+            queries = spread(len(images), matches.PICTURED)
+            rows = ranking.similarities(embeddings[queries], embeddings)
+            return {
+                "matches": matches.picture(images, matches.best_matches(images, queries, range(len(images)), rows, 8))
+            }
+
+        return [Pictures(loader(images), Objective(self.settings).embed, draw)]
+
+    def trivial(self, dataset: Sightings) -> tuple[str, dict[str, float]]:
+        noise = torch.randn(len(dataset), 16, generator=torch.Generator().manual_seed(0))
+        return "a random order", ranking.retrieval_scores(noise, dataset.tags)
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        if out.is_file() or out.suffix.lower() in (".csv", ".npy"):
+            raise SettingError(f"--out {out} must be a folder.")
+        roles: dict[Path, Sighting] = {}
+        for role, sources in ((QUERY, inputs), (GALLERY, [self.settings.gallery] if self.settings.gallery else inputs)):
+            for file in (file for source in sources for file in images_to_predict(source, out / "matches.jpg")):
+                own = roles.setdefault(file.resolve(), Sighting(str(file), file, role=role))
+                roles[file.resolve()] = replace(own, role=own.role | role)
+        images = self.dataset(self.usable(list(roles.values())), augment=False)
+        embeddings = trainer.predict(loader(images), Objective(self.settings).embed)
+        if not trainer.is_main:
+            return
+        queries, gallery = ([n for n, own in enumerate(images.samples) if own.role & role] for role in (QUERY, GALLERY))
+        rows = ranking.closeness(embeddings[queries], embeddings[gallery], rerank=self.settings.rerank)
+        found, name = matches.best_matches(images, queries, gallery, rows, self.settings.matches), images.sample_name
+        table = [
+            (name(own.query), rank, name(place), round(closeness, 6))
+            for own in found
+            for rank, (place, closeness) in enumerate(zip(own.places, own.closeness, strict=True), 1)
+        ]
+        np.save(array := io.BytesIO(), embeddings.numpy())
+        write_file(out / "embeddings.npy", array.getvalue())
+        write_file(out / "embeddings.csv", csv_lines([("row", "file"), *enumerate(map(name, range(len(images))))]))
+        write_file(out / "matches.csv", csv_lines([("query", "rank", "match", "similarity"), *table]))
+        if found:
+            save_picture(matches.picture(images, [found[n] for n in spread(len(found), 12)]), out / "matches.jpg")
+        self.say(
+            f"{len(images):,} embedding(s) and the matches of {len(found):,} are in {out}, with pictures in matches.jpg"
+        )
+
+
+JOB = Reid

@@ -1,0 +1,156 @@
+"""Which images there are, with their identities, cameras and roles."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from treadle._recipes.samples import SPLITS, Sample
+from treadle._tables import find_columns, read_rows, read_text
+from treadle._vision.files import composed, entries, images_under, locate, name_within
+from treadle.errors import DataError
+
+QUERY, GALLERY = 1, 2
+BOTH = QUERY | GALLERY
+
+_PARTS = {name: (split, BOTH) for name, split in SPLITS.items()}
+_PARTS |= {"query": ("test", QUERY), "probe": ("test", QUERY), "gallery": ("test", GALLERY)}
+_MARKET_NAME = re.compile(r"(-?[0-9]{1,18})_c([0-9]{1,9})", re.IGNORECASE)
+_CAMERA = re.compile(r"cam(era)?([ _-]?[0-9]+|[ _-][a-z])", re.IGNORECASE)
+_MSMT_NAME = re.compile(r"[0-9]+_[0-9]+_([0-9]{1,9})_")
+_HEADINGS = {
+    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "img"),
+    "identity": ("identity", "pid", "personid", "individual", "individualid", "label", "id", "name"),
+    "camera": ("camera", "cam", "camid", "cameraid"),
+    "split": ("split", "set", "subset", "partition"),
+}
+
+
+@dataclass(frozen=True)
+class Sighting(Sample):
+    """Its `group` is its identity."""
+
+    camera: str | None = None
+    role: int = BOTH
+
+    def mark(self) -> tuple[Any, ...]:
+        return self.name, self.group, self.camera, self.role
+
+
+def list_sightings(data: Path, say: Callable[[str], None]) -> list[Sighting]:
+    if not data.exists():
+        raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
+    found = _from_table(data) if data.is_file() else _from_folder(data, say)
+    if junk := sum(own.group == "-1" for own in found):
+        say(f"{junk:,} image(s) of the identity -1 are junk, and are left out.")
+    found = [own for own in found if own.group != "-1"]
+    if not found:
+        raise DataError(
+            f"{data} holds no images with identities. Put them in a folder per identity, name them as in "
+            "7_c2_a.jpg for identity 7 on camera 2, or give a CSV of path, identity and camera."
+        )
+    if any(own.role == QUERY for own in found):  # beside queries, what is called test is the gallery
+        return [replace(own, role=GALLERY) if (own.split, own.role) == ("test", BOTH) else own for own in found]
+    return [own if _is_distractor(own) else replace(own, role=BOTH) for own in found]
+
+
+def _is_distractor(own: Sighting) -> bool:
+    return own.image.name.startswith("0000_c") and own.image.parent.name == "bounding_box_test"
+
+
+def _from_folder(data: Path, say: Callable[[str], None]) -> list[Sighting]:
+    inside = entries(data)
+    lists = {path: part for path in inside if path.suffix == ".txt" and (part := _part(path.stem))}
+    if any(split == "train" for split, _ in lists.values()):
+        return [own for path, part in lists.items() for own in _from_list(path, *part)]
+    tables = [path for path in inside if path.suffix.lower() in (".csv", ".tsv") and _header(path)]
+    if len(tables) == 1:
+        return _from_table(tables[0])
+    folders = [path for path in inside if path.is_dir()]
+    parts = {folder: part for folder in folders if (part := _part(folder.name))}
+    if len(folders) == 1 and not parts and any(path.is_dir() for path in entries(folders[0])):
+        return _from_folder(folders[0], say)  # as an archive unpacks
+    for other in folders if parts else ():
+        if other not in parts and any(images_under(other)):
+            say(f"{other} is left out: it is no split.")
+    whole = {data: (None, GALLERY if data.name == "bounding_box_test" else BOTH)}
+    return [own for folder, part in (parts or whole).items() for own in _from_files(folder, data, *part)]
+
+
+def _part(name: str) -> tuple[str, int] | None:
+    return _PARTS.get(re.sub(r"^(bounding_box|image|list)_", "", name.casefold()))
+
+
+def _from_files(folder: Path, root: Path, split: str | None, role: int) -> list[Sighting]:
+    """A folder names the identity, unless it is the only one, or is called after a split or a camera."""
+    found, paths = [], list(images_under(folder))
+    above = {path.parent: path.parent.relative_to(folder).parts for path in paths}
+    named = {
+        own: [name for name in names if not (_part(name) or _CAMERA.fullmatch(name))] for own, names in above.items()
+    }
+    is_one = len({tuple(names[:1]) for names in named.values()}) == 1
+    for path in paths:
+        match, names = _MARKET_NAME.match(path.name), named[path.parent]
+        if not match and not names:
+            raise DataError(f"{path} has no identity: it is in no identity's folder, and not named as in 7_c2_a.jpg.")
+        identity = _plain(match[1] if match and (is_one or not names) else composed(names[0]))
+        camera = next(filter(_CAMERA.fullmatch, above[path.parent]), match and _plain(match[2]))
+        own_split, own_role = next(filter(None, map(_part, reversed(above[path.parent]))), (split, role))
+        found.append(Sighting(name_within(path, root), path, camera, own_role, split=own_split, group=identity))
+    return found
+
+
+def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
+    """MSMT17's, whose test identities count from 0 again."""
+    own = "test" if split == "test" else "train"
+    folders, found = [path.parent / own, path.parent / f"mask_{own}_v2", path.parent], []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            match = re.fullmatch(r"(.+?)\s+(-?\w+)(?:\s+(\w+))?", line.strip())
+            image = match and locate(match[1], folders)
+            if not match or not image:
+                cause = f"there is no file {match[1]!r}" if match else "it is not a path and an identity"
+                raise DataError(f"{path}, line {number}: {cause}.")
+            in_name = _MSMT_NAME.match(image.name)
+            identity, camera = _plain(match[2]), match[3] or (in_name and in_name[1])
+            identity = f"test {identity}" if split == "test" and identity != "-1" else identity
+            name = name_within(image, path.parent)
+            found.append(Sighting(name, image, camera and _plain(camera), role, split=split, group=identity))
+    return found
+
+
+def _header(table: Path) -> tuple[Sequence[Any], dict[str, int]] | None:
+    rows = read_rows(table)
+    for place, row in enumerate(rows[:20]):
+        if {"path", "identity"} <= (columns := find_columns(row.cells, _HEADINGS)).keys():
+            return [below for below in rows[place + 1 :] if below.cells != row.cells], columns
+    return None
+
+
+def _from_table(table: Path) -> list[Sighting]:
+    if not (header := _header(table)):
+        raise DataError(f"{table} needs columns called path and identity. It may also have camera and split.")
+    (rows, columns), found = header, dict[tuple[str, int], tuple[int, Sighting]]()
+    for row in rows:
+        place = f"{table}, line {row.line}"
+        name, identity, camera, part = (row.cell(columns.get(key)) for key in _HEADINGS)
+        if not (image := locate(name, [table.parent, table.parent / "images", table.with_suffix("")])):
+            raise DataError(f"{place}: there is no file {name!r}. Paths are taken from {table.parent.resolve()}.")
+        if not identity:
+            raise DataError(f"{place}: {name} has no identity.")
+        if "split" in columns and part.casefold() not in _PARTS:
+            raise DataError(f"{place}: the split is {part!r}, not train, val, test, query or gallery.")
+        split, role = _PARTS.get(part.casefold(), (None, BOTH))
+        name, identity = name_within(image, table.parent), _plain(composed(identity))
+        own = Sighting(name, image, _plain(camera) or None, role, split=split, group=identity)
+        line, earlier = found.setdefault((name, role), (row.line, own))
+        if earlier != own:
+            raise DataError(f"{place}: {name} is also on line {line}, with another identity, camera or split.")
+    return [own for _, own in found.values()]
+
+
+def _plain(text: str) -> str:
+    """`0007`, `7` and a spreadsheet's `7.0` are one."""
+    number = re.fullmatch(r"(-?[0-9]{1,18})([.,]0+)?", text)
+    return str(int(number[1])) if number else text

@@ -1,0 +1,1 @@
+"""Irregular time series: one answer for each subject, from observations at any times."""

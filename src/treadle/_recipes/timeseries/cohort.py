@@ -1,0 +1,158 @@
+"""The subjects that can be scored, with their targets and splits, and what is known of them by the cut-off."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle._recipes.job import few
+from treadle._recipes.samples import digest
+from treadle._recipes.timeseries.records import Records, plain
+from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._tables import column_key
+from treadle._vision.files import natural_order
+from treadle.errors import DataError, SettingError
+
+_MOST_CLASSES = 10
+_TRUE = ("yes", "true", "positive", "y", "t")
+
+
+class Cohort(NamedTuple):
+    places: np.ndarray
+    """Among the records' subjects."""
+    targets: np.ndarray
+    """A class for each, or a row of numbers."""
+    classes: list[str] | None
+
+
+def labelled(
+    records: Records, settings: TimeseriesSettings, facts: Mapping[str, Any], say: Callable[[str], None]
+) -> Cohort:
+    for setting, names in (
+        ("label", records.label),
+        ("group", [settings.group]),
+        ("event_time", [settings.event_time]),
+    ):
+        for name in filter(None, names):
+            if column_key(name) not in records.notes:
+                raise SettingError(f"No table has a column {name} with anything in it, which is the {setting}.")
+    columns = [records.notes[column_key(name)] for name in records.label]
+    rows: list[Any] = [row if any(row) else None for row in zip(*columns, strict=True)]
+    if unlabelled := [name for name, row in zip(records.subjects, rows, strict=True) if not row]:
+        say(f"{len(unlabelled):,} subject(s) have no label, and are left out: {', '.join(unlabelled[:8])}.")
+    if settings.positive:
+        rows = _as_events(records, rows, settings, say)
+    places = np.array([place for place, row in enumerate(rows) if row], int)
+    if not len(places):
+        raise DataError("No subject has a label.")
+    _count_empty(records, places, say)
+    texts = Counter(text for place in places for text in rows[place] if text)
+    classes = facts["classes"] if "classes" in facts else _classes(texts, len(columns), settings)
+    if classes is None:
+        numbers = [[_number(text, records, place) for text in rows[place]] for place in places]
+        return Cohort(places, np.array(numbers, np.float32), None)
+    for place in (place for place in places if rows[place][0] not in classes):
+        raise DataError(
+            f"The subject {records.subjects[place]} has the label {rows[place][0]!r}, not one of {classes}."
+        )
+    return Cohort(places, np.array([classes.index(rows[place][0]) for place in places]), classes)
+
+
+def dealt(records: Records, cohort: Cohort, settings: TimeseriesSettings) -> list[str]:
+    """A split for each. Those that the data lacks take their share of every class, in whole groups."""
+    given = records.notes.get("split") or [None] * len(records.subjects)
+    names = records.notes.get(column_key(settings.group or "")) or [None] * len(records.subjects)
+    splits = [given[place] or "train" for place in cohort.places]
+    strata = cohort.targets.tolist() if cohort.classes else [0] * len(splits)
+    groups = defaultdict(list)
+    for number, place in enumerate(cohort.places):
+        if splits[number] == "train":
+            groups[names[place] or records.subjects[place]].append(number)
+    order = sorted(groups, key=lambda name: digest((settings.seed, name)))
+    for split, share in (("test", settings.test_share), ("val", settings.val_share)):
+        if share and split not in splits:
+            left = np.bincount([strata[number] for name in order for number in groups[name]], minlength=max(strata) + 1)
+            wanted = np.ceil(left * share - 1e-9)
+            for name in order:
+                own = np.bincount([strata[number] for number in groups[name]], minlength=len(left))
+                if wanted[own.argmax()] > 0 and (left > own)[own > 0].all():
+                    left, wanted = left - own, wanted - own
+                    for number in groups[name]:
+                        splits[number] = split
+            if split not in splits:
+                raise DataError(
+                    f"There are too few training subjects, or groups, to hold any out as the {split} split."
+                )
+            order = [name for name in order if splits[groups[name][0]] == "train"]
+    return splits
+
+
+def _as_events(
+    records: Records, rows: list[Any], settings: TimeseriesSettings, say: Callable[[str], None]
+) -> list[Any]:
+    positive = {f"{float(text):.15g}" if _is_number(text) else plain(text) for text in settings.positive or ()}
+    happened = [row and row[0] in positive for row in rows]
+    if not settings.event_time:
+        return [row and (str(int(event)),) for row, event in zip(rows, happened, strict=True)]
+    assert settings.horizon is not None
+    texts = records.notes[column_key(settings.event_time)]
+    ends = [_number(text, records, place) for place, text in enumerate(texts)]
+    start = -math.inf if settings.cutoff is None else settings.cutoff
+    is_followed = [bool(row) and end > start for row, end in zip(rows, ends, strict=True)]
+    kept = [
+        None
+        if not followed
+        else ("0",)
+        if end > settings.horizon or (end == settings.horizon and not event)
+        else ("1",)
+        if event
+        else None
+        for followed, end, event in zip(is_followed, ends, happened, strict=True)
+    ]
+    say(
+        f"{settings.event_time} would leak the label, so it only defines it, and is no input. Left out: "
+        f"{sum(map(bool, rows)) - sum(is_followed):,} subject(s) not followed past the cut-off, and "
+        f"{sum(is_followed) - sum(map(bool, kept)):,} lost before the horizon."
+    )
+    return kept
+
+
+def _count_empty(records: Records, places: np.ndarray, say: Callable[[str], None]) -> None:
+    is_observed = np.zeros(len(records.subjects), bool)
+    for own in records.variables.values():
+        is_observed[own.subjects[~np.isnan(own.times)]] = True
+    if empty := [records.subjects[place] for place in places[~is_observed[places]]]:
+        text = f"{len(empty):,} of {len(places):,} labelled subjects have no observations: {few(empty)}."
+        if len(empty) > len(places) / 2:
+            raise DataError(f"{text} Do the tables spell the subjects alike, and is the cutoff in their unit of time?")
+        say(f"{text} They are kept.")
+
+
+def _classes(counts: Mapping[str, int], columns: int, settings: TimeseriesSettings) -> list[str] | None:
+    """Of two, the second is the one to find: a yes, or else the rarer."""
+    texts = sorted(counts, key=natural_order)
+    numbers = [float(text) for text in texts if _is_number(text)]
+    is_codes = len(texts) <= _MOST_CLASSES and all(number.is_integer() for number in numbers)
+    task = settings.task or ("classify" if columns == 1 and (is_codes or len(numbers) < len(texts) / 2) else "regress")
+    if task == "regress":
+        return None
+    if columns > 1 or len(texts) < 2:
+        raise DataError(f"Classes need one label with two values or more, not {columns} with: {', '.join(texts[:9])}.")
+    if len(numbers) == len(texts):
+        return sorted(texts, key=float)
+    return sorted(texts, key=lambda text: (text in _TRUE, -counts[text])) if len(texts) == 2 else texts
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return math.isfinite(float(text))
+    except ValueError:
+        return False
+
+
+def _number(text: str | None, records: Records, place: int) -> float:
+    if text is not None and not _is_number(text):
+        raise DataError(f"The subject {records.subjects[place]} has {text!r} where a number is needed.")
+    return math.nan if text is None else float(text)

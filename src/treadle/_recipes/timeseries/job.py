@@ -1,0 +1,231 @@
+"""The `timeseries` job."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+import treadle
+from treadle import metrics
+from treadle._recipes.job import Job, MakeLoader, few
+from treadle._recipes.pictures import Pictures
+from treadle._recipes.samples import digest
+from treadle._recipes.timeseries import pictures, remarks, trees
+from treadle._recipes.timeseries.cohort import Cohort, dealt, labelled
+from treadle._recipes.timeseries.dataset import Observations, Subjects, collate
+from treadle._recipes.timeseries.encoding import channel_names, learn_encoding
+from treadle._recipes.timeseries.network import Objective, SeriesNetwork
+from treadle._recipes.timeseries.reading import read_records
+from treadle._recipes.timeseries.records import Records, Variable
+from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._run.files import write_file
+from treadle._run.record import read_record
+from treadle._run.terminal import score_table
+from treadle._run.text import csv_lines
+from treadle._vision.sheet import save_picture
+from treadle.errors import DataError, SettingError
+
+_SPLITS = ("train", "val", "test")
+
+
+class Timeseries(Job[TimeseriesSettings]):
+    HEADLINE = ("auroc", "auprc", "accuracy", "mse", "mae")
+
+    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+        return self._read(data, check=check)[2]
+
+    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+        records = self._records([data])
+        cohort = labelled(records, self.settings, self.facts, self.say)
+        given = records.notes.get("split") or ["all"] * len(records.subjects)
+        splits = np.array([given[place] or "train" for place in cohort.places])
+        if self._is_own(records):  # subjects may have come and gone, but those that were held out still are
+            held = self.facts["held_out"]
+            names = [records.subjects[place] for place in cohort.places]
+            splits = np.array(
+                [held.get(name, "train" if own == "all" else own) for name, own in zip(names, splits, strict=True)]
+            )
+        present = [name for name in ("test", "val", "train", "all") if name in splits]
+        split = present[0] if split is None or (split == "test" and present == ["all"]) else split
+        if split not in present:
+            raise SettingError(f"{data} has no {split} split. Leave --split out to score {present[0]}.")
+        is_own = splits == split
+        return split, Subjects(self._observations(records), cohort.places[is_own], cohort.targets[is_own])
+
+    def check(self, data: str, out: Path | None) -> None:
+        records, cohort, sets = self._read(data, check=True)
+        self.say(f"\n{remarks.variables_table(records, self.facts['variables'])}\n")
+        self.model(pretrained=False)  # refuses one that cannot be built
+        if classes := self.facts["classes"]:
+            counts = {
+                name: {split: int((own.targets == n).sum()) for split, own in sets.items()}
+                for n, name in enumerate(classes)
+            }
+            self.say(f"{score_table(counts, list(sets), records.label[0])}\n")
+        out = out or Path(f"{Path(data).resolve().stem}-check.jpg")
+        save_picture(pictures.observations(records, cohort, self.facts["variables"]), out)
+        self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
+
+    def loading(self, dataset: Subjects, usual: dict[str, Any]) -> dict[str, Any]:
+        return usual | {"collate_fn": collate, "drop_last": False}
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        return SeriesNetwork(self.settings, self.facts)
+
+    def head(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
+        """Weights belong to variables by their places, so those of other variables would fit, and be wrong."""
+        record = read_record(source) if source.is_dir() else None
+        theirs = record["info"].get("facts", {}).get("variables") if record else self.facts["variables"]
+        ours = self.facts["variables"]
+        if any(channel_names(theirs or {}, static=kind) != channel_names(ours, static=kind) for kind in (True, False)):
+            raise SettingError(f"{source} has the variables {few(list(theirs or ()))}, not {few(list(ours))}.")
+        super().load_initial(trainer, source)
+
+    def explain_scores(self) -> str:
+        classes = self.facts["classes"] or []
+        return f"auprc is that of finding {classes[1]}; positive= chooses another." if len(classes) == 2 else ""
+
+    def scoring(self) -> dict[str, Any]:
+        return {"objective": Objective(self.facts), "metrics": self._metrics()}
+
+    def callbacks(self, val: Subjects, loader: MakeLoader) -> list[Any]:
+        def draw(answers: Tensor) -> dict[str, Image.Image]:
+            if self.facts["classes"]:
+                return {"curves": pictures.class_curves(answers.numpy(), val.targets, self.facts["classes"])}
+            return {"values": pictures.value_scatter(answers.numpy(), val.targets, self.facts["label"])}
+
+        return [Pictures(loader(val), Objective(self.facts).answer, draw)]
+
+    def trivial(self, dataset: Subjects) -> tuple[str, dict[str, float]]:
+        usual = torch.tensor(self.facts["shares"] if self.facts["classes"] else self.facts["target_scales"][0])
+        return "the training mean", self._scores(usual.expand(len(dataset), -1), dataset)
+
+    def rivals(self, sets: Mapping[str, Subjects], split: str) -> dict[str, dict[str, float]]:
+        train = [own for name, own in sets.items() if name not in (split, "test")]  # they need no validation
+        answers = trees.boosted_trees(train, sets[split], len(self.facts["classes"] or ()))
+        return {"boosted trees": self._scores(answers, sets[split])}
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        table, classes = out if out.suffix and not out.is_dir() else out / "predictions.csv", self.facts["classes"]
+        if table.suffix.lower() != ".csv":
+            raise SettingError(f"--out {out} must be a .csv file or a folder.")
+        header = [
+            "predicted_for",
+            *(["predicted", *(f"p_{name}" for name in classes)] if classes else self.facts["label"]),
+        ]
+        if table.is_file() and table.read_bytes()[:14] not in (b"", b"predicted_for,"):
+            raise SettingError(f"--out would overwrite {table}, which Treadle did not predict. Name another file.")
+        records = self._records(inputs)
+        count = len(records.subjects)
+        answers = trainer.predict(
+            loader(Subjects(self._observations(records), np.arange(count), np.zeros(count))),
+            Objective(self.facts).answer,
+        )
+        if trainer.is_main:
+            rows = [
+                [name, *([classes[int(own.argmax())]] if classes else []), *(float(f"{n:.7g}") for n in own.tolist())]
+                for name, own in zip(records.subjects, answers, strict=True)
+            ]
+            write_file(table, csv_lines([header, *rows]))
+            self.say(f"{count:,} prediction(s) in {table}")
+
+    def _records(self, sources: Sequence[str]) -> Records:
+        variables = self.facts.get("variables", {})
+        records = read_records(list(map(Path, sources)), self.settings, self.say, self.facts)
+        absent = [entry["name"] for key, entry in variables.items() if key not in records.variables]
+        if variables and len(absent) == len(variables):
+            raise DataError(f"{sources[0]} has none of the run's variables: {few(absent)}.")
+        if absent:
+            self.say(f"{len(absent)} of the run's variables are not in this data, and count as missing: {few(absent)}.")
+        if self.settings.cutoff is not None:
+            records.hide_after(self.settings.cutoff)
+        return records
+
+    def _observations(self, records: Records) -> Observations:
+        return Observations(records, self.facts, self.settings.cutoff)
+
+    def _read(self, data: str, *, check: bool) -> tuple[Records, Cohort, dict[str, Subjects]]:
+        records = self._records([data])
+        cohort = labelled(records, self.settings, self.facts, self.say)
+        splits = np.array(dealt(records, cohort, self.settings))
+        if "train" not in splits:
+            raise DataError(f"{data} has no training split.")
+        train = Cohort(cohort.places[splits == "train"], cohort.targets[splits == "train"], cohort.classes)
+        if check:
+            self._learn(records, train)
+            names = [records.subjects[place] for place in cohort.places]
+            self.facts["held_out"] = {name: str(own) for name, own in zip(names, splits, strict=True) if own != "train"}
+            self.facts["witnesses"] = _contents(
+                records, train.places[:: len(train.places) // 16 + 1], self.facts["variables"]
+            )
+        observations = self._observations(records)
+        sets = {
+            name: Subjects(observations, cohort.places[splits == name], cohort.targets[splits == name])
+            for name in _SPLITS
+            if name in splits
+        }
+        names = [entry["name"] for entry in self.facts["variables"].values()]
+        goal = f"{few(records.label)} ({few(cohort.classes) if cohort.classes else 'a number'})"
+        sizes = ", ".join(f"{len(own):,} {name}" for name, own in sets.items())
+        self.say(f"Found {len(names)} variables ({few(names)}) to predict {goal}. Subjects: {sizes}.")
+        return records, train, sets
+
+    def _learn(self, records: Records, train: Cohort) -> None:
+        self.facts |= {"label": list(records.label), "classes": train.classes, "by_file": records.by_file}
+        self.facts |= learn_encoding(records, train.places, self.settings)
+        if train.classes:
+            self.facts["shares"] = (
+                np.bincount(train.targets, minlength=len(train.classes)) / len(train.targets)
+            ).tolist()
+        elif np.isnan(train.targets).all(0).any():
+            raise DataError(f"One of the labels {few(records.label)} is given for no training subject.")
+        else:
+            spreads = np.nanstd(train.targets, 0)
+            self.facts["target_scales"] = [
+                np.nanmean(train.targets, 0).tolist(),
+                np.where(spreads, spreads, 1).tolist(),
+            ]
+        for remark in remarks.about(records, train, self.facts["variables"], self.settings):
+            self.say(remark)
+
+    def _is_own(self, records: Records) -> bool:
+        """Whether the run trained on this data. Another set may number its subjects alike."""
+        known = self.facts["witnesses"]
+        places = [place for place, name in enumerate(records.subjects) if name in known]
+        return len(_contents(records, places, self.facts["variables"]).items() & known.items()) > len(known) / 2
+
+    def _metrics(self) -> dict[str, metrics.Metric]:
+        if classes := self.facts["classes"]:
+            names = classes if len(classes) > 2 else None
+            return {
+                "auroc": metrics.AUROC(names),
+                "auprc": metrics.AveragePrecision(names),
+                "accuracy": metrics.Accuracy(classes),
+            }
+        columns = self.facts["label"] if len(self.facts["label"]) > 1 else None
+        return {"mse": metrics.MSE(columns), "mae": metrics.MAE(columns)}
+
+    def _scores(self, answers: Tensor, dataset: Subjects) -> dict[str, float]:
+        return {name: metric(answers, dataset.targets) for name, metric in self._metrics().items()}
+
+
+def _contents(records: Records, places: Any, variables: Mapping[str, Any]) -> dict[str, str]:
+    """Of each subject's first values, which later visits do not change."""
+
+    def start(mine: Sequence[Variable]) -> list[Any]:
+        first = min((np.fmin.reduce(own.times, initial=np.inf) for own in mine), default=0)
+        early = [own.where(~(own.times > first)) for own in mine]
+        return [sorted(own.levels[int(n)] if own.levels else str(n) for n in own.values.tolist()) for own in early]
+
+    known = [own for key, own in records.variables.items() if key in variables]
+    return {records.subjects[n]: digest(start([own.where(own.subjects == n) for own in known])) for n in places}
+
+
+JOB = Timeseries

@@ -1,0 +1,100 @@
+"""Which of a user's tables hold observations and which describe subjects, and what their columns are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle._recipes.samples import split_named_in
+from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.timeseries.table import SUFFIXES, Table, find_in, header_of
+from treadle._tables import column_key
+from treadle._vision.files import files_under
+from treadle.errors import DataError
+
+IDENTIFIERS = ["subject", "subjectid", "recordid", "stayid", "icustayid", "patient", "patientid", "participant"]
+IDENTIFIERS += ["participantid", "userid", "customerid", "seriesid", "unitid", "id"]
+SUBJECT = [*IDENTIFIERS, "series", "unit", "case"]
+TIME = ["time", "timestamp", "datetime", "charttime", "date", "visitdate", "t", "day", "days", "hour", "hours"]
+TIME += ["minute", "minutes", "week", "month", "year", "cycle", "visit", "step"]
+VARIABLE = ["variable", "parameter", "feature", "measure", "measurement", "itemid", "item", "sensor", "test", "name"]
+VALUE = ["value", "valuenum", "result", "reading"]
+LABEL = ["inhospitaldeath", "label", "target", "outcome", "y", "class", "status", "death", "died", "event"]
+SPLIT = ["split", "partition", "subset"]
+
+_NO_DATA = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
+_UNREAD = (".gz", ".zip", ".bz2", ".xz", ".xlsx", ".xls", ".ods", ".feather")
+
+
+class Part(NamedTuple):
+    """A table with the names of its special columns. With no `subject`, each file is one; with no `time`, each row."""
+
+    table: Table
+    subject: str | None
+    time: str | None
+    clock: str | None
+    """The time of day, where `time` is only the date."""
+    variable: str | None
+    value: str | None
+    splits: list[str | None]
+    """What each file's path says."""
+
+    def __str__(self) -> str:
+        time = f"the time is {' with '.join(filter(None, [self.time, self.clock]))}" if self.time else "it has no times"
+        return f"In {self.table} the subject is {self.subject or 'the file'}, and {time}."
+
+
+def read_parts(
+    sources: Sequence[Path], settings: TimeseriesSettings, say: Callable[[str], None], by_file: bool | None
+) -> list[Part]:
+    """Files with the same columns make one table. `by_file` is whether the run had a file for each subject."""
+    found = (each for source in [*sources, *map(Path, filter(None, [settings.labels]))] for each in _files(source, say))
+    splits = dict({path.resolve(): (path, split) for path, split in found}.values())
+    if len(set(splits.values()) - {None}) < 2:  # one `blood_test.csv` makes no splits
+        splits = dict.fromkeys(splits)
+    alike: dict[frozenset[str], tuple[list[str], list[Path]]] = {}
+    for path in splits:
+        header = header_of(path)
+        alike.setdefault(frozenset(map(column_key, header)), (header, []))[1].append(path)
+    keys = [settings.subject] if settings.subject else SUBJECT
+    keyed = [header for header, _ in alike.values() if find_in(header, keys)]
+    keys = [key for key in keys if all(find_in(header, [key]) for header in keyed)] or keys  # one that joins them all
+    parts = []
+    for header, paths in alike.values():
+        time, clock = _time_columns(paths[0], header, settings.time or ())
+        variable = find_in(header, [settings.variable] if settings.variable else VARIABLE)
+        value = find_in(header, [settings.value] if settings.value else VALUE)
+        variable, value = (variable, value) if time and variable and value else (None, None)
+        subject = find_in(header, [key for key in keys if not (variable and key == "unit")])  # not that of the value
+        if subject or (time and (len(paths) > 1 if by_file is None else by_file)):
+            parts.append(Part(Table(paths, header), subject, time, clock, variable, value, [splits[p] for p in paths]))
+        elif len(alike) > 1 and header[:1] != ["predicted_for"]:
+            say(f"{paths[0]} is passed over: it has no column for the subject.")
+    if not any(part.time and len(part.table) for part in parts):
+        seen = "".join(f" {own[0]} has: {', '.join(header[:12]) or 'none'}." for header, own in [*alike.values()][:3])
+        raise DataError(
+            f"{sources[0]} holds no rows with a subject and a time. Name those columns, as in subject=animal "
+            f"time=age.{seen}"
+        )
+    return parts
+
+
+def _time_columns(path: Path, header: Sequence[str], given: Sequence[str]) -> tuple[str | None, str | None]:
+    if found := find_in(header, given):
+        return found, None
+    date, clock, year, month = (find_in(header, [key]) for key in ("date", "time", "year", "month"))
+    if year and month and not find_in(header, TIME[: TIME.index("day")]):
+        raise DataError(f"{path} has its time in pieces, {year} and {month}. Join them in one column, or give time=.")
+    return (date, clock) if date and clock else (find_in(header, TIME), None)
+
+
+def _files(source: Path, say: Callable[[str], None]) -> Iterator[tuple[Path, str | None]]:
+    if not source.exists():
+        raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
+    if not source.is_dir():
+        yield source, None
+    for path in files_under(source) if source.is_dir() else ():
+        if path.suffix.lower() in _UNREAD:
+            say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
+        elif path.suffix.lower() in SUFFIXES and not path.stem.casefold().startswith(_NO_DATA):
+            names = [*path.relative_to(source).parent.parts, path.stem]
+            yield path, next(filter(None, map(split_named_in, reversed(names))), None)

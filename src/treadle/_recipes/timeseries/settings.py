@@ -1,0 +1,71 @@
+"""The settings of `timeseries`."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from treadle._recipes.settings import Settings, inherited, setting
+
+Names = tuple[str, ...]
+
+
+class TimeseriesSettings(Settings):
+    FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {"labels", "decimal", "date_order"}
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
+
+    epochs: int = inherited(Settings, "epochs", 20)
+    batch_size: int = inherited(Settings, "batch_size", 64)
+    lr: float = inherited(Settings, "lr", 2e-3)
+    weight_decay: float = inherited(Settings, "weight_decay", 0.1)
+    val_share: float = inherited(Settings, "val_share", 0.15)
+    test_share: float = setting(0.2, "The share held out to test, if the data has no such split.", "fixed", ge=0, lt=1)
+
+    subject: str | None = setting(None, "The column that names the subject, if its name does not tell.", "fixed")
+    time: Names | None = setting(None, "Likewise the column of times; or one for each table.", "fixed")
+    variable: str | None = setting(None, "Likewise, in a long table, the column of variables.", "fixed")
+    value: str | None = setting(None, "Likewise the column of their values.", "fixed")
+    label: Names | None = setting(None, "The column to predict; for regression, there may be several.", "fixed")
+    labels: str | None = setting(None, "The table of labels, if it does not lie with the observations.")
+    group: str | None = setting(None, "A column whose subjects stay in one split, such as a hospital.", "fixed")
+    inputs: Names | None = setting(None, "The only variables to use. Only this reaches the table of labels.", "fixed")
+    exclude: Names = setting((), "Variables not to use.", "fixed")
+    categorical: Names = setting((), "Variables whose numbers are codes. Text always is.", "fixed")
+    missing: Names | None = setting(None, "What marks a missing value, such as -1, besides NA and the like.", "fixed")
+    decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark, if the table does not tell.")
+    date_order: Literal["dmy", "mdy"] | None = setting(None, "That of 01/02/2024, if the table does not tell.")
+    cutoff: float | None = setting(None, "Hide what was observed after this time.", "fixed")
+    task: Literal["classify", "regress"] | None = setting(None, "By default, as the labels suggest.", "fixed")
+    positive: Names | None = setting(None, "Labels that count as 1, where all others count as 0.", "fixed")
+    event_time: str | None = setting(None, "A column: when the label happened, or following ended.", "fixed")
+    horizon: float | None = setting(None, "Predict whether the positive label happens by this time.", "fixed")
+
+    model: Literal["attention", "simta"] = setting("attention", "The network.", "fixed")
+    width: int = setting(64, "The size of its layers.", "fixed", ge=2, le=8192)
+    layers: int = setting(2, "Their number.", "fixed", ge=1, le=64)
+    members: int = setting(16, "The predictors that are trained side by side, and averaged.", "fixed", ge=1, le=256)
+    dropout: float = setting(0.3, "The share of the features that each loses in training.", ge=0, lt=1)
+    modalities: dict[str, Names] | None = setting(
+        None, "For simta: groups of variables to summarise apart, as in {lab: [pH, Na]}.", "fixed"
+    )
+    normalise: Literal["quantile", "standard"] = setting(
+        "quantile", "quantile tames outliers and skew; standard keeps a straight line.", "fixed"
+    )
+
+    @field_validator("label", "inputs", "exclude", "categorical", "missing", "positive", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, value: Any) -> Any:
+        is_list = isinstance(value, (list, tuple))
+        return [str(item) if isinstance(item, (int, float)) else item for item in value] if is_list else value
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if (self.event_time is None) != (self.horizon is None) or (self.event_time and not self.positive):
+            raise ValueError("event_time, horizon and positive go together")
+        if self.positive and self.task == "regress":
+            raise ValueError("positive makes two classes, so it does not go with task=regress")
+        if self.modalities and self.model != "simta":
+            raise ValueError("modalities are for model=simta")
+        return self
+
+
+SETTINGS = TimeseriesSettings

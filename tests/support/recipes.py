@@ -1,0 +1,19 @@
+"""For each recipe: how to make a small set in `data`, and settings that exercise more of it."""
+
+from support.scenes import coco, scenes
+from support.subjects import hands, sightings, table, visits
+
+MAKE = {
+    "segment": lambda: scenes(14),
+    "keypoints": lambda: coco(14),
+    "reid": sightings,
+    "handpose": lambda: hands(20),
+    "timeseries": lambda: table(visits(40)),
+}
+MORE = {
+    "segment": ["rotate=20", "window=64"],
+    "keypoints": ["oks_sigmas=0.2,0.2,0.2,0.2", "flip_test=true"],
+    "reid": ["erase=0.5", "batch_size=12"],
+    "handpose": [],
+    "timeseries": ["ema=0.5"],
+}

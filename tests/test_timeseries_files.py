@@ -1,0 +1,254 @@
+"""Tables as people save them give the clean file's series."""
+
+import re
+from datetime import date, timedelta
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+from support.scenes import SHARED, needs_shared
+from support.subjects import table, visits
+
+from treadle._cli import config
+from treadle._recipes.timeseries.job import Timeseries
+from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle.errors import DataError, SettingError
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def read(data="data", settings=None, **given):
+    said = []
+    job = Timeseries(settings or TimeseriesSettings(**given), None, said.append)
+    return job, job.read(str(data), check=True), "\n".join(said)
+
+
+def series(data="data", **settings):
+    sets = read(data, **settings)[1]
+    return {
+        (split, own.sample_name(index)): [
+            part.nan_to_num(99).double().round(decimals=4).tolist() for part in own[index]
+        ]
+        for split, own in sets.items()
+        for index in range(len(own))
+    }
+
+
+def dated(form):
+    return [[own, (date(2024, 1, 20) + timedelta(day)).strftime(form), *rest] for own, day, *rest in visits(24)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace(",", ";").replace(".", ","),
+        lambda text: re.sub(r"\b1(\d\d\d)\.", r"1 \1.", text).replace(",", "\t"),
+        lambda text: re.sub(r"\b1(\d\d\d\.\d+)", r'"1,\1"', text),
+        lambda text: re.sub(r"\b1(\d\d\d),", r"1.\1,", text.replace(",", ";").replace(".", ",")),
+        lambda text: "\ufeff" + text.upper(),
+        lambda text: "Clinic export\nmade on,Monday\n,,,,,\n" + text.replace("\n", "\n\n,,,,,\n"),
+        lambda text: text.replace("\n", "\r\r\n"),
+        lambda text: text.replace(",,", ",NA,", 3).replace(",,", ",None,", 3).replace(",,", ", #N/A ,"),
+        lambda text: "," + "".join(f"{line}\n{n}," for n, line in enumerate(text.splitlines())).rpartition("\n")[0],
+        lambda text: re.sub(r"(?m)^(\d+),(.*)$", r"\1.0,\2.0,", text),
+        lambda text: "\n".join([text.splitlines()[0], *text.splitlines()[:0:-1], text.splitlines()[0]]),
+    ],
+)
+def test_a_wide_table_in_any_dress(change):
+    clean = series(path := table(visits(24)))
+    path.write_bytes(change(path.read_text()).encode())
+    assert series() == clean
+
+
+@pytest.mark.parametrize(
+    "form", ["%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y 00:00", "%d %b %Y", "%Y/%m/%d", "%Y-%m-%dT02:00+02:00"]
+)
+def test_dates_in_any_spelling(form):
+    clean = series(table(dated("%Y-%m-%d")))
+    assert series(table(dated(form))) == clean
+    assert all(own[0][-1] == 0 for own in clean.values())
+
+
+def test_numbers_under_the_heading_date_are_dates():
+    clean, header = series(table(dated("%Y-%m-%d"))), "id,date,pulse,sugar,sex,label"
+    assert series(table(dated("%Y%m%d"), header)) == clean
+    assert series(table([[own, 45311 + day, *rest] for own, day, *rest in visits(24)], header)) == clean
+
+
+def test_long_tables_files_per_subject_and_parquet_give_the_same():
+    rows, labels = visits(24), [[subject, subject % 2, 99] for subject in range(24)]
+    clean = series(table(rows))
+    names = ["pulse", "sugar", "sex"]
+    long = [[own, day, name, value] for own, day, *values, _ in rows for name, value in zip(names, values, strict=True)]
+    table(long, "Patient ID,Time,Variable,Value", "long/rows.csv")
+    for folder in ("long", "each"):
+        table(labels, "RecordID,Outcome,Bill", f"{folder}/labels.txt")
+    for subject in range(24):
+        own = [[f"{day:02d}:00", name, value] for other, day, name, value in long if other == subject]
+        table([["00:00", "RecordID", subject], *own], "Time,Parameter,Value", f"each/set/{subject}.txt")
+    columns = zip(["id", "day", *names, "label"], zip(*rows, strict=True), strict=True)
+    parquet.write_table(pa.table({name: [None if v == "" else v for v in own] for name, own in columns}), "a.parquet")
+    assert series("long") == series("each") == series("a.parquet") == clean
+    assert "Not used, unless inputs names them: Bill" in read("long")[2]
+    assert list(read("long", inputs=["bill", "pulse"])[0].facts["variables"]) == ["bill", "pulse"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message", "answer"),
+    [
+        (
+            [[n, 1, '"1,234"', 5, "f", n % 2] for n in range(9)],
+            r"line 2, column pulse: '1,234' has a decimal",
+            {"decimal": "comma"},
+        ),
+        (
+            [[n, "01/02/2024", 1, 5, "f", n % 2] for n in range(9)],
+            r"line 2, column day: .* date_order=dmy",
+            {"date_order": "dmy"},
+        ),
+        (
+            [[n, 1, "<5" if n == 3 else n, 5, "f", n % 2] for n in range(9)],
+            r"line 5, column pulse: '<5' is no number",
+            {"missing": "<5"},
+        ),
+        ([[n, "soon" if n == 3 else 1, 1, 5, "f", n % 2] for n in range(9)], r"line 5, column day: 'soon'", None),
+        (
+            [[1, 1, 1, 5, "f", 0], [1, 2, 1, 5, "f", 1]],
+            r"line 3: this subject's label is '1', but '0' in .*line 2",
+            None,
+        ),
+        ([[1, 1, 1, 5, 5, "f", 0]], r"line 2: it has 7 cells, and the header 6", None),
+        ([["", 1, 1, 5, "f", 0]], r"line 2: the row names no subject", None),
+        ([], "holds no rows with a subject and a time", None),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named_and_the_advice_works(rows, message, answer):
+    table(rows)
+    with pytest.raises(DataError, match=message):
+        read()
+    assert answer is None or len(series(**answer)) == 9
+
+
+def test_a_date_beside_a_time_of_day_and_a_row_key_beside_the_subject():
+    clean = series(table(dated("%Y-%m-%d 08:30")))
+    rows = [[number, own, day, "08:30", *rest] for number, (own, day, *rest) in enumerate(dated("%Y-%m-%d"))]
+    assert series(table(rows, "id,user_id,date,time,pulse,sugar,sex,label")) == clean
+
+
+def test_tables_are_joined_on_the_key_that_they_share():
+    clean = series(table(visits(24)))
+    table([[23 - row[0], *row[:-1]] for row in visits(24)], "subject_id,stay_id,day,pulse,sugar,sex")
+    table([[own, own % 2, "2030-01-01", own] for own in [0, *range(24)]], "stay_id,label,date,bill", "data/y.csv")
+    assert series() == clean
+
+
+def test_a_table_whose_times_are_unknown_cannot_slip_past_the_cutoff():
+    table(visits(24))
+    table([[own, day, day] for own, day, *_ in visits(24)], "id,taken,crp", "data/blood_test.csv")
+    with pytest.raises(DataError, match="several values of taken"):
+        read(cutoff=30)
+    job, sets, _ = read(cutoff=30, time="taken")
+    assert (max(job.facts["variables"]["crp"]["line"][0]) <= 30, len(sets["test"])) == (True, 6)
+
+
+@pytest.mark.parametrize(
+    ("values", "outcome"),
+    [
+        (["None"] * 5 + [1, 2], None),
+        (["ND"] * 5 + [1, 2], "'ND' is no number"),
+        (['"1,5"', '"2,5"'], "'1,5' is no number"),
+        ("+-", ["+", "-"]),
+    ],
+)
+def test_numbers_never_become_categories_in_silence(values, outcome):
+    table([[*row[:3], values[n % len(values)], *row[4:]] for n, row in enumerate(visits(24))])
+    if isinstance(outcome, str):
+        with pytest.raises(DataError, match=outcome):
+            read()
+    else:
+        assert read()[0].facts["variables"]["sugar"].get("levels") == outcome
+
+
+def test_labels_have_markers_a_horizon_and_a_rarer_class():
+    table(
+        [[*row[:-1], "died" if row[0] % 4 == 0 else "-9" if row[0] == 1 else "lived", 60] for row in visits(24)],
+        "id,day,pulse,sugar,sex,label,end",
+    )
+    job, sets, _ = read(missing=-9, exclude="end")
+    assert (job.facts["classes"], sum(map(len, sets.values()))) == (["lived", "died"], 23)
+    sets = read(positive="died", event_time="end", horizon=60)[1]
+    assert (sum(map(len, sets.values())), sum(own.targets.sum() for own in sets.values())) == (24, 6)
+
+
+def test_labels_that_match_no_series_are_refused():
+    table([[f"00{own}", *rest] for own, *rest, _ in visits(24)], "id,day,pulse,220045,sex")
+    table([[own, own % 2] for own in range(24)], "id,y", "data/y.csv")
+    with pytest.raises(DataError, match="24 of 24 labelled subjects have no observations"):
+        read()
+
+
+def test_durations_as_pandas_writes_them_and_marks_between_semicolons():
+    clean = series(table([[own, day * 24 + 6, *rest] for own, day, *rest in visits(24)]))
+    assert series(table([[own, f"{day} days 06:00:00", *rest] for own, day, *rest in visits(24)])) == clean
+    Path("data/visits.csv").write_text("id;day;steps;label\n1;1;985;0\n2;1;1.234;1")
+    with pytest.raises(DataError, match=r"'1\.234' has a decimal mark or one for thousands"):
+        read()
+
+
+def test_misspelt_names_are_refused():
+    table(visits(24))
+    for setting, message in (("exclude", "Did you mean 'pulse'"), ("label", "No table has a column pules")):
+        with pytest.raises(SettingError, match=message):
+            read(**{setting: "pules"})
+
+
+def test_nothing_after_the_cutoff_and_nothing_outside_training_shapes_a_series():
+    job, sets, _ = read(table(visits(24)), cutoff=20)
+    held = {name for split in ("val", "test") for name in map(sets[split].sample_name, range(len(sets[split])))}
+    table([[own, day, pulse + 50 * (day > 20 or str(own) in held), *rest] for own, day, pulse, *rest in visits(24)])
+    again, other_sets, _ = read(cutoff=20)
+    assert again.facts["variables"] == job.facts["variables"]
+    assert all(
+        torch.equal(one.values.nan_to_num(), other.values.nan_to_num())
+        for one, other in zip(sets["train"], other_sets["train"], strict=True)
+    )
+
+
+def test_repeats_are_averaged_markers_dropped_outliers_tamed_and_empty_subjects_kept():
+    rows = [[own, 1, own, "", "f"] for own in range(400)] + [
+        [3, 1, 5, "", "f"],
+        [5, 2, -9, "", "f"],
+        [7, 2, 1e9, "", "f"],
+    ]
+    table(rows, "id,day,pulse,sugar,sex")
+    table([[own, own % 2, "train" if own < 398 else "val"] for own in range(401)], "id,y,split", "data/labels.csv")
+    _, sets, _ = read(missing=-9, normalise="standard", exclude=["sex"], test_share=0)
+    pulses = [sets["train"][index].values[:, 0].tolist() for index in (3, 4, 5, 7)]
+    assert (pulses[0], len(pulses[2]), pulses[3][1]) == (pytest.approx(pulses[1]), 1, 8)
+    assert (sets["val"].sample_name(2), sets["val"][2].values.shape) == ("400", (0, 1))
+
+
+def test_groups_stay_in_one_split():
+    table([[*row, row[0] // 6] for row in visits()], "id,day,pulse,sugar,sex,label,ward")
+    job, sets, _ = read(group="ward")
+    wards = [{int(own.sample_name(index)) // 6 for index in range(len(own))} for own in sets.values()]
+    assert (sum(map(len, wards)), "ward" in job.facts["variables"]) == (10, False)
+
+
+def test_leaks_are_warned_of():
+    rows = [[*row, row[5] + row[0] / 999, np.sin(row[0])] for row in visits()]
+    said = read(table(rows, "id,day,pulse,sugar,sex,label,bill,Length of stay"), exclude="pulse")[2]
+    assert re.findall(r"may leak the label: (\w+)", said) == ["bill", "Length"]
+
+
+@needs_shared
+def test_pbc_has_its_fair_task_and_its_leaks(run):
+    _, sets, _ = read(SHARED / "pbc", config.for_training(str(EXAMPLES / "pbc.yaml"), "pbc", {}).settings)
+    assert (sum(map(len, sets.values())), sum(own.targets.sum() for own in sets.values())) == (187, 83)
+    assert re.findall(r"may leak the label: (\w+ \w+)", run("check", "timeseries", SHARED / "pbc")) == [
+        "futime is",
+        "The time",
+    ]
