@@ -17,7 +17,8 @@ def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-for name, queries, gallery, identities in (("Market-1501", 3_368, 15_913, 750), ("MSMT17", 11_659, 82_161, 3_060)):
+# The larger comes first, since a process has only one peak.
+for name, queries, gallery, identities in (("MSMT17", 11_659, 82_161, 3_060), ("Market-1501", 3_368, 15_913, 750)):
     torch.manual_seed(0)
     count = queries + gallery
     embeddings = torch.randn(count, 2048)  # noise is the slowest case: the last match is near the end of the gallery
@@ -25,4 +26,4 @@ for name, queries, gallery, identities in (("Market-1501", 3_368, 15_913, 750), 
     tags = torch.stack([torch.randint(identities, (count,)), torch.randint(6, (count,)), roles], 1)
     before, start = peak(), time.perf_counter()
     retrieval_scores(embeddings, tags)
-    print(f"{name}: {time.perf_counter() - start:.1f} s, {(peak() - before) / 1e9:.2f} GB beyond the embeddings")
+    print(f"{name}: {time.perf_counter() - start:.1f} s; the peak rose by {(peak() - before) / 1e9:.2f} GB")

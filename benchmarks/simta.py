@@ -21,8 +21,8 @@ from treadle._recipes.timeseries.simta import SimTA
 
 SERIES, POINTS, TRAINING = 10_000, 10, 8_000
 SETTINGS = {"model": "simta", "label": "y1,y2,y3", "normalise": "standard", "layers": 6, "width": 64, "members": 1}
-SETTINGS |= {"dropout": 0, "batch_size": 128, "schedule": "one_cycle", "lr": 0.01, "epochs": 20, "validate_every": 5}
-SETTINGS |= {"val_share": 0.05}
+SETTINGS |= {"dropout": 0, "batch_size": 128, "schedule": "one_cycle", "lr": 0.01, "epochs": 50, "validate_every": 10}
+SETTINGS |= {"val_share": 0.05, "weight_decay": 0.01}  # chosen on the draw of seed 5
 
 
 def draw(seed):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -139,6 +140,7 @@ class Timeseries(Job[TimeseriesSettings]):
     def _records(self, sources: Sequence[str]) -> Records:
         variables = self.facts.get("variables", {})
         records = read_records(list(map(Path, sources)), self.settings, self.say, self.facts)
+        pa.default_memory_pool().release_unused()  # the tables' text, which Arrow would keep for its next use
         absent = [entry["name"] for key, entry in variables.items() if key not in records.variables]
         if variables and len(absent) == len(variables):
             raise DataError(f"{sources[0]} has none of the run's variables: {few(absent)}.")

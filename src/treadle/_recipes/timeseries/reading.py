@@ -172,22 +172,21 @@ class _Reader:
         """`own` has a value for each of these rows of the column, which is NaN unless it is a number."""
         key, is_given = key_of(own.name), np.isfinite(own.values)
         earlier = self._variables.get(key)
-        words = [text for text in cells.categories(column, rows[is_text])[1] if text.casefold() != "none"]
-        is_words = sum(not looks_numeric(text) for text in words) > len(np.unique(own.values[is_given][:999])) + sum(
-            map(looks_numeric, words)
-        )
+        texts = cells.categories(column, rows[is_text])[1] if is_text.any() else []
+        words = [text for text in texts if text.casefold() != "none"]
+        figures = sum(map(looks_numeric, words))
+        is_words = len(words) - figures > len(np.unique(own.values[is_given][:999])) + figures  # by kinds, not rows
         if self._kinds.get(key, earlier.levels is not None if earlier else is_words):
             places, texts = cells.categories(column, rows)
             levels = list(dict.fromkeys([*((earlier and earlier.levels) or ()), *map(plain, texts)]))
             numbers = {level: number for number, level in enumerate(levels)}
             own = own._replace(values=np.array([numbers[plain(t)] for t in texts], np.float32)[places], levels=levels)
             is_given |= is_text | (np.array([text == "-" and "+" in texts for text in texts], bool)[places])
-        elif is_text.any():
+        elif words:
             places, texts = cells.categories(column, rows[is_text])
-            for place in (place for place, text in enumerate(texts) if text.casefold() != "none"):
-                advice = f"give missing={texts[place][:20]!r}; if it is a code, categorical={own.name!r}"
-                row = rows[is_text][(places == place).argmax()]
-                raise cells.refusal(int(row), column, f"is no number. If it marks a missing one, {advice}")
+            row = rows[is_text][(places == texts.index(words[0])).argmax()]
+            advice = f"give missing={words[0][:20]!r}; if it is a code, categorical={own.name!r}"
+            raise cells.refusal(int(row), column, f"is no number. If it marks a missing one, {advice}")
         own = own.where(is_given & ~np.isinf(own.times))
         if earlier:
             subjects, times, values = map(np.concatenate, zip(earlier[1:4], own[1:4], strict=True))

@@ -17,7 +17,7 @@ from treadle.errors import DataError
 
 SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
 
-_CHUNK, _TITLE_ROWS, _MOST_COLUMNS = 50_000, 30, 10_000
+_CHUNK, _TITLE_ROWS, _MOST_COLUMNS = 16_384, 30, 10_000
 
 
 class Table:
@@ -53,20 +53,26 @@ class Table:
 
     def _read_text(self, path: Path) -> None:
         header, rows = _below_header(path)
-        width, places = len(header), self._places(header)
-        while chunk := list(itertools.islice(rows, _CHUNK)):
-            chunk = [row for row in chunk if row.cells[:width] != header]  # files that were joined repeat it
-            for row in (row for row in chunk if len(row.cells) != width):
-                if any(row.cells[width:]):
+        width, cells = len(header), list[str]()  # flat: the garbage collector would walk a list of rows again and again
+        for line, own in rows:
+            if len(own) != width:
+                if any(own[width:]):
                     raise DataError(
-                        f"{path}, line {row.line}: it has {len(row.cells)} cells, and the header {width}. Does a "
-                        "number or a text hold the delimiter, without quotes?"
+                        f"{path}, line {line}: it has {len(own)} cells, and the header {width}. Does a number or a "
+                        "text hold the delimiter, without quotes?"
                     )
-                row.cells[:] = (row.cells + [""] * width)[:width]
-            self._lines.extend(row.line for row in chunk)
-            columns = list(zip(*(row.cells for row in chunk), strict=True))
-            for own, place in zip(self._chunks, places if chunk else (), strict=False):
-                own.append(pa.array(columns[place], pa.string()))
+                own = (own + [""] * width)[:width]
+            if own != header:  # files that were joined repeat it
+                self._lines.append(line)
+                cells += own
+            if len(cells) >= _CHUNK * width:
+                self._add(cells, header)
+        self._add(cells, header)
+
+    def _add(self, cells: list[str], header: Sequence[str]) -> None:
+        for own, place in zip(self._chunks, self._places(header) if cells else (), strict=False):
+            own.append(pa.concat_arrays([pa.array(cells[place :: len(header)], pa.string())]))  # without spare room
+        cells.clear()
 
     def _read_parquet(self, path: Path) -> None:
         from pyarrow import parquet
