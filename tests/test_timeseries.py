@@ -91,6 +91,13 @@ def test_regression_on_two_labels_with_gaps(run):
     assert scores["mse"] < 0.2 * known["trivial"]["mse"]
 
 
+def test_waves_learn_a_label_that_follows_the_clock(run):
+    table([[own, own / 40, 70 + own % 7, "", "f", np.sin(own / 4)] for own in range(400)])
+    run(*train("timeseries", "waves=40", "epochs=6", "lr=0.01", "dropout=0", "validate_every=6"))
+    scores = json.loads(Path("run/scores.json").read_text())
+    assert scores["scores"]["mse"] < 0.2 * scores["trivial"]["mse"]
+
+
 def test_a_table_of_labels_stays_with_its_data_and_its_columns_never_become_inputs(run, refused):
     rows = [row[:-1] for row in visits()]
     table(rows, "id,day,pulse,sugar,sex")

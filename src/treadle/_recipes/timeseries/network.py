@@ -60,9 +60,9 @@ class SeriesNetwork(nn.Module):
             )
         else:
             self.summary, layers = Attention(len(keys), facts["clock"]), settings.layers
-        width = self.summary.width + 2 * (len(channel_names(facts["variables"], static=True)) + 1)
+        width = self.summary.width + 2 * (len(channel_names(facts["variables"], static=True)) + 1 + settings.waves)
         sizes = [width, *[settings.width] * layers, len(facts["classes"] or facts["label"])]
-        self.members, self.dropout = settings.members, settings.dropout
+        self.members, self.dropout, self.waves = settings.members, settings.dropout, settings.waves
         self.layers = nn.ModuleList(_Linears(settings.members, *pair) for pair in pairwise(sizes))
         for layer in self.layers.children() if settings.init != "default" else ():
             _, before, after = (weight := layer.get_parameter("weight")).shape
@@ -70,7 +70,9 @@ class SeriesNetwork(nn.Module):
 
     def forward(self, ages: Tensor, values: Tensor, static: Tensor) -> Tensor:
         with torch.autocast(ages.device.type, enabled=False):  # times need their digits
-            features = torch.cat([self.summary(ages, values), static.nan_to_num(), static.isnan()], 1)
+            angles = static[:, -1:] * torch.arange(1, self.waves + 1, device=ages.device)
+            known = static.nan_to_num(), static.isnan(), angles.sin(), angles.cos()
+            features = torch.cat([self.summary(ages, values), *known], 1)
         hidden = features.expand(self.members, -1, -1)
         for place, layer in enumerate(self.layers):
             hidden = layer(

@@ -47,6 +47,9 @@ class TimeseriesSettings(Settings):
     modalities: dict[str, Names] | None = setting(
         None, "For simta: groups of variables to summarise apart, as in {lab: [pH, Na]}.", "fixed"
     )
+    waves: int = setting(
+        0, "Sine waves of the assessment's time, for a label that rises and falls.", "fixed", ge=0, le=1024
+    )
     normalise: Literal["quantile", "standard"] = setting(
         "quantile", "quantile tames outliers and skew; standard keeps a straight line.", "fixed"
     )
