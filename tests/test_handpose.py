@@ -185,3 +185,9 @@ def test_it_learns_and_its_score_is_that_of_its_predicted_file(run, refused):
     assert "taken from the labels" in run("evaluate", "run", "centre=labels")
     assert "give centre=depth" in refused("predict", "run", "data", "centre=labels")
     assert "60 prediction(s)" in run("predict", "run", "data")
+
+
+def test_one_frame_can_be_checked_but_not_trained_on(run, refused):
+    hands(1)
+    assert "Training needs more than one" in run("check", "handpose", "data")
+    assert "too few" in refused(*train("handpose"))

@@ -132,7 +132,9 @@ class ImageJob(Job[S], Generic[S, T]):
         self.say(f"Training samples, as the model will see them: {out}")
         if self._problems and not self.settings.skip_bad:
             raise DataError(f"{len(self._problems)} problem(s) would stop training. {_REMEDY}")
-        self.say("Nothing would stop training.")
+        self.say(
+            "Nothing would stop training." if "val" in splits else "The file is sound. Training needs more than one."
+        )
 
     def usable(self, samples: Sequence[T]) -> list[T]:
         """Open every sample. One that cannot be used is an error, unless the user has asked to skip such."""
@@ -188,7 +190,12 @@ class ImageJob(Job[S], Generic[S, T]):
     def _dealt(self, listed: Sequence[T]) -> list[T]:
         """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
         skipped = set(self.facts["skipped"])
-        return self.deal([sample for sample in listed if sample.name not in skipped])
+        kept = [sample for sample in listed if sample.name not in skipped]
+        if self._is_checking and len(kept) == 1:
+            with suppress(DataError):
+                return self.deal(kept)
+            return [replace(kept[0], split="train")]  # it can still be looked at
+        return self.deal(kept)
 
     def _is_own(self, listed: Sequence[T]) -> bool:
         """Whether the run trained on this data. Files may have come and gone, and another set may have its names."""
