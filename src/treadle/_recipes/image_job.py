@@ -117,6 +117,7 @@ class ImageJob(Job[S], Generic[S, T]):
     def check(self, data: str, out: Path | None) -> None:
         self._is_checking = True
         splits = self._read(data, check=True)
+        # Every split is built, as in training, since that is where a stray label is refused.
         train = {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}["train"]
         self.say(_sizes(try_each(self.size_of, {s.source: s for own in splits.values() for s in own}.values())))
         self.say(f"\n{self.balance(splits)}\n")

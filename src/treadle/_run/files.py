@@ -42,11 +42,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
                 partial.unlink()
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
     """In one piece, and with any folders that it needs."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, durable=False) as file:
+    with replacing(path, durable=durable) as file:
         file.write(content)
 
 

@@ -1,5 +1,6 @@
 """Contact sheets: many captioned pictures on one page."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from treadle._run.files import replacing, writing
+from treadle._run.files import write_file
 
 Colour = tuple[int, int, int]
 
@@ -48,10 +49,8 @@ def contact_sheet(
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, durable=False) as file:
-        picture.save(file, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90)
+    picture.save(out := io.BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90)
+    write_file(path, out.getvalue())
 
 
 def tail(name: str, length: int) -> str:

@@ -18,7 +18,7 @@ from treadle._recipes.classify.settings import ClassifySettings, is_digits
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import MakeLoader, few
 from treadle._recipes.samples import images_to_predict
-from treadle._run.files import replacing, writing
+from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
 from treadle._vision.files import natural_order
@@ -105,10 +105,8 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
             (sample.name, classes[int(row.argmax())], *(round(p, 6) for p in row.tolist()))
             for sample, row in zip(images.samples, probabilities, strict=True)
         ]
-        with writing(table):
-            table.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(table) as file:
-            file.write(csv_lines([("file", "label", *(f"p_{name}" for name in classes)), *rows]))
+        header = ("file", "label", *(f"p_{name}" for name in classes))
+        write_file(table, csv_lines([header, *rows]), durable=True)
         pictured = range(len(rows))[:: -(-len(rows) // _PICTURED)]
         captions = [f"{max(rows[index][2:]):.0%} {rows[index][1]}" for index in pictured]
         save_picture(contact_sheet([images.image(index) for index in pictured], captions), sheet)

@@ -22,7 +22,7 @@ from treadle._recipes.keypoints.scores import keypoint_metrics, pck_alpha
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import held_out
-from treadle._run.files import replacing, writing
+from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
@@ -167,15 +167,11 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         found = trainer.predict(loader(crops), lambda model, batch: look(model, batch)[0]).double().numpy().round(4)
         if not trainer.is_main:
             return
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            is_table = path.suffix.lower() == ".csv"
-            file.write(
-                prediction.as_deeplabcut_table(figures, found, names)
-                if is_table
-                else prediction.as_coco_results(figures, found)
-            )
+        if path.suffix.lower() == ".csv":
+            content = prediction.as_deeplabcut_table(figures, found, names)
+        else:
+            content = prediction.as_coco_results(figures, found)
+        write_file(path, content, durable=True)
         shown = spread(len(figures), _IN_A_SHEET)
         cells = [pictures.predicted(crops[index], found[index], self.facts) for index in shown]
         save_picture(

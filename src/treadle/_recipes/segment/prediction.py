@@ -17,7 +17,7 @@ from treadle._recipes.segment.dataset import Files
 from treadle._recipes.segment.masks import Legend
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
-from treadle._run.files import replacing, writing
+from treadle._run.files import write_file, writing
 from treadle._vision import drawing
 from treadle._vision.files import PREDICTED, name_within
 from treadle._vision.sheet import Colour, save_picture
@@ -87,10 +87,7 @@ class Writer:
         classes = windows.classes_of(model, image, self._settings).cpu().numpy()
         classes = windows.at_size(classes, self._images.files.size(sample.image))
         path = self._out / "masks" / f"{sample.name}{self._facts['suffix']}"
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, durable=False) as file:
-            file.write(Legend.stored(self._facts).encoded(classes, count, path.suffix, sample.image))
+        write_file(path, Legend.stored(self._facts).encoded(classes, count, path.suffix, sample.image))
         picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
         overlay = Image.fromarray(drawing.overlay(picture, classes, self._colours))
         save_picture(overlay, self._out / "overlays" / f"{sample.name}.jpg")
