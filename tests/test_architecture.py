@@ -8,13 +8,14 @@ import treadle
 ROOT = Path(treadle.__file__).parent
 LAYERS = [
     ["_version", "errors"],
-    ["_nest", "_seeding", "_codec", "_world", "_tables"],
+    ["_nest", "_seeding", "_codec", "_world", "_tables", "_latency"],
     ["_run", "_placement"],
     ["_data", "_checkpoint", "metrics", "callbacks"],
     ["schedules"],
     ["_engine"],
-    ["_vision"],
+    ["_vision", "_slim", "_export"],
     ["_recipes"],
+    ["_jobs"],
     ["_cli"],
     ["__init__", "__main__"],
 ]

@@ -18,7 +18,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from support import processes, tiny
 from support.photos import COLOURS, QUICK, class_folders, command_in_child, photo
 
-from treadle._cli import config
+from treadle._jobs import config
 from treadle._recipes.classify.dataset import with_validation
 from treadle._recipes.classify.listing import list_samples
 from treadle._recipes.classify.settings import ClassifySettings

@@ -8,7 +8,8 @@ import pytest
 from support.photos import command
 
 from treadle import _recipes
-from treadle._cli import config, reference
+from treadle._cli import reference
+from treadle._jobs import config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

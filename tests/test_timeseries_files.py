@@ -12,7 +12,7 @@ from pyarrow import parquet
 from support.scenes import SHARED, needs_shared
 from support.subjects import table, visits
 
-from treadle._cli import config
+from treadle._jobs import config
 from treadle._recipes.timeseries.job import Timeseries
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError, SettingError

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from treadle._engine.gather import gather
     from treadle._engine.objective import Result
     from treadle._engine.trainer import Trainer
+    from treadle._jobs.loading import load
     from treadle._seeding import rng, seed
+    from treadle._slim.phases import slim
 
 __all__ = [
     "Result",
@@ -22,18 +24,22 @@ __all__ = [
     "callbacks",
     "errors",
     "gather",
+    "load",
     "metrics",
     "rng",
     "schedules",
     "seed",
+    "slim",
 ]
 
 _HOMES = {
     "Result": "_engine.objective",
     "Trainer": "_engine.trainer",
     "gather": "_engine.gather",
+    "load": "_jobs.loading",
     "rng": "_seeding",
     "seed": "_seeding",
+    "slim": "_slim.phases",
 }
 
 

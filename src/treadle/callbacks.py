@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from treadle.errors import SettingError, nearest
 
-__all__ = ["Callback", "EarlyStop", "Freeze", "KeepWeights", "Loop", "StopBelow"]
+__all__ = ["Callback", "EarlyStop", "Freeze", "KeepWeights", "Loop", "Sparsity", "StopBelow"]
 
 
 class Loop(Protocol):
@@ -23,6 +24,8 @@ class Loop(Protocol):
     def step(self) -> int: ...
     @property
     def epoch(self) -> int: ...
+    @property
+    def share(self) -> float: ...
     @property
     def history(self) -> list[dict[str, float]]: ...
     def higher_is_better(self, name: str) -> bool: ...
@@ -50,6 +53,10 @@ class Callback:
 
     def settings(self) -> Mapping[str, Any]:
         """Its settings that shape the result, so that a resume with others is refused."""
+        return {}
+
+    def row_values(self, trainer: Loop) -> Mapping[str, Any]:
+        """Numbers to add to each row of the history, by name. A tensor of several is logged as a histogram."""
         return {}
 
     def on_start(self, trainer: Loop) -> None:
@@ -211,6 +218,46 @@ class Freeze(Callback):
         if self._steps is not None:
             return self._steps, trainer.step
         return math.inf if self._epochs is None else self._epochs, trainer.epoch
+
+
+class Sparsity(Callback):
+    """Push BatchNorm's scales towards zero, as a loss of `strength` times the sum of their sizes would.
+
+    The strength drops to a tenth at each of the `milestones`, which are shares of the run. Frozen scales are left
+    alone. Each row of the history gets the mean size, and the sizes under which 10%, 20%... 90% of the scales lie.
+    """
+
+    def __init__(self, strength: float = 1e-4, *, milestones: Sequence[float] = (0.5,)) -> None:
+        if not 0 <= strength < math.inf or not all(0 < share < 1 for share in milestones):
+            raise SettingError(
+                f"Sparsity needs a strength from 0 and milestones between 0 and 1, not {strength} and {milestones}."
+            )
+        self._strength, self._milestones = strength, tuple(milestones)
+        self._norms: dict[str, nn.Module] = {}
+
+    def settings(self) -> Mapping[str, Any]:
+        return {"strength": self._strength, "milestones": self._milestones}
+
+    def on_start(self, trainer: Loop) -> None:
+        self._norms = {name: m for name, m in trainer.model.named_modules() if isinstance(m, _BatchNorm) and m.affine}
+        if not self._norms:
+            raise SettingError("Sparsity works on the scales of BatchNorm layers, and the model has none.")
+
+    def on_gradients(self, trainer: Loop) -> None:
+        strength = self._strength * 0.1 ** sum(trainer.share >= share for share in self._milestones)
+        for scale in dict.fromkeys(norm.get_parameter("weight") for norm in self._norms.values()):
+            if scale.grad is not None and scale.requires_grad:
+                scale.grad.add_(scale.detach().sign(), alpha=strength)
+
+    def row_values(self, trainer: Loop) -> Mapping[str, Any]:
+        scales: dict[str, Any] = {name: norm.get_parameter("weight").detach() for name, norm in self._norms.items()}
+        sizes = {
+            f"gamma/layer/{name}": (own.full_tensor() if hasattr(own, "full_tensor") else own).abs().cpu().double()
+            for name, own in scales.items()
+        }
+        every = torch.cat(list(sizes.values()))
+        cuts = {f"gamma/cut/{share}%": every.quantile(share / 100).item() for share in range(10, 100, 10)}
+        return {"gamma/mean": every.mean().item(), **cuts, "gamma": every, **sizes}
 
 
 def _is_within(name: str, part: str) -> bool:

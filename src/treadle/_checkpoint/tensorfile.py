@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from treadle import _codec
+from treadle._run.files import replacing
 from treadle.errors import RunError, SettingError
 
 _DTYPES = {
@@ -81,6 +82,14 @@ class Snapshot:
             hasher.update(piece)
             file.write(piece)
         return hasher.hexdigest()
+
+
+def write(path: Path, state: Any) -> None:
+    """At once and in one piece, for what is no part of a checkpoint."""
+    tree, tensors = _codec.encode(state)
+    blocks = {name: Block.of(name, own.detach().cpu().contiguous()) for name, own in tensors.items()}
+    with replacing(path) as file:
+        Snapshot(tree, blocks).write(file)
 
 
 def read(path: Path) -> Any:

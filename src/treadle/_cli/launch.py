@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from treadle._cli.config import Config
+from treadle._jobs.config import Config
 from treadle.errors import SettingError
 
 

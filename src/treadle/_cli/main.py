@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 import warnings
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any, Literal
@@ -59,13 +60,13 @@ def check(
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="The contact sheet, a .jpg or .png file.")] = None,
 ) -> None:
     """Read DATA as training would, say what is in it and what is wrong, and picture some samples."""
-    from treadle._cli import config
+    from treadle._jobs import config
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, _at_most_one(plain), overrides, command="check")
     if out and out.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise SettingError(f"--out {out} must be a .jpg or .png file.")
-    from treadle._cli import commands
+    from treadle._jobs import commands
 
     commands.check(asked, out)
 
@@ -77,11 +78,13 @@ def train(
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
 ) -> None:
     """Train a recipe on DATA, or go on with the run in --out."""
-    from treadle._cli import config, stored
+    from treadle._jobs import config, stored
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, _at_most_one(plain), overrides)
     run = stored.StoredRun.find(out) if out else None
+    if run and run.slim:
+        raise SettingError(f"{out} is a slimmed run. Name another --out, or go on with it: treadle resume {out}")
     if run and run.is_under_way:
         run.check(asked, on_request=False)
     _commands(asked).train(asked, out, run, accept_changes=False)
@@ -96,9 +99,12 @@ def resume(
     plain, stored, asked = _open(run, arguments)
     if plain:
         raise SettingError(f"{plain[0]!r} is no key=value setting. If the data has moved, give data={plain[0]}.")
-    if stored.is_under_way:
+    if stored.is_under_way or stored.slim:
         stored.check(asked, on_request=True)
-    _commands(asked).train(asked, run, stored, accept_changes=True)
+    if stored.slim:
+        _commands(asked, "slimming").resume(stored, asked)
+    else:
+        _commands(asked).train(asked, run, stored, accept_changes=True)
 
 
 @app.command()
@@ -130,13 +136,67 @@ def predict(
     _commands(asked).predict(stored, asked, inputs, out)
 
 
+@app.command()
+def slim(
+    run: Run,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="key=value",
+            help="For the fine-tuning; by default a third of the epochs, a tenth of the lr.",
+        ),
+    ] = None,
+    flops: Annotated[float | None, typer.Option(metavar="SHARE", help="The share of the FLOPs to keep.")] = None,
+    parameters: Annotated[float | None, typer.Option(metavar="SHARE", help="Or that of the parameters.")] = None,
+    channels: Annotated[float | None, typer.Option(metavar="SHARE", help="Or that of the channels.")] = None,
+    sparse_epochs: Annotated[int, typer.Option(metavar="N", help="Epochs with sparsity, before the cut.")] = 1,
+    sparsity: Annotated[float, typer.Option(metavar="S", help="The pull on BatchNorm's scales then.")] = 1e-4,
+    distil: Annotated[float, typer.Option(metavar="W", help="The weight of differing from the wide model.")] = 1.0,
+    out: Annotated[Path | None, typer.Option(metavar="RUN2", help="By default RUN-slim. It resumes.")] = None,
+) -> None:
+    """Remove channels from a run's best model until it meets a budget, and fine-tune what is left."""
+    from treadle._jobs import config, stored
+    from treadle._slim.plan import SlimPlan, budget
+
+    plain, overrides = config.split_arguments(arguments or [])
+    if plain:
+        raise SettingError(f"{plain[0]!r} is no key=value setting. If the data has moved, give data={plain[0]}.")
+    source = stored.StoredRun.open(run)
+    asked, freezes = source.for_slimming(overrides)
+    plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freezes)
+    out = out or (run if run.name not in ("", "..") else run.resolve()).with_name(f"{run.resolve().name}-slim")
+    if begun := stored.StoredRun.find(out):
+        if not begun.slim or out.resolve() == run.resolve():
+            raise SettingError(f"{out} is another run. Name a new folder for the slimmed one.")
+        begun.check(asked, on_request=False)
+    _commands(asked, "slimming").slim(source, asked, out, plan)
+
+
+@app.command()
+def export(
+    run: Run,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as flip_test=false.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="By default RUN/model.onnx.")] = None,
+) -> None:
+    """Write a run's best model as one ONNX file, and check it in ONNX Runtime."""
+    plain, stored, asked = _open(run, arguments, only_free=True)
+    out = out or run / "model.onnx"
+    if plain:
+        raise SettingError(f"{plain[0]!r} is no key=value setting. The file to write is given as --out {plain[0]}.")
+    if out.suffix.lower() != ".onnx" or out.is_dir():
+        raise SettingError(f"--out {out} must be a .onnx file.")
+    from treadle._jobs import exporting
+
+    exporting.export(stored, asked, out)
+
+
 def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
-    from treadle._cli import config, stored
+    from treadle._jobs import config, stored
 
     plain, overrides = config.split_arguments(arguments or [])
     found = stored.StoredRun.open(run)
-    if only_free:  # the machine that trained it may have been another
-        overrides = {"device": "auto", "devices": 1, "workers": None, **overrides}
+    if only_free:
+        overrides = {**stored.ANY_MACHINE, **overrides}
     if only_free and any(Path(name).resolve() != Path(found.config.data) for name in plain):
         overrides = dict.fromkeys(found.config.settings.OF_ITS_DATA) | overrides
     asked = found.overridden(overrides)
@@ -152,14 +212,12 @@ def _at_most_one(plain: list[str]) -> str | None:
     return plain[0] if plain else None
 
 
-def _commands(asked: Any) -> Any:
+def _commands(asked: Any, module: str = "commands") -> Any:
     from treadle._cli import launch
 
     if launch.is_needed(asked):
         launch.relaunch(asked)
-    from treadle._cli import commands
-
-    return commands
+    return import_module(f"treadle._jobs.{module}")
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:

@@ -1,10 +1,9 @@
 """A recipe's settings in words, for `--help` and for the manual."""
 
-import json
-import shlex
 from typing import Any, Literal, get_args, get_origin
 
 from treadle import _recipes
+from treadle._jobs.config import as_written
 from treadle._recipes.settings import Settings
 
 Row = tuple[str, str, str, str]
@@ -45,14 +44,6 @@ def _rows(kind: type[Settings]) -> list[Row]:
         (key, as_written(field.default), f"{_choices(field.annotation)}{field.description}", kind.on_resume(key))
         for key, field in kind.model_fields.items()
     ]
-
-
-def as_written(value: Any) -> str:
-    if isinstance(value, (tuple, list)):
-        return ",".join(map(str, value)) or "[]"
-    if isinstance(value, dict):
-        return shlex.quote(json.dumps(value, ensure_ascii=False))
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _choices(annotation: Any) -> str:

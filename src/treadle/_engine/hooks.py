@@ -37,6 +37,10 @@ class Hooks:
     def listens(self, hook: str) -> bool:
         return bool(self._methods[hook])
 
+    def row_values(self, trainer: Any) -> dict[str, Any]:
+        givers = [callback for callback in self.named.values() if _has(callback, "row_values")]
+        return {name: value for callback in givers for name, value in callback.row_values(trainer).items()}
+
     def watched(self) -> list[str]:
         return [name for callback in self.named.values() if _has(callback, "watches") for name in callback.watches()]
 
@@ -129,7 +133,7 @@ def _has(callback: Any, name: str) -> bool:
 
 def _checked(callback: Any) -> str:
     """The callback's name, once it is clear that its hooks will be called."""
-    if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in _HOOKS):
+    if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in (*_HOOKS, "row_values")):
         raise SettingError(f"{callback!r} is no callback. Pass an instance of a treadle.callbacks.Callback subclass.")
     name = type(callback).__name__
     if isinstance(callback, Schedule):

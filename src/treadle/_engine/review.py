@@ -1,7 +1,10 @@
 """Making a row of the history: the training scores since the last one, and the validation scores."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import torch
 
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.ledger import Ledger
@@ -9,6 +12,7 @@ from treadle._engine.own_update import OwnUpdater
 from treadle._engine.plan import Plan
 from treadle._engine.state import State
 from treadle._engine.watch import require_names
+from treadle._run.histograms import Histogram
 from treadle.errors import SettingError
 
 
@@ -28,6 +32,20 @@ def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> 
     if plan.validates(progress):
         require_names(_wanted(state), row)
     return row, {key: value for key, value in values.items() if key not in row}
+
+
+def add_own(row: dict[str, float], values: Mapping[str, Any]) -> dict[str, Histogram]:
+    """Put the callbacks' numbers into the row, and give the histograms of the rest."""
+    histograms = {}
+    for name, value in values.items():
+        if name in row:
+            raise SettingError(f"A callback's row_values gives {name!r}, which the history already has.")
+        numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+        if numbers.ndim:
+            histograms[name] = Histogram.of(numbers.numpy())
+        else:
+            row[name] = numbers.item() if numbers == numbers else math.nan
+    return histograms
 
 
 def check_watched_names(state: State, plan: Plan, evaluator: Evaluator) -> None:

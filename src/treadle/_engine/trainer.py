@@ -174,6 +174,11 @@ class Trainer:
         return self._progress.epoch
 
     @property
+    def share(self) -> float:
+        """How much of the run is done, from 0 to just under 1, as the schedules see it."""
+        return self._running("share").plan.clock(self._progress).share
+
+    @property
     def history(self) -> list[Row]:
         return [dict(row) for row in self._progress.history]
 
@@ -267,6 +272,7 @@ class Trainer:
 
     def _review(self, state: State, attempt: Attempt) -> None:
         row, matrices = review.next_row(state, attempt.plan, attempt.ledger, self._evaluator)
+        self._journal.histograms(self.step, review.add_own(row, state.hooks.row_values(self)))
         state.progress.history.append(row)
         improved = self._watch.improved(row)
         for name in improved:

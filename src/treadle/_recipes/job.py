@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader
 
 import treadle
 from treadle._recipes.settings import Settings
+from treadle._recipes.shipping import Interface
 
 S = TypeVar("S", bound=Settings)
 MakeLoader = Callable[[Any], DataLoader]
+Forward = Callable[[nn.Module, Any], Any]
 
 
 class Job(ABC, Generic[S]):
@@ -75,6 +77,14 @@ class Job(ABC, Generic[S]):
     @abstractmethod
     def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
         """The name and the scores of an answer that ignores its input."""
+
+    @abstractmethod
+    def interface(self) -> Interface:
+        """What the model takes and gives, once it has left Treadle."""
+
+    @abstractmethod
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Any, Forward]:
+        """The data set of new files, but for those in the `own` places, and what gives the answers to a batch."""
 
     @abstractmethod
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
+from treadle._run.histograms import Histogram
 from treadle._run.pictures import Picture
 
 FILE_NAME = "events.out.tfevents.treadle"
@@ -20,6 +21,16 @@ def scalars(step: int, values: Mapping[str, float]) -> bytes:
     event = Event(wall_time=time.time(), step=step)
     for tag, value in values.items():
         event.summary.value.add(tag=tag.encode(errors="replace").decode(), simple_value=value)
+    return _framed(event)
+
+
+def histograms(step: int, named: Mapping[str, Histogram]) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    for tag, own in named.items():
+        bins = event.summary.value.add(tag=tag.encode(errors="replace").decode()).histo
+        bins.min, bins.max, bins.num = own.edges[0], own.edges[-1], sum(own.counts)
+        bins.bucket_limit.extend(own.edges[1:])
+        bins.bucket.extend(own.counts)
     return _framed(event)
 
 

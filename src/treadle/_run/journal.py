@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from treadle._run.histograms import Histogram
 from treadle._run.logs import Logs
 from treadle._run.terminal import Terminal, class_table
 from treadle._run.text import duration, number
@@ -100,6 +101,10 @@ class Journal:
         parts = [f"epoch {epoch}  step {history[-1]['step']:,}", *(f"{n}: {'  '.join(s)}" for n, s in sets.items())]
         self.say(" | ".join([*parts, duration(now - self._row_time)]))
         self._row_time = now
+
+    def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        if self.logs and histograms:
+            self.logs.histograms(step, histograms)
 
     def summary(self, history: Sequence[Mapping[str, float]], best: Mapping[str, Mapping[str, Any]], name: str) -> None:
         """The best values, and the last scores of the set `name` class by class."""

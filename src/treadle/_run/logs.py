@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle._run.files import open_to_append, replacing, to_json, writing
+from treadle._run.histograms import Histogram
 from treadle._run.pictures import Picture
 from treadle._run.text import csv_lines, printable
 
@@ -24,7 +25,7 @@ class Logs:
         """Open the logs as they were when `sizes` was taken. `sets` names the training and validation sets."""
         from treadle._run import events  # protobuf is slow to import, and evaluating needs none of it
 
-        self._folder, self._scalars, self._image = folder, events.scalars, events.image
+        self._folder, self._scalars, self._image, self._bins = folder, events.scalars, events.image, events.histograms
         self._events = {name: f"tensorboard/{name}/{events.FILE_NAME}" for name in sets}
         self._cut = [_STEPS, *self._events.values()]
         self._files: dict[str, IO[bytes]] = {
@@ -53,6 +54,9 @@ class Logs:
             prefix = f"{name}/"
             own = {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix) and not math.isnan(v)}
             own.pop("samples", None)
+            if name == "train":  # and what callbacks have added
+                usual = {"epoch", "step", "lr", *self._events}
+                own |= {k: v for k, v in row.items() if k.partition("/")[0] not in usual and not math.isnan(v)}
             if own:
                 self._append(file, self._scalars(int(row["step"]), own))
         if row.keys() <= self._columns.keys():
@@ -65,6 +69,12 @@ class Logs:
         """Keep the latest scores that do not fit in a row, such as a confusion matrix."""
         with replacing(self._folder / "matrices.json", durable=False) as file:
             file.write(to_json(matrices).encode())
+
+    def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        """TensorBoard keeps every step's, and `histograms.json` the latest."""
+        self._append(self._events["train"], self._bins(step, histograms))
+        with replacing(self._folder / "histograms.json", durable=False) as file:
+            file.write(to_json({name: own._asdict() for name, own in histograms.items()}).encode())
 
     def picture(self, step: int, picture: Picture) -> None:
         picture.save(self._folder, step)

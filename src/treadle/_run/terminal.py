@@ -86,12 +86,16 @@ def score_table(
     title: str,
     overall: Mapping[str, float] | None = None,
 ) -> str:
-    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=overall is not None)
-    table.add_column(Text(printable(title)), "overall")
-    for column in columns:
-        table.add_column(Text(printable(column)), number(overall[column]) if overall else "", justify="right")
-    for name, scores in rows.items():
-        table.add_row(Text(printable(name)), *(number(scores[c]) if c in scores else "" for c in columns))
+    cells = [[name, *(number(scores[c]) if c in scores else "" for c in columns)] for name, scores in rows.items()]
+    return text_table([title, *columns], cells, ["overall", *(number(overall[c]) for c in columns)] if overall else ())
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], footer: Sequence[str] = ()) -> str:
+    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=bool(footer))
+    for place, name in enumerate(header):
+        table.add_column(Text(printable(name)), footer[place] if footer else "", justify="right" if place else "left")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=200, color_system=None, force_jupyter=False)
     with console.capture() as capture:
         console.print(table)

@@ -33,7 +33,7 @@ class Images(Samples[Labelled]):
         ids = {name: number for number, name in enumerate(classes)}
         self.labels = [ids.get(sample.label, -1) for sample in samples]
         self._cache, self._settings, self._augment = cache, settings, augment
-        self._decode = Photo(settings.image_size * 3 // 2)  # a small crop stays sharp
+        self._decode = Photo(decoded_side(settings))
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, settings, size = self.image(index), self._settings, self._settings.image_size
@@ -44,13 +44,23 @@ class Images(Samples[Labelled]):
             )
             square = warp.warp(image, view, (size, size))
             square = warp.jitter_colour(square, rng, settings.colour) if settings.colour else square
-        else:  # a little wider than the mean training crop
-            square = warp.warp(image, warp.centre_view(image, size, (2 + settings.crop) / 3), (size, size))
+        else:
+            square = warp.warp(image, warp.centre_view(image, size, centre_area(settings)), (size, size))
         return torch.from_numpy(square), self.labels[index]  # (size, size, 3)
 
     def image(self, index: int) -> np.ndarray:
         image = self.samples[index].image
         return image if isinstance(image, np.ndarray) else self._cache.get(image, self._decode)
+
+
+def decoded_side(settings: ClassifySettings) -> int:
+    """Enough for a small crop to stay sharp."""
+    return settings.image_size * 3 // 2
+
+
+def centre_area(settings: ClassifySettings) -> float:
+    """A little more than the mean training crop's."""
+    return (2 + settings.crop) / 3
 
 
 def with_validation(samples: Sequence[Labelled], share: float, seed: int) -> list[Labelled]:

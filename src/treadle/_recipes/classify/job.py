@@ -11,13 +11,14 @@ from torch import nn
 
 import treadle
 from treadle import metrics
-from treadle._recipes.classify.dataset import Images, with_validation
+from treadle._recipes.classify.dataset import Images, centre_area, decoded_side, with_validation
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
 from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import MakeLoader, few
+from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.samples import images_to_predict
+from treadle._recipes.shipping import Interface, pixels
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -91,14 +92,30 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         scores = {"accuracy": metrics.Accuracy()(guess, labels), "f1": metrics.F1(classes)(guess, labels)}
         return f"always {self.facts['commonest']}", scores
 
+    def interface(self) -> Interface:
+        size = self.settings.image_size
+        preprocessing = {
+            "steps": "Turn the image upright by its EXIF. If its shorter side is over shorter_side, shrink it to that. "
+            "Resize the middle square, whose side is crop_share of the shorter side, to size.",
+            "shorter_side": decoded_side(self.settings),
+            "crop_share": centre_area(self.settings) ** 0.5,
+            "size": size,
+        }
+        outputs = {"probabilities": "(batch, classes), in the order of classes."}
+        return Interface(_probabilities, pixels(size, size), outputs, {"classes": self.facts["classes"]}, preprocessing)
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Images, Forward]:
+        samples = self.usable([sample for source in inputs for sample in _unlabelled(source, *own)])
+        images = Images(samples, self.facts["classes"], self.cache, self.settings, augment=False)
+        return images, lambda model, batch: _probabilities(model, batch[0])
+
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         table = out if out.suffix and not out.is_dir() else out / "predictions.csv"
         if table.suffix.lower() != ".csv":
             raise SettingError(f"--out {out} must be a .csv file or a folder.")
         sheet, classes = table.with_name(f"{table.stem}-sheet.jpg"), self.facts["classes"]
-        samples = [sample for source in inputs for sample in _unlabelled(source, sheet)]
-        images = Images(self.usable(samples), classes, self.cache, self.settings, augment=False)
-        probabilities = trainer.predict(loader(images)).softmax(1)
+        images, forward = self.unlabelled(inputs, sheet)
+        probabilities = trainer.predict(loader(images), forward)
         if not trainer.is_main:
             return
         rows = [
@@ -115,10 +132,14 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         self.say(f"{len(rows):,} prediction(s) in {table}, with pictures in {sheet}")
 
 
-def _unlabelled(source: str, own_sheet: Path) -> list[Labelled]:
+def _probabilities(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
+    return model(images).float().softmax(1)
+
+
+def _unlabelled(source: str, *own: Path) -> list[Labelled]:
     if is_digits(source):
         return [sample for sample in list_digits() if sample.split == "test"]
-    return [Labelled(str(file), file, "") for file in images_to_predict(source, own_sheet)]
+    return [Labelled(str(file), file, "") for file in images_to_predict(source, *own)]
 
 
 JOB = Classify

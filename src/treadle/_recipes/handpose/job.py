@@ -12,14 +12,15 @@ from torch import Tensor, nn
 import treadle
 from treadle._recipes.handpose import network, pictures
 from treadle._recipes.handpose.dataset import Crop, Crops
-from treadle._recipes.handpose.frame import Frame
+from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.listing import list_frames, to_predict, with_centres
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import MakeLoader, few
+from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import held_out
+from treadle._recipes.shipping import Input, Interface
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -115,21 +116,33 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         successes = {f"success/{limit}": share for limit, share in Success()(guess, truth).items()}
         return "the mean pose", {"error_mm": JointError(self.facts["joints"])(guess, truth)} | successes
 
+    def interface(self) -> Interface:
+        size = self.settings.image_size
+        preprocessing = {
+            "steps": "Take the square of the depth image that a cube of cube_mm around the hand's centre covers, and "
+            "resize it to size, by the nearest pixel. Scale depth from -1 at the cube's front to 1 at its back. What "
+            "is missing or outside is 1.",
+            "size": size,
+            "cube_mm": self.facts["cube"],
+            "camera": dict(zip(Camera._fields, self.facts["camera"], strict=True)),
+        }
+        inputs = {"crops": Input(torch.float32, ("batch", size, size), "Depth from -1 to 1.")}
+        outputs = {"points": "(batch, joints, 3): x and y in the crop's pixels, and depth on the crop's scale."}
+        return Interface(nn.Module.__call__, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
+        if self.settings.centre == "labels":
+            raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
+        frames = [frame for source in inputs for frame in to_predict(Path(source), self.settings, self.facts, *own)]
+        crops = self.dataset(self.usable(with_centres(frames, [], self.settings)), augment=False)
+        return crops, lambda model, batch: _joints(model, batch)[..., :6]
+
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         if out.is_file() or out.suffix.lower() in (".csv", ".txt"):
             raise SettingError(f"--out {out} must be a folder.")
-        if self.settings.centre == "labels":
-            raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
         names, sheet = self.facts["joints"], out / "predicted.jpg"
-        frames = [frame for source in inputs for frame in to_predict(Path(source), self.settings, self.facts, sheet)]
-        frames = self.usable(with_centres(frames, [], self.settings))
-
-        def forward(model: nn.Module, batch: Crop) -> Tensor:
-            joints = model(batch.depth)
-            uvd = network.uncropped(joints, batch)
-            return torch.cat([uvd, network.to_xyz(uvd, batch.camera), joints], 2)
-
-        joints = trainer.predict(loader(self.dataset(frames, augment=False)), forward).double().round(decimals=3)
+        crops = self.unlabelled(inputs, sheet)[0]
+        frames, joints = crops.samples, trainer.predict(loader(crops), _joints).double().round(decimals=3)
         if not trainer.is_main:
             return
         lines = (" ".join(map(str, own.flatten().tolist())) + "\n" for own in joints[..., :3])
@@ -154,6 +167,13 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
 
     def _centres(self, crops: Crops) -> np.ndarray:
         return np.array([frame.camera.to_xyz(crops.centre(index)) for index, frame in enumerate(crops.samples)])
+
+
+def _joints(model: nn.Module, batch: Crop) -> Tensor:
+    """(N, J, 9): u, v and d in the frame, x, y and z, and the same in the crop."""
+    joints = model(batch.depth)
+    uvd = network.uncropped(joints, batch)
+    return torch.cat([uvd, network.to_xyz(uvd, batch.camera), joints], 2)
 
 
 class _SuccessCurve(Callback):

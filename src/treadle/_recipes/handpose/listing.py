@@ -43,13 +43,13 @@ def list_frames(data: Path, settings: HandposeSettings, report: Report) -> tuple
     return joints, [frame for frame in listed if is_labelled[frame.name]]
 
 
-def to_predict(source: Path, settings: HandposeSettings, facts: Mapping[str, Any], own: Path) -> list[Frame]:
+def to_predict(source: Path, settings: HandposeSettings, facts: Mapping[str, Any], *own: Path) -> list[Frame]:
     """A benchmark's frames come in its order, with its cubes and centres."""
     files, blank = list(files_under(source)) if source.is_dir() else [], np.full((len(facts["joints"]), 3), np.nan)
     known = chain(*(read(files, source) for read in (benchmarks.nyu, benchmarks.icvl, benchmarks.msra)))
     frames = [replace(frame, name=str(frame.image), uvd=blank) for _, frame in known]
     if not frames:
-        paths = [path for path in files if path.name.endswith("_depth.bin")] or images_to_predict(str(source), own)
+        paths = [path for path in files if path.name.endswith("_depth.bin")] or images_to_predict(str(source), *own)
         for path in [path for path in paths if "depth" in path.name.casefold()] or paths:
             camera = recordings.camera_of(path, settings.camera, facts["camera"])
             frames.append(Frame(str(path), path, blank, camera, facts["cube"]))

@@ -19,7 +19,7 @@ from treadle._vision.cache import ImageCache
 from treadle._vision.decoding import upright_size
 from treadle.errors import DataError
 
-_GREY = 114
+GREY = 114
 _BODY_SHARE_OF_BOX = 0.53
 
 
@@ -69,7 +69,7 @@ class Crops(Samples[Figure]):
             centre = centre + extent * settings.shift * rng.uniform(-1, 1, 2)
             degrees, flip = settings.rotate * rng.triangular(-1, 0, 1), bool(self._mirror) and rng.random() < 0.5
         view, image = warp.view(tuple(centre), tuple(extent), self._size, degrees, flip), self.image(index)
-        crop = warp.warp(image, warp.onto_resized(view, whole, image.shape[1::-1]), self._size, _GREY)
+        crop = warp.warp(image, warp.onto_resized(view, whole, image.shape[1::-1]), self._size, GREY)
         crop = warp.jitter_colour(crop, rng, settings.colour) if self._augment and settings.colour else crop
         truth = self.truth(index)
         if flip:

@@ -11,9 +11,9 @@ from torch import nn
 
 import treadle
 from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import MakeLoader, few
+from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.keypoints import joints, pictures, prediction
-from treadle._recipes.keypoints.dataset import Crops, Truth, image_number
+from treadle._recipes.keypoints.dataset import GREY, Crops, Truth, image_number
 from treadle._recipes.keypoints.figure import Figure, box_around
 from treadle._recipes.keypoints.listing import list_figures, reordered
 from treadle._recipes.keypoints.network import PoseNetwork
@@ -22,6 +22,7 @@ from treadle._recipes.keypoints.scores import keypoint_metrics, pck_alpha
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import held_out
+from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._vision.bands import learn_bands
@@ -155,16 +156,38 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         found = torch.cat([points, torch.ones_like(points[..., :1])], 2)
         return "the mean pose", {name: scores[name](found, truth) for name in self.HEADLINE if name in scores}
 
+    def interface(self) -> Interface:
+        width, height = self.facts["size"]
+        preprocessing = {
+            "steps": "Turn the image upright by its EXIF. Widen the figure's box, or the whole image, about its centre "
+            "to the shape of size (width, height), and a box also by box_scale. Resize that to size, with the grey "
+            "fill beyond the image.",
+            "size": [width, height],
+            "box_scale": self.settings.box_scale,
+            "fill": GREY,
+            **depth_of_bands(self.facts),
+        }
+        outputs = {
+            "points": "(batch, joints, 3): x and y in the crop, with pixel centres at whole numbers, and the peak.",
+            "heatmaps": "(batch, joints, height / 4, width / 4).",
+        }
+        answer, inputs = Objective(self.facts, self.settings).in_crops, pixels(height, width, self.facts["bands"])
+        return Interface(answer, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
+        figures = self.usable(prediction.to_predict(inputs, len(self.facts["joints"]), self.facts["category"], *own))
+        look = Objective(self.facts, self.settings).look
+        return self.dataset(figures, augment=False), lambda model, batch: look(model, batch)[0]
+
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         usual = "predictions.csv" if self.facts["format"] == "deeplabcut" else "predictions.json"
         path, names = out if out.suffix and not out.is_dir() else out / usual, self.facts["joints"]
         if path.suffix.lower() not in (".json", ".csv"):
             raise SettingError(f"--out {out} must be a .json file, a .csv file or a folder.")
         prediction.spare_labels(path)
-        sheet, look = path.with_name(f"{path.stem}-sheet.jpg"), Objective(self.facts, self.settings).look
-        figures = self.usable(prediction.to_predict(inputs, len(names), self.facts["category"], sheet))
-        crops = self.dataset(figures, augment=False)
-        found = trainer.predict(loader(crops), lambda model, batch: look(model, batch)[0]).double().numpy().round(4)
+        sheet = path.with_name(f"{path.stem}-sheet.jpg")
+        crops, forward = self.unlabelled(inputs, sheet)
+        figures, found = crops.samples, trainer.predict(loader(crops), forward).double().numpy().round(4)
         if not trainer.is_main:
             return
         if path.suffix.lower() == ".csv":

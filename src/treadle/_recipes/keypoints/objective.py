@@ -46,6 +46,12 @@ class Objective:
         heat = self._heat(self._maps(model, batch.image))
         return self._points(heat, batch.view), heat
 
+    def in_crops(self, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """As `look`, in the crops' pixels."""
+        heat = self._heat(self._maps(model, images))
+        points, peaks = heatmaps.decode(heat)
+        return torch.cat([points, peaks[..., None]], 2), heat
+
     def _maps(self, model: nn.Module, images: Tensor) -> Tensor:
         maps = model(images).float()
         if model.training or self._mirror is None:

@@ -20,7 +20,7 @@ from treadle._vision.files import Finder, images_under, name_within
 from treadle.errors import DataError, SettingError
 
 
-def to_predict(inputs: Sequence[str], joints: int, category: Any, own_sheet: Path) -> list[Figure]:
+def to_predict(inputs: Sequence[str], joints: int, category: Any, *own: Path) -> list[Figure]:
     """Whole images, or the boxes in a file of labels or of a detector's results."""
     blank, figures = np.full((joints, 2), np.nan), []
     for source in inputs:
@@ -31,7 +31,7 @@ def to_predict(inputs: Sequence[str], joints: int, category: Any, own_sheet: Pat
                 raise DataError(f"{path} lists no boxes and no images.")
             figures += [replace(figure, points=blank) for figure in found]
         else:
-            figures += [Figure(str(f), f, blank, category_id=category) for f in images_to_predict(source, own_sheet)]
+            figures += [Figure(str(f), f, blank, category_id=category) for f in images_to_predict(source, *own)]
     return figures
 
 

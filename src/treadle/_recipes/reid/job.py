@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import treadle
 from treadle import metrics
 from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.job import Forward, MakeLoader
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.dataset import IdentityBatches, Sightings
@@ -26,6 +26,7 @@ from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting, list_sightin
 from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._recipes.samples import held_out, images_to_predict
+from treadle._recipes.shipping import Interface, pixels
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -150,6 +151,17 @@ class Reid(ImageJob[ReidSettings, Sighting]):
     def trivial(self, dataset: Sightings) -> tuple[str, dict[str, float]]:
         noise = torch.randn(len(dataset), 16, generator=torch.Generator().manual_seed(0))
         return "a random order", ranking.retrieval_scores(noise, dataset.tags)
+
+    def interface(self) -> Interface:
+        (width, height), embed = self.facts["size"], Objective(self.settings).embed
+        steps = "Turn the image upright by its EXIF, and resize all of it to size (width, height)."
+        outputs = {"embeddings": "(batch, features), of length 1. The product of two is their similarity."}
+        inputs, preprocessing = pixels(height, width), {"steps": steps, "size": [width, height]}
+        return Interface(lambda model, images: embed(model, [images]), inputs, outputs, {}, preprocessing)
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Sightings, Forward]:
+        found = [Sighting(str(file), file, role=QUERY) for source in inputs for file in images_to_predict(source, *own)]
+        return self.dataset(self.usable(found), augment=False), Objective(self.settings).embed
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         if out.is_file() or out.suffix.lower() in (".csv", ".npy"):

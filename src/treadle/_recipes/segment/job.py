@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from torch import nn
 
 import treadle
 from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import MakeLoader, few
+from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures
 from treadle._recipes.samples import Sample, held_out
-from treadle._recipes.segment import pictures, prediction
+from treadle._recipes.segment import pictures, prediction, windows
 from treadle._recipes.segment.dataset import Crops, Files, Wholes
 from treadle._recipes.segment.listing import is_isprs, list_pairs
 from treadle._recipes.segment.masks import IGNORED, Legend
@@ -28,6 +29,7 @@ from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.scores import segment_metrics
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
+from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._run.files import replacing
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -35,6 +37,7 @@ from treadle._vision import drawing
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
+from treadle._vision.pyramid import MULTIPLE
 from treadle._vision.sheet import Colour
 from treadle.errors import DataError, SettingError, nearest
 
@@ -127,9 +130,33 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         scores = segment_metrics(classes, self.facts["mean_without"])
         return f"always {classes[commonest]}", {name: scores[name](confusion, None) for name in self.HEADLINE}
 
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+    def interface(self) -> Interface:
+        settings = self.settings
+        preprocessing = {
+            "steps": "Turn the image upright by its EXIF. Resize it by scale, or further if its longer side would be "
+            "over max_side. Mirror its right and bottom edges out to the next multiple.",
+            "scale": self.facts["scale"],
+            "max_side": settings.max_side,
+            "multiple": MULTIPLE,
+            **depth_of_bands(self.facts),
+        }
+        return Interface(
+            partial(windows.batch_logits, flip_test=settings.flip_test),
+            pixels("height", "width", self.facts["bands"]),
+            {"logits": "(batch, classes, height, width). A pixel's class is that of its highest."},
+            {"classes": self.facts["classes"]},
+            preprocessing,
+            dict.fromkeys(("height", "width"), settings.image_size),
+            MULTIPLE,
+        )
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[prediction.Unlabelled, Forward]:
         samples: Any = prediction.to_predict(inputs, self.report)
-        images, classes = prediction.Unlabelled(self.usable(samples), self._files()), self.facts["classes"]
+        images = prediction.Unlabelled(self.usable(samples), self._files())
+        return images, lambda model, batch: torch.from_numpy(images.classes(model, batch, self.settings))[None]
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        images, classes = self.unlabelled(inputs)[0], self.facts["classes"]
         prediction.claim(out)
         writer = prediction.Writer(images, self.facts, [*self.colours().values()], self.settings, out)
         shares = trainer.predict(loader(images), writer).round(decimals=6).tolist()

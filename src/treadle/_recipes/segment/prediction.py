@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -68,6 +69,11 @@ class Unlabelled(Samples[Sample]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return torch.tensor(self.files.image(self.samples[index].image)), index
 
+    def classes(self, model: nn.Module, batch: Sequence[Tensor], settings: SegmentSettings) -> np.ndarray:
+        """Of a batch's one image, at the size of its file."""
+        classes = windows.classes_of(model, batch[0][0], settings).cpu().numpy()
+        return windows.at_size(classes, self.files.size(self.samples[int(batch[1])].image))
+
 
 class Writer:
     """The `forward` of a prediction. It gives each class's share of the image."""
@@ -84,8 +90,7 @@ class Writer:
 
     def __call__(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         image, sample, count = batch[0][0], self._images.samples[int(batch[1])], len(self._colours)
-        classes = windows.classes_of(model, image, self._settings).cpu().numpy()
-        classes = windows.at_size(classes, self._images.files.size(sample.image))
+        classes = self._images.classes(model, batch, self._settings)
         path = self._out / "masks" / f"{sample.name}{self._facts['suffix']}"
         write_file(path, Legend.stored(self._facts).encoded(classes, count, path.suffix, sample.image))
         picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))

@@ -41,6 +41,11 @@ def classes_of(model: nn.Module, image: Tensor, settings: SegmentSettings) -> Te
     return torch.cat([likeliest(logits) for _, logits in strips(model, image, settings)])
 
 
+def batch_logits(model: nn.Module, images: Tensor, *, flip_test: bool) -> Tensor:
+    """Of images that need neither windows nor padding."""
+    return (model(images) + model(images.flip(2)).flip(3)) / 2 if flip_test else model(images)
+
+
 def likeliest(logits: Tensor) -> Tensor:
     return logits.max(-3).indices.to(torch.uint8)  # on a CPU `argmax` is several times slower
 

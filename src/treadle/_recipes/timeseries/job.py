@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._recipes.job import Job, MakeLoader, few
+from treadle._recipes.job import Forward, Job, MakeLoader, few
 from treadle._recipes.pictures import Pictures
 from treadle._recipes.samples import digest
+from treadle._recipes.shipping import Input, Interface
 from treadle._recipes.timeseries import pictures, remarks, trees
 from treadle._recipes.timeseries.cohort import Cohort, dealt, labelled
-from treadle._recipes.timeseries.dataset import Observations, Subjects, collate
+from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
 from treadle._recipes.timeseries.encoding import channel_names, learn_encoding
 from treadle._recipes.timeseries.network import Objective, SeriesNetwork
 from treadle._recipes.timeseries.reading import read_records
@@ -113,6 +114,35 @@ class Timeseries(Job[TimeseriesSettings]):
         answers = trees.boosted_trees(train, sets[split], len(self.facts["classes"] or ()))
         return {"boosted trees": self._scores(answers, sets[split])}
 
+    def interface(self) -> Interface:
+        variables, classes = self.facts["variables"], self.facts["classes"]
+        timed, static = (channel_names(variables, static=kind) for kind in (False, True))
+        preprocessing = {
+            "steps": "A step is a time at which anything was observed. A variable with a line is interpolated from its "
+            "first list to its second; one with levels has a channel for each, 1 for the level seen and else 0. The "
+            "assessment is at cutoff, or else at the last step. Pad with an age of 0 and NaN values.",
+            **{"channels": timed, "static_channels": static, "variables": variables},
+            **{"clock": self.facts["clock"], "cutoff": self.settings.cutoff},
+        }
+        last = "then (the assessment's time - clock.mean) / clock.spread, within 8 of 0"
+        inputs = {
+            "ages": Input(torch.float32, ("batch", "steps"), "(the assessment's time - the step's) / clock.gap."),
+            "values": Input(torch.float32, ("batch", "steps", len(timed)), "The channels; NaN if not observed."),
+            "static": Input(torch.float32, ("batch", len(static) + 1), f"The static channels or NaN, {last}."),
+        }
+        outputs = {"probabilities": "(batch, classes)."} if classes else {"predictions": "(batch, labels)."}
+        names = {"labels": self.facts["label"]} | ({"classes": classes} if classes else {})
+        answer = Objective(self.facts).answer
+        return Interface(
+            lambda model, ages, values, static: answer(model, Series(ages, values, static, ages)),
+            *(inputs, outputs, names, preprocessing, {"steps": 50}),
+        )
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Subjects, Forward]:
+        records = self._records(inputs)
+        count = len(records.subjects)
+        return Subjects(self._observations(records), np.arange(count), np.zeros(count)), Objective(self.facts).answer
+
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         table, classes = out if out.suffix and not out.is_dir() else out / "predictions.csv", self.facts["classes"]
         if table.suffix.lower() != ".csv":
@@ -123,16 +153,12 @@ class Timeseries(Job[TimeseriesSettings]):
         ]
         if table.is_file() and table.read_bytes()[:14] not in (b"", b"predicted_for,"):
             raise SettingError(f"--out would overwrite {table}, which Treadle did not predict. Name another file.")
-        records = self._records(inputs)
-        count = len(records.subjects)
-        answers = trainer.predict(
-            loader(Subjects(self._observations(records), np.arange(count), np.zeros(count))),
-            Objective(self.facts).answer,
-        )
+        subjects, forward = self.unlabelled(inputs)
+        answers, count = trainer.predict(loader(subjects), forward), len(subjects)
         if trainer.is_main:
             rows = [
                 [name, *([classes[int(own.argmax())]] if classes else []), *(float(f"{n:.7g}") for n in own.tolist())]
-                for name, own in zip(records.subjects, answers, strict=True)
+                for name, own in zip(subjects.observations.subjects, answers, strict=True)
             ]
             write_file(table, csv_lines([header, *rows]))
             self.say(f"{count:,} prediction(s) in {table}")

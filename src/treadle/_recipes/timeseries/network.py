@@ -90,7 +90,7 @@ class _Linears(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members * after))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias.view(len(inputs), 1, -1), inputs, self.weight)
+        return torch.baddbmm(self.bias.view(inputs.shape[0], 1, -1), inputs, self.weight)
 
 
 class Objective:

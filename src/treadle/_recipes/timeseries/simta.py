@@ -17,7 +17,9 @@ def decayed_mean(vectors: Tensor, times: Tensor, is_step: Tensor, rate: Tensor) 
         torch.cat([vectors, torch.ones_like(vectors[..., :1])], 2) * is_step[..., None]
     )  # the last sums the weights
     sums, carried, then = [], torch.zeros_like(counted[:, :1]), times[:, :1]
-    for chunk, now in zip(counted.split(_CHUNK, 1), times.split(_CHUNK, 1), strict=True):
+    # In an exported file it is all one chunk, as a loop would fix the number of steps.
+    chunks = ([own] if torch.compiler.is_exporting() else own.split(_CHUNK, 1) for own in (counted, times))
+    for chunk, now in zip(*chunks, strict=True):
         ages = (now[:, :, None] - torch.cat([then, now], 1)[:, None]).clamp(min=0)
         weights = torch.exp((-rate * ages).clamp(min=-40)).tril(1)  # floats much smaller are slow on a CPU
         sums.append(weights @ torch.cat([carried, chunk], 1))

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle import _recipes
-from treadle._cli.config import Config, validated
-from treadle._cli.reference import as_written
+from treadle._jobs.config import Config, as_written, validated
 from treadle._run.record import failed_untrained, read_record
+from treadle._slim.plan import SlimPlan
 from treadle.errors import RunError, SettingError
+
+ANY_MACHINE = {"device": "auto", "devices": 1, "workers": None}
+"""The machine that trained a run may have been another."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class StoredRun:
     facts: dict[str, Any]
     is_under_way: bool
     """Whether it has a checkpoint to go on from, so that it needs no initial weights."""
+    slim: SlimPlan | None
 
     @classmethod
     def find(cls, folder: Path) -> "StoredRun | None":
@@ -34,7 +38,11 @@ class StoredRun:
         places = dict.fromkeys(info["settings"], f"{folder / 'run.json'}: ")
         settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], places)
         is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_untrained(record)
-        return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way)
+        try:
+            slim = SlimPlan(**info["slim"]) if "slim" in info else None
+        except TypeError:
+            raise RunError(f"{folder / 'run.json'}: its entry 'slim' was not written by Treadle.") from None
+        return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way, slim)
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun":
@@ -50,6 +58,20 @@ class StoredRun:
         data = str(values.pop("data"))
         return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
 
+    def for_slimming(self, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
+        """The settings of a run slimmed from this one, and whether BatchNorm's statistics are to stay as they are."""
+        own, settings = self.config.settings.model_dump(), self.config.settings
+        changes: dict[str, Any] = {"freeze": 0, "freeze_bn": False, "freeze_epochs": None, "patience": None}
+        changes |= {"validate_every": 1, **ANY_MACHINE}
+        if not self.slim:
+            changes |= {"epochs": -(-settings.epochs // 3), "lr": float(f"{settings.lr / 10:.6g}")}
+            changes |= {"schedule": "cosine", "warmup": 0.1}
+        config = self.overridden({key: value for key, value in changes.items() if key in own} | dict(overrides))
+        for key in overrides.keys() - {"data", "batch_size", "optimizer", "monitor", "ema"}:
+            if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != own[key]:
+                raise SettingError(f"{key} belongs to the model or the data of {self.folder}, and cannot be changed.")
+        return config, self.slim.freeze_statistics if self.slim else bool(own.get("freeze_bn") or own.get("freeze"))
+
     def check(self, config: Config, *, on_request: bool) -> None:
         """Refuse settings that this run cannot go on with."""
         if config.recipe != self.config.recipe:
@@ -61,6 +83,7 @@ class StoredRun:
                 continue
             before, after = (" ".join(f"{key}={as_written(side[key])}" for key in keys) for side in (old, new))
             remedy = f"start a new run from its weights with init_from={self.folder} and another --out"
+            remedy = "name another --out" if self.slim else remedy
             if kind == "on request":
                 remedy = f"name another --out, or go on with the change: treadle resume {self.folder} {after}"
             raise SettingError(f"{self.folder} was started with {before}, not {after}. Set it back, or {remedy}")

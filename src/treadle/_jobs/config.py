@@ -1,6 +1,8 @@
 """Settings from a YAML file and `key=value` arguments, checked before anything slow is imported."""
 
+import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +82,14 @@ def validated(kind: type[Settings], values: Mapping[str, Any], places: Mapping[s
                 problem = f"There is no setting {key!r}.{nearest(key, kind.model_fields)}"
             problems.setdefault(key, places.get(key, "") + problem)
         raise SettingError("\n".join(problems.values())) from None
+
+
+def as_written(value: Any) -> str:
+    if isinstance(value, (tuple, list)):
+        return ",".join(map(str, value)) or "[]"
+    if isinstance(value, dict):
+        return shlex.quote(json.dumps(value, ensure_ascii=False))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

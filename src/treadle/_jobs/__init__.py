@@ -1,0 +1,1 @@
+"""Running a recipe: what the commands do, and `treadle.load`."""

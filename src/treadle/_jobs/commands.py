@@ -1,0 +1,104 @@
+"""`train`, `check`, `evaluate` and `predict`, once their arguments are known to be sound."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+from torch.utils.data import DataLoader
+
+import treadle
+from treadle import _recipes
+from treadle._jobs import parts
+from treadle._jobs.config import Config
+from treadle._jobs.stored import StoredRun
+from treadle._placement import find_device, join_world
+from treadle._recipes import training
+from treadle._recipes.job import Job
+from treadle._run.files import to_json
+from treadle._run.record import default_folder, read_record
+from treadle.callbacks import Callback, Loop
+from treadle.errors import SettingError
+
+
+def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
+    settings, resumes = config.settings, stored is not None and stored.is_under_way
+    device = find_device(settings.device)
+    job = _recipes.job_of(config.recipe)(settings, stored.facts if stored and resumes else None, parts.say)
+    sets = job.read(config.data, check=not resumes)
+    loader = partial(parts.loader, job)
+    split = "test" if "test" in sets else "val"
+    treadle.seed(settings.seed)
+    is_pretrained = training.is_pretrained(settings)
+    model = job.model(pretrained=is_pretrained and not resumes).to(device)
+    head, untrained = job.head(model), _Untrained(loader(sets[split]))
+    training.initialise(head if is_pretrained else model, settings)
+    if settings.init_from and not resumes:
+        job.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
+    if folder is None:
+        folder = join_world(device).on_main(lambda: default_folder(config.recipe))
+        parts.say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
+    trainer = treadle.Trainer(
+        model,
+        lambda model: training.optimizer(model, head, settings),
+        **parts.for_training(job, config),
+        callbacks=[*training.run_callbacks(model, head, settings), untrained, *job.callbacks(sets["val"], loader)],
+        run_dir=folder,
+    )
+    loaders = loader(sets["train"], training=True), loader(sets["val"])
+    trainer.fit(*loaders, epochs=settings.epochs, **parts.for_fit(settings, accept_changes=accept_changes))
+    which = parts.which_weights(folder)
+    trainer.load(folder)
+    scores, before = job.reported(trainer.evaluate(loader(sets[split]))), job.reported(untrained.scores)
+    (name, trivial), rivals = job.trivial(sets[split]), job.rivals(sets, split) if trainer.is_main else {}
+    parts.show(job, split, {which: scores, **rivals, "untrained": before, name: trivial})
+    parts.keep_scores(folder, split, which, scores, untrained=before, trivial=trivial, **rivals)
+
+
+def check(config: Config, out: Path | None) -> None:
+    _recipes.job_of(config.recipe)(config.settings, None, parts.say).check(config.data, out)
+
+
+def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        job, trainer, which = _best_of(run, config)
+        split, dataset = job.read_to_score(config.data, split)
+        scores = job.reported(trainer.evaluate(parts.loader(job, dataset)))
+        name, trivial = job.trivial(dataset)
+        parts.show(job, split, {which: scores, name: trivial})
+    if as_json and trainer.is_main:
+        print(to_json({key: value for key, value in scores.items() if not isinstance(value, list)}))
+
+
+def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
+    job, trainer, which = _best_of(run, config)
+    parts.say(f"Predicting with the {which}.")
+    job.predict(trainer, partial(parts.loader, job), inputs, out or run.folder / "predictions")
+
+
+class _Untrained(Callback):
+    """Scores the model before its first step, and remembers that through resumes."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+        self.scores: dict[str, float] = {}
+
+    def on_start(self, trainer: Loop) -> None:
+        if trainer.step == 0:
+            self.scores = trainer.evaluate(self._loader)
+
+
+def _best_of(run: StoredRun, config: Config) -> tuple[Job, treadle.Trainer, str]:
+    job = parts.job_for(run, config)
+    model, which = parts.best_model(run, job)
+    return job, treadle.Trainer(model, **parts.for_scoring(job)), which
+
+
+def _unslimmed(source: Path) -> Path:
+    """Of a slimmed run's weights only a few would fit, and the rest would stay untrained."""
+    record = read_record(source) if source.is_dir() else None
+    if record and "slim" in record["info"]:
+        raise SettingError(f"init_from={source} is slimmed. Start from the run that it was slimmed from, then slim.")
+    return source

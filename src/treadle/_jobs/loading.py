@@ -1,0 +1,64 @@
+"""A run's best model, in the user's own program."""
+
+import os
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+from torch import nn
+
+import treadle
+from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.weights import load_weights, unwrapped
+from treadle._checkpoint.widths import take_widths
+from treadle._jobs import parts
+from treadle._jobs.stored import StoredRun
+from treadle._recipes.job import Job
+from treadle._recipes.shipping import Shipped
+from treadle._run.record import read_record
+from treadle.errors import RunError, SettingError, warn
+
+
+class Predictor(Shipped):
+    """Called on tensors, it is what `treadle export` writes. `about` is that file's metadata."""
+
+    def __init__(self, model: nn.Module, job: Job, recipe: str) -> None:
+        super().__init__(model, job.interface())
+        self.about: dict[str, Any] = {"recipe": recipe, **job.interface().about()}
+        self._job = job
+
+    def predict(self, *inputs: str | os.PathLike[str]) -> list[tuple[str, np.ndarray]]:
+        """Each sample's name and answer, for the files and folders that `treadle predict` takes."""
+        if not inputs or not all(isinstance(own, (str, os.PathLike)) for own in inputs):
+            raise SettingError("predict takes files or folders, as in predict('a.jpg', 'more/'). For a list: *paths.")
+        dataset, forward = self._job.unlabelled([os.fspath(own) for own in inputs])
+        trainer = treadle.Trainer(self.model, device=next(self.parameters()).device)
+        answers = trainer.predict(parts.loader(self._job, dataset), forward)
+        return [(dataset.sample_name(index), own.numpy()) for index, own in enumerate(answers)]
+
+
+@overload
+def load(run: str | Path) -> Predictor: ...
+@overload
+def load(run: str | Path, model: nn.Module) -> nn.Module: ...
+
+
+def load(run: str | Path, model: nn.Module | None = None) -> nn.Module:
+    """A run's best model, in evaluation mode.
+
+    The command's runs need no more. For a run of your own script, pass a `model` built as it was there: it gets the
+    weights, and for a slimmed run the narrow layers.
+    """
+    folder = Path(run).expanduser()
+    record = read_record(folder)
+    if record is None:
+        raise RunError(f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}.")
+    if model is not None:
+        put_in = take_widths if "slim" in record["info"] else load_weights
+        put_in(unwrapped(model), read_weights(folder, None), folder)
+        return model.eval()
+    if "recipe" not in record["info"]:
+        raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
+    stored = StoredRun.open(folder)
+    job = parts.job_for(stored, stored.overridden({"device": "cpu", "workers": 0}), warn)
+    return Predictor(parts.best_model(stored, job)[0], job, stored.config.recipe)

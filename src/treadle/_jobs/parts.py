@@ -1,0 +1,104 @@
+"""What the commands share: loaders, the Trainer's arguments, a run's best model, and the terminal."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from treadle import _recipes
+from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.store import Store
+from treadle._checkpoint.weights import load_weights
+from treadle._checkpoint.widths import take_widths
+from treadle._jobs.config import Config
+from treadle._jobs.stored import StoredRun, to_store
+from treadle._placement import find_device
+from treadle._recipes import training
+from treadle._recipes.job import Job
+from treadle._recipes.settings import Settings
+from treadle._run.files import to_json, write_file
+from treadle._run.terminal import Terminal, class_table, score_table
+from treadle.errors import RunError, is_rank_zero
+
+
+def say(text: str) -> None:
+    if is_rank_zero():
+        Terminal().line(text)
+
+
+def loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
+    settings, workers = job.settings, job.settings.workers
+    if workers is None:
+        workers = 0 if find_device(settings.device).type == "cpu" else min(8, torch.get_num_threads())
+    is_one_left = len(dataset) % settings.batch_size == 1 < len(dataset)  # BatchNorm cannot train on it
+    usual = {"batch_size": settings.batch_size, "shuffle": training, "drop_last": training and is_one_left}
+    return DataLoader(dataset, **job.loading(dataset, usual | {"num_workers": workers}), persistent_workers=workers > 0)
+
+
+def for_scoring(job: Job) -> dict[str, Any]:
+    """Arguments of the Trainer."""
+    machine = {"seed", "device", "precision", "deterministic", "micro_batch"}
+    return job.scoring() | job.settings.model_dump(include=machine)
+
+
+def for_training(job: Job, config: Config) -> dict[str, Any]:
+    """Arguments of the Trainer: all but the model, the optimizer, the callbacks and the folder."""
+    settings = config.settings
+    as_they_are = {"parallel", "sync_batchnorm", "compile", "halve_on_oom", "clip", "ema", "checkpoint_every"}
+    return {
+        **for_scoring(job),
+        **settings.model_dump(include=as_they_are),
+        "schedule": training.schedule(settings),
+        "monitor": training.monitored(settings),
+        "settings": settings.shaping(),
+        "info": to_store(config, job.facts),
+    }
+
+
+def for_fit(settings: Settings, *, accept_changes: bool) -> dict[str, Any]:
+    every = f"{settings.validate_every}epochs"
+    return {"validate_every": every, "extend": settings.extend, "accept_changes": accept_changes}
+
+
+def job_for(run: StoredRun, config: Config, speak: Callable[[str], None] = say) -> Job:
+    return _recipes.job_of(config.recipe)(config.settings, run.facts, speak)
+
+
+def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
+    """On the CPU, and with words for the weights that it has."""
+    which = which_weights(run.folder)
+    with torch.random.fork_rng(devices=[]):
+        model = job.model(pretrained=False)
+    if run.slim:
+        take_widths(model, read_weights(run.folder, None), run.folder)
+    else:
+        load_weights(model, read_weights(run.folder, None), run.folder)
+    return model.eval(), which
+
+
+def which_weights(folder: Path) -> str:
+    """Those that loading the folder gives: the best, or the last if the run has not been validated yet."""
+    checkpoint = Store(folder).newest()
+    if checkpoint is None:
+        raise RunError(f"{folder} has no checkpoint yet. Train it first: treadle resume {shlex.quote(str(folder))}")
+    for name, best in checkpoint.manifest["best"].items():
+        return f"best weights (epoch {best['epoch']}, by {name})"
+    return f"last weights (step {checkpoint.manifest['step']}; none is validated yet)"
+
+
+def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
+    scores = next(iter(rows.values()))
+    headline = [name for name in job.HEADLINE if name in scores]
+    tables = class_table(scores, split), score_table(rows, headline, f"{split}, {scores['samples']:,} samples")
+    for text in filter(None, [*tables, job.explain_scores()]):
+        say(f"\n{text}")
+
+
+def keep_scores(folder: Path, split: str, which: str, scores: dict[str, Any], **others: dict[str, Any]) -> None:
+    if is_rank_zero():
+        result = {"split": split, "weights": which, "scores": scores, **others}
+        write_file(folder / "scores.json", to_json(result, indent=2).encode() + b"\n", durable=True)

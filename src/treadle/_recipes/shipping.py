@@ -1,0 +1,69 @@
+"""A recipe's model as it is handed on: to ONNX, or to the user's own program."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Input(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int | str, ...]
+    """A size that is free has a name."""
+    meaning: str
+
+
+class Interface(NamedTuple):
+    answer: Callable[..., Any]
+    """From the model and the inputs to the outputs."""
+    inputs: Mapping[str, Input]
+    outputs: Mapping[str, str]
+    """The meaning of each."""
+    names: Mapping[str, Any]
+    """Such as the classes."""
+    preprocessing: Mapping[str, Any]
+    usual: Mapping[str, int] = {}
+    """A typical value of each free size but the batch's, and what it must be a multiple of."""
+    multiple: int = 1
+
+    def about(self) -> dict[str, Any]:
+        inputs = {
+            name: {"type": str(own.dtype).removeprefix("torch."), "shape": list(own.shape), "meaning": own.meaning}
+            for name, own in self.inputs.items()
+        }
+        return {
+            **self.names,
+            "inputs": inputs,
+            "outputs": self.outputs,
+            "preprocessing": self.preprocessing,
+        }
+
+    def examples(self, batch: int, larger_by: int = 0) -> dict[str, Tensor]:
+        """Noise. The other free sizes are made to differ, so that no tracer takes them for one."""
+        sizes = {name: size + larger_by * n * self.multiple for n, (name, size) in enumerate(self.usual.items(), 1)}
+        sizes, generator = sizes | {"batch": batch}, torch.Generator().manual_seed(batch)
+        shapes = {name: [sizes[n] if isinstance(n, str) else n for n in own.shape] for name, own in self.inputs.items()}
+        noise = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
+        return {n: (own * 255).byte() if self.inputs[n].dtype == torch.uint8 else own for n, own in noise.items()}
+
+
+class Shipped(nn.Module):
+    def __init__(self, model: nn.Module, interface: Interface) -> None:
+        super().__init__()
+        self.model, self._answer = model, interface.answer
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self._answer(self.model, *inputs)
+
+
+def pixels(height: int | str, width: int | str, bands: int = 3) -> dict[str, Input]:
+    meaning = f"{'RGB' if bands == 3 else 'Bands'} from 0 to 255. The model normalises them itself."
+    return {"images": Input(torch.uint8, ("batch", height, width, bands), meaning)}
+
+
+def depth_of_bands(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """What to say of images of over 8 bits, if the run had any."""
+    steps = "Values of over 8 bits are stretched so that each band's two numbers in ranges become 0 and 255."
+    return {"deep_images": steps, "ranges": facts["ranges"]} if facts["ranges"] else {}

@@ -1,0 +1,1 @@
+"""Making a trained model narrower, by removing whole channels."""

@@ -1,0 +1,58 @@
+"""The wide model and the narrow one, side by side."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from treadle import _nest
+from treadle._latency import latencies
+from treadle._run.terminal import text_table
+from treadle._run.text import amount, number
+from treadle._slim.structure import Call
+
+
+@torch.no_grad()
+def costs(models: Sequence[nn.Module], pair: Call) -> list[dict[str, float]]:
+    """Of one sample, from a call with two."""
+    call = _nest.map_tensors(lambda own: own[:1] if own.ndim and len(own) == 2 else own, pair)
+
+    def run(model: nn.Module) -> None:
+        for output in _nest.leaves(call.on(model))[:1]:
+            _nest.map_tensors(Tensor.cpu, output)  # waits for a GPU
+
+    found = []
+    for model, seconds in zip(models, latencies([partial(run, m.eval()) for m in models]), strict=True):
+        with FlopCounterMode(display=False) as counter:
+            call.on(model)
+        sizes = [own.nbytes for own in model.state_dict().values() if isinstance(own, Tensor)]
+        parameters = sum(own.numel() for own in model.parameters())
+        found.append(
+            {"parameters": parameters, "flops": counter.get_total_flops(), "bytes": sum(sizes), "latency_s": seconds}
+        )
+    return found
+
+
+def widths(wide: nn.Module, narrow: nn.Module) -> dict[str, str]:
+    """The shapes of the weights that have changed."""
+    return {
+        name: " -> ".join("x".join(map(str, own.shape)) for own in (before, after))
+        for (name, before), after in zip(wide.named_parameters(), narrow.parameters(), strict=True)
+        if before.shape != after.shape and before.ndim > 1
+    }
+
+
+def table(title: str, scores: Sequence[str], wide: Mapping[str, Any], narrow: Mapping[str, Any]) -> str:
+    rows = [[name, number(wide[name]), number(narrow[name]), f"{narrow[name] - wide[name]:+.4f}"] for name in scores]
+    shown = {
+        "parameters": ("parameters", amount),
+        "flops": ("FLOPs a sample", amount),
+        "bytes": ("file size", lambda size: f"{amount(size)}B"),
+        "latency_s": ("latency, one sample", lambda seconds: f"{seconds * 1000:.2f}ms"),
+    }
+    for key, (name, show) in shown.items():
+        rows.append([name, show(wide[key]), show(narrow[key]), f"x{narrow[key] / wide[key]:.2f}"])
+    return text_table([title, "before", "after", "change"], rows)

@@ -1,0 +1,216 @@
+"""Slimming from end to end: train with sparsity, cut, fine-tune. Each phase resumes.
+
+The run's folder is that of the fine-tuning. The phases before it keep their files in `slimming/`.
+"""
+
+import copy
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from treadle import _codec, _seeding
+from treadle._checkpoint import tensorfile
+from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
+from treadle._checkpoint.widths import take_widths
+from treadle._engine import numerics
+from treadle._engine.plan import FitOptions, whole_number
+from treadle._engine.trainer import Trainer
+from treadle._placement import join_world
+from treadle._run.files import to_json, write_file, writing
+from treadle._run.lock import Lock
+from treadle._run.record import Record, read_record
+from treadle._slim import comparison, cutting, ranking, refitting
+from treadle._slim.distilling import AsObjective, Distilling, Lesson
+from treadle._slim.examples import Examples
+from treadle._slim.plan import WIDE, SlimPlan, budget
+from treadle._slim.structure import Structure
+from treadle.callbacks import Callback, Loop, Sparsity
+from treadle.errors import SettingError
+
+_FOR_SCORING = ("metrics", "seed", "device", "precision", "deterministic", "micro_batch", "quiet")
+
+
+def slim(
+    model: nn.Module,
+    optimizer: Callable[[nn.Module], Any],
+    train: Any,
+    val: Any,
+    *,
+    run_dir: str | Path,
+    epochs: int,
+    flops: float | None = None,
+    parameters: float | None = None,
+    channels: float | None = None,
+    sparse_epochs: int = 1,
+    sparsity: float = 1e-4,
+    distil: float = 1.0,
+    freeze_statistics: bool = False,
+    **options: Any,
+) -> nn.Module:
+    """A narrower copy of a trained `model`, with its best weights. Run it again on the same `run_dir`, and it resumes.
+
+    Args:
+        optimizer: a function from a model to its optimizer.
+        epochs: the length of the fine-tuning.
+        flops: the share of the FLOPs to keep. Or give that of the `parameters`, or of the `channels`.
+        sparse_epochs: the length of the training with `Sparsity(sparsity)` before the cut.
+        distil: the weight of the loss for differing from the wide model.
+        freeze_statistics: keep BatchNorm's statistics as they are, as small batches need.
+        options: the `Trainer`'s, such as `loss`, `metrics` and `schedule`, and `fit`'s.
+    """
+    plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
+    slimming = Slimming(model, optimizer, train, Path(run_dir).expanduser(), plan, options)
+    narrow = slimming.run(val, epochs)
+    name, loader = next(iter(val.items())) if isinstance(val, Mapping) else ("val", val)
+    slimming.compare(name, [slimming.judge(own).evaluate(loader) for own in (slimming.wide, narrow)], narrow)
+    return narrow
+
+
+class Slimming:
+    def __init__(
+        self, model: nn.Module, optimizer: Any, train: Any, folder: Path, plan: SlimPlan, options: Mapping[str, Any]
+    ) -> None:
+        if not callable(optimizer):
+            raise SettingError("slim makes new models, so it needs a function from a model to its optimizer.")
+        if "update" in options or (options.get("loss") is None) == (options.get("objective") is None):
+            raise SettingError("slim needs either loss= or objective=, and cannot take update=.")
+        if isinstance(train, Iterator):
+            raise SettingError("slim reads the training data several times. Pass a DataLoader or a list of batches.")
+        self._optimizer, self._train, self._folder, self._plan = optimizer, train, folder, plan
+        self._options = {key: value for key, value in options.items() if key not in FitOptions.__annotations__}
+        self._fit = {key: value for key, value in options.items() if key not in self._options}
+        loss, objective = self._options.pop("loss", None), self._options.pop("objective", None)
+        self._objective = AsObjective(loss) if objective is None else objective
+        self._options["info"] = {**(options.get("info") or {}), "slim": asdict(plan)}
+        self.wide = copy.deepcopy(unwrapped(model)).eval()
+        judge = self.judge(self.wide)
+        self._say, self._device, self._world = judge.print, judge.device, join_world(judge.device)
+        self._examples = Examples(
+            train, self._objective, self._device, options.get("seed", 0), options.get("micro_batch")
+        )
+        self._cut_file, self._sparse = folder / "slimming/cut.safetensors", folder / "slimming/sparse"
+
+    def judge(self, model: nn.Module) -> Trainer:
+        """A Trainer to score with."""
+        options = {key: self._options[key] for key in _FOR_SCORING if key in self._options}
+        return Trainer(model, objective=self._objective, **options)
+
+    def run(self, val: Any, epochs: int) -> nn.Module:
+        if val is None:
+            raise SettingError("slim needs validation data, to choose the best weights and to show what was lost.")
+        whole_number("epochs", epochs, 1)
+        with ExitStack() as stack:
+            if self._world.on_main(lambda: self._begin(stack)):
+                is_sparse = self._train_sparse(val)
+                self._world.on_main(lambda: self._cut(is_sparse=is_sparse))
+            self._world.on_main(self._tidy)
+            self._fine_tune(val, epochs)
+        narrow = copy.deepcopy(self.wide)
+        take_widths(narrow, read_weights(self._folder, None), self._folder)
+        return narrow
+
+    def compare(
+        self, split: str, scores: Sequence[Mapping[str, Any]], narrow: nn.Module, shown: Sequence[str] = ()
+    ) -> None:
+        """Show the wide and the narrow model's `scores` with their costs, and keep them in `slim.json`."""
+
+        def work() -> None:
+            with self._studying():
+                costs = comparison.costs([self.wide, narrow], self._examples.small_call(self.wide))
+            names = shown or [n for n, v in scores[0].items() if isinstance(v, float) and "/" not in n]
+            before, after = ({n: own[n] for n in names} | cost for own, cost in zip(scores, costs, strict=True))
+            self._say(f"\n{comparison.table(split, names, before, after)}")
+            found = {"split": split, "before": before, "after": after, "widths": comparison.widths(self.wide, narrow)}
+            write_file(self._folder / "slim.json", to_json(found, indent=2).encode() + b"\n")
+
+        self._world.on_main(work)
+
+    def _begin(self, stack: ExitStack) -> bool:
+        """Refuse what cannot work before anything is written, then claim the folder. Gives whether the cut is to do."""
+        folder, record = self._folder, read_record(self._folder)
+        if record and "slim" not in record["info"]:
+            raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
+        if record:
+            self._plan.require_same(record["info"]["slim"], folder)
+            if _codec.digest(tensorfile.read(folder / WIDE)) != _codec.digest(weights_of(self.wide)):
+                raise SettingError(f"{folder} was slimmed from other weights than these. Name another folder.")
+        if not self._cut_file.exists():
+            self._structure(self.wide)
+        with writing(folder):
+            (folder / "slimming").mkdir(parents=True, exist_ok=True)
+        stack.callback(Lock(folder / "slimming").release)
+        if not record:
+            self._cut_file.unlink(missing_ok=True)
+            tensorfile.write(folder / WIDE, weights_of(self.wide))
+            Record(folder).update(status="slimming", settings={}, info=self._options["info"])
+        return not self._cut_file.exists()
+
+    def _train_sparse(self, val: Any) -> bool:
+        if not self._plan.sparse_epochs:
+            return False
+        if not any(isinstance(layer, _BatchNorm) and layer.affine for layer in self.wide.modules()):
+            self._say("The model has no BatchNorm scales to make sparse, so it is cut as it is.")
+            return False
+        self._say(f"Phase 1 of 3: training with sparsity for {self._plan.sparse_epochs} epoch(s).")
+        own = {"run_dir": self._sparse, "callbacks": [Sparsity(self._plan.sparsity)], "info": None, "settings": None}
+        is_module = isinstance(self._objective, nn.Module)  # a resume that skips this phase would miss what it learnt
+        objective = copy.deepcopy(self._objective) if is_module else self._objective
+        trainer = self._trainer(copy.deepcopy(self.wide), objective, own)
+        trainer.fit(self._train, val, epochs=self._plan.sparse_epochs, **self._fit)
+        return True
+
+    def _cut(self, *, is_sparse: bool) -> None:
+        self._say("Phase 2 of 3: choosing the channels to remove, and refitting the layers that read them.")
+        model = copy.deepcopy(self.wide)
+        if is_sparse:
+            load_weights(model, read_weights("last", self._sparse), self._sparse)
+        structure = self._structure(model)
+        with self._studying():
+            harms = ranking.harms(model, structure, self._examples.backward_passes)
+            places = structure.places(cutting.choose(structure, harms, self._plan))
+            narrow = cutting.narrowed(model, places)
+            refitting.refit(narrow, model, places, self._examples.calls)
+            lesson = Lesson.of(self.wide, structure, places, self._examples.calls[0])
+        self._examples.calls = []
+        tensorfile.write(self._cut_file, {"weights": weights_of(narrow), "lesson": lesson._asdict()})
+
+    def _tidy(self) -> None:
+        """Once the cut is made, only the sparse run's logs are of use."""
+        for name in ("checkpoints", "weights"):
+            shutil.rmtree(self._sparse / name, ignore_errors=True)
+
+    def _fine_tune(self, val: Any, epochs: int) -> None:
+        self._say(f"Phase 3 of 3: fine-tuning for {epochs} epoch(s).")
+        cut, narrow, objective = tensorfile.read(self._cut_file), copy.deepcopy(self.wide), self._objective
+        take_widths(narrow, cut["weights"], self._cut_file)
+        if self._plan.distil:
+            objective = Distilling(objective, self.wide, Lesson(**cut["lesson"]), self._plan.distil)
+        self._trainer(narrow, objective, {"run_dir": self._folder}).fit(self._train, val, epochs=epochs, **self._fit)
+
+    def _trainer(self, model: nn.Module, objective: Any, own: Mapping[str, Any]) -> Trainer:
+        options = {**self._options, **own}
+        options["callbacks"] = [*options.get("callbacks", ()), *[_FreezeStatistics()] * self._plan.freeze_statistics]
+        return Trainer(model.requires_grad_(), self._optimizer, objective=objective, **options)
+
+    def _structure(self, model: nn.Module) -> Structure:
+        with self._studying():
+            return cutting.workable_structure(model, self._examples.small_call(model), self._plan)
+
+    @contextmanager
+    def _studying(self) -> Iterator[None]:
+        with _seeding.preserved(self._device), numerics.kernels(deterministic=self._options.get("deterministic", True)):
+            yield
+
+
+class _FreezeStatistics(Callback):
+    def on_batch(self, trainer: Loop) -> None:
+        for layer in trainer.model.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.training = False

@@ -1,0 +1,200 @@
+"""`treadle slim`, `treadle export` and `treadle.load`."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from support import processes, tiny
+from support.photos import QUICK, class_folders, command_in_child
+from support.recipes import MAKE
+from support.scenes import train
+
+import treadle
+from treadle._export import Session, to_onnx
+from treadle._recipes.shipping import Interface, Shipped
+from treadle.errors import RunError, SettingError
+
+EXAMPLE = Path(__file__).parents[1] / "examples/onnx_classify.py"
+SLIM = ("slim", "run", "--flops", "0.6")
+
+
+@pytest.fixture
+def classifier(run):
+    files = class_folders("data")
+    run("train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=4", "batch_size=8")
+    return files
+
+
+def exported(run, folder):
+    out = run("export", folder, "--out", "out/model.onnx")
+    assert "Largest difference from PyTorch" in out
+    assert os.listdir("out") == ["model.onnx"]  # noqa: PTH208
+    assert str(Path(treadle.__file__).parent).encode() not in Path("out/model.onnx").read_bytes()
+    session = onnxruntime.InferenceSession("out/model.onnx")
+    return session, {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+
+
+def table(path):
+    return list(csv.reader(Path(path).read_text().splitlines()))[1:]
+
+
+def test_a_slimmed_run_is_an_ordinary_one_and_its_export_labels_photos_without_torch(run, classifier):
+    assert "FLOPs a sample" in run(*SLIM)
+    shutil.rmtree("run")
+    shutil.move("run-slim", "run")
+    scores = json.loads(Path("run/slim.json").read_text())
+    assert json.loads(run("evaluate", "run", "--json"))["accuracy"] == scores["after"]["accuracy"] == 1
+    assert "Resuming run" in run("resume", "run", "epochs=3", "extend=stretch")
+    run(*SLIM, "--out", "twice")
+    again = json.loads(Path("twice/slim.json").read_text())
+    assert again["after"]["flops"] <= 0.6 * again["before"]["flops"] == 0.6 * scores["after"]["flops"]
+    assert exported(run, "twice")[1]["classes"] == ["blue", "green", "red"]
+    run("predict", "twice", *classifier)
+    script = f"import runpy, sys; runpy.run_path({str(EXAMPLE)!r}); assert not {{'torch', 'cv2'}} & set(sys.modules)"
+    lines = subprocess.check_output([sys.executable, "-c", script, "out/model.onnx", *classifier], text=True)
+    loaded = treadle.load("twice").predict(*classifier)
+    for line, row, own in zip(lines.splitlines(), table("twice/predictions/predictions.csv"), loaded, strict=True):
+        assert line.split("\t")[:2] == row[:2]
+        assert float(line.split("\t")[2]) == pytest.approx(max(map(float, row[2:])), abs=0.01)
+        assert (own[0], own[1]) == (row[0], pytest.approx(np.array(row[2:], float), abs=1e-6))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("segment", ["flip_test=true"]),
+        ("keypoints", ["flip_test=true"]),
+        ("reid", []),
+        ("handpose", []),
+        ("timeseries", []),
+        ("timeseries", ["model=simta"]),
+    ],
+    ids=str,
+)
+def test_each_recipe_is_slimmed_exported_and_loaded(run, refused, recipe, settings):
+    MAKE[recipe]()
+    run(*train(recipe, "epochs=1", *settings))
+    if recipe == "timeseries":
+        assert "it has no convolutions" in refused(*SLIM)
+    else:
+        run(*SLIM, "--sparse-epochs", str(int(recipe != "handpose")))
+    folder, inputs = (
+        "run" if recipe == "timeseries" else "run-slim",
+        "data/images" if "flip" in str(settings) else "data",
+    )
+    (session, about), model = exported(run, folder), treadle.load(folder)
+    assert about == json.loads(json.dumps(model.about))
+    names, answers = zip(*model.predict(inputs), strict=True)
+    run("predict", folder, inputs, "--out", "found")
+    dataset = model._job.unlabelled([inputs])[0]
+    if recipe == "segment":
+        assert np.array_equal(answers[0], Image.open(f"found/masks/{names[0]}.png"))
+        image = Image.open("data/images/0.png").resize((96, 64))
+        image.save("fits.png")
+        logits = session.run(None, {"images": np.asarray(image)[None]})[0]
+        assert (logits[0].argmax(0) == model.predict("fits.png")[0][1]).mean() > 0.999
+    elif recipe == "keypoints":
+        wanted = json.loads(Path("found/predictions.json").read_text())[0]["keypoints"]
+        crop = dataset[0]
+        points = session.run(None, {"images": crop.image[None].numpy()})[0][0, :, :2]
+        in_image = points @ crop.view[:, :2].numpy().T + crop.view[:, 2].numpy()
+        assert in_image == pytest.approx(np.reshape(wanted, (-1, 3))[:, :2], abs=0.02)
+        assert (in_image, about["joints"][0]) == (pytest.approx(answers[0][:, :2], abs=0.02), "head")
+    elif recipe == "reid":
+        found = session.run(None, {"images": np.stack([dataset[n][0] for n in range(7)])})[0]
+        assert found == pytest.approx(np.load("found/embeddings.npy")[:7], abs=1e-4)
+        assert found == pytest.approx(np.stack(answers[:7]), abs=1e-4)
+    elif recipe == "handpose":
+        points, back = session.run(None, {"crops": dataset[0].depth[None].numpy()})[0][0], dataset[0].back.numpy()
+        wanted = np.loadtxt("found/predicted.txt")[0].reshape(-1, 3)
+        assert points @ back[:, :3].T + back[:, 3] == pytest.approx(wanted, abs=0.01)
+        assert answers[0][:, :3] == pytest.approx(wanted, abs=0.01)
+    else:
+        for index in range(4):
+            own = {name: getattr(dataset[index], name)[None].numpy() for name in about["inputs"]}
+            wanted = np.array(table("found/predictions.csv")[index][2:], float)
+            assert session.run(None, own)[0][0] == pytest.approx(wanted, abs=1e-4)
+            assert answers[index] == pytest.approx(wanted, abs=1e-6)
+
+
+def test_slimming_killed_in_each_phase_ends_on_the_same_bytes(run, classifier):
+    options = ("--sparse-epochs", "12", "epochs=12", "checkpoint_every=3")
+    run(*SLIM, *options, "--out", "whole")
+    moments = [
+        (lambda: any(Path("killed/slimming/sparse/checkpoints").glob("step-*9")), (*SLIM, *options, "--out", "killed")),
+        (lambda: '"finished"' in Path("killed/slimming/sparse/run.json").read_text(), ("resume", "killed")),
+        (lambda: any(Path("killed/checkpoints").glob("step-*9")), (*SLIM, *options, "--out", "killed")),
+    ]
+    for number, (has_come, arguments) in enumerate(moments):
+        process = processes.start(command_in_child, *arguments)
+        processes.wait_until(has_come)
+        os.killpg(process.pid, signal.SIGKILL)
+        assert processes.finish(process) == -signal.SIGKILL
+        assert Path("killed/slimming/cut.safetensors").exists() == (number == 2)
+    assert "Resuming killed" in run("resume", "killed")
+    assert tiny.result("killed") == tiny.result("whole")
+    assert Path("killed/scores.json").read_text() == Path("whole/scores.json").read_text()
+
+
+def test_three_ranks_slim(run, classifier):
+    processes.results_on(3, quietly, *SLIM, "batch_size=9")
+    assert json.loads(run("evaluate", "run-slim", "--json"))["accuracy"] == 1
+
+
+def quietly(*arguments):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        command_in_child(*arguments)
+
+
+def test_what_slim_and_export_refuse(run, refused, classifier):
+    for arguments, text in [
+        (("slim", "run"), "Give one budget"),
+        ((*SLIM, "--channels", "0.5"), "Give one budget"),
+        (("slim", "run", "--flops", "50"), "must be the share to keep"),
+        (("slim", "run", "--flops", "0.001"), "cannot be slimmed to less than"),
+        ((*SLIM, "--out", "run"), "run is another run"),
+        ((*SLIM, "image_size=32"), "image_size belongs to the model or the data"),
+        (("export", "run", "--out", "data/red/0.jpg"), "must be a .onnx file"),
+        (("export", "data"), "it has no run.json"),
+    ]:
+        assert text in refused(*arguments)
+    assert not Path("run-slim").exists()
+    run(*SLIM)
+    assert "started with flops=0.6, not flops=0.7" in refused("slim", "run", "--flops", "0.7")
+    assert "is a slimmed run" in refused("train", "classify", "data", "--out", "run-slim")
+    assert "is slimmed" in refused("train", "classify", "data", *QUICK, "init_from=run-slim")
+    classifier[0].unlink()
+    assert "does not hold the files that the run was trained on" in refused(*SLIM, "--out", "other")
+
+
+def test_a_file_that_differs_from_pytorch_is_refused():
+    model, inputs = torch.nn.Linear(3, 2).eval(), {"x": torch.ones(2, 3)}
+    session = Session(
+        to_onnx(Shipped(model, Interface(torch.nn.Module.__call__, *[{}] * 4)), inputs, [("batch", 3)], ["y"], {})
+    )
+    assert session.differences(model, inputs)["y"] < 1e-6
+    model.bias.data += 0.1
+    with pytest.raises(RunError, match=r"y differ from PyTorch's by 0\.1"):
+        session.differences(model, inputs)
+
+
+def test_load_says_what_it_needs():
+    with pytest.raises(RunError, match="it does not exist"):
+        treadle.load("nowhere")
+    model = torch.nn.Linear(2, 1)
+    trainer = treadle.Trainer(model, torch.optim.SGD(model.parameters()), loss=torch.nn.MSELoss(), run_dir="run")
+    trainer.fit([(torch.ones(2, 2), torch.ones(2, 1))], epochs=1)
+    with pytest.raises(SettingError, match="pass its model too"):
+        treadle.load("run")
+    with pytest.raises(SettingError, match="do not fit the model"):
+        treadle.load("run", torch.nn.Linear(3, 1))
