@@ -10,10 +10,10 @@ LAYERS = [
     ["_version", "errors"],
     ["_nest", "_seeding", "_codec", "_world", "_tables", "_latency"],
     ["_run", "_placement"],
-    ["_data", "_checkpoint", "metrics", "callbacks"],
+    ["_data", "_checkpoint", "metrics", "callbacks", "_report"],
     ["schedules"],
     ["_engine"],
-    ["_vision", "_slim", "_export"],
+    ["_vision", "_slim", "_export", "_verify"],
     ["_recipes"],
     ["_jobs"],
     ["_cli"],
@@ -47,7 +47,7 @@ def test_recipes_reach_the_engine_through_its_public_names_alone():
 
 
 def test_the_run_folder_needs_no_torch():
-    assert not [source for source, target in imports() if source[0] == "_run" and target[0] == "torch"]
+    assert not [source for source, target in imports() if source[0] in ("_run", "_report") and target[0] == "torch"]
 
 
 def test_the_trainer_stays_small():

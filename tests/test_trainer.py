@@ -89,6 +89,7 @@ def test_the_folder_records_the_run():
         0.1,
         2,
     )
+    assert found["model"].pop("latency_s") > 0
     assert found["model"] == {"parameters": 15, "trained": 15, "flops": 24}
     assert (attempt["git"], attempt["versions"]["torch"], attempt["host"]) == (commit, torch.__version__, os.uname()[1])
     with Path("run/history.csv").open() as file:

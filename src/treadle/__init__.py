@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from treadle._jobs.loading import load
     from treadle._seeding import rng, seed
     from treadle._slim.phases import slim
+    from treadle._verify.verdict import verify
 
 __all__ = [
     "Result",
@@ -30,6 +31,7 @@ __all__ = [
     "schedules",
     "seed",
     "slim",
+    "verify",
 ]
 
 _HOMES = {
@@ -40,6 +42,7 @@ _HOMES = {
     "rng": "_seeding",
     "seed": "_seeding",
     "slim": "_slim.phases",
+    "verify": "_verify.verdict",
 }
 
 

@@ -5,7 +5,16 @@ import os
 import warnings
 from collections.abc import Iterable
 
-__all__ = ["DataError", "NonFiniteError", "PeerError", "RunError", "SettingError", "TreadleError", "TreadleWarning"]
+__all__ = [
+    "DataError",
+    "MismatchError",
+    "NonFiniteError",
+    "PeerError",
+    "RunError",
+    "SettingError",
+    "TreadleError",
+    "TreadleWarning",
+]
 
 
 class TreadleError(Exception):
@@ -26,6 +35,13 @@ class RunError(TreadleError):
 
 class NonFiniteError(TreadleError, ArithmeticError):
     """A loss, gradient or weight is NaN or infinite."""
+
+    step: int | None = None
+    """The step whose loss or gradient it was."""
+
+
+class MismatchError(TreadleError):
+    """`verify` found that a job does not repeat, or does not resume, bit for bit."""
 
 
 class PeerError(TreadleError):

@@ -4,7 +4,6 @@ import signal
 import sys
 import time
 import warnings
-from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any, Literal
@@ -12,9 +11,19 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from treadle._cli import insight
+from treadle._cli.arguments import DataAndSettings, Run, Target, at_most_one, launched, opened, require_suffix
 from treadle._run.text import printable
 from treadle._version import __version__
-from treadle.errors import NonFiniteError, PeerError, SettingError, TreadleError, TreadleWarning, is_rank_zero
+from treadle.errors import (
+    MismatchError,
+    NonFiniteError,
+    PeerError,
+    SettingError,
+    TreadleError,
+    TreadleWarning,
+    is_rank_zero,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,12 +31,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
-Target = Annotated[
-    str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="A recipe that `train --help` lists, or a file of settings.")
-]
-DataAndSettings = Annotated[list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")]
 
 
 class _WithSettings(TyperCommand):
@@ -63,9 +66,8 @@ def check(
     from treadle._jobs import config
 
     plain, overrides = config.split_arguments(arguments or [])
-    asked = config.for_training(target, _at_most_one(plain), overrides, command="check")
-    if out and out.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-        raise SettingError(f"--out {out} must be a .jpg or .png file.")
+    asked = config.for_training(target, at_most_one(plain), overrides, command="check")
+    require_suffix(out, ".jpg", ".jpeg", ".png")
     from treadle._jobs import commands
 
     commands.check(asked, out)
@@ -81,13 +83,13 @@ def train(
     from treadle._jobs import config, stored
 
     plain, overrides = config.split_arguments(arguments or [])
-    asked = config.for_training(target, _at_most_one(plain), overrides)
+    asked = config.for_training(target, at_most_one(plain), overrides)
     run = stored.StoredRun.find(out) if out else None
     if run and run.slim:
         raise SettingError(f"{out} is a slimmed run. Name another --out, or go on with it: treadle resume {out}")
     if run and run.is_under_way:
         run.check(asked, on_request=False)
-    _commands(asked).train(asked, out, run, accept_changes=False)
+    launched(asked).train(asked, out, run, accept_changes=False)
 
 
 @app.command(cls=_WithSettings)
@@ -95,16 +97,43 @@ def resume(
     run: Run,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Changes to record.")] = None,
 ) -> None:
-    """Go on with a run, with its own settings. If its data has moved, give data=PATH."""
-    plain, stored, asked = _open(run, arguments)
+    """Go on with a run or a sweep, with its own settings. If its data has moved, give data=PATH."""
+    from treadle._jobs import config, sweeping
+
+    if begun := sweeping.Sweep.find(run):
+        plain, overrides = config.split_arguments(arguments or [])
+        return _run_sweep(begun, {**overrides, **({"data": at_most_one(plain)} if plain else {})}, run)
+    plain, stored, asked = opened(run, arguments)
     if plain:
         raise SettingError(f"{plain[0]!r} is no key=value setting. If the data has moved, give data={plain[0]}.")
     if stored.is_under_way or stored.slim:
         stored.check(asked, on_request=True)
     if stored.slim:
-        _commands(asked, "slimming").resume(stored, asked)
+        launched(asked, "slimming").resume(stored, asked)
     else:
-        _commands(asked).train(asked, run, stored, accept_changes=True)
+        launched(asked).train(asked, run, stored, accept_changes=True)
+
+
+@app.command()
+def sweep(
+    target: Target,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For its runs. Name it again to resume.")],
+    over: Annotated[list[str], typer.Option(metavar="key=a,b|key=low..high", help="A setting to vary. Repeat it.")],
+    arguments: DataAndSettings = None,
+    random: Annotated[int | None, typer.Option(metavar="N", help="Draw this many, in place of the grid.")] = None,
+) -> None:
+    """Train once for each combination of some settings, and rank the runs by their validation scores."""
+    from treadle._jobs import config, sweeping
+
+    plain, overrides = config.split_arguments(arguments or [])
+    planned = sweeping.Sweep.planned(target, at_most_one(plain), overrides, over, random)
+    planned.check(out)
+    _run_sweep(planned, {}, out)
+
+
+def _run_sweep(plan: Any, overrides: dict[str, Any], folder: Path) -> None:
+    configs = plan.configs(overrides)
+    launched(next(iter(configs.values())), "trials").run(plan, configs, folder)
 
 
 @app.command()
@@ -119,8 +148,8 @@ def evaluate(
     """Score a run's best weights."""
     from dataclasses import replace
 
-    plain, stored, asked = _open(run, arguments, only_free=True)
-    _commands(asked).evaluate(stored, replace(asked, data=_at_most_one(plain) or asked.data), split, as_json=as_json)
+    plain, stored, asked = opened(run, arguments, only_free=True)
+    launched(asked).evaluate(stored, replace(asked, data=at_most_one(plain) or asked.data), split, as_json=as_json)
 
 
 @app.command()
@@ -130,10 +159,10 @@ def predict(
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
 ) -> None:
     """Label new files with a run's best weights."""
-    inputs, stored, asked = _open(run, arguments, only_free=True)
+    inputs, stored, asked = opened(run, arguments, only_free=True)
     if not inputs:
         raise SettingError("Name the files or folders to predict.")
-    _commands(asked).predict(stored, asked, inputs, out)
+    launched(asked).predict(stored, asked, inputs, out)
 
 
 @app.command()
@@ -156,7 +185,7 @@ def slim(
 ) -> None:
     """Remove channels from a run's best model until it meets a budget, and fine-tune what is left."""
     from treadle._jobs import config, stored
-    from treadle._slim.plan import SlimPlan, budget
+    from treadle._slim.plan import SlimPlan, budget, has_begun
 
     plain, overrides = config.split_arguments(arguments or [])
     if plain:
@@ -168,8 +197,9 @@ def slim(
     if begun := stored.StoredRun.find(out):
         if not begun.slim or out.resolve() == run.resolve():
             raise SettingError(f"{out} is another run. Name a new folder for the slimmed one.")
-        begun.check(asked, on_request=False)
-    _commands(asked, "slimming").slim(source, asked, out, plan)
+        if has_begun(out):
+            begun.check(asked, on_request=False)
+    launched(asked, "slimming").slim(source, asked, out, plan)
 
 
 @app.command()
@@ -179,45 +209,17 @@ def export(
     out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="By default RUN/model.onnx.")] = None,
 ) -> None:
     """Write a run's best model as one ONNX file, and check it in ONNX Runtime."""
-    plain, stored, asked = _open(run, arguments, only_free=True)
+    plain, stored, asked = opened(run, arguments, only_free=True)
     out = out or run / "model.onnx"
     if plain:
         raise SettingError(f"{plain[0]!r} is no key=value setting. The file to write is given as --out {plain[0]}.")
-    if out.suffix.lower() != ".onnx" or out.is_dir():
-        raise SettingError(f"--out {out} must be a .onnx file.")
+    require_suffix(out, ".onnx")
     from treadle._jobs import exporting
 
     exporting.export(stored, asked, out)
 
 
-def _open(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
-    from treadle._jobs import config, stored
-
-    plain, overrides = config.split_arguments(arguments or [])
-    found = stored.StoredRun.open(run)
-    if only_free:
-        overrides = {**stored.ANY_MACHINE, **overrides}
-    if only_free and any(Path(name).resolve() != Path(found.config.data) for name in plain):
-        overrides = dict.fromkeys(found.config.settings.OF_ITS_DATA) | overrides
-    asked = found.overridden(overrides)
-    for key in overrides.keys() - {"data", *asked.settings.FOR_SCORING} if only_free else ():
-        if asked.settings.on_resume(key) != "free":
-            raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")
-    return plain, found, asked
-
-
-def _at_most_one(plain: list[str]) -> str | None:
-    if len(plain) > 1:
-        raise SettingError(f"Expected one DATA, and got {', '.join(plain)}. Settings are written key=value.")
-    return plain[0] if plain else None
-
-
-def _commands(asked: Any, module: str = "commands") -> Any:
-    from treadle._cli import launch
-
-    if launch.is_needed(asked):
-        launch.relaunch(asked)
-    return import_module(f"treadle._jobs.{module}")
+app.add_typer(insight.app)
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -242,4 +244,4 @@ def main() -> None:
         if not is_rank_zero():
             time.sleep(3)  # if rank 0 has the same to say, `torchrun` ends this one first
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, (NonFiniteError, PeerError)) else 2)
+        sys.exit(1 if isinstance(error, (MismatchError, NonFiniteError, PeerError)) else 2)

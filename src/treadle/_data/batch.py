@@ -27,6 +27,13 @@ class Batch(NamedTuple):
     """This process's share."""
 
 
+class Replayed(NamedTuple):
+    batch: Any
+    """As the objective got it, on the CPU."""
+    indices: list[Any]
+    names: list[str]
+
+
 @dataclass(frozen=True)
 class Split:
     rank: int = 0

@@ -98,12 +98,26 @@ class Indexed:
                     "draw from treadle.rng() in __getitem__ instead."
                 )
 
+    def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
+        """The whole job's batch of a step, from 1, loaded in this process."""
+        order = Order(self.loader, self._key[0], training=True)  # the loop's own may have forgotten that epoch
+        epoch, number = order.place_of(step - 1)
+        batches = order.epoch(epoch)
+        request = Request(epoch, number, number == len(batches) - 1, batches[number], Split(micro_batch=micro_batch))
+        with _seeding.preserved():
+            return next(self._arrivals(self._in_process(self._fetcher(), [request])))
+
+    def name_sample(self, index: Any) -> str:
+        fetcher = self._fetcher()
+        base, (inner,) = fetcher.base, fetcher.resolve([index])
+        if hasattr(base, "sample_name"):
+            return str(base.sample_name(inner))
+        is_folder = any(kind.__name__ == "DatasetFolder" for kind in type(base).__mro__)  # torchvision's
+        return str(base.samples[inner][0] if is_folder else index)
+
     def name_samples(self, indices: Sequence[Any]) -> str:
-        fetcher, shown = self._fetcher(), indices[:_MAX_NAMES]
-        if hasattr(fetcher.base, "sample_name"):
-            shown = [fetcher.base.sample_name(index) for index in fetcher.resolve(shown)]
-        more = f" and {len(indices) - len(shown)} more" if len(indices) > len(shown) else ""
-        return ", ".join(map(str, shown)) + more
+        more = f" and {len(indices) - _MAX_NAMES} more" if len(indices) > _MAX_NAMES else ""
+        return ", ".join(map(self.name_sample, indices[:_MAX_NAMES])) + more
 
     def close(self) -> None:
         if self._workers:

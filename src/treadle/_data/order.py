@@ -54,6 +54,16 @@ class Order:
             self._next = epoch + 1
         return self._drawn[epoch]
 
+    def place_of(self, count: int) -> tuple[int, int]:
+        """The epoch and the number of the batch that comes after so many."""
+        if self._is_stateless:
+            return divmod(count, len(self.epoch(0)))
+        epoch = 0
+        while count >= len(self.epoch(epoch)):
+            count, epoch = count - len(self.epoch(epoch)), epoch + 1
+            self.forget_before(epoch)
+        return epoch, count
+
     def forget_before(self, epoch: int) -> None:
         self._drawn = {number: batches for number, batches in self._drawn.items() if number >= epoch}
 

@@ -7,12 +7,19 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from treadle._data.batch import Replayed
 from treadle._data.indexed import Indexed
 from treadle._data.stream import Stream
 from treadle._world import World
 from treadle.errors import SettingError
 
 Feed = Indexed | Stream
+
+
+def replayed(loader: Any, seed: int, step: int) -> Replayed:
+    feed = feed_for(loader, seed, World(), torch.device("cpu"), training=True)
+    batch = feed.batch_at(step)
+    return Replayed(batch.parts[0].data, list(batch.indices), [feed.name_sample(index) for index in batch.indices])
 
 
 def feed_for(loader: Any, seed: int, world: World, device: torch.device, *, training: bool) -> Feed:

@@ -88,6 +88,14 @@ class Stream:
     def warn_if_unrepeatable(self) -> None:
         pass
 
+    def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
+        """By reading up to it."""
+        with _seeding.preserved():
+            return next(itertools.islice(self.epochs(0, 0), step - 1, None))
+
+    def name_sample(self, index: Any) -> str:
+        return ""
+
     def name_samples(self, indices: Sequence[Any]) -> str:
         return ""
 

@@ -13,18 +13,21 @@ import torch
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.saver import Saver
 from treadle._checkpoint.store import Checkpoint, Store
+from treadle._data.batch import Batch
 from treadle._engine import numerics
 from treadle._engine.ledger import Ledger
 from treadle._engine.plan import Interval, Plan, Progress
 from treadle._engine.signals import Signals, exit_for
 from treadle._engine.state import State
-from treadle._run import pictures
+from treadle._report.live import LiveReport
+from treadle._run import pictures, verdict
 from treadle._run.files import writing
 from treadle._run.journal import Journal
 from treadle._run.lock import Lock
 from treadle._run.logs import Logs
 from treadle._run.record import Record, failed_untrained
 from treadle.errors import SettingError, TreadleError, warn
+from treadle.metrics import ConfusionMatrix
 
 
 class Attempt:
@@ -34,6 +37,9 @@ class Attempt:
         self.folder, self.plan, self.ledger = folder, plan, ledger
         self.stop_reason: str | None = None
         self.wants_save = False
+        self.latest: dict[int, Batch] = {}
+        """The newest step's batch, which a stream could not give again."""
+        self._report: LiveReport | None = None
         self._state, self._journal, self._every = state, journal, checkpoint_every
         self._world, self._store = state.parallel.world, Store(folder)
         self._signals = Signals(alone=self._world.size == 1)
@@ -74,6 +80,10 @@ class Attempt:
     def agree(self, *, leaving: bool) -> bool:
         """Settle between the processes whether to stop, to save and to leave. Gives the last."""
         self.saver.check()
+        if self._report and self._report.is_due():
+            self._journal.record_timing(self._state.progress.step)
+            self._report.write()
+            self._journal.lap("saving")
         progress = self._state.progress
         waited = 0.0 if self.saver.busy or not self._world.is_main else time.monotonic() - self._saved_at
         is_due = self.wants_save or self._every.is_due(progress, waited)
@@ -173,7 +183,9 @@ class Attempt:
         pictures.clear_after(self.folder, progress.step if checkpoint else -1)
         settings = state.identity["fixed"] | state.identity["changeable"]
         settings |= {self.plan.length[1]: self.plan.length[0], **settings.pop("")}
-        self._record.begin(progress.step, conditions, changes + drifts, settings=settings, info=dict(info))
+        self._record.begin(
+            progress.step, conditions, changes + drifts, settings=settings, info=dict(info), **self._for_readers()
+        )
         sets = ["train", *self.plan.val, *(f"{name}_ema" for name in self.plan.val if state.updater.average)]
         self._journal.logs = Logs(
             self.folder, sets, checkpoint.manifest["logs"] if checkpoint else {}, progress.history
@@ -196,6 +208,17 @@ class Attempt:
             )
         for change in changes:
             self._journal.say(f"Changed {change}", "yellow")
+        self._report = LiveReport(self.folder, self._journal)
+        self._report.write()
+
+    def _for_readers(self) -> dict[str, Any]:
+        """What the report cannot tell from the logs."""
+        watch, metrics = self._state.watch, self.ledger.metrics
+        directions = {name: watch.higher_is_better(name) for name in watch.monitored if watch.knows(name)}
+        labels = {
+            name: list(own.names) for name, own in metrics.items() if isinstance(own, ConfusionMatrix) and own.names
+        }
+        return {"higher_is_better": directions, "labels": labels, "total_steps": self.plan.total_steps}
 
     def _fail(self, error: BaseException) -> None:
         """Record why. Nothing is saved, as a step may be half done, and nothing here may hide the error."""
@@ -219,8 +242,12 @@ class Attempt:
         if journal.terminal:
             journal.terminal.close()
         if self._record:
+            if progress.ended and aloud:
+                self._judge_speed(self._record)
             self._record.end(status, reason, progress.step, best=self._state.watch.best)
         journal.record_timing(progress.step)
+        if self._report:
+            self._report.write()
         where = f"at step {progress.step:,}"
         if not aloud or self.plan.is_behind(progress):
             journal.note(f"{status.capitalize()} {where}. {reason}")
@@ -228,6 +255,14 @@ class Attempt:
             journal.say(f"{status.capitalize()} {where}{f': {reason}' if progress.stopped else ''}. Run: {self.folder}")
         else:
             journal.say(f"{status.capitalize()} ({reason}) and saved {where}. {journal.resume_hint}", "yellow")
+
+    def _judge_speed(self, record: Record) -> None:
+        seconds, steps = self._journal.spent()
+        if steps:
+            attempt, workers = record.data["attempts"][-1], getattr(self.plan.train.loader, "num_workers", 0)
+            is_command = "recipe" in record.data["info"]
+            attempt["advice"] = verdict.advice(seconds, steps, attempt, workers, is_command=is_command)
+            self._journal.say(f"Time: {verdict.shares_in_words(seconds)}. Most likely to help: {attempt['advice']}")
 
     def _close_logs(self) -> None:
         if self._journal.logs:

@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch
 from treadle._engine.parallel import Parallel
+from treadle._latency import latencies
 from treadle._run.text import amount
 
 
@@ -28,7 +30,7 @@ def measuring(parallel: Parallel, batch: Batch, report: Callable[[dict[str, Any]
             lambda _, args, kwargs: calls.append(partial(model.forward, *args, **kwargs)), with_kwargs=True
         ):
             yield
-    cost = {
+    cost: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "trained": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
     }
@@ -41,12 +43,26 @@ def measuring(parallel: Parallel, batch: Batch, report: Callable[[dict[str, Any]
         objective.evaluating(),
         objective.leaving_no_trace(),
         objective.autocast(),
-        FlopCounterMode(display=False) as counter,
     ):
-        calls[0]()
+        with FlopCounterMode(display=False) as counter:
+            calls[0]()
         cost["flops"] = counter.get_total_flops() // part.samples
+        if not objective.is_compiled:
+            cost["latency_s"] = _latency(calls[0], part.samples)
     processes = f" in {parallel.world.size} processes" if parallel.world.size > 1 else ""
     report(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_in_words(cost)}.")
+
+
+def _latency(call: Any, samples: int) -> float:
+    """Of the first sample alone."""
+    args, kwargs = _nest.map_tensors(
+        lambda own: own[:1] if own.ndim and len(own) == samples else own, (call.args, call.keywords)
+    )
+
+    def run() -> None:
+        _nest.map_tensors(Tensor.cpu, _nest.leaves(call.func(*args, **kwargs))[:1])  # waits for a GPU
+
+    return latencies([run], seconds=0)[0]
 
 
 def _in_words(cost: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Passes that change nothing: scoring a set, and predicting one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._data.reading import Feed
+from treadle._engine.bootstrap import Bootstrap
+from treadle._engine.hardest import Hardest
 from treadle._engine.parallel import Parallel
 from treadle._engine.tally import Tally
 from treadle.errors import DataError, SettingError
@@ -26,25 +28,34 @@ class Evaluator:
     def new_tally(self) -> Tally:
         return Tally(self._metrics, self._objective.device, is_sum=self._objective.is_sum)
 
-    def evaluate(self, feed: Feed) -> dict[str, Any]:
+    def evaluate(
+        self, feed: Feed, hardest: Hardest | None = None, intervals: bool | Collection[str] = False
+    ) -> dict[str, Any]:
         tally, records = self.new_tally(), []
+        bootstrap = Bootstrap(tally.metrics, None if intervals is True else intervals) if intervals else None
         with self._pass(feed) as parts:
             for batch, part in parts:
-                entry, states = tally.take(part, self._objective(part.data, part.samples)), {}
+                outcome = self._objective(part.data, part.samples)
+                entry, states = tally.take(part, outcome), {}
+                if bootstrap:
+                    bootstrap.take(batch, part, outcome)
                 if self._world.size > 1:
                     states = _nest.map_tensors(Tensor.cpu, tally.metric_states())
                     tally.reset_metrics()
-                records.append((batch.number, entry, states))
-        for _, entry, states in self._in_order(
-            feed, [(number, entry.on_host(), rest) for number, entry, rest in records]
+                records.append((batch.number, entry, states, batch.indices))
+        for _, entry, states, indices in self._in_order(
+            feed, [(number, entry.on_host(), *rest) for number, entry, *rest in records]
         ):
             tally.means.add([entry])
             tally.merge_metrics(states)
+            if hardest:
+                hardest.add(indices, entry)
         if tally.metrics and not tally.has_outputs:
             raise SettingError(
                 "The metrics need outputs: return treadle.Result(loss, output, target) from the objective."
             )
-        return tally.scores()
+        scores = tally.scores()
+        return scores | (bootstrap.intervals(self._world, is_a_copy=feed.was_a_copy) if bootstrap else {})
 
     def predict(self, feed: Feed, forward: Callable[[nn.Module, Any], Any] | None) -> Any:
         records = []

@@ -14,7 +14,7 @@ from treadle.callbacks import Callback
 from treadle.errors import SettingError
 from treadle.schedules._schedule import Schedule
 
-_HOOKS = ("on_start", "on_batch", "on_gradients", "on_step", "on_eval", "on_end")
+_HOOKS = ("on_start", "on_batch", "on_gradients", "on_step", "on_eval", "on_end", "on_exit")
 
 
 class Hooks:

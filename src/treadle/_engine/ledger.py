@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle import _nest
 from treadle._data.batch import MicroBatch
+from treadle._engine.hardest import Hardest
 from treadle._engine.objective import Outcome
 from treadle._engine.tally import Entry, Means, Tally, plain
 from treadle._run.journal import Journal
@@ -37,6 +38,7 @@ class Ledger:
     ) -> None:
         self.latest: dict[str, float] = {}
         """The values of the last step that was settled."""
+        self.hardest, self.metrics = Hardest(), tally.metrics
         self._tally, self._world, self._journal, self._name_samples = tally, world, journal, name_samples
         self._every = 1 if on_cpu and world.size == 1 else _SETTLE_EVERY
         self._entries: list[Entry] = []
@@ -62,6 +64,8 @@ class Ledger:
             figures = {name: plain(value) for name, value in step.figures.items()}
             self._check(step, entries, figures)
             self._tally.means.add(entries)
+            for entry in entries:
+                self.hardest.add(step.indices, entry)
             means = Means(entries)
             values = means.values(["step", *figures]) | figures
             self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
@@ -85,12 +89,14 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         # Each rank's metrics are kept apart: merging them here would make their sums depend on when we save.
-        return {"means": dict(vars(self._tally.means)), "latest": self.latest, "metrics": self._gathered_metrics()}
+        state = {"means": dict(vars(self._tally.means)), "latest": self.latest, "metrics": self._gathered_metrics()}
+        return state | {"hardest": self.hardest.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         means, saved = self._tally.means, state["means"]
         means.samples, means.terms, means.logs = saved["samples"], saved["terms"], saved["logs"]
         self.latest = state["latest"]
+        self.hardest.load_state_dict(state.get("hardest") or Hardest().state_dict())  # some stored runs have none
         for metrics in state["metrics"][self._world.rank :: self._world.size]:
             self._tally.merge_metrics(metrics)
 
@@ -110,7 +116,9 @@ class Ledger:
             problems.append("the gradient is not finite")
         if problems:
             samples = f" Its samples: {self._name_samples(step.indices)}." if len(step.indices) else ""
-            raise NonFiniteError(
+            error = NonFiniteError(
                 f"At step {step.step} {problems[0]}.{samples} Nothing from this step on was saved. "
                 "Mend the data or lower the rate, and the run resumes from its last checkpoint."
             )
+            error.step = step.step
+            raise error

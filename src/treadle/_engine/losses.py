@@ -1,5 +1,6 @@
 """What torch's own losses are a mean over. Taking it to be the samples skews an update made of micro-batches."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -48,6 +49,20 @@ class LossRule:
         if self.name in ("mse_loss", "l1_loss") and class_weights is not None:
             return class_weights.sum()
         return output.numel() if output.shape == target.shape else None
+
+    def per_sample(self, output: Any, target: Any, samples: int) -> Tensor | None:
+        """Nothing for the user's own loss, which may do anything when it is called again."""
+        if self.name is None or not isinstance(output, Tensor) or not samples:
+            return None
+        if isinstance(self._loss, nn.Module):
+            unreduced: Any = copy.copy(self._loss)
+            unreduced.reduction = "none"
+            losses = unreduced.forward(output.detach(), target)
+        else:
+            losses = self._loss(output.detach(), target, reduction="none")
+        if losses.shape[:1] != (samples,):
+            return None
+        return losses.flatten(1).mean(1) if losses.ndim > 1 else losses
 
     def describe(self) -> dict[str, Any]:
         """Only a torch loss is compared at a resume: there is no telling whether the user's own has changed."""

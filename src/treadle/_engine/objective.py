@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +32,8 @@ class Result:
     """What the loss is a mean over, such as the valid pixels, or one such per term. By default the samples."""
     logs: Mapping[str, Tensor | float] | None = None
     """Other scalars or vectors, averaged over the samples, or by their entry in `weight`."""
+    per_sample: Tensor | None = None
+    """Each sample's loss, by which the report names the hardest. It is not trained on."""
 
 
 class Outcome(NamedTuple):
@@ -42,6 +46,7 @@ class Outcome(NamedTuple):
     weights_differ: bool
     output: Any
     target: Any
+    per_sample: Tensor | None
 
 
 class Objective(nn.Module):
@@ -88,6 +93,8 @@ class Objective(nn.Module):
         try:
             with self.autocast():
                 result = (self.compiled if self.compiled and torch.is_grad_enabled() else self.result)(batch)
+                if self.rule:
+                    result = replace(result, per_sample=self.rule.per_sample(result.output, result.target, samples))
         except ValueError as error:
             if "Expected more than 1 value per channel when training" not in str(error):
                 raise
@@ -122,7 +129,8 @@ class Objective(nn.Module):
         filled = {name: _checked_weight(weights.get(name), samples) for name in names}
         if torch.is_grad_enabled():
             terms = self._safe_to_backward(terms, filled)
-        return Outcome(terms, logs, filled, differ, _nest.map_tensors(Tensor.detach, result.output), result.target)
+        output, each = _nest.map_tensors(Tensor.detach, result.output), _checked_per_sample(result, terms, samples)
+        return Outcome(terms, logs, filled, differ, output, result.target, each)
 
     def autocast(self, *, cache: bool = True) -> AbstractContextManager:
         dtype = _PRECISIONS[self.precision]
@@ -201,6 +209,14 @@ def _checked_term(name: str, term: Any) -> Tensor:
             "To return more, use treadle.Result(loss, output=..., target=...)."
         )
     return term.reshape(()) if term.ndim else term
+
+
+def _checked_per_sample(result: Result, terms: Mapping[str, Tensor], samples: int) -> Tensor | None:
+    if result.per_sample is None or not samples:
+        return reduce(add, terms.values()).detach().clone()[None] if samples == 1 else None
+    if not isinstance(result.per_sample, Tensor) or result.per_sample.shape != (samples,):
+        raise SettingError(f"A Result's per_sample must be a tensor with one loss for each of the {samples} samples.")
+    return result.per_sample.detach().clone()
 
 
 def _checked_weight(weight: Any, samples: int) -> Weight:

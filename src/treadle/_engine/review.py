@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from treadle._engine.evaluation import Evaluator
+from treadle._engine.hardest import Hardest
 from treadle._engine.ledger import Ledger
 from treadle._engine.own_update import OwnUpdater
 from treadle._engine.plan import Plan
@@ -17,11 +18,14 @@ from treadle.errors import SettingError
 
 
 def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> tuple[dict[str, float], dict[str, Any]]:
-    """The row's numbers, and the matrices that do not fit in it."""
+    """The row's numbers; and by the name of its file, what does not fit in a row."""
     progress, average = state.progress, state.updater.average
     sets = {"train": ledger.close_row()}
+    hardest = {"train": ledger.hardest.named(plan.train.name_sample, ends_epoch=progress.batch == 0)}
     if plan.validates(progress):
-        sets |= {name: evaluator.evaluate(feed) for name, feed in plan.val.items()}
+        for name, feed in plan.val.items():
+            sets[name] = evaluator.evaluate(feed, own := Hardest())
+            hardest[name] = own.named(feed.name_sample)
         if average and plan.val:
             with average.applied():
                 sets |= {f"{name}_ema": evaluator.evaluate(feed) for name, feed in plan.val.items()}
@@ -31,7 +35,8 @@ def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> 
     row = {key: value for key, value in values.items() if not isinstance(value, list)}
     if plan.validates(progress):
         require_names(_wanted(state), row)
-    return row, {key: value for key, value in values.items() if key not in row}
+    matrices = {key: value for key, value in values.items() if key not in row}
+    return row, {"matrices": matrices, "hardest": {name: own for name, own in hardest.items() if own}}
 
 
 def add_own(row: dict[str, float], values: Mapping[str, Any]) -> dict[str, Histogram]:

@@ -1,7 +1,10 @@
 """Ctrl-C, SIGTERM and SIGUSR1 only set a flag, which the loop reads at its next save point."""
 
+import atexit
 import signal
 import threading
+import weakref
+from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any
 
@@ -32,3 +35,16 @@ class Signals:
 
 def exit_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def closing_at_exit(loop: Generator) -> Callable[[], Any]:
+    """A loop that its caller never finishes is saved and closed by the next `fit`, or while Python can still write."""
+    reference = weakref.ref(loop)
+
+    def close() -> None:
+        atexit.unregister(close)
+        if open_loop := reference():
+            open_loop.close()
+
+    atexit.register(close)
+    return close

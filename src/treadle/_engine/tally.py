@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     samples: int
     terms: dict[str, tuple[Any, Any]]
     logs: dict[str, tuple[Any, Any]]
+    offset: int
+    per_sample: Any
 
     def on_host(self) -> "Entry":
         """The same in plain numbers, with a vector's elements named one by one. This waits for the device."""
@@ -30,7 +32,8 @@ class Entry(NamedTuple):
             for name, (value, weight) in self.logs.items()
             for index, number in enumerate(value.flatten().tolist())
         }
-        return Entry(self.samples, terms, logs)
+        each = None if self.per_sample is None else self.per_sample.tolist()
+        return Entry(self.samples, terms, logs, self.offset, each)
 
 
 class Means:
@@ -80,7 +83,8 @@ class Tally:
         terms = {name: (term.detach(), weights[name]) for name, term in outcome.terms.items()}
         if self._is_sum:  # recorded per sample, so that it does not depend on the batch size
             terms = {name: (term / part.samples, weight) for name, (term, weight) in terms.items()}
-        return Entry(part.samples, terms, {name: (value, weights[name]) for name, value in outcome.logs.items()})
+        logs = {name: (value, weights[name]) for name, value in outcome.logs.items()}
+        return Entry(part.samples, terms, logs, part.offset, outcome.per_sample)
 
     def metric_states(self) -> dict[str, Any]:
         return {name: metric.state_dict() for name, metric in self.metrics.items()} if self.has_outputs else {}
@@ -99,9 +103,9 @@ class Tally:
         """Numbers by name, such as `loss`, `f1` and `f1/daisy`; a matrix is a list of rows."""
         scores: dict[str, Any] = self.means.values(self.metrics)
         for name, metric in self.metrics.items() if self.has_outputs else ():
-            scores |= _flat(name, metric.compute())
+            scores |= flat(name, metric.compute())
             if metric.names:
-                scores |= _flat(name, dict(zip(metric.names, metric.per_class(), strict=False)))
+                scores |= flat(name, dict(zip(metric.names, metric.per_class(), strict=False)))
         # One NaN object throughout, so that equal histories compare equal.
         return {k: math.nan if v != v else v for k, v in scores.items()} | {"samples": self.means.samples}
 
@@ -110,7 +114,7 @@ def plain(number: Any) -> Any:
     return number.item() if isinstance(number, Tensor) else number
 
 
-def _flat(name: str, value: Any) -> dict[str, Any]:
+def flat(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, (int, float)) or (isinstance(value, list) and value and isinstance(value[0], list)):
@@ -121,5 +125,5 @@ def _flat(name: str, value: Any) -> dict[str, Any]:
     return {
         key: number
         for part, item in items
-        for key, number in _flat(f"{name}/{part}" if name else str(part), item).items()
+        for key, number in flat(f"{name}/{part}" if name else str(part), item).items()
     }

@@ -1,9 +1,7 @@
 """The trainer. Its loop is `_loop`, at the end of the public methods."""
 
-import atexit
 import math
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -14,21 +12,23 @@ from torch import nn
 from treadle import _codec, _seeding
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
-from treadle._data.batch import Batch
-from treadle._data.reading import Feed, feed_for
-from treadle._engine import assembly, cost, numerics, review
+from treadle._data.batch import Batch, Replayed
+from treadle._data.reading import Feed, feed_for, replayed
+from treadle._engine import assembly, autopsy, cost, numerics, rate, review
 from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
 from treadle._engine.ledger import Ledger
 from treadle._engine.objective import Objective
 from treadle._engine.plan import FitOptions, Interval, Plan, Progress, whole_number
+from treadle._engine.signals import closing_at_exit
 from treadle._engine.state import State
 from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.watch import Monitor, Watch
 from treadle._placement import find_device, join_world
 from treadle._run.journal import Journal
 from treadle._run.pictures import Picture
+from treadle._run.probe import current_probe
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal
 from treadle.errors import SettingError
@@ -146,10 +146,13 @@ class Trainer:
         with closing(self._start(train, val, options)) as steps:
             yield from (dict(self._progress.history[-1]) for _ in steps if self._progress.has_row)
 
-    def evaluate(self, loader: Any) -> dict[str, Any]:
-        """The loss, the metrics and the number of `samples`, for the model as it is."""
+    def evaluate(self, loader: Any, *, intervals: bool | Collection[str] = False) -> dict[str, Any]:
+        """The loss, the metrics and the number of `samples`, for the model as it is.
+
+        `intervals` adds a 95% bootstrap interval, as `NAME_low` and `NAME_high`, to each metric or to those named.
+        """
         with self._passing_over(loader) as feed:
-            return self._evaluator.evaluate(feed)
+            return self._evaluator.evaluate(feed, intervals=[intervals] if isinstance(intervals, str) else intervals)
 
     def predict(self, loader: Any, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Every output, on the CPU and in data set order. `forward(model, batch)` replaces `model(batch[0])`."""
@@ -162,6 +165,16 @@ class Trainer:
         left = load_weights(self.model, read_weights(source, self.run_dir, live), source, strict=strict)
         if left:
             self.print(f"{source} has no weights that fit {', '.join(left[:6])}{' and more' if left[6:] else ''}.")
+
+    def replay(self, train: Any, step: int) -> Replayed:
+        """The `batch` of any step, from 1, as it was augmented; with its samples' `indices` and `names`."""
+        return replayed(train, self._seed, whole_number("step", step, 1))
+
+    def find_rate(self, train: Any, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> rate.RateTest:
+        """Try rising rates, and suggest a `rate` for the optimizer's first group. Everything is left as it was."""
+        feed = feed_for(train, self._seed, self._world, self.device, training=True)
+        feed.micro_batch = self._micro_batch
+        return rate.range_test(self, self._trainable(), feed, self._seed, low, high, steps)
 
     @property
     def step(self) -> int:
@@ -248,6 +261,7 @@ class Trainer:
         progress, plan, ledger, step = state.progress, attempt.plan, attempt.ledger, state.progress.step + 1
         batch = next(batches)
         self._journal.lap("data")
+        attempt.latest = {step: batch}
         if not self.model.training:
             self.model.train()
         if state.hooks.listens("on_batch"):
@@ -271,7 +285,7 @@ class Trainer:
         return batch
 
     def _review(self, state: State, attempt: Attempt) -> None:
-        row, matrices = review.next_row(state, attempt.plan, attempt.ledger, self._evaluator)
+        row, details = review.next_row(state, attempt.plan, attempt.ledger, self._evaluator)
         self._journal.histograms(self.step, review.add_own(row, state.hooks.row_values(self)))
         state.progress.history.append(row)
         improved = self._watch.improved(row)
@@ -280,22 +294,24 @@ class Trainer:
             weights = average.weights() if average else weights_of(self.model)
             for label in ["best"] * (name == self._watch.monitored[0]) + [f"best:{name}"]:
                 attempt.saver.keep(label, self.step, weights, ema=average is not None)
-        self._journal.row(state.progress.history, matrices, attempt.plan.epoch_label(state.progress), improved)
+        self._journal.row(state.progress.history, details, attempt.plan.epoch_label(state.progress), improved)
         state.hooks.call("on_eval", self, dict(row))
         self._journal.lap("validation")
 
     def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[Attempt, None, None]:
-        if self._state is None:
-            raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
+        state, probe = self._trainable(), current_probe.get()
         self._close_loop()
         if self._feed is None or self._feed.loader is not train:  # the same feed knows how far its sampler has come
             self._feed = feed_for(train, self._seed, self._world, self.device, training=True)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
-        loop = self._loop(
-            self._state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options)
-        )
-        self._close_loop = _closing_at_exit(loop)
-        return loop
+        loop = self._loop(state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options))
+        self._close_loop = closing_at_exit(loop)
+        return probe.follow(self, state, train, loop) if probe else loop
+
+    def _trainable(self) -> State:
+        if self._state is None:
+            raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
+        return self._state
 
     @contextmanager
     def _attempting(self, state: State, plan: Plan) -> Iterator[Attempt]:
@@ -326,10 +342,12 @@ class Trainer:
                     self._world.on_main(plan.train.warn_if_unrepeatable)
                     review.check_watched_names(state, plan, self._evaluator)
                 _seeding.reseed((self._seed, "on_start", self.step), self.device)
+                stack.callback(state.hooks.call, "on_exit", self)
                 state.hooks.call("on_start", self)
                 _codec.encode(state.hooks.state_dict(), "callbacks")  # what cannot be saved fails now
                 journal.start_clock()
-            yield attempt
+            with autopsy.explaining(self._objective, attempt, self._seed, is_main=self.is_main):
+                yield attempt
 
     @property
     def _progress(self) -> Progress:
@@ -348,16 +366,3 @@ class Trainer:
         if self._attempt is None:
             raise SettingError(f"trainer.{method} works only during a fit: in a callback, or in a loop over fit_steps.")
         return self._attempt
-
-
-def _closing_at_exit(loop: Generator) -> Callable[[], Any]:
-    """A loop that its caller never finishes is saved and closed by the next `fit`, or while Python can still write."""
-    reference = weakref.ref(loop)
-
-    def close() -> None:
-        atexit.unregister(close)
-        if open_loop := reference():
-            open_loop.close()
-
-    atexit.register(close)
-    return close

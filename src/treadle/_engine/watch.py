@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from treadle.errors import SettingError, nearest
@@ -42,6 +43,12 @@ class Watch:
         raise SettingError(
             f"Treadle cannot tell whether a higher {name} is better. Say so with monitor={{{name!r}: 'max'}} or 'min'."
         )
+
+    def knows(self, name: str) -> bool:
+        """Whether it can tell yet which way is better."""
+        with suppress(SettingError):
+            return self.higher_is_better(name) is not None
+        return False
 
     def improved(self, row: Mapping[str, float]) -> list[str]:
         """Take in a new row, and give the monitored names whose best it is. A tie or a NaN is no improvement."""

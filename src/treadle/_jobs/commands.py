@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 import treadle
@@ -17,44 +19,54 @@ from treadle._jobs.stored import StoredRun
 from treadle._placement import find_device, join_world
 from treadle._recipes import training
 from treadle._recipes.job import Job
-from treadle._run.files import to_json
-from treadle._run.record import default_folder, read_record
+from treadle._run.files import read_json, to_json
+from treadle._run.record import default_folder
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
 
 def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
-    settings, resumes = config.settings, stored is not None and stored.is_under_way
-    device = find_device(settings.device)
-    job = _recipes.job_of(config.recipe)(settings, stored.facts if stored and resumes else None, parts.say)
-    sets = job.read(config.data, check=not resumes)
-    loader = partial(parts.loader, job)
-    split = "test" if "test" in sets else "val"
-    treadle.seed(settings.seed)
-    is_pretrained = training.is_pretrained(settings)
-    model = job.model(pretrained=is_pretrained and not resumes).to(device)
-    head, untrained = job.head(model), _Untrained(loader(sets[split]))
-    training.initialise(head if is_pretrained else model, settings)
-    if settings.init_from and not resumes:
-        job.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
+    (job, sets, model), settings = begin(config, stored), config.settings
+    loader, split = partial(parts.loader, job), "test" if "test" in sets else "val"
     if folder is None:
-        folder = join_world(device).on_main(lambda: default_folder(config.recipe))
+        folder = join_world(find_device(settings.device)).on_main(lambda: default_folder(config.recipe))
         parts.say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
-    trainer = treadle.Trainer(
-        model,
-        lambda model: training.optimizer(model, head, settings),
-        **parts.for_training(job, config),
-        callbacks=[*training.run_callbacks(model, head, settings), untrained, *job.callbacks(sets["val"], loader)],
-        run_dir=folder,
-    )
+    untrained = _Untrained(loader(sets[split]))
+    trainer = trainer_for(job, model, config, [untrained, *job.callbacks(sets["val"], loader)], folder)
     loaders = loader(sets["train"], training=True), loader(sets["val"])
     trainer.fit(*loaders, epochs=settings.epochs, **parts.for_fit(settings, accept_changes=accept_changes))
     which = parts.which_weights(folder)
     trainer.load(folder)
-    scores, before = job.reported(trainer.evaluate(loader(sets[split]))), job.reported(untrained.scores)
+    scores, before = parts.scores_of(job, trainer, sets[split]), job.reported(untrained.scores)
     (name, trivial), rivals = job.trivial(sets[split]), job.rivals(sets, split) if trainer.is_main else {}
     parts.show(job, split, {which: scores, **rivals, "untrained": before, name: trivial})
-    parts.keep_scores(folder, split, which, scores, untrained=before, trivial=trivial, **rivals)
+    parts.keep_scores(job, folder, split, which, scores, untrained=before, trivial=trivial, **rivals)
+
+
+def begin(config: Config, stored: StoredRun | None) -> tuple[Job, dict[str, Any], nn.Module]:
+    """The job, its data sets, and its model as training starts or resumes with it."""
+    settings, resumes = config.settings, stored is not None and stored.is_under_way
+    device = find_device(settings.device)
+    job = _recipes.job_of(config.recipe)(settings, stored.facts if stored and resumes else None, parts.say)
+    sets = job.read(config.data, check=not resumes)
+    treadle.seed(settings.seed)
+    is_pretrained = training.is_pretrained(settings)
+    model = job.model(pretrained=is_pretrained and not resumes).to(device)
+    training.initialise(job.head(model) if is_pretrained else model, settings)
+    if settings.init_from and not resumes:
+        job.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
+    return job, sets, model
+
+
+def trainer_for(job: Job, model: nn.Module, config: Config, more: list[Any], folder: Path | None) -> treadle.Trainer:
+    head = job.head(model)
+    return treadle.Trainer(
+        model,
+        lambda model: training.optimizer(model, head, config.settings),
+        **parts.for_training(job, config),
+        callbacks=[*training.run_callbacks(model, head, config.settings), *more],
+        run_dir=folder,
+    )
 
 
 def check(config: Config, out: Path | None) -> None:
@@ -65,7 +77,7 @@ def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         job, trainer, which = _best_of(run, config)
         split, dataset = job.read_to_score(config.data, split)
-        scores = job.reported(trainer.evaluate(parts.loader(job, dataset)))
+        scores = parts.scores_of(job, trainer, dataset)
         name, trivial = job.trivial(dataset)
         parts.show(job, split, {which: scores, name: trivial})
     if as_json and trainer.is_main:
@@ -98,7 +110,8 @@ def _best_of(run: StoredRun, config: Config) -> tuple[Job, treadle.Trainer, str]
 
 def _unslimmed(source: Path) -> Path:
     """Of a slimmed run's weights only a few would fit, and the rest would stay untrained."""
-    record = read_record(source) if source.is_dir() else None
-    if record and "slim" in record["info"]:
+    is_within = source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints"
+    places = [source, *source.parents[1:3]] if is_within else [source]
+    if any("slim" in read_json(place / "run.json").get("info", ()) for place in places):
         raise SettingError(f"init_from={source} is slimmed. Start from the run that it was slimmed from, then slim.")
     return source

@@ -43,7 +43,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
         if key in _PATHS and text not in ("", "null", "none"):
             overrides[key] = str(Path(text).expanduser())
         else:  # to YAML a colour is a comment, and a pattern an alias
-            overrides[key] = text if text.startswith(("#", "*")) else _parse(text, argument)
+            overrides[key] = text if text.startswith(("#", "*")) else parse(text, argument)
     return plain, overrides
 
 
@@ -96,7 +96,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     if path.is_file() and path.stat().st_size > _MAX_FILE:
         raise SettingError(f"{path} is over {_MAX_FILE:,} bytes, which is too large for a file of settings.")
     text = re.sub("[\u00a0\u202f]", " ", read_text(path))  # no-break spaces come along from web pages
-    values = _parse(text, str(path), is_file=True)
+    values = parse(text, str(path), is_file=True)
     if not isinstance(values, dict):
         raise SettingError(f"{path} must hold lines of `key: value`, beginning with one such as `recipe: classify`.")
     places: dict[str, str] = {}
@@ -108,7 +108,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return {str(key): value for key, value in values.items()}, places
 
 
-def _parse(text: str, source: str, *, is_file: bool = False) -> Any:
+def parse(text: str, source: str, *, is_file: bool = False) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
     except (YAMLError, RecursionError, ValueError, TypeError) as error:

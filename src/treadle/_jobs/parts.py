@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import treadle
 from treadle import _recipes
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.store import Store
@@ -20,7 +21,11 @@ from treadle._placement import find_device
 from treadle._recipes import training
 from treadle._recipes.job import Job
 from treadle._recipes.settings import Settings
+from treadle._report.blocks import interval
+from treadle._report.live import LiveReport
+from treadle._report.page import NAME
 from treadle._run.files import to_json, write_file
+from treadle._run.journal import Journal
 from treadle._run.terminal import Terminal, class_table, score_table
 from treadle.errors import RunError, is_rank_zero
 
@@ -90,15 +95,24 @@ def which_weights(folder: Path) -> str:
     return f"last weights (step {checkpoint.manifest['step']}; none is validated yet)"
 
 
+def scores_of(job: Job, trainer: treadle.Trainer, dataset: Any) -> dict[str, Any]:
+    return job.reported(trainer.evaluate(loader(job, dataset), intervals=job.HEADLINE))
+
+
 def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
     scores = next(iter(rows.values()))
     headline = [name for name in job.HEADLINE if name in scores]
     tables = class_table(scores, split), score_table(rows, headline, f"{split}, {scores['samples']:,} samples")
-    for text in filter(None, [*tables, job.explain_scores()]):
+    spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
+    for text in filter(None, [*tables, spans and f"95% intervals: {spans}.", job.explain_scores()]):
         say(f"\n{text}")
 
 
-def keep_scores(folder: Path, split: str, which: str, scores: dict[str, Any], **others: dict[str, Any]) -> None:
+def keep_scores(job: Job, folder: Path, split: str, which: str, scores: dict[str, Any], **others: Any) -> None:
+    """In `scores.json` and in the report."""
     if is_rank_zero():
-        result = {"split": split, "weights": which, "scores": scores, **others}
+        headline = [name for name in job.HEADLINE if name in scores]
+        result = {"split": split, "weights": which, "headline": headline, "scores": scores, **others}
         write_file(folder / "scores.json", to_json(result, indent=2).encode() + b"\n", durable=True)
+        LiveReport(folder, Journal(Terminal())).write()
+        say(f"\nReport: {folder / NAME}")

@@ -62,7 +62,7 @@ class StoredRun:
         """The settings of a run slimmed from this one, and whether BatchNorm's statistics are to stay as they are."""
         own, settings = self.config.settings.model_dump(), self.config.settings
         changes: dict[str, Any] = {"freeze": 0, "freeze_bn": False, "freeze_epochs": None, "patience": None}
-        changes |= {"validate_every": 1, **ANY_MACHINE}
+        changes |= {"validate_every": 1, "profile": False, **ANY_MACHINE}
         if not self.slim:
             changes |= {"epochs": -(-settings.epochs // 3), "lr": float(f"{settings.lr / 10:.6g}")}
             changes |= {"schedule": "cosine", "warmup": 0.1}

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
-from torch import nn
+from PIL.Image import Image
+from torch import Tensor, nn
 
 import treadle
 from treadle._recipes.image_settings import FileSettings
@@ -29,7 +30,7 @@ from treadle.errors import DataError, SettingError
 S = TypeVar("S", bound=FileSettings)
 T = TypeVar("T", bound=Sample)
 
-_SHOWN, _PICTURED, _WITNESSES, _ONE_PASS_MB = 10, 24, 16, 512
+_SHOWN, _PICTURED, _IN_A_BATCH, _WITNESSES, _ONE_PASS_MB = 10, 24, 128, 16, 512
 _REMEDY = "Mend or remove those files, or pass skip_bad=true to go on without them."
 _SPLITS = ("train", "val", "test")
 
@@ -74,8 +75,8 @@ class ImageJob(Job[S], Generic[S, T]):
         """A table of how much each split has of each class or joint."""
 
     @abstractmethod
-    def drawn(self, dataset: Any, index: int) -> tuple[np.ndarray, str | None]:
-        """A training sample with its labels drawn, and a caption if its name will not do."""
+    def drawn(self, sample: T, item: Any) -> tuple[np.ndarray, str | None]:
+        """A data set's item with its labels drawn, and a caption if its name will not do."""
 
     def head(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, ImageNetwork)
@@ -125,9 +126,7 @@ class ImageJob(Job[S], Generic[S, T]):
         self.model(pretrained=False)  # refuses one that cannot be built
         treadle.seed(self.settings.seed)
         shown = np.linspace(0, len(train) - 1, _PICTURED).round().astype(int).tolist()
-        drawn = [self.drawn(train, index) for index in shown]
-        captions = [own or tail(train.sample_name(index), 30) for index, (_, own) in zip(shown, drawn, strict=True)]
-        sheet = contact_sheet([picture for picture, _ in drawn], captions, side=256, key=self.colours())
+        sheet = self._sheet([train.samples[index] for index in shown], [train[index] for index in shown])
         out = out or Path(f"{Path(data).resolve().stem}-check.jpg")
         save_picture(sheet, out)
         self.say(f"Training samples, as the model will see them: {out}")
@@ -136,6 +135,10 @@ class ImageJob(Job[S], Generic[S, T]):
         self.say(
             "Nothing would stop training." if "val" in splits else "The file is sound. Training needs more than one."
         )
+
+    def picture_of(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image:
+        samples = [dataset.samples[index] for index in indices[:_IN_A_BATCH]]
+        return self._sheet(samples, [_row(batch, place) for place in range(len(samples))])
 
     def usable(self, samples: Sequence[T]) -> list[T]:
         """Open every sample. One that cannot be used is an error, unless the user has asked to skip such."""
@@ -152,6 +155,11 @@ class ImageJob(Job[S], Generic[S, T]):
     def report(self, what: str, items: Sequence[str]) -> None:
         if items:
             self.say(f"{len(items):,} {what}:\n{self._some([f'  {item}' for item in items])}")
+
+    def _sheet(self, samples: Sequence[T], items: Sequence[Any]) -> Image:
+        drawn = list(map(self.drawn, samples, items))
+        captions = [own or tail(sample.name, 30) for sample, (_, own) in zip(samples, drawn, strict=True)]
+        return contact_sheet([picture for picture, _ in drawn], captions, side=256, key=self.colours())
 
     def _some(self, lines: Sequence[str]) -> str:
         if self._is_checking or len(lines) <= _SHOWN:
@@ -221,6 +229,12 @@ class ImageJob(Job[S], Generic[S, T]):
             for place, other in lookalikes(thumbnails, [own for _, own in earlier]).items():
                 yield f"{names[place]} and {earlier[other][0]}"
             earlier += zip(names, thumbnails, strict=True)
+
+
+def _row(batch: Any, place: int) -> Any:
+    if isinstance(batch, Tensor):
+        return batch[place]
+    return getattr(batch, "_make", tuple)(_row(field, place) for field in batch)
 
 
 def _content(sample: Sample) -> int | None:

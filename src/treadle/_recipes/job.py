@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from PIL.Image import Image
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -73,6 +74,10 @@ class Job(ABC, Generic[S]):
     def callbacks(self, val: Any, loader: MakeLoader) -> list[Any]:
         """Its own, such as one that pictures some of the validation set."""
         return []
+
+    def picture_of(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image | None:
+        """A training batch with its labels."""
+        return None
 
     @abstractmethod
     def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:

@@ -68,6 +68,9 @@ class Settings(BaseModel):
     halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
     workers: int | None = setting(None, "Loading processes; by default none on a CPU, up to 8 for a GPU.", "free", ge=0)
     checkpoint_every: int | str = setting("30s", "Steps (200), epochs (2epochs) or time (5min).", "free")
+    profile: bool = setting(False, "Record a profiler trace of five steps, as profile.json in the run.", "free")
+    mlflow: str | None = setting(None, "Also log to this MLflow experiment, at MLFLOW_TRACKING_URI.", "free")
+    wandb: str | None = setting(None, "Also log to this Weights & Biases project.", "free")
 
     @field_validator("*", mode="before")
     @classmethod

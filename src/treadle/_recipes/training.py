@@ -71,6 +71,9 @@ def is_pretrained(settings: Settings) -> bool:
 
 def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[Any]:
     found = _freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
+    found += [callbacks.Profile()] if settings.profile else []
+    found += [callbacks.MLflow(settings.mlflow)] if settings.mlflow else []
+    found += [callbacks.WandB(settings.wandb)] if settings.wandb else []
     return found + ([callbacks.EarlyStop(monitored(settings), settings.patience)] if settings.patience else [])
 
 

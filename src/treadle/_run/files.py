@@ -78,6 +78,15 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
         return file
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """One of the files that a run can do without. If it is missing or damaged, it is empty."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
 def to_json(value: Any, *, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null, and an unknown object its text."""
     try:

@@ -10,12 +10,12 @@ from treadle._run.histograms import Histogram
 from treadle._run.logs import Logs
 from treadle._run.terminal import Terminal, class_table
 from treadle._run.text import duration, number
+from treadle._run.verdict import PHASES
 from treadle.errors import RunError
 
 _REFRESH = 0.2
 _SCORES_IN_A_LINE = 3
 _TIMING_INTERVAL = 5.0
-_PHASES = ("data", "compute", "validation", "saving")
 
 
 class Journal:
@@ -26,7 +26,7 @@ class Journal:
         self.logs: Logs | None = None
         self.resume_hint = "Run the same command again to resume."
         self._latest: Mapping[str, float] = {}
-        self._seconds = dict.fromkeys(_PHASES, 0.0)
+        self._seconds = dict.fromkeys(PHASES, 0.0)
         self._steps = self._samples = 0
         self._started = self._lapped = self._shown = self._timed = self._row_time = time.perf_counter()
 
@@ -77,6 +77,10 @@ class Journal:
             title = f"epoch {epoch}  step {step:,}" + (f"/{total:,}" if total else "")
             self.terminal.progress(title, min(step / total, 1) if total else None, fields)
 
+    def spent(self) -> tuple[Mapping[str, float], int]:
+        """This attempt's seconds in each phase, and its steps."""
+        return self._seconds, self._steps
+
     def record_timing(self, step: int) -> None:
         """Log this attempt's totals so far."""
         self._timed = self._lapped
@@ -85,12 +89,12 @@ class Journal:
             self.logs.timing({"step": step, "steps": self._steps, "samples": self._samples, **seconds})
 
     def row(
-        self, history: Sequence[Mapping[str, float]], matrices: Mapping[str, Any], epoch: str, improved: Sequence[str]
+        self, history: Sequence[Mapping[str, float]], details: Mapping[str, Any], epoch: str, improved: Sequence[str]
     ) -> None:
         if self.logs:
             self.logs.row(history)
-            if matrices:
-                self.logs.matrices(matrices)
+            for name, entries in details.items():
+                self.logs.details(name, entries)
         sets: dict[str, list[str]] = {}
         for key, value in history[-1].items():
             name, _, score = key.partition("/")

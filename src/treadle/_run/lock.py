@@ -37,6 +37,20 @@ class Lock:
             _held.discard(self._path)
 
 
+def is_held(folder: Path) -> bool:
+    """Whether a process has the lock, without taking it. Where the system cannot tell, it may have."""
+    path = folder.resolve() / "lock"
+    with _held_guard:
+        if path in _held or sys.platform == "win32":
+            return True
+        try:
+            with path.open("rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno != errno.ENOENT
+    return False
+
+
 def _take(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt

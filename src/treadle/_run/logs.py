@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from treadle._run.files import open_to_append, replacing, to_json, writing
+from treadle._run.files import open_to_append, read_json, replacing, to_json, write_file, writing
 from treadle._run.histograms import Histogram
 from treadle._run.pictures import Picture
 from treadle._run.text import csv_lines, printable
@@ -65,10 +65,11 @@ class Logs:
         else:
             self._rewrite_table(history)
 
-    def matrices(self, matrices: Mapping[str, Any]) -> None:
-        """Keep the latest scores that do not fit in a row, such as a confusion matrix."""
-        with replacing(self._folder / "matrices.json", durable=False) as file:
-            file.write(to_json(matrices).encode())
+    def details(self, name: str, entries: Mapping[str, Any]) -> None:
+        """Keep the latest of what does not fit in a row, such as each set's confusion matrix."""
+        if entries:
+            path = self._folder / f"{name}.json"
+            write_file(path, to_json(read_json(path) | dict(entries)).encode())
 
     def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         """TensorBoard keeps every step's, and `histograms.json` the latest."""

@@ -44,6 +44,23 @@ def failed_untrained(record: dict[str, Any]) -> bool:
     return record.get("status") == "failed" and record.get("step") == 0
 
 
+def chosen_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """Those that a person would compare: the command's as they are written, or what is known of a script's."""
+    info = record.get("info", {})
+    slim = {f"slim {key}": value for key, value in info["slim"].items()} if isinstance(info.get("slim"), dict) else {}
+    if isinstance(info.get("settings"), dict) and "recipe" in info:
+        return {"recipe": info["recipe"], "data": info.get("data"), **info["settings"], **slim}
+    attempt = (record.get("attempts") or [{}])[-1]
+    machine = {key: attempt[key] for key in ("device", "processes", "precision", "micro_batch") if key in attempt}
+    return record.get("settings", {}) | machine | {key: own for key, own in info.items() if key != "slim"} | slim
+
+
+def last_seen(folder: Path) -> str | None:
+    """When a run last wrote to its logs."""
+    times = [path.stat().st_mtime for name in ("steps.jsonl", "log.txt") if (path := folder / name).exists()]
+    return datetime.fromtimestamp(max(times)).astimezone().isoformat(timespec="seconds") if times else None
+
+
 class Record:
     """The record of a run whose lock we hold. An attempt is one stretch of it, from a start or resume to an end."""
 
@@ -55,6 +72,7 @@ class Record:
     def begin(self, step: int, conditions: dict[str, Any], changes: list[str], **fields: Any) -> None:
         if self.previous and "ended" not in self.previous:  # it held the lock, and never said goodbye
             self.previous |= {"ended": None, "status": "killed", "reason": "killed without warning"}
+            self.previous["last_seen"] = last_seen(self._path.parent)
         self.data["attempts"].append({"started": _now(), "from_step": step, **conditions, **_provenance()})
         self.data["changes"] += [{"step": step, "change": change} for change in changes]
         self.update(status="running", reason=None, step=step, **fields)

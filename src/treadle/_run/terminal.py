@@ -90,13 +90,15 @@ def score_table(
     return text_table([title, *columns], cells, ["overall", *(number(overall[c]) for c in columns)] if overall else ())
 
 
-def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], footer: Sequence[str] = ()) -> str:
+def text_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], footer: Sequence[str] = (), *, width: int = 200
+) -> str:
     table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=bool(footer))
     for place, name in enumerate(header):
         table.add_column(Text(printable(name)), footer[place] if footer else "", justify="right" if place else "left")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=200, color_system=None, force_jupyter=False)
+    console = Console(width=width, color_system=None, force_jupyter=False)
     with console.capture() as capture:
         console.print(table)
     return "\n".join(line.rstrip() for line in capture.get().splitlines())

@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def for_matplotlib(text: str) -> str:
+    """Matplotlib would read dollars as mathematics, and hide a label that begins with an underscore."""
+    return " " + " ".join(text.encode(errors="replace").decode().split())[:48].replace("$", r"\$")
+
+
 def csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
     """Rows of a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     out = io.StringIO()

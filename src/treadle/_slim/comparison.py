@@ -16,9 +16,10 @@ from treadle._slim.structure import Call
 
 
 @torch.no_grad()
-def costs(models: Sequence[nn.Module], pair: Call) -> list[dict[str, float]]:
-    """Of one sample, from a call with two."""
-    call = _nest.map_tensors(lambda own: own[:1] if own.ndim and len(own) == 2 else own, pair)
+def costs(models: Sequence[nn.Module], batch: Call, samples: int) -> list[dict[str, float]]:
+    """Of one sample; or if the model cannot take one alone, its share of a batch's."""
+    call, is_one = batch.or_fewer(1, models[0])
+    samples = 1 if is_one else samples
 
     def run(model: nn.Module) -> None:
         for output in _nest.leaves(call.on(model))[:1]:
@@ -31,7 +32,12 @@ def costs(models: Sequence[nn.Module], pair: Call) -> list[dict[str, float]]:
         sizes = [own.nbytes for own in model.state_dict().values() if isinstance(own, Tensor)]
         parameters = sum(own.numel() for own in model.parameters())
         found.append(
-            {"parameters": parameters, "flops": counter.get_total_flops(), "bytes": sum(sizes), "latency_s": seconds}
+            {
+                "parameters": parameters,
+                "flops": counter.get_total_flops() // samples,
+                "bytes": sum(sizes),
+                "latency_s": seconds / samples,
+            }
         )
     return found
 

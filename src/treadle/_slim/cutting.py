@@ -1,7 +1,7 @@
 """Choosing the channels to keep, and building the narrow model."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +10,20 @@ from torch import Tensor, nn
 from treadle import _nest
 from treadle._checkpoint.widths import replace_tensors
 from treadle._slim.plan import SlimPlan
-from treadle._slim.structure import Call, Structure
+from treadle._slim.structure import Call, Structure, copy_of
 from treadle._slim.tracing import Axis
 from treadle.errors import SettingError
 
 _NAMES = {"flops": "FLOPs", "parameters": "parameters", "channels": "channels"}
 
 
-def workable_structure(model: nn.Module, call: Call, plan: SlimPlan) -> Structure:
-    """One that a trial cut has borne out, and that can meet the budget. Anything else is refused with its reason."""
+def workable_structure(
+    model: nn.Module, call: Call, plan: SlimPlan, use: Callable[[nn.Module], Any] = lambda _: None
+) -> Structure:
+    """One that a trial cut has borne out, and that can meet the budget. Anything else is refused with its reason.
+
+    `use` runs a model as training will, which may be more than calling it.
+    """
     refusal = f"{type(model).__name__} cannot be slimmed"
     for trusts_sizes in (True, False):
         structure = Structure(model, call, trusts_sizes=trusts_sizes)
@@ -31,10 +36,12 @@ def workable_structure(model: nn.Module, call: Call, plan: SlimPlan) -> Structur
                 f"{refusal} {reach}. Only the inner channels of convolutions and linear layers can go, and a layer "
                 f"keeps an eighth of them, or 8.{ties}"
             )
-        fault = _fault(model, structure, call, _first(structure.groups, floors, structure.count))
+        fault = _fault(model, structure, call, _first(structure.groups, floors, structure.count), use)
         if not fault:
             return structure
-    raise SettingError(f"{refusal}: its code seems to rely on a fixed number of channels. With fewer, {fault}")
+    raise SettingError(
+        f"{refusal}: its code or its objective seems to rely on a fixed number of channels. With fewer, {fault}"
+    )
 
 
 def choose(structure: Structure, harm: np.ndarray, plan: SlimPlan) -> np.ndarray:
@@ -52,7 +59,7 @@ def choose(structure: Structure, harm: np.ndarray, plan: SlimPlan) -> np.ndarray
 
 def narrowed(model: nn.Module, places: Mapping[Axis, np.ndarray]) -> nn.Module:
     """A copy with only these places of its tensors."""
-    model = copy.deepcopy(model)
+    model = copy_of(model)
     tensors: dict[str, Tensor] = dict([*model.named_parameters(), *model.named_buffers()])
     for (name, dim), own in places.items():
         tensors[name] = tensors[name].index_select(dim, torch.from_numpy(own).to(tensors[name].device))
@@ -77,9 +84,11 @@ def _first(orders: list[np.ndarray], widths: np.ndarray, count: int) -> np.ndarr
 
 
 @torch.no_grad()
-def _fault(model: nn.Module, structure: Structure, call: Call, kept: np.ndarray) -> str | None:
+def _fault(
+    model: nn.Module, structure: Structure, call: Call, kept: np.ndarray, use: Callable[[nn.Module], Any]
+) -> str | None:
     """The narrow model must give what the wide one gives when no layer reads the channels that were cut."""
-    masked = copy.deepcopy(model).eval()
+    masked = copy_of(model).eval()
     for product in structure.products:
         dim = 1 if product.reads is None else product.reads
         if (product.weight, dim) in structure.units:
@@ -89,6 +98,7 @@ def _fault(model: nn.Module, structure: Structure, call: Call, kept: np.ndarray)
         narrow = narrowed(model, structure.places(kept))
         found = _nest.leaves(call.on(narrow.eval()))
         call.on(narrow.train())
+        use(narrow)
         for ours, theirs in zip(found, _nest.leaves(call.on(masked)), strict=True):
             if isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel():
                 share = 1e-2 if theirs.is_cuda else 1e-4  # a GPU multiplies in TF32

@@ -32,7 +32,9 @@ class Lesson(NamedTuple):
         name, kept = last.weight.removesuffix(".weight"), places.get((last.weight, int(last.reads != 0)))
         is_layer = isinstance(dict(teacher.named_modules()).get(name), (nn.Linear, _ConvNd)) and last.reads is not None
         lesson = cls(name, None if kept is None else torch.from_numpy(kept)) if is_layer else cls(None, None)
-        return lesson._replace(variances=[own.float().var().item() for own in lesson.taught_by(teacher, call)])
+        return lesson._replace(
+            variances=[own.float().var(correction=0).item() for own in lesson.taught_by(teacher, call)]
+        )
 
     @torch.no_grad()
     def taught_by(self, teacher: nn.Module, call: Call) -> list[Tensor]:
@@ -49,16 +51,20 @@ class Lesson(NamedTuple):
         """Gathers each call of the model, with the tensors to compare."""
         seen: list[tuple[Call, list[Tensor]]] = []
         features: list[Tensor] = []
+        calls: list[Call] = []
 
-        def note(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        def note(_: nn.Module, args: Any, output: Any) -> None:
             outputs = [own for own in _nest.leaves(output) if isinstance(own, Tensor) and own.is_floating_point()]
-            seen.append((Call(args, kwargs), features[-1:] + outputs))
+            seen.append((calls.pop(), features[-1:] + outputs))
 
         with ExitStack() as hooks:
             if self.last_layer is not None:
                 last = model.get_submodule(self.last_layer)
                 hooks.enter_context(last.register_forward_pre_hook(lambda _, args: features.append(args[0])))
-            hooks.enter_context(model.register_forward_hook(note, with_kwargs=True))
+            hooks.enter_context(
+                model.register_forward_pre_hook(lambda _, *given: calls.append(Call(*given).copy()), with_kwargs=True)
+            )
+            hooks.enter_context(model.register_forward_hook(note))
             yield seen
 
 
@@ -100,4 +106,5 @@ class AsObjective(nn.Module):
     def forward(self, model: nn.Module, batch: Any) -> Result:
         output, target = model(batch[0]), batch[1]
         loss = self.loss(output, target) / (len(target) if self._rule.is_sum else 1)
-        return Result(loss, output, target, self._rule.weight(output, target))
+        each = self._rule.per_sample(output, target, _nest.num_samples(batch))
+        return Result(loss, output, target, self._rule.weight(output, target), per_sample=each)

@@ -11,7 +11,7 @@ from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._data.reading import feed_for
 from treadle._engine.objective import Objective
-from treadle._slim.structure import Call
+from treadle._slim.structure import Call, copy_of
 from treadle._world import World
 from treadle.errors import SettingError
 
@@ -27,16 +27,13 @@ class Examples:
         self.calls: list[Call] = []
         """The model's arguments in the last `backward_passes`."""
 
-    def small_call(self, model: nn.Module) -> Call:
-        """The model's arguments for two samples."""
-        modes = model.training
+    def first(self, model: nn.Module) -> tuple[Call, int]:
+        """The model's arguments for the first batch, and its number of samples."""
+        model = copy_of(model).eval()
+        model.training = True
         with closing(self._parts()) as parts, torch.no_grad():
-            model.eval().training = True
-            call = self._loss(model, next(parts))[1]
-            model.train(modes)
-        count = _nest.num_samples(list(_nest.leaves(call)))
-        rows = torch.arange(2) % count
-        return _nest.map_tensors(lambda own: own[rows] if own.ndim and len(own) == count else own, call)
+            part = next(parts)
+            return self._loss(model, part)[1], part.samples
 
     def backward_passes(self, model: nn.Module) -> Iterator[None]:
         self.calls, samples, numbers = [], 0, 0
@@ -54,14 +51,15 @@ class Examples:
 
     def _loss(self, model: nn.Module, part: MicroBatch) -> tuple[Tensor, Call]:
         calls: list[Call] = []
+        data = _nest.map_tensors(Tensor.clone, part.data)  # a list of batches is read again
         objective = Objective(model, model, None, self._objective, "fp32", self._device)
-        with model.register_forward_pre_hook(lambda _, *given: calls.append(Call(*given)), with_kwargs=True):
-            terms = objective(_nest.to_device(part.data, self._device), part.samples).terms
+        with model.register_forward_pre_hook(lambda _, *given: calls.append(Call(*given).copy()), with_kwargs=True):
+            terms = objective(_nest.to_device(data, self._device), part.samples).terms
         if not calls:
             raise SettingError(
                 f"{type(model).__name__} cannot be slimmed: the objective never calls the model itself, as model(x)."
             )
-        return sum(terms.values(), torch.zeros(())), _nest.map_tensors(Tensor.detach, calls[0])
+        return sum(terms.values(), torch.zeros(())), calls[0]
 
     def _parts(self) -> Any:
         feed = feed_for(self._loader, self._seed, World(), self._device, training=True)

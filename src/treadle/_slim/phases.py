@@ -4,6 +4,7 @@ The run's folder is that of the fine-tuning. The phases before it keep their fil
 """
 
 import copy
+import inspect
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,20 +20,23 @@ from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._checkpoint.widths import take_widths
+from treadle._data.reading import feed_for
 from treadle._engine import numerics
 from treadle._engine.plan import FitOptions, whole_number
 from treadle._engine.trainer import Trainer
 from treadle._placement import join_world
+from treadle._report.live import LiveReport
 from treadle._run.files import to_json, write_file, writing
+from treadle._run.journal import Journal
 from treadle._run.lock import Lock
 from treadle._run.record import Record, read_record
 from treadle._slim import comparison, cutting, ranking, refitting
 from treadle._slim.distilling import AsObjective, Distilling, Lesson
 from treadle._slim.examples import Examples
-from treadle._slim.plan import WIDE, SlimPlan, budget
-from treadle._slim.structure import Structure
+from treadle._slim.plan import CUT, SPARSE, WIDE, SlimPlan, budget, has_begun
+from treadle._slim.structure import Structure, copy_of
 from treadle.callbacks import Callback, Loop, Sparsity
-from treadle.errors import SettingError
+from treadle.errors import SettingError, nearest
 
 _FOR_SCORING = ("metrics", "seed", "device", "precision", "deterministic", "micro_batch", "quiet")
 
@@ -63,7 +67,7 @@ def slim(
         sparse_epochs: the length of the training with `Sparsity(sparsity)` before the cut.
         distil: the weight of the loss for differing from the wide model.
         freeze_statistics: keep BatchNorm's statistics as they are, as small batches need.
-        options: the `Trainer`'s, such as `loss`, `metrics` and `schedule`, and `fit`'s.
+        options: the `Trainer`'s, such as `loss`, `metrics` and `schedule`, and `fit`'s but `steps`.
     """
     plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
     slimming = Slimming(model, optimizer, train, Path(run_dir).expanduser(), plan, options)
@@ -81,6 +85,9 @@ class Slimming:
             raise SettingError("slim makes new models, so it needs a function from a model to its optimizer.")
         if "update" in options or (options.get("loss") is None) == (options.get("objective") is None):
             raise SettingError("slim needs either loss= or objective=, and cannot take update=.")
+        known = {*inspect.signature(Trainer).parameters, *FitOptions.__annotations__} - {"steps"}
+        for name in options.keys() - known:
+            raise SettingError(f"slim has no argument {name!r}.{nearest(name, known)}")
         if isinstance(train, Iterator):
             raise SettingError("slim reads the training data several times. Pass a DataLoader or a list of batches.")
         self._optimizer, self._train, self._folder, self._plan = optimizer, train, folder, plan
@@ -89,13 +96,13 @@ class Slimming:
         loss, objective = self._options.pop("loss", None), self._options.pop("objective", None)
         self._objective = AsObjective(loss) if objective is None else objective
         self._options["info"] = {**(options.get("info") or {}), "slim": asdict(plan)}
-        self.wide = copy.deepcopy(unwrapped(model)).eval()
+        self.wide = copy_of(unwrapped(model)).eval()
         judge = self.judge(self.wide)
         self._say, self._device, self._world = judge.print, judge.device, join_world(judge.device)
         self._examples = Examples(
             train, self._objective, self._device, options.get("seed", 0), options.get("micro_batch")
         )
-        self._cut_file, self._sparse = folder / "slimming/cut.safetensors", folder / "slimming/sparse"
+        self._cut_file, self._sparse = folder / CUT, folder / SPARSE
 
     def judge(self, model: nn.Module) -> Trainer:
         """A Trainer to score with."""
@@ -112,7 +119,7 @@ class Slimming:
                 self._world.on_main(lambda: self._cut(is_sparse=is_sparse))
             self._world.on_main(self._tidy)
             self._fine_tune(val, epochs)
-        narrow = copy.deepcopy(self.wide)
+        narrow = copy_of(self.wide)
         take_widths(narrow, read_weights(self._folder, None), self._folder)
         return narrow
 
@@ -123,12 +130,13 @@ class Slimming:
 
         def work() -> None:
             with self._studying():
-                costs = comparison.costs([self.wide, narrow], self._examples.small_call(self.wide))
+                costs = comparison.costs([self.wide, narrow], *self._examples.first(self.wide))
             names = shown or [n for n, v in scores[0].items() if isinstance(v, float) and "/" not in n]
             before, after = ({n: own[n] for n in names} | cost for own, cost in zip(scores, costs, strict=True))
             self._say(f"\n{comparison.table(split, names, before, after)}")
             found = {"split": split, "before": before, "after": after, "widths": comparison.widths(self.wide, narrow)}
             write_file(self._folder / "slim.json", to_json(found, indent=2).encode() + b"\n")
+            LiveReport(self._folder, Journal(None)).write()
 
         self._world.on_main(work)
 
@@ -137,18 +145,21 @@ class Slimming:
         folder, record = self._folder, read_record(self._folder)
         if record and "slim" not in record["info"]:
             raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
-        if record:
+        is_begun = record is not None and has_begun(folder)
+        if record and is_begun:
             self._plan.require_same(record["info"]["slim"], folder)
             if _codec.digest(tensorfile.read(folder / WIDE)) != _codec.digest(weights_of(self.wide)):
                 raise SettingError(f"{folder} was slimmed from other weights than these. Name another folder.")
-        if not self._cut_file.exists():
+        if not (is_begun and self._cut_file.exists()):
             self._structure(self.wide)
         with writing(folder):
             (folder / "slimming").mkdir(parents=True, exist_ok=True)
         stack.callback(Lock(folder / "slimming").release)
-        if not record:
+        if not is_begun:
             self._cut_file.unlink(missing_ok=True)
+            shutil.rmtree(self._sparse, ignore_errors=True)
             tensorfile.write(folder / WIDE, weights_of(self.wide))
+        if not (record and record["attempts"]):  # from the fine-tuning on, the Trainer keeps it
             Record(folder).update(status="slimming", settings={}, info=self._options["info"])
         return not self._cut_file.exists()
 
@@ -158,17 +169,21 @@ class Slimming:
         if not any(isinstance(layer, _BatchNorm) and layer.affine for layer in self.wide.modules()):
             self._say("The model has no BatchNorm scales to make sparse, so it is cut as it is.")
             return False
+        if (read_record(self._sparse) or {}).get("status") in ("finished", "stopped"):
+            return True
         self._say(f"Phase 1 of 3: training with sparsity for {self._plan.sparse_epochs} epoch(s).")
-        own = {"run_dir": self._sparse, "callbacks": [Sparsity(self._plan.sparsity)], "info": None, "settings": None}
+        has_length = feed_for(self._train, 0, self._world, self._device, training=True).batches_per_epoch
+        sparsity = Sparsity(self._plan.sparsity, milestones=[0.5] if has_length else [])
+        own = {"run_dir": self._sparse, "callbacks": [sparsity], "info": None, "settings": None}
         is_module = isinstance(self._objective, nn.Module)  # a resume that skips this phase would miss what it learnt
         objective = copy.deepcopy(self._objective) if is_module else self._objective
-        trainer = self._trainer(copy.deepcopy(self.wide), objective, own)
+        trainer = self._trainer(copy_of(self.wide), objective, own)
         trainer.fit(self._train, val, epochs=self._plan.sparse_epochs, **self._fit)
         return True
 
     def _cut(self, *, is_sparse: bool) -> None:
         self._say("Phase 2 of 3: choosing the channels to remove, and refitting the layers that read them.")
-        model = copy.deepcopy(self.wide)
+        model = copy_of(self.wide)
         if is_sparse:
             load_weights(model, read_weights("last", self._sparse), self._sparse)
         structure = self._structure(model)
@@ -188,7 +203,7 @@ class Slimming:
 
     def _fine_tune(self, val: Any, epochs: int) -> None:
         self._say(f"Phase 3 of 3: fine-tuning for {epochs} epoch(s).")
-        cut, narrow, objective = tensorfile.read(self._cut_file), copy.deepcopy(self.wide), self._objective
+        cut, narrow, objective = tensorfile.read(self._cut_file), copy_of(self.wide), self._objective
         take_widths(narrow, cut["weights"], self._cut_file)
         if self._plan.distil:
             objective = Distilling(objective, self.wide, Lesson(**cut["lesson"]), self._plan.distil)
@@ -201,7 +216,8 @@ class Slimming:
 
     def _structure(self, model: nn.Module) -> Structure:
         with self._studying():
-            return cutting.workable_structure(model, self._examples.small_call(model), self._plan)
+            call = self._examples.first(model)[0].or_fewer(2, model)[0]
+            return cutting.workable_structure(model, call, self._plan, self._examples.first)
 
     @contextmanager
     def _studying(self) -> Iterator[None]:

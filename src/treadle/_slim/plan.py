@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal
 
+from treadle._run.record import failed_untrained, read_record
 from treadle.errors import SettingError
 
 Measure = Literal["flops", "parameters", "channels"]
 WIDE = "slimming/wide.safetensors"
 """A slimmed run's copy of the weights that it started from."""
+SPARSE, CUT = "slimming/sparse", "slimming/cut.safetensors"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,12 @@ class SlimPlan:
                     for own in (stored, asdict(self))
                 )
                 raise SettingError(f"{run} was started with {before}, not {now}. Set it back, or name another folder.")
+
+
+def has_begun(folder: Path) -> bool:
+    """Whether a slimming has anything to lose by starting afresh, with other settings."""
+    records = [own for path in (folder, folder / SPARSE) if (own := read_record(path)) and own["attempts"]]
+    return not all(map(failed_untrained, records))
 
 
 def budget(flops: float | None, parameters: float | None, channels: float | None) -> tuple[Measure, float]:

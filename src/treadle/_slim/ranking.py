@@ -1,6 +1,5 @@
 """How much the loss would suffer without each channel."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle._slim.structure import Structure
+from treadle._slim.structure import Structure, copy_of
 from treadle._slim.tracing import Axis
 
 
@@ -21,7 +20,12 @@ def harms(model: nn.Module, structure: Structure, backward_passes: Callable[[nn.
     A channel whose BatchNorm scale is zero scores zero. But scales alone cannot be compared between layers, since a
     layer's can all be doubled and the next one's weights halved.
     """
-    model = copy.deepcopy(model).requires_grad_(False).eval()
+    model = copy_of(model).eval()
+    for parameter in model.parameters():  # any gradient will do to make a graph, and those of large weights are slow
+        parameter.requires_grad = parameter.is_floating_point() and parameter.ndim < 2
+    for product in structure.products:
+        if product.is_first:
+            model.get_parameter(product.weight).requires_grad = True
     model.training = True  # for the objective alone: BatchNorm and dropout stay as they are at test time
     total = np.zeros(structure.count)
     with _reading(model, structure) as effects:
@@ -52,8 +56,14 @@ def _reading(model: nn.Module, structure: Structure) -> Iterator[list[tuple[Axis
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             reader = readers.get(id(args[1])) if len(args) > 1 else None
             axis = reader and (reader.weight, int(reader.reads != 0))
-            if axis and axis in structure.units and args[0].ndim > 1 and torch.is_grad_enabled():
-                own = args[0].view_as(args[0]) if args[0].requires_grad else args[0].detach().requires_grad_()
+            if (
+                axis
+                and axis in structure.units
+                and args[0].ndim > 1
+                and args[0].requires_grad
+                and torch.is_grad_enabled()
+            ):
+                own = args[0].view_as(args[0])
                 own.register_hook(partial(note, axis, own.detach(), own.ndim - args[1].ndim + 1))
                 args = (own, *args[1:])
             return func(*args, **(kwargs or {}))

@@ -24,17 +24,19 @@ def refit(narrow: nn.Module, wide: nn.Module, places: Mapping[Axis, np.ndarray],
     """All samples pass as one batch, so that a layer is fitted to what the mended ones before it give."""
     call = _joined(calls)
     targets: dict[str, Tensor] = {}
+    tensors: dict[str, str] = {}
     uses: Counter[str] = Counter()
+    first_names = {id(own): name for name, own in [*wide.named_parameters(), *wide.named_buffers()]}  # some are tied
 
     def record(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
         is_norm = isinstance(layer, _BatchNorm)
         own = _channel_means(inputs[0])[None] if is_norm else _rows(output, layer)
-        kept = places.get((f"{name}.{'running_mean' if is_norm else 'weight'}", 0))
-        targets[name] = own if kept is None else own[:, kept]
-        uses[name] += 1
+        kept = places.get((tensor := first_names[id(layer.running_mean if is_norm else layer.weight)], 0))
+        targets[name], tensors[name] = own if kept is None else own[:, kept], tensor
+        uses[tensor] += 1
 
     def mend(name: str, layer: Any, inputs: Any) -> None:
-        if uses[name] != 1:  # one use would be fitted at the cost of the others
+        if uses[tensors.get(name, "")] != 1:  # one use would be fitted at the cost of the others
             return
         if isinstance(layer, _BatchNorm):
             layer.get_buffer("running_mean").add_(_channel_means(inputs[0]) - targets.pop(name)[0])

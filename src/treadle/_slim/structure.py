@@ -4,15 +4,17 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from treadle import _nest
 from treadle._slim.plan import Measure
 from treadle._slim.tracing import Axis, Tracer
 
@@ -24,14 +26,37 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
     def on(self, model: nn.Module) -> Any:
-        return model(*self.args, **self.kwargs)
+        own = self.copy()
+        return model(*own.args, **own.kwargs)
+
+    def copy(self) -> "Call":
+        """A model may change its input in place."""
+        return _nest.map_tensors(lambda own: own.detach().clone(), self)
+
+    def rows(self, count: int) -> "Call":
+        """For so many samples. The batch is taken to be the first tensor's length."""
+        size = next((len(own) for own in _nest.leaves(self) if isinstance(own, Tensor) and own.ndim), 1)
+        return _nest.map_tensors(lambda t: t[torch.arange(count) % size] if t.ndim and len(t) == size else t, self)
+
+    def or_fewer(self, count: int, model: nn.Module) -> tuple["Call", bool]:
+        """With `count` samples if the model takes that, and else as it is."""
+        with suppress(Exception), torch.no_grad():
+            self.rows(count).on(model)
+            return self.rows(count), True
+        return self, False
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a tensor that is part of a graph, such as a feature that the last step left behind."""
+    held = (own for layer in model.modules() for own in _nest.leaves(list(vars(layer).values())))
+    return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf})
 
 
 class Structure:
     """A unit is a set of channels that go or stay together. A group is the units that lie in the same layers."""
 
     def __init__(self, model: nn.Module, call: Call, *, trusts_sizes: bool = True) -> None:
-        model = copy.deepcopy(model)  # training mode moves BatchNorm's statistics
+        model = copy_of(model)  # training mode moves BatchNorm's statistics
         tracer = Tracer(model, trusts_sizes=trusts_sizes)
         with torch.no_grad():
             with tracer:

@@ -38,6 +38,8 @@ class Product(NamedTuple):
     """For each of the weight's elements."""
     reads: int | None
     """The weight's dimension that meets all of the input's channels, if one does."""
+    is_first: bool
+    """Whether its input's channels come from no other such layer."""
 
 
 class Tracer(TorchFunctionMode):
@@ -105,9 +107,8 @@ class Tracer(TorchFunctionMode):
         self._label(weight, int(is_transposed), after)
         self._label(bias, 0, after)
         places = source.numel() / source.shape[dim] if is_transposed else output.numel() / width
-        self.products.append(
-            Product(self._names[id(weight)], 2 * places, int(not is_transposed) if groups == 1 else None)
-        )
+        reads = int(not is_transposed) if groups == 1 else None
+        self.products.append(Product(self._names[id(weight)], 2 * places, reads, is_first=not self._of(source)))
         return Channels(dim, after)
 
     def _norm(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:

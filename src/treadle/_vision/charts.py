@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from treadle._run.text import for_matplotlib
+
 
 class Charts:
     """Matplotlib's axes, without a window or any global state."""
@@ -26,7 +28,7 @@ class Charts:
     @contextmanager
     def next(self, title: str, across: str, up: str) -> Iterator[Any]:
         axes = self._axes.pop()
-        axes.set(title=as_text(title), xlabel=as_text(across), ylabel=as_text(up))
+        axes.set(title=for_matplotlib(title), xlabel=for_matplotlib(across), ylabel=for_matplotlib(up))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         yield axes
@@ -37,8 +39,3 @@ class Charts:
         with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
             self._canvas.draw()
         return Image.fromarray(np.array(self._canvas.buffer_rgba())).convert("RGB")
-
-
-def as_text(text: str) -> str:
-    """Matplotlib would read dollars as mathematics, and hide a label that begins with an underscore."""
-    return " " + " ".join(text.encode(errors="replace").decode().split())[:48].replace("$", r"\$")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 import treadle
@@ -17,6 +18,7 @@ from treadle._recipes.classify.network import Classifier
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
+from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import images_to_predict
 from treadle._recipes.shipping import Interface, pixels
 from treadle._run.files import write_file
@@ -26,7 +28,7 @@ from treadle._vision.files import natural_order
 from treadle._vision.sheet import contact_sheet, save_picture
 from treadle.errors import DataError, SettingError
 
-_SHOWN, _PICTURED = 10, 48
+_SHOWN, _PICTURED, _MOST_IN_A_MATRIX = 10, 48, 100
 
 
 class Classify(ImageJob[ClassifySettings, Labelled]):
@@ -70,8 +72,8 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         rows = {name: {split: own[name] for split, own in counts.items()} for name in self.facts["classes"]}
         return score_table(rows, list(splits), "images")
 
-    def drawn(self, dataset: Images, index: int) -> tuple[np.ndarray, str | None]:
-        return dataset[index][0].numpy(), dataset.samples[index].label
+    def drawn(self, sample: Labelled, item: Any) -> tuple[np.ndarray, str | None]:
+        return item[0].numpy(), sample.label
 
     def model(self, *, pretrained: bool) -> nn.Module:
         return Classifier(
@@ -79,12 +81,30 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         )
 
     def scoring(self) -> dict[str, Any]:
-        by_class = {"f1": metrics.F1, "precision": metrics.Precision, "recall": metrics.Recall}
+        by_class: dict[str, Any] = {"f1": metrics.F1, "precision": metrics.Precision, "recall": metrics.Recall}
+        if len(self.facts["classes"]) <= _MOST_IN_A_MATRIX:
+            by_class["confusion"] = metrics.ConfusionMatrix
         return {
             "loss": nn.CrossEntropyLoss(label_smoothing=self.settings.label_smoothing),
             "metrics": {"accuracy": metrics.Accuracy()}
             | {n: kind(self.facts["classes"]) for n, kind in by_class.items()},
         }
+
+    def callbacks(self, val: Images, loader: MakeLoader) -> list[Any]:
+        images, classes = (
+            self.dataset([val.samples[n] for n in spread(len(val), 12)], augment=False),
+            self.facts["classes"],
+        )
+
+        def draw(probabilities: torch.Tensor) -> dict[str, Image.Image]:
+            captions = [
+                f"{own.max():.0%} {classes[own.argmax()]}" + f", but is {classes[label]}" * (int(own.argmax()) != label)
+                for own, label in zip(probabilities, images.labels, strict=True)
+            ]
+            cells = [images[index][0].numpy() for index in range(len(images))]
+            return {"predictions": contact_sheet(cells, captions, columns=min(len(cells), 6))}
+
+        return [Pictures(loader(images), lambda model, batch: _probabilities(model, batch[0]), draw)]
 
     def trivial(self, dataset: Images) -> tuple[str, dict[str, float]]:
         classes, labels = self.facts["classes"], torch.tensor(dataset.labels)

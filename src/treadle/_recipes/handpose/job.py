@@ -77,9 +77,8 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(self.facts["joints"])}
         return score_table(rows, list(splits), "times labelled")
 
-    def drawn(self, dataset: Crops, index: int) -> tuple[np.ndarray, str | None]:
-        crop = dataset[index]
-        return pictures.posed(crop.depth.numpy(), crop.joints.numpy(), self.facts["joints"]), None
+    def drawn(self, sample: Frame, item: Any) -> tuple[np.ndarray, str | None]:
+        return pictures.posed(item.depth.numpy(), item.joints.numpy(), self.facts["joints"]), None
 
     def colours(self) -> dict[str, Colour]:
         return dict(zip(self.facts["joints"], drawing.distinct_colours(len(self.facts["joints"])), strict=True))
@@ -104,7 +103,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         crops = self.dataset([val.samples[index] for index in spread(len(val), 5)], augment=False)
 
         def draw(found: Tensor) -> dict[str, Image.Image]:
-            cells = [self.drawn(crops, index)[0] for index in range(len(crops))] + self._posed(crops, found)
+            cells = [self.drawn(own, crops[n])[0] for n, own in enumerate(crops.samples)] + self._posed(crops, found)
             captions = [tail(frame.name, 26) for frame in crops.samples] + ["predicted"] * len(crops)
             return {"hands": contact_sheet(cells, captions, side=pictures.SIDE, columns=len(crops), key=self.colours())}
 

@@ -90,7 +90,9 @@ def objective(model: nn.Module, batch: Crop) -> treadle.Result:
     errors = (joints - batch.joints.nan_to_num()).abs() * is_known
     total = errors[..., :2].sum() + (errors[..., 2] * batch.back[:, 2, 2:3]).sum()
     found = to_xyz(uncropped(joints.detach(), batch), batch.camera)
-    return treadle.Result(total / is_known.sum().clamp(min=1), found, batch.truth, is_known.sum())
+    each = errors.detach()[..., :2].sum((1, 2)) + (errors.detach()[..., 2] * batch.back[:, 2, 2:3]).sum(1)
+    each = each / is_known.sum((1, 2)).clamp(min=1)
+    return treadle.Result(total / is_known.sum().clamp(min=1), found, batch.truth, is_known.sum(), per_sample=each)
 
 
 def uncropped(joints: Tensor, batch: Crop) -> Tensor:

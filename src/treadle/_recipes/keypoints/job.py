@@ -123,8 +123,8 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(self.facts["joints"])}
         return score_table(rows, list(splits), "times labelled")
 
-    def drawn(self, dataset: Crops, index: int) -> tuple[np.ndarray, str | None]:
-        return pictures.labelled(dataset[index], self.facts), None
+    def drawn(self, sample: Figure, item: Any) -> tuple[np.ndarray, str | None]:
+        return pictures.labelled(item, self.facts), None
 
     def colours(self) -> dict[str, Colour]:
         return pictures.joint_colours(self.facts)

@@ -39,7 +39,9 @@ class Objective:
         weights = is_inside * self._weights
         total = weights.sum()
         loss = (losses * weights).sum() / total.clamp(min=1e-12)
-        return treadle.Result(loss, self._points(self._heat(maps.detach()), batch.view), batch.truth, total)
+        each = (losses.detach() * weights).sum(1) / weights.sum(1).clamp(min=1e-12)
+        points = self._points(self._heat(maps.detach()), batch.view)
+        return treadle.Result(loss, points, batch.truth, total, per_sample=each)
 
     def look(self, model: nn.Module, batch: Crop) -> tuple[Tensor, Tensor]:
         """The points with their peaks, (N, J, 3), in the image's pixels; and the heatmaps."""

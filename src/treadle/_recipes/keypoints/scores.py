@@ -65,6 +65,10 @@ class _AveragePrecision(metrics.Collected):
     def update(self, output: Tensor, target: Any) -> None:
         super().update(output, target._asdict())  # a checkpoint holds no class of ours
 
+    def resampled(self, rng: Any) -> Sequence[float]:
+        """No interval: a figure drawn twice would be matched against itself."""
+        return ()
+
 
 def pck_alpha(settings: KeypointsSettings) -> float:
     return settings.pck_alpha or (0.2 if settings.pck_joints else 0.05)

@@ -4,7 +4,6 @@ import io
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
@@ -16,7 +15,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 import treadle
-from treadle import metrics
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader
 from treadle._recipes.pictures import Pictures, spread
@@ -111,25 +109,18 @@ class Reid(ImageJob[ReidSettings, Sighting]):
                 rows[split]["queries with a match"] = ranking.retrieval_scores(torch.ones(len(own), 1), tags)["queries"]
         return score_table(rows, list(rows["val"]), "")
 
-    def drawn(self, dataset: Sightings, index: int) -> tuple[np.ndarray, str | None]:
-        own = dataset.samples[index]
-        return dataset[index][0].numpy(), f"{own.group}{f', camera {own.camera}' if own.camera else ''}"
+    def drawn(self, sample: Sighting, item: Any) -> tuple[np.ndarray, str | None]:
+        return item[0].numpy(), f"{sample.group}{f', camera {sample.camera}' if sample.camera else ''}"
 
     def model(self, *, pretrained: bool) -> nn.Module:
         return Embedder(self.settings, len(self.facts["identities"]), pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
-        scores = partial(ranking.retrieval_scores, rerank=self.settings.rerank)
-        return {
-            "objective": Objective(self.settings),
-            "metrics": {"": metrics.Collected(scores, higher_is_better=True)},
-        }
+        return {"objective": Objective(self.settings), "metrics": {"": ranking.Retrieval(rerank=self.settings.rerank)}}
 
     def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
-        return {name: scores[name] for name in ranking.NAMES} | {
-            "samples": scores["queries"],
-            "images": scores["samples"],
-        }
+        own = {key: value for key, value in scores.items() if key.partition("_")[0] in ranking.NAMES}
+        return own | {"samples": scores["queries"], "images": scores["samples"]}
 
     def explain_scores(self) -> str:
         return f"Samples are the queries that have a match to find.{' They are re-ranked.' * self.settings.rerank}"

@@ -66,16 +66,17 @@ class Objective:
         (images, tags), settings = batch, self._settings
         if not model.training:
             return treadle.Result(torch.zeros((), device=images.device), self.embed(model, batch), tags, weight=0)
-        (pooled, embeddings), identities, terms, logs = model(images), tags[:, 0], {}, {}
+        (pooled, embeddings), identities, terms, logs, each = model(images), tags[:, 0], {}, {}, None
         if settings.cross_entropy:
             logits = model.classifier(embeddings)
             loss = cross_entropy(logits, identities, label_smoothing=settings.label_smoothing)
             terms["loss/cross_entropy"] = settings.cross_entropy * loss
+            each = cross_entropy(logits.detach(), identities, reduction="none")
             logs["accuracy"] = (logits.argmax(1) == identities).float().mean()
         if settings.triplet:
             loss = batch_hard_triplet(treadle.gather(pooled), treadle.gather(identities), settings.margin)
             terms["loss/triplet"] = settings.triplet * loss
-        return treadle.Result(terms, logs=logs)
+        return treadle.Result(terms, logs=logs, per_sample=each)
 
     def embed(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         embeddings = model(batch[0])[1]

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from treadle import metrics
 from treadle._recipes.reid.listing import GALLERY, QUERY
 
 NAMES = ("map", "rank1", "rank5", "rank10", "minp")
@@ -30,8 +32,27 @@ def closeness(queries: Tensor, gallery: Tensor, *, rerank: bool) -> Iterator[np.
     return reranked(queries, gallery, similarities)
 
 
+class Retrieval(metrics.Collected):
+    def __init__(self, *, rerank: bool) -> None:
+        super().__init__(partial(retrieval_scores, rerank=rerank), higher_is_better=True)
+        self._rerank = rerank
+
+    def resampled(self, rng: np.random.Generator) -> Iterator[dict[str, float]]:
+        """The queries are drawn, and the gallery stays."""
+        rows = _by_query(*self.rows(), rerank=self._rerank)
+        for _ in range(1000 * (len(rows) > 1)):
+            yield dict(zip(NAMES, rows[rng.integers(len(rows), size=len(rows))].mean(0).tolist(), strict=True))
+
+
 def retrieval_scores(embeddings: Tensor, tags: Tensor, *, rerank: bool = False) -> dict[str, float]:
     """`tags` has each image's identity, camera and role. `queries` counts those that have a match to find."""
+    rows = _by_query(embeddings, tags, rerank=rerank)
+    is_defined = len(rows) and math.isfinite(embeddings.sum())
+    means = rows.mean(0).tolist() if is_defined else [math.nan] * len(NAMES)
+    return dict(zip(NAMES, means, strict=True)) | {"queries": len(rows)}
+
+
+def _by_query(embeddings: Tensor, tags: Tensor, *, rerank: bool) -> np.ndarray:
     (queries, asked), (gallery, held) = (_in_role(embeddings, tags, role) for role in (QUERY, GALLERY))
     places = defaultdict(list)
     for place, identity in enumerate(held[:, 0].tolist()):
@@ -45,9 +66,7 @@ def retrieval_scores(embeddings: Tensor, tags: Tensor, *, rerank: bool = False) 
             ranks = _ranks(row, own[~is_dropped])
             precision = np.arange(1, len(ranks) + 1) / ranks
             rows.append((precision.mean(), ranks[0] <= 1, ranks[0] <= 5, ranks[0] <= 10, precision[-1]))
-    is_defined = rows and math.isfinite(embeddings.sum())
-    means = np.mean(rows, axis=0).tolist() if is_defined else [math.nan] * len(NAMES)
-    return dict(zip(NAMES, means, strict=True)) | {"queries": len(rows)}
+    return np.array(rows)
 
 
 def _in_role(embeddings: Tensor, tags: Tensor, role: int) -> tuple[Tensor, np.ndarray]:

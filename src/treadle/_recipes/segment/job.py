@@ -103,9 +103,8 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         rows = {name: {split: float(own[number]) for split, own in shares.items()} for name, number in numbers.items()}
         return score_table(rows, list(splits), "share of the pixels")
 
-    def drawn(self, dataset: Crops, index: int) -> tuple[np.ndarray, str | None]:
-        image, classes = dataset[index]
-        return drawing.overlay(drawing.fitted(image.numpy(), 256), classes.numpy(), [*self.colours().values()]), None
+    def drawn(self, sample: Pair, item: Any) -> tuple[np.ndarray, str | None]:
+        return drawing.overlay(drawing.fitted(item[0].numpy(), 256), item[1].numpy(), [*self.colours().values()]), None
 
     def colours(self) -> dict[str, Colour]:
         return pictures.class_colours(self.facts)

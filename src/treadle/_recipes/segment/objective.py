@@ -47,9 +47,10 @@ class Objective:
             misses = (1 - (2 * sums.hits + 1) / (sums.actual + sums.predicted + 1)) * is_present
             weights["loss/dice"] = is_present.sum()
             terms["loss/dice"] = self._settings.dice * misses.sum() / weights["loss/dice"].clamp(min=1)
+        each = sums.surprise.detach().sum(1) / sums.actual.sum(1).clamp(min=1)
         if len(terms) == 1:
-            return treadle.Result(terms["loss/cross_entropy"], confusion, None, weight)
-        return treadle.Result(terms, confusion, None, weights)
+            return treadle.Result(terms["loss/cross_entropy"], confusion, None, weight, per_sample=each)
+        return treadle.Result(terms, confusion, None, weights, per_sample=each)
 
     def _whole(self, model: nn.Module, image: Tensor, classes: Tensor) -> tuple[_Sums, Tensor]:
         """The loss is taken at the model's scale, and the scores at the mask's."""

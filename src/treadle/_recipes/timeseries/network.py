@@ -105,12 +105,14 @@ class Objective:
         if self._scales is None:
             own = outputs.log_softmax(2).gather(2, batch.target[:, None, None].expand(-1, outputs.shape[1], 1))
             loss = -own.mean() if model.training else (math.log(own.shape[1]) - own.logsumexp(1)).mean()
-            return treadle.Result(loss, answers, batch.target)
+            return treadle.Result(loss, answers, batch.target, per_sample=-own.detach().mean((1, 2)))
         target, is_known = (batch.target - self._scales[0]) / self._scales[1], ~batch.target.isnan()
         errors = (
             (outputs if model.training else outputs.mean(1, keepdim=True)) - target.nan_to_num()[:, None]
         ).square()
-        return treadle.Result((errors.mean(1) * is_known).sum() / is_known.sum(), answers, batch.target, is_known.sum())
+        errors, count = errors.mean(1) * is_known, is_known.sum()
+        each = errors.detach().sum(1) / is_known.sum(1).clamp(min=1)
+        return treadle.Result(errors.sum() / count, answers, batch.target, count, per_sample=each)
 
     def answer(self, model: nn.Module, batch: Series) -> Tensor:
         """The classes' probabilities, or the values."""

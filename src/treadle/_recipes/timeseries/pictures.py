@@ -8,7 +8,8 @@ from PIL import Image
 
 from treadle._recipes.timeseries.cohort import Cohort
 from treadle._recipes.timeseries.records import Records
-from treadle._vision.charts import Charts, as_text
+from treadle._run.text import for_matplotlib
+from treadle._vision.charts import Charts
 
 _MOST_LINES, _MOST_VARIABLES, _SUBJECTS_SHOWN = 8, 12, 16
 
@@ -36,7 +37,7 @@ def class_curves(probabilities: np.ndarray, targets: np.ndarray, classes: Sequen
         with charts.next(title, across, up) as axes:
             axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
             for name, own in sides.items():
-                (line,) = axes.plot(*curve(*own), style, label=as_text(name), markersize=4)
+                (line,) = axes.plot(*curve(*own), style, label=for_matplotlib(name), markersize=4)
                 chance = [own[0].mean()] * 2 if across == "recall" else [0, 1]
                 axes.plot([0, 1], chance, ":", color=line.get_color() if across == "recall" else "grey")
     return charts.picture()
@@ -65,7 +66,9 @@ def observations(records: Records, cohort: Cohort, variables: Mapping[str, Any])
                 for place, subject in enumerate(subjects):
                     mine = variable.where(variable.subjects == subject)
                     label = (
-                        as_text(cohort.classes[number]) if cohort.classes and not place and variable is own[0] else None
+                        for_matplotlib(cohort.classes[number])
+                        if cohort.classes and not place and variable is own[0]
+                        else None
                     )
                     order = np.argsort(mine.times)
                     axes.plot(mine.times[order], mine.values[order], ".-", c=f"C{number}", lw=0.7, ms=3, label=label)

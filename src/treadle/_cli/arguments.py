@@ -1,0 +1,51 @@
+"""What the commands' arguments have in common."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treadle.errors import SettingError
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
+Target = Annotated[
+    str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="A recipe that `train --help` lists, or a file of settings.")
+]
+DataAndSettings = Annotated[list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as data=PATH or device=cpu.")]
+
+
+def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
+    from treadle._jobs import config, stored
+
+    plain, overrides = config.split_arguments(arguments or [])
+    found = stored.StoredRun.open(run)
+    if only_free:
+        overrides = {**stored.ANY_MACHINE, **overrides}
+    if only_free and any(Path(name).resolve() != Path(found.config.data) for name in plain):
+        overrides = dict.fromkeys(found.config.settings.OF_ITS_DATA) | overrides
+    asked = found.overridden(overrides)
+    for key in overrides.keys() - {"data", *asked.settings.FOR_SCORING} if only_free else ():
+        if asked.settings.on_resume(key) != "free":
+            raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")
+    return plain, found, asked
+
+
+def at_most_one(plain: list[str]) -> str | None:
+    if len(plain) > 1:
+        raise SettingError(f"Expected one DATA, and got {', '.join(plain)}. Settings are written key=value.")
+    return plain[0] if plain else None
+
+
+def launched(asked: Any, module: str = "commands") -> Any:
+    from treadle._cli import launch
+
+    if launch.is_needed(asked):
+        launch.relaunch(asked)
+    return import_module(f"treadle._jobs.{module}")
+
+
+def require_suffix(out: Path | None, *suffixes: str) -> None:
+    if out and (out.suffix.lower() not in suffixes or out.is_dir()):
+        raise SettingError(f"--out {out} must be a {' or '.join(own for own in suffixes if own != '.jpeg')} file.")

@@ -1,0 +1,99 @@
+"""The range test of Smith (2017): raise the rate at every step, and see where the loss turns."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import _seeding
+from treadle._data.reading import Feed
+from treadle._engine.state import State
+from treadle._engine.tally import Entry, Means, Tally
+from treadle._engine.update import Listeners
+from treadle.callbacks import Freeze
+from treadle.errors import NonFiniteError, SettingError, warn
+
+_SMOOTHING, _SETTLING = 0.8, 5
+
+
+class RateTest(NamedTuple):
+    rate: float
+    """The suggestion: a tenth of the rate at which the loss was lowest."""
+    rates: list[float]
+    losses: list[float]
+    """Smoothed."""
+
+
+def range_test(trainer: Any, state: State, feed: Feed, seed: int, low: float, high: float, steps: int) -> RateTest:
+    own = state.updater.optimizers.groups[0].get("lr")
+    if not (own and 0 < low < high < math.inf and steps >= 2 * _SETTLING):
+        raise SettingError("The range test needs an optimizer with a rate above 0, 0 < low < high, and 10 steps.")
+    rates, losses, smooth = np.geomspace(low, high, steps).tolist(), list[float](), 0.0
+    freezes = [callback for callback in state.hooks.named.values() if isinstance(callback, Freeze)]
+    with _undone(state), closing(feed.epochs(0, 0)) as batches:
+        for freeze in freezes:
+            freeze.on_start(trainer)
+            freeze.on_batch(trainer)
+        for step, (rate, batch) in enumerate(zip(rates, batches, strict=False), 1):
+            loss = _loss_of_step(state, batch.parts, seed, step, rate / float(own))
+            if not math.isfinite(loss):
+                break
+            smooth = _SMOOTHING * smooth + (1 - _SMOOTHING) * loss
+            losses.append(smooth / (1 - _SMOOTHING**step))
+            if step > 2 * _SETTLING and losses[-1] > losses[_SETTLING] + abs(losses[_SETTLING]):
+                break
+    if len(losses) <= _SETTLING:
+        raise NonFiniteError(f"The loss was not finite at step {len(losses) + 1}, at a rate of only {rate:.2g}.")
+    lowest = _SETTLING + int(np.argmin(losses[_SETTLING:]))
+    if losses[lowest] > losses[_SETTLING] - 0.05 * abs(losses[_SETTLING]):
+        warn("The loss hardly fell at any rate, so the suggestion means little. More steps may help.")
+    return RateTest(float(f"{rates[lowest] / 10:.2g}"), rates[: len(losses)], losses)
+
+
+def _loss_of_step(state: State, parts: Any, seed: int, step: int, factor: float) -> float:
+    objective, entries = state.parallel.objective, list[Entry]()
+    tally = Tally({}, objective.device, is_sum=objective.is_sum)
+    listeners = Listeners(lambda part, outcome: entries.append(tally.take(part, outcome).on_host()), lambda: None)
+    state.updater.update(parts, seed, step, factor, listeners)
+    return Means(entry for own in state.parallel.world.gather(entries) for entry in own).values()["loss"]
+
+
+@contextmanager
+def _undone(state: State) -> Iterator[None]:
+    """Put back the weights, the modes, the optimizers and the generators."""
+    objective, updater = state.parallel.objective, state.updater
+    tensors = [(own, own.detach().clone()) for own in (*objective.parameters(), *objective.buffers())]
+    modes, gradients = (
+        [(own, own.training) for own in objective.modules()],
+        [(p, p.grad) for p in objective.parameters()],
+    )
+    moments = [
+        {parameter: copy.deepcopy(own) for parameter, own in each.state.items()} for each in updater.optimizers.all
+    ]
+    groups = [
+        {key: copy.deepcopy(v) for key, v in group.items() if key != "params"} for group in updater.optimizers.groups
+    ]
+    scaler, average, can_retry = updater.scaler.state_dict(), updater.average, updater.can_retry
+    updater.average, updater.can_retry = None, False
+    try:
+        with _seeding.preserved(objective.device), objective.training_mode():
+            state.parallel.start()
+            yield
+    finally:
+        state.parallel.close()
+        for own, before in tensors:
+            own.detach().copy_(before)
+        for module, mode in modes:
+            module.training = mode
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for optimizer, saved in zip(updater.optimizers.all, moments, strict=True):
+            optimizer.state.clear()
+            optimizer.state.update(saved)
+        for group, settings in zip(updater.optimizers.groups, groups, strict=True):
+            group.update(settings)
+        updater.scaler.load_state_dict(scaler)
+        updater.average, updater.can_retry = average, can_retry

@@ -1,0 +1,126 @@
+"""A sweep's plan: which settings each of its runs gets. It needs no torch."""
+
+import itertools
+import json
+import math
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle import _recipes
+from treadle._jobs import config as configs
+from treadle._jobs.config import Config
+from treadle._jobs.stored import to_store
+from treadle._run.files import read_json, to_json, write_file
+from treadle.errors import RunError, SettingError
+
+FILE = "sweep.json"
+
+_MOST = 1000
+_RANGE = re.compile(r"([-+]?\d[\d.]*?(?:e[-+]?\d+)?)\.\.([-+]?\d[\d.]*(?:e[-+]?\d+)?)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    keys: list[str]
+    trials: list[dict[str, Any]]
+    """Each one's recipe, data and settings."""
+
+    @classmethod
+    def planned(
+        cls, target: str, data: str | None, fixed: Mapping[str, Any], over: Sequence[str], draws: int | None
+    ) -> "Sweep":
+        choices = dict(map(_choices, over))
+        if not choices or len(choices) < len(over) or choices.keys() & fixed.keys():
+            raise SettingError("Name each setting to vary once, as in --over lr=1e-3,3e-3, and do not also set it.")
+        for key in choices.keys() & {"recipe", "devices", "monitor"}:
+            raise SettingError(f"{key} must be the same for all runs of a sweep.")
+        picks = _grid(choices) if draws is None else _drawn(choices, draws)
+        trials = [to_store(configs.for_training(target, data, {**fixed, **own}, "sweep"), {}) for own in picks]
+        return cls(list(choices), json.loads(to_json(trials)))
+
+    @classmethod
+    def find(cls, folder: Path) -> "Sweep | None":
+        if not (folder / FILE).exists():
+            return None
+        try:
+            return cls(**read_json(folder / FILE))
+        except TypeError:
+            raise RunError(f"{folder / FILE} is damaged. Move it away, and give the sweep's command again.") from None
+
+    def check(self, folder: Path) -> None:
+        """More draws may be added to a sweep, and its free settings changed, but nothing else."""
+        if (folder / "run.json").exists():
+            raise SettingError(f"{folder} is a run. Name another --out for the sweep.")
+        before = Sweep.find(folder)
+        if before and [_shaping(own) for own in before.trials] != [
+            _shaping(own) for own in self.trials[: len(before.trials)]
+        ]:
+            raise SettingError(
+                f"{folder} is a sweep over other settings. Name another --out, or: treadle resume {folder}"
+            )
+
+    def keep(self, folder: Path) -> None:
+        write_file(folder / FILE, to_json(asdict(self), indent=1).encode() + b"\n", durable=True)
+
+    def configs(self, overrides: Mapping[str, Any]) -> dict[str, Config]:
+        """By the name of each run's folder. `overrides` are free settings."""
+        found = {}
+        for number, own in enumerate(self.trials, 1):
+            kind, changes = _recipes.settings_of(own["recipe"]), dict(overrides)
+            data = str(changes.pop("data", own["data"]))
+            settings = configs.validated(kind, own["settings"] | changes, {})
+            for key in [key for key in changes if kind.on_resume(key) != "free" or key == "epochs"]:
+                raise SettingError(f"{key} shapes the sweep's runs, and cannot be changed now. Start another sweep.")
+            found[f"{number:03d}"] = Config(own["recipe"], data, settings)
+        return found
+
+
+def _shaping(trial: Mapping[str, Any]) -> Any:
+    settings = configs.validated(_recipes.settings_of(trial["recipe"]), trial["settings"], {})
+    return trial["recipe"], settings.epochs, settings.shaping()
+
+
+def _choices(text: str) -> tuple[str, Any]:
+    """A list of values, or the two ends of a range."""
+    key, _, values = text.partition("=")
+    if ends := _RANGE.fullmatch(values):
+        low, high = (configs.parse(end, text) for end in ends.groups())
+        if not (isinstance(low, (int, float)) and isinstance(high, (int, float)) and low < high):
+            raise SettingError(f"--over {text}: a range goes from a lower number to a higher one.")
+        return key.replace("-", "_"), (low, high)
+    if not key or not (listed := configs.parse(f"[{values}]", f"--over {text}")):
+        raise SettingError(f"--over {text} must be key=a,b,c or key=low..high.")
+    return key.replace("-", "_"), listed
+
+
+def _grid(choices: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if any(isinstance(own, tuple) and not all(isinstance(end, int) for end in own) for own in choices.values()):
+        raise SettingError("A range of fractions needs --random N, the number of runs to draw.")
+    axes = [range(own[0], own[1] + 1) if isinstance(own, tuple) else own for own in choices.values()]
+    if (count := math.prod(map(len, axes))) > _MOST:
+        raise SettingError(f"That is a grid of {count:,} runs. Draw some of them with --random N.")
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def _drawn(choices: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """No two alike, and the first ones the same whatever the count."""
+    if not 1 <= count <= _MOST:
+        raise SettingError(f"--random {count} must be from 1 to {_MOST}.")
+    rng, found = random.Random(0), list[dict[str, Any]]()
+    for _ in range(50 * count):
+        pick = {key: _draw(own, rng.random()) for key, own in choices.items()}
+        found += [pick] * (pick not in found and len(found) < count)
+    return found
+
+
+def _draw(own: Any, share: float) -> Any:
+    """A range that spans a factor of ten or more is drawn evenly in its logarithm."""
+    if isinstance(own, list):
+        return own[int(share * len(own))]
+    low, high = own
+    value = low * (high / low) ** share if 0 < 10 * low <= high else low + share * (high - low)
+    return round(value) if isinstance(low, int) and isinstance(high, int) and high - low > 1 else float(f"{value:.3g}")

@@ -1,0 +1,64 @@
+"""Training a sweep's runs, one after the other."""
+
+import gc
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from treadle._jobs import commands, parts
+from treadle._jobs.config import Config, as_written
+from treadle._jobs.reporting import runs_table
+from treadle._jobs.stored import StoredRun
+from treadle._jobs.sweeping import Sweep
+from treadle._placement import find_device, join_world
+from treadle._report import several
+from treadle._report.folder import RunFolder
+from treadle._report.page import NAME, write_page
+from treadle._run.files import writing
+from treadle._run.lock import Lock
+from treadle._run.record import read_record
+from treadle.errors import NonFiniteError
+
+
+def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
+    world = join_world(find_device(next(iter(configs.values())).settings.device))
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(Lock(folder).release)
+            sweep.keep(folder)
+
+        world.on_main(claim)
+        for number, (name, config) in enumerate(configs.items(), 1):
+            values = {"data": config.data, **config.settings.model_dump()}
+            own, path = " ".join(f"{key}={as_written(values[key])}" for key in sweep.keys), folder / name
+            is_done, stored = world.on_main(partial(_state_of, path))
+            parts.say(f"\nRun {number} of {len(configs)}{', done before' * is_done}: {own}")
+            if not is_done:
+                try:
+                    commands.train(config, path, stored, accept_changes=False)
+                except NonFiniteError as error:  # an answer about those settings, and no reason to give up the others
+                    parts.say(f"It failed: {error}")
+                gc.collect()
+            if world.is_main and (not is_done or number == len(configs)):
+                runs = [RunFolder(folder / own) for own in configs if (folder / own / "run.json").exists()]
+                write_page(folder / NAME, several.page_of(runs), follows=True)
+    if world.is_main:
+        runs.sort(key=_rank)
+        parts.say(f"\n{runs_table(runs, sweep.keys, with_final=False)}\n")
+        parts.say(f"The best by its validation score is {runs[0].path}. The report of all is {folder / NAME}")
+
+
+def _state_of(path: Path) -> tuple[bool, StoredRun | None]:
+    has_diverged = str((read_record(path) or {}).get("reason")).startswith(NonFiniteError.__name__)
+    return has_diverged or (path / "scores.json").exists(), StoredRun.find(path)
+
+
+def _rank(run: RunFolder) -> float:
+    for name, best in run.best.items():
+        return best["value"] * (-1 if run.record["higher_is_better"].get(name) else 1)
+    return math.inf

@@ -1,0 +1,12 @@
+"""While a job is being verified, its `fit` runs in the verifier's folder and under its eyes."""
+
+from collections.abc import Generator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+
+class Probe(Protocol):
+    def follow(self, trainer: Any, state: Any, train: Any, steps: Generator) -> Generator: ...
+
+
+current_probe: ContextVar[Probe | None] = ContextVar("current_probe", default=None)

@@ -1,0 +1,1 @@
+"""Checking that a job of the user's resumes exactly."""

@@ -1,0 +1,41 @@
+"""A PyTorch profiler trace of a few steps."""
+
+from typing import Any
+
+import torch
+
+from treadle._run.files import writing
+from treadle.callbacks._hooks import Callback, Loop
+from treadle.errors import SettingError
+
+
+class Profile(Callback):
+    """Record `steps` steps into the run's `profile.json`, once `skip` have warmed up after a start or a resume."""
+
+    def __init__(self, steps: int = 5, *, skip: int = 3) -> None:
+        if steps < 1 or skip < 0:
+            raise SettingError(f"Profile needs steps from 1 and skip from 0, not {steps} and {skip}.")
+        self._steps, self._skip, self._first = steps, skip, 0
+        self._profiler: Any = None
+
+    def on_start(self, trainer: Loop) -> None:
+        self._first = trainer.step + self._skip
+        self._start_if_due(trainer)
+
+    def on_step(self, trainer: Loop) -> None:
+        self._start_if_due(trainer)
+        if trainer.step == self._first + self._steps:
+            self.on_exit(trainer)
+
+    def on_exit(self, trainer: Loop) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler and trainer.run_dir:
+            profiler.stop()
+            with writing(path := trainer.run_dir / "profile.json"):
+                profiler.export_chrome_trace(str(path))
+            trainer.print(f"A trace of steps {self._first + 1} to {trainer.step} is in {path}. Perfetto opens it.")
+
+    def _start_if_due(self, trainer: Loop) -> None:
+        if trainer.is_main and trainer.step == self._first:  # not in `on_batch`, which comes after the wait for data
+            self._profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
+            self._profiler.start()

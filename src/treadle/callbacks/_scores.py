@@ -1,0 +1,93 @@
+"""Callbacks that act on each new row of the history."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.callbacks._hooks import Callback, Loop
+from treadle.errors import SettingError
+
+
+class EarlyStop(Callback):
+    """Stop once `monitor` has gone `patience` validations without beating its best by more than `min_delta`."""
+
+    def __init__(self, monitor: str = "val/loss", patience: int = 5, *, min_delta: float = 0.0) -> None:
+        if patience < 0 or min_delta < 0:
+            raise SettingError(f"patience and min_delta cannot be negative, and are {patience} and {min_delta}.")
+        self._monitor, self._patience, self._min_delta = monitor, patience, min_delta
+        self.best = -math.inf  # negated, where lower is better
+        self.waited = 0
+
+    def watches(self) -> Sequence[str]:
+        return [self._monitor]
+
+    def settings(self) -> Mapping[str, Any]:
+        return {"monitor": self._monitor, "patience": self._patience, "min_delta": self._min_delta}
+
+    def on_start(self, trainer: Loop) -> None:
+        trainer.higher_is_better(self._monitor)  # refuses a value whose direction is unknown
+        if trainer.step == 0:  # it may have served another run
+            self.best, self.waited = -math.inf, 0
+
+    def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
+        if self._monitor not in scores:
+            return
+        value = scores[self._monitor] * (1 if trainer.higher_is_better(self._monitor) else -1)
+        if value > self.best + self._min_delta:  # false for NaN
+            self.best, self.waited = value, 0
+            self._improved(trainer)
+        else:
+            self.waited += 1
+            if self.waited >= self._patience:
+                self._stalled(trainer)
+
+    def _improved(self, trainer: Loop) -> None:
+        pass
+
+    def _stalled(self, trainer: Loop) -> None:
+        trainer.stop(f"{self._monitor} did not improve {self.waited} times in a row")
+
+
+class StopBelow(Callback):
+    """Give up on a run whose `monitor` is worse than `floor` at `epoch`, or at the first validation after it."""
+
+    def __init__(self, monitor: str, floor: float, *, epoch: int) -> None:
+        self._monitor, self._floor, self._epoch = monitor, floor, epoch
+        self.judged = False
+
+    def watches(self) -> Sequence[str]:
+        return [self._monitor]
+
+    def settings(self) -> Mapping[str, Any]:
+        return {"monitor": self._monitor, "floor": self._floor, "epoch": self._epoch}
+
+    def on_start(self, trainer: Loop) -> None:
+        trainer.higher_is_better(self._monitor)
+        self.judged &= trainer.step > 0
+
+    def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
+        if self.judged or trainer.epoch < self._epoch or self._monitor not in scores:
+            return
+        self.judged, value = True, scores[self._monitor]
+        if not (value >= self._floor if trainer.higher_is_better(self._monitor) else value <= self._floor):
+            trainer.stop(f"{self._monitor} was {value:.4g} at epoch {trainer.epoch}, short of {self._floor:g}")
+
+
+class KeepWeights(Callback):
+    """Keep the weights of `every` Nth epoch and of the `last` N, for `trainer.load("epoch-10")`."""
+
+    def __init__(self, *, every: int | None = None, last: int = 0) -> None:
+        if (every is not None and every < 1) or last < 0 or not (every or last):
+            raise SettingError(f"KeepWeights needs every= or last= to be 1 or more, not {every} and {last}.")
+        self._every, self._last = every, last
+
+    def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
+        if scores["epoch"] != trainer.epoch:  # a row within an epoch
+            return
+        if self._last or self._is_nth(trainer.epoch):
+            trainer.keep_weights(f"epoch-{trainer.epoch}")
+        if not self._is_nth(trainer.epoch - self._last):
+            trainer.drop_weights(f"epoch-{trainer.epoch - self._last}")
+
+    def _is_nth(self, epoch: int) -> bool:
+        return self._every is not None and epoch % self._every == 0
