@@ -109,7 +109,7 @@ def survivors(groups):
 
 def content(folder):
     """Every file but those that hold clock values, which count by their names."""
-    timed = ("run.json", "log.txt", "timing.jsonl", "events.out.tfevents.treadle")
+    timed = ("run.json", "log.txt", "timing.jsonl", "report.html", "events.out.tfevents.treadle")
     return {p.relative_to(folder): p.name in timed or p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 

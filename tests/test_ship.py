@@ -146,6 +146,16 @@ def test_slimming_killed_in_each_phase_ends_on_the_same_bytes(run, classifier):
     assert Path("killed/scores.json").read_text() == Path("whole/scores.json").read_text()
 
 
+def test_settings_can_be_changed_between_the_phases(run, classifier, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("treadle._slim.refitting.refit", lambda *_: sys.exit(143))
+        for arguments in (SLIM, ("resume", "run-slim", "lr=0.002", "epochs=3")):
+            with pytest.raises(AssertionError):
+                run(*arguments)
+    run("resume", "run-slim")
+    assert (tiny.record("run-slim")["step"], tiny.record("run-slim")["settings"]["lr"]) == (12, 0.002)
+
+
 def test_three_ranks_slim(run, classifier):
     processes.results_on(3, quietly, *SLIM, "batch_size=9")
     assert json.loads(run("evaluate", "run-slim", "--json"))["accuracy"] == 1
@@ -169,7 +179,10 @@ def test_what_slim_and_export_refuse(run, refused, classifier):
     ]:
         assert text in refused(*arguments)
     assert not Path("run-slim").exists()
+    assert "no value called 'val/nonsense'" in refused(*SLIM, "monitor=nonsense")
     run(*SLIM)
+    weights = next(Path("run-slim/weights").iterdir())
+    assert "is slimmed" in refused("train", "classify", "data", *QUICK, f"init_from={weights}")
     assert "started with flops=0.6, not flops=0.7" in refused("slim", "run", "--flops", "0.7")
     assert "is a slimmed run" in refused("train", "classify", "data", "--out", "run-slim")
     assert "is slimmed" in refused("train", "classify", "data", *QUICK, "init_from=run-slim")

@@ -12,6 +12,7 @@ from support import processes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -123,9 +124,9 @@ def stripes(count=96, seed=0):
     return TensorDataset(images, labels)
 
 
-def trained():
+def trained(kind=Own):
     treadle.seed(0)
-    model = Own()
+    model = kind()
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for images, labels in [*DataLoader(stripes(), 16)] * 4:
         optimizer.zero_grad(), cross_entropy(model(images), labels).backward(), optimizer.step()
@@ -268,3 +269,47 @@ def test_sparsity_needs_batchnorm():
     trainer = treadle.Trainer(model, torch.optim.SGD(model.parameters()), loss=cross_entropy, callbacks=[Sparsity()])
     with pytest.raises(SettingError, match="the model has none"):
         trainer.fit(DataLoader(stripes(), 8), epochs=1)
+
+
+class Awkward(Own):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.twins = how, nn.Sequential(*(nn.Conv2d(32, 32, 1) for _ in range(2)))
+        self.twins[1].weight = self.twins[0].weight
+
+    def forward(self, images):
+        maps = self.first(images.div_(2) if self.how == "in place" else images)
+        maps = self.twins(maps) if self.how == "tied" else maps
+        maps = checkpoint(self.second, maps, use_reentrant=False) if self.how == "recomputed" else self.second(maps)
+        self.kept = maps
+        return self.last(maps.flatten(1).squeeze()).softmax(1).log()
+
+
+@pytest.mark.parametrize("how", ["in place", "tied", "recomputed"])
+def test_awkward_models_keep_their_score(how):
+    slimmed(trained(lambda: Awkward(how)), flops=0.6)
+    found = json.loads(Path("run/slim.json").read_text())
+    assert found["after"]["loss"] < found["before"]["loss"] + 0.15
+
+
+def test_an_objective_that_reads_inner_features_and_a_misspelt_option_are_refused_at_once():
+    def objective(model, batch):
+        return cross_entropy(model(batch[0]), batch[1]) + (model.first(batch[0]).mean((2, 3)) @ torch.ones(32)).mean()
+
+    with pytest.raises(SettingError, match="its objective seems to rely on a fixed number"):
+        slimmed(Own(), loss=None, objective=objective)
+    with pytest.raises(SettingError, match="Did you mean 'metrics'"):
+        slimmed(Own(), metric={})
+    assert not Path("run").exists()
+
+
+def test_a_stream_without_a_length_will_do():
+    class Batches:
+        def __iter__(self):
+            return iter(DataLoader(stripes(), 16))
+
+    optimizer = lambda own: torch.optim.Adam(own.parameters())  # noqa: E731
+    narrow = treadle.slim(
+        Own(), optimizer, Batches(), Batches(), loss=cross_entropy, flops=0.5, epochs=1, run_dir="run"
+    )
+    assert narrow.first[0].out_channels * narrow.second[0].out_channels < 32 * 32

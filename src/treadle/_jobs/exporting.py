@@ -10,21 +10,26 @@ from treadle._jobs import parts
 from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._latency import latencies
-from treadle._recipes.shipping import Shipped
+from treadle._recipes.shipping import Interface, Shipped
 from treadle._run.files import write_file
 from treadle._run.text import amount
+from treadle.errors import RunError
 
 
 def export(run: StoredRun, config: Config, out: Path) -> None:
     job = parts.job_for(run, config)
     (model, which), interface = parts.best_model(run, job), job.interface()
     parts.say(f"Exporting the {which}.")
-    shipped, about = Shipped(model, interface), {"recipe": config.recipe, **interface.about()}
-    shapes = [own.shape for own in interface.inputs.values()]
-    metadata = {key: json.dumps(value) for key, value in about.items()}
-    content = to_onnx(shipped, interface.examples(2, larger_by=1), shapes, list(interface.outputs), metadata)
-    session, one = Session(content), interface.examples(1)
-    checks = [session.differences(shipped, inputs) for inputs in (one, interface.examples(3, larger_by=2))]
+    shipped = Shipped(model, interface)
+    try:
+        content, session, checks = _checked(shipped, interface, config.recipe)
+    except RunError:
+        if "height" not in interface.usual:
+            raise
+        interface = interface.at_usual_size()
+        content, session, checks = _checked(shipped, interface, config.recipe)
+        parts.say("This model does not export with a free height and width, so the file takes one size.")
+    about, one = interface.about(), interface.examples(1)
     with torch.no_grad():
         exported, original = latencies([lambda: session(one), lambda: shipped(*one.values())])
     write_file(out, content, durable=True)
@@ -39,3 +44,11 @@ def export(run: StoredRun, config: Config, out: Path) -> None:
         f"{torch.get_num_threads()} CPU thread(s): {exported * 1000:.2f} ms in ONNX Runtime, {original * 1000:.2f} ms "
         f"in PyTorch.\nWrote {out} ({amount(len(content))}B)."
     )
+
+
+def _checked(shipped: Shipped, interface: Interface, recipe: str) -> tuple[bytes, Session, list[dict[str, float]]]:
+    shapes = [own.shape for own in interface.inputs.values()]
+    metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **interface.about()}.items()}
+    content = to_onnx(shipped, interface.examples(2, larger_by=1), shapes, list(interface.outputs), metadata)
+    session, tries = Session(content), (interface.examples(1), interface.examples(3, larger_by=2))
+    return content, session, [session.differences(shipped, inputs) for inputs in tries]

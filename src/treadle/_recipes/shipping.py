@@ -24,8 +24,9 @@ class Interface(NamedTuple):
     """Such as the classes."""
     preprocessing: Mapping[str, Any]
     usual: Mapping[str, int] = {}
-    """A typical value of each free size but the batch's, and what it must be a multiple of."""
+    """A typical value of each free size but the batch's."""
     multiple: int = 1
+    """What those must be multiples of."""
 
     def about(self) -> dict[str, Any]:
         inputs = {
@@ -38,6 +39,14 @@ class Interface(NamedTuple):
             "outputs": self.outputs,
             "preprocessing": self.preprocessing,
         }
+
+    def at_usual_size(self) -> "Interface":
+        """With the batch's as its one free size."""
+        inputs = {
+            name: own._replace(shape=tuple(self.usual.get(str(size), size) for size in own.shape))
+            for name, own in self.inputs.items()
+        }
+        return self._replace(inputs=inputs, usual={})
 
     def examples(self, batch: int, larger_by: int = 0) -> dict[str, Tensor]:
         """Noise. The other free sizes are made to differ, so that no tracer takes them for one."""

@@ -60,7 +60,7 @@ def sets_of(run: RunFolder) -> list[str]:
 
 
 def charted(runs: Sequence[RunFolder]) -> list[str]:
-    """The scores worth a chart, without their sets: the monitored ones, the losses, and what is not of one class."""
+    """The scores worth a chart, without their sets: the monitored ones, and what moves and is not of one class."""
     found = dict.fromkeys(name.partition("/")[2] for run in runs for name in run.best)
     for run in runs:
         sets = sets_of(run)
@@ -68,7 +68,12 @@ def charted(runs: Sequence[RunFolder]) -> list[str]:
             first, _, rest = key.partition("/")
             name = rest if first in sets else key
             is_overall = name.count("/") <= (first not in sets or name.startswith("loss/"))
-            if is_overall and name not in ("epoch", "step", "lr", "samples", "queries"):
+            is_flat = (
+                is_overall
+                and len(values := [row[key] for row in run.history if key in row]) > 1
+                and len(set(values)) == 1
+            )
+            if is_overall and not is_flat and name not in ("epoch", "step", "lr", "samples", "queries"):
                 found[name] = None
     return list(found)[:_MOST_CHARTS]
 

@@ -20,7 +20,7 @@ const extent = (values) => values.reduce(([a, b], v) => [Math.min(a, v), Math.ma
 
 function short(value, digits = 5) {
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e9)) return Number(value.toPrecision(digits)).toExponential();
+  if (size && (size < 1e-4 || size >= 1e9)) return Number(value.toPrecision(digits)).toExponential();
   return value.toLocaleString("en", size >= 1e3 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
 }
 

@@ -66,7 +66,9 @@ class RunFolder:
     def headline(self) -> list[str]:
         """The final scores that matter most."""
         scores = self.final.get("scores", {})
-        plain = [name for name, value in scores.items() if isinstance(value, float) and "/" not in name]
+        plain = [
+            name for name, value in scores.items() if isinstance(value, float) and "/" not in name and name != "loss"
+        ]
         return self.final.get("headline") or plain[:4]
 
     @property

@@ -15,7 +15,7 @@ function table(block, later, again) {
   if (way) rows.sort(([a], [b]) => way * order(a[by], b[by]));
   const sortBy = (n) => () => block.sortable && (chosen.set(name, [n, n === by ? -way : 1]), again());
   const look = ["numeric", "keyed", "sortable"].filter((own) => block[own]).join(" ");
-  return { wide: block.wide, body: [el("div", { class: "scroll" }, el("table", { class: look },
+  return { wide: block.wide, body: [el("div", { class: block.short ? "scroll short" : "scroll" }, el("table", { class: look },
     el("thead", {}, el("tr", {}, block.header.map((own, n) => el("th", { onclick: sortBy(n) }, own, n === by && (way > 0 ? " ↑" : " ↓"))))),
     el("tbody", {}, rows.map(([row, run]) => el("tr", {}, row.map((cell, n) => Array.isArray(cell)
       ? el("td", { class: "bar", style: `--share:${100 * cell[1]}%` }, cell[0])

@@ -28,37 +28,46 @@ def record_of(run: RunFolder) -> dict[str, Any]:
 
 
 def differing(runs: Sequence[RunFolder]) -> list[str]:
-    """The settings that two of the runs have at different values, or that are all that tells like runs apart."""
-    is_one_kind = len({run.settings.get("recipe") for run in runs}) == 1
+    """The settings that two of the runs have at different values. To lack one of a recipe's is no difference: that run
+    is of another recipe, or older than the setting."""
+
+    def counts(run: RunFolder, key: str) -> bool:
+        return key in run.settings or key.startswith("slim ") or not any("recipe" in own.settings for own in runs)
+
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    values = {
-        key: {json.dumps(run.settings.get(key)) for run in runs if is_one_kind or key in run.settings} for key in keys
-    }
-    return [key for key in keys if len(values[key]) > 1]
+    return [key for key in keys if len({json.dumps(run.settings.get(key)) for run in runs if counts(run, key)}) > 1]
 
 
 def overview(runs: Sequence[RunFolder], *, with_final: bool = True) -> tuple[list[str], list[list[str]]]:
     """A header and rows for a person."""
-    monitored = list(dict.fromkeys(name for run in runs for name in run.best))[:3]
-    finals = list(dict.fromkeys((run.final["split"], run.headline[0]) for run in runs if run.headline))[
-        : 3 * with_final
-    ]
+    bests = [next(iter(run.best.items()), ("", {})) for run in runs]
+    best, best_cells = _column([(name, score(own.get("value"))) for name, own in bests], "best")
+    final, final_cells = _column([_final(run) if with_final and run.headline else ("", "") for run in runs], "final")
     rows = []
-    for run in runs:
-        row, cost, scores = [run.name, run.status], run.record.get("model", {}), run.final.get("scores", {})
-        for name in monitored:
-            row += [score(run.best[name]["value"]), str(run.best[name]["epoch"])] if name in run.best else ["", ""]
-        for split, name in finals:
-            span = blocks.interval(scores, name)
-            is_own = run.final.get("split") == split and name in scores
-            row.append(f"{score(scores[name])}{span and f' ({span})'}" if is_own else "")
-        row += [amount(cost[key]) if cost.get(key) else "" for key in ("parameters", "flops")]
-        reason = "" if run.status in ("finished", "killed") else " ".join(run.reason.split())
-        rows.append([*row, duration(run.seconds), str(run.attempt.get("host", "")), reason[:60]])
-    header = ["run", "status", *(own for name in monitored for own in (f"best {name}", "epoch"))]
-    header += [*(" ".join(own) for own in finals), "parameters", "FLOPs", "time", "host", "reason"]
+    for run, (_, own), *scores in zip(runs, bests, best_cells, final_cells, strict=True):
+        cost = [
+            amount(size) if (size := run.record.get("model", {}).get(key)) else "" for key in ("parameters", "flops")
+        ]
+        reason = "" if run.status in ("finished", "killed") else " ".join(run.reason.split())[:60]
+        rows.append([run.name, run.status, scores[0], str(own.get("epoch", "")), scores[1], *cost])
+        rows[-1] += [duration(run.seconds), str(run.attempt.get("host", "")), reason]
+    header = ["run", "status", best, "epoch", final, "parameters", "FLOPs", "time", "host", "reason"]
     used = [place for place in range(len(header)) if any(row[place] for row in rows)]
     return [header[place] for place in used], [[row[place] for place in used] for row in rows]
+
+
+def _final(run: RunFolder) -> tuple[str, str]:
+    scores, name = run.final["scores"], run.headline[0]
+    span = blocks.interval(scores, name)
+    return f"{run.final['split']}/{name}", f"{score(scores.get(name))}{span and f' ({span})'}"
+
+
+def _column(values: Sequence[tuple[str, str]], title: str) -> tuple[str, list[str]]:
+    """From each run's name of a score and its value. A name that all share goes into the header."""
+    names = {name for name, _ in values if name}
+    if len(names) == 1:
+        return f"{title} {names.pop()}", [name and value for name, value in values]
+    return title, [name and f"{name} {value}" for name, value in values]
 
 
 def page_of(runs: Sequence[RunFolder]) -> Block:

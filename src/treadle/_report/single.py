@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle._report import blocks
 from treadle._report.blocks import Block, interval, score, section, table, tile
+from treadle._report.comparison import comparison_rows
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
 from treadle._run.files import read_json
@@ -96,17 +97,15 @@ def _final(run: RunFolder) -> Block | None:
     rows += [["its 95% interval", *(interval(scores, n) for n in names)]] * any(interval(scores, n) for n in names)
     others = {label: own for label, own in run.final.items() if isinstance(own, dict) and own is not scores}
     rows += [[label, *(score(own.get(name)) for name in names)] for label, own in others.items()]
-    return table(f"{run.final['split']}, {scores.get('samples', 0):,} samples", ["", *names], rows, numeric=True)
+    return table(
+        f"{run.final['split']}, {scores.get('samples', 0):,} samples", ["", *names], rows, numeric=True, wide=True
+    )
 
 
 def _slimming(run: RunFolder) -> Block | None:
     found = read_json(run.path / "slim.json") if run.status == "finished" else {}
-    looks: dict[str, Any] = {"parameters": amount, "flops": amount, "bytes": amount}
-    rows = [
-        [key, *(looks.get(key, score)(found[own][key]) for own in ("before", "after"))]
-        for key in found.get("after", ())
-    ]
-    return table("Slimming", ["", "before", "after"], rows, numeric=True)
+    rows = comparison_rows(found["before"], found["after"]) if found else []
+    return table("Slimming", ["", "before", "after", "change"], rows, numeric=True)
 
 
 def _scored(run: RunFolder) -> tuple[str, Mapping[str, Any]]:
@@ -187,7 +186,7 @@ def _hardest(run: RunFolder) -> Iterator[Block | None]:
     for name, samples in read_json(run.path / "hardest.json").items():
         top = max(abs(own["loss"] or 0) for own in samples) or 1
         rows = [[own["name"], (score(own["loss"]), (own["loss"] or 0) / top)] for own in samples]
-        yield table(blocks.shown(name), ["sample", "loss"], rows, numeric=True)
+        yield table(blocks.shown(name), ["sample", "loss"], rows, numeric=True, short=True)
 
 
 def _histograms(run: RunFolder) -> Iterator[Block | None]:

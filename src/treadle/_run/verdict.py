@@ -6,7 +6,7 @@ from typing import Any
 
 PHASES = {"data": "waiting for data", "compute": "compute", "validation": "validation", "saving": "saving"}
 
-_TOO_MUCH = {"data": 0.2, "validation": 0.25, "saving": 0.1}
+_TOO_MUCH = {"data": 0.25, "validation": 0.25, "saving": 0.1}
 _SHORT_STEP = 0.003
 
 

@@ -1,8 +1,7 @@
 """The wide model and the narrow one, side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from treadle import _nest
 from treadle._latency import latencies
-from treadle._run.terminal import text_table
-from treadle._run.text import amount, number
 from treadle._slim.structure import Call
 
 
@@ -49,16 +46,3 @@ def widths(wide: nn.Module, narrow: nn.Module) -> dict[str, str]:
         for (name, before), after in zip(wide.named_parameters(), narrow.parameters(), strict=True)
         if before.shape != after.shape and before.ndim > 1
     }
-
-
-def table(title: str, scores: Sequence[str], wide: Mapping[str, Any], narrow: Mapping[str, Any]) -> str:
-    rows = [[name, number(wide[name]), number(narrow[name]), f"{narrow[name] - wide[name]:+.4f}"] for name in scores]
-    shown = {
-        "parameters": ("parameters", amount),
-        "flops": ("FLOPs a sample", amount),
-        "bytes": ("file size", lambda size: f"{amount(size)}B"),
-        "latency_s": ("latency, one sample", lambda seconds: f"{seconds * 1000:.2f}ms"),
-    }
-    for key, (name, show) in shown.items():
-        rows.append([name, show(wide[key]), show(narrow[key]), f"x{narrow[key] / wide[key]:.2f}"])
-    return text_table([title, "before", "after", "change"], rows)

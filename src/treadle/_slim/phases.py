@@ -25,11 +25,13 @@ from treadle._engine import numerics
 from treadle._engine.plan import FitOptions, whole_number
 from treadle._engine.trainer import Trainer
 from treadle._placement import join_world
+from treadle._report.comparison import comparison_rows
 from treadle._report.live import LiveReport
 from treadle._run.files import to_json, write_file, writing
 from treadle._run.journal import Journal
 from treadle._run.lock import Lock
 from treadle._run.record import Record, read_record
+from treadle._run.terminal import text_table
 from treadle._slim import comparison, cutting, ranking, refitting
 from treadle._slim.distilling import AsObjective, Distilling, Lesson
 from treadle._slim.examples import Examples
@@ -133,7 +135,7 @@ class Slimming:
                 costs = comparison.costs([self.wide, narrow], *self._examples.first(self.wide))
             names = shown or [n for n, v in scores[0].items() if isinstance(v, float) and "/" not in n]
             before, after = ({n: own[n] for n in names} | cost for own, cost in zip(scores, costs, strict=True))
-            self._say(f"\n{comparison.table(split, names, before, after)}")
+            self._say(f"\n{text_table([split, 'before', 'after', 'change'], comparison_rows(before, after))}")
             found = {"split": split, "before": before, "after": after, "widths": comparison.widths(self.wide, narrow)}
             write_file(self._folder / "slim.json", to_json(found, indent=2).encode() + b"\n")
             LiveReport(self._folder, Journal(None)).write()

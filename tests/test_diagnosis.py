@@ -1,0 +1,282 @@
+"""Planted faults, each of which must be named; and the tools that leave a run as it was."""
+
+import copy
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from support import processes, tiny
+from support.photos import QUICK, class_folders, command
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
+
+import treadle
+from treadle import callbacks, metrics
+from treadle._engine.update import Updater
+from treadle.errors import MismatchError, NonFiniteError, SettingError
+
+
+class Named(Dataset):
+    def __init__(self, count=40, change=lambda index, x, y: (x, y)):
+        self.points, self.change = tiny.points(count), change
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        return self.change(index, *self.points[index])
+
+    def sample_name(self, index):
+        return f"photo-{index}.jpg"
+
+
+def slowly(index, x, y):
+    time.sleep(0.01)
+    return x, y
+
+
+@pytest.mark.parametrize(("train", "val", "advice"), [(slowly, None, "num_workers="), (None, slowly, "validate_every")])
+def test_the_verdict_names_what_is_slow(train, val, advice, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    tiny.trainer().fit(*(DataLoader(Named(40, own) if own else Named(), 20) for own in (train, val)), epochs=2)
+    assert advice in tiny.record()["attempts"][-1]["advice"]
+    assert "% waiting for data" in Path("run/log.txt").read_text()
+
+
+def test_a_trace_holds_the_steps_asked_for_and_changes_nothing():
+    for name, more in (("run", [callbacks.Profile(2, skip=1)]), ("plain", [])):
+        tiny.trainer(run_dir=name, callbacks=more).fit(tiny.loader(), epochs=2)
+    events = json.loads(Path("run/profile.json").read_text())["traceEvents"]
+    assert sum(event["name"].startswith("Optimizer.step") for event in events) == 2
+    assert tiny.logged("run") == tiny.logged("plain")
+
+
+def wrong(index, x, y):
+    return (torch.tensor([2.0, 2, 0, 0]), torch.tensor(0)) if index == 317 else (x, y)
+
+
+def learn_with_a_wrong_label(folder="run", at=None, **options):
+    trainer = tiny.trainer(run_dir=folder, callbacks=[at or tiny.At()], checkpoint_every=7, **options)
+    trainer.fit(DataLoader(Named(500, wrong), 25, shuffle=True), DataLoader(Named(320, wrong), 50), epochs=3)
+    return trainer, None
+
+
+def test_a_wrong_label_is_the_hardest_sample_also_after_a_resume_and_on_three_ranks():
+    model = learn_with_a_wrong_label()[0].model
+    hardest = json.loads(Path("run/hardest.json").read_text())
+    assert [own[0]["name"] for own in hardest.values()] == ["photo-317.jpg"] * 2
+    inputs, labels = next(iter(DataLoader(Named(320, wrong), 320)))
+    wanted = cross_entropy(model(inputs), labels, reduction="none").topk(20)
+    assert [own["name"] for own in hardest["val"]] == [f"photo-{index}.jpg" for index in wanted.indices]
+    assert [own["loss"] for own in hardest["val"]] == pytest.approx(wanted.values.tolist(), abs=1e-5)
+    assert "photo-317.jpg" in Path("run/report.html").read_text()
+    with pytest.raises(tiny.Crashed):
+        learn_with_a_wrong_label("broken", tiny.At(58))
+    learn_with_a_wrong_label("broken")
+    assert json.loads(Path("broken/hardest.json").read_text()) == hardest
+    processes.results_on(3, learn_with_a_wrong_label, "three", micro_batch=4)
+    on_three = json.loads(Path("three/hardest.json").read_text())
+    assert [own["name"] for own in on_three["train"][:5]] == [own["name"] for own in hardest["train"][:5]]
+
+
+def test_a_misfiled_photo_is_named(run):
+    class_folders("data", 20)
+    Path("data/red/3.jpg").rename("data/blue/misfiled.jpg")
+    run("train", "classify", "data", "--out", "run", *QUICK)
+    samples = [own for split in json.loads(Path("run/hardest.json").read_text()).values() for own in split]
+    assert max(samples, key=lambda own: own["loss"])["name"] == "blue/misfiled.jpg"
+
+
+class Root(nn.Module):
+    def forward(self, inputs):
+        return inputs.sqrt()
+
+
+def spoilt(value):
+    return lambda index, x, y: (x.abs() + 1, y) if index != 22 else (torch.full_like(x, value), y)
+
+
+def fail_on(change, model=None, **options):
+    trainer = tiny.trainer(model or nn.Sequential(nn.Identity(), Root(), tiny.network()), **options)
+    with pytest.raises(NonFiniteError) as caught:
+        trainer.fit(DataLoader(Named(40, change), 8, shuffle=True), epochs=2)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("value", "finding"),
+    [(np.nan, "that of 0 (Identity), whose input already was not."), (-1, "is that of 1 (Root).")],
+)
+def test_a_nan_names_its_sample_and_the_first_module(value, finding):
+    for text in (fail_on(spoilt(value), micro_batch=4), tiny.record()["reason"]):
+        assert f"{finding} The sample(s) that cause it: photo-22.jpg." in text
+
+
+def test_a_gradient_that_is_not_finite_names_where_it_began():
+    first = nn.Linear(4, 4, bias=False)
+    nn.init.ones_(first.weight)
+    text = fail_on(
+        spoilt(0),
+        nn.Sequential(first, Root(), nn.Linear(4, 3)),
+        optimizer=lambda m: torch.optim.SGD(m.parameters(), 1e-3),
+    )
+    assert "first not finite at the output of 0 (Linear), so look at what comes after that" in text
+    assert text.endswith("cause it: photo-22.jpg.")
+
+
+def test_a_nan_that_is_noticed_late_is_found_with_the_checkpoints_weights():
+    text = processes.results_on(2, fail_late)[0]
+    assert "with the last checkpoint's weights" in text
+    assert text.endswith("is that of 1 (Root). The sample(s) that cause it: photo-22.jpg.")
+
+
+def fail_late():
+    Updater._is_doomed = lambda *_: False  # as on a GPU
+    return fail_on(spoilt(-1))
+
+
+@pytest.mark.parametrize("sampler", [None, WeightedRandomSampler([1.0] * 22, 15)], ids=["shuffled", "weighted"])
+def test_any_steps_batch_is_made_again(sampler):
+    seen, loader = [], DataLoader(tiny.Noisy(22), 6, shuffle=sampler is None, sampler=sampler, num_workers=1)
+    trainer = tiny.trainer(objective=lambda model, batch: seen.append(batch) or model(batch[0]).sum(), seed=3)
+    trainer.fit(loader, steps=9)
+    for step in (9, 1, 4, 5):
+        found = tiny.trainer(seed=3).replay(loader, step)
+        assert all(map(torch.equal, found.batch, seen[step - 1]))
+        assert torch.equal(found.batch[1], loader.dataset.points[found.indices][1])
+
+
+class Private(Dataset):
+    def __init__(self):
+        self.points, self.rng = tiny.points(40), np.random.default_rng(0)
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.points[index][0] + self.rng.random(), self.points[index][1]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, inputs):
+        self.calls += self.training
+        return inputs * self.calls
+
+
+def noisy_objective():
+    generator = torch.Generator().manual_seed(0)
+    return lambda model, batch: (model(batch[0]) - torch.rand(3, generator=generator)).square().mean()
+
+
+@pytest.mark.filterwarnings("ignore:Private gave two results")
+@pytest.mark.parametrize(
+    ("job", "findings"),
+    [
+        (
+            lambda: tiny.trainer().fit(DataLoader(Private(), 4), epochs=1),
+            ["resume from step 3", "field 0 of the batch at step 4", "private random generator dataset.rng"],
+        ),
+        (
+            lambda: tiny.trainer(nn.Sequential(tiny.linear(), Counting())).fit(tiny.loader(), epochs=2),
+            ["the output of 1 (Counting) at step 4", "does not hold: model.1.calls"],
+        ),
+        (
+            lambda: tiny.trainer(objective=noisy_objective()).fit(tiny.loader(), epochs=2),
+            ["is the loss at step 4", "private random generator objective's variable generator"],
+        ),
+        (lambda: tiny.trainer(nn.Linear(4, 3)).fit(tiny.loader(), epochs=1), ["Call treadle.seed(0) before"]),
+    ],
+    ids=["data", "model", "objective", "unseeded"],
+)
+def test_verify_names_hidden_state(job, findings):
+    with pytest.raises(MismatchError) as caught:
+        treadle.verify(job)
+    assert all(finding in str(caught.value) for finding in findings), caught.value
+    assert not Path("run").exists()
+
+
+def test_verify_passes_a_sound_job_and_needs_one(capsys):
+    treadle.verify(lambda: tiny.noisy_run("run", workers=1), steps=10)
+    assert "10 steps are the same" in capsys.readouterr().out
+    with pytest.raises(SettingError, match="without calling a Trainer's fit"):
+        treadle.verify(tiny.linear)
+
+
+def test_the_command_verifies_a_script_in_new_processes(capsys):
+    Path("job.py").write_text(
+        "import random, sys, torch, treadle\n"
+        "treadle.seed(0)\n"
+        "own, model = random.Random(int(sys.argv[2])), torch.nn.Linear(2, 1)\n"
+        "objective = lambda model, batch: model(batch).sum() * own.random()\n"
+        "trainer = treadle.Trainer(model, torch.optim.SGD(model.parameters()), objective=objective)\n"
+        "trainer.fit([torch.ones(2, 2)], steps=9)\n"
+    )
+    code, _, err = command(capsys, "verify", "--steps", "4", "job.py", "--seed", "1")
+    assert (code, "is the loss at step 3" in err, "generator objective's variable own" in err) == (1, True, True), err
+    assert not Path("runs").exists()
+
+
+def test_the_range_test_finds_where_descent_turns_and_leaves_no_trace():
+    def trainer(folder):
+        more = [callbacks.Freeze("4.bias")]
+        return tiny.trainer(
+            tiny.network(), lambda m: torch.optim.Adam(m.parameters()), run_dir=folder, ema=0.9, callbacks=more
+        )
+
+    tried, loader = trainer("run"), tiny.loader(200, 50, shuffle=True)
+    before, generator = copy.deepcopy(tried.model), torch.get_rng_state()
+    assert 0.003 < tried.find_rate(loader).rate < 0.5
+    assert tiny.same(tried.model, before)
+    assert torch.equal(generator, torch.get_rng_state())
+    assert not Path("run").exists()
+    tried.fit(loader, epochs=2), trainer("plain").fit(loader, epochs=2)
+    assert tiny.result("run") == tiny.result("plain")
+    bowl = nn.Linear(1, 1, bias=False)  # descent on 50 w^2 diverges above a rate of 0.02
+    nn.init.ones_(bowl.weight)
+    test = tiny.trainer(
+        bowl, lambda m: torch.optim.SGD(m.parameters()), objective=lambda m, x: 50 * m(x).square().mean()
+    ).find_rate([torch.ones(1, 1)])
+    assert 0.002 < test.rate < 0.01 < test.rates[-1] < 0.2
+
+
+def test_the_command_suggests_a_rate(run):
+    class_folders("data")
+    assert "Try lr=" in run("rate", "classify", "data", *QUICK, "--steps", "30", "--out", "rate.png")
+    assert Path("rate.png").stat().st_size
+
+
+def intervals(count):
+    rng = np.random.default_rng(0)
+    labels = np.sort(rng.integers(2, size=count))
+    scores = (labels + rng.normal(size=count)).astype(np.float32) - 0.5
+    both = {"accuracy": metrics.Accuracy(), "auroc": metrics.AUROC(), "confusion": metrics.ConfusionMatrix(2)}
+    trainer = tiny.trainer(nn.Identity(), None, loss=lambda output, target: output.sum(), metrics=both)
+    loader = DataLoader(TensorDataset(torch.from_numpy(scores), torch.from_numpy(labels)), 64)
+    return labels, scores, trainer.evaluate(loader, intervals=True)
+
+
+@pytest.mark.parametrize("count", [200, 3000])
+def test_intervals_are_those_of_scipys_bootstrap(count):
+    labels, scores, found = intervals(count)
+    for name, score in (("accuracy", lambda y, s: np.mean(y == (s > 0))), ("auroc", roc_auc_score)):
+        low, high = stats.bootstrap(
+            (labels, scores),
+            score,
+            paired=True,
+            vectorized=False,
+            n_resamples=600,
+            method="percentile",
+            rng=np.random.default_rng(0),
+        ).confidence_interval
+        assert (found[f"{name}_low"], found[f"{name}_high"]) == pytest.approx((low, high), abs=0.12 * (high - low))
+    assert sum(key.endswith("_low") for key in found) == 2

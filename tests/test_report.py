@@ -1,0 +1,223 @@
+"""Real reports, opened in headless Chromium; and the list of runs."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import processes, tiny
+from support.photos import QUICK, class_folders
+from support.recipes import MAKE
+from support.scenes import train
+
+from treadle import callbacks, metrics
+from treadle._report.curves import StepCurves
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+HOSTILE = ["<script>document.title=1", "<img src=x onerror=alert(1)><!--", "=1+1 & \"q\" 'é'"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+
+
+@contextmanager
+def opened(browser, path, **options):
+    """Afterwards, it must have raised no error and asked for nothing but itself."""
+    page, faults, address = browser.new_page(**options), [], Path(path).resolve().as_uri()
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("request", lambda own: own.url.startswith((address, "data:")) or faults.append(own.url))
+    page.goto(address)
+    yield page
+    page.close()
+    assert not faults
+
+
+def card(page, title):
+    return page.locator(".card").filter(has=page.get_by_role("heading", name=title, exact=True))
+
+
+def hover(chart, across, down=0.5):
+    drawing = chart.locator("svg")
+    box = drawing.bounding_box()
+    drawing.hover(position={"x": 46 + across * (box["width"] - 54), "y": down * box["height"]})
+    return chart.get_by_role("tooltip").inner_text()
+
+
+def content(path):
+    return json.loads(Path(path).read_text().partition('id="data">')[2].partition("</script>")[0])
+
+
+def test_a_report_shows_the_run_with_hostile_names_as_text_on_any_screen(run, browser):
+    class_folders("data", colours=dict(zip(HOSTILE, [(30, 40, 220), (30, 200, 40), (220, 30, 40)], strict=True)))
+    run("train", "classify", "data", "--out", "<b>run", *QUICK)
+    shutil.copy("<b>run/report.html", "alone.html")
+    row = list(csv.DictReader(Path("<b>run/history.csv").read_text().splitlines()))[-1]
+    with opened(browser, "alone.html") as page:
+        assert (page.title(), page.locator("h1").inner_text(), page.inner_text(".status")) == (
+            *["<b>run"] * 2,
+            "finished",
+        )
+        tip = hover(card(page, "loss").first, 1)
+        assert tip.startswith("epoch 2")
+        assert f"val: {float(row['val/loss']):.5g}" in tip
+        assert card(page, "learning rate").locator("path").get_attribute("d").count("L") == 7
+        for title in ("By class: val", "confusion: val", "train"):
+            assert all(name in card(page, title).text_content() for name in HOSTILE)
+        assert page.locator("main :is(script, img[onerror])").count() == 0
+        assert page.locator("img").evaluate("image => image.naturalWidth") > 100
+        for text in (
+            "95%: ",
+            "parameters",
+            "FLOPs",
+            "latency",
+            "Most likely to help",
+            "label_smoothing",
+            torch.__version__,
+        ):
+            assert text in page.inner_text("main")
+        light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    with opened(browser, "alone.html", color_scheme="dark", viewport={"width": 360, "height": 700}) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+
+
+@pytest.mark.parametrize("recipe", MAKE)
+def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run, browser, recipe):
+    MAKE[recipe]()
+    run(*train(recipe, "val_share=0.3"))
+    with opened(browser, "run/report.html") as page:
+        assert page.locator("svg path").count() > 4
+        assert page.locator("img").count() >= 1
+        assert "95%: " in page.inner_text(".tiles")
+        named = card(page, "train").locator("td").first.inner_text()
+        assert page.get_by_role("heading", name="By joint").count() == (recipe in ("keypoints", "handpose"))
+    assert named in "".join(run("replay", "run", step) for step in range(1, 5))
+    assert Path("run/step-1.jpg").exists() == (recipe != "timeseries")
+
+
+def test_an_open_page_follows_a_kill_an_error_and_a_resume(run, browser):
+    assert processes.call(tiny.noisy_run, "run", at=tiny.At(6, signal.SIGKILL)) == -signal.SIGKILL
+    with opened(browser, "run/report.html") as page:
+        assert page.inner_text(".status") == "running"
+        page.clock.set_system_time(time.time() + 1000)
+        page.wait_for_selector(".status.silent")
+        run("report", "run")
+        page.wait_for_selector(".status.killed")
+        assert "best val/loss" in page.inner_text(".tiles")
+        with pytest.raises(tiny.Crashed):
+            tiny.noisy_run("run", at=tiny.At(9))
+        assert (content("run/report.html")["status"], content("run/report.html")["reason"]) == ("failed", "Crashed: ")
+        tiny.noisy_run("run")
+        page.wait_for_selector(".status.finished")
+        assert hover(card(page, "loss").first, 1).startswith("epoch 3")
+
+
+def test_a_live_run_writes_its_report_and_a_signal_leaves_it_current(monkeypatch):
+    monkeypatch.setattr("treadle._report.live._SOONEST", 0)
+    monkeypatch.setattr("treadle._report.live._LATEST", 0)
+    seen = []
+    look = tiny.At(5, lambda _: seen.append(content("run/report.html")))
+    with pytest.raises(SystemExit):
+        tiny.trainer(callbacks=[look, tiny.At(7, signal.SIGTERM)]).fit(tiny.loader(), epochs=9)
+    assert (seen[0]["status"], seen[0]["facts"][0]) == ("running", "step 4 of 27")
+    last = content("run/report.html")
+    assert (last["status"], last["reason"], last["facts"][0]) == ("interrupted", "SIGTERM", "step 7 of 27")
+
+
+def test_a_million_steps_stay_small_and_keep_their_spikes(run, browser):
+    tiny.trainer().fit(tiny.loader(), epochs=1)
+    losses = np.random.default_rng(0).uniform(1, 2, 1_000_000).round(4)
+    losses[[123_456, 777_776]] = 91.5, 0.001
+    Path("run/steps.jsonl").write_text(
+        "".join(f'{{"step":{n},"loss":{v}}}\n' for n, v in enumerate(losses.tolist(), 1))
+    )
+    curves = StepCurves(Path("run"))
+    curves.read(), curves.keep()
+    run("report", "run")
+    assert Path("run/report.html").stat().st_size < 500_000
+    with opened(browser, "run/report.html") as page:
+        assert hover(card(page, "loss").last, 0.1235, 0.05).splitlines() == ["step 123,457", "loss: 91.5"]
+    assert (777_777, 0.001) in curves.envelope.extremes("loss")
+    with Path("run/steps.jsonl").open("r+b") as file:  # as a resume cuts it
+        file.truncate(sum(len(file.readline()) for _ in range(100_000)))
+    cut = StepCurves(Path("run")).read()
+    held = [bucket[2]["loss"] for bucket in cut.buckets]
+    assert (cut.width, sum(own[5] for own in held), max(own[2] for own in held)) == (
+        1024,
+        100_000,
+        losses[:100_000].max(),
+    )
+    assert sum(own[4] for own in held) == pytest.approx(losses[:100_000].sum())
+
+
+def three_runs():
+    for name, rate in (("runs/a", 0.1), ("runs/deep/=b", 0.01), ("runs/c", 0.001)):
+        options = {"metrics": {"confusion": metrics.ConfusionMatrix([*"xyz"])}, "callbacks": [callbacks.Sparsity()]}
+        trainer = tiny.trainer(
+            tiny.network(), lambda m, rate=rate: torch.optim.SGD(m.parameters(), rate), run_dir=name, **options
+        )
+        history = trainer.fit(tiny.loader(), tiny.loader(), epochs=3)
+    return history
+
+
+def test_runs_are_laid_over_each_other_with_the_settings_that_differ(run, refused, browser):
+    three_runs()
+    run("report", "runs", "--out", "all.html", "--curves", "charts")
+    with opened(browser, "all.html") as page:
+        assert card(page, "val/loss").locator("path").count() == 3
+        assert page.locator("table").nth(1).locator("th").all_inner_texts() == ["run", "optimizer lr"]
+        card(page, "val/loss").get_by_role("button", name="deep/=b").click()
+        assert [line.partition(":")[0] for line in sorted(hover(card(page, "val/loss"), 0).splitlines())] == [
+            "a",
+            "c",
+            "epoch 1",
+        ]
+    with opened(browser, "runs/a/report.html") as page:
+        assert card(page, "confusion: val, epoch 3").locator("tbody th").all_inner_texts() == [*"xyz"]
+        assert hover(page.locator(".card").filter(has=page.locator("select")), 0.999).split()[1] == "from"
+    assert Image.open("charts/val-loss-by-epoch.png").width > 600
+    Path("mine.html").write_text("<p>mine")
+    assert "no report of Treadle's" in refused("report", "runs", "--out", "mine.html")
+    assert "holds no runs" in refused("report", "charts")
+
+
+def test_runs_are_listed_without_torch(run):
+    best = min(three_runs(), key=lambda row: row["val/loss"])
+    processes.call(tiny.noisy_run, "runs/killed", at=tiny.At(6, signal.SIGKILL))
+    Path("runs/broken").mkdir(), Path("runs/broken/run.json").write_text("{")
+    script = (
+        "import sys; from treadle._cli.main import app; app(standalone_mode=False); assert 'torch' not in sys.modules"
+    )
+    ended = subprocess.run([sys.executable, "-c", script, "runs", "--json"], capture_output=True, text=True, check=True)
+    listed = {own["run"]: own for own in json.loads(ended.stdout)}
+    assert "broken" in ended.stderr
+    assert [own["status"] for own in listed.values()] == ["finished"] * 3 + ["killed"]
+    assert (listed["c"]["best/val/loss"], listed["c"]["best_epoch/val/loss"]) == (best["val/loss"], best["epoch"])
+    assert (listed["c"]["settings/optimizer lr"], listed["c"]["parameters"], listed["c"]["host"]) == (
+        0.001,
+        83,
+        os.uname()[1],
+    )
+    assert listed["killed"]["best_epoch/val/loss"] == 1
+    assert "'=b" in [row["run"] for row in csv.DictReader(run("runs", "runs/deep", "--csv").splitlines())]
+    assert "best val/loss" in run("runs")

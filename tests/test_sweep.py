@@ -1,0 +1,97 @@
+"""Sweeps, and the copies of a run in MLflow and Weights & Biases."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import processes, tiny
+from support.photos import QUICK, class_folders, command_in_child
+
+from treadle import callbacks
+from treadle._jobs.sweeping import Sweep
+from treadle.errors import TreadleWarning
+
+SWEEP = ("sweep", "classify", "data", *QUICK, "optimizer=sgd", "--over", "lr=0.05,1e30", "--over", "seed=0..1", "--out")
+
+
+def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
+    class_folders("data")
+    out = run(*SWEEP, "whole")
+    listed = json.loads(run("runs", "whole", "--json"))
+    assert [(own["settings/lr"], own["settings/seed"], own["status"]) for own in listed] == [
+        (0.05, 0, "finished"), (0.05, 1, "finished"), (1e30, 0, "failed"), (1e30, 1, "failed"),
+    ]  # fmt: skip
+    assert f"validation score is {min(listed[:2], key=lambda own: own['best/val/loss'])['path']}." in out
+    process = processes.start(command_in_child, *SWEEP, "killed")
+    processes.wait_until(lambda: any(Path("killed/002/checkpoints").glob("step-*")))
+    os.killpg(process.pid, signal.SIGKILL)
+    assert processes.finish(process) == -signal.SIGKILL
+    assert "Run 1 of 4, done before" in run("resume", "killed")
+    assert [tiny.result(f"killed/00{n}") for n in (1, 2)] == [tiny.result(f"whole/00{n}") for n in (1, 2)]
+    assert run(*SWEEP, "killed").count("done before") == 4
+    assert "4 runs" in Path("killed/report.html").read_text()
+    assert "a sweep over other settings" in refused(*SWEEP, "killed", "momentum=0.5")
+    assert "shapes the sweep's runs" in refused("resume", "killed", "lr=1")
+
+
+def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
+    def drawn(count):
+        over = ["lr=1e-4..1e-1", "batch_size=8..32", "milestones=[0.5],[0.6,0.8]", "colour=0..1"]
+        return [own["settings"] for own in Sweep.planned("classify", "digits", {}, over, count).trials]
+
+    trials = drawn(90)
+    assert trials[:5] == drawn(5)
+    assert all(20 < sum(10**power <= own["lr"] < 10 ** (power + 1) for own in trials) < 40 for power in (-4, -3, -2))
+    assert {own["batch_size"] for own in trials} <= set(range(8, 33))
+    assert {len(own["milestones"]) for own in trials} == {1, 2}
+    assert len({own["colour"] for own in trials}) > 50
+    for over, text in [
+        ("lrr=1,2", "Did you mean 'lr'"),
+        ("lr=0.1,-1", "lr=-1"),
+        ("lr=0.1..0.5", "--random"),
+        ("lr", "key=a,b"),
+    ]:
+        assert text in refused("sweep", "classify", "digits", "--over", over, "--out", "sweep")
+    assert not Path("sweep").exists()
+
+
+def tracked(tracker, crash_at=None):
+    trainer = tiny.trainer(callbacks=[tracker, tiny.At(crash_at)], checkpoint_every=4)
+    return trainer.fit(tiny.loader(), tiny.loader(), epochs=4)
+
+
+def test_mlflow_gets_each_row_once_in_one_run(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow, store = pytest.importorskip("mlflow"), f"sqlite:///{Path.cwd() / 'store.db'}"
+    with pytest.raises(tiny.Crashed):
+        tracked(callbacks.MLflow("pets", tracking_uri=store), 7)  # after the row of step 6, and the checkpoint of 4
+    history, client = tracked(callbacks.MLflow("pets", tracking_uri=store)), mlflow.MlflowClient(store)
+    (found,) = client.search_runs([client.get_experiment_by_name("pets").experiment_id])
+    assert (found.info.status, found.data.params["optimizer lr"]) == ("FINISHED", "0.1")
+    sent = [(own.step, own.value) for own in client.get_metric_history(found.info.run_id, "val/loss")]
+    assert sent == [(row["step"], row["val/loss"]) for row in history]
+
+
+def test_wandb_gets_each_row_once_under_one_id(monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(Path.cwd()))
+    wandb = pytest.importorskip("wandb")
+    with pytest.raises(tiny.Crashed):
+        tracked(callbacks.WandB("pets"), 7)
+    history = tracked(callbacks.WandB("pets"))
+    wandb.teardown()
+    files = sorted(Path("run/wandb").glob("offline-run-*/run-*.wandb"))
+    assert {file.name for file in files} == {f"run-{json.loads(Path('run/wandb.json').read_text())['id']}.wandb"}
+    counts = [[file.read_bytes().count(repr(row["val/loss"]).encode()) > 0 for file in files] for row in history]
+    assert [sum(own) for own in counts] == [1] * 4
+
+
+def test_a_tracker_that_fails_costs_the_run_nothing(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    pytest.importorskip("mlflow")
+    with pytest.warns(TreadleWarning, match="MLflow failed"):
+        assert len(tracked(callbacks.MLflow(tracking_uri="nonsense://nowhere"))) == 4
