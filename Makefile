@@ -22,7 +22,7 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m pip install --no-compile -e '.[dev]'
 	touch .venv/installed $@
 
 $(BIN)/python:
