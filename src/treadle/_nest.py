@@ -53,6 +53,8 @@ def leaves(nest: Any) -> list[Any]:
 
 def to_device(nest: Any, device: torch.device) -> Any:
     """Move every tensor, and every other object with a `to` method, without waiting for a GPU."""
+    if device.type == "cpu" and type(nest) is list and all(type(own) is Tensor and own.is_cpu for own in nest):
+        return nest.copy()
     non_blocking = device.type == "cuda"  # on other devices the source may be freed before it is read
 
     def move(leaf: Any) -> Any:

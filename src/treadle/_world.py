@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -112,21 +112,17 @@ class World:
         return outcome[0]
 
 
-class Share(NamedTuple):
-    """The part of a training batch whose forward pass is running."""
+class Sharing:
+    """While it is entered, the part of a training batch whose forward pass is running."""
 
-    world: World
-    samples: int
-    is_cut: bool
+    def __init__(self, world: World, samples: int, *, is_cut: bool) -> None:
+        self.world, self.samples, self.is_cut = world, samples, is_cut
+
+    def __enter__(self) -> None:
+        self._token = current_share.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        current_share.reset(self._token)
 
 
-current_share: ContextVar[Share | None] = ContextVar("current_share", default=None)
-
-
-@contextmanager
-def sharing(world: World, samples: int, *, is_cut: bool) -> Iterator[None]:
-    token = current_share.set(Share(world, samples, is_cut))
-    try:
-        yield
-    finally:
-        current_share.reset(token)
+current_share: ContextVar[Sharing | None] = ContextVar("current_share", default=None)

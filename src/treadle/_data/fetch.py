@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from treadle import _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
@@ -69,13 +69,16 @@ class Fetcher:
     def _load(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> Any:
         if self.is_tensors:
             rows = torch.from_numpy(np.array(indices, dtype=np.int64))
-            return [tensor[rows].contiguous() for tensor in self.base.tensors]
+            is_plain = min(indices) >= 0  # `index_select` takes half the time, and no negative index
+            return [(own.index_select(0, rows) if is_plain else own[rows]).contiguous() for own in self.base.tensors]
         if self._loads_many:
             _enter((*key, offset))
             return self._collate(self.base.__getitems__(list(indices)))
         samples = self._samples(indices, key, offset)
         if self._collate is not default_collate:
             _enter((*key, offset, "collate"))
+        elif _are_tuples_of_tensors(samples):
+            return [torch.stack(field) for field in zip(*samples, strict=True)]
         return self._collate(samples)
 
     def _samples(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> list[Any]:
@@ -92,6 +95,13 @@ class Fetcher:
             return samples
         self._draws = True
         return self._samples(indices, key, offset)
+
+
+def _are_tuples_of_tensors(samples: list[Any]) -> bool:
+    """Then `default_collate` comes to a stack of each field. In a worker it also picks shared memory."""
+    first = samples[0]
+    is_plain = type(first) is tuple and all(type(own) is torch.Tensor and own.layout == torch.strided for own in first)
+    return is_plain and get_worker_info() is None and len(set(map(len, samples))) == 1
 
 
 def _enter(key: _seeding.Key) -> None:

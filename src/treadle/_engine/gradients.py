@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
+from treadle._engine import shortcuts
 from treadle._engine.objective import Outcome, Weight
 from treadle._engine.parallel import Parallel
-from treadle._world import sharing
+from treadle._world import Sharing
 from treadle.errors import SettingError
 
 
@@ -45,13 +46,13 @@ class Gradients:
                     if number:
                         self._rescale(_ratio(before, seen))
                     shares = dict.fromkeys(terms, _ratio(weight * size, seen))
-                self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])).backward()
+                shortcuts.backward(self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])))
             if part.samples:
                 yield part, outcome
 
     def _forward(self, module: nn.Module, part: MicroBatch, key: _seeding.Key, *, is_cut: bool) -> Outcome:
         _seeding.reseed((*key, part.offset), self._device)
-        with sharing(self._world, part.samples, is_cut=is_cut):
+        with Sharing(self._world, part.samples, is_cut=is_cut):
             return module(_nest.to_device(part.data, self._device), part.samples)
 
     def _weigh_ahead(self, first: Outcome, rest: list[MicroBatch], key: _seeding.Key) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """The books of the training pass. A step's figures stay on the device until they are settled, a few steps at a time."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from treadle._run.journal import Journal
 from treadle._world import World
 from treadle.errors import NonFiniteError
 
-_SETTLE_EVERY = 20
+_SETTLE_EVERY, _SLOW = 20, 0.05
 _SMALLEST_SCALE = 2.0**-8
 
 
@@ -40,7 +41,7 @@ class Ledger:
         """The values of the last step that was settled."""
         self.hardest, self.metrics = Hardest(), tally.metrics
         self._tally, self._world, self._journal, self._name_samples = tally, world, journal, name_samples
-        self._every = 1 if on_cpu and world.size == 1 else _SETTLE_EVERY
+        self._can_look, self._settled_at = on_cpu and world.size == 1, 0.0
         self._entries: list[Entry] = []
         self._pending: list[_Step] = []
 
@@ -50,12 +51,17 @@ class Ledger:
     def close_step(self, step: int, indices: Sequence[Any], figures: dict[str, Any]) -> None:
         self._pending.append(_Step(step, indices, self._entries, figures))
         self._entries = []
-        if step % self._every == 0:
+        if step % _SETTLE_EVERY == 0 or (self._can_look and self._is_urgent(self._pending[-1])):
             self.settle()
+
+    def _is_urgent(self, step: _Step) -> bool:
+        """Where looking means no wait, a step that is not finite is met at once, and a slow one is shown at once."""
+        values = [step.figures.get("grad_norm", 0), *(value for own in step.entries for value, _ in own.terms.values())]
+        return not math.isfinite(sum(map(float, values))) or time.monotonic() - self._settled_at > _SLOW
 
     def settle(self) -> None:
         """Bring the pending steps to the host, check them, add them up and log them. Every rank must call this."""
-        pending, self._pending = self._pending, []
+        pending, self._pending, self._settled_at = self._pending, [], time.monotonic()
         if not pending:
             return
         by_rank = self._world.gather([[entry.on_host() for entry in step.entries] for step in pending])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -41,6 +42,8 @@ class LossRule:
         class_weights = self._option("weight", None)
         if self.name in _BY_CLASS and target.is_floating_point():
             return output.numel() // output.shape[1]
+        if self.name in _BY_CLASS and class_weights is None and _is_short_list(target):
+            return len(labels := target.tolist()) - labels.count(self._option("ignore_index", -100))
         if self.name in _BY_CLASS:
             counted = target != self._option("ignore_index", -100)
             if class_weights is None:
@@ -77,3 +80,8 @@ class LossRule:
         if isinstance(self._loss, nn.Module):
             return getattr(self._loss, name, default)
         return getattr(self._loss, "keywords", {}).get(name, default)
+
+
+def _is_short_list(target: Tensor) -> bool:
+    """Python then counts it sooner than torch."""
+    return not torch.compiler.is_compiling() and target.is_cpu and target.ndim == 1 and target.shape[0] <= 256

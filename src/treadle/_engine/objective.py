@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -93,8 +93,7 @@ class Objective(nn.Module):
         try:
             with self.autocast():
                 result = (self.compiled if self.compiled and torch.is_grad_enabled() else self.result)(batch)
-                if self.rule:
-                    result = replace(result, per_sample=self.rule.per_sample(result.output, result.target, samples))
+                each = self.rule.per_sample(result.output, result.target, samples) if self.rule else None
         except ValueError as error:
             if "Expected more than 1 value per channel when training" not in str(error):
                 raise
@@ -102,7 +101,13 @@ class Objective(nn.Module):
                 "BatchNorm cannot train on a single sample, which is all that this batch, micro-batch or process "
                 "was left with. Pass drop_last=True to the training DataLoader, or choose another batch size."
             ) from error
-        return self.outcome(result, samples)
+        if each is not None and type(result.weight) is int and result.weight and not result.loss.ndim:
+            # The usual case of a torch loss, which needs none of the checks.
+            return Outcome(
+                {"": result.loss}, {}, {"": result.weight}, False, result.output.detach(), result.target, each
+            )
+        outcome = self.outcome(result, samples)
+        return outcome if each is None else outcome._replace(per_sample=each)
 
     def result(self, batch: Any) -> Any:
         if self.rule is None:
@@ -222,6 +227,8 @@ def _checked_per_sample(result: Result, terms: Mapping[str, Tensor], samples: in
 def _checked_weight(weight: Any, samples: int) -> Weight:
     if weight is None or not samples:
         return samples
+    if type(weight) is int and weight >= 0:
+        return weight
     if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
         return weight.detach().reshape(())
     number = weight.item() if hasattr(weight, "item") and not any(size > 1 for size in weight.shape) else weight

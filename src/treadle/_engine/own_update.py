@@ -13,7 +13,7 @@ from treadle._data.batch import MicroBatch
 from treadle._engine.optimizers import Optimizers
 from treadle._engine.parallel import Parallel
 from treadle._engine.update import Listeners, Updater
-from treadle._world import sharing
+from treadle._world import Sharing
 from treadle.errors import SettingError
 
 
@@ -43,7 +43,7 @@ class OwnUpdater(Updater):
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             self._average_over_processes(parameters, share)
             listeners.on_gradients()
-            norm = self._clip(parameters)
+            norm = torch.as_tensor(self._clip(parameters))
             figures["grad_norm"] = torch.maximum(norm, figures.get("grad_norm", norm))
             if self._is_doomed(figures):
                 optimizer.zero_grad()
@@ -54,7 +54,7 @@ class OwnUpdater(Updater):
             for optimizer in self.optimizers.all:
                 stack.enter_context(optimizer.register_step_pre_hook(before_step))
             stack.enter_context(objective.autocast(cache=False))  # a cached cast would outlive a step of its weight
-            stack.enter_context(sharing(self._world, part.samples, is_cut=False))
+            stack.enter_context(Sharing(self._world, part.samples, is_cut=False))
             batch = _nest.to_device(part.data, objective.device)
             result = self._function(objective.callable_model, batch, self.optimizers.given)
         self._reseed_alike(key)

@@ -1,8 +1,7 @@
 """One update: backward, unscale, the gradient hook, clip, set the rates, step, average."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from treadle import _seeding
 from treadle._checkpoint.weights import local
 from treadle._data.batch import MicroBatch
+from treadle._engine import shortcuts
 from treadle._engine.average import Average
 from treadle._engine.gradients import Gradients
 from treadle._engine.objective import Outcome
@@ -50,8 +50,18 @@ class Updater:
         for parameter in self.optimizers.parameters:
             parameter.grad = None
         figures: dict[str, Any] = {}
-        with self._rates(factor, figures):
+        rates = [
+            (number, group, group["lr"])
+            for number, group in enumerate(self.optimizers.groups)
+            if group.get("lr") is not None
+        ]
+        for number, group, rate in rates:
+            group["lr"] = figures[f"lr/{number}" if number else "lr"] = rate * factor
+        try:
             self._descend(parts, (seed, "step", step), listeners, figures)
+        finally:  # the optimizer's own rates come back, since torch's schedulers compute each from the last
+            for _, group, rate in rates:
+                group["lr"] = rate
         if self.average and not self._is_doomed(figures):
             self.average.update(step, figures.get("skipped"))
         return figures
@@ -64,7 +74,7 @@ class Updater:
         ):
             listeners.record(part, outcome)
         self._reseed_alike(key)
-        for optimizer in self.optimizers.all:
+        for optimizer in self.optimizers.all if self.scaler.is_enabled() else ():
             self.scaler.unscale_(optimizer)
         listeners.on_gradients()
         figures["grad_norm"] = self._clip(self.optimizers.parameters)
@@ -87,7 +97,7 @@ class Updater:
     def _step(self, figures: dict[str, Any]) -> None:
         if not self.scaler.is_enabled():
             for optimizer in () if self._is_doomed(figures) else self.optimizers.all:
-                optimizer.step()
+                shortcuts.step(optimizer)
             return
         figures["loss_scale"] = self.scaler.scale(self._one)  # `get_scale` would wait for the GPU
         for optimizer in self.optimizers.all:
@@ -99,31 +109,18 @@ class Updater:
         """On the CPU it costs nothing to look, and so to spare the weights in memory a gradient that is not finite."""
         return self._one.is_cpu and not math.isfinite(figures.get("grad_norm", 0))
 
-    def _clip(self, parameters: Sequence[Tensor]) -> Tensor:
+    def _clip(self, parameters: Sequence[Tensor]) -> Any:
         """The gradient's norm before clipping."""
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         if not gradients:
             return self._one * 0
-        own = [local(gradient) for gradient in gradients]
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in own]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))  # a third of `get_total_norm`'s time
+        own = [local(gradient) for gradient in gradients] if self._world.size > 1 else gradients
+        norms = torch._foreach_norm([each.coalesce().values() if each.is_sparse else each for each in own])
+        if self._one.is_cpu and self.clip is None and self._world.size == 1:
+            return math.hypot(*map(float, norms))
+        norm = torch.linalg.vector_norm(torch.stack(norms))  # a third of `get_total_norm`'s time
         if own[0] is not gradients[0]:  # shards
             norm = self._world.sum(norm.square()).sqrt()
         if self.clip is not None:
             torch._foreach_mul_(own, (self.clip / (norm + 1e-6)).clamp(max=1.0))
         return norm
-
-    @contextmanager
-    def _rates(self, factor: float, figures: dict[str, Any]) -> Iterator[None]:
-        """The optimizer's own rates come back afterwards, since torch's schedulers compute each from the last."""
-        groups = self.optimizers.groups
-        own = [group.get("lr") for group in groups]
-        for number, (group, rate) in enumerate(zip(groups, own, strict=True)):
-            if rate is not None:
-                group["lr"] = figures[f"lr/{number}" if number else "lr"] = rate * factor
-        try:
-            yield
-        finally:
-            for group, rate in zip(groups, own, strict=True):
-                if rate is not None:
-                    group["lr"] = rate

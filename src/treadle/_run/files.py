@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -90,9 +91,14 @@ def read_json(path: Path) -> dict[str, Any]:
 def to_json(value: Any, *, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null, and an unknown object its text."""
     try:
-        return json.dumps(value, indent=indent, allow_nan=False, default=str)
+        return _encoder(indent).encode(value)
     except ValueError:
         return json.dumps(_finite(value), indent=indent, default=str)
+
+
+@cache
+def _encoder(indent: int | None) -> json.JSONEncoder:
+    return json.JSONEncoder(indent=indent, allow_nan=False, default=str)
 
 
 def _finite(value: Any) -> Any:

@@ -42,7 +42,7 @@ class Logs:
 
     def step(self, step: int, values: Mapping[str, float]) -> None:
         self._append(_STEPS, f"{to_json({'step': step, **values})}\n".encode())
-        self._append(self._events["train"], self._scalars(step, {f"step/{k}": v for k, v in values.items()}))
+        self._append(self._events["train"], self._scalars(step, values, "step/"))
 
     def timing(self, values: Mapping[str, float]) -> None:
         self._append("timing.jsonl", f"{to_json(values)}\n".encode())

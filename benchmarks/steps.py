@@ -1,0 +1,183 @@
+"""The time of a training step, beside a plain loop and other trainers: `python benchmarks/steps.py tiny|resnet`.
+
+Treadle has its logs, checkpoints, report and exactness on. The others have all logging, checkpoints and progress bars
+off. Those that are not installed are left out. Each is timed from within its own loop, without its start-up.
+"""
+
+import argparse
+import logging
+import tempfile
+import time
+import warnings
+from functools import partial
+from importlib.util import find_spec
+
+import timm
+import torch
+from _timing import in_turns, settle, show
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import treadle
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Own(Dataset):
+    def __init__(self, inputs, labels):
+        self.inputs, self.labels = inputs, labels
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.labels[index]
+
+
+class Clock(nn.Module):
+    """Around the model, it times from the start of one step to the start of a later one."""
+
+    def __init__(self, model, first, last):
+        super().__init__()
+        self.model, self.marks, self.times, self.calls = model, (first, last), [], [0]
+
+    def forward(self, inputs):
+        self.calls[0] += self.training
+        if self.training and self.calls[0] in self.marks:
+            settle(DEVICE)
+            self.times.append(time.perf_counter())
+        return self.model(inputs)
+
+
+def plain(model, optimizer, loader, *, waits=True):
+    for inputs, labels in loader:
+        loss = cross_entropy(
+            model(inputs.to(DEVICE, non_blocking=not waits)), labels.to(DEVICE, non_blocking=not waits)
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if waits:
+            loss.item()
+
+
+def ours(model, optimizer, loader, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        treadle.Trainer(model, optimizer, loss=cross_entropy, run_dir=folder, quiet=True, **options).fit(
+            loader, epochs=1
+        )
+
+
+def lightning(model, optimizer, loader):
+    import lightning as pl
+
+    class Module(pl.LightningModule):
+        def training_step(self, batch):
+            return cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return optimizer
+
+    module = Module()
+    module.model = model
+    pl.Trainer(max_epochs=1, devices=1, barebones=True).fit(module, loader)
+
+
+def ignite(model, optimizer, loader):
+    from ignite.engine import create_supervised_trainer
+
+    create_supervised_trainer(model, optimizer, cross_entropy, DEVICE).run(loader)
+
+
+def accelerate(model, optimizer, loader):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for inputs, labels in loader:
+        optimizer.zero_grad()
+        accelerator.backward(cross_entropy(model(inputs), labels))
+        optimizer.step()
+
+
+def hugging_face(model, optimizer, loader, folder=None, resume=False, **options):
+    from transformers import PrinterCallback, Trainer, TrainingArguments
+
+    class Pairs(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return cross_entropy(model(inputs["inputs"]), inputs["labels"])
+
+    def collate(samples):
+        return dict(zip(("inputs", "labels"), torch.utils.data.default_collate(samples), strict=True))
+
+    usual = {"num_train_epochs": 1, "per_device_train_batch_size": loader.batch_size, "lr_scheduler_type": "constant"}
+    usual |= {"logging_strategy": "no", "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    usual |= {"max_grad_norm": 0, "remove_unused_columns": False, "dataloader_pin_memory": DEVICE == "cuda"}
+    with tempfile.TemporaryDirectory() as spare:
+        arguments = TrainingArguments(folder or spare, logging_nan_inf_filter=False, **usual | options)
+        trainer = Pairs(model, arguments, collate, loader.dataset, optimizers=(optimizer, None))
+        trainer.remove_callback(PrinterCallback)
+        trainer.train(resume_from_checkpoint=resume)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+def timed(train, make, loader, *, fused=True, skip=50):
+    model = Clock(make().to(DEVICE), skip, len(loader))
+    train(model, torch.optim.AdamW(model.parameters(), fused=fused), loader)
+    return (model.times[1] - model.times[0]) / (len(loader) - skip)
+
+
+def our_kinds():
+    return {"Treadle": ours} | (
+        {"Treadle, deterministic=False": partial(ours, deterministic=False)} if DEVICE == "cuda" else {}
+    )
+
+
+def tiny(rounds):
+    tensors = torch.randn(32 * 3000, 32), torch.randint(10, (32 * 3000,))
+    peers = {"Ignite": ignite, "Accelerate": accelerate, "Lightning": lightning, "Hugging Face Trainer": hugging_face}
+    packages = "ignite", "accelerate", "lightning", "accelerate"
+    trainers = {"plain loop": plain, **our_kinds()}
+    trainers |= {name: own for (name, own), package in zip(peers.items(), packages, strict=True) if find_spec(package)}
+    for kind in (TensorDataset, Own):
+        loader = DataLoader(kind(*tensors), 32, shuffle=True)
+        figures = in_turns(
+            {name: lambda own=own, loader=loader: 1e6 * timed(own, mlp, loader) for name, own in trainers.items()},
+            rounds,
+        )
+        show(f"A step of a 32-64-10 MLP, batch 32, fused AdamW, on {DEVICE}: {kind.__name__}", figures, "us")
+
+
+def resnet(rounds):
+    inputs = torch.randn(16 * (8 if DEVICE == "cpu" else 200), 128, 128, 3).permute(0, 3, 1, 2)
+    loader = DataLoader(Own(inputs, torch.randint(10, (len(inputs),))), 16, shuffle=True, pin_memory=DEVICE == "cuda")
+
+    def step(train, layout, fused):
+        def make():
+            return timm.create_model("resnet18", num_classes=10).to(memory_format=layout)
+
+        return lambda: 1e3 * timed(train, make, loader, fused=fused, skip=2)
+
+    usual, tuned = (torch.contiguous_format, None), (torch.channels_last, True)
+    contenders = {
+        "tuned by hand: channels_last, fused, no waits": step(partial(plain, waits=False), *tuned),
+        **{f"{name}, that model and optimizer": step(own, *tuned) for name, own in our_kinds().items()},
+        "plain loop": step(plain, *usual),
+        "Treadle, the plain loop's model and optimizer": step(ours, *usual),
+    }
+    show(f"A step of ResNet-18, 16 images of 128 pixels, on {DEVICE}", in_turns(contenders, rounds), "ms")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["tiny", "resnet"])
+    parser.add_argument("--rounds", type=int, default=5)
+    asked = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    {"tiny": tiny, "resnet": resnet}[asked.model](asked.rounds)
