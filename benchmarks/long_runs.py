@@ -104,9 +104,8 @@ def million(folder):
         def on_eval(self, trainer, scores):
             if trainer.step % 100_000 == 0:
                 megabytes = int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
-                print(
-                    f"  to step {trainer.step:>9,}: {10 * (time.perf_counter() - self._time):5.0f} us a step, {megabytes:,.0f} MB"
-                )
+                each = 10 * (time.perf_counter() - self._time)
+                print(f"  to step {trainer.step:>9,}: {each:5.0f} us a step, {megabytes:,.0f} MB", flush=True)
                 self.on_start(trainer)
 
     model, data = mlp(), TensorDataset(torch.randn(32_000, 32), torch.randint(10, (32_000,)))

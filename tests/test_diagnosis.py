@@ -14,7 +14,7 @@ from support import processes, tiny
 from support.photos import QUICK, class_folders, command
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, WeightedRandomSampler
 
 import treadle
 from treadle import callbacks, metrics
@@ -280,3 +280,77 @@ def test_intervals_are_those_of_scipys_bootstrap(count):
         ).confidence_interval
         assert (found[f"{name}_low"], found[f"{name}_high"]) == pytest.approx((low, high), abs=0.12 * (high - low))
     assert sum(key.endswith("_low") for key in found) == 2
+
+
+class Stateful(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.calls, self.seen = 0, []
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, inputs):
+        self.calls, self.count = self.calls + 1, self.count + 1
+        self.seen.append(len(inputs))
+        return super().forward(inputs.mul_(0.5))
+
+
+def test_measuring_a_model_leaves_its_state_and_its_data_alone():
+    model, batches = Stateful(), [(torch.ones(4, 4), torch.zeros(4).long()) for _ in range(3)]
+    tiny.trainer(model).fit(batches, epochs=1)
+    assert (model.calls, model.count, model.seen, batches[0][0].unique().tolist()) == (3, 3, [4] * 3, [0.5])
+    assert tiny.record()["model"]["latency_s"] > 0
+
+
+def test_flops_count_what_fused_kernels_do():
+    model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), nn.LSTM(32, 8, batch_first=True))
+    tiny.trainer(model, objective=lambda own, x: own(x)[0].sum()).fit([torch.ones(2, 5, 32)], epochs=1)
+    assert tiny.record()["model"]["flops"] >= 2 * 5 * (4 * 32 * 32 + 2 * 32 * 64 + 4 * 8 * (32 + 8))
+
+
+def test_odd_losses_and_odd_names_still_train():
+    class Squeezing(nn.BCEWithLogitsLoss):
+        def __call__(self, output, target):
+            return super().__call__(output[:, 0], target.clamp(max=1).float())
+
+    data = Named()
+    data.sample_name = ["not a function"]
+    for number, loss in enumerate([Squeezing(), nn.CrossEntropyLoss()]):
+        assert tiny.trainer(loss=loss, run_dir=str(number)).fit(DataLoader(data, 8), epochs=1)
+    assert json.loads(Path("1/hardest.json").read_text())["train"][0]["name"].isdecimal()
+
+
+def test_the_hardest_sample_is_judged_by_its_labelled_part_and_a_nan_comes_first():
+    logits, labels = torch.zeros(6, 3, 10), torch.zeros(6, 10).long()
+    logits[4, 1], labels[4, 1:], logits[2] = 1, -100, torch.nan
+    train, val = (DataLoader(Subset(TensorDataset(logits, labels), rows), 3) for rows in ([0, 1], [1, 2, 3, 4, 5]))
+    tiny.trainer(nn.PReLU()).fit(train, val, epochs=1)
+    assert [own["name"] for own in json.loads(Path("run/hardest.json").read_text())["val"][:2]] == ["2", "4"]
+
+
+class CountingEpochs:
+    epoch = 0
+
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.random.default_rng(self.epoch).permutation(40).tolist())
+
+
+def test_a_sampler_that_counts_its_epochs_is_replayed_and_left_alone():
+    trainer, loader = tiny.trainer(), DataLoader(Named(), 8, sampler=CountingEpochs())
+    wanted = np.random.default_rng(2).permutation(40)[:8].tolist()
+    trainer.find_rate(loader)
+    assert (trainer.replay(loader, 6).indices, loader.sampler.epoch) == (wanted, 0)
+    trainer.fit(loader, epochs=3)
+    assert trainer.replay(loader, 6).indices == wanted
+
+
+def test_intervals_bear_a_rare_class_and_refuse_a_misspelt_name():
+    recall = lambda output, target: int((output[target == 1] > 0).sum()) / int((target == 1).sum())  # noqa: E731
+    trainer = tiny.trainer(nn.Identity(), None, loss=lambda output, target: output.sum(), metrics={"top/1": recall})
+    loader = DataLoader(TensorDataset(torch.tensor([1.0, -1] * 10), (torch.arange(20) < 2).long()), 8)
+    assert trainer.evaluate(loader, intervals=["top/1"])["top/1_high"] == 1
+    with pytest.raises(SettingError, match="Did you mean 'top/1'"):
+        trainer.evaluate(loader, intervals=["top1"])

@@ -38,7 +38,7 @@ def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
 
 def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
     def drawn(count):
-        over = ["lr=1e-4..1e-1", "batch_size=8..32", "milestones=[0.5],[0.6,0.8]", "colour=0..1"]
+        over = ["lr=1e-4..1e-1", "batch_size=8..32", "milestones=[0.5],[0.6,0.8]", "colour=0..1", "seed=0..1"]
         return [own["settings"] for own in Sweep.planned("classify", "digits", {}, over, count).trials]
 
     trials = drawn(90)
@@ -46,12 +46,14 @@ def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
     assert all(20 < sum(10**power <= own["lr"] < 10 ** (power + 1) for own in trials) < 40 for power in (-4, -3, -2))
     assert {own["batch_size"] for own in trials} <= set(range(8, 33))
     assert {len(own["milestones"]) for own in trials} == {1, 2}
+    assert {own["seed"] for own in trials} == {0, 1}
     assert len({own["colour"] for own in trials}) > 50
     for over, text in [
         ("lrr=1,2", "Did you mean 'lr'"),
         ("lr=0.1,-1", "lr=-1"),
         ("lr=0.1..0.5", "--random"),
         ("lr", "key=a,b"),
+        ("data=a,b", "not both"),
     ]:
         assert text in refused("sweep", "classify", "digits", "--over", over, "--out", "sweep")
     assert not Path("sweep").exists()
@@ -67,7 +69,9 @@ def test_mlflow_gets_each_row_once_in_one_run(monkeypatch):
     mlflow, store = pytest.importorskip("mlflow"), f"sqlite:///{Path.cwd() / 'store.db'}"
     with pytest.raises(tiny.Crashed):
         tracked(callbacks.MLflow("pets", tracking_uri=store), 7)  # after the row of step 6, and the checkpoint of 4
-    history, client = tracked(callbacks.MLflow("pets", tracking_uri=store)), mlflow.MlflowClient(store)
+    client = mlflow.MlflowClient(store)
+    assert client.get_run(json.loads(Path("run/mlflow.json").read_text())["id"]).info.status == "FAILED"
+    history = tracked(callbacks.MLflow("pets", tracking_uri=store))
     (found,) = client.search_runs([client.get_experiment_by_name("pets").experiment_id])
     assert (found.info.status, found.data.params["optimizer lr"]) == ("FINISHED", "0.1")
     sent = [(own.step, own.value) for own in client.get_metric_history(found.info.run_id, "val/loss")]

@@ -17,6 +17,8 @@ Key = tuple[int | str, ...]
 """The run's seed, a purpose such as "sample", and a position."""
 
 _SCHEME = b"treadle-1"
+_GOLDEN, _MIXES = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_IN_CACHE = 2**15
 
 current_sample: ContextVar[Key | None] = ContextVar("current_sample", default=None)
 _sample_generator: tuple[Key, np.random.Generator] | None = None
@@ -78,8 +80,21 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
 
 def permutation(size: int, key: Key) -> np.ndarray:
     """A shuffle of `range(size)` that depends on no library's generator, and so on no library's version."""
-    # SplitMix64 is a bijection, so there are no ties for the sort to break.
-    x = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(derive(key)[3])
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(x ^ (x >> np.uint64(31)))
+    # The indices in the order of their SplitMix64 hashes. That is a bijection, so the hashes can be sorted by
+    # themselves, which is several times faster than an `argsort`, and then undone.
+    x, start = np.arange(size, dtype=np.uint64), np.uint64(derive(key)[3])
+    pieces = [x[first : first + _IN_CACHE] for first in range(0, size, _IN_CACHE)]
+    for piece in pieces:
+        piece *= np.uint64(_GOLDEN)
+        piece += start
+        for shift, factor in _MIXES:
+            piece ^= piece >> np.uint64(shift)
+            piece *= np.uint64(factor)
+    x.sort()
+    for piece in pieces:
+        for shift, factor in reversed(_MIXES):
+            piece *= np.uint64(pow(factor, -1, 2**64))
+            piece ^= (piece >> np.uint64(shift)) ^ (piece >> np.uint64(2 * shift))
+        piece -= start
+        piece *= np.uint64(pow(_GOLDEN, -1, 2**64))
+    return x.view(np.int64)

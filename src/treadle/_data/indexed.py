@@ -12,7 +12,7 @@ from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
 from treadle._data.fetch import Fetcher, Request
 from treadle._data.identity import describe_content, describe_dataset, digest_of_batch
-from treadle._data.order import Order
+from treadle._data.order import Order, untouched
 from treadle._data.workers import Workers
 from treadle._world import World
 from treadle.errors import TreadleError, warn
@@ -26,6 +26,7 @@ class Indexed:
     def __init__(self, loader: DataLoader, seed: int, world: World, device: torch.device, *, training: bool) -> None:
         self.loader, self._world, self._device = loader, world, device
         self.micro_batch: int | None = None
+        self._as_given = untouched(loader) if training else loader
         self._order = Order(loader, seed, training=training)
         self._key = (seed, "train" if training else "evaluate")
         self._pin = device.type == "cuda" or (loader.pin_memory and torch.cuda.is_available())
@@ -100,7 +101,7 @@ class Indexed:
 
     def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
         """The whole job's batch of a step, from 1, loaded in this process."""
-        order = Order(self.loader, self._key[0], training=True)  # the loop's own may have forgotten that epoch
+        order = Order(untouched(self._as_given), self._key[0], training=True)
         epoch, number = order.place_of(step - 1)
         batches = order.epoch(epoch)
         request = Request(epoch, number, number == len(batches) - 1, batches[number], Split(micro_batch=micro_batch))
@@ -108,12 +109,16 @@ class Indexed:
             return next(self._arrivals(self._in_process(self._fetcher(), [request])))
 
     def name_sample(self, index: Any) -> str:
+        """Failing all else, by its index in the data set under any `Subset`."""
         fetcher = self._fetcher()
-        base, (inner,) = fetcher.base, fetcher.resolve([index])
-        if hasattr(base, "sample_name"):
-            return str(base.sample_name(inner))
-        is_folder = any(kind.__name__ == "DatasetFolder" for kind in type(base).__mro__)  # torchvision's
-        return str(base.samples[inner][0] if is_folder else index)
+        with suppress(Exception):  # a name must not cost a run
+            base, (index,) = fetcher.base, fetcher.resolve([index])
+            if hasattr(base, "sample_name"):
+                return str(base.sample_name(index))
+            is_folder = any(kind.__name__ == "DatasetFolder" for kind in type(base).__mro__)  # torchvision's
+            if is_folder and len(base.samples) == len(base):
+                return str(base.samples[index][0])
+        return str(index)
 
     def name_samples(self, indices: Sequence[Any]) -> str:
         more = f" and {len(indices) - _MAX_NAMES} more" if len(indices) > _MAX_NAMES else ""

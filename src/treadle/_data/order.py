@@ -1,5 +1,6 @@
 """Which samples make up each batch of an epoch."""
 
+import copy
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -137,6 +138,27 @@ class Order:
                 "A sampler that draws with replacement would count some samples twice in an evaluation or a "
                 "prediction, and others never. Use a DataLoader without it."
             )
+
+
+def untouched(loader: Any) -> Any:
+    """The loader with copies of the user's own samplers, which may count the epochs that are drawn from them."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    chain = list(_chain(getattr(loader, name)))
+    if all(type(sampler) in _STATELESS for sampler in chain):
+        return loader
+    try:
+        copies = [copy.copy(sampler) for sampler in chain]
+        for own, inner in zip(copies, [*copies[1:], None], strict=True):
+            held = getattr(own, "__dict__", {})
+            held |= {key: value.copy() for key, value in held.items() if isinstance(value, (list, dict, np.ndarray))}
+            held |= {} if inner is None else {"sampler": inner}
+    except Exception:  # such as a generator, which cannot be copied
+        return loader
+    twin = copy.copy(loader)
+    vars(twin)[name] = copies[0]
+    return twin
 
 
 def refuse_drop_last(drops: bool) -> None:

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from treadle._data.batch import Replayed
 from treadle._data.indexed import Indexed
+from treadle._data.order import untouched
 from treadle._data.stream import Stream
 from treadle._world import World
 from treadle.errors import SettingError
@@ -16,8 +17,10 @@ from treadle.errors import SettingError
 Feed = Indexed | Stream
 
 
-def replayed(loader: Any, seed: int, step: int) -> Replayed:
-    feed = feed_for(loader, seed, World(), torch.device("cpu"), training=True)
+def replayed(loader: Any, seed: int, step: int, feed: Feed | None = None) -> Replayed:
+    """`feed` is that of the last `fit`, which knows the sampler as it was before."""
+    if not isinstance(feed, Indexed) or feed.loader is not loader:
+        feed = feed_for(untouched(loader), seed, World(), torch.device("cpu"), training=True)
     batch = feed.batch_at(step)
     return Replayed(batch.parts[0].data, list(batch.indices), [feed.name_sample(index) for index in batch.indices])
 

@@ -46,8 +46,10 @@ def _findings(objective: Objective, attempt: Attempt, seed: int, step: int) -> s
         return f"{weights}, the batch is finite. So its samples are not at fault: the rate or a callback may be."
     samples = list(_singly(batch))[:_MOST_SAMPLES]
     guilty = [part.offset for part in samples if run(part)]
+    if len(guilty) == len(samples):  # a loss may not bear two of the same
+        guilty = [part.offset for part in samples if not _is_finite(part.data)] or guilty
     if not guilty or len(guilty) == len(samples) > 1:
-        blame = "Every sample does it, so the model is at fault." if guilty else "No sample does it by itself."
+        blame = "Every sample does it by itself." if guilty else "No sample does it by itself."
     else:
         has_names = isinstance(feed, Indexed) and len(batch.indices) > max(guilty)
         names = [feed.name_samples([batch.indices[n]]) if has_names else f"row {n}" for n in guilty[:_NAMED]]
@@ -69,7 +71,9 @@ def _first_fault(objective: Objective, key: _seeding.Key, part: MicroBatch) -> s
 
     def look(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         where = f"{name or 'the model itself'} ({type(layer).__name__})"
-        if not _is_finite(output):
+        if _is_finite(output) and layer is objective.model:  # then what came before was meant, such as a mask
+            forward.clear()
+        elif not _is_finite(output):
             cause = "" if _is_finite(inputs) else ", whose input already was not"
             forward.append(f"the first output that is not finite is that of {where}{cause}")
         fault = f"the gradient is first not finite at the output of {where}, so look at what comes after that"

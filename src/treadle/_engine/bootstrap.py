@@ -16,6 +16,7 @@ from treadle._data.batch import Batch, MicroBatch
 from treadle._engine.objective import Outcome
 from treadle._engine.tally import flat
 from treadle._world import World
+from treadle.errors import SettingError, nearest
 from treadle.metrics import Collected, Metric, Summed
 
 _GROUPS = 499
@@ -27,8 +28,14 @@ class Bootstrap:
     def __init__(self, metrics: Mapping[str, Metric], wanted: Collection[str] | None) -> None:
         """`metrics` are those of the pass. `wanted` names scores; by default all that are numbers."""
         self._wanted = wanted
-        stems = {name.partition("/")[0] for name in wanted or metrics} | {""}
-        self._metrics = {name: metric for name, metric in metrics.items() if name in stems}
+        owners = {
+            asked: [name for name in metrics if f"{asked}/".startswith(f"{name}/")] for asked in wanted or metrics
+        }
+        if (unknown := [asked for asked, own in owners.items() if not own]) and "" not in metrics:
+            raise SettingError(f"There is no metric {unknown[0]!r} to give an interval.{nearest(unknown[0], metrics)}")
+        self._metrics = {
+            name: own for name, own in metrics.items() if not name or any(name in o for o in owners.values())
+        }
         self._own = {
             name: copy.deepcopy(metric)
             for name, metric in self._metrics.items()
@@ -105,5 +112,5 @@ def _of_rows(metric: Collected, rng: np.random.Generator) -> Iterator[Any]:
         own.merge({"batches": [_nest.map_tensors(itemgetter(chosen), rows)]})
         try:
             yield own.compute()
-        except ValueError:  # such as a draw with one class only
+        except (ValueError, ArithmeticError, LookupError):  # such as a draw with one class only
             continue

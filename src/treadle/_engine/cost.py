@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from treadle import _nest, _seeding
@@ -27,7 +27,7 @@ def measuring(parallel: Parallel, batch: Batch, report: Callable[[dict[str, Any]
         yield
     else:
         with model.register_forward_pre_hook(
-            lambda _, args, kwargs: calls.append(partial(model.forward, *args, **kwargs)), with_kwargs=True
+            lambda _, args, kwargs: calls.append(_kept_call(model, args, kwargs)), with_kwargs=True
         ):
             yield
     cost: dict[str, Any] = {
@@ -42,15 +42,50 @@ def measuring(parallel: Parallel, batch: Batch, report: Callable[[dict[str, Any]
         _seeding.preserved(objective.device),
         objective.evaluating(),
         objective.leaving_no_trace(),
+        _keeping_attributes(objective),
         objective.autocast(),
     ):
-        with FlopCounterMode(display=False) as counter:
+        with _unfused(), FlopCounterMode(display=False) as counter:
             calls[0]()
         cost["flops"] = counter.get_total_flops() // part.samples
         if not objective.is_compiled:
             cost["latency_s"] = _latency(calls[0], part.samples)
     processes = f" in {parallel.world.size} processes" if parallel.world.size > 1 else ""
     report(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_in_words(cost)}.")
+
+
+def _kept_call(model: nn.Module, args: Any, kwargs: Any) -> Callable[[], Any]:
+    """On copies, since a model may change its input in place."""
+    args, kwargs = _nest.map_tensors(lambda own: own.detach().clone(), (args, kwargs))
+    return partial(model.forward, *args, **kwargs)
+
+
+@contextmanager
+def _keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """A model may count its calls, or keep a hidden state between them."""
+    holders: list[Any] = [vars(module) for module in model.modules()]
+    holders += [own for held in holders for own in held.values() if type(own) in (list, dict)]
+    copies = [own.copy() for own in holders]
+    try:
+        yield
+    finally:
+        for own, before in zip(holders, copies, strict=True):
+            own.clear()
+            own.update(before) if isinstance(own, dict) else own.extend(before)
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """Torch cannot count within its fused kernels for transformer layers and LSTMs."""
+    backends: Any = torch.backends
+    before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
+    backends.mha.set_fastpath_enabled(False)
+    backends.mkldnn.enabled = backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        backends.mha.set_fastpath_enabled(before[0])
+        backends.mkldnn.enabled, backends.cudnn.enabled = before[1:]
 
 
 def _latency(call: Any, samples: int) -> float:

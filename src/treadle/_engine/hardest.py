@@ -1,6 +1,7 @@
 """The samples with the highest loss, which are often those with a wrong label."""
 
 import heapq
+import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -16,16 +17,15 @@ class Hardest:
     def __init__(self) -> None:
         self._now: dict[int, float] = {}
         self._before: dict[int, float] = {}
-        self._floor = -float("inf")
+        self._floor = -math.inf
 
     def add(self, indices: Sequence[Any], entry: Entry) -> None:
-        losses = entry.per_sample
-        if (
-            not losses
-            or not any(weight for _, weight in entry.terms.values())
-            or max(losses) <= self._floor
-            or len(indices) < entry.offset + len(losses)
-        ):
+        losses = entry.per_sample or []
+        if math.isnan(sum(losses)):
+            losses = [math.inf if math.isnan(loss) else loss for loss in losses]
+        if not losses or max(losses) <= self._floor or len(indices) < entry.offset + len(losses):
+            return
+        if not any(weight for _, weight in entry.terms.values()):
             return
         for index, loss in zip(indices[entry.offset :], losses, strict=False):
             if loss > self._floor and hasattr(index, "__index__"):
@@ -41,7 +41,7 @@ class Hardest:
             later = {index: lows[0] if ends_epoch else loss for index, loss in before.items()} | now
             now = _highest({index: (loss + before.get(index, lows[1])) / 2 for index, loss in later.items()})
         if ends_epoch:
-            self._now, self._before, self._floor = {}, now, -float("inf")
+            self._now, self._before, self._floor = {}, now, -math.inf
         losses: dict[str, float] = {}
         for index, loss in list(now.items())[: 2 * _SHOWN]:
             losses.setdefault(name_of(index), loss)

@@ -1,6 +1,5 @@
 """What torch's own losses are a mean over. Taking it to be the samples skews an update made of micro-batches."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -33,6 +32,9 @@ class LossRule:
         if reduction == "none":
             raise SettingError("loss= has reduction='none', but must give one number. Use 'mean' or 'sum'.")
         self.is_sum = reduction == "sum"
+        is_called_its_own_way = isinstance(loss, nn.Module) and type(loss).__call__ is not nn.Module.__call__
+        is_legacy = any(self._option(name, None) is not None for name in ("size_average", "reduce"))
+        self._can_repeat = self.name is not None and not is_called_its_own_way and not is_legacy
         self._is_mean = self.name is not None and reduction == "mean"
 
     def weight(self, output: Any, target: Any) -> Tensor | int | None:
@@ -55,16 +57,21 @@ class LossRule:
 
     def per_sample(self, output: Any, target: Any, samples: int) -> Tensor | None:
         """Nothing for the user's own loss, which may do anything when it is called again."""
-        if self.name is None or not isinstance(output, Tensor) or not samples:
+        if not self._can_repeat or not isinstance(output, Tensor) or not samples:
             return None
         if isinstance(self._loss, nn.Module):
-            unreduced: Any = copy.copy(self._loss)
-            unreduced.reduction = "none"
+            if self._loss._forward_pre_hooks or self._loss._forward_hooks:
+                return None
+            unreduced: Any = object.__new__(type(self._loss))
+            vars(unreduced).update(vars(self._loss), reduction="none")
             losses = unreduced.forward(output.detach(), target)
         else:
             losses = self._loss(output.detach(), target, reduction="none")
         if losses.shape[:1] != (samples,):
             return None
+        if losses.ndim > 1 and self.name in _BY_CLASS and not target.is_floating_point():
+            counted = (target != self._option("ignore_index", -100)).flatten(1).sum(1)
+            return losses.flatten(1).sum(1) / counted.clamp(min=1)
         return losses.flatten(1).mean(1) if losses.ndim > 1 else losses
 
     def describe(self) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -134,7 +132,7 @@ class Objective(nn.Module):
         filled = {name: _checked_weight(weights.get(name), samples) for name in names}
         if torch.is_grad_enabled():
             terms = self._safe_to_backward(terms, filled)
-        output, each = _nest.map_tensors(Tensor.detach, result.output), _checked_per_sample(result, terms, samples)
+        output, each = _nest.map_tensors(Tensor.detach, result.output), _checked_per_sample(result, samples)
         return Outcome(terms, logs, filled, differ, output, result.target, each)
 
     def autocast(self, *, cache: bool = True) -> AbstractContextManager:
@@ -216,9 +214,9 @@ def _checked_term(name: str, term: Any) -> Tensor:
     return term.reshape(()) if term.ndim else term
 
 
-def _checked_per_sample(result: Result, terms: Mapping[str, Tensor], samples: int) -> Tensor | None:
+def _checked_per_sample(result: Result, samples: int) -> Tensor | None:
     if result.per_sample is None or not samples:
-        return reduce(add, terms.values()).detach().clone()[None] if samples == 1 else None
+        return None
     if not isinstance(result.per_sample, Tensor) or result.per_sample.shape != (samples,):
         raise SettingError(f"A Result's per_sample must be a tensor with one loss for each of the {samples} samples.")
     return result.per_sample.detach().clone()

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle import _seeding
 from treadle._data.reading import Feed
+from treadle._engine.identity import describe_tensors
 from treadle._engine.state import State
 from treadle._engine.tally import Entry, Means, Tally
 from treadle._engine.update import Listeners
@@ -31,6 +32,7 @@ def range_test(trainer: Any, state: State, feed: Feed, seed: int, low: float, hi
     own = state.updater.optimizers.groups[0].get("lr")
     if not (own and 0 < low < high < math.inf and steps >= 2 * _SETTLING):
         raise SettingError("The range test needs an optimizer with a rate above 0, 0 < low < high, and 10 steps.")
+    describe_tensors(state.parallel.objective.model)  # refuses lazy layers
     rates, losses, smooth = np.geomspace(low, high, steps).tolist(), list[float](), 0.0
     freezes = [callback for callback in state.hooks.named.values() if isinstance(callback, Freeze)]
     with _undone(state), closing(feed.epochs(0, 0)) as batches:

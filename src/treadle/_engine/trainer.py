@@ -13,6 +13,7 @@ from treadle import _codec, _seeding
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._data.batch import Batch, Replayed
+from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
 from treadle._engine import assembly, autopsy, cost, numerics, rate, review
 from treadle._engine.attempt import Attempt
@@ -168,11 +169,11 @@ class Trainer:
 
     def replay(self, train: Any, step: int) -> Replayed:
         """The `batch` of any step, from 1, as it was augmented; with its samples' `indices` and `names`."""
-        return replayed(train, self._seed, whole_number("step", step, 1))
+        return replayed(train, self._seed, whole_number("step", step, 1), self._feed)
 
     def find_rate(self, train: Any, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> rate.RateTest:
         """Try rising rates, and suggest a `rate` for the optimizer's first group. Everything is left as it was."""
-        feed = feed_for(train, self._seed, self._world, self.device, training=True)
+        feed = feed_for(untouched(train), self._seed, self._world, self.device, training=True)
         feed.micro_batch = self._micro_batch
         return rate.range_test(self, self._trainable(), feed, self._seed, low, high, steps)
 

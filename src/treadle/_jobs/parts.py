@@ -96,7 +96,9 @@ def which_weights(folder: Path) -> str:
 
 
 def scores_of(job: Job, trainer: treadle.Trainer, dataset: Any) -> dict[str, Any]:
-    return job.reported(trainer.evaluate(loader(job, dataset), intervals=job.HEADLINE))
+    metrics = job.scoring()["metrics"]
+    wanted = [name for name in job.HEADLINE if name.partition("/")[0] in metrics or "" in metrics]
+    return job.reported(trainer.evaluate(loader(job, dataset), intervals=wanted))
 
 
 def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:

@@ -35,4 +35,4 @@ def replay(run: StoredRun, config: Config, step: int, out: Path | None) -> None:
     if sheet := job.picture_of(train, found.indices, found.batch):
         out = out or run.folder / f"step-{step}.jpg"
         save_picture(sheet, out)
-        parts.say(f"As the model saw them: {out}")
+        parts.say(f"As the model gets them: {out}")

@@ -38,6 +38,14 @@ class Sweep:
             raise SettingError("Name each setting to vary once, as in --over lr=1e-3,3e-3, and do not also set it.")
         for key in choices.keys() & {"recipe", "devices", "monitor"}:
             raise SettingError(f"{key} must be the same for all runs of a sweep.")
+        if "data" in choices and data is not None:
+            raise SettingError(f"Give the data as {data} or with --over, not both.")
+        if draws is not None:  # where a setting takes fractions, 0..1 is more than two values
+            ends = {key: own[0] for key, own in choices.items()}
+            lowest = configs.for_training(target, data, {**fixed, **ends}, "sweep").settings
+            for key, own in choices.items():
+                if isinstance(own, tuple) and isinstance(getattr(lowest, key, None), float):
+                    choices[key] = tuple(map(float, own))
         picks = _grid(choices) if draws is None else _drawn(choices, draws)
         trials = [to_store(configs.for_training(target, data, {**fixed, **own}, "sweep"), {}) for own in picks]
         return cls(list(choices), json.loads(to_json(trials)))
@@ -123,4 +131,4 @@ def _draw(own: Any, share: float) -> Any:
         return own[int(share * len(own))]
     low, high = own
     value = low * (high / low) ** share if 0 < 10 * low <= high else low + share * (high - low)
-    return round(value) if isinstance(low, int) and isinstance(high, int) and high - low > 1 else float(f"{value:.3g}")
+    return round(value) if isinstance(low, int) and isinstance(high, int) else float(f"{value:.3g}")

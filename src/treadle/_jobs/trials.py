@@ -50,6 +50,8 @@ def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
     if world.is_main:
         runs.sort(key=_rank)
         parts.say(f"\n{runs_table(runs, sweep.keys, with_final=False)}\n")
+        if not runs[0].best:
+            raise NonFiniteError(f"Every run of {folder} failed before its first validation.")
         parts.say(f"The best by its validation score is {runs[0].path}. The report of all is {folder / NAME}")
 
 

@@ -185,7 +185,10 @@ def _at_most(jpeg: bytes, size: int) -> bytes:
 def _hardest(run: RunFolder) -> Iterator[Block | None]:
     for name, samples in read_json(run.path / "hardest.json").items():
         top = max(abs(own["loss"] or 0) for own in samples) or 1
-        rows = [[own["name"], (score(own["loss"]), (own["loss"] or 0) / top)] for own in samples]
+        rows = [
+            [own["name"], ("not finite", 1) if own["loss"] is None else (score(own["loss"]), own["loss"] / top)]
+            for own in samples
+        ]
         yield table(blocks.shown(name), ["sample", "loss"], rows, numeric=True, short=True)
 
 

@@ -122,7 +122,7 @@ _named: list[str] = []
 
 
 def _now() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
+    return datetime.now().astimezone().isoformat(timespec="milliseconds")
 
 
 def _provenance() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
+from treadle._data.order import untouched
 from treadle._data.reading import feed_for
 from treadle._engine.objective import Objective
 from treadle._slim.structure import Call, copy_of
@@ -62,7 +63,7 @@ class Examples:
         return sum(terms.values(), torch.zeros(())), calls[0]
 
     def _parts(self) -> Any:
-        feed = feed_for(self._loader, self._seed, World(), self._device, training=True)
+        feed = feed_for(untouched(self._loader), self._seed, World(), self._device, training=True)
         feed.micro_batch = self._micro_batch
         with closing(feed.epochs(0, 0)) as batches:
             for batch in batches:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -37,23 +38,21 @@ class _Tracker(Callback, ABC):
     def _send(self, step: int, values: dict[str, float]) -> None: ...
 
     @abstractmethod
-    def _close(self, *, has_ended: bool) -> None: ...
+    def _close(self, status: str) -> None: ...
 
     def on_start(self, trainer: Loop) -> None:
         self._known, self._has_ended = {}, False
-        if not trainer.is_main or trainer.run_dir is None or current_probe.get():
-            return
-        with self._harmless():
-            self._file = trainer.run_dir / f"{self._package}.json"
-            known: dict[str, Any] = {"id": None, "step": 0, **read_json(self._file)}
-            settings = chosen_settings(read_record(trainer.run_dir) or {})
-            self._remember(known | {"id": self._open(known["id"], trainer.run_dir.resolve().name, settings)})
         self.on_eval(trainer, {})
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
-        if not self._known:
+        if not trainer.is_main or trainer.run_dir is None or current_probe.get():
             return
         with self._harmless():
+            if not self._known:
+                self._file = trainer.run_dir / f"{self._package}.json"
+                known: dict[str, Any] = {"id": None, "step": 0, **read_json(self._file)}
+                settings = chosen_settings(read_record(trainer.run_dir) or {})
+                self._remember(known | {"id": self._open(known["id"], trainer.run_dir.resolve().name, settings)})
             for row in trainer.history:
                 if row["step"] > self._known["step"]:
                     self._send(int(row["step"]), {k: v for k, v in row.items() if k != "step" and math.isfinite(v)})
@@ -63,9 +62,10 @@ class _Tracker(Callback, ABC):
         self._has_ended = True
 
     def on_exit(self, trainer: Loop) -> None:
+        has_failed = isinstance(sys.exception(), Exception) and not self._has_ended
         if self._known:
             with self._harmless():
-                self._close(has_ended=self._has_ended)
+                self._close("FINISHED" if self._has_ended else "FAILED" if has_failed else "KILLED")
         self._known = {}
 
     def _remember(self, known: dict[str, Any]) -> None:
@@ -77,7 +77,7 @@ class _Tracker(Callback, ABC):
         try:
             yield
         except Exception as error:  # a server that is down must not cost a run
-            warn(f"{type(self).__name__} failed, and will be sent what it missed when it works again: {error}")
+            warn(f"{type(self).__name__} failed, and is tried again at the next row of the history: {error}")
 
 
 class MLflow(_Tracker):
@@ -107,8 +107,8 @@ class MLflow(_Tracker):
         now = int(time.time() * 1000)
         self._client.log_batch(self._known["id"], [Metric(_mlflow_name(k), v, now, step) for k, v in values.items()])
 
-    def _close(self, *, has_ended: bool) -> None:
-        self._client.set_terminated(self._known["id"], "FINISHED" if has_ended else "KILLED")
+    def _close(self, status: str) -> None:
+        self._client.set_terminated(self._known["id"], status)
 
 
 class WandB(_Tracker):
@@ -129,8 +129,8 @@ class WandB(_Tracker):
     def _send(self, step: int, values: dict[str, float]) -> None:
         self._run.log(values, step=step, commit=True)
 
-    def _close(self, *, has_ended: bool) -> None:
-        self._run.finish(exit_code=int(not has_ended))
+    def _close(self, status: str) -> None:
+        self._run.finish(exit_code=int(status != "FINISHED"))
 
 
 def _mlflow_name(name: str) -> str:

@@ -54,7 +54,7 @@ class _Counting(Summed):
         return sums
 
     def predict(self, scores: Tensor, target: Tensor) -> Tensor:
-        return scores.argmax(1)
+        return scores.max(1).indices if scores.ndim > 2 else scores.argmax(1)  # on a CPU that is slow for maps
 
     def counts(self, totals: Mapping[str, Tensor]) -> Tensor:
         counts = totals["logit counts" if totals.get("logits", 0) else "counts"]
