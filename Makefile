@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tools are installed uncompiled, since most of their files are never imported. The rest must be compiled only once.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu lint benchmark
 
 demo: .venv/installed
 	$(BIN)/treadle train classify digits
@@ -16,6 +18,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark: .venv/installed-dev
+	$(BIN)/python -m pip install -e '.[peers]'
+	$(BIN)/python benchmarks/all.py
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e .

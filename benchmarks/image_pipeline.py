@@ -51,10 +51,11 @@ def main(folder):
             for index in range(COUNT):
                 load(index)
             rates[name].append(COUNT / (time.process_time() - start))
+    print("\nAugmented images on one core")
     base = statistics.median(next(iter(rates.values()))[1:])
     for name, (_, *own) in rates.items():
         rate = statistics.median(own)
-        print(f"{name:<24}{rate:6,.0f} a second ({min(own):,.0f} to {max(own):,.0f})  {rate / base:.1f} times")
+        print(f"  {name:<24}{rate:6,.0f} a second ({min(own):,.0f} to {max(own):,.0f})  {rate / base:.1f} times")
 
 
 if __name__ == "__main__":

@@ -79,11 +79,19 @@ def test_a_normal_step_never_waits_for_the_device(options):
     assert history[0]["train/samples"] == 160
 
 
+def test_the_short_way_to_a_fused_adam_gives_its_own_bits():
+    hooked, direct = convolutional(run_dir="hooked"), convolutional()
+    hooked.optimizer.register_step_post_hook(lambda *_: None)
+    for run in (hooked, direct):
+        run.fit(DataLoader(pictures(40), 8), epochs=2)
+    assert tiny.same(hooked.model, direct.model)
+
+
 def test_a_batch_without_labels_weighs_nothing_and_a_nan_is_named():
     data = pictures(24)
     data.tensors[1][:8] = 0
     data.tensors[0][17] = torch.nan
-    with pytest.raises(treadle.errors.NonFiniteError, match="At step 3 the loss is nan"):
+    with pytest.raises(treadle.errors.NonFiniteError, match=r"(?s)At step 3 the loss is nan.*that cause it: 17\."):
         convolutional(objective=weighted).fit(DataLoader(data, 8), epochs=1)
 
 
@@ -120,4 +128,6 @@ def test_the_recipes_repeat_to_the_bit_with_deterministic_kernels_alone(run, rec
         run(*train(recipe, "device=cuda", f"precision={precision}", *MORE[recipe], out=folder))
     assert result("run") == result("again")
     assert "deterministic implementation" not in Path("run/log.txt").read_text()
+    if recipe != "timeseries":
+        assert "FLOPs a sample" in run("slim", "run", "--flops", "0.6", "device=cuda")
     assert " in run" in run("predict", "run", "data/images" if Path("data/images").exists() else "data")

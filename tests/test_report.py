@@ -136,10 +136,10 @@ def test_a_live_run_writes_its_report_and_a_signal_leaves_it_current(monkeypatch
     monkeypatch.setattr("treadle._report.live._SOONEST", 0)
     monkeypatch.setattr("treadle._report.live._LATEST", 0)
     seen = []
-    look = tiny.At(5, lambda _: seen.append(content("run/report.html")))
+    look = tiny.At(4, lambda _: seen.append(content("run/report.html")))
     with pytest.raises(SystemExit):
         tiny.trainer(callbacks=[look, tiny.At(7, signal.SIGTERM)]).fit(tiny.loader(), epochs=9)
-    assert (seen[0]["status"], seen[0]["facts"][0]) == ("running", "step 4 of 27")
+    assert (seen[0]["status"], seen[0]["facts"][0]) == ("running", "step 3 of 27")
     last = content("run/report.html")
     assert (last["status"], last["reason"], last["facts"][0]) == ("interrupted", "SIGTERM", "step 7 of 27")
 
