@@ -1,11 +1,9 @@
 """What must not grow with a run: `python benchmarks/long_runs.py resume|start|million`."""
 
 import argparse
-import logging
 import shutil
 import tempfile
 import time
-import warnings
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -13,7 +11,7 @@ from pathlib import Path
 
 import torch
 from _timing import in_turns, show
-from steps import hugging_face, mlp
+from steps import hugging_face, mlp, quietly_on_one_thread
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -118,8 +116,6 @@ def million(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["resume", "start", "million"])
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+    quietly_on_one_thread()
     with tempfile.TemporaryDirectory() as name:
         {"resume": resume, "start": start, "million": million}[parser.parse_args().measure](Path(name))

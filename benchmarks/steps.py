@@ -6,6 +6,7 @@ off. Those that are not installed are left out. Each is timed from within its ow
 
 import argparse
 import logging
+import multiprocessing
 import tempfile
 import time
 import warnings
@@ -137,19 +138,31 @@ def our_kinds():
     )
 
 
+def quietly_on_one_thread():
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+
+
+def tiny_step(train, kind):
+    data = kind(torch.randn(32 * 3000, 32), torch.randint(10, (32 * 3000,)))
+    return 1e6 * timed(train, mlp, DataLoader(data, 32, shuffle=True))
+
+
 def tiny(rounds):
-    tensors = torch.randn(32 * 3000, 32), torch.randint(10, (32 * 3000,))
+    """Each has a process of its own: after Lightning has run in one, a plain loop there is a fifth slower."""
     peers = {"Ignite": ignite, "Accelerate": accelerate, "Lightning": lightning, "Hugging Face Trainer": hugging_face}
     packages = "ignite", "accelerate", "lightning", "accelerate"
     trainers = {"plain loop": plain, **our_kinds()}
     trainers |= {name: own for (name, own), package in zip(peers.items(), packages, strict=True) if find_spec(package)}
+    pools = {name: multiprocessing.get_context("spawn").Pool(1, quietly_on_one_thread) for name in trainers}
     for kind in (TensorDataset, Own):
-        loader = DataLoader(kind(*tensors), 32, shuffle=True)
-        figures = in_turns(
-            {name: lambda own=own, loader=loader: 1e6 * timed(own, mlp, loader) for name, own in trainers.items()},
-            rounds,
-        )
-        show(f"A step of a 32-64-10 MLP, batch 32, fused AdamW, on {DEVICE}: {kind.__name__}", figures, "us")
+        contenders = {name: partial(pools[name].apply, tiny_step, (own, kind)) for name, own in trainers.items()}
+        title = f"A step of a 32-64-10 MLP, batch 32, fused AdamW, on {DEVICE}: {kind.__name__}"
+        show(title, in_turns(contenders, rounds), "us")
+    for pool in pools.values():
+        pool.close()
+        pool.join()
 
 
 def resnet(rounds):
@@ -175,9 +188,7 @@ def resnet(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["tiny", "resnet"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     asked = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+    quietly_on_one_thread()
     {"tiny": tiny, "resnet": resnet}[asked.model](asked.rounds)
