@@ -52,7 +52,7 @@ def _findings(objective: Objective, attempt: Attempt, seed: int, step: int) -> s
         blame = "Every sample does it by itself." if guilty else "No sample does it by itself."
     else:
         has_names = isinstance(feed, Indexed) and len(batch.indices) > max(guilty)
-        names = [feed.name_samples([batch.indices[n]]) if has_names else f"row {n}" for n in guilty[:_NAMED]]
+        names = [feed.name_sample(batch.indices[n]) if has_names else f"row {n}" for n in guilty[:_NAMED]]
         blame = f"The sample(s) that cause it: {', '.join(names)}{' and more' * (len(guilty) > _NAMED)}."
     return f"{weights}, {fault}. {blame}"
 

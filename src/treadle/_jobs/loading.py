@@ -15,16 +15,17 @@ from treadle._jobs import parts
 from treadle._jobs.stored import StoredRun
 from treadle._recipes.job import Job
 from treadle._recipes.shipping import Shipped
-from treadle._run.record import read_record
-from treadle.errors import RunError, SettingError, warn
+from treadle._run.record import not_a_run, read_record
+from treadle.errors import SettingError, warn
 
 
 class Predictor(Shipped):
     """Called on tensors, it is what `treadle export` writes. `about` is that file's metadata."""
 
     def __init__(self, model: nn.Module, job: Job, recipe: str) -> None:
-        super().__init__(model, job.interface())
-        self.about: dict[str, Any] = {"recipe": recipe, **job.interface().about()}
+        interface = job.interface()
+        super().__init__(model, interface)
+        self.about: dict[str, Any] = {"recipe": recipe, **interface.about()}
         self._job = job
 
     def predict(self, *inputs: str | os.PathLike[str]) -> list[tuple[str, np.ndarray]]:
@@ -52,7 +53,7 @@ def load(run: str | Path, model: nn.Module | None = None) -> nn.Module:
     folder = Path(run).expanduser()
     record = read_record(folder)
     if record is None:
-        raise RunError(f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}.")
+        raise not_a_run(folder)
     if model is not None:
         put_in = take_widths if "slim" in record["info"] else load_weights
         put_in(unwrapped(model), read_weights(folder, None), folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import _recipes
 from treadle._jobs.config import Config, as_written, validated
-from treadle._run.record import failed_untrained, read_record
+from treadle._run.record import failed_untrained, not_a_run, read_record
 from treadle._slim.plan import SlimPlan
 from treadle.errors import RunError, SettingError
 
@@ -48,9 +48,7 @@ class StoredRun:
     def open(cls, folder: Path) -> "StoredRun":
         found = cls.find(folder)
         if found is None:
-            raise RunError(
-                f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}."
-            )
+            raise not_a_run(folder)
         return found
 
     def overridden(self, overrides: Mapping[str, Any]) -> Config:

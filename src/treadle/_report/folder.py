@@ -14,7 +14,7 @@ from typing import Any
 
 from treadle._run.files import read_json
 from treadle._run.lock import is_held
-from treadle._run.record import chosen_settings, last_seen, read_record
+from treadle._run.record import chosen_settings, last_seen, not_a_run, read_record
 from treadle._run.verdict import PHASES
 from treadle.errors import RunError
 
@@ -25,7 +25,7 @@ class RunFolder:
     def __init__(self, path: Path, name: str | None = None) -> None:
         record = read_record(path)
         if record is None:
-            raise RunError(f"{path} is not a run: {'it has no run.json' if path.exists() else 'it does not exist'}.")
+            raise not_a_run(path)
         self.path, self.record, self.name = path, record, name or path.resolve().name
         self.attempt: dict[str, Any] = record["attempts"][-1] if record["attempts"] else {}
         self.status, self.reason = str(record.get("status")), str(record.get("reason") or "")

@@ -39,8 +39,8 @@ def write_page(path: Path, page: Block, *, follows: bool = False, pause: float =
     write_file(path, START + text.encode(errors="replace"))
 
 
-def write_report(folder: Path, steps: StepCurves | None = None, pause: float = 0) -> None:
-    page = single.page_of(RunFolder(folder), (steps or StepCurves(folder)).read())
+def write_report(folder: Path, steps: StepCurves, pause: float) -> None:
+    page = single.page_of(RunFolder(folder), steps.read())
     write_page(folder / NAME, page, follows=True, pause=pause)
 
 

@@ -13,6 +13,7 @@ from treadle._report.comparison import comparison_rows
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
 from treadle._run.files import read_json
+from treadle._run.terminal import class_columns
 from treadle._run.text import amount, duration
 from treadle._run.verdict import PHASES
 
@@ -120,11 +121,8 @@ def _scored(run: RunFolder) -> tuple[str, Mapping[str, Any]]:
 
 
 def _columns(scores: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    columns: dict[str, dict[str, Any]] = {}
-    for key, value in scores.items():
-        metric, _, name = key.partition("/")
-        if name and metric in scores and metric != "loss":
-            columns.setdefault(metric, {})[name] = value
+    """Those that have any value."""
+    columns = class_columns(scores)
     return {metric: own for metric, own in columns.items() if any(value is not None for value in own.values())}
 
 

@@ -74,8 +74,8 @@ class Logs:
     def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         """TensorBoard keeps every step's, and `histograms.json` the latest."""
         self._append(self._events["train"], self._bins(step, histograms))
-        with replacing(self._folder / "histograms.json", durable=False) as file:
-            file.write(to_json({name: own._asdict() for name, own in histograms.items()}).encode())
+        latest = {name: own._asdict() for name, own in histograms.items()}
+        write_file(self._folder / "histograms.json", to_json(latest).encode())
 
     def picture(self, step: int, picture: Picture) -> None:
         picture.save(self._folder, step)

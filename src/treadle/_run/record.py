@@ -34,6 +34,10 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
+def not_a_run(folder: Path) -> RunError:
+    return RunError(f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}.")
+
+
 def check_format(version: Any, path: Path) -> None:
     if isinstance(version, int) and version > FORMAT:
         raise RunError(f"{path} has format {version}, and this Treadle reads up to {FORMAT}. Upgrade Treadle.")

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -64,13 +65,19 @@ class Terminal:
             self._live = None
 
 
-def class_table(scores: Mapping[str, float], title: str) -> str | None:
-    """Scores such as `f1` and `f1/daisy` as a table with a row per class, or nothing if there are no such scores."""
-    columns: dict[str, dict[str, float]] = {}
+def class_columns(scores: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Scores such as `f1/daisy`, by their metric and then by their class."""
+    columns: dict[str, dict[str, Any]] = {}
     for key, value in scores.items():
         metric, _, name = key.partition("/")
         if name and metric in scores and metric != "loss":
             columns.setdefault(metric, {})[name] = value
+    return columns
+
+
+def class_table(scores: Mapping[str, float], title: str) -> str | None:
+    """Scores such as `f1` and `f1/daisy` as a table with a row per class, or nothing if there are no such scores."""
+    columns = class_columns(scores)
     names = list(dict.fromkeys(name for column in columns.values() for name in column))
     if not names:
         return None
