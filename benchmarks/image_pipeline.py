@@ -20,6 +20,7 @@ from treadle._recipes.classify.settings import ClassifySettings
 from treadle._vision.cache import ImageCache
 
 COUNT, ROUNDS = 200, 5
+FACTS = {"classes": ["a"], "shrinking": "linear"}
 
 
 def make_photos(folder):
@@ -33,17 +34,18 @@ def make_photos(folder):
     return sorted(folder.glob("*.jpg"))
 
 
+def usual_augmentation():
+    augment = [v2.RandomResizedCrop(224, (0.35, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(0.2, 0.2, 0.2)]
+    return v2.Compose([*augment, v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [1] * 3)])
+
+
 def main(folder):
     torch.set_num_threads(1)
-    paths = make_photos(folder)
-    augment = [v2.RandomResizedCrop(224, (0.35, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(0.2, 0.2, 0.2)]
-    usual = v2.Compose(
-        [*augment, v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [1] * 3)]
-    )
+    paths, usual = make_photos(folder), usual_augmentation()
     samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
     caches = {"no cache": ImageCache(0), "from disk": ImageCache(0, 999, folder / "c"), "from memory": ImageCache(999)}
     loads = {"Pillow with torchvision": lambda index: usual(Image.open(paths[index]).convert("RGB"))}
-    loads |= {name: Images(samples, ["a"], cache, settings, augment=True).__getitem__ for name, cache in caches.items()}
+    loads |= {name: Images(samples, FACTS, cache, settings, augment=True).__getitem__ for name, cache in caches.items()}
     rates = {name: [] for name in loads}
     for _ in range(ROUNDS + 1):
         for name, load in loads.items():

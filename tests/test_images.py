@@ -12,6 +12,7 @@ import tifffile
 from PIL import Image
 from support.photos import photo
 
+from treadle._recipes.samples import photo_decoder
 from treadle._vision import warp
 from treadle._vision.bands import Bands, learn_bands
 from treadle._vision.decoding import Photo, read_bands, upright_size
@@ -56,11 +57,46 @@ def test_exif_orientation_6_comes_upright(side):
     assert (upright[1, -2, 0] > 200, upright[1, 1, 0] < 50) == (True, True)
 
 
-def test_a_cut_file_is_named():
-    path = photo("cut.jpg", (100, 100, 100))
+def mottled(width=500, height=375):
+    coarse = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+@pytest.mark.parametrize("side", [None, 8])
+def test_a_cut_file_is_named(side):
+    mottled().save(path := Path("cut.jpg"))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(DataError, match=r"cut\.jpg cannot be read"):
-        Photo(8)(path)
+        Photo(side)(path)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}]
+)
+@pytest.mark.parametrize("padding", [b"", b"\0\0\0"])
+def test_a_jpeg_has_pillows_pixels_and_is_read_in_silence(options, padding, capfd):
+    mottled(97, 61).save(path := Path("a.jpg"), **options)
+    path.write_bytes(path.read_bytes().replace(b"\xff\xda", padding + b"\xff\xda", 1))  # as some cameras leave
+    assert np.array_equal(Photo()(path), np.asarray(Image.open(path)))
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("side", [336, 200, 100, 41])
+def test_a_shrunk_image_is_close_to_pillows_and_a_stored_runs_is_the_same(name, side):
+    mottled().save(path := Path(name))
+    with Image.open(path) as file:
+        file.draft(None, (side, side))
+        expected = np.asarray(file.resize((round(file.width * side / file.height), side), Image.Resampling.BILINEAR))
+    assert np.array_equal(photo_decoder(side, {})(path), expected)
+    assert np.abs(photo_decoder(side, {"shrinking": "linear"})(path) - expected.astype(int)).mean() < 5
+
+
+def test_shrinking_skips_no_line():
+    lines = np.zeros((700, 700), np.uint8)
+    lines[::7] = 210
+    Image.fromarray(lines).save("a.png")
+    assert np.abs(Photo(90)(Path("a.png"))[2:-2] - 30.0).max() < 5
 
 
 def test_a_link_in_a_circle_is_followed_once():

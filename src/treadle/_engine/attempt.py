@@ -209,7 +209,8 @@ class Attempt:
         for change in changes:
             self._journal.say(f"Changed {change}", "yellow")
         self._report = LiveReport(self.folder, self._journal)
-        self._report.write()
+        if not progress.step:  # a run that resumes has a page, which is soon due
+            self._report.write()
 
     def _for_readers(self) -> dict[str, Any]:
         """What the report cannot tell from the logs."""

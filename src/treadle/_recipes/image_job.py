@@ -43,6 +43,8 @@ class ImageJob(Job[S], Generic[S, T]):
         super().__init__(settings, facts, say)
         self.cache = ImageCache(min(settings.cache_mb, _ONE_PASS_MB))  # enough, until there is training to do
         self._is_checking = False
+        if facts is None:
+            self.facts["shrinking"] = "linear"
         self._problems: list[str] = []
 
     @abstractmethod

@@ -3,13 +3,14 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from torch.utils.data import Dataset
 
+from treadle._vision.decoding import Photo
 from treadle._vision.files import images_under
 from treadle.errors import DataError
 
@@ -51,6 +52,11 @@ class Samples(Dataset, Generic[T]):
 
     def sample_name(self, index: int) -> str:
         return self.samples[index].name
+
+
+def photo_decoder(side: int, facts: Mapping[str, Any]) -> Photo:
+    """A stored run that does not say how it shrinks images did so with Pillow's filter."""
+    return Photo(side, filtered="shrinking" not in facts)
 
 
 def fingerprint(samples: Iterable[Sample]) -> str:

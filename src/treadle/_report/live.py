@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from treadle._report.curves import StepCurves
@@ -14,9 +15,13 @@ _SOONEST, _LATEST, _COST = 3.0, 120.0, 0.005
 
 class LiveReport:
     def __init__(self, folder: Path, journal: Journal) -> None:
-        self._folder, self._journal, self._steps = folder, journal, StepCurves(folder)
-        self._written = self._due = time.monotonic()
-        self._pause, self._has_failed = 0.0, False
+        self._folder, self._journal = folder, journal
+        self._written = time.monotonic()
+        self._due, self._pause, self._has_failed = self._written + _SOONEST, 0.0, False
+
+    @cached_property
+    def _steps(self) -> StepCurves:
+        return StepCurves(self._folder)
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,17 +32,25 @@ class Photo:
     """Decodes to RGB of shape (height, width, 3), shrunk so that the shorter side is at most `side`."""
 
     side: int | None = None
+    filtered: bool = False
+    """Always shrink with Pillow's filter, which takes several times as long. Some stored runs were trained on its pixels."""
 
     def __call__(self, path: Path) -> np.ndarray:
         with opened(path) as file:
+            full_size = file.size
             if self.side:
                 file.draft(None, (self.side, self.side))  # a JPEG decodes faster at a half, a quarter or an eighth
+            if file.size == full_size and not self.filtered and (pixels := _plain_jpeg(file, path)) is not None:
+                return _resized(pixels, self._fitted(*full_size))
             image = _as_rgb(upright(file))
-            if self.side and min(image.size) > self.side:
-                scale = self.side / min(image.size)
-                size = round(image.width * scale), round(image.height * scale)
-                image = image.resize(size, Image.Resampling.BILINEAR)
-            return np.asarray(image)
+            size = self._fitted(*image.size)
+            if self.filtered or min(image.size) >= 2 * min(size):  # from a halving on, OpenCV would skip pixels
+                return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+            return _resized(np.asarray(image), size)
+
+    def _fitted(self, width: int, height: int) -> tuple[int, int]:
+        scale = min(self.side / min(width, height), 1) if self.side else 1
+        return round(width * scale), round(height * scale)
 
 
 def read_bands(path: Path) -> np.ndarray:
@@ -102,6 +110,22 @@ def as_bytes(values: np.ndarray) -> np.ndarray:
     is_real, values = values.dtype.kind == "f", np.nan_to_num(values.astype(np.float32))
     scale = 1 / 257 if is_deep or values.max() > 255 else 255 if is_real and values.max() <= 1 else 1
     return (values * scale).round().clip(0, 255).astype(np.uint8)
+
+
+def _plain_jpeg(file: Image.Image, path: Path) -> np.ndarray | None:
+    """Pillow's pixels in half its time. Nothing for a file that is turned, cut short or unusual in any other way."""
+    from imagecodecs import jpeg8_decode
+
+    if file.format != "JPEG" or file.mode != "RGB" or file.getexif().get(_ORIENTATION, 1) != 1:
+        return None
+    data = path.read_bytes()
+    with suppress(RuntimeError):
+        return jpeg8_decode(data, outcolorspace="RGB") if data.endswith(b"\xff\xd9") else None
+    return None
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return pixels if pixels.shape[1::-1] == size else cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,9 @@ from torch import Tensor
 import treadle
 from treadle._recipes.classify.listing import Labelled
 from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.samples import Samples, digest
+from treadle._recipes.samples import Samples, digest, photo_decoder
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
-from treadle._vision.decoding import Photo
 from treadle.errors import DataError
 
 
@@ -23,17 +23,17 @@ class Images(Samples[Labelled]):
     def __init__(
         self,
         samples: Sequence[Labelled],
-        classes: Sequence[str],
+        facts: Mapping[str, Any],
         cache: ImageCache,
         settings: ClassifySettings,
         *,
         augment: bool,
     ) -> None:
         super().__init__(samples)
-        ids = {name: number for number, name in enumerate(classes)}
+        ids = {name: number for number, name in enumerate(facts.get("classes", ()))}
         self.labels = [ids.get(sample.label, -1) for sample in samples]
         self._cache, self._settings, self._augment = cache, settings, augment
-        self._decode = Photo(decoded_side(settings))
+        self._decode = photo_decoder(decoded_side(settings), facts)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, settings, size = self.image(index), self._settings, self._settings.image_size

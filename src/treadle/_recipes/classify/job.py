@@ -42,7 +42,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         return samples
 
     def open(self, sample: Labelled) -> np.ndarray:
-        return Images([sample], (), self.cache, self.settings, augment=False).image(0)
+        return Images([sample], self.facts, self.cache, self.settings, augment=False).image(0)
 
     def deal(self, samples: Sequence[Labelled]) -> list[Labelled]:
         return with_validation(samples, self.settings.val_share, self.settings.seed)
@@ -58,7 +58,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         return f"{len(self.facts['classes'])} classes ({few(self.facts['classes'])})"
 
     def dataset(self, samples: Sequence[Labelled], *, augment: bool) -> Images:
-        images = Images(samples, self.facts["classes"], self.cache, self.settings, augment=augment)
+        images = Images(samples, self.facts, self.cache, self.settings, augment=augment)
         if -1 in images.labels:
             stray = samples[images.labels.index(-1)]
             raise DataError(
@@ -126,7 +126,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Images, Forward]:
         samples = self.usable([sample for source in inputs for sample in _unlabelled(source, *own)])
-        images = Images(samples, self.facts["classes"], self.cache, self.settings, augment=False)
+        images = Images(samples, self.facts, self.cache, self.settings, augment=False)
         return images, lambda model, batch: _probabilities(model, batch[0])
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:

@@ -12,10 +12,9 @@ from torch import Tensor
 import treadle
 from treadle._recipes.reid.listing import Sighting
 from treadle._recipes.reid.settings import ReidSettings
-from treadle._recipes.samples import Samples
+from treadle._recipes.samples import Samples, photo_decoder
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
-from treadle._vision.decoding import Photo
 
 _GREY = 114
 
@@ -41,6 +40,7 @@ class Sightings(Samples[Sighting]):
             (identities[own.group], cameras[own.camera] if own.camera else -1 - place, own.role)
             for place, own in enumerate(samples)
         ]
+        self._decode = photo_decoder(max(self._size), facts)
         self.tags = torch.tensor(rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ class Sightings(Samples[Sighting]):
         return torch.from_numpy(crop), self.tags[index]
 
     def image(self, index: int) -> np.ndarray:
-        return self._cache.get(self.samples[index].image, Photo(max(self._size)))
+        return self._cache.get(self.samples[index].image, self._decode)
 
 
 class IdentityBatches:
