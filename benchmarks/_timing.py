@@ -5,13 +5,13 @@ import statistics
 import torch
 
 
-def in_turns(contenders, rounds):
-    """Each is a function that gives one figure. The first round warms up, and does not count."""
+def in_turns(contenders, rounds, *, warm=True):
+    """Each is a function that gives one figure. With `warm`, a round comes first that does not count."""
     figures = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm):
         for name, measure in contenders.items():
             figures[name].append(measure())
-    return {name: own[1:] for name, own in figures.items()}
+    return {name: own[warm:] for name, own in figures.items()}
 
 
 def show(title, figures, unit):

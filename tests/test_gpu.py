@@ -46,13 +46,73 @@ def _fit(folder, at=None, **options):
     run.fit(DataLoader(pictures(44), 8, shuffle=True, num_workers=1), DataLoader(pictures(16), 8), epochs=2)
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_killed_run_resumes_on_the_same_bytes(precision, compile):
-    options = {"precision": precision, "compile": compile}
-    assert processes.call(_fit, "whole", **options) == 0
-    assert processes.call(_fit, "run", At(9, signal.SIGKILL), **options) == -9
-    assert processes.call(_fit, "run", **options) == 0
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"precision": precision} for precision in ("fp32", "tf32", "bf16", "fp16")),
+        {"compile": True},
+        {"compile": "graphs", "precision": "bf16"},
+        {"compile": "graphs", "precision": "fp16"},
+        {"compile": "graphs", "micro_batch": 4},
+    ],
+    ids=str,
+)
+def test_a_killed_run_resumes_on_the_same_bytes(options):
+    def fit(folder, at=None, cache="first"):
+        return processes.finish(processes.start(_fit, folder, at, environment=compiling_in(cache), **options))
+
+    assert fit("whole") == 0
+    assert fit("run", At(9, signal.SIGKILL)) == -9
+    assert fit("run", cache="as on another machine") == 0
+    assert result("run") == result("whole")
+
+
+def compiling_in(name):
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(Path(name.replace(" ", "-")).resolve()),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
+
+
+@pytest.mark.parametrize("micro_batch", [None, 4])
+def test_graphs_are_replayed_and_give_the_compiled_models_numbers(micro_batch):
+    runs = [convolutional(run_dir=str(how), compile=how, micro_batch=micro_batch) for how in (True, "graphs")]
+    with torch.profiler.profile() as profile:
+        for run in runs:
+            run.fit(DataLoader(pictures(64), 8, shuffle=True), DataLoader(pictures(16), 8), epochs=2)
+    assert any("GraphLaunch" in event.name for event in profile.events())
+    assert tiny.logged("graphs", "loss") == pytest.approx(tiny.logged("True", "loss"), rel=1e-4)
+    assert runs[1].history[-1] == pytest.approx(runs[0].history[-1], rel=1e-4)
+
+
+def test_batches_sent_ahead_of_a_slow_step_arrive_whole():
+    def slow(model, batch):
+        torch.cuda._sleep(20_000_000)
+        return Result(model(batch[0][:, :4]).sum() * 0, logs={"least": batch[0].min(), "most": batch[0].max()})
+
+    rows = TensorDataset(torch.arange(16.0).repeat_interleave(2)[:, None].expand(32, 2**20))
+    tiny.trainer(objective=slow, device="cuda").fit(DataLoader(rows, 2), epochs=1)
+    assert tiny.logged(key="least") == tiny.logged(key="most") == list(range(16))
+
+
+def test_tf32_rounds_products_only_while_it_is_asked_for():
+    treadle.seed(0)
+    model, loader = nn.Linear(512, 512), DataLoader(TensorDataset(torch.randn(256, 512)), 256)
+    rough, exact = (tiny.trainer(model, device="cuda", precision=own).predict(loader) for own in ("tf32", "fp32"))
+    true = model.cpu().double()(loader.dataset.tensors[0].double())
+    assert (exact - true).abs().max() < 1e-5 < (rough - true).abs().max() < 1e-2
+
+
+def _sharing_a_gpu(folder, **options):
+    torch.distributed.init_process_group("gloo")  # NCCL needs a GPU for each process
+    return noisy_run(folder, device="cuda:0", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"sync_batchnorm": True}, {"compile": "graphs"}], ids=str)
+def test_two_processes_on_one_gpu_resume_on_the_same_bytes(options):
+    processes.results_on(2, _sharing_a_gpu, "whole", **options)
+    assert processes.on_ranks(2, _sharing_a_gpu, "run", at=At(5, signal.SIGTERM), **options)[0] == [143] * 2
+    processes.results_on(2, _sharing_a_gpu, "run", **options)
     assert result("run") == result("whole")
 
 
@@ -63,12 +123,19 @@ def weighted(model, batch):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"precision": "bf16"}, {"precision": "fp16"}, {"objective": weighted, "micro_batch": 3}]
+    "options",
+    [
+        {},
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+        {"objective": weighted, "micro_batch": 3},
+        {"compile": "graphs"},
+    ],
 )
 def test_a_normal_step_never_waits_for_the_device(options):
     strict, lax = (
         At(step, lambda _, mode=mode: torch.cuda.set_sync_debug_mode(mode))
-        for step, mode in [(3, "error"), (15, "default")]
+        for step, mode in [(5, "error"), (15, "default")]
     )
     try:
         history = convolutional(callbacks=[strict, lax], checkpoint_every="1h", **options).fit(

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _ARRAYS = (Tensor, np.ndarray)
+_WORTH_A_STREAM = 2**21  # bytes: a smaller copy takes less time than changing streams
 
 
 def _children(node: Any) -> list[Any] | None:
@@ -59,10 +61,30 @@ def to_device(nest: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=non_blocking)
+            is_large = non_blocking and leaf.layout == torch.strided and leaf.nbytes > _WORTH_A_STREAM
+            return (
+                _sent_aside(leaf, device)
+                if is_large and leaf.is_pinned()
+                else leaf.to(device, non_blocking=non_blocking)
+            )
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, nest)
+
+
+def _sent_aside(tensor: Tensor, device: torch.device) -> Tensor:
+    """The host runs ahead of the GPU, so a copy on another stream overlaps the step that is still being computed."""
+    working, copying = torch.cuda.current_stream(device), _copying_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.to(device, non_blocking=True)
+    working.wait_stream(copying)
+    moved.record_stream(working)  # or its memory could go to the next copy while this step still reads it
+    return moved
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def num_samples(batch: Any) -> int:

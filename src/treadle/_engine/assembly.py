@@ -20,6 +20,10 @@ from treadle.schedules._torch import TorchSchedule
 def check_combination(update: Any, parallel: str, precision: str, **needing_our_passes: Any) -> None:
     if parallel not in ("ddp", "fsdp"):
         raise SettingError(f"parallel={parallel!r} is unknown. Choose 'ddp' or 'fsdp'.")
+    if (compile := needing_our_passes["compile"]) not in (False, True, None, "graphs"):
+        raise SettingError(f"compile={compile!r} is unknown. Choose False, True or 'graphs'.")
+    if compile == "graphs" and parallel == "fsdp":
+        raise SettingError("CUDA graphs need weights that stay in place, and FSDP moves them. Use compile=True.")
     needing_our_passes |= {"precision='fp16'": precision == "fp16", "parallel='fsdp'": parallel == "fsdp"}
     for name, is_asked in needing_our_passes.items():
         if is_asked and update is not None:

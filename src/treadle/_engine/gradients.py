@@ -47,6 +47,8 @@ class Gradients:
                         self._rescale(_ratio(before, seen))
                     shares = dict.fromkeys(terms, _ratio(weight * size, seen))
                 shortcuts.backward(self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])))
+            if self._objective.has_graphs and number < len(parts) - 1:
+                self._take_from_the_graph()
             if part.samples:
                 yield part, outcome
 
@@ -66,6 +68,12 @@ class Gradients:
         names = sorted(set().union(*self._world.gather(own)))  # a term may turn up on some processes only
         local = [sum(self._scalar(each.get(name, 0)) for each in weights) for name in names]
         return dict(zip(names, self._world.sum(torch.stack([self._scalar(total) for total in local])), strict=True))
+
+    def _take_from_the_graph(self) -> None:
+        """A first gradient lies in the CUDA graph's own memory, where the next micro-batch would write over it."""
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
 
     def _rescale(self, factor: Tensor) -> None:
         for parameter in self._parameters:

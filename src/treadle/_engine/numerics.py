@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.utils.deterministic
 
 
 @contextmanager
-def kernels(*, deterministic: bool) -> Iterator[None]:
+def kernels(*, deterministic: bool, precision: str = "fp32") -> Iterator[None]:
     """Deterministic kernels, or the fastest. Where there is no deterministic one, torch warns and the log keeps it."""
     flags = torch.utils.deterministic
     was_on, was_lenient = (
@@ -23,10 +23,24 @@ def kernels(*, deterministic: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(True, warn_only=True)
         flags.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
-        yield
+        with _tensor_floats() if precision == "tf32" else nullcontext():
+            yield
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=was_lenient)
         torch.backends.cudnn.benchmark, flags.fill_uninitialized_memory = benchmarked, filled  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _tensor_floats() -> Iterator[None]:
+    """Torch has two switches for this, and refuses to read the older one while they disagree. Setting it sets both."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        if before != "tf32":
+            matmul.allow_tf32, matmul.fp32_precision = False, before
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from treadle.errors import DataError, SettingError
 
 Weight = Tensor | float
 
-_PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PRECISIONS = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,22 @@ class Objective(nn.Module):
         self.is_sum = self.rule is not None and self.rule.is_sum
         self.precision, self.device = precision, device
         self.compiled: Callable[[Any], Any] | None = None
+        self.has_graphs = False
         self.to(device)
 
-    def compile_for_training(self) -> None:
+    def compile_for_training(self, *, graphs: bool) -> None:
         """One program for each shape of batch. Torch's default swaps in a general one when it meets a second shape,
         and then a step's bits would depend on which batches this process had seen before."""
-        self.compiled = torch._dynamo.config.patch(recompile_limit=64)(torch.compile(self.result, dynamic=False))
+        self.has_graphs = graphs and self.device.type == "cuda"
+        program = torch.compile(self.result, dynamic=False, mode="reduce-overhead" if self.has_graphs else None)
+        program = torch._dynamo.config.patch(recompile_limit=64)(program)
+
+        def replayed(batch: Any) -> Any:
+            """A CUDA graph writes over its last results, which the logs and the metrics still need."""
+            torch.compiler.cudagraph_mark_step_begin()
+            return _nest.map_tensors(Tensor.clone, program(batch))
+
+        self.compiled = replayed if self.has_graphs else program
 
     @property
     def is_compiled(self) -> bool:

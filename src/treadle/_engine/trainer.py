@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -54,6 +55,7 @@ class Trainer:
         ema: the decay of an average of the weights, which is also validated, as `val_ema`.
         halve_on_oom: when the device runs out of memory, halve the micro-batch and go on.
         parallel: with several processes, replicate the model (`"ddp"`) or shard it (`"fsdp"`).
+        compile: compile the model with its objective; `"graphs"` also replays its kernels as CUDA graphs.
         deterministic: `False` gives up exact resumes on a GPU for its fastest kernels.
         settings: your own settings that shape the result. They are recorded, and compared at a resume.
         info: anything else for `run.json`.
@@ -78,11 +80,11 @@ class Trainer:
         halve_on_oom: bool = False,
         clip: float | None = None,
         ema: float | None = None,
-        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32",
         device: str | torch.device | None = None,
         parallel: Literal["ddp", "fsdp"] = "ddp",
         sync_batchnorm: bool = False,
-        compile: bool = False,
+        compile: bool | Literal["graphs"] = False,
         deterministic: bool = True,
         settings: Mapping[str, Any] | None = None,
         info: Mapping[str, Any] | None = None,
@@ -93,7 +95,8 @@ class Trainer:
         )
         self.model, self.device = unwrapped(model), find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
-        self._seed, self._deterministic, self._info = whole_number("seed", seed, 0), deterministic, info or {}
+        self._seed, self._info = whole_number("seed", seed, 0), info or {}
+        self._kernels = partial(numerics.kernels, deterministic=deterministic, precision=precision)
         self._micro_batch = None if micro_batch is None else whole_number("micro_batch", micro_batch, 1)
         self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, timed=True)
         self._world = join_world(self.device)
@@ -101,7 +104,7 @@ class Trainer:
             assembly.synchronise_batchnorm(self.model, self._world, on_cuda=self.device.type == "cuda")
         self._objective = Objective(self.model, model, loss, objective, precision, self.device)
         if compile:
-            self._objective.compile_for_training()
+            self._objective.compile_for_training(graphs=compile == "graphs")
         self._parallel = assembly.make_parallel(self._objective, self._world, parallel, has_own_update=bool(update))
         self._conditions: dict[str, Any] = {
             "device": self.device.type,
@@ -329,7 +332,7 @@ class Trainer:
             for close in (state.leave, self._parallel.close, *(feed.close for feed in plan.val.values())):
                 stack.callback(close)
             stack.enter_context(_seeding.preserved(self.device))
-            stack.enter_context(numerics.kernels(deterministic=self._deterministic))
+            stack.enter_context(self._kernels())
             stack.enter_context(self._objective.training_mode())
             stack.enter_context(attempt.running(conditions, self._info))
             stack.callback(setattr, self, "_attempt", None)
@@ -356,8 +359,7 @@ class Trainer:
 
     @contextmanager
     def _passing_over(self, loader: Any) -> Iterator[Feed]:
-        kernels = numerics.kernels(deterministic=self._deterministic)
-        with closing(self._read(loader)) as feed, self._world.sharing_failures(), kernels:
+        with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels():
             yield feed
 
     def _read(self, loader: Any) -> Feed:

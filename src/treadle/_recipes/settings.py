@@ -61,8 +61,8 @@ class Settings(BaseModel):
     devices: int = setting(1, "Processes to start with torchrun, one per GPU.", "free", ge=1)
     parallel: Literal["ddp", "fsdp"] = setting("ddp", "Replicate the model on each, or shard it.", "free")
     sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
-    compile: bool = setting(False, "Compile the model with its loss.", "free")
-    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", "The number format of the forward pass.", "free")
+    compile: bool | Literal["graphs"] = setting(False, "Compile the model and loss; graphs adds CUDA graphs.", "free")
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting("fp32", "The forward pass's number format.", "free")
     deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
     micro_batch: int | None = setting(None, "The most samples in one forward pass.", "free", ge=1)
     halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
@@ -76,7 +76,7 @@ class Settings(BaseModel):
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[info.field_name or ""]
-        if isinstance(value, bool) and field.annotation is not bool:
+        if isinstance(value, bool) and bool not in (field.annotation, *get_args(field.annotation)):
             raise ValueError("true and false do not fit here")
         if isinstance(value, str) and value.lower() == "none" and field.default is None:
             return None

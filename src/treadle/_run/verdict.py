@@ -36,7 +36,11 @@ def advice(
         return "a larger cache_mb, or smaller files." if is_command else "a faster data set: cache what it decodes."
     if conditions["device"] == "cpu":
         return f"a GPU, with {written('device', 'cuda')}. Nearly all of the time is the model's own."
-    for key, slow, fast in (("precision", "fp32", "bf16"), ("compile", False, True), ("deterministic", True, False)):
+    for key, slow, fast in (
+        ("precision", "fp32", "bf16"),
+        ("compile", False, "graphs"),
+        ("deterministic", True, False),
+    ):
         if conditions["device"] == "cuda" and conditions[key] == slow:
             return f"{written(key, fast)}."
     return "more GPUs. Nearly all of the time is the model's own."

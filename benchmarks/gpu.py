@@ -1,0 +1,152 @@
+"""Training on a CUDA device in bf16, beside a plain mixed-precision loop: `python benchmarks/gpu.py mlp|small|jpegs`.
+
+Each contender has a process of its own. They warm up and compile together, and are then timed in turns.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import timm
+import torch
+from _timing import in_turns, show
+from image_pipeline import FACTS, make_photos, usual_augmentation
+from PIL import Image
+from steps import mlp
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import treadle
+from treadle._recipes.classify.dataset import Images
+from treadle._recipes.classify.listing import Labelled
+from treadle._recipes.classify.network import Classifier
+from treadle._recipes.classify.settings import ClassifySettings
+from treadle._vision.cache import ImageCache
+
+WORKERS = max(min(os.cpu_count() - 2, 14), 1)
+JOBS = {  # a title, the steps that empty the workers' queues, and the steps that are timed
+    "mlp": ("a 32-64-10 MLP, batch 32", 20, 500),
+    "small": ("ResNet-18 on 128 images of 32 pixels, from tensors", 20, 160),
+    "jpegs": (f"ResNet-50 on 128 JPEGs augmented to 224 pixels, by {WORKERS} workers with no cache", 2 * WORKERS, 40),
+}
+
+
+class Photos(Dataset):
+    def __init__(self, paths):
+        self.paths, self.augment = paths, usual_augmentation()
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.augment(Image.open(self.paths[index]).convert("RGB")), 0
+
+
+def model_and_loader(job, folder, *, is_ours):
+    if job != "jpegs":
+        shape, size = ((32,), 32) if job == "mlp" else ((3, 32, 32), 128)
+        data = TensorDataset(torch.randn(size * 200, *shape), torch.randint(10, (size * 200,)))
+        model = mlp() if job == "mlp" else timm.create_model("resnet18", num_classes=10)
+        return model, DataLoader(data, size, shuffle=True, pin_memory=True)
+    paths = sorted(Path(folder).glob("*.jpg")) * 1280
+    if is_ours:  # as `classify` has them
+        samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
+        data = Images(samples, FACTS, ImageCache(0), settings, augment=True)
+        model = Classifier("resnet50", 1000, 224, pretrained=False)
+    else:
+        model, data = timm.create_model("resnet50"), Photos(paths)
+    return model, DataLoader(data, 128, True, num_workers=WORKERS, pin_memory=True, multiprocessing_context="fork")
+
+
+def by_hand(model, loader, _, *, tuned=False):
+    """Tuned, it has channels_last, a fused optimizer, CUDA graphs and no waits."""
+    torch.backends.cudnn.benchmark = True
+    model.to("cuda", memory_format=torch.channels_last if tuned else torch.contiguous_format)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=tuned or None)
+
+    def loss_of(inputs, labels):
+        return cross_entropy(model(inputs), labels)
+
+    forward = torch.compile(loss_of, mode="reduce-overhead") if tuned else loss_of
+    for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = forward(inputs.cuda(non_blocking=True), labels.cuda(non_blocking=True))
+        loss.backward()
+        optimizer.step()
+        yield None if tuned else loss.item()
+
+
+def ours(model, loader, folder, **options):
+    model.to("cuda", memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    options |= {"precision": "bf16", "run_dir": Path(folder, str(os.getpid())), "quiet": True}
+    trainer = treadle.Trainer(model, optimizer, loss=cross_entropy, **options)
+    return trainer._start(loader, None, {"epochs": 10_000})  # what `fit` drains; `fit_steps` would wait at each step
+
+
+CONTENDERS = {
+    "plain loop": by_hand,
+    "tuned by hand, with graphs": partial(by_hand, tuned=True),
+    "Treadle": ours,
+    "Treadle, deterministic=False": partial(ours, deterministic=False),
+    "Treadle, graphs": partial(ours, compile="graphs"),
+    "Treadle, graphs, deterministic=False": partial(ours, compile="graphs", deterministic=False),
+}
+
+
+@cache
+def loop(name, job, folder):
+    torch.set_num_threads(1)
+    return CONTENDERS[name](*model_and_loader(job, folder, is_ours="Treadle" in name), folder)
+
+
+def milliseconds(name, job, folder, *counts):
+    """Of a step, in the last of these stretches of steps."""
+    for count in counts:
+        start = time.perf_counter()
+        for _ in itertools.islice(loop(name, job, folder), count):
+            pass
+        torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start) / count
+
+
+def close(name, job, folder):
+    loop(name, job, folder).close()
+
+
+def main(job, rounds, folder):
+    title, *counts = JOBS[job]
+    if job == "jpegs":
+        make_photos(Path(folder))
+    pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in CONTENDERS}
+
+    def all_at_once(function, *more):
+        for each in [pool.submit(function, name, job, folder, *more) for name, pool in pools.items()]:
+            each.result()
+
+    def turn(name):
+        time.sleep(job == "jpegs")  # the last contender's workers are still filling their queues
+        return pools[name].submit(milliseconds, name, job, folder, *counts).result()
+
+    all_at_once(milliseconds, 10)
+    figures = in_turns({name: partial(turn, name) for name in pools}, rounds, warm=False)
+    show(f"A step of {title}, on an {torch.cuda.get_device_name()}", figures, "ms")
+    all_at_once(close)
+    for pool in pools.values():
+        pool.shutdown()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("--rounds", type=int, default=5)
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(asked.job, asked.rounds, temporary)
