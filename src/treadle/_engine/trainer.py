@@ -16,7 +16,7 @@ from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._data.batch import Batch, Replayed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
-from treadle._engine import assembly, autopsy, cost, numerics, rate, review
+from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review
 from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
@@ -333,6 +333,7 @@ class Trainer:
                 stack.callback(close)
             stack.enter_context(_seeding.preserved(self.device))
             stack.enter_context(self._kernels())
+            stack.enter_context(heap.kept(on_cpu=on_cpu))
             stack.enter_context(self._objective.training_mode())
             stack.enter_context(attempt.running(conditions, self._info))
             stack.callback(setattr, self, "_attempt", None)

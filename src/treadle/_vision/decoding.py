@@ -33,7 +33,7 @@ class Photo:
 
     side: int | None = None
     filtered: bool = False
-    """Always shrink with Pillow's filter, which takes several times as long. Some stored runs were trained on its pixels."""
+    """Always shrink with Pillow's filter, which is slower. Some stored runs were trained on its pixels."""
 
     def __call__(self, path: Path) -> np.ndarray:
         with opened(path) as file:
