@@ -15,7 +15,7 @@ LAYERS = [
     ["_engine"],
     ["_vision", "_slim", "_export", "_verify"],
     ["_recipes"],
-    ["_jobs"],
+    ["_jobs", "recipes"],
     ["_cli"],
     ["__init__", "__main__"],
 ]

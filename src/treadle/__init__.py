@@ -8,7 +8,7 @@ from treadle._version import __version__
 from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle import callbacks, metrics, schedules
+    from treadle import callbacks, metrics, recipes, schedules
     from treadle._engine.gather import gather
     from treadle._engine.objective import Result
     from treadle._engine.trainer import Trainer
@@ -27,6 +27,7 @@ __all__ = [
     "gather",
     "load",
     "metrics",
+    "recipes",
     "rng",
     "schedules",
     "seed",

@@ -1,5 +1,7 @@
 """What the commands' arguments have in common."""
 
+import os
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +16,16 @@ Target = Annotated[
 ]
 DataAndSettings = Annotated[list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as data=PATH or device=cpu.")]
+
+
+def import_recipe(file: Path) -> None:
+    """By its name, so that workers that are spawned can import it too."""
+    if file.suffix != ".py" or not file.is_file() or "." in file.stem:
+        raise SettingError(f"--recipe {file} must be a Python file, with no other dot in its name.")
+    sys.path.insert(0, str(file.resolve().parent))
+    if Path(getattr(import_module(file.stem), "__file__", "")).resolve() != file.resolve():
+        raise SettingError(f"Another module is called {file.stem}. Rename {file}.")
+    os.environ["TREADLE_RECIPE"] = str(file.resolve())  # for the processes of `verify`
 
 
 def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:

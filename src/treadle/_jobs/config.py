@@ -49,7 +49,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
 
 def for_training(target: str, data: str | None, overrides: Mapping[str, Any], command: str = "train") -> Config:
     """`target` is a recipe's name, or a YAML file that names one."""
-    is_file = target not in _recipes.NAMES and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
+    is_file = target not in _recipes.names() and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
     written, places = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
     given = {**written, **overrides}
     recipe, data = given.pop("recipe", None), given.pop("data", None) if data is None else data

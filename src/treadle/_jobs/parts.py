@@ -97,13 +97,18 @@ def which_weights(folder: Path) -> str:
 
 def scores_of(job: Job, trainer: treadle.Trainer, dataset: Any) -> dict[str, Any]:
     metrics = job.scoring()["metrics"]
-    wanted = [name for name in job.HEADLINE if name.partition("/")[0] in metrics or "" in metrics]
+    wanted = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
     return job.reported(trainer.evaluate(loader(job, dataset), intervals=wanted))
+
+
+def headline_of(job: Job, scores: dict[str, Any]) -> list[str]:
+    return [name for name in job.headline() if isinstance(scores.get(name), (int, float))]
 
 
 def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
     scores = next(iter(rows.values()))
-    headline = [name for name in job.HEADLINE if name in scores]
+    headline = headline_of(job, scores)
+    rows = {name: own for name, own in rows.items() if own}
     tables = class_table(scores, split), score_table(rows, headline, f"{split}, {scores['samples']:,} samples")
     spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
     for text in filter(None, [*tables, spans and f"95% intervals: {spans}.", job.explain_scores()]):
@@ -113,7 +118,7 @@ def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
 def keep_scores(job: Job, folder: Path, split: str, which: str, scores: dict[str, Any], **others: Any) -> None:
     """In `scores.json` and in the report."""
     if is_rank_zero():
-        headline = [name for name in job.HEADLINE if name in scores]
+        headline = headline_of(job, scores)
         result = {"split": split, "weights": which, "headline": headline, "scores": scores, **others}
         write_file(folder / "scores.json", to_json(result, indent=2).encode() + b"\n", durable=True)
         LiveReport(folder, Journal(Terminal())).write()

@@ -58,5 +58,5 @@ def _slim(job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPla
     before, after = (parts.scores_of(job, slimming.judge(own), sets[split]) for own in (slimming.wide, narrow))
     name, trivial = job.trivial(sets[split])
     parts.show(job, split, {which: after, "before slimming": before, name: trivial})
-    slimming.compare(split, [before, after], narrow, [name for name in job.HEADLINE if name in after])
+    slimming.compare(split, [before, after], narrow, parts.headline_of(job, after))
     parts.keep_scores(job, folder, split, which, after, unslimmed=before, trivial=trivial)

@@ -28,6 +28,9 @@ class Job(ABC, Generic[S]):
     def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
         self.settings, self.facts, self.say = settings, dict(facts or {}), say
 
+    def headline(self) -> Sequence[str]:
+        return self.HEADLINE
+
     @abstractmethod
     def read(self, data: str, *, check: bool) -> dict[str, Any]:
         """The data sets `train` and `val`, and `test` if there is one, to train with. `check` opens every file."""

@@ -1,9 +1,11 @@
 """The settings that every recipe has. Each description is the line that `--help` and the manual show."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from treadle.errors import SettingError
 
 OnResume = Literal["fixed", "on request", "free"]
 
@@ -13,6 +15,9 @@ _LIMITS = ("ge", "gt", "le", "lt")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
+    """A field of `Settings`. `limits` are pydantic's, such as `ge=1`."""
+    if on_resume not in get_args(OnResume):
+        raise SettingError(f"on_resume={on_resume!r} is unknown. Choose from {get_args(OnResume)}.")
     return Field(default, description=description, json_schema_extra={"on_resume": on_resume}, **limits)
 
 
@@ -61,7 +66,7 @@ class Settings(BaseModel):
     devices: int = setting(1, "Processes to start with torchrun, one per GPU.", "free", ge=1)
     parallel: Literal["ddp", "fsdp"] = setting("ddp", "Replicate the model on each, or shard it.", "free")
     sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
-    compile: bool | Literal["graphs"] = setting(False, "Compile the model and loss; graphs adds CUDA graphs.", "free")
+    compile: bool | Literal["graphs"] = setting(False, "Compile; graphs adds CUDA graphs.", "free")
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting("fp32", "The forward pass's number format.", "free")
     deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
     micro_batch: int | None = setting(None, "The most samples in one forward pass.", "free", ge=1)
@@ -101,5 +106,12 @@ class Settings(BaseModel):
 
     @classmethod
     def on_resume(cls, key: str) -> OnResume:
-        extra: Any = cls.model_fields[key].json_schema_extra
-        return extra["on_resume"]
+        for own in _fields(cls, key):
+            if isinstance(extra := own.json_schema_extra, dict) and "on_resume" in extra:
+                return cast(OnResume, extra["on_resume"])
+        return "on request"
+
+
+def _fields(kind: type[BaseModel], key: str) -> list[Any]:
+    """A key's field, and those that it replaced: a recipe may give a common setting a bare new default."""
+    return [own.model_fields[key] for own in kind.__mro__ if issubclass(own, BaseModel) and key in own.model_fields]

@@ -54,7 +54,8 @@ class Interface(NamedTuple):
         sizes, generator = sizes | {"batch": batch}, torch.Generator().manual_seed(batch)
         shapes = {name: [sizes[n] if isinstance(n, str) else n for n in own.shape] for name, own in self.inputs.items()}
         noise = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
-        return {n: (own * 255).byte() if self.inputs[n].dtype == torch.uint8 else own for n, own in noise.items()}
+        types = {name: own.dtype for name, own in self.inputs.items()}
+        return {name: (own * 255 if types[name] == torch.uint8 else own).to(types[name]) for name, own in noise.items()}
 
 
 class Shipped(nn.Module):

@@ -1,0 +1,154 @@
+"""A user's recipe as a job of the command."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
+
+import treadle
+from treadle._recipes.job import Forward, Job, MakeLoader
+from treadle._recipes.own.recipe import Recipe
+from treadle._recipes.samples import digest
+from treadle._recipes.settings import Settings
+from treadle._recipes.shipping import Input, Interface
+from treadle._run.files import write_file
+from treadle._run.terminal import score_table
+from treadle._run.text import csv_lines
+from treadle.errors import DataError, SettingError
+
+_SPLITS, _TYPES = ("train", "val", "test"), {str(own): own for own in vars(torch).values() if type(own) is torch.dtype}
+
+
+class OwnJob(Job[Settings]):
+    def __init__(
+        self, kind: type[Recipe], settings: Settings, facts: Mapping[str, Any] | None, say: Callable[[str], None]
+    ) -> None:
+        super().__init__(settings, facts, say)
+        if missing := sorted(kind.__abstractmethods__):
+            raise SettingError(f"The recipe {kind.__name__} lacks the method(s) {', '.join(missing)}.")
+        self._recipe, self._name = kind(settings, dict(self.facts.get("own", {}))), kind.__name__
+
+    def headline(self) -> list[str]:
+        return [*self.scoring()["metrics"], "loss"]
+
+    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+        sets = self._read(data)
+        if "train" not in sets:
+            raise DataError(f"{data} has no train split.")
+        self.facts["data"] = _fingerprint(sets)
+        if check:
+            first = _input_of(sets["train"][0])
+            self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
+            try:
+                self.facts["own"] = self._recipe.facts = json.loads(json.dumps(self._recipe.facts, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise SettingError(f"The facts of {self._name} are stored as JSON: {error}.") from None
+        sets = self._with_validation(sets)
+        self.say(f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in _SPLITS if name in sets)}.")
+        return sets
+
+    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+        sets = self._read(data)
+        if _fingerprint(sets) == self.facts["data"]:
+            sets = self._with_validation(sets)
+        elif len(sets) == 1 and split is None:
+            return "all", next(iter(sets.values()))
+        if split not in (None, *sets):
+            raise SettingError(f"{data} has no {split} split. It has {', '.join(sets)}.")
+        split = split or max(sets, key=_SPLITS.index)
+        return split, sets[split]
+
+    def check(self, data: str, out: Path | None) -> None:
+        if out:
+            raise SettingError(f"{self._name} draws no pictures. Leave --out out.")
+        sets = self.read(data, check=True)
+        trainer = treadle.Trainer(self.model(pretrained=False), **self.scoring(), device=self.settings.device)
+        rows = {name: trainer.evaluate(DataLoader(own, self.settings.batch_size)) for name, own in sets.items()}
+        shown = [name for name in self.headline() if isinstance(rows["train"].get(name), float)]
+        self.say(f"\n{score_table(rows, shown, 'untrained')}\n\nEvery sample loads and is scored.")
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        return self._recipe.model()
+
+    def head(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def scoring(self) -> dict[str, Any]:
+        given = dict(self._recipe.scoring())
+        if stray := sorted(given.keys() - {"loss", "objective", "metrics"}):
+            raise SettingError(f"{self._name}.scoring gave {stray[0]!r}. It gives loss or objective, and metrics.")
+        return {"metrics": {}} | given
+
+    def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
+        return "", {}
+
+    def interface(self) -> Interface:
+        if not self.facts.get("input"):
+            raise SettingError(f"The samples of {self._name} do not begin with one tensor, which is what this needs.")
+        dtype, shape = self.facts["input"]
+        inputs = {"input": Input(_TYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
+        return Interface(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self._recipe.facts, {})
+
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Any, Forward]:
+        dataset = self._recipe.unlabelled([_existing(source) for source in inputs])
+        return _Named(dataset), lambda model, batch: model(_input_of(batch))
+
+    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
+        table = out if out.suffix and not out.is_dir() else out / "predictions.csv"
+        if table.suffix.lower() != ".csv":
+            raise SettingError(f"--out {out} must be a .csv file or a folder.")
+        dataset, forward = self.unlabelled(inputs)
+        outputs = trainer.predict(loader(dataset), forward)
+        if not isinstance(outputs, Tensor):
+            raise SettingError(f"predict writes a row for each sample, so {self._name} must give one tensor.")
+        if trainer.is_main:
+            rows = [(dataset.sample_name(index), *own.flatten().tolist()) for index, own in enumerate(outputs)]
+            header = "sample", *(f"output_{number}" for number in range(outputs[0].numel()))
+            write_file(table, csv_lines([header, *rows]), durable=True)
+            self.say(f"{len(rows):,} prediction(s) in {table}")
+
+    def _read(self, data: str) -> dict[str, Any]:
+        sets = self._recipe.read(_existing(data))
+        if not isinstance(sets, Mapping) or not sets or not sets.keys() <= set(_SPLITS):
+            raise SettingError(f"{self._name}.read must give a dict of data sets, with keys among {_SPLITS}.")
+        for name, own in sets.items():
+            if not hasattr(own, "__getitem__") or not len(own):
+                raise DataError(f"The {name} split of {data} must be a data set with an index, and have samples.")
+        return dict(sets)
+
+    def _with_validation(self, sets: dict[str, Any]) -> dict[str, Any]:
+        if "val" in sets:
+            return sets
+        order = sorted(range(len(sets["train"])), key=lambda index: digest((self.settings.seed, index)))
+        held = min(math.ceil(self.settings.val_share * len(order)), len(order) - 1)
+        if not held:
+            raise DataError("There are too few samples to hold any out for validation.")
+        train, val = (Subset(sets["train"], sorted(own)) for own in (order[held:], order[:held]))
+        return sets | {"train": train, "val": val}
+
+
+class _Named(Subset):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, range(len(dataset)))
+
+    def sample_name(self, index: int) -> str:
+        return str(getattr(self.dataset, "sample_name", str)(index))
+
+
+def _fingerprint(sets: Mapping[str, Any]) -> str:
+    return digest([(name, len(own), getattr(own, "fingerprint", None)) for name, own in sorted(sets.items())])
+
+
+def _input_of(item: Any) -> Any:
+    return item[0] if isinstance(item, (tuple, list)) else item
+
+
+def _existing(name: str) -> Path:
+    if not Path(name).exists():
+        raise DataError(f"{name} does not exist.")
+    return Path(name)

@@ -1,0 +1,47 @@
+"""The class that a user fills in. It needs no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from treadle._recipes import settings as common
+from treadle.errors import SettingError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+DEFINED: "dict[str, type[Recipe]]" = {}
+"""A config or a run names a recipe, and never a file or a module: only what the user has imported can run."""
+
+
+class Recipe(ABC):
+    """The command knows a subclass by its name in lower case."""
+
+    Settings: ClassVar[type[common.Settings]] = common.Settings
+
+    def __init_subclass__(cls) -> None:
+        if not (isinstance(cls.Settings, type) and issubclass(cls.Settings, common.Settings)):
+            raise SettingError(f"{cls.__name__}.Settings must be a subclass of treadle.recipes.Settings.")
+        DEFINED[cls.__name__.lower()] = cls
+
+    def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
+        self.settings = settings
+        self.facts = facts
+        """What `read` learns from the training data, as JSON. They are stored, and come back with the run."""
+
+    @abstractmethod
+    def read(self, data: Path) -> Mapping[str, Any]:
+        """Data sets by their split: `train`, `val` and `test`, as far as `data` has them."""
+
+    @abstractmethod
+    def model(self) -> "nn.Module":
+        """From the settings and the facts alone."""
+
+    @abstractmethod
+    def scoring(self) -> Mapping[str, Any]:
+        """The Trainer's `loss` or `objective`, and any `metrics`."""
+
+    def unlabelled(self, inputs: Sequence[Path]) -> Any:
+        """For `predict`: the data set of new files. The model gets each item, or its first field."""
+        raise SettingError(f"To predict, {type(self).__name__} needs a method unlabelled(inputs).")

@@ -1,0 +1,110 @@
+"""A user's recipe under every command."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from support import processes, tiny
+from support.photos import command_in_child
+
+import treadle
+from treadle._recipes.own.recipe import DEFINED
+
+EXAMPLE = Path(__file__).parent.parent / "examples/tones.py"
+OWN = "--recipe", "my recipes/tones.py"
+TRAIN = *OWN, "train", "tones", "sounds", "--out"
+
+
+@pytest.fixture(autouse=True)
+def sounds(in_empty_folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for number, name in enumerate(["high", "low"] * 20):
+        Path("sounds", name).mkdir(parents=True, exist_ok=True)
+        with wave.open(f"sounds/{name}/{number}.wav", "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes((9000 * np.sin(np.arange(1024) * ((name == "high") + 0.2 + number / 4000))).astype("<i2"))
+    Path("my recipes").mkdir()
+    shutil.copy(EXAMPLE, OWN[1])
+    yield
+    forget()
+
+
+def forget():
+    DEFINED.clear()
+    sys.modules.pop("tones", None)
+    os.environ.pop("TREADLE_RECIPE", None)
+
+
+def edit(old, new):
+    text = Path(OWN[1]).read_text()
+    assert old in text
+    Path(OWN[1]).write_text(text.replace(old, new))
+
+
+def test_it_is_checked_trained_scored_used_and_exported(run):
+    assert "width=32" in run(*OWN, "train", "--help")
+    assert "Samples: 36 train, 4 val." in run(*OWN, "check", "tones", "sounds")
+    run(*TRAIN, "run", "width=8")
+    scores = json.loads(run(*OWN, "evaluate", "run", "--json"))
+    assert (scores["accuracy"], scores["samples"]) == (1, 4)
+    shutil.copytree("sounds/low", "others/low")
+    scores = json.loads(run(*OWN, "evaluate", "run", "others", "--json"))
+    assert (scores["accuracy"], scores["samples"]) == (1, 20)  # the class keeps its number
+    run(*OWN, "predict", "run", "sounds/low/1.wav", "--out", "out.csv")
+    _, (name, *written) = csv.reader(Path("out.csv").read_text().splitlines())
+    model, spectrum = treadle.load("run"), sys.modules["tones"].Sounds([Path(name)], None)[0][0][None]
+    assert torch.equal(model(spectrum)[0], torch.tensor([float(own) for own in written]))
+    assert model.predict(name)[0][0] == name
+    run(*OWN, "export", "run")
+    exported = onnxruntime.InferenceSession("run/model.onnx").run(None, {"input": spectrum.numpy()})[0]
+    assert exported[0] == pytest.approx([float(own) for own in written], abs=1e-4)
+    assert "The 16 samples of step 2" in run(*OWN, "replay", "run", "2")
+
+
+def test_a_killed_run_ends_on_the_same_bytes_and_refuses_another_width(run, refused):
+    edit("file = self.files[index]", "file = self.files[index]\n        next(LIFE, 0) or os.kill(os.getpid(), 9)")
+    edit("import wave", "import os, wave\nLIFE = iter(range(1, int(os.environ.get('LIFE', 9999))))")
+    arguments = *TRAIN, "run", "checkpoint_every=2"
+    assert processes.call(command_in_child, *arguments, environment={"LIFE": "130"}) == -signal.SIGKILL
+    assert "started with width=32, not width=8" in refused(*OWN, "resume", "run", "width=8")
+    assert "started with monitor=accuracy" in refused(*OWN, "resume", "run", "monitor=loss")
+    assert "Resuming run at step" in run(*arguments, "workers=1")
+    run(*TRAIN, "whole")
+    assert tiny.result("run") == tiny.result("whole")
+    run(*OWN, "resume", "run", "epochs=6", "extend=keep")
+
+
+def test_neither_a_run_nor_a_config_can_have_a_file_run(run, refused):
+    run(*TRAIN, "run", "epochs=1")
+    forget()
+    Path("config.yaml").write_text(f"recipe: {OWN[1]}")
+    for arguments in (["evaluate", "run"], ["train", "tones", "sounds"], ["train", "config.yaml", "sounds"]):
+        assert "treadle --recipe FILE.py" in refused(*arguments)
+    assert "tones" not in sys.modules
+    assert "run" in run("report", "run")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("def model(", "def network(", "lacks the method(s) model"),
+        ('{"train": Sounds(files, classes)}', "Sounds(files, classes)", "must give a dict of data sets"),
+        ("*/*.wav", "*.wav", "train split of sounds must"),
+        ("files = sorted(", "self.facts['where'] = data\n        files = sorted(", "stored as JSON"),
+        ('{"loss": nn', '{"criterion": nn', "scoring gave 'criterion'"),
+        ("Settings(recipes.Settings)", "Settings", "subclass of treadle.recipes.Settings"),
+        ('"fixed"', '"never"', "on_resume='never' is unknown"),
+    ],
+)
+def test_mistakes_are_named(refused, old, new, message):
+    edit(old, new)
+    assert message in refused(*TRAIN, "run")
