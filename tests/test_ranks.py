@@ -290,3 +290,21 @@ def _routed(parallel):
 def test_ranks_may_use_different_terms_and_parameters_but_not_under_fsdp():
     assert torch.allclose(results_on(3, _routed, "ddp")[1], _routed("ddp"), atol=1e-6)
     assert all("same parameters on every process" in str(error) for error in on_ranks(3, _routed, "fsdp")[1])
+
+
+def _each_with_its_own():
+    rank, data, messages = int(os.environ["RANK"]), tiny.points(16), []
+    loaders = [
+        DataLoader(torch.utils.data.Subset(data, range(rank, 16, 2)), 4),
+        DataLoader(data, 4, sampler=range(rank, 16, 2)),
+        DataLoader(data, 4, shuffle=True, generator=torch.Generator().manual_seed(rank)),
+    ]
+    for seed, loader in [(rank, tiny.loader()), *((0, loader) for loader in loaders)]:
+        with pytest.raises(treadle.errors.SettingError) as refusal:
+            tiny.trainer(seed=seed).fit(loader, epochs=1)
+        messages.append(str(refusal.value).partition(" is ")[0])
+    return messages
+
+
+def test_ranks_that_differ_in_their_seed_or_their_data_are_refused():
+    assert results_on(2, _each_with_its_own) == [["The seed", "The data set", "The order", "The order"]] * 2

@@ -216,3 +216,10 @@ def test_evaluating_needs_no_optimizer_leaves_no_folder_and_keeps_the_mode():
 def test_mistakes_are_named(options, message):
     with pytest.raises(SettingError, match=message):
         tiny.trainer().fit(tiny.loader(), **options)
+
+
+def test_any_kept_weights_load_without_a_trainer():
+    run = tiny.scripted([0.9, 0.1], monitor="val/score")
+    run.fit(tiny.loader(), tiny.loader(), epochs=2)
+    assert tiny.same(treadle.load("run", tiny.linear(), weights="last"), run.model)
+    assert not tiny.same(treadle.load("run", tiny.linear()), run.model)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
+import treadle
 from treadle import Result, schedules
 from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
 
@@ -260,6 +261,14 @@ def test_a_single_sample_for_batchnorm_names_drop_last():
         ({"compile": "fast"}, "False, True or 'graphs'"),
         ({"device": "gpu"}, "no device"),
         ({"checkpoint_every": "soon"}, "no interval"),
+        ({"accumulate_grad_batches": 4}, "whole update's batch size"),
+        ({"clips": 1}, "Did you mean 'clip'"),
+        ({"optimizer": torch.optim.Adam}, "made for the model"),
+        ({"loss": nn.CrossEntropyLoss}, r"an instance: CrossEntropyLoss\(\)"),
+        ({"loss": "mse"}, "a function or a module"),
+        ({"metrics": [treadle.metrics.Accuracy()]}, "a dict by name"),
+        ({"callbacks": treadle.callbacks.EarlyStop()}, r"a list, such as \[EarlyStop"),
+        ({"objective": lambda model, batch: {"loss": model(batch[0]).sum(), "acc": 1.0}}, "Result.loss, logs="),
         ({"micro_batch": 0}, "1 or more"),
         ({"ema": 1}, "between 0 and 1"),
         ({"model": nn.LazyLinear(3)}, "lazy layers"),
@@ -288,3 +297,35 @@ def test_a_layer_outside_the_model_is_warned_of():
 
 def test_micro_batches_leave_batchnorm_no_single_sample():
     assert tiny.trainer(tiny.network(), micro_batch=3).fit(tiny.loader(7, 7), epochs=1)[0]["train/samples"] == 7
+
+
+def test_a_backward_pass_in_the_objective_and_a_list_of_loaders_get_advice():
+    def objective(model, batch):
+        (loss := model(batch[0]).exp().sum()).backward()
+        return loss
+
+    with pytest.raises(RuntimeError, match="must not call backward"):
+        tiny.trainer(objective=objective).fit_steps(tiny.loader(), epochs=1).send(None)
+    with pytest.raises(SettingError, match="given by name"):
+        tiny.trainer().fit(tiny.loader(), [tiny.loader()] * 2, epochs=1)
+
+
+@pytest.mark.parametrize("hook", ["on_eval", "on_end"])
+def test_a_callback_that_looks_at_validation_data_leaves_batchnorm_alone(hook):
+    look = tiny.At(3, lambda trainer: trainer.model(torch.ones(5, 4)), hook)
+    runs = [tiny.trainer(tiny.network(), run_dir=str(len(own)), callbacks=own) for own in ([], [look])]
+    for run in runs:
+        run.fit(tiny.loader(), epochs=1)
+    assert tiny.same(runs[0].model, runs[1].model)
+
+
+def test_undoing_a_layers_evaluation_mode_is_warned_of_and_the_advice_works():
+    class Hold(treadle.callbacks.Callback):
+        def on_start(self, trainer):
+            trainer.model[1].eval()
+
+    model = tiny.network()
+    model[1].eval()
+    with pytest.warns(TreadleWarning, match="statistics of '1' will change"):
+        tiny.trainer(model, callbacks=[Hold()]).fit(tiny.loader(), tiny.loader(), epochs=2)
+    assert model[1].num_batches_tracked == 0

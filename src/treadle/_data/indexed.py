@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from treadle import _nest, _seeding
+from treadle import _codec, _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
 from treadle._data.fetch import Fetcher, Request
 from treadle._data.identity import describe_content, describe_dataset, digest_of_batch
 from treadle._data.order import Order, untouched
 from treadle._data.workers import Workers
 from treadle._world import World
-from treadle.errors import TreadleError, warn
+from treadle.errors import SettingError, TreadleError, warn
 
 _MAX_NAMES = 64
 
@@ -33,6 +33,8 @@ class Indexed:
         self._workers: Workers | None = None
         self._sampling = self._order.describe() if training else None
         self.batches_per_epoch: int | None = len(self._order.epoch(0))
+        if world.size > 1:
+            self._check_alike(seed)
 
     def describe(self) -> dict[str, Any]:
         """What must not change at a resume."""
@@ -128,6 +130,20 @@ class Indexed:
         if self._workers:
             self._workers.close()
             self._workers = None
+
+    def _check_alike(self, seed: int) -> None:
+        """Each process takes its rows of the same batch. From batches that differ, samples would be lost."""
+        order = f"{self.batches_per_epoch} batches, from {_codec.digest(repr(self._order.epoch(0)[0]))}"
+        own = {"seed": seed, "data set": describe_dataset(self.loader.dataset), "order": order}
+        first, *others = self._world.gather(own | {"values": self.describe_content()})
+        for rank, other in enumerate(others, 1):
+            for name in (name for name in own if other[name] != first[name]):
+                raise SettingError(
+                    f"The {name} is {first[name]} on rank 0, and {other[name]} on rank {rank}. Treadle deals each "
+                    "batch to the processes itself, so give all of them the same seed and the whole data set."
+                )
+        if any(other != first for other in others):
+            warn("The processes hold different values in their TensorDataset, and each uses only its share of them.")
 
     def _requests_from(self, epoch: int, number: int, split: Split) -> Iterator[Request]:
         """Without end, so that workers load on across the end of an epoch."""

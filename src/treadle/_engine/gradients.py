@@ -46,7 +46,7 @@ class Gradients:
                     if number:
                         self._rescale(_ratio(before, seen))
                     shares = dict.fromkeys(terms, _ratio(weight * size, seen))
-                shortcuts.backward(self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])))
+                _backward(self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])))
             if self._objective.has_graphs and number < len(parts) - 1:
                 self._take_from_the_graph()
             if part.samples:
@@ -85,6 +85,17 @@ class Gradients:
         return (
             weight.to(dtype) if isinstance(weight, Tensor) else torch.full((), weight, dtype=dtype, device=self._device)
         )
+
+
+def _backward(loss: Tensor) -> None:
+    try:
+        shortcuts.backward(loss)
+    except RuntimeError as error:
+        if "a second time" in str(error):
+            error.add_note("Treadle runs the backward pass, so the objective must not call backward() itself.")
+        elif "does not require grad" in str(error):
+            error.add_note("The objective must return a tensor, not its item(), and a layer must be unfrozen.")
+        raise
 
 
 def _ratio(part: Weight, whole: Tensor) -> Tensor:

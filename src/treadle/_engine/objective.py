@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from treadle import _nest
 from treadle._engine.losses import LossRule
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError, SettingError, warn
 
 Weight = Tensor | float
 
@@ -30,7 +30,7 @@ class Result:
     """What the loss is a mean over, such as the valid pixels, or one such per term. By default the samples."""
     logs: Mapping[str, Tensor | float] | None = None
     """Other scalars or vectors, averaged over the samples, or by their entry in `weight`."""
-    per_sample: Tensor | None = None
+    per_sample: Tensor | None = field(default=None, kw_only=True)
     """Each sample's loss, by which the report names the hardest. It is not trained on."""
 
 
@@ -127,6 +127,11 @@ class Objective(nn.Module):
         return Result(self.function(output, batch[1]), output, batch[1], self.rule.weight(output, batch[1]))
 
     def outcome(self, result: Any, samples: int) -> Outcome:
+        if isinstance(result, Mapping) and "loss" in result and len(result) > 1:
+            raise SettingError(
+                f"A dict's terms are summed, and this one has 'loss' among them: {', '.join(map(str, result))}. "
+                "To train on it alone and record the others, return treadle.Result(loss, logs={...})."
+            )
         result = result if isinstance(result, Result) else Result(result)
         given = result.loss if isinstance(result.loss, Mapping) else {"": result.loss}
         terms = {name: _checked_term(name, term) for name, term in given.items()}
@@ -153,21 +158,33 @@ class Objective(nn.Module):
     def training_mode(self) -> Iterator[None]:
         """For a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
         flags = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
+        layers = self.model.named_modules() if self.model.training else ()
+        held = {name: own for name, own in layers if getattr(own, "track_running_stats", False) and not own.training}
         self.model.train()  # a module that serves as the objective, such as a teacher, keeps its own mode
+        if undone := [name for name, layer in held.items() if layer.training]:
+            warn(
+                f"fit puts the whole model in training mode, so the statistics of {undone[0]!r} will change. To hold "
+                "them, use treadle.callbacks.Freeze, or call the layer's eval() in a callback's on_start."
+            )
         try:
             yield
         finally:
+            self.model.train(self.model.training)
             for parameter, flag in flags:
                 parameter.requires_grad = flag
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, and then each module's own mode again: a frozen BatchNorm must stay frozen."""
+        with self.in_evaluation_mode(), torch.no_grad():
+            yield
+
+    @contextmanager
+    def in_evaluation_mode(self) -> Iterator[None]:
+        """And then in each module's own mode again: a frozen BatchNorm must stay frozen."""
         modes = [(module, module.training) for module in self.modules()]
         self.eval()
         try:
-            with torch.no_grad():
-                yield
+            yield
         finally:
             for module, mode in modes:  # parents come first, and `train` is how some modules undo their `eval`
                 if module.training != mode:

@@ -16,7 +16,7 @@ from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._data.batch import Batch, Replayed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
-from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review
+from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review, slips
 from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
@@ -61,6 +61,7 @@ class Trainer:
         info: anything else for `run.json`.
     """
 
+    @slips.with_advice
     def __init__(
         self,
         model: nn.Module,
@@ -90,6 +91,7 @@ class Trainer:
         info: Mapping[str, Any] | None = None,
         quiet: bool = False,
     ) -> None:
+        slips.check_kinds(optimizer, metrics, callbacks, loss=loss, objective=objective, update=update)
         assembly.check_combination(
             update, parallel, precision, micro_batch=micro_batch, halve_on_oom=halve_on_oom, compile=compile
         )
@@ -257,7 +259,8 @@ class Trainer:
             if not progress.has_row:  # stopped within an epoch
                 self._review(state, attempt)
             if not progress.ended:
-                state.hooks.call("on_end", self)
+                with self._objective.in_evaluation_mode():
+                    state.hooks.call("on_end", self)
             attempt.finish()
             self._journal.summary(progress.history, self._watch.best, next(iter(plan.val), "train"))
 
@@ -299,11 +302,13 @@ class Trainer:
             for label in ["best"] * (name == self._watch.monitored[0]) + [f"best:{name}"]:
                 attempt.saver.keep(label, self.step, weights, ema=average is not None)
         self._journal.row(state.progress.history, details, attempt.plan.epoch_label(state.progress), improved)
-        state.hooks.call("on_eval", self, dict(row))
+        with self._objective.in_evaluation_mode():
+            state.hooks.call("on_eval", self, dict(row))
         self._journal.lap("validation")
 
     def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[Attempt, None, None]:
         state, probe = self._trainable(), current_probe.get()
+        slips.check_validation(val)
         self._close_loop()
         if self._feed is None or self._feed.loader is not train:  # the same feed knows how far its sampler has come
             self._feed = feed_for(train, self._seed, self._world, self.device, training=True)

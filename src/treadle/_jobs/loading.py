@@ -39,13 +39,13 @@ class Predictor(Shipped):
 
 
 @overload
-def load(run: str | Path) -> Predictor: ...
+def load(run: str | Path, *, weights: str | None = None) -> Predictor: ...
 @overload
-def load(run: str | Path, model: nn.Module) -> nn.Module: ...
+def load(run: str | Path, model: nn.Module, *, weights: str | None = None) -> nn.Module: ...
 
 
-def load(run: str | Path, model: nn.Module | None = None) -> nn.Module:
-    """A run's best model, in evaluation mode.
+def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None = None) -> nn.Module:
+    """A run's best model, or that with other `weights`, such as `"last"` or `"best:val/f1"`, in evaluation mode.
 
     The command's runs need no more. For a run of your own script, pass a `model` built as it was there: it gets the
     weights, and for a slimmed run the narrow layers.
@@ -56,10 +56,13 @@ def load(run: str | Path, model: nn.Module | None = None) -> nn.Module:
         raise not_a_run(folder)
     if model is not None:
         put_in = take_widths if "slim" in record["info"] else load_weights
-        put_in(unwrapped(model), read_weights(folder, None), folder)
+        put_in(unwrapped(model), read_weights(weights or folder, folder), folder)
         return model.eval()
     if "recipe" not in record["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
     stored = StoredRun.open(folder)
     job = parts.job_for(stored, stored.overridden({"device": "cpu", "workers": 0}), warn)
-    return Predictor(parts.best_model(stored, job)[0], job, stored.config.recipe)
+    model = parts.best_model(stored, job)[0]
+    if weights:
+        load_weights(model, read_weights(weights, folder), folder)
+    return Predictor(model, job, stored.config.recipe)
