@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, Weighte
 import treadle
 from treadle import callbacks, metrics
 from treadle._engine.update import Updater
-from treadle.errors import MismatchError, NonFiniteError, SettingError
+from treadle.errors import MismatchError, NonFiniteError, SettingError, TreadleWarning
 
 
 class Named(Dataset):
@@ -301,10 +301,17 @@ def test_measuring_a_model_leaves_its_state_and_its_data_alone():
     assert tiny.record()["model"]["latency_s"] > 0
 
 
+def test_the_range_test_leaves_a_models_own_attributes_alone():
+    model = Stateful().eval()
+    with pytest.warns(TreadleWarning, match="hardly fell"):
+        tiny.trainer(model).find_rate(tiny.loader(), high=1e-5, steps=10)
+    assert (model.calls, model.count, model.seen, model.training) == (0, 0, [], False)
+
+
 def test_flops_count_what_fused_kernels_do():
     model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), nn.LSTM(32, 8, batch_first=True))
     tiny.trainer(model, objective=lambda own, x: own(x)[0].sum()).fit([torch.ones(2, 5, 32)], epochs=1)
-    assert tiny.record()["model"]["flops"] >= 2 * 5 * (4 * 32 * 32 + 2 * 32 * 64 + 4 * 8 * (32 + 8))
+    assert tiny.record()["model"]["flops"] == 2 * 5 * (4 * 32 * 32 + 2 * 5 * 32 + 2 * 32 * 64 + 4 * 8 * (32 + 8))
 
 
 def test_odd_losses_and_odd_names_still_train():

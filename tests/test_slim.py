@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
+from treadle._engine.calls import Call
 from treadle._recipes import job_of, settings_of
-from treadle._slim import cutting, ranking, refitting
+from treadle._slim import comparison, cutting, ranking, refitting
 from treadle._slim.phases import _FreezeStatistics
 from treadle._slim.plan import SlimPlan
-from treadle._slim.structure import Call
 from treadle.callbacks import Freeze, Sparsity
 from treadle.errors import SettingError
 
@@ -313,3 +313,30 @@ def test_a_stream_without_a_length_will_do():
         Own(), optimizer, Batches(), Batches(), loss=cross_entropy, flops=0.5, epochs=1, run_dir="run"
     )
     assert narrow.first[0].out_channels * narrow.second[0].out_channels < 32 * 32
+
+
+def test_flops_of_fused_layers_count_in_the_budget_and_in_the_table():
+    model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 8), nn.LSTM(8, 16, batch_first=True)).eval()
+    call, linear, recurrent = Call((torch.ones(2, 1, 4),), {}), 2 * 64 * (4 + 8), 2 * 4 * 16 * (8 + 16)
+    assert comparison.costs([model], call, 2)[0]["flops"] == linear + recurrent
+    left = cutting.workable_structure(model, call, plan(share=0.9)).cost("flops", np.array([32]))
+    assert left == pytest.approx((linear / 2 + recurrent) / (linear + recurrent))
+
+
+def test_a_stream_with_state_is_where_it_was_when_the_fine_tuning_begins():
+    class Counted(list):
+        read = 0
+
+        def __iter__(self):
+            self.read += 1
+            return super().__iter__()
+
+        def state_dict(self):
+            return self.read
+
+        def load_state_dict(self, state):
+            self.read = state
+
+    stream, optimizer = Counted(DataLoader(stripes(32), 16)), lambda own: torch.optim.Adam(own.parameters())
+    treadle.slim(Own(), optimizer, stream, stream[:1], loss=cross_entropy, flops=0.5, epochs=1, run_dir="run")
+    assert stream.read == 1

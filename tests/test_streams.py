@@ -84,6 +84,14 @@ def test_a_stream_with_state_is_not_read_again():
     assert stream.read == [2]
 
 
+@pytest.mark.filterwarnings("ignore:The loss hardly fell")
+@pytest.mark.parametrize("name", ["state_dict", "torchdata"])
+def test_a_range_test_and_a_replay_leave_a_stream_where_it_was(name):
+    stream, probe = STREAMS[name](), tiny.trainer()
+    probe.find_rate(stream, high=0.1, steps=10), probe.replay(stream, 5)
+    assert fit(stream, "run") == fit(STREAMS[name](), "plain")
+
+
 def test_a_list_of_batches_trains_scores_and_predicts_like_its_loader():
     runs = [tiny.trainer(run_dir=None, micro_batch=3, metrics={"f1": metrics.F1()}) for _ in range(2)]
     assert runs[0].fit(tiny.loader(), tiny.loader(), epochs=2) == runs[1].fit(*[list(tiny.loader())] * 2, epochs=2)

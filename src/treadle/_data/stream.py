@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from treadle import _nest, _seeding
@@ -77,12 +78,10 @@ class Stream:
         self.was_a_copy = may_be_shared and len(set(world.gather(tuple(digests)))) == 1 and not world.is_main
 
     def first(self, micro_batch: int | None) -> MicroBatch | None:
-        state = self._current_state()
-        data = next(self._read(0, 0), _END)
+        with rewinding(self):
+            data = next(self._read(0, 0), _END)
         if isinstance(self._source, Iterator) and data is not _END:
             self._source = itertools.chain([data], self._source)
-        if self._stateful is not None:
-            self._stateful.load_state_dict(state)
         return None if data is _END else Split(0, 1, micro_batch).sliced(data)[0]
 
     def warn_if_unrepeatable(self) -> None:
@@ -90,7 +89,7 @@ class Stream:
 
     def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
         """By reading up to it."""
-        with _seeding.preserved():
+        with _seeding.preserved(), rewinding(self):
             return next(itertools.islice(self.epochs(0, 0), step - 1, None))
 
     def name_sample(self, index: Any) -> str:
@@ -159,6 +158,18 @@ class Stream:
 
     def _current_state(self) -> Any:
         return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None
+
+
+@contextmanager
+def rewinding(feed: object) -> Iterator[None]:
+    """Around a reading that must not count: a stream that has a state goes back to it."""
+    stateful = feed._stateful if isinstance(feed, Stream) else None
+    state = None if stateful is None else copy.deepcopy(stateful.state_dict())
+    try:
+        yield
+    finally:
+        if stateful is not None:
+            stateful.load_state_dict(state)
 
 
 def _length(loader: Any) -> int:

@@ -4,12 +4,15 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from treadle import _seeding
 from treadle._data.reading import Feed
+from treadle._data.stream import rewinding
+from treadle._engine.calls import keeping_attributes
 from treadle._engine.identity import describe_tensors
 from treadle._engine.state import State
 from treadle._engine.tally import Entry, Means, Tally
@@ -20,7 +23,8 @@ from treadle.errors import NonFiniteError, SettingError, warn
 _SMOOTHING, _SETTLING = 0.8, 5
 
 
-class RateTest(NamedTuple):
+@dataclass(frozen=True)
+class RateTest:
     rate: float
     """The suggestion: a tenth of the rate at which the loss was lowest."""
     rates: list[float]
@@ -30,12 +34,17 @@ class RateTest(NamedTuple):
 
 def range_test(trainer: Any, state: State, feed: Feed, seed: int, low: float, high: float, steps: int) -> RateTest:
     own = state.updater.optimizers.groups[0].get("lr")
-    if not (own and 0 < low < high < math.inf and steps >= 2 * _SETTLING):
-        raise SettingError("The range test needs an optimizer with a rate above 0, 0 < low < high, and 10 steps.")
+    if not own:
+        raise SettingError(f"The range test scales the optimizer's rate, which must be above 0, not {own}.")
+    if not (0 < low < high < math.inf and steps >= 2 * _SETTLING):
+        raise SettingError(
+            f"The range test needs 0 < low < high and {2 * _SETTLING} steps or more, and was given low={low}, "
+            f"high={high}, steps={steps}."
+        )
     describe_tensors(state.parallel.objective.model)  # refuses lazy layers
     rates, losses, smooth = np.geomspace(low, high, steps).tolist(), list[float](), 0.0
     freezes = [callback for callback in state.hooks.named.values() if isinstance(callback, Freeze)]
-    with _undone(state), closing(feed.epochs(0, 0)) as batches:
+    with _undone(state), rewinding(feed), closing(feed.epochs(0, 0)) as batches:
         for freeze in freezes:
             freeze.on_start(trainer)
             freeze.on_batch(trainer)
@@ -65,13 +74,10 @@ def _loss_of_step(state: State, parts: Any, seed: int, step: int, factor: float)
 
 @contextmanager
 def _undone(state: State) -> Iterator[None]:
-    """Put back the weights, the modes, the optimizers and the generators."""
+    """Put back the weights, the modules' attributes, the optimizers and the generators."""
     objective, updater = state.parallel.objective, state.updater
     tensors = [(own, own.detach().clone()) for own in (*objective.parameters(), *objective.buffers())]
-    modes, gradients = (
-        [(own, own.training) for own in objective.modules()],
-        [(p, p.grad) for p in objective.parameters()],
-    )
+    gradients = [(parameter, parameter.grad) for parameter in objective.parameters()]
     moments = [
         {parameter: copy.deepcopy(own) for parameter, own in each.state.items()} for each in updater.optimizers.all
     ]
@@ -81,15 +87,13 @@ def _undone(state: State) -> Iterator[None]:
     scaler, average, can_retry = updater.scaler.state_dict(), updater.average, updater.can_retry
     updater.average, updater.can_retry = None, False
     try:
-        with _seeding.preserved(objective.device), objective.training_mode():
+        with _seeding.preserved(objective.device), keeping_attributes(objective), objective.training_mode():
             state.parallel.start()
             yield
     finally:
         state.parallel.close()
         for own, before in tensors:
             own.detach().copy_(before)
-        for module, mode in modes:
-            module.training = mode
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for optimizer, saved in zip(updater.optimizers.all, moments, strict=True):

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from treadle import _nest
 from treadle._checkpoint.widths import replace_tensors
+from treadle._engine.calls import Call
 from treadle._slim.plan import SlimPlan
-from treadle._slim.structure import Call, Structure, copy_of
+from treadle._slim.structure import Structure, copy_of
 from treadle._slim.tracing import Axis
 from treadle.errors import SettingError
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from treadle import _nest
+from treadle._engine.calls import Call, keeping_calls
 from treadle._engine.losses import LossRule
 from treadle._engine.objective import Result
-from treadle._slim.structure import Call, Structure
+from treadle._slim.structure import Structure
 from treadle._slim.tracing import Axis
 
 _TERM = "loss/distil"
@@ -61,9 +62,7 @@ class Lesson(NamedTuple):
             if self.last_layer is not None:
                 last = model.get_submodule(self.last_layer)
                 hooks.enter_context(last.register_forward_pre_hook(lambda _, args: features.append(args[0])))
-            hooks.enter_context(
-                model.register_forward_pre_hook(lambda _, *given: calls.append(Call(*given).copy()), with_kwargs=True)
-            )
+            hooks.enter_context(keeping_calls(model, calls.append))
             hooks.enter_context(model.register_forward_hook(note))
             yield seen
 

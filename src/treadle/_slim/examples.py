@@ -11,8 +11,10 @@ from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._data.order import untouched
 from treadle._data.reading import feed_for
+from treadle._data.stream import rewinding
+from treadle._engine.calls import Call, keeping_calls
 from treadle._engine.objective import Objective
-from treadle._slim.structure import Call, copy_of
+from treadle._slim.structure import copy_of
 from treadle._world import World
 from treadle.errors import SettingError
 
@@ -54,7 +56,7 @@ class Examples:
         calls: list[Call] = []
         data = _nest.map_tensors(Tensor.clone, part.data)  # a list of batches is read again
         objective = Objective(model, model, None, self._objective, "fp32", self._device)
-        with model.register_forward_pre_hook(lambda _, *given: calls.append(Call(*given).copy()), with_kwargs=True):
+        with keeping_calls(model, calls.append):
             terms = objective(_nest.to_device(data, self._device), part.samples).terms
         if not calls:
             raise SettingError(
@@ -65,7 +67,7 @@ class Examples:
     def _parts(self) -> Any:
         feed = feed_for(untouched(self._loader), self._seed, World(), self._device, training=True)
         feed.micro_batch = self._micro_batch
-        with closing(feed.epochs(0, 0)) as batches:
+        with rewinding(feed), closing(feed.epochs(0, 0)) as batches:
             for batch in batches:
                 for part in batch.parts:
                     _seeding.reseed((self._seed, "slim", batch.number, part.offset), self._device)

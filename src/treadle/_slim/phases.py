@@ -22,6 +22,7 @@ from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._checkpoint.widths import take_widths
 from treadle._data.order import untouched
 from treadle._data.reading import feed_for
+from treadle._data.stream import rewinding
 from treadle._engine import numerics
 from treadle._engine.plan import FitOptions, whole_number
 from treadle._engine.trainer import Trainer
@@ -175,13 +176,14 @@ class Slimming:
         if (read_record(self._sparse) or {}).get("status") in ("finished", "stopped"):
             return True
         self._say(f"Phase 1 of 3: training with sparsity for {self._plan.sparse_epochs} epoch(s).")
-        has_length = feed_for(untouched(self._train), 0, self._world, self._device, training=True).batches_per_epoch
-        sparsity = Sparsity(self._plan.sparsity, milestones=[0.5] if has_length else [])
+        feed = feed_for(untouched(self._train), 0, self._world, self._device, training=True)
+        sparsity = Sparsity(self._plan.sparsity, milestones=[0.5] if feed.batches_per_epoch else [])
         own = {"run_dir": self._sparse, "callbacks": [sparsity], "info": None, "settings": None}
         is_module = isinstance(self._objective, nn.Module)  # a resume that skips this phase would miss what it learnt
         objective = copy.deepcopy(self._objective) if is_module else self._objective
         trainer = self._trainer(copy_of(self.wide), objective, own)
-        trainer.fit(untouched(self._train), val, epochs=self._plan.sparse_epochs, **self._fit)
+        with rewinding(feed):  # to where such a resume finds it
+            trainer.fit(untouched(self._train), val, epochs=self._plan.sparse_epochs, **self._fit)
         return True
 
     def _cut(self, *, is_sparse: bool) -> None:

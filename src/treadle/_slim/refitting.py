@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from treadle import _nest, _seeding
-from treadle._slim.structure import Call
+from treadle._engine.calls import Call
 from treadle._slim.tracing import Axis
 
 _ROWS, _MOST_UNKNOWNS, _AT_ONCE = 24_000, 10_000, 16
@@ -71,7 +71,10 @@ def _solve(layer: Any, inputs: Tensor, targets: Tensor) -> None:
     gram = inputs.T @ inputs
     gram.diagonal().add_(gram.diagonal().mean() * max(0.01, 0.3 * len(gram) / len(inputs)))
     factor, has_failed = torch.linalg.cholesky_ex(gram)
-    weight = weight + torch.cholesky_solve(inputs.T @ (targets - targets.mean(0) - inputs @ weight.T), factor).T
+    errors = inputs.T @ (targets - targets.mean(0) - inputs @ weight.T)
+    if errors.is_mps:  # torch 2.11 has no `cholesky_solve` there
+        errors, factor = errors.cpu(), factor.cpu()
+    weight = weight + torch.cholesky_solve(errors, factor).T.to(weight.device)
     if has_failed or not weight.isfinite().all():
         return
     layer.weight.copy_(weight.view(layer.weight.shape))

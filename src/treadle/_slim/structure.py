@@ -4,46 +4,18 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from treadle import _nest
+from treadle._engine.calls import Call, flops_of
 from treadle._slim.plan import Measure
 from treadle._slim.tracing import Axis, Tracer
-
-
-class Call(NamedTuple):
-    """A model's arguments for one batch."""
-
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    def on(self, model: nn.Module) -> Any:
-        own = self.copy()
-        return model(*own.args, **own.kwargs)
-
-    def copy(self) -> "Call":
-        """A model may change its input in place."""
-        return _nest.map_tensors(lambda own: own.detach().clone(), self)
-
-    def rows(self, count: int) -> "Call":
-        """For so many samples. The batch is taken to be the first tensor's length."""
-        size = next((len(own) for own in _nest.leaves(self) if isinstance(own, Tensor) and own.ndim), 1)
-        return _nest.map_tensors(lambda t: t[torch.arange(count) % size] if t.ndim and len(t) == size else t, self)
-
-    def or_fewer(self, count: int, model: nn.Module) -> tuple["Call", bool]:
-        """With `count` samples if the model takes that, and else as it is."""
-        with suppress(Exception), torch.no_grad():
-            self.rows(count).on(model)
-            return self.rows(count), True
-        return self, False
 
 
 def copy_of(model: nn.Module) -> nn.Module:
@@ -63,8 +35,7 @@ class Structure:
                 tracer.pin(call.on(model.eval()), "")
                 self.products = list(tracer.products)
                 tracer.pin(call.on(model.train()), "")  # some heads run only in training
-            with FlopCounterMode(display=False) as counter:
-                call.on(model.eval())
+            total_flops = flops_of(lambda: call.on(model.eval()))
         pairs = np.concatenate([np.empty((2, 0), int), *map(np.stack, tracer.ties)], 1)
         self.count, unit_of = connected_components(
             coo_array((np.ones(pairs.shape[1], bool), pairs), (tracer.count,) * 2), directed=False
@@ -88,7 +59,7 @@ class Structure:
         outputs = [(own.weight, int(own.reads == 0)) for own in self.products]
         flops = [(own.flops * counts[own.weight], self._axes_of(own.weight)) for own in self.products]
         self._terms: dict[str, list[tuple[float, list[Axis]]]] = {
-            "flops": [*flops, (counter.get_total_flops() - sum(size for size, _ in flops), [])],
+            "flops": [*flops, (total_flops - sum(size for size, _ in flops), [])],
             "parameters": [(counts[name], self._axes_of(name)) for name, _ in model.named_parameters()],
             "channels": [(len(self.units[axis]), [axis]) for axis in outputs],
         }
