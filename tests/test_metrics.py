@@ -168,6 +168,14 @@ def test_counts_go_on_past_float32s_last_integer():
         (metrics.Accuracy(), torch.eye(3), [0, 1], "cannot compare"),
         (metrics.Accuracy(), torch.eye(3), torch.ones(3, 3), "one class per sample"),
         (metrics.MSE(), torch.ones(3, 2), torch.ones(3), "cannot compare"),
+        (metrics.MSE(["x", "y"]), torch.ones(3, 4), torch.ones(3, 4), r"given 2 columns.*\(3, 4\)"),
+        (metrics.AUROC(2), torch.eye(3), [0, 1, 2], "given 2 classes, but the model scores 3"),
+        (metrics.F1(3), [0.2, 0.9], [0, 1], "given 3 classes, but the model scores 2"),
+        (metrics.TopK(2), [0, 1, 2], [0, 1, 1], "needs a score for each class"),
+        *(
+            (kind(), {"a": torch.ones(3)}, [0, 1, 1], "needs tensors")
+            for kind in (metrics.F1, metrics.AUROC, metrics.MAE)
+        ),
     ],
 )
 def test_what_cannot_be_scored_is_refused(metric, output, target, message):
@@ -243,3 +251,13 @@ def test_a_metric_without_a_name_gives_its_scores_their_own():
     run = tiny.trainer(metrics={"": both}, monitor="val/rows")
     assert run.fit(tiny.loader(), tiny.loader(7), epochs=1)[0]["val/rows"] == 7
     assert (run.higher_is_better("val/sum"), run.higher_is_better("val/loss")) == (True, False)
+
+
+def test_a_subclass_keeps_the_direction_that_it_declares():
+    assert type("Own", (metrics.Collected,), {"higher_is_better": True})(max).higher_is_better
+
+
+def test_the_built_in_metrics_have_no_public_names_but_those_of_their_kind():
+    for metric in (getattr(metrics, name)() for name in set(metrics.__all__) - {"Metric", "Summed", "Collected"}):
+        kind = metrics.Summed if isinstance(metric, metrics.Summed) else metrics.Collected
+        assert not [name for name in dir(metric) if name[0] != "_" and not hasattr(kind, name)]

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError, SettingError
-from treadle.metrics._kinds import Classes, Summed, class_names
+from treadle.metrics._inputs import Classes, class_names, require_classes, require_tensors, unlike_shapes
+from treadle.metrics._kinds import Summed
 
 
 class _Counting(Summed):
     higher_is_better: bool | None = True
 
     def __init__(self, classes: Classes = None, *, ignore_index: int | None = -100) -> None:
-        self.names, self.ignore_index = class_names(classes), ignore_index
+        self.names, self._ignore_index = class_names(classes), ignore_index
 
-    def count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
+    def _count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
         """Counts for one batch, from flat classes. An `actual` of `size` marks what is not to be counted."""
         hits = _histogram(actual * 2 + (predicted == actual), 2 * size + 2).view(-1, 2)[:size]
         guesses = _histogram(predicted.masked_fill(actual == size, size), size + 1)[:size]
@@ -29,20 +30,18 @@ class _Counting(Summed):
     def sums(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         output, target, sums = self._paired(output, target)
         if output.ndim > target.ndim:
-            size, readings = output.shape[1], {"counts": self.predict(output, target)}
-            if self.names and len(self.names) != size:
-                raise DataError(
-                    f"{type(self).__name__} was given {len(self.names)} classes, but the model scores {size}."
-                )
+            size, readings = output.shape[1], {"counts": self._predict(output, target)}
+            require_classes(self, size)
         elif output.is_floating_point():  # probabilities or logits? Only the whole pass can tell.
             size, readings = 2, {"counts": output > 0.5, "logit counts": output > 0}
+            require_classes(self, size)
             sums["logits"] = ((output < 0) | (output > 1)).sum()
         else:
             size, readings = len(self.names or ()), {"counts": output}
             if not size:
                 return sums | self._count_without_classes(output.flatten().long(), target.flatten().long())
         actual = target.flatten().long()
-        ignored = actual == self.ignore_index if self.ignore_index is not None else actual != actual
+        ignored = self._ignored(actual)
         for name, reading in readings.items():
             predicted = reading.flatten().long()
             stray = (actual < 0) | (actual >= size)
@@ -50,13 +49,18 @@ class _Counting(Summed):
                 stray |= (predicted < 0) | (predicted >= size)
                 predicted = predicted.clamp(0, size - 1)
             sums["stray"] = (stray & ~ignored).sum()
-            sums[name] = self.count(predicted, actual.masked_fill(ignored | stray, size), size)
+            sums[name] = self._count(predicted, actual.masked_fill(ignored | stray, size), size)
         return sums
 
-    def predict(self, scores: Tensor, target: Tensor) -> Tensor:
+    def _ignored(self, actual: Tensor) -> Tensor:
+        return (
+            torch.zeros_like(actual, dtype=torch.bool) if self._ignore_index is None else actual == self._ignore_index
+        )
+
+    def _predict(self, scores: Tensor, target: Tensor) -> Tensor:
         return scores.max(1).indices if scores.ndim > 2 else scores.argmax(1)  # on a CPU that is slow for maps
 
-    def counts(self, totals: Mapping[str, Tensor]) -> Tensor:
+    def _counts(self, totals: Mapping[str, Tensor]) -> Tensor:
         counts = totals["logit counts" if totals.get("logits", 0) else "counts"]
         if totals.get("stray", 0):
             raise DataError(
@@ -71,9 +75,7 @@ class _Counting(Summed):
         return counts
 
     def _paired(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        if not isinstance(output, Tensor) or not isinstance(target, Tensor):
-            kinds = f"{type(output).__name__} and {type(target).__name__}"
-            raise DataError(f"{type(self).__name__} needs tensors as output and target, not {kinds}.")
+        require_tensors(self, output, target)
         sums = {}
         if target.ndim == output.ndim > 1 and target.shape[1] == 1:
             target = target.squeeze(1)
@@ -83,10 +85,7 @@ class _Counting(Summed):
         if output.ndim > target.ndim >= 1 and output.shape[1] == 1:
             output = output.squeeze(1)
         if target.shape not in (output.shape, output.shape[:1] + output.shape[2:]):
-            raise DataError(
-                f"{type(self).__name__} cannot compare an output of shape {tuple(output.shape)} with a target of "
-                f"shape {tuple(target.shape)}. Class scores belong in dimension 1."
-            )
+            raise unlike_shapes(self, output, target, " Class scores belong in dimension 1.")
         return output, target.round() if target.is_floating_point() else target, sums
 
     def _count_without_classes(self, predicted: Tensor, actual: Tensor) -> dict[str, Tensor]:
@@ -99,49 +98,54 @@ class _Counting(Summed):
 class Accuracy(_Counting):
     """The share of samples given their true class. Per class: the share of that class's samples."""
 
-    def count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
+    def _count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
         return _histogram(actual * 2 + (predicted == actual), 2 * size + 2).view(-1, 2)[:size].T  # misses, hits
 
     def score(self, totals: Mapping[str, Tensor]) -> Tensor:
-        counts = self.counts(totals).double()
+        counts = self._counts(totals).double()
         return counts[1].sum() / counts.sum()
 
     def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor:
-        counts = self.counts(totals).double()
+        counts = self._counts(totals).double()
         return counts[1] / counts.sum(0)
 
     def _count_without_classes(self, predicted: Tensor, actual: Tensor) -> dict[str, Tensor]:
-        ignored = actual == self.ignore_index if self.ignore_index is not None else actual != actual
-        return {"counts": self.count((predicted != actual).long(), ignored.long(), 1)}
+        return {"counts": self._count((predicted != actual).long(), self._ignored(actual).long(), 1)}
 
 
 class TopK(Accuracy):
     """The share of samples whose true class is among the `k` highest scores. Of tied classes the lower ranks first."""
 
-    def __init__(self, k: int = 5, classes: Classes = None, *, ignore_index: int | None = -100) -> None:
+    def __init__(self, k: int = 5, *, classes: Classes = None, ignore_index: int | None = -100) -> None:
         super().__init__(classes, ignore_index=ignore_index)
         if k < 1:
             raise SettingError(f"TopK needs a k of 1 or more, not {k}.")
-        self.k = k
+        self._k = k
 
-    def predict(self, scores: Tensor, target: Tensor) -> Tensor:
+    def _paired(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        output, target, sums = super()._paired(output, target)
+        if output.ndim == target.ndim and self._k > 1:
+            raise DataError(f"TopK({self._k}) needs a score for each class, not one value for each sample.")
+        return output, target, sums
+
+    def _predict(self, scores: Tensor, target: Tensor) -> Tensor:
         actual = target.long().clamp(0, scores.shape[1] - 1).unsqueeze(1)
         own = scores.gather(1, actual)
         classes = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (scores.ndim - 2))
         ahead = torch.where(classes < actual, ~(scores < own), ~(scores <= own)).sum(1)
-        return torch.where(ahead < self.k, actual.squeeze(1), -1)
+        return torch.where(ahead < self._k, actual.squeeze(1), -1)
 
 
 class _MeanOverClasses(_Counting):
     """Overall: the plain mean over the classes that occur, as a label or as a prediction."""
 
-    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
         raise NotImplementedError
 
     def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor:
-        hits, actual, predicted = self.counts(totals).double()
+        hits, actual, predicted = self._counts(totals).double()
         # A class that occurs but is never hit scores 0, even where its ratio is 0/0: silence must not raise the mean.
-        return self.ratio(hits, actual, predicted).nan_to_num(0).masked_fill(actual + predicted == 0, math.nan)
+        return self._ratio(hits, actual, predicted).nan_to_num(0).masked_fill(actual + predicted == 0, math.nan)
 
     def score(self, totals: Mapping[str, Tensor]) -> Tensor:
         return self.class_scores(totals).nanmean()
@@ -150,28 +154,28 @@ class _MeanOverClasses(_Counting):
 class Precision(_MeanOverClasses):
     """TP / (TP + FP), averaged over the classes that occur."""
 
-    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
         return hits / predicted
 
 
 class Recall(_MeanOverClasses):
     """TP / (TP + FN), averaged over the classes that occur."""
 
-    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
         return hits / actual
 
 
 class F1(_MeanOverClasses):
     """2TP / (2TP + FP + FN), averaged over the classes that occur."""
 
-    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
         return 2 * hits / (actual + predicted)
 
 
 class IoU(_MeanOverClasses):
     """TP / (TP + FP + FN), averaged over the classes that occur."""
 
-    def ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
         return hits / (actual + predicted - hits)
 
 
@@ -180,11 +184,11 @@ class ConfusionMatrix(_Counting):
 
     higher_is_better = None
 
-    def count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
+    def _count(self, predicted: Tensor, actual: Tensor, size: int) -> Tensor:
         return _histogram(actual * size + predicted, size * size + size).view(-1, size)[:size]
 
     def score(self, totals: Mapping[str, Tensor]) -> Tensor:
-        return self.counts(totals)
+        return self._counts(totals)
 
 
 def _histogram(values: Tensor, size: int) -> Tensor:

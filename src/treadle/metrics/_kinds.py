@@ -9,10 +9,6 @@ import torch
 from torch import Tensor
 
 from treadle import _nest
-from treadle.errors import SettingError
-
-Classes = int | Sequence[str] | None
-"""The number of classes, or their names. Given either, a `Trainer` also records the metric class by class."""
 
 
 class Metric(ABC):
@@ -30,6 +26,7 @@ class Metric(ABC):
         """A number, NaN where it is undefined; or a dict of numbers, or a matrix."""
 
     def per_class(self) -> list[float]:
+        """A value for each class or column, where it has such."""
         return []
 
     @abstractmethod
@@ -61,6 +58,7 @@ class Summed(Metric):
     def score(self, totals: Mapping[str, Tensor]) -> Any: ...
 
     def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor | None:
+        """Define it to give `per_class`, as `score` gives `compute`."""
         return None
 
     def update(self, output: Any, target: Any) -> None:
@@ -101,7 +99,9 @@ class Collected(Metric):
     """A metric that needs every row: `function(outputs, targets)` is called once, on the whole pass, on the CPU."""
 
     def __init__(self, function: Callable[[Any, Any], Any], *, higher_is_better: bool | None = None) -> None:
-        self.function, self.higher_is_better = function, higher_is_better
+        self._function = function
+        if higher_is_better is not None:  # a subclass may have declared it
+            self.higher_is_better = higher_is_better
         self._batches: list[Any] = []
 
     def update(self, output: Any, target: Any) -> None:
@@ -109,7 +109,7 @@ class Collected(Metric):
         self._batches.append(_nest.map_tensors(_kept, (_as_tensor(output), _as_tensor(target))))
 
     def compute(self) -> Any:
-        return self.function(*self.rows()) if self._batches else math.nan
+        return self._function(*self.rows()) if self._batches else math.nan
 
     def rows(self) -> tuple[Any, Any]:
         """All the outputs and all the targets."""
@@ -127,15 +127,6 @@ class Collected(Metric):
 
     def merge(self, state: Mapping[str, Any]) -> None:
         self._batches += state["batches"]
-
-
-def class_names(classes: Classes) -> list[str] | None:
-    if classes is None:
-        return None
-    names = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
-    if isinstance(classes, str) or not names or len(set(names)) < len(names):
-        raise SettingError(f"classes={classes!r} must be a number of classes, or a list of different names.")
-    return names
 
 
 def widened(value: Tensor | float) -> Tensor:

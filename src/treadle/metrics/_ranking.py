@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import DataError
-from treadle.metrics._kinds import Classes, Collected, class_names
+from treadle.metrics._inputs import Classes, class_names, require_classes, require_tensors, unlike_shapes
+from treadle.metrics._kinds import Collected
 
 
 class _Ranking(Collected):
@@ -19,9 +20,9 @@ class _Ranking(Collected):
 
     def __init__(self, classes: Classes = None, *, ignore_index: int | None = -100) -> None:
         super().__init__(self._overall, higher_is_better=True)
-        self.names, self.ignore_index = class_names(classes), ignore_index
+        self.names, self._ignore_index = class_names(classes), ignore_index
 
-    def area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
+    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
         """The score, from how many of each lie at or above each distinct threshold, highest first."""
         raise NotImplementedError
 
@@ -34,18 +35,19 @@ class _Ranking(Collected):
         return sum(defined) / len(defined) if defined else math.nan
 
     def _by_class(self, output: Tensor, target: Tensor) -> tuple[list[float], bool]:
+        require_tensors(self, output, target)
         output = output.double()
         is_multilabel = output.shape == target.shape and output.ndim == 2 and output.shape[1] > 1
         if not is_multilabel and output.numel() == target.numel():
             output, target = torch.stack([-output.flatten(), output.flatten()], 1), target.flatten()
         elif not is_multilabel:
             if output.ndim < 2 or output.numel() != target.numel() * output.shape[1]:
-                shapes = f"{tuple(output.shape)} with a target of shape {tuple(target.shape)}"
-                raise DataError(f"{type(self).__name__} cannot compare an output of shape {shapes}.")
+                raise unlike_shapes(self, output, target)
             output, target = output.movedim(1, -1).flatten(0, -2), target.flatten()
             if not (output.min() >= 0 and (output.sum(1) - 1).abs().max() < 0.02):
                 output = output.log_softmax(1) if output.shape[1] > 2 else output - output.flip(1)
-        size, counted = output.shape[1], target != (math.nan if self.ignore_index is None else self.ignore_index)
+        size, counted = output.shape[1], target != (math.nan if self._ignore_index is None else self._ignore_index)
+        require_classes(self, size)
         if (counted & ((target < 0) | (target >= (2 if is_multilabel else size)))).any():
             raise DataError(f"{type(self).__name__} met a label outside its classes. Pass it as ignore_index.")
         if is_multilabel:
@@ -61,13 +63,13 @@ class _Ranking(Collected):
         ranked, order = score.sort(descending=True)
         ends = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))  # tied scores pass a threshold together
         positives = is_positive[order].cumsum(0).numpy()[ends].astype(np.float64)
-        return self.area(positives, ends + 1 - positives)
+        return self._area(positives, ends + 1 - positives)
 
 
 class AUROC(_Ranking):
     """The area under the ROC curve. It is undefined unless there are both positive and negative samples."""
 
-    def area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
+    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
         if not negatives[-1]:
             return math.nan
         heights = positives - np.diff(positives, prepend=0) / 2
@@ -77,5 +79,5 @@ class AUROC(_Ranking):
 class AveragePrecision(_Ranking):
     """The mean of the precision at each positive sample. It is undefined without one."""
 
-    def area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
+    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
         return float((np.diff(positives, prepend=0) * positives / (positives + negatives)).sum() / positives[-1])
