@@ -27,8 +27,24 @@ def test_early_stopping_counts_validations_and_wants_more_than_min_delta():
 
 
 @pytest.mark.parametrize(("values", "epochs"), [([0, 0.4, 1, 1], 2), ([0, 0.5, 0, 0], 4), ([1, math.nan, 1], 2)])
-def test_a_floor_is_judged_once_at_its_epoch(values, epochs):
-    assert epochs_run(values, callbacks.StopBelow("val/score", 0.5, epoch=2)) == epochs
+def test_a_limit_is_judged_once_at_its_epoch(values, epochs):
+    assert epochs_run(values, callbacks.StopIfWorse("val/score", than=0.5, epoch=2)) == epochs
+
+
+def test_early_stopping_shows_the_best_value_as_it_was_measured():
+    stopper = callbacks.EarlyStop()
+    history = tiny.trainer(callbacks=[stopper]).fit(tiny.loader(), tiny.loader(), epochs=2)
+    assert stopper.best == min(row["val/loss"] for row in history)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("Freeze", "epochs"), ("Freeze", "steps"), ("KeepWeights", "every"), ("KeepWeights", "last"), ("Profile", "skip")],
+)
+@pytest.mark.parametrize("count", [1.5, -1])
+def test_a_count_that_would_never_come_is_refused(kind, name, count):
+    with pytest.raises(SettingError, match=f"{name}={count} must be a whole number"):
+        getattr(callbacks, kind)(**{name: count})
 
 
 def test_each_monitored_value_has_its_own_best_and_undefined_is_never_it():
@@ -139,3 +155,13 @@ def test_pictures_are_cut_back_at_a_resume_and_a_wrong_one_is_refused():
         fit(4, 5, crash=6)
     fit(4, 8)
     assert sorted(path.stem[-1] for path in Path("run/pictures/look").iterdir()) == ["4", "8"]
+
+
+def test_mlflows_file_store_gets_a_score_beside_those_of_its_classes(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true"), monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    mlflow, store = pytest.importorskip("mlflow"), Path("store").resolve().as_uri()
+    options = {"metrics": {"f1": metrics.F1(["a/b", "..", "c"])}, "info": {"..x+": 1, "..x#": 2}}
+    run = tiny.trainer(callbacks=[callbacks.MLflow(tracking_uri=store)], **options)
+    (row,), client = run.fit(tiny.loader(), epochs=1), mlflow.MlflowClient(store)
+    (found,) = client.search_runs([client.get_experiment_by_name("treadle").experiment_id])
+    assert [found.data.metrics[f"train/f1{own}"] for own in ("", ".a.b")] == [row["train/f1"], row["train/f1/a/b"]]

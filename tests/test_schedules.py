@@ -85,6 +85,8 @@ def test_mistakes_are_named():
         (lambda: tiny.trainer(callbacks=[schedules.cosine()]), "goes in schedule="),
         (lambda: schedules.warmup(steps=1, epochs=1), "exactly one of"),
         (lambda: schedules.milestones(shares=[30]), "from 0 to 1"),
+        (lambda: schedules.milestones(epochs=30), "a list of epochs"),
+        (lambda: schedules.milestones(epochs=[30], factor=-0.1), "factor=-0.1"),
     ]:
         with pytest.raises(SettingError, match=message):
             make()

@@ -1,6 +1,5 @@
 """What `fit` was asked to do, and how far it has come."""
 
-import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
 from treadle._data.reading import Feed
+from treadle.callbacks._counts import whole_number
 from treadle.errors import SettingError, nearest
 from treadle.schedules._schedule import Clock, Schedule
 
@@ -159,15 +159,6 @@ class Plan:
         if not is_choice or self.extend == "stretch":
             progress.horizon = self.total_steps
         return [f"length: {before} -> {now}" + (f" (schedule: {self.extend})" if is_choice else "")]
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    try:
-        if operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
 
 
 def _length(epochs: int | None, steps: int | None) -> tuple[int, str]:

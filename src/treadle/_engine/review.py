@@ -45,7 +45,8 @@ def add_own(row: dict[str, float], values: Mapping[str, Any]) -> dict[str, Histo
     for name, value in values.items():
         if name in row:
             raise SettingError(f"A callback's row_values gives {name!r}, which the history already has.")
-        numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+        on_host = value.detach().cpu() if isinstance(value, torch.Tensor) else value  # MPS has no float64
+        numbers = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
         if numbers.ndim:
             histograms[name] = Histogram.of(numbers.numpy())
         else:

@@ -24,7 +24,7 @@ from treadle._data.order import untouched
 from treadle._data.reading import feed_for
 from treadle._data.stream import rewinding
 from treadle._engine import numerics
-from treadle._engine.plan import FitOptions, whole_number
+from treadle._engine.plan import FitOptions
 from treadle._engine.trainer import Trainer
 from treadle._placement import join_world
 from treadle._report.comparison import comparison_rows
@@ -40,6 +40,7 @@ from treadle._slim.examples import Examples
 from treadle._slim.plan import CUT, SPARSE, WIDE, SlimPlan, budget, has_begun
 from treadle._slim.structure import Structure, copy_of
 from treadle.callbacks import Callback, Loop, Sparsity
+from treadle.callbacks._counts import whole_number
 from treadle.errors import SettingError, nearest
 
 _FOR_SCORING = ("metrics", "seed", "device", "precision", "deterministic", "micro_batch", "quiet")

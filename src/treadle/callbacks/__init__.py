@@ -3,7 +3,7 @@
 from treadle.callbacks._hooks import Callback, Loop
 from treadle.callbacks._layers import Freeze, Sparsity
 from treadle.callbacks._profile import Profile
-from treadle.callbacks._scores import EarlyStop, KeepWeights, StopBelow
+from treadle.callbacks._scores import EarlyStop, KeepWeights, StopIfWorse
 from treadle.callbacks._trackers import MLflow, WandB
 
 __all__ = [
@@ -15,6 +15,6 @@ __all__ = [
     "MLflow",
     "Profile",
     "Sparsity",
-    "StopBelow",
+    "StopIfWorse",
     "WandB",
 ]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 
@@ -13,6 +14,10 @@ class Loop(Protocol):
     model: nn.Module
     run_dir: Path | None
 
+    @property
+    def optimizer(self) -> Any: ...
+    @property
+    def device(self) -> torch.device: ...
     @property
     def step(self) -> int: ...
     @property

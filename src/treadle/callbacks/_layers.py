@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from treadle.callbacks._counts import whole_number
 from treadle.callbacks._hooks import Callback, Loop
 from treadle.errors import SettingError, nearest
 
@@ -27,7 +28,9 @@ class Freeze(Callback):
             raise SettingError("Freeze takes epochs= or steps=, not both.")
         if not all(isinstance(part, str) for part in parts):
             raise SettingError("Freeze takes the names of parts, as in Freeze('layer1', 'layer2').")
-        self._parts, self._batchnorm_only, self._epochs, self._steps = parts, batchnorm_only, epochs, steps
+        self._parts, self._batchnorm_only = parts, batchnorm_only
+        self._epochs = None if epochs is None else whole_number("Freeze's epochs", epochs, 0)
+        self._steps = None if steps is None else whole_number("Freeze's steps", steps, 0)
         self._parameters: list[nn.Parameter] = []
         self._norms: list[nn.Module] = []
 

@@ -5,17 +5,16 @@ from typing import Any
 import torch
 
 from treadle._run.files import writing
+from treadle.callbacks._counts import whole_number
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import SettingError
 
 
 class Profile(Callback):
     """Record `steps` steps into the run's `profile.json`, once `skip` have warmed up after a start or a resume."""
 
     def __init__(self, steps: int = 5, *, skip: int = 3) -> None:
-        if steps < 1 or skip < 0:
-            raise SettingError(f"Profile needs steps from 1 and skip from 0, not {steps} and {skip}.")
-        self._steps, self._skip, self._first = steps, skip, 0
+        self._steps, self._skip = whole_number("Profile's steps", steps, 1), whole_number("Profile's skip", skip, 0)
+        self._first = 0
         self._profiler: Any = None
 
     def on_start(self, trainer: Loop) -> None:

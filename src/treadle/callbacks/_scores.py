@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from treadle.callbacks._counts import whole_number
 from treadle.callbacks._hooks import Callback, Loop
 from treadle.errors import SettingError
 
@@ -12,11 +13,13 @@ class EarlyStop(Callback):
     """Stop once `monitor` has gone `patience` validations without beating its best by more than `min_delta`."""
 
     def __init__(self, monitor: str = "val/loss", patience: int = 5, *, min_delta: float = 0.0) -> None:
-        if patience < 0 or min_delta < 0:
-            raise SettingError(f"patience and min_delta cannot be negative, and are {patience} and {min_delta}.")
+        if not (patience >= 0 and min_delta >= 0):
+            raise SettingError(f"patience and min_delta must be 0 or more, not {patience} and {min_delta}.")
         self._monitor, self._patience, self._min_delta = monitor, patience, min_delta
-        self.best = -math.inf  # negated, where lower is better
+        self.best: float | None = None
+        """The value to beat."""
         self.waited = 0
+        """The validations since then."""
 
     def watches(self) -> Sequence[str]:
         return [self._monitor]
@@ -27,13 +30,13 @@ class EarlyStop(Callback):
     def on_start(self, trainer: Loop) -> None:
         trainer.higher_is_better(self._monitor)  # refuses a value whose direction is unknown
         if trainer.step == 0:  # it may have served another run
-            self.best, self.waited = -math.inf, 0
+            self.best, self.waited = None, 0
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if self._monitor not in scores:
             return
-        value = scores[self._monitor] * (1 if trainer.higher_is_better(self._monitor) else -1)
-        if value > self.best + self._min_delta:  # false for NaN
+        value, sign = scores[self._monitor], 1 if trainer.higher_is_better(self._monitor) else -1
+        if sign * value > (-math.inf if self.best is None else sign * self.best + self._min_delta):  # false for NaN
             self.best, self.waited = value, 0
             self._improved(trainer)
         else:
@@ -48,18 +51,18 @@ class EarlyStop(Callback):
         trainer.stop(f"{self._monitor} did not improve {self.waited} times in a row")
 
 
-class StopBelow(Callback):
-    """Give up on a run whose `monitor` is worse than `floor` at `epoch`, or at the first validation after it."""
+class StopIfWorse(Callback):
+    """Give up on a run whose `monitor` is worse `than` a value at `epoch`, or at the first validation after it."""
 
-    def __init__(self, monitor: str, floor: float, *, epoch: int) -> None:
-        self._monitor, self._floor, self._epoch = monitor, floor, epoch
+    def __init__(self, monitor: str, *, than: float, epoch: int) -> None:
+        self._monitor, self._limit, self._epoch = monitor, than, whole_number("StopIfWorse's epoch", epoch, 0)
         self.judged = False
 
     def watches(self) -> Sequence[str]:
         return [self._monitor]
 
     def settings(self) -> Mapping[str, Any]:
-        return {"monitor": self._monitor, "floor": self._floor, "epoch": self._epoch}
+        return {"monitor": self._monitor, "than": self._limit, "epoch": self._epoch}
 
     def on_start(self, trainer: Loop) -> None:
         trainer.higher_is_better(self._monitor)
@@ -69,17 +72,18 @@ class StopBelow(Callback):
         if self.judged or trainer.epoch < self._epoch or self._monitor not in scores:
             return
         self.judged, value = True, scores[self._monitor]
-        if not (value >= self._floor if trainer.higher_is_better(self._monitor) else value <= self._floor):
-            trainer.stop(f"{self._monitor} was {value:.4g} at epoch {trainer.epoch}, short of {self._floor:g}")
+        if not (value >= self._limit if trainer.higher_is_better(self._monitor) else value <= self._limit):
+            trainer.stop(f"{self._monitor} was {value:.4g} at epoch {trainer.epoch}, short of {self._limit:g}")
 
 
 class KeepWeights(Callback):
     """Keep the weights of `every` Nth epoch and of the `last` N, for `trainer.load("epoch-10")`."""
 
     def __init__(self, *, every: int | None = None, last: int = 0) -> None:
-        if (every is not None and every < 1) or last < 0 or not (every or last):
-            raise SettingError(f"KeepWeights needs every= or last= to be 1 or more, not {every} and {last}.")
-        self._every, self._last = every, last
+        if every is None and not last:
+            raise SettingError("KeepWeights needs every= or last=, or it would keep nothing.")
+        self._every = None if every is None else whole_number("KeepWeights' every", every, 1)
+        self._last = whole_number("KeepWeights' last", last, 0)
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if scores["epoch"] != trainer.epoch:  # a row within an epoch

@@ -98,7 +98,8 @@ class MLflow(_Tracker):
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
         run = client.create_run(experiment, run_name=name).info.run_id
-        client.log_batch(run, params=[Param(_mlflow_name(key), str(value)[:500]) for key, value in settings.items()])
+        named = {_mlflow_name(key): str(value)[:500] for key, value in settings.items()}  # it refuses a name twice
+        client.log_batch(run, params=[Param(*item) for item in named.items()])
         return run
 
     def _send(self, step: int, values: dict[str, float]) -> None:
@@ -134,5 +135,5 @@ class WandB(_Tracker):
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes few signs, and nothing that could be read as a path upwards."""
-    return "/".join(re.sub(r"[^\w. -]|^\.+$|^$", "_", part) for part in name.split("/"))[:250]
+    """MLflow takes few signs, and no path upwards. Its file store cannot hold `val/f1/daisy` beside `val/f1`."""
+    return "/".join(re.sub(r"[^\w. -]|^\.|^$", "_", part.replace("/", ".")) for part in name.split("/", 1))[:250]

@@ -1,7 +1,7 @@
 """The built-in schedules."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from treadle.callbacks import EarlyStop, Loop
@@ -26,13 +26,18 @@ def milestones(
 ) -> Schedule:
     """Multiply the rate by `factor` once each number of epochs, or each share of the run, is done."""
     given = _one_of("milestones", epochs=epochs, shares=shares)
-    _require(all(0 <= share <= 1 for share in shares or ()), "milestones", "shares from 0 to 1", given)
+    ((unit, marks),) = given.items()
+    is_list = isinstance(marks, Iterable) and not isinstance(marks, str)
+    marks, last = list(marks) if is_list else [], 1 if unit == "shares" else math.inf
+    is_sound = is_list and all(0 <= mark <= last for mark in marks) and 0 <= factor < math.inf
+    needs = "a list of epochs from 0 or of shares from 0 to 1, and a factor from 0"
+    _require(is_sound, "milestones", needs, given | {"factor": factor})
 
     def formula(clock: Clock) -> float:
-        passed = [clock.epoch >= epoch for epoch in epochs or ()] + [clock.share >= share for share in shares or ()]
-        return factor ** sum(passed)
+        done = clock.share if marks and unit == "shares" else clock.epoch
+        return factor ** sum(done >= mark for mark in marks)
 
-    return Formula("milestones", formula, bool(shares), **{k: list(v) for k, v in given.items()}, factor=factor)
+    return Formula("milestones", formula, bool(marks) and unit == "shares", **{unit: marks}, factor=factor)
 
 
 def cosine(*, floor: float = 0.0, restart_epochs: float | None = None, growth: float = 1.0) -> Schedule:
