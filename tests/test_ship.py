@@ -1,8 +1,10 @@
 """`treadle slim`, `treadle export` and `treadle.load`."""
 
 import csv
+import importlib.util
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -164,6 +166,13 @@ def test_three_ranks_slim(run, classifier):
 def quietly(*arguments):
     with pytest.raises(SystemExit, match=r"^0$"):
         command_in_child(*arguments)
+
+
+def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    runpy.run_path(importlib.util.find_spec("treadle._export").origin)
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_what_slim_and_export_refuse(run, refused, classifier):

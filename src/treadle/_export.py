@@ -2,13 +2,13 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +17,9 @@ from treadle._version import __version__
 from treadle.errors import RunError
 
 _TOLERANCE, _MOST_BYTES = 1e-3, 2**31
+
+# ONNX Runtime reports to its makers unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def to_onnx(
@@ -45,7 +48,8 @@ def to_onnx(
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise RunError(f"PyTorch cannot export this model to ONNX: {str(cause).strip().splitlines()[0]}") from None
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        raise RunError(f"PyTorch cannot export this model to ONNX: {reason}") from None
     proto = program.model_proto
     for part in (proto.graph, *proto.graph.node, *proto.graph.value_info, *proto.graph.initializer):
         del part.metadata_props[:]  # stack traces, with the paths of the machine that exported it
@@ -59,6 +63,8 @@ class Session:
     """The file in ONNX Runtime, on as many of the CPU's threads as PyTorch has."""
 
     def __init__(self, content: bytes) -> None:
+        import onnxruntime
+
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads slow what comes next
