@@ -148,7 +148,7 @@ class Stream:
         if restore:  # after `set_epoch`, which may rewind the stream
             self._stateful.load_state_dict(self._state)
         _seeding.reseed((*self._key, epoch))
-        with signals_held():
+        with signals_held(self.loader):
             items = iter(self._source)
         for number in itertools.count(start):
             _seeding.reseed((*self._key, epoch, number))

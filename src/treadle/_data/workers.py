@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Workers:
     def run(self, requests: Iterable[Any]) -> Iterator[Any]:
         self._requests.source = requests
         before = set(multiprocessing.active_children())
-        with signals_held():
+        with signals_held(self._transport):
             self._iterator = iter(self._transport)
         self._processes |= set(multiprocessing.active_children()) - before
         return self._iterator
@@ -67,14 +68,19 @@ def _unchanged(batch: Any) -> Any:
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
-    """Workers started in here are deaf to the stop signals from their first instant."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if hasattr(signal, "pthread_sigmask") else None
+def signals_held(loader: Any) -> Iterator[None]:
+    """Workers that `loader` starts in here are deaf to the stop signals from their first instant."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    has_workers = isinstance(loader, DataLoader) and loader.num_workers
+    if has_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
+        resource_tracker.ensure_running()  # or their first queue would start it, which unblocks SIGINT and SIGTERM
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        if mask is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def start_worker(users_own: Callable[[int], None] | None, dataset: Any, worker: int) -> None:

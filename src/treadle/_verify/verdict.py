@@ -45,14 +45,14 @@ def watched(job: Callable[[], Any], folder: Path, until: int, out: Path) -> None
 
 
 def compare(start: Start, steps: int) -> str:
-    with tempfile.TemporaryDirectory(prefix="treadle-") as name:
+    with tempfile.TemporaryDirectory(prefix="treadle-", ignore_cleanup_errors=True) as name:
 
         def seen(folder: str, until: int) -> dict[str, Any]:
             out = Path(name, f"{folder}-{until}.json")
             start(Path(name, folder), until, out)
             if not out.exists():
                 raise SettingError("The job ended without calling a Trainer's fit, so there is nothing to verify.")
-            return json.loads(out.read_text())
+            return json.loads(out.read_bytes())
 
         straight = seen("straight", steps)
         if len(straight) < 2:

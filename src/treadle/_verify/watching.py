@@ -55,7 +55,7 @@ class Watcher:
                 self._events, self._state = [], {}
                 if trainer.step >= self._until:
                     break
-        self._out.write_text(json.dumps(record))
+        self._out.write_text(json.dumps(record), "utf-8")
         raise Seen(0)
         yield
 
