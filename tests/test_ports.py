@@ -142,7 +142,7 @@ def heatmaps_by_hand():
         top = sorted([*top, (-pck, epoch, state)])[:3]
         losses.append(loss)
         pcks.append(pck)
-    return losses, pcks, {**kept, **{f"top-{epoch}": state for _, epoch, state in top}, "last": state}
+    return losses, pcks, {**kept, **{f"epoch-{epoch}": state for _, epoch, state in top}, "last": state}
 
 
 class PCK(metrics.Summed):
@@ -153,17 +153,6 @@ class PCK(metrics.Summed):
 
     def score(self, totals):
         return totals["found"] / totals["visible"]
-
-
-class TopThree(callbacks.Callback):
-    def __init__(self):
-        self.ranked = []
-
-    def on_eval(self, trainer, scores):
-        trainer.keep_weights(f"top-{trainer.epoch}")
-        self.ranked = sorted([*self.ranked, (-scores["val/pck"], trainer.epoch)])
-        if len(self.ranked) > 3:
-            trainer.drop_weights(f"top-{self.ranked.pop()[1]}")
 
 
 def heatmap_objective(model, batch):
@@ -183,7 +172,7 @@ def test_a_heatmap_loop_with_hidden_joints_sparsity_and_several_kept_weights():
         objective=heatmap_objective,
         metrics={"pck": PCK()},
         monitor=["val/loss", "val/pck"],
-        callbacks=[callbacks.Sparsity(0.01, milestones=()), callbacks.KeepWeights(every=3), TopThree()],
+        callbacks=[callbacks.Sparsity(0.01, shares=()), callbacks.KeepWeights(every=3, best=3, monitor="val/pck")],
     )
     history = run.fit(train, val, epochs=8)
     assert column(history, "val/loss") == pytest.approx(losses, rel=1e-5)

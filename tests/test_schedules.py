@@ -6,7 +6,7 @@ from support import tiny
 from torch.optim import lr_scheduler
 
 from treadle import callbacks, schedules
-from treadle.errors import SettingError
+from treadle.errors import SettingError, TreadleWarning
 
 
 def rates(schedule):
@@ -98,3 +98,9 @@ def test_torchs_plateau_follows_the_trainers_monitor():
         tiny.loader(), tiny.loader(), epochs=4
     )
     assert [row["lr"] for row in history] == [0.1, 0.1, 0.1, 0.05]
+
+
+def test_a_scheduler_on_the_wrong_clock_is_warned_of():
+    schedule = schedules.per_epoch(lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 12))
+    with pytest.warns(TreadleWarning, match="Is per_step meant"):
+        tiny.trainer(schedule=schedule).fit(tiny.loader(), epochs=4)

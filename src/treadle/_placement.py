@@ -62,7 +62,7 @@ def follow_launcher() -> None:
             time.sleep(0.1)
         os._exit(1)
 
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.name == "posix":  # on Windows a venv's launcher is the parent
         threading.Thread(
             target=watch, args=(int(os.environ.get("TREADLE_LAUNCHER", os.getppid())),), daemon=True
         ).start()

@@ -1,9 +1,12 @@
 """What Treadle raises and warns of."""
 
 import difflib
+import operator
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 __all__ = [
     "DataError",
@@ -68,3 +71,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known name closest to a misspelt one, or nothing."""
     close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    with suppress(TypeError):
+        if operator.index(value) >= least:
+            return operator.index(value)
+    raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")

@@ -7,8 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
 from treadle._data.reading import Feed
-from treadle.callbacks._counts import whole_number
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, nearest, whole_number
 from treadle.schedules._schedule import Clock, Schedule
 
 _UNITS = {"step": "steps", "epoch": "epochs", "s": "seconds", "sec": "seconds", "min": "minutes", "h": "hours"}
@@ -88,7 +87,8 @@ class Interval:
 class Plan:
     def __init__(self, train: Feed, val: Mapping[str, Feed], options: FitOptions) -> None:
         for name in options.keys() - FitOptions.__annotations__.keys():
-            raise SettingError(f"fit has no argument {name!r}.{nearest(name, FitOptions.__annotations__)}")
+            advice = " Use val=." if name.endswith("data") else nearest(name, FitOptions.__annotations__)
+            raise SettingError(f"fit has no argument {name!r}.{advice}")
         for name in val:
             if (
                 not isinstance(name, str)
@@ -163,7 +163,7 @@ class Plan:
 
 def _length(epochs: int | None, steps: int | None) -> tuple[int, str]:
     if (epochs is None) == (steps is None):
-        raise SettingError("Give fit the run's length, as epochs= or as steps=, but not both.")
+        raise SettingError("Give fit the run's length, either as epochs= or as steps=.")
     return (
         (whole_number("steps", steps, 1), "steps") if epochs is None else (whole_number("epochs", epochs, 1), "epochs")
     )

@@ -22,7 +22,7 @@ from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
 from treadle._engine.ledger import Ledger
 from treadle._engine.objective import Objective
-from treadle._engine.plan import FitOptions, Interval, Plan, Progress, whole_number
+from treadle._engine.plan import FitOptions, Interval, Plan, Progress
 from treadle._engine.signals import closing_at_exit
 from treadle._engine.state import State
 from treadle._engine.update import Listeners, NoRoom
@@ -33,7 +33,7 @@ from treadle._run.pictures import Picture
 from treadle._run.probe import current_probe
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal
-from treadle.errors import SettingError
+from treadle.errors import SettingError, whole_number
 
 Row = dict[str, float]
 

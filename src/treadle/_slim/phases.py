@@ -40,8 +40,7 @@ from treadle._slim.examples import Examples
 from treadle._slim.plan import CUT, SPARSE, WIDE, SlimPlan, budget, has_begun
 from treadle._slim.structure import Structure, copy_of
 from treadle.callbacks import Callback, Loop, Sparsity
-from treadle.callbacks._counts import whole_number
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, nearest, whole_number
 
 _FOR_SCORING = ("metrics", "seed", "device", "precision", "deterministic", "micro_batch", "quiet")
 
@@ -178,7 +177,7 @@ class Slimming:
             return True
         self._say(f"Phase 1 of 3: training with sparsity for {self._plan.sparse_epochs} epoch(s).")
         feed = feed_for(untouched(self._train), 0, self._world, self._device, training=True)
-        sparsity = Sparsity(self._plan.sparsity, milestones=[0.5] if feed.batches_per_epoch else [])
+        sparsity = Sparsity(self._plan.sparsity, shares=[0.5] if feed.batches_per_epoch else [])
         own = {"run_dir": self._sparse, "callbacks": [sparsity], "info": None, "settings": None}
         is_module = isinstance(self._objective, nn.Module)  # a resume that skips this phase would miss what it learnt
         objective = copy.deepcopy(self._objective) if is_module else self._objective

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from treadle.callbacks._counts import whole_number
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, nearest, whole_number
 
 
 class Freeze(Callback):
@@ -76,20 +75,20 @@ class Freeze(Callback):
 class Sparsity(Callback):
     """Push BatchNorm's scales towards zero, as a loss of `strength` times the sum of their sizes would.
 
-    The strength drops to a tenth at each of the `milestones`, which are shares of the run. Frozen scales are left
+    The strength drops to a tenth at each of the `shares` of the run. Frozen scales are left
     alone. Each row of the history gets the mean size, and the sizes under which 10%, 20%... 90% of the scales lie.
     """
 
-    def __init__(self, strength: float = 1e-4, *, milestones: Sequence[float] = (0.5,)) -> None:
-        if not 0 <= strength < math.inf or not all(0 < share < 1 for share in milestones):
+    def __init__(self, strength: float = 1e-4, *, shares: Sequence[float] = (0.5,)) -> None:
+        if not 0 <= strength < math.inf or not all(0 < share < 1 for share in shares):
             raise SettingError(
-                f"Sparsity needs a strength from 0 and milestones between 0 and 1, not {strength} and {milestones}."
+                f"Sparsity needs a strength from 0 and shares between 0 and 1, not {strength} and {shares}."
             )
-        self._strength, self._milestones = strength, tuple(milestones)
+        self._strength, self._shares = strength, tuple(shares)
         self._norms: dict[str, nn.Module] = {}
 
     def settings(self) -> Mapping[str, Any]:
-        return {"strength": self._strength, "milestones": self._milestones}
+        return {"strength": self._strength, "milestones": self._shares}
 
     def on_start(self, trainer: Loop) -> None:
         self._norms = {name: m for name, m in trainer.model.named_modules() if isinstance(m, _BatchNorm) and m.affine}
@@ -97,7 +96,7 @@ class Sparsity(Callback):
             raise SettingError("Sparsity works on the scales of BatchNorm layers, and the model has none.")
 
     def on_gradients(self, trainer: Loop) -> None:
-        strength = self._strength * 0.1 ** sum(trainer.share >= share for share in self._milestones)
+        strength = self._strength * 0.1 ** sum(trainer.share >= share for share in self._shares)
         for scale in dict.fromkeys(norm.get_parameter("weight") for norm in self._norms.values()):
             if scale.grad is not None and scale.requires_grad:
                 scale.grad.add_(scale.detach().sign(), alpha=strength)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from treadle._run.files import writing
-from treadle.callbacks._counts import whole_number
 from treadle.callbacks._hooks import Callback, Loop
+from treadle.errors import whole_number
 
 
 class Profile(Callback):

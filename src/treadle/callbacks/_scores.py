@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.callbacks._counts import whole_number
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import SettingError
+from treadle.errors import SettingError, whole_number
 
 
 class EarlyStop(Callback):
@@ -16,10 +15,8 @@ class EarlyStop(Callback):
         if not (patience >= 0 and min_delta >= 0):
             raise SettingError(f"patience and min_delta must be 0 or more, not {patience} and {min_delta}.")
         self._monitor, self._patience, self._min_delta = monitor, patience, min_delta
-        self.best: float | None = None
-        """The value to beat."""
+        self.best = -math.inf  # negated, where lower is better
         self.waited = 0
-        """The validations since then."""
 
     def watches(self) -> Sequence[str]:
         return [self._monitor]
@@ -30,13 +27,13 @@ class EarlyStop(Callback):
     def on_start(self, trainer: Loop) -> None:
         trainer.higher_is_better(self._monitor)  # refuses a value whose direction is unknown
         if trainer.step == 0:  # it may have served another run
-            self.best, self.waited = None, 0
+            self.best, self.waited = -math.inf, 0
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if self._monitor not in scores:
             return
-        value, sign = scores[self._monitor], 1 if trainer.higher_is_better(self._monitor) else -1
-        if sign * value > (-math.inf if self.best is None else sign * self.best + self._min_delta):  # false for NaN
+        value = scores[self._monitor] * (1 if trainer.higher_is_better(self._monitor) else -1)
+        if value > self.best + self._min_delta:  # false for NaN
             self.best, self.waited = value, 0
             self._improved(trainer)
         else:
@@ -77,21 +74,36 @@ class StopIfWorse(Callback):
 
 
 class KeepWeights(Callback):
-    """Keep the weights of `every` Nth epoch and of the `last` N, for `trainer.load("epoch-10")`."""
+    """Keep the weights of `every` Nth epoch, of the `last` N and of the `best` N, for `trainer.load("epoch-10")`."""
 
-    def __init__(self, *, every: int | None = None, last: int = 0) -> None:
-        if every is None and not last:
-            raise SettingError("KeepWeights needs every= or last=, or it would keep nothing.")
+    def __init__(self, *, every: int | None = None, last: int = 0, best: int = 0, monitor: str = "val/loss") -> None:
+        if every is None and not last and not best:
+            raise SettingError("KeepWeights needs every=, last= or best=, or it would keep nothing.")
         self._every = None if every is None else whole_number("KeepWeights' every", every, 1)
-        self._last = whole_number("KeepWeights' last", last, 0)
+        self._last, self._best = whole_number("KeepWeights' last", last, 0), whole_number("KeepWeights' best", best, 0)
+        self._monitor = monitor
+        self.ranked: list[tuple[float, int]] = []
+
+    def watches(self) -> Sequence[str]:
+        return [self._monitor] if self._best else []
+
+    def on_start(self, trainer: Loop) -> None:
+        if trainer.step == 0:
+            self.ranked = []
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
-        if scores["epoch"] != trainer.epoch:  # a row within an epoch
+        if scores["epoch"] != (now := trainer.epoch):  # a row within an epoch
             return
-        if self._last or self._is_nth(trainer.epoch):
-            trainer.keep_weights(f"epoch-{trainer.epoch}")
-        if not self._is_nth(trainer.epoch - self._last):
-            trainer.drop_weights(f"epoch-{trainer.epoch - self._last}")
+        doubtful = {now - self._last, *(epoch for _, epoch in self.ranked)}
+        if self._best and not math.isnan(value := scores.get(self._monitor, math.nan)):
+            cost = -value if trainer.higher_is_better(self._monitor) else value
+            self.ranked = sorted([*self.ranked, (cost, now)])[: self._best]
+        if self._is_wanted(now, now):
+            trainer.keep_weights(f"epoch-{now}")
+        for epoch in doubtful:
+            if not self._is_wanted(epoch, now):
+                trainer.drop_weights(f"epoch-{epoch}")
 
-    def _is_nth(self, epoch: int) -> bool:
-        return self._every is not None and epoch % self._every == 0
+    def _is_wanted(self, epoch: int, now: int) -> bool:
+        is_nth = self._every is not None and epoch % self._every == 0
+        return is_nth or epoch > now - self._last or any(epoch == own for _, own in self.ranked)

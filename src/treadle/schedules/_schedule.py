@@ -86,5 +86,5 @@ def as_schedules(schedule: Any) -> list[Schedule]:
         return [Formula("function", lambda clock: float(schedule(clock.step)), False, values=values)]
     raise SettingError(
         f"schedule={schedule!r} is no schedule. Pass one such as treadle.schedules.cosine(), a list of them, "
-        "or a function from the step to a factor on the rate."
+        "a function from the step to a factor on the rate, or a torch scheduler within per_step or per_epoch."
     )

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle.callbacks import Loop
-from treadle.errors import SettingError
+from treadle.errors import SettingError, warn
 from treadle.schedules._schedule import Clock, Schedule, some_values
 
 
@@ -51,12 +51,11 @@ class TorchSchedule(Schedule):
 
     def depends_on_length(self, clock: Clock) -> bool:
         """Whether the scheduler was told to end just where the run does."""
-        length = clock.total_steps
-        if self._clock == "epoch":
-            length = length and clock.steps_per_epoch and length // clock.steps_per_epoch
-        return any(getattr(self._scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
+        return self._ends_with_the_run(clock, self._clock)
 
     def factor(self, clock: Clock) -> float:
+        if clock.step == 0:
+            self._check_clock(clock)
         self._is_held = self.depends_on_length(clock) and clock.step >= clock.total  # it would fail, or climb again
         return 1.0
 
@@ -82,6 +81,18 @@ class TorchSchedule(Schedule):
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if self._monitor and self._monitor in scores:
             self._tick(scores[self._monitor])
+
+    def _ends_with_the_run(self, clock: Clock, unit: str) -> bool:
+        length = clock.total_steps
+        if unit == "epoch":
+            length = length and clock.steps_per_epoch and length // clock.steps_per_epoch
+        return any(getattr(self._scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
+
+    def _check_clock(self, clock: Clock) -> None:
+        other = "step" if self._clock == "epoch" else "epoch"
+        if self._ends_with_the_run(clock, other) and not self.depends_on_length(clock):
+            name = type(self._scheduler).__name__
+            warn(f"{name} is as long as the run in {other}s, but is in per_{self._clock}. Is per_{other} meant?")
 
     def _check_direction(self, trainer: Loop, monitor: str) -> None:
         try:
