@@ -10,12 +10,39 @@ import typer
 
 from treadle.errors import SettingError
 
+
+def _recipe_names(incomplete: str) -> list[str]:
+    """With no match the shell offers files."""
+    from treadle import _recipes
+
+    return [name for name in _recipes.NAMES if name.startswith(incomplete)]
+
+
+def _keys(incomplete: str) -> list[str]:
+    """Of all recipes, and only where no file could be meant."""
+    from treadle import _recipes
+
+    if not incomplete.isidentifier() or any(Path().glob(f"{incomplete}*")):
+        return []
+    keys = {key for name in _recipes.NAMES for key in _recipes.settings_of(name).model_fields}
+    return sorted(f"{key}=" for key in keys if key.startswith(incomplete))
+
+
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
 Target = Annotated[
-    str, typer.Argument(metavar="RECIPE|CONFIG.yaml", help="A recipe that `train --help` lists, or a file of settings.")
+    str,
+    typer.Argument(
+        metavar="RECIPE|CONFIG.yaml",
+        help="A recipe that `train --help` lists, or a file of settings.",
+        autocompletion=_recipe_names,
+    ),
 ]
-DataAndSettings = Annotated[list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.")]
-Settings = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as data=PATH or device=cpu.")]
+DataAndSettings = Annotated[
+    list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.", autocompletion=_keys)
+]
+Settings = Annotated[
+    list[str] | None, typer.Argument(metavar="key=value", help="Such as data=PATH or device=cpu.", autocompletion=_keys)
+]
 
 
 def import_recipe(file: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from treadle._cli.arguments import DataAndSettings, Run, Target, at_most_one, launched, opened, require_suffix
+from treadle._cli.arguments import DataAndSettings, Run, Settings, Target, at_most_one, launched, opened, require_suffix
 from treadle.errors import SettingError
 
 app = typer.Typer()
@@ -58,7 +58,7 @@ def train(
 @app.command(cls=_WithSettings)
 def resume(
     run: Run,
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Changes to record.")] = None,
+    arguments: Settings = None,
 ) -> None:
     """Go on with a run or a sweep, with its own settings. If its data has moved, give data=PATH."""
     from treadle._jobs import config, sweeping

@@ -1,0 +1,97 @@
+"""The public surface is promised for good. `surface.txt` may gain a line, and may never lose one.
+
+To write it anew: `python tests/test_surface.py > tests/surface.txt`.
+"""
+
+import inspect
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+
+import typer
+
+import treadle
+from treadle import _recipes
+from treadle._cli.main import app
+from treadle._data.batch import Replayed
+from treadle._engine.plan import FitOptions
+from treadle._engine.rate import RateTest
+from treadle._jobs.loading import Predictor
+
+
+def arguments(name, function):
+    """A line for each, with its place if it can be given by place, and its default."""
+    own = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    yield name
+    for place, each in enumerate(own):
+        where = f" at {place}" if each.kind in (each.POSITIONAL_OR_KEYWORD, each.VAR_POSITIONAL) else ""
+        default = "" if each.default is each.empty else f" = {each.default!r}"
+        yield f"{name}({each.name}{where}{default})"
+
+
+def members(name, kind):
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("treadle")]
+    public = [each for each in ours[1:] if not each.__name__.startswith("_")]
+    yield from (f"{name} is a {each.__name__}" for each in public[:1])
+    for key in sorted({key for each in ours for key in [*vars(each), *vars(each).get("__annotations__", ())]}):
+        if key == "__init__" and not getattr(kind, "_is_protocol", False):
+            yield from arguments(name, kind.__init__)
+        elif not key.startswith("_") and not any(hasattr(each, key) for each in public):
+            member = getattr(kind, key, None)
+            yield from arguments(f"{name}.{key}", member) if inspect.isfunction(member) else [f"{name}.{key}"]
+
+
+def library():
+    for module in (treadle, treadle.callbacks, treadle.errors, treadle.metrics, treadle.recipes, treadle.schedules):
+        for key in module.__all__:
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            yield name
+            if inspect.isfunction(value):
+                yield from arguments(name, value)
+            elif inspect.isclass(value) and value is not treadle.recipes.Settings:  # that one's keys are below
+                yield from members(name, value)
+    yield from (f"treadle.Trainer.fit({key})" for key in FitOptions.__annotations__)
+    yield from (f"treadle.Trainer.replay().{key}" for key in Replayed._fields)
+    yield from (f"treadle.Trainer.find_rate().{key}" for key in RateTest.__annotations__)
+    yield from arguments("treadle.load().predict", Predictor.predict)
+
+
+def command():
+    group = typer.main.get_command(app)
+    for name, own in [("", group), *group.commands.items()]:
+        yield f"$ treadle {name}".strip()
+        flags = [flag for each in own.params for flag in each.opts if flag.startswith("-")]
+        yield from (" ".join(f"$ treadle {name} {flag}".split()) for flag in flags)
+    common = treadle.recipes.Settings.model_fields
+    yield from (f"every recipe: {key}" for key in common)
+    for recipe in _recipes.NAMES:
+        yield from (f"{recipe}: {key}" for key in _recipes.settings_of(recipe).model_fields if key not in common)
+
+
+def surface():
+    return list(dict.fromkeys([*library(), *command()]))
+
+
+def test_the_public_surface_is_the_pinned_one():
+    pinned = set(Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines())
+    assert not pinned - set(surface()), "this would break users' programs"
+    assert not set(surface()) - pinned, "make these private, or pin them for good"
+
+
+def test_the_package_has_its_version_and_its_types(run):
+    assert run("--version") == f"treadle {version('treadle')}\n"
+    assert files("treadle").joinpath("py.typed").is_file()
+
+
+def test_the_shell_completes_commands_recipes_and_keys():
+    for line, word in {"tr": "train", "train cl": "classify", "train classify digits epo": "epochs="}.items():
+        asked = {"COMP_WORDS": f"treadle {line}", "COMP_CWORD": str(len(line.split()))}
+        variables = os.environ | asked | {"_TREADLE_COMPLETE": "complete_bash"}
+        assert subprocess.check_output([sys.executable, "-m", "treadle"], env=variables, text=True).split() == [word]
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
