@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m pip install -e '.[peers]'
-	$(BIN)/python benchmarks/all.py
+	$(BIN)/python benchmarks/all.py $(USUAL)
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e .
