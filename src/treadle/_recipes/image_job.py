@@ -1,12 +1,10 @@
 """The way from a user's image files to data sets, which is the same for every image recipe."""
 
-import filecmp
 import math
 import statistics
 import zlib
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +15,14 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 import treadle
+from treadle._recipes.destinations import check_picture
 from treadle._recipes.image_settings import FileSettings
 from treadle._recipes.job import Job
-from treadle._recipes.samples import Sample, Samples, fingerprint
+from treadle._recipes.samples import Sample, Samples, Say, fingerprint
+from treadle._recipes.splits import NAMES, is_own_data, split_to_score, witnesses_among
 from treadle._vision.cache import ImageCache, try_each
 from treadle._vision.decoding import upright_size
-from treadle._vision.duplicates import lookalikes, thumbnail
+from treadle._vision.duplicates import copies, lookalikes
 from treadle._vision.networks import ImageNetwork
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
 from treadle.errors import DataError, SettingError
@@ -30,22 +30,20 @@ from treadle.errors import DataError, SettingError
 S = TypeVar("S", bound=FileSettings)
 T = TypeVar("T", bound=Sample)
 
-_SHOWN, _PICTURED, _IN_A_BATCH, _WITNESSES, _ONE_PASS_MB = 10, 24, 128, 16, 512
+_SHOWN, _PICTURED, _IN_A_BATCH, _ONE_PASS_MB = 10, 24, 128, 512
 _REMEDY = "Mend or remove those files, or pass skip_bad=true to go on without them."
-_SPLITS = ("train", "val", "test")
 
 
 class ImageJob(Job[S], Generic[S, T]):
     SAMPLES: ClassVar[str] = "Images"
     """What its samples are called."""
 
-    def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Say) -> None:
         super().__init__(settings, facts, say)
         self.cache = ImageCache(min(settings.cache_mb, _ONE_PASS_MB))  # enough, until there is training to do
-        self._is_checking = False
+        self._most_shown: int | None = _SHOWN
         if facts is None:
             self.facts["shrinking"] = "linear"
-        self._problems: list[str] = []
 
     @abstractmethod
     def listing(self, data: str) -> list[T]: ...
@@ -80,6 +78,9 @@ class ImageJob(Job[S], Generic[S, T]):
     def drawn(self, sample: T, item: Any) -> tuple[np.ndarray, str | None]:
         """A data set's item with its labels drawn, and a caption if its name will not do."""
 
+    def vet(self, sets: Mapping[str, Any], data: str) -> None:
+        """Refuse data sets, or settings, that cannot be trained with."""
+
     def head(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, ImageNetwork)
         return model.head()
@@ -98,42 +99,41 @@ class ImageJob(Job[S], Generic[S, T]):
         return {}
 
     def read(self, data: str, *, check: bool) -> dict[str, Any]:
-        splits = self._read(data, check=check)
-        return {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}
+        listed = self._to_train_on(data)
+        if check:
+            self._refuse(self._sift(listed, data))
+        splits = self._splits(listed, self.deal(self._unskipped(listed)), data, learn=check)
+        if check:
+            self.report("file(s) are copies of one in another split", list(copies(_files(splits))))
+        return self._datasets(splits, data)
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         samples = self.listing(data)
         if self._is_own(samples):
             samples = self._as_dealt(samples)
-        present = [name for name in reversed(_SPLITS) if any(sample.split == name for sample in samples)]
-        if present and split not in (None, *present):
-            raise SettingError(f"{data} has no {split} split. It has {', '.join(present)}.")
-        if present:
-            split = split or present[0]
-            samples = [sample for sample in samples if sample.split == split]
-        elif split not in (None, "test"):
-            raise SettingError(
-                f"{data} is not the run's data and has no {split} split. Leave --split out to score it all."
-            )
-        return split or "all", self.dataset(self.usable(samples), augment=False)
+        split = split_to_score(split, {sample.split for sample in samples}, data)
+        chosen = [sample for sample in samples if sample.split == split]
+        return split or "all", self.dataset(self.usable(chosen), augment=False)
 
     def check(self, data: str, out: Path | None) -> None:
-        self._is_checking = True
-        splits = self._read(data, check=True)
-        # Every split is built, as in training, since that is where a stray label is refused.
-        train = {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}["train"]
+        self._most_shown = None
+        listed = self._to_train_on(data)
+        problems = self._sift(listed, data)
+        self._report_unusable(problems)
+        splits = self._splits(listed, self._dealt_to_look_at(self._unskipped(listed)), data, learn=True)
+        train = self._datasets(splits, data)["train"]
         self.say(_sizes(try_each(self.size_of, {s.source: s for own in splits.values() for s in own}.values())))
         self.say(f"\n{self.balance(splits)}\n")
-        self.report("image(s) look the same as one in another split", list(self._lookalikes(splits)))
+        alike = lookalikes(_files(splits), self.open)
+        self.report("image(s) look the same as one in another split", list(alike))
         self.model(pretrained=False)  # refuses one that cannot be built
         treadle.seed(self.settings.seed)
         shown = np.linspace(0, len(train) - 1, _PICTURED).round().astype(int).tolist()
         sheet = self._sheet([train.samples[index] for index in shown], [train[index] for index in shown])
-        out = out or Path(f"{Path(data).resolve().stem}-check.jpg")
-        save_picture(sheet, out)
+        save_picture(sheet, out := check_picture(data, out))
         self.say(f"Training samples, as the model will see them: {out}")
-        if self._problems and not self.settings.skip_bad:
-            raise DataError(f"{len(self._problems)} problem(s) would stop training. {_REMEDY}")
+        if problems and not self.settings.skip_bad:
+            raise DataError(f"{len(problems)} problem(s) would stop training. {_REMEDY}")
         self.say(
             "Nothing would stop training." if "val" in splits else "The file is sound. Training needs more than one."
         )
@@ -144,14 +144,8 @@ class ImageJob(Job[S], Generic[S, T]):
 
     def usable(self, samples: Sequence[T]) -> list[T]:
         """Open every sample. One that cannot be used is an error, unless the user has asked to skip such."""
-        outcomes = try_each(lambda sample: self.open(sample).shape, samples)
-        self._problems = problems = list(dict.fromkeys(str(each) for each in outcomes if isinstance(each, DataError)))
-        kept = [sample for sample, each in zip(samples, outcomes, strict=True) if not isinstance(each, DataError)]
-        if problems and not kept:
-            raise DataError(f"{self._some(problems)}\nNone of the images can be used.")
-        if problems and not (self.settings.skip_bad or self._is_checking):
-            raise DataError(f"{self._some(problems)}\nThat is {len(problems)} problem(s). {_REMEDY}")
-        self.report("file(s) cannot be used" + (", and are skipped" if self.settings.skip_bad else ""), problems)
+        kept, problems = self._opened(samples)
+        self._refuse(problems)
         return kept
 
     def report(self, what: str, items: Sequence[str]) -> None:
@@ -164,73 +158,94 @@ class ImageJob(Job[S], Generic[S, T]):
         return contact_sheet([picture for picture, _ in drawn], captions, side=256, key=self.colours())
 
     def _some(self, lines: Sequence[str]) -> str:
-        if self._is_checking or len(lines) <= _SHOWN:
-            return "\n".join(lines)
-        return "\n".join([*lines[:_SHOWN], "... `treadle check` lists them all."])
+        shown = lines[: self._most_shown]
+        return "\n".join([*shown, *["... `treadle check` lists them all."] * (len(shown) < len(lines))])
 
-    def _read(self, data: str, *, check: bool) -> dict[str, list[T]]:
+    def _opened(self, samples: Sequence[T]) -> tuple[list[T], list[str]]:
+        """Those that can be used, and what is wrong with the others."""
+        outcomes = try_each(lambda sample: self.open(sample).shape, samples)
+        problems = list(dict.fromkeys(str(each) for each in outcomes if isinstance(each, DataError)))
+        kept = [sample for sample, each in zip(samples, outcomes, strict=True) if not isinstance(each, DataError)]
+        if problems and not kept:
+            raise DataError(f"{self._some(problems)}\nNone of the images can be used.")
+        return kept, problems
+
+    def _refuse(self, problems: Sequence[str]) -> None:
+        if problems and not self.settings.skip_bad:
+            raise DataError(f"{self._some(problems)}\nThat is {len(problems)} problem(s). {_REMEDY}")
+        self._report_unusable(problems)
+
+    def _report_unusable(self, problems: Sequence[str]) -> None:
+        self.report("file(s) cannot be used" + (", and are skipped" if self.settings.skip_bad else ""), problems)
+
+    def _to_train_on(self, data: str) -> list[T]:
         folder = Path(self.settings.cache_dir) if self.settings.cache_dir else None
         self.cache = ImageCache(self.settings.cache_mb, self.settings.cache_disk_mb, folder)
         listed = self.listing(data)
         if all(sample.split in ("val", "test") for sample in listed):
             raise DataError(f"{data} has no training split: all that it holds is called val or test.")
-        if check:
-            self.prepare(listed, data)
-            usable = {sample.name for sample in self.usable(listed)}
-            self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
-        self.facts["data"], samples = fingerprint(listed), self._dealt(listed)
-        splits = {name: own for name in _SPLITS if (own := [sample for sample in samples if sample.split == name])}
+        self.facts["data"] = fingerprint(listed)
+        return listed
+
+    def _sift(self, listed: Sequence[T], data: str) -> list[str]:
+        """Note which samples cannot be used, and give the causes."""
+        self.prepare(listed, data)
+        kept, problems = self._opened(listed)
+        usable = {sample.name for sample in kept}
+        self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
+        return problems
+
+    def _unskipped(self, listed: Sequence[T]) -> list[T]:
+        """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
+        skipped = set(self.facts["skipped"])
+        return [sample for sample in listed if sample.name not in skipped]
+
+    def _dealt_to_look_at(self, samples: Sequence[T]) -> list[T]:
+        try:
+            return self.deal(samples)
+        except DataError:
+            if len(samples) != 1:
+                raise
+            return [replace(samples[0], split="train")]
+
+    def _splits(self, listed: Sequence[T], dealt: Sequence[T], data: str, *, learn: bool) -> dict[str, list[T]]:
+        splits = {name: own for name in NAMES if (own := [sample for sample in dealt if sample.split == name])}
         if "train" not in splits:
             raise DataError(f"None of the training images of {data} can be used.")
-        if check:
+        if learn:
             self.learn(splits["train"], data)
             given = {sample.name: sample.split for sample in listed}
-            self.facts["held_out"] = {s.name: s.split for s in samples if s.split not in ("train", given[s.name])}
-            witnesses = splits["train"][:: len(splits["train"]) // _WITNESSES + 1]
-            self.facts["witnesses"] = {sample.name: _content(sample) for sample in witnesses}
+            self.facts["held_out"] = {s.name: s.split for s in dealt if s.split not in ("train", given[s.name])}
+            self.facts["witnesses"] = {sample.name: _content(sample) for sample in witnesses_among(splits["train"])}
         named = {"train", *(sample.split for sample in listed)}
         sizes = [
             f"{len(own):,} {name}{'' if name in named else ' (held out from train)'}" for name, own in splits.items()
         ]
         skipped = f" {len(self.facts['skipped'])} unusable, skipped." if self.facts["skipped"] else ""
         self.say(f"Found {self.found()}. {self.SAMPLES}: {', '.join(sizes)}.{skipped}")
-        if check and not self._is_checking:
-            self.report("file(s) are copies of one in another split", list(_copies(splits)))
         return splits
 
-    def _dealt(self, listed: Sequence[T]) -> list[T]:
-        """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
-        skipped = set(self.facts["skipped"])
-        kept = [sample for sample in listed if sample.name not in skipped]
-        if self._is_checking and len(kept) == 1:
-            with suppress(DataError):
-                return self.deal(kept)
-            return [replace(kept[0], split="train")]  # it can still be looked at
-        return self.deal(kept)
+    def _datasets(self, splits: Mapping[str, Sequence[T]], data: str) -> dict[str, Any]:
+        sets = {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}
+        self.vet(sets, data)
+        return sets
 
     def _is_own(self, listed: Sequence[T]) -> bool:
-        """Whether the run trained on this data. Files may have come and gone, and another set may have its names."""
         if "witnesses" not in self.facts:
             return bool(fingerprint(listed) == self.facts["data"])
         known = self.facts["witnesses"]
-        return sum(s.name in known and _content(s) == known[s.name] for s in listed) > len(known) / 2
+        return is_own_data(known, {sample.name: _content(sample) for sample in listed if sample.name in known})
 
     def _as_dealt(self, listed: Sequence[T]) -> list[T]:
         if fingerprint(listed) == self.facts["data"] or len(listed) == 1:
-            return self._dealt(listed)
+            return self.deal(self._unskipped(listed))
         self.say("This is the run's data, but its files have changed. Those that were held out still are.")
-        held, skipped = self.facts["held_out"], set(self.facts["skipped"])
-        return [replace(s, split=held.get(s.name, s.split or "train")) for s in listed if s.name not in skipped]
+        held = self.facts["held_out"]
+        return [replace(s, split=held.get(s.name, s.split or "train")) for s in self._unskipped(listed)]
 
-    def _lookalikes(self, splits: Mapping[str, Sequence[T]]) -> Iterator[str]:
-        earlier: list[tuple[str, np.ndarray]] = []
-        for split, samples in splits.items():
-            files = {sample.image: sample for sample in samples if isinstance(sample.image, Path)}
-            thumbnails = try_each(lambda sample: thumbnail(self.open(sample)), files.values())
-            names = [f"{file} ({split})" for file in files]
-            for place, other in lookalikes(thumbnails, [own for _, own in earlier]).items():
-                yield f"{names[place]} and {earlier[other][0]}"
-            earlier += zip(names, thumbnails, strict=True)
+
+def _files(splits: Mapping[str, Sequence[T]]) -> dict[str, dict[Path, T]]:
+    return {split: {s.image: s for s in own if isinstance(s.image, Path)} for split, own in splits.items()}
 
 
 def _row(batch: Any, place: int) -> Any:
@@ -246,22 +261,6 @@ def _content(sample: Sample) -> int | None:
         file.seek(sample.image.stat().st_size // 2)
         return zlib.crc32(file.read(2**16))
     return None
-
-
-def _copies(splits: Mapping[str, Sequence[Sample]]) -> Iterator[str]:
-    """The quick way, which finds only files with the same bytes."""
-    seen: dict[tuple[int, bytes], list[tuple[Path, str]]] = defaultdict(list)
-    for split, samples in splits.items():
-        for path in dict.fromkeys(sample.image for sample in samples if isinstance(sample.image, Path)):
-            with suppress(OSError), path.open("rb") as file:
-                size = path.stat().st_size
-                file.seek(size // 2)
-                alike = seen[size, file.read(64)]
-                for other, own in alike[:8]:
-                    if own != split and other != path and filecmp.cmp(path, other, shallow=False):
-                        yield f"{path} ({split}) and {other} ({own})"
-                        break
-                alike.append((path, split))
 
 
 def _sizes(sizes: list[tuple[int, int]]) -> str:

@@ -1,7 +1,6 @@
 """Samples as a data set of uint8 squares, and the validation split."""
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,8 @@ from torch import Tensor
 import treadle
 from treadle._recipes.classify.listing import Labelled
 from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.samples import Samples, digest, photo_decoder
+from treadle._recipes.samples import Samples, photo_decoder
+from treadle._recipes.splits import stratified
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
 from treadle.errors import DataError
@@ -68,20 +68,11 @@ def with_validation(samples: Sequence[Labelled], share: float, seed: int) -> lis
     samples = [replace(sample, split=sample.split or "train") for sample in samples]
     if any(sample.split == "val" for sample in samples):
         return samples
-    groups: dict[str, Counter[str]] = defaultdict(Counter)
+    groups = defaultdict(list)
     for sample in samples:
         if sample.split == "train":
-            groups[sample.group or sample.name][sample.label] += 1
-    left = Counter(sample.label for sample in samples if sample.split == "train")
-    wanted = {label: math.ceil(share * count - 1e-9) for label, count in left.items()}
-    held = set()
-    for group in sorted(groups, key=lambda name: digest((seed, name))):
-        counts = groups[group]
-        if wanted[counts.most_common(1)[0][0]] > 0 and all(left[label] > count for label, count in counts.items()):
-            held.add(group)
-            left.subtract(counts)
-            for label, count in counts.items():
-                wanted[label] -= count
+            groups[sample.group or sample.name].append(sample.label)
+    held = stratified(groups, share, seed)
     if groups and not held:
         raise DataError("There are too few images, or groups, to hold any out for validation: a class needs two.")
     return [replace(s, split="val") if s.split == "train" and (s.group or s.name) in held else s for s in samples]

@@ -16,6 +16,7 @@ from treadle._recipes.classify.dataset import Images, centre_area, decoded_side,
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
+from treadle._recipes.destinations import file_in
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
@@ -26,7 +27,7 @@ from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
 from treadle._vision.files import natural_order
 from treadle._vision.sheet import contact_sheet, save_picture
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError
 
 _SHOWN, _PICTURED, _MOST_IN_A_MATRIX = 10, 48, 100
 
@@ -91,10 +92,8 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         }
 
     def callbacks(self, val: Images, loader: MakeLoader) -> list[Any]:
-        images, classes = (
-            self.dataset([val.samples[n] for n in spread(len(val), 12)], augment=False),
-            self.facts["classes"],
-        )
+        images = self.dataset([val.samples[index] for index in spread(len(val), 12)], augment=False)
+        classes = self.facts["classes"]
 
         def draw(probabilities: torch.Tensor) -> dict[str, Image.Image]:
             captions = [
@@ -130,9 +129,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         return images, lambda model, batch: _probabilities(model, batch[0])
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table = out if out.suffix and not out.is_dir() else out / "predictions.csv"
-        if table.suffix.lower() != ".csv":
-            raise SettingError(f"--out {out} must be a .csv file or a folder.")
+        table = file_in(out, "predictions.csv", {".csv": b"file,label,"})
         sheet, classes = table.with_name(f"{table.stem}-sheet.jpg"), self.facts["classes"]
         images, forward = self.unlabelled(inputs, sheet)
         probabilities = trainer.predict(loader(images), forward)

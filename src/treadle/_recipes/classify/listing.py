@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes.samples import SPLITS, Sample
+from treadle._recipes import label_tables
+from treadle._recipes.samples import Sample
+from treadle._recipes.splits import SPLITS
 from treadle._tables import Row, find_columns, read_rows
-from treadle._vision.files import composed, entries, images_under, is_image, locate
+from treadle._vision.files import composed, entries, images_under, is_image
 from treadle.errors import DataError
 
-_TABLES = (".csv", ".tsv")
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "photo", "name", "id"),
     "label": ("label", "class", "classname", "category", "target", "labels", "species", "y"),
-    "split": ("split", "set", "subset", "partition"),
+    "split": label_tables.SPLIT_HEADINGS,
     "group": ("group", "patient", "patientid", "subject", "subjectid", "identity", "video", "tile"),
 }
 
@@ -49,7 +50,7 @@ def list_samples(data: Path, notes: list[str]) -> list[Labelled]:
         return _from_table(data)
     inside = entries(data)
     folders = [path for path in inside if path.is_dir()]
-    tables = [path for path in inside if path.suffix.lower() in _TABLES and path.is_file()]
+    tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and path.is_file()]
     splits = [folder for folder in folders if folder.name.casefold() in SPLITS]
     if not any(path.is_dir() for folder in splits for path in entries(folder)):
         splits = []  # a class may be called "train"
@@ -92,19 +93,15 @@ def _from_table(table: Path) -> list[Labelled]:
     spellings: dict[str, tuple[int, str]] = {}
     for row in rows:
         place = f"{table}, line {row.line}"
-        name, label, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
-        name, label = name.replace("\\", "/"), composed(label)
-        path = _locate(table, name)
-        if path is None:
-            raise DataError(f"{place}: there is no file {name!r}. Paths are taken from {table.parent.resolve()}.")
+        name, label, group = (row.cell(columns.get(key)) for key in ("path", "label", "group"))
+        name, label, path = name.replace("\\", "/"), composed(label), label_tables.image_of(table, row, name)
         if not label:
             raise DataError(f"{place}: {name} has no label.")
-        if "split" in columns and split.casefold() not in SPLITS:
-            raise DataError(f"{place}: the split is {split!r}, not train, val or test.")
+        split = label_tables.split_of(table, row, columns)
         line, spelt = spellings.setdefault(label.casefold(), (row.line, label))
         if spelt != label and len(label) > 1:  # single letters may well be classes of their own
             raise DataError(f"{place}: the label {label!r} is {spelt!r} on line {line}. Spell it one way.")
-        sample = Labelled(composed(name), path, label, split=SPLITS.get(split.casefold()), group=group or None)
+        sample = Labelled(composed(name), path, label, split=split, group=group or None)
         line, earlier = samples.setdefault(sample.name, (row.line, sample))
         if earlier != sample:
             raise DataError(f"{place}: {name} is also on line {line}, with another label, split or group.")
@@ -115,19 +112,14 @@ def _from_table(table: Path) -> list[Labelled]:
 
 def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, int]]:
     """The rows of data, and the place of each known column. Anything above the header is a title."""
-    for number, row in enumerate(rows[:20]):
+    for number, row in enumerate(rows[: label_tables.TITLE_ROWS]):
         columns = find_columns(row.cells, _HEADINGS)
-        files = [place for place, cell in enumerate(row.cells) if _locate(table, cell)]
+        files = [place for place, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
         if not files and {"path", "label"} <= columns.keys():
-            return [below for below in rows[number + 1 :] if below.cells != row.cells], columns
+            return label_tables.below(rows, number), columns
         if columns.keys() & {"split", "group"} and not files:  # a header that we know, with no label in it
             break
         filled = [place for place, cell in enumerate(row.cells) if cell]
         if len(files) == 1 and len(filled) == 2 and number <= 1:  # no header, or one in words that we do not know
             return rows[number:], {"path": files[0], "label": sum(filled) - files[0]}
-    first = ", ".join(rows[0].cells)[:200] if rows else "nothing"
-    raise DataError(f"{table} needs columns called path and label, and begins with: {first}")
-
-
-def _locate(table: Path, name: str) -> Path | None:
-    return locate(name, [table.parent, table.parent / "images", table.with_suffix("")])
+    raise label_tables.lacks_columns(table, rows, "path", "label")

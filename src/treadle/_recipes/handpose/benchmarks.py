@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.frame import Camera, Frame
-from treadle._recipes.samples import SPLITS
+from treadle._recipes.splits import SPLITS
 from treadle._tables import read_text
 from treadle._vision.files import name_within
 from treadle.errors import DataError

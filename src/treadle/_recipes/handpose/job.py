@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import treadle
+from treadle._recipes.destinations import require_folder
 from treadle._recipes.handpose import network, pictures
 from treadle._recipes.handpose.dataset import Crop, Crops
 from treadle._recipes.handpose.frame import Camera, Frame
@@ -19,8 +20,8 @@ from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
-from treadle._recipes.samples import held_out
 from treadle._recipes.shipping import Input, Interface
+from treadle._recipes.splits import held_out
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -137,8 +138,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         return crops, lambda model, batch: _joints(model, batch)[..., :6]
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        if out.is_file() or out.suffix.lower() in (".csv", ".txt"):
-            raise SettingError(f"--out {out} must be a folder.")
+        require_folder(out)
         names, sheet = self.facts["joints"], out / "predicted.jpg"
         crops = self.unlabelled(inputs, sheet)[0]
         frames, joints = crops.samples, trainer.predict(loader(crops), _joints).double().round(decimals=3)

@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle._recipes import label_tables
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.benchmarks import Found
 from treadle._recipes.handpose.frame import Camera, Frame
-from treadle._recipes.samples import SPLITS, split_named_in
+from treadle._recipes.splits import split_named_in
 from treadle._tables import Row, find_columns, number_in, read_rows, read_text
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 
 _HEADINGS = {
     "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
-    "split": ("split", "set", "subset", "partition"),
+    "split": label_tables.SPLIT_HEADINGS,
     "group": ("subject", "group", "person", "video", "sequence"),
 }
 _AXIS = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
@@ -51,13 +52,13 @@ def beside_each(files: Sequence[Path], root: Path, camera: Sequence[float] | Non
 
 
 def tables(files: Sequence[Path], root: Path, camera: Sequence[float] | None) -> Found:
-    for path in (path for path in files if path.suffix.lower() in (".csv", ".tsv")):
+    for path in (path for path in files if path.suffix.lower() in label_tables.SUFFIXES):
         rows = read_rows(path)
-        for place, header in enumerate(rows[:20]):
+        for place, header in enumerate(rows[: label_tables.TITLE_ROWS]):
             columns, joints = find_columns(header.cells, _HEADINGS), _joint_columns(path, header)
             if "image" in columns and joints:
                 centre = joints.pop("centre", None) or joints.pop("center", None)
-                for row in (row for row in rows[place + 1 :] if row.cells != header.cells):
+                for row in label_tables.below(rows, place):
                     yield list(joints), _frame(path, root, row, columns, list(joints.values()), centre, camera)
                 break
 
@@ -71,10 +72,9 @@ def _frame(
     centre: dict[str, int] | None,
     given: Sequence[float] | None,
 ) -> Frame:
-    name, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
-    if not name or ("split" in columns and split.casefold() not in SPLITS):
-        cause = f"the split is {split!r}, not train, val or test" if name else "the row names no file"
-        raise DataError(f"{path}, line {row.line}: {cause}.")
+    name, group = row.cell(columns["image"]), row.cell(columns.get("group"))
+    if not name:
+        raise DataError(f"{path}, line {row.line}: the row names no file.")
     image = locate(name, [path.parent, path.parent / "depth", path.parent / "images"]) or path.parent / name
     camera, name = camera_of(image, given), name_within(image, root)
 
@@ -93,7 +93,7 @@ def _frame(
         camera,
         visible=visible,
         centre=tuple(point(centre).tolist()) if centre else None,
-        split=SPLITS.get(split.casefold()) or split_named_in(path.stem),
+        split=label_tables.split_of(path, row, columns) or split_named_in(path.stem),
         group=group or name.rpartition("/")[0] or None,
     )
 

@@ -1,7 +1,7 @@
 """The `keypoints` job."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import treadle
+from treadle._recipes.destinations import file_in
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.keypoints import joints, pictures, prediction
@@ -21,8 +22,9 @@ from treadle._recipes.keypoints.objective import Objective
 from treadle._recipes.keypoints.scores import keypoint_metrics, pck_alpha
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._recipes.pictures import Pictures, spread
-from treadle._recipes.samples import held_out
+from treadle._recipes.samples import Say
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
+from treadle._recipes.splits import held_out
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._vision.bands import learn_bands
@@ -30,7 +32,7 @@ from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.pyramid import MULTIPLE
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError
 
 _PICTURED, _IN_A_SHEET, _SMALLEST_FIGURE = 4, 24, 32
 
@@ -39,9 +41,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
     HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 
-    def __init__(
-        self, settings: KeypointsSettings, facts: Mapping[str, Any] | None, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, settings: KeypointsSettings, facts: Mapping[str, Any] | None, say: Say) -> None:
         super().__init__(settings, facts, say)
         self._bystanders: dict[int, Sequence[Figure]] = {}
 
@@ -181,10 +181,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
         usual = "predictions.csv" if self.facts["format"] == "deeplabcut" else "predictions.json"
-        path, names = out if out.suffix and not out.is_dir() else out / usual, self.facts["joints"]
-        if path.suffix.lower() not in (".json", ".csv"):
-            raise SettingError(f"--out {out} must be a .json file, a .csv file or a folder.")
-        prediction.spare_labels(path)
+        path, names = file_in(out, usual, prediction.BEGINNINGS), self.facts["joints"]
         sheet = path.with_name(f"{path.stem}-sheet.jpg")
         crops, forward = self.unlabelled(inputs, sheet)
         figures, found = crops.samples, trainer.predict(loader(crops), forward).double().numpy().round(4)

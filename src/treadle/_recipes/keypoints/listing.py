@@ -14,7 +14,8 @@ from treadle._recipes.keypoints.alphapose import read_alphapose
 from treadle._recipes.keypoints.deeplabcut import read_deeplabcut
 from treadle._recipes.keypoints.figure import Box, Figure, Labels, box_around
 from treadle._recipes.keypoints.json_labels import read_json
-from treadle._recipes.samples import Report, split_named_in
+from treadle._recipes.samples import Report
+from treadle._recipes.splits import split_named_in
 from treadle._vision.files import Finder, files_under, images_under, is_image, locate, name_within
 from treadle.errors import DataError, SettingError
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from treadle._recipes.samples import images_to_predict
 from treadle._run.files import to_json
 from treadle._run.text import csv_lines
 from treadle._vision.files import Finder, images_under, name_within
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError
+
+BEGINNINGS = {".json": b'[\n{"image_id"', ".csv": b"scorer,treadle,"}
 
 
 def to_predict(inputs: Sequence[str], joints: int, category: Any, *own: Path) -> list[Figure]:
@@ -33,14 +34,6 @@ def to_predict(inputs: Sequence[str], joints: int, category: Any, *own: Path) ->
         else:
             figures += [Figure(str(f), f, blank, category_id=category) for f in images_to_predict(source, *own)]
     return figures
-
-
-def spare_labels(out: Path) -> None:
-    """Refuse to write over a file that is not one of our predictions: it is likely somebody's labels."""
-    with suppress(OSError), out.open("rb") as file:
-        start = file.read(32)
-        if start and not start.startswith((b'[\n{"image_id"', b"scorer,treadle,")):
-            raise SettingError(f"--out would overwrite {out}, which Treadle did not predict. Name another file.")
 
 
 def as_coco_results(figures: Sequence[Figure], found: np.ndarray) -> bytes:

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import treadle
+from treadle._recipes.destinations import require_folder
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader
 from treadle._recipes.pictures import Pictures, spread
@@ -23,8 +24,9 @@ from treadle._recipes.reid.dataset import IdentityBatches, Sightings
 from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting, list_sightings
 from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.settings import ReidSettings
-from treadle._recipes.samples import held_out, images_to_predict
+from treadle._recipes.samples import images_to_predict
 from treadle._recipes.shipping import Interface, pixels
+from treadle._recipes.splits import held_out
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -71,7 +73,7 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         if len(self.facts["identities"]) < 2:
             raise DataError(f"{data} needs four identities or more: two to train on, and two to validate.")
 
-    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+    def vet(self, sets: Mapping[str, Any], data: str) -> None:
         settings = self.settings
         if settings.batch_size % settings.per_identity or settings.batch_size < 2 * settings.per_identity:
             raise SettingError(f"batch_size must be 2 or more times per_identity, which is {settings.per_identity}.")
@@ -79,10 +81,8 @@ class Reid(ImageJob[ReidSettings, Sighting]):
             raise SettingError(
                 "The triplet loss mines the whole batch, so micro_batch and halve_on_oom need triplet=0."
             )
-        sets = super().read(data, check=check)
         if not ranking.retrieval_scores(torch.ones(len(sets["val"]), 1), sets["val"].tags)["queries"]:
             raise DataError(f"No validation image of {data} has a match: another of its identity, on another camera.")
-        return sets
 
     def found(self) -> str:
         return f"{len(self.facts['identities']):,} identities to train on"
@@ -155,8 +155,7 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         return self.dataset(self.usable(found), augment=False), Objective(self.settings).embed
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        if out.is_file() or out.suffix.lower() in (".csv", ".npy"):
-            raise SettingError(f"--out {out} must be a folder.")
+        require_folder(out)
         roles: dict[Path, Sighting] = {}
         for role, sources in ((QUERY, inputs), (GALLERY, [self.settings.gallery] if self.settings.gallery else inputs)):
             for file in (file for source in sources for file in images_to_predict(source, out / "matches.jpg")):

@@ -1,13 +1,14 @@
 """Which images there are, with their identities, cameras and roles."""
 
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from treadle._recipes.samples import SPLITS, Sample
-from treadle._tables import find_columns, read_rows, read_text
+from treadle._recipes import label_tables
+from treadle._recipes.samples import Sample, Say
+from treadle._recipes.splits import SPLITS
+from treadle._tables import read_rows, read_text
 from treadle._vision.files import composed, entries, images_under, locate, name_within
 from treadle.errors import DataError
 
@@ -23,7 +24,7 @@ _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image", "img"),
     "identity": ("identity", "pid", "personid", "individual", "individualid", "label", "id", "name"),
     "camera": ("camera", "cam", "camid", "cameraid"),
-    "split": ("split", "set", "subset", "partition"),
+    "split": label_tables.SPLIT_HEADINGS,
 }
 
 
@@ -38,7 +39,7 @@ class Sighting(Sample):
         return self.name, self.group, self.camera, self.role
 
 
-def list_sightings(data: Path, say: Callable[[str], None]) -> list[Sighting]:
+def list_sightings(data: Path, say: Say) -> list[Sighting]:
     if not data.exists():
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
     found = _from_table(data) if data.is_file() else _from_folder(data, say)
@@ -59,12 +60,12 @@ def _is_distractor(own: Sighting) -> bool:
     return own.image.name.startswith("0000_c") and own.image.parent.name == "bounding_box_test"
 
 
-def _from_folder(data: Path, say: Callable[[str], None]) -> list[Sighting]:
+def _from_folder(data: Path, say: Say) -> list[Sighting]:
     inside = entries(data)
     lists = {path: part for path in inside if path.suffix == ".txt" and (part := _part(path.stem))}
     if any(split == "train" for split, _ in lists.values()):
         return [own for path, part in lists.items() for own in _from_list(path, *part)]
-    tables = [path for path in inside if path.suffix.lower() in (".csv", ".tsv") and _header(path)]
+    tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and _is_table(path)]
     if len(tables) == 1:
         return _from_table(tables[0])
     folders = [path for path in inside if path.is_dir()]
@@ -120,23 +121,19 @@ def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
     return found
 
 
-def _header(table: Path) -> tuple[Sequence[Any], dict[str, int]] | None:
-    rows = read_rows(table)
-    for place, row in enumerate(rows[:20]):
-        if {"path", "identity"} <= (columns := find_columns(row.cells, _HEADINGS)).keys():
-            return [below for below in rows[place + 1 :] if below.cells != row.cells], columns
-    return None
+def _is_table(path: Path) -> bool:
+    return label_tables.body_of(read_rows(path), _HEADINGS, "path", "identity") is not None
 
 
 def _from_table(table: Path) -> list[Sighting]:
-    if not (header := _header(table)):
-        raise DataError(f"{table} needs columns called path and identity. It may also have camera and split.")
-    (rows, columns), found = header, dict[tuple[str, int], tuple[int, Sighting]]()
+    whole = read_rows(table)
+    if not (body := label_tables.body_of(whole, _HEADINGS, "path", "identity")):
+        raise label_tables.lacks_columns(table, whole, "path", "identity")
+    (rows, columns), found = body, dict[tuple[str, int], tuple[int, Sighting]]()
     for row in rows:
         place = f"{table}, line {row.line}"
         name, identity, camera, part = (row.cell(columns.get(key)) for key in _HEADINGS)
-        if not (image := locate(name, [table.parent, table.parent / "images", table.with_suffix("")])):
-            raise DataError(f"{place}: there is no file {name!r}. Paths are taken from {table.parent.resolve()}.")
+        image = label_tables.image_of(table, row, name)
         if not identity:
             raise DataError(f"{place}: {name} has no identity.")
         if "split" in columns and part.casefold() not in _PARTS:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,19 +34,35 @@ def closeness(queries: Tensor, gallery: Tensor, *, rerank: bool) -> Iterator[np.
 
 class Retrieval(metrics.Collected):
     def __init__(self, *, rerank: bool) -> None:
-        super().__init__(partial(retrieval_scores, rerank=rerank), higher_is_better=True)
+        super().__init__(self._scores, higher_is_better=True)
         self._rerank = rerank
+        self._ranked: np.ndarray | None = None
+
+    def update(self, output: Any, target: Any) -> None:
+        self._ranked = None
+        super().update(output, target)
+
+    def merge(self, state: Mapping[str, Any]) -> None:
+        self._ranked = None
+        super().merge(state)
 
     def resampled(self, rng: np.random.Generator) -> Iterator[dict[str, float]]:
-        """The queries are drawn, and the gallery stays."""
-        rows = _by_query(*self.rows(), rerank=self._rerank)
+        """The queries are drawn, and the gallery stays, so the ranking that gave the scores serves again."""
+        rows = _by_query(*self.rows(), rerank=self._rerank) if self._ranked is None else self._ranked
         for _ in range(1000 * (len(rows) > 1)):
             yield dict(zip(NAMES, rows[rng.integers(len(rows), size=len(rows))].mean(0).tolist(), strict=True))
+
+    def _scores(self, embeddings: Tensor, tags: Tensor) -> dict[str, float]:
+        self._ranked = _by_query(embeddings, tags, rerank=self._rerank)
+        return _means(self._ranked, embeddings)
 
 
 def retrieval_scores(embeddings: Tensor, tags: Tensor, *, rerank: bool = False) -> dict[str, float]:
     """`tags` has each image's identity, camera and role. `queries` counts those that have a match to find."""
-    rows = _by_query(embeddings, tags, rerank=rerank)
+    return _means(_by_query(embeddings, tags, rerank=rerank), embeddings)
+
+
+def _means(rows: np.ndarray, embeddings: Tensor) -> dict[str, float]:
     is_defined = len(rows) and math.isfinite(embeddings.sum())
     means = rows.mean(0).tolist() if is_defined else [math.nan] * len(NAMES)
     return dict(zip(NAMES, means, strict=True)) | {"queries": len(rows)}

@@ -17,7 +17,7 @@ import treadle
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures
-from treadle._recipes.samples import Sample, held_out
+from treadle._recipes.samples import Sample
 from treadle._recipes.segment import pictures, prediction, windows
 from treadle._recipes.segment.dataset import Crops, Files, Wholes
 from treadle._recipes.segment.listing import is_isprs, list_pairs
@@ -30,6 +30,7 @@ from treadle._recipes.segment.scores import segment_metrics
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
+from treadle._recipes.splits import held_out, lacking
 from treadle._run.files import replacing
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
@@ -67,11 +68,10 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         if len(train) != 1:
             return held_out(samples, self.settings, self.say, by_group=self.settings.group_by == "folder")
         dealt, right = [pair for pair in samples if pair is not train[0]], 1.0
-        for split, share in (("test", self.settings.test_share), ("val", self.settings.val_share)):
-            if share and all(pair.split != split for pair in dealt):
-                dealt.append(replace(train[0], split=split, columns=(right * (1 - share), right)))
-                right *= 1 - share
-                self.say(f"There is one image to train on, so a strip on its right is held out as {split}.")
+        for split, share in lacking({pair.split for pair in dealt}, self.settings).items():
+            dealt.append(replace(train[0], split=split, columns=(right * (1 - share), right)))
+            right *= 1 - share
+            self.say(f"There is one image to train on, so a strip on its right is held out as {split}.")
         return [replace(train[0], split="train", columns=(0.0, right)), *dealt]
 
     def learn(self, train: Sequence[Pair], data: str) -> None:

@@ -6,12 +6,14 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from treadle._recipes.samples import Report, split_named_in
+from treadle._recipes import label_tables
+from treadle._recipes.samples import Report
 from treadle._recipes.segment import isprs
 from treadle._recipes.segment.lists import PairFinder, from_lists, from_tables, is_table, split_listed_in
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
+from treadle._recipes.splits import split_named_in
 from treadle._vision.files import files_under, is_image
 from treadle.errors import DataError
 
@@ -37,7 +39,7 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
 
 
 def _listed(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
-    if file.suffix.lower() in (".csv", ".tsv"):
+    if file.suffix.lower() in label_tables.SUFFIXES:
         return from_tables({file: None}, finder)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
 
@@ -50,8 +52,8 @@ def _from_folder(files: Sequence[Path], finder: PairFinder, settings: SegmentSet
     lists = {path: split for path, split in lists.items() if path.parent.name == "Segmentation"} or lists  # VOC's
     if any(split == "train" and "val" not in path.stem for path, split in lists.items()):
         lists = {path: split for path, split in lists.items() if not (split == "train" and "val" in path.stem)}
-    tables = [path for path in files if path.suffix.lower() == ".csv" and path.parent == finder.root and is_table(path)]
-    if tables:
+    beside = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
+    if tables := list(filter(is_table, beside)):
         named = {path: split for path in tables if (split := split_named_in(path.stem))}
         listed = from_tables(named if len(named) > 1 else dict.fromkeys(tables), finder)
     else:

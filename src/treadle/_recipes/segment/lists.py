@@ -5,20 +5,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
-from treadle._recipes.samples import SPLITS, Report, split_named_in
+from treadle._recipes import label_tables
+from treadle._recipes.samples import Report
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import place_of
-from treadle._tables import find_columns, read_rows, read_text
+from treadle._recipes.splits import SPLITS, split_named_in
+from treadle._tables import read_rows, read_text
 from treadle._vision.files import Finder, composed, locate, name_within
 from treadle.errors import DataError
 
 _HEADINGS = {
     "image": ("image", "imagepath", "img", "path", "file", "filename", "imagefile"),
     "mask": ("mask", "maskpath", "label", "labelpath", "annotation", "maskfile"),
-    "split": ("split", "set", "subset", "partition"),
+    "split": label_tables.SPLIT_HEADINGS,
     "group": ("group", "patient", "patientid", "subject", "tile", "video"),
 }
 
@@ -90,13 +91,10 @@ def _by_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
 
 def is_table(path: Path) -> bool:
     try:
-        rows = read_rows(path)[:21]
+        body = label_tables.body_of(read_rows(path), _HEADINGS, "image", "mask")
     except DataError:
         return False
-    for row, below in pairwise(rows):
-        if {"image", "mask"} <= (columns := find_columns(row.cells, _HEADINGS)).keys():
-            return bool(Path(below.cell(columns["mask"])).suffix[1:].isalpha())
-    return False
+    return bool(body and body.rows and Path(body.rows[0].cell(body.columns["mask"])).suffix[1:].isalpha())
 
 
 def from_tables(tables: Mapping[Path, str | None], finder: PairFinder) -> list[Pair]:
@@ -110,20 +108,12 @@ def from_tables(tables: Mapping[Path, str | None], finder: PairFinder) -> list[P
 
 def _from_table(table: Path, named: str | None, finder: PairFinder) -> Iterator[tuple[str, Pair]]:
     rows = read_rows(table)
-    header = next(
-        (n for n, row in enumerate(rows[:20]) if {"image", "mask"} <= find_columns(row.cells, _HEADINGS).keys()), None
-    )
-    if header is None:
-        first = ", ".join(rows[0].cells)[:200] if rows else "nothing"
-        raise DataError(f"{table} needs columns called image and mask, and begins with: {first}")
-    columns = find_columns(rows[header].cells, _HEADINGS)
-    for row in (row for row in rows[header + 1 :] if row.cells != rows[header].cells):
-        place = f"{table}, line {row.line}"
-        image, mask, split, group = (row.cell(columns.get(key)) for key in _HEADINGS)
-        if "split" in columns and split.casefold() not in SPLITS:
-            raise DataError(f"{place}: the split is {split!r}, not train, val or test.")
-        files = finder.find(image, place), finder.find(mask, place)
-        yield place, finder.pair(*files, SPLITS.get(split.casefold(), named), group)
+    if not (body := label_tables.body_of(rows, _HEADINGS, "image", "mask")):
+        raise label_tables.lacks_columns(table, rows, "image", "mask")
+    for row in body.rows:
+        place, split = f"{table}, line {row.line}", label_tables.split_of(table, row, body.columns)
+        image, mask, group = (row.cell(body.columns.get(key)) for key in ("image", "mask", "group"))
+        yield place, finder.pair(finder.find(image, place), finder.find(mask, place), split or named, group)
 
 
 def _add(found: dict[str, tuple[str, Pair]], pair: Pair, place: str) -> None:

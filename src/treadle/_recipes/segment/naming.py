@@ -1,21 +1,20 @@
 """The classes: from the settings, a preset, a file or the masks themselves. Where only the user can know, it asks."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle._recipes.samples import Say
 from treadle._recipes.segment import codes, isprs
 from treadle._recipes.segment.legend_files import legends_in
 from treadle._recipes.segment.masks import IGNORED, Legend
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
 from treadle.errors import DataError, SettingError
-
-Say = Callable[[str], None]
 
 _UNLABELLED = {"void", "unlabeled", "unlabelled", "ignore", "ignored"}
 _MOST_TO_PASTE = 40

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from treadle._recipes.destinations import require_folder
 from treadle._recipes.samples import Report, Sample, Samples, images_to_predict
 from treadle._recipes.segment import windows
 from treadle._recipes.segment.dataset import Files
@@ -50,8 +51,7 @@ def to_predict(inputs: Sequence[str], report: Report) -> list[Sample]:
 
 def claim(out: Path) -> None:
     """Refuse to write among masks that somebody drew."""
-    if out.is_file() or out.suffix.lower() in (".png", ".tif", ".tiff", ".jpg"):
-        raise SettingError(f"--out {out} must be a folder.")
+    require_folder(out)
     for folder in (out / "masks", out / "overlays"):
         if any(folder.glob("*")) and not (folder / PREDICTED).exists():
             raise SettingError(f"{folder} holds files that Treadle did not predict. Name another --out.")

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle._recipes.job import few
-from treadle._recipes.samples import digest
+from treadle._recipes.samples import Say
+from treadle._recipes.splits import lacking, stratified
 from treadle._recipes.timeseries.records import Records, plain
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._tables import column_key
@@ -27,9 +28,7 @@ class Cohort(NamedTuple):
     classes: list[str] | None
 
 
-def labelled(
-    records: Records, settings: TimeseriesSettings, facts: Mapping[str, Any], say: Callable[[str], None]
-) -> Cohort:
+def labelled(records: Records, settings: TimeseriesSettings, facts: Mapping[str, Any], say: Say) -> Cohort:
     for setting, names in (
         ("label", records.label),
         ("group", [settings.group]),
@@ -70,28 +69,16 @@ def dealt(records: Records, cohort: Cohort, settings: TimeseriesSettings) -> lis
     for number, place in enumerate(cohort.places):
         if splits[number] == "train":
             groups[names[place] or records.subjects[place]].append(number)
-    order = sorted(groups, key=lambda name: digest((settings.seed, name)))
-    for split, share in (("test", settings.test_share), ("val", settings.val_share)):
-        if share and split not in splits:
-            left = np.bincount([strata[number] for name in order for number in groups[name]], minlength=max(strata) + 1)
-            wanted = np.ceil(left * share - 1e-9)
-            for name in order:
-                own = np.bincount([strata[number] for number in groups[name]], minlength=len(left))
-                if wanted[own.argmax()] > 0 and (left > own)[own > 0].all():
-                    left, wanted = left - own, wanted - own
-                    for number in groups[name]:
-                        splits[number] = split
-            if split not in splits:
-                raise DataError(
-                    f"There are too few training subjects, or groups, to hold any out as the {split} split."
-                )
-            order = [name for name in order if splits[groups[name][0]] == "train"]
+    for split, share in lacking(set(splits), settings).items():
+        held = stratified({name: sorted(strata[n] for n in own) for name, own in groups.items()}, share, settings.seed)
+        if not held:
+            raise DataError(f"There are too few training subjects, or groups, to hold any out as the {split} split.")
+        for number in (number for name in held for number in groups.pop(name)):
+            splits[number] = split
     return splits
 
 
-def _as_events(
-    records: Records, rows: list[Any], settings: TimeseriesSettings, say: Callable[[str], None]
-) -> list[Any]:
+def _as_events(records: Records, rows: list[Any], settings: TimeseriesSettings, say: Say) -> list[Any]:
     positive = {f"{float(text):.15g}" if _is_number(text) else plain(text) for text in settings.positive or ()}
     happened = [row and row[0] in positive for row in rows]
     if not settings.event_time:
@@ -102,13 +89,7 @@ def _as_events(
     start = -math.inf if settings.cutoff is None else settings.cutoff
     is_followed = [bool(row) and end > start for row, end in zip(rows, ends, strict=True)]
     kept = [
-        None
-        if not followed
-        else ("0",)
-        if end > settings.horizon or (end == settings.horizon and not event)
-        else ("1",)
-        if event
-        else None
+        _by_horizon(end, event, settings.horizon) if followed else None
         for followed, end, event in zip(is_followed, ends, happened, strict=True)
     ]
     say(
@@ -119,7 +100,14 @@ def _as_events(
     return kept
 
 
-def _count_empty(records: Records, places: np.ndarray, say: Callable[[str], None]) -> None:
+def _by_horizon(end: float, happened: bool, horizon: float) -> tuple[str] | None:
+    """Nothing for a subject who was lost before it."""
+    if happened:
+        return ("1",) if end <= horizon else ("0",)
+    return ("0",) if end >= horizon else None
+
+
+def _count_empty(records: Records, places: np.ndarray, say: Say) -> None:
     is_observed = np.zeros(len(records.subjects), bool)
     for own in records.variables.values():
         is_observed[own.subjects[~np.isnan(own.times)]] = True

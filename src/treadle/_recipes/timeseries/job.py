@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
+from treadle._recipes.destinations import check_picture, file_in
 from treadle._recipes.job import Forward, Job, MakeLoader, few
 from treadle._recipes.pictures import Pictures
 from treadle._recipes.samples import digest
 from treadle._recipes.shipping import Input, Interface
+from treadle._recipes.splits import NAMES, is_own_data, split_to_score, witnesses_among
 from treadle._recipes.timeseries import pictures, remarks, trees
 from treadle._recipes.timeseries.cohort import Cohort, dealt, labelled
 from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
@@ -31,8 +33,6 @@ from treadle._run.text import csv_lines
 from treadle._vision.sheet import save_picture
 from treadle.errors import DataError, SettingError
 
-_SPLITS = ("train", "val", "test")
-
 
 class Timeseries(Job[TimeseriesSettings]):
     HEADLINE = ("auroc", "auprc", "accuracy", "mse", "mae")
@@ -43,20 +43,14 @@ class Timeseries(Job[TimeseriesSettings]):
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         records = self._records([data])
         cohort = labelled(records, self.settings, self.facts, self.say)
-        given = records.notes.get("split") or ["all"] * len(records.subjects)
-        splits = np.array([given[place] or "train" for place in cohort.places])
+        given = records.notes.get("split")
+        splits = [(given[place] or "train") if given else None for place in cohort.places]
         if self._is_own(records):  # subjects may have come and gone, but those that were held out still are
-            held = self.facts["held_out"]
-            names = [records.subjects[place] for place in cohort.places]
-            splits = np.array(
-                [held.get(name, "train" if own == "all" else own) for name, own in zip(names, splits, strict=True)]
-            )
-        present = [name for name in ("test", "val", "train", "all") if name in splits]
-        split = present[0] if split is None or (split == "test" and present == ["all"]) else split
-        if split not in present:
-            raise SettingError(f"{data} has no {split} split. Leave --split out to score {present[0]}.")
-        is_own = splits == split
-        return split, Subjects(self._observations(records), cohort.places[is_own], cohort.targets[is_own])
+            held, names = self.facts["held_out"], [records.subjects[place] for place in cohort.places]
+            splits = [held.get(name, own or "train") for name, own in zip(names, splits, strict=True)]
+        split = split_to_score(split, set(splits), data)
+        is_in = np.array([own == split for own in splits])
+        return split or "all", Subjects(self._observations(records), cohort.places[is_in], cohort.targets[is_in])
 
     def check(self, data: str, out: Path | None) -> None:
         records, cohort, sets = self._read(data, check=True)
@@ -68,7 +62,7 @@ class Timeseries(Job[TimeseriesSettings]):
                 for n, name in enumerate(classes)
             }
             self.say(f"{score_table(counts, list(sets), records.label[0])}\n")
-        out = out or Path(f"{Path(data).resolve().stem}-check.jpg")
+        out = check_picture(data, out)
         save_picture(pictures.observations(records, cohort, self.facts["variables"]), out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 
@@ -144,15 +138,8 @@ class Timeseries(Job[TimeseriesSettings]):
         return Subjects(self._observations(records), np.arange(count), np.zeros(count)), Objective(self.facts).answer
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table, classes = out if out.suffix and not out.is_dir() else out / "predictions.csv", self.facts["classes"]
-        if table.suffix.lower() != ".csv":
-            raise SettingError(f"--out {out} must be a .csv file or a folder.")
-        header = [
-            "predicted_for",
-            *(["predicted", *(f"p_{name}" for name in classes)] if classes else self.facts["label"]),
-        ]
-        if table.is_file() and table.read_bytes()[:14] not in (b"", b"predicted_for,"):
-            raise SettingError(f"--out would overwrite {table}, which Treadle did not predict. Name another file.")
+        table, classes = file_in(out, "predictions.csv", {".csv": b"predicted_for,"}), self.facts["classes"]
+        columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else self.facts["label"]
         subjects, forward = self.unlabelled(inputs)
         answers, count = trainer.predict(loader(subjects), forward), len(subjects)
         if trainer.is_main:
@@ -160,7 +147,7 @@ class Timeseries(Job[TimeseriesSettings]):
                 [name, *([classes[int(own.argmax())]] if classes else []), *(float(f"{n:.7g}") for n in own.tolist())]
                 for name, own in zip(subjects.observations.subjects, answers, strict=True)
             ]
-            write_file(table, csv_lines([header, *rows]))
+            write_file(table, csv_lines([["predicted_for", *columns], *rows]))
             self.say(f"{count:,} prediction(s) in {table}")
 
     def _records(self, sources: Sequence[str]) -> Records:
@@ -190,13 +177,11 @@ class Timeseries(Job[TimeseriesSettings]):
             self._learn(records, train)
             names = [records.subjects[place] for place in cohort.places]
             self.facts["held_out"] = {name: str(own) for name, own in zip(names, splits, strict=True) if own != "train"}
-            self.facts["witnesses"] = _contents(
-                records, train.places[:: len(train.places) // 16 + 1], self.facts["variables"]
-            )
+            self.facts["witnesses"] = _contents(records, witnesses_among(train.places), self.facts["variables"])
         observations = self._observations(records)
         sets = {
             name: Subjects(observations, cohort.places[splits == name], cohort.targets[splits == name])
-            for name in _SPLITS
+            for name in NAMES
             if name in splits
         }
         names = [entry["name"] for entry in self.facts["variables"].values()]
@@ -224,10 +209,9 @@ class Timeseries(Job[TimeseriesSettings]):
             self.say(remark)
 
     def _is_own(self, records: Records) -> bool:
-        """Whether the run trained on this data. Another set may number its subjects alike."""
         known = self.facts["witnesses"]
         places = [place for place, name in enumerate(records.subjects) if name in known]
-        return len(_contents(records, places, self.facts["variables"]).items() & known.items()) > len(known) / 2
+        return is_own_data(known, _contents(records, places, self.facts["variables"]))
 
     def _metrics(self) -> dict[str, metrics.Metric]:
         if classes := self.facts["classes"]:

@@ -1,10 +1,11 @@
 """Which of a user's tables hold observations and which describe subjects, and what their columns are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle._recipes.samples import split_named_in
+from treadle._recipes.samples import Say
+from treadle._recipes.splits import split_named_in
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.table import SUFFIXES, Table, find_in, header_of
 from treadle._tables import column_key
@@ -43,9 +44,7 @@ class Part(NamedTuple):
         return f"In {self.table} the subject is {self.subject or 'the file'}, and {time}."
 
 
-def read_parts(
-    sources: Sequence[Path], settings: TimeseriesSettings, say: Callable[[str], None], by_file: bool | None
-) -> list[Part]:
+def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, by_file: bool | None) -> list[Part]:
     """Files with the same columns make one table. `by_file` is whether the run had a file for each subject."""
     found = (each for source in [*sources, *map(Path, filter(None, [settings.labels]))] for each in _files(source, say))
     splits = dict({path.resolve(): (path, split) for path, split in found}.values())
@@ -87,7 +86,7 @@ def _time_columns(path: Path, header: Sequence[str], given: Sequence[str]) -> tu
     return (date, clock) if date and clock else (find_in(header, TIME), None)
 
 
-def _files(source: Path, say: Callable[[str], None]) -> Iterator[tuple[Path, str | None]]:
+def _files(source: Path, say: Say) -> Iterator[tuple[Path, str | None]]:
     if not source.exists():
         raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
     if not source.is_dir():

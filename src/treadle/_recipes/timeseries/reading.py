@@ -1,14 +1,15 @@
 """From the tables' columns to records."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from treadle._recipes.samples import SPLITS
+from treadle._recipes.samples import Say
+from treadle._recipes.splits import SPLITS
 from treadle._recipes.timeseries import layout
 from treadle._recipes.timeseries.cells import Cells, looks_numeric
 from treadle._recipes.timeseries.records import Records, Variable, key_of, plain
@@ -16,8 +17,6 @@ from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._tables import column_key
 from treadle._vision.files import natural_order
 from treadle.errors import DataError, SettingError, nearest
-
-Say = Callable[[str], None]
 
 _COUNTERS = {"rownames", "index", "unnamed0", "row", "rowid"}
 
