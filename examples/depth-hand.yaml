@@ -5,5 +5,5 @@ epochs: 120
 batch_size: 8
 validate_every: 20
 rotate: 10
-zoom: 0.05
-jitter: 3
+zoom_share: 0.05
+shift_mm: 3

@@ -291,3 +291,30 @@ def test_the_validation_split_is_seeded_and_keeps_groups_apart():
 def test_a_class_may_be_called_train_or_be_spelt_in_an_old_encoding(run):
     class_folders("data", colours={"train": (0, 0, 0), os.fsdecode(b"caf\xe9"): (255, 255, 255)})
     assert "2 classes (café, train)" in run(*train())
+
+
+@pytest.mark.parametrize("nothing", ["NA", "NaN", "#N/A"])
+def test_a_mark_for_no_label_is_no_class(nothing):
+    Path("labels.csv").write_text(f"path,label\n{photo('1.png', (0, 0, 0))},{nothing}")
+    with pytest.raises(DataError, match=r"line 2: 1\.png has no label"):
+        list_samples(Path("labels.csv"), [])
+
+
+def test_folders_of_splits_are_never_taken_for_classes():
+    for split in ("train", "test"):
+        photo(f"data/{split}/1.png", (0, 0, 0))
+    with pytest.raises(DataError, match="no folder per class"):
+        list_samples(Path("data"), [])
+    Path("data/train.csv").write_text("id,label\n1.png,cat")
+    assert [(own.image, own.label) for own in list_samples(Path("data"), [])] == [(Path("data/train/1.png"), "cat")]
+    Path("data/sample_submission.csv").write_text("id,label\n1.png,dog")
+    with pytest.raises(DataError, match="Name the table"):
+        list_samples(Path("data"), [])
+
+
+def test_predict_replaces_its_own_table_and_no_other(run, refused):
+    class_folders("data", 3)
+    run(*train("epochs=1"))
+    Path("labels.csv").write_text("file,label\n")
+    assert "would overwrite" in refused("predict", "run", "data", "--out", "labels.csv")
+    assert run("predict", "run", "data", "--out", "a.csv") == run("predict", "run", "data", "--out", "a.csv")

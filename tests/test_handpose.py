@@ -21,6 +21,7 @@ from treadle._recipes.handpose.cropping import Cube, HandCentre
 from treadle._recipes.handpose.dataset import Crops
 from treadle._recipes.handpose.frame import Camera, Depth
 from treadle._recipes.handpose.listing import list_frames
+from treadle._recipes.handpose.recordings import camera_of
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._vision.cache import ImageCache
@@ -191,3 +192,31 @@ def test_one_frame_can_be_checked_but_not_trained_on(run, refused):
     hands(1)
     assert "Training needs more than one" in run("check", "handpose", "data")
     assert "too few" in refused(*train("handpose"))
+
+
+@pytest.mark.parametrize(
+    "text", ["fx = 475,5\nfy = 476\ncx = 315\ncy = 245", "475.5 0 315\n0 476 245\n0 0 1", "475.5 0 0 0 476 0 315 245 1"]
+)
+def test_a_camera_is_read_as_it_is_written(text):
+    Path("intrinsics.txt").write_text(text)
+    assert camera_of(Path("a.png"), None) == (475.5, 476, 315, 245)
+
+
+def test_a_file_with_two_cameras_is_refused():
+    Path("camera.json").write_text(json.dumps({n: dict.fromkeys(Camera._fields, len(n)) for n in ("depth", "rgb")}))
+    with pytest.raises(DataError, match="gives fx twice"):
+        camera_of(Path("a.png"), None)
+
+
+def test_a_subject_may_be_a_number():
+    assert HandposeSettings(test_subject=3).test_subject == "3"
+
+
+def test_a_run_with_the_former_names_of_settings_resumes(run):
+    hands(12)
+    run(*train("handpose", "epochs=1", "zoom_share=0.1", "shift_mm=3"))
+    text = Path("run/run.json").read_text()
+    Path("run/run.json").write_text(text.replace('"zoom_share"', '"zoom"').replace('"shift_mm"', '"jitter"'))
+    run("resume", "run", "epochs=2", "extend=keep")
+    settings = HandposeSettings(**json.loads(Path("run/run.json").read_text())["info"]["settings"])
+    assert (settings.zoom_share, settings.shift_mm, settings.shaping()["zoom"]) == (0.1, 3, 0.1)

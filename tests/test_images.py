@@ -2,6 +2,7 @@
 
 import os
 import struct
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from PIL import Image
 from support.photos import photo
 
 from treadle._recipes.samples import photo_decoder
+from treadle._recipes.segment.masks import read_mask
 from treadle._vision import warp
 from treadle._vision.bands import Bands, learn_bands
 from treadle._vision.decoding import Photo, read_bands, upright_size
-from treadle._vision.files import images_under
+from treadle._vision.files import images_under, locate, name_within
 from treadle.errors import DataError
 
 ORANGE = Image.new("RGB", (8, 6), (255, 102, 0))
@@ -198,3 +200,34 @@ def test_a_random_view_stays_inside_the_image():
         matrix = warp.random_view(image, 8, rng, least_area=0.2, degrees=0, flip=True)
         corners = matrix @ np.array([[-0.5, 7.5], [-0.5, 7.5], [1, 1]]) + 0.5
         assert ((corners > -1e-9) & (corners < np.array([[50], [30]]) + 1e-9)).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"imagej": True}, {"imagej": True, "truncate": True}, {"ome": True}])
+@pytest.mark.parametrize("read", [Photo(), read_bands, upright_size, read_mask])
+def test_a_tiff_stack_is_refused(read, options):
+    tifffile.imwrite("a.tif", np.ones((5, 6, 8), np.uint8), **options)
+    with pytest.raises(DataError, match=r"a\.tif is a stack"):
+        read(Path("a.tif"))
+
+
+def test_a_maps_overviews_and_mask_make_no_stack():
+    with tifffile.TiffWriter("a.tif") as file:
+        file.write(np.full((6, 8), 7, np.uint8))
+        file.write(np.ones((6, 8), bool), subfiletype=4, photometric="mask")
+        file.write(np.ones((3, 4), np.uint8), subfiletype=1)
+    assert read_bands(Path("a.tif")).tolist() == [[[7]] * 8] * 6
+
+
+@pytest.mark.parametrize("kind", ["i4", "u4", "i8", "f4", "f8"])
+def test_a_mask_may_be_a_tiff_of_numpys_own_types(kind):
+    tifffile.imwrite("a.tif", np.array([[0, 1, 300]], kind))
+    mask = read_mask(Path("a.tif"))
+    assert (mask.codes.tolist(), mask.size) == ([0, 1, 300], (3, 1))
+
+
+def test_accents_spelt_as_on_a_mac_change_neither_the_order_nor_what_is_found():
+    for form in ("NFC", "NFD"):
+        for name in ("é", "f"):
+            photo(f"{form}/été/{unicodedata.normalize(form, name)}.png", (0, 0, 0))
+        assert [name_within(path, Path(form)) for path in images_under(Path(form))] == ["été/f.png", "été/é.png"]
+        assert all(locate(unicodedata.normalize(own, "été/é.png"), [Path(form)]) for own in ("NFC", "NFD"))

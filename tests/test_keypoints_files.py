@@ -227,3 +227,20 @@ def test_real_sets_load(data, count, figures, unlabelled):
     assert (len(labels.joints), len(labels.figures)) == (count, figures)
     assert sum((~own.labelled).sum() for own in labels.figures) == unlabelled
     assert all(own.image.is_file() for own in labels.figures)
+
+
+def test_ids_and_flags_may_be_written_as_text_or_with_a_point():
+    content = coco(3)
+    expected = [own.mark() for own in listed().figures]
+    for own in content["annotations"]:
+        own |= {"image_id": float(own["image_id"]), "category_id": "3", "iscrowd": "0"}
+    Path("data/labels.json").write_text(json.dumps(content))
+    assert [own.mark() for own in listed().figures] == expected
+
+
+def test_two_images_with_one_id_are_refused():
+    content = coco(3)
+    content["images"][2]["id"] = 0
+    Path("data/labels.json").write_text(json.dumps(content))
+    with pytest.raises(DataError, match=r"image 3: its id, 0, is that of 0\.png too"):
+        listed()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -10,14 +11,21 @@ from io import BytesIO, StringIO
 from pathlib import Path
 
 import pytest
+import timm
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 from support import processes, tiny
 from support.photos import class_folders, command, command_in_child
 from support.recipes import MAKE, MORE
 from support.scenes import LEGEND, coco, save, scene, scenes, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import default_collate
 
+import treadle
+from treadle import _recipes
 from treadle._cli.main import app
+from treadle.errors import SettingError
 
 TRAINED_ON = {"segment": 13, "keypoints": 13, "reid": 32, "handpose": 16, "timeseries": 26}
 recipes = pytest.mark.parametrize("recipe", MAKE)
@@ -161,3 +169,52 @@ def test_one_small_image_trains_and_left_images_are_no_masks(run):
     for name in ("a_L", "a_R", "b", "b_mask"):
         save(f"new/{name}.png", scene(0)[0])
     assert "3 mask(s)" in run("predict", "run", "new")
+
+
+def job_for(recipe, facts=None, **given):
+    return _recipes.job_of(recipe)(_recipes.settings_of(recipe)(**given), facts, lambda text: None)
+
+
+@pytest.mark.parametrize("recipe", _recipes.NAMES)
+def test_a_pickled_data_set_gives_the_same_batches_under_any_folders_name(recipe):
+    MAKE.get(recipe, lambda: class_folders("data", 4))()
+    folder = Path("data").rename("mes donne\u0301es 数据")
+    job = job_for(recipe, **{} if recipe == "timeseries" else {"image_size": 32})
+    sets = job.read(str(folder), check=True)
+    assert "\\\\" not in json.dumps(job.facts)
+    for dataset in sets.values():
+        collate = job.loading(dataset, {"shuffle": False, "num_workers": 0}).get("collate_fn", default_collate)
+        batches = []
+        for own, join in ((dataset, collate), pickle.loads(pickle.dumps((dataset, collate)))):
+            treadle.seed(0)
+            batches.append(join([own[len(own) - 1]]))
+        torch.testing.assert_close(*batches, rtol=0, atol=0, equal_nan=True)
+
+
+FACTS = {"classes": ["a", "b"], "joints": ["a", "b"], "identities": ["a", "b"], "bands": 3}
+BACKBONES = [("classify", {}), ("segment", {}), ("segment", {"decoder": "fpn"}), ("keypoints", {}), ("reid", {})]
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("empty").absolute()))
+
+
+@pytest.mark.parametrize(("recipe", "more"), BACKBONES)
+def test_without_a_network_the_way_round_is_named_and_works(recipe, more, offline):
+    job = job_for(recipe, FACTS, model="test_convnext", image_size=32, **more)  # whose layers timm renames
+    with pytest.raises(SettingError, match=r"init_from=FILE\.safetensors"):
+        job.model(pretrained=True)
+    theirs = {key: torch.full_like(own, 7) for key, own in timm.create_model("test_convnext").state_dict().items()}
+    save_file(theirs, "model.safetensors")
+    model = job.model(pretrained=False)
+    job.load_initial(treadle.Trainer(model, device="cpu"), Path("model.safetensors"))
+    assert all((own == 7).all() for own in set(model.parameters()) - set(job.head(model).parameters()))
+
+
+def test_a_model_that_cannot_be_built_is_not_blamed_on_the_network(offline):
+    with pytest.raises(SettingError, match="cannot be built"):
+        job_for("reid", FACTS, model="repvit_m0_9", last_stride=1).model(pretrained=True)
+    with pytest.raises(SettingError, match="channels last"):
+        job_for("reid", FACTS, model="test_mambaout").model(pretrained=False)

@@ -198,3 +198,16 @@ def test_the_reference_network_keeps_its_last_map_large():
     model = Embedder(ReidSettings(model="resnet10t", last_stride=1, stages=1), 5, pretrained=False).eval()
     assert model.backbone(torch.zeros(1, 3, 64, 32))[-1].shape == (1, 512, 4, 2)
     assert [name for name, _ in model.head().named_parameters()] == ["0.scale", "1.weight"]
+
+
+def test_check_refuses_what_training_would(refused):
+    sightings()
+    assert "per_identity" in refused("check", "reid", "data", "model=small", "batch_size=6")
+
+
+def test_intervals_rank_the_gallery_no_second_time(monkeypatch):
+    metric, tags = ranking.Retrieval(rerank=False), torch.tensor([(n // 2, n, 3) for n in range(8)])
+    metric.update(torch.eye(8), tags)
+    metric.compute()
+    monkeypatch.setattr(ranking, "closeness", None)
+    assert len(list(metric.resampled(np.random.default_rng(0)))) == 1000

@@ -411,3 +411,10 @@ def test_dubais_palette_masks_are_read_by_their_colours_and_its_tiles_kept_apart
     colours = np.array([*job.colours().values()])[job.dataset([pair], augment=False)[0][1]]
     assert np.array_equal(colours, Image.open(pair.mask).convert("RGB"))
     assert not {pair.group for pair in sets["train"].samples} & {pair.group for pair in sets["val"].samples}
+
+
+def test_a_legend_may_have_spaces_accents_from_a_mac_and_ids_with_a_point():
+    scenes(4)
+    classes = [{"name": " sky ", "id": 0.0}, {"name": "fore\u0302t", "id": 1.0}, {"id": 2.0}]
+    Path("data/classes.json").write_text(json.dumps(classes))
+    assert read()[0].facts["classes"] == ["sky", "forêt", "2"]

@@ -1,6 +1,7 @@
 """Tables as people save them give the clean file's series."""
 
 import re
+import unicodedata
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -252,3 +253,30 @@ def test_pbc_has_its_fair_task_and_its_leaks(run):
         "futime is",
         "The time",
     ]
+
+
+def test_a_subjects_file_from_a_mac_meets_its_label():
+    for subject in range(12):
+        rows = [row[1:3] for row in visits(1, subject)]
+        table(rows, "day,pulse", unicodedata.normalize("NFD", f"data/série/Zoé {subject}.csv"))
+    table([[f"Zoé {subject}", subject % 2] for subject in range(12)], "id,label", "data/labels.csv")
+    assert sorted(name for _, name in series()) == sorted(f"Zoé {subject}" for subject in range(12))
+
+
+def test_a_row_of_totals_is_no_subject():
+    table([*visits(12), ["Total", "", 900, 9000, "", 6]])
+    with pytest.raises(DataError, match=r"line \d+: this row sums up the others"):
+        read()
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_times_with_a_zone_are_read_as_instants(unit):
+    rows = visits(12)
+    columns = dict(zip(["id", "day", "pulse", "sugar", "sex", "label"], zip(*rows, strict=True), strict=True))
+    first = {own: day for own, day, *_ in reversed(rows)}
+    table([[own, day - first[own], *rest] for own, day, *rest in rows])
+    expected = series()
+    seconds = pa.array([1_710_000_000 + 86_400 * day for day in columns["day"]], pa.timestamp("s", "Europe/Paris"))
+    columns |= {"day": seconds.cast(pa.timestamp(unit, "Europe/Paris")), "sugar": list(map(str, columns["sugar"]))}
+    parquet.write_table(pa.table(columns), "a.parquet")
+    assert series("a.parquet") == expected

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from PIL.Image import Image
+from safetensors import safe_open
 from torch import Tensor, nn
 
 import treadle
@@ -20,10 +21,11 @@ from treadle._recipes.image_settings import FileSettings
 from treadle._recipes.job import Job
 from treadle._recipes.samples import Sample, Samples, Say, fingerprint
 from treadle._recipes.splits import NAMES, is_own_data, split_to_score, witnesses_among
+from treadle._run.terminal import score_table
 from treadle._vision.cache import ImageCache, try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.duplicates import copies, lookalikes
-from treadle._vision.networks import ImageNetwork
+from treadle._vision.networks import ImageNetwork, named_as
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
 from treadle.errors import DataError, SettingError
 
@@ -90,7 +92,11 @@ class ImageJob(Job[S], Generic[S, T]):
         try:
             super().load_initial(trainer, source)
         except SettingError:  # not a run's weights, but the bare network's
-            super().load_initial(treadle.Trainer(trainer.model.bare(), device=trainer.device), source)
+            bare = trainer.model.bare()
+            if source.is_file():
+                with safe_open(source, "pt") as file:
+                    bare = named_as(bare, file.keys())
+            super().load_initial(treadle.Trainer(bare, device=trainer.device), source)
 
     def size_of(self, sample: T) -> tuple[int, int]:
         return upright_size(sample.image) if isinstance(sample.image, Path) else sample.image.shape[1::-1]
@@ -242,6 +248,19 @@ class ImageJob(Job[S], Generic[S, T]):
         self.say("This is the run's data, but its files have changed. Those that were held out still are.")
         held = self.facts["held_out"]
         return [replace(s, split=held.get(s.name, s.split or "train")) for s in self._unskipped(listed)]
+
+
+def crop_size(longer: int, aspect: float, multiple: int) -> list[int]:
+    """A width and a height in about that proportion."""
+    shorter = min(longer, max(1, round(longer * min(aspect, 1 / aspect) / multiple)) * multiple)
+    return [longer, shorter] if aspect > 1 else [shorter, longer]
+
+
+def joints_table(joints: Sequence[str], labelled: Mapping[str, Sequence[np.ndarray]]) -> str:
+    """`labelled` says, for each split's samples, which joints are."""
+    counts = {split: np.sum(own, 0).tolist() for split, own in labelled.items()}
+    rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(joints)}
+    return score_table(rows, list(labelled), "times labelled")
 
 
 def _files(splits: Mapping[str, Sequence[T]]) -> dict[str, dict[Path, T]]:

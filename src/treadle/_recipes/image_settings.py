@@ -3,18 +3,22 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import ConfigDict, field_validator
 
 from treadle._recipes.settings import Settings, setting
+
+_FALSE = ("false", "f", "no", "n", "off", "0")
 
 
 class FileSettings(Settings):
     """For the recipes whose samples are image files."""
 
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # a subject or a joint may be called 3
+
     skip_bad: bool = setting(False, "Leave out, and count, files that cannot be used.", "free")
     cache_mb: int = setting(4096, "Memory for decoded images.", "free", ge=0)
     cache_disk_mb: int = setting(20480, "Disk space for those that do not fit there.", "free", ge=0)
-    cache_dir: str | None = setting(None, "Where that is; by default ~/.cache/treadle/images.", "free")
+    cache_dir: str | None = setting(None, "The folder of that disk cache; by default ~/.cache/treadle/images.", "free")
 
 
 class ImageSettings(FileSettings):
@@ -42,12 +46,7 @@ class ImageSettings(FileSettings):
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in (
-            "false",
-            "no",
-            "off",
-            "0",
-        )
+        is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in _FALSE
         return {"pretrained": False, **cls.FROM_SCRATCH} if is_untrained and not given.get("init_from") else {}
 
 
@@ -60,7 +59,7 @@ class MapSettings(ImageSettings):
     flip_test: bool = setting(False, "Score and predict the mean of an image and its mirror image.")
     test_share: float = setting(0.0, "The share held out to test, if the data has no such split.", "fixed", ge=0, lt=1)
     named_splits: bool = setting(True, "Take train, val or test in a folder's or file's name for its split.", "fixed")
-    group_by: Literal["folder", "image"] = setting("folder", "What is held out whole: a tile or a video.", "fixed")
+    group_by: Literal["folder", "image"] = setting("folder", "What is held out whole, as one source.", "fixed")
 
     @field_validator("image_size")
     @classmethod

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from treadle._recipes.splits import SPLITS
 from treadle._tables import Row, find_columns
-from treadle._vision.files import locate
+from treadle._vision.files import composed, locate
 from treadle.errors import DataError
 
 SUFFIXES = (".csv", ".tsv")
 SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 TITLE_ROWS = 20
 """How far down a header is looked for."""
+
+_NOTHING = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"}
 
 
 class Body(NamedTuple):
@@ -36,6 +38,11 @@ def below(rows: Sequence[Row], header: int) -> list[Row]:
 def lacks_columns(table: Path, rows: Sequence[Row], *needed: str) -> DataError:
     first = ", ".join(rows[0].cells)[:200] if rows else "nothing"
     return DataError(f"{table} needs columns called {' and '.join(needed)}, and begins with: {first}")
+
+
+def name_in(row: Row, column: int | None) -> str:
+    """A label or the like. It is empty also where R, pandas or a spreadsheet has written that there is none."""
+    return "" if row.cell(column) in _NOTHING else composed(row.cell(column))
 
 
 def split_of(table: Path, row: Row, columns: Mapping[str, int]) -> str | None:

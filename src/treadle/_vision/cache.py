@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,7 +44,7 @@ class ImageCache:
         """Read-only pixels. An entry is stale once its file's size or times have changed."""
         try:
             status = path.stat()
-        except OSError:
+        except (OSError, ValueError):
             return decode(path)  # which names the cause
         stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         kept = self._images.get((path, decode))
@@ -129,7 +131,7 @@ class _Disk:
         return used
 
     def _entry(self, path: Path, decode: Decoder) -> Path:
-        source = ascii((str(path.absolute()), decode, __version__, PIL.__version__, cv2.__version__))
+        source = ascii((str(path.absolute()), decode, _versions()))
         return self._folder / f"{hashlib.sha256(source.encode()).hexdigest()[:32]}{_SUFFIX}"
 
 
@@ -150,6 +152,12 @@ def try_each(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
         return list(pool.map(attempt, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@cache
+def _versions() -> tuple[str, ...]:
+    """Those of all that decodes or resizes."""
+    return __version__, PIL.__version__, cv2.__version__, version("imagecodecs"), version("tifffile")
 
 
 def _checksum(image: np.ndarray, stamp: Any) -> bytes:

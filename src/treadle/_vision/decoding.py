@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +74,7 @@ def read_bands(path: Path) -> np.ndarray:
 def upright_size(path: Path) -> tuple[int, int]:
     """Width and height, from the header."""
     with _naming(path):
-        with path.open("rb") as stream:
-            is_tiff = stream.read(4) in _TIFF_MARKS
-        if is_tiff:
+        if _is_tiff(path):
             with _tiff_page(path) as page:
                 size, turn = (page.imagewidth, page.imagelength), page.tags.valueof(_ORIENTATION, 1)
         else:
@@ -85,10 +84,24 @@ def upright_size(path: Path) -> tuple[int, int]:
     return (size[1], size[0]) if turn in (5, 6, 7, 8) else size
 
 
+def deep_band(path: Path) -> np.ndarray | None:
+    """The values of a TIFF with one band of 32 bits or more, which Pillow misreads or cannot open. Else nothing."""
+    with _naming(path):
+        if not _is_tiff(path):
+            return None
+        with _tiff_page(path) as page:
+            is_deep = page.samplesperpixel == 1 and page.bitspersample >= 32
+        bands = _tiff_bands(path) if is_deep else None
+    return None if bands is None else bands[..., 0]
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     with _naming(path), Image.open(path, formats=formats()) as file:
         _check_size(path, *file.size)
+        if file.format == "TIFF":
+            with _tiff_page(path):  # which refuses a stack
+                pass
         yield file
 
 
@@ -136,6 +149,11 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def _is_tiff(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(4) in _TIFF_MARKS
+
+
 @contextmanager
 def _tiff_page(path: Path) -> Iterator[Any]:
     import tifffile
@@ -143,7 +161,20 @@ def _tiff_page(path: Path) -> Iterator[Any]:
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
         _check_size(path, page.imagewidth, page.imagelength, page.samplesperpixel * page.imagedepth)
+        if _is_stack(file):
+            raise DataError(
+                f"{path} is a stack of several images. Save each slice as a file of its own, or the channels as the "
+                "bands of one page: tifffile.imwrite(path, pixels, photometric='minisblack', planarconfig='contig')."
+            )
         yield page
+
+
+def _is_stack(file: Any) -> bool:
+    """A map's overviews and its mask of valid pixels are further pages too. ImageJ may index only the first."""
+    first = file.pages.first
+    others = (page for page in islice(file.pages, 1, 9) if not (page.keyframe.is_reduced or page.keyframe.is_mask))
+    slices = max(first.imagedepth, (file.imagej_metadata or {}).get("images", 1))
+    return slices > 1 or any(page.shape == first.shape for page in others)
 
 
 def _tiff_bands(path: Path) -> np.ndarray | None:

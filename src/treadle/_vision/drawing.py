@@ -19,6 +19,10 @@ def distinct_colours(count: int) -> list[Colour]:
     return [(round(red * 255), round(green * 255), round(blue * 255)) for red, green, blue in colours]
 
 
+def colours_of(names: Sequence[str]) -> dict[str, Colour]:
+    return dict(zip(names, distinct_colours(len(names)), strict=True))
+
+
 def fitted(image: np.ndarray, side: int) -> np.ndarray:
     """An RGB copy whose longer side is `side`."""
     return visible(resized(image, scaled(image.shape[1::-1], side / max(image.shape[:2]))))

@@ -6,6 +6,7 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -28,7 +29,7 @@ def entries(folder: Path) -> list[Path]:
     except OSError as error:
         raise DataError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     kept = [name for name in names if not name.startswith(".") and name.casefold() not in _LITTER]
-    return [folder / name for name in sorted(kept, key=natural_order)]
+    return [folder / name for name in sorted(kept, key=lambda name: (natural_order(composed(name)), name))]
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -76,14 +77,21 @@ def formats() -> tuple[str, ...]:
 def locate(name: str, folders: list[Path]) -> Path | None:
     """The file that a table calls `name`, in the first of the folders that has it."""
     name = name.replace("\\", "/")
-    for spelling in dict.fromkeys([name, composed(name), unicodedata.normalize("NFD", name)]):
-        for folder in folders:
-            try:
-                if (folder / spelling).is_file():
-                    return folder / spelling
-            except (OSError, ValueError):  # too long for a name
-                return None
+    for folder in folders:
+        try:
+            if (path := folder / name).is_file() or (not name.isascii() and (path := _respelt(folder, name)).is_file()):
+                return path
+        except (OSError, ValueError):  # too long for a name
+            return None
     return None
+
+
+def _respelt(folder: Path, name: str) -> Path:
+    """Each part of a path may have been named on another system."""
+    for part in Path(name).parts:
+        spellings = [folder / unicodedata.normalize(form, part) for form in ("NFC", "NFD")]
+        folder = next(filter(Path.exists, spellings), folder / part)
+    return folder
 
 
 class Finder:
@@ -112,11 +120,16 @@ def _folded(name: str) -> str:
 
 def composed(name: str) -> str:
     """macOS spells an accented letter in two characters, and other systems in one."""
+    if name.isascii():
+        return name
     if any("\udc80" <= letter <= "\udcff" for letter in name):  # not UTF-8: unpacked from an old archive
-        name = os.fsencode(name).decode("cp1252", errors="replace")
+        with suppress(UnicodeEncodeError):
+            name = os.fsencode(name).decode("cp1252", errors="replace")
     return unicodedata.normalize("NFC", name)
 
 
 def name_within(path: Path, root: Path) -> str:
     """A file's name within the data, which stays the same when the data moves."""
-    return composed(Path(os.path.relpath(path, root)).as_posix())
+    with suppress(ValueError):  # on Windows, it may be on another drive
+        path = Path(os.path.relpath(path, root))
+    return composed(path.as_posix())

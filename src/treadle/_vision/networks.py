@@ -1,14 +1,16 @@
 """Image networks, which take uint8 batches and normalise them on the device."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from treadle.errors import SettingError, nearest
+
+T = TypeVar("T")
 
 
 class ImageNetwork(nn.Module, ABC):
@@ -53,8 +55,7 @@ def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) 
     config = timm_config(name)
     if config and config.fixed_input_size:
         options["img_size"] = image_size
-    with building(name, image_size, pretrained=pretrained):
-        return timm.create_model(name, pretrained=pretrained, **options)
+    return built(lambda weights: timm.create_model(name, pretrained=weights, **options), name, image_size, pretrained)
 
 
 def timm_config(name: str) -> Any:
@@ -69,15 +70,38 @@ def timm_config(name: str) -> Any:
         raise SettingError(f"model={name}: {error}") from None
 
 
-@contextmanager
-def building(name: str, image_size: int, *, pretrained: bool) -> Iterator[None]:
+def built(make: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
+    """`make` is told whether to fetch the weights."""
     try:
-        yield
+        return make(pretrained)
     except Exception as error:  # the hub's client has errors of many kinds
-        if not pretrained:
-            raise SettingError(f"model={name} cannot be built for image_size={image_size}: {error}") from None
-        raise SettingError(
-            f"The pretrained weights of {name} could not be loaded: {str(error).splitlines()[0]}\n"
-            "Without a network, copy the Hugging Face cache from another machine, give init_from=FILE.safetensors, "
-            "or train from scratch with pretrained=false."
-        ) from None
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    if not pretrained:
+        raise SettingError(f"model={name} cannot be built for this recipe at image_size={image_size}: {cause}")
+    built(make, name, image_size, False)  # the network is not to blame for a model that cannot be built at all
+    raise SettingError(
+        f"The pretrained weights of {name} could not be loaded: {cause}\n"
+        "Without a network, copy the Hugging Face cache from another machine, give init_from=FILE.safetensors, "
+        "or train from scratch with pretrained=false."
+    )
+
+
+def named_as(network: nn.Module, keys: Iterable[str]) -> nn.Module:
+    """A holder of the network's own tensors, under the names that they have among `keys`.
+
+    To give feature maps timm renames a model's `stages.0` to `stages_0`, or wraps it, but publishes the first names.
+    """
+    theirs, holder = {_flat(key): key for key in keys}, nn.Module()
+    for key, tensor in network.state_dict().items():
+        *path, last = theirs.get(_flat(key), key).split(".")
+        module = holder
+        for name in path:
+            if not hasattr(module, name):
+                module.add_module(name, nn.Module())
+            module = module.get_submodule(name)
+        module.register_buffer(last, tensor)
+    return holder
+
+
+def _flat(key: str) -> str:
+    return re.sub(r"^((model|body|module)\.)+", "", key).replace(".", "_")

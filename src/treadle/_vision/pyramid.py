@@ -38,12 +38,20 @@ def backbone(name: str, bands: int, image_size: int, *, pretrained: bool) -> tup
     """A module that gives a list of maps, finest first; and the stride and width of each."""
     if name == "small":
         return _Small(bands), {2 << level: width for level, width in enumerate(_Small.WIDTHS)}
-    require_convolutional(name)
-    network = timm_model(name, image_size, pretrained=pretrained, features_only=True, in_chans=bands)
+    network = feature_maps(name, image_size, pretrained=pretrained, in_chans=bands)
     strides = network.feature_info.reduction()
     if strides != [2 * stride for stride in [strides[0] // 2, *strides[:-1]]] or not strides[0] <= 4 < strides[-1]:
         raise SettingError(f"model={name} gives maps at the strides {strides}. This recipe needs 4, 8, 16 and so on.")
     return network, dict(zip(strides, network.feature_info.channels(), strict=True))
+
+
+def feature_maps(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
+    """A timm model that gives a list of maps, each (N, channels, height, width)."""
+    require_convolutional(name)
+    network = timm_model(name, image_size, pretrained=pretrained, features_only=True, **options)
+    if getattr(network, "output_fmt", None) == "NHWC":
+        raise SettingError(f"model={name} gives its maps with the channels last. Choose another, such as resnet34.")
+    return network
 
 
 def require_convolutional(name: str) -> None:

@@ -129,7 +129,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         return images, lambda model, batch: _probabilities(model, batch[0])
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table = file_in(out, "predictions.csv", {".csv": b"file,label,"})
+        table = file_in(out, "predictions.csv", {".csv": b"file,label,p_"})
         sheet, classes = table.with_name(f"{table.stem}-sheet.jpg"), self.facts["classes"]
         images, forward = self.unlabelled(inputs, sheet)
         probabilities = trainer.predict(loader(images), forward)

@@ -63,9 +63,15 @@ def list_samples(data: Path, notes: list[str]) -> list[Labelled]:
         ]
     else:
         samples = _from_folders(data, data, None, notes)
-    if len({sample.label for sample in samples}) < 2 and len(tables) == 1:
+    labels = {sample.label for sample in samples}
+    are_splits = len(labels) > 1 and all(label.casefold() in SPLITS for label in labels)
+    if (len(labels) < 2 or are_splits) and len(tables) == 1:
         notes.clear()
         return _from_table(tables[0])
+    if (len(labels) < 2 or are_splits) and tables and not any(p.is_dir() for own in folders for p in entries(own)):
+        raise DataError(f"{data} has no folder per class. Name the table to use, such as {tables[0]}.")
+    if are_splits:
+        raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
     if len(folders) == 1 and not splits and sum(path.is_dir() for path in entries(folders[0])) > 1:
         return list_samples(folders[0], notes)  # as an archive unpacks: everything inside one more folder
     if not samples:
@@ -93,8 +99,9 @@ def _from_table(table: Path) -> list[Labelled]:
     spellings: dict[str, tuple[int, str]] = {}
     for row in rows:
         place = f"{table}, line {row.line}"
-        name, label, group = (row.cell(columns.get(key)) for key in ("path", "label", "group"))
-        name, label, path = name.replace("\\", "/"), composed(label), label_tables.image_of(table, row, name)
+        name, group = row.cell(columns["path"]), row.cell(columns.get("group"))
+        path, label = label_tables.image_of(table, row, name), label_tables.name_in(row, columns["label"])
+        name = name.replace("\\", "/")
         if not label:
             raise DataError(f"{place}: {name} has no label.")
         split = label_tables.split_of(table, row, columns)

@@ -32,6 +32,7 @@ def numbers_in(path: Path, count: int, *, skip: int = 0, named: bool = False) ->
             if len(words) < count + named or (len(words) > count and not named):
                 raise ValueError(f"it has {len(words) - named} numbers, not {count}")
             values = np.array([float("nan" if word == "invalid" else word) for word in words[-count:]])
+            values[np.abs(values) > 1e9] = np.nan
         except ValueError as error:
             raise DataError(f"{path}, line {number}: {error}.") from None
         yield " ".join(words[:-count]), values
@@ -44,7 +45,9 @@ def nyu(files: Sequence[Path], root: Path) -> Found:
             labels = dict(enumerate(_nyu_matrix(path), 1))
         elif path.name == "joint_1_u.csv":  # the same, as a table for each axis
             axes = [[row for _, row in numbers_in(path.with_name(f"joint_1_{axis}.csv"), 36)] for axis in "uvd"]
-            labels = dict(enumerate(map(np.column_stack, zip(*axes, strict=False)), 1))
+            if len(set(map(len, axes))) > 1:
+                raise DataError(f"{path} and its tables of v and d differ in length: {list(map(len, axes))} lines.")
+            labels = dict(enumerate(map(np.column_stack, zip(*axes, strict=True)), 1))
         else:
             continue
         split = SPLITS.get(path.resolve().parent.name.casefold())

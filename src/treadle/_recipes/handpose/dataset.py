@@ -38,8 +38,8 @@ class Crops(Samples[Frame]):
         frame, settings, rng = self.samples[index], self._settings, treadle.rng() if self._augment else None
         centre, side, degrees = self.centre(index), frame.cube, 0.0
         if rng:
-            centre = frame.camera.to_uvd(frame.camera.to_xyz(centre) + settings.jitter * rng.uniform(-1, 1, 3))
-            side, degrees = side * (1 + settings.zoom * rng.uniform(-1, 1)), settings.rotate * rng.uniform(-1, 1)
+            centre = frame.camera.to_uvd(frame.camera.to_xyz(centre) + settings.shift_mm * rng.uniform(-1, 1, 3))
+            side, degrees = side * (1 + settings.zoom_share * rng.uniform(-1, 1)), settings.rotate * rng.uniform(-1, 1)
         cube = Cube.around(centre, side, frame.camera, settings.image_size, degrees)
         depth, joints = cube.crop(self.depth(index), settings.image_size), cube.into(frame.uvd)
         if rng:

@@ -17,13 +17,12 @@ from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.listing import list_frames, to_predict, with_centres
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.image_job import ImageJob
+from treadle._recipes.image_job import ImageJob, joints_table
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.shipping import Input, Interface
 from treadle._recipes.splits import held_out
 from treadle._run.files import write_file
-from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
 from treadle._vision import drawing
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
@@ -74,15 +73,14 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         return Crops(samples, self.cache, self.settings, augment=augment)
 
     def balance(self, splits: Mapping[str, Sequence[Frame]]) -> str:
-        counts = {split: np.sum([frame.uvd[:, 2] > 0 for frame in own], 0).tolist() for split, own in splits.items()}
-        rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(self.facts["joints"])}
-        return score_table(rows, list(splits), "times labelled")
+        labelled = {split: [frame.uvd[:, 2] > 0 for frame in own] for split, own in splits.items()}
+        return joints_table(self.facts["joints"], labelled)
 
     def drawn(self, sample: Frame, item: Any) -> tuple[np.ndarray, str | None]:
         return pictures.posed(item.depth.numpy(), item.joints.numpy(), self.facts["joints"]), None
 
     def colours(self) -> dict[str, Colour]:
-        return dict(zip(self.facts["joints"], drawing.distinct_colours(len(self.facts["joints"])), strict=True))
+        return drawing.colours_of(self.facts["joints"])
 
     def model(self, *, pretrained: bool) -> nn.Module:
         return network.TriHorn(len(self.facts["joints"]), network.WIDTHS[self.settings.model], self.settings.image_size)

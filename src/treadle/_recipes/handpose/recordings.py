@@ -22,14 +22,17 @@ _HEADINGS = {
 }
 _AXIS = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
 _NUMBER = r"-?\d+\.?\d*(?:[eE][+-]?\d+)?"
-_NAMED = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?({_NUMBER})")
+_NAMED = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?(-?\d+,\d+|{_NUMBER})")
 _CAMERA_FILES = ("intrinsics.txt", "intrinsics.json", "camera.txt", "camera.json")
 
 
 def camera_of(image: Path, given: Sequence[float] | None, usual: Sequence[float] | None = None) -> Camera:
     """As the user gives it; or else from a file for this frame, or one in its folder or the two above."""
-    own = image.with_name(re.sub(r"(_depth)?\.\w+$", "_intrinsics.txt", image.name))
-    numbers = given or (_read_camera(own) if own.is_file() else _shared_camera(image.absolute().parent)) or usual
+    folder = image.absolute().parent
+    shared = (locate(name, [above]) for above in [folder, *folder.parents[:2]] for name in _CAMERA_FILES)
+    own = locate(f"{image.stem.removesuffix('_depth')}_intrinsics.txt", [image.parent])
+    file = own or next(filter(None, shared), None)
+    numbers = given or (_read_camera(file) if file else usual)
     if not numbers or not numbers[0] or not numbers[1]:
         raise SettingError(
             f"The camera of {image} is unknown. Give camera=fx,fy,cx,cy, or put those in intrinsics.txt."
@@ -110,19 +113,16 @@ def _joint_columns(path: Path, header: Row) -> dict[str, dict[str, int]]:
     return joints
 
 
-def _shared_camera(folder: Path) -> Sequence[float] | None:
-    files = (above / name for above in [folder, *folder.parents[:2]] for name in _CAMERA_FILES)
-    return next((_read_camera(path) for path in files if path.is_file()), None)
-
-
 def _read_camera(path: Path) -> Sequence[float]:
-    text = read_text(path)
-    try:
-        named = {key.replace("pp", "c"): float(value) for key, value in _NAMED.findall(text.lower())}
-        if named or path.suffix == ".json":
-            return [named[key] for key in Camera._fields]
-        numbers = [float(word) for word in re.findall(_NUMBER, text)]
-        fx, fy, cx, cy = [numbers[place] for place in (0, 4, 2, 5)] if len(numbers) == 9 else numbers  # or a matrix
-        return fx, fy, cx, cy
-    except (ValueError, KeyError):
-        raise DataError(f"{path} must hold the four numbers fx, fy, cx and cy.") from None
+    text, named = read_text(path), dict[str, float]()
+    for key, written in _NAMED.findall(text.lower()):
+        value = float(written.replace(",", "."))
+        if named.setdefault(key.replace("pp", "c"), value) != value:
+            raise DataError(f"{path} gives {key} twice. Keep the depth camera's alone, or give camera=fx,fy,cx,cy.")
+    if named or path.suffix == ".json":
+        numbers = [named[key] for key in Camera._fields if key in named]
+    elif len(numbers := [float(word) for word in re.findall(_NUMBER, text)]) == 9:  # a matrix, by rows or by columns
+        numbers = [numbers[place] for place in ((0, 4, 6, 7) if any(numbers[6:8]) else (0, 4, 2, 5))]
+    if len(numbers) != 4 or not (numbers[0] and numbers[1] and np.isfinite(numbers).all()):
+        raise DataError(f"{path} must hold the four numbers fx, fy, cx and cy.")
+    return numbers

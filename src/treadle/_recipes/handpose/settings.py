@@ -1,9 +1,18 @@
 """The settings of `handpose`."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
+
+from pydantic import AliasChoices
 
 from treadle._recipes.image_settings import FileSettings, MapSettings
 from treadle._recipes.settings import inherited, setting
+
+_FORMER = {"zoom_share": "zoom", "shift_mm": "jitter"}
+"""The names that stored runs may have for these, and that every checkpoint has."""
+
+
+def _or_former(key: str) -> AliasChoices:
+    return AliasChoices(key, _FORMER[key])
 
 
 class HandposeSettings(FileSettings):
@@ -16,19 +25,26 @@ class HandposeSettings(FileSettings):
     test_share: float = inherited(MapSettings, "test_share", 0.0)
 
     test_subject: str | None = setting(None, "A subject to test on, such as P0 in MSRA.", "fixed")
-    camera: tuple[float, float, float, float] | None = setting(None, "fx,fy,cx,cy, if no file gives them.")
+    camera: tuple[float, float, float, float] | None = setting(None, "fx,fy,cx,cy, in place of the data's own.")
     cube: float | None = setting(None, "The side of the crop in mm; by default the set's, or 280.", ge=20, le=2000)
     centre: Literal["depth", "file", "labels"] | None = setting(
         None, "Where the crop's centre comes from; by default a file if there is one, else the depth."
     )
-    centres: str | None = setting(None, "That file: x y z in mm, on a line for each frame.")
+    centres: str | None = setting(None, "A file of centres: x y z in mm, on a line for each frame.")
 
     model: Literal["narrow", "trihorn"] = setting("narrow", "TriHorn-Net at 48 channels, or at its own 256.", "fixed")
     image_size: int = setting(64, "The side of the crop in pixels.", "fixed", ge=32, le=1024, multiple_of=32)
     rotate: float = setting(180.0, "Rotate by up to this many degrees either way.", ge=0, le=180)
-    zoom: float = setting(0.2, "Vary the cube's side by up to this share.", ge=0, lt=1)
-    jitter: float = setting(8.0, "Move the centre by up to this many mm along each axis.", ge=0)
+    zoom_share: float = setting(
+        0.2, "Vary the cube's side by up to this share.", ge=0, lt=1, validation_alias=_or_former("zoom_share")
+    )
+    shift_mm: float = setting(
+        8.0, "Move the centre by up to this much along each axis.", ge=0, validation_alias=_or_former("shift_mm")
+    )
     drop: float = setting(0.15, "Turn up to this share of the hand's pixels into background.", ge=0, le=1)
+
+    def shaping(self) -> dict[str, Any]:
+        return {_FORMER.get(key, key): value for key, value in super().shaping().items()}
 
 
 SETTINGS = HandposeSettings

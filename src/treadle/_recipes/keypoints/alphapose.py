@@ -18,7 +18,7 @@ def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
     import h5py
 
     try:
-        with h5py.File(path, "r") as file:
+        with h5py.File(path, "r", locking=False) as file:  # many shared file systems have no locks
             if "part" not in file:
                 return []
             if missing := [key for key in _KEYS if not isinstance(file.get(key, getlink=True), h5py.HardLink)]:

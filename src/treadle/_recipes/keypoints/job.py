@@ -11,7 +11,7 @@ from torch import nn
 
 import treadle
 from treadle._recipes.destinations import file_in
-from treadle._recipes.image_job import ImageJob
+from treadle._recipes.image_job import ImageJob, crop_size, joints_table
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.keypoints import joints, pictures, prediction
 from treadle._recipes.keypoints.dataset import GREY, Crops, Truth, image_number
@@ -26,10 +26,10 @@ from treadle._recipes.samples import Say
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._recipes.splits import held_out
 from treadle._run.files import write_file
-from treadle._run.terminal import score_table
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
+from treadle._vision.drawing import colours_of
 from treadle._vision.pyramid import MULTIPLE
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
 from treadle.errors import DataError
@@ -66,9 +66,8 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         }
         boxes = [figure.box[2:] if figure.box else sizes.get(figure.image, (1, 1)) for figure in train]
         aspect = settings.aspect or float(np.clip(np.percentile([w / h for w, h in boxes], 60), 0.5, 2))
-        shorter = max(1, round(settings.image_size * min(aspect, 1 / aspect) / MULTIPLE)) * MULTIPLE
         self.facts |= learn_bands(list(dict.fromkeys(figure.image for figure in train))) | {
-            "size": [settings.image_size, shorter][:: 1 if aspect > 1 else -1],
+            "size": crop_size(settings.image_size, aspect, MULTIPLE),
             "mirror": joints.mirror_order(self.facts["joints"], settings.flip_pairs),
             "has_heads": any(math.isfinite(figure.head) for figure in listed),
             "category": listed[0].category_id,
@@ -119,15 +118,13 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         return Crops(samples, self.cache, self.facts, self.settings, augment=augment)
 
     def balance(self, splits: Mapping[str, Sequence[Figure]]) -> str:
-        counts = {split: np.sum([figure.labelled for figure in own], axis=0).tolist() for split, own in splits.items()}
-        rows = {name: {split: own[n] for split, own in counts.items()} for n, name in enumerate(self.facts["joints"])}
-        return score_table(rows, list(splits), "times labelled")
+        return joints_table(self.facts["joints"], {split: [f.labelled for f in own] for split, own in splits.items()})
 
     def drawn(self, sample: Figure, item: Any) -> tuple[np.ndarray, str | None]:
         return pictures.labelled(item, self.facts), None
 
     def colours(self) -> dict[str, Colour]:
-        return pictures.joint_colours(self.facts)
+        return colours_of(self.facts["joints"])
 
     def model(self, *, pretrained: bool) -> nn.Module:
         return PoseNetwork(self.settings, len(self.facts["joints"]), self.facts["bands"], pretrained=pretrained)

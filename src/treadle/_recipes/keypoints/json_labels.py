@@ -49,41 +49,42 @@ def entry(path: Path, what: str) -> Iterator[None]:
 
 
 def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
-    images, kinds, unposed = {}, {}, set()
+    images, kinds, unposed = dict[str, Any](), {}, set()
     with entry(path, "images"):
         for number, image in enumerate(content["images"], 1):
             with entry(path, f"image {number}"):
-                size = (
-                    (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
-                )
-                images[str(image["id"])] = image["file_name"], locate(image["file_name"]), size, image["id"]
+                width, height = (int(float(image.get(side) or 0)) for side in ("width", "height"))
+                size = (width, height) if width and height else None
+                found = image["file_name"], locate(image["file_name"]), size, image["id"]
+                if (earlier := images.setdefault(_id(image["id"]), found))[0] != found[0]:
+                    raise ValueError(f"its id, {image['id']!r}, is that of {earlier[0]} too")
     with entry(path, "categories"):
         for category in content.get("categories") or ():
             names = [str(name) for name in category.get("keypoints") or ()]
-            pairs = [(int(one), int(other)) for one, other in category.get("skeleton") or ()]
+            pairs = [(int(float(one)), int(float(other))) for one, other in category.get("skeleton") or ()]
             first = min([1, *map(min, pairs)])  # COCO counts from 1, and some tools from 0
             limbs = [(one - first, other - first) for one, other in pairs]
             if names:
-                kinds[str(category["id"])] = Labels(names, [own for own in limbs if max(own) < len(names)], [], "coco")
+                kinds[_id(category["id"])] = Labels(names, [own for own in limbs if max(own) < len(names)], [], "coco")
             else:
-                unposed.add(str(category["id"]))
+                unposed.add(_id(category["id"]))
         annotations = list(content["annotations"])
         if not kinds and (posed := [own for own in annotations if own.get("keypoints")]):  # the joints have no names
             kinds[""], unposed = unnamed(len(posed[0]["keypoints"]) // 3, "coco"), set()
     for number, own in enumerate(annotations if kinds else (), 1):
         with entry(path, f"annotation {number}"):
             category = own.get("category_id", 1)
-            if str(category) in unposed:
+            if _id(category) in unposed:
                 continue
-            labels = kinds.get(str(category)) or (next(iter(kinds.values())) if len(kinds) == 1 else None)
-            if labels is None or str(own["image_id"]) not in images:
+            labels = kinds.get(_id(category)) or (next(iter(kinds.values())) if len(kinds) == 1 else None)
+            if labels is None or _id(own["image_id"]) not in images:
                 key = "category_id" if labels is None else "image_id"
                 raise ValueError(f"its {key}, {own.get(key)!r}, is not listed in the file")
             count = len(labels.joints)
             numbers = np.array(own.get("keypoints") or [0] * 3 * count, np.float64)
             if numbers.size != 3 * count:
                 raise ValueError(f"it has {numbers.size} numbers as keypoints, and {count} joints need {3 * count}")
-            triples, (name, image, size, image_id) = numbers.reshape(count, 3), images[str(own["image_id"])]
+            triples, (name, image, size, image_id) = numbers.reshape(count, 3), images[_id(own["image_id"])]
             figure = Figure(
                 name,
                 image,
@@ -93,7 +94,7 @@ def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
                 stated_size=size,
                 image_id=image_id,
                 category_id=category,
-                is_crowd=bool(own.get("iscrowd")),
+                is_crowd=bool(float(own.get("iscrowd") or 0)),
             )
             labels.figures.append(figure)
     return list(kinds.values())
@@ -112,11 +113,13 @@ def _mpii(path: Path, people: list[Any], locate: Locate) -> Labels:
     heads, count = _head_sizes(path, len(people)), len(labels.joints)
     for number, own in enumerate(people):
         with entry(path, f"person {number + 1}"):
-            (x, y), side = np.subtract(own["center"], 1), 200 * float(own["scale"])  # MPII counts pixels from 1
+            (x, y), side = np.array(own["center"], float) - 1, 200 * float(own["scale"])  # MPII counts pixels from 1
+            if not math.isfinite(x + y + side):
+                raise ValueError("its center or its scale is no number")
             places = np.array(own.get("joints") or [[0, 0]] * count, np.float64)
             if places.shape != (count, 2):
                 raise ValueError(f"its joints are not {count} pairs of numbers")
-            is_labelled = np.array(own["joints_vis"]).reshape(count) > 0 if "joints_vis" in own else places[:, 0] > 0
+            is_labelled = np.array(own.get("joints_vis", places[:, 0]), float).reshape(count) > 0
             points, box = points_of(places - 1, count, is_labelled), box_of(x - side / 2, y - side / 2, side, side)
             labels.figures.append(Figure(own["image"], locate(own["image"]), points, box, head=heads[number]))
     return labels
@@ -136,6 +139,11 @@ def _head_sizes(path: Path, count: int) -> list[float]:
     if corners.shape[2] != count:
         raise DataError(f"{beside[0]} has {corners.shape[2]} head boxes, but {path} lists {count} people.")
     return np.linalg.norm(corners[1] - corners[0], axis=0).tolist()
+
+
+def _id(value: Any) -> str:
+    """`7`, `"7"` and `7.0` are one."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _four(values: Any, key: str) -> Any:

@@ -19,6 +19,8 @@ class PoseNetwork(pyramid.MapNetwork):
         if settings.decoder == "light":
             decoder, width = pyramid.SkipDecoder(levels, STRIDE, settings.width), settings.width
         elif settings.decoder == "deconv":
+            if stride > pyramid.MULTIPLE:
+                raise SettingError("decoder=deconv needs a backbone that ends by stride 32, such as model=resnet18.")
             decoder, width = _deconvolutions(width, (stride // STRIDE).bit_length() - 1), 256
         elif stride != 32 or width % 4:
             raise SettingError("decoder=fastpose needs a backbone that ends at stride 32, such as model=resnet18.")

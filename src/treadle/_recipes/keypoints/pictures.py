@@ -8,14 +8,10 @@ from PIL import Image
 
 from treadle._recipes.keypoints.dataset import Crop, Crops
 from treadle._vision import drawing, warp
-from treadle._vision.sheet import Colour, contact_sheet, tail
+from treadle._vision.sheet import contact_sheet, tail
 
 _SIDE = 256
 _SHOWN_FROM = 0.05
-
-
-def joint_colours(facts: Mapping[str, Any]) -> dict[str, Colour]:
-    return dict(zip(facts["joints"], drawing.distinct_colours(len(facts["joints"])), strict=True))
 
 
 def labelled(crop: Crop, facts: Mapping[str, Any]) -> np.ndarray:
@@ -30,7 +26,7 @@ def predicted(crop: Crop, found: np.ndarray, facts: Mapping[str, Any]) -> np.nda
 
 def comparison(crops: Crops, looks: Sequence[Any], facts: Mapping[str, Any]) -> dict[str, Image.Image]:
     """A column for each figure: its labels, the prediction, and the heatmaps."""
-    colours, shown, (found, heat) = joint_colours(facts), [crops[n] for n in range(len(crops))], looks
+    colours, shown, (found, heat) = drawing.colours_of(facts["joints"]), [crops[n] for n in range(len(crops))], looks
     cells = [labelled(crop, facts) for crop in shown]
     cells += [predicted(crop, own, facts) for crop, own in zip(shown, found.numpy(), strict=True)]
     for crop, own in zip(shown, heat.numpy(), strict=True):
@@ -43,5 +39,5 @@ def comparison(crops: Crops, looks: Sequence[Any], facts: Mapping[str, Any]) -> 
 def _posed(crop: Crop, points: np.ndarray, facts: Mapping[str, Any]) -> np.ndarray:
     picture = drawing.fitted(crop.image.numpy(), _SIDE)
     points = (points + 0.5) * _SIDE / max(crop.image.shape[:2]) - 0.5
-    drawing.draw_pose(picture, points, facts["limbs"], [*joint_colours(facts).values()])
+    drawing.draw_pose(picture, points, facts["limbs"], [*drawing.colours_of(facts["joints"]).values()])
     return picture

@@ -39,7 +39,7 @@ class KeypointsSettings(MapSettings):
     half_body: float = setting(0.0, "The share of the crops that show only a person's upper or lower half.", ge=0, le=1)
     loss: Literal["softmax", "mse"] = setting("softmax", "How a heatmap is compared with its Gaussian.", "fixed")
     sigma: float | None = setting(
-        None, "That Gaussian's width in cells; by default 2 at an image_size of 256.", "fixed", ge=0.5, le=32
+        None, "The target Gaussian's width in cells; by default 2 at an image_size of 256.", "fixed", ge=0.5, le=32
     )
     joint_weights: dict[str, Annotated[float, Field(ge=0)]] | None = setting(
         None, "Weights in the loss, by part of a name, as in {wrist: 1.5, knee: 1.2}."

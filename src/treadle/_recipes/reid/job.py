@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import treadle
 from treadle._recipes.destinations import require_folder
-from treadle._recipes.image_job import ImageJob
+from treadle._recipes.image_job import ImageJob, crop_size
 from treadle._recipes.job import Forward, MakeLoader
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.reid import matches, ranking
@@ -59,8 +59,7 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         settings, files = self.settings, [own.image for own in listed if own.split in (None, "train")]
         sizes = [size for size in try_each(upright_size, files[:: len(files) // 500 + 1]) if isinstance(size, tuple)]
         aspect = settings.aspect or statistics.median([width / height for width, height in sizes] or [1])
-        shorter = min(settings.image_size, max(1, round(settings.image_size * min(aspect, 1 / aspect) / 16)) * 16)
-        self.facts["size"] = [settings.image_size, shorter][:: 1 if aspect > 1 else -1]
+        self.facts["size"] = crop_size(settings.image_size, aspect, 16)
 
     def open(self, sample: Sighting) -> np.ndarray:
         return self.dataset([sample], augment=False).image(0)

@@ -62,12 +62,14 @@ def _is_distractor(own: Sighting) -> bool:
 
 def _from_folder(data: Path, say: Say) -> list[Sighting]:
     inside = entries(data)
-    lists = {path: part for path in inside if path.suffix == ".txt" and (part := _part(path.stem))}
+    lists = {path: part for path in inside if path.suffix.lower() == ".txt" and (part := _part(path.stem))}
     if any(split == "train" for split, _ in lists.values()):
         return [own for path, part in lists.items() for own in _from_list(path, *part)]
     tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and _is_table(path)]
     if len(tables) == 1:
         return _from_table(tables[0])
+    if tables:
+        say(f"{tables[0]} and {tables[1]} are passed over. To use them, join them in one with a column split.")
     folders = [path for path in inside if path.is_dir()]
     parts = {folder: part for folder in folders if (part := _part(folder.name))}
     if len(folders) == 1 and not parts and any(path.is_dir() for path in entries(folders[0])):
@@ -132,14 +134,15 @@ def _from_table(table: Path) -> list[Sighting]:
     (rows, columns), found = body, dict[tuple[str, int], tuple[int, Sighting]]()
     for row in rows:
         place = f"{table}, line {row.line}"
-        name, identity, camera, part = (row.cell(columns.get(key)) for key in _HEADINGS)
+        name, part = row.cell(columns["path"]), row.cell(columns.get("split"))
+        identity, camera = (label_tables.name_in(row, columns.get(key)) for key in ("identity", "camera"))
         image = label_tables.image_of(table, row, name)
         if not identity:
             raise DataError(f"{place}: {name} has no identity.")
         if "split" in columns and part.casefold() not in _PARTS:
             raise DataError(f"{place}: the split is {part!r}, not train, val, test, query or gallery.")
         split, role = _PARTS.get(part.casefold(), (None, BOTH))
-        name, identity = name_within(image, table.parent), _plain(composed(identity))
+        name, identity = name_within(image, table.parent), _plain(identity)
         own = Sighting(name, image, _plain(camera) or None, role, split=split, group=identity)
         line, earlier = found.setdefault((name, role), (row.line, own))
         if earlier != own:

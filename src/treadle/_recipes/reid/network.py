@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, normalize
 import treadle
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._vision import pyramid
-from treadle._vision.networks import ImageNetwork, Normalize, timm_model
+from treadle._vision.networks import ImageNetwork, Normalize
 
 
 class Embedder(ImageNetwork):
@@ -22,11 +22,8 @@ class Embedder(ImageNetwork):
             self.backbone, levels = pyramid.backbone("small", 3, settings.image_size, pretrained=False)
             widths = list(levels.values())
         else:
-            pyramid.require_convolutional(settings.model)
             finer = {"output_stride": 16} if settings.last_stride == 1 else {}
-            network = timm_model(
-                settings.model, settings.image_size, pretrained=pretrained, features_only=True, **finer
-            )
+            network = pyramid.feature_maps(settings.model, settings.image_size, pretrained=pretrained, **finer)
             self.backbone, widths = network, network.feature_info.channels()
         self.neck = _Neck(width := sum(widths[-self.stages :]))
         self.classifier = nn.Linear(width, identities, bias=False)

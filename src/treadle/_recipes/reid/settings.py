@@ -12,7 +12,6 @@ class ReidSettings(ImageSettings):
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"flip_test", "rerank"}
 
     batch_size: int = inherited(ImageSettings, "batch_size", 32)
-    epochs: int = inherited(ImageSettings, "epochs", 8)
     lr: float = inherited(ImageSettings, "lr", 3e-3)
     monitor: str = inherited(ImageSettings, "monitor", "map")
     val_share: float = inherited(ImageSettings, "val_share", 0.15)
@@ -21,19 +20,19 @@ class ReidSettings(ImageSettings):
     flip_test: bool = inherited(MapSettings, "flip_test", True)
 
     aspect: float | None = setting(
-        None, "The model's width over its height; by default the images'.", "fixed", ge=0.1, le=10
+        None, "A crop's width over its height; by default the images'.", "fixed", ge=0.1, le=10
     )
     last_stride: int = setting(2, "1 keeps the backbone's last stage from halving the map.", "fixed", ge=1, le=2)
     stages: int = setting(
         5, "How many of the backbone's last stages are pooled into the embedding.", "fixed", ge=1, le=5
     )
     per_identity: int = setting(4, "The images of each identity in a batch.", "fixed", ge=1)
-    shift: float = setting(0.04, "Pad and crop by up to this share of the longer side.", ge=0, le=0.5)
+    shift: float = setting(0.04, "Move a training crop by up to this share of its longer side.", ge=0, le=0.5)
     erase: float = setting(0.0, "The share of the training images in which a box is blanked.", ge=0, le=1)
     cross_entropy: float = setting(1.0, "The weight of the loss on the training identities.", ge=0)
     label_smoothing: float = setting(0.1, "The share of each label that is spread over all identities.", ge=0, lt=1)
     triplet: float = setting(1.0, "The weight of the batch-hard triplet loss.", ge=0)
-    margin: float = setting(0.3, "Its margin.", ge=0)
+    margin: float = setting(0.3, "The triplet loss's margin.", ge=0)
     rerank: bool = setting(False, "Score and match after k-reciprocal re-ranking.")
     gallery: str | None = setting(None, "The images that predict matches against; by default its inputs.", "free")
     matches: int = setting(10, "How many matches predict lists for each.", "free", ge=1)

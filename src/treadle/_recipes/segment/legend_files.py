@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle._recipes.samples import Say
 from treadle._recipes.segment import codes
 from treadle._tables import column_key, read_rows, read_text
-from treadle._vision.files import entries
-from treadle.errors import DataError
+from treadle._vision.files import composed, entries
 
 _NAMES = {"classes", "classdict", "classnames", "labelmap", "labelcolors", "labelcolours", "legend", "meta"}
 _LARGEST = 1_000_000
@@ -24,17 +23,19 @@ class _Entry(NamedTuple):
     number: str | None = None
 
 
-def legends_in(data: Path) -> Iterator[tuple[Path, list[dict[str, str]]]]:
+def legends_in(data: Path, say: Say) -> Iterator[tuple[Path, list[dict[str, str]]]]:
     """Each such file, and the ways to read it: by its colours, and by its numbers or the order of its lines."""
     root = data if data.is_dir() else data.parent
     for path in [*entries(root), *(entries(root / "train") if (root / "train").is_dir() else ())]:
         read = _READERS.get(path.suffix.lower())
         if read and column_key(path.stem) in _NAMES and path.is_file() and path.stat().st_size < _LARGEST:
-            found: Sequence[_Entry] = ()
-            with suppress(DataError, ValueError, RecursionError, TypeError, AttributeError, OverflowError):
+            try:
                 found = read(path)
-            by_colour = {own.colour: own.name for own in found if own.colour}
-            by_number = {own.number or str(place): own.name for place, own in enumerate(found)}
+            except (ValueError, RecursionError, TypeError, AttributeError, OverflowError) as error:
+                say(f"{path} cannot be read as a list of classes, and is passed over: {error}")
+                continue
+            by_colour = {own.colour: composed(own.name).strip() for own in found if own.colour}
+            by_number = {own.number or str(place): composed(own.name).strip() for place, own in enumerate(found)}
             yield path, [legend for legend in (by_colour, by_number) if _is_sound(legend)]
 
 
@@ -45,8 +46,9 @@ def _from_json(path: Path) -> list[_Entry]:
         return _from_lines([f"{key},{str(item).strip('[]')}" for key, item in items.items()])
     items = [item if isinstance(item, dict) else {"name": item} for item in items]
     numbers = [next((str(item[key]) for key in ("value", "index", "id") if key in item), "") for item in items]
+    numbers = [number.removesuffix(".0") for number in numbers]
     return [
-        _Entry(str(item.get("name") or item.get("title")), str(item.get("color", "")) or None, number or None)
+        _Entry(str(item.get("name") or item.get("title") or number), str(item.get("color", "")) or None, number or None)
         for item, number in zip(items, numbers, strict=True)
     ]
 

@@ -14,7 +14,7 @@ from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.splits import split_named_in
-from treadle._vision.files import files_under, is_image
+from treadle._vision.files import composed, files_under, is_image
 from treadle.errors import DataError
 
 
@@ -95,6 +95,6 @@ def _sorted_out(finder: PairFinder, settings: SegmentSettings) -> tuple[list[Pat
 
 def _matches(relative: Path, pattern: str | None) -> bool:
     """A pattern may begin at any folder, and a folder's name stands for all that is in it."""
-    own = (pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
-    name = relative.as_posix().casefold()
+    own = composed(pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
+    name = composed(relative.as_posix()).casefold()
     return bool(own) and any(fnmatchcase(f"/{name}", form) for form in (f"*/{own}", f"*/{own}/*"))

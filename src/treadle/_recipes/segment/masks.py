@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from treadle._recipes.segment import codes
-from treadle._vision.decoding import native, opened, upright
+from treadle._vision.decoding import deep_band, native, opened, upright
 from treadle.errors import DataError
 
 IGNORED = 255
@@ -36,18 +36,22 @@ class Mask(NamedTuple):
 
 
 def read_mask(path: Path) -> Mask:
-    with opened(path) as file:
-        image = upright(file)
-        values, size = _flat_values(image), image.size
-        palette = np.resize(image.getpalette("RGB") or [0], (256, 3)) if image.mode == "P" else None
+    palette, is_coloured = None, False
+    if (deep := deep_band(path)) is not None:
+        values, size = deep.ravel(), deep.shape[::-1]
+    else:
+        with opened(path) as file:
+            image = upright(file)
+            values, size, is_coloured = _flat_values(image), image.size, len(image.getbands()) > 1
+            palette = np.resize(image.getpalette("RGB") or [0], (256, 3)) if image.mode == "P" else None
     starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
     found, runs = np.unique(values[starts], return_inverse=True)
-    if image.mode in ("RGB", "RGBA", "LA", "PA", "CMYK", "YCbCr"):
+    if is_coloured:
         found = _colour_codes(found.view(np.uint8).reshape(-1, 4))
     elif (found != found.round()).any() or found.max() > codes.LARGEST_VALUE:
         raise DataError(f"{path} holds values such as {found[-1]:g}. A mask needs whole numbers up to 65535.")
     else:
-        found = np.where(found < 0, codes.LARGEST_VALUE, found.astype(np.int64))
+        found = np.where(found < 0, codes.LARGEST_VALUE, found.clip(min=0).astype(np.int64))
     colours = None if palette is None else _colour_codes(palette[found])
     return Mask(found, runs, np.diff(starts, append=len(values)), size, colours)
 

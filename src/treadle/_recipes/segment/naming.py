@@ -84,7 +84,7 @@ def _source(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, 
     if survey.is_blurred_binary():
         say("The masks are black and white with soft edges: a pixel counts as the nearer of the two.")
         return _Source({"0": "background", "255": "object"}, unknown="nearest")
-    for path, legends in legends_in(data):
+    for path, legends in legends_in(data, say):
         for names in legends:
             known = {codes.parse(key)[0] for key in names} | (set() if survey.is_coloured else {255})
             if survey.shares.keys() == {0, 255} and "255" not in names and not survey.is_coloured:

@@ -7,7 +7,7 @@ from torch.nn.functional import interpolate
 
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision import pyramid
-from treadle._vision.networks import building
+from treadle._vision.networks import built
 from treadle.errors import SettingError
 
 
@@ -35,5 +35,8 @@ def _by_name(settings: SegmentSettings, classes: int, bands: int, *, pretrained:
     if settings.model == "small":
         raise SettingError(f"decoder={settings.decoder} needs one of timm's models, such as model=resnet18.")
     pyramid.require_convolutional(settings.model)
-    with building(settings.model, settings.image_size, pretrained=pretrained):
-        return smp.create_model(settings.decoder, f"tu-{settings.model}", pretrained or None, bands, classes)
+
+    def make(weights: bool) -> Any:
+        return smp.create_model(settings.decoder, f"tu-{settings.model}", weights or None, bands, classes)
+
+    return built(make, settings.model, settings.image_size, pretrained)

@@ -1,5 +1,6 @@
 """An image with its mask."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,10 @@ class Pair(Sample):
     """The part of its width that this sample is: a lone tile is cut into its splits."""
 
     def mark(self) -> tuple[Any, ...]:
-        return self.name, self.columns, self.mask.stat().st_size if self.mask.is_file() else None
+        size = None
+        with suppress(OSError, ValueError):  # one that is missing is reported when it is opened
+            size = self.mask.stat().st_size
+        return self.name, self.columns, size
 
     def cut(self, pixels: Any) -> Any:
         left, right = (round(share * pixels.shape[1]) for share in self.columns)

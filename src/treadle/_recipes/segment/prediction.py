@@ -44,7 +44,7 @@ def to_predict(inputs: Sequence[str], report: Report) -> list[Sample]:
         found = {file: Path(name_within(file, shared)) for file in found}
     stems = Counter(str(name.with_suffix("")).casefold() for name in found.values())
     return [
-        Sample(str(name.with_suffix("") if stems[str(name.with_suffix("")).casefold()] == 1 else name), file)
+        Sample((name.with_suffix("") if stems[str(name.with_suffix("")).casefold()] == 1 else name).as_posix(), file)
         for file, name in found.items()
     ]
 

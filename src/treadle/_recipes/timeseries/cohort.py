@@ -36,7 +36,9 @@ def labelled(records: Records, settings: TimeseriesSettings, facts: Mapping[str,
     ):
         for name in filter(None, names):
             if column_key(name) not in records.notes:
-                raise SettingError(f"No table has a column {name} with anything in it, which is the {setting}.")
+                raise SettingError(
+                    f"No table has a column {name} with anything in it. Name another, as {setting}=NAME."
+                )
     columns = [records.notes[column_key(name)] for name in records.label]
     rows: list[Any] = [row if any(row) else None for row in zip(*columns, strict=True)]
     if unlabelled := [name for name, row in zip(records.subjects, rows, strict=True) if not row]:
@@ -126,8 +128,10 @@ def _classes(counts: Mapping[str, int], columns: int, settings: TimeseriesSettin
     task = settings.task or ("classify" if columns == 1 and (is_codes or len(numbers) < len(texts) / 2) else "regress")
     if task == "regress":
         return None
-    if columns > 1 or len(texts) < 2:
-        raise DataError(f"Classes need one label with two values or more, not {columns} with: {', '.join(texts[:9])}.")
+    if columns > 1:
+        raise SettingError(f"Classes need one label, and label= names {columns}. For numbers, give task=regress.")
+    if len(texts) < 2:
+        raise DataError(f"Every subject has the label {texts[0]!r}. Classes need two values or more.")
     if len(numbers) == len(texts):
         return sorted(texts, key=float)
     return sorted(texts, key=lambda text: (text in _TRUE, -counts[text])) if len(texts) == 2 else texts

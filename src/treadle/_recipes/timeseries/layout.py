@@ -46,6 +46,8 @@ class Part(NamedTuple):
 
 def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, by_file: bool | None) -> list[Part]:
     """Files with the same columns make one table. `by_file` is whether the run had a file for each subject."""
+    if settings.labels and not Path(settings.labels).exists():
+        raise DataError(f"labels={settings.labels} does not exist. It names a file; a column is given as label=.")
     found = (each for source in [*sources, *map(Path, filter(None, [settings.labels]))] for each in _files(source, say))
     splits = dict({path.resolve(): (path, split) for path, split in found}.values())
     if len(set(splits.values()) - {None}) < 2:  # one `blood_test.csv` makes no splits

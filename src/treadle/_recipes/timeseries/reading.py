@@ -15,10 +15,11 @@ from treadle._recipes.timeseries.cells import Cells, looks_numeric
 from treadle._recipes.timeseries.records import Records, Variable, key_of, plain
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._tables import column_key
-from treadle._vision.files import natural_order
+from treadle._vision.files import composed, natural_order
 from treadle.errors import DataError, SettingError, nearest
 
 _COUNTERS = {"rownames", "index", "unnamed0", "row", "rowid"}
+_TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 
 
 def read_records(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: Mapping[str, Any]) -> Records:
@@ -126,12 +127,14 @@ class _Reader:
     def _subjects_of(self, part: layout.Part, cells: Cells) -> np.ndarray:
         table = part.table
         places, names = (
-            cells.categories(part.subject) if part.subject else (table.files(), [p.stem for p in table.paths])
+            cells.categories(part.subject) if part.subject else (table.files(), [composed(p.stem) for p in table.paths])
         )
         for blank in (place for place, name in enumerate(names) if name in ("", "NA", "NaN", "nan", "NULL", "#N/A")):
             raise DataError(f"{table.place(int((places == blank).argmax()))}: the row names no subject.")
+        if part.subject and len(places) and column_key(names[places[-1]]) in _TOTALS and places[-1] not in places[:-1]:
+            raise DataError(f"{table.place(len(places) - 1)}: this row sums up the others. Remove it.")
         if not part.subject and len(set(names)) < len(names):
-            twice = next(path for path in table.paths if names.count(path.stem) > 1)
+            twice = next(path for path in table.paths if names.count(composed(path.stem)) > 1)
             raise DataError(f"{twice} is one of several files for the subject {twice.stem}.")
         names = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", name) for name in names]
         return np.array([self._subjects.setdefault(name, len(self._subjects)) for name in names], np.int32)[places]

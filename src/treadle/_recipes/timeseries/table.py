@@ -140,6 +140,8 @@ def _as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_duration(column.type):
         seconds = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
         column = pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), seconds * 3600)
+    if pa.types.is_timestamp(column.type) and column.type.tz:  # to print a zone Arrow needs tables that Windows lacks
+        column = pc.binary_join_element_wise(column.cast(pa.timestamp(column.type.unit)).cast(pa.string()), "Z", "")
     kind = getattr(column.type, "storage_type", column.type)
     if pa.types.is_nested(kind):
         return pa.nulls(len(column), pa.string())
