@@ -1,0 +1,183 @@
+"""A damaged file of labels is read, or refused by name. Nothing else may happen."""
+
+import copy
+import json
+import math
+import os
+import re
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.scenes import LEGEND, coco, scenes
+from support.subjects import hands, sightings, table, visits
+
+from treadle import _recipes
+from treadle.errors import DataError, SettingError
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 14))
+WORDS = ["", " ", "0", "-1", "1e999", "1e30", "nan", "1,5", "9" * 30, "é", "²", "\ufeff", '"', "..", "/", "\\", "#"]
+WORDS += ["a" * 300, "train", "test", "query", "2024-13-45", "10:61", "0.png", ",", ";", "\t", "\n", "\r", "1-0"]
+OF_THE_WHOLE_SET = "too few|Every subject|No subject|The subject|no observations"
+VALUES = st.recursive(
+    st.sampled_from([None, True, 0, -1, 2.5, 1e300, 10**30, math.nan, math.inf, "\0", "\ud800", "\udce9", *WORDS]),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(["id", "name"]), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def written(path, text):
+    Path(path).write_text(text, "utf-8")
+    return Path(path)
+
+
+def class_table():
+    rows = [f"{p.relative_to('data')},{p.parent.name},train,{n}" for n, p in enumerate(sightings(range(2), 3))]
+    return written("data/labels.csv", "\n".join(["path,label,split,patient", *rows]))
+
+
+def pair_table():
+    scenes(3)
+    rows = [f"images/{n}.png,masks/{n}.png,{n}" for n in range(3)]
+    return written("data/a.csv", "\n".join(["image,mask,group", *rows]))
+
+
+def pair_list():
+    scenes(3)
+    return written("data/train.txt", "images/0.png masks/0.png\n1\n2.png\n")
+
+
+def legend_table():
+    scenes(2, encode=lambda classes: LEGEND[classes])
+    return written("data/class_dict.csv", "name,r,g,b\nsky,60,16,152\ndisc,132,41,246\nbox,110,193,228\n")
+
+
+def legend_list():
+    scenes(2)
+    return written("data/classes.txt", "0 sky\n1 disc\n2 box\n")
+
+
+def legend_json():
+    scenes(2)
+    return written("data/classes.json", json.dumps({"classes": [{"name": "abc"[n], "id": n} for n in range(3)]}))
+
+
+def coco_json():
+    coco(3)
+    return Path("data/labels.json")
+
+
+def mpii_json():
+    person = {"center": [30, 22], "scale": 0.2, "joints": [[9, 9], [30, 20]], "joints_vis": [1, 1]}
+    return written(coco_json(), json.dumps([{"image": f"{n}.png", **person} for n in range(3)]))
+
+
+def deeplabcut_table():
+    coco_json().unlink()
+    rows = ["scorer,a,a,a,a", "bodyparts,nose,nose,paw,paw", "coords,x,y,x,y"]
+    return written("data/CollectedData.csv", "\n".join([*rows, *(f"images/{n}.png,5,6.5,20,30" for n in range(3))]))
+
+
+def identity_table():
+    rows = [f"{p.relative_to('data')},{p.parent.name},{p.stem},train" for p in sightings(range(4), 2)]
+    return written("data/a.csv", "\n".join(["path,identity,camera,split", *rows]))
+
+
+def identity_list():
+    rows = [f"{p.relative_to('data')} {p.parent.name}" for p in sightings(range(4), 2)]
+    return written("data/list_train.txt", "\n".join(rows))
+
+
+def joint_table():
+    hands(3)
+    rows = [f"{p.relative_to('data')},80,60,500,{n}" for n, p in enumerate(sorted(Path("data").rglob("*.png")))]
+    return written(next(Path("data").glob("*.csv")), "\n".join(["file,a_u,a_v,a_d,subject", *rows]))
+
+
+def intrinsics():
+    joint_table()
+    return next(Path("data").glob("intrinsics.*"))
+
+
+def icvl_list():
+    hands(3)
+    next(Path("data").glob("*.csv")).unlink()
+    Path("data/depth").rename("frames")
+    Path("frames").rename("data/Depth")
+    return written("data/labels.txt", "".join(f"{n}.png{' 80 60 500' * 16}\n" for n in range(3)))
+
+
+def wide_table():
+    return table([[own, f"2024-01-{day % 28 + 1:02}", *rest] for own, day, *rest in visits(8)], "id,date,a,b,sex,label")
+
+
+def long_table():
+    rows = [[own, f"{day}:30", "pulse", pulse, label] for own, day, pulse, _, _, label in visits(8)]
+    return table(rows, "id,time,variable,value,label")
+
+
+RECIPES = {
+    "classify": [class_table],
+    "segment": [pair_table, pair_list, legend_table, legend_list, legend_json],
+    "keypoints": [coco_json, mpii_json, deeplabcut_table],
+    "reid": [identity_table, identity_list],
+    "handpose": [joint_table, intrinsics, icvl_list],
+    "timeseries": [wide_table, long_table],
+}
+
+
+@st.composite
+def damaged_text(draw, text):
+    lines = text.splitlines()
+    for _ in range(draw(st.integers(1, 2))):
+        number, mark = draw(st.integers(0, len(lines) - 1)), "," if "," in text else " "
+        cells, word = lines[number].split(mark), draw(st.sampled_from(WORDS))
+        place = draw(st.integers(0, len(cells) - 1))
+        cells[place : place + 1] = draw(st.sampled_from([[word], [], [cells[place] + word], [word, cells[place]]]))
+        lines[number : number + 1] = draw(st.sampled_from([[mark.join(cells)], [lines[number], mark.join(cells)]]))
+    return draw(st.sampled_from(["\n".join(lines)] * 5 + [text[: draw(st.integers(0, len(text)))]]))
+
+
+def paths_in(value):
+    inner = value.items() if isinstance(value, dict) else enumerate(value[:3]) if isinstance(value, list) else ()
+    return [(key, *rest) for key, item in inner for rest in [(), *paths_in(item)]]
+
+
+@st.composite
+def damaged_json(draw, content):
+    content = copy.deepcopy(content)
+    *above, key = draw(st.sampled_from(paths_in(content)))
+    if draw(st.integers(0, 5)):
+        reduce(getitem, above, content)[key] = draw(VALUES)
+    else:
+        del reduce(getitem, above, content)[key]
+    return json.dumps(content)
+
+
+def read(recipe):
+    job = _recipes.job_of(recipe)(_recipes.settings_of(recipe)(), None, lambda text: None)
+    for dataset in job.read("data", check=True).values():
+        dataset[0]
+
+
+@pytest.mark.parametrize(("recipe", "make"), [(recipe, make) for recipe, own in RECIPES.items() for make in own])
+def test_damaged_labels_are_read_or_refused_by_name(recipe, make):
+    path = make()
+    sound = path.read_text("utf-8")
+    read(recipe)
+
+    @settings(max_examples=EXAMPLES)
+    @given(damaged_json(json.loads(sound)) if path.suffix == ".json" else damaged_text(sound))
+    def holds(text):
+        written(path, text)
+        try:
+            read(recipe)
+        except DataError as error:
+            assert re.search(f"data|cannot be read|{OF_THE_WHOLE_SET}", str(error))
+        except SettingError as error:
+            assert "=" in str(error)
+
+    holds()
