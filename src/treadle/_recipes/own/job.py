@@ -1,7 +1,6 @@
 """A user's recipe as a job of the command."""
 
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 import treadle
+from treadle._recipes import splits
+from treadle._recipes.destinations import file_in
 from treadle._recipes.job import Forward, Job, MakeLoader
 from treadle._recipes.own.recipe import Recipe
 from treadle._recipes.samples import digest
@@ -21,7 +22,7 @@ from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
 from treadle.errors import DataError, SettingError
 
-_SPLITS, _TYPES = ("train", "val", "test"), {str(own): own for own in vars(torch).values() if type(own) is torch.dtype}
+_TYPES = {str(own): own for own in vars(torch).values() if isinstance(own, torch.dtype)}
 
 
 class OwnJob(Job[Settings]):
@@ -49,19 +50,15 @@ class OwnJob(Job[Settings]):
             except (TypeError, ValueError) as error:
                 raise SettingError(f"The facts of {self._name} are stored as JSON: {error}.") from None
         sets = self._with_validation(sets)
-        self.say(f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in _SPLITS if name in sets)}.")
+        self.say(f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in splits.NAMES if name in sets)}.")
         return sets
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         sets = self._read(data)
         if _fingerprint(sets) == self.facts["data"]:
             sets = self._with_validation(sets)
-        elif len(sets) == 1 and split is None:
-            return "all", next(iter(sets.values()))
-        if split not in (None, *sets):
-            raise SettingError(f"{data} has no {split} split. It has {', '.join(sets)}.")
-        split = split or max(sets, key=_SPLITS.index)
-        return split, sets[split]
+        split = splits.split_to_score(split, sets if len(sets) > 1 or split in sets else (), data)
+        return (split, sets[split]) if split else ("all", next(iter(sets.values())))
 
     def check(self, data: str, out: Path | None) -> None:
         if out:
@@ -99,9 +96,7 @@ class OwnJob(Job[Settings]):
         return _Named(dataset), lambda model, batch: model(_input_of(batch))
 
     def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table = out if out.suffix and not out.is_dir() else out / "predictions.csv"
-        if table.suffix.lower() != ".csv":
-            raise SettingError(f"--out {out} must be a .csv file or a folder.")
+        table = file_in(out, "predictions.csv", {".csv": b"sample,output_0"})
         dataset, forward = self.unlabelled(inputs)
         outputs = trainer.predict(loader(dataset), forward)
         if not isinstance(outputs, Tensor):
@@ -114,8 +109,8 @@ class OwnJob(Job[Settings]):
 
     def _read(self, data: str) -> dict[str, Any]:
         sets = self._recipe.read(_existing(data))
-        if not isinstance(sets, Mapping) or not sets or not sets.keys() <= set(_SPLITS):
-            raise SettingError(f"{self._name}.read must give a dict of data sets, with keys among {_SPLITS}.")
+        if not isinstance(sets, Mapping) or not sets or not sets.keys() <= set(splits.NAMES):
+            raise SettingError(f"{self._name}.read must give a dict of data sets, with keys among {splits.NAMES}.")
         for name, own in sets.items():
             if not hasattr(own, "__getitem__") or not len(own):
                 raise DataError(f"The {name} split of {data} must be a data set with an index, and have samples.")
@@ -124,12 +119,12 @@ class OwnJob(Job[Settings]):
     def _with_validation(self, sets: dict[str, Any]) -> dict[str, Any]:
         if "val" in sets:
             return sets
-        order = sorted(range(len(sets["train"])), key=lambda index: digest((self.settings.seed, index)))
-        held = min(math.ceil(self.settings.val_share * len(order)), len(order) - 1)
+        every = range(len(sets["train"]))
+        held = splits.stratified({str(index): [None] for index in every}, self.settings.val_share, self.settings.seed)
         if not held:
             raise DataError("There are too few samples to hold any out for validation.")
-        train, val = (Subset(sets["train"], sorted(own)) for own in (order[held:], order[:held]))
-        return sets | {"train": train, "val": val}
+        train, val = ([index for index in every if (str(index) in held) == is_held] for is_held in (False, True))
+        return sets | {"train": Subset(sets["train"], train), "val": Subset(sets["train"], val)}
 
 
 class _Named(Subset):
