@@ -19,6 +19,10 @@ from torch import Tensor
 
 from treadle.errors import SettingError
 
+TREE = "__treadle__"
+"""No tensor gets this name, so a file may keep the tree under it."""
+
+_DEEPEST = 64
 _MAPPINGS: dict[str, Callable[..., Any]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES: dict[str, Callable[..., Any]] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -36,8 +40,17 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.names: dict[Any, str] = {}
+        self.depth = 0
 
     def encode(self, value: Any, path: str) -> Any:
+        if self.depth > _DEEPEST:
+            raise SettingError(f"Cannot save {path[:100]}: it holds itself, or is nested over {_DEEPEST} levels deep.")
+        self.depth += 1
+        tree = self.tagged(value, path)
+        self.depth -= 1
+        return tree
+
+    def tagged(self, value: Any, path: str) -> Any:
         kind = type(value)
         if value is None or kind in (str, int, bool):
             return value
@@ -45,7 +58,7 @@ class _Encoder:
             return value if math.isfinite(value) else {"float": repr(value)}
         if kind is list:
             return self.items(value, path)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout in (torch.strided, torch.sparse_coo):
             return self.tensor(value.detach(), path)
         if kind in (dict, OrderedDict, Counter):
             return {kind.__name__: self.pairs(value, path)}
@@ -87,63 +100,89 @@ class _Encoder:
     def tensor(self, tensor: Tensor, path: str) -> Any:
         if tensor.is_sparse:
             return {"sparse": [list(tensor.shape), *self.items((tensor._indices(), tensor._values()), path)]}
+        if tensor.is_conj() or tensor.is_neg():  # such a view has its source's address, and other values
+            tensor = tensor.resolve_conj().resolve_neg()
         if tensor.is_complex() and tensor.dtype != torch.complex64:  # safetensors has no other complex type
             return {"complex": self.tensor(torch.view_as_real(tensor), path)}
         # Tied weights are stored once. A sharded tensor has no address, and an empty one shares its own.
         address = tensor.data_ptr() if type(tensor) is Tensor and tensor.numel() else object()
         memory = (address, tensor.device, tensor.dtype, tensor.shape, tensor.stride())
         if memory not in self.names:
-            while path in self.tensors or path == "__metadata__":
+            path = path.encode(errors="backslashreplace").decode()  # safetensors reads only UTF-8
+            while path in self.tensors or path in ("__metadata__", TREE):
                 path += "'"
             self.names[memory], self.tensors[path] = path, tensor
         return {"tensor": self.names[memory]}
 
 
 def decode(tree: Any, tensors: dict[str, Tensor]) -> Any:
-    """The state that `encode` was given. A tree that it could not have made raises a built-in error."""
-    if isinstance(tree, list):
-        return [decode(item, tensors) for item in tree]
-    if not isinstance(tree, dict):
-        return tree
-    ((tag, body),) = tree.items()
-    body = decode(body, tensors)
-    if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(body))
-    if tag in _SEQUENCES:
-        return _SEQUENCES[tag](body)
-    match tag:
-        case "tensor":
+    """The state that `encode` was given. A tree that it could not have made raises a `ValueError` with the place."""
+    spent: set[int] = set()
+
+    def walk(node: Any, place: str, depth: int) -> Any:
+        if not isinstance(node, (list, dict)):
+            return node
+        if depth > 4 * _DEEPEST + 8:  # a level of the state is up to four of the tree
+            raise ValueError(f"its state is nested over {_DEEPEST} levels deep")
+        if isinstance(node, list):
+            place += f"/{node[0][:40]}" if len(node) == 2 and isinstance(node[0], str) else ""
+            return [walk(item, place, depth + 1) for item in node]
+        tagged = [(tag, walk(body, place, depth + 1)) for tag, body in node.items()]
+        try:
+            ((tag, body),) = tagged
+            return _built(tag, body, tensors, spent)
+        except Exception as error:  # torch and NumPy have errors of many kinds
+            raise ValueError(f"{place or 'its state'} holds no sound {'/'.join(node)[:40]!r}: {error}") from None
+
+    return walk(tree, "", 0)
+
+
+def _built(tag: str, body: Any, tensors: dict[str, Tensor], spent: set[int]) -> Any:
+    """Each body's type is matched first: `tuple` would also run through an empty tensor of a trillion rows."""
+    match tag, body:
+        case _, list() if tag in _MAPPINGS:
+            return _MAPPINGS[tag](_paired(body))
+        case _, list() if tag in _SEQUENCES:
+            return _SEQUENCES[tag](body)
+        case "tensor", str():
             return tensors[body]
-        case "float":
+        case "float", "nan" | "inf" | "-inf":
             return math.nan if body == "nan" else float(body)  # one NaN object, so that equal histories compare equal
-        case "sparse":
-            return torch.sparse_coo_tensor(body[1], body[2], body[0], check_invariants=True)
-        case "complex":
+        case "sparse", [list(shape), Tensor() as indices, Tensor() as values]:
+            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+        case "complex", Tensor():
             return torch.view_as_complex(body)
-        case "defaultdict":
-            return defaultdict(_FACTORIES[body[0]], body[1])
-        case "deque":
-            return deque(body[1], body[0])
-        case "ndarray" | "scalar":
-            array = np.frombuffer(body[2].numpy().tobytes(), body[0]).reshape(body[1]).copy()
+        case "defaultdict", [str(factory), list(pairs)]:
+            return defaultdict(_FACTORIES[factory], _paired(pairs))
+        case "deque", [length, list(items)]:
+            return deque(items, length)
+        case "ndarray" | "scalar", [str(dtype), list(shape), Tensor() as raw] if id(raw) not in spent:
+            spent.add(id(raw))  # each use is a copy, so many uses of one tensor would fill the memory
+            array = np.frombuffer(raw.numpy().tobytes(), dtype).reshape(shape).copy()
             return array if tag == "ndarray" else array[()]
-        case "Path":
+        case "Path", str():
             return Path(body)
-        case "bytes":
+        case "bytes", str():
             return bytes.fromhex(body)
-        case "dtype":
+        case "dtype", str():
             return _DTYPES[body]
-        case "device":
+        case "device", str():
             return torch.device(body)
-        case "Random":
+        case "Random", tuple():
             generator = random.Random()
             generator.setstate(body)
             return generator
-        case "Generator":
+        case "Generator", dict():
             bits = _BIT_GENERATORS[body["bit_generator"]]()
             bits.state = body
-            return np.random.Generator(bits)
-    raise ValueError(f"unknown tag {tag!r}")
+            # NumPy takes these two on trust, and would read outside its buffers.
+            if 0 <= bits.state["state"].get("pos", 0) <= 624 and 0 <= bits.state.get("buffer_pos", 0) <= 4:
+                return np.random.Generator(bits)
+    raise ValueError("Treadle writes no such thing")
+
+
+def _paired(pairs: list[Any]) -> dict[Any, Any]:
+    return dict(pair if isinstance(pair, list) else () for pair in pairs)
 
 
 def digest(state: Any, path: str = "") -> str:

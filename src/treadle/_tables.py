@@ -2,10 +2,10 @@
 
 import codecs
 import csv
-import io
 import itertools
 import math
 import re
+import stat
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from treadle.errors import DataError
 
 _DELIMITERS = ",;\t|"
 _EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
-_SAMPLE_ROWS, _BLOCK = 200, 2**20
+_SAMPLE_ROWS, _BLOCK, _LONGEST_LINE, _MOST_RETURNS = 200, 2**20, 10_000_000, 8
 
 
 class Row(NamedTuple):
@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    return "".join(_lines(path))
+    return "".join(_blocks(path))
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -39,7 +39,7 @@ def stream_rows(path: Path) -> Iterator[Row]:
     """The rows that hold anything, each cell trimmed. The delimiter is the one that gives the most even table."""
     lines = _lines(path)
     start = list(itertools.islice(lines, _SAMPLE_ROWS))
-    declared = re.fullmatch(r"sep=(.)\n", start[0]) if start else None
+    declared = re.fullmatch(r'sep=([^"\n])\n', start[0]) if start else None
     if declared:
         start[0], delimiter = "\n", declared[1]
     else:
@@ -70,11 +70,12 @@ def number_in(path: Path, row: Row, column: int, what: str = "") -> float:
     cell = row.cell(column)
     if cell.casefold() in _EMPTY:
         return math.nan
-    if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", cell):
+    is_number = re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", cell)
+    if not is_number or math.isinf(number := float(cell.replace(",", "."))):
         raise DataError(
             f"{path}, line {row.line}, column {column + 1}{what and f' ({what})'}: {cell[:40]!r} is no number."
         )
-    return float(cell.replace(",", "."))
+    return number
 
 
 def column_key(name: str) -> str:
@@ -83,14 +84,29 @@ def column_key(name: str) -> str:
 
 
 def _lines(path: Path) -> Iterator[str]:
+    rest, count = "", 0
+    for block in _blocks(path):
+        *lines, rest = (rest + block).split("\n")
+        if len(lines[0] if lines else rest) > _LONGEST_LINE:
+            raise DataError(f"{path}, line {count + 1}: it is over the limit of {_LONGEST_LINE:,} characters.")
+        count += len(lines)
+        yield from (f"{line}\n" for line in lines)
+    if rest:
+        yield rest
+
+
+def _blocks(path: Path) -> Iterator[str]:
     """From UTF-8 or UTF-16, or else the Windows code page that Excel saves in; with plain line ends."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
+            raise DataError(f"Cannot read {path}: it is {'a directory' if path.is_dir() else 'not a file'}.")
         with path.open(encoding=_encoding(path), errors="replace", newline="\n") as file:
-            while block := file.read(_BLOCK) + file.readline():
+            while block := file.read(_BLOCK):
                 if "\0" in block:
                     raise DataError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
-                block = re.sub(r"\r+\n|\r", "\n", block) if "\r" in block else block
-                yield from io.StringIO(block.removesuffix("\x1a"))
+                block += file.readline(_MOST_RETURNS) if block.endswith("\r") else ""
+                block = re.sub(rf"\r{{1,{_MOST_RETURNS}}}\n|\r", "\n", block) if "\r" in block else block
+                yield block.removesuffix("\x1a")
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -100,8 +116,9 @@ def _encoding(path: Path) -> str:
         is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         encoding = "utf-16" if is_wide else "utf-8-sig"
         try:
-            for _ in codecs.iterdecode(iter(partial(file.read, _BLOCK), b""), encoding):
-                pass
+            for text in codecs.iterdecode(iter(partial(file.read, _BLOCK), b""), encoding):
+                if "\0" in text:  # it is about to be refused
+                    break
         except UnicodeDecodeError:
             return "cp1252"
     return encoding

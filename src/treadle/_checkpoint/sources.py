@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint, Store, check_hash
+from treadle._run.confinement import require_confined, require_plain
 from treadle.errors import RunError, SettingError, nearest
 
 Kept = tuple[Mapping[str, str], Mapping[str, str]]
@@ -30,6 +31,7 @@ def read_weights(source: str | Path, run: Path | None, live: Kept | None = None)
 
 def _read_label(run: Path, label: str | None) -> dict[str, Any]:
     """With no label: the best weights, or the last if there is no best yet."""
+    require_confined(run)
     checkpoint = Store(run).newest()
     if checkpoint is None:
         raise RunError(f"{run} holds no checkpoint, so there are no weights to load.")
@@ -54,6 +56,7 @@ def _read_kept(run: Path, label: str, kept: Kept) -> dict[str, Any]:
 
 def _read_path(path: Path) -> dict[str, Any]:
     if (path / "manifest.json").exists():
+        require_plain(path.iterdir())
         return tensorfile.read(Checkpoint.verified(path).path / "model.safetensors")
     if path.is_dir():
         return _read_label(path, None)

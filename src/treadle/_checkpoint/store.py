@@ -8,12 +8,14 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from treadle._run.files import PARTIAL, replacing, sync_file, sync_folder, writing
+from treadle._run.files import PARTIAL, rename, replacing, sync_file, sync_folder, writing
+from treadle._run.reading import COUNT, parse_json, read_whole, shaped
 from treadle._run.record import FORMAT, check_format
 from treadle.errors import RunError, warn
 
@@ -24,6 +26,16 @@ _KEEP = 2
 _CHECKPOINT = re.compile(r"step-\d{10}")
 _WEIGHTS = re.compile(r"step-\d{10}(-ema)?\.safetensors")
 _PART = re.compile(r"[a-z]+\.safetensors")
+_SHAPE = {
+    "format": COUNT,
+    "step": COUNT,
+    "files": {"model.safetensors": str, "*": str},
+    "kept": {"*": _WEIGHTS},
+    "weights": {"*": str},
+    "infinite": ([str], None),
+    "best": {"*": {"epoch": COUNT}},
+    "logs": {"*": COUNT},
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ class Store:
                 if checkpoint and path.name > checkpoint.path.name:
                     aside = path.with_name(f"damaged-{path.name}")
                     _remove(aside)
-                    path.rename(aside)
+                    rename(path, aside)
 
     def write_weights(self, name: str, write: Write) -> str:
         with writing(self.weights):
@@ -93,7 +105,7 @@ class Store:
                     sync_file(file)
                 sync_folder(partial)
                 replaced = _retire(target)  # a step is saved twice when the run's settings change there
-                partial.rename(target)
+                rename(partial, target)
                 sync_folder(self.checkpoints)
                 _remove(replaced)
             finally:
@@ -142,30 +154,39 @@ def _sealed(manifest: Mapping[str, Any]) -> bytes:
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / "manifest.json"
+    with _as_damage():
+        text = read_whole(path)
+        manifest = shaped(parse_json(text, path), {"sha256": str}, path)
+    del manifest["sha256"]
+    if _sealed(manifest) != text:
+        raise _Damaged(f"{path} is damaged: its hash is not the one that was saved with it.")
+    check_format(manifest, path)
+    with _as_damage():
+        shaped(manifest, _SHAPE, path)
+        shaped(manifest["weights"], dict.fromkeys(manifest["kept"].values(), str), path, "weights")
+        for key, names in (("files", _PART), ("weights", _WEIGHTS)):  # a name is never a path out of the folder
+            shaped(list(manifest[key]), [names], path, key)
+    return manifest
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
     try:
-        text = path.read_bytes()
-        manifest = json.loads(text)
-        del manifest["sha256"]
-        if _sealed(manifest) == text:
-            check_format(manifest["format"], path)
-            named = [*manifest["weights"], *manifest["kept"].values()]  # a name is never a path out of the folder
-            if all(map(_PART.fullmatch, manifest["files"])) and all(map(_WEIGHTS.fullmatch, named)):
-                return manifest
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        pass
-    raise _Damaged(f"{path} is damaged or missing.")
+        yield
+    except RunError as error:
+        raise _Damaged(str(error)) from None
 
 
 def _retire(path: Path) -> Path:
     """Rename a checkpoint before its removal, so that a kill never leaves part of one under its own name."""
     retired = path.with_name(f".old-{path.name}{PARTIAL}")
     if path.exists():
-        path.rename(retired)
+        rename(path, retired)
     return retired
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+    if path.is_dir():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

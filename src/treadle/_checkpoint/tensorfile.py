@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from treadle import _codec
@@ -29,6 +29,8 @@ _DTYPES = {
 }  # fmt: skip
 _EXPONENTS = {"F64": ("<u8", 0x7FF << 52), "F32": ("<u4", 0xFF << 23), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 _CHUNK = 1 << 20
+# The library reads no header over 100 MB. A tree near that, as of a long history by class, is stored as a tensor.
+_LARGEST_HEADER, _LARGEST_TREE = 100_000_000, 20_000_000
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,12 @@ class Snapshot:
 
     def write(self, file: IO[bytes]) -> str:
         """Write the file and give its SHA-256."""
+        tree, named = json.dumps(self.tree), self.blocks
+        if len(tree) > _LARGEST_TREE:
+            tree, named = "", named | {_codec.TREE: Block("U8", (len(tree),), np.frombuffer(tree.encode(), np.uint8))}
         # The widest types go first, so that every tensor starts on a multiple of its own width.
-        blocks = sorted(self.blocks.items(), key=lambda item: -item[1].data.size // max(math.prod(item[1].shape), 1))
-        header: dict[str, Any] = {"__metadata__": {"format": "pt", "treadle": json.dumps(self.tree)}}
+        blocks = sorted(named.items(), key=lambda item: -item[1].data.size // max(math.prod(item[1].shape), 1))
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", "treadle": tree}}
         offset = 0
         for name, block in blocks:
             header[name] = {
@@ -76,6 +81,8 @@ class Snapshot:
             offset += block.data.size
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
+        if len(text) > _LARGEST_HEADER:
+            raise SettingError(f"Cannot save {len(blocks):,} tensors in one file. Stack the small ones into a few.")
         hasher = hashlib.sha256()
         pieces: list[Any] = [struct.pack("<Q", len(text)) + text, *(block.data.data for _, block in blocks)]
         for piece in pieces:
@@ -94,11 +101,16 @@ def write(path: Path, state: Any) -> None:
 
 def read(path: Path) -> Any:
     """The state in one of our files, or the tensors in anyone else's."""
+    if not path.is_file():  # opening a pipe would wait for its writer
+        raise RunError(f"Cannot read {path}: it is {'not a file' if path.exists() else 'missing'}.")
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}  # the file may be pruned later
+            # They map the file, which may be pruned later, and which Windows could then not delete.
+            tensors = {name: file.get_tensor(name).clone() for name in names}
             tree = (file.metadata() or {}).get("treadle")
-        return tensors if tree is None else _codec.decode(json.loads(tree), tensors)
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise RunError(f"Cannot read {path} as a safetensors file: {error}") from None
+        if tree is None:
+            return tensors
+        return _codec.decode(json.loads(tree or tensors.pop(_codec.TREE).numpy().tobytes()), tensors)
+    except Exception as error:  # safetensors, torch and NumPy have errors of many kinds
+        raise RunError(f"Cannot read {path} as a safetensors file: {str(error)[:300]}") from None

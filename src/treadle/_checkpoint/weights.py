@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.errors import SettingError
+from treadle.errors import RunError, SettingError
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -45,6 +45,7 @@ def shaped_like(live: Any, saved: Any) -> Any:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object, *, strict: bool = True) -> list[str]:
     """Copy weights into a model, and give the names of its tensors that they did not cover."""
+    require_weights(weights, source)
     state = model.state_dict()
     names = {plain_name(name): name for name in state}
     weights = {plain_name(name): value for name, value in weights.items()}
@@ -70,8 +71,16 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object, *
         state[names[name]] = shaped_like(state[names[name]], value)
     for name in names.keys() - fitting.keys():
         del state[names[name]]
-    model.load_state_dict(state, strict=False)
+    try:
+        model.load_state_dict(state, strict=False)
+    except RuntimeError as error:  # of the right shape, but not of a kind that can be copied
+        raise SettingError(f"The weights in {source} do not fit the model: {str(error)[:500]}") from None
     return left
+
+
+def require_weights(state: Any, source: object) -> None:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+        raise RunError(f"{source} does not hold a model's weights by their names.")
 
 
 def _memory(value: Any) -> object:

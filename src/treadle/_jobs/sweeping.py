@@ -6,7 +6,7 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,16 @@ from treadle import _recipes
 from treadle._jobs import config as configs
 from treadle._jobs.config import Config
 from treadle._jobs.stored import to_store
-from treadle._run.files import read_json, to_json, write_file
+from treadle._recipes.settings import Settings
+from treadle._run.confinement import passed_over, require_confined, require_given_start
+from treadle._run.files import to_json, write_file
+from treadle._run.reading import read_shaped
 from treadle.errors import RunError, SettingError
 
 FILE = "sweep.json"
 
 _MOST = 1000
+_SHAPE = {"keys": [str], "trials": [{"recipe": str, "data": str, "settings": dict}]}
 _RANGE = re.compile(r"([-+]?\d[\d.]*?(?:e[-+]?\d+)?)\.\.([-+]?\d[\d.]*(?:e[-+]?\d+)?)", re.IGNORECASE)
 
 
@@ -28,6 +32,8 @@ class Sweep:
     keys: list[str]
     trials: list[dict[str, Any]]
     """Each one's recipe, data and settings."""
+    source: Path | None = None
+    """The folder that it was read from, unless it was planned just now."""
 
     @classmethod
     def planned(
@@ -52,12 +58,20 @@ class Sweep:
 
     @classmethod
     def find(cls, folder: Path) -> "Sweep | None":
-        if not (folder / FILE).exists():
+        require_confined(folder)
+        if not (path := folder / FILE).exists():
             return None
         try:
-            return cls(**read_json(folder / FILE))
-        except TypeError:
-            raise RunError(f"{folder / FILE} is damaged. Move it away, and give the sweep's command again.") from None
+            content = read_shaped(path, _SHAPE)
+            if not 1 <= len(content["trials"]) <= _MOST:
+                raise SettingError(f"it has {len(content['trials']):,} runs, not from 1 to {_MOST:,}.")
+            for trial in content["trials"]:
+                for key in {*content["keys"]} - {"data", *_settings(trial).model_dump()}:
+                    raise SettingError(f"it varies {key!r}, which is no setting.")
+        except (RunError, SettingError) as error:
+            cause = error if isinstance(error, RunError) else f"{path} is damaged: {error}"
+            raise RunError(f"{cause} Move it away, and give the sweep's command again.") from None
+        return cls(content["keys"], content["trials"], folder)
 
     def check(self, folder: Path) -> None:
         """More draws may be added to a sweep, and its free settings changed, but nothing else."""
@@ -72,23 +86,34 @@ class Sweep:
             )
 
     def keep(self, folder: Path) -> None:
-        write_file(folder / FILE, to_json(asdict(self), indent=1).encode() + b"\n", durable=True)
+        content = to_json({"keys": self.keys, "trials": self.trials}, indent=1)
+        write_file(folder / FILE, content.encode() + b"\n", durable=True)
 
     def configs(self, overrides: Mapping[str, Any]) -> dict[str, Config]:
         """By the name of each run's folder. `overrides` are free settings."""
-        found = {}
+        found, changes = {}, dict(overrides)
+        if self.source:
+            named = {key: value for own in self.trials for key, value in own["settings"].items() if value}
+            require_given_start(named, overrides, self.source)
+            changes |= passed_over(named, overrides, self.source, trains=True)
+        data = changes.pop("data", None)
         for number, own in enumerate(self.trials, 1):
-            kind, changes = _recipes.settings_of(own["recipe"]), dict(overrides)
-            data = str(changes.pop("data", own["data"]))
-            settings = configs.validated(kind, own["settings"] | changes, {})
-            for key in [key for key in changes if kind.on_resume(key) != "free" or key == "epochs"]:
-                raise SettingError(f"{key} shapes the sweep's runs, and cannot be changed now. Start another sweep.")
-            found[f"{number:03d}"] = Config(own["recipe"], data, settings)
+            before, settings = _settings(own), _settings(own | {"settings": own["settings"] | changes})
+            for key in [key for key in changes if settings.on_resume(key) != "free" or key == "epochs"]:
+                if getattr(settings, key) != getattr(before, key):
+                    raise SettingError(
+                        f"{key} shapes the sweep's runs, and cannot be changed now. Start another sweep."
+                    )
+            found[f"{number:03d}"] = Config(own["recipe"], str(data or own["data"]), settings)
         return found
 
 
+def _settings(trial: Mapping[str, Any]) -> Settings:
+    return configs.validated(_recipes.settings_of(trial["recipe"]), trial["settings"], {})
+
+
 def _shaping(trial: Mapping[str, Any]) -> Any:
-    settings = configs.validated(_recipes.settings_of(trial["recipe"]), trial["settings"], {})
+    settings = _settings(trial)
     return trial["recipe"], settings.epochs, settings.shaping()
 
 
@@ -97,8 +122,8 @@ def _choices(text: str) -> tuple[str, Any]:
     key, _, values = text.partition("=")
     if ends := _RANGE.fullmatch(values):
         low, high = (configs.parse(end, text) for end in ends.groups())
-        if not (isinstance(low, (int, float)) and isinstance(high, (int, float)) and low < high):
-            raise SettingError(f"--over {text}: a range goes from a lower number to a higher one.")
+        if not (isinstance(low, (int, float)) and isinstance(high, (int, float)) and -1e18 < low < high < 1e18):
+            raise SettingError(f"--over {text}: a range goes from a lower number to a higher one, under 1e18.")
         return key.replace("-", "_"), (low, high)
     if not key or not (listed := configs.parse(f"[{values}]", f"--over {text}")):
         raise SettingError(f"--over {text} must be key=a,b,c or key=low..high.")
@@ -121,7 +146,9 @@ def _drawn(choices: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     rng, found = random.Random(0), list[dict[str, Any]]()
     for _ in range(50 * count):
         pick = {key: _draw(own, rng.random()) for key, own in choices.items()}
-        found += [pick] * (pick not in found and len(found) < count)
+        found += [pick] * (pick not in found)
+        if len(found) == count:
+            break
     return found
 
 

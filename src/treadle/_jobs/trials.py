@@ -16,10 +16,11 @@ from treadle._placement import find_device, join_world
 from treadle._report import several
 from treadle._report.folder import RunFolder
 from treadle._report.page import NAME, write_page
+from treadle._run.confinement import require_plain
 from treadle._run.files import writing
 from treadle._run.lock import Lock
 from treadle._run.record import read_record
-from treadle.errors import NonFiniteError
+from treadle.errors import NonFiniteError, SettingError
 
 
 def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
@@ -30,6 +31,8 @@ def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
             stack.callback(Lock(folder).release)
+            require_plain((folder / name for name in configs), enter=False)
+            _require_same_data(configs, folder)
             sweep.keep(folder)
 
         world.on_main(claim)
@@ -57,10 +60,28 @@ def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
 
 def _state_of(path: Path) -> tuple[bool, StoredRun | None]:
     has_diverged = str((read_record(path) or {}).get("reason")).startswith(NonFiniteError.__name__)
-    return has_diverged or (path / "scores.json").exists(), StoredRun.find(path)
+    stored = StoredRun.find(path)
+    return bool(stored and (has_diverged or (path / "scores.json").exists())), stored
+
+
+def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:
+    """A run that is done is passed over, so it would never notice. Data that has only moved is the same."""
+    seen = set()
+    for name, config in configs.items():
+        is_done, stored = _state_of(folder / name)
+        if is_done and stored and (config.data, str(stored.facts.get("data"))) not in seen:
+            seen.add((config.data, str(stored.facts.get("data"))))
+            job = parts.job_for(stored, config, lambda _: None)
+            job.read(config.data, check=False)
+            if job.facts.get("data") != stored.facts.get("data"):
+                raise SettingError(
+                    f"{folder} was trained on {stored.config.data}, and {config.data} now holds other data. "
+                    "Name another --out."
+                )
 
 
 def _rank(run: RunFolder) -> float:
     for name, best in run.best.items():
-        return best["value"] * (-1 if run.record["higher_is_better"].get(name) else 1)
+        if best["value"] is not None:
+            return best["value"] * (-1 if run.record.get("higher_is_better", {}).get(name) else 1)
     return math.inf

@@ -17,7 +17,10 @@ _COSTS: dict[str, Any] = {
 def comparison_rows(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[list[str]]:
     rows = []
     for key, old in before.items():
-        (name, show), new = _COSTS.get(key, (key, score)), after[key]
-        change = "" if None in (old, new) else f"x{new / old:.2f}" if key in _COSTS else f"{new - old:+.4f}"
-        rows.append([name, show(old), show(new), change])
+        (name, show), new = _COSTS.get(key, (key, score)), after.get(key)
+        if old is None or new is None:
+            rows.append([name, *("-" if value is None else show(value) for value in (old, new)), ""])
+        else:
+            change = f"{new - old:+.4f}" if key not in _COSTS else f"x{new / old:.2f}" if old else ""
+            rows.append([name, show(old), show(new), change])
     return rows

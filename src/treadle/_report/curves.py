@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle._run.files import read_json, to_json, write_file
+from treadle._run.reading import COUNT, misfit, whole_lines
 
 Points = list[tuple[float, float]]
 
 _BUCKETS, _MOST_NAMES, _WORTH_KEEPING = 1000, 24, 8
 _NOTES = "curves.json"
+_LARGEST = 1e300  # a chart's axis needs room beyond its values
 
 
 class Envelope:
@@ -25,12 +27,14 @@ class Envelope:
         self.names = dict.fromkeys(name for bucket in self.buckets for name in bucket[2])
 
     def add(self, step: int, values: Mapping[str, Any], mark: int = 0) -> None:
+        if type(step) is not int or not (self.buckets[-1][0] if self.buckets else 0) <= step < COUNT.stop:
+            return  # steps that go back and forth could never be thinned
         if not self.buckets or (step - 1) // self.width != (self.buckets[-1][0] - 1) // self.width:
             self.buckets.append([step, mark, {}])
         bucket = self.buckets[-1]
         bucket[0], bucket[1], held = step, mark, bucket[2]
         for name, value in values.items():
-            if value is None:
+            if not isinstance(value, (int, float)) or not -_LARGEST < value < _LARGEST:
                 continue
             if own := held.get(name):
                 if value < own[0]:
@@ -80,26 +84,23 @@ class StepCurves:
 
     def __init__(self, folder: Path) -> None:
         self._path, self._notes, self.envelope = folder / "steps.jsonl", folder / _NOTES, Envelope()
-        with suppress(OSError, ValueError, LookupError, TypeError):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             notes, size = read_json(self._notes), self._path.stat().st_size
             kept = [bucket for bucket in notes["buckets"] if bucket[1] <= size]  # a resume cuts the log back
             with self._path.open("rb") as file:
                 file.seek(max(kept[-1][1] - 2**16, 0))
-                if json.loads(file.read(min(kept[-1][1], 2**16)).splitlines()[-1])["step"] == kept[-1][0]:
-                    self.envelope = Envelope(notes["width"], kept)
+                last = json.loads(file.read(min(kept[-1][1], 2**16)).splitlines()[-1])
+            if last["step"] == kept[-1][0] and _are_sound(notes["width"], kept):
+                self.envelope = Envelope(notes["width"], kept)
 
     def read(self) -> Envelope:
         envelope = self.envelope
         end = envelope.buckets[-1][1] if envelope.buckets else 0
-        with suppress(OSError), self._path.open("rb") as file:
-            file.seek(end)
-            for line in file:
-                if not line.endswith(b"\n"):  # still being written, or cut off by a kill
-                    break
-                end += len(line)
-                with suppress(ValueError, LookupError, TypeError, AttributeError):
-                    values = json.loads(line)
-                    envelope.add(values.pop("step"), values, end)
+        for line in whole_lines(self._path, end):
+            end += len(line)
+            with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                values = json.loads(line)
+                envelope.add(values.pop("step"), values, end)
         return envelope
 
     def keep(self) -> None:
@@ -107,3 +108,10 @@ class StepCurves:
             write_file(self._notes, to_json({"width": self.envelope.width, "buckets": self.envelope.buckets}).encode())
         else:
             self._notes.unlink(missing_ok=True)
+
+
+def _are_sound(width: Any, buckets: list[Any]) -> bool:
+    places = [width - 1, *(place for step, mark, _ in buckets for place in (step, mark))]
+    held = [own for bucket in buckets for own in bucket[2].values()]
+    are_numbers = all(len(own) == 6 and own[5] >= 1 and all(-_LARGEST < n < _LARGEST for n in own) for own in held)
+    return are_numbers and not misfit(places, [COUNT])

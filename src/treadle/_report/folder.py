@@ -1,7 +1,6 @@
 """A run as its folder tells it."""
 
 import csv
-import io
 import json
 import math
 import os
@@ -9,16 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from treadle._run.files import read_json
 from treadle._run.lock import is_held
+from treadle._run.reading import DEEPEST, misfit, read_shaped, whole_lines
 from treadle._run.record import chosen_settings, last_seen, not_a_run, read_record
 from treadle._run.verdict import PHASES
 from treadle.errors import RunError
 
 Row = dict[str, float]
+
+_FINAL = {"split": str, "weights": str, "headline?": [str], "scores": dict}
 
 
 class RunFolder:
@@ -32,16 +34,29 @@ class RunFolder:
         if self.status in ("running", "slimming") and not is_held(path / "slimming" if not self.attempt else path):
             self.status, self.reason = "killed", "killed without warning"
         self.settings = chosen_settings(record)
+        self.faults: dict[Path, str] = {}
+        """Why each damaged file was left out."""
+
+    def read(self, name: str, shape: Any) -> dict[str, Any]:
+        """One of the files that a report can do without."""
+        path = self.path / name
+        try:
+            return read_shaped(path, shape) if path.exists() else {}
+        except RunError as error:
+            self.faults[path] = str(error)
+            return {}
 
     @cached_property
     def history(self) -> list[Row]:
         rows: list[Row] = []
-        with suppress(OSError, csv.Error):
-            text = (self.path / "history.csv").read_text("utf-8", "replace")
-            for cells in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")):
-                with suppress(ValueError, TypeError):
-                    row = {key: float(cell) for key, cell in cells.items() if cell}
-                    rows += [{k: v for k, v in row.items() if math.isfinite(v)}] * ({"step", "epoch"} <= row.keys())
+        table = csv.reader(line.decode(errors="replace") for line in whole_lines(self.path / "history.csv"))
+        with suppress(csv.Error):
+            header = next(table, [])
+            for cells in table:
+                with suppress(ValueError):
+                    row = {key: float(cell) for key, cell in zip(header, cells, strict=False) if cell}
+                    row = {key: value for key, value in row.items() if math.isfinite(value)}
+                    rows += [row] * ({"step", "epoch"} <= row.keys())
         return rows
 
     @cached_property
@@ -59,8 +74,7 @@ class RunFolder:
     @cached_property
     def final(self) -> dict[str, Any]:
         """The command's scores, unless the run has gone on since."""
-        final = read_json(self.path / "scores.json") if self.status in ("finished", "stopped") else {}
-        return final if isinstance(final.get("scores"), dict) else {}
+        return self.read("scores.json", _FINAL) if self.status in ("finished", "stopped") else {}
 
     @property
     def headline(self) -> list[str]:
@@ -86,18 +100,22 @@ class RunFolder:
     @property
     def phases(self) -> dict[str, float]:
         """The latest attempt's seconds in each phase."""
-        with suppress(OSError, ValueError, LookupError, TypeError), (self.path / "timing.jsonl").open("rb") as file:
+        with (
+            suppress(OSError, ValueError, LookupError, RecursionError),
+            (self.path / "timing.jsonl").open("rb") as file,
+        ):
             file.seek(max(file.seek(0, os.SEEK_END) - 1000, 0))
             last = json.loads(file.read().splitlines()[-1])
-            return {phase: float(last[f"{phase}_s"]) for phase in PHASES}
+            if not misfit(last, {f"{phase}_s": float for phase in PHASES}):
+                return {phase: max(last[f"{phase}_s"], 0) for phase in PHASES}
         return {}
 
 
-def runs_under(folders: Sequence[Path]) -> list[Path]:
+def runs_under(folders: Sequence[Path], complain: Callable[[str], None]) -> list[Path]:
     """Each folder that is a run, and the runs within the others."""
     found = []
     for folder in folders:
-        own = sorted(_within(folder))
+        own = sorted(_within(folder, complain))
         if not own:
             raise RunError(f"{folder} {'holds no runs' if folder.exists() else 'does not exist'}.")
         found += own
@@ -106,11 +124,12 @@ def runs_under(folders: Sequence[Path]) -> list[Path]:
 
 def named(paths: Sequence[Path], complain: Callable[[str], None]) -> list[RunFolder]:
     """By their paths from the folder that they share. Among several, one that cannot be read is left out."""
-    shared = Path(os.path.commonpath([path.resolve().parent for path in paths]))
+    parents = [path.resolve().parent.parts for path in paths]  # on two drives they share nothing
+    shared = len(list(takewhile(lambda own: len(set(own)) == 1, zip(*parents, strict=False))))
     runs = []
     for path in paths:
         try:
-            runs.append(RunFolder(path, path.resolve().relative_to(shared).as_posix()))
+            runs.append(RunFolder(path, Path(*path.resolve().parts[shared:]).as_posix()))
         except RunError as error:
             if len(paths) == 1:
                 raise
@@ -120,10 +139,13 @@ def named(paths: Sequence[Path], complain: Callable[[str], None]) -> list[RunFol
     return runs
 
 
-def _within(folder: Path) -> Iterator[Path]:
+def _within(folder: Path, complain: Callable[[str], None]) -> Iterator[Path]:
     for place, inner, files in os.walk(folder):
         if "run.json" in files:
             inner.clear()
             yield Path(place)
-        yield from (own for name in inner if (own := Path(place, name)).is_symlink() and (own / "run.json").exists())
-        inner[:] = [name for name in inner if not name.startswith(".")]
+        for own in (Path(place, name) for name in inner):
+            if own.is_symlink() and (own / "run.json").exists():
+                complain(f"Left out: {own} is a link. To include it, name it.")
+        is_deep = len(Path(place).parts) - len(folder.parts) >= DEEPEST
+        inner[:] = [name for name in inner if not name.startswith(".") and not is_deep]

@@ -3,8 +3,6 @@
 import base64
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from treadle._report import blocks
@@ -12,12 +10,14 @@ from treadle._report.blocks import Block, interval, score, section, table, tile
 from treadle._report.comparison import comparison_rows
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
-from treadle._run.files import read_json
+from treadle._run.reading import NUMBER_OR_NONE, misfit, read_whole
 from treadle._run.terminal import class_columns
 from treadle._run.text import amount, duration
 from treadle._run.verdict import PHASES
+from treadle.errors import RunError
 
 _MOST_CLASSES, _MOST_IN_A_MATRIX, _MOST_PICTURES, _PICTURE_BYTES, _MOST_HISTOGRAMS = 300, 100, 8, 1_400_000, 300
+_MOST_PIXELS = 50_000_000
 
 
 def page_of(run: RunFolder, steps: Envelope) -> Block:
@@ -29,7 +29,7 @@ def page_of(run: RunFolder, steps: Envelope) -> Block:
         section("Curves", _history_charts(run)),
         section("Each step", _step_charts(steps), _thinned(steps)),
         section("Scores", [_final(run), _slimming(run), _by_class(run), *_matrices(run)]),
-        section("Pictures", _pictures(run.path)),
+        section("Pictures", _pictures(run)),
         section("Hardest samples", _hardest(run), "The highest losses. Look at these files: wrong labels end up here."),
         section("Histograms", _histograms(run)),
         section("Speed", [_speed(run)]),
@@ -99,12 +99,13 @@ def _final(run: RunFolder) -> Block | None:
     others = {label: own for label, own in run.final.items() if isinstance(own, dict) and own is not scores}
     rows += [[label, *(score(own.get(name)) for name in names)] for label, own in others.items()]
     return table(
-        f"{run.final['split']}, {scores.get('samples', 0):,} samples", ["", *names], rows, numeric=True, wide=True
+        f"{run.final['split']}, {score(scores.get('samples'))} samples", ["", *names], rows, numeric=True, wide=True
     )
 
 
 def _slimming(run: RunFolder) -> Block | None:
-    found = read_json(run.path / "slim.json") if run.status == "finished" else {}
+    figures = {"*": NUMBER_OR_NONE}
+    found = run.read("slim.json", {"before": figures, "after": figures}) if run.status == "finished" else {}
     rows = comparison_rows(found["before"], found["after"]) if found else []
     return table("Slimming", ["", "before", "after", "change"], rows, numeric=True)
 
@@ -115,14 +116,14 @@ def _scored(run: RunFolder) -> tuple[str, Mapping[str, Any]]:
         return run.final["split"], run.final["scores"]
     name = blocks.sets_of(run)[:2][-1]
     row = next((row for row in reversed(run.history) if f"{name}/samples" in row), {"epoch": 0})
-    values = {**row, **read_json(run.path / "matrices.json")}
+    values = {**row, **run.read("matrices.json", dict)}
     own = {key.removeprefix(f"{name}/"): value for key, value in values.items() if key.startswith(f"{name}/")}
     return f"{name}, epoch {row['epoch']:.0f}", own
 
 
 def _columns(scores: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Those that have any value."""
-    columns = class_columns(scores)
+    columns = class_columns({key: None if misfit(value, float) else value for key, value in scores.items()})
     return {metric: own for metric, own in columns.items() if any(value is not None for value in own.values())}
 
 
@@ -149,10 +150,11 @@ def _by_class(run: RunFolder) -> Block | None:
 def _matrices(run: RunFolder) -> Iterator[Block]:
     (where, scores), facts = _scored(run), run.record["info"].get("facts")
     for key, rows in scores.items():
-        if isinstance(rows, list) and 0 < len(rows) == len(rows[0]) <= _MOST_IN_A_MATRIX:
+        is_small = isinstance(rows, list) and 0 < len(rows) <= _MOST_IN_A_MATRIX
+        if is_small and not misfit(rows, [[NUMBER_OR_NONE]]) and {*map(len, rows)} == {len(rows)}:
             known = [run.record.get("labels", {}).get(key), isinstance(facts, dict) and facts.get("classes")]
             known += [*map(list, _columns(scores).values()), range(len(rows))]
-            names = next(own for own in known if own and len(own) == len(rows))
+            names = next(own for own in known if isinstance(own, (list, range)) and len(own) == len(rows))
             yield {
                 "kind": "matrix",
                 "title": blocks.shown(f"{key}: {where}"),
@@ -161,28 +163,35 @@ def _matrices(run: RunFolder) -> Iterator[Block]:
             }
 
 
-def _pictures(folder: Path) -> Iterator[Block]:
-    newest = [path for own in sorted(folder.glob("pictures/*/")) if (path := max(own.glob("step-*.jpg"), default=None))]
-    for path in newest[:_MOST_PICTURES]:
-        with suppress(OSError, ValueError):
-            content = _at_most(path.read_bytes(), _PICTURE_BYTES // len(newest[:_MOST_PICTURES]))
+def _pictures(run: RunFolder) -> Iterator[Block]:
+    folders = sorted(run.path.glob("pictures/*/"))
+    newest = [path for own in folders if (path := max(own.glob("step-*.jpg"), default=None))][:_MOST_PICTURES]
+    for path in newest:
+        try:
+            content = _at_most(read_whole(path), _PICTURE_BYTES // len(newest))
             title = f"{path.parent.name}, step {int(path.stem[5:]):,}"
+        except (OSError, ValueError, SyntaxError, RunError) as error:
+            run.faults[path] = f"{path} cannot be shown: {error}"
+        else:
             yield {"kind": "picture", "title": title, "jpeg": base64.b64encode(content).decode()}
 
 
 def _at_most(jpeg: bytes, size: int) -> bytes:
     while len(jpeg) > size:
-        from PIL import Image
+        # By its content Pillow would choose any of its readers, and that of EPS runs a program.
+        from PIL.JpegImagePlugin import JpegImageFile
 
-        with Image.open(io.BytesIO(jpeg)) as image:
+        with JpegImageFile(io.BytesIO(jpeg)) as image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise ValueError(f"it is over the limit of {_MOST_PIXELS:,} pixels")
             image.reduce(2).save(out := io.BytesIO(), "JPEG", quality=85)
         jpeg = out.getvalue()
     return jpeg
 
 
 def _hardest(run: RunFolder) -> Iterator[Block | None]:
-    for name, samples in read_json(run.path / "hardest.json").items():
-        top = max(abs(own["loss"] or 0) for own in samples) or 1
+    for name, samples in run.read("hardest.json", {"*": [{"name": object, "loss": NUMBER_OR_NONE}]}).items():
+        top = max((abs(own["loss"] or 0) for own in samples), default=0) or 1
         rows = [
             [own["name"], ("not finite", 1) if own["loss"] is None else (score(own["loss"]), own["loss"] / top)]
             for own in samples
@@ -193,10 +202,11 @@ def _hardest(run: RunFolder) -> Iterator[Block | None]:
 def _histograms(run: RunFolder) -> Iterator[Block | None]:
     sparse = run.path / "slimming/sparse"
     source = RunFolder(sparse) if (sparse / "histograms.json").exists() else run
-    if named := read_json(source.path / "histograms.json"):
+    if named := source.read("histograms.json", {"*": {"edges": [float], "counts": [float]}}):
         options = [
             {"name": blocks.shown(name), "low": own["edges"][0], "high": own["edges"][-1], "counts": own["counts"]}
             for name, own in list(named.items())[:_MOST_HISTOGRAMS]
+            if own["edges"]
         ]
         title = "BatchNorm's scales, |γ|" if "gamma" in named else "Latest"  # noqa: RUF001
         yield {"kind": "histogram", "title": title + ", before the cut" * (source is not run), "options": options}

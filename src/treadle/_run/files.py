@@ -3,16 +3,20 @@
 import json
 import math
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from treadle._run.reading import read_shaped
 from treadle.errors import RunError
 
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
+_WAITS = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
 
 @contextmanager
@@ -35,7 +39,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
                 yield file
                 if durable:
                     sync_file(file)
-            partial.replace(path)
+            rename(partial, path)
             if durable:
                 sync_folder(path.parent)
         finally:
@@ -49,6 +53,16 @@ def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, durable=durable) as file:
         file.write(content)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner or `treadle runs`, has either of them open."""
+    for seconds in _WAITS if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def sync_file(file: IO[Any]) -> None:
@@ -70,8 +84,6 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
     """Open a log, cut back to `size` bytes. One that is shorter than that has lost its end, and starts afresh."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink():
-            path.unlink()
         file = path.open("ab")
         if size is not None:
             file.truncate(size if file.tell() >= size else 0)
@@ -82,10 +94,9 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
 def read_json(path: Path) -> dict[str, Any]:
     """One of the files that a run can do without. If it is missing or damaged, it is empty."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        return read_shaped(path, dict)
+    except RunError:
         return {}
-    return content if isinstance(content, dict) else {}
 
 
 def to_json(value: Any, *, indent: int | None = None) -> str:

@@ -6,6 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
+from treadle._run.confinement import require_confined
 from treadle._run.files import writing
 from treadle.errors import RunError, warn
 
@@ -16,12 +17,13 @@ _held_guard = threading.Lock()
 
 class Lock:
     def __init__(self, folder: Path) -> None:
+        require_confined(folder)
         self._path = folder.resolve() / "lock"
         busy = RunError(f"{folder} is in use by a run that is still going. Wait for it, or name another folder.")
         with _held_guard, writing(self._path):
             if self._path in _held:
                 raise busy
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 _take(self._descriptor)
             except OSError as error:

@@ -6,16 +6,17 @@ checkpoint, so each step stands once. `log.txt` and `timing.jsonl` tell what rea
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from treadle._run.files import open_to_append, read_json, replacing, to_json, write_file, writing
+from treadle._run.files import open_to_append, read_json, to_json, write_file, writing
 from treadle._run.histograms import Histogram
 from treadle._run.pictures import Picture
 from treadle._run.text import csv_lines, printable
+from treadle.errors import RunError, warn
 
 _STEPS = "steps.jsonl"
 
@@ -60,7 +61,7 @@ class Logs:
             if own:
                 self._append(file, self._scalars(int(row["step"]), own))
         if row.keys() <= self._columns.keys():
-            with writing(self._table), open_to_append(self._table) as table:
+            with self._unless_in_use(), writing(self._table), open_to_append(self._table) as table:
                 table.write(csv_lines([map(row.get, self._columns)]))
         else:
             self._rewrite_table(history)
@@ -103,8 +104,20 @@ class Logs:
 
     def _rewrite_table(self, history: Sequence[Mapping[str, Any]]) -> None:
         self._columns = dict.fromkeys(["epoch", "step", *(key for row in history for key in row)])
-        with replacing(self._table, durable=False) as table:
-            table.write(csv_lines([self._columns, *(map(row.get, self._columns) for row in history)]))
+        with self._unless_in_use():
+            rows = [self._columns, *(map(row.get, self._columns) for row in history)]
+            write_file(self._table, csv_lines(rows))
+
+    @contextmanager
+    def _unless_in_use(self) -> Iterator[None]:
+        """On Windows a spreadsheet keeps writers out of a table that it shows, which must not cost a run."""
+        try:
+            yield
+        except RunError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            self._columns = {}
+            warn(f"{self._table} cannot be written. Close it, and it catches up at its next row.")
 
     def _append(self, name: str, data: bytes, *, flush: bool = False) -> None:
         try:

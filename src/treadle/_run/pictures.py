@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle._run.files import replacing, writing
+from treadle._run.files import write_file
 from treadle.errors import SettingError
 
 
@@ -35,19 +35,12 @@ class Picture(NamedTuple):
         return cls(name, image.width, image.height, out.getvalue())
 
     def save(self, run: Path, step: int) -> None:
-        folder = run / "pictures" / self.name
-        with writing(folder):
-            for part in (folder.parent, folder):
-                if part.is_symlink():
-                    part.unlink()
-                part.mkdir(exist_ok=True)
-        with replacing(folder / f"step-{step:010d}.jpg", durable=False) as file:
-            file.write(self.jpeg)
+        write_file(run / "pictures" / self.name / f"step-{step:010d}.jpg", self.jpeg)
 
 
 def clear_after(run: Path, step: int) -> None:
     for path in run.glob("pictures/*/*step-*.jpg*"):
         match = re.fullmatch(r"\.?step-(\d+)\.jpg(\.partial)?", path.name)
-        if match and (match[2] or int(match[1]) > step) and path.parent.resolve().is_relative_to(run.resolve()):
+        if match and (match[2] or int(match[1]) > step):
             with suppress(OSError):
                 path.unlink()

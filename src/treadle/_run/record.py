@@ -1,44 +1,58 @@
 """`run.json`: a run's settings, where and with what each attempt ran, and why it ended."""
 
-import json
 import os
 import platform
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from treadle._run.files import replacing, to_json
+from treadle._run.confinement import require_confined
+from treadle._run.files import to_json, write_file
+from treadle._run.reading import COUNT, MOST_BYTES, NUMBER_OR_NONE, parse_json, read_whole, shaped
 from treadle._version import __version__
 from treadle.errors import RunError
 
 FORMAT = 1
 """The version of the run folder's layout and of every file in it."""
 
+_SHAPE = {
+    "format": COUNT,
+    "attempts": [{"started?": str, "threads?": range(1, 4097), "versions?": dict}],
+    "changes": [{"step": COUNT, "change": str}],
+    "settings": {"validation sets?": [str]},
+    "info": dict,
+    "step?": COUNT,
+    "total_steps?": (COUNT, None),
+    "best?": {"*": {"value": NUMBER_OR_NONE, "epoch": COUNT, "step": COUNT}},
+    "higher_is_better?": dict,
+    "labels?": {"*": list},
+    "model?": {"parameters": float, "trained": float, "flops?": NUMBER_OR_NONE, "latency_s?": NUMBER_OR_NONE},
+}
+
 
 def read_record(folder: Path) -> dict[str, Any] | None:
+    require_confined(folder)
     path = folder / "run.json"
-    try:
-        record = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if not path.exists():
         return None
-    except (OSError, ValueError, RecursionError) as error:
-        raise RunError(f"Cannot read {path}: {error}. Move it away: the run's script or command remakes it.") from None
-    shape = {"format": int, "attempts": list, "changes": list, "settings": dict, "info": dict}
-    if isinstance(record, dict):
-        check_format(record.get("format"), path)
-    if not isinstance(record, dict) or not all(isinstance(record.get(key), kind) for key, kind in shape.items()):
-        raise RunError(f"{path} was not written by Treadle. Name another folder for the run.")
-    return record
+    try:
+        record = parse_json(read_whole(path), path)
+    except RunError as error:
+        raise RunError(f"{error} Move it away: the run's script or command remakes it.") from None
+    check_format(record, path)
+    return shaped(record, _SHAPE, path)
 
 
 def not_a_run(folder: Path) -> RunError:
     return RunError(f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}.")
 
 
-def check_format(version: Any, path: Path) -> None:
+def check_format(content: Any, path: Path) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise RunError(f"{path} has format {version}, and this Treadle reads up to {FORMAT}. Upgrade Treadle.")
 
@@ -61,8 +75,10 @@ def chosen_settings(record: dict[str, Any]) -> dict[str, Any]:
 
 def last_seen(folder: Path) -> str | None:
     """When a run last wrote to its logs."""
-    times = [path.stat().st_mtime for name in ("steps.jsonl", "log.txt") if (path := folder / name).exists()]
-    return datetime.fromtimestamp(max(times)).astimezone().isoformat(timespec="seconds") if times else None
+    with suppress(OSError, ValueError, OverflowError):  # it has none, or their dates are absurd
+        latest = max(path.stat().st_mtime for name in ("steps.jsonl", "log.txt") if (path := folder / name).exists())
+        return datetime.fromtimestamp(latest).astimezone().isoformat(timespec="seconds")
+    return None
 
 
 class Record:
@@ -93,8 +109,11 @@ class Record:
     def update(self, **fields: Any) -> None:
         self.data |= fields
         self.data["attempts"] = self.data.pop("attempts")  # the long part last, for a person who opens the file
-        with replacing(self._path) as file:
-            file.write(to_json(self.data, indent=2).encode() + b"\n")
+        content = to_json(self.data, indent=2).encode() + b"\n"
+        if len(content) > MOST_BYTES:
+            raise RunError(f"{self._path} would be over the limit of {MOST_BYTES:,} bytes. Keep less in info=.")
+        parse_json(content, self._path)  # what is nested too deeply to be read must not be written
+        write_file(self._path, content, durable=True)
 
 
 def default_folder(name: str) -> Path:
@@ -143,7 +162,9 @@ def _provenance() -> dict[str, Any]:
 def _git_commit() -> str | None:
     """The commit of the working directory's repository, with `-dirty` if tracked files differ from it."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip() or None
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    with suppress(OSError, subprocess.TimeoutExpired):
+        # A repository's configuration can name programs for git to run, and one within a run may be a stranger's.
+        places = Path.cwd(), *Path.cwd().parents
+        if not any((place / name).exists() for place in places for name in ("run.json", "sweep.json")):
+            return subprocess.run(command, capture_output=True, timeout=5).stdout.decode().strip() or None
+    return None

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from treadle._run.reading import shaped
 from treadle._run.record import failed_untrained, read_record
 from treadle.errors import SettingError
 
@@ -26,6 +27,8 @@ class SlimPlan:
     freeze_statistics: bool
 
     def __post_init__(self) -> None:
+        if self.measure not in get_args(Measure):
+            raise TypeError(self.measure)  # only a damaged record can name another
         if not 0 < self.share < 1:
             raise SettingError(f"{self.measure}={self.share} must be the share to keep, between 0 and 1, such as 0.5.")
         for name in ("sparse_epochs", "sparsity", "distil"):
@@ -33,6 +36,7 @@ class SlimPlan:
                 raise SettingError(f"{name}={getattr(self, name)} must be 0 or more.")
 
     def require_same(self, stored: Mapping[str, Any], run: object) -> None:
+        shaped(stored, dict.fromkeys(asdict(self), object), f"{run}/run.json", "info/slim")
         for name, value in asdict(self).items():
             if stored[name] != value:
                 before, now = (
