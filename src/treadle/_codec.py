@@ -71,9 +71,10 @@ class _Encoder:
         if kind is deque:
             return {"deque": [value.maxlen, self.items(value, path)]}
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcUSmM":
-            raw = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
+            array = np.array(value, order="C")  # an empty NumPy string has no size until it is in an array
+            raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
             tag = "ndarray" if isinstance(value, np.ndarray) else "scalar"
-            return {tag: [value.dtype.str, list(value.shape), self.tensor(raw, path)]}
+            return {tag: [array.dtype.str, list(array.shape), self.tensor(raw, path)]}
         if isinstance(value, PurePath):
             return {"Path": str(value)}
         if kind is bytes:

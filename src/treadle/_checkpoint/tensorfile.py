@@ -46,7 +46,8 @@ class Block:
         """A view of a contiguous tensor on the CPU."""
         if tensor.dtype not in _DTYPES:
             raise SettingError(f"Cannot save {name}: safetensors files cannot hold {tensor.dtype}.")
-        return cls(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.view(-1).view(torch.uint8).numpy())
+        flat = tensor.as_strided([tensor.numel()], [1])  # one element counts as contiguous whatever its stride
+        return cls(_DTYPES[tensor.dtype], tuple(tensor.shape), flat.view(torch.uint8).numpy())
 
     def is_finite(self) -> bool:
         if self.dtype not in _EXPONENTS:
@@ -104,7 +105,7 @@ def read(path: Path) -> Any:
     if not path.is_file():  # opening a pipe would wait for its writer
         raise RunError(f"Cannot read {path}: it is {'not a file' if path.exists() else 'missing'}.")
     try:
-        with safe_open(path, "pt") as file:
+        with path.open("rb") as held, safe_open(_name_for_library(path, held), "pt") as file:
             names = file.keys()
             # They map the file, which may be pruned later, and which Windows could then not delete.
             tensors = {name: file.get_tensor(name).clone() for name in names}
@@ -114,3 +115,9 @@ def read(path: Path) -> Any:
         return _codec.decode(json.loads(tree or tensors.pop(_codec.TREE).numpy().tobytes()), tensors)
     except Exception as error:  # safetensors, torch and NumPy have errors of many kinds
         raise RunError(f"Cannot read {path} as a safetensors file: {str(error)[:300]}") from None
+
+
+def _name_for_library(path: Path, held: IO[bytes]) -> str:
+    """It takes only UTF-8, and on Linux a folder's name may be any bytes."""
+    is_text = str(path).encode(errors="replace").decode() == str(path)
+    return str(path) if is_text else f"/dev/fd/{held.fileno()}"

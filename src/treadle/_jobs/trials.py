@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from treadle import _recipes
 from treadle._jobs import commands, parts
 from treadle._jobs.config import Config, as_written
 from treadle._jobs.reporting import runs_table
@@ -69,14 +70,14 @@ def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:
     seen = set()
     for name, config in configs.items():
         is_done, stored = _state_of(folder / name)
-        if is_done and stored and (config.data, str(stored.facts.get("data"))) not in seen:
-            seen.add((config.data, str(stored.facts.get("data"))))
-            job = parts.job_for(stored, config, lambda _: None)
-            job.read(config.data, check=False)
-            if job.facts.get("data") != stored.facts.get("data"):
+        if is_done and stored and (config.data, stored.config.data) not in seen:
+            seen.add((config.data, stored.config.data))
+            job = _recipes.job_of(config.recipe)(config.settings, None, lambda _: None)
+            job.read(config.data, check=True)
+            if any(job.facts.get(key) != stored.facts.get(key) for key in ("data", "witnesses")):
                 raise SettingError(
-                    f"{folder} was trained on {stored.config.data}, and {config.data} now holds other data. "
-                    "Name another --out."
+                    f"{config.data} does not hold the data that {stored.folder} was trained on, which was in "
+                    f"{stored.config.data}. Give that data, or start a sweep in another --out."
                 )
 
 
