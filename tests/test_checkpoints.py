@@ -20,6 +20,7 @@ from torch import nn
 from treadle import _codec
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.saver import Saver
+from treadle._checkpoint.widths import take_widths
 from treadle._world import World
 from treadle.errors import NonFiniteError, RunError, SettingError, TreadleWarning
 
@@ -204,6 +205,25 @@ def test_weights_that_do_not_fit_are_refused():
         tiny.trainer(wider).load("last")
     tiny.trainer(wider).load("last", strict=False)
     assert torch.equal(wider[0].weight, load_file(tiny.checkpoints("run")[-1] / "model.safetensors")["0.weight"])
+
+
+def normed(width, classes):
+    return nn.Sequential(nn.Conv2d(3, width, 1), nn.InstanceNorm2d(width), nn.Conv2d(width, classes, 1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_norm_without_weights_is_narrowed_with_its_convolution():
+    narrow, model, images = normed(8, 3), normed(16, 3), torch.rand(1, 3, 2, 2)
+    take_widths(model, narrow.state_dict(), "run")
+    assert repr(model) == repr(narrow)
+    assert torch.equal(model(images), narrow(images))
+
+
+def test_only_inner_dimensions_are_narrowed():
+    weights, inner = normed(8, 3).state_dict(), [("0.weight", 0), ("0.bias", 0), ("2.weight", 1)]
+    take_widths(normed(16, 3), weights, "run", inner)
+    with pytest.raises(SettingError, match=r"2\.weight is \(3, 8, 1, 1\) there and \(5, 16, 1, 1\) here"):
+        take_widths(normed(16, 5), weights, "run", inner)
 
 
 def test_bad_sources_of_weights_are_named():

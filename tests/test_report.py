@@ -201,6 +201,16 @@ def test_runs_are_laid_over_each_other_with_the_settings_that_differ(run, refuse
     assert "holds no runs" in refused("report", "charts")
 
 
+@pytest.mark.parametrize(("kind", "start"), [("svg", b"<?xml"), ("pdf", b"%PDF-")])
+def test_charts_are_saved_as_vectors(run, kind, start):
+    tiny.trainer().fit(tiny.loader(), epochs=1)
+    Path("run/steps.jsonl").unlink()  # a chart takes a tenth of a second
+    assert "1 chart(s)" in run("report", "run", "--curves", "a b é", "--format", kind)
+    content = Path(f"a b é/loss-by-epoch.{kind}").read_bytes()
+    assert content.startswith(start)
+    assert b"/Subtype /Image" not in content and b"<image" not in content
+
+
 def test_runs_are_listed_without_torch(run):
     best = min(three_runs(), key=lambda row: row["val/loss"])
     processes.call(tiny.noisy_run, "runs/killed", at=tiny.At(6, signal.SIGKILL))

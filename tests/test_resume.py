@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
+from support.photos import QUICK, class_folders
 from support.tiny import At, Crashed, noisy_run, result
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -46,6 +47,22 @@ def test_a_resume_from_every_step_ends_on_the_same_bytes(unbroken, hook, step):
     assert result("run") == unbroken[2]
 
 
+@pytest.mark.parametrize("epoch", [1, 3])
+def test_a_stop_in_the_middle_of_a_validation_leaves_it_once_in_the_history(unbroken, monkeypatch, epoch):
+    load, steps = tiny.Noisy.__getitem__, []
+
+    def fail_in_a_second_batch(self, index):
+        if len(self) == 10 and index == 5 and steps and steps.pop():
+            raise Crashed
+        return load(self, index)
+
+    monkeypatch.setattr(tiny.Noisy, "__getitem__", fail_in_a_second_batch)
+    with pytest.raises((Crashed, treadle.TreadleError)):
+        noisy_run("run", at=At(4 * epoch, lambda run: steps.append(run.step)))
+    assert noisy_run("run")[1] == unbroken[1]
+    assert result("run") == unbroken[2]
+
+
 def test_workers_save_interval_and_the_folders_place_change_nothing(unbroken):
     crash(noisy_run, "a/run", at=At(4), workers=2, checkpoint_every=3)
     shutil.move("a", "b é")
@@ -69,6 +86,12 @@ def test_micro_batches_and_mixed_precision_resume_exactly(options):
         crash(noisy_run, "run", at=At(step), **options)
     noisy_run("run", **options)
     assert result("run") == result("whole")
+
+
+def test_a_recipe_trains_on_when_the_last_batch_would_hold_one_sample(run):
+    class_folders("data", 4)
+    assert "9 train" in run("train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=1", "batch_size=4")
+    assert tiny.logged(key="step") == [1, 2]
 
 
 def test_a_resume_loads_no_finished_sample():
@@ -119,13 +142,14 @@ def test_the_rates_survive_a_stop_at_every_step(name):
 
 
 def test_early_stopping_counts_across_resumes_and_stays_stopped(capsys):
-    def fit(step=None, epochs=10):
-        stoppers = [callbacks.EarlyStop("val/score", patience=3), At(step, hook="on_gradients")]
+    def fit(step=None, epochs=10, hook="on_gradients"):
+        stoppers = [callbacks.EarlyStop("val/score", patience=3), At(step, hook=hook)]
         run = tiny.scripted([-1.0, -0.9, -0.95, -0.96, -0.97, 0], callbacks=stoppers, checkpoint_every=1, quiet=False)
         return run.fit(tiny.loader(4), tiny.loader(), epochs=epochs)
 
     for step in range(1, 5):
         crash(fit, step)
+    crash(fit, 5, hook="on_eval")
     assert [row["epoch"] for row in fit()] == [1, 2, 3, 4, 5]
     capsys.readouterr()
     assert len(fit(epochs=20)) == 5

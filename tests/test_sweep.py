@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 from support import processes, tiny
-from support.photos import QUICK, class_folders, command_in_child
+from support.photos import QUICK, class_folders, command_in_child, photo
+from support.subjects import table, visits
 
 from treadle import callbacks
 from treadle._jobs.sweeping import Sweep
@@ -34,6 +36,28 @@ def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
     assert "4 runs" in Path("killed/report.html").read_text()
     assert "a sweep over other settings" in refused(*SWEEP, "killed", "momentum=0.5")
     assert "shapes the sweep's runs" in refused("resume", "killed", "lr=1")
+
+
+@pytest.mark.parametrize("recipe", ["classify", "timeseries"])
+def test_a_finished_sweep_takes_its_data_from_another_place_but_no_other_data(run, refused, recipe):
+    def sweep(data):
+        settings = QUICK[:2] if recipe == "classify" else ["width=8", "members=1"]
+        return "sweep", recipe, data, *settings, "epochs=1", "--over", "lr=0.1", "--out", "a sweep é"
+
+    class_folders("data", 4) if recipe == "classify" else table(visits(30))
+    run(*sweep("data"))
+    shutil.move("data", "moved")
+    assert "done before" in run(*sweep("moved"))
+    before = Path("a sweep é/sweep.json").read_bytes()
+    shutil.copytree("moved", "data")
+    if recipe == "classify":
+        for path in Path("data").glob("*/*.jpg"):
+            photo(path, (9, 9, 9))
+    else:
+        table(visits(30, first=30))
+    for command in (sweep("data"), ("resume", "a sweep é", "data=data")):
+        assert "data does not hold the data that a sweep é/001 was trained on" in refused(*command)
+    assert Path("a sweep é/sweep.json").read_bytes() == before
 
 
 def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):

@@ -1,0 +1,337 @@
+"""Whatever a file holds, reading it ends in a result or in a `TreadleError` that names it.
+
+For a longer search, and one that is not seeded: `FUZZ_EXAMPLES=5000 pytest tests/test_fuzz.py`.
+"""
+
+import csv
+import io
+import json
+import math
+import os
+import shutil
+from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from support import tiny
+
+from treadle import _codec, _tables, callbacks, metrics
+from treadle._checkpoint import store, tensorfile
+from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.widths import take_widths
+from treadle._jobs import config, reporting
+from treadle._jobs.parts import which_weights
+from treadle._jobs.stored import StoredRun
+from treadle._jobs.sweeping import Sweep
+from treadle._report.curves import Envelope, StepCurves
+from treadle._run.record import Record
+from treadle.errors import TreadleError
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
+fuzzed = settings(max_examples=EXAMPLES or 40, derandomize=not EXAMPLES, suppress_health_check=list(HealthCheck))
+
+ODD = [None, True, 0, -1, 3, 2**63, 10**400, 0.5, -1e308, math.inf, math.nan, "", "x", "../x", "/x", "\0", "\ud800"]
+ODD += [[], [[]], [1], ["x"], [None], [[1, "x"], [2]], {}, {"x": 1}, {"x": {}}, {"x": []}, {"x": [{}]}]
+TEXT = st.text(st.characters(exclude_categories=()), max_size=6)
+JSON = st.recursive(
+    st.sampled_from(ODD) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=2),
+    max_leaves=4,
+)
+EDITS = st.lists(
+    st.tuples(st.randoms(use_true_random=True), st.sampled_from([..., *ODD]) | JSON), min_size=1, max_size=2
+)
+SPLICES = st.lists(
+    st.tuples(
+        st.floats(0, 1),
+        st.integers(0, 8),
+        st.binary(max_size=4) | st.sampled_from([b"\n", b",", b'"', b"-", b"e999", b"9" * 400, b"[" * 2000]),
+    ),
+    min_size=1,
+    max_size=3,
+)
+
+
+def places(tree):
+    for key in tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
+        yield tree, key
+        yield from places(tree[key])
+
+
+def edited(tree, edits):
+    """A copy with some of its parts replaced, or for `...` removed."""
+    holder = [json.loads(json.dumps(tree))]
+    for rng, value in edits:
+        parent, key = rng.choice(list(places(holder)))
+        if value is not ...:
+            parent[key] = json.loads(json.dumps(value))
+        elif parent is not holder:
+            del parent[key]
+    return holder[0]
+
+
+def spliced(content, splices):
+    for share, length, new in splices:
+        start = int(share * len(content))
+        content = content[:start] + new + content[start + length :]
+    return content
+
+
+@contextmanager
+def named_if_refused(*names):
+    try:
+        yield
+    except TreadleError as error:
+        assert any(str(name) in str(error) for name in names)
+
+
+@contextmanager
+def holding(path, content):
+    before = path.read_bytes()
+    path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    try:
+        yield
+    finally:
+        path.write_bytes(before)
+
+
+KEYS = st.integers() | TEXT | st.none() | st.sampled_from(["__metadata__", _codec.TREE, ("a", 1)])
+DTYPES = arrays.boolean_dtypes() | arrays.integer_dtypes() | arrays.floating_dtypes() | arrays.datetime64_dtypes()
+ARRAYS = arrays.arrays(DTYPES | arrays.unicode_string_dtypes(), arrays.array_shapes(min_dims=0, min_side=0, max_side=2))
+TENSORS = arrays.arrays(
+    st.sampled_from(["f4", "i8", "c8", "c16"]), arrays.array_shapes(min_dims=0, min_side=0, max_side=2)
+)
+STATES = st.recursive(
+    KEYS | st.floats() | ARRAYS | ARRAYS.filter(np.size).map(lambda own: own.flat[0]) | TENSORS.map(torch.from_numpy),
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3).flatmap(lambda own: st.sampled_from([own, tuple(own), deque(own, 5)])),
+        st.dictionaries(KEYS, inner, max_size=3).flatmap(lambda own: st.sampled_from([own, OrderedDict(own)])),
+    ),
+    max_leaves=5,
+)
+COMPLEX = torch.tensor([1 + 2j])
+
+
+@fuzzed
+@given(STATES)
+@example({"\udc80": torch.ones(1), _codec.TREE: torch.ones(2), "empty": np.str_("")})
+@example([COMPLEX, COMPLEX.conj(), COMPLEX.imag, COMPLEX.conj().imag])
+def test_any_state_comes_back_from_a_file(state):
+    tensorfile.write(Path("state"), state)
+    assert repr(tensorfile.read(Path("state"))) == repr(state)
+
+
+EVERY_KIND = {
+    "weight": torch.ones(3, 4),
+    "bias": torch.ones(3),
+    "plain": [(1, math.inf), {2}, Counter("a"), defaultdict(list, a=[]), deque([1], 2), Path("a"), b"a"],
+    "torch": [torch.eye(2).to_sparse(), COMPLEX.cdouble(), torch.int8, torch.device("cpu"), torch.Size([1])],
+    "numpy": [np.arange(2.0), np.str_("a"), np.random.default_rng(0), np.random.Generator(np.random.Philox(0))],
+}
+
+
+def write_tree(tree, tensors):
+    blocks = {name: tensorfile.Block.of(name, own.contiguous()) for name, own in tensors.items()}
+    with Path("a.safetensors").open("wb") as file:
+        tensorfile.Snapshot(tree, blocks).write(file)
+
+
+def load_narrow():
+    with named_if_refused("a.safetensors"):
+        take_widths(torch.nn.Linear(5, 3), read_weights("a.safetensors", None), "a.safetensors")
+
+
+@fuzzed
+@given(EDITS, JSON, SPLICES)
+def test_a_tensor_file_with_any_tree_or_any_bytes(edits, other, splices):
+    tree, tensors = _codec.encode(EVERY_KIND)
+    for own in (edited(tree, edits), other):
+        write_tree(own, tensors)
+        load_narrow()
+    write_tree(tree, tensors)
+    Path("a.safetensors").write_bytes(spliced(Path("a.safetensors").read_bytes(), splices))
+    load_narrow()
+
+
+def generator(kind, *place):
+    state = kind(0).state
+    (state["state"] if place[1:] else state)[place[-1]] = -(10**9)
+    tree, tensors = _codec.encode(state)
+    return {"Generator": tree}, tensors
+
+
+ENDLESS, ARRAY = {"t": torch.empty(10**12, 0)}, {"ndarray": ["|u1", [1], {"tensor": "t"}]}
+
+
+@pytest.mark.parametrize(
+    ("tree", "tensors", "message"),
+    [
+        ({"dict": [["a", {"tuple": {"tensor": "t"}}]]}, ENDLESS, "/a holds no sound 'tuple'"),
+        ({"dict": [{"tensor": "t"}]}, ENDLESS, "no sound 'dict'"),
+        ({"deque": [None, {"tensor": "t"}]}, ENDLESS, "no sound 'deque'"),
+        ([ARRAY, ARRAY], {"t": torch.ones(1, dtype=torch.uint8)}, "no sound 'ndarray'"),
+        ({"ndarray": ["O", [1], {"tensor": "t"}]}, {"t": torch.ones(1, dtype=torch.int64)}, "no sound 'ndarray'"),
+        ({"os.getcwd": []}, {}, "no sound 'os.getcwd'"),
+        (*generator(np.random.MT19937, "state", "pos"), "no sound 'Generator'"),
+        (*generator(np.random.Philox, "buffer_pos"), "no sound 'Generator'"),
+        (json.loads("[" * 300 + "]" * 300), {}, "nested over 64 levels"),
+    ],
+)
+def test_a_tree_cannot_fill_the_memory_or_read_outside_it(tree, tensors, message):
+    write_tree(tree, tensors)
+    with pytest.raises(TreadleError, match=rf"a\.safetensors.*{message}"):
+        tensorfile.read(Path("a.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A run with every file that a report reads."""
+    path = tmp_path_factory.mktemp("fuzz") / "run"
+    scored = {"confusion": metrics.ConfusionMatrix([*"xyz"]), "f1": metrics.F1(3)}
+    trainer = tiny.trainer(tiny.network(), run_dir=path, metrics=scored, callbacks=[callbacks.Sparsity()])
+    trainer.fit(tiny.loader(), tiny.loader(), epochs=2)
+    scores = {"f1": 0.5, "f1_low": 0.4, "f1_high": 0.6, "f1/x": 0.1, "samples": 4, "confusion": [[1, 2], [0, 1]]}
+    costs = {"f1": 0.5, "parameters": 9, "flops": 9, "bytes": 9, "latency_s": 0.1}
+    envelope, lines = Envelope(2), (path / "steps.jsonl").read_bytes().splitlines(keepends=True)
+    for step, line in enumerate(lines[:4], 1):
+        envelope.add(step, {"loss": json.loads(line)["loss"]}, len(b"".join(lines[:step])))
+    for name, content in {
+        "scores": {"split": "val", "weights": "best", "headline": ["f1"], "scores": scores, "trivial": {"f1": 0.1}},
+        "slim": {"before": costs, "after": costs},
+        "curves": {"width": 2, "buckets": envelope.buckets},
+    }.items():
+        (path / f"{name}.json").write_text(json.dumps(content))
+    assert StepCurves(path).envelope.width == 2
+    shutil.copytree(path, path.with_name("other"))
+    return path
+
+
+def look_at(folder, name):
+    with named_if_refused(name):
+        reporting.report([folder], Path("one.html"), None, "png")
+        reporting.report([folder.parent], Path("all.html"), None, "png")
+        for form in ("table", "csv"):
+            reporting.list_runs([folder], form)
+
+
+@fuzzed
+@given(st.sampled_from(["run", "scores", "slim", "curves", "hardest", "histograms", "matrices"]), EDITS, st.booleans())
+def test_a_report_of_any_json_files(folder, name, edits, has_ended):
+    record = tiny.record(folder) | ({} if has_ended or name in ("scores", "slim") else {"status": "running"})
+    path = folder / f"{name}.json"
+    with holding(folder / "run.json", record), holding(path, edited(json.loads(path.read_bytes()), edits)):
+        look_at(folder, path)
+
+
+@fuzzed
+@given(st.sampled_from(["steps.jsonl", "timing.jsonl", "history.csv", "run.json"]), SPLICES, EDITS)
+def test_a_report_of_any_logs(folder, name, splices, edits):
+    content = (folder / name).read_bytes()
+    if name.endswith("jsonl"):
+        *lines, last = content.splitlines(keepends=True)
+        content = b"".join([*lines, json.dumps(edited(json.loads(last), edits)).encode(), b"\n"])
+    with holding(folder / name, spliced(content, splices[1:])):
+        look_at(folder, folder / name)
+
+
+@fuzzed
+@given(st.lists(st.integers(-2, 2) | st.integers(), max_size=40))
+@example([0, 1] * 20)
+def test_steps_in_any_order_are_thinned(steps):
+    envelope = Envelope(most=8)
+    for step in steps:
+        envelope.add(step, {"loss": 1.0})
+    assert len(envelope.buckets) <= 8
+
+
+@fuzzed
+@given(EDITS)
+def test_any_record_of_the_command(edits):
+    record = tiny.record(Path(__file__).parent / "stored/classify") | {"settings": {}}
+    Path("run.json").write_text(json.dumps(edited(record, edits)))
+    with named_if_refused("run.json", "made by a script", "no recipe"):
+        Record(Path()).begin(0, {}, [])
+        StoredRun.open(Path())
+
+
+@pytest.mark.filterwarnings("ignore:.*Falling back")
+@fuzzed
+@given(EDITS)
+def test_any_manifest_with_a_sound_seal(folder, edits):
+    path = tiny.checkpoints(folder)[-1] / "manifest.json"
+    manifest = edited(store.Checkpoint.verified(path.parent).manifest, edits)
+    with holding(path, store._sealed(manifest) if isinstance(manifest, dict) else manifest), named_if_refused(folder):
+        which_weights(folder)
+        for label in ("best", "last", path.parent):
+            read_weights(label, folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no say")
+@fuzzed
+@given(EDITS)
+def test_any_sweep_file(edits):
+    trial = {"recipe": "classify", "data": "digits", "settings": {"lr": 0.1, "milestones": [0.5], "wandb": None}}
+    Path("sweep.json").write_text(json.dumps(edited({"keys": ["lr"], "trials": [trial]}, edits)))
+    with named_if_refused("sweep.json"):
+        sweep = Sweep.find(Path())
+        assert all({*sweep.keys} <= {"data", *own.settings.model_dump()} for own in sweep.configs({}).values())
+
+
+@fuzzed
+@given(st.lists(st.sampled_from([*"019.,-e[]", "..", "9" * 30, "1e999"]), max_size=6), st.sampled_from([None, 2]))
+@example(["0..", "9" * 30], None)
+def test_any_values_to_sweep_over(pieces, draws):
+    with named_if_refused("--over", "--random", "seed"):
+        Sweep.planned("classify", "digits", {}, ["seed=" + "".join(pieces)], draws)
+
+
+CELLS = st.text(st.sampled_from('a1é,;"\n '), max_size=4).map(lambda own: f"x{own}x")
+
+
+@fuzzed
+@given(
+    st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=4),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\n", "\r\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.integers(1, 20),
+)
+def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, rows, delimiter, end, encoding, block):
+    monkeypatch.setattr(_tables, "_BLOCK", block)
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+    Path("a.csv").write_bytes(f"sep={delimiter}\n{text.getvalue()}".replace("\n", end).encode(encoding))
+    found = _tables.read_rows(Path("a.csv"))
+    assert [row.cells for row in found] == rows
+    assert found[-1].line == 1 + len(rows) + "".join(cell for row in rows[:-1] for cell in row).count("\n")
+
+
+@fuzzed
+@given(st.sampled_from([b'a,b\n1,"2,5"\n', b'sep=;\r\na;b\r\n1e3;""\r\n', "a\tb\n1\t2".encode("utf-16")]), SPLICES)
+@example(b"\r" * 300_000, [])
+@example(b"1" * 100_000 + b"x", [])
+@example(b"1e999", [])
+def test_a_table_of_any_bytes(content, splices):
+    (path := Path("a.csv")).write_bytes(spliced(content, splices))
+    with named_if_refused(path):
+        for row in reversed(_tables.read_rows(path)):
+            assert not math.isinf(_tables.number_in(path, row, 0))
+
+
+YAML = [*"[]{}:,-?&*!|>'\"#%\n ", "a", "1", "~", "=", "<<", ": ", "- ", "&a ", "*a", "1e999", "0x", "2020-13-01"]
+VALUES = st.lists(st.sampled_from(YAML), max_size=5).map("".join)
+
+
+@fuzzed
+@given(st.sampled_from(["lr", "milestones", "model", "recipe", "checkpoint_every", "flip"]), VALUES)
+def test_any_settings(key, value):
+    Path("a.yaml").write_text(f"{key}: {value}\n" + "recipe: classify" * (key != "recipe"))
+    with named_if_refused("a.yaml", key, "no setting"):
+        config.for_training("a.yaml", "data", {})
+    with named_if_refused(key):
+        config.for_training("classify", "data", config.split_arguments([f"{key}={value}"])[1])
