@@ -112,6 +112,15 @@ def test_a_folder_of_runs_leads_nowhere(refused, outside):
         assert "sweep/001 is a link" in refused(name, "sweep")
 
 
+def test_a_copy_made_of_hard_links_leaves_its_source_alone():
+    fit("outside")
+    shutil.copytree("outside", "run", copy_function=os.link)
+    before = {path: path.read_bytes() for path in Path("outside").rglob("*") if path.is_file()}
+    fit(epochs=2)
+    assert tiny.logged(key="step") == [1, 2, 3, 4, 5, 6]
+    assert {path: path.read_bytes() for path in before} == before
+
+
 def test_the_users_own_links_are_left_alone():
     Path("scratch/wandb").mkdir(parents=True)
     for link in ("run", "scratch/data", "scratch/wandb/latest-run"):

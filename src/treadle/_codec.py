@@ -183,7 +183,9 @@ def _built(tag: str, body: Any, tensors: dict[str, Tensor], spent: set[int]) -> 
 
 
 def _paired(pairs: list[Any]) -> dict[Any, Any]:
-    return dict(pair if isinstance(pair, list) else () for pair in pairs)
+    if not all(isinstance(pair, list) for pair in pairs):
+        raise ValueError("its entries are not pairs")
+    return dict(pairs)
 
 
 def digest(state: Any, path: str = "") -> str:

@@ -11,7 +11,7 @@ from treadle.errors import RunError, SettingError, warn
 
 # What Treadle opens or enters. The rest of the folder is the user's own, and may hold links.
 _OURS = """run.json sweep.json lock log.txt steps.jsonl timing.jsonl history.csv report.html curves.json matrices.json
-histograms.json hardest.json scores.json slim.json profile.json mlflow.json wandb.json
+histograms.json hardest.json scores.json slim.json profile.json profile.json.tmp mlflow.json wandb.json
 checkpoints weights tensorboard pictures slimming predictions"""
 _JUNCTION = 0xA0000003  # Windows' other kind of link
 _FOR_TRAINING, _FOR_PREDICTING = ("cache_dir", "mlflow", "wandb"), ("gallery",)
@@ -20,7 +20,7 @@ _FOR_TRAINING, _FOR_PREDICTING = ("cache_dir", "mlflow", "wandb"), ("gallery",)
 def require_confined(folder: Path) -> None:
     """Whatever reads or writes a run comes by here first. The folder itself may be a link: its user has named it."""
     require_plain(folder / name for name in _OURS.split())
-    require_plain([folder / "wandb"], enter=False)  # which keeps links of its own
+    require_plain([folder / "wandb", folder / ".wandb"], enter=False)  # that package keeps links of its own there
 
 
 def require_plain(paths: Iterable[Path], depth: int = 0, *, enter: bool = True) -> None:

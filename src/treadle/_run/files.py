@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -84,6 +85,9 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
     """Open a log, cut back to `size` bytes. One that is shorter than that has lost its end, and starts afresh."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and path.stat().st_nlink > 1:  # as after `cp -al`: its other name must keep its content
+            with replacing(path) as own, path.open("rb") as shared:
+                shutil.copyfileobj(shared, own)
         file = path.open("ab")
         if size is not None:
             file.truncate(size if file.tell() >= size else 0)

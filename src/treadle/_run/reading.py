@@ -17,7 +17,7 @@ from treadle.errors import RunError
 MOST_BYTES, LONGEST_LINE, DEEPEST = 100_000_000, 10_000_000, 64
 COUNT, NUMBER_OR_NONE = range(2**63), (float, None)
 
-_WORDS = {float: "a number", int: "a whole number", str: "text", bool: "true or false", list: "a list", None: "null"}
+_WORDS: dict[Any, str] = {float: "a number", str: "text", list: "a list", None: "null"}
 
 
 def read_whole(path: Path) -> bytes:
