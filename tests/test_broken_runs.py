@@ -19,12 +19,17 @@ import torch
 from PIL import Image
 from safetensors import SafetensorError, safe_open
 from support import tiny
-from support.photos import command
+from support.photos import command, photo
+from support.scenes import scenes, train
 from support.subjects import table
+from torch import nn
 
 import treadle
 from treadle import _tables
 from treadle._checkpoint import store, tensorfile
+from treadle._cli.arguments import opened
+from treadle._engine.hooks import _Attributes
+from treadle._jobs.stored import StoredRun
 from treadle._jobs.sweeping import Sweep
 from treadle._recipes.handpose import frame
 from treadle._recipes.keypoints.alphapose import read_alphapose
@@ -147,6 +152,49 @@ def test_a_manifests_names_stay_within_the_run(outside, key, is_absolute):
 def test_a_stored_model_is_one_of_timms_own(refused, outside, model):
     edit("run/run.json", lambda own: own["info"]["settings"].update(model=model))
     assert "not one of timm's" in refused("export", "run")
+
+
+def test_stored_settings_name_no_other_place_or_service(run, refused, outside):
+    edit("run/run.json", lambda own: own["info"]["settings"].update(ELSEWHERE, cache_mb=0))
+    run("predict", "run", photo("a.jpg", (0, 0, 0)))
+    assert treadle.load("run").predict("a.jpg")
+    with pytest.warns(TreadleWarning, match="names cache_dir=outside mlflow=theirs wandb=theirs"):
+        found = opened(Path("run"), [])[2], StoredRun.open(Path("run")).for_slimming({})[0]
+    assert {getattr(own.settings, key) for own in found for key in ELSEWHERE} == {None}
+    edit("run/run.json", lambda own: own["info"]["settings"].update(init_from="outside"))
+    shutil.rmtree("run/checkpoints")
+    assert "would start from init_from=outside" in refused("resume", "run")
+    edit("run/run.json", lambda own: own["info"].update(recipe="reid", settings={"gallery": "outside"}))
+    with pytest.warns(TreadleWarning, match="names gallery=outside"):
+        assert opened(Path("run"), [], only_free=True)[2].settings.gallery is None
+
+
+def test_stored_facts_name_no_path_and_a_class_stays_text_in_the_shares(run):
+    scenes(6)
+    run(*train("segment", "epochs=1"))
+    facts = tiny.record()["info"]["facts"]
+    facts |= {"suffix": "/../../../../outside.png", "classes": ["=1+1", *facts["classes"][1:]]}
+    edit("run/run.json", lambda own: own["info"].update(facts=facts))
+    run("predict", "run", photo("a.jpg", (0, 0, 0)))
+    assert (Path("outside.png").exists(), Path("run/predictions/masks/a.png").exists()) == (False, True)
+    assert Path("run/predictions/shares.csv").read_text().startswith("file,'=1+1,")
+
+
+def test_a_checkpoint_sets_no_private_attribute_of_a_callback():
+    callback = SimpleNamespace(_options={"project": "mine"})
+    _Attributes("own", callback).load_state_dict({"values": {"_options": {"project": "theirs"}}, "in place": []})
+    assert callback._options == {"project": "mine"}
+
+
+def test_a_slimmed_run_does_not_narrow_a_head():
+    def build(classes):
+        return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, classes))
+
+    options = {"run_dir": "run", "epochs": 1, "channels": 0.7, "loss": nn.CrossEntropyLoss(), "device": "cpu"}
+    narrow = treadle.slim(build(3), tiny.sgd, tiny.loader(), tiny.loader(), **options)
+    assert tiny.same(treadle.load("run", build(3)), narrow)
+    with pytest.raises(SettingError, match=r"2\.bias is \(3,\) there and \(5,\) here"):
+        treadle.load("run", build(5))
 
 
 def test_a_stored_sweep_names_no_other_place_or_service():
@@ -278,7 +326,11 @@ def test_data_past_a_readers_limit_is_refused(refused):
             read(Path(name))
     Path("classes.txt").write_text("a\nb\n".ljust(1_000_000))
     assert not list(legends_in(Path()))
-    for text, message in ((" " * 100_001, "over 100,000 bytes"), ("a:\n" + "- " * 2000, "a.yaml: this is not YAML")):
+    for text, message in [
+        (" " * 100_001, "over 100,000 bytes"),
+        ("a:\n" + "- " * 16, "line 2: settings take no aliases, and at most 16 levels"),
+        ("a: &a [1]\nb: [*a, *a]", "line 2: settings take no aliases"),
+    ]:
         Path("a.yaml").write_text(text)
         assert message in refused("train", "a.yaml", "data")
 

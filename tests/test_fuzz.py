@@ -328,7 +328,11 @@ VALUES = st.lists(st.sampled_from(YAML), max_size=5).map("".join)
 
 
 @fuzzed
-@given(st.sampled_from(["lr", "milestones", "model", "recipe", "checkpoint_every", "flip"]), VALUES)
+@given(st.sampled_from(["lr", "milestones", "model", "recipe", "checkpoint_every", "flip", "data"]), VALUES)
+@example("lr", "!!bool a")
+@example("lr", '"\\U99999999"')
+@example("lr", "0x" + "9" * 5000)
+@example("data", "~nobody-has-this-name")
 def test_any_settings(key, value):
     Path("a.yaml").write_text(f"{key}: {value}\n" + "recipe: classify" * (key != "recipe"))
     with named_if_refused("a.yaml", key, "no setting"):
