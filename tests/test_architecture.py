@@ -8,7 +8,7 @@ import treadle
 ROOT = Path(treadle.__file__).parent
 LAYERS = [
     ["_version", "errors"],
-    ["_nest", "_seeding", "_codec", "_world", "_tables", "_latency"],
+    ["_nest", "_seeding", "_codec", "_world", "_tables", "_yaml", "_latency"],
     ["_run", "_placement"],
     ["_data", "_checkpoint", "metrics", "callbacks", "_report"],
     ["schedules"],
@@ -43,7 +43,7 @@ def test_each_layer_imports_only_from_those_below():
 def test_recipes_reach_the_engine_through_its_public_names_alone():
     used = {tuple(target[1:3]) for source, target in imports() if source[0] == "_recipes" and target[0] == "treadle"}
     private = {name[0] for name in used if name and any(part.startswith("_") for part in name)}
-    assert private == {"_recipes", "_vision", "_tables", "_run"}
+    assert private == {"_recipes", "_vision", "_tables", "_yaml", "_run"}
 
 
 def test_the_run_folder_needs_no_torch():

@@ -328,8 +328,8 @@ def test_data_past_a_readers_limit_is_refused(refused):
     assert not list(legends_in(Path()))
     for text, message in [
         (" " * 100_001, "over 100,000 bytes"),
-        ("a:\n" + "- " * 16, "line 2: settings take no aliases, and at most 16 levels"),
-        ("a: &a [1]\nb: [*a, *a]", "line 2: settings take no aliases"),
+        ("a:\n" + "- " * 16, "line 2: the limits are 16 levels"),
+        ("a: &a [1]\nb: [*a, *a]", "line 2: the limits are 16 levels, and aliases of single values only"),
     ]:
         Path("a.yaml").write_text(text)
         assert message in refused("train", "a.yaml", "data")

@@ -30,7 +30,7 @@ for name in "SIGUSR1 SIGUSR2 SIGKILL SIGHUP SIGQUIT SIGPIPE SIGALRM alarm pthrea
     delattr(signal, name)
 for name in "fork killpg setsid getpgid sched_getaffinity lockf O_NOFOLLOW O_DIRECTORY".split():
     vars(os).pop(name, None)
-warnings.filterwarnings("error", category=EncodingWarning, module=r"treadle(?!\\._run\\.record)")  # git prints ASCII
+warnings.filterwarnings("error", category=EncodingWarning, module="treadle")
 
 import importlib, pkgutil, types, treadle
 

@@ -48,13 +48,14 @@ def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, re
     run(*train(recipe, *settings, out="whole"))
     has_cache = recipe != "timeseries"
     on_disk = ["cache_mb=0", "cache_dir=.cache"] * has_cache
+    no_disk = ["cache_disk_mb=0", "cache_dir=none"] * has_cache
     process = processes.start(command_in_child, *train(recipe, *settings, "workers=2", *on_disk))
     processes.wait_until(lambda: len(list(Path("run").glob("pictures/*/step-*.jpg"))) > 2)
     os.killpg(process.pid, signal.SIGKILL)
     assert processes.finish(process) == -signal.SIGKILL
     assert any(Path(".cache").rglob("*.pixels")) == has_cache
     shutil.move("data", "moved")
-    assert "Resuming run" in run("resume", "run", "data=moved", "workers=0", *["cache_disk_mb=0"] * has_cache)
+    assert "Resuming run" in run("resume", "run", "data=moved", "workers=0", *no_disk)
     assert tiny.result("run") == tiny.result("whole")
     assert Path("run/scores.json").read_text() == Path("whole/scores.json").read_text()
     assert pictures("run") == pictures("whole")

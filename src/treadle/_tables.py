@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 import stat
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -80,7 +81,7 @@ def number_in(path: Path, row: Row, column: int, what: str = "") -> float:
 
 def column_key(name: str) -> str:
     """A heading without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name).casefold()
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
 def _lines(path: Path) -> Iterator[str]:

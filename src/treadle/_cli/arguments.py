@@ -57,6 +57,7 @@ def import_recipe(file: Path) -> None:
 
 def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
     from treadle._jobs import config, stored
+    from treadle._run.confinement import require_given_start
 
     plain, overrides = config.split_arguments(arguments or [])
     found = stored.StoredRun.open(run)
@@ -64,7 +65,9 @@ def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -
         overrides = {**stored.ANY_MACHINE, **overrides}
     if only_free and any(Path(name).resolve() != Path(found.config.data) for name in plain):
         overrides = dict.fromkeys(found.config.settings.OF_ITS_DATA) | overrides
-    asked = found.overridden(overrides)
+    if not (only_free or found.is_under_way or found.slim):
+        require_given_start(found.config.settings.model_dump(), overrides, run)
+    asked = found.overridden(overrides, trains=not only_free)
     for key in overrides.keys() - {"data", *asked.settings.FOR_SCORING} if only_free else ():
         if asked.settings.on_resume(key) != "free":
             raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")

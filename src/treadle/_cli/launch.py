@@ -27,6 +27,7 @@ def relaunch(config: Config) -> NoReturn:
         raise SettingError(f"devices={count}, but this machine has {torch.cuda.device_count()} GPU(s).")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     os.environ["TREADLE_LAUNCHER"] = str(os.getpid())  # a rank still importing when we are killed must notice later
+    os.environ["PYTHONSAFEPATH"] = "1"  # `python -m` would import from the working directory, which may be a run
     logging.disable(logging.ERROR)  # the processes say what went wrong themselves
     signals = ",".join(name for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name))
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", f"--signals-to-handle={signals}"]

@@ -30,6 +30,8 @@ class Attributes:
         now = self.state_dict()  # an earlier `fit` may have gone past this checkpoint
         undone = {key: copy.deepcopy(self._initial[key]) for key in now["values"] if key in self._initial}
         for key, value in (undone | state["values"]).items():
+            if key.startswith("_"):  # never saved, and it may say where a tracker sends to
+                continue
             if key in (state if key in state["values"] else now)["in place"]:
                 value = _copied_into(self._arrays.get(key, []), value)
             live: Any = getattr(self._callback, key, None)
@@ -38,7 +40,7 @@ class Attributes:
             elif type(live) is type(value) is dict:
                 live.clear()
                 live.update(value)
-            elif not key.startswith("_"):
+            else:
                 setattr(self._callback, key, value.to(live.device) if _are_tensors(live, value) else value)
         self._changed = set(state["values"])
 

@@ -112,6 +112,7 @@ def _unslimmed(source: Path) -> Path:
     """Of a slimmed run's weights only a few would fit, and the rest would stay untrained."""
     is_within = source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints"
     places = [source, *source.parents[1:3]] if is_within else [source]
-    if any("slim" in read_json(place / "run.json").get("info", ()) for place in places):
+    infos = [read_json(place / "run.json").get("info") for place in places]
+    if any(isinstance(info, dict) and "slim" in info for info in infos):
         raise SettingError(f"init_from={source} is slimmed. Start from the run that it was slimmed from, then slim.")
     return source

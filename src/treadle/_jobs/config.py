@@ -1,6 +1,7 @@
 """Settings from a YAML file and `key=value` arguments, checked before anything slow is imported."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from treadle import _recipes
 from treadle._recipes.settings import Settings
 from treadle._tables import read_text
+from treadle._yaml import load_yaml
 from treadle.errors import SettingError, nearest
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
@@ -41,7 +42,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
         if key in overrides:
             raise SettingError(f"{key} is given twice on the command line.")
         if key in _PATHS and text not in ("", "null", "none"):
-            overrides[key] = str(Path(text).expanduser())
+            overrides[key] = str(_expanded(text))
         else:  # to YAML a colour is a comment, and a pattern an alias
             overrides[key] = text if text.startswith(("#", "*")) else parse(text, argument)
     return plain, overrides
@@ -77,7 +78,7 @@ def validated(kind: type[Settings], values: Mapping[str, Any], places: Mapping[s
             if not key:  # settings that do not go together
                 problem = f"{error['msg'].removeprefix('Value error, ')}."
             elif key in kind.model_fields:
-                problem = f"{key}={_brief(values[key])}: {error['msg'].removeprefix('Value error, ')}."
+                problem = f"{key}={str(values[key])[:80]}: {error['msg'].removeprefix('Value error, ')}."
             else:
                 problem = f"There is no setting {key!r}.{nearest(key, kind.model_fields)}"
             problems.setdefault(key, places.get(key, "") + problem)
@@ -103,26 +104,26 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     for number, line in enumerate(text.split("\n"), 1):
         places.setdefault(line.partition(":")[0].strip(" \"'"), f"{path}, line {number}: ")
     for key in _PATHS:  # a path in a file is taken from that file's folder, if it leads anywhere from there
-        if isinstance(values.get(key), str) and _exists(path.parent / Path(values[key]).expanduser()):
-            values[key] = str(path.parent / Path(values[key]).expanduser())
+        if isinstance(values.get(key), str) and _exists(path.parent / _expanded(values[key])):
+            values[key] = str(path.parent / _expanded(values[key]))
     return {str(key): value for key, value in values.items()}, places
 
 
 def parse(text: str, source: str, *, is_file: bool = False) -> Any:
     try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        value = load_yaml(text)
+        repr(value)  # a number may be too long to print
+        return value
+    except Exception as error:  # its tags and escapes raise errors of many kinds
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "this is not YAML"
         if isinstance(error, DuplicateKeyError):
             problem = f"{str(problem).split(' with value')[0].removeprefix('found duplicate key ')} is set twice"
         raise SettingError(f"{source}{f', line {mark.line + 1}' if mark and is_file else ''}: {problem}.") from None
 
 
-def _brief(value: Any) -> str:
-    """YAML's aliases can make a small file a list too large to print."""
-    if isinstance(value, (list, dict)) and not all(isinstance(item, (int, float)) for item in value):
-        return "..."
-    return str(value)[:80]
+def _expanded(text: str) -> Path:
+    """`Path.expanduser` raises for an unknown user."""
+    return Path(text if "\0" in text else os.path.expanduser(text))  # noqa: PTH111
 
 
 def _exists(path: str | Path) -> bool:

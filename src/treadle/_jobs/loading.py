@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 import treadle
+from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.weights import load_weights, unwrapped
 from treadle._checkpoint.widths import take_widths
@@ -16,6 +17,7 @@ from treadle._jobs.stored import StoredRun
 from treadle._recipes.job import Job
 from treadle._recipes.shipping import Shipped
 from treadle._run.record import not_a_run, read_record
+from treadle._slim.plan import CUT
 from treadle.errors import SettingError, warn
 
 
@@ -55,13 +57,16 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
     if record is None:
         raise not_a_run(folder)
     if model is not None:
-        put_in = take_widths if "slim" in record["info"] else load_weights
-        put_in(unwrapped(model), read_weights(weights or folder, folder), folder)
+        tensors = read_weights(weights or folder, folder)
+        if "slim" in record["info"]:
+            take_widths(unwrapped(model), tensors, folder, tensorfile.read(folder / CUT).get("inner"))
+        else:
+            load_weights(unwrapped(model), tensors, folder)
         return model.eval()
     if "recipe" not in record["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
     stored = StoredRun.open(folder)
-    job = parts.job_for(stored, stored.overridden({"device": "cpu", "workers": 0}), warn)
+    job = parts.job_for(stored, stored.overridden({"device": "cpu", "workers": 0}, trains=False), warn)
     model = parts.best_model(stored, job)[0]
     if weights:
         load_weights(model, read_weights(weights, folder), folder)

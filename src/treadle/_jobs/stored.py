@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle import _recipes
 from treadle._jobs.config import Config, as_written, validated
+from treadle._run.confinement import passed_over
 from treadle._run.record import failed_untrained, not_a_run, read_record
 from treadle._slim.plan import SlimPlan
 from treadle.errors import RunError, SettingError
@@ -51,8 +52,9 @@ class StoredRun:
             raise not_a_run(folder)
         return found
 
-    def overridden(self, overrides: Mapping[str, Any]) -> Config:
-        values = {"data": self.config.data, **self.config.settings.model_dump(), **overrides}
+    def overridden(self, overrides: Mapping[str, Any], *, trains: bool = True) -> Config:
+        own = {"data": self.config.data, **self.config.settings.model_dump()}
+        values = {**own, **passed_over(own, overrides, self.folder, trains=trains), **overrides}
         data = str(values.pop("data"))
         return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
 

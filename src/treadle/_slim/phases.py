@@ -199,7 +199,8 @@ class Slimming:
             refitting.refit(narrow, model, places, self._examples.calls)
             lesson = Lesson.of(self.wide, structure, places, self._examples.calls[0])
         self._examples.calls = []
-        tensorfile.write(self._cut_file, {"weights": weights_of(narrow), "lesson": lesson._asdict()})
+        cut = {"weights": weights_of(narrow), "lesson": lesson._asdict(), "inner": structure.inner}
+        tensorfile.write(self._cut_file, cut)
 
     def _tidy(self) -> None:
         """Once the cut is made, only the sparse run's logs are of use."""

@@ -55,6 +55,8 @@ class Structure:
             axis: np.bincount(group_of[own], minlength=len(self.groups) + 1)[:-1] / self.sizes / len(own)
             for axis, own in self.units.items()
         }
+        self.inner = [axis for axis, shares in self._shares.items() if shares.any()]
+        """The dimensions that can lose anything."""
         counts = {name: own.numel() for name, own in [*model.named_parameters(), *model.named_buffers()]}
         outputs = [(own.weight, int(own.reads == 0)) for own in self.products]
         flops = [(own.flops * counts[own.weight], self._axes_of(own.weight)) for own in self.products]

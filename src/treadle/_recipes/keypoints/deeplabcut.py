@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ruamel.yaml import YAML
-
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
 from treadle._tables import Row, column_key, number_in, read_rows, read_text
+from treadle._yaml import load_yaml
 from treadle.errors import DataError
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}
@@ -60,6 +59,6 @@ def _limbs(path: Path, joints: Sequence[str]) -> list[tuple[int, int]]:
     """From the project's `config.yaml`. They are only drawn, so any fault there is passed over."""
     for config in (folder / "config.yaml" for folder in list(path.absolute().parents)[:3]):
         with suppress(Exception):
-            skeleton = YAML(typ="safe", pure=True).load(read_text(config))["skeleton"]
+            skeleton = load_yaml(read_text(config))["skeleton"]
             return [(joints.index(one), joints.index(other)) for one, other in skeleton if {one, other} <= set(joints)]
     return []

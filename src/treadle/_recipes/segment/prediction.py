@@ -91,7 +91,8 @@ class Writer:
     def __call__(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         image, sample, count = batch[0][0], self._images.samples[int(batch[1])], len(self._colours)
         classes = self._images.classes(model, batch, self._settings)
-        path = self._out / "masks" / f"{sample.name}{self._facts['suffix']}"
+        suffix = ".tif" if self._facts["suffix"] == ".tif" else ".png"  # a stored one could be a path
+        path = self._out / "masks" / f"{sample.name}{suffix}"
         write_file(path, Legend.stored(self._facts).encoded(classes, count, path.suffix, sample.image))
         picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
         overlay = Image.fromarray(drawing.overlay(picture, classes, self._colours))
