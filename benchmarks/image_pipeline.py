@@ -3,9 +3,11 @@
 python benchmarks/image_pipeline.py
 """
 
+import itertools
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -14,12 +16,14 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
+from treadle._data.fetch import _enter
 from treadle._recipes.classify.dataset import Images
 from treadle._recipes.classify.listing import Labelled
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._vision.cache import ImageCache
 
 COUNT, ROUNDS = 200, 5
+PLACES = itertools.count()
 FACTS = {"classes": ["a"], "shrinking": "linear"}
 
 
@@ -39,13 +43,20 @@ def usual_augmentation():
     return v2.Compose([*augment, v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [1] * 3)])
 
 
+def seeded(images, index):
+    _enter((0, next(PLACES)))  # as the trainer does for each sample
+    return images[index]
+
+
 def main(folder):
     torch.set_num_threads(1)
     paths, usual = make_photos(folder), usual_augmentation()
     samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
     caches = {"no cache": ImageCache(0), "from disk": ImageCache(0, 999, folder / "c"), "from memory": ImageCache(999)}
     loads = {"Pillow with torchvision": lambda index: usual(Image.open(paths[index]).convert("RGB"))}
-    loads |= {name: Images(samples, FACTS, cache, settings, augment=True).__getitem__ for name, cache in caches.items()}
+    loads |= {
+        name: partial(seeded, Images(samples, FACTS, cache, settings, augment=True)) for name, cache in caches.items()
+    }
     rates = {name: [] for name in loads}
     for _ in range(ROUNDS + 1):
         for name, load in loads.items():

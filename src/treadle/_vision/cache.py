@@ -30,6 +30,7 @@ Decoder = Callable[[Path], np.ndarray]
 
 _KEPT_FREE = 2 * 2**30
 _UNUSED_FOR = 14 * 24 * 3600
+_IN_THE_CPUS_CACHE = 2**20
 _SUFFIX = ".pixels"
 
 
@@ -49,7 +50,7 @@ class ImageCache:
         stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         kept = self._images.get((path, decode))
         if kept and kept[0] == stamp:
-            return kept[1]
+            return _fetched(kept[1])
         image = self._disk.read(path, decode, stamp) if self._disk else None
         if image is None:
             image = np.ascontiguousarray(decode(path))
@@ -158,6 +159,13 @@ def try_each(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
 def _versions() -> tuple[str, ...]:
     """Those of all that decodes or resizes."""
     return __version__, PIL.__version__, cv2.__version__, version("imagecodecs"), version("tifffile")
+
+
+def _fetched(image: np.ndarray) -> np.ndarray:
+    """Read once in order, a small image reaches the CPU's cache far sooner than by a warp's scattered reads."""
+    if image.nbytes <= _IN_THE_CPUS_CACHE:
+        image.reshape(-1).view(np.uint8)[::64].max(initial=0)
+    return image
 
 
 def _checksum(image: np.ndarray, stamp: Any) -> bytes:
