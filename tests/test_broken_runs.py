@@ -28,7 +28,7 @@ import treadle
 from treadle import _tables
 from treadle._checkpoint import store, tensorfile
 from treadle._cli.arguments import opened
-from treadle._engine.hooks import _Attributes
+from treadle._engine.attributes import Attributes
 from treadle._jobs.stored import StoredRun
 from treadle._jobs.sweeping import Sweep
 from treadle._recipes.handpose import frame
@@ -182,7 +182,7 @@ def test_stored_facts_name_no_path_and_a_class_stays_text_in_the_shares(run):
 
 def test_a_checkpoint_sets_no_private_attribute_of_a_callback():
     callback = SimpleNamespace(_options={"project": "mine"})
-    _Attributes("own", callback).load_state_dict({"values": {"_options": {"project": "theirs"}}, "in place": []})
+    Attributes("own", callback).load_state_dict({"values": {"_options": {"project": "theirs"}}, "in place": []})
     assert callback._options == {"project": "mine"}
 
 

@@ -318,3 +318,14 @@ def test_predict_replaces_its_own_table_and_no_other(run, refused):
     Path("labels.csv").write_text("file,label\n")
     assert "would overwrite" in refused("predict", "run", "data", "--out", "labels.csv")
     assert run("predict", "run", "data", "--out", "a.csv") == run("predict", "run", "data", "--out", "a.csv")
+
+
+def test_the_profiler_and_a_tracker_are_settings(run, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('track.db').resolve()}")
+    class_folders("data", 12)
+    run("train", "classify", "data", "--out", "run", *QUICK, "profile=true", "mlflow=pets")
+    assert json.loads(Path("run/profile.json").read_text())["traceEvents"]
+    client = mlflow.MlflowClient()
+    (tracked,) = client.search_runs([client.get_experiment_by_name("pets").experiment_id])
+    assert [point.step for point in client.get_metric_history(tracked.info.run_id, "val/loss")] == [4, 8]
