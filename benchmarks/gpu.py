@@ -135,12 +135,14 @@ def main(job, rounds, folder):
         time.sleep(job == "jpegs")  # the last contender's workers are still filling their queues
         return pools[name].submit(milliseconds, name, job, folder, *counts).result()
 
-    all_at_once(milliseconds, 10)
-    figures = in_turns({name: partial(turn, name) for name in pools}, rounds, warm=False)
-    show(f"A step of {title}, on an {torch.cuda.get_device_name()}", figures, "ms")
-    all_at_once(close)
-    for pool in pools.values():
-        pool.shutdown()
+    try:
+        all_at_once(milliseconds, 10)
+        figures = in_turns({name: partial(turn, name) for name in pools}, rounds, warm=False)
+        show(f"A step of {title}, on an {torch.cuda.get_device_name()}", figures, "ms")
+    finally:
+        all_at_once(close)
+        for pool in pools.values():
+            pool.shutdown()
 
 
 if __name__ == "__main__":

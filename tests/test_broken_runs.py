@@ -325,7 +325,7 @@ def test_data_past_a_readers_limit_is_refused(refused):
         with pytest.raises(DataError, match=f"{name}.*{message}"):
             read(Path(name))
     Path("classes.txt").write_text("a\nb\n".ljust(1_000_000))
-    assert not list(legends_in(Path()))
+    assert not list(legends_in(Path(), print))
     for text, message in [
         (" " * 100_001, "over 100,000 bytes"),
         ("a:\n" + "- " * 16, "line 2: the limits are 16 levels"),

@@ -206,3 +206,16 @@ def test_a_script_that_ends_within_its_loop_is_saved():
     outcome = _leave_the_loop_open()
     assert (outcome.returncode, outcome.stderr) == (0, b"")
     assert (tiny.record()["status"], tiny.checkpoints("run")[-1].name) == ("paused", "step-0000000001")
+
+
+_LEFT_OPEN = []
+
+
+def _leave_a_loop_open():
+    _LEFT_OPEN.append(tiny.trainer().fit_steps(tiny.loader(num_workers=1), epochs=2))
+    next(_LEFT_OPEN[0])
+
+
+def test_a_child_process_that_leaves_its_loop_open_saves_and_ends():
+    assert processes.call(_leave_a_loop_open) == 0
+    assert (tiny.record()["status"], tiny.record()["step"]) == ("paused", 1)

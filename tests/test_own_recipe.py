@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -50,7 +51,7 @@ def edit(old, new):
     Path(OWN[1]).write_text(text.replace(old, new))
 
 
-def test_it_is_checked_trained_scored_used_and_exported(run):
+def test_it_is_checked_trained_scored_used_and_exported(run, refused):
     assert "width=32" in run(*OWN, "train", "--help")
     assert "Samples: 36 train, 4 val." in run(*OWN, "check", "tones", "sounds")
     run(*TRAIN, "run", "width=8")
@@ -59,6 +60,14 @@ def test_it_is_checked_trained_scored_used_and_exported(run):
     shutil.copytree("sounds/low", "others/low")
     scores = json.loads(run(*OWN, "evaluate", "run", "others", "--json"))
     assert (scores["accuracy"], scores["samples"]) == (1, 20)  # the class keeps its number
+    shutil.copytree("sounds", "moved")
+    assert json.loads(run(*OWN, "evaluate", "run", "moved", "--json"))["samples"] == 4
+    shutil.copy("sounds/high/2.wav", "moved/high/0.wav")
+    assert json.loads(run(*OWN, "evaluate", "run", "moved", "--json"))["samples"] == 40
+    assert "is not the data that the run" in refused(*OWN, "resume", "run", "data=moved")
+    assert "epochs=0: Input should be greater" in refused(*TRAIN, "other", "epochs=0")
+    settings = DEFINED["tones"].Settings()
+    assert pickle.loads(pickle.dumps(settings)) == settings
     run(*OWN, "predict", "run", "sounds/low/1.wav", "--out", "out.csv")
     _, (name, *written) = csv.reader(Path("out.csv").read_text().splitlines())
     model, spectrum = treadle.load("run"), sys.modules["tones"].Sounds([Path(name)], None)[0][0][None]
@@ -100,6 +109,7 @@ def test_neither_a_run_nor_a_config_can_have_a_file_run(run, refused):
         ('{"train": Sounds(files, classes)}', "Sounds(files, classes)", "must give a dict of data sets"),
         ("*/*.wav", "*.wav", "train split of sounds must"),
         ("files = sorted(", "self.facts['where'] = data\n        files = sorted(", "stored as JSON"),
+        ("files = sorted(", "self.facts['names'] = {0: 'a'}\n        files = sorted(", "keys are text"),
         ('{"loss": nn', '{"criterion": nn', "scoring gave 'criterion'"),
         ("Settings(recipes.Settings)", "Settings", "subclass of treadle.recipes.Settings"),
         ('"fixed"', '"never"', "on_resume='never' is unknown"),

@@ -324,8 +324,24 @@ def test_undoing_a_layers_evaluation_mode_is_warned_of_and_the_advice_works():
         def on_start(self, trainer):
             trainer.model[1].eval()
 
-    model = tiny.network()
-    model[1].eval()
+    def batches_tracked(*callbacks):
+        model = tiny.network()
+        model[1].eval()
+        tiny.trainer(model, callbacks=callbacks, run_dir=None).fit(tiny.loader(), tiny.loader(), epochs=2)
+        return model[1].num_batches_tracked
+
     with pytest.warns(TreadleWarning, match="statistics of '1' will change"):
-        tiny.trainer(model, callbacks=[Hold()]).fit(tiny.loader(), tiny.loader(), epochs=2)
-    assert model[1].num_batches_tracked == 0
+        assert batches_tracked() == 6
+    assert batches_tracked(Hold()) == batches_tracked(treadle.callbacks.Freeze("1")) == 0
+
+
+@pytest.mark.parametrize("before", ["highest", "medium"])
+def test_tf32_leaves_torchs_own_switch_as_it_was(before):
+    seen = []
+    torch.set_float32_matmul_precision(before)
+    try:
+        look = tiny.At(1, lambda _: seen.append(torch.backends.cuda.matmul.allow_tf32))
+        tiny.trainer(precision="tf32", callbacks=[look]).fit(tiny.loader(), epochs=1)
+        assert (seen, torch.get_float32_matmul_precision()) == ([True], before)
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -71,7 +71,7 @@ class Gradients:
 
     def _take_from_the_graph(self) -> None:
         """A first gradient lies in the CUDA graph's own memory, where the next micro-batch would write over it."""
-        for parameter in self._parameters:
+        for parameter in self._objective.parameters():
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.clone()
 

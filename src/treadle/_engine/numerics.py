@@ -35,7 +35,8 @@ def _tensor_floats() -> Iterator[None]:
     """Torch has two switches for this, and refuses to read the older one while they disagree. Setting it sets both."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
-    matmul.allow_tf32 = True
+    if before != "tf32":
+        matmul.allow_tf32 = True
     try:
         yield
     finally:

@@ -70,6 +70,7 @@ class Objective(nn.Module):
         self.precision, self.device = precision, device
         self.compiled: Callable[[Any], Any] | None = None
         self.has_graphs = False
+        self._held: list[str] = []
         self.to(device)
 
     def compile_for_training(self, *, graphs: bool) -> None:
@@ -159,19 +160,22 @@ class Objective(nn.Module):
         """For a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
         flags = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
         layers = self.model.named_modules() if self.model.training else ()
-        held = {name: own for name, own in layers if getattr(own, "track_running_stats", False) and not own.training}
+        self._held = [name for name, own in layers if getattr(own, "track_running_stats", False) and not own.training]
         self.model.train()  # a module that serves as the objective, such as a teacher, keeps its own mode
-        if undone := [name for name, layer in held.items() if layer.training]:
-            warn(
-                f"fit puts the whole model in training mode, so the statistics of {undone[0]!r} will change. To hold "
-                "them, use treadle.callbacks.Freeze, or call the layer's eval() in a callback's on_start."
-            )
         try:
             yield
         finally:
             self.model.train(self.model.training)
             for parameter, flag in flags:
                 parameter.requires_grad = flag
+
+    def warn_of_undone_modes(self) -> None:
+        """Once the callbacks have had their say."""
+        if undone := [name for name in self._held if self.model.get_submodule(name).training]:
+            warn(
+                f"fit puts the whole model in training mode, so the statistics of {undone[0]!r} will change. To hold "
+                "them, use treadle.callbacks.Freeze, or call the layer's eval() in a callback's on_start."
+            )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

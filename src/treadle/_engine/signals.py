@@ -1,6 +1,7 @@
 """Ctrl-C, SIGTERM and SIGUSR1 only set a flag, which the loop reads at its next save point."""
 
 import atexit
+import multiprocessing.util
 import signal
 import threading
 import weakref
@@ -43,8 +44,10 @@ def closing_at_exit(loop: Generator) -> Callable[[], Any]:
 
     def close() -> None:
         atexit.unregister(close)
+        in_child.cancel()
         if open_loop := reference():
             open_loop.close()
 
     atexit.register(close)
+    in_child = multiprocessing.util.Finalize(None, close, exitpriority=100)  # it would wait for the workers first
     return close

@@ -1,7 +1,7 @@
 """The mistakes of people who know another trainer, met with advice in place of Python's own error."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -48,7 +48,7 @@ def check_kinds(optimizer: Any, metrics: Any, callbacks: Any, **functions: Any) 
             raise SettingError(f"{name}= was given a class. Give an instance: {function.__name__}().")
         if function is not None and not callable(function):
             raise SettingError(f"{name}= must be a function or a module, not {function!r}.")
-    if metrics and not isinstance(metrics, Mapping):
+    if metrics and not hasattr(metrics, "items"):
         raise SettingError("metrics= is a dict by name, such as {'accuracy': treadle.metrics.Accuracy()}.")
     if not isinstance(callbacks, Iterable):
         raise SettingError(f"callbacks= is a list, such as [{type(callbacks).__name__}(...)].")

@@ -274,6 +274,8 @@ class Trainer:
         if state.hooks.listens("on_batch"):
             _seeding.reseed((self._seed, "on_batch", step), self.device)
             state.hooks.call("on_batch", self)
+        if step == 1:
+            self._objective.warn_of_undone_modes()
         factor = math.prod(schedule.factor(plan.clock(progress)) for schedule in state.schedules)
         listeners = Listeners(ledger.record, lambda: state.hooks.call("on_gradients", self))
         while True:

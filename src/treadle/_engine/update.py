@@ -47,7 +47,8 @@ class Updater:
         self, parts: list[MicroBatch], seed: int, step: int, factor: float, listeners: Listeners
     ) -> dict[str, Any]:
         """Make update number `step`, with the rates times `factor`. Gives its figures, which may be on the device."""
-        for parameter in self.optimizers.parameters:
+        # A CUDA graph writes over the gradients of parameters that no optimizer holds, too.
+        for parameter in self._objective.parameters() if self._objective.has_graphs else self.optimizers.parameters:
             parameter.grad = None
         figures: dict[str, Any] = {}
         rates = [

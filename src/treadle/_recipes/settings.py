@@ -1,7 +1,7 @@
 """The settings that every recipe has. Each description is the line that `--help` and the manual show."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, cast, get_args, get_origin
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -106,12 +106,5 @@ class Settings(BaseModel):
 
     @classmethod
     def on_resume(cls, key: str) -> OnResume:
-        for own in _fields(cls, key):
-            if isinstance(extra := own.json_schema_extra, dict) and "on_resume" in extra:
-                return cast(OnResume, extra["on_resume"])
-        return "on request"
-
-
-def _fields(kind: type[BaseModel], key: str) -> list[Any]:
-    """A key's field, and those that it replaced: a recipe may give a common setting a bare new default."""
-    return [own.model_fields[key] for own in kind.__mro__ if issubclass(own, BaseModel) and key in own.model_fields]
+        extra: Any = cls.model_fields[key].json_schema_extra or {}
+        return extra.get("on_resume", "on request")

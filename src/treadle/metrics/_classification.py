@@ -194,4 +194,11 @@ class ConfusionMatrix(_Counting):
 def _histogram(values: Tensor, size: int) -> Tensor:
     if values.is_cpu:
         return torch.bincount(values, minlength=size)
-    return values.new_zeros(size).scatter_add_(0, values, torch.ones_like(values))  # `bincount` waits for the GPU
+    # `bincount` waits for the GPU. Sums of integers are exact in any order, so torch need not sort them first.
+    strict = torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        return values.new_zeros(size).scatter_add_(0, values, torch.ones_like(values))
+    finally:
+        torch.use_deterministic_algorithms(strict, warn_only=lenient)

@@ -90,7 +90,8 @@ class TorchSchedule(Schedule):
 
     def _check_clock(self, clock: Clock) -> None:
         other = "step" if self._clock == "epoch" else "epoch"
-        if self._ends_with_the_run(clock, other) and not self.depends_on_length(clock):
+        is_warmup = self._clock == "step" and hasattr(self._scheduler, "total_iters")
+        if not is_warmup and self._ends_with_the_run(clock, other) and not self.depends_on_length(clock):
             name = type(self._scheduler).__name__
             warn(f"{name} is as long as the run in {other}s, but is in per_{self._clock}. Is per_{other} meant?")
 

@@ -1,7 +1,10 @@
 """A user's recipe as a job of the command."""
 
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,10 @@ from treadle._recipes.shipping import Input, Interface
 from treadle._run.files import write_file
 from treadle._run.terminal import score_table
 from treadle._run.text import csv_lines
+from treadle._vision.files import entries
 from treadle.errors import DataError, SettingError
 
+_WITNESSES = 64
 _TYPES = {str(own): own for own in vars(torch).values() if isinstance(own, torch.dtype)}
 
 
@@ -41,21 +46,20 @@ class OwnJob(Job[Settings]):
         sets = self._read(data)
         if "train" not in sets:
             raise DataError(f"{data} has no train split.")
-        self.facts["data"] = _fingerprint(sets)
         if check:
             first = _input_of(sets["train"][0])
             self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
-            try:
-                self.facts["own"] = self._recipe.facts = json.loads(json.dumps(self._recipe.facts, allow_nan=False))
-            except (TypeError, ValueError) as error:
-                raise SettingError(f"The facts of {self._name} are stored as JSON: {error}.") from None
+            self.facts |= {"own": self._storable(), "place": str(Path(data).resolve()), "files": _files(Path(data))}
+        elif not self._is_own(data, sets):
+            raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
+        self.facts["data"] = _sizes(sets)
         sets = self._with_validation(sets)
         self.say(f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in splits.NAMES if name in sets)}.")
         return sets
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         sets = self._read(data)
-        if _fingerprint(sets) == self.facts["data"]:
+        if self._is_own(data, sets):
             sets = self._with_validation(sets)
         split = splits.split_to_score(split, sets if len(sets) > 1 or split in sets else (), data)
         return (split, sets[split]) if split else ("all", next(iter(sets.values())))
@@ -116,6 +120,20 @@ class OwnJob(Job[Settings]):
                 raise DataError(f"The {name} split of {data} must be a data set with an index, and have samples.")
         return dict(sets)
 
+    def _is_own(self, data: str, sets: Mapping[str, Any]) -> bool:
+        """It is where it was, or has moved there."""
+        is_there = str(Path(data).resolve()) == self.facts["place"]
+        return _sizes(sets) == self.facts["data"] and (is_there or _files(Path(data)) == self.facts["files"])
+
+    def _storable(self) -> dict[str, Any]:
+        with suppress(TypeError, ValueError):
+            if (stored := json.loads(json.dumps(self._recipe.facts, allow_nan=False))) == self._recipe.facts:
+                return stored
+        raise SettingError(
+            f"The facts of {self._name} are stored as JSON, so they can hold only numbers, text, lists, and dicts "
+            "whose keys are text."
+        )
+
     def _with_validation(self, sets: dict[str, Any]) -> dict[str, Any]:
         if "val" in sets:
             return sets
@@ -135,7 +153,24 @@ class _Named(Subset):
         return str(getattr(self.dataset, "sample_name", str)(index))
 
 
-def _fingerprint(sets: Mapping[str, Any]) -> str:
+def _files(path: Path) -> str:
+    """A digest of the beginnings of its first files."""
+    beginnings = []
+    for file in itertools.islice(_within(path), _WITNESSES):
+        with suppress(OSError), file.open("rb") as stream:
+            beginnings.append(zlib.crc32(stream.read(2**16)))
+    return digest(beginnings)
+
+
+def _within(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        for entry in entries(path):
+            yield from _within(entry)
+
+
+def _sizes(sets: Mapping[str, Any]) -> str:
     return digest([(name, len(own), getattr(own, "fingerprint", None)) for name, own in sorted(sets.items())])
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pydantic import create_model
+
 from treadle._recipes import settings as common
 from treadle.errors import SettingError
 
@@ -23,6 +25,7 @@ class Recipe(ABC):
     def __init_subclass__(cls) -> None:
         if not (isinstance(cls.Settings, type) and issubclass(cls.Settings, common.Settings)):
             raise SettingError(f"{cls.__name__}.Settings must be a subclass of treadle.recipes.Settings.")
+        cls.Settings = _with_common_rules(cls.Settings)
         DEFINED[cls.__name__.lower()] = cls
 
     def __init__(self, settings: Any, facts: dict[str, Any]) -> None:
@@ -45,3 +48,17 @@ class Recipe(ABC):
     def unlabelled(self, inputs: Sequence[Path]) -> Any:
         """For `predict`: the data set of new files. The model gets each item, or its first field."""
         raise SettingError(f"To predict, {type(self).__name__} needs a method unlabelled(inputs).")
+
+
+def _with_common_rules(kind: type[common.Settings]) -> type[common.Settings]:
+    """To pydantic a bare new default, as in `epochs: int = 20`, is a new field without limits."""
+    fields: dict[str, Any] = {
+        key: (usual.annotation, common.inherited(common.Settings, key, kind.model_fields[key].default))
+        for key, usual in common.Settings.model_fields.items()
+        if kind.model_fields[key].json_schema_extra is None
+    }
+    if not fields:
+        return kind
+    mended = create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **fields)
+    mended.__qualname__ = kind.__qualname__  # where `pickle` looks for it
+    return mended

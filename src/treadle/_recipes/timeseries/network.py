@@ -112,7 +112,7 @@ class Objective:
         ).square()
         errors, count = errors.mean(1) * is_known, is_known.sum()
         each = errors.detach().sum(1) / is_known.sum(1).clamp(min=1)
-        return treadle.Result(errors.sum() / count, answers, batch.target, count, per_sample=each)
+        return treadle.Result(errors.sum() / count.clamp(min=1), answers, batch.target, count, per_sample=each)
 
     def answer(self, model: nn.Module, batch: Series) -> Tensor:
         """The classes' probabilities, or the values."""
