@@ -23,7 +23,7 @@ MEASURES = [
 ]
 
 if torch.cuda.is_available():
-    MEASURES += ["gpu.py mlp", "gpu.py small", "gpu.py jpegs"]
+    MEASURES += ["gpu.py small jpegs"]
 if sys.argv[1:]:
     MEASURES += [f"time_to_score.py {shlex.quote(sys.argv[1])} {more}" for more in ("--steps 3", "")]
 

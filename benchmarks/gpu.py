@@ -1,15 +1,16 @@
-"""Training on a CUDA device in bf16, beside a plain mixed-precision loop: `python benchmarks/gpu.py mlp|small|jpegs`.
+"""Training on a CUDA device in bf16, beside a plain mixed-precision loop: `python benchmarks/gpu.py small jpegs`.
 
-Each contender has a process of its own. They warm up and compile together, and are then timed in turns.
+Each contender has a process of its own. They compile together, which takes minutes, and are then timed in turns.
 """
 
 import argparse
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,7 +19,6 @@ import torch
 from _timing import in_turns, show
 from image_pipeline import FACTS, make_photos, usual_augmentation
 from PIL import Image
-from steps import mlp
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -31,7 +31,6 @@ from treadle._vision.cache import ImageCache
 
 WORKERS = max(min(os.cpu_count() - 2, 14), 1)
 JOBS = {  # a title, the steps that empty the workers' queues, and the steps that are timed
-    "mlp": ("a 32-64-10 MLP, batch 32", 20, 500),
     "small": ("ResNet-18 on 128 images of 32 pixels, from tensors", 20, 160),
     "jpegs": (f"ResNet-50 on 128 JPEGs augmented to 224 pixels, by {WORKERS} workers with no cache", 2 * WORKERS, 40),
 }
@@ -49,11 +48,9 @@ class Photos(Dataset):
 
 
 def model_and_loader(job, folder, *, is_ours):
-    if job != "jpegs":
-        shape, size = ((32,), 32) if job == "mlp" else ((3, 32, 32), 128)
-        data = TensorDataset(torch.randn(size * 200, *shape), torch.randint(10, (size * 200,)))
-        model = mlp() if job == "mlp" else timm.create_model("resnet18", num_classes=10)
-        return model, DataLoader(data, size, shuffle=True, pin_memory=True)
+    if job == "small":
+        data = TensorDataset(torch.randn(128 * 200, 3, 32, 32), torch.randint(10, (128 * 200,)))
+        return timm.create_model("resnet18", num_classes=10), DataLoader(data, 128, shuffle=True, pin_memory=True)
     paths = sorted(Path(folder).glob("*.jpg")) * 1280
     if is_ours:  # as `classify` has them
         samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
@@ -117,38 +114,50 @@ def milliseconds(name, job, folder, *counts):
     return 1e3 * (time.perf_counter() - start) / count
 
 
+def prepare(name, job, folder):
+    loop(name, job, folder)
+
+
 def close(name, job, folder):
     loop(name, job, folder).close()
 
 
-def main(job, rounds, folder):
-    title, *counts = JOBS[job]
-    if job == "jpegs":
-        make_photos(Path(folder))
-    pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in CONTENDERS}
+def main(jobs, names, rounds, folder):
+    make_photos(Path(folder))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    pools = {
+        (name, job): ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for job in jobs for name in names
+    }
 
-    def all_at_once(function, *more):
-        for each in [pool.submit(function, name, job, folder, *more) for name, pool in pools.items()]:
-            each.result()
+    def submit(function, name, job, *more):
+        return pools[name, job].submit(function, name, job, folder, *more)
 
-    def turn(name):
+    def turn(name, job):
         time.sleep(job == "jpegs")  # the last contender's workers are still filling their queues
-        return pools[name].submit(milliseconds, name, job, folder, *counts).result()
+        return submit(milliseconds, name, job, *JOBS[job][1:]).result()
 
     try:
-        all_at_once(milliseconds, 10)
-        figures = in_turns({name: partial(turn, name) for name in pools}, rounds, warm=False)
-        show(f"A step of {title}, on an {torch.cuda.get_device_name()}", figures, "ms")
+        start = time.monotonic()
+        begun = {key: submit(milliseconds, *key, 1) if "graphs" in key[0] else submit(prepare, *key) for key in pools}
+        for name, job in sorted(pools, key=lambda key: "graphs" in key[0]):  # cuDNN chooses its kernels by timing them
+            begun[name, job].result()
+            submit(milliseconds, name, job, 5).result()
+            print(f"Ready after {time.monotonic() - start:.0f} s: {name}, {job}", file=sys.stderr, flush=True)
+        for job in jobs:
+            figures = in_turns({name: partial(turn, name, job) for name in names}, rounds, warm=False)
+            show(f"A step of {JOBS[job][0]}, on an {torch.cuda.get_device_name()}", figures, "ms")
     finally:
-        all_at_once(close)
+        wait([submit(close, *key) for key in pools])
         for pool in pools.values():
             pool.shutdown()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=JOBS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--eager", action="store_true", help="leave out those that compile")
     asked = parser.parse_args()
+    chosen = [name for name in CONTENDERS if not (asked.eager and "graphs" in name)]
     with tempfile.TemporaryDirectory() as temporary:
-        main(asked.job, asked.rounds, temporary)
+        main(asked.jobs, chosen, asked.rounds, temporary)
