@@ -54,7 +54,9 @@ assert tiny.result("run") == tiny.result("whole")
 
 
 def test_all_imports_and_a_run_resumes_without_posix_names_torch_distributed_or_utf_8():
-    narrow = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONWARNDEFAULTENCODING": "1"}
+    narrow = {"PYTHONWARNDEFAULTENCODING": "1"}
+    if (__file__ + sys.prefix).isascii():  # in this locale Python itself cannot import from a folder with an accent
+        narrow |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     script = f"import sys; sys.path.append({str(Path(__file__).parent)!a})\n{BARE_SYSTEM}"
     ended = subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, capture_output=True, text=True)
     assert (ended.returncode, "Resuming run at step 3" in ended.stdout) == (0, True), ended.stderr[-3000:]
