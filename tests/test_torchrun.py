@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -77,7 +78,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(launch):
     """`srun` and `scontrol` are stand-ins: this holds the script's own logic, not SLURM's."""
     programs = {
         "srun": 'exec "$@"',
-        "torchrun": f'exec {" ".join(TORCHRUN)} "$@"',
+        "torchrun": f'exec {shlex.join(TORCHRUN)} "$@"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
     }
     Path("bin").mkdir()
