@@ -22,6 +22,7 @@ from treadle.metrics import Collected, Metric, Summed
 _GROUPS = 499
 """More samples than this are drawn in groups, each from all over the set, which bounds the memory."""
 _DRAWS_OF_SUMS, _DRAWS_OF_ROWS = 1000, 400
+_SUMS_AT_ONCE = 2**14
 
 
 class Bootstrap:
@@ -96,9 +97,12 @@ def _of_sums(metric: Summed, sums: list[tuple[int, dict[str, Tensor]]], rng: np.
         key: torch.stack([own.get(key, torch.zeros_like(total, device="cpu")) for _, own in sums])
         for key, total in metric.state_dict().items()
     }
-    for counts in rng.multinomial(len(groups), np.ones(len(groups)) / len(groups), _DRAWS_OF_SUMS):
-        weights = torch.from_numpy(counts[places])
-        yield metric.score({key: torch.tensordot(weights.to(own.dtype), own, 1) for key, own in stacks.items()})
+    counts = rng.multinomial(len(groups), np.ones(len(groups)) / len(groups), _DRAWS_OF_SUMS)
+    at_once = 1 + _SUMS_AT_ONCE // (1 + sum(own[0].numel() for own in stacks.values()))
+    for weights in torch.from_numpy(counts[:, places]).split(at_once):
+        drawn = {key: torch.tensordot(weights.to(own.dtype), own, 1) for key, own in stacks.items()}
+        for number in range(len(weights)):
+            yield metric.score({key: own[number] for key, own in drawn.items()})
 
 
 def _of_rows(metric: Collected, rng: np.random.Generator) -> Iterator[Any]:
