@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/treadle train classify digits
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 -m "not gpu"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu"
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -q -m gpu

@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+_PATHS = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))  # the processes that tests start import `support`
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +44,8 @@ def refused(capsys):
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # no collection need look at the libraries' millions of objects again
+    items.sort(key=lambda item: item.path.name != "test_torchrun.py")  # begun last, these would leave a core idle
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -1,6 +1,7 @@
 """Imports run one way."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 import treadle
@@ -22,7 +23,12 @@ LAYERS = [
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
+@cache
 def imports():
+    return list(_imports())
+
+
+def _imports():
     for path in ROOT.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, (ast.Import, ast.ImportFrom)):

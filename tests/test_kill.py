@@ -196,10 +196,7 @@ def _leave_the_loop_open():
     script = (
         "from support import tiny\nsteps = tiny.trainer().fit_steps(tiny.loader(num_workers=1), epochs=9)\nnext(steps)"
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
-    return subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, timeout=processes.TIMEOUT
-    )
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=processes.TIMEOUT)
 
 
 def test_a_script_that_ends_within_its_loop_is_saved():

@@ -24,12 +24,7 @@ def launch():
     started = []
 
     def start(*arguments, **environment):
-        environment |= {
-            "PYTHONPATH": str(TESTS),
-            "OMP_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": "",
-            **processes.LOOPBACK,
-        }
+        environment |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **processes.LOOPBACK}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(arguments, env=os.environ | environment, start_new_session=True, **pipes))
         return started[-1]

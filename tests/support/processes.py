@@ -1,4 +1,4 @@
-"""Real processes that start quickly: each is forked from a server that has imported torch and run nothing."""
+"""Real processes that start quickly: each is forked from a server that has imported all and run nothing."""
 
 import multiprocessing
 import os
@@ -13,9 +13,7 @@ from pathlib import Path
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "treadle._engine.trainer", "pytest"]
-)
+_CONTEXT.set_forkserver_preload(["support.preloaded"])
 TIMEOUT = 120
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 

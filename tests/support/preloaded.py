@@ -1,0 +1,18 @@
+"""What the server of `processes` imports once, so that none of the hundreds of processes that it forks has to."""
+
+import gc
+import importlib
+import pkgutil
+
+import treadle
+
+LIBRARIES = """
+hypothesis matplotlib.backends.backend_agg matplotlib.figure playwright.sync_api pytest scipy.stats
+segmentation_models_pytorch sklearn.calibration sklearn.datasets sklearn.ensemble sklearn.metrics
+tensorboard.backend.event_processing.event_accumulator tensorboardX.proto.event_pb2 timm torch._dynamo
+torch._inductor.config torch.distributed.fsdp torch.distributed.tensor torchmetrics
+"""
+
+for name in [*LIBRARIES.split(), *(module.name for module in pkgutil.walk_packages(treadle.__path__, "treadle."))]:
+    importlib.import_module(name)
+gc.freeze()  # or a fork's first collection would copy every page
