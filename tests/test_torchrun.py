@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,7 @@ def ended(process, code=0):
     return out, err
 
 
+@cache
 def unbroken():
     processes.results_on(3, noisy_run, "whole", samples=34, batch_size=9)
     return result("whole")
