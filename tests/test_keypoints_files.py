@@ -64,8 +64,28 @@ def test_deeplabcut(text, data):
 
 
 @pytest.mark.parametrize(
+    ("cell", "others", "value"),
+    [
+        ("1,200", ".5", 1200),
+        ("1.200", ",5", 1200),
+        ("1,200", ",5", 1.2),
+        ("1.200", ".5", 1.2),
+        ("1.200", "", 1.2),
+        ("1,200.5", "", 1200.5),
+        ("1.200,5", "", 1200.5),
+        ("123,456", "", 123.456),
+    ],
+)
+def test_the_other_numbers_tell_a_mark_for_thousands(cell, others, value):
+    text = dlc_table("{}.png", ";").replace(".5", others)
+    Path("CollectedData.csv").write_text(text.replace(";30;", f";{cell};", 1))
+    assert listed("CollectedData.csv").figures[0].points[1, 0] == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda text: text.replace(".5", "").replace("30", '"1,200"', 1), r"line 4, column 4 .* or one for thousands"),
         (lambda text: text.replace("3.5", "3.5px", 1), r"line 7, column 2 \(nose\): '3.5px' is no number"),
         (lambda text: text.replace("coords", "what"), "needs rows that begin with"),
         (lambda text: text.replace("paw,paw", "nose,nose"), "nose has a second x"),

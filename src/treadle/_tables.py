@@ -3,7 +3,6 @@
 import codecs
 import csv
 import itertools
-import math
 import re
 import stat
 import unicodedata
@@ -16,7 +15,6 @@ from typing import NamedTuple
 from treadle.errors import DataError
 
 _DELIMITERS = ",;\t|"
-_EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
 _SAMPLE_ROWS, _BLOCK, _LONGEST_LINE, _MOST_RETURNS = 200, 2**20, 10_000_000, 8
 
 
@@ -64,19 +62,6 @@ def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) ->
         for column, names in headings.items()
         if any(name in keys for name in names)
     }
-
-
-def number_in(path: Path, row: Row, column: int, what: str = "") -> float:
-    """With a point or a comma, and no mark for thousands. An empty cell is NaN."""
-    cell = row.cell(column)
-    if cell.casefold() in _EMPTY:
-        return math.nan
-    is_number = re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", cell)
-    if not is_number or math.isinf(number := float(cell.replace(",", "."))):
-        raise DataError(
-            f"{path}, line {row.line}, column {column + 1}{what and f' ({what})'}: {cell[:40]!r} is no number."
-        )
-    return number
 
 
 def column_key(name: str) -> str:

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from treadle._recipes import label_tables
+from treadle._recipes.coordinates import Coordinates
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.benchmarks import Found
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.splits import split_named_in
-from treadle._tables import Row, find_columns, number_in, read_rows, read_text
+from treadle._tables import Row, find_columns, read_rows, read_text
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 
@@ -43,10 +44,10 @@ def camera_of(image: Path, given: Sequence[float] | None, usual: Sequence[float]
 def beside_each(files: Sequence[Path], root: Path, camera: Sequence[float] | None) -> Found:
     """`7_depth.png` with `7_Joint.obj`, which has a line `v x y z` for each joint."""
     for path in (path for path in files if path.name.casefold().endswith("_joint.obj")):
-        image, rows = path.with_name(f"{path.name[:-10]}_depth.png"), []
-        for line, text in enumerate(read_text(path).split("\n"), 1):
-            if text.startswith("v "):
-                rows.append([number_in(path, Row(line, text.split()), column) for column in (1, 2, 3)])
+        lines = enumerate(read_text(path).split("\n"), 1)
+        vertices = [Row(line, text.split()) for line, text in lines if text.startswith("v ")]
+        image, cells = path.with_name(f"{path.name[:-10]}_depth.png"), Coordinates(path, vertices)
+        rows = [[cells.at(vertex, column) for column in (1, 2, 3)] for vertex in vertices]
         names = skeletons.THUMB_FIRST if len(rows) == 21 else [f"joint_{number}" for number in range(len(rows))]
         own, name = camera_of(image, camera), name_within(image, root)
         split = next(filter(None, map(split_named_in, name.split("/")[:-1])), None)
@@ -61,13 +62,14 @@ def tables(files: Sequence[Path], root: Path, camera: Sequence[float] | None) ->
             columns, joints = find_columns(header.cells, _HEADINGS), _joint_columns(path, header)
             if "image" in columns and joints:
                 centre = joints.pop("centre", None) or joints.pop("center", None)
+                cells = Coordinates(path, rows[place:])
                 for row in label_tables.below(rows, place):
-                    yield list(joints), _frame(path, root, row, columns, list(joints.values()), centre, camera)
+                    yield list(joints), _frame(cells, root, row, columns, list(joints.values()), centre, camera)
                 break
 
 
 def _frame(
-    path: Path,
+    cells: Coordinates,
     root: Path,
     row: Row,
     columns: dict[str, int],
@@ -75,14 +77,14 @@ def _frame(
     centre: dict[str, int] | None,
     given: Sequence[float] | None,
 ) -> Frame:
-    name, group = row.cell(columns["image"]), row.cell(columns.get("group"))
+    path, name, group = cells.path, row.cell(columns["image"]), row.cell(columns.get("group"))
     if not name:
         raise DataError(f"{path}, line {row.line}: the row names no file.")
     image = locate(name, [path.parent, path.parent / "depth", path.parent / "images"]) or path.parent / name
     camera, name = camera_of(image, given), name_within(image, root)
 
     def point(axes: dict[str, int]) -> np.ndarray:
-        values = np.array([number_in(path, row, axes[axis]) for axis in ("uvd" if "u" in axes else "xyz")])
+        values = np.array([cells.at(row, axes[axis]) for axis in ("uvd" if "u" in axes else "xyz")])
         values = values if "u" in axes else camera.to_uvd(values)
         return values if np.isfinite(values).all() and values[2] > 0 else np.full(3, np.nan)
 

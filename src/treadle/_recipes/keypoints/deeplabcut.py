@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from treadle._recipes.coordinates import Coordinates
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
-from treadle._tables import Row, column_key, number_in, read_rows, read_text
+from treadle._tables import Row, column_key, read_rows, read_text
 from treadle._yaml import load_yaml
 from treadle.errors import DataError
 
@@ -18,13 +19,13 @@ def read_deeplabcut(path: Path, locate: Locate) -> list[Labels]:
     if not {"bodyparts", "coords"} <= header.keys():
         first = ", ".join(rows[0].cells)[:120] if rows else "nothing"
         raise DataError(f"{path} needs rows that begin with scorer, bodyparts and coords. It begins with: {first}")
-    columns = _columns(path, header)
+    columns, cells = _columns(path, header), Coordinates(path, rows)
     start, figures = min(min(pair) for pair in columns.values()), []
     for row in (row for row in rows if row.line > header["coords"].line and column_key(row.cells[0]) not in header):
         name = "/".join(filter(None, row.cells[:start])).replace("\\", "/")
         if not name or (len(row.cells) <= max(map(max, columns.values())) and row is rows[-1] and _is_cut(row, rows)):
             raise DataError(f"{path}, line {row.line}: the row {'is cut short' if name else 'names no image'}.")
-        numbers = [number_in(path, row, column, joint) for joint, pair in columns.items() for column in pair]
+        numbers = [cells.at(row, column, joint) for joint, pair in columns.items() for column in pair]
         video = PurePosixPath(name).parent.name
         group = None if video in ("", "labeled-data") else video
         figures.append(Figure(name, locate(name), points_of(numbers, len(columns)), group=group))
