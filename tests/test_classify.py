@@ -67,12 +67,18 @@ def test_evaluate_and_predict_agree_with_scikit_learn(run):
     ]
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return tmp_path_factory.mktemp("unbroken") / "whole"
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_the_command_resumes_on_the_same_bytes(run, number):
+def test_the_command_resumes_on_the_same_bytes(run, number, whole):
     class_folders("data")
     photo("data/red/cut.jpg", COLOURS["red"]).write_bytes(b"\xff\xd8")
     settings = ("epochs=25", "checkpoint_every=3", "skip_bad=true", "ema=0.9")
-    run(*train(*settings, out="whole"))
+    if not whole.exists():
+        run(*train(*settings, out=whole))
     process = processes.start(command_in_child, *train(*settings, "workers=2"))
     processes.wait_until(lambda: any(path.name > "step-0000000005" for path in tiny.checkpoints("run")))
     os.killpg(process.pid, number)
@@ -82,8 +88,8 @@ def test_the_command_resumes_on_the_same_bytes(run, number):
     out = run("resume", "run", "data=moved", "workers=0", "cache_mb=0")
     assert "Resuming run" in out
     assert "1 unusable, skipped" in out
-    assert tiny.result("run") == tiny.result("whole")
-    assert Path("run/scores.json").read_text() == Path("whole/scores.json").read_text()
+    assert tiny.result("run") == tiny.result(whole)
+    assert Path("run/scores.json").read_text() == (whole / "scores.json").read_text()
 
 
 def test_changed_settings_are_refused_or_recorded(run, refused):

@@ -265,10 +265,17 @@ def intervals(count):
     return labels, scores, trainer.evaluate(loader, intervals=True)
 
 
+def area_by_ranks(labels, scores):
+    """Scikit-learn's AUROC, without the checks of its input that take most of its time."""
+    positives = np.sum(labels == 1)
+    return (stats.rankdata(scores)[labels == 1].mean() - (positives + 1) / 2) / (len(labels) - positives)
+
+
 @pytest.mark.parametrize("count", [200, 3000])
 def test_intervals_are_those_of_scipys_bootstrap(count):
     labels, scores, found = intervals(count)
-    for name, score in (("accuracy", lambda y, s: np.mean(y == (s > 0))), ("auroc", roc_auc_score)):
+    assert area_by_ranks(labels, scores) == pytest.approx(roc_auc_score(labels, scores))
+    for name, score in (("accuracy", lambda y, s: np.mean(y == (s > 0))), ("auroc", area_by_ranks)):
         low, high = stats.bootstrap(
             (labels, scores),
             score,
