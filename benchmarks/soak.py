@@ -145,8 +145,10 @@ def main():
             is_saving = any(broken.rglob("*.partial"))
             landed["saves" if is_saving and phase.value else PHASES[phase.value]] += 1
             for process in processes:  # until all have met, it is the launcher's job to end the rest
-                process.join(20 if phase.value else 1)
-                unended += process.is_alive() and bool(phase.value)
+                process.join(1)
+                if phase.value:  # also if the first step began only after the kill
+                    process.join(20)
+                    unended += process.is_alive()
                 process.kill()
                 process.join()
         run_to_the_end(broken)
