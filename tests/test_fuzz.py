@@ -29,6 +29,7 @@ from treadle._jobs import config, reporting
 from treadle._jobs.parts import which_weights
 from treadle._jobs.stored import StoredRun
 from treadle._jobs.sweeping import Sweep
+from treadle._recipes.coordinates import Coordinates
 from treadle._report.curves import Envelope, StepCurves
 from treadle._run.record import Record
 from treadle.errors import TreadleError
@@ -319,8 +320,9 @@ def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, ro
 def test_a_table_of_any_bytes(content, splices):
     (path := Path("a.csv")).write_bytes(spliced(content, splices))
     with named_if_refused(path):
-        for row in reversed(_tables.read_rows(path)):
-            assert not math.isinf(_tables.number_in(path, row, 0))
+        cells = Coordinates(path, rows := _tables.read_rows(path))
+        for row in reversed(rows):
+            assert not math.isinf(cells.at(row, 0))
 
 
 YAML = [*"[]{}:,-?&*!|>'\"#%\n ", "a", "1", "~", "=", "<<", ": ", "- ", "&a ", "*a", "1e999", "0x", "2020-13-01"]
