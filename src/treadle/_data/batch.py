@@ -17,6 +17,11 @@ class MicroBatch(NamedTuple):
     """Zero for a stand-in, which only keeps its process in step with the others."""
 
 
+def collated(data: Any, offset: int, samples: int, *, is_stock: bool) -> MicroBatch:
+    """What collating `samples` samples gave. `is_stock` says that no code of the user's could have dropped any."""
+    return MicroBatch(data, offset, samples)
+
+
 class Batch(NamedTuple):
     number: int
     """Its place in the epoch, from 0."""

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from treadle import _seeding
-from treadle._data.batch import Batch, MicroBatch, Split
+from treadle._data.batch import Batch, MicroBatch, Split, collated
 from treadle.errors import TreadleError
 
 
@@ -61,8 +61,9 @@ class Fetcher:
             _enter((*key, 0))
             return request.split.sliced(self._collate(self.dataset[request.indices[0]]))
         indices = self.resolve(request.indices)
+        is_stock = self._collate is default_collate and not self._loads_many
         return [
-            MicroBatch(self._load(indices[rows], key, rows.start), rows.start, count)
+            collated(self._load(indices[rows], key, rows.start), rows.start, count, is_stock=is_stock)
             for rows, count in request.split.cuts(len(indices))
         ]
 
