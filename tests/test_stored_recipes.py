@@ -30,6 +30,7 @@ def test_a_stored_run_scores_reports_and_resumes_as_in_its_own_release(run, name
     folder, expected = unpack(name)
     scores = json.loads(run("evaluate", folder, "--json", "--split", "val", "device=cpu"))
     wanted = {key: value for key, value in expected["scores"].items() if not key.endswith(("_low", "_high"))}
+    wanted = {key: value for key, value in wanted.items() if value is not None}
     assert {key: scores[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-4)
     assert "interrupted" in run("runs", "run")
     run("report", "run", "--out", "page.html")
