@@ -67,6 +67,32 @@ def test_a_killed_run_resumes_on_the_same_bytes(options):
     assert result("run") == result("whole")
 
 
+def _fit_attention(folder, precision, at=None):
+    """The sequences are long enough for the kernel to split them, which is what makes its backward pass inexact."""
+    treadle.seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    data = TensorDataset(torch.randn(24, 1024, 64), torch.randn(24, 1024, 64))
+    options = {"loss": nn.MSELoss(), "precision": precision, "checkpoint_every": 2, "callbacks": [at or At()]}
+    tiny.trainer(layer, device="cuda", run_dir=folder, **options).fit(DataLoader(data, 4, shuffle=True), epochs=2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_killed_attention_model_resumes_on_the_same_bytes(precision):
+    assert processes.call(_fit_attention, "whole", precision) == 0
+    assert processes.call(_fit_attention, "run", precision, At(7, signal.SIGKILL)) == -9
+    assert processes.call(_fit_attention, "run", precision) == 0
+    assert result("run") == result("whole")
+
+
+def test_cross_entropy_over_maps_trains_in_strict_mode_with_torchs_own_value():
+    treadle.seed(0)
+    images, masks = torch.randn(4, 3, 8, 8), torch.randint(3, (4, 8, 8))
+    model = nn.Conv2d(3, 3, 1)
+    expected = cross_entropy(model(images), masks).item()
+    history = tiny.trainer(model, device="cuda").fit(DataLoader(TensorDataset(images, masks), 4), epochs=1)
+    assert history[0]["train/loss"] == pytest.approx(expected, rel=1e-3)
+
+
 def compiling_in(name):
     return {
         "TORCHINDUCTOR_CACHE_DIR": str(Path(name.replace(" ", "-")).resolve()),

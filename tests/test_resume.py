@@ -152,7 +152,7 @@ def test_early_stopping_counts_across_resumes_and_stays_stopped(capsys):
     crash(fit, 5, hook="on_eval")
     assert [row["epoch"] for row in fit()] == [1, 2, 3, 4, 5]
     capsys.readouterr()
-    assert len(fit(epochs=20)) == 5
+    assert len(fit()) == 5
     assert "NOTHING TO TRAIN" in capsys.readouterr().out
     assert tiny.record()["status"] == "stopped"
 

@@ -6,7 +6,7 @@ from support import tiny
 from torch.optim import lr_scheduler
 
 from treadle import callbacks, schedules
-from treadle.errors import SettingError, TreadleWarning
+from treadle.errors import SettingError
 
 
 def rates(schedule):
@@ -100,7 +100,11 @@ def test_torchs_plateau_follows_the_trainers_monitor():
     assert [row["lr"] for row in history] == [0.1, 0.1, 0.1, 0.05]
 
 
-def test_a_scheduler_on_the_wrong_clock_is_warned_of():
-    schedule = schedules.per_epoch(lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 12))
-    with pytest.warns(TreadleWarning, match="Is per_step meant"):
-        tiny.trainer(schedule=schedule).fit(tiny.loader(), epochs=4)
+def test_a_scheduler_on_the_wrong_clock_is_refused_unless_it_is_meant():
+    def fit(**options):
+        schedule = schedules.per_epoch(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 12), **options)
+        return tiny.trainer(schedule=schedule).fit(tiny.loader(), epochs=4)
+
+    with pytest.raises(SettingError, match=r"Use per_step.*check_length=False"):
+        fit()
+    assert len(fit(check_length=False)) == 4

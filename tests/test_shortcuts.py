@@ -1,5 +1,7 @@
 """The quick ways through a step give the bits of the usual ones."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,23 @@ def test_a_fused_adam_gives_a_plain_loops_bits_without_calling_its_step(kind, mo
 def test_an_optimizers_hooks_are_still_called():
     trainer, calls = tiny.trainer(None, lambda model: torch.optim.Adam(model.parameters(), fused=True)), []
     trainer.optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    trainer.fit(tiny.loader(), epochs=2)
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(torch.optim.AdamW, "step"), (torch.Tensor, "backward"), (torch.autograd, "backward")]
+)
+def test_a_wrapper_around_torchs_own_function_is_called(monkeypatch, owner, name):
+    trainer = tiny.trainer(None, lambda model: torch.optim.AdamW(model.parameters(), fused=True))
+    usual, calls = getattr(owner, name), []
+
+    @functools.wraps(usual)
+    def wrapper(*arguments, **options):
+        calls.append(1)
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, wrapper)
     trainer.fit(tiny.loader(), epochs=2)
     assert len(calls) == 6
 

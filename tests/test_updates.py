@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle import Result, schedules
-from treadle.errors import DataError, NonFiniteError, SettingError, TreadleWarning
+from treadle.errors import DataError, NonFiniteError, SettingError
 
 
 def calm_network():
@@ -290,11 +290,6 @@ def test_a_teacher_in_the_objective_keeps_its_mode():
     assert tiny.same(objective.teacher, tiny.network())
 
 
-def test_a_layer_outside_the_model_is_warned_of():
-    with pytest.warns(TreadleWarning, match="Put it in the model"):
-        tiny.trainer(optimizer=lambda model: tiny.sgd(nn.Sequential(model, nn.Linear(3, 3))))
-
-
 def test_micro_batches_leave_batchnorm_no_single_sample():
     assert tiny.trainer(tiny.network(), micro_batch=3).fit(tiny.loader(7, 7), epochs=1)[0]["train/samples"] == 7
 
@@ -317,22 +312,6 @@ def test_a_callback_that_looks_at_validation_data_leaves_batchnorm_alone(hook):
     for run in runs:
         run.fit(tiny.loader(), epochs=1)
     assert tiny.same(runs[0].model, runs[1].model)
-
-
-def test_undoing_a_layers_evaluation_mode_is_warned_of_and_the_advice_works():
-    class Hold(treadle.callbacks.Callback):
-        def on_start(self, trainer):
-            trainer.model[1].eval()
-
-    def batches_tracked(*callbacks):
-        model = tiny.network()
-        model[1].eval()
-        tiny.trainer(model, callbacks=callbacks, run_dir=None).fit(tiny.loader(), tiny.loader(), epochs=2)
-        return model[1].num_batches_tracked
-
-    with pytest.warns(TreadleWarning, match="statistics of '1' will change"):
-        assert batches_tracked() == 6
-    assert batches_tracked(Hold()) == batches_tracked(treadle.callbacks.Freeze("1")) == 0
 
 
 @pytest.mark.parametrize("before", ["highest", "medium"])

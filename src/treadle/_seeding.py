@@ -21,6 +21,7 @@ _GOLDEN, _MIXES = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB
 _IN_CACHE = 2**15
 
 current_sample: ContextVar[Key | None] = ContextVar("current_sample", default=None)
+_script_seed: int | None = None
 _sample_generator: tuple[Key, np.random.Generator] | None = None
 
 
@@ -42,10 +43,20 @@ def reseed(key: Key, device: torch.device | None = None) -> None:
 
 
 def seed(value: int = 0) -> None:
-    """Seed torch, NumPy and `random`. Call it before making the model or splitting the data."""
-    key = (int(value), "script")
+    """Seed torch, NumPy and `random`. Call it before making the model or splitting the data.
+
+    A `Trainer` that is given no `seed=` takes this one.
+    """
+    global _script_seed
+    _script_seed = int(value)
+    key = (_script_seed, "script")
     torch.manual_seed(derive(key)[0])
     reseed(key)
+
+
+def script_seed() -> int | None:
+    """The value of the latest `treadle.seed`, if there was one."""
+    return _script_seed
 
 
 def rng() -> np.random.Generator:

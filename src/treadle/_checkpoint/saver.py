@@ -1,7 +1,8 @@
 """Saving in the background: the loop pays for one copy in memory, and a thread does the rest."""
 
+import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Saver:
         self.kept: dict[str, str] = dict(manifest.get("kept", {}))
         """The file of each label, such as `best val/loss`."""
         self.hashes: dict[str, str] = dict(manifest.get("weights", {}))
+        self._in_checkpoint = set(self.hashes)
+        """The files that the newest checkpoint names, which must keep their content."""
         self._store, self._world = store, world
         self._buffers: dict[str, dict[str, Tensor]] = {}
         self._infinite: list[str] | None = manifest.get("infinite")
@@ -32,27 +35,44 @@ class Saver:
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def keep(self, label: str, step: int, weights: Mapping[str, Any], *, ema: bool) -> None:
-        """Keep the weights of this step, in place of any that `label` had."""
-        name = weights_name(step, ema=ema)
+    def keep(self, labels: Sequence[str], step: int, state: Any, *, part: str) -> None:
+        """Keep `state` as it is now under these labels, in place of what they had. `part` is model, ema or extras."""
+        self.wait()
+        snapshot = self._snapshot(part, state)
+        if not self._world.is_main:
+            return
+        name = self._name_for(snapshot, weights_name(step, ema=part == "ema"))
         is_written = name in self.kept.values()
-        self.kept[label] = name
+        self.kept |= dict.fromkeys(labels, name)
         if is_written:
             return
-        self.wait()
-        snapshot, wanted = self._snapshot("ema" if ema else "model", weights), set(self.kept.values())
+        wanted = set(self.kept.values())
 
         def write() -> None:
-            self._check_finite(step, {"model": snapshot})
+            if part != "extras":
+                self._check_finite(step, {"model": snapshot})
             self.hashes[name] = self._store.write_weights(name, snapshot.write)
             self._store.prune(wanted)
 
         self._start(write)
 
+    def _name_for(self, snapshot: Snapshot, first: str) -> str:
+        """A step's weights may be kept several times. They share a file only if they are still the same."""
+        digest = None
+        for count in itertools.count(1):
+            name = first if count == 1 else first.replace(".", f"-{count}.")
+            if name not in self.kept.values() and name not in self._in_checkpoint:
+                break
+            digest = digest or snapshot.write(None)
+            if self.hashes.get(name) == digest:
+                break
+        return name
+
     def save(self, step: int, parts: Mapping[str, Any], fields: Mapping[str, Any], before: Callable[[], None]) -> None:
         """Write a checkpoint with a file for each part. The writer calls `before` first."""
         self.wait()
         snapshots, kept = {part: self._snapshot(part, state) for part, state in parts.items()}, dict(self.kept)
+        self._in_checkpoint = set(kept.values())
 
         def write() -> None:
             self._check_finite(step, snapshots)

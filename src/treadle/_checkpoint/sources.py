@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint, Store, check_hash
 from treadle._run.confinement import require_confined, require_plain
 from treadle.errors import RunError, SettingError, nearest
+
+EXTRAS = " (extras)"
+"""Ends the label of the file that holds what belongs to some kept weights, and is not in the model's `state_dict`."""
 
 Kept = tuple[Mapping[str, str], Mapping[str, str]]
 """The file of each label, and the hash of each file."""
@@ -15,21 +18,43 @@ Kept = tuple[Mapping[str, str], Mapping[str, str]]
 _IN_CHECKPOINT = {"last": "model.safetensors", "ema": "ema.safetensors"}
 
 
-def read_weights(source: str | Path, run: Path | None, live: Kept | None = None) -> dict[str, Any]:
+class Stored(NamedTuple):
+    weights: dict[str, Any]
+    """The model's `state_dict`."""
+    extras: dict[str, Any]
+    """What else training had changed by then, such as a learned temperature outside the model."""
+
+
+def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
+    return read_stored(source, run).weights
+
+
+def read_stored(source: str | Path, run: Path | None, live: Kept | None = None) -> Stored:
     """`live` is what a run in progress has kept, which is ahead of its newest checkpoint."""
     if isinstance(source, str):
         if run and live and source in live[0]:
             return _read_kept(run, source, live)
-        path = Path(source).expanduser()
-        looks_like_path = ":" not in source[2:] and (path.exists() or path.suffix or path.name != source)
-        if source in ("best", *_IN_CHECKPOINT) or not looks_like_path:
+        if _is_label(source):
             if run is None:
                 raise SettingError(f"There are no {source!r} weights yet: fit first, or give the Trainer a run_dir.")
             return _read_label(run, source)
     return _read_path(Path(source).expanduser())
 
 
-def _read_label(run: Path, label: str | None) -> dict[str, Any]:
+def is_within(source: str | Path, run: Path | None) -> bool:
+    """Whether `source` names weights of this run."""
+    if isinstance(source, str) and _is_label(source):
+        return True
+    return run is not None and Path(source).expanduser().resolve().is_relative_to(run.resolve())
+
+
+def _is_label(source: str) -> bool:
+    path = Path(source).expanduser()
+    looks_like_path = ":" not in source[2:] and (path.exists() or path.suffix or path.name != source)
+    return source in ("best", *_IN_CHECKPOINT) or not looks_like_path
+
+
+def _read_label(run: Path, label: str | None) -> Stored:
     """With no label: the best weights, or the last if there is no best yet."""
     require_confined(run)
     checkpoint = Store(run).newest()
@@ -41,27 +66,38 @@ def _read_label(run: Path, label: str | None) -> dict[str, Any]:
         return _read_kept(run, label, (manifest["kept"], manifest["weights"]))
     if _IN_CHECKPOINT[label] not in manifest["files"]:
         raise SettingError(f"{run} kept no average of its weights. Train with ema=0.999, say, to get one.")
-    return tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label])
+    return _read_checkpoint(checkpoint, label)
 
 
-def _read_kept(run: Path, label: str, kept: Kept) -> dict[str, Any]:
+def _read_checkpoint(checkpoint: Checkpoint, label: str) -> Stored:
+    has_state = "state.safetensors" in checkpoint.manifest["files"]
+    extras = tensorfile.read(checkpoint.path / "state.safetensors", f"extras of {label}") if has_state else None
+    return Stored(tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label]), extras or {})
+
+
+def _read_kept(run: Path, label: str, kept: Kept) -> Stored:
     files, hashes = kept
-    if label not in files:
-        known = ", ".join(map(repr, ["last", *files]))
-        raise SettingError(f"{run} has no weights called {label!r}.{nearest(label, files)} It has {known}.")
-    path = Store(run).weights / files[label]
-    check_hash(path, hashes[files[label]])
-    return tensorfile.read(path)
+    labels = [each for each in files if not each.endswith(EXTRAS)]
+    if label not in labels:
+        known = ", ".join(map(repr, ["last", *labels]))
+        raise SettingError(f"{run} has no weights called {label!r}.{nearest(label, labels)} It has {known}.")
+
+    def read(name: str) -> Any:
+        path = Store(run).weights / name
+        check_hash(path, hashes[name])
+        return tensorfile.read(path)
+
+    return Stored(read(files[label]), read(files[label + EXTRAS]) if label + EXTRAS in files else {})
 
 
-def _read_path(path: Path) -> dict[str, Any]:
+def _read_path(path: Path) -> Stored:
     if (path / "manifest.json").exists():
         require_plain(path.iterdir())
-        return tensorfile.read(Checkpoint.verified(path).path / "model.safetensors")
+        return _read_checkpoint(Checkpoint.verified(path), "last")
     if path.is_dir():
         return _read_label(path, None)
     if not path.exists():
         raise RunError(f"There are no weights at {path}: no such file or folder.")
     if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
-    return tensorfile.read(path)
+    return Stored(tensorfile.read(path), {})

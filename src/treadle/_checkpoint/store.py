@@ -24,7 +24,7 @@ Write = Callable[[IO[bytes]], str]
 
 _KEEP = 2
 _CHECKPOINT = re.compile(r"step-\d{10}")
-_WEIGHTS = re.compile(r"step-\d{10}(-ema)?\.safetensors")
+_WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-\d+)?\.safetensors")
 _PART = re.compile(r"[a-z]+\.safetensors")
 _SHAPE = {
     "format": COUNT,

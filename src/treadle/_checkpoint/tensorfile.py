@@ -64,8 +64,8 @@ class Snapshot:
     tree: Any
     blocks: dict[str, Block]
 
-    def write(self, file: IO[bytes]) -> str:
-        """Write the file and give its SHA-256."""
+    def write(self, file: IO[bytes] | None) -> str:
+        """Write the file, if there is one, and give its SHA-256."""
         tree, named = json.dumps(self.tree), self.blocks
         if len(tree) > _LARGEST_TREE:
             tree, named = "", named | {_codec.TREE: Block("U8", (len(tree),), np.frombuffer(tree.encode(), np.uint8))}
@@ -88,7 +88,8 @@ class Snapshot:
         pieces: list[Any] = [struct.pack("<Q", len(text)) + text, *(block.data.data for _, block in blocks)]
         for piece in pieces:
             hasher.update(piece)
-            file.write(piece)
+            if file is not None:
+                file.write(piece)
         return hasher.hexdigest()
 
 
@@ -100,21 +101,36 @@ def write(path: Path, state: Any) -> None:
         Snapshot(tree, blocks).write(file)
 
 
-def read(path: Path) -> Any:
-    """The state in one of our files, or the tensors in anyone else's."""
+def read(path: Path, entry: str | None = None) -> Any:
+    """The state in one of our files, or the tensors in anyone else's.
+
+    With `entry`, only that key of the state is read from the disk, and a state without it gives `None`.
+    """
     if not path.is_file():  # opening a pipe would wait for its writer
         raise RunError(f"Cannot read {path}: it is {'not a file' if path.exists() else 'missing'}.")
     try:
         with path.open("rb") as held, safe_open(_name_for_library(path, held), "pt") as file:
-            names = file.keys()
-            # They map the file, which may be pruned later, and which Windows could then not delete.
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-            tree = (file.metadata() or {}).get("treadle")
-        if tree is None:
-            return tensors
-        return _codec.decode(json.loads(tree or tensors.pop(_codec.TREE).numpy().tobytes()), tensors)
+            tensors = _Tensors(file)
+            text = (file.metadata() or {}).get("treadle")
+            if text is None:
+                names = file.keys()
+                return {name: tensors[name] for name in names}
+            tree = json.loads(text or tensors[_codec.TREE].numpy().tobytes())
+            return _codec.decode(tree if entry is None else dict(tree["dict"]).get(entry), tensors)
     except Exception as error:  # safetensors, torch and NumPy have errors of many kinds
         raise RunError(f"Cannot read {path} as a safetensors file: {str(error)[:300]}") from None
+
+
+class _Tensors(dict[str, Tensor]):
+    """An open file's tensors, each read when it is first asked for."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __missing__(self, name: str) -> Tensor:
+        # A copy: the library maps the file, which may be pruned later, and which Windows could then not delete.
+        self[name] = self._file.get_tensor(name).clone()
+        return self[name]
 
 
 def _name_for_library(path: Path, held: IO[bytes]) -> str:

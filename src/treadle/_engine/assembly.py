@@ -12,7 +12,7 @@ from treadle._engine.own_update import OwnUpdater
 from treadle._engine.parallel import Parallel, Replicated
 from treadle._engine.update import Updater
 from treadle._world import World
-from treadle.errors import SettingError, warn
+from treadle.errors import SettingError
 from treadle.schedules._schedule import Schedule, as_schedules
 from treadle.schedules._torch import TorchSchedule
 
@@ -36,8 +36,9 @@ def synchronise_batchnorm(model: nn.Module, world: World, *, on_cuda: bool) -> N
     if world.size == 1:
         return
     if not on_cuda:
-        warn("sync_batchnorm works on CUDA only. Each process keeps to its own BatchNorm statistics.")
-        return
+        raise SettingError(
+            "sync_batchnorm works on CUDA only. Without it, each process normalises its own share of a batch."
+        )
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
             if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
@@ -45,7 +46,10 @@ def synchronise_batchnorm(model: nn.Module, world: World, *, on_cuda: bool) -> N
     # Torch would convert a subclass too, and lose what it adds, such as timm's activation.
     kinds = {type(layer) for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
     if left := sorted(kind.__name__ for kind in kinds if not issubclass(kind, nn.SyncBatchNorm)):
-        warn(f"sync_batchnorm leaves {', '.join(left)} as it is. Convert it with its own library's function.")
+        raise SettingError(
+            f"sync_batchnorm cannot convert {', '.join(left)} without losing what it adds to BatchNorm. Convert the "
+            "model with its own library's function first, such as timm.layers.convert_sync_batchnorm."
+        )
 
 
 def make_parallel(objective: Objective, world: World, kind: str, *, has_own_update: bool) -> Parallel:

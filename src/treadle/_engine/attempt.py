@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from signal import Signals as SignalName
@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from treadle._checkpoint import tensorfile
+from treadle import _codec, _seeding
 from treadle._checkpoint.saver import Saver
 from treadle._checkpoint.store import Checkpoint, Store
 from treadle._data.batch import Batch
-from treadle._engine import numerics
+from treadle._engine import migration, numerics, resuming
 from treadle._engine.ledger import Ledger
-from treadle._engine.plan import Interval, Plan, Progress
+from treadle._engine.plan import Interval, Plan
+from treadle._engine.restoration import Restoration, cannot_rebuild
 from treadle._engine.signals import Signals, exit_for
 from treadle._engine.state import State
 from treadle._report.live import LiveReport
@@ -35,7 +36,8 @@ class Attempt:
         self, folder: Path, state: State, plan: Plan, ledger: Ledger, journal: Journal, checkpoint_every: Interval
     ) -> None:
         self.folder, self.plan, self.ledger = folder, plan, ledger
-        self.stop_reason: str | None = None
+        self.stop_request: tuple[str, str | None] | None = None
+        """The reason, and the name of the callback that asks."""
         self.wants_save = False
         self.latest: dict[int, Batch] = {}
         """The newest step's batch, which a stream could not give again."""
@@ -46,6 +48,9 @@ class Attempt:
         self._record: Record | None = None  # on rank 0 alone
         self._saved_at = time.monotonic()
         self._status = "paused", "the caller left the loop"
+        self._restoration: Restoration | None = None
+        self._is_unsaved = False
+        """Whether the run is new, or has changes that no checkpoint has yet."""
         self.saver = Saver(self._store, self._world, {})
 
     @contextmanager
@@ -64,9 +69,7 @@ class Attempt:
             self._world.on_main(lambda: self._begin(checkpoint, conditions, changes, info))
             try:
                 with self._world.sharing_failures():
-                    if checkpoint is None or changes:
-                        self.save()
-                        self._world.on_main(self.saver.wait)
+                    self._is_unsaved = checkpoint is None or bool(changes)
                     yield
                     self._world.on_main(self.saver.wait)  # no rank may go on to read, or to exit, before this
             except BaseException as error:
@@ -76,6 +79,40 @@ class Attempt:
             (self._signals.received,) = self._world.maximum(self._signals.received)
         if self._signals.received:
             raise exit_for(self._signals.received)
+
+    def start_callbacks(self, trainer: Any, stack: ExitStack, before: Callable[[], None]) -> None:
+        """Call `on_start`, and finish restoring the state around it. `before` is for checks on a run that trains."""
+        state, restoration = self._state, self._restoration
+        trains = not state.progress.ended and not self.plan.is_behind(state.progress)
+        is_first = state.progress.step == 0
+        if is_first:  # a resume from here calls `on_start` again, on the state as it was before
+            self._save_if_unsaved()
+        if trains:
+            before()
+        if trains or (restoration and restoration.needs_on_start):
+            stack.callback(state.hooks.call, "on_exit", trainer)
+            _seeding.reseed((state.script.seed.value, "on_start", state.progress.step), trainer.device)
+            if restoration and not is_first:
+                state.hooks.call("on_start", trainer, only=restoration.knows)
+                restoration.finish()
+                state.hooks.call("on_start", trainer, only=lambda name: not restoration.knows(name))
+            else:
+                if restoration:
+                    restoration.finish()
+                state.hooks.call("on_start", trainer)
+                state.changes.variables.note_first_start()
+            _codec.encode(state.hooks.state_dict(), "callbacks")  # what cannot be saved fails now
+        self._restoration = None  # it holds a copy of the whole state
+        self._save_if_unsaved()
+
+    def confirm_resume(self) -> None:
+        """After a step, which makes again whatever a forward pass only keeps for itself."""
+        changes = self._state.changes
+        lost, changes.unconfirmed = sorted(set(changes.unconfirmed) - set(changes.unsaved())), []
+        if lost and not self.plan.accept_changes:
+            raise cannot_rebuild(self.folder, lost, " To go on without it, pass accept_changes=True.")
+        for change in lost if self._record else ():
+            self._record.note_change(self._state.progress.step - 1, f"undone by the resume: {change}")
 
     def agree(self, *, leaving: bool) -> bool:
         """Settle between the processes whether to stop, to save and to leave. Gives the last."""
@@ -87,10 +124,10 @@ class Attempt:
         progress = self._state.progress
         waited = 0.0 if self.saver.busy or not self._world.is_main else time.monotonic() - self._saved_at
         is_due = self.wants_save or self._every.is_due(progress, waited)
-        flags = (self.stop_reason is not None, is_due, self._signals.received, leaving)
+        flags = (self.stop_request is not None, is_due, self._signals.received, leaving)
         stops, saves, signal, leaves = self._world.maximum(*flags)
         if stops:
-            progress.stopped = next(reason for reason in self._world.gather(self.stop_reason) if reason is not None)
+            progress.stopped, progress.stopped_by = next(filter(None, self._world.gather(self.stop_request)))
         if signal:
             self._signals.received = signal
             self._status = "interrupted", SignalName(signal).name
@@ -126,6 +163,12 @@ class Attempt:
         if self._record:
             self._record.update(model=cost)
 
+    def _save_if_unsaved(self) -> None:
+        if self._is_unsaved:
+            self._is_unsaved = False
+            self.save()
+            self._world.on_main(self.saver.wait)
+
     def _open(self, stack: ExitStack) -> tuple[Checkpoint | None, dict[str, Any], bool]:
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -140,29 +183,20 @@ class Attempt:
         state, plan = self._state, self.plan
         identity = state.start(plan)
         if checkpoint:
-            saved = tensorfile.read(checkpoint.path / "state.safetensors")
-            progress = Progress(**saved["progress"])
+            saved = migration.read_state(checkpoint)
             same_torch = previous.get("torch") == torch.__version__
             try:
-                accept = plan.accept_changes or plan.is_behind(progress)
-                changes = identity.changes_from(
-                    saved["identity"], self.folder, accept=accept, same_libraries=same_torch
-                )
-                changes = (
-                    [] if plan.is_behind(progress) else changes + plan.adopt(progress, self.folder, state.schedules)
-                )
-                if changes and progress.ended and not any(change.startswith("length") for change in changes):
-                    raise SettingError(
-                        f"{self.folder} has ended, so this change would do nothing: {'; '.join(changes)}. "
-                        + ("Name another folder for a new run." if progress.stopped else "Give it more epochs too.")
-                    )
+                progress, changes = resuming.judge(state, identity, plan, saved, self.folder, same_torch=same_torch)
             except SettingError:
-                if not untrained or progress.step:
+                if not untrained or saved["progress"]["step"]:
                     raise
             else:
-                state.restore(checkpoint, saved, plan, self.ledger)
-                state.progress, self.saver = progress, Saver(self._store, self._world, checkpoint.manifest)
+                self._restoration = Restoration(state, checkpoint, saved)
+                self._restoration.begin(plan, self.ledger, is_behind=plan.is_behind(progress))
+                state.progress, state.was_behind = progress, plan.is_behind(progress)
+                self.saver = Saver(self._store, self._world, checkpoint.manifest)
                 return checkpoint, changes
+        state.was_behind = False
         plan.adopt(state.progress, self.folder, state.schedules)
         state.parallel.start()
         return None, []
@@ -172,6 +206,7 @@ class Attempt:
     ) -> None:
         assert self._record is not None
         state, progress, previous = self._state, self._state.progress, self._record.previous
+        previous = {**previous.get("versions", {}), **previous}
         drifts = [
             f"{name}: {previous[name]} -> {value}"
             for name, value in conditions.items()
@@ -199,7 +234,7 @@ class Attempt:
             how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
             self._journal.say(
                 f"NOTHING TO TRAIN: {self.folder} {how}, at epoch {progress.current_epoch}, step {progress.step:,}. "
-                "These are its old results. Name another folder for a new run.",
+                "These are its old results. Give it more epochs to go on, or name another folder for a new run.",
                 "bold yellow",
             )
         elif checkpoint:

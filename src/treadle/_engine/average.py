@@ -1,4 +1,8 @@
-"""An exponential moving average of the weights."""
+"""An exponential moving average (EMA) of the weights.
+
+Trained parameters and normalisation statistics are averaged. Spectral norm's singular vectors are computed anew for the
+averaged weights. Everything else, such as a mask, a counter, a queue or a frozen layer, is taken as it is now.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,69 +11,144 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
-from treadle._checkpoint.weights import local, shaped_like, weights_of
+from treadle._checkpoint.weights import local, plain_name, shaped_like, weights_of
+from treadle._engine.objective import Objective
 from treadle.errors import SettingError
+
+_STATISTICS = ("running_mean", "running_var")
+_POWER_ITERATIONS = 20
 
 
 class Average:
     """Step n of N counts `decay ** (N - n)`, and the counts add up to 1, so the untrained weights play no part."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, objective: Objective, optimized: list[Tensor], decay: float) -> None:
         if not 0 < decay < 1:
             raise SettingError(f"ema={decay} is a decay, and must lie between 0 and 1, as 0.999 does.")
-        self._model, self.decay = model, decay
+        self.decay = decay
+        self._objective = objective
+        self._optimized = optimized
         self._means: dict[str, Tensor] = {}
+        """By each tensor's name in the objective."""
+        self._included: set[int] = set()
 
     def restart(self) -> None:
-        """Begin at the model's weights. Counters, and masks that hold infinities, are not averaged."""
-        saved = {id(value) for value in self._model.state_dict(keep_vars=True).values()}
-        self._means = {
-            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-            for name, tensor in self._live().items()
-            if id(tensor) in saved and tensor.is_floating_point()
-            if isinstance(tensor, nn.Parameter) or tensor.isfinite().all()
-        }
+        self._means, self._included = {}, set()
+
+    def include_trainable(self) -> None:
+        """Before each update. A parameter that thaws has been constant so far, so its average starts at its value."""
+        if any(id(parameter) not in self._included and parameter.requires_grad for parameter in self._optimized):
+            self._pairs()
 
     @torch.no_grad()
     def update(self, step: int, skipped: Tensor | None) -> None:
-        live, means = self._live(), [local(mean) for mean in self._means.values()]
-        tensors = [local(live[name]).to(mean.dtype) for name, mean in self._means.items()]
+        pairs = self._pairs()
+        means = [local(mean) for mean, _ in pairs]
+        tensors = [local(tensor).to(mean.dtype) for mean, tensor in pairs]
         weight = (1 - self.decay) / (1 - self.decay**step)
-        if skipped is None:
-            torch._foreach_lerp_(means, tensors, weight)
-        else:
+        if skipped is not None:
             unless_skipped = ~skipped * weight
             for mean, tensor in zip(means, tensors, strict=True):
                 mean.lerp_(tensor, unless_skipped)
+        elif pairs:
+            torch._foreach_lerp_(means, tensors, weight)
+
+    def replacements(self) -> dict[int, Tensor]:
+        """What stands in the averaged model in place of a live tensor, by that tensor's id."""
+        live = self._live()
+        means = {
+            id(live[name]): mean
+            for name, mean in self._means.items()
+            if name in live and live[name].shape == mean.shape
+        }
+        return means | dict(_singular_vectors(self._objective, means))
 
     def weights(self) -> dict[str, Any]:
         """The model's `state_dict`, with the averages in it."""
-        live = self._live()
-        means = {id(live[name]): mean for name, mean in self._means.items()}
-        return {name: means.get(id(value), value) for name, value in weights_of(self._model, keep_vars=True).items()}
+        means = self.replacements()
+        live = weights_of(self._objective.model, keep_vars=True)
+        return {name: means.get(id(value), value) for name, value in live.items()}
 
-    def load(self, weights: Mapping[str, Any]) -> None:
-        for name, mean in self.weights().items():
-            if any(mean is own for own in self._means.values()):
-                mean.copy_(shaped_like(mean, weights[name]))
+    def state_dict(self) -> dict[str, Tensor | None]:
+        """Which tensors are averaged. It holds the means of those that `weights` leaves out."""
+        in_weights = {f"model.{name}" for name in weights_of(self._objective.model)}
+        means = {plain_name(name): mean for name, mean in self._means.items()}
+        return {name: None if name in in_weights else means[name] for name in sorted(means)}
+
+    def load(self, state: Mapping[str, Tensor | None], weights: Mapping[str, Any]) -> None:
+        self.restart()
+        for name, tensor in self._live().items():
+            if (plain := plain_name(name)) in state and _can_average(tensor):
+                saved = weights[plain.removeprefix("model.")] if state[plain] is None else state[plain]
+                self._means[name] = _start_of(tensor).copy_(shaped_like(tensor, saved))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model holds the average for a while."""
-        live = self._live()
-        own = {name: live[name].detach().clone() for name in self._means}
+        """The model holds the average for a while. Then its own weights come back, and all of its buffers."""
+        means = self.replacements()
+        replaced = [tensor for tensor in self._live().values() if id(tensor) in means]
+        parameters = set(self._objective.parameters())
+        before = [(tensor, tensor.detach().clone()) for tensor in replaced if tensor in parameters]
+        put_back_buffers = self._objective.copy_buffers()
         try:
-            self._put(self._means)
+            for tensor in replaced:
+                tensor.detach().copy_(means[id(tensor)])
             yield
         finally:
-            self._put(own)
+            for tensor, values in before:
+                tensor.detach().copy_(values)
+            put_back_buffers()
 
-    @torch.no_grad()
-    def _put(self, tensors: Mapping[str, Tensor]) -> None:
-        live = self._live()
-        for name, tensor in tensors.items():
-            live[name].copy_(tensor)
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each mean with its live tensor. A tensor that is new, or has a new shape, starts a mean here."""
+        trained = {id(each) for each in self._optimized if each.requires_grad or each.grad is not None}
+        means, pairs = {}, []
+        for name, tensor in self._live().items():
+            mean = self._means.get(name)
+            if mean is not None or id(tensor) in trained or (name.endswith(_STATISTICS) and _can_average(tensor)):
+                means[name] = _start_of(tensor) if mean is None or mean.shape != tensor.shape else mean
+                pairs.append((means[name], tensor))
+        self._means, self._included = means, trained
+        return pairs
 
     def _live(self) -> dict[str, Tensor]:
-        return dict(chain(self._model.named_parameters(), self._model.named_buffers()))
+        return dict(chain(self._objective.named_parameters(), self._objective.named_buffers()))
+
+
+def _can_average(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _start_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _singular_vectors(model: nn.Module, means: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """An average of unit vectors is none, and the live ones belong to other weights."""
+    for weight, dim, live_u, live_v in _spectral_norms(model):
+        mean = means.get(id(weight))
+        if mean is None or hasattr(mean, "to_local"):
+            continue
+        matrix, v = mean.movedim(dim, 0).flatten(1), live_v.to(mean.dtype)
+        with torch.autocast(mean.device.type, enabled=False):
+            for _ in range(_POWER_ITERATIONS):
+                u = normalize(matrix @ v, dim=0)
+                v = normalize(matrix.H @ u, dim=0)
+        yield id(live_u), u.to(live_u.dtype)
+        yield id(live_v), v.to(live_v.dtype)
+
+
+def _spectral_norms(model: nn.Module) -> Iterator[tuple[Any, int, Any, Any]]:
+    """The weight, its output dimension and the two vectors, for both of torch's forms of spectral norm."""
+    for module in model.modules():
+        for child in module.children():
+            if isinstance(child, _SpectralNorm) and hasattr(child, "_u") and hasattr(module, "original"):
+                yield module.original, child.dim, child._u, child._v
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
+                yield weight, hook.dim, u, v

@@ -23,7 +23,7 @@ class Evaluator:
 
     def __init__(self, parallel: Parallel, metrics: Mapping[str, Any], seed: int, micro_batch: int | None) -> None:
         self._parallel, self._objective, self._world = parallel, parallel.objective, parallel.world
-        self._metrics, self._seed, self.micro_batch = metrics, seed, micro_batch
+        self._metrics, self.seed, self.micro_batch = metrics, seed, micro_batch
 
     def new_tally(self) -> Tally:
         return Tally(self._metrics, self._objective.device, is_sum=self._objective.is_sum)
@@ -91,7 +91,7 @@ class Evaluator:
         def parts(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
             for batch in batches:
                 for part in batch.parts:
-                    _seeding.reseed((self._seed, "score", batch.number, part.offset), device)
+                    _seeding.reseed((self.seed, "score", batch.number, part.offset), device)
                     yield batch, part._replace(data=_nest.to_device(part.data, device))
 
         with (

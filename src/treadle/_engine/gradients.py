@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._engine import shortcuts
+from treadle._engine.calls import keeping_attributes
 from treadle._engine.objective import Outcome, Weight
 from treadle._engine.parallel import Parallel
 from treadle._world import Sharing
@@ -61,7 +62,8 @@ class Gradients:
         """Each term's weight in the whole batch. Terms share one backward pass, so it cannot be applied afterwards."""
         weights = [first.weights]
         if rest:
-            with self._objective.leaving_no_trace():  # on copies, since an objective may change its batch in place
+            # On copies, since an objective may change its batch in place.
+            with keeping_attributes(self._objective), self._objective.leaving_no_trace():
                 copies = (part._replace(data=_nest.map_tensors(Tensor.clone, part.data)) for part in rest)
                 weights += [self._forward(self._objective, part, key, is_cut=True).weights for part in copies]
         own = {name for each in weights for name in each}

@@ -1,7 +1,7 @@
 """The callbacks and schedules of a run: checking them, calling them, and gathering their state."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from treadle._engine.attributes import Attributes
@@ -20,19 +20,34 @@ class Hooks:
             kind = "schedule" if any(callback is each for each in schedules) else _checked(callback)
             counts[kind] += 1
             self.named[kind if counts[kind] == 1 else f"{kind} {counts[kind]}"] = callback
-        self._methods = {hook: [getattr(c, hook) for c in self.named.values() if _has(c, hook)] for hook in _HOOKS}
+        self._methods = {
+            hook: [(name, getattr(each, hook)) for name, each in self.named.items() if _has(each, hook)]
+            for hook in _HOOKS
+        }
+        self.current: str | None = None
+        """The name of the callback whose hook is running."""
+        self.after_each: Callable[[], None] = lambda: None
         self._keepers = {name: c if hasattr(c, "state_dict") else Attributes(name, c) for name, c in self.named.items()}
 
-    def call(self, hook: str, *arguments: Any) -> None:
-        for method in self._methods[hook]:
-            method(*arguments)
+    def call(self, hook: str, *arguments: Any, only: Callable[[str], bool] | None = None) -> None:
+        """`only` chooses among the callbacks by their names."""
+        for name, method in self._methods[hook]:
+            if only is None or only(name):
+                self._run(name, method, *arguments)
 
     def listens(self, hook: str) -> bool:
         return bool(self._methods[hook])
 
     def row_values(self, trainer: Any) -> dict[str, Any]:
-        givers = [callback for callback in self.named.values() if _has(callback, "row_values")]
-        return {name: value for callback in givers for name, value in callback.row_values(trainer).items()}
+        values = {}
+        for name, callback in self.named.items():
+            if _has(callback, "row_values"):
+                values.update(self._run(name, callback.row_values, trainer))
+        return values
+
+    @property
+    def adds_to_rows(self) -> bool:
+        return any(_has(callback, "row_values") for callback in self.named.values())
 
     def watched(self) -> list[str]:
         return [name for callback in self.named.values() if _has(callback, "watches") for name in callback.watches()]
@@ -45,15 +60,23 @@ class Hooks:
 
     def state_dict(self) -> dict[str, Any]:
         """By name and class, so that a callback that was added or removed does not shift the others' state."""
-        return {self._key(name): keeper.state_dict() for name, keeper in self._keepers.items()}
+        return {self.key_of(name): keeper.state_dict() for name, keeper in self._keepers.items()}
 
     def load_state_dict(self, states: Mapping[str, Any], *, skip: type | tuple[()] = ()) -> None:
         for name, keeper in self._keepers.items():
-            if self._key(name) in states and not isinstance(self.named[name], skip):
-                keeper.load_state_dict(states[self._key(name)])
+            if self.key_of(name) in states and not isinstance(self.named[name], skip):
+                keeper.load_state_dict(states[self.key_of(name)])
 
-    def _key(self, name: str) -> str:
+    def key_of(self, name: str) -> str:
         return f"{name} ({type(self.named[name]).__name__.lstrip('_')})" if name.startswith("schedule") else name
+
+    def _run(self, name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        self.current = name
+        try:
+            return method(*arguments)
+        finally:
+            self.current = None
+            self.after_each()
 
 
 def _has(callback: Any, name: str) -> bool:

@@ -102,7 +102,7 @@ class Ledger:
         means, saved = self._tally.means, state["means"]
         means.samples, means.terms, means.logs = saved["samples"], saved["terms"], saved["logs"]
         self.latest = state["latest"]
-        self.hardest.load_state_dict(state.get("hardest") or Hardest().state_dict())  # some stored runs have none
+        self.hardest.load_state_dict(state["hardest"])
         for metrics in state["metrics"][self._world.rank :: self._world.size]:
             self._tally.merge_metrics(metrics)
 

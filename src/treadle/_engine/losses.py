@@ -37,6 +37,13 @@ class LossRule:
         self._can_repeat = self.name is not None and not is_called_its_own_way and not is_legacy
         self._is_mean = self.name is not None and reduction == "mean"
 
+    def call(self, output: Any, target: Any) -> Any:
+        """The loss. On CUDA a mean over maps of classes has no deterministic kernel, and one over their pixels has."""
+        is_maps = self.name in _BY_CLASS and isinstance(output, Tensor) and output.ndim > 2 and self._can_repeat
+        if is_maps and output.is_cuda and isinstance(target, Tensor) and target.shape == output[:, 0].shape:
+            return self._loss(output.movedim(1, -1).flatten(0, -2), target.flatten())
+        return self._loss(output, target)
+
     def weight(self, output: Any, target: Any) -> Tensor | int | None:
         """What this batch's loss is a mean over; nothing for the samples."""
         if not self._is_mean or not isinstance(output, Tensor) or not isinstance(target, Tensor):
@@ -75,7 +82,7 @@ class LossRule:
         return losses.flatten(1).mean(1) if losses.ndim > 1 else losses
 
     def describe(self) -> dict[str, Any]:
-        """Only a torch loss is compared at a resume: there is no telling whether the user's own has changed."""
+        """A torch loss's options, which are compared at a resume. Nothing for any other loss."""
         if not self.name:
             return {}
         defaults = {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0}

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from treadle import _nest
 from treadle._engine.losses import LossRule
-from treadle.errors import DataError, SettingError, warn
+from treadle._engine.modes import set_modes
+from treadle.errors import DataError, SettingError
 
 Weight = Tensor | float
 
@@ -70,8 +71,23 @@ class Objective(nn.Module):
         self.precision, self.device = precision, device
         self.compiled: Callable[[Any], Any] | None = None
         self.has_graphs = False
-        self._held: list[str] = []
+        self.others = nn.ParameterList()
+        """What an optimizer trains outside the model and the objective's own module, such as a temperature."""
+        self.outside = nn.ModuleList()
+        """The layers that those belong to."""
         self.to(device)
+
+    def add_other(self, parameter: Tensor) -> None:
+        self.others._parameters[str(len(self.others._parameters))] = cast(nn.Parameter, parameter)  # `append` copies
+
+    def adopt_layers(self, modules: Iterable[nn.Module]) -> None:
+        """Those with trained parameters follow the model into evaluation mode, and share their buffers as it does."""
+        for module in modules:
+            known, within = set(self.modules()), set(module.modules())
+            if not known.isdisjoint(within):
+                self.adopt_layers(child for child in module.children() if child not in known)
+            elif not set(self.others.parameters()).isdisjoint(module.parameters()):
+                self.outside.append(module)
 
     def compile_for_training(self, *, graphs: bool) -> None:
         """One program for each shape of batch. Torch's default swaps in a general one when it meets a second shape,
@@ -125,7 +141,7 @@ class Objective(nn.Module):
             found = f"{type(batch).__name__} of {len(batch)}" if hasattr(batch, "__len__") else type(batch).__name__
             raise SettingError(f"loss= needs (input, target) batches, not a {found}. For others, pass objective=.")
         output = self.callable_model(batch[0])
-        return Result(self.function(output, batch[1]), output, batch[1], self.rule.weight(output, batch[1]))
+        return Result(self.rule.call(output, batch[1]), output, batch[1], self.rule.weight(output, batch[1]))
 
     def outcome(self, result: Any, samples: int) -> Outcome:
         if isinstance(result, Mapping) and "loss" in result and len(result) > 1:
@@ -156,43 +172,23 @@ class Objective(nn.Module):
         return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype, cache_enabled=cache)
 
     @contextmanager
-    def training_mode(self) -> Iterator[None]:
-        """For a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
-        flags = [(parameter, parameter.requires_grad) for parameter in self.parameters()]
-        layers = self.model.named_modules() if self.model.training else ()
-        self._held = [name for name, own in layers if getattr(own, "track_running_stats", False) and not own.training]
-        self.model.train()  # a module that serves as the objective, such as a teacher, keeps its own mode
-        try:
-            yield
-        finally:
-            self.model.train(self.model.training)
-            for parameter, flag in flags:
-                parameter.requires_grad = flag
-
-    def warn_of_undone_modes(self) -> None:
-        """Once the callbacks have had their say."""
-        if undone := [name for name in self._held if self.model.get_submodule(name).training]:
-            warn(
-                f"fit puts the whole model in training mode, so the statistics of {undone[0]!r} will change. To hold "
-                "them, use treadle.callbacks.Freeze, or call the layer's eval() in a callback's on_start."
-            )
-
-    @contextmanager
     def evaluating(self) -> Iterator[None]:
         with self.in_evaluation_mode(), torch.no_grad():
             yield
 
     @contextmanager
-    def in_evaluation_mode(self) -> Iterator[None]:
-        """And then in each module's own mode again: a frozen BatchNorm must stay frozen."""
-        modes = [(module, module.training) for module in self.modules()]
+    def in_evaluation_mode(self) -> Iterator[dict[nn.Module, bool]]:
+        """And then in each module's own mode again: a frozen BatchNorm must stay frozen. Gives those modes."""
+        modes = {module: module.training for module in self.modules()}
         self.eval()
         try:
-            yield
+            yield modes
         finally:
-            for module, mode in modes:  # parents come first, and `train` is how some modules undo their `eval`
-                if module.training != mode:
-                    module.train(mode)
+            set_modes(modes)
+            for parent, mode in modes.items():  # a layer that was added meanwhile
+                for child in parent.children():
+                    if child not in modes and child.training != mode:
+                        child.train(mode)
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
@@ -206,11 +202,17 @@ class Objective(nn.Module):
 
     def copy_buffers(self) -> Callable[[], None]:
         """Gives a function that returns the buffers to what they are now."""
+        slots = [(module._buffers, module._buffers.copy()) for module in self.modules() if module._buffers]
         saved = [(buffer, buffer.clone()) for buffer in self.buffers()]
 
         def put_back() -> None:
-            for buffer, before in saved:
-                buffer.data.copy_(before)  # `data` keeps a graph that is still to be differentiated valid
+            for buffers, before in slots:  # a forward pass may replace a buffer
+                buffers.update(before)
+            for buffer, content in saved:
+                if buffer.shape == content.shape:
+                    buffer.data.copy_(content)  # `data` keeps a graph that is still to be differentiated valid
+                else:  # or resize it, as a quantization observer's does
+                    buffer.data = content
 
         return put_back
 

@@ -40,6 +40,8 @@ class Progress:
     """The steps that the schedules are laid over."""
     stopped: str | None = None
     """Why a callback stopped the run."""
+    stopped_by: str | None = None
+    """That callback's name."""
     ended: bool = False
     halved_to: int | None = None
     """The micro-batch size that was found to fit in memory."""
@@ -116,6 +118,11 @@ class Plan:
         """A script that fits in stages comes by its earlier `fit` calls again when it resumes."""
         return self.length != progress.length and self.length in progress.finished_lengths
 
+    def is_longer(self, progress: Progress) -> bool:
+        """Whether this asks for more than the run was set to."""
+        count, unit = progress.length or self.length
+        return self.length[0] > (count if unit == self.length[1] else self.done(progress))
+
     def is_over(self, progress: Progress) -> bool:
         return progress.stopped is not None or self.done(progress) >= self.length[0]
 
@@ -135,7 +142,7 @@ class Plan:
         before, now = (f"{count} {unit}" for count, unit in (progress.length or self.length, self.length))
         if progress.length is None:
             progress.length, progress.horizon = self.length, self.total_steps
-        if before == now or progress.stopped:
+        if before == now:
             return []
         if (progress.step if self.length[1] == "steps" else progress.current_epoch) > self.length[0]:
             raise SettingError(
@@ -155,7 +162,7 @@ class Plan:
             )
         if progress.ended:
             progress.finished_lengths.append(progress.length)
-        progress.length, progress.ended = self.length, progress.ended and self.is_over(progress)
+        progress.length = self.length
         if not is_choice or self.extend == "stretch":
             progress.horizon = self.total_steps
         return [f"length: {before} -> {now}" + (f" (schedule: {self.extend})" if is_choice else "")]

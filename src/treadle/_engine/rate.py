@@ -41,6 +41,7 @@ def range_test(trainer: Any, state: State, feed: Feed, seed: int, low: float, hi
             f"The range test needs 0 < low < high and {2 * _SETTLING} steps or more, and was given low={low}, "
             f"high={high}, steps={steps}."
         )
+    state.changes.notice_new_groups()
     describe_tensors(state.parallel.objective.model)  # refuses lazy layers
     rates, losses, smooth = np.geomspace(low, high, steps).tolist(), list[float](), 0.0
     freezes = [callback for callback in state.hooks.named.values() if isinstance(callback, Freeze)]
@@ -76,7 +77,8 @@ def _loss_of_step(state: State, parts: Any, seed: int, step: int, factor: float)
 def _undone(state: State) -> Iterator[None]:
     """Put back the weights, the modules' attributes, the optimizers and the generators."""
     objective, updater = state.parallel.objective, state.updater
-    tensors = [(own, own.detach().clone()) for own in (*objective.parameters(), *objective.buffers())]
+    tensors = [(own, own.detach().clone()) for own in objective.parameters()]
+    put_back_buffers = objective.copy_buffers()
     gradients = [(parameter, parameter.grad) for parameter in objective.parameters()]
     moments = [
         {parameter: copy.deepcopy(own) for parameter, own in each.state.items()} for each in updater.optimizers.all
@@ -87,11 +89,17 @@ def _undone(state: State) -> Iterator[None]:
     scaler, average, can_retry = updater.scaler.state_dict(), updater.average, updater.can_retry
     updater.average, updater.can_retry = None, False
     try:
-        with _seeding.preserved(objective.device), keeping_attributes(objective), objective.training_mode():
-            state.parallel.start()
-            yield
+        with _seeding.preserved(objective.device), state.changes.variables.preserved(), keeping_attributes(objective):
+            updater.optimizers.train()
+            with state.mode.entered():
+                state.parallel.start()
+                try:
+                    yield
+                finally:
+                    updater.optimizers.train(False)
     finally:
         state.parallel.close()
+        put_back_buffers()
         for own, before in tensors:
             own.detach().copy_(before)
         for parameter, gradient in gradients:

@@ -1,5 +1,6 @@
 """Making a row of the history: the training scores since the last one, and the validation scores."""
 
+import difflib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from treadle._engine.state import State
 from treadle._engine.watch import require_names
 from treadle._run.histograms import Histogram
 from treadle.errors import SettingError
+
+_MISSPELT = 0.85
 
 
 def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> tuple[dict[str, float], dict[str, Any]]:
@@ -33,8 +36,6 @@ def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> 
     values |= {name: ledger.latest[name] for name in ("lr",) if name in ledger.latest}
     values |= {f"{name}/{key}": value for name, scores in sets.items() for key, value in scores.items()}
     row = {key: value for key, value in values.items() if not isinstance(value, list)}
-    if plan.validates(progress):
-        require_names(_wanted(state), row)
     matrices = {key: value for key, value in values.items() if key not in row}
     return row, {"matrices": matrices, "hardest": {name: own for name, own in hardest.items() if own}}
 
@@ -54,6 +55,15 @@ def add_own(row: dict[str, float], values: Mapping[str, Any]) -> dict[str, Histo
     return histograms
 
 
+def check_row(state: State, row: Mapping[str, float]) -> None:
+    """Refuse a monitored name that a validated row lacks. A callback may give its value in some rows only."""
+    wanted = _wanted(state)
+    if state.hooks.adds_to_rows:
+        unseen = [name for name in wanted if not any(name in each for each in [row, *state.progress.history[::-1]])]
+        wanted = [name for name in unseen if difflib.get_close_matches(name, list(row), cutoff=_MISSPELT)]
+    require_names(wanted, row)
+
+
 def check_watched_names(state: State, plan: Plan, evaluator: Evaluator) -> None:
     """Refuse a misspelt name now, not after an epoch. The objective is tried only for one that cannot be foreseen."""
     feeds = {"train": plan.train, **plan.val}
@@ -63,16 +73,20 @@ def check_watched_names(state: State, plan: Plan, evaluator: Evaluator) -> None:
         raise SettingError("Validation needs loss= or objective=, also beside update=.")
     if not set(_wanted(state)) <= set(state.watch.foreseen(feeds)):
         is_scorable = state.parallel.objective.function is not None
-        tallies = {
-            name: evaluator.try_out(feed, training=name == "train") for name, feed in feeds.items() if is_scorable
-        }
+        with state.changes.variables.preserved():
+            tallies = {
+                name: evaluator.try_out(feed, training=name == "train") for name, feed in feeds.items() if is_scorable
+            }
         names = [f"{name}/{key}" for name, tally in tallies.items() for key in tally.scores()]
         terms = {term for tally in tallies.values() for term in tally.means.terms if term}
         found = state.parallel.world.gather((names, terms))  # a process's stream may be empty
         state.watch.terms.update(*(terms for _, terms in found))
         # What the user's own update reports is known only once it has run.
         wanted = [name for name in _wanted(state) if not (has_own_update and name.startswith("train/"))]
-        require_names(wanted, dict.fromkeys(name for names, _ in found for name in names))
+        existing = dict.fromkeys(name for names, _ in found for name in names)
+        if state.hooks.adds_to_rows:  # a value that a callback gives has a direction from the user
+            wanted = [name for name in wanted if name in state.watch.monitored and not state.watch.has_direction(name)]
+        require_names(wanted, existing)
     for name in state.watch.monitored:
         state.watch.higher_is_better(name)
 

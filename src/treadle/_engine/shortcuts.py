@@ -1,15 +1,18 @@
 """The backward pass and a fused Adam's step without the Python around them, which on a small model takes longer.
 
 Both give torch's own bits. They call private functions, so each is tried once against torch's public way.
+Neither is taken once the user has wrapped, replaced or hooked a function that it would pass by.
 """
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
+from torch.overrides import has_torch_function_unary
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -17,7 +20,9 @@ _GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 
 
 def backward(loss: Tensor) -> None:
-    if type(loss) is Tensor and loss.is_cpu and loss.dtype == torch.float32 and loss.requires_grad and _engine_agrees():
+    is_plain = type(loss) is Tensor and loss.is_cpu and loss.dtype == torch.float32 and loss.requires_grad
+    is_unwrapped = _is_torchs(Tensor.backward) and _is_torchs(torch.autograd.backward)
+    if is_plain and is_unwrapped and not has_torch_function_unary(loss) and _engine_agrees():
         _run_backward(loss)
     else:
         loss.backward()
@@ -51,8 +56,18 @@ def _is_stock(optimizer: Optimizer) -> bool:
     """A torch scheduler, or a user, may have wrapped its `step`, or hooked it."""
     if type(optimizer) not in (Adam, AdamW) or "step" in vars(optimizer) or torch.autograd._profiler_enabled():
         return False
+    if not (_is_torchs(type(optimizer).step) and _is_torchs(vars(sys.modules[Adam.__module__])["adam"])):
+        return False
     own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
     return not any([*(own.get(name, True) for name in _HOOKS), *(shared.get(name, True) for name in _GLOBAL_HOOKS)])
+
+
+@lru_cache(64)
+def _is_torchs(function: object) -> bool:
+    """Whether torch wrote this function and all that it wraps. A wrapper can copy a name, but not these globals."""
+    if not isinstance(function, FunctionType) or not function.__globals__["__name__"].startswith("torch."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__)
 
 
 def _call(optimizer: Optimizer, group: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -10,9 +10,9 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
-from treadle import _codec, _seeding
-from treadle._checkpoint.sources import read_weights
-from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
+from treadle import _seeding
+from treadle._checkpoint.sources import is_within, read_stored
+from treadle._checkpoint.weights import unwrapped
 from treadle._data.batch import Batch, Replayed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
@@ -21,18 +21,25 @@ from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
 from treadle._engine.ledger import Ledger
+from treadle._engine.modes import TrainingMode, noting_frozen_norms
 from treadle._engine.objective import Objective
 from treadle._engine.plan import FitOptions, Interval, Plan, Progress
+from treadle._engine.run_changes import RunChanges, search_of
+from treadle._engine.run_seed import RunSeed
+from treadle._engine.script import Script
 from treadle._engine.signals import closing_at_exit
 from treadle._engine.state import State
 from treadle._engine.update import Listeners, NoRoom
+from treadle._engine.variables import Variables
 from treadle._engine.watch import Monitor, Watch
+from treadle._engine.weight_access import WeightAccess, load_with_variables
 from treadle._placement import find_device, join_world
 from treadle._run.journal import Journal
 from treadle._run.pictures import Picture
 from treadle._run.probe import current_probe
 from treadle._run.record import default_folder
 from treadle._run.terminal import Terminal
+from treadle._version import __version__
 from treadle.errors import SettingError, whole_number
 
 Row = dict[str, float]
@@ -49,6 +56,7 @@ class Trainer:
         metrics: by name: ours, torchmetrics objects, or functions of all the outputs and targets.
         schedule: one of `treadle.schedules`, a list of them, or a function from the step to a factor on the rate.
         monitor: the history's values that best weights are kept for; by default the first validation loss.
+        seed: decides order, augmentation and dropout. By default a stored run's own, or that of `treadle.seed`, or 0.
         checkpoint_every: steps (`200`), epochs (`"2epochs"`) or time (`"5min"`).
         micro_batch: the most samples in one forward pass. The update is still that of the whole batch.
         clip: the largest norm of the gradient.
@@ -74,7 +82,7 @@ class Trainer:
         callbacks: Iterable[Any] = (),
         schedule: Any = None,
         monitor: Monitor = None,
-        seed: int = 0,
+        seed: int | None = None,
         run_dir: str | Path | None = None,
         checkpoint_every: int | str = "1min",
         micro_batch: int | None = None,
@@ -95,13 +103,15 @@ class Trainer:
         assembly.check_combination(
             update, parallel, precision, micro_batch=micro_batch, halve_on_oom=halve_on_oom, compile=compile
         )
-        self.model, self.device = unwrapped(model), find_device(device)
+        self._model = unwrapped(model)
+        self.device = find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
-        self._seed, self._info = whole_number("seed", seed, 0), info or {}
+        self._info = info or {}
         self._kernels = partial(numerics.kernels, deterministic=deterministic, precision=precision)
         self._micro_batch = None if micro_batch is None else whole_number("micro_batch", micro_batch, 1)
         self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, timed=True)
         self._world = join_world(self.device)
+        self._run_seed = RunSeed(seed, self._world)
         if sync_batchnorm:
             assembly.synchronise_batchnorm(self.model, self._world, on_cuda=self.device.type == "cuda")
         self._objective = Objective(self.model, model, loss, objective, precision, self.device)
@@ -112,6 +122,7 @@ class Trainer:
             "device": self.device.type,
             "processes": self._world.size,
             "torch": torch.__version__,
+            "treadle": __version__,
         }
         self._conditions |= {"precision": precision, "micro_batch": self._micro_batch, "deterministic": deterministic}
         self._conditions |= {"parallel": parallel, "sync_batchnorm": sync_batchnorm, "compile": compile}
@@ -125,14 +136,18 @@ class Trainer:
         self._attempt: Attempt | None = None
         self._feed: Feed | None = None
         self._close_loop: Callable[[], Any] = lambda: None
-        self.optimizer: Any = None
+        self._weights: WeightAccess | None = None
         if optimizer is not None:
             updater = assembly.make_updater(self._parallel, optimizer, update, clip, ema)
             updater.can_retry = halve_on_oom and self._world.size == 1  # the others would be left in a collective
             schedules = assembly.make_schedules(schedule, updater.optimizers, self._watch.monitored)
-            hooks, settings = Hooks(schedules, callbacks), dict(settings or {})
-            self._state = State(self._parallel, updater, schedules, hooks, self._watch, self._seed, settings)
-            self.optimizer = updater.optimizers.given
+            hooks = Hooks(schedules, callbacks)
+            script = Script(self._objective, update, updater, hooks, self._run_seed, dict(settings or {}))
+            changes = RunChanges(self._objective, update, updater.optimizers, hooks)
+            mode = TrainingMode(self._model)
+            self._state = State(self._parallel, updater, schedules, hooks, self._watch, script, changes, mode)
+            self._weights = WeightAccess(self._state)
+            hooks.after_each = self._weights.end_hook
 
     def fit(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> list[Row]:
         """Train for `epochs=` or `steps=` in all, and give the history. `val` is a loader, or a dict of them."""
@@ -168,19 +183,52 @@ class Trainer:
     def load(self, source: str | Path, *, strict: bool = True) -> None:
         """Put weights into the model: `"best"`, `"last"`, `"ema"`, a kept label, or a file, checkpoint or run."""
         live = self._world.on_main(self._attempt.saver.written) if self._attempt else None
-        left = load_weights(self.model, read_weights(source, self.run_dir, live), source, strict=strict)
+        read = partial(read_stored, source, self.run_dir, live)
+        if self._weights is None:
+            variables = Variables(partial(search_of, self._objective, []), self.device)
+            left = load_with_variables(self.model, read(), source, variables, strict=strict, only_tensors=False)
+        elif self._attempt:
+            is_over = self._attempt.plan.is_over(self._progress)
+            left = self._weights.load_in_fit(source, read, strict=strict, is_over=is_over)
+        else:  # another run's counters and rates of dropout are not this one's
+            left = self._weights.load(read(), source, strict=strict, only_tensors=not is_within(source, self.run_dir))
         if left:
             self.print(f"{source} has no weights that fit {', '.join(left[:6])}{' and more' if left[6:] else ''}.")
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within this context the model holds the live EMA of its weights, and after it its own weights again."""
+        return self._weight_access().averaged()
+
     def replay(self, train: Any, step: int) -> Replayed:
         """The `batch` of any step, from 1, as it was augmented; with its samples' `indices` and `names`."""
+        self._run_seed.settle(self.run_dir, is_alone=True)
         return replayed(train, self._seed, whole_number("step", step, 1), self._feed)
 
     def find_rate(self, train: Any, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> rate.RateTest:
         """Try rising rates, and suggest a `rate` for the optimizer's first group. Everything is left as it was."""
+        self._settle_seed()
         feed = feed_for(untouched(train), self._seed, self._world, self.device, training=True)
         feed.micro_batch = self._micro_batch
         return rate.range_test(self, self._trainable(), feed, self._seed, low, high, steps)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if model is not self._model:
+            raise SettingError("A Trainer keeps its model. Change that in place, or make another Trainer.")
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or the list or dict of them, as it was given."""
+        return self._state.updater.optimizers.given if self._state else None
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        if optimizer is not self.optimizer:
+            raise SettingError("A Trainer keeps its optimizer. Change or add param_groups, or make another Trainer.")
 
     @property
     def step(self) -> int:
@@ -220,19 +268,21 @@ class Trainer:
             self._journal.logs.picture(self.step, Picture.encoded(name, image))
 
     def stop(self, reason: str = "stopped by request") -> None:
-        """Ask for the run to end, for good, at this step's save point."""
-        self._running("stop").stop_reason = reason
+        """Ask for the run to end at this step's save point. It stays stopped until the user asks for more."""
+        self._running("stop").stop_request = reason or "stopped by request", self._trainable().hooks.current
 
     def save(self) -> None:
         """Ask for a checkpoint at this step's save point."""
         self._running("save").wants_save = True
 
     def keep_weights(self, label: str) -> None:
-        """Keep this step's weights for `load(label)`, in place of any that had the label."""
-        self._running("keep_weights").saver.keep(label, self.step, weights_of(self.model), ema=False)
+        """Keep the weights as they are now for `load(label)`, in place of any that had the label."""
+        saver = self._running("keep_weights").saver
+        self._weight_access().keep(saver, [label])
 
     def drop_weights(self, label: str) -> None:
-        self._running("drop_weights").saver.kept.pop(label, None)
+        saver = self._running("drop_weights").saver
+        self._weight_access().drop(saver, label)
 
     def _loop(self, state: State, plan: Plan) -> Generator[Attempt, None, None]:
         with self._attempting(state, plan) as attempt:
@@ -249,6 +299,7 @@ class Trainer:
                         yield attempt
                     except GeneratorExit:
                         leaving = True
+                    self._weight_access().end_hook()
                     # The one save point: no phase is half done, and every process is at the same step.
                     leaving = attempt.agree(leaving=leaving)
                     if attempt.wants_save and not plan.is_over(progress):
@@ -259,7 +310,7 @@ class Trainer:
             if not progress.has_row:  # stopped within an epoch
                 self._review(state, attempt)
             if not progress.ended:
-                with self._objective.in_evaluation_mode():
+                with state.updater.optimizers.evaluating(), self._objective.in_evaluation_mode():
                     state.hooks.call("on_end", self)
             attempt.finish()
             self._journal.summary(progress.history, self._watch.best, next(iter(plan.val), "train"))
@@ -270,12 +321,13 @@ class Trainer:
         self._journal.lap("data")
         attempt.latest = {step: batch}
         if not self.model.training:
-            self.model.train()
+            state.mode.switch_on()
         if state.hooks.listens("on_batch"):
             _seeding.reseed((self._seed, "on_batch", step), self.device)
             state.hooks.call("on_batch", self)
-        if step == 1:
-            self._objective.warn_of_undone_modes()
+        if self._weight_access().holds_average:
+            raise SettingError("A step cannot be trained within trainer.averaged(), which would undo it.")
+        state.changes.notice_new_groups()
         factor = math.prod(schedule.factor(plan.clock(progress)) for schedule in state.schedules)
         listeners = Listeners(ledger.record, lambda: state.hooks.call("on_gradients", self))
         while True:
@@ -289,30 +341,40 @@ class Trainer:
         ledger.close_step(step, batch.indices, figures)
         progress.advance(batch)
         state.hooks.call("on_step", self)
+        if state.changes.unconfirmed:
+            attempt.confirm_resume()
         self._journal.lap("compute")
         self._journal.progress(step, plan.total_steps, plan.epoch_label(progress))
         return batch
 
     def _review(self, state: State, attempt: Attempt) -> None:
-        row, details = review.next_row(state, attempt.plan, attempt.ledger, self._evaluator)
-        self._journal.histograms(self.step, review.add_own(row, state.hooks.row_values(self)))
-        state.progress.history.append(row)
-        improved = self._watch.improved(row)
-        for name in improved:
-            average = state.updater.average if name.partition("/")[0].endswith("_ema") else None
-            weights = average.weights() if average else weights_of(self.model)
-            for label in ["best"] * (name == self._watch.monitored[0]) + [f"best:{name}"]:
-                attempt.saver.keep(label, self.step, weights, ema=average is not None)
-        self._journal.row(state.progress.history, details, attempt.plan.epoch_label(state.progress), improved)
-        with self._objective.in_evaluation_mode():
-            state.hooks.call("on_eval", self, dict(row))
+        plan, progress = attempt.plan, state.progress
+        with state.updater.optimizers.evaluating():
+            row, details = review.next_row(state, plan, attempt.ledger, self._evaluator)
+            if state.hooks.adds_to_rows:
+                with self._objective.in_evaluation_mode():
+                    self._journal.histograms(self.step, review.add_own(row, state.hooks.row_values(self)))
+            if plan.validates(progress):
+                review.check_row(state, row)
+            progress.history.append(row)
+            improved = self._watch.improved(row)
+            for name in improved:
+                labels = ["best"] * (name == self._watch.monitored[0]) + [f"best:{name}"]
+                self._weight_access().keep(attempt.saver, labels, ema=name.partition("/")[0].endswith("_ema"))
+            self._journal.row(progress.history, details, plan.epoch_label(progress), improved)
+            with self._objective.in_evaluation_mode() as modes, noting_frozen_norms(modes):
+                state.hooks.call("on_eval", self, dict(row))
         self._journal.lap("validation")
 
     def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[Attempt, None, None]:
         state, probe = self._trainable(), current_probe.get()
         slips.check_validation(val)
         self._close_loop()
-        if self._feed is None or self._feed.loader is not train:  # the same feed knows how far its sampler has come
+        self.run_dir = probe.folder if probe else self.run_dir
+        has_new_seed = self._settle_seed()
+        if (
+            self._feed is None or self._feed.loader is not train or has_new_seed
+        ):  # it knows how far its sampler has come
             self._feed = feed_for(train, self._seed, self._world, self.device, training=True)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
         loop = self._loop(state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options))
@@ -336,12 +398,12 @@ class Trainer:
         attempt = Attempt(self.run_dir, state, plan, ledger, journal, self._checkpoint_every)
         conditions = self._conditions | {"data content": plan.train.describe_content()}
         with ExitStack() as stack:
-            for close in (state.leave, self._parallel.close, *(feed.close for feed in plan.val.values())):
+            for close in (self._parallel.close, *(feed.close for feed in plan.val.values())):
                 stack.callback(close)
             stack.enter_context(_seeding.preserved(self.device))
-            stack.enter_context(self._kernels())
+            stack.enter_context(self._kernels(is_strict=True))
             stack.enter_context(heap.kept(on_cpu=on_cpu))
-            stack.enter_context(self._objective.training_mode())
+            stack.enter_context(state.fitting())
             stack.enter_context(attempt.running(conditions, self._info))
             stack.callback(setattr, self, "_attempt", None)
             self._attempt = attempt
@@ -349,17 +411,37 @@ class Trainer:
             plan.train.micro_batch = self._evaluator.micro_batch = min(
                 filter(None, [halved, self._micro_batch]), default=None
             )
-            if not state.progress.ended and not plan.is_behind(state.progress):
-                if self.step == 0:
-                    self._world.on_main(plan.train.warn_if_unrepeatable)
-                    review.check_watched_names(state, plan, self._evaluator)
-                _seeding.reseed((self._seed, "on_start", self.step), self.device)
-                stack.callback(state.hooks.call, "on_exit", self)
-                state.hooks.call("on_start", self)
-                _codec.encode(state.hooks.state_dict(), "callbacks")  # what cannot be saved fails now
-                journal.start_clock()
+            stack.enter_context(numerics.naming_the_switch())
+            stack.callback(self._weight_access().end_hook)
+            attempt.start_callbacks(self, stack, before=partial(self._check_new_run, state, plan))
+            journal.start_clock()
             with autopsy.explaining(self._objective, attempt, self._seed, is_main=self.is_main):
                 yield attempt
+
+    def _check_new_run(self, state: State, plan: Plan) -> None:
+        if self.step == 0:
+            self._world.on_main(plan.train.warn_if_unrepeatable)
+            review.check_watched_names(state, plan, self._evaluator)
+            if held := state.mode.held_parts():
+                more = f" and {len(held) - 3} more" if held[3:] else ""
+                self.print(f"Left in evaluation mode by the script, and trained so: {', '.join(held[:3])}{more}.")
+
+    def _settle_seed(self) -> bool:
+        """Gives whether the seed has changed."""
+        before = self._seed
+        if self._attempt is None:
+            self._run_seed.settle(self.run_dir)
+            self._evaluator.seed = self._seed
+        return self._seed != before
+
+    def _weight_access(self) -> WeightAccess:
+        self._trainable()
+        assert self._weights is not None
+        return self._weights
+
+    @property
+    def _seed(self) -> int:
+        return self._run_seed.value
 
     @property
     def _progress(self) -> Progress:
@@ -367,7 +449,9 @@ class Trainer:
 
     @contextmanager
     def _passing_over(self, loader: Any) -> Iterator[Feed]:
-        with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels():
+        self._settle_seed()
+        scoring = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
+        with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels(), scoring:
             yield feed
 
     def _read(self, loader: Any) -> Feed:

@@ -34,7 +34,7 @@ class Updater:
             raise SettingError(f"clip={clip} is the largest norm of the gradient, and must be above 0.")
         objective = parallel.objective
         self.optimizers, self.clip = optimizers, clip
-        self.average = None if ema is None else Average(objective.model, ema)
+        self.average = None if ema is None else Average(objective, optimizers.parameters, ema)
         self.scaler = torch.amp.GradScaler(objective.device.type, enabled=objective.precision == "fp16")
         self._gradients = Gradients(parallel, optimizers.parameters, self.scaler.scale)
         self.can_retry = False
@@ -47,22 +47,25 @@ class Updater:
         self, parts: list[MicroBatch], seed: int, step: int, factor: float, listeners: Listeners
     ) -> dict[str, Any]:
         """Make update number `step`, with the rates times `factor`. Gives its figures, which may be on the device."""
+        if self.average:
+            self.average.include_trainable()
         # A CUDA graph writes over the gradients of parameters that no optimizer holds, too.
         for parameter in self._objective.parameters() if self._objective.has_graphs else self.optimizers.parameters:
             parameter.grad = None
         figures: dict[str, Any] = {}
-        rates = [
-            (number, group, group["lr"])
-            for number, group in enumerate(self.optimizers.groups)
-            if group.get("lr") is not None
-        ]
-        for number, group, rate in rates:
-            group["lr"] = figures[f"lr/{number}" if number else "lr"] = rate * factor
+        scaled = []
+        for number, group in enumerate(self.optimizers.groups):
+            if (rate := group.get("lr")) is not None:
+                figures[f"lr/{number}" if number else "lr"] = used = rate * factor
+                if factor != 1:
+                    group["lr"] = used
+                    scaled.append((group, rate, used))
         try:
             self._descend(parts, (seed, "step", step), listeners, figures)
         finally:  # the optimizer's own rates come back, since torch's schedulers compute each from the last
-            for _, group, rate in rates:
-                group["lr"] = rate
+            for group, rate, used in scaled:
+                is_changed = group["lr"] is not used and factor  # by the optimizer itself, or by the user's code
+                group["lr"] = group["lr"] / factor if is_changed else rate
         if self.average and not self._is_doomed(figures):
             self.average.update(step, figures.get("skipped"))
         return figures

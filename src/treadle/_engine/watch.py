@@ -44,6 +44,10 @@ class Watch:
             f"Treadle cannot tell whether a higher {name} is better. Say so with monitor={{{name!r}: 'max'}} or 'min'."
         )
 
+    def has_direction(self, name: str) -> bool:
+        """Whether the user has said which way is better."""
+        return name in self._directions
+
     def knows(self, name: str) -> bool:
         """Whether it can tell yet which way is better."""
         with suppress(SettingError):

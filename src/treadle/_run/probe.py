@@ -2,10 +2,13 @@
 
 from collections.abc import Generator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Protocol
 
 
 class Probe(Protocol):
+    folder: Path
+
     def follow(self, trainer: Any, state: Any, train: Any, steps: Generator) -> Generator: ...
 
 

@@ -16,7 +16,7 @@ from treadle._run.reading import COUNT, MOST_BYTES, NUMBER_OR_NONE, parse_json, 
 from treadle._version import __version__
 from treadle.errors import RunError
 
-FORMAT = 1
+FORMAT = 2
 """The version of the run folder's layout and of every file in it."""
 
 _SHAPE = {

@@ -34,7 +34,7 @@ class Watcher:
         self._state: dict[str, str] = {}
 
     def follow(self, trainer: Any, state: State, train: Any, steps: Generator) -> Generator:
-        trainer.run_dir, model, record = self.folder, trainer.model, {}
+        model, record = trainer.model, {}
         objective, data = state.parallel.objective, getattr(train, "dataset", train)
         holders = {"dataset": data, "model": model, "objective": objective.function, **state.hooks.named}
         start = model if isinstance(state.updater, OwnUpdater) else objective

@@ -1,7 +1,8 @@
 """Callbacks that act on the model's layers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -32,6 +33,9 @@ class Freeze(Callback):
         self._steps = None if steps is None else whole_number("Freeze's steps", steps, 0)
         self._parameters: list[nn.Parameter] = []
         self._norms: list[nn.Module] = []
+        self._frozen: dict[nn.Parameter, None] = {}
+        self._stilled: dict[nn.Module, None] = {}
+        """Only what this callback has switched off is switched on again."""
 
     def settings(self) -> Mapping[str, Any]:
         until = {"epochs": self._epochs, "steps": self._steps}
@@ -47,24 +51,50 @@ class Freeze(Callback):
         within = [p for norm in self._norms for p in norm.parameters()]
         if not self._batchnorm_only:
             within = [parameter for name, parameter in parameters.items() if name in chosen]
-        self._parameters = [parameter for parameter in within if parameter.requires_grad]
+        self._parameters = within
+        self._frozen, self._stilled = {}, {}
 
     def on_step(self, trainer: Loop) -> None:
         limit, done = self._span(trainer)
-        if done == limit:  # another Freeze that overlaps this one takes hold again before the next step
-            for parameter in self._parameters:
-                parameter.requires_grad = True
-            for norm in self._norms:
-                norm.training = True
+        if done == limit:  # another Freeze that overlaps this one takes hold before the next step
+            self.on_exit(trainer)
 
     def on_batch(self, trainer: Loop) -> None:
-        # Derived from the position at every step, since neither flag is part of a model's saved state.
         limit, done = self._span(trainer)
-        if done < limit:
-            for parameter in self._parameters:
+        if done >= limit:
+            return
+        for parameter in self._parameters:
+            if parameter.requires_grad:
+                self._frozen[parameter] = None
                 parameter.requires_grad = False
-            for norm in self._norms:
+        for norm in self._norms:
+            if norm.training:
+                self._stilled[norm] = None
                 norm.training = False
+
+    def on_exit(self, trainer: Loop) -> None:
+        self._thaw()
+        self._frozen, self._stilled = {}, {}
+
+    @contextmanager
+    def _released(self) -> Iterator[None]:
+        """Around a save. This freezing follows from the position, so a resume with another `Freeze` must not get it."""
+        frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
+        stilled = [norm for norm in self._stilled if not norm.training]
+        self._thaw()
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad = False
+            for norm in stilled:
+                norm.training = False
+
+    def _thaw(self) -> None:
+        for parameter in self._frozen:
+            parameter.requires_grad = True
+        for norm in self._stilled:
+            norm.training = True
 
     def _span(self, trainer: Loop) -> tuple[float, int]:
         if self._steps is not None:

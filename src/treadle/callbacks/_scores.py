@@ -28,6 +28,8 @@ class EarlyStop(Callback):
         trainer.higher_is_better(self._monitor)  # refuses a value whose direction is unknown
         if trainer.step == 0:  # it may have served another run
             self.best, self.waited = -math.inf, 0
+        elif self.waited >= self._patience:  # the user has asked a stopped run for more
+            self.waited = 0
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if self._monitor not in scores:

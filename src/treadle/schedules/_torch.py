@@ -7,54 +7,59 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle.callbacks import Loop
-from treadle.errors import SettingError, warn
+from treadle.errors import SettingError
 from treadle.schedules._schedule import Clock, Schedule, some_values
 
 
-def per_step(scheduler: Any) -> Schedule:
-    """A torch scheduler, or a function from the optimizer to one, stepped after every update."""
-    return TorchSchedule(scheduler, "step", None)
+def per_step(scheduler: Any, *, check_length: bool = True) -> Schedule:
+    """A torch scheduler, or a function from the optimizer to one, stepped after every update.
+
+    One whose length is the run's number of epochs is refused, unless `check_length` is false.
+    """
+    return TorchSchedule(scheduler, "step", None, check_length)
 
 
-def per_epoch(scheduler: Any, *, monitor: str | None = None) -> Schedule:
+def per_epoch(scheduler: Any, *, monitor: str | None = None, check_length: bool = True) -> Schedule:
     """A torch scheduler, or a function from the optimizer to one, stepped after every epoch.
 
     `ReduceLROnPlateau` is given `monitor`, by default the Trainer's, whenever that is measured.
+    A scheduler whose length is the run's number of steps is refused, unless `check_length` is false.
     """
-    return TorchSchedule(scheduler, "epoch", monitor)
+    return TorchSchedule(scheduler, "epoch", monitor, check_length)
 
 
 class TorchSchedule(Schedule):
     can_stretch = False
 
-    def __init__(self, scheduler: Any, clock: str, monitor: str | None) -> None:
-        self._scheduler, self._clock, self._monitor = scheduler, clock, monitor
+    def __init__(self, scheduler: Any, clock: str, monitor: str | None, check_length: bool) -> None:
+        self._checks_length = check_length
+        self.scheduler, self._clock, self._monitor = scheduler, clock, monitor
         self._settings: dict[str, Any] = {}
         self._ticks = 0
         self._is_held = False
 
     def attach(self, optimizers: Sequence[Optimizer], monitor: str) -> None:
-        if callable(self._scheduler):
-            self._scheduler = self._scheduler(optimizers[0])
-        if getattr(self._scheduler, "optimizer", optimizers[0]) not in optimizers:
+        if callable(self.scheduler):
+            self.scheduler = self.scheduler(optimizers[0])
+        if getattr(self.scheduler, "optimizer", optimizers[0]) not in optimizers:
             raise SettingError(
                 "The scheduler belongs to another optimizer than the Trainer's. Where the optimizer is a function, "
                 "pass one here too: per_step(lambda optimizer: ...)."
             )
-        if not isinstance(self._scheduler, ReduceLROnPlateau):
+        if not isinstance(self.scheduler, ReduceLROnPlateau):
             self._monitor = None
         elif self._clock == "step":
             raise SettingError("ReduceLROnPlateau needs a measured value, so wrap it in per_epoch, not per_step.")
         else:
             self._monitor = self._monitor or monitor
-        self._settings = {"kind": f"per_{self._clock}", "monitor": self._monitor, **_arguments(self._scheduler)}
+        self._settings = {"kind": f"per_{self._clock}", "monitor": self._monitor, **_arguments(self.scheduler)}
 
     def depends_on_length(self, clock: Clock) -> bool:
         """Whether the scheduler was told to end just where the run does."""
         return self._ends_with_the_run(clock, self._clock)
 
     def factor(self, clock: Clock) -> float:
-        if clock.step == 0:
+        if clock.step == 0 and self._checks_length:
             self._check_clock(clock)
         self._is_held = self.depends_on_length(clock) and clock.step >= clock.total  # it would fail, or climb again
         return 1.0
@@ -86,38 +91,41 @@ class TorchSchedule(Schedule):
         length = clock.total_steps
         if unit == "epoch":
             length = length and clock.steps_per_epoch and length // clock.steps_per_epoch
-        return any(getattr(self._scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
+        return any(getattr(self.scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
 
     def _check_clock(self, clock: Clock) -> None:
         other = "step" if self._clock == "epoch" else "epoch"
-        is_warmup = self._clock == "step" and hasattr(self._scheduler, "total_iters")
+        is_warmup = self._clock == "step" and hasattr(self.scheduler, "total_iters")
         if not is_warmup and self._ends_with_the_run(clock, other) and not self.depends_on_length(clock):
-            name = type(self._scheduler).__name__
-            warn(f"{name} is as long as the run in {other}s, but is in per_{self._clock}. Is per_{other} meant?")
+            name = type(self.scheduler).__name__
+            raise SettingError(
+                f"{name} is as long as the run in {other}s, but is in per_{self._clock}. Use per_{other}, or if that "
+                f"length is meant, per_{self._clock}(scheduler, check_length=False)."
+            )
 
     def _check_direction(self, trainer: Loop, monitor: str) -> None:
         try:
             mode = "max" if trainer.higher_is_better(monitor) else "min"
         except SettingError:
             return
-        if mode != self._scheduler.mode:
+        if mode != self.scheduler.mode:
             raise SettingError(
-                f"ReduceLROnPlateau has mode={self._scheduler.mode!r}, but {monitor} needs {mode!r}. "
+                f"ReduceLROnPlateau has mode={self.scheduler.mode!r}, but {monitor} needs {mode!r}. "
                 "Name the value that it should follow: per_epoch(scheduler, monitor=...)."
             )
 
     def _tick(self, *value: float) -> None:
-        self._scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update
+        self.scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update
         if not self._is_held:
-            self._scheduler.step(*value)
+            self.scheduler.step(*value)
         self._ticks += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ticks": self._ticks, "scheduler": _without_functions(self._scheduler.state_dict())}
+        return {"ticks": self._ticks, "scheduler": _without_functions(self.scheduler.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._ticks = state["ticks"]
-        self._scheduler.load_state_dict(state["scheduler"])
+        self.scheduler.load_state_dict(state["scheduler"])
 
 
 def _without_functions(state: Any) -> Any:

@@ -1,0 +1,34 @@
+"""Reading a checkpoint's state in today's format, whichever release wrote it."""
+
+from typing import Any
+
+from treadle._checkpoint import tensorfile
+from treadle._checkpoint.store import Checkpoint
+from treadle._engine.hardest import Hardest
+
+
+def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    state = tensorfile.read(checkpoint.path / "state.safetensors")
+    return _from_format_1(state, checkpoint) if checkpoint.manifest["format"] == 1 else state
+
+
+def _from_format_1(state: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """It knew nothing of what a run changes beside its weights, and its EMA covered the model alone."""
+    tensors = {name.removeprefix("model tensor "): shape for name, shape in state["identity"]["tensors"].items()}
+    averaged = [
+        name for name in tensors if tensors[name] != "present" or name.endswith(("running_mean", "running_var"))
+    ]
+    has_average = "ema.safetensors" in checkpoint.manifest["files"]
+    state["running"].setdefault("hardest", Hardest().state_dict())
+    return state | {
+        "script seed": None,
+        "content": {},
+        "validation data": {},
+        "variables": [{}],
+        "structure": {},
+        "unsaved": [],
+        "groups": None,
+        "outside": {},
+        "training weights": {},
+        "averaged": dict.fromkeys(f"model.{name}" for name in averaged) if has_average else None,
+    }

@@ -1,0 +1,54 @@
+"""Whether a `fit` may go on from a folder's checkpoint, and what that changes. A refusal leaves the folder as it is."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle._engine.identity import Identity
+from treadle._engine.plan import Plan, Progress
+from treadle._engine.state import State
+from treadle.errors import SettingError
+
+
+def judge(
+    state: State, identity: Identity, plan: Plan, saved: Mapping[str, Any], folder: Path, *, same_torch: bool
+) -> tuple[Progress, list[str]]:
+    """The progress to go on from, and the accepted changes in words."""
+    progress = Progress(**saved["progress"])
+    is_behind = plan.is_behind(progress)
+    _forget_what_the_run_changed(state, identity, saved)
+    accept = plan.accept_changes or is_behind
+    changes = identity.changes_from(saved["identity"], folder, accept=accept, same_libraries=same_torch)
+    if is_behind:
+        return progress, []
+    if progress.stopped:
+        lost_its_stopper = plan.accept_changes and progress.stopped_by not in (None, *state.hooks.named)
+        changes += [f"callbacks: {progress.stopped_by} -> absent"] if lost_its_stopper and not changes else []
+        if changes or plan.is_longer(progress):
+            progress.stopped = progress.stopped_by = None
+    new_length = [] if progress.stopped else plan.adopt(progress, folder, state.schedules)
+    progress.ended = progress.ended and plan.is_over(progress)
+    if progress.ended and changes and not new_length:
+        raise SettingError(
+            f"{folder} has ended, so this change would do nothing: {'; '.join(changes)}. Give it more epochs too."
+        )
+    _keep_script_seed(state, saved["script seed"], folder, has_ended=progress.ended)
+    return progress, changes + new_length
+
+
+def _forget_what_the_run_changed(state: State, identity: Identity, saved: Mapping[str, Any]) -> None:
+    """An objective's counter is no setting, though it looks like one when the same object serves a second Trainer."""
+    for _, name in saved["variables"][0]:
+        for key in {f"loss setting {name}", f"update setting {name}"} & saved["identity"]["changeable"].keys():
+            identity.changeable[key] = state.identity["changeable"][key] = saved["identity"]["changeable"][key]
+
+
+def _keep_script_seed(state: State, stored: int | None, folder: Path, *, has_ended: bool) -> None:
+    """A run goes on with its own seed. But one seed's results must not be returned for another's."""
+    seed = state.script.seed
+    if has_ended and None not in (stored, seed.from_script) and stored != seed.from_script:
+        raise SettingError(
+            f"{folder} has ended, and was started after treadle.seed({stored}), not treadle.seed({seed.from_script}). "
+            "Give each seed a folder of its own."
+        )
+    seed.from_script = stored

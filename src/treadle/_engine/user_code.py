@@ -1,0 +1,100 @@
+"""Looking into the user's functions: which are theirs, which outer variables they read, and a digest of their code."""
+
+import dis
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, lru_cache
+from itertools import pairwise
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_RECORDING_METHODS = ("append", "extend", "add", "write")
+
+
+def is_users(thing: type | FunctionType) -> bool:
+    """Whether a class or a function is the user's own, and not Python's, Treadle's or an installed library's."""
+    name = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else thing.__module__
+    return _is_users_module(str(name))
+
+
+@cache
+def _is_users_module(name: str) -> bool:
+    if name.partition(".")[0] in ("treadle", "torch", *sys.builtin_module_names):
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_installed = file.startswith(sysconfig.get_path("stdlib")) or any(part in file for part in _LIBRARY_FOLDERS)
+    return name == "__main__" or not is_installed
+
+
+def methods_of(kind: type) -> Iterator[FunctionType]:
+    """The functions that the user wrote in a class and its parents."""
+    for parent in kind.__mro__:
+        if is_users(parent):
+            for member in vars(parent).values():
+                function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+                if isinstance(function, FunctionType):
+                    yield function
+
+
+def outer_variables(function: FunctionType) -> dict[str, Any]:
+    """The global and enclosing variables that a function reads, with their values."""
+    cells = cells_of(function)
+    values = {}
+    for name in names_read(function.__code__):
+        with suppress(ValueError, KeyError):  # it has no value yet, or it is a builtin
+            values[name] = cells[name].cell_contents if name in cells else function.__globals__[name]
+    return values
+
+
+def cells_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+@lru_cache(4096)
+def names_read(code: CodeType) -> tuple[str, ...]:
+    """The global and enclosing variables whose values can affect what `code` does.
+
+    A variable that it only writes to, as in `seen.append(x)` or `calls[0] += 1`, is the user's log and is left out.
+    """
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    targets = {_start_of(each) for each in instructions if each.opname.startswith("STORE_")} - {None}
+    names = [
+        each.argval
+        for each, following in pairwise(instructions)
+        if each.opname in _LOADS
+        if _start_of(each) not in targets
+        if following.opname not in ("LOAD_ATTR", "LOAD_METHOD") or following.argval not in _RECORDING_METHODS
+    ]
+    names += [name for inner in code.co_consts if isinstance(inner, CodeType) for name in names_read(inner)]
+    return tuple(dict.fromkeys(names))
+
+
+def _start_of(instruction: dis.Instruction) -> tuple[int | None, int] | None:
+    """Where in the source an expression starts. An assignment's target starts where the variable within it does."""
+    place = instruction.positions
+    return None if place is None or place.col_offset is None else (place.lineno, place.col_offset)
+
+
+def digest_of_code(functions: list[FunctionType]) -> str:
+    """It ignores comments, docstrings, layout and the file's place. It holds within one minor version of Python."""
+    text = repr([_operations(function.__code__) for function in functions])
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def _operations(code: CodeType) -> list[object]:
+    operations: list[object] = []
+    for each in dis.get_instructions(code):
+        if each.opname in ("NOP", "EXTENDED_ARG"):
+            continue
+        if isinstance(each.argval, CodeType):
+            operations.append(_operations(each.argval))
+        elif isinstance(each.argval, frozenset):  # its order differs between processes
+            operations.append(sorted(map(repr, each.argval)))
+        else:
+            operations.append((each.opname, None if each.opcode in dis.hasjrel else repr(each.argval)))
+    return operations

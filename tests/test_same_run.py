@@ -1,0 +1,122 @@
+"""A resume is of the same run, or is refused: its loss, its seed, and a stop that the user lifts."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import test_stored
+from support import tiny
+from support.tiny import At
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+import treadle
+from treadle import callbacks
+from treadle.errors import SettingError
+
+
+def compiled(body, comment=""):
+    """A function `loss` from its source, as an edited script would define it."""
+    names = {"cross_entropy": cross_entropy, "__name__": "script"}
+    exec(
+        f"{comment}\ndef scale(value): return {body}\ndef loss(o, t):\n {comment}\n return scale(cross_entropy(o, t))",
+        names,
+    )
+    return names["loss"]
+
+
+def scaled(output, target, factor=1):
+    return factor * cross_entropy(output, target)
+
+
+def closed_over(factor):
+    return lambda output, target: factor * cross_entropy(output, target)
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, output, target):
+        return scaled(output, target, self.factor)
+
+
+SWAPS = {
+    "torch's for one's own": ({"loss": cross_entropy}, {"loss": scaled}),
+    "one's own for torch's": ({"loss": scaled}, {"loss": nn.CrossEntropyLoss()}),
+    "a loss for an objective": ({"loss": cross_entropy}, {"objective": lambda m, b: cross_entropy(m(b[0]), b[1])}),
+    "a function that it calls": ({"loss": compiled("value")}, {"loss": compiled("2 * value")}),
+    "a keyword": ({"loss": partial(scaled, factor=2)}, {"loss": partial(scaled, factor=3)}),
+    "an enclosed number": ({"loss": closed_over(0.5)}, {"loss": closed_over(0.7)}),
+    "an attribute": ({"loss": Scaled(2)}, {"loss": Scaled(3)}),
+}
+
+
+@pytest.mark.parametrize(("first", "second"), SWAPS.values(), ids=SWAPS)
+def test_another_loss_is_refused_unless_accepted_and_is_then_recorded(first, second):
+    tiny.trainer(**first).fit(tiny.loader(), epochs=1)
+    with pytest.raises(SettingError, match=r"was started with loss.*accept_changes"):
+        tiny.trainer(**second).fit(tiny.loader(), epochs=2)
+    assert len(tiny.trainer(**second).fit(tiny.loader(), epochs=2, accept_changes=True)) == 2
+    assert tiny.record()["changes"][0]["change"].startswith("loss")
+
+
+def test_comments_and_layout_are_no_change_of_the_loss():
+    tiny.trainer(loss=compiled("2 * value")).fit(tiny.loader(), epochs=1)
+    assert len(tiny.trainer(loss=compiled("2*value", '"""Now explained."""')).fit(tiny.loader(), epochs=2)) == 2
+
+
+def losses_after(script_seed, folder, epochs=2, **options):
+    model = tiny.network()
+    treadle.seed(script_seed)
+    trainer = tiny.trainer(model, run_dir=folder, **options)
+    return [row["train/loss"] for row in trainer.fit(DataLoader(tiny.points(12), 4, shuffle=True), epochs=epochs)]
+
+
+def test_an_unnamed_seed_follows_treadle_seed():
+    assert losses_after(1, "one") != losses_after(2, "two") == losses_after(1, "named", seed=2)
+
+
+def test_a_stored_run_keeps_its_seed_but_never_answers_for_another():
+    losses_after(1, "run", epochs=1)
+    with pytest.raises(SettingError, match=r"treadle.seed\(1\), not treadle.seed\(2\)"):
+        losses_after(2, "run", epochs=1)
+    assert losses_after(2, "run") == losses_after(1, "whole")
+
+
+@pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
+def test_a_run_of_the_first_release_keeps_its_seed():
+    shutil.copytree(Path(__file__).parent / "stored/script", "run")
+    treadle.seed(42)
+    trainer, loaders = test_stored.script("run")
+    assert len(trainer.fit(*loaders, epochs=9)) == 5
+    assert tiny.record()["settings"]["seed"] == 0
+
+
+def fit_stopping(hooks, folder="run", **options):
+    trainer = tiny.trainer(tiny.network(), callbacks=hooks, run_dir=folder)
+    trainer.fit(tiny.loader(), **options)
+    return trainer
+
+
+@pytest.mark.parametrize("asked", [{"steps": 12}, {"steps": 8, "accept_changes": True}], ids=["longer", "no stopper"])
+def test_a_stopped_run_goes_on_with_its_optimizers_state_when_the_user_asks(asked):
+    stopper = At(4, lambda run: run.stop("time limit"))
+    assert fit_stopping([stopper], steps=8).step == 4
+    assert fit_stopping([], steps=8).step == 4
+    assert fit_stopping([stopper], steps=8, accept_changes=True).step == 4
+    assert tiny.same(fit_stopping([], **asked).model, fit_stopping([], "whole", **asked).model)
+    assert tiny.record()["status"] == "finished"
+
+
+def test_early_stopping_waits_anew_in_a_run_that_goes_on():
+    def fit(patience, **options):
+        trainer = tiny.scripted(range(0, -20, -1), callbacks=[callbacks.EarlyStop("val/score", patience)])
+        return len(trainer.fit(tiny.loader(4), tiny.loader(4), **options))
+
+    assert fit(2, epochs=10) == 3
+    assert fit(4, epochs=10, accept_changes=True) == 5
+    assert fit(4, epochs=20) == 9
