@@ -133,7 +133,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted_in_silence():
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"), [({"format": 2}, "has format 2.*Upgrade"), ({"kept": {"best": "../../x"}}, "damaged")]
+    ("edit", "message"), [({"format": 3}, "has format 3.*Upgrade"), ({"kept": {"best": "../../x"}}, "damaged")]
 )
 def test_a_manifest_of_a_later_format_or_that_leads_outside_is_refused(edit, message):
     tiny.trainer().fit(tiny.loader(), epochs=1)

@@ -1,20 +1,24 @@
 """Checkpoints and kept weights on the disk: how they are committed, verified and pruned.
 
 `checkpoints/step-N/` holds a few `.safetensors` files and a manifest of their hashes. The manifest also names the
-files in `weights/` that the run had kept by then, such as its best.
+files in `weights/` that the run had kept by then, such as its best. Whatever else lies in the two folders is the
+user's: the run's inventory tells them apart.
 """
 
 import hashlib
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from treadle._run.files import PARTIAL, rename, replacing, sync_file, sync_folder, writing
+from treadle._run import names
+from treadle._run.files import PARTIAL, make_folder, rename, replacing, sync_file, sync_folder, writing
+from treadle._run.guards import require_still_ours
+from treadle._run.inventory import Inventory, inventory_of
 from treadle._run.reading import COUNT, parse_json, read_whole, shaped
 from treadle._run.record import FORMAT, check_format
 from treadle.errors import RunError, warn
@@ -23,8 +27,8 @@ Write = Callable[[IO[bytes]], str]
 """Writes a file's content and gives its SHA-256."""
 
 _KEEP = 2
-_CHECKPOINT = re.compile(r"step-\d{10}")
-_WEIGHTS = re.compile(r"step-\d{10}(-ema)?\.safetensors")
+_WEIGHTS = names.WEIGHTS
+_HALF_DONE = re.compile(rf"\.(old-)?({names.CHECKPOINT.pattern}|{_WEIGHTS.pattern}){re.escape(PARTIAL)}")
 _PART = re.compile(r"[a-z]+\.safetensors")
 _SHAPE = {
     "format": COUNT,
@@ -57,11 +61,16 @@ class _Damaged(RunError):
 
 class Store:
     def __init__(self, run: Path) -> None:
-        self.checkpoints, self.weights = run / "checkpoints", run / "weights"
+        self._run = run
+        self.checkpoints = run / "checkpoints"
+        self.weights = run / "weights"
+        self._written: dict[Path, tuple[int, int]] = {}
+        """The size and time of each weights file that this process wrote, which spares hashing it before it goes."""
 
     def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that verifies. It is an error if there are some, and none does."""
-        paths = self._listed()
+        """The run's newest checkpoint that verifies. It is an error if there are some, and none does."""
+        # A folder of bare checkpoints can be read from. No run starts in one.
+        paths = self._of_this_run(inventory_of(self._run)) if names.is_run(self._run) else self._listed()
         for path in reversed(paths):
             try:
                 return Checkpoint.verified(path)
@@ -69,65 +78,159 @@ class Store:
                 warn(f"{damage} Falling back to the checkpoint before it.")
         if paths:
             raise RunError(f"Every checkpoint in {self.checkpoints} is damaged. Move that folder away to start afresh.")
+        if foreign := self._listed():
+            raise RunError(
+                f"{foreign[-1]} was not written by a run in {self._run}, and there is no checkpoint that was. Move it "
+                f"away to start afresh. To use its weights, name it in full: trainer.load({str(foreign[-1])!r}), or "
+                f"init_from={foreign[-1]}."
+            )
         return None
 
     def clear_after(self, checkpoint: Checkpoint | None) -> None:
         """Remove what a kill left half written, and set aside the damaged checkpoints that `newest` passed over."""
+        inventory = inventory_of(self._run)
         with writing(self.checkpoints):
             for folder in (self.checkpoints, self.weights):
-                for path in folder.glob(f".*{PARTIAL}"):
+                for path in names.matching(folder, f".*{PARTIAL}", _HALF_DONE):
                     _remove(path)
-            for path in self._listed():
-                if checkpoint and path.name > checkpoint.path.name:
-                    aside = path.with_name(f"damaged-{path.name}")
-                    _remove(aside)
-                    rename(path, aside)
+            for path in self._of_this_run(inventory):
+                if checkpoint and _age(path) > _age(checkpoint.path) and inventory.lists(path):
+                    places = names.numbered(path.with_name(f"damaged-{path.name}"))
+                    rename(path, next(place for place in places if not place.exists()))
+                    inventory.note_removed(path)
+
+    def free_weights_name(self, step: int, *, ema: bool, taken: Collection[str] = ()) -> str:
+        """A name for this step's weights that is not among `taken`, and not that of a file of the user's."""
+        inventory = inventory_of(self._run)
+        choices = names.numbered(self.weights / weights_name(step, ema=ema))
+        return next(path.name for path in choices if path.name not in taken and not inventory.is_foreign(path))
 
     def write_weights(self, name: str, write: Write) -> str:
-        with writing(self.weights):
-            self.weights.mkdir(exist_ok=True)
-        with replacing(self.weights / name) as file:
-            return write(file)
+        inventory = inventory_of(self._run)
+        path = self.weights / name
+        names.refuse_to_overwrite(self._run, [path] if inventory.is_foreign(path) else [])
+        make_folder(self.weights)
+        with replacing(path) as file:
+            sha256 = write(file)
+            inventory.add(path, sha256)
+        with writing(path):
+            self._written[path] = _stamp(path)
+        return sha256
 
     def commit(self, step: int, files: Mapping[str, Write], fields: Mapping[str, Any]) -> None:
-        target = self.checkpoints / f"step-{step:010d}"
+        inventory = inventory_of(self._run)
+        target = self._place_for(step, inventory)
         partial = target.with_name(f".{target.name}{PARTIAL}")
         with writing(target):
             try:
+                require_still_ours(partial)
                 partial.mkdir(parents=True)
-                hashes = {}
-                for name, write in files.items():
-                    with (partial / name).open("wb") as file:
-                        hashes[name] = write(file)
-                        sync_file(file)
-                with (partial / "manifest.json").open("wb") as file:
-                    file.write(_sealed({"format": FORMAT, "layout": "whole", "step": step, "files": hashes, **fields}))
-                    sync_file(file)
+                hashes = {name: _write_part(partial / name, write) for name, write in files.items()}
+                manifest = _sealed({"format": FORMAT, "layout": "whole", "step": step, "files": hashes, **fields})
+                _write_part(partial / "manifest.json", lambda file: str(file.write(manifest)))
                 sync_folder(partial)
+                for name in names.RESULTS:  # the run has gone on, so they no longer describe it
+                    inventory.remove(self._run / name)
+                inventory.add(target, hashes["model.safetensors"])
                 replaced = _retire(target)  # a step is saved twice when the run's settings change there
                 rename(partial, target)
                 sync_folder(self.checkpoints)
                 _remove(replaced)
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                with suppress(OSError, RunError):
+                    _remove(partial)
 
-    def prune(self, wanted: Iterable[str]) -> None:
-        """Keep the newest checkpoints, the weights that they name, and the `wanted` weights."""
+    def prune(self, wanted: Iterable[str], *, keep: int = _KEEP) -> None:
+        """Keep the newest checkpoints, the weights that they name, the `wanted` weights, and all that is the user's."""
+        inventory = inventory_of(self._run)
         with writing(self.checkpoints):
-            for path in self._listed()[:-_KEEP]:
-                _remove(_retire(path))
+            for path in self._of_this_run(inventory)[: -keep or None]:
+                if _is_removable(path, inventory):
+                    _remove(_retire(path))
+                    inventory.note_removed(path)
             named = set(wanted)
-            for path in self._listed():
+            for path in self._of_this_run(inventory):
                 try:
                     named.update(_read_manifest(path)["weights"])
                 except _Damaged:
                     return  # there is no telling what it names
-            for path in self.weights.glob("step-*"):
-                if _WEIGHTS.fullmatch(path.name) and path.name not in named:
-                    path.unlink()
+            for path in names.matching(self.weights, "step-*", _WEIGHTS):
+                if path.name in named:
+                    continue
+                if self._written.pop(path, None) == _stamp(path):
+                    _remove(path)
+                    inventory.note_removed(path)
+                else:
+                    inventory.remove(path)
+
+    def remove_all(self) -> None:
+        """Remove the run's checkpoints and weights, and their folders unless the user has something in them."""
+        self.clear_after(None)
+        self.prune([], keep=0)
+        for folder in (self.checkpoints, self.weights):
+            require_still_ours(folder)
+            with suppress(OSError):
+                folder.rmdir()
 
     def _listed(self) -> list[Path]:
-        return sorted(path for path in self.checkpoints.glob("step-*") if _CHECKPOINT.fullmatch(path.name))
+        """All that is named like a checkpoint, the oldest first."""
+        return sorted(names.matching(self.checkpoints, "step-*", names.CHECKPOINT), key=_age)
+
+    def _of_this_run(self, inventory: Inventory) -> list[Path]:
+        """With the damaged ones, and any that was pruned and that the user has put back."""
+        return [path for path in self._listed() if _is_of_run(path, inventory)]
+
+    def _place_for(self, step: int, inventory: Inventory) -> Path:
+        """It takes the place of the run's last checkpoint of this step, or else sorts after it."""
+        newest = max(self._of_this_run(inventory), key=_age, default=None)
+
+        def is_usable(path: Path) -> bool:
+            if newest and _age(newest)[0] == step and _age(path) < _age(newest):
+                return False
+            return not path.exists() or (_is_of_run(path, inventory) and _is_removable(path, inventory))
+
+        return next(filter(is_usable, names.numbered(self.checkpoints / f"step-{step:010d}")))
+
+
+def _age(checkpoint: Path) -> tuple[int, int]:
+    """Its step, and its count among those of that step."""
+    match = names.CHECKPOINT.fullmatch(checkpoint.name)
+    assert match is not None
+    return int(match["step"]), int(match["count"] or 1)
+
+
+def _is_of_run(checkpoint: Path, inventory: Inventory) -> bool:
+    """Another run's may have been copied in under the same name, so the hash of its model must be known too."""
+    if not inventory.ever_wrote(checkpoint):
+        return False
+    try:
+        return inventory.ever_wrote(checkpoint, _read_manifest(checkpoint)["files"]["model.safetensors"])
+    except _Damaged:
+        return inventory.lists(checkpoint)
+
+
+def _is_removable(checkpoint: Path, inventory: Inventory) -> bool:
+    """One of the run's checkpoints stays whole if the user has put it back, or has put anything into it."""
+    try:
+        parts = _read_manifest(checkpoint)["files"].keys()
+    except _Damaged:
+        parts = {"model.safetensors", "ema.safetensors", "state.safetensors"}
+    if not inventory.lists(checkpoint) or not checkpoint.is_dir():
+        return False
+    return {path.name for path in checkpoint.iterdir()} <= {*parts, "manifest.json"}
+
+
+def _write_part(path: Path, write: Write) -> str:
+    require_still_ours(path)
+    with path.open("xb") as file:
+        sha256 = write(file)
+        sync_file(file)
+    return sha256
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def weights_name(step: int, *, ema: bool) -> str:
@@ -164,8 +267,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     with _as_damage():
         shaped(manifest, _SHAPE, path)
         shaped(manifest["weights"], dict.fromkeys(manifest["kept"].values(), str), path, "weights")
-        for key, names in (("files", _PART), ("weights", _WEIGHTS)):  # a name is never a path out of the folder
-            shaped(list(manifest[key]), [names], path, key)
+        for key, pattern in (("files", _PART), ("weights", _WEIGHTS)):  # a name is never a path out of the folder
+            shaped(list(manifest[key]), [pattern], path, key)
     return manifest
 
 
@@ -186,6 +289,7 @@ def _retire(path: Path) -> Path:
 
 
 def _remove(path: Path) -> None:
+    require_still_ours(path)
     if path.is_dir():
         shutil.rmtree(path)
     else:

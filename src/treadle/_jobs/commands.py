@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,27 +20,41 @@ from treadle._placement import find_device, join_world
 from treadle._recipes import training
 from treadle._recipes.job import Job
 from treadle._run.files import read_json, to_json
+from treadle._run.lock import Lock, require_room_for_run
 from treadle._run.record import default_folder
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
 
 def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
-    (job, sets, model), settings = begin(config, stored), config.settings
-    loader, split = partial(parts.loader, job), "test" if "test" in sets else "val"
+    settings = config.settings
+    world = join_world(find_device(settings.device))
+    if folder is not None:  # before the data is read, which may take minutes
+        world.on_main(partial(require_room_for_run, folder, [parts.SCORES]))
+    job, sets, model = begin(config, stored)
+    loader = partial(parts.loader, job)
+    split = "test" if "test" in sets else "val"
     if folder is None:
-        folder = join_world(find_device(settings.device)).on_main(lambda: default_folder(config.recipe))
+        folder = world.on_main(lambda: default_folder(config.recipe))
         parts.say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
     untrained = _Untrained(loader(sets[split]))
     trainer = trainer_for(job, model, config, [untrained, *job.callbacks(sets["val"], loader)], folder)
     loaders = loader(sets["train"], training=True), loader(sets["val"])
-    trainer.fit(*loaders, epochs=settings.epochs, **parts.for_fit(settings, accept_changes=accept_changes))
-    which = parts.which_weights(folder)
-    trainer.load(folder)
-    scores, before = parts.scores_of(job, trainer, sets[split]), job.reported(untrained.scores)
-    (name, trivial), rivals = job.trivial(sets[split]), job.rivals(sets, split) if trainer.is_main else {}
-    parts.show(job, split, {which: scores, **rivals, "untrained": before, name: trivial})
-    parts.keep_scores(job, folder, split, which, scores, untrained=before, trivial=trivial, **rivals)
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            stack.callback(Lock(folder, also_writes=[parts.SCORES], around_fit=True).release)
+
+        world.on_main(lock)
+        trainer.fit(*loaders, epochs=settings.epochs, **parts.for_fit(settings, accept_changes=accept_changes))
+        which = parts.which_weights(folder)
+        trainer.load(folder)
+        scores = parts.scores_of(job, trainer, sets[split])
+        before = job.reported(untrained.scores)
+        name, trivial = job.trivial(sets[split])
+        rivals = job.rivals(sets, split) if trainer.is_main else {}
+        parts.show(job, split, {which: scores, **rivals, "untrained": before, name: trivial})
+        parts.keep_scores(job, folder, split, which, scores, untrained=before, trivial=trivial, **rivals)
 
 
 def begin(config: Config, stored: StoredRun | None) -> tuple[Job, dict[str, Any], nn.Module]:

@@ -12,11 +12,16 @@ from treadle._jobs.stored import StoredRun
 from treadle._latency import latencies
 from treadle._recipes.shipping import Interface, Shipped
 from treadle._run.files import write_file
+from treadle._run.outputs import require_replaceable
 from treadle._run.text import amount
 from treadle.errors import RunError
 
+_RECIPE_IN_METADATA = b"\x0a\x06recipe\x12"
+"""The key `recipe` of an ONNX file's metadata, as protobuf encodes it."""
+
 
 def export(run: StoredRun, config: Config, out: Path) -> None:
+    require_replaceable(out, _RECIPE_IN_METADATA)
     job = parts.job_for(run, config)
     (model, which), interface = parts.best_model(run, job), job.interface()
     parts.say(f"Exporting the {which}.")

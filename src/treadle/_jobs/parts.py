@@ -24,10 +24,13 @@ from treadle._recipes.settings import Settings
 from treadle._report.blocks import interval
 from treadle._report.live import LiveReport
 from treadle._report.page import NAME
-from treadle._run.files import to_json, write_file
+from treadle._run.files import to_json
+from treadle._run.inventory import inventory_of
 from treadle._run.journal import Journal
 from treadle._run.terminal import Terminal, class_table, score_table
 from treadle.errors import RunError, is_rank_zero
+
+SCORES = "scores.json"
 
 
 def say(text: str) -> None:
@@ -120,6 +123,6 @@ def keep_scores(job: Job, folder: Path, split: str, which: str, scores: dict[str
     if is_rank_zero():
         headline = headline_of(job, scores)
         result = {"split": split, "weights": which, "headline": headline, "scores": scores, **others}
-        write_file(folder / "scores.json", to_json(result, indent=2).encode() + b"\n", durable=True)
+        inventory_of(folder).write_result(folder / SCORES, to_json(result, indent=2).encode() + b"\n")
         LiveReport(folder, Journal(Terminal())).write()
         say(f"\nReport: {folder / NAME}")

@@ -8,6 +8,7 @@ from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._report import blocks
 from treadle._report.figures import save_chart
+from treadle._run.outputs import require_replaceable
 from treadle._run.terminal import text_table
 from treadle._run.text import number
 from treadle._vision.sheet import save_picture
@@ -15,6 +16,8 @@ from treadle.errors import SettingError
 
 
 def find_rate(config: Config, steps: int, out: Path | None) -> None:
+    if out:
+        require_replaceable(out)
     job, sets, model = commands.begin(config, None)
     trainer = commands.trainer_for(job, model, config, [], None)
     test = trainer.find_rate(parts.loader(job, sets["train"], training=True), steps=steps)
@@ -26,6 +29,8 @@ def find_rate(config: Config, steps: int, out: Path | None) -> None:
 
 
 def replay(run: StoredRun, config: Config, step: int, out: Path | None) -> None:
+    out = out or run.folder / f"step-{step}.jpg"
+    require_replaceable(out)
     job = parts.job_for(run, config)
     train = job.read(config.data, check=False)["train"]
     if job.facts.get("data") != run.facts.get("data"):
@@ -33,6 +38,5 @@ def replay(run: StoredRun, config: Config, step: int, out: Path | None) -> None:
     found = replayed(parts.loader(job, train, training=True), config.settings.seed, step)
     parts.say("\n".join([f"The {len(found.names)} samples of step {step:,}:", *(f"  {name}" for name in found.names)]))
     if sheet := job.picture_of(train, found.indices, found.batch):
-        out = out or run.folder / f"step-{step}.jpg"
         save_picture(sheet, out)
         parts.say(f"As the model gets them: {out}")

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,10 @@ from treadle._report import figures, several, single
 from treadle._report.blocks import shown
 from treadle._report.curves import StepCurves
 from treadle._report.folder import RunFolder, named, runs_under
-from treadle._report.page import NAME, START, write_page
+from treadle._report.page import NAME, write_page
 from treadle._run.confinement import require_plain
 from treadle._run.files import to_json
+from treadle._run.names import is_foreign_page
 from treadle._run.terminal import Terminal, text_table
 from treadle._run.text import csv_lines, printable
 from treadle.errors import SettingError
@@ -27,9 +27,8 @@ def report(folders: Sequence[Path], out: Path | None, curves: Path | None, kind:
     out = out or own
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise SettingError(f"--out {out} must be a .html file.")
-    with suppress(OSError), out.open("rb") as file:
-        if file.read(len(START)) not in (b"", START):
-            raise SettingError(f"This would overwrite {out}, which is no report of Treadle's. Name another --out.")
+    if is_foreign_page(out):
+        raise SettingError(f"This would overwrite {out}, which is no report of Treadle's. Name another --out.")
     page = several.page_of(runs) if runs[1:] else single.page_of(runs[0], StepCurves(runs[0].path).read())
     for fault in (fault for run in runs for fault in run.faults.values()):
         _complain(f"Left out: {fault}")

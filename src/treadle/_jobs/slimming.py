@@ -12,12 +12,15 @@ from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._recipes import training
 from treadle._recipes.job import Job
+from treadle._run.lock import require_room_for_run
+from treadle._run.names import RESULTS
 from treadle._slim.phases import Slimming
 from treadle._slim.plan import WIDE, SlimPlan
 from treadle.errors import SettingError
 
 
 def slim(source: StoredRun, config: Config, folder: Path, plan: SlimPlan) -> None:
+    require_room_for_run(folder, RESULTS)  # before the data is read
     job = parts.job_for(source, config)
     _slim(job, parts.best_model(source, job)[0], config, folder, plan, accept_changes=False)
 
@@ -53,10 +56,11 @@ def _slim(job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPla
         plan,
         options,
     )
-    narrow = slimming.run(loader(sets["val"]), settings.epochs)
-    split, which = "test" if "test" in sets else "val", parts.which_weights(folder)
-    before, after = (parts.scores_of(job, slimming.judge(own), sets[split]) for own in (slimming.wide, narrow))
-    name, trivial = job.trivial(sets[split])
-    parts.show(job, split, {which: after, "before slimming": before, name: trivial})
-    slimming.compare(split, [before, after], narrow, parts.headline_of(job, after))
-    parts.keep_scores(job, folder, split, which, after, unslimmed=before, trivial=trivial)
+    with slimming.run(loader(sets["val"]), settings.epochs, [parts.SCORES]) as narrow:
+        split = "test" if "test" in sets else "val"
+        which = parts.which_weights(folder)
+        before, after = (parts.scores_of(job, slimming.judge(each), sets[split]) for each in (slimming.wide, narrow))
+        name, trivial = job.trivial(sets[split])
+        parts.show(job, split, {which: after, "before slimming": before, name: trivial})
+        slimming.compare(split, [before, after], narrow, parts.headline_of(job, after))
+        parts.keep_scores(job, folder, split, which, after, unslimmed=before, trivial=trivial)

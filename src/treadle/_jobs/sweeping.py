@@ -17,6 +17,7 @@ from treadle._jobs.stored import to_store
 from treadle._recipes.settings import Settings
 from treadle._run.confinement import passed_over, require_confined, require_given_start
 from treadle._run.files import to_json, write_file
+from treadle._run.names import is_run
 from treadle._run.reading import read_shaped
 from treadle.errors import RunError, SettingError
 
@@ -75,7 +76,7 @@ class Sweep:
 
     def check(self, folder: Path) -> None:
         """More draws may be added to a sweep, and its free settings changed, but nothing else."""
-        if (folder / "run.json").exists():
+        if is_run(folder) or (folder / "run.json").exists():
             raise SettingError(f"{folder} is a run. Name another --out for the sweep.")
         before = Sweep.find(folder)
         if before and [_shaping(own) for own in before.trials] != [

@@ -17,9 +17,9 @@ from treadle._placement import find_device, join_world
 from treadle._report import several
 from treadle._report.folder import RunFolder
 from treadle._report.page import NAME, write_page
-from treadle._run.confinement import require_plain
-from treadle._run.files import writing
-from treadle._run.lock import Lock
+from treadle._run.confinement import require_confined, require_plain
+from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.names import is_foreign_page, refuse_to_overwrite
 from treadle._run.record import read_record
 from treadle.errors import NonFiniteError, SettingError
 
@@ -29,10 +29,8 @@ def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
     with ExitStack() as stack:
 
         def claim() -> None:
-            with writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(Lock(folder).release)
-            require_plain((folder / name for name in configs), enter=False)
+            _require_room(configs, folder)
+            stack.callback(Lock(folder, for_run=False).release)
             _require_same_data(configs, folder)
             sweep.keep(folder)
 
@@ -59,10 +57,30 @@ def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
         parts.say(f"The best by its validation score is {runs[0].path}. The report of all is {folder / NAME}")
 
 
+def _require_room(configs: Mapping[str, Config], folder: Path) -> None:
+    """Refuse a folder in which the sweep would write over somebody's files, or take other runs for its own."""
+    require_confined(folder)
+    require_plain((folder / name for name in configs), enter=False)
+    in_the_way = [folder / name for name in configs if (folder / name).is_file()]
+    if is_foreign_page(folder / NAME):
+        in_the_way.append(folder / NAME)
+    refuse_to_overwrite(folder, in_the_way)
+    planned_before = len(before.trials) if (before := Sweep.find(folder)) else 0
+    for number, (name, config) in enumerate(configs.items(), 1):
+        is_done, stored = _state_of(folder / name)
+        if not is_done:
+            require_room_for_run(folder / name, [parts.SCORES])
+        if stored and number > planned_before:
+            stored.check(config, on_request=False)
+
+
 def _state_of(path: Path) -> tuple[bool, StoredRun | None]:
-    has_diverged = str((read_record(path) or {}).get("reason")).startswith(NonFiniteError.__name__)
+    """Whether a run of the sweep is done, and what it has stored."""
+    record = read_record(path) or {}
+    has_diverged = str(record.get("reason")).startswith(NonFiniteError.__name__)
+    is_scored = record.get("status") in ("finished", "stopped") and (path / parts.SCORES).exists()
     stored = StoredRun.find(path)
-    return bool(stored and (has_diverged or (path / "scores.json").exists())), stored
+    return bool(stored and (has_diverged or is_scored)), stored
 
 
 def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:

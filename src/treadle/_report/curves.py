@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treadle._run.files import read_json, to_json, write_file
+from treadle._run.files import read_json, to_json
+from treadle._run.inventory import inventory_of
 from treadle._run.reading import COUNT, misfit, whole_lines
 
 Points = list[tuple[float, float]]
@@ -104,10 +105,12 @@ class StepCurves:
         return envelope
 
     def keep(self) -> None:
+        inventory = inventory_of(self._notes.parent)
         if self.envelope.width >= _WORTH_KEEPING:
-            write_file(self._notes, to_json({"width": self.envelope.width, "buckets": self.envelope.buckets}).encode())
+            notes = {"width": self.envelope.width, "buckets": self.envelope.buckets}
+            inventory.write_detail(self._notes, to_json(notes).encode())
         else:
-            self._notes.unlink(missing_ok=True)
+            inventory.remove(self._notes)
 
 
 def _are_sound(width: Any, buckets: list[Any]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from treadle._report.blocks import Block
 from treadle._run.files import write_file
+from treadle._run.outputs import SIGNATURE, require_replaceable
 from treadle._run.text import for_matplotlib
 
 _COLOURS = ("#2f6fde", "#e0701b", "#159570", "#b84bc4", "#d23f57", "#8a7a12", "#1596b8", "#777777")
@@ -14,17 +15,22 @@ _COLOURS = ("#2f6fde", "#e0701b", "#159570", "#b84bc4", "#d23f57", "#8a7a12", "#
 
 def save_charts(page: Block, folder: Path, kind: str) -> list[Path]:
     paths: list[Path] = []
-    for chart in (block for section in page["sections"] for block in section["blocks"] if block["kind"] == "chart"):
+    charts = [block for section in page["sections"] for block in section["blocks"] if block["kind"] == "chart"]
+    for chart in charts:
         stem = re.sub(r"\W+", "-", f"{chart['title']} by {chart['across']}").strip("-")[:80]
         is_taken = any(path.stem.casefold() == stem.casefold() for path in paths)
         paths.append(folder / f"{stem}{f'-{len(paths)}' * is_taken}.{kind}")
-        save_chart(chart, paths[-1])
+    for path in paths:  # before any is written
+        require_replaceable(path)
+    for chart, path in zip(charts, paths, strict=True):
+        save_chart(chart, path)
     return paths
 
 
 def save_chart(chart: Block, path: Path, *, is_log: bool = False) -> None:
     from matplotlib.figure import Figure
 
+    require_replaceable(path)
     figure = Figure((6, 3.8), dpi=160, layout="constrained")
     axes = figure.add_subplot(xlabel=chart["across"], ylabel=for_matplotlib(chart["title"]))
     for line in chart["series"]:
@@ -43,5 +49,5 @@ def save_chart(chart: Block, path: Path, *, is_log: bool = False) -> None:
     if 1 < len(chart["series"]) <= 12:
         axes.legend(fontsize=8)
     with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
-        figure.savefig(out := io.BytesIO(), format=path.suffix[1:].lower())
+        figure.savefig(out := io.BytesIO(), format=path.suffix[1:].lower(), metadata={"Creator": SIGNATURE})
     write_file(path, out.getvalue())

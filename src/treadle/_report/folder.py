@@ -31,7 +31,7 @@ class RunFolder:
         self.path, self.record, self.name = path, record, name or path.resolve().name
         self.attempt: dict[str, Any] = record["attempts"][-1] if record["attempts"] else {}
         self.status, self.reason = str(record.get("status")), str(record.get("reason") or "")
-        if self.status in ("running", "slimming") and not is_held(path / "slimming" if not self.attempt else path):
+        if self.status in ("running", "slimming") and not is_held(path):
             self.status, self.reason = "killed", "killed without warning"
         self.settings = chosen_settings(record)
         self.faults: dict[Path, str] = {}

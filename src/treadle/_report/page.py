@@ -10,10 +10,11 @@ from treadle._report import single
 from treadle._report.blocks import Block
 from treadle._report.curves import StepCurves
 from treadle._report.folder import RunFolder
+from treadle._run import names
 from treadle._run.files import to_json, write_file
+from treadle.errors import RunError
 
-NAME = "report.html"
-START = b'<!doctype html>\n<html lang="en" data-treadle>'
+NAME = names.REPORT
 
 _POLICY = (
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'; frame-src 'self' file:"
@@ -22,6 +23,8 @@ _POLICY = (
 
 def write_page(path: Path, page: Block, *, follows: bool = False, pause: float = 0) -> None:
     """One that `follows` looks for newer versions of itself. `pause` is the longest that it has gone unwritten."""
+    if names.is_foreign_page(path):
+        raise RunError(f"{path} is no report of Treadle's, so it stays as it is. Move it away to get one.")
     page = page | {"sections": [own for own in page["sections"] if own["blocks"]]}
     data = to_json(page | {"written": time.time(), "follows": follows, "pause": pause}).replace("<", "\\u003c")
     text = f"""
@@ -36,7 +39,7 @@ def write_page(path: Path, page: Block, *, follows: bool = False, pause: float =
 <script>{_asset("charts.js")}{_asset("page.js")}</script>
 </html>
 """
-    write_file(path, START + text.encode(errors="replace"))
+    write_file(path, names.REPORT_START + text.encode(errors="replace"))
 
 
 def write_report(folder: Path, steps: StepCurves, pause: float) -> None:

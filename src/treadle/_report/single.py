@@ -10,6 +10,7 @@ from treadle._report.blocks import Block, interval, score, section, table, tile
 from treadle._report.comparison import comparison_rows
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
+from treadle._run.names import PICTURE, matching
 from treadle._run.reading import NUMBER_OR_NONE, misfit, read_whole
 from treadle._run.terminal import class_columns
 from treadle._run.text import amount, duration
@@ -165,11 +166,11 @@ def _matrices(run: RunFolder) -> Iterator[Block]:
 
 def _pictures(run: RunFolder) -> Iterator[Block]:
     folders = sorted(run.path.glob("pictures/*/"))
-    newest = [path for own in folders if (path := max(own.glob("step-*.jpg"), default=None))][:_MOST_PICTURES]
+    newest = [path for own in folders if (path := max(matching(own, "step-*", PICTURE), default=None))][:_MOST_PICTURES]
     for path in newest:
         try:
             content = _at_most(read_whole(path), _PICTURE_BYTES // len(newest))
-            title = f"{path.parent.name}, step {int(path.stem[5:]):,}"
+            title = f"{path.parent.name}, step {int(path.stem[5:15]):,}"
         except (OSError, ValueError, SyntaxError, RunError) as error:
             run.faults[path] = f"{path} cannot be shown: {error}"
         else:

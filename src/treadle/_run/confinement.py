@@ -12,7 +12,7 @@ from treadle.errors import RunError, SettingError, warn
 # What Treadle opens or enters. The rest of the folder is the user's own, and may hold links.
 _OURS = """run.json sweep.json lock log.txt steps.jsonl timing.jsonl history.csv report.html curves.json matrices.json
 histograms.json hardest.json scores.json slim.json profile.json profile.json.tmp mlflow.json wandb.json
-checkpoints weights tensorboard pictures slimming predictions"""
+checkpoints weights tensorboard pictures slimming predictions treadle-files.txt treadle-owner.txt treadle-job"""
 _JUNCTION = 0xA0000003  # Windows' other kind of link
 _FOR_TRAINING, _FOR_PREDICTING = ("cache_dir", "mlflow", "wandb"), ("gallery",)
 

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from treadle._run.guards import require_still_ours
 from treadle._run.reading import read_shaped
 from treadle.errors import RunError
 
@@ -26,6 +27,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        require_still_ours(path)  # a folder that has gone is the better explanation
         raise RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.") from error
 
 
@@ -33,6 +35,7 @@ def writing(path: Path) -> Iterator[None]:
 def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
+    require_still_ours(path)
     with writing(path):
         try:
             partial.unlink(missing_ok=True)
@@ -43,21 +46,30 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
             rename(partial, path)
             if durable:
                 sync_folder(path.parent)
-        finally:
-            with suppress(OSError):
+        except BaseException:
+            with suppress(OSError, RunError):
+                require_still_ours(partial)
                 partial.unlink()
+            raise
 
 
 def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
     """In one piece, and with any folders that it needs."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with replacing(path, durable=durable) as file:
         file.write(content)
 
 
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        require_still_ours(path)
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+
+
 def rename(source: Path, target: Path) -> None:
     """Windows refuses while another program, such as a virus scanner or `treadle runs`, has either of them open."""
+    require_still_ours(target)
     for seconds in _WAITS if sys.platform == "win32" else ():
         with suppress(PermissionError):
             source.replace(target)
@@ -83,6 +95,7 @@ def sync_folder(path: Path) -> None:
 
 def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
     """Open a log, cut back to `size` bytes. One that is shorter than that has lost its end, and starts afresh."""
+    require_still_ours(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and path.stat().st_nlink > 1:  # as after `cp -al`: its other name must keep its content

@@ -4,6 +4,7 @@
 checkpoint, so each step stands once. `log.txt` and `timing.jsonl` tell what really happened, and only grow.
 """
 
+import io
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +14,45 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle._run.files import open_to_append, read_json, to_json, write_file, writing
+from treadle._run.guards import checks_for
 from treadle._run.histograms import Histogram
+from treadle._run.inventory import inventory_of
 from treadle._run.pictures import Picture
 from treadle._run.text import csv_lines, printable
 from treadle.errors import RunError, warn
 
 _STEPS = "steps.jsonl"
+
+
+class _GuardedFile(io.RawIOBase):
+    """An open log that takes no more bytes once its folder is another writer's, whenever its buffer is emptied."""
+
+    def __init__(self, path: Path, size: int | None) -> None:
+        self._checks = checks_for(path)
+        self._file = open_to_append(path, size)
+
+    def write(self, data: Any) -> int:
+        for check in self._checks:
+            check()
+        return os.write(self.fileno(), data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def tell(self) -> int:
+        return os.lseek(self.fileno(), 0, os.SEEK_CUR)
+
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_file"):  # it is also called when the file could not be opened
+            self._file.close()
+
+
+def _open_log(path: Path, size: int | None = None) -> IO[bytes]:
+    return io.BufferedWriter(_GuardedFile(path, size))
 
 
 class Logs:
@@ -29,10 +63,8 @@ class Logs:
         self._folder, self._scalars, self._image, self._bins = folder, events.scalars, events.image, events.histograms
         self._events = {name: f"tensorboard/{name}/{events.FILE_NAME}" for name in sets}
         self._cut = [_STEPS, *self._events.values()]
-        self._files: dict[str, IO[bytes]] = {
-            name: open_to_append(folder / name, sizes.get(name, 0)) for name in self._cut
-        }
-        self._files |= {name: open_to_append(folder / name) for name in ("log.txt", "timing.jsonl")}
+        self._files: dict[str, IO[bytes]] = {name: _open_log(folder / name, sizes.get(name, 0)) for name in self._cut}
+        self._files |= {name: _open_log(folder / name) for name in ("log.txt", "timing.jsonl")}
         for name in self._events.values():
             if not self._files[name].tell():
                 self._append(name, events.file_header())
@@ -70,13 +102,13 @@ class Logs:
         """Keep the latest of what does not fit in a row, such as each set's confusion matrix."""
         if entries:
             path = self._folder / f"{name}.json"
-            write_file(path, to_json(read_json(path) | dict(entries)).encode())
+            inventory_of(self._folder).write_detail(path, to_json(read_json(path) | dict(entries)).encode())
 
     def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         """TensorBoard keeps every step's, and `histograms.json` the latest."""
         self._append(self._events["train"], self._bins(step, histograms))
         latest = {name: own._asdict() for name, own in histograms.items()}
-        write_file(self._folder / "histograms.json", to_json(latest).encode())
+        inventory_of(self._folder).write_detail(self._folder / "histograms.json", to_json(latest).encode())
 
     def picture(self, step: int, picture: Picture) -> None:
         picture.save(self._folder, step)
@@ -95,7 +127,7 @@ class Logs:
 
     def close(self) -> None:
         for file in self._files.values():
-            with suppress(OSError):  # a full disk has been reported by now
+            with suppress(OSError, RunError):  # a full disk or a lost folder has been reported by now
                 file.close()
 
     @property

@@ -6,7 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle._run.files import write_file
+from treadle._run import names
+from treadle._run.files import PARTIAL
+from treadle._run.guards import require_still_ours
+from treadle._run.inventory import inventory_of
 from treadle.errors import SettingError
 
 
@@ -35,12 +38,19 @@ class Picture(NamedTuple):
         return cls(name, image.width, image.height, out.getvalue())
 
     def save(self, run: Path, step: int) -> None:
-        write_file(run / "pictures" / self.name / f"step-{step:010d}.jpg", self.jpeg)
+        inventory = inventory_of(run)
+        choices = names.numbered(run / "pictures" / self.name / f"step-{step:010d}.jpg")
+        path = next(path for path in choices if not inventory.is_foreign(path))
+        inventory.write_result(path, self.jpeg, durable=False)
 
 
 def clear_after(run: Path, step: int) -> None:
+    """Remove the run's own pictures of later steps, and those that a kill left half written."""
+    inventory = inventory_of(run)
     for path in run.glob("pictures/*/*step-*.jpg*"):
-        match = re.fullmatch(r"\.?step-(\d+)\.jpg(\.partial)?", path.name)
-        if match and (match[2] or int(match[1]) > step):
+        if (match := names.PICTURE.fullmatch(path.name)) and int(match["step"]) > step:
+            inventory.remove(path)
+        elif re.fullmatch(rf"\.{names.PICTURE.pattern}{re.escape(PARTIAL)}", path.name):
+            require_still_ours(path)
             with suppress(OSError):
                 path.unlink()

@@ -1,6 +1,5 @@
 """`run.json`: a run's settings, where and with what each attempt ran, and why it ended."""
 
-import os
 import platform
 import re
 import subprocess
@@ -13,10 +12,11 @@ from typing import Any
 from treadle._run.confinement import require_confined
 from treadle._run.files import to_json, write_file
 from treadle._run.reading import COUNT, MOST_BYTES, NUMBER_OR_NONE, parse_json, read_whole, shaped
+from treadle._run.restarts import folder_in_job, new_folder
 from treadle._version import __version__
 from treadle.errors import RunError
 
-FORMAT = 1
+FORMAT = 2
 """The version of the run folder's layout and of every file in it."""
 
 _SHAPE = {
@@ -95,7 +95,7 @@ class Record:
             self.previous["last_seen"] = last_seen(self._path.parent)
         self.data["attempts"].append({"started": _now(), "from_step": step, **conditions, **_provenance()})
         self.data["changes"] += [{"step": step, "change": change} for change in changes]
-        self.update(status="running", reason=None, step=step, **fields)
+        self.update(format=FORMAT, status="running", reason=None, step=step, **fields)
 
     def note_change(self, step: int, change: str) -> None:
         entry = {"step": step, "change": change}
@@ -117,31 +117,12 @@ class Record:
 
 
 def default_folder(name: str) -> Path:
-    """A new dated folder under `runs/`; in a job that may be restarted, one named after the job."""
-    environ = os.environ
-    job = None
-    if "SLURM_JOB_ID" in environ and environ.get("SLURM_JOB_NAME") not in ("bash", "zsh", "sh", "interactive"):
-        job = f"slurm-{environ['SLURM_JOB_ID']}"
-    elif environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
-        job = environ.get("TORCHELASTIC_RUN_ID", "none")
-        job = f"torchrun-{os.getppid() if job == 'none' else job}"  # the agent outlives the ranks that it restarts
-    stem = re.sub(r"[^\w.-]", "_", f"{name}-{job or datetime.now().strftime('%Y%m%d-%H%M%S')}")
-    if job:  # a job's script may train several models, and names them in the same order each time
-        _named.append(stem)
-        return Path("runs", stem if _named.count(stem) == 1 else f"{stem}-{_named.count(stem)}")
-    folder, count = Path("runs", stem), 1
-    while True:
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            count += 1
-            folder = Path("runs", f"{stem}-{count}")
-        except OSError as error:
-            raise RunError(f"Cannot make {folder}: {error.strerror}. Name a folder for the run.") from None
-
-
-_named: list[str] = []
+    """A new dated folder under `runs/`. In a job that may be restarted, one that the same command finds again."""
+    stem = Path("runs", re.sub(r"[^\w-]", "_", name))
+    try:
+        return folder_in_job(stem) or new_folder(Path(f"{stem}-{datetime.now():%Y%m%d-%H%M%S}"))
+    except OSError as error:
+        raise RunError(f"Cannot make {error.filename}: {error.strerror}. Name a folder for the run.") from None
 
 
 def _now() -> str:

@@ -5,7 +5,6 @@ The run's folder is that of the fine-tuning. The phases before it keep their fil
 
 import copy
 import inspect
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -18,6 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from treadle import _codec, _seeding
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.store import Store
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._checkpoint.widths import take_widths
 from treadle._data.order import untouched
@@ -29,9 +29,12 @@ from treadle._engine.trainer import Trainer
 from treadle._placement import join_world
 from treadle._report.comparison import comparison_rows
 from treadle._report.live import LiveReport
-from treadle._run.files import to_json, write_file, writing
+from treadle._run.files import make_folder, to_json
+from treadle._run.guards import require_still_ours
+from treadle._run.inventory import inventory_of
 from treadle._run.journal import Journal
-from treadle._run.lock import Lock
+from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.names import is_run, refuse_to_overwrite
 from treadle._run.record import Record, read_record
 from treadle._run.terminal import text_table
 from treadle._slim import comparison, cutting, ranking, refitting
@@ -75,9 +78,9 @@ def slim(
     """
     plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
     slimming = Slimming(model, optimizer, train, Path(run_dir).expanduser(), plan, options)
-    narrow = slimming.run(val, epochs)
-    name, loader = next(iter(val.items())) if isinstance(val, Mapping) else ("val", val)
-    slimming.compare(name, [slimming.judge(own).evaluate(loader) for own in (slimming.wide, narrow)], narrow)
+    with slimming.run(val, epochs) as narrow:
+        name, loader = next(iter(val.items())) if isinstance(val, Mapping) else ("val", val)
+        slimming.compare(name, [slimming.judge(each).evaluate(loader) for each in (slimming.wide, narrow)], narrow)
     return narrow
 
 
@@ -113,19 +116,21 @@ class Slimming:
         options = {key: self._options[key] for key in _FOR_SCORING if key in self._options}
         return Trainer(model, objective=self._objective, **options)
 
-    def run(self, val: Any, epochs: int) -> nn.Module:
+    @contextmanager
+    def run(self, val: Any, epochs: int, also_writes: Sequence[str] = ()) -> Iterator[nn.Module]:
+        """Gives the narrow model. The folder stays locked within, for the results that are named in `also_writes`."""
         if val is None:
             raise SettingError("slim needs validation data, to choose the best weights and to show what was lost.")
         whole_number("epochs", epochs, 1)
         with ExitStack() as stack:
-            if self._world.on_main(lambda: self._begin(stack)):
+            if self._world.on_main(lambda: self._begin(stack, ["slim.json", *also_writes])):
                 is_sparse = self._train_sparse(val)
                 self._world.on_main(lambda: self._cut(is_sparse=is_sparse))
             self._world.on_main(self._tidy)
             self._fine_tune(val, epochs)
-        narrow = copy_of(self.wide)
-        take_widths(narrow, read_weights(self._folder, None), self._folder)
-        return narrow
+            narrow = copy_of(self.wide)
+            take_widths(narrow, read_weights(self._folder, None), self._folder)
+            yield narrow
 
     def compare(
         self, split: str, scores: Sequence[Mapping[str, Any]], narrow: nn.Module, shown: Sequence[str] = ()
@@ -139,33 +144,46 @@ class Slimming:
             before, after = ({n: own[n] for n in names} | cost for own, cost in zip(scores, costs, strict=True))
             self._say(f"\n{text_table([split, 'before', 'after', 'change'], comparison_rows(before, after))}")
             found = {"split": split, "before": before, "after": after, "widths": comparison.widths(self.wide, narrow)}
-            write_file(self._folder / "slim.json", to_json(found, indent=2).encode() + b"\n")
+            content = to_json(found, indent=2).encode() + b"\n"
+            inventory_of(self._folder).write_result(self._folder / "slim.json", content)
             LiveReport(self._folder, Journal(None)).write()
 
         self._world.on_main(work)
 
-    def _begin(self, stack: ExitStack) -> bool:
+    def _begin(self, stack: ExitStack, also_writes: Sequence[str]) -> bool:
         """Refuse what cannot work before anything is written, then claim the folder. Gives whether the cut is to do."""
         folder, record = self._folder, read_record(self._folder)
         if record and "slim" not in record["info"]:
             raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
+        require_room_for_run(folder, also_writes)
+        require_room_for_run(self._sparse)
+        if not is_run(folder):
+            refuse_to_overwrite(folder, filter(Path.exists, [folder / WIDE, self._cut_file, self._sparse]))
+        has_lost_record = record is None and Store(folder).newest() is not None
+        if has_lost_record and not (folder / WIDE).exists():
+            raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
         is_begun = record is not None and has_begun(folder)
         if record and is_begun:
             self._plan.require_same(record["info"]["slim"], folder)
-            if _codec.digest(tensorfile.read(folder / WIDE)) != _codec.digest(weights_of(self.wide)):
-                raise SettingError(f"{folder} was slimmed from other weights than these. Name another folder.")
+        if is_begun or has_lost_record:
+            self._require_same_weights()
         if not (is_begun and self._cut_file.exists()):
             self._structure(self.wide)
-        with writing(folder):
-            (folder / "slimming").mkdir(parents=True, exist_ok=True)
-        stack.callback(Lock(folder / "slimming").release)
+        stack.callback(Lock(folder, also_writes=also_writes, around_fit=True).release)
+        make_folder(folder / "slimming")
         if not is_begun:
+            require_still_ours(self._cut_file)
             self._cut_file.unlink(missing_ok=True)
-            shutil.rmtree(self._sparse, ignore_errors=True)
+            Store(self._sparse).remove_all()
+            (self._sparse / "run.json").unlink(missing_ok=True)
             tensorfile.write(folder / WIDE, weights_of(self.wide))
         if not (record and record["attempts"]):  # from the fine-tuning on, the Trainer keeps it
             Record(folder).update(status="slimming", settings={}, info=self._options["info"])
         return not self._cut_file.exists()
+
+    def _require_same_weights(self) -> None:
+        if _codec.digest(tensorfile.read(self._folder / WIDE)) != _codec.digest(weights_of(self.wide)):
+            raise SettingError(f"{self._folder} was slimmed from other weights than these. Name another folder.")
 
     def _train_sparse(self, val: Any) -> bool:
         if not self._plan.sparse_epochs:
@@ -204,8 +222,7 @@ class Slimming:
 
     def _tidy(self) -> None:
         """Once the cut is made, only the sparse run's logs are of use."""
-        for name in ("checkpoints", "weights"):
-            shutil.rmtree(self._sparse / name, ignore_errors=True)
+        Store(self._sparse).remove_all()
 
     def _fine_tune(self, val: Any, epochs: int) -> None:
         self._say(f"Phase 3 of 3: fine-tuning for {epochs} epoch(s).")

@@ -1,10 +1,13 @@
 """A PyTorch profiler trace of a few steps."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from treadle._run.files import writing
+from treadle._run.inventory import inventory_of
 from treadle.callbacks._hooks import Callback, Loop
 from treadle.errors import whole_number
 
@@ -30,8 +33,13 @@ class Profile(Callback):
         profiler, self._profiler = self._profiler, None
         if profiler and trainer.run_dir:
             profiler.stop()
-            with writing(path := trainer.run_dir / "profile.json"):
-                profiler.export_chrome_trace(str(path))
+            path = trainer.run_dir / "profile.json"
+            with writing(path), TemporaryDirectory() as scratch:  # torch would write over whatever has the name
+                exported = Path(scratch, path.name)
+                profiler.export_chrome_trace(str(exported))
+                trace = exported.read_bytes()
+            if not inventory_of(trainer.run_dir).write_detail(path, trace):
+                return
             trainer.print(f"A trace of steps {self._first + 1} to {trainer.step} is in {path}. Perfetto opens it.")
 
     def _start_if_due(self, trainer: Loop) -> None:
