@@ -83,7 +83,7 @@ def test_the_folder_records_the_run():
     )
     history = run.fit(tiny.loader(), tiny.loader(), epochs=2)
     found, attempt = tiny.record(), tiny.record()["attempts"][0]
-    assert (found["format"], found["status"], found["info"]) == (1, "finished", {"note": "x"})
+    assert (found["format"], found["status"], found["info"]) == (2, "finished", {"note": "x"})
     assert (found["settings"]["batch size"], found["settings"]["optimizer lr"], found["settings"]["epochs"]) == (
         4,
         0.1,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle import _codec
-from treadle._checkpoint.store import Store, weights_name
+from treadle._checkpoint.store import Store
 from treadle._checkpoint.tensorfile import Block, Snapshot
 from treadle._world import World
 from treadle.errors import NonFiniteError, RunError
@@ -34,7 +34,7 @@ class Saver:
 
     def keep(self, label: str, step: int, weights: Mapping[str, Any], *, ema: bool) -> None:
         """Keep the weights of this step, in place of any that `label` had."""
-        name = weights_name(step, ema=ema)
+        name = self._store.free_weights_name(step, ema=ema)
         is_written = name in self.kept.values()
         self.kept[label] = name
         if is_written:

@@ -3,13 +3,16 @@
 from contextlib import suppress
 from pathlib import Path
 
+from treadle._run.outputs import require_replaceable
 from treadle.errors import SettingError
 
 _OF_FILES = (".csv", ".json", ".txt", ".npy", ".png", ".tif", ".tiff", ".jpg")
 
 
 def check_picture(data: str, out: Path | None) -> Path:
-    return out or Path(f"{Path(data).resolve().stem}-check.jpg")
+    path = out or Path(f"{Path(data).resolve().stem}-check.jpg")
+    require_replaceable(path)
+    return path
 
 
 def file_in(out: Path, usual: str, beginnings: dict[str, bytes]) -> Path:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from treadle._run.files import write_file
+from treadle._run.outputs import SIGNATURE
 
 Colour = tuple[int, int, int]
 
@@ -49,7 +51,13 @@ def contact_sheet(
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    picture.save(out := io.BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90)
+    out = io.BytesIO()
+    if path.suffix.lower() == ".png":
+        text = PngInfo()
+        text.add_text("Comment", SIGNATURE)
+        picture.save(out, "PNG", pnginfo=text)
+    else:
+        picture.save(out, "JPEG", quality=90, comment=SIGNATURE)
     write_file(path, out.getvalue())
 
 
