@@ -1,6 +1,5 @@
 """Saving in the background: the loop pays for one copy in memory, and a thread does the rest."""
 
-import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle import _codec
-from treadle._checkpoint.store import Store, weights_name
+from treadle._checkpoint.store import Store
 from treadle._checkpoint.tensorfile import Block, Snapshot
 from treadle._world import World
 from treadle.errors import NonFiniteError, RunError
@@ -41,7 +40,7 @@ class Saver:
         snapshot = self._snapshot(part, state)
         if not self._world.is_main:
             return
-        name = self._name_for(snapshot, weights_name(step, ema=part == "ema"))
+        name = self._name_for(snapshot, step, ema=part == "ema")
         is_written = name in self.kept.values()
         self.kept |= dict.fromkeys(labels, name)
         if is_written:
@@ -56,17 +55,18 @@ class Saver:
 
         self._start(write)
 
-    def _name_for(self, snapshot: Snapshot, first: str) -> str:
+    def _name_for(self, snapshot: Snapshot, step: int, *, ema: bool) -> str:
         """A step's weights may be kept several times. They share a file only if they are still the same."""
         digest = None
-        for count in itertools.count(1):
-            name = first if count == 1 else first.replace(".", f"-{count}.")
+        taken: list[str] = []
+        while True:
+            name = self._store.free_weights_name(step, ema=ema, taken=taken)
             if name not in self.kept.values() and name not in self._in_checkpoint:
-                break
+                return name
             digest = digest or snapshot.write(None)
             if self.hashes.get(name) == digest:
-                break
-        return name
+                return name
+            taken.append(name)
 
     def save(self, step: int, parts: Mapping[str, Any], fields: Mapping[str, Any], before: Callable[[], None]) -> None:
         """Write a checkpoint with a file for each part. The writer calls `before` first."""
