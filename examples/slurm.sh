@@ -12,6 +12,9 @@
 
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+# torchrun would kill the run 30 seconds after a signal, in the middle of a slow save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
     --rdzv-backend c10d --rdzv-endpoint "$head_node:${MASTER_PORT:-29500}" --rdzv-id "$SLURM_JOB_ID" \
     --signals-to-handle SIGTERM,SIGINT,SIGUSR1 "$@" &

@@ -32,10 +32,12 @@ for name in "fork killpg setsid getpgid sched_getaffinity lockf O_NOFOLLOW O_DIR
     vars(os).pop(name, None)
 warnings.filterwarnings("error", category=EncodingWarning, module="treadle")
 
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 import importlib, pkgutil, types, treadle
 
 for module in pkgutil.walk_packages(treadle.__path__, "treadle."):
-    if module.name not in ("treadle.__main__", "treadle._engine.sharding"):  # that one is for several processes
+    if module.name != "treadle.__main__" and "._engine.shard" not in module.name:  # those are for several processes
         importlib.import_module(module.name)
 
 from support import tiny

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from treadle._output import guarded_streams
+
 __all__ = [
     "DataError",
     "MismatchError",
@@ -55,16 +57,22 @@ class TreadleWarning(UserWarning):
     """The run goes on, but the user should know."""
 
 
+def is_launched() -> bool:
+    """Whether `torchrun`, or a launcher like it, started this process. Some platforms set `RANK` alone on any task."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def is_rank_zero() -> bool:
     """Whether this process speaks for its job. It needs no torch, and works before the processes have met."""
-    return os.environ.get("RANK", "0") == "0"
+    return not is_launched() or os.environ["RANK"] == "0" or os.environ["WORLD_SIZE"] == "1"
 
 
 def warn(message: str) -> None:
     if not is_rank_zero():
         return
     # `warnings.warn` shows a text once per process; a second run in a notebook must hear it too.
-    warnings.warn_explicit(message, TreadleWarning, "treadle", 0)
+    with guarded_streams():
+        warnings.warn_explicit(message, TreadleWarning, "treadle", 0)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

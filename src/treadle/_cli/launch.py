@@ -7,11 +7,13 @@ import sys
 from typing import NoReturn
 
 from treadle._jobs.config import Config
-from treadle.errors import SettingError
+from treadle.errors import SettingError, is_launched
+
+_SECONDS_TO_SAVE = 3600
 
 
 def is_needed(config: Config) -> bool:
-    return config.settings.devices > 1 and "RANK" not in os.environ
+    return config.settings.devices > 1 and not is_launched()
 
 
 def relaunch(config: Config) -> NoReturn:
@@ -20,6 +22,9 @@ def relaunch(config: Config) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    from treadle._placement import refuse_unjoined_tasks
+
+    refuse_unjoined_tasks()
     count, device = config.settings.devices, config.settings.device
     if device not in ("auto", "cpu", "cuda"):
         raise SettingError(f"devices={count} cannot share device={device}. Choose GPUs with CUDA_VISIBLE_DEVICES.")
@@ -29,7 +34,10 @@ def relaunch(config: Config) -> NoReturn:
     os.environ["TREADLE_LAUNCHER"] = str(os.getpid())  # a rank still importing when we are killed must notice later
     os.environ["PYTHONSAFEPATH"] = "1"  # `python -m` would import from the working directory, which may be a run
     logging.disable(logging.ERROR)  # the processes say what went wrong themselves
-    signals = ",".join(name for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name))
+    # `torchrun` would kill a slow save 30 seconds after a signal. A rank that is stuck ends by itself.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
+    names = [name for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+    signals = ",".join(name for name in names if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN)
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", f"--signals-to-handle={signals}"]
     try:
         run.main([*options, "--module", "--", "treadle", *sys.argv[1:]])

@@ -4,6 +4,8 @@ import signal
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Annotated, Any
@@ -12,16 +14,22 @@ import typer
 
 from treadle._cli import insight, training, using
 from treadle._cli.arguments import import_recipe
+from treadle._output import fill_closed_descriptors, guarded, guarded_streams, print_to_stderr
 from treadle._run.text import printable
 from treadle._version import __version__
 from treadle.errors import (
     MismatchError,
     NonFiniteError,
     PeerError,
+    RunError,
     TreadleError,
     TreadleWarning,
+    is_launched,
     is_rank_zero,
 )
+
+_WRITE_FILES = ("train", "resume", "sweep", "slim", "predict", "export", "report")
+"""These commands need no terminal. The result of any other is what it prints."""
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,6 +47,7 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def treadle(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE.py", envvar="TREADLE_RECIPE", help="Run this file, for its recipes.")
@@ -48,6 +57,12 @@ def treadle(
 
     Try `treadle train classify digits`. `treadle train --help` lists every setting.
     """
+    if context.invoked_subcommand in _WRITE_FILES:
+        guarded(sys.stdout).waits_for_reader = False
+        if hasattr(signal, "SIGHUP") and not is_launched():  # `torchrun` passes it on, and then kills its ranks
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    elif sys.stdout is None:
+        raise RunError("Standard output is closed, so the result would be lost.")
     if recipe:
         import_recipe(recipe)
 
@@ -60,6 +75,23 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
+@contextmanager
+def _checking_printed_result() -> Iterator[None]:
+    """A command whose result is its standard output must not end well if that was lost."""
+    stdout = guarded(sys.stdout)
+    stdout.failure = None
+    stdout.waits_for_reader = True
+    try:
+        yield
+    except SystemExit as ending:  # which is how typer always ends
+        stdout.flush()
+        if not ending.code and stdout.waits_for_reader and stdout.failure:
+            raise RunError(f"Cannot write the result to standard output: {stdout.failure}.") from None
+        raise
+    finally:
+        stdout.waits_for_reader = False
+
+
 def main() -> None:
     usual = warnings.formatwarning
 
@@ -70,12 +102,14 @@ def main() -> None:
 
     warnings.formatwarning = format_warning  # type: ignore[assignment]
     for name in ("SIGTERM", "SIGUSR1"):  # outside the loop, which has handlers of its own, there is nothing to save
-        if hasattr(signal, name):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _exit_on_signal)
+    fill_closed_descriptors()
     try:
-        app(prog_name="treadle")
+        with guarded_streams(), _checking_printed_result():
+            app(prog_name="treadle")
     except TreadleError as error:
         if not is_rank_zero():
             time.sleep(3)  # if rank 0 has the same to say, `torchrun` ends this one first
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print_to_stderr(f"Error: {printable(str(error))}")
         sys.exit(1 if isinstance(error, (MismatchError, NonFiniteError, PeerError)) else 2)

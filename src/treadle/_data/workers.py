@@ -1,20 +1,29 @@
 """Worker processes that outlast a signal to the process group, and never outlast their parent."""
 
 import multiprocessing
-import multiprocessing.connection
+import multiprocessing.util
 import os
 import signal
+import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+from treadle._data.worker_link import WorkerLink, answer_parent, dismiss_workers
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+_SECONDS_TO_FINISH_A_BATCH = 5
+_SECONDS_TO_DIE = 5
+
+# Keeps the links open for as long as their workers are known.
+_links_by_process: "weakref.WeakKeyDictionary[Any, list[WorkerLink]]" = weakref.WeakKeyDictionary()
 
 
 class Workers:
@@ -48,12 +57,24 @@ class Workers:
         return self._iterator
 
     def close(self) -> None:
-        # Torch stops workers when their iterator is freed, which a traceback can put off for good.
-        getattr(self._iterator, "_shutdown_workers", lambda: None)()
+        # Torch waits five seconds for each worker that is stuck. This timer ends that wait for all at once.
+        timer = threading.Timer(_SECONDS_TO_FINISH_A_BATCH, _dismiss, [self._processes])
+        with suppress(RuntimeError):  # no thread starts while the interpreter exits
+            timer.start()
+        try:
+            # Torch stops workers when their iterator is freed, which a traceback can put off for good.
+            getattr(self._iterator, "_shutdown_workers", lambda: None)()
+        finally:
+            timer.cancel()
         for process in self._processes:
             process.kill()  # one that is stuck has ignored torch's SIGTERM
-            process.join()
+            process.join(_SECONDS_TO_DIE)  # a wait for a dead disk may outlast even that
         self._iterator, self._processes = None, set()
+
+
+def _dismiss(processes: Iterable[Any]) -> None:
+    for link in {link for process in processes for link in _links_by_process.get(process, ())}:
+        link.dismiss(only_if_busy=False)
 
 
 class _Requests:
@@ -69,33 +90,61 @@ def _unchanged(batch: Any) -> Any:
 
 @contextmanager
 def signals_held(loader: Any) -> Iterator[None]:
-    """Workers that `loader` starts in here are deaf to the stop signals from their first instant."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    has_workers = isinstance(loader, DataLoader) and loader.num_workers
-    if has_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
-        resource_tracker.ensure_running()  # or their first queue would start it, which unblocks SIGINT and SIGTERM
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    """Workers that `loader` starts in here are deaf to the stop signals from their first instant.
+
+    Those of a `DataLoader` also die with this process, and can say where they are stuck.
+    """
+    has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
+    with _linking_workers(loader) if has_workers else nullcontext():
+        if not hasattr(signal, "pthread_sigmask"):
+            yield
+            return
+        if has_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
+            resource_tracker.ensure_running()  # or their first queue would start it, which unblocks SIGINT and SIGTERM
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def _linking_workers(loader: DataLoader) -> Iterator[None]:
+    _dismiss_workers_at_exit(os.getpid())
+    links = [WorkerLink(worker) for worker in range(loader.num_workers)]
+    before = set(multiprocessing.active_children())
+    worker_init_fn = loader.worker_init_fn
+    loader.worker_init_fn = partial(_start_linked_worker, [link.far_end for link in links], worker_init_fn)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        loader.worker_init_fn = worker_init_fn
+        for link in links:
+            link.far_end.close()
+        for process in set(multiprocessing.active_children()) - before:
+            _links_by_process[process] = links
 
 
-def start_worker(users_own: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
+@cache
+def _dismiss_workers_at_exit(pid: int) -> None:
+    """Once for each process. Python would send them the SIGTERM that they ignore, and then wait for ever."""
+    multiprocessing.util.Finalize(None, partial(dismiss_workers, only_busy=False), exitpriority=0)
+
+
+def _start_linked_worker(links: list[socket.socket], then: Callable[[int], None] | None, worker: int) -> None:
     for number in STOP_SIGNALS:  # the loop needs its batch to reach the next save
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    this_link = links[worker]
+    for link in links:
+        if link is not this_link:
+            link.close()
+    if this_link.fileno() != -1:  # a subclass may keep this function, and start more workers later
+        answer_parent(this_link, worker)
+    if then:
+        then(worker)
+
+
+def start_worker(users_init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)  # the user's code expects its own, not the fetcher
-    if users_own:
-        users_own(worker)
-
-
-def _die_with_parent() -> None:
-    # Linux's PR_SET_PDEATHSIG follows the thread that started the worker, and other systems lack it.
-    parent, parent_id = multiprocessing.parent_process(), os.getppid()
-    assert parent is not None
-    while not multiprocessing.connection.wait([parent.sentinel], 0.2) and os.getppid() == parent_id:
-        pass
-    os._exit(1)
+    if users_init:
+        users_init(worker)

@@ -11,10 +11,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from treadle._engine import sharded_optimizers
 from treadle._engine.objective import Objective, backward_nodes
 from treadle._engine.parallel import Parallel
 from treadle._world import World
 from treadle.errors import SettingError
+
+_END_OF_FORWARD = -1
 
 
 class Sharded(Parallel):
@@ -28,15 +31,36 @@ class Sharded(Parallel):
             if not parameter.ndim:
                 raise SettingError(f"FSDP cannot shard the scalar parameter {name}. Give it the shape (1,).")
             parameter.data = parameter.data.contiguous()  # FSDP rejects channels_last
-        mesh = init_device_mesh(objective.device.type, (world.size,))
+        self._mesh = init_device_mesh(objective.device.type, (world.size,))
         uses = Counter(parameter for _, parameter in objective.named_parameters(remove_duplicate=False))
         self._root: Any = _Root(objective)
         self._blocks: list[Any] = list(_blocks(objective, uses))
         for unit in [*self._blocks, self._root]:
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=self._mesh)
         self._gathered: dict[torch.Tensor, tuple[int, int]] = {}
         for number, unit in enumerate([*self._blocks, self._root]):
             unit.register_forward_pre_hook(partial(self._note_gathered, number))
+        self._is_scoring = False
+        names = {module: name.removeprefix("model.") for name, module in objective.named_modules()}
+        self._block_names = [names[block] for block in self._blocks]
+        for number, block in enumerate(self._blocks):  # ahead of FSDP's own hook, which gathers the block
+            block.register_forward_pre_hook(partial(self._check_same_block, number), prepend=True)
+        if self._blocks:
+            objective.register_forward_hook(partial(self._check_same_block, _END_OF_FORWARD))
+
+    @torch.compiler.disable
+    def _check_same_block(self, number: int, *hook_arguments: Any) -> None:
+        """If one process skips a block, FSDP gathers shards of different blocks into one, or hangs."""
+        if self._is_scoring:
+            return
+        highest, negated_lowest = self.world.maximum(number, -number)
+        if highest != -negated_lowest:
+            skipped = highest if -negated_lowest == _END_OF_FORWARD else -negated_lowest
+            raise SettingError(
+                "With parallel='fsdp' every process must run the same blocks in the same order, and in this step only "
+                f"some ran {self._block_names[skipped]!r}. Run every block and multiply what is not wanted by zero, "
+                "or use parallel='ddp'."
+            )
 
     def check_graph(self, terms: Iterable[torch.Tensor]) -> None:
         """FSDP adds up whichever gradients each process has, so it would pair one head's with another's, or hang."""
@@ -65,6 +89,7 @@ class Sharded(Parallel):
                 if not all(parameter in known or parameter in self._names for parameter in group["params"]):
                     raise SettingError("With parallel='fsdp', the optimizer may hold only the model's parameters.")
                 group["params"] = [p if p in known else shards[self._names[p]] for p in group["params"]]
+            sharded_optimizers.prepare(optimizer, self._mesh, self.objective.device)
         self._names = {}  # frees the whole tensors
 
     def start(self) -> None:
@@ -78,7 +103,9 @@ class Sharded(Parallel):
     def scoring(self) -> Iterator[None]:
         """Gather the parameters once. A gather in every forward pass would hang when a process has fewer batches."""
         with super().scoring():
+            was_scoring = self._is_scoring
             try:
+                self._is_scoring = True
                 for block in self._blocks:
                     block.set_reshard_after_forward(False, recurse=False)
                 self._touch_root()
@@ -87,6 +114,7 @@ class Sharded(Parallel):
                 yield
                 self._touch_root()
             finally:
+                self._is_scoring = was_scoring
                 for block in self._blocks:
                     block.set_reshard_after_forward(True, recurse=False)
                 for unit in [self._root, *self._blocks]:

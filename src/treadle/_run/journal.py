@@ -1,17 +1,22 @@
 """Tells a run's story, to its logs and to the terminal. Nothing here can change a result."""
 
+import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from treadle._run.histograms import Histogram
 from treadle._run.logs import Logs
+from treadle._run.pictures import Picture
+from treadle._run.side_files import warn_of_lost_file
 from treadle._run.terminal import Terminal, class_table
-from treadle._run.text import duration, number
+from treadle._run.text import duration, number, printable
 from treadle._run.verdict import PHASES
-from treadle.errors import RunError
+from treadle.errors import RunError, is_rank_zero
 
 _REFRESH = 0.2
 _SCORES_IN_A_LINE = 3
@@ -26,6 +31,7 @@ class Journal:
         self.logs: Logs | None = None
         self.resume_hint = "Run the same command again to resume."
         self._latest: Mapping[str, float] = {}
+        self._lost_files: set[str] = set()
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._steps = self._samples = 0
         self._started = self._lapped = self._shown = self._timed = self._row_time = time.perf_counter()
@@ -39,6 +45,15 @@ class Journal:
         """For the text log alone."""
         if self.logs:
             self.logs.line(text)
+
+    def note_from_any_rank(self, folder: Path, text: str) -> None:
+        """For what only this rank can know. The other ranks add it to the end of rank 0's log."""
+        if self.logs:
+            self.logs.line(text)
+        elif not is_rank_zero():
+            descriptor = os.open(folder / "log.txt", os.O_WRONLY | os.O_APPEND)
+            with os.fdopen(descriptor, "wb") as log:
+                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(text)}\n".encode())
 
     def start_clock(self) -> None:
         self._started = self._lapped = self._row_time = time.perf_counter()
@@ -94,7 +109,8 @@ class Journal:
         if self.logs:
             self.logs.row(history)
             for name, entries in details.items():
-                self.logs.details(name, entries)
+                with self._doing_without(name):
+                    self.logs.details(name, entries)
         sets: dict[str, list[str]] = {}
         for key, value in history[-1].items():
             name, _, score = key.partition("/")
@@ -108,7 +124,25 @@ class Journal:
 
     def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         if self.logs and histograms:
-            self.logs.histograms(step, histograms)
+            with self._doing_without("histograms"):
+                self.logs.histograms(step, histograms)
+
+    def picture(self, step: int, picture: Picture) -> None:
+        if self.logs:
+            with self._doing_without("pictures"):
+                self.logs.picture(step, picture)
+
+    @contextmanager
+    def _doing_without(self, kind: str) -> Iterator[None]:
+        """A file that is only for looking at must not end the run. Each kind is warned of once."""
+        try:
+            yield
+        except RunError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            if kind not in self._lost_files:
+                self._lost_files.add(kind)
+                warn_of_lost_file(error)
 
     def summary(self, history: Sequence[Mapping[str, float]], best: Mapping[str, Mapping[str, Any]], name: str) -> None:
         """The best values, and the last scores of the set `name` class by class."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO, cast
 
 from rich import box
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from treadle._output import guarded
 from treadle._run.text import number, printable
 
 _PLAIN_INTERVAL = 30.0
@@ -20,15 +21,18 @@ _MAX_CLASSES = 50
 
 
 class Terminal:
-    """A closed pipe or a narrow encoding loses output here, and never stops a run."""
+    """A full disk, a closed pipe, a paused reader or a narrow encoding loses output here, and never stops a run."""
 
     def __init__(self) -> None:
         self._live: Live | None = None
         self._last_line = time.monotonic()
         in_main_thread = threading.current_thread() is threading.main_thread()
-        console = Console(force_jupyter=False)
-        is_tty = sys.stdout is not None and sys.stdout.isatty()
-        self._console = console if is_tty and in_main_thread and not console.is_dumb_terminal else None
+        self._console: Console | None = None
+        self._screen = guarded(sys.stdout)
+        with suppress(OSError, ValueError):  # it is closed
+            if in_main_thread and self._screen.isatty():
+                console = Console(file=cast(TextIO, self._screen), force_jupyter=False)
+                self._console = None if console.is_dumb_terminal else console
 
     def line(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()
@@ -38,12 +42,14 @@ class Terminal:
             if self._console:
                 self._console.print(Text(text, style), soft_wrap=True)
             else:
-                print(text, flush=True)
+                print(text, file=guarded(sys.stdout), flush=True)
 
     def progress(self, title: str, share: float | None, fields: Sequence[str]) -> None:
         if not self._console:
             if time.monotonic() - self._last_line >= _PLAIN_INTERVAL:
                 self.line("  ".join([title, *fields]))
+            return
+        if self._screen.is_behind:  # as after Ctrl-S: the lines are kept for later, and the bar is not
             return
         width = max(10, min(40, self._console.width - len(title) - 8))
         done = round(width * (share or 0))

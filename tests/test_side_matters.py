@@ -1,0 +1,152 @@
+"""Neither the terminal nor a file that is only for looking at can end or hold up a run."""
+
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import processes, tiny
+from support.photos import QUICK, class_folders, command_in_child
+from support.tiny import At, noisy_run, result
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from treadle._run import events
+from treadle.errors import RunError, TreadleWarning, is_rank_zero, warn
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+
+
+def _full():
+    return os.open("/dev/full", os.O_WRONLY)
+
+
+def _broken_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    return writer
+
+
+def _pipe_that_nobody_reads():
+    return os.pipe()[1]
+
+
+def _closed_terminal():
+    master, terminal = os.openpty()
+    os.close(master)
+    return terminal
+
+
+def _paused_terminal():
+    import termios
+
+    terminal = os.openpty()[1]
+    termios.tcflow(terminal, termios.TCOOFF)  # what Ctrl-S does
+    return terminal
+
+
+def _with_output(make, names, job, *args, **kwargs):
+    os.environ["TERM"] = "xterm"
+    for name in names:
+        setattr(sys, name, make and open(make(), "w", encoding="utf-8"))  # noqa: PTH123, SIM115
+    job(*args, **kwargs)
+    for name in names if make else ():
+        getattr(sys, name).flush()  # as Python does at exit, where a failure makes the code 120
+
+
+def _chatter(trainer):
+    for _ in range(100):
+        trainer.print("a" * 1000)
+        print("b" * 1000)
+        print("c" * 1000, file=sys.stderr)
+    warn("A warning.")
+
+
+@pytest.mark.parametrize(
+    "make", [_full, _broken_pipe, _pipe_that_nobody_reads, _closed_terminal, _paused_terminal, None]
+)
+def test_a_run_finishes_whatever_becomes_of_its_output(make):
+    options = {"at": At(2, _chatter), "quiet": False, "workers": 1}
+    assert processes.call(_with_output, make, ["stdout", "stderr"], noisy_run, "run", **options) == 0
+    assert "Finished at step 12" in Path("run/log.txt").read_text()
+
+
+def test_a_reader_that_pauses_gets_every_line_in_order_afterwards():
+    script = "\n".join(
+        [
+            "import importlib.util, pathlib, sys, time",
+            "spec = importlib.util.spec_from_file_location('output', sys.argv[1])",  # without importing torch
+            "spec.loader.exec_module(output := importlib.util.module_from_spec(spec))",
+            "with output.guarded_streams():",
+            "    for number in range(300): print(number, 'x' * 1000)",
+            "pathlib.Path('printed').touch()",
+            "while output.guarded(sys.stdout).is_behind: time.sleep(0.01)",
+        ]
+    )
+    command = [sys.executable, "-c", script, sys.modules["treadle._output"].__file__]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        processes.wait_until(Path("printed").exists)
+        assert [int(line.split()[0]) for line in process.stdout] == list(range(300))
+
+
+def _command_with_stdout(make, *arguments):
+    os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    _with_output(make, ["stdout"], command_in_child, *arguments)
+
+
+def test_the_command_trains_without_standard_output_and_does_not_lose_a_result_in_silence():
+    class_folders("data")
+    assert processes.call(_command_with_stdout, _full, "train", "classify", "data", "--out", "runs/a", *QUICK) == 0
+    assert (tiny.record("runs/a")["status"], Path("stderr").read_text()) == ("finished", "")
+    for make, arguments, cause in [
+        (_full, ["evaluate", "runs/a", "--json"], "No space left on device"),
+        (_broken_pipe, ["runs"], "Broken pipe"),
+        (_full, ["--help"], "No space left on device"),
+        (None, ["runs", "--csv"], "is closed"),
+    ]:
+        assert processes.call(_command_with_stdout, make, *arguments) == 2
+        errors = Path("stderr").read_text()
+        assert cause in errors.splitlines()[-1]
+        assert "Traceback" not in errors
+
+
+def _fill_the_disk_of(*names):
+    """From now on the open files of these names are on a full disk."""
+    for link in Path("/proc/self/fd").iterdir():
+        if link.resolve().name in names and link.resolve().is_relative_to(Path.cwd()):
+            os.dup2(full := _full(), int(link.name))
+            os.close(full)
+
+
+def _lose_the_side_files(trainer):
+    _fill_the_disk_of("log.txt", "timing.jsonl", events.FILE_NAME)
+    Path("run/pictures").touch()
+    trainer.add_picture("masks", np.zeros((4, 4), np.uint8))
+
+
+def test_a_run_goes_on_without_the_files_that_are_only_for_looking_at():
+    with pytest.warns(TreadleWarning, match="goes on without this file") as warned:
+        noisy_run("run", at=At(2, _lose_the_side_files))
+    for name in ("log.txt", "timing.jsonl", events.FILE_NAME, "pictures"):
+        assert any(name in str(warning.message) for warning in warned)
+    noisy_run("whole")
+    for name in ("model.safetensors", "state.safetensors", "steps.jsonl", "history.csv"):
+        assert result("run")[name] == result("whole")[name]
+    Path("run/pictures").unlink()
+    noisy_run("run")
+    assert list(LegacyEventFileLoader(f"run/tensorboard/train/{events.FILE_NAME}").Load())
+
+
+def test_the_log_of_steps_is_part_of_the_result_and_must_be_written():
+    with pytest.raises(RunError, match=f"steps.jsonl: {os.strerror(errno.ENOSPC)}"):
+        noisy_run("run", at=At(2, lambda _: _fill_the_disk_of("steps.jsonl")))
+
+
+def test_a_rank_variable_without_a_job_silences_nothing(monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    with pytest.warns(TreadleWarning):
+        warn("A warning.")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert not is_rank_zero()
