@@ -8,6 +8,7 @@ import treadle
 
 ROOT = Path(treadle.__file__).parent
 LAYERS = [
+    ["_output"],
     ["_version", "errors"],
     ["_nest", "_seeding", "_codec", "_world", "_tables", "_yaml", "_latency"],
     ["_run", "_placement"],

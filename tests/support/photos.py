@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 def command(capsys, *arguments):
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)}
     capsys.readouterr()
     with patch.object(sys, "argv", ["treadle", *map(str, arguments)]), patch.object(warnings, "formatwarning"):
         try:

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from signal import Signals as SignalName
 from typing import Any
@@ -19,6 +20,8 @@ from treadle._engine.ledger import Ledger
 from treadle._engine.plan import Interval, Plan, Progress
 from treadle._engine.signals import Signals, exit_for
 from treadle._engine.state import State
+from treadle._engine.watchdog import Watchdog
+from treadle._output import guarded_streams
 from treadle._report.live import LiveReport
 from treadle._run import pictures, verdict
 from treadle._run.files import writing
@@ -42,7 +45,12 @@ class Attempt:
         self._report: LiveReport | None = None
         self._state, self._journal, self._every = state, journal, checkpoint_every
         self._world, self._store = state.parallel.world, Store(folder)
-        self._signals = Signals(alone=self._world.size == 1)
+        self._watchdog = Watchdog(self._world, state.parallel.objective, partial(journal.note_from_any_rank, folder))
+        record_end = partial(self._end, "interrupted", aloud=False)
+        self._signals = Signals(
+            self._watchdog, plan.train, alone=self._world.size == 1, save=self._save_and_wait, record_end=record_end
+        )
+        self.next_batch = self._signals.next_batch
         self._record: Record | None = None  # on rank 0 alone
         self._saved_at = time.monotonic()
         self._status = "paused", "the caller left the loop"
@@ -52,6 +60,8 @@ class Attempt:
     def running(self, conditions: dict[str, Any], info: Mapping[str, Any]) -> Iterator[None]:
         """`conditions` are what the run's bits depend on, but may change: the device, the precision and so on."""
         with ExitStack() as stack:
+            stack.enter_context(guarded_streams())
+            stack.enter_context(self._watchdog)
             stack.enter_context(self._signals)
             stack.callback(self._close_logs)
             stack.enter_context(self._journal.keeping_warnings())
@@ -79,6 +89,7 @@ class Attempt:
 
     def agree(self, *, leaving: bool) -> bool:
         """Settle between the processes whether to stop, to save and to leave. Gives the last."""
+        self._watchdog.beat("saving")
         self.saver.check()
         if self._report and self._report.is_due():
             self._journal.record_timing(self._state.progress.step)
@@ -105,6 +116,10 @@ class Attempt:
             state.progress.step, state.files(self.plan, self.ledger), fields, logs.sync if logs else lambda: None
         )
         self.wants_save, self._saved_at = False, time.monotonic()
+
+    def _save_and_wait(self) -> None:
+        self.save()
+        self.saver.wait()
 
     def finish(self) -> None:
         progress = self._state.progress
@@ -236,7 +251,8 @@ class Attempt:
             if not isinstance(error, TreadleError) and not is_interrupt:
                 self._journal.note("".join(traceback.format_exception(error)))
         with suppress(TreadleError):
-            self._end("interrupted" if is_interrupt else "failed", f"{type(error).__name__}: {error}", aloud=False)
+            reason = self._signals.reason or f"{type(error).__name__}: {error}"
+            self._end("interrupted" if is_interrupt else "failed", reason, aloud=False)
 
     def _end(self, status: str, reason: str, *, aloud: bool = True) -> None:
         progress, journal = self._state.progress, self._journal

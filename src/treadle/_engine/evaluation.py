@@ -15,6 +15,7 @@ from treadle._engine.bootstrap import Bootstrap
 from treadle._engine.hardest import Hardest
 from treadle._engine.parallel import Parallel
 from treadle._engine.tally import Tally
+from treadle._engine.watchdog import beat
 from treadle.errors import DataError, SettingError
 
 
@@ -91,6 +92,7 @@ class Evaluator:
         def parts(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
             for batch in batches:
                 for part in batch.parts:
+                    beat("validation")
                     _seeding.reseed((self._seed, "score", batch.number, part.offset), device)
                     yield batch, part._replace(data=_nest.to_device(part.data, device))
 

@@ -27,6 +27,7 @@ from treadle._engine.signals import closing_at_exit
 from treadle._engine.state import State
 from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.watch import Monitor, Watch
+from treadle._engine.watchdog import Watchdog
 from treadle._placement import find_device, join_world
 from treadle._run.journal import Journal
 from treadle._run.pictures import Picture
@@ -217,7 +218,7 @@ class Trainer:
         """Keep a Pillow image, or uint8 of shape (height, width, 3), in the run and in TensorBoard, at this step."""
         self._running("add_picture")
         if self._journal.logs:
-            self._journal.logs.picture(self.step, Picture.encoded(name, image))
+            self._journal.picture(self.step, Picture.encoded(name, image))
 
     def stop(self, reason: str = "stopped by request") -> None:
         """Ask for the run to end, for good, at this step's save point."""
@@ -266,7 +267,7 @@ class Trainer:
 
     def _learn(self, state: State, attempt: Attempt, batches: Iterator[Batch]) -> Batch:
         progress, plan, ledger, step = state.progress, attempt.plan, attempt.ledger, state.progress.step + 1
-        batch = next(batches)
+        batch = attempt.next_batch(batches)
         self._journal.lap("data")
         attempt.latest = {step: batch}
         if not self.model.training:
@@ -367,7 +368,8 @@ class Trainer:
 
     @contextmanager
     def _passing_over(self, loader: Any) -> Iterator[Feed]:
-        with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels():
+        watchdog = Watchdog(self._world, self.model, self._journal.note)
+        with watchdog, closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels():
             yield feed
 
     def _read(self, loader: Any) -> Feed:

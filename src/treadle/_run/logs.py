@@ -15,6 +15,7 @@ from typing import IO, Any
 from treadle._run.files import open_to_append, read_json, to_json, write_file, writing
 from treadle._run.histograms import Histogram
 from treadle._run.pictures import Picture
+from treadle._run.side_files import SideFile
 from treadle._run.text import csv_lines, printable
 from treadle.errors import RunError, warn
 
@@ -29,10 +30,9 @@ class Logs:
         self._folder, self._scalars, self._image, self._bins = folder, events.scalars, events.image, events.histograms
         self._events = {name: f"tensorboard/{name}/{events.FILE_NAME}" for name in sets}
         self._cut = [_STEPS, *self._events.values()]
-        self._files: dict[str, IO[bytes]] = {
-            name: open_to_append(folder / name, sizes.get(name, 0)) for name in self._cut
-        }
-        self._files |= {name: open_to_append(folder / name) for name in ("log.txt", "timing.jsonl")}
+        self._files: dict[str, IO[bytes] | SideFile] = {_STEPS: open_to_append(folder / _STEPS, sizes.get(_STEPS, 0))}
+        self._files |= {n: SideFile(open_to_append, folder / n, sizes.get(n, 0)) for n in self._events.values()}
+        self._files |= {name: SideFile(open_to_append, folder / name, None) for name in ("log.txt", "timing.jsonl")}
         for name in self._events.values():
             if not self._files[name].tell():
                 self._append(name, events.file_header())
@@ -90,8 +90,10 @@ class Logs:
 
     def sync(self) -> None:
         """Put what was flushed on the disk. The checkpoint's writer calls this, from its own thread."""
-        for name in self._cut:
-            os.fsync(self._files[name].fileno())
+        os.fsync(self._files[_STEPS].fileno())
+        for name in self._events.values():
+            with suppress(OSError, ValueError):  # the run can do without them
+                os.fsync(self._files[name].fileno())
 
     def close(self) -> None:
         for file in self._files.values():
