@@ -32,6 +32,7 @@ from treadle._engine.state import State
 from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.variables import Variables
 from treadle._engine.watch import Monitor, Watch
+from treadle._engine.watchdog import Watchdog
 from treadle._engine.weight_access import WeightAccess, load_with_variables
 from treadle._placement import find_device, join_world
 from treadle._run.journal import Journal
@@ -265,7 +266,7 @@ class Trainer:
         """Keep a Pillow image, or uint8 of shape (height, width, 3), in the run and in TensorBoard, at this step."""
         self._running("add_picture")
         if self._journal.logs:
-            self._journal.logs.picture(self.step, Picture.encoded(name, image))
+            self._journal.picture(self.step, Picture.encoded(name, image))
 
     def stop(self, reason: str = "stopped by request") -> None:
         """Ask for the run to end at this step's save point. It stays stopped until the user asks for more."""
@@ -317,7 +318,7 @@ class Trainer:
 
     def _learn(self, state: State, attempt: Attempt, batches: Iterator[Batch]) -> Batch:
         progress, plan, ledger, step = state.progress, attempt.plan, attempt.ledger, state.progress.step + 1
-        batch = next(batches)
+        batch = attempt.next_batch(batches)
         self._journal.lap("data")
         attempt.latest = {step: batch}
         if not self.model.training:
@@ -451,7 +452,13 @@ class Trainer:
     def _passing_over(self, loader: Any) -> Iterator[Feed]:
         self._settle_seed()
         scoring = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
-        with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels(), scoring:
+        with (
+            Watchdog(self._world, self.model, self._journal.note),
+            closing(self._read(loader)) as feed,
+            self._world.sharing_failures(),
+            self._kernels(),
+            scoring,
+        ):
             yield feed
 
     def _read(self, loader: Any) -> Feed:
