@@ -26,7 +26,7 @@ from torch.utils.data import (
 
 import treadle
 from treadle import _nest, _seeding
-from treadle.errors import DataError, SettingError, TreadleWarning
+from treadle.errors import DataError, SettingError
 
 
 class Made(Dataset):
@@ -213,12 +213,6 @@ def test_getitems_is_used_but_a_forwarding_wrapper_is_not_bypassed():
     direct = batches(DataLoader(Many(int, 2), 2), 1)
     assert direct == batches(DataLoader(Many(int, 2), 2, num_workers=1), 1)
     assert np.floor(direct).tolist() == [[100, 101]]
-
-
-def test_a_data_set_with_its_own_generator_is_warned_of():
-    own = np.random.default_rng(0)
-    with pytest.warns(TreadleWarning, match=r"Made gave two results.*treadle\.rng"):
-        batches(DataLoader(Made(lambda index: own.random()), 4))
 
 
 def test_samples_load_on_one_thread_as_in_a_worker():

@@ -10,7 +10,9 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from treadle import _seeding
+from treadle._data import generators
 from treadle._data.batch import Batch, MicroBatch, Split, collated
+from treadle._data.reach import Slot, is_dataset, walk
 from treadle.errors import TreadleError
 
 
@@ -31,17 +33,22 @@ class Fetcher:
         self.dataset, self._collate, self._key, self._ready_made = dataset, collate, key, ready_made
         self.base, self._subsets = dataset, []
         while type(self.base) is Subset:  # its `__getitems__` would hide the single samples that we seed
-            self._subsets.append(self.base.indices)
+            self._subsets.append(self.base)
             self.base = self.base.dataset
         # Asked of the type: a wrapper that forwards attributes must not be bypassed.
         self._loads_many = getattr(type(self.base), "__getitems__", None) not in (None, Subset.__getitems__)
         self.is_tensors = type(self.base) is TensorDataset and collate is default_collate
         self._draws = False
+        # These are found in the process that loads, after `worker_init_fn`.
+        self._epoch_takers: list[Any] | None = None
+        self._generator_slots: list[Slot] | None = None
+        self._generators: dict[str, Any] = {}
+        self._batches_loaded = 0
 
     def __getitem__(self, request: Request) -> Batch | TreadleError:
         """A refusal is returned, since a worker would bury a raised one in a traceback."""
         try:
-            return Batch(request.number, request.ends_epoch, request.indices, self._parts(request))
+            return Batch(request.number, request.ends_epoch, request.indices, self._seeded_parts(request))
         except TreadleError as error:
             return error
         finally:
@@ -50,15 +57,63 @@ class Fetcher:
     def resolve(self, indices: Sequence[Any]) -> Sequence[Any]:
         """Indices into the data set, as indices into the one under its `Subset`s."""
         for subset in self._subsets:
-            indices = [subset[index] for index in indices]
+            indices = list(map(subset.indices.__getitem__, indices))
         return indices
 
+    def takes_epoch(self) -> bool:
+        """Whether the data set, or any that it wraps, has a `set_epoch`."""
+        if self._epoch_takers is None:
+            held = [slot.value for slot in walk({"dataset": self.dataset}) if slot.is_held and is_dataset(slot.value)]
+            takers = {id(dataset): dataset for dataset in held if _has_set_epoch(dataset)}
+            self._epoch_takers = list(takers.values())[::-1]
+        return bool(self._epoch_takers)
+
+    def set_epoch(self, epoch: int) -> None:
+        """The outermost data set is told last, so that what it tells the inner ones stands."""
+        if self._generator_slots is None:
+            self._find_generators()
+        if self.takes_epoch():
+            with generators.preserved(self._held_generators()):
+                self._enter((*self._key, epoch, "set_epoch"))
+                for dataset in self._epoch_takers or ():
+                    dataset.set_epoch(epoch)
+                _seeding.current_sample.set(None)
+
+    def _held_generators(self) -> list[Any]:
+        self._generators = generators.held_in(self._generator_slots or ())
+        return list(self._generators.values())
+
+    def _seeded_parts(self, request: Request, *, is_first_try: bool = True) -> list[MicroBatch]:
+        if self.is_tensors:
+            return self._parts(request)
+        self.set_epoch(request.epoch)  # every time, since a validation set may share this data set
+        if self._generator_slots:
+            with generators.preserved(self._held_generators()):
+                parts = self._parts(request)
+        else:
+            parts = self._parts(request)
+        # A generator may be made when it is first needed. Searching takes long, so it is done ever more rarely.
+        self._batches_loaded += is_first_try
+        if is_first_try and self._batches_loaded.bit_count() == 1 and self._find_generators():
+            return self._seeded_parts(request, is_first_try=False)
+        return parts
+
+    def _find_generators(self) -> bool:
+        """Says whether there is a new one."""
+        known = {slot.path for slot in self._generator_slots or ()}
+        self._generator_slots = generators.find_generators({"dataset": self.dataset, "collate_fn": self._collate})
+        self._draws |= bool(self._generator_slots)
+        return any(slot.path not in known for slot in self._generator_slots)
+
+    def _enter(self, key: _seeding.Key) -> None:
+        _enter(key)
+        for name, generator in self._generators.items():
+            generators.seed_generator(generator, (*key, name))
+
     def _parts(self, request: Request) -> list[MicroBatch]:
-        if hasattr(self.base, "set_epoch"):  # every time, since a validation set may share this data set
-            self.base.set_epoch(request.epoch)
         key = (*self._key, request.epoch, request.number)
         if self._ready_made:
-            _enter((*key, 0))
+            self._enter((*key, 0))
             return request.split.sliced(self._collate(self.dataset[request.indices[0]]))
         indices = self.resolve(request.indices)
         is_stock = self._collate is default_collate and not self._loads_many
@@ -73,11 +128,11 @@ class Fetcher:
             is_plain = min(indices) >= 0  # `index_select` takes half the time, and no negative index
             return [(own.index_select(0, rows) if is_plain else own[rows]).contiguous() for own in self.base.tensors]
         if self._loads_many:
-            _enter((*key, offset))
+            self._enter((*key, offset))
             return self._collate(self.base.__getitems__(list(indices)))
         samples = self._samples(indices, key, offset)
         if self._collate is not default_collate:
-            _enter((*key, offset, "collate"))
+            self._enter((*key, offset, "collate"))
         elif _are_tuples_of_tensors(samples):
             return [torch.stack(field) for field in zip(*samples, strict=True)]
         return self._collate(samples)
@@ -88,7 +143,7 @@ class Fetcher:
         samples = []
         for place, index in enumerate(indices, offset):  # by place: a sample drawn twice is augmented in two ways
             if self._draws:
-                _enter((*key, place))
+                self._enter((*key, place))
             else:
                 _seeding.current_sample.set((*key, place))
             samples.append(self.base[index])
@@ -96,6 +151,13 @@ class Fetcher:
             return samples
         self._draws = True
         return self._samples(indices, key, offset)
+
+
+def _has_set_epoch(dataset: Any) -> bool:
+    try:
+        return callable(dataset.set_epoch)
+    except Exception:  # a `__getattr__` may raise anything
+        return False
 
 
 def _are_tuples_of_tensors(samples: list[Any]) -> bool:

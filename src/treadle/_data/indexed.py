@@ -1,118 +1,199 @@
 """The batches that a stock `DataLoader` describes, from any position."""
 
+import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from treadle import _codec, _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
+from treadle._data.changes import ChangeTracker
 from treadle._data.fetch import Fetcher, Request
 from treadle._data.identity import describe_content, describe_dataset, digest_of_batch
-from treadle._data.order import Order, untouched
+from treadle._data.order import Order, digest_of_indices, size_of
+from treadle._data.reach import SAMPLER
+from treadle._data.samplers import Stretch, chain_of
+from treadle._data.sampling import Sampling
 from treadle._data.workers import Workers
 from treadle._world import World
-from treadle.errors import SettingError, TreadleError, warn
+from treadle.errors import DataError, SettingError, TreadleError
 
 _MAX_NAMES = 64
+_SAMPLES_LOADED_TWICE = 4
 
 
 class Indexed:
+    """`previous` served the same purpose in the Trainer's last `fit`, and knows what the run has done to the data."""
+
     was_a_copy = False
 
-    def __init__(self, loader: DataLoader, seed: int, world: World, device: torch.device, *, training: bool) -> None:
-        self.loader, self._world, self._device = loader, world, device
+    def __init__(
+        self,
+        loader: DataLoader,
+        seed: int,
+        world: World,
+        device: torch.device,
+        *,
+        training: bool,
+        previous: "Indexed | None" = None,
+    ) -> None:
+        self.loader = loader
         self.micro_batch: int | None = None
-        self._as_given = untouched(loader) if training else loader
-        self._order = Order(loader, seed, training=training)
+        self._world = world
         self._key = (seed, "train" if training else "evaluate")
         self._pin = device.type == "cuda" or (loader.pin_memory and torch.cuda.is_available())
         self._workers: Workers | None = None
-        self._sampling = self._order.describe() if training else None
-        self.batches_per_epoch: int | None = len(self._order.epoch(0))
+        self._fetcher = self._new_fetcher()
+        if previous:
+            self._changes: ChangeTracker = previous._changes
+            self._changes.follow(_roots_of(loader), has_workers=loader.num_workers > 0)
+        else:
+            self._changes = ChangeTracker(_roots_of(loader), has_workers=loader.num_workers > 0)
+        self._script_is_behind: bool = previous._script_is_behind if previous else False
+        self._revision = self._changes.revision
+        self._has_loaded = False
+        if previous and previous.loader.dataset is loader.dataset:
+            self._description: dict[str, Any] = {"data set": previous._description["data set"]}
+            self._content: str | None = previous._content
+        else:
+            self._description = {"data set": describe_dataset(loader.dataset)}
+            self._content = describe_content(loader.dataset)
+        self._scoring_order: tuple[int, list[Stretch]] | None = None
+        self._sampling: Sampling | None = None
+        self._tell_epoch(0)
+        if training:
+            sampling = self._sampling = Sampling(loader, seed, self._changes)
+            self._description = {"batch size": sampling.batch_size, **self._description, "order": sampling.description}
+            self.batches_per_epoch: int | None = sampling.batches_per_epoch
+            """Those of the first epoch. `steps_in` knows of later ones."""
+        else:
+            self.batches_per_epoch = self._scoring_stretches()[-1].stop
         if world.size > 1:
             self._check_alike(seed)
 
     def describe(self) -> dict[str, Any]:
-        """What must not change at a resume."""
-        data = {"data set": describe_dataset(self.loader.dataset)}
-        return (
-            data if self._sampling is None else {"batch size": self._order.batch_size, **data, "order": self._sampling}
-        )
+        """What must not change at a resume. It tells of the data as it was before the run changed anything."""
+        return dict(self._description)
 
     def describe_content(self) -> str | None:
-        return describe_content(self.loader.dataset)
+        return self._content
+
+    def has_order(self, stored: str) -> bool:
+        """Whether a run's stored order is this one. Release 0.1.0 described even a very long epoch as a whole."""
+        now = self._training.description
+        if stored.startswith("first epoch") and now.startswith("first batches"):
+            now = self._training.describe_whole_epoch()
+        return stored == now
+
+    def steps_in(self, epochs: float) -> float:
+        """The steps in the first so many epochs: counted for those that have begun, and foreseen for the rest."""
+        return self._training.steps_in(epochs)
 
     def state_dict(self) -> list[Any]:
-        """The position is all the state there is."""
-        return []
+        """What the run has changed in the data, by rank if the ranks differ. Every rank must call this."""
+        changes = self._changes.state_dict()
+        order = self._sampling.state_dict(changes) if self._sampling else {}
+        state = {"changes": changes, "order": order} if changes or order else {}
+        if self._world.size > 1 and len(set(self._world.gather(_codec.digest(state)))) > 1:
+            return self._world.gather(_nest.map_tensors(torch.Tensor.cpu, state))
+        return [state] if state else []
 
     def load_state_dict(self, states: list[Any]) -> None:
-        pass
+        """What the script has changed since the last `fit` stays, unless the checkpoint is from after that."""
+        state = states[self._world.rank if len(states) == self._world.size else 0] if states else {}
+        by_script = self._changes.take_recent_changes()
+        keep = [] if self._script_is_behind else by_script
+        self._script_is_behind = False
+        if self._sampling:
+            self._sampling.load_state_dict(state.get("order", {}), keep)
+        self._changes.load_state_dict(state.get("changes", {}), keep)
+
+    def note_script_is_behind(self) -> None:
+        """The run is past this `fit`, so its checkpoint already holds what the script does before the next one."""
+        self._script_is_behind = True
 
     def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
         """This process's share of every batch from a position on. One is given again if `micro_batch` changes."""
+        sampling = self._training
+        stretch: Stretch | None = None
+        arrivals: Iterator[Batch] | None = None
+        split = Split()
         with closing(self):
+            self._changes.require_restored()
             while True:
-                split = Split(self._world.rank, self._world.size, self.micro_batch)
-                for batch in self._fetch(self._requests_from(epoch, number, split)):
-                    if batch.number == 0:
-                        self._order.forget_before(epoch)
-                    yield batch
-                    if self.micro_batch != split.micro_batch:
-                        break
-                    epoch, number = (epoch + 1, 0) if batch.ends_epoch else (epoch, number + 1)
+                if stretch is None or not stretch.holds(epoch, number):
+                    before = stretch
+                    stretch = self._begin_stretch(epoch, number)
+                    if not (before and self._loads_across_epochs() and size_of(before) == size_of(stretch)):
+                        arrivals = None
+                elif self._is_watched():
+                    self._changes.glance()
+                if self._drop_what_is_stale() or arrivals is None:
+                    split = Split(self._world.rank, self._world.size, self.micro_batch)
+                    arrivals = self._fetch(self._requests_from(stretch, number, split))
+                batch = self._next(arrivals)
+                sampling.position = (epoch + 1, 0) if batch.ends_epoch else (epoch, number + 1)
+                yield batch
+                if self.micro_batch == split.micro_batch:
+                    epoch, number = sampling.position
+                else:
+                    arrivals = None
 
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
         """Whole batches, dealt to the processes in turn: a matrix product's bits change with its number of rows."""
-        dealt = slice(self._world.rank, None, self._world.size)
+        self._changes.require_restored()
+        self._changes.look()
+        self._drop_what_is_stale()
+        split = Split(micro_batch=micro_batch)
+        stretches = self._scoring_stretches()
+        dealt = range(self._world.rank, stretches[-1].stop, self._world.size)
+        requests = itertools.chain.from_iterable(_requests(each, each.start, split) for each in stretches)
         try:
-            yield from self._fetch(self._requests(0, Split(micro_batch=micro_batch), dealt))
+            arrivals = self._fetch(itertools.islice(requests, dealt.start, None, dealt.step))
+            for _ in dealt:
+                if self._is_watched():  # or what the objective changes would be put down to loading
+                    self._changes.glance()
+                yield self._next(arrivals)
+            self._changes.finish_loading()
         finally:
             if not self.loader.persistent_workers:
-                self.close()
+                self._stop_workers()
 
     def first(self, micro_batch: int | None) -> MicroBatch | None:
         """The first micro-batch, to try the objective on."""
-        request = next(self._requests(0, Split(micro_batch=micro_batch)))
-        if not self.loader.worker_init_fn:
-            return next(self._arrivals(self._in_process(self._fetcher(), [request]))).parts[0]
-        try:
-            return next(self._fetch([request])).parts[0]
-        finally:
-            self.close()
+        return self._load_aside([self._first_request(Split(micro_batch=micro_batch))])[0].parts[0]
 
-    def warn_if_unrepeatable(self) -> None:
-        """Load the first samples twice. They differ if the data set draws from a generator that we cannot seed."""
-        fetcher = self._fetcher()
-        if fetcher.is_tensors or (self.loader.worker_init_fn and self.loader.num_workers):
+    def refuse_if_unrepeatable(self) -> None:
+        """Load the first samples more than once. They differ if they depend on something that cannot be seeded."""
+        if self._fetcher.is_tensors:
             return
-        request = next(self._requests(0, Split()))
-        request = request._replace(indices=request.indices[:4])
-        with _seeding.preserved(), suppress(Exception):  # a sample that fails is for the loop to report
-            once, twice = (digest_of_batch(batch.parts) for batch in self._in_process(fetcher, [request, request]))
-            if once != twice:
-                warn(
-                    f"{type(fetcher.base).__name__} gave two results for the same sample and seed, so a resume will "
-                    "not be exact and workers may repeat each other. If it holds a random generator of its own, "
-                    "draw from treadle.rng() in __getitem__ instead."
-                )
+        request = self._first_request(Split())
+        request = request._replace(indices=request.indices[:_SAMPLES_LOADED_TWICE])
+        digests = set()
+        with suppress(Exception):  # a sample that fails is for the loop to report
+            batches = self._load_aside([request] * 2)
+            digests = {digest_of_batch(batch.parts) for batch in batches}
+        if len(digests) > 1:
+            raise DataError(
+                f"{type(self._fetcher.base).__name__} gave two results for the same samples and seed, so the run could "
+                "not be repeated or resumed exactly. It may make an unseeded generator, read the clock, or alter its "
+                "data in place as it loads. Draw from treadle.rng() and alter only copies, or pass "
+                "deterministic=False to the Trainer to train without exact resumes."
+            )
 
     def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
         """The whole job's batch of a step, from 1, loaded in this process."""
-        order = Order(untouched(self._as_given), self._key[0], training=True)
-        epoch, number = order.place_of(step - 1)
-        batches = order.epoch(epoch)
-        request = Request(epoch, number, number == len(batches) - 1, batches[number], Split(micro_batch=micro_batch))
-        with _seeding.preserved():
-            return next(self._arrivals(self._in_process(self._fetcher(), [request])))
+        stretch, number = self._training.batch_of_step(step)
+        request = next(_requests(stretch, number, Split(micro_batch=micro_batch)))
+        return self._load_aside([request], in_process=True)[0]
 
     def name_sample(self, index: Any) -> str:
         """Failing all else, by its index in the data set under any `Subset`."""
-        fetcher = self._fetcher()
+        fetcher = self._fetcher
         with suppress(Exception):  # a name must not cost a run
             base, (index,) = fetcher.base, fetcher.resolve([index])
             if hasattr(base, "sample_name"):
@@ -127,43 +208,132 @@ class Indexed:
         return ", ".join(map(self.name_sample, indices[:_MAX_NAMES])) + more
 
     def close(self) -> None:
+        self._stop_workers()
+        with suppress(Exception):  # nothing may hide the error that ended the run
+            self._changes.take_recent_changes()  # what changes from now on is the script's doing
+
+    @property
+    def _training(self) -> Sampling:
+        assert self._sampling is not None
+        return self._sampling
+
+    def _begin_stretch(self, epoch: int, number: int) -> Stretch:
+        if number == 0 and not self.loader.persistent_workers:  # as in a plain loop, new workers see every change
+            self._stop_workers()
+        self._tell_epoch(epoch)
+        stretch = self._training.stretch_at(epoch, number)
+        self._changes.look()
+        if self._world.size > 1 and not self._training.is_plain:
+            self._check_same_batches(stretch, number)
+        return stretch
+
+    def _tell_epoch(self, epoch: int) -> None:
+        """In this process too, since the data set's length may depend on it."""
+        fetcher = self._new_fetcher()
+        self._takes_epoch = not fetcher.is_tensors and fetcher.takes_epoch()
+        if self._takes_epoch:
+            with self._changes.loading(), _seeding.preserved():
+                fetcher.set_epoch(epoch)
+
+    def _loads_across_epochs(self) -> bool:
+        return self.loader.persistent_workers and self._training.is_plain and not self._takes_epoch
+
+    def _is_watched(self) -> bool:
+        """Tensors that are indexed in this process change nothing as they load, and are never out of date."""
+        return self._workers is not None or not self._fetcher.is_tensors
+
+    def _drop_what_is_stale(self) -> bool:
+        """If the data set was changed, end the workers, which have the old one. Says whether it was."""
+        if self._revision == self._changes.revision:
+            return False
+        self._revision = self._changes.revision
+        self._stop_workers()
+        self._fetcher = self._new_fetcher()
+        return True
+
+    def _next(self, arrivals: Iterator[Batch]) -> Batch:
+        if not self._is_watched():
+            return next(arrivals)
+        try:
+            batch = next(arrivals)
+        finally:
+            self._changes.note_loading(thorough=not self._has_loaded)
+        self._has_loaded = True
+        if batch.ends_epoch:
+            self._changes.finish_loading()
+        return batch
+
+    def _scoring_stretches(self) -> list[Stretch]:
+        """The order of an evaluation, which is the same for every pass unless the data or the sampler is changed."""
+        edition = self._changes.revision + self._changes.sampler_revision
+        if self._scoring_order is None or self._scoring_order[0] != edition:
+            order = Order(self.loader, self._key[0], training=False)
+            with self._changes.undoing(enabled=not order.is_stock):
+                self._scoring_order = edition, list(order.finite_stretches(0))
+        return self._scoring_order[1]
+
+    def _first_request(self, split: Split) -> Request:
+        stretch = self._sampling.first_stretch if self._sampling else self._scoring_stretches()[0]
+        return next(_requests(stretch, 0, split))
+
+    def _requests_from(self, stretch: Stretch, number: int, split: Split) -> Iterator[Request]:
+        """To the end of the stretch, or without end if the workers may load on into the next epoch."""
+        yield from _requests(stretch, number, split)
+        for later in itertools.count(stretch.epoch + 1) if self._loads_across_epochs() else ():
+            yield from _requests(self._training.upcoming(later, size_of(stretch)), 0, split)
+
+    def _load_aside(self, requests: list[Request], *, in_process: bool = False) -> list[Batch]:
+        """Batches that are no part of a pass.
+
+        A worker loads them if there are any: a file that this process opened would be shared by all later workers.
+        """
+        fetcher = self._new_fetcher()
+        with self._changes.loading(), _seeding.preserved():
+            if in_process or not self.loader.num_workers or fetcher.is_tensors:
+                return list(self._arrivals(self._in_process(fetcher, requests)))
+            alone = copy.copy(self.loader)
+            alone.num_workers = 1
+            with closing(Workers(alone, fetcher, pin=False)) as worker:
+                return list(self._arrivals(worker.run(requests)))
+
+    def _stop_workers(self) -> None:
         if self._workers:
             self._workers.close()
             self._workers = None
 
     def _check_alike(self, seed: int) -> None:
         """Each process takes its rows of the same batch. From batches that differ, samples would be lost."""
-        order = f"{self.batches_per_epoch} batches, from {_codec.digest(repr(self._order.epoch(0)[0]))}"
-        own = {"seed": seed, "data set": describe_dataset(self.loader.dataset), "order": order}
-        first, *others = self._world.gather(own | {"values": self.describe_content()})
+        first_batch = self._first_request(Split()).indices
+        here = {
+            "seed": seed,
+            "data set": self._description["data set"],
+            "order": f"{self.batches_per_epoch} batches, from {digest_of_indices([first_batch])}",
+            "content of the data set": self._content,
+        }
+        first, *others = self._world.gather(here)
         for rank, other in enumerate(others, 1):
-            for name in (name for name in own if other[name] != first[name]):
+            for name in (name for name in here if other[name] != first[name]):
                 raise SettingError(
                     f"The {name} is {first[name]} on rank 0, and {other[name]} on rank {rank}. Treadle deals each "
-                    "batch to the processes itself, so give all of them the same seed and the whole data set."
+                    "batch to the processes itself, so give all of them the same seed and the whole data set. "
+                    "Call treadle.seed(0) before making random data."
                 )
-        if any(other != first for other in others):
-            warn("The processes hold different values in their TensorDataset, and each uses only its share of them.")
 
-    def _requests_from(self, epoch: int, number: int, split: Split) -> Iterator[Request]:
-        """Without end, so that workers load on across the end of an epoch."""
-        yield from self._requests(epoch, split, slice(number, None))
-        for later in itertools.count(epoch + 1):
-            yield from self._requests(later, split)
+    def _check_same_batches(self, stretch: Stretch, number: int) -> None:
+        if len(set(self._world.gather(digest_of_indices(stretch.batches[number - stretch.start :])))) > 1:
+            raise SettingError(
+                f"The sampler gives the processes different batches in epoch {stretch.epoch + 1}, and each would take "
+                "only its share of them. Make the same change to the sampler on every process."
+            )
 
-    def _requests(self, epoch: int, split: Split, which: slice = slice(None)) -> Iterator[Request]:
-        batches = self._order.epoch(epoch)
-        for number in range(len(batches))[which]:
-            yield Request(epoch, number, number == len(batches) - 1, batches[number], split)
-
-    def _fetcher(self) -> Fetcher:
+    def _new_fetcher(self) -> Fetcher:
         loader = self.loader
         return Fetcher(loader.dataset, loader.collate_fn, self._key, ready_made=loader.batch_sampler is None)
 
     def _fetch(self, requests: Iterable[Request]) -> Iterator[Batch]:
         if not self.loader.num_workers:
-            return self._arrivals(self._in_process(self._fetcher(), requests))
-        self._workers = self._workers or Workers(self.loader, self._fetcher(), pin=self._pin)
+            return self._arrivals(self._in_process(self._fetcher, requests))
+        self._workers = self._workers or Workers(self.loader, self._new_fetcher(), pin=self._pin)
         return self._arrivals(self._workers.run(requests))
 
     def _in_process(self, fetcher: Fetcher, requests: Iterable[Request]) -> Iterator[Any]:
@@ -184,3 +354,15 @@ class Indexed:
             if isinstance(batch, TreadleError):
                 raise batch
             yield batch
+
+
+def _roots_of(loader: DataLoader) -> dict[str, Any]:
+    chain = chain_of(loader)
+    sampler = chain[1] if type(chain[0]) is BatchSampler else chain[0]
+    return {"dataset": loader.dataset, "collate_fn": loader.collate_fn, SAMPLER: sampler}
+
+
+def _requests(stretch: Stretch, start: int, split: Split) -> Iterator[Request]:
+    last = stretch.stop - 1 if stretch.ends_epoch else None
+    for number in range(start, stretch.stop):
+        yield Request(stretch.epoch, number, number == last, stretch.batches[number - stretch.start], split)

@@ -25,13 +25,19 @@ def replayed(loader: Any, seed: int, step: int, feed: Feed | None = None) -> Rep
     return Replayed(batch.parts[0].data, list(batch.indices), [feed.name_sample(index) for index in batch.indices])
 
 
-def feed_for(loader: Any, seed: int, world: World, device: torch.device, *, training: bool) -> Feed:
+def feed_for(
+    loader: Any, seed: int, world: World, device: torch.device, *, training: bool, previous: Feed | None = None
+) -> Feed:
+    """`previous` is the feed that had the same place in the Trainer's last `fit`."""
+    if previous is not None and previous.loader is loader and (training or isinstance(previous, Indexed)):
+        return previous  # it knows how far its sampler has come
     if isinstance(loader, DataLoader):
         if not loader.in_order:
             raise SettingError("in_order=False would make the batches depend on the workers' timing. Remove it.")
         # A subclass with an `__iter__` of its own does more than its arguments describe.
         if not isinstance(loader.dataset, IterableDataset) and type(loader).__iter__ is DataLoader.__iter__:
-            return Indexed(loader, seed, world, device, training=training)
+            indexed = previous if isinstance(previous, Indexed) else None
+            return Indexed(loader, seed, world, device, training=training, previous=indexed)
     elif not isinstance(loader, Iterable) or isinstance(loader, (torch.Tensor, np.ndarray, Mapping, str)):
         raise SettingError(f"Expected a DataLoader, or an iterable of batches, not a {type(loader).__name__}.")
     return Stream(loader, seed, world, training=training)
