@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
+from treadle._data.indexed import Indexed
 from treadle._data.reading import Feed
 from treadle.errors import SettingError, nearest, whole_number
 from treadle.schedules._schedule import Clock, Schedule
@@ -107,6 +108,13 @@ class Plan:
             raise SettingError(f"extend={self.extend!r} must be 'stretch' or 'keep'.")
         count, unit = self.length
         self.total_steps = count if unit == "steps" else train.batches_per_epoch and count * train.batches_per_epoch
+        if unit == "epochs" and isinstance(train, Indexed):
+            self.total_steps = int(train.steps_in(count))
+
+    def note_script_is_behind(self) -> None:
+        for feed in (self.train, *self.val.values()):
+            if isinstance(feed, Indexed):
+                feed.note_script_is_behind()
 
     def done(self, progress: Progress) -> int:
         """How much of the run is done, in the unit of its length."""

@@ -7,6 +7,7 @@ from typing import Any
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint
 from treadle._checkpoint.weights import load_weights, shaped_like, weights_of
+from treadle._data.indexed import Indexed
 from treadle._engine.hooks import Hooks
 from treadle._engine.identity import Identity, describe_layers, describe_tensors
 from treadle._engine.ledger import Ledger
@@ -75,6 +76,7 @@ class State:
             "optimizers": updater.optimizers.state_dict(),
             "scaler": updater.scaler.state_dict(),
             "streams": plan.train.state_dict(),
+            "validation data": {name: feed.state_dict() for name, feed in plan.val.items() if isinstance(feed, Indexed)},
             "running": ledger.state_dict(),
             "callbacks": self.parallel.world.gather(self.hooks.state_dict()),
         }
@@ -102,6 +104,9 @@ class State:
                 updater.average.load(tensorfile.read(checkpoint.path / "ema.safetensors"))
         self.watch.best, self.watch.terms = saved["best"], saved["terms"]
         plan.train.load_state_dict(saved["streams"])
+        for name, feed in plan.val.items():
+            if isinstance(feed, Indexed):
+                feed.load_state_dict(saved.get("validation data", {}).get(name, []))
         ledger.load_state_dict(saved["running"])
         callbacks = saved["callbacks"][world.rank if len(saved["callbacks"]) == world.size else 0]
         self.hooks.load_state_dict(callbacks, skip=() if same_rates else TorchSchedule)

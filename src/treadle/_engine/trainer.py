@@ -14,6 +14,7 @@ from treadle import _codec, _seeding
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._data.batch import Batch, Replayed
+from treadle._data.indexed import Indexed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
 from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review, slips
@@ -124,6 +125,7 @@ class Trainer:
         self._state: State | None = None
         self._attempt: Attempt | None = None
         self._feed: Feed | None = None
+        self._val_feeds: dict[str, Feed] = {}
         self._close_loop: Callable[[], Any] = lambda: None
         self.optimizer: Any = None
         if optimizer is not None:
@@ -238,7 +240,7 @@ class Trainer:
         with self._attempting(state, plan) as attempt:
             progress = state.progress
             if plan.is_behind(progress):
-                return
+                return plan.note_script_is_behind()
             with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
                 while not plan.is_over(progress):
                     batch = self._learn(state, attempt, batches)
@@ -312,10 +314,10 @@ class Trainer:
         state, probe = self._trainable(), current_probe.get()
         slips.check_validation(val)
         self._close_loop()
-        if self._feed is None or self._feed.loader is not train:  # the same feed knows how far its sampler has come
-            self._feed = feed_for(train, self._seed, self._world, self.device, training=True)
+        self._feed = feed_for(train, self._seed, self._world, self.device, training=True, previous=self._feed)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
-        loop = self._loop(state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options))
+        self._val_feeds = {name: self._read(each, self._val_feeds.get(name)) for name, each in sets.items()}
+        loop = self._loop(state, Plan(self._feed, self._val_feeds, options))
         self._close_loop = closing_at_exit(loop)
         return probe.follow(self, state, train, loop) if probe else loop
 
@@ -351,7 +353,8 @@ class Trainer:
             )
             if not state.progress.ended and not plan.is_behind(state.progress):
                 if self.step == 0:
-                    self._world.on_main(plan.train.warn_if_unrepeatable)
+                    if isinstance(plan.train, Indexed) and self._conditions["deterministic"]:
+                        self._world.on_main(plan.train.refuse_if_unrepeatable)
                     review.check_watched_names(state, plan, self._evaluator)
                 _seeding.reseed((self._seed, "on_start", self.step), self.device)
                 stack.callback(state.hooks.call, "on_exit", self)
@@ -370,8 +373,8 @@ class Trainer:
         with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels():
             yield feed
 
-    def _read(self, loader: Any) -> Feed:
-        return feed_for(loader, self._seed, self._world, self.device, training=False)
+    def _read(self, loader: Any, previous: Feed | None = None) -> Feed:
+        return feed_for(loader, self._seed, self._world, self.device, training=False, previous=previous)
 
     def _running(self, method: str) -> Attempt:
         if self._attempt is None:
