@@ -14,6 +14,7 @@ from treadle import _seeding
 from treadle._checkpoint.sources import is_within, read_stored
 from treadle._checkpoint.weights import unwrapped
 from treadle._data.batch import Batch, Replayed
+from treadle._data.indexed import Indexed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
 from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review, slips
@@ -136,6 +137,7 @@ class Trainer:
         self._state: State | None = None
         self._attempt: Attempt | None = None
         self._feed: Feed | None = None
+        self._val_feeds: dict[str, Feed] = {}
         self._close_loop: Callable[[], Any] = lambda: None
         self._weights: WeightAccess | None = None
         if optimizer is not None:
@@ -289,7 +291,7 @@ class Trainer:
         with self._attempting(state, plan) as attempt:
             progress = state.progress
             if plan.is_behind(progress):
-                return
+                return plan.note_script_is_behind()
             with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
                 while not plan.is_over(progress):
                     batch = self._learn(state, attempt, batches)
@@ -372,13 +374,12 @@ class Trainer:
         slips.check_validation(val)
         self._close_loop()
         self.run_dir = probe.folder if probe else self.run_dir
-        has_new_seed = self._settle_seed()
-        if (
-            self._feed is None or self._feed.loader is not train or has_new_seed
-        ):  # it knows how far its sampler has come
-            self._feed = feed_for(train, self._seed, self._world, self.device, training=True)
+        if self._settle_seed():
+            self._feed, self._val_feeds = None, {}
+        self._feed = feed_for(train, self._seed, self._world, self.device, training=True, previous=self._feed)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
-        loop = self._loop(state, Plan(self._feed, {name: self._read(each) for name, each in sets.items()}, options))
+        self._val_feeds = {name: self._read(each, self._val_feeds.get(name)) for name, each in sets.items()}
+        loop = self._loop(state, Plan(self._feed, self._val_feeds, options))
         self._close_loop = closing_at_exit(loop)
         return probe.follow(self, state, train, loop) if probe else loop
 
@@ -461,8 +462,8 @@ class Trainer:
         ):
             yield feed
 
-    def _read(self, loader: Any) -> Feed:
-        return feed_for(loader, self._seed, self._world, self.device, training=False)
+    def _read(self, loader: Any, previous: Feed | None = None) -> Feed:
+        return feed_for(loader, self._seed, self._world, self.device, training=False, previous=previous)
 
     def _running(self, method: str) -> Attempt:
         if self._attempt is None:
