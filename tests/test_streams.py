@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import warnings
 
 import pytest
 import torch
@@ -128,21 +127,22 @@ def _validation(rank):
 def _uneven(folder, parallel, at=None):
     rank = int(os.environ["RANK"])
     run = tiny.trainer(tiny.network(), run_dir=folder, parallel=parallel, checkpoint_every=1, callbacks=[at or At()])
-    with warnings.catch_warnings(record=True, action="always") as heard:
-        history = run.fit(Seekable((10, 7, 8)[rank], seed=rank), _validation(rank), epochs=2)
-    return history, [str(warning.message) for warning in heard], len(run.predict(_validation(rank)))
+    history = run.fit(Seekable((7, 10, 8)[rank], seed=rank), _validation(rank), epochs=2)
+    return history, len(run.predict(_validation(rank)))
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_uneven_streams_do_not_hang_count_once_and_resume(parallel):
-    history, heard, predicted = results_on(3, _uneven, "whole", parallel)[0]
-    assert [(row["step"], row["train/samples"], row["val/samples"]) for row in history] == [(7, 84, 32), (14, 84, 32)]
-    assert "Epoch 1 ends with the shortest stream: 16 samples of the others are dropped." in heard
+    history, predicted = results_on(3, _uneven, "whole", parallel)[0]
+    assert [(row["step"], row["train/samples"], row["val/samples"]) for row in history] == [
+        (10, 100, 32),
+        (20, 100, 32),
+    ]
     alone = tiny.trainer(tiny.network(), run_dir="whole")
     alone.load("last")
     assert alone.evaluate(_validation(0) + _validation(1))["loss"] == pytest.approx(history[1]["val/loss"], abs=1e-12)
     assert predicted == 32
-    for step in (4, 7):
+    for step in (4, 9, 10):
         assert on_ranks(3, _uneven, "run", parallel, At(step, signal.SIGTERM))[0] == [143] * 3
     results_on(3, _uneven, "run", parallel)
     assert result("run") == result("whole")
@@ -160,16 +160,6 @@ def test_unequal_shares_of_a_stream_give_the_whole_batchs_update():
     alone = tiny.trainer(run_dir=None)
     alone.fit(tiny.loader(8, 8), epochs=2)
     assert torch.allclose(torch.tensor(results_on(3, _ragged)[2]), alone.model.weight, atol=1e-6)
-
-
-def _unsplit():
-    with warnings.catch_warnings(record=True, action="always") as heard:
-        tiny.trainer().fit(list(tiny.loader()), epochs=1)
-    return " ".join(str(warning.message) for warning in heard)
-
-
-def test_one_stream_on_every_rank_is_warned_of():
-    assert "give each rank its own part" in results_on(2, _unsplit)[0]
 
 
 def _shared():

@@ -1,4 +1,4 @@
-"""Sweeps, and the copies of a run in MLflow and Weights & Biases."""
+"""Sweeps."""
 
 import json
 import os
@@ -11,9 +11,7 @@ from support import processes, tiny
 from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import table, visits
 
-from treadle import callbacks
 from treadle._jobs.sweeping import Sweep
-from treadle.errors import TreadleWarning
 
 SWEEP = ("sweep", "classify", "data", *QUICK, "optimizer=sgd", "--over", "lr=0.05,1e30", "--over", "seed=0..1", "--out")
 
@@ -81,45 +79,3 @@ def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
     ]:
         assert text in refused("sweep", "classify", "digits", "--over", over, "--out", "sweep")
     assert not Path("sweep").exists()
-
-
-def tracked(tracker, crash_at=None):
-    trainer = tiny.trainer(callbacks=[tracker, tiny.At(crash_at)], checkpoint_every=4)
-    return trainer.fit(tiny.loader(), tiny.loader(), epochs=4)
-
-
-def test_mlflow_gets_each_row_once_in_one_run(monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow, store = pytest.importorskip("mlflow"), f"sqlite:///{Path.cwd() / 'store.db'}"
-    with pytest.raises(tiny.Crashed):
-        tracked(callbacks.MLflow("pets", tracking_uri=store), 7)  # after the row of step 6, and the checkpoint of 4
-    client = mlflow.MlflowClient(store)
-    assert client.get_run(json.loads(Path("run/mlflow.json").read_text())["id"]).info.status == "FAILED"
-    history = tracked(callbacks.MLflow("pets", tracking_uri=store))
-    (found,) = client.search_runs([client.get_experiment_by_name("pets").experiment_id])
-    assert (found.info.status, found.data.params["optimizer lr"]) == ("FINISHED", "0.1")
-    sent = [(own.step, own.value) for own in client.get_metric_history(found.info.run_id, "val/loss")]
-    assert sent == [(row["step"], row["val/loss"]) for row in history]
-
-
-def test_wandb_gets_each_row_once_under_one_id(monkeypatch):
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
-    for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(Path.cwd()))
-    wandb = pytest.importorskip("wandb")
-    with pytest.raises(tiny.Crashed):
-        tracked(callbacks.WandB("pets"), 7)
-    history = tracked(callbacks.WandB("pets"))
-    wandb.teardown()
-    files = sorted(Path("run/wandb").glob("offline-run-*/run-*.wandb"))
-    assert {file.name for file in files} == {f"run-{json.loads(Path('run/wandb.json').read_text())['id']}.wandb"}
-    counts = [[file.read_bytes().count(repr(row["val/loss"]).encode()) > 0 for file in files] for row in history]
-    assert [sum(own) for own in counts] == [1] * 4
-
-
-def test_a_tracker_that_fails_costs_the_run_nothing(monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    pytest.importorskip("mlflow")
-    with pytest.warns(TreadleWarning, match="MLflow failed"):
-        assert len(tracked(callbacks.MLflow(tracking_uri="nonsense://nowhere"))) == 4

@@ -1,88 +1,178 @@
-"""Batches from any iterable. Treadle cannot seek in one or split it, so each process reads its own."""
+"""Batches from any iterable. Each process reads one: its own part of the data, or the same as all the others."""
 
-import copy
 import itertools
+import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from torch import Tensor
 
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
-from treadle._data.identity import digest_of_batch
 from treadle._data.order import refuse_drop_last
-from treadle._data.workers import signals_held
+from treadle._data.stream_resume import Position, seek, seek_by_state_alone, seek_unchecked
+from treadle._data.stream_source import END, Pass, Source
 from treadle._world import World
-from treadle.errors import DataError, warn
+from treadle.errors import DataError, SettingError
 
-_END: Any = object()
-_MAX_DRAINED = 1000
+_FORMAT = "treadle stream"
+"""The key that tells our state from a stream's bare `state_dict`, which is all that release 0.1.0 stored."""
+_SPARE_BATCHES = 1000
+"""A stream that gives this many more than twice the batches that were expected of it is taken to be endless."""
 _RANK_STRIDE = 1 << 32  # keeps the processes' offsets, and so their dropout, apart
 
 
 class Stream:
-    """To know that a batch ends its epoch, it reads one ahead. Its state is taken just before that."""
+    """To know that a batch ends its epoch, it reads one ahead."""
 
     was_a_copy = False
     """Whether, in the last pass, every process read the very same batches, and this one's must not count."""
+    accept_changes = False
+    """Whether a resume goes on although the stream does not give the batches that the checkpoint remembers."""
 
     def __init__(self, loader: Any, seed: int, world: World, *, training: bool) -> None:
-        self.loader, self._source, self._world = loader, loader, world
-        self.micro_batch: int | None = None
-        self._key = (seed, "train stream" if training else "evaluate stream")
-        inner = getattr(loader, "dataset", None)
-        self._parts = [part for part in (loader, inner, getattr(loader, "sampler", None)) if part is not None]
-        in_process = self._parts[:1] if getattr(loader, "num_workers", 0) else self._parts[:2]
-        self._stateful: Any = next((part for part in in_process if hasattr(part, "load_state_dict")), None)
-        self._state: Any = None
-        self._taken = 0  # from a generator, which cannot start again
-        self._training = training
         refuse_drop_last(not training and getattr(loader, "drop_last", False) is True)
-        lengths = world.gather(_length(loader)) if training else [0]
-        self.batches_per_epoch: int | None = min(lengths) or None
+        self.loader = loader
+        self.micro_batch: int | None = None
+        self._world = world
+        self._training = training
+        self._source = Source(loader, (seed, "train stream" if training else "evaluate stream"))
+        self._length = _length(loader)
+        lengths = world.gather(self._length) if training else [None]
+        self._expected_steps = None if None in lengths else max(filter(None, lengths), default=None)
+        self._steps_by_epoch: list[int] = []
+        self._first_checksum: int | None = None
+        self._beginning_varies = False
+        self._trial_reads: list[int] = []
+        """How far each trial before the first step has read. It may have moved a generator of the stream's own."""
+        self._is_shared = True
+        """Whether every process has read the same batches so far."""
+        self._position: Position | None = None
+        self._reading: Pass | None = None
+        """The pass that is at `_position`. None while it is being read."""
+        self._peeked: Pass | None = None
+        self._loaded: list[Any] = []
+        """The checkpoint's states, until the stream has been checked against them."""
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        """What `len` says, until an epoch has shown better."""
+        return self._steps_by_epoch[-1] if self._steps_by_epoch and self._expected_steps else self._expected_steps
+
+    def steps_in(self, epochs: float) -> float | None:
+        """The steps in the first so many epochs. Those that are still to come are taken to be like the last."""
+        if self.batches_per_epoch is None:
+            return None
+        known = min(math.floor(epochs), len(self._steps_by_epoch))
+        following = self._steps_by_epoch[known] if known < len(self._steps_by_epoch) else self.batches_per_epoch
+        return sum(self._steps_by_epoch[:known]) + (epochs - known) * following
+
+    def count_first_epoch(self) -> None:
+        """Read it through, for a schedule that would be over before a wrong `len` came to light."""
+        if self._expected_steps is None:
+            return
+        batches = self._length or 0
+        if not self._source.is_iterator and type(self.loader) not in (list, tuple):
+            with _seeding.preserved(), rewinding(self):
+                reading = self._open(0)
+                reading.advance_to(2 * self._expected_steps + _SPARE_BATCHES)
+            self._trial_reads.append(reading.reads)
+            batches = reading.reads - 1 if reading.batch is END else batches
+        self._expected_steps = self._world.maximum(batches)[0] or None
 
     def describe(self) -> dict[str, Any]:
-        size = getattr(self.loader, "batch_size", None) if self._training else None
-        return {"data set": "a stream", **({"batch size": size * self._world.size} if isinstance(size, int) else {})}
+        """With several processes, only reading tells whether a batch is the whole job's."""
+        size = getattr(self.loader, "batch_size", None) if self._training and self._world.size == 1 else None
+        return {"data set": "a stream", **({"batch size": size} if isinstance(size, int) else {})}
 
     def describe_content(self) -> str | None:
         workers = getattr(self.loader, "num_workers", None)
         return None if workers is None else f"a stream read by {workers} worker(s)"
 
     def state_dict(self) -> list[Any]:
-        return self._world.gather(self._state)
+        """Each process's place after the last batch that the loop was given."""
+        if self._loaded:
+            return self._loaded
+        self._count_held_items()
+        state = {
+            _FORMAT: 1,
+            "position": self._position and self._position.as_dict(),
+            "first_checksum": self._first_checksum,
+            "beginning_varies": self._beginning_varies,
+            "trial_reads": list(self._trial_reads) if self._training else [],
+            "is_shared": self._is_shared,
+            "expected_steps": self._expected_steps,
+            "steps_by_epoch": list(self._steps_by_epoch),
+            "batch_size": self._batch_size(),
+        }
+        return self._world.gather(state)
 
     def load_state_dict(self, states: list[Any]) -> None:
-        self._state = states[self._world.rank] if len(states) == self._world.size else None
-        if len(states) != self._world.size:
-            warn("Each process reads its own stream, so on another number of them samples may be repeated or missed.")
+        """The stream is not read yet: a callback may still set it up."""
+        self._loaded = states
+        if states and _has_checksums(states[0]):
+            self._steps_by_epoch = list(states[0]["steps_by_epoch"])
+            if len(states) == self._world.size or states[0]["is_shared"]:
+                self._expected_steps = states[0]["expected_steps"]
+
+    def require_same_data(self) -> None:
+        """Refuse a stream that begins otherwise than the checkpoint's did. For a run that has nothing left to read."""
+        if self._position is not None or not (self._loaded and _has_checksums(self._loaded[0])):
+            return
+        with _seeding.preserved():
+            if self._source.is_iterator and self._source.stateful is None:
+                self._peeked = self._open(0)
+                self._compare_beginning(self._peeked.batch_checksum)
+            else:
+                with rewinding(self):
+                    self._compare_beginning(self._open(0).batch_checksum)
 
     def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
-        restored = self._state is not None and self._stateful is not None and (epoch, number) != (0, 0)
-        if restored and not number:  # the state is that of an epoch's last batch: let the stream end, as it did then
-            _drain(self._read(epoch - 1, 0, restore=True))
-        while True:
-            start = number if restored else min(number, self._taken)
-            items = self._read(epoch, start, restore=restored and number > 0)
-            yield from self._one_epoch(itertools.islice(items, number - start, None), epoch, number)
-            epoch, number = epoch + 1, 0
+        """This process's share of every batch from a position on. One is given again if `micro_batch` changes."""
+        try:
+            reading = self._resume(epoch, number) if epoch or number else self._begin()
+            while True:
+                yield from self._one_epoch(reading, number)
+                number = 0
+                self._count_held_items()
+                self._reading = None
+                reading = self._open(reading.epoch + 1)
+        finally:
+            self._count_held_items()
+            if self._source.workers and self._position and not self._position.has_ended:
+                self._reading = None  # which ends the workers
 
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
         """Numbered in turn with the other processes' batches."""
-        world, items = self._world, self._read(0, 0)
-        first = next(items, _END)
-        may_be_shared = world.size > 1 and len(set(world.gather(digest_of_batch(first)))) == 1
-        digests = []
-        for number, data in enumerate(itertools.chain([] if first is _END else [first], items)):
-            digests += [digest_of_batch(data)] if may_be_shared else []
-            yield Batch(number * world.size + world.rank, False, (), Split(0, 1, micro_batch).sliced(data))
-        self.was_a_copy = may_be_shared and len(set(world.gather(tuple(digests)))) == 1 and not world.is_main
+        world = self._world
+        reading = self._open(0)
+        first_checksum = reading.batch_checksum
+        samples = 0
+        while reading.batch is not END:
+            parts = Split(0, 1, micro_batch).sliced(reading.batch)
+            samples += sum(part.samples for part in parts)
+            yield Batch((reading.reads - 1) * world.size + world.rank, False, (), parts)
+            reading.advance()
+        self._refuse_repeats_by_workers(samples)
+        self.was_a_copy = len(set(world.gather(reading.marks[-1].checksum))) == 1 and not world.is_main
+        self._compare_beginning(first_checksum)
+        if len(self._loaded) == world.size and (saved := self._saved_state()) and not self.accept_changes:
+            self._first_checksum = saved["first_checksum"]
+            self._beginning_varies = saved["beginning_varies"]
+        if self._first_checksum is None:
+            self._first_checksum = first_checksum
+        self._beginning_varies |= first_checksum != self._first_checksum
+        self._loaded = []
 
     def first(self, micro_batch: int | None) -> MicroBatch | None:
-        with rewinding(self):
-            data = next(self._read(0, 0), _END)
-        if isinstance(self._source, Iterator) and data is not _END:
-            self._source = itertools.chain([data], self._source)
-        return None if data is _END else Split(0, 1, micro_batch).sliced(data)[0]
+        if self._source.is_iterator and self._source.stateful is None:
+            reading = self._peeked = self._open(0)
+        else:
+            with rewinding(self):
+                reading = self._open(0)
+            self._trial_reads.append(reading.reads)
+        return None if reading.batch is END else Split(0, 1, micro_batch).sliced(reading.batch)[0]
 
     def warn_if_unrepeatable(self) -> None:
         pass
@@ -101,84 +191,227 @@ class Stream:
     def close(self) -> None:
         pass
 
-    def _one_epoch(self, items: Iterator[Any], epoch: int, start: int) -> Iterator[Batch]:
-        """It ends with the shortest of the processes' streams, since they must all take part in every update."""
-        ahead = next(items, _END)
-        if self._world.maximum(ahead is _END)[0]:
+    def _open(self, epoch: int) -> Pass:
+        peeked = self._peeked
+        self._peeked = None
+        self._source.use_workers(self._source.usual_workers)
+        return peeked or Pass(self._source, epoch, keeps_states=self._training)
+
+    def _begin(self) -> Pass:
+        reading = self._open(0)
+        is_used = self._source.is_iterator and self._first_checksum not in (None, reading.batch_checksum)
+        if is_used and not self.accept_changes:
+            raise DataError("The run starts again, but its generator has lost the first batches. Pass a new one.")
+        checksums = [value for value in self._world.gather(reading.batch_checksum) if value != -1]
+        if 1 < len(set(checksums)) < len(checksums):
+            raise DataError(
+                "Some of the processes read the same first batch, and others do not, so samples would count twice. "
+                "Give each rank its own part of the stream, or give all of them the whole."
+            )
+        self._first_checksum = reading.batch_checksum
+        self._loaded = []
+        self._steps_by_epoch = []
+        self._is_shared = True
+        self._position = self._reading = None
+        return reading
+
+    def _resume(self, epoch: int, number: int) -> Pass:
+        """The pass whose `batch` is the next for the loop."""
+        if not (self._loaded and _has_checksums(self._loaded[0])):
+            return self._resume_without_checksums(epoch, number)
+        saved = self._saved_state()
+        position = Position.from_dict(saved["position"]) if saved else None
+        if saved and self._position is None and not self._trial_reads:
+            self._repeat_trials(saved["trial_reads"])
+        reading = self._seek(position) if position else None
+        is_found = self._world.gather(reading is not None)
+        if not all(is_found) and len(self._loaded) != self._world.size:
+            self._refuse_other_processes(number)
+            reading = None
+        elif not all(is_found) and not self.accept_changes:
+            where = f" on rank {is_found.index(False)}" if self._world.size > 1 else ""
+            raise SettingError(
+                f"The training stream{where} does not give the batches that this run has read in epoch "
+                f"{epoch + (number > 0)}, so a resume would repeat some samples and miss others. Its data has "
+                "changed, or it draws from a random generator without a seed. Pass the stream that the run was "
+                "started with, or go on with this one: fit(..., accept_changes=True)."
+            )
+        elif reading is None and position:
+            given = position.marks[1]
+            if number or given.state is not None:
+                reading = seek_unchecked(self._source, position.epoch, given.reads, given.state)
+            if number and not position.has_ended and reading and reading.batch is END:  # it has become shorter
+                reading = None
+        self._first_checksum = saved["first_checksum"] if saved and all(is_found) else None
+        self._is_shared = self._loaded[0]["is_shared"] or not all(is_found)
+        return reading if reading and number else self._open(epoch)
+
+    def _repeat_trials(self, trial_reads: list[int]) -> None:
+        self._trial_reads = list(trial_reads)
+        for reads in trial_reads if self._source.stateful is None else ():
+            with rewinding(self):
+                self._open(0).advance_to(reads)
+
+    def _seek(self, position: Position) -> Pass | None:
+        reading = self._reading
+        self._reading = None
+        is_there = reading and (reading.epoch, reading.marks[-1][:2]) == (position.epoch, position.marks[-1][:2])
+        if is_there and self._source.stateful is None:  # a second `fit` goes on where the first one left off
+            return reading
+        if self._source.is_iterator and self._source.stateful is None and not position.epoch:
+            reading = self._open(0)
+            return reading if position.is_reached_by(reading) or self.accept_changes else None
+        return seek(self._source, position, max(self._steps_by_epoch, default=0))
+
+    def _resume_without_checksums(self, epoch: int, number: int) -> Pass:
+        self._steps_by_epoch = [self._expected_steps or 0] * epoch
+        if self._loaded and len(self._loaded) != self._world.size:
+            self._refuse_other_processes(number)
+            return self._open(epoch)
+        return seek_by_state_alone(
+            self._source, epoch, number, self._loaded[self._world.rank] if self._loaded else None
+        )
+
+    def _saved_state(self) -> dict[str, Any] | None:
+        """What the checkpoint remembers of the batches that this process should read."""
+        if not (self._loaded and _has_checksums(self._loaded[0])):
+            return None
+        if len(self._loaded) == self._world.size:
+            return self._loaded[self._world.rank]
+        return self._loaded[0] if self._loaded[0]["is_shared"] else None
+
+    def _refuse_other_processes(self, number: int) -> None:
+        """Between two epochs no sample is at stake, and only the size of the job's batch must stay."""
+        sizes_now = self._world.gather(self._batch_size())
+        sizes_before = [state["batch_size"] if _has_checksums(state) else None for state in self._loaded]
+        is_harmless = not number and all(sizes_now + sizes_before) and sum(filter(None, sizes_now)) == sum(sizes_before)
+        if not is_harmless and not self.accept_changes:
+            raise SettingError(
+                f"This run's stream was read by {len(self._loaded)} process(es), and gives other batches on "
+                f"{self._world.size}. Resume it on {len(self._loaded)}, or read the current epoch from its start "
+                "with the new batches: fit(..., accept_changes=True)."
+            )
+
+    def _compare_beginning(self, first_checksum: int) -> None:
+        """A stream that begins anew each time, as one that shuffles itself does, cannot be judged by this."""
+        if not self._loaded:
+            return
+        saved = self._saved_state() if len(self._loaded) == self._world.size else None
+        expected = saved["first_checksum"] if saved and not saved["beginning_varies"] else None
+        is_other = expected not in (None, first_checksum) and not self.accept_changes
+        if is_other and not self._source.is_iterator:
+            is_other = self._open(0).batch_checksum == first_checksum
+        if self._world.maximum(is_other)[0]:
+            raise SettingError(
+                f"The {'training' if self._training else 'validation'} stream begins with another batch than when "
+                "this run was started. Pass the same data, name another folder for a new run, or go on with the "
+                "change: fit(..., accept_changes=True)."
+            )
+
+    def _one_epoch(self, reading: Pass, start: int) -> Iterator[Batch]:
+        """It ends with the longest of the processes' streams. The others take part in its updates at weight zero."""
+        epoch = reading.epoch
+        if not self._world.maximum(reading.batch is not END)[0]:
             once = " A generator can be read only once: pass an object that can be iterated again." * (epoch > 0)
             raise DataError(f"The training stream has no batch {start + 1} in epoch {epoch + 1}.{once}")
-        if (epoch, start) == (0, 0) and len(set(self._world.gather(digest_of_batch(ahead)))) < self._world.size:
-            warn(
-                "Two processes read the same first batch. Treadle does not split a stream: give each rank its own part."
-            )
         for number in itertools.count(start):
-            data, self._state = ahead, self._current_state()
-            ahead = next(items, _END)
-            ends, largest = self._world.maximum(ahead is _END, _nest.num_samples(data))
-            if ends and (left := sum(self._world.gather(_drain(itertools.chain([ahead], items))))):
-                warn(f"Epoch {epoch + 1} ends with the shortest stream: {left:,} samples of the others are dropped.")
-            try:
-                yield from self._until_accepted(Batch(number, bool(ends), (), []), data, largest)
-            except GeneratorExit:
-                if isinstance(self._source, Iterator) and not ends:  # for the next `fit`
-                    self._source, self._taken = itertools.chain([ahead], self._source), number + 1
-                raise
-            if ends:
-                return
-
-    def _until_accepted(self, batch: Batch, data: Any, largest: int) -> Iterator[Batch]:
-        """A batch is given again if it is to be cut finer."""
-        while True:
+            data = reading.batch
+            checksum = reading.batch_checksum
+            self._reading = None  # until the stream answers, the state stays that of the last batch
+            reading.advance()
+            if self._world.size == 1:
+                goes_on, has_idle_process = reading.batch is not END, False
+            else:
+                flags = (reading.batch is not END, data is END, checksum, -checksum)
+                goes_on, has_idle_process, highest, negated_lowest = map(int, self._world.maximum(*flags))
+                self._is_shared = self._is_shared and highest == -negated_lowest
+            if has_idle_process:
+                self._refuse_endless_stream(reading, number)
             width = self.micro_batch
-            yield batch._replace(parts=self._cut(data, largest))
-            if width == self.micro_batch:
+            parts = self._cut(data, has_idle_process=bool(has_idle_process))
+            if not goes_on:
+                self._steps_by_epoch.append(number + 1)
+            self._loaded = []
+            self._position = Position.of(reading)
+            self._reading = reading
+            yield Batch(number, not goes_on, (), parts)
+            while width != self.micro_batch:
+                width = self.micro_batch
+                yield Batch(number, not goes_on, (), self._cut(data, has_idle_process=bool(has_idle_process)))
+            if not goes_on:
                 return
 
-    def _cut(self, data: Any, largest: int) -> list[MicroBatch]:
-        parts = Split(0, 1, self.micro_batch).sliced(data)
-        rounds = -(-largest // (self.micro_batch or largest or 1))
-        parts += [parts[0]._replace(samples=0)] * (rounds - len(parts))
-        return [part._replace(offset=part.offset + self._world.rank * _RANK_STRIDE) for part in parts]
+    def _cut(self, data: Any, *, has_idle_process: bool) -> list[MicroBatch]:
+        """This process's micro-batches. Every process gets as many, some of which may be stand-ins."""
+        world = self._world
+        if self._is_shared or world.size == 1:
+            return Split(world.rank, world.size, self.micro_batch).sliced(data)
+        parts = [] if data is END else Split(0, 1, self.micro_batch).sliced(data)
+        rounds, negated_lender = world.maximum(len(parts), -world.rank if parts else -world.size)
+        stand_in = parts[0] if parts else None
+        if has_idle_process:
+            lent = _nest.map_tensors(Tensor.cpu, parts[0].data) if world.rank == -negated_lender else None
+            borrowed = world.gather(lent)[-negated_lender]
+            stand_in = stand_in or MicroBatch(borrowed, 0, 0)
+        assert stand_in is not None
+        parts += [stand_in._replace(samples=0)] * (rounds - len(parts))
+        return [part._replace(offset=part.offset + world.rank * _RANK_STRIDE) for part in parts]
 
-    def _read(self, epoch: int, start: int, *, restore: bool = False) -> Iterator[Any]:
-        """The global generators are seeded for each batch, alike on every process."""
-        for part in self._parts:
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
-        if restore:  # after `set_epoch`, which may rewind the stream
-            self._stateful.load_state_dict(self._state)
-        _seeding.reseed((*self._key, epoch))
-        with signals_held(self.loader):
-            items = iter(self._source)
-        for number in itertools.count(start):
-            _seeding.reseed((*self._key, epoch, number))
-            if (data := next(items, _END)) is _END:
-                return
-            yield data
+    def _refuse_endless_stream(self, reading: Pass, number: int) -> None:
+        if number < _SPARE_BATCHES:
+            return
+        has_ended = reading.batch is END
+        is_overdue = not has_ended and reading.reads > (self._length or 0)
+        longest_ended, overdue_rank = self._world.maximum(
+            reading.reads - 1 if has_ended else 0, self._world.rank if is_overdue else -1
+        )
+        if overdue_rank >= 0 and number >= 2 * longest_ended + _SPARE_BATCHES:
+            raise DataError(
+                f"The stream of rank {overdue_rank} seems endless: it has given {number + 1:,} batches in this epoch, "
+                f"while others ended after {longest_ended:,} or fewer. Make all of them end, or none. If it does "
+                "end, give it a __len__."
+            )
 
-    def _current_state(self) -> Any:
-        return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None
+    def _refuse_repeats_by_workers(self, samples: int) -> None:
+        """For workers that read the same rows in different orders, which their first batches do not show."""
+        workers = self._source.workers
+        length = _length(getattr(self.loader, "dataset", None))
+        if workers > 1 and length and samples == workers * length and getattr(self.loader, "batch_size", None):
+            raise DataError(
+                f"Each of the {workers} workers has read all {length:,} samples of the data set. Split them by "
+                "torch.utils.data.get_worker_info() in its __iter__, or set num_workers=1."
+            )
+
+    def _count_held_items(self) -> None:
+        if self._reading and self._position and self._position.held_items is None and self._source.stateful is not None:
+            self._position.held_items = self._reading.held_items()
+
+    def _batch_size(self) -> int | None:
+        size = getattr(self.loader, "batch_size", None)
+        return size if isinstance(size, int) else None
 
 
 @contextmanager
 def rewinding(feed: object) -> Iterator[None]:
     """Around a reading that must not count: a stream that has a state goes back to it."""
-    stateful = feed._stateful if isinstance(feed, Stream) else None
-    state = None if stateful is None else copy.deepcopy(stateful.state_dict())
+    if not isinstance(feed, Stream):
+        yield
+        return
+    source = feed._source
+    source.use_workers(source.usual_workers)
+    undo = source.undo_point()
     try:
         yield
     finally:
-        if stateful is not None:
-            stateful.load_state_dict(state)
+        source.restart_persistent_workers()
+        undo()
 
 
-def _length(loader: Any) -> int:
-    try:
-        return len(loader)
-    except TypeError:
-        return 0
+def _has_checksums(state: Any) -> bool:
+    return isinstance(state, dict) and _FORMAT in state
 
 
-def _drain(items: Iterator[Any]) -> int:
-    """Count the samples that are left. One process's stream may be endless, so there is a limit."""
-    return sum(_nest.num_samples(data) for data in itertools.islice(items, _MAX_DRAINED) if data is not _END)
+def _length(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None

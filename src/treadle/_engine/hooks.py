@@ -27,6 +27,12 @@ class Hooks:
         for method in self._methods[hook]:
             method(*arguments)
 
+    def catch_up(self, trainer: Any) -> None:
+        """Let the trackers send what they still lack of a run that ended before this `fit`."""
+        for callback in self.named.values():
+            if hasattr(callback, "_catch_up"):
+                callback._catch_up(trainer)
+
     def listens(self, hook: str) -> bool:
         return bool(self._methods[hook])
 

@@ -16,6 +16,7 @@ from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._data.batch import Batch, Replayed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
+from treadle._data.stream import Stream
 from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review, slips
 from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
@@ -349,6 +350,13 @@ class Trainer:
             plan.train.micro_batch = self._evaluator.micro_batch = min(
                 filter(None, [halved, self._micro_batch]), default=None
             )
+            for feed in (plan.train, *plan.val.values()):
+                if isinstance(feed, Stream):
+                    feed.accept_changes = plan.accept_changes
+                    if state.progress.ended and not plan.is_behind(state.progress):
+                        feed.require_same_data()
+            if state.progress.ended:
+                state.hooks.catch_up(self)
             if not state.progress.ended and not plan.is_behind(state.progress):
                 if self.step == 0:
                     self._world.on_main(plan.train.warn_if_unrepeatable)

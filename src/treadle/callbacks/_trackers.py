@@ -1,139 +1,132 @@
 """Copies of a run's history in MLflow and in Weights & Biases."""
 
-import json
-import math
-import re
 import sys
-import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from treadle._run.files import read_json, write_file
+from treadle import _seeding
 from treadle._run.probe import current_probe
 from treadle._run.record import chosen_settings, read_record
 from treadle.callbacks._hooks import Callback, Loop
+from treadle.callbacks._tracker_mlflow import MLflowConnection
+from treadle.callbacks._tracker_sender import Connection, Receipt, Sender
+from treadle.callbacks._tracker_wandb import WandBConnection
 from treadle.errors import SettingError, warn
+
+_SECONDS_AT_THE_END = 5.0
+_SECONDS_TO_SET_UP_A_STORE = 20.0
+
+
+class _DefaultName(str):
+    """A name that the user has not chosen, and that the package's own variable therefore replaces."""
+
+
+_TREADLE = _DefaultName("treadle")
 
 
 class _Tracker(Callback, ABC):
-    """Its id, and the last step that it was sent, are kept beside the checkpoints and not in them: what has been sent
-    cannot be taken back, so a resume must not send it again."""
+    """Hands each new row of the history to a thread, which sends it."""
 
     def __init__(self, package: str) -> None:
         if not find_spec(package):
             raise SettingError(f"{type(self).__name__} needs a package that is not installed: pip install {package}")
-        self._package, self._file = package, Path()
-        self._known: dict[str, Any] = {}
+        self._package = package
+        self._sender: Sender | None = None
+        self._has_ended = False
+        self._has_told_of_failure = False
 
     @abstractmethod
-    def _open(self, known: str | None, name: str, settings: dict[str, Any]) -> str:
-        """Begin a run, or go on with the one whose id is `known`. Gives its id."""
-
-    @abstractmethod
-    def _send(self, step: int, values: dict[str, float]) -> None: ...
-
-    @abstractmethod
-    def _close(self, status: str) -> None: ...
+    def _connect(self, receipt: Receipt, settings: dict[str, Any]) -> Connection:
+        """Import the package and read its variables, without a call to any server."""
 
     def on_start(self, trainer: Loop) -> None:
-        self._known, self._has_ended = {}, False
-        self.on_eval(trainer, {})
+        self._has_ended = False
+        self._has_told_of_failure = False
+        if receipt := self._receipt(trainer):
+            self._start_sending(trainer, receipt)
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
-        if not trainer.is_main or trainer.run_dir is None or current_probe.get():
+        if self._sender is None:
             return
-        with self._harmless():
-            if not self._known:
-                self._file = trainer.run_dir / f"{self._package}.json"
-                known: dict[str, Any] = {"id": None, "step": 0, **read_json(self._file)}
-                settings = chosen_settings(read_record(trainer.run_dir) or {})
-                self._remember(known | {"id": self._open(known["id"], trainer.run_dir.resolve().name, settings)})
-            for row in trainer.history:
-                if row["step"] > self._known["step"]:
-                    self._send(int(row["step"]), {k: v for k, v in row.items() if k != "step" and math.isfinite(v)})
-                    self._remember(self._known | {"step": row["step"]})
+        self._sender.offer(trainer.history)
+        if (error := self._sender.error) and not self._has_told_of_failure:
+            self._has_told_of_failure = True
+            trainer.print(f"{type(self).__name__} failed, and is tried again in the background: {error}")
 
     def on_end(self, trainer: Loop) -> None:
         self._has_ended = True
 
     def on_exit(self, trainer: Loop) -> None:
         has_failed = isinstance(sys.exception(), Exception) and not self._has_ended
-        if self._known:
-            with self._harmless():
-                self._close("FINISHED" if self._has_ended else "FAILED" if has_failed else "KILLED")
-        self._known = {}
+        self._finish(trainer, "FINISHED" if self._has_ended else "FAILED" if has_failed else "KILLED")
 
-    def _remember(self, known: dict[str, Any]) -> None:
-        self._known = known
-        write_file(self._file, json.dumps(known).encode())
+    def _catch_up(self, trainer: Loop) -> None:
+        """The engine calls this in place of the hooks when the run has ended before: send what is still missing."""
+        receipt = self._receipt(trainer)
+        if receipt is None or not trainer.history:
+            return
+        if receipt["step"] < trainer.history[-1]["step"] or receipt["status"] not in ("FINISHED", None):
+            self._start_sending(trainer, receipt)
+            self._finish(trainer, "FINISHED")
 
-    @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _receipt(self, trainer: Loop) -> Receipt | None:
+        """None where nothing is to be sent."""
+        if not trainer.is_main or trainer.run_dir is None or current_probe.get():
+            return None
+        return Receipt(trainer.run_dir.resolve() / f"{self._package}.json")
+
+    def _start_sending(self, trainer: Loop, receipt: Receipt) -> None:
         try:
-            yield
-        except Exception as error:  # a server that is down must not cost a run
-            warn(f"{type(self).__name__} failed, and is tried again at the next row of the history: {error}")
+            with _seeding.preserved():
+                connection = self._connect(receipt, chosen_settings(read_record(receipt.path.parent) or {}))
+        except Exception as error:  # a broken package must not cost a run
+            warn(f"{type(self).__name__} failed, and is sent nothing until the run is started again: {error}")
+            return
+        self._sender = Sender(connection, receipt, trainer.history)
+        if connection.is_local:  # a short run could otherwise exit while a new database is half made
+            self._sender.is_prepared.wait(_SECONDS_TO_SET_UP_A_STORE)
+
+    def _finish(self, trainer: Loop, status: str) -> None:
+        sender = self._sender
+        self._sender = None
+        if sender is None:
+            return
+        sender.offer(trainer.history)
+        sender.finish(status, _SECONDS_AT_THE_END)
+        if sender.error or sender.missing_rows:
+            warn(
+                f"{type(self).__name__} failed: {sender.error or 'it did not answer in time'}. It lacks "
+                f"{len(sender.missing_rows)} row(s) of the history. Run the same script or command again to send "
+                "what is missing."
+            )
 
 
 class MLflow(_Tracker):
     """Send the settings and the history to an MLflow `experiment`. A resume continues the same MLflow run."""
 
-    def __init__(self, experiment: str = "treadle", *, tracking_uri: str | None = None) -> None:
+    def __init__(self, experiment: str = _TREADLE, *, tracking_uri: str | None = None) -> None:
         super().__init__("mlflow")
-        self._experiment, self._uri = experiment, tracking_uri
+        self._experiment = None if isinstance(experiment, _DefaultName) else experiment
+        self._tracking_uri = tracking_uri
 
-    def _open(self, known: str | None, name: str, settings: dict[str, Any]) -> str:
-        from mlflow import MlflowClient
-        from mlflow.entities import Param
-
-        client = self._client = MlflowClient(self._uri)
-        if known:
-            client.update_run(known, "RUNNING")
-            return known
-        found = client.get_experiment_by_name(self._experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
-        run = client.create_run(experiment, run_name=name).info.run_id
-        named = {_mlflow_name(key): str(value)[:500] for key, value in settings.items()}  # it refuses a name twice
-        client.log_batch(run, params=[Param(*item) for item in named.items()])
-        return run
-
-    def _send(self, step: int, values: dict[str, float]) -> None:
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        self._client.log_batch(self._known["id"], [Metric(_mlflow_name(k), v, now, step) for k, v in values.items()])
-
-    def _close(self, status: str) -> None:
-        self._client.set_terminated(self._known["id"], status)
+    def _connect(self, receipt: Receipt, settings: dict[str, Any]) -> Connection:
+        return MLflowConnection(receipt, settings, self._experiment, self._tracking_uri)
 
 
 class WandB(_Tracker):
     """The same for Weights & Biases. `options` are those of `wandb.init`, such as `mode="offline"`."""
 
-    def __init__(self, project: str = "treadle", **options: Any) -> None:
+    def __init__(self, project: str = _TREADLE, **options: Any) -> None:
         super().__init__("wandb")
-        self._options = {"project": project, **options}
+        self._options = options if isinstance(project, _DefaultName) else {"project": project, **options}
 
-    def _open(self, known: str | None, name: str, settings: dict[str, Any]) -> str:
-        import wandb
+    @property
+    def _run(self) -> Any:
+        """The package's own object for the latest run."""
+        return self._connection.run
 
-        usual: dict[str, Any] = {"name": name, "config": settings, "dir": self._file.parent, "reinit": "create_new"}
-        own: dict[str, Any] = {"id": known or self._options.get("id") or uuid.uuid4().hex[:12], "resume": "allow"}
-        self._run = wandb.init(**usual | self._options | own)
-        return self._run.id
-
-    def _send(self, step: int, values: dict[str, float]) -> None:
-        self._run.log(values, step=step, commit=True)
-
-    def _close(self, status: str) -> None:
-        self._run.finish(exit_code=int(status != "FINISHED"))
-
-
-def _mlflow_name(name: str) -> str:
-    """MLflow takes few signs, and no path upwards. Its file store cannot hold `val/f1/daisy` beside `val/f1`."""
-    return "/".join(re.sub(r"[^\w. -]|^\.|^$", "_", part.replace("/", ".")) for part in name.split("/", 1))[:250]
+    def _connect(self, receipt: Receipt, settings: dict[str, Any]) -> Connection:
+        self._connection = WandBConnection(receipt, settings, self._options)
+        return self._connection

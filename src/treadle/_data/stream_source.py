@@ -1,0 +1,236 @@
+"""The user's iterable of batches, and one pass over it."""
+
+import copy
+import itertools
+import multiprocessing.queues
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, default_collate
+
+from treadle import _seeding
+from treadle._data.stream_batches import checksum, detached_copy
+from treadle._data.stream_buffers import count_held_items
+from treadle._data.workers import signals_held
+
+END: Any = object()
+"""What is read after a pass's last batch."""
+
+_MIN_READS_BETWEEN_MILESTONES = 256
+_MAX_WRAPPERS = 8
+_MAX_WRAPPED = 4096
+
+
+class Mark(NamedTuple):
+    """A place in a pass."""
+
+    reads: int
+    """The batches that were read up to here. Finding the end counts as one more."""
+    checksum: int
+    """Of all those batches, in order."""
+    state: Any
+    """The stream's own `state_dict` here, if it has one."""
+
+
+class Source:
+    """An iterable of batches, with what it offers: `set_epoch`, `state_dict` and workers."""
+
+    def __init__(self, loader: Any, key: _seeding.Key) -> None:
+        self.key = key
+        self.is_iterator = isinstance(loader, Iterator)
+        """Whether its pass cannot be started again, as far as is known."""
+        self._given = loader
+        self._use(loader)
+
+    @cached_property
+    def usual_workers(self) -> int:
+        """The loader's number of workers, or one if each of them would read the whole data set."""
+        workers = getattr(self._given, "num_workers", 0)
+        return 1 if _workers_repeat_each_other(self._given, self.key) else workers
+
+    def use_workers(self, workers: int) -> None:
+        """Read through a copy of the loader, unless it has this many workers itself."""
+        if workers == self.workers or not isinstance(self._given, DataLoader):
+            return
+        loader = self._given
+        if workers != loader.num_workers:
+            loader = copy.copy(loader)
+            loader.num_workers = workers
+            loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
+            loader.timeout = loader.timeout if workers else 0
+            loader._iterator = None
+        self._use(loader)
+
+    def state(self) -> Any:
+        return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
+
+    def parts(self) -> list[Any]:
+        """The loader and all that it wraps, each before its wrapper."""
+        return list({id(part): part for part in _wrapped(self.loader, set())}.values())
+
+    def undo_point(self) -> Callable[[], None]:
+        """A function that puts the stream back to where it is now, as far as its state reaches."""
+        if self.stateful is None:
+            return lambda: None
+        if _starts_from_loaded_state(self.stateful):  # its `state_dict` is where its last pass got to, not its next
+            return partial(self.stateful.load_state_dict, self.stateful._starting_state_dict)
+        stateful = self.stateful
+        with signals_held(self.loader), _seeding.preserved():  # torchdata starts its workers to learn their state
+            _seeding.reseed((*self.key, 0))
+            state = self.state()
+        return lambda: stateful.load_state_dict(copy.deepcopy(state))
+
+    @contextmanager
+    def loading_for_one_pass(self) -> Iterator[None]:
+        """A Hugging Face data set would start every later pass of the same epoch from a state that is loaded in here."""
+        before = [(part, part._starting_state_dict) for part in self.parts() if _starts_from_loaded_state(part)]
+        try:
+            yield
+        finally:
+            for part, state in before:
+                part.load_state_dict(state)
+
+    def restart_persistent_workers(self) -> bool:
+        """Have the next pass made by new workers. Gives whether there were any to replace."""
+        if not (self.workers and getattr(self.loader, "persistent_workers", False)):
+            return False
+        self.loader._iterator = None
+        return True
+
+    def _use(self, loader: Any) -> None:
+        self.loader = loader
+        self.workers: int = getattr(loader, "num_workers", 0)
+        in_process = [loader] if self.workers else [loader, getattr(loader, "dataset", None)]
+        self.stateful: Any = next((part for part in in_process if hasattr(part, "load_state_dict")), None)
+        is_stock = type(loader) is DataLoader and (bool(self.workers) or loader.collate_fn is default_collate)
+        self.may_reuse_buffers = not is_stock and type(loader) not in (list, tuple)
+
+
+class Pass:
+    """One epoch of a source. `batch` is the one that was read last, or `END`.
+
+    The global generators are seeded for each batch, alike on every process. With `start`, the pass goes on from there.
+    """
+
+    def __init__(self, source: Source, epoch: int, start: Mark | None = None, *, keeps_states: bool = True) -> None:
+        self.epoch = epoch
+        self.workers = source.workers
+        self._source = source
+        self._state = source.state if keeps_states else lambda: None
+        self._parts = source.parts()
+        self._lists = [
+            (value, len(value))
+            for part in self._parts
+            for value in getattr(part, "__dict__", {}).values()
+            if type(value) is list
+        ]
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        if start is not None:  # after `set_epoch`, which may rewind the stream
+            source.stateful.load_state_dict(copy.deepcopy(start.state))
+        _seeding.reseed((*source.key, epoch))
+        state_is_the_iterators = isinstance(source.stateful, DataLoader)  # torchdata's
+        state = None if start or state_is_the_iterators else self._state()
+        with signals_held(source.loader):
+            self._items = iter(source.loader)
+        self.start = start or Mark(0, 0, self._state() if state_is_the_iterators else state)
+        self.marks = (self.start, self.start, self.start)
+        """The places before the last two reads, and after them."""
+        self.milestones: list[Mark] = []
+        """Up to two earlier places, far apart."""
+        self._reads_at_start = self.start.reads
+        self.batch: Any = None
+        self.batch_checksum = 0
+        self.advance()
+
+    @property
+    def reads(self) -> int:
+        return self.marks[-1].reads
+
+    def advance(self) -> None:
+        if self.batch is END:
+            return
+        here = self.marks[-1]
+        _seeding.reseed((*self._source.key, self.epoch, here.reads))
+        batch = next(self._items, END)
+        self.batch_checksum = -1 if batch is END else checksum(batch)
+        self.batch = detached_copy(batch) if self._source.may_reuse_buffers and batch is not END else batch
+        mark = Mark(here.reads + 1, zlib.crc32(b"%d," % self.batch_checksum, here.checksum), self._state())
+        self.marks = (self.marks[1], here, mark)
+        since_milestone = mark.reads - (self.milestones[-1].reads if self.milestones else 0)
+        if since_milestone >= max(_MIN_READS_BETWEEN_MILESTONES, mark.reads // 16) and batch is not END:
+            self.milestones = [*self.milestones[-1:], mark]
+
+    def advance_to(self, reads: int) -> None:
+        while self.reads < reads and self.batch is not END:
+            self.advance()
+
+    def held_items(self) -> int | None:
+        """How many items wait inside the stream. None if they are out of sight, as in a worker."""
+        if self.workers:
+            return None
+        if self.batch is END:
+            return 0
+        # A list that gains a number with every batch is the stream's log of its reading, and holds no rows.
+        reads = self.reads - self._reads_at_start
+        logs = {
+            id(items)
+            for items, length in self._lists
+            if len(items) - length >= reads and isinstance(items[-1], (int, float, str))
+        }
+        return count_held_items([self._items, *self._parts], logs)
+
+
+def _starts_from_loaded_state(part: Any) -> bool:
+    """Whether this is an `IterableDataset` of Hugging Face's `datasets`."""
+    return "_starting_state_dict" in getattr(part, "__dict__", {})
+
+
+def _wrapped(node: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    seen.add(id(node))
+    for value in list(getattr(node, "__dict__", {}).values()) if depth < _MAX_WRAPPERS else ():
+        members: Iterable[Any] = value.values() if type(value) is dict else [value]
+        members = value if type(value) in (list, tuple) else members
+        for member in itertools.islice(members, _MAX_WRAPPED):
+            if not isinstance(member, (Dataset, DataLoader, Sampler)) and not hasattr(type(member), "set_epoch"):
+                break  # a list of rows
+            if id(member) not in seen:
+                yield from _wrapped(member, seen, depth + 1)
+    yield node
+
+
+def _workers_repeat_each_other(loader: Any, key: _seeding.Key) -> bool:
+    """Whether two workers give the same first batch when they draw the same random numbers."""
+    if not isinstance(loader, DataLoader) or loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
+        return False
+    attributes = [value for part in _wrapped(loader.dataset, set()) for value in getattr(part, "__dict__", {}).values()]
+    if any(
+        isinstance(value, multiprocessing.queues.Queue) or hasattr(type(value), "get_nowait") for value in attributes
+    ):
+        return False  # the workers share its rows out, and a trial would use some up
+    trial = DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        timeout=loader.timeout,
+        worker_init_fn=partial(_seed_alike, loader.worker_init_fn, key),
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+        prefetch_factor=1,
+    )
+    with signals_held(trial):
+        batches = iter(trial)
+    checksums = [checksum(batch) for batch in itertools.islice(batches, 2)]
+    return len(checksums) == 2 and checksums[0] == checksums[1]
+
+
+def _seed_alike(worker_init_fn: Callable[[int], None] | None, key: _seeding.Key, worker: int) -> None:
+    if worker_init_fn:
+        worker_init_fn(worker)
+    _seeding.reseed(key)

@@ -1,0 +1,97 @@
+"""A thread for a tracker's calls, which cannot disturb training's random numbers or its forked workers."""
+
+import os
+import random
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+_SECONDS_FOR_IMPORTS = 5.0
+
+_lock = threading.Lock()
+_generators: dict[int, random.Random] = {}
+"""The private generator of each tracker's thread, by the thread's id."""
+_originals: dict[str, Any] = {}
+
+
+def start_isolated_thread(work: Callable[[], None], name: str) -> threading.Thread:
+    """Start a daemon thread in which the functions of the module `random` draw from a generator of its own.
+
+    Client libraries call them for names and for the jitter of retries. On the global generator, such a draw would
+    change the numbers that the step or the sample of that moment gets. The module is put back when the last such
+    thread ends.
+    """
+    is_isolated = threading.Event()
+
+    def run() -> None:
+        with _lock:
+            if not _generators:
+                _route_draws_by_thread()
+            _generators[threading.get_ident()] = random.Random()
+        is_isolated.set()
+        try:
+            work()
+        finally:
+            with _lock:
+                del _generators[threading.get_ident()]
+                if not _generators:
+                    _restore_random()
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    is_isolated.wait()
+    return thread
+
+
+def _route_draws_by_thread() -> None:
+    for name in random.__all__:
+        function = getattr(random, name)
+        if isinstance(getattr(function, "__self__", None), random.Random):
+            _originals[name] = function
+            setattr(random, name, _routed(name, function))
+
+
+def _routed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        generator = _generators.get(threading.get_ident())
+        return (original if generator is None else getattr(generator, name))(*args, **kwargs)
+
+    draw.__module__ = "random"  # so that a data set that holds it can be pickled for its workers
+    draw.__name__ = draw.__qualname__ = name
+    return draw
+
+
+def _restore_random() -> None:
+    vars(random).update(_originals)
+    _originals.clear()
+
+
+def _wait_for_imports() -> None:
+    """A process that is forked while another thread imports a module would hang when it imports that module."""
+    deadline = time.monotonic() + _SECONDS_FOR_IMPORTS
+    while _generators and threading.get_ident() not in _generators and _is_importing() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_importing() -> bool:
+    stacks = [frame for thread, frame in sys._current_frames().items() if thread in _generators]
+    return any(
+        frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        for stack in stacks
+        for frame, _ in traceback.walk_stack(stack)
+    )
+
+
+def _forget_threads() -> None:
+    """A forked process has none of its parent's threads."""
+    global _lock
+    _lock = threading.Lock()
+    _generators.clear()
+    _restore_random()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_imports, after_in_child=_forget_threads)
