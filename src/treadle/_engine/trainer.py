@@ -17,6 +17,7 @@ from treadle._data.batch import Batch, Replayed
 from treadle._data.indexed import Indexed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
+from treadle._data.stream import Stream
 from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review, slips
 from treadle._engine.attempt import Attempt
 from treadle._engine.evaluation import Evaluator
