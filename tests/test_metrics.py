@@ -261,3 +261,27 @@ def test_the_built_in_metrics_have_no_public_names_but_those_of_their_kind():
     for metric in (getattr(metrics, name)() for name in set(metrics.__all__) - {"Metric", "Summed", "Collected"}):
         kind = metrics.Summed if isinstance(metric, metrics.Summed) else metrics.Collected
         assert not [name for name in dir(metric) if name[0] != "_" and not hasattr(kind, name)]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_torchmetrics_takes_the_whole_pass_for_logits_or_for_probabilities(size):
+    logits, labels = torch.tensor([0.2, 0.4, -3.0, 2.0]), torch.tensor([1, 1, 0, 0])
+    scored = {"accuracy": torchmetrics.Accuracy("binary"), "auroc": torchmetrics.AUROC("binary", thresholds=200)}
+    run = tiny.trainer(torch.nn.Identity(), None, loss=lambda output, target: output.sum(), metrics=scored)
+    for output in (logits, logits.sigmoid()):
+        scores = run.evaluate(list(zip(output.split(size), labels.split(size), strict=True)))
+        assert scores["accuracy"] == sk.accuracy_score(labels, logits > 0)
+        assert scores["auroc"] == pytest.approx(sk.roc_auc_score(labels, logits))
+
+
+def test_a_function_that_changes_its_arguments_does_not_change_the_kept_rows():
+    metric = metrics.Collected(lambda output, target: (output.add_(1).sum() + target[0].add_(1).sum()).item())
+    metric.update(torch.zeros(2), [torch.zeros(1), torch.zeros(3)])
+    assert metric.compute() == metric.compute() == 3
+
+
+def test_a_ranking_reads_smoothed_labels_and_refuses_a_transposed_target():
+    scores, labels = torch.tensor([0.1, 0.7, 0.4, 0.3]), torch.tensor([0.0, 1, 0, 1])
+    assert metrics.AUROC()(scores, 0.05 + 0.9 * labels) == sk.roc_auc_score(labels, scores)
+    with pytest.raises(DataError, match="cannot compare"):
+        metrics.AUROC()(torch.rand(2, 3), torch.ones(3, 2))

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from treadle._engine.objective import Result
     from treadle._engine.trainer import Trainer
     from treadle._jobs.loading import load
+    from treadle._nest import PerSample
     from treadle._seeding import rng, seed
     from treadle._slim.phases import slim
     from treadle._verify.verdict import verify
 
 __all__ = [
+    "PerSample",
     "Result",
     "Trainer",
     "TreadleError",
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "PerSample": "_nest",
     "Result": "_engine.objective",
     "Trainer": "_engine.trainer",
     "gather": "_engine.gather",

@@ -31,9 +31,13 @@ class Call(NamedTuple):
         return _nest.map_tensors(lambda own: own.detach().clone(), self)
 
     def rows(self, count: int) -> "Call":
-        """For so many samples. The batch is taken to be the first tensor's length."""
-        size = next((len(own) for own in _nest.leaves(self) if isinstance(own, Tensor) and own.ndim), 1)
+        """With so many rows in each tensor that has as many as the first."""
+        size = self.num_rows()
         return _nest.map_tensors(lambda t: t[torch.arange(count) % size] if t.ndim and len(t) == size else t, self)
+
+    def num_rows(self) -> int:
+        """The first tensor's length. It is not the samples if they are packed, or if time comes first."""
+        return next((len(leaf) for leaf in _nest.leaves(self) if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
     def or_fewer(self, count: int, model: Model) -> tuple["Call", bool]:
         """With `count` samples if the model takes that, and else as it is."""
@@ -81,7 +85,8 @@ def sample_latencies(models: Sequence[Model], batch: Call, samples: int, seconds
         _nest.map_tensors(Tensor.cpu, _nest.leaves(call.on(model))[:1])  # waits for a GPU
 
     with suppress(Exception):
-        return latencies([partial(run, batch.rows(1), model) for model in models], seconds)
+        if batch.num_rows() == samples:
+            return latencies([partial(run, batch.rows(1), model) for model in models], seconds)
     return [own / samples for own in latencies([partial(run, batch, model) for model in models], seconds)]
 
 

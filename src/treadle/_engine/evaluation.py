@@ -1,7 +1,8 @@
 """Passes that change nothing: scoring a set, and predicting one."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
+from treadle._data.indexed import Indexed
 from treadle._data.reading import Feed
 from treadle._engine.bootstrap import Bootstrap
 from treadle._engine.hardest import Hardest
 from treadle._engine.parallel import Parallel
+from treadle._engine.prediction_seeds import PredictionSeeds
+from treadle._engine.probing import probe_output
 from treadle._engine.tally import Tally
 from treadle.errors import DataError, SettingError
 
@@ -23,17 +27,28 @@ class Evaluator:
 
     def __init__(self, parallel: Parallel, metrics: Mapping[str, Any], seed: int, micro_batch: int | None) -> None:
         self._parallel, self._objective, self._world = parallel, parallel.objective, parallel.world
-        self._metrics, self._seed, self.micro_batch = metrics, seed, micro_batch
+        self._metrics = metrics
+        self.seed = seed
+        self.micro_batch = micro_batch
+        self.prediction_seeds = PredictionSeeds()
 
-    def new_tally(self) -> Tally:
-        return Tally(self._metrics, self._objective.device, is_sum=self._objective.is_sum)
+    def new_tally(self, feed: Feed | None = None) -> Tally:
+        """`feed` gives one more batch, of another size, if the metrics' rows can be joined in several ways."""
+
+        def output_and_target(batch: Any, samples: int) -> tuple[Any, Any]:
+            outcome = self._objective(batch, samples)
+            return outcome.output, outcome.target
+
+        probe = partial(probe_output, self._parallel, output_and_target, feed=feed)
+        return Tally(self._metrics, self._objective.device, is_sum=self._objective.is_sum, probe=probe)
 
     def evaluate(
         self, feed: Feed, hardest: Hardest | None = None, intervals: bool | Collection[str] = False
     ) -> dict[str, Any]:
-        tally, records = self.new_tally(), []
+        tally = self.new_tally(feed)
+        records = []
         bootstrap = Bootstrap(tally.metrics, None if intervals is True else intervals) if intervals else None
-        with self._pass(feed) as parts:
+        with self._pass(feed, self.seed) as parts:
             for batch, part in parts:
                 outcome = self._objective(part.data, part.samples)
                 entry, states = tally.take(part, outcome), {}
@@ -57,19 +72,28 @@ class Evaluator:
         scores = tally.scores()
         return scores | (bootstrap.intervals(self._world, is_a_copy=feed.was_a_copy) if bootstrap else {})
 
-    def predict(self, feed: Feed, forward: Callable[[nn.Module, Any], Any] | None) -> Any:
+    def predict(self, feed: Feed, forward: Callable[[nn.Module, Any], Any] | None, seed: int) -> Any:
+        """`seed` is one of `prediction_seeds`, and that of `feed` too."""
+
+        def output_of(batch: Any, samples: int) -> Any:
+            with self._objective.autocast():
+                output = (forward or _call_on_input)(self._objective.callable_model, batch)
+            return _nest.map_leaves(_to_host, output)
+
         records = []
-        with self._pass(feed) as parts:
+        part = None
+        with self._pass(feed, seed) as parts:
             for batch, part in parts:
-                with self._objective.autocast():
-                    output = (forward or _call_on_input)(self._objective.callable_model, part.data)
-                indices = batch.indices[part.offset : part.offset + part.samples]
-                records.append((batch.number, indices, part.samples, _nest.map_tensors(_to_host, output)))
-        _, by_part, sizes, outputs = zip(*self._in_order(feed, records), strict=True)
-        indices = [index for own in by_part for index in own]
-        is_mixed = all(isinstance(index, (int, np.integer)) for index in indices) and indices != sorted(indices)
-        order = np.argsort(indices, kind="stable").tolist() if is_mixed else None
-        return _nest.concatenate(outputs, sizes, order)
+                records.append(
+                    (batch.number, _indices_of(batch, part), part.samples, output_of(part.data, part.samples))
+                )
+        records = self._in_order(feed, records)
+        if batch_order := _data_set_order([indices[0] for _, indices, *_ in records if indices]):
+            records = [records[number] for number in batch_order]  # often no sample then has to leave its batch
+        _, indices, sizes, outputs = zip(*records, strict=True)
+        order = _data_set_order([index for of_part in indices for index in of_part])
+        probe = partial(probe_output, self._parallel, output_of, part, feed)
+        return _nest.map_per_sample(list, _nest.concatenate(outputs, sizes, order, probe=probe))
 
     def try_out(self, feed: Feed, *, training: bool) -> Tally:
         """The tally of one micro-batch, from which to learn the names that the objective gives."""
@@ -77,7 +101,7 @@ class Evaluator:
         with _seeding.preserved(objective.device), self._parallel.scoring(), objective.evaluating():
             objective.model.train(training)
             part = feed.first(self.micro_batch)
-            if part is None:
+            if part is None or part.is_empty:
                 return tally
             with objective.leaving_no_trace():
                 outcome = objective(_nest.to_device(part.data, objective.device), part.samples)
@@ -85,13 +109,15 @@ class Evaluator:
         return tally
 
     @contextmanager
-    def _pass(self, feed: Feed) -> Iterator[Iterator[tuple[Batch, MicroBatch]]]:
+    def _pass(self, feed: Feed, seed: int) -> Iterator[Iterator[tuple[Batch, MicroBatch]]]:
         device = self._objective.device
 
         def parts(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
             for batch in batches:
                 for part in batch.parts:
-                    _seeding.reseed((self._seed, "score", batch.number, part.offset), device)
+                    if part.is_empty:
+                        continue
+                    _seeding.reseed((seed, "score", batch.number, part.offset), device)
                     yield batch, part._replace(data=_nest.to_device(part.data, device))
 
         with (
@@ -106,6 +132,8 @@ class Evaluator:
         """Every process's records, by the number of their batch."""
         records = [] if feed.was_a_copy else records
         joined = sorted((record for own in self._world.gather(records) for record in own), key=lambda record: record[0])
+        if not joined and isinstance(feed, Indexed):
+            raise DataError("The loader's collate function dropped every sample, so there is nothing to go over.")
         if not joined:
             raise DataError("The stream gave no batches. A generator can be read only once: pass a list or a data set.")
         return joined
@@ -115,6 +143,22 @@ def _call_on_input(model: nn.Module, batch: Any) -> Any:
     return model(batch[0] if isinstance(batch, (tuple, list)) else batch)
 
 
-def _to_host(tensor: Tensor) -> Tensor:
-    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
+def _indices_of(batch: Batch, part: MicroBatch) -> list[Any]:
+    """The data set's index of each sample. Samples whose own is not known stay together, at that of their batch."""
+    places = part.places() or [min(part.offset, len(batch.indices) - 1)] * part.samples
+    return [batch.indices[place] for place in places] if len(batch.indices) else []
+
+
+def _data_set_order(indices: Sequence[Any]) -> list[int] | None:
+    """None if they are in order already, or are keys that have none."""
+    if not all(isinstance(index, (int, np.integer)) for index in indices) or indices == sorted(indices):
+        return None
+    return np.argsort(indices, kind="stable").tolist()
+
+
+def _to_host(leaf: Any) -> Any:
+    """A copy, since a model may write over its last output."""
+    if isinstance(leaf, Tensor):
+        is_half = leaf.dtype in (torch.float16, torch.bfloat16)
+        return leaf.to("cpu", torch.float32 if is_half else leaf.dtype, copy=True)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -23,11 +23,14 @@ class Hardest:
         losses = entry.per_sample or []
         if math.isnan(sum(losses)):
             losses = [math.inf if math.isnan(loss) else loss for loss in losses]
-        if not losses or max(losses) <= self._floor or len(indices) < entry.offset + len(losses):
+        if not losses or max(losses) <= self._floor:
+            return
+        if len(entry.places) != len(losses) or max(entry.places) >= len(indices):
             return
         if not any(weight for _, weight in entry.terms.values()):
             return
-        for index, loss in zip(indices[entry.offset :], losses, strict=False):
+        for place, loss in zip(entry.places, losses, strict=True):
+            index = indices[place]
             if loss > self._floor and hasattr(index, "__index__"):
                 self._now[int(index)] = loss
         if len(self._now) > 2 * _KEPT:

@@ -1,7 +1,8 @@
 """The running losses, logs and metrics of one pass, and their scores by name."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import Tensor
 from treadle._data.batch import MicroBatch
 from treadle._engine.objective import Outcome
 from treadle.errors import SettingError
-from treadle.metrics import Metric
+from treadle.metrics import Collected, Metric
 from treadle.metrics._foreign import fresh
+from treadle.metrics._kinds import without_classes
 
 
 class Entry(NamedTuple):
@@ -21,7 +23,8 @@ class Entry(NamedTuple):
     samples: int
     terms: dict[str, tuple[Any, Any]]
     logs: dict[str, tuple[Any, Any]]
-    offset: int
+    places: Sequence[int]
+    """Those of its samples in the whole batch, if they are known."""
     per_sample: Any
 
     def on_host(self) -> "Entry":
@@ -33,7 +36,7 @@ class Entry(NamedTuple):
             for index, number in enumerate(value.flatten().tolist())
         }
         each = None if self.per_sample is None else self.per_sample.tolist()
-        return Entry(self.samples, terms, logs, self.offset, each)
+        return Entry(self.samples, terms, logs, self.places, each)
 
 
 class Means:
@@ -66,17 +69,29 @@ class Means:
         return values
 
 
+PairProbe = Callable[[MicroBatch | None], tuple[Any, int] | None]
+"""Gives the output and target of a batch whose size is not that of the given one, and that size."""
+
+
 class Tally:
-    def __init__(self, metrics: Mapping[str, Any], device: torch.device, *, is_sum: bool) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], device: torch.device, *, is_sum: bool, probe: PairProbe = lambda part: None
+    ) -> None:
         self.means = Means()
         self.metrics: dict[str, Metric] = {name: fresh(name, metric, device) for name, metric in metrics.items()}
         self.has_outputs = False
         self._is_sum = is_sum
+        self._probe = probe
+        self._sized = [metric for metric in self.metrics.values() if isinstance(metric, Collected) and metric._is_sized]
+        self._last_part: MicroBatch | None = None
 
     def take(self, part: MicroBatch, outcome: Outcome) -> Entry:
         """Update the metrics, and give the entry that is to be added to the means once it is on the host."""
         if self.metrics and outcome.output is not None:
             self.has_outputs = True
+            for collected in self._sized:
+                collected._batch_size = part.samples
+                self._last_part = part
             for metric in self.metrics.values():
                 metric.update(outcome.output, outcome.target)
         weights = outcome.weights
@@ -84,10 +99,17 @@ class Tally:
         if self._is_sum:  # recorded per sample, so that it does not depend on the batch size
             terms = {name: (term / part.samples, weight) for name, (term, weight) in terms.items()}
         logs = {name: (value, weights[name]) for name, value in outcome.logs.items()}
-        return Entry(part.samples, terms, logs, part.offset, outcome.per_sample)
+        return Entry(part.samples, terms, logs, part.places(), outcome.per_sample)
 
     def metric_states(self) -> dict[str, Any]:
         return {name: metric.state_dict() for name, metric in self.metrics.items()} if self.has_outputs else {}
+
+    def storable(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """Any process's `metric_states`, in the form that a checkpoint can hold."""
+        return {
+            name: without_classes(state) if self.metrics[name] in self._sized else state
+            for name, state in states.items()
+        }
 
     def merge_metrics(self, states: Mapping[str, Any]) -> None:
         for name in self.metrics.keys() & states.keys():
@@ -101,6 +123,9 @@ class Tally:
 
     def scores(self) -> dict[str, Any]:
         """Numbers by name, such as `loss`, `f1` and `f1/daisy`; a matrix is a list of rows."""
+        probe = cache(partial(self._probe, self._last_part))
+        for collected in self._sized:
+            collected._probe = probe
         scores: dict[str, Any] = self.means.values(self.metrics)
         for name, metric in self.metrics.items() if self.has_outputs else ():
             scores |= flat(name, metric.compute())

@@ -1,14 +1,20 @@
 """The two kinds of metric: sums, and collected rows. Both merge exactly, across batches, processes and resumes."""
 
+import copy
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treadle import _nest
+
+_PER_SAMPLE = "treadle.PerSample"
+"""The only key of the dict that stands for one in a checkpoint, which holds no classes."""
 
 
 class Metric(ABC):
@@ -62,7 +68,7 @@ class Summed(Metric):
         return None
 
     def update(self, output: Any, target: Any) -> None:
-        self.merge(self.sums(_as_tensor(output), _as_tensor(target)))
+        self.merge(self.sums(as_tensor(output), as_tensor(target)))
 
     def compute(self) -> Any:
         if not self._totals:
@@ -98,35 +104,117 @@ class Summed(Metric):
 class Collected(Metric):
     """A metric that needs every row: `function(outputs, targets)` is called once, on the whole pass, on the CPU."""
 
+    _is_sized = True
+    """Whether a trainer tells it each batch's size. If not, dimension 0 is taken to hold the rows."""
+    _batch_size: int | None = None
+    """The samples of the batch that the trainer is about to give it."""
+    _probe: _nest.Probe | None = None
+    """The trainer's way to get an output and a target for a batch of another size."""
+
     def __init__(self, function: Callable[[Any, Any], Any], *, higher_is_better: bool | None = None) -> None:
         self._function = function
         if higher_is_better is not None:  # a subclass may have declared it
             self.higher_is_better = higher_is_better
         self._batches: list[Any] = []
+        self._sizes: list[int | None] = []
 
     def update(self, output: Any, target: Any) -> None:
+        pair = tuple(column if isinstance(column, list) else as_tensor(column) for column in (output, target))
         # Copies: a worker's tensor holds a file open, and a compiled model writes over its last output.
-        self._batches.append(_nest.map_tensors(_kept, (_as_tensor(output), _as_tensor(target))))
+        self._batches.append(_nest.map_tensors(_kept, pair))
+        self._sizes.append(self._batch_size)
 
     def compute(self) -> Any:
         return self._function(*self.rows()) if self._batches else math.nan
 
     def rows(self) -> tuple[Any, Any]:
         """All the outputs and all the targets."""
-        on_cpu = _nest.map_tensors(Tensor.cpu, self._batches)
-        output, target = (_nest.concatenate(column) for column in zip(*on_cpu, strict=True))
+        output, target = (as_tensor(_nest.map_per_sample(list, column)) for column in self._joined())
         return output, target
 
     def reset(self) -> None:
         self._batches = []
+        self._sizes = []
 
     def state_dict(self) -> dict[str, Any]:
-        rows = self.rows() if self._batches else None
-        is_joined = rows is not None and all(isinstance(column, Tensor) for column in rows)
-        return {"batches": [rows] if is_joined else list(self._batches)}
+        state: dict[str, Any] = {"sizes": list(self._sizes)} if any(self._sizes) else {}
+        columns = list(zip(*self._batches, strict=True))
+        if not columns or not all(map(_can_be_stacked, columns)):
+            return state | {"batches": self._storable_batches()}
+        if state:  # two tensors are saved sooner than thousands, and these lengths cut them apart again
+            state["lengths"] = [[len(tensor) for tensor in column] for column in columns]
+        return state | {"batches": [tuple(torch.cat([tensor.cpu() for tensor in column]) for column in columns)]}
 
     def merge(self, state: Mapping[str, Any]) -> None:
-        self._batches += state["batches"]
+        if "lengths" in state:
+            columns = (rows.split(lengths) for rows, lengths in zip(state["batches"][0], state["lengths"], strict=True))
+            batches = list(zip(*columns, strict=True))
+        else:
+            batches = _with_per_sample_lists(state["batches"])
+        self._batches += batches
+        self._sizes += state.get("sizes", [None] * len(batches))
+
+    def _storable_batches(self) -> list[Any]:
+        return _nest.map_per_sample(lambda items: {_PER_SAMPLE: items}, self._batches)
+
+    def _joined(self) -> tuple[Any, Any]:
+        """The rows, with each list that has an item per sample as a `PerSample`."""
+        # Copies, since the function may change its arguments, and joining does not copy the items of a list.
+        batches = [
+            _Pair(
+                *(column if isinstance(column, Tensor) else _nest.map_tensors(Tensor.clone, column) for column in pair)
+            )
+            for pair in _nest.map_tensors(Tensor.cpu, self._batches)
+        ]
+        sizes = None if None in self._sizes else [size or 0 for size in self._sizes]
+        return _nest.concatenate(batches, sizes, probe=self._probed, name="the metric's (output, target)")
+
+    def _probed(self) -> tuple[Any, int] | None:
+        found = self._probe() if self._probe else None
+        if found is not None:
+            (output, target), size = found
+            scratch = copy.copy(self)
+            with suppress(Exception):  # through `update`, since a subclass may keep something else than it is given
+                scratch.reset()
+                scratch.update(output, target)
+                return _Pair(*scratch._batches[0]), size
+        return None
+
+
+class _Pair(NamedTuple):
+    """Named, so that it is not taken for a list of two samples."""
+
+    output: Any
+    target: Any
+
+
+def without_classes(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A `Collected` metric's state, with tuples for named tuples, and dicts for dataclasses and other mappings.
+
+    A checkpoint holds no classes. After a resume the rows are joined by field, into the class of the later batches.
+    """
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return {key: plain(child) for key, child in node.items()}
+        if dataclasses.is_dataclass(node):
+            return {field.name: plain(getattr(node, field.name)) for field in dataclasses.fields(node)}
+        return tuple(map(plain, node)) if isinstance(node, tuple) and _nest.children_of(node) else node
+
+    return {**state, "batches": list(map(plain, state["batches"]))} if "batches" in state else dict(state)
+
+
+def _can_be_stacked(column: Sequence[Any]) -> bool:
+    if not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in column):
+        return False
+    return len({(tensor.shape[1:], tensor.dtype) for tensor in column}) == 1
+
+
+def _with_per_sample_lists(node: Any) -> Any:
+    if type(node) is dict and node.keys() == {_PER_SAMPLE}:
+        return _nest.PerSample(map(_with_per_sample_lists, node[_PER_SAMPLE]))
+    children = _nest.children_of(node)
+    return node if children is None else _nest.rebuild(node, [_with_per_sample_lists(child) for child in children])
 
 
 def widened(value: Tensor | float) -> Tensor:
@@ -140,11 +228,14 @@ def widened(value: Tensor | float) -> Tensor:
     return value.long()
 
 
-def _as_tensor(value: Any) -> Any:
-    is_numbers = isinstance(value, list) and value and all(isinstance(x, (int, float)) for x in _nest.leaves(value))
+def as_tensor(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach() if value.requires_grad else value
-    return torch.as_tensor(value) if is_numbers or hasattr(value, "__array_interface__") else value
+    is_numbers = isinstance(value, list) and value and all(isinstance(x, (int, float)) for x in _nest.leaves(value))
+    if is_numbers or hasattr(value, "__array_interface__"):
+        with suppress(ValueError, TypeError):  # lists of unlike lengths stay lists
+            return torch.as_tensor(value)
+    return value
 
 
 def _kept(tensor: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Metrics of how well scores rank the positive samples above the rest."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from treadle.errors import DataError
 from treadle.metrics._inputs import Classes, class_names, require_classes, require_tensors, unlike_shapes
 from treadle.metrics._kinds import Collected
 
+_WEIGHTS_AT_ONCE = 2**22
+
 
 class _Ranking(Collected):
     """Takes one score per sample, class scores `(N, C, ...)` with a class as target, or a score per label.
@@ -18,12 +22,14 @@ class _Ranking(Collected):
     two classes it is that of class 1. Class scores that are not probabilities go through a softmax first.
     """
 
+    _is_sized = False
+
     def __init__(self, classes: Classes = None, *, ignore_index: int | None = -100) -> None:
         super().__init__(self._overall, higher_is_better=True)
         self.names, self._ignore_index = class_names(classes), ignore_index
 
-    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
-        """The score, from how many of each lie at or above each distinct threshold, highest first."""
+    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+        """The score, from how many of each lie at or above each threshold, highest first, in the last dimension."""
         raise NotImplementedError
 
     def per_class(self) -> list[float]:
@@ -35,14 +41,52 @@ class _Ranking(Collected):
         return sum(defined) / len(defined) if defined else math.nan
 
     def _by_class(self, output: Tensor, target: Tensor) -> tuple[list[float], bool]:
+        scores, is_positive, counted, is_binary = self._by_row_and_class(output, target)
+        areas = [math.nan] * scores.shape[1]
+        for column in _with_positives(is_positive):
+            rows = counted[:, column]
+            areas[column] = self._one(scores[:, column][rows], is_positive[:, column][rows])
+        return areas, is_binary
+
+    def _resampled(self, draws: Iterator[np.ndarray]) -> Iterator[float]:
+        """The score of each draw of the samples. A class is ranked once for many draws, which only weight its rows."""
+        output, target = self.rows()
+        scores, is_positive, counted, is_binary = self._by_row_and_class(output, target)
+        columns = [column for column in _with_positives(is_positive) if column or not is_binary]
+        while some := list(itertools.islice(draws, 1 + _WEIGHTS_AT_ONCE // len(scores))):
+            times_drawn = np.stack([np.bincount(draw, minlength=len(output)) for draw in some], 1)
+            weights = torch.from_numpy(times_drawn).double().repeat_interleave(len(scores) // len(output), 0)
+            areas = np.full((len(columns), len(some)), math.nan)
+            for number, column in enumerate(columns):
+                areas[number] = self._weighted(scores[:, column], is_positive[:, column], counted[:, column], weights)
+            yield from torch.from_numpy(areas).nanmean(0).tolist()
+
+    def _weighted(self, score: Tensor, is_positive: Tensor, counted: Tensor, weights: Tensor) -> np.ndarray | float:
+        """One class's score for each column of `weights`. Only the positives' scores are thresholds that matter."""
+        if score[counted].isnan().any():
+            return math.nan
+        negated = -score.contiguous()
+        thresholds = negated[is_positive].unique()
+        # Even levels lie between two thresholds, and odd ones at one. A last level takes the rows that are ignored.
+        levels = torch.searchsorted(thresholds, negated) + torch.searchsorted(thresholds, negated, right=True)
+        count = 2 * len(thresholds) + 1
+        cells = levels.masked_fill(~counted, count) * 2 + is_positive
+        sums = weights.new_zeros(2 * count + 2, weights.shape[1]).index_add_(0, cells, weights)
+        negatives, positives = sums.view(count + 1, 2, -1)[:count].cumsum(0).permute(1, 2, 0).numpy()
+        return self._area(positives, negatives)
+
+    def _by_row_and_class(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
+        """The scores, which are positive and which count, each of shape (rows, classes); and whether it is binary."""
         require_tensors(self, output, target)
         output = output.double()
+        shapes = [[length for length in tensor.shape if length != 1] for tensor in (output, target)]
         is_multilabel = output.shape == target.shape and output.ndim == 2 and output.shape[1] > 1
-        if not is_multilabel and output.numel() == target.numel():
+        if not is_multilabel and (shapes[0] == shapes[1] or target.shape == (output.numel(),)):
             output, target = torch.stack([-output.flatten(), output.flatten()], 1), target.flatten()
         elif not is_multilabel:
-            if output.ndim < 2 or output.numel() != target.numel() * output.shape[1]:
-                raise unlike_shapes(self, output, target)
+            per_class = output.select(1, 0).squeeze().shape if output.ndim > 1 else None
+            if per_class != target.squeeze().shape and not (per_class and target.shape == (per_class.numel(),)):
+                raise unlike_shapes(self, output, target, " Class scores belong in dimension 1.")
             output, target = output.movedim(1, -1).flatten(0, -2), target.flatten()
             if not (output.min() >= 0 and (output.sum(1) - 1).abs().max() < 0.02):
                 output = output.log_softmax(1) if output.shape[1] > 2 else output - output.flip(1)
@@ -51,11 +95,10 @@ class _Ranking(Collected):
         if (counted & ((target < 0) | (target >= (2 if is_multilabel else size)))).any():
             raise DataError(f"{type(self).__name__} met a label outside its classes. Pass it as ignore_index.")
         if is_multilabel:
-            return [
-                self._one(output[:, c][counted[:, c]], target[:, c][counted[:, c]] > 0.5) for c in range(size)
-            ], False
-        output, target = output[counted], target[counted]
-        return [self._one(output[:, c], target == c) for c in range(size)], size == 2
+            return output, (target > 0.5) & counted, counted, False
+        target = target.round() if target.is_floating_point() else target  # smoothed labels, as in the other metrics
+        counted = counted[:, None].expand_as(output)
+        return output, (target[:, None] == torch.arange(size)) & counted, counted, size == 2
 
     def _one(self, score: Tensor, is_positive: Tensor) -> float:
         if not is_positive.any() or score.isnan().any():
@@ -63,21 +106,28 @@ class _Ranking(Collected):
         ranked, order = score.sort(descending=True)
         ends = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))  # tied scores pass a threshold together
         positives = is_positive[order].cumsum(0).numpy()[ends].astype(np.float64)
-        return self._area(positives, ends + 1 - positives)
+        return float(self._area(positives, ends + 1 - positives))
+
+
+def _with_positives(is_positive: Tensor) -> list[int]:
+    return is_positive.any(0).nonzero().flatten().tolist()
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, math.nan)
 
 
 class AUROC(_Ranking):
     """The area under the ROC curve. It is undefined unless there are both positive and negative samples."""
 
-    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
-        if not negatives[-1]:
-            return math.nan
+    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
         heights = positives - np.diff(positives, prepend=0) / 2
-        return float((np.diff(negatives, prepend=0) * heights).sum() / (positives[-1] * negatives[-1]))
+        return _ratio((np.diff(negatives, prepend=0) * heights).sum(-1), positives[..., -1] * negatives[..., -1])
 
 
 class AveragePrecision(_Ranking):
     """The mean of the precision at each positive sample. It is undefined without one."""
 
-    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> float:
-        return float((np.diff(positives, prepend=0) * positives / (positives + negatives)).sum() / positives[-1])
+    def _area(self, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+        gains = np.diff(positives, prepend=0) * positives / np.maximum(positives + negatives, 1)
+        return _ratio(gains.sum(-1), positives[..., -1])

@@ -1,0 +1,31 @@
+"""Batches and outputs: tensors nested in tuples, lists, mappings and dataclasses, and where their samples lie."""
+
+from treadle._nest.joining import Probe, concatenate
+from treadle._nest.samples import has_rows, is_empty, num_samples, take
+from treadle._nest.tree import (
+    PerSample,
+    children_of,
+    leaves,
+    map_leaves,
+    map_per_sample,
+    map_tensors,
+    rebuild,
+    to_device,
+)
+
+__all__ = [
+    "PerSample",
+    "Probe",
+    "children_of",
+    "concatenate",
+    "has_rows",
+    "is_empty",
+    "leaves",
+    "map_leaves",
+    "map_per_sample",
+    "map_tensors",
+    "num_samples",
+    "rebuild",
+    "take",
+    "to_device",
+]

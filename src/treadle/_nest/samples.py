@@ -1,0 +1,213 @@
+"""Counting the samples of one batch, and taking some of them.
+
+A tensor has its samples in dimension 0. A plain list or tuple holds either fields, each of them batched, or an item
+per sample. Where a batch can be read in both ways, it is refused.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from treadle._nest.tree import PerSample, children_of, leaves, rebuild
+from treadle.errors import DataError
+
+ARRAYS = (Tensor, np.ndarray)
+Rows = slice | list[int] | np.ndarray
+LIST_REMEDY = (
+    "If it has an item per sample, wrap it as treadle.PerSample(items). If its items are batched, put them in a dict."
+)
+
+
+def is_plain_list(node: Any) -> bool:
+    """Only these can be read in two ways. A named tuple holds fields, and a `PerSample` holds samples."""
+    return type(node) in (list, tuple)
+
+
+def is_empty(batch: Any) -> bool:
+    """Whether this is what a collate function gives for no samples: None, or fields with nothing in them."""
+    if isinstance(batch, ARRAYS):
+        return batch.shape[:1] == (0,)
+    children = children_of(batch)
+    if children is None:
+        return batch is None
+    return not children if isinstance(batch, PerSample) else all(map(is_empty, children))
+
+
+def num_samples(batch: Any) -> int:
+    """The size of a batch that came ready-made. One with no tensor or list in it counts as one sample."""
+    if batch is not None and is_empty(batch):
+        return 0
+    sizes = {len(column) for column in _marked_lists(batch)} or _possible_sizes(batch)
+    if len(sizes) == 1:
+        return sizes.pop()
+    if sizes:
+        found = f"it could have {' or '.join(map(str, sorted(sizes)))}"
+    else:
+        shapes = [tuple(leaf.shape) for leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
+        found = f"its fields differ in their first dimension (the shapes are {str(shapes[:6])[1:-1]})"
+    raise DataError(
+        f"Cannot cut or count this ready-made batch, as {found}. Wrap a list that has an item per sample as "
+        "treadle.PerSample(items), or add the field treadle.PerSample(range(number_of_samples))."
+    )
+
+
+def has_rows(node: Any, size: int) -> bool:
+    """Whether every field has `size` samples. Single values, such as a number, go with any size."""
+    if isinstance(node, ARRAYS):
+        return not node.ndim or len(node) == size
+    if isinstance(node, PerSample):
+        return len(node) == size
+    if isinstance(node, PackedSequence):
+        return int(node.batch_sizes[0]) == size
+    if is_plain_list(node) and len(node) == size and are_alike(node):
+        return True
+    return all(has_rows(child, size) for child in children_of(node) or ())
+
+
+def take(batch: Any, rows: Rows, size: int) -> Any:
+    """Some samples of a batch that has `size` of them."""
+    if _is_list_of_records(batch) and len(batch) == size:
+        return _items(batch, rows)
+    if _is_zipped(batch) and len(batch[0]) == size:
+        return rebuild(batch, [_items(field, rows) for field in batch])
+    if is_plain_list(batch) and all(has_rows(field, size) for field in batch) and not _are_values(batch):
+        return rebuild(batch, [_take(field, rows, size) for field in batch])
+    return _take(batch, rows, size)
+
+
+def holds_samples(items: Sequence[Any], size: int) -> bool | None:
+    """Whether a plain list has an item per sample, and not fields. None if its shapes allow both."""
+    if len(items) != size or not are_alike(items):
+        return False
+    if not all(is_batched(item, size) for item in items):
+        return True
+    has_unlike_keys = isinstance(items[0], Mapping) and any(item.keys() != items[0].keys() for item in items)
+    return False if has_unlike_keys else None
+
+
+def are_alike(items: Sequence[Any]) -> bool:
+    """Whether these could be one field of several samples. A sample may lack it, and have None or an empty tensor."""
+    return len({_kind(item) for item in items if not is_empty(item)}) <= 1
+
+
+def _kind(item: Any) -> Any:
+    if isinstance(item, ARRAYS):
+        return item.ndim, item.dtype if isinstance(item, Tensor) else None
+    return float if isinstance(item, int) else type(item)
+
+
+def _take(node: Any, rows: Rows, size: int) -> Any:
+    if isinstance(node, ARRAYS) and not node.ndim:
+        return node
+    if isinstance(node, (*ARRAYS, PerSample)):
+        if len(node) != size:
+            raise DataError(
+                f"Cannot cut this ready-made batch of {size} samples, as its fields differ in their first dimension: "
+                f"one has {len(node)}. Put the samples first, or leave the batching to a DataLoader with a collate_fn."
+            )
+        return _items(node, rows) if isinstance(node, PerSample) else node[rows]
+    is_per_sample = is_plain_list(node) and holds_samples(node, size)
+    if is_per_sample is None:
+        raise DataError(
+            f"Cannot cut this ready-made batch of {size} samples: it has a list of {size} items with {size} rows "
+            f"each. {LIST_REMEDY}"
+        )
+    if is_per_sample:
+        return _items(node, rows)
+    children = children_of(node)
+    if children is not None:
+        return rebuild(node, [_take(child, rows, size) for child in children])
+    if hasattr(node, "to") or (isinstance(node, Sized) and not isinstance(node, (str, bytes))):
+        raise DataError(
+            f"Cannot cut the {type(node).__name__} in this ready-made batch. Leave the batching to a DataLoader with "
+            "a collate_fn, which is called for each part."
+        )
+    return node
+
+
+def _items(items: Sequence[Any], rows: Rows) -> Any:
+    return rebuild(items, list(items[rows]) if isinstance(rows, slice) else [items[row] for row in rows])
+
+
+def _marked_lists(node: Any) -> Iterator[PerSample]:
+    if isinstance(node, PerSample):
+        yield node
+    elif not isinstance(node, Tensor):
+        for child in children_of(node) or ():
+            yield from _marked_lists(child)
+
+
+def _possible_sizes(batch: Any) -> set[int]:
+    if _is_list_of_records(batch) or (type(batch) is list and _are_values(batch)):
+        return {len(batch)}
+    if _is_zipped(batch):
+        return {len(batch[0])}
+    fields = [field for child in children_of(batch) or [batch] for field in _fields(child)]
+    sizes = {length for field in fields if (length := _length(field)) is not None}
+    lists = [field for field in fields if is_plain_list(field) and field]
+    if not sizes and not lists:
+        return {1}
+    if not sizes:
+        sizes = {len(field) for field in lists}
+        sizes |= {length for leaf in leaves(lists) if (length := _length(leaf)) is not None}
+        sizes |= {len(item) for field in lists for item in field if is_plain_list(item) and len(lists) == 1}
+        return {size for size in sizes if all(is_batched(field, size) for field in lists)}
+    return {size for size in sizes if all(has_rows(field, size) for field in fields)}
+
+
+def _fields(node: Any) -> list[Any]:
+    """The leaves and the plain lists, without looking into those."""
+    children = None if isinstance(node, Tensor) or is_plain_list(node) else children_of(node)
+    return [node] if children is None else [field for child in children for field in _fields(child)]
+
+
+def _length(leaf: Any) -> int | None:
+    if isinstance(leaf, PackedSequence):
+        return int(leaf.batch_sizes[0])
+    return len(leaf) if isinstance(leaf, ARRAYS) and leaf.ndim else None
+
+
+def is_batched(node: Any, size: int) -> bool:
+    """Stricter than `has_rows`: a single value, which one sample's record would hold, is not batched."""
+    children = children_of(node)
+    if children is None:
+        return _length(node) == size
+    if isinstance(node, PerSample) or (is_plain_list(node) and len(node) == size and are_alike(node)):
+        return len(node) == size
+    return bool(children) and all(is_batched(child, size) for child in children)
+
+
+def _are_values(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, (str, bytes, int, float)) for item in items)
+
+
+def _is_zipped(batch: Any) -> bool:
+    """Whether it is what `zip(*samples)` gives: lists of one length, of which one cannot be anything but per sample."""
+    if not is_plain_list(batch) or len(batch) < 2 or not all(is_plain_list(field) and field for field in batch):
+        return False
+    size = len(batch[0])
+    if not all(len(field) == size and are_alike(field) for field in batch):
+        return False
+    # A dict for each image is the form of detection targets. Texts tell nothing, as `default_collate` lists them too.
+    telling = [field for field in batch if not isinstance(field[0], str)]
+    return any(isinstance(field[0], Mapping) or _has_unbatched_items(field) for field in telling)
+
+
+def _has_unbatched_items(items: Sequence[Any]) -> bool:
+    """Whether these could not be fields of one batch, whatever its size."""
+    sizes = {_length(leaf) for leaf in leaves(items[0])}
+    return not any(size and all(is_batched(item, size) for item in items) for size in sizes)
+
+
+def _is_list_of_records(batch: Any) -> bool:
+    """Whether the whole batch is a list of samples that were never collated, each a dict or a tuple."""
+    if type(batch) is not list or not batch or not are_alike(batch) or children_of(batch[0]) is None:
+        return False
+    if is_plain_list(batch[0]) and all(map(are_alike, batch)):  # these may be fields with an item per sample
+        return False
+    if isinstance(batch[0], Mapping) and any(item.keys() != batch[0].keys() for item in batch):
+        return False
+    return _has_unbatched_items(batch)
