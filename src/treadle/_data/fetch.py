@@ -61,26 +61,23 @@ class Fetcher:
             _enter((*key, 0))
             return request.split.sliced(self._collate(self.dataset[request.indices[0]]))
         indices = self.resolve(request.indices)
-        is_stock = self._collate is default_collate and not self._loads_many
-        return [
-            collated(self._load(indices[rows], key, rows.start), rows.start, count, is_stock=is_stock)
-            for rows, count in request.split.cuts(len(indices))
-        ]
+        return request.split.loaded(len(indices), lambda rows: self._load(indices[rows], key, rows.start))
 
-    def _load(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> Any:
+    def _load(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> MicroBatch:
         if self.is_tensors:
             rows = torch.from_numpy(np.array(indices, dtype=np.int64))
             is_plain = min(indices) >= 0  # `index_select` takes half the time, and no negative index
-            return [(own.index_select(0, rows) if is_plain else own[rows]).contiguous() for own in self.base.tensors]
+            data = [(own.index_select(0, rows) if is_plain else own[rows]).contiguous() for own in self.base.tensors]
+            return MicroBatch(data, offset, len(indices))
         if self._loads_many:
             _enter((*key, offset))
-            return self._collate(self.base.__getitems__(list(indices)))
+            return collated(self._collate, self.base.__getitems__(list(indices)), offset, len(indices))
         samples = self._samples(indices, key, offset)
         if self._collate is not default_collate:
             _enter((*key, offset, "collate"))
         elif _are_tuples_of_tensors(samples):
-            return [torch.stack(field) for field in zip(*samples, strict=True)]
-        return self._collate(samples)
+            return MicroBatch([torch.stack(field) for field in zip(*samples, strict=True)], offset, len(indices))
+        return collated(self._collate, samples, offset, len(indices))
 
     def _samples(self, indices: Sequence[Any], key: _seeding.Key, offset: int) -> list[Any]:
         """Seeding costs more than loading a small sample, so it starts once the data set is seen to draw."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from treadle import _nest, _seeding
-from treadle._data.batch import Batch, MicroBatch, Split
+from treadle._data.batch import Batch, MicroBatch, Split, has_no_samples
 from treadle._data.identity import digest_of_batch
 from treadle._data.order import refuse_drop_last
 from treadle._data.workers import signals_held
@@ -154,7 +154,8 @@ class Stream:
             _seeding.reseed((*self._key, epoch, number))
             if (data := next(items, _END)) is _END:
                 return
-            yield data
+            if not has_no_samples(data, self.loader):
+                yield data
 
     def _current_state(self) -> Any:
         return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None

@@ -61,8 +61,8 @@ def _singly(batch: Batch) -> Iterator[MicroBatch]:
     """Each sample twice over, since BatchNorm cannot train on one."""
     for part in batch.parts:
         for row in range(part.samples):
-            own = _nest.take(part.data, slice(row, row + 1), part.samples)
-            yield MicroBatch(_nest.concatenate([own, own], [1, 1]), part.offset + row, 2)
+            place = part.places()[row] if part.kept else part.offset + row
+            yield MicroBatch(_nest.take(part.data, [row, row], part.samples), place, 2)
 
 
 def _first_fault(objective: Objective, key: _seeding.Key, part: MicroBatch) -> str | None:

@@ -15,6 +15,8 @@ _HOOKS = ("on_start", "on_batch", "on_gradients", "on_step", "on_eval", "on_end"
 class Hooks:
     def __init__(self, schedules: Sequence[Schedule], callbacks: Iterable[Any]) -> None:
         self.named: dict[str, Any] = {}
+        self.running = "loop"
+        """The hook that is being called, if any."""
         counts: Counter[str] = Counter()
         for callback in [*schedules, *callbacks]:
             kind = "schedule" if any(callback is each for each in schedules) else _checked(callback)
@@ -24,8 +26,10 @@ class Hooks:
         self._keepers = {name: c if hasattr(c, "state_dict") else Attributes(name, c) for name, c in self.named.items()}
 
     def call(self, hook: str, *arguments: Any) -> None:
+        self.running = hook
         for method in self._methods[hook]:
             method(*arguments)
+        self.running = "loop"
 
     def listens(self, hook: str) -> bool:
         return bool(self._methods[hook])

@@ -95,7 +95,8 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         # Each rank's metrics are kept apart: merging them here would make their sums depend on when we save.
-        state = {"means": dict(vars(self._tally.means)), "latest": self.latest, "metrics": self._gathered_metrics()}
+        metrics = [self._tally.storable(states) for states in self._gathered_metrics()]
+        state = {"means": dict(vars(self._tally.means)), "latest": self.latest, "metrics": metrics}
         return state | {"hardest": self.hardest.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

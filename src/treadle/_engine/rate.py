@@ -48,7 +48,8 @@ def range_test(trainer: Any, state: State, feed: Feed, seed: int, low: float, hi
         for freeze in freezes:
             freeze.on_start(trainer)
             freeze.on_batch(trainer)
-        for step, (rate, batch) in enumerate(zip(rates, batches, strict=False), 1):
+        usable = (batch for batch in batches if not batch.parts[0].is_empty)
+        for step, (rate, batch) in enumerate(zip(rates, usable, strict=False), 1):
             loss = _loss_of_step(state, batch.parts, seed, step, rate / float(own))
             if not math.isfinite(loss):
                 break

@@ -162,8 +162,10 @@ class Trainer:
 
     def predict(self, loader: Any, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Every output, on the CPU and in data set order. `forward(model, batch)` replaces `model(batch[0])`."""
-        with self._passing_over(loader) as feed:
-            return self._evaluator.predict(feed, forward)
+        caller = self._trainable().hooks.running if self._attempt else None
+        seed = self._evaluator.prediction_seeds.next_seed(self._evaluator.seed, self.step, caller)
+        with self._passing_over(loader, seed) as feed:
+            return self._evaluator.predict(feed, forward, seed)
 
     def load(self, source: str | Path, *, strict: bool = True) -> None:
         """Put weights into the model: `"best"`, `"last"`, `"ema"`, a kept label, or a file, checkpoint or run."""
@@ -332,7 +334,9 @@ class Trainer:
             journal.resume_hint = f"To resume it, pass run_dir={str(self.run_dir)!r} to the Trainer."
             journal.say(f"This run is saved in {self.run_dir}. {journal.resume_hint}")
         on_cpu = self.device.type == "cpu"
-        ledger = Ledger(self._evaluator.new_tally(), self._world, journal, plan.train.name_samples, on_cpu=on_cpu)
+        ledger = Ledger(
+            self._evaluator.new_tally(plan.train), self._world, journal, plan.train.name_samples, on_cpu=on_cpu
+        )
         attempt = Attempt(self.run_dir, state, plan, ledger, journal, self._checkpoint_every)
         conditions = self._conditions | {"data content": plan.train.describe_content()}
         with ExitStack() as stack:
@@ -345,6 +349,7 @@ class Trainer:
             stack.enter_context(attempt.running(conditions, self._info))
             stack.callback(setattr, self, "_attempt", None)
             self._attempt = attempt
+            self._evaluator.prediction_seeds.start_fit()
             halved = state.progress.halved_to if state.updater.can_retry else None
             plan.train.micro_batch = self._evaluator.micro_batch = min(
                 filter(None, [halved, self._micro_batch]), default=None
@@ -366,12 +371,12 @@ class Trainer:
         return self._state.progress if self._state else Progress()
 
     @contextmanager
-    def _passing_over(self, loader: Any) -> Iterator[Feed]:
-        with closing(self._read(loader)) as feed, self._world.sharing_failures(), self._kernels():
+    def _passing_over(self, loader: Any, seed: int | None = None) -> Iterator[Feed]:
+        with closing(self._read(loader, seed)) as feed, self._world.sharing_failures(), self._kernels():
             yield feed
 
-    def _read(self, loader: Any) -> Feed:
-        return feed_for(loader, self._seed, self._world, self.device, training=False)
+    def _read(self, loader: Any, seed: int | None = None) -> Feed:
+        return feed_for(loader, self._seed if seed is None else seed, self._world, self.device, training=False)
 
     def _running(self, method: str) -> Attempt:
         if self._attempt is None:

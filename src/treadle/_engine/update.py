@@ -59,6 +59,8 @@ class Updater:
         for number, group, rate in rates:
             group["lr"] = figures[f"lr/{number}" if number else "lr"] = rate * factor
         try:
+            if parts[0].is_empty:  # the collate function dropped every sample, on every process
+                return figures
             self._descend(parts, (seed, "step", step), listeners, figures)
         finally:  # the optimizer's own rates come back, since torch's schedulers compute each from the last
             for _, group, rate in rates:

@@ -105,5 +105,5 @@ class AsObjective(nn.Module):
     def forward(self, model: nn.Module, batch: Any) -> Result:
         output, target = model(batch[0]), batch[1]
         loss = self.loss(output, target) / (len(target) if self._rule.is_sum else 1)
-        each = self._rule.per_sample(output, target, _nest.num_samples(batch))
+        each = self._rule.per_sample(output, target, len(output) if isinstance(output, Tensor) else 0)
         return Result(loss, output, target, self._rule.weight(output, target), per_sample=each)

@@ -69,6 +69,6 @@ class Examples:
         feed.micro_batch = self._micro_batch
         with rewinding(feed), closing(feed.epochs(0, 0)) as batches:
             for batch in batches:
-                for part in batch.parts:
+                for part in (part for part in batch.parts if not part.is_empty):
                     _seeding.reseed((self._seed, "slim", batch.number, part.offset), self._device)
                     yield part
