@@ -15,6 +15,8 @@ _HOOKS = ("on_start", "on_batch", "on_gradients", "on_step", "on_eval", "on_end"
 class Hooks:
     def __init__(self, schedules: Sequence[Schedule], callbacks: Iterable[Any]) -> None:
         self.named: dict[str, Any] = {}
+        self.running = "loop"
+        """The hook that is being called, if any."""
         counts: Counter[str] = Counter()
         for callback in [*schedules, *callbacks]:
             kind = "schedule" if any(callback is each for each in schedules) else _checked(callback)
@@ -31,9 +33,13 @@ class Hooks:
 
     def call(self, hook: str, *arguments: Any, only: Callable[[str], bool] | None = None) -> None:
         """`only` chooses among the callbacks by their names."""
-        for name, method in self._methods[hook]:
-            if only is None or only(name):
-                self._run(name, method, *arguments)
+        self.running = hook
+        try:
+            for name, method in self._methods[hook]:
+                if only is None or only(name):
+                    self._run(name, method, *arguments)
+        finally:
+            self.running = "loop"
 
     def catch_up(self, trainer: Any) -> None:
         """Let the trackers send what they still lack of a run that ended before this `fit`."""

@@ -61,6 +61,8 @@ class Updater:
                     group["lr"] = used
                     scaled.append((group, rate, used))
         try:
+            if parts[0].is_empty:  # the collate function dropped every sample, on every process
+                return figures
             self._descend(parts, (seed, "step", step), listeners, figures)
         finally:  # the optimizer's own rates come back, since torch's schedulers compute each from the last
             for group, rate, used in scaled:
