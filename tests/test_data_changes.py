@@ -534,7 +534,7 @@ def give_generator(worker):
 HOLDERS = {
     "method": lambda: {"dataset": Drawing(np.random.RandomState().rand)},
     "closure": lambda: {"dataset": Drawing(in_a_closure())},
-    "global": lambda: {"dataset": Drawing(lambda: GENERATOR.random())},  # noqa: PLW0108
+    "global": lambda: {"dataset": Drawing(lambda: GENERATOR.random())},
     "made late": lambda: {"dataset": DrawingLate()},
     "collate": lambda: {
         "dataset": range(4),

@@ -318,9 +318,6 @@ def test_a_wrong_length_gives_way_to_the_count():
     assert stream.steps_in(3) == 30
     rows_of(stream.epochs(0, 0), 6)
     assert [stream.steps_in(epochs) for epochs in (0.5, 1, 2.5)] == [3, 6, 15]
-    counted = feed(DataLoader(Boasting(), 4))
-    counted.count_first_epoch()
-    assert counted.steps_in(1) == 6
     assert feed(DataLoader(Counting(), 4)).steps_in(1) is None
 
 

@@ -97,7 +97,7 @@ class Sampling:
 
     def state_dict(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """`changes` are those that the run has made by now."""
-        epoch, number = self.position
+        number = self.position[1]
         current = self._order.current
         state: dict[str, Any] = {}
         if self._lengths.seen not in ({}, {0: self.batches_per_epoch}):

@@ -68,19 +68,6 @@ class Stream:
         following = self._steps_by_epoch[known] if known < len(self._steps_by_epoch) else self.batches_per_epoch
         return sum(self._steps_by_epoch[:known]) + (epochs - known) * following
 
-    def count_first_epoch(self) -> None:
-        """Read it through, for a schedule that would be over before a wrong `len` came to light."""
-        if self._expected_steps is None:
-            return
-        batches = self._length or 0
-        if not self._source.is_iterator and type(self.loader) not in (list, tuple):
-            with _seeding.preserved(), rewinding(self):
-                reading = self._open(0)
-                reading.advance_to(2 * self._expected_steps + _SPARE_BATCHES)
-            self._trial_reads.append(reading.reads)
-            batches = reading.reads - 1 if reading.batch is END else batches
-        self._expected_steps = self._world.maximum(batches)[0] or None
-
     def describe(self) -> dict[str, Any]:
         """With several processes, only reading tells whether a batch is the whole job's."""
         size = getattr(self.loader, "batch_size", None) if self._training and self._world.size == 1 else None
@@ -173,9 +160,6 @@ class Stream:
                 reading = self._open(0)
             self._trial_reads.append(reading.reads)
         return None if reading.batch is END else Split(0, 1, micro_batch).sliced(reading.batch)[0]
-
-    def warn_if_unrepeatable(self) -> None:
-        pass
 
     def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
         """By reading up to it."""
@@ -284,7 +268,8 @@ class Stream:
         """Between two epochs no sample is at stake, and only the size of the job's batch must stay."""
         sizes_now = self._world.gather(self._batch_size())
         sizes_before = [state["batch_size"] if _has_checksums(state) else None for state in self._loaded]
-        is_harmless = not number and all(sizes_now + sizes_before) and sum(filter(None, sizes_now)) == sum(sizes_before)
+        is_same_size = sum(filter(None, sizes_now)) == sum(filter(None, sizes_before))
+        is_harmless = not number and all(sizes_now + sizes_before) and is_same_size
         if not is_harmless and not self.accept_changes:
             raise SettingError(
                 f"This run's stream was read by {len(self._loaded)} process(es), and gives other batches on "
@@ -323,12 +308,13 @@ class Stream:
                 goes_on, has_idle_process = reading.batch is not END, False
             else:
                 flags = (reading.batch is not END, data is END, checksum, -checksum)
-                goes_on, has_idle_process, highest, negated_lowest = map(int, self._world.maximum(*flags))
+                any_goes_on, any_is_idle, highest, negated_lowest = self._world.maximum(*flags)
+                goes_on, has_idle_process = bool(any_goes_on), bool(any_is_idle)
                 self._is_shared = self._is_shared and highest == -negated_lowest
             if has_idle_process:
                 self._refuse_endless_stream(reading, number)
             width = self.micro_batch
-            parts = self._cut(data, has_idle_process=bool(has_idle_process))
+            parts = self._cut(data, has_idle_process=has_idle_process)
             if not goes_on:
                 self._steps_by_epoch.append(number + 1)
             self._loaded = []
@@ -337,7 +323,7 @@ class Stream:
             yield Batch(number, not goes_on, (), parts)
             while width != self.micro_batch:
                 width = self.micro_batch
-                yield Batch(number, not goes_on, (), self._cut(data, has_idle_process=bool(has_idle_process)))
+                yield Batch(number, not goes_on, (), self._cut(data, has_idle_process=has_idle_process))
             if not goes_on:
                 return
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, default_collate
 
 from treadle import _seeding
+from treadle._data.batch import has_no_samples
 from treadle._data.stream_batches import checksum, detached_copy
 from treadle._data.stream_buffers import count_held_items
 from treadle._data.workers import signals_held
@@ -86,7 +87,7 @@ class Source:
 
     @contextmanager
     def loading_for_one_pass(self) -> Iterator[None]:
-        """A Hugging Face data set would start every later pass of the same epoch from a state that is loaded in here."""
+        """A Hugging Face data set would start every later pass of the same epoch from a state loaded in here."""
         before = [(part, part._starting_state_dict) for part in self.parts() if _starts_from_loaded_state(part)]
         try:
             yield
@@ -158,6 +159,8 @@ class Pass:
         here = self.marks[-1]
         _seeding.reseed((*self._source.key, self.epoch, here.reads))
         batch = next(self._items, END)
+        while batch is not END and has_no_samples(batch, self._source.loader):
+            batch = next(self._items, END)
         self.batch_checksum = -1 if batch is END else checksum(batch)
         self.batch = detached_copy(batch) if self._source.may_reuse_buffers and batch is not END else batch
         mark = Mark(here.reads + 1, zlib.crc32(b"%d," % self.batch_checksum, here.checksum), self._state())

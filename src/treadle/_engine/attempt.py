@@ -15,6 +15,7 @@ from treadle import _codec, _seeding
 from treadle._checkpoint.saver import Saver
 from treadle._checkpoint.store import Checkpoint, Store
 from treadle._data.batch import Batch
+from treadle._data.stream import Stream
 from treadle._engine import migration, numerics, resuming
 from treadle._engine.ledger import Ledger
 from treadle._engine.plan import Interval, Plan
@@ -99,6 +100,8 @@ class Attempt:
             self._save_if_unsaved()
         if trains:
             before()
+        elif state.progress.ended:
+            state.hooks.catch_up(trainer)
         if trains or (restoration and restoration.needs_on_start):
             stack.callback(state.hooks.call, "on_exit", trainer)
             _seeding.reseed((state.script.seed.value, "on_start", state.progress.step), trainer.device)
@@ -121,8 +124,9 @@ class Attempt:
         lost, changes.unconfirmed = sorted(set(changes.unconfirmed) - set(changes.unsaved())), []
         if lost and not self.plan.accept_changes:
             raise cannot_rebuild(self.folder, lost, " To go on without it, pass accept_changes=True.")
-        for change in lost if self._record else ():
-            self._record.note_change(self._state.progress.step - 1, f"undone by the resume: {change}")
+        if self._record:
+            for change in lost:
+                self._record.note_change(self._state.progress.step - 1, f"undone by the resume: {change}")
 
     def agree(self, *, leaving: bool) -> bool:
         """Settle between the processes whether to stop, to save and to leave. Gives the last."""
@@ -198,7 +202,7 @@ class Attempt:
         state, plan = self._state, self.plan
         identity = state.start(plan)
         if checkpoint:
-            saved = migration.read_state(checkpoint)
+            saved = migration.read_state(checkpoint, plan.train)
             same_torch = previous.get("torch") == torch.__version__
             try:
                 progress, changes = resuming.judge(state, identity, plan, saved, self.folder, same_torch=same_torch)
@@ -209,6 +213,9 @@ class Attempt:
                 self._restoration = Restoration(state, checkpoint, saved)
                 self._restoration.begin(plan, self.ledger, is_behind=plan.is_behind(progress))
                 state.progress, state.was_behind = progress, plan.is_behind(progress)
+                for feed in plan.feeds.values():
+                    if isinstance(feed, Stream) and progress.ended and not state.was_behind:
+                        feed.require_same_data()
                 self.saver = Saver(self._store, self._world, checkpoint.manifest)
                 return checkpoint, changes
         state.was_behind = False

@@ -4,15 +4,17 @@ from typing import Any
 
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint
+from treadle._data.indexed import Indexed
+from treadle._data.reading import Feed
 from treadle._engine.hardest import Hardest
 
 
-def read_state(checkpoint: Checkpoint) -> dict[str, Any]:
+def read_state(checkpoint: Checkpoint, train: Feed) -> dict[str, Any]:
     state = tensorfile.read(checkpoint.path / "state.safetensors")
-    return _from_format_1(state, checkpoint) if checkpoint.manifest["format"] == 1 else state
+    return _from_format_1(state, checkpoint, train) if checkpoint.manifest["format"] == 1 else state
 
 
-def _from_format_1(state: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def _from_format_1(state: dict[str, Any], checkpoint: Checkpoint, train: Feed) -> dict[str, Any]:
     """It knew nothing of what a run changes beside its weights, and its EMA covered the model alone."""
     tensors = {name.removeprefix("model tensor "): shape for name, shape in state["identity"]["tensors"].items()}
     averaged = [
@@ -20,9 +22,12 @@ def _from_format_1(state: dict[str, Any], checkpoint: Checkpoint) -> dict[str, A
     ]
     has_average = "ema.safetensors" in checkpoint.manifest["files"]
     state["running"].setdefault("hardest", Hardest().state_dict())
+    fixed = state["identity"]["fixed"]
+    if isinstance(train, Indexed) and train.has_order(fixed.get("order", "")):
+        fixed["order"] = train.describe()["order"]
     return state | {
         "script seed": None,
-        "content": {},
+        "content": [],
         "validation data": {},
         "variables": [{}],
         "structure": {},

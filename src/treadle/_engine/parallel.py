@@ -57,10 +57,10 @@ class Parallel:
 
 class Replicated(Parallel):
     _wrapper: DistributedDataParallel | None = None
-    _trainable: list[bool] | None = None
+    _trainable: list[tuple[int, bool]] | None = None
 
     def module(self) -> nn.Module:
-        trainable = [parameter.requires_grad for parameter in self.objective.parameters()]
+        trainable = [(id(parameter), parameter.requires_grad) for parameter in self.objective.parameters()]
         if self._wrapper is None or trainable != self._trainable:  # DDP fixes the set that it reduces when it is made
             self.close()
             # Searching for unused parameters also stops DDP from rebuilding its buckets after a process's first

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 from treadle._data.batch import Batch
 from treadle._data.indexed import Indexed
 from treadle._data.reading import Feed
+from treadle._data.stream import Stream
 from treadle.errors import SettingError, nearest, whole_number
 from treadle.schedules._schedule import Clock, Schedule
 
@@ -39,6 +40,8 @@ class Progress:
     """Those at which it had finished before it was extended."""
     horizon: int | None = None
     """The steps that the schedules are laid over."""
+    horizon_epochs: int | None = None
+    """The same in epochs, if it was given so. `horizon` then follows the lengths that the epochs turn out to have."""
     stopped: str | None = None
     """Why a callback stopped the run."""
     stopped_by: str | None = None
@@ -108,13 +111,27 @@ class Plan:
         self.extend, self.accept_changes = options.get("extend"), options.get("accept_changes", False)
         if self.extend not in (None, "stretch", "keep"):
             raise SettingError(f"extend={self.extend!r} must be 'stretch' or 'keep'.")
-        count, unit = self.length
-        self.total_steps = count if unit == "steps" else train.batches_per_epoch and count * train.batches_per_epoch
-        if unit == "epochs" and isinstance(train, Indexed):
-            self.total_steps = int(train.steps_in(count))
+        self._epochs = self.length[0] if self.length[1] == "epochs" else None
+        for feed in self.feeds.values():
+            if isinstance(feed, Stream):
+                feed.accept_changes = self.accept_changes
+
+    @property
+    def feeds(self) -> dict[str, Feed]:
+        return {"train": self.train, **self.val}
+
+    @property
+    def total_steps(self) -> int | None:
+        """As far as it can be foreseen. None for epochs of data that has no length."""
+        return self.length[0] if self._epochs is None else self._steps_in(self._epochs)
+
+    def follow_epoch_lengths(self, progress: Progress) -> None:
+        """Call this when an epoch's length has come to light, so that the schedules end where the run does."""
+        if progress.horizon_epochs is not None:
+            progress.horizon = self._steps_in(progress.horizon_epochs)
 
     def note_script_is_behind(self) -> None:
-        for feed in (self.train, *self.val.values()):
+        for feed in self.feeds.values():
             if isinstance(feed, Indexed):
                 feed.note_script_is_behind()
 
@@ -138,7 +155,10 @@ class Plan:
         return self.validate_every.is_due(progress) or self.is_over(progress)
 
     def clock(self, progress: Progress) -> Clock:
-        return Clock(progress.step, progress.epoch, self.train.batches_per_epoch, progress.horizon)
+        epochs = progress.horizon_epochs
+        if epochs is None and progress.horizon and self.train.batches_per_epoch:
+            epochs = progress.horizon // self.train.batches_per_epoch
+        return Clock(progress.step, progress.epoch, progress.horizon, epochs, self.train.steps_in)
 
     def epoch_label(self, progress: Progress) -> str:
         return (
@@ -149,7 +169,8 @@ class Plan:
         """Lay this plan over a run's progress, and say what that changes."""
         before, now = (f"{count} {unit}" for count, unit in (progress.length or self.length, self.length))
         if progress.length is None:
-            progress.length, progress.horizon = self.length, self.total_steps
+            progress.length = self.length
+            self._set_horizon(progress)
         if before == now:
             return []
         if (progress.step if self.length[1] == "steps" else progress.current_epoch) > self.length[0]:
@@ -172,8 +193,16 @@ class Plan:
             progress.finished_lengths.append(progress.length)
         progress.length = self.length
         if not is_choice or self.extend == "stretch":
-            progress.horizon = self.total_steps
+            self._set_horizon(progress)
         return [f"length: {before} -> {now}" + (f" (schedule: {self.extend})" if is_choice else "")]
+
+    def _set_horizon(self, progress: Progress) -> None:
+        progress.horizon = self.total_steps
+        progress.horizon_epochs = self._epochs
+
+    def _steps_in(self, epochs: int) -> int | None:
+        steps = self.train.steps_in(epochs)
+        return None if steps is None else int(steps)
 
 
 def _length(epochs: int | None, steps: int | None) -> tuple[int, str]:

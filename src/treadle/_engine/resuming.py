@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from treadle._engine.data_content import Contents
 from treadle._engine.identity import Identity
 from treadle._engine.plan import Plan, Progress
 from treadle._engine.state import State
@@ -19,6 +20,7 @@ def judge(
     _forget_what_the_run_changed(state, identity, saved)
     accept = plan.accept_changes or is_behind
     changes = identity.changes_from(saved["identity"], folder, accept=accept, same_libraries=same_torch)
+    changes += _changes_of_content(state, plan, progress, saved["content"], folder)
     if is_behind:
         return progress, []
     if progress.stopped:
@@ -34,6 +36,21 @@ def judge(
         )
     _keep_script_seed(state, saved["script seed"], folder, has_ended=progress.ended)
     return progress, changes + new_length
+
+
+def _changes_of_content(state: State, plan: Plan, progress: Progress, saved: list[Contents], folder: Path) -> list[str]:
+    """A script that asks its own Trainer for more epochs on other data is training in stages, and means it."""
+    content = state.script.content
+    is_behind = plan.is_behind(progress)
+    names = content.changed_sets(saved, is_behind=is_behind)
+    is_next_stage = content.follows_own_fit and plan.is_longer(progress)
+    if names and (is_behind or not (plan.accept_changes or is_next_stage)):
+        raise SettingError(
+            f"{folder} was started on other data: the samples of {' and '.join(map(repr, names))} are not the same. "
+            "Name another folder for a new run, as for each fold. If the data is made at random, call treadle.seed(0) "
+            "first. To go on with the new data, pass fit(..., accept_changes=True)."
+        )
+    return [f"data of {name}: other samples" for name in names]
 
 
 def _forget_what_the_run_changed(state: State, identity: Identity, saved: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle._engine.data_content import DataContent
 from treadle._engine.hooks import Hooks
 from treadle._engine.identity import Identity, describe_layers, describe_tensors
 from treadle._engine.objective import Objective
@@ -22,11 +23,11 @@ class Script:
         updater: Updater,
         hooks: Hooks,
         seed: RunSeed,
+        content: DataContent,
         settings: Mapping[str, Any],
     ) -> None:
         self.seed = seed
-        self.content: dict[str, Any] = {}
-        """A sample of each set's content, by the set's name."""
+        self.content = content
         self._objective, self._update = objective, update
         self._updater, self._hooks = updater, hooks
         self._settings = settings

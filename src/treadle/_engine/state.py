@@ -56,6 +56,7 @@ class State:
         self.watch.start(list(plan.val))
         if self.updater.average:
             self.updater.average.restart()
+        self.script.content.sample(plan, self.script.seed.value)
         identity = self.script.describe(plan, self.watch.monitored)
         self.identity = identity.as_dict()
         return identity
@@ -72,7 +73,7 @@ class State:
         state = {
             "identity": self.identity,
             "script seed": self.script.seed.from_script,
-            "content": self.script.content,
+            "content": self.script.content.state_dict(),
             "progress": dict(vars(self.progress)),
             "best": self.watch.best,
             "terms": self.watch.terms,

@@ -1,8 +1,7 @@
 """The trainer. Its loop is `_loop`, at the end of the public methods."""
 
-import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -10,28 +9,26 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
-from treadle import _seeding
 from treadle._checkpoint.sources import is_within, read_stored
 from treadle._checkpoint.weights import unwrapped
-from treadle._data.batch import Batch, Replayed
-from treadle._data.indexed import Indexed
+from treadle._data.batch import Replayed
 from treadle._data.order import untouched
 from treadle._data.reading import Feed, feed_for, replayed
-from treadle._data.stream import Stream
-from treadle._engine import assembly, autopsy, cost, heap, numerics, rate, review, slips
+from treadle._engine import assembly, numerics, rate, slips
 from treadle._engine.attempt import Attempt
+from treadle._engine.data_content import DataContent
 from treadle._engine.evaluation import Evaluator
 from treadle._engine.hooks import Hooks
 from treadle._engine.ledger import Ledger
-from treadle._engine.modes import TrainingMode, noting_frozen_norms
+from treadle._engine.modes import TrainingMode
 from treadle._engine.objective import Objective
+from treadle._engine.phases import Phases
 from treadle._engine.plan import FitOptions, Interval, Plan, Progress
 from treadle._engine.run_changes import RunChanges, search_of
 from treadle._engine.run_seed import RunSeed
 from treadle._engine.script import Script
 from treadle._engine.signals import closing_at_exit
 from treadle._engine.state import State
-from treadle._engine.update import Listeners, NoRoom
 from treadle._engine.variables import Variables
 from treadle._engine.watch import Monitor, Watch
 from treadle._engine.watchdog import Watchdog
@@ -146,7 +143,8 @@ class Trainer:
             updater.can_retry = halve_on_oom and self._world.size == 1  # the others would be left in a collective
             schedules = assembly.make_schedules(schedule, updater.optimizers, self._watch.monitored)
             hooks = Hooks(schedules, callbacks)
-            script = Script(self._objective, update, updater, hooks, self._run_seed, dict(settings or {}))
+            content = DataContent(self._world)
+            script = Script(self._objective, update, updater, hooks, self._run_seed, content, dict(settings or {}))
             changes = RunChanges(self._objective, update, updater.optimizers, hooks)
             mode = TrainingMode(self._model)
             self._state = State(self._parallel, updater, schedules, hooks, self._watch, script, changes, mode)
@@ -176,11 +174,13 @@ class Trainer:
 
         `intervals` adds a 95% bootstrap interval, as `NAME_low` and `NAME_high`, to each metric or to those named.
         """
-        with self._passing_over(loader) as feed:
+        self._settle_seed()
+        with self._passing_over(loader, self._seed) as feed:
             return self._evaluator.evaluate(feed, intervals=[intervals] if isinstance(intervals, str) else intervals)
 
     def predict(self, loader: Any, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Every output, on the CPU and in data set order. `forward(model, batch)` replaces `model(batch[0])`."""
+        self._settle_seed()
         caller = self._trainable().hooks.running if self._attempt else None
         seed = self._evaluator.prediction_seeds.next_seed(self._evaluator.seed, self.step, caller)
         with self._passing_over(loader, seed) as feed:
@@ -291,15 +291,15 @@ class Trainer:
         self._weight_access().drop(saver, label)
 
     def _loop(self, state: State, plan: Plan) -> Generator[Attempt, None, None]:
-        with self._attempting(state, plan) as attempt:
-            progress = state.progress
+        with self._attempting(state, plan) as phases:
+            attempt, progress = phases.attempt, state.progress
             if plan.is_behind(progress):
                 return plan.note_script_is_behind()
             with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
                 while not plan.is_over(progress):
-                    batch = self._learn(state, attempt, batches)
+                    batch = phases.train_step(batches)
                     if batch.ends_epoch or plan.validates(progress):
-                        self._review(state, attempt)
+                        phases.add_row()
                     leaving = False
                     try:
                         yield attempt
@@ -314,63 +314,11 @@ class Trainer:
                         if leaving:
                             return
             if not progress.has_row:  # stopped within an epoch
-                self._review(state, attempt)
+                phases.add_row()
             if not progress.ended:
-                with state.updater.optimizers.evaluating(), self._objective.in_evaluation_mode():
-                    state.hooks.call("on_end", self)
+                phases.call_on_end()
             attempt.finish()
             self._journal.summary(progress.history, self._watch.best, next(iter(plan.val), "train"))
-
-    def _learn(self, state: State, attempt: Attempt, batches: Iterator[Batch]) -> Batch:
-        progress, plan, ledger, step = state.progress, attempt.plan, attempt.ledger, state.progress.step + 1
-        batch = attempt.next_batch(batches)
-        self._journal.lap("data")
-        attempt.latest = {step: batch}
-        if not self.model.training:
-            state.mode.switch_on()
-        if state.hooks.listens("on_batch"):
-            _seeding.reseed((self._seed, "on_batch", step), self.device)
-            state.hooks.call("on_batch", self)
-        if self._weight_access().holds_average:
-            raise SettingError("A step cannot be trained within trainer.averaged(), which would undo it.")
-        state.changes.notice_new_groups()
-        factor = math.prod(schedule.factor(plan.clock(progress)) for schedule in state.schedules)
-        listeners = Listeners(ledger.record, lambda: state.hooks.call("on_gradients", self))
-        while True:
-            try:
-                with cost.measuring(self._parallel, batch, attempt.note_cost) if step == 1 else nullcontext():
-                    figures = state.updater.update(batch.parts, self._seed, step, factor, listeners)
-                break
-            except NoRoom:
-                attempt.halve_micro_batch(batch.parts[0].samples)
-                self._evaluator.micro_batch, batch = progress.halved_to, next(batches)
-        ledger.close_step(step, batch.indices, figures)
-        progress.advance(batch)
-        state.hooks.call("on_step", self)
-        if state.changes.unconfirmed:
-            attempt.confirm_resume()
-        self._journal.lap("compute")
-        self._journal.progress(step, plan.total_steps, plan.epoch_label(progress))
-        return batch
-
-    def _review(self, state: State, attempt: Attempt) -> None:
-        plan, progress = attempt.plan, state.progress
-        with state.updater.optimizers.evaluating():
-            row, details = review.next_row(state, plan, attempt.ledger, self._evaluator)
-            if state.hooks.adds_to_rows:
-                with self._objective.in_evaluation_mode():
-                    self._journal.histograms(self.step, review.add_own(row, state.hooks.row_values(self)))
-            if plan.validates(progress):
-                review.check_row(state, row)
-            progress.history.append(row)
-            improved = self._watch.improved(row)
-            for name in improved:
-                labels = ["best"] * (name == self._watch.monitored[0]) + [f"best:{name}"]
-                self._weight_access().keep(attempt.saver, labels, ema=name.partition("/")[0].endswith("_ema"))
-            self._journal.row(progress.history, details, plan.epoch_label(progress), improved)
-            with self._objective.in_evaluation_mode() as modes, noting_frozen_norms(modes):
-                state.hooks.call("on_eval", self, dict(row))
-        self._journal.lap("validation")
 
     def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[Attempt, None, None]:
         state, probe = self._trainable(), current_probe.get()
@@ -381,7 +329,8 @@ class Trainer:
             self._feed, self._val_feeds = None, {}
         self._feed = feed_for(train, self._seed, self._world, self.device, training=True, previous=self._feed)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
-        self._val_feeds = {name: self._read(each, self._val_feeds.get(name)) for name, each in sets.items()}
+        read = partial(feed_for, seed=self._seed, world=self._world, device=self.device, training=False)
+        self._val_feeds = {name: read(each, previous=self._val_feeds.get(name)) for name, each in sets.items()}
         loop = self._loop(state, Plan(self._feed, self._val_feeds, options))
         self._close_loop = closing_at_exit(loop)
         return probe.follow(self, state, train, loop) if probe else loop
@@ -392,47 +341,22 @@ class Trainer:
         return self._state
 
     @contextmanager
-    def _attempting(self, state: State, plan: Plan) -> Iterator[Attempt]:
+    def _attempting(self, state: State, plan: Plan) -> Iterator[Phases]:
         journal = self._journal = Journal(self._terminal)
         if self.run_dir is None:
             self.run_dir = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
             journal.resume_hint = f"To resume it, pass run_dir={str(self.run_dir)!r} to the Trainer."
             journal.say(f"This run is saved in {self.run_dir}. {journal.resume_hint}")
-        on_cpu = self.device.type == "cpu"
-        ledger = Ledger(
-            self._evaluator.new_tally(plan.train), self._world, journal, plan.train.name_samples, on_cpu=on_cpu
-        )
+        tally = self._evaluator.new_tally(plan.train)
+        ledger = Ledger(tally, self._world, journal, plan.train.name_samples, on_cpu=self.device.type == "cpu")
         attempt = Attempt(self.run_dir, state, plan, ledger, journal, self._checkpoint_every)
-        conditions = self._conditions | {"data content": plan.train.describe_content()}
-        with ExitStack() as stack:
-            for close in (self._parallel.close, *(feed.close for feed in plan.val.values())):
-                stack.callback(close)
-            stack.enter_context(_seeding.preserved(self.device))
-            stack.enter_context(self._kernels(is_strict=True))
-            stack.enter_context(heap.kept(on_cpu=on_cpu))
-            stack.enter_context(state.fitting())
-            stack.enter_context(attempt.running(conditions, self._info))
-            stack.callback(setattr, self, "_attempt", None)
-            self._attempt = attempt
-            self._evaluator.prediction_seeds.start_fit()
-            halved = state.progress.halved_to if state.updater.can_retry else None
-            plan.train.micro_batch = self._evaluator.micro_batch = min(
-                filter(None, [halved, self._micro_batch]), default=None
-            )
-            stack.enter_context(numerics.naming_the_switch())
-            stack.callback(self._weight_access().end_hook)
-            attempt.start_callbacks(self, stack, before=partial(self._check_new_run, state, plan))
-            journal.start_clock()
-            with autopsy.explaining(self._objective, attempt, self._seed, is_main=self.is_main):
-                yield attempt
-
-    def _check_new_run(self, state: State, plan: Plan) -> None:
-        if self.step == 0:
-            self._world.on_main(plan.train.warn_if_unrepeatable)
-            review.check_watched_names(state, plan, self._evaluator)
-            if held := state.mode.held_parts():
-                more = f" and {len(held) - 3} more" if held[3:] else ""
-                self.print(f"Left in evaluation mode by the script, and trained so: {', '.join(held[:3])}{more}.")
+        phases = Phases(self, state, attempt, self._evaluator, self._weight_access(), journal)
+        self._attempt = attempt
+        try:
+            with phases.started(self._conditions | {"data content": plan.train.describe_content()}, self._info):
+                yield phases
+        finally:
+            self._attempt = None
 
     def _settle_seed(self) -> bool:
         """Gives whether the seed has changed."""
@@ -456,9 +380,8 @@ class Trainer:
         return self._state.progress if self._state else Progress()
 
     @contextmanager
-    def _passing_over(self, loader: Any, seed: int | None = None) -> Iterator[Feed]:
+    def _passing_over(self, loader: Any, seed: int) -> Iterator[Feed]:
         scoring = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
-        seed = self._seed if seed is None else seed
         with (
             Watchdog(self._world, self.model, self._journal.note),
             closing(feed_for(loader, seed, self._world, self.device, training=False)) as feed,
@@ -467,9 +390,6 @@ class Trainer:
             scoring,
         ):
             yield feed
-
-    def _read(self, loader: Any, previous: Feed | None = None) -> Feed:
-        return feed_for(loader, self._seed, self._world, self.device, training=False, previous=previous)
 
     def _running(self, method: str) -> Attempt:
         if self._attempt is None:

@@ -9,9 +9,10 @@ from torch import nn
 
 import treadle
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.sources import read_weights
-from treadle._checkpoint.weights import load_weights, unwrapped
+from treadle._checkpoint.sources import read_stored
+from treadle._checkpoint.weights import unwrapped
 from treadle._checkpoint.widths import take_widths
+from treadle._engine.weight_access import load_stored
 from treadle._jobs import parts
 from treadle._jobs.stored import StoredRun
 from treadle._recipes.job import Job
@@ -57,11 +58,11 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
     if record is None:
         raise not_a_run(folder)
     if model is not None:
-        tensors = read_weights(weights or folder, folder)
+        kept = read_stored(weights or folder, folder)
         if "slim" in record["info"]:
-            take_widths(unwrapped(model), tensors, folder, tensorfile.read(folder / CUT).get("inner"))
+            take_widths(unwrapped(model), kept.weights, folder, tensorfile.read(folder / CUT).get("inner"))
         else:
-            load_weights(unwrapped(model), tensors, folder)
+            load_stored(unwrapped(model), kept, folder)
         return model.eval()
     if "recipe" not in record["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
@@ -69,5 +70,5 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
     job = parts.job_for(stored, stored.overridden({"device": "cpu", "workers": 0}, trains=False), warn)
     model = parts.best_model(stored, job)[0]
     if weights:
-        load_weights(model, read_weights(weights, folder), folder)
+        load_stored(model, read_stored(weights, folder), folder)
     return Predictor(model, job, stored.config.recipe)

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 
 import treadle
 from treadle import _recipes
-from treadle._checkpoint.sources import read_weights
+from treadle._checkpoint.sources import read_stored, read_weights
 from treadle._checkpoint.store import Store
-from treadle._checkpoint.weights import load_weights
 from treadle._checkpoint.widths import take_widths
+from treadle._engine.weight_access import load_stored
 from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun, to_store
 from treadle._placement import find_device
@@ -84,7 +84,7 @@ def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
     if run.slim:
         take_widths(model, read_weights(run.folder, None), run.folder)
     else:
-        load_weights(model, read_weights(run.folder, None), run.folder)
+        load_stored(model, read_stored(run.folder, None), run.folder)
     return model.eval(), which
 
 

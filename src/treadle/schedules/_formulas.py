@@ -52,7 +52,7 @@ def cosine(*, floor: float = 0.0, restart_epochs: float | None = None, growth: f
     def formula(clock: Clock) -> float:
         if restart_epochs is None:
             return _ease(1.0, floor, clock.share)
-        into, period = float(clock.step), clock.steps_in(restart_epochs)
+        into, period = clock.even_step, restart_epochs * clock.steps_in(1)
         while growth > 1 and into >= period:
             into, period = into - period, period * growth
         return _ease(1.0, floor, into % period / period)

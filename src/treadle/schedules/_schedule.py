@@ -14,13 +14,24 @@ class Clock:
 
     step: int
     epoch: int
-    steps_per_epoch: int | None
     total_steps: int | None
+    total_epochs: int | None
+    count_steps: Callable[[float], float | None]
+    """The steps in the first so many epochs, which may differ in length. None if the data has no length."""
 
     def steps_in(self, epochs: float) -> float:
-        if self.steps_per_epoch is None:
+        steps = self.count_steps(epochs)
+        if steps is None:
             raise SettingError("This schedule counts in epochs, but the data has no length. Count in steps.")
-        return epochs * self.steps_per_epoch
+        return steps
+
+    @property
+    def even_step(self) -> float:
+        """The step that the run would be at if every epoch were as long as the first."""
+        first_length = self.steps_in(1)
+        start = self.steps_in(self.epoch)
+        length = self.steps_in(self.epoch + 1) - start
+        return self.epoch * first_length + (self.step - start) * first_length / length
 
     @property
     def total(self) -> int:

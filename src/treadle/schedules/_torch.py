@@ -88,9 +88,7 @@ class TorchSchedule(Schedule):
             self._tick(scores[self._monitor])
 
     def _ends_with_the_run(self, clock: Clock, unit: str) -> bool:
-        length = clock.total_steps
-        if unit == "epoch":
-            length = length and clock.steps_per_epoch and length // clock.steps_per_epoch
+        length = clock.total_epochs if unit == "epoch" else clock.total_steps
         return any(getattr(self.scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
 
     def _check_clock(self, clock: Clock) -> None:
