@@ -300,7 +300,8 @@ def test_dropped_samples_lend_no_name_and_take_no_place(collate):
 
 def hardest(run, loader):
     found = Hardest()
-    run._evaluator.evaluate(run._read(loader), found)
+    with run._passing_over(loader, seed=0) as feed:
+        run._evaluator.evaluate(feed, found)
     return {sample["name"]: sample["loss"] for sample in found.named(str)}
 
 

@@ -31,6 +31,14 @@ class GuardedStream:
         """Whether the text is the program's result, so that a paused reader is waited for."""
         self._start_afresh()
 
+    def _start_afresh(self) -> None:
+        self._process = os.getpid()
+        self._unfinished_line: list[str] = []
+        self._queue: deque[str] = deque(maxlen=_MAX_QUEUED_WRITES)
+        self._lock = threading.RLock()  # a signal handler may print too
+        self._all_written = threading.Event()
+        self._all_written.set()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
@@ -78,14 +86,6 @@ class GuardedStream:
         if not self._all_written.wait(None if self.waits_for_reader else _PATIENCE_SECONDS):
             atexit.unregister(self._wait_while_read)
             atexit.register(self._wait_while_read)
-
-    def _start_afresh(self) -> None:
-        self._process = os.getpid()
-        self._unfinished_line: list[str] = []
-        self._queue: deque[str] = deque(maxlen=_MAX_QUEUED_WRITES)
-        self._lock = threading.RLock()  # a signal handler may print too
-        self._all_written = threading.Event()
-        self._all_written.set()
 
     def _leave_parent_behind(self) -> None:
         """A forked process has its parent's queue, but not the thread that writes it."""

@@ -100,11 +100,12 @@ def _agree_on_fresh_prefix(store: "dist.Store", rank: int, size: int) -> str:
         prefix = store.get(f"treadle/answer/{name}").decode()
         store.set(f"treadle/confirmed/{prefix}/{rank}", "")
         return prefix
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    timeout = store.timeout  # type: ignore[attr-defined]
+    deadline = time.monotonic() + timeout.total_seconds()
     missing = list(range(1, size))
     while missing := [other for other in missing if not store.check([f"treadle/confirmed/{name}/{other}"])]:
         if time.monotonic() > deadline:
-            raise PeerError(f"Rank {missing[0]} did not join the job in {store.timeout}. Its own output may say why.")
+            raise PeerError(f"Rank {missing[0]} did not join the job in {timeout}. Its own output may say why.")
         for other in missing:
             if store.check([f"treadle/name/{other}"]):
                 store.set(f"treadle/answer/{store.get(f'treadle/name/{other}').decode()}", name)

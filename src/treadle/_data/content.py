@@ -124,6 +124,7 @@ def _held_arrays(dataset: Any, rows: np.ndarray | None, name: str, depth: int) -
         yield from _arrow_columns(dataset, rows, name)
         return
     length = len(dataset) if _is_indexed(dataset) else None
+    attributes: dict[str, Any]
     if isinstance(dataset, (np.ndarray, torch.Tensor)):
         attributes = {"itself": dataset}
     elif isinstance(dataset, (TensorDataset, ConcatDataset)):

@@ -143,7 +143,7 @@ def refill(live: Any, contents: Any) -> bool:
         if (live.shape, live.dtype) != (contents.shape, contents.dtype):
             return False
         with torch.no_grad():
-            live[...] = contents
+            live[...] = contents  # type: ignore[assignment]
     elif isinstance(live, (list, deque)) and isinstance(contents, (list, deque)):
         live.clear()
         live.extend(contents)

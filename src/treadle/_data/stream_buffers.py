@@ -17,7 +17,7 @@ from torch import Tensor
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS_ENTERED = 256
-_SEQUENCE_ITERATORS = (type(iter([])), type(iter(())))
+_SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 
 def count_held_items(roots: Iterable[Any], ignored: Collection[int]) -> int | None:

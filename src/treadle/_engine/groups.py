@@ -50,7 +50,7 @@ class Groups:
         by_name = {name: parameter for parameter, name in self._optimizers.names.items()}
         wanted = saved or self._scripted_members
         for optimizer, scripted, members in zip(self._optimizers.all, self._scripted, wanted, strict=True):
-            groups = []
+            groups: list[dict[str, Any]] = []
             for number, names in enumerate(members):
                 parameters = [by_name[name] for name in names]
                 group = _group_of(parameters, optimizer.param_groups)

@@ -198,8 +198,8 @@ def fingerprint_of(value: Any) -> Any:
         bits = flat.as_strided([len(flat)], [1]).view(_INTEGERS.get(value.element_size(), torch.int64))
         return str(value.dtype), tuple(value.shape), int(bits.sum(dtype=bits.dtype)), _hash_of_sample(bits)
     if isinstance(value, np.ndarray):
-        bits = np.ascontiguousarray(value).reshape(-1).view(f"u{min(value.itemsize, 8)}")
-        return str(value.dtype), value.shape, int(bits.sum()), _hash_of_sample(bits)
+        words = np.ascontiguousarray(value).reshape(-1).view(f"u{min(value.itemsize, 8)}")
+        return str(value.dtype), value.shape, int(words.sum()), _hash_of_sample(words)
     if isinstance(value, Mapping):
         return "dict", tuple((repr(key), fingerprint_of(item)) for key, item in value.items())
     if isinstance(value, (set, frozenset)):
