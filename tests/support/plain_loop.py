@@ -10,7 +10,7 @@ from support import drawn
 
 
 def train(job, epochs_of_indices):
-    """`epochs_of_indices` has each epoch's batches. Only a random order is taken from it, and how many steps there are."""
+    """`epochs_of_indices` has each epoch's batches. Only their number is used, and a random order."""
     parts = drawn.built(job)
     model, optimizer = parts.model, parts.optimizer
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if job.schedule.startswith("per_") else None

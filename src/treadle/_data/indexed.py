@@ -56,6 +56,8 @@ class Indexed:
         self._script_is_behind: bool = previous._script_is_behind if previous else False
         self._revision = self._changes.revision
         self._has_loaded = False
+        self._state_before_draw: list[Any] | None = None
+        """Until the first batch of a draw arrives. A signal may ask for a checkpoint during that wait."""
         if previous and previous.loader.dataset is loader.dataset:
             self._description: dict[str, Any] = {"data set": previous._description["data set"]}
             self._content: str | None = previous._content
@@ -95,6 +97,8 @@ class Indexed:
 
     def state_dict(self) -> list[Any]:
         """What the run has changed in the data, by rank if the ranks differ. Every rank must call this."""
+        if self._state_before_draw is not None:
+            return self._state_before_draw
         changes = self._changes.state_dict()
         order = self._sampling.state_dict(changes) if self._sampling else {}
         state = {"changes": changes, "order": order} if changes or order else {}
@@ -127,6 +131,8 @@ class Indexed:
             while True:
                 if stretch is None or not stretch.holds(epoch, number):
                     before = stretch
+                    if self._world.size == 1 and not sampling.is_plain:
+                        self._state_before_draw = copy.deepcopy(self.state_dict())
                     stretch = self._begin_stretch(epoch, number)
                     if not (before and self._loads_across_epochs() and size_of(before) == size_of(stretch)):
                         arrivals = None
@@ -136,6 +142,7 @@ class Indexed:
                     split = Split(self._world.rank, self._world.size, self.micro_batch)
                     arrivals = self._fetch(self._requests_from(stretch, number, split))
                 batch = self._next(arrivals)
+                self._state_before_draw = None
                 sampling.position = (epoch + 1, 0) if batch.ends_epoch else (epoch, number + 1)
                 yield batch
                 if self.micro_batch == split.micro_batch:
@@ -208,6 +215,7 @@ class Indexed:
         return ", ".join(map(self.name_sample, indices[:_MAX_NAMES])) + more
 
     def close(self) -> None:
+        self._state_before_draw = None
         self._stop_workers()
         with suppress(Exception):  # nothing may hide the error that ended the run
             self._changes.take_recent_changes()  # what changes from now on is the script's doing

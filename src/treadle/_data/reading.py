@@ -29,7 +29,7 @@ def feed_for(
     loader: Any, seed: int, world: World, device: torch.device, *, training: bool, previous: Feed | None = None
 ) -> Feed:
     """`previous` is the feed that had the same place in the Trainer's last `fit`."""
-    if previous is not None and previous.loader is loader and (training or isinstance(previous, Indexed)):
+    if previous is not None and previous.loader is loader:
         return previous  # it knows how far its sampler has come
     if isinstance(loader, DataLoader):
         if not loader.in_order:

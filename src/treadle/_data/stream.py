@@ -38,6 +38,7 @@ class Stream:
         self._world = world
         self._training = training
         self._source = Source(loader, (seed, "train stream" if training else "evaluate stream"))
+        self._changes = self._source.changes
         self._length = _length(loader)
         lengths = world.gather(self._length) if training else [None]
         self._expected_steps = None if None in lengths else max(filter(None, lengths), default=None)
@@ -79,8 +80,11 @@ class Stream:
 
     def state_dict(self) -> list[Any]:
         """Each process's place after the last batch that the loop was given."""
-        if self._loaded:
+        if self._loaded and not _has_checksums(self._loaded[0]):
             return self._loaded
+        if self._loaded:  # it has not been read since, but may have been changed
+            changes = self._world.gather(self._changes.state_dict())
+            return [state | {"changes": changes[rank % len(changes)]} for rank, state in enumerate(self._loaded)]
         self._count_held_items()
         state = {
             _FORMAT: 1,
@@ -92,6 +96,7 @@ class Stream:
             "expected_steps": self._expected_steps,
             "steps_by_epoch": list(self._steps_by_epoch),
             "batch_size": self._batch_size(),
+            "changes": self._changes.state_dict(),
         }
         return self._world.gather(state)
 
@@ -99,15 +104,22 @@ class Stream:
         """The stream is not read yet: a callback may still set it up."""
         self._loaded = states
         if states and _has_checksums(states[0]):
+            self._changes.load_state_dict(states[self._world.rank % len(states)]["changes"])
             self._steps_by_epoch = list(states[0]["steps_by_epoch"])
             if len(states) == self._world.size or states[0]["is_shared"]:
                 self._expected_steps = states[0]["expected_steps"]
+
+    def note_script_is_behind(self) -> None:
+        """The run is past this `fit`, so its checkpoint already holds what the script does before the next one."""
+        self._changes.script_is_behind = True
 
     def require_same_data(self) -> None:
         """Refuse a stream that begins otherwise than the checkpoint's did. For a run that has nothing left to read."""
         if self._position is not None or not (self._loaded and _has_checksums(self._loaded[0])):
             return
-        with _seeding.preserved():
+        if not self._training and not self._changes.are_none:
+            return
+        with _seeding.preserved(), self._changes.replaying():
             if self._source.is_iterator and self._source.stateful is None:
                 self._peeked = self._open(0)
                 self._compare_beginning(self._peeked.batch_checksum)
@@ -118,14 +130,20 @@ class Stream:
     def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
         """This process's share of every batch from a position on. One is given again if `micro_batch` changes."""
         try:
-            reading = self._resume(epoch, number) if epoch or number else self._begin()
+            if epoch or number:
+                with self._changes.replaying():
+                    reading = self._resume(epoch, number)
+                reading = reading or self._begin_epoch(epoch)
+            else:
+                reading = self._begin()
             while True:
                 yield from self._one_epoch(reading, number)
                 number = 0
                 self._count_held_items()
                 self._reading = None
-                reading = self._open(reading.epoch + 1)
+                reading = self._begin_epoch(reading.epoch + 1)
         finally:
+            self.close()
             self._count_held_items()
             if self._source.workers and self._position and not self._position.has_ended:
                 self._reading = None  # which ends the workers
@@ -133,7 +151,8 @@ class Stream:
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
         """Numbered in turn with the other processes' batches."""
         world = self._world
-        reading = self._open(0)
+        with self._changes.loading():
+            reading = self._open(0)
         first_checksum = reading.batch_checksum
         samples = 0
         while reading.batch is not END:
@@ -141,9 +160,12 @@ class Stream:
             samples += sum(part.samples for part in parts)
             yield Batch((reading.reads - 1) * world.size + world.rank, False, (), parts)
             reading.advance()
+        self._changes.after_loading(thorough=True)
         self._refuse_repeats_by_workers(samples)
         self.was_a_copy = len(set(world.gather(reading.marks[-1].checksum))) == 1 and not world.is_main
-        self._compare_beginning(first_checksum)
+        if self._changes.are_none:
+            with self._changes.loading():
+                self._compare_beginning(first_checksum)
         if len(self._loaded) == world.size and (saved := self._saved_state()) and not self.accept_changes:
             self._first_checksum = saved["first_checksum"]
             self._beginning_varies = saved["beginning_varies"]
@@ -156,7 +178,7 @@ class Stream:
         if self._source.is_iterator and self._source.stateful is None:
             reading = self._peeked = self._open(0)
         else:
-            with rewinding(self):
+            with self._changes.loading(), rewinding(self):
                 reading = self._open(0)
             self._trial_reads.append(reading.reads)
         return None if reading.batch is END else Split(0, 1, micro_batch).sliced(reading.batch)[0]
@@ -173,7 +195,15 @@ class Stream:
         return ""
 
     def close(self) -> None:
-        pass
+        with suppress(Exception):  # nothing may hide the error that ended the run
+            self._changes.leave()
+
+    def _begin_epoch(self, epoch: int) -> Pass:
+        self._changes.before_loading((epoch, 0))
+        try:
+            return self._open(epoch)
+        finally:
+            self._changes.after_loading(thorough=True)
 
     def _open(self, epoch: int) -> Pass:
         peeked = self._peeked
@@ -182,7 +212,7 @@ class Stream:
         return peeked or Pass(self._source, epoch, keeps_states=self._training)
 
     def _begin(self) -> Pass:
-        reading = self._open(0)
+        reading = self._begin_epoch(0)
         is_used = self._source.is_iterator and self._first_checksum not in (None, reading.batch_checksum)
         if is_used and not self.accept_changes:
             raise DataError("The run starts again, but its generator has lost the first batches. Pass a new one.")
@@ -199,8 +229,8 @@ class Stream:
         self._position = self._reading = None
         return reading
 
-    def _resume(self, epoch: int, number: int) -> Pass:
-        """The pass whose `batch` is the next for the loop."""
+    def _resume(self, epoch: int, number: int) -> Pass | None:
+        """The pass whose `batch` is the next for the loop. None if the epoch is to be read from its start."""
         if not (self._loaded and _has_checksums(self._loaded[0])):
             return self._resume_without_checksums(epoch, number)
         saved = self._saved_state()
@@ -228,7 +258,7 @@ class Stream:
                 reading = None
         self._first_checksum = saved["first_checksum"] if saved and all(is_found) else None
         self._is_shared = self._loaded[0]["is_shared"] or not all(is_found)
-        return reading if reading and number else self._open(epoch)
+        return reading if number else None
 
     def _repeat_trials(self, trial_reads: list[int]) -> None:
         self._trial_reads = list(trial_reads)
@@ -303,7 +333,11 @@ class Stream:
             data = reading.batch
             checksum = reading.batch_checksum
             self._reading = None  # until the stream answers, the state stays that of the last batch
-            reading.advance()
+            self._changes.before_loading((epoch, reading.reads))
+            try:
+                reading.advance()
+            finally:
+                self._changes.after_loading(thorough=reading.batch is END)
             if self._world.size == 1:
                 goes_on, has_idle_process = reading.batch is not END, False
             else:
@@ -391,6 +425,7 @@ def rewinding(feed: object) -> Iterator[None]:
     finally:
         source.restart_persistent_workers()
         undo()
+        source.changes.after_loading(thorough=True)
 
 
 def _has_checksums(state: Any) -> bool:

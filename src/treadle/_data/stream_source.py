@@ -16,6 +16,7 @@ from treadle import _seeding
 from treadle._data.batch import has_no_samples
 from treadle._data.stream_batches import checksum, detached_copy
 from treadle._data.stream_buffers import count_held_items
+from treadle._data.stream_changes import StreamChanges
 from treadle._data.workers import signals_held
 
 END: Any = object()
@@ -44,6 +45,7 @@ class Source:
         self.key = key
         self.is_iterator = isinstance(loader, Iterator)
         """Whether its pass cannot be started again, as far as is known."""
+        self.changes = StreamChanges(loader)
         self._given = loader
         self._use(loader)
 
@@ -122,6 +124,7 @@ class Pass:
         self.workers = source.workers
         self._source = source
         self._state = source.state if keeps_states else lambda: None
+        source.changes.go_back_to((epoch, start.reads if start else 0))
         self._parts = source.parts()
         self._lists = [
             (value, len(value))
@@ -157,6 +160,7 @@ class Pass:
         if self.batch is END:
             return
         here = self.marks[-1]
+        self._source.changes.go_back_to((self.epoch, here.reads))
         _seeding.reseed((*self._source.key, self.epoch, here.reads))
         batch = next(self._items, END)
         while batch is not END and has_no_samples(batch, self._source.loader):

@@ -51,7 +51,7 @@ class Attempt:
         self._watchdog = Watchdog(self._world, state.parallel.objective, partial(journal.note_from_any_rank, folder))
         record_end = partial(self._end, "interrupted", aloud=False)
         self._signals = Signals(
-            self._watchdog, plan.train, alone=self._world.size == 1, save=self._save_and_wait, record_end=record_end
+            self._watchdog, alone=self._world.size == 1, save=self._save_and_wait, record_end=record_end
         )
         self.next_batch = self._signals.next_batch
         self._record: Record | None = None  # on rank 0 alone

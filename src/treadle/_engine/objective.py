@@ -71,14 +71,18 @@ class Objective(nn.Module):
         self.precision, self.device = precision, device
         self.compiled: Callable[[Any], Any] | None = None
         self.has_graphs = False
-        self.others = nn.ParameterList()
+        self.others = nn.Module()
         """What an optimizer trains outside the model and the objective's own module, such as a temperature."""
         self.outside = nn.ModuleList()
         """The layers that those belong to."""
         self.to(device)
 
     def add_other(self, parameter: Tensor) -> None:
-        self.others._parameters[str(len(self.others._parameters))] = cast(nn.Parameter, parameter)  # `append` copies
+        self.others._parameters[str(self.other_count)] = cast(nn.Parameter, parameter)  # it may be a plain tensor
+
+    @property
+    def other_count(self) -> int:
+        return len(self.others._parameters)
 
     def adopt_layers(self, modules: Iterable[nn.Module]) -> None:
         """Those with trained parameters follow the model into evaluation mode, and share their buffers as it does."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
-from treadle._data.indexed import Indexed
 from treadle._data.reading import Feed
 from treadle._data.stream import Stream
 from treadle.errors import SettingError, nearest, whole_number
@@ -132,8 +131,7 @@ class Plan:
 
     def note_script_is_behind(self) -> None:
         for feed in self.feeds.values():
-            if isinstance(feed, Indexed):
-                feed.note_script_is_behind()
+            feed.note_script_is_behind()
 
     def done(self, progress: Progress) -> int:
         """How much of the run is done, in the unit of its length."""

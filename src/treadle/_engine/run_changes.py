@@ -56,7 +56,7 @@ class RunChanges:
 
     def adopt_outside_layers(self) -> None:
         self._optimizers.refresh()
-        if len(self._objective.others):
+        if self._objective.other_count:
             self._objective.adopt_layers(self._search(with_callbacks=True).modules.values())
 
     def state_dict(self, world: World) -> dict[str, Any]:
@@ -93,8 +93,8 @@ class RunChanges:
     def find_others(self, places: Mapping[str, Key]) -> None:
         """Take up the parameters outside the model that the run had added to an optimizer."""
         self._optimizers.refresh()
-        scopes, others = self._search(with_callbacks=True).scopes, self._objective.others
-        while (place := places.get(f"others.{len(others)}")) and place[0] in scopes:
+        scopes = self._search(with_callbacks=True).scopes
+        while (place := places.get(f"others.{self._objective.other_count}")) and place[0] in scopes:
             parameter = scopes[place[0]].values.get(place[1])
             if not isinstance(parameter, Tensor):
                 break

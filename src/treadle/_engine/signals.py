@@ -17,7 +17,6 @@ from types import FrameType
 from typing import Any
 
 from treadle._data.batch import Batch
-from treadle._data.reading import Feed
 from treadle._data.worker_link import dismiss_workers
 from treadle._data.workers import STOP_SIGNALS
 from treadle._engine import signal_listener
@@ -47,7 +46,6 @@ class Signals:
     def __init__(
         self,
         watchdog: Watchdog,
-        feed: Feed,
         *,
         alone: bool,
         save: Callable[[], None],
@@ -57,7 +55,6 @@ class Signals:
         self.reason: str | None = None
         """Why the run was left, if that was not at its save point."""
         self._watchdog = watchdog
-        self._feed = feed
         self._alone = alone
         self._save = save
         self._record_end = record_end
@@ -71,7 +68,6 @@ class Signals:
         self._is_leaving = False
         self._awaits_batch = False
         self._has_trained = False
-        self._feed_state: Any = None
         self._to_raise: BaseException | None = None
         self._raised = threading.Event()
         self._saving = threading.Lock()
@@ -100,8 +96,6 @@ class Signals:
     def next_batch(self, batches: Iterator[Batch]) -> Batch:
         """While the loop waits here its state is that of the last save point, so one process can still be saved."""
         self._watchdog.beat("loading")
-        if self._alone:
-            self._feed_state = self._feed.state_dict()  # a stream's state moves on before its batch arrives
         try:
             self._awaits_batch = self._alone
             batch = next(batches)
@@ -123,7 +117,6 @@ class Signals:
             if self.reason:
                 return
             if self._has_trained:
-                self._feed.load_state_dict(self._feed_state)
                 self._save()
             self.reason = signal.Signals(self.received).name
             self._watchdog.say(f"Interrupted ({self.reason}) in the wait for a batch. Every finished step is saved.")
