@@ -120,3 +120,56 @@ def test_early_stopping_waits_anew_in_a_run_that_goes_on():
     assert fit(2, epochs=10) == 3
     assert fit(4, epochs=10, accept_changes=True) == 5
     assert fit(4, epochs=20) == 9
+
+
+def fold(number, kind=lambda points: points):
+    return DataLoader(kind(tiny.points(12, seed=number)), 4)
+
+
+def as_table(points):
+    import datasets
+
+    inputs, labels = points.tensors
+    return datasets.Dataset.from_dict({"x": inputs.tolist(), "y": labels.tolist()}).with_format("torch")
+
+
+def either_batch(model, batch):
+    inputs, labels = batch.values() if isinstance(batch, dict) else batch
+    return cross_entropy(model(inputs), labels)
+
+
+@pytest.mark.parametrize("kind", [lambda points: points, list, as_table], ids=["tensors", "list", "datasets"])
+@pytest.mark.parametrize(("train", "val", "name"), [(2, 1, "train"), (0, 2, "val")])
+def test_another_fold_in_a_finished_runs_folder_is_refused(kind, train, val, name):
+    history = tiny.trainer(objective=either_batch).fit(fold(0, kind), fold(1, kind), epochs=2)
+    before = tiny.result("run")
+    with pytest.raises(SettingError, match=f"other data: the samples of '{name}'"):
+        tiny.trainer(objective=either_batch).fit(fold(train, kind), fold(val, kind), epochs=2)
+    assert tiny.result("run") == before
+    assert tiny.trainer(objective=either_batch).fit(fold(0, kind), fold(1, kind), epochs=2) == history
+
+
+def test_other_data_is_recorded_once_it_is_accepted():
+    tiny.trainer().fit(fold(0, list), epochs=1)
+    with pytest.raises(SettingError, match="other data"):
+        tiny.trainer().fit(fold(1, list), epochs=2)
+    tiny.trainer().fit(fold(1, list), epochs=2, accept_changes=True)
+    assert "data of train: other samples" in str(tiny.record())
+
+
+def test_a_script_may_train_its_stages_on_different_data_but_not_its_folds():
+    def script(folder, first=0, crash=None):
+        run = tiny.trainer(run_dir=folder, callbacks=[At(crash)], checkpoint_every=1)
+        run.fit(fold(first, list), epochs=1)
+        run.fit(fold(1, list), epochs=3)
+        return run
+
+    whole = script("whole")
+    for step in (2, 4, 7):
+        with pytest.raises(tiny.Crashed):
+            script("run", crash=step)
+    assert tiny.same(script("run").model, whole.model)
+    with pytest.raises(SettingError, match="other data"):
+        script("run", first=2)
+    with pytest.raises(SettingError, match="other data"):
+        whole.fit(fold(2, list), epochs=3)

@@ -1,0 +1,60 @@
+"""What a callback changes in a stream is state."""
+
+import pytest
+import torch
+from support import tiny
+from torch.utils.data import DataLoader, IterableDataset
+
+from treadle import callbacks
+from treadle.errors import SettingError
+
+
+class Scaled(IterableDataset):
+    def __init__(self):
+        self.points = tiny.points(16)
+        self.scale = 1.0
+        self.transform = torch.sin
+
+    def __iter__(self):
+        for index in range(len(self.points)):
+            inputs, label = self.points[index]
+            yield self.transform(inputs) * self.scale, label
+
+
+class Rescale(callbacks.Callback):
+    def __init__(self, *streams):
+        self._streams = streams
+
+    def on_step(self, trainer):
+        for stream in self._streams if trainer.step in (1, 4, 6) else ():
+            stream.scale = 1.0 + trainer.step
+
+
+def train(folder, crash=None, workers=0):
+    streams = Scaled(), Scaled()
+    run = tiny.trainer(run_dir=folder, callbacks=[Rescale(*streams), tiny.At(crash)], checkpoint_every=1)
+    history = run.fit(*(DataLoader(stream, 4, num_workers=workers) for stream in streams), epochs=3)
+    return history, streams[0].scale
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_changes_within_and_between_epochs_survive_a_crash_at_any_step(workers):
+    whole = train("whole", workers=workers)
+    for step in range(2, 12):
+        with pytest.raises(tiny.Crashed):
+            train("run", step, workers)
+    assert train("run", workers=workers) == whole
+    assert tiny.result("run") == tiny.result("whole")
+    assert train("run", workers=workers) == whole
+
+
+def test_a_new_transform_that_the_resume_lacks_is_refused():
+    def swap(crash):
+        stream = Scaled()
+        change = tiny.At(4, lambda trainer: setattr(stream, "transform", torch.cos))
+        tiny.trainer(callbacks=[change, tiny.At(crash)], checkpoint_every=1).fit(DataLoader(stream, 4), epochs=3)
+
+    with pytest.raises(tiny.Crashed):
+        swap(7)
+    with pytest.raises(SettingError, match=r"dataset\.transform.*on_start"):
+        swap(None)
