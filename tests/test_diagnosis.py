@@ -152,47 +152,57 @@ def test_any_steps_batch_is_made_again(sampler):
         assert torch.equal(found.batch[1], loader.dataset.points[found.indices][1])
 
 
-class Private(Dataset):
+class Drifting(Dataset):
+    """Its samples depend on how many it has loaded, though not in its first batches."""
+
     def __init__(self):
-        self.points, self.rng = tiny.points(40), np.random.default_rng(0)
+        self.points, self.loaded = tiny.points(40), 0
 
     def __len__(self):
         return 40
 
     def __getitem__(self, index):
-        return self.points[index][0] + self.rng.random(), self.points[index][1]
+        self.loaded += 1
+        return self.points[index][0] + self.loaded * (index >= 12), self.points[index][1]
 
 
-class Counting(nn.Module):
+class Scaling(callbacks.Callback):
+    """An attribute whose name starts with an underscore is not saved."""
+
     def __init__(self):
-        super().__init__()
-        self.calls = 0
+        self._calls = 0
 
-    def forward(self, inputs):
-        self.calls += self.training
-        return inputs * self.calls
+    def on_start(self, trainer):
+        trainer.model[1].register_forward_hook(self._scale)
 
-
-def noisy_objective():
-    generator = torch.Generator().manual_seed(0)
-    return lambda model, batch: (model(batch[0]) - torch.rand(3, generator=generator)).square().mean()
+    def _scale(self, layer, inputs, output):
+        self._calls += layer.training
+        return output * self._calls
 
 
-@pytest.mark.filterwarnings("ignore:Private gave two results")
+def reading_a_file():
+    Path("weights.txt").write_text("123456789")
+    file = Path("weights.txt").open()  # noqa: SIM115
+    return lambda model, batch: model(batch[0]).square().mean() * int(file.read(1))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("job", "findings"),
     [
         (
-            lambda: tiny.trainer().fit(DataLoader(Private(), 4), epochs=1),
-            ["resume from step 3", "field 0 of the batch at step 4", "private random generator dataset.rng"],
+            lambda: tiny.trainer().fit(DataLoader(Drifting(), 4), epochs=1),
+            ["resume from step 3", "field 0 of the batch at step 4", "dataset.loaded"],
         ),
         (
-            lambda: tiny.trainer(nn.Sequential(tiny.linear(), Counting())).fit(tiny.loader(), epochs=2),
-            ["the output of 1 (Counting) at step 4", "does not hold: model.1.calls"],
+            lambda: tiny.trainer(nn.Sequential(tiny.linear(), nn.Identity()), callbacks=[Scaling()]).fit(
+                tiny.loader(), epochs=2
+            ),
+            ["the output of the model (Sequential) at step 4", "does not hold: Scaling._calls"],
         ),
         (
-            lambda: tiny.trainer(objective=noisy_objective()).fit(tiny.loader(), epochs=2),
-            ["is the loss at step 4", "private random generator objective's variable generator"],
+            lambda: tiny.trainer(objective=reading_a_file()).fit(tiny.loader(), epochs=2),
+            ["is the loss at step 4"],
         ),
         (lambda: tiny.trainer(nn.Linear(4, 3)).fit(tiny.loader(), epochs=1), ["Call treadle.seed(0) before"]),
     ],
@@ -216,13 +226,16 @@ def test_the_command_verifies_a_script_in_new_processes(capsys):
     Path("job.py").write_text(
         "import random, sys, torch, treadle\n"
         "treadle.seed(0)\n"
-        "own, model = random.Random(int(sys.argv[2])), torch.nn.Linear(2, 1)\n"
-        "objective = lambda model, batch: model(batch).sum() * own.random()\n"
-        "trainer = treadle.Trainer(model, torch.optim.SGD(model.parameters()), objective=objective)\n"
+        "class Noise(treadle.callbacks.Callback):\n"
+        "    def __init__(self): self._own = random.Random(int(sys.argv[2]))\n"
+        "    def on_gradients(self, trainer): trainer.model.bias.grad *= self._own.random()\n"
+        "model, objective = torch.nn.Linear(2, 1), lambda model, batch: model(batch).sum()\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "trainer = treadle.Trainer(model, optimizer, objective=objective, callbacks=[Noise()])\n"
         "trainer.fit([torch.ones(2, 2)], steps=9)\n"
     )
     code, _, err = command(capsys, "verify", "--steps", "4", "job.py", "--seed", "1")
-    assert (code, "is the loss at step 3" in err, "generator objective's variable own" in err) == (1, True, True), err
+    assert (code, "gradient of bias at step 3" in err, "generator Noise._own" in err) == (1, True, True), err
     assert not Path("runs").exists()
 
 

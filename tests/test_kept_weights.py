@@ -1,8 +1,10 @@
 """Kept weights and the EMA give back all that training did."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import tiny
 from support.tiny import At
 from test_run_changes import Remembering, quantization_aware
@@ -175,3 +177,39 @@ def test_a_misspelt_value_of_a_callback_is_refused_at_its_first_row():
     with pytest.raises(SettingError, match="Did you mean 'val/knn'"):
         trainer.fit(tiny.loader(), tiny.loader(), epochs=9)
     assert trainer.epoch == 2
+
+
+def test_a_bare_file_of_weights_changes_nothing_else():
+    treadle.seed(0)
+    model, teacher = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 3))), tiny.linear().requires_grad_(False)
+    objective = lambda model, batch: mse_loss(model(batch[0]), teacher(batch[0]))  # noqa: E731
+    trainer = tiny.trainer(model, objective=objective, callbacks=[At(1, lambda run: teacher.bias.fill_(7))])
+    trainer.fit(tiny.loader(), epochs=1)
+    trained = tiny.weights(model)
+    save_file(trained, "mine.safetensors")
+    trainer.load("mine.safetensors")
+    assert tiny.same(model, trained)
+    assert teacher.bias.tolist() == [7] * 3
+
+
+def test_loading_leaves_the_scripts_logs_options_and_later_edits_alone():
+    model, losses, options = tiny.network(), [], SimpleNamespace(weight=1.0, epoch=0)
+
+    def objective(model, batch):
+        losses.append(len(losses))
+        return options.weight * cross_entropy(model(batch[0]), batch[1])
+
+    keep = At(1, lambda run: (setattr(model[3], "p", 0.2), run.keep_weights("early")))
+    trainer = tiny.trainer(model, objective=objective, callbacks=[keep])
+    for row in trainer.fit_epochs(tiny.loader(), epochs=2):
+        options.epoch = row["epoch"]
+    model[3].p = 0.5
+    logged = len(losses)
+    trainer.load("early")
+    assert (len(losses), options.epoch, model[3].p) == (logged, 2, 0.5)
+    assert treadle.load("run", tiny.network(), weights="early")[3].p == 0.2
+
+
+def test_there_is_no_live_average_before_a_fit():
+    with pytest.raises(SettingError, match=r"load\('ema'\)"), tiny.trainer(ema=0.9).averaged():
+        pass

@@ -237,8 +237,9 @@ def test_only_rank_0_prints_all_share_its_model_and_all_hear_a_refusal(capfd):
 
 
 def _batchnorm_scores():
-    with pytest.warns(TreadleWarning, match="CUDA only") if os.environ["RANK"] == "0" else warnings.catch_warnings():
-        run = tiny.trainer(tiny.network(), sync_batchnorm=True)
+    with pytest.raises(SettingError, match="CUDA only"):
+        tiny.trainer(tiny.network(), sync_batchnorm=True)
+    run = tiny.trainer(tiny.network())
     return run.fit(tiny.loader(18, 9), tiny.loader(), epochs=1)[0]["val/loss"]
 
 

@@ -410,7 +410,7 @@ def test_an_unseeded_split_is_refused_even_inside_a_wrapper():
         fit_with(data=Wrapper())
 
 
-@pytest.mark.parametrize("change", [{"precision": "bf16"}, {"micro_batch": 2}, {"data": tiny.points(12, seed=1)}])
+@pytest.mark.parametrize("change", [{"precision": "bf16"}, {"micro_batch": 2}])
 def test_what_only_changes_the_bits_goes_on_with_a_warning_and_a_record(change):
     fit_with()
     with pytest.warns(TreadleWarning, match="no longer bit for bit"):

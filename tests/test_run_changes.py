@@ -1,9 +1,11 @@
 """Whatever a run changes in the model, the objective or the optimizer is state, and resumes exactly."""
 
 import copy
+import enum
+import itertools
 import random
 import warnings
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -223,6 +225,97 @@ def wider_parameter():
     return {"model": model, "callbacks": [At(2, widen)], "ema": 0.9}
 
 
+class Phase(enum.Enum):
+    WARM = 1
+    MAIN = 2
+
+
+@job
+def settings_in_a_class_a_module_an_enum_and_another_object():
+    class Config:
+        strength = 0.0
+
+    module = ModuleType("users_config")
+    module.gain = 1.0
+    presets = [SimpleNamespace(weight=1.0), SimpleNamespace(weight=0.1)]
+    chosen = {"phase": Phase.WARM, "preset": presets[0]}
+    calls = itertools.count(1)
+
+    def objective(model, batch):
+        output = model(batch[0]) * module.gain * chosen["phase"].value
+        return chosen["preset"].weight * cross_entropy(output, batch[1]) + Config.strength * output.mean() / next(calls)
+
+    def change(trainer):
+        Config.strength, module.gain = 0.5, 2.0
+        chosen.update(phase=Phase.MAIN, preset=presets[1])
+
+    return {"objective": objective, "callbacks": [At(2, change), At(6, lambda run: chosen.update(preset=presets[0]))]}
+
+
+@job
+def what_only_callbacks_schedules_and_hooks_reach():
+    model = tiny.linear()
+    optimizer = adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    of_schedule, of_hook = {"factor": 1.0}, {"gain": 1.0}
+    model.register_forward_hook(lambda layer, inputs, output: output * of_hook["gain"])
+
+    class Averaging(callbacks.Callback):
+        def __init__(self):
+            self.average = torch.optim.swa_utils.AveragedModel(tiny.linear())
+
+        def on_eval(self, trainer, scores):
+            scheduler.step()
+            self.average.update_parameters(model)
+            model.weight.data.copy_(self.average.module.weight)
+
+    change = At(2, lambda run: (of_schedule.update(factor=0.5), of_hook.update(gain=2.0)))
+    schedule = lambda step: of_schedule["factor"]  # noqa: E731
+    return {"model": model, "optimizer": optimizer, "schedule": schedule, "callbacks": [Averaging(), change]}
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.size, self.mixing = 0, None
+        self.view = self.weight.detach()
+
+    def forward(self, x):
+        if self.size != len(x):
+            self.size = len(x)
+            self.mixing = torch.eye(len(x)).to_sparse()
+        return super().forward(self.mixing @ x) + self.view.mean()
+
+
+@job
+def cache_that_no_checkpoint_holds_and_a_view_of_a_weight():
+    treadle.seed(0)
+    return {"model": Caching(), "ema": 0.9}
+
+
+@job
+def libraries_own_switches_and_hooks():
+    import timm.data
+    import timm.optim
+    from transformers import BertConfig, BertModel
+
+    treadle.seed(0)
+    config = BertConfig(vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+    teacher, mixup = BertModel(config).eval(), timm.data.Mixup(0.8, num_classes=3)
+
+    def objective(model, batch):
+        inputs, labels = mixup(batch[0].clone(), batch[1])
+        with torch.no_grad():
+            states = teacher(inputs_embeds=inputs[:, None], output_hidden_states=True).hidden_states
+        return cross_entropy(model(inputs + states[1][:, 0]), labels)
+
+    return {
+        "objective": objective,
+        "optimizer": lambda model: timm.optim.create_optimizer_v2(model, "lookahead_adamw", 0.05),
+        "callbacks": [At(2, lambda run: setattr(mixup, "mixup_enabled", False))],
+    }
+
+
 def prune_first_layer(trainer):
     prune.l1_unstructured(trainer.model[0], "weight", 0.5)
 
@@ -312,6 +405,83 @@ def test_changed_code_that_on_start_does_not_rebuild_is_refused_and_nothing_is_l
         fit(trainer_of(changing_code(change, rebuilds=False), "run"))
     fit(trainer_of(changing_code(change), "run"))
     assert tiny.result("run") == tiny.result("whole")
+
+
+def with_a_late_teacher(*, rebuilds):
+    teacher = None
+
+    def copy_the_model(trainer):
+        nonlocal teacher
+        teacher = copy.deepcopy(trainer.model).requires_grad_(False)
+
+    def objective(model, batch):
+        output = model(batch[0])
+        return cross_entropy(output, batch[1]) + (mse_loss(output, teacher(batch[0])) if teacher else 0)
+
+    again = OnStart(lambda run: copy_the_model(run) if run.step >= 2 and rebuilds else None)
+    return {"objective": objective, "callbacks": [At(2, copy_the_model), again]}
+
+
+def test_a_teacher_that_was_made_during_the_run_is_refused_or_rebuilt_with_its_weights():
+    fit(trainer_of(with_a_late_teacher(rebuilds=True), "whole"))
+    with pytest.raises(Crashed):
+        fit(trainer_of(with_a_late_teacher(rebuilds=True), "run", 4))
+    with pytest.raises(SettingError, match=r"teacher became a Linear.*on_start"):
+        fit(trainer_of(with_a_late_teacher(rebuilds=False), "run"))
+    fit(trainer_of(with_a_late_teacher(rebuilds=True), "run"))
+    assert tiny.logged("run") == tiny.logged("whole")
+
+
+@pytest.mark.parametrize("words", ["became the function .*lambda", "lost a hook"])
+def test_a_swapped_lambda_and_a_removed_hook_are_refused(words):
+    def make(crash=None):
+        model, parts = tiny.linear(), SimpleNamespace(loss=lambda output, target: cross_entropy(output, target))
+        hook = model.register_forward_hook(lambda *call: call[2] / 2)
+
+        def change(trainer):
+            hook.remove() if "hook" in words else setattr(parts, "loss", lambda output, target: output.mean())
+
+        objective = lambda model, batch: parts.loss(model(batch[0]), batch[1])  # noqa: E731
+        return trainer_of({"model": model, "objective": objective, "callbacks": [At(2, change)]}, "run", crash)
+
+    with pytest.raises(Crashed):
+        fit(make(4))
+    with pytest.raises(SettingError, match=words):
+        fit(make())
+
+
+def test_an_iterator_that_the_objective_draws_from_starts_again_only_if_the_user_accepts_that():
+    def make(crash=None):
+        unlabelled = itertools.cycle(torch.arange(5.0))
+        return trainer_of({"objective": lambda model, batch: model(batch[0]).mean() * next(unlabelled)}, "run", crash)
+
+    in_stages = make(7)
+    fit(in_stages, 1)
+    with pytest.raises(Crashed):
+        fit(in_stages)
+    with pytest.raises(SettingError, match=r"iterator objective\.unlabelled.*accept_changes=True"):
+        fit(make())
+    assert len(fit(make(), accept_changes=True)) == 3
+
+
+def test_a_resume_keeps_new_values_of_the_settings_that_stand_beside_a_counter():
+    def train(out, epochs):
+        config = {"epoch": 0, "paths": {"out": out}}
+        trainer = tiny.trainer(objective=lambda model, batch: model(batch[0]).mean() * len(config))
+        for _ in trainer.fit_epochs(tiny.loader(), epochs=epochs):
+            config["epoch"] += 1
+        return config
+
+    train("first", 2)
+    assert train("second", 3) == {"epoch": 3, "paths": {"out": "second"}}
+
+
+def test_a_linear_probe_keeps_its_frozen_backbone_in_evaluation_mode():
+    model = tiny.network().eval()
+    model[:2].requires_grad_(False)
+    model[4].train()
+    fit(tiny.trainer(model))
+    assert model[1].num_batches_tracked == 0
 
 
 def test_a_list_that_the_objective_only_appends_to_is_left_alone():

@@ -1,11 +1,14 @@
 """A resume is of the same run, or is refused: its loss, its seed, and a stop that the user lifts."""
 
 import shutil
+import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import test_stored
+import torch
 from support import tiny
 from support.tiny import At
 from torch import nn
@@ -173,3 +176,47 @@ def test_a_script_may_train_its_stages_on_different_data_but_not_its_folds():
         script("run", first=2)
     with pytest.raises(SettingError, match="other data"):
         whole.fit(fold(2, list), epochs=3)
+
+
+def with_options(strength=0, smoothing=0.0, mode="mean", log_every=10):
+    options = SimpleNamespace(strength=strength, mode=mode, log_every=log_every, unread=log_every)
+    criterion, began = nn.CrossEntropyLoss(label_smoothing=smoothing), time.time()
+
+    def objective(model, batch):
+        output = model(batch[0])
+        assert options.log_every > 0 < began
+        return criterion(output, batch[1]) + options.strength * getattr(output, options.mode)()
+
+    return tiny.trainer(objective=objective)
+
+
+@pytest.mark.parametrize("change", [{"strength": 1}, {"smoothing": 0.5}, {"mode": "sum"}], ids=str)
+def test_the_options_that_an_objective_reads_are_compared_and_side_matters_are_not(change):
+    history = with_options().fit(tiny.loader(), epochs=1)
+    with pytest.raises(SettingError, match=f"loss setting .*{next(iter(change))}"):
+        with_options(**change).fit(tiny.loader(), epochs=1)
+    assert with_options(log_every=5).fit(tiny.loader(), epochs=1) == history
+
+
+def test_a_script_may_change_a_weight_of_its_loss_between_stages():
+    strength = 0.0
+    trainer = tiny.trainer(objective=lambda model, batch: model(batch[0]).square().mean() * strength)
+    trainer.fit(tiny.loader(), epochs=1)
+    strength = 0.5
+    assert trainer.fit(tiny.loader(), epochs=2)[-1]["train/loss"] > 0
+    assert "loss setting strength: 0.0 -> 0.5" in str(tiny.record()["changes"])
+
+
+def with_a_scale_outside(folder):
+    model, scale = tiny.linear(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
+    objective = lambda model, batch: cross_entropy(model(batch[0]) * scale, batch[1])  # noqa: E731
+    tiny.trainer(model, optimizer, objective=objective, run_dir=folder).fit(tiny.loader(), epochs=2)
+    return scale.item()
+
+
+@pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
+def test_a_run_of_the_first_release_gives_back_what_it_trained_outside_the_model():
+    shutil.copytree(Path(__file__).parent / "stored/format-1/outside", "stored")
+    assert with_a_scale_outside("stored") == pytest.approx(with_a_scale_outside("new"))
+    assert with_a_scale_outside("stored") != 1

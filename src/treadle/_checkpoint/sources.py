@@ -23,6 +23,8 @@ class Stored(NamedTuple):
     """The model's `state_dict`."""
     extras: dict[str, Any]
     """What else training had changed by then, such as a learned temperature outside the model."""
+    is_whole: bool = True
+    """Whether whatever `extras` lacks was as the script had made it. A bare file says nothing of that."""
 
 
 def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
@@ -39,13 +41,6 @@ def read_stored(source: str | Path, run: Path | None, live: Kept | None = None) 
                 raise SettingError(f"There are no {source!r} weights yet: fit first, or give the Trainer a run_dir.")
             return _read_label(run, source)
     return _read_path(Path(source).expanduser())
-
-
-def is_within(source: str | Path, run: Path | None) -> bool:
-    """Whether `source` names weights of this run."""
-    if isinstance(source, str) and _is_label(source):
-        return True
-    return run is not None and Path(source).expanduser().resolve().is_relative_to(run.resolve())
 
 
 def _is_label(source: str) -> bool:
@@ -72,7 +67,7 @@ def _read_label(run: Path, label: str | None) -> Stored:
 def _read_checkpoint(checkpoint: Checkpoint, label: str) -> Stored:
     has_state = "state.safetensors" in checkpoint.manifest["files"]
     extras = tensorfile.read(checkpoint.path / "state.safetensors", f"extras of {label}") if has_state else None
-    return Stored(tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label]), extras or {})
+    return Stored(tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label]), extras or {}, extras is not None)
 
 
 def _read_kept(run: Path, label: str, kept: Kept) -> Stored:
@@ -100,4 +95,4 @@ def _read_path(path: Path) -> Stored:
         raise RunError(f"There are no weights at {path}: no such file or folder.")
     if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
-    return Stored(tensorfile.read(path), {})
+    return Stored(tensorfile.read(path), {}, is_whole=False)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from treadle import _codec, _nest
+from treadle._engine.scopes import has_state
 
 
 class Attributes:
@@ -51,7 +52,12 @@ class Attributes:
 
     def _public(self) -> dict[str, Any]:
         attributes = getattr(self._callback, "__dict__", {})
-        return {key: value for key, value in attributes.items() if key[0] != "_" and not inspect.isroutine(value)}
+        return {
+            key: value
+            for key, value in attributes.items()
+            if key[0] != "_" and not inspect.isroutine(value)
+            if not has_state(value)  # such as a module, which is saved with the run's variables
+        }
 
     def _current_digests(self) -> dict[str, str]:
         return {key: _codec.digest(value, f"{self._name}.{key}") for key, value in self._public().items()}

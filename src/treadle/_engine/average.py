@@ -34,14 +34,15 @@ class Average:
         self._optimized = optimized
         self._means: dict[str, Tensor] = {}
         """By each tensor's name in the objective."""
-        self._included: set[int] = set()
+        self._included: dict[int, torch.Size] = {}
+        """The shape of each trained parameter, by its id."""
 
     def restart(self) -> None:
-        self._means, self._included = {}, set()
+        self._means, self._included = {}, {}
 
     def include_trainable(self) -> None:
         """Before each update. A parameter that thaws has been constant so far, so its average starts at its value."""
-        if any(id(parameter) not in self._included and parameter.requires_grad for parameter in self._optimized):
+        if any(self._included.get(id(each)) != each.shape and each.requires_grad for each in self._optimized):
             self._pairs()
 
     @torch.no_grad()
@@ -76,7 +77,8 @@ class Average:
     def state_dict(self) -> dict[str, Tensor | None]:
         """Which tensors are averaged. It holds the means of those that `weights` leaves out."""
         in_weights = {f"model.{name}" for name in weights_of(self._objective.model)}
-        means = {plain_name(name): mean for name, mean in self._means.items()}
+        shapes = {name: tensor.shape for name, tensor in self._live().items()}
+        means = {plain_name(name): mean for name, mean in self._means.items() if shapes.get(name) == mean.shape}
         return {name: None if name in in_weights else means[name] for name in sorted(means)}
 
     def load(self, state: Mapping[str, Tensor | None], weights: Mapping[str, Any]) -> None:
@@ -105,7 +107,7 @@ class Average:
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each mean with its live tensor. A tensor that is new, or has a new shape, starts a mean here."""
-        trained = {id(each) for each in self._optimized if each.requires_grad or each.grad is not None}
+        trained = {id(each): each.shape for each in self._optimized if each.requires_grad or each.grad is not None}
         means, pairs = {}, []
         for name, tensor in self._live().items():
             mean = self._means.get(name)

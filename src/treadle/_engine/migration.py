@@ -29,7 +29,7 @@ def _from_format_1(state: dict[str, Any], checkpoint: Checkpoint, train: Feed) -
         "script seed": None,
         "content": [],
         "validation data": {},
-        "variables": [{}],
+        "variables": None,
         "structure": {},
         "unsaved": [],
         "groups": None,

@@ -17,8 +17,10 @@ class TrainingMode:
         """For a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
         model = self._model
         flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-        if model.training:  # `eval()` on the whole model says nothing about any one layer
+        if model.training:
             self._held = {module for module in model.modules() if not module.training} - _just_loaded(model)
+        elif any(module.training for module in model.modules()):  # as in `model.eval(); model.head.train()`
+            self._held = _frozen_in_evaluation_mode(model)
         self.switch_on()
         try:
             yield
@@ -71,12 +73,29 @@ def noting_frozen_norms(modes: dict[nn.Module, bool]) -> Iterator[None]:
         del _NormBase.eval
 
 
+def _frozen_in_evaluation_mode(model: nn.Module) -> set[nn.Module]:
+    """`eval()` on the whole model says nothing about a part that is trained."""
+    return {
+        layer
+        for module in model.modules()
+        if (parameters := list(module.parameters())) and not any(parameter.requires_grad for parameter in parameters)
+        for layer in module.modules()
+        if not layer.training
+    }
+
+
+def _is_from_a_hub(module: nn.Module) -> bool:
+    """A whole model, or a part that was taken out of one."""
+    is_of_library = type(module).__module__.startswith(("transformers.", "diffusers."))
+    return (is_of_library and bool(module._modules)) or hasattr(type(module), "from_pretrained")
+
+
 def _just_loaded(model: nn.Module) -> set[nn.Module]:
     """Hugging Face's `from_pretrained` leaves a model in evaluation mode, which is not the user's wish to train so."""
     return {
         layer
         for module in model.modules()
-        if hasattr(type(module), "from_pretrained") and not module.training
+        if _is_from_a_hub(module) and not module.training
         if any(parameter.requires_grad for parameter in module.parameters())
         for layer in module.modules()
     }

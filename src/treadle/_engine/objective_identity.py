@@ -2,16 +2,21 @@
 
 import sys
 from functools import partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
 from treadle._engine.losses import LossRule
 from treadle._engine.scopes import Search
-from treadle._engine.user_code import digest_of_code, outer_variables
+from treadle._engine.user_code import digest_of_code, is_users, names_mentioned, uses_in
 
 _CLOCKS = {"time", "perf_counter", "monotonic", "sleep", "datetime"}
+_SIDE_MATTERS = {
+    *("rank", "world", "gpu", "gpus", "device", "pid", "port", "host", "workers", "resume", "start", "time"),
+    *("log", "print", "verbose", "debug", "out", "dir", "path", "file", "run", "id"),
+}
+"""Words in the names of values that may differ between two starts of one run, and that leave the loss as it is."""
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -29,23 +34,51 @@ def describe_function(role: str, function: Any, model: nn.Module) -> dict[str, A
     described: dict[str, Any] = {}
     if not str(getattr(kind, "__module__", "")).startswith("treadle."):  # a recipe's is known by its settings
         described[role] = {"kind": kind.__qualname__}
-        described |= {f"{role} setting {name}": value for name, value in _constants(function, inner).items()}
+        settings = _settings_read(search) | _arguments(function, inner)
+        described |= {f"{role} setting {name}": value for name, value in settings.items()}
     if search.functions:
         described[f"{role} code ({_PYTHON})"] = digest_of_code(search.functions)
     return described
 
 
-def _constants(function: Any, inner: Any) -> dict[str, Any]:
-    """The numbers that it was built with. Of outer variables only floats count: whole numbers often say when to log."""
+def _arguments(function: Any, inner: Any) -> dict[str, Any]:
+    """The numbers that it was built with."""
     found: dict[str, Any] = {}
     if isinstance(inner, FunctionType):
         code, defaults = inner.__code__, inner.__defaults__ or ()
-        if _CLOCKS.isdisjoint(code.co_names):
-            found |= {name: value for name, value in outer_variables(inner).items() if isinstance(value, float)}
         found |= zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         found |= inner.__kwdefaults__ or {}
-    elif not isinstance(inner, MethodType):
+    elif not isinstance(inner, MethodType) and not is_users(type(inner)):
         attributes = getattr(inner, "__dict__", {})
         found |= {name: value for name, value in attributes.items() if name[0] != "_" and name != "training"}
     found |= function.keywords if isinstance(function, partial) else {}
     return {name: value for name, value in found.items() if isinstance(value, (int, float))}
+
+
+def _settings_read(search: Search) -> dict[str, Any]:
+    """The values within reach that the user's code names and never assigns, such as `args.alpha` or a loss module."""
+    mentioned = set().union(*(names_mentioned(function.__code__) for function in search.functions))
+    uses = uses_in(search.functions)
+    constant = mentioned - uses.overwritten - uses.accumulated
+    reads_clock = not _CLOCKS.isdisjoint(mentioned)
+    found: dict[str, list[Any]] = {}
+    for scope in search.scopes.values():
+        for name, value in scope.values.items():
+            if scope.holds_flags or name not in constant or _SIDE_MATTERS & set(str(name).lower().split("_")):
+                continue
+            if (setting := _as_setting(value, reads_clock=reads_clock)) is not None:
+                found.setdefault(name, []).append(setting)
+    return {name: values if values[1:] else values[0] for name, values in found.items()}
+
+
+def _as_setting(value: Any, *, reads_clock: bool) -> Any:
+    if isinstance(value, (int, float)):
+        is_time = abs(value) > 1e9 or (reads_clock and len(repr(value)) > 10)
+        return None if is_time else value
+    if isinstance(value, str):
+        return value if value.replace("_", "").isalpha() else None  # a choice, and no path or dated name
+    if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
+        return LossRule(value).describe().get("loss", type(value).__name__)
+    if isinstance(value, (FunctionType, BuiltinFunctionType)):
+        return value.__qualname__
+    return None

@@ -149,8 +149,8 @@ class Optimizers:
                 _load_in_place(optimizer, {**saved, "state": values, "param_groups": groups})
             for parameter, index in indices.items():
                 for key, value in values.get(index, {}).items():
-                    if isinstance(value, Tensor):
-                        loaded = optimizer.state[parameter]
+                    loaded = optimizer.state.get(parameter, {})  # a wrapper may keep it in the optimizer within
+                    if isinstance(value, Tensor) and key in loaded:
                         loaded[key] = _as_saved(value, loaded[key], parameter)
 
 

@@ -99,6 +99,7 @@ class Phases:
                 batch = next(batches)
         ledger.close_step(step, batch.indices, figures)
         progress.advance(batch)
+        state.trained_to = step
         state.hooks.call("on_step", trainer)
         if state.changes.unconfirmed:
             attempt.confirm_resume()

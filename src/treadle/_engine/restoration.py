@@ -30,7 +30,7 @@ class Restoration:
         self._objective, self._optimizers = state.parallel.objective, state.updater.optimizers
         world = state.parallel.world
         self._callbacks = saved["callbacks"][world.rank if len(saved["callbacks"]) == world.size else 0]
-        self._variables = variables_of(saved["variables"], world)
+        self._variables = variables_of(saved["variables"] or [{}], world)
         before, now = saved["identity"]["changeable"], state.identity["changeable"]
         rates = [key for key in now if key.startswith(("optimizer", "schedule"))]
         self._new_rates = [key for key in rates if before.get(key, now[key]) != now[key]]
@@ -56,7 +56,8 @@ class Restoration:
         self.needs_on_start = lacks_layers or state.changes.groups.lacks_some(saved["groups"])
         if not self.needs_on_start:
             self._load_training_state()
-        state.changes.variables.resume(self._variables, edits_are_newer=self._edits_are_newer, undo=True)
+        knows_variables = saved["variables"] is not None
+        state.changes.variables.resume(self._variables, edits_are_newer=self._edits_are_newer, undo=knows_variables)
 
     def finish(self) -> None:
         changes = self._state.changes

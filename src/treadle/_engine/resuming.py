@@ -18,8 +18,9 @@ def judge(
     progress = Progress(**saved["progress"])
     is_behind = plan.is_behind(progress)
     _forget_what_the_run_changed(state, identity, saved)
+    edits = _edits_between_stages(identity, saved) if _is_next_stage(state, plan, progress) else []
     accept = plan.accept_changes or is_behind
-    changes = identity.changes_from(saved["identity"], folder, accept=accept, same_libraries=same_torch)
+    changes = edits + identity.changes_from(saved["identity"], folder, accept=accept, same_libraries=same_torch)
     changes += _changes_of_content(state, plan, progress, saved["content"], folder)
     if is_behind:
         return progress, []
@@ -34,17 +35,39 @@ def judge(
         raise SettingError(
             f"{folder} has ended, so this change would do nothing: {'; '.join(changes)}. Give it more epochs too."
         )
+    if progress.step and not progress.ended and state.trained_to != progress.step:
+        changes += _restarted_iterators(state, plan, folder)
     _keep_script_seed(state, saved["script seed"], folder, has_ended=progress.ended)
     return progress, changes + new_length
 
 
+def _is_next_stage(state: State, plan: Plan, progress: Progress) -> bool:
+    """A script that asks its own Trainer for more epochs means the edits that it has made to its data or its loss."""
+    return state.script.content.follows_own_fit and plan.is_longer(progress)
+
+
+def _edits_between_stages(identity: Identity, saved: Mapping[str, Any]) -> list[str]:
+    """They are recorded, and taken out of the comparison."""
+    before, now = saved["identity"]["changeable"], identity.as_dict()["changeable"]
+    names = [name for name in now if name.startswith(("loss setting", "update setting")) and name in before]
+    return [f"{name}: {old} -> {now[name]}" for name in names if (old := before.pop(name)) != now[name]]
+
+
+def _restarted_iterators(state: State, plan: Plan, folder: Path) -> list[str]:
+    names = state.changes.iterators()
+    if names and not plan.accept_changes:
+        raise SettingError(
+            f"{folder} cannot resume exactly, since the place of the iterator {names[0]} is not saved. Choose its "
+            "items by trainer.step, or let it start again: fit(..., accept_changes=True)."
+        )
+    return [f"{name}: starts again" for name in names]
+
+
 def _changes_of_content(state: State, plan: Plan, progress: Progress, saved: list[Contents], folder: Path) -> list[str]:
-    """A script that asks its own Trainer for more epochs on other data is training in stages, and means it."""
     content = state.script.content
     is_behind = plan.is_behind(progress)
     names = content.changed_sets(saved, is_behind=is_behind)
-    is_next_stage = content.follows_own_fit and plan.is_longer(progress)
-    if names and (is_behind or not (plan.accept_changes or is_next_stage)):
+    if names and (is_behind or not (plan.accept_changes or _is_next_stage(state, plan, progress))):
         raise SettingError(
             f"{folder} was started on other data: the samples of {' and '.join(map(repr, names))} are not the same. "
             "Name another folder for a new run, as for each fold. If the data is made at random, call treadle.seed(0) "
@@ -55,7 +78,7 @@ def _changes_of_content(state: State, plan: Plan, progress: Progress, saved: lis
 
 def _forget_what_the_run_changed(state: State, identity: Identity, saved: Mapping[str, Any]) -> None:
     """An objective's counter is no setting, though it looks like one when the same object serves a second Trainer."""
-    for _, name in saved["variables"][0]:
+    for _, name in (saved["variables"] or [{}])[0]:
         for key in {f"loss setting {name}", f"update setting {name}"} & saved["identity"]["changeable"].keys():
             identity.changeable[key] = state.identity["changeable"][key] = saved["identity"]["changeable"][key]
 

@@ -1,5 +1,6 @@
 """All that a run changes in the user's objects beside the values of the weights, gathered for a checkpoint."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,9 +14,11 @@ from treadle._engine.objective import Objective
 from treadle._engine.optimizers import Optimizers
 from treadle._engine.scopes import Search
 from treadle._engine.structure import Structure
-from treadle._engine.variables import Changes, Key, Variables, fingerprint_of
+from treadle._engine.values import fingerprint_of
+from treadle._engine.variables import Changes, Key, Variables, belongs_to_weights
 from treadle._world import World
 from treadle.callbacks import Freeze
+from treadle.schedules._schedule import StepFunction
 from treadle.schedules._torch import TorchSchedule
 
 
@@ -79,7 +82,7 @@ class RunChanges:
         names = {name: parameter for parameter, name in self._optimizers.names.items()}
         trained = set(self._optimizers.parameters)
         extras = {
-            "variables": self.variables.changes(with_flags=False),
+            "variables": self.variables.changes(belongs_to_weights),
             "parameters": {n: p for n, p in names.items() if p in trained and not n.startswith("model.")},
             "reshaped": [entry for entry in self.structure.changes() if entry[0] != "layer"],
         }
@@ -88,7 +91,17 @@ class RunChanges:
 
     def unsaved(self) -> list[str]:
         """Changes of code, which no checkpoint holds."""
-        return self.variables.swapped_objects() + self.structure.added_hooks()
+        return self.variables.swapped_objects() + self.structure.changed_hooks()
+
+    def iterators(self) -> list[str]:
+        """Those that the objective draws from, such as a second loader's. Their places cannot be saved."""
+        return [
+            f"{path.removesuffix(' (variables)')}.{name}"
+            for path, scope in self._search().scopes.items()
+            for name, value in scope.values.items()
+            if isinstance(value, Iterator) and not isinstance(value, itertools.count) and not scope.is_of_callbacks
+            if not hasattr(value, "write")  # a file
+        ]
 
     def find_others(self, places: Mapping[str, Key]) -> None:
         """Take up the parameters outside the model that the run had added to an optimizer."""
@@ -118,10 +131,12 @@ class RunChanges:
     def _search(self, *, with_callbacks: bool = False) -> Search:
         callbacks = self._hooks.named
         schedulers = [each.scheduler for each in callbacks.values() if isinstance(each, TorchSchedule)]
-        search = search_of(self._objective, [*self._optimizers.all, *schedulers])
+        search = search_of(self._objective, [*self._optimizers.all, *schedulers, *callbacks.values()])
         search.add("update", self._update)
         for number, optimizer in enumerate(self._optimizers.all):
             search.add_optimizer(f"optimizer {number}", optimizer)
+        for name, callback in callbacks.items():
+            search.add_callback(name, callback, callback.function if isinstance(callback, StepFunction) else None)
         for name, callback in callbacks.items() if with_callbacks else ():
             search.add(name, getattr(callback, "__dict__", None))
         return search

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle import _nest
@@ -34,6 +34,8 @@ class State:
     identity: dict[str, Any] = field(default_factory=dict)
     was_behind: bool = False
     """Whether the last `fit` was an earlier stage of a script whose run has gone further."""
+    trained_to: int = 0
+    """The last step that this process has trained."""
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
@@ -58,6 +60,8 @@ class State:
             self.updater.average.restart()
         self.script.content.sample(plan, self.script.seed.value)
         identity = self.script.describe(plan, self.watch.monitored)
+        # An objective may read a value that differs by rank. Rank 0's is the one that is saved.
+        identity = replace(identity, changeable=self.parallel.world.on_main(lambda: identity.as_dict()["changeable"]))
         self.identity = identity.as_dict()
         return identity
 

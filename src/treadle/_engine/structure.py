@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle._checkpoint.weights import plain_name
+from treadle._engine.scopes import users_hooks
 
 Entry = tuple[str, str]
 """`layer`, `parameter` or `buffer`, and its name."""
@@ -27,9 +28,13 @@ class Structure:
         now = _describe(self._model)
         return {key: now.get(key) for key in sorted({*now, *self._scripted}) if now.get(key) != self._scripted.get(key)}
 
-    def added_hooks(self) -> list[str]:
-        now = _count_hooks(self._model)
-        return [f"model.{name}".rstrip(".") + " got a hook" for name in now if now[name] > self._hooks.get(name, 0)]
+    def changed_hooks(self) -> list[str]:
+        gains = {name: count - self._hooks.get(name, 0) for name, count in _count_hooks(self._model).items()}
+        return [
+            f"model.{name}".rstrip(".") + (" got a hook" if gain > 0 else " lost a hook")
+            for name, gain in gains.items()
+            if gain
+        ]
 
     def missing(self, saved: Mapping[Entry, str | None]) -> list[str]:
         """The layers and parameters in which the model differs from the `saved` changes, other than by shape."""
@@ -82,8 +87,5 @@ def _describe(model: nn.Module) -> dict[Entry, str]:
 
 
 def _count_hooks(model: nn.Module) -> dict[str, int]:
-    counts = {
-        plain_name(name): len(module._forward_pre_hooks) + len(module._forward_hooks) + len(module._backward_hooks)
-        for name, module in model.named_modules()
-    }
+    counts = {plain_name(name): len(users_hooks(module)) for name, module in model.named_modules()}
     return counts | {plain_name(name): len(each._backward_hooks or ()) for name, each in model.named_parameters()}

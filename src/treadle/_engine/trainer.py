@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
-from treadle._checkpoint.sources import is_within, read_stored
+from treadle._checkpoint.sources import read_stored
 from treadle._checkpoint.weights import unwrapped
 from treadle._data.batch import Replayed
 from treadle._data.order import untouched
@@ -196,8 +196,8 @@ class Trainer:
         elif self._attempt:
             is_over = self._attempt.plan.is_over(self._progress)
             left = self._weights.load_in_fit(source, read, strict=strict, is_over=is_over)
-        else:  # another run's counters and rates of dropout are not this one's
-            left = self._weights.load(read(), source, strict=strict, only_tensors=not is_within(source, self.run_dir))
+        else:
+            left = self._weights.load(read(), source, strict=strict, only_tensors=False)
         if left:
             self.print(f"{source} has no weights that fit {', '.join(left[:6])}{' and more' if left[6:] else ''}.")
 

@@ -4,20 +4,22 @@ import dis
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType
-from typing import Any
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
-_RECORDING_METHODS = ("append", "extend", "add", "write")
+_RECORDING_METHODS = ("append", "extend")
 
 
-def is_users(thing: type | FunctionType) -> bool:
-    """Whether a class or a function is the user's own, and not Python's, Treadle's or an installed library's."""
+def is_users(thing: type | FunctionType | ModuleType) -> bool:
+    """Whether a class, a function or a module is the user's own, and not Python's, Treadle's or a library's."""
+    if isinstance(thing, ModuleType):
+        return _is_users_module(thing.__name__)
     name = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else thing.__module__
     return _is_users_module(str(name))
 
@@ -74,6 +76,41 @@ def names_read(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def names_mentioned(code: CodeType) -> set[str]:
+    """Every name and text in `code`, and so every attribute or key that it can read."""
+    names = {*code.co_names, *code.co_freevars, *(each for each in code.co_consts if isinstance(each, str))}
+    return names.union(*(names_mentioned(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+class Uses(NamedTuple):
+    """Names of attributes and outer variables."""
+
+    tested: set[str]
+    """In the condition of a branch."""
+    overwritten: set[str]
+    """Given a value that does not depend on the last, as in `self.size = len(x)`."""
+    accumulated: set[str]
+    """As in `self.calls += 1`."""
+
+
+def uses_in(functions: Iterable[FunctionType]) -> Uses:
+    uses = Uses(set(), set(), set())
+    for function in functions:
+        if function.__name__ == "__init__":
+            continue
+        in_statement: set[str] = set()
+        for each in dis.get_instructions(function):
+            if each.opname in (*_LOADS, "LOAD_ATTR") or (each.opname == "LOAD_CONST" and type(each.argval) is str):
+                in_statement.add(each.argval)
+            elif each.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"):
+                (uses.accumulated if each.argval in in_statement else uses.overwritten).add(each.argval)
+            elif "JUMP" in each.opname and "IF" in each.opname:
+                uses.tested.update(in_statement)
+            if each.opname.startswith(("STORE_", "POP_")):
+                in_statement = set()
+    return uses
+
+
 def _start_of(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     """Where in the source an expression starts. An assignment's target starts where the variable within it does."""
     place = instruction.positions
@@ -82,7 +119,12 @@ def _start_of(instruction: dis.Instruction) -> tuple[int | None, int] | None:
 
 def digest_of_code(functions: list[FunctionType]) -> str:
     """It ignores comments, docstrings, layout and the file's place. It holds within one minor version of Python."""
-    text = repr([_operations(function.__code__) for function in functions])
+    return _digest(tuple(function.__code__ for function in functions))
+
+
+@lru_cache(4096)
+def _digest(codes: tuple[CodeType, ...]) -> str:
+    text = repr([_operations(code) for code in codes])
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 

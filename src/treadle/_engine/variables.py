@@ -4,30 +4,40 @@ Each variable is compared with the value that the script gave it. Only those tha
 the run never touches keeps its live value at a resume.
 """
 
+import ast
 import copy
-import hashlib
-from collections import deque
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from enum import Enum
+from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from treadle import _nest
-from treadle._engine.scopes import ABSENT, SCALARS, Scope, Search
+from treadle._engine.scopes import ABSENT, SCALARS, Scope, Search, is_plain_object
+from treadle._engine.user_code import uses_in
+from treadle._engine.values import (
+    bytes_in,
+    copy_of,
+    description_of,
+    fingerprint_of,
+    refill,
+    take_items,
+    tensors_in,
+    untouched_items,
+)
 
 Key = tuple[str, Any]
 """A scope's path, and a variable's name in it."""
 Changes = dict[Key, dict[str, Any]]
 """For each variable that differs: its `value`, unless it was deleted, and how to put that back."""
+Filter = Callable[[Key, Scope, Any], bool]
 
 _ROOM_FOR_COPIES = 64 * 2**20  # bytes: a frozen teacher must not be held twice
-_HASHED_WHOLE = 2**16
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Object(NamedTuple):
@@ -42,6 +52,12 @@ class _Original:
     fingerprint: Any
     content: Any
     """A copy, or `ABSENT` if it was too large."""
+
+
+class _Look(NamedTuple):
+    scopes: dict[str, Scope]
+    values: dict[Key, Any]
+    fingerprints: dict[Key, Any]
 
 
 class Variables:
@@ -71,50 +87,52 @@ class Variables:
             value, content = values[key], ABSENT
             if type(value) in SCALARS or isinstance(fingerprints[key], _Object):
                 content = value
-            elif (size := _bytes_in(value)) <= room:
-                content, room = _copy_of(value), room - size
+            elif (size := bytes_in(value)) <= room:
+                content = copy_of(value)
+                room -= size
             self._originals[key] = _Original(value, fingerprints[key], content)
-        self._left, self._is_fitting = fingerprints, True
+        self._left = fingerprints
+        self._is_fitting = True
 
     def leave(self) -> None:
-        self._left, self._is_fitting = self._look()[2], False
+        self._left = self._look().fingerprints
+        self._is_fitting = False
 
     def note_first_start(self) -> None:
         """After the callbacks' `on_start` at step 0."""
         self._set_at_start = set(self.changes())
 
-    def changes(self, *, with_flags: bool = True) -> Changes:
+    def changes(self, only: Filter | None = None) -> Changes:
         """The values are the live ones, not copies."""
-        scopes, values, fingerprints = self._look()
-        keys = sorted({*_differing(self._original_fingerprints(), fingerprints), *self._set_at_start}, key=repr)
-        # Beside an object that was made on first use may stand a flag which says so. A resume must make it again.
-        with_new_objects = {
-            key[0] for key in keys if isinstance(fingerprints.get(key), _Object) and self._was_empty(key)
-        }
+        scopes, values, fingerprints = look = self._look()
+        keys = {*_differing(self._original_fingerprints(), fingerprints), *self._set_at_start, *self._replaced(look)}
+        guards = self._guards_of_new_objects(look, keys)
         changes: Changes = {}
-        for key in keys:
-            scope, value, original = scopes.get(key[0]), values.get(key, ABSENT), self._originals.get(key)
-            if scope is None or isinstance(fingerprints.get(key), _Object):
+        for key in sorted(keys - guards, key=repr):
+            scope, value = scopes.get(key[0]), values.get(key, ABSENT)
+            if scope is None or (only and not only(key, scope, value)):
                 continue
-            if (scope.holds_flags and not with_flags) or (type(value) is bool and key[0] in with_new_objects):
-                continue
-            change = changes[key] = {} if value is ABSENT else {"value": value}
-            if type(value) not in SCALARS and value is not ABSENT:
-                change["in place"] = original is not None and value is original.value and not scope.holds_copies
-                change["on device"] = any(not each.is_cpu for each in _tensors_in(value))
-            if key in self._set_at_start:
-                change["set at start"] = True
+            is_object = isinstance(fingerprints.get(key), _Object)
+            change = self._change_of_object(key, value) if is_object else self._change_of_data(key, scope, value)
+            if change is not None:
+                changes[key] = change | ({"set at start": True} if key in self._set_at_start else {})
         return changes
 
     def swapped_objects(self) -> list[str]:
-        """The variables in which the run has put another function or kind of object. No checkpoint can hold those."""
-        _, _, fingerprints = self._look()
-        return sorted(
-            f"{path}.{name} became {fingerprint.description}"
-            for (path, name), fingerprint in fingerprints.items()
-            if isinstance(fingerprint, _Object) and not self._was_empty((path, name))
-            if fingerprint != self._originals[path, name].fingerprint
-        )
+        """Where the run has put another function or kind of object, or a new network. No checkpoint can hold those."""
+        _, values, fingerprints = self._look()
+        swapped = []
+        for key, fingerprint in fingerprints.items():
+            value = values[key]
+            if not isinstance(fingerprint, _Object) or isinstance(value, Tensor):
+                continue
+            if self._was_empty(key):  # most are made on first use, and hold nothing that training has learned
+                is_lost = isinstance(value, nn.Module) or is_plain_object(value) or "tensors" in fingerprint.description
+            else:
+                is_lost = fingerprint != self._originals[key].fingerprint and not self._change_of_object(key, value)
+            if is_lost:
+                swapped.append(f"{key[0]}.{key[1]} became {fingerprint.description}")
+        return sorted(swapped)
 
     def resume(self, changes: Changes, *, edits_are_newer: bool, undo: bool) -> None:
         """Go back to a checkpoint. With `edits_are_newer`, what the script has set since the last `fit` stays."""
@@ -122,36 +140,23 @@ class Variables:
         self._apply(changes, lambda key, *_: not (edits_are_newer and key in self._edited), undo=undo)
 
     def load(self, changes: Changes, *, only_tensors: bool) -> None:
-        """Take the values that were kept with some weights. No flag changes, and none counts as an edit."""
+        """Take the values that were kept with some weights. A number that the script has set since the fit stays."""
         if not changes and self._left is None:
             return
-        before = self._look()[2]
+        _, values, before = self._look()
         edited = set() if self._is_fitting or self._left is None else set(_differing(self._left, before))
 
         def is_wanted(key: Key, scope: Scope, value: Any) -> bool:
-            is_right_kind = not scope.holds_flags and (not only_tensors or isinstance(value, Tensor))
-            return is_right_kind and (key in changes or key not in edited)
+            if not belongs_to_weights(key, scope, value) or (only_tensors and not isinstance(value, Tensor)):
+                return False
+            if key in changes:
+                return key not in edited or type(values.get(key)) not in SCALARS
+            return key not in edited and not getattr(value, "requires_grad", False)
 
         self._apply(changes, is_wanted, undo=self._left is not None)
-        if self._left is not None:
-            after = self._look()[2]
+        if self._left is not None:  # what was loaded is no edit
+            after = self._look().fingerprints
             self._left |= {key: after.get(key) for key in _differing(before, after)}
-
-    def _apply(self, changes: Changes, is_wanted: Callable[[Key, Scope, Any], bool], *, undo: bool) -> None:
-        """Put saved values in place. With `undo`, what they do not name goes back to the script's value."""
-        if not changes and not undo:
-            return
-        scopes, values, fingerprints = self._look()
-        for key in _differing(self._original_fingerprints(), fingerprints) if undo else ():
-            scope = scopes.get(key[0])
-            if scope and key not in changes and is_wanted(key, scope, values.get(key)):
-                self._undo(key, scope)
-        for key, change in changes.items():
-            scope, value = scopes.get(key[0]), change.get("value", ABSENT)
-            if scope and is_wanted(key, scope, value) and (value is not ABSENT or key in values):
-                value = _nest.to_device(value, self.device) if change.get("on device") else value
-                live = self._originals[key].value if key in self._originals else values.get(key)
-                _put(scope, key[1], live if change.get("in place") else None, _copy_of(value))
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -163,108 +168,133 @@ class Variables:
         finally:
             trial._apply({}, lambda *_: True, undo=True)
 
+    def _change_of_data(self, key: Key, scope: Scope, value: Any) -> dict[str, Any]:
+        if value is ABSENT:
+            return {}
+        if type(value) in SCALARS:
+            return {"value": value}
+        original = self._originals.get(key)
+        is_in_place = value is original.value if original else isinstance(value, nn.Parameter)
+        return {
+            "value": value,
+            "in place": is_in_place and not scope.holds_copies,
+            "on device": any(not each.is_cpu for each in tensors_in(value)),
+            "untouched": untouched_items(original.content, value) if original and not scope.holds_copies else [],
+        }
+
+    def _change_of_object(self, key: Key, value: Any) -> dict[str, Any] | None:
+        """The few kinds of object that can be made again from the script's own."""
+        if key not in self._originals or type(value) is not type(self._originals[key].value):
+            return None
+        if isinstance(value, Enum):
+            return {"member": value.name}
+        if isinstance(value, itertools.count):
+            return {"count": repr(value)}
+        return {"is another": True} if is_plain_object(value) and value is not self._originals[key].value else None
+
+    def _replaced(self, look: _Look) -> list[Key]:
+        """The variables that hold another object of the same kind, such as another set of options."""
+        return [
+            key
+            for key, original in self._originals.items()
+            if isinstance(original.fingerprint, _Object) and look.values.get(key, original.value) is not original.value
+            if is_plain_object(look.values[key])
+        ]
+
+    def _guards_of_new_objects(self, look: _Look, keys: Collection[Key]) -> set[Key]:
+        """Beside an object that was made on first use stands a flag or a size that says so, which is not saved."""
+        paths = {key[0] for key in keys if isinstance(look.fingerprints.get(key), _Object) and self._was_empty(key)}
+        guards = set()
+        for path in paths:
+            holder = look.scopes[path].holder
+            members = [member for kind in type(holder).__mro__ for member in vars(kind).values()]
+            uses = uses_in(each for each in [holder, *members] if isinstance(each, FunctionType))
+            names = (uses.tested & uses.overwritten) - uses.accumulated
+            for name, value in look.scopes[path].values.items():
+                is_flag_in_dict = isinstance(holder, dict) and type(value) is bool
+                if is_flag_in_dict or (name in names and not tensors_in(value)):
+                    guards.add((path, name))
+        return guards
+
+    def _apply(self, changes: Changes, is_wanted: Filter, *, undo: bool) -> None:
+        """Put saved values in place. With `undo`, what they do not name goes back to the script's value."""
+        if not changes and not undo:
+            return
+        look = self._look()
+        if undo:
+            for key in self._replaced(look):  # first, since the variables within them are another object's
+                if is_wanted(key, look.scopes[key[0]], look.values[key]):
+                    look.scopes[key[0]].assign(key[1], self._originals[key].value)
+                    look = self._look()
+            for key in _differing(self._original_fingerprints(), look.fingerprints):
+                scope = look.scopes.get(key[0])
+                if scope and key not in changes and is_wanted(key, scope, look.values.get(key)):
+                    self._undo(key, scope)
+        for key, change in sorted(changes.items(), key=lambda item: len(item[0][0])):  # outer objects first
+            scope, live = look.scopes.get(key[0]), look.values.get(key, ABSENT)
+            if scope is None or not is_wanted(key, scope, change.get("value", ABSENT)):
+                continue
+            if "value" in change:
+                self._restore_data(key, scope, live, change)
+            elif "member" in change and isinstance(live, Enum):
+                scope.assign(key[1], type(live)[change["member"]])
+            elif "count" in change:
+                scope.assign(key[1], _counter(change["count"]))
+            elif "is another" in change:
+                if key in self._originals and live is self._originals[key].value:
+                    scope.assign(key[1], copy.copy(live))
+                    look = self._look()
+            elif live is not ABSENT:
+                scope.assign(key[1], ABSENT)
+
+    def _restore_data(self, key: Key, scope: Scope, live: Any, change: Mapping[str, Any]) -> None:
+        original = self._originals.get(key)
+        value = copy_of(_nest.to_device(change["value"], self.device) if change.get("on device") else change["value"])
+        for path in change.get("untouched", ()):
+            take_items(value, original and original.content, path)
+        live = original.value if original else live
+        scope.assign(key[1], live if change.get("in place") and refill(live, value) else value)
+
     def _undo(self, key: Key, scope: Scope) -> None:
         original = self._originals.get(key)
         if original is None:
             scope.assign(key[1], ABSENT)
+        elif isinstance(original.value, itertools.count):
+            scope.assign(key[1], _counter(original.fingerprint.description))
         elif isinstance(original.fingerprint, _Object):
             scope.assign(key[1], original.value)
         elif original.content is not ABSENT:
-            _put(scope, key[1], None if scope.holds_copies else original.value, _copy_of(original.content))
+            value = copy_of(original.content)
+            scope.assign(key[1], original.value if not scope.holds_copies and refill(original.value, value) else value)
 
     def _was_empty(self, key: Key) -> bool:
         value = self._originals[key].content if key in self._originals else None
-        return value is None or (type(value) in (list, dict, tuple) and not value)
+        return value is None or (type(value) in (list, dict, tuple, int) and not value)
 
     def _original_fingerprints(self) -> dict[Key, Any]:
         return {key: original.fingerprint for key, original in self._originals.items()}
 
-    def _look(self) -> tuple[dict[str, Scope], dict[Key, Any], dict[Key, Any]]:
-        """The scopes, and each variable's value and fingerprint."""
+    def _look(self) -> _Look:
         search = self._search()
         values = {(path, name): value for path, scope in search.scopes.items() for name, value in scope.values.items()}
         fingerprints = {
-            key: fingerprint_of(value) if search.is_data(value) else _described(value) for key, value in values.items()
+            key: fingerprint_of(value) if search.is_data(value) else _Object(description_of(value))
+            for key, value in values.items()
         }
-        return search.scopes, values, fingerprints
+        return _Look(search.scopes, values, fingerprints)
 
 
-def fingerprint_of(value: Any) -> Any:
-    """Equal for equal values, in any process. It costs one pass over a large tensor, on its own device."""
-    if type(value) in SCALARS:
-        return repr(value)
-    if isinstance(value, Tensor):
-        flat = value.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-        bits = flat.as_strided([len(flat)], [1]).view(_INTEGERS.get(value.element_size(), torch.int64))
-        return str(value.dtype), tuple(value.shape), int(bits.sum(dtype=bits.dtype)), _hash_of_sample(bits)
-    if isinstance(value, np.ndarray):
-        words = np.ascontiguousarray(value).reshape(-1).view(f"u{min(value.itemsize, 8)}")
-        return str(value.dtype), value.shape, int(words.sum()), _hash_of_sample(words)
-    if isinstance(value, Mapping):
-        return "dict", tuple((repr(key), fingerprint_of(item)) for key, item in value.items())
-    if isinstance(value, (set, frozenset)):
-        return "set", tuple(sorted(map(repr, value)))
-    if isinstance(value, (list, tuple, deque)):
-        return type(value).__name__, tuple(map(fingerprint_of, value))
-    return repr(value)
+def belongs_to_weights(key: Key, scope: Scope, value: Any) -> bool:
+    """Kept weights hold tensors and modules' attributes. The script's logs, options and callbacks are not theirs."""
+    if scope.holds_flags or scope.is_of_callbacks:
+        return False
+    return isinstance(scope.holder, nn.Module) or isinstance(value, Tensor)
 
 
-def _hash_of_sample(bits: Tensor | np.ndarray) -> str:
-    """A sum would miss a change of order."""
-    sample = bits[:: 1 + len(bits) // _HASHED_WHOLE]
-    return hashlib.sha1((sample.cpu().numpy() if isinstance(sample, Tensor) else sample).tobytes()).hexdigest()
-
-
-def _described(value: Any) -> _Object:
-    is_function = isinstance(value, (FunctionType, MethodType, type(len)))
-    return _Object(f"the function {value.__qualname__}" if is_function else f"a {type(value).__name__}")
+def _counter(text: str) -> Iterator[Any]:
+    """From the `repr` of an `itertools.count`, which is the only way to read one without advancing it."""
+    return itertools.count(*ast.literal_eval(f"[{text.removeprefix('count(').removesuffix(')')}]"))
 
 
 def _differing(before: Mapping[Key, Any], after: Mapping[Key, Any]) -> list[Key]:
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
-
-
-def _leaves(value: Any) -> Collection[Any]:
-    return _nest.leaves(list(value) if isinstance(value, deque) else value)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _bytes_in(value: Any) -> int:
-    return sum(leaf.nbytes for leaf in _leaves(value) if isinstance(leaf, (Tensor, np.ndarray)))
-
-
-def _copy_of(value: Any) -> Any:
-    if type(value) in SCALARS or value is ABSENT:
-        return value
-    return copy.deepcopy(value, {id(tensor): tensor.detach().clone() for tensor in _tensors_in(value)})
-
-
-def _put(scope: Scope, name: Any, live: Any, value: Any) -> None:
-    """Give a variable a value: within the object `live` where that is possible, since others may hold it too."""
-    scope.assign(name, live if _filled(live, value) else value)
-
-
-def _filled(live: Any, value: Any) -> bool:
-    if isinstance(live, Tensor) and isinstance(value, Tensor) and live.is_leaf:
-        if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():
-            live.data.copy_(value)
-        elif isinstance(live, nn.Parameter) or not live.requires_grad:
-            live.data = value.to(live.device)
-        else:
-            return False
-    elif type(live) is not type(value):
-        return False
-    elif isinstance(live, np.ndarray) and live.shape == value.shape and live.flags.writeable:
-        live[...] = value
-    elif isinstance(live, (dict, set)):
-        live.clear()
-        live.update(value)
-    elif isinstance(live, (list, deque)):
-        live.clear()
-        live.extend(value)
-    else:
-        return False
-    return True

@@ -37,7 +37,7 @@ def load_with_variables(
     if strict:
         reshape_like(model, stored.weights, stored.extras.get("reshaped", ()), variables.device)
     left = load_weights(model, stored.weights, source, strict=strict)
-    if not left:
+    if not left and stored.is_whole:
         variables.load(stored.extras.get("variables", {}), only_tensors=only_tensors)
     return left
 
@@ -82,7 +82,10 @@ class WeightAccess:
         return left
 
     def load_in_fit(self, source: str | Path, read: Callable[[], Stored], *, strict: bool, is_over: bool) -> list[str]:
-        """The newest checkpoint may be of any earlier step, so `"ema"` and `"last"` mean the live weights here."""
+        """The newest checkpoint may be of any earlier step, so `"ema"` and `"last"` mean the live weights here.
+
+        While training goes on, counters and annealed numbers stay where they are.
+        """
         had_loan = self._loan is not None
         self._end_loan()
         if self._is_averaged:
@@ -93,9 +96,9 @@ class WeightAccess:
         elif source != "last":
             stored = read()
             self._before_load = self._before_load or self._copy()
-            return self.load(stored, source, strict=strict, only_tensors=True)
+            return self.load(stored, source, strict=strict, only_tensors=not is_over)
         elif self._before_load:
-            self.load(self._before_load, source, strict=True, only_tensors=True)
+            self.load(self._before_load, source, strict=True, only_tensors=not is_over)
         elif not had_loan and not is_over:
             raise SettingError(
                 "During a fit the model holds the last weights already, and the newest checkpoint may be of any step. "
@@ -112,6 +115,8 @@ class WeightAccess:
         average = self._state.updater.average
         if average is None:
             raise SettingError("This run keeps no average of its weights. Give the Trainer ema=0.999, say.")
+        if not self._state.changes.has_started:
+            raise SettingError("This Trainer has no live average before fit. For a stored one, call load('ema').")
         if self._is_averaged:
             yield
             return

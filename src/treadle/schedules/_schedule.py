@@ -70,6 +70,17 @@ class Formula(Schedule):
         return {"kind": self._name, **self._settings}
 
 
+class StepFunction(Formula):
+    def __init__(self, function: Callable[[int], float], values: list[str]) -> None:
+        super().__init__("function", lambda clock: float(function(clock.step)), False, values=values)
+        self._function = function
+
+    @property
+    def function(self) -> Callable[[int], float]:
+        """The variables that it reads are saved with the run."""
+        return self._function
+
+
 def some_values(function: Callable[[int], float]) -> list[str]:
     values = []
     try:
@@ -94,7 +105,7 @@ def as_schedules(schedule: Any) -> list[Schedule]:
             "would be silent. Wrap it in treadle.schedules.per_step(...) or treadle.schedules.per_epoch(...)."
         )
     if callable(schedule) and (values := some_values(schedule)):
-        return [Formula("function", lambda clock: float(schedule(clock.step)), False, values=values)]
+        return [StepFunction(schedule, values)]
     raise SettingError(
         f"schedule={schedule!r} is no schedule. Pass one such as treadle.schedules.cosine(), a list of them, "
         "a function from the step to a factor on the rate, or a torch scheduler within per_step or per_epoch."
