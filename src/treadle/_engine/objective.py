@@ -80,6 +80,14 @@ class Objective(nn.Module):
     def add_other(self, parameter: Tensor) -> None:
         self.others._parameters[str(self.other_count)] = cast(nn.Parameter, parameter)  # it may be a plain tensor
 
+    def forget_others(self, is_wanted: Callable[[str, Tensor | None], bool]) -> None:
+        """Drop the latest ones that are not wanted, and their layers, when a run goes back to before they came."""
+        others = self.others._parameters
+        while others and not is_wanted(f"others.{len(others) - 1}", others[str(len(others) - 1)]):
+            others.popitem()
+        kept = set(self.others.parameters())
+        self.outside = nn.ModuleList(layer for layer in self.outside if not kept.isdisjoint(layer.parameters()))
+
     @property
     def other_count(self) -> int:
         return len(self.others._parameters)

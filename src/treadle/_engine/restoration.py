@@ -13,7 +13,6 @@ from treadle._engine.ledger import Ledger
 from treadle._engine.plan import Plan
 from treadle._engine.run_changes import variables_of
 from treadle._engine.state import State
-from treadle._engine.structure import reshape_like
 from treadle.errors import SettingError
 from treadle.schedules._torch import TorchSchedule
 
@@ -79,7 +78,7 @@ class Restoration:
         weights = tensorfile.read(path / "model.safetensors")
         if strict:
             entries = {*self._saved["structure"], *self._state.changes.structure.changes()}
-            reshape_like(objective.model, weights, sorted(entries), objective.device)
+            self._state.changes.structure.reshape_like(weights, sorted(entries), objective.device)
         with suppress(*() if strict else (SettingError,)):
             load_weights(objective.model, weights, path, strict=strict)
         live = objective.state_dict()
@@ -89,6 +88,8 @@ class Restoration:
     def _load_training_state(self) -> None:
         saved, updater, optimizers = self._saved, self._state.updater, self._optimizers
         self._state.changes.groups.restore(saved["groups"])
+        held = set(optimizers.parameters)
+        self._objective.forget_others(lambda name, parameter: parameter in held or name in saved["objective"])
         optimizers.load_state_dict(saved["optimizers"], live_settings=self._live_settings())
         for parameter in optimizers.parameters:
             if (values := saved["training weights"].get(optimizers.names[parameter])) is not None:

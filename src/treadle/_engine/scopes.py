@@ -212,12 +212,12 @@ class Search:
         cells = cells_of(function)
 
         def assign(name: str, value: Any) -> None:
-            if name not in names_read(function.__code__):  # a stranger's checkpoint may name any
+            if value is ABSENT or name not in names_read(function.__code__):  # a stranger's checkpoint may name any
                 return
-            if name not in cells:
-                _assign(function.__globals__, name, value)
-            elif value is not ABSENT:
+            if name in cells:
                 cells[name].cell_contents = value
+            else:
+                function.__globals__[name] = value
 
         variables = outer_variables(function)
         self._add_scope(f"{path} (variables)", variables, assign, depth, function)

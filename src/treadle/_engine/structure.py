@@ -22,6 +22,14 @@ class Structure:
         self._model = model
         self._scripted = _describe(model)
         self._hooks = _count_hooks(model)
+        self._buffer_names = {module: set(module._buffers) for module in model.modules()}
+
+    def reshape_like(self, weights: Mapping[str, Any], entries: Iterable[Entry], device: torch.device) -> None:
+        """Also unregister the buffers that were added after `weights` were kept."""
+        reshape_like(self._model, weights, entries, device)
+        for module, scripted in self._buffer_names.items():
+            for name in [name for name, buffer in module._buffers.items() if buffer is None and name not in scripted]:
+                del module._buffers[name]
 
     def changes(self) -> dict[Entry, str | None]:
         """What is not as the script built it. An entry that is gone has `None`."""

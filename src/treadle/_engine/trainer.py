@@ -146,6 +146,7 @@ class Trainer:
             content = DataContent(self._world)
             script = Script(self._objective, update, updater, hooks, self._run_seed, content, dict(settings or {}))
             changes = RunChanges(self._objective, update, updater.optimizers, hooks)
+            changes.adopt_outside_layers()
             mode = TrainingMode(self._model)
             self._state = State(self._parallel, updater, schedules, hooks, self._watch, script, changes, mode)
             self._weights = WeightAccess(self._state)

@@ -67,6 +67,9 @@ class Variables:
         self._originals: dict[Key, _Original] = {}
         self._left: dict[Key, Any] | None = None
         """The fingerprints when the last `fit` returned."""
+        self._scripted_scopes: set[str] = set()
+        """Any other scope is within an object that the run has brought in, which has nothing to go back to."""
+        self._left_scopes: set[str] = set()
         self._is_fitting = False
         self._edited: set[Key] = set()
         """What the script has set since the last `fit`."""
@@ -75,7 +78,8 @@ class Variables:
 
     def start(self) -> None:
         """Take the script's values: all at the first call, and later those that it has edited since `leave`."""
-        _, values, fingerprints = self._look()
+        scopes, values, fingerprints = self._look()
+        self._scripted_scopes = set(scopes) - (self._left_scopes - self._scripted_scopes)
         if self._left is None:
             keys = set(fingerprints)
         else:
@@ -95,7 +99,8 @@ class Variables:
         self._is_fitting = True
 
     def leave(self) -> None:
-        self._left = self._look().fingerprints
+        scopes, _, self._left = self._look()
+        self._left_scopes = set(scopes)
         self._is_fitting = False
 
     def note_first_start(self) -> None:
@@ -227,7 +232,7 @@ class Variables:
                     look.scopes[key[0]].assign(key[1], self._originals[key].value)
                     look = self._look()
             for key in _differing(self._original_fingerprints(), look.fingerprints):
-                scope = look.scopes.get(key[0])
+                scope = look.scopes.get(key[0]) if key[0] in self._scripted_scopes else None
                 if scope and key not in changes and is_wanted(key, scope, look.values.get(key)):
                     self._undo(key, scope)
         for key, change in sorted(changes.items(), key=lambda item: len(item[0][0])):  # outer objects first
@@ -244,7 +249,7 @@ class Variables:
                 if key in self._originals and live is self._originals[key].value:
                     scope.assign(key[1], copy.copy(live))
                     look = self._look()
-            elif live is not ABSENT:
+            elif live is not ABSENT and not isinstance(look.fingerprints[key], _Object):
                 scope.assign(key[1], ABSENT)
 
     def _restore_data(self, key: Key, scope: Scope, live: Any, change: Mapping[str, Any]) -> None:

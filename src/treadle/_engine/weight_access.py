@@ -71,7 +71,7 @@ class WeightAccess:
         objective, changes = self._objective, self._state.changes
         with self._optimizers.evaluating():
             if strict and changes.has_started:  # what has grown since those weights were kept
-                reshape_like(objective.model, stored.weights, changes.structure.changes(), objective.device)
+                changes.structure.reshape_like(stored.weights, changes.structure.changes(), objective.device)
             left = load_with_variables(
                 objective.model, stored, source, changes.variables, strict=strict, only_tensors=only_tensors
             )
