@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from multiprocessing import resource_tracker
@@ -57,19 +57,24 @@ class Workers:
         return self._iterator
 
     def close(self) -> None:
-        # Torch waits five seconds for each worker that is stuck. This timer ends that wait for all at once.
-        timer = threading.Timer(_SECONDS_TO_FINISH_A_BATCH, _dismiss, [self._processes])
-        with suppress(RuntimeError):  # no thread starts while the interpreter exits
-            timer.start()
-        try:
-            # Torch stops workers when their iterator is freed, which a traceback can put off for good.
-            getattr(self._iterator, "_shutdown_workers", lambda: None)()
-        finally:
-            timer.cancel()
-        for process in self._processes:
-            process.kill()  # one that is stuck has ignored torch's SIGTERM
-            process.join(_SECONDS_TO_DIE)  # a wait for a dead disk may outlast even that
+        end_workers(self._iterator, self._processes)
         self._iterator, self._processes = None, set()
+
+
+def end_workers(iterator: Any, processes: Collection[Any]) -> None:
+    """End the worker processes of a `DataLoader`'s iterator."""
+    # Torch waits five seconds for each worker that is stuck. This timer ends that wait for all at once.
+    timer = threading.Timer(_SECONDS_TO_FINISH_A_BATCH, _dismiss, [processes])
+    with suppress(RuntimeError):  # no thread starts while the interpreter exits
+        timer.start()
+    try:
+        # Torch stops workers when their iterator is freed, which a traceback can put off for good.
+        getattr(iterator, "_shutdown_workers", lambda: None)()
+    finally:
+        timer.cancel()
+    for process in processes:
+        process.kill()  # one that is stuck has ignored torch's SIGTERM
+        process.join(_SECONDS_TO_DIE)  # a wait for a dead disk may outlast even that
 
 
 def _dismiss(processes: Iterable[Any]) -> None:
