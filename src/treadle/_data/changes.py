@@ -125,6 +125,10 @@ class ChangeTracker:
     def state_dict(self) -> dict[str, Any]:
         """By path: the `values` that can be saved, the `descriptions` of those that cannot, and what was `removed`."""
         self.take_recent_changes()
+        return self.noticed_changes()
+
+    def noticed_changes(self) -> dict[str, Any]:
+        """What `state_dict` gives, but as of the last look or glance."""
         values = {}
         descriptions = dict(self._awaited)
         removed = []
