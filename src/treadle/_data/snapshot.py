@@ -220,7 +220,9 @@ def _copy_of_contents(value: Any) -> Any:
         return value.detach().clone()
     if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MAX_TENSOR_BYTES:
         return value.copy()
-    if isinstance(value, (list, deque)):
+    if isinstance(value, list):
+        return list.copy(value)  # a subclass's own `__iter__` may be a stream's
+    if isinstance(value, deque):
         return list(value)
     return dict(value) if isinstance(value, dict) else set(value) if isinstance(value, set) else None
 
