@@ -19,6 +19,12 @@ class MicroBatch(NamedTuple):
     """Zero for a stand-in, which only keeps its process in step with the others."""
     kept: Sequence[int] | None = None
     """Each sample's place from `offset` on, if some were dropped or moved. It is empty if the places are not known."""
+    is_guess: bool = False
+    """Whether `samples` is good only as the batch's weight in a mean."""
+
+    @property
+    def known_samples(self) -> int | None:
+        return None if self.is_guess else self.samples
 
     @property
     def is_empty(self) -> bool:
@@ -111,14 +117,17 @@ class Split:
                 break
         return found._replace(samples=0, kept=None)
 
-    def sliced(self, data: Any) -> list[MicroBatch]:
-        """The share of a batch that came ready-made. Its samples have no indices of their own."""
-        samples = _nest.num_samples(data)
+    def sliced(self, data: Any, collated: int | None = None) -> list[MicroBatch]:
+        """The share of a batch that came ready-made, from `collated` samples. They have no indices of their own."""
+        may_cut = self.size > 1 or self.micro_batch is not None
+        known = _nest.size_of(data, None if may_cut and _nest.is_opaque(data) else collated)
+        samples = _nest.guessed_size(data) if known is None else known
         if not samples:
             return [MicroBatch(None, 0, 0)]
         kept = None if samples == 1 else ()
         if self.size == 1 and samples <= (self.micro_batch or samples):
-            return [MicroBatch(data, 0, samples, kept)]
+            return [MicroBatch(data, 0, samples, kept, is_guess=known is None)]
+        samples = known or _nest.num_samples(data)  # which refuses, as a cut must not rest on a guess
         return [
             MicroBatch(_nest.take(data, rows, samples), rows.start, count, kept) for rows, count in self.cuts(samples)
         ]

@@ -1,7 +1,7 @@
 """Batches and outputs: tensors nested in tuples, lists, mappings and dataclasses, and where their samples lie."""
 
 from treadle._nest.joining import Probe, concatenate
-from treadle._nest.samples import has_rows, is_empty, num_samples, take
+from treadle._nest.samples import guessed_size, has_rows, is_empty, is_opaque, num_samples, size_of, take
 from treadle._nest.tree import (
     PerSample,
     children_of,
@@ -18,14 +18,17 @@ __all__ = [
     "Probe",
     "children_of",
     "concatenate",
+    "guessed_size",
     "has_rows",
     "is_empty",
+    "is_opaque",
     "leaves",
     "map_leaves",
     "map_per_sample",
     "map_tensors",
     "num_samples",
     "rebuild",
+    "size_of",
     "take",
     "to_device",
 ]

@@ -49,9 +49,37 @@ def num_samples(batch: Any) -> int:
         shapes = [tuple(leaf.shape) for leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
         found = f"its fields differ in their first dimension (the shapes are {str(shapes[:6])[1:-1]})"
     raise DataError(
-        f"Cannot cut or count this ready-made batch, as {found}. Wrap a list that has an item per sample as "
+        f"Cannot cut this ready-made batch, as {found}. Wrap a list that has an item per sample as "
         "treadle.PerSample(items), or add the field treadle.PerSample(range(number_of_samples))."
     )
+
+
+def size_of(batch: Any, collated: int | None) -> int | None:
+    """The size of a batch that came ready-made, if it can be known. `collated` is how many samples went into it."""
+    try:
+        rows = num_samples(batch)
+    except DataError:
+        return collated
+    if not collated or not rows or any(True for _ in _marked_lists(batch)):
+        return rows
+    return collated if has_rows(batch, collated) or _has_time_first(batch, collated) else rows
+
+
+def guessed_size(batch: Any) -> int:
+    """For a batch whose size cannot be known: the length of its first tensor, or else of its first list."""
+    lengths = [_length(leaf) for leaf in leaves(batch)]
+    lengths += [len(field) for field in children_of(batch) or () if is_plain_list(field)]
+    return next(filter(None, lengths), 1)
+
+
+def is_opaque(batch: Any) -> bool:
+    """Whether it is an object of a class of its own, such as a batch of graphs."""
+    return not isinstance(batch, ARRAYS) and children_of(batch) is None
+
+
+def _has_time_first(batch: Any, size: int) -> bool:
+    shapes = [leaf.shape for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim]
+    return bool(shapes) and all(shape[1:2] == (size,) for shape in shapes)
 
 
 def has_rows(node: Any, size: int) -> bool:
