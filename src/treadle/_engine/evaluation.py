@@ -86,7 +86,7 @@ class Evaluator:
         with self._pass(feed, seed) as parts:
             for batch, part in parts:
                 records.append(
-                    (batch.number, _indices_of(batch, part), part.samples, output_of(part.data, part.samples))
+                    (batch.number, _indices_of(batch, part), part.known_samples, output_of(part.data, part.samples))
                 )
         records = self._in_order(feed, records)
         if batch_order := _data_set_order([indices[0] for _, indices, *_ in records if indices]):
@@ -94,7 +94,8 @@ class Evaluator:
         _, indices, sizes, outputs = zip(*records, strict=True)
         order = _data_set_order([index for of_part in indices for index in of_part])
         probe = partial(probe_output, self._parallel, output_of, part, feed)
-        return _nest.map_per_sample(list, _nest.concatenate(outputs, sizes, order, probe=probe))
+        joined = _nest.concatenate(outputs, None if None in sizes else sizes, order, probe=probe)
+        return _nest.map_per_sample(list, joined)
 
     def try_out(self, feed: Feed, *, training: bool) -> Tally:
         """The tally of one micro-batch, from which to learn the names that the objective gives."""

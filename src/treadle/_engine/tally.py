@@ -90,7 +90,7 @@ class Tally:
         if self.metrics and outcome.output is not None:
             self.has_outputs = True
             for collected in self._sized:
-                collected._batch_size = part.samples
+                collected._batch_size = part.known_samples
                 self._last_part = part
             for metric in self.metrics.values():
                 metric.update(outcome.output, outcome.target)
