@@ -4,6 +4,7 @@ A batch with fewer rows than samples may have lost some, or packed them. One wit
 The lengths cannot tell, so the function is asked: given one sample alone, it gives a batch only if it keeps that one.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -31,7 +32,9 @@ def collate_and_trace(collate: Callable[[Any], Any], loaded: list[Any]) -> tuple
 def _kept(collate: Callable[[Any], Any], loaded: list[Any], batch: Any) -> list[int]:
     everything = list(range(len(loaded)))
     present = [place for place in everything if loaded[place] is not None]
-    if len(loaded) == 1 or (present == everything and _looks_whole(batch, len(loaded))):
+    if len(loaded) == 1:
+        return everything
+    if present == everything and (_looks_whole(batch, len(loaded)) or _holds_all_values(batch, loaded)):
         return everything
     singles = {place: _tried(collate, [sample]) for place, sample in enumerate(loaded)}
     singles = {place: single for place, single in singles.items() if not _nest.is_empty(single)}
@@ -74,6 +77,36 @@ def _looks_whole(batch: Any, samples: int) -> bool:
     # A list of two to four items may as well be so many views of all the samples.
     telling = [column for column in columns if type(column) is not list or samples > 4 or len(columns) > 1]
     return not has_short_vector and any(len(column) == samples for column in telling)
+
+
+def _holds_all_values(batch: Any, loaded: list[Any]) -> bool:
+    """Whether a tensor has every number of one of the samples' fields, once or several times, as packing gives."""
+    for values in _joined_fields(loaded):
+        for tensor in _tensors(batch):
+            copies, rest = divmod(tensor.numel(), len(values))
+            if copies and not rest and math.isclose(_total(tensor), copies * _total(values), rel_tol=1e-9):
+                return True
+    return False
+
+
+def _joined_fields(loaded: list[Any]) -> Iterator[Tensor]:
+    """All the numbers of each field that is an array in every sample, if they could tell the samples apart."""
+    for field in zip(*(_nest.children_of(sample) or [sample] for sample in loaded), strict=False):
+        if not all(isinstance(value, (Tensor, list)) for value in field):
+            continue
+        try:
+            arrays = [torch.as_tensor(value) for value in field]
+            values = torch.cat([array.flatten() for array in arrays])
+            is_telling = all(array.ndim and array.numel() for array in arrays) and values.min() < values.max()
+        except (TypeError, ValueError, RuntimeError):  # they are not plain numbers
+            continue
+        if is_telling:
+            yield values
+
+
+def _total(tensor: Tensor) -> float:
+    """Of the squares, which do not cancel."""
+    return tensor.detach().abs().double().square().sum().item()
 
 
 def _columns(node: Any, *, is_whole_batch: bool = True) -> Iterator[Any]:
