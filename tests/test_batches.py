@@ -12,7 +12,8 @@ from support.tiny import At, Crashed
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 from treadle import PerSample, _nest, callbacks, metrics
@@ -223,6 +224,50 @@ def test_a_ready_made_batch_that_can_be_read_in_two_ways_is_refused():
             Split(micro_batch=1).sliced(batch)
 
 
+class Sequences(IterableDataset):
+    def __iter__(self):
+        return (torch.ones(7, 2) * number for number in range(10))
+
+
+COLLATED = {
+    "boxes of all images": lambda samples: (torch.stack(samples), torch.cat(samples)),
+    "time first": pad_sequence,
+    "time first with labels": lambda samples: (pad_sequence(samples), torch.zeros(len(samples))),
+    "a list": list,
+    "an object": lambda samples: range(0),
+}
+
+
+@pytest.mark.parametrize("name", COLLATED)
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_streams_batch_has_the_samples_that_were_collated(kind, name):
+    train, val = (kind(Sequences(), 4, collate_fn=COLLATED[name], num_workers=workers) for workers in (0, 1))
+    (row,) = tiny.trainer(objective=lambda model, batch: model.weight.sum()).fit(train, val, epochs=1)
+    assert (row["train/samples"], row["val/samples"]) == (10, 10)
+    assert train.collate_fn is val.collate_fn is COLLATED[name]
+
+
+def test_a_streams_time_first_batches_are_joined_by_sample_and_never_cut_by_time():
+    loader = DataLoader(Sequences(), 4, collate_fn=pad_sequence)
+    assert torch.equal(predicted(loader, model=nn.Identity()), pad_sequence(list(Sequences())))
+    with pytest.raises(DataError, match="Cannot cut"):
+        predicted(loader, model=nn.Identity(), micro_batch=2)
+
+
+@pytest.mark.parametrize("make_loader", [list, lambda batches: DataLoader(batches, None)])
+def test_a_batch_of_unknown_size_is_weighed_by_its_first_tensor_and_refused_only_where_the_size_matters(make_loader):
+    loader = make_loader([(torch.full((nodes, 4), float(nodes)), torch.zeros(2, 9)) for nodes in (3, 7)])
+    objective = lambda model, batch: model.weight.sum() * 0 + batch[0].mean()  # noqa: E731
+    (row,) = tiny.trainer(objective=objective).fit(loader, epochs=1)
+    assert (row["train/samples"], row["train/loss"]) == (10, pytest.approx(5.8))
+    assert predicted(loader, model=nn.Identity()).shape == (10, 4)
+    assert predicted(loader, lambda model, batch: PerSample("ab")) == list("abab")
+    with pytest.raises(DataError, match=r"size is not known.*PerSample"):
+        predicted(loader, lambda model, batch: list(batch))
+    with pytest.raises(DataError, match=r"Cannot cut.*PerSample"):
+        predicted(loader, model=nn.Identity(), micro_batch=2)
+
+
 DROPPED = {1, 2, 4, 5, 6, 7, 9}
 KEPT = [number for number in range(12) if number not in DROPPED]
 
@@ -347,6 +392,18 @@ HALF_NONE = [torch.ones(3, 2) if number % 2 else None for number in range(12)]
 def test_samples_are_counted_however_many_rows_they_make(samples, collate, expected):
     run = tiny.trainer(objective=lambda model, batch: model.weight.sum())
     assert run.evaluate(DataLoader(samples, 4, collate_fn=collate))["samples"] == expected
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_function_that_packs_all_it_is_given_is_called_once_a_batch(copies):
+    def packing(texts):
+        sizes.append(len(texts))
+        return torch.cat(texts * copies)
+
+    sizes = []
+    run = tiny.trainer(objective=lambda model, batch: model.weight.sum())
+    assert run.evaluate(DataLoader(TEXTS, 4, collate_fn=packing))["samples"] == 12
+    assert sizes == [4] * 3
 
 
 def test_a_stream_passes_over_a_batch_with_no_samples_and_may_be_one_of_none():

@@ -6,6 +6,7 @@ from support import tiny
 from torch.utils.data import DataLoader, IterableDataset
 
 from treadle import callbacks
+from treadle._data.changes import ChangeTracker
 from treadle.errors import SettingError
 
 
@@ -46,6 +47,19 @@ def test_changes_within_and_between_epochs_survive_a_crash_at_any_step(workers):
     assert train("run", workers=workers) == whole
     assert tiny.result("run") == tiny.result("whole")
     assert train("run", workers=workers) == whole
+
+
+def test_a_change_at_every_step_takes_no_look_at_all_the_rows(monkeypatch):
+    def looks(batch_size):
+        calls = []
+        stream = Scaled()
+        monkeypatch.setattr(ChangeTracker, "look", lambda tracker: calls.append(look(tracker)))
+        for values in tiny.trainer(run_dir=None).fit_steps(DataLoader(stream, batch_size), epochs=1):
+            stream.scale = 1.0 + values["step"]
+        return len(calls)
+
+    look = ChangeTracker.look
+    assert looks(1) == looks(4)
 
 
 def test_a_new_transform_that_the_resume_lacks_is_refused():

@@ -1,10 +1,14 @@
 """A stream loses no row and repeats none: at a resume, over workers and over processes."""
 
+import gc
 import itertools
+import multiprocessing
 import os
 import random
+import threading
 from contextlib import closing, suppress
 
+import numpy as np
 import pytest
 import torch
 from support import tiny
@@ -12,11 +16,11 @@ from support.processes import on_ranks, results_on
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from treadle import _codec
+from treadle import _codec, _seeding
 from treadle._data import stream_source
 from treadle._data.stream import Stream
 from treadle._world import World
-from treadle.errors import DataError, SettingError
+from treadle.errors import SettingError, TreadleWarning
 
 
 def trainer_that_notes(seen, folder="run", **options):
@@ -193,16 +197,20 @@ def negated(rows):
 )
 def test_other_batches_are_refused_until_the_user_accepts_them(make_first, make_other, step):
     pause_at(step, make_first())
-    with pytest.raises(SettingError, match=r"does not give the batches.*accept_changes=True"):
+    with pytest.raises(SettingError, match=r"(does not give the batches|other data).*accept_changes=True"):
         rows_trained_on(make_other)
     assert len(rows_trained_on(make_other, accept_changes=True)) == 48 - 4 * step
 
 
-def test_a_finished_run_is_not_taken_for_one_on_another_stream():
-    rows_trained_on(lambda: list(torch.arange(24).view(6, 4)))
-    assert rows_trained_on(lambda: list(torch.arange(24).view(6, 4))) == []
-    with pytest.raises(SettingError, match="training stream begins with another batch"):
-        rows_trained_on(lambda: list(torch.arange(1, 25).view(6, 4)))
+@pytest.mark.parametrize(("kind", "cause"), [(list, "other data"), (iter, "stream begins with another batch")])
+def test_a_finished_run_is_not_taken_for_one_on_another_stream(kind, cause):
+    def rows_from(start):
+        return rows_trained_on(lambda: kind(torch.arange(start, start + 24).view(6, 4)), epochs=1)
+
+    rows_from(0)
+    assert rows_from(0) == []
+    with pytest.raises(SettingError, match=f"{cause}.*accept_changes=True"):
+        rows_from(1)
 
 
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
@@ -215,21 +223,91 @@ def test_another_number_of_workers_begins_with_the_next_epoch(workers):
 
 
 def test_workers_that_do_not_split_a_data_set_give_each_sample_once():
-    (row,) = trainer_that_notes(seen := []).fit(*[DataLoader(Unsharded(), 4, num_workers=2)] * 2, epochs=1)
+    with pytest.warns(TreadleWarning, match="2 workers give the same samples, so it is read by one"):
+        (row,) = trainer_that_notes(seen := []).fit(*[DataLoader(Unsharded(), 4, num_workers=2)] * 2, epochs=1)
     assert sorted(seen) == list(range(24))
     assert row["val/samples"] == 24
 
 
-def test_workers_that_read_the_same_rows_in_orders_of_their_own_are_refused():
+class Made(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.rand(8).tolist(),
+        lambda: np.random.rand(8).tolist(),
+        lambda: [0] * 8,
+        lambda: [0, 1, 2, 3, *[get_worker_info().id] * 4],
+    ],
+)
+def test_workers_that_give_samples_of_their_own_are_all_kept(make):
+    assert len(rows_trained_on(lambda: DataLoader(Made(make), 4, num_workers=2), epochs=1)) == 16
+
+
+def test_workers_that_each_give_a_data_sets_whole_length_are_named():
     class ByWorker(IterableDataset):
         def __len__(self):
-            return 24
+            return 100
 
         def __iter__(self):
-            return iter(OwnGenerator(get_worker_info().id))
+            return iter(random.sample(range(100), 100))
 
-    with pytest.raises(DataError, match="Each of the 2 workers has read all 24"):
+    with pytest.warns(UserWarning) as said:
         trainer_that_notes([]).evaluate(DataLoader(ByWorker(), 4, num_workers=2))
+    assert any("Each of the 2 workers has read all 100" in str(warning.message) for warning in said)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_no_worker_outlives_a_pause_and_the_loader_serves_its_user_as_before(kind, persistent):
+    before = set(multiprocessing.active_children())
+    loader = kind(Sharded(), 4, num_workers=1, persistent_workers=persistent)
+    pause_at(2, loader)
+    assert set(multiprocessing.active_children()) <= before
+    rows_trained_on(lambda: loader)
+    assert torch.cat(list(loader)).tolist() == list(range(24))
+    loader._iterator = None  # the workers of the loop above
+    loader = None
+    gc.collect()
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= before
+
+
+SEEDED_DRAWS = {
+    "torch": (torch.manual_seed, lambda: torch.rand(()).item()),
+    "numpy": (np.random.seed, np.random.random),
+    "random": (random.seed, random.random),
+}
+
+
+@pytest.mark.parametrize("name", SEEDED_DRAWS)
+def test_a_seed_that_a_stream_sets_holds_for_all_its_batches(name):
+    def draws():
+        seed, draw = SEEDED_DRAWS[name]
+        seed(100)
+        for _ in range(12):
+            yield int(1e6 * draw())
+
+    assert rows_trained_on(lambda: DataLoader(Made(draws), 4), pauses=(2,)) == list(draws()) * 2
+
+
+def test_a_run_of_the_first_release_keeps_its_seed_for_each_batch():
+    def draw_of(number):
+        _seeding.reseed((0, "train stream", 0, number))
+        return random.random()
+
+    states = [None]
+    for number in (1, 2):
+        resumed = feed(DataLoader(Made(lambda: (random.random() for _ in range(4))), 1))
+        resumed.load_state_dict(states)
+        assert rows_of(resumed.epochs(0, number), 1) == [draw_of(number)]
+        states = resumed.state_dict()
 
 
 def test_a_stream_may_write_each_batch_over_the_last():
@@ -267,12 +345,13 @@ def test_the_state_is_the_last_given_batchs_while_a_fetch_stalls_and_after_it_is
         def __iter__(self):
             for row in super().__iter__():
                 if row == 13:
-                    states.append(first.state_dict())
+                    states.append(loop.stream.state_dict())
                     raise KeyboardInterrupt
                 yield row
 
     states = []
-    first = feed(DataLoader(Stalling(), 4))
+    loop = threading.local()  # nothing in it counts as a part of the data set
+    first = loop.stream = feed(DataLoader(Stalling(), 4))
     batches = first.epochs(0, 0)
     assert rows_of(batches, 2) == list(range(8))
     with pytest.raises(KeyboardInterrupt):

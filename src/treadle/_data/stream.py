@@ -14,7 +14,7 @@ from treadle._data.order import refuse_drop_last
 from treadle._data.stream_resume import Position, seek, seek_by_state_alone, seek_unchecked
 from treadle._data.stream_source import END, Pass, Source
 from treadle._world import World
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError, SettingError, warn
 
 _FORMAT = "treadle stream"
 """The key that tells our state from a stream's bare `state_dict`, which is all that release 0.1.0 stored."""
@@ -96,6 +96,7 @@ class Stream:
             "expected_steps": self._expected_steps,
             "steps_by_epoch": list(self._steps_by_epoch),
             "batch_size": self._batch_size(),
+            "seeds_each_batch": self._source.seeds_each_batch,
             "changes": self._changes.state_dict(),
         }
         return self._world.gather(state)
@@ -103,6 +104,8 @@ class Stream:
     def load_state_dict(self, states: list[Any]) -> None:
         """The stream is not read yet: a callback may still set it up."""
         self._loaded = states
+        if states:
+            self._source.seeds_each_batch = not _has_checksums(states[0]) or states[0]["seeds_each_batch"]
         if states and _has_checksums(states[0]):
             self._changes.load_state_dict(states[self._world.rank % len(states)]["changes"])
             self._steps_by_epoch = list(states[0]["steps_by_epoch"])
@@ -143,25 +146,32 @@ class Stream:
                 self._reading = None
                 reading = self._begin_epoch(reading.epoch + 1)
         finally:
-            self.close()
             self._count_held_items()
             if self._source.workers and self._position and not self._position.has_ended:
-                self._reading = None  # which ends the workers
+                self._reading = None
+            self.close()
 
     def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
         """Numbered in turn with the other processes' batches."""
+        try:
+            yield from self._one_pass(micro_batch)
+        finally:
+            if not self._source.has_persistent_workers:
+                self._source.end_workers()
+
+    def _one_pass(self, micro_batch: int | None) -> Iterator[Batch]:
         world = self._world
         with self._changes.loading():
             reading = self._open(0)
         first_checksum = reading.batch_checksum
         samples = 0
         while reading.batch is not END:
-            parts = Split(0, 1, micro_batch).sliced(reading.batch)
-            samples += sum(part.samples for part in parts)
+            parts = Split(0, 1, micro_batch).sliced(reading.batch, reading.collated)
+            samples += reading.collated or 0
             yield Batch((reading.reads - 1) * world.size + world.rank, False, (), parts)
             reading.advance()
         self._changes.after_loading(thorough=True)
-        self._refuse_repeats_by_workers(samples)
+        self._warn_of_repeats_by_workers(samples)
         self.was_a_copy = len(set(world.gather(reading.marks[-1].checksum))) == 1 and not world.is_main
         if self._changes.are_none:
             with self._changes.loading():
@@ -181,7 +191,7 @@ class Stream:
             with self._changes.loading(), rewinding(self):
                 reading = self._open(0)
             self._trial_reads.append(reading.reads)
-        return None if reading.batch is END else Split(0, 1, micro_batch).sliced(reading.batch)[0]
+        return None if reading.batch is END else Split(0, 1, micro_batch).sliced(reading.batch, reading.collated)[0]
 
     def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
         """By reading up to it."""
@@ -197,6 +207,10 @@ class Stream:
     def close(self) -> None:
         with suppress(Exception):  # nothing may hide the error that ended the run
             self._changes.leave()
+        # Persistent workers may carry something from epoch to epoch, which a second `fit` then need not replay.
+        is_between_epochs = self._reading is not None and self._reading.batch is END
+        if not (self._source.has_persistent_workers and is_between_epochs):
+            self._source.end_workers()
 
     def _begin_epoch(self, epoch: int) -> Pass:
         self._changes.before_loading((epoch, 0))
@@ -331,6 +345,7 @@ class Stream:
             raise DataError(f"The training stream has no batch {start + 1} in epoch {epoch + 1}.{once}")
         for number in itertools.count(start):
             data = reading.batch
+            collated = reading.collated
             checksum = reading.batch_checksum
             self._reading = None  # until the stream answers, the state stays that of the last batch
             self._changes.before_loading((epoch, reading.reads))
@@ -348,7 +363,7 @@ class Stream:
             if has_idle_process:
                 self._refuse_endless_stream(reading, number)
             width = self.micro_batch
-            parts = self._cut(data, has_idle_process=has_idle_process)
+            parts = self._cut(data, collated, has_idle_process=has_idle_process)
             if not goes_on:
                 self._steps_by_epoch.append(number + 1)
             self._loaded = []
@@ -357,16 +372,16 @@ class Stream:
             yield Batch(number, not goes_on, (), parts)
             while width != self.micro_batch:
                 width = self.micro_batch
-                yield Batch(number, not goes_on, (), self._cut(data, has_idle_process=has_idle_process))
+                yield Batch(number, not goes_on, (), self._cut(data, collated, has_idle_process=has_idle_process))
             if not goes_on:
                 return
 
-    def _cut(self, data: Any, *, has_idle_process: bool) -> list[MicroBatch]:
+    def _cut(self, data: Any, collated: int | None, *, has_idle_process: bool) -> list[MicroBatch]:
         """This process's micro-batches. Every process gets as many, some of which may be stand-ins."""
         world = self._world
         if self._is_shared or world.size == 1:
-            return Split(world.rank, world.size, self.micro_batch).sliced(data)
-        parts = [] if data is END else Split(0, 1, self.micro_batch).sliced(data)
+            return Split(world.rank, world.size, self.micro_batch).sliced(data, collated)
+        parts = [] if data is END else Split(0, 1, self.micro_batch).sliced(data, collated)
         rounds, negated_lender = world.maximum(len(parts), -world.rank if parts else -world.size)
         stand_in = parts[0] if parts else None
         if has_idle_process:
@@ -392,14 +407,14 @@ class Stream:
                 "end, give it a __len__."
             )
 
-    def _refuse_repeats_by_workers(self, samples: int) -> None:
-        """For workers that read the same rows in different orders, which their first batches do not show."""
+    def _warn_of_repeats_by_workers(self, samples: int) -> None:
+        """Workers may read the same rows in orders of their own, which a trial does not show. Or they make them up."""
         workers = self._source.workers
         length = _length(getattr(self.loader, "dataset", None))
-        if workers > 1 and length and samples == workers * length and getattr(self.loader, "batch_size", None):
-            raise DataError(
-                f"Each of the {workers} workers has read all {length:,} samples of the data set. Split them by "
-                "torch.utils.data.get_worker_info() in its __iter__, or set num_workers=1."
+        if workers > 1 and length and samples == workers * length:
+            warn(
+                f"Each of the {workers} workers has read all {length:,} samples of the data set. Unless they are made "
+                "at random, split them by torch.utils.data.get_worker_info() in its __iter__, or set num_workers=1."
             )
 
     def _count_held_items(self) -> None:
@@ -423,7 +438,7 @@ def rewinding(feed: object) -> Iterator[None]:
     try:
         yield
     finally:
-        source.restart_persistent_workers()
+        source.end_workers()
         undo()
         source.changes.after_loading(thorough=True)
 

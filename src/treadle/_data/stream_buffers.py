@@ -37,7 +37,10 @@ def count_held_items(roots: Iterable[Any], ignored: Collection[int]) -> int | No
             return None
         if isinstance(node, (Tensor, np.ndarray)):
             total += len(node) if node.ndim and not getattr(node, "is_nested", False) else 0
-        elif isinstance(node, (list, tuple, deque, set)):
+        elif isinstance(node, list):
+            total += list.__len__(node)
+            waiting += islice(list.__iter__(node), _MAX_ITEMS_ENTERED)  # a subclass's own may be the stream's
+        elif isinstance(node, (tuple, deque, set)):
             total += len(node)
             waiting += () if isinstance(node, set) else islice(node, _MAX_ITEMS_ENTERED)
         elif isinstance(node, dict):

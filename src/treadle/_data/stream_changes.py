@@ -46,7 +46,7 @@ class StreamChanges:
             self._tracker.glance()
         if self._logged_revision == self._tracker.revision:
             return
-        changes = copy.deepcopy(self._tracker.state_dict())
+        changes = copy.deepcopy(self._tracker.noticed_changes())
         self._logged_revision = self._tracker.revision
         earlier = [entry for entry in self._log if entry[0] < place]
         is_new = _codec.digest(changes) != _codec.digest(earlier[-1][1] if earlier else {})

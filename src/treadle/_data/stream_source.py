@@ -2,13 +2,16 @@
 
 import copy
 import itertools
-import multiprocessing.queues
+import os
+import random
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, default_collate
 
@@ -17,7 +20,10 @@ from treadle._data.batch import has_no_samples
 from treadle._data.stream_batches import checksum, detached_copy
 from treadle._data.stream_buffers import count_held_items
 from treadle._data.stream_changes import StreamChanges
-from treadle._data.workers import signals_held
+from treadle._data.stream_counting import Counted, counting, has_stock_iterator
+from treadle._data.stream_trial import workers_repeat_each_other
+from treadle._data.workers import end_workers, signals_held
+from treadle.errors import warn
 
 END: Any = object()
 """What is read after a pass's last batch."""
@@ -36,6 +42,8 @@ class Mark(NamedTuple):
     """Of all those batches, in order."""
     state: Any
     """The stream's own `state_dict` here, if it has one."""
+    generators: tuple[Any, ...] | None = None
+    """The states of the global generators, with which a pass goes on from `state`."""
 
 
 class Source:
@@ -46,27 +54,55 @@ class Source:
         self.is_iterator = isinstance(loader, Iterator)
         """Whether its pass cannot be started again, as far as is known."""
         self.changes = StreamChanges(loader)
+        self.seeds_each_batch = False
+        """Release 0.1.0 seeded the global generators for each batch. Its runs go on so, to get the same batches."""
         self._given = loader
+        self._end_workers: Callable[[], Any] = lambda: None
+        self._iterator_with_workers: Callable[[], Any] = lambda: None
         self._use(loader)
+        if self.has_persistent_workers and type(loader).__iter__ is DataLoader.__iter__:
+            self._use(_with_workers(loader, self.workers))  # so that its counting workers serve no loop of the user's
+
+    @property
+    def has_persistent_workers(self) -> bool:
+        return bool(self.workers and getattr(self.loader, "persistent_workers", False))
 
     @cached_property
     def usual_workers(self) -> int:
         """The loader's number of workers, or one if each of them would read the whole data set."""
         workers = getattr(self._given, "num_workers", 0)
-        return 1 if _workers_repeat_each_other(self._given, self.key) else workers
+        if not workers_repeat_each_other(self._given, _wrapped(self._given, set())):
+            return workers
+        warn(
+            f"The stream's {workers} workers give the same samples, so it is read by one. To use them all, split the "
+            "rows by torch.utils.data.get_worker_info() in the data set's __iter__."
+        )
+        return 1
 
     def use_workers(self, workers: int) -> None:
         """Read through a copy of the loader, unless it has this many workers itself."""
         if workers == self.workers or not isinstance(self._given, DataLoader):
             return
-        loader = self._given
-        if workers != loader.num_workers:
-            loader = copy.copy(loader)
-            loader.num_workers = workers
-            loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
-            loader.timeout = loader.timeout if workers else 0
-            loader._iterator = None
-        self._use(loader)
+        is_as_given = workers == self._given.num_workers and not self._given.persistent_workers
+        self._use(self._given if is_as_given else _with_workers(self._given, workers))
+
+    def begin(self) -> Iterator[Any]:
+        """An iterator over the batches, some of which may be `Counted`."""
+        with signals_held(self.loader), counting(self.loader):
+            items = iter(self.loader)
+        if self.workers and has_stock_iterator(self.loader) and items is not self._iterator_with_workers():
+            self._end_workers()
+            self._iterator_with_workers = weakref.ref(items)
+            # Left to the garbage collector, the iterator would lose its queues before it could tell the workers to end.
+            self._end_workers = finalizer = weakref.finalize(self.loader, _end_own_workers, items, os.getpid())
+            finalizer.atexit = False
+        return items
+
+    def end_workers(self) -> None:
+        """End those of the latest pass. The next pass starts new ones."""
+        if self.has_persistent_workers:
+            self.loader._iterator = None
+        self._end_workers()
 
     def state(self) -> Any:
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
@@ -82,7 +118,9 @@ class Source:
         if _starts_from_loaded_state(self.stateful):  # its `state_dict` is where its last pass got to, not its next
             return partial(self.stateful.load_state_dict, self.stateful._starting_state_dict)
         stateful = self.stateful
-        with signals_held(self.loader), _seeding.preserved():  # torchdata starts its workers to learn their state
+        if self.workers and _is_unstarted_over_a_stream(stateful):  # its state is all in workers that are yet to start
+            return partial(_rewind_unstarted, stateful, stateful.next_iter_state)
+        with signals_held(self.loader), counting(self.loader), _seeding.preserved():  # torchdata begins a pass for this
             _seeding.reseed((*self.key, 0))
             state = self.state()
         return lambda: stateful.load_state_dict(copy.deepcopy(state))
@@ -99,10 +137,9 @@ class Source:
 
     def restart_persistent_workers(self) -> bool:
         """Have the next pass made by new workers. Gives whether there were any to replace."""
-        if not (self.workers and getattr(self.loader, "persistent_workers", False)):
-            return False
-        self.loader._iterator = None
-        return True
+        if self.has_persistent_workers:
+            self.end_workers()
+        return self.has_persistent_workers
 
     def _use(self, loader: Any) -> None:
         self.loader = loader
@@ -116,7 +153,8 @@ class Source:
 class Pass:
     """One epoch of a source. `batch` is the one that was read last, or `END`.
 
-    The global generators are seeded for each batch, alike on every process. With `start`, the pass goes on from there.
+    The global generators are seeded for the epoch, alike on every process. Each read finds them as the last one left
+    them, so a seed that the stream sets itself holds. With `start`, the pass goes on from there.
     """
 
     def __init__(self, source: Source, epoch: int, start: Mark | None = None, *, keeps_states: bool = True) -> None:
@@ -140,15 +178,17 @@ class Pass:
         _seeding.reseed((*source.key, epoch))
         state_is_the_iterators = isinstance(source.stateful, DataLoader)  # torchdata's
         state = None if start or state_is_the_iterators else self._state()
-        with signals_held(source.loader):
-            self._items = iter(source.loader)
-        self.start = start or Mark(0, 0, self._state() if state_is_the_iterators else state)
+        self._items = source.begin()
+        self._generators = start.generators if start else self._generators_to_carry()
+        self.start = start or self._mark(0, 0, self._state() if state_is_the_iterators else state)
         self.marks = (self.start, self.start, self.start)
         """The places before the last two reads, and after them."""
         self.milestones: list[Mark] = []
         """Up to two earlier places, far apart."""
         self._reads_at_start = self.start.reads
         self.batch: Any = None
+        self.collated: int | None = None
+        """How many samples the collate function was given for `batch`, if that is known."""
         self.batch_checksum = 0
         self.advance()
 
@@ -161,13 +201,15 @@ class Pass:
             return
         here = self.marks[-1]
         self._source.changes.go_back_to((self.epoch, here.reads))
-        _seeding.reseed((*self._source.key, self.epoch, here.reads))
-        batch = next(self._items, END)
-        while batch is not END and has_no_samples(batch, self._source.loader):
-            batch = next(self._items, END)
+        if self._generators is None:
+            _seeding.reseed((*self._source.key, self.epoch, here.reads))
+        else:
+            _set_generator_states(*self._generators)
+        batch, self.collated = self._next_with_samples()
+        self._generators = self._generators_to_carry()
         self.batch_checksum = -1 if batch is END else checksum(batch)
         self.batch = detached_copy(batch) if self._source.may_reuse_buffers and batch is not END else batch
-        mark = Mark(here.reads + 1, zlib.crc32(b"%d," % self.batch_checksum, here.checksum), self._state())
+        mark = self._mark(here.reads + 1, zlib.crc32(b"%d," % self.batch_checksum, here.checksum), self._state())
         self.marks = (self.marks[1], here, mark)
         since_milestone = mark.reads - (self.milestones[-1].reads if self.milestones else 0)
         if since_milestone >= max(_MIN_READS_BETWEEN_MILESTONES, mark.reads // 16) and batch is not END:
@@ -192,6 +234,44 @@ class Pass:
         }
         return count_held_items([self._items, *self._parts], logs)
 
+    def _next_with_samples(self) -> Counted:
+        while (item := next(self._items, END)) is not END:
+            counted = item if isinstance(item, Counted) else Counted(item, None)
+            if not has_no_samples(counted.batch, self._source.loader):
+                return counted
+        return Counted(END, None)
+
+    def _generators_to_carry(self) -> tuple[Any, ...] | None:
+        return None if self._source.seeds_each_batch else _generator_states()
+
+    def _mark(self, reads: int, running_checksum: int, state: Any) -> Mark:
+        return Mark(reads, running_checksum, state, None if state is None else self._generators)
+
+
+def _end_own_workers(iterator: Any, parent: int) -> None:
+    if os.getpid() == parent:  # a forked process collects the garbage that it has inherited
+        end_workers(iterator, iterator._workers)
+
+
+def _with_workers(loader: DataLoader, workers: int) -> DataLoader:
+    loader = copy.copy(loader)
+    loader.num_workers = workers
+    loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
+    loader.timeout = loader.timeout if workers else 0
+    loader._iterator = None
+    return loader
+
+
+def _is_unstarted_over_a_stream(loader: Any) -> bool:
+    """Whether this is torchdata's loader over an `IterableDataset`, with no pass begun."""
+    is_torchdatas = isinstance(loader, DataLoader) and hasattr(loader, "next_iter_state")
+    return is_torchdatas and loader._iterator is None and isinstance(loader.dataset, IterableDataset)
+
+
+def _rewind_unstarted(loader: Any, loaded_state: Any) -> None:
+    loader.load_state_dict({})
+    loader.next_iter_state = loaded_state
+
 
 def _starts_from_loaded_state(part: Any) -> bool:
     """Whether this is an `IterableDataset` of Hugging Face's `datasets`."""
@@ -211,33 +291,11 @@ def _wrapped(node: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
     yield node
 
 
-def _workers_repeat_each_other(loader: Any, key: _seeding.Key) -> bool:
-    """Whether two workers give the same first batch when they draw the same random numbers."""
-    if not isinstance(loader, DataLoader) or loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
-        return False
-    attributes = [value for part in _wrapped(loader.dataset, set()) for value in getattr(part, "__dict__", {}).values()]
-    if any(
-        isinstance(value, multiprocessing.queues.Queue) or hasattr(type(value), "get_nowait") for value in attributes
-    ):
-        return False  # the workers share its rows out, and a trial would use some up
-    trial = DataLoader(
-        loader.dataset,
-        loader.batch_size,
-        num_workers=loader.num_workers,
-        collate_fn=loader.collate_fn,
-        timeout=loader.timeout,
-        worker_init_fn=partial(_seed_alike, loader.worker_init_fn, key),
-        multiprocessing_context=loader.multiprocessing_context,
-        generator=torch.Generator(),
-        prefetch_factor=1,
-    )
-    with signals_held(trial):
-        batches = iter(trial)
-    checksums = [checksum(batch) for batch in itertools.islice(batches, 2)]
-    return len(checksums) == 2 and checksums[0] == checksums[1]
+def _generator_states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
 
 
-def _seed_alike(worker_init_fn: Callable[[int], None] | None, key: _seeding.Key, worker: int) -> None:
-    if worker_init_fn:
-        worker_init_fn(worker)
-    _seeding.reseed(key)
+def _set_generator_states(in_torch: Any, in_numpy: Any, in_random: Any) -> None:
+    torch.set_rng_state(in_torch)
+    np.random.set_state(in_numpy)
+    random.setstate(in_random)
