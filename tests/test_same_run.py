@@ -179,12 +179,14 @@ def test_a_script_may_train_its_stages_on_different_data_but_not_its_folds():
 
 
 def with_options(strength=0, smoothing=0.0, mode="mean", log_every=10):
-    options = SimpleNamespace(strength=strength, mode=mode, log_every=log_every, unread=log_every)
+    options = SimpleNamespace(strength=strength, mode=mode, log_every=log_every, unread=log_every, most=log_every)
     criterion, began = nn.CrossEntropyLoss(label_smoothing=smoothing), time.time()
 
     def objective(model, batch):
         output = model(batch[0])
         assert options.log_every > 0 < began
+        if len(output) > options.most:
+            raise ValueError("too many")
         return criterion(output, batch[1]) + options.strength * getattr(output, options.mode)()
 
     return tiny.trainer(objective=objective)

@@ -175,7 +175,7 @@ def test_a_nan_stops_the_run_names_its_samples_and_poisons_nothing(kind):
     assert (tiny.record()["status"], tiny.logged(key="step")) == ("failed", [1, 2])
     assert "step 3" in tiny.record()["reason"]
     is_broken = False
-    assert len(tiny.trainer(objective=objective, ema=0.9).fit(tiny.loader(), epochs=2)) == 2
+    assert len(tiny.trainer(objective=objective, ema=0.9).fit(tiny.loader(), epochs=2, accept_changes=True)) == 2
 
 
 @pytest.mark.parametrize("fused", [False, True])

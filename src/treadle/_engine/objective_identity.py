@@ -9,7 +9,7 @@ from torch import nn
 
 from treadle._engine.losses import LossRule
 from treadle._engine.scopes import Search
-from treadle._engine.user_code import digest_of_code, is_users, names_mentioned, uses_in
+from treadle._engine.user_code import digest_of_code, is_users, names_mentioned, names_that_compute, uses_in
 
 _CLOCKS = {"time", "perf_counter", "monotonic", "sleep", "datetime"}
 _SIDE_MATTERS = {
@@ -57,10 +57,10 @@ def _arguments(function: Any, inner: Any) -> dict[str, Any]:
 
 def _settings_read(search: Search) -> dict[str, Any]:
     """The values within reach that the user's code names and never assigns, such as `args.alpha` or a loss module."""
-    mentioned = set().union(*(names_mentioned(function.__code__) for function in search.functions))
+    mentioned = set().union(*(names_that_compute(function.__code__) for function in search.functions))
     uses = uses_in(search.functions)
     constant = mentioned - uses.overwritten - uses.accumulated
-    reads_clock = not _CLOCKS.isdisjoint(mentioned)
+    reads_clock = any(_CLOCKS & names_mentioned(function.__code__) for function in search.functions)
     found: dict[str, list[Any]] = {}
     for scope in search.scopes.values():
         for name, value in scope.values.items():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
+_REPORTING_CALLS = ("print", "info", "warning", "sleep", "exit", "_exit", "kill", "raise_signal")
 _RECORDING_METHODS = ("append", "extend")
 
 
@@ -80,6 +81,30 @@ def names_mentioned(code: CodeType) -> set[str]:
     """Every name and text in `code`, and so every attribute or key that it can read."""
     names = {*code.co_names, *code.co_freevars, *(each for each in code.co_consts if isinstance(each, str))}
     return names.union(*(names_mentioned(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def names_that_compute(code: CodeType) -> set[str]:
+    """`names_mentioned`, without those that only decide whether to print, to raise or to exit."""
+    instructions = list(dis.get_instructions(code))
+    names: set[str] = set()
+    in_statement: set[str] = set()
+    for each in instructions:
+        if isinstance(each.argval, CodeType):
+            names |= names_that_compute(each.argval)
+        elif each.opname.startswith("LOAD_") and isinstance(each.argval, str):
+            in_statement.add(each.argval)
+        elif each.opname.startswith(("STORE_", "POP_", "RETURN_")):
+            is_branch = "JUMP" in each.opname
+            branch = [inner for inner in instructions if is_branch and each.offset < inner.offset < each.argval]
+            if not _only_reports(branch):
+                names |= in_statement
+            in_statement = set()
+    return names | in_statement
+
+
+def _only_reports(branch: list[dis.Instruction]) -> bool:
+    reports = any(each.opname == "RAISE_VARARGS" or each.argval in _REPORTING_CALLS for each in branch)
+    return reports and not any(each.opname.startswith(("STORE_", "RETURN_")) for each in branch)
 
 
 class Uses(NamedTuple):

@@ -58,9 +58,10 @@ def description_of(value: Any) -> str:
     """For a value that no checkpoint can hold. It is the same in any process."""
     if isinstance(value, partial):
         return f"a partial of {description_of(value.func)}"
+    if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
+        return f"the function {value.__qualname__} {digest_of_code([value])}"
     if isinstance(value, (FunctionType, MethodType, BuiltinFunctionType)):
-        is_lambda = isinstance(value, FunctionType) and value.__name__ == "<lambda>"
-        return f"the function {value.__qualname__}" + (f" {digest_of_code([value])}" if is_lambda else "")
+        return f"the function {value.__qualname__}"
     if isinstance(value, (Enum, itertools.count)):
         return repr(value)
     if isinstance(value, (list, deque)) and value and tensors_in(value[0]):
