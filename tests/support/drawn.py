@@ -113,7 +113,8 @@ class Job:
         """Whether a plain loop gives the same numbers. Its random draws are others, and it has no micro-batches."""
         is_random = self.noise != "none" or self.dropout or self.has_change("dropout rate")
         sees_micro_batches = self.micro_batch and (self.norm or self.counter or self.has_change("grow buffer"))
-        return not (is_random or sees_micro_batches or self.schedule == "plateau")
+        has_wrong_length = self.order == "stream" and self.workers > 1 and self.schedule == "cosine"
+        return not (is_random or sees_micro_batches or has_wrong_length or self.schedule == "plateau")
 
 
 def drawn_kills(seed, steps):
@@ -322,13 +323,13 @@ def built(job):
         optimizer=optimizer,
         sets=sets,
         dataset=dataset,
-        train=_loader(job, dataset),
+        train=loader_for(job, dataset),
         val=DataLoader(Sequences(9, 9, ragged=job.ragged), 4, collate_fn=padded),
         changer=Changer(job, sets),
     )
 
 
-def _loader(job, dataset):
+def loader_for(job, dataset):
     count = len(dataset)
     loading = {"collate_fn": padded, "num_workers": job.workers, "persistent_workers": job.persistent}
     if job.order == "uneven batches":

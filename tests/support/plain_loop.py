@@ -1,6 +1,7 @@
 """A drawn job in the loop that its user would have written, as the oracle for Treadle's numbers."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -12,6 +13,8 @@ from support import drawn
 def train(job, epochs_of_indices):
     """`epochs_of_indices` has each epoch's batches. Only their number is used, and a random order."""
     parts = drawn.built(job)
+    if job.order != "stream":  # torch's persistent workers miss `set_epoch`, which Treadle's are told
+        parts.train = drawn.loader_for(replace(job, persistent=False), parts.dataset)
     model, optimizer = parts.model, parts.optimizer
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if job.schedule.startswith("per_") else None
     loop = SimpleNamespace(model=model, optimizer=optimizer, step=0, epoch=0)

@@ -293,7 +293,8 @@ def belongs_to_weights(key: Key, scope: Scope, value: Any) -> bool:
     """Kept weights hold tensors and modules' attributes. The script's logs, options and callbacks are not theirs."""
     if scope.holds_flags or scope.is_of_callbacks:
         return False
-    return isinstance(scope.holder, nn.Module) or isinstance(value, Tensor)
+    is_objectives_own = key[0] == "objective" and callable(scope.holder) and type(value) in SCALARS
+    return isinstance(scope.holder, nn.Module) or isinstance(value, Tensor) or is_objectives_own
 
 
 def _counter(text: str) -> Iterator[Any]:
