@@ -50,15 +50,19 @@ class Job:
                 if change:
                     change(trainer.step)
 
-        options = {"checkpoint_every": 1, "run_dir": None, **options}
-        self.trainer = tiny.trainer(objective=self.objective, callbacks=[Changing(), tiny.At(crash)], **options)
+        def objective(model, batch):
+            if model.training:
+                note_batch(step_now() + 1, batch.tolist())
+            else:
+                note_scored(step_now(), batch.tolist())
+            return model.weight.sum()
 
-    def objective(self, model, batch):
-        if model.training:
-            self.batches[self.trainer.step + 1] = batch.tolist()
-        else:
-            self.scored[self.trainer.step] = batch.tolist()
-        return model.weight.sum()
+        # A resume restores what an objective holds, so this one has only the methods of the logs.
+        note_batch = self.batches.__setitem__
+        note_scored = self.scored.__setitem__
+        options = {"checkpoint_every": 1, "run_dir": None, **options}
+        self.trainer = tiny.trainer(objective=objective, callbacks=[Changing(), tiny.At(crash)], **options)
+        step_now = partial(getattr, self.trainer, "step")
 
     def fit(self, *loaders, **length):
         self.trainer.fit(*loaders, **length)
