@@ -3,7 +3,9 @@
 import io
 import itertools
 import os
+import queue
 import random
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from torch.utils.data import (
 
 import treadle
 from treadle import _codec, _seeding
-from treadle._data import samplers, shuffle
+from treadle._data import samplers, shuffle, signatures, snapshot
 from treadle._data.reading import feed_for
 from treadle._world import World
 from treadle.errors import DataError, SettingError
@@ -246,6 +248,154 @@ def test_set_epoch_reaches_every_wrapped_data_set(workers):
     assert Job().fit(DataLoader(data, num_workers=workers), epochs=2) == [[[0] * 4], [[1] * 4]]
 
 
+class Card:
+    def __init__(self, value):
+        self.value = value
+
+
+class Shuffling(Dataset):
+    """Each epoch builds on the last, in objects that a checkpoint cannot hold, and in a number that it can."""
+
+    def __init__(self):
+        self.cards = [Card(value) for value in range(4)]
+        self.raise_by = 0
+        self.raised = 0
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.cards)
+        self.raised += self.raise_by
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.cards[index].value + self.raised
+
+
+def shuffling(raises=False, **loading):
+    data = Shuffling()
+    return DataLoader(ConcatDataset([data]), 2, **loading), lambda step: raises and setattr(data, "raise_by", 10 * step)
+
+
+def plain_shuffling(raises):
+    loader, change = shuffling(raises)
+    batches = []
+    for epoch in range(4):
+        loader.dataset.datasets[0].set_epoch(epoch)
+        for batch in loader:
+            batches.append(batch.tolist())
+            change(len(batches))
+    return batches
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_set_epoch_is_called_once_an_epoch_and_a_resume_makes_up_for_the_calls(raises):
+    expected = plain_shuffling(raises)
+    loader, change = shuffling(raises, num_workers=2, persistent_workers=True)
+    assert Job(change).fit(loader, epochs=4) == expected
+    for crash in (5, 6):
+        batches, _ = broken_and_resumed(partial(shuffling, raises), crash, epochs=4)
+        assert list(batches.values()) == expected
+
+
+def test_a_second_fit_goes_on_from_the_epoch_of_its_checkpoint():
+    def crash_once(step):
+        if step == 7 and not crashes:
+            crashes.append(step)
+            raise tiny.Crashed
+
+    crashes = []
+    data = shuffling()[0].dataset
+    job = Job(crash_once, checkpoint_every=100)
+    job.fit(DataLoader(data, 2), steps=3)
+    with pytest.raises(tiny.Crashed):
+        job.fit(DataLoader(data, 2), epochs=4)
+    assert job.fit(DataLoader(data, 2), epochs=4) == plain_shuffling(raises=False)
+
+
+def test_what_set_epoch_makes_is_not_saved():
+    feed = feed_of(shuffling()[0])
+    list(itertools.islice(feed.epochs(0, 0), 5))
+    assert list(feed.state_dict()[0]) == ["set_epoch"]
+
+
+def test_a_replay_leaves_the_epoch_as_it_was():
+    loader = DataLoader(Epochal())
+    job = Job()
+    job.fit(loader, epochs=3)
+    for same_data in (loader, DataLoader(loader.dataset)):
+        assert job.trainer.replay(same_data, 2).batch.tolist() == [1]
+        assert loader.dataset.epoch == 2
+
+
+def test_evaluation_leaves_the_epoch_that_the_user_set():
+    val = Epochal()
+    val.set_epoch(7)
+    job = Job()
+    job.fit(DataLoader(range(1)), DataLoader(ConcatDataset([val])), epochs=2)
+    assert job.scored == {1: [7], 2: [7]}
+    assert job.trainer.predict(DataLoader(val), lambda model, batch: batch).tolist() == [7]
+
+
+def size_in(args):
+    return args.size
+
+
+class Configured(Dataset):
+    def __init__(self):
+        self.args = Namespace(size=0, step=0)
+        self.losses = np.zeros(100)
+
+    def record(self, step):
+        self.args.step = step
+        self.losses[step] = 1
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.tensor([size_in(self.args), os.getpid()])
+
+
+def test_workers_start_again_only_for_a_change_that_loading_may_read():
+    def change(step):
+        data.record(step)
+        data.args.size = int(step >= 2)
+
+    data = Configured()
+    batches = Job(change, deterministic=False).fit(DataLoader(data, num_workers=1), epochs=1)
+    sizes, workers = zip(*(row for (row,) in batches), strict=True)
+    assert sizes == (0, 0, 1, 1)
+    assert workers[0] == workers[1] != workers[2] == workers[3]
+
+
+def test_a_look_at_much_data_hashes_little_and_walks_nothing(monkeypatch):
+    def crc32(data):
+        hashed.append(memoryview(data).nbytes)
+        return 0
+
+    def walk(*arguments):
+        walks.append(arguments)
+        return real_walk(*arguments)
+
+    hashed = []
+    walks = []
+    real_walk = snapshot.walk
+    data = ConcatDataset([Numbers() for _ in range(300)])
+    data.large = [[[0]] + [list(range(300))] * 200_000, set(range(100_000)), *[np.zeros(2**22)] * 8]
+    monkeypatch.setattr(signatures, "zlib", Namespace(crc32=crc32))
+    monkeypatch.setattr(snapshot, "walk", walk)
+    feed = feed_of(DataLoader(data))
+    hashed.clear()
+    walks.clear()
+    assert feed.state_dict() == []
+    assert sum(hashed) < 2**22
+    assert len(hashed) < 2000
+    assert not walks
+    data.datasets[299].options["extra"] = 1
+    assert len(feed.state_dict()[0]["changes"]["values"]) == 1
+
+
 def test_a_length_that_follows_set_epoch_is_honoured():
     class Growing(Epochal):
         def __len__(self):
@@ -374,6 +524,44 @@ def test_a_sampler_that_shuffles_its_lists_in_place_is_not_disturbed_by_being_me
             return iter(self.groups[69][:2])
 
     assert Job().fit(DataLoader(range(10), 2, sampler=Turning()), epochs=3) == [[1, 2], [2, 3], [3, 4]]
+
+
+def test_a_sampler_that_is_fed_by_a_queue_loses_no_index():
+    class Fed:
+        def __init__(self):
+            self.waiting = queue.Queue()
+            for index in range(99):
+                self.waiting.put(index)
+
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return iter([self.waiting.get(), self.waiting.get()])
+
+    job = Job(schedule=treadle.schedules.cosine())
+    assert job.fit(DataLoader(range(99), 2, sampler=Fed()), epochs=3) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_sampler_may_set_the_data_set_for_an_epoch_but_not_for_a_batch():
+    class Scaling:
+        def __init__(self, data, shifts):
+            self.data = data
+            self.shifts = shifts
+
+        def __iter__(self):
+            for index, shift in enumerate(self.shifts):
+                self.data.shift = shift
+                self.data[index]  # which counts and caches
+                yield [index]
+
+    def fit(shifts):
+        data = Numbers()
+        return Job().fit(DataLoader(data, batch_sampler=Scaling(data, shifts)), epochs=1)
+
+    assert fit([10, 10, 10]) == [[10], [11], [12]]
+    with pytest.raises(SettingError, match=r"sets dataset.shift from batch to batch.*\(index, value\)"):
+        fit([10, 20, 30])
 
 
 class Offsets(Dataset):
@@ -527,7 +715,8 @@ class DrawingLate(Drawing):
 
 
 def in_a_closure():
-    generator = torch.Generator().manual_seed(random.randrange(1000))
+    generator = torch.Generator()
+    generator.seed()
     return lambda: torch.rand((), generator=generator)
 
 
@@ -555,6 +744,61 @@ def test_a_generator_of_the_data_sets_own_is_seeded_for_each_sample(name):
     batches, _ = unbroken(partial(make, 2), epochs=2)
     assert len({value for batch in batches.values() for value in batch}) == 8
     assert broken_and_resumed(make, 2, epochs=2)[0] == batches
+
+
+class DrawingSeveral(Drawing):
+    def __init__(self, *generators):
+        self.generators = generators
+
+    def __getitem__(self, index):
+        is_torch = isinstance(self.generators[0], torch.Generator)
+        return torch.tensor([torch.rand((), generator=each) if is_torch else each.random() for each in self.generators])
+
+
+SEEDED = [np.random.default_rng, np.random.RandomState, random.Random, lambda s: torch.Generator().manual_seed(s)]
+
+
+def first_draws(*generators, **loading):
+    return next(feed_of(DataLoader(DrawingSeveral(*generators), 4, **loading)).epochs(0, 0)).parts[0].data.T.tolist()
+
+
+@pytest.mark.parametrize("kind", SEEDED)
+def test_generators_with_one_seed_draw_alike_and_another_seed_counts(kind):
+    image, mask, other = first_draws(kind(42), kind(42), kind(1))
+    assert image == mask != other
+    assert first_draws(kind(42), kind(42), kind(1), num_workers=1) == [image, mask, other]
+    assert first_draws(kind(43)) != [image]
+
+
+@pytest.mark.parametrize("kind", SEEDED[:3])
+def test_generators_without_a_seed_follow_the_runs(kind):
+    first, second = first_draws(kind(), kind())
+    assert first != second
+    assert first_draws(kind(), kind()) == [first, second]
+
+
+def test_a_resume_keeps_the_seed_that_the_run_began_with():
+    def make():
+        return DataLoader(DrawingSeveral(random.Random(next(seeds)))), None
+
+    seeds = iter([1, 1, 2])
+    assert unbroken(make, epochs=1) == broken_and_resumed(make, 3, epochs=1)
+
+
+def test_a_generator_that_is_made_again_in_each_process_is_seeded():
+    class Masking:
+        process = None
+
+        def __call__(self, rows):
+            if self.process != os.getpid():
+                self.process = os.getpid()
+                self.generator = np.random.default_rng(1)
+            return torch.tensor(self.generator.random(len(rows)))
+
+    collate = Masking()
+    for workers in (0, 2):
+        batches = Job().fit(DataLoader(range(4), collate_fn=collate, num_workers=workers), epochs=1)
+        assert len({value for (value,) in batches}) == 4
 
 
 def test_a_generator_from_worker_init_fn_is_seeded_too():

@@ -5,6 +5,9 @@ loads, so it is not state, and a slot that is seen to change during loading is l
 """
 
 import copy
+import itertools
+import multiprocessing.queues
+import queue
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,11 +18,14 @@ from torch import Tensor
 
 from treadle import _codec
 from treadle._data import generators, snapshot
+from treadle._data.mentions import Mentions, sources_in
 from treadle._data.reach import SAMPLER, Path, Slot, is_model
-from treadle._data.snapshot import QuickCheck, Snapshot, differences, is_within
+from treadle._data.snapshot import QuickCheck, Snapshot, WholeCheck, differences, is_within
 from treadle.errors import SettingError
 
 _LONG_LIST = 64
+_MAX_QUICK_SLOTS = 2000
+_USED_UP = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _TRACKERS: "WeakSet[ChangeTracker]" = WeakSet()
 
 
@@ -32,11 +38,16 @@ class ChangeTracker:
     def __init__(self, roots: Mapping[str, Any], *, has_workers: bool) -> None:
         self.revision = 0
         """Goes up whenever the data set or the collate function is seen to have been changed."""
+        self.loading_revision = 0
+        """As `revision`, but only for what loading may read."""
         self.sampler_revision = 0
         self._roots = dict(roots)
         self._has_workers = has_workers
         self._changed_by_loading: set[Path] = set()
         self._original = snapshot.take(self._roots, keep_contents=True)
+        """What a resume finds without a checkpoint's help."""
+        self._first = self._original
+        self._mentions: Mentions | None = None
         self._adopt(self._original)
         self._has_loaded_since_reading = False
         self._changed_lately: set[Path] = set()
@@ -58,29 +69,35 @@ class ChangeTracker:
             kept = {path: reading for path, reading in old.items() if path[:1] not in replaced}
             return kept | {path: reading for path, reading in fresh.items() if path[:1] in replaced}
 
+        self._first = joined(self._first)
         self._original = joined(self._original)
         self._adopt(joined(self._current))
 
     def look(self) -> None:
         """Read everything. What has changed since the last reading was changed from outside."""
-        self._notice(self._take())
+        if self._is_surely_unchanged():
+            self._has_loaded_since_reading = False
+        else:
+            self._notice(self._take())
 
     def glance(self) -> None:
         """Notice the changes that are cheap to notice."""
-        if self._has_workers and not self._quick.contents_pass():
-            self.look()
+        changed = self._quick.changed_contents() if self._has_workers else None
+        if changed:
+            trusted = {path: each for path, each in self._current.items() if id(each.slot.value) not in changed}
+            self._notice(self._take(trusted=trusted), is_whole=False)
         elif not self._quick.passes():
             self._notice(self._take(trusted=self._current), is_whole=False)
 
     def note_loading(self, *, thorough: bool = False) -> None:
         """Samples were loaded since the last glance, or with `thorough`, since the last look."""
         self._has_loaded_since_reading = not thorough
-        if thorough or not self._quick.passes():
-            latest = self._take(trusted=None if thorough else self._current)
-            for path in differences(self._current, latest, self._changed_by_loading):
-                if path[0] != SAMPLER:
-                    self._leave_to_loading((latest.get(path) or self._current[path]).slot)
-            self._adopt(latest)
+        if self._is_surely_unchanged() if thorough else self._quick.passes():
+            return
+        latest = self._take(trusted=None if thorough else self._current)
+        changed = [path for path in differences(self._current, latest, self._changed_by_loading) if path[0] != SAMPLER]
+        self._leave_to_loading([(latest.get(path) or self._current[path]).slot for path in changed])
+        self._adopt(latest)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -89,6 +106,38 @@ class ChangeTracker:
             yield
         finally:
             self.note_loading(thorough=True)
+
+    @contextmanager
+    def setting_epoch(self, *, is_repeatable: bool) -> Iterator[None]:
+        """Around `set_epoch`. Workers call it too, so it does not put them out of date.
+
+        If it `is_repeatable`, a resume gets the same by calling it again, so what it changes is not saved.
+        """
+        self.look()
+        try:
+            yield
+        finally:
+            latest = self._take()
+            changed = set(differences(self._current, latest, self._changed_by_loading))
+            self.revision += bool(changed)
+            if changed and is_repeatable:
+                kept = {path: each for path, each in self._original.items() if not is_within(path, changed)}
+                self._original = kept  # so that a new object is not described as another than the first
+                latest = self._take(keep_contents=True)
+                self._original = kept | {path: each for path, each in latest.items() if is_within(path, changed)}
+            self._adopt(latest)
+
+    def go_back_to_start(self, keep: list[Path]) -> None:
+        """Undo every change but those in `keep`, also what `set_epoch` did."""
+        self._original = self._first
+        self.load_state_dict({}, keep)
+
+    def loading_is_affected(self) -> bool:
+        """Whether anything that loading may read has been changed so far."""
+        return self._affect_loading(differences(self._original, self._current, self._changed_by_loading))
+
+    def loading_slots(self) -> list[Slot]:
+        return [reading.slot for path, reading in self._current.items() if path[0] != SAMPLER]
 
     def finish_loading(self) -> None:
         """After the last batch of a pass. A very large value that changes from now on was not changed by loading."""
@@ -113,8 +162,8 @@ class ChangeTracker:
             snapshot.revert(differences(before, after) + made, before, after)
 
     def sampler_holds_iterator(self) -> bool:
-        """The place that an iterator has come to can be neither saved nor put back."""
-        return any(isinstance(value, Iterator) for value in self._within_sampler())
+        """The place that an iterator or a queue has come to can be neither saved nor put back."""
+        return any(isinstance(value, _USED_UP) for value in self._within_sampler())
 
     def sampler_holds_hidden_state(self) -> bool:
         return self.sampler_holds_iterator() or any(map(generators.can_be_seeded, self._within_sampler()))
@@ -175,6 +224,13 @@ class ChangeTracker:
                 self._awaited[path] = {path: "there"}
         self.take_recent_changes()
 
+    def put_values(self, state: Mapping[str, Any], keep: list[Path]) -> None:
+        """Of `state`, restore only the values that it holds, and undo nothing."""
+        self.look()
+        for path, saved in state.get("values", ()):
+            if not is_within(path, keep):
+                _restore(path, saved, self._current)
+
     def require_restored(self) -> None:
         """Refuse to go on if a change that could not be saved has not been made again."""
         if self._awaited:
@@ -194,6 +250,24 @@ class ChangeTracker:
     def _within_sampler(self) -> list[Any]:
         return [reading.slot.value for path, reading in self._current.items() if path[0] == SAMPLER]
 
+    def _is_surely_unchanged(self) -> bool:
+        return self._whole is not None and self._whole.passes(self._original)
+
+    def _affect_loading(self, paths: list[Path]) -> bool:
+        paths = [path for path in paths if path[0] != SAMPLER]
+        if not paths:
+            return False
+        sources = sources_in(self.loading_slots())
+        if self._mentions is None or self._mentions.sources != sources:
+            self._mentions = Mentions(sources)
+        for path in paths:
+            reading, owner = self._current.get(path), self._current.get(path[:-1])
+            if not (reading and owner and reading.slot.is_attribute):
+                return True
+            if self._mentions.may_read(owner.slot.value, reading.slot.key):
+                return True
+        return False
+
     def _take(self, *, trusted: Snapshot | None = None, keep_contents: bool = False) -> Snapshot:
         skip = self._changed_by_loading
         return snapshot.take(self._roots, skip, original=self._original, trusted=trusted, keep_contents=keep_contents)
@@ -202,7 +276,7 @@ class ChangeTracker:
         changed = []
         for path in differences(self._current, latest, self._changed_by_loading):
             if is_whole and self._has_loaded_since_reading and self._looks_like_a_cache(path, latest):
-                self._leave_to_loading(latest[path].slot)
+                self._leave_to_loading([latest[path].slot])
             else:
                 changed.append(path)
         self.revision += any(path[0] != SAMPLER for path in changed)
@@ -210,6 +284,7 @@ class ChangeTracker:
         self._has_loaded_since_reading &= not is_whole
         self._changed_lately.update(changed)
         self._adopt(latest)
+        self.loading_revision += self._affect_loading(changed)
 
     def _looks_like_a_cache(self, path: Path, latest: Snapshot) -> bool:
         """For a change in place that may have come from loading or from outside: is it to a very large value?"""
@@ -219,22 +294,27 @@ class ChangeTracker:
         is_in_place = new.slot.value is old.slot.value
         return new.is_sampled and is_in_place and (new.version, new.identities) == (old.version, old.identities)
 
-    def _leave_to_loading(self, slot: Slot) -> None:
+    def _leave_to_loading(self, slots: list[Slot]) -> None:
         """Tell every tracker, since training and validation may share a data set."""
-        for tracker in _TRACKERS:
+        by_holder: dict[int, dict[Any, Slot]] = {}
+        for slot in slots:
+            by_holder.setdefault(id(slot.holder), {})[slot.key] = slot
+            self._changed_by_loading.add(slot.path)
+        for tracker in _TRACKERS if slots else ():
             for path, reading in tracker._current.items():
                 known = reading.slot
-                if known.holder is slot.holder and known.key == slot.key:
+                if known.key in by_holder.get(id(known.holder), ()):
                     tracker._changed_by_loading.add(path)
-                elif slot.is_item and known.has_parts and getattr(known.value, "__dict__", None) is slot.holder:
-                    tracker._changed_by_loading.add((*path, slot.path[-1]))
-        self._changed_by_loading.add(slot.path)
+                if known.has_parts:
+                    attributes = by_holder.get(id(getattr(known.value, "__dict__", None)), {})
+                    tracker._changed_by_loading.update((*path, slot.path[-1]) for slot in attributes.values())
 
     def _adopt(self, latest: Snapshot) -> None:
         self._current = latest
         skip = self._changed_by_loading
         watched = (reading for path, reading in latest.items() if path[0] != SAMPLER and not is_within(path, skip))
-        self._quick = QuickCheck(watched, with_contents=self._has_workers)
+        self._quick = QuickCheck(itertools.islice(watched, _MAX_QUICK_SLOTS), with_contents=self._has_workers)
+        self._whole = WholeCheck(latest) if len(latest) > _MAX_QUICK_SLOTS else None
 
     def _is_saved_as(self, path: Path, saved: Mapping[str, Any]) -> bool:
         return path in self._current and _codec.digest(self._saved(path)) == _codec.digest(saved)

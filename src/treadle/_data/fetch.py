@@ -1,7 +1,7 @@
 """Loading one batch, with the same result in any process and at any time."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,9 +27,22 @@ class Request(NamedTuple):
 
 
 class Fetcher:
-    """A data set whose keys are requests and whose items are batches."""
+    """A data set whose keys are requests and whose items are batches.
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], key: _seeding.Key, *, ready_made: bool) -> None:
+    `epoch` is the last that the data set was given by `set_epoch`, or `None` if it must not be given any.
+    `seeds` are those of the data set's own generators, as the run first found them.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        key: _seeding.Key,
+        *,
+        ready_made: bool,
+        epoch: int | None,
+        seeds: Mapping[str, str],
+    ) -> None:
         self.dataset, self._collate, self._key, self._ready_made = dataset, collate, key, ready_made
         self.base, self._subsets = dataset, []
         while type(self.base) is Subset:  # its `__getitems__` would hide the single samples that we seed
@@ -38,11 +51,13 @@ class Fetcher:
         # Asked of the type: a wrapper that forwards attributes must not be bypassed.
         self._loads_many = getattr(type(self.base), "__getitems__", None) not in (None, Subset.__getitems__)
         self.is_tensors = type(self.base) is TensorDataset and collate is default_collate
+        self._epoch = epoch
+        self._seeds = seeds
         self._draws = False
         # These are found in the process that loads, after `worker_init_fn`.
-        self._epoch_takers: list[Any] | None = None
         self._generator_slots: list[Slot] | None = None
         self._generators: dict[str, Any] = {}
+        self._labels: dict[str, _seeding.Key] = {}
         self._batches_loaded = 0
 
     def __getitem__(self, request: Request) -> Batch | TreadleError:
@@ -60,24 +75,23 @@ class Fetcher:
             indices = list(map(subset.indices.__getitem__, indices))
         return indices
 
-    def takes_epoch(self) -> bool:
-        """Whether the data set, or any that it wraps, has a `set_epoch`."""
-        if self._epoch_takers is None:
-            held = [slot.value for slot in walk({"dataset": self.dataset}) if slot.is_held and is_dataset(slot.value)]
-            takers = {id(dataset): dataset for dataset in held if _has_set_epoch(dataset)}
-            self._epoch_takers = list(takers.values())[::-1]
-        return bool(self._epoch_takers)
-
-    def set_epoch(self, epoch: int) -> None:
-        """The outermost data set is told last, so that what it tells the inner ones stands."""
-        if self._generator_slots is None:
-            self._find_generators()
-        if self.takes_epoch():
-            with generators.preserved(self._held_generators()):
-                self._enter((*self._key, epoch, "set_epoch"))
-                for dataset in self._epoch_takers or ():
+    def set_epoch(self, datasets: Sequence[Any], epoch: int) -> None:
+        self._find_generators()
+        with generators.preserved(self._held_generators()):
+            self._enter((*self._key, epoch, "set_epoch"))
+            try:
+                for dataset in datasets:
                     dataset.set_epoch(epoch)
+            finally:
                 _seeding.current_sample.set(None)
+        self._generator_slots = None  # it may have made new ones
+        self._batches_loaded = 0
+
+    def _follow_epoch(self, last: int, epoch: int) -> None:
+        """For a worker that outlasts an epoch, and so has a copy of the data set that was not told."""
+        for each in range(min(last + 1, epoch), epoch + 1):
+            self.set_epoch(epoch_takers(walk({"dataset": self.dataset})), each)
+        self._epoch = epoch
 
     def _held_generators(self) -> list[Any]:
         self._generators = generators.held_in(self._generator_slots or ())
@@ -86,7 +100,10 @@ class Fetcher:
     def _seeded_parts(self, request: Request, *, is_first_try: bool = True) -> list[MicroBatch]:
         if self.is_tensors:
             return self._parts(request)
-        self.set_epoch(request.epoch)  # every time, since a validation set may share this data set
+        if self._epoch is not None and self._epoch != request.epoch:
+            self._follow_epoch(self._epoch, request.epoch)
+        if self._generator_slots is None:
+            self._find_generators()
         if self._generator_slots:
             with generators.preserved(self._held_generators()):
                 parts = self._parts(request)
@@ -99,16 +116,20 @@ class Fetcher:
         return parts
 
     def _find_generators(self) -> bool:
-        """Says whether there is a new one."""
-        known = {slot.path for slot in self._generator_slots or ()}
+        """Says whether there is a new one, be it in a new place or in that of another."""
+        known = {id(generator) for generator in self._generators.values()}
         self._generator_slots = generators.find_generators({"dataset": self.dataset, "collate_fn": self._collate})
         self._draws |= bool(self._generator_slots)
-        return any(slot.path not in known for slot in self._generator_slots)
+        is_new = any(id(slot.value) not in known for slot in self._generator_slots)
+        self._generators = generators.held_in(self._generator_slots)
+        if is_new:
+            self._labels = generators.labels_of(self._generators, self._seeds)
+        return is_new
 
     def _enter(self, key: _seeding.Key) -> None:
         _enter(key)
         for name, generator in self._generators.items():
-            generators.seed_generator(generator, (*key, name))
+            generators.seed_generator(generator, (*key, *self._labels.get(name, (name,))))
 
     def _parts(self, request: Request) -> list[MicroBatch]:
         key = (*self._key, request.epoch, request.number)
@@ -148,6 +169,13 @@ class Fetcher:
             return samples
         self._draws = True
         return self._samples(indices, key, offset)
+
+
+def epoch_takers(slots: Iterable[Slot]) -> list[Any]:
+    """The data sets that have a `set_epoch`. The outermost is last, so that what it tells the inner ones stands."""
+    held = (slot.value for slot in slots if slot.is_held and slot.has_parts and slot.path[0] == "dataset")
+    takers = {id(value): value for value in held if is_dataset(value) and _has_set_epoch(value)}
+    return list(takers.values())[::-1]
 
 
 def _has_set_epoch(dataset: Any) -> bool:

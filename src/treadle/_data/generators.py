@@ -1,5 +1,6 @@
 """Seeding the random generators that a data set, a transform, a collate function or a sampler holds."""
 
+import hashlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from treadle import _seeding
 from treadle._data.reach import GENERATORS, Slot, walk
 
+_TWISTER_WORDS = 624
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
 
 
@@ -37,6 +39,18 @@ def held_in(slots: Sequence[Slot]) -> dict[str, Any]:
     return dict(found.values())
 
 
+def seeds_of(held: Mapping[str, Any]) -> dict[str, str]:
+    """By path, a digest of each generator that was given a seed. The state of any other differs in each process."""
+    return {name: _digest(generator) for name, generator in held.items() if _was_seeded(generator)}
+
+
+def labels_of(held: Mapping[str, Any], seeds: Mapping[str, str]) -> dict[str, _seeding.Key]:
+    """By path, what each adds to a sample's key. Twins, such as an image's and its mask's, go on drawing alike."""
+    first_by_state: dict[str, str] = {}
+    firsts = {name: first_by_state.setdefault(_digest(generator), name) for name, generator in held.items()}
+    return {name: (first, seeds[first]) if first in seeds else (first,) for name, first in firsts.items()}
+
+
 def seed_generator(generator: Any, key: _seeding.Key) -> None:
     seed = _seeding.derive(key)[0]
     if isinstance(generator, torch.Generator):
@@ -60,6 +74,46 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def _digest(generator: Any) -> str:
+    state = get_state(generator)
+    text = repr(state.tolist() if isinstance(state, torch.Tensor) else _listed(state))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _listed(state: Any) -> Any:
+    """Without arrays, whose `repr` is slow and leaves numbers out."""
+    if isinstance(state, dict):
+        return [_listed(part) for part in state.values()]
+    if isinstance(state, tuple):
+        return [_listed(part) if isinstance(part, np.ndarray) else part for part in state]
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _was_seeded(generator: Any) -> bool:
+    """A Mersenne Twister that has been drawn from no longer tells, and counts as seeded."""
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed() < 2**32
+    if isinstance(generator, np.random.Generator):  # without a seed it takes 128 bits from the system
+        entropy = getattr(generator.bit_generator.seed_seq, "entropy", 0)
+        return not isinstance(entropy, int) or entropy < 2**64
+    if isinstance(generator, np.random.RandomState):  # without a seed it starts like this
+        state: Any = generator.get_state(legacy=False)["state"]
+        return state.get("pos") != _TWISTER_WORDS - 1 or state["key"][0] != 2**31
+    words = generator.getstate()[1]
+    return words[0] != 2**31 or random.Random(_short_seed(words)).getstate()[1] == words
+
+
+def _short_seed(words: Sequence[int]) -> int:
+    """The seed of a new `random.Random`, if it was below 2**32. This undoes the two rounds of `init_by_array`."""
+
+    def mixed(word: int, factor: int) -> int:
+        return (word ^ word >> 30) * factor & 0xFFFFFFFF
+
+    third, fourth = ((words[at] + at) & 0xFFFFFFFF ^ mixed(words[at - 1], 1566083941) for at in (3, 4))
+    start: Any = np.random.RandomState(19650218).get_state()[1]  # type: ignore[index]
+    return (fourth - (int(start[4]) ^ mixed(third, 1664525))) & 0xFFFFFFFF
 
 
 def with_global_ones(generators: Sequence[Any]) -> list[Any]:

@@ -3,15 +3,17 @@
 import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from treadle import _codec, _nest, _seeding
+from treadle._data import generators
 from treadle._data.batch import Batch, MicroBatch, Split
 from treadle._data.changes import ChangeTracker
+from treadle._data.dataset_epochs import DatasetEpochs
 from treadle._data.fetch import Fetcher, Request
 from treadle._data.identity import describe_content, describe_dataset, digest_of_batch
 from treadle._data.order import Order, digest_of_indices, size_of
@@ -47,14 +49,13 @@ class Indexed:
         self._key = (seed, "train" if training else "evaluate")
         self._pin = device.type == "cuda" or (loader.pin_memory and torch.cuda.is_available())
         self._workers: Workers | None = None
-        self._fetcher = self._new_fetcher()
         if previous:
             self._changes: ChangeTracker = previous._changes
             self._changes.follow(_roots_of(loader), has_workers=loader.num_workers > 0)
         else:
             self._changes = ChangeTracker(_roots_of(loader), has_workers=loader.num_workers > 0)
         self._script_is_behind: bool = previous._script_is_behind if previous else False
-        self._revision = self._changes.revision
+        self._revision = self._changes.loading_revision
         self._has_loaded = False
         self._state_before_draw: list[Any] | None = None
         """Until the first batch of a draw arrives. A signal may ask for a checkpoint during that wait."""
@@ -64,9 +65,18 @@ class Indexed:
         else:
             self._description = {"data set": describe_dataset(loader.dataset)}
             self._content = describe_content(loader.dataset)
+        self._seeds: dict[str, str] = self._find_seeds()
+        if previous and previous.loader.dataset is loader.dataset and previous.loader.collate_fn is loader.collate_fn:
+            self._seeds = previous._seeds
         self._scoring_order: tuple[int, list[Stretch]] | None = None
         self._sampling: Sampling | None = None
-        self._tell_epoch(0)
+        self._epochs: DatasetEpochs = previous._epochs if previous else DatasetEpochs(self._changes, self._set_epoch)
+        """Only training sets the epoch. An evaluation takes the data set as it is."""
+        if training:
+            if previous:
+                self._changes.look()
+            self._epochs.start(self._set_epoch)
+        self._fetcher = self._new_fetcher()
         if training:
             sampling = self._sampling = Sampling(loader, seed, self._changes)
             self._description = {"batch size": sampling.batch_size, **self._description, "order": sampling.description}
@@ -101,7 +111,8 @@ class Indexed:
             return self._state_before_draw
         changes = self._changes.state_dict()
         order = self._sampling.state_dict(changes) if self._sampling else {}
-        state = {"changes": changes, "order": order} if changes or order else {}
+        parts = {"changes": changes, "order": order, "set_epoch": self._epochs.state_dict(), "seeds": self._seeds}
+        state = {name: part for name, part in parts.items() if part}
         if self._world.size > 1 and len(set(self._world.gather(_codec.digest(state)))) > 1:
             return self._world.gather(_nest.map_tensors(torch.Tensor.cpu, state))
         return [state] if state else []
@@ -112,9 +123,21 @@ class Indexed:
         by_script = self._changes.take_recent_changes()
         keep = [] if self._script_is_behind else by_script
         self._script_is_behind = False
+        if states and ("dataset",) not in keep and ("collate_fn",) not in keep:
+            self._seeds = dict(state.get("seeds", {}))  # the script's may differ this time, if they come from a clock
         if self._sampling:
+            self._epochs.load_state_dict(state.get("set_epoch", {}), state.get("changes", {}), keep)
             self._sampling.load_state_dict(state.get("order", {}), keep)
         self._changes.load_state_dict(state.get("changes", {}), keep)
+        self._fetcher = self._new_fetcher()
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Around the whole use of a feed that is only a trial: what `set_epoch` did is undone."""
+        try:
+            yield
+        finally:
+            self._epochs.undo([])
 
     def note_script_is_behind(self) -> None:
         """The run is past this `fit`, so its checkpoint already holds what the script does before the next one."""
@@ -127,7 +150,7 @@ class Indexed:
         arrivals: Iterator[Batch] | None = None
         split = Split()
         with closing(self):
-            self._changes.require_restored()
+            self._require_restored()
             while True:
                 if stretch is None or not stretch.holds(epoch, number):
                     before = stretch
@@ -139,6 +162,7 @@ class Indexed:
                 elif self._is_watched():
                     self._changes.glance()
                 if self._drop_what_is_stale() or arrivals is None:
+                    self._tell_epoch(epoch)  # for a data set that has just been put in
                     split = Split(self._world.rank, self._world.size, self.micro_batch)
                     arrivals = self._fetch(self._requests_from(stretch, number, split))
                 batch = self._next(arrivals)
@@ -228,33 +252,50 @@ class Indexed:
     def _begin_stretch(self, epoch: int, number: int) -> Stretch:
         if number == 0 and not self.loader.persistent_workers:  # as in a plain loop, new workers see every change
             self._stop_workers()
+        self._changes.look()
         self._tell_epoch(epoch)
         stretch = self._training.stretch_at(epoch, number)
-        self._changes.look()
+        if not self._training.is_plain:
+            self._changes.look()
         if self._world.size > 1 and not self._training.is_plain:
             self._check_same_batches(stretch, number)
         return stretch
 
+    def _require_restored(self) -> None:
+        try:
+            self._changes.require_restored()
+        except SettingError:  # a data set that `on_start` has put back may only lack its epoch
+            self._tell_epoch(self._epochs.epoch)
+            self._changes.require_restored()
+
     def _tell_epoch(self, epoch: int) -> None:
-        """In this process too, since the data set's length may depend on it."""
-        fetcher = self._new_fetcher()
-        self._takes_epoch = not fetcher.is_tensors and fetcher.takes_epoch()
-        if self._takes_epoch:
-            with self._changes.loading(), _seeding.preserved():
-                fetcher.set_epoch(epoch)
+        before = self._epochs.epoch, self._changes.revision
+        self._epochs.advance(epoch)
+        if self._epochs.are_taken and before != (epoch, self._changes.revision):
+            self._fetcher = self._new_fetcher()
+
+    def _set_epoch(self, datasets: list[Any], epoch: int) -> None:
+        with _seeding.preserved():
+            self._new_fetcher().set_epoch(datasets, epoch)
+
+    def _find_seeds(self) -> dict[str, str]:
+        """All ranks take those of rank 0, since any of them may load any sample."""
+        slots = [slot for slot in self._changes.loading_slots() if generators.can_be_seeded(slot.value)]
+        seeds = generators.seeds_of(generators.held_in(slots))
+        return self._world.gather(seeds)[0] if self._world.size > 1 else seeds
 
     def _loads_across_epochs(self) -> bool:
-        return self.loader.persistent_workers and self._training.is_plain and not self._takes_epoch
+        return self.loader.persistent_workers and self._training.is_plain and not self._epochs.are_taken
 
     def _is_watched(self) -> bool:
         """Tensors that are indexed in this process change nothing as they load, and are never out of date."""
         return self._workers is not None or not self._fetcher.is_tensors
 
     def _drop_what_is_stale(self) -> bool:
-        """If the data set was changed, end the workers, which have the old one. Says whether it was."""
-        if self._revision == self._changes.revision:
+        """If what loading reads was changed, end the workers, which have the old data set. Says whether it was."""
+        if self._revision == self._changes.loading_revision:
             return False
-        self._revision = self._changes.revision
+        self._revision = self._changes.loading_revision
         self._stop_workers()
         self._fetcher = self._new_fetcher()
         return True
@@ -296,7 +337,8 @@ class Indexed:
         A worker loads them if there are any: a file that this process opened would be shared by all later workers.
         """
         fetcher = self._new_fetcher()
-        with self._changes.loading(), _seeding.preserved():
+        sets_epoch = self._epochs.are_taken and requests[0].epoch != self._epochs.epoch
+        with self._changes.loading(), self._changes.undoing(enabled=sets_epoch), _seeding.preserved():
             if in_process or not self.loader.num_workers or fetcher.is_tensors:
                 return list(self._arrivals(self._in_process(fetcher, requests)))
             alone = copy.copy(self.loader)
@@ -336,7 +378,14 @@ class Indexed:
 
     def _new_fetcher(self) -> Fetcher:
         loader = self.loader
-        return Fetcher(loader.dataset, loader.collate_fn, self._key, ready_made=loader.batch_sampler is None)
+        return Fetcher(
+            loader.dataset,
+            loader.collate_fn,
+            self._key,
+            ready_made=loader.batch_sampler is None,
+            epoch=self._epochs.epoch if self._epochs.are_taken else None,
+            seeds=self._seeds,
+        )
 
     def _fetch(self, requests: Iterable[Request]) -> Iterator[Batch]:
         if not self.loader.num_workers:

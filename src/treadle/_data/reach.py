@@ -35,7 +35,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _MAX_DEPTH = 16
 _MAX_SLOTS = 50_000
-_MAX_ITEMS = 64
+MAX_ITEMS = 64
 _LEAVES = (Tensor, np.ndarray, np.generic, type, ModuleType, enum.Enum, torch.optim.Optimizer, *GENERATORS)
 _CLOSED_PACKAGES = (sys.stdlib_module_names - {"argparse", "types", "__main__"}) | {
     *("pandas", "pyarrow", "polars", "h5py", "zarr", "PIL", "fsspec", "botocore", "requests"),
@@ -57,6 +57,11 @@ class Slot:
     is_held: bool = True
     """Whether it is reached by attributes and items alone, and not through code."""
     has_parts: bool = False
+    is_method: bool = False
+
+    @property
+    def is_attribute(self) -> bool:
+        return self.path[-1].startswith(".") and isinstance(self.key, str)
 
     @property
     def name(self) -> str:
@@ -80,7 +85,7 @@ class Slot:
 
 
 def walk(roots: Mapping[str, Any], skip: Collection[Path] = ()) -> Iterator[Slot]:
-    """Every slot, root by root and the nearest first. An object that is reached twice is opened once."""
+    """Every slot, root by root and the nearest first. An object or a class that is reached twice is opened once."""
     opened: dict[int, Any] = {}
     for name, root in roots.items():
         waiting = deque([Slot((name,), roots, name, root)])
@@ -90,10 +95,10 @@ def walk(roots: Mapping[str, Any], skip: Collection[Path] = ()) -> Iterator[Slot
             if slot.path in skip:
                 continue
             count += 1
-            slot.has_parts = _has_parts(slot.value)
+            slot.has_parts = _has_parts(slot.value) and (count == 1 or not _is_row_of_scalars(slot.value))
             if slot.has_parts and id(slot.value) not in opened and len(slot.path) < _MAX_DEPTH and count < _MAX_SLOTS:
                 opened[id(slot.value)] = slot.value
-                waiting.extend(_parts(slot))
+                waiting.extend(_parts(slot, opened))
             yield slot
 
 
@@ -107,15 +112,19 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, Dataset) or (hasattr(kind, "__getitem__") and not issubclass(kind, (dict, list, tuple)))
 
 
+def _is_row_of_scalars(value: Any) -> bool:
+    return type(value) in (list, tuple) and SCALARS.issuperset(map(type, value))
+
+
 def _has_parts(value: Any) -> bool:
     kind = type(value)
     if kind in SCALARS or isinstance(value, _LEAVES):
         return False
-    if isinstance(value, (list, tuple, dict)) and (_is_library(kind.__module__) or isinstance(value, dict)):
-        if isinstance(value, dict) and len(value) <= _MAX_ITEMS:
+    if isinstance(value, (list, tuple, dict)) and (is_library(kind.__module__) or isinstance(value, dict)):
+        if isinstance(value, dict) and len(value) <= MAX_ITEMS:
             return all(type(key) in SCALARS for key in value)
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        return len(value) <= _MAX_ITEMS or (is_dataset(first) and _has_parts(first))
+        return len(value) <= MAX_ITEMS or (is_dataset(first) and _has_parts(first))
     if isinstance(value, (tuple, FunctionType, MethodType, partial, *SHARED_NUMBERS)):
         return True
     if isinstance(value, BuiltinMethodType):
@@ -123,12 +132,12 @@ def _has_parts(value: Any) -> bool:
     package = str(kind.__module__).partition(".")[0]
     if package == "treadle":  # its data sets and samplers, but not a Trainer or an image cache
         return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
-    if (package in _CLOSED_PACKAGES and _is_library(kind.__module__)) or is_model(value):
+    if (package in _CLOSED_PACKAGES and is_library(kind.__module__)) or is_model(value):
         return False
     return bool(kind.__dictoffset__) or hasattr(kind, "__slots__")
 
 
-def _parts(slot: Slot) -> Iterator[Slot]:
+def _parts(slot: Slot, opened: dict[int, Any]) -> Iterator[Slot]:
     value = slot.value
 
     def item(label: str, holder: Any, key: Any, *, is_held: bool = True) -> Slot:
@@ -153,7 +162,7 @@ def _parts(slot: Slot) -> Iterator[Slot]:
     elif isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield from attribute(f" -> {name}", cell, "cell_contents")
-        if not _is_library(value.__module__):
+        if not is_library(value.__module__):
             read = [name for name in _globals_read_by(value.__code__) if name in value.__globals__]
             yield from (item(f" -> {name}", value.__globals__, name, is_held=False) for name in read)
             for name in ("__defaults__", "__kwdefaults__"):
@@ -163,16 +172,20 @@ def _parts(slot: Slot) -> Iterator[Slot]:
         internals = _MODULE_INTERNALS if isinstance(value, nn.Module) else ()
         yield from (item(f".{name}", attributes, name) for name in list(attributes) if name not in internals)
         for kind in type(value).__mro__:
-            if _is_library(kind.__module__):
+            is_new = id(kind) not in opened
+            if is_library(kind.__module__) or not (is_new or "__slots__" in vars(kind)):
                 continue
+            opened[id(kind)] = kind
             for name, member in list(vars(kind).items()):
                 label = f".{kind.__name__}.{name}"
                 function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 if isinstance(member, MemberDescriptorType):
                     yield from attribute(f".{name}", value, name, is_held=True)
+                elif not is_new:
+                    continue
                 elif isinstance(function, FunctionType):
                     if name not in ("__init__", "__repr__", "__eq__", "__annotate_func__"):
-                        yield Slot((*slot.path, label), (function,), 0, function, is_held=False)
+                        yield Slot((*slot.path, label), (function,), 0, function, is_held=False, is_method=True)
                 elif not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__"):
                     yield from attribute(label, kind, name, is_held=True)
 
@@ -185,7 +198,7 @@ def _globals_read_by(code: CodeType) -> tuple[str, ...]:
 
 
 @cache
-def _is_library(module_name: str | None) -> bool:
+def is_library(module_name: str | None) -> bool:
     """Whether a module is part of Python, of Treadle or of an installed package."""
     package = str(module_name).partition(".")[0]
     file = getattr(sys.modules.get(str(module_name)), "__file__", None)

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from treadle import _seeding
-from treadle._data import generators
+from treadle._data import generators, steering
 
 _STOCK = (BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
 _STRETCH_SAMPLES = 2**15
@@ -54,7 +54,7 @@ class EpochDraw:
         self._held = [value for sampler in chain_of(loader) for value in getattr(sampler, "__dict__", {}).values()]
         self._generators = generators.with_global_ones(list(filter(generators.can_be_seeded, self._held)))
         self._states: list[Any] = []
-        self._batches = self._draw()
+        self._batches = self._draw() if is_stock(loader) else steering.checked(self._draw(), loader)
         self._drawn_ahead: list[list[Any]] = []
         self._is_whole: bool | None = None
 

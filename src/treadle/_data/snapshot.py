@@ -1,39 +1,34 @@
 """A record of the values within a data set's reach at one moment, to tell later which of them have changed."""
 
-import datetime
-import enum
 import itertools
-import marshal
 import operator
-import sys
-import zlib
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, GeneratorType
+from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treadle._data.reach import GENERATORS, SAMPLER, SCALARS, SHARED_NUMBERS, Path, Slot, walk
+from treadle._data.reach import MAX_ITEMS, SAMPLER, SCALARS, SHARED_NUMBERS, Path, Slot, walk
 from treadle._data.samplers import detached
+from treadle._data.signatures import (
+    CONTAINERS,
+    MAX_SAMPLED_ITEMS,
+    MAX_TENSOR_BYTES,
+    Budget,
+    budget_for,
+    describe,
+    outline,
+)
 
-# Values over these sizes are checked by an even sample. A tensor also counts its own changes, so its limit is lower.
-_MAX_ARRAY_BYTES = 2**26
-_MAX_TENSOR_BYTES = 2**22
-_MAX_PLAIN_ITEMS = 2**21
-_MAX_OTHER_ITEMS = 2**10
-_SAMPLED_NUMBERS = 2**14
-# What is compared at every step.
-_MAX_QUICK_SLOTS = 2000
+_MAX_LISTED_ITEMS = 2**17
+"""The longest sampled list or dict of which it is still noted which objects it holds."""
 _MAX_QUICK_BYTES = 2**20
 
-CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-_NAMED_BY_REPR = (enum.Enum, np.generic, PurePath, range, slice, datetime.date, torch.dtype, torch.device)
 _MUTABLE = (list, dict, set, deque, np.ndarray, Tensor)
 _MISSING = object()
 
@@ -51,6 +46,8 @@ class Reading:
     length: int | None = None
     identities: int | None = None
     """For a sampled list, a hash of which objects it holds."""
+    budget: Budget | None = None
+    """For a root: that of all its slots. It stays as at first, or the signatures of unchanged values would differ."""
     contents: Any = None
     """A copy with which to undo a change in place, if one was asked for and the value is not too large."""
 
@@ -74,32 +71,47 @@ def take(
 ) -> Snapshot:
     """Read every slot. An array or a long list that is the very one in `trusted` is not read again."""
     snapshot = {}
-    for slot in walk(roots, skip):
-        value = slot.value
-        reading = Reading(slot, "", version=_version(value))
-        reading.length = len(value) if isinstance(value, CONTAINERS) else None
-        known = trusted.get(slot.path) if trusted and not slot.has_parts else None
-        is_same = known and known.slot.value is value and known.version == reading.version
-        if known and is_same and not known.slot.has_parts and known.length == reading.length:
-            reading.identities = known.identities
-            reading.signature = known.signature
-            reading.is_sampled = known.is_sampled
-        elif slot.has_parts:
-            reading.signature = _outline(value)
-        elif described := _describe(value):
-            reading.signature, reading.is_sampled = described
-            if reading.is_sampled and isinstance(value, (list, dict)):
-                reading.identities = hash(tuple(map(id, value.values() if isinstance(value, dict) else value)))
-        else:  # nothing can be seen of it but whether it is still the first object
-            first = original.get(slot.path) if original else None
-            is_other = first is not None and first.slot.value is not value
-            reading.signature = type(value).__qualname__ + (", another one" if is_other else "")
-        if keep_contents:
-            # A sampler must be put back exactly, however much it holds and shuffles.
-            is_in_depth = slot.path[0] == SAMPLER and not slot.has_parts and isinstance(value, _MUTABLE)
-            reading.contents = detached(value) if is_in_depth else _copy_of_contents(value)
-        snapshot[slot.path] = reading
+    for name, group in itertools.groupby(walk(roots, skip), key=lambda slot: slot.path[0]):
+        slots = list(group)
+        budget = _budget_of(name, original) if original else budget_for(s.value for s in slots if not s.has_parts)
+        for slot in slots:
+            known = trusted.get(slot.path) if trusted else None
+            reading = snapshot[slot.path] = _read(slot, budget, original, known)
+            if keep_contents:
+                # A sampler must be put back exactly, however much it holds and shuffles.
+                is_in_depth = name == SAMPLER and not slot.has_parts and isinstance(slot.value, _MUTABLE)
+                reading.contents = detached(slot.value) if is_in_depth else _copy_of_contents(reading)
+        snapshot[(name,)].budget = budget
     return snapshot
+
+
+def _budget_of(root: str, snapshot: Snapshot) -> Budget:
+    budget = snapshot[(root,)].budget
+    assert budget is not None
+    return budget
+
+
+def _read(slot: Slot, budget: Budget, original: Snapshot | None, known: Reading | None) -> Reading:
+    value = slot.value
+    if type(value) in SCALARS and known and known.slot.value is value:
+        return Reading(slot, known.signature)
+    if slot.has_parts:
+        return Reading(slot, outline(value))
+    version = _version(value)
+    length = len(value) if isinstance(value, CONTAINERS) else None
+    is_same = known and known.slot.value is value and (known.version, known.length) == (version, length)
+    if known and is_same and not known.slot.has_parts and not _is_short_list(value):
+        return Reading(slot, known.signature, known.is_sampled, version, length, known.identities)
+    described = describe(value, budget)
+    if described is None:  # nothing can be seen of it but whether it is still the first object
+        first = original.get(slot.path) if original else None
+        is_other = first is not None and first.slot.value is not value
+        described = type(value).__qualname__ + (", another one" if is_other else ""), False
+    reading = Reading(slot, *described, version, length)
+    most_listed = _MAX_LISTED_ITEMS * budget.sampled_items // MAX_SAMPLED_ITEMS
+    if reading.is_sampled and isinstance(value, (list, dict)) and len(value) <= most_listed:
+        reading.identities = hash(tuple(map(id, value.values() if isinstance(value, dict) else value)))
+    return reading
 
 
 def differences(before: Snapshot, after: Snapshot, skip: Collection[Path] = ()) -> list[Path]:
@@ -108,7 +120,7 @@ def differences(before: Snapshot, after: Snapshot, skip: Collection[Path] = ()) 
     for path in after | before:
         if path in before and path in after and not after[path].differs_from(before[path]):
             continue
-        if any(path[:depth] in skip for depth in range(1, len(path) + 1)):
+        if is_within(path, skip):
             continue
         for depth in range(2, len(path) + 1):
             old, new = before.get(path[:depth]), after.get(path[:depth])
@@ -119,12 +131,13 @@ def differences(before: Snapshot, after: Snapshot, skip: Collection[Path] = ()) 
     return list(found)
 
 
-def is_within(path: Path, outer: Iterable[Path]) -> bool:
-    return any(path[: len(each)] == each for each in outer)
+def is_within(path: Path, outer: Collection[Path]) -> bool:
+    return bool(outer) and any(path[:depth] in outer for depth in range(1, len(path) + 1))
 
 
 def revert(paths: Collection[Path], before: Snapshot, after: Snapshot) -> None:
     """Put back what `before` holds at and under the paths, as far as it has kept the contents."""
+    paths = set(paths)
     for path in paths:
         if path not in before:
             after[path].slot.remove()
@@ -156,10 +169,10 @@ def refill(live: Any, contents: Any) -> bool:
 
 
 class QuickCheck:
-    """Tells in microseconds whether a slot now holds another object, or a tensor was changed in place."""
+    """Tells in microseconds whether a slot now holds another object, or a tensor or short list was changed in place."""
 
     def __init__(self, readings: Iterable[Reading], *, with_contents: bool) -> None:
-        slots = [reading.slot for reading in itertools.islice(readings, _MAX_QUICK_SLOTS)]
+        slots = [reading.slot for reading in readings]
         items = [slot for slot in slots if slot.is_item and not isinstance(slot.holder, tuple)]
         self._holders = [slot.holder for slot in items]
         self._keys = [slot.key for slot in items]
@@ -170,31 +183,66 @@ class QuickCheck:
         self._sized += [vars(value) for value in objects if type(value).__dictoffset__]
         self._tensors = [slot.value for slot in slots if _version(slot.value) is not None]
         self._counts = self._current_counts()
+        self._lists = [slot.value for slot in slots if not slot.has_parts and _is_short_list(slot.value)]
+        self._list_copies = [value.copy() for value in self._lists]
         self._copies = _copies_to_compare([slot.value for slot in slots if not slot.has_parts] if with_contents else [])
 
     def passes(self) -> bool:
         try:
             if not all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values)):
                 return False
-        except LookupError:
+            if self._lists != self._list_copies:
+                return False
+        except (LookupError, ValueError, RuntimeError):  # `==` cannot judge an item that is now an array
             return False
         for slot in self._attributes:
             if getattr(slot.holder, slot.key, _MISSING) is not slot.value:
                 return False
         return self._current_counts() == self._counts
 
-    def contents_pass(self) -> bool:
-        """Whether the smaller arrays and lists still hold the same. This takes longer."""
-        try:
-            return all((live.tobytes() if type(live) is np.ndarray else live) == kept for live, kept in self._copies)
-        except (ValueError, RuntimeError):  # an item is now another array, which `==` cannot judge
-            return False
+    def changed_contents(self) -> set[int]:
+        """The ids of the smaller arrays and lists that were changed in place. This takes longer."""
+        return {id(live) for live, kept in self._copies if not _holds(live, kept)}
 
     def _current_counts(self) -> list[int]:
         return [*map(len, self._sized), *map(_VERSION_OF, self._tensors)]
 
 
+class WholeCheck:
+    """Tells that nothing in a snapshot has changed, without the walk, which is slow where there are many objects."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._quick = QuickCheck(snapshot.values(), with_contents=False)
+        self._rest = [reading for reading in snapshot.values() if not _is_checked_quickly(reading.slot)]
+
+    def passes(self, original: Snapshot) -> bool:
+        if not self._quick.passes():
+            return False
+        for reading in self._rest:
+            slot = replace(reading.slot, value=reading.slot.get())
+            if _read(slot, _budget_of(slot.path[0], self._snapshot), original, None).differs_from(reading):
+                return False
+        return True
+
+
 _VERSION_OF = operator.attrgetter("_version")
+
+
+def _is_checked_quickly(slot: Slot) -> bool:
+    is_simple = slot.has_parts or type(slot.value) in SCALARS or _is_short_list(slot.value)
+    return is_simple and not isinstance(slot.holder, SHARED_NUMBERS)
+
+
+def _is_short_list(value: Any) -> bool:
+    return type(value) is list and len(value) <= MAX_ITEMS
+
+
+def _holds(live: Any, kept: Any) -> bool:
+    try:
+        return bool((live.tobytes() if type(live) is np.ndarray else live) == kept)
+    except (ValueError, RuntimeError):  # an item is now another array, which `==` cannot judge
+        return False
 
 
 def _copies_to_compare(values: list[Any]) -> list[tuple[Any, Any]]:
@@ -215,99 +263,14 @@ def _version(value: Any) -> int | None:
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
-def _copy_of_contents(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.layout == torch.strided and value.nbytes <= _MAX_TENSOR_BYTES:
+def _copy_of_contents(reading: Reading) -> Any:
+    value = reading.slot.value
+    if isinstance(value, Tensor) and value.layout == torch.strided and value.nbytes <= MAX_TENSOR_BYTES:
         return value.detach().clone()
-    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MAX_TENSOR_BYTES:
+    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= MAX_TENSOR_BYTES:
         return value.copy()
+    if reading.is_sampled and (reading.length or 0) > _MAX_LISTED_ITEMS:
+        return None
     if isinstance(value, (list, deque)):
         return list(value)
     return dict(value) if isinstance(value, dict) else set(value) if isinstance(value, set) else None
-
-
-def _outline(value: Any) -> str:
-    if isinstance(value, FunctionType):
-        code = value.__code__
-        constants = [constant for constant in code.co_consts if type(constant) in SCALARS]
-        return f"{value.__qualname__} {zlib.crc32(code.co_code + ascii((constants, code.co_names)).encode())}"
-    name = type(value).__qualname__
-    if isinstance(value, dict):
-        return f"{name} {list(value)}"
-    return f"{name} of {len(value)}" if isinstance(value, tuple) or type(value) is list else name
-
-
-def _describe(value: Any, depth: int = 0) -> tuple[str, bool] | None:
-    """A value's signature, and whether it comes from a sample. `None` for an object that cannot be looked into."""
-    kind = type(value)
-    if kind in (str, bytes) and len(value) > 200:
-        return f"{kind.__name__} {hash_of(value[:: 1 + len(value) // _MAX_TENSOR_BYTES])} of {len(value)}", False
-    if kind in SCALARS or isinstance(value, _NAMED_BY_REPR):
-        return repr(value), False
-    if isinstance(value, (Tensor, np.ndarray)):
-        return _describe_array(value)
-    if isinstance(value, CONTAINERS):
-        return _describe_items(value, depth)
-    if isinstance(value, (type, BuiltinFunctionType)):
-        return value.__qualname__, False
-    is_resource = kind is not GeneratorType and (hasattr(kind, "close") or hasattr(kind, "__exit__"))
-    if is_resource or isinstance(value, GENERATORS):
-        return "None", False  # files and connections are opened again, and random generators are seeded
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(value, (pandas.DataFrame, pandas.Series)):
-        stride = 1 + value.size // _MAX_PLAIN_ITEMS
-        with suppress(TypeError):  # cells that cannot be hashed
-            hashes = pandas.util.hash_pandas_object(value.iloc[::stride]).to_numpy()
-            return f"table {value.shape} {zlib.crc32(hashes.tobytes())}", stride > 1
-    return None
-
-
-def _describe_array(array: Any) -> tuple[str, bool]:
-    outline = f"{array.dtype} {tuple(array.shape) if not getattr(array, 'is_nested', False) else ''}"
-    if isinstance(array, Tensor):
-        if type(array) is not Tensor or not array.is_cpu or array.layout != torch.strided or array.is_nested:
-            return outline, True
-        is_sampled = array.nbytes > _MAX_TENSOR_BYTES
-        array = array.detach()
-        if is_sampled:
-            array = array.take(torch.arange(0, array.numel(), array.numel() // _SAMPLED_NUMBERS | 1))
-        numbers = torch.empty(array.numel(), dtype=array.dtype).copy_(array.reshape(-1)).view(torch.uint8).numpy()
-    elif isinstance(array, np.memmap):  # its file keeps what is written to it
-        return f"{outline} {array.filename and PurePath(array.filename).name}", False
-    elif array.dtype.hasobject:
-        return _describe_items(array.reshape(-1), 1)
-    else:
-        is_sampled = array.nbytes > _MAX_ARRAY_BYTES
-        sample = array.flat[np.arange(0, array.size, array.size // _SAMPLED_NUMBERS | 1)] if is_sampled else array
-        numbers = np.ascontiguousarray(sample).reshape(-1).view(np.uint8)
-    return f"{outline} {zlib.crc32(numbers.data)}", is_sampled
-
-
-def _describe_items(container: Any, depth: int) -> tuple[str, bool]:
-    items = container.items() if isinstance(container, dict) else container
-    outline = f"{type(container).__name__} of {len(container)}"
-    if isinstance(container, (set, frozenset)):
-        return f"{outline} {sum(zlib.crc32(ascii(item).encode()) for item in items)}", False
-    if depth > 2:
-        return outline, True
-    if _is_plain(next(iter(items), None)):
-        stride = 1 + len(container) // _MAX_PLAIN_ITEMS
-        with suppress(ValueError):  # a later item is not plain
-            return f"{outline} {hash_of(list(itertools.islice(items, 0, None, stride)))}", stride > 1
-    stride = 1 + len(container) // (_MAX_OTHER_ITEMS if depth == 0 else 16)
-    described = []
-    for item in itertools.islice(items, 0, None, stride):
-        fields = {name: value for name, value in getattr(item, "__dict__", {}).items() if not name.startswith("_")}
-        described.append(_describe(item, depth + 1) or _describe_items(fields, depth + 1))
-    return f"{outline} {hash_of(described)}", stride > 1 or any(is_sampled for _, is_sampled in described)
-
-
-def _is_plain(item: Any, depth: int = 0) -> bool:
-    """Whether it is a number, a text or a small record of them."""
-    if type(item) in (tuple, list, dict) and len(item) <= 8 and depth < 2:
-        return all(_is_plain(field, depth + 1) for field in (item.values() if type(item) is dict else item))
-    return type(item) in SCALARS and not (isinstance(item, (str, bytes)) and len(item) > 500)
-
-
-def hash_of(plain: Any) -> int:
-    # Later versions of the format also tell which equal objects are one and the same.
-    return zlib.crc32(marshal.dumps(plain, 2))
