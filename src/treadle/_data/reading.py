@@ -1,6 +1,7 @@
 """Choosing how to read what the user passed as data."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,12 @@ Feed = Indexed | Stream
 
 def replayed(loader: Any, seed: int, step: int, feed: Feed | None = None) -> Replayed:
     """`feed` is that of the last `fit`, which knows the sampler as it was before."""
-    if not isinstance(feed, Indexed) or feed.loader is not loader:
+    if isinstance(feed, Indexed) and feed.loader is loader:
+        batch = feed.batch_at(step)
+    else:
         feed = feed_for(untouched(loader), seed, World(), torch.device("cpu"), training=True)
-    batch = feed.batch_at(step)
+        with feed.rewinding() if isinstance(feed, Indexed) else nullcontext():
+            batch = feed.batch_at(step)
     return Replayed(batch.parts[0].data, list(batch.indices), [feed.name_sample(index) for index in batch.indices])
 
 

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch import Tensor
 
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch, Split
+from treadle._data.indexed import Indexed
 from treadle._data.order import refuse_drop_last
 from treadle._data.stream_resume import Position, seek, seek_by_state_alone, seek_unchecked
 from treadle._data.stream_source import END, Pass, Source
@@ -415,7 +416,8 @@ class Stream:
 def rewinding(feed: object) -> Iterator[None]:
     """Around a reading that must not count: a stream that has a state goes back to it."""
     if not isinstance(feed, Stream):
-        yield
+        with feed.rewinding() if isinstance(feed, Indexed) else nullcontext():
+            yield
         return
     source = feed._source
     source.use_workers(source.usual_workers)
