@@ -313,6 +313,13 @@ def test_a_second_fit_goes_on_from_the_epoch_of_its_checkpoint():
     assert job.fit(DataLoader(data, 2), epochs=4) == plain_shuffling(raises=False)
 
 
+def test_a_range_test_undoes_its_calls_of_set_epoch():
+    loader, _ = shuffling()
+    job = Job()
+    job.trainer.find_rate(loader)
+    assert job.fit(loader, epochs=4) == plain_shuffling(raises=False)
+
+
 def test_what_set_epoch_makes_is_not_saved():
     feed = feed_of(shuffling()[0])
     list(itertools.islice(feed.epochs(0, 0), 5))

@@ -4,24 +4,23 @@ Each call may build on the last, as a shuffle in place does, so a resume makes t
 therefore needs no saving, until the run changes the data in some other way on which they might depend.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from treadle import _seeding
 from treadle._data.changes import ChangeTracker
-from treadle._data.fetch import epoch_takers
+from treadle._data.fetch import Fetcher, epoch_takers
 from treadle._data.reach import Path
-
-Tell = Callable[[list[Any], int], None]
-"""Calls `set_epoch` on some data sets."""
 
 
 class DatasetEpochs:
-    def __init__(self, changes: ChangeTracker, tell: Tell) -> None:
+    """The calls go through a `Fetcher`, which seeds them as it does in a worker."""
+
+    def __init__(self, changes: ChangeTracker) -> None:
         self.epoch = 0
         """The one that the data set is at."""
         self._changes = changes
-        self._tell = tell
         self._told: dict[int, tuple[Any, int]] = {}
         """By its id, each data set and the last epoch that it was given."""
         self._repeatable = 0
@@ -31,14 +30,13 @@ class DatasetEpochs:
     def are_taken(self) -> bool:
         return bool(self._told)
 
-    def start(self, tell: Tell) -> None:
+    def start(self, fetcher: Fetcher) -> None:
         """For each new DataLoader. A data set that is new too goes through the epochs so far, as at a resume."""
-        self._tell = tell
-        self._go_through(range(self.epoch + 1))
+        self._go_through(range(self.epoch + 1), fetcher)
 
-    def advance(self, epoch: int) -> None:
+    def advance(self, epoch: int, fetcher: Fetcher) -> None:
         """With the present epoch, this tells only a data set that was put in since."""
-        self._go_through(range(min(self.epoch + 1, epoch), epoch + 1))
+        self._go_through(range(min(self.epoch + 1, epoch), epoch + 1), fetcher)
 
     def undo(self, keep: list[Path]) -> None:
         if self._told:
@@ -50,36 +48,38 @@ class DatasetEpochs:
         is_as_at_start = (self.epoch, self._repeatable) == (0, 1)
         return {"epoch": self.epoch, "repeatable": self._repeatable} if self._told and not is_as_at_start else {}
 
-    def load_state_dict(self, state: Mapping[str, int], changes: Mapping[str, Any], keep: list[Path]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, int], changes: Mapping[str, Any], keep: list[Path], fetcher: Fetcher
+    ) -> None:
         """`changes` are those of the checkpoint, which the caller must restore afterwards."""
         last = state.get("epoch", 0)
         if last < self.epoch:  # an earlier `fit` went past the checkpoint
             self.undo(keep)
-            self.advance(0)
+            self.advance(0, fetcher)
         self._repeatable = state.get("repeatable", self._repeatable)
         for epoch in range(self.epoch + 1, last + 1):
             if epoch < self._repeatable:
-                self._call(epoch, is_repeatable=True)
+                self._call(epoch, fetcher, is_repeatable=True)
                 continue
             if epoch == last:  # what it makes of them may be such that a checkpoint cannot hold it
                 self._changes.put_values(changes, keep)
             with suppress(Exception):  # it may need what training had told it, and its result is restored anyway
-                self._call(epoch, is_repeatable=False)
+                self._call(epoch, fetcher, is_repeatable=False)
         self.epoch = last
 
-    def _go_through(self, epochs: range) -> None:
+    def _go_through(self, epochs: range, fetcher: Fetcher) -> None:
         """The tracker must have looked since the last change from outside."""
         for epoch in epochs if self._waiting_for(epochs[-1]) else ():
             if epoch == self._repeatable and not self._changes.loading_is_affected():
                 self._repeatable += 1
-            self._call(epoch, is_repeatable=epoch < self._repeatable)
+            self._call(epoch, fetcher, is_repeatable=epoch < self._repeatable)
         self.epoch = epochs[-1]
 
-    def _call(self, epoch: int, *, is_repeatable: bool) -> None:
+    def _call(self, epoch: int, fetcher: Fetcher, *, is_repeatable: bool) -> None:
         if datasets := self._waiting_for(epoch):
             self._told |= {id(dataset): (dataset, epoch) for dataset in datasets}
-            with self._changes.setting_epoch(is_repeatable=is_repeatable):
-                self._tell(datasets, epoch)
+            with self._changes.setting_epoch(is_repeatable=is_repeatable), _seeding.preserved():
+                fetcher.set_epoch(datasets, epoch)
 
     def _waiting_for(self, epoch: int) -> list[Any]:
         takers = epoch_takers(self._changes.loading_slots())

@@ -70,12 +70,12 @@ class Indexed:
             self._seeds = previous._seeds
         self._scoring_order: tuple[int, list[Stretch]] | None = None
         self._sampling: Sampling | None = None
-        self._epochs: DatasetEpochs = previous._epochs if previous else DatasetEpochs(self._changes, self._set_epoch)
+        self._epochs: DatasetEpochs = previous._epochs if previous else DatasetEpochs(self._changes)
         """Only training sets the epoch. An evaluation takes the data set as it is."""
         if training:
             if previous:
                 self._changes.look()
-            self._epochs.start(self._set_epoch)
+            self._epochs.start(self._new_fetcher())
         self._fetcher = self._new_fetcher()
         if training:
             sampling = self._sampling = Sampling(loader, seed, self._changes)
@@ -126,7 +126,9 @@ class Indexed:
         if states and ("dataset",) not in keep and ("collate_fn",) not in keep:
             self._seeds = dict(state.get("seeds", {}))  # the script's may differ this time, if they come from a clock
         if self._sampling:
-            self._epochs.load_state_dict(state.get("set_epoch", {}), state.get("changes", {}), keep)
+            self._epochs.load_state_dict(
+                state.get("set_epoch", {}), state.get("changes", {}), keep, self._new_fetcher()
+            )
             self._sampling.load_state_dict(state.get("order", {}), keep)
         self._changes.load_state_dict(state.get("changes", {}), keep)
         self._fetcher = self._new_fetcher()
@@ -270,13 +272,9 @@ class Indexed:
 
     def _tell_epoch(self, epoch: int) -> None:
         before = self._epochs.epoch, self._changes.revision
-        self._epochs.advance(epoch)
+        self._epochs.advance(epoch, self._new_fetcher())
         if self._epochs.are_taken and before != (epoch, self._changes.revision):
             self._fetcher = self._new_fetcher()
-
-    def _set_epoch(self, datasets: list[Any], epoch: int) -> None:
-        with _seeding.preserved():
-            self._new_fetcher().set_epoch(datasets, epoch)
 
     def _find_seeds(self) -> dict[str, str]:
         """All ranks take those of rank 0, since any of them may load any sample."""
