@@ -1,11 +1,16 @@
 """The sample of a loader's content: other data differs, the same data does not, and taking it changes nothing."""
 
+import ctypes
 import functools
 import itertools
 import json
+import mmap
+import multiprocessing
 import os
 import random
 import shutil
+import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -14,6 +19,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from support import processes, tiny
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
@@ -22,10 +28,14 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     TensorDataset,
+    default_collate,
 )
 
 import treadle
 from treadle._data.content import same_content, sample_content
+from treadle.errors import SettingError
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the held arrays are compared")
 
 
 def content(data):
@@ -261,6 +271,125 @@ def test_no_file_stays_open_for_workers_to_share():
     assert content(dataset)
     assert dataset.file is None
     assert len(h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)) == open_before
+
+
+class ScaledOnFirstUse(Dataset):
+    def __init__(self, is_scaled):
+        self.pixels = np.full((8, 4), 255, np.float32)
+        self.is_scaled = is_scaled
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if not self.is_scaled[index]:
+            self.pixels[index] /= 255
+            self.is_scaled[index] = 1
+        return self.pixels[index]
+
+
+FLAGS = {
+    "bytes": lambda: bytearray(8),
+    "shared array": lambda: multiprocessing.Array("b", 8),
+    "shared tensor": lambda: torch.zeros(8).share_memory_(),
+    "shared mapping": lambda: mmap.mmap(-1, 8),
+    "mapped file": lambda: np.memmap("flags", mode="w+", shape=8),
+}
+
+
+@pytest.mark.parametrize("kind", FLAGS)
+def test_a_cache_is_left_empty_and_counts_the_same_once_it_is_full(kind):
+    dataset = ScaledOnFirstUse(FLAGS[kind]())
+    first = content(dataset)
+    assert any(name.startswith("samples") for name in first)
+    assert [dataset[index].tolist() for index in range(8)] == [[1, 1, 1, 1]] * 8
+    assert same_content(first, content(dataset))
+
+
+def test_open_files_keep_their_positions_and_pipes_their_content():
+    Path("numbers").write_bytes(bytes(range(200)))
+    reader, writer = os.pipe()
+    os.write(writer, b"kept")
+    os.close(writer)
+    with Path("numbers").open("rb", 0) as numbers, Path("log").open("wb", 0) as log, os.fdopen(reader, "rb", 0) as pipe:
+
+        def load(index):
+            numbers.seek(index)
+            log.write(b"loaded")
+            return numbers.read(1), pipe.read(1)
+
+        numbers.seek(7)
+        assert not same(Computed(load), Computed(lambda index: load(199 - index)))
+        assert (numbers.tell(), pipe.read(), Path("log").read_bytes()) == (7, b"kept", b"")
+
+
+def _hang():
+    Path("pid.new").write_text(str(os.getpid()))
+    Path("pid.new").rename("pid")
+    time.sleep(3 * processes.TIMEOUT)
+
+
+@pytest.mark.parametrize("fail", [_hang, functools.partial(ctypes.string_at, 0), sys.exit])
+def test_only_the_held_arrays_count_if_loading_hangs_or_crashes(fail, monkeypatch):
+    def broken(labels):
+        dataset = Computed(lambda index: fail())
+        dataset.labels = labels
+        return dataset
+
+    monkeypatch.setattr("treadle._data.content._MOST_SECONDS", 0.3)
+    first = content(broken(rows()[1]))
+    assert list(first) == ["held/labels"]
+    assert not same_content(first, content(broken(rows(1)[1])))
+    assert not Path("pid").exists() or not Path("/proc", Path("pid").read_text()).exists()
+
+
+def _sample_for_ever():
+    content(Computed(lambda index: _hang()))
+
+
+def test_the_fork_dies_with_its_parent():
+    process = processes.start(_sample_for_ever)
+    processes.wait_until(Path("pid").exists)
+    process.kill()
+    processes.wait_until(lambda: not processes.living_in_group(int(Path("pid").read_text())))
+
+
+def test_a_daemonic_process_takes_the_same_sample(monkeypatch):
+    expected = content(Computed(float))
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    assert content(Computed(float)) == expected
+
+
+def test_without_a_fork_no_sample_is_loaded(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert list(content(Arrays(*rows()))) == ["held/inputs", "held/labels"]
+
+
+def with_noise(amount):
+    def collate(samples):
+        inputs, labels = default_collate(samples)
+        return inputs + amount * torch.randn_like(inputs), labels
+
+    return collate
+
+
+@pytest.mark.parametrize("dataset", [tiny.points(12), list(tiny.points(12)), tiny.Noisy(12)])
+def test_a_collate_function_counts_by_what_it_gives(dataset):
+    def loader(collate, batch_size=4):
+        return DataLoader(dataset, batch_size, collate_fn=collate)
+
+    assert same(loader(with_noise(0.5)), loader(with_noise(0.5), 2))
+    assert same(loader(None), loader(with_noise(0)))
+    assert not same(loader(None), loader(with_noise(0.5)))
+    assert not same(loader(with_noise(0.1)), loader(with_noise(0.5)))
+    assert same(*(loader(lambda samples: os.urandom(8)) for _ in range(2)))
+
+
+def test_a_resume_with_another_collate_function_is_refused():
+    tiny.trainer().fit(tiny.loader(collate_fn=with_noise(0.1)), epochs=1)
+    with pytest.raises(SettingError, match="other data"):
+        tiny.trainer().fit(tiny.loader(collate_fn=with_noise(0.5)), epochs=2)
+    assert len(tiny.trainer().fit(tiny.loader(collate_fn=with_noise(0.1)), epochs=2)) == 2
 
 
 def test_samples_that_raise_are_left_out():

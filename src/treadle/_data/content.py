@@ -1,31 +1,35 @@
 """A sample of a loader's content, by which a resume tells whether it has been given the run's own data.
 
-It is a dict of summaries: of the arrays that the data set holds in memory, and of each field of some samples. What
-cannot be read, or does not repeat, is left out, and two samples are compared on what both have.
+It is a dict of summaries: of the arrays that the data set holds in memory, and of each field of some samples and of one
+batch. What cannot be read, or does not repeat, is left out, and two samples are compared on what both have.
 """
 
 import hashlib
 import math
+import operator
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from treadle import _nest, _seeding
+from treadle._data import generators
+from treadle._data.fork import last_from_fork
 from treadle._data.summary import Summary, agree, as_array, summarise
-from treadle._data.undo import Undo
 
 Content = dict[str, Summary]
 
 _GROUP_ENDS = (4, 16, 48)
 _GROUP_ENDS_IN_MEMORY = (*_GROUP_ENDS, 256, 1024)
-_ENOUGH_ELEMENTS = 2**20
-"""Samples are loaded in growing groups, until they have had this many elements. A clock has no say in it, since the
-result goes into checkpoints, which are the same in every run."""
+_ENOUGH_ELEMENTS = 2**21
+"""Samples are loaded in growing groups, until they have had this many elements. The result goes into checkpoints,
+which are the same in every run, so the clock has a say only when loading hangs or is very slow."""
+_MOST_SECONDS = 10.0
 _MOST_IN_ARRAY = 2**20
 _MOST_IN_SAMPLE = 2**14
 _MOST_TABLE_ROWS = 4096
@@ -43,14 +47,17 @@ def sample_content(loader: Any, seed: int) -> Content | None:
     content = _summarise_sampler(getattr(loader, "sampler", None))
     if _has_fingerprint(dataset):
         return content or None
-    with _seeding.preserved(), _one_thread(), warnings.catch_warnings(action="ignore"):
-        is_indexed = _is_indexed(dataset)
-        held = _summarise_held(dataset, in_order=is_indexed)
-        if is_indexed and not _is_all_tensors(dataset):
-            with suppress(Exception):  # what is wrong with a data set is for the loop to report
-                content |= _summarise_samples(dataset, seed, held)
-        content |= held
-    return content or None
+    collate = loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler is not None else None
+    with _seeding.preserved(), warnings.catch_warnings(action="ignore"):
+        found = _summarise_held(dataset, in_order=_is_indexed(dataset))
+        if _is_indexed(dataset):
+            load = partial(_load_and_summarise, dataset, collate, seed, found)
+            if _under_subsets(dataset) in (list, tuple, TensorDataset) and collate in (None, default_collate):
+                with suppress(Exception):  # what is wrong with a data set is for the loop to report
+                    *_, found = load()
+            else:  # the user's code may fill a cache, open a file or move a counter
+                found = last_from_fork(load, default=found, seconds=_MOST_SECONDS)
+    return content | found or None
 
 
 def same_content(old: Any, new: Any) -> bool:
@@ -85,8 +92,8 @@ def _is_arrow(dataset: Any) -> bool:
     return type(dataset).__module__ == "datasets.arrow_dataset"
 
 
-def _is_all_tensors(dataset: Any) -> bool:
-    return _is_all_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+def _under_subsets(dataset: Any) -> type:
+    return _under_subsets(dataset.dataset) if type(dataset) is Subset else type(dataset)
 
 
 def _summarise_sampler(sampler: Any) -> Content:
@@ -166,61 +173,89 @@ def _arrow_columns(dataset: Any, rows: np.ndarray | None, name: str) -> Iterator
         yield from ((f"{name}/{_disguised(column)}", table[column].to_numpy()) for column in columns)
 
 
-def _summarise_samples(dataset: Any, seed: int, held: Content) -> Content:
-    """Load each group of samples twice, and keep the fields that were the same both times.
+def _load_and_summarise(dataset: Any, collate: Callable | None, seed: int, held: Content) -> Iterator[Content]:
+    """The content so far, after each group of samples and after the batch.
 
-    If loading changes an array that the data set holds, it has a cache there, and this empties `held`.
+    All is loaded twice, and a field counts if it was the same both times. If loading changes an array that the data set
+    holds, it has a cache there, and `held` does not count.
     """
-    is_in_memory = type(dataset) in (list, tuple)
-    undo = Undo(None if is_in_memory else dataset)
-    if not undo.is_complete:
-        return {}
-    ends = _GROUP_ENDS_IN_MEMORY if is_in_memory else _GROUP_ENDS
+    kind = _under_subsets(dataset)
+    is_in_memory = kind in (list, tuple, TensorDataset)
+    ends = _GROUP_ENDS_IN_MEMORY if type(dataset) in (list, tuple) else _GROUP_ENDS
     indices = _spread(len(dataset), ends[-1])
+    source = _Source(dataset, collate, seed, is_in_memory=is_in_memory)
     by_field: dict[str, Content] = {}
     unrepeatable: set[str] = set()
-    elements = 0
-    try:
-        _set_first_epoch(dataset)
-        for first, end in zip((0, *ends), ends, strict=False):
-            group = indices[first:end]
-            if not group or elements > _ENOUGH_ELEMENTS:
-                break
-            with suppress(Exception):  # a sample may fail, or need what `worker_init_fn` sets up
-                once, size = _summarise_group(dataset, group, seed, undo)
-                twice = once if is_in_memory else _summarise_group(dataset, group, seed, undo)[0]
-                elements += size
-                unrepeatable |= {field for field in once if once[field] != twice.get(field)}
-                for field, summary in once.items():
-                    by_field.setdefault(field, {})[f"samples {first} to {end}/{field}"] = summary
-        if held and _summarise_held(dataset, in_order=True) != held:
-            held.clear()
-    finally:
-        undo.restore()
-    return {
-        name: summary for field in sorted(by_field.keys() - unrepeatable) for name, summary in by_field[field].items()
-    }
+
+    def add(label: str, load: Callable[[], list[Any]], name: str, *, twice: bool) -> None:
+        with suppress(Exception):  # a sample may fail, or need what `worker_init_fn` sets up
+            first = _summarise_fields(load(), name)
+            second = _summarise_fields(load(), name) if twice else first
+            unrepeatable.update(field for field in first if first[field] != second.get(field))
+            for field, summary in first.items():
+                by_field.setdefault(field, {})[f"{label}/{field}"] = summary
+
+    def so_far(*, may_have_changed: bool) -> Content:
+        has_cache = may_have_changed and held and _summarise_held(dataset, in_order=True) != held
+        fields = sorted(by_field.keys() - unrepeatable)
+        return {name: each for field in fields for name, each in by_field[field].items()} | ({} if has_cache else held)
+
+    for start, end in zip((0, *ends), ends, strict=False):
+        if kind is TensorDataset or start >= len(indices) or source.elements > _ENOUGH_ELEMENTS:
+            break
+        add(f"samples {start} to {end}", partial(source.samples, indices[start:end]), "", twice=not is_in_memory)
+        yield so_far(may_have_changed=not is_in_memory)
+    if collate and not unrepeatable:  # what seldom differs might pass unnoticed in so few samples
+        runs_users_code = not is_in_memory or collate is not default_collate
+        add("batch", lambda: [source.batch(indices[: ends[0]])], "collated", twice=runs_users_code)
+        yield so_far(may_have_changed=runs_users_code)
 
 
-def _summarise_group(dataset: Any, indices: Sequence[int], seed: int, undo: Undo) -> tuple[Content, int]:
-    """Each field's summary, and the number of elements in the samples' arrays."""
-    columns: dict[str, list[Any]] = {}
-    for index in indices:
-        key = (seed, "content", index)
+class _Source:
+    """Loads samples and batches as in the first epoch, with every generator seeded."""
+
+    def __init__(self, dataset: Any, collate: Any, seed: int, *, is_in_memory: bool) -> None:
+        self.elements = 0
+        """Those in the arrays of all the samples that were loaded."""
+        self._dataset = dataset
+        self._collate = collate
+        self._seed = seed
+        self._generators: dict[str, Any] = {}
+        if not is_in_memory:
+            _set_first_epoch(dataset)
+        if not is_in_memory or collate not in (None, default_collate):
+            roots = {"dataset": dataset, "collate_fn": collate}
+            self._generators = generators.held_in(generators.find_generators(roots))
+
+    def samples(self, indices: Sequence[int]) -> list[Any]:
+        samples = [self._seeded(index, partial(operator.getitem, self._dataset, index)) for index in indices]
+        arrays = [leaf for leaf in _nest.leaves(samples) if isinstance(leaf, (np.ndarray, torch.Tensor))]
+        self.elements += sum(math.prod(array.shape) for array in arrays)
+        return samples
+
+    def batch(self, indices: Sequence[int]) -> Any:
+        return self._seeded("collate", partial(self._collate, self.samples(indices)))
+
+    def _seeded(self, position: int | str, load: Callable[[], Any]) -> Any:
+        key = (self._seed, "content", position)
         _seeding.reseed(key)
-        undo.seed_generators(index)
+        for generator in self._generators.values():  # all alike, since their names change with the code
+            generators.seed_generator(generator, key)
         token = _seeding.current_sample.set(key)
         try:
-            sample = dataset[index]
+            return load()
         finally:
             _seeding.current_sample.reset(token)
-        for field, value in list(_fields(sample))[:_MOST_FIELDS]:
+
+
+def _summarise_fields(samples: list[Any], name: str) -> Content:
+    columns: dict[str, list[Any]] = {}
+    for sample in samples:
+        for field, value in list(_fields(sample, name))[:_MOST_FIELDS]:
             columns.setdefault(field, []).append(value)
-    summaries = {
+    return {
         field: summarise(values, most_elements=_MOST_IN_SAMPLE, may_be_images=True) for field, values in columns.items()
     }
-    shapes = [leaf.shape for leaf in _nest.leaves(columns) if isinstance(leaf, (np.ndarray, torch.Tensor))]
-    return summaries, sum(map(math.prod, shapes))
 
 
 def _fields(sample: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -255,14 +290,3 @@ def _spread(length: int, count: int) -> list[int]:
 def _disguised(key: Any) -> str:
     """A key may be somebody's name."""
     return hashlib.sha256(str(key).encode(errors="replace")).hexdigest()[:8]
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """As in a worker. An image's mean differs with the number of threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
