@@ -67,10 +67,14 @@ class Store:
         self._written: dict[Path, tuple[int, int]] = {}
         """The size and time of each weights file that this process wrote, which spares hashing it before it goes."""
 
+    def own_checkpoints(self) -> list[Path]:
+        """The oldest first, and not yet verified."""
+        # A folder of bare checkpoints can be read from. No run starts in one.
+        return self._of_this_run(inventory_of(self._run)) if names.is_run(self._run) else self._listed()
+
     def newest(self) -> Checkpoint | None:
         """The run's newest checkpoint that verifies. It is an error if there are some, and none does."""
-        # A folder of bare checkpoints can be read from. No run starts in one.
-        paths = self._of_this_run(inventory_of(self._run)) if names.is_run(self._run) else self._listed()
+        paths = self.own_checkpoints()
         for path in reversed(paths):
             try:
                 return Checkpoint.verified(path)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from treadle import _seeding
 from treadle._checkpoint import tensorfile
+from treadle._checkpoint.store import Store
 from treadle._run.record import failed_untrained, read_record
 from treadle._world import World
 from treadle.errors import RunError, whole_number
@@ -34,7 +35,7 @@ def _stored_seed(folder: Path) -> int | None:
     """A checkpoint that cannot be read is for the resume to report."""
     if not folder.is_dir() or failed_untrained(read_record(folder) or {}):
         return None
-    for path in sorted(folder.glob("checkpoints/step-*/state.safetensors"), reverse=True):
+    for path in reversed(Store(folder).own_checkpoints()):
         with suppress(RunError, TypeError, LookupError, ValueError):
-            return int(tensorfile.read(path, "identity")["fixed"]["seed"])
+            return int(tensorfile.read(path / "state.safetensors", "identity")["fixed"]["seed"])
     return None
