@@ -327,11 +327,12 @@ class Trainer:
         self.run_dir = probe.folder if probe else self.run_dir
         if self._settle_seed():
             self._feed, self._val_feeds = None, {}
-        self._feed = feed_for(train, self._seed, self._world, self.device, training=True, previous=self._feed)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
         read = partial(feed_for, seed=self._seed, world=self._world, device=self.device, training=False)
-        self._val_feeds = {name: read(each, previous=self._val_feeds.get(name)) for name, each in sets.items()}
-        loop = self._loop(state, Plan(self._feed, self._val_feeds, options))
+        with Watchdog(self._world, self.model, self._journal.note):  # a sampler's first draw may hang
+            self._feed = read(train, training=True, previous=self._feed)
+            self._val_feeds = {name: read(each, previous=self._val_feeds.get(name)) for name, each in sets.items()}
+            loop = self._loop(state, Plan(self._feed, self._val_feeds, options))
         self._close_loop = closing_at_exit(loop)
         return probe.follow(self, state, train, loop) if probe else loop
 
