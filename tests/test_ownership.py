@@ -59,6 +59,7 @@ def files(folder="run"):
         "log.txt",
         "report.html",
         "hardest.json",
+        "treadle-owner.txt",
         "weights",
         "weights/step-0000001000.safetensors",
         "checkpoints/step-0000000007/model.safetensors",
@@ -142,6 +143,23 @@ def test_a_users_files_within_a_run_are_never_pruned_replaced_or_resumed_from():
     assert mine.items() <= files().items()
     assert [path.name[-1] for path in tiny.checkpoints("run")] == ["3", "5", "6", "8", "9"]
     assert Path("run/pictures/a/step-0000000006-2.jpg").exists()
+
+
+def test_a_start_that_was_killed_after_leaving_its_token_is_not_in_the_way():
+    fit("other")
+    Path("run").mkdir()
+    shutil.copy("other/treadle-owner.txt", "run")
+    assert len(fit()) == 1
+
+
+def test_a_damaged_table_or_detail_is_written_again():
+    fit("whole", epochs=2)
+    fit()
+    for name in ("history.csv", "hardest.json"):
+        Path("run", name).write_bytes(b"\0\0")
+    fit(epochs=2)
+    for name in ("history.csv", "hardest.json"):
+        assert Path("run", name).read_bytes() == Path("whole", name).read_bytes()
 
 
 def test_kept_weights_take_another_name_if_the_user_has_theirs():

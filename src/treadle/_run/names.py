@@ -27,6 +27,7 @@ CHECKPOINT = re.compile(r"step-(?P<step>\d{10})(-(?P<count>\d+))?")
 WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-\d+)?\.safetensors")
 PICTURE = re.compile(r"step-(?P<step>\d{10})(-\d+)?\.jpg")
 
+_TOKEN = re.compile(rb"[0-9a-f]{32}")
 _MOST_NAMED = 8
 
 
@@ -58,12 +59,20 @@ def is_foreign_page(path: Path) -> bool:
     return path.is_dir()
 
 
+def _is_foreign_token(path: Path) -> bool:
+    """A start that was killed may have left its token, and nothing else."""
+    with suppress(OSError), path.open("rb") as file:
+        return not _TOKEN.fullmatch(file.read(100))
+    return path.exists()
+
+
 def in_the_way_of_a_new_run(folder: Path) -> list[Path]:
     """What lies under a name that any run writes. Other names within `weights/` and the like are free to stay."""
     return [
         *(folder / name for name in (*LOGS, *DETAILS, *TRACKERS) if (folder / name).exists()),
         *(folder / name for name in FOLDERS if (folder / name).is_file()),
         *([folder / REPORT] if is_foreign_page(folder / REPORT) else []),
+        *([folder / OWNER] if _is_foreign_token(folder / OWNER) else []),
         *matching(folder, "checkpoints/step-*", CHECKPOINT),
         *matching(folder, "weights/step-*", WEIGHTS),
         *matching(folder, "pictures/*/step-*", PICTURE),
