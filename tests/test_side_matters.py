@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.photos import QUICK, class_folders, command_in_child
 from support.tiny import At, noisy_run, result
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from treadle import _output
 from treadle._run import events
 from treadle.errors import RunError, TreadleWarning, is_rank_zero, warn
 
@@ -69,26 +71,44 @@ def _chatter(trainer):
 )
 def test_a_run_finishes_whatever_becomes_of_its_output(make):
     options = {"at": At(2, _chatter), "quiet": False, "workers": 1}
-    assert processes.call(_with_output, make, ["stdout", "stderr"], noisy_run, "run", **options) == 0
+    assert processes.call(_with_output, make, ["stdout", "stderr"], _run_with_a_short_wait_at_exit, **options) == 0
     assert "Finished at step 12" in Path("run/log.txt").read_text()
+
+
+def _run_with_a_short_wait_at_exit(**options):
+    _output._PATIENCE_AT_EXIT_SECONDS = 0.1
+    noisy_run("run", **options)
+
+
+def _chatter_and_signal(trainer):
+    _chatter(trainer)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_after_a_signal_the_process_does_not_wait_for_a_paused_reader():
+    at = At(2, _chatter_and_signal)
+    assert processes.call(_with_output, _pipe_that_nobody_reads, ["stdout"], noisy_run, "run", at=at) == 143
 
 
 def test_a_reader_that_pauses_gets_every_line_in_order_afterwards():
     script = "\n".join(
         [
-            "import importlib.util, pathlib, sys, time",
+            "import importlib.util, pathlib, sys",
             "spec = importlib.util.spec_from_file_location('output', sys.argv[1])",  # without importing torch
             "spec.loader.exec_module(output := importlib.util.module_from_spec(spec))",
+            "output._PATIENCE_SECONDS = 0.01",
             "with output.guarded_streams():",
-            "    for number in range(300): print(number, 'x' * 1000)",
+            "    for number in range(30_000): print(number, 'x' * 20)",
+            "print(30_000, end='')",
             "pathlib.Path('printed').touch()",
-            "while output.guarded(sys.stdout).is_behind: time.sleep(0.01)",
         ]
     )
     command = [sys.executable, "-c", script, sys.modules["treadle._output"].__file__]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         processes.wait_until(Path("printed").exists)
-        assert [int(line.split()[0]) for line in process.stdout] == list(range(300))
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+        assert [int(line.split()[0]) for line in process.stdout] == list(range(30_001))
 
 
 def _command_with_stdout(make, *arguments):

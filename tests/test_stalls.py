@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import treadle
 from treadle._checkpoint.store import Store
+from treadle._data import content
 from treadle._engine import signals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
@@ -36,6 +38,9 @@ def _hang_in_native_code(library=ctypes.CDLL):
 
 
 def _hang_holding_the_gil():
+    processes.wait_until(
+        Path("second step").exists
+    )  # until then a thread may still be sending this worker's last batch
     _hang_in_native_code(ctypes.PyDLL)
 
 
@@ -44,9 +49,10 @@ def _hang(how=_hang_in_python):
     how()
 
 
-def _impatiently(job, *args, stall_seconds=0.5, **kwargs):
+def _impatiently(job, *args, stall_seconds=0.5, sampling_seconds=0.3, **kwargs):
     os.environ["TREADLE_STALL_SECONDS"] = str(stall_seconds)
     signals._SHORT_GRACE_SECONDS = 0.3
+    content._MOST_SECONDS = sampling_seconds
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     job(*args, **kwargs)
 
@@ -117,7 +123,10 @@ LOADERS = {
 
 
 def _fit(folder, kind, how=None):
-    tiny.trainer(tiny.network(), run_dir=folder, checkpoint_every="1h").fit(LOADERS[kind](how), epochs=2)
+    at = At(2, lambda _: Path("second step").touch())
+    tiny.trainer(tiny.network(), run_dir=folder, checkpoint_every="1h", callbacks=[at]).fit(
+        LOADERS[kind](how), epochs=2
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,6 +136,7 @@ def _fit(folder, kind, how=None):
         ("worker", _hang_holding_the_gil, "Worker 1 is in native code", 3),
         ("no worker", _hang_in_python, "loading sample 13 of Samples (scan-13.png)", 3),
         ("no worker", _hang_in_native_code, "loading sample 13 of Samples (scan-13.png)", 3),
+        ("stream worker", _hang_holding_the_gil, "Worker 0 is in native code", 2),
         ("stream", _hang_in_python, "while it waits for data", 3),
         ("stream worker", _hang_in_python, "Worker 0 is loading sample 13", 2),  # a stream is read one batch ahead
     ],
@@ -141,6 +151,35 @@ def test_a_stall_in_loading_is_reported_and_a_signal_saves_every_finished_step(k
     _fit("run", kind)
     _fit("whole", kind)
     assert result("run") == result("whole")
+
+
+def _fit_that_gives_long_grace():
+    signals._GRACE_SECONDS = 3 * processes.TIMEOUT
+    _fit("run", "worker", _hang_in_python)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are samples loaded for it")
+def test_a_signal_ends_the_sampling_of_the_datas_content_and_nothing_is_trained():
+    limits = {"stall_seconds": "inf", "sampling_seconds": 3 * processes.TIMEOUT}
+    process = processes.start(_impatiently, _fit_that_gives_long_grace, **limits)
+    processes.wait_until(Path("hung").exists)
+    assert _signal_and_finish(process) == 143
+    assert not tiny.checkpoints("run")
+
+
+class StuckOrder:
+    def __iter__(self):
+        _hang()
+
+
+def _fit_in_a_stuck_order():
+    tiny.trainer().fit(tiny.loader(sampler=StuckOrder()), epochs=1)
+
+
+def test_a_stall_in_a_samplers_first_draw_is_reported():
+    process = processes.start(_impatiently, _fit_in_a_stuck_order)
+    processes.wait_until(lambda: "while it waits for data" in _read("stderr") and "in _hang" in _read("stderr"))
+    assert _signal_and_finish(process) == -signal.SIGTERM
 
 
 def _hang_in_a_callback(how, trainer):
@@ -173,7 +212,6 @@ def _evaluate_for_ever():
 
 def _train_on_while_the_disk_hangs():
     def hang_from_now_on(trainer):
-        trainer.load("last")  # which waits for the writer
         os.fsync = lambda descriptor: os.fdatasync(descriptor) if _is_not_the_writer() else _hang()
         trainer.save()
 
@@ -314,6 +352,46 @@ def _end_a_child(trainer):
     child.terminate()
     child.join()
     assert child.exitcode == -signal.SIGTERM
+
+
+def _exit_code_of_a_terminated_program():
+    with subprocess.Popen(["sleep", "5"]) as program:
+        program.terminate()
+    return program.returncode
+
+
+class Terminating(tiny.Noisy):
+    def __getitem__(self, index):
+        assert _exit_code_of_a_terminated_program() == -signal.SIGTERM
+        return super().__getitem__(index)
+
+
+class TerminatingStream(IterableDataset):
+    def __iter__(self):
+        assert _exit_code_of_a_terminated_program() == -signal.SIGTERM
+        return iter(tiny.points(4))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "workers"), [(Terminating(4), 1), (TerminatingStream(), 1), (TerminatingStream(), 0)]
+)
+def test_a_data_set_can_terminate_a_program_of_its_own(dataset, workers):
+    assert tiny.trainer().evaluate(DataLoader(dataset, 4, num_workers=workers))["samples"] == 4
+
+
+def _run_a_program():
+    if multiprocessing.current_process().daemon:  # a worker
+        with subprocess.Popen(["sleep", str(3 * processes.TIMEOUT)]) as program:
+            Path("started").touch()
+        assert not program.returncode
+
+
+def test_a_signal_that_also_ends_a_data_sets_program_still_saves():
+    process = processes.start(_fit, "run", "worker", _run_a_program)
+    processes.wait_until(lambda: Path("started").exists() and _read("run/log.txt"))
+    os.killpg(process.pid, signal.SIGTERM)
+    assert processes.finish(process) == 143
+    assert (tiny.record()["status"], tiny.record()["reason"]) == ("interrupted", "SIGTERM")
 
 
 def test_a_callback_can_terminate_a_process_of_its_own():

@@ -1,11 +1,11 @@
 """Standard output and standard error that cannot end or hold up a run.
 
-The disk behind them may be full, the pipe broken, the terminal closed, or the reader paused. `GuardedStream` loses the
-text in those cases, and remembers why in `failure`.
+The disk behind them may be full, the pipe broken or the terminal closed. `GuardedStream` loses the text in those cases,
+and remembers why in `failure`. For a reader that has paused it keeps the text, and the process waits at its exit.
 """
 
-import atexit
 import io
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -17,7 +17,16 @@ from functools import lru_cache
 from typing import Any
 
 _PATIENCE_SECONDS = 1.0
-_MAX_QUEUED_WRITES = 10_000
+_PATIENCE_AT_EXIT_SECONDS = 24 * 3600.0
+_MOST_QUEUED_CHARACTERS = 250_000_000
+
+_exit_is_urgent = False
+
+
+def set_exit_is_urgent(is_urgent: bool) -> None:
+    """A process that a signal has asked to end does not wait for a reader that has paused."""
+    global _exit_is_urgent
+    _exit_is_urgent = is_urgent
 
 
 class GuardedStream:
@@ -34,7 +43,9 @@ class GuardedStream:
     def _start_afresh(self) -> None:
         self._process = os.getpid()
         self._unfinished_line: list[str] = []
-        self._queue: deque[str] = deque(maxlen=_MAX_QUEUED_WRITES)
+        self._queue: deque[str] = deque()
+        self._queued_characters = 0
+        self._waits_at_exit = False
         self._lock = threading.RLock()  # a signal handler may print too
         self._all_written = threading.Event()
         self._all_written.set()
@@ -73,7 +84,11 @@ class GuardedStream:
         if not pieces:
             return
         with self._lock:
+            if self._queued_characters > _MOST_QUEUED_CHARACTERS:
+                self.failure = "its reader is too far behind"
+                return
             self._queue.append("".join(pieces))
+            self._queued_characters += len(self._queue[-1])
             if self.is_behind and not self.waits_for_reader:
                 return
             needs_writer = not self.is_behind
@@ -83,21 +98,23 @@ class GuardedStream:
                 threading.Thread(target=self._write_queue, name="treadle-output", daemon=True).start()
             except RuntimeError:  # no thread starts while the interpreter exits
                 self._write_queue()
-        if not self._all_written.wait(None if self.waits_for_reader else _PATIENCE_SECONDS):
-            atexit.unregister(self._wait_while_read)
-            atexit.register(self._wait_while_read)
+        if not self._all_written.wait(None if self.waits_for_reader else _PATIENCE_SECONDS) and not self._waits_at_exit:
+            self._waits_at_exit = True
+            # Unlike `atexit`, this also runs in a process of `multiprocessing`.
+            multiprocessing.util.Finalize(None, self._wait_while_read, exitpriority=-100)
 
     def _leave_parent_behind(self) -> None:
         """A forked process has its parent's queue, but not the thread that writes it."""
         if self._process != os.getpid():
             self._start_afresh()
+            self.waits_for_reader = True  # a loader's worker is killed when its epoch ends, with whatever it has queued
 
     def _wait_while_read(self) -> None:
-        """At exit, a slow reader gets the rest of the text. One that has stopped does not."""
+        self.flush()
         left = None
         while left != len(self._queue):
             left = len(self._queue)
-            self._all_written.wait(_PATIENCE_SECONDS)
+            self._all_written.wait(_PATIENCE_SECONDS if _exit_is_urgent else _PATIENCE_AT_EXIT_SECONDS)
 
     def _write_queue(self) -> None:
         while True:
@@ -106,6 +123,7 @@ class GuardedStream:
                     self._all_written.set()
                     return
                 text = self._queue.popleft()
+                self._queued_characters -= len(text)
             with self._noting_failure():
                 self._write_unbuffered(text)
 
@@ -161,7 +179,7 @@ def guarded_streams() -> Iterator[None]:
     finally:
         for name, guard in guards.items():
             guard.flush()
-            if getattr(sys, name) is guard:
+            if getattr(sys, name) is guard and not guard.is_behind:  # or later text would overtake what is queued
                 setattr(sys, name, guard.stream)
 
 

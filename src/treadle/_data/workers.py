@@ -5,9 +5,10 @@ import multiprocessing.util
 import os
 import signal
 import socket
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from multiprocessing import resource_tracker
@@ -20,6 +21,7 @@ from treadle._data.worker_link import WorkerLink, answer_parent, dismiss_workers
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 _SECONDS_TO_FINISH_A_BATCH = 5
+_SECONDS_TO_LEAVE = 2
 _SECONDS_TO_DIE = 5
 
 # Keeps the links open for as long as their workers are known.
@@ -64,12 +66,17 @@ class Workers:
         try:
             # Torch stops workers when their iterator is freed, which a traceback can put off for good.
             getattr(self._iterator, "_shutdown_workers", lambda: None)()
-        finally:
+        finally:  # a signal's handler may raise within that wait
             timer.cancel()
-        for process in self._processes:
-            process.kill()  # one that is stuck has ignored torch's SIGTERM
-            process.join(_SECONDS_TO_DIE)  # a wait for a dead disk may outlast even that
-        self._iterator, self._processes = None, set()
+            _kill(self._processes)
+            self._iterator, self._processes = None, set()
+
+
+def _kill(processes: Collection[Any]) -> None:
+    for process in processes:
+        process.kill()  # one that is stuck has ignored torch's SIGTERM
+    for process in processes:
+        process.join(_SECONDS_TO_DIE)  # a wait for a dead disk may outlast even that
 
 
 def _dismiss(processes: Iterable[Any]) -> None:
@@ -96,7 +103,8 @@ def signals_held(loader: Any) -> Iterator[None]:
     """
     has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
     with _linking_workers(loader) if has_workers else nullcontext():
-        if not hasattr(signal, "pthread_sigmask"):
+        starts_none = isinstance(loader, DataLoader) and not has_workers
+        if starts_none or not hasattr(signal, "pthread_sigmask"):  # a data set's own programs would inherit the mask
             yield
             return
         if has_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
@@ -128,12 +136,19 @@ def _linking_workers(loader: DataLoader) -> Iterator[None]:
 @cache
 def _dismiss_workers_at_exit(pid: int) -> None:
     """Once for each process. Python would send them the SIGTERM that they ignore, and then wait for ever."""
-    multiprocessing.util.Finalize(None, partial(dismiss_workers, only_busy=False), exitpriority=0)
+    multiprocessing.util.Finalize(None, _end_all_workers, exitpriority=0)
+
+
+def _end_all_workers() -> None:
+    dismiss_workers(only_busy=False)
+    workers = [process for process in multiprocessing.active_children() if process in _links_by_process]
+    for process in workers:
+        process.join(_SECONDS_TO_LEAVE)
+    _kill(workers)  # one whose native code holds the GIL cannot be told anything
 
 
 def _start_linked_worker(links: list[socket.socket], then: Callable[[int], None] | None, worker: int) -> None:
-    for number in STOP_SIGNALS:  # the loop needs its batch to reach the next save
-        signal.signal(number, signal.SIG_IGN)
+    _outlast_stop_signals()
     this_link = links[worker]
     for link in links:
         if link is not this_link:
@@ -142,6 +157,27 @@ def _start_linked_worker(links: list[socket.socket], then: Callable[[int], None]
         answer_parent(this_link, worker)
     if then:
         then(worker)
+
+
+def _outlast_stop_signals() -> None:
+    """The loop needs its batch to reach the next save.
+
+    A handler does nothing with them. Were they ignored or blocked, the programs that a data set starts would inherit
+    that, and could not be terminated.
+    """
+    handled = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    for number in handled:
+        signal.signal(number, lambda *_: None)
+    if sys.platform != "win32":
+        for number in handled:
+            signal.siginterrupt(number, False)  # native code may not try a system call again
+        os.register_at_fork(after_in_child=partial(_restore_defaults, handled))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _restore_defaults(numbers: list[int]) -> None:
+    for number in numbers:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def start_worker(users_init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:

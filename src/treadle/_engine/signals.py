@@ -21,6 +21,7 @@ from treadle._data.worker_link import dismiss_workers
 from treadle._data.workers import STOP_SIGNALS
 from treadle._engine import signal_listener
 from treadle._engine.watchdog import Watchdog, call_briefly
+from treadle._output import set_exit_is_urgent
 from treadle._run.stacks import frames_of, runs_in
 
 _GRACE_SECONDS = 10.0
@@ -88,6 +89,7 @@ class Signals:
 
     def __exit__(self, *exception: object) -> None:
         self._closed.set()
+        set_exit_is_urgent(bool(self.received))
         signal_listener.unsubscribe(self._hear)
         if threading.current_thread() is threading.main_thread():
             for number in self._previous:
@@ -100,7 +102,10 @@ class Signals:
             self._awaits_batch = self._alone
             batch = next(batches)
             self._awaits_batch = False
-        except _BatchGivenUp:
+        except (_BatchGivenUp, Exception):
+            # A signal to the process group also ends a program that the data set runs, and so fails its sample.
+            if not (self.received and self._alone):
+                raise
             self._awaits_batch = False
             self._watchdog.has_reported = False  # or it would say that the run goes on
             self._watchdog.beat("saving")
@@ -177,8 +182,10 @@ class Signals:
             if self._awaits_batch:
                 if still_for >= _SHORT_GRACE_SECONDS:
                     self._leave_saved()
+                    self._closed.wait(_SECONDS_TO_RESPOND)  # or the next interruption would cut the cleaning up short
                 continue
-            grace = _SHORT_GRACE_SECONDS if self._watchdog.has_reported else _GRACE_SECONDS
+            has_little_to_gain = self._watchdog.has_reported or self._watchdog.is_sampling_content()
+            grace = _SHORT_GRACE_SECONDS if has_little_to_gain else _GRACE_SECONDS
             if since_signal >= grace and still_for >= self._watchdog.patience(grace):
                 if not self._watchdog.has_reported:
                     self._watchdog.report()

@@ -86,6 +86,10 @@ class Watchdog:
         """The alternative is the caller's own code, between two steps of `fit_steps`."""
         return stacks.runs_in(self._frames(), "treadle._engine")
 
+    def is_sampling_content(self) -> bool:
+        """Whether it waits for the samples by which the data is recognised. Nothing has been trained yet."""
+        return stacks.runs_in(self._frames(), "treadle._data.fork")
+
     def patience(self, least: float) -> float:
         """The seconds of stillness that make a stall, given where the thread is and what pauses it has made before."""
         frames = self._frames()
