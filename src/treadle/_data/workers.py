@@ -59,17 +59,22 @@ class Workers:
         return self._iterator
 
     def close(self) -> None:
-        # Torch waits five seconds for each worker that is stuck. This timer ends that wait for all at once.
-        timer = threading.Timer(_SECONDS_TO_FINISH_A_BATCH, _dismiss, [self._processes])
-        with suppress(RuntimeError):  # no thread starts while the interpreter exits
-            timer.start()
-        try:
-            # Torch stops workers when their iterator is freed, which a traceback can put off for good.
-            getattr(self._iterator, "_shutdown_workers", lambda: None)()
-        finally:  # a signal's handler may raise within that wait
-            timer.cancel()
-            _kill(self._processes)
-            self._iterator, self._processes = None, set()
+        end_workers(self._iterator, self._processes)
+        self._iterator, self._processes = None, set()
+
+
+def end_workers(iterator: Any, processes: Collection[Any]) -> None:
+    """End the worker processes of a `DataLoader`'s iterator."""
+    # Torch waits five seconds for each worker that is stuck. This timer ends that wait for all at once.
+    timer = threading.Timer(_SECONDS_TO_FINISH_A_BATCH, _dismiss, [processes])
+    with suppress(RuntimeError):  # no thread starts while the interpreter exits
+        timer.start()
+    try:
+        # Torch stops workers when their iterator is freed, which a traceback can put off for good.
+        getattr(iterator, "_shutdown_workers", lambda: None)()
+    finally:  # a signal's handler may raise within that wait
+        timer.cancel()
+        _kill(processes)
 
 
 def _kill(processes: Collection[Any]) -> None:

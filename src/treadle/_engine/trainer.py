@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
-from treadle._checkpoint.sources import is_within, read_stored
+from treadle._checkpoint.sources import read_stored
 from treadle._checkpoint.weights import unwrapped
 from treadle._data.batch import Replayed
 from treadle._data.order import untouched
@@ -146,6 +146,7 @@ class Trainer:
             content = DataContent(self._world)
             script = Script(self._objective, update, updater, hooks, self._run_seed, content, dict(settings or {}))
             changes = RunChanges(self._objective, update, updater.optimizers, hooks)
+            changes.adopt_outside_layers()
             mode = TrainingMode(self._model)
             self._state = State(self._parallel, updater, schedules, hooks, self._watch, script, changes, mode)
             self._weights = WeightAccess(self._state)
@@ -196,8 +197,8 @@ class Trainer:
         elif self._attempt:
             is_over = self._attempt.plan.is_over(self._progress)
             left = self._weights.load_in_fit(source, read, strict=strict, is_over=is_over)
-        else:  # another run's counters and rates of dropout are not this one's
-            left = self._weights.load(read(), source, strict=strict, only_tensors=not is_within(source, self.run_dir))
+        else:
+            left = self._weights.load(read(), source, strict=strict, only_tensors=False)
         if left:
             self.print(f"{source} has no weights that fit {', '.join(left[:6])}{' and more' if left[6:] else ''}.")
 
