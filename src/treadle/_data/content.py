@@ -7,6 +7,7 @@ batch. What cannot be read, or does not repeat, is left out, and two samples are
 import hashlib
 import math
 import operator
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -220,6 +221,8 @@ class _Source:
         self._dataset = dataset
         self._collate = collate
         self._seed = seed
+        self._deadline = math.inf if is_in_memory else time.monotonic() + _MOST_SECONDS / 2
+        """Slow loading stops between two samples. A kill might leave a file of a cache half written."""
         self._generators: dict[str, Any] = {}
         if not is_in_memory:
             _set_first_epoch(dataset)
@@ -237,6 +240,8 @@ class _Source:
         return self._seeded("collate", partial(self._collate, self.samples(indices)))
 
     def _seeded(self, position: int | str, load: Callable[[], Any]) -> Any:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
         key = (self._seed, "content", position)
         _seeding.reseed(key)
         for generator in self._generators.values():  # all alike, since their names change with the code
