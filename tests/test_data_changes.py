@@ -300,11 +300,10 @@ def test_set_epoch_is_called_once_an_epoch_and_a_resume_makes_up_for_the_calls(r
 
 def test_a_second_fit_goes_on_from_the_epoch_of_its_checkpoint():
     def crash_once(step):
-        if step == 7 and not crashes:
-            crashes.append(step)
+        if step == 7 and not Path("crashed").exists():  # a variable would go back with the run
+            Path("crashed").touch()
             raise tiny.Crashed
 
-    crashes = []
     data = shuffling()[0].dataset
     job = Job(crash_once, checkpoint_every=100)
     job.fit(DataLoader(data, 2), steps=3)
@@ -448,11 +447,10 @@ def test_what_the_script_changes_between_two_fits_counts_once(crash, new_loaders
 def test_a_second_fit_undoes_what_a_crashed_one_changed_after_its_checkpoint():
     def change(step):
         CHANGES["array in place"](data)
-        if step == 3 and not crashes:
-            crashes.append(step)
+        if step == 3 and not Path("crashed").exists():  # a variable would go back with the run
+            Path("crashed").touch()
             raise tiny.Crashed
 
-    crashes = []
     data = Numbers(1)
     loader = DataLoader(data)
     job = Job(change, checkpoint_every=100)

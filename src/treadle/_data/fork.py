@@ -36,7 +36,7 @@ _MAP_NORESERVE = 0x4000
 
 def last_from_fork(produce: Callable[[], Iterable[T]], *, default: T, seconds: float) -> T:
     """The last value that `produce` yields before it ends, fails, crashes or has taken `seconds`."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not hasattr(signal, "pthread_sigmask"):
         return default
     last = default
     child = 0
