@@ -8,6 +8,8 @@ import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +26,19 @@ class Row(NamedTuple):
 
     def cell(self, column: int | None) -> str:
         return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+_GIVEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
+
+
+@contextmanager
+def text_encoding(name: str | None) -> Iterator[None]:
+    """Within this block, files that are not Unicode are read in the encoding `name`."""
+    token = _GIVEN_ENCODING.set(name)
+    try:
+        yield
+    finally:
+        _GIVEN_ENCODING.reset(token)
 
 
 def read_text(path: Path) -> str:
@@ -106,7 +121,7 @@ def _encoding(path: Path) -> str:
                 if "\0" in text:  # it is about to be refused
                     break
         except UnicodeDecodeError:
-            return "cp1252"
+            return _GIVEN_ENCODING.get() or "cp1252"
     return encoding
 
 

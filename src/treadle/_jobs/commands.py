@@ -101,7 +101,8 @@ def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool
 def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
     job, trainer, which = _best_of(run, config)
     parts.say(f"Predicting with the {which}.")
-    job.predict(trainer, partial(parts.loader, job), inputs, out or run.folder / "predictions")
+    write = _recipes.prediction_writer(config.recipe)
+    write(job, trainer, partial(parts.loader, job), inputs, out or run.folder / "predictions")
 
 
 class _Untrained(Callback):

@@ -37,7 +37,8 @@ class StoredRun:
                 f"{folder} was made by a script, not by the treadle command. Run that script to go on with it."
             )
         places = dict.fromkeys(info["settings"], f"{folder / 'run.json'}: ")
-        settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], places)
+        settings_class = _recipes.settings_of(info["recipe"])
+        settings = validated(settings_class, {**settings_class.FORMER_VALUES, **info["settings"]}, places)
         is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_untrained(record)
         try:
             slim = SlimPlan(**info["slim"]) if "slim" in info else None

@@ -36,3 +36,8 @@ def job_of(recipe: str) -> "Callable[..., Job]":
     if recipe in DEFINED:
         return partial(import_module(f"{__name__}.own.job").OwnJob, DEFINED[recipe])
     return import_module(f"{__name__}.{recipe}.job").JOB
+
+
+def prediction_writer(recipe: str) -> Callable[..., None]:
+    """The function that writes a recipe's predictions: `predict(job, trainer, loader, inputs, out)`."""
+    return import_module(f"{__name__}.{'own' if recipe in DEFINED else recipe}.outputs").predict

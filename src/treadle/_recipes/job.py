@@ -28,6 +28,12 @@ class Job(ABC, Generic[S]):
     def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
         self.settings, self.facts, self.say = settings, dict(facts or {}), say
 
+    def note_finding(self, text: str) -> None:
+        """Say something about the data that bears on the score. It is stored, and shown again beside the score."""
+        self.say(text)
+        if text not in self.facts.setdefault("findings", []):
+            self.facts["findings"].append(text)
+
     def headline(self) -> Sequence[str]:
         return self.HEADLINE
 
@@ -93,10 +99,6 @@ class Job(ABC, Generic[S]):
     @abstractmethod
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Any, Forward]:
         """The data set of new files, but for those in the `own` places, and what gives the answers to a batch."""
-
-    @abstractmethod
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        """Write predictions to the folder or file `out`."""
 
 
 def few(names: Sequence[str]) -> str:

@@ -31,6 +31,11 @@ class Sample:
         """The name of its image, which other samples may share."""
         return self.name
 
+    @property
+    def stratum(self) -> str | None:
+        """Its class, if each split is to have its share of every class."""
+        return None
+
     def mark(self) -> tuple[Any, ...]:
         """What must be the same at a resume."""
         return (self.name,)

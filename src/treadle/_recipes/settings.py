@@ -9,8 +9,6 @@ from treadle.errors import SettingError
 
 OnResume = Literal["fixed", "on request", "free"]
 
-_NOT_IN_EVERY_RUN = {"validate_every"}
-"""Stored runs lack these, so they are recorded only where they are not at their defaults."""
 _LIMITS = ("ge", "gt", "le", "lt")
 
 
@@ -35,9 +33,13 @@ class Settings(BaseModel):
     """What `evaluate` and `predict` may change, besides the free settings."""
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ()
     """What describes the run's own data, and so is dropped for other data unless it is given again."""
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {"validate_every": 1}
+    """For each setting that older stored runs lack, the value that gives their behaviour."""
 
     init_from: str | None = setting(None, "Start from a run's best weights, or a .safetensors file.", "fixed")
     init: Literal["default", "kaiming", "xavier"] = setting("default", "How untrained layers start.", "fixed")
+
+    encoding: str | None = setting(None, "That of text files which are not Unicode, such as cp1251.", "free")
 
     epochs: int = setting(8, "The length of the run.", "free", ge=1)
     batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
@@ -97,11 +99,11 @@ class Settings(BaseModel):
 
     def shaping(self) -> dict[str, Any]:
         """Those that shape the result, which a resume compares with its checkpoint's."""
-        fields = type(self).model_fields
+        former = self.FORMER_VALUES  # older checkpoints lack these keys
         return {
             key: value
             for key, value in self.model_dump().items()
-            if self.on_resume(key) != "free" and (key not in _NOT_IN_EVERY_RUN or value != fields[key].default)
+            if self.on_resume(key) != "free" and (key not in former or value != former[key])
         }
 
     @classmethod

@@ -10,26 +10,22 @@ import torch
 from PIL import Image
 from torch import nn
 
-import treadle
 from treadle import metrics
 from treadle._recipes.classify.dataset import Images, centre_area, decoded_side, with_validation
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
-from treadle._recipes.destinations import file_in
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import images_to_predict
 from treadle._recipes.shipping import Interface, pixels
-from treadle._run.files import write_file
 from treadle._run.terminal import score_table
-from treadle._run.text import csv_lines
 from treadle._vision.files import natural_order
-from treadle._vision.sheet import contact_sheet, save_picture
+from treadle._vision.sheet import contact_sheet
 from treadle.errors import DataError
 
-_SHOWN, _PICTURED, _MOST_IN_A_MATRIX = 10, 48, 100
+_MOST_IN_A_MATRIX = 100
 
 
 class Classify(ImageJob[ClassifySettings, Labelled]):
@@ -127,26 +123,6 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         samples = self.usable([sample for source in inputs for sample in _unlabelled(source, *own)])
         images = Images(samples, self.facts, self.cache, self.settings, augment=False)
         return images, lambda model, batch: _probabilities(model, batch[0])
-
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table = file_in(out, "predictions.csv", {".csv": b"file,label,p_"})
-        sheet, classes = table.with_name(f"{table.stem}-sheet.jpg"), self.facts["classes"]
-        images, forward = self.unlabelled(inputs, sheet)
-        probabilities = trainer.predict(loader(images), forward)
-        if not trainer.is_main:
-            return
-        rows = [
-            (sample.name, classes[int(row.argmax())], *(round(p, 6) for p in row.tolist()))
-            for sample, row in zip(images.samples, probabilities, strict=True)
-        ]
-        header = ("file", "label", *(f"p_{name}" for name in classes))
-        write_file(table, csv_lines([header, *rows]), durable=True)
-        pictured = range(len(rows))[:: -(-len(rows) // _PICTURED)]
-        captions = [f"{max(rows[index][2:]):.0%} {rows[index][1]}" for index in pictured]
-        save_picture(contact_sheet([images.image(index) for index in pictured], captions), sheet)
-        for name, label, *shares in rows[:_SHOWN]:
-            self.say(f"{name}  {label}  {max(shares):.1%}")
-        self.say(f"{len(rows):,} prediction(s) in {table}, with pictures in {sheet}")
 
 
 def _probabilities(model: nn.Module, images: torch.Tensor) -> torch.Tensor:

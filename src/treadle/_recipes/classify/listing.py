@@ -25,6 +25,10 @@ _HEADINGS = {
 class Labelled(Sample):
     label: str
 
+    @property
+    def stratum(self) -> str:
+        return self.label
+
     def mark(self) -> tuple[str, ...]:
         return self.name, self.label
 

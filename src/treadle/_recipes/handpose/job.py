@@ -9,8 +9,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-import treadle
-from treadle._recipes.destinations import require_folder
 from treadle._recipes.handpose import network, pictures
 from treadle._recipes.handpose.dataset import Crop, Crops
 from treadle._recipes.handpose.frame import Camera, Frame
@@ -22,10 +20,8 @@ from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.shipping import Input, Interface
 from treadle._recipes.splits import held_out
-from treadle._run.files import write_file
-from treadle._run.text import csv_lines
 from treadle._vision import drawing
-from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
+from treadle._vision.sheet import Colour, contact_sheet, tail
 from treadle.callbacks import Callback, Loop
 from treadle.errors import DataError, SettingError
 
@@ -102,7 +98,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         crops = self.dataset([val.samples[index] for index in spread(len(val), 5)], augment=False)
 
         def draw(found: Tensor) -> dict[str, Image.Image]:
-            cells = [self.drawn(own, crops[n])[0] for n, own in enumerate(crops.samples)] + self._posed(crops, found)
+            cells = [self.drawn(own, crops[n])[0] for n, own in enumerate(crops.samples)] + self.posed(crops, found)
             captions = [tail(frame.name, 26) for frame in crops.samples] + ["predicted"] * len(crops)
             return {"hands": contact_sheet(cells, captions, side=pictures.SIDE, columns=len(crops), key=self.colours())}
 
@@ -133,31 +129,9 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
             raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
         frames = [frame for source in inputs for frame in to_predict(Path(source), self.settings, self.facts, *own)]
         crops = self.dataset(self.usable(with_centres(frames, [], self.settings)), augment=False)
-        return crops, lambda model, batch: _joints(model, batch)[..., :6]
+        return crops, lambda model, batch: joints_of(model, batch)[..., :6]
 
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        require_folder(out)
-        names, sheet = self.facts["joints"], out / "predicted.jpg"
-        crops = self.unlabelled(inputs, sheet)[0]
-        frames, joints = crops.samples, trainer.predict(loader(crops), _joints).double().round(decimals=3)
-        if not trainer.is_main:
-            return
-        lines = (" ".join(map(str, own.flatten().tolist())) + "\n" for own in joints[..., :3])
-        write_file(out / "predicted.txt", "".join(lines).encode())
-        rows = ([frame.name, *own.flatten().tolist()] for frame, own in zip(frames, joints[..., :6], strict=True))
-        write_file(
-            out / "predicted.csv",
-            csv_lines([["predicted_for", *(f"{n}_{axis}" for n in names for axis in "uvdxyz")], *rows]),
-        )
-        shown = spread(len(frames), 24)
-        cells = self._posed(self.dataset([frames[n] for n in shown], augment=False), joints[shown][..., 6:])
-        save_picture(
-            contact_sheet(cells, [tail(frames[n].name, 26) for n in shown], side=pictures.SIDE, key=self.colours()),
-            sheet,
-        )
-        self.say(f"{len(frames):,} prediction(s) in {out / 'predicted.txt'} and .csv, with pictures in {sheet}")
-
-    def _posed(self, crops: Crops, joints: Tensor) -> list[np.ndarray]:
+    def posed(self, crops: Crops, joints: Tensor) -> list[np.ndarray]:
         return [
             pictures.posed(crops[n].depth.numpy(), own.numpy(), self.facts["joints"]) for n, own in enumerate(joints)
         ]
@@ -166,7 +140,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         return np.array([frame.camera.to_xyz(crops.centre(index)) for index, frame in enumerate(crops.samples)])
 
 
-def _joints(model: nn.Module, batch: Crop) -> Tensor:
+def joints_of(model: nn.Module, batch: Crop) -> Tensor:
     """(N, J, 9): u, v and d in the frame, x, y and z, and the same in the crop."""
     joints = model(batch.depth)
     uvd = network.uncropped(joints, batch)

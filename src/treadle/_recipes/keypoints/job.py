@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-import treadle
-from treadle._recipes.destinations import file_in
 from treadle._recipes.image_job import ImageJob, crop_size, joints_table
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.keypoints import joints, pictures, prediction
@@ -25,16 +23,15 @@ from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import Say
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._recipes.splits import held_out
-from treadle._run.files import write_file
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.drawing import colours_of
 from treadle._vision.pyramid import MULTIPLE
-from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
+from treadle._vision.sheet import Colour
 from treadle.errors import DataError
 
-_PICTURED, _IN_A_SHEET, _SMALLEST_FIGURE = 4, 24, 32
+_PICTURED, _SMALLEST_FIGURE = 4, 32
 
 
 class Keypoints(ImageJob[KeypointsSettings, Figure]):
@@ -175,26 +172,6 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         figures = self.usable(prediction.to_predict(inputs, len(self.facts["joints"]), self.facts["category"], *own))
         look = Objective(self.facts, self.settings).look
         return self.dataset(figures, augment=False), lambda model, batch: look(model, batch)[0]
-
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        usual = "predictions.csv" if self.facts["format"] == "deeplabcut" else "predictions.json"
-        path, names = file_in(out, usual, prediction.BEGINNINGS), self.facts["joints"]
-        sheet = path.with_name(f"{path.stem}-sheet.jpg")
-        crops, forward = self.unlabelled(inputs, sheet)
-        figures, found = crops.samples, trainer.predict(loader(crops), forward).double().numpy().round(4)
-        if not trainer.is_main:
-            return
-        if path.suffix.lower() == ".csv":
-            content = prediction.as_deeplabcut_table(figures, found, names)
-        else:
-            content = prediction.as_coco_results(figures, found)
-        write_file(path, content, durable=True)
-        shown = spread(len(figures), _IN_A_SHEET)
-        cells = [pictures.predicted(crops[index], found[index], self.facts) for index in shown]
-        save_picture(
-            contact_sheet(cells, [tail(figures[n].name, 26) for n in shown], side=256, key=self.colours()), sheet
-        )
-        self.say(f"{len(figures):,} prediction(s) in {path}, with pictures in {sheet}")
 
     def _truth(self, crops: Crops) -> Truth:
         return torch.utils.data.default_collate([crops.truth(index) for index in range(len(crops))])

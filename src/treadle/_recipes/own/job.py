@@ -14,15 +14,12 @@ from torch.utils.data import DataLoader, Subset
 
 import treadle
 from treadle._recipes import splits
-from treadle._recipes.destinations import file_in
-from treadle._recipes.job import Forward, Job, MakeLoader
+from treadle._recipes.job import Forward, Job
 from treadle._recipes.own.recipe import Recipe
 from treadle._recipes.samples import digest
 from treadle._recipes.settings import Settings
 from treadle._recipes.shipping import Input, Interface
-from treadle._run.files import write_file
 from treadle._run.terminal import score_table
-from treadle._run.text import csv_lines
 from treadle._vision.files import entries
 from treadle.errors import DataError, SettingError
 
@@ -37,7 +34,7 @@ class OwnJob(Job[Settings]):
         super().__init__(settings, facts, say)
         if missing := sorted(kind.__abstractmethods__):
             raise SettingError(f"The recipe {kind.__name__} lacks the method(s) {', '.join(missing)}.")
-        self._recipe, self._name = kind(settings, dict(self.facts.get("own", {}))), kind.__name__
+        self._recipe, self.name = kind(settings, dict(self.facts.get("own", {}))), kind.__name__
 
     def headline(self) -> list[str]:
         return [*self.scoring()["metrics"], "loss"]
@@ -66,7 +63,7 @@ class OwnJob(Job[Settings]):
 
     def check(self, data: str, out: Path | None) -> None:
         if out:
-            raise SettingError(f"{self._name} draws no pictures. Leave --out out.")
+            raise SettingError(f"{self.name} draws no pictures. Leave --out out.")
         sets = self.read(data, check=True)
         trainer = treadle.Trainer(self.model(pretrained=False), **self.scoring(), device=self.settings.device)
         rows = {name: trainer.evaluate(DataLoader(own, self.settings.batch_size)) for name, own in sets.items()}
@@ -82,7 +79,7 @@ class OwnJob(Job[Settings]):
     def scoring(self) -> dict[str, Any]:
         given = dict(self._recipe.scoring())
         if stray := sorted(given.keys() - {"loss", "objective", "metrics"}):
-            raise SettingError(f"{self._name}.scoring gave {stray[0]!r}. It gives loss or objective, and metrics.")
+            raise SettingError(f"{self.name}.scoring gave {stray[0]!r}. It gives loss or objective, and metrics.")
         return {"metrics": {}} | given
 
     def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
@@ -90,7 +87,7 @@ class OwnJob(Job[Settings]):
 
     def interface(self) -> Interface:
         if not self.facts.get("input"):
-            raise SettingError(f"The samples of {self._name} do not begin with one tensor, which is what this needs.")
+            raise SettingError(f"The samples of {self.name} do not begin with one tensor, which is what this needs.")
         dtype, shape = self.facts["input"]
         inputs = {"input": Input(_TYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
         return Interface(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self._recipe.facts, {})
@@ -99,22 +96,10 @@ class OwnJob(Job[Settings]):
         dataset = self._recipe.unlabelled([_existing(source) for source in inputs])
         return _Named(dataset), lambda model, batch: model(_input_of(batch))
 
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table = file_in(out, "predictions.csv", {".csv": b"sample,output_0"})
-        dataset, forward = self.unlabelled(inputs)
-        outputs = trainer.predict(loader(dataset), forward)
-        if not isinstance(outputs, Tensor):
-            raise SettingError(f"predict writes a row for each sample, so {self._name} must give one tensor.")
-        if trainer.is_main:
-            rows = [(dataset.sample_name(index), *own.flatten().tolist()) for index, own in enumerate(outputs)]
-            header = "sample", *(f"output_{number}" for number in range(outputs[0].numel()))
-            write_file(table, csv_lines([header, *rows]), durable=True)
-            self.say(f"{len(rows):,} prediction(s) in {table}")
-
     def _read(self, data: str) -> dict[str, Any]:
         sets = self._recipe.read(_existing(data))
         if not isinstance(sets, Mapping) or not sets or not sets.keys() <= set(splits.NAMES):
-            raise SettingError(f"{self._name}.read must give a dict of data sets, with keys among {splits.NAMES}.")
+            raise SettingError(f"{self.name}.read must give a dict of data sets, with keys among {splits.NAMES}.")
         for name, own in sets.items():
             if not hasattr(own, "__getitem__") or not len(own):
                 raise DataError(f"The {name} split of {data} must be a data set with an index, and have samples.")
@@ -130,7 +115,7 @@ class OwnJob(Job[Settings]):
             if (stored := json.loads(json.dumps(self._recipe.facts, allow_nan=False))) == self._recipe.facts:
                 return stored
         raise SettingError(
-            f"The facts of {self._name} are stored as JSON, so they can hold only numbers, text, lists, and dicts "
+            f"The facts of {self.name} are stored as JSON, so they can hold only numbers, text, lists, and dicts "
             "whose keys are text."
         )
 

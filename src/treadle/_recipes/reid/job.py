@@ -1,6 +1,5 @@
 """The `reid` job."""
 
-import io
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,26 +13,21 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-import treadle
-from treadle._recipes.destinations import require_folder
 from treadle._recipes.image_job import ImageJob, crop_size
 from treadle._recipes.job import Forward, MakeLoader
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.dataset import IdentityBatches, Sightings
-from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting, list_sightings
+from treadle._recipes.reid.listing import QUERY, Sighting, list_sightings
 from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._recipes.samples import images_to_predict
 from treadle._recipes.shipping import Interface, pixels
 from treadle._recipes.splits import held_out
-from treadle._run.files import write_file
 from treadle._run.terminal import score_table
-from treadle._run.text import csv_lines
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.files import natural_order
-from treadle._vision.sheet import save_picture
 from treadle.errors import DataError, SettingError
 
 _PICTURED_GALLERY, _PICTURED_EACH = 40, 5
@@ -152,35 +146,6 @@ class Reid(ImageJob[ReidSettings, Sighting]):
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Sightings, Forward]:
         found = [Sighting(str(file), file, role=QUERY) for source in inputs for file in images_to_predict(source, *own)]
         return self.dataset(self.usable(found), augment=False), Objective(self.settings).embed
-
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        require_folder(out)
-        roles: dict[Path, Sighting] = {}
-        for role, sources in ((QUERY, inputs), (GALLERY, [self.settings.gallery] if self.settings.gallery else inputs)):
-            for file in (file for source in sources for file in images_to_predict(source, out / "matches.jpg")):
-                own = roles.setdefault(file.resolve(), Sighting(str(file), file, role=role))
-                roles[file.resolve()] = replace(own, role=own.role | role)
-        images = self.dataset(self.usable(list(roles.values())), augment=False)
-        embeddings = trainer.predict(loader(images), Objective(self.settings).embed)
-        if not trainer.is_main:
-            return
-        queries, gallery = ([n for n, own in enumerate(images.samples) if own.role & role] for role in (QUERY, GALLERY))
-        rows = ranking.closeness(embeddings[queries], embeddings[gallery], rerank=self.settings.rerank)
-        found, name = matches.best_matches(images, queries, gallery, rows, self.settings.matches), images.sample_name
-        table = [
-            (name(own.query), rank, name(place), round(closeness, 6))
-            for own in found
-            for rank, (place, closeness) in enumerate(zip(own.places, own.closeness, strict=True), 1)
-        ]
-        np.save(array := io.BytesIO(), embeddings.numpy())
-        write_file(out / "embeddings.npy", array.getvalue())
-        write_file(out / "embeddings.csv", csv_lines([("row", "file"), *enumerate(map(name, range(len(images))))]))
-        write_file(out / "matches.csv", csv_lines([("query", "rank", "match", "similarity"), *table]))
-        if found:
-            save_picture(matches.picture(images, [found[n] for n in spread(len(found), 12)]), out / "matches.jpg")
-        self.say(
-            f"{len(images):,} embedding(s) and the matches of {len(found):,} are in {out}, with pictures in matches.jpg"
-        )
 
 
 JOB = Reid

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-import treadle
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures
@@ -31,9 +30,7 @@ from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._recipes.splits import held_out, lacking
-from treadle._run.files import replacing
 from treadle._run.terminal import score_table
-from treadle._run.text import csv_lines
 from treadle._vision import drawing
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
@@ -153,17 +150,6 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         samples: Any = prediction.to_predict(inputs, self.report)
         images = prediction.Unlabelled(self.usable(samples), self._files())
         return images, lambda model, batch: torch.from_numpy(images.classes(model, batch, self.settings))[None]
-
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        images, classes = self.unlabelled(inputs)[0], self.facts["classes"]
-        prediction.claim(out)
-        writer = prediction.Writer(images, self.facts, [*self.colours().values()], self.settings, out)
-        shares = trainer.predict(loader(images), writer).round(decimals=6).tolist()
-        if trainer.is_main:
-            rows = [(str(sample.image), *own) for sample, own in zip(images.samples, shares, strict=True)]
-            with replacing(out / "shares.csv") as file:
-                file.write(csv_lines([("file", *classes), *rows]))
-        self.say(f"{len(images):,} mask(s) in {out / 'masks'}, with pictures in {out / 'overlays'}")
 
     def _choose_scale(self, train: Sequence[Pair], survey: Survey) -> None:
         """A model sees more at once, and sooner, of smaller images. But thin classes must survive, and a crop fit."""

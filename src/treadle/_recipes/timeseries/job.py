@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._recipes.destinations import check_picture, file_in
+from treadle._recipes.destinations import check_picture
 from treadle._recipes.job import Forward, Job, MakeLoader, few
 from treadle._recipes.pictures import Pictures
 from treadle._recipes.samples import digest
@@ -26,10 +26,8 @@ from treadle._recipes.timeseries.network import Objective, SeriesNetwork
 from treadle._recipes.timeseries.reading import read_records
 from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._run.files import write_file
 from treadle._run.record import read_record
 from treadle._run.terminal import score_table
-from treadle._run.text import csv_lines
 from treadle._vision.sheet import save_picture
 from treadle.errors import DataError, SettingError
 
@@ -136,19 +134,6 @@ class Timeseries(Job[TimeseriesSettings]):
         records = self._records(inputs)
         count = len(records.subjects)
         return Subjects(self._observations(records), np.arange(count), np.zeros(count)), Objective(self.facts).answer
-
-    def predict(self, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-        table, classes = file_in(out, "predictions.csv", {".csv": b"predicted_for,"}), self.facts["classes"]
-        columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else self.facts["label"]
-        subjects, forward = self.unlabelled(inputs)
-        answers, count = trainer.predict(loader(subjects), forward), len(subjects)
-        if trainer.is_main:
-            rows = [
-                [name, *([classes[int(own.argmax())]] if classes else []), *(float(f"{n:.7g}") for n in own.tolist())]
-                for name, own in zip(subjects.observations.subjects, answers, strict=True)
-            ]
-            write_file(table, csv_lines([["predicted_for", *columns], *rows]))
-            self.say(f"{count:,} prediction(s) in {table}")
 
     def _records(self, sources: Sequence[str]) -> Records:
         variables = self.facts.get("variables", {})
