@@ -24,6 +24,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 _ORIENTATION = 0x0112
+_GDAL_NODATA = 42113
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
 
@@ -93,6 +94,44 @@ def deep_band(path: Path) -> np.ndarray | None:
             is_deep = page.samplesperpixel == 1 and page.bitspersample >= 32
         bands = _tiff_bands(path) if is_deep else None
     return None if bands is None else bands[..., 0]
+
+
+def declared_no_data(path: Path) -> float | None:
+    """The value that a GeoTIFF's header says stands for no measurement. It may be NaN."""
+    with _naming(path):
+        if not _is_tiff(path):
+            return None
+        with _tiff_page(path) as page:
+            return _no_data_value(page)
+
+
+def no_data_pixels(path: Path) -> np.ndarray | None:
+    """Where a TIFF has no data, as upright booleans of shape (height, width). Nothing if it has data everywhere.
+
+    Those are the pixels whose bands all hold NaN or the declared value, and those that its mask or its alpha hides.
+    """
+    with _naming(path):
+        if not _is_tiff(path):
+            return None
+        with _tiff_page(path) as page:
+            value = _no_data_value(page)
+            missing = _masked(page)
+            if value is not None or page.dtype.kind == "f" or _declares_alpha(page):
+                bands = _samples(page)
+                if _declares_alpha(page) and _is_alpha(bands[..., -1]):
+                    missing = missing | (bands[..., -1] == 0)
+                    bands = bands[..., :-1]
+                missing = missing | _is_no_data(bands, value).all(2)
+            return _turned(missing, page) if missing.any() else None
+
+
+def tiff_codes(path: Path) -> np.ndarray | None:
+    """The upright values of a TIFF with one band, as they are stored: 2 bits give 0 to 3. Nothing for other files."""
+    with _naming(path):
+        if not _is_tiff(path):
+            return None
+        with _tiff_page(path) as page:
+            return _turned(_samples(page), page)[..., 0] if page.samplesperpixel == 1 else None
 
 
 @contextmanager
@@ -191,6 +230,50 @@ def _tiff_bands(path: Path) -> np.ndarray | None:
     bands = bands.swapaxes(0, 1) if turn in (5, 6, 7, 8) else bands
     bands = bands[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
     return np.ascontiguousarray(native(bands))
+
+
+def _samples(page: Any) -> np.ndarray:
+    values = page.asarray(maxworkers=1).reshape(page.shaped)  # (planes, depth, height, width, samples)
+    bands = np.moveaxis(values[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+    return bands.astype(np.uint8) if bands.dtype == bool else native(bands)
+
+
+def _turned(values: np.ndarray, page: Any) -> np.ndarray:
+    turn = page.tags.valueof(_ORIENTATION, 1)
+    values = values.swapaxes(0, 1) if turn in (5, 6, 7, 8) else values
+    return np.ascontiguousarray(values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1])
+
+
+def _no_data_value(page: Any) -> float | None:
+    text = page.tags.valueof(_GDAL_NODATA, "").strip()
+    return float(text) if text else None
+
+
+def _is_no_data(values: np.ndarray, value: float | None) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return np.zeros(values.shape, bool) if value is None else values == value
+    missing = ~np.isfinite(values)
+    if value is not None:  # the header's text is often rounded, as in -3.40282e+38
+        missing |= np.isclose(values, np.float64(value), rtol=2e-6 if abs(value) > 1e30 else 2e-7, atol=0)
+    return missing
+
+
+def _masked(page: Any) -> np.ndarray:
+    """What GDAL's internal mask hides, which is a further page. Without one, a single False."""
+    for other in islice(page.parent.pages, 1, 9):
+        if other.keyframe.is_mask and other.shape[:2] == (page.imagelength, page.imagewidth):
+            return ~_samples(other).any(2)
+    return np.zeros((), bool)
+
+
+def _declares_alpha(page: Any) -> bool:
+    return page.dtype.kind == "u" and bool(page.extrasamples) and page.extrasamples[-1] in (1, 2)
+
+
+def _is_alpha(band: np.ndarray) -> bool:
+    """Infrared is often called alpha too. True alpha is clear or opaque, but for its edges."""
+    opaque = band == np.iinfo(band.dtype).max
+    return bool(np.count_nonzero(opaque | (band == 0)) >= 0.9 * band.size and (opaque.any() or not band.any()))
 
 
 def _check_size(path: Path, width: int, height: int, bands: int = 1) -> None:
