@@ -1,0 +1,131 @@
+"""Labels and ids as people spell them: which spellings are one name, and which name nothing."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from decimal import Decimal
+from typing import Literal
+
+from treadle._vision.files import composed
+from treadle.errors import DataError
+
+Spelling = Literal["auto", "merge", "exact"]
+"""The values of the setting `spelling`."""
+
+_MISSING = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"}
+_MISSING |= {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
+_UNKNOWN = re.compile(
+    r"(unknown|unidentified|unidentifiable)( [^\W\d]+)*|unk|unid|unlabell?ed|unassigned|unnamed|unsure|uncertain"
+    r"|none|missing|n a|no ?id|not (known|identified|available)|new (individual|whale)"
+)
+_NUMBER = re.compile(r"[+-]?[0-9]{1,100}([.,][0-9]{1,100}(e[+-][0-9]{1,2})?)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0+")
+_ROUNDED = re.compile(r"[0-9][.,]([0-9]{1,16})e\+(1[1-9]|[2-9][0-9])", re.IGNORECASE)
+_CASE_MATTERS = re.compile(r".|((.)\2)+")  # a letter, or a genotype such as Aa
+
+# What keyboards and word processors put in the place of ASCII: full-width forms, dashes and curly quotes.
+_TYPOGRAPHY = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TYPOGRAPHY |= str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u201c\u201d", "------''\"\"")
+
+
+def tidy(text: str) -> str:
+    """The text in one Unicode form, with single plain spaces between its words and no invisible characters."""
+    if not text.isascii():
+        text = composed("".join(letter for letter in text if unicodedata.category(letter) != "Cf"))
+    return " ".join(text.split())
+
+
+def label_key(text: str) -> str:
+    """What all spellings of one label or id share. Numbers are compared digit by digit, so long ids stay apart.
+
+    `a` and `A` share a key, and so do `1.1` and `1.10`. `unify_spellings` asks the user before it merges those.
+    """
+    key = _folded(text)
+    if not _NUMBER.fullmatch(key) or ("," in key and _THOUSANDS.fullmatch(key)):
+        return key
+    digits = format(Decimal(key.replace(",", ".")), "f")
+    if "." in digits:
+        digits = digits.rstrip("0").removesuffix(".")
+    return "0" if digits == "-0" else digits
+
+
+def is_missing(text: str) -> bool:
+    """Whether a cell is empty, or holds what R, pandas, SQL or a spreadsheet writes for no value."""
+    return tidy(text) in _MISSING
+
+
+def is_unknown_identity(text: str) -> bool:
+    """Whether an id names nobody: `unknown`, `Unidentified male`, `?`. With a number, as in `unknown 3`, it does."""
+    if is_missing(text):
+        return True
+    words = " ".join(re.findall(r"[^\W_]+", _folded(text)))
+    return bool(_UNKNOWN.fullmatch(words) or re.fullmatch(r"[?_./ -]+", _folded(text)))
+
+
+def unify_spellings(
+    texts: Iterable[str], known: Iterable[str] = (), *, spelling: Spelling = "auto", what: str = "labels"
+) -> dict[str, str]:
+    """Maps each of the texts to the one name under which it is shown and stored.
+
+    That is the spelling among `known`, a run's stored names, or else the commonest, whatever the order of the texts.
+    Spellings that may be one name or two are refused, unless `spelling` decides. `what` names them in that error.
+    """
+    counts = Counter(texts)
+    if spelling == "exact":
+        return {text: text for text in counts}
+    stored = {label_key(name): name for name in known}
+    by_key = defaultdict(list)
+    for text in counts:
+        by_key[label_key(text)].append(text)
+    has_fractions = any("." in key and _NUMBER.fullmatch(key) for key in by_key)
+    names: dict[str, str] = {}
+    for key, variants in by_key.items():
+        if spelling == "auto":
+            _refuse_doubtful(variants, what)
+        tidied = Counter[str]()
+        for text in variants:
+            tidied[tidy(text) if has_fractions else _without_zero_fraction(tidy(text))] += counts[text]
+        commonest = max(tidied, key=lambda name: (tidied[name], -len(name), not name.isupper(), name))
+        names |= dict.fromkeys(variants, stored.get(key, commonest))
+    return names
+
+
+def _folded(text: str) -> str:
+    text = tidy(text)
+    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text.translate(_TYPOGRAPHY).casefold())
+
+
+def _without_zero_fraction(name: str) -> str:
+    """pandas writes a column of whole numbers as floats once it has a gap."""
+    whole = _WHOLE.fullmatch(name)
+    return whole[1] if whole and not _THOUSANDS.fullmatch(name) else name
+
+
+def _refuse_doubtful(variants: Collection[str], what: str) -> None:
+    names = sorted({tidy(text) for text in variants})
+    for name in names:
+        if (rounded := _ROUNDED.fullmatch(name)) and len(rounded[1]) < int(rounded[2]):
+            raise DataError(
+                f"Among the {what} is {name}: a long number that has lost its last digits, so that several may have "
+                "become one. Save the column as text, or pass spelling=exact to take it as it is."
+            )
+    for other in names[1:]:
+        if _may_differ(names[0], other):
+            raise DataError(
+                f"The {what} {names[0]!r} and {other!r} may be one or two. Spell them one way, or pass "
+                "spelling=merge to make them one, or spelling=exact to keep them apart."
+            )
+
+
+def _may_differ(first: str, second: str) -> bool:
+    """Whether two spellings with one key are also commonly used for two things."""
+    folded = _folded(first)
+    if not _NUMBER.fullmatch(folded):
+        return folded.isalpha() and bool(_CASE_MATTERS.fullmatch(folded))
+    pair = [folded, _folded(second)]
+    if any("e" in number for number in pair):
+        return False
+    decimals = {len(number.replace(",", ".").partition(".")[2]) for number in pair}
+    return len(decimals) > 1 and ("." in label_key(first) or any(map(_THOUSANDS.fullmatch, pair)))
