@@ -25,6 +25,8 @@ class Sample:
     _: KW_ONLY
     split: str | None = None
     group: str | None = None
+    cluster: str | None = field(default=None, compare=False)
+    """Shared by samples that are not independent: those of a group, and copies. The split fills it in."""
 
     @property
     def source(self) -> str:
@@ -53,6 +55,10 @@ class Samples(Dataset, Generic[T]):
 
     def sample_name(self, index: int) -> str:
         return self.samples[index].name
+
+    def sample_group(self, index: int) -> str:
+        sample = self.samples[index]
+        return sample.cluster or sample.source
 
 
 def photo_decoder(side: int, facts: Mapping[str, Any]) -> Photo:

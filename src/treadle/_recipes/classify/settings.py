@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from treadle._recipes.image_settings import ImageSettings
 from treadle._recipes.settings import setting
@@ -17,6 +17,11 @@ def is_digits(data: str) -> bool:
 
 
 class ClassifySettings(ImageSettings):
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {**ImageSettings.FORMER_VALUES, "group": None}
+
+    group: str | None = setting(
+        "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
+    )
     crop: float = setting(0.35, "The smallest share of an image's area in a training crop.", gt=0, le=1)
     label_smoothing: float = setting(0.1, "The share of each label that is spread over all classes.", ge=0, lt=1)
 
