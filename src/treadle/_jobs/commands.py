@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import treadle
 from treadle import _recipes
-from treadle._jobs import parts
+from treadle._jobs import parts, predicting
 from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._placement import find_device, join_world
@@ -99,10 +99,11 @@ def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool
 
 
 def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
-    job, trainer, which = _best_of(run, config)
+    job = parts.job_for(run, config)
+    writer = _recipes.prediction_writer(config.recipe)(job, out or run.folder / "predictions")
+    model, which = parts.best_model(run, job)
     parts.say(f"Predicting with the {which}.")
-    write = _recipes.prediction_writer(config.recipe)
-    write(job, trainer, partial(parts.loader, job), inputs, out or run.folder / "predictions")
+    predicting.write_predictions(writer, model, inputs)
 
 
 class _Untrained(Callback):

@@ -11,17 +11,13 @@ from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._latency import latencies
 from treadle._recipes.shipping import Interface, Shipped
-from treadle._run.files import write_file
-from treadle._run.outputs import require_replaceable
+from treadle._run.outputs import require_replaceable, write_output
 from treadle._run.text import amount
 from treadle.errors import RunError
 
-_RECIPE_IN_METADATA = b"\x0a\x06recipe\x12"
-"""The key `recipe` of an ONNX file's metadata, as protobuf encodes it."""
-
 
 def export(run: StoredRun, config: Config, out: Path) -> None:
-    require_replaceable(out, _RECIPE_IN_METADATA)
+    require_replaceable(out)
     job = parts.job_for(run, config)
     (model, which), interface = parts.best_model(run, job), job.interface()
     parts.say(f"Exporting the {which}.")
@@ -37,7 +33,7 @@ def export(run: StoredRun, config: Config, out: Path) -> None:
     about, one = interface.about(), interface.examples(1)
     with torch.no_grad():
         exported, original = latencies([lambda: session(one), lambda: shipped(*one.values())])
-    write_file(out, content, durable=True)
+    write_output(out, content)
     for name, own in about["inputs"].items():
         parts.say(f"Input {name}: {own['type']} ({', '.join(map(str, own['shape']))}). {own['meaning']}")
     for name, meaning in interface.outputs.items():

@@ -14,11 +14,13 @@ from treadle._checkpoint.weights import unwrapped
 from treadle._checkpoint.widths import take_widths
 from treadle._engine.weight_access import load_stored
 from treadle._jobs import parts
+from treadle._jobs.predicting import keep_no_images
 from treadle._jobs.stored import StoredRun
 from treadle._recipes.job import Job
 from treadle._recipes.shipping import Shipped
 from treadle._run.record import not_a_run, read_record
 from treadle._slim.plan import CUT
+from treadle._tables import text_encoding
 from treadle.errors import SettingError, warn
 
 
@@ -35,9 +37,11 @@ class Predictor(Shipped):
         """Each sample's name and answer, for the files and folders that `treadle predict` takes."""
         if not inputs or not all(isinstance(own, (str, os.PathLike)) for own in inputs):
             raise SettingError("predict takes files or folders, as in predict('a.jpg', 'more/'). For a list: *paths.")
-        dataset, forward = self._job.unlabelled([os.fspath(own) for own in inputs])
-        trainer = treadle.Trainer(self.model, device=next(self.parameters()).device)
-        answers = trainer.predict(parts.loader(self._job, dataset), forward)
+        keep_no_images(self._job)
+        with text_encoding(self._job.settings.encoding):
+            dataset, forward = self._job.unlabelled([os.fspath(own) for own in inputs])
+            trainer = treadle.Trainer(self.model, device=next(self.parameters()).device)
+            answers = trainer.predict(parts.loader(self._job, dataset), forward)
         return [(dataset.sample_name(index), own.numpy()) for index, own in enumerate(answers)]
 
 

@@ -11,6 +11,7 @@ from treadle.errors import SettingError, nearest
 
 if TYPE_CHECKING:
     from treadle._recipes.job import Job
+    from treadle._recipes.writer import Writer
 
 NAMES = ("classify", "segment", "keypoints", "reid", "handpose", "timeseries")
 
@@ -38,6 +39,5 @@ def job_of(recipe: str) -> "Callable[..., Job]":
     return import_module(f"{__name__}.{recipe}.job").JOB
 
 
-def prediction_writer(recipe: str) -> Callable[..., None]:
-    """The function that writes a recipe's predictions: `predict(job, trainer, loader, inputs, out)`."""
-    return import_module(f"{__name__}.{'own' if recipe in DEFINED else recipe}.outputs").predict
+def prediction_writer(recipe: str) -> "type[Writer]":
+    return import_module(f"{__name__}.{'own' if recipe in DEFINED else recipe}.outputs").WRITER

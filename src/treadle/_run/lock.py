@@ -71,7 +71,7 @@ class Lock:
             with writing(self._path):
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                _take(self._descriptor)
+                take_lock(self._descriptor)
                 has_locks = True
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
@@ -167,7 +167,7 @@ def is_held(folder: Path) -> bool:
     return False
 
 
-def _take(descriptor: int) -> None:
+def take_lock(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt
 

@@ -1,6 +1,7 @@
 """Decoded images, in memory as far as they fit and then on disk. A hit and a miss give the same pixels."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import threading
@@ -32,6 +33,7 @@ _KEPT_FREE = 2 * 2**30
 _UNUSED_FOR = 14 * 24 * 3600
 _IN_THE_CPUS_CACHE = 2**20
 _SUFFIX = ".pixels"
+_QUEUED = 1024
 
 
 class ImageCache:
@@ -68,6 +70,26 @@ class ImageCache:
             if self._disk and self._disk.read(path, decode, stamp) is None:
                 self._disk.write(path, decode, stamp, image)
         return {**vars(self), "_images": {}}
+
+
+class LastImageCache(ImageCache):
+    """For one pass over any number of files. It keeps only the latest image, which the next sample may share."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self._latest: tuple[Any, np.ndarray] | None = None
+
+    def get(self, path: Path, decode: Decoder) -> np.ndarray:
+        latest = self._latest  # another thread may replace it
+        if latest and latest[0] == (path, decode):
+            return latest[1]
+        latest = self._latest = None  # a tile is freed before the next is decoded
+        image = super().get(path, decode)
+        self._latest = (path, decode), image
+        return image
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_latest": None}
 
 
 class _Disk:
@@ -150,7 +172,11 @@ def try_each(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
 
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), 8))  # each may be holding a whole tile
     try:
-        return list(pool.map(attempt, items))
+        results: list[Any] = []
+        remaining = iter(items)
+        while some := list(itertools.islice(remaining, _QUEUED)):  # a queued call takes 2 kB
+            results += pool.map(attempt, some)
+        return results
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from PIL.PngImagePlugin import PngInfo
 
-from treadle._run.files import write_file
-from treadle._run.outputs import SIGNATURE
+from treadle._run.outputs import write_output
 
 Colour = tuple[int, int, int]
 
@@ -51,14 +49,17 @@ def contact_sheet(
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
+    """As an output of its own, which replaces no file of the user's."""
+    write_output(path, encoded(picture, path.suffix))
+
+
+def encoded(picture: Image.Image, suffix: str = ".jpg") -> bytes:
     out = io.BytesIO()
-    if path.suffix.lower() == ".png":
-        text = PngInfo()
-        text.add_text("Comment", SIGNATURE)
-        picture.save(out, "PNG", pnginfo=text)
+    if suffix.lower() == ".png":
+        picture.save(out, "PNG")
     else:
-        picture.save(out, "JPEG", quality=90, comment=SIGNATURE)
-    write_file(path, out.getvalue())
+        picture.save(out, "JPEG", quality=90)
+    return out.getvalue()
 
 
 def tail(name: str, length: int) -> str:

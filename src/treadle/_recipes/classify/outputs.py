@@ -1,35 +1,57 @@
 """The files that `treadle predict` writes for `classify`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-import treadle
+from torch import Tensor
+
 from treadle._recipes.classify.job import Classify
-from treadle._recipes.destinations import file_in
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.destinations import file_or_folder
+from treadle._recipes.pictures import spread
+from treadle._recipes.writer import Writer, sheet_name
 from treadle._run.files import write_file
 from treadle._run.text import csv_lines
-from treadle._vision.sheet import contact_sheet, save_picture
+from treadle._vision.sheet import contact_sheet, encoded
 
-_SHOWN, _PICTURED = 10, 48
+_PRINTED, _IN_A_SHEET = 10, 48
 
 
-def predict(job: Classify, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-    table = file_in(out, "predictions.csv", {".csv": b"file,label,p_"})
-    sheet, classes = table.with_name(f"{table.stem}-sheet.jpg"), job.facts["classes"]
-    images, forward = job.unlabelled(inputs, sheet)
-    probabilities = trainer.predict(loader(images), forward)
-    if not trainer.is_main:
-        return
-    rows = [
-        (sample.name, classes[int(row.argmax())], *(round(p, 6) for p in row.tolist()))
-        for sample, row in zip(images.samples, probabilities, strict=True)
-    ]
-    header = ("file", "label", *(f"p_{name}" for name in classes))
-    write_file(table, csv_lines([header, *rows]), durable=True)
-    pictured = range(len(rows))[:: -(-len(rows) // _PICTURED)]
-    captions = [f"{max(rows[index][2:]):.0%} {rows[index][1]}" for index in pictured]
-    save_picture(contact_sheet([images.image(index) for index in pictured], captions), sheet)
-    for name, label, *shares in rows[:_SHOWN]:
-        job.say(f"{name}  {label}  {max(shares):.1%}")
-    job.say(f"{len(rows):,} prediction(s) in {table}, with pictures in {sheet}")
+class LabelWriter(Writer[Classify]):
+    def __init__(self, job: Classify, out: Path) -> None:
+        super().__init__(job, out)
+        self.destination, self._table = file_or_folder(out, [".csv"])
+        self._sheet = sheet_name(self._table)
+        self.files = [self._table, self._sheet]
+        self._classes = job.facts["classes"]
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        header = ["file", "label", *(f"p_{name}" for name in self._classes)]
+        rows = (
+            [self.dataset.sample_name(place), self._label(shares), *(round(share, 6) for share in shares.tolist())]
+            for place, shares in zip(part, answers, strict=True)
+        )
+        return {self._table: csv_lines([header] if part.start == 0 else []) + csv_lines(rows)}
+
+    def pictured(self) -> list[int]:
+        return sorted({*self._printed(), *spread(len(self.dataset), _IN_A_SHEET)})
+
+    def finish(self, staged: Path, answers: Tensor) -> None:
+        shares = dict(zip(self.pictured(), answers, strict=True))
+        shown = spread(len(self.dataset), _IN_A_SHEET)
+        captions = [f"{shares[place].max():.0%} {self._label(shares[place])}" for place in shown]
+        cells = [self.dataset.image(place) for place in shown]
+        write_file(staged / self._sheet, encoded(contact_sheet(cells, captions)))
+        for place in self._printed():
+            self.job.say(f"{self.dataset.sample_name(place)}  {self._label(shares[place])}  {shares[place].max():.1%}")
+
+    def summary(self) -> str:
+        folder = self.destination.folder
+        return f"{len(self.dataset):,} prediction(s) in {folder / self._table}, with pictures in {folder / self._sheet}"
+
+    def _printed(self) -> range:
+        return range(min(len(self.dataset), _PRINTED))
+
+    def _label(self, shares: Tensor) -> str:
+        return self._classes[int(shares.argmax())]
+
+
+WRITER = LabelWriter

@@ -3,35 +3,53 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import treadle
-from treadle._recipes.destinations import require_folder
+from torch import Tensor
+
+from treadle._recipes.destinations import folder_only
 from treadle._recipes.handpose import pictures
 from treadle._recipes.handpose.job import Handpose, joints_of
-from treadle._recipes.job import MakeLoader
 from treadle._recipes.pictures import spread
+from treadle._recipes.writer import Writer
 from treadle._run.files import write_file
 from treadle._run.text import csv_lines
-from treadle._vision.sheet import contact_sheet, save_picture, tail
+from treadle._vision.sheet import contact_sheet, encoded, tail
+
+_TEXT, _TABLE, _SHEET = "predicted.txt", "predicted.csv", "predicted.jpg"
+_IN_A_SHEET = 24
 
 
-def predict(job: Handpose, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-    require_folder(out)
-    names, sheet = job.facts["joints"], out / "predicted.jpg"
-    crops = job.unlabelled(inputs, sheet)[0]
-    frames, joints = crops.samples, trainer.predict(loader(crops), joints_of).double().round(decimals=3)
-    if not trainer.is_main:
-        return
-    lines = (" ".join(map(str, own.flatten().tolist())) + "\n" for own in joints[..., :3])
-    write_file(out / "predicted.txt", "".join(lines).encode())
-    rows = ([frame.name, *own.flatten().tolist()] for frame, own in zip(frames, joints[..., :6], strict=True))
-    write_file(
-        out / "predicted.csv",
-        csv_lines([["predicted_for", *(f"{n}_{axis}" for n in names for axis in "uvdxyz")], *rows]),
-    )
-    shown = spread(len(frames), 24)
-    cells = job.posed(job.dataset([frames[n] for n in shown], augment=False), joints[shown][..., 6:])
-    save_picture(
-        contact_sheet(cells, [tail(frames[n].name, 26) for n in shown], side=pictures.SIDE, key=job.colours()),
-        sheet,
-    )
-    job.say(f"{len(frames):,} prediction(s) in {out / 'predicted.txt'} and .csv, with pictures in {sheet}")
+class JointWriter(Writer[Handpose]):
+    def __init__(self, job: Handpose, out: Path) -> None:
+        super().__init__(job, out)
+        self.destination = folder_only(out)
+        self.files = [_TEXT, _TABLE, _SHEET]
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        super().read(inputs, staged)
+        self.forward = joints_of
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        joints = answers.double().round(decimals=3)
+        lines = (" ".join(map(str, hand.flatten().tolist())) + "\n" for hand in joints[..., :3])
+        header = ["predicted_for", *(f"{name}_{axis}" for name in self.job.facts["joints"] for axis in "uvdxyz")]
+        rows = [
+            [self.dataset.sample_name(place), *hand.flatten().tolist()]
+            for place, hand in zip(part, joints[..., :6], strict=True)
+        ]
+        return {_TEXT: "".join(lines).encode(), _TABLE: csv_lines([header, *rows] if part.start == 0 else rows)}
+
+    def pictured(self) -> list[int]:
+        return spread(len(self.dataset), _IN_A_SHEET)
+
+    def finish(self, staged: Path, answers: Tensor) -> None:
+        frames = [self.dataset.samples[place] for place in self.pictured()]
+        cells = self.job.posed(self.job.dataset(frames, augment=False), answers[..., 6:])
+        captions = [tail(frame.name, 26) for frame in frames]
+        write_file(staged / _SHEET, encoded(contact_sheet(cells, captions, side=pictures.SIDE, key=self.job.colours())))
+
+    def summary(self) -> str:
+        folder = self.destination.folder
+        return f"{len(self.dataset):,} prediction(s) in {folder / _TEXT} and .csv, with pictures in {folder / _SHEET}"
+
+
+WRITER = JointWriter

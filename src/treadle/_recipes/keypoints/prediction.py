@@ -1,7 +1,7 @@
 """What to find keypoints in, and the files that the next tool reads."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,8 @@ from treadle._recipes.keypoints.json_labels import entry, is_detections, load_js
 from treadle._recipes.keypoints.listing import READERS, read_labels
 from treadle._recipes.samples import images_to_predict
 from treadle._run.files import to_json
-from treadle._run.text import csv_lines
 from treadle._vision.files import Finder, images_under, name_within
 from treadle.errors import DataError
-
-BEGINNINGS = {".json": b'[\n{"image_id"', ".csv": b"scorer,treadle,"}
 
 
 def to_predict(inputs: Sequence[str], joints: int, category: Any, *own: Path) -> list[Figure]:
@@ -36,30 +33,32 @@ def to_predict(inputs: Sequence[str], joints: int, category: Any, *own: Path) ->
     return figures
 
 
-def as_coco_results(figures: Sequence[Figure], found: np.ndarray) -> bytes:
-    """An image without an id takes its name if that is a number, as COCO's are, or else its place from 1."""
+def image_ids(figures: Sequence[Figure]) -> dict[Path, int]:
+    """For images without an id: the name if that is a number, as COCO's are, or else the place from 1."""
     images = list(dict.fromkeys(figure.image for figure in figures))
-    numbers = [int(image.stem) if image.stem.isdecimal() else None for image in images]
-    is_numbered = None not in numbers and max(Counter(numbers).values()) == 1
-    ids = dict(zip(images, numbers if is_numbered else range(1, len(images) + 1), strict=True))
-    entries = [
-        result_entry(ids[figure.image] if figure.image_id is None else figure.image_id, own, figure.score)
-        | {"category_id": figure.category_id, "file_name": figure.name}
-        for figure, own in zip(figures, found, strict=True)
-    ]
-    return ("[\n" + ",\n".join(map(to_json, entries)) + "\n]\n").encode()
+    numbers = [int(image.stem) for image in images if image.stem.isdecimal()]
+    is_numbered = len(set(numbers)) == len(images)
+    return dict(zip(images, numbers if is_numbered else range(1, len(images) + 1), strict=True))
 
 
-def as_deeplabcut_table(figures: Sequence[Figure], found: np.ndarray, joints: Sequence[str]) -> bytes:
-    header = [
+def coco_result(figure: Figure, points: np.ndarray, ids: Mapping[Path, int]) -> str:
+    image_id = ids[figure.image] if figure.image_id is None else figure.image_id
+    details = {"category_id": figure.category_id, "file_name": figure.name}
+    return to_json(result_entry(image_id, points, figure.score) | details)
+
+
+def deeplabcut_header(joints: Sequence[str]) -> list[list[str]]:
+    return [
         ["scorer", *["treadle"] * 3 * len(joints)],
         ["bodyparts", *(name for name in joints for _ in range(3))],
         ["coords", *["x", "y", "likelihood"] * len(joints)],
     ]
+
+
+def deeplabcut_rows(frames: range, found: np.ndarray) -> list[list[float]]:
+    """Each starts with its frame's number: the tools that read DeepLabCut's results take nothing else there."""
     found = np.concatenate([found[..., :2], found[..., 2:].clip(0, 1)], 2)
-    return csv_lines(
-        [*header, *([figure.name, *own.ravel().tolist()] for figure, own in zip(figures, found, strict=True))]
-    )
+    return [[frame, *points.ravel().tolist()] for frame, points in zip(frames, found, strict=True)]
 
 
 def _detections(path: Path, blank: np.ndarray, category: Any) -> list[Figure]:

@@ -1,27 +1,51 @@
 """The files that `treadle predict` writes for a user's recipe."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-import treadle
-from treadle._recipes.destinations import file_in
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.destinations import file_or_folder
 from treadle._recipes.own.job import OwnJob
-from treadle._run.files import write_file
+from treadle._recipes.own.recipe import DEFINED
+from treadle._recipes.writer import Writer, files_of
 from treadle._run.text import csv_lines
-from treadle.errors import SettingError
+from treadle.errors import DataError, SettingError
 
 
-def predict(job: OwnJob, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-    table = file_in(out, "predictions.csv", {".csv": b"sample,output_0"})
-    dataset, forward = job.unlabelled(inputs)
-    outputs = trainer.predict(loader(dataset), forward)
-    if not isinstance(outputs, Tensor):
-        raise SettingError(f"predict writes a row for each sample, so {job.name} must give one tensor.")
-    if trainer.is_main:
-        rows = [(dataset.sample_name(index), *own.flatten().tolist()) for index, own in enumerate(outputs)]
-        header = "sample", *(f"output_{number}" for number in range(outputs[0].numel()))
-        write_file(table, csv_lines([header, *rows]), durable=True)
-        job.say(f"{len(rows):,} prediction(s) in {table}")
+class OutputWriter(Writer[OwnJob]):
+    def __init__(self, job: OwnJob, out: Path) -> None:
+        super().__init__(job, out)
+        self.destination, self._table = file_or_folder(out, [".csv"])
+        self.files = [self._table]
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        super().read(inputs, staged)
+        self._inputs = inputs
+        if not len(self.dataset):
+            raise DataError(f"{self.job.name}.unlabelled found no samples in {', '.join(inputs)}.")
+
+    def sources(self) -> Iterator[Any]:
+        """Which files the recipe reads is not known, so all count, and so does its code."""
+        yield from files_of(self._inputs)
+        modules = [inspect.getmodule(kind) for kind in DEFINED.values()]
+        yield from (Path(getattr(module, "__file__", None) or "?") for module in modules)
+        yield from map(self.dataset.sample_name, range(len(self.dataset)))
+
+    def rows(self, part: range, answers: Any) -> dict[str, bytes]:
+        if not isinstance(answers, Tensor) or len(answers) != len(part):
+            raise SettingError(f"predict writes a row for each sample, so {self.job.name} must give one tensor.")
+        header = ["sample", *(f"output_{number}" for number in range(answers[0].numel()))]
+        rows = (
+            [self.dataset.sample_name(place), *output.flatten().tolist()]
+            for place, output in zip(part, answers, strict=True)
+        )
+        return {self._table: csv_lines([header] if part.start == 0 else []) + csv_lines(rows)}
+
+    def summary(self) -> str:
+        return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
+
+
+WRITER = OutputWriter

@@ -1,51 +1,111 @@
 """The files that `treadle predict` writes for `reid`."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
-import treadle
-from treadle._recipes.destinations import require_folder
-from treadle._recipes.job import MakeLoader
+from treadle._recipes.destinations import folder_only
 from treadle._recipes.pictures import spread
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.job import Reid
 from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting
 from treadle._recipes.reid.network import Objective
 from treadle._recipes.samples import images_to_predict
-from treadle._run.files import write_file
+from treadle._recipes.writer import Writer
+from treadle._run.files import replacing, write_file
 from treadle._run.text import csv_lines
-from treadle._vision.sheet import save_picture
+from treadle._vision.sheet import encoded
+
+_ARRAY, _NAMES, _MATCHES, _SHEET = "embeddings.npy", "embeddings.csv", "matches.csv", "matches.jpg"
+_IN_A_SHEET = 12
+_SIMILARITIES_AT_ONCE = 2**22
+_EMBEDDINGS_AT_ONCE = 2048
 
 
-def predict(job: Reid, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-    require_folder(out)
-    roles: dict[Path, Sighting] = {}
-    for role, sources in ((QUERY, inputs), (GALLERY, [job.settings.gallery] if job.settings.gallery else inputs)):
-        for file in (file for source in sources for file in images_to_predict(source, out / "matches.jpg")):
-            own = roles.setdefault(file.resolve(), Sighting(str(file), file, role=role))
-            roles[file.resolve()] = replace(own, role=own.role | role)
-    images = job.dataset(job.usable(list(roles.values())), augment=False)
-    embeddings = trainer.predict(loader(images), Objective(job.settings).embed)
-    if not trainer.is_main:
-        return
-    queries, gallery = ([n for n, own in enumerate(images.samples) if own.role & role] for role in (QUERY, GALLERY))
-    rows = ranking.closeness(embeddings[queries], embeddings[gallery], rerank=job.settings.rerank)
-    found, name = matches.best_matches(images, queries, gallery, rows, job.settings.matches), images.sample_name
-    table = [
-        (name(own.query), rank, name(place), round(closeness, 6))
-        for own in found
-        for rank, (place, closeness) in enumerate(zip(own.places, own.closeness, strict=True), 1)
-    ]
-    np.save(array := io.BytesIO(), embeddings.numpy())
-    write_file(out / "embeddings.npy", array.getvalue())
-    write_file(out / "embeddings.csv", csv_lines([("row", "file"), *enumerate(map(name, range(len(images))))]))
-    write_file(out / "matches.csv", csv_lines([("query", "rank", "match", "similarity"), *table]))
-    if found:
-        save_picture(matches.picture(images, [found[n] for n in spread(len(found), 12)]), out / "matches.jpg")
-    job.say(
-        f"{len(images):,} embedding(s) and the matches of {len(found):,} are in {out}, with pictures in matches.jpg"
-    )
+class MatchWriter(Writer[Reid]):
+    def __init__(self, job: Reid, out: Path) -> None:
+        super().__init__(job, out)
+        self.destination = folder_only(out)
+        self.files = [_ARRAY, _NAMES, _MATCHES, _SHEET]
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        gallery = self.job.settings.gallery
+        sightings: dict[str, Sighting] = {}
+        for role, sources in ((QUERY, inputs), (GALLERY, [gallery] if gallery else inputs)):
+            for file in (file for source in sources for file in images_to_predict(source)):
+                key = str(file.resolve())
+                sighting = sightings.get(key) or Sighting(str(file), file, role=role)
+                sightings[key] = replace(sighting, role=sighting.role | role)
+        self.dataset = self.job.dataset(self.job.usable(list(sightings.values())), augment=False)
+        self.forward = Objective(self.job.settings).embed
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        embeddings = answers.float().numpy()
+        array = io.BytesIO()
+        names = csv_lines((place, self.dataset.sample_name(place)) for place in part)
+        if part.start == 0:
+            shape = len(self.dataset), embeddings.shape[1]
+            header = {"descr": embeddings.dtype.str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(array, header)
+            names = csv_lines([("row", "file")]) + names
+        array.write(embeddings.tobytes())
+        return {_ARRAY: array.getvalue(), _NAMES: names}
+
+    def finish(self, staged: Path, answers: None) -> None:
+        queries = self._places(QUERY)
+        pictured = {queries[number] for number in spread(len(queries), _IN_A_SHEET)}
+        shown = []
+        name = self.dataset.sample_name
+        with replacing(staged / _MATCHES) as file:
+            file.write(csv_lines([("query", "rank", "match", "similarity")]))
+            for found in self._matches(staged / _ARRAY, queries, self._places(GALLERY)):
+                ranked = enumerate(zip(found.places, found.closeness, strict=True), 1)
+                rows = [(name(found.query), rank, name(place), round(value, 6)) for rank, (place, value) in ranked]
+                file.write(csv_lines(rows))
+                if found.query in pictured:
+                    shown.append(found)
+        if shown:
+            write_file(staged / _SHEET, encoded(matches.picture(self.dataset, shown)))
+
+    def summary(self) -> str:
+        return (
+            f"{len(self.dataset):,} embedding(s) and the matches of {len(self._places(QUERY)):,} are in "
+            f"{self.destination.folder}, with pictures in {_SHEET}"
+        )
+
+    def _places(self, role: int) -> list[int]:
+        return [place for place, sighting in enumerate(self.dataset.samples) if sighting.role & role]
+
+    def _matches(self, array: Path, queries: list[int], gallery: list[int]) -> Iterator[matches.Matches]:
+        """A few queries at a time. Re-ranking needs all embeddings at once."""
+        settings = self.job.settings
+        at_once = min(_SIMILARITIES_AT_ONCE // max(len(gallery), 1), _EMBEDDINGS_AT_ONCE)
+        for some in _in_pieces(queries, len(queries) if settings.rerank else at_once):
+            asked = _embeddings(array, some)
+            if settings.rerank or not gallery:
+                rows = ranking.closeness(asked, _embeddings(array, gallery), rerank=settings.rerank)
+            else:
+                blocks = [
+                    np.stack(list(ranking.similarities(asked, _embeddings(array, places))))
+                    for places in _in_pieces(gallery, _EMBEDDINGS_AT_ONCE)
+                ]
+                rows = (np.concatenate(pieces) for pieces in zip(*blocks, strict=True))
+            yield from matches.best_matches(self.dataset, some, gallery, rows, settings.matches)
+
+
+def _embeddings(array: Path, places: list[int]) -> Tensor:
+    """The file is mapped anew each time, so that what was read of it does not stay in memory."""
+    return torch.from_numpy(np.load(array, mmap_mode="r")[places])
+
+
+def _in_pieces(places: list[int], size: int) -> Iterator[list[int]]:
+    size = max(size, 1)
+    return (places[start : start + size] for start in range(0, len(places), size))
+
+
+WRITER = MatchWriter

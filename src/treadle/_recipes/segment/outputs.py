@@ -1,23 +1,77 @@
-"""The files that `treadle predict` writes for `segment`."""
+"""The files that `treadle predict` writes for `segment`. A mask is written by the process that made it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-import treadle
-from treadle._recipes.job import MakeLoader
-from treadle._recipes.segment import prediction
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from treadle._recipes.destinations import folder_only
 from treadle._recipes.segment.job import Segment
-from treadle._run.files import replacing
+from treadle._recipes.segment.masks import Legend
+from treadle._recipes.writer import Writer
+from treadle._run.files import write_file
+from treadle._run.outputs import PREDICTED, unedited
 from treadle._run.text import csv_lines
+from treadle._vision import drawing
+from treadle._vision.sheet import encoded
+from treadle.errors import SettingError
+
+_MASKS, _OVERLAYS, _SHARES = "masks", "overlays", "shares.csv"
+_MARKERS = (f"{_MASKS}/{PREDICTED}", f"{_OVERLAYS}/{PREDICTED}")
+_OVERLAY_SIDE = 1600
 
 
-def predict(job: Segment, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-    images, classes = job.unlabelled(inputs)[0], job.facts["classes"]
-    prediction.claim(out)
-    writer = prediction.Writer(images, job.facts, [*job.colours().values()], job.settings, out)
-    shares = trainer.predict(loader(images), writer).round(decimals=6).tolist()
-    if trainer.is_main:
-        rows = [(str(sample.image), *own) for sample, own in zip(images.samples, shares, strict=True)]
-        with replacing(out / "shares.csv") as file:
-            file.write(csv_lines([("file", *classes), *rows]))
-    job.say(f"{len(images):,} mask(s) in {out / 'masks'}, with pictures in {out / 'overlays'}")
+class MaskWriter(Writer[Segment]):
+    MOST_BATCHES = 16  # each is one image, which may be a tile that takes minutes
+
+    def __init__(self, job: Segment, out: Path) -> None:
+        super().__init__(job, out)
+        self.destination = folder_only(out)
+        self.files = [_SHARES, *_MARKERS]
+        self._suffix = ".tif" if job.facts["suffix"] == ".tif" else ".png"  # a stored one could be a path
+        for marker in sorted(set(_MARKERS) - unedited(out, _MARKERS)):
+            folder = (out / marker).parent
+            if any(path.is_file() and not path.name.startswith(".") for path in folder.rglob("*")):
+                raise SettingError(f"{folder} holds files that Treadle did not predict. Name another --out.")
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        self.dataset = self.job.unlabelled(inputs)[0]
+        self.forward = self._write_mask
+        self._staged = staged
+        self.files = [*self.files, *(name for sample in self.dataset.samples for name in self._files_of(sample.name))]
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        shares = answers.round(decimals=6).tolist()
+        rows = [(str(self.dataset.samples[place].image), *row) for place, row in zip(part, shares, strict=True)]
+        return {_SHARES: csv_lines([("file", *self.job.facts["classes"]), *rows] if part.start == 0 else rows)}
+
+    def finish(self, staged: Path, answers: None) -> None:
+        for marker in _MARKERS:
+            write_file(staged / marker, b"")
+
+    def summary(self) -> str:
+        folder = self.destination.folder
+        return f"{len(self.dataset):,} mask(s) in {folder / _MASKS}, with pictures in {folder / _OVERLAYS}"
+
+    def _files_of(self, name: str) -> tuple[str, str]:
+        return f"{_MASKS}/{name}{self._suffix}", f"{_OVERLAYS}/{name}.jpg"
+
+    def _write_mask(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+        """Gives each class's share of the image."""
+        image = batch[0][0]
+        sample = self.dataset.samples[int(batch[1])]
+        colours = [*self.job.colours().values()]
+        mask_name, overlay_name = self._files_of(sample.name)
+        classes = self.dataset.classes(model, batch, self.job.settings)
+        mask = Legend.stored(self.job.facts).encoded(classes, len(colours), self._suffix, sample.image)
+        write_file(self._staged / mask_name, mask, durable=True)
+        picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
+        overlay = Image.fromarray(drawing.overlay(picture, classes, colours))
+        write_file(self._staged / overlay_name, encoded(overlay), durable=True)
+        pixels = Image.fromarray(classes).histogram()[: len(colours)]
+        return torch.tensor(pixels, dtype=torch.float64)[None] / classes.size
+
+
+WRITER = MaskWriter

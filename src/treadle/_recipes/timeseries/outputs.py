@@ -1,25 +1,43 @@
 """The files that `treadle predict` writes for `timeseries`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import treadle
-from treadle._recipes.destinations import file_in
-from treadle._recipes.job import MakeLoader
+from torch import Tensor
+
+from treadle._recipes.destinations import file_or_folder
 from treadle._recipes.timeseries.job import Timeseries
-from treadle._run.files import write_file
+from treadle._recipes.writer import Writer, files_of
 from treadle._run.text import csv_lines
 
 
-def predict(job: Timeseries, trainer: treadle.Trainer, loader: MakeLoader, inputs: Sequence[str], out: Path) -> None:
-    table, classes = file_in(out, "predictions.csv", {".csv": b"predicted_for,"}), job.facts["classes"]
-    columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else job.facts["label"]
-    subjects, forward = job.unlabelled(inputs)
-    answers, count = trainer.predict(loader(subjects), forward), len(subjects)
-    if trainer.is_main:
-        rows = [
-            [name, *([classes[int(own.argmax())]] if classes else []), *(float(f"{n:.7g}") for n in own.tolist())]
-            for name, own in zip(subjects.observations.subjects, answers, strict=True)
-        ]
-        write_file(table, csv_lines([["predicted_for", *columns], *rows]))
-        job.say(f"{count:,} prediction(s) in {table}")
+class SubjectWriter(Writer[Timeseries]):
+    def __init__(self, job: Timeseries, out: Path) -> None:
+        super().__init__(job, out)
+        self.destination, self._table = file_or_folder(out, [".csv"])
+        self.files = [self._table]
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        super().read(inputs, staged)
+        self._inputs = inputs
+
+    def sources(self) -> Iterator[Any]:
+        yield from files_of(self._inputs)
+        yield self.dataset.fingerprint
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        classes = self.job.facts["classes"]
+        columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else self.job.facts["label"]
+        rows: list[list[Any]] = [["predicted_for", *columns]] if part.start == 0 else []
+        for place, answer in zip(part, answers, strict=True):
+            label = [classes[int(answer.argmax())]] if classes else []
+            numbers = [float(f"{number:.7g}") for number in answer.tolist()]
+            rows.append([self.dataset.observations.subjects[place], *label, *numbers])
+        return {self._table: csv_lines(rows)}
+
+    def summary(self) -> str:
+        return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
+
+
+WRITER = SubjectWriter
