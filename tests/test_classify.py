@@ -252,6 +252,7 @@ TABLE = "path,label\nimg/1.png,café\nimg/2.png,dog\n"
         'My pets, 2026\n\n,Class,File Name,\n0,café,img/1.png,\n,,,\n1,"dog",img/2.png,\n'.encode(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 def test_tables_as_people_save_them(content):
     files = [photo(f"data/img/{n}.png", (0, 0, 0)) for n in (1, 2)]
     Path("data/labels.csv").write_bytes(content)
@@ -266,7 +267,6 @@ def test_tables_as_people_save_them(content):
     [
         ("img/9.png,dog", "line 4: there is no file 'img/9.png'"),
         ("img/3.png,", "line 4: img/3.png has no label"),
-        ("img/3.png,Dog", "line 4: the label 'Dog' is 'dog' on line 3"),
         ("img/1.png,dog", "line 4: img/1.png is also on line 2"),
     ],
 )

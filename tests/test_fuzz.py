@@ -295,6 +295,7 @@ def test_any_values_to_sweep_over(pieces, draws):
 CELLS = st.text(st.sampled_from('a1é,;"\n '), max_size=4).map(lambda own: f"x{own}x")
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @fuzzed
 @given(
     st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=4),
@@ -312,6 +313,7 @@ def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, ro
     assert found[-1].line == 1 + len(rows) + "".join(cell for row in rows[:-1] for cell in row).count("\n")
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @fuzzed
 @given(st.sampled_from([b'a,b\n1,"2,5"\n', b'sep=;\r\na;b\r\n1e3;""\r\n', "a\tb\n1\t2".encode("utf-16")]), SPLICES)
 @example(b"\r" * 300_000, [])

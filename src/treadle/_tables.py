@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import itertools
 import re
 import stat
@@ -14,10 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError, warn
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS, _BLOCK, _LONGEST_LINE, _MOST_RETURNS = 200, 2**20, 10_000_000, 8
+_USUAL_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
+_EXAMPLES = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, cp932 (Japanese) or gbk (Chinese)"
+_BYTES = "iso8859-1"  # gives each byte as the character of that number, and never fails
 
 
 class Row(NamedTuple):
@@ -29,20 +33,33 @@ class Row(NamedTuple):
 
 
 _GIVEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
+_WARNED_OF: ContextVar[set[Path]] = ContextVar("warned_of")
 
 
 @contextmanager
 def text_encoding(name: str | None) -> Iterator[None]:
-    """Within this block, files that are not Unicode are read in the encoding `name`."""
-    token = _GIVEN_ENCODING.set(name)
+    """Within this block, text that is not Unicode is read in the encoding `name`, and a file is warned of once."""
+    encoding_token = _GIVEN_ENCODING.set(codec_name(name) if name else None)
+    warned_token = _WARNED_OF.set(_WARNED_OF.get(set()))
     try:
         yield
     finally:
-        _GIVEN_ENCODING.reset(token)
+        _WARNED_OF.reset(warned_token)
+        _GIVEN_ENCODING.reset(encoding_token)
+
+
+def codec_name(encoding: str) -> str:
+    """Python's name for a text encoding: `cp1251` for `Windows-1251`."""
+    try:
+        "a".encode(encoding)  # also refuses the codecs that are not for text, such as hex
+    except (LookupError, ValueError):
+        raise SettingError(f"encoding={encoding} is unknown. Give one such as {_EXAMPLES}.") from None
+    return codecs.lookup(encoding).name
 
 
 def read_text(path: Path) -> str:
-    return "".join(_blocks(path))
+    with _opened(path) as file:
+        return _Decoder(path, file).decode("".join(_blocks(path, file)))
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -85,44 +102,105 @@ def column_key(name: str) -> str:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    rest, count = "", 0
-    for block in _blocks(path):
-        *lines, rest = (rest + block).split("\n")
-        if len(lines[0] if lines else rest) > _LONGEST_LINE:
-            raise DataError(f"{path}, line {count + 1}: it is over the limit of {_LONGEST_LINE:,} characters.")
-        count += len(lines)
-        yield from (f"{line}\n" for line in lines)
-    if rest:
-        yield rest
+    with _opened(path) as file:
+        decoder = _Decoder(path, file)
+        rest = ""
+        for block in _blocks(path, file):
+            text = rest + block
+            if len(text.partition("\n")[0]) > _LONGEST_LINE:
+                raise DataError(f"{path}, line {decoder.line}: it is over the limit of {_LONGEST_LINE:,} characters.")
+            whole, end, rest = text.rpartition("\n")
+            yield from io.StringIO(decoder.decode(whole + end))
+        if rest:
+            yield decoder.decode(rest)
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    """From UTF-8 or UTF-16, or else the Windows code page that Excel saves in; with plain line ends."""
+@contextmanager
+def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
+    """The file after its byte-order mark: as text if it is UTF-16 or UTF-32, and otherwise byte for byte."""
+    from bs4.dammit import EncodingDetector  # slow to import, and most commands read no table
+
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise DataError(f"Cannot read {path}: it is {'a directory' if path.is_dir() else 'not a file'}.")
-        with path.open(encoding=_encoding(path), errors="replace", newline="\n") as file:
-            while block := file.read(_BLOCK):
-                if "\0" in block:
-                    raise DataError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
-                block += file.readline(_MOST_RETURNS) if block.endswith("\r") else ""
-                block = re.sub(rf"\r{{1,{_MOST_RETURNS}}}\n|\r", "\n", block) if "\r" in block else block
-                yield block.removesuffix("\x1a")
+        with path.open("rb") as file:
+            start = file.read(4)
+            unmarked, marked = EncodingDetector.strip_byte_order_mark(start)
+            file.seek(len(start) - len(unmarked))
+            encoding = marked or _GIVEN_ENCODING.get() or _BYTES
+            is_wide = encoding.startswith(("utf-16", "utf-32"))
+            with io.TextIOWrapper(file, encoding if is_wide else _BYTES, newline="\n") as text:
+                yield text
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise DataError(f"{path} is cut short, or is not {encoding} throughout. Save it as UTF-8.") from None
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        encoding = "utf-16" if is_wide else "utf-8-sig"
-        try:
-            for text in codecs.iterdecode(iter(partial(file.read, _BLOCK), b""), encoding):
-                if "\0" in text:  # it is about to be refused
-                    break
-        except UnicodeDecodeError:
-            return _GIVEN_ENCODING.get() or "cp1252"
-    return encoding
+def _blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
+    """The file in pieces, with plain line ends."""
+    while block := file.read(_BLOCK):
+        if "\0" in block:
+            raise DataError(
+                f"{path} is not a text file. From a spreadsheet, save it as CSV. "
+                "UTF-16 without a byte-order mark needs encoding=utf-16-le."
+            )
+        block += file.readline(_MOST_RETURNS) if block.endswith("\r") else ""
+        block = re.sub(rf"\r{{1,{_MOST_RETURNS}}}\n|\r", "\n", block) if "\r" in block else block
+        yield block.removesuffix("\x1a")
+
+
+class _Decoder:
+    """Turns an opened file's lines into text: from UTF-8, or else from the user's encoding or the usual one."""
+
+    def __init__(self, path: Path, file: io.TextIOWrapper) -> None:
+        self.line = 1
+        self._path = path
+        self._is_text_already = file.encoding != _BYTES
+        self._encoding = _GIVEN_ENCODING.get() or _USUAL_ENCODING
+        self._warned_of = _WARNED_OF.get(set())
+
+    def decode(self, lines: str) -> str:
+        """`lines` are the file's next whole lines."""
+        if lines.isascii() or self._is_text_already:
+            text = lines
+        else:
+            text, encoding = _to_unicode(lines, self._encoding)
+            # Joined tables mix encodings. But a short line of Chinese or Japanese may be valid UTF-8 by chance.
+            if encoding != "utf-8" and not (encoding == self._encoding and _is_multibyte(encoding)):
+                text = "".join(itertools.starmap(self._decode_line, enumerate(io.StringIO(lines), self.line)))
+        self.line += lines.count("\n")
+        return text
+
+    def _decode_line(self, number: int, line: str) -> str:
+        if line.isascii():
+            return line
+        text, encoding = _to_unicode(line, self._encoding)
+        if encoding not in ("utf-8", self._encoding):
+            raise DataError(
+                f"{self._path}, line {number}: it is not {' or '.join(dict.fromkeys(('utf-8', self._encoding)))}. "
+                f"Save the file as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLES}."
+            )
+        if encoding != "utf-8" and not _GIVEN_ENCODING.get() and self._path not in self._warned_of:
+            self._warned_of.add(self._path)
+            word = next(word for word in re.split(rf"[ \n{_DELIMITERS}]", text) if not word.isascii())
+            warn(
+                f"{self._path}, line {number} is not UTF-8. Such lines are read as Windows-1252, which gives "
+                f"{word[:60]!r}. If that is garbled, pass encoding= with the file's encoding, such as {_EXAMPLES}."
+            )
+        return text
+
+
+def _is_multibyte(encoding: str) -> bool:
+    return len("\u4e00".encode(encoding, "replace")) > 1
+
+
+def _to_unicode(raw: str, encoding: str) -> tuple[str, str]:
+    """The text, and the encoding that fitted. `_BYTES` comes last, so that the library never guesses."""
+    from bs4.dammit import UnicodeDammit
+
+    decoded = UnicodeDammit(raw.encode(_BYTES), ["utf-8", encoding, _BYTES])
+    return decoded.unicode_markup or "", decoded.original_encoding or _BYTES
 
 
 def _evenness(lines: Sequence[str], delimiter: str) -> tuple[int, int]:

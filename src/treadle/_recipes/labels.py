@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Literal
 
@@ -23,6 +23,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]{1,100}([.,][0-9]{1,100}(e[+-][0-9]{1,2})?)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0+")
 _ROUNDED = re.compile(r"[0-9][.,]([0-9]{1,16})e\+(1[1-9]|[2-9][0-9])", re.IGNORECASE)
+_INNER_UNDERSCORES = re.compile(r"(?<=[^\W_])_+(?=[^\W_])")
 _CASE_MATTERS = re.compile(r".|((.)\2)+")  # a letter, or a genotype such as Aa
 
 # What keyboards and word processors put in the place of ASCII: full-width forms, dashes and curly quotes.
@@ -92,8 +93,20 @@ def unify_spellings(
     return names
 
 
+def describe_merges(names: Mapping[str, str], what: str = "labels") -> list[str]:
+    """A line for the user if `unify_spellings` has found a name spelt in several ways, and otherwise none."""
+    variants = defaultdict(list)
+    for text, name in sorted(names.items()):
+        variants[name].append(repr(text))
+    merges = [" = ".join(texts[:4]) for texts in variants.values() if len(texts) > 1]
+    if not merges:
+        return []
+    shown = ", ".join(merges[:5]) + (", ..." if merges[5:] else "")
+    return [f"Some {what} are spelt in several ways, and are read as one: {shown}."]
+
+
 def _folded(text: str) -> str:
-    text = tidy(text)
+    text = _INNER_UNDERSCORES.sub(" ", tidy(text))
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text.translate(_TYPOGRAPHY).casefold())
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 from treadle.errors import DataError
 
 PREDICTED = ".treadle-predictions"
-"""Marks a folder of predicted images, which are never data."""
+"""Marks a folder of predictions, which are never data."""
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _NOT_PICTURES = {"EPS", "PDF", "HDF5", "BUFR", "GRIB", "MPEG", "WMF"}  # Pillow names them, but needs other programs
@@ -23,13 +23,43 @@ _PHONE_SUFFIXES = {".heic", ".heif"}  # photos, whether or not Pillow has a plug
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's files and folders in natural order, without hidden ones and what systems and tools leave behind."""
+    """A folder's files and folders in natural order. Hidden ones, what systems and tools leave behind, and the
+    folders that Treadle has written are left out."""
     try:
         names = [path.name for path in folder.iterdir()]
-    except OSError as error:
-        raise DataError(f"Cannot read the folder {folder}: {error.strerror}.") from None
-    kept = [name for name in names if not name.startswith(".") and name.casefold() not in _LITTER]
+        kept = [name for name in names if not name.startswith(".") and name.casefold() not in _LITTER]
+        kept = [name for name in kept if not ((folder / name).is_dir() and is_output(folder / name))]
+    except OSError as error:  # a folder may let us list its names but not look at them, and a link may lead anywhere
+        raise unreadable(error) from None
     return [folder / name for name in sorted(kept, key=lambda name: (natural_order(composed(name)), name))]
+
+
+def is_output(folder: Path) -> bool:
+    """Whether this is a run, a sweep or a folder of predictions."""
+    try:
+        if (folder / "sweep.json").is_file():
+            return any((trial / "run.json").is_file() for trial in folder.iterdir())
+        return (folder / PREDICTED).exists() or ((folder / "run.json").is_file() and (folder / "log.txt").is_file())
+    except OSError:  # whoever lists it is told why
+        return False
+
+
+def unreadable(error: OSError) -> DataError:
+    remedy = " Get permission to read it, or move it out of the data." if isinstance(error, PermissionError) else ""
+    return DataError(f"Cannot read {error.filename}: {error.strerror}.{remedy}")
+
+
+def exists(path: Path) -> bool:
+    """As `Path.exists`, with a `DataError` where a folder above it may not be entered."""
+    try:
+        return path.exists()
+    except OSError as error:
+        raise unreadable(error) from None
+
+
+def folders_of_images(paths: Iterable[Path]) -> list[Path]:
+    """Those of the paths that are folders with an image somewhere within."""
+    return [path for path in paths if path.is_dir() and any(images_under(path))]
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -38,12 +68,9 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def files_under(folder: Path, _above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """Every file in a folder and those within it, but for the pictures and predictions of runs that are kept there.
-    Links are followed, but not in a circle."""
+    """Every file among the `entries` of a folder and of those within it. Links are followed, but not in a circle."""
     real = os.path.realpath(folder)
-    is_run = (folder / "run.json").is_file() and (folder / "log.txt").is_file()
-    is_ours = bool(_above) and (is_run or (folder / PREDICTED).exists())
-    for path in () if real in _above or is_ours else entries(folder):
+    for path in () if real in _above else entries(folder):
         if path.is_dir():
             yield from files_under(path, (*_above, real))
         else:
@@ -81,6 +108,8 @@ def locate(name: str, folders: list[Path]) -> Path | None:
         try:
             if (path := folder / name).is_file() or (not name.isascii() and (path := _respelt(folder, name)).is_file()):
                 return path
+        except PermissionError as error:
+            raise unreadable(error) from None
         except (OSError, ValueError):  # too long for a name
             return None
     return None

@@ -1,17 +1,18 @@
 """Which images there are, with their labels and splits: from folders, from a table, or the built-in digits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from treadle._recipes import label_tables
+from treadle._recipes.labels import Spelling, describe_merges, label_key, unify_spellings
 from treadle._recipes.samples import Sample
 from treadle._recipes.splits import SPLITS
 from treadle._tables import Row, find_columns, read_rows
-from treadle._vision.files import composed, entries, images_under, is_image
-from treadle.errors import DataError
+from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, is_image
+from treadle.errors import DataError, SettingError
 
 _HEADINGS = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "photo", "name", "id"),
@@ -46,42 +47,54 @@ def list_digits() -> list[Labelled]:
     return samples
 
 
-def list_samples(data: Path, notes: list[str]) -> list[Labelled]:
-    """`notes` is told of what was left out."""
-    if not data.exists():
+def list_samples(
+    data: Path,
+    notes: list[str],
+    *,
+    known: Collection[str] = (),
+    spelling: Spelling = "auto",
+    group: str | None = "auto",
+) -> list[Labelled]:
+    """`notes` is told of what was left out or merged. `known` are a run's classes, and the others are settings."""
+    samples = _as_spelt(data, notes, spelling, group)
+    names = unify_spellings((sample.label for sample in samples), known, spelling=spelling, what=f"labels of {data}")
+    notes += describe_merges(names)
+    return [replace(sample, label=names[sample.label]) for sample in samples]
+
+
+def _as_spelt(data: Path, notes: list[str], spelling: Spelling, group: str | None) -> list[Labelled]:
+    if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
     if data.is_file():
-        return _from_table(data)
+        return _from_table(data, notes, spelling, group)
     inside = entries(data)
-    folders = [path for path in inside if path.is_dir()]
+    folders = folders_of_images(inside)
     tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and path.is_file()]
-    splits = [folder for folder in folders if folder.name.casefold() in SPLITS]
-    if not any(path.is_dir() for folder in splits for path in entries(folder)):
+    splits = [folder for folder in folders if label_key(folder.name) in SPLITS]
+    if not any(folders_of_images(entries(folder)) for folder in splits):
         splits = []  # a class may be called "train"
     if splits:
-        samples = [s for folder in splits for s in _from_folders(folder, data, SPLITS[folder.name.casefold()], notes)]
-        notes += [
-            f"{other} is left out: it is no split."
-            for other in folders
-            if other not in splits and any(images_under(other))
-        ]
+        samples = [s for folder in splits for s in _from_folders(folder, data, SPLITS[label_key(folder.name)], notes)]
+        notes += [f"{other} is left out: it is no split." for other in folders if other not in splits]
     else:
         samples = _from_folders(data, data, None, notes)
     labels = {sample.label for sample in samples}
-    are_splits = len(labels) > 1 and all(label.casefold() in SPLITS for label in labels)
+    are_splits = len(labels) > 1 and all(label_key(label) in SPLITS for label in labels)
     if (len(labels) < 2 or are_splits) and len(tables) == 1:
         notes.clear()
-        return _from_table(tables[0])
+        return _from_table(tables[0], notes, spelling, group)
     if (len(labels) < 2 or are_splits) and tables and not any(p.is_dir() for own in folders for p in entries(own)):
         raise DataError(f"{data} has no folder per class. Name the table to use, such as {tables[0]}.")
     if are_splits:
         raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
     if len(folders) == 1 and not splits and sum(path.is_dir() for path in entries(folders[0])) > 1:
-        return list_samples(folders[0], notes)  # as an archive unpacks: everything inside one more folder
+        return _as_spelt(folders[0], notes, spelling, group)  # as an archive unpacks: inside one more folder
     if not samples:
         raise DataError(
             f"{data} holds no labelled images. Put them in a folder per class, or give a CSV of path and label."
         )
+    if group and group.lower() not in ("auto", "none"):
+        raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
     return samples
 
 
@@ -97,40 +110,54 @@ def _from_folders(folder: Path, root: Path, split: str | None, notes: list[str])
     ]
 
 
-def _from_table(table: Path) -> list[Labelled]:
-    rows, columns = _find_columns(table, read_rows(table))
-    samples: dict[str, tuple[int, Labelled]] = {}
-    spellings: dict[str, tuple[int, str]] = {}
-    for row in rows:
+def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str | None) -> list[Labelled]:
+    header, rows, columns = _find_columns(table, read_rows(table))
+    if group is None:  # runs from before the setting knew fewer headings, and took their cells as written
+        groups = [row.cell(columns.get("group")) or None for row in rows]
+    else:
+        column = label_tables.group_column(table, header, rows, group)
+        groups = label_tables.groups_in(rows, column)
+        if column is not None:
+            notes.append(_describe_groups(header[column], groups))
+    samples: list[Labelled] = []
+    first_rows: dict[str, tuple[int, tuple[str | None, ...]]] = {}
+    for row, row_group in zip(rows, groups, strict=True):
         place = f"{table}, line {row.line}"
-        name, group = row.cell(columns["path"]), row.cell(columns.get("group"))
-        path, label = label_tables.image_of(table, row, name), label_tables.name_in(row, columns["label"])
-        name = name.replace("\\", "/")
+        path = label_tables.image_of(table, row, row.cell(columns["path"]))
+        name = composed(row.cell(columns["path"]).replace("\\", "/"))
+        label = label_tables.name_in(row, columns["label"], spelling)
         if not label:
             raise DataError(f"{place}: {name} has no label.")
         split = label_tables.split_of(table, row, columns)
-        line, spelt = spellings.setdefault(label.casefold(), (row.line, label))
-        if spelt != label and len(label) > 1:  # single letters may well be classes of their own
-            raise DataError(f"{place}: the label {label!r} is {spelt!r} on line {line}. Spell it one way.")
-        sample = Labelled(composed(name), path, label, split=split, group=group or None)
-        line, earlier = samples.setdefault(sample.name, (row.line, sample))
-        if earlier != sample:
+        content = (label if spelling == "exact" else label_key(label), split, row_group)
+        line, earlier = first_rows.setdefault(name, (row.line, content))
+        if earlier != content:
             raise DataError(f"{place}: {name} is also on line {line}, with another label, split or group.")
+        if line == row.line:
+            samples.append(Labelled(name, path, label, split=split, group=row_group))
     if not samples:
         raise DataError(f"{table} has no rows below its header.")
-    return [sample for _, sample in samples.values()]
+    return samples
 
 
-def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, int]]:
-    """The rows of data, and the place of each known column. Anything above the header is a title."""
+def _describe_groups(heading: str, groups: Sequence[str | None]) -> str:
+    without = f", and {groups.count(None):,} row(s) are in none" if None in groups else ""
+    return (
+        f"The column {heading} has {len({*groups} - {None}):,} group(s) of images to keep together{without}. "
+        "group= names another column, or none."
+    )
+
+
+def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[str], Sequence[Row], dict[str, int]]:
+    """The header, the rows of data, and the place of each known column. Anything above the header is a title."""
     for number, row in enumerate(rows[: label_tables.TITLE_ROWS]):
         columns = find_columns(row.cells, _HEADINGS)
         files = [place for place, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
         if not files and {"path", "label"} <= columns.keys():
-            return label_tables.below(rows, number), columns
+            return row.cells, label_tables.below(rows, number), columns
         if columns.keys() & {"split", "group"} and not files:  # a header that we know, with no label in it
             break
         filled = [place for place, cell in enumerate(row.cells) if cell]
         if len(files) == 1 and len(filled) == 2 and number <= 1:  # no header, or one in words that we do not know
-            return rows[number:], {"path": files[0], "label": sum(filled) - files[0]}
+            return [], rows[number:], {"path": files[0], "label": sum(filled) - files[0]}
     raise label_tables.lacks_columns(table, rows, "path", "label")

@@ -1,15 +1,17 @@
 """Which images there are, with their identities, cameras and roles."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from treadle._recipes import label_tables
+from treadle._recipes.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
 from treadle._recipes.samples import Sample, Say
 from treadle._recipes.splits import SPLITS
 from treadle._tables import read_rows, read_text
-from treadle._vision.files import composed, entries, images_under, locate, name_within
+from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, locate, name_within
 from treadle.errors import DataError
 
 QUERY, GALLERY = 1, 2
@@ -39,10 +41,15 @@ class Sighting(Sample):
         return self.name, self.group, self.camera, self.role
 
 
-def list_sightings(data: Path, say: Say) -> list[Sighting]:
-    if not data.exists():
+def list_sightings(data: Path, say: Say, *, known: Collection[str] = (), spelling: Spelling = "auto") -> list[Sighting]:
+    """`known` are a run's identities, whose spelling is kept."""
+    if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
-    found = _from_table(data) if data.is_file() else _from_folder(data, say)
+    found = _from_table(data, spelling) if data.is_file() else _from_folder(data, say, spelling)
+    if spelling == "exact":
+        found = [replace(s, group=_plain(s.group or ""), camera=s.camera and _plain(s.camera)) for s in found]
+    else:
+        found = _spelt_one_way(_identified(found, say), data, say, known, spelling)
     if junk := sum(own.group == "-1" for own in found):
         say(f"{junk:,} image(s) of the identity -1 are junk, and are left out.")
     found = [own for own in found if own.group != "-1"]
@@ -56,33 +63,58 @@ def list_sightings(data: Path, say: Say) -> list[Sighting]:
     return [own if _is_distractor(own) else replace(own, role=BOTH) for own in found]
 
 
+def _identified(found: Sequence[Sighting], say: Say) -> list[Sighting]:
+    """Images of nobody in particular are neither one identity nor each a new one, so they cannot be used."""
+    identities = {sighting.group or "" for sighting in found}
+    unknown = {name for name in identities if is_unknown_identity(name.removeprefix("test "))}
+    kept = [sighting for sighting in found if sighting.group not in unknown]
+    if unknown:
+        say(
+            f"{len(found) - len(kept):,} image(s) have no identity, and are left out: "
+            f"{', '.join(sorted(unknown)[:5])}. If those are names, pass spelling=exact."
+        )
+    return kept
+
+
+def _spelt_one_way(
+    found: Sequence[Sighting], data: Path, say: Say, known: Collection[str], spelling: Spelling
+) -> list[Sighting]:
+    identities = unify_spellings((s.group or "" for s in found), known, spelling=spelling, what=f"identities of {data}")
+    cameras = unify_spellings((s.camera for s in found if s.camera), spelling="merge")
+    for note in describe_merges(identities, "identities") + describe_merges(cameras, "cameras"):
+        say(note)
+    identities = {text: _unpadded(name) for text, name in identities.items()}
+    cameras = {text: _unpadded(name) for text, name in cameras.items() if not is_unknown_identity(text)}
+    return [replace(s, group=identities[s.group or ""], camera=cameras.get(s.camera or "")) for s in found]
+
+
 def _is_distractor(own: Sighting) -> bool:
     return own.image.name.startswith("0000_c") and own.image.parent.name == "bounding_box_test"
 
 
-def _from_folder(data: Path, say: Say) -> list[Sighting]:
+def _from_folder(data: Path, say: Say, spelling: Spelling) -> list[Sighting]:
     inside = entries(data)
     lists = {path: part for path in inside if path.suffix.lower() == ".txt" and (part := _part(path.stem))}
     if any(split == "train" for split, _ in lists.values()):
         return [own for path, part in lists.items() for own in _from_list(path, *part)]
     tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and _is_table(path)]
     if len(tables) == 1:
-        return _from_table(tables[0])
+        return _from_table(tables[0], spelling)
     if tables:
         say(f"{tables[0]} and {tables[1]} are passed over. To use them, join them in one with a column split.")
-    folders = [path for path in inside if path.is_dir()]
+    folders = folders_of_images(inside)
     parts = {folder: part for folder in folders if (part := _part(folder.name))}
-    if len(folders) == 1 and not parts and any(path.is_dir() for path in entries(folders[0])):
-        return _from_folder(folders[0], say)  # as an archive unpacks
+    if len(folders) == 1 and not parts and folders_of_images(entries(folders[0])):
+        return _from_folder(folders[0], say, spelling)  # as an archive unpacks
     for other in folders if parts else ():
-        if other not in parts and any(images_under(other)):
+        if other not in parts:
             say(f"{other} is left out: it is no split.")
     whole = {data: (None, GALLERY if data.name == "bounding_box_test" else BOTH)}
     return [own for folder, part in (parts or whole).items() for own in _from_files(folder, data, *part)]
 
 
 def _part(name: str) -> tuple[str, int] | None:
-    return _PARTS.get(re.sub(r"^(bounding_box|image|list)_", "", name.casefold()))
+    return _PARTS.get(re.sub(r"^(bounding box|image|list) ", "", label_key(name)))
 
 
 def _from_files(folder: Path, root: Path, split: str | None, role: int) -> list[Sighting]:
@@ -97,8 +129,8 @@ def _from_files(folder: Path, root: Path, split: str | None, role: int) -> list[
         match, names = _MARKET_NAME.match(path.name), named[path.parent]
         if not match and not names:
             raise DataError(f"{path} has no identity: it is in no identity's folder, and not named as in 7_c2_a.jpg.")
-        identity = _plain(match[1] if match and (is_one or not names) else composed(names[0]))
-        camera = next(filter(_CAMERA.fullmatch, above[path.parent]), match and _plain(match[2]))
+        identity = match[1] if match and (is_one or not names) else composed(names[0])
+        camera = next(filter(_CAMERA.fullmatch, above[path.parent]), match and match[2])
         own_split, own_role = next(filter(None, map(_part, reversed(above[path.parent]))), (split, role))
         found.append(Sighting(name_within(path, root), path, camera, own_role, split=own_split, group=identity))
     return found
@@ -119,7 +151,7 @@ def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
             identity, camera = _plain(match[2]), match[3] or (in_name and in_name[1])
             identity = f"test {identity}" if split == "test" and identity != "-1" else identity
             name = name_within(image, path.parent)
-            found.append(Sighting(name, image, camera and _plain(camera), role, split=split, group=identity))
+            found.append(Sighting(name, image, camera, role, split=split, group=identity))
     return found
 
 
@@ -127,7 +159,7 @@ def _is_table(path: Path) -> bool:
     return label_tables.body_of(read_rows(path), _HEADINGS, "path", "identity") is not None
 
 
-def _from_table(table: Path) -> list[Sighting]:
+def _from_table(table: Path, spelling: Spelling) -> list[Sighting]:
     whole = read_rows(table)
     if not (body := label_tables.body_of(whole, _HEADINGS, "path", "identity")):
         raise label_tables.lacks_columns(table, whole, "path", "identity")
@@ -135,22 +167,30 @@ def _from_table(table: Path) -> list[Sighting]:
     for row in rows:
         place = f"{table}, line {row.line}"
         name, part = row.cell(columns["path"]), row.cell(columns.get("split"))
-        identity, camera = (label_tables.name_in(row, columns.get(key)) for key in ("identity", "camera"))
+        identity, camera = (label_tables.name_in(row, columns.get(key), spelling) for key in ("identity", "camera"))
         image = label_tables.image_of(table, row, name)
         if not identity:
             raise DataError(f"{place}: {name} has no identity.")
-        if "split" in columns and part.casefold() not in _PARTS:
+        if "split" in columns and label_key(part) not in _PARTS:
             raise DataError(f"{place}: the split is {part!r}, not train, val, test, query or gallery.")
-        split, role = _PARTS.get(part.casefold(), (None, BOTH))
-        name, identity = name_within(image, table.parent), _plain(identity)
-        own = Sighting(name, image, _plain(camera) or None, role, split=split, group=identity)
-        line, earlier = found.setdefault((name, role), (row.line, own))
-        if earlier != own:
+        split, role = _PARTS.get(label_key(part), (None, BOTH))
+        name = name_within(image, table.parent)
+        sighting = Sighting(name, image, camera or None, role, split=split, group=identity)
+        line, earlier = found.setdefault((name, role), (row.line, sighting))
+        if line != row.line and _meaning(earlier) != _meaning(sighting):
             raise DataError(f"{place}: {name} is also on line {line}, with another identity, camera or split.")
     return [own for _, own in found.values()]
 
 
+def _meaning(sighting: Sighting) -> tuple[str | None, ...]:
+    return label_key(sighting.group or ""), label_key(sighting.camera or ""), sighting.split
+
+
+def _unpadded(name: str) -> str:
+    return label_key(name) if name.isdecimal() else name
+
+
 def _plain(text: str) -> str:
-    """`0007`, `7` and a spreadsheet's `7.0` are one."""
+    """`0007`, `7` and a spreadsheet's `7.0` are one, whatever `spelling` says: the benchmarks pad their numbers."""
     number = re.fullmatch(r"(-?[0-9]{1,18})([.,]0+)?", text)
     return str(int(number[1])) if number else text
