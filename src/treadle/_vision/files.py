@@ -12,10 +12,8 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
+from treadle._run.outputs import without_outputs
 from treadle.errors import DataError
-
-PREDICTED = ".treadle-predictions"
-"""Marks a folder of predictions, which are never data."""
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _NOT_PICTURES = {"EPS", "PDF", "HDF5", "BUFR", "GRIB", "MPEG", "WMF"}  # Pillow names them, but needs other programs
@@ -23,28 +21,19 @@ _PHONE_SUFFIXES = {".heic", ".heif"}  # photos, whether or not Pillow has a plug
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's files and folders in natural order. Hidden ones, what systems and tools leave behind, and the
-    folders that Treadle has written are left out."""
+    """A folder's files and folders in natural order. Hidden ones, what systems and tools leave behind, and
+    Treadle's own outputs are left out."""
     try:
-        names = [path.name for path in folder.iterdir()]
+        names = without_outputs(folder, [path.name for path in folder.iterdir()])
         kept = [name for name in names if not name.startswith(".") and name.casefold() not in _LITTER]
-        kept = [name for name in kept if not ((folder / name).is_dir() and is_output(folder / name))]
-    except OSError as error:  # a folder may let us list its names but not look at them, and a link may lead anywhere
-        raise unreadable(error) from None
+        for name in kept:  # a folder may let us list its names but not look at them, and a link may lead anywhere
+            (folder / name).exists()
+    except OSError as error:
+        raise _unreadable(error) from None
     return [folder / name for name in sorted(kept, key=lambda name: (natural_order(composed(name)), name))]
 
 
-def is_output(folder: Path) -> bool:
-    """Whether this is a run, a sweep or a folder of predictions."""
-    try:
-        if (folder / "sweep.json").is_file():
-            return any((trial / "run.json").is_file() for trial in folder.iterdir())
-        return (folder / PREDICTED).exists() or ((folder / "run.json").is_file() and (folder / "log.txt").is_file())
-    except OSError:  # whoever lists it is told why
-        return False
-
-
-def unreadable(error: OSError) -> DataError:
+def _unreadable(error: OSError) -> DataError:
     remedy = " Get permission to read it, or move it out of the data." if isinstance(error, PermissionError) else ""
     return DataError(f"Cannot read {error.filename}: {error.strerror}.{remedy}")
 
@@ -54,7 +43,7 @@ def exists(path: Path) -> bool:
     try:
         return path.exists()
     except OSError as error:
-        raise unreadable(error) from None
+        raise _unreadable(error) from None
 
 
 def folders_of_images(paths: Iterable[Path]) -> list[Path]:
@@ -109,7 +98,7 @@ def locate(name: str, folders: list[Path]) -> Path | None:
             if (path := folder / name).is_file() or (not name.isascii() and (path := _respelt(folder, name)).is_file()):
                 return path
         except PermissionError as error:
-            raise unreadable(error) from None
+            raise _unreadable(error) from None
         except (OSError, ValueError):  # too long for a name
             return None
     return None

@@ -32,8 +32,11 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
     HEADLINE = ("accuracy", "f1")
 
     def listing(self, data: str) -> list[Labelled]:
+        if is_digits(data):
+            return list_digits()
         notes: list[str] = []
-        samples = list_digits() if is_digits(data) else list_samples(Path(data), notes)
+        known = self.facts.get("classes", ())
+        samples = list_samples(Path(data), notes, known=known, group=self.settings.group)
         for note in notes:
             self.say(note)
         return samples

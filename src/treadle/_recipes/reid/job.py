@@ -38,7 +38,8 @@ class Reid(ImageJob[ReidSettings, Sighting]):
     HEADLINE = ranking.NAMES
 
     def listing(self, data: str) -> list[Sighting]:
-        found = list_sightings(Path(data), self.say)
+        known = self.facts.get("identities", ())
+        found = list_sightings(Path(data), self.say, known=known)
         trained = {own.group for own in found if own.split in (None, "train")}
         if seen := trained & {own.group for own in found if own.split == "test" and own.role & QUERY}:
             self.say(
