@@ -2,10 +2,28 @@
 
 import re
 
+from treadle._recipes.labels import tidy
+
 COLOUR = 1 << 24
 """Added to a colour's 24 bits."""
 LARGEST_VALUE = 65535
-"""Also stands for every negative value."""
+"""The negative values have the codes above it: -1 has 65536."""
+LOWEST = COLOUR - 2
+"""The code of the lowest value, and of any below it."""
+NO_DATA = COLOUR - 1
+"""The code of the pixels that a file declares to hold no data."""
+
+
+def value_code(value: int) -> int:
+    return value if value >= 0 else min(LARGEST_VALUE - value, LOWEST)
+
+
+def value_of(code: int) -> int:
+    return code if code <= LARGEST_VALUE else LARGEST_VALUE - code
+
+
+def is_negative(code: int) -> bool:
+    return LARGEST_VALUE < code <= LOWEST
 
 
 def colour_code(red: int, green: int, blue: int) -> int:
@@ -18,13 +36,13 @@ def colour_of(code: int) -> tuple[int, int, int]:
 
 
 def parse(text: str) -> tuple[int, int]:
-    """The first and last code of `7`, `1-254`, `#3c1098` or `60 16 152`."""
-    text = text.strip()
+    """The first and last code of `7`, `7.0`, `-1`, `1-254`, `#3c1098` or `60 16 152`."""
+    text = _plain(text)
     numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", text)]
     if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
         numbers = list(bytes.fromhex(text[1:]))
-    elif re.fullmatch(r"-[0-9]+", text):
-        return LARGEST_VALUE, LARGEST_VALUE
+    elif re.fullmatch(r"-[0-9]{1,99}", text):
+        return value_code(int(text)), value_code(int(text))
     elif re.fullmatch(r"[0-9]+( *- *[0-9]+)?", text) and numbers[0] <= numbers[-1] <= LARGEST_VALUE:
         return numbers[0], numbers[-1]
     elif not re.fullmatch(r"[(\[]?[0-9]+([, ]+[0-9]+){2}[)\]]?", text) or max(numbers) > 255:
@@ -33,8 +51,12 @@ def parse(text: str) -> tuple[int, int]:
 
 
 def is_colour(text: str) -> bool:
-    return not re.fullmatch(r"[0-9]*( *- *[0-9]+)?", text.strip())
+    return not re.fullmatch(r"[0-9]*( *- *[0-9]+)?", _plain(text))
 
 
 def written(code: int, *, as_colour: bool) -> str:
-    return f"#{bytes(colour_of(code)).hex()}" if as_colour or code & COLOUR else str(code)
+    return f"#{bytes(colour_of(code)).hex()}" if as_colour or code & COLOUR else str(value_of(code))
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"(?<=[0-9])\.0+\b", "", tidy(text))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 import treadle
 from treadle._recipes.samples import Samples
-from treadle._recipes.segment.masks import IGNORED, Legend
+from treadle._recipes.segment.masks import IGNORED, Legend, Reading, read_mask
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision import warp
@@ -23,12 +25,27 @@ from treadle.errors import DataError
 _PROBES = 1024
 
 
+@dataclass(frozen=True)
+class _Classes:
+    """Decodes a mask to uint8 classes of shape (height, width). Where its image has no data they are ignored."""
+
+    legend: Legend
+    reading: Reading
+    image: Path
+    image_stamp: tuple[int, ...] | None
+    """The cache watches only the mask's file for changes."""
+
+    def __call__(self, path: Path) -> np.ndarray:
+        return self.legend.classes_in(read_mask(path, self.reading, self.image), path)
+
+
 class Files:
     """An image at the model's scale, and its classes at their own."""
 
     def __init__(self, cache: ImageCache, facts: Mapping[str, Any], settings: SegmentSettings) -> None:
         self._cache, self._facts, self._max_side = cache, facts, settings.max_side or math.inf
         self._legend = Legend.stored(facts)
+        self._reading = Reading.of(settings)
         self._sizes: dict[Path, tuple[int, int]] = {}
 
     def size(self, path: Path) -> tuple[int, int]:
@@ -43,7 +60,8 @@ class Files:
         return self._cache.get(path, Bands.stored(self._facts, self.scale(path)))
 
     def classes(self, pair: Pair) -> np.ndarray:
-        mask, (width, height) = self._cache.get(pair.mask, self._legend), self.size(pair.image)
+        mask = self._cache.get(pair.mask, _Classes(self._legend, self._reading, pair.image, _stamp(pair.image)))
+        width, height = self.size(pair.image)
         if mask.shape != (height, width):
             turned = " Was it drawn without the image's EXIF rotation?" if mask.shape == (width, height) else ""
             raise DataError(
@@ -105,3 +123,10 @@ class Crops(Samples[Pair]):
         x, y = (spots * classes.shape[::-1]).astype(int).T
         weights = self._rarity[classes[y, x]]
         return spots[rng.choice(_PROBES, p=weights / weights.sum())]
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    with suppress(OSError, ValueError):  # one that is missing is reported when it is opened
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None

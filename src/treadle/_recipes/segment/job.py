@@ -50,7 +50,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
 
     def prepare(self, listed: Sequence[Pair], data: str) -> None:
         train = [pair for pair in listed if pair.split in (None, "train")]
-        survey, is_known = Survey([pair.mask for pair in listed], self.settings), is_isprs(listed, self.settings)
+        survey, is_known = Survey(listed, self.settings), is_isprs(listed, self.settings)
         self.facts |= name_classes(survey, self.settings, Path(data), self.say, is_isprs=is_known)
         self.facts |= learn_bands([pair.image for pair in train])
         self.facts["scale"] = self.settings.scale or 1.0

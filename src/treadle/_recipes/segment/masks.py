@@ -1,22 +1,37 @@
-"""Mask files: what is in them, and from their codes to classes and back."""
+"""Masks: the codes that are in them, and the classes that those stand for."""
 
-import io
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from treadle._recipes.segment import codes
-from treadle._vision.decoding import deep_band, native, opened, upright
+from treadle._recipes.segment.mask_files import read_mask_file
+from treadle._recipes.segment.settings import SegmentSettings
+from treadle._vision.decoding import no_data_pixels
 from treadle.errors import DataError
 
 IGNORED = 255
-"""The class of what is unlabelled."""
+"""The class of what is unlabelled, or has no data."""
+LOSSY = "was saved as JPEG, or in another lossy format, which changes a mask's values"
 
-_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
+
+class Reading(NamedTuple):
+    """How the settings have masks read."""
+
+    as_shown: bool = False
+    masks_no_data: bool = True
+    images_no_data: bool = True
+
+    @classmethod
+    def of(cls, settings: SegmentSettings) -> "Reading":
+        return cls(settings.mask_values == "shown", settings.no_data == "all", settings.no_data in ("all", "images"))
+
+
+_USUAL = Reading()
 
 
 class Mask(NamedTuple):
@@ -30,35 +45,61 @@ class Mask(NamedTuple):
     size: tuple[int, int]
     colours: np.ndarray | None
     """For a palette mask, the code of each index's colour."""
+    bits: int
+    is_lossy: bool
+    no_data: float | None
+    """The value that its file declares to be no data."""
 
     def pixels(self) -> np.ndarray:
         return np.bincount(self.runs, self.lengths).astype(np.int64)
 
+    def painted(self, values: np.ndarray) -> np.ndarray:
+        """A map of shape (height, width), from a value for each code."""
+        return values[self.runs].repeat(self.lengths).reshape(self.size[::-1])
 
-def read_mask(path: Path) -> Mask:
-    palette, is_coloured = None, False
-    if (deep := deep_band(path)) is not None:
-        values, size = deep.ravel(), deep.shape[::-1]
-    else:
-        with opened(path) as file:
-            image = upright(file)
-            values, size, is_coloured = _flat_values(image), image.size, len(image.getbands()) > 1
-            palette = np.resize(image.getpalette("RGB") or [0], (256, 3)) if image.mode == "P" else None
-    starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
-    found, runs = np.unique(values[starts], return_inverse=True)
-    if is_coloured:
-        found = _colour_codes(found.view(np.uint8).reshape(-1, 4))
-    elif (found != found.round()).any() or found.max() > codes.LARGEST_VALUE:
-        raise DataError(f"{path} holds values such as {found[-1]:g}. A mask needs whole numbers up to 65535.")
-    else:
-        found = np.where(found < 0, codes.LARGEST_VALUE, found.clip(min=0).astype(np.int64))
-    colours = None if palette is None else _colour_codes(palette[found])
-    return Mask(found, runs, np.diff(starts, append=len(values)), size, colours)
+
+def read_mask(path: Path, reading: Reading = _USUAL, image: Path | None = None) -> Mask:
+    """Where the mask or its `image` has no data, the code is `NO_DATA`."""
+    file = read_mask_file(path, as_shown=reading.as_shown)
+    height, width = file.pixels.shape[:2]
+    is_coloured = file.pixels.ndim == 3
+    values = (file.pixels.view(np.uint32) if is_coloured else file.pixels).ravel()
+    gaps = [file.missing if reading.masks_no_data else None]
+    if image is not None and reading.images_no_data:
+        with suppress(DataError):  # an image that cannot be read, or has another size, is reported when it is opened
+            gaps.append(no_data_pixels(image))
+    missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(len(values), bool)
+    for gap in gaps:
+        if gap is not None and gap.shape == (height, width):
+            missing |= gap.ravel()
+    changes = values[1:] != values[:-1]
+    if missing.any():
+        changes = (changes & ~missing[1:]) | (missing[1:] != missing[:-1])
+    starts = np.flatnonzero(np.append(True, changes))
+    has_data = ~missing[starts]
+    found, places = np.unique(values[starts[has_data]], return_inverse=True)
+    runs = np.full(len(starts), len(found))
+    runs[has_data] = places
+    found = _colour_codes(found.view(np.uint8).reshape(-1, 4)) if is_coloured else _value_codes(found, path)
+    if reading.as_shown and not is_coloured:
+        found = found.clip(max=codes.LARGEST_VALUE)
+    colours = None if file.palette is None else _colour_codes(file.palette[found])
+    if not has_data.all():
+        found = np.append(found, codes.NO_DATA)
+        colours = None if colours is None else np.append(colours, codes.NO_DATA)
+    no_data = file.no_data if reading.masks_no_data else None
+    lengths = np.diff(starts, append=len(values))
+    return Mask(found, runs, lengths, (width, height), colours, file.bits, file.is_lossy, no_data)
+
+
+def stretched(found: np.ndarray, bits: int) -> np.ndarray:
+    """The codes of a mask of under 8 bits, as 8-bit greys: its highest value becomes 255."""
+    return np.where(found == codes.NO_DATA, found, found * (255 // (2**bits - 1)))
 
 
 @dataclass(frozen=True)
 class Legend:
-    """Decodes a mask to uint8 classes of shape (height, width)."""
+    """Which class each code stands for."""
 
     spans: tuple[tuple[int, int, int], ...]
     """A first code, a last code, and their class. Of two that overlap the later holds."""
@@ -68,27 +109,35 @@ class Legend:
     """The training masks' indices with their colours' codes, or `None` where a palette's colours are the classes."""
     trusts_indices: bool = False
     """Even where a mask has the training palette's colours in another order."""
+    stretches: bool = False
+    """Whether the classes are 8-bit greys, such as 0 and 255, which a file of fewer bits holds as 0 and 1."""
+    no_data: int | None = None
+    """The code that the training masks declare to be no data."""
 
     @classmethod
     def stored(cls, facts: Mapping[str, Any]) -> "Legend":
-        own = facts["legend"]
-        palette = None if own["palette"] is None else tuple(map(tuple, own["palette"]))
-        return cls(tuple(map(tuple, own["spans"])), own["unknown"], own["is_coloured"], palette, own["trusts_indices"])
+        fields = facts["legend"]
+        palette = None if fields["palette"] is None else tuple(map(tuple, fields["palette"]))
+        return cls(**{**fields, "spans": tuple(map(tuple, fields["spans"])), "palette": palette})
 
-    def __call__(self, path: Path) -> np.ndarray:
-        mask = read_mask(path)
-        found = self.codes_in(mask.codes, mask.colours)
+    def classes_in(self, mask: Mask, path: Path) -> np.ndarray:
+        """As uint8 of shape (height, width)."""
+        if mask.is_lossy and self.unknown == "refuse":
+            raise DataError(f"{path} {LOSSY}. Export it again as PNG.")
+        found = self.codes_in(stretched(mask.codes, mask.bits) if self.stretches else mask.codes, mask.colours)
         classes = self.classes_of(found)
         if (stray := found[classes < 0]).size:
             shown = ", ".join(codes.written(code, as_colour=self.is_coloured) for code in stray[:6].tolist())
             raise DataError(f"{path} has {shown}{' and more' if stray[6:].size else ''}, which no class stands for.")
-        return classes.astype(np.uint8)[mask.runs].repeat(mask.lengths).reshape(mask.size[::-1])
+        return mask.painted(classes.astype(np.uint8))
 
     def codes_in(self, found: np.ndarray, colours: np.ndarray | None) -> np.ndarray:
         if colours is None or self.palette is None or self.trusts_indices:
             return colours if self.palette is None and colours is not None else found
         indices = {colour: index for index, colour in self.palette}
-        if len(indices) == len(self.palette) and indices.keys() >= set(colours.tolist()):  # it may have been reordered
+        is_telling = len(indices) == len(self.palette)
+        indices[codes.NO_DATA] = codes.NO_DATA
+        if is_telling and indices.keys() >= set(colours.tolist()):  # it may have been reordered
             return np.array([indices[colour] for colour in colours.tolist()])
         return found
 
@@ -97,6 +146,7 @@ class Legend:
         classes = np.full(len(found), IGNORED if self.unknown == "ignore" else -1)
         for first, last, own in self.spans:
             classes[(found >= first) & (found <= last)] = own
+        classes[found == codes.NO_DATA] = IGNORED
         if self.unknown == "nearest" and (stray := np.flatnonzero(classes < 0)).size:
             colours, least = _colours(found[stray]), np.full(len(stray), np.inf)
             for first, _, own in self.spans:
@@ -108,30 +158,15 @@ class Legend:
         return next(first for first, _, own in self.spans if own == number)
 
     def encoded(self, classes: np.ndarray, count: int, suffix: str, source: Path) -> bytes:
-        """A file like the training masks. A TIFF keeps its place on the map, if its `source` has one."""
-        own = [self.code_of(number) for number in range(count)]
-        if self.is_coloured:
-            image = Image.fromarray(np.array([codes.colour_of(code) for code in own], np.uint8)[classes])
-        else:
-            image = Image.fromarray(np.array(own, np.uint8 if max(own) < 256 else np.uint16)[classes])
-        if self.palette and image.mode == "L":
-            colours = dict(self.palette)
-            image.putpalette([part for index in range(256) for part in codes.colour_of(colours.get(index, index))])
-        options = {"compression": "tiff_lzw", "tiffinfo": _place_on_map(source)} if suffix == ".tif" else {}
-        image.save(out := io.BytesIO(), "TIFF" if options else "PNG", **options)
-        return out.getvalue()
+        from treadle._recipes.segment import predicted
+
+        return predicted.encoded(classes, {"legend": vars(self), "classes": range(count)}, suffix, source)
 
 
-def _flat_values(image: Image.Image) -> np.ndarray:
-    if len(image.getbands()) == 1:
-        return native(np.asarray(image.convert("L") if image.mode == "1" else image)).ravel()
-    pixels = np.array(image.convert("RGBA"))
-    if image.has_transparency_data and (is_clear := pixels[..., 3] == 0).any():  # painted on a clear layer
-        pixels[is_clear] = 0
-        if not pixels[..., :3].any():  # in black
-            pixels[~is_clear] = 255
-    pixels[..., 3] = 0
-    return pixels.view(np.uint32).ravel()
+def _value_codes(found: np.ndarray, path: Path) -> np.ndarray:
+    if (odd := found[(found != found.round()) | (found > np.float64(codes.LARGEST_VALUE))]).size:
+        raise DataError(f"{path} holds values such as {odd[-1]:g}. A mask needs whole numbers up to 65535.")
+    return np.array([codes.value_code(int(max(value, -codes.LOWEST))) for value in found.tolist()], np.int64)
 
 
 def _colour_codes(colours: np.ndarray) -> np.ndarray:
@@ -141,17 +176,3 @@ def _colour_codes(colours: np.ndarray) -> np.ndarray:
 
 def _colours(found: np.ndarray) -> np.ndarray:
     return np.where(found[:, None] & codes.COLOUR, found[:, None] >> (16, 8, 0) & 255, found[:, None].clip(0, 255))
-
-
-def _place_on_map(source: Path) -> Any:
-    import tifffile
-    from PIL.TiffImagePlugin import ImageFileDirectory_v2
-
-    kept = ImageFileDirectory_v2()
-    try:
-        with tifffile.TiffFile(source) as file:
-            for tag in filter(None, map(file.pages.first.tags.get, _GEO_TAGS)):
-                kept.tagtype[tag.code], kept[tag.code] = int(tag.dtype), tag.value
-    except tifffile.TiffFileError:
-        pass
-    return kept

@@ -17,7 +17,18 @@ Weight = Annotated[float, Field(ge=0)]
 
 class SegmentSettings(MapSettings):
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
-    FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {"window", "flip_test", "images", "masks"}
+    FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
+        "window",
+        "flip_test",
+        "images",
+        "masks",
+        "no_data",
+    }
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
+        **MapSettings.FORMER_VALUES,
+        "no_data": "predictions",
+        "mask_values": "shown",
+    }
 
     image_size: int = inherited(MapSettings, "image_size", 192)
     freeze: float = inherited(MapSettings, "freeze", 0.25)
@@ -35,6 +46,14 @@ class SegmentSettings(MapSettings):
         None, "What becomes of any other value or colour.", "fixed"
     )
     palette: Literal["indices", "colours"] | None = setting(None, "What holds the classes in palette masks.", "fixed")
+    mask_values: Literal["stored", "shown"] = setting(
+        "stored", "A mask's values as its file stores them, or as a viewer shows them: 1 bit as 0 and 255.", "fixed"
+    )
+    no_data: Literal["all", "images", "predictions", "off"] = setting(
+        "all",
+        "Where a file's declared no-data is heeded: everywhere, not in masks, only in predictions, or nowhere.",
+        "fixed",
+    )
     images: str | None = setting(None, "A pattern for the images, such as *_IRRG.tif, if there are several kinds.")
     masks: str | None = setting(None, "A pattern for the masks, such as *_labelIds.png or truth/*.")
     preset: Literal["auto", "isprs", "off"] = setting("auto", "The classes and splits of a known set.", "fixed")
@@ -63,8 +82,8 @@ class SegmentSettings(MapSettings):
         def text(item: Any) -> Any:
             if item is None:
                 raise ValueError("An entry is empty. In a file, put a colour in quotes: '#3c1098'")
-            is_triple = isinstance(item, (list, tuple)) and all(isinstance(part, int) for part in item)
-            return " ".join(map(str, item)) if is_triple else str(item) if isinstance(item, int) else item
+            is_triple = isinstance(item, (list, tuple)) and all(isinstance(part, (int, float)) for part in item)
+            return " ".join(map(str, item)) if is_triple else str(item) if isinstance(item, (int, float)) else item
 
         if isinstance(value, dict):
             return {

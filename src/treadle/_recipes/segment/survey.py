@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from treadle._recipes.segment import codes
-from treadle._recipes.segment.masks import IGNORED, Legend, read_mask
+from treadle._recipes.segment.masks import IGNORED, Legend, Mask, Reading, read_mask, stretched
+from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision.cache import try_each
 from treadle.errors import DataError
 
 _KEPT = 1024
+_FEW = 8
 
 
 class _Contents(NamedTuple):
@@ -24,22 +27,46 @@ class _Contents(NamedTuple):
     colours: np.ndarray | None
     pixels: np.ndarray
     runs: np.ndarray
+    bits: int
+    is_lossy: bool
+    no_data: float | None
+    grey_area: int
+    """The pixels inside areas that are neither dark nor light, if it has many values."""
 
     @classmethod
-    def of(cls, path: Path) -> "_Contents":
-        mask = read_mask(path)
+    def of(cls, pair: Pair, reading: Reading) -> "_Contents":
+        mask = read_mask(pair.mask, reading, pair.image)
         pixels = mask.pixels()
         kept = np.argsort(-pixels, kind="stable")[:_KEPT]
+        kept = kept[mask.codes[kept] != codes.NO_DATA]
         colours = None if mask.colours is None else mask.colours[kept]
-        return cls(path, mask.codes[kept], colours, pixels[kept], np.bincount(mask.runs)[kept])
+        runs = np.bincount(mask.runs)[kept]
+        return cls(
+            pair.mask,
+            mask.codes[kept],
+            colours,
+            pixels[kept],
+            runs,
+            mask.bits,
+            mask.is_lossy,
+            mask.no_data,
+            _grey_area(mask),
+        )
 
 
 class Survey:
-    def __init__(self, paths: Sequence[Path], settings: SegmentSettings) -> None:
-        outcomes = try_each(_Contents.of, dict.fromkeys(paths))
+    def __init__(self, pairs: Sequence[Pair], settings: SegmentSettings) -> None:
+        reading = Reading.of(settings)
+        outcomes = try_each(lambda pair: _Contents.of(pair, reading), pairs)
         self._masks = [each for each in outcomes if not isinstance(each, DataError)]
         if not self._masks:
             raise outcomes[0]
+        self.stretches = self._hold_greys(settings)
+        if self.stretches:
+            self._masks = [mask._replace(codes=stretched(mask.codes, mask.bits)) for mask in self._masks]
+        self.is_one_bit = all(mask.bits == 1 for mask in self._masks)
+        self.lossy = next((mask.path for mask in self._masks if mask.is_lossy), None)
+        self.no_data = self._declared_no_data()
         self._files: dict[int, dict[int, Path]] = defaultdict(dict)  # by a palette's index, and then by its colour
         for mask in self._masks:
             for index, colour in () if mask.colours is None else zip(mask.codes, mask.colours, strict=True):
@@ -50,10 +77,11 @@ class Survey:
         for mask in self._masks:
             for code, count in zip(self._codes(mask).tolist(), mask.pixels.tolist(), strict=True):
                 pixels[code] += count
-        total = pixels.total()
-        self.shares = {code: count / total for code, count in sorted(pixels.items())}
+        self._total = pixels.total()
+        self.shares = {code: count / self._total for code, count in sorted(pixels.items())}
         self.is_coloured = any(code & codes.COLOUR for code in pixels)
-        self.suffix = ".tif" if self._masks[0].path.suffix.lower() in (".tif", ".tiff") else ".png"
+        is_tiff = self._masks[0].path.suffix.lower() in (".tif", ".tiff") or any(map(codes.is_negative, pixels))
+        self.suffix = ".tif" if is_tiff else ".png"
 
     def written(self, code: int) -> str:
         return codes.written(code, as_colour=self.is_coloured)
@@ -66,7 +94,23 @@ class Survey:
         """As after JPEG, or a smooth resize. No set of classes has values just above 0 and just below 255."""
         is_soft = any(0 < code < 24 for code in self.shares) and any(232 < code < 255 for code in self.shares)
         ends = sum(share for code, share in self.shares.items() if code <= 24 or 232 <= code <= 255)
-        return is_soft and len(self.shares) > 8 and ends > 0.9 and not self.is_coloured
+        has_grey_class = sum(mask.grey_area for mask in self._masks) > 1e-4 * self._total
+        is_blurred = is_soft and len(self.shares) > _FEW and ends > 0.9 and not has_grey_class
+        return (is_blurred or (self.lossy is not None and self.shares.keys() == {0, 255})) and not self.is_coloured
+
+    def has_blends(self) -> bool:
+        """As after a smooth resize: most codes lie only in specks along the edges of the others."""
+        runs: Counter[int] = Counter()
+        for mask in self._masks:
+            runs.update(dict(zip(self._codes(mask).tolist(), mask.runs.tolist(), strict=True)))
+        specks = [share for code, share in self.shares.items() if share * self._total < 2.5 * runs[code]]
+        return len(specks) > max(2 * _FEW, len(self.shares) / 2) and sum(specks) < 0.25
+
+    def mixes_1_and_255(self) -> bool:
+        """Whether some masks are 0 and 1, and the others 0 and 255."""
+        kinds = {frozenset(self._codes(mask).tolist()) for mask in self._masks}
+        has_both = any(kind >= {1, 255} for kind in kinds)
+        return self.shares.keys() == {0, 1, 255} and frozenset({0, 255}) in kinds and not has_both
 
     def thickness(self, legend: Legend, among: set[Path]) -> float:
         """How many pixels across the classes are: the harmonic mean of their mean runs, in which the thinnest rule."""
@@ -79,6 +123,21 @@ class Survey:
 
     def _codes(self, mask: _Contents) -> np.ndarray:
         return mask.colours if self.palette is None and mask.colours is not None else mask.codes
+
+    def _declared_no_data(self) -> dict[int, Path]:
+        """Each code that a mask declares to be no data, with such a mask."""
+        declared: dict[int, Path] = {}
+        for mask in self._masks:
+            if mask.no_data is not None and mask.no_data.is_integer() and abs(mask.no_data) <= codes.LARGEST_VALUE:
+                declared.setdefault(codes.value_code(int(mask.no_data)), mask.path)
+        return declared
+
+    def _hold_greys(self, settings: SegmentSettings) -> bool:
+        """An optimiser saves a mask of 0 and 255 in one bit. The other masks, or the classes, tell if it has."""
+        named = settings.classes if isinstance(settings.classes, dict) else ()
+        known = {code for key in named for code in codes.parse(key)}
+        known |= {code for mask in self._masks if mask.bits == 8 for code in mask.codes.tolist()}
+        return 1 not in known and any(code in (85, 170, 255) or code & codes.COLOUR for code in known)
 
     def _palettes_hold_colours(self, settings: SegmentSettings) -> bool:
         """Paint programs and optimisers give each file a palette of its own. Labelling tools keep the indices."""
@@ -96,7 +155,9 @@ class Survey:
         clashes = [index for index, own in self._files.items() if len(own) > 1]
         if not clashes:
             return False
-        is_packed = all(mask.codes.max() < len(mask.codes) for mask in self._masks if mask.colours is not None)
+        is_packed = all(
+            mask.codes.max(initial=-1) < len(mask.codes) for mask in self._masks if mask.colours is not None
+        )
         if is_packed and len(colours) <= 3 * len(self._files) and not settings.classes:
             return True
         one, other = list(self._files[clashes[0]].values())[:2]
@@ -104,3 +165,10 @@ class Survey:
             f"The index {clashes[0]} has one colour in {one} and another in {other}. Say what holds the classes, with "
             "one of:\n  palette=indices\n  palette=colours"
         )
+
+
+def _grey_area(mask: Mask) -> int:
+    is_grey = (mask.codes > 48) & (mask.codes < 208)
+    if len(mask.codes) <= _FEW or not is_grey.any():
+        return 0
+    return int(np.count_nonzero(cv2.erode(mask.painted(is_grey.astype(np.uint8)), np.ones((7, 7), np.uint8))))
