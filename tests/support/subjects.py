@@ -34,7 +34,10 @@ def visits(count=60, first=0):
     for subject in range(first, first + count):
         rng, label = np.random.default_rng(subject), subject % 2
         for day in np.sort(rng.choice(40, rng.integers(3, 7), replace=False)).tolist():
-            pulse, sugar = round(rng.normal(70 + label * day, 4), 1), round(rng.normal(1000, 300), 2)
+            pulse, sugar = (
+                round(rng.normal(70 + label * day + 18 * (subject % 8 == 0), 4), 1),
+                round(rng.normal(1000, 300), 2),
+            )
             rows.append([subject, day, pulse, sugar if rng.random() < 0.6 else "", "fm"[subject // 2 % 2], label])
     return rows
 

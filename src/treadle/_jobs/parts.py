@@ -113,9 +113,27 @@ def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
     headline = headline_of(job, scores)
     rows = {name: own for name, own in rows.items() if own}
     tables = class_table(scores, split), score_table(rows, headline, f"{split}, {scores['samples']:,} samples")
-    spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
-    for text in filter(None, [*tables, spans and f"95% intervals: {spans}.", job.explain_scores()]):
+    notes = "\n".join(f"- {note}" for note in [*caveats(job, split), *job.facts.get("findings", ())])
+    texts = [*tables, _intervals(scores, headline), job.explain_scores(), notes and f"About these scores:\n{notes}"]
+    for text in filter(None, texts):
         say(f"\n{text}")
+
+
+def caveats(job: Job, split: str) -> list[str]:
+    """Why the scores of this split are better than those of new data will be."""
+    if not job.is_own_data or split not in ("train", "val"):
+        return []
+    reason = "The model was trained on the train split" if split == "train" else "The val split chose the weights"
+    return [f"{reason}, so its scores are optimistic. For a fair score, use a test split."]
+
+
+def _intervals(scores: dict[str, Any], headline: list[str]) -> str:
+    spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
+    groups = scores.get("interval_groups", scores["samples"])
+    over = f", over {groups:,} groups of related samples" if groups < scores["samples"] else ""
+    if spans:
+        return f"95% intervals{over}: {spans}."
+    return f"There are no intervals: the samples are in only {groups:,} independent group(s)." if groups < 3 else ""
 
 
 def keep_scores(job: Job, folder: Path, split: str, which: str, scores: dict[str, Any], **others: Any) -> None:
@@ -123,6 +141,7 @@ def keep_scores(job: Job, folder: Path, split: str, which: str, scores: dict[str
     if is_rank_zero():
         headline = headline_of(job, scores)
         result = {"split": split, "weights": which, "headline": headline, "scores": scores, **others}
+        result |= {"caveats": caveats(job, split), "findings": job.facts.get("findings", [])}
         inventory_of(folder).write_result(folder / SCORES, to_json(result, indent=2).encode() + b"\n")
         LiveReport(folder, Journal(Terminal())).write()
         say(f"\nReport: {folder / NAME}")

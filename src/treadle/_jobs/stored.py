@@ -1,7 +1,7 @@
 """The recipe, data and settings that the command keeps in a run's record."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,12 @@ class StoredRun:
             if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != own[key]:
                 raise SettingError(f"{key} belongs to the model or the data of {self.folder}, and cannot be changed.")
         return config, self.slim.freeze_statistics if self.slim else bool(own.get("freeze_bn") or own.get("freeze"))
+
+    def with_former_values(self, config: Config) -> Config:
+        """The command that started this run goes on with it, also where a default has changed since."""
+        if config.recipe != self.config.recipe:
+            return config
+        return replace(config, settings=config.settings.continuing(self.config.settings))
 
     def check(self, config: Config, *, on_request: bool) -> None:
         """Refuse settings that this run cannot go on with."""

@@ -6,7 +6,7 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ class Sweep:
     """Each one's recipe, data and settings."""
     source: Path | None = None
     """The folder that it was read from, unless it was planned just now."""
+    given: frozenset[str] = frozenset()
+    """The settings that its command names."""
 
     @classmethod
     def planned(
@@ -54,8 +56,12 @@ class Sweep:
                 if isinstance(own, tuple) and isinstance(getattr(lowest, key, None), float):
                     choices[key] = tuple(map(float, own))
         picks = _grid(choices) if draws is None else _drawn(choices, draws)
-        trials = [to_store(configs.for_training(target, data, {**fixed, **own}, "sweep"), {}) for own in picks]
-        return cls(list(choices), json.loads(to_json(trials)))
+        planned = [configs.for_training(target, data, {**fixed, **pick}, "sweep") for pick in picks]
+        trials = json.loads(to_json([to_store(config, {}) for config in planned]))
+        if "seed" in choices and "split_seed" not in planned[0].settings.model_fields_set:
+            for trial in trials:  # runs can only be ranked on one split
+                trial["settings"]["split_seed"] = planned[0].settings.seed
+        return cls(list(choices), trials, given=frozenset(planned[0].settings.model_fields_set))
 
     @classmethod
     def find(cls, folder: Path) -> "Sweep | None":
@@ -74,17 +80,22 @@ class Sweep:
             raise RunError(f"{cause} Move it away, and give the sweep's command again.") from None
         return cls(content["keys"], content["trials"], folder)
 
-    def check(self, folder: Path) -> None:
-        """More draws may be added to a sweep, and its free settings changed, but nothing else."""
+    def check(self, folder: Path) -> "Sweep":
+        """The sweep to run in `folder`. More draws may be added to one, and its free settings changed, but no more."""
         if is_run(folder) or (folder / "run.json").exists():
             raise SettingError(f"{folder} is a run. Name another --out for the sweep.")
         before = Sweep.find(folder)
-        if before and [_shaping(own) for own in before.trials] != [
-            _shaping(own) for own in self.trials[: len(before.trials)]
-        ]:
+        if before is None:
+            return self
+        stored = _settings(before.trials[0])
+        former = {key: value for key, value in stored.FORMER_VALUES.items() if getattr(stored, key) == value}
+        kept = {key: former[key] for key in former.keys() - self.given if key in self.trials[0]["settings"]}
+        trials = [trial | {"settings": trial["settings"] | kept} for trial in self.trials]
+        if list(map(_shaping, before.trials)) != list(map(_shaping, trials[: len(before.trials)])):
             raise SettingError(
                 f"{folder} is a sweep over other settings. Name another --out, or: treadle resume {folder}"
             )
+        return replace(self, trials=trials)
 
     def keep(self, folder: Path) -> None:
         content = to_json({"keys": self.keys, "trials": self.trials}, indent=1)
@@ -110,7 +121,8 @@ class Sweep:
 
 
 def _settings(trial: Mapping[str, Any]) -> Settings:
-    return configs.validated(_recipes.settings_of(trial["recipe"]), trial["settings"], {})
+    settings_class = _recipes.settings_of(trial["recipe"])
+    return configs.validated(settings_class, {**settings_class.FORMER_VALUES, **trial["settings"]}, {})
 
 
 def _shaping(trial: Mapping[str, Any]) -> Any:

@@ -54,6 +54,8 @@ def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
         parts.say(f"\n{runs_table(runs, sweep.keys, with_final=False)}\n")
         if not runs[0].best:
             raise NonFiniteError(f"Every run of {folder} failed before its first validation.")
+        if len({repr(run.record["info"].get("facts", {}).get("held_out")) for run in runs}) > 1:
+            parts.say("These runs held out different samples, so their validation scores do not compare exactly.")
         parts.say(f"The best by its validation score is {runs[0].path}. The report of all is {folder / NAME}")
 
 

@@ -2,11 +2,10 @@
 
 import math
 import statistics
-import zlib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,15 +15,18 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 import treadle
+from treadle._recipes import image_splits
 from treadle._recipes.destinations import check_picture
 from treadle._recipes.image_settings import FileSettings
-from treadle._recipes.job import Job
+from treadle._recipes.job import Job, few
+from treadle._recipes.manifest import Content, Manifest, content_of, file_stamps, manifest_facts, name_key
 from treadle._recipes.samples import Sample, Samples, Say, fingerprint
-from treadle._recipes.splits import NAMES, is_own_data, split_to_score, witnesses_among
+from treadle._recipes.splits import NAMES, split_to_score
+from treadle._recipes.splitting import Terms, facts_of_earlier_run
 from treadle._run.terminal import score_table
+from treadle._tables import text_encoding
 from treadle._vision.cache import ImageCache, try_each
 from treadle._vision.decoding import upright_size
-from treadle._vision.duplicates import copies, lookalikes
 from treadle._vision.networks import ImageNetwork, named_as
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
 from treadle.errors import DataError, SettingError
@@ -39,11 +41,17 @@ _REMEDY = "Mend or remove those files, or pass skip_bad=true to go on without th
 class ImageJob(Job[S], Generic[S, T]):
     SAMPLES: ClassVar[str] = "Images"
     """What its samples are called."""
+    GROUPS: ClassVar[str] = "groups"
+    """What the groups are called that a split keeps whole."""
+    FEWEST_GROUPS: ClassVar[int] = 1
+    """How many of them a held-out split needs."""
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Say) -> None:
         super().__init__(settings, facts, say)
         self.cache = ImageCache(min(settings.cache_mb, _ONE_PASS_MB))  # enough, until there is training to do
         self._most_shown: int | None = _SHOWN
+        self._contents: dict[str, Content] = {}
+        self._keeps_findings = facts is None  # a stored run has those of its data
         if facts is None:
             self.facts["shrinking"] = "linear"
 
@@ -57,9 +65,17 @@ class ImageJob(Job[S], Generic[S, T]):
     def open(self, sample: T) -> np.ndarray:
         """Its image, through the cache. Raise a `DataError` if the sample cannot be used."""
 
-    @abstractmethod
-    def deal(self, samples: Sequence[T]) -> list[T]:
-        """Put every sample in a split."""
+    def label_content(self, sample: T) -> bytes:
+        """All of its labels, by which a resume notices that they were replaced."""
+        return ascii(sample.mark()).encode()
+
+    def split_lone_image(self, samples: Sequence[T]) -> list[T] | None:
+        """Every sample in a split, where there is one training image and it can be cut."""
+        return None
+
+    def redundant_copies(self, copies: Sequence[T]) -> list[T]:
+        """Of copies of one picture within a scored split, those that would flatter the score."""
+        return []
 
     @abstractmethod
     def learn(self, train: Sequence[T], data: str) -> None:
@@ -105,33 +121,45 @@ class ImageJob(Job[S], Generic[S, T]):
         return {}
 
     def read(self, data: str, *, check: bool) -> dict[str, Any]:
-        listed = self._to_train_on(data)
-        if check:
+        with text_encoding(self.settings.encoding):
+            listed = self._to_train_on(data)
+            if not check:
+                return self._stored_datasets(listed, data)
             self._refuse(self._sift(listed, data))
-        splits = self._splits(listed, self.deal(self._unskipped(listed)), data, learn=check)
-        if check:
-            self.report("file(s) are copies of one in another split", list(copies(_files(splits))))
-        return self._datasets(splits, data)
+            return self._datasets(self._new_splits(listed, data), data)
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
-        samples = self.listing(data)
-        if self._is_own(samples):
-            samples = self._as_dealt(samples)
+        with text_encoding(self.settings.encoding):
+            samples = self.listing(data)
+        manifest = Manifest(self.facts)
+        try_each(self._inspect, manifest.witnesses_in(samples))
+        self.is_own_data = manifest.is_own_data(samples, data, self._contents)
+        is_unchanged = self.is_own_data and fingerprint(samples) == self.facts["data"]
+        self._keeps_findings = not is_unchanged
+        is_cut = self.is_own_data and self._lone_image_splits(self._unskipped(samples)) is not None
+        if self.is_own_data:
+            samples = [sample for sample in self._in_stored_splits(samples, manifest) if sample.split]
+            if not is_unchanged:
+                self.say("This is the run's data, but its files have changed. Those that were held out still are.")
         split = split_to_score(split, {sample.split for sample in samples}, data)
-        chosen = [sample for sample in samples if sample.split == split]
-        return split or "all", self.dataset(self.usable(chosen), augment=False)
+        chosen, problems = self._opened([sample for sample in samples if sample.split == split], inspect=True)
+        self._refuse(problems)
+        if not (is_cut or (self.is_own_data and split == "train")):
+            chosen = self._without_training_copies(chosen, manifest, data)
+        if not (is_unchanged and manifest.entries):
+            chosen = self._clustered(chosen, split or "all", may_leave_out=bool(manifest.entries))
+        return split or "all", self.dataset(chosen, augment=False)
 
     def check(self, data: str, out: Path | None) -> None:
         self._most_shown = None
-        listed = self._to_train_on(data)
-        problems = self._sift(listed, data)
-        self._report_unusable(problems)
-        splits = self._splits(listed, self._dealt_to_look_at(self._unskipped(listed)), data, learn=True)
+        with text_encoding(self.settings.encoding):
+            listed = self._to_train_on(data)
+            problems = self._sift(listed, data)
+            self._report_unusable(problems)
+            splits = self._new_splits(listed, data, to_look_at=True)
         train = self._datasets(splits, data)["train"]
         self.say(_sizes(try_each(self.size_of, {s.source: s for own in splits.values() for s in own}.values())))
         self.say(f"\n{self.balance(splits)}\n")
-        alike = lookalikes(_files(splits), self.open)
-        self.report("image(s) look the same as one in another split", list(alike))
         self.model(pretrained=False)  # refuses one that cannot be built
         treadle.seed(self.settings.seed)
         shown = np.linspace(0, len(train) - 1, _PICTURED).round().astype(int).tolist()
@@ -155,8 +183,11 @@ class ImageJob(Job[S], Generic[S, T]):
         return kept
 
     def report(self, what: str, items: Sequence[str]) -> None:
+        """Name the files that have a fault, and keep that as a finding."""
         if items:
             self.say(f"{len(items):,} {what}:\n{self._some([f'  {item}' for item in items])}")
+            if self._keeps_findings:
+                self.keep_finding(f"{len(items):,} {what}: {'; '.join(items[:3])}{'; ...' if items[3:] else ''}")
 
     def _sheet(self, samples: Sequence[T], items: Sequence[Any]) -> Image:
         drawn = list(map(self.drawn, samples, items))
@@ -167,9 +198,12 @@ class ImageJob(Job[S], Generic[S, T]):
         shown = lines[: self._most_shown]
         return "\n".join([*shown, *["... `treadle check` lists them all."] * (len(shown) < len(lines))])
 
-    def _opened(self, samples: Sequence[T]) -> tuple[list[T], list[str]]:
-        """Those that can be used, and what is wrong with the others."""
-        outcomes = try_each(lambda sample: self.open(sample).shape, samples)
+    def _inspect(self, sample: T) -> None:
+        self._contents[sample.name] = content_of(sample, self.open(sample), self.label_content(sample))
+
+    def _opened(self, samples: Sequence[T], *, inspect: bool = False) -> tuple[list[T], list[str]]:
+        """Those that can be used, and what is wrong with the others. `inspect` also notes their contents."""
+        outcomes = try_each(self._inspect if inspect else lambda sample: self.open(sample).shape, samples)
         problems = list(dict.fromkeys(str(each) for each in outcomes if isinstance(each, DataError)))
         kept = [sample for sample, each in zip(samples, outcomes, strict=True) if not isinstance(each, DataError)]
         if problems and not kept:
@@ -190,13 +224,13 @@ class ImageJob(Job[S], Generic[S, T]):
         listed = self.listing(data)
         if all(sample.split in ("val", "test") for sample in listed):
             raise DataError(f"{data} has no training split: all that it holds is called val or test.")
-        self.facts["data"] = fingerprint(listed)
         return listed
 
     def _sift(self, listed: Sequence[T], data: str) -> list[str]:
         """Note which samples cannot be used, and give the causes."""
+        self.facts |= {"data": fingerprint(listed), "stamps": file_stamps(listed)}
         self.prepare(listed, data)
-        kept, problems = self._opened(listed)
+        kept, problems = self._opened(listed, inspect=True)
         usable = {sample.name for sample in kept}
         self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
         return problems
@@ -206,48 +240,153 @@ class ImageJob(Job[S], Generic[S, T]):
         skipped = set(self.facts["skipped"])
         return [sample for sample in listed if sample.name not in skipped]
 
-    def _dealt_to_look_at(self, samples: Sequence[T]) -> list[T]:
-        try:
-            return self.deal(samples)
-        except DataError:
-            if len(samples) != 1:
-                raise
-            return [replace(samples[0], split="train")]
+    def _lone_image_splits(self, samples: Sequence[T]) -> list[T] | None:
+        is_lone = sum(sample.split in (None, "train") for sample in samples) == 1
+        return self.split_lone_image(samples) if is_lone else None
 
-    def _splits(self, listed: Sequence[T], dealt: Sequence[T], data: str, *, learn: bool) -> dict[str, list[T]]:
-        splits = {name: own for name in NAMES if (own := [sample for sample in dealt if sample.split == name])}
-        if "train" not in splits:
-            raise DataError(f"None of the training images of {data} can be used.")
-        if learn:
-            self.learn(splits["train"], data)
-            given = {sample.name: sample.split for sample in listed}
-            self.facts["held_out"] = {s.name: s.split for s in dealt if s.split not in ("train", given[s.name])}
-            self.facts["witnesses"] = {sample.name: _content(sample) for sample in witnesses_among(splits["train"])}
+    def _new_splits(self, listed: Sequence[T], data: str, *, to_look_at: bool = False) -> dict[str, list[T]]:
+        """Split the samples that `_sift` has kept, learn from the training ones, and note all that in the facts."""
+        samples = self._unskipped(listed)
+        dealt = self._lone_image_splits(samples)
+        if dealt is None and to_look_at and len(samples) == 1:
+            dealt = [replace(samples[0], split="train")]
+        if dealt is None:
+            dealt = self._split(samples, data)
+        splits = _by_split(dealt, data)
+        self.learn(splits["train"], data)
+        given = {sample.name: sample.split for sample in listed}
+        self.facts["held_out"] = {s.name: s.split for s in dealt if s.split not in (None, "train", given[s.name])}
+        self.facts["clusters"] = {sample.name: sample.cluster for sample in dealt if sample.cluster}
+        self.facts |= manifest_facts(dealt, self._contents, data)
+        self._announce(listed, splits)
+        return splits
+
+    def _split(self, samples: Sequence[T], data: str) -> list[T]:
+        remedy = "If the folders are kinds of image, give group_by=image." * hasattr(self.settings, "group_by")
+        terms = Terms(self.SAMPLES.lower(), self.GROUPS, self.FEWEST_GROUPS, remedy)
+        earlier = {}
+        if facts := facts_of_earlier_run(self.settings):
+            earlier = image_splits.earlier_splits(samples, self._contents, Manifest(facts), data)
+        dealt, findings = image_splits.new_split(samples, self._contents, self.settings, terms, earlier)
+        for finding in findings:
+            self.note_finding(finding)
+        scored = {
+            sample: sample
+            for split in ("val", "test")
+            for sample in self._clustered([sample for sample in dealt if sample.split == split], split)
+        }
+        return [s if s.split == "train" else scored.get(s) or replace(s, split=None) for s in dealt]
+
+    def _clustered(self, samples: Sequence[T], split: str, *, may_leave_out: bool = True) -> list[T]:
+        redundant = self.redundant_copies if may_leave_out else lambda copies: []
+        kept, left_out = image_splits.for_scoring(samples, self._contents, self.settings, redundant)
+        self.report(f"{split} image(s) are copies or near copies of others there, and are left out", _names(left_out))
+        return kept
+
+    def _in_stored_splits(self, listed: Sequence[T], manifest: Manifest) -> list[T]:
+        """The run's own samples, in the splits that it gave them."""
+        samples = self._unskipped(listed)
+        clusters = self.facts.get("clusters", {})
+        return self._lone_image_splits(samples) or [
+            replace(sample, split=manifest.split_by_name(sample), cluster=clusters.get(sample.name))
+            for sample in samples
+        ]
+
+    def _without_training_copies(self, samples: Sequence[T], manifest: Manifest, data: str) -> list[T]:
+        held_out = [s for s in samples if self.is_own_data and manifest.entry_named(s)]
+        others = [s for s in samples if not (self.is_own_data and manifest.entry_named(s))]
+        copies = image_splits.training_copies(others, self._contents, manifest, self.settings.copies)
+        if self.settings.copies != "ignore":  # these were told from the near copies when the run began
+            copies += image_splits.training_copies(held_out, self._contents, manifest, "exact")
+        if len(copies) == len(samples):
+            raise DataError(
+                f"Every image to score in {data} is a training image of the run, or a copy of one. To score them all "
+                "the same, give copies=ignore."
+            )
+        if copies:
+            self.note_finding(
+                f"{len(copies):,} of the {self.SAMPLES.lower()} to score were trained on, or are copies or near copies "
+                f"of such, and are left out: {few(_names(copies))}."
+            )
+        gone = set(copies)
+        if groups := manifest.trained_groups([sample for sample in others if sample not in gone]):
+            self.note_finding(
+                f"The run was trained on {len(groups):,} of these {self.GROUPS}: {few(sorted(groups))}. The score may "
+                f"not hold for new {self.GROUPS}."
+            )
+        return [sample for sample in samples if sample not in gone]
+
+    def _stored_datasets(self, listed: Sequence[T], data: str) -> dict[str, Any]:
+        """Those that the run began with. Other data gets another fingerprint, which the Trainer refuses."""
+        manifest = Manifest(self.facts)
+        samples = self._in_stored_splits(listed, manifest)
+        splits = _by_split(samples, data)
+        is_grown = any(manifest.entries and not manifest.entry_named(s) for s in samples if s.split != "test")
+        is_touched = file_stamps(listed) != self.facts.get("stamps")
+        lost: set[str] = set()
+        is_whole = True
+        if is_touched and not is_grown and (manifest.entries or self.settings.skip_bad):
+            lost, is_whole = self._lost_since_the_start([sample for sample in samples if sample.split], manifest)
+            if test := [sample for sample in splits.pop("test", ()) if sample.name not in lost]:
+                splits["test"] = self._without_training_copies(test, manifest, data)
+        self._announce(listed, splits)
+        if is_whole:
+            self.facts["data"] = fingerprint(listed)
+            return self._datasets(splits, data)
+        shapes = self.facts.get("sets") or _shapes(self._datasets(splits, data))
+        splits |= {split: image_splits.with_stand_ins(samples, lost, manifest, split) for split in ("train", "val")}
+        if not (splits["train"] and splits["val"]):
+            raise DataError(f"None of the run's training images, or none of its validation images, is left in {data}.")
+        sets = self._datasets(splits, data)
+        for split, (length, first_fingerprint) in shapes.items():
+            sets[split].samples = list(islice(cycle(sets[split].samples), length))  # of crops there may be fewer
+            sets[split].fingerprint = first_fingerprint
+        self.facts["sets"] = shapes
+        return sets
+
+    def _lost_since_the_start(self, samples: Sequence[T], manifest: Manifest) -> tuple[set[str], bool]:
+        """The names of those that have gone bad or been replaced, and whether the data is still whole."""
+        kept, problems = self._opened(samples, inspect=True)
+        lost = set(_names(samples)) - set(_names(kept))
+        is_cut = len(set(_names(samples))) < len(samples)  # the manifest has the whole image, and these are strips
+        for sample in () if is_cut else kept:
+            entry = manifest.entry_named(sample)
+            if entry and entry.is_replaced_by(self._contents[sample.name]):
+                lost.add(sample.name)
+                problems.append(f"{sample.image} has another image or other labels than when the run began.")
+        present = set(map(name_key, samples))
+        gone = sum(bool(entry.split) and entry.name not in present for entry in manifest.entries)
+        problems += [f"{gone:,} of the run's {self.SAMPLES.lower()} are no longer there."] * (gone > 0)
+        if not problems:
+            return lost, True
+        is_most = len(lost) + gone > (len(samples) + gone) / 2
+        if is_most or not self.settings.skip_bad:
+            remedy = "" if is_most else ", go on without them by `treadle resume RUN skip_bad=true`"
+            raise DataError(
+                f"{self._some(problems)}\nThis is not the data that the run was started with. Put that back{remedy}, "
+                "or start a new run from its weights with init_from=RUN."
+            )
+        self.say(self._some(problems))
+        self.note_finding(
+            f"{len(lost) + gone:,} {self.SAMPLES.lower()} went bad or missing during the run, and were skipped from "
+            f"then on{f': {few(sorted(lost))}' if lost else ''}. In train and val, others of the split count twice."
+        )
+        return lost, False
+
+    def _announce(self, listed: Sequence[T], splits: Mapping[str, Sequence[T]]) -> None:
         named = {"train", *(sample.split for sample in listed)}
         sizes = [
-            f"{len(own):,} {name}{'' if name in named else ' (held out from train)'}" for name, own in splits.items()
+            f"{len(samples):,} {name}{'' if name in named else ' (held out from train)'}"
+            for name, samples in splits.items()
         ]
         skipped = f" {len(self.facts['skipped'])} unusable, skipped." if self.facts["skipped"] else ""
         self.say(f"Found {self.found()}. {self.SAMPLES}: {', '.join(sizes)}.{skipped}")
-        return splits
 
     def _datasets(self, splits: Mapping[str, Sequence[T]], data: str) -> dict[str, Any]:
-        sets = {name: self.dataset(own, augment=name == "train") for name, own in splits.items()}
+        sets = {name: self.dataset(samples, augment=name == "train") for name, samples in splits.items()}
         self.vet(sets, data)
+        self.facts["sets"] = _shapes(sets)
         return sets
-
-    def _is_own(self, listed: Sequence[T]) -> bool:
-        if "witnesses" not in self.facts:
-            return bool(fingerprint(listed) == self.facts["data"])
-        known = self.facts["witnesses"]
-        return is_own_data(known, {sample.name: _content(sample) for sample in listed if sample.name in known})
-
-    def _as_dealt(self, listed: Sequence[T]) -> list[T]:
-        if fingerprint(listed) == self.facts["data"] or len(listed) == 1:
-            return self.deal(self._unskipped(listed))
-        self.say("This is the run's data, but its files have changed. Those that were held out still are.")
-        held = self.facts["held_out"]
-        return [replace(s, split=held.get(s.name, s.split or "train")) for s in self._unskipped(listed)]
 
 
 def crop_size(longer: int, aspect: float, multiple: int) -> list[int]:
@@ -263,23 +402,26 @@ def joints_table(joints: Sequence[str], labelled: Mapping[str, Sequence[np.ndarr
     return score_table(rows, list(labelled), "times labelled")
 
 
-def _files(splits: Mapping[str, Sequence[T]]) -> dict[str, dict[Path, T]]:
-    return {split: {s.image: s for s in own if isinstance(s.image, Path)} for split, own in splits.items()}
+def _by_split(samples: Sequence[T], data: str) -> dict[str, list[T]]:
+    splits = {name: members for name in NAMES if (members := [s for s in samples if s.split == name])}
+    if "train" not in splits:
+        raise DataError(f"None of the training images of {data} can be used.")
+    return splits
+
+
+def _shapes(sets: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The lengths and fingerprints that the Trainer compares at a resume."""
+    return {split: [len(sets[split]), sets[split].fingerprint] for split in ("train", "val") if split in sets}
+
+
+def _names(samples: Sequence[Sample]) -> list[str]:
+    return [sample.name for sample in samples]
 
 
 def _row(batch: Any, place: int) -> Any:
     if isinstance(batch, Tensor):
         return batch[place]
     return getattr(batch, "_make", tuple)(_row(field, place) for field in batch)
-
-
-def _content(sample: Sample) -> int | None:
-    if not isinstance(sample.image, Path):
-        return zlib.crc32(sample.image.tobytes())
-    with suppress(OSError), sample.image.open("rb") as file:
-        file.seek(sample.image.stat().st_size // 2)
-        return zlib.crc32(file.read(2**16))
-    return None
 
 
 def _sizes(sizes: list[tuple[int, int]]) -> str:

@@ -40,6 +40,7 @@ class ImageSettings(FileSettings):
     freeze_epochs: int | None = setting(None, "Unfreeze after this many epochs.", ge=0)
     backbone_lr_factor: float = setting(0.1, "The backbone's rate, as a share of lr.", ge=0)
     image_size: int = setting(160, "The longer side of what the model sees, in pixels.", "fixed", ge=8, le=4096)
+    check_range: bool = setting(True, "Refuse an image whose values are unlike those of the training images.", "free")
     rotate: float = setting(0.0, "Rotate by up to this many degrees either way.", ge=0, le=180)
     flip: bool = setting(True, "Mirror half of the training images.")
     colour: float = setting(0.2, "Vary brightness, contrast and saturation by up to this share.", ge=0, le=1)

@@ -27,10 +27,15 @@ class Job(ABC, Generic[S]):
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
         self.settings, self.facts, self.say = settings, dict(facts or {}), say
+        self.is_own_data = True
+        """Whether the data that was last read is that of the run."""
 
     def note_finding(self, text: str) -> None:
         """Say something about the data that bears on the score. It is stored, and shown again beside the score."""
         self.say(text)
+        self.keep_finding(text)
+
+    def keep_finding(self, text: str) -> None:
         if text not in self.facts.setdefault("findings", []):
             self.facts["findings"].append(text)
 

@@ -1,7 +1,7 @@
 """The settings that every recipe has. Each description is the line that `--help` and the manual show."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -29,11 +29,16 @@ def inherited(kind: type[BaseModel], key: str, default: Any) -> Any:
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size"})
+    FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size", "copies"})
     """What `evaluate` and `predict` may change, besides the free settings."""
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ()
     """What describes the run's own data, and so is dropped for other data unless it is given again."""
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {"validate_every": 1}
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
+        "validate_every": 1,
+        "split_seed": None,
+        "copies": "ignore",
+        "shared_groups": True,
+    }
     """For each setting that older stored runs lack, the value that gives their behaviour."""
 
     init_from: str | None = setting(None, "Start from a run's best weights, or a .safetensors file.", "fixed")
@@ -63,6 +68,11 @@ class Settings(BaseModel):
     validate_every: int = setting(1, "Validate after this many epochs, and at the end.", ge=1)
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
+    split_seed: int | None = setting(None, "Decides the split in place of seed.", "fixed", ge=0)
+    copies: Literal["near", "exact", "ignore"] = setting(
+        "near", "Which copies of a sample are kept out of other splits: near ones too, exact ones, or none.", "fixed"
+    )
+    shared_groups: bool = setting(False, "Allow your own split to have a group in training and in scoring.", "fixed")
 
     device: str = setting("auto", "cpu, cuda, cuda:1 or mps.", "free")
     devices: int = setting(1, "Processes to start with torchrun, one per GPU.", "free", ge=1)
@@ -96,6 +106,11 @@ class Settings(BaseModel):
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Defaults that follow from the data and from the settings that the user gave."""
         return {}
+
+    def continuing(self, stored: Self) -> Self:
+        """These settings, with the former values that `stored` has, wherever the user has not given another."""
+        former = {key: value for key, value in self.FORMER_VALUES.items() if getattr(stored, key) == value}
+        return self.model_copy(update={key: former[key] for key in former.keys() - self.model_fields_set})
 
     def shaping(self) -> dict[str, Any]:
         """Those that shape the result, which a resume compares with its checkpoint's."""

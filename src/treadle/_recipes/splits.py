@@ -1,14 +1,13 @@
-"""Train, val and test: their names, holding out those that the data lacks, and finding them again to score."""
+"""Train, val and test: their names, and which of them to hold out or to score."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-from treadle._recipes.samples import Sample, Say, digest
-from treadle.errors import DataError, SettingError
+from treadle._recipes.samples import Sample, digest
+from treadle.errors import SettingError
 
 NAMES = ("train", "val", "test")
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -23,8 +22,6 @@ class Splitting(Protocol):
     @property
     def val_share(self) -> float: ...
     @property
-    def test_share(self) -> float: ...
-    @property
     def seed(self) -> int: ...
 
 
@@ -38,38 +35,8 @@ def split_named_in(name: str) -> str | None:
 
 def lacking(present: Collection[str | None], settings: Splitting) -> dict[str, float]:
     """The splits that are to be held out, in that order, with their shares."""
-    shares = {"test": settings.test_share, "val": settings.val_share}
+    shares = {"test": getattr(settings, "test_share", 0.0), "val": settings.val_share}
     return {name: share for name, share in shares.items() if share and name not in present}
-
-
-def held_out(samples: Sequence[T], settings: Splitting, say: Say, *, by_group: bool = True, least: int = 1) -> list[T]:
-    """Every sample in a split. Those that the data lacks are taken from the training samples, in whole groups: at
-    least `least` for each."""
-    dealt = [replace(sample, split=sample.split or "train") for sample in samples]
-    shares = lacking({sample.split for sample in dealt}, settings)
-    train = [sample for sample in dealt if sample.split == "train"]
-    by_group = by_group and len({sample.group for sample in train}) > len(shares)
-    key = {s.name: (by_group and s.group) or s.source for s in train}
-    sizes = Counter(key.values())
-    order = _shuffled(sizes, settings.seed)
-    homes: dict[str, str] = {}
-    for place, (split, share) in enumerate(shares.items()):
-        wanted, taken = share * len(train), list[str]()
-        spare = len(order) - (len(shares) - place)  # one stays for training, and one for each later split
-        for group in order:  # one that overshoots by much is passed over
-            if len(taken) < spare and wanted > sizes[group] / 2:
-                taken.append(group)
-                wanted -= sizes[group]
-        homes |= dict.fromkeys(taken, split)
-        rest = sorted((group for group in order if group not in homes), key=lambda group: abs(sizes[group] - least))
-        taken += rest[: max(min(least, spare) - len(taken), 0)]
-        if train and not taken:
-            raise DataError(f"There are too few images to hold any out as the {split} split.")
-        homes |= dict.fromkeys(taken, split)
-        order = [group for group in order if group not in homes]
-        if by_group and any(homes.get(sample.group or "") == split for sample in train):
-            say(f"Held out whole as {split}: {', '.join(taken[:8])}{', ...' if taken[8:] else ''}.")
-    return [replace(s, split=homes.get(key[s.name], "train")) if s.split == "train" else s for s in dealt]
 
 
 def stratified(groups: Mapping[str, Sequence[Hashable]], share: float, seed: int) -> set[str]:

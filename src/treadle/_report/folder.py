@@ -20,7 +20,7 @@ from treadle.errors import RunError
 
 Row = dict[str, float]
 
-_FINAL = {"split": str, "weights": str, "headline?": [str], "scores": dict}
+_FINAL = {"split": str, "weights": str, "headline?": [str], "scores": dict, "caveats?": [str]}
 
 
 class RunFolder:
@@ -84,6 +84,18 @@ class RunFolder:
             name for name, value in scores.items() if isinstance(value, float) and "/" not in name and name != "loss"
         ]
         return self.final.get("headline") or plain[:4]
+
+    @property
+    def is_optimistic(self) -> bool:
+        """Whether the final scores are on the split that chose the weights."""
+        return self.final.get("split") == "val"
+
+    @property
+    def findings(self) -> list[str]:
+        """What the command found in the data, and what else bears on the final scores."""
+        facts = self.record["info"].get("facts")
+        found = facts.get("findings") if isinstance(facts, dict) else None
+        return [*self.final.get("caveats", ()), *([] if misfit(found, [str]) else found or [])]
 
     @property
     def seconds(self) -> float:

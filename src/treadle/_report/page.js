@@ -41,6 +41,10 @@ function matrix({ rows, names }) {
 
 const picture = (block) => ({ wide: true, body: [el("img", { src: `data:image/jpeg;base64,${block.jpeg}`, alt: block.title })] });
 
+function notes({ items }) {
+  return { wide: true, body: [el("ul", { class: "notes" }, items.map((text) => el("li", {}, text)))] };
+}
+
 function shares({ parts, note }) {
   const colours = [1, 0, 2, 3];
   return { wide: true, body: [
@@ -55,7 +59,7 @@ const isSilent = (page) => page.status === "running" && Date.now() / 1000 - page
 function render(page) {
   const drawings = [], main = document.querySelector("main"), scrolled = scrollY;
   const card = (block) => {
-    const made = { chart, histogram, table, matrix, picture, shares }[block.kind](block, (draw) => drawings.push(draw), () => render(page));
+    const made = { chart, histogram, table, matrix, picture, shares, notes }[block.kind](block, (draw) => drawings.push(draw), () => render(page));
     return el("div", { class: made.wide ? "card wide" : "card" }, block.title && el("header", {}, el("h3", {}, block.title), made.control), made.body);
   };
   const written = new Date(page.written * 1000).toLocaleString();

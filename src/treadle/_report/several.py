@@ -59,7 +59,8 @@ def overview(runs: Sequence[RunFolder], *, with_final: bool = True) -> tuple[lis
 def _final(run: RunFolder) -> tuple[str, str]:
     scores, name = run.final["scores"], run.headline[0]
     span = blocks.interval(scores, name)
-    return f"{run.final['split']}/{name}", f"{score(scores.get(name))}{span and f' ({span})'}"
+    label = f"{run.final['split']}/{name}{' (optimistic)' * run.is_optimistic}"
+    return label, f"{score(scores.get(name))}{span and f' ({span})'}"
 
 
 def _column(values: Sequence[tuple[str, str]], title: str) -> tuple[str, list[str]]:

@@ -13,12 +13,13 @@ from treadle._report.folder import RunFolder
 from treadle._run.names import PICTURE, matching
 from treadle._run.reading import NUMBER_OR_NONE, misfit, read_whole
 from treadle._run.terminal import class_columns
-from treadle._run.text import amount, duration
+from treadle._run.text import amount, duration, printable
 from treadle._run.verdict import PHASES
 from treadle.errors import RunError
 
 _MOST_CLASSES, _MOST_IN_A_MATRIX, _MOST_PICTURES, _PICTURE_BYTES, _MOST_HISTOGRAMS = 300, 100, 8, 1_400_000, 300
 _MOST_PIXELS = 50_000_000
+_MOST_FINDINGS, _LONGEST_FINDING = 50, 1000
 
 
 def page_of(run: RunFolder, steps: Envelope) -> Block:
@@ -27,6 +28,7 @@ def page_of(run: RunFolder, steps: Envelope) -> Block:
     facts = [run.settings.get("recipe"), f"step {step:,}{f' of {total:,}' if total else ''}"]
     facts += [last and f"epoch {last['epoch']:.0f}", duration(run.seconds), run.attempt.get("host")]
     sections = [
+        section("About these scores", [_findings(run)]),
         section("Curves", _history_charts(run)),
         section("Each step", _step_charts(steps), _thinned(steps)),
         section("Scores", [_final(run), _slimming(run), _by_class(run), *_matrices(run)]),
@@ -47,7 +49,8 @@ def page_of(run: RunFolder, steps: Envelope) -> Block:
 def _tiles(run: RunFolder) -> Iterator[Block]:
     for name in run.headline[:3]:
         span = interval(run.final["scores"], name)
-        yield tile(f"{run.final['split']} {name}", score(run.final["scores"].get(name)), span and f"95%: {span}")
+        label = f"{run.final['split']} {name}{' (optimistic)' * run.is_optimistic}"
+        yield tile(label, score(run.final["scores"].get(name)), span and f"95%: {span}")
     for name, best in run.best.items():
         yield tile(f"best {name}", score(best["value"]), f"epoch {best['epoch']}, step {best['step']:,}")
     if cost := run.record.get("model"):
@@ -57,6 +60,11 @@ def _tiles(run: RunFolder) -> Iterator[Block]:
             yield tile("FLOPs", amount(cost["flops"]), "one sample, forward")
         if cost.get("latency_s"):
             yield tile("latency", f"{cost['latency_s'] * 1000:.3g} ms", f"one sample, on {run.attempt.get('device')}")
+
+
+def _findings(run: RunFolder) -> Block | None:
+    items = [printable(text[:_LONGEST_FINDING]) for text in run.findings[:_MOST_FINDINGS]]
+    return {"kind": "notes", "title": "Findings about the data", "items": items} if items else None
 
 
 def _history_charts(run: RunFolder) -> Iterator[Block | None]:

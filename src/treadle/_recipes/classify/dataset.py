@@ -1,8 +1,6 @@
-"""Samples as a data set of uint8 squares, and the validation split."""
+"""Samples as a data set of uint8 squares."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +11,8 @@ import treadle
 from treadle._recipes.classify.listing import Labelled
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._recipes.samples import Samples, photo_decoder
-from treadle._recipes.splits import stratified
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
-from treadle.errors import DataError
 
 
 class Images(Samples[Labelled]):
@@ -61,18 +57,3 @@ def decoded_side(settings: ClassifySettings) -> int:
 def centre_area(settings: ClassifySettings) -> float:
     """A little more than the mean training crop's."""
     return (2 + settings.crop) / 3
-
-
-def with_validation(samples: Sequence[Labelled], share: float, seed: int) -> list[Labelled]:
-    """Every sample in a split. Without a validation split, `share` of each class is held out, in whole groups."""
-    samples = [replace(sample, split=sample.split or "train") for sample in samples]
-    if any(sample.split == "val" for sample in samples):
-        return samples
-    groups = defaultdict(list)
-    for sample in samples:
-        if sample.split == "train":
-            groups[sample.group or sample.name].append(sample.label)
-    held = stratified(groups, share, seed)
-    if groups and not held:
-        raise DataError("There are too few images, or groups, to hold any out for validation: a class needs two.")
-    return [replace(s, split="val") if s.split == "train" and (s.group or s.name) in held else s for s in samples]

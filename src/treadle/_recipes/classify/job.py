@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from treadle import metrics
-from treadle._recipes.classify.dataset import Images, centre_area, decoded_side, with_validation
+from treadle._recipes.classify.dataset import Images, centre_area, decoded_side
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
@@ -43,9 +43,6 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
 
     def open(self, sample: Labelled) -> np.ndarray:
         return Images([sample], self.facts, self.cache, self.settings, augment=False).image(0)
-
-    def deal(self, samples: Sequence[Labelled]) -> list[Labelled]:
-        return with_validation(samples, self.settings.val_share, self.settings.seed)
 
     def learn(self, train: Sequence[Labelled], data: str) -> None:
         counts = Counter(sample.label for sample in train)

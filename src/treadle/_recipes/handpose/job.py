@@ -19,7 +19,6 @@ from treadle._recipes.image_job import ImageJob, joints_table
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.shipping import Input, Interface
-from treadle._recipes.splits import held_out
 from treadle._vision import drawing
 from treadle._vision.sheet import Colour, contact_sheet, tail
 from treadle.callbacks import Callback, Loop
@@ -50,9 +49,6 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
     def size_of(self, sample: Frame) -> tuple[int, int]:
         height, width = self.dataset([sample], augment=False).depth(0).shape
         return width, height
-
-    def deal(self, samples: Sequence[Frame]) -> list[Frame]:
-        return held_out(samples, self.settings, self.say)
 
     def learn(self, train: Sequence[Frame], data: str) -> None:
         crops = self.dataset(train, augment=False)

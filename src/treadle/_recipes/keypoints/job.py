@@ -22,7 +22,6 @@ from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.samples import Say
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
-from treadle._recipes.splits import held_out
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
@@ -86,9 +85,6 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
 
     def open(self, sample: Figure) -> np.ndarray:
         return Crops([sample], self.cache, self.facts, self.settings, augment=False).image(0)
-
-    def deal(self, samples: Sequence[Figure]) -> list[Figure]:
-        return held_out(samples, self.settings, self.say, by_group=self.settings.group_by == "folder")
 
     def learn(self, train: Sequence[Figure], data: str) -> None:
         boxes = self._truth(self.dataset(train, augment=False)).box.numpy()

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Subset
 import treadle
 from treadle._recipes import splits
 from treadle._recipes.job import Forward, Job
+from treadle._recipes.own import splits as own_splits
 from treadle._recipes.own.recipe import Recipe
 from treadle._recipes.samples import digest
 from treadle._recipes.settings import Settings
@@ -47,17 +48,19 @@ class OwnJob(Job[Settings]):
             first = _input_of(sets["train"][0])
             self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
             self.facts |= {"own": self._storable(), "place": str(Path(data).resolve()), "files": _files(Path(data))}
+            self._split_anew(sets)
         elif not self._is_own(data, sets):
             raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
         self.facts["data"] = _sizes(sets)
-        sets = self._with_validation(sets)
+        sets = self._in_splits(sets)
         self.say(f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in splits.NAMES if name in sets)}.")
         return sets
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         sets = self._read(data)
-        if self._is_own(data, sets):
-            sets = self._with_validation(sets)
+        self.is_own_data = self._is_own(data, sets)
+        if self.is_own_data:
+            sets = self._in_splits(sets)
         split = splits.split_to_score(split, sets if len(sets) > 1 or split in sets else (), data)
         return (split, sets[split]) if split else ("all", next(iter(sets.values())))
 
@@ -119,15 +122,26 @@ class OwnJob(Job[Settings]):
             "whose keys are text."
         )
 
-    def _with_validation(self, sets: dict[str, Any]) -> dict[str, Any]:
-        if "val" in sets:
-            return sets
-        every = range(len(sets["train"]))
-        held = splits.stratified({str(index): [None] for index in every}, self.settings.val_share, self.settings.seed)
-        if not held:
-            raise DataError("There are too few samples to hold any out for validation.")
-        train, val = ([index for index in every if (str(index) in held) == is_held] for is_held in (False, True))
-        return sets | {"train": Subset(sets["train"], train), "val": Subset(sets["train"], val)}
+    def _split_anew(self, sets: Mapping[str, Any]) -> None:
+        plain = self._recipe.without_augmentation(sets["train"])
+        if len(plain) != len(sets["train"]):
+            raise SettingError(f"{self.name}.without_augmentation must give the same samples as train, in its order.")
+        if "val" not in sets and own_splits.is_augmented(plain):
+            raise SettingError(
+                f"The train split of {self.name} is augmented, so samples held out from it would be validated with "
+                "their augmentation. Give the recipe a method without_augmentation(train), or let read give a val."
+            )
+        treadle.seed(self.settings.seed)  # in case it is augmented: every process must find the same
+        facts, findings = own_splits.split_facts({**sets, "train": plain}, self.settings)
+        self.facts |= facts
+        for finding in findings:
+            self.note_finding(finding)
+
+    def _in_splits(self, sets: Mapping[str, Any]) -> dict[str, Any]:
+        if "held_out" not in self.facts:
+            count = 0 if "val" in sets else len(sets["train"])
+            self.facts["held_out"] = own_splits.held_out_by_index(count, self.settings)
+        return own_splits.in_splits(sets, self._recipe.without_augmentation(sets["train"]), self.facts)
 
 
 class _Named(Subset):

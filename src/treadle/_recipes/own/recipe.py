@@ -45,6 +45,11 @@ class Recipe(ABC):
     def scoring(self) -> Mapping[str, Any]:
         """The Trainer's `loss` or `objective`, and any `metrics`."""
 
+    def without_augmentation(self, train: Any) -> Any:
+        """The samples of `train` in the same order, as they are to be validated. Needed if `train` augments and
+        `read` gives no `val`."""
+        return train
+
     def unlabelled(self, inputs: Sequence[Path]) -> Any:
         """For `predict`: the data set of new files. The model gets each item, or its first field."""
         raise SettingError(f"To predict, {type(self).__name__} needs a method unlabelled(inputs).")

@@ -23,7 +23,6 @@ from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._recipes.samples import images_to_predict
 from treadle._recipes.shipping import Interface, pixels
-from treadle._recipes.splits import held_out
 from treadle._run.terminal import score_table
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
@@ -36,15 +35,13 @@ _identity = attrgetter("group")
 
 class Reid(ImageJob[ReidSettings, Sighting]):
     HEADLINE = ranking.NAMES
+    GROUPS = "identities"
+    FEWEST_GROUPS = 2
 
     def listing(self, data: str) -> list[Sighting]:
         known = self.facts.get("identities", ())
         found = list_sightings(Path(data), self.say, known=known)
         trained = {own.group for own in found if own.split in (None, "train")}
-        if seen := trained & {own.group for own in found if own.split == "test" and own.role & QUERY}:
-            self.say(
-                f"{len(seen):,} identities are in both train and test, so the scores will not be those on strangers."
-            )
         if trained & {own.group for own in found if own.split == "val"}:
             self.say("The val split has the training identities, so it joins train, and whole identities are held out.")
             return [replace(own, split="train") if own.split == "val" else own for own in found]
@@ -59,8 +56,13 @@ class Reid(ImageJob[ReidSettings, Sighting]):
     def open(self, sample: Sighting) -> np.ndarray:
         return self.dataset([sample], augment=False).image(0)
 
-    def deal(self, samples: Sequence[Sighting]) -> list[Sighting]:
-        return held_out(samples, self.settings, lambda _: None, least=2)
+    def redundant_copies(self, copies: Sequence[Sighting]) -> list[Sighting]:
+        """A query would find its own copy, unless that is on its camera, where no match counts."""
+        if copies[0].camera and all(copy.camera == copies[0].camera for copy in copies):
+            return []
+        kept = next((copy for copy in copies if copy.role & QUERY), copies[0])
+        others = [copy for copy in copies if copy.name != kept.name]
+        return [copy for copy in others if not kept.camera or copy.camera != kept.camera]
 
     def learn(self, train: Sequence[Sighting], data: str) -> None:
         self.facts["identities"] = sorted({own.group or "" for own in train}, key=natural_order)

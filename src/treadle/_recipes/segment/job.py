@@ -29,7 +29,7 @@ from treadle._recipes.segment.scores import segment_metrics
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
 from treadle._recipes.shipping import Interface, depth_of_bands, pixels
-from treadle._recipes.splits import held_out, lacking
+from treadle._recipes.splits import lacking
 from treadle._run.terminal import score_table
 from treadle._vision import drawing
 from treadle._vision.bands import learn_bands
@@ -60,10 +60,11 @@ class Segment(ImageJob[SegmentSettings, Pair]):
     def open(self, sample: Sample) -> np.ndarray:
         return self._files().both(sample)[0] if isinstance(sample, Pair) else self._files().image(sample.image)
 
-    def deal(self, samples: Sequence[Pair]) -> list[Pair]:
+    def label_content(self, sample: Pair) -> bytes:
+        return self._files().classes(sample).tobytes()
+
+    def split_lone_image(self, samples: Sequence[Pair]) -> list[Pair]:
         train = [pair for pair in samples if pair.split in (None, "train")]
-        if len(train) != 1:
-            return held_out(samples, self.settings, self.say, by_group=self.settings.group_by == "folder")
         dealt, right = [pair for pair in samples if pair is not train[0]], 1.0
         for split, share in lacking({pair.split for pair in dealt}, self.settings).items():
             dealt.append(replace(train[0], split=split, columns=(right * (1 - share), right)))
