@@ -36,6 +36,10 @@ T = TypeVar("T", bound=Sample)
 
 _SHOWN, _PICTURED, _IN_A_BATCH, _ONE_PASS_MB = 10, 24, 128, 512
 _REMEDY = "Mend or remove those files, or pass skip_bad=true to go on without them."
+_NO_GROUPS = {
+    "group_by": "If the folders are kinds of image, give group_by=image.",
+    "group": "To take another column of the table for the groups, give group=COLUMN or group=none.",
+}
 
 
 class ImageJob(Job[S], Generic[S, T]):
@@ -262,7 +266,7 @@ class ImageJob(Job[S], Generic[S, T]):
         return splits
 
     def _split(self, samples: Sequence[T], data: str) -> list[T]:
-        remedy = "If the folders are kinds of image, give group_by=image." * hasattr(self.settings, "group_by")
+        remedy = next((text for key, text in _NO_GROUPS.items() if hasattr(self.settings, key)), "")
         terms = Terms(self.SAMPLES.lower(), self.GROUPS, self.FEWEST_GROUPS, remedy)
         earlier = {}
         if facts := facts_of_earlier_run(self.settings):

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from treadle._tables import codec_name
 from treadle.errors import SettingError
 
 OnResume = Literal["fixed", "on request", "free"]
@@ -29,13 +30,14 @@ def inherited(kind: type[BaseModel], key: str, default: Any) -> Any:
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size", "copies"})
+    FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size", "copies", "spelling"})
     """What `evaluate` and `predict` may change, besides the free settings."""
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ()
     """What describes the run's own data, and so is dropped for other data unless it is given again."""
     FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
         "validate_every": 1,
         "split_seed": None,
+        "spelling": "exact",
         "copies": "ignore",
         "shared_groups": True,
     }
@@ -45,6 +47,9 @@ class Settings(BaseModel):
     init: Literal["default", "kaiming", "xavier"] = setting("default", "How untrained layers start.", "fixed")
 
     encoding: str | None = setting(None, "That of text files which are not Unicode, such as cp1251.", "free")
+    spelling: Literal["auto", "merge", "exact"] = setting(
+        "auto", "Which spellings of a label or id are one: merge also joins a and A, exact none.", "fixed"
+    )
 
     epochs: int = setting(8, "The length of the run.", "free", ge=1)
     batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
@@ -101,6 +106,11 @@ class Settings(BaseModel):
         if tuple in kinds and isinstance(value, (str, int, float)):
             return [part.strip() for part in str(value).split(",")]
         return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        return name and codec_name(name)
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -49,20 +49,30 @@ class OwnJob(Job[Settings]):
             self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
             self.facts |= {"own": self._storable(), "place": str(Path(data).resolve()), "files": _files(Path(data))}
             self._split_anew(sets)
-        elif not self._is_own(data, sets):
+        elif not self._is_own(data, sets) or own_splits.has_changed(
+            self._in_splits(self._plain(sets))["train"], self.facts
+        ):
             raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
         self.facts["data"] = _sizes(sets)
-        sets = self._in_splits(sets)
+        sets = self._in_splits(sets, self._plain(sets))
         self.say(f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in splits.NAMES if name in sets)}.")
         return sets
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
-        sets = self._read(data)
+        sets = self._plain(self._read(data))
         self.is_own_data = self._is_own(data, sets)
         if self.is_own_data:
             sets = self._in_splits(sets)
         split = splits.split_to_score(split, sets if len(sets) > 1 or split in sets else (), data)
-        return (split, sets[split]) if split else ("all", next(iter(sets.values())))
+        dataset = sets[split] if split else next(iter(sets.values()))
+        if self.settings.copies == "ignore" or (self.is_own_data and split == "train"):
+            return split or "all", dataset
+        unseen = own_splits.untrained_on(dataset, self.facts)
+        if not len(unseen):
+            raise DataError(f"The run was trained on every sample of {data}. To score them, give copies=ignore.")
+        if seen := len(dataset) - len(unseen):
+            self.note_finding(f"{seen:,} of the samples to score were trained on, and are left out.")
+        return split or "all", unseen
 
     def check(self, data: str, out: Path | None) -> None:
         if out:
@@ -122,6 +132,12 @@ class OwnJob(Job[Settings]):
             "whose keys are text."
         )
 
+    def _plain(self, sets: Mapping[str, Any]) -> dict[str, Any]:
+        """With `train` as it is to be scored."""
+        return {
+            name: self._recipe.without_augmentation(data) if name == "train" else data for name, data in sets.items()
+        }
+
     def _split_anew(self, sets: Mapping[str, Any]) -> None:
         plain = self._recipe.without_augmentation(sets["train"])
         if len(plain) != len(sets["train"]):
@@ -137,11 +153,11 @@ class OwnJob(Job[Settings]):
         for finding in findings:
             self.note_finding(finding)
 
-    def _in_splits(self, sets: Mapping[str, Any]) -> dict[str, Any]:
+    def _in_splits(self, sets: Mapping[str, Any], plain: Mapping[str, Any] | None = None) -> dict[str, Any]:
         if "held_out" not in self.facts:
             count = 0 if "val" in sets else len(sets["train"])
             self.facts["held_out"] = own_splits.held_out_by_index(count, self.settings)
-        return own_splits.in_splits(sets, self._recipe.without_augmentation(sets["train"]), self.facts)
+        return own_splits.in_splits(sets, plain or sets, self.facts)
 
 
 class _Named(Subset):
