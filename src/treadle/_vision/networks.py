@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -49,23 +50,61 @@ def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> li
     return [nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
 
 
+def sparing_batchnorm(network: nn.Module, images: Tensor) -> AbstractContextManager[None]:
+    """Around a forward pass. A micro-batch, or a process's share of a batch, may be a single image.
+
+    Its 1 x 1 maps have no variance to normalise by, so BatchNorm uses its running statistics for them.
+    """
+    return _running_statistics_for_lone_values(network) if network.training and len(images) == 1 else nullcontext()
+
+
+@contextmanager
+def _running_statistics_for_lone_values(network: nn.Module) -> Iterator[None]:
+    def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        layer.training = inputs[0][0, 0].numel() > 1
+
+    with ExitStack() as stack:
+        for layer in network.modules():
+            if isinstance(layer, nn.BatchNorm2d) and layer.training:  # SyncBatchNorm has the other processes' samples
+                stack.callback(setattr, layer, "training", True)
+                stack.enter_context(layer.register_forward_pre_hook(choose_mode))
+        yield
+
+
 def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
     import timm
 
     config = timm_config(name)
+    current = current_name(name)
     if config and config.fixed_input_size:
         options["img_size"] = image_size
-    return built(lambda weights: timm.create_model(name, pretrained=weights, **options), name, image_size, pretrained)
+    return built(
+        lambda weights: timm.create_model(current, pretrained=weights, **options), name, image_size, pretrained
+    )
 
 
-def timm_config(name: str) -> Any:
-    """That of a model of timm's own registry. A name that points elsewhere, as `hf-hub:` does, is refused."""
+def current_name(name: str) -> str:
+    """The name in timm's own registry today. A name that points elsewhere, as `hf-hub:` does, is refused.
+
+    timm builds a model by an older name, but keeps its mean, its deviation and its input's size under the new one.
+    """
     import timm
 
     if ":" in name or not timm.is_model(name):
         raise SettingError(f"model={name} is not one of timm's.{nearest(name, timm.list_models())}")
+    architecture, _, tag = name.partition(".")
+    renamed = timm.models.get_deprecated_models().get(architecture, architecture)
+    if renamed is None:
+        raise SettingError(f"model={name} has been removed from timm.{nearest(name, timm.list_models())}")
+    return f"{renamed.partition('.')[0]}.{tag}" if tag else renamed
+
+
+def timm_config(name: str) -> Any:
+    import timm
+
+    current = current_name(name)
     try:
-        return timm.get_pretrained_cfg(name)
+        return timm.get_pretrained_cfg(current)
     except RuntimeError as error:
         raise SettingError(f"model={name}: {error}") from None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from treadle._vision.networks import ImageNetwork, Normalize, convolution, timm_config, timm_model
+from treadle._vision.networks import ImageNetwork, Normalize, convolution, sparing_batchnorm, timm_config, timm_model
 from treadle.errors import SettingError
 
 MULTIPLE = 32
@@ -23,7 +23,8 @@ class MapNetwork(ImageNetwork):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.decoder(self.backbone(self.normalize(images))).contiguous()
+        with sparing_batchnorm(self, images):
+            return self.decoder(self.backbone(self.normalize(images))).contiguous()
 
     def head(self) -> nn.Module:
         """With other bands than red, green and blue, the first layer has to learn them."""

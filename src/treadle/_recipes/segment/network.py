@@ -7,7 +7,7 @@ from torch.nn.functional import interpolate
 
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision import pyramid
-from treadle._vision.networks import built
+from treadle._vision.networks import built, current_name
 from treadle.errors import SettingError
 
 
@@ -37,6 +37,6 @@ def _by_name(settings: SegmentSettings, classes: int, bands: int, *, pretrained:
     pyramid.require_convolutional(settings.model)
 
     def make(weights: bool) -> Any:
-        return smp.create_model(settings.decoder, f"tu-{settings.model}", weights or None, bands, classes)
+        return smp.create_model(settings.decoder, f"tu-{current_name(settings.model)}", weights or None, bands, classes)
 
     return built(make, settings.model, settings.image_size, pretrained)

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from treadle.metrics import Metric, Summed
 
+_Fraction = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a class's hits, and its labelled plus its predicted pixels, to a score's numerator and denominator."""
+
 
 class _Confusion(Summed):
     def sums(self, output: Tensor, target: Any) -> dict[str, Tensor]:
@@ -29,21 +32,31 @@ class _MeanOverClasses(_Confusion):
 
     higher_is_better = True
 
-    def __init__(self, ratio: Callable[[Tensor, Tensor], Tensor], names: Sequence[str], without: Sequence[str]) -> None:
-        self._ratio, self.names, self._counted = ratio, names, torch.tensor([name not in without for name in names])
+    def __init__(self, fraction: _Fraction, names: Sequence[str], without: Sequence[str]) -> None:
+        self.names = names
+        self._fraction = fraction
+        self._counted = torch.tensor([name not in without for name in names])
 
     def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor:
-        counts = totals["counts"].double()
-        return self._ratio(counts.diagonal(), counts.sum(0) + counts.sum(1))
+        parts, wholes = self._fractions_of(totals["counts"].double())
+        return parts / wholes
+
+    def fractions(self, sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Each group's numerators and denominators, of shape (groups, counted classes), for the interval."""
+        parts, wholes = self._fractions_of(sums["counts"])
+        return parts[:, self._counted], wholes[:, self._counted]
 
     def score(self, totals: Mapping[str, Tensor]) -> Tensor:
         return self.class_scores(totals)[self._counted].nanmean()
 
+    def _fractions_of(self, counts: Tensor) -> tuple[Tensor, Tensor]:
+        return self._fraction(counts.diagonal(dim1=-2, dim2=-1), counts.sum(-2) + counts.sum(-1))
+
 
 def segment_metrics(classes: Sequence[str], without: Sequence[str]) -> dict[str, Metric]:
     return {
-        "miou": _MeanOverClasses(lambda hits, both: hits / (both - hits), classes, without),
-        "f1": _MeanOverClasses(lambda hits, both: 2 * hits / both, classes, without),
+        "miou": _MeanOverClasses(lambda hits, both: (hits, both - hits), classes, without),
+        "f1": _MeanOverClasses(lambda hits, both: (2 * hits, both), classes, without),
         "accuracy": _Accuracy(),
         "confusion": _Confusion(),
     }
