@@ -23,8 +23,13 @@ def photo(path, colour, seed=0):
     return Path(path)
 
 
-def class_folders(root, count=10, colours=COLOURS):
-    return [photo(f"{root}/{name}/{n}.jpg", colour, n) for name, colour in colours.items() for n in range(count)]
+def class_folders(root, count=10, colours=COLOURS, first=0):
+    """No two photos are copies, also of those that another `first` gives."""
+    return [
+        photo(f"{root}/{name}/{n}.jpg", colour, [first + n, *colour])
+        for name, colour in colours.items()
+        for n in range(count)
+    ]
 
 
 class Outcome(NamedTuple):

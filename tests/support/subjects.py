@@ -16,9 +16,9 @@ def sighting(identity, number):
     return np.random.default_rng([identity, number]).normal(colours, 12).clip(0, 255).astype(np.uint8)
 
 
-def sightings(identities=range(10), each=4, name="data/{identity}/{number}.png"):
+def sightings(identities=range(10), each=4, name="data/{identity}/{number}.png", first=0):
     return [
-        save(name.format(identity=identity, number=number, camera=number % 2 + 1), sighting(identity, number))
+        save(name.format(identity=identity, number=number, camera=number % 2 + 1), sighting(identity, first + number))
         for identity in identities
         for number in range(each)
     ]
