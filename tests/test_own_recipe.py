@@ -58,12 +58,12 @@ def test_it_is_checked_trained_scored_used_and_exported(run, refused):
     scores = json.loads(run(*OWN, "evaluate", "run", "--json"))
     assert (scores["accuracy"], scores["samples"]) == (1, 4)
     shutil.copytree("sounds/low", "others/low")
-    scores = json.loads(run(*OWN, "evaluate", "run", "others", "--json"))
+    scores = json.loads(run(*OWN, "evaluate", "run", "others", "--json", "copies=ignore"))
     assert (scores["accuracy"], scores["samples"]) == (1, 20)  # the class keeps its number
     shutil.copytree("sounds", "moved")
     assert json.loads(run(*OWN, "evaluate", "run", "moved", "--json"))["samples"] == 4
     shutil.copy("sounds/high/2.wav", "moved/high/0.wav")
-    assert json.loads(run(*OWN, "evaluate", "run", "moved", "--json"))["samples"] == 40
+    assert json.loads(run(*OWN, "evaluate", "run", "moved", "--json"))["samples"] == 4  # never those trained on
     assert "is not the data that the run" in refused(*OWN, "resume", "run", "data=moved")
     assert "epochs=0: Input should be greater" in refused(*TRAIN, "other", "epochs=0")
     settings = DEFINED["tones"].Settings()
@@ -83,13 +83,46 @@ def test_a_killed_run_ends_on_the_same_bytes_and_refuses_another_width(run, refu
     edit("file = self.files[index]", "file = self.files[index]\n        next(LIFE, 0) or os.kill(os.getpid(), 9)")
     edit("import wave", "import os, wave\nLIFE = iter(range(1, int(os.environ.get('LIFE', 9999))))")
     arguments = *TRAIN, "run", "checkpoint_every=2"
-    assert processes.call(command_in_child, *arguments, environment={"LIFE": "130"}) == -signal.SIGKILL
+    assert processes.call(command_in_child, *arguments, environment={"LIFE": "280"}) == -signal.SIGKILL
     assert "started with width=32, not width=8" in refused(*OWN, "resume", "run", "width=8")
     assert "started with monitor=accuracy" in refused(*OWN, "resume", "run", "monitor=loss")
     assert "Resuming run at step" in run(*arguments, "workers=1")
     run(*TRAIN, "whole")
     assert tiny.result("run") == tiny.result("whole")
     run(*OWN, "resume", "run", "epochs=6", "extend=keep")
+
+
+def test_held_out_samples_are_validated_without_augmentation(run, refused):
+    edit("def __init__(self, files, classes):", "noise = 0\n\n    def __init__(self, files, classes):")
+    edit("return spectrum,", "return spectrum + self.noise * torch.randn(513),")
+    edit('return {"train": Sounds(files, classes)}', 'train = Sounds(files, classes)\n        train.noise = 9\n        return {"train": train}')
+    assert "without_augmentation(train)" in refused(*TRAIN, "run")
+    forget()
+    edit("def model(", "def without_augmentation(self, train):\n        return Sounds(train.files, train.classes)\n\n    def model(")
+    run(*TRAIN, "run")
+    names = tiny.record("run")["info"]["facts"]["held_out"]
+    clean = sys.modules["tones"].Sounds(sorted(Path("sounds").glob("*/*.wav")), ["high", "low"])
+    spectra, labels = torch.utils.data.default_collate([clean[int(name[6:-1])] for name in names])
+    loss = torch.nn.functional.cross_entropy(treadle.load("run")(spectra), labels).item()
+    assert json.loads(Path("run/scores.json").read_text())["scores"]["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_noise_scores_at_chance_though_every_sample_has_copies(run, refused):
+    shutil.rmtree("sounds")
+    rng = np.random.default_rng(0)
+    for number in range(80):
+        folder, sound = Path("sounds", "ab"[number % 2]), rng.normal(0, 5000, 1024)
+        folder.mkdir(parents=True, exist_ok=True)
+        for copy, hiss in enumerate([0, 0, 50]):
+            with wave.open(f"{folder}/{number}-{copy}.wav", "wb") as file:
+                file.setparams((1, 2, 8000, 0, "NONE", ""))
+                file.writeframes((sound + rng.normal(0, hiss, 1024)).astype("<i2"))
+    for copies, (low, high) in {"near": (0.25, 0.75), "ignore": (0.85, 1)}.items():
+        run(*TRAIN, copies, "val_share=0.3", "epochs=30", "validate_every=30", "lr=0.003", f"copies={copies}")
+        assert low <= json.loads(Path(copies, "scores.json").read_text())["scores"]["accuracy"] <= high
+    for path in Path("sounds").glob("*/*.wav"):
+        path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    assert "is not the data that the run" in refused(*OWN, "resume", "near", "epochs=31", "extend=keep")
 
 
 def test_neither_a_run_nor_a_config_can_have_a_file_run(run, refused):
