@@ -81,13 +81,29 @@ class Session:
         found = {}
         wanted = [own.numpy() for own in _nest.leaves(module(*inputs.values()))]
         for output, ours, theirs in zip(self._session.get_outputs(), self(inputs), wanted, strict=True):
-            found[output.name] = float(np.abs(ours - theirs).max()) if ours.shape == theirs.shape else np.inf
-            if not found[output.name] <= _TOLERANCE * max(np.abs(theirs).max(), 1):
+            found[output.name] = _largest_difference(ours, theirs)
+            if not found[output.name] <= _allowed_difference(theirs):
                 raise RunError(
                     f"ONNX Runtime's {output.name} differ from PyTorch's by {found[output.name]:.3g}, so no file was "
                     "written."
                 )
         return found
+
+
+def _largest_difference(exported: np.ndarray, original: np.ndarray) -> float:
+    """Infinities and NaN agree where both have the same."""
+    if exported.shape != original.shape:
+        return np.inf
+    differs = (exported != original) & ~(np.isnan(exported) & np.isnan(original))
+    return float(np.abs(exported[differs].astype(float) - original[differs].astype(float)).max(initial=0))
+
+
+def _allowed_difference(original: np.ndarray) -> float:
+    """Rounding, at the scale of the output. Whole numbers and booleans have none."""
+    if original.dtype.kind != "f":
+        return 0
+    is_a_mask = ~(np.abs(original) < np.finfo(original.dtype).max / 2)  # infinite, or the type's lowest value
+    return _TOLERANCE * float(np.abs(original[~is_a_mask]).max(initial=1))
 
 
 @contextmanager

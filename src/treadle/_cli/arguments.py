@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from treadle._run.outputs import require_replaceable
 from treadle.errors import SettingError
 
 
@@ -88,6 +89,9 @@ def launched(asked: Any, module: str = "commands") -> Any:
     return import_module(f"treadle._jobs.{module}")
 
 
-def require_suffix(out: Path | None, *suffixes: str) -> None:
+def require_output_file(out: Path | None, *suffixes: str) -> None:
+    """Refuse another suffix, or a file of the user's, before any work is done."""
     if out and (out.suffix.lower() not in suffixes or out.is_dir()):
         raise SettingError(f"--out {out} must be a {' or '.join(own for own in suffixes if own != '.jpeg')} file.")
+    if out:
+        require_replaceable(out)

@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from treadle._cli.arguments import DataAndSettings, Run, Settings, Target, at_most_one, launched, opened, require_suffix
+from treadle._cli.arguments import (
+    DataAndSettings,
+    Run,
+    Settings,
+    Target,
+    at_most_one,
+    launched,
+    opened,
+    require_output_file,
+)
 from treadle.errors import SettingError
 
 app = typer.Typer()
@@ -50,7 +59,7 @@ def rate(
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, at_most_one(plain), overrides, command="rate")
-    require_suffix(out, ".png", ".svg", ".pdf")
+    require_output_file(out, ".png", ".svg", ".pdf")
     launched(asked, "probing").find_rate(asked, steps, out)
 
 
@@ -63,7 +72,7 @@ def replay(
 ) -> None:
     """Name the samples of a step, and picture them as they were augmented."""
     plain, stored, asked = opened(run, arguments, only_free=True)
-    require_suffix(out, ".jpg", ".jpeg", ".png")
+    require_output_file(out, ".jpg", ".jpeg", ".png")
     if plain or asked.settings.batch_size != stored.config.settings.batch_size:
         raise SettingError("A replay has the run's own settings. If its data has moved, give data=PATH.")
     launched(asked, "probing").replay(stored, asked, step, out)

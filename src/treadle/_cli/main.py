@@ -1,5 +1,7 @@
 """The command's start and end. Torch is imported only once the arguments are known to be sound."""
 
+import logging
+import os
 import signal
 import sys
 import time
@@ -14,6 +16,7 @@ import typer
 
 from treadle._cli import insight, training, using
 from treadle._cli.arguments import import_recipe
+from treadle._cli.failures import in_one_line
 from treadle._output import fill_closed_descriptors, guarded, guarded_streams, print_to_stderr
 from treadle._run.text import printable
 from treadle._version import __version__
@@ -93,6 +96,9 @@ def _checking_printed_result() -> Iterator[None]:
 
 
 def main() -> None:
+    # The loader's workers are the parallelism, and OpenCV's pool does not survive a fork.
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what matters is raised
     usual = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *rest: Any) -> str:
@@ -108,8 +114,11 @@ def main() -> None:
     try:
         with guarded_streams(), _checking_printed_result():
             app(prog_name="treadle")
-    except TreadleError as error:
+    except Exception as error:
+        cause = str(error) if isinstance(error, TreadleError) else in_one_line(error)
+        if cause is None:
+            raise
         if not is_rank_zero():
             time.sleep(3)  # if rank 0 has the same to say, `torchrun` ends this one first
-        print_to_stderr(f"Error: {printable(str(error))}")
+        print_to_stderr(f"Error: {printable(cause)}")
         sys.exit(1 if isinstance(error, (MismatchError, NonFiniteError, PeerError)) else 2)

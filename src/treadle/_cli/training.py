@@ -6,7 +6,16 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from treadle._cli.arguments import DataAndSettings, Run, Settings, Target, at_most_one, launched, opened, require_suffix
+from treadle._cli.arguments import (
+    DataAndSettings,
+    Run,
+    Settings,
+    Target,
+    at_most_one,
+    launched,
+    opened,
+    require_output_file,
+)
 from treadle.errors import SettingError
 
 app = typer.Typer()
@@ -30,7 +39,7 @@ def check(
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, at_most_one(plain), overrides, command="check")
-    require_suffix(out, ".jpg", ".jpeg", ".png")
+    require_output_file(out, ".jpg", ".jpeg", ".png")
     from treadle._jobs import commands
 
     commands.check(asked, out)
@@ -43,10 +52,12 @@ def train(
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
 ) -> None:
     """Train a recipe on DATA, or go on with the run in --out."""
-    from treadle._jobs import config, stored
+    from treadle._jobs import config, places, stored
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, at_most_one(plain), overrides)
+    if out:
+        places.require_apart_from_data(out, asked)
     run = stored.StoredRun.find(out) if out else None
     if run and run.slim:
         raise SettingError(f"{out} is a slimmed run. Name another --out, or go on with it: treadle resume {out}")
@@ -95,5 +106,9 @@ def sweep(
 
 
 def _run_sweep(plan: Any, overrides: dict[str, Any], folder: Path) -> None:
+    from treadle._jobs import places
+
     configs = plan.configs(overrides)
+    for config in configs.values():
+        places.require_apart_from_data(folder, config)
     launched(next(iter(configs.values())), "trials").run(plan, configs, folder)

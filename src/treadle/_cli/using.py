@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from treadle._cli.arguments import Run, at_most_one, launched, opened, require_suffix
+from treadle._cli.arguments import Run, at_most_one, launched, opened, require_output_file
 from treadle.errors import SettingError
 
 app = typer.Typer()
@@ -59,7 +59,7 @@ def slim(
     out: Annotated[Path | None, typer.Option(metavar="RUN2", help="By default RUN-slim. It resumes.")] = None,
 ) -> None:
     """Remove channels from a run's best model until it meets a budget, and fine-tune what is left."""
-    from treadle._jobs import config, stored
+    from treadle._jobs import config, places, stored
     from treadle._slim.plan import SlimPlan, budget, has_begun
 
     plain, overrides = config.split_arguments(arguments or [])
@@ -69,6 +69,7 @@ def slim(
     asked, freezes = source.for_slimming(overrides)
     plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freezes)
     out = out or (run if run.name not in ("", "..") else run.resolve()).with_name(f"{run.resolve().name}-slim")
+    places.require_apart_from_data(out, asked)
     if begun := stored.StoredRun.find(out):
         if not begun.slim or out.resolve() == run.resolve():
             raise SettingError(f"{out} is another run. Name a new folder for the slimmed one.")
@@ -88,7 +89,7 @@ def export(
     out = out or run / "model.onnx"
     if plain:
         raise SettingError(f"{plain[0]!r} is no key=value setting. The file to write is given as --out {plain[0]}.")
-    require_suffix(out, ".onnx")
+    require_output_file(out, ".onnx")
     from treadle._jobs import exporting
 
     exporting.export(stored, asked, out)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import treadle
 from treadle import _recipes
-from treadle._jobs import parts, predicting
+from treadle._jobs import parts, places, predicting
 from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._placement import find_device, join_world
@@ -27,6 +27,7 @@ from treadle.errors import SettingError
 
 
 def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
+    config = places.without_default_cache(config, stored)
     settings = config.settings
     world = join_world(find_device(settings.device))
     if folder is not None:  # before the data is read, which may take minutes

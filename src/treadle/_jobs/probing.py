@@ -16,8 +16,6 @@ from treadle.errors import SettingError
 
 
 def find_rate(config: Config, steps: int, out: Path | None) -> None:
-    if out:
-        require_replaceable(out)
     job, sets, model = commands.begin(config, None)
     trainer = commands.trainer_for(job, model, config, [], None)
     test = trainer.find_rate(parts.loader(job, sets["train"], training=True), steps=steps)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from treadle._report.folder import RunFolder, named, runs_under
 from treadle._report.page import NAME, write_page
 from treadle._run.confinement import require_plain
 from treadle._run.files import to_json
-from treadle._run.names import is_foreign_page
+from treadle._run.names import is_foreign_page, is_run
+from treadle._run.outputs import require_replaceable
+from treadle._run.staging import Staging
 from treadle._run.terminal import Terminal, text_table
 from treadle._run.text import csv_lines, printable
 from treadle.errors import SettingError
@@ -27,13 +30,21 @@ def report(folders: Sequence[Path], out: Path | None, curves: Path | None, kind:
     out = out or own
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise SettingError(f"--out {out} must be a .html file.")
-    if is_foreign_page(out):
+    is_folders_page = out == own and (is_run(out.parent) or (out.parent / "sweep.json").exists())
+    if not is_folders_page:
+        require_replaceable(out)
+    elif is_foreign_page(out):
         raise SettingError(f"This would overwrite {out}, which is no report of Treadle's. Name another --out.")
     page = several.page_of(runs) if runs[1:] else single.page_of(runs[0], StepCurves(runs[0].path).read())
     for fault in (fault for run in runs for fault in run.faults.values()):
         _complain(f"Left out: {fault}")
-    if runs[1:] or out != own or runs[0].status != "running":  # a live run writes its own
-        write_page(out, page, follows=len(runs) == 1 and out == own)
+    if not is_folders_page:
+        with closing(Staging(out.parent, out.name)) as staging:
+            staging.begin()
+            write_page(staging.files / out.name, page)
+            staging.publish()
+    elif runs[1:] or runs[0].status != "running":  # a live run writes its own
+        write_page(out, page, follows=len(runs) == 1)
     Terminal().line(f"The report of {f'{len(runs)} runs' if runs[1:] else runs[0].name} is {out}")
     if curves:
         Terminal().line(f"{len(figures.save_charts(page, curves, kind))} chart(s) are in {curves}")

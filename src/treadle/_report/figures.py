@@ -24,7 +24,7 @@ def save_charts(page: Block, folder: Path, kind: str) -> list[Path]:
         paths.append(folder / f"{stem}{f'-{len(paths)}' * is_taken}.{kind}")
     with closing(Staging(folder, f"charts-{kind}")) as staging:
         staging.require_room([path.name for path in paths])
-        staging.begin("")
+        staging.begin()
         for chart, path in zip(charts, paths, strict=True):
             write_file(staging.files / path.name, _drawn(chart, kind, is_log=False))
         staging.publish()

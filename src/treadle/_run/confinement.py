@@ -13,6 +13,7 @@ from treadle.errors import RunError, SettingError, warn
 _OURS = """run.json sweep.json lock log.txt steps.jsonl timing.jsonl history.csv report.html curves.json matrices.json
 histograms.json hardest.json scores.json slim.json profile.json profile.json.tmp mlflow.json wandb.json
 checkpoints weights tensorboard pictures slimming predictions treadle-files.txt treadle-owner.txt treadle-job"""
+USUAL_DISK_CACHE_MB = 20480
 _JUNCTION = 0xA0000003  # Windows' other kind of link
 _FOR_TRAINING, _FOR_PREDICTING = ("cache_dir", "mlflow", "wandb"), ("gallery",)
 
@@ -49,12 +50,23 @@ def require_plain(paths: Iterable[Path], depth: int = 0, *, enter: bool = True) 
             raise RunError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def passed_over(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path, *, trains: bool) -> dict[str, None]:
+def passed_over(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path, *, trains: bool) -> dict[str, Any]:
     """The stored settings that name other places or services count only if they are `given` again."""
     keys = [key for key in (*_FOR_TRAINING, *_FOR_PREDICTING) if stored.get(key) and key not in given]
     if missed := [f"{key}={stored[key]}" for key in keys if (key in _FOR_TRAINING) == trains]:
         warn(f"{source} names {' '.join(missed)}. A folder has no say outside itself: to use that, give it again.")
-    return dict.fromkeys(keys)
+    return dict.fromkeys(keys) | _disk_cache(stored, given, source)
+
+
+def _disk_cache(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path) -> dict[str, int]:
+    """Pixels that were meant for one folder go to no other. The disk cache is off until a folder is given again."""
+    if stored.get("cache_dir") and "cache_dir" not in given:
+        if given.get("cache_disk_mb"):
+            raise SettingError(f"{source} cached its images in {stored['cache_dir']}. Give cache_dir= too.")
+        return {"cache_disk_mb": 0}
+    if given.get("cache_dir") and "cache_disk_mb" not in given and stored.get("cache_disk_mb") == 0:
+        return {"cache_disk_mb": USUAL_DISK_CACHE_MB} if str(given["cache_dir"]).lower() != "none" else {}
+    return {}
 
 
 def require_given_start(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path) -> None:

@@ -21,6 +21,7 @@ TRACKERS = ("mlflow.json", "wandb.json")
 RESULTS = ("scores.json", "slim.json")
 """They are written after training, and describe the run as it was then."""
 FOLDERS = ("checkpoints", "weights", "pictures", "tensorboard")
+COMMAND_FOLDERS = ("predictions", "slimming")
 
 # A count at the end tells apart two of one step.
 CHECKPOINT = re.compile(r"step-(?P<step>\d{10})(-(?P<count>\d+))?")

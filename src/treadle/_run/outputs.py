@@ -23,7 +23,14 @@ RECORD_SUFFIX = ".treadle"
 STAGING_SUFFIX = ".treadle-partial"
 
 _RECORD_LINE = re.compile(rb'([0-9a-f]{64}) (".+")\n')
-_OF_A_RUN = {*names.FOLDERS, *names.LOGS, *names.DETAILS, *names.RESULTS, names.INVENTORY, names.OWNER, names.REPORT}
+_OF_A_RUN = {
+    *names.FOLDERS,
+    *names.COMMAND_FOLDERS,
+    *names.LOGS,
+    *names.DETAILS,
+    *names.RESULTS,
+    *(names.INVENTORY, names.OWNER, names.REPORT, "run.json", "lock"),
+}
 _DEEPEST_LOOK = 4
 
 
@@ -107,7 +114,7 @@ def without_outputs(folder: Path, listed: Sequence[str]) -> list[str]:
 def _not_outputs(folder: Path, listed: Sequence[str], depth: int) -> Iterator[str]:
     ours = unedited(folder, listed) if any(name.endswith(RECORD_SUFFIX) for name in listed) else set()
     if _is_run(listed):
-        ours |= _OF_A_RUN | {"run.json", "lock", "slimming", "predictions"}
+        ours |= _OF_A_RUN
     for name in listed:
         if name not in ours and (name.startswith(".") or not _is_output_folder(folder / name, depth)):
             yield name

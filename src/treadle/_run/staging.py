@@ -56,7 +56,7 @@ class Staging:
                 raise SettingError(f"{path} is a file or a link, where a folder is needed. Name another --out.")
         outputs.require_free(self.folder, dict.fromkeys([*wanted, *self._former_files()]))
 
-    def begin(self, identity: str) -> None:
+    def begin(self, identity: str = "") -> None:
         """Take the lock. Keep what an earlier attempt wrote if that had the same identity, or else start anew."""
         require_plain([self.path])
         make_folder(self.path)

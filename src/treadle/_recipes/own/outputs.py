@@ -11,6 +11,7 @@ from treadle._recipes.destinations import file_or_folder
 from treadle._recipes.own.job import OwnJob
 from treadle._recipes.own.recipe import DEFINED
 from treadle._recipes.writer import Writer, files_of
+from treadle._run.names import is_run
 from treadle._run.text import csv_lines
 from treadle.errors import DataError, SettingError
 
@@ -22,6 +23,13 @@ class OutputWriter(Writer[OwnJob]):
         self.files = [self._table]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
+        folder = self.destination.folder
+        for source in () if is_run(folder.parent) else (*inputs, self.job.facts["place"]):
+            if folder.resolve().is_relative_to(Path(source).resolve()):
+                raise SettingError(
+                    f"The predictions would lie within {source}, where {self.job.name} could take them for data. "
+                    "Name an --out outside it."
+                )
         super().read(inputs, staged)
         self._inputs = inputs
         if not len(self.dataset):

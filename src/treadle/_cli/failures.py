@@ -1,0 +1,28 @@
+"""Failures that are the machine's and no fault in the code, in one line each."""
+
+import errno
+
+_NO_MEMORY = (
+    "can't allocate memory",  # torch on a CPU
+    "not enough memory",  # the same on Windows
+    "out of memory",  # CUDA and MPS
+    "std::bad_alloc",
+    "Insufficient memory",  # OpenCV
+    "Cannot allocate memory",
+)
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT)
+
+
+def in_one_line(error: Exception) -> str | None:
+    """None for any other error, which keeps its traceback."""
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
+        detail = str(error).strip().rpartition("\n")[2].rpartition("DefaultCPUAllocator: ")[2][:200]
+        return (
+            f"Out of memory{f' ({detail})' if detail else ''}. "
+            "Give a lower micro_batch, cache_mb or workers, or start anew with a smaller model or image_size."
+        )
+    if isinstance(error, OSError) and error.errno:
+        place = f"Cannot use {error.filename}: " if error.filename else ""
+        remedy = " Make room, and give the command again." if error.errno in _OF_THE_DISK else ""
+        return f"{place}{error.strerror}.{remedy}"
+    return None
