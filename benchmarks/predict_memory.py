@@ -13,6 +13,7 @@ from PIL import Image
 CLASSES = 1000
 COUNTS = (1000, 100_000)
 MOST_MB = 200
+SETTINGS = ("model=small", "image_size=32", "epochs=1")
 TREADLE = [sys.executable, "-m", "treadle"]
 
 
@@ -38,9 +39,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         make_images(folder / "data", 2 * CLASSES, 2)
-        peak_mb(
-            "train", "classify", folder / "data", "--out", folder / "run", "model=small", "image_size=32", "epochs=1"
-        )
+        peak_mb("train", "classify", folder / "data", "--out", folder / "run", *SETTINGS)
         for count in COUNTS:
             make_images(folder / str(count), count, 1000)
             start = time.perf_counter()

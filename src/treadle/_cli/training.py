@@ -62,6 +62,7 @@ def train(
     if run and run.slim:
         raise SettingError(f"{out} is a slimmed run. Name another --out, or go on with it: treadle resume {out}")
     if run and run.is_under_way:
+        asked = run.with_former_values(asked)
         run.check(asked, on_request=False)
     launched(asked).train(asked, out, run, accept_changes=False)
 
@@ -101,8 +102,7 @@ def sweep(
 
     plain, overrides = config.split_arguments(arguments or [])
     planned = sweeping.Sweep.planned(target, at_most_one(plain), overrides, over, random)
-    planned.check(out)
-    _run_sweep(planned, {}, out)
+    _run_sweep(planned.check(out), {}, out)
 
 
 def _run_sweep(plan: Any, overrides: dict[str, Any], folder: Path) -> None:

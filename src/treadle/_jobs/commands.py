@@ -17,7 +17,7 @@ from treadle._jobs import parts, places, predicting
 from treadle._jobs.config import Config
 from treadle._jobs.stored import StoredRun
 from treadle._placement import find_device, join_world
-from treadle._recipes import training
+from treadle._recipes import freezing, training
 from treadle._recipes.job import Job
 from treadle._run.files import read_json, to_json
 from treadle._run.lock import Lock, require_room_for_run
@@ -69,7 +69,8 @@ def begin(config: Config, stored: StoredRun | None) -> tuple[Job, dict[str, Any]
     model = job.model(pretrained=is_pretrained and not resumes).to(device)
     training.initialise(job.head(model) if is_pretrained else model, settings)
     if settings.init_from and not resumes:
-        job.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
+        with freezing.filling_frozen_layers(model, job.head(model), settings):
+            job.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
     return job, sets, model
 
 

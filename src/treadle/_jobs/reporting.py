@@ -31,13 +31,14 @@ def report(folders: Sequence[Path], out: Path | None, curves: Path | None, kind:
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise SettingError(f"--out {out} must be a .html file.")
     is_folders_page = out == own and (is_run(out.parent) or (out.parent / "sweep.json").exists())
+    if is_foreign_page(out):
+        raise SettingError(f"This would overwrite {out}, which is no report of Treadle's. Name another --out.")
     if not is_folders_page:
         require_replaceable(out)
-    elif is_foreign_page(out):
-        raise SettingError(f"This would overwrite {out}, which is no report of Treadle's. Name another --out.")
     page = several.page_of(runs) if runs[1:] else single.page_of(runs[0], StepCurves(runs[0].path).read())
     for fault in (fault for run in runs for fault in run.faults.values()):
         _complain(f"Left out: {fault}")
+    charts = figures.save_charts(page, curves, kind) if curves else []  # first, since they may be refused
     if not is_folders_page:
         with closing(Staging(out.parent, out.name)) as staging:
             staging.begin()
@@ -47,7 +48,7 @@ def report(folders: Sequence[Path], out: Path | None, curves: Path | None, kind:
         write_page(out, page, follows=len(runs) == 1)
     Terminal().line(f"The report of {f'{len(runs)} runs' if runs[1:] else runs[0].name} is {out}")
     if curves:
-        Terminal().line(f"{len(figures.save_charts(page, curves, kind))} chart(s) are in {curves}")
+        Terminal().line(f"{len(charts)} chart(s) are in {curves}")
 
 
 def list_runs(folders: Sequence[Path], form: str) -> None:
