@@ -21,7 +21,7 @@ from treadle._recipes.segment import pictures, prediction, windows
 from treadle._recipes.segment.dataset import Crops, Files, Wholes
 from treadle._recipes.segment.listing import is_isprs, list_pairs
 from treadle._recipes.segment.masks import IGNORED, Legend
-from treadle._recipes.segment.naming import name_classes
+from treadle._recipes.segment.naming import class_named, name_classes
 from treadle._recipes.segment.network import Segmenter
 from treadle._recipes.segment.objective import Objective
 from treadle._recipes.segment.pair import Pair
@@ -37,7 +37,7 @@ from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.pyramid import MULTIPLE
 from treadle._vision.sheet import Colour
-from treadle.errors import DataError, SettingError, nearest
+from treadle.errors import DataError, SettingError
 
 _THICK_ENOUGH = 32
 
@@ -52,6 +52,8 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         train = [pair for pair in listed if pair.split in (None, "train")]
         survey, is_known = Survey(listed, self.settings), is_isprs(listed, self.settings)
         self.facts |= name_classes(survey, self.settings, Path(data), self.say, is_isprs=is_known)
+        if survey.lossy:
+            self.note_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
         self.facts |= learn_bands([pair.image for pair in train])
         self.facts["scale"] = self.settings.scale or 1.0
         if not (self.settings.scale or self.settings.max_side or is_known):
@@ -180,9 +182,8 @@ class Segment(ImageJob[SegmentSettings, Pair]):
                 )
             return given
         by_name = given if isinstance(given, dict) else {}
-        for name in by_name.keys() - set(classes):
-            raise SettingError(f"class_weights names {name!r}, which is no class.{nearest(name, classes)}")
-        return [by_name.get(name, 1.0) for name in classes]
+        weights = {class_named(name, classes, "class_weights"): weight for name, weight in by_name.items()}
+        return [weights.get(name, 1.0) for name in classes]
 
 
 JOB = Segment

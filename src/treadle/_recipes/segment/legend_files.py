@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle._recipes.labels import tidy
 from treadle._recipes.samples import Say
 from treadle._recipes.segment import codes
 from treadle._tables import column_key, read_rows, read_text
-from treadle._vision.files import composed, entries
+from treadle._vision.files import entries
 
 _NAMES = {"classes", "classdict", "classnames", "labelmap", "labelcolors", "labelcolours", "legend", "meta"}
 _LARGEST = 1_000_000
 _COLOUR = re.compile(r"#[0-9a-fA-F]{6}\b|(?<![\w#])\d{1,3}[,; \t]+\d{1,3}[,; \t]+\d{1,3}\b(?![,; \t]+\d)")
+_NUMBER = re.compile(r"-?[0-9]+(\.0+)?")
 _HEADINGS = {"name", "class", "classes", "label", "classname", "id", "index", "value", "pixelvalue", "color", "colour"}
 
 
@@ -34,8 +36,8 @@ def legends_in(data: Path, say: Say) -> Iterator[tuple[Path, list[dict[str, str]
             except (ValueError, RecursionError, TypeError, AttributeError, OverflowError) as error:
                 say(f"{path} cannot be read as a list of classes, and is passed over: {error}")
                 continue
-            by_colour = {own.colour: composed(own.name).strip() for own in found if own.colour}
-            by_number = {own.number or str(place): composed(own.name).strip() for place, own in enumerate(found)}
+            by_colour = {entry.colour: tidy(entry.name) for entry in found if entry.colour}
+            by_number = {entry.number or str(place): tidy(entry.name) for place, entry in enumerate(found)}
             yield path, [legend for legend in (by_colour, by_number) if _is_sound(legend)]
 
 
@@ -66,21 +68,23 @@ def _from_table(path: Path) -> list[_Entry]:
 
 
 def _from_lines(lines: Sequence[str]) -> list[_Entry]:
-    found, numbered = [], [re.fullmatch(r"([^\d,;:]+) (\d+)", line.strip()) for line in lines if line.strip()]
+    lines = ["\t".join(map(tidy, line.split("\t"))) for line in lines]
+    found = []
+    numbered = [re.fullmatch(r"([^\d,;:]+) (-?\d+(?:\.0+)?)", line.strip()) for line in lines if line.strip()]
     if all(numbered) and len({match[1] for match in numbered if match}) > 1:  # `box 2`, but not `class 2`
         return [_Entry(match[1], None, match[2]) for match in numbered if match]
     for line in lines:
         if not (line.startswith("# ") or set(map(column_key, re.split(r"[,;\t]", line))) <= _HEADINGS | {""}):
             colour = _COLOUR.search(line)
-            cells = re.split(r"[,;:\t]|(?<=^\d) |(?<=^\d\d) ", _COLOUR.sub(",", line))
+            cells = re.split(r"[,;:\t]", re.sub(rf"^({_NUMBER.pattern}) ", r"\1,", _COLOUR.sub(",", line)))
             found.append(_entry([cell.strip(" \"'") for cell in cells], colour and re.sub(r"[;\t]", " ", colour[0])))
     return found
 
 
 def _entry(cells: Sequence[str], colour: str | None) -> _Entry:
-    number = next((cell for cell in cells if cell.isdecimal()), None)
+    number = next((cell for cell in cells if _NUMBER.fullmatch(cell)), None)
     return _Entry(
-        next((cell for cell in cells if cell and not cell.isdecimal()), number or colour or ""), colour, number
+        next((cell for cell in cells if cell and not _NUMBER.fullmatch(cell)), number or colour or ""), colour, number
     )
 
 

@@ -40,7 +40,7 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
 
 def _listed(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
     if file.suffix.lower() in label_tables.SUFFIXES:
-        return from_tables({file: None}, finder)
+        return from_tables({file: None}, finder, settings.group)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
 
 
@@ -55,7 +55,7 @@ def _from_folder(files: Sequence[Path], finder: PairFinder, settings: SegmentSet
     beside = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
     if tables := list(filter(is_table, beside)):
         named = {path: split for path in tables if (split := split_named_in(path.stem))}
-        listed = from_tables(named if len(named) > 1 else dict.fromkeys(tables), finder)
+        listed = from_tables(named if len(named) > 1 else dict.fromkeys(tables), finder, settings.group)
     else:
         by_name = cache(lambda: _by_name(finder, settings, report))
         if not lists or {pair.split for pair in by_name()} >= set(lists.values()):

@@ -12,7 +12,7 @@ from treadle._recipes.samples import Report
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import place_of
 from treadle._recipes.splits import SPLITS, split_named_in
-from treadle._tables import read_rows, read_text
+from treadle._tables import find_columns, read_rows, read_text
 from treadle._vision.files import Finder, composed, locate, name_within
 from treadle.errors import DataError
 
@@ -97,22 +97,27 @@ def is_table(path: Path) -> bool:
     return bool(body and body.rows and Path(body.rows[0].cell(body.columns["mask"])).suffix[1:].isalpha())
 
 
-def from_tables(tables: Mapping[Path, str | None], finder: PairFinder) -> list[Pair]:
-    """Each with the split that its name gives."""
+def from_tables(tables: Mapping[Path, str | None], finder: PairFinder, group: str | None) -> list[Pair]:
+    """Each with the split that its name gives. `group` is the setting."""
     found: dict[str, tuple[str, Pair]] = {}
     for table, split in tables.items():
-        for place, pair in _from_table(table, split, finder):
+        for place, pair in _from_table(table, split, finder, group):
             _add(found, pair, place)
     return [pair for _, pair in found.values()]
 
 
-def _from_table(table: Path, named: str | None, finder: PairFinder) -> Iterator[tuple[str, Pair]]:
+def _from_table(table: Path, named: str | None, finder: PairFinder, heading: str | None) -> Iterator[tuple[str, Pair]]:
     rows = read_rows(table)
     if not (body := label_tables.body_of(rows, _HEADINGS, "image", "mask")):
         raise label_tables.lacks_columns(table, rows, "image", "mask")
-    for row in body.rows:
+    if heading is None:  # an older run's
+        groups: list[str | None] = [row.cell(body.columns.get("group")) for row in body.rows]
+    else:
+        header = next(row.cells for row in rows if {"image", "mask"} <= find_columns(row.cells, _HEADINGS).keys())
+        groups = label_tables.groups_in(body.rows, label_tables.group_column(table, header, body.rows, heading))
+    for row, group in zip(body.rows, groups, strict=True):
         place, split = f"{table}, line {row.line}", label_tables.split_of(table, row, body.columns)
-        image, mask, group = (row.cell(body.columns.get(key)) for key in ("image", "mask", "group"))
+        image, mask = (row.cell(body.columns[key]) for key in ("image", "mask"))
         yield place, finder.pair(finder.find(image, place), finder.find(mask, place), split or named, group)
 
 

@@ -81,8 +81,6 @@ def read_mask(path: Path, reading: Reading = _USUAL, image: Path | None = None) 
     runs = np.full(len(starts), len(found))
     runs[has_data] = places
     found = _colour_codes(found.view(np.uint8).reshape(-1, 4)) if is_coloured else _value_codes(found, path)
-    if reading.as_shown and not is_coloured:
-        found = found.clip(max=codes.LARGEST_VALUE)
     colours = None if file.palette is None else _colour_codes(file.palette[found])
     if not has_data.all():
         found = np.append(found, codes.NO_DATA)
@@ -118,7 +116,10 @@ class Legend:
     def stored(cls, facts: Mapping[str, Any]) -> "Legend":
         fields = facts["legend"]
         palette = None if fields["palette"] is None else tuple(map(tuple, fields["palette"]))
-        return cls(**{**fields, "spans": tuple(map(tuple, fields["spans"])), "palette": palette})
+        spans = list(map(tuple, fields["spans"]))
+        if "no_data" not in fields:  # an older run, in which the largest value also stood for every negative one
+            spans += [(last, codes.LOWEST, number) for _, last, number in spans if last == codes.LARGEST_VALUE]
+        return cls(**{**fields, "spans": tuple(spans), "palette": palette})
 
     def classes_in(self, mask: Mask, path: Path) -> np.ndarray:
         """As uint8 of shape (height, width)."""
@@ -156,11 +157,6 @@ class Legend:
 
     def code_of(self, number: int) -> int:
         return next(first for first, _, own in self.spans if own == number)
-
-    def encoded(self, classes: np.ndarray, count: int, suffix: str, source: Path) -> bytes:
-        from treadle._recipes.segment import predicted
-
-        return predicted.encoded(classes, {"legend": vars(self), "classes": range(count)}, suffix, source)
 
 
 def _value_codes(found: np.ndarray, path: Path) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The classes: from the settings, a preset, a file or the masks themselves. Where only the user can know, it asks."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,16 +9,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle._recipes.job import few
+from treadle._recipes.labels import label_key, unify_spellings
 from treadle._recipes.samples import Say
 from treadle._recipes.segment import codes, isprs
 from treadle._recipes.segment.legend_files import legends_in
-from treadle._recipes.segment.masks import IGNORED, Legend
+from treadle._recipes.segment.masks import IGNORED, LOSSY, Legend
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError, SettingError, nearest
 
-_UNLABELLED = {"void", "unlabeled", "unlabelled", "ignore", "ignored"}
+_UNLABELLED = {"void", "unlabeled", "unlabelled", "ignore", "ignored", "nodata"}
 _MOST_TO_PASTE = 40
+
+
+class _Span(NamedTuple):
+    first: int
+    last: int
+    name: str
+
+    def holds(self, code: int) -> bool:
+        return self.first <= code <= self.last
 
 
 class _Source(NamedTuple):
@@ -32,39 +44,55 @@ class _Source(NamedTuple):
 def name_classes(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, is_isprs: bool) -> dict[str, Any]:
     """The facts: the classes, the legend, and the classes that the means leave out."""
     source = _source(survey, settings, data, say, is_isprs=is_isprs)
-    named = [(*codes.parse(key), name) for key, name in source.names.items()]
+    spelled = unify_spellings(source.names.values(), spelling=settings.spelling, what="classes")
+    named = [_Span(*codes.parse(key), spelled[name]) for key, name in source.names.items()]
+    unknown = settings.unknown or ("nearest" if _is_soft_black_and_white(survey, named) else source.unknown)
+    _refuse_blends(survey, is_named=bool(named), unknown=unknown)
     ignore = source.ignore if settings.ignore is None else settings.ignore
     if ignore is None:
-        is_class = any(first <= 255 <= last for first, last, _ in named) if named else survey.shares.keys() <= {0, 255}
-        ignore = () if is_class or survey.is_coloured else ("255",)
-        others = sum(share for code, share in survey.shares.items() if code not in (0, 255))
-        if ignore and not named and survey.shares.get(255, 0) > 3 * others:
-            raise DataError(
-                f"The masks of {data} are nearly all 0 and 255, but also hold other values. Say what 255 is, with one "
-                "of:\n  classes='{0: background, 1-255: object}'\n  ignore=255"
-            )
+        ignore = _unlabelled_by_custom(survey, named, data)
     ignored = list(map(codes.parse, ignore))
-    named = named or [(code, code, survey.written(code)) for code in survey.shares]
-    named = [own for own in named if not any(low <= own[0] and own[1] <= high for low, high in ignored)]
-    classes = list(dict.fromkeys(name for _, _, name in named))
-    if len(classes) >= IGNORED and not source.names:
-        common = [code for code, share in survey.shares.items() if share > 0.005]
-        raise DataError(
-            f"The masks have too many values or colours to be labels: {survey.busiest()}. If they were saved as JPEG "
-            f"or resized smoothly, name the true ones:\n{_to_paste(survey, common)}\nunknown: nearest"
-        )
+    ignored += [(code, code) for code in _named_no_data(survey, named, ignored)]
+    named = named or [_Span(code, code, survey.written(code)) for code in survey.shares]
+    named = [span for span in named if not any(low <= span.first and span.last <= high for low, high in ignored)]
+    classes = list(dict.fromkeys(span.name for span in named))
     if not 2 <= len(classes) < IGNORED:
-        raise DataError(f"Segmenting takes 2 to 254 classes, and {data} has {len(classes)}: {', '.join(classes[:9])}")
-    without = source.mean_without if settings.mean_without is None else settings.mean_without
-    for stray in set(settings.mean_without or ()) - set(classes):
-        raise SettingError(f"mean_without names {stray!r}, which is none of {', '.join(classes)}.")
+        raise DataError(
+            f"Segmenting takes 2 to 254 classes, and {data} has {len(classes)}: {', '.join(classes[:9])}"
+            + "".join(f"\n{_declares(survey, code)} If it is a class, pass no_data=images." for code in survey.no_data)
+        )
+    without = source.mean_without
+    if settings.mean_without is not None:
+        without = tuple(class_named(name, classes, "mean_without") for name in settings.mean_without)
     if set(without) >= set(classes):
         raise SettingError("mean_without leaves no class.")
-    spans = [(first, last, classes.index(name)) for first, last, name in named] + [(*own, IGNORED) for own in ignored]
-    unknown, by_index = settings.unknown or source.unknown, settings.palette == "indices"
-    legend = Legend(tuple(spans), unknown, survey.is_coloured, survey.palette, by_index)
+    spans = [(first, last, classes.index(name)) for first, last, name in named]
+    spans += [(first, last, IGNORED) for first, last in ignored]
+    legend = Legend(
+        tuple(spans),
+        unknown,
+        survey.is_coloured,
+        survey.palette,
+        trusts_indices=settings.palette == "indices",
+        stretches=survey.stretches or _are_greys(named),
+        no_data=next(iter(survey.no_data), None),
+    )
     _explain(survey, legend, ignore, say, is_named=bool(source.names))
-    return {"classes": classes, "legend": asdict(legend), "mean_without": without, "suffix": survey.suffix}
+    return {
+        "classes": classes,
+        "legend": asdict(legend),
+        "mean_without": without,
+        "suffix": survey.suffix,
+        "one_bit": survey.is_one_bit,
+    }
+
+
+def class_named(name: str, classes: Sequence[str], setting: str) -> str:
+    """The class that a setting names, however it is spelled."""
+    matches = [name] if name in classes else [each for each in classes if label_key(each) == label_key(name)]
+    if len(matches) != 1:
+        raise SettingError(f"{setting} names {name!r}, which is none of {few(classes)}.{nearest(name, classes)}")
+    return matches[0]
 
 
 def _source(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, is_isprs: bool) -> _Source:
@@ -73,36 +101,124 @@ def _source(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, 
     if settings.classes and survey.is_coloured:
         paste = _to_paste(survey, list(survey.shares))
         raise SettingError(f"These masks hold colours, so classes must say which is which:\n{paste}")
-    if settings.classes and len(settings.classes) == 2 and survey.shares.keys() == {0, 255}:
-        return _Source(dict(zip(("0", "255"), settings.classes, strict=True)))
+    if settings.classes and len(settings.classes) == 2 and (white := survey.white()):
+        return _Source(dict(zip(("0", str(white)), settings.classes, strict=True)))
     if settings.classes:
         return _Source({str(value): name for value, name in enumerate(settings.classes)})
     if is_isprs:
         say("This is the ISPRS benchmark: its classes and splits are used, and the means leave out clutter.")
         unknown = "nearest" if survey.is_coloured else "refuse"  # two of Potsdam's masks are slightly off the palette
         return _Source(*isprs.legend(is_coloured=survey.is_coloured), unknown, isprs.NOT_IN_THE_MEAN)
-    if survey.is_blurred_binary():
-        say("The masks are black and white with soft edges: a pixel counts as the nearer of the two.")
-        return _Source({"0": "background", "255": "object"}, unknown="nearest")
     for path, legends in legends_in(data, say):
         for names in legends:
-            known = {codes.parse(key)[0] for key in names} | (set() if survey.is_coloured else {255})
-            if survey.shares.keys() == {0, 255} and "255" not in names and not survey.is_coloured:
-                names = dict(zip(("0", "255"), names.values(), strict=True)) if len(names) == 2 else {}
-            if names and sum(survey.shares.get(code, 0) for code in known) > 0.99:
-                shown = ", ".join(f"{key} is {name}" for key, name in list(names.items())[:12])
+            if source := _fitted(names, survey):
+                shown = ", ".join(f"{key} is {name}" for key, name in list(source.names.items())[:12])
                 say(f"The classes are named in {path}: {shown}{', ...' if len(names) > 12 else '.'}")
-                void = [key for key, name in names.items() if name.strip("_").casefold() in _UNLABELLED]
-                is_spare = not survey.is_coloured and "255" not in names
-                return _Source(names, void + ["255"] * is_spare) if len(names) - len(void) > 1 else _Source(names)
+                return source
         say(f"{path} does not list what the masks hold, and is passed over.")
+    if survey.is_blurred_binary():
+        return _Source({"0": "background", "255": "object"})
     return _Source({})
 
 
+def _fitted(names: Mapping[str, str], survey: Survey) -> _Source | None:
+    """A legend file's names, if they are those of what the masks hold."""
+    listed = [codes.parse(key)[0] for key in names]
+    if white := survey.white():
+        if set(listed) == {0, white}:
+            return _Source(names)
+        if len(names) == 2 and not any(code & codes.COLOUR for code in listed):
+            first, second = (name for _, name in sorted(zip(listed, names.values(), strict=True)))
+            return _Source({"0": first, str(white): second})
+        if white not in listed:
+            return None
+    spare = [code for code in _spare(survey) if code not in listed]
+    if sum(survey.shares.get(code, 0) for code in {*listed, *spare}) <= 0.99 or survey.mixes_1_and_255():
+        return None
+    void = [key for key, name in names.items() if _means_unlabelled(name)]
+    return _Source(names, [*void, *map(survey.written, spare)]) if len(names) - len(void) > 1 else _Source(names)
+
+
+def _spare(survey: Survey) -> list[int]:
+    """The codes that by custom mark what is unlabelled: 255, the same in 16 bits, and negative values."""
+    return [] if survey.is_coloured else [255, *(code for code in survey.shares if code >= codes.LARGEST_VALUE)]
+
+
+def _unlabelled_by_custom(survey: Survey, named: Sequence[_Span], data: Path) -> list[str]:
+    if named:
+        spare = [code for code in _spare(survey) if not any(span.holds(code) for span in named)]
+    else:
+        is_binary = survey.white() is not None or survey.shares.keys() == {1, codes.value_code(-1)}
+        spare = [code for code in _spare(survey) if not (is_binary and code in survey.shares)]
+    others = sum(share for code, share in survey.shares.items() if code not in (0, 255))
+    is_mostly_255 = not named and survey.shares.get(255, 0) > 3 * others
+    if 255 in spare and (is_mostly_255 or survey.mixes_1_and_255()):
+        raise DataError(
+            f"The masks of {data} are {'nearly all' if is_mostly_255 else 'in part'} 0 and 255, but also hold other "
+            "values. Say what 255 is, with one of:\n  classes='{0: background, 1-255: object}'\n  ignore=255"
+        )
+    return list(map(survey.written, spare))
+
+
+def _named_no_data(survey: Survey, named: Sequence[_Span], ignored: Sequence[tuple[int, int]]) -> list[int]:
+    """The declared values that have a name, such as `no data`. One that has a class's name is refused."""
+    found = []
+    for code in survey.no_data:
+        name = next((span.name for span in reversed(named) if span.holds(code)), None)
+        if name is None or any(low <= code <= high for low, high in ignored):
+            continue
+        if not _means_unlabelled(name):
+            raise DataError(
+                f"{_declares(survey, code)} But it is also the class {name!r}. Say which holds, with one of:\n"
+                f"  ignore={codes.value_of(code)}\n  no_data=images"
+            )
+        found.append(code)
+    return found
+
+
+def _declares(survey: Survey, code: int) -> str:
+    return f"{survey.no_data[code]} declares {codes.value_of(code)} to be no data."
+
+
+def _means_unlabelled(name: str) -> bool:
+    return re.sub(r"[\W_]", "", label_key(name)) in _UNLABELLED
+
+
+def _are_greys(named: Sequence[_Span]) -> bool:
+    """Whether white is a class and the value 1 is none, so that a later mask of one bit means white by its 1."""
+    return any(span.holds(255) for span in named) and not any(span.first == 1 for span in named)
+
+
+def _is_soft_black_and_white(survey: Survey, named: Sequence[_Span]) -> bool:
+    """Whether the masks are, and the classes part them around the middle."""
+    firsts = sorted(span.first for span in named)
+    return len(firsts) == 2 and firsts[0] == 0 and 64 <= firsts[1] <= 255 and survey.is_blurred_binary()
+
+
+def _refuse_blends(survey: Survey, *, is_named: bool, unknown: str) -> None:
+    """Lossy files and smooth resizing make values that nobody drew, which would become classes."""
+    common = [code for code, share in survey.shares.items() if share > 0.005]
+    remedy = f"name the true ones:\n{_to_paste(survey, common)}\nunknown: nearest"
+    if survey.lossy and (not is_named or unknown == "refuse"):
+        raise DataError(
+            f"{survey.lossy} {LOSSY}. Export the masks again as PNG. Values or colours that lie far apart can be "
+            f"recovered, unlike 0, 1 and 2, if you {remedy}"
+        )
+    if not is_named and (len(survey.shares) > IGNORED or survey.has_blends()):
+        raise DataError(
+            f"The masks have too many values or colours to be labels: {survey.busiest()}. If they were saved as JPEG "
+            f"or resized smoothly, {remedy}"
+        )
+
+
 def _explain(survey: Survey, legend: Legend, ignore: Sequence[str], say: Say, *, is_named: bool) -> None:
-    found = np.array(list(survey.shares))
+    found = np.array(list(survey.shares), np.int64)
     classes = legend.classes_of(found)
     ignored, stray = (list(map(survey.written, found[classes == own][:12].tolist())) for own in (IGNORED, -1))
+    if legend.unknown == "nearest" and survey.is_blurred_binary():
+        say("The masks are black and white with soft edges: a pixel counts as the nearer of the two.")
+    if survey.no_data_share:
+        say(f"{survey.no_data_share:.1%} of the pixels have no data, as their files declare, and are ignored.")
     if ignored and legend.unknown != "nearest":
         say(f"Ignored as unlabelled: {', '.join(ignored)}.")
     if not is_named:

@@ -8,8 +8,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from treadle._recipes.destinations import folder_only
+from treadle._recipes.segment import predicted
 from treadle._recipes.segment.job import Segment
-from treadle._recipes.segment.masks import Legend
 from treadle._recipes.writer import Writer
 from treadle._run.files import write_file
 from treadle._run.outputs import PREDICTED, unedited
@@ -59,19 +59,18 @@ class MaskWriter(Writer[Segment]):
         return f"{_MASKS}/{name}{self._suffix}", f"{_OVERLAYS}/{name}.jpg"
 
     def _write_mask(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
-        """Gives each class's share of the image."""
+        """Gives each class's share of the image's pixels that have data."""
         image = batch[0][0]
         sample = self.dataset.samples[int(batch[1])]
         colours = [*self.job.colours().values()]
         mask_name, overlay_name = self._files_of(sample.name)
         classes = self.dataset.classes(model, batch, self.job.settings)
-        mask = Legend.stored(self.job.facts).encoded(classes, len(colours), self._suffix, sample.image)
+        mask = predicted.encoded(classes, self.job.facts, self._suffix, sample.image)
         write_file(self._staged / mask_name, mask, durable=True)
         picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
         overlay = Image.fromarray(drawing.overlay(picture, classes, colours))
         write_file(self._staged / overlay_name, encoded(overlay), durable=True)
-        pixels = Image.fromarray(classes).histogram()[: len(colours)]
-        return torch.tensor(pixels, dtype=torch.float64)[None] / classes.size
+        return torch.from_numpy(predicted.class_shares(classes, len(colours)))[None]
 
 
 WRITER = MaskWriter

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from treadle._recipes.pictures import spread
-from treadle._recipes.segment import codes, windows
+from treadle._recipes.segment import codes, predicted, windows
 from treadle._recipes.segment.dataset import Wholes
 from treadle._recipes.segment.masks import Legend
 from treadle._recipes.segment.settings import SegmentSettings
@@ -38,19 +38,25 @@ class Comparison:
         self._pairs = [wholes.samples[index] for index in spread(len(wholes), _SHOWN)]
         self._colours, self._settings = colours, settings
         self.images, self._masks = [], []
-        for image, classes in map(wholes.files.both, self._pairs):
+        self._gaps = []
+        for pair in self._pairs:
+            image, classes = wholes.files.both(pair)
+            blank = np.zeros(wholes.files.size(pair.image)[::-1], np.uint8)
+            gaps = pair.cut(predicted.with_no_data(blank, pair.image, settings))
             shares = np.minimum(1, _CROPS_ACROSS * settings.image_size / np.array(image.shape[:2]))
             self.images.append(_middle(image, shares))
             self._masks.append(_middle(classes, shares))
+            self._gaps.append(windows.at_size(_middle(gaps, shares), self.images[-1].shape[1::-1]))
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
         return windows.classes_of(model, images[0], self._settings)[None]
 
     def draw(self, guesses: Sequence[Tensor]) -> dict[str, Image.Image]:
         cells, captions, colours = [], [], [*self._colours.values()]
-        for pair, image, classes, guess in zip(self._pairs, self.images, self._masks, guesses, strict=True):
+        marked = [np.maximum(guess.numpy(), gaps) for guess, gaps in zip(guesses, self._gaps, strict=True)]
+        for pair, image, classes, guess in zip(self._pairs, self.images, self._masks, marked, strict=True):
             picture = drawing.fitted(image, _SIDE)
-            cells += [picture, *(drawing.overlay(picture, own, colours) for own in (classes, guess.numpy()))]
+            cells += [picture, *(drawing.overlay(picture, own, colours) for own in (classes, guess))]
             captions += [tail(pair.name, 48), "labelled", "predicted"]
         return {"masks": contact_sheet(cells, captions, side=_SIDE, columns=3, key=self._colours)}
 

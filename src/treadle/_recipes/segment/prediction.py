@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle._recipes.samples import Report, Sample, Samples, images_to_predict
-from treadle._recipes.segment import windows
+from treadle._recipes.segment import predicted, windows
 from treadle._recipes.segment.dataset import Files
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
@@ -49,6 +49,7 @@ class Unlabelled(Samples[Sample]):
         return torch.tensor(self.files.image(self.samples[index].image)), index
 
     def classes(self, model: nn.Module, batch: Sequence[Tensor], settings: SegmentSettings) -> np.ndarray:
-        """Of a batch's one image, at the size of its file."""
+        """Of a batch's one image, at the size of its file, with 255 where that has no data."""
+        image = self.samples[int(batch[1])].image
         classes = windows.classes_of(model, batch[0][0], settings).cpu().numpy()
-        return windows.at_size(classes, self.files.size(self.samples[int(batch[1])].image))
+        return predicted.with_no_data(windows.at_size(classes, self.files.size(image)), image, settings)

@@ -23,11 +23,13 @@ class SegmentSettings(MapSettings):
         "images",
         "masks",
         "no_data",
+        "group",
     }
     FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
         **MapSettings.FORMER_VALUES,
         "no_data": "predictions",
         "mask_values": "shown",
+        "group": None,
     }
 
     image_size: int = inherited(MapSettings, "image_size", 192)
@@ -56,6 +58,9 @@ class SegmentSettings(MapSettings):
     )
     images: str | None = setting(None, "A pattern for the images, such as *_IRRG.tif, if there are several kinds.")
     masks: str | None = setting(None, "A pattern for the masks, such as *_labelIds.png or truth/*.")
+    group: str | None = setting(
+        "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
+    )
     preset: Literal["auto", "isprs", "off"] = setting("auto", "The classes and splits of a known set.", "fixed")
     mean_without: tuple[str, ...] | None = setting(
         None, "Classes left out of miou and f1, but not of accuracy.", "fixed"

@@ -30,6 +30,9 @@ class _Contents(NamedTuple):
     bits: int
     is_lossy: bool
     no_data: float | None
+    area: int
+    """Its pixels, with those that have no data."""
+    missing: int
     grey_area: int
     """The pixels inside areas that are neither dark nor light, if it has many values."""
 
@@ -50,7 +53,9 @@ class _Contents(NamedTuple):
             mask.bits,
             mask.is_lossy,
             mask.no_data,
-            _grey_area(mask),
+            area=int(pixels.sum()),
+            missing=int(pixels[mask.codes == codes.NO_DATA].sum()),
+            grey_area=_grey_area(mask),
         )
 
 
@@ -78,6 +83,7 @@ class Survey:
             for code, count in zip(self._codes(mask).tolist(), mask.pixels.tolist(), strict=True):
                 pixels[code] += count
         self._total = pixels.total()
+        self.no_data_share = sum(mask.missing for mask in self._masks) / sum(mask.area for mask in self._masks)
         self.shares = {code: count / self._total for code, count in sorted(pixels.items())}
         self.is_coloured = any(code & codes.COLOUR for code in pixels)
         is_tiff = self._masks[0].path.suffix.lower() in (".tif", ".tiff") or any(map(codes.is_negative, pixels))
@@ -97,6 +103,13 @@ class Survey:
         has_grey_class = sum(mask.grey_area for mask in self._masks) > 1e-4 * self._total
         is_blurred = is_soft and len(self.shares) > _FEW and ends > 0.9 and not has_grey_class
         return (is_blurred or (self.lossy is not None and self.shares.keys() == {0, 255})) and not self.is_coloured
+
+    def white(self) -> int | None:
+        """The value of the objects, if the masks are black and white."""
+        if self.is_blurred_binary():
+            return 255
+        whites = (1,) if self.is_one_bit else (255, codes.LARGEST_VALUE)
+        return next((value for value in whites if self.shares.keys() == {0, value}), None)
 
     def has_blends(self) -> bool:
         """As after a smooth resize: most codes lie only in specks along the edges of the others."""
