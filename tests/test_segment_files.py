@@ -348,7 +348,7 @@ def test_a_turned_photo_needs_an_upright_mask():
 
 def test_potsdam_and_vaihingen_have_their_splits_and_classes():
     for tile in ("2_10", "2_11", "3_12", "2_13"):
-        pixels, classes = scene(0)
+        pixels, classes = scene(int(tile.replace("_", "")))[0], scene(0)[1]
         save(f"data/2_Ortho_RGB/top_potsdam_{tile}_RGB.tif", pixels)
         save(f"data/3_Ortho_IRRG/top_potsdam_{tile}_IRRG.tif", pixels)
         save(f"data/5_Labels_all/top_potsdam_{tile}_label.tif", ISPRS[classes + 4] // 3 * 3 - (ISPRS[classes + 4] > 0))
