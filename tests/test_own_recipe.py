@@ -95,10 +95,16 @@ def test_a_killed_run_ends_on_the_same_bytes_and_refuses_another_width(run, refu
 def test_held_out_samples_are_validated_without_augmentation(run, refused):
     edit("def __init__(self, files, classes):", "noise = 0\n\n    def __init__(self, files, classes):")
     edit("return spectrum,", "return spectrum + self.noise * torch.randn(513),")
-    edit('return {"train": Sounds(files, classes)}', 'train = Sounds(files, classes)\n        train.noise = 9\n        return {"train": train}')
+    edit(
+        'return {"train": Sounds(files, classes)}',
+        'train = Sounds(files, classes)\n        train.noise = 9\n        return {"train": train}',
+    )
     assert "without_augmentation(train)" in refused(*TRAIN, "run")
     forget()
-    edit("def model(", "def without_augmentation(self, train):\n        return Sounds(train.files, train.classes)\n\n    def model(")
+    edit(
+        "def model(",
+        "def without_augmentation(self, train):\n        return Sounds(train.files, train.classes)\n\n    def model(",
+    )
     run(*TRAIN, "run")
     names = tiny.record("run")["info"]["facts"]["held_out"]
     clean = sys.modules["tones"].Sounds(sorted(Path("sounds").glob("*/*.wav")), ["high", "low"])
