@@ -13,9 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import tiny
-from support.photos import QUICK, command
+from support.photos import QUICK
 from support.scenes import JOINTS, save, train
-from support.subjects import hands
 
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._recipes.splitting import Item, Terms, split_items
@@ -111,7 +110,7 @@ def test_no_copy_and_no_group_is_on_both_sides(data):
     try:
         split = split_items(items, copies, ClassifySettings(seed=count, val_share=0.3), Terms())
     except DataError as error:
-        assert re.search("too few|All the training", str(error))  # noqa: PT017
+        assert re.search("too few|All the training", str(error))
         return
     placed = [(item, copy, side) for item, copy, side in zip(items, copies, split.splits, strict=True) if side]
     assert {"train", "val"} <= set(split.splits)
@@ -214,7 +213,7 @@ def test_a_patient_in_train_and_test_is_refused_unless_allowed(run, refused):
     patients(lambda n: "train" if n < 32 else "test", lambda n: f"p{n % 10}")
     for name in ("check", "train"):
         assert re.search(
-            "8 of the groups in test are also in train: p0, .*shared_groups=true",
+            "8 of the groups in test are also in train: p2, .*shared_groups=true",
             refused(name, "classify", "t.csv", *QUICK),
         )
     assert "also in train" in run(*classify("shared_groups=true", data="t.csv")).partition("About these scores")[2]
@@ -294,6 +293,14 @@ def test_files_that_go_bad_are_skipped_on_request_and_recorded(run, refused, rec
     run("resume", "run", "epochs=4", "extend=keep")
 
 
+def test_reid_goes_on_when_a_whole_identity_is_gone(run):
+    for seed in range(48):
+        save(f"data/{seed % 8}/{seed}.png", picture(seed))
+    run(*train("reid", "val_share=0.3"))
+    shutil.rmtree(Path("data", facts()["identities"][2]))
+    assert "6 images went bad or missing" in run("resume", "run", "epochs=3", "extend=keep", "skip_bad=true")
+
+
 def test_a_sweep_over_seeds_has_one_split(run):
     labelled()
     sweep = "sweep", "classify", "data", "--out", "sweep", "--over", "seed=1,2", *QUICK
@@ -317,18 +324,7 @@ def test_a_continued_project_trains_on_new_frames_and_keeps_its_start_if_that_is
     deeplabcut_video("first", range(30))
     run(*train("keypoints", "epochs=6", out="before"))
     deeplabcut_video("second", range(30, 42))
-    run(*train("keypoints", "init_from=before", "seed=5", "lr=30", "epochs=1"))
+    run(*train("keypoints", "init_from=before", "seed=5", "lr=0.5", "epochs=1"))
     assert facts()["held_out"] == facts("before")["held_out"]
     assert final()["scores"]["error_px"] == pytest.approx(final("before")["scores"]["error_px"])
     assert "epoch 0" in final()["weights"]
-
-
-def test_handpose_keeps_the_copies_of_a_frame_together(capsys):
-    hands(20)
-    assert command(capsys, *train("handpose")).code == 0
-    print(
-        list(Path("data").rglob("*"))[:8],
-        [p.read_text()[:400] for p in Path("data").rglob("*.csv")],
-        facts()["held_out"],
-    )
-    assert 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from treadle._recipes.image_settings import FileSettings
-from treadle._recipes.manifest import Content, Manifest, name_key
+from treadle._recipes.manifest import Content, Manifest, group_key, name_key
 from treadle._recipes.samples import Sample
 from treadle._recipes.splitting import Item, Terms, clusters_of, copy_sets, split_items
 from treadle._vision.duplicates import near_copy_images
@@ -69,19 +69,18 @@ def earlier_splits(samples: Sequence[T], contents: Contents, manifest: Manifest,
 def with_stand_ins(samples: Sequence[T], lost: Collection[str], manifest: Manifest, split: str) -> list[T]:
     """A split's samples in their first order, with a survivor in the place of each that is lost or gone.
 
-    A resume needs data sets of the same length. The survivor is the one before it, which is likely of its group.
+    A resume needs data sets of the same length. The survivor is of the same group, where one of that is left.
     """
-    places: list[T | None] = [sample for sample in samples if sample.split == split]
+    present = [sample for sample in samples if sample.split == split]
+    places = [(name_key(sample), group_key(sample)) for sample in present]
     if manifest.entries:
-        by_name = {name_key(sample): sample for sample in places if sample}
-        places = [by_name.get(entry.name) for entry in manifest.entries if entry.split == split]
-    survivors = [sample for sample in places if sample and sample.name not in lost]
-    of_group = {sample.group: sample for sample in survivors if sample.group}
+        places = [(entry.name, entry.group) for entry in manifest.entries if entry.split == split]
+    survivors = {name_key(sample): sample for sample in present if sample.name not in lost}
+    of_group = {group_key(sample): sample for sample in survivors.values() if sample.group}
     filled: list[T] = []
-    for sample in places if survivors else ():
-        if sample is None or sample.name in lost:
-            sample = of_group.get((sample and sample.group) or "") or (filled or survivors)[-1]
-        filled.append(sample)
+    for name, group in places if survivors else ():
+        neighbour = filled[-1] if filled else next(iter(survivors.values()))
+        filled.append(survivors.get(name) or of_group.get(group) or neighbour)
     return filled
 
 

@@ -60,6 +60,10 @@ def name_key(sample: Sample) -> bytes:
     return _short(ascii(sample.name).encode(), 6)
 
 
+def group_key(sample: Sample) -> bytes:
+    return _short(ascii(sample.group).encode(), 4)
+
+
 def file_stamps(samples: Sequence[Sample]) -> str:
     """A digest that changes when any of their files is written, replaced or removed."""
     stamps = []
@@ -80,7 +84,7 @@ def manifest_facts(samples: Sequence[Sample], contents: Mapping[str, Content], d
         "place": digest(str(Path(data).resolve())),
     }
     if len(samples) <= _MOST_ROWS:
-        rows = [(_SPLITS.index(s.split), name_key(s), _group_key(s), *contents[s.name][:3]) for s in samples]
+        rows = [(_SPLITS.index(s.split), name_key(s), group_key(s), *contents[s.name][:3]) for s in samples]
         sketches = [contents[sample.name].appearance.sketch for sample in train[:: _sketch_stride(len(train))]]
         facts["manifest"] = base64.b64encode(np.array(rows, _ROW).tobytes()).decode()
         facts["sketches"] = base64.b64encode(zlib.compress(np.array(sketches, np.int8).tobytes())).decode()
@@ -154,15 +158,11 @@ class Manifest:
     def trained_groups(self, samples: Sequence[Sample]) -> set[str]:
         """The groups among these that the run was trained on, if its data had groups."""
         trained = {entry.group for entry in self.entries if entry.split == "train"}
-        return {s.group for s in samples if s.group and _group_key(s) in trained} if len(trained) > 1 else set()
+        return {s.group for s in samples if s.group and group_key(s) in trained} if len(trained) > 1 else set()
 
 
 def _sketch_stride(count: int) -> int:
     return max(count - 1, 0) // _MOST_SKETCHES + 1
-
-
-def _group_key(sample: Sample) -> bytes:
-    return _short(ascii(sample.group).encode(), 4)
 
 
 def _short(content: bytes | memoryview, length: int) -> bytes:

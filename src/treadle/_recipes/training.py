@@ -1,12 +1,12 @@
 """From the common settings to the Trainer's optimizer, schedule and callbacks."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from treadle import callbacks, schedules
+from treadle._recipes.freezing import freezes
 from treadle._recipes.image_settings import ImageSettings
 from treadle._recipes.settings import Settings
 from treadle.errors import SettingError
@@ -70,31 +70,11 @@ def is_pretrained(settings: Settings) -> bool:
 
 
 def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[Any]:
-    found = _freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
+    found = freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
     found += [callbacks.Profile()] if settings.profile else []
     found += [callbacks.MLflow(settings.mlflow)] if settings.mlflow else []
     found += [callbacks.WandB(settings.wandb)] if settings.wandb else []
     return found + ([callbacks.EarlyStop(monitored(settings), settings.patience)] if settings.patience else [])
-
-
-def _freezes(model: nn.Module, head: nn.Module, settings: ImageSettings) -> list[Any]:
-    in_head = set(head.modules())
-    layers = [name for name, layer in model.named_modules() if layer not in in_head and _is_weighted_leaf(layer)]
-    found = []
-    if frozen := layers[: round(settings.freeze * len(layers))]:
-        found.append(callbacks.Freeze(*frozen, epochs=settings.freeze_epochs))
-    if settings.freeze_bn and layers:
-        found.append(callbacks.Freeze(*layers, batchnorm_only=True, epochs=settings.freeze_epochs))
-    return found
-
-
-def _is_weighted_leaf(layer: nn.Module) -> bool:
-    """A layer with weights of its own, and none in its children."""
-    return _count(layer.parameters()) == _count(layer.parameters(recurse=False)) > 0
-
-
-def _count(items: Iterable[Any]) -> int:
-    return sum(1 for _ in items)
 
 
 def _whole(milestone: float) -> int:

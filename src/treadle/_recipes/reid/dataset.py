@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ class Sightings(Samples[Sighting]):
 class IdentityBatches:
     """An epoch deals out each identity's images in groups of `each`, repeating some where too few are left."""
 
-    def __init__(self, identities: Sequence[int], batch_size: int, each: int) -> None:
+    def __init__(self, identities: Sequence[Hashable], batch_size: int, each: int) -> None:
         self._images = defaultdict(list)
         for index, identity in enumerate(identities):
             self._images[identity].append(index)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from treadle._recipes.image_job import ImageJob, crop_size
 from treadle._recipes.job import Forward, MakeLoader
+from treadle._recipes.manifest import Manifest
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.dataset import IdentityBatches, Sightings
@@ -91,7 +92,11 @@ class Reid(ImageJob[ReidSettings, Sighting]):
     def loading(self, dataset: Sightings, usual: dict[str, Any]) -> dict[str, Any]:
         if not usual["shuffle"]:
             return usual
-        batches = IdentityBatches(dataset.tags[:, 0].tolist(), usual["batch_size"], self.settings.per_identity)
+        identities = dataset.tags[:, 0].tolist()
+        at_start = [entry.group for entry in Manifest(self.facts).entries if entry.split == "train"]
+        if len(at_start) == len(identities):  # the order stays, though all of an identity's files have gone bad
+            identities = at_start
+        batches = IdentityBatches(identities, usual["batch_size"], self.settings.per_identity)
         return {"batch_sampler": batches, "num_workers": usual["num_workers"]}
 
     def balance(self, splits: Mapping[str, Sequence[Sighting]]) -> str:
