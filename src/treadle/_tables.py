@@ -170,7 +170,7 @@ class _Decoder:
             if encoding != "utf-8" and not (encoding == self._encoding and _is_multibyte(encoding)):
                 text = "".join(itertools.starmap(self._decode_line, enumerate(io.StringIO(lines), self.line)))
         self.line += lines.count("\n")
-        return text
+        return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files keep their byte-order marks
 
     def _decode_line(self, number: int, line: str) -> str:
         if line.isascii():

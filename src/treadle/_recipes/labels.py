@@ -19,11 +19,12 @@ _UNKNOWN = re.compile(
     r"(unknown|unidentified|unidentifiable)( [^\W\d]+)*|unk|unid|unlabell?ed|unassigned|unnamed|unsure|uncertain"
     r"|none|missing|n a|no ?id|not (known|identified|available)|new (individual|whale)"
 )
-_NUMBER = re.compile(r"[+-]?[0-9]{1,100}([.,][0-9]{1,100}(e[+-][0-9]{1,2})?)?")
+_NUMBER = re.compile(r"[+-]?[0-9]{1,100}([.,][0-9]{1,100})?(e[+-][0-9]{2})?")  # 1E3 is a well on a plate
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0+")
-_ROUNDED = re.compile(r"[0-9][.,]([0-9]{1,16})e\+(1[1-9]|[2-9][0-9])", re.IGNORECASE)
+_ROUNDED = re.compile(r"[0-9][.,]?([0-9]{0,16})e\+(1[1-9]|[2-9][0-9])", re.IGNORECASE)
 _INNER_UNDERSCORES = re.compile(r"(?<=[^\W_])_+(?=[^\W_])")
+_JOINER = re.compile(r"(?<=[^\x00-\x7f])([\u200c\u200d])(?=[^\x00-\x7f])")  # part of Persian words and of emoji
 _CASE_MATTERS = re.compile(r".|((.)\2)+")  # a letter, or a genotype such as Aa
 
 # What keyboards and word processors put in the place of ASCII: full-width forms, dashes and curly quotes.
@@ -34,7 +35,9 @@ _TYPOGRAPHY |= str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u
 def tidy(text: str) -> str:
     """The text in one Unicode form, with single plain spaces between its words and no invisible characters."""
     if not text.isascii():
-        text = composed("".join(letter for letter in text if unicodedata.category(letter) != "Cf"))
+        text = composed(
+            "".join(part if place % 2 else _visible(part) for place, part in enumerate(_JOINER.split(text)))
+        )
     return " ".join(text.split())
 
 
@@ -105,15 +108,20 @@ def describe_merges(names: Mapping[str, str], what: str = "labels") -> list[str]
     return [f"Some {what} are spelt in several ways, and are read as one: {shown}."]
 
 
+def _visible(text: str) -> str:
+    return text if text.isascii() else "".join(letter for letter in text if unicodedata.category(letter) != "Cf")
+
+
 def _folded(text: str) -> str:
-    text = _INNER_UNDERSCORES.sub(" ", tidy(text))
+    text = _INNER_UNDERSCORES.sub(" ", tidy(_visible(text)))
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text.translate(_TYPOGRAPHY).casefold())
 
 
 def _without_zero_fraction(name: str) -> str:
-    """pandas writes a column of whole numbers as floats once it has a gap."""
-    whole = _WHOLE.fullmatch(name)
-    return whole[1] if whole and not _THOUSANDS.fullmatch(name) else name
+    """pandas writes a column of whole numbers as floats once it has a gap, and NumPy with exponents."""
+    if whole := _WHOLE.fullmatch(name):
+        return name if _THOUSANDS.fullmatch(name) else whole[1]
+    return label_key(name) if "e+" in name.lower() and _NUMBER.fullmatch(name.lower()) else name
 
 
 def _refuse_doubtful(variants: Collection[str], what: str) -> None:
