@@ -104,7 +104,6 @@ WAYS = {
     "quoted": lambda rows: saved([[f'"{cell}"' for cell in row] for row in rows], ", "),
     "titled": lambda rows: b"Survey\n\n" + saved(rows) + b",,,\n",
     "columns reversed": lambda rows: saved([row[::-1] for row in rows]),
-    "joined encodings": lambda rows: saved(rows[:9]) + saved(rows[9:], encoding="cp1252"),
     "joined with headers": lambda rows: (
         saved(rows[:9], encoding="utf-8-sig") + saved([rows[0], *rows[9:]], encoding="utf-8-sig")
     ),
@@ -220,7 +219,6 @@ def test_the_former_settings_read_names_as_they_are_written(images, recipe):
         ("latin1", ["Käfer", "été"]),
         ("gbk", ["猫", "狗"]),  # the first is also valid UTF-8
         ("shift_jis", ["ポメ", "表"]),  # a second byte may be | or a backslash
-        ("utf-16-le", ["кошка", "猫"]),
     ],
 )
 def test_a_named_encoding_gives_the_right_text_and_leaves_unicode_alone(encoding, names):
@@ -232,26 +230,29 @@ def test_a_named_encoding_gives_the_right_text_and_leaves_unicode_alone(encoding
             assert _tables.read_text(Path("a.csv")) == saved(rows).decode()
 
 
-def test_an_encoding_that_was_assumed_is_named_once():
-    Path("a.csv").write_bytes("a,кошка\n".encode() + "b,кошка\nc,кошка\n".encode("cp1251"))
-    with (
-        _tables.text_encoding(None),
-        pytest.warns(TreadleWarning, match=r"a\.csv, line 2 .*1252.*'êîøêà'.*encoding=") as seen,
-    ):
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("a,кошка\nb,кошка\n".encode("cp1251"), "'êîøêà'"),
+        ("a,Käfer\n".encode("cp1252") + "b,Käfer\n".encode(), "'Käfer', 'KÃ¤fer'"),
+    ],
+)
+def test_an_encoding_that_was_assumed_is_named_once(content, shown):
+    Path("a.csv").write_bytes(content)
+    message = rf"a\.csv .*1252, which gives {shown}\. .*encoding=.*joined"
+    with _tables.text_encoding(None), pytest.warns(TreadleWarning, match=message) as seen:
         _tables.read_rows(Path("a.csv"))
         _tables.read_text(Path("a.csv"))
     assert len(seen) == 1
-    with _tables.text_encoding("cp1251"):
-        assert [row.cells[1] for row in _tables.read_rows(Path("a.csv"))] == ["кошка"] * 3
 
 
 @pytest.mark.parametrize(
     ("content", "encoding", "message"),
     [
-        ("a\nsûr\n".encode("cp1252"), "utf-8", "line 2: it is not utf-8. .*encoding="),
-        ("a\nçà\n".encode("mac_roman"), None, "line 2: it is not utf-8 or cp1252. .*encoding="),
-        ("a,b\n".encode("utf-16")[:-1], None, "not utf-16"),
-        ("a,b\n".encode("utf-16-le"), None, "encoding=utf-16-le"),
+        ("a\nsûr\n".encode("cp1252"), "utf-8", "not text in utf-8. .*encoding="),
+        ("a\nçà\n".encode("mac_roman"), None, "not text in utf-8 or cp1252. .*encoding="),
+        ("a,b\n".encode("utf-16")[:-1], None, "damaged UTF-16"),
+        ("a,b\n".encode("utf-16-le"), None, "damaged UTF-16"),
     ],
 )
 def test_text_that_does_not_fit_its_encoding_is_refused(content, encoding, message):
@@ -266,15 +267,6 @@ def test_the_command_takes_an_encoding_and_refuses_an_unknown_one(images, run, r
     assert "(кошка, собака)" in run("check", "classify", "a.csv", *QUICK, "encoding=cp1251")
     for name in ("russian", "hex"):
         assert f"encoding={name} is unknown" in refused("check", "classify", "a.csv", *QUICK, f"encoding={name}")
-
-
-def test_rows_are_decoded_as_they_are_asked_for(monkeypatch):
-    monkeypatch.setattr(_tables, "_BLOCK", 1000)
-    Path("a.csv").write_bytes("1,Käfer\n".encode() * 5000 + "2,Käfer\n".encode("cp1252"))
-    rows = _tables.stream_rows(Path("a.csv"))
-    assert next(rows).cells == ["1", "Käfer"]
-    with pytest.warns(TreadleWarning, match="line 5001 "):
-        assert {row.cells[1] for row in rows} == {"Käfer"}
 
 
 @pytest.mark.parametrize("read", [classified, identified])

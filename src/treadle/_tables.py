@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import io
 import itertools
 import re
 import stat
@@ -18,10 +17,11 @@ from typing import NamedTuple
 from treadle.errors import DataError, SettingError, warn
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_ROWS, _BLOCK, _LONGEST_LINE, _MOST_RETURNS = 200, 2**20, 10_000_000, 8
+_SAMPLE_ROWS = 200
+_BLOCK = 2**20
+_LONGEST_LINE = 10_000_000
 _USUAL_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
 _EXAMPLES = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, cp932 (Japanese) or gbk (Chinese)"
-_BYTES = "iso8859-1"  # gives each byte as the character of that number, and never fails
 
 
 class Row(NamedTuple):
@@ -58,8 +58,9 @@ def codec_name(encoding: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    with _opened(path) as file:
-        return _Decoder(path, file).decode("".join(_blocks(path, file)))
+    """The file's text, with plain line ends."""
+    text = _decoded(path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # joined files keep their byte-order marks
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -68,7 +69,7 @@ def read_rows(path: Path) -> list[Row]:
 
 def stream_rows(path: Path) -> Iterator[Row]:
     """The rows that hold anything, each cell trimmed. The delimiter is the one that gives the most even table."""
-    lines = _lines(path)
+    lines = _lines(path, read_text(path))
     start = list(itertools.islice(lines, _SAMPLE_ROWS))
     declared = re.fullmatch(r'sep=([^"\n])\n', start[0]) if start else None
     if declared:
@@ -101,106 +102,65 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with _opened(path) as file:
-        decoder = _Decoder(path, file)
-        rest = ""
-        for block in _blocks(path, file):
-            text = rest + block
-            if len(text.partition("\n")[0]) > _LONGEST_LINE:
-                raise DataError(f"{path}, line {decoder.line}: it is over the limit of {_LONGEST_LINE:,} characters.")
-            whole, end, rest = text.rpartition("\n")
-            yield from io.StringIO(decoder.decode(whole + end))
-        if rest:
-            yield decoder.decode(rest)
+def _lines(path: Path, text: str) -> Iterator[str]:
+    for number, match in enumerate(re.finditer(r".+\n?|\n", text), 1):
+        if len(line := match[0]) > _LONGEST_LINE:
+            raise DataError(f"{path}, line {number}: it is over the limit of {_LONGEST_LINE:,} characters.")
+        yield line
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
-    """The file after its byte-order mark: as text if it is UTF-16 or UTF-32, and otherwise byte for byte."""
-    from bs4.dammit import EncodingDetector  # slow to import, and most commands read no table
-
+def _read_bytes(path: Path) -> bytes:
+    blocks = []
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise DataError(f"Cannot read {path}: it is {'a directory' if path.is_dir() else 'not a file'}.")
         with path.open("rb") as file:
-            start = file.read(4)
-            unmarked, marked = EncodingDetector.strip_byte_order_mark(start)
-            file.seek(len(start) - len(unmarked))
-            encoding = marked or _GIVEN_ENCODING.get() or _BYTES
-            is_wide = encoding.startswith(("utf-16", "utf-32"))
-            with io.TextIOWrapper(file, encoding if is_wide else _BYTES, newline="\n") as text:
-                yield text
+            while block := file.read(_BLOCK):
+                if bytes(8) in block:  # an archive or a sparse file, which need not fit in memory
+                    raise _not_text(path)
+                blocks.append(block)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise DataError(f"{path} is cut short, or is not {encoding} throughout. Save it as UTF-8.") from None
+    return b"".join(blocks)
 
 
-def _blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
-    """The file in pieces, with plain line ends."""
-    while block := file.read(_BLOCK):
-        if "\0" in block:
-            raise DataError(
-                f"{path} is not a text file. From a spreadsheet, save it as CSV. "
-                "UTF-16 without a byte-order mark needs encoding=utf-16-le."
-            )
-        block += file.readline(_MOST_RETURNS) if block.endswith("\r") else ""
-        block = re.sub(rf"\r{{1,{_MOST_RETURNS}}}\n|\r", "\n", block) if "\r" in block else block
-        yield block.removesuffix("\x1a")
+def _decoded(path: Path) -> str:
+    from bs4.dammit import UnicodeDammit  # slow to import, and most commands read no text
+
+    if not (content := _read_bytes(path)):
+        return ""
+    given = _GIVEN_ENCODING.get()
+    encoding = given or _USUAL_ENCODING
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", encoding])
+    text = decoded.unicode_markup or ""
+    is_guess = decoded.original_encoding not in ("utf-8", encoding, decoded.detector.sniffed_encoding)
+    if is_guess or (text and decoded.contains_replacement_characters):
+        raise DataError(
+            f"{path} is not text in {' or '.join(dict.fromkeys(('utf-8', encoding)))}. "
+            f"Save it as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLES}."
+        )
+    if "\0" in text:
+        raise _not_text(path)
+    if decoded.original_encoding == _USUAL_ENCODING and not given:
+        _name_the_encoding(path, text)
+    return text
 
 
-class _Decoder:
-    """Turns an opened file's lines into text: from UTF-8, or else from the user's encoding or the usual one."""
-
-    def __init__(self, path: Path, file: io.TextIOWrapper) -> None:
-        self.line = 1
-        self._path = path
-        self._is_text_already = file.encoding != _BYTES
-        self._encoding = _GIVEN_ENCODING.get() or _USUAL_ENCODING
-        self._warned_of = _WARNED_OF.get(set())
-
-    def decode(self, lines: str) -> str:
-        """`lines` are the file's next whole lines."""
-        if lines.isascii() or self._is_text_already:
-            text = lines
-        else:
-            text, encoding = _to_unicode(lines, self._encoding)
-            # Joined tables mix encodings. But a short line of Chinese or Japanese may be valid UTF-8 by chance.
-            if encoding != "utf-8" and not (encoding == self._encoding and _is_multibyte(encoding)):
-                text = "".join(itertools.starmap(self._decode_line, enumerate(io.StringIO(lines), self.line)))
-        self.line += lines.count("\n")
-        return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files keep their byte-order marks
-
-    def _decode_line(self, number: int, line: str) -> str:
-        if line.isascii():
-            return line
-        text, encoding = _to_unicode(line, self._encoding)
-        if encoding not in ("utf-8", self._encoding):
-            raise DataError(
-                f"{self._path}, line {number}: it is not {' or '.join(dict.fromkeys(('utf-8', self._encoding)))}. "
-                f"Save the file as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLES}."
-            )
-        if encoding != "utf-8" and not _GIVEN_ENCODING.get() and self._path not in self._warned_of:
-            self._warned_of.add(self._path)
-            word = next(word for word in re.split(rf"[ \n{_DELIMITERS}]", text) if not word.isascii())
-            warn(
-                f"{self._path}, line {number} is not UTF-8. Such lines are read as Windows-1252, which gives "
-                f"{word[:60]!r}. If that is garbled, pass encoding= with the file's encoding, such as {_EXAMPLES}."
-            )
-        return text
+def _not_text(path: Path) -> DataError:
+    return DataError(f"{path} is not a text file, or is damaged UTF-16. From a spreadsheet, save it as CSV in UTF-8.")
 
 
-def _is_multibyte(encoding: str) -> bool:
-    return len("\u4e00".encode(encoding, "replace")) > 1
-
-
-def _to_unicode(raw: str, encoding: str) -> tuple[str, str]:
-    """The text, and the encoding that fitted. `_BYTES` comes last, so that the library never guesses."""
-    from bs4.dammit import UnicodeDammit
-
-    decoded = UnicodeDammit(raw.encode(_BYTES), ["utf-8", encoding, _BYTES])
-    return decoded.unicode_markup or "", decoded.original_encoding or _BYTES
+def _name_the_encoding(path: Path, text: str) -> None:
+    warned_of = _WARNED_OF.get(set())
+    if path not in warned_of:
+        warned_of.add(path)
+        words = (match[0] for match in re.finditer(rf"[^ \r\n{_DELIMITERS}]+", text))
+        examples = list(dict.fromkeys(word[:40] for word in words if not word.isascii()))[:5]
+        warn(
+            f"{path} is not UTF-8, so it is read as Windows-1252, which gives {', '.join(map(repr, examples))}. "
+            f"If that is garbled, pass encoding= with its encoding, such as {_EXAMPLES}. "
+            "If it was joined from files in several encodings, save each of them as UTF-8 first."
+        )
 
 
 def _evenness(lines: Sequence[str], delimiter: str) -> tuple[int, int]:

@@ -36,7 +36,8 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
             return list_digits()
         notes: list[str] = []
         known = self.facts.get("classes", ())
-        samples = list_samples(Path(data), notes, known=known, group=self.settings.group)
+        spelling = self.settings.spelling
+        samples = list_samples(Path(data), notes, known=known, spelling=spelling, group=self.settings.group)
         for note in notes:
             self.say(note)
         return samples
