@@ -24,7 +24,7 @@ from treadle._vision.cache import ImageCache
 
 COUNT, ROUNDS = 200, 5
 PLACES = itertools.count()
-FACTS = {"classes": ["a"], "shrinking": "linear"}
+FACTS = {"classes": ["a"], "bands": 3, "ranges": None, "value_type": "uint8"}
 
 
 def make_photos(folder):
@@ -50,8 +50,9 @@ def seeded(images, index):
 
 def main(folder):
     torch.set_num_threads(1)
+    cv2.setNumThreads(0)  # as in the command
     paths, usual = make_photos(folder), usual_augmentation()
-    samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
+    samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224, crop=0.35)
     caches = {"no cache": ImageCache(0), "from disk": ImageCache(0, 999, folder / "c"), "from memory": ImageCache(999)}
     loads = {"Pillow with torchvision": lambda index: usual(Image.open(paths[index]).convert("RGB"))}
     loads |= {

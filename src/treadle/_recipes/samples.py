@@ -1,6 +1,7 @@
 """What the image recipes' samples have in common."""
 
 import hashlib
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
 
-from treadle._vision.decoding import Photo
+from treadle._vision.bands import Bands, Reduced
+from treadle._vision.cache import Decoder, try_each
+from treadle._vision.decoding import upright_size
 from treadle._vision.files import images_under
+from treadle._vision.former import PillowPhoto
 from treadle.errors import DataError
 
 Say = Callable[[str], None]
@@ -61,9 +65,28 @@ class Samples(Dataset, Generic[T]):
         return sample.cluster or sample.source
 
 
-def photo_decoder(side: int, facts: Mapping[str, Any]) -> Photo:
-    """A stored run that does not say how it shrinks images did so with Pillow's filter."""
-    return Photo(side, filtered="shrinking" not in facts)
+def photo_decoder(side: int, facts: Mapping[str, Any]) -> Decoder:
+    """Shrinks an image's shorter side to `side`.
+
+    A run with `reader=pillow` has no facts on bands. One that does not say how it shrinks did so with Pillow's filter.
+    """
+    if "value_type" in facts:
+        return Reduced(Bands.stored(facts), side)
+    return PillowPhoto(side, filtered="shrinking" not in facts)
+
+
+def usual_aspect(files: Sequence[Path]) -> float:
+    """The median width over height of some of them."""
+    sizes = [size for size in try_each(upright_size, files[:: len(files) // 500 + 1]) if isinstance(size, tuple)]
+    return statistics.median([width / height for width, height in sizes] or [1])
+
+
+def bands_in_words(facts: Mapping[str, Any]) -> str:
+    """What follows the classes or identities that were found, unless the images are ordinary ones."""
+    words = f", in {facts['bands']} bands" if facts.get("bands", 3) != 3 else ""
+    if ranges := facts.get("ranges"):
+        words += f", with values from {min(low for low, _ in ranges):.6g} to {max(high for _, high in ranges):.6g}"
+    return words
 
 
 def fingerprint(samples: Iterable[Sample]) -> str:

@@ -74,6 +74,18 @@ def pixels(height: int | str, width: int | str, bands: int = 3) -> dict[str, Inp
 
 
 def depth_of_bands(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """What to say of images of over 8 bits, if the run had any."""
-    steps = "Values of over 8 bits are stretched so that each band's two numbers in ranges become 0 and 255."
-    return {"deep_images": steps, "ranges": facts["ranges"]} if facts["ranges"] else {}
+    """How a file's values become the model's 0 to 255."""
+    about: dict[str, Any] = {}
+    if "value_type" in facts:
+        about["value_type"] = facts["value_type"]
+        about["bands"] = 1 if facts["is_grey"] else facts["bands"]
+        about["values"] = (
+            "The model is for files of that value_type and number of bands. Repeat one grey band three times. "
+            "Blend transparent pixels with 255, and set those without data to 255."
+        )
+    if facts.get("ranges"):
+        about["ranges"] = facts["ranges"]
+        about["deep_images"] = (
+            "Before resizing, stretch each band so that its two numbers in ranges become 0 and 255. Clip, and round."
+        )
+    return about

@@ -1,17 +1,16 @@
-"""From image files to arrays: upright, and refused at once if they are too large."""
+"""The reader of image files: exact values, upright, and refused at once if they are too large."""
 
-import logging
-import warnings
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from treadle._vision.files import formats
 from treadle.errors import DataError
@@ -19,89 +18,159 @@ from treadle.errors import DataError
 MAX_PIXELS = 500_000_000
 """Above 20,000 x 20,000, the largest tiles of aerial sets. An image of over four bands may have fewer in proportion."""
 
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a Sentinel-2 tile
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+WHITE = 255
+"""What a model is given where a pixel is clear or has no data."""
 
 _ORIENTATION = 0x0112
 _GDAL_NODATA = 42113
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
+_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
+_GREY_MODES = ("1", "L", "LA", "F", "I", "I;16", "I;16B", "I;16L")
+_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Raster:
+    """An upright image. Palettes and other colour spaces have become RGB, and under 8 bits span 0 to 255."""
+
+    values: np.ndarray
+    """(height, width, bands)"""
+    alpha: np.ndarray | None = None
+    """(height, width), of the same type."""
+    no_data: float | None = None
+    """The value that the file declares for it."""
+    masked: np.ndarray | None = None
+    """True where the file's own mask hides a pixel."""
+
+    def with_alpha_as_band(self) -> "Raster":
+        return self if self.alpha is None else replace(self, values=np.dstack([self.values, self.alpha]), alpha=None)
+
+    def with_band_as_alpha(self) -> "Raster":
+        return replace(self, values=self.values[..., :-1], alpha=self.values[..., -1])
+
+    def part(self, *index: slice) -> "Raster":
+        alpha, masked = (None if plane is None else plane[index] for plane in (self.alpha, self.masked))
+        return Raster(self.values[index], alpha, self.no_data, masked)
+
+    def missing_values(self) -> np.ndarray:
+        """For each band of each pixel, whether it is the declared value or not finite."""
+        values, declared = self.values, self.no_data
+        if values.dtype.kind != "f":
+            return np.zeros(values.shape, bool) if declared is None else values == declared
+        missing = ~np.isfinite(values)
+        if declared is not None:  # the header's text is often rounded, as in -3.40282e+38
+            missing |= np.isclose(values, np.float64(declared), rtol=2e-6 if abs(declared) > 1e30 else 2e-7, atol=0)
+        return missing
+
+    def missing_pixels(self) -> np.ndarray:
+        """Those that are clear, masked or missing in every band."""
+        missing = np.all(self.missing_values(), 2)
+        if self.alpha is not None:
+            missing |= self.alpha == 0
+        return missing if self.masked is None else missing | self.masked
+
+    def as_bytes(self, ranges: Any = None) -> np.ndarray:
+        """uint8, with grey as three bands. `ranges` has each band's values that become 0 and 255."""
+        is_complete = self.alpha is None and self.no_data is None and self.masked is None
+        if self.values.dtype == np.uint8 and is_complete:
+            pixels = self.values
+        else:
+            pixels = np.empty(self.values.shape, np.uint8)
+            for top in range(0, len(pixels), _ROWS):  # in strips: a tile in floats is several times its size
+                pixels[top : top + _ROWS] = self.part(slice(top, top + _ROWS))._levels(ranges).round()
+        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.shape[2] == 1 else pixels
+
+    def _levels(self, ranges: Any) -> np.ndarray:
+        levels = self.values.astype(np.result_type(self.values, np.float32))
+        if self.values.dtype != np.uint8:
+            of_its_type = [(0, 1 if self.values.dtype.kind == "f" else np.iinfo(self.values.dtype).max)]
+            low, high = np.array(ranges or of_its_type, levels.dtype).T
+            levels = (levels.clip(low, high) - low) / (high - low) * 255
+            levels[self.missing_values()] = 0
+        if self.alpha is not None:  # as a viewer shows it: the colour under a clear pixel is arbitrary
+            levels = WHITE + (levels - WHITE) * (self.alpha[..., None] / np.float32(np.iinfo(self.alpha.dtype).max))
+        levels[self.missing_pixels()] = WHITE
+        return levels
 
 
 @dataclass(frozen=True)
 class Photo:
-    """Decodes to RGB of shape (height, width, 3), shrunk so that the shorter side is at most `side`."""
+    """Decodes a file to RGB to look at, by the range of its type. A model's input comes from `Bands` instead."""
 
     side: int | None = None
-    filtered: bool = False
-    """Always shrink with Pillow's filter, which is slower. Some stored runs were trained on its pixels."""
+    """The shorter side is shrunk to this."""
 
     def __call__(self, path: Path) -> np.ndarray:
-        with opened(path) as file:
-            full_size = file.size
-            if self.side:
-                file.draft(None, (self.side, self.side))  # a JPEG decodes faster at a half, a quarter or an eighth
-            if file.size == full_size and not self.filtered and (pixels := _plain_jpeg(file, path)) is not None:
-                return _resized(pixels, self._fitted(*full_size))
-            image = _as_rgb(upright(file))
-            size = self._fitted(*image.size)
-            if self.filtered or min(image.size) >= 2 * min(size):  # from a halving on, OpenCV would skip pixels
-                return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
-            return _resized(np.asarray(image), size)
+        pixels = read_image(path, (self.side, self.side) if self.side else None).as_bytes()
+        pixels = pixels if pixels.shape[2] == 3 else visible(pixels)
+        return shrunk(pixels, with_shorter_side(pixels.shape[1::-1], self.side))
 
-    def _fitted(self, width: int, height: int) -> tuple[int, int]:
-        scale = min(self.side / min(width, height), 1) if self.side else 1
-        return round(width * scale), round(height * scale)
+
+def read_image(path: Path, at_least: tuple[int, int] | None = None) -> Raster:
+    """A JPEG decodes faster at a half, a quarter or an eighth, and may come so if that is `at_least` this size."""
+    with naming(path):
+        if is_tiff(path):
+            with tiff_page(path) as page:
+                return _tiff_raster(page, path)
+        with opened(path) as file:
+            if (deep := _deep_colour(file, path)) is not None:
+                return _with_picture_alpha(deep)
+            full_size = file.size
+            if at_least and file.format in ("JPEG", "MPO"):
+                file.draft(None, at_least[::-1] if _orientation(file) in (5, 6, 7, 8) else at_least)
+            if file.size == full_size and (pixels := plain_jpeg(file, path)) is not None:
+                return Raster(pixels)
+            return _pillow_raster(file)
 
 
 def read_bands(path: Path) -> np.ndarray:
-    """An image's exact values, of shape (height, width, bands). That of an ordinary picture is RGB, or one grey."""
-    with _naming(path):
-        with path.open("rb") as stream:
-            start = stream.read(26)
-        if start.startswith(_TIFF_MARKS) and (bands := _tiff_bands(path)) is not None:
-            return bands
-        with opened(path) as file:
-            if file.format == "PNG" and start[24:] in (b"\x10\x02", b"\x10\x06"):  # Pillow cuts 16-bit colour to 8
-                file.load()
-                deep: Any = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-                return np.ascontiguousarray(deep[..., ::-1])
-            image = upright(file)
-            is_grey = image.mode.startswith("I") or image.mode == "F"
-            return native(np.asarray(image))[..., None] if is_grey else np.asarray(_as_rgb(image))
+    """An image's exact values, of shape (height, width, bands), without its alpha."""
+    return read_image(path).values
 
 
 def upright_size(path: Path) -> tuple[int, int]:
     """Width and height, from the header."""
-    with _naming(path):
-        if _is_tiff(path):
-            with _tiff_page(path) as page:
+    with naming(path):
+        if is_tiff(path):
+            with tiff_page(path) as page:
                 size, turn = (page.imagewidth, page.imagelength), page.tags.valueof(_ORIENTATION, 1)
         else:
             with opened(path) as file:
-                size = file.size  # asking a PNG for EXIF that it does not have up front would decode it
-                turn = file.getexif().get(_ORIENTATION) if file.format != "PNG" or "exif" in file.info else 1
+                size, turn = file.size, _orientation(file)
     return (size[1], size[0]) if turn in (5, 6, 7, 8) else size
+
+
+def is_stored_grey(path: Path) -> bool:
+    """From the header."""
+    with naming(path):
+        if is_tiff(path):
+            with tiff_page(path) as page:
+                return page.photometric <= _MIN_IS_BLACK and page.samplesperpixel - _declares_alpha(page) == 1
+        with opened(path) as file:
+            return file.mode in _GREY_MODES
 
 
 def deep_band(path: Path) -> np.ndarray | None:
     """The values of a TIFF with one band of 32 bits or more, which Pillow misreads or cannot open. Else nothing."""
-    with _naming(path):
-        if not _is_tiff(path):
+    codes = tiff_codes(path)
+    return codes if codes is not None and codes.itemsize >= 4 else None
+
+
+def tiff_codes(path: Path) -> np.ndarray | None:
+    """The upright values of a TIFF with one band, as they are stored: 2 bits give 0 to 3. Nothing for other files."""
+    with naming(path):
+        if not is_tiff(path):
             return None
-        with _tiff_page(path) as page:
-            is_deep = page.samplesperpixel == 1 and page.bitspersample >= 32
-        bands = _tiff_bands(path) if is_deep else None
-    return None if bands is None else bands[..., 0]
+        with tiff_page(path) as page:
+            return tiff_samples(page)[..., 0] if page.samplesperpixel == 1 else None
 
 
 def declared_no_data(path: Path) -> float | None:
     """The value that a GeoTIFF's header says stands for no measurement. It may be NaN."""
-    with _naming(path):
-        if not _is_tiff(path):
+    with naming(path):
+        if not is_tiff(path):
             return None
-        with _tiff_page(path) as page:
+        with tiff_page(path) as page:
             return _no_data_value(page)
 
 
@@ -110,42 +179,55 @@ def no_data_pixels(path: Path) -> np.ndarray | None:
 
     Those are the pixels whose bands all hold NaN or the declared value, and those that its mask or its alpha hides.
     """
-    with _naming(path):
-        if not _is_tiff(path):
+    with naming(path):
+        if not is_tiff(path):
             return None
-        with _tiff_page(path) as page:
-            value = _no_data_value(page)
-            missing = _masked(page)
-            if value is not None or page.dtype.kind == "f" or _declares_alpha(page):
-                bands = _samples(page)
-                if _declares_alpha(page) and _is_alpha(bands[..., -1]):
-                    missing = missing | (bands[..., -1] == 0)
-                    bands = bands[..., :-1]
-                missing = missing | _is_no_data(bands, value).all(2)
-            return _turned(missing, page) if missing.any() else None
+        with tiff_page(path) as page:
+            if _no_data_value(page) is None and page.dtype.kind != "f" and not _declares_alpha(page):
+                missing = _masked(page)
+            else:
+                missing = _stored_raster(page).missing_pixels()
+    return missing if missing is not None and missing.any() else None
 
 
-def tiff_codes(path: Path) -> np.ndarray | None:
-    """The upright values of a TIFF with one band, as they are stored: 2 bits give 0 to 3. Nothing for other files."""
-    with _naming(path):
-        if not _is_tiff(path):
-            return None
-        with _tiff_page(path) as page:
-            return _turned(_samples(page), page)[..., 0] if page.samplesperpixel == 1 else None
+def with_shorter_side(size: tuple[int, ...], side: int | None) -> tuple[int, int]:
+    """The size, shrunk in proportion if its shorter side is over `side`."""
+    scale = min(side / min(size), 1) if side else 1
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def shrunk(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """From a halving on, OpenCV's quick filter would skip pixels, so Pillow's is used."""
+    height, width, count = pixels.shape
+    if (width, height) == size:
+        return pixels
+    if count != 3:
+        return np.dstack([_filtered(pixels[..., band], size) for band in range(count)])
+    if width >= 2 * size[0] or height >= 2 * size[1]:
+        return _filtered(pixels, size)
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
+
+
+def visible(image: np.ndarray) -> np.ndarray:
+    """The first three bands, to look at."""
+    return np.ascontiguousarray(image[..., [0, 1, 2 if image.shape[2] > 2 else 0]])
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
-    with _naming(path), Image.open(path, formats=formats()) as file:
+    """As `Image.open`, but with Treadle's limit on pixels. Pillow's is below a Sentinel-2 tile, and is a global."""
+    with naming(path), path.open("rb") as stream, _identified(stream, path) as file:
         _check_size(path, *file.size)
         if file.format == "TIFF":
-            with _tiff_page(path):  # which refuses a stack
-                pass
+            with tiff_page(path) as page:  # which refuses a stack
+                stored_size = page.imagewidth, page.imagelength
+            if file.width * file.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
+                file.im = Image.new(file.mode, stored_size, None).im  # Pillow checks again if it has to allocate
         yield file
 
 
 def upright(file: Image.Image) -> Image.Image:
-    is_turned = file.format != "PNG" or "exif" in file.info  # as in `upright_size`
+    is_turned = file.format != "PNG" or "exif" in file.info  # as in `_orientation`
     file.load()
     if is_turned:
         ImageOps.exif_transpose(file, in_place=True)
@@ -156,19 +238,11 @@ def native(values: np.ndarray) -> np.ndarray:
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-def as_bytes(values: np.ndarray) -> np.ndarray:
-    """Deep values as uint8, by the range of their type."""
-    is_deep = values.dtype == np.uint16
-    is_real, values = values.dtype.kind == "f", np.nan_to_num(values.astype(np.float32))
-    scale = 1 / 257 if is_deep or values.max() > 255 else 255 if is_real and values.max() <= 1 else 1
-    return (values * scale).round().clip(0, 255).astype(np.uint8)
-
-
-def _plain_jpeg(file: Image.Image, path: Path) -> np.ndarray | None:
+def plain_jpeg(file: Image.Image, path: Path) -> np.ndarray | None:
     """Pillow's pixels in half its time. Nothing for a file that is turned, cut short or unusual in any other way."""
     from imagecodecs import jpeg8_decode
 
-    if file.format != "JPEG" or file.mode != "RGB" or file.getexif().get(_ORIENTATION, 1) != 1:
+    if file.format != "JPEG" or file.mode != "RGB" or _orientation(file) != 1:
         return None
     data = path.read_bytes()
     with suppress(RuntimeError):
@@ -176,25 +250,13 @@ def _plain_jpeg(file: Image.Image, path: Path) -> np.ndarray | None:
     return None
 
 
-def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return pixels if pixels.shape[1::-1] == size else cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
-        image = Image.fromarray(as_bytes(native(np.asarray(image))))
-    if image.has_transparency_data:  # as a viewer shows it: the colour under a clear pixel is arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _is_tiff(path: Path) -> bool:
+def is_tiff(path: Path) -> bool:
     with path.open("rb") as stream:
         return stream.read(4) in _TIFF_MARKS
 
 
 @contextmanager
-def _tiff_page(path: Path) -> Iterator[Any]:
+def tiff_page(path: Path) -> Iterator[Any]:
     import tifffile
 
     with tifffile.TiffFile(path) as file:
@@ -208,6 +270,134 @@ def _tiff_page(path: Path) -> Iterator[Any]:
         yield page
 
 
+def tiff_samples(page: Any) -> np.ndarray:
+    """A page's stored values, upright, of shape (height, width, bands)."""
+    values = page.asarray(maxworkers=1).reshape(page.shaped)  # (planes, depth, height, width, samples)
+    bands = np.moveaxis(values[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+    bands = bands.astype(np.uint8) if bands.dtype == bool else native(bands)
+    return _turned(bands, page.parent.pages.first.tags.valueof(_ORIENTATION, 1))
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Any failure to read becomes a `DataError` that names the file."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # each decoder fails in its own way
+        raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _identified(stream: BinaryIO, path: Path) -> Image.Image:
+    start = stream.read(16)
+    for name in formats():
+        open_as, accepts = Image.OPEN[name]
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # how a plug-in says that it is another format
+            verdict = accepts(start) if accepts else True
+            if verdict and not isinstance(verdict, str):  # text says that its codec is not installed
+                stream.seek(0)
+                return open_as(stream, "")
+    raise DataError(f"{path} is not an image that Pillow can read.")
+
+
+def _orientation(file: Image.Image) -> int:
+    """Asking a PNG for EXIF that it does not have up front would decode it."""
+    return file.getexif().get(_ORIENTATION, 1) if file.format != "PNG" or "exif" in file.info else 1
+
+
+def _turned(values: np.ndarray, turn: int) -> np.ndarray:
+    values = values.swapaxes(0, 1) if turn in (5, 6, 7, 8) else values
+    return np.ascontiguousarray(values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1])
+
+
+def _filtered(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+
+
+def _pillow_raster(file: Image.Image) -> Raster:
+    is_pgm = file.format == "PPM" and file.mode == "I"
+    image = upright(file)
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.asarray(image).astype(np.uint16) if is_pgm else native(np.asarray(image))
+        return Raster(values[..., None], no_data=image.info.get("transparency"))
+    mode = ("L" if image.mode in _GREY_MODES else "RGB") + "A" * image.has_transparency_data
+    values = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    return _with_picture_alpha(values)
+
+
+def _deep_colour(file: Any, path: Path) -> np.ndarray | None:
+    """The values of a picture with several bands of over 8 bits, which Pillow would cut to 8."""
+    if file.mode not in ("RGB", "RGBA", "LA") or file.format not in ("PNG", "PPM", "JPEG2000"):
+        return None
+    layout = file.tile[0][3]
+    if file.format == "PNG" and ";16" not in layout:
+        return None
+    if file.format == "PPM" and (isinstance(layout, str) or layout[1] <= 255):
+        return None
+    turn = _orientation(file)
+    file.load()  # which names the fault of a damaged file
+    values: Any = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None or values.dtype == np.uint8:
+        return None
+    order = [0, 3] if layout == "LA;16B" else [2, 1, 0, 3][: values.shape[2]]  # OpenCV gives BGRA
+    return _turned(values[..., order], turn)
+
+
+def _with_picture_alpha(values: np.ndarray) -> Raster:
+    """In a PNG and its like, the last of two or four bands is alpha unless it varies and is hardly ever opaque."""
+    last = values[..., -1]
+    is_alpha = values.shape[2] in (2, 4) and (_opaque_share(last) >= 0.1 or last.min() == last.max())
+    return Raster(values).with_band_as_alpha() if is_alpha else Raster(values)
+
+
+def _opaque_share(alpha: np.ndarray) -> float:
+    """Of the pixels that are not clear. It tells true alpha from infrared, which is often saved as alpha."""
+    shown = np.count_nonzero(alpha)
+    return float(np.count_nonzero(alpha == np.iinfo(alpha.dtype).max) / shown) if shown else 1
+
+
+def _tiff_raster(page: Any, path: Path) -> Raster:
+    """Pillow reads only what is no plain grid of measurements: a palette, CMYK, YCbCr, a fax."""
+    if page.dtype is None or page.dtype.kind == "c":
+        raise DataError(f"{path} holds complex numbers, or others of no known type. Save it as real numbers.")
+    if page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or page.bitspersample * page.samplesperpixel == 1:
+        missing = no_data_pixels(path)
+        with opened(path) as file:
+            return replace(_pillow_raster(file), masked=missing)
+    raster = _stored_raster(page)
+    if page.dtype.kind not in "ub" or (page.bitspersample >= 8 and page.photometric != _MIN_IS_WHITE):
+        return raster
+    top = 2**page.bitspersample - 1
+    values = top - raster.values if page.photometric == _MIN_IS_WHITE else raster.values
+    if page.bitspersample < 8:
+        values = (values * (255 / top)).round().astype(np.uint8)
+    return Raster(values, raster.alpha, masked=raster.missing_pixels())
+
+
+def _stored_raster(page: Any) -> Raster:
+    raster = Raster(tiff_samples(page), no_data=_no_data_value(page), masked=_masked(page))
+    is_alpha = _declares_alpha(page) and _opaque_share(raster.values[..., -1]) >= 0.8
+    return raster.with_band_as_alpha() if is_alpha else raster
+
+
+def _no_data_value(page: Any) -> float | None:
+    text = page.tags.valueof(_GDAL_NODATA, "").strip()
+    return float(text.replace(",", ".")) if text else None
+
+
+def _masked(page: Any) -> np.ndarray | None:
+    """What GDAL's internal mask hides, which is a further page."""
+    for other in islice(page.parent.pages, 1, 9):
+        if other.keyframe.is_mask and other.shape[:2] == (page.imagelength, page.imagewidth):
+            return ~np.any(tiff_samples(other), 2)
+    return None
+
+
+def _declares_alpha(page: Any) -> bool:
+    return page.dtype.kind == "u" and bool(page.extrasamples) and page.extrasamples[-1] in (1, 2)
+
+
 def _is_stack(file: Any) -> bool:
     """A map's overviews and its mask of valid pixels are further pages too. ImageJ may index only the first."""
     first = file.pages.first
@@ -216,80 +406,7 @@ def _is_stack(file: Any) -> bool:
     return slices > 1 or any(page.shape == first.shape for page in others)
 
 
-def _tiff_bands(path: Path) -> np.ndarray | None:
-    """Nothing for a TIFF that is no plain grid of measurements: a palette, CMYK, a fax."""
-    with _tiff_page(path) as page:
-        if page.photometric not in (1, 2) or page.bitspersample < 8:
-            return None
-        values = page.asarray(maxworkers=1).reshape(page.shaped)  # (planes, depth, height, width, samples)
-        bands = np.moveaxis(values[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
-        turn = page.tags.valueof(_ORIENTATION, 1)
-        may_be_alpha = bands.dtype == np.uint8 and bands.shape[2] in (2, 4) and page.extrasamples in ((1,), (2,))
-    if may_be_alpha and ((bands[..., -1] == 255) | (bands[..., -1] == 0)).all():  # infrared is often called alpha too
-        bands = bands[..., :-1]
-    bands = bands.swapaxes(0, 1) if turn in (5, 6, 7, 8) else bands
-    bands = bands[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
-    return np.ascontiguousarray(native(bands))
-
-
-def _samples(page: Any) -> np.ndarray:
-    values = page.asarray(maxworkers=1).reshape(page.shaped)  # (planes, depth, height, width, samples)
-    bands = np.moveaxis(values[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
-    return bands.astype(np.uint8) if bands.dtype == bool else native(bands)
-
-
-def _turned(values: np.ndarray, page: Any) -> np.ndarray:
-    turn = page.tags.valueof(_ORIENTATION, 1)
-    values = values.swapaxes(0, 1) if turn in (5, 6, 7, 8) else values
-    return np.ascontiguousarray(values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1])
-
-
-def _no_data_value(page: Any) -> float | None:
-    text = page.tags.valueof(_GDAL_NODATA, "").strip()
-    return float(text) if text else None
-
-
-def _is_no_data(values: np.ndarray, value: float | None) -> np.ndarray:
-    if values.dtype.kind != "f":
-        return np.zeros(values.shape, bool) if value is None else values == value
-    missing = ~np.isfinite(values)
-    if value is not None:  # the header's text is often rounded, as in -3.40282e+38
-        missing |= np.isclose(values, np.float64(value), rtol=2e-6 if abs(value) > 1e30 else 2e-7, atol=0)
-    return missing
-
-
-def _masked(page: Any) -> np.ndarray:
-    """What GDAL's internal mask hides, which is a further page. Without one, a single False."""
-    for other in islice(page.parent.pages, 1, 9):
-        if other.keyframe.is_mask and other.shape[:2] == (page.imagelength, page.imagewidth):
-            return ~_samples(other).any(2)
-    return np.zeros((), bool)
-
-
-def _declares_alpha(page: Any) -> bool:
-    return page.dtype.kind == "u" and bool(page.extrasamples) and page.extrasamples[-1] in (1, 2)
-
-
-def _is_alpha(band: np.ndarray) -> bool:
-    """Infrared is often called alpha too. True alpha is clear or opaque, but for its edges."""
-    opaque = band == np.iinfo(band.dtype).max
-    return bool(np.count_nonzero(opaque | (band == 0)) >= 0.9 * band.size and (opaque.any() or not band.any()))
-
-
 def _check_size(path: Path, width: int, height: int, bands: int = 1) -> None:
     if width * height * max(bands / 4, 1) > MAX_PIXELS:
-        raise DataError(f"{path}, at {width:,} x {height:,}{f' x {bands}' if bands > 4 else ''}, {_TOO_LARGE}")
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except Image.DecompressionBombError:
-        raise DataError(f"{path} {_TOO_LARGE}") from None
-    except UnidentifiedImageError:
-        raise DataError(f"{path} is not an image that Pillow can read.") from None
-    except Exception as error:  # each decoder fails in its own way
-        raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+        size = f"{width:,} x {height:,}" + (f" x {bands}" if bands > 4 else "")
+        raise DataError(f"{path}, at {size}, is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.")

@@ -51,8 +51,8 @@ def draw_pose(
             for colour, width in (((0, 0, 0), radius), ((255, 255, 255), radius // 2)):
                 cv2.line(picture, at[one], at[other], colour, width, cv2.LINE_AA, _BITS)
     for joint in np.flatnonzero(shown).tolist():
-        for colour, own in (((0, 0, 0), radius + 1), (colours[joint], radius)):
-            cv2.circle(picture, at[joint], own << _BITS, colour, -1, cv2.LINE_AA, _BITS)
+        for colour, size in (((0, 0, 0), radius + 1), (colours[joint], radius)):
+            cv2.circle(picture, at[joint], size << _BITS, colour, -1, cv2.LINE_AA, _BITS)
 
 
 def glow(picture: np.ndarray, heatmaps: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:

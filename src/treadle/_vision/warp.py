@@ -9,11 +9,10 @@ import math
 import cv2
 import numpy as np
 
-cv2.setNumThreads(0)  # the loader's workers are the parallelism, and OpenCV's own pool does not survive a fork
-
 Size = tuple[int, int]
 
 _LUMA = np.array([0.299, 0.587, 0.114])
+_WIDEST_VIEW = 1.1
 _LONGEST = 16384  # OpenCV addresses pixels in 16 bits
 
 
@@ -44,6 +43,28 @@ def random_view(
     across, down = min(side * aspect, width), min(side / aspect, height)
     centre = (across / 2 + x * (width - across), down / 2 + y * (height - down))
     return view(centre, (across, down), (size, size), degrees * (2 * turn - 1), flip and coin < 0.5)
+
+
+def whole_view(image: np.ndarray, size: Size) -> np.ndarray:
+    height, width = image.shape[:2]
+    return view((width / 2, height / 2), (width, height), size)
+
+
+def random_whole_view(
+    image: np.ndarray, size: Size, rng: np.random.Generator, *, least_area: float, degrees: float, flip: bool
+) -> np.ndarray:
+    """A box of about the image's own shape, from `least_area` times its area up to a little more than all of it.
+
+    A box that is larger than the image holds all of it, so with a `least_area` of 1 nothing is cut off.
+    """
+    whole = np.array(image.shape[1::-1], float)
+    across, down, x, y, turn, coin = rng.random(6)
+    least = math.sqrt(least_area)
+    extent = whole * (least + (_WIDEST_VIEW - least) * np.array([across, down]))
+    centre = extent / 2 + (x, y) * (whole - extent)
+    unturned = view(tuple(centre), tuple(extent), size)
+    half = (size[0] / 2, size[1] / 2)  # turned among the view's own pixels, where a long image is already squeezed
+    return unturned @ np.vstack([view(half, size, size, degrees * (2 * turn - 1), flip and coin < 0.5), (0, 0, 1)])
 
 
 def onto_resized(matrix: np.ndarray, before: Size, after: Size) -> np.ndarray:

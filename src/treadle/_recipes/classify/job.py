@@ -11,19 +11,20 @@ from PIL import Image
 from torch import nn
 
 from treadle import metrics
-from treadle._recipes.classify.dataset import Images, centre_area, decoded_side
+from treadle._recipes.classify.dataset import Images, centre_area, choose_size, decoded_side, decoded_size, input_size
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
-from treadle._recipes.classify.network import Classifier
+from treadle._recipes.classify.network import Classifier, takes_only_squares
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
 from treadle._recipes.image_job import ImageJob
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.pictures import Pictures, spread
-from treadle._recipes.samples import images_to_predict
-from treadle._recipes.shipping import Interface, pixels
+from treadle._recipes.samples import bands_in_words, images_to_predict, usual_aspect
+from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._run.terminal import score_table
+from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
 from treadle._vision.sheet import contact_sheet
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError
 
 _MOST_IN_A_MATRIX = 100
 
@@ -42,6 +43,18 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
             self.say(note)
         return samples
 
+    def prepare(self, listed: Sequence[Labelled], data: str) -> None:
+        settings = self.settings
+        files = [s.image for s in listed if s.split in (None, "train") and isinstance(s.image, Path)]
+        if settings.reader == "bands" and files:
+            self.facts |= learn_bands(files)
+        if settings.framing == "whole":
+            is_square = takes_only_squares(settings.model)
+            if is_square and settings.aspect not in (None, 1):
+                raise SettingError(f"model={settings.model} takes only squares, so it does not go with aspect.")
+            usual = 1 if is_square else usual_aspect(files)
+            self.facts["size"] = choose_size(settings.image_size, usual, settings.aspect)
+
     def open(self, sample: Labelled) -> np.ndarray:
         return Images([sample], self.facts, self.cache, self.settings, augment=False).image(0)
 
@@ -53,7 +66,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         self.facts |= {"classes": classes, "commonest": max(classes, key=counts.__getitem__)}
 
     def found(self) -> str:
-        return f"{len(self.facts['classes'])} classes ({few(self.facts['classes'])})"
+        return f"{len(self.facts['classes'])} classes ({few(self.facts['classes'])}){bands_in_words(self.facts)}"
 
     def dataset(self, samples: Sequence[Labelled], *, augment: bool) -> Images:
         images = Images(samples, self.facts, self.cache, self.settings, augment=augment)
@@ -71,12 +84,12 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         return score_table(rows, list(splits), "images")
 
     def drawn(self, sample: Labelled, item: Any) -> tuple[np.ndarray, str | None]:
-        return item[0].numpy(), sample.label
+        return visible(item[0].numpy()), sample.label
 
     def model(self, *, pretrained: bool) -> nn.Module:
-        return Classifier(
-            self.settings.model, len(self.facts["classes"]), self.settings.image_size, pretrained=pretrained
-        )
+        classes, bands = len(self.facts["classes"]), self.facts.get("bands", 3)
+        side = min(input_size(self.facts, self.settings))
+        return Classifier(self.settings.model, classes, side, bands, pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
         by_class: dict[str, Any] = {"f1": metrics.F1, "precision": metrics.Precision, "recall": metrics.Recall}
@@ -97,7 +110,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
                 f"{own.max():.0%} {classes[own.argmax()]}" + f", but is {classes[label]}" * (int(own.argmax()) != label)
                 for own, label in zip(probabilities, images.labels, strict=True)
             ]
-            cells = [images[index][0].numpy() for index in range(len(images))]
+            cells = [visible(images[index][0].numpy()) for index in range(len(images))]
             return {"predictions": contact_sheet(cells, captions, columns=min(len(cells), 6))}
 
         return [Pictures(loader(images), lambda model, batch: _probabilities(model, batch[0]), draw)]
@@ -109,16 +122,27 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         return f"always {self.facts['commonest']}", scores
 
     def interface(self) -> Interface:
-        size = self.settings.image_size
-        preprocessing = {
+        width, height = input_size(self.facts, self.settings)
+        inputs = pixels(height, width, self.facts.get("bands", 3))
+        outputs = {"probabilities": "(batch, classes), in the order of classes."}
+        preprocessing = self._framing() | depth_of_bands(self.facts)
+        return Interface(_probabilities, inputs, outputs, {"classes": self.facts["classes"]}, preprocessing)
+
+    def _framing(self) -> dict[str, Any]:
+        if self.settings.framing == "whole":
+            return {
+                "steps": "Turn the image upright by its EXIF. Shrink its width and its height, each by itself, to at "
+                "most those of largest, with antialiasing. Resize all of it to size (width, height), bilinearly.",
+                "largest": list(decoded_size(self.facts, self.settings)),
+                "size": list(input_size(self.facts, self.settings)),
+            }
+        return {
             "steps": "Turn the image upright by its EXIF. If its shorter side is over shorter_side, shrink it to that. "
             "Resize the middle square, whose side is crop_share of the shorter side, to size.",
             "shorter_side": decoded_side(self.settings),
             "crop_share": centre_area(self.settings) ** 0.5,
-            "size": size,
+            "size": self.settings.image_size,
         }
-        outputs = {"probabilities": "(batch, classes), in the order of classes."}
-        return Interface(_probabilities, pixels(size, size), outputs, {"classes": self.facts["classes"]}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Images, Forward]:
         samples = self.usable([sample for source in inputs for sample in _unlabelled(source, *own)])

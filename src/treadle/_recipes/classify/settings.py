@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from treadle._recipes.image_settings import ImageSettings
 from treadle._recipes.settings import setting
 
 _FOR_DIGITS = {"model": "small", "image_size": 16, "epochs": 15, "batch_size": 32, "lr": 5e-3}
-_FOR_DIGITS |= {"crop": 0.8, "rotate": 10, "flip": False, "colour": 0}
+_FOR_DIGITS |= {"framing": "centre", "crop": 0.8, "rotate": 10, "flip": False, "colour": 0}
 
 
 def is_digits(data: str) -> bool:
@@ -17,18 +19,40 @@ def is_digits(data: str) -> bool:
 
 
 class ClassifySettings(ImageSettings):
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {**ImageSettings.FORMER_VALUES, "group": None}
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
+        **ImageSettings.FORMER_VALUES,
+        "group": None,
+        "reader": "pillow",
+        "framing": "centre",
+        "aspect": None,
+    }
 
     group: str | None = setting(
         "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
     )
-    crop: float = setting(0.35, "The smallest share of an image's area in a training crop.", gt=0, le=1)
+    reader: Literal["bands", "pillow"] = setting(
+        "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
+    )
+    framing: Literal["whole", "centre"] = setting(
+        "whole", "The model sees the whole frame, resized, or only the square in its centre.", "fixed"
+    )
+    aspect: float | None = setting(
+        None, "The input's width over its height; by default 1, unless the images are long.", "fixed", ge=0.01, le=100
+    )
+    crop: float = setting(1.0, "The smallest share of an image's area in a training crop; 1 cuts nothing.", gt=0, le=1)
     label_smoothing: float = setting(0.1, "The share of each label that is spread over all classes.", ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _centre_is_square(self) -> Self:
+        if self.framing == "centre" and self.aspect not in (None, 1):
+            raise ValueError("framing=centre gives a square, so it does not go with aspect")
+        return self
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         preset = _FOR_DIGITS if is_digits(data) else {}
-        return {**super().defaults_for(data, {**preset, **given}), **preset}
+        cropping = {"crop": 0.35} if given.get("framing") == "centre" else {}
+        return {**super().defaults_for(data, {**preset, **given}), **cropping, **preset}
 
 
 SETTINGS = ClassifySettings

@@ -1,6 +1,5 @@
 """The `reid` job."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
@@ -22,11 +21,10 @@ from treadle._recipes.reid.dataset import IdentityBatches, Sightings
 from treadle._recipes.reid.listing import QUERY, Sighting, list_sightings
 from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.settings import ReidSettings
-from treadle._recipes.samples import images_to_predict
-from treadle._recipes.shipping import Interface, pixels
+from treadle._recipes.samples import bands_in_words, images_to_predict, usual_aspect
+from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._run.terminal import score_table
-from treadle._vision.cache import try_each
-from treadle._vision.decoding import upright_size
+from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
 from treadle.errors import DataError, SettingError
 
@@ -49,10 +47,10 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         return found
 
     def prepare(self, listed: Sequence[Sighting], data: str) -> None:
-        settings, files = self.settings, [own.image for own in listed if own.split in (None, "train")]
-        sizes = [size for size in try_each(upright_size, files[:: len(files) // 500 + 1]) if isinstance(size, tuple)]
-        aspect = settings.aspect or statistics.median([width / height for width, height in sizes] or [1])
-        self.facts["size"] = crop_size(settings.image_size, aspect, 16)
+        files = [sample.image for sample in listed if sample.split in (None, "train")]
+        self.facts["size"] = crop_size(self.settings.image_size, self.settings.aspect or usual_aspect(files), 16)
+        if self.settings.reader == "bands":
+            self.facts |= learn_bands(files)
 
     def open(self, sample: Sighting) -> np.ndarray:
         return self.dataset([sample], augment=False).image(0)
@@ -82,7 +80,7 @@ class Reid(ImageJob[ReidSettings, Sighting]):
             raise DataError(f"No validation image of {data} has a match: another of its identity, on another camera.")
 
     def found(self) -> str:
-        return f"{len(self.facts['identities']):,} identities to train on"
+        return f"{len(self.facts['identities']):,} identities to train on{bands_in_words(self.facts)}"
 
     def dataset(self, samples: Sequence[Sighting], *, augment: bool) -> Sightings:
         if augment and (strays := {own.group for own in samples} - set(self.facts["identities"])):
@@ -111,10 +109,10 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         return score_table(rows, list(rows["val"]), "")
 
     def drawn(self, sample: Sighting, item: Any) -> tuple[np.ndarray, str | None]:
-        return item[0].numpy(), f"{sample.group}{f', camera {sample.camera}' if sample.camera else ''}"
+        return visible(item[0].numpy()), f"{sample.group}{f', camera {sample.camera}' if sample.camera else ''}"
 
     def model(self, *, pretrained: bool) -> nn.Module:
-        return Embedder(self.settings, len(self.facts["identities"]), pretrained=pretrained)
+        return Embedder(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
         return {"objective": Objective(self.settings), "metrics": {"": ranking.Retrieval(rerank=self.settings.rerank)}}
@@ -148,7 +146,8 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         (width, height), embed = self.facts["size"], Objective(self.settings).embed
         steps = "Turn the image upright by its EXIF, and resize all of it to size (width, height)."
         outputs = {"embeddings": "(batch, features), of length 1. The product of two is their similarity."}
-        inputs, preprocessing = pixels(height, width), {"steps": steps, "size": [width, height]}
+        inputs = pixels(height, width, self.facts.get("bands", 3))
+        preprocessing = {"steps": steps, "size": [width, height], **depth_of_bands(self.facts)}
         return Interface(lambda model, images: embed(model, [images]), inputs, outputs, {}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Sightings, Forward]:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from treadle._recipes.reid.dataset import Sightings
+from treadle._vision.bands import visible
 from treadle._vision.sheet import contact_sheet, tail
 
 PICTURED = 6
@@ -38,10 +39,10 @@ def picture(images: Sightings, found: Sequence[Matches]) -> Image.Image:
     is_known = images.samples[found[0].query].group is not None
     for own in found:
         query = images.samples[own.query]
-        cells.append(images[own.query][0].numpy())
+        cells.append(visible(images[own.query][0].numpy()))
         captions.append(f"query {query.group}" if is_known else tail(query.name, 14))
         for place, closeness in zip(own.places[:width], own.closeness, strict=False):
-            cell, other = images[place][0].numpy().copy(), images.samples[place]
+            cell, other = visible(images[place][0].numpy()), images.samples[place]
             if is_known:
                 colour = _KEY["same identity" if other.group == query.group else "another identity"]
                 cv2.rectangle(cell, (0, 0), np.subtract(cell.shape[1::-1], 1).tolist(), colour, max(len(cell) // 16, 1))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 import treadle
+from treadle._recipes.first_layer import with_first_layer
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._vision import pyramid
 from treadle._vision.networks import ImageNetwork, Normalize
@@ -15,15 +16,17 @@ from treadle._vision.networks import ImageNetwork, Normalize
 class Embedder(ImageNetwork):
     """Gives the pooled features and the embedding: the vectors before and after the neck."""
 
-    def __init__(self, settings: ReidSettings, identities: int, *, pretrained: bool) -> None:
+    def __init__(self, settings: ReidSettings, identities: int, bands: int = 3, *, pretrained: bool) -> None:
         super().__init__()
-        self.normalize, self.stages = Normalize.for_model(settings.model, 3), settings.stages
+        self.normalize, self.stages = Normalize.for_model(settings.model, bands), settings.stages
         if settings.model == "small":
-            self.backbone, levels = pyramid.backbone("small", 3, settings.image_size, pretrained=False)
+            self.backbone, levels = pyramid.backbone("small", bands, settings.image_size, pretrained=False)
             widths = list(levels.values())
         else:
             finer = {"output_stride": 16} if settings.last_stride == 1 else {}
-            network = pyramid.feature_maps(settings.model, settings.image_size, pretrained=pretrained, **finer)
+            network = pyramid.feature_maps(
+                settings.model, settings.image_size, pretrained=pretrained, in_chans=bands, **finer
+            )
             self.backbone, widths = network, network.feature_info.channels()
         self.neck = _Neck(width := sum(widths[-self.stages :]))
         self.classifier = nn.Linear(width, identities, bias=False)
@@ -36,7 +39,7 @@ class Embedder(ImageNetwork):
         return pooled, self.neck(pooled)
 
     def head(self) -> nn.Module:
-        return nn.ModuleList([self.neck, self.classifier])
+        return with_first_layer(nn.ModuleList([self.neck, self.classifier]), self.backbone, len(self.normalize.mean))
 
     def bare(self) -> nn.Module:
         return self.backbone

@@ -1,6 +1,7 @@
 """The settings of `reid`."""
 
-from typing import ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -10,6 +11,7 @@ from treadle._recipes.settings import inherited, setting
 
 class ReidSettings(ImageSettings):
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"flip_test", "rerank"}
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {**ImageSettings.FORMER_VALUES, "reader": "pillow"}
 
     batch_size: int = inherited(ImageSettings, "batch_size", 32)
     lr: float = inherited(ImageSettings, "lr", 3e-3)
@@ -19,6 +21,9 @@ class ReidSettings(ImageSettings):
     colour: float = inherited(ImageSettings, "colour", 0.0)
     flip_test: bool = inherited(MapSettings, "flip_test", True)
 
+    reader: Literal["bands", "pillow"] = setting(
+        "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
+    )
     aspect: float | None = setting(
         None, "A crop's width over its height; by default the images'.", "fixed", ge=0.1, le=10
     )
