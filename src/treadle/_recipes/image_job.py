@@ -25,6 +25,7 @@ from treadle._recipes.splits import NAMES, split_to_score
 from treadle._recipes.splitting import Terms, facts_of_earlier_run
 from treadle._run.terminal import score_table
 from treadle._tables import text_encoding
+from treadle._vision.bands import learn_ranges
 from treadle._vision.cache import ImageCache, try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.networks import ImageNetwork, named_as
@@ -58,6 +59,7 @@ class ImageJob(Job[S], Generic[S, T]):
         self._keeps_findings = facts is None  # a stored run has those of its data
         if facts is None:
             self.facts["shrinking"] = "linear"
+        self._follow_check_range()
 
     @abstractmethod
     def listing(self, data: str) -> list[T]: ...
@@ -223,17 +225,35 @@ class ImageJob(Job[S], Generic[S, T]):
         self.report("file(s) cannot be used" + (", and are skipped" if self.settings.skip_bad else ""), problems)
 
     def _to_train_on(self, data: str) -> list[T]:
-        folder = Path(self.settings.cache_dir) if self.settings.cache_dir else None
-        self.cache = ImageCache(self.settings.cache_mb, self.settings.cache_disk_mb, folder)
+        self.cache = self._training_cache()
         listed = self.listing(data)
         if all(sample.split in ("val", "test") for sample in listed):
             raise DataError(f"{data} has no training split: all that it holds is called val or test.")
         return listed
 
+    def _training_cache(self) -> ImageCache:
+        folder = Path(self.settings.cache_dir) if self.settings.cache_dir else None
+        return ImageCache(self.settings.cache_mb, self.settings.cache_disk_mb, folder)
+
+    def _follow_check_range(self) -> None:
+        if "accepted" in self.facts and not getattr(self.settings, "check_range", True):
+            self.facts["accepted"] = None
+
+    def _scale_by(self, train: Sequence[T], samples: Sequence[T]) -> None:
+        """Learn the scale of images of over 8 bits from `train` alone. `prepare` came before the split."""
+        if not self.facts.get("ranges"):
+            return
+        ranges = learn_ranges(list(dict.fromkeys(sample.image for sample in train)), self.facts)
+        if ranges != self.facts["ranges"]:
+            self.facts["ranges"] = ranges
+            self.cache = self._training_cache()
+            self._opened(samples, inspect=True)
+
     def _sift(self, listed: Sequence[T], data: str) -> list[str]:
         """Note which samples cannot be used, and give the causes."""
         self.facts |= {"data": fingerprint(listed), "stamps": file_stamps(listed)}
         self.prepare(listed, data)
+        self._follow_check_range()
         kept, problems = self._opened(listed, inspect=True)
         usable = {sample.name for sample in kept}
         self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
@@ -257,6 +277,7 @@ class ImageJob(Job[S], Generic[S, T]):
         if dealt is None:
             dealt = self._split(samples, data)
         splits = _by_split(dealt, data)
+        self._scale_by(splits["train"], samples)
         self.learn(splits["train"], data)
         given = {sample.name: sample.split for sample in listed}
         self.facts["held_out"] = {s.name: s.split for s in dealt if s.split not in (None, "train", given[s.name])}

@@ -150,12 +150,6 @@ def is_stored_grey(path: Path) -> bool:
             return file.mode in _GREY_MODES
 
 
-def deep_band(path: Path) -> np.ndarray | None:
-    """The values of a TIFF with one band of 32 bits or more, which Pillow misreads or cannot open. Else nothing."""
-    codes = tiff_codes(path)
-    return codes if codes is not None and codes.itemsize >= 4 else None
-
-
 def tiff_codes(path: Path) -> np.ndarray | None:
     """The upright values of a TIFF with one band, as they are stored: 2 bits give 0 to 3. Nothing for other files."""
     with naming(path):

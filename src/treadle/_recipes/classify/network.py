@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle._recipes.first_layer import with_first_layer
-from treadle._vision.networks import ImageNetwork, Normalize, convolution, timm_config, timm_model
+from treadle._vision.networks import ImageNetwork, Normalize, convolution, sparing_batchnorm, timm_config, timm_model
 
 
 class Classifier(ImageNetwork):
@@ -21,7 +21,8 @@ class Classifier(ImageNetwork):
         self.network = network.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.normalize(images))
+        with sparing_batchnorm(self, images):
+            return self.network(self.normalize(images))
 
     def head(self) -> nn.Module:
         head = self.network.get_classifier()

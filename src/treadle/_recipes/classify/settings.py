@@ -11,6 +11,7 @@ from treadle._recipes.settings import setting
 
 _FOR_DIGITS = {"model": "small", "image_size": 16, "epochs": 15, "batch_size": 32, "lr": 5e-3}
 _FOR_DIGITS |= {"framing": "centre", "crop": 0.8, "rotate": 10, "flip": False, "colour": 0}
+_FOR_DIGITS |= {"copies": "exact"}  # at 8 x 8, one writer's digits look like near copies
 
 
 def is_digits(data: str) -> bool:
