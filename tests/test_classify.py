@@ -19,7 +19,7 @@ from support import processes, tiny
 from support.photos import COLOURS, QUICK, class_folders, command_in_child, photo
 
 from treadle._jobs import config
-from treadle._recipes.classify.dataset import with_validation
+from treadle._recipes.classify.job import Classify
 from treadle._recipes.classify.listing import list_samples
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle.errors import DataError
@@ -28,6 +28,11 @@ from treadle.errors import DataError
 def train(*more, data="data", out="run"):
     given = {argument.partition("=")[0] for argument in more}
     return ["train", "classify", data, "--out", out, *(a for a in QUICK if a.partition("=")[0] not in given), *more]
+
+
+def read_sets(data, *more):
+    settings = config.for_training("classify", data, config.split_arguments([*QUICK, *more])[1]).settings
+    return Classify(settings, None, print).read(data, check=True)
 
 
 def read_csv(path):
@@ -287,7 +292,10 @@ def test_a_split_column_is_never_taken_for_the_labels():
 def test_the_validation_split_is_seeded_and_keeps_groups_apart():
     rows = [f"{file},{file.parent.name},p{n // 2}" for n, file in enumerate(class_folders("data", 20))]
     Path("labels.csv").write_text("\n".join(["path,label,patient", *rows]))
-    splits = [with_validation(list_samples(Path("labels.csv"), []), 0.2, seed) for seed in (0, 0, 1)]
+    splits = []
+    for seed in (0, 0, 1):
+        sets = read_sets("labels.csv", "val_share=0.2", f"seed={seed}")
+        splits.append([*sets["train"].samples, *sets["val"].samples])
     assert splits[0] == splits[1] != splits[2]
     assert sorted(s.label for s in splits[0] if s.split == "val") == sorted([*COLOURS] * 4)
     assert len({(s.group, s.split) for s in splits[0]}) == 30
