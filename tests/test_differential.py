@@ -48,7 +48,7 @@ def compare_with_a_plain_loop(job, trainer, parts):
 
 def batches_by_epoch(job, trainer):
     """The indices that the run drew. Unless the sampler repeats samples, each epoch must have each at most once."""
-    ends = list({row["epoch"]: row["step"] for row in trainer.history}.values())
+    ends = list({row["epoch"]: row["step"] for row in trainer.history if row["step"]}.values())
     parts = drawn.built(job)
     fresh = drawn.trainer_for(job, parts, "unused")
     is_random = job.order in drawn.RANDOM_ORDERS

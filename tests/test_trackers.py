@@ -47,9 +47,9 @@ def wandb():
     package.teardown()
 
 
-def tracked(tracker, crash_at=None, folder="run", action=None):
+def tracked(tracker, crash_at=None, folder="run", action=None, **options):
     trainer = tiny.trainer(run_dir=folder, callbacks=[tracker, tiny.At(crash_at, action)], checkpoint_every=4)
-    return trainer.fit(tiny.loader(), tiny.loader(), epochs=4)
+    return trainer.fit(tiny.loader(), tiny.loader(), epochs=4, **options)
 
 
 def runs_in(client, experiment=None):
@@ -196,6 +196,16 @@ def test_wandb_gets_each_row_once_under_one_id(wandb):
     names = [file.name for file in Path("run/wandb").glob("offline-run-*/run-*.wandb")]
     assert set(names) == {f"run-{receipt('wandb')['id']}.wandb"}
     assert copies_of_each_row(history) == [1] * 4
+
+
+def test_both_trackers_get_a_row_of_step_0_once(client, wandb):
+    history = tracked(callbacks.MLflow(), folder="mlflow", validate_first=True)
+    assert losses_in(client, *runs_in(client)) == losses_of(history)
+    with pytest.raises(tiny.Crashed):
+        tracked(callbacks.WandB("pets"), 1, validate_first=True)
+    history = tracked(callbacks.WandB("pets"), validate_first=True)
+    wandb.teardown()
+    assert copies_of_each_row(history) == [1] * 5
 
 
 def _die_after_two_rows(are_on_disk):

@@ -74,6 +74,7 @@ class Job:
     """What a callback changes, each after which step."""
     checkpoint_every: int | str
     validate_every: int | str
+    validate_first: bool
 
     @classmethod
     def drawn(cls, seed):
@@ -103,6 +104,7 @@ class Job:
             changes=tuple((change, draw.randint(1, 6)) for change in draw.sample(CHANGES, draw.randint(0, 3))),
             checkpoint_every=pick([1, 1, 2, 3, "1epoch"]),
             validate_every=pick(["1epoch", "1epoch", 3]),
+            validate_first=pick([False, False, True]),
         )
 
     def has_change(self, name):
@@ -380,5 +382,6 @@ def trainer_for(job, parts, folder, kill=()):
 def train(job, folder, kill=()):
     parts = built(job)
     trainer = trainer_for(job, parts, folder, kill)
-    trainer.fit(parts.train, parts.val, epochs=job.epochs, validate_every=job.validate_every)
+    validation = {"validate_every": job.validate_every, "validate_first": job.validate_first}
+    trainer.fit(parts.train, parts.val, epochs=job.epochs, **validation)
     return trainer, parts

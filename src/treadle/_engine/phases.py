@@ -108,7 +108,10 @@ class Phases:
         return batch
 
     def add_row(self) -> None:
-        """Validate if that is due, keep the best weights, and call `on_eval`."""
+        """Validate if that is due, keep the best weights, and call `on_eval`.
+
+        A row at step 0 has no training values, and gets no `on_eval`: it must not use up a callback's patience.
+        """
         state, attempt = self.state, self.attempt
         plan, progress, objective = attempt.plan, state.progress, state.parallel.objective
         with state.updater.optimizers.evaluating():
@@ -116,7 +119,7 @@ class Phases:
             if state.hooks.adds_to_rows:
                 with objective.in_evaluation_mode():
                     self.journal.histograms(progress.step, review.add_own(row, state.hooks.row_values(self.trainer)))
-            if plan.validates(progress):
+            if progress.step and plan.validates(progress):
                 review.check_row(state, row)
             progress.history.append(row)
             improved = state.watch.improved(row)
@@ -124,8 +127,9 @@ class Phases:
                 labels = ["best"] * (name == state.watch.monitored[0]) + [f"best:{name}"]
                 self.weights.keep(attempt.saver, labels, ema=name.partition("/")[0].endswith("_ema"))
             self.journal.row(progress.history, details, plan.epoch_label(progress), improved)
-            with objective.in_evaluation_mode() as modes, noting_frozen_norms(modes):
-                state.hooks.call("on_eval", self.trainer, dict(row))
+            if progress.step:
+                with objective.in_evaluation_mode() as modes, noting_frozen_norms(modes):
+                    state.hooks.call("on_eval", self.trainer, dict(row))
         self.journal.lap("validation")
 
     def call_on_end(self) -> None:

@@ -21,6 +21,8 @@ class FitOptions(TypedDict, total=False):
     steps: int | None
     validate_every: int | str
     """Steps, or epochs as in `"2epochs"`. By default every epoch; always at the end."""
+    validate_first: bool
+    """Validate before the first step too, so that the starting weights compete for best."""
     extend: Literal["stretch", "keep"] | None
     """What becomes of a schedule that depends on the run's length, when the length has changed."""
     accept_changes: bool
@@ -107,6 +109,7 @@ class Plan:
         self.train, self.val = train, val
         self.length = _length(options.get("epochs"), options.get("steps"))
         self.validate_every = Interval.parse("validate_every", options.get("validate_every", "1epoch"), timed=False)
+        self._validate_first = options.get("validate_first", False)
         self.extend, self.accept_changes = options.get("extend"), options.get("accept_changes", False)
         if self.extend not in (None, "stretch", "keep"):
             raise SettingError(f"extend={self.extend!r} must be 'stretch' or 'keep'.")
@@ -151,6 +154,9 @@ class Plan:
 
     def validates(self, progress: Progress) -> bool:
         return self.validate_every.is_due(progress) or self.is_over(progress)
+
+    def validates_start(self, progress: Progress) -> bool:
+        return self._validate_first and bool(self.val) and progress.step == 0 and not progress.has_row
 
     def clock(self, progress: Progress) -> Clock:
         epochs = progress.horizon_epochs

@@ -23,8 +23,11 @@ _MISSPELT = 0.85
 def next_row(state: State, plan: Plan, ledger: Ledger, evaluator: Evaluator) -> tuple[dict[str, float], dict[str, Any]]:
     """The row's numbers; and by the name of its file, what does not fit in a row."""
     progress, average = state.progress, state.updater.average
-    sets = {"train": ledger.close_row()}
-    hardest = {"train": ledger.hardest.named(plan.train.name_sample, ends_epoch=progress.batch == 0)}
+    sets = {}
+    hardest = {}
+    if progress.step:
+        sets["train"] = ledger.close_row()
+        hardest["train"] = ledger.hardest.named(plan.train.name_sample, ends_epoch=progress.batch == 0)
     if plan.validates(progress):
         for name, feed in plan.val.items():
             sets[name] = evaluator.evaluate(feed, own := Hardest())

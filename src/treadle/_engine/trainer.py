@@ -296,6 +296,8 @@ class Trainer:
             attempt, progress = phases.attempt, state.progress
             if plan.is_behind(progress):
                 return plan.note_script_is_behind()
+            if plan.validates_start(progress):
+                phases.add_row()
             with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
                 while not plan.is_over(progress):
                     batch = phases.train_step(batches)

@@ -47,7 +47,8 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
             stack.callback(Lock(folder, also_writes=[parts.SCORES], around_fit=True).release)
 
         world.on_main(lock)
-        trainer.fit(*loaders, epochs=settings.epochs, **parts.for_fit(settings, accept_changes=accept_changes))
+        options = parts.for_fit(settings, accept_changes=accept_changes)
+        trainer.fit(*loaders, epochs=settings.epochs, validate_first=bool(settings.init_from), **options)
         which = parts.which_weights(folder)
         trainer.load(folder)
         scores = parts.scores_of(job, trainer, sets[split])

@@ -8,7 +8,7 @@ import time
 from typing import Any
 from urllib.parse import urlparse
 
-from treadle.callbacks._tracker_sender import Receipt, Row
+from treadle.callbacks._tracker_sender import NO_STEP, Receipt, Row
 
 _TOKEN_TAG = "treadle.token"
 """The tag by which a run's folder finds its MLflow run, if it died before it could note the id."""
@@ -39,7 +39,7 @@ class MLflowConnection:
 
     def open(self) -> int:
         if self._receipt["id"] and not self._exists(self._receipt["id"]):  # it was deleted, or this is another server
-            self._receipt.update(id=None, step=0, sending=None)
+            self._receipt.update(id=None, step=NO_STEP, sending=None)
         if not self._receipt["id"]:
             self._receipt.update(id=self._find_or_create_run())
         self._client.update_run(self._receipt["id"], "RUNNING")
@@ -64,7 +64,7 @@ class MLflowConnection:
             if name != "step" and math.isfinite(value)
         }
         # An earlier try may have arrived unanswered, or may still arrive. The server drops a value's exact copy.
-        last_tried, timestamp = self._receipt["sending"] or (0, int(time.time() * 1000))
+        last_tried, timestamp = self._receipt["sending"] or (NO_STEP, int(time.time() * 1000))
         for name in {name for name, step in values if step <= last_tried}:
             for metric in self._client.get_metric_history(run_id, name):
                 values.pop((name, metric.step), None)

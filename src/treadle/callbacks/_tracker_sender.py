@@ -17,6 +17,9 @@ _LONGEST_RETRY_SECONDS = 60.0
 _TRIES_AT_THE_END = 2
 _MAX_VALUES_AT_ONCE = 1000
 
+NO_STEP = -1
+"""The last step of a tracker that holds no row. A history may begin at step 0."""
+
 
 class Abandoned(Exception):
     """`fit` has returned, so the run's folder is no longer this thread's to write."""
@@ -30,7 +33,7 @@ class Receipt:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._values: dict[str, Any] = {"id": None, "step": 0, "token": uuid.uuid4().hex, **read_json(path)}
+        self._values: dict[str, Any] = {"id": None, "step": NO_STEP, "token": uuid.uuid4().hex, **read_json(path)}
         self._lock = threading.Lock()
         self._is_abandoned = False
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle._run.files import read_json
-from treadle.callbacks._tracker_sender import Receipt, Row
+from treadle.callbacks._tracker_sender import NO_STEP, Receipt, Row
 
 _SECONDS_TO_UPLOAD_AT_EXIT = 10
 
@@ -46,7 +46,7 @@ class WandBConnection:
         self._receipt = receipt
         self.run: Any = None
         self._is_open = False
-        self._logged_step = 0
+        self._logged_step = NO_STEP
         self.is_local = (options.get("mode") or os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled")
 
     def prepare(self) -> None:
@@ -88,7 +88,7 @@ class WandBConnection:
 
 def _last_step_in_offline_file(path: Path) -> int:
     """The package has no reader for these files. They hold its protocol buffers in LevelDB's log format."""
-    last_step = 0
+    last_step = NO_STEP
     with suppress(Exception), path.open("rb") as file:  # a kill may have cut its last record short
         from wandb.proto.wandb_internal_pb2 import Record
 
@@ -100,7 +100,9 @@ def _last_step_in_offline_file(path: Path) -> int:
             _, length, kind = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size))
             chunks += file.read(length)
             if kind in _LAST_CHUNK_KINDS:
-                last_step = max(last_step, Record.FromString(chunks).history.step.num)
+                record = Record.FromString(chunks)
+                if record.HasField("history"):
+                    last_step = max(last_step, record.history.step.num)
                 chunks = b""
     return last_step
 

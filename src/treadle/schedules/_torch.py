@@ -74,7 +74,7 @@ class TorchSchedule(Schedule):
         """Catch up, when a resume has swapped this scheduler for the saved one."""
         if self._monitor:
             self._check_direction(trainer, self._monitor)
-            for row in [row for row in trainer.history if self._monitor in row][self._ticks :]:
+            for row in [row for row in trainer.history if self._monitor in row and row["step"]][self._ticks :]:
                 self._tick(row[self._monitor])
         else:
             self.on_step(trainer)
