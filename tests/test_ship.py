@@ -210,6 +210,27 @@ def test_a_file_that_differs_from_pytorch_is_refused():
         session.differences(model, inputs)
 
 
+class Ending(torch.nn.Module):
+    def __init__(self, last):
+        super().__init__()
+        self.last = last
+
+    def forward(self, *inputs):
+        return self.last(inputs[0])
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo().min, None])
+def test_masked_and_boolean_outputs_are_checked_too(mask):
+    def ending(shift):
+        return Ending(lambda x: x > shift if mask is None else (x + shift).masked_fill(x < 0, mask)).eval()
+
+    inputs = {"x": torch.linspace(-1, 1, 8).view(2, 4)}
+    session = Session(to_onnx(ending(0), inputs, [["batch", 4]], ["y"], {}))
+    assert session.differences(ending(0), inputs) == {"y": 0}
+    with pytest.raises(RunError, match="differ from PyTorch's"):
+        session.differences(ending(0.5), inputs)
+
+
 def test_load_says_what_it_needs():
     with pytest.raises(RunError, match="it does not exist"):
         treadle.load("nowhere")
