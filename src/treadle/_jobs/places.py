@@ -21,9 +21,12 @@ def require_apart_from_data(folder: Path, config: Config) -> None:
     if not Path(config.data).exists() or names.is_run(folder) or (folder / "sweep.json").exists():
         return
     data, out = Path(config.data).resolve(), folder.resolve()
+    subfolders = [out / name for name in (*names.FOLDERS, *names.COMMAND_FOLDERS)]
     if data == out:
         cause = "is the data"
-    elif any(data.is_relative_to(out / name) for name in (*names.FOLDERS, *names.COMMAND_FOLDERS)):
+    elif data.is_file() and data.parent == out and _holds_users_files(out / "pictures"):
+        cause = f"would get a run's pictures among those beside {config.data}"
+    elif any(map(data.is_relative_to, subfolders)):
         cause = f"would get a run's files in {config.data}, which is the data"
     elif out.is_relative_to(data) and config.recipe not in _recipes.NAMES:
         cause = f"lies within {config.data}, where {config.recipe} could take the run's files for data"

@@ -39,13 +39,8 @@ def contact_sheet(
     sheet = Image.new("RGB", (columns * across + _GAP, y + (_CAPTION + _GAP if key else 0)), "white")
     for place, (image, caption) in enumerate(zip(images, captions, strict=True)):
         cell = Image.new("RGB", (width, height + _CAPTION), "white")  # a long caption ends at the cell's edge
-        cell.paste(
-            ImageOps.pad(
-                _not_too_thin(Image.fromarray(image if image.ndim == 2 else visible(image))),
-                (width, height),
-                color="#eee",
-            )
-        )
+        picture = Image.fromarray(image if image.ndim == 2 else visible(image))
+        cell.paste(ImageOps.pad(_not_too_thin(picture), (width, height), color="#eee"))
         ImageDraw.Draw(cell).text((1, height + 3), _plain(caption), "black", font)
         sheet.paste(cell, (_GAP + place % columns * across, _GAP + place // columns * down))
     pen = ImageDraw.Draw(sheet)

@@ -32,6 +32,7 @@ class OutputWriter(Writer[OwnJob]):
                 )
         super().read(inputs, staged)
         self._inputs = inputs
+        self._staged = staged
         if not len(self.dataset):
             raise DataError(f"{self.job.name}.unlabelled found no samples in {', '.join(inputs)}.")
 
@@ -46,6 +47,8 @@ class OutputWriter(Writer[OwnJob]):
         if not isinstance(answers, Tensor) or len(answers) != len(part):
             raise SettingError(f"predict writes a row for each sample, so {self.job.name} must give one tensor.")
         header = ["sample", *(f"output_{number}" for number in range(answers[0].numel()))]
+        if part.start and self._columns_so_far() != len(header):
+            raise SettingError(f"predict writes a table, so {self.job.name} must give outputs of one size.")
         rows = (
             [self.dataset.sample_name(place), *output.flatten().tolist()]
             for place, output in zip(part, answers, strict=True)
@@ -54,6 +57,10 @@ class OutputWriter(Writer[OwnJob]):
 
     def summary(self) -> str:
         return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
+
+    def _columns_so_far(self) -> int:
+        with (self._staged / self._table).open("rb") as file:
+            return file.readline().count(b",") + 1
 
 
 WRITER = OutputWriter
