@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle._recipes.job import few
+from treadle._recipes.labels import label_key
 from treadle._recipes.samples import Say
 from treadle._recipes.splits import lacking, stratified
-from treadle._recipes.timeseries.records import Records, plain
+from treadle._recipes.timeseries.records import Records, unified
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._tables import column_key
 from treadle._vision.files import natural_order
@@ -29,17 +30,16 @@ class Cohort(NamedTuple):
 
 
 def labelled(records: Records, settings: TimeseriesSettings, facts: Mapping[str, Any], say: Say) -> Cohort:
-    for setting, names in (
-        ("label", records.label),
-        ("group", [settings.group]),
-        ("event_time", [settings.event_time]),
-    ):
-        for name in filter(None, names):
-            if column_key(name) not in records.notes:
-                raise SettingError(
-                    f"No table has a column {name} with anything in it. Name another, as {setting}=NAME."
-                )
-    columns = [records.notes[column_key(name)] for name in records.label]
+    """`say` gets the findings."""
+    absent = [("label", name) for name in records.label if column_key(name) not in records.notes]
+    if settings.event_time and records.event_times is None:
+        absent.append(("event_time", settings.event_time))
+    if settings.group and column_key(settings.group) not in records.notes and "classes" not in facts:
+        absent.append(("group", settings.group))
+    for setting, name in absent:
+        raise SettingError(f"No table has a column {name} with anything in it. Name another, as {setting}=NAME.")
+    known = () if settings.positive else facts.get("classes") or ()
+    columns = [_unified_labels(records.notes[column_key(name)], known, settings) for name in records.label]
     rows: list[Any] = [row if any(row) else None for row in zip(*columns, strict=True)]
     if unlabelled := [name for name, row in zip(records.subjects, rows, strict=True) if not row]:
         say(f"{len(unlabelled):,} subject(s) have no label, and are left out: {', '.join(unlabelled[:8])}.")
@@ -61,10 +61,17 @@ def labelled(records: Records, settings: TimeseriesSettings, facts: Mapping[str,
     return Cohort(places, np.array([classes.index(rows[place][0]) for place in places]), classes)
 
 
+def _unified_labels(labels: list[str | None], known: Sequence[str], settings: TimeseriesSettings) -> list[str | None]:
+    """Numbers have one spelling already."""
+    words = Counter(label for label in labels if label and not _is_number(label))
+    names = unified(words, known, settings.spelling, "labels")
+    return [label and names.get(label, label) for label in labels]
+
+
 def dealt(records: Records, cohort: Cohort, settings: TimeseriesSettings) -> list[str]:
     """A split for each. Those that the data lacks take their share of every class, in whole groups."""
     given = records.notes.get("split") or [None] * len(records.subjects)
-    names = records.notes.get(column_key(settings.group or "")) or [None] * len(records.subjects)
+    names = records.notes.get(column_key(records.group or "")) or [None] * len(records.subjects)
     splits = [given[place] or "train" for place in cohort.places]
     strata = cohort.targets.tolist() if cohort.classes else [0] * len(splits)
     groups = defaultdict(list)
@@ -81,17 +88,16 @@ def dealt(records: Records, cohort: Cohort, settings: TimeseriesSettings) -> lis
 
 
 def _as_events(records: Records, rows: list[Any], settings: TimeseriesSettings, say: Say) -> list[Any]:
-    positive = {f"{float(text):.15g}" if _is_number(text) else plain(text) for text in settings.positive or ()}
-    happened = [row and row[0] in positive for row in rows]
-    if not settings.event_time:
+    positive = set(map(label_key, settings.positive or ()))
+    happened = [row and label_key(row[0]) in positive for row in rows]
+    if records.event_times is None:
         return [row and (str(int(event)),) for row, event in zip(rows, happened, strict=True)]
-    assert settings.horizon is not None
-    texts = records.notes[column_key(settings.event_time)]
-    ends = [_number(text, records, place) for place, text in enumerate(texts)]
-    start = -math.inf if settings.cutoff is None else settings.cutoff
+    assert records.horizon is not None
+    ends = records.event_times.tolist()
+    start = -math.inf if records.cutoff is None else records.cutoff
     is_followed = [bool(row) and end > start for row, end in zip(rows, ends, strict=True)]
     kept = [
-        _by_horizon(end, event, settings.horizon) if followed else None
+        _by_horizon(end, event, records.horizon) if followed else None
         for followed, end, event in zip(is_followed, ends, happened, strict=True)
     ]
     say(
@@ -122,7 +128,7 @@ def _count_empty(records: Records, places: np.ndarray, say: Say) -> None:
 
 def _classes(counts: Mapping[str, int], columns: int, settings: TimeseriesSettings) -> list[str] | None:
     """Of two, the second is the one to find: a yes, or else the rarer."""
-    texts = sorted(counts, key=natural_order)
+    texts = sorted(counts, key=lambda text: natural_order(text.casefold()))
     numbers = [float(text) for text in texts if _is_number(text)]
     is_codes = len(texts) <= _MOST_CLASSES and all(number.is_integer() for number in numbers)
     task = settings.task or ("classify" if columns == 1 and (is_codes or len(numbers) < len(texts) / 2) else "regress")
@@ -134,7 +140,7 @@ def _classes(counts: Mapping[str, int], columns: int, settings: TimeseriesSettin
         raise DataError(f"Every subject has the label {texts[0]!r}. Classes need two values or more.")
     if len(numbers) == len(texts):
         return sorted(texts, key=float)
-    return sorted(texts, key=lambda text: (text in _TRUE, -counts[text])) if len(texts) == 2 else texts
+    return sorted(texts, key=lambda text: (label_key(text) in _TRUE, -counts[text])) if len(texts) == 2 else texts
 
 
 def _is_number(text: str) -> bool:

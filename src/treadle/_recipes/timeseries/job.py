@@ -22,6 +22,8 @@ from treadle._recipes.timeseries import pictures, remarks, trees
 from treadle._recipes.timeseries.cohort import Cohort, dealt, labelled
 from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
 from treadle._recipes.timeseries.encoding import channel_names, learn_encoding
+from treadle._recipes.timeseries.identifiers import has_personal_heading
+from treadle._recipes.timeseries.leaks import find_leaks
 from treadle._recipes.timeseries.network import Objective, SeriesNetwork
 from treadle._recipes.timeseries.reading import read_records
 from treadle._recipes.timeseries.records import Records, Variable
@@ -30,6 +32,8 @@ from treadle._run.record import read_record
 from treadle._run.terminal import score_table
 from treadle._vision.sheet import save_picture
 from treadle.errors import DataError, SettingError
+
+_MOST_UNCHECKED_LEVELS = 16
 
 
 class Timeseries(Job[TimeseriesSettings]):
@@ -40,7 +44,7 @@ class Timeseries(Job[TimeseriesSettings]):
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         records = self._records([data])
-        cohort = labelled(records, self.settings, self.facts, self.say)
+        cohort = labelled(records, self.settings, self.facts, self.note_finding)
         given = records.notes.get("split")
         splits = [(given[place] or "train") if given else None for place in cohort.places]
         if self._is_own(records):  # subjects may have come and gone, but those that were held out still are
@@ -113,8 +117,10 @@ class Timeseries(Job[TimeseriesSettings]):
             "steps": "A step is a time at which anything was observed. A variable with a line is interpolated from its "
             "first list to its second; one with levels has a channel for each, 1 for the level seen and else 0. The "
             "assessment is at cutoff, or else at the last step. Pad with an age of 0 and NaN values.",
-            **{"channels": timed, "static_channels": static, "variables": variables},
-            **{"clock": self.facts["clock"], "cutoff": self.settings.cutoff},
+            **{"channels": timed, "static_channels": static, "variables": self._variables_to_ship()},
+            **{"clock": self.facts["clock"], "cutoff": self.facts.get("cutoff", self.settings.cutoff)},
+            **{"time_unit": self.facts.get("times", {}).get("unit"), "start": self.settings.start},
+            "units": self.facts.get("units", {}),
         }
         last = "then (the assessment's time - clock.mean) / clock.spread, within 8 of 0"
         inputs = {
@@ -135,25 +141,31 @@ class Timeseries(Job[TimeseriesSettings]):
         count = len(records.subjects)
         return Subjects(self._observations(records), np.arange(count), np.zeros(count)), Objective(self.facts).answer
 
+    def _variables_to_ship(self) -> dict[str, Any]:
+        """A run without `coverage` kept any text as a level, also names. Such levels stay in its `run.json`."""
+        variables = dict(self.facts["variables"])
+        for key, entry in () if "coverage" in self.facts else variables.items():
+            levels = entry.get("levels", ())
+            if len(levels) > _MOST_UNCHECKED_LEVELS or (levels and has_personal_heading(entry["name"])):
+                variables[key] = entry | {"levels": [f"withheld {number}" for number in range(len(levels))]}
+        return variables
+
     def _records(self, sources: Sequence[str]) -> Records:
-        variables = self.facts.get("variables", {})
-        records = read_records(list(map(Path, sources)), self.settings, self.say, self.facts)
+        records = read_records(list(map(Path, sources)), self.settings, self.facts, self.say, self.note_finding)
         pa.default_memory_pool().release_unused()  # the tables' text, which Arrow would keep for its next use
-        absent = [entry["name"] for key, entry in variables.items() if key not in records.variables]
-        if variables and len(absent) == len(variables):
-            raise DataError(f"{sources[0]} has none of the run's variables: {few(absent)}.")
-        if absent:
-            self.say(f"{len(absent)} of the run's variables are not in this data, and count as missing: {few(absent)}.")
-        if self.settings.cutoff is not None:
-            records.hide_after(self.settings.cutoff)
+        if records.cutoff is not None:
+            records.hide_after(records.cutoff)
+        if "variables" in self.facts:
+            for finding in remarks.about_other_data(records, self.facts, self.settings, sources[0]):
+                self.note_finding(finding)
         return records
 
     def _observations(self, records: Records) -> Observations:
-        return Observations(records, self.facts, self.settings.cutoff)
+        return Observations(records, self.facts, records.cutoff)
 
     def _read(self, data: str, *, check: bool) -> tuple[Records, Cohort, dict[str, Subjects]]:
         records = self._records([data])
-        cohort = labelled(records, self.settings, self.facts, self.say)
+        cohort = labelled(records, self.settings, self.facts, self.note_finding)
         splits = np.array(dealt(records, cohort, self.settings))
         if "train" not in splits:
             raise DataError(f"{data} has no training split.")
@@ -177,6 +189,7 @@ class Timeseries(Job[TimeseriesSettings]):
 
     def _learn(self, records: Records, train: Cohort) -> None:
         self.facts |= {"label": list(records.label), "classes": train.classes, "by_file": records.by_file}
+        self.facts |= {"times": records.times, "cutoff": records.cutoff, "units": records.units, "group": records.group}
         self.facts |= learn_encoding(records, train.places, self.settings)
         if train.classes:
             self.facts["shares"] = (
@@ -190,8 +203,12 @@ class Timeseries(Job[TimeseriesSettings]):
                 np.nanmean(train.targets, 0).tolist(),
                 np.where(spreads, spreads, 1).tolist(),
             ]
-        for remark in remarks.about(records, train, self.facts["variables"], self.settings):
+        for remark in remarks.about_reading(records):
             self.say(remark)
+        for finding in remarks.about_training_data(records, self.facts["variables"]):
+            self.note_finding(finding)
+        for leak in find_leaks(records, train, self.facts["variables"], self.settings):
+            self.note_finding(f"Warning, this may leak the label: {leak}")
 
     def _is_own(self, records: Records) -> bool:
         known = self.facts["witnesses"]

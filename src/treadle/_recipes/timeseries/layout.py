@@ -1,8 +1,10 @@
 """Which of a user's tables hold observations and which describe subjects, and what their columns are."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from treadle._recipes.samples import Say
 from treadle._recipes.splits import split_named_in
@@ -14,15 +16,28 @@ from treadle.errors import DataError
 
 IDENTIFIERS = ["subject", "subjectid", "recordid", "stayid", "icustayid", "patient", "patientid", "participant"]
 IDENTIFIERS += ["participantid", "userid", "customerid", "seriesid", "unitid", "id"]
+PERSON = [
+    "patientid",
+    "patient",
+    "subjectid",
+    "participantid",
+    "participant",
+    "personid",
+    "userid",
+    "customerid",
+    "mrn",
+]
 SUBJECT = [*IDENTIFIERS, "series", "unit", "case"]
 TIME = ["time", "timestamp", "datetime", "charttime", "date", "visitdate", "t", "day", "days", "hour", "hours"]
 TIME += ["minute", "minutes", "week", "month", "year", "cycle", "visit", "step"]
 VARIABLE = ["variable", "parameter", "feature", "measure", "measurement", "itemid", "item", "sensor", "test", "name"]
 VALUE = ["value", "valuenum", "result", "reading"]
 LABEL = ["inhospitaldeath", "label", "target", "outcome", "y", "class", "status", "death", "died", "event"]
+UNIT = ["unit", "units", "uom", "valueuom"]
 SPLIT = ["split", "partition", "subset"]
 
 _NO_DATA = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
+_PARTITION = re.compile(r"([^=]+)=([^=]*)")
 _UNREAD = (".gz", ".zip", ".bz2", ".xz", ".xlsx", ".xls", ".ods", ".feather")
 
 
@@ -53,21 +68,26 @@ def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, 
     if len(set(splits.values()) - {None}) < 2:  # one `blood_test.csv` makes no splits
         splits = dict.fromkeys(splits)
     alike: dict[frozenset[str], tuple[list[str], list[Path]]] = {}
+    partitions = {}
     for path in splits:
         header = header_of(path)
+        partitions[path] = {name: text for name, text in _partition(path).items() if not find_in(header, [name])}
+        header += partitions[path]
         alike.setdefault(frozenset(map(column_key, header)), (header, []))[1].append(path)
     keys = [settings.subject] if settings.subject else SUBJECT
     keyed = [header for header, _ in alike.values() if find_in(header, keys)]
     keys = [key for key in keys if all(find_in(header, [key]) for header in keyed)] or keys  # one that joins them all
     parts = []
     for header, paths in alike.values():
-        time, clock = _time_columns(paths[0], header, settings.time or ())
-        variable = find_in(header, [settings.variable] if settings.variable else VARIABLE)
+        time, clock = _time_columns(paths[0], header, settings)
+        included = [name for name in header if not find_in(settings.exclude, [name])]
+        variable = find_in(header, [settings.variable]) if settings.variable else find_in(included, VARIABLE)
         value = find_in(header, [settings.value] if settings.value else VALUE)
         variable, value = (variable, value) if time and variable and value else (None, None)
         subject = find_in(header, [key for key in keys if not (variable and key == "unit")])  # not that of the value
         if subject or (time and (len(paths) > 1 if by_file is None else by_file)):
-            parts.append(Part(Table(paths, header), subject, time, clock, variable, value, [splits[p] for p in paths]))
+            table = Table(paths, header, partitions)
+            parts.append(Part(table, subject, time, clock, variable, value, [splits[p] for p in paths]))
         elif len(alike) > 1 and header[:1] != ["predicted_for"]:
             say(f"{paths[0]} is passed over: it has no column for the subject.")
     if not any(part.time and len(part.table) for part in parts):
@@ -79,9 +99,29 @@ def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, 
     return parts
 
 
-def _time_columns(path: Path, header: Sequence[str], given: Sequence[str]) -> tuple[str | None, str | None]:
-    if found := find_in(header, given):
+def unit_columns(part: Part) -> dict[str, str]:
+    """The columns that give the unit of another, by that other: `unit` in a long table, or `weight_unit`."""
+    keys = {column_key(name): name for name in part.table.header}
+    found = {name: keys[key + end] for key, name in keys.items() for end in UNIT if key + end in keys}
+    if part.value and (unit := part.table.find(UNIT)) and unit != part.subject:
+        found.setdefault(part.value, unit)
+    return found
+
+
+def _partition(path: Path) -> dict[str, str]:
+    """The columns in the names of the folders right above a file, as in `site=Oslo/year=2024/part-0.parquet`."""
+    columns: dict[str, str] = {}
+    for folder in path.absolute().parents:
+        if not (match := _PARTITION.fullmatch(folder.name)):
+            break
+        columns.setdefault(unquote(match[1]), "" if match[2] == "__HIVE_DEFAULT_PARTITION__" else unquote(match[2]))
+    return dict(reversed(columns.items()))
+
+
+def _time_columns(path: Path, header: Sequence[str], settings: TimeseriesSettings) -> tuple[str | None, str | None]:
+    if found := find_in(header, settings.time or ()):
         return found, None
+    header = [name for name in header if not find_in([settings.start_column() or ""], [name])]
     date, clock, year, month = (find_in(header, [key]) for key in ("date", "time", "year", "month"))
     if year and month and not find_in(header, TIME[: TIME.index("day")]):
         raise DataError(f"{path} has its time in pieces, {year} and {month}. Join them in one column, or give time=.")
@@ -94,8 +134,11 @@ def _files(source: Path, say: Say) -> Iterator[tuple[Path, str | None]]:
     if not source.is_dir():
         yield source, None
     for path in files_under(source) if source.is_dir() else ():
+        if "_delta_log" in path.relative_to(source).parts:
+            raise DataError(f"{source} holds a Delta table, whose files include deleted rows. Save it as Parquet.")
         if path.suffix.lower() in _UNREAD:
             say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
         elif path.suffix.lower() in SUFFIXES and not path.stem.casefold().startswith(_NO_DATA):
             names = [*path.relative_to(source).parent.parts, path.stem]
+            names = [name for name in names if not _PARTITION.fullmatch(name)]  # `site=test` names no split
             yield path, next(filter(None, map(split_named_in, reversed(names))), None)

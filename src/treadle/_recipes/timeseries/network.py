@@ -31,7 +31,8 @@ class Attention(nn.Module):
         self.starts: Tensor
         self.register_buffer("starts", torch.tensor(self._STARTS, dtype=torch.float32).T[:, None], persistent=False)
         self.changes = nn.Parameter(torch.zeros(2, channels, len(self._STARTS)))
-        self.width, self._spreads_in_a_gap = channels * (len(self._STARTS) + 3), clock["gap"] / (clock["spread"] or 1)
+        self.width = channels * (len(self._STARTS) + 3)
+        self._spreads_in_a_gap = clock["gap"] / (clock.get("age") or clock["spread"] or 1)
 
     def forward(self, ages: Tensor, values: Tensor) -> Tensor:
         is_seen = ~values.isnan().mT  # (N, channels, steps)

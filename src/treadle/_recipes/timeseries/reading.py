@@ -1,6 +1,7 @@
 """From the tables' columns to records."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,39 +9,49 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from treadle._recipes.labels import is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._recipes.samples import Say
-from treadle._recipes.splits import SPLITS
 from treadle._recipes.timeseries import layout
-from treadle._recipes.timeseries.cells import Cells, looks_numeric
-from treadle._recipes.timeseries.records import Records, Variable, key_of, plain
+from treadle._recipes.timeseries.cells import Cells
+from treadle._recipes.timeseries.identifiers import has_personal_heading
+from treadle._recipes.timeseries.notes import Notes
+from treadle._recipes.timeseries.records import Records, Variable, key_of
 from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._tables import column_key
+from treadle._recipes.timeseries.timeline import DECIMALS, Timeline, are_staggered
+from treadle._recipes.timeseries.times import Times, read_date_and_clock, read_times, unit_of_numbers
+from treadle._recipes.timeseries.variables import Column, VariableReader
+from treadle._tables import column_key, text_encoding
 from treadle._vision.files import composed, natural_order
 from treadle.errors import DataError, SettingError, nearest
 
 _COUNTERS = {"rownames", "index", "unnamed0", "row", "rowid"}
 _TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average"}
+_START, _EVENT_TIME = "start time", "event time"  # no column's key has a space
 
 
-def read_records(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: Mapping[str, Any]) -> Records:
+def read_records(
+    sources: Sequence[Path], settings: TimeseriesSettings, facts: Mapping[str, Any], say: Say, note_finding: Say
+) -> Records:
     """`facts` are empty until a run has learned them."""
-    parts = layout.read_parts(sources, settings, say, facts.get("by_file"))
+    with text_encoding(settings.encoding):
+        parts = layout.read_parts(sources, settings, say, facts.get("by_file"))
     label = settings.label or facts.get("label") or _usual_label(parts)
+    parts = [_without_time_of_label(part, parts, label) for part in parts]
     is_physionet = any(part.table.header == ["Time", "Parameter", "Value"] and not part.subject for part in parts)
     missing = ("-1",) if settings.missing is None and is_physionet else settings.missing or ()
-    reader = _Reader(settings, label, {key: "levels" in own for key, own in facts.get("variables", {}).items()}, say)
-    for part in parts:
-        table, has_company = part.table, sum(bool(other.time) for other in parts) > 1
-        if has_company and part.subject and part.time and not part.variable and table.find(label):
-            pairs = pc.binary_join_element_wise(table.column(part.subject), table.column(part.time), " ")
-            if len(pc.unique(pairs)) == len(pc.unique(table.column(part.subject))):
-                part = part._replace(time=None, clock=None)  # labels may have a time of their own, as of discharge
-        if not facts:
-            say(str(part))
-        reader.add(part, Cells(table, missing, settings.decimal, settings.date_order))
-    if not facts:
+    cells = [Cells(part.table, missing, settings.decimal, has_units=settings.units != "text") for part in parts]
+    is_new = "variables" not in facts
+    for part in parts if is_new else ():
+        say(str(part))
+    times = [_times_of(part, each, settings) for part, each in zip(parts, cells, strict=True)]
+    timeline = Timeline([each for each in times if each], settings, facts.get("times"))
+    group = settings.group or (_person_column(parts, label, settings) if is_new else facts.get("group"))
+    reader = _Reader(settings, facts, label, group, timeline, note_finding)
+    for part, part_cells, part_times in zip(parts, cells, times, strict=True):
+        reader.add(part, part_cells, part_times)
+    if is_new:
         reader.check_names()
-    return reader.records(by_file=any(not part.subject for part in parts))
+    return reader.records(parts)
 
 
 def _usual_label(parts: Sequence[layout.Part]) -> list[str]:
@@ -50,178 +61,311 @@ def _usual_label(parts: Sequence[layout.Part]) -> list[str]:
         found += others if len(others) == 1 else []
     if label := next(filter(None, found), None):
         return [label]
-    columns = list(dict.fromkeys(name for part in parts for name in part.table.header))
-    raise SettingError(f"Say which column is to be predicted, as label=NAME. There are: {', '.join(columns[:40])}.")
+    raise SettingError(f"Say which column is to be predicted, as label=NAME. There are: {_headings(parts)}.")
+
+
+def _headings(parts: Sequence[layout.Part]) -> str:
+    return ", ".join(list(dict.fromkeys(name for part in parts for name in part.table.header))[:40])
+
+
+def _without_time_of_label(part: layout.Part, parts: Sequence[layout.Part], label: Sequence[str]) -> layout.Part:
+    """A table of labels may have a time of its own, as of discharge."""
+    has_company = sum(bool(other.time) for other in parts) > 1
+    if has_company and part.subject and part.time and not part.variable and part.table.find(label):
+        return part._replace(time=None, clock=None) if _is_static(part, part.subject, part.time) else part
+    return part
+
+
+def _is_static(part: layout.Part, subject: str, name: str) -> bool:
+    pairs = pc.binary_join_element_wise(part.table.column(subject), part.table.column(name), " ")
+    return len(pc.unique(pairs)) == len(pc.unique(part.table.column(subject)))
+
+
+def _person_column(parts: Sequence[layout.Part], label: Sequence[str], settings: TimeseriesSettings) -> str | None:
+    """Where the subjects are stays or sessions, the column that tells whose they are."""
+    taken = {column_key(name) for name in (*label, *settings.exclude, *(part.subject or "" for part in parts))}
+    for part in parts:
+        name = part.table.find([key for key in layout.PERSON if key not in taken])
+        if name and part.subject and _is_static(part, part.subject, name):
+            return name
+    return None
+
+
+def _times_of(part: layout.Part, cells: Cells, settings: TimeseriesSettings) -> Times | None:
+    if part.time and part.clock:
+        return read_date_and_clock(cells, part.time, part.clock, settings)
+    return read_times(cells, part.time, settings) if part.time else None
 
 
 class _Reader:
-    def __init__(self, settings: TimeseriesSettings, label: Sequence[str], kinds: Mapping[str, bool], say: Say) -> None:
-        self._settings, self._label, self._say = settings, label, say
-        self._kinds = dict(kinds) | dict.fromkeys(map(key_of, settings.categorical), True)
-        self._noted = [*label, *filter(None, [settings.group, settings.event_time])]
-        self._asked = set(kinds) or (None if settings.inputs is None else set(map(key_of, settings.inputs)))
+    def __init__(
+        self,
+        settings: TimeseriesSettings,
+        facts: Mapping[str, Any],
+        label: Sequence[str],
+        group: str | None,
+        timeline: Timeline,
+        note_finding: Say,
+    ) -> None:
+        self._settings = settings
+        self._stored = set(facts.get("variables", ()))
+        self._label = label
+        self._group = group
+        self._timeline = timeline
+        self._note_finding = note_finding
+        self._cutoff = timeline.length("cutoff")
+        self._horizon = timeline.length("horizon")
+        self._named = set(map(key_of, settings.named_inputs()))
+        self._variables = VariableReader(settings, facts)
+        self._notes = Notes()
         self._subjects: dict[str, int] = {}
-        self._variables: dict[str, Variable] = {}
-        self._notes: dict[str, dict[int, tuple[str, str]]] = {}  # each with the place where it was found
+        self._spellings: list[str] = []
         self._seen: dict[str, str] = {}
         self._passed_over: list[str] = []
-        self._starts: list[tuple[np.ndarray, np.ndarray]] = []
-        self._is_dates: bool | None = None
+        self._identifiers: list[str] = []
+        self._first_rows: list[np.ndarray] = []  # for each table, the earliest time of each subject so far
+        self._are_events_dated = False
 
-    def add(self, part: layout.Part, cells: Cells) -> None:
-        table, subjects = part.table, self._subjects_of(part, cells)
+    def add(self, part: layout.Part, cells: Cells, times: Times | None) -> None:
+        table = part.table
+        subjects = self._subjects_of(part, cells)
         rows = np.arange(len(table), dtype=np.int32)
-        noted = {column_key(name): found for name in self._noted if (found := table.find([name]))}
-        if (split := table.find(layout.SPLIT)) and split not in noted.values() and not self._is_excluded(split):
-            noted["split"] = split
-        for key, name in noted.items():
-            self._note(key, name, cells, rows, subjects)
-        if "split" not in noted and any(part.splits):
-            for subject, file in np.unique(np.column_stack([subjects, table.files()]), axis=0).tolist():
-                self._set("split", subject, part.splits[file], str(table.paths[file]))
-        times = self._times(part.time, part.clock, cells) if part.time else np.full(len(table), np.nan)
-        self._starts.append((subjects, times) if self._is_dates else (subjects[:0], times[:0]))
-        # Beside a label, a column is likely known only afterwards. Beside a value, it is a unit or a remark.
+        noted = self._add_notes(part, cells, rows, subjects)
+        row_times = self._row_times(times, cells) if times else np.full(len(table), np.nan)
+        first = np.full(len(self._subjects), np.inf)
+        np.fmin.at(first, subjects, row_times)
+        self._first_rows.append(first)
+        # Beside a label, a column is likely known only afterwards. Beside a value, it is a remark.
         is_doubtful = part.variable or (not part.time and table.find(self._label))
-        special = {part.subject, part.time, part.clock, part.variable, part.value, *noted.values()}
+        unit_columns = {} if self._settings.units == "text" else layout.unit_columns(part)
+        special = {part.subject, part.time, part.clock, part.variable, part.value, *noted, *unit_columns.values()}
         for name in (name for name in table.header if name not in special and column_key(name) not in _COUNTERS):
             self._seen[key_of(name)] = name
-            if is_doubtful and self._settings.inputs is None:
+            if is_doubtful and key_of(name) not in self._named:
                 self._passed_over.append(name)
             elif self._is_wanted(name):
                 if not part.time:
                     _require_static(name, cells, subjects)
-                values, is_text = cells.numbers(name, np.float32)
-                self._keep(Variable(name, subjects, times, values), name, cells, rows, is_text)
+                column = Column(cells, name, rows, *cells.numbers(name, np.float32), unit_columns.get(name))
+                self._variables.add(name, subjects, row_times, column)
         if part.variable and part.value:
-            self._add_long(part.variable, part.value, cells, subjects, times)
+            column = Column(cells, part.value, rows, *cells.numbers(part.value, np.float32))
+            self._add_long(
+                part.variable, column._replace(unit_column=unit_columns.get(part.value)), subjects, row_times
+            )
 
     def check_names(self) -> None:
-        for setting in ("inputs", "exclude", "categorical"):
-            for name in (name for name in getattr(self._settings, setting) or () if key_of(name) not in self._seen):
+        settings = self._settings
+        units = settings.units if isinstance(settings.units, dict) else {}
+        given = {
+            "inputs": [name for name in settings.named_inputs() if name != "time"],
+            "exclude": settings.exclude,
+            "categorical": settings.categorical,
+            "units": [name for name in units if key_of(name) not in map(key_of, self._label)],
+        }
+        for setting, names in given.items():
+            for name in (name for name in names if key_of(name) not in self._seen):
                 raise SettingError(f"{setting} names {name!r}, which is no variable.{nearest(name, self._seen)}")
 
-    def records(self, *, by_file: bool) -> Records:
+    def records(self, parts: Sequence[layout.Part]) -> Records:
         """Subjects and variables are put in order, so that the order of rows and columns changes nothing."""
-        names = sorted(self._subjects, key=natural_order)
-        numbers = [self._subjects[name] for name in names]
-        places, first = np.argsort(numbers).astype(np.int32), np.full(len(names), np.inf)
-        variables = {key: own._replace(subjects=places[own.subjects]) for key, own in sorted(self._variables.items())}
-        if self._is_dates:  # days since the subject's first row, to the nearest tenth of a millisecond
-            for subjects, times in self._starts:
-                np.fmin.at(first, places[subjects], times)
-            variables = {
-                k: own._replace(times=(own.times - first[own.subjects]).round(9)) for k, own in variables.items()
-            }
-        notes = {key: [own[n][0] if n in own else None for n in numbers] for key, own in self._notes.items()}
-        return Records(names, variables, notes, self._label, self._passed_over, by_file)
+        spelt = unify_spellings(self._spellings, spelling=self._settings.spelling, what="subjects")
+        numbered = {spelt[text]: self._subjects[self._subject_key(text)] for text in self._spellings}
+        names = sorted(numbered, key=lambda name: (natural_order(name), name))
+        numbers = [numbered[name] for name in names]
+        places = np.argsort(numbers).astype(np.int32)
+        variables = {
+            key: variable._replace(subjects=places[variable.subjects])
+            for key, variable in self._variables.variables().items()
+        }
+        notes = self._notes.by_key(numbers)
+        event_times = np.array(notes.pop(_EVENT_TIME), float) if _EVENT_TIME in notes else None
+        starts = self._starts(parts, names, places, notes.pop(_START, None), variables)
+        if starts is not None:
+            for key, variable in variables.items():
+                variables[key] = variable._replace(times=(variable.times - starts[variable.subjects]).round(DECIMALS))
+            if event_times is not None and self._are_events_dated:
+                event_times = (event_times - starts).round(DECIMALS)
+        return Records(
+            subjects=names,
+            variables=variables,
+            notes=notes,
+            label=self._label,
+            group=self._group,
+            event_times=event_times,
+            cutoff=self._cutoff,
+            horizon=self._horizon,
+            times=dict(self._timeline.fact),
+            units=self._variables.units,
+            passed_over=self._passed_over,
+            identifiers=list(dict.fromkeys(self._identifiers)),
+            by_file=any(not part.subject for part in parts),
+            is_long=any(part.variable for part in parts),
+        )
+
+    def _starts(
+        self,
+        parts: Sequence[layout.Part],
+        names: Sequence[str],
+        places: np.ndarray,
+        given: Sequence[float | None] | None,
+        variables: Mapping[str, Variable],
+    ) -> np.ndarray | None:
+        """Each subject's time zero, or `None` if the times stay as they are."""
+        settings = self._settings
+        first = np.full(len(names), np.inf)
+        for times in self._first_rows:
+            np.fmin.at(first, places[: len(times)], times)
+        first[np.isinf(first)] = np.nan
+        if column := settings.start_column():
+            if given is None:
+                raise SettingError(f"start={column} names no column with times in it. There are: {_headings(parts)}.")
+            starts = np.array(given, float)
+            for place in np.flatnonzero(np.isnan(starts) & np.isfinite(first)):
+                raise DataError(f"The subject {names[place]} has no {column}, from which its times are to count.")
+            return starts
+        is_dates = self._timeline.is_dates
+        if settings.start == "zero" and is_dates:
+            raise SettingError(
+                "start=zero is for times that are numbers. For dates name a column, or give start=first."
+            )
+        needs_zero = self._cutoff is not None or self._are_events_dated
+        is_asked = needs_zero and not (settings.start or self._stored or settings.time_unit == "plain")
+        if is_asked and (is_dates or _lie_on_a_calendar(variables)):
+            raise SettingError(
+                f"{'cutoff' if self._cutoff is not None else 'horizon'} counts from each subject's time zero, which "
+                f"{'dates' if is_dates else 'these times'} do not tell. Name the column that holds it, such as the "
+                "admission, as start=NAME; or give start=first to count from a subject's first row"
+                f"{'' if is_dates else ', or start=zero to take the times as they are'}. There are: {_headings(parts)}."
+            )
+        return first if is_dates or settings.start == "first" else None
+
+    def _add_notes(self, part: layout.Part, cells: Cells, rows: np.ndarray, subjects: np.ndarray) -> list[str]:
+        """Gives the columns that it has read."""
+        table = part.table
+        wanted = [*self._label, self._group, self._settings.event_time, self._settings.start_column()]
+        noted = list(dict.fromkeys(found for name in wanted if name and (found := table.find([name]))))
+        for name in noted:
+            self._note(name, cells, name, rows, subjects)
+        if (split := table.find(layout.SPLIT)) and split not in noted and not self._is_excluded(split):
+            self._notes.add_splits(cells, split, rows, subjects)
+            return [*noted, split]
+        if any(part.splits):
+            for subject, file in np.unique(np.column_stack([subjects, table.files()]), axis=0).tolist():
+                if named := part.splits[file]:
+                    self._notes.set_split(subject, named, str(table.paths[file]))
+        return noted
+
+    def _note(
+        self, name: str, cells: Cells, column: str, rows: np.ndarray, subjects: np.ndarray, at: np.ndarray | None = None
+    ) -> bool:
+        """Whether `name` is one of those that are noted. `at` are the times of these rows of a long table."""
+        settings = self._settings
+        key = column_key(name)
+        roles = [self._group, settings.event_time, settings.start_column()]
+        is_group, is_event_time, is_start = (role is not None and key == column_key(role) for role in roles)
+        is_label = key in map(column_key, self._label)
+        if is_label:
+            values, is_text = cells.numbers(column, marked=bool(settings.missing))
+            measured = self._variables.label(name, Column(cells, column, rows, values[rows], is_text[rows]))
+            self._notes.add_labels(key, cells, column, rows, subjects, measured)
+        elif is_group:
+            self._notes.add_groups(key, cells, column, rows, subjects)
+        if is_event_time:
+            if at is None:
+                times = read_times(cells, column, settings, marked=bool(settings.missing))
+            else:
+                values = cells.numbers(column, marked=bool(settings.missing))[0]
+                times = Times(values, "numbers", unit_of_numbers(name, settings), f"{cells.table}, variable {name}")
+            self._are_events_dated = times.kind == "dates"
+            self._notes.add_times(_EVENT_TIME, cells, column, rows, subjects, self._timeline.event_times(times)[rows])
+        if is_start:
+            starts = self._timeline.starts(read_times(cells, column, settings)) if at is None else at
+            self._notes.add_times(_START, cells, column, rows, subjects, starts)
+        return is_label or is_group or is_event_time or is_start
 
     def _is_wanted(self, name: str) -> bool:
-        is_asked = column_key(name) not in layout.IDENTIFIERS if self._asked is None else key_of(name) in self._asked
-        return is_asked and not self._is_excluded(name)
+        key = key_of(name)
+        if self._is_excluded(name):
+            return False
+        if self._stored:
+            return key in self._stored
+        if key in self._named or self._settings.has_only_named_inputs():
+            return key in self._named
+        if has_personal_heading(name):
+            self._identifiers.append(name)
+        return column_key(name) not in layout.IDENTIFIERS and not has_personal_heading(name)
 
     def _is_excluded(self, name: str) -> bool:
         self._seen.setdefault(key_of(name), name)
         return key_of(name) in map(key_of, self._settings.exclude)
 
+    def _subject_key(self, text: str) -> str:
+        return text if self._settings.spelling == "exact" else label_key(text)
+
     def _subjects_of(self, part: layout.Part, cells: Cells) -> np.ndarray:
         table = part.table
+        is_exact = self._settings.spelling == "exact"
         places, names = (
             cells.categories(part.subject) if part.subject else (table.files(), [composed(p.stem) for p in table.paths])
         )
-        for blank in (place for place, name in enumerate(names) if name in ("", "NA", "NaN", "nan", "NULL", "#N/A")):
+        for blank in np.flatnonzero(list(map(is_missing if is_exact else is_unknown_identity, names))):
             raise DataError(f"{table.place(int((places == blank).argmax()))}: the row names no subject.")
         if part.subject and len(places) and column_key(names[places[-1]]) in _TOTALS and places[-1] not in places[:-1]:
             raise DataError(f"{table.place(len(places) - 1)}: this row sums up the others. Remove it.")
-        if not part.subject and len(set(names)) < len(names):
-            twice = next(path for path in table.paths if names.count(composed(path.stem)) > 1)
-            raise DataError(f"{twice} is one of several files for the subject {twice.stem}.")
-        names = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", name) for name in names]
-        return np.array([self._subjects.setdefault(name, len(self._subjects)) for name in names], np.int32)[places]
+        if is_exact:  # pandas writes a column of whole numbers as floats once it has a gap
+            names = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", name) for name in names]
+        keys = list(map(self._subject_key, names))
+        if not part.subject and (twice := [key for key, count in Counter(keys).items() if count > 1]):
+            path = table.paths[keys.index(twice[0])]
+            raise DataError(f"{path} is one of several files for the subject {path.stem}.")
+        self._spellings += names
+        return np.array([self._subjects.setdefault(key, len(self._subjects)) for key in keys], np.int32)[places]
 
-    def _times(self, column: str, clock: str | None, cells: Cells) -> np.ndarray:
+    def _row_times(self, times: Times, cells: Cells) -> np.ndarray:
         """Infinite in a row that has none."""
-        times, is_dates = cells.times(column)
-        if clock:
-            hours, is_dated = cells.times(clock)
-            if not is_dates or is_dated or not any(":" in text for text in cells.categories(clock)[1][:9]):
-                raise DataError(f"{cells.table} has both {column} and {clock}. Say which holds the times, with time=.")
-            times = times + np.nan_to_num(hours) / 24
-        if self._is_dates not in (None, is_dates):
-            raise DataError(
-                f"{cells.table} has {'dates' if is_dates else 'numbers'} as times, unlike the other tables."
-            )
-        self._is_dates, untimed = is_dates, np.flatnonzero(np.isnan(times))
-        if untimed.size:
-            self._say(f"{untimed.size:,} row(s) have no time, and are left out: {cells.table.place(untimed[0])}.")
-            times = np.nan_to_num(times, nan=np.inf)
-        return times
+        values = self._timeline.converted(times)
+        untimed = np.flatnonzero(np.isnan(values))
+        if not untimed.size:
+            return values
+        self._note_finding(f"{untimed.size:,} row(s) have no time, and are left out: {cells.table.place(untimed[0])}.")
+        return np.nan_to_num(values, nan=np.inf)
 
-    def _add_long(self, variable: str, value: str, cells: Cells, subjects: np.ndarray, times: np.ndarray) -> None:
-        (places, names), (values, is_text) = cells.categories(variable), cells.numbers(value, np.float32)
+    def _add_long(self, variable: str, column: Column, subjects: np.ndarray, times: np.ndarray) -> None:
+        places, names = column.cells.categories(variable)
+        if not self._stored and _names_subjects(places, len(names), subjects):
+            cause = f"is taken for a variable's name, but each subject has its own. Give exclude={variable!r}"
+            raise column.cells.refusal(0, variable, cause)
         spelt = {key_of(name): name for name in reversed(names)}
         numbers = {key: number for number, key in enumerate(spelt)}
         places = np.array([numbers[key_of(name)] for name in names], np.int32)[places]
         ends = np.bincount(places, minlength=len(spelt)).cumsum()
         self._seen |= spelt
         for name, rows in zip(spelt.values(), np.split(np.argsort(places, kind="stable"), ends), strict=False):
-            if column_key(name) in map(column_key, self._noted):
-                self._note(column_key(name), value, cells, rows, subjects[rows])
-            elif name and self._is_wanted(name):
-                self._keep(Variable(name, subjects[rows], times[rows], values[rows]), value, cells, rows, is_text[rows])
+            is_noted = self._note(name, column.cells, column.heading, rows, subjects[rows], times[rows])
+            if name and not is_noted and self._is_wanted(name):
+                cells = column._replace(rows=rows, values=column.values[rows], is_text=column.is_text[rows])
+                self._variables.add(name, subjects[rows], times[rows], cells)
 
-    def _keep(self, own: Variable, column: str, cells: Cells, rows: np.ndarray, is_text: np.ndarray) -> None:
-        """`own` has a value for each of these rows of the column, which is NaN unless it is a number."""
-        key, is_given = key_of(own.name), np.isfinite(own.values)
-        earlier = self._variables.get(key)
-        texts = cells.categories(column, rows[is_text])[1] if is_text.any() else []
-        words = [text for text in texts if text.casefold() != "none"]
-        figures = sum(map(looks_numeric, words))
-        is_words = len(words) - figures > len(np.unique(own.values[is_given][:999])) + figures  # by kinds, not rows
-        if self._kinds.get(key, earlier.levels is not None if earlier else is_words):
-            places, texts = cells.categories(column, rows)
-            levels = list(dict.fromkeys([*((earlier and earlier.levels) or ()), *map(plain, texts)]))
-            numbers = {level: number for number, level in enumerate(levels)}
-            own = own._replace(values=np.array([numbers[plain(t)] for t in texts], np.float32)[places], levels=levels)
-            is_given |= is_text | (np.array([text == "-" and "+" in texts for text in texts], bool)[places])
-        elif words:
-            places, texts = cells.categories(column, rows[is_text])
-            row = rows[is_text][(places == texts.index(words[0])).argmax()]
-            advice = f"give missing={words[0][:20]!r}; if it is a code, categorical={own.name!r}"
-            raise cells.refusal(int(row), column, f"is no number. If it marks a missing one, {advice}")
-        own = own.where(is_given & ~np.isinf(own.times))
-        if earlier:
-            subjects, times, values = map(np.concatenate, zip(earlier[1:4], own[1:4], strict=True))
-            own = Variable(earlier.name, subjects, times, values, own.levels)
-        self._variables[key] = own
 
-    def _note(self, key: str, column: str, cells: Cells, rows: np.ndarray, subjects: np.ndarray) -> None:
-        """One value for each subject, which any of its rows may hold."""
-        (places, texts), (values, is_text) = (
-            cells.categories(column, rows),
-            cells.numbers(column, marked=bool(self._settings.missing)),
-        )
-        for first in np.sort(np.unique(subjects.astype(np.int64) * len(texts) + places, return_index=True)[1]).tolist():
-            row = int(rows[first])
-            if is_text[row] or np.isfinite(values[row]):
-                text = plain(texts[places[first]]) if is_text[row] else f"{values[row]:.15g}"
-                if key == "split" and text not in SPLITS:
-                    raise cells.refusal(row, column, "is not train, val or test")
-                self._set(key, int(subjects[first]), SPLITS[text] if key == "split" else text, cells.table.place(row))
+def _names_subjects(places: np.ndarray, count: int, subjects: np.ndarray) -> bool:
+    """Whether each subject has just one of a column's `count` texts, and few share one."""
+    distinct = len(np.unique(subjects))
+    return count > max(4, distinct / 4) and len(np.unique(subjects.astype(np.int64) * count + places)) == distinct
 
-    def _set(self, key: str, subject: int, text: str | None, place: str) -> None:
-        if text is not None:
-            earlier, earlier_place = self._notes.setdefault(key, {}).setdefault(subject, (text, place))
-            if earlier != text:
-                raise DataError(f"{place}: this subject's {key} is {text!r}, but {earlier!r} in {earlier_place}.")
+
+def _lie_on_a_calendar(variables: Mapping[str, Variable]) -> bool:
+    fullest = sorted(variables.values(), key=lambda variable: -np.isfinite(variable.times).sum())[:1]
+    timed = [variable.where(np.isfinite(variable.times)) for variable in fullest]
+    return any(are_staggered(variable.subjects, variable.times) for variable in timed)
 
 
 def _require_static(name: str, cells: Cells, subjects: np.ndarray) -> None:
     """Rows whose times were not recognised would slip past a cut-off."""
     places, texts = cells.categories(name)
     is_given = np.array([bool(text) for text in texts], bool)[places]
-    own = np.unique(np.column_stack([subjects, places])[is_given], axis=0)[:, 0]
-    if (repeated := own[1:][own[1:] == own[:-1]]).size:
+    holders = np.unique(np.column_stack([subjects, places])[is_given], axis=0)[:, 0]
+    if (repeated := holders[1:][holders[1:] == holders[:-1]]).size:
         raise DataError(
             f"{cells.table.place(int((subjects == repeated[0]).argmax()))}: this subject has several values of {name}, "
             "but the table has no column that is known to hold times. Name it, with time=."

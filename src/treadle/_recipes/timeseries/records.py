@@ -1,12 +1,14 @@
 """All the observations and labels in a user's tables, in one shape whatever their layout."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle._recipes.labels import Spelling, label_key, unify_spellings
 from treadle._tables import column_key
 
 
@@ -35,14 +37,26 @@ class Records:
     variables: dict[str, Variable]
     """By the key of their name, as are `notes`."""
     notes: dict[str, list[str | None]]
-    """For each subject, the text of its label, split, group and event time."""
+    """For each subject, the text of its label, split and group."""
     label: Sequence[str]
+    group: str | None
+    event_times: np.ndarray | None
+    """In the unit of the observations' times and from their zero, as are `cutoff` and `horizon`."""
+    cutoff: float | None
+    horizon: float | None
+    times: dict[str, Any]
+    """Their unit and kinds."""
+    units: dict[str, str]
+    """Of the variables and labels that name one."""
     passed_over: list[str]
+    identifiers: list[str]
+    """The columns that tell who a subject is, and are no variables."""
     by_file: bool
+    is_long: bool
 
     def hide_after(self, cutoff: float) -> None:
-        for key, own in self.variables.items():
-            self.variables[key] = own.where(~(own.times > cutoff))
+        for key, variable in self.variables.items():
+            self.variables[key] = variable.where(~(variable.times > cutoff))
 
 
 def key_of(name: str) -> str:
@@ -50,7 +64,9 @@ def key_of(name: str) -> str:
     return re.sub(r"[\s_.-]+(?=.)", "", name).casefold() if column_key(name) else name
 
 
-def plain(text: str) -> str:
-    """`2`, `2.0` and `2,0` are one name, and so are `Yes` and `yes`."""
-    whole = re.fullmatch(r"\+?(-?\d+)[.,]0*", text)
-    return whole[1] if whole else text.casefold()
+def unified(counts: Mapping[str, int], known: Sequence[str], spelling: Spelling, what: str) -> dict[str, str]:
+    """One name for each of the texts, which `counts` counts. A run's `known` names match in any spelling."""
+    by_key = {label_key(name): name for name in known}
+    names = {text: text if text in known else by_key[label_key(text)] for text in counts if label_key(text) in by_key}
+    others = Counter({text: count for text, count in counts.items() if text not in names})
+    return names | unify_spellings(others.elements(), spelling=spelling, what=what)

@@ -1,37 +1,74 @@
-"""What a user should know of their tables before trusting a score: above all, what may leak the label."""
+"""What a user should know of their tables before trusting a score."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from treadle import metrics
 from treadle._recipes.job import few
-from treadle._recipes.timeseries.cohort import Cohort
+from treadle._recipes.timeseries.durations import NAMES
 from treadle._recipes.timeseries.records import Records
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._run.terminal import score_table
+from treadle.errors import DataError
 
-_AFTERWARDS = re.compile(r"surviv|lengthofstay|^los$|death|died|discharge|outcome|followup|^futime$|censor|expire")
-_TOO_GOOD, _TELLING, _FEWEST = 0.97, 0.7, 20
+_SURE = 0.99
 
 
-def about(records: Records, train: Cohort, variables: Mapping[str, Any], settings: TimeseriesSettings) -> Iterator[str]:
-    ends = [np.nanmin(own.times) for own in records.variables.values() if np.isfinite(own.times).any()]
-    ends += [np.nanmax(own.times) for own in records.variables.values() if np.isfinite(own.times).any()]
-    if ends:
-        yield f"The times that are used run from {min(ends):g} to {max(ends):g}."
+def about_reading(records: Records) -> Iterator[str]:
+    """How the tables were understood."""
+    timed = [variable.times for variable in records.variables.values() if np.isfinite(variable.times).any()]
+    if timed:
+        unit = f" {NAMES[records.times['unit']]}" if records.times["unit"] else ""
+        yield f"The times that are used run from {min(map(np.nanmin, timed)):g} to {max(map(np.nanmax, timed)):g}{unit}."
+    if units := [
+        f"{each.name} in {records.units[key]}" for key, each in records.variables.items() if key in records.units
+    ]:
+        yield f"Values are read as {few(units)}."
     if records.passed_over:
         yield f"Not used, unless inputs names them: {few(records.passed_over)}."
-    if unseen := [own.name for key, own in records.variables.items() if key not in variables]:
-        when = "" if settings.cutoff is None else " by the cutoff"
+
+
+def about_training_data(records: Records, variables: Mapping[str, Any]) -> Iterator[str]:
+    if records.identifiers:
+        yield f"Not used, since they are identifiers, dates or free text: {few(records.identifiers)}."
+    if unseen := [variable.name for key, variable in records.variables.items() if key not in variables]:
+        when = "" if records.cutoff is None else " by the cutoff"
         yield f"Not used, since no training subject has them{when}: {few(unseen)}."
     for key, entry in variables.items():
-        if (count := len(records.variables[key].levels or ())) > 2 * len(entry.get("levels", ())) > 32:
+        if (count := len(records.variables[key].levels or ())) > 2 * len(entry.get("levels", ())):
             yield f"{entry['name']} has {count:,} different texts, of which only the commonest are told apart."
-    for leak in _leaks(records, train, variables, has_cutoff=settings.cutoff is not None):
-        yield f"Warning, this may leak the label: {leak}"
+
+
+def about_other_data(
+    records: Records, facts: Mapping[str, Any], settings: TimeseriesSettings, source: str
+) -> list[str]:
+    """How data differs from what the run was trained on. Data that lacks most of its variables is refused."""
+    present, lacking, findings = list[str](), list[str](), list[str]()
+    for key, entry in facts["variables"].items():
+        variable = records.variables.get(key)
+        # A few subjects may well have no row of a rare test. A wide table has its column all the same.
+        is_expected = 1 - (1 - facts.get("coverage", {}).get(key, 0.5)) ** len(records.subjects) > _SURE
+        if variable is None or not len(variable.values):
+            lacking += [entry["name"]] if is_expected or (variable is None and not records.is_long) else []
+        elif variable.levels and not {*variable.levels} & {*entry["levels"]} and is_expected:
+            lacking.append(entry["name"])
+            findings.append(f"{entry['name']} has none of the values that it had in training: {few(entry['levels'])}.")
+        else:
+            present.append(entry["name"])
+    if not records.variables.keys() & facts["variables"].keys():
+        names = [entry["name"] for entry in facts["variables"].values()]
+        raise DataError(f"{source} has none of the run's variables: {few(names)}.")
+    if len(lacking) > len(present) and not settings.sparse:
+        raise DataError(
+            f"{source} lacks {len(lacking)} of the run's {len(facts['variables'])} variables: {few(lacking)}. Are they "
+            "named as in training, and is a table left out? To go on without them, give sparse=true."
+        )
+    if lacking:
+        findings.append(
+            f"{len(lacking)} of the run's variables are not in this data, and count as missing: {few(lacking)}."
+        )
+    return findings
 
 
 def variables_table(records: Records, variables: Mapping[str, Any]) -> str:
@@ -44,38 +81,3 @@ def variables_table(records: Records, variables: Mapping[str, Any]) -> str:
         if not own.levels:
             rows[name] |= zip(ends, np.percentile(own.values, (0, 50, 100)).tolist(), strict=True)
     return score_table(rows, ["observations", "subjects", *ends], "variable")
-
-
-def _leaks(records: Records, cohort: Cohort, variables: Mapping[str, Any], *, has_cutoff: bool) -> Iterator[str]:
-    last = np.full(len(records.subjects), np.nan)
-    for own in records.variables.values():
-        np.fmax.at(last, own.subjects, own.times)
-    for key, entry in variables.items():
-        name, means = entry["name"], records.variables[key].means(len(last))
-        if entry["is_static"] and _follows(means, last):
-            yield f"{name} is never before a subject's last observation, and grows with it: it is known only later."
-        elif (strength := _strength(means, cohort)) > _TOO_GOOD:
-            yield f"{name} all but gives the label: {'AUROC' if cohort.classes else 'correlation'} {strength:.2f}."
-        elif _AFTERWARDS.search(key):
-            yield f"{name} sounds like something that is known only later."
-    if not has_cutoff and _strength(last, cohort) > (_TELLING if cohort.classes else 0.4):
-        yield "The time of a subject's last observation tells much of the label. With a cutoff it would not."
-
-
-def _follows(values: np.ndarray, last: np.ndarray) -> bool:
-    values, last = values[np.isfinite(values + last)], last[np.isfinite(values + last)]
-    is_later = len(last) >= _FEWEST and (values >= last).all() and np.ptp(values) > 0 and np.ptp(last) > 0
-    return bool(is_later and np.corrcoef(values, last)[0, 1] > 0.7)
-
-
-def _strength(values: np.ndarray, cohort: Cohort) -> float:
-    values, targets = values[cohort.places], cohort.targets
-    is_known = np.isfinite(values) & (np.isfinite(targets).all(1) if targets.ndim > 1 else True)
-    values, targets = values[is_known], targets[is_known]
-    if len(values) < _FEWEST or not np.ptp(values):
-        return 0.0
-    if not cohort.classes:
-        return max((abs(np.corrcoef(values, own)[0, 1]) for own in targets.T if np.ptp(own)), default=0.0)
-    sides = [targets == number for number in range(len(cohort.classes))]
-    areas = [metrics.AUROC()(values, side.astype(int)) for side in sides if 5 <= side.sum() <= len(side) - 5]
-    return max((max(area, 1 - area) for area in areas), default=0.0)

@@ -1,16 +1,25 @@
 """The settings of `timeseries`."""
 
+import re
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from treadle._recipes.settings import Settings, inherited, setting
+from treadle._recipes.timeseries.durations import parse_duration
 
 Names = tuple[str, ...]
 
 
 class TimeseriesSettings(Settings):
-    FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {"labels", "decimal", "date_order"}
+    FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
+        *("labels", "decimal", "date_order", "time_unit", "time_zone", "start", "units", "beyond_limit")
+    }
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
+        **Settings.FORMER_VALUES,
+        **{"time_unit": "plain", "time_zone": None, "start": None, "units": "text", "beyond_limit": None},
+    }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
 
     epochs: int = inherited(Settings, "epochs", 20)
@@ -27,17 +36,33 @@ class TimeseriesSettings(Settings):
     label: Names | None = setting(None, "The column to predict; for regression, there may be several.", "fixed")
     labels: str | None = setting(None, "A file with the labels, if it does not lie with the observations.")
     group: str | None = setting(None, "A column whose subjects stay in one split, such as a hospital.", "fixed")
-    inputs: Names | None = setting(None, "The only variables to use. Only this reaches the table of labels.", "fixed")
+    inputs: Names | None = setting(None, "The only variables to use; or, as +NAME, one besides the usual.", "fixed")
     exclude: Names = setting((), "Variables not to use.", "fixed")
     categorical: Names = setting((), "Variables whose numbers are codes. Text always is.", "fixed")
     missing: Names | None = setting(None, "What marks a missing value, such as -1, besides NA and the like.", "fixed")
     decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark, if the table does not tell.")
     date_order: Literal["dmy", "mdy"] | None = setting(None, "How to read 01/02/2024, if the table does not tell.")
-    cutoff: float | None = setting(None, "Hide what was observed after this time.", "fixed")
+    units: dict[str, str] | Literal["text"] | None = setting(
+        None, "The unit of a variable's bare numbers, as in {weight: kg}; text reads no units.", "fixed"
+    )
+    beyond_limit: Literal["limit", "half", "missing"] | None = setting(
+        None, "What <0.5 counts as: 0.5, 0.25 or nothing.", "fixed"
+    )
+    sparse: bool = setting(False, "Score or predict although the data lacks most of the run's variables.", "free")
+    time_unit: Literal["ms", "s", "min", "h", "d", "w", "mo", "y", "plain"] | None = setting(
+        None, "That of times which are numbers, if their heading does not tell; plain reads no units.", "fixed"
+    )
+    time_zone: str | None = setting(None, "That of dates which name none, such as Europe/Paris.", "fixed")
+    start: str | None = setting(
+        None, "The column of each subject's time zero; first for its first row, or zero for 0.", "fixed"
+    )
+    cutoff: float | str | None = setting(None, "Hide what was observed after this time, such as 24h or 30d.", "fixed")
     task: Literal["classify", "regress"] | None = setting(None, "By default, as the labels suggest.", "fixed")
     positive: Names | None = setting(None, "Labels that count as 1, where all others count as 0.", "fixed")
     event_time: str | None = setting(None, "A column: when the label happened, or following ended.", "fixed")
-    horizon: float | None = setting(None, "Predict whether the positive label happens by this time.", "fixed")
+    horizon: float | str | None = setting(
+        None, "Predict whether the positive label happens by this time, such as 5y.", "fixed"
+    )
 
     model: Literal["attention", "simta"] = setting("attention", "The network.", "fixed")
     width: int = setting(64, "The size of its layers.", "fixed", ge=2, le=8192)
@@ -60,10 +85,30 @@ class TimeseriesSettings(Settings):
         is_list = isinstance(value, (list, tuple))
         return [str(item) if isinstance(item, (int, float)) else item for item in value] if is_list else value
 
+    @field_validator("cutoff", "horizon")
+    @classmethod
+    def _length_of_time(cls, value: float | str | None) -> float | str | None:
+        if not isinstance(value, str) or parse_duration(value):
+            return value
+        if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", value):
+            return float(value)
+        raise ValueError("give a number and its unit, which is ms, s, min, h, d, w, mo or y, as in 24h")
+
+    def named_inputs(self) -> list[str]:
+        return [name.removeprefix("+") for name in self.inputs or ()]
+
+    def has_only_named_inputs(self) -> bool:
+        return self.inputs is not None and not (self.inputs and all(name.startswith("+") for name in self.inputs))
+
+    def start_column(self) -> str | None:
+        return None if self.start in ("first", "zero") else self.start
+
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         if (self.event_time is None) != (self.horizon is None) or (self.event_time and not self.positive):
             raise ValueError("event_time, horizon and positive go together")
+        if self.time_unit == "plain" and any(isinstance(length, str) for length in (self.cutoff, self.horizon)):
+            raise ValueError("with time_unit=plain, cutoff and horizon are bare numbers")
         if self.positive and self.task == "regress":
             raise ValueError("positive makes two classes, so it does not go with task=regress")
         if self.modalities and self.model != "simta":

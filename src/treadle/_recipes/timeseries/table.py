@@ -1,17 +1,18 @@
 """CSV and Parquet files as columns of text, compact enough for tens of millions of rows."""
 
 import itertools
+import re
 import statistics
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from treadle._recipes.timeseries.parquet import Kind, ParquetReader, column_names, is_parquet
 from treadle._tables import Row, column_key, stream_rows
 from treadle.errors import DataError
 
@@ -21,15 +22,27 @@ _CHUNK, _TITLE_ROWS, _MOST_COLUMNS = 16_384, 30, 10_000
 
 
 class Table:
-    """One file, or several with one header."""
+    """One file, or several with one header. `partitions` gives each file the columns that its folders' names hold."""
 
-    def __init__(self, paths: Sequence[Path], header: Sequence[str]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], header: Sequence[str], partitions: Mapping[Path, Mapping[str, str]] | None = None
+    ) -> None:
         self.paths, self.header = list(paths), list(header)
-        self._chunks: list[list[pa.Array]] = [[] for _ in header]
+        self._chunks: list[list[tuple[pa.Array, Kind]]] = [[] for _ in header]
         self._lines, self._starts = array("I"), list[int]()
+        parquet = ParquetReader(_CHUNK)
         for path in paths:
             self._starts.append(len(self._lines))
-            (self._read_parquet if is_parquet(path) else self._read_text)(path)
+            partition = (partitions or {}).get(path, {})
+            places = [place for place, name in enumerate(header) if not find_in(list(partition), [name])]
+            if is_parquet(path):
+                self._read_parquet(path, places, parquet)
+            else:
+                self._read_text(path, places)
+            for name, text in partition.items():
+                column = pa.repeat(text, len(self) - self._starts[-1])
+                kind: Kind = "numbers" if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text) else "text"
+                self._chunks[_place_in(self.header, name)].append((column, kind))
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -38,7 +51,14 @@ class Table:
         return str(self.paths[0]) + (" and the files like it" if self.paths[1:] else "")
 
     def column(self, name: str) -> pa.ChunkedArray:
-        return pa.chunked_array(self._chunks[self.header.index(name)], pa.string())
+        return pa.chunked_array([chunk for chunk, _ in self.chunks(name)], pa.string())
+
+    def chunks(self, name: str) -> list[tuple[pa.Array, Kind]]:
+        """The column in pieces, each with what its file declares it to hold."""
+        return self._chunks[self.header.index(name)]
+
+    def kinds(self, name: str) -> set[Kind]:
+        return {kind for _, kind in self.chunks(name)}
 
     def find(self, names: Sequence[str]) -> str | None:
         return find_in(self.header, names)
@@ -51,7 +71,7 @@ class Table:
         path = self.paths[bisect_right(self._starts, row) - 1]
         return f"{path}, {'row' if is_parquet(path) else 'line'} {self._lines[row]}"
 
-    def _read_text(self, path: Path) -> None:
+    def _read_text(self, path: Path, places: Sequence[int]) -> None:
         header, rows = _below_header(path)
         width, cells = len(header), list[str]()  # flat: the garbage collector would walk a list of rows again and again
         for line, own in rows:
@@ -66,30 +86,27 @@ class Table:
                 self._lines.append(line)
                 cells += own
             if len(cells) >= _CHUNK * width:
-                self._add(cells, header)
-        self._add(cells, header)
+                self._add(cells, header, places)
+        self._add(cells, header, places)
 
-    def _add(self, cells: list[str], header: Sequence[str]) -> None:
-        for own, place in zip(self._chunks, self._places(header) if cells else (), strict=False):
-            own.append(pa.concat_arrays([pa.array(cells[place :: len(header)], pa.string())]))  # without spare room
+    def _add(self, cells: list[str], header: Sequence[str], places: Sequence[int]) -> None:
+        for place in places if cells else ():
+            column = pa.array(cells[_place_in(header, self.header[place]) :: len(header)], pa.string())
+            self._chunks[place].append((pa.concat_arrays([column]), "text"))  # without spare room
         cells.clear()
 
-    def _read_parquet(self, path: Path) -> None:
-        from pyarrow import parquet
+    def _read_parquet(self, path: Path, places: Sequence[int], parquet: ParquetReader) -> None:
+        header = column_names(path)
+        count = 0
+        for batch in parquet.batches(path, [header[_place_in(header, self.header[place])] for place in places]):
+            for place, chunk in zip(places, batch, strict=True):
+                self._chunks[place].append(chunk)
+            count += len(batch[0][0]) if batch else 0
+        self._lines.extend(range(1, count + 1))
 
-        try:
-            with parquet.ParquetFile(path) as file:
-                places = self._places(file.schema_arrow.names)
-                self._lines.extend(range(1, file.metadata.num_rows + 1))
-                for batch in file.iter_batches(_CHUNK):
-                    for own, place in zip(self._chunks, places, strict=True):
-                        own.append(pc.utf8_trim_whitespace(_as_text(batch.column(place))).fill_null(""))
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"{path} cannot be read as Parquet: {error}") from None
 
-    def _places(self, header: Sequence[str]) -> list[int]:
-        keys = list(map(column_key, header))
-        return [header.index(name) if name in header else keys.index(column_key(name)) for name in self.header]
+def _place_in(header: Sequence[str], name: str) -> int:
+    return header.index(name) if name in header else list(map(column_key, header)).index(column_key(name))
 
 
 def find_in(header: Sequence[str], names: Sequence[str]) -> str | None:
@@ -98,21 +115,9 @@ def find_in(header: Sequence[str], names: Sequence[str]) -> str | None:
     return next((name if name in header else own[column_key(name)] for name in names if column_key(name) in own), None)
 
 
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
 def header_of(path: Path) -> list[str]:
     """The names of its columns; one without a name, such as a saved index, is left out."""
-    if is_parquet(path):
-        from pyarrow import parquet
-
-        try:
-            names = [name for name in parquet.read_schema(path).names if not name.startswith("__index")]
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"{path} cannot be read as Parquet: {error}") from None
-    else:
-        names = [name for name in _below_header(path)[0] if name]
+    names = column_names(path) if is_parquet(path) else [name for name in _below_header(path)[0] if name]
     if len(names) > _MOST_COLUMNS:
         raise DataError(f"{path} has over {_MOST_COLUMNS:,} columns.")
     for name, count in Counter(names).most_common(1):
@@ -134,17 +139,3 @@ def _below_header(path: Path) -> tuple[list[str], Iterator[Row]]:
         return [], iter(())
     place = filled.index(max(filled))
     return start[place].cells, itertools.chain(start[place + 1 :], rows)
-
-
-def _as_text(column: pa.Array) -> pa.Array:
-    if pa.types.is_duration(column.type):
-        seconds = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
-        column = pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), seconds * 3600)
-    if pa.types.is_timestamp(column.type) and column.type.tz:  # to print a zone Arrow needs tables that Windows lacks
-        column = pc.binary_join_element_wise(column.cast(pa.timestamp(column.type.unit)).cast(pa.string()), "Z", "")
-    kind = getattr(column.type, "storage_type", column.type)
-    if pa.types.is_nested(kind):
-        return pa.nulls(len(column), pa.string())
-    if pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind):
-        return pa.array([getattr(own, "bytes", own).hex() if own else None for own in column.to_pylist()], pa.string())
-    return column.cast(pa.string())
