@@ -1,7 +1,7 @@
 """The subjects that can be scored, with their targets and splits, and what is known of them by the cut-off."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ import numpy as np
 from treadle._recipes.job import few
 from treadle._recipes.labels import label_key
 from treadle._recipes.samples import Say
-from treadle._recipes.splits import lacking, stratified
 from treadle._recipes.timeseries.records import Records, unified
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._tables import column_key
@@ -66,25 +65,6 @@ def _unified_labels(labels: list[str | None], known: Sequence[str], settings: Ti
     words = Counter(label for label in labels if label and not _is_number(label))
     names = unified(words, known, settings.spelling, "labels")
     return [label and names.get(label, label) for label in labels]
-
-
-def dealt(records: Records, cohort: Cohort, settings: TimeseriesSettings) -> list[str]:
-    """A split for each. Those that the data lacks take their share of every class, in whole groups."""
-    given = records.notes.get("split") or [None] * len(records.subjects)
-    names = records.notes.get(column_key(records.group or "")) or [None] * len(records.subjects)
-    splits = [given[place] or "train" for place in cohort.places]
-    strata = cohort.targets.tolist() if cohort.classes else [0] * len(splits)
-    groups = defaultdict(list)
-    for number, place in enumerate(cohort.places):
-        if splits[number] == "train":
-            groups[names[place] or records.subjects[place]].append(number)
-    for split, share in lacking(set(splits), settings).items():
-        held = stratified({name: sorted(strata[n] for n in own) for name, own in groups.items()}, share, settings.seed)
-        if not held:
-            raise DataError(f"There are too few training subjects, or groups, to hold any out as the {split} split.")
-        for number in (number for name in held for number in groups.pop(name)):
-            splits[number] = split
-    return splits
 
 
 def _as_events(records: Records, rows: list[Any], settings: TimeseriesSettings, say: Say) -> list[Any]:

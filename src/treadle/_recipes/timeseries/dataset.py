@@ -77,7 +77,14 @@ class Observations:
 
 
 class Subjects(Dataset):
-    def __init__(self, observations: Observations, places: np.ndarray, targets: np.ndarray) -> None:
+    def __init__(
+        self,
+        observations: Observations,
+        places: np.ndarray,
+        targets: np.ndarray,
+        clusters: Mapping[str, str] | None = None,
+    ) -> None:
+        self._clusters = clusters or {}
         self.observations, self.places, self.targets = observations, places, targets
         self.fingerprint = digest(
             [[self.sample_name(index) for index in range(len(self))], targets.tolist(), observations.content(places)]
@@ -91,6 +98,11 @@ class Subjects(Dataset):
 
     def sample_name(self, index: int) -> str:
         return self.observations.subjects[self.places[index]]
+
+    def sample_group(self, index: int) -> str:
+        """Shared by subjects that are not independent: those of a group, and copies."""
+        name = self.sample_name(index)
+        return f"cluster {self._clusters[name]}" if name in self._clusters else f"subject {name}"
 
 
 def collate(series: Sequence[Series]) -> Series:

@@ -6,51 +6,41 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from treadle._recipes.labels import label_key
 from treadle._recipes.timeseries.identifiers import (
-    has_personal_heading,
-    is_identifying_text,
-    is_record_number,
     shared_levels,
 )
-from treadle._recipes.timeseries.layout import PERSON
-from treadle._recipes.timeseries.records import Records, Variable, key_of
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.timeline import are_staggered, spread_within
-from treadle._tables import column_key
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError
 
 _KNOTS = 65
 
 
-def learn_encoding(records: Records, train: np.ndarray, settings: TimeseriesSettings) -> dict[str, Any]:
+def learn_encoding(
+    records: Records, train: np.ndarray, people: np.ndarray, settings: TimeseriesSettings
+) -> dict[str, Any]:
     """The facts: each variable's levels, or the line from its values to the model's; and the scales of time.
 
-    Variables that turn out to identify subjects are moved to `records.identifiers`.
+    `people` has a number for each subject, which those of one person share.
     """
     is_train = np.isin(np.arange(len(records.subjects)), train)
-    people = _people(records)
     variables, coverage = {}, {}
     steps = []
-    for key, whole in list(records.variables.items()):
+    for key, whole in records.variables.items():
         own = whole.where(is_train[whole.subjects])
         if not len(own.values):
             continue
-        if _identifies(own, people, settings):
-            records.identifiers.append(records.variables.pop(key).name)
-            continue
-        low, high = np.full(len(is_train), np.inf, np.float32), np.full(len(is_train), -np.inf, np.float32)
-        np.minimum.at(low, own.subjects, own.values)
-        np.maximum.at(high, own.subjects, own.values)
-        # One that never changes is static, unless it is the same for all: then it tells by when it is observed.
-        is_static = bool(np.isnan(own.times).all() or (not (high > low).any() and np.ptp(own.values) > 0))
+        is_static = own.is_static(len(is_train))
         entry: dict[str, Any] = {"name": own.name, "is_static": is_static}
         if own.levels is None:
             entry["line"] = _line(own.values.astype(np.float64), settings.normalise)
+        elif shared := shared_levels(own, people):
+            entry["levels"] = sorted((own.levels[level] for level in shared), key=str.casefold)
         else:
-            entry["levels"] = sorted((own.levels[level] for level in shared_levels(own, people)), key=str.casefold)
+            continue
         variables[key] = entry
-        coverage[key] = round(float(np.isfinite(low).sum() / len(train)), 4)
+        coverage[key] = round(len(np.unique(own.subjects)) / len(train), 4)
         if not is_static:
             is_sampled = np.isin(own.subjects, train[:2000]) & ~np.isnan(own.times)
             steps.append(np.column_stack([own.subjects[is_sampled], own.times[is_sampled]]))
@@ -63,29 +53,6 @@ def learn_encoding(records: Records, train: np.ndarray, settings: TimeseriesSett
     if are_staggered(subjects.astype(int), times):  # ages within a series would vanish beside the calendar's spread
         scales["age"] = spread_within(subjects.astype(int), times)
     return {"variables": variables, "coverage": coverage, "clock": scales}
-
-
-def _people(records: Records) -> np.ndarray:
-    """A number for each subject, which those of one person share."""
-    is_personal = column_key(records.group or "") in PERSON
-    groups = records.notes.get(column_key(records.group or "")) if is_personal else None
-    names = [label_key(group) if group else f" {place}" for place, group in enumerate(groups or ())]
-    return np.unique(names or records.subjects, return_inverse=True)[1]
-
-
-def _identifies(variable: Variable, people: np.ndarray, settings: TimeseriesSettings) -> bool:
-    """The user may vouch for numbers, and for levels that many share, but not for names."""
-    is_named = key_of(variable.name) in map(key_of, [*settings.named_inputs(), *settings.categorical])
-    if variable.levels is None:
-        return not is_named and is_record_number(variable)
-    if not is_named:
-        return is_identifying_text(variable, people)
-    if not shared_levels(variable, people) or (has_personal_heading(variable.name) and len(variable.levels) > 2):
-        raise SettingError(
-            f"{variable.name} tells who a subject is, so it cannot be an input: the model would hold its texts. "
-            "Take it out of inputs and categorical."
-        )
-    return False
 
 
 def channel_names(variables: Mapping[str, Any], *, static: bool) -> list[str]:

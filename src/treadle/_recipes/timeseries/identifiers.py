@@ -2,11 +2,17 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
+from treadle._recipes.splitting.copies import connected
 from treadle._recipes.timeseries.durations import heading_words
-from treadle._recipes.timeseries.records import Variable
+from treadle._recipes.timeseries.layout import PERSON
+from treadle._recipes.timeseries.records import Records, Variable, key_of
+from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._tables import column_key
+from treadle.errors import SettingError
 
 MOST_LEVELS = 32
 
@@ -29,6 +35,22 @@ def has_personal_heading(name: str) -> bool:
     return bool(_PERSONAL.fullmatch("".join(heading_words(name))))
 
 
+def people_of(records: Records, places: np.ndarray, copies: Sequence[int]) -> np.ndarray:
+    """A number for each subject, which copies and the stays of one person share. `copies` are of those at `places`."""
+    links = [(place, places[first]) for place, first in zip(places, copies, strict=True)]
+    if column_key(records.group or "") in PERSON:
+        firsts: dict[str, int] = {}
+        links += [(place, firsts.setdefault(group, place)) for place, group in enumerate(records.groups()) if group]
+    return np.array(connected(len(records.subjects), links))
+
+
+def remove_identifiers(records: Records, people: np.ndarray, settings: TimeseriesSettings) -> bool:
+    """Move them from the variables to `records.identifiers`. Gives whether there were any."""
+    keys = [key for key, variable in records.variables.items() if _identifies(variable, people, settings)]
+    records.identifiers += [records.variables.pop(key).name for key in keys]
+    return bool(keys)
+
+
 def shared_levels(variable: Variable, people: np.ndarray) -> list[int]:
     """The commonest of the levels that several people have. `people` has a number for each subject's person."""
     holders = _holders(variable, people)
@@ -39,7 +61,24 @@ def shared_levels(variable: Variable, people: np.ndarray) -> list[int]:
     return sorted(shared, key=lambda level: (-counts[level], variable.levels and variable.levels[level]))[:MOST_LEVELS]
 
 
-def is_identifying_text(variable: Variable, people: np.ndarray) -> bool:
+def _identifies(variable: Variable, people: np.ndarray, settings: TimeseriesSettings) -> bool:
+    """The user may vouch for numbers, and for levels that many share, but not for names."""
+    if not len(variable.values):
+        return False
+    is_named = key_of(variable.name) in map(key_of, [*settings.named_inputs(), *settings.categorical])
+    if variable.levels is None:
+        return not is_named and _is_record_number(variable)
+    if not is_named:
+        return _is_identifying_text(variable, people)
+    if not shared_levels(variable, people) or (has_personal_heading(variable.name) and len(variable.levels) > 2):
+        raise SettingError(
+            f"{variable.name} tells who a subject is, so it cannot be an input: the model would hold its texts. "
+            "Take it out of inputs and categorical."
+        )
+    return False
+
+
+def _is_identifying_text(variable: Variable, people: np.ndarray) -> bool:
     """Whether it is mostly texts that few people share, or dates, or sentences under a heading such as `notes`."""
     holders = _holders(variable, people)
     texts = [text for text, count in zip(variable.levels or (), holders, strict=True) if count]
@@ -48,7 +87,7 @@ def is_identifying_text(variable: Variable, people: np.ndarray) -> bool:
     return bool(is_rare or is_remarks or all(map(_DATE.fullmatch, texts)))
 
 
-def is_record_number(variable: Variable) -> bool:
+def _is_record_number(variable: Variable) -> bool:
     """Whether it is whole numbers that number the subjects or their rows, and measure nothing."""
     values = variable.values
     if not len(values) or values.min() < 0 or (values % 1).any():

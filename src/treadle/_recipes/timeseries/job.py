@@ -15,19 +15,21 @@ from treadle import metrics
 from treadle._recipes.destinations import check_picture
 from treadle._recipes.job import Forward, Job, MakeLoader, few
 from treadle._recipes.pictures import Pictures
-from treadle._recipes.samples import digest
 from treadle._recipes.shipping import Input, Interface
-from treadle._recipes.splits import NAMES, is_own_data, split_to_score, witnesses_among
+from treadle._recipes.splits import NAMES
 from treadle._recipes.timeseries import pictures, remarks, trees
-from treadle._recipes.timeseries.cohort import Cohort, dealt, labelled
+from treadle._recipes.timeseries.cohort import Cohort, labelled
 from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
 from treadle._recipes.timeseries.encoding import channel_names, learn_encoding
-from treadle._recipes.timeseries.identifiers import has_personal_heading
+from treadle._recipes.timeseries.identifiers import has_personal_heading, people_of, remove_identifiers
 from treadle._recipes.timeseries.leaks import find_leaks
+from treadle._recipes.timeseries.manifest import copies_among, manifest_facts, recognise
 from treadle._recipes.timeseries.network import Objective, SeriesNetwork
+from treadle._recipes.timeseries.partition import Partition, new_partition, partition_to_score, stored_partition
 from treadle._recipes.timeseries.reading import read_records
-from treadle._recipes.timeseries.records import Records, Variable
+from treadle._recipes.timeseries.records import Records
 from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.timeseries.signatures import learn_scales, signatures_of
 from treadle._run.record import read_record
 from treadle._run.terminal import score_table
 from treadle._vision.sheet import save_picture
@@ -45,14 +47,19 @@ class Timeseries(Job[TimeseriesSettings]):
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         records = self._records([data])
         cohort = labelled(records, self.settings, self.facts, self.note_finding)
-        given = records.notes.get("split")
-        splits = [(given[place] or "train") if given else None for place in cohort.places]
-        if self._is_own(records):  # subjects may have come and gone, but those that were held out still are
-            held, names = self.facts["held_out"], [records.subjects[place] for place in cohort.places]
-            splits = [held.get(name, own or "train") for name, own in zip(names, splits, strict=True)]
-        split = split_to_score(split, set(splits), data)
-        is_in = np.array([own == split for own in splits])
-        return split or "all", Subjects(self._observations(records), cohort.places[is_in], cohort.targets[is_in])
+        known = recognise(records, self.facts, self.settings.copies)
+        self.is_own_data = known.is_own_data
+        name, partition = partition_to_score(
+            records,
+            cohort,
+            known,
+            split,
+            facts=self.facts,
+            settings=self.settings,
+            data=data,
+            note_finding=self.note_finding,
+        )
+        return name, self._datasets(records, cohort, partition)["test"]
 
     def check(self, data: str, out: Path | None) -> None:
         records, cohort, sets = self._read(data, check=True)
@@ -166,31 +173,49 @@ class Timeseries(Job[TimeseriesSettings]):
     def _read(self, data: str, *, check: bool) -> tuple[Records, Cohort, dict[str, Subjects]]:
         records = self._records([data])
         cohort = labelled(records, self.settings, self.facts, self.note_finding)
-        splits = np.array(dealt(records, cohort, self.settings))
-        if "train" not in splits:
-            raise DataError(f"{data} has no training split.")
-        train = Cohort(cohort.places[splits == "train"], cohort.targets[splits == "train"], cohort.classes)
-        if check:
-            self._learn(records, train)
-            names = [records.subjects[place] for place in cohort.places]
-            self.facts["held_out"] = {name: str(own) for name, own in zip(names, splits, strict=True) if own != "train"}
-            self.facts["witnesses"] = _contents(records, witnesses_among(train.places), self.facts["variables"])
-        observations = self._observations(records)
-        sets = {
-            name: Subjects(observations, cohort.places[splits == name], cohort.targets[splits == name])
-            for name in NAMES
-            if name in splits
-        }
+        partition = (
+            self._split_and_learn(records, cohort, data) if check else stored_partition(records, cohort, self.facts)
+        )
+        train = _training_cohort(cohort, partition, data)
+        sets = self._datasets(records, cohort, partition)
         names = [entry["name"] for entry in self.facts["variables"].values()]
         goal = f"{few(records.label)} ({few(cohort.classes) if cohort.classes else 'a number'})"
         sizes = ", ".join(f"{len(own):,} {name}" for name, own in sets.items())
         self.say(f"Found {len(names)} variables ({few(names)}) to predict {goal}. Subjects: {sizes}.")
         return records, train, sets
 
-    def _learn(self, records: Records, train: Cohort) -> None:
+    def _datasets(self, records: Records, cohort: Cohort, partition: Partition) -> dict[str, Subjects]:
+        observations = self._observations(records)
+        members = {name: np.array([split == name for split in partition.splits]) for name in NAMES}
+        return {
+            name: Subjects(observations, cohort.places[is_in], cohort.targets[is_in], partition.clusters)
+            for name, is_in in members.items()
+            if is_in.any()
+        }
+
+    def _split_and_learn(self, records: Records, cohort: Cohort, data: str) -> Partition:
+        # Identifiers would hide copies, and copies make an identifier look like a level that many share.
+        remove_identifiers(records, people_of(records, cohort.places, range(len(cohort.places))), self.settings)
+        while True:
+            scales = learn_scales(records)
+            signatures = signatures_of(records, scales)
+            copies = copies_among(signatures[cohort.places], self.settings.copies)
+            people = people_of(records, cohort.places, copies)
+            if not remove_identifiers(records, people, self.settings):
+                break
+        partition = new_partition(records, cohort, copies, self.settings, self.note_finding)
+        self._learn(records, _training_cohort(cohort, partition, data), people)
+        if scales.keys() != self.facts["variables"].keys():  # only these are read from now on
+            scales = {key: scales[key] for key in self.facts["variables"]}
+            signatures = signatures_of(records, scales)
+        self.facts |= manifest_facts(records, cohort.places, partition.splits, scales, signatures)
+        self.facts["clusters"] = partition.clusters
+        return partition
+
+    def _learn(self, records: Records, train: Cohort, people: np.ndarray) -> None:
         self.facts |= {"label": list(records.label), "classes": train.classes, "by_file": records.by_file}
         self.facts |= {"times": records.times, "cutoff": records.cutoff, "units": records.units, "group": records.group}
-        self.facts |= learn_encoding(records, train.places, self.settings)
+        self.facts |= learn_encoding(records, train.places, people, self.settings)
         if train.classes:
             self.facts["shares"] = (
                 np.bincount(train.targets, minlength=len(train.classes)) / len(train.targets)
@@ -210,11 +235,6 @@ class Timeseries(Job[TimeseriesSettings]):
         for leak in find_leaks(records, train, self.facts["variables"], self.settings):
             self.note_finding(f"Warning, this may leak the label: {leak}")
 
-    def _is_own(self, records: Records) -> bool:
-        known = self.facts["witnesses"]
-        places = [place for place, name in enumerate(records.subjects) if name in known]
-        return is_own_data(known, _contents(records, places, self.facts["variables"]))
-
     def _metrics(self) -> dict[str, metrics.Metric]:
         if classes := self.facts["classes"]:
             names = classes if len(classes) > 2 else None
@@ -230,16 +250,11 @@ class Timeseries(Job[TimeseriesSettings]):
         return {name: metric(answers, dataset.targets) for name, metric in self._metrics().items()}
 
 
-def _contents(records: Records, places: Any, variables: Mapping[str, Any]) -> dict[str, str]:
-    """Of each subject's first values, which later visits do not change."""
-
-    def start(mine: Sequence[Variable]) -> list[Any]:
-        first = min((np.fmin.reduce(own.times, initial=np.inf) for own in mine), default=0)
-        early = [own.where(~(own.times > first)) for own in mine]
-        return [sorted(own.levels[int(n)] if own.levels else str(n) for n in own.values.tolist()) for own in early]
-
-    known = [own for key, own in records.variables.items() if key in variables]
-    return {records.subjects[n]: digest(start([own.where(own.subjects == n) for own in known])) for n in places}
+def _training_cohort(cohort: Cohort, partition: Partition, data: str) -> Cohort:
+    is_train = np.array([split == "train" for split in partition.splits])
+    if not is_train.any():
+        raise DataError(f"{data} has no training split.")
+    return Cohort(cohort.places[is_train], cohort.targets[is_train], cohort.classes)
 
 
 JOB = Timeseries

@@ -179,6 +179,9 @@ class _Reader:
             for key, variable in self._variables.variables().items()
         }
         notes = self._notes.by_key(numbers)
+        if groups := notes.get(column_key(self._group or "")):
+            spelt = unify_spellings(filter(None, groups), spelling=self._settings.spelling, what="groups")
+            groups[:] = [group and spelt[group] for group in groups]
         event_times = np.array(notes.pop(_EVENT_TIME), float) if _EVENT_TIME in notes else None
         starts = self._starts(parts, names, places, notes.pop(_START, None), variables)
         if starts is not None:

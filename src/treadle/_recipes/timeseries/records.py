@@ -25,6 +25,13 @@ class Variable(NamedTuple):
     def where(self, kept: np.ndarray) -> "Variable":
         return Variable(self.name, self.subjects[kept], self.times[kept], self.values[kept], self.levels)
 
+    def is_static(self, count: int) -> bool:
+        """Whether it changes within none of `count` subjects. One that is the same for all tells by its times."""
+        low, high = np.full(count, np.inf, np.float32), np.full(count, -np.inf, np.float32)
+        np.minimum.at(low, self.subjects, self.values)
+        np.maximum.at(high, self.subjects, self.values)
+        return bool(np.isnan(self.times).all() or (not (high > low).any() and np.ptp(self.values) > 0))
+
     def means(self, count: int) -> np.ndarray:
         """For each of `count` subjects; NaN for one without an observation."""
         with np.errstate(invalid="ignore"):
@@ -53,6 +60,9 @@ class Records:
     """The columns that tell who a subject is, and are no variables."""
     by_file: bool
     is_long: bool
+
+    def groups(self) -> list[str | None]:
+        return self.notes.get(column_key(self.group or "")) or [None] * len(self.subjects)
 
     def hide_after(self, cutoff: float) -> None:
         for key, variable in self.variables.items():

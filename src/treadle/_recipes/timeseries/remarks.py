@@ -20,7 +20,8 @@ def about_reading(records: Records) -> Iterator[str]:
     timed = [variable.times for variable in records.variables.values() if np.isfinite(variable.times).any()]
     if timed:
         unit = f" {NAMES[records.times['unit']]}" if records.times["unit"] else ""
-        yield f"The times that are used run from {min(map(np.nanmin, timed)):g} to {max(map(np.nanmax, timed)):g}{unit}."
+        first, last = min(map(np.nanmin, timed)), max(map(np.nanmax, timed))
+        yield f"The times that are used run from {first:g} to {last:g}{unit}."
     if units := [
         f"{each.name} in {records.units[key]}" for key, each in records.variables.items() if key in records.units
     ]:
@@ -34,7 +35,7 @@ def about_training_data(records: Records, variables: Mapping[str, Any]) -> Itera
         yield f"Not used, since they are identifiers, dates or free text: {few(records.identifiers)}."
     if unseen := [variable.name for key, variable in records.variables.items() if key not in variables]:
         when = "" if records.cutoff is None else " by the cutoff"
-        yield f"Not used, since no training subject has them{when}: {few(unseen)}."
+        yield f"Not used, since too few training subjects have them{when}: {few(unseen)}."
     for key, entry in variables.items():
         if (count := len(records.variables[key].levels or ())) > 2 * len(entry.get("levels", ())):
             yield f"{entry['name']} has {count:,} different texts, of which only the commonest are told apart."

@@ -19,7 +19,9 @@ _ASK_UNIT = "Give their unit, as in time_unit=h."
 class Timeline:
     """`columns` hold the observations' times. `stored` is the `fact` of the run, if there is one."""
 
-    def __init__(self, columns: Sequence[Times], settings: TimeseriesSettings, stored: Mapping[str, Any] | None):
+    def __init__(
+        self, columns: Sequence[Times], settings: TimeseriesSettings, stored: Mapping[str, Any] | None
+    ) -> None:
         columns = [times for times in columns if np.isfinite(times.values).any()] or columns
         self._settings = settings
         self._is_plain = settings.time_unit == "plain"

@@ -33,7 +33,8 @@ _CURRENCY = "[$\u20ac\u00a3\u00a5]"
 _QUANTITY = re.compile(
     rf"(?P<limit>[<>]=?|[\u2264\u2265])?\s?(?P<sign>-?)(?P<currency>{_CURRENCY})?\s?"
     r"(?P<number>[+\u2212-]?[.,]?\d(?:[\d.,'\u2019]|\s(?=\d{3}))*(?:[eE][+-]?\d+)?)(?P<gap>\s?)"
-    rf"(?P<unit>(?:\u00b0 |(?i:deg |mm ))?(?:[^\W\d_]|[%\u00b0\u2103\u2109]|/(?!\d)|(?<=\s)x?10[\^*]|{_CURRENCY})\S{{0,15}})?"
+    rf"(?P<unit>(?:\u00b0 |(?i:deg |mm ))?"
+    rf"(?:[^\W\d_]|[%\u00b0\u2103\u2109]|/(?!\d)|(?<=\s)x?10[\^*]|{_CURRENCY})\S{{0,15}})?"
 )
 _FEW = 10
 

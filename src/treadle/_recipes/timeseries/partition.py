@@ -1,0 +1,130 @@
+"""Each subject's split: when a run starts, when it resumes, and when it scores some data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle._recipes.job import few
+from treadle._recipes.samples import Say
+from treadle._recipes.splits import split_to_score
+from treadle._recipes.splitting import Item, Terms, clusters_of, facts_of_earlier_run, split_items
+from treadle._recipes.timeseries.cohort import Cohort
+from treadle._recipes.timeseries.manifest import Recognised, copies_among, recognise
+from treadle._recipes.timeseries.records import Records
+from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.timeseries.signatures import learn_scales, signatures_of
+from treadle.errors import DataError
+
+
+class Partition(NamedTuple):
+    splits: Sequence[str | None]
+    """For each subject of the cohort. `None` marks one that is left out."""
+    clusters: Mapping[str, str]
+    """By name, for the held-out subjects that are not independent of all others."""
+
+
+def new_partition(
+    records: Records, cohort: Cohort, copies: Sequence[int], settings: TimeseriesSettings, note_finding: Say
+) -> Partition:
+    items = _items(records, cohort)
+    if earlier := facts_of_earlier_run(settings):
+        known = recognise(records, earlier, settings.copies)
+        splits = [known.by_name[place] or known.by_copy[place] for place in cohort.places]
+        items = [item._replace(earlier_split=split) for item, split in zip(items, splits, strict=True)]
+    remedy = f"The groups are those of {records.group}; exclude={records.group!r} passes over it."
+    terms = Terms("subjects", group_remedy="" if settings.group or not records.group else remedy)
+    split = split_items(items, copies, settings, terms)
+    for finding in split.findings:
+        note_finding(finding)
+    return Partition(split.splits, clusters_of(items, copies, split.splits))
+
+
+def stored_partition(records: Records, cohort: Cohort, facts: Mapping[str, Any]) -> Partition:
+    """Other subjects than the run began with change a data set's fingerprint, which the Trainer refuses."""
+    stored = facts["held_out"] | dict.fromkeys(facts.get("left_out", ()))
+    splits = [stored.get(item.name, item.split or "train") for item in _items(records, cohort)]
+    return Partition(splits, facts.get("clusters", {}))
+
+
+def partition_to_score(
+    records: Records,
+    cohort: Cohort,
+    known: Recognised,
+    asked: str | None,
+    *,
+    facts: Mapping[str, Any],
+    settings: TimeseriesSettings,
+    data: str,
+    note_finding: Say,
+) -> tuple[str, Partition]:
+    """The split to score, and a partition in which only the subjects to score have one."""
+    items = _items(records, cohort)
+    splits = [item.split for item in items]
+    if known.is_own_data:  # subjects may have come and gone, but those that were held out still are
+        splits = [known.by_name[place] or split or "train" for place, split in zip(cohort.places, splits, strict=True)]
+    elif any(splits):
+        splits = [split or "train" for split in splits]
+    split = split_to_score(asked, set(splits), data)
+    chosen = [index for index, name in enumerate(splits) if name == split]
+    if known.is_own_data and split == "train":
+        if asked is None:
+            raise DataError(f"{data} has none of the subjects that the run held out. Give --split train to score it.")
+    else:
+        chosen = _without_trained(chosen, items, cohort, known, data, note_finding)
+    scored: list[str | None] = [None] * len(items)
+    for index in chosen:
+        scored[index] = "test"
+    if "clusters" in facts and all(known.by_name[cohort.places[index]] for index in chosen):
+        return split or "all", Partition(scored, facts["clusters"])
+    copies = copies_among(signatures_of(records, learn_scales(records))[cohort.places], settings.copies)
+    return split or "all", Partition(scored, clusters_of(items, copies, scored))
+
+
+def _without_trained(
+    chosen: Sequence[int], items: Sequence[Item], cohort: Cohort, known: Recognised, data: str, note_finding: Say
+) -> list[int]:
+    kept, trained, validated = list[int](), list[str](), list[str]()
+    groups = set()
+    for index in chosen:
+        place = cohort.places[index]
+        is_held_out = known.by_name[place] is not None  # it was told from the near copies when the run began
+        copied = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
+        if copied == "train":
+            trained.append(items[index].name)
+            continue
+        kept.append(index)
+        if not is_held_out and copied == "val":
+            validated.append(items[index].name)
+        if not is_held_out and known.by_group[place] == "train":
+            groups.add(items[index].group or "")
+    if not kept:
+        raise DataError(
+            f"Every subject to score in {data} was trained on, or is a copy of one that was. To score them all the "
+            "same, give copies=ignore."
+        )
+    if trained:
+        note_finding(
+            f"{len(trained):,} of the subjects to score were trained on, or are copies or near copies of such, and are "
+            f"left out: {few(trained)}."
+        )
+    if validated:
+        note_finding(
+            f"{len(validated):,} of the subjects chose the weights, so the score is optimistic: {few(validated)}."
+        )
+    if groups:
+        note_finding(
+            f"The run was trained on {len(groups):,} of these groups: {few(sorted(groups))}. The score may not hold "
+            "for new groups."
+        )
+    return kept
+
+
+def _items(records: Records, cohort: Cohort) -> list[Item]:
+    given = records.notes.get("split") or [None] * len(records.subjects)
+    groups = records.groups()
+    strata = cohort.targets.tolist() if cohort.classes else np.zeros(len(cohort.places), int).tolist()
+    return [
+        Item(records.subjects[place], given[place], groups[place], stratum)
+        for place, stratum in zip(cohort.places, strata, strict=True)
+    ]
