@@ -185,7 +185,7 @@ def test_labels_have_markers_a_horizon_and_a_rarer_class():
 
 
 def test_labels_that_match_no_series_are_refused():
-    table([[f"00{own}", *rest] for own, *rest, _ in visits(24)], "id,day,pulse,220045,sex")
+    table([[f"P{own}", *rest] for own, *rest, _ in visits(24)], "id,day,pulse,220045,sex")
     table([[own, own % 2] for own in range(24)], "id,y", "data/y.csv")
     with pytest.raises(DataError, match="24 of 24 labelled subjects have no observations"):
         read()
@@ -239,10 +239,13 @@ def test_groups_stay_in_one_split():
     assert (sum(map(len, wards)), "ward" in job.facts["variables"]) == (10, False)
 
 
-def test_leaks_are_warned_of():
+def test_a_variable_that_gives_the_label_is_refused_unless_named_and_then_is_a_finding():
     rows = [[*row, row[5] + row[0] / 999, np.sin(row[0])] for row in visits()]
-    said = read(table(rows, "id,day,pulse,sugar,sex,label,bill,Length of stay"), exclude="pulse")[2]
-    assert re.findall(r"may leak the label: (\w+)", said) == ["bill", "Length"]
+    table(rows, "id,day,pulse,sugar,sex,label,bill,Length of stay")
+    with pytest.raises(DataError, match=r"bill all but gives the label: AUROC 1\.00.* inputs='\+bill'"):
+        read(exclude="pulse")
+    findings = "\n".join(read(exclude="pulse", inputs="+bill")[0].facts["findings"])
+    assert re.findall(r"may leak the label: (\w+)", findings) == ["bill", "Length"]
 
 
 @needs_shared

@@ -1,12 +1,10 @@
 """Train, val and test: their names, and which of them to hold out or to score."""
 
-import math
 import re
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from treadle._recipes.samples import Sample, digest
+from treadle._recipes.samples import Sample
 from treadle.errors import SettingError
 
 NAMES = ("train", "val", "test")
@@ -39,20 +37,6 @@ def lacking(present: Collection[str | None], settings: Splitting) -> dict[str, f
     return {name: share for name, share in shares.items() if share and name not in present}
 
 
-def stratified(groups: Mapping[str, Sequence[Hashable]], share: float, seed: int) -> set[str]:
-    """Whole groups that hold `share` of each class, and never all of one. `groups` has their members' classes."""
-    left = Counter(label for own in groups.values() for label in own)
-    wanted = Counter({label: math.ceil(share * count - 1e-9) for label, count in left.items()})
-    held = set()
-    for group in _shuffled(groups, seed):
-        counts = Counter(groups[group])
-        if wanted[counts.most_common(1)[0][0]] > 0 and all(left[label] > count for label, count in counts.items()):
-            held.add(group)
-            left.subtract(counts)
-            wanted.subtract(counts)
-    return held
-
-
 def witnesses_among(train: Any) -> Any:
     """A few of the training samples, by whose content a run knows its own data."""
     return train[:: len(train) // _WITNESSES + 1]
@@ -71,7 +55,3 @@ def split_to_score(asked: str | None, splits: Collection[str | None], data: str)
     if present and asked not in (None, *present):
         raise SettingError(f"{data} has no {asked} split. It has {', '.join(present)}.")
     return (asked or present[0]) if present else None
-
-
-def _shuffled(groups: Iterable[str], seed: int) -> list[str]:
-    return sorted(groups, key=lambda name: digest((seed, name)))

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from treadle._recipes.timeseries.identifiers import (
-    shared_levels,
-)
+from treadle._recipes.timeseries.identifiers import shared_levels
 from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.timeline import are_staggered, spread_within

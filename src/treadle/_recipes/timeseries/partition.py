@@ -71,7 +71,7 @@ def partition_to_score(
         if asked is None:
             raise DataError(f"{data} has none of the subjects that the run held out. Give --split train to score it.")
     else:
-        chosen = _without_trained(chosen, items, cohort, known, data, note_finding)
+        chosen = _without_trained(chosen, records, cohort, known, data, note_finding)
     scored: list[str | None] = [None] * len(items)
     for index in chosen:
         scored[index] = "test"
@@ -82,22 +82,25 @@ def partition_to_score(
 
 
 def _without_trained(
-    chosen: Sequence[int], items: Sequence[Item], cohort: Cohort, known: Recognised, data: str, note_finding: Say
+    chosen: Sequence[int], records: Records, cohort: Cohort, known: Recognised, data: str, note_finding: Say
 ) -> list[int]:
-    kept, trained, validated = list[int](), list[str](), list[str]()
-    groups = set()
+    kept: list[int] = []
+    trained: list[str] = []
+    validated: list[str] = []
+    groups: set[str] = set()
+    subjects_groups = records.groups()
     for index in chosen:
         place = cohort.places[index]
         is_held_out = known.by_name[place] is not None  # it was told from the near copies when the run began
         copied = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
         if copied == "train":
-            trained.append(items[index].name)
+            trained.append(records.subjects[place])
             continue
         kept.append(index)
         if not is_held_out and copied == "val":
-            validated.append(items[index].name)
+            validated.append(records.subjects[place])
         if not is_held_out and known.by_group[place] == "train":
-            groups.add(items[index].group or "")
+            groups.add(subjects_groups[place] or "")
     if not kept:
         raise DataError(
             f"Every subject to score in {data} was trained on, or is a copy of one that was. To score them all the "
@@ -123,6 +126,8 @@ def _without_trained(
 def _items(records: Records, cohort: Cohort) -> list[Item]:
     given = records.notes.get("split") or [None] * len(records.subjects)
     groups = records.groups()
+    if len(set(groups)) == len(groups):  # only another name for the subjects
+        groups = [None] * len(groups)
     strata = cohort.targets.tolist() if cohort.classes else np.zeros(len(cohort.places), int).tolist()
     return [
         Item(records.subjects[place], given[place], groups[place], stratum)
