@@ -11,31 +11,13 @@ import pytest
 import torch
 from pyarrow import parquet
 from support.scenes import SHARED, needs_shared
+from support.series import read, series
 from support.subjects import table, visits
 
 from treadle._jobs import config
-from treadle._recipes.timeseries.job import Timeseries
-from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError, SettingError
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-def read(data="data", settings=None, **given):
-    said = []
-    job = Timeseries(settings or TimeseriesSettings(**given), None, said.append)
-    return job, job.read(str(data), check=True), "\n".join(said)
-
-
-def series(data="data", **settings):
-    sets = read(data, **settings)[1]
-    return {
-        (split, own.sample_name(index)): [
-            part.nan_to_num(99).double().round(decimals=4).tolist() for part in own[index]
-        ]
-        for split, own in sets.items()
-        for index in range(len(own))
-    }
 
 
 def dated(form):

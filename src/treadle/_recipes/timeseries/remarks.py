@@ -26,6 +26,8 @@ def about_reading(records: Records) -> Iterator[str]:
         f"{each.name} in {records.units[key]}" for key, each in records.variables.items() if key in records.units
     ]:
         yield f"Values are read as {few(units)}."
+    if any(records.groups()):
+        yield f"Subjects with the same {records.group} stay in one split."
     if records.passed_over:
         yield f"Not used, unless inputs names them: {few(records.passed_over)}."
 
