@@ -99,9 +99,9 @@ def test_a_broken_deeplabcut_table_names_the_place(change, message):
 
 
 def test_a_deeplabcut_project_holds_out_a_whole_video():
-    for video in ("a", "b_test", "c_test"):
+    for place, video in enumerate(["a", "b_test", "c_test"]):
         for number in range(14):
-            save(f"data/labeled-data/{video}/{number}.png", figure(number)[0])
+            save(f"data/labeled-data/{video}/{number}.png", figure(14 * place + number)[0])
         Path(f"data/labeled-data/{video}/CollectedData_me.csv").write_text(dlc_table(f"labeled-data/{video}/{{}}.png"))
     _, sets, said = read()
     assert (len(sets["train"]), len({own.group for own in sets["val"].samples})) == (28, 1)

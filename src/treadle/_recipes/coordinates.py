@@ -1,10 +1,12 @@
-"""Coordinates in a table's cells, with either decimal mark."""
+"""Coordinates in a table's cells, with either decimal mark, and those that stand for a missing joint."""
 
 import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from treadle._tables import Row
 from treadle.errors import DataError
@@ -13,6 +15,14 @@ _EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
 _PLAIN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d?(?P<mark>[.,])\d{3}(?P<fraction>(?!(?P=mark))[.,]\d+)?")
 """No coordinate reaches 100,000, so `123,456` has a decimal comma."""
+
+_LARGE_MARKERS = (9999, 32767, 65535, 99999, 999999)
+
+
+def is_marker(points: np.ndarray) -> np.ndarray:
+    """Which of the points, (..., 2), are what tools write for a missing joint: 0, 0 or -1, -1 or 9999, 9999."""
+    x, y = points[..., 0], points[..., 1]
+    return (x == y) & (((x <= 0) & (x == x.round())) | np.isin(x, _LARGE_MARKERS))
 
 
 class Coordinates:

@@ -1,5 +1,6 @@
 """AlphaPose's HDF5 files."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
 from treadle._recipes.keypoints.json_labels import unnamed
+from treadle._recipes.unpacking import check_unpacked
 from treadle.errors import DataError
 
 _KEYS = ("imgname", "bndbox", "part")
@@ -25,6 +27,7 @@ def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
                 raise ValueError(f"it has no {missing[0]}")
             if any(file[key].external or file[key].is_virtual or file[key].nbytes > _MOST_BYTES for key in _KEYS):
                 raise ValueError("its arrays lie in other files, or are over 2 GB")
+            check_unpacked(path, sum(_unpacked_size(file[key]) for key in _KEYS))
             names, corners, parts = (file[key][()] for key in _KEYS)
         if parts.ndim != 3 or parts.shape[2] < 2 or corners.size != 4 * len(parts) or len(names) != len(parts):
             shapes = f"{names.shape}, {corners.shape} and {parts.shape}"
@@ -35,9 +38,16 @@ def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
         for own, (left, top, right, bottom), part in zip(names, corners.reshape(-1, 4).tolist(), parts, strict=True):
             name, points = _text(own), points_of(part[:, :2], len(part), part[:, 0] > 0)
             labels.figures.append(Figure(name, locate(name), points, box_of(left, top, right - left, bottom - top)))
+    except DataError:
+        raise
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         raise DataError(f"{path} cannot be read as AlphaPose's labels: {error}.") from None
     return [labels]
+
+
+def _unpacked_size(array: Any) -> int:
+    """Numbers become float64, and a chunk is unpacked whole even if it is larger than its array."""
+    return max(array.size, math.prod(array.chunks or ())) * max(array.dtype.itemsize, 8)
 
 
 def _text(name: Any) -> str:

@@ -42,14 +42,27 @@ def result_entry(image: Any, found: np.ndarray, box_score: float = 1.0) -> dict[
 def average_precision(
     truths: Sequence[Mapping[str, Any]], results: Sequence[Mapping[str, Any]], sigmas: Sequence[float]
 ) -> float:
-    """Everything is numbered anew, from 1: pycocotools takes a match with the id 0 for no match."""
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
     if not any(own["num_keypoints"] and not own["iscrowd"] for own in truths):
         return math.nan
     if not results:
         return 0.0
+    evaluation = evaluated(truths, results, sigmas)
+    with redirect_stdout(io.StringIO()):
+        evaluation.accumulate()
+        evaluation.summarize()
+    return float(evaluation.stats[0])
+
+
+def evaluated(
+    truths: Sequence[Mapping[str, Any]], results: Sequence[Mapping[str, Any]], sigmas: Sequence[float]
+) -> Any:
+    """A `COCOeval` that has matched the results.
+
+    Everything is numbered anew in its order, from 1: pycocotools takes a match with the id 0 for no match.
+    """
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
     images = {name: n for n, name in enumerate(dict.fromkeys(own["image_id"] for own in [*truths, *results]), 1)}
 
     def renumbered(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -72,6 +85,4 @@ def average_precision(
         )
         evaluation.params.kpt_oks_sigmas = np.array(sigmas)
         evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summarize()
-    return float(evaluation.stats[0])
+    return evaluation

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle._recipes.labels import label_key
 from treadle._recipes.samples import Sample
 
 Box = tuple[float, float, float, float]
@@ -22,6 +23,14 @@ class Figure(Sample):
     """(joints, 2), in the upright image's pixels. NaN marks a joint that is not labelled."""
     box: Box | None = None
     """`None` for the whole image."""
+    is_box_from_points: bool = False
+    """Its file gave no box, and it shares its image with others."""
+    visible: tuple[bool, ...] | None = None
+    """Which joints its file flags as visible, in that file's order, if it has such flags."""
+    file_joints: Sequence[str] | None = field(default=None, compare=False)
+    """The joints of its category, as its file names and orders them."""
+    individual: str | None = None
+    """The columns that it has in a table of several animals."""
     area: float | None = None
     head: float = math.nan
     """The diagonal of the head's box."""
@@ -45,6 +54,14 @@ class Figure(Sample):
     def mark(self) -> tuple[Any, ...]:
         return self.name, np.nan_to_num(self.points, nan=-1e9).round(3).tolist(), self.box
 
+    def in_file_order(self, found: np.ndarray, joints: Sequence[str]) -> np.ndarray:
+        """The rows of `found`, one for each of a run's `joints`, as its file lists them. Zeros where there is none."""
+        if self.file_joints is None or list(self.file_joints) == list(joints):
+            return found
+        places = {label_key(name): place for place, name in enumerate(joints)}
+        rows = [places.get(label_key(name), -1) for name in self.file_joints]
+        return np.vstack([found, np.zeros_like(found[0])])[rows] if max(rows) >= 0 else found
+
 
 class Labels(NamedTuple):
     joints: Sequence[str]
@@ -52,6 +69,10 @@ class Labels(NamedTuple):
     figures: list[Figure]
     """Each named as its file of labels names its image."""
     format: str
+    category: Sequence[str] = ()
+    """Its name, if it has one, and its id, if it is a COCO category."""
+    left_out: Sequence[str] = ()
+    """Points that are part of no figure, such as an arena's corners."""
 
 
 def points_of(numbers: Any, joints: int, labelled: Any = True) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The `keypoints` job."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from treadle._recipes.image_job import ImageJob, crop_size, joints_table
 from treadle._recipes.job import Forward, MakeLoader, few
 from treadle._recipes.keypoints import joints, pictures, prediction
 from treadle._recipes.keypoints.dataset import GREY, Crops, Truth, image_number
+from treadle._recipes.keypoints.deeplabcut import refuse_tables_without_csv
 from treadle._recipes.keypoints.figure import Figure, box_around
 from treadle._recipes.keypoints.listing import list_figures, reordered
 from treadle._recipes.keypoints.network import PoseNetwork
@@ -31,6 +33,7 @@ from treadle._vision.sheet import Colour
 from treadle.errors import DataError
 
 _PICTURED, _SMALLEST_FIGURE = 4, 32
+_LEAST_TO_JUDGE, _MOST_OUTSIDE = 5, 1 / 3
 
 
 class Keypoints(ImageJob[KeypointsSettings, Figure]):
@@ -42,7 +45,10 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         self._bystanders: dict[int, Sequence[Figure]] = {}
 
     def listing(self, data: str) -> list[Figure]:
-        labels = list_figures(Path(data), self.settings.joints, self.report, named_splits=self.settings.named_splits)
+        known = self.facts.get("joints", ())
+        if not known and not self.settings.skip_bad:
+            refuse_tables_without_csv(Path(data))
+        labels = list_figures(Path(data), self.settings.joints, self.report, self.settings, known)
         if "joints" not in self.facts:
             self.facts |= {"joints": list(labels.joints), "limbs": labels.limbs, "format": labels.format}
         if not set(labels.joints) & set(self.facts["joints"]):
@@ -50,6 +56,11 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         self.report(
             "joint(s) are unknown to the run", [name for name in labels.joints if name not in self.facts["joints"]]
         )
+        if count := sum(figure.is_box_from_points for figure in labels.figures):
+            self.note_finding(
+                f"{count:,} figure(s) have no box, and are cropped around their labelled joints. That flatters the "
+                "scores. To predict on images with several figures, give their boxes."
+            )
         return reordered(labels.figures, labels.joints, self.facts["joints"])
 
     def prepare(self, listed: Sequence[Figure], data: str) -> None:
@@ -67,6 +78,8 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
             "mirror": joints.mirror_order(self.facts["joints"], settings.flip_pairs),
             "has_heads": any(math.isfinite(figure.head) for figure in listed),
             "category": listed[0].category_id,
+            "categories": list(dict.fromkeys(figure.category_id for figure in listed)),
+            "several_in_an_image": len(files) < len(listed),
         }
         self.scoring()  # refuses settings that name no joint
         outside = [
@@ -75,6 +88,8 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
             if figure.image in sizes and figure.stated_size in (None, sizes[figure.image])
             if (is_out := ((figure.points < -0.5) | (figure.points > sizes[figure.image])).any(1)).any()
         ]
+        if settings.coordinates == "auto":
+            _refuse_other_scale(listed, sizes)
         self.report("figure(s) have points outside their image, which are kept", outside)
         names, mirror = self.facts["joints"], self.facts["mirror"]
         if (settings.flip or settings.flip_test) and not mirror:
@@ -165,12 +180,30 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         return Interface(answer, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
-        figures = self.usable(prediction.to_predict(inputs, len(self.facts["joints"]), self.facts["category"], *own))
+        figures = self.usable(prediction.to_predict(inputs, self.settings, self.facts))
+        if self.facts.get("several_in_an_image") and any(figure.box is None for figure in figures):
+            self.say("This run learnt from images with several figures. Without boxes, it finds one in each image.")
         look = Objective(self.facts, self.settings).look
         return self.dataset(figures, augment=False), lambda model, batch: look(model, batch)[0]
 
     def _truth(self, crops: Crops) -> Truth:
         return torch.utils.data.default_collate([crops.truth(index) for index in range(len(crops))])
+
+
+def _refuse_other_scale(figures: Sequence[Figure], sizes: Mapping[Path, tuple[int, int]]) -> None:
+    """A folder's images may have been shrunk after they were labelled. A stated size is compared elsewhere."""
+    by_folder = defaultdict(list)
+    for figure in figures:
+        if figure.image in sizes and figure.stated_size is None:
+            by_folder[figure.image.parent].append(figure.points[figure.labelled] / sizes[figure.image])
+    for folder, shares in by_folder.items():
+        is_beyond = (np.concatenate(shares) > 1).any(1)
+        if len(shares) >= _LEAST_TO_JUDGE and is_beyond.mean() > _MOST_OUTSIDE:
+            raise DataError(
+                f"{is_beyond.mean():.0%} of the points in {folder} lie beyond their image's right or lower edge. "
+                "Were the images shrunk, cropped or turned after they were labelled? Give the images as they were, "
+                "or pass coordinates=pixels to keep the points as they are."
+            )
 
 
 JOB = Keypoints

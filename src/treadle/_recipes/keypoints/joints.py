@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from treadle._recipes.labels import label_key
 from treadle._tables import column_key
 from treadle.errors import SettingError, nearest
 
@@ -60,9 +61,12 @@ def _letters(name: str) -> str:
 
 
 def place_of(name: str, joints: Sequence[str], key: str) -> int:
-    if name not in joints:
+    if name in joints:
+        return joints.index(name)
+    keys = list(map(label_key, joints))
+    if keys.count(label_key(name)) != 1:
         raise SettingError(f"{key} names {name!r}, which is no joint.{nearest(name, joints)}")
-    return joints.index(name)
+    return keys.index(label_key(name))
 
 
 def weights_of(joints: Sequence[str], groups: Mapping[str, float] | None) -> list[float]:

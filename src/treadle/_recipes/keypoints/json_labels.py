@@ -11,8 +11,13 @@ import numpy as np
 
 from treadle._recipes.keypoints import joints
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
+from treadle._recipes.labels import is_unknown_identity
+from treadle._recipes.unpacking import read_mat
 from treadle._tables import read_text
 from treadle.errors import DataError
+
+_VIDEO_KEYS = ("video_id", "vid_id")
+_VISIBLE, _LARGEST_FLAG = 2, 3
 
 
 def load_json(path: Path) -> Any:
@@ -50,12 +55,16 @@ def entry(path: Path, what: str) -> Iterator[None]:
 
 def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
     images, kinds, unposed = dict[str, Any](), {}, set()
+    with entry(path, "videos"):
+        videos = {
+            _id(video["id"]): video.get("name") or video.get("file_name") for video in content.get("videos") or ()
+        }
     with entry(path, "images"):
         for number, image in enumerate(content["images"], 1):
             with entry(path, f"image {number}"):
                 width, height = (int(float(image.get(side) or 0)) for side in ("width", "height"))
                 size = (width, height) if width and height else None
-                found = image["file_name"], locate(image["file_name"]), size, image["id"]
+                found = image["file_name"], locate(image["file_name"]), size, image["id"], _video(image, videos)
                 if (earlier := images.setdefault(_id(image["id"]), found))[0] != found[0]:
                     raise ValueError(f"its id, {image['id']!r}, is that of {earlier[0]} too")
     with entry(path, "categories"):
@@ -65,7 +74,9 @@ def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
             first = min([1, *map(min, pairs)])  # COCO counts from 1, and some tools from 0
             limbs = [(one - first, other - first) for one, other in pairs]
             if names:
-                kinds[_id(category["id"])] = Labels(names, [own for own in limbs if max(own) < len(names)], [], "coco")
+                limbs = [limb for limb in limbs if max(limb) < len(names)]
+                called = [_id(category[key]) for key in ("name", "id") if category.get(key) not in (None, "")]
+                kinds[_id(category["id"])] = Labels(names, limbs, [], "coco", called)
             else:
                 unposed.add(_id(category["id"]))
         annotations = list(content["annotations"])
@@ -84,12 +95,18 @@ def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
             numbers = np.array(own.get("keypoints") or [0] * 3 * count, np.float64)
             if numbers.size != 3 * count:
                 raise ValueError(f"it has {numbers.size} numbers as keypoints, and {count} joints need {3 * count}")
-            triples, (name, image, size, image_id) = numbers.reshape(count, 3), images[_id(own["image_id"])]
+            triples = numbers.reshape(count, 3)
+            if "" in kinds and (triples[:, 2] > _LARGEST_FLAG).any():
+                raise ValueError("its keypoints are not x, y and a flag of 0, 1 or 2 for each joint")
+            name, image, size, image_id, video = images[_id(own["image_id"])]
             figure = Figure(
                 name,
                 image,
                 points_of(triples[:, :2], count, triples[:, 2] > 0),
                 box_of(*_four(own["bbox"], "bbox")) if own.get("bbox") else None,
+                visible=tuple((triples[:, 2] == _VISIBLE).tolist()),
+                file_joints=None if "" in kinds else labels.joints,
+                group=video,
                 area=float(own.get("area") or 0) or None,
                 stated_size=size,
                 image_id=image_id,
@@ -98,6 +115,15 @@ def _coco(path: Path, content: dict[str, Any], locate: Locate) -> list[Labels]:
             )
             labels.figures.append(figure)
     return list(kinds.values())
+
+
+def _video(image: dict[str, Any], names: dict[str, Any]) -> str | None:
+    """As PoseTrack and other sets of videos name it. Each file may number its videos anew, so a name is preferred."""
+    number = next((_id(image[key]) for key in _VIDEO_KEYS if image.get(key) is not None), "")
+    if is_unknown_identity(number) or number == "-1":
+        return None
+    folder = image["file_name"].replace("\\", "/").rpartition("/")[0]
+    return str(names.get(number) or f"{folder} video {number}".lstrip())
 
 
 def unnamed(count: int, format: str) -> Labels:
@@ -130,12 +156,10 @@ def _head_sizes(path: Path, count: int) -> list[float]:
     beside = [file for file in sorted(path.parent.glob("*.mat")) if "gt_val" in file.name.casefold()]
     if not beside or "val" not in path.stem.casefold().replace("trainval", ""):
         return [math.nan] * count
-    from scipy.io import loadmat
-
-    try:
-        corners = loadmat(beside[0], variable_names=["headboxes_src"])["headboxes_src"].astype(float).reshape(2, 2, -1)
-    except Exception as error:  # SciPy's reader fails in many ways
-        raise DataError(f"{beside[0]} has no head boxes that can be read as headboxes_src: {error}.") from None
+    corners = read_mat(beside[0], "headboxes_src")
+    if corners.shape[:2] != (2, 2):
+        raise DataError(f"{beside[0]}: headboxes_src has the shape {corners.shape}, not 2 x 2 x people.")
+    corners = corners.reshape(2, 2, -1)
     if corners.shape[2] != count:
         raise DataError(f"{beside[0]} has {corners.shape[2]} head boxes, but {path} lists {count} people.")
     return np.linalg.norm(corners[1] - corners[0], axis=0).tolist()

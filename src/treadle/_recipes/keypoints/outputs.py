@@ -59,7 +59,7 @@ class KeypointWriter(Writer[Keypoints]):
 
     def _coco_rows(self, part: range, found: np.ndarray) -> dict[str, bytes]:
         entries = [
-            prediction.coco_result(self.dataset.samples[place], points, self._image_ids)
+            prediction.coco_result(self.dataset.samples[place], points, self.job.facts["joints"], self._image_ids)
             for place, points in zip(part, found, strict=True)
         ]
         opening = "[\n" if part.start == 0 else ",\n"

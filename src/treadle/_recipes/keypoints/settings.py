@@ -16,6 +16,19 @@ class KeypointsSettings(MapSettings):
         "pck_joints",
         "pck_alpha",
         "oks_sigmas",
+        "category",
+        "identity",
+        "markers",
+        "coordinates",
+        "box_format",
+    }
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
+        **MapSettings.FORMER_VALUES,
+        "category": "all",
+        "identity": True,
+        "markers": "points",
+        "coordinates": "pixels",
+        "box_format": "xywh",
     }
 
     freeze: float = inherited(MapSettings, "freeze", 0.25)
@@ -27,6 +40,19 @@ class KeypointsSettings(MapSettings):
     rotate: float = inherited(MapSettings, "rotate", 25.0)
 
     joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")
+    category: str = setting("auto", "The COCO category to learn, if their joints differ; or all.", "fixed")
+    identity: bool | None = setting(
+        None, "Whether DeepLabCut's individuals can be told apart; by default as config.yaml says.", "fixed"
+    )
+    markers: Literal["auto", "unlabelled", "points"] = setting(
+        "auto", "What joints at 0, 0 or -1, -1 are; auto takes them as unlabelled unless flagged visible.", "fixed"
+    )
+    coordinates: Literal["auto", "pixels", "shares"] = setting(
+        "auto", "Whether points are in pixels, or in shares of the image's width and height.", "fixed"
+    )
+    box_format: Literal["auto", "xywh", "xyxy", "cxcywh"] = setting(
+        "auto", "How a COCO file's boxes are written; auto is xywh, unless the joints contradict it.", "fixed"
+    )
     flip_pairs: list[tuple[str, str]] | None = setting(
         None, "Joints that swap in a mirror, as in [[a, b]]; by default left and right.", "fixed"
     )

@@ -1,0 +1,41 @@
+"""Choosing among COCO's categories. A run learns one skeleton, and does not tell categories apart."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from treadle._recipes.job import few
+from treadle._recipes.keypoints.figure import Labels
+from treadle._recipes.labels import label_key
+from treadle.errors import DataError, SettingError
+
+
+def is_chosen(labels: Labels, category: str) -> bool:
+    """A category without figures would only add joints that are never labelled."""
+    if category == "all" or not labels.category:
+        return True
+    if category == "auto":
+        return bool(labels.figures)
+    return any(label_key(name) in map(label_key, labels.category) for name in [category, *category.split(",")])
+
+
+def refuse_unknown(data: Path, parts: Sequence[Labels], category: str) -> None:
+    named = [labels for labels in parts if labels.category]
+    if category not in ("auto", "all") and not any(is_chosen(labels, category) for labels in named):
+        names = list(dict.fromkeys(labels.category[0] for labels in named))
+        raise SettingError(f"category={category} is none of those in {data}: {few(names) or 'it has none'}.")
+
+
+def refuse_several_skeletons(data: Path, parts: Sequence[Labels]) -> None:
+    """Sets of one category, such as two of people, are joined even if their joints differ."""
+    skeletons: dict[str, set[str]] = {}
+    names: dict[str, str] = {}
+    for labels in parts:
+        if labels.category and any(figure.labelled.any() for figure in labels.figures):
+            name = names.setdefault(label_key(labels.category[0]), labels.category[0])
+            skeletons.setdefault(name, set()).update(labels.joints)
+    if len({frozenset(joints) for joints in skeletons.values()}) > 1:
+        raise DataError(
+            f"The categories of {data} have different joints: "
+            f"{few([f'{name} has {len(joints)}' for name, joints in skeletons.items()])}. Train a run for each, as "
+            f"with category={next(iter(skeletons))}, or pass category=all to take joints of one name for one joint."
+        )

@@ -1,0 +1,119 @@
+"""What files of labels leave unsaid: how they mark a missing joint, and how they measure points and boxes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from treadle._recipes.coordinates import is_marker
+from treadle._recipes.keypoints.figure import Figure, box_of
+from treadle._recipes.keypoints.settings import KeypointsSettings
+from treadle._vision.decoding import upright_size
+from treadle.errors import DataError
+
+_LARGEST_SHARE = 1.5
+"""A point may lie somewhat outside its image."""
+_LEAST_BOXES = 5
+_BOX_FORMATS = {"xyxy": "left, top, right and bottom", "cxcywh": "a centre, a width and a height"}
+
+
+def as_meant(path: Path, figures: Sequence[Figure], joints: Sequence[str], settings: KeypointsSettings) -> list[Figure]:
+    """The figures of one file, with their points and boxes in pixels, and NaN for the joints that are missing."""
+    figures = list(figures)
+    if figures and settings.markers != "points":
+        figures = _without_markers(path, figures, joints, refuse_doubtful=settings.markers == "auto")
+    if figures and settings.coordinates != "pixels" and (settings.coordinates == "shares" or _are_shares(figures)):
+        figures = _in_pixels(figures)
+    if settings.box_format == "auto":
+        _refuse_other_boxes(path, figures)
+    elif settings.box_format != "xywh":
+        figures = [_with_box_from(figure, settings.box_format) for figure in figures]
+    return figures
+
+
+def _without_markers(
+    path: Path, figures: Sequence[Figure], joints: Sequence[str], *, refuse_doubtful: bool
+) -> list[Figure]:
+    """A joint that its file calls visible may really be in the corner, as a page's own corner often is."""
+    marked = is_marker(np.array([figure.points for figure in figures]))
+    if refuse_doubtful:
+        doubtful = np.zeros_like(marked)
+        for place in np.flatnonzero(marked.any(1)):
+            doubtful[place] = marked[place] & np.array(figures[place].visible or False)
+        at_origin = doubtful & np.array([figure.points[:, 0] == 0 for figure in figures])
+        if at_origin.sum() > 1:
+            first, joint = np.argwhere(at_origin)[0]
+            raise DataError(
+                f"{path}: {at_origin.sum():,} joints are at 0, 0 but flagged as visible, such as {joints[joint]} in "
+                f"{figures[first].name}. Pass markers=unlabelled if they are missing, or markers=points if they are "
+                "really in the corner."
+            )
+        marked &= ~at_origin
+    return [
+        replace(figure, points=np.where(missing[:, None], np.nan, figure.points)) if missing.any() else figure
+        for figure, missing in zip(figures, marked, strict=True)
+    ]
+
+
+def _are_shares(figures: Sequence[Figure]) -> bool:
+    """No set of figures lies within the first pixel."""
+    values = np.concatenate([figure.points[figure.labelled] for figure in figures])
+    return bool(values.size and np.abs(values).max() <= _LARGEST_SHARE and (values % 1).any())
+
+
+def _in_pixels(figures: Sequence[Figure]) -> list[Figure]:
+    size_of = cache(upright_size)
+    scaled = []
+    for figure in figures:
+        try:
+            size = np.array(figure.stated_size or size_of(figure.image))
+        except DataError:  # it is named when the images are opened
+            scaled.append(figure)
+            continue
+        box, area = figure.box, figure.area
+        if box and max(box) <= _LARGEST_SHARE:
+            box = box_of(*(box * np.tile(size, 2)))
+        if area and area <= 1:
+            area *= float(size.prod())
+        scaled.append(replace(figure, points=figure.points * size, box=box, area=area))
+    return scaled
+
+
+def _as_xywh(boxes: np.ndarray, box_format: str) -> np.ndarray:
+    first, second = boxes[..., :2], boxes[..., 2:]
+    return np.concatenate([first, second - first] if box_format == "xyxy" else [first - second / 2, second], -1)
+
+
+def _with_box_from(figure: Figure, box_format: str) -> Figure:
+    if figure.box is None or figure.image_id is None:  # only COCO's boxes are written in several ways
+        return figure
+    return replace(figure, box=box_of(*_as_xywh(np.array(figure.box), box_format)))
+
+
+def _refuse_other_boxes(path: Path, figures: Sequence[Figure]) -> None:
+    """Refuse boxes that fit their points badly as COCO defines them, and well when read in another way."""
+    boxed = [figure for figure in figures if figure.box and figure.image_id is not None and figure.labelled.any()]
+    if len(boxed) < _LEAST_BOXES:
+        return
+    boxes = np.array([figure.box for figure in boxed])
+    points = np.array([figure.points for figure in boxed])
+    low, high = np.nanmin(points, 1), np.nanmax(points, 1)
+
+    def off_centre(boxes: np.ndarray) -> float:
+        distances = np.linalg.norm(boxes[:, :2] + boxes[:, 2:] / 2 - (low + high) / 2, axis=1)
+        return float(np.median(distances / boxes[:, 2:].max(1)))
+
+    for box_format, meaning in _BOX_FORMATS.items():
+        others = _as_xywh(boxes, box_format)
+        if (others[:, 2:] <= 0).any():
+            continue
+        margin = 0.1 * others[:, 2:] + 1
+        holds_points = ((low >= others[:, :2] - margin) & (high <= others[:, :2] + others[:, 2:] + margin)).all(1)
+        starts_in_image = (others[:, :2] >= -margin).all(1)
+        if (holds_points & starts_in_image).mean() >= 0.9 and off_centre(boxes) > max(0.1, 2 * off_centre(others)):
+            raise DataError(
+                f"{path}: its boxes fit their joints as {meaning}, but COCO's are left, top, width and height. "
+                f"Pass box_format={box_format}, or box_format=xywh to take them as COCO's."
+            )

@@ -1,0 +1,66 @@
+"""Compressed files of arrays, and the limit on what they may unpack to."""
+
+import struct
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from treadle.errors import DataError
+
+_ALWAYS_ALLOWED, _LARGEST_RATIO = 50_000_000, 100
+_MAT_HEADER, _MAT_COMPRESSED, _BLOCK = 128, 15, 2**14
+_MAT_NUMBERS = ("double", "single", "int", "uint", "logical")
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    """Refuse a file whose content would take `size` bytes, if that is out of proportion to its length."""
+    length = path.stat().st_size
+    if size > max(_ALWAYS_ALLOWED, _LARGEST_RATIO * length):
+        raise DataError(
+            f"{path} has {length:,} bytes, and would unpack to at least {size / 1e6:,.0f} MB. The limit is "
+            f"{_LARGEST_RATIO} times a file's length, or {_ALWAYS_ALLOWED / 1e6:.0f} MB. Save it without compression."
+        )
+
+
+def read_mat(path: Path, name: str) -> np.ndarray:
+    """One array of a MATLAB file, as float64."""
+    from scipy.io import loadmat, whosmat
+    from scipy.io.matlab import matfile_version
+
+    try:
+        version = matfile_version(path)[0]
+        if version == 2:
+            raise ValueError("it is in MATLAB's format 7.3. Save it with -v7")
+        if version == 1:
+            _check_compressed_variables(path)
+        variables = {variable: (shape, kind) for variable, shape, kind in whosmat(path)}
+        if name not in variables or not variables[name][1].startswith(_MAT_NUMBERS):
+            raise ValueError("it has no array of numbers by that name")
+        check_unpacked(path, 8 * int(np.prod(variables[name][0], dtype=object)))
+        return loadmat(path, variable_names=[name])[name].astype(float, copy=False)
+    except DataError:
+        raise
+    except Exception as error:  # SciPy's reader fails in many ways
+        raise DataError(f"Cannot read {name} from {path}: {str(error).rstrip('.')}.") from None
+
+
+def _check_compressed_variables(path: Path) -> None:
+    """SciPy unpacks all that a variable holds, whatever shape it declares."""
+    with path.open("rb") as file:
+        order = "<" if file.read(_MAT_HEADER).endswith(b"IM") else ">"
+        while len(tag := file.read(8)) == 8:
+            kind, length = struct.unpack(f"{order}II", tag)
+            end = file.tell() + length
+            if kind == _MAT_COMPRESSED:
+                _check_stream(path, file)
+            file.seek(end)
+
+
+def _check_stream(path: Path, file: BinaryIO) -> None:
+    stream = zlib.decompressobj()
+    size = 0
+    while not stream.eof and (block := file.read(_BLOCK)):
+        size += len(stream.decompress(block))  # at most about a thousand times the block
+        check_unpacked(path, size)
