@@ -8,6 +8,7 @@ import numpy as np
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.splits import SPLITS
+from treadle._recipes.unpacking import read_mat
 from treadle._tables import read_text
 from treadle._vision.files import name_within
 from treadle.errors import DataError
@@ -23,10 +24,17 @@ Found = Iterator[tuple[Sequence[str], Frame]]
 """Frames, each with the names of its joints."""
 
 
-def numbers_in(path: Path, count: int, *, skip: int = 0, named: bool = False) -> Iterator[tuple[str, np.ndarray]]:
-    """The `count` numbers on each line but the first `skip`, and the name before them if they are `named`."""
+def numbers_in(
+    path: Path, count: int, *, counted: bool = False, named: bool = False
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The `count` numbers on each line, and the name before them if they are `named`.
+
+    A `counted` file may begin with the number of its lines.
+    """
     lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    for number, line in lines[skip:]:
+    if counted and lines and len(lines[0][1].split()) == 1:
+        lines = lines[1:]
+    for number, line in lines:
         words = line.replace(",", " ").split()
         try:
             if len(words) < count + named or (len(words) > count and not named):
@@ -51,48 +59,48 @@ def nyu(files: Sequence[Path], root: Path) -> Found:
         else:
             continue
         split = SPLITS.get(path.resolve().parent.name.casefold())
+        recording = f"{split} frames" if split in ("val", "test") else "frames"
         for number, uvd in labels.items():
-            image, group = (
-                path.with_name(f"depth_1_{number:07d}.png"),
-                f"frames from {number // _NYU_STRETCH * _NYU_STRETCH}",
-            )
+            image = path.with_name(f"depth_1_{number:07d}.png")
+            group = f"{recording} from {number // _NYU_STRETCH * _NYU_STRETCH}"
             cube = 280 * (5 / 6 if split == "test" and number > _NYU_SMALLER_HAND_FROM else 1)
-            own = uvd[skeletons.NYU_PLACES]
-            yield skeletons.NYU, Frame(name_within(image, root), image, own, NYU_CAMERA, cube, split=split, group=group)
+            name, joints = name_within(image, root), uvd[skeletons.NYU_PLACES]
+            yield skeletons.NYU, Frame(name, image, joints, NYU_CAMERA, cube, split=split, group=group)
 
 
 def icvl(files: Sequence[Path], root: Path) -> Found:
-    """Without the training set's rotated copies, which augmentation makes anew."""
+    """The training set's rotated copies are marked: augmentation makes them anew."""
     for path in files:
         if path.name in ("labels.txt", "test_seq_1.txt", "test_seq_2.txt"):
+            split = "train" if path.name == "labels.txt" else "test"
             for name, values in numbers_in(path, 48, named=True):
-                parts, is_test = name.replace("\\", "/").split("/"), path.name != "labels.txt"
-                image, uvd = path.parent.joinpath("Depth", *parts), values.reshape(16, 3)
-                if len(parts) < 3:
-                    split = "test" if is_test else "train"
-                    yield (
-                        skeletons.ICVL,
-                        Frame(name_within(image, root), image, uvd, ICVL_CAMERA, split=split, group=parts[0]),
-                    )
+                parts = name.replace("\\", "/").removeprefix("./").split("/")
+                image = path.parent.joinpath("Depth", *parts)
+                frame = Frame(
+                    name_within(image, root),
+                    image,
+                    values.reshape(16, 3),
+                    ICVL_CAMERA,
+                    is_rotated_copy=len(parts) > 2,
+                    split=split,
+                    group=parts[0],
+                )
+                yield skeletons.ICVL, frame
 
 
 def msra(files: Sequence[Path], root: Path) -> Found:
     for path in (path for path in files if path.name == "joint.txt"):
         subject = path.resolve().parent.parent.name
         cube = dict(zip((f"P{number}" for number in range(9)), _MSRA_CUBES, strict=True)).get(subject, 200)
-        for number, (_, values) in enumerate(numbers_in(path, 63, skip=1)):
-            image, uvd = (
-                path.with_name(f"{number:06d}_depth.bin"),
-                MSRA_CAMERA.to_uvd(values.reshape(21, 3) * (1, -1, -1)),
-            )
-            yield skeletons.MSRA, Frame(name_within(image, root), image, uvd, MSRA_CAMERA, cube, group=subject)
+        for number, (_, values) in enumerate(numbers_in(path, 63, counted=True)):
+            image = path.with_name(f"{number:06d}_depth.bin")
+            uvd = MSRA_CAMERA.to_uvd(values.reshape(21, 3) * (1, -1, -1))
+            frame = Frame(name_within(image, root), image, uvd, MSRA_CAMERA, cube, is_y_up=True, group=subject)
+            yield skeletons.MSRA, frame
 
 
 def _nyu_matrix(path: Path) -> np.ndarray:
-    from scipy.io import loadmat
-
-    try:
-        uvd = loadmat(path, variable_names=["joint_uvd"])["joint_uvd"].astype(float)
-        return uvd[0].reshape(uvd.shape[1], 36, 3)
-    except Exception as error:  # SciPy's reader fails in many ways
-        raise DataError(f"{path} has no joint_uvd of camera x frame x 36 x 3: {error}.") from None
+    uvd = read_mat(path, "joint_uvd")
+    if uvd.ndim != 4 or uvd.shape[2:] != (36, 3) or not len(uvd):
+        raise DataError(f"{path}: joint_uvd has the shape {uvd.shape}, not camera x frame x 36 x 3.")
+    return uvd[0]

@@ -19,9 +19,10 @@ class HandCentre:
     """Decodes to the u, v and d of the nearest thing that is large enough to be a hand."""
 
     camera: Camera
+    unit: float | None = None
 
     def __call__(self, path: Path) -> np.ndarray:
-        depth = Depth()(path)
+        depth = Depth(self.unit)(path)
         rows, columns = np.nonzero(depth)
         xyz = self.camera.to_xyz(np.column_stack([columns, rows, depth[rows, columns]]).astype(float))
         areas = xyz[:, 2] ** 2 / abs(self.camera.fx * self.camera.fy)
@@ -37,7 +38,7 @@ class HandCentre:
                     is_within = is_near & (np.linalg.norm(xyz - centre, axis=1) < _HAND_RADIUS)
                     centre = xyz[is_within].mean(0) if is_within.any() else centre
                 return self.camera.to_uvd(centre)
-        raise DataError(f"{path} shows nothing as large as a hand. Is its depth in millimetres?")
+        raise DataError(f"{path} shows nothing as large as a hand. If its depth is not in mm, give depth_unit.")
 
 
 class Cube(NamedTuple):

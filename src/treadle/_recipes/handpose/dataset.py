@@ -50,7 +50,7 @@ class Crops(Samples[Frame]):
         return Crop._make(torch.from_numpy(np.array(part, np.float32)) for part in parts)
 
     def depth(self, index: int) -> np.ndarray:
-        return self._cache.get(self.samples[index].image, Depth())
+        return self._cache.get(self.samples[index].image, Depth(self._settings.depth_unit))
 
     def centre(self, index: int) -> np.ndarray:
         frame = self.samples[index]
@@ -60,4 +60,4 @@ class Crops(Samples[Frame]):
             return np.array(frame.centre)
         if self._settings.centre == "file":
             raise DataError(f"centre=file, but no file gives the centre of {frame.image}. Name one with centres=FILE.")
-        return self._cache.get(frame.image, HandCentre(frame.camera))
+        return self._cache.get(frame.image, HandCentre(frame.camera, self._settings.depth_unit))

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle._recipes.samples import Sample
-from treadle._vision.decoding import read_bands
+from treadle._vision.decoding import no_data_pixels, read_bands
 from treadle.errors import DataError
 
 _NYU_BACKGROUND, _LARGEST_SIDE = 2001, 8192
+_NO_DEPTH_FROM = 32000
+"""ICVL has 32001 for none, and many cameras 65535."""
+_NEAREST_MM = 20
 
 
 class Camera(NamedTuple):
@@ -37,6 +40,14 @@ class Frame(Sample):
     visible: tuple[bool, ...] | None = None
     centre: tuple[float, ...] | None = None
     """As a file gives it, in u, v and d."""
+    is_y_up: bool = False
+    """Its set's files count y upwards, though its camera does not."""
+    is_rotated_copy: bool = False
+    """It is never used, but has its line in a file of centres."""
+
+    @property
+    def labelled(self) -> np.ndarray:
+        return self.uvd[:, 2] > 0
 
     def mark(self) -> tuple[Any, ...]:
         return self.name, np.nan_to_num(self.uvd).round(2).tolist()
@@ -46,20 +57,35 @@ class Frame(Sample):
 class Depth:
     """Decodes to whole millimetres, as uint16 of shape (height, width). 0 is no depth."""
 
+    unit: float | None = None
+    """The millimetres in one step. By default 1, but floats that are too small for that are metres."""
+
     def __call__(self, path: Path) -> np.ndarray:
-        if path.suffix.lower() == ".bin":
-            return _whole(_msra(path))
-        values = read_bands(path)
-        if values.dtype != np.uint8 and values.shape[2] == 1:
-            return _whole(values[..., 0])
-        if values.dtype != np.uint8 or values.shape[2] != 3 or values[..., 0].any():
-            raise DataError(f"{path} is no depth image: that has 16 bits of millimetres, or NYU's green and blue.")
-        depth = values[..., 1].astype(np.uint16) << 8 | values[..., 2]
-        return np.where(depth == _NYU_BACKGROUND, 0, depth)
+        values = _msra(path) if path.suffix.lower() == ".bin" else _stored(path)
+        unit = self.unit or (1000 if _is_in_metres(values) else 1)
+        depth = values if unit == 1 else np.where(values == 2**16 - 1, 0, values) * np.float64(unit)
+        return np.where((depth > 0) & (depth < _NO_DEPTH_FROM), depth, 0).round().astype(np.uint16)
 
 
-def _whole(depth: np.ndarray) -> np.ndarray:
-    return np.where((depth > 0) & (depth < 32000), depth, 0).round().astype(np.uint16)  # ICVL has 32001 for none
+def _stored(path: Path) -> np.ndarray:
+    values = read_bands(path)
+    if values.dtype != np.uint8 and (values.shape[2] == 1 or np.array_equal(values[..., 0], values[..., 1], True)):
+        missing = no_data_pixels(path)
+        return values[..., 0] if missing is None else np.where(missing, 0, values[..., 0])
+    if values.dtype != np.uint8 or values.shape[2] != 3 or values[..., 0].any():
+        raise DataError(f"{path} is no depth image: that has one band of 16 bits or floats, or NYU's green and blue.")
+    depth = values[..., 1].astype(np.uint16) << 8 | values[..., 2]
+    return np.where(depth == _NYU_BACKGROUND, 0, depth)
+
+
+def _is_in_metres(values: np.ndarray) -> bool:
+    """The farthest value is left aside: it may stand for no depth."""
+    if values.dtype.kind != "f":
+        return False
+    measured = values[(values > 0) & np.isfinite(values)]
+    if measured.size and measured.min() < measured.max():
+        measured = measured[measured < measured.max()]
+    return bool(measured.size and np.median(measured) < _NEAREST_MM)
 
 
 def _msra(path: Path) -> np.ndarray:

@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from treadle._recipes.handpose import network, pictures
 from treadle._recipes.handpose.dataset import Crop, Crops
 from treadle._recipes.handpose.frame import Camera, Frame
-from treadle._recipes.handpose.listing import list_frames, to_predict, with_centres
+from treadle._recipes.handpose.listing import list_frames, to_predict
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.image_job import ImageJob, joints_table
 from treadle._recipes.job import Forward, MakeLoader, few
+from treadle._recipes.labels import label_key
 from treadle._recipes.pictures import Pictures, spread
 from treadle._recipes.shipping import Input, Interface
 from treadle._vision import drawing
 from treadle._vision.sheet import Colour, contact_sheet, tail
 from treadle.callbacks import Callback, Loop
-from treadle.errors import DataError, SettingError
+from treadle.errors import SettingError
 
 
 class Handpose(ImageJob[HandposeSettings, Frame]):
@@ -30,14 +31,13 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
     SAMPLES = "Frames"
 
     def listing(self, data: str) -> list[Frame]:
-        joints, frames = list_frames(Path(data), self.settings, self.report)
-        if self.facts.setdefault("joints", joints) != joints:
-            raise DataError(f"{data} has the joints {few(joints)}, and the run {few(self.facts['joints'])}.")
+        joints, frames = list_frames(Path(data), self.settings, self.report, self.facts.get("joints", ()))
+        self.facts.setdefault("joints", joints)
         return frames
 
     def prepare(self, listed: Sequence[Frame], data: str) -> None:
         subjects = list(dict.fromkeys(frame.group or "none" for frame in listed))
-        if self.settings.test_subject not in (None, *subjects):
+        if self.settings.test_subject and label_key(self.settings.test_subject) not in map(label_key, subjects):
             raise SettingError(f"test_subject={self.settings.test_subject} is none of {few(subjects)}.")
         self.facts |= {"camera": listed[0].camera, "cube": listed[0].cube}
 
@@ -65,7 +65,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         return Crops(samples, self.cache, self.settings, augment=augment)
 
     def balance(self, splits: Mapping[str, Sequence[Frame]]) -> str:
-        labelled = {split: [frame.uvd[:, 2] > 0 for frame in own] for split, own in splits.items()}
+        labelled = {split: [frame.labelled for frame in own] for split, own in splits.items()}
         return joints_table(self.facts["joints"], labelled)
 
     def drawn(self, sample: Frame, item: Any) -> tuple[np.ndarray, str | None]:
@@ -123,8 +123,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
         if self.settings.centre == "labels":
             raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
-        frames = [frame for source in inputs for frame in to_predict(Path(source), self.settings, self.facts, *own)]
-        crops = self.dataset(self.usable(with_centres(frames, [], self.settings)), augment=False)
+        crops = self.dataset(self.usable(to_predict(inputs, self.settings, self.facts)), augment=False)
         return crops, lambda model, batch: joints_of(model, batch)[..., :6]
 
     def posed(self, crops: Crops, joints: Tensor) -> list[np.ndarray]:

@@ -1,6 +1,6 @@
 """Finding the labelled frames in a user's data, whatever its layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -8,80 +8,107 @@ from typing import Any
 
 import numpy as np
 
-from treadle._recipes.handpose import benchmarks, recordings
-from treadle._recipes.handpose.frame import Camera, Frame
+from treadle._recipes.coordinates import is_marker
+from treadle._recipes.handpose import benchmarks, recordings, units
+from treadle._recipes.handpose.centres import with_centres
+from treadle._recipes.handpose.frame import Camera, Depth, Frame
 from treadle._recipes.handpose.settings import HandposeSettings
+from treadle._recipes.job import few
+from treadle._recipes.labels import Spelling, label_key, unify_spellings
 from treadle._recipes.samples import Report, images_to_predict
 from treadle._vision.files import files_under
 from treadle.errors import DataError
 
+_BENCHMARKS = (benchmarks.nyu, benchmarks.icvl, benchmarks.msra)
 
-def list_frames(data: Path, settings: HandposeSettings, report: Report) -> tuple[Sequence[str], list[Frame]]:
-    """The joints' names, and the frames."""
+
+def list_frames(
+    data: Path, settings: HandposeSettings, report: Report, known: Sequence[str] = ()
+) -> tuple[Sequence[str], list[Frame]]:
+    """The joints' names, and the frames. The joints are those `known` to a run, in their order, if there are any."""
     if not data.exists():
         raise DataError(f"{data} does not exist. Give a folder of depth frames with their joints.")
     root, files = (data, list(files_under(data))) if data.is_dir() else (data.parent, [data])
-    known = (read(files, root) for read in (benchmarks.nyu, benchmarks.icvl, benchmarks.msra))
-    own = (read(files, root, settings.camera) for read in (recordings.beside_each, recordings.tables))
-    joints, frames = list[str](), dict[str, Frame]()
-    for names, frame in chain(*known, *own):
+    published = (read(files, root) for read in _BENCHMARKS)
+    recorded = (read(files, root, settings) for read in (recordings.beside_each, recordings.tables))
+    joints, frames = list(known), list[Frame]()
+    for names, frame in chain(*published, *recorded):
         joints = joints or list(names)
-        if list(names) != joints:
-            raise DataError(f"{frame.image} has other joints than the frames before it: {', '.join(names)}.")
-        if frames.setdefault(frame.name, frame).mark() != frame.mark():
-            raise DataError(f"{frame.image} is labelled twice, in two ways.")
-    listed = with_centres([adjusted(frame, settings) for frame in frames.values()], files, settings)
+        frames.append(frame if list(names) == joints else _reordered(frame, names, joints))
+    if settings.markers == "unlabelled":
+        frames = list(map(_without_markers, frames))
+    spelling: Spelling = "exact" if settings.spelling == "exact" else "merge"  # to part a group would leak
+    groups = unify_spellings((frame.group for frame in frames if frame.group), spelling=spelling)
+    frames = [replace(frame, group=frame.group and groups[frame.group]) for frame in frames]
+    listed = _each_once(with_centres(_adjusted(frames, settings), files, settings))
     if len({frame.split for frame in listed}) == 1:  # a test folder alone is all the data there is
         listed = [replace(frame, split=None) for frame in listed]
-    is_labelled = {frame.name: bool((frame.uvd[:, 2] > 0).any()) for frame in listed}
-    report("frame(s) have no labelled joint, and are left out", [name for name, own in is_labelled.items() if not own])
-    if not any(is_labelled.values()):
+    labelled = [frame for frame in listed if frame.labelled.any()]
+    unlabelled = [frame.name for frame in listed if not frame.labelled.any()]
+    if not labelled:
         raise DataError(
-            f"{data} holds no labelled depth frames. Beside 16-bit PNGs, give a CSV with the columns file, wrist_u, "
-            "wrist_v, wrist_d and so on, and the camera."
+            f"No joint in {data} is in front of the camera: d and z are distances, over 0."
+            if listed
+            else f"{data} holds no labelled depth frames. Beside 16-bit PNGs, give a CSV with the columns file, "
+            "wrist_u, wrist_v, wrist_d and so on, and the camera."
         )
-    return joints, [frame for frame in listed if is_labelled[frame.name]]
+    report("frame(s) have no labelled joint, and are left out", unlabelled)
+    if settings.check_joints:
+        units.refuse_misfits(labelled, Depth(settings.depth_unit))
+    return joints, labelled
 
 
-def to_predict(source: Path, settings: HandposeSettings, facts: Mapping[str, Any], *own: Path) -> list[Frame]:
+def to_predict(inputs: Sequence[str], settings: HandposeSettings, facts: Mapping[str, Any]) -> list[Frame]:
     """A benchmark's frames come in its order, with its cubes and centres."""
-    files, blank = list(files_under(source)) if source.is_dir() else [], np.full((len(facts["joints"]), 3), np.nan)
-    known = chain(*(read(files, source) for read in (benchmarks.nyu, benchmarks.icvl, benchmarks.msra)))
-    frames = [replace(frame, name=str(frame.image), uvd=blank) for _, frame in known]
-    if not frames:
-        paths = [path for path in files if path.name.endswith("_depth.bin")] or images_to_predict(str(source), *own)
-        for path in [path for path in paths if "depth" in path.name.casefold()] or paths:
-            camera = recordings.camera_of(path, settings.camera, facts["camera"])
-            frames.append(Frame(str(path), path, blank, camera, facts["cube"]))
-    return with_centres(
-        [adjusted(frame, settings) for frame in frames], files, settings.model_copy(update={"centres": None})
-    )
+    blank, frames = np.full((len(facts["joints"]), 3), np.nan), list[Frame]()
+    for source in map(Path, inputs):
+        files = list(files_under(source)) if source.is_dir() else []
+        published = chain(*(read(files, source) for read in _BENCHMARKS))
+        found = [replace(frame, name=str(frame.image), uvd=blank) for _, frame in published]
+        if not found:
+            paths = [path for path in files if path.name.endswith("_depth.bin")] or images_to_predict(str(source))
+            for path in [path for path in paths if "depth" in path.name.casefold()] or paths:
+                camera = recordings.camera_of(path, settings.camera, facts["camera"])
+                found.append(Frame(str(path), path, blank, camera, facts["cube"], is_y_up=path.suffix == ".bin"))
+        frames += with_centres(_adjusted(found, settings), files, settings.model_copy(update={"centres": None}))
+    return [frame for frame in with_centres(frames, [], settings) if not frame.is_rotated_copy]
 
 
-def adjusted(frame: Frame, settings: HandposeSettings) -> Frame:
-    split = "test" if settings.test_subject and frame.group == settings.test_subject else frame.split
-    camera = Camera(*settings.camera) if settings.camera else frame.camera
-    return replace(frame, split=split, camera=camera, cube=settings.cube or frame.cube)
+def _reordered(frame: Frame, names: Sequence[str], joints: Sequence[str]) -> Frame:
+    keys, wanted = list(map(label_key, names)), list(map(label_key, joints))
+    if sorted(keys) != sorted(wanted):
+        raise DataError(f"{frame.image} has the joints {few(names)}, and the run or earlier frames {few(joints)}.")
+    places = list(map(keys.index, wanted))
+    visible = frame.visible and tuple(frame.visible[place] for place in places)
+    return replace(frame, uvd=frame.uvd[places], visible=visible)
 
 
-def with_centres(frames: Sequence[Frame], files: Sequence[Path], settings: HandposeSettings) -> list[Frame]:
-    """From `centres`, which covers every frame in order, or from a `center_train_refined.txt` for each split."""
-    frames = list(frames)
-    if settings.centre in ("depth", "labels"):
-        return frames
-    sources: dict[Path, Sequence[int]] = {Path(settings.centres): range(len(frames))} if settings.centres else {}
-    for path in () if sources else files:
-        for split in ("train", "test"):
-            places = (
-                [n for n, frame in enumerate(frames) if frame.split == split]
-                if path.name == f"center_{split}_refined.txt"
-                else []
-            )
-            sources |= {path: places} if places else {}
-    for path, own in sources.items():
-        centres = [xyz for _, xyz in benchmarks.numbers_in(path, 3)]
-        if len(centres) != len(own):
-            raise DataError(f"{path} has {len(centres):,} centres for {len(own):,} frames. Without it: centre=depth.")
-        for place, xyz in zip(own, centres, strict=True):
-            frames[place] = replace(frames[place], centre=tuple(frames[place].camera.to_uvd(xyz).tolist()))
-    return frames
+def _without_markers(frame: Frame) -> Frame:
+    is_missing = is_marker(frame.uvd) | ~(frame.uvd[:, 2] > 0) | ~np.isfinite(frame.uvd).all(1)
+    return replace(frame, uvd=np.where(is_missing[:, None], np.nan, frame.uvd)) if is_missing.any() else frame
+
+
+def _adjusted(frames: Sequence[Frame], settings: HandposeSettings) -> list[Frame]:
+    groups = {frame.group for frame in frames if frame.group}
+    tested = {settings.test_subject} & groups
+    if settings.test_subject and not tested:
+        tested = {group for group in groups if label_key(group) == label_key(settings.test_subject)}
+    camera = Camera(*settings.camera) if settings.camera else None
+    return [
+        replace(
+            frame,
+            split="test" if frame.group in tested else frame.split,
+            camera=camera or frame.camera,
+            cube=settings.cube or frame.cube,
+        )
+        for frame in frames
+    ]
+
+
+def _each_once(frames: Iterable[Frame]) -> list[Frame]:
+    kept: dict[str, Frame] = {}
+    for frame in (frame for frame in frames if not frame.is_rotated_copy):
+        first = kept.setdefault(frame.name, frame)
+        if first is not frame and first.mark() != frame.mark():
+            raise DataError(f"{frame.image} is labelled twice, in two ways.")
+    return list(kept.values())

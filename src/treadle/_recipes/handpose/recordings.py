@@ -7,21 +7,30 @@ from pathlib import Path
 import numpy as np
 
 from treadle._recipes import label_tables
-from treadle._recipes.coordinates import Coordinates
+from treadle._recipes.coordinates import Coordinates, is_marker
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.benchmarks import Found
 from treadle._recipes.handpose.frame import Camera, Frame
+from treadle._recipes.handpose.settings import HandposeSettings
+from treadle._recipes.handpose.units import millimetres_per_unit
+from treadle._recipes.labels import is_missing, is_unknown_identity, label_key, tidy
 from treadle._recipes.splits import split_named_in
 from treadle._tables import Row, find_columns, read_rows, read_text
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 
+_SOURCES = ("subject", "group", "person", "participant", "patient", "signer", "user")
+_SOURCES += ("video", "sequence", "recording", "session")
 _HEADINGS = {
     "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
     "split": label_tables.SPLIT_HEADINGS,
-    "group": ("subject", "group", "person", "video", "sequence"),
+    "group": tuple(source + suffix for source in _SOURCES for suffix in ("", "id", "name")),
 }
 _AXIS = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
+_UNIT = re.compile(r"[\W_]+(mm|cm|m|px)\W*$")
+_VISIBILITY = re.compile(r"(?<=[\W_])vis(ibility)?$")
+_FLAGS = dict.fromkeys(("1", "2", "true", "t", "yes", "y", "visible"), True)
+_FLAGS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n", "hidden", "occluded"), False)
 _NUMBER = r"-?\d+\.?\d*(?:[eE][+-]?\d+)?"
 _NAMED = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?(-?\d+,\d+|{_NUMBER})")
 _CAMERA_FILES = ("intrinsics.txt", "intrinsics.json", "camera.txt", "camera.json")
@@ -41,75 +50,113 @@ def camera_of(image: Path, given: Sequence[float] | None, usual: Sequence[float]
     return Camera(*numbers)
 
 
-def beside_each(files: Sequence[Path], root: Path, camera: Sequence[float] | None) -> Found:
+def beside_each(files: Sequence[Path], root: Path, settings: HandposeSettings) -> Found:
     """`7_depth.png` with `7_Joint.obj`, which has a line `v x y z` for each joint."""
-    for path in (path for path in files if path.name.casefold().endswith("_joint.obj")):
-        lines = enumerate(read_text(path).split("\n"), 1)
-        vertices = [Row(line, text.split()) for line, text in lines if text.startswith("v ")]
-        image, cells = path.with_name(f"{path.name[:-10]}_depth.png"), Coordinates(path, vertices)
-        rows = [[cells.at(vertex, column) for column in (1, 2, 3)] for vertex in vertices]
-        names = skeletons.THUMB_FIRST if len(rows) == 21 else [f"joint_{number}" for number in range(len(rows))]
-        own, name = camera_of(image, camera), name_within(image, root)
+    points = {path: _vertices(path) for path in files if path.name.casefold().endswith("_joint.obj")}
+    distances = np.concatenate([[], *(xyz[:, 2] for xyz in points.values())])
+    scale = millimetres_per_unit(distances, settings.joint_unit)
+    for path, xyz in points.items():
+        image = path.with_name(f"{path.name[:-10]}_depth.png")
+        names = skeletons.THUMB_FIRST if len(xyz) == 21 else [f"joint_{number}" for number in range(len(xyz))]
+        camera, name = camera_of(image, settings.camera), name_within(image, root)
         split = next(filter(None, map(split_named_in, name.split("/")[:-1])), None)
-        uvd = own.to_uvd(np.array(rows).reshape(-1, 3))
-        yield names, Frame(name, image, uvd, own, split=split, group=name.rpartition("/")[0] or None)
+        group = name.rpartition("/")[0] or None
+        yield names, Frame(name, image, camera.to_uvd(xyz * scale), camera, split=split, group=group)
 
 
-def tables(files: Sequence[Path], root: Path, camera: Sequence[float] | None) -> Found:
+def _vertices(path: Path) -> np.ndarray:
+    lines = (Row(line, text.split()) for line, text in enumerate(read_text(path).split("\n"), 1))
+    vertices = [row for row in lines if row.cell(0) == "v"]
+    cells = Coordinates(path, vertices)
+    return np.array([[cells.at(vertex, column) for column in (1, 2, 3)] for vertex in vertices]).reshape(-1, 3)
+
+
+def tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> Found:
     for path in (path for path in files if path.suffix.lower() in label_tables.SUFFIXES):
         rows = read_rows(path)
         for place, header in enumerate(rows[: label_tables.TITLE_ROWS]):
-            columns, joints = find_columns(header.cells, _HEADINGS), _joint_columns(path, header)
-            if "image" in columns and joints:
-                centre = joints.pop("centre", None) or joints.pop("center", None)
+            columns = find_columns(header.cells, _HEADINGS)
+            if "image" in columns and (joints := _joint_columns(path, header, settings)):
                 cells = Coordinates(path, rows[place:])
-                for row in label_tables.below(rows, place):
-                    yield list(joints), _frame(cells, root, row, columns, list(joints.values()), centre, camera)
+                yield from _frames(cells, root, label_tables.below(rows, place), columns, joints, settings)
                 break
 
 
-def _frame(
+def _frames(
     cells: Coordinates,
     root: Path,
-    row: Row,
+    rows: Sequence[Row],
     columns: dict[str, int],
-    joints: Sequence[dict[str, int]],
-    centre: dict[str, int] | None,
-    given: Sequence[float] | None,
-) -> Frame:
-    path, name, group = cells.path, row.cell(columns["image"]), row.cell(columns.get("group"))
-    if not name:
-        raise DataError(f"{path}, line {row.line}: the row names no file.")
-    image = locate(name, [path.parent, path.parent / "depth", path.parent / "images"]) or path.parent / name
-    camera, name = camera_of(image, given), name_within(image, root)
+    joints: dict[str, dict[str, int]],
+    settings: HandposeSettings,
+) -> Found:
+    path = cells.path
+    centre = joints.pop("centre", None) or joints.pop("center", None)
+    all_axes = [*joints.values(), *filter(None, [centre])]
+    in_space = np.array(["u" not in axes for axes in all_axes])
+    places = [[axes[axis] for axis in ("uvd" if "u" in axes else "xyz")] for axes in all_axes]
+    values = np.array([[[cells.at(row, column) for column in point] for point in places] for row in rows])
+    values = values.reshape(len(rows), len(places), 3)
+    if settings.markers == "unlabelled":
+        values[is_marker(values) & (values[..., 1] == values[..., 2])] = np.nan
+    if settings.check_joints:
+        _refuse_shares(path, values[:, ~in_space, :2])
+    scale = millimetres_per_unit(values[..., 2], settings.joint_unit)
+    for row, points in zip(rows, values, strict=True):
+        if not (name := row.cell(columns["image"])):
+            raise DataError(f"{path}, line {row.line}: the row names no file.")
+        image = locate(name, [path.parent, path.parent / "depth", path.parent / "images"]) or path.parent / name
+        camera, name = camera_of(image, settings.camera), name_within(image, root)
+        uvd = np.where(in_space[:, None], camera.to_uvd(points * scale), points * (1, 1, scale))
+        uvd[~(np.isfinite(uvd).all(1) & (uvd[:, 2] > 0))] = np.nan
+        frame = Frame(
+            name,
+            image,
+            uvd[: len(joints)],
+            camera,
+            visible=tuple(_is_visible(path, row, axes.get("visible"), settings) for axes in joints.values()),
+            centre=tuple(uvd[-1].tolist()) if centre else None,
+            split=label_tables.split_of(path, row, columns) or split_named_in(path.stem),
+            group=_group(row, columns, name),
+        )
+        yield list(joints), frame
 
-    def point(axes: dict[str, int]) -> np.ndarray:
-        values = np.array([cells.at(row, axes[axis]) for axis in ("uvd" if "u" in axes else "xyz")])
-        values = values if "u" in axes else camera.to_uvd(values)
-        return values if np.isfinite(values).all() and values[2] > 0 else np.full(3, np.nan)
 
-    visible = tuple(
-        row.cell(axes.get("visible")).casefold() not in ("0", "0.0", "0,0", "false", "no") for axes in joints
-    )
-    return Frame(
-        name,
-        image,
-        np.array(list(map(point, joints))),
-        camera,
-        visible=visible,
-        centre=tuple(point(centre).tolist()) if centre else None,
-        split=label_tables.split_of(path, row, columns) or split_named_in(path.stem),
-        group=group or name.rpartition("/")[0] or None,
-    )
+def _refuse_shares(path: Path, pixels: np.ndarray) -> None:
+    """No set of hands lies within the first pixel."""
+    pixels = pixels[np.isfinite(pixels)]
+    if pixels.size and np.abs(pixels).max() <= 1.5 and (pixels % 1).any():
+        raise DataError(f"{path}: u and v are shares of the image, not pixels. Multiply them by its width and height.")
 
 
-def _joint_columns(path: Path, header: Row) -> dict[str, dict[str, int]]:
+def _group(row: Row, columns: dict[str, int], name: str) -> str | None:
+    if "group" not in columns:
+        return name.rpartition("/")[0] or None
+    return None if is_unknown_identity(row.cell(columns["group"])) else row.cell(columns["group"])
+
+
+def _is_visible(path: Path, row: Row, column: int | None, settings: HandposeSettings) -> bool:
+    text = row.cell(column)
+    if settings.markers == "points":
+        return text.casefold() not in ("0", "0.0", "0,0", "false", "no")
+    if not is_missing(text) and label_key(text) not in _FLAGS:
+        raise DataError(f"{path}, line {row.line}: {text[:40]!r} does not say whether a joint is visible. Use 1 or 0.")
+    return _FLAGS.get(label_key(text), True)
+
+
+def _joint_columns(path: Path, header: Row, settings: HandposeSettings) -> dict[str, dict[str, int]]:
     joints: dict[str, dict[str, int]] = {}
     for column, cell in enumerate(header.cells):
-        if match := _AXIS.fullmatch(cell.casefold()):
+        heading = cell.casefold()
+        if settings.markers == "unlabelled":
+            heading = _VISIBILITY.sub("visible", heading)
+        if settings.spelling != "exact":
+            heading = _UNIT.sub("", tidy(heading))
+        if match := _AXIS.fullmatch(heading):
             name, axis = match[1] or match[3] or f"joint_{match[6]}", match[2] or match[4] or match[5]
-            joints.setdefault(name, {})[axis] = column
-    for name, axes in joints.items() if "image" in find_columns(header.cells, _HEADINGS) else ():
+            if joints.setdefault(name, {}).setdefault(axis, column) != column:
+                raise DataError(f"{path}, line {header.line}: {name} has a second {axis}, in column {column + 1}.")
+    for name, axes in joints.items():
         if not ({*"uvd"} <= axes.keys() or ({*"xyz"} <= axes.keys() and "u" not in axes)):
             raise DataError(f"{path}, line {header.line}: {name} needs the columns u, v and d, or x, y and z.")
     return joints

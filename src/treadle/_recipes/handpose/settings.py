@@ -1,5 +1,6 @@
 """The settings of `handpose`."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices
@@ -16,7 +17,25 @@ def _or_former(key: str) -> AliasChoices:
 
 
 class HandposeSettings(FileSettings):
-    FOR_SCORING: ClassVar[frozenset[str]] = FileSettings.FOR_SCORING | {"camera", "centre", "centres", "cube"}
+    FOR_SCORING: ClassVar[frozenset[str]] = FileSettings.FOR_SCORING | {
+        "camera",
+        "centre",
+        "centres",
+        "cube",
+        "depth_unit",
+        "joint_unit",
+        "markers",
+        "check_joints",
+        "published_centres",
+    }
+    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
+        **FileSettings.FORMER_VALUES,
+        "depth_unit": 1.0,
+        "joint_unit": "mm",
+        "markers": "points",
+        "check_joints": False,
+        "published_centres": False,
+    }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("camera", "centres")
 
     epochs: int = inherited(FileSettings, "epochs", 40)
@@ -31,6 +50,17 @@ class HandposeSettings(FileSettings):
         None, "Where the crop's centre comes from; by default a file if there is one, else the depth."
     )
     centres: str | None = setting(None, "A file of centres: x y z in mm, on a line for each frame.")
+    published_centres: bool = setting(True, "Read MSRA's centres as published: y up, and a file for each subject.")
+    depth_unit: float | None = setting(
+        None, "The mm in one step of a depth image; by default 1, or 1000 for floats in metres.", gt=0
+    )
+    joint_unit: Literal["auto", "mm", "cm", "m"] = setting(
+        "auto", "That of the joints' d, x, y and z; auto tells it by the hand's distance."
+    )
+    markers: Literal["unlabelled", "points"] = setting(
+        "unlabelled", "What joints at 0, 0 or -1, -1 or without depth are."
+    )
+    check_joints: bool = setting(True, "Refuse joints whose unit or axes do not fit the depth images.", "free")
 
     model: Literal["narrow", "trihorn"] = setting("narrow", "TriHorn-Net at 48 channels, or at its own 256.", "fixed")
     image_size: int = setting(64, "The side of the crop in pixels.", "fixed", ge=32, le=1024, multiple_of=32)
