@@ -210,4 +210,4 @@ def test_intervals_rank_the_gallery_no_second_time(monkeypatch):
     metric.update(torch.eye(8), tags)
     metric.compute()
     monkeypatch.setattr(ranking, "closeness", None)
-    assert len(list(metric.resampled(np.random.default_rng(0)))) == 1000
+    assert metric.weighting()[1](np.ones((1, 8)))["map"].shape == (1, 1)

@@ -13,7 +13,6 @@ from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._data.indexed import Indexed
 from treadle._data.reading import Feed
-from treadle._engine.bootstrap import Bootstrap
 from treadle._engine.hardest import Hardest
 from treadle._engine.parallel import Parallel
 from treadle._engine.prediction_seeds import PredictionSeeds
@@ -48,7 +47,11 @@ class Evaluator:
     ) -> dict[str, Any]:
         tally = self.new_tally(feed)
         records = []
-        bootstrap = Bootstrap(tally.metrics, None if intervals is True else intervals) if intervals else None
+        bootstrap = None
+        if intervals:
+            from treadle._engine.bootstrap import Bootstrap  # SciPy would slow every start
+
+            bootstrap = Bootstrap(tally.metrics, None if intervals is True else intervals)
         with self._pass(feed, self.seed) as parts:
             for batch, part in parts:
                 outcome = self._objective(part.data, part.samples)
@@ -71,7 +74,7 @@ class Evaluator:
                 "The metrics need outputs: return treadle.Result(loss, output, target) from the objective."
             )
         scores = tally.scores()
-        return scores | (bootstrap.intervals(self._world, is_a_copy=feed.was_a_copy) if bootstrap else {})
+        return scores | (bootstrap.intervals(scores, self._world, feed) if bootstrap else {})
 
     def predict(self, feed: Feed, forward: Callable[[nn.Module, Any], Any] | None, seed: int) -> Any:
         """`seed` is one of `prediction_seeds`, and that of `feed` too."""

@@ -173,7 +173,7 @@ class Trainer:
     def evaluate(self, loader: Any, *, intervals: bool | Collection[str] = False) -> dict[str, Any]:
         """The loss, the metrics and the number of `samples`, for the model as it is.
 
-        `intervals` adds a 95% bootstrap interval, as `NAME_low` and `NAME_high`, to each metric or to those named.
+        `intervals` adds a 95% interval, as `NAME_low` and `NAME_high`, to each metric or to those named.
         """
         self._settle_seed()
         with self._passing_over(loader, self._seed) as feed:

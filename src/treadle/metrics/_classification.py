@@ -61,7 +61,7 @@ class _Counting(Summed):
         return scores.max(1).indices if scores.ndim > 2 else scores.argmax(1)  # on a CPU that is slow for maps
 
     def _counts(self, totals: Mapping[str, Tensor]) -> Tensor:
-        counts = totals["logit counts" if totals.get("logits", 0) else "counts"]
+        counts = totals[_reading(totals)]
         if totals.get("stray", 0):
             raise DataError(
                 f"{type(self).__name__} met {int(totals['stray'])} label(s) outside the classes 0 to "
@@ -109,6 +109,10 @@ class Accuracy(_Counting):
         counts = self._counts(totals).double()
         return counts[1] / counts.sum(0)
 
+    def fractions(self, sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        counts = sums[_reading(totals)].sum(2)
+        return counts[:, 1:], counts.sum(1, keepdim=True)
+
     def _count_without_classes(self, predicted: Tensor, actual: Tensor) -> dict[str, Tensor]:
         return {"counts": self._count((predicted != actual).long(), self._ignored(actual).long(), 1)}
 
@@ -139,13 +143,20 @@ class TopK(Accuracy):
 class _MeanOverClasses(_Counting):
     """Overall: the plain mean over the classes that occur, as a label or as a prediction."""
 
-    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
+    def _fraction(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor:
         hits, actual, predicted = self._counts(totals).double()
         # A class that occurs but is never hit scores 0, even where its ratio is 0/0: silence must not raise the mean.
-        return self._ratio(hits, actual, predicted).nan_to_num(0).masked_fill(actual + predicted == 0, math.nan)
+        shares = torch.div(*self._fraction(hits, actual, predicted))
+        return shares.nan_to_num(0).masked_fill(actual + predicted == 0, math.nan)
+
+    def fractions(self, sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        hits, actual, predicted = sums[_reading(totals)].unbind(1)
+        parts, wholes = self._fraction(hits, actual, predicted)
+        is_undefined = self._fraction(*self._counts(totals))[1] == 0  # it scores 0, wherever it occurs
+        return parts, torch.where(is_undefined, actual + predicted, wholes)
 
     def score(self, totals: Mapping[str, Tensor]) -> Tensor:
         return self.class_scores(totals).nanmean()
@@ -154,29 +165,29 @@ class _MeanOverClasses(_Counting):
 class Precision(_MeanOverClasses):
     """TP / (TP + FP), averaged over the classes that occur."""
 
-    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
-        return hits / predicted
+    def _fraction(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        return hits, predicted
 
 
 class Recall(_MeanOverClasses):
     """TP / (TP + FN), averaged over the classes that occur."""
 
-    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
-        return hits / actual
+    def _fraction(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        return hits, actual
 
 
 class F1(_MeanOverClasses):
     """2TP / (2TP + FP + FN), averaged over the classes that occur."""
 
-    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
-        return 2 * hits / (actual + predicted)
+    def _fraction(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        return 2 * hits, actual + predicted
 
 
 class IoU(_MeanOverClasses):
     """TP / (TP + FP + FN), averaged over the classes that occur."""
 
-    def _ratio(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> Tensor:
-        return hits / (actual + predicted - hits)
+    def _fraction(self, hits: Tensor, actual: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        return hits, actual + predicted - hits
 
 
 class ConfusionMatrix(_Counting):
@@ -189,6 +200,11 @@ class ConfusionMatrix(_Counting):
 
     def score(self, totals: Mapping[str, Tensor]) -> Tensor:
         return self._counts(totals)
+
+
+def _reading(totals: Mapping[str, Tensor]) -> str:
+    """The name of the counts that hold for the whole pass."""
+    return "logit counts" if totals.get("logits", 0) else "counts"
 
 
 def _histogram(values: Tensor, size: int) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,6 +66,13 @@ class Summed(Metric):
 
     def class_scores(self, totals: Mapping[str, Tensor]) -> Tensor | None:
         """Define it to give `per_class`, as `score` gives `compute`."""
+        return None
+
+    def fractions(self, sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> tuple[Tensor, Tensor] | None:
+        """Define it if the score is a mean of the classes' shares, so that its interval allows for rare classes.
+
+        `sums` have a first dimension of groups. Give each group's hits and what they are out of, (groups, classes).
+        """
         return None
 
     def update(self, output: Any, target: Any) -> None:
@@ -126,6 +134,15 @@ class Collected(Metric):
 
     def compute(self) -> Any:
         return self._function(*self.rows()) if self._batches else math.nan
+
+    def weighting(self) -> tuple[np.ndarray, Callable[[np.ndarray], Any]] | None:
+        """Define it if the score is a mean of the classes' shares, and can be had for weighted rows.
+
+        Give how much each row counts towards each class, (rows, classes), with a third dimension if a class needs rows
+        of several kinds. And give a function from weights, (draws, rows), to scores, (draws, classes).
+        For a metric that gives a dict, the function gives a dict of these.
+        """
+        return None
 
     def rows(self) -> tuple[Any, Any]:
         """All the outputs and all the targets."""

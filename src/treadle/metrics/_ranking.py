@@ -1,8 +1,7 @@
 """Metrics of how well scores rank the positive samples above the rest."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -48,23 +47,32 @@ class _Ranking(Collected):
             areas[column] = self._one(scores[:, column][rows], is_positive[:, column][rows])
         return areas, is_binary
 
-    def _resampled(self, draws: Iterator[np.ndarray]) -> Iterator[float]:
-        """The score of each draw of the samples. A class is ranked once for many draws, which only weight its rows."""
+    def _support(self, is_positive: Tensor, counted: Tensor) -> Tensor:
+        """The kinds of rows that a class's score needs, (rows, classes, kinds)."""
+        raise NotImplementedError
+
+    def weighting(self) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]] | None:
         output, target = self.rows()
         scores, is_positive, counted, is_binary = self._by_row_and_class(output, target)
         columns = [column for column in _with_positives(is_positive) if column or not is_binary]
-        while some := list(itertools.islice(draws, 1 + _WEIGHTS_AT_ONCE // len(scores))):
-            times_drawn = np.stack([np.bincount(draw, minlength=len(output)) for draw in some], 1)
-            weights = torch.from_numpy(times_drawn).double().repeat_interleave(len(scores) // len(output), 0)
-            areas = np.full((len(columns), len(some)), math.nan)
-            for number, column in enumerate(columns):
-                areas[number] = self._weighted(scores[:, column], is_positive[:, column], counted[:, column], weights)
-            yield from torch.from_numpy(areas).nanmean(0).tolist()
+        if not columns:
+            return None
+        per_sample = len(scores) // len(output)  # such as its pixels
 
-    def _weighted(self, score: Tensor, is_positive: Tensor, counted: Tensor, weights: Tensor) -> np.ndarray | float:
+        def weighted(weights: np.ndarray) -> np.ndarray:
+            areas = []
+            for some in torch.from_numpy(weights).split(1 + _WEIGHTS_AT_ONCE // len(scores)):
+                by_row = some.T.repeat_interleave(per_sample, 0).contiguous()
+                areas.append([self._weighted(scores[:, n], is_positive[:, n], counted[:, n], by_row) for n in columns])
+            return np.concatenate(areas, 1).T
+
+        support = self._support(is_positive[:, columns], counted[:, columns])
+        return support.unflatten(0, (len(output), per_sample)).sum(1, dtype=torch.float32).numpy(), weighted
+
+    def _weighted(self, score: Tensor, is_positive: Tensor, counted: Tensor, weights: Tensor) -> np.ndarray:
         """One class's score for each column of `weights`. Only the positives' scores are thresholds that matter."""
         if score[counted].isnan().any():
-            return math.nan
+            return np.full(weights.shape[1], math.nan)
         negated = -score.contiguous()
         thresholds = negated[is_positive].unique()
         # Even levels lie between two thresholds, and odd ones at one. A last level takes the rows that are ignored.
@@ -120,6 +128,9 @@ def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 class AUROC(_Ranking):
     """The area under the ROC curve. It is undefined unless there are both positive and negative samples."""
 
+    def _support(self, is_positive: Tensor, counted: Tensor) -> Tensor:
+        return torch.stack([is_positive, counted & ~is_positive], 2)
+
     def _area(self, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
         heights = positives - np.diff(positives, prepend=0) / 2
         return _ratio((np.diff(negatives, prepend=0) * heights).sum(-1), positives[..., -1] * negatives[..., -1])
@@ -128,6 +139,9 @@ class AUROC(_Ranking):
 class AveragePrecision(_Ranking):
     """The mean of the precision at each positive sample. It is undefined without one."""
 
+    def _support(self, is_positive: Tensor, counted: Tensor) -> Tensor:
+        return is_positive[..., None]
+
     def _area(self, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
-        gains = np.diff(positives, prepend=0) * positives / np.maximum(positives + negatives, 1)
+        gains = np.diff(positives, prepend=0) * positives / np.maximum(positives + negatives, 1e-300)
         return _ratio(gains.sum(-1), positives[..., -1])

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treadle import metrics
-from treadle._recipes.keypoints import coco_ap, joints
+from treadle._recipes.keypoints import coco_ap, joints, weighted_ap
 from treadle._recipes.keypoints.dataset import Truth
 from treadle._recipes.keypoints.figure import Figure
 from treadle._recipes.keypoints.settings import KeypointsSettings
@@ -54,20 +55,24 @@ class _Presence(metrics.Collected):
 
 class _AveragePrecision(metrics.Collected):
     def __init__(self, sigmas: Sequence[float], bystanders: Mapping[int, Sequence[Figure]]) -> None:
-        def score(found: Tensor, truth: dict[str, Tensor]) -> float:
+        def entries(found: Tensor, truth: dict[str, Tensor]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+            """COCO's truths and results."""
             images, boxes, areas = (truth[key].tolist() for key in ("image", "box", "area"))
             truths = list(map(coco_ap.truth_entry, images, truth["points"].numpy(), boxes, areas))
-            truths += [coco_ap.bystander_entry(n, own) for n in dict.fromkeys(images) for own in bystanders.get(n, ())]
-            return coco_ap.average_precision(truths, list(map(coco_ap.result_entry, images, found.numpy())), sigmas)
+            for image in dict.fromkeys(images):
+                truths += [coco_ap.bystander_entry(image, figure) for figure in bystanders.get(image, ())]
+            return truths, list(map(coco_ap.result_entry, images, found.numpy()))
 
-        super().__init__(score, higher_is_better=True)
+        super().__init__(lambda *rows: coco_ap.average_precision(*entries(*rows), sigmas), higher_is_better=True)
+        self._entries = entries  # a function, so that the trainer's copy of the metric shares `bystanders`
+        self._sigmas = sigmas
 
     def update(self, output: Tensor, target: Any) -> None:
         super().update(output, target._asdict())  # a checkpoint holds no class of ours
 
-    def resampled(self, rng: Any) -> Sequence[float]:
-        """No interval: a figure drawn twice would be matched against itself."""
-        return ()
+    def weighting(self) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """Images are weighted, not copied: a figure drawn twice would be matched against itself."""
+        return weighted_ap.weighting(coco_ap.evaluated(*self._entries(*self.rows()), self._sigmas))
 
 
 def pck_alpha(settings: KeypointsSettings) -> float:

@@ -62,6 +62,10 @@ class Sightings(Samples[Sighting]):
             crop[top:bottom, left:right] = _GREY
         return torch.from_numpy(crop), self.tags[index]
 
+    def sample_group(self, index: int) -> str:
+        """An identity's queries are not independent, in whichever way the data was split."""
+        return self.samples[index].group or super().sample_group(index)
+
     def image(self, index: int) -> np.ndarray:
         return self._cache.get(self.samples[index].image, self._decode)
 

@@ -118,8 +118,8 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         return {"objective": Objective(self.settings), "metrics": {"": ranking.Retrieval(rerank=self.settings.rerank)}}
 
     def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
-        own = {key: value for key, value in scores.items() if key.partition("_")[0] in ranking.NAMES}
-        return own | {"samples": scores["queries"], "images": scores["samples"]}
+        shown = {key: value for key, value in scores.items() if key.partition("_")[0] in (*ranking.NAMES, "interval")}
+        return shown | {"samples": scores["queries"], "images": scores["samples"]}
 
     def explain_scores(self) -> str:
         return f"Samples are the queries that have a match to find.{' They are re-ranked.' * self.settings.rerank}"

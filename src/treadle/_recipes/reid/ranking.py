@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,11 +46,17 @@ class Retrieval(metrics.Collected):
         self._ranked = None
         super().merge(state)
 
-    def resampled(self, rng: np.random.Generator) -> Iterator[dict[str, float]]:
-        """The queries are drawn, and the gallery stays, so the ranking that gave the scores serves again."""
+    def weighting(self) -> tuple[np.ndarray, Callable[[np.ndarray], dict[str, np.ndarray]]]:
+        """The queries are weighted, and the gallery stays, so the ranking that gave the scores serves again."""
         rows = _by_query(*self.rows(), rerank=self._rerank) if self._ranked is None else self._ranked
-        for _ in range(1000 * (len(rows) > 1)):
-            yield dict(zip(NAMES, rows[rng.integers(len(rows), size=len(rows))].mean(0).tolist(), strict=True))
+        is_query = ~np.isnan(rows[:, 0])
+
+        def scores(weights: np.ndarray) -> dict[str, np.ndarray]:
+            of_queries = weights[:, is_query]
+            means = of_queries @ rows[is_query] / of_queries.sum(1, keepdims=True)
+            return {name: means[:, [column]] for column, name in enumerate(NAMES)}
+
+        return is_query[:, None], scores
 
     def _scores(self, embeddings: Tensor, tags: Tensor) -> dict[str, float]:
         self._ranked = _by_query(embeddings, tags, rerank=self._rerank)
@@ -63,26 +69,30 @@ def retrieval_scores(embeddings: Tensor, tags: Tensor, *, rerank: bool = False) 
 
 
 def _means(rows: np.ndarray, embeddings: Tensor) -> dict[str, float]:
+    rows = rows[~np.isnan(rows[:, 0])]
     is_defined = len(rows) and math.isfinite(embeddings.sum())
     means = rows.mean(0).tolist() if is_defined else [math.nan] * len(NAMES)
     return dict(zip(NAMES, means, strict=True)) | {"queries": len(rows)}
 
 
 def _by_query(embeddings: Tensor, tags: Tensor, *, rerank: bool) -> np.ndarray:
+    """Each image's scores, which are NaN unless it is a query with a match to find."""
     (queries, asked), (gallery, held) = (_in_role(embeddings, tags, role) for role in (QUERY, GALLERY))
     places = defaultdict(list)
     for place, identity in enumerate(held[:, 0].tolist()):
         places[identity].append(place)
-    rows = []
-    for (identity, camera, _), row in zip(asked.tolist(), closeness(queries, gallery, rerank=rerank), strict=True):
+    rows = np.full((len(tags), len(NAMES)), math.nan)
+    numbers = np.flatnonzero(tags[:, 2].numpy() & QUERY)
+    by_query = closeness(queries, gallery, rerank=rerank)
+    for number, (identity, camera, _), row in zip(numbers, asked.tolist(), by_query, strict=True):
         own = np.array(places[identity], int)
         is_dropped = held[own, 1] == camera
         if not is_dropped.all():
             row[own[is_dropped]] = -np.inf
             ranks = _ranks(row, own[~is_dropped])
             precision = np.arange(1, len(ranks) + 1) / ranks
-            rows.append((precision.mean(), ranks[0] <= 1, ranks[0] <= 5, ranks[0] <= 10, precision[-1]))
-    return np.array(rows)
+            rows[number] = precision.mean(), ranks[0] <= 1, ranks[0] <= 5, ranks[0] <= 10, precision[-1]
+    return rows
 
 
 def _in_role(embeddings: Tensor, tags: Tensor, role: int) -> tuple[Tensor, np.ndarray]:
