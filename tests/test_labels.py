@@ -158,11 +158,13 @@ def test_one_camera_spelt_two_ways_is_one():
     assert {row[2] for row in identified("data")} == {"cam1"}
 
 
-def test_unknown_is_no_identity_but_may_be_a_class(capsys):
+def test_unknown_is_no_identity_but_may_be_a_class():
     for name in ("Ann", "Bo", "Unknown", "unidentified"):
         photo(f"data/{name}/0.png", (0, 0, 0))
     assert [row[1] for row in identified("data")] == ["Ann", "Bo"]
-    assert "2 image(s) have no identity" in capsys.readouterr().out
+    job = _recipes.job_of("reid")(_recipes.settings_of("reid")(), None, print)
+    job.listing("data")
+    assert job.facts["findings"][0].startswith("2 image(s) have no identity")
     assert len(classified("data")) == len(identified("data", spelling="exact")) == 4
 
 
@@ -171,6 +173,13 @@ def test_the_usual_columns_are_groups(images, heading):
     Path("a.csv").write_bytes(saved([["path", "label", heading, "split"], *ROWS]))
     assert classified("a.csv") == ROWS
     assert {row[2] for row in classified("a.csv", group="none")} == {None}
+
+
+@pytest.mark.parametrize(("count", "column"), [(2, 3), (6, 2)])
+def test_a_studys_arms_do_not_hide_its_patients(images, count, column):
+    rows = [[*row[:2], f"g{number % count}", f"p{number}"] for number, row in enumerate(ROWS)]
+    Path("a.csv").write_bytes(saved([["path", "label", "Group", "patient"], *rows]))
+    assert [row[2] for row in classified("a.csv")] == [row[column] for row in rows]
 
 
 def test_the_user_names_the_column_of_groups(images):

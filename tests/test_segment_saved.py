@@ -330,8 +330,9 @@ def test_no_data_stays_out_of_shares_scores_baselines_and_predictions(run):
     with tifffile.TiffFile("new/masks/6.tif") as file:
         assert (file.pages.first.nodata, file.pages.first.tags[33550].value) == (255, (10, 10, 0))
     assert np.array_equal([mask for _, mask in treadle.load("run").predict("data/val/images")], guess)
-    shares = json.loads(Path("run/run.json").read_text())["info"]["facts"]["shares"]
-    assert shares == pytest.approx(np.bincount(truth[:6].ravel()) / truth[:6].size)
+    facts = json.loads(Path("run/run.json").read_text())["info"]["facts"]
+    assert any(finding.startswith("25.0% of the pixels have no data") for finding in facts["findings"])
+    assert facts["shares"] == pytest.approx(np.bincount(truth[:6].ravel()) / truth[:6].size)
     truth, guess = truth[6:].ravel(), guess[:, ~GAP]
     assert json.loads(run("evaluate", "run", "--json"))["miou"] == pytest.approx(
         jaccard_score(truth, guess.ravel(), average="macro")

@@ -22,6 +22,9 @@ GROUP_HEADINGS = tuple(
 )
 """Columns whose rows belong together. A patient comes before a lesion, which is part of one."""
 
+_MOST_ARMS = 5
+"""A column called `group` with so few values, beside one of many patients, holds a study's arms, such as `control`."""
+
 # With spelling=exact, these alone stand for no value.
 _NOTHING = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"}
 
@@ -69,15 +72,21 @@ def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group:
     if group.lower() == "none":
         return None
     if group.lower() == "auto":
-        usual = [keys.index(heading) for heading in GROUP_HEADINGS if heading in keys]
-        return next(
-            (column for column in usual if len({*groups_in(rows, column)} - {None}) > 1), next(iter(usual), None)
-        )
+        return _likeliest_groups(keys, rows)
     if column_key(group) not in keys:
         raise SettingError(
             f"group={group} is no column of {table}, which has: {', '.join(header)[:200] or 'no header'}"
         )
     return keys.index(column_key(group))
+
+
+def _likeliest_groups(keys: Sequence[str], rows: Sequence[Row]) -> int | None:
+    usual = [keys.index(heading) for heading in GROUP_HEADINGS if heading in keys]
+    counts = {column: len({*groups_in(rows, column)} - {None}) for column in usual}
+    varied = [column for column in usual if counts[column] > 1]
+    if len(varied) > 1 and keys[varied[0]].startswith("group") and counts[varied[0]] <= _MOST_ARMS < counts[varied[1]]:
+        return varied[1]
+    return next(iter(varied or usual), None)
 
 
 def groups_in(rows: Sequence[Row], column: int | None) -> list[str | None]:

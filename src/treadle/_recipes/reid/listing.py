@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle._recipes import label_tables
 from treadle._recipes.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
-from treadle._recipes.samples import Sample, Say
+from treadle._recipes.samples import Report, Sample, Say
 from treadle._recipes.splits import SPLITS
 from treadle._tables import read_rows, read_text
 from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, locate, name_within
@@ -41,15 +41,17 @@ class Sighting(Sample):
         return self.name, self.group, self.camera, self.role
 
 
-def list_sightings(data: Path, say: Say, *, known: Collection[str] = (), spelling: Spelling = "auto") -> list[Sighting]:
-    """`known` are a run's identities, whose spelling is kept."""
+def list_sightings(
+    data: Path, say: Say, *, known: Collection[str] = (), spelling: Spelling = "auto", report: Report = lambda *_: None
+) -> list[Sighting]:
+    """`known` are a run's identities, whose spelling is kept. `report` is told of the images without an identity."""
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
     found = _from_table(data, spelling) if data.is_file() else _from_folder(data, say, spelling)
     if spelling == "exact":
         found = [replace(s, group=_plain(s.group or ""), camera=s.camera and _plain(s.camera)) for s in found]
     else:
-        found = _spelt_one_way(_identified(found, say), data, say, known, spelling)
+        found = _spelt_one_way(_identified(found, report), data, say, known, spelling)
     if junk := sum(own.group == "-1" for own in found):
         say(f"{junk:,} image(s) of the identity -1 are junk, and are left out.")
     found = [own for own in found if own.group != "-1"]
@@ -63,17 +65,15 @@ def list_sightings(data: Path, say: Say, *, known: Collection[str] = (), spellin
     return [own if _is_distractor(own) else replace(own, role=BOTH) for own in found]
 
 
-def _identified(found: Sequence[Sighting], say: Say) -> list[Sighting]:
+def _identified(found: Sequence[Sighting], report: Report) -> list[Sighting]:
     """Images of nobody in particular are neither one identity nor each a new one, so they cannot be used."""
     identities = {sighting.group or "" for sighting in found}
     unknown = {name for name in identities if is_unknown_identity(name.removeprefix("test "))}
-    kept = [sighting for sighting in found if sighting.group not in unknown]
-    if unknown:
-        say(
-            f"{len(found) - len(kept):,} image(s) have no identity, and are left out: "
-            f"{', '.join(sorted(unknown)[:5])}. If those are names, pass spelling=exact."
-        )
-    return kept
+    report(
+        "image(s) have no identity, and are left out unless you pass spelling=exact",
+        [f"{sighting.name} ({sighting.group})" for sighting in found if sighting.group in unknown],
+    )
+    return [sighting for sighting in found if sighting.group not in unknown]
 
 
 def _spelt_one_way(

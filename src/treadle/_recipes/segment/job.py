@@ -54,6 +54,8 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         self.facts |= name_classes(survey, self.settings, Path(data), self.say, is_isprs=is_known)
         if survey.lossy:
             self.note_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
+        if share := survey.no_data_share:
+            self.note_finding(f"{share:.1%} of the pixels have no data, as their files declare, and are ignored.")
         self.facts |= learn_bands([pair.image for pair in train])
         self.facts["scale"] = self.settings.scale or 1.0
         if not (self.settings.scale or self.settings.max_side or is_known):
@@ -80,7 +82,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
             raise DataError(f"The training masks of {data} hold fewer than two classes.")
         self.facts["shares"] = (pixels / pixels.sum()).tolist()
         if absent := [name for name, count in zip(self.facts["classes"], pixels, strict=True) if not count]:
-            self.say(f"No training mask has {few(absent)}.")
+            self.note_finding(f"No training mask has {few(absent)}.")
         if not any(self._class_weights()):
             raise SettingError("class_weights are all 0.")
 

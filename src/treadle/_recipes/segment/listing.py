@@ -14,12 +14,12 @@ from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.splits import split_named_in
-from treadle._vision.files import composed, files_under, is_image
+from treadle._vision.files import composed, exists, files_under, is_image
 from treadle.errors import DataError
 
 
 def list_pairs(data: Path, settings: SegmentSettings, report: Report) -> list[Pair]:
-    if not data.exists():
+    if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with images and masks, or a file that lists them.")
     root = data if data.is_dir() else data.parent
     files = list(files_under(root))

@@ -217,8 +217,6 @@ def _explain(survey: Survey, legend: Legend, ignore: Sequence[str], say: Say, *,
     ignored, stray = (list(map(survey.written, found[classes == own][:12].tolist())) for own in (IGNORED, -1))
     if legend.unknown == "nearest" and survey.is_blurred_binary():
         say("The masks are black and white with soft edges: a pixel counts as the nearer of the two.")
-    if survey.no_data_share:
-        say(f"{survey.no_data_share:.1%} of the pixels have no data, as their files declare, and are ignored.")
     if ignored and legend.unknown != "nearest":
         say(f"Ignored as unlabelled: {', '.join(ignored)}.")
     if not is_named:
