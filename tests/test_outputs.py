@@ -18,7 +18,7 @@ from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import hands
 
 from treadle._cli.main import app
-from treadle._jobs import commands
+from treadle._jobs import commands, predicting
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._recipes.reid import outputs as reid_outputs
 from treadle._run import staging
@@ -239,6 +239,16 @@ def test_no_output_becomes_data(run):
     assert "Found 3 classes" in run("check", "classify", "data", *QUICK)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_predictions_among_the_data_leave_its_score_alone(run, recipe):
+    prepare(recipe, 2)
+    shutil.copytree(STORED / recipe / "data", "data")
+    before = run("evaluate", "run", "data", "--json")
+    for out in ("data/predicted", "data/test", *([] if recipe == "segment" else ["data"])):
+        run(*predict(out=out))
+    assert run("evaluate", "run", "data", "--json") == before
+
+
 def test_a_run_is_not_saved_among_its_data(refused):
     class_folders("pictures", 2)
     shutil.copytree(STORED / "photos/run", "trained")
@@ -316,6 +326,21 @@ def test_a_failure_of_the_machine_is_one_line(refused, monkeypatch, failing, cau
     monkeypatch.setattr(torch.nn.Conv2d, "forward", lambda *_: failing())
     (line,) = refused(*predict()).splitlines()
     assert cause in line
+
+
+def with_dying_workers(number, *arguments):
+    predicting._Part.__getitem__ = lambda *_: os.kill(os.getpid(), number)
+    os.dup2(os.open("errors.txt", os.O_WRONLY | os.O_CREAT), 2)
+    command_in_child(*arguments)
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "lack of memory"), (signal.SIGBUS, "shared memory")])
+def test_a_worker_that_the_system_ends_is_one_line(number, cause):
+    prepare("photos")
+    assert processes.call(with_dying_workers, number, *predict("workers=1")) == 2
+    errors = Path("errors.txt").read_text()
+    assert "Traceback" not in errors
+    assert cause in errors.splitlines()[-1]
 
 
 def test_a_path_that_cannot_be_used_is_one_line(refused):

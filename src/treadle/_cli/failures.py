@@ -1,6 +1,7 @@
 """Failures that are the machine's and no fault in the code, in one line each."""
 
 import errno
+import re
 
 _NO_MEMORY = (
     "can't allocate memory",  # torch on a CPU
@@ -10,11 +11,19 @@ _NO_MEMORY = (
     "Insufficient memory",  # OpenCV
     "Cannot allocate memory",
 )
+_NO_SHARED_MEMORY = re.compile(r"DataLoader worker .* Bus error|unable to .*</torch_|allocate shared memory")
+_WORKER_KILLED = re.compile(r"DataLoader worker .* (is killed by signal: Killed|exited unexpectedly)")
+_WORKER_CRASHED = re.compile(r"killed by signal: (?!Killed)|with exit code")
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 
 def in_one_line(error: Exception) -> str | None:
     """None for any other error, which keeps its traceback."""
+    with_cause = f"{error} {error.__cause__}"  # torch may name a worker's signal only in the cause
+    if _NO_SHARED_MEMORY.search(with_cause):
+        return "The workers ran out of shared memory. Enlarge /dev/shm (in Docker, --shm-size), or give workers=0."
+    if _WORKER_KILLED.search(with_cause) and not _WORKER_CRASHED.search(with_cause):
+        return "A worker was killed, most likely for lack of memory. Give a lower workers, batch_size or cache_mb."
     if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
         detail = str(error).strip().rpartition("\n")[2].rpartition("DefaultCPUAllocator: ")[2][:200]
         return (
