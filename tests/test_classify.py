@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -17,7 +18,9 @@ from safetensors.torch import load_file, save_file
 from sklearn.metrics import accuracy_score, f1_score
 from support import processes, tiny
 from support.photos import COLOURS, QUICK, class_folders, command_in_child, photo
+from support.scenes import save
 
+import treadle
 from treadle._jobs import config
 from treadle._recipes.classify.job import Classify
 from treadle._recipes.classify.listing import list_samples
@@ -343,3 +346,37 @@ def test_the_profiler_and_a_tracker_are_settings(run, monkeypatch):
     client = mlflow.MlflowClient()
     (tracked,) = client.search_runs([client.get_experiment_by_name("pets").experiment_id])
     assert [point.step for point in client.get_metric_history(tracked.info.run_id, "val/loss")] == [4, 8]
+
+
+def frames_with_defects(folder, count, first=0, width=120):
+    """Every other frame has a dark spot at one end."""
+    for number in range(first, first + count):
+        rng = np.random.default_rng(number)
+        pixels = rng.integers(100, 200, (40, width, 3), np.uint8)
+        top, left = rng.integers(28), rng.choice([0, width - 12])
+        if number % 2:
+            pixels[top : top + 12, left : left + 12] = 0
+        save(f"{folder}/{('good', 'defect')[number % 2]}/{number}.png", pixels)
+
+
+def test_defects_at_the_ends_of_the_frame_are_found(run):
+    frames_with_defects("data/train", 40)
+    frames_with_defects("data/test", 20, first=40)
+    run(*train("image_size=32", "epochs=10", "copies=exact"))
+    assert json.loads(run("evaluate", "run", "--json"))["accuracy"] >= 0.95
+    assert treadle.load("run").about["preprocessing"]["size"] == [32, 32]
+
+
+@pytest.mark.parametrize(("framing", "is_seen"), [("whole", True), ("centre", False)])
+def test_the_ends_are_cut_off_only_on_request(framing, is_seen):
+    frames_with_defects("data", 20)
+    for dataset in read_sets("data", f"framing={framing}", "crop=1", "colour=0", "copies=exact").values():
+        treadle.seed(0)
+        darkest = [dataset[index][0].min() for index, label in enumerate(dataset.labels) if label == 0]
+        assert np.mean(np.array(darkest) < 60) == 1 if is_seen else np.mean(np.array(darkest) < 60) < 0.5
+
+
+def test_long_frames_get_an_input_of_their_shape():
+    frames_with_defects("data", 8, width=640)
+    assert read_sets("data", "image_size=128", "copies=exact")["val"][0][0].shape == (32, 512, 3)
+    assert read_sets("data", "image_size=128", "copies=exact", "aspect=1")["val"][0][0].shape == (128, 128, 3)

@@ -2,6 +2,8 @@
 
 import os
 import struct
+import subprocess
+import sys
 import unicodedata
 import zlib
 from pathlib import Path
@@ -231,3 +233,43 @@ def test_accents_spelt_as_on_a_mac_change_neither_the_order_nor_what_is_found():
             photo(f"{form}/été/{unicodedata.normalize(form, name)}.png", (0, 0, 0))
         assert [name_within(path, Path(form)) for path in images_under(Path(form))] == ["été/f.png", "été/é.png"]
         assert all(locate(unicodedata.normalize(own, "été/é.png"), [Path(form)]) for own in ("NFC", "NFD"))
+
+
+@pytest.mark.parametrize("kind", ["assocalpha", "unassalpha"])
+def test_a_soft_edge_is_blended_with_white_as_pillow_does(kind):
+    pixels = np.full((10, 10, 4), (100, 20, 60, 255), np.uint8)
+    pixels[0, :, 3] = 128
+    tifffile.imwrite("a.tif", pixels, photometric="rgb", extrasamples=[kind])
+    expected = Image.alpha_composite(Image.new("RGBA", (10, 10), "white"), Image.open("a.tif")).convert("RGB")
+    assert np.abs(Photo()(Path("a.tif")) - np.asarray(expected, int)).max() <= 1
+
+
+def test_reading_images_changes_no_global_of_another_library():
+    program = """
+import logging, os, pathlib, cv2, PIL.Image, PIL.ImageFile
+def state():
+    pillow = PIL.Image.MAX_IMAGE_PIXELS, PIL.ImageFile.LOAD_TRUNCATED_IMAGES
+    return cv2.getNumThreads(), pillow, logging.getLogger("tifffile").level, os.environ.get("OPENCV_FOR_THREADS_NUM")
+cv2.setNumThreads(3)
+before = state()
+from treadle._vision import decoding, drawing, warp
+decoding.read_image(pathlib.Path("a.tif"))
+assert state() == before, (before, state())
+"""
+    ORANGE.convert("P").save("a.tif")
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg", "a.gif"])
+def test_an_image_over_pillows_limit_is_read_with_that_limit_in_place(name, monkeypatch):
+    ORANGE.convert("RGB" if name == "a.jpg" else "P").save(name)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert Photo()(Path(name)).shape == (6, 8, 3)
+
+
+def test_a_random_view_of_the_whole_frame_cuts_nothing_off():
+    rng, image = np.random.default_rng(0), np.zeros((30, 200, 3), np.uint8)
+    corners = np.array([[-0.5, -0.5], [199.5, 29.5]])
+    for _ in range(200):
+        view = warp.random_whole_view(image, (16, 16), rng, least_area=1, degrees=0, flip=True)
+        assert (np.abs(warp.warp_points(corners, view) - 7.5) <= 8 + 1e-9).all()

@@ -25,6 +25,7 @@ _ORIENTATION = 0x0112
 _GDAL_NODATA = 42113
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
+_PREMULTIPLIED = 1
 _GREY_MODES = ("1", "L", "LA", "F", "I", "I;16", "I;16B", "I;16L")
 _ROWS = 256
 
@@ -277,7 +278,7 @@ def naming(path: Path) -> Iterator[None]:
     """Any failure to read becomes a `DataError` that names the file."""
     try:
         yield
-    except DataError:
+    except (DataError, MemoryError):  # too little memory is no fault of the file
         raise
     except Exception as error:  # each decoder fails in its own way
         raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
@@ -360,6 +361,8 @@ def _tiff_raster(page: Any, path: Path) -> Raster:
         with opened(path) as file:
             return replace(_pillow_raster(file), masked=missing)
     raster = _stored_raster(page)
+    if raster.alpha is not None and page.extrasamples[-1] == _PREMULTIPLIED:
+        raster = replace(raster, values=_divided_by_alpha(raster.values, raster.alpha))
     if page.dtype.kind not in "ub" or (page.bitspersample >= 8 and page.photometric != _MIN_IS_WHITE):
         return raster
     top = 2**page.bitspersample - 1
@@ -373,6 +376,14 @@ def _stored_raster(page: Any) -> Raster:
     raster = Raster(tiff_samples(page), no_data=_no_data_value(page), masked=_masked(page))
     is_alpha = _declares_alpha(page) and _opaque_share(raster.values[..., -1]) >= 0.8
     return raster.with_band_as_alpha() if is_alpha else raster
+
+
+def _divided_by_alpha(values: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    top = np.iinfo(alpha.dtype).max
+    is_partly_clear = (alpha > 0) & (alpha < top)
+    divided = values.copy()
+    divided[is_partly_clear] = (values[is_partly_clear] / alpha[is_partly_clear, None] * top).round().clip(0, top)
+    return divided
 
 
 def _no_data_value(page: Any) -> float | None:
