@@ -4,6 +4,6 @@ recipe: timeseries
 label: status
 positive: [2]
 event_time: futime
-cutoff: 730
-horizon: 2922
+cutoff: 730d
+horizon: 8y
 batch_size: 16

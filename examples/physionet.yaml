@@ -4,4 +4,4 @@ recipe: timeseries
 label: In-hospital_death
 missing: [-1]
 categorical: [ICUType]
-cutoff: 48
+cutoff: 48h

@@ -37,7 +37,7 @@ def people(subjects):
 
 
 def jittered(rows, copy):
-    return rows + np.random.default_rng([copy, int(rows.sum())]).normal(0, 0.1, rows.shape) * [0, 1, 1, 1]
+    return rows + np.random.default_rng([copy, int(rows.sum())]).normal(0, 0.4, rows.shape) * [0, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,12 @@ def test_text_or_presence_that_gives_the_label_is_refused(column, message):
     assert "ward" not in read(exclude="ward")[0].facts["variables"]
 
 
+def test_a_last_value_that_tells_the_label_is_a_finding():
+    rows = [[*row, 5 * row[5] if number % 6 == 5 else row[2] * 9] for number, row in enumerate(noise(60))]
+    findings = read(table(rows, f"{NOISE},late"))[0].facts["findings"]
+    assert any("late tells much of the label by itself: AUROC 1.00" in text for text in findings)
+
+
 def test_a_number_that_gives_a_regressions_label_is_refused():
     table([[*row[:-1], np.exp(row[0] / 9), row[0]] for row in visits()], "id,day,pulse,sugar,sex,label,dose")
     with pytest.raises(DataError, match=r"dose all but gives the label: correlation 1\.00"):
@@ -149,6 +155,7 @@ def test_a_number_that_gives_a_regressions_label_is_refused():
         ("contact", "x{}x@example.org"),
         ("SSN", "77{:04}"),
         ("file", "8800{:04}"),
+        ("ticket", "50{:03}7"),
         ("born", "19{:02}-01-05"),
     ],
 )
@@ -167,6 +174,11 @@ def test_names_cannot_be_made_inputs_and_rare_levels_are_not_kept():
         read(inputs="+who")
     table([[*row, "self" if row[0] > 5 else f"Person x{row[0]}x"] for row in visits()], header)
     assert read()[0].facts["variables"]["who"]["levels"] == ["self"]
+
+
+def test_the_name_of_a_person_with_several_stays_is_no_input():
+    job = read(table([[*row, f"Person x{row[0] // 60}x"] for row in noise(240)], f"{NOISE},who"))[0]
+    assert list(job.facts["variables"]) == ["a", "b", "c"]
 
 
 def test_data_that_lacks_most_variables_is_refused(run, refused):

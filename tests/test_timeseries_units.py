@@ -172,6 +172,13 @@ def test_numbers_that_lie_on_a_calendar_need_a_start_for_a_cutoff():
         read(cutoff=20)
 
 
+def test_numbers_that_may_be_a_spreadsheets_dates_are_asked_about():
+    table([[subject, 45_296.25 + day, *rest] for subject, day, *rest in ROWS], "id,time,pulse,sugar,sex,label")
+    with pytest.raises(DataError, match="may be a spreadsheet's date"):
+        read()
+    assert records(time_unit="s").times == {"unit": "s", "kinds": ["numbers"]}
+
+
 def test_a_horizon_and_a_dated_event():
     rows = [
         [subject, admission(subject) + timedelta(hours=hours), pulse, label, admission(subject), event]
@@ -228,8 +235,8 @@ def test_subjects_and_labels_in_any_spelling():
     assert series() == clean
 
 
-def test_an_id_with_leading_zeros_meets_its_label():
+def test_ids_and_labels_that_are_numbers_in_any_spelling():
     clean = series(table(ROWS))
     table([[f"{row[0]:03}", *row[1:-1]] for row in ROWS], "id,day,pulse,sugar,sex")
-    table([[subject, f"{subject % 2}.0"] for subject in range(24)], "id,label", "data/y.csv")
+    table([[subject, ["0", "1.0", "\uff10", "1"][subject % 4]] for subject in range(24)], "id,label", "data/y.csv")
     assert series() == clean

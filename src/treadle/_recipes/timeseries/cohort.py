@@ -61,7 +61,8 @@ def labelled(records: Records, settings: TimeseriesSettings, facts: Mapping[str,
 
 
 def _unified_labels(labels: list[str | None], known: Sequence[str], settings: TimeseriesSettings) -> list[str | None]:
-    """Numbers have one spelling already."""
+    """Numbers have one spelling already, but for those in full-width digits."""
+    labels = [label_key(label) if label and not label.isascii() and _is_number(label) else label for label in labels]
     words = Counter(label for label in labels if label and not _is_number(label))
     names = unified(words, known, settings.spelling, "labels")
     return [label and names.get(label, label) for label in labels]

@@ -84,7 +84,8 @@ def _is_identifying_text(variable: Variable, people: np.ndarray) -> bool:
     texts = [text for text, count in zip(variable.levels or (), holders, strict=True) if count]
     is_remarks = bool(_REMARKS & {*heading_words(variable.name)}) and any(text.count(" ") > 1 for text in texts)
     is_rare = holders[shared_levels(variable, people)].sum() <= holders.sum() / 2
-    return bool(is_rare or is_remarks or all(map(_DATE.fullmatch, texts)))
+    is_scattered = len(texts) > MOST_LEVELS and holders.max() < holders.sum() / 20 and variable.is_static(len(people))
+    return bool(is_rare or is_scattered or is_remarks or all(map(_DATE.fullmatch, texts)))
 
 
 def _is_record_number(variable: Variable) -> bool:
@@ -101,7 +102,7 @@ def _is_record_number(variable: Variable) -> bool:
         return True
     if distinct < max(_FEWEST_SUBJECTS, 0.9 * (len(subjects) if is_static else len(values))):
         return False
-    is_serial = low >= 1000 and high - low < 1.5 * distinct
+    is_serial = (low >= 1000 and high - low < 1.5 * distinct) or (low >= 100_000 and high < 1.02 * low)
     is_long = low >= 1_000_000 and len(f"{low:.0f}") == len(f"{high:.0f}")
     return is_named or (is_static and (is_serial or is_long))
 

@@ -35,6 +35,7 @@ def find_leaks(
         name, variable = entry["name"], records.variables[key]
         means = variable.means(len(last))
         strengths = _strengths(variable, train, len(last))
+        weaker = [_strength(means, train), _strength(_last_values(variable, len(last)), train)]
         if gives := [how for how, values in strengths.items() if values.min() >= _REFUSED]:
             text = f"{name} all but gives the label{gives[0]}: {measure} {strengths[gives[0]].min():.2f}."
             found.append(text)
@@ -42,7 +43,7 @@ def find_leaks(
                 refused[name] = text
         elif entry["is_static"] and not variable.levels and _follows(means, last):
             found.append(f"{name} is never before a subject's last observation, and grows with it: it is known later.")
-        elif (best := max(values.max() for values in [_strength(means, train), *strengths.values()])) > _TOO_GOOD:
+        elif (best := max(values.max() for values in [*weaker, *strengths.values()])) > _TOO_GOOD:
             found.append(f"{name} tells much of the label by itself: {measure} {best:.2f}.")
         elif _AFTERWARDS.search(key):
             found.append(f"{name} sounds like something that is known only later.")
@@ -61,6 +62,13 @@ def find_leaks(
             )
         found.append("The time of a subject's last observation tells much of the label. With a cutoff it would not.")
     return found
+
+
+def _last_values(variable: Variable, count: int) -> np.ndarray:
+    """For each of `count` subjects; NaN for one without an observation."""
+    latest = np.full(count, np.nan)
+    np.fmax.at(latest, variable.subjects, variable.times)
+    return variable.where(variable.times == latest[variable.subjects]).means(count)
 
 
 def _with(settings: TimeseriesSettings, names: list[str]) -> str:

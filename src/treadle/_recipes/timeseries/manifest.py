@@ -41,7 +41,7 @@ def manifest_facts(
     entries["group"] = _hashes([groups[place] for place in places])
     entries["split"] = [NAMES.index(split) if split else len(NAMES) for split in splits]
     entries["signature"] = signatures[places]
-    for field in ("readings", "runs", "point", "changes"):  # the run's record must stay small
+    for field in ("readings", "runs", "point", "schedule", "changes"):  # the run's record must stay small
         entries["signature"][field][_MOST_SIGNATURES:] = 0
     train = places[[split == "train" for split in splits]]
     return {

@@ -15,6 +15,9 @@ from treadle._recipes.timeseries.records import Records, Variable
 
 _SAMPLED, _DIMENSIONS, _NEIGHBOURS, _MOST_HOLDERS = 12, 8, 32, 64
 _BY_CHANCE = 1e-3
+"""The chance that a subject is taken for a copy of another."""
+_CLOSE_BY_CHANCE = 0.1
+"""However many subjects there are, no more pairs than this are expected to be close by chance."""
 
 SIGNATURE = np.dtype(
     [
@@ -23,6 +26,7 @@ SIGNATURE = np.dtype(
         ("readings", "<u4", _SAMPLED),  # the lowest hashes of a value with its time, filled up with 0
         ("runs", "<u4", _SAMPLED),  # likewise of three values in a row, at any time
         ("point", "<f2", _DIMENSIONS),  # a random projection of all values and times
+        ("schedule", "<u4"),  # equal for records with the same variables at the same intervals
         ("changes", "u1"),  # how many of its values differ from the one before
     ]
 )
@@ -76,6 +80,7 @@ def signatures_of(records: Records, scales: Scales) -> np.ndarray:
         changes += np.bincount(subjects, is_change, count)
         scale = scales[key]
         place = _mixed(np.full(len(hashes), zlib.crc32(key.encode()), np.uint64), readings.ordinals)
+        np.add.at(signatures["schedule"], subjects, _mixed(place, _bits(readings.elapsed)).astype(np.uint32))
         if records.variables[key].levels:
             _project(points, subjects, _mixed(hashes, readings.ordinals), np.ones(len(hashes)))
         else:
@@ -203,7 +208,12 @@ def _close(signatures: np.ndarray) -> Iterator[tuple[int, int]]:
     shares = distances / distances[:, -1:].clip(min=1e-9)
     halfway = np.median(shares[:, count // 2]).clip(0.5, 0.5 ** (1 / _DIMENSIONS))
     dimensions = np.minimum(math.log(0.5) / math.log(halfway), signatures["changes"])[:, None]
-    is_close = (count * shares**dimensions < _BY_CHANCE) & (shares < 0.2) & (distances[:, -1:] > 0)
+    chance = min(_BY_CHANCE, _CLOSE_BY_CHANCE / len(signatures))
+    _, schedules, holders = np.unique(signatures["schedule"], return_inverse=True, return_counts=True)
+    # The share of the subjects that could have come as close. It is small if the two have the same rare schedule.
+    rivals = np.where(schedules[neighbours] == schedules[:, None], holders[schedules, None] / len(signatures), 1)
+    is_near = shares < np.where(rivals < 0.1, 0.4, 0.2)
+    is_close = (rivals * count * shares**dimensions < chance) & is_near & (distances[:, -1:] > 0)
     for first, place in np.argwhere(is_close).tolist():
         if first != neighbours[first, place]:
             yield first, int(neighbours[first, place])

@@ -43,6 +43,8 @@ class Table:
                 column = pa.repeat(text, len(self) - self._starts[-1])
                 kind: Kind = "numbers" if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text) else "text"
                 self._chunks[_place_in(self.header, name)].append((column, kind))
+        for chunks in self._chunks:
+            chunks[:] = _joined(chunks)
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -103,6 +105,25 @@ class Table:
                 self._chunks[place].append(chunk)
             count += len(batch[0][0]) if batch else 0
         self._lines.extend(range(1, count + 1))
+
+
+def _joined(chunks: Sequence[tuple[pa.Array, Kind]]) -> Iterator[tuple[pa.Array, Kind]]:
+    """Those of small files become one, since Arrow compiles a pattern anew for each chunk."""
+    for kind, run in itertools.groupby(chunks, key=lambda chunk: chunk[1]):
+        pending: list[pa.Array] = []
+        rows = 0
+        for column, _ in run:
+            if pending and rows + len(column) > _CHUNK:
+                yield _concatenated(pending), kind
+                pending = []
+                rows = 0
+            pending.append(column)
+            rows += len(column)
+        yield _concatenated(pending), kind
+
+
+def _concatenated(columns: Sequence[pa.Array]) -> pa.Array:
+    return pa.concat_arrays(columns) if columns[1:] else columns[0]
 
 
 def _place_in(header: Sequence[str], name: str) -> int:

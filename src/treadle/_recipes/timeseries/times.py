@@ -24,6 +24,7 @@ _ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6
 _ZONE_SECONDS = {name: hours * 3600 for name, hours in _ZONE_HOURS.items()}
 _UNIX_SECONDS = (1e8, 1e10)  # from 1973 to 2286
 _SPREADSHEET_1970 = 25_569
+_SPREADSHEET_DATES = (32_874, 51_136)  # from 1990 to 2040
 
 TimeKind = Literal["numbers", "clock", "durations", "dates"]
 """`clock` is `HH:MM`, also past 24 hours."""
@@ -62,6 +63,9 @@ def read_times(cells: Cells, name: str, settings: TimeseriesSettings, *, marked:
     if _are_packed_dates(values[is_number]):
         return _from_text(cells, name, is_number, settings, source)
     unit = unit_of_numbers(name, settings)
+    if unit is None and _SPREADSHEET_DATES[0] <= low <= high < _SPREADSHEET_DATES[1]:
+        cause = "may be a spreadsheet's date. If so, put the word date in the heading. If not, give its time_unit="
+        raise cells.refusal(int(is_number.argmax()), name, cause)
     for in_a_second in (1, 1e3, 1e6, 1e9):
         is_unix = (values >= _UNIX_SECONDS[0] * in_a_second) & (values < _UNIX_SECONDS[1] * in_a_second)
         if low <= high and is_unix[is_number].all():
