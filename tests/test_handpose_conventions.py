@@ -1,6 +1,7 @@
 """The same hands, saved in the ways that people and their cameras save them, and the published files of centres."""
 
 import csv
+import json
 import struct
 import zlib
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import tifffile
 from PIL import Image
 from scipy.io import savemat
-from support.scenes import save
+from support.scenes import save, train
 from support.subjects import hands
 
 from treadle._recipes.handpose.job import Handpose
@@ -194,11 +195,69 @@ def test_icvls_centres_may_cover_its_rotated_copies(distances, given):
         listed(centres=given)
 
 
-def test_nyus_training_and_test_recordings_share_no_group():
-    for split in ("train", "test"):
-        Path(f"data/{split}").mkdir(parents=True)
-        savemat(f"data/{split}/joint_data.mat", {"joint_uvd": np.full((3, 2, 36, 3), 500.0)}, do_compression=True)
-    assert len({frame.group for frame in listed()}) == 2
+def bumps(seed):
+    """A patch of random heights, half a metre from the camera."""
+    return np.pad(np.random.default_rng(seed).integers(450, 550, (6, 6)).repeat(8, 0).repeat(8, 1), 8).astype(np.uint16)
+
+
+def as_nyu():
+    for split, first in (("train", 0), ("test", 6)):
+        for number in range(6):
+            bands = [np.zeros((64, 64)), *np.divmod(bumps(first + number), 256)]
+            save(f"data/{split}/depth_1_{number + 1:07d}.png", np.dstack(bands).astype(np.uint8))
+        savemat(f"data/{split}/joint_data.mat", {"joint_uvd": np.tile([32.0, 32, 500], (3, 6, 36, 1))})
+
+
+def as_icvl():
+    files = {"Training/labels.txt": ["201403121135", "201403121137"]}
+    files |= {f"Testing/test_seq_{number}.txt": [f"test_seq_{number}"] for number in (1, 2)}
+    seeds = iter(range(12))
+    for file, folders in files.items():
+        names = [f"{folder}/image_{number:04d}.png" for folder in folders for number in range(3)]
+        for name in names:
+            save(Path("data", file).parent / "Depth" / name, bumps(next(seeds)))
+        Path("data", file).write_text("".join(f"{name} {'32 32 500 ' * 16}\n" for name in names))
+
+
+def as_msra():
+    for subject in range(3):
+        folder = Path(f"data/P{subject}/1")
+        folder.mkdir(parents=True)
+        (folder / "joint.txt").write_text("6\n" + f"{'0 0 -500 ' * 21}\n" * 6)
+        for number in range(6):
+            header = struct.pack("<6i", 320, 240, 128, 88, 192, 152)
+            (folder / f"{number:06d}_depth.bin").write_bytes(header + bumps(6 * subject + number).astype("<f4").data)
+
+
+@pytest.mark.parametrize(("write", "settings"), [(as_nyu, {}), (as_icvl, {}), (as_msra, {"test_subject": "P1"})])
+def test_a_benchmarks_own_split_is_kept(write, settings):
+    write()
+    sets = Handpose(HandposeSettings(**settings), None, lambda text: None).read("data", check=True)
+    groups = {split: {frame.group for frame in part.samples} for split, part in sets.items()}
+    assert len(sets["test"]) == 6
+    assert not groups["test"] & (groups["train"] | groups["val"])
+
+
+def test_data_without_signal_scores_at_chance_though_every_sample_has_copies(run):
+    rng = np.random.default_rng(0)
+    rows = ["file,tip_u,tip_v,tip_d"]
+    for seed in range(14):
+        depth = bumps(seed)
+        noisy = np.where(depth, depth + rng.normal(0, 2, depth.shape), 0).astype(np.uint16)
+        for copy, image in enumerate([depth, depth, noisy]):
+            save(f"data/{seed}-{copy}.png", image)
+            rows.append(f"{seed}-{copy}.png,32,32,{440 + 120 * (seed % 2)}")
+    Path("data/joints.csv").write_text("\n".join(rows))
+    plain = "camera=120,120,32,32", "rotate=0", "zoom_share=0", "shift_mm=0", "drop=0"
+    errors = {}
+    for copies in ("near", "ignore"):
+        settings = "epochs=8", "validate_every=8", "lr=0.01", "val_share=0.3", f"copies={copies}"
+        run(*train("handpose", *settings, *plain, out=copies))
+        errors[copies] = json.loads(Path(copies, "scores.json").read_text())["scores"]["error_mm"]
+    held_out = json.loads(Path("near/run.json").read_text())["info"]["facts"]["held_out"]
+    assert len(held_out) == 3 * len({name.partition("-")[0] for name in held_out})
+    assert errors["near"] > 40  # any guess is 60 mm off on average
+    assert errors["ignore"] < 30, "the test could not have seen a leak"
 
 
 def test_a_small_mat_file_may_not_unpack_to_a_large_one():

@@ -94,6 +94,8 @@ SAME = {
     },
     "semicolons": (lambda: as_deeplabcut(edit=lambda text: text.replace(",", ";").replace(".25", ",25")), {}),
     "windows": (lambda: as_deeplabcut(edit=lambda text: "\ufeff" + text.replace("/", "\\").replace("\n", "\r\n")), {}),
+    "minus sign": (lambda: as_deeplabcut("\u22121"), {}),
+    "a stray space": (lambda: as_deeplabcut(edit=lambda text: text.replace("tail,tail", "tail,ta\u200bil")), {}),
     "shares": (lambda: as_deeplabcut(scale=SIZE), {}),
     "shares with a marker": (lambda: as_deeplabcut(-1, scale=SIZE), {}),
     "two spellings": (in_two_spellings, {}),
@@ -156,6 +158,17 @@ def test_a_way_that_cannot_be_known_is_refused_with_its_cause(write, message):
     write()
     with pytest.raises(DataError, match=message):
         job_of().read("data", check=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"box_format": "xyxy"}, "ends before it begins.* box_format=xywh"), ({"coordinates": "shares"}, "are over 1")],
+)
+def test_a_setting_that_the_file_contradicts_is_refused(settings, message):
+    frames()
+    as_coco()
+    with pytest.raises(DataError, match=message):
+        job_of(**settings).listing("data")
 
 
 def test_a_joint_may_really_be_in_the_corner():
@@ -279,6 +292,38 @@ def test_joined_sets_may_each_keep_all_their_splits_in_one_folder_of_images():
         coco(3, f"data/{name}/{split}.json", first=3 * place)
     sets = job_of().read("data", check=True)
     assert {name: len(part) for name, part in sets.items()} == {"train": 6, "val": 6}
+
+
+@pytest.mark.parametrize(
+    ("second", "folders"),
+    [
+        ("val", ["train2017"] * 4 + ["val2017"] * 4),
+        ("val", ["train2014"] * 2 + ["val2014"] * 6),
+        ("valid", ["images"] * 8),
+        ("test", ["images"] * 8),
+    ],
+    ids=["coco", "coco's minival", "mpii", "lsp"],
+)
+def test_the_folders_of_public_sets_are_no_groups(second, folders):
+    for split, first in (("train", 0), (second, 4)):
+        content = coco(4, f"data/{split}.json", first)
+        for image, folder in zip(content["images"], folders[first:], strict=False):
+            Path("data", folder).mkdir(exist_ok=True)
+            Path("data/images", image["file_name"]).rename(Path("data", folder, image["file_name"]))
+            image["file_name"] = f"{folder}/{image['file_name']}"
+        Path(f"data/{split}.json").write_text(json.dumps(content))
+    job = job_of()
+    assert len(job.read("data", check=True)["test" if second == "test" else "val"]) == 4
+    assert not job.facts.get("findings")
+
+
+def test_the_figures_of_one_image_stay_together_and_are_one_group_for_intervals():
+    content = coco(10)
+    content["annotations"] += [annotation | {"bbox": [1, 1, 58, 42]} for annotation in content["annotations"]]
+    Path("data/labels.json").write_text(json.dumps(content))
+    val = job_of(val_share=0.3).read("data", check=True)["val"]
+    groups = [val.sample_group(index) for index in range(len(val))]
+    assert sorted(map(groups.count, set(groups))) == [2, 2, 2]
 
 
 def test_a_small_hdf5_file_may_not_unpack_to_a_large_one():

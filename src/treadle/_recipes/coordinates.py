@@ -25,6 +25,11 @@ def is_marker(points: np.ndarray) -> np.ndarray:
     return (x == y) & (((x <= 0) & (x == x.round())) | np.isin(x, _LARGE_MARKERS))
 
 
+def _plain(text: str) -> str:
+    """Some locales write the minus sign in place of a hyphen."""
+    return text.replace("\N{MINUS SIGN}", "-")
+
+
 class Coordinates:
     """Whether `1,200` or `1.200` is a thousand and more, the file's other numbers tell."""
 
@@ -33,7 +38,7 @@ class Coordinates:
 
     def at(self, row: Row, column: int, what: str = "") -> float:
         """An empty cell is NaN."""
-        text = row.cell(column)
+        text = _plain(row.cell(column))
         if text.casefold() in _EMPTY:
             return math.nan
         if match := _THOUSANDS.fullmatch(text):
@@ -50,7 +55,7 @@ class Coordinates:
     def _decimal_marks(self) -> set[str]:
         """Those that cannot be anything else."""
         marks = set()
-        for text in (cell for row in self._rows for cell in row.cells):
+        for text in (_plain(cell) for row in self._rows for cell in row.cells):
             if match := _THOUSANDS.fullmatch(text):
                 marks |= set((match["fraction"] or "")[:1])
             elif _PLAIN.fullmatch(text):

@@ -25,11 +25,12 @@ def as_meant(path: Path, figures: Sequence[Figure], joints: Sequence[str], setti
     if figures and settings.markers != "points":
         figures = _without_markers(path, figures, joints, refuse_doubtful=settings.markers == "auto")
     if figures and settings.coordinates != "pixels" and (settings.coordinates == "shares" or _are_shares(figures)):
+        _refuse_pixels(path, figures)
         figures = _in_pixels(figures)
     if settings.box_format == "auto":
         _refuse_other_boxes(path, figures)
     elif settings.box_format != "xywh":
-        figures = [_with_box_from(figure, settings.box_format) for figure in figures]
+        figures = [_with_box_from(path, figure, settings.box_format) for figure in figures]
     return figures
 
 
@@ -63,6 +64,13 @@ def _are_shares(figures: Sequence[Figure]) -> bool:
     return bool(values.size and np.abs(values).max() <= _LARGEST_SHARE and (values % 1).any())
 
 
+def _refuse_pixels(path: Path, figures: Sequence[Figure]) -> None:
+    """A run keeps `coordinates=shares` for the other files that it is given."""
+    values = np.concatenate([figure.points[figure.labelled] for figure in figures])
+    if values.size and np.median(values) > _LARGEST_SHARE:
+        raise DataError(f"{path}: coordinates=shares, but most of its points are over 1. Pass coordinates=auto.")
+
+
 def _in_pixels(figures: Sequence[Figure]) -> list[Figure]:
     size_of = cache(upright_size)
     scaled = []
@@ -86,10 +94,16 @@ def _as_xywh(boxes: np.ndarray, box_format: str) -> np.ndarray:
     return np.concatenate([first, second - first] if box_format == "xyxy" else [first - second / 2, second], -1)
 
 
-def _with_box_from(figure: Figure, box_format: str) -> Figure:
+def _with_box_from(path: Path, figure: Figure, box_format: str) -> Figure:
     if figure.box is None or figure.image_id is None:  # only COCO's boxes are written in several ways
         return figure
-    return replace(figure, box=box_of(*_as_xywh(np.array(figure.box), box_format)))
+    box = _as_xywh(np.array(figure.box), box_format)
+    if (box[2:] < 0).any():
+        raise DataError(
+            f"{path}: with box_format={box_format}, a box in {figure.name} ends before it begins. If this file has "
+            "COCO's left, top, width and height, pass box_format=xywh."
+        )
+    return replace(figure, box=box_of(*box))
 
 
 def _refuse_other_boxes(path: Path, figures: Sequence[Figure]) -> None:

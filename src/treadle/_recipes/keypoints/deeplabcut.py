@@ -11,6 +11,7 @@ import numpy as np
 from treadle._recipes.coordinates import Coordinates
 from treadle._recipes.job import few
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
+from treadle._recipes.labels import tidy
 from treadle._tables import Row, column_key, read_rows, read_text
 from treadle._yaml import load_yaml
 from treadle.errors import DataError
@@ -94,15 +95,22 @@ def _columns(path: Path, header: dict[str, Row]) -> _Columns:
     individual = part = ""
     for column, axis in enumerate(cell.casefold() for cell in coords.cells):
         if axis in ("x", "y"):  # a spreadsheet may have merged the cells above
-            part = header["bodyparts"].cell(column) or part
-            individual = (individuals.cell(column) if individuals else "") or individual
+            part = _as_before(header["bodyparts"].cell(column), part)
+            individual = _as_before(individuals.cell(column) if individuals else "", individual)
             if not part or found.setdefault((individual, part), {}).setdefault(axis, column) != column:
                 raise DataError(
                     f"{path}, column {column + 1}: {f'{part} has a second' if part else 'no body part for'} {axis}."
                 )
-    if not found or any(len(axes) < 2 for axes in found.values()):
-        raise DataError(f"{path}, line {coords.line}: every body part needs a column x and a column y.")
+    halves = [repr(part) for (_, part), axes in found.items() if len(axes) < 2]
+    if halves or not found:
+        lacking = f" These have only one: {few(halves)}." if halves else ""
+        raise DataError(f"{path}, line {coords.line}: every body part needs a column x and a column y.{lacking}")
     return {key: (axes["x"], axes["y"]) for key, axes in found.items()}
+
+
+def _as_before(cell: str, previous: str) -> str:
+    """The previous column's name, if the cell is empty or differs from it only in its spaces."""
+    return previous if tidy(cell) in ("", tidy(previous)) else cell
 
 
 def _config(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Finding the files of labels in a user's data, and joining them into one set."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from treadle._recipes.keypoints.json_labels import read_json
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._recipes.labels import Spelling, unify_spellings
 from treadle._recipes.samples import Report
-from treadle._recipes.splits import split_named_in
+from treadle._recipes.splits import SPLITS, split_named_in
 from treadle._vision.files import Finder, files_under, images_under, is_image, locate, name_within
 from treadle.errors import DataError, SettingError
 
@@ -30,7 +31,8 @@ READERS: dict[str, Callable[[Path, Locate], list[Labels]]] = {
     ".hdf5": read_alphapose,
 }
 
-_IMAGE_STORES = ("images", "image", "imgs", "img", "jpegimages", "data")
+_IMAGE_STORES = ("images", "image", "imgs", "img", "jpegimages", "data", "..")
+_YEAR = re.compile(r"20\d\d$")
 
 
 def list_figures(
@@ -148,7 +150,7 @@ def _spelt_alike(
 
 
 def _grouped(figures: Sequence[Figure], root: Path, spelling: Spelling) -> list[Figure]:
-    """Each with its video, or else its folder. `images/` says nothing of a source if the labels split it."""
+    """Each with its video, or else its folder. `set_a/images` says nothing of a source if the labels split it."""
     videos = [figure.group for figure in figures if figure.group]
     names = unify_spellings(videos, spelling="exact" if spelling == "exact" else "merge")
     folder_of = cache(lambda image: name_within(image, root).rpartition("/")[0])
@@ -160,10 +162,19 @@ def _grouped(figures: Sequence[Figure], root: Path, spelling: Spelling) -> list[
         if figure.group:
             return names[figure.group]
         folder = folder_of(figure.image)
-        is_store = len(splits[folder]) > 1 and folder.rpartition("/")[2].casefold() in _IMAGE_STORES
-        return None if is_store and figure.split in ("val", "test") else folder or None
+        parts = PurePosixPath(folder).parts
+        if all(map(_names_no_source, parts)):
+            return None
+        is_shared_store = len(splits[folder]) > 1 and _names_no_source(parts[-1])
+        return None if is_shared_store and figure.split in ("val", "test") else folder
 
     return [replace(figure, group=group_of(figure)) for figure in figures]
+
+
+@cache
+def _names_no_source(folder: str) -> bool:
+    """Such as `images`, `train` or `val2014`. `test2` may be a video."""
+    return folder.casefold() in _IMAGE_STORES or _YEAR.sub("", folder.casefold()) in SPLITS
 
 
 def _boxed(figure: Figure) -> Figure:
