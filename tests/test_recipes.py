@@ -110,8 +110,8 @@ def test_check_names_every_faulty_mask_and_image(capsys, refused):
         "masks/3.png is 20 x 30, but its image data/train/images/3.png is 48 x 40",
         "masks/4.png has #42147b, which no class stands for",
         'ignore: ["#42147b"]',
-        "data/test/images/20.png (test) and data/train/images/5.png",
-        "data/test/images/21.png (test) and data/train/images/6.png",
+        "train/images/5.png of test/images/20.png",
+        "train/images/6.png of test/images/21.png",
         "Every image is 48 x 40",
         "<script>",
     ):
@@ -119,7 +119,7 @@ def test_check_names_every_faulty_mask_and_image(capsys, refused):
     assert Image.open("data-check.jpg").width > 1000
     assert "masks/3.png is 20 x 30" in refused(*train("segment", classes))
     code, out, _ = command(capsys, *train("segment", classes, "skip_bad=true"))
-    assert (code, "3 unusable, skipped" in out, "1 file(s) are copies" in out) == (0, True, True)
+    assert (code, "3 unusable, skipped" in out, "2 train images are copies" in out) == (0, True, True)
 
 
 def test_what_check_prints_can_be_pasted(run):
@@ -161,7 +161,9 @@ def test_the_runs_own_data_is_known_by_its_content(run, refused):
             save(f"other/masks/{number}.png", scene(number + 30)[1]),
         )
     assert json.loads(run("evaluate", "run", "other", "--json"))["samples"] == 10
-    assert "was started with data set" in refused("resume", "run", "data=other", "epochs=3", "extend=keep")
+    assert "not the data that the run was started with" in refused(
+        "resume", "run", "data=other", "epochs=3", "extend=keep"
+    )
 
 
 def test_one_small_image_trains_and_left_images_are_no_masks(run):

@@ -49,8 +49,7 @@ def test_a_finished_sweep_takes_its_data_from_another_place_but_no_other_data(ru
     before = Path("a sweep é/sweep.json").read_bytes()
     shutil.copytree("moved", "data")
     if recipe == "classify":
-        for path in Path("data").glob("*/*.jpg"):
-            photo(path, (9, 9, 9))
+        photo(max(Path("data").glob("*/*.jpg")), (9, 9, 9))
     else:
         table(visits(30, first=30))
     for command in (sweep("data"), ("resume", "a sweep é", "data=data")):

@@ -94,7 +94,8 @@ def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:
             seen.add((config.data, stored.config.data))
             job = _recipes.job_of(config.recipe)(config.settings, None, lambda _: None)
             job.read(config.data, check=True)
-            if any(job.facts.get(key) != stored.facts.get(key) for key in ("data", "witnesses")):
+            keys = {"data", "witnesses", "manifest"} & stored.facts.keys()
+            if any(job.facts.get(key) != stored.facts[key] for key in keys):
                 raise SettingError(
                     f"{config.data} does not hold the data that {stored.folder} was trained on, which was in "
                     f"{stored.config.data}. Give that data, or start a sweep in another --out."
