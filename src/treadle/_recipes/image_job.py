@@ -174,9 +174,10 @@ class ImageJob(Job[S], Generic[S, T]):
         self.say(f"Training samples, as the model will see them: {out}")
         if problems and not self.settings.skip_bad:
             raise DataError(f"{len(problems)} problem(s) would stop training. {_REMEDY}")
-        self.say(
-            "Nothing would stop training." if "val" in splits else "The file is sound. Training needs more than one."
-        )
+        if "val" in splits:
+            self.say("Nothing would stop training.")
+        else:
+            self.say("The data is sound, but it holds only one picture. Training needs more.")
 
     def picture_of(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image:
         samples = [dataset.samples[index] for index in indices[:_IN_A_BATCH]]
@@ -272,8 +273,8 @@ class ImageJob(Job[S], Generic[S, T]):
         """Split the samples that `_sift` has kept, learn from the training ones, and note all that in the facts."""
         samples = self._unskipped(listed)
         dealt = self._lone_image_splits(samples)
-        if dealt is None and to_look_at and len(samples) == 1:
-            dealt = [replace(samples[0], split="train")]
+        if dealt is None and to_look_at and len({self._contents[sample.name].pixels for sample in samples}) == 1:
+            dealt = [replace(sample, split="train") for sample in samples]
         if dealt is None:
             dealt = self._split(samples, data)
         splits = _by_split(dealt, data)
