@@ -90,7 +90,7 @@ class Bootstrap:
             for key, value in scores.items()
             if isinstance(value, (int, float)) and math.isfinite(value) and (not self._wanted or key in self._wanted)
         }
-        found = []
+        found: list[_Found | None] = []
         for name, metric in self._metrics.items():
             asked = {key: value for key, value in numbers.items() if not name or f"{key}/".startswith(f"{name}/")}
             if asked and isinstance(metric, Summed) and all(name in part.sums for part in parts):

@@ -84,7 +84,8 @@ def _next_part(writer: Writer, staging: Staging) -> range:
 def _answers(writer: Writer, model: nn.Module, places: Sequence[int]) -> Any:
     """Each part has a Trainer and a seed of its own, so what it draws at random is the same after a resume."""
     seed = _seeding.derive((writer.job.settings.seed, "part", places[0]))[0] >> 1
-    trainer = treadle.Trainer(model, **parts.for_scoring(writer.job) | {"seed": seed})
+    arguments: dict[str, Any] = {**parts.for_scoring(writer.job), "seed": seed}
+    trainer = treadle.Trainer(model, **arguments)
     return trainer.predict(parts.loader(writer.job, _Part(writer.dataset, places)), writer.forward)
 
 

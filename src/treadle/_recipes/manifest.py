@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from treadle._recipes.samples import Sample, digest, fingerprint
 from treadle._recipes.splits import NAMES, is_own_data, witnesses_among
 from treadle._vision.duplicates import SKETCH_LENGTH, Appearance, agreement, appearance_of, near_any
 from treadle.errors import RunError
+
+T = TypeVar("T", bound=Sample)
 
 _ROW = np.dtype([("split", "u1"), ("name", "V6"), ("group", "V4"), ("labels", "V4"), ("file", "V6"), ("pixels", "V6")])
 _SPLITS = (*NAMES, None)
@@ -122,7 +124,7 @@ class Manifest:
             return entry.split
         return self._facts.get("held_out", {}).get(sample.name, sample.split or "train")
 
-    def witnesses_in(self, listed: Sequence[Sample]) -> list[Sample]:
+    def witnesses_in(self, listed: Sequence[T]) -> list[T]:
         """Those whose contents `is_own_data` needs."""
         names = {entry.name for entry in witnesses_among(self._sketched)}
         return [sample for sample in listed if name_key(sample) in names]

@@ -69,8 +69,9 @@ def is_pretrained(settings: Settings) -> bool:
     return isinstance(settings, ImageSettings) and settings.pretrained and not settings.init_from
 
 
-def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[Any]:
-    found = freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
+def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[callbacks.Callback]:
+    found: list[callbacks.Callback] = []
+    found += freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
     found += [callbacks.Profile()] if settings.profile else []
     found += [callbacks.MLflow(settings.mlflow)] if settings.mlflow else []
     found += [callbacks.WandB(settings.wandb)] if settings.wandb else []

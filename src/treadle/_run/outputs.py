@@ -56,7 +56,7 @@ def write_record(record: Path, hashes: Iterable[tuple[str, str]]) -> None:
 
 def is_plain_file(folder: Path, name: str) -> bool:
     """Whether it is a file that is reached by no link within the folder."""
-    steps = (name, *Path(name).parents[:-1])
+    steps = (Path(name), *Path(name).parents[:-1])
     return (folder / name).is_file() and not any((folder / step).is_symlink() for step in steps)
 
 

@@ -144,5 +144,6 @@ def _neighbourhoods(directions: np.ndarray, rows: np.ndarray) -> Iterator[np.nda
         if len(rows) <= 2 * _LEAF:
             yield rows
         else:
-            places = (directions @ rng.normal(size=directions.shape[1]).astype(np.float32))[rows]
+            axis = np.asarray(rng.normal(size=directions.shape[1]), np.float32)
+            places = (directions @ axis)[rows]
             waiting += np.array_split(rows[np.argsort(places, kind="stable")], 2)

@@ -19,8 +19,8 @@ from treadle._tables import Row, find_columns, read_rows, read_text
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 
-_SOURCES = ("subject", "group", "person", "participant", "patient", "signer", "user")
-_SOURCES += ("video", "sequence", "recording", "session")
+_PEOPLE = ("subject", "group", "person", "participant", "patient", "signer", "user")
+_SOURCES = (*_PEOPLE, "video", "sequence", "recording", "session")
 _HEADINGS = {
     "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
     "split": label_tables.SPLIT_HEADINGS,

@@ -79,7 +79,7 @@ def _has_depth_near(frame: Frame, depth: np.ndarray) -> bool:
 def _depth_at(uvd: np.ndarray, depth: np.ndarray) -> np.ndarray:
     """NaN for a joint outside the image, or where it has no depth."""
     pixels = uvd[:, :2].round()
-    is_inside = ((pixels >= 0) & (pixels < depth.shape[::-1])).all(1)
+    is_inside = np.all((pixels >= 0) & (pixels < depth.shape[::-1]), axis=1)
     columns, rows = np.where(is_inside[:, None], pixels, 0).astype(int).T
     return np.where(is_inside & (depth[rows, columns] > 0), depth[rows, columns], np.nan)
 

@@ -41,7 +41,7 @@ def _without_markers(
     marked = is_marker(np.array([figure.points for figure in figures]))
     if refuse_doubtful:
         doubtful = np.zeros_like(marked)
-        for place in np.flatnonzero(marked.any(1)):
+        for place in np.flatnonzero(marked.any(1)).tolist():
             doubtful[place] = marked[place] & np.array(figures[place].visible or False)
         at_origin = doubtful & np.array([figure.points[:, 0] == 0 for figure in figures])
         if at_origin.sum() > 1:

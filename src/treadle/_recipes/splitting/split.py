@@ -58,7 +58,7 @@ def clusters_of(items: Sequence[Item], copies: Sequence[int], splits: Sequence[s
 
     A split that is one cluster says nothing of how groups differ, so there only copies and shared files count.
     """
-    clusters = {}
+    clusters: dict[str, str] = {}
     for split in ("val", "test"):
         members = [index for index, name in enumerate(splits) if name == split]
         found = _clusters(items, copies, members, by_group=True)
@@ -228,7 +228,7 @@ class _Splitter:
         return DataError(text)
 
     def _note_conflicting_labels(self) -> None:
-        classes = defaultdict(dict[Hashable, str])
+        classes: dict[int, dict[Hashable, str]] = defaultdict(dict)
         for item, first in zip(self._items, self._copies, strict=True):
             classes[first].setdefault(item.stratum, item.name)
         if mixed := [" and ".join(list(names.values())[:2]) for names in classes.values() if len(names) > 1]:

@@ -224,7 +224,7 @@ class _Reader:
             if given is None:
                 raise SettingError(f"start={column} names no column with times in it. There are: {_headings(parts)}.")
             starts = np.array(given, float)
-            for place in np.flatnonzero(np.isnan(starts) & np.isfinite(first)):
+            for place in np.flatnonzero(np.isnan(starts) & np.isfinite(first)).tolist():
                 raise DataError(f"The subject {names[place]} has no {column}, from which its times are to count.")
             return starts
         is_dates = self._timeline.is_dates
