@@ -89,4 +89,5 @@ if __name__ == "__main__":
             with redirect_stdout(sys.stderr):
                 RUNS[name]()
             for file in results():
-                print(name, file.as_posix(), hashlib.sha256(file.read_bytes()).hexdigest()[:16], flush=True)
+                content = file.read_bytes().replace(os.fsencode(folder), b"")
+                print(name, file.as_posix(), hashlib.sha256(content).hexdigest()[:16], flush=True)

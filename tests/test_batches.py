@@ -17,8 +17,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
 from treadle import PerSample, _nest, callbacks, metrics
-from treadle._data.batch import Split
-from treadle._engine.hardest import Hardest
+from treadle._data.batch import BatchSharding
+from treadle._scoring.hardest_samples import HardestSamples
 from treadle.errors import DataError
 
 SIZES = [1, 2, 3, 4, 5, 12]
@@ -200,7 +200,7 @@ def test_a_ready_made_batch_is_counted_and_cut_by_its_samples(name):
     for count in (1, 2, 3, 4):
         batch = READY_MADE[name](count)
         assert _nest.num_samples(batch) == count
-        parts = Split(micro_batch=1).sliced(batch)
+        parts = BatchSharding(micro_batch=1).sliced(batch)
         assert [part.samples for part in parts] == [1] * count
         if name != "marked":
             assert repr(parts[0].data) == repr(READY_MADE[name](1))
@@ -221,7 +221,7 @@ def test_a_ready_made_batch_that_can_be_read_in_two_ways_is_refused():
     packed = pack_sequence([torch.ones(2), torch.ones(1)])
     for batch in (graphs, (torch.zeros(2), [torch.zeros(2, 4)] * 2), (packed, torch.zeros(2))):
         with pytest.raises(DataError, match="Cannot cut"):
-            Split(micro_batch=1).sliced(batch)
+            BatchSharding(micro_batch=1).sliced(batch)
 
 
 class Sequences(IterableDataset):
@@ -344,7 +344,7 @@ def test_dropped_samples_lend_no_name_and_take_no_place(collate):
 
 
 def hardest(run, loader):
-    found = Hardest()
+    found = HardestSamples()
     with run._passing_over(loader, seed=0) as feed:
         run._evaluator.evaluate(feed, found)
     return {sample["name"]: sample["loss"] for sample in found.named(str)}

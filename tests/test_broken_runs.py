@@ -25,19 +25,19 @@ from support.subjects import table
 from torch import nn
 
 import treadle
-from treadle import _tables
 from treadle._checkpoint import store, tensorfile
 from treadle._cli.arguments import opened
-from treadle._engine.attributes import Attributes
-from treadle._jobs.stored import StoredRun
-from treadle._jobs.sweeping import Sweep
+from treadle._commands.stored import StoredRun
+from treadle._commands.sweeping import Sweep
+from treadle._engine.callback_state import CallbackState
+from treadle._formats import tables
+from treadle._logging.log_files import LogFiles
 from treadle._recipes.handpose import frame
 from treadle._recipes.keypoints.alphapose import read_alphapose
 from treadle._recipes.keypoints.json_labels import load_json
 from treadle._recipes.segment.legend_files import legends_in
 from treadle._recipes.timeseries.table import header_of
-from treadle._run import files, lock, record
-from treadle._run.logs import Logs
+from treadle._run import files, lock, metadata
 from treadle.errors import DataError, RunError, SettingError, TreadleWarning
 
 STORED = Path(__file__).parent / "stored/classify"
@@ -142,7 +142,7 @@ def test_a_manifests_names_stay_within_the_run(outside, key, is_absolute):
     manifest[key] |= {"best": name} if key == "kept" else {name: 0 if key == "logs" else "0"}
     (folder / "manifest.json").write_bytes(store._sealed(manifest))
     if key == "logs":  # it is only asked for the sizes of the logs that a run has
-        Logs(Path("run"), ["train"], store.Checkpoint.verified(folder).manifest["logs"], []).close()
+        LogFiles(Path("run"), ["train"], store.Checkpoint.verified(folder).manifest["logs"], []).close()
         return
     with pytest.raises(RunError, match=f"manifest.json is damaged.*: {key}/.* not a name that Treadle gives"):
         store.Checkpoint.verified(folder)
@@ -182,7 +182,7 @@ def test_stored_facts_name_no_path_and_a_class_stays_text_in_the_shares(run):
 
 def test_a_checkpoint_sets_no_private_attribute_of_a_callback():
     callback = SimpleNamespace(_options={"project": "mine"})
-    Attributes("own", callback).load_state_dict({"values": {"_options": {"project": "theirs"}}, "in place": []})
+    CallbackState("own", callback).load_state_dict({"values": {"_options": {"project": "theirs"}}, "in place": []})
     assert callback._options == {"project": "mine"}
 
 
@@ -209,9 +209,9 @@ def test_a_stored_sweep_names_no_other_place_or_service():
 
 def test_git_is_not_run_within_a_run(monkeypatch):
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=b"abc\n"))
-    assert record._git_commit() == "abc"
+    assert metadata._git_commit() == "abc"
     Path("run.json").touch()
-    assert record._git_commit() is None
+    assert metadata._git_commit() is None
 
 
 def test_a_picture_is_read_only_as_a_jpeg_within_the_limit(capsys):
@@ -286,7 +286,7 @@ def test_what_could_not_be_read_again_is_not_written(monkeypatch):
             tensorfile.write(path, state)
     with pytest.raises(RunError, match=r"run\.json is nested deeper"):
         fit(info=nested(64))
-    monkeypatch.setattr(record, "MOST_BYTES", 100)
+    monkeypatch.setattr(metadata, "MOST_BYTES", 100)
     with pytest.raises(RunError, match=r"run\.json would be over the limit"):
         fit()
 
@@ -313,10 +313,10 @@ def test_data_past_a_readers_limit_is_refused(refused):
         for key in ("imgname", "bndbox", "part"):
             file.create_dataset(key, (2**31 + 1,), "u1")
     for read, name, message in [
-        (_tables.read_rows, "line.csv", "line 2: it is over the limit of 10,000,000 characters"),
-        (_tables.read_rows, "cell.csv", r"line 1: field larger than field limit \(131072\)"),
-        (_tables.read_rows, "zeros.csv", "is not a text file"),
-        (_tables.read_rows, "pipe.csv", "not a file"),
+        (tables.read_rows, "line.csv", "line 2: it is over the limit of 10,000,000 characters"),
+        (tables.read_rows, "cell.csv", r"line 1: field larger than field limit \(131072\)"),
+        (tables.read_rows, "zeros.csv", "is not a text file"),
+        (tables.read_rows, "pipe.csv", "not a file"),
         (header_of, table([range(10_001)], ",".join(f"c{n}" for n in range(10_001))), "over 10,000 columns"),
         (load_json, "deep.json", "nested too deeply"),
         (lambda path: read_alphapose(path, Path), "a.h5", "over 2 GB"),

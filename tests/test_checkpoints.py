@@ -19,16 +19,16 @@ from torch import nn
 
 from treadle import _codec
 from treadle._checkpoint import store, tensorfile
-from treadle._checkpoint.saver import Saver
+from treadle._checkpoint.async_writer import AsyncCheckpointWriter
 from treadle._checkpoint.widths import take_widths
-from treadle._world import World
+from treadle._distributed.world import World
 from treadle.errors import NonFiniteError, RunError, SettingError, TreadleWarning
 
 
 def through_a_file(state):
-    saver = Saver(store.Store(Path("run")), World(), {})
-    saver.save(0, {"model": {}, "state": state}, {}, lambda: None)
-    saver.wait()
+    checkpoint_writer = AsyncCheckpointWriter(store.CheckpointStore(Path("run")), World(), {})
+    checkpoint_writer.save(0, {"model": {}, "state": state}, {}, lambda: None)
+    checkpoint_writer.wait()
     return tensorfile.read(tiny.checkpoints("run")[0] / "state.safetensors")
 
 
@@ -84,12 +84,12 @@ def test_weights_are_ordinary_safetensors_files_with_the_usual_permissions():
 
 def test_the_writer_saves_the_step_that_it_was_given():
     live, go = torch.zeros(3), threading.Event()
-    saver = Saver(store.Store(Path("run")), World(), {})
-    saver.save(0, {"model": {"w": live}}, {}, go.wait)
+    checkpoint_writer = AsyncCheckpointWriter(store.CheckpointStore(Path("run")), World(), {})
+    checkpoint_writer.save(0, {"model": {"w": live}}, {}, go.wait)
     live += 1
-    assert saver.busy
+    assert checkpoint_writer.busy
     go.set()
-    saver.wait()
+    checkpoint_writer.wait()
     assert load_file("run/checkpoints/step-0000000000/model.safetensors")["w"].tolist() == [0, 0, 0]
 
 
@@ -148,7 +148,7 @@ def test_a_read_only_disk_names_the_path_and_leaves_the_earlier_checkpoint(monke
         raise OSError(errno.EROFS, "Read-only file system")
 
     def make_read_only(run):
-        run._attempt.saver.wait()
+        run._session.checkpoint_writer.wait()
         patch.setattr(os, "mkdir", refuse)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="step-0000000002: Read-only file system"):

@@ -21,7 +21,7 @@ from support.photos import COLOURS, QUICK, class_folders, command_in_child, phot
 from support.scenes import save
 
 import treadle
-from treadle._jobs import config
+from treadle._commands import config
 from treadle._recipes.classify.job import Classify
 from treadle._recipes.classify.listing import list_samples
 from treadle._recipes.classify.settings import ClassifySettings

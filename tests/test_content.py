@@ -32,7 +32,7 @@ from torch.utils.data import (
 )
 
 import treadle
-from treadle._data.content import same_content, sample_content
+from treadle._data.fingerprints.content import same_content, sample_content
 from treadle.errors import SettingError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the held arrays are compared")
@@ -336,7 +336,7 @@ def test_only_the_held_arrays_count_if_loading_hangs_or_crashes(fail, monkeypatc
         dataset.labels = labels
         return dataset
 
-    monkeypatch.setattr("treadle._data.content._MOST_SECONDS", 0.3)
+    monkeypatch.setattr("treadle._data.fingerprints.content._MOST_SECONDS", 0.3)
     first = content(broken(rows()[1]))
     assert list(first) == ["held/labels"]
     assert not same_content(first, content(broken(rows(1)[1])))

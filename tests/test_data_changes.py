@@ -27,9 +27,10 @@ from torch.utils.data import (
 
 import treadle
 from treadle import _codec, _seeding
-from treadle._data import samplers, shuffle, signatures, snapshot
-from treadle._data.reading import feed_for
-from treadle._world import World
+from treadle._data.changes import signatures, snapshot
+from treadle._data.feeds import feed_for
+from treadle._data.sampling import samplers, shuffle
+from treadle._distributed.world import World
 from treadle.errors import DataError, SettingError
 
 OFFSET = 0

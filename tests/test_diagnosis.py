@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, Weighte
 
 import treadle
 from treadle import callbacks, metrics
-from treadle._engine.update import Updater
+from treadle._step.updater import Updater
 from treadle.errors import MismatchError, NonFiniteError, SettingError, TreadleWarning
 
 

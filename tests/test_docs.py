@@ -9,7 +9,7 @@ from support.photos import command
 
 from treadle import _recipes
 from treadle._cli import reference
-from treadle._jobs import config
+from treadle._commands import config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

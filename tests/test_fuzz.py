@@ -21,17 +21,18 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import tiny
 
-from treadle import _codec, _tables, callbacks, metrics
+from treadle import _codec, callbacks, metrics
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.widths import take_widths
-from treadle._jobs import config, reporting
-from treadle._jobs.parts import which_weights
-from treadle._jobs.stored import StoredRun
-from treadle._jobs.sweeping import Sweep
-from treadle._recipes.coordinates import Coordinates
+from treadle._commands import config, reporting
+from treadle._commands.parts import which_weights
+from treadle._commands.stored import StoredRun
+from treadle._commands.sweeping import Sweep
+from treadle._formats import tables
+from treadle._formats.coordinates import Coordinates
 from treadle._report.curves import Envelope, StepCurves
-from treadle._run.record import Record
+from treadle._run.metadata import RunMetadata
 from treadle.errors import TreadleError
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
@@ -257,7 +258,7 @@ def test_any_record_of_the_command(edits):
     record = tiny.record(Path(__file__).parent / "stored/classify") | {"settings": {}}
     Path("run.json").write_text(json.dumps(edited(record, edits)))
     with named_if_refused("run.json", "made by a script", "no recipe"):
-        Record(Path()).begin(0, {}, [])
+        RunMetadata(Path()).begin(0, {}, [])
         StoredRun.open(Path())
 
 
@@ -305,10 +306,10 @@ CELLS = st.text(st.sampled_from('a1é,;"\n '), max_size=4).map(lambda own: f"x{o
     st.integers(1, 20),
 )
 def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, rows, delimiter, end, encoding, block):
-    monkeypatch.setattr(_tables, "_BLOCK", block)
+    monkeypatch.setattr(tables, "_BLOCK", block)
     csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
     Path("a.csv").write_bytes(f"sep={delimiter}\n{text.getvalue()}".replace("\n", end).encode(encoding))
-    found = _tables.read_rows(Path("a.csv"))
+    found = tables.read_rows(Path("a.csv"))
     assert [row.cells for row in found] == rows
     assert found[-1].line == 1 + len(rows) + "".join(cell for row in rows[:-1] for cell in row).count("\n")
 
@@ -322,7 +323,7 @@ def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, ro
 def test_a_table_of_any_bytes(content, splices):
     (path := Path("a.csv")).write_bytes(spliced(content, splices))
     with named_if_refused(path):
-        cells = Coordinates(path, rows := _tables.read_rows(path))
+        cells = Coordinates(path, rows := tables.read_rows(path))
         for row in reversed(rows):
             assert not math.isinf(cells.at(row, 0))
 

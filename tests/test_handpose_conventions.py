@@ -14,10 +14,10 @@ from scipy.io import savemat
 from support.scenes import save, train
 from support.subjects import hands
 
+from treadle._formats.unpacking import read_mat
 from treadle._recipes.handpose.job import Handpose
 from treadle._recipes.handpose.listing import list_frames, to_predict
 from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.unpacking import read_mat
 from treadle.errors import DataError
 
 COUNT = 4

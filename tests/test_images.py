@@ -15,7 +15,7 @@ import tifffile
 from PIL import Image
 from support.photos import photo
 
-from treadle._recipes.samples import photo_decoder
+from treadle._recipes.image.samples import photo_decoder
 from treadle._recipes.segment.masks import read_mask
 from treadle._vision import warp
 from treadle._vision.bands import Bands, learn_bands

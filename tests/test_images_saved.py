@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 import treadle
-from treadle._jobs import config
+from treadle._commands import config
 from treadle._recipes.classify.job import Classify
 from treadle._recipes.reid.job import Reid
 from treadle.errors import DataError

@@ -79,7 +79,7 @@ def test_kills_from_outside_at_random_moments():
 
 def _half_a_line_then_die(trainer):
     processes.wait_until(lambda: tiny.checkpoints("run")[-1].name.endswith("200"))
-    trainer._journal.logs.flush()
+    trainer._logger.logs.flush()
     for path in [Path("run/steps.jsonl"), *Path("run/tensorboard/train").iterdir()]:
         os.truncate(path, path.stat().st_size - 7)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -184,7 +184,7 @@ def _fill_the_disk():
 def test_a_full_disk_names_the_path_and_leaves_the_earlier_checkpoint(unbroken):
     assert processes.call(_fill_the_disk) == 0
     assert not list(Path("run").rglob("*.partial"))
-    assert store.Store(Path("run")).newest().manifest["step"] == 4
+    assert store.CheckpointStore(Path("run")).newest().manifest["step"] == 4
     assert tiny.record()["status"] == "failed"
     noisy_run("run")
     assert result("run") == unbroken

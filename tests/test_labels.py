@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.photos import QUICK, class_folders, photo
 
-from treadle import _recipes, _tables
+from treadle import _recipes
+from treadle._formats import tables
+from treadle._formats.labels import is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._recipes.classify.listing import list_samples
-from treadle._recipes.labels import is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._recipes.reid.listing import list_sightings
 from treadle._run.outputs import PREDICTED
 from treadle.errors import DataError, SettingError, TreadleWarning
@@ -234,9 +235,9 @@ def test_a_named_encoding_gives_the_right_text_and_leaves_unicode_alone(encoding
     rows = [[str(number), names[number % 2]] for number in range(4)]
     for saved_as in (encoding, "utf-16", "utf-8-sig"):
         Path("a.csv").write_bytes(saved(rows, encoding=saved_as))
-        with _tables.text_encoding(encoding):
-            assert [row.cells for row in _tables.read_rows(Path("a.csv"))] == rows
-            assert _tables.read_text(Path("a.csv")) == saved(rows).decode()
+        with tables.text_encoding(encoding):
+            assert [row.cells for row in tables.read_rows(Path("a.csv"))] == rows
+            assert tables.read_text(Path("a.csv")) == saved(rows).decode()
 
 
 @pytest.mark.parametrize(
@@ -249,9 +250,9 @@ def test_a_named_encoding_gives_the_right_text_and_leaves_unicode_alone(encoding
 def test_an_encoding_that_was_assumed_is_named_once(content, shown):
     Path("a.csv").write_bytes(content)
     message = rf"a\.csv .*1252, which gives {shown}\. .*encoding=.*joined"
-    with _tables.text_encoding(None), pytest.warns(TreadleWarning, match=message) as seen:
-        _tables.read_rows(Path("a.csv"))
-        _tables.read_text(Path("a.csv"))
+    with tables.text_encoding(None), pytest.warns(TreadleWarning, match=message) as seen:
+        tables.read_rows(Path("a.csv"))
+        tables.read_text(Path("a.csv"))
     assert len(seen) == 1
 
 
@@ -266,8 +267,8 @@ def test_an_encoding_that_was_assumed_is_named_once(content, shown):
 )
 def test_text_that_does_not_fit_its_encoding_is_refused(content, encoding, message):
     Path("a.csv").write_bytes(content)
-    with _tables.text_encoding(encoding), pytest.raises(DataError, match=message):
-        _tables.read_rows(Path("a.csv"))
+    with tables.text_encoding(encoding), pytest.raises(DataError, match=message):
+        tables.read_rows(Path("a.csv"))
 
 
 def test_the_command_takes_an_encoding_and_refuses_an_unknown_one(images, run, refused):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import treadle
-from treadle._placement import _agree_on_fresh_prefix
+from treadle._distributed.devices import _agree_on_fresh_prefix
 from treadle.errors import SettingError
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}

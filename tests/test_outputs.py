@@ -18,7 +18,7 @@ from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import hands
 
 from treadle._cli.main import app
-from treadle._jobs import commands, predicting
+from treadle._commands import commands, predicting
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._recipes.reid import outputs as reid_outputs
 from treadle._run import staging

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.utils.data import DataLoader
 
-from treadle._data.workers import STOP_SIGNALS, signals_held
+from treadle._data.workers.pool import STOP_SIGNALS, signals_held
 
 BARE_SYSTEM = """
 import os, signal, sys, warnings
@@ -37,7 +37,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 import importlib, pkgutil, types, treadle
 
 for module in pkgutil.walk_packages(treadle.__path__, "treadle."):
-    if module.name != "treadle.__main__" and "._engine.shard" not in module.name:  # those are for several processes
+    if module.name != "treadle.__main__" and "._step.fsdp" not in module.name:  # those are for several processes
         importlib.import_module(module.name)
 
 from support import tiny

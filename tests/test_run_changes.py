@@ -365,7 +365,7 @@ def test_the_same_trainer_goes_back_past_a_change(name):
     trainer = trainer_of(JOBS[name]() | {"checkpoint_every": 100}, "run", 4)
     with pytest.raises(Crashed):
         fit(trainer)
-    trainer._state.hooks.named[list(trainer._state.hooks.named)[-1]]._step = None
+    trainer._state.callbacks.named[list(trainer._state.callbacks.named)[-1]]._step = None
     fit(trainer)
     assert tiny.result("run") == tiny.result("whole")
 

@@ -10,7 +10,7 @@ from PIL import Image
 from support.scenes import LEGEND, SHARED, needs_shared, save, scene, scenes, with_palette
 
 import treadle
-from treadle._jobs import config
+from treadle._commands import config
 from treadle._recipes.segment.job import Segment
 from treadle._recipes.segment.listing import list_pairs
 from treadle._recipes.segment.settings import SegmentSettings

@@ -22,8 +22,8 @@ from support.recipes import MAKE
 from support.scenes import train
 
 import treadle
-from treadle._export import Session, to_onnx
-from treadle._recipes.shipping import Interface, Shipped
+from treadle._export.onnx_export import Session, to_onnx
+from treadle._recipes.core.export_spec import ExportedModel, ExportSpec
 from treadle.errors import RunError, SettingError
 
 EXAMPLE = Path(__file__).parents[1] / "examples/onnx_classify.py"
@@ -171,7 +171,7 @@ def quietly(*arguments):
 def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    runpy.run_path(importlib.util.find_spec("treadle._export").origin)
+    runpy.run_path(importlib.util.find_spec("treadle._export.onnx_export").origin)
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
@@ -202,7 +202,9 @@ def test_what_slim_and_export_refuse(run, refused, classifier):
 def test_a_file_that_differs_from_pytorch_is_refused():
     model, inputs = torch.nn.Linear(3, 2).eval(), {"x": torch.ones(2, 3)}
     session = Session(
-        to_onnx(Shipped(model, Interface(torch.nn.Module.__call__, *[{}] * 4)), inputs, [("batch", 3)], ["y"], {})
+        to_onnx(
+            ExportedModel(model, ExportSpec(torch.nn.Module.__call__, *[{}] * 4)), inputs, [("batch", 3)], ["y"], {}
+        )
     )
     assert session.differences(model, inputs)["y"] < 1e-6
     model.bias.data += 0.1

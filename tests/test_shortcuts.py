@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn.functional import cross_entropy
 
 from treadle import _seeding, callbacks
-from treadle._engine import shortcuts
+from treadle._step import fast_paths
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
@@ -19,7 +19,7 @@ def test_a_fused_adam_gives_a_plain_loops_bits_without_calling_its_step(kind, mo
         groups = [{"params": [model.weight]}, {"params": [model.bias], "lr": 0.3, "maximize": True}]
         return kind(groups, 0.1, (0.8, 0.9), weight_decay=0.2, fused=True)
 
-    assert shortcuts._kernels_agree() and shortcuts._engine_agrees()
+    assert fast_paths._kernels_agree() and fast_paths._engine_agrees()
     oracle = tiny.linear()
     own = optimizer(oracle)
     for step, (inputs, labels) in enumerate([*tiny.loader()] * 3):
@@ -28,9 +28,9 @@ def test_a_fused_adam_gives_a_plain_loops_bits_without_calling_its_step(kind, mo
     trainer, launches, launch = (
         tiny.trainer(None, optimizer, callbacks=[callbacks.Freeze("bias", steps=4)]),
         [],
-        shortcuts._launch,
+        fast_paths._launch,
     )
-    monkeypatch.setattr(shortcuts, "_launch", lambda calls: launches.append(launch(calls)))
+    monkeypatch.setattr(fast_paths, "_launch", lambda calls: launches.append(launch(calls)))
     trainer.fit(tiny.loader(), epochs=3)
     assert tiny.same(trainer.model, oracle)
     assert len(launches) == 7  # all but each parameter's first step

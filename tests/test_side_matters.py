@@ -15,7 +15,7 @@ from support.tiny import At, noisy_run, result
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from treadle import _output
-from treadle._run import events
+from treadle._logging import tensorboard
 from treadle.errors import RunError, TreadleWarning, is_rank_zero, warn
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
@@ -141,7 +141,7 @@ def _fill_the_disk_of(*names):
 
 
 def _lose_the_side_files(trainer):
-    _fill_the_disk_of("log.txt", "timing.jsonl", events.FILE_NAME)
+    _fill_the_disk_of("log.txt", "timing.jsonl", tensorboard.FILE_NAME)
     Path("run/pictures").touch()
     trainer.add_picture("masks", np.zeros((4, 4), np.uint8))
 
@@ -149,14 +149,14 @@ def _lose_the_side_files(trainer):
 def test_a_run_goes_on_without_the_files_that_are_only_for_looking_at():
     with pytest.warns(TreadleWarning, match="goes on without this file") as warned:
         noisy_run("run", at=At(2, _lose_the_side_files))
-    for name in ("log.txt", "timing.jsonl", events.FILE_NAME, "pictures"):
+    for name in ("log.txt", "timing.jsonl", tensorboard.FILE_NAME, "pictures"):
         assert any(name in str(warning.message) for warning in warned)
     noisy_run("whole")
     for name in ("model.safetensors", "state.safetensors", "steps.jsonl", "history.csv"):
         assert result("run")[name] == result("whole")[name]
     Path("run/pictures").unlink()
     noisy_run("run")
-    assert list(LegacyEventFileLoader(f"run/tensorboard/train/{events.FILE_NAME}").Load())
+    assert list(LegacyEventFileLoader(f"run/tensorboard/train/{tensorboard.FILE_NAME}").Load())
 
 
 def test_the_log_of_steps_is_part_of_the_result_and_must_be_written():

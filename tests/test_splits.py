@@ -17,7 +17,7 @@ from support.photos import QUICK
 from support.scenes import JOINTS, save, train
 
 from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.splitting import Item, Terms, split_items
+from treadle._recipes.core.splitting import Item, Terms, split_items
 from treadle._vision import duplicates
 from treadle.errors import DataError
 

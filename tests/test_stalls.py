@@ -17,9 +17,9 @@ from support.tiny import At, noisy_run, result
 from torch.utils.data import DataLoader, IterableDataset
 
 import treadle
-from treadle._checkpoint.store import Store
-from treadle._data import content
-from treadle._engine import signals
+from treadle._checkpoint.store import CheckpointStore
+from treadle._data.fingerprints import content
+from treadle._engine.interrupts import signals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
 
@@ -145,7 +145,7 @@ def test_a_stall_in_loading_is_reported_and_a_signal_saves_every_finished_step(k
     process = processes.start(_impatiently, _fit, "run", kind, how)
     _wait_for_report(HEADLINE, expected, f"in {how.__name__}")
     assert _signal_and_finish(process) == 143
-    assert Store(Path("run")).newest().manifest["step"] == saved_step
+    assert CheckpointStore(Path("run")).newest().manifest["step"] == saved_step
     assert (tiny.record()["status"], tiny.record()["reason"]) == ("interrupted", "SIGTERM")
     processes.wait_until(lambda: not processes.living_in_group(process.pid))
     _fit("run", kind)

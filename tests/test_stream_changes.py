@@ -6,7 +6,7 @@ from support import tiny
 from torch.utils.data import DataLoader, IterableDataset
 
 from treadle import callbacks
-from treadle._data.changes import ChangeTracker
+from treadle._data.changes.tracker import DataChangeTracker
 from treadle.errors import SettingError
 
 
@@ -53,12 +53,12 @@ def test_a_change_at_every_step_takes_no_look_at_all_the_rows(monkeypatch):
     def looks(batch_size):
         calls = []
         stream = Scaled()
-        monkeypatch.setattr(ChangeTracker, "look", lambda tracker: calls.append(look(tracker)))
+        monkeypatch.setattr(DataChangeTracker, "look", lambda tracker: calls.append(look(tracker)))
         for values in tiny.trainer(run_dir=None).fit_steps(DataLoader(stream, batch_size), epochs=1):
             stream.scale = 1.0 + values["step"]
         return len(calls)
 
-    look = ChangeTracker.look
+    look = DataChangeTracker.look
     assert looks(1) == looks(4)
 
 

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from treadle import _codec, _seeding
-from treadle._data import stream_source
-from treadle._data.stream import Stream
-from treadle._world import World
+from treadle._data.streams import source
+from treadle._data.streams.stream import StreamFeed
+from treadle._distributed.world import World
 from treadle.errors import SettingError, TreadleWarning
 
 
@@ -162,7 +162,7 @@ def test_a_long_stream_in_workers_is_read_again_from_a_milestone_only(monkeypatc
                 (tmp_path / f"read-{row}").touch()
                 yield row
 
-    monkeypatch.setattr(stream_source, "_MIN_READS_BETWEEN_MILESTONES", 4)
+    monkeypatch.setattr(source, "_MIN_READS_BETWEEN_MILESTONES", 4)
     pause_at(18, StatefulDataLoader(Logged(), 1, num_workers=1), epochs=1)
     for row in range(12):
         (tmp_path / f"read-{row}").unlink()
@@ -333,7 +333,7 @@ def test_set_epoch_reaches_a_wrapped_data_set():
 
 
 def feed(loader, training=True):
-    return Stream(loader, 0, World(), training=training)
+    return StreamFeed(loader, 0, World(), training=training)
 
 
 def rows_of(batches, count):
@@ -440,7 +440,7 @@ def test_ranks_that_have_run_out_add_nothing_to_the_update():
 
 def _fit_endless_part():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("treadle._data.stream._SPARE_BATCHES", 5)
+        patch.setattr("treadle._data.streams.stream._SPARE_BATCHES", 5)
         _fit_own_part((2, None))
 
 

@@ -16,10 +16,10 @@ import typer
 import treadle
 from treadle import _recipes
 from treadle._cli.main import app
+from treadle._commands.loading import Predictor
 from treadle._data.batch import Replayed
+from treadle._engine.diagnostics.lr_finder import RateTest
 from treadle._engine.plan import FitOptions
-from treadle._engine.rate import RateTest
-from treadle._jobs.loading import Predictor
 
 
 def arguments(name, function):

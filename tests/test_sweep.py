@@ -11,7 +11,7 @@ from support import processes, tiny
 from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import table, visits
 
-from treadle._jobs.sweeping import Sweep
+from treadle._commands.sweeping import Sweep
 
 SWEEP = ("sweep", "classify", "data", *QUICK, "optimizer=sgd", "--over", "lr=0.05,1e30", "--over", "seed=0..1", "--out")
 

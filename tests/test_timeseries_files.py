@@ -14,7 +14,7 @@ from support.scenes import SHARED, needs_shared
 from support.series import read, series
 from support.subjects import table, visits
 
-from treadle._jobs import config
+from treadle._commands import config
 from treadle.errors import DataError, SettingError
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

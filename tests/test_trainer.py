@@ -16,7 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import treadle
 from treadle import metrics
-from treadle._run import record, terminal
+from treadle._logging import terminal
+from treadle._run import metadata
 from treadle.errors import RunError, SettingError
 
 
@@ -131,7 +132,7 @@ def test_without_a_folder_each_run_gets_a_new_one_and_says_how_to_resume(capsys)
 def test_a_job_that_may_restart_names_its_folder(monkeypatch, environment, name):
     for key, value in environment.items():
         monkeypatch.setenv(key, value)
-    assert [record.default_folder("net").name for _ in range(2)] == [f"net-{name}", f"net-{name}-2"]
+    assert [metadata.default_folder("net").name for _ in range(2)] == [f"net-{name}", f"net-{name}-2"]
 
 
 def test_someone_elses_run_json_is_left_alone():

@@ -9,14 +9,14 @@ from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
     from treadle import callbacks, metrics, recipes, schedules
-    from treadle._engine.gather import gather
-    from treadle._engine.objective import Result
+    from treadle._commands.loading import load
     from treadle._engine.trainer import Trainer
-    from treadle._jobs.loading import load
     from treadle._nest import PerSample
     from treadle._seeding import rng, seed
     from treadle._slim.phases import slim
-    from treadle._verify.verdict import verify
+    from treadle._step.gather import gather
+    from treadle._step.objective import Result
+    from treadle._verify.comparison import verify
 
 __all__ = [
     "PerSample",
@@ -39,14 +39,14 @@ __all__ = [
 
 _HOMES = {
     "PerSample": "_nest",
-    "Result": "_engine.objective",
+    "Result": "_step.objective",
     "Trainer": "_engine.trainer",
-    "gather": "_engine.gather",
-    "load": "_jobs.loading",
+    "gather": "_step.gather",
+    "load": "_commands.loading",
     "rng": "_seeding",
     "seed": "_seeding",
     "slim": "_slim.phases",
-    "verify": "_verify.verdict",
+    "verify": "_verify.comparison",
 }
 
 

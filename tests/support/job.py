@@ -15,7 +15,7 @@ def act(trainer):
     Path("acted").touch()
     if sys.argv[3] == "die":
         os.kill(os.getpid(), signal.SIGKILL)
-    while not trainer._attempt._signals.received:
+    while not trainer._session._signals.received:
         time.sleep(0.01)
 
 

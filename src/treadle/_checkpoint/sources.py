@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.store import Checkpoint, Store, check_hash
+from treadle._checkpoint.store import Checkpoint, CheckpointStore, check_hash
 from treadle._run.confinement import require_confined, require_plain
 from treadle.errors import RunError, SettingError, nearest
 
@@ -18,7 +18,7 @@ Kept = tuple[Mapping[str, str], Mapping[str, str]]
 _IN_CHECKPOINT = {"last": "model.safetensors", "ema": "ema.safetensors"}
 
 
-class Stored(NamedTuple):
+class StoredWeights(NamedTuple):
     weights: dict[str, Any]
     """The model's `state_dict`."""
     extras: dict[str, Any]
@@ -31,7 +31,7 @@ def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
     return read_stored(source, run).weights
 
 
-def read_stored(source: str | Path, run: Path | None, live: Kept | None = None) -> Stored:
+def read_stored(source: str | Path, run: Path | None, live: Kept | None = None) -> StoredWeights:
     """`live` is what a run in progress has kept, which is ahead of its newest checkpoint."""
     if isinstance(source, str):
         if run and live and source in live[0]:
@@ -49,10 +49,10 @@ def _is_label(source: str) -> bool:
     return source in ("best", *_IN_CHECKPOINT) or not looks_like_path
 
 
-def _read_label(run: Path, label: str | None) -> Stored:
+def _read_label(run: Path, label: str | None) -> StoredWeights:
     """With no label: the best weights, or the last if there is no best yet."""
     require_confined(run)
-    checkpoint = Store(run).newest()
+    checkpoint = CheckpointStore(run).newest()
     if checkpoint is None:
         raise RunError(f"{run} holds no checkpoint, so there are no weights to load.")
     manifest = checkpoint.manifest
@@ -64,13 +64,13 @@ def _read_label(run: Path, label: str | None) -> Stored:
     return _read_checkpoint(checkpoint, label)
 
 
-def _read_checkpoint(checkpoint: Checkpoint, label: str) -> Stored:
+def _read_checkpoint(checkpoint: Checkpoint, label: str) -> StoredWeights:
     has_state = "state.safetensors" in checkpoint.manifest["files"]
     extras = tensorfile.read(checkpoint.path / "state.safetensors", f"extras of {label}") if has_state else None
-    return Stored(tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label]), extras or {}, extras is not None)
+    return StoredWeights(tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label]), extras or {}, extras is not None)
 
 
-def _read_kept(run: Path, label: str, kept: Kept) -> Stored:
+def _read_kept(run: Path, label: str, kept: Kept) -> StoredWeights:
     files, hashes = kept
     labels = [each for each in files if not each.endswith(EXTRAS)]
     if label not in labels:
@@ -78,14 +78,14 @@ def _read_kept(run: Path, label: str, kept: Kept) -> Stored:
         raise SettingError(f"{run} has no weights called {label!r}.{nearest(label, labels)} It has {known}.")
 
     def read(name: str) -> Any:
-        path = Store(run).weights / name
+        path = CheckpointStore(run).weights / name
         check_hash(path, hashes[name])
         return tensorfile.read(path)
 
-    return Stored(read(files[label]), read(files[label + EXTRAS]) if label + EXTRAS in files else {})
+    return StoredWeights(read(files[label]), read(files[label + EXTRAS]) if label + EXTRAS in files else {})
 
 
-def _read_path(path: Path) -> Stored:
+def _read_path(path: Path) -> StoredWeights:
     if (path / "manifest.json").exists():
         require_plain(path.iterdir())
         return _read_checkpoint(Checkpoint.verified(path), "last")
@@ -95,4 +95,4 @@ def _read_path(path: Path) -> Stored:
         raise RunError(f"There are no weights at {path}: no such file or folder.")
     if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
-    return Stored(tensorfile.read(path), {}, is_whole=False)
+    return StoredWeights(tensorfile.read(path), {}, is_whole=False)

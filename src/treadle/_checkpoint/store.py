@@ -19,8 +19,8 @@ from treadle._run import names
 from treadle._run.files import PARTIAL, make_folder, rename, replacing, sync_file, sync_folder, writing
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import Inventory, inventory_of
+from treadle._run.metadata import FORMAT, check_format
 from treadle._run.reading import COUNT, parse_json, read_whole, shaped
-from treadle._run.record import FORMAT, check_format
 from treadle.errors import RunError, warn
 
 Write = Callable[[IO[bytes]], str]
@@ -59,7 +59,7 @@ class _Damaged(RunError):
     pass
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, run: Path) -> None:
         self._run = run
         self.checkpoints = run / "checkpoints"

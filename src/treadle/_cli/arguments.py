@@ -57,7 +57,7 @@ def import_recipe(file: Path) -> None:
 
 
 def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
-    from treadle._jobs import config, stored
+    from treadle._commands import config, stored
     from treadle._run.confinement import require_given_start
 
     plain, overrides = config.split_arguments(arguments or [])
@@ -86,7 +86,7 @@ def launched(asked: Any, module: str = "commands") -> Any:
 
     if launch.is_needed(asked):
         launch.relaunch(asked)
-    return import_module(f"treadle._jobs.{module}")
+    return import_module(f"treadle._commands.{module}")
 
 
 def require_output_file(out: Path | None, *suffixes: str) -> None:

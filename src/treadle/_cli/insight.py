@@ -28,7 +28,7 @@ def report(
     kind: Annotated[Literal["png", "svg", "pdf"], typer.Option("--format", help="Of those charts.")] = "png",
 ) -> None:
     """Write a run's report anew, or one that lays several runs over each other."""
-    from treadle._jobs import reporting
+    from treadle._commands import reporting
 
     reporting.report(runs, out, curves, kind)
 
@@ -40,7 +40,7 @@ def runs(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every setting.")] = False,
 ) -> None:
     """List the runs under a folder."""
-    from treadle._jobs import reporting
+    from treadle._commands import reporting
 
     if as_csv and as_json:
         raise SettingError("Give --csv or --json, not both.")
@@ -55,7 +55,7 @@ def rate(
     out: Annotated[Path | None, typer.Option(metavar="FILE.png", help="A chart of the loss by the rate.")] = None,
 ) -> None:
     """Suggest a learning rate, by trying rising ones."""
-    from treadle._jobs import config
+    from treadle._commands import config
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, at_most_one(plain), overrides, command="rate")
@@ -84,8 +84,8 @@ def verify(
     steps: Annotated[int, typer.Option(metavar="N", min=2, help="Give it before the job.")] = 6,
 ) -> None:
     """Run a few steps straight through, and again with a stop and a resume, and name the first thing that differs."""
-    from treadle._jobs import config
-    from treadle._run.terminal import Terminal
+    from treadle._commands import config
+    from treadle._logging.terminal import Terminal
     from treadle._verify.processes import verify_program
 
     if job[0].lower().endswith(".py"):

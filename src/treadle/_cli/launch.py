@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from treadle._jobs.config import Config
+from treadle._commands.config import Config
 from treadle.errors import SettingError, is_launched
 
 _SECONDS_TO_SAVE = 3600
@@ -22,7 +22,7 @@ def relaunch(config: Config) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from treadle._placement import refuse_unjoined_tasks
+    from treadle._distributed.devices import refuse_unjoined_tasks
 
     refuse_unjoined_tasks()
     count, device = config.settings.devices, config.settings.device

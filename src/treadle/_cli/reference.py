@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from treadle import _recipes
-from treadle._jobs.config import as_written
-from treadle._recipes.settings import Settings
+from treadle._commands.config import as_written
+from treadle._recipes.core.settings import Settings
 
 Row = tuple[str, str, str, str]
 """A setting's key, its default, its description, and whether a resume may change it."""

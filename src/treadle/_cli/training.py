@@ -35,12 +35,12 @@ def check(
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="The contact sheet, a .jpg or .png file.")] = None,
 ) -> None:
     """Read DATA as training would, say what is in it and what is wrong, and picture some samples."""
-    from treadle._jobs import config
+    from treadle._commands import config
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, at_most_one(plain), overrides, command="check")
     require_output_file(out, ".jpg", ".jpeg", ".png")
-    from treadle._jobs import commands
+    from treadle._commands import commands
 
     commands.check(asked, out)
 
@@ -52,7 +52,7 @@ def train(
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
 ) -> None:
     """Train a recipe on DATA, or go on with the run in --out."""
-    from treadle._jobs import config, places, stored
+    from treadle._commands import config, places, stored
 
     plain, overrides = config.split_arguments(arguments or [])
     asked = config.for_training(target, at_most_one(plain), overrides)
@@ -73,7 +73,7 @@ def resume(
     arguments: Settings = None,
 ) -> None:
     """Go on with a run or a sweep, with its own settings. If its data has moved, give data=PATH."""
-    from treadle._jobs import config, sweeping
+    from treadle._commands import config, sweeping
 
     if begun := sweeping.Sweep.find(run):
         plain, overrides = config.split_arguments(arguments or [])
@@ -98,7 +98,7 @@ def sweep(
     random: Annotated[int | None, typer.Option(metavar="N", help="Draw this many, in place of the grid.")] = None,
 ) -> None:
     """Train once for each combination of some settings, and rank the runs by their validation scores."""
-    from treadle._jobs import config, sweeping
+    from treadle._commands import config, sweeping
 
     plain, overrides = config.split_arguments(arguments or [])
     planned = sweeping.Sweep.planned(target, at_most_one(plain), overrides, over, random)
@@ -106,7 +106,7 @@ def sweep(
 
 
 def _run_sweep(plan: Any, overrides: dict[str, Any], folder: Path) -> None:
-    from treadle._jobs import places
+    from treadle._commands import places
 
     configs = plan.configs(overrides)
     for config in configs.values():

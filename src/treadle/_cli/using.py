@@ -59,7 +59,7 @@ def slim(
     out: Annotated[Path | None, typer.Option(metavar="RUN2", help="By default RUN-slim. It resumes.")] = None,
 ) -> None:
     """Remove channels from a run's best model until it meets a budget, and fine-tune what is left."""
-    from treadle._jobs import config, places, stored
+    from treadle._commands import config, places, stored
     from treadle._slim.plan import SlimPlan, budget, has_begun
 
     plain, overrides = config.split_arguments(arguments or [])
@@ -90,6 +90,6 @@ def export(
     if plain:
         raise SettingError(f"{plain[0]!r} is no key=value setting. The file to write is given as --out {plain[0]}.")
     require_output_file(out, ".onnx")
-    from treadle._jobs import exporting
+    from treadle._commands import exporting
 
     exporting.export(stored, asked, out)

@@ -76,7 +76,7 @@ class Replayed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class BatchSharding:
     rank: int = 0
     size: int = 1
     micro_batch: int | None = None
@@ -109,7 +109,7 @@ class Split:
 
     def _stand_in(self, samples: int, load: Callable[[slice], MicroBatch]) -> MicroBatch:
         """Any process's micro-batch that is not empty. If there is none, then every process finds that."""
-        shares = (Split(rank, self.size, self.micro_batch).cuts(samples) for rank in range(self.size))
+        shares = (BatchSharding(rank, self.size, self.micro_batch).cuts(samples) for rank in range(self.size))
         found = MicroBatch(None, 0, 0)
         for part in (load(rows) for share in shares for rows, count in share if count):
             found = max(found, part, key=lambda candidate: candidate.samples)

@@ -9,15 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 from treadle import _seeding
-from treadle._data.changes import ChangeTracker
+from treadle._data.changes.reach import Path
+from treadle._data.changes.tracker import DataChangeTracker
 from treadle._data.fetch import Fetcher, epoch_takers
-from treadle._data.reach import Path
 
 
 class DatasetEpochs:
     """The calls go through a `Fetcher`, which seeds them as it does in a worker."""
 
-    def __init__(self, changes: ChangeTracker) -> None:
+    def __init__(self, changes: DataChangeTracker) -> None:
         self.epoch = 0
         """The one that the data set is at."""
         self._changes = changes

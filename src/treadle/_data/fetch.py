@@ -11,8 +11,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_
 
 from treadle import _seeding
 from treadle._data import generators
-from treadle._data.batch import Batch, MicroBatch, Split, collated
-from treadle._data.reach import Slot, is_dataset, walk
+from treadle._data.batch import Batch, BatchSharding, MicroBatch, collated
+from treadle._data.changes.reach import Slot, is_dataset, walk
 from treadle.errors import TreadleError
 
 
@@ -23,7 +23,7 @@ class Request(NamedTuple):
     number: int
     ends_epoch: bool
     indices: Sequence[Any]
-    split: Split
+    split: BatchSharding
 
 
 class Fetcher:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from treadle import _seeding
-from treadle._data.reach import GENERATORS, Slot, walk
+from treadle._data.changes.reach import GENERATORS, Slot, walk
 
 _TWISTER_WORDS = 624
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 from torch.optim import LBFGS
 
-from treadle._engine.objective import Objective
-from treadle._engine.optimizers import Optimizers
-from treadle._engine.own_update import OwnUpdater
-from treadle._engine.parallel import Parallel, Replicated
-from treadle._engine.update import Updater
-from treadle._world import World
+from treadle._distributed.world import World
+from treadle._step.custom_update import CustomUpdater
+from treadle._step.objective import Objective
+from treadle._step.optimizers import Optimizers
+from treadle._step.strategy import DDPStrategy, Strategy
+from treadle._step.updater import Updater
 from treadle.errors import SettingError
 from treadle.schedules._schedule import Schedule, as_schedules
 from treadle.schedules._torch import TorchSchedule
@@ -52,18 +52,18 @@ def synchronise_batchnorm(model: nn.Module, world: World, *, on_cuda: bool) -> N
         )
 
 
-def make_parallel(objective: Objective, world: World, kind: str, *, has_own_update: bool) -> Parallel:
+def make_strategy(objective: Objective, world: World, kind: str, *, has_own_update: bool) -> Strategy:
     if world.size == 1 or has_own_update:
-        return Parallel(objective, world)
+        return Strategy(objective, world)
     if kind == "ddp":
-        return Replicated(objective, world)
-    from treadle._engine.sharding import Sharded  # slow to import
+        return DDPStrategy(objective, world)
+    from treadle._step.fsdp import FSDPStrategy  # slow to import
 
-    return Sharded(objective, world)
+    return FSDPStrategy(objective, world)
 
 
 def make_updater(
-    parallel: Parallel, optimizer: Any, update: Callable[..., Any] | None, clip: float | None, ema: float | None
+    parallel: Strategy, optimizer: Any, update: Callable[..., Any] | None, clip: float | None, ema: float | None
 ) -> Updater:
     optimizers = Optimizers(optimizer, parallel)
     if update is None and any(isinstance(each, LBFGS) for each in optimizers.all):
@@ -71,7 +71,7 @@ def make_updater(
     return (
         Updater(parallel, optimizers, clip, ema)
         if update is None
-        else OwnUpdater(update, parallel, optimizers, clip, ema)
+        else CustomUpdater(update, parallel, optimizers, clip, ema)
     )
 
 

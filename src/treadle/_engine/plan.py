@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from treadle._data.batch import Batch
-from treadle._data.reading import Feed
-from treadle._data.stream import Stream
+from treadle._data.feeds import Feed
+from treadle._data.streams.stream import StreamFeed
 from treadle.errors import SettingError, nearest, whole_number
 from treadle.schedules._schedule import Clock, Schedule
 
@@ -91,7 +91,7 @@ class Interval:
         return progress.step % self.count == 0 if self.unit == "steps" else seconds >= self.count
 
 
-class Plan:
+class FitPlan:
     def __init__(self, train: Feed, val: Mapping[str, Feed], options: FitOptions) -> None:
         for name in options.keys() - FitOptions.__annotations__.keys():
             advice = " Use val=." if name.endswith("data") else nearest(name, FitOptions.__annotations__)
@@ -115,7 +115,7 @@ class Plan:
             raise SettingError(f"extend={self.extend!r} must be 'stretch' or 'keep'.")
         self._epochs = self.length[0] if self.length[1] == "epochs" else None
         for feed in self.feeds.values():
-            if isinstance(feed, Stream):
+            if isinstance(feed, StreamFeed):
                 feed.accept_changes = self.accept_changes
 
     @property

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from treadle import _seeding
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.store import Store
-from treadle._run.record import failed_untrained, read_record
-from treadle._world import World
+from treadle._checkpoint.store import CheckpointStore
+from treadle._distributed.world import World
+from treadle._run.metadata import failed_untrained, read_metadata
 from treadle.errors import RunError, whole_number
 
 
@@ -33,9 +33,9 @@ class RunSeed:
 
 def _stored_seed(folder: Path) -> int | None:
     """A checkpoint that cannot be read is for the resume to report."""
-    if not folder.is_dir() or failed_untrained(read_record(folder) or {}):
+    if not folder.is_dir() or failed_untrained(read_metadata(folder) or {}):
         return None
-    for path in reversed(Store(folder).own_checkpoints()):
+    for path in reversed(CheckpointStore(folder).own_checkpoints()):
         with suppress(RunError, TypeError, LookupError, ValueError):
             return int(tensorfile.read(path / "state.safetensors", "identity")["fixed"]["seed"])
     return None

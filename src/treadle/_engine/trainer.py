@@ -12,34 +12,35 @@ from torch import nn
 from treadle._checkpoint.sources import read_stored
 from treadle._checkpoint.weights import unwrapped
 from treadle._data.batch import Replayed
-from treadle._data.order import untouched
-from treadle._data.reading import Feed, feed_for, replayed
-from treadle._engine import assembly, numerics, rate, slips
-from treadle._engine.attempt import Attempt
-from treadle._engine.data_content import DataContent
-from treadle._engine.evaluation import Evaluator
-from treadle._engine.hooks import Hooks
-from treadle._engine.ledger import Ledger
-from treadle._engine.modes import TrainingMode
-from treadle._engine.objective import Objective
-from treadle._engine.phases import Phases
-from treadle._engine.plan import FitOptions, Interval, Plan, Progress
-from treadle._engine.run_changes import RunChanges, search_of
+from treadle._data.feeds import Feed, feed_for, replayed
+from treadle._data.sampling.order import untouched
+from treadle._distributed.devices import find_device, join_world
+from treadle._engine import assembly, determinism, usage_checks
+from treadle._engine.callback_list import CallbackList
+from treadle._engine.changes.tracker import RunChanges, search_of
+from treadle._engine.changes.variables import Variables
+from treadle._engine.diagnostics import lr_finder
+from treadle._engine.interrupts.signals import closing_at_exit
+from treadle._engine.kept_weights import KeptWeights, load_with_variables
+from treadle._engine.loop_phases import LoopPhases
+from treadle._engine.plan import FitOptions, FitPlan, Interval, Progress
+from treadle._engine.resume.data_signature import DataSignature
+from treadle._engine.resume.script_signature import ScriptSignature
 from treadle._engine.run_seed import RunSeed
-from treadle._engine.script import Script
-from treadle._engine.signals import closing_at_exit
-from treadle._engine.state import State
-from treadle._engine.variables import Variables
-from treadle._engine.watch import Monitor, Watch
-from treadle._engine.watchdog import Watchdog
-from treadle._engine.weight_access import WeightAccess, load_with_variables
-from treadle._placement import find_device, join_world
-from treadle._run.journal import Journal
-from treadle._run.pictures import Picture
+from treadle._engine.session import FitSession
+from treadle._engine.trainer_state import TrainerState
+from treadle._logging.pictures import Picture
+from treadle._logging.run_logger import RunLogger
+from treadle._logging.terminal import Terminal
+from treadle._run.metadata import default_folder
 from treadle._run.probe import current_probe
-from treadle._run.record import default_folder
-from treadle._run.terminal import Terminal
+from treadle._scoring.best_tracker import BestTracker, Monitor
+from treadle._scoring.evaluation import Evaluator
+from treadle._scoring.train_metrics import TrainMetrics
+from treadle._step.objective import Objective
+from treadle._step.train_eval_modes import TrainingMode
 from treadle._version import __version__
+from treadle._watchdog import Watchdog
 from treadle.errors import SettingError, whole_number
 
 Row = dict[str, float]
@@ -69,7 +70,7 @@ class Trainer:
         info: anything else for `run.json`.
     """
 
-    @slips.with_advice
+    @usage_checks.with_advice
     def __init__(
         self,
         model: nn.Module,
@@ -99,7 +100,7 @@ class Trainer:
         info: Mapping[str, Any] | None = None,
         quiet: bool = False,
     ) -> None:
-        slips.check_kinds(optimizer, metrics, callbacks, loss=loss, objective=objective, update=update)
+        usage_checks.check_kinds(optimizer, metrics, callbacks, loss=loss, objective=objective, update=update)
         assembly.check_combination(
             update, parallel, precision, micro_batch=micro_batch, halve_on_oom=halve_on_oom, compile=compile
         )
@@ -107,7 +108,7 @@ class Trainer:
         self.device = find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self._info = info or {}
-        self._kernels = partial(numerics.kernels, deterministic=deterministic, precision=precision)
+        self._kernels = partial(determinism.kernels, deterministic=deterministic, precision=precision)
         self._micro_batch = None if micro_batch is None else whole_number("micro_batch", micro_batch, 1)
         self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, timed=True)
         self._world = join_world(self.device)
@@ -117,7 +118,7 @@ class Trainer:
         self._objective = Objective(self.model, model, loss, objective, precision, self.device)
         if compile:
             self._objective.compile_for_training(graphs=compile == "graphs")
-        self._parallel = assembly.make_parallel(self._objective, self._world, parallel, has_own_update=bool(update))
+        self._strategy = assembly.make_strategy(self._objective, self._world, parallel, has_own_update=bool(update))
         self._conditions: dict[str, Any] = {
             "device": self.device.type,
             "processes": self._world.size,
@@ -126,30 +127,34 @@ class Trainer:
         }
         self._conditions |= {"precision": precision, "micro_batch": self._micro_batch, "deterministic": deterministic}
         self._conditions |= {"parallel": parallel, "sync_batchnorm": sync_batchnorm, "compile": compile}
-        self._evaluator = Evaluator(self._parallel, metrics or {}, self._seed, self._micro_batch)
-        self._watch = Watch(
-            monitor, {name: m.higher_is_better for name, m in self._evaluator.new_tally().metrics.items()}
+        self._evaluator = Evaluator(self._strategy, metrics or {}, self._seed, self._micro_batch)
+        self._best_tracker = BestTracker(
+            monitor, {name: m.higher_is_better for name, m in self._evaluator.new_accumulator().metrics.items()}
         )
         self._terminal = Terminal() if self._world.is_main and not quiet else None
-        self._journal = Journal(self._terminal)
-        self._state: State | None = None
-        self._attempt: Attempt | None = None
+        self._logger = RunLogger(self._terminal)
+        self._state: TrainerState | None = None
+        self._session: FitSession | None = None
         self._feed: Feed | None = None
         self._val_feeds: dict[str, Feed] = {}
         self._close_loop: Callable[[], Any] = lambda: None
-        self._weights: WeightAccess | None = None
+        self._weights: KeptWeights | None = None
         if optimizer is not None:
-            updater = assembly.make_updater(self._parallel, optimizer, update, clip, ema)
+            updater = assembly.make_updater(self._strategy, optimizer, update, clip, ema)
             updater.can_retry = halve_on_oom and self._world.size == 1  # the others would be left in a collective
-            schedules = assembly.make_schedules(schedule, updater.optimizers, self._watch.monitored)
-            hooks = Hooks(schedules, callbacks)
-            content = DataContent(self._world)
-            script = Script(self._objective, update, updater, hooks, self._run_seed, content, dict(settings or {}))
+            schedules = assembly.make_schedules(schedule, updater.optimizers, self._best_tracker.monitored)
+            hooks = CallbackList(schedules, callbacks)
+            content = DataSignature(self._world)
+            script = ScriptSignature(
+                self._objective, update, updater, hooks, self._run_seed, content, dict(settings or {})
+            )
             changes = RunChanges(self._objective, update, updater.optimizers, hooks)
             changes.adopt_outside_layers()
             mode = TrainingMode(self._model)
-            self._state = State(self._parallel, updater, schedules, hooks, self._watch, script, changes, mode)
-            self._weights = WeightAccess(self._state)
+            self._state = TrainerState(
+                self._strategy, updater, schedules, hooks, self._best_tracker, script, changes, mode
+            )
+            self._weights = KeptWeights(self._state)
             hooks.after_each = self._weights.end_hook
 
     def fit(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> list[Row]:
@@ -161,9 +166,9 @@ class Trainer:
     def fit_steps(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> Generator[Row, None, None]:
         """`fit`, yielding each step's values. Leaving the loop saves the run."""
         with closing(self._start(train, val, options)) as steps:
-            for attempt in steps:
-                attempt.ledger.settle()
-                yield {"step": self.step, **attempt.ledger.latest}
+            for session in steps:
+                session.train_metrics.settle()
+                yield {"step": self.step, **session.train_metrics.latest}
 
     def fit_epochs(self, train: Any, val: Any = None, **options: Unpack[FitOptions]) -> Generator[Row, None, None]:
         """`fit`, yielding each new row of the history. Leaving the loop saves the run."""
@@ -182,20 +187,20 @@ class Trainer:
     def predict(self, loader: Any, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Every output, on the CPU and in data set order. `forward(model, batch)` replaces `model(batch[0])`."""
         self._settle_seed()
-        caller = self._trainable().hooks.running if self._attempt else None
+        caller = self._trainable().callbacks.running if self._session else None
         seed = self._evaluator.prediction_seeds.next_seed(self._evaluator.seed, self.step, caller)
         with self._passing_over(loader, seed) as feed:
             return self._evaluator.predict(feed, forward, seed)
 
     def load(self, source: str | Path, *, strict: bool = True) -> None:
         """Put weights into the model: `"best"`, `"last"`, `"ema"`, a kept label, or a file, checkpoint or run."""
-        live = self._world.on_main(self._attempt.saver.written) if self._attempt else None
+        live = self._world.on_main(self._session.checkpoint_writer.written) if self._session else None
         read = partial(read_stored, source, self.run_dir, live)
         if self._weights is None:
             variables = Variables(partial(search_of, self._objective, []), self.device)
             left = load_with_variables(self.model, read(), source, variables, strict=strict, only_tensors=False)
-        elif self._attempt:
-            is_over = self._attempt.plan.is_over(self._progress)
+        elif self._session:
+            is_over = self._session.plan.is_over(self._progress)
             left = self._weights.load_in_fit(source, read, strict=strict, is_over=is_over)
         else:
             left = self._weights.load(read(), source, strict=strict, only_tensors=False)
@@ -211,12 +216,12 @@ class Trainer:
         self._run_seed.settle(self.run_dir, is_alone=True)
         return replayed(train, self._seed, whole_number("step", step, 1), self._feed)
 
-    def find_rate(self, train: Any, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> rate.RateTest:
+    def find_rate(self, train: Any, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> lr_finder.RateTest:
         """Try rising rates, and suggest a `rate` for the optimizer's first group. Everything is left as it was."""
         self._settle_seed()
         feed = feed_for(untouched(train), self._seed, self._world, self.device, training=True)
         feed.micro_batch = self._micro_batch
-        return rate.range_test(self, self._trainable(), feed, self._seed, low, high, steps)
+        return lr_finder.range_test(self, self._trainable(), feed, self._seed, low, high, steps)
 
     @property
     def model(self) -> nn.Module:
@@ -262,21 +267,21 @@ class Trainer:
         return self._world.is_main
 
     def higher_is_better(self, name: str) -> bool:
-        return self._watch.higher_is_better(name)
+        return self._best_tracker.higher_is_better(name)
 
     def print(self, text: str) -> None:
         """Show a line once, whatever the number of processes, and keep it in the run's log."""
-        self._journal.say(text)
+        self._logger.say(text)
 
     def add_picture(self, name: str, image: Any) -> None:
         """Keep a Pillow image, or uint8 of shape (height, width, 3), in the run and in TensorBoard, at this step."""
         self._running("add_picture")
-        if self._journal.logs:
-            self._journal.picture(self.step, Picture.encoded(name, image))
+        if self._logger.logs:
+            self._logger.picture(self.step, Picture.encoded(name, image))
 
     def stop(self, reason: str = "stopped by request") -> None:
         """Ask for the run to end at this step's save point. It stays stopped until the user asks for more."""
-        self._running("stop").stop_request = reason or "stopped by request", self._trainable().hooks.current
+        self._running("stop").stop_request = reason or "stopped by request", self._trainable().callbacks.current
 
     def save(self) -> None:
         """Ask for a checkpoint at this step's save point."""
@@ -284,16 +289,16 @@ class Trainer:
 
     def keep_weights(self, label: str) -> None:
         """Keep the weights as they are now for `load(label)`, in place of any that had the label."""
-        saver = self._running("keep_weights").saver
-        self._weight_access().keep(saver, [label])
+        checkpoint_writer = self._running("keep_weights").checkpoint_writer
+        self._weight_access().keep(checkpoint_writer, [label])
 
     def drop_weights(self, label: str) -> None:
-        saver = self._running("drop_weights").saver
-        self._weight_access().drop(saver, label)
+        checkpoint_writer = self._running("drop_weights").checkpoint_writer
+        self._weight_access().drop(checkpoint_writer, label)
 
-    def _loop(self, state: State, plan: Plan) -> Generator[Attempt, None, None]:
-        with self._attempting(state, plan) as phases:
-            attempt, progress = phases.attempt, state.progress
+    def _loop(self, state: TrainerState, plan: FitPlan) -> Generator[FitSession, None, None]:
+        with self._open_session(state, plan) as phases:
+            session, progress = phases.session, state.progress
             if plan.is_behind(progress):
                 return plan.note_script_is_behind()
             if plan.validates_start(progress):
@@ -305,72 +310,74 @@ class Trainer:
                         phases.add_row()
                     leaving = False
                     try:
-                        yield attempt
+                        yield session
                     except GeneratorExit:
                         leaving = True
                     self._weight_access().end_hook()
                     # The one save point: no phase is half done, and every process is at the same step.
-                    leaving = attempt.agree(leaving=leaving)
-                    if attempt.wants_save and not plan.is_over(progress):
-                        attempt.save()
-                        self._journal.lap("saving")
+                    leaving = session.sync_decisions(leaving=leaving)
+                    if session.wants_save and not plan.is_over(progress):
+                        session.save()
+                        self._logger.add_time("saving")
                         if leaving:
                             return
             if not progress.has_row:  # stopped within an epoch
                 phases.add_row()
             if not progress.ended:
                 phases.call_on_end()
-            attempt.finish()
-            self._journal.summary(progress.history, self._watch.best, next(iter(plan.val), "train"))
+            session.finish()
+            self._logger.summary(progress.history, self._best_tracker.best, next(iter(plan.val), "train"))
 
-    def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[Attempt, None, None]:
+    def _start(self, train: Any, val: Any, options: FitOptions) -> Generator[FitSession, None, None]:
         state, probe = self._trainable(), current_probe.get()
-        slips.check_validation(val)
+        usage_checks.check_validation(val)
         self._close_loop()
         self.run_dir = probe.folder if probe else self.run_dir
         if self._settle_seed():
             self._feed, self._val_feeds = None, {}
         sets = {} if val is None else val if isinstance(val, Mapping) else {"val": val}
         read = partial(feed_for, seed=self._seed, world=self._world, device=self.device, training=False)
-        with Watchdog(self._world, self.model, self._journal.note):  # a sampler's first draw may hang
+        with Watchdog(self._world, self.model, self._logger.note):  # a sampler's first draw may hang
             self._feed = read(train, training=True, previous=self._feed)
             self._val_feeds = {name: read(each, previous=self._val_feeds.get(name)) for name, each in sets.items()}
-            loop = self._loop(state, Plan(self._feed, self._val_feeds, options))
+            loop = self._loop(state, FitPlan(self._feed, self._val_feeds, options))
         self._close_loop = closing_at_exit(loop)
         return probe.follow(self, state, train, loop) if probe else loop
 
-    def _trainable(self) -> State:
+    def _trainable(self) -> TrainerState:
         if self._state is None:
             raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
         return self._state
 
     @contextmanager
-    def _attempting(self, state: State, plan: Plan) -> Iterator[Phases]:
-        journal = self._journal = Journal(self._terminal)
+    def _open_session(self, state: TrainerState, plan: FitPlan) -> Iterator[LoopPhases]:
+        logger = self._logger = RunLogger(self._terminal)
         if self.run_dir is None:
             self.run_dir = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
-            journal.resume_hint = f"To resume it, pass run_dir={str(self.run_dir)!r} to the Trainer."
-            journal.say(f"This run is saved in {self.run_dir}. {journal.resume_hint}")
-        tally = self._evaluator.new_tally(plan.train)
-        ledger = Ledger(tally, self._world, journal, plan.train.name_samples, on_cpu=self.device.type == "cpu")
-        attempt = Attempt(self.run_dir, state, plan, ledger, journal, self._checkpoint_every)
-        phases = Phases(self, state, attempt, self._evaluator, self._weight_access(), journal)
-        self._attempt = attempt
+            logger.resume_hint = f"To resume it, pass run_dir={str(self.run_dir)!r} to the Trainer."
+            logger.say(f"This run is saved in {self.run_dir}. {logger.resume_hint}")
+        accumulator = self._evaluator.new_accumulator(plan.train)
+        train_metrics = TrainMetrics(
+            accumulator, self._world, logger, plan.train.name_samples, on_cpu=self.device.type == "cpu"
+        )
+        session = FitSession(self.run_dir, state, plan, train_metrics, logger, self._checkpoint_every)
+        phases = LoopPhases(self, state, session, self._evaluator, self._weight_access(), logger)
+        self._session = session
         try:
             with phases.started(self._conditions | {"data content": plan.train.describe_content()}, self._info):
                 yield phases
         finally:
-            self._attempt = None
+            self._session = None
 
     def _settle_seed(self) -> bool:
         """Gives whether the seed has changed."""
         before = self._seed
-        if self._attempt is None:
+        if self._session is None:
             self._run_seed.settle(self.run_dir)
             self._evaluator.seed = self._seed
         return self._seed != before
 
-    def _weight_access(self) -> WeightAccess:
+    def _weight_access(self) -> KeptWeights:
         self._trainable()
         assert self._weights is not None
         return self._weights
@@ -387,7 +394,7 @@ class Trainer:
     def _passing_over(self, loader: Any, seed: int) -> Iterator[Feed]:
         scoring = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
         with (
-            Watchdog(self._world, self.model, self._journal.note),
+            Watchdog(self._world, self.model, self._logger.note),
             closing(feed_for(loader, seed, self._world, self.device, training=False)) as feed,
             self._world.sharing_failures(),
             self._kernels(),
@@ -395,7 +402,7 @@ class Trainer:
         ):
             yield feed
 
-    def _running(self, method: str) -> Attempt:
-        if self._attempt is None:
+    def _running(self, method: str) -> FitSession:
+        if self._session is None:
             raise SettingError(f"trainer.{method} works only during a fit: in a callback, or in a loop over fit_steps.")
-        return self._attempt
+        return self._session

@@ -5,13 +5,13 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from treadle._recipes.core.settings import Settings
 from treadle._recipes.own.recipe import DEFINED
-from treadle._recipes.settings import Settings
 from treadle.errors import SettingError, nearest
 
 if TYPE_CHECKING:
-    from treadle._recipes.job import Job
-    from treadle._recipes.writer import Writer
+    from treadle._recipes.core.job import Job
+    from treadle._recipes.core.writer import PredictionWriter
 
 NAMES = ("classify", "segment", "keypoints", "reid", "handpose", "timeseries")
 
@@ -39,5 +39,5 @@ def job_of(recipe: str) -> "Callable[..., Job]":
     return import_module(f"{__name__}.{recipe}.job").JOB
 
 
-def prediction_writer(recipe: str) -> "type[Writer]":
+def prediction_writer(recipe: str) -> "type[PredictionWriter]":
     return import_module(f"{__name__}.{'own' if recipe in DEFINED else recipe}.outputs").WRITER

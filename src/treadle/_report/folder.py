@@ -12,10 +12,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from treadle._logging.speed_advice import PHASES
 from treadle._run.lock import is_held
+from treadle._run.metadata import chosen_settings, last_seen, not_a_run, read_metadata
 from treadle._run.reading import DEEPEST, misfit, read_shaped, whole_lines
-from treadle._run.record import chosen_settings, last_seen, not_a_run, read_record
-from treadle._run.verdict import PHASES
 from treadle.errors import RunError
 
 Row = dict[str, float]
@@ -25,7 +25,7 @@ _FINAL = {"split": str, "weights": str, "headline?": [str], "scores": dict, "cav
 
 class RunFolder:
     def __init__(self, path: Path, name: str | None = None) -> None:
-        record = read_record(path)
+        record = read_metadata(path)
         if record is None:
             raise not_a_run(path)
         self.path, self.record, self.name = path, record, name or path.resolve().name

@@ -5,17 +5,17 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from treadle._logging.run_logger import RunLogger
 from treadle._report.curves import StepCurves
 from treadle._report.page import write_report
-from treadle._run.journal import Journal
 from treadle.errors import RunError
 
 _SOONEST, _LATEST, _COST = 3.0, 120.0, 0.005
 
 
 class LiveReport:
-    def __init__(self, folder: Path, journal: Journal) -> None:
-        self._folder, self._journal = folder, journal
+    def __init__(self, folder: Path, logger: RunLogger) -> None:
+        self._folder, self._logger = folder, logger
         self._written = time.monotonic()
         self._due, self._pause, self._has_failed = self._written + _SOONEST, 0.0, False
 
@@ -30,14 +30,14 @@ class LiveReport:
         start = time.monotonic()
         self._pause = max(self._pause, start - self._written)
         try:
-            if self._journal.logs:
-                self._journal.logs.flush()
+            if self._logger.logs:
+                self._logger.logs.flush()
             write_report(self._folder, self._steps, self._pause)
             self._steps.keep()
         except Exception as error:  # a page must not cost a run
             with suppress(RunError):
                 if not self._has_failed:
-                    self._journal.say(f"The report could not be written: {type(error).__name__}: {error}", "yellow")
+                    self._logger.say(f"The report could not be written: {type(error).__name__}: {error}", "yellow")
             self._has_failed = True
         self._written = time.monotonic()
         self._due = self._written + min(max((self._written - start) / _COST, _SOONEST), _LATEST)

@@ -5,6 +5,8 @@ import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from treadle._logging.speed_advice import PHASES
+from treadle._logging.terminal import class_columns
 from treadle._report import blocks
 from treadle._report.blocks import Block, interval, score, section, table, tile
 from treadle._report.comparison import comparison_rows
@@ -12,9 +14,7 @@ from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
 from treadle._run.names import PICTURE, matching
 from treadle._run.reading import NUMBER_OR_NONE, misfit, read_whole
-from treadle._run.terminal import class_columns
 from treadle._run.text import amount, duration, printable
-from treadle._run.verdict import PHASES
 from treadle.errors import RunError
 
 _MOST_CLASSES, _MOST_IN_A_MATRIX, _MOST_PICTURES, _PICTURE_BYTES, _MOST_HISTOGRAMS = 300, 100, 8, 1_400_000, 300

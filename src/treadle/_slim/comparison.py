@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from treadle._engine.calls import Call, flops_of, sample_latencies
+from treadle._step.model_calls import Call, flops_of, sample_latencies
 
 
 @torch.no_grad()

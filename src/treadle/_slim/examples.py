@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
-from treadle._data.order import untouched
-from treadle._data.reading import feed_for
-from treadle._data.stream import rewinding
-from treadle._engine.calls import Call, keeping_calls
-from treadle._engine.objective import Objective
+from treadle._data.feeds import feed_for
+from treadle._data.sampling.order import untouched
+from treadle._data.streams.stream import rewinding
+from treadle._distributed.world import World
 from treadle._slim.structure import copy_of
-from treadle._world import World
+from treadle._step.model_calls import Call, keeping_calls
+from treadle._step.objective import Objective
 from treadle.errors import SettingError
 
 _SAMPLES, _NUMBERS = 256, 25_000_000

@@ -17,28 +17,28 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from treadle import _codec, _seeding
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_weights
-from treadle._checkpoint.store import Store
+from treadle._checkpoint.store import CheckpointStore
 from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
 from treadle._checkpoint.widths import take_widths
-from treadle._data.order import untouched
-from treadle._data.reading import feed_for
-from treadle._data.stream import rewinding
-from treadle._engine import numerics
+from treadle._data.feeds import feed_for
+from treadle._data.sampling.order import untouched
+from treadle._data.streams.stream import rewinding
+from treadle._distributed.devices import join_world
+from treadle._engine import determinism
 from treadle._engine.plan import FitOptions
 from treadle._engine.trainer import Trainer
-from treadle._placement import join_world
+from treadle._logging.run_logger import RunLogger
+from treadle._logging.terminal import text_table
 from treadle._report.comparison import comparison_rows
 from treadle._report.live import LiveReport
 from treadle._run.files import make_folder, to_json
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import inventory_of
-from treadle._run.journal import Journal
 from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.metadata import RunMetadata, read_metadata
 from treadle._run.names import is_run, refuse_to_overwrite
-from treadle._run.record import Record, read_record
-from treadle._run.terminal import text_table
-from treadle._slim import comparison, cutting, ranking, refitting
-from treadle._slim.distilling import AsObjective, Distilling, Lesson
+from treadle._slim import channel_importance, comparison, pruning, refitting
+from treadle._slim.distillation import AsObjective, Distilling, Lesson
 from treadle._slim.examples import Examples
 from treadle._slim.plan import CUT, SPARSE, WIDE, SlimPlan, budget, has_begun
 from treadle._slim.structure import Structure, copy_of
@@ -146,20 +146,20 @@ class Slimming:
             found = {"split": split, "before": before, "after": after, "widths": comparison.widths(self.wide, narrow)}
             content = to_json(found, indent=2).encode() + b"\n"
             inventory_of(self._folder).write_result(self._folder / "slim.json", content)
-            LiveReport(self._folder, Journal(None)).write()
+            LiveReport(self._folder, RunLogger(None)).write()
 
         self._world.on_main(work)
 
     def _begin(self, stack: ExitStack, also_writes: Sequence[str]) -> bool:
         """Refuse what cannot work before anything is written, then claim the folder. Gives whether the cut is to do."""
-        folder, record = self._folder, read_record(self._folder)
+        folder, record = self._folder, read_metadata(self._folder)
         if record and "slim" not in record["info"]:
             raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
         require_room_for_run(folder, also_writes)
         require_room_for_run(self._sparse)
         if not is_run(folder):
             refuse_to_overwrite(folder, filter(Path.exists, [folder / WIDE, self._cut_file, self._sparse]))
-        has_lost_record = record is None and Store(folder).newest() is not None
+        has_lost_record = record is None and CheckpointStore(folder).newest() is not None
         if has_lost_record and not (folder / WIDE).exists():
             raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
         is_begun = record is not None and has_begun(folder)
@@ -174,11 +174,11 @@ class Slimming:
         if not is_begun:
             require_still_ours(self._cut_file)
             self._cut_file.unlink(missing_ok=True)
-            Store(self._sparse).remove_all()
+            CheckpointStore(self._sparse).remove_all()
             (self._sparse / "run.json").unlink(missing_ok=True)
             tensorfile.write(folder / WIDE, weights_of(self.wide))
         if not (record and record["attempts"]):  # from the fine-tuning on, the Trainer keeps it
-            Record(folder).update(status="slimming", settings={}, info=self._options["info"])
+            RunMetadata(folder).update(status="slimming", settings={}, info=self._options["info"])
         return not self._cut_file.exists()
 
     def _require_same_weights(self) -> None:
@@ -191,7 +191,7 @@ class Slimming:
         if not any(isinstance(layer, _BatchNorm) and layer.affine for layer in self.wide.modules()):
             self._say("The model has no BatchNorm scales to make sparse, so it is cut as it is.")
             return False
-        if (read_record(self._sparse) or {}).get("status") in ("finished", "stopped"):
+        if (read_metadata(self._sparse) or {}).get("status") in ("finished", "stopped"):
             return True
         self._say(f"Phase 1 of 3: training with sparsity for {self._plan.sparse_epochs} epoch(s).")
         feed = feed_for(untouched(self._train), 0, self._world, self._device, training=True)
@@ -211,9 +211,9 @@ class Slimming:
             load_weights(model, read_weights("last", self._sparse), self._sparse)
         structure = self._structure(model)
         with self._studying():
-            harms = ranking.harms(model, structure, self._examples.backward_passes)
-            places = structure.places(cutting.choose(structure, harms, self._plan))
-            narrow = cutting.narrowed(model, places)
+            harms = channel_importance.harms(model, structure, self._examples.backward_passes)
+            places = structure.places(pruning.choose(structure, harms, self._plan))
+            narrow = pruning.narrowed(model, places)
             refitting.refit(narrow, model, places, self._examples.calls)
             lesson = Lesson.of(self.wide, structure, places, self._examples.calls[0])
         self._examples.calls = []
@@ -222,7 +222,7 @@ class Slimming:
 
     def _tidy(self) -> None:
         """Once the cut is made, only the sparse run's logs are of use."""
-        Store(self._sparse).remove_all()
+        CheckpointStore(self._sparse).remove_all()
 
     def _fine_tune(self, val: Any, epochs: int) -> None:
         self._say(f"Phase 3 of 3: fine-tuning for {epochs} epoch(s).")
@@ -240,11 +240,14 @@ class Slimming:
     def _structure(self, model: nn.Module) -> Structure:
         with self._studying():
             call = self._examples.first(model)[0].or_fewer(2, model)[0]
-            return cutting.workable_structure(model, call, self._plan, self._examples.first)
+            return pruning.workable_structure(model, call, self._plan, self._examples.first)
 
     @contextmanager
     def _studying(self) -> Iterator[None]:
-        with _seeding.preserved(self._device), numerics.kernels(deterministic=self._options.get("deterministic", True)):
+        with (
+            _seeding.preserved(self._device),
+            determinism.kernels(deterministic=self._options.get("deterministic", True)),
+        ):
             yield
 
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from treadle._run.metadata import failed_untrained, read_metadata
 from treadle._run.reading import shaped
-from treadle._run.record import failed_untrained, read_record
 from treadle.errors import SettingError
 
 Measure = Literal["flops", "parameters", "channels"]
@@ -48,7 +48,7 @@ class SlimPlan:
 
 def has_begun(folder: Path) -> bool:
     """Whether a slimming has anything to lose by starting afresh, with other settings."""
-    records = [own for path in (folder, folder / SPARSE) if (own := read_record(path)) and own["attempts"]]
+    records = [own for path in (folder, folder / SPARSE) if (own := read_metadata(path)) and own["attempts"]]
     return not all(map(failed_untrained, records))
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from treadle import _nest, _seeding
-from treadle._engine.calls import Call
 from treadle._slim.tracing import Axis
+from treadle._step.model_calls import Call
 
 _ROWS, _MOST_UNKNOWNS, _AT_ONCE = 24_000, 10_000, 16
 

@@ -13,9 +13,9 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
 from treadle import _nest
-from treadle._engine.calls import Call, flops_of
 from treadle._slim.plan import Measure
 from treadle._slim.tracing import Axis, Tracer
+from treadle._step.model_calls import Call, flops_of
 
 
 def copy_of(model: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from treadle._verify.verdict import compare, watched
+from treadle._verify.comparison import compare, watched
 from treadle.errors import RunError
 
 

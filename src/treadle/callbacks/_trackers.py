@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle import _seeding
+from treadle._run.metadata import chosen_settings, read_metadata
 from treadle._run.probe import current_probe
-from treadle._run.record import chosen_settings, read_record
 from treadle.callbacks._hooks import Callback, Loop
 from treadle.callbacks._tracker_mlflow import MLflowConnection
 from treadle.callbacks._tracker_sender import Connection, Receipt, Sender
@@ -80,7 +80,7 @@ class _Tracker(Callback, ABC):
     def _start_sending(self, trainer: Loop, receipt: Receipt) -> None:
         try:
             with _seeding.preserved():
-                connection = self._connect(receipt, chosen_settings(read_record(receipt.path.parent) or {}))
+                connection = self._connect(receipt, chosen_settings(read_metadata(receipt.path.parent) or {}))
         except Exception as error:  # a broken package must not cost a run
             warn(f"{type(self).__name__} failed, and is sent nothing until the run is started again: {error}")
             return

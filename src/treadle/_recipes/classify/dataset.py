@@ -11,7 +11,7 @@ from torch import Tensor
 import treadle
 from treadle._recipes.classify.listing import Labelled
 from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.samples import Samples, photo_decoder
+from treadle._recipes.image.samples import Samples, photo_decoder
 from treadle._vision import warp
 from treadle._vision.bands import Bands, Squeezed
 from treadle._vision.cache import Decoder, ImageCache

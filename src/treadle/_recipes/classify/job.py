@@ -11,16 +11,16 @@ from PIL import Image
 from torch import nn
 
 from treadle import metrics
+from treadle._logging.terminal import score_table
 from treadle._recipes.classify.dataset import Images, centre_area, choose_size, decoded_side, decoded_size, input_size
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier, takes_only_squares
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
-from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import Forward, MakeLoader, few
-from treadle._recipes.pictures import Pictures, spread
-from treadle._recipes.samples import bands_in_words, images_to_predict, usual_aspect
-from treadle._recipes.shipping import Interface, depth_of_bands, pixels
-from treadle._run.terminal import score_table
+from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
+from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.previews import Pictures, spread
+from treadle._recipes.image.job import ImageJob
+from treadle._recipes.image.samples import bands_in_words, images_to_predict, usual_aspect
 from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
 from treadle._vision.sheet import contact_sheet
@@ -121,12 +121,12 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
         scores = {"accuracy": metrics.Accuracy()(guess, labels), "f1": metrics.F1(classes)(guess, labels)}
         return f"always {self.facts['commonest']}", scores
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         width, height = input_size(self.facts, self.settings)
         inputs = pixels(height, width, self.facts.get("bands", 3))
         outputs = {"probabilities": "(batch, classes), in the order of classes."}
         preprocessing = self._framing() | depth_of_bands(self.facts)
-        return Interface(_probabilities, inputs, outputs, {"classes": self.facts["classes"]}, preprocessing)
+        return ExportSpec(_probabilities, inputs, outputs, {"classes": self.facts["classes"]}, preprocessing)
 
     def _framing(self) -> dict[str, Any]:
         if self.settings.framing == "whole":

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes import label_tables
-from treadle._recipes.labels import Spelling, describe_merges, label_key, unify_spellings
-from treadle._recipes.samples import Sample
-from treadle._recipes.splits import SPLITS
-from treadle._tables import Row, find_columns, read_rows
+from treadle._formats.labels import Spelling, describe_merges, label_key, unify_spellings
+from treadle._formats.tables import Row, find_columns, read_rows
+from treadle._recipes.core.splits import SPLITS
+from treadle._recipes.image import label_tables
+from treadle._recipes.image.samples import Sample
 from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, is_image
 from treadle.errors import DataError, SettingError
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle._recipes.first_layer import with_first_layer
+from treadle._recipes.image.first_layer import with_first_layer
 from treadle._vision.networks import ImageNetwork, Normalize, convolution, sparing_batchnorm, timm_config, timm_model
 
 

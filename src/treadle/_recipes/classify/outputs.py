@@ -5,9 +5,9 @@ from pathlib import Path
 from torch import Tensor
 
 from treadle._recipes.classify.job import Classify
-from treadle._recipes.destinations import file_or_folder
-from treadle._recipes.pictures import spread
-from treadle._recipes.writer import Writer, sheet_name
+from treadle._recipes.core.destinations import file_or_folder
+from treadle._recipes.core.previews import spread
+from treadle._recipes.core.writer import PredictionWriter, sheet_name
 from treadle._run.files import write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import contact_sheet, encoded
@@ -15,7 +15,7 @@ from treadle._vision.sheet import contact_sheet, encoded
 _PRINTED, _IN_A_SHEET = 10, 48
 
 
-class LabelWriter(Writer[Classify]):
+class LabelWriter(PredictionWriter[Classify]):
     def __init__(self, job: Classify, out: Path) -> None:
         super().__init__(job, out)
         self.destination, self._table = file_or_folder(out, [".csv"])

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from treadle._recipes.image_settings import ImageSettings
-from treadle._recipes.settings import setting
+from treadle._recipes.core.settings import setting
+from treadle._recipes.image.settings import ImageSettings
 
 _FOR_DIGITS = {"model": "small", "image_size": 16, "epochs": 15, "batch_size": 32, "lr": 5e-3}
 _FOR_DIGITS |= {"framing": "centre", "crop": 0.8, "rotate": 10, "flip": False, "colour": 0}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle._formats.tables import read_text
+from treadle._formats.unpacking import read_mat
+from treadle._recipes.core.splits import SPLITS
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.frame import Camera, Frame
-from treadle._recipes.splits import SPLITS
-from treadle._recipes.unpacking import read_mat
-from treadle._tables import read_text
 from treadle._vision.files import name_within
 from treadle.errors import DataError
 

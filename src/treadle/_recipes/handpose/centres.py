@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle._formats.labels import label_key
 from treadle._recipes.handpose.benchmarks import numbers_in
 from treadle._recipes.handpose.frame import Frame
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.handpose.units import millimetres_per_unit
-from treadle._recipes.labels import label_key
 from treadle.errors import DataError
 
 _PUBLISHED = re.compile(r"center_(?P<split>train|test)(_(?P<subject>\d))?_refined\.txt")

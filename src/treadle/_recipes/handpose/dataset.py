@@ -11,7 +11,7 @@ import treadle
 from treadle._recipes.handpose.cropping import Cube, HandCentre
 from treadle._recipes.handpose.frame import Depth, Frame
 from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.samples import Samples
+from treadle._recipes.image.samples import Samples
 from treadle._vision.cache import ImageCache
 from treadle.errors import DataError
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.samples import Sample
+from treadle._recipes.image.samples import Sample
 from treadle._vision.decoding import no_data_pixels, read_bands
 from treadle.errors import DataError
 

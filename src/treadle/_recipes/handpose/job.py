@@ -9,17 +9,17 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from treadle._formats.labels import label_key
+from treadle._recipes.core.export_spec import ExportInput, ExportSpec
+from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.previews import Pictures, spread
 from treadle._recipes.handpose import network, pictures
 from treadle._recipes.handpose.dataset import Crop, Crops
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.listing import list_frames, to_predict
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.image_job import ImageJob, joints_table
-from treadle._recipes.job import Forward, MakeLoader, few
-from treadle._recipes.labels import label_key
-from treadle._recipes.pictures import Pictures, spread
-from treadle._recipes.shipping import Input, Interface
+from treadle._recipes.image.job import ImageJob, joints_table
 from treadle._vision import drawing
 from treadle._vision.sheet import Colour, contact_sheet, tail
 from treadle.callbacks import Callback, Loop
@@ -106,7 +106,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         successes = {f"success/{limit}": share for limit, share in Success()(guess, truth).items()}
         return "the mean pose", {"error_mm": JointError(self.facts["joints"])(guess, truth)} | successes
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         size = self.settings.image_size
         preprocessing = {
             "steps": "Take the square of the depth image that a cube of cube_mm around the hand's centre covers, and "
@@ -116,9 +116,9 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
             "cube_mm": self.facts["cube"],
             "camera": dict(zip(Camera._fields, self.facts["camera"], strict=True)),
         }
-        inputs = {"crops": Input(torch.float32, ("batch", size, size), "Depth from -1 to 1.")}
+        inputs = {"crops": ExportInput(torch.float32, ("batch", size, size), "Depth from -1 to 1.")}
         outputs = {"points": "(batch, joints, 3): x and y in the crop's pixels, and depth on the crop's scale."}
-        return Interface(nn.Module.__call__, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
+        return ExportSpec(nn.Module.__call__, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
         if self.settings.centre == "labels":

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle._recipes.coordinates import is_marker
+from treadle._formats.coordinates import is_marker
+from treadle._formats.labels import Spelling, label_key, unify_spellings
+from treadle._recipes.core.job import few
 from treadle._recipes.handpose import benchmarks, recordings, units
 from treadle._recipes.handpose.centres import with_centres
 from treadle._recipes.handpose.frame import Camera, Depth, Frame
 from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.job import few
-from treadle._recipes.labels import Spelling, label_key, unify_spellings
-from treadle._recipes.samples import Report, images_to_predict
+from treadle._recipes.image.samples import Report, images_to_predict
 from treadle._vision.files import files_under
 from treadle.errors import DataError
 

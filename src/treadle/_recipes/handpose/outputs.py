@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from treadle._recipes.destinations import folder_only
+from treadle._recipes.core.destinations import folder_only
+from treadle._recipes.core.previews import spread
+from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.handpose import pictures
 from treadle._recipes.handpose.job import Handpose, joints_of
-from treadle._recipes.pictures import spread
-from treadle._recipes.writer import Writer
 from treadle._run.files import write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import contact_sheet, encoded, tail
@@ -18,7 +18,7 @@ _TEXT, _TABLE, _SHEET = "predicted.txt", "predicted.csv", "predicted.jpg"
 _IN_A_SHEET = 24
 
 
-class JointWriter(Writer[Handpose]):
+class JointWriter(PredictionWriter[Handpose]):
     def __init__(self, job: Handpose, out: Path) -> None:
         super().__init__(job, out)
         self.destination = folder_only(out)

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes import label_tables
-from treadle._recipes.coordinates import Coordinates, is_marker
+from treadle._formats.coordinates import Coordinates, is_marker
+from treadle._formats.labels import is_missing, is_unknown_identity, label_key, tidy
+from treadle._formats.tables import Row, find_columns, read_rows, read_text
+from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.benchmarks import Found
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.handpose.units import millimetres_per_unit
-from treadle._recipes.labels import is_missing, is_unknown_identity, label_key, tidy
-from treadle._recipes.splits import split_named_in
-from treadle._tables import Row, find_columns, read_rows, read_text
+from treadle._recipes.image import label_tables
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices
 
-from treadle._recipes.image_settings import FileSettings, MapSettings
-from treadle._recipes.settings import inherited, setting
+from treadle._recipes.core.settings import inherited, setting
+from treadle._recipes.image.settings import FileSettings, MapSettings
 
 _FORMER = {"zoom_share": "zoom", "shift_mm": "jitter"}
 """The names that stored runs may have for these, and that every checkpoint has."""

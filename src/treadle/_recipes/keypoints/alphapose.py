@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from treadle._formats.unpacking import check_unpacked
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
 from treadle._recipes.keypoints.json_labels import unnamed
-from treadle._recipes.unpacking import check_unpacked
 from treadle.errors import DataError
 
 _KEYS = ("imgname", "bndbox", "part")

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle._recipes.job import few
+from treadle._formats.labels import label_key
+from treadle._recipes.core.job import few
 from treadle._recipes.keypoints.figure import Labels
-from treadle._recipes.labels import label_key
 from treadle.errors import DataError, SettingError
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes.coordinates import is_marker
+from treadle._formats.coordinates import is_marker
 from treadle._recipes.keypoints.figure import Figure, box_of
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._vision.decoding import upright_size

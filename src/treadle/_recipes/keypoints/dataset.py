@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle._recipes.image.samples import Samples, digest
 from treadle._recipes.keypoints import joints
 from treadle._recipes.keypoints.figure import Box, Figure, box_around
 from treadle._recipes.keypoints.settings import KeypointsSettings
-from treadle._recipes.samples import Samples, digest
 from treadle._vision import warp
 from treadle._vision.bands import Bands
 from treadle._vision.cache import ImageCache

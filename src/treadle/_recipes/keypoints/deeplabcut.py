@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle._recipes.coordinates import Coordinates
-from treadle._recipes.job import few
+from treadle._formats.coordinates import Coordinates
+from treadle._formats.labels import tidy
+from treadle._formats.tables import Row, column_key, read_rows, read_text
+from treadle._formats.yaml_files import load_yaml
+from treadle._recipes.core.job import few
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
-from treadle._recipes.labels import tidy
-from treadle._tables import Row, column_key, read_rows, read_text
-from treadle._yaml import load_yaml
 from treadle.errors import DataError
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}

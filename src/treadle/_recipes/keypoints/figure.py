@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.labels import label_key
-from treadle._recipes.samples import Sample
+from treadle._formats.labels import label_key
+from treadle._recipes.image.samples import Sample
 
 Box = tuple[float, float, float, float]
 """Left, top, width and height."""

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from treadle._recipes.image_job import ImageJob, crop_size, joints_table
-from treadle._recipes.job import Forward, MakeLoader, few
+from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
+from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.previews import Pictures, spread
+from treadle._recipes.image.job import ImageJob, crop_size, joints_table
+from treadle._recipes.image.samples import Say
 from treadle._recipes.keypoints import joints, pictures, prediction
 from treadle._recipes.keypoints.dataset import GREY, Crops, Truth, image_number
 from treadle._recipes.keypoints.deeplabcut import refuse_tables_without_csv
@@ -21,9 +24,6 @@ from treadle._recipes.keypoints.network import PoseNetwork
 from treadle._recipes.keypoints.objective import Objective
 from treadle._recipes.keypoints.scores import keypoint_metrics, pck_alpha
 from treadle._recipes.keypoints.settings import KeypointsSettings
-from treadle._recipes.pictures import Pictures, spread
-from treadle._recipes.samples import Say
-from treadle._recipes.shipping import Interface, depth_of_bands, pixels
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
 from treadle._vision.decoding import upright_size
@@ -161,7 +161,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         found = torch.cat([points, torch.ones_like(points[..., :1])], 2)
         return "the mean pose", {name: scores[name](found, truth) for name in self.HEADLINE if name in scores}
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         width, height = self.facts["size"]
         preprocessing = {
             "steps": "Turn the image upright by its EXIF. Widen the figure's box, or the whole image, about its centre "
@@ -177,7 +177,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
             "heatmaps": "(batch, joints, height / 4, width / 4).",
         }
         answer, inputs = Objective(self.facts, self.settings).in_crops, pixels(height, width, self.facts["bands"])
-        return Interface(answer, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
+        return ExportSpec(answer, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
         figures = self.usable(prediction.to_predict(inputs, self.settings, self.facts))

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from treadle._recipes.labels import label_key
-from treadle._tables import column_key
+from treadle._formats.labels import label_key
+from treadle._formats.tables import column_key
 from treadle.errors import SettingError, nearest
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from treadle._formats.labels import is_unknown_identity
+from treadle._formats.tables import read_text
+from treadle._formats.unpacking import read_mat
 from treadle._recipes.keypoints import joints
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
-from treadle._recipes.labels import is_unknown_identity
-from treadle._recipes.unpacking import read_mat
-from treadle._tables import read_text
 from treadle.errors import DataError
 
 _VIDEO_KEYS = ("video_id", "vid_id")

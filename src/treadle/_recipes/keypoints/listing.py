@@ -11,6 +11,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from treadle._formats.labels import Spelling, unify_spellings
+from treadle._recipes.core.splits import SPLITS, split_named_in
+from treadle._recipes.image.samples import Report
 from treadle._recipes.keypoints import categories
 from treadle._recipes.keypoints.alphapose import read_alphapose
 from treadle._recipes.keypoints.conventions import as_meant
@@ -18,9 +21,6 @@ from treadle._recipes.keypoints.deeplabcut import read_deeplabcut
 from treadle._recipes.keypoints.figure import Box, Figure, Labels, Locate, box_around
 from treadle._recipes.keypoints.json_labels import read_json
 from treadle._recipes.keypoints.settings import KeypointsSettings
-from treadle._recipes.labels import Spelling, unify_spellings
-from treadle._recipes.samples import Report
-from treadle._recipes.splits import SPLITS, split_named_in
 from treadle._vision.files import Finder, files_under, images_under, is_image, locate, name_within
 from treadle.errors import DataError, SettingError
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from treadle._recipes.destinations import file_or_folder
+from treadle._recipes.core.destinations import file_or_folder
+from treadle._recipes.core.previews import spread
+from treadle._recipes.core.writer import PredictionWriter, sheet_name
 from treadle._recipes.keypoints import pictures, prediction
 from treadle._recipes.keypoints.job import Keypoints
-from treadle._recipes.pictures import spread
-from treadle._recipes.writer import Writer, sheet_name
 from treadle._run.files import write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import contact_sheet, encoded, tail
@@ -18,7 +18,7 @@ from treadle._vision.sheet import contact_sheet, encoded, tail
 _IN_A_SHEET = 24
 
 
-class KeypointWriter(Writer[Keypoints]):
+class KeypointWriter(PredictionWriter[Keypoints]):
     def __init__(self, job: Keypoints, out: Path) -> None:
         super().__init__(job, out)
         suffixes = [".csv", ".json"] if job.facts["format"] == "deeplabcut" else [".json", ".csv"]

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle._formats.labels import label_key
+from treadle._recipes.image.samples import images_to_predict
 from treadle._recipes.keypoints.coco_ap import result_entry
 from treadle._recipes.keypoints.figure import Figure, box_of
 from treadle._recipes.keypoints.json_labels import entry, is_detections, load_json
 from treadle._recipes.keypoints.listing import READERS, read_labels
 from treadle._recipes.keypoints.settings import KeypointsSettings
-from treadle._recipes.labels import label_key
-from treadle._recipes.samples import images_to_predict
 from treadle._run.files import to_json
 from treadle._vision.files import Finder, images_under, name_within
 from treadle.errors import DataError

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 import treadle
-from treadle._recipes import splits
-from treadle._recipes.job import Forward, Job
+from treadle._logging.terminal import score_table
+from treadle._recipes.core import splits
+from treadle._recipes.core.export_spec import ExportInput, ExportSpec
+from treadle._recipes.core.job import Forward, Job
+from treadle._recipes.core.settings import Settings
+from treadle._recipes.image.samples import digest
 from treadle._recipes.own import splits as own_splits
 from treadle._recipes.own.recipe import Recipe
-from treadle._recipes.samples import digest
-from treadle._recipes.settings import Settings
-from treadle._recipes.shipping import Input, Interface
-from treadle._run.terminal import score_table
 from treadle._vision.files import entries
 from treadle.errors import DataError, SettingError
 
@@ -98,12 +98,12 @@ class OwnJob(Job[Settings]):
     def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
         return "", {}
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         if not self.facts.get("input"):
             raise SettingError(f"The samples of {self.name} do not begin with one tensor, which is what this needs.")
         dtype, shape = self.facts["input"]
-        inputs = {"input": Input(_TYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
-        return Interface(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self._recipe.facts, {})
+        inputs = {"input": ExportInput(_TYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
+        return ExportSpec(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self._recipe.facts, {})
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Any, Forward]:
         dataset = self._recipe.unlabelled([_existing(source) for source in inputs])

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle._recipes.destinations import file_or_folder
+from treadle._recipes.core.destinations import file_or_folder
+from treadle._recipes.core.writer import PredictionWriter, files_of
 from treadle._recipes.own.job import OwnJob
 from treadle._recipes.own.recipe import DEFINED
-from treadle._recipes.writer import Writer, files_of
 from treadle._run.names import is_run
 from treadle._run.text import csv_lines
 from treadle.errors import DataError, SettingError
 
 
-class OutputWriter(Writer[OwnJob]):
+class OutputWriter(PredictionWriter[OwnJob]):
     def __init__(self, job: OwnJob, out: Path) -> None:
         super().__init__(job, out)
         self.destination, self._table = file_or_folder(out, [".csv"])

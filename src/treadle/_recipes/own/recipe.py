@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import create_model
 
-from treadle._recipes import settings as common
+from treadle._recipes.core import settings as common
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:

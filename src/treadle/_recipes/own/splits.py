@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle._recipes.settings import Settings
-from treadle._recipes.splits import NAMES
-from treadle._recipes.splitting import Item, Terms, clusters_of, copy_sets, holdout, split_items
+from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.splits import NAMES
+from treadle._recipes.core.splitting import Item, Terms, clusters_of, copy_sets, holdout, split_items
 from treadle._vision.duplicates import SKETCH_LENGTH, near_copies
 
 _PROBES, _DIGEST_LENGTH, _MOST_REMEMBERED = 32, 6, 3_000_000

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle._recipes.image.samples import Samples, photo_decoder
 from treadle._recipes.reid.listing import Sighting
 from treadle._recipes.reid.settings import ReidSettings
-from treadle._recipes.samples import Samples, photo_decoder
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
 

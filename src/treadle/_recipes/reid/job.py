@@ -12,18 +12,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._recipes.image_job import ImageJob, crop_size
-from treadle._recipes.job import Forward, MakeLoader
-from treadle._recipes.manifest import Manifest
-from treadle._recipes.pictures import Pictures, spread
+from treadle._logging.terminal import score_table
+from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
+from treadle._recipes.core.job import Forward, MakeLoader
+from treadle._recipes.core.previews import Pictures, spread
+from treadle._recipes.image.job import ImageJob, crop_size
+from treadle._recipes.image.manifest import Manifest
+from treadle._recipes.image.samples import bands_in_words, images_to_predict, usual_aspect
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.dataset import IdentityBatches, Sightings
 from treadle._recipes.reid.listing import QUERY, Sighting, list_sightings
 from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.settings import ReidSettings
-from treadle._recipes.samples import bands_in_words, images_to_predict, usual_aspect
-from treadle._recipes.shipping import Interface, depth_of_bands, pixels
-from treadle._run.terminal import score_table
 from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
 from treadle.errors import DataError, SettingError
@@ -142,13 +142,13 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         noise = torch.randn(len(dataset), 16, generator=torch.Generator().manual_seed(0))
         return "a random order", ranking.retrieval_scores(noise, dataset.tags)
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         (width, height), embed = self.facts["size"], Objective(self.settings).embed
         steps = "Turn the image upright by its EXIF, and resize all of it to size (width, height)."
         outputs = {"embeddings": "(batch, features), of length 1. The product of two is their similarity."}
         inputs = pixels(height, width, self.facts.get("bands", 3))
         preprocessing = {"steps": steps, "size": [width, height], **depth_of_bands(self.facts)}
-        return Interface(lambda model, images: embed(model, [images]), inputs, outputs, {}, preprocessing)
+        return ExportSpec(lambda model, images: embed(model, [images]), inputs, outputs, {}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Sightings, Forward]:
         found = [Sighting(str(file), file, role=QUERY) for source in inputs for file in images_to_predict(source, *own)]

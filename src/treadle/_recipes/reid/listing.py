@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from treadle._recipes import label_tables
-from treadle._recipes.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
-from treadle._recipes.samples import Report, Sample, Say
-from treadle._recipes.splits import SPLITS
-from treadle._tables import read_rows, read_text
+from treadle._formats.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
+from treadle._formats.tables import read_rows, read_text
+from treadle._recipes.core.splits import SPLITS
+from treadle._recipes.image import label_tables
+from treadle._recipes.image.samples import Report, Sample, Say
 from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, locate, name_within
 from treadle.errors import DataError
 

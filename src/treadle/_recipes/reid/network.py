@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 import treadle
-from treadle._recipes.first_layer import with_first_layer
+from treadle._recipes.image.first_layer import with_first_layer
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._vision import pyramid
 from treadle._vision.networks import ImageNetwork, Normalize

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle._recipes.destinations import folder_only
-from treadle._recipes.pictures import spread
+from treadle._recipes.core.destinations import folder_only
+from treadle._recipes.core.previews import spread
+from treadle._recipes.core.writer import PredictionWriter
+from treadle._recipes.image.samples import images_to_predict
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.job import Reid
 from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting
 from treadle._recipes.reid.network import Objective
-from treadle._recipes.samples import images_to_predict
-from treadle._recipes.writer import Writer
 from treadle._run.files import replacing, write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import encoded
@@ -27,7 +27,7 @@ _SIMILARITIES_AT_ONCE = 2**22
 _EMBEDDINGS_AT_ONCE = 2048
 
 
-class MatchWriter(Writer[Reid]):
+class MatchWriter(PredictionWriter[Reid]):
     def __init__(self, job: Reid, out: Path) -> None:
         super().__init__(job, out)
         self.destination = folder_only(out)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from treadle._recipes.image_settings import ImageSettings, MapSettings
-from treadle._recipes.settings import inherited, setting
+from treadle._recipes.core.settings import inherited, setting
+from treadle._recipes.image.settings import ImageSettings, MapSettings
 
 
 class ReidSettings(ImageSettings):

@@ -2,7 +2,7 @@
 
 import re
 
-from treadle._recipes.labels import tidy
+from treadle._formats.labels import tidy
 
 COLOUR = 1 << 24
 """Added to a colour's 24 bits."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle._recipes.samples import Samples
+from treadle._recipes.image.samples import Samples
 from treadle._recipes.segment.masks import IGNORED, Legend, Reading, read_mask
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.settings import SegmentSettings

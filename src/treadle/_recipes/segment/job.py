@@ -13,10 +13,13 @@ import torch
 from PIL import Image
 from torch import nn
 
-from treadle._recipes.image_job import ImageJob
-from treadle._recipes.job import Forward, MakeLoader, few
-from treadle._recipes.pictures import Pictures
-from treadle._recipes.samples import Sample
+from treadle._logging.terminal import score_table
+from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
+from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.previews import Pictures
+from treadle._recipes.core.splits import lacking
+from treadle._recipes.image.job import ImageJob
+from treadle._recipes.image.samples import Sample
 from treadle._recipes.segment import pictures, prediction, windows
 from treadle._recipes.segment.dataset import Crops, Files, Wholes
 from treadle._recipes.segment.listing import is_isprs, list_pairs
@@ -28,9 +31,6 @@ from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.scores import segment_metrics
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._recipes.segment.survey import Survey
-from treadle._recipes.shipping import Interface, depth_of_bands, pixels
-from treadle._recipes.splits import lacking
-from treadle._run.terminal import score_table
 from treadle._vision import drawing
 from treadle._vision.bands import learn_bands
 from treadle._vision.cache import try_each
@@ -131,7 +131,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         scores = segment_metrics(classes, self.facts["mean_without"])
         return f"always {classes[commonest]}", {name: scores[name](confusion, None) for name in self.HEADLINE}
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         settings = self.settings
         preprocessing = {
             "steps": "Turn the image upright by its EXIF. Resize it by scale, or further if its longer side would be "
@@ -141,7 +141,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
             "multiple": MULTIPLE,
             **depth_of_bands(self.facts),
         }
-        return Interface(
+        return ExportSpec(
             partial(windows.batch_logits, flip_test=settings.flip_test),
             pixels("height", "width", self.facts["bands"]),
             {"logits": "(batch, classes, height, width). A pixel's class is that of its highest."},

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle._recipes.labels import tidy
-from treadle._recipes.samples import Say
+from treadle._formats.labels import tidy
+from treadle._formats.tables import column_key, read_rows, read_text
+from treadle._recipes.image.samples import Say
 from treadle._recipes.segment import codes
-from treadle._tables import column_key, read_rows, read_text
 from treadle._vision.files import entries
 
 _NAMES = {"classes", "classdict", "classnames", "labelmap", "labelcolors", "labelcolours", "legend", "meta"}

@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from treadle._recipes import label_tables
-from treadle._recipes.samples import Report
+from treadle._recipes.core.splits import split_named_in
+from treadle._recipes.image import label_tables
+from treadle._recipes.image.samples import Report
 from treadle._recipes.segment import isprs
 from treadle._recipes.segment.lists import PairFinder, from_lists, from_tables, is_table, split_listed_in
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
-from treadle._recipes.splits import split_named_in
 from treadle._vision.files import composed, exists, files_under, is_image
 from treadle.errors import DataError
 

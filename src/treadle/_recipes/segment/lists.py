@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from treadle._recipes import label_tables
-from treadle._recipes.samples import Report
+from treadle._formats.tables import find_columns, read_rows, read_text
+from treadle._recipes.core.splits import SPLITS, split_named_in
+from treadle._recipes.image import label_tables
+from treadle._recipes.image.samples import Report
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import place_of
-from treadle._recipes.splits import SPLITS, split_named_in
-from treadle._tables import find_columns, read_rows, read_text
 from treadle._vision.files import Finder, composed, locate, name_within
 from treadle.errors import DataError
 

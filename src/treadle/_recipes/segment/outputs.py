@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._recipes.destinations import folder_only
+from treadle._recipes.core.destinations import folder_only
+from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.segment import predicted
 from treadle._recipes.segment.job import Segment
-from treadle._recipes.writer import Writer
 from treadle._run.files import write_file
 from treadle._run.outputs import PREDICTED, unedited
 from treadle._run.text import csv_lines
@@ -23,7 +23,7 @@ _MARKERS = (f"{_MASKS}/{PREDICTED}", f"{_OVERLAYS}/{PREDICTED}")
 _OVERLAY_SIDE = 1600
 
 
-class MaskWriter(Writer[Segment]):
+class MaskWriter(PredictionWriter[Segment]):
     MOST_BATCHES = 16  # each is one image, which may be a tile that takes minutes
 
     def __init__(self, job: Segment, out: Path) -> None:

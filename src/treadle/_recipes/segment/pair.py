@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle._recipes.samples import Sample
+from treadle._recipes.image.samples import Sample
 
 
 @dataclass(frozen=True)

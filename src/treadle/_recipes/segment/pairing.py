@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 
-from treadle._recipes.splits import split_named_in
+from treadle._recipes.core.splits import split_named_in
 from treadle._vision.files import composed
 from treadle.errors import DataError
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._recipes.pictures import spread
+from treadle._recipes.core.previews import spread
 from treadle._recipes.segment import codes, predicted, windows
 from treadle._recipes.segment.dataset import Wholes
 from treadle._recipes.segment.masks import Legend

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle._recipes.samples import Report, Sample, Samples, images_to_predict
+from treadle._recipes.image.samples import Report, Sample, Samples, images_to_predict
 from treadle._recipes.segment import predicted, windows
 from treadle._recipes.segment.dataset import Files
 from treadle._recipes.segment.pairing import masks_among, paired

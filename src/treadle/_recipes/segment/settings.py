@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from treadle._recipes.image_settings import MapSettings
+from treadle._recipes.core.settings import inherited, setting
+from treadle._recipes.image.settings import MapSettings
 from treadle._recipes.segment import codes
-from treadle._recipes.settings import inherited, setting
 
 Decoder = Literal[
     "light", "unet", "unetplusplus", "fpn", "deeplabv3", "deeplabv3plus", "linknet", "manet", "segformer", "upernet"

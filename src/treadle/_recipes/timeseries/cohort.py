@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.job import few
-from treadle._recipes.labels import label_key
-from treadle._recipes.samples import Say
+from treadle._formats.labels import label_key
+from treadle._formats.tables import column_key
+from treadle._recipes.core.job import few
+from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.records import Records, unified
 from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._tables import column_key
 from treadle._vision.files import natural_order
 from treadle.errors import DataError, SettingError
 

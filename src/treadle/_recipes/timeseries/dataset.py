@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from treadle._recipes.samples import digest
+from treadle._recipes.image.samples import digest
 from treadle._recipes.timeseries.encoding import channel_names, channels
 from treadle._recipes.timeseries.records import Records
 

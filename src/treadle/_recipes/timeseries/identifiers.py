@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle._recipes.splitting.copies import connected
+from treadle._formats.tables import column_key
+from treadle._recipes.core.splitting.copies import connected
 from treadle._recipes.timeseries.durations import heading_words
 from treadle._recipes.timeseries.layout import PERSON
 from treadle._recipes.timeseries.records import Records, Variable, key_of
 from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._tables import column_key
 from treadle.errors import SettingError
 
 MOST_LEVELS = 32

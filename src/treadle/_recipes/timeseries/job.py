@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._recipes.destinations import check_picture
-from treadle._recipes.job import Forward, Job, MakeLoader, few
-from treadle._recipes.pictures import Pictures
-from treadle._recipes.shipping import Input, Interface
-from treadle._recipes.splits import NAMES
+from treadle._logging.terminal import score_table
+from treadle._recipes.core.destinations import check_picture
+from treadle._recipes.core.export_spec import ExportInput, ExportSpec
+from treadle._recipes.core.job import Forward, Job, MakeLoader, few
+from treadle._recipes.core.previews import Pictures
+from treadle._recipes.core.splits import NAMES
 from treadle._recipes.timeseries import pictures, remarks, trees
 from treadle._recipes.timeseries.cohort import Cohort, labelled
 from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
@@ -30,8 +31,7 @@ from treadle._recipes.timeseries.reading import read_records
 from treadle._recipes.timeseries.records import Records
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.signatures import learn_scales, signatures_of
-from treadle._run.record import read_record
-from treadle._run.terminal import score_table
+from treadle._run.metadata import read_metadata
 from treadle._vision.sheet import save_picture
 from treadle.errors import DataError, SettingError
 
@@ -86,7 +86,7 @@ class Timeseries(Job[TimeseriesSettings]):
 
     def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
         """Weights belong to variables by their places, so those of other variables would fit, and be wrong."""
-        record = read_record(source) if source.is_dir() else None
+        record = read_metadata(source) if source.is_dir() else None
         theirs = record["info"].get("facts", {}).get("variables") if record else self.facts["variables"]
         ours = self.facts["variables"]
         if any(channel_names(theirs or {}, static=kind) != channel_names(ours, static=kind) for kind in (True, False)):
@@ -117,7 +117,7 @@ class Timeseries(Job[TimeseriesSettings]):
         answers = trees.boosted_trees(train, sets[split], len(self.facts["classes"] or ()))
         return {"boosted trees": self._scores(answers, sets[split])}
 
-    def interface(self) -> Interface:
+    def interface(self) -> ExportSpec:
         variables, classes = self.facts["variables"], self.facts["classes"]
         timed, static = (channel_names(variables, static=kind) for kind in (False, True))
         preprocessing = {
@@ -131,14 +131,14 @@ class Timeseries(Job[TimeseriesSettings]):
         }
         last = "then (the assessment's time - clock.mean) / clock.spread, within 8 of 0"
         inputs = {
-            "ages": Input(torch.float32, ("batch", "steps"), "(the assessment's time - the step's) / clock.gap."),
-            "values": Input(torch.float32, ("batch", "steps", len(timed)), "The channels; NaN if not observed."),
-            "static": Input(torch.float32, ("batch", len(static) + 1), f"The static channels or NaN, {last}."),
+            "ages": ExportInput(torch.float32, ("batch", "steps"), "(the assessment's time - the step's) / clock.gap."),
+            "values": ExportInput(torch.float32, ("batch", "steps", len(timed)), "The channels; NaN if not observed."),
+            "static": ExportInput(torch.float32, ("batch", len(static) + 1), f"The static channels or NaN, {last}."),
         }
         outputs = {"probabilities": "(batch, classes)."} if classes else {"predictions": "(batch, labels)."}
         names = {"labels": self.facts["label"]} | ({"classes": classes} if classes else {})
         answer = Objective(self.facts).answer
-        return Interface(
+        return ExportSpec(
             lambda model, ages, values, static: answer(model, Series(ages, values, static, ages)),
             *(inputs, outputs, names, preprocessing, {"steps": 50}),
         )

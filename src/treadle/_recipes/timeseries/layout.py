@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from treadle._recipes.samples import Say
-from treadle._recipes.splits import split_named_in
+from treadle._formats.tables import column_key
+from treadle._recipes.core.splits import split_named_in
+from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.table import SUFFIXES, Table, find_in, header_of
-from treadle._tables import column_key
 from treadle._vision.files import files_under
 from treadle.errors import DataError
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.labels import label_key
-from treadle._recipes.samples import digest
-from treadle._recipes.splits import NAMES, is_own_data, witnesses_among
-from treadle._recipes.splitting import copy_sets
+from treadle._formats.labels import label_key
+from treadle._recipes.core.splits import NAMES, is_own_data, witnesses_among
+from treadle._recipes.core.splitting import copy_sets
+from treadle._recipes.image.samples import digest
 from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.signatures import SIGNATURE, Scales, near_pairs, signatures_of
 from treadle.errors import RunError

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.labels import is_unknown_identity, label_key
-from treadle._recipes.splits import SPLITS
+from treadle._formats.labels import is_unknown_identity, label_key
+from treadle._recipes.core.splits import SPLITS
 from treadle._recipes.timeseries.cells import Cells
 from treadle._recipes.timeseries.units import Measured
 from treadle.errors import DataError

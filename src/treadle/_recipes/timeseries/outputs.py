@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle._recipes.destinations import file_or_folder
+from treadle._recipes.core.destinations import file_or_folder
+from treadle._recipes.core.writer import PredictionWriter, files_of
 from treadle._recipes.timeseries.job import Timeseries
-from treadle._recipes.writer import Writer, files_of
 from treadle._run.text import csv_lines
 
 
-class SubjectWriter(Writer[Timeseries]):
+class SubjectWriter(PredictionWriter[Timeseries]):
     def __init__(self, job: Timeseries, out: Path) -> None:
         super().__init__(job, out)
         self.destination, self._table = file_or_folder(out, [".csv"])

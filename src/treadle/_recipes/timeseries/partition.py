@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.job import few
-from treadle._recipes.samples import Say
-from treadle._recipes.splits import split_to_score
-from treadle._recipes.splitting import Item, Terms, clusters_of, facts_of_earlier_run, split_items
+from treadle._recipes.core.job import few
+from treadle._recipes.core.splits import split_to_score
+from treadle._recipes.core.splitting import Item, Terms, clusters_of, facts_of_earlier_run, split_items
+from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.cohort import Cohort
 from treadle._recipes.timeseries.manifest import Recognised, copies_among, recognise
 from treadle._recipes.timeseries.records import Records

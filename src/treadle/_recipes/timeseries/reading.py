@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from treadle._recipes.labels import is_missing, is_unknown_identity, label_key, unify_spellings
-from treadle._recipes.samples import Say
+from treadle._formats.labels import is_missing, is_unknown_identity, label_key, unify_spellings
+from treadle._formats.tables import column_key, text_encoding
+from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries import layout
 from treadle._recipes.timeseries.cells import Cells
 from treadle._recipes.timeseries.identifiers import has_personal_heading
@@ -20,7 +21,6 @@ from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.timeline import DECIMALS, Timeline, are_staggered
 from treadle._recipes.timeseries.times import Times, read_date_and_clock, read_times, unit_of_numbers
 from treadle._recipes.timeseries.variables import Column, VariableReader
-from treadle._tables import column_key, text_encoding
 from treadle._vision.files import composed, natural_order
 from treadle.errors import DataError, SettingError, nearest
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.labels import Spelling, label_key, unify_spellings
-from treadle._tables import column_key
+from treadle._formats.labels import Spelling, label_key, unify_spellings
+from treadle._formats.tables import column_key
 
 
 class Variable(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle._recipes.job import few
+from treadle._logging.terminal import score_table
+from treadle._recipes.core.job import few
 from treadle._recipes.timeseries.durations import NAMES
 from treadle._recipes.timeseries.records import Records
 from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._run.terminal import score_table
 from treadle.errors import DataError
 
 _SURE = 0.99

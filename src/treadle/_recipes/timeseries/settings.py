@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from treadle._recipes.settings import Settings, inherited, setting
+from treadle._recipes.core.settings import Settings, inherited, setting
 from treadle._recipes.timeseries.durations import parse_duration
 
 Names = tuple[str, ...]

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array, triu
 from scipy.spatial import KDTree
 from scipy.special import gammaln
 
-from treadle._recipes.labels import label_key
+from treadle._formats.labels import label_key
 from treadle._recipes.timeseries.records import Records, Variable
 
 _SAMPLED, _DIMENSIONS, _NEIGHBOURS, _MOST_HOLDERS = 12, 8, 32, 64

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from treadle._formats.tables import Row, column_key, stream_rows
 from treadle._recipes.timeseries.parquet import Kind, ParquetReader, column_names, is_parquet
-from treadle._tables import Row, column_key, stream_rows
 from treadle.errors import DataError
 
 SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")

@@ -1,0 +1,1 @@
+"""Fingerprints of a data set, by which a resume recognises its data."""

@@ -1,0 +1,1 @@
+"""The order of the samples: shuffling, samplers, and the lengths of epochs."""

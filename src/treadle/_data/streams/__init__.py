@@ -1,0 +1,1 @@
+"""Iterable data sets and other streams of batches, and how they resume."""

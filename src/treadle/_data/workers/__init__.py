@@ -1,0 +1,1 @@
+"""Worker processes that load batches."""

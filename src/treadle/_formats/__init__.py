@@ -1,0 +1,1 @@
+"""Readers of users' text files and arrays: tables, YAML, labels and coordinates."""

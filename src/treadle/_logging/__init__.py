@@ -1,0 +1,1 @@
+"""A run's logs: the terminal, the log files and TensorBoard. Nothing here needs torch."""

@@ -1,0 +1,270 @@
+"""Checking the split that the data has, and holding out the splits that it lacks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.splits import NAMES, lacking
+from treadle._recipes.core.splitting import holdout
+from treadle._recipes.core.splitting.copies import connected
+from treadle.errors import DataError
+
+_FEW_GROUPS = 5
+
+
+class Item(NamedTuple):
+    """What the split needs to know of a sample."""
+
+    name: str
+    split: str | None = None
+    """As the data gives it."""
+    group: str | None = None
+    """Such as its patient or its video."""
+    stratum: Hashable | None = None
+    """Its class, if each split is to have its share of every class."""
+    source: str | None = None
+    """The name of a file that it shares with other samples, such as the image of several figures."""
+    earlier_split: str | None = None
+    """Its split in the run whose weights this one starts from."""
+
+
+class Terms(NamedTuple):
+    """A recipe's words and needs."""
+
+    samples: str = "samples"
+    groups: str = "groups"
+    fewest_groups: int = 1
+    """What a held-out split needs."""
+    group_remedy: str = ""
+    """A sentence on how to say that the groups are none."""
+
+
+@dataclass
+class Split:
+    splits: list[str | None]
+    """For each item. `None` marks one that is left out."""
+    findings: list[str] = field(default_factory=list)
+
+
+def split_items(items: Sequence[Item], copies: Sequence[int], settings: Settings, terms: Terms) -> Split:
+    """Put each item in a split. `copies` is the result of `copy_sets`."""
+    return _Splitter(items, copies, settings, terms).split()
+
+
+def clusters_of(items: Sequence[Item], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
+    """For intervals: the cluster of each held-out item that is not independent of all others in its split.
+
+    A split that is one cluster says nothing of how groups differ, so there only copies and shared files count.
+    """
+    clusters: dict[str, str] = {}
+    for split in ("val", "test"):
+        members = [index for index, name in enumerate(splits) if name == split]
+        found = _clusters(items, copies, members, by_group=True)
+        if len(found) == 1:
+            found = _clusters(items, copies, members, by_group=False)
+        for name, indices in found.items():
+            if len({items[index].source or index for index in indices}) > 1:
+                clusters |= {items[index].name: name for index in indices}
+    return clusters
+
+
+class _Splitter:
+    def __init__(self, items: Sequence[Item], copies: Sequence[int], settings: Settings, terms: Terms) -> None:
+        self._items = items
+        self._copies = copies
+        self._settings = settings
+        self._terms = terms
+        self._splits: list[str | None] = [item.split or "train" for item in items]
+        self._findings: list[str] = []
+        self._has_groups = len({item.group for item in items} - {None}) > 1
+
+    def split(self) -> Split:
+        self._check_shared_groups()
+        self._leave_out_copies()
+        shares = lacking(set(self._splits), self._settings)
+        if self._members("train"):
+            self._hold_out(self._keep_earlier_splits(shares))
+        self._note_conflicting_labels()
+        self._note_few_groups()
+        return Split(self._splits, self._findings)
+
+    def _members(self, split: str) -> list[int]:
+        return [index for index, name in enumerate(self._splits) if name == split]
+
+    def _groups(self, split: str) -> set[str]:
+        return {group for index in self._members(split) if (group := self._items[index].group)}
+
+    def _check_shared_groups(self) -> None:
+        if not self._has_groups:
+            return
+        for one, other in (("train", "test"), ("train", "val"), ("val", "test")):
+            if not (shared := self._groups(one) & self._groups(other)):
+                continue
+            text = f"{len(shared):,} of the {self._terms.groups} in {other} are also in {one}: {_few(sorted(shared))}."
+            if one == "train" and not self._settings.shared_groups:
+                raise DataError(
+                    f"{text} The score would not hold for new {self._terms.groups}. Put each in one split, or give "
+                    f"shared_groups=true if that is the score you want. {self._terms.group_remedy}".strip()
+                )
+            self._findings.append(f"{text} The {other} score may not hold for new {self._terms.groups}.")
+
+    def _leave_out_copies(self) -> None:
+        """A sample that is in several splits stays in the last of train, val and test."""
+        kept: dict[int, int] = {}
+        for split in NAMES:
+            kept |= {self._copies[index]: index for index in reversed(self._members(split))}
+        for split in ("train", "val"):
+            members = self._members(split)
+            twins = {index: kept[self._copies[index]] for index in members}
+            twins = {index: twin for index, twin in twins.items() if self._splits[twin] != split}
+            if not twins:
+                continue
+            pairs = _few((f"{self._items[index].name} of {self._items[twins[index]].name}" for index in twins), 3)
+            if split == "train" and len(twins) == len(members):
+                raise DataError(
+                    f"All the training {self._terms.samples} are copies of val or test {self._terms.samples}: {pairs}. "
+                    "Give those splits data of their own, or give copies=ignore to score on the training data."
+                )
+            later = "val or test" if split == "train" else "test"
+            self._findings.append(
+                f"{len(twins):,} {split} {self._terms.samples} are copies or near copies of {later} "
+                f"{self._terms.samples}, and are left out: {pairs}."
+            )
+            for index in twins:
+                self._splits[index] = None
+
+    def _keep_earlier_splits(self, shares: Mapping[str, float]) -> dict[str, float]:
+        """What an earlier run held out stays out. Gives the shares that are still to be held out."""
+        pool = self._members("train")
+        if "val" not in shares or not any(item.earlier_split for item in self._items):
+            return dict(shares)
+        clusters = [*_clusters(self._items, self._copies, pool, by_group=False).values()]
+        if self._has_groups:
+            clusters += _clusters(self._items, self._copies, pool, by_group=True).values()
+        for indices in clusters:
+            earlier = {self._items[index].earlier_split for index in indices} - {None}
+            if earlier and "train" not in earlier:
+                split = "test" if "test" in earlier else "val"
+                for index in indices:
+                    if self._splits[index] == "train":
+                        self._splits[index] = split
+        for index in pool:  # also where the earlier run parted a group
+            if self._splits[index] == "train":
+                self._splits[index] = self._items[index].earlier_split or "train"
+        held = [index for index in pool if self._splits[index] != "train"]
+        if held:
+            joined = sum(self._items[index].earlier_split is None for index in held)
+            self._findings.append(
+                f"{len(held) - joined:,} {self._terms.samples} that the run in init_from held out stay held out."
+                + f" So do {joined:,} new ones, which are their copies or share their groups." * (joined > 0)
+            )
+        counts = Counter(self._splits[index] for index in held)
+        return {split: share for split, share in shares.items() if counts[split] < share * len(pool) / 4}
+
+    def _hold_out(self, shares: Mapping[str, float]) -> None:
+        pool = self._members("train")
+        by_group = self._has_groups and len(self._groups("train")) > len(shares)
+        if shares and by_group and not self._try_to_hold_out(pool, shares, by_group=True):
+            by_group = False
+        if shares and not by_group:
+            if self._terms.fewest_groups > 1 or not self._try_to_hold_out(pool, shares, by_group=False):
+                raise self._too_few(pool, shares)
+            if groups := self._groups("train"):
+                self._findings.append(
+                    f"The training data has too few {self._terms.groups} ({_few(sorted(groups))}) to hold out whole "
+                    f"ones, so single {self._terms.samples} are held out. The score may not hold for new "
+                    f"{self._terms.groups}."
+                )
+        for split in ("val", "test"):
+            if seen := sum(self._items[index].earlier_split == "train" for index in self._members(split)):
+                self._findings.append(
+                    f"The run in init_from was trained on {seen:,} of the {split} {self._terms.samples}, so the "
+                    f"{split} score is optimistic."
+                )
+
+    def _try_to_hold_out(self, pool: Sequence[int], shares: Mapping[str, float], *, by_group: bool) -> bool:
+        clusters = _clusters(self._items, self._copies, pool, by_group=by_group)
+        unseen = {
+            name: indices
+            for name, indices in clusters.items()
+            if not any(self._items[index].earlier_split for index in indices)
+        }
+        kept_for_training = int(len(unseen) == len(clusters))
+        if len(unseen) >= len(shares) + kept_for_training or all(map(self._members, shares)):
+            clusters = unseen
+        else:
+            kept_for_training = 1
+        held: dict[int, str] = {}
+        for place, (split, share) in enumerate(shares.items()):
+            most = len(clusters) - kept_for_training - (len(shares) - place - 1)
+            chosen = self._choose(clusters, split, share, len(pool), most)
+            if not chosen and not self._members(split):
+                return False
+            held |= {index: split for name in chosen for index in clusters.pop(name)}
+        for index, split in held.items():
+            self._splits[index] = split
+        return True
+
+    def _choose(self, clusters: Mapping[str, list[int]], split: str, share: float, total: int, most: int) -> list[str]:
+        seed = self._settings.seed if self._settings.split_seed is None else self._settings.split_seed
+        if self._items[0].stratum is not None:
+            classes = {name: [self._items[index].stratum for index in indices] for name, indices in clusters.items()}
+            return holdout.by_class(classes, share, seed)
+        sizes = {name: len(indices) for name, indices in clusters.items()}
+        fewest = 0 if self._members(split) else self._terms.fewest_groups
+        return holdout.by_size(sizes, share * total, seed, fewest=fewest, most=most)
+
+    def _too_few(self, pool: Sequence[int], shares: Mapping[str, float]) -> DataError:
+        text = f"There are too few {self._terms.samples}, or {self._terms.groups}, to hold out {' and '.join(shares)}"
+        text += ": a class needs two." if self._items[0].stratum is not None else "."
+        distinct = len({self._copies[index] for index in pool})
+        if distinct < len({self._items[index].source or index for index in pool}):
+            text += (
+                f" Only {distinct:,} of the {len(pool):,} are not copies or near copies of another. If they only look "
+                "alike, give copies=exact. To part copies all the same, give copies=ignore."
+            )
+        return DataError(text)
+
+    def _note_conflicting_labels(self) -> None:
+        classes: dict[int, dict[Hashable, str]] = defaultdict(dict)
+        for item, first in zip(self._items, self._copies, strict=True):
+            classes[first].setdefault(item.stratum, item.name)
+        if mixed := [" and ".join(list(names.values())[:2]) for names in classes.values() if len(names) > 1]:
+            self._findings.append(
+                f"{len(mixed):,} set(s) of copies or near copies have different labels: {_few(mixed, 3)}."
+            )
+
+    def _note_few_groups(self) -> None:
+        trained = self._groups("train")
+        for split in ("val", "test"):
+            groups = self._groups(split)
+            is_whole = not groups & trained and all(self._items[index].group for index in self._members(split))
+            if len(trained) > 1 and is_whole and 0 < len(groups) < _FEW_GROUPS:
+                self._findings.append(
+                    f"The {split} split has only {len(groups)} of the {self._terms.groups}: {_few(sorted(groups))}. "
+                    "Others may score differently."
+                )
+
+
+def _clusters(
+    items: Sequence[Item], copies: Sequence[int], members: Sequence[int], *, by_group: bool
+) -> dict[str, list[int]]:
+    """The members that must stay together, by the name of their first one's group, file or sample."""
+    firsts: dict[Hashable, int] = {}
+    links = []
+    for place, index in enumerate(members):
+        item = items[index]
+        ties = [("copy", copies[index]), ("source", item.source), ("group", item.group if by_group else None)]
+        links += [(place, firsts.setdefault(tie, place)) for tie in ties if tie[1] is not None]
+    clusters = defaultdict(list)
+    for index, first in zip(members, connected(len(members), links), strict=True):
+        item = items[members[first]]
+        clusters[(by_group and item.group) or item.source or item.name].append(index)
+    return dict(clusters)
+
+
+def _few(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (", ..." if listed[most:] else "")

@@ -1,0 +1,1 @@
+"""What the image recipes share: listing, opening, checking and splitting image files."""

@@ -1,0 +1,209 @@
+"""A thread that notices when the loop stands still, and reports where. It never interrupts the loop."""
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from types import FrameType
+
+from torch import nn
+
+from treadle._data.workers.link import describe_busy_workers
+from treadle._distributed.world import World
+from treadle._logging import stacks
+from treadle._output import print_to_stderr
+from treadle._run.text import duration, printable
+from treadle.errors import SettingError
+
+_TICK_SECONDS = 0.2
+_TIMES_THE_USUAL_PAUSE = 3
+_SECONDS_TO_COMPILE = 600
+_SAVED_BYTES_PER_PARAMETER = 16  # the weights, Adam's two moments and the EMA
+_SLOW_DISK_BYTES_PER_SECOND = 20e6
+_WRITER_THREAD = "treadle-saver"
+
+_current: ContextVar["Watchdog | None"] = ContextVar("watchdog", default=None)
+
+
+def beat(activity: str) -> None:
+    """Tell this thread's watchdog, if it has one, that the work has moved on."""
+    if watchdog := _current.get():
+        watchdog.beat(activity)
+
+
+class Watchdog:
+    """Watches the thread that enters it, and the checkpoint writer. `log` keeps a line in the run's text log."""
+
+    def __init__(self, world: World, model: nn.Module, log: Callable[[str], None]) -> None:
+        self.has_reported = False
+        """Whether the present stall has been reported."""
+        self._world = world
+        self._log = log
+        self._limit = _stall_seconds()
+        parameters = sum(parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+        self.seconds_to_write = parameters * _SAVED_BYTES_PER_PARAMETER / _SLOW_DISK_BYTES_PER_SECOND
+        """What a slow disk needs for a checkpoint of this model."""
+        self._outer: Watchdog | None = None
+        self._beats = 0
+        self._beats_seen = 0
+        self._pause = 0.0
+        self._activity = "starting"
+        self._longest_pause = 0.0
+        self._latest_pauses: dict[str, float] = {}
+        self._report_again_at = 0.0
+        self._writing_for: dict[threading.Thread, float] = {}
+        self._closed = threading.Event()
+
+    def __enter__(self) -> "Watchdog":
+        self._thread_id = threading.get_ident()
+        self._outer = _current.get()
+        _current.set(self)
+        with suppress(RuntimeError):  # no thread starts while the interpreter exits
+            threading.Thread(target=self._watch, name="treadle-watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed.set()
+        if _current.get() is self:
+            _current.set(self._outer)
+
+    @property
+    def still_for(self) -> float:
+        """Seconds since the last beat."""
+        return self._pause if self._beats == self._beats_seen else 0.0
+
+    def beat(self, activity: str) -> None:
+        self._activity = activity
+        self._beats += 1
+        if self._outer and not self._outer._closed.is_set():  # an evaluation within a fit
+            self._outer.beat(activity)
+
+    def is_in_treadle(self) -> bool:
+        """The alternative is the caller's own code, between two steps of `fit_steps`."""
+        return stacks.runs_in(self._frames(), "treadle._engine")
+
+    def is_sampling_content(self) -> bool:
+        """Whether it waits for the samples by which the data is recognised. Nothing has been trained yet."""
+        return stacks.runs_in(self._frames(), "treadle._data.workers.fork")
+
+    def patience(self, least: float) -> float:
+        """The seconds of stillness that make a stall, given where the thread is and what pauses it has made before."""
+        frames = self._frames()
+        if stacks.runs_in(frames, "bdb", "pydevd", "_pydevd_bundle"):  # a debugger
+            return math.inf
+        if _waits_for_another_rank(frames):  # the rank that is waited for speaks first, and may be writing
+            least = 1.5 * least + self.seconds_to_write
+        elif stacks.runs_in(frames, "treadle._checkpoint"):
+            least += self.seconds_to_write
+        usual = max(self._longest_pause, self._latest_pauses.get(self._activity, 0))
+        return max(least, _TIMES_THE_USUAL_PAUSE * usual)
+
+    def report(self) -> None:
+        """Say where the watched thread is, and the workers or the writer that it may be waiting for."""
+        self.has_reported = True
+        frames = self._frames()
+        others = []
+        if _waits_for_another_rank(frames):
+            place = " while it waits for another rank"
+        elif stacks.runs_in(frames, "treadle._checkpoint"):
+            place = " while it reads or writes a checkpoint"
+            others = [stacks.describe("The checkpoint writer", _frames_of(thread.ident)) for thread in _writers()]
+        elif stacks.runs_in(frames, "treadle._data"):
+            place = " while it waits for data"
+            others = describe_busy_workers()
+        else:
+            place = ""
+        headline = f"The run has made no progress for {duration(self.still_for)}{place}."
+        self.say("\n".join([headline, stacks.describe("The main process", frames), *others]))
+
+    def say(self, text: str) -> None:
+        """On standard error and in the log, from any rank and any thread."""
+        text = f"Rank {self._world.rank}: {text}" if self._world.size > 1 else text
+        print_to_stderr(printable(text))
+        call_briefly(lambda: self._log(text), seconds=1)
+
+    def _frames(self) -> list[FrameType]:
+        return _frames_of(self._thread_id)
+
+    def _watch(self) -> None:
+        activity = self._activity
+        before = time.monotonic()
+        while not self._closed.wait(_TICK_SECONDS):
+            now = time.monotonic()
+            elapsed = min(now - before, 10 * _TICK_SECONDS)  # time for which the process was suspended does not count
+            before = now
+            if self._beats != self._beats_seen:
+                self._end_pause(activity)
+                self._beats_seen = self._beats
+                activity = self._activity
+            else:
+                self._pause += elapsed
+            if self._outer and not self._outer._closed.is_set():  # that one reports
+                continue
+            if self.still_for >= self._limit:
+                self._report_if_due()
+            self._watch_writers(elapsed)
+
+    def _end_pause(self, activity: str) -> None:
+        pause = self._pause
+        self._pause = 0.0
+        if activity in self._latest_pauses:  # the first of its kind may have compiled, or filled a cache
+            self._longest_pause = max(self._longest_pause, pause)
+        self._latest_pauses[activity] = pause
+        if self.has_reported:
+            self.has_reported = False
+            self.say(f"The run goes on after {duration(pause)}.")
+        self._report_again_at = 0.0
+
+    def _report_if_due(self) -> None:
+        if not self.is_in_treadle():
+            return
+        is_compiling = stacks.runs_in(self._frames(), "torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+        limit = max(self._limit, _SECONDS_TO_COMPILE) if is_compiling else self._limit
+        if self.still_for >= max(self.patience(limit), self._report_again_at):
+            self._report_again_at = 4 * self.still_for
+            self.report()
+
+    def _watch_writers(self, elapsed: float) -> None:
+        """The loop trains on while a write hangs, and so would never be saved again."""
+        self._writing_for = {thread: self._writing_for.get(thread, 0) + elapsed for thread in _writers()}
+        for thread, seconds in self._writing_for.items():
+            if seconds - elapsed < self._limit + self.seconds_to_write <= seconds and not self.has_reported:
+                where = stacks.describe("The checkpoint writer", _frames_of(thread.ident))
+                self.say(f"A checkpoint is still not written after {duration(seconds)}.\n{where}")
+
+
+def call_briefly(function: Callable[[], object], *, seconds: float) -> None:
+    """Call something that may fail or hang, as a write to a dead disk does, and go on after `seconds` at most."""
+
+    def call() -> None:
+        with suppress(Exception):
+            function()
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(seconds)
+
+
+def _frames_of(thread_id: int | None) -> list[FrameType]:
+    return stacks.frames_of(sys._current_frames().get(thread_id or 0))
+
+
+def _writers() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread.name == _WRITER_THREAD]
+
+
+def _waits_for_another_rank(frames: list[FrameType]) -> bool:
+    return stacks.runs_in(frames[-1:], "torch.distributed", "torch.nn.parallel")
+
+
+def _stall_seconds() -> float:
+    text = os.environ.get("TREADLE_STALL_SECONDS") or "30"
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise SettingError(f"TREADLE_STALL_SECONDS={text!r} must be a number of seconds above 0, or inf.")
