@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes.timeseries.job import Timeseries
+from treadle._recipes.timeseries.recipe import Timeseries
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 
 SUBJECTS, ROWS_EACH = 20_000, 500
@@ -29,6 +29,6 @@ with tempfile.TemporaryDirectory() as folder:
         "subject,label\n" + "".join(f"{100_000 + n},{n % 2}\n" for n in range(SUBJECTS))
     )
     start = time.process_time()
-    Timeseries(TimeseriesSettings(), None, print).read(folder, check=True)
+    Timeseries(TimeseriesSettings(), None, print).read(folder)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{peak / 1e9:.2f} GB at the peak, {time.process_time() - start:.0f} CPU s")

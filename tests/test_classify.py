@@ -22,8 +22,8 @@ from support.scenes import save
 
 import treadle
 from treadle._commands import config
-from treadle._recipes.classify.job import Classify
 from treadle._recipes.classify.listing import list_samples
+from treadle._recipes.classify.recipe import Classify
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle.errors import DataError
 
@@ -35,7 +35,7 @@ def train(*more, data="data", out="run"):
 
 def read_sets(data, *more):
     settings = config.for_training("classify", data, config.split_arguments([*QUICK, *more])[1]).settings
-    return Classify(settings, None, print).read(data, check=True)
+    return Classify(settings, None, print).read(Path(data))
 
 
 def read_csv(path):

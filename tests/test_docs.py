@@ -43,7 +43,7 @@ def test_files_of_settings_are_sound():
     for number, text in enumerate(block for page in PAGES for block in blocks(page, "yaml")):
         files.append(Path(f"{number}.yaml"))
         files[-1].write_text(text)
-    assert {config.for_training(str(file), "data", {}).recipe for file in files} == set(_recipes.NAMES)
+    assert {config.for_training(str(file), "data", {}).recipe for file in files} == set(_recipes.BUILT_IN)
 
 
 def test_links_lead_somewhere():

@@ -15,8 +15,8 @@ from support.scenes import save, train
 from support.subjects import hands
 
 from treadle._formats.unpacking import read_mat
-from treadle._recipes.handpose.job import Handpose
 from treadle._recipes.handpose.listing import list_frames, to_predict
+from treadle._recipes.handpose.recipe import Handpose
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle.errors import DataError
 
@@ -232,7 +232,7 @@ def as_msra():
 @pytest.mark.parametrize(("write", "settings"), [(as_nyu, {}), (as_icvl, {}), (as_msra, {"test_subject": "P1"})])
 def test_a_benchmarks_own_split_is_kept(write, settings):
     write()
-    sets = Handpose(HandposeSettings(**settings), None, lambda text: None).read("data", check=True)
+    sets = Handpose(HandposeSettings(**settings), None, lambda text: None).read(Path("data"))
     groups = {split: {frame.group for frame in part.samples} for split, part in sets.items()}
     assert len(sets["test"]) == 6
     assert not groups["test"] & (groups["train"] | groups["val"])

@@ -11,8 +11,8 @@ from PIL import Image
 
 import treadle
 from treadle._commands import config
-from treadle._recipes.classify.job import Classify
-from treadle._recipes.reid.job import Reid
+from treadle._recipes.classify.recipe import Classify
+from treadle._recipes.reid.recipe import Reid
 from treadle.errors import DataError
 
 QUICK = {
@@ -165,7 +165,7 @@ def seen_by_the_model(recipe, data, *more):
     """Each image's split, and its pixels without augmentation."""
     job = job_for(recipe, data, *more)
     splits, pixels = {}, {}
-    for split, dataset in job.read(data, check=True).items():
+    for split, dataset in job.read(Path(data)).items():
         plain = job.dataset(dataset.samples, augment=False)
         for index, sample in enumerate(plain.samples):
             name = sample.name.partition(".")[0]
@@ -270,7 +270,7 @@ def test_the_scale_comes_from_the_training_split_alone(recipe):
     held_out = [name for name, split in seen_by_the_model(recipe, "data")[0].items() if split == "val"]
     save_set("data", opencv(".png", lambda pixels: pixels.astype(np.uint16) + 7040), True, held_out)
     job = job_for(recipe, "data")
-    job.read("data", check=True)
+    job.read(Path("data"))
     assert job.facts["ranges"] == [[7000, 7255]]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.scenes import JOINTS, coco, figure, save, train
 
-from treadle._recipes.keypoints.job import Keypoints
+from treadle._recipes.keypoints.recipe import Keypoints
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle.errors import DataError, SettingError
 
@@ -122,7 +122,7 @@ def test_each_way_of_saving_gives_the_same_figures(way):
     frames()
     write()
     job = job_of(**settings)
-    sets = job.read("data", check=True)
+    sets = job.read(Path("data"))
     figures = sorted((sample for part in sets.values() for sample in part.samples), key=lambda sample: sample.name)
     assert [name.lower() for name in job.facts["joints"]] == JOINTS
     np.testing.assert_allclose([sample.points for sample in figures], [truth(number) for number in range(COUNT)])
@@ -157,7 +157,7 @@ def test_a_way_that_cannot_be_known_is_refused_with_its_cause(write, message):
     frames()
     write()
     with pytest.raises(DataError, match=message):
-        job_of().read("data", check=True)
+        job_of().read(Path("data"))
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_animals_in_no_order_are_a_figure_each(config, settings):
     expected = [[[10, 20], [30, 40]], [[11, 20], [30, 40]], [[90, 61], [120, 80]]]
     assert [sample.points.tolist() for sample in figures[:3]] == expected
     assert figures[0].box == pytest.approx((8, 18, 24, 24))
-    assert "cropped around their labelled joints" in " ".join(job.facts["findings"])
+    assert "cropped around their labelled joints" in " ".join(job._findings)
     table.with_name("CollectedData_you.csv").write_text(table.read_text().replace("120", "121"))
     with pytest.raises(DataError, match="is labelled otherwise"):
         job.listing("data")
@@ -290,7 +290,7 @@ def test_a_figures_group_is_its_video():
 def test_joined_sets_may_each_keep_all_their_splits_in_one_folder_of_images():
     for place, (name, split) in enumerate([("a", "train"), ("a", "val"), ("b", "train"), ("b", "val")]):
         coco(3, f"data/{name}/{split}.json", first=3 * place)
-    sets = job_of().read("data", check=True)
+    sets = job_of().read(Path("data"))
     assert {name: len(part) for name, part in sets.items()} == {"train": 6, "val": 6}
 
 
@@ -313,15 +313,15 @@ def test_the_folders_of_public_sets_are_no_groups(second, folders):
             image["file_name"] = f"{folder}/{image['file_name']}"
         Path(f"data/{split}.json").write_text(json.dumps(content))
     job = job_of()
-    assert len(job.read("data", check=True)["test" if second == "test" else "val"]) == 4
-    assert not job.facts.get("findings")
+    assert len(job.read(Path("data"))["test" if second == "test" else "val"]) == 4
+    assert not job._findings
 
 
 def test_the_figures_of_one_image_stay_together_and_are_one_group_for_intervals():
     content = coco(10)
     content["annotations"] += [annotation | {"bbox": [1, 1, 58, 42]} for annotation in content["annotations"]]
     Path("data/labels.json").write_text(json.dumps(content))
-    val = job_of(val_share=0.3).read("data", check=True)["val"]
+    val = job_of(val_share=0.3).read(Path("data"))["val"]
     groups = [val.sample_group(index) for index in range(len(val))]
     assert sorted(map(groups.count, set(groups))) == [2, 2, 2]
 

@@ -12,8 +12,8 @@ from scipy.io import savemat
 from support.scenes import JOINTS, SHARED, coco, figure, needs_shared, save
 
 from treadle._recipes.keypoints import joints
-from treadle._recipes.keypoints.job import Keypoints
 from treadle._recipes.keypoints.listing import list_figures
+from treadle._recipes.keypoints.recipe import Keypoints
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle.errors import DataError
 
@@ -27,7 +27,7 @@ def listed(data="data", names=None):
 def read(data="data", **settings):
     said = []
     job = Keypoints(KeypointsSettings(**{"image_size": 64} | settings), None, said.append)
-    return job, job.read(str(data), check=True), "\n".join(said)
+    return job, job.read(Path(data)), "\n".join(said)
 
 
 def same(points, expected):

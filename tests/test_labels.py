@@ -163,9 +163,9 @@ def test_unknown_is_no_identity_but_may_be_a_class():
     for name in ("Ann", "Bo", "Unknown", "unidentified"):
         photo(f"data/{name}/0.png", (0, 0, 0))
     assert [row[1] for row in identified("data")] == ["Ann", "Bo"]
-    job = _recipes.job_of("reid")(_recipes.settings_of("reid")(), None, print)
+    job = _recipes.recipe_class("reid")(_recipes.settings_of("reid")(), None, print)
     job.listing("data")
-    assert job.facts["findings"][0].startswith("2 image(s) have no identity")
+    assert job._findings[0].startswith("2 image(s) have no identity")
     assert len(classified("data")) == len(identified("data", spelling="exact")) == 4
 
 
@@ -213,7 +213,7 @@ def test_the_former_settings_read_names_as_they_are_written(images, recipe):
     rows = [[row[0], name, str(number // 2)] for number, (row, name) in enumerate(zip(ROWS, names, strict=True))]
     Path("a.csv").write_bytes(saved([["path", "label", "lesion"], *rows]))
     kind = _recipes.settings_of(recipe)
-    listed = _recipes.job_of(recipe)(kind(**kind.FORMER_VALUES), None, print).listing("a.csv")
+    listed = _recipes.recipe_class(recipe)(kind(**kind.FORMER_VALUES), None, print).listing("a.csv")
     if recipe == "classify":
         assert [(sample.label, sample.group) for sample in listed] == [(name, None) for name in names]
     else:

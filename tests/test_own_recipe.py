@@ -18,7 +18,7 @@ from support import processes, tiny
 from support.photos import command_in_child
 
 import treadle
-from treadle._recipes.own.recipe import DEFINED
+from treadle._recipes.core.recipe import USER_RECIPES
 
 EXAMPLE = Path(__file__).parent.parent / "examples/tones.py"
 OWN = "--recipe", "my recipes/tones.py"
@@ -40,7 +40,7 @@ def sounds(in_empty_folder, monkeypatch):
 
 
 def forget():
-    DEFINED.clear()
+    USER_RECIPES.clear()
     sys.modules.pop("tones", None)
     os.environ.pop("TREADLE_RECIPE", None)
 
@@ -66,7 +66,7 @@ def test_it_is_checked_trained_scored_used_and_exported(run, refused):
     assert json.loads(run(*OWN, "evaluate", "run", "moved", "--json"))["samples"] == 4  # never those trained on
     assert "is not the data that the run" in refused(*OWN, "resume", "run", "data=moved")
     assert "epochs=0: Input should be greater" in refused(*TRAIN, "other", "epochs=0")
-    settings = DEFINED["tones"].Settings()
+    settings = USER_RECIPES["tones"].Settings()
     assert pickle.loads(pickle.dumps(settings)) == settings
     run(*OWN, "predict", "run", "sounds/low/1.wav", "--out", "out.csv")
     _, (name, *written) = csv.reader(Path("out.csv").read_text().splitlines())

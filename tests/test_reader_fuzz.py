@@ -158,8 +158,8 @@ def damaged_json(draw, content):
 
 
 def read(recipe):
-    job = _recipes.job_of(recipe)(_recipes.settings_of(recipe)(), None, lambda text: None)
-    for dataset in job.read("data", check=True).values():
+    job = _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(), None, lambda text: None)
+    for dataset in job.read(Path("data")).values():
         dataset[0]
 
 

@@ -175,18 +175,18 @@ def test_one_small_image_trains_and_left_images_are_no_masks(run):
 
 
 def job_for(recipe, facts=None, **given):
-    return _recipes.job_of(recipe)(_recipes.settings_of(recipe)(**given), facts, lambda text: None)
+    return _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(**given), facts, lambda text: None)
 
 
-@pytest.mark.parametrize("recipe", _recipes.NAMES)
+@pytest.mark.parametrize("recipe", _recipes.BUILT_IN)
 def test_a_pickled_data_set_gives_the_same_batches_under_any_folders_name(recipe):
     MAKE.get(recipe, lambda: class_folders("data", 4))()
     folder = Path("data").rename("mes donne\u0301es 数据")
     job = job_for(recipe, **{} if recipe == "timeseries" else {"image_size": 32})
-    sets = job.read(str(folder), check=True)
+    sets = job.read(Path(folder))
     assert "\\\\" not in json.dumps(job.facts)
     for dataset in sets.values():
-        collate = job.loading(dataset, {"shuffle": False, "num_workers": 0}).get("collate_fn", default_collate)
+        collate = job.loader_options(dataset, {"shuffle": False, "num_workers": 0}).get("collate_fn", default_collate)
         batches = []
         for own, join in ((dataset, collate), pickle.loads(pickle.dumps((dataset, collate)))):
             treadle.seed(0)
@@ -208,10 +208,10 @@ def offline(monkeypatch):
 def test_without_a_network_the_way_round_is_named_and_works(recipe, more, offline):
     job = job_for(recipe, FACTS, model="test_convnext", image_size=32, **more)  # whose layers timm renames
     with pytest.raises(SettingError, match=r"init_from=FILE\.safetensors"):
-        job.model(pretrained=True)
+        job.pretrained_model()
     theirs = {key: torch.full_like(own, 7) for key, own in timm.create_model("test_convnext").state_dict().items()}
     save_file(theirs, "model.safetensors")
-    model = job.model(pretrained=False)
+    model = job.model()
     job.load_initial(treadle.Trainer(model, device="cpu"), Path("model.safetensors"))
     assert all((own == 7).all() for own in set(model.parameters()) - set(job.head(model).parameters()))
 
@@ -220,4 +220,4 @@ def test_a_model_that_cannot_be_built_is_not_blamed_on_the_network(offline):
     with pytest.raises(SettingError, match="cannot be built"):
         job_for("reid", FACTS, model="repvit_m0_9", last_stride=1).model(pretrained=True)
     with pytest.raises(SettingError, match="channels last"):
-        job_for("reid", FACTS, model="test_mambaout").model(pretrained=False)
+        job_for("reid", FACTS, model="test_mambaout").model()

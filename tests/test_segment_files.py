@@ -11,8 +11,8 @@ from support.scenes import LEGEND, SHARED, needs_shared, save, scene, scenes, wi
 
 import treadle
 from treadle._commands import config
-from treadle._recipes.segment.job import Segment
 from treadle._recipes.segment.listing import list_pairs
+from treadle._recipes.segment.recipe import Segment
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError, SettingError
 
@@ -25,7 +25,7 @@ def read(data="data", **settings):
     """The job, its data sets, and what it said."""
     said = []
     job = Segment(SegmentSettings(**{"image_size": 32, "scale": 1} | settings), None, said.append)
-    return job, job.read(str(data), check=True), "\n".join(said)
+    return job, job.read(Path(data)), "\n".join(said)
 
 
 def classes_in(job, name="images/0.png"):
@@ -260,7 +260,7 @@ def test_too_many_colours_are_refused_with_settings_that_work():
         read()
     Path("pasted.yaml").write_text(str(error.value).partition("\n")[2])
     job = Segment(config.for_training("pasted.yaml", "data", {}).settings, None, print)
-    job.read("data", check=True)
+    job.read(Path("data"))
     assert np.array_equal(np.array([0, 2, 1])[classes_in(job)], scene(0)[1])
 
 

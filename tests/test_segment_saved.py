@@ -16,7 +16,7 @@ from support.scenes import LEGEND, save, scene, scenes, train, with_palette
 
 import treadle
 from treadle._recipes.segment import predicted
-from treadle._recipes.segment.job import Segment
+from treadle._recipes.segment.recipe import Segment
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError, TreadleError
 
@@ -72,7 +72,7 @@ def write_set(kind, write, encode=lambda values: values, numbers=range(COUNT)):
 def read(**settings):
     """The job, and the images and the classes as its model gets them."""
     job = Segment(SegmentSettings(image_size=32, scale=1, **settings), None, lambda text: None)
-    job.read("data", check=True)
+    job.read(Path("data"))
     return job, *decoded(job)
 
 
@@ -158,7 +158,7 @@ def test_a_small_grey_class_in_jpeg_masks_is_not_taken_for_a_soft_edge():
         read()
     job, _, classes = read(classes={0: "floor", 128: "ball", 255: "box"}, unknown="nearest")
     assert np.array_equal(classes[0], mask // 127)
-    assert any("JPEG" in finding for finding in job.facts["findings"])
+    assert any("JPEG" in finding for finding in job._findings)
 
 
 def test_a_lossy_mask_is_refused_when_it_comes_to_be_scored():

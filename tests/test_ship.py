@@ -98,7 +98,7 @@ def test_each_recipe_is_slimmed_exported_and_loaded(run, refused, recipe, settin
     assert about == json.loads(json.dumps(model.about))
     names, answers = zip(*model.predict(inputs), strict=True)
     run("predict", folder, inputs, "--out", "found")
-    dataset = model._job.unlabelled([inputs])[0]
+    dataset = model._job.unlabelled([inputs])
     if recipe == "segment":
         assert np.array_equal(answers[0], Image.open(f"found/masks/{names[0]}.png"))
         image = Image.open("data/images/0.png").resize((96, 64))

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
-from treadle._recipes import job_of, settings_of
+from treadle._recipes import recipe_class, settings_of
 from treadle._slim import channel_importance, comparison, pruning, refitting
 from treadle._slim.phases import _FreezeStatistics
 from treadle._slim.plan import SlimPlan
@@ -86,7 +86,7 @@ def cut_at_random(model, inputs, asked=None):
 @torch.no_grad()
 def test_the_narrow_network_gives_what_the_masked_wide_one_gives(recipe, settings, request):
     treadle.seed(0)
-    wide = marked(job_of(recipe)(settings_of(recipe)(image_size=32, **settings), FACTS, print).model(pretrained=False))
+    wide = marked(recipe_class(recipe)(settings_of(recipe)(image_size=32, **settings), FACTS, print).model())
     inputs = torch.randn(2, 32, 32) if recipe == "handpose" else torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
     narrow = cut_at_random(wide, inputs)
     assert 0.45 < flops(narrow, inputs) / flops(wide, inputs) <= 0.6

@@ -67,7 +67,7 @@ def command():
         yield from (" ".join(f"$ treadle {name} {flag}".split()) for flag in flags)
     common = treadle.recipes.Settings.model_fields
     yield from (f"every recipe: {key}" for key in common)
-    for recipe in _recipes.NAMES:
+    for recipe in _recipes.BUILT_IN:
         yield from (f"{recipe}: {key}" for key in _recipes.settings_of(recipe).model_fields if key not in common)
 
 

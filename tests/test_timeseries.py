@@ -12,7 +12,7 @@ from support.scenes import train
 from support.subjects import table, visits
 
 from treadle._recipes.timeseries.dataset import collate
-from treadle._recipes.timeseries.job import Timeseries
+from treadle._recipes.timeseries.recipe import Timeseries
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.simta import decayed_mean
 
@@ -42,8 +42,8 @@ def test_the_running_mean_is_simtas_softmax_over_all_earlier_steps(rate):
 @pytest.mark.parametrize("model", ["attention", "simta"])
 def test_padding_and_company_change_no_answer(model):
     job = Timeseries(TimeseriesSettings(model=model, cutoff=9), None, print)
-    subjects = job.read(str(table(visits())), check=True)["train"]
-    network, series = job.model(pretrained=False).eval(), [subjects[index] for index in range(len(subjects))]
+    subjects = job.read(Path(table(visits())))["train"]
+    network, series = job.model().eval(), [subjects[index] for index in range(len(subjects))]
     together = network(*collate(series)[:3])
     assert {len(own.ages) for own in series} >= {0, 1, 3}
     assert torch.allclose(torch.cat([network(*collate([own])[:3]) for own in series]), together, atol=1e-5)

@@ -226,7 +226,7 @@ def test_a_variable_that_gives_the_label_is_refused_unless_named_and_then_is_a_f
     table(rows, "id,day,pulse,sugar,sex,label,bill,Length of stay")
     with pytest.raises(DataError, match=r"bill all but gives the label: AUROC 1\.00.* inputs='\+bill'"):
         read(exclude="pulse")
-    findings = "\n".join(read(exclude="pulse", inputs="+bill")[0].facts["findings"])
+    findings = "\n".join(read(exclude="pulse", inputs="+bill")[0]._findings)
     assert re.findall(r"may leak the label: (\w+)", findings) == ["bill", "Length"]
 
 

@@ -9,7 +9,7 @@ from support.scenes import train
 from support.series import read
 from support.subjects import table, visits
 
-from treadle._recipes.timeseries.job import Timeseries
+from treadle._recipes.timeseries.recipe import Timeseries
 from treadle.errors import DataError, SettingError
 
 NOISE = "id,day,a,b,c,label"
@@ -80,7 +80,7 @@ def test_in_a_given_split_the_training_copy_is_left_out_and_counted():
     rows = [[*row, "test" if row[0] % 10 else "train"] for row in noise(40, 2) if row[0] % 10 == 0 or row[0] < 80]
     job, sets, _ = read(table(rows, f"{NOISE},split"))
     assert (people(sets["test"]), people(sets["train"]) & people(sets["test"])) == (set(range(8)), set())
-    assert any(text.startswith("8 train subjects are copies") for text in job.facts["findings"])
+    assert any(text.startswith("8 train subjects are copies") for text in job._findings)
 
 
 def test_the_stays_of_a_patient_stay_together_and_a_split_that_parts_them_is_refused():
@@ -137,7 +137,7 @@ def test_text_or_presence_that_gives_the_label_is_refused(column, message):
 
 def test_a_last_value_that_tells_the_label_is_a_finding():
     rows = [[*row, 5 * row[5] if number % 6 == 5 else row[2] * 9] for number, row in enumerate(noise(60))]
-    findings = read(table(rows, f"{NOISE},late"))[0].facts["findings"]
+    findings = read(table(rows, f"{NOISE},late"))[0]._findings
     assert any("late tells much of the label by itself: AUROC 1.00" in text for text in findings)
 
 
@@ -163,8 +163,8 @@ def test_identifiers_are_no_inputs_and_no_metadata(heading, form):
     table([[*row, form.format(row[0])] for row in visits()], f"id,day,pulse,sugar,sex,label,{heading}")
     job = read()[0]
     assert list(job.facts["variables"]) == ["pulse", "sex", "sugar"]
-    assert f"Not used, since they are identifiers, dates or free text: {heading}." in job.facts["findings"]
-    assert form.format(7) not in json.dumps(job.interface().preprocessing)
+    assert f"Not used, since they are identifiers, dates or free text: {heading}." in job._findings
+    assert form.format(7) not in json.dumps(job.export_spec().preprocessing)
 
 
 def test_names_cannot_be_made_inputs_and_rare_levels_are_not_kept():

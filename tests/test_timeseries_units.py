@@ -86,9 +86,9 @@ def test_codes_stay_categories_and_two_numbers_in_a_cell_are_refused():
 
 def test_other_data_is_brought_into_the_runs_units():
     job = read(with_pulses(lambda _, pulse: f"{pulse} kg"))[0]
-    expected = job.unlabelled(["data"])[0]
+    expected = job.unlabelled(["data"])
     rows = [[subject, day * 24, f"{pulse * 1000:.0f} g", *rest] for subject, day, pulse, *rest in ROWS]
-    found = job.unlabelled([str(table(rows, "id,hour,pulse,sugar,sex,label", "new.csv"))])[0]
+    found = job.unlabelled([str(table(rows, "id,hour,pulse,sugar,sex,label", "new.csv"))])
     for index in range(24):
         for part, expected_part in zip(found[index], expected[index], strict=True):
             np.testing.assert_allclose(part, expected_part, atol=1e-4)
@@ -154,7 +154,7 @@ def test_an_early_value_hides_no_stay():
     path = stays(datetime.isoformat)
     path.write_text(path.read_text() + "0,2023-01-01T00:00:00+00:00,,900,f,0,\n")
     job = read(cutoff="2d", start="admitted")[0]
-    assert len(job.unlabelled(["data"])[0][0].ages) == 1 + COLUMNS["id"].count(0)
+    assert len(job.unlabelled(["data"])[0].ages) == 1 + COLUMNS["id"].count(0)
 
 
 def test_a_cutoff_with_a_unit_needs_that_of_the_times():

@@ -1,6 +1,28 @@
-"""A recipe of your own, for the command to run."""
+"""The interface of a recipe. The built-in recipes are written on it, and so is one of your own."""
 
+from treadle._recipes.core.mixins import (
+    Batching,
+    CustomSplits,
+    DataToScore,
+    Exporting,
+    FineTuning,
+    Monitoring,
+    Predicting,
+    Reporting,
+)
+from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.settings import Settings, setting
-from treadle._recipes.own.recipe import Recipe
 
-__all__ = ["Recipe", "Settings", "setting"]
+__all__ = [
+    "Batching",
+    "CustomSplits",
+    "DataToScore",
+    "Exporting",
+    "FineTuning",
+    "Monitoring",
+    "Predicting",
+    "Recipe",
+    "Reporting",
+    "Settings",
+    "setting",
+]

@@ -1,13 +1,15 @@
 """Time series as the recipe reads them."""
 
-from treadle._recipes.timeseries.job import Timeseries
+from pathlib import Path
+
+from treadle._recipes.timeseries.recipe import Timeseries
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 
 
 def read(data="data", settings=None, **given):
     said = []
     job = Timeseries(settings or TimeseriesSettings(**given), None, said.append)
-    return job, job.read(str(data), check=True), "\n".join(said)
+    return job, job.read(Path(data)), "\n".join(said)
 
 
 def series(data="data", **settings):

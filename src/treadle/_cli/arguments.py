@@ -16,7 +16,7 @@ def _recipe_names(incomplete: str) -> list[str]:
     """With no match the shell offers files."""
     from treadle import _recipes
 
-    return [name for name in _recipes.NAMES if name.startswith(incomplete)]
+    return [name for name in _recipes.BUILT_IN if name.startswith(incomplete)]
 
 
 def _keys(incomplete: str) -> list[str]:
@@ -25,7 +25,7 @@ def _keys(incomplete: str) -> list[str]:
 
     if not incomplete.isidentifier() or any(Path().glob(f"{incomplete}*")):
         return []
-    keys = {key for name in _recipes.NAMES for key in _recipes.settings_of(name).model_fields}
+    keys = {key for name in _recipes.BUILT_IN for key in _recipes.settings_of(name).model_fields}
     return sorted(f"{key}=" for key in keys if key.startswith(incomplete))
 
 

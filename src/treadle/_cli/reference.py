@@ -34,7 +34,7 @@ def settings_page() -> str:
         "What `treadle train --help` lists. The last column says whether a [resume](command.md#resume) may change it.",
         "Where a recipe's table repeats a key of the first, its default holds.",
     ]
-    for title, rows in settings_tables(_recipes.NAMES).items():
+    for title, rows in settings_tables(_recipes.BUILT_IN).items():
         lines += ["", f"## {title.capitalize()}", "", "| key | default | meaning | at a resume |", "|---|---|---|---|"]
         lines += [f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in rows]
     return "\n".join(lines)

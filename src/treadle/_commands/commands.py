@@ -39,7 +39,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         folder = world.on_main(lambda: default_folder(config.recipe))
         parts.say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
     untrained = _Untrained(loader(sets[split]))
-    trainer = trainer_for(job, model, config, [untrained, *job.callbacks(sets["val"], loader)], folder)
+    trainer = trainer_for(job, model, config, [untrained, *job.monitoring.callbacks(sets["val"], loader)], folder)
     loaders = loader(sets["train"], training=True), loader(sets["val"])
     with ExitStack() as stack:
 
@@ -52,9 +52,9 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         which = parts.which_weights(folder)
         trainer.load(folder)
         scores = parts.scores_of(job, trainer, sets[split])
-        before = job.reported(untrained.scores)
-        name, trivial = job.trivial(sets[split])
-        rivals = job.rivals(sets, split) if trainer.is_main else {}
+        before = job.reporting.reported_scores(untrained.scores)
+        name, trivial = job.reporting.trivial_baseline(sets[split])
+        rivals = job.reporting.fitted_baselines(sets, split) if trainer.is_main else {}
         parts.show(job, split, {which: scores, **rivals, "untrained": before, name: trivial})
         parts.keep_scores(job, folder, split, which, scores, untrained=before, trivial=trivial, **rivals)
 
@@ -63,20 +63,20 @@ def begin(config: Config, stored: StoredRun | None) -> tuple[Job, dict[str, Any]
     """The job, its data sets, and its model as training starts or resumes with it."""
     settings, resumes = config.settings, stored is not None and stored.is_under_way
     device = find_device(settings.device)
-    job = _recipes.job_of(config.recipe)(settings, stored.facts if stored and resumes else None, parts.say)
-    sets = job.read(config.data, check=not resumes)
+    job = _recipes.make_job(config.recipe, settings, stored.facts if stored and resumes else None, parts.say)
+    sets = job.read(config.data)
     treadle.seed(settings.seed)
     is_pretrained = training.is_pretrained(settings)
     model = job.model(pretrained=is_pretrained and not resumes).to(device)
-    training.initialise(job.head(model) if is_pretrained else model, settings)
+    training.initialise(job.fine_tuning.head(model) if is_pretrained else model, settings)
     if settings.init_from and not resumes:
-        with freezing.filling_frozen_layers(model, job.head(model), settings):
-            job.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
+        with freezing.filling_frozen_layers(model, job.fine_tuning.head(model), settings):
+            job.fine_tuning.load_initial(treadle.Trainer(model, device=device), _unslimmed(Path(settings.init_from)))
     return job, sets, model
 
 
 def trainer_for(job: Job, model: nn.Module, config: Config, more: list[Any], folder: Path | None) -> treadle.Trainer:
-    head = job.head(model)
+    head = job.fine_tuning.head(model)
     return treadle.Trainer(
         model,
         lambda model: training.optimizer(model, head, config.settings),
@@ -87,7 +87,7 @@ def trainer_for(job: Job, model: nn.Module, config: Config, more: list[Any], fol
 
 
 def check(config: Config, out: Path | None) -> None:
-    _recipes.job_of(config.recipe)(config.settings, None, parts.say).check(config.data, out)
+    _recipes.make_job(config.recipe, config.settings, None, parts.say).check(config.data, out)
 
 
 def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool) -> None:
@@ -95,7 +95,7 @@ def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool
         job, trainer, which = _best_of(run, config)
         split, dataset = job.read_to_score(config.data, split)
         scores = parts.scores_of(job, trainer, dataset)
-        name, trivial = job.trivial(dataset)
+        name, trivial = job.reporting.trivial_baseline(dataset)
         parts.show(job, split, {which: scores, name: trivial})
     if as_json and trainer.is_main:
         print(to_json({key: value for key, value in scores.items() if not isinstance(value, list)}))
@@ -103,10 +103,10 @@ def evaluate(run: StoredRun, config: Config, split: str | None, *, as_json: bool
 
 def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
     job = parts.job_for(run, config)
-    writer = _recipes.prediction_writer(config.recipe)(job, out or run.folder / "predictions")
+    writer = job.prediction_writer(out or run.folder / "predictions")
     model, which = parts.best_model(run, job)
     parts.say(f"Predicting with the {which}.")
-    predicting.write_predictions(writer, model, inputs)
+    predicting.write_predictions(job, writer, model, inputs)
 
 
 class _Untrained(Callback):

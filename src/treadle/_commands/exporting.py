@@ -19,7 +19,7 @@ from treadle.errors import RunError
 def export(run: StoredRun, config: Config, out: Path) -> None:
     require_replaceable(out)
     job = parts.job_for(run, config)
-    (model, which), interface = parts.best_model(run, job), job.interface()
+    (model, which), interface = parts.best_model(run, job), job.export_spec()
     parts.say(f"Exporting the {which}.")
     shipped = ExportedModel(model, interface)
     try:

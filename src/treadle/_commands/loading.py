@@ -13,7 +13,6 @@ from treadle._checkpoint.sources import read_stored
 from treadle._checkpoint.weights import unwrapped
 from treadle._checkpoint.widths import take_widths
 from treadle._commands import parts
-from treadle._commands.predicting import keep_no_images
 from treadle._commands.stored import StoredRun
 from treadle._engine.kept_weights import load_stored
 from treadle._formats.tables import text_encoding
@@ -28,7 +27,7 @@ class Predictor(ExportedModel):
     """Called on tensors, it is what `treadle export` writes. `about` is that file's metadata."""
 
     def __init__(self, model: nn.Module, job: Job, recipe: str) -> None:
-        interface = job.interface()
+        interface = job.export_spec()
         super().__init__(model, interface)
         self.about: dict[str, Any] = {"recipe": recipe, **interface.about()}
         self._job = job
@@ -37,7 +36,6 @@ class Predictor(ExportedModel):
         """Each sample's name and answer, for the files and folders that `treadle predict` takes."""
         if not inputs or not all(isinstance(own, (str, os.PathLike)) for own in inputs):
             raise SettingError("predict takes files or folders, as in predict('a.jpg', 'more/'). For a list: *paths.")
-        keep_no_images(self._job)
         with text_encoding(self._job.settings.encoding):
             dataset, forward = self._job.unlabelled([os.fspath(own) for own in inputs])
             trainer = treadle.Trainer(self.model, device=next(self.parameters()).device)

@@ -44,7 +44,11 @@ def loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
         workers = 0 if find_device(settings.device).type == "cpu" else min(8, torch.get_num_threads())
     is_one_left = len(dataset) % settings.batch_size == 1 < len(dataset)  # BatchNorm cannot train on it
     usual = {"batch_size": settings.batch_size, "shuffle": training, "drop_last": training and is_one_left}
-    return DataLoader(dataset, **job.loading(dataset, usual | {"num_workers": workers}), persistent_workers=workers > 0)
+    return DataLoader(
+        dataset,
+        **job.batching.loader_options(dataset, usual | {"num_workers": workers}),
+        persistent_workers=workers > 0,
+    )
 
 
 def for_scoring(job: Job) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def for_fit(settings: Settings, *, accept_changes: bool) -> dict[str, Any]:
 
 
 def job_for(run: StoredRun, config: Config, speak: Callable[[str], None] = say) -> Job:
-    return _recipes.job_of(config.recipe)(config.settings, run.facts, speak)
+    return _recipes.make_job(config.recipe, config.settings, run.facts, speak)
 
 
 def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
@@ -101,7 +105,7 @@ def which_weights(folder: Path) -> str:
 def scores_of(job: Job, trainer: treadle.Trainer, dataset: Any) -> dict[str, Any]:
     metrics = job.scoring()["metrics"]
     wanted = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
-    return job.reported(trainer.evaluate(loader(job, dataset), intervals=wanted))
+    return job.reporting.reported_scores(trainer.evaluate(loader(job, dataset), intervals=wanted))
 
 
 def headline_of(job: Job, scores: dict[str, Any]) -> list[str]:
@@ -114,14 +118,19 @@ def show(job: Job, split: str, rows: dict[str, dict[str, float]]) -> None:
     rows = {name: own for name, own in rows.items() if own}
     tables = class_table(scores, split), score_table(rows, headline, f"{split}, {scores['samples']:,} samples")
     notes = "\n".join(f"- {note}" for note in [*caveats(job, split), *job.facts.get("findings", ())])
-    texts = [*tables, _intervals(scores, headline), job.explain_scores(), notes and f"About these scores:\n{notes}"]
+    texts = [
+        *tables,
+        _intervals(scores, headline),
+        job.reporting.explain_scores(),
+        notes and f"About these scores:\n{notes}",
+    ]
     for text in filter(None, texts):
         say(f"\n{text}")
 
 
 def caveats(job: Job, split: str) -> list[str]:
     """Why the scores of this split are better than those of new data will be."""
-    if not job.is_own_data or split not in ("train", "val"):
+    if not job.is_run_data or split not in ("train", "val"):
         return []
     reason = "The model was trained on the train split" if split == "train" else "The val split chose the weights"
     return [f"{reason}, so its scores are optimistic. For a fair score, use a test split."]

@@ -28,7 +28,7 @@ def require_apart_from_data(folder: Path, config: Config) -> None:
         cause = f"would get a run's pictures among those beside {config.data}"
     elif any(map(data.is_relative_to, subfolders)):
         cause = f"would get a run's files in {config.data}, which is the data"
-    elif out.is_relative_to(data) and config.recipe not in _recipes.NAMES:
+    elif out.is_relative_to(data) and config.recipe not in _recipes.BUILT_IN:
         cause = f"lies within {config.data}, where {config.recipe} could take the run's files for data"
     elif out.is_relative_to(data) and _holds_users_files(out):
         cause = f"is a part of the data in {config.data}"

@@ -19,10 +19,8 @@ from treadle._distributed.devices import find_device, join_world
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.writer import PredictionWriter
-from treadle._recipes.image.job import ImageJob
 from treadle._run.staging import Staging
 from treadle._version import __version__
-from treadle._vision.cache import LastImageCache
 
 _FEWEST_BATCHES = 8
 _BYTES_IN_A_PART = 8 * 2**20
@@ -30,34 +28,32 @@ _SECONDS_BETWEEN_NEWS = 30
 _OF_THE_MACHINE = ("device", "devices", "workers", "skip_bad", "cache_mb", "cache_disk_mb", "cache_dir")
 
 
-def write_predictions(writer: PredictionWriter, model: nn.Module, inputs: Sequence[str]) -> None:
-    job = writer.job
+def write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inputs: Sequence[str]) -> None:
     world = join_world(find_device(job.settings.device))
-    keep_no_images(job)
     with text_encoding(job.settings.encoding), closing(Staging(*writer.destination)) as staging:
 
         def begin() -> tuple[range, bool]:
             staging.require_room(writer.files)
-            staging.begin(_identity(writer, model))
+            staging.begin(_identity(job, writer, model))
             if staging.done:
                 parts.say(f"Resuming after {staging.done:,} of {len(writer.dataset):,} samples.")
-            return _next_part(writer, staging), staging.is_whole
+            return _next_part(job, writer, staging), staging.is_whole
 
         def append(part: range, answers: Any) -> range:
             staging.append(writer.rows(part, answers), part.stop)
-            return _next_part(writer, staging)
+            return _next_part(job, writer, staging)
 
         world.on_main(partial(staging.require_room, writer.files))  # before the inputs are read, which takes a while
         writer.read(inputs, staging.files)
         part, is_whole = world.on_main(begin)
         last_news = time.monotonic()
         while part:
-            part = world.on_main(partial(append, part, _answers(writer, model, part)))
+            part = world.on_main(partial(append, part, _answers(job, writer, model, part)))
             if part and time.monotonic() - last_news > _SECONDS_BETWEEN_NEWS:
                 parts.say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
                 last_news = time.monotonic()
         pictured = [] if is_whole else writer.pictured()
-        answers = _answers(writer, model, pictured) if pictured else None
+        answers = _answers(job, writer, model, pictured) if pictured else None
         if world.is_main:
             if not is_whole:
                 writer.finish(staging.files, answers)
@@ -65,14 +61,9 @@ def write_predictions(writer: PredictionWriter, model: nn.Module, inputs: Sequen
             parts.say(writer.summary())
 
 
-def keep_no_images(job: Job) -> None:
-    if isinstance(job, ImageJob):
-        job.cache = LastImageCache()
-
-
-def _next_part(writer: PredictionWriter, staging: Staging) -> range:
+def _next_part(job: Job, writer: PredictionWriter, staging: Staging) -> range:
     """Whole batches. Parts grow, and depend on neither the clock nor the processes, so a resume has the same ones."""
-    batch_size = parts.loader(writer.job, writer.dataset).batch_size or 1
+    batch_size = parts.loader(job, writer.dataset).batch_size or 1
     done = staging.done
     batches = min(max(done // batch_size, _FEWEST_BATCHES), writer.MOST_BATCHES)
     if staging.appended_bytes:
@@ -81,12 +72,12 @@ def _next_part(writer: PredictionWriter, staging: Staging) -> range:
     return range(done, min(done + batches * batch_size, len(writer.dataset)))
 
 
-def _answers(writer: PredictionWriter, model: nn.Module, places: Sequence[int]) -> Any:
+def _answers(job: Job, writer: PredictionWriter, model: nn.Module, places: Sequence[int]) -> Any:
     """Each part has a Trainer and a seed of its own, so what it draws at random is the same after a resume."""
-    seed = _seeding.derive((writer.job.settings.seed, "part", places[0]))[0] >> 1
-    arguments: dict[str, Any] = {**parts.for_scoring(writer.job), "seed": seed}
+    seed = _seeding.derive((job.settings.seed, "part", places[0]))[0] >> 1
+    arguments: dict[str, Any] = {**parts.for_scoring(job), "seed": seed}
     trainer = treadle.Trainer(model, **arguments)
-    return trainer.predict(parts.loader(writer.job, _Part(writer.dataset, places)), writer.forward)
+    return trainer.predict(parts.loader(job, _Part(writer.dataset, places)), writer.forward)
 
 
 class _Part(Dataset):
@@ -103,9 +94,8 @@ class _Part(Dataset):
         return self._dataset.sample_name(self._places[index])
 
 
-def _identity(writer: PredictionWriter, model: nn.Module) -> str:
+def _identity(job: Job, writer: PredictionWriter, model: nn.Module) -> str:
     """A hash of all that the files' bytes depend on."""
-    job = writer.job
     digest = hashlib.sha256()
     for name, value in model.state_dict().items():
         digest.update(name.encode())

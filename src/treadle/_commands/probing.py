@@ -30,11 +30,11 @@ def replay(run: StoredRun, config: Config, step: int, out: Path | None) -> None:
     out = out or run.folder / f"step-{step}.jpg"
     require_replaceable(out)
     job = parts.job_for(run, config)
-    train = job.read(config.data, check=False)["train"]
+    train = job.read(config.data)["train"]
     if job.facts.get("data") != run.facts.get("data"):
         raise SettingError(f"The files of {config.data} have changed, so its batches are no longer those of the run.")
     found = replayed(parts.loader(job, train, training=True), config.settings.seed, step)
     parts.say("\n".join([f"The {len(found.names)} samples of step {step:,}:", *(f"  {name}" for name in found.names)]))
-    if sheet := job.picture_of(train, found.indices, found.batch):
+    if sheet := job.monitoring.draw_batch(train, found.indices, found.batch):
         save_picture(sheet, out)
         parts.say(f"As the model gets them: {out}")

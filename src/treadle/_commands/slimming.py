@@ -39,18 +39,19 @@ def _slim(job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPla
             f"A {config.recipe} model cannot be slimmed: it has no convolutions, whose channels slimming removes. "
             "For a smaller one, train with a lower width or fewer members."
         )
-    settings, loader, trained_on = config.settings, partial(parts.loader, job), job.facts["data"]
-    sets = job.read(config.data, check=False)
-    if job.facts["data"] != trained_on:
+    settings, loader, trained_on = config.settings, partial(parts.loader, job), job.facts.get("data")
+    sets = job.read(config.data)
+    if job.facts.get("data") != trained_on:
         raise SettingError(
             f"{config.data} does not hold the files that the run was trained on, so what was held out then could be "
             "trained on now. Give data=PATH of the data as it was."
         )
     options = parts.for_training(job, config) | parts.for_fit(settings, accept_changes=accept_changes)
-    options["callbacks"] = training.run_callbacks(wide, job.head(wide), settings) + job.callbacks(sets["val"], loader)
+    options["callbacks"] = training.run_callbacks(wide, job.fine_tuning.head(wide), settings)
+    options["callbacks"] += job.monitoring.callbacks(sets["val"], loader)
     slimming = Slimming(
         wide,
-        lambda model: training.optimizer(model, job.head(model), settings),
+        lambda model: training.optimizer(model, job.fine_tuning.head(model), settings),
         loader(sets["train"], training=True),
         folder,
         plan,
@@ -60,7 +61,7 @@ def _slim(job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPla
         split = "test" if "test" in sets else "val"
         which = parts.which_weights(folder)
         before, after = (parts.scores_of(job, slimming.judge(each), sets[split]) for each in (slimming.wide, narrow))
-        name, trivial = job.trivial(sets[split])
+        name, trivial = job.reporting.trivial_baseline(sets[split])
         parts.show(job, split, {which: after, "before slimming": before, name: trivial})
         slimming.compare(split, [before, after], narrow, parts.headline_of(job, after))
         parts.keep_scores(job, folder, split, which, after, unslimmed=before, trivial=trivial)

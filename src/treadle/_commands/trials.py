@@ -92,8 +92,8 @@ def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:
         is_done, stored = _state_of(folder / name)
         if is_done and stored and (config.data, stored.config.data) not in seen:
             seen.add((config.data, stored.config.data))
-            job = _recipes.job_of(config.recipe)(config.settings, None, lambda _: None)
-            job.read(config.data, check=True)
+            job = _recipes.make_job(config.recipe, config.settings, None, lambda _: None)
+            job.read(config.data)
             keys = {"data", "witnesses", "manifest"} & stored.facts.keys()
             if any(job.facts.get(key) != stored.facts[key] for key in keys):
                 raise SettingError(

@@ -1,43 +1,54 @@
-"""Whole jobs for the command. A recipe is a package with a `settings` module, which needs no torch, and a `job`."""
+"""The built-in recipes, and finding a recipe by its name.
 
-from collections.abc import Callable
-from functools import partial
+A built-in recipe is a package. Its `settings` module needs no torch, and its `recipe` module has its class.
+"""
+
+from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from treadle._recipes.core.recipe import USER_RECIPES, Recipe
 from treadle._recipes.core.settings import Settings
-from treadle._recipes.own.recipe import DEFINED
 from treadle.errors import SettingError, nearest
 
 if TYPE_CHECKING:
     from treadle._recipes.core.job import Job
-    from treadle._recipes.core.writer import PredictionWriter
 
-NAMES = ("classify", "segment", "keypoints", "reid", "handpose", "timeseries")
+BUILT_IN = ("classify", "segment", "keypoints", "reid", "handpose", "timeseries")
 
 
 def names() -> list[str]:
-    """Ours, and those that the user has defined."""
-    return [*NAMES, *DEFINED]
+    """Return the names of the built-in recipes, and of those that the user has imported."""
+    return [*BUILT_IN, *USER_RECIPES]
 
 
-def settings_of(recipe: str) -> type[Settings]:
-    if recipe not in names():
+def settings_of(name: str) -> type[Settings]:
+    """Return a recipe's settings class, without importing torch."""
+    _require_known(name)
+    if name in USER_RECIPES:
+        return USER_RECIPES[name].Settings
+    return getattr(import_module(f"{__name__}.{name}.settings"), f"{name.capitalize()}Settings")
+
+
+def recipe_class(name: str) -> type[Recipe]:
+    _require_known(name)
+    if name in USER_RECIPES:
+        return USER_RECIPES[name]
+    return getattr(import_module(f"{__name__}.{name}.recipe"), name.capitalize())
+
+
+def make_job(name: str, settings: Settings, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> "Job":
+    """Return the recipe of this name, ready to run. `facts` are a stored run's, or `None` for a new run."""
+    from treadle._recipes.core.job import Job  # it imports torch
+
+    return Job(recipe_class(name), settings, facts, say)
+
+
+def _require_known(name: str) -> None:
+    if name not in names():
         raise SettingError(
-            f"There is no recipe called {recipe!r}.{nearest(str(recipe), names())} Recipes: {', '.join(names())}. "
+            f"There is no recipe called {name!r}.{nearest(str(name), names())} Recipes: {', '.join(names())}. "
             "For one of your own, begin with: treadle --recipe FILE.py"
         )
-    if recipe in NAMES and recipe in DEFINED:
-        raise SettingError(f"Treadle has a recipe called {recipe}. Give {DEFINED[recipe].__name__} another name.")
-    return DEFINED[recipe].Settings if recipe in DEFINED else import_module(f"{__name__}.{recipe}.settings").SETTINGS
-
-
-def job_of(recipe: str) -> "Callable[..., Job]":
-    settings_of(recipe)
-    if recipe in DEFINED:
-        return partial(import_module(f"{__name__}.own.job").OwnJob, DEFINED[recipe])
-    return import_module(f"{__name__}.{recipe}.job").JOB
-
-
-def prediction_writer(recipe: str) -> "type[PredictionWriter]":
-    return import_module(f"{__name__}.{'own' if recipe in DEFINED else recipe}.outputs").WRITER
+    if name in BUILT_IN and name in USER_RECIPES:
+        raise SettingError(f"Treadle has a recipe called {name}. Give {USER_RECIPES[name].__name__} another name.")

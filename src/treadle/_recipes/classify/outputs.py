@@ -1,10 +1,10 @@
 """The files that `treadle predict` writes for `classify`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle._recipes.classify.job import Classify
 from treadle._recipes.core.destinations import file_or_folder
 from treadle._recipes.core.previews import spread
 from treadle._recipes.core.writer import PredictionWriter, sheet_name
@@ -12,16 +12,19 @@ from treadle._run.files import write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import contact_sheet, encoded
 
+if TYPE_CHECKING:
+    from treadle._recipes.classify.recipe import Classify
+
 _PRINTED, _IN_A_SHEET = 10, 48
 
 
-class LabelWriter(PredictionWriter[Classify]):
-    def __init__(self, job: Classify, out: Path) -> None:
-        super().__init__(job, out)
+class LabelWriter(PredictionWriter["Classify"]):
+    def __init__(self, recipe: "Classify", out: Path) -> None:
+        super().__init__(recipe, out)
         self.destination, self._table = file_or_folder(out, [".csv"])
         self._sheet = sheet_name(self._table)
         self.files = [self._table, self._sheet]
-        self._classes = job.facts["classes"]
+        self._classes = recipe.facts["classes"]
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
         header = ["file", "label", *(f"p_{name}" for name in self._classes)]
@@ -41,7 +44,9 @@ class LabelWriter(PredictionWriter[Classify]):
         cells = [self.dataset.image(place) for place in shown]
         write_file(staged / self._sheet, encoded(contact_sheet(cells, captions)))
         for place in self._printed():
-            self.job.say(f"{self.dataset.sample_name(place)}  {self._label(shares[place])}  {shares[place].max():.1%}")
+            self.recipe.say(
+                f"{self.dataset.sample_name(place)}  {self._label(shares[place])}  {shares[place].max():.1%}"
+            )
 
     def summary(self) -> str:
         folder = self.destination.folder
@@ -52,6 +57,3 @@ class LabelWriter(PredictionWriter[Classify]):
 
     def _label(self, shares: Tensor) -> str:
         return self._classes[int(shares.argmax())]
-
-
-WRITER = LabelWriter

@@ -54,6 +54,3 @@ class ClassifySettings(ImageSettings):
         preset = _FOR_DIGITS if is_digits(data) else {}
         cropping = {"crop": 0.35} if given.get("framing") == "centre" else {}
         return {**super().defaults_for(data, {**preset, **given}), **cropping, **preset}
-
-
-SETTINGS = ClassifySettings

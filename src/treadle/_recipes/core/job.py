@@ -1,110 +1,118 @@
-"""What a recipe gives the command."""
+"""A recipe as the commands run it, with a default in the place of each optional part that it lacks."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, TypeVar
 
-from PIL.Image import Image
 from torch import nn
-from torch.utils.data import DataLoader
 
-import treadle
+from treadle._recipes.core.default_splits import DefaultSplits, existing
+from treadle._recipes.core.default_writer import OutputWriter, WithSampleNames
 from treadle._recipes.core.export_spec import ExportSpec
+from treadle._recipes.core.mixins import (
+    Batching,
+    CustomSplits,
+    Exporting,
+    FineTuning,
+    Forward,
+    Monitoring,
+    Predicting,
+    Reporting,
+)
+from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.writer import PredictionWriter
+from treadle.errors import SettingError
 
-S = TypeVar("S", bound=Settings)
-MakeLoader = Callable[[Any], DataLoader]
-Forward = Callable[[nn.Module, Any], Any]
+Mixin = TypeVar("Mixin")
 
 
-class Job(ABC, Generic[S]):
-    """`facts` are what it learns from the training data, such as the classes. They are stored with the run, as
-    JSON, and are enough to rebuild the model."""
+class Job:
+    """One recipe, with its settings and, for a stored run, the facts that were stored."""
 
-    HEADLINE: ClassVar[Sequence[str]]
-    """The scores to show beside the baselines."""
-
-    def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
-        self.settings, self.facts, self.say = settings, dict(facts or {}), say
-        self.is_own_data = True
+    def __init__(
+        self,
+        recipe_class: type[Recipe],
+        settings: Settings,
+        stored_facts: Mapping[str, Any] | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self.name = recipe_class.__name__
+        if missing := sorted(recipe_class.__abstractmethods__):
+            raise SettingError(f"The recipe {self.name} lacks the method(s) {', '.join(missing)}.")
+        self.settings = settings
+        self.is_run_data = True
         """Whether the data that was last read is that of the run."""
 
-    def note_finding(self, text: str) -> None:
-        """Say something about the data that bears on the score. It is stored, and shown again beside the score."""
-        self.say(text)
-        self.keep_finding(text)
+        facts = None if stored_facts is None else dict(stored_facts)
+        findings = facts.pop("findings", []) if facts else []
+        self._splits: Any
+        """What reads and splits the data, and has the facts to store: the recipe, or `DefaultSplits` around it."""
+        if issubclass(recipe_class, CustomSplits):
+            self.recipe: Recipe = recipe_class(settings, facts, say)
+            self._splits = self.recipe
+        else:
+            self.recipe = recipe_class(settings, facts and facts.get("own", {}), say)
+            self._splits = DefaultSplits(self.recipe, facts)
+        self.recipe._findings = list(findings)
 
-    def keep_finding(self, text: str) -> None:
-        if text not in self.facts.setdefault("findings", []):
-            self.facts["findings"].append(text)
+        self.batching = self._part(Batching)
+        self.fine_tuning = self._part(FineTuning)
+        self.monitoring = self._part(Monitoring)
+        self.reporting = self._part(Reporting)
+        self._predicting = self._part(Predicting)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the run stores of its data."""
+        findings = {"findings": list(self.recipe._findings)} if self.recipe._findings else {}
+        return {**self._splits.facts, **findings}
+
+    def read(self, data: str) -> dict[str, Any]:
+        """Return the data sets `train` and `val`, and `test` if there is one."""
+        return dict(self._splits.read(Path(data)))
+
+    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+        """Return one split's name and its data set, without augmentation."""
+        split, dataset, self.is_run_data = self._splits.read_to_score(Path(data), split)
+        return split, dataset
+
+    def check(self, data: str, out: Path | None) -> None:
+        self._splits.check(Path(data), out)
+
+    def model(self, *, pretrained: bool) -> nn.Module:
+        model = self.fine_tuning.pretrained_model() if pretrained else None
+        return self.recipe.model() if model is None else model
+
+    def scoring(self) -> dict[str, Any]:
+        """Return the Trainer's `loss` or `objective`, and its `metrics`."""
+        arguments = dict(self.recipe.scoring())
+        if unknown := sorted(arguments.keys() - {"loss", "objective", "metrics"}):
+            raise SettingError(f"{self.name}.scoring gave {unknown[0]!r}. It gives loss or objective, and metrics.")
+        return {"metrics": {}} | arguments
 
     def headline(self) -> Sequence[str]:
-        return self.HEADLINE
+        return self.reporting.headline() or [*self.scoring()["metrics"], "loss"]
 
-    @abstractmethod
-    def read(self, data: str, *, check: bool) -> dict[str, Any]:
-        """The data sets `train` and `val`, and `test` if there is one, to train with. `check` opens every file."""
+    def export_spec(self) -> ExportSpec:
+        if isinstance(self.recipe, Exporting):
+            return self.recipe.export_spec()
+        if not isinstance(self._splits, DefaultSplits):
+            raise SettingError(f"For this, {self.name} must subclass recipes.Exporting and define export_spec.")
+        return self._splits.export_spec()
 
-    @abstractmethod
-    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
-        """One split's name and its data set, without augmentation."""
+    def unlabelled(self, inputs: Sequence[str]) -> tuple[Any, Forward]:
+        """Return the data set of new files, and the function that predicts a batch of it."""
+        reads_only_files = isinstance(self._splits, DefaultSplits)
+        paths = [existing(Path(name)) if reads_only_files else Path(name) for name in inputs]
+        dataset = self.recipe.unlabelled(paths)
+        forward = self._predicting.prediction_forward(dataset)
+        return dataset if hasattr(dataset, "sample_name") else WithSampleNames(dataset), forward
 
-    @abstractmethod
-    def check(self, data: str, out: Path | None) -> None:
-        """Say all there is to say about the data, and picture it. Raise a `DataError` if training would be refused."""
+    def prediction_writer(self, out: Path) -> PredictionWriter:
+        writer = self._predicting.prediction_writer(out)
+        return writer or OutputWriter(self.recipe, out, self.unlabelled, self.facts.get("place"))
 
-    @abstractmethod
-    def model(self, *, pretrained: bool) -> nn.Module: ...
-
-    @abstractmethod
-    def head(self, model: nn.Module) -> nn.Module:
-        """The part that no pretraining covers. The rest is the backbone."""
-
-    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
-        """Put the weights of `init_from` into the trainer's model. A head of another shape stays untrained."""
-        trainer.load(source, strict=False)
-
-    @abstractmethod
-    def scoring(self) -> dict[str, Any]:
-        """The Trainer's `loss` or `objective`, and its `metrics`."""
-
-    def loading(self, dataset: Any, usual: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of a data set's `DataLoader`. The `usual` ones have `shuffle` on for training."""
-        return usual
-
-    def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
-        """A split's scores as the user is to see them."""
-        return scores
-
-    def rivals(self, sets: Mapping[str, Any], split: str) -> dict[str, dict[str, float]]:
-        """The scores of simple methods that learn from the same data, by name."""
-        return {}
-
-    def explain_scores(self) -> str:
-        """What a reader must know of how they were taken."""
-        return ""
-
-    def callbacks(self, val: Any, loader: MakeLoader) -> list[Any]:
-        """Its own, such as one that pictures some of the validation set."""
-        return []
-
-    def picture_of(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image | None:
-        """A training batch with its labels."""
-        return None
-
-    @abstractmethod
-    def trivial(self, dataset: Any) -> tuple[str, dict[str, float]]:
-        """The name and the scores of an answer that ignores its input."""
-
-    @abstractmethod
-    def interface(self) -> ExportSpec:
-        """What the model takes and gives, once it has left Treadle."""
-
-    @abstractmethod
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Any, Forward]:
-        """The data set of new files, but for those in the `own` places, and what gives the answers to a batch."""
-
-
-def few(names: Sequence[str]) -> str:
-    return ", ".join(names[:12]) + (", ..." if names[12:] else "")
+    def _part(self, mixin: type[Mixin]) -> Mixin:
+        """Return the recipe if it subclasses the mixin, and else the mixin's defaults."""
+        return self.recipe if isinstance(self.recipe, mixin) else mixin()

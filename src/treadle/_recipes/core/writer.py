@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from treadle._recipes.core.destinations import Destination
-from treadle._recipes.core.job import Forward, Job
+from treadle._recipes.core.mixins import Forward, Predicting
+from treadle._recipes.core.recipe import Recipe
 from treadle._vision.files import files_under
 
-J = TypeVar("J", bound=Job)
+R = TypeVar("R", bound=Recipe)
 
 
-class PredictionWriter(ABC, Generic[J]):
+class PredictionWriter(ABC, Generic[R]):
     """Samples are predicted in parts, in order. A resume starts at any part, so a writer keeps nothing between them."""
 
     MOST_BATCHES: ClassVar[int] = 128
@@ -24,12 +25,14 @@ class PredictionWriter(ABC, Generic[J]):
     dataset: Any
     forward: Forward
 
-    def __init__(self, job: J, out: Path) -> None:
-        self.job = job
+    def __init__(self, recipe: R, out: Path) -> None:
+        self.recipe = recipe
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
         """List the samples. `staged` is the folder in which the files lie until all of them are whole."""
-        self.dataset, self.forward = self.job.unlabelled(inputs)
+        self.dataset = self.recipe.unlabelled([Path(name) for name in inputs])
+        predicting = self.recipe if isinstance(self.recipe, Predicting) else Predicting()
+        self.forward = predicting.prediction_forward(self.dataset)
 
     def sources(self) -> Iterator[Any]:
         """What must be the same to resume. A path stands for its file's size and times, and the rest for its `repr`."""

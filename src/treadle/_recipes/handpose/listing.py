@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle._formats.coordinates import is_marker
 from treadle._formats.labels import Spelling, label_key, unify_spellings
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.handpose import benchmarks, recordings, units
 from treadle._recipes.handpose.centres import with_centres
 from treadle._recipes.handpose.frame import Camera, Depth, Frame

@@ -101,3 +101,10 @@ def uncropped(joints: Tensor, batch: Crop) -> Tensor:
 
 def to_xyz(uvd: Tensor, cameras: Tensor) -> Tensor:
     return torch.cat([(uvd[..., :2] - cameras[:, None, 2:]) * uvd[..., 2:] / cameras[:, None, :2], uvd[..., 2:]], 2)
+
+
+def joints_of(model: nn.Module, batch: Crop) -> Tensor:
+    """(N, J, 9): u, v and d in the frame, x, y and z, and the same in the crop."""
+    joints = model(batch.depth)
+    uvd = uncropped(joints, batch)
+    return torch.cat([uvd, to_xyz(uvd, batch.camera), joints], 2)

@@ -75,6 +75,3 @@ class HandposeSettings(FileSettings):
 
     def shaping(self) -> dict[str, Any]:
         return {_FORMER.get(key, key): value for key, value in super().shaping().items()}
-
-
-SETTINGS = HandposeSettings

@@ -97,14 +97,14 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def images_to_predict(source: str, *own: Path) -> list[Path]:
-    """A file, or a folder's images but for those in the places that the prediction itself writes to."""
-    path, written = Path(source), [place.resolve() for place in own]
+def images_to_predict(source: str) -> list[Path]:
+    """Return the file, or the images in the folder."""
+    path = Path(source)
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    found = [file for file in images_under(path) if not any(map(file.resolve().is_relative_to, written))]
+    found = list(images_under(path))
     if not found:
         raise DataError(f"{path} holds no images.")
     return found

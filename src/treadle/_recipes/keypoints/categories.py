@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle._formats.labels import label_key
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.keypoints.figure import Labels
 from treadle.errors import DataError, SettingError
 

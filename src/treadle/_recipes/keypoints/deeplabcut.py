@@ -12,7 +12,7 @@ from treadle._formats.coordinates import Coordinates
 from treadle._formats.labels import tidy
 from treadle._formats.tables import Row, column_key, read_rows, read_text
 from treadle._formats.yaml_files import load_yaml
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
 from treadle.errors import DataError
 

@@ -77,6 +77,3 @@ class KeypointsSettings(MapSettings):
     oks_sigmas: tuple[Annotated[float, Field(gt=0)], ...] | None = setting(
         None, "A constant per joint, for COCO's AP. Those of COCO's 17 joints are known."
     )
-
-
-SETTINGS = KeypointsSettings

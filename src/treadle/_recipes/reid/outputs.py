@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ from treadle._recipes.core.previews import spread
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.image.samples import images_to_predict
 from treadle._recipes.reid import matches, ranking
-from treadle._recipes.reid.job import Reid
 from treadle._recipes.reid.listing import GALLERY, QUERY, Sighting
 from treadle._recipes.reid.network import Objective
 from treadle._run.files import replacing, write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import encoded
+
+if TYPE_CHECKING:
+    from treadle._recipes.reid.recipe import Reid
 
 _ARRAY, _NAMES, _MATCHES, _SHEET = "embeddings.npy", "embeddings.csv", "matches.csv", "matches.jpg"
 _IN_A_SHEET = 12
@@ -27,22 +30,22 @@ _SIMILARITIES_AT_ONCE = 2**22
 _EMBEDDINGS_AT_ONCE = 2048
 
 
-class MatchWriter(PredictionWriter[Reid]):
-    def __init__(self, job: Reid, out: Path) -> None:
-        super().__init__(job, out)
+class MatchWriter(PredictionWriter["Reid"]):
+    def __init__(self, recipe: "Reid", out: Path) -> None:
+        super().__init__(recipe, out)
         self.destination = folder_only(out)
         self.files = [_ARRAY, _NAMES, _MATCHES, _SHEET]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
-        gallery = self.job.settings.gallery
+        gallery = self.recipe.settings.gallery
         sightings: dict[str, Sighting] = {}
         for role, sources in ((QUERY, inputs), (GALLERY, [gallery] if gallery else inputs)):
             for file in (file for source in sources for file in images_to_predict(source)):
                 key = str(file.resolve())
                 sighting = sightings.get(key) or Sighting(str(file), file, role=role)
                 sightings[key] = replace(sighting, role=sighting.role | role)
-        self.dataset = self.job.dataset(self.job.usable(list(sightings.values())), augment=False)
-        self.forward = Objective(self.job.settings).embed
+        self.dataset = self.recipe.dataset(self.recipe.usable(list(sightings.values())), augment=False)
+        self.forward = Objective(self.recipe.settings).embed
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
         embeddings = answers.float().numpy()
@@ -83,7 +86,7 @@ class MatchWriter(PredictionWriter[Reid]):
 
     def _matches(self, array: Path, queries: list[int], gallery: list[int]) -> Iterator[matches.Matches]:
         """A few queries at a time. Re-ranking needs all embeddings at once."""
-        settings = self.job.settings
+        settings = self.recipe.settings
         at_once = min(_SIMILARITIES_AT_ONCE // max(len(gallery), 1), _EMBEDDINGS_AT_ONCE)
         for some in _in_pieces(queries, len(queries) if settings.rerank else at_once):
             asked = _embeddings(array, some)
@@ -106,6 +109,3 @@ def _embeddings(array: Path, places: list[int]) -> Tensor:
 def _in_pieces(places: list[int], size: int) -> Iterator[list[int]]:
     size = max(size, 1)
     return (places[start : start + size] for start in range(0, len(places), size))
-
-
-WRITER = MatchWriter

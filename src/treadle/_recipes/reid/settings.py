@@ -49,6 +49,3 @@ class ReidSettings(ImageSettings):
         if self.triplet and self.per_identity < 2:
             raise ValueError("The triplet loss needs per_identity to be 2 or more")
         return self
-
-
-SETTINGS = ReidSettings

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle._formats.labels import label_key, unify_spellings
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.image.samples import Say
 from treadle._recipes.segment import codes, isprs
 from treadle._recipes.segment.legend_files import legends_in

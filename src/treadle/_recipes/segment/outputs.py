@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from treadle._recipes.core.destinations import folder_only
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.segment import predicted
-from treadle._recipes.segment.job import Segment
 from treadle._run.files import write_file
 from treadle._run.outputs import PREDICTED, unedited
 from treadle._run.text import csv_lines
@@ -18,26 +18,29 @@ from treadle._vision import drawing
 from treadle._vision.sheet import encoded
 from treadle.errors import SettingError
 
+if TYPE_CHECKING:
+    from treadle._recipes.segment.recipe import Segment
+
 _MASKS, _OVERLAYS, _SHARES = "masks", "overlays", "shares.csv"
 _MARKERS = (f"{_MASKS}/{PREDICTED}", f"{_OVERLAYS}/{PREDICTED}")
 _OVERLAY_SIDE = 1600
 
 
-class MaskWriter(PredictionWriter[Segment]):
+class MaskWriter(PredictionWriter["Segment"]):
     MOST_BATCHES = 16  # each is one image, which may be a tile that takes minutes
 
-    def __init__(self, job: Segment, out: Path) -> None:
-        super().__init__(job, out)
+    def __init__(self, recipe: "Segment", out: Path) -> None:
+        super().__init__(recipe, out)
         self.destination = folder_only(out)
         self.files = [_SHARES, *_MARKERS]
-        self._suffix = ".tif" if job.facts["suffix"] == ".tif" else ".png"  # a stored one could be a path
+        self._suffix = ".tif" if recipe.facts["suffix"] == ".tif" else ".png"  # a stored one could be a path
         for marker in sorted(set(_MARKERS) - unedited(out, _MARKERS)):
             folder = (out / marker).parent
             if any(path.is_file() and not path.name.startswith(".") for path in folder.rglob("*")):
                 raise SettingError(f"{folder} holds files that Treadle did not predict. Name another --out.")
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
-        self.dataset = self.job.unlabelled(inputs)[0]
+        self.dataset = self.recipe.unlabelled(list(map(Path, inputs)))
         self.forward = self._write_mask
         self._staged = staged
         self.files = [*self.files, *(name for sample in self.dataset.samples for name in self._files_of(sample.name))]
@@ -45,7 +48,7 @@ class MaskWriter(PredictionWriter[Segment]):
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
         shares = answers.round(decimals=6).tolist()
         rows = [(str(self.dataset.samples[place].image), *row) for place, row in zip(part, shares, strict=True)]
-        return {_SHARES: csv_lines([("file", *self.job.facts["classes"]), *rows] if part.start == 0 else rows)}
+        return {_SHARES: csv_lines([("file", *self.recipe.facts["classes"]), *rows] if part.start == 0 else rows)}
 
     def finish(self, staged: Path, answers: None) -> None:
         for marker in _MARKERS:
@@ -62,15 +65,12 @@ class MaskWriter(PredictionWriter[Segment]):
         """Gives each class's share of the image's pixels that have data."""
         image = batch[0][0]
         sample = self.dataset.samples[int(batch[1])]
-        colours = [*self.job.colours().values()]
+        colours = [*self.recipe.colours().values()]
         mask_name, overlay_name = self._files_of(sample.name)
-        classes = self.dataset.classes(model, batch, self.job.settings)
-        mask = predicted.encoded(classes, self.job.facts, self._suffix, sample.image)
+        classes = self.dataset.classes(model, batch, self.recipe.settings)
+        mask = predicted.encoded(classes, self.recipe.facts, self._suffix, sample.image)
         write_file(self._staged / mask_name, mask, durable=True)
         picture = drawing.fitted(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
         overlay = Image.fromarray(drawing.overlay(picture, classes, colours))
         write_file(self._staged / overlay_name, encoded(overlay), durable=True)
         return torch.from_numpy(predicted.class_shares(classes, len(colours)))[None]
-
-
-WRITER = MaskWriter

@@ -106,6 +106,3 @@ class SegmentSettings(MapSettings):
         for key in value or () if isinstance(value, dict) or info.field_name == "ignore" else ():
             codes.parse(key)
         return value
-
-
-SETTINGS = SegmentSettings

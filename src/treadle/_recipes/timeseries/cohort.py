@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle._formats.labels import label_key
 from treadle._formats.tables import column_key
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.records import Records, unified
 from treadle._recipes.timeseries.settings import TimeseriesSettings

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries.cohort import Cohort
 from treadle._recipes.timeseries.identifiers import MOST_LEVELS
 from treadle._recipes.timeseries.records import Records, Variable, key_of

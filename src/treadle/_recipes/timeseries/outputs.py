@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from treadle._recipes.core.destinations import file_or_folder
 from treadle._recipes.core.writer import PredictionWriter, files_of
-from treadle._recipes.timeseries.job import Timeseries
 from treadle._run.text import csv_lines
 
+if TYPE_CHECKING:
+    from treadle._recipes.timeseries.recipe import Timeseries
 
-class SubjectWriter(PredictionWriter[Timeseries]):
-    def __init__(self, job: Timeseries, out: Path) -> None:
-        super().__init__(job, out)
+
+class SubjectWriter(PredictionWriter["Timeseries"]):
+    def __init__(self, recipe: "Timeseries", out: Path) -> None:
+        super().__init__(recipe, out)
         self.destination, self._table = file_or_folder(out, [".csv"])
         self.files = [self._table]
 
@@ -27,8 +29,8 @@ class SubjectWriter(PredictionWriter[Timeseries]):
         yield self.dataset.fingerprint
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        classes = self.job.facts["classes"]
-        columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else self.job.facts["label"]
+        classes = self.recipe.facts["classes"]
+        columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else self.recipe.facts["label"]
         rows: list[list[Any]] = [["predicted_for", *columns]] if part.start == 0 else []
         for place, answer in zip(part, answers, strict=True):
             label = [classes[int(answer.argmax())]] if classes else []
@@ -38,6 +40,3 @@ class SubjectWriter(PredictionWriter[Timeseries]):
 
     def summary(self) -> str:
         return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
-
-
-WRITER = SubjectWriter

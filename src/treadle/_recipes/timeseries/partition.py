@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._recipes.core.job import few
 from treadle._recipes.core.splits import split_to_score
 from treadle._recipes.core.splitting import Item, Terms, clusters_of, facts_of_earlier_run, split_items
+from treadle._recipes.core.wording import few
 from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.cohort import Cohort
 from treadle._recipes.timeseries.manifest import Recognised, copies_among, recognise

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle._logging.terminal import score_table
-from treadle._recipes.core.job import few
+from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries.durations import NAMES
 from treadle._recipes.timeseries.records import Records
 from treadle._recipes.timeseries.settings import TimeseriesSettings

@@ -114,6 +114,3 @@ class TimeseriesSettings(Settings):
         if self.modalities and self.model != "simta":
             raise ValueError("modalities are for model=simta")
         return self
-
-
-SETTINGS = TimeseriesSettings

@@ -1,4 +1,4 @@
-"""The `reid` job."""
+"""The `reid` recipe."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
-from treadle._recipes.core.job import Forward, MakeLoader
+from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures, spread
-from treadle._recipes.image.job import ImageJob, crop_size
 from treadle._recipes.image.manifest import Manifest
+from treadle._recipes.image.recipe import ImageRecipe, crop_size
 from treadle._recipes.image.samples import bands_in_words, images_to_predict, usual_aspect
 from treadle._recipes.reid import matches, ranking
 from treadle._recipes.reid.dataset import IdentityBatches, Sightings
 from treadle._recipes.reid.listing import QUERY, Sighting, list_sightings
 from treadle._recipes.reid.network import Embedder, Objective
+from treadle._recipes.reid.outputs import MatchWriter
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
@@ -32,7 +33,8 @@ _PICTURED_GALLERY, _PICTURED_EACH = 40, 5
 _identity = attrgetter("group")
 
 
-class Reid(ImageJob[ReidSettings, Sighting]):
+class Reid(ImageRecipe[ReidSettings, Sighting]):
+    Settings = ReidSettings
     HEADLINE = ranking.NAMES
     GROUPS = "identities"
     FEWEST_GROUPS = 2
@@ -87,7 +89,7 @@ class Reid(ImageJob[ReidSettings, Sighting]):
             raise DataError(f"The identity {min(map(str, strays))} was not in the training images when the run began.")
         return Sightings(samples, self.cache, self.facts, self.settings, augment=augment)
 
-    def loading(self, dataset: Sightings, usual: dict[str, Any]) -> dict[str, Any]:
+    def loader_options(self, dataset: Sightings, usual: dict[str, Any]) -> dict[str, Any]:
         if not usual["shuffle"]:
             return usual
         identities = dataset.tags[:, 0].tolist()
@@ -111,13 +113,13 @@ class Reid(ImageJob[ReidSettings, Sighting]):
     def drawn(self, sample: Sighting, item: Any) -> tuple[np.ndarray, str | None]:
         return visible(item[0].numpy()), f"{sample.group}{f', camera {sample.camera}' if sample.camera else ''}"
 
-    def model(self, *, pretrained: bool) -> nn.Module:
+    def build_model(self, *, pretrained: bool) -> nn.Module:
         return Embedder(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
         return {"objective": Objective(self.settings), "metrics": {"": ranking.Retrieval(rerank=self.settings.rerank)}}
 
-    def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
+    def reported_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
         shown = {key: value for key, value in scores.items() if key.partition("_")[0] in (*ranking.NAMES, "interval")}
         return shown | {"samples": scores["queries"], "images": scores["samples"]}
 
@@ -138,11 +140,11 @@ class Reid(ImageJob[ReidSettings, Sighting]):
 
         return [Pictures(loader(images), Objective(self.settings).embed, draw)]
 
-    def trivial(self, dataset: Sightings) -> tuple[str, dict[str, float]]:
+    def trivial_baseline(self, dataset: Sightings) -> tuple[str, dict[str, float]]:
         noise = torch.randn(len(dataset), 16, generator=torch.Generator().manual_seed(0))
         return "a random order", ranking.retrieval_scores(noise, dataset.tags)
 
-    def interface(self) -> ExportSpec:
+    def export_spec(self) -> ExportSpec:
         (width, height), embed = self.facts["size"], Objective(self.settings).embed
         steps = "Turn the image upright by its EXIF, and resize all of it to size (width, height)."
         outputs = {"embeddings": "(batch, features), of length 1. The product of two is their similarity."}
@@ -150,9 +152,14 @@ class Reid(ImageJob[ReidSettings, Sighting]):
         preprocessing = {"steps": steps, "size": [width, height], **depth_of_bands(self.facts)}
         return ExportSpec(lambda model, images: embed(model, [images]), inputs, outputs, {}, preprocessing)
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Sightings, Forward]:
-        found = [Sighting(str(file), file, role=QUERY) for source in inputs for file in images_to_predict(source, *own)]
-        return self.dataset(self.usable(found), augment=False), Objective(self.settings).embed
+    def unlabelled(self, inputs: Sequence[Path]) -> Sightings:
+        found = [
+            Sighting(str(file), file, role=QUERY) for source in map(str, inputs) for file in images_to_predict(source)
+        ]
+        return self.dataset(self.usable(found), augment=False)
 
+    def prediction_forward(self, dataset: Sightings) -> Forward:
+        return Objective(self.settings).embed
 
-JOB = Reid
+    def prediction_writer(self, out: Path) -> MatchWriter:
+        return MatchWriter(self, out)

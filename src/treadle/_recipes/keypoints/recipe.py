@@ -1,4 +1,4 @@
-"""The `keypoints` job."""
+"""The `keypoints` recipe."""
 
 import math
 from collections import defaultdict
@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
-from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures, spread
-from treadle._recipes.image.job import ImageJob, crop_size, joints_table
+from treadle._recipes.core.wording import few
+from treadle._recipes.image.recipe import ImageRecipe, crop_size, joints_table
 from treadle._recipes.image.samples import Say
 from treadle._recipes.keypoints import joints, pictures, prediction
 from treadle._recipes.keypoints.dataset import GREY, Crops, Truth, image_number
@@ -22,6 +23,7 @@ from treadle._recipes.keypoints.figure import Figure, box_around
 from treadle._recipes.keypoints.listing import list_figures, reordered
 from treadle._recipes.keypoints.network import PoseNetwork
 from treadle._recipes.keypoints.objective import Objective
+from treadle._recipes.keypoints.outputs import KeypointWriter
 from treadle._recipes.keypoints.scores import keypoint_metrics, pck_alpha
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._vision.bands import learn_bands
@@ -36,11 +38,12 @@ _PICTURED, _SMALLEST_FIGURE = 4, 32
 _LEAST_TO_JUDGE, _MOST_OUTSIDE = 5, 1 / 3
 
 
-class Keypoints(ImageJob[KeypointsSettings, Figure]):
+class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
+    Settings = KeypointsSettings
     HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 
-    def __init__(self, settings: KeypointsSettings, facts: Mapping[str, Any] | None, say: Say) -> None:
+    def __init__(self, settings: KeypointsSettings, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
         super().__init__(settings, facts, say)
         self._bystanders: dict[int, Sequence[Figure]] = {}
 
@@ -57,7 +60,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
             "joint(s) are unknown to the run", [name for name in labels.joints if name not in self.facts["joints"]]
         )
         if count := sum(figure.is_box_from_points for figure in labels.figures):
-            self.note_finding(
+            self.add_finding(
                 f"{count:,} figure(s) have no box, and are cropped around their labelled joints. That flatters the "
                 "scores. To predict on images with several figures, give their boxes."
             )
@@ -134,7 +137,7 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
     def colours(self) -> dict[str, Colour]:
         return colours_of(self.facts["joints"])
 
-    def model(self, *, pretrained: bool) -> nn.Module:
+    def build_model(self, *, pretrained: bool) -> nn.Module:
         return PoseNetwork(self.settings, len(self.facts["joints"]), self.facts["bands"], pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
@@ -155,13 +158,13 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         look = Objective(self.facts, self.settings).look
         return [Pictures(loader(crops), look, lambda looks: pictures.comparison(crops, looks, self.facts))]
 
-    def trivial(self, dataset: Crops) -> tuple[str, dict[str, float]]:
+    def trivial_baseline(self, dataset: Crops) -> tuple[str, dict[str, float]]:
         truth, scores = self._truth(dataset), self.scoring()["metrics"]
         points = truth.box[:, None, :2] + torch.tensor(self.facts["mean_pose"]) * truth.box[:, None, 2:]
         found = torch.cat([points, torch.ones_like(points[..., :1])], 2)
         return "the mean pose", {name: scores[name](found, truth) for name in self.HEADLINE if name in scores}
 
-    def interface(self) -> ExportSpec:
+    def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
         preprocessing = {
             "steps": "Turn the image upright by its EXIF. Widen the figure's box, or the whole image, about its centre "
@@ -179,12 +182,18 @@ class Keypoints(ImageJob[KeypointsSettings, Figure]):
         answer, inputs = Objective(self.facts, self.settings).in_crops, pixels(height, width, self.facts["bands"])
         return ExportSpec(answer, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
-        figures = self.usable(prediction.to_predict(inputs, self.settings, self.facts))
+    def unlabelled(self, inputs: Sequence[Path]) -> Crops:
+        figures = self.usable(prediction.to_predict(list(map(str, inputs)), self.settings, self.facts))
         if self.facts.get("several_in_an_image") and any(figure.box is None for figure in figures):
             self.say("This run learnt from images with several figures. Without boxes, it finds one in each image.")
+        return self.dataset(figures, augment=False)
+
+    def prediction_forward(self, dataset: Crops) -> Forward:
         look = Objective(self.facts, self.settings).look
-        return self.dataset(figures, augment=False), lambda model, batch: look(model, batch)[0]
+        return lambda model, batch: look(model, batch)[0]
+
+    def prediction_writer(self, out: Path) -> KeypointWriter:
+        return KeypointWriter(self, out)
 
     def _truth(self, crops: Crops) -> Truth:
         return torch.utils.data.default_collate([crops.truth(index) for index in range(len(crops))])
@@ -204,6 +213,3 @@ def _refuse_other_scale(figures: Sequence[Figure], sizes: Mapping[Path, tuple[in
                 "Were the images shrunk, cropped or turned after they were labelled? Give the images as they were, "
                 "or pass coordinates=pixels to keep the points as they are."
             )
-
-
-JOB = Keypoints

@@ -1,4 +1,4 @@
-"""The `segment` job."""
+"""The `segment` recipe."""
 
 import math
 import statistics
@@ -15,10 +15,11 @@ from torch import nn
 
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
-from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures
 from treadle._recipes.core.splits import lacking
-from treadle._recipes.image.job import ImageJob
+from treadle._recipes.core.wording import few
+from treadle._recipes.image.recipe import ImageRecipe
 from treadle._recipes.image.samples import Sample
 from treadle._recipes.segment import pictures, prediction, windows
 from treadle._recipes.segment.dataset import Crops, Files, Wholes
@@ -27,6 +28,7 @@ from treadle._recipes.segment.masks import IGNORED, Legend
 from treadle._recipes.segment.naming import class_named, name_classes
 from treadle._recipes.segment.network import Segmenter
 from treadle._recipes.segment.objective import Objective
+from treadle._recipes.segment.outputs import MaskWriter
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.scores import segment_metrics
 from treadle._recipes.segment.settings import SegmentSettings
@@ -42,7 +44,8 @@ from treadle.errors import DataError, SettingError
 _THICK_ENOUGH = 32
 
 
-class Segment(ImageJob[SegmentSettings, Pair]):
+class Segment(ImageRecipe[SegmentSettings, Pair]):
+    Settings = SegmentSettings
     HEADLINE = ("miou", "f1", "accuracy")
 
     def listing(self, data: str) -> list[Pair]:
@@ -53,9 +56,9 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         survey, is_known = Survey(listed, self.settings), is_isprs(listed, self.settings)
         self.facts |= name_classes(survey, self.settings, Path(data), self.say, is_isprs=is_known)
         if survey.lossy:
-            self.note_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
+            self.add_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
         if share := survey.no_data_share:
-            self.note_finding(f"{share:.1%} of the pixels have no data, as their files declare, and are ignored.")
+            self.add_finding(f"{share:.1%} of the pixels have no data, as their files declare, and are ignored.")
         self.facts |= learn_bands([pair.image for pair in train])
         self.facts["scale"] = self.settings.scale or 1.0
         if not (self.settings.scale or self.settings.max_side or is_known):
@@ -82,7 +85,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
             raise DataError(f"The training masks of {data} hold fewer than two classes.")
         self.facts["shares"] = (pixels / pixels.sum()).tolist()
         if absent := [name for name, count in zip(self.facts["classes"], pixels, strict=True) if not count]:
-            self.note_finding(f"No training mask has {few(absent)}.")
+            self.add_finding(f"No training mask has {few(absent)}.")
         if not any(self._class_weights()):
             raise SettingError("class_weights are all 0.")
 
@@ -95,7 +98,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
             return Crops(samples, self._files(), self.facts["shares"], self.settings)
         return Wholes(samples, self._files())
 
-    def loading(self, dataset: Any, usual: dict[str, Any]) -> dict[str, Any]:
+    def loader_options(self, dataset: Any, usual: dict[str, Any]) -> dict[str, Any]:
         """Whole images differ in size. Each worker holds several, and one may be a tile."""
         return usual if usual["shuffle"] else usual | {"batch_size": 1, "num_workers": min(usual["num_workers"], 2)}
 
@@ -111,7 +114,7 @@ class Segment(ImageJob[SegmentSettings, Pair]):
     def colours(self) -> dict[str, Colour]:
         return pictures.class_colours(self.facts)
 
-    def model(self, *, pretrained: bool) -> nn.Module:
+    def build_model(self, *, pretrained: bool) -> nn.Module:
         return Segmenter(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
@@ -124,14 +127,14 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         comparison = pictures.Comparison(val, self.colours(), self.settings)
         return [Pictures(loader(comparison.images), comparison.forward, comparison.draw)]
 
-    def trivial(self, dataset: Wholes) -> tuple[str, dict[str, float]]:
+    def trivial_baseline(self, dataset: Wholes) -> tuple[str, dict[str, float]]:
         classes, commonest = self.facts["classes"], int(np.argmax(self.facts["shares"]))
         confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
         confusion[:, commonest] = torch.from_numpy(self._pixels(dataset.samples)[: len(classes)])
         scores = segment_metrics(classes, self.facts["mean_without"])
         return f"always {classes[commonest]}", {name: scores[name](confusion, None) for name in self.HEADLINE}
 
-    def interface(self) -> ExportSpec:
+    def export_spec(self) -> ExportSpec:
         settings = self.settings
         preprocessing = {
             "steps": "Turn the image upright by its EXIF. Resize it by scale, or further if its longer side would be "
@@ -151,10 +154,16 @@ class Segment(ImageJob[SegmentSettings, Pair]):
             MULTIPLE,
         )
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[prediction.Unlabelled, Forward]:
-        samples: Any = prediction.to_predict(inputs, self.report)
+    def unlabelled(self, inputs: Sequence[Path]) -> prediction.Unlabelled:
+        samples: Any = prediction.to_predict(list(map(str, inputs)), self.report)
         images = prediction.Unlabelled(self.usable(samples), self._files())
-        return images, lambda model, batch: torch.from_numpy(images.classes(model, batch, self.settings))[None]
+        return images
+
+    def prediction_forward(self, dataset: prediction.Unlabelled) -> Forward:
+        return lambda model, batch: torch.from_numpy(dataset.classes(model, batch, self.settings))[None]
+
+    def prediction_writer(self, out: Path) -> MaskWriter:
+        return MaskWriter(self, out)
 
     def _choose_scale(self, train: Sequence[Pair], survey: Survey) -> None:
         """A model sees more at once, and sooner, of smaller images. But thin classes must survive, and a crop fit."""
@@ -186,6 +195,3 @@ class Segment(ImageJob[SegmentSettings, Pair]):
         by_name = given if isinstance(given, dict) else {}
         weights = {class_named(name, classes, "class_weights"): weight for name, weight in by_name.items()}
         return [weights.get(name, 1.0) for name in classes]
-
-
-JOB = Segment

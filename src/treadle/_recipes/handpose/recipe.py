@@ -1,4 +1,4 @@
-"""The `handpose` job."""
+"""The `handpose` recipe."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,22 +11,26 @@ from torch import Tensor, nn
 
 from treadle._formats.labels import label_key
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
-from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures, spread
+from treadle._recipes.core.wording import few
 from treadle._recipes.handpose import network, pictures
-from treadle._recipes.handpose.dataset import Crop, Crops
+from treadle._recipes.handpose.dataset import Crops
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.listing import list_frames, to_predict
+from treadle._recipes.handpose.network import joints_of
+from treadle._recipes.handpose.outputs import JointWriter
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.image.job import ImageJob, joints_table
+from treadle._recipes.image.recipe import ImageRecipe, joints_table
 from treadle._vision import drawing
 from treadle._vision.sheet import Colour, contact_sheet, tail
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
 
-class Handpose(ImageJob[HandposeSettings, Frame]):
+class Handpose(ImageRecipe[HandposeSettings, Frame]):
+    Settings = HandposeSettings
     HEADLINE = ("error_mm", "success/20mm", "success/40mm")
     SAMPLES = "Frames"
 
@@ -74,7 +78,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
     def colours(self) -> dict[str, Colour]:
         return drawing.colours_of(self.facts["joints"])
 
-    def model(self, *, pretrained: bool) -> nn.Module:
+    def build_model(self, *, pretrained: bool) -> nn.Module:
         return network.TriHorn(len(self.facts["joints"]), network.WIDTHS[self.settings.model], self.settings.image_size)
 
     def scoring(self) -> dict[str, Any]:
@@ -83,7 +87,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
             "metrics": {"error_mm": JointError(self.facts["joints"]), "success": Success()},
         }
 
-    def reported(self, scores: dict[str, Any]) -> dict[str, Any]:
+    def reported_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
         return scores | ({"centre_from_labels": 1} if self.settings.centre == "labels" else {})
 
     def explain_scores(self) -> str:
@@ -100,13 +104,13 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
 
         return [Pictures(loader(crops), lambda model, batch: model(batch.depth), draw), _SuccessCurve()]
 
-    def trivial(self, dataset: Crops) -> tuple[str, dict[str, float]]:
+    def trivial_baseline(self, dataset: Crops) -> tuple[str, dict[str, float]]:
         truth = np.array([frame.camera.to_xyz(frame.uvd) for frame in dataset.samples])
         guess = self._centres(dataset)[:, None] + self.facts["mean_pose"]
         successes = {f"success/{limit}": share for limit, share in Success()(guess, truth).items()}
         return "the mean pose", {"error_mm": JointError(self.facts["joints"])(guess, truth)} | successes
 
-    def interface(self) -> ExportSpec:
+    def export_spec(self) -> ExportSpec:
         size = self.settings.image_size
         preprocessing = {
             "steps": "Take the square of the depth image that a cube of cube_mm around the hand's centre covers, and "
@@ -120,11 +124,17 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         outputs = {"points": "(batch, joints, 3): x and y in the crop's pixels, and depth on the crop's scale."}
         return ExportSpec(nn.Module.__call__, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Crops, Forward]:
+    def unlabelled(self, inputs: Sequence[Path]) -> Crops:
         if self.settings.centre == "labels":
             raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
-        crops = self.dataset(self.usable(to_predict(inputs, self.settings, self.facts)), augment=False)
-        return crops, lambda model, batch: joints_of(model, batch)[..., :6]
+        crops = self.dataset(self.usable(to_predict(list(map(str, inputs)), self.settings, self.facts)), augment=False)
+        return crops
+
+    def prediction_forward(self, dataset: Crops) -> Forward:
+        return lambda model, batch: joints_of(model, batch)[..., :6]
+
+    def prediction_writer(self, out: Path) -> JointWriter:
+        return JointWriter(self, out)
 
     def posed(self, crops: Crops, joints: Tensor) -> list[np.ndarray]:
         return [
@@ -135,17 +145,7 @@ class Handpose(ImageJob[HandposeSettings, Frame]):
         return np.array([frame.camera.to_xyz(crops.centre(index)) for index, frame in enumerate(crops.samples)])
 
 
-def joints_of(model: nn.Module, batch: Crop) -> Tensor:
-    """(N, J, 9): u, v and d in the frame, x, y and z, and the same in the crop."""
-    joints = model(batch.depth)
-    uvd = network.uncropped(joints, batch)
-    return torch.cat([uvd, network.to_xyz(uvd, batch.camera), joints], 2)
-
-
 class _SuccessCurve(Callback):
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if "val/loss" in scores:
             trainer.add_picture("success", pictures.success_curve(scores, "val/"))
-
-
-JOB = Handpose

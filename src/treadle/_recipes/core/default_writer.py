@@ -1,54 +1,81 @@
-"""The files that `treadle predict` writes for a user's recipe."""
+"""The CSV file that `treadle predict` writes for a recipe that has no writer of its own."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Subset
 
 from treadle._recipes.core.destinations import file_or_folder
+from treadle._recipes.core.mixins import Forward
+from treadle._recipes.core.recipe import USER_RECIPES, Recipe
 from treadle._recipes.core.writer import PredictionWriter, files_of
-from treadle._recipes.own.job import OwnJob
-from treadle._recipes.own.recipe import DEFINED
 from treadle._run.names import is_run
 from treadle._run.text import csv_lines
 from treadle.errors import DataError, SettingError
 
 
-class OutputWriter(PredictionWriter[OwnJob]):
-    def __init__(self, job: OwnJob, out: Path) -> None:
-        super().__init__(job, out)
+class WithSampleNames(Subset):
+    """A whole data set, whose samples are named by their indices."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, range(len(dataset)))
+
+    def sample_name(self, index: int) -> str:
+        return str(index)
+
+
+class OutputWriter(PredictionWriter[Recipe]):
+    """Writes a row of the model's outputs for each sample.
+
+    Args:
+        unlabelled: gives the data set of the inputs, and the function that predicts a batch.
+        training_data: the place of the run's data, if it is known.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        out: Path,
+        unlabelled: Callable[[Sequence[str]], tuple[Any, Forward]],
+        training_data: str | None,
+    ) -> None:
+        super().__init__(recipe, out)
+        self._name = type(recipe).__name__
+        self._unlabelled = unlabelled
+        self._training_data = [training_data] if training_data else []
         self.destination, self._table = file_or_folder(out, [".csv"])
         self.files = [self._table]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
         folder = self.destination.folder
-        for source in () if is_run(folder.parent) else (*inputs, self.job.facts["place"]):
+        for source in () if is_run(folder.parent) else (*inputs, *self._training_data):
             if folder.resolve().is_relative_to(Path(source).resolve()):
                 raise SettingError(
-                    f"The predictions would lie within {source}, where {self.job.name} could take them for data. "
+                    f"The predictions would lie within {source}, where {self._name} could take them for data. "
                     "Name an --out outside it."
                 )
-        super().read(inputs, staged)
+        self.dataset, self.forward = self._unlabelled(inputs)
         self._inputs = inputs
         self._staged = staged
         if not len(self.dataset):
-            raise DataError(f"{self.job.name}.unlabelled found no samples in {', '.join(inputs)}.")
+            raise DataError(f"{self._name}.unlabelled found no samples in {', '.join(inputs)}.")
 
     def sources(self) -> Iterator[Any]:
         """Which files the recipe reads is not known, so all count, and so does its code."""
         yield from files_of(self._inputs)
-        modules = [inspect.getmodule(kind) for kind in DEFINED.values()]
+        modules = [inspect.getmodule(kind) for kind in USER_RECIPES.values()]
         yield from (Path(getattr(module, "__file__", None) or "?") for module in modules)
         yield from map(self.dataset.sample_name, range(len(self.dataset)))
 
     def rows(self, part: range, answers: Any) -> dict[str, bytes]:
         if not isinstance(answers, Tensor) or len(answers) != len(part):
-            raise SettingError(f"predict writes a row for each sample, so {self.job.name} must give one tensor.")
+            raise SettingError(f"predict writes a row for each sample, so {self._name} must give one tensor.")
         header = ["sample", *(f"output_{number}" for number in range(answers[0].numel()))]
         if part.start and self._columns_so_far() != len(header):
-            raise SettingError(f"predict writes a table, so {self.job.name} must give outputs of one size.")
+            raise SettingError(f"predict writes a table, so {self._name} must give outputs of one size.")
         rows = (
             [self.dataset.sample_name(place), *output.flatten().tolist()]
             for place, output in zip(part, answers, strict=True)
@@ -61,6 +88,3 @@ class OutputWriter(PredictionWriter[OwnJob]):
     def _columns_so_far(self) -> int:
         with (self._staged / self._table).open("rb") as file:
             return file.readline().count(b",") + 1
-
-
-WRITER = OutputWriter

@@ -1,4 +1,4 @@
-"""The `timeseries` job."""
+"""The `timeseries` recipe."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,9 +15,22 @@ from treadle import metrics
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.destinations import check_picture
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
-from treadle._recipes.core.job import Forward, Job, MakeLoader, few
+from treadle._recipes.core.mixins import (
+    Batching,
+    CustomSplits,
+    DataToScore,
+    Exporting,
+    FineTuning,
+    Forward,
+    MakeLoader,
+    Monitoring,
+    Predicting,
+    Reporting,
+)
 from treadle._recipes.core.previews import Pictures
+from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.splits import NAMES
+from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries import pictures, remarks, trees
 from treadle._recipes.timeseries.cohort import Cohort, labelled
 from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
@@ -26,6 +39,7 @@ from treadle._recipes.timeseries.identifiers import has_personal_heading, people
 from treadle._recipes.timeseries.leaks import find_leaks
 from treadle._recipes.timeseries.manifest import copies_among, manifest_facts, recognise
 from treadle._recipes.timeseries.network import Objective, SeriesNetwork
+from treadle._recipes.timeseries.outputs import SubjectWriter
 from treadle._recipes.timeseries.partition import Partition, new_partition, partition_to_score, stored_partition
 from treadle._recipes.timeseries.reading import read_records
 from treadle._recipes.timeseries.records import Records
@@ -38,17 +52,21 @@ from treadle.errors import DataError, SettingError
 _MOST_UNCHECKED_LEVELS = 16
 
 
-class Timeseries(Job[TimeseriesSettings]):
-    HEADLINE = ("auroc", "auprc", "accuracy", "mse", "mae")
+class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Predicting):
+    Settings = TimeseriesSettings
+    settings: TimeseriesSettings
 
-    def read(self, data: str, *, check: bool) -> dict[str, Any]:
-        return self._read(data, check=check)[2]
+    def headline(self) -> Sequence[str]:
+        return "auroc", "auprc", "accuracy", "mse", "mae"
 
-    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+    def read(self, path: Path) -> dict[str, Any]:
+        return self._read(str(path))[2]
+
+    def read_to_score(self, path: Path, split: str | None) -> DataToScore:
+        data = str(path)
         records = self._records([data])
-        cohort = labelled(records, self.settings, self.facts, self.note_finding)
+        cohort = labelled(records, self.settings, self.facts, self.add_finding)
         known = recognise(records, self.facts, self.settings.copies)
-        self.is_own_data = known.is_own_data
         name, partition = partition_to_score(
             records,
             cohort,
@@ -57,14 +75,15 @@ class Timeseries(Job[TimeseriesSettings]):
             facts=self.facts,
             settings=self.settings,
             data=data,
-            note_finding=self.note_finding,
+            note_finding=self.add_finding,
         )
-        return name, self._datasets(records, cohort, partition)["test"]
+        return DataToScore(name, self._datasets(records, cohort, partition)["test"], known.is_own_data)
 
-    def check(self, data: str, out: Path | None) -> None:
-        records, cohort, sets = self._read(data, check=True)
+    def check(self, path: Path, out: Path | None) -> None:
+        data = str(path)
+        records, cohort, sets = self._read(data)
         self.say(f"\n{remarks.variables_table(records, self.facts['variables'])}\n")
-        self.model(pretrained=False)  # refuses one that cannot be built
+        self.model()  # refuses one that cannot be built
         if classes := self.facts["classes"]:
             counts = {
                 name: {split: int((own.targets == n).sum()) for split, own in sets.items()}
@@ -75,14 +94,11 @@ class Timeseries(Job[TimeseriesSettings]):
         save_picture(pictures.observations(records, cohort, self.facts["variables"]), out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 
-    def loading(self, dataset: Subjects, usual: dict[str, Any]) -> dict[str, Any]:
+    def loader_options(self, dataset: Subjects, usual: dict[str, Any]) -> dict[str, Any]:
         return usual | {"collate_fn": collate, "drop_last": False}
 
-    def model(self, *, pretrained: bool) -> nn.Module:
+    def model(self) -> nn.Module:
         return SeriesNetwork(self.settings, self.facts)
-
-    def head(self, model: nn.Module) -> nn.Module:
-        return model
 
     def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
         """Weights belong to variables by their places, so those of other variables would fit, and be wrong."""
@@ -108,16 +124,16 @@ class Timeseries(Job[TimeseriesSettings]):
 
         return [Pictures(loader(val), Objective(self.facts).answer, draw)]
 
-    def trivial(self, dataset: Subjects) -> tuple[str, dict[str, float]]:
+    def trivial_baseline(self, dataset: Subjects) -> tuple[str, dict[str, float]]:
         usual = torch.tensor(self.facts["shares"] if self.facts["classes"] else self.facts["target_scales"][0])
         return "the training mean", self._scores(usual.expand(len(dataset), -1), dataset)
 
-    def rivals(self, sets: Mapping[str, Subjects], split: str) -> dict[str, dict[str, float]]:
+    def fitted_baselines(self, sets: Mapping[str, Subjects], split: str) -> dict[str, dict[str, float]]:
         train = [own for name, own in sets.items() if name not in (split, "test")]  # they need no validation
         answers = trees.boosted_trees(train, sets[split], len(self.facts["classes"] or ()))
         return {"boosted trees": self._scores(answers, sets[split])}
 
-    def interface(self) -> ExportSpec:
+    def export_spec(self) -> ExportSpec:
         variables, classes = self.facts["variables"], self.facts["classes"]
         timed, static = (channel_names(variables, static=kind) for kind in (False, True))
         preprocessing = {
@@ -143,10 +159,16 @@ class Timeseries(Job[TimeseriesSettings]):
             *(inputs, outputs, names, preprocessing, {"steps": 50}),
         )
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Subjects, Forward]:
-        records = self._records(inputs)
+    def unlabelled(self, inputs: Sequence[Path]) -> Subjects:
+        records = self._records(list(map(str, inputs)))
         count = len(records.subjects)
-        return Subjects(self._observations(records), np.arange(count), np.zeros(count)), Objective(self.facts).answer
+        return Subjects(self._observations(records), np.arange(count), np.zeros(count))
+
+    def prediction_forward(self, dataset: Subjects) -> Forward:
+        return Objective(self.facts).answer
+
+    def prediction_writer(self, out: Path) -> SubjectWriter:
+        return SubjectWriter(self, out)
 
     def _variables_to_ship(self) -> dict[str, Any]:
         """A run without `coverage` kept any text as a level, also names. Such levels stay in its `run.json`."""
@@ -158,23 +180,25 @@ class Timeseries(Job[TimeseriesSettings]):
         return variables
 
     def _records(self, sources: Sequence[str]) -> Records:
-        records = read_records(list(map(Path, sources)), self.settings, self.facts, self.say, self.note_finding)
+        records = read_records(list(map(Path, sources)), self.settings, self.facts, self.say, self.add_finding)
         pa.default_memory_pool().release_unused()  # the tables' text, which Arrow would keep for its next use
         if records.cutoff is not None:
             records.hide_after(records.cutoff)
         if "variables" in self.facts:
             for finding in remarks.about_other_data(records, self.facts, self.settings, sources[0]):
-                self.note_finding(finding)
+                self.add_finding(finding)
         return records
 
     def _observations(self, records: Records) -> Observations:
         return Observations(records, self.facts, records.cutoff)
 
-    def _read(self, data: str, *, check: bool) -> tuple[Records, Cohort, dict[str, Subjects]]:
+    def _read(self, data: str) -> tuple[Records, Cohort, dict[str, Subjects]]:
         records = self._records([data])
-        cohort = labelled(records, self.settings, self.facts, self.note_finding)
+        cohort = labelled(records, self.settings, self.facts, self.add_finding)
         partition = (
-            self._split_and_learn(records, cohort, data) if check else stored_partition(records, cohort, self.facts)
+            self._split_and_learn(records, cohort, data)
+            if self.is_new_run
+            else stored_partition(records, cohort, self.facts)
         )
         train = _training_cohort(cohort, partition, data)
         sets = self._datasets(records, cohort, partition)
@@ -203,7 +227,7 @@ class Timeseries(Job[TimeseriesSettings]):
             people = people_of(records, cohort.places, copies)
             if not remove_identifiers(records, people, self.settings):
                 break
-        partition = new_partition(records, cohort, copies, self.settings, self.note_finding)
+        partition = new_partition(records, cohort, copies, self.settings, self.add_finding)
         self._learn(records, _training_cohort(cohort, partition, data), people)
         if scales.keys() != self.facts["variables"].keys():  # only these are read from now on
             scales = {key: scales[key] for key in self.facts["variables"]}
@@ -231,9 +255,9 @@ class Timeseries(Job[TimeseriesSettings]):
         for remark in remarks.about_reading(records):
             self.say(remark)
         for finding in remarks.about_training_data(records, self.facts["variables"]):
-            self.note_finding(finding)
+            self.add_finding(finding)
         for leak in find_leaks(records, train, self.facts["variables"], self.settings):
-            self.note_finding(f"Warning, this may leak the label: {leak}")
+            self.add_finding(f"Warning, this may leak the label: {leak}")
 
     def _metrics(self) -> dict[str, metrics.Metric]:
         if classes := self.facts["classes"]:
@@ -255,6 +279,3 @@ def _training_cohort(cohort: Cohort, partition: Partition, data: str) -> Cohort:
     if not is_train.any():
         raise DataError(f"{data} has no training split.")
     return Cohort(cohort.places[is_train], cohort.targets[is_train], cohort.classes)
-
-
-JOB = Timeseries

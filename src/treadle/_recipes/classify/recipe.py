@@ -1,4 +1,4 @@
-"""The `classify` job."""
+"""The `classify` recipe."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,13 @@ from treadle._logging.terminal import score_table
 from treadle._recipes.classify.dataset import Images, centre_area, choose_size, decoded_side, decoded_size, input_size
 from treadle._recipes.classify.listing import Labelled, list_digits, list_samples
 from treadle._recipes.classify.network import Classifier, takes_only_squares
+from treadle._recipes.classify.outputs import LabelWriter
 from treadle._recipes.classify.settings import ClassifySettings, is_digits
 from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
-from treadle._recipes.core.job import Forward, MakeLoader, few
+from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures, spread
-from treadle._recipes.image.job import ImageJob
+from treadle._recipes.core.wording import few
+from treadle._recipes.image.recipe import ImageRecipe
 from treadle._recipes.image.samples import bands_in_words, images_to_predict, usual_aspect
 from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
@@ -29,7 +31,8 @@ from treadle.errors import DataError, SettingError
 _MOST_IN_A_MATRIX = 100
 
 
-class Classify(ImageJob[ClassifySettings, Labelled]):
+class Classify(ImageRecipe[ClassifySettings, Labelled]):
+    Settings = ClassifySettings
     HEADLINE = ("accuracy", "f1")
 
     def listing(self, data: str) -> list[Labelled]:
@@ -86,7 +89,7 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
     def drawn(self, sample: Labelled, item: Any) -> tuple[np.ndarray, str | None]:
         return visible(item[0].numpy()), sample.label
 
-    def model(self, *, pretrained: bool) -> nn.Module:
+    def build_model(self, *, pretrained: bool) -> nn.Module:
         classes, bands = len(self.facts["classes"]), self.facts.get("bands", 3)
         side = min(input_size(self.facts, self.settings))
         return Classifier(self.settings.model, classes, side, bands, pretrained=pretrained)
@@ -115,13 +118,13 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
 
         return [Pictures(loader(images), lambda model, batch: _probabilities(model, batch[0]), draw)]
 
-    def trivial(self, dataset: Images) -> tuple[str, dict[str, float]]:
+    def trivial_baseline(self, dataset: Images) -> tuple[str, dict[str, float]]:
         classes, labels = self.facts["classes"], torch.tensor(dataset.labels)
         guess = torch.full_like(labels, classes.index(self.facts["commonest"]))
         scores = {"accuracy": metrics.Accuracy()(guess, labels), "f1": metrics.F1(classes)(guess, labels)}
         return f"always {self.facts['commonest']}", scores
 
-    def interface(self) -> ExportSpec:
+    def export_spec(self) -> ExportSpec:
         width, height = input_size(self.facts, self.settings)
         inputs = pixels(height, width, self.facts.get("bands", 3))
         outputs = {"probabilities": "(batch, classes), in the order of classes."}
@@ -144,20 +147,23 @@ class Classify(ImageJob[ClassifySettings, Labelled]):
             "size": self.settings.image_size,
         }
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Images, Forward]:
-        samples = self.usable([sample for source in inputs for sample in _unlabelled(source, *own)])
+    def unlabelled(self, inputs: Sequence[Path]) -> Images:
+        samples = self.usable([sample for source in map(str, inputs) for sample in _unlabelled(source)])
         images = Images(samples, self.facts, self.cache, self.settings, augment=False)
-        return images, lambda model, batch: _probabilities(model, batch[0])
+        return images
+
+    def prediction_forward(self, dataset: Images) -> Forward:
+        return lambda model, batch: _probabilities(model, batch[0])
+
+    def prediction_writer(self, out: Path) -> LabelWriter:
+        return LabelWriter(self, out)
 
 
 def _probabilities(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
     return model(images).float().softmax(1)
 
 
-def _unlabelled(source: str, *own: Path) -> list[Labelled]:
+def _unlabelled(source: str) -> list[Labelled]:
     if is_digits(source):
         return [sample for sample in list_digits() if sample.split == "test"]
-    return [Labelled(str(file), file, "") for file in images_to_predict(source, *own)]
-
-
-JOB = Classify
+    return [Labelled(str(file), file, "") for file in images_to_predict(source)]

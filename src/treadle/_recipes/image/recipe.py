@@ -18,15 +18,26 @@ import treadle
 from treadle._formats.tables import text_encoding
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.destinations import check_picture
-from treadle._recipes.core.job import Job, few
+from treadle._recipes.core.mixins import (
+    Batching,
+    CustomSplits,
+    DataToScore,
+    Exporting,
+    FineTuning,
+    Monitoring,
+    Predicting,
+    Reporting,
+)
+from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.splits import NAMES, split_to_score
 from treadle._recipes.core.splitting import Terms, facts_of_earlier_run
+from treadle._recipes.core.wording import few
 from treadle._recipes.image import splits as image_splits
 from treadle._recipes.image.manifest import Content, Manifest, content_of, file_stamps, manifest_facts, name_key
 from treadle._recipes.image.samples import Sample, Samples, Say, fingerprint
 from treadle._recipes.image.settings import FileSettings
 from treadle._vision.bands import learn_ranges
-from treadle._vision.cache import ImageCache, try_each
+from treadle._vision.cache import ImageCache, LastImageCache, try_each
 from treadle._vision.decoding import upright_size
 from treadle._vision.networks import ImageNetwork, named_as
 from treadle._vision.sheet import Colour, contact_sheet, save_picture, tail
@@ -43,7 +54,14 @@ _NO_GROUPS = {
 }
 
 
-class ImageJob(Job[S], Generic[S, T]):
+class ImageRecipe(
+    Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Predicting, Generic[S, T]
+):
+    Settings: ClassVar[type[FileSettings]] = FileSettings
+    settings: S
+
+    HEADLINE: ClassVar[Sequence[str]] = ()
+    """The scores to show beside the baselines."""
     SAMPLES: ClassVar[str] = "Images"
     """What its samples are called."""
     GROUPS: ClassVar[str] = "groups"
@@ -51,9 +69,10 @@ class ImageJob(Job[S], Generic[S, T]):
     FEWEST_GROUPS: ClassVar[int] = 1
     """How many of them a held-out split needs."""
 
-    def __init__(self, settings: S, facts: Mapping[str, Any] | None, say: Say) -> None:
+    def __init__(self, settings: S, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
         super().__init__(settings, facts, say)
         self.cache = ImageCache(min(settings.cache_mb, _ONE_PASS_MB))  # enough, until there is training to do
+        self.is_own_data = True
         self._most_shown: int | None = _SHOWN
         self._contents: dict[str, Content] = {}
         self._keeps_findings = facts is None  # a stored run has those of its data
@@ -105,6 +124,19 @@ class ImageJob(Job[S], Generic[S, T]):
     def vet(self, sets: Mapping[str, Any], data: str) -> None:
         """Refuse data sets, or settings, that cannot be trained with."""
 
+    @abstractmethod
+    def build_model(self, *, pretrained: bool) -> nn.Module:
+        """Build the model from the settings and the facts, with or without its backbone's pretrained weights."""
+
+    def model(self) -> nn.Module:
+        return self.build_model(pretrained=False)
+
+    def pretrained_model(self) -> nn.Module:
+        return self.build_model(pretrained=True)
+
+    def headline(self) -> Sequence[str]:
+        return self.HEADLINE
+
     def head(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, ImageNetwork)
         return model.head()
@@ -126,15 +158,17 @@ class ImageJob(Job[S], Generic[S, T]):
     def colours(self) -> Mapping[str, Colour]:
         return {}
 
-    def read(self, data: str, *, check: bool) -> dict[str, Any]:
+    def read(self, path: Path) -> dict[str, Any]:
+        data = str(path)
         with text_encoding(self.settings.encoding):
             listed = self._to_train_on(data)
-            if not check:
+            if not self.is_new_run:
                 return self._stored_datasets(listed, data)
             self._refuse(self._sift(listed, data))
             return self._datasets(self._new_splits(listed, data), data)
 
-    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+    def read_to_score(self, path: Path, split: str | None) -> DataToScore:
+        data = str(path)
         with text_encoding(self.settings.encoding):
             samples = self.listing(data)
         manifest = Manifest(self.facts)
@@ -154,9 +188,10 @@ class ImageJob(Job[S], Generic[S, T]):
             chosen = self._without_training_copies(chosen, manifest, data)
         if not (is_unchanged and manifest.entries):
             chosen = self._clustered(chosen, split or "all", may_leave_out=bool(manifest.entries))
-        return split or "all", self.dataset(chosen, augment=False)
+        return DataToScore(split or "all", self.dataset(chosen, augment=False), self.is_own_data)
 
-    def check(self, data: str, out: Path | None) -> None:
+    def check(self, path: Path, out: Path | None) -> None:
+        data = str(path)
         self._most_shown = None
         with text_encoding(self.settings.encoding):
             listed = self._to_train_on(data)
@@ -166,7 +201,7 @@ class ImageJob(Job[S], Generic[S, T]):
         train = self._datasets(splits, data)["train"]
         self.say(_sizes(try_each(self.size_of, {s.source: s for own in splits.values() for s in own}.values())))
         self.say(f"\n{self.balance(splits)}\n")
-        self.model(pretrained=False)  # refuses one that cannot be built
+        self.model()  # refuses one that cannot be built
         treadle.seed(self.settings.seed)
         shown = np.linspace(0, len(train) - 1, _PICTURED).round().astype(int).tolist()
         sheet = self._sheet([train.samples[index] for index in shown], [train[index] for index in shown])
@@ -179,12 +214,13 @@ class ImageJob(Job[S], Generic[S, T]):
         else:
             self.say("The data is sound, but it holds only one picture. Training needs more.")
 
-    def picture_of(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image:
+    def draw_batch(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image:
         samples = [dataset.samples[index] for index in indices[:_IN_A_BATCH]]
         return self._sheet(samples, [_row(batch, place) for place in range(len(samples))])
 
     def usable(self, samples: Sequence[T]) -> list[T]:
-        """Open every sample. One that cannot be used is an error, unless the user has asked to skip such."""
+        """Open every sample to predict. One that cannot be used is an error, unless the user has asked to skip such."""
+        self.cache = LastImageCache()  # so that memory stays flat
         kept, problems = self._opened(samples)
         self._refuse(problems)
         return kept
@@ -194,7 +230,9 @@ class ImageJob(Job[S], Generic[S, T]):
         if items:
             self.say(f"{len(items):,} {what}:\n{self._some([f'  {item}' for item in items])}")
             if self._keeps_findings:
-                self.keep_finding(f"{len(items):,} {what}: {'; '.join(items[:3])}{'; ...' if items[3:] else ''}")
+                self.add_finding(
+                    f"{len(items):,} {what}: {'; '.join(items[:3])}{'; ...' if items[3:] else ''}", show=False
+                )
 
     def _sheet(self, samples: Sequence[T], items: Sequence[Any]) -> Image:
         drawn = list(map(self.drawn, samples, items))
@@ -295,7 +333,7 @@ class ImageJob(Job[S], Generic[S, T]):
             earlier = image_splits.earlier_splits(samples, self._contents, Manifest(facts), data)
         dealt, findings = image_splits.new_split(samples, self._contents, self.settings, terms, earlier)
         for finding in findings:
-            self.note_finding(finding)
+            self.add_finding(finding)
         scored = {
             sample: sample
             for split in ("val", "test")
@@ -330,13 +368,13 @@ class ImageJob(Job[S], Generic[S, T]):
                 "the same, give copies=ignore."
             )
         if copies:
-            self.note_finding(
+            self.add_finding(
                 f"{len(copies):,} of the {self.SAMPLES.lower()} to score were trained on, or are copies or near copies "
                 f"of such, and are left out: {few(_names(copies))}."
             )
         gone = set(copies)
         if groups := manifest.trained_groups([sample for sample in others if sample not in gone]):
-            self.note_finding(
+            self.add_finding(
                 f"The run was trained on {len(groups):,} of these {self.GROUPS}: {few(sorted(groups))}. The score may "
                 f"not hold for new {self.GROUPS}."
             )
@@ -393,7 +431,7 @@ class ImageJob(Job[S], Generic[S, T]):
                 "or start a new run from its weights with init_from=RUN."
             )
         self.say(self._some(problems))
-        self.note_finding(
+        self.add_finding(
             f"{len(lost) + gone:,} {self.SAMPLES.lower()} went bad or missing during the run, and were skipped from "
             f"then on{f': {few(sorted(lost))}' if lost else ''}. In train and val, others of the split count twice."
         )

@@ -1,0 +1,142 @@
+"""The optional parts of a recipe. A recipe opts into one by subclassing it beside `Recipe`.
+
+A method counts only where its class is subclassed, so a recipe's own helper named `head` or `check` is never called by
+mistake. Each method that is not abstract shows what a recipe gets without it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle._recipes.core.recipe import SizedDataset
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import nn
+    from torch.utils.data import DataLoader
+
+    from treadle import Trainer
+    from treadle._recipes.core.export_spec import ExportSpec
+    from treadle._recipes.core.writer import PredictionWriter
+    from treadle.callbacks import Callback
+
+MakeLoader = Callable[[SizedDataset], "DataLoader"]
+"""Makes the loader that the command would score a data set with."""
+Forward = Callable[["nn.Module", Any], Any]
+"""From the model and a batch to the predictions."""
+
+
+class Batching:
+    """A collate function, a sampler, or any other argument of the `DataLoader`."""
+
+    def loader_options(self, dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of a data set's `DataLoader`.
+
+        Args:
+            dataset: one of the recipe's data sets.
+            options: the default arguments. `shuffle` is true for training alone.
+        """
+        return options
+
+
+class FineTuning:
+    """A model whose backbone starts from pretrained weights, or from another run's."""
+
+    def pretrained_model(self) -> nn.Module | None:
+        """Return the model with its pretrained weights, or `None` to use `model()`. Only a new run calls this."""
+        return None
+
+    def head(self, model: nn.Module) -> nn.Module:
+        """Return the part of the model that no pretraining covers. The rest is the backbone."""
+        return model
+
+    def load_initial(self, trainer: Trainer, source: Path) -> None:
+        """Put the weights of `init_from` into the trainer's model. A head of another shape stays untrained."""
+        trainer.load(source, strict=False)
+
+
+class Monitoring:
+    """Callbacks and pictures."""
+
+    def callbacks(self, val: Any, make_loader: MakeLoader) -> Sequence[Callback]:
+        """Return callbacks for training, such as `Pictures` of some samples of the validation set `val`."""
+        return []
+
+    def draw_batch(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image | None:
+        """Return a picture of a training batch, whose samples have these indices, for `treadle replay`."""
+        return None
+
+
+class Reporting:
+    """Which scores are shown, and the baselines beside them."""
+
+    def headline(self) -> Sequence[str] | None:
+        """Return the names of the scores to show, or `None` for every metric and the loss."""
+        return None
+
+    def reported_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """Return a split's scores as the user is to see them."""
+        return scores
+
+    def explain_scores(self) -> str:
+        """Return what a reader must know of how the scores were taken."""
+        return ""
+
+    def trivial_baseline(self, dataset: Any) -> tuple[str, dict[str, float]]:
+        """Return the name and the scores, on this data set, of a prediction that ignores its input."""
+        return "", {}
+
+    def fitted_baselines(self, datasets: Mapping[str, Any], split: str) -> dict[str, dict[str, float]]:
+        """Return, by name, the scores on `split` of simple methods that learn from the other data sets."""
+        return {}
+
+
+class Exporting(ABC):
+    """An exported model with several inputs or outputs, free sizes, or a description of its preprocessing."""
+
+    @abstractmethod
+    def export_spec(self) -> ExportSpec:
+        """Return what the model takes and gives in an ONNX file and in `treadle.load`."""
+
+
+class Predicting:
+    """Predictions other than the model's output, and files other than one CSV."""
+
+    def prediction_forward(self, dataset: Any) -> Forward:
+        """Return the function that predicts a batch of `dataset`, which `unlabelled` gave."""
+        return lambda model, batch: model(model_input(batch))
+
+    def prediction_writer(self, out: Path) -> PredictionWriter | None:
+        """Return what writes the files of `treadle predict --out OUT`, or `None` for a row of numbers per sample."""
+        return None
+
+
+class DataToScore(NamedTuple):
+    split: str
+    """The split's name, or `"all"` for data that has none."""
+    dataset: Any
+    is_run_data: bool
+    """Whether it is the data that the run was started with."""
+
+
+class CustomSplits(ABC):
+    """A recipe that holds out its own validation set, because it knows its samples better than Treadle can.
+
+    Its `read` must give `train` and `val`. For a stored run it must give the same samples again, from its facts.
+    """
+
+    @abstractmethod
+    def read_to_score(self, data: Path, split: str | None) -> DataToScore:
+        """Return the split that was asked for, or else the last one, without augmentation or training samples."""
+
+    @abstractmethod
+    def check(self, data: Path, out: Path | None) -> None:
+        """Describe the data for `treadle check`, and picture it at `out`. Raise `DataError` if it cannot be used."""
+
+
+def model_input(sample_or_batch: Any) -> Any:
+    """Return the first field of a tuple or a list, and anything else whole."""
+    return sample_or_batch[0] if isinstance(sample_or_batch, (tuple, list)) else sample_or_batch

@@ -1,1 +1,0 @@
-"""Recipes that users write."""
