@@ -16,9 +16,13 @@ from treadle.errors import SettingError
 
 
 def test_every_older_name_has_the_config_of_its_model():
+    with_weights = {*timm.list_models(include_tags=True)}
     for old, new in timm.models.get_deprecated_models().items():
         if new is None:
             with pytest.raises(SettingError, match="removed from timm"):
+                timm_config(old)
+        elif "." in new and new not in with_weights:  # timm itself points this name at weights that it lacks
+            with pytest.raises(SettingError, match="Invalid pretrained tag"):
                 timm_config(old)
         else:
             assert timm_config(old) == timm.get_pretrained_cfg(new), old

@@ -34,7 +34,8 @@ def train(*more, data="data", out="run"):
 
 
 def read_sets(data, *more):
-    settings = config.for_training("classify", data, config.split_arguments([*QUICK, *more])[1]).settings
+    overrides = config.split_arguments(QUICK)[1] | config.split_arguments(more)[1]
+    settings = config.for_training("classify", data, overrides).settings
     return Classify(settings, None, print).read(Path(data))
 
 
@@ -55,7 +56,7 @@ def test_digits_reach_98_percent_on_the_held_out_split(run):
 
 def test_evaluate_and_predict_agree_with_scikit_learn(run):
     class_folders("data/train")
-    files = class_folders("data/Test", 4, {"green": COLOURS["green"], "red": (130, 110, 40)})
+    files = class_folders("data/Test", 4, {"green": COLOURS["green"], "red": (130, 110, 40)}, first=10)
     files += [photo("data/Test/red/odd.png", COLOURS["blue"])]
     run(*train("epochs=8"))
     scores = json.loads(run("evaluate", "run", "--json"))

@@ -190,7 +190,7 @@ def test_it_learns_and_its_score_is_that_of_its_predicted_file(run, refused):
 
 def test_one_frame_can_be_checked_but_not_trained_on(run, refused):
     hands(1)
-    assert "Training needs more than one" in run("check", "handpose", "data")
+    assert "holds only one picture. Training needs more." in run("check", "handpose", "data")
     assert "too few" in refused(*train("handpose"))
 
 

@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 from support import processes, tiny
-from support.recipes import MAKE, MORE
+from support.recipes import MAKE, MAKE_LARGER, MORE
 from support.scenes import train
 from torch import nn
 from torch.nn.functional import one_hot
@@ -128,7 +128,7 @@ def test_neither_the_batch_size_nor_the_processes_change_an_interval():
 
 @pytest.mark.parametrize("recipe", MAKE)
 def test_each_score_of_a_recipe_lies_within_an_interval_that_has_a_width(run, recipe):
-    MAKE[recipe]()
+    MAKE_LARGER[recipe]()
     run(*train(recipe, "epochs=1", "val_share=0.6", *MORE[recipe]))
     final = json.loads(Path("run/scores.json").read_text())
     scores = final["scores"]

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from support import processes, tiny
 from support.photos import QUICK, class_folders
-from support.recipes import MAKE
+from support.recipes import MAKE, MAKE_LARGER
 from support.scenes import train
 
 from treadle import callbacks, metrics
@@ -103,7 +103,7 @@ def test_a_report_shows_the_run_with_hostile_names_as_text_on_any_screen(run, br
 
 @pytest.mark.parametrize("recipe", MAKE)
 def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run, browser, recipe):
-    MAKE[recipe]()
+    MAKE_LARGER[recipe]()
     run(*train(recipe, "val_share=0.3"))
     with opened(browser, "run/report.html") as page:
         assert page.locator("svg path").count() > 4

@@ -40,7 +40,7 @@ def classifier(run):
 def exported(run, folder):
     out = run("export", folder, "--out", "out/model.onnx")
     assert "Largest difference from PyTorch" in out
-    assert os.listdir("out") == ["model.onnx"]  # noqa: PTH208
+    assert {path.name for path in Path("out").iterdir()} == {"model.onnx", ".model.onnx.treadle"}
     assert str(Path(treadle.__file__).parent).encode() not in Path("out/model.onnx").read_bytes()
     session = onnxruntime.InferenceSession("out/model.onnx")
     return session, {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
@@ -98,7 +98,7 @@ def test_each_recipe_is_slimmed_exported_and_loaded(run, refused, recipe, settin
     assert about == json.loads(json.dumps(model.about))
     names, answers = zip(*model.predict(inputs), strict=True)
     run("predict", folder, inputs, "--out", "found")
-    dataset = model._job.unlabelled([inputs])
+    dataset = model._job.unlabelled([inputs])[0]
     if recipe == "segment":
         assert np.array_equal(answers[0], Image.open(f"found/masks/{names[0]}.png"))
         image = Image.open("data/images/0.png").resize((96, 64))
@@ -196,7 +196,7 @@ def test_what_slim_and_export_refuse(run, refused, classifier):
     assert "is a slimmed run" in refused("train", "classify", "data", "--out", "run-slim")
     assert "is slimmed" in refused("train", "classify", "data", *QUICK, "init_from=run-slim")
     classifier[0].unlink()
-    assert "does not hold the files that the run was trained on" in refused(*SLIM, "--out", "other")
+    assert "1 of the run's images are no longer there" in refused(*SLIM, "--out", "other")
 
 
 def test_a_file_that_differs_from_pytorch_is_refused():

@@ -10,6 +10,8 @@ MAKE = {
     "handpose": lambda: hands(20),
     "timeseries": lambda: table(visits(40)),
 }
+MAKE_LARGER = MAKE | {"handpose": lambda: hands(40)}
+"""With enough test samples for an interval."""
 MORE = {
     "segment": ["rotate=20", "window=64"],
     "keypoints": ["oks_sigmas=0.2,0.2,0.2,0.2", "flip_test=true"],
