@@ -30,7 +30,7 @@ from treadle import callbacks, metrics, schedules
 
 PHASES = ["start-up", "steps", "validation"]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch._inductor.config", "treadle._engine.trainer"])
+CONTEXT.set_forkserver_preload(["torch._dynamo", "torch._inductor.config", "treadle._trainer"])
 
 
 class Noisy(Dataset):

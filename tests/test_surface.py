@@ -18,7 +18,7 @@ from treadle import _recipes
 from treadle._cli.main import app
 from treadle._commands.loading import Predictor
 from treadle._data.batch import Replayed
-from treadle._engine.diagnostics.lr_finder import RateTest
+from treadle._engine.diagnostics.lr_finder import LRFinderResult
 from treadle._engine.plan import FitOptions
 
 
@@ -55,7 +55,7 @@ def library():
                 yield from members(name, value)
     yield from (f"treadle.Trainer.fit({key})" for key in FitOptions.__annotations__)
     yield from (f"treadle.Trainer.replay().{key}" for key in Replayed._fields)
-    yield from (f"treadle.Trainer.find_rate().{key}" for key in RateTest.__annotations__)
+    yield from (f"treadle.Trainer.find_rate().{key}" for key in LRFinderResult.__annotations__)
     yield from arguments("treadle.load().predict", Predictor.predict)
 
 

@@ -10,12 +10,12 @@ from treadle.errors import TreadleError
 if TYPE_CHECKING:
     from treadle import callbacks, metrics, recipes, schedules
     from treadle._commands.loading import load
-    from treadle._engine.trainer import Trainer
     from treadle._nest import PerSample
     from treadle._seeding import rng, seed
     from treadle._slim.phases import slim
     from treadle._step.gather import gather
     from treadle._step.objective import Result
+    from treadle._trainer import Trainer
     from treadle._verify.comparison import verify
 
 __all__ = [
@@ -37,10 +37,10 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
+_DEFINING_MODULES = {
     "PerSample": "_nest",
     "Result": "_step.objective",
-    "Trainer": "_engine.trainer",
+    "Trainer": "_trainer",
     "gather": "_step.gather",
     "load": "_commands.loading",
     "rng": "_seeding",
@@ -48,15 +48,19 @@ _HOMES = {
     "slim": "_slim.phases",
     "verify": "_verify.comparison",
 }
+"""The private module of each public class and function. The other lazy names are modules themselves."""
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `treadle --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    home = import_module(f"treadle.{_HOMES.get(name, name)}")
-    globals()[name] = getattr(home, name) if name in _HOMES else home
-    return globals()[name]
+    if name in _DEFINING_MODULES:
+        value = getattr(import_module(f"treadle.{_DEFINING_MODULES[name]}"), name)
+    else:
+        value = import_module(f"treadle.{name}")
+    globals()[name] = value
+    return value
 
 
 def __dir__() -> list[str]:

@@ -17,6 +17,7 @@ from treadle._commands import parts, places, predicting
 from treadle._commands.config import Config
 from treadle._commands.stored import StoredRun
 from treadle._distributed.devices import find_device, join_world
+from treadle._engine.command_context import run_by_command
 from treadle._recipes.core import freezing, training
 from treadle._recipes.core.job import Job
 from treadle._run.files import read_json, to_json
@@ -26,6 +27,7 @@ from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
 
+@run_by_command()
 def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
     config = places.without_default_cache(config, stored)
     settings = config.settings

@@ -10,6 +10,7 @@ from treadle._checkpoint.widths import take_widths
 from treadle._commands import parts
 from treadle._commands.config import Config
 from treadle._commands.stored import StoredRun
+from treadle._engine.command_context import run_by_command
 from treadle._recipes.core import training
 from treadle._recipes.core.job import Job
 from treadle._run.lock import require_room_for_run
@@ -33,6 +34,7 @@ def resume(run: StoredRun, config: Config) -> None:
     _slim(job, wide, config, run.folder, run.slim, accept_changes=True)
 
 
+@run_by_command()
 def _slim(job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPlan, *, accept_changes: bool) -> None:
     if not any(isinstance(layer, nn.Conv2d) for layer in wide.modules()):
         raise SettingError(

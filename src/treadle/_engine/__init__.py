@@ -1,1 +1,1 @@
-"""The loop and its parts. Start reading at `trainer.py`."""
+"""The training loop, and the session, plan and state that it works on. Start reading at `loop.py`."""

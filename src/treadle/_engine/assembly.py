@@ -1,83 +1,152 @@
-"""Choosing the engine's parts from the Trainer's arguments."""
+"""Building the engine's parts from the Trainer's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import LBFGS
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import LBFGS, Optimizer
 
+from treadle._checkpoint.weights import unwrapped
 from treadle._distributed.world import World
+from treadle._engine.callback_list import CallbackList
+from treadle._engine.changes.tracker import RunChanges
+from treadle._engine.conditions import Conditions
+from treadle._engine.kept_weights import KeptWeights
+from treadle._engine.resume.data_signature import DataSignature
+from treadle._engine.resume.script_signature import ScriptSignature
+from treadle._engine.run_seed import RunSeed
+from treadle._engine.trainer_state import TrainerState
+from treadle._scoring.best_tracker import BestTracker, Monitor
+from treadle._scoring.evaluation import Evaluator
 from treadle._step.custom_update import CustomUpdater
 from treadle._step.objective import Objective
 from treadle._step.optimizers import Optimizers
 from treadle._step.strategy import DDPStrategy, Strategy
+from treadle._step.train_eval_modes import TrainingMode
 from treadle._step.updater import Updater
 from treadle.errors import SettingError
 from treadle.schedules._schedule import Schedule, as_schedules
 from treadle.schedules._torch import TorchSchedule
 
+_OneOrMoreOptimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+OptimizerArgument = _OneOrMoreOptimizers | Callable[[Any], _OneOrMoreOptimizers]
+"""Optimizers, or a function from the model to them."""
 
-def check_combination(update: Any, parallel: str, precision: str, **needing_our_passes: Any) -> None:
-    if parallel not in ("ddp", "fsdp"):
-        raise SettingError(f"parallel={parallel!r} is unknown. Choose 'ddp' or 'fsdp'.")
-    if (compile := needing_our_passes["compile"]) not in (False, True, None, "graphs"):
-        raise SettingError(f"compile={compile!r} is unknown. Choose False, True or 'graphs'.")
-    if compile == "graphs" and parallel == "fsdp":
-        raise SettingError("CUDA graphs need weights that stay in place, and FSDP moves them. Use compile=True.")
-    needing_our_passes |= {"precision='fp16'": precision == "fp16", "parallel='fsdp'": parallel == "fsdp"}
-    for name, is_asked in needing_our_passes.items():
-        if is_asked and update is not None:
-            raise SettingError(
-                f"{name} needs Treadle to run the forward and backward passes, which update= takes over."
-            )
+_OneSchedule = Schedule | Callable[[int], float]
+ScheduleArgument = _OneSchedule | Sequence[_OneSchedule]
+"""Learning-rate schedules, or functions from the step to a factor on the learning rate."""
 
 
-def synchronise_batchnorm(model: nn.Module, world: World, *, on_cuda: bool) -> None:
-    if world.size == 1:
-        return
+def make_strategy(
+    model: nn.Module,
+    conditions: Conditions,
+    world: World,
+    *,
+    loss: Callable[..., Any] | None,
+    objective: Callable[..., Any] | None,
+    has_custom_update: bool,
+) -> Strategy:
+    """Join the model with its loss, on the device, and return how it runs: by itself, with DDP or with FSDP."""
+    plain_model = unwrapped(model)
+    if conditions.sync_batchnorm and world.size > 1:
+        _convert_to_sync_batchnorm(plain_model, on_cuda=conditions.device.type == "cuda")
+    model_with_loss = Objective(plain_model, model, loss, objective, conditions.precision, conditions.device)
+    if conditions.compile:
+        model_with_loss.compile_for_training(graphs=conditions.compile == "graphs")
+    if world.size == 1 or has_custom_update:
+        return Strategy(model_with_loss, world)
+    if conditions.parallel == "ddp":
+        return DDPStrategy(model_with_loss, world)
+    from treadle._step.fsdp import FSDPStrategy  # slow to import
+
+    return FSDPStrategy(model_with_loss, world)
+
+
+def make_best_tracker(monitor: Monitor, evaluator: Evaluator) -> BestTracker:
+    metrics = evaluator.new_accumulator().metrics
+    return BestTracker(monitor, {name: metric.higher_is_better for name, metric in metrics.items()})
+
+
+def make_updater(
+    strategy: Strategy,
+    optimizer: OptimizerArgument,
+    *,
+    update: Callable[..., Any] | None,
+    clip: float | None,
+    ema: float | None,
+    halve_on_oom: bool,
+) -> Updater:
+    """Return what updates the weights: Treadle's own update, or one that calls the user's `update`."""
+    optimizers = Optimizers(optimizer, strategy)
+    updater: Updater
+    if update is not None:
+        updater = CustomUpdater(update, strategy, optimizers, clip, ema)
+    elif any(isinstance(torch_optimizer, LBFGS) for torch_optimizer in optimizers.all):
+        raise SettingError("LBFGS needs a closure. Call its step yourself, in update=.")
+    else:
+        updater = Updater(strategy, optimizers, clip, ema)
+    updater.can_retry = halve_on_oom and strategy.world.size == 1  # other processes would be left in a collective
+    return updater
+
+
+def make_state(
+    strategy: Strategy,
+    updater: Updater,
+    best_tracker: BestTracker,
+    seed: RunSeed,
+    *,
+    update: Callable[..., Any] | None,
+    schedule: ScheduleArgument | None,
+    callbacks: Iterable[object],
+    settings: Mapping[str, object],
+) -> TrainerState:
+    """Add the schedules, the callbacks, and the parts that make a run resumable."""
+    objective = strategy.objective
+    schedules = _make_schedules(schedule, updater.optimizers, best_tracker.monitored)
+    callback_list = CallbackList(schedules, callbacks)
+    changes = RunChanges(objective, update, updater.optimizers, callback_list)
+    changes.adopt_outside_layers()
+    kept_weights = KeptWeights(objective, updater, changes)
+    callback_list.after_each_hook = kept_weights.end_hook
+    return TrainerState(
+        strategy=strategy,
+        updater=updater,
+        schedules=schedules,
+        callbacks=callback_list,
+        best_tracker=best_tracker,
+        kept_weights=kept_weights,
+        seed=seed,
+        script_signature=ScriptSignature(objective, update, updater, callback_list, seed, dict(settings)),
+        data_signature=DataSignature(strategy.world),
+        changes=changes,
+        training_mode=TrainingMode(objective.model),
+    )
+
+
+def _make_schedules(argument: ScheduleArgument | None, optimizers: Optimizers, monitored: list[str]) -> list[Schedule]:
+    schedules = as_schedules(argument)
+    for schedule in schedules:
+        if isinstance(schedule, TorchSchedule):
+            schedule.attach(optimizers.all, monitored[0] if monitored else "val/loss")
+    return schedules
+
+
+def _convert_to_sync_batchnorm(model: nn.Module, *, on_cuda: bool) -> None:
+    """Replace torch's own BatchNorm layers by `SyncBatchNorm`, in place. Raise if others remain."""
     if not on_cuda:
         raise SettingError(
             "sync_batchnorm works on CUDA only. Without it, each process normalises its own share of a batch."
         )
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
+            # Torch would convert a subclass too, and lose what it adds, such as timm's activation.
             if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
                 setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(layer))
-    # Torch would convert a subclass too, and lose what it adds, such as timm's activation.
-    kinds = {type(layer) for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
-    if left := sorted(kind.__name__ for kind in kinds if not issubclass(kind, nn.SyncBatchNorm)):
+    classes = {type(layer) for layer in model.modules() if isinstance(layer, _BatchNorm)}
+    unconverted = sorted(cls.__name__ for cls in classes if not issubclass(cls, nn.SyncBatchNorm))
+    if unconverted:
         raise SettingError(
-            f"sync_batchnorm cannot convert {', '.join(left)} without losing what it adds to BatchNorm. Convert the "
-            "model with its own library's function first, such as timm.layers.convert_sync_batchnorm."
+            f"sync_batchnorm cannot convert {', '.join(unconverted)} without losing what it adds to BatchNorm. Convert "
+            "the model with its own library's function first, such as timm.layers.convert_sync_batchnorm."
         )
-
-
-def make_strategy(objective: Objective, world: World, kind: str, *, has_own_update: bool) -> Strategy:
-    if world.size == 1 or has_own_update:
-        return Strategy(objective, world)
-    if kind == "ddp":
-        return DDPStrategy(objective, world)
-    from treadle._step.fsdp import FSDPStrategy  # slow to import
-
-    return FSDPStrategy(objective, world)
-
-
-def make_updater(
-    parallel: Strategy, optimizer: Any, update: Callable[..., Any] | None, clip: float | None, ema: float | None
-) -> Updater:
-    optimizers = Optimizers(optimizer, parallel)
-    if update is None and any(isinstance(each, LBFGS) for each in optimizers.all):
-        raise SettingError("LBFGS needs a closure. Call its step yourself, in update=.")
-    return (
-        Updater(parallel, optimizers, clip, ema)
-        if update is None
-        else CustomUpdater(update, parallel, optimizers, clip, ema)
-    )
-
-
-def make_schedules(schedule: Any, optimizers: Optimizers, monitored: list[str]) -> list[Schedule]:
-    schedules = as_schedules(schedule)
-    for each in schedules:
-        if isinstance(each, TorchSchedule):
-            each.attach(optimizers.all, monitored[0] if monitored else "val/loss")
-    return schedules

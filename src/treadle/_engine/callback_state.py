@@ -1,9 +1,8 @@
-"""Saving a callback's state without its having to list it."""
+"""Saving and restoring the attributes of a callback that has no `state_dict` of its own."""
 
 import copy
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -11,72 +10,94 @@ from torch import Tensor
 from treadle import _codec, _nest
 from treadle._engine.changes.scopes import has_state
 
+_Array = Tensor | np.ndarray
+
+SavedAttributes = TypedDict("SavedAttributes", {"values": dict[str, Any], "in place": list[str]})
+"""The attributes that the run has changed, and the names of those whose arrays it has changed in place."""
+
 
 class CallbackState:
     """A callback's public attributes. One that the run never changes is a setting, and keeps its live value."""
 
-    def __init__(self, name: str, callback: Any) -> None:
-        self._name, self._callback = name, callback
-        self._digests = self._current_digests()
-        self._initial = copy.deepcopy(self._public())
-        self._arrays = {key: _arrays_in(value) for key, value in self._public().items()}
-        self._changed: set[str] = set()
+    def __init__(self, name: str, callback: object) -> None:
+        self._name = name
+        self._callback = callback
+        self._initial_digests = self._digests()
+        self._initial_values = copy.deepcopy(self._attributes())
+        self._initial_arrays = {key: _arrays_in(value) for key, value in self._attributes().items()}
+        self._changed_keys: set[str] = set()
 
-    def state_dict(self) -> dict[str, Any]:
-        self._changed |= {key for key, digest in self._current_digests().items() if digest != self._digests.get(key)}
-        values = {key: value for key, value in self._public().items() if key in self._changed}
-        return {"values": values, "in place": [key for key, value in values.items() if self._is_in_place(key, value)]}
+    def state_dict(self) -> SavedAttributes:
+        for key, digest in self._digests().items():
+            if digest != self._initial_digests.get(key):
+                self._changed_keys.add(key)
+        values = {key: value for key, value in self._attributes().items() if key in self._changed_keys}
+        in_place = [key for key, value in values.items() if self._holds_initial_arrays(key, value)]
+        return {"values": values, "in place": in_place}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        now = self.state_dict()  # an earlier `fit` may have gone past this checkpoint
-        undone = {key: copy.deepcopy(self._initial[key]) for key in now["values"] if key in self._initial}
-        for key, value in (undone | state["values"]).items():
+    def load_state_dict(self, saved: SavedAttributes) -> None:
+        # An earlier `fit` may have gone past this checkpoint. What it has changed since goes back to its first value.
+        current = self.state_dict()
+        values = {}
+        for key in current["values"]:
+            if key in self._initial_values:
+                values[key] = copy.deepcopy(self._initial_values[key])
+        values |= saved["values"]
+        for key, value in values.items():
             if key.startswith("_"):  # never saved, and it may say where a tracker sends to
                 continue
-            if key in (state if key in state["values"] else now)["in place"]:
-                value = _copied_into(self._arrays.get(key, []), value)
-            live: Any = getattr(self._callback, key, None)
-            if type(live) is type(value) is list:  # in place, since the user may hold it too
-                live[:] = value
-            elif type(live) is type(value) is dict:
-                live.clear()
-                live.update(value)
-            else:
-                setattr(self._callback, key, value.to(live.device) if _are_tensors(live, value) else value)
-        self._changed = set(state["values"])
+            source = saved if key in saved["values"] else current
+            if key in source["in place"]:
+                value = _copy_into(self._initial_arrays.get(key, []), value)
+            self._set_attribute(key, value)
+        self._changed_keys = set(saved["values"])
 
-    def _is_in_place(self, key: str, value: Any) -> bool:
-        """Whether it still holds the tensors that it began with. Others, such as the model, may share those."""
-        first = self._arrays.get(key, [])
-        return bool(first) and list(map(id, first)) == list(map(id, _arrays_in(value)))
+    def _set_attribute(self, key: str, value: Any) -> None:
+        """A list or a dict is filled in place, since the user may hold it too."""
+        live: Any = getattr(self._callback, key, None)
+        if type(live) is list and type(value) is list:
+            live[:] = value
+        elif type(live) is dict and type(value) is dict:
+            live.clear()
+            live.update(value)
+        elif isinstance(live, Tensor) and isinstance(value, Tensor):
+            setattr(self._callback, key, value.to(live.device))
+        else:
+            setattr(self._callback, key, value)
 
-    def _public(self) -> dict[str, Any]:
-        attributes = getattr(self._callback, "__dict__", {})
-        return {
-            key: value
-            for key, value in attributes.items()
-            if key[0] != "_" and not inspect.isroutine(value)
-            if not has_state(value)  # such as a module, which is saved with the run's variables
-        }
+    def _holds_initial_arrays(self, key: str, value: object) -> bool:
+        """Return whether it still holds the arrays that it began with. Others, such as the model, may share those."""
+        initial_ids = [id(array) for array in self._initial_arrays.get(key, [])]
+        return bool(initial_ids) and initial_ids == [id(array) for array in _arrays_in(value)]
 
-    def _current_digests(self) -> dict[str, str]:
-        return {key: _codec.digest(value, f"{self._name}.{key}") for key, value in self._public().items()}
+    def _attributes(self) -> dict[str, Any]:
+        """Return the attributes that are saved here."""
+        attributes = {}
+        for key, value in getattr(self._callback, "__dict__", {}).items():
+            if key.startswith("_") or inspect.isroutine(value):
+                continue
+            if has_state(value):  # such as a module, which is saved with the run's variables
+                continue
+            attributes[key] = value
+        return attributes
+
+    def _digests(self) -> dict[str, str]:
+        return {key: _codec.digest(value, f"{self._name}.{key}") for key, value in self._attributes().items()}
 
 
-def _arrays_in(value: Any) -> list[Any]:
-    return [leaf for leaf in _nest.leaves(value) if isinstance(leaf, (Tensor, np.ndarray))]
+def _arrays_in(value: object) -> list[_Array]:
+    return [leaf for leaf in _nest.leaves(value) if isinstance(leaf, _Array)]
 
 
-def _are_tensors(*values: Any) -> bool:
-    return all(isinstance(value, Tensor) for value in values)
-
-
-def _copied_into(arrays: list[Any], value: Any) -> Any:
-    """`value`, with its numbers moved into the live `arrays`, if they still fit."""
-    saved = _arrays_in(value)
-    if [array.shape for array in arrays] != [array.shape for array in saved]:
+def _copy_into(live_arrays: list[_Array], value: object) -> object:
+    """Return `value` with its numbers moved into `live_arrays`, or as it is if their shapes no longer fit."""
+    saved_arrays: list[Any] = _arrays_in(value)
+    if [array.shape for array in live_arrays] != [array.shape for array in saved_arrays]:
         return value
-    for live, numbers in zip(arrays, saved, strict=True):
-        (live.data if isinstance(live, Tensor) else live)[...] = numbers
-    remaining = iter(arrays)
-    return _nest.map_leaves(lambda leaf: next(remaining) if isinstance(leaf, (Tensor, np.ndarray)) else leaf, value)
+    for live, saved in zip(live_arrays, saved_arrays, strict=True):
+        if isinstance(live, Tensor):
+            live.data[...] = saved
+        else:
+            live[...] = saved
+    remaining = iter(live_arrays)
+    return _nest.map_leaves(lambda leaf: next(remaining) if isinstance(leaf, _Array) else leaf, value)

@@ -1,13 +1,16 @@
-"""Making a row of the history: the training scores since the last one, and the validation scores."""
+"""The rows of the history: computing the training and validation scores, and checking the monitored names."""
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from treadle._data.feeds import Feed
 from treadle._engine.plan import FitPlan
+from treadle._engine.progress import Row
+from treadle._engine.score_names import ema_set_name, is_training_score
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging.histograms import Histogram
 from treadle._scoring.best_tracker import require_names
@@ -17,36 +20,50 @@ from treadle._scoring.train_metrics import TrainMetrics
 from treadle._step.custom_update import CustomUpdater
 from treadle.errors import SettingError
 
-_MISSPELT = 0.85
+_MISSPELLING_SIMILARITY = 0.85
+"""A missing name that is at least this similar to an existing one is taken for a misspelling."""
 
 
-def next_row(
+def compute_row(
     state: TrainerState, plan: FitPlan, train_metrics: TrainMetrics, evaluator: Evaluator
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """The row's numbers; and by the name of its file, what does not fit in a row."""
-    progress, ema = state.progress, state.updater.ema
-    sets = {}
-    hardest = {}
+) -> tuple[Row, dict[str, Any]]:
+    """Collect the training scores since the last row, and validate if that is due.
+
+    Return the row, and what does not fit in a row by the name of its file: the matrices and the hardest samples.
+    """
+    progress = state.progress
+    ema = state.updater.ema
+    scores_by_set = {}
+    hardest_by_set = {}
     if progress.step:
-        sets["train"] = train_metrics.end_row()
-        hardest["train"] = train_metrics.hardest.named(plan.train.name_sample, ends_epoch=progress.batch == 0)
-    if plan.validates(progress):
-        for name, feed in plan.val.items():
-            sets[name] = evaluator.evaluate(feed, own := HardestSamples())
-            hardest[name] = own.named(feed.name_sample)
+        scores_by_set["train"] = train_metrics.end_row()
+        hardest_by_set["train"] = train_metrics.hardest.named(plan.train.name_sample, ends_epoch=progress.batch == 0)
+    if plan.is_validation_due(progress):
+        for set_name, feed in plan.val.items():
+            hardest = HardestSamples()
+            scores_by_set[set_name] = evaluator.evaluate(feed, hardest)
+            hardest_by_set[set_name] = hardest.named(feed.name_sample)
         if ema and plan.val:
             with ema.applied():
-                sets |= {f"{name}_ema": evaluator.evaluate(feed) for name, feed in plan.val.items()}
-    values: dict[str, Any] = {"epoch": progress.current_epoch, "step": progress.step}
-    values |= {name: train_metrics.latest[name] for name in ("lr",) if name in train_metrics.latest}
-    values |= {f"{name}/{key}": value for name, scores in sets.items() for key, value in scores.items()}
-    row = {key: value for key, value in values.items() if not isinstance(value, list)}
-    matrices = {key: value for key, value in values.items() if key not in row}
-    return row, {"matrices": matrices, "hardest": {name: own for name, own in hardest.items() if own}}
+                for set_name, feed in plan.val.items():
+                    scores_by_set[ema_set_name(set_name)] = evaluator.evaluate(feed)
+
+    row: Row = {"epoch": progress.current_epoch, "step": progress.step}
+    if "lr" in train_metrics.latest:
+        row["lr"] = train_metrics.latest["lr"]
+    matrices = {}
+    for set_name, scores in scores_by_set.items():
+        for score_name, value in scores.items():
+            if isinstance(value, list):
+                matrices[f"{set_name}/{score_name}"] = value
+            else:
+                row[f"{set_name}/{score_name}"] = value
+    hardest_by_set = {set_name: samples for set_name, samples in hardest_by_set.items() if samples}
+    return row, {"matrices": matrices, "hardest": hardest_by_set}
 
 
-def add_own(row: dict[str, float], values: Mapping[str, Any]) -> dict[str, Histogram]:
-    """Put the callbacks' numbers into the row, and give the histograms of the rest."""
+def add_callback_values(row: Row, values: Mapping[str, Any]) -> dict[str, Histogram]:
+    """Put the callbacks' scalars into the row, and return histograms of their other values."""
     histograms = {}
     for name, value in values.items():
         if name in row:
@@ -55,50 +72,69 @@ def add_own(row: dict[str, float], values: Mapping[str, Any]) -> dict[str, Histo
         numbers = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
         if numbers.ndim:
             histograms[name] = Histogram.of(numbers.numpy())
+        elif numbers.isnan():
+            row[name] = math.nan  # always the same object, so that two histories compare as equal
         else:
-            row[name] = numbers.item() if numbers == numbers else math.nan
+            row[name] = numbers.item()
     return histograms
 
 
-def check_row(state: TrainerState, row: Mapping[str, float]) -> None:
-    """Refuse a monitored name that a validated row lacks. A callback may give its value in some rows only."""
-    wanted = _wanted(state)
-    if state.callbacks.adds_to_rows:
-        unseen = [name for name in wanted if not any(name in each for each in [row, *state.progress.history[::-1]])]
-        wanted = [name for name in unseen if difflib.get_close_matches(name, list(row), cutoff=_MISSPELT)]
-    require_names(wanted, row)
+def check_watched_names_in_row(state: TrainerState, row: Row) -> None:
+    """Refuse a monitored or watched name that a validated row lacks."""
+    required = _watched_names(state)
+    if state.callbacks.adds_to_rows:  # a callback may give its value in some rows only
+        rows = [row, *reversed(state.progress.history)]
+        never_seen = [name for name in required if not any(name in seen for seen in rows)]
+        required = [name for name in never_seen if _looks_misspelt(name, row)]
+    require_names(required, row)
 
 
 def check_watched_names(state: TrainerState, plan: FitPlan, evaluator: Evaluator) -> None:
-    """Refuse a misspelt name now, not after an epoch. The objective is tried only for one that cannot be foreseen."""
-    feeds = {"train": plan.train, **plan.val}
-    feeds |= {f"{name}_ema": feed for name, feed in plan.val.items() if state.updater.ema}
-    has_own_update = isinstance(state.updater, CustomUpdater)
+    """Refuse a misspelt name before training, not after an epoch.
+
+    The objective is tried on a batch only for a name that cannot be foreseen without it.
+    """
+    tracker = state.best_tracker
     if plan.val and state.strategy.objective.function is None:
         raise SettingError("Validation needs loss= or objective=, also beside update=.")
-    if not set(_wanted(state)) <= set(state.best_tracker.foreseen(feeds)):
-        is_scorable = state.strategy.objective.function is not None
-        with state.changes.variables.preserved():
-            tallies = {
-                name: evaluator.dry_run(feed, training=name == "train") for name, feed in feeds.items() if is_scorable
-            }
-        names = [f"{name}/{key}" for name, accumulator in tallies.items() for key in accumulator.scores()]
-        terms = {term for accumulator in tallies.values() for term in accumulator.means.terms if term}
-        found = state.strategy.world.gather((names, terms))  # a process's stream may be empty
-        state.best_tracker.terms.update(*(terms for _, terms in found))
-        # What the user's own update reports is known only once it has run.
-        wanted = [name for name in _wanted(state) if not (has_own_update and name.startswith("train/"))]
-        existing = dict.fromkeys(name for names, _ in found for name in names)
+    feeds = plan.feeds
+    if state.updater.ema:
+        feeds |= {ema_set_name(set_name): feed for set_name, feed in plan.val.items()}
+    if not set(_watched_names(state)) <= set(tracker.foreseen(feeds)):
+        existing = _score_names_from_dry_run(state, feeds, evaluator)
+        required = _watched_names(state)
+        if isinstance(state.updater, CustomUpdater):  # what the user's update reports is known only once it has run
+            required = [name for name in required if not is_training_score(name)]
         if state.callbacks.adds_to_rows:  # a value that a callback gives has a direction from the user
-            wanted = [
-                name
-                for name in wanted
-                if name in state.best_tracker.monitored and not state.best_tracker.has_direction(name)
-            ]
-        require_names(wanted, existing)
-    for name in state.best_tracker.monitored:
-        state.best_tracker.higher_is_better(name)
+            required = [name for name in required if name in tracker.monitored and not tracker.has_direction(name)]
+        require_names(required, existing)
+    for name in tracker.monitored:
+        tracker.higher_is_better(name)  # raises if that is not known
 
 
-def _wanted(state: TrainerState) -> Iterable[str]:
-    return [*state.best_tracker.monitored, *state.callbacks.watched()]
+def _score_names_from_dry_run(state: TrainerState, feeds: Mapping[str, Feed], evaluator: Evaluator) -> list[str]:
+    """Score one micro-batch of each set, and return the scores' names. Tell the best tracker the loss's terms."""
+    accumulators = {}
+    with state.changes.variables.preserved():
+        if state.strategy.objective.function is not None:
+            for set_name, feed in feeds.items():
+                accumulators[set_name] = evaluator.dry_run(feed, training=set_name == "train")
+    names: list[str] = []
+    terms: set[str] = set()
+    for set_name, accumulator in accumulators.items():
+        names += [f"{set_name}/{score_name}" for score_name in accumulator.scores()]
+        terms |= {term for term in accumulator.means.terms if term}
+    all_names = []
+    for rank_names, rank_terms in state.strategy.world.gather((names, terms)):  # a process's stream may be empty
+        all_names += rank_names
+        state.best_tracker.terms.update(rank_terms)
+    return list(dict.fromkeys(all_names))
+
+
+def _watched_names(state: TrainerState) -> list[str]:
+    """Return the names of the history's values that `monitor=` or a callback reads."""
+    return [*state.best_tracker.monitored, *state.callbacks.watched_names()]
+
+
+def _looks_misspelt(name: str, row: Row) -> bool:
+    return bool(difflib.get_close_matches(name, list(row), cutoff=_MISSPELLING_SIMILARITY))

@@ -1,7 +1,12 @@
-"""Keeping and loading weights, each with what training had changed beside them, and lending the EMA to a hook."""
+"""Keeping weights under a label, such as the best ones, loading them, and putting the EMA into the model for a while.
+
+Weights travel with their extras: what training had changed beside the model's `state_dict`, such as a learned
+temperature outside the model.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,133 +18,169 @@ from treadle._checkpoint.sources import EXTRAS, StoredWeights
 from treadle._checkpoint.weights import load_weights, plain_name, shaped_like, weights_of
 from treadle._engine.changes.model_structure import reshape_like
 from treadle._engine.changes.scopes import ScopeSearch
+from treadle._engine.changes.tracker import RunChanges, search_of
 from treadle._engine.changes.variables import Variables
-from treadle._engine.trainer_state import TrainerState
+from treadle._step.objective import Objective
+from treadle._step.updater import Updater
 from treadle.errors import SettingError
 
 
-def load_stored(model: nn.Module, stored: StoredWeights, source: object) -> None:
-    """Into a model that has no Trainer."""
-
-    def search() -> ScopeSearch:
-        found = ScopeSearch()
-        found.add_model(model)
-        return found
-
-    device = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
-    load_with_variables(model, stored, source, Variables(search, device), strict=True, only_tensors=False)
-
-
-def load_with_variables(
-    model: nn.Module, stored: StoredWeights, source: object, variables: Variables, *, strict: bool, only_tensors: bool
-) -> list[str]:
-    """Gives the names of the model's tensors that the weights did not cover."""
-    if strict:
-        reshape_like(model, stored.weights, stored.extras.get("reshaped", ()), variables.device)
-    left = load_weights(model, stored.weights, source, strict=strict)
-    if not left and stored.is_whole:
-        variables.load(stored.extras.get("variables", {}), only_tensors=only_tensors)
-    return left
-
-
 class KeptWeights:
-    def __init__(self, state: TrainerState) -> None:
-        self._state, self._objective = state, state.strategy.objective
-        self._optimizers = state.updater.optimizers
-        self._loan: ExitStack | None = None
-        """While the model holds the EMA that a hook has loaded."""
-        self._before_load: StoredWeights | None = None
+    """Keeps and loads weights for a Trainer that has an optimizer.
+
+    The methods that load return the names of the model's tensors that the weights did not cover.
+    """
+
+    def __init__(self, objective: Objective, updater: Updater, changes: RunChanges) -> None:
+        self.model_holds_ema = False
+        self._objective = objective
+        self._updater = updater
+        self._optimizers = updater.optimizers
+        self._changes = changes
+        self._ema_until_hook_ends: ExitStack | None = None
+        """Open while the model holds the EMA because a hook has called `load("ema")`."""
+        self._weights_before_load: StoredWeights | None = None
         """Training's own weights, once a hook has loaded others."""
-        self._is_averaged = False
 
-    def keep(self, checkpoint_writer: AsyncCheckpointWriter, labels: Sequence[str], *, ema: bool = False) -> None:
-        """The weights as they are at this call, or their EMA."""
-        weight_ema = self._state.updater.ema if ema else None
-        step = self._state.progress.step
+    def keep(self, writer: AsyncCheckpointWriter, labels: Sequence[str], step: int, *, of_ema: bool = False) -> None:
+        """Keep the weights as they are at this call under `labels`, or with `of_ema` their EMA if there is one."""
+        ema = self._updater.ema if of_ema else None
+        extras_labels = [label + EXTRAS for label in labels]
         with self._optimizers.evaluating():
-            weights = weight_ema.weights() if weight_ema else weights_of(self._objective.model)
-            checkpoint_writer.keep(labels, step, weights, part="ema" if ema else "model")
-            if extras := self._state.changes.extras(weight_ema.replacements() if weight_ema else {}):
-                checkpoint_writer.keep([label + EXTRAS for label in labels], step, extras, part="extras")
-        for label in () if extras else labels:
-            checkpoint_writer.kept.pop(label + EXTRAS, None)
+            weights = ema.weights() if ema else weights_of(self._objective.model)
+            writer.keep(labels, step, weights, part="ema" if of_ema else "model")
+            extras = self._changes.extras(ema.replacements() if ema else {})
+            if extras:
+                writer.keep(extras_labels, step, extras, part="extras")
+            else:
+                for label in extras_labels:
+                    writer.kept.pop(label, None)
 
-    def drop(self, checkpoint_writer: AsyncCheckpointWriter, label: str) -> None:
-        checkpoint_writer.kept.pop(label, None)
-        checkpoint_writer.kept.pop(label + EXTRAS, None)
+    def drop(self, writer: AsyncCheckpointWriter, label: str) -> None:
+        writer.kept.pop(label, None)
+        writer.kept.pop(label + EXTRAS, None)
 
-    def load(self, stored: StoredWeights, source: object, *, strict: bool, only_tensors: bool) -> list[str]:
-        objective, changes = self._objective, self._state.changes
+    def load(self, stored: StoredWeights, source: str | Path, *, strict: bool, only_tensors: bool) -> list[str]:
+        """Load weights and their extras. With `only_tensors`, counters and annealed numbers stay where they are."""
+        objective = self._objective
+        changes = self._changes
         with self._optimizers.evaluating():
-            if strict and changes.has_started:  # what has grown since those weights were kept
+            if strict and changes.has_started:  # tensors may have grown since those weights were kept
                 changes.structure.reshape_like(stored.weights, changes.structure.changes(), objective.device)
-            left = load_with_variables(
+            missing = _load_with_variables(
                 objective.model, stored, source, changes.variables, strict=strict, only_tensors=only_tensors
             )
-            for name, parameter in () if left else objective.named_parameters():
-                values = stored.extras.get("parameters", {}).get(plain_name(name))
-                if isinstance(values, Tensor) and values.shape == parameter.shape:
-                    parameter.detach().copy_(shaped_like(parameter, values))
-        return left
+            if not missing:
+                self._load_parameters_outside_model(stored)
+        return missing
 
-    def load_in_fit(
+    def load_during_fit(
         self, source: str | Path, read: Callable[[], StoredWeights], *, strict: bool, is_over: bool
     ) -> list[str]:
-        """The newest checkpoint may be of any earlier step, so `"ema"` and `"last"` mean the live weights here.
+        """Load from within a hook. `read` reads the weights that `source` names.
 
-        While training goes on, counters and annealed numbers stay where they are.
+        The newest checkpoint may be of any earlier step, so `"ema"` and `"last"` mean the live weights here. Until
+        the run `is_over`, counters and annealed numbers stay where they are.
         """
-        had_loan = self._loan is not None
-        self._end_loan()
-        if self._is_averaged:
+        hook_had_loaded_ema = self._ema_until_hook_ends is not None
+        self._unload_ema()
+        if self.model_holds_ema:
             raise SettingError("trainer.load cannot be called within trainer.averaged(), which would undo it.")
         if source == "ema":
-            self._loan = ExitStack()
-            self._loan.enter_context(self.averaged())
-        elif source != "last":
-            stored = read()
-            self._before_load = self._before_load or self._copy()
-            return self.load(stored, source, strict=strict, only_tensors=not is_over)
-        elif self._before_load:
-            self.load(self._before_load, source, strict=True, only_tensors=not is_over)
-        elif not had_loan and not is_over:
-            raise SettingError(
-                "During a fit the model holds the last weights already, and the newest checkpoint may be of any step. "
-                "To go back, call trainer.keep_weights('good') while all is well, and trainer.load('good') later."
-            )
-        return []
+            self._ema_until_hook_ends = ExitStack()
+            self._ema_until_hook_ends.enter_context(self.using_ema())
+            return []
+        if source == "last":
+            if self._weights_before_load:
+                self.load(self._weights_before_load, source, strict=True, only_tensors=not is_over)
+            elif not hook_had_loaded_ema and not is_over:
+                raise SettingError(
+                    "During a fit the model holds the last weights already, and the newest checkpoint may be of any "
+                    "step. To go back, call trainer.keep_weights('good') while all is well, and trainer.load('good') "
+                    "later."
+                )
+            return []
+        stored = read()
+        if self._weights_before_load is None:
+            self._weights_before_load = self._copy_weights()
+        return self.load(stored, source, strict=strict, only_tensors=not is_over)
 
     def end_hook(self) -> None:
-        self._before_load = None
-        self._end_loan()
+        """Call this when a hook returns. An EMA that it has loaded leaves the model, and any other load is final."""
+        self._weights_before_load = None
+        self._unload_ema()
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        ema = self._state.updater.ema
+    def using_ema(self) -> Iterator[None]:
+        """Put the live EMA into the model, and training's own weights back afterwards."""
+        ema = self._updater.ema
         if ema is None:
-            raise SettingError("This run keeps no average of its weights. Give the Trainer ema=0.999, say.")
-        if not self._state.changes.has_started:
-            raise SettingError("This Trainer has no live average before fit. For a stored one, call load('ema').")
-        if self._is_averaged:
+            raise SettingError("This run keeps no EMA of its weights. Give the Trainer ema=0.999, say.")
+        if not self._changes.has_started:
+            raise SettingError("This Trainer has no live EMA before fit. For a stored one, call load('ema').")
+        if self.model_holds_ema:
             yield
             return
         with self._optimizers.evaluating(), ema.applied():
-            self._is_averaged = True
+            self.model_holds_ema = True
             try:
                 yield
             finally:
-                self._is_averaged = False
+                self.model_holds_ema = False
 
-    @property
-    def holds_average(self) -> bool:
-        return self._is_averaged
+    def _unload_ema(self) -> None:
+        stack = self._ema_until_hook_ends
+        if stack:
+            self._ema_until_hook_ends = None
+            stack.close()
 
-    def _end_loan(self) -> None:
-        loan, self._loan = self._loan, None
-        if loan:
-            loan.close()
+    def _load_parameters_outside_model(self, stored: StoredWeights) -> None:
+        saved_params = stored.extras.get("parameters", {})
+        for name, param in self._objective.named_parameters():
+            saved = saved_params.get(plain_name(name))
+            if isinstance(saved, Tensor) and saved.shape == param.shape:
+                param.detach().copy_(shaped_like(param, saved))
 
-    def _copy(self) -> StoredWeights:
+    def _copy_weights(self) -> StoredWeights:
         with self._optimizers.evaluating():
-            weights, extras = weights_of(self._objective.model), self._state.changes.extras({})
+            weights = weights_of(self._objective.model)
+            extras = self._changes.extras({})
             return StoredWeights(*_nest.map_tensors(lambda tensor: tensor.detach().clone(), [weights, extras]))
+
+
+def load_stored(model: nn.Module, stored: StoredWeights, source: str | Path) -> None:
+    """Load weights and their extras into a model that has no Trainer. `source` names them in errors."""
+
+    def search_model() -> ScopeSearch:
+        search = ScopeSearch()
+        search.add_model(model)
+        return search
+
+    device = next((param.device for param in model.parameters()), torch.device("cpu"))
+    _load_with_variables(model, stored, source, Variables(search_model, device), strict=True, only_tensors=False)
+
+
+def load_without_optimizer(
+    objective: Objective, stored: StoredWeights, source: str | Path, *, strict: bool
+) -> list[str]:
+    """Load weights for a Trainer that only evaluates. Return the names of the tensors that they did not cover."""
+    variables = Variables(partial(search_of, objective, []), objective.device)
+    return _load_with_variables(objective.model, stored, source, variables, strict=strict, only_tensors=False)
+
+
+def _load_with_variables(
+    model: nn.Module,
+    stored: StoredWeights,
+    source: str | Path,
+    variables: Variables,
+    *,
+    strict: bool,
+    only_tensors: bool,
+) -> list[str]:
+    """Load the weights and, if they cover the model, the variables. Return the names of the tensors not covered."""
+    if strict:
+        reshape_like(model, stored.weights, stored.extras.get("reshaped", ()), variables.device)
+    missing = load_weights(model, stored.weights, source, strict=strict)
+    if not missing and stored.is_whole:
+        variables.load(stored.extras.get("variables", {}), only_tensors=only_tensors)
+    return missing

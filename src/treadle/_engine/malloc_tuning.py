@@ -1,4 +1,4 @@
-"""Keeping the memory of one step for the next.
+"""Tuning glibc's malloc, so that training on a CPU keeps the memory of one step for the next.
 
 glibc hands a step's activations back to the system as they are freed, and the next step takes a page fault for every
 4 KB of them. On a CPU that was a tenth of a ResNet's time.
@@ -10,22 +10,33 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
-_MOST_FROM_THE_HEAP, _KEPT = 2**25, 2**30
+# The numbers of two parameters of mallopt(3).
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_MAX_HEAP_ALLOCATION_BYTES = 2**25
+_MAX_FREED_BYTES_KEPT = 2**30
 
 
 @contextmanager
-def kept(*, on_cpu: bool) -> Iterator[None]:
-    """Afterwards both thresholds stand where glibc itself would at most have moved them."""
-    is_tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
-    if not on_cpu or is_tuned or platform.system() != "Linux" or platform.libc_ver()[0] != "glibc":
+def keeping_freed_memory(*, on_cpu: bool) -> Iterator[None]:
+    """Raise malloc's thresholds. Afterwards both stand where glibc itself would at most have moved them."""
+    if not on_cpu or _is_tuned_by_user() or not _has_glibc():
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _MOST_FROM_THE_HEAP)
-    libc.mallopt(_TRIM_THRESHOLD, _KEPT)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MAX_HEAP_ALLOCATION_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, _MAX_FREED_BYTES_KEPT)
     try:
         yield
     finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _MOST_FROM_THE_HEAP)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MAX_HEAP_ALLOCATION_BYTES)
         libc.malloc_trim(0)
+
+
+def _is_tuned_by_user() -> bool:
+    return any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
+
+
+def _has_glibc() -> bool:
+    return platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"

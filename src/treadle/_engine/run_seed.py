@@ -1,4 +1,4 @@
-"""A run's seed: the one that was named, or else a stored run's own, or else that of `treadle.seed`."""
+"""A run's seed: the Trainer's `seed=`, or else a stored run's own, or else that of `treadle.seed`, or else 0."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,27 +12,39 @@ from treadle.errors import RunError, whole_number
 
 
 class RunSeed:
-    def __init__(self, named: int | None, world: World) -> None:
-        self._named = None if named is None else whole_number("seed", named, 0)
+    """The seed as its `value`. Without an explicit seed, that is provisional until `resolve` has seen the folder."""
+
+    def __init__(self, explicit_seed: int | None, world: World) -> None:
         self._world = world
-        self.from_script = _seeding.script_seed() if named is None else None
+        self._is_explicit = explicit_seed is not None
+        self.from_script: int | None = None
         """The value of `treadle.seed`, where that is what a new run follows."""
-        self.value = (self.from_script if self._named is None else self._named) or 0
+        if self._is_explicit:
+            self.value = whole_number("seed", explicit_seed, 0)
+        else:
+            self.from_script = _seeding.script_seed()
+            self.value = self.from_script or 0
 
-    def settle(self, folder: Path | None, *, is_alone: bool = False) -> None:
-        """Every rank must call this, unless it `is_alone`. All take rank 0's seed."""
+    def resolve(self, folder: Path | None, *, this_rank_only: bool = False) -> None:
+        """Decide the seed for the run in `folder`. Unless `this_rank_only`, all ranks call this and take rank 0's."""
+        if self._is_explicit:
+            return
+        if this_rank_only:
+            self.value, self.from_script = self._look_up(folder)
+        else:
+            self.value, self.from_script = self._world.on_main(lambda: self._look_up(folder))
 
-        def find() -> tuple[int, int | None]:
-            from_script = _seeding.script_seed() if self.from_script is None else self.from_script
-            stored = _stored_seed(folder) if folder else None
-            return (from_script or 0) if stored is None else stored, from_script
-
-        if self._named is None:
-            self.value, self.from_script = find() if is_alone else self._world.on_main(find)
+    def _look_up(self, folder: Path | None) -> tuple[int, int | None]:
+        """Return the run's seed, and that of `treadle.seed`."""
+        from_script = _seeding.script_seed() if self.from_script is None else self.from_script
+        stored = _stored_seed(folder) if folder else None
+        if stored is not None:
+            return stored, from_script
+        return from_script or 0, from_script
 
 
 def _stored_seed(folder: Path) -> int | None:
-    """A checkpoint that cannot be read is for the resume to report."""
+    """Return the seed in the newest readable checkpoint. One that cannot be read is for the resume to report."""
     if not folder.is_dir() or failed_untrained(read_metadata(folder) or {}):
         return None
     for path in reversed(CheckpointStore(folder).own_checkpoints()):

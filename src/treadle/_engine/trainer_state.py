@@ -1,17 +1,24 @@
-"""Everything that a checkpoint holds, gathered from the engine's parts."""
+"""`TrainerState`: the parts of a Trainer that change as it trains, and gathering their state for a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
+
+from torch import Tensor
 
 from treadle import _nest
 from treadle._checkpoint.weights import weights_of
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.changes.tracker import RunChanges
-from treadle._engine.plan import FitPlan, Progress
+from treadle._engine.checkpoint_state import CheckpointState
+from treadle._engine.kept_weights import KeptWeights
+from treadle._engine.plan import FitPlan
+from treadle._engine.progress import Progress
+from treadle._engine.resume.data_signature import DataSignature
 from treadle._engine.resume.script_signature import ScriptSignature
-from treadle._engine.resume.signature import ResumeSignature, describe_tensors
+from treadle._engine.resume.signature import ResumeSignature, StoredSignature, refuse_lazy_layers
+from treadle._engine.run_seed import RunSeed
 from treadle._scoring.best_tracker import BestTracker
 from treadle._scoring.train_metrics import TrainMetrics
 from treadle._step.strategy import Strategy
@@ -20,80 +27,121 @@ from treadle._step.updater import Updater
 from treadle.schedules._schedule import Schedule
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainerState:
+    """It lasts from one `fit` of a Trainer to the next. `assembly.make_state` builds it."""
+
     strategy: Strategy
+    """The model and its objective, on one process or spread over several."""
     updater: Updater
+    """The optimizers, the loss scaler and the EMA."""
     schedules: list[Schedule]
     callbacks: CallbackList
     best_tracker: BestTracker
-    script: ScriptSignature
+    kept_weights: KeptWeights
+    seed: RunSeed
+    script_signature: ScriptSignature
+    data_signature: DataSignature
     changes: RunChanges
-    mode: TrainingMode
+    """What the run has changed in the user's objects beside the weights."""
+    training_mode: TrainingMode
     progress: Progress = field(default_factory=Progress)
-    identity: dict[str, Any] = field(default_factory=dict)
-    was_behind: bool = False
+    stored_signature: StoredSignature = field(init=False)
+    """What the checkpoints of the current `fit` hold, for a later resume to be compared with. `reset` sets it."""
+    last_fit_was_earlier_stage: bool = False
     """Whether the last `fit` was an earlier stage of a script whose run has gone further."""
-    trained_to: int = 0
-    """The last step that this process has trained."""
+    last_trained_step: int = 0
+    """The last step that this process has trained itself."""
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
-        """Around a whole `fit`. What differs between its end and the next one's start is the script's own edit."""
+        """Hold training mode for a whole `fit`. What differs between its end and the next one is the script's edit."""
         optimizers = self.updater.optimizers
-        describe_tensors(self.strategy.objective.model)  # refuses lazy layers
+        refuse_lazy_layers(self.strategy.objective.model)
         optimizers.train()
         try:
-            with self.mode.entered():
+            with self.training_mode.entered():
                 self.changes.start()
                 yield
         finally:
             self.changes.leave()
-            self.script.leave()
+            self.script_signature.end_fit()
             optimizers.train(False)
 
-    def start(self, plan: FitPlan) -> ResumeSignature:
-        """Become the state of a new run."""
+    def reset(self, plan: FitPlan) -> ResumeSignature:
+        """Become the state of a new run, and return its signature. A resume then restores a checkpoint over it."""
         self.progress = Progress()
         self.best_tracker.start(list(plan.val))
         if self.updater.ema:
             self.updater.ema.restart()
-        self.script.content.sample(plan, self.script.seed.value)
-        identity = self.script.describe(plan, self.best_tracker.monitored)
-        # An objective may read a value that differs by rank. Rank 0's is the one that is saved.
-        identity = replace(identity, changeable=self.strategy.world.on_main(lambda: identity.as_dict()["changeable"]))
-        self.identity = identity.as_dict()
-        return identity
+        self.data_signature.sample(plan, self.seed.value)
+        signature = self._with_settings_of_rank_zero(self.script_signature.describe(plan, self.best_tracker.monitored))
+        self.stored_signature = signature.as_stored()
+        return signature
 
-    def files(self, plan: FitPlan, train_metrics: TrainMetrics) -> dict[str, Any]:
-        """The state of each file of a checkpoint. Every rank must call this."""
-        objective, updater, world = self.strategy.objective, self.updater, self.strategy.world
-        optimizers, ema = updater.optimizers, updater.ema
-        changes = self.changes.state_dict(world)
-        with optimizers.evaluating(exactly=True):
-            scored = {"model": weights_of(objective.model), "last": self.changes.extras({})}
-            if optimizers.has_modes:
-                scored = _nest.map_tensors(lambda tensor: tensor.detach().clone(), scored)
-        state = {
-            "identity": self.identity,
-            "script seed": self.script.seed.from_script,
-            "content": self.script.content.state_dict(),
-            "progress": dict(vars(self.progress)),
+    def checkpoint_files(self, plan: FitPlan, train_metrics: TrainMetrics) -> dict[str, object]:
+        """Return the content of each file of a checkpoint: `model`, `ema` and `state`. Every rank must call this."""
+        world = self.strategy.world
+        optimizers = self.updater.optimizers
+        ema = self.updater.ema
+        run_changes = cast(CheckpointState, self.changes.state_dict(world))
+        weights, extras = self._evaluation_weights()
+        state: CheckpointState = {
+            "identity": self.stored_signature,
+            "script seed": self.seed.from_script,
+            "content": self.data_signature.state_dict(),
+            "progress": self.progress.state_dict(),
             "best": self.best_tracker.best,
             "terms": self.best_tracker.terms,
-            "objective": {
-                name: value for name, value in weights_of(objective).items() if not name.startswith("model.")
-            },
-            **changes,
+            "objective": self._weights_outside_model(),
+            "variables": run_changes["variables"],
+            "structure": run_changes["structure"],
+            "unsaved": run_changes["unsaved"],
+            "groups": run_changes["groups"],
+            "outside": run_changes["outside"],
             "optimizers": optimizers.state_dict(),
-            "training weights": {optimizers.names[p]: p for p in optimizers.parameters if optimizers.has_modes},
-            "scaler": updater.scaler.state_dict(),
+            "training weights": self._training_weights(),
+            "scaler": self.updater.scaler.state_dict(),
             "averaged": ema.state_dict() if ema else None,
             "streams": plan.train.state_dict(),
             "validation data": {name: feed.state_dict() for name, feed in plan.val.items()},
             "running": train_metrics.state_dict(),
             "callbacks": world.gather(self.callbacks.state_dict()),
-            "extras of last": scored["last"],
+            "extras of last": extras,
             "extras of ema": self.changes.extras(ema.replacements()) if ema else {},
         }
-        return {"model": scored["model"], **({"ema": ema.weights()} if ema else {}), "state": state}
+        if ema:
+            return {"model": weights, "ema": ema.weights(), "state": state}
+        return {"model": weights, "state": state}
+
+    def _with_settings_of_rank_zero(self, signature: ResumeSignature) -> ResumeSignature:
+        """An objective may read a value that differs by rank. Rank 0's is the one that is saved and compared."""
+        world = self.strategy.world
+        changeable, key_groups = world.on_main(lambda: (signature.as_stored()["changeable"], signature.key_groups))
+        return replace(signature, changeable=changeable, key_groups=key_groups)
+
+    def _evaluation_weights(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the model's weights as they are validated, and what must be loaded with them."""
+        optimizers = self.updater.optimizers
+        with optimizers.evaluating(exactly=True):
+            weights = weights_of(self.strategy.objective.model)
+            extras = self.changes.extras({})
+            if optimizers.has_modes:  # the training weights are about to come back into the same tensors
+                weights, extras = _nest.map_tensors(lambda tensor: tensor.detach().clone(), [weights, extras])
+        return weights, extras
+
+    def _training_weights(self) -> dict[str, Tensor]:
+        """Return the parameters that a schedule-free optimizer trains on. Other optimizers have no second set."""
+        optimizers = self.updater.optimizers
+        if not optimizers.has_modes:
+            return {}
+        return {optimizers.names[param]: param for param in optimizers.parameters}
+
+    def _weights_outside_model(self) -> dict[str, Any]:
+        """Return the objective's `state_dict` without its submodule `model`, which has a file of its own."""
+        weights = {}
+        for name, value in weights_of(self.strategy.objective).items():
+            submodule, _, _ = name.partition(".")
+            if submodule != "model":
+                weights[name] = value
+        return weights

@@ -26,7 +26,6 @@ from treadle._data.streams.stream import rewinding
 from treadle._distributed.devices import join_world
 from treadle._engine import determinism
 from treadle._engine.plan import FitOptions
-from treadle._engine.trainer import Trainer
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import text_table
 from treadle._report.comparison import comparison_rows
@@ -42,6 +41,7 @@ from treadle._slim.distillation import AsObjective, Distilling, Lesson
 from treadle._slim.examples import Examples
 from treadle._slim.plan import CUT, SPARSE, WIDE, SlimPlan, budget, has_begun
 from treadle._slim.structure import Structure, copy_of
+from treadle._trainer import Trainer
 from treadle.callbacks import Callback, Loop, Sparsity
 from treadle.errors import SettingError, nearest, whole_number
 

@@ -1,118 +1,180 @@
-"""The range test of Smith (2017): raise the rate at every step, and see where the loss turns."""
+"""The learning-rate finder: the range test of Smith (2017).
+
+It raises the learning rate at every step, sees where the loss turns, and then undoes all of that training.
+"""
 
 import copy
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from treadle import _seeding
+from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
 from treadle._data.streams.stream import rewinding
-from treadle._engine.resume.signature import describe_tensors
+from treadle._engine.resume.signature import refuse_lazy_layers
 from treadle._engine.trainer_state import TrainerState
 from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans
 from treadle._step.model_calls import keeping_attributes
-from treadle._step.updater import UpdateHooks
-from treadle.callbacks import Freeze
+from treadle._step.objective import ForwardOutput, Objective
+from treadle._step.updater import UpdateHooks, Updater
+from treadle.callbacks import Freeze, Loop
 from treadle.errors import NonFiniteError, SettingError, warn
 
-_SMOOTHING, _SETTLING = 0.8, 5
+_SMOOTHING = 0.8
+_NOISY_STEPS = 5
+"""The first smoothed losses rest on too few batches to be compared."""
+_MIN_STEPS = 2 * _NOISY_STEPS
 
 
 @dataclass(frozen=True)
-class RateTest:
+class LRFinderResult:
+    """What `Trainer.find_rate` returns."""
+
     rate: float
-    """The suggestion: a tenth of the rate at which the loss was lowest."""
+    """The suggested learning rate: a tenth of the one at which the loss was lowest."""
     rates: list[float]
+    """The learning rate of each step."""
     losses: list[float]
-    """Smoothed."""
+    """The smoothed loss of each step."""
 
 
-def range_test(
-    trainer: Any, state: TrainerState, feed: Feed, seed: int, low: float, high: float, steps: int
-) -> RateTest:
-    own = state.updater.optimizers.groups[0].get("lr")
-    if not own:
-        raise SettingError(f"The range test scales the optimizer's rate, which must be above 0, not {own}.")
-    if not (0 < low < high < math.inf and steps >= 2 * _SETTLING):
+def find_learning_rate(
+    trainer: Loop, state: TrainerState, feed: Feed, seed: int, *, low: float, high: float, steps: int
+) -> LRFinderResult:
+    """Train for up to `steps` steps at learning rates from `low` to `high`, and leave everything as it was."""
+    base_lr = state.updater.optimizers.groups[0].get("lr")
+    if not base_lr:
         raise SettingError(
-            f"The range test needs 0 < low < high and {2 * _SETTLING} steps or more, and was given low={low}, "
+            f"The range test scales the optimizer's learning rate, which must be above 0, not {base_lr}."
+        )
+    if not (0 < low < high < math.inf and steps >= _MIN_STEPS):
+        raise SettingError(
+            f"The range test needs 0 < low < high and {_MIN_STEPS} steps or more, and was given low={low}, "
             f"high={high}, steps={steps}."
         )
     state.changes.notice_new_groups()
-    describe_tensors(state.strategy.objective.model)  # refuses lazy layers
-    rates, losses, smooth = np.geomspace(low, high, steps).tolist(), list[float](), 0.0
-    freezes = [callback for callback in state.callbacks.named.values() if isinstance(callback, Freeze)]
-    with _undone(state), rewinding(feed), closing(feed.epochs(0, 0)) as batches:
-        for freeze in freezes:
-            freeze.on_start(trainer)
-            freeze.on_batch(trainer)
-        usable = (batch for batch in batches if not batch.parts[0].is_empty)
-        for step, (rate, batch) in enumerate(zip(rates, usable, strict=False), 1):
-            loss = _loss_of_step(state, batch.parts, seed, step, rate / float(own))
+    refuse_lazy_layers(state.strategy.objective.model)
+    learning_rates = np.geomspace(low, high, steps).tolist()
+    losses: list[float] = []
+    moving_average = 0.0
+    with _training_undone(state), rewinding(feed), closing(feed.epochs(0, 0)) as batches:
+        _freeze_as_at_first_step(trainer, state)
+        usable_batches = (batch for batch in batches if not batch.parts[0].is_empty)
+        for step, (learning_rate, batch) in enumerate(zip(learning_rates, usable_batches, strict=False), 1):
+            loss = _train_step(state, batch, seed, step, lr_factor=learning_rate / float(base_lr))
             if not math.isfinite(loss):
                 break
-            smooth = _SMOOTHING * smooth + (1 - _SMOOTHING) * loss
-            losses.append(smooth / (1 - _SMOOTHING**step))
-            if step > 2 * _SETTLING and losses[-1] > losses[_SETTLING] + abs(losses[_SETTLING]):
+            moving_average = _SMOOTHING * moving_average + (1 - _SMOOTHING) * loss
+            losses.append(moving_average / (1 - _SMOOTHING**step))  # corrects the bias towards the initial 0
+            if step > _MIN_STEPS and _has_doubled(losses):
                 break
-    if len(losses) <= _SETTLING:
-        raise NonFiniteError(f"The loss was not finite at step {len(losses) + 1}, at a rate of only {rate:.2g}.")
-    lowest = _SETTLING + int(np.argmin(losses[_SETTLING:]))
-    if losses[lowest] > losses[_SETTLING] - 0.05 * abs(losses[_SETTLING]):
-        warn("The loss hardly fell at any rate, so the suggestion means little. More steps may help.")
-    return RateTest(float(f"{rates[lowest] / 10:.2g}"), rates[: len(losses)], losses)
+    if len(losses) <= _NOISY_STEPS:
+        raise NonFiniteError(
+            f"The loss was not finite at step {len(losses) + 1}, at a learning rate of only {learning_rate:.2g}."
+        )
+    return _suggest(learning_rates[: len(losses)], losses)
 
 
-def _loss_of_step(state: TrainerState, parts: Any, seed: int, step: int, factor: float) -> float:
-    objective, entries = state.strategy.objective, list[BatchLosses]()
+def _has_doubled(losses: list[float]) -> bool:
+    first = losses[_NOISY_STEPS]
+    return losses[-1] > first + abs(first)
+
+
+def _suggest(learning_rates: list[float], losses: list[float]) -> LRFinderResult:
+    first = losses[_NOISY_STEPS]
+    best_index = _NOISY_STEPS + int(np.argmin(losses[_NOISY_STEPS:]))
+    if losses[best_index] > first - 0.05 * abs(first):
+        warn("The loss hardly fell at any learning rate, so the suggestion means little. More steps may help.")
+    suggestion = float(f"{learning_rates[best_index] / 10:.2g}")
+    return LRFinderResult(suggestion, learning_rates, losses)
+
+
+def _freeze_as_at_first_step(trainer: Loop, state: TrainerState) -> None:
+    """Of the callbacks, only those that freeze layers take part."""
+    for callback in state.callbacks.named.values():
+        if isinstance(callback, Freeze):
+            callback.on_start(trainer)
+            callback.on_batch(trainer)
+
+
+def _train_step(state: TrainerState, batch: Batch, seed: int, step: int, *, lr_factor: float) -> float:
+    """Update the weights, and return the batch's mean loss over all the processes."""
+    objective = state.strategy.objective
     accumulator = MetricAccumulator({}, objective.device, is_sum=objective.is_sum)
-    listeners = UpdateHooks(
-        lambda part, outcome: entries.append(accumulator.take(part, outcome).on_host()), lambda: None
-    )
-    state.updater.update(parts, seed, step, factor, listeners)
-    return RunningMeans(entry for own in state.strategy.world.gather(entries) for entry in own).values()["loss"]
+    local_losses: list[BatchLosses] = []
+
+    def record(micro_batch: MicroBatch, output: ForwardOutput) -> None:
+        local_losses.append(accumulator.take(micro_batch, output).on_host())
+
+    state.updater.update(batch.parts, seed, step, lr_factor, UpdateHooks(record, lambda: None))
+    losses_by_rank = state.strategy.world.gather(local_losses)
+    return RunningMeans(losses for rank_losses in losses_by_rank for losses in rank_losses).values()["loss"]
 
 
 @contextmanager
-def _undone(state: TrainerState) -> Iterator[None]:
-    """Put back the weights, the modules' attributes, the optimizers and the generators."""
-    objective, updater = state.strategy.objective, state.updater
-    tensors = [(own, own.detach().clone()) for own in objective.parameters()]
-    put_back_buffers = objective.copy_buffers()
-    gradients = [(parameter, parameter.grad) for parameter in objective.parameters()]
-    moments = [
-        {parameter: copy.deepcopy(own) for parameter, own in each.state.items()} for each in updater.optimizers.all
-    ]
-    groups = [
-        {key: copy.deepcopy(v) for key, v in group.items() if key != "params"} for group in updater.optimizers.groups
-    ]
-    scaler, ema, can_retry = updater.scaler.state_dict(), updater.ema, updater.can_retry
-    updater.ema, updater.can_retry = None, False
+def _training_undone(state: TrainerState) -> Iterator[None]:
+    """Set up for training. Afterwards put back the weights, the modules' attributes, the optimizers and the RNGs."""
+    objective = state.strategy.objective
+    optimizers = state.updater.optimizers
+    with _updater_restored(state.updater), _weights_restored(objective):
+        try:
+            with (
+                _seeding.preserved(objective.device),
+                state.changes.variables.preserved(),
+                keeping_attributes(objective),
+            ):
+                optimizers.train()
+                with state.training_mode.entered():
+                    state.strategy.start()
+                    try:
+                        yield
+                    finally:
+                        optimizers.train(False)
+        finally:
+            state.strategy.close()
+
+
+@contextmanager
+def _weights_restored(objective: Objective) -> Iterator[None]:
+    """Put back the parameters, their gradients and the buffers."""
+    saved = [(param, param.detach().clone(), param.grad) for param in objective.parameters()]
+    restore_buffers = objective.copy_buffers()
     try:
-        with _seeding.preserved(objective.device), state.changes.variables.preserved(), keeping_attributes(objective):
-            updater.optimizers.train()
-            with state.mode.entered():
-                state.strategy.start()
-                try:
-                    yield
-                finally:
-                    updater.optimizers.train(False)
+        yield
     finally:
-        state.strategy.close()
-        put_back_buffers()
-        for own, before in tensors:
-            own.detach().copy_(before)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for optimizer, saved in zip(updater.optimizers.all, moments, strict=True):
+        restore_buffers()
+        for param, values, grad in saved:
+            param.detach().copy_(values)
+            param.grad = grad
+
+
+@contextmanager
+def _updater_restored(updater: Updater) -> Iterator[None]:
+    """Turn the EMA and `halve_on_oom` off meanwhile, and put back the optimizers and the loss scaler."""
+    optimizers = updater.optimizers
+    saved_states = []
+    for optimizer in optimizers.all:
+        saved_states.append({param: copy.deepcopy(moments) for param, moments in optimizer.state.items()})
+    saved_groups = []
+    for group in optimizers.groups:
+        saved_groups.append({key: copy.deepcopy(value) for key, value in group.items() if key != "params"})
+    saved_scaler = updater.scaler.state_dict()
+    ema = updater.ema
+    can_retry = updater.can_retry
+    updater.ema = None
+    updater.can_retry = False
+    try:
+        yield
+    finally:
+        for optimizer, saved_state in zip(optimizers.all, saved_states, strict=True):
             optimizer.state.clear()
-            optimizer.state.update(saved)
-        for group, settings in zip(updater.optimizers.groups, groups, strict=True):
-            group.update(settings)
-        updater.scaler.load_state_dict(scaler)
-        updater.ema, updater.can_retry = ema, can_retry
+            optimizer.state.update(saved_state)
+        for group, saved_group in zip(optimizers.groups, saved_groups, strict=True):
+            group.update(saved_group)
+        updater.scaler.load_state_dict(saved_scaler)
+        updater.ema = ema
+        updater.can_retry = can_retry

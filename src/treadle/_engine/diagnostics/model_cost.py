@@ -1,33 +1,56 @@
-"""What a model costs: its parameters, and the FLOPs of its forward pass."""
+"""What a model costs: its number of parameters, and the FLOPs and the latency of its forward pass."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import torch
 
 from treadle import _nest, _seeding
-from treadle._data.batch import Batch
+from treadle._data.batch import Batch, MicroBatch
+from treadle._engine.run_record import RunRecord
 from treadle._run.text import amount
 from treadle._step.model_calls import Call, flops_of, keeping_attributes, keeping_calls, sample_latencies
 from treadle._step.strategy import Strategy
 
 
+class ModelCost(TypedDict):
+    """The entry `model` of `run.json`. FLOPs and latency are for one sample, and absent if measuring failed."""
+
+    parameters: int
+    trained: int
+    flops: NotRequired[int]
+    latency_s: NotRequired[float]
+
+
 @contextmanager
-def measuring(strategy: Strategy, batch: Batch, report: Callable[[dict[str, Any], str], None]) -> Iterator[None]:
-    """Around a real step. The model's first call is repeated afterwards, so the objective runs no extra time."""
-    objective, model, part = strategy.objective, strategy.objective.model, batch.parts[0]
+def measuring_model_cost(strategy: Strategy, batch: Batch, record: RunRecord) -> Iterator[None]:
+    """Watch a real step, and then measure and record the model's cost.
+
+    It repeats the step's first call of the model, so that the objective runs no extra time.
+    """
+    objective = strategy.objective
+    model = objective.model
     calls: list[Call] = []
     with nullcontext() if objective.is_compiled else keeping_calls(model, calls.append):  # it would compile the hook
         yield
-    cost: dict[str, Any] = {
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "trained": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+    cost: ModelCost = {
+        "parameters": sum(param.numel() for param in model.parameters()),
+        "trained": sum(param.numel() for param in model.parameters() if param.requires_grad),
     }
+    _measure_forward_pass(cost, strategy, batch.parts[0], calls)
+    processes = f" in {strategy.world.size} processes" if strategy.world.size > 1 else ""
+    record.note_model_cost(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_summary(cost)}.")
+
+
+def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: MicroBatch, calls: list[Call]) -> None:
+    """Add the FLOPs and the latency to `cost`, as far as they can be measured, and leave no trace in the run."""
+    objective = strategy.objective
+    forward = objective.model.forward
     with (
         strategy.scoring(),
-        suppress(Exception),  # a figure for the eye must not cost a run
+        suppress(Exception),  # a number that is only for reading must not cost a run
         warnings.catch_warnings(action="ignore"),
         torch.compiler.set_stance("force_eager"),
         _seeding.preserved(objective.device),
@@ -37,17 +60,17 @@ def measuring(strategy: Strategy, batch: Batch, report: Callable[[dict[str, Any]
         objective.autocast(),
     ):
         if objective.is_compiled:
-            flops = flops_of(lambda: objective.result(_nest.to_device(part.data, objective.device)))
-            cost["flops"] = flops // part.samples
+            flops = flops_of(lambda: objective.result(_nest.to_device(micro_batch.data, objective.device)))
+            cost["flops"] = flops // micro_batch.samples
         else:
-            cost["flops"] = flops_of(lambda: calls[0].on(model.forward)) // part.samples
-            cost["latency_s"] = sample_latencies([model.forward], calls[0], part.samples, seconds=0)[0]
-    processes = f" in {strategy.world.size} processes" if strategy.world.size > 1 else ""
-    report(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_in_words(cost)}.")
+            cost["flops"] = flops_of(lambda: calls[0].on(forward)) // micro_batch.samples
+            cost["latency_s"] = sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
 
 
-def _in_words(cost: dict[str, Any]) -> str:
+def _summary(cost: ModelCost) -> str:
     text = f"{amount(cost['parameters'])} parameters"
     if cost["trained"] != cost["parameters"]:
         text += f" ({amount(cost['trained'])} trained)"
-    return text + (f", {amount(cost['flops'])} FLOPs a sample" if cost.get("flops") else "")
+    if cost.get("flops"):
+        text += f", {amount(cost['flops'])} FLOPs a sample"
+    return text

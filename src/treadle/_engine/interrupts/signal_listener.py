@@ -1,4 +1,4 @@
-"""Hearing of signals while the main thread is in native code, where Python runs no handler.
+"""Noticing signals while the main thread is in native code, where Python runs no handler.
 
 Python writes each signal's number to its wakeup descriptor at once. A thread reads them there.
 """
@@ -15,15 +15,18 @@ _listener: "_Listener | None" = None
 
 
 class _Listener:
+    """Owns the wakeup descriptor and the thread that reads it, for as long as there are subscribers."""
+
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
-        self._previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        self._previous_descriptor = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         threading.Thread(target=self._listen, name="treadle-signals", daemon=True).start()
 
     def close(self) -> None:
+        """Give the wakeup descriptor back to its previous owner, and end the thread."""
         try:
-            replaced = signal.set_wakeup_fd(self._previous)
+            replaced = signal.set_wakeup_fd(self._previous_descriptor)
             if replaced != self._writer.fileno():  # an event loop has taken over meanwhile
                 signal.set_wakeup_fd(replaced)
         except (OSError, ValueError):  # the previous one has been closed
@@ -34,20 +37,21 @@ class _Listener:
 
     def _listen(self) -> None:
         with self._reader:
-            while numbers := self._reader.recv(64):
-                if self._previous != -1:  # such as asyncio's
+            while signal_numbers := self._reader.recv(64):
+                if self._previous_descriptor != -1:  # pass them on to the previous owner, such as asyncio
                     with suppress(OSError):
-                        os.write(self._previous, numbers)
-                for number in numbers:
+                        os.write(self._previous_descriptor, signal_numbers)
+                for number in signal_numbers:
                     for subscriber in list(_subscribers):
                         subscriber(number)
 
 
 def subscribe(subscriber: Callable[[int], None]) -> None:
-    """From the main thread. `subscriber` is called in another, with each signal that has a Python handler."""
+    """Have another thread call `subscriber` with each signal that has a Python handler. For the main thread only."""
     global _listener
     _subscribers.append(subscriber)
-    _listener = _listener or _Listener()
+    if _listener is None:
+        _listener = _Listener()
 
 
 def unsubscribe(subscriber: Callable[[int], None]) -> None:
@@ -60,7 +64,7 @@ def unsubscribe(subscriber: Callable[[int], None]) -> None:
 
 
 def _forget_in_child() -> None:
-    """Or a signal to a forked child would count as one to its parent."""
+    """Drop the listener in a forked child. A signal to the child would otherwise count as one to its parent."""
     global _listener
     if _listener:
         signal.set_wakeup_fd(-1)

@@ -1,56 +1,64 @@
-"""Whether a `fit` was given the run's own data, judged by a sample of each set's content."""
+"""Whether a `fit` was given the same data as the run had, as far as a sample of each set's content can tell."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle._data.fingerprints.content import Content, same_content, sample_content
 from treadle._distributed.world import World
 from treadle._engine.plan import FitPlan
 
-Contents = dict[str, Content | None]
+ContentBySet = dict[str, Content | None]
 """By the name of the set: `train`, `val` and so on."""
 
 
-class _Sampled(NamedTuple):
-    dataset: Any
-    chosen_indices: Any
+class _SampledSet(NamedTuple):
+    dataset: object
+    sampler_indices: object
     content: Content | None
 
 
 class DataSignature:
-    """Each data set is sampled once, before the run has had a chance to change it."""
+    """A fingerprint of each data set. Each is sampled once, before the run has had a chance to change it."""
 
     def __init__(self, world: World) -> None:
-        self._world = world
-        self._sampled: dict[str, _Sampled] = {}
-        self._earlier: list[Contents] = []
-        """What the run was trained on before its data was changed."""
         self.follows_own_fit = False
         """Whether this Trainer has been through an earlier `fit` of the run, as in a script that trains in stages."""
+        self._world = world
+        self._sets: dict[str, _SampledSet] = {}
+        self._earlier_contents: list[ContentBySet] = []
+        """What the run was trained on before its data was changed."""
 
     def sample(self, plan: FitPlan, seed: int) -> None:
-        self.follows_own_fit = bool(self._sampled)
-        self._earlier = []
-        self._sampled = {name: self._sample(name, feed.loader, seed) for name, feed in plan.feeds.items()}
+        """Sample the sets of a new `fit`, except for those that the last one had too."""
+        self.follows_own_fit = bool(self._sets)
+        self._earlier_contents = []
+        self._sets = {name: self._sample_set(name, feed.loader, seed) for name, feed in plan.feeds.items()}
 
-    def changed_sets(self, saved: list[Contents], *, is_behind: bool) -> list[str]:
-        """Compare with the checkpoint, and carry its list on. An earlier stage may have any of the run's data."""
-        differences = [self._differing_from(contents) for contents in saved]
-        if not differences or (is_behind and not all(differences)):
+    def changed_sets(self, saved: list[ContentBySet], *, is_earlier_stage: bool) -> list[str]:
+        """Return the names of the sets that differ from the checkpoint's latest, and carry its list on.
+
+        An earlier stage of a script may have any of the data that the run has had.
+        """
+        if not saved:
             return []
-        self._earlier = saved if differences[-1] else saved[:-1]
-        return differences[-1]
+        differing_by_stage = [self._sets_differing_from(contents) for contents in saved]
+        matches_some_stage = not all(differing_by_stage)
+        if is_earlier_stage and matches_some_stage:
+            return []
+        changed = differing_by_stage[-1]
+        self._earlier_contents = saved if changed else saved[:-1]
+        return changed
 
-    def state_dict(self) -> list[Contents]:
-        return [*self._earlier, {name: sampled.content for name, sampled in self._sampled.items()}]
+    def state_dict(self) -> list[ContentBySet]:
+        current = {name: sampled.content for name, sampled in self._sets.items()}
+        return [*self._earlier_contents, current]
 
-    def _differing_from(self, saved: Mapping[str, Content | None]) -> list[str]:
-        return [name for name, sampled in self._sampled.items() if not same_content(saved.get(name), sampled.content)]
+    def _sets_differing_from(self, saved: ContentBySet) -> list[str]:
+        return [name for name, sampled in self._sets.items() if not same_content(saved.get(name), sampled.content)]
 
-    def _sample(self, name: str, loader: Any, seed: int) -> _Sampled:
+    def _sample_set(self, name: str, loader: object, seed: int) -> _SampledSet:
         dataset = getattr(loader, "dataset", loader)
         indices = getattr(getattr(loader, "sampler", None), "indices", None)
-        known = self._sampled.get(name)
-        if known and known.dataset is dataset and known.chosen_indices is indices:
-            return known
-        return _Sampled(dataset, indices, self._world.on_main(lambda: sample_content(loader, seed)))
+        previous = self._sets.get(name)
+        if previous and previous.dataset is dataset and previous.sampler_indices is indices:
+            return previous
+        return _SampledSet(dataset, indices, self._world.on_main(lambda: sample_content(loader, seed)))

@@ -1,81 +1,112 @@
-"""Whether a `fit` may go on from a folder's checkpoint, and what that changes. A refusal leaves the folder as it is."""
+"""The resume policy: whether a `fit` may go on from a checkpoint, and which changes it accepts in doing so.
 
-from collections.abc import Mapping
+A refusal is a `SettingError`, and leaves the run's folder as it is.
+"""
+
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
-from treadle._engine.plan import FitPlan, Progress
-from treadle._engine.resume.data_signature import Contents
-from treadle._engine.resume.signature import ResumeSignature
+from treadle._engine.checkpoint_state import CheckpointState
+from treadle._engine.plan import FitPlan
+from treadle._engine.progress import Progress
+from treadle._engine.resume.data_signature import ContentBySet
+from treadle._engine.resume.function_signature import Role, setting_key
+from treadle._engine.resume.signature import ResumeSignature, StoredSignature
+from treadle._engine.run_seed import RunSeed
 from treadle._engine.trainer_state import TrainerState
 from treadle.errors import SettingError
 
 
 def check_resume(
     state: TrainerState,
-    identity: ResumeSignature,
+    signature: ResumeSignature,
     plan: FitPlan,
-    saved: Mapping[str, Any],
+    saved: CheckpointState,
     folder: Path,
     *,
     same_torch: bool,
 ) -> tuple[Progress, list[str]]:
-    """The progress to go on from, and the accepted changes in words."""
-    progress = Progress(**saved["progress"])
-    is_behind = plan.is_behind(progress)
-    _forget_what_the_run_changed(state, identity, saved)
-    edits = _edits_between_stages(identity, saved) if _is_next_stage(state, plan, progress) else []
-    accept = plan.accept_changes or is_behind
-    changes = edits + identity.changes_from(saved["identity"], folder, accept=accept, same_libraries=same_torch)
-    changes += _changes_of_content(state, plan, progress, saved["content"], folder)
-    if is_behind:
+    """Return the progress to go on from, and the accepted changes in words. Raise if the run may not resume."""
+    progress = Progress.from_state_dict(saved["progress"])
+    is_earlier_stage = plan.is_earlier_stage(progress)
+
+    # The settings and the data.
+    _ignore_variables_that_the_run_changed(state, signature, saved)
+    changes = []
+    if _is_next_stage(state, plan, progress):
+        changes += _accept_edits_between_stages(signature, saved["identity"])
+    accept = plan.accept_changes or is_earlier_stage
+    changes += signature.changes_from(saved["identity"], folder, accept=accept, same_torch=same_torch)
+    changes += _check_data(state, plan, progress, saved["content"], folder)
+    if is_earlier_stage:
         return progress, []
+
+    # A run that was stopped early stays stopped, unless something has changed or it is given more epochs.
     if progress.stopped:
-        lost_its_stopper = plan.accept_changes and progress.stopped_by not in (None, *state.callbacks.named)
-        changes += [f"callbacks: {progress.stopped_by} -> absent"] if lost_its_stopper and not changes else []
-        if changes or plan.is_longer(progress):
-            progress.stopped = progress.stopped_by = None
-    new_length = [] if progress.stopped else plan.adopt(progress, folder, state.schedules)
+        stopper_is_gone = progress.stopped_by is not None and progress.stopped_by not in state.callbacks.named
+        if stopper_is_gone and plan.accept_changes and not changes:
+            changes.append(f"callbacks: {progress.stopped_by} -> absent")
+        if changes or plan.extends_run(progress):
+            progress.stopped = None
+            progress.stopped_by = None
+
+    # The length.
+    length_change = None if progress.stopped else plan.apply_length(progress, folder, state.schedules)
     progress.ended = progress.ended and plan.is_over(progress)
-    if progress.ended and changes and not new_length:
+    if progress.ended and changes and length_change is None:
         raise SettingError(
             f"{folder} has ended, so this change would do nothing: {'; '.join(changes)}. Give it more epochs too."
         )
-    if progress.step and not progress.ended and state.trained_to != progress.step:
-        changes += _restarted_iterators(state, plan, folder)
-    _keep_script_seed(state, saved["script seed"], folder, has_ended=progress.ended)
-    return progress, changes + new_length
+
+    if progress.step and not progress.ended and state.last_trained_step != progress.step:
+        changes += _check_iterators(state, plan, folder)
+    _restore_script_seed(state.seed, saved["script seed"], folder, has_ended=progress.ended)
+    if length_change is not None:
+        changes.append(length_change)
+    return progress, changes
 
 
 def _is_next_stage(state: TrainerState, plan: FitPlan, progress: Progress) -> bool:
-    """A script that asks its own Trainer for more epochs means the edits that it has made to its data or its loss."""
-    return state.script.content.follows_own_fit and plan.is_longer(progress)
+    """Return whether a script asks its own Trainer for more epochs. It then means its edits to the data or the loss."""
+    return state.data_signature.follows_own_fit and plan.extends_run(progress)
 
 
-def _edits_between_stages(identity: ResumeSignature, saved: Mapping[str, Any]) -> list[str]:
-    """They are recorded, and taken out of the comparison."""
-    before, now = saved["identity"]["changeable"], identity.as_dict()["changeable"]
-    names = [name for name in now if name.startswith(("loss setting", "update setting")) and name in before]
-    return [f"{name}: {old} -> {now[name]}" for name in names if (old := before.pop(name)) != now[name]]
+def _ignore_variables_that_the_run_changed(
+    state: TrainerState, signature: ResumeSignature, saved: CheckpointState
+) -> None:
+    """Give such variables their saved value in the signature.
+
+    An objective's counter is no setting, though it looks like one when the same object serves a second Trainer.
+    """
+    saved_settings = saved["identity"]["changeable"]
+    changed_on_rank_zero = saved["variables"][0] if saved["variables"] else {}
+    for _, name in changed_on_rank_zero:
+        for role in get_args(Role):
+            key = setting_key(role, name)
+            if key in saved_settings:
+                signature.changeable[key] = saved_settings[key]
+                state.stored_signature["changeable"][key] = saved_settings[key]
 
 
-def _restarted_iterators(state: TrainerState, plan: FitPlan, folder: Path) -> list[str]:
-    names = state.changes.iterators()
-    if names and not plan.accept_changes:
-        raise SettingError(
-            f"{folder} cannot resume exactly, since the place of the iterator {names[0]} is not saved. Choose its "
-            "items by trainer.step, or let it start again: fit(..., accept_changes=True)."
-        )
-    return [f"{name}: starts again" for name in names]
+def _accept_edits_between_stages(signature: ResumeSignature, saved: StoredSignature) -> list[str]:
+    """Return the edits to values that the loss or the update reads, and take those values out of `saved`."""
+    edits = []
+    for key, new in signature.as_stored()["changeable"].items():
+        if key in signature.key_groups.function_settings and key in saved["changeable"]:
+            old = saved["changeable"].pop(key)
+            if old != new:
+                edits.append(f"{key}: {old} -> {new}")
+    return edits
 
 
-def _changes_of_content(
-    state: TrainerState, plan: FitPlan, progress: Progress, saved: list[Contents], folder: Path
+def _check_data(
+    state: TrainerState, plan: FitPlan, progress: Progress, saved: list[ContentBySet], folder: Path
 ) -> list[str]:
-    content = state.script.content
-    is_behind = plan.is_behind(progress)
-    names = content.changed_sets(saved, is_behind=is_behind)
-    if names and (is_behind or not (plan.accept_changes or _is_next_stage(state, plan, progress))):
+    """Return a change for each set whose samples differ from the checkpoint's. Raise unless that is accepted."""
+    is_earlier_stage = plan.is_earlier_stage(progress)
+    names = state.data_signature.changed_sets(saved, is_earlier_stage=is_earlier_stage)
+    is_accepted = not is_earlier_stage and (plan.accept_changes or _is_next_stage(state, plan, progress))
+    if names and not is_accepted:
         raise SettingError(
             f"{folder} was started on other data: the samples of {' and '.join(map(repr, names))} are not the same. "
             "Name another folder for a new run, as for each fold. If the data is made at random, call treadle.seed(0) "
@@ -84,17 +115,20 @@ def _changes_of_content(
     return [f"data of {name}: other samples" for name in names]
 
 
-def _forget_what_the_run_changed(state: TrainerState, identity: ResumeSignature, saved: Mapping[str, Any]) -> None:
-    """An objective's counter is no setting, though it looks like one when the same object serves a second Trainer."""
-    for _, name in (saved["variables"] or [{}])[0]:
-        for key in {f"loss setting {name}", f"update setting {name}"} & saved["identity"]["changeable"].keys():
-            identity.changeable[key] = state.identity["changeable"][key] = saved["identity"]["changeable"][key]
+def _check_iterators(state: TrainerState, plan: FitPlan, folder: Path) -> list[str]:
+    """Return a change for each iterator that the objective draws from, which starts again. Raise unless accepted."""
+    names = state.changes.iterators()
+    if names and not plan.accept_changes:
+        raise SettingError(
+            f"{folder} cannot resume exactly, since the position of the iterator {names[0]} is not saved. Choose its "
+            "items by trainer.step, or let it start again: fit(..., accept_changes=True)."
+        )
+    return [f"{name}: starts again" for name in names]
 
 
-def _keep_script_seed(state: TrainerState, stored: int | None, folder: Path, *, has_ended: bool) -> None:
-    """A run goes on with its own seed. But one seed's results must not be returned for another's."""
-    seed = state.script.seed
-    if has_ended and None not in (stored, seed.from_script) and stored != seed.from_script:
+def _restore_script_seed(seed: RunSeed, stored: int | None, folder: Path, *, has_ended: bool) -> None:
+    """A run goes on with its own seed. But raise if one seed's results would be returned for another's."""
+    if has_ended and stored is not None and seed.from_script is not None and stored != seed.from_script:
         raise SettingError(
             f"{folder} has ended, and was started after treadle.seed({stored}), not treadle.seed({seed.from_script}). "
             "Give each seed a folder of its own."

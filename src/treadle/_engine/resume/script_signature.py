@@ -1,83 +1,120 @@
-"""The job as the user's script set it up, described so that a resume can be compared with its checkpoint."""
+"""Making a run's signature from the model, optimizer, loss and data as the user's script set them up."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.plan import FitPlan
-from treadle._engine.resume.data_signature import DataSignature
 from treadle._engine.resume.function_signature import describe_function
-from treadle._engine.resume.signature import ResumeSignature, describe_layers, describe_tensors
+from treadle._engine.resume.signature import (
+    USER_SETTINGS_KEY,
+    KeyGroups,
+    ResumeSignature,
+    describe_layers,
+    describe_tensors,
+)
 from treadle._engine.run_seed import RunSeed
 from treadle._step.objective import Objective
 from treadle._step.updater import Updater
 
+_SCHEDULE_KEY = "schedule"
+
 
 class ScriptSignature:
-    """An earlier `fit` may have moved the optimizer's rate, or changed a layer. Only the script's own edits count."""
+    """Describes each `fit` of a Trainer.
+
+    An earlier `fit` may have moved the learning rate, or changed a layer. Only the script's own edits count.
+    """
 
     def __init__(
         self,
         objective: Objective,
-        update: Any,
+        update: Callable[..., Any] | None,
         updater: Updater,
-        hooks: CallbackList,
+        callbacks: CallbackList,
         seed: RunSeed,
-        content: DataSignature,
-        settings: Mapping[str, Any],
+        user_settings: Mapping[str, object],
     ) -> None:
-        self.seed = seed
-        self.content = content
-        self._objective, self._update = objective, update
-        self._updater, self._hooks = updater, hooks
-        self._settings = settings
-        self._changeable, self._tensors = _AsScripted(), _AsScripted()
-        self._at_first_fit: tuple[dict[str, Any], dict[str, str]] | None = None
+        self._objective = objective
+        self._update = update
+        self._updater = updater
+        self._callbacks = callbacks
+        self._seed = seed
+        self._user_settings = user_settings
+        self._scripted_settings = _ScriptedValues()
+        self._scripted_tensors = _ScriptedValues()
+        # Every key that has been seen, since the signature keeps a setting that a `fit` has removed.
+        self._optimizer_keys: set[str] = set()
+        self._function_setting_keys: set[str] = set()
+        self._optimizers_at_first_fit: dict[str, Any] | None = None
+        self._layers_at_first_fit: dict[str, str] = {}
 
     def describe(self, plan: FitPlan, monitored: list[str]) -> ResumeSignature:
-        model, updater = self._objective.model, self._updater
-        self._at_first_fit = self._at_first_fit or (updater.optimizers.describe_kind(), describe_layers(model))
-        optimizers, layers = self._at_first_fit
-        fixed = {"seed": self.seed.value, **plan.train.describe(), **optimizers}
-        fixed |= {"validation sets": list(plan.val), "monitor": monitored}
-        fixed |= {f"{name} {key}": value for name, feed in plan.val.items() for key, value in feed.describe().items()}
-        changeable = {
-            **self._changeable.updated(self._what_a_run_may_change()),
-            **self._hooks.describe(),
-            "frozen parameters": sum(not parameter.requires_grad for parameter in model.parameters()),
-            "clip": updater.clip,
-            "ema": updater.ema and updater.ema.decay,
-            "validate_every": f"{plan.validate_every.count} {plan.validate_every.unit[:-1]}(s)",
-            "": self._settings,
-        }
-        return ResumeSignature(fixed, changeable, self._tensors.updated(describe_tensors(model)), layers)
-
-    def leave(self) -> None:
-        self._changeable.leave(self._what_a_run_may_change())
-        self._tensors.leave(describe_tensors(self._objective.model))
-
-    def _what_a_run_may_change(self) -> dict[str, Any]:
+        """Return the signature of the `fit` that is starting."""
         model = self._objective.model
-        return {
-            **self._updater.optimizers.describe_settings(),
-            **describe_function("loss", self._objective.function, model),
-            **describe_function("update", self._update, model),
+        updater = self._updater
+        if self._optimizers_at_first_fit is None:
+            self._layers_at_first_fit = describe_layers(model)
+            self._optimizers_at_first_fit = updater.optimizers.describe_kind()
+        fixed = {
+            "seed": self._seed.value,
+            **plan.train.describe(),
+            **self._optimizers_at_first_fit,
+            "validation sets": list(plan.val),
+            "monitor": monitored,
         }
+        for set_name, feed in plan.val.items():
+            fixed |= {f"{set_name} {key}": value for key, value in feed.describe().items()}
+        interval = plan.validate_every
+        changeable = {
+            **self._scripted_settings.start_fit(self._live_settings()),
+            _SCHEDULE_KEY: self._callbacks.schedule_settings(),
+            "callbacks": self._callbacks.callback_settings(),
+            "frozen parameters": sum(not param.requires_grad for param in model.parameters()),
+            "clip": updater.clip,
+            "ema": updater.ema.decay if updater.ema else None,
+            "validate_every": f"{interval.count} {interval.unit.removesuffix('s')}(s)",
+            USER_SETTINGS_KEY: self._user_settings,
+        }
+        tensors = self._scripted_tensors.start_fit(describe_tensors(model))
+        key_groups = KeyGroups(
+            optimizer_and_schedule=frozenset({*self._optimizer_keys, _SCHEDULE_KEY}),
+            function_settings=frozenset(self._function_setting_keys),
+        )
+        return ResumeSignature(fixed, changeable, tensors, self._layers_at_first_fit, key_groups)
+
+    def end_fit(self) -> None:
+        """Note how a `fit` leaves things, so that the next one can tell what the script has edited since."""
+        self._scripted_settings.end_fit(self._live_settings())
+        self._scripted_tensors.end_fit(describe_tensors(self._objective.model))
+
+    def _live_settings(self) -> dict[str, Any]:
+        """Return the settings that training itself may change: those of the optimizers, the loss and the update."""
+        model = self._objective.model
+        optimizer_settings = self._updater.optimizers.describe_settings()
+        loss = describe_function("loss", self._objective.function, model)
+        update = describe_function("update", self._update, model)
+        self._optimizer_keys.update(optimizer_settings)
+        self._function_setting_keys.update(loss.setting_keys, update.setting_keys)
+        return {**optimizer_settings, **loss.entries, **update.entries}
 
 
-class _AsScripted:
+class _ScriptedValues:
     """Values by name as the first `fit` found them, with what has been edited between one `fit` and the next."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self._left: dict[str, str] = {}
+        self._reprs_at_end_of_fit: dict[str, str] = {}
 
-    def updated(self, live: Mapping[str, Any]) -> dict[str, Any]:
-        removed = self._left.keys() - live.keys()
-        self._values = {name: value for name, value in self._values.items() if name not in removed}
-        self._values |= {name: value for name, value in live.items() if self._left.get(name) != repr(value)}
+    def start_fit(self, live: Mapping[str, Any]) -> dict[str, Any]:
+        """Take up what the script has removed, added or edited since the last `fit`, and return all the values."""
+        for name in self._reprs_at_end_of_fit.keys() - live.keys():
+            self._values.pop(name, None)
+        for name, value in live.items():
+            if repr(value) != self._reprs_at_end_of_fit.get(name):
+                self._values[name] = value
         return dict(self._values)
 
-    def leave(self, live: Mapping[str, Any]) -> None:
+    def end_fit(self, live: Mapping[str, Any]) -> None:
         if self._values:
-            self._left = {name: repr(value) for name, value in live.items()}
+            self._reprs_at_end_of_fit = {name: repr(value) for name, value in live.items()}

@@ -1,106 +1,173 @@
-"""What a resume must agree on with its checkpoint, and what to say when it does not."""
+"""A run's signature: the settings that a resume must share with its checkpoint, and the errors when it does not."""
 
 import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, TypedDict
 
 from torch import nn
 
 from treadle._checkpoint.weights import plain_name, weights_of
 from treadle.errors import SettingError
 
-_INCIDENTAL = r" at 0x[0-9a-fA-F]+|Sync(?=BatchNorm)|(?<=BatchNorm)\dd"
+USER_SETTINGS_KEY = ""
+"""The changeable setting that holds the Trainer's `settings=`. It is empty so that messages show only their names."""
+
+_ADDRESS = r" at 0x[0-9a-fA-F]+"
+_INCIDENTAL_IN_LAYER = rf"{_ADDRESS}|Sync(?=BatchNorm)|(?<=BatchNorm)\dd"
+"""The parts of a layer's `repr` that differ between processes, or with `sync_batchnorm`."""
+_MAX_LAYER_CHANGES = 3
+
+
+class StoredSignature(TypedDict):
+    """A `ResumeSignature` as a checkpoint holds it: in plain JSON types, so that a tuple equals a list."""
+
+    fixed: dict[str, Any]
+    changeable: dict[str, Any]
+    tensors: dict[str, str]
+    layers: dict[str, str]
+
+
+class KeyGroups(NamedTuple):
+    """The keys of the changeable settings that a resume treats in a special way."""
+
+    optimizer_and_schedule: frozenset[str]
+    """When a change to one of these is accepted, the live value must win over the restored state."""
+    function_settings: frozenset[str]
+    """The values that the loss or the update function reads. A script may edit these between two stages."""
+
+
+class _Difference(NamedTuple):
+    name: str
+    old: str
+    new: str
 
 
 @dataclass(frozen=True)
 class ResumeSignature:
+    """The settings of one `fit`, each under the name that messages show."""
+
     fixed: dict[str, Any]
     """Another value makes it another run."""
     changeable: dict[str, Any]
     """Another value is refused unless the user accepts it."""
     tensors: dict[str, str]
+    """The model's tensors and their shapes, which are fixed."""
     layers: dict[str, str]
+    """The model's layers, which are changeable."""
+    key_groups: KeyGroups
 
-    def as_dict(self) -> dict[str, Any]:
-        """In plain JSON types, in which a tuple equals a list."""
-        return json.loads(json.dumps(vars(self), default=_plain))
+    def as_stored(self) -> StoredSignature:
+        parts = {"fixed": self.fixed, "changeable": self.changeable, "tensors": self.tensors, "layers": self.layers}
+        return json.loads(json.dumps(parts, default=_to_json_type))
 
-    def changes_from(self, saved: Mapping[str, Any], run: object, *, accept: bool, same_libraries: bool) -> list[str]:
-        """The accepted changes, each as `name: old -> new`. Any other is refused."""
-        ours = self.as_dict()
-        fixed = [*_differences(saved["fixed"], ours["fixed"]), *_differences(saved["tensors"], ours["tensors"], True)]
-        changes = list(_differences(saved["changeable"], ours["changeable"]))
-        if same_libraries:  # how a layer prints itself is its library's business
-            changes += list(_differences(saved["layers"], ours["layers"], True))[:3]
-        if fixed:
-            name, old, new = fixed[0]
-            hint = " Call treadle.seed(0) before a random split." if "Subset" in new and "Subset" in old else ""
-            raise SettingError(
-                f"{run} was started with {name} {old}, not {new}.{hint} Set it back, or start a new run from its "
-                f"weights: name another folder, and call trainer.load({str(run)!r}) before fit, or give the "
-                f"command init_from={run}."
-            )
+    def changes_from(self, saved: StoredSignature, folder: Path, *, accept: bool, same_torch: bool) -> list[str]:
+        """Return the changes, each as `name: old -> new`. Raise if one is of a fixed setting, or unless `accept`."""
+        current = self.as_stored()
+        forbidden = list(_differences(saved["fixed"], current["fixed"]))
+        forbidden += _differences(saved["tensors"], current["tensors"], count_absent=True)
+        changes = list(_differences(saved["changeable"], current["changeable"]))
+        if same_torch:  # how a layer prints itself may change with torch's version
+            changes += list(_differences(saved["layers"], current["layers"], count_absent=True))[:_MAX_LAYER_CHANGES]
+        if forbidden:
+            raise _another_run_error(folder, forbidden[0])
         if changes and not accept:
-            found = "; ".join(f"{name} {old}, not {new}" for name, old, new in changes)
+            listed = "; ".join(f"{name} {old}, not {new}" for name, old, new in changes)
             raise SettingError(
-                f"{run} was started with {found}. Set it back, name another folder for a new run, or go on with the "
-                "change: fit(..., accept_changes=True), or `treadle resume` with the new value."
+                f"{folder} was started with {listed}. Set it back, name another folder for a new run, or go on with "
+                "the change: fit(..., accept_changes=True), or `treadle resume` with the new value."
             )
         return [f"{name}: {old} -> {new}" for name, old, new in changes]
 
 
-def describe_tensors(model: nn.Module) -> dict[str, str]:
+def refuse_lazy_layers(model: nn.Module) -> None:
     if any(nn.parameter.is_lazy(tensor) for tensor in model.state_dict(keep_vars=True).values()):
         raise SettingError("The model has lazy layers whose sizes are not known yet. Call it on one batch first.")
-    parameters = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
-    # A buffer may grow as the model trains.
-    shapes = {
-        name: f"of shape {tuple(parameters[name].shape)}" if name in parameters else "present"
+
+
+def describe_tensors(model: nn.Module) -> dict[str, str]:
+    """Return the shape of each parameter. A buffer is only said to be present, since it may grow in training."""
+    refuse_lazy_layers(model)
+    params = {plain_name(name): param for name, param in model.named_parameters(remove_duplicate=False)}
+    return {
+        f"model tensor {name}": f"of shape {tuple(params[name].shape)}" if name in params else "present"
         for name in weights_of(model)
     }
-    return {f"model tensor {name}": shape for name, shape in shapes.items()}
 
 
 def describe_layers(model: nn.Module) -> dict[str, str]:
-    """Torch's own layers, which show what no tensor does: an activation, a stride, a rate of dropout."""
-    return {
-        f"model layer {plain_name(name) or 'itself'}": re.sub(_INCIDENTAL, "", repr(module))
-        for name, module in model.named_modules()
-        if type(module).__module__.startswith("torch.nn.") and not any(True for _ in module.children())
-    }
+    """Return the `repr` of torch's own layers, which shows what no tensor does: an activation, a stride, dropout."""
+    layers = {}
+    for name, module in model.named_modules():
+        is_torchs_own = type(module).__module__.startswith("torch.nn.")
+        is_leaf = next(module.children(), None) is None
+        if is_torchs_own and is_leaf:
+            layers[f"model layer {plain_name(name) or 'itself'}"] = re.sub(_INCIDENTAL_IN_LAYER, "", repr(module))
+    return layers
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any], whole: bool = False) -> Iterator[tuple[str, str, str]]:
-    """Unless `whole`, a name on one side only is no difference: a new torch may bring a new optimizer setting."""
+def _another_run_error(folder: Path, difference: _Difference) -> SettingError:
+    name, old, new = difference
+    # A checkpoint knows a data set only by its description, which names its class.
+    is_other_subset = "Subset" in old and "Subset" in new
+    hint = " Call treadle.seed(0) before a random split." if is_other_subset else ""
+    return SettingError(
+        f"{folder} was started with {name} {old}, not {new}.{hint} Set it back, or start a new run from its "
+        f"weights: name another folder, and call trainer.load({str(folder)!r}) before fit, or give the "
+        f"command init_from={folder}."
+    )
+
+
+def _differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], *, count_absent: bool = False
+) -> Iterator[_Difference]:
+    """Yield the innermost values that differ.
+
+    A name on one side only counts just with `count_absent`, since a new torch may bring a new optimizer setting.
+    """
     for name in {**old, **new}:
-        if (whole or (name in old and name in new)) and json.dumps(old.get(name)) != json.dumps(new.get(name)):
-            before, after = old.get(name, "absent"), new.get(name, "absent")
-            if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
-                pairs = [pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]]
-                before, after = pairs[0] if pairs and isinstance(pairs[0][0], dict) else (before, after)
-            if isinstance(before, dict) and isinstance(after, dict):
-                yield from ((f"{name} {inner}".strip(), a, b) for inner, a, b in _differences(before, after, True))
-            else:
-                yield name, _shown(before), _shown(after)
+        if not count_absent and (name not in old or name not in new):
+            continue
+        if json.dumps(old.get(name)) == json.dumps(new.get(name)):
+            continue
+        before, after = _narrow_to_differing_dicts(old.get(name, "absent"), new.get(name, "absent"))
+        if isinstance(before, dict) and isinstance(after, dict):
+            for inner in _differences(before, after, count_absent=True):
+                yield inner._replace(name=f"{name} {inner.name}".strip())
+        else:
+            yield _Difference(name, _format_value(before), _format_value(after))
 
 
-def _shown(value: Any) -> str:
+def _narrow_to_differing_dicts(before: Any, after: Any) -> tuple[Any, Any]:
+    """Of two equally long lists of dicts, such as the schedules, return the first pair that differs."""
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for old_item, new_item in zip(before, after, strict=True):
+            if old_item != new_item:
+                return (old_item, new_item) if isinstance(old_item, dict) else (before, after)
+    return before, after
+
+
+def _format_value(value: object) -> str:
     if isinstance(value, dict):
-        return "(" + ", ".join(f"{key}={_shown(item)}" for key, item in value.items()) + ")"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_shown, value)) + "]" if value else "none"
-    return "none" if value is None else str(value)
+        return "(" + ", ".join(f"{key}={_format_value(item)}" for key, item in value.items()) + ")"
+    if isinstance(value, list) and value:
+        return "[" + ", ".join(map(_format_value, value)) + "]"
+    if isinstance(value, list) or value is None:
+        return "none"
+    return str(value)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_type(value: object) -> object:
+    """Convert a value that JSON has no type for, in a way that is the same in every process."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, (set, frozenset)):
         return sorted(value, key=repr)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    return str(value) if isinstance(value, PurePath) else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+    if isinstance(value, PurePath):
+        return str(value)
+    return re.sub(_ADDRESS, "", repr(value))

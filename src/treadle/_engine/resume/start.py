@@ -1,0 +1,92 @@
+"""The start of a session: resuming from the folder's checkpoint, or beginning a new run."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from treadle import _codec, _seeding
+from treadle._checkpoint.store import Checkpoint
+from treadle._data.streams.stream import StreamFeed
+from treadle._engine.plan import FitPlan
+from treadle._engine.resume import migration
+from treadle._engine.resume.policy import check_resume
+from treadle._engine.resume.restore import CheckpointRestorer
+from treadle._engine.run_record import FolderContents
+from treadle._engine.trainer_state import TrainerState
+from treadle._scoring.train_metrics import TrainMetrics
+from treadle.callbacks import Loop
+from treadle.errors import SettingError
+
+
+class StartingPoint(NamedTuple):
+    """Where a session starts. A new run has no checkpoint and no restorer."""
+
+    checkpoint: Checkpoint | None
+    restorer: CheckpointRestorer | None
+    """It has begun to restore the checkpoint, and `call_on_start` has it finish."""
+    changes: list[str]
+    """The changed settings that were accepted, in words."""
+
+
+def start_or_resume(
+    state: TrainerState, plan: FitPlan, train_metrics: TrainMetrics, contents: FolderContents
+) -> StartingPoint:
+    """Put `state` back to the folder's checkpoint, or make it a new run's if there is none.
+
+    Raise `SettingError` if the checkpoint is of another run than this. That leaves the folder as it is.
+    """
+    signature = state.reset(plan)
+    checkpoint = contents.checkpoint
+    if checkpoint is None:
+        return _start_new_run(state, plan, contents.folder)
+
+    saved = migration.read_state(checkpoint, plan.train)
+    same_torch = contents.previous_attempt.get("torch") == torch.__version__
+    try:
+        progress, changes = check_resume(state, signature, plan, saved, contents.folder, same_torch=same_torch)
+    except SettingError:
+        has_nothing_to_lose = contents.failed_untrained and not saved["progress"]["step"]
+        if not has_nothing_to_lose:
+            raise
+    else:
+        is_earlier_stage = plan.is_earlier_stage(progress)
+        restorer = CheckpointRestorer(state, signature, checkpoint, saved)
+        restorer.begin(plan, train_metrics, is_earlier_stage=is_earlier_stage)
+        state.progress = progress
+        state.last_fit_was_earlier_stage = is_earlier_stage
+        if progress.ended and not is_earlier_stage:
+            _require_same_streams(plan)
+        return StartingPoint(checkpoint, restorer, changes)
+    return _start_new_run(state, plan, contents.folder)
+
+
+def call_on_start(trainer: Loop, state: TrainerState, restorer: CheckpointRestorer | None) -> None:
+    """Call the callbacks' `on_start`, and finish restoring the checkpoint at the right point among them."""
+    callbacks = state.callbacks
+    step = state.progress.step
+    _seeding.reseed((state.seed.value, "on_start", step), trainer.device)
+    if restorer and step > 0:
+        callbacks.call("on_start", trainer, only=restorer.overrides_on_start_of)
+        restorer.finish()
+        callbacks.call("on_start", trainer, only=lambda name: not restorer.overrides_on_start_of(name))
+    else:  # a checkpoint of step 0 was saved before `on_start`
+        if restorer:
+            restorer.finish()
+        callbacks.call("on_start", trainer)
+        state.changes.variables.note_first_start()
+    _codec.encode(callbacks.state_dict(), "callbacks")  # what cannot be saved fails now, not at the first checkpoint
+
+
+def _start_new_run(state: TrainerState, plan: FitPlan, folder: Path) -> StartingPoint:
+    state.last_fit_was_earlier_stage = False
+    plan.apply_length(state.progress, folder, state.schedules)
+    state.strategy.start()
+    return StartingPoint(checkpoint=None, restorer=None, changes=[])
+
+
+def _require_same_streams(plan: FitPlan) -> None:
+    """A run that has ended reads no more batches, which would otherwise show that a stream has changed."""
+    for feed in plan.feeds.values():
+        if isinstance(feed, StreamFeed):
+            feed.require_same_data()

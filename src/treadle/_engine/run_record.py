@@ -1,0 +1,198 @@
+"""A session's work in the run's folder beside checkpoints: the lock, `run.json`, the log files and the live report."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from treadle._checkpoint.store import Checkpoint, CheckpointStore
+from treadle._engine.conditions import StoredConditions, changed_conditions
+from treadle._engine.plan import FitPlan
+from treadle._engine.resume.signature import USER_SETTINGS_KEY
+from treadle._engine.score_names import ema_set_name
+from treadle._engine.trainer_state import TrainerState
+from treadle._logging import pictures
+from treadle._logging.log_files import LogFiles
+from treadle._logging.run_logger import RunLogger
+from treadle._run.files import writing
+from treadle._run.lock import Lock
+from treadle._run.metadata import RunMetadata, failed_untrained
+from treadle.errors import warn
+from treadle.metrics import ConfusionMatrix
+
+
+class Report(Protocol):
+    """A view of the run that is kept up to date while it trains. This is all that the engine knows of it."""
+
+    def is_due(self) -> bool:
+        """Return whether it is time to write it again. This is asked at every step."""
+
+    def write(self) -> None:
+        """Write it, from what the run's folder holds."""
+
+
+class FolderContents(NamedTuple):
+    """What the run's folder held when the session began."""
+
+    folder: Path
+    checkpoint: Checkpoint | None
+    """The newest one."""
+    previous_attempt: dict[str, Any]
+    """The last session's entry in `run.json`. It is empty for a new run."""
+    failed_untrained: bool
+    """Whether the run failed before its first update, and so has nothing to lose by starting afresh."""
+
+
+class RunRecord:
+    """Records one session, which `run.json` calls an attempt.
+
+    Only rank 0 calls `open` and `begin_attempt`. On the other ranks the remaining methods write nothing.
+
+    Args:
+        folder: The run's folder.
+        state: The state, whose progress and settings are recorded.
+        plan: What `fit` was asked to do.
+        logger: It is given the log files once the attempt begins.
+        info: The user's own entries for `run.json`. They are stored without being read.
+        make_report: Makes the live report from the folder and the logger, when the attempt begins.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        state: TrainerState,
+        plan: FitPlan,
+        logger: RunLogger,
+        info: Mapping[str, object],
+        *,
+        make_report: Callable[[Path, RunLogger], Report],
+    ) -> None:
+        self.folder = folder
+        self.logger = logger
+        self.store = CheckpointStore(folder)
+        self.metadata: RunMetadata | None = None
+        self._state = state
+        self._plan = plan
+        self._info = info
+        self._make_report = make_report
+        self._report: Report | None = None
+
+    def open(self, stack: ExitStack) -> FolderContents:
+        """Make the folder, lock it until `stack` closes, and return what it holds."""
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        stack.callback(Lock(self.folder).release)
+        self.metadata = RunMetadata(self.folder)
+        checkpoint = self.store.newest()
+        return FolderContents(self.folder, checkpoint, self.metadata.previous, failed_untrained(self.metadata.data))
+
+    def begin_attempt(
+        self,
+        checkpoint: Checkpoint | None,
+        changes: list[str],
+        conditions: StoredConditions,
+        metrics: Mapping[str, object],
+    ) -> None:
+        """Clear away what is newer than `checkpoint`, add the attempt to `run.json`, and open the logs and the report.
+
+        `changes` are the changed settings that the resume has accepted.
+        """
+        assert self.metadata is not None
+        progress = self._state.progress
+        condition_changes: list[str] = []
+        if checkpoint and progress.step:
+            condition_changes = changed_conditions(self.metadata.previous, conditions)
+        if condition_changes:
+            listed = "; ".join(condition_changes)
+            warn(f"{self.folder} goes on, but no longer bit for bit, as this has changed: {listed}.")
+        self.store.clear_after(checkpoint)
+        pictures.clear_after(self.folder, progress.step if checkpoint else -1)
+        self.metadata.begin(
+            progress.step,
+            dict(conditions),
+            changes + condition_changes,
+            settings=self._settings(),
+            info=dict(self._info),
+            higher_is_better=self._monitored_directions(),
+            labels=_class_names(metrics),
+            total_steps=self._plan.total_steps,
+        )
+        log_lengths = checkpoint.manifest["logs"] if checkpoint else {}
+        self.logger.logs = LogFiles(self.folder, self._set_names(), log_lengths, progress.history)
+        self._announce(is_resumed=checkpoint is not None)
+        for change in changes:
+            self.logger.say(f"Changed {change}", "yellow")
+        self._report = self._make_report(self.folder, self.logger)
+        if not progress.step:  # a run that resumes has a report, which is soon due
+            self._report.write()
+
+    def note_change(self, step: int, change: str) -> None:
+        """Add to the run's list of changes in `run.json`."""
+        if self.metadata:
+            self.metadata.note_change(step, change)
+
+    def note_model_cost(self, cost: Mapping[str, object], summary: str) -> None:
+        """Print the `summary` of the model's parameters and FLOPs, and put the numbers into `run.json`."""
+        self.logger.say(summary)
+        if self.metadata:
+            self.metadata.update(model=cost)
+
+    def refresh_report_if_due(self) -> None:
+        if self._report and self._report.is_due():
+            self.logger.record_timing(self._state.progress.step)
+            self._report.write()
+            self.logger.add_time("saving")
+
+    def write_report(self) -> None:
+        if self._report:
+            self._report.write()
+
+    def close_logs(self) -> None:
+        if self.logger.logs:
+            self.logger.logs.close()
+            self.logger.logs = None
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the run's settings in one flat dict, with its length and the user's own settings last."""
+        signature = self._state.stored_signature
+        settings = signature["fixed"] | signature["changeable"]
+        user_settings = settings.pop(USER_SETTINGS_KEY)
+        settings[self._plan.length.unit] = self._plan.length.amount
+        return settings | user_settings
+
+    def _monitored_directions(self) -> dict[str, bool]:
+        """Return whether higher is better, for each monitored value. A reader cannot tell that from the logs."""
+        tracker = self._state.best_tracker
+        return {name: tracker.higher_is_better(name) for name in tracker.monitored if tracker.knows(name)}
+
+    def _set_names(self) -> list[str]:
+        names = ["train", *self._plan.val]
+        if self._state.updater.ema:
+            names += [ema_set_name(name) for name in self._plan.val]
+        return names
+
+    def _announce(self, *, is_resumed: bool) -> None:
+        """Say where the run resumes, or that there is nothing to train."""
+        progress = self._state.progress
+        if self._plan.is_earlier_stage(progress):
+            self.logger.say(
+                f"NOTHING TO TRAIN: {self.folder} was extended, and is at step {progress.step:,}.", "bold yellow"
+            )
+        elif progress.ended:
+            how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
+            self.logger.say(
+                f"NOTHING TO TRAIN: {self.folder} {how}, at epoch {progress.current_epoch}, step {progress.step:,}. "
+                "These are its old results. Give it more epochs to go on, or name another folder for a new run.",
+                "bold yellow",
+            )
+        elif is_resumed:
+            self.logger.say(f"Resuming {self.folder} at step {progress.step:,}, in epoch {progress.epoch + 1}.", "bold")
+
+
+def _class_names(metrics: Mapping[str, object]) -> dict[str, list[str]]:
+    """Return the class names of each confusion matrix that has them. The logs hold only its counts."""
+    return {
+        name: list(metric.names)
+        for name, metric in metrics.items()
+        if isinstance(metric, ConfusionMatrix) and metric.names
+    }

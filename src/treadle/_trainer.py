@@ -1,0 +1,510 @@
+"""The `Trainer`: the public interface, and the place where the engine and the live report are put together.
+
+The training loop itself is in `_engine/loop.py`.
+"""
+
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+import torch
+from torch import nn
+
+from treadle._checkpoint.sources import read_stored
+from treadle._checkpoint.weights import unwrapped
+from treadle._data.batch import Replayed
+from treadle._data.feeds import Feed, feed_for, replayed
+from treadle._data.sampling.order import untouched
+from treadle._distributed.devices import find_device, join_world
+from treadle._engine import assembly, determinism, usage_checks
+from treadle._engine.assembly import OptimizerArgument, ScheduleArgument
+from treadle._engine.conditions import Conditions
+from treadle._engine.diagnostics.lr_finder import LRFinderResult, find_learning_rate
+from treadle._engine.interrupts.signals import close_at_exit
+from treadle._engine.kept_weights import load_without_optimizer
+from treadle._engine.loop import training_loop
+from treadle._engine.micro_batch import MicroBatchSize
+from treadle._engine.plan import FitOptions, FitPlan, Interval
+from treadle._engine.progress import Progress, Row
+from treadle._engine.run_record import RunRecord
+from treadle._engine.run_seed import RunSeed
+from treadle._engine.session import FitSession, StopRequest
+from treadle._engine.trainer_state import TrainerState
+from treadle._logging.pictures import Picture
+from treadle._logging.run_logger import RunLogger
+from treadle._logging.terminal import Terminal
+from treadle._report.live import LiveReport
+from treadle._run.metadata import default_folder
+from treadle._run.probe import current_probe
+from treadle._scoring.best_tracker import Monitor
+from treadle._scoring.evaluation import Evaluator
+from treadle._watchdog import Watchdog
+from treadle.errors import SettingError, whole_number
+
+Loader = Iterable[Any]
+"""A `DataLoader`, or any other iterable of batches."""
+
+ValidationLoaders = Loader | Mapping[str, Loader] | None
+"""One loader, several by name, or none."""
+
+_MAX_NAMES_SHOWN = 6
+
+
+class Trainer:
+    """Trains a model in place. Run the same script on the same `run_dir` again, and it resumes.
+
+    Args:
+        model: Any `nn.Module`. It is moved to the device.
+        optimizer: A torch optimizer, a list or dict of them, or a function from the model to those. `evaluate` and
+            `predict` need none.
+        loss: `loss(output, target)`, for `(input, target)` batches.
+        objective: In place of `loss`. `objective(model, batch)` returns a loss, a dict of named terms or a `Result`.
+        update: `update(model, batch, optimizer)` replaces the forward pass, the backward pass and the optimizer's
+            step. It returns what an objective would, for the logs.
+        metrics: Metrics by name: those of `treadle.metrics`, torchmetrics objects, or functions of all the outputs
+            and targets. They are computed for training and for validation.
+        callbacks: Objects with the hooks of `treadle.callbacks.Callback`. They are called in this order.
+        schedule: The learning-rate schedule: one of `treadle.schedules`, a list of them, or a function from the step
+            to a factor on the learning rate.
+        monitor: The value of the history that the best weights are kept for, or a list of them. By default it is the
+            first validation loss. A dict such as `{"val/psnr": "max"}` also says which way is better.
+        seed: Decides the order of the samples, augmentation and dropout. By default it is a stored run's own seed,
+            or else that of `treadle.seed`, or else 0.
+        run_dir: The folder for checkpoints and logs. By default it is a new one under `runs/`.
+        checkpoint_every: How often to save: in steps (`200`), epochs (`"2epochs"`) or time (`"5min"`).
+        micro_batch: Gradient accumulation: the most samples in one forward pass, on each process. The update is still
+            that of the loader's whole batch.
+        halve_on_oom: When the device runs out of memory, halve the micro-batch size and go on. For one process only.
+        clip: Gradient clipping: the largest norm of the gradient.
+        ema: The decay of an exponential moving average (EMA) of the weights. It is validated too, as `val_ema`.
+        precision: `"fp32"`, `"tf32"`, or mixed precision: `"bf16"`, or `"fp16"` with loss scaling.
+        device: A name such as `"cuda:1"`. By default it is CUDA, or else MPS, or else the CPU.
+        parallel: With several processes, replicate the model (`"ddp"`) or shard it (`"fsdp"`).
+        sync_batchnorm: With several processes, compute BatchNorm's statistics over all of them. It needs CUDA.
+        compile: Compile the model with its objective. `"graphs"` also replays its kernels as CUDA graphs.
+        deterministic: `False` uses a GPU's fastest kernels, and gives up exact resumes.
+        settings: Your own settings that shape the result. They are recorded, and compared at a resume.
+        info: Anything else to record in `run.json`.
+        quiet: Print nothing. The run's logs are still written.
+    """
+
+    @usage_checks.with_advice_on_unknown_arguments
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: OptimizerArgument | None = None,
+        *,
+        loss: Callable[[Any, Any], Any] | None = None,
+        objective: Callable[[Any, Any], Any] | None = None,
+        update: Callable[[Any, Any, Any], Any] | None = None,
+        metrics: Mapping[str, object] | None = None,
+        callbacks: Iterable[object] = (),
+        schedule: ScheduleArgument | None = None,
+        monitor: Monitor = None,
+        seed: int | None = None,
+        run_dir: str | Path | None = None,
+        checkpoint_every: int | str = "1min",
+        micro_batch: int | None = None,
+        halve_on_oom: bool = False,
+        clip: float | None = None,
+        ema: float | None = None,
+        precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32",
+        device: str | torch.device | None = None,
+        parallel: Literal["ddp", "fsdp"] = "ddp",
+        sync_batchnorm: bool = False,
+        compile: bool | Literal["graphs"] = False,
+        deterministic: bool = True,
+        settings: Mapping[str, object] | None = None,
+        info: Mapping[str, object] | None = None,
+        quiet: bool = False,
+    ) -> None:
+        usage_checks.check_argument_types(optimizer, metrics, callbacks, loss=loss, objective=objective, update=update)
+        usage_checks.check_parallel_and_compile(parallel, compile)
+        if update is not None:
+            usage_checks.check_custom_update(micro_batch, halve_on_oom, compile, precision, parallel)
+
+        # Where and how to run.
+        self._model = unwrapped(model)
+        self.device = find_device(device)
+        self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
+        self._info = info or {}
+        self._micro_batch = MicroBatchSize(micro_batch)
+        self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, allow_time=True)
+        self._world = join_world(self.device)
+        self._seed = RunSeed(seed, self._world)
+        self._conditions = Conditions(
+            device=self.device,
+            processes=self._world.size,
+            precision=precision,
+            deterministic=deterministic,
+            parallel=parallel,
+            sync_batchnorm=sync_batchnorm,
+            compile=compile,
+        )
+
+        # What evaluating and predicting need.
+        self._strategy = assembly.make_strategy(
+            model, self._conditions, self._world, loss=loss, objective=objective, has_custom_update=bool(update)
+        )
+        self._evaluator = Evaluator(self._strategy, metrics or {}, self._seed.value, self._micro_batch.requested)
+        self._best_tracker = assembly.make_best_tracker(monitor, self._evaluator)
+        self._terminal = Terminal() if self._world.is_main and not quiet else None
+        self._logger = RunLogger(self._terminal)
+
+        # What training needs besides.
+        self._state: TrainerState | None = None
+        if optimizer is not None:
+            updater = assembly.make_updater(
+                self._strategy, optimizer, update=update, clip=clip, ema=ema, halve_on_oom=halve_on_oom
+            )
+            self._state = assembly.make_state(
+                self._strategy,
+                updater,
+                self._best_tracker,
+                self._seed,
+                update=update,
+                schedule=schedule,
+                callbacks=callbacks,
+                settings=settings or {},
+            )
+
+        # What a `fit` sets. The next `fit` reuses the feeds, which know how far their samplers have come.
+        self._session: FitSession | None = None
+        self._train_feed: Feed | None = None
+        self._val_feeds: dict[str, Feed] = {}
+        self._close_open_loop: Callable[[], None] = lambda: None
+
+    def fit(self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]) -> list[Row]:
+        """Train the model, from the run's newest checkpoint if it has one, and return the history.
+
+        Args:
+            train: The training data: a `DataLoader`, or any iterable of batches.
+            val: The validation data: one loader, or a dict of them by name.
+            **options: The keyword arguments below. Give either `epochs` or `steps`.
+
+        Keyword Args:
+            epochs: The length of the whole run, not of this call, in epochs.
+            steps: The length of the whole run in steps.
+            validate_every: Steps (`500`) or epochs (`"2epochs"`). By default every epoch, and always at the end.
+            validate_first: Validate before the first step too, so that the starting weights compete for best.
+            extend: For a run whose length has changed, and whose schedule depends on it. `"stretch"` lays the
+                schedule over the new length, and `"keep"` leaves it as it was.
+            accept_changes: Resume although the learning rate, the schedule or other such settings differ from the
+                checkpoint's, and record the change.
+        """
+        for _ in self._start_fit(train, val, options):
+            pass
+        return self.history
+
+    def fit_steps(
+        self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]
+    ) -> Generator[Row, None, None]:
+        """Train as `fit` does, and yield each step's values. Leaving the loop saves the run.
+
+        Args:
+            train: The training data.
+            val: The validation data: one loader, or a dict of them by name.
+            **options: The keyword arguments of `fit`, such as `epochs` or `steps`.
+        """
+        with closing(self._start_fit(train, val, options)) as loop:
+            for session in loop:
+                session.train_metrics.settle()
+                yield {"step": self.step, **session.train_metrics.latest}
+
+    def fit_epochs(
+        self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]
+    ) -> Generator[Row, None, None]:
+        """Train as `fit` does, and yield each new row of the history. Leaving the loop saves the run.
+
+        Args:
+            train: The training data.
+            val: The validation data: one loader, or a dict of them by name.
+            **options: The keyword arguments of `fit`, such as `epochs` or `steps`.
+        """
+        with closing(self._start_fit(train, val, options)) as loop:
+            for _ in loop:
+                if self._progress.has_row:
+                    yield dict(self._progress.history[-1])
+
+    def evaluate(self, loader: Loader, *, intervals: bool | Collection[str] = False) -> dict[str, Any]:
+        """Return the loss, the metrics and the number of `samples`, for the model as it is.
+
+        Args:
+            loader: The data to score.
+            intervals: Add a 95% confidence interval, as `NAME_low` and `NAME_high`: to every metric if it is `True`,
+                or to the metrics that it names.
+        """
+        self._resolve_seed()
+        if isinstance(intervals, str):
+            intervals = [intervals]
+        with self._evaluation_feed(loader, self._seed.value) as feed:
+            return self._evaluator.evaluate(feed, intervals=intervals)
+
+    def predict(self, loader: Loader, forward: Callable[[Any, Any], Any] | None = None) -> Any:
+        """Return the model's outputs for all the samples, on the CPU and in the data set's order.
+
+        Args:
+            loader: The data. The model is called on each batch, or on its first item if it is a tuple or a list.
+            forward: `forward(model, batch)` replaces that call.
+        """
+        self._resolve_seed()
+        caller = self._session.state.callbacks.running_hook if self._session else None
+        seed = self._evaluator.prediction_seeds.next_seed(self._evaluator.seed, self.step, caller)
+        with self._evaluation_feed(loader, seed) as feed:
+            return self._evaluator.predict(feed, forward, seed)
+
+    def load(self, source: str | Path, *, strict: bool = True) -> None:
+        """Load weights into the model.
+
+        Args:
+            source: `"best"`, `"best:NAME"`, `"last"`, `"ema"`, a label of `keep_weights`, or the path of a
+                `.safetensors` file, a checkpoint or a run. During a fit, `"last"` and `"ema"` mean the live weights.
+            strict: `False` loads the tensors that fit the model, and names those that it leaves as they are.
+        """
+        session = self._session
+        kept_so_far = self._world.on_main(session.checkpoint_writer.written) if session else None
+        read = partial(read_stored, source, self.run_dir, kept_so_far)
+        if self._state is None:
+            missing = load_without_optimizer(self._strategy.objective, read(), source, strict=strict)
+        elif session:
+            is_over = session.plan.is_over(self._progress)
+            missing = self._state.kept_weights.load_during_fit(source, read, strict=strict, is_over=is_over)
+        else:
+            missing = self._state.kept_weights.load(read(), source, strict=strict, only_tensors=False)
+        if missing:
+            more = " and more" if len(missing) > _MAX_NAMES_SHOWN else ""
+            self.print(f"{source} has no weights that fit {', '.join(missing[:_MAX_NAMES_SHOWN])}{more}.")
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context within which the model holds the live EMA of its weights. Its own come back afterwards."""
+        return self._require_state().kept_weights.using_ema()
+
+    def replay(self, train: Loader, step: int) -> Replayed:
+        """Return the `batch` of any step as it was augmented, with its samples' `indices` and `names`.
+
+        Args:
+            train: The run's training data.
+            step: The step, counted from 1.
+        """
+        self._seed.resolve(self.run_dir, this_rank_only=True)
+        return replayed(train, self._seed.value, whole_number("step", step, 1), self._train_feed)
+
+    def find_rate(self, train: Loader, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> LRFinderResult:
+        """Try rising learning rates, and suggest one for the optimizer's first group. Everything is left as it was.
+
+        Args:
+            train: The training data.
+            low: The learning rate of the first step.
+            high: The learning rate of the last step. The test ends earlier once the loss has doubled.
+            steps: The number of steps from `low` to `high`, 10 or more.
+
+        Returns:
+            The suggestion as `rate`, the `rates` that were tried, and their smoothed `losses`.
+        """
+        self._resolve_seed()
+        seed = self._seed.value
+        feed = feed_for(untouched(train), seed, self._world, self.device, training=True)
+        self._micro_batch.apply_requested(feed)
+        return find_learning_rate(self, self._require_state(), feed, seed, low=low, high=high, steps=steps)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model that is trained."""
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if model is not self._model:
+            raise SettingError("A Trainer keeps its model. Change that in place, or make another Trainer.")
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or the list or dict of them, as it was given."""
+        return self._state.updater.optimizers.given if self._state else None
+
+    @optimizer.setter
+    def optimizer(self, optimizer: object) -> None:
+        if optimizer is not self.optimizer:
+            raise SettingError("A Trainer keeps its optimizer. Change or add param_groups, or make another Trainer.")
+
+    @property
+    def step(self) -> int:
+        """The number of updates attempted so far."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs completed so far."""
+        return self._progress.epoch
+
+    @property
+    def share(self) -> float:
+        """The fraction of the run that is done, from 0 to just under 1, as the schedules see it. Only during a fit."""
+        return self._require_session("share").plan.clock(self._progress).share
+
+    @property
+    def history(self) -> list[Row]:
+        """A copy of the history: a row of scores for each epoch, and one for each validation within an epoch."""
+        return [dict(row) for row in self._progress.history]
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the one process that should print and write."""
+        return self._world.is_main
+
+    def higher_is_better(self, name: str) -> bool:
+        """Return whether a higher value is the better one. Raise `SettingError` if that is not known.
+
+        Args:
+            name: A value of the history, such as `"val/accuracy"`.
+        """
+        return self._best_tracker.higher_is_better(name)
+
+    def print(self, text: str) -> None:
+        """Show a line once, whatever the number of processes, and keep it in the run's log.
+
+        Args:
+            text: The line.
+        """
+        self._logger.say(text)
+
+    def add_picture(self, name: str, image: Any) -> None:
+        """Keep a picture in the run and in TensorBoard, at this step. Only during a fit.
+
+        Args:
+            name: The name under which the pictures of different steps are collected.
+            image: A Pillow image, or uint8 values of shape (height, width, 3).
+        """
+        self._require_session("add_picture")
+        if self._logger.logs:
+            self._logger.picture(self.step, Picture.encoded(name, image))
+
+    def stop(self, reason: str = "stopped by request") -> None:
+        """Stop the run early, at the end of this step. It stays stopped until you ask for more. Only during a fit.
+
+        Args:
+            reason: What is printed, and recorded in `run.json`.
+        """
+        session = self._require_session("stop")
+        session.stop_request = StopRequest(reason or "stopped by request", session.state.callbacks.running_callback)
+
+    def save(self) -> None:
+        """Save a checkpoint at the end of this step. Only during a fit."""
+        self._require_session("save").wants_save = True
+
+    def keep_weights(self, label: str) -> None:
+        """Keep the weights as they are now in the run's folder. Only during a fit.
+
+        Args:
+            label: The name to give to `load`. Weights that had this label before lose it.
+        """
+        session = self._require_session("keep_weights")
+        session.state.kept_weights.keep(session.checkpoint_writer, [label], self.step)
+
+    def drop_weights(self, label: str) -> None:
+        """Forget weights that `keep_weights` has kept. Only during a fit.
+
+        Args:
+            label: Their label. An unknown one is ignored.
+        """
+        session = self._require_session("drop_weights")
+        session.state.kept_weights.drop(session.checkpoint_writer, label)
+
+    def _start_fit(
+        self, train: Loader, val: ValidationLoaders, options: FitOptions
+    ) -> Generator[FitSession, None, None]:
+        """Return the training loop, as a generator that trains one step each time that it is advanced."""
+        state = self._require_state()
+        usage_checks.check_validation_loaders(val)
+        self._close_open_loop()
+        probe = current_probe.get()  # only while `verify` watches the job
+        if probe:
+            self.run_dir = probe.folder
+        plan = self._make_plan(train, val, options)
+        loop = self._run_session(state, plan)
+        self._close_open_loop = close_at_exit(loop)
+        return probe.follow(self, state, train, loop) if probe else loop
+
+    def _run_session(self, state: TrainerState, plan: FitPlan) -> Generator[FitSession, None, None]:
+        """Run the training loop in a new session, which methods such as `stop` and `save` can reach meanwhile."""
+        self._logger = RunLogger(self._terminal)
+        if self.run_dir is None:
+            self.run_dir = self._make_default_run_dir()
+        self._session = FitSession(
+            trainer=self,
+            state=state,
+            plan=plan,
+            evaluator=self._evaluator,
+            record=RunRecord(self.run_dir, state, plan, self._logger, self._info, make_report=LiveReport),
+            conditions=self._conditions,
+            micro_batch=self._micro_batch,
+            checkpoint_every=self._checkpoint_every,
+        )
+        try:
+            yield from training_loop(self._session)
+        finally:
+            self._session = None
+
+    def _make_plan(self, train: Loader, val: ValidationLoaders, options: FitOptions) -> FitPlan:
+        """Wrap each loader in a feed, which can give its batches from any position, and check the options."""
+        seed_before = self._seed.value
+        self._resolve_seed()
+        if self._seed.value != seed_before:  # the last fit's feeds would go on with the old seed
+            self._train_feed = None
+            self._val_feeds = {}
+        make_feed = partial(feed_for, seed=self._seed.value, world=self._world, device=self.device)
+        with Watchdog(self._world, self.model, self._logger.note):  # a sampler's first draw may hang
+            self._train_feed = make_feed(train, training=True, previous=self._train_feed)
+            self._val_feeds = {
+                name: make_feed(loader, training=False, previous=self._val_feeds.get(name))
+                for name, loader in _by_name(val).items()
+            }
+            return FitPlan(self._train_feed, self._val_feeds, options)
+
+    def _make_default_run_dir(self) -> Path:
+        folder = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
+        self._logger.resume_hint = f"To resume it, pass run_dir={str(folder)!r} to the Trainer."
+        self._logger.say(f"This run is saved in {folder}. {self._logger.resume_hint}")
+        return folder
+
+    def _resolve_seed(self) -> None:
+        """Take up a stored run's seed, or that of `treadle.seed`. During a fit the seed stays as it is."""
+        if self._session is None:
+            self._seed.resolve(self.run_dir)
+            self._evaluator.seed = self._seed.value
+
+    @contextmanager
+    def _evaluation_feed(self, loader: Loader, seed: int) -> Iterator[Feed]:
+        """Yield a feed for one pass over `loader`, with torch and the optimizers set up for evaluation."""
+        conditions = self._conditions
+        optimizers_in_eval_mode = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
+        with (
+            Watchdog(self._world, self.model, self._logger.note),
+            closing(feed_for(loader, seed, self._world, self.device, training=False)) as feed,
+            self._world.sharing_failures(),
+            determinism.kernels(deterministic=conditions.deterministic, precision=conditions.precision),
+            optimizers_in_eval_mode,
+        ):
+            yield feed
+
+    @property
+    def _progress(self) -> Progress:
+        return self._state.progress if self._state else Progress()
+
+    def _require_state(self) -> TrainerState:
+        if self._state is None:
+            raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
+        return self._state
+
+    def _require_session(self, method: str) -> FitSession:
+        if self._session is None:
+            raise SettingError(f"trainer.{method} works only during a fit: in a callback, or in a loop over fit_steps.")
+        return self._session
+
+
+def _by_name(val: ValidationLoaders) -> Mapping[str, Loader]:
+    if val is None:
+        return {}
+    return val if isinstance(val, Mapping) else {"val": val}
