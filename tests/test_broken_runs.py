@@ -26,6 +26,7 @@ from torch import nn
 
 import treadle
 from treadle._checkpoint import store, tensorfile
+from treadle._checkpoint.manifest import encode_manifest
 from treadle._cli.arguments import opened
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
@@ -140,11 +141,11 @@ def test_a_manifests_names_stay_within_the_run(outside, key, is_absolute):
     manifest = store.Checkpoint.verified(folder).manifest
     name = f"{outside if is_absolute else '../outside'}/steps.jsonl"
     manifest[key] |= {"best": name} if key == "kept" else {name: 0 if key == "logs" else "0"}
-    (folder / "manifest.json").write_bytes(store._sealed(manifest))
+    (folder / "manifest.json").write_bytes(encode_manifest(manifest))
     if key == "logs":  # it is only asked for the sizes of the logs that a run has
         LogFiles(Path("run"), ["train"], store.Checkpoint.verified(folder).manifest["logs"], []).close()
         return
-    with pytest.raises(RunError, match=f"manifest.json is damaged.*: {key}/.* not a name that Treadle gives"):
+    with pytest.raises(RunError, match=f"manifest.json is damaged.*{key}.* should be a name that Treadle gives"):
         store.Checkpoint.verified(folder)
 
 
@@ -234,7 +235,7 @@ def test_damage_is_named_by_its_file_and_place(refused, capsys):
     Path("run/hardest.json").write_text('{"val": [{"name": "a", "loss": "high"}]}')
     assert 'hardest.json is damaged, or was not written by Treadle: val/0/loss is "high"' in complaints(capsys)
     edit("run/run.json", lambda own: own["attempts"][0].update(threads=10**6))
-    assert "attempts/0/threads is 1000000, not a whole number from 1 to 4,096" in refused("runs", "run")
+    assert "attempts/0/threads is 1000000, but should be less than or equal to 4096" in refused("runs", "run")
     Path("run/run.json").write_text('{\n"format": }')
     assert "run.json is damaged at line 2, column 11" in refused("report", "run")
 
@@ -286,17 +287,17 @@ def test_what_could_not_be_read_again_is_not_written(monkeypatch):
             tensorfile.write(path, state)
     with pytest.raises(RunError, match=r"run\.json is nested deeper"):
         fit(info=nested(64))
-    monkeypatch.setattr(metadata, "MOST_BYTES", 100)
+    monkeypatch.setattr(metadata, "MAX_FILE_BYTES", 100)
     with pytest.raises(RunError, match=r"run\.json would be over the limit"):
         fit()
 
 
 def test_state_of_any_size_fits_the_header_that_safetensors_reads(monkeypatch):
-    hollow("a.safetensors", 2 * tensorfile._LARGEST_HEADER, struct.pack("<Q", tensorfile._LARGEST_HEADER + 1))
+    hollow("a.safetensors", 2 * tensorfile._MAX_HEADER_BYTES, struct.pack("<Q", tensorfile._MAX_HEADER_BYTES + 1))
     with pytest.raises(SafetensorError, match="too large"):
         safe_open("a.safetensors", "pt")
-    monkeypatch.setattr(tensorfile, "_LARGEST_TREE", 100)
-    monkeypatch.setattr(tensorfile, "_LARGEST_HEADER", 500)
+    monkeypatch.setattr(tensorfile, "_MAX_TREE_BYTES", 100)
+    monkeypatch.setattr(tensorfile, "_MAX_HEADER_BYTES", 500)
     tensorfile.write(path := Path("a.safetensors"), state := {"history": list(range(1000)), "w": torch.ones(1)})
     assert repr(tensorfile.read(path)) == repr(state)
     with pytest.raises(SettingError, match="Stack the small ones"):
@@ -370,7 +371,7 @@ def test_a_run_goes_through_with_what_windows_offers(monkeypatch):
     monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(LK_NBLCK=2, locking=lambda *own: locks.append(own)))
     for module in (files, lock):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(files, "_WAITS", [0])
+    monkeypatch.setattr(files, "_RENAME_RETRY_SECONDS", [0])
     monkeypatch.setattr(Path, "replace", replace)
     monkeypatch.setattr(os, "open", open_no_folder)
     monkeypatch.setattr(os, "fsync", sync_only_what_is_writable)

@@ -20,6 +20,7 @@ from torch import nn
 from treadle import _codec
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
+from treadle._checkpoint.manifest import encode_manifest
 from treadle._checkpoint.widths import take_widths
 from treadle._distributed.world import World
 from treadle.errors import NonFiniteError, RunError, SettingError, TreadleWarning
@@ -138,7 +139,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_restarted_in_silence():
 def test_a_manifest_of_a_later_format_or_that_leads_outside_is_refused(edit, message):
     tiny.trainer().fit(tiny.loader(), epochs=1)
     folder = tiny.checkpoints("run")[-1]
-    (folder / "manifest.json").write_bytes(store._sealed(store.Checkpoint.verified(folder).manifest | edit))
+    (folder / "manifest.json").write_bytes(encode_manifest(store.Checkpoint.verified(folder).manifest | edit))
     with pytest.raises(RunError, match=message):
         tiny.trainer().load(folder)
 

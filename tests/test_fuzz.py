@@ -23,6 +23,7 @@ from support import tiny
 
 from treadle import _codec, callbacks, metrics
 from treadle._checkpoint import store, tensorfile
+from treadle._checkpoint.manifest import encode_manifest
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.widths import take_widths
 from treadle._commands import config, reporting
@@ -139,7 +140,7 @@ EVERY_KIND = {
 
 
 def write_tree(tree, tensors):
-    blocks = {name: tensorfile.Block.of(name, own.contiguous()) for name, own in tensors.items()}
+    blocks = {name: tensorfile.TensorBytes.from_tensor(name, own.contiguous()) for name, own in tensors.items()}
     with Path("a.safetensors").open("wb") as file:
         tensorfile.Snapshot(tree, blocks).write(file)
 
@@ -206,7 +207,7 @@ def folder(tmp_path_factory):
     for name, content in {
         "scores": {"split": "val", "weights": "best", "headline": ["f1"], "scores": scores, "trivial": {"f1": 0.1}},
         "slim": {"before": costs, "after": costs},
-        "curves": {"width": 2, "buckets": envelope.buckets},
+        "curves": {"width": 2, "buckets": [bucket.to_list() for bucket in envelope.buckets]},
     }.items():
         (path / f"{name}.json").write_text(json.dumps(content))
     assert StepCurves(path).envelope.width == 2
@@ -246,7 +247,7 @@ def test_a_report_of_any_logs(folder, name, splices, edits):
 @given(st.lists(st.integers(-2, 2) | st.integers(), max_size=40))
 @example([0, 1] * 20)
 def test_steps_in_any_order_are_thinned(steps):
-    envelope = Envelope(most=8)
+    envelope = Envelope(max_buckets=8)
     for step in steps:
         envelope.add(step, {"loss": 1.0})
     assert len(envelope.buckets) <= 8
@@ -268,7 +269,7 @@ def test_any_record_of_the_command(edits):
 def test_any_manifest_with_a_sound_seal(folder, edits):
     path = tiny.checkpoints(folder)[-1] / "manifest.json"
     manifest = edited(store.Checkpoint.verified(path.parent).manifest, edits)
-    with holding(path, store._sealed(manifest) if isinstance(manifest, dict) else manifest), named_if_refused(folder):
+    with holding(path, encode_manifest(manifest) if isinstance(manifest, dict) else manifest), named_if_refused(folder):
         which_weights(folder)
         for label in ("best", "last", path.parent):
             read_weights(label, folder)

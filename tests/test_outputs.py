@@ -19,10 +19,10 @@ from support.subjects import hands
 
 from treadle._cli.main import app
 from treadle._commands import commands, predicting
+from treadle._commands.untrusted_settings import USUAL_DISK_CACHE_MB
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._recipes.reid import outputs as reid_outputs
 from treadle._run import staging
-from treadle._run.confinement import USUAL_DISK_CACHE_MB
 from treadle._vision.files import files_under
 
 STORED = Path(__file__).parent / "stored/format-1"

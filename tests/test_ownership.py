@@ -263,7 +263,7 @@ def no_locks(descriptor):
 
 
 def _fit_without_locks(epochs):
-    lock._take = no_locks
+    lock.lock_file = no_locks
     fit(epochs=epochs)
 
 
@@ -312,7 +312,7 @@ def test_without_locks_the_newest_start_wins_and_the_older_stops(monkeypatch):
 
     before = {}
     fit("whole", epochs=3)
-    monkeypatch.setattr(lock, "_take", no_locks)
+    monkeypatch.setattr(lock, "lock_file", no_locks)
     with pytest.raises(RunError, match="another process has started a run there"):
         fit(epochs=3, at=tiny.At(4, start_again))
     assert files() == before

@@ -133,8 +133,8 @@ def test_an_open_page_follows_a_kill_an_error_and_a_resume(run, browser):
 
 
 def test_a_live_run_writes_its_report_and_a_signal_leaves_it_current(monkeypatch):
-    monkeypatch.setattr("treadle._report.live._SOONEST", 0)
-    monkeypatch.setattr("treadle._report.live._LATEST", 0)
+    monkeypatch.setattr("treadle._report.live._MIN_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("treadle._report.live._MAX_INTERVAL_SECONDS", 0)
     seen = []
     look = tiny.At(4, lambda _: seen.append(content("run/report.html")))
     with pytest.raises(SystemExit):
@@ -152,7 +152,7 @@ def test_a_million_steps_stay_small_and_keep_their_spikes(run, browser):
         "".join(f'{{"step":{n},"loss":{v}}}\n' for n, v in enumerate(losses.tolist(), 1))
     )
     curves = StepCurves(Path("run"))
-    curves.read(), curves.keep()
+    curves.read(), curves.write_cache()
     run("report", "run")
     assert Path("run/report.html").stat().st_size < 500_000
     with opened(browser, "run/report.html") as page:
@@ -161,13 +161,13 @@ def test_a_million_steps_stay_small_and_keep_their_spikes(run, browser):
     with Path("run/steps.jsonl").open("r+b") as file:  # as a resume cuts it
         file.truncate(sum(len(file.readline()) for _ in range(100_000)))
     cut = StepCurves(Path("run")).read()
-    held = [bucket[2]["loss"] for bucket in cut.buckets]
-    assert (cut.width, sum(own[5] for own in held), max(own[2] for own in held)) == (
+    held = [bucket.statistics["loss"] for bucket in cut.buckets]
+    assert (cut.width, sum(own.count for own in held), max(own.highest for own in held)) == (
         1024,
         100_000,
         losses[:100_000].max(),
     )
-    assert sum(own[4] for own in held) == pytest.approx(losses[:100_000].sum())
+    assert sum(own.total for own in held) == pytest.approx(losses[:100_000].sum())
 
 
 def three_runs():

@@ -15,7 +15,7 @@ from support.tiny import At, noisy_run, result
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from treadle import _output
-from treadle._logging import tensorboard
+from treadle._run.names import EVENTS
 from treadle.errors import RunError, TreadleWarning, is_rank_zero, warn
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
@@ -76,7 +76,7 @@ def test_a_run_finishes_whatever_becomes_of_its_output(make):
 
 
 def _run_with_a_short_wait_at_exit(**options):
-    _output._PATIENCE_AT_EXIT_SECONDS = 0.1
+    _output._EXIT_TIMEOUT_SECONDS = 0.1
     noisy_run("run", **options)
 
 
@@ -96,7 +96,7 @@ def test_a_reader_that_pauses_gets_every_line_in_order_afterwards():
             "import importlib.util, pathlib, sys",
             "spec = importlib.util.spec_from_file_location('output', sys.argv[1])",  # without importing torch
             "spec.loader.exec_module(output := importlib.util.module_from_spec(spec))",
-            "output._PATIENCE_SECONDS = 0.01",
+            "output._WRITE_TIMEOUT_SECONDS = 0.01",
             "with output.guarded_streams():",
             "    for number in range(30_000): print(number, 'x' * 20)",
             "print(30_000, end='')",
@@ -141,7 +141,7 @@ def _fill_the_disk_of(*names):
 
 
 def _lose_the_side_files(trainer):
-    _fill_the_disk_of("log.txt", "timing.jsonl", tensorboard.FILE_NAME)
+    _fill_the_disk_of("log.txt", "timing.jsonl", EVENTS)
     Path("run/pictures").touch()
     trainer.add_picture("masks", np.zeros((4, 4), np.uint8))
 
@@ -149,14 +149,14 @@ def _lose_the_side_files(trainer):
 def test_a_run_goes_on_without_the_files_that_are_only_for_looking_at():
     with pytest.warns(TreadleWarning, match="goes on without this file") as warned:
         noisy_run("run", at=At(2, _lose_the_side_files))
-    for name in ("log.txt", "timing.jsonl", tensorboard.FILE_NAME, "pictures"):
+    for name in ("log.txt", "timing.jsonl", EVENTS, "pictures"):
         assert any(name in str(warning.message) for warning in warned)
     noisy_run("whole")
     for name in ("model.safetensors", "state.safetensors", "steps.jsonl", "history.csv"):
         assert result("run")[name] == result("whole")[name]
     Path("run/pictures").unlink()
     noisy_run("run")
-    assert list(LegacyEventFileLoader(f"run/tensorboard/train/{tensorboard.FILE_NAME}").Load())
+    assert list(LegacyEventFileLoader(f"run/tensorboard/train/{EVENTS}").Load())
 
 
 def test_the_log_of_steps_is_part_of_the_result_and_must_be_written():

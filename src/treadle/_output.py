@@ -1,4 +1,4 @@
-"""Standard output and standard error that cannot end or hold up a run.
+"""Guards for stdout and stderr, so that printing can neither crash nor block a run.
 
 The disk behind them may be full, the pipe broken or the terminal closed. `GuardedStream` loses the text in those cases,
 and remembers why in `failure`. For a reader that has paused it keeps the text, and the process waits at its exit.
@@ -14,17 +14,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
-_PATIENCE_SECONDS = 1.0
-_PATIENCE_AT_EXIT_SECONDS = 24 * 3600.0
-_MOST_QUEUED_CHARACTERS = 250_000_000
+_WRITE_TIMEOUT_SECONDS = 1.0
+_EXIT_TIMEOUT_SECONDS = 24 * 3600.0
+_MAX_QUEUED_CHARACTERS = 250_000_000
 
 _exit_is_urgent = False
 
 
 def set_exit_is_urgent(is_urgent: bool) -> None:
-    """A process that a signal has asked to end does not wait for a reader that has paused."""
+    """Set whether to exit without waiting for a paused reader, as a process must that a signal has asked to end."""
     global _exit_is_urgent
     _exit_is_urgent = is_urgent
 
@@ -38,10 +38,10 @@ class GuardedStream:
         """Why some text was lost, if any was."""
         self.waits_for_reader = False
         """Whether the text is the program's result, so that a paused reader is waited for."""
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
-        self._process = os.getpid()
+    def _reset(self) -> None:
+        self._pid = os.getpid()
         self._unfinished_line: list[str] = []
         self._queue: deque[str] = deque()
         self._queued_characters = 0
@@ -62,10 +62,10 @@ class GuardedStream:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         if not _is_plain_file(self.stream):  # such as a notebook's, which must be written from the caller's thread
-            with self._noting_failure():
+            with self._recording_failure():
                 self.stream.write(text)
             return len(text)
-        self._leave_parent_behind()
+        self._reset_after_fork()
         self._unfinished_line.append(text)
         if "\n" in text or "\r" in text:
             self.flush()
@@ -76,15 +76,16 @@ class GuardedStream:
 
     def flush(self) -> None:
         if not _is_plain_file(self.stream):
-            with self._noting_failure():
+            with self._recording_failure():
                 self.stream.flush()
             return
-        self._leave_parent_behind()
-        pieces, self._unfinished_line = self._unfinished_line, []
+        self._reset_after_fork()
+        pieces = self._unfinished_line
+        self._unfinished_line = []
         if not pieces:
             return
         with self._lock:
-            if self._queued_characters > _MOST_QUEUED_CHARACTERS:
+            if self._queued_characters > _MAX_QUEUED_CHARACTERS:
                 self.failure = "its reader is too far behind"
                 return
             self._queue.append("".join(pieces))
@@ -98,25 +99,29 @@ class GuardedStream:
                 threading.Thread(target=self._write_queue, name="treadle-output", daemon=True).start()
             except RuntimeError:  # no thread starts while the interpreter exits
                 self._write_queue()
-        if not self._all_written.wait(None if self.waits_for_reader else _PATIENCE_SECONDS) and not self._waits_at_exit:
+        timeout = None if self.waits_for_reader else _WRITE_TIMEOUT_SECONDS
+        is_written = self._all_written.wait(timeout)
+        if not is_written and not self._waits_at_exit:
             self._waits_at_exit = True
             # Unlike `atexit`, this also runs in a process of `multiprocessing`.
-            multiprocessing.util.Finalize(None, self._wait_while_read, exitpriority=-100)
+            multiprocessing.util.Finalize(None, self._drain_at_exit, exitpriority=-100)
 
-    def _leave_parent_behind(self) -> None:
+    def _reset_after_fork(self) -> None:
         """A forked process has its parent's queue, but not the thread that writes it."""
-        if self._process != os.getpid():
-            self._start_afresh()
+        if self._pid != os.getpid():
+            self._reset()
             self.waits_for_reader = True  # a loader's worker is killed when its epoch ends, with whatever it has queued
 
-    def _wait_while_read(self) -> None:
+    def _drain_at_exit(self) -> None:
+        """Wait for as long as the reader keeps taking text."""
         self.flush()
-        left = None
-        while left != len(self._queue):
-            left = len(self._queue)
-            self._all_written.wait(_PATIENCE_SECONDS if _exit_is_urgent else _PATIENCE_AT_EXIT_SECONDS)
+        previous_length = None
+        while previous_length != len(self._queue):
+            previous_length = len(self._queue)
+            self._all_written.wait(_WRITE_TIMEOUT_SECONDS if _exit_is_urgent else _EXIT_TIMEOUT_SECONDS)
 
     def _write_queue(self) -> None:
+        """Write until the queue is empty. This is the writer thread."""
         while True:
             with self._lock:
                 if not self._queue:
@@ -124,11 +129,11 @@ class GuardedStream:
                     return
                 text = self._queue.popleft()
                 self._queued_characters -= len(text)
-            with self._noting_failure():
+            with self._recording_failure():
                 self._write_unbuffered(text)
 
     def _write_unbuffered(self, text: str) -> None:
-        """Text left in Python's buffer would fail again at exit, and turn the exit code into 120."""
+        """Write past Python's buffer. Text left there would fail again at exit, and turn the exit code into 120."""
         self.stream.flush()
         errors = "backslashreplace" if self.stream.errors == "strict" else self.stream.errors
         data = text.replace("\n", os.linesep).encode(self.stream.encoding, errors)
@@ -137,18 +142,19 @@ class GuardedStream:
             written = file.write(data)
             if written is None:  # another program has made the pipe non-blocking, and it is full
                 time.sleep(0.05)
-            data = data[written or 0 :]
+            else:
+                data = data[written:]
 
     @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:
             self.failure = getattr(error, "strerror", None) or str(error)
 
 
-def guarded(stream: Any) -> GuardedStream:
-    """The guard of `sys.stdout` or `sys.stderr`. They are None in a process that was started with them closed."""
+def guarded(stream: object) -> GuardedStream:
+    """Return the guard of `sys.stdout` or `sys.stderr`. They are None in a process that started with them closed."""
     if isinstance(stream, GuardedStream):
         return stream
     if _is_plain_file(stream):
@@ -161,8 +167,8 @@ def _guard_of_file(stream: io.TextIOWrapper) -> GuardedStream:
     return GuardedStream(stream)
 
 
-def _is_plain_file(stream: Any) -> bool:
-    """Some trackers replace the method `write`, to copy what is printed."""
+def _is_plain_file(stream: object) -> TypeGuard[io.TextIOWrapper]:
+    """Return whether it is an unmodified text file. Some trackers replace its `write`, to copy what is printed."""
     return type(stream) is io.TextIOWrapper and "write" not in vars(stream)
 
 
@@ -190,7 +196,10 @@ def print_to_stderr(text: str) -> None:
 
 
 def fill_closed_descriptors() -> None:
-    """If a standard stream is closed, the next file to be opened takes its number, and gets what libraries print."""
+    """Open the null device in place of each standard stream that is closed.
+
+    Otherwise the next file to be opened would take its descriptor, and get what libraries print.
+    """
     with suppress(OSError):
         while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
             os.set_inheritable(descriptor, True)

@@ -1,4 +1,4 @@
-"""Saving in the background: the loop pays for one copy in memory, and a thread does the rest."""
+"""Checkpoint writing in the background: to save a checkpoint, the loop copies the state, and a thread writes it."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,23 +9,32 @@ from torch import Tensor
 
 from treadle import _codec
 from treadle._checkpoint.store import CheckpointStore
-from treadle._checkpoint.tensorfile import Block, Snapshot
+from treadle._checkpoint.tensorfile import Snapshot, TensorBytes
 from treadle._distributed.world import World
 from treadle.errors import NonFiniteError, RunError
 
 
 class AsyncCheckpointWriter:
-    """One write is in flight at a time. Every rank calls the same methods; rank 0 alone copies and writes."""
+    """Saves checkpoints, and labelled weights such as the best, without waiting for the disk.
+
+    One write is in flight at a time. Every rank calls the same methods; rank 0 alone copies and writes.
+
+    Args:
+        manifest: that of the checkpoint that the run resumes from, or empty for a new run.
+    """
 
     def __init__(self, store: CheckpointStore, world: World, manifest: Mapping[str, Any]) -> None:
+        self._store = store
+        self._world = world
         self.kept: dict[str, str] = dict(manifest.get("kept", {}))
-        """The file of each label, such as `best val/loss`."""
-        self.hashes: dict[str, str] = dict(manifest.get("weights", {}))
-        self._in_checkpoint = set(self.hashes)
+        """The file in `weights/` of each label, such as `best val/loss`."""
+        self._hashes: dict[str, str] = dict(manifest.get("weights", {}))
+        """The SHA-256 of each file in `weights/`."""
+        self._files_in_checkpoint = set(self._hashes)
         """The files that the newest checkpoint names, which must keep their content."""
-        self._store, self._world = store, world
         self._buffers: dict[str, dict[str, Tensor]] = {}
-        self._infinite: list[str] | None = manifest.get("infinite")
+        """For each part of the state, the CPU tensors that it is copied into. They are reused from save to save."""
+        self._initially_non_finite: list[str] | None = manifest.get("infinite")
         """The model's tensors that were not finite from the start, such as an attention mask."""
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -34,75 +43,91 @@ class AsyncCheckpointWriter:
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def keep(self, labels: Sequence[str], step: int, state: Any, *, part: str) -> None:
-        """Keep `state` as it is now under these labels, in place of what they had. `part` is model, ema or extras."""
+    def save(
+        self, step: int, parts: Mapping[str, object], fields: Mapping[str, object], before: Callable[[], None]
+    ) -> None:
+        """Start to write a checkpoint, and return once the state has been copied.
+
+        Args:
+            parts: the state by name: `model`, `state` and perhaps `ema`. Each becomes a safetensors file.
+            fields: further entries for the manifest.
+            before: called in the writer's thread, before anything is written.
+        """
+        self.wait()
+        snapshots = {part: self._snapshot(part, state) for part, state in parts.items()}
+        kept = dict(self.kept)
+        self._files_in_checkpoint = set(kept.values())
+
+        def write_checkpoint() -> None:
+            self._require_finite(step, snapshots["model"])
+            before()
+            weights = {name: self._hashes[name] for name in sorted(kept.values())}
+            writers = {f"{part}.safetensors": snapshot.write for part, snapshot in snapshots.items()}
+            manifest_fields = {"kept": kept, "weights": weights, "infinite": self._initially_non_finite, **fields}
+            self._store.write_checkpoint(step, writers, manifest_fields)
+            self._store.remove_old(weights)
+
+        self._run_in_background(write_checkpoint)
+
+    def keep(self, labels: Sequence[str], step: int, state: object, *, part: str) -> None:
+        """Start to write `state` into `weights/`, and let these labels name it in place of what they named before.
+
+        Args:
+            part: what `state` is: `model`, `ema` or `extras`.
+        """
         self.wait()
         snapshot = self._snapshot(part, state)
         if not self._world.is_main:
             return
-        name = self._name_for(snapshot, step, ema=part == "ema")
+        name = self._weights_name_for(snapshot, step, ema=part == "ema")
         is_written = name in self.kept.values()
         self.kept |= dict.fromkeys(labels, name)
         if is_written:
             return
-        wanted = set(self.kept.values())
+        weights_in_use = set(self.kept.values())
 
-        def write() -> None:
+        def write_weights() -> None:
             if part != "extras":
-                self._check_finite(step, {"model": snapshot})
-            self.hashes[name] = self._store.write_weights(name, snapshot.write)
-            self._store.prune(wanted)
+                self._require_finite(step, snapshot)
+            self._hashes[name] = self._store.write_weights(name, snapshot.write)
+            self._store.remove_old(weights_in_use)
 
-        self._start(write)
-
-    def _name_for(self, snapshot: Snapshot, step: int, *, ema: bool) -> str:
-        """A step's weights may be kept several times. They share a file only if they are still the same."""
-        digest = None
-        taken: list[str] = []
-        while True:
-            name = self._store.free_weights_name(step, ema=ema, taken=taken)
-            if name not in self.kept.values() and name not in self._in_checkpoint:
-                return name
-            digest = digest or snapshot.write(None)
-            if self.hashes.get(name) == digest:
-                return name
-            taken.append(name)
-
-    def save(self, step: int, parts: Mapping[str, Any], fields: Mapping[str, Any], before: Callable[[], None]) -> None:
-        """Write a checkpoint with a file for each part. The writer calls `before` first."""
-        self.wait()
-        snapshots, kept = {part: self._snapshot(part, state) for part, state in parts.items()}, dict(self.kept)
-        self._in_checkpoint = set(kept.values())
-
-        def write() -> None:
-            self._check_finite(step, snapshots)
-            before()
-            weights = {name: self.hashes[name] for name in sorted(kept.values())}
-            files = {f"{part}.safetensors": snapshot.write for part, snapshot in snapshots.items()}
-            self._store.commit(step, files, {"kept": kept, "weights": weights, "infinite": self._infinite, **fields})
-            self._store.prune(weights)
-
-        self._start(write)
+        self._run_in_background(write_weights)
 
     def written(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The labels and hashes of the kept weights, once all are on the disk."""
+        """Wait until all labelled weights are on the disk. Return the file of each label, and the hash of each file."""
         self.wait()
-        return self.kept, self.hashes
+        return self.kept, self._hashes
 
     def wait(self) -> None:
+        """Wait for the write in flight, and raise its error if it had one."""
         if self._thread:
             self._thread.join()
             self._thread = None
         self.check()
 
     def check(self) -> None:
-        """Raise the writer's error, if it had one."""
-        error, self._error = self._error, None
+        """Raise the error of the last write, if it had one. This does not wait."""
+        error = self._error
         if error:
+            self._error = None
             raise error
 
-    def _start(self, write: Callable[[], None]) -> None:
-        def guarded() -> None:
+    def _weights_name_for(self, snapshot: Snapshot, step: int, *, ema: bool) -> str:
+        """Choose a file name. A step's weights may be kept several times, and share a file only if they are equal."""
+        sha256 = None
+        taken: list[str] = []
+        while True:
+            name = self._store.free_weights_name(step, ema=ema, taken=taken)
+            if name not in self.kept.values() and name not in self._files_in_checkpoint:
+                return name
+            sha256 = sha256 or snapshot.write(None)
+            if self._hashes.get(name) == sha256:
+                return name
+            taken.append(name)
+
+    def _run_in_background(self, write: Callable[[], None]) -> None:
+        def write_and_record_error() -> None:
             try:
                 write()
             except OSError as error:
@@ -111,22 +136,24 @@ class AsyncCheckpointWriter:
                 self._error = error
 
         if self._world.is_main:
-            thread = threading.Thread(target=guarded, name="treadle-saver")
+            thread = threading.Thread(target=write_and_record_error, name="treadle-saver")
             try:
                 thread.start()
                 self._thread = thread
             except RuntimeError:  # no thread starts while the interpreter exits
-                guarded()
+                write_and_record_error()
 
-    def _snapshot(self, part: str, state: Any) -> Snapshot:
+    def _snapshot(self, part: str, state: object) -> Snapshot:
+        """Copy the state to the CPU of rank 0, so that training can go on while it is written."""
         tree, tensors = _codec.encode(state)
-        spare, buffers = self._buffers.pop(part, {}), {}
+        old_buffers = self._buffers.pop(part, {})
+        buffers = {}
         devices = set()
         for name, tensor in tensors.items():
             if hasattr(tensor, "full_tensor"):  # sharded: the ranks gather one tensor at a time
                 tensor = tensor.full_tensor()
             if self._world.is_main:
-                buffer = spare.pop(name, None)
+                buffer = old_buffers.pop(name, None)
                 if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
                     buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
                 # A real copy: on the CPU, `.cpu().contiguous()` would be the live tensor.
@@ -136,14 +163,16 @@ class AsyncCheckpointWriter:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
         self._buffers[part] = buffers
-        return Snapshot(tree, {name: Block.of(name, buffer) for name, buffer in buffers.items()})
+        return Snapshot(tree, {name: TensorBytes.from_tensor(name, buffer) for name, buffer in buffers.items()})
 
-    def _check_finite(self, step: int, snapshots: Mapping[str, Snapshot]) -> None:
-        infinite = [name for name, block in snapshots["model"].blocks.items() if not block.is_finite()]
-        if self._infinite is None:
-            self._infinite = infinite
-        if spoilt := [name for name in infinite if name not in self._infinite]:
-            raise NonFiniteError(
-                f"After step {step} the model's {spoilt[0]} is not finite, so it was not saved. The earlier "
-                "checkpoints are intact. Lower the rate, or use bf16 in place of fp16."
-            )
+    def _require_finite(self, step: int, model: Snapshot) -> None:
+        """Raise `NonFiniteError` if a tensor of the model has a NaN or an infinity, and had none at the first save."""
+        non_finite = [name for name, tensor in model.tensors.items() if not tensor.is_finite()]
+        if self._initially_non_finite is None:
+            self._initially_non_finite = non_finite
+        for name in non_finite:
+            if name not in self._initially_non_finite:
+                raise NonFiniteError(
+                    f"After step {step} the model's {name} is not finite, so it was not saved. The earlier "
+                    "checkpoints are intact. Lower the learning rate, or use bf16 in place of fp16."
+                )

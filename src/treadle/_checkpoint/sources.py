@@ -1,24 +1,29 @@
-"""Finding the weights that a user names: by a label within a run, or by a path."""
+"""Reading the weights that a user names: by a label such as `best`, `last` or `ema`, or by a path."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.store import Checkpoint, CheckpointStore, check_hash
+from treadle._checkpoint.manifest import EMA_FILE, MANIFEST_FILE, MODEL_FILE, STATE_FILE, require_hash
+from treadle._checkpoint.store import Checkpoint, CheckpointStore
 from treadle._run.confinement import require_confined, require_plain
 from treadle.errors import RunError, SettingError, nearest
 
 EXTRAS = " (extras)"
 """Ends the label of the file that holds what belongs to some kept weights, and is not in the model's `state_dict`."""
 
-Kept = tuple[Mapping[str, str], Mapping[str, str]]
+KeptWeightsIndex = tuple[Mapping[str, str], Mapping[str, str]]
 """The file of each label, and the hash of each file."""
 
-_IN_CHECKPOINT = {"last": "model.safetensors", "ema": "ema.safetensors"}
+# These labels name a file of the newest checkpoint. All others name one in `weights/`.
+_CHECKPOINT_FILE_OF_LABEL = {"last": MODEL_FILE, "ema": EMA_FILE}
+_PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
 
 
 class StoredWeights(NamedTuple):
+    """Weights as they were read from a run or a file."""
+
     weights: dict[str, Any]
     """The model's `state_dict`."""
     extras: dict[str, Any]
@@ -28,14 +33,23 @@ class StoredWeights(NamedTuple):
 
 
 def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
+    """Return only the `state_dict` of `read_stored`."""
     return read_stored(source, run).weights
 
 
-def read_stored(source: str | Path, run: Path | None, live: Kept | None = None) -> StoredWeights:
-    """`live` is what a run in progress has kept, which is ahead of its newest checkpoint."""
+def read_stored(source: str | Path, run: Path | None, live: KeptWeightsIndex | None = None) -> StoredWeights:
+    """Read weights and their extras.
+
+    Args:
+        source: a label, or the path of a run, a checkpoint or a safetensors file.
+        run: the run in which a label is looked up.
+        live: what a run in progress has kept, which is ahead of its newest checkpoint.
+    """
     if isinstance(source, str):
-        if run and live and source in live[0]:
-            return _read_kept(run, source, live)
+        if run and live:
+            live_files, _ = live
+            if source in live_files:
+                return _read_kept(run, source, live)
         if _is_label(source):
             if run is None:
                 raise SettingError(f"There are no {source!r} weights yet: fit first, or give the Trainer a run_dir.")
@@ -45,54 +59,60 @@ def read_stored(source: str | Path, run: Path | None, live: Kept | None = None) 
 
 def _is_label(source: str) -> bool:
     path = Path(source).expanduser()
-    looks_like_path = ":" not in source[2:] and (path.exists() or path.suffix or path.name != source)
-    return source in ("best", *_IN_CHECKPOINT) or not looks_like_path
+    has_colon = ":" in source[2:]  # but for that of a Windows drive
+    looks_like_path = not has_colon and (path.exists() or path.suffix or path.name != source)
+    return source in ("best", *_CHECKPOINT_FILE_OF_LABEL) or not looks_like_path
 
 
 def _read_label(run: Path, label: str | None) -> StoredWeights:
-    """With no label: the best weights, or the last if there is no best yet."""
+    """With no label, read the best weights, or the last if there is no best yet."""
     require_confined(run)
     checkpoint = CheckpointStore(run).newest()
     if checkpoint is None:
         raise RunError(f"{run} holds no checkpoint, so there are no weights to load.")
     manifest = checkpoint.manifest
-    label = label or ("best" if "best" in manifest["kept"] else "last")
-    if label not in _IN_CHECKPOINT:
+    if not label:
+        label = "best" if "best" in manifest["kept"] else "last"
+    if label not in _CHECKPOINT_FILE_OF_LABEL:
         return _read_kept(run, label, (manifest["kept"], manifest["weights"]))
-    if _IN_CHECKPOINT[label] not in manifest["files"]:
-        raise SettingError(f"{run} kept no average of its weights. Train with ema=0.999, say, to get one.")
+    if _CHECKPOINT_FILE_OF_LABEL[label] not in manifest["files"]:
+        raise SettingError(f"{run} kept no EMA of its weights. Train with ema=0.999, say, to get one.")
     return _read_checkpoint(checkpoint, label)
 
 
 def _read_checkpoint(checkpoint: Checkpoint, label: str) -> StoredWeights:
-    has_state = "state.safetensors" in checkpoint.manifest["files"]
-    extras = tensorfile.read(checkpoint.path / "state.safetensors", f"extras of {label}") if has_state else None
-    return StoredWeights(tensorfile.read(checkpoint.path / _IN_CHECKPOINT[label]), extras or {}, extras is not None)
+    extras = None
+    if STATE_FILE in checkpoint.manifest["files"]:
+        extras = tensorfile.read(checkpoint.path / STATE_FILE, f"extras of {label}")
+    weights = tensorfile.read(checkpoint.path / _CHECKPOINT_FILE_OF_LABEL[label])
+    return StoredWeights(weights, extras or {}, is_whole=extras is not None)
 
 
-def _read_kept(run: Path, label: str, kept: Kept) -> StoredWeights:
-    files, hashes = kept
-    labels = [each for each in files if not each.endswith(EXTRAS)]
+def _read_kept(run: Path, label: str, index: KeptWeightsIndex) -> StoredWeights:
+    files, hashes = index
+    labels = [name for name in files if not name.endswith(EXTRAS)]
     if label not in labels:
         known = ", ".join(map(repr, ["last", *labels]))
         raise SettingError(f"{run} has no weights called {label!r}.{nearest(label, labels)} It has {known}.")
 
-    def read(name: str) -> Any:
+    def read_verified(name: str) -> dict[str, Any]:
         path = CheckpointStore(run).weights / name
-        check_hash(path, hashes[name])
+        require_hash(path, hashes[name])
         return tensorfile.read(path)
 
-    return StoredWeights(read(files[label]), read(files[label + EXTRAS]) if label + EXTRAS in files else {})
+    weights = read_verified(files[label])
+    extras = read_verified(files[label + EXTRAS]) if label + EXTRAS in files else {}
+    return StoredWeights(weights, extras)
 
 
 def _read_path(path: Path) -> StoredWeights:
-    if (path / "manifest.json").exists():
+    if (path / MANIFEST_FILE).exists():
         require_plain(path.iterdir())
         return _read_checkpoint(Checkpoint.verified(path), "last")
     if path.is_dir():
         return _read_label(path, None)
     if not path.exists():
         raise RunError(f"There are no weights at {path}: no such file or folder.")
-    if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
+    if path.suffix in _PICKLE_SUFFIXES:
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
     return StoredWeights(tensorfile.read(path), {}, is_whole=False)

@@ -1,17 +1,18 @@
-"""A model's weights under their plain names, and putting weights into a model."""
+"""Getting a model's `state_dict` and loading one into it, also if the model is compiled, wrapped or sharded."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from treadle.errors import RunError, SettingError
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+_MAX_MISMATCHES_IN_MESSAGE = 3
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and torch's data-parallel wrappers."""
+    """Return the model inside `torch.compile` and torch's data-parallel wrappers."""
     if not isinstance(model, nn.Module):
         raise SettingError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
@@ -21,21 +22,22 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_name(name: str) -> str:
-    """A key without the parts that `torch.compile` and activation checkpointing add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    """Return a `state_dict` key without the parts that `torch.compile` and activation checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
 
 
 def weights_of(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Any]:
+    """Return the model's `state_dict`, under plain names."""
     return {plain_name(name): value for name, value in model.state_dict(keep_vars=keep_vars).items()}
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's shard of a tensor, which is all of it unless it is sharded."""
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a tensor, which is all of it unless it is sharded."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def shaped_like(live: Any, saved: Any) -> Any:
-    """A whole tensor as this rank's shard of it, if the live one is sharded."""
+    """Return a saved value, sharded like the live one if that is a sharded tensor."""
     if not hasattr(live, "device_mesh") or hasattr(saved, "device_mesh"):
         return saved
     from torch.distributed.tensor import distribute_tensor
@@ -44,53 +46,74 @@ def shaped_like(live: Any, saved: Any) -> Any:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object, *, strict: bool = True) -> list[str]:
-    """Copy weights into a model, and give the names of its tensors that they did not cover."""
-    require_weights(weights, source)
+    """Copy weights into a model, and return the names of its tensors that they did not cover.
+
+    Args:
+        source: where the weights came from, for messages.
+        strict: whether to raise `SettingError` for a missing tensor, an unexpected one, or one of another shape.
+    """
+    require_state_dict(weights, source)
     state = model.state_dict()
-    names = {plain_name(name): name for name in state}
+    state_keys = {plain_name(key): key for key in state}
     weights = {plain_name(name): value for name, value in weights.items()}
-    if not weights.keys() & names.keys():  # saved through a DistributedDataParallel wrapper?
+    if not weights.keys() & state_keys.keys():  # saved through a DistributedDataParallel wrapper?
         weights = {name.removeprefix("module."): value for name, value in weights.items()}
-    shapes = {name: getattr(state[key], "shape", None) for name, key in names.items()}
-    fitting = {n: v for n, v in weights.items() if n in names and getattr(v, "shape", None) == shapes[n]}
-    # Others' files hold a tied weight once, with no note of its other names.
-    covered = {_memory(state[names[name]]) for name in fitting}
-    left = [name for name in names if name not in fitting and _memory(state[names[name]]) not in covered]
-    if names and not fitting:
+
+    shapes = {name: getattr(state[key], "shape", None) for name, key in state_keys.items()}
+    matching = {}
+    for name, value in weights.items():
+        if name in shapes and getattr(value, "shape", None) == shapes[name]:
+            matching[name] = value
+    if state_keys and not matching:
         raise SettingError(
             f"No weights in {source} fit the model: it has {next(iter(weights), 'nothing')!r} first, "
-            f"and the model {next(iter(names))!r}."
+            f"and the model {next(iter(state_keys))!r}."
         )
-    if strict and (problems := _mismatches(left, weights, shapes)):
-        more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
-        raise SettingError(
-            f"The weights in {source} do not fit the model: {'; '.join(problems[:3])}{more}. "
-            "Pass strict=False to load those that do."
-        )
-    for name, value in fitting.items():  # into the model's own dict, which carries its modules' versions
-        state[names[name]] = shaped_like(state[names[name]], value)
-    for name in names.keys() - fitting.keys():
-        del state[names[name]]
+
+    # Others' files hold a tied weight once, with no note of its other names.
+    covered_memory = {_memory_id(state[state_keys[name]]) for name in matching}
+    uncovered = [name for name, key in state_keys.items() if _memory_id(state[key]) not in covered_memory]
+    if strict:
+        _require_exact_fit(uncovered, weights, shapes, source)
+
+    for name, value in matching.items():  # into the model's own dict, which carries its modules' versions
+        key = state_keys[name]
+        state[key] = shaped_like(state[key], value)
+    for name in state_keys.keys() - matching.keys():
+        del state[state_keys[name]]
     try:
         model.load_state_dict(state, strict=False)
     except RuntimeError as error:  # of the right shape, but not of a kind that can be copied
         raise SettingError(f"The weights in {source} do not fit the model: {str(error)[:500]}") from None
-    return left
+    return uncovered
 
 
-def require_weights(state: Any, source: object) -> None:
+def require_state_dict(state: object, source: object) -> None:
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise RunError(f"{source} does not hold a model's weights by their names.")
 
 
-def _memory(value: Any) -> object:
+def _memory_id(value: object) -> int:
+    """Return a number that tied weights share."""
     return value.data_ptr() if type(value) is Tensor and value.numel() else id(value)
 
 
-def _mismatches(left: list[str], weights: Mapping[str, Any], shapes: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{name} is {tuple(getattr(weights[name], 'shape', ()))} there and {tuple(shapes[name] or ())} here"
-        if name in weights
-        else f"{name} is missing"
-        for name in left
-    ] + [f"{name} is not in the model" for name in weights if name not in shapes]
+def _require_exact_fit(
+    uncovered: list[str], weights: Mapping[str, object], shapes: Mapping[str, Size | None], source: object
+) -> None:
+    mismatches = []
+    for name in uncovered:
+        if name in weights:
+            saved_shape = tuple(getattr(weights[name], "shape", ()))
+            mismatches.append(f"{name} is {saved_shape} there and {tuple(shapes[name] or ())} here")
+        else:
+            mismatches.append(f"{name} is missing")
+    mismatches += [f"{name} is not in the model" for name in weights if name not in shapes]
+    if not mismatches:
+        return
+    listed = "; ".join(mismatches[:_MAX_MISMATCHES_IN_MESSAGE])
+    if len(mismatches) > _MAX_MISMATCHES_IN_MESSAGE:
+        listed += f" (and {len(mismatches) - _MAX_MISMATCHES_IN_MESSAGE} more)"
+    raise SettingError(
+        f"The weights in {source} do not fit the model: {listed}. Pass strict=False to load those that do."
+    )

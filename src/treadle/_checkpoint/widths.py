@@ -1,4 +1,4 @@
-"""Giving a model's layers other widths. A slimmed model's widths are the shapes of its stored weights."""
+"""Resizing a model's layers to the weights of a pruned (slimmed) model, whose shapes alone record its widths."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,63 +8,99 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from treadle._checkpoint.weights import load_weights, require_weights
+from treadle._checkpoint.weights import load_weights, require_state_dict
 
 
 def take_widths(
-    model: nn.Module, weights: Mapping[str, Any], source: object, inner: Collection[tuple[str, int]] | None = None
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    source: object,
+    prunable_dims: Collection[tuple[str, int]] | None = None,
 ) -> None:
     """Narrow the model to the shapes of these weights, and load them.
 
-    `inner` are the tensors' dimensions that slimming can narrow. Any other that differs, as a head's may, is refused.
+    Args:
+        source: where the weights came from, for messages.
+        prunable_dims: the tensors' names and dimensions that pruning can narrow; None for all. Any other dimension
+            that differs, as a head's may, is refused.
     """
 
     def is_narrower(name: str, old: Tensor) -> bool:
         new = weights.get(name)
         if not isinstance(new, Tensor) or new.is_sparse or new.ndim != old.ndim or new.shape == old.shape:
             return False
-        changed = [dim for dim in range(old.ndim) if new.shape[dim] != old.shape[dim]]
-        return all(0 < new.shape[dim] < old.shape[dim] and (inner is None or (name, dim) in inner) for dim in changed)
+        for dim in range(old.ndim):
+            if new.shape[dim] == old.shape[dim]:
+                continue
+            is_prunable = prunable_dims is None or (name, dim) in prunable_dims
+            if not is_prunable or not 0 < new.shape[dim] < old.shape[dim]:
+                return False
+        return True
 
-    require_weights(weights, source)
-    own = [*model.named_parameters(), *model.named_buffers()]
-    replace_tensors(model, {name: weights[name] for name, old in own if is_narrower(name, old)})
+    require_state_dict(weights, source)
+    narrower = {name: weights[name] for name, tensor in _named_tensors(model).items() if is_narrower(name, tensor)}
+    replace_tensors(model, narrower)
     load_weights(model, weights, source)
 
 
 def replace_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Put in parameters and buffers of new shapes, and let each layer know its new size."""
-    own = dict([*model.named_parameters(), *model.named_buffers()])
-    new = {id(own[name]): _like(own[name], tensor) for name, tensor in tensors.items() if name in own}
-    latest: dict[int, int] = {}  # the old and the new outputs of the last convolution
+    """Put in parameters and buffers of new shapes, and update each layer's size attributes, such as `out_channels`."""
+    old_tensors = _named_tensors(model)
+    replacements = {}  # by the id of the old tensor, so that tied ones stay tied
+    for name, tensor in tensors.items():
+        if name in old_tensors:
+            replacements[id(old_tensors[name])] = _converted_like(old_tensors[name], tensor)
+
+    last_conv_width: dict[int, int] = {}  # the last convolution's old `out_channels`, mapped to its new one
     for layer in model.modules():
+        if isinstance(layer, _NormBase) and not layer.state_dict():  # it has no tensor to tell its width
+            layer.num_features = last_conv_width.get(layer.num_features, layer.num_features)
+        new_tensors = _replace_in_layer(layer, replacements)
         if isinstance(layer, _ConvNd):
-            before, latest = layer.out_channels, {}
-        elif isinstance(layer, _NormBase) and not layer.state_dict():  # it has no tensor to tell its width
-            layer.num_features = latest.get(layer.num_features, layer.num_features)
-        is_depthwise = isinstance(layer, _ConvNd) and layer.groups == layer.in_channels > 1
-        outputs_each = layer.out_channels // layer.groups if isinstance(layer, _ConvNd) else 1
-        changed = [(name, t) for name, t in [*layer._parameters.items(), *layer._buffers.items()] if id(t) in new]
-        for name, tensor in changed:
-            setattr(layer, name, new[id(tensor)])
-        if not changed:
+            old_width = layer.out_channels
+            if new_tensors:
+                _update_conv_sizes(layer)
+            last_conv_width = {old_width: layer.out_channels}
+        elif not new_tensors:
             continue
-        shape = new[id(changed[0][1])].shape
-        if isinstance(layer, _ConvNd):
-            layer.groups = len(layer.weight) // outputs_each if is_depthwise else layer.groups
-            sides = len(layer.weight), layer.weight.shape[1] * layer.groups
-            layer.out_channels, layer.in_channels = sides[:: -1 if layer.transposed else 1]
-            latest = {before: layer.out_channels}
         elif isinstance(layer, nn.Linear):
             layer.out_features, layer.in_features = layer.weight.shape
         elif isinstance(layer, _NormBase):
-            layer.num_features = shape[0]
+            layer.num_features = new_tensors[0].shape[0]
         elif isinstance(layer, nn.PReLU):
-            layer.num_parameters = shape[0]
+            layer.num_parameters = new_tensors[0].shape[0]
 
 
-def _like(old: Tensor, values: Tensor) -> Tensor:
-    """On the old one's device, and in its type and order in memory."""
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def _replace_in_layer(layer: nn.Module, replacements: Mapping[int, Tensor]) -> list[Tensor]:
+    """Replace the layer's own parameters and buffers, and return the new ones."""
+    new_tensors = []
+    for name, tensor in [*layer._parameters.items(), *layer._buffers.items()]:
+        if id(tensor) in replacements:
+            setattr(layer, name, replacements[id(tensor)])
+            new_tensors.append(replacements[id(tensor)])
+    return new_tensors
+
+
+def _update_conv_sizes(conv: _ConvNd) -> None:
+    """Set `groups` and the numbers of channels, which are still the old ones, from the new weight."""
+    is_depthwise = conv.groups == conv.in_channels > 1
+    if is_depthwise:
+        outputs_per_group = conv.out_channels // conv.groups
+        conv.groups = len(conv.weight) // outputs_per_group
+    if conv.transposed:  # the weight is (in, out / groups, ...)
+        conv.in_channels = len(conv.weight)
+        conv.out_channels = conv.weight.shape[1] * conv.groups
+    else:  # the weight is (out, in / groups, ...)
+        conv.out_channels = len(conv.weight)
+        conv.in_channels = conv.weight.shape[1] * conv.groups
+
+
+def _converted_like(old: Tensor, values: Tensor) -> Tensor:
+    """Return a copy of `values` with the old tensor's device, dtype and memory format; a parameter if it is one."""
     order = old.dim_order()
     new = values.detach().to(old).permute(order).clone(memory_format=torch.contiguous_format)
     new = new.permute([order.index(dim) for dim in range(old.ndim)])

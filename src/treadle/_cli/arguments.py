@@ -58,7 +58,7 @@ def import_recipe(file: Path) -> None:
 
 def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
     from treadle._commands import config, stored
-    from treadle._run.confinement import require_given_start
+    from treadle._commands.untrusted_settings import require_given_start
 
     plain, overrides = config.split_arguments(arguments or [])
     found = stored.StoredRun.open(run)

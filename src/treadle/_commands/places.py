@@ -6,9 +6,9 @@ from pathlib import Path
 from treadle import _recipes
 from treadle._commands.config import Config
 from treadle._commands.stored import StoredRun
+from treadle._commands.untrusted_settings import USUAL_DISK_CACHE_MB
 from treadle._recipes.image.settings import FileSettings
 from treadle._run import names
-from treadle._run.confinement import USUAL_DISK_CACHE_MB
 from treadle._run.outputs import without_outputs
 from treadle.errors import SettingError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import _recipes
 from treadle._commands.config import Config, as_written, validated
-from treadle._run.confinement import passed_over
+from treadle._commands.untrusted_settings import passed_over
 from treadle._run.metadata import failed_untrained, not_a_run, read_metadata
 from treadle._slim.plan import SlimPlan
 from treadle.errors import RunError, SettingError

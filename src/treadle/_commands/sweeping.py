@@ -10,22 +10,35 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from treadle import _recipes
 from treadle._commands import config as configs
 from treadle._commands.config import Config
 from treadle._commands.stored import to_store
+from treadle._commands.untrusted_settings import passed_over, require_given_start
 from treadle._recipes.core.settings import Settings
-from treadle._run.confinement import passed_over, require_confined, require_given_start
+from treadle._run.confinement import require_confined
 from treadle._run.files import to_json, write_file
 from treadle._run.names import is_run
-from treadle._run.reading import read_shaped
+from treadle._run.validation import read_validated
 from treadle.errors import RunError, SettingError
 
 FILE = "sweep.json"
 
 _MOST = 1000
-_SHAPE = {"keys": [str], "trials": [{"recipe": str, "data": str, "settings": dict}]}
 _RANGE = re.compile(r"([-+]?\d[\d.]*?(?:e[-+]?\d+)?)\.\.([-+]?\d[\d.]*(?:e[-+]?\d+)?)", re.IGNORECASE)
+
+
+class _StoredTrial(TypedDict):
+    recipe: str
+    data: str
+    settings: dict
+
+
+class _SweepJson(TypedDict):
+    keys: list[str]
+    trials: list[_StoredTrial]
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class Sweep:
         if not (path := folder / FILE).exists():
             return None
         try:
-            content = read_shaped(path, _SHAPE)
+            content = read_validated(path, _SweepJson)
             if not 1 <= len(content["trials"]) <= _MOST:
                 raise SettingError(f"it has {len(content['trials']):,} runs, not from 1 to {_MOST:,}.")
             for trial in content["trials"]:
@@ -78,7 +91,7 @@ class Sweep:
         except (RunError, SettingError) as error:
             cause = error if isinstance(error, RunError) else f"{path} is damaged: {error}"
             raise RunError(f"{cause} Move it away, and give the sweep's command again.") from None
-        return cls(content["keys"], content["trials"], folder)
+        return cls(content["keys"], [dict(trial) for trial in content["trials"]], folder)
 
     def check(self, folder: Path) -> "Sweep":
         """The sweep to run in `folder`. More draws may be added to one, and its free settings changed, but no more."""

@@ -1,1 +1,1 @@
-"""A run's logs: the terminal, the log files and TensorBoard. Nothing here needs torch."""
+"""Logging: the terminal's progress bar and tables, a run's log files, and TensorBoard. Nothing here needs torch."""

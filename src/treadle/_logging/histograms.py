@@ -1,19 +1,24 @@
-"""Many numbers as counts in equal bins."""
+"""Histograms for TensorBoard and the report."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-_BINS = 40
+if TYPE_CHECKING:
+    import numpy as np
+
+_NUM_BINS = 40
 
 
 class Histogram(NamedTuple):
+    """Counts in equal bins. There is one edge more than there are counts."""
+
     edges: list[float]
     counts: list[int]
 
     @classmethod
-    def of(cls, numbers: Any) -> "Histogram":
-        """The bins reach zero, which is where sizes are measured from. What is not finite is left out."""
+    def of(cls, values: "np.ndarray") -> "Histogram":
+        """Count the finite values. The bins always reach zero, which is where magnitudes are measured from."""
         import numpy as np
 
-        finite = numbers[np.isfinite(numbers)]
-        counts, edges = np.histogram(finite, _BINS, (finite.min(initial=0), finite.max(initial=0)))
+        finite = values[np.isfinite(values)]
+        counts, edges = np.histogram(finite, _NUM_BINS, (finite.min(initial=0), finite.max(initial=0)))
         return cls(edges.tolist(), counts.tolist())

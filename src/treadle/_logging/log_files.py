@@ -1,7 +1,7 @@
-"""The logs of a run folder.
+"""The log files of a run: `steps.jsonl`, `history.csv`, TensorBoard's events, `log.txt` and `timing.jsonl`.
 
-`steps.jsonl`, `history.csv` and the TensorBoard events are part of the result: a resume cuts them back to its
-checkpoint, so each step stands once. `log.txt` and `timing.jsonl` tell what really happened, and only grow.
+The first three are part of the result: a resume cuts them back to its checkpoint, so each step stands once.
+`log.txt` and `timing.jsonl` tell what really happened, and only grow.
 """
 
 import io
@@ -16,24 +16,173 @@ from typing import IO, Any
 from treadle._logging.histograms import Histogram
 from treadle._logging.optional_files import OptionalFile
 from treadle._logging.pictures import Picture
+from treadle._run import names
 from treadle._run.files import open_to_append, read_json, to_json, write_file, writing
 from treadle._run.guards import checks_for
 from treadle._run.inventory import inventory_of
 from treadle._run.text import csv_lines, printable
 from treadle.errors import RunError, warn
 
-_STEPS = "steps.jsonl"
+History = Sequence[Mapping[str, float]]
+"""A row of metrics for each validation or epoch, the oldest first."""
+
+TEXT_LOG = "log.txt"
+_STEPS_LOG = "steps.jsonl"
+_TIMING_LOG = "timing.jsonl"
+
+
+def text_log_line(text: str) -> bytes:
+    """Return a line of `log.txt`, with the time in front."""
+    return f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(text)}\n".encode()
+
+
+class LogFiles:
+    """The open logs of a run.
+
+    Args:
+        set_names: the names of the training and validation sets. Each gets a TensorBoard folder.
+        sizes: what `flush` returned at the checkpoint that the run resumes from. The logs are cut back to these.
+        history: the rows up to that checkpoint.
+    """
+
+    def __init__(self, folder: Path, set_names: Sequence[str], sizes: Mapping[str, int], history: History) -> None:
+        from treadle._logging import tensorboard  # protobuf is slow to import, and evaluating needs none of it
+
+        self._folder = folder
+        self._history_path = folder / "history.csv"
+        self._scalars_event = tensorboard.scalars_event
+        self._image_event = tensorboard.image_event
+        self._histograms_event = tensorboard.histograms_event
+        self._event_files = {set_name: f"tensorboard/{set_name}/{names.EVENTS}" for set_name in set_names}
+        self._columns: dict[str, None] = {}
+        """The header of `history.csv`, as an ordered set."""
+
+        self._files: dict[str, IO[bytes] | OptionalFile] = {}
+        self._files[_STEPS_LOG] = _open_log(folder / _STEPS_LOG, sizes.get(_STEPS_LOG, 0))
+        for name in self._event_files.values():
+            self._files[name] = OptionalFile(_open_log, folder / name, sizes.get(name, 0))
+        for name in (TEXT_LOG, _TIMING_LOG):
+            self._files[name] = OptionalFile(_open_log, folder / name, None)
+        for name in self._event_files.values():
+            if not self._files[name].tell():
+                self._append(name, tensorboard.file_header())
+        self._rewrite_history(history)
+
+    def write_text(self, text: str) -> None:
+        self._append(TEXT_LOG, text_log_line(text), flush=True)
+
+    def write_step(self, step: int, values: Mapping[str, float]) -> None:
+        self._append(_STEPS_LOG, f"{to_json({'step': step, **values})}\n".encode())
+        self._append(self._event_files["train"], self._scalars_event(step, values, "step/"))
+
+    def write_timing(self, values: Mapping[str, float]) -> None:
+        self._append(_TIMING_LOG, f"{to_json(values)}\n".encode())
+
+    def write_newest_row(self, history: History) -> None:
+        """Write the history's last row to TensorBoard and to `history.csv`."""
+        row = history[-1]
+        for set_name, event_file in self._event_files.items():
+            if scalars := self._scalars_of_set(row, set_name):
+                self._append(event_file, self._scalars_event(int(row["step"]), scalars))
+        if row.keys() <= self._columns.keys():
+            path = self._history_path
+            with self._tolerating_locked_history(), writing(path), open_to_append(path) as file:
+                file.write(csv_lines([map(row.get, self._columns)]))
+        else:
+            self._rewrite_history(history)
+
+    def write_details(self, name: str, entries: Mapping[str, object]) -> None:
+        """Update `NAME.json` with what does not fit in a row, such as each set's latest confusion matrix."""
+        if entries:
+            path = self._folder / f"{name}.json"
+            inventory_of(self._folder).write_detail(path, to_json(read_json(path) | dict(entries)).encode())
+
+    def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        """TensorBoard keeps every step's, and `histograms.json` the latest."""
+        self._append(self._event_files["train"], self._histograms_event(step, histograms))
+        latest = {name: histogram._asdict() for name, histogram in histograms.items()}
+        inventory_of(self._folder).write_detail(self._folder / "histograms.json", to_json(latest).encode())
+
+    def write_picture(self, step: int, picture: Picture) -> None:
+        picture.save(self._folder, step)
+        event_file = self._event_files.get("val") or self._event_files["train"]
+        self._append(event_file, self._image_event(step, picture))
+
+    def flush(self) -> dict[str, int]:
+        """Hand everything to the operating system, and return the sizes that a resume cuts the logs back to."""
+        for name in self._files:
+            self._append(name, b"", flush=True)
+        return {name: self._files[name].tell() for name in (_STEPS_LOG, *self._event_files.values())}
+
+    def sync(self) -> None:
+        """Put what was flushed on the disk. The checkpoint writer calls this, from its own thread."""
+        os.fsync(self._files[_STEPS_LOG].fileno())
+        for name in self._event_files.values():
+            with suppress(OSError, ValueError):  # the run can do without them
+                os.fsync(self._files[name].fileno())
+
+    def close(self) -> None:
+        for file in self._files.values():
+            with suppress(OSError, RunError):  # a full disk or a lost folder has been reported by now
+                file.close()
+
+    def _scalars_of_set(self, row: Mapping[str, float], set_name: str) -> dict[str, float]:
+        """Return a set's metrics without its name: one tag in each set's folder puts them all on one chart."""
+        prefix = f"{set_name}/"
+        scalars = {}
+        for key, value in row.items():
+            if key.startswith(prefix) and not math.isnan(value):
+                scalars[key.removeprefix(prefix)] = value
+        scalars.pop("samples", None)
+        if set_name == "train":  # it also gets what callbacks have added
+            built_in = {"epoch", "step", "lr", *self._event_files}
+            for key, value in row.items():
+                if key.partition("/")[0] not in built_in and not math.isnan(value):
+                    scalars[key] = value
+        return scalars
+
+    def _rewrite_history(self, history: History) -> None:
+        self._columns = dict.fromkeys(["epoch", "step"])
+        for row in history:
+            self._columns |= dict.fromkeys(row)
+        with self._tolerating_locked_history():
+            rows = [map(row.get, self._columns) for row in history]
+            write_file(self._history_path, csv_lines([self._columns, *rows]))
+
+    @contextmanager
+    def _tolerating_locked_history(self) -> Iterator[None]:
+        """On Windows a spreadsheet keeps writers out of a table that it shows, which must not cost a run."""
+        try:
+            yield
+        except RunError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            self._columns = {}  # so that the next row rewrites the whole file
+            warn(f"{self._history_path} cannot be written. Close it, and it catches up at its next row.")
+
+    def _append(self, name: str, data: bytes, *, flush: bool = False) -> None:
+        try:
+            self._files[name].write(data)
+            if flush:
+                self._files[name].flush()
+        except OSError:
+            with writing(self._folder / name):  # entered only now, as this runs at every step
+                raise
+
+
+def _open_log(path: Path, size: int | None = None) -> IO[bytes]:
+    return io.BufferedWriter(_GuardedFile(path, size))
 
 
 class _GuardedFile(io.RawIOBase):
     """An open log that takes no more bytes once its folder is another writer's, whenever its buffer is emptied."""
 
     def __init__(self, path: Path, size: int | None) -> None:
-        self._checks = checks_for(path)
+        self._ownership_checks = checks_for(path)
         self._file = open_to_append(path, size)
 
     def write(self, data: Any) -> int:
-        for check in self._checks:
+        for check in self._ownership_checks:
             check()
         return os.write(self.fileno(), data)
 
@@ -50,123 +199,3 @@ class _GuardedFile(io.RawIOBase):
         super().close()
         if hasattr(self, "_file"):  # it is also called when the file could not be opened
             self._file.close()
-
-
-def _open_log(path: Path, size: int | None = None) -> IO[bytes]:
-    return io.BufferedWriter(_GuardedFile(path, size))
-
-
-class LogFiles:
-    def __init__(self, folder: Path, sets: Sequence[str], sizes: Mapping[str, int], history: Sequence[Mapping]) -> None:
-        """Open the logs as they were when `sizes` was taken. `sets` names the training and validation sets."""
-        from treadle._logging import tensorboard  # protobuf is slow to import, and evaluating needs none of it
-
-        self._folder, self._scalars, self._image, self._bins = (
-            folder,
-            tensorboard.scalars,
-            tensorboard.image,
-            tensorboard.histograms,
-        )
-        self._events = {name: f"tensorboard/{name}/{tensorboard.FILE_NAME}" for name in sets}
-        self._cut = [_STEPS, *self._events.values()]
-        self._files: dict[str, IO[bytes] | OptionalFile] = {_STEPS: _open_log(folder / _STEPS, sizes.get(_STEPS, 0))}
-        for name in self._events.values():
-            self._files[name] = OptionalFile(_open_log, folder / name, sizes.get(name, 0))
-        for name in ("log.txt", "timing.jsonl"):
-            self._files[name] = OptionalFile(_open_log, folder / name, None)
-        for name in self._events.values():
-            if not self._files[name].tell():
-                self._append(name, tensorboard.file_header())
-        self._rewrite_table(history)
-
-    def line(self, text: str) -> None:
-        self._append("log.txt", f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(text)}\n".encode(), flush=True)
-
-    def step(self, step: int, values: Mapping[str, float]) -> None:
-        self._append(_STEPS, f"{to_json({'step': step, **values})}\n".encode())
-        self._append(self._events["train"], self._scalars(step, values, "step/"))
-
-    def timing(self, values: Mapping[str, float]) -> None:
-        self._append("timing.jsonl", f"{to_json(values)}\n".encode())
-
-    def row(self, history: Sequence[Mapping[str, float]]) -> None:
-        """Record the history's newest row."""
-        row = history[-1]
-        for name, file in self._events.items():  # one tag in each set's folder puts them on one chart
-            prefix = f"{name}/"
-            own = {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix) and not math.isnan(v)}
-            own.pop("samples", None)
-            if name == "train":  # and what callbacks have added
-                usual = {"epoch", "step", "lr", *self._events}
-                own |= {k: v for k, v in row.items() if k.partition("/")[0] not in usual and not math.isnan(v)}
-            if own:
-                self._append(file, self._scalars(int(row["step"]), own))
-        if row.keys() <= self._columns.keys():
-            with self._unless_in_use(), writing(self._table), open_to_append(self._table) as table:
-                table.write(csv_lines([map(row.get, self._columns)]))
-        else:
-            self._rewrite_table(history)
-
-    def details(self, name: str, entries: Mapping[str, Any]) -> None:
-        """Keep the latest of what does not fit in a row, such as each set's confusion matrix."""
-        if entries:
-            path = self._folder / f"{name}.json"
-            inventory_of(self._folder).write_detail(path, to_json(read_json(path) | dict(entries)).encode())
-
-    def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
-        """TensorBoard keeps every step's, and `histograms.json` the latest."""
-        self._append(self._events["train"], self._bins(step, histograms))
-        latest = {name: own._asdict() for name, own in histograms.items()}
-        inventory_of(self._folder).write_detail(self._folder / "histograms.json", to_json(latest).encode())
-
-    def picture(self, step: int, picture: Picture) -> None:
-        picture.save(self._folder, step)
-        self._append(self._events.get("val") or self._events["train"], self._image(step, picture))
-
-    def flush(self) -> dict[str, int]:
-        """Hand everything to the system, and give the sizes to cut back to."""
-        for name in self._files:
-            self._append(name, b"", flush=True)
-        return {name: self._files[name].tell() for name in self._cut}
-
-    def sync(self) -> None:
-        """Put what was flushed on the disk. The checkpoint's writer calls this, from its own thread."""
-        os.fsync(self._files[_STEPS].fileno())
-        for name in self._events.values():
-            with suppress(OSError, ValueError):  # the run can do without them
-                os.fsync(self._files[name].fileno())
-
-    def close(self) -> None:
-        for file in self._files.values():
-            with suppress(OSError, RunError):  # a full disk or a lost folder has been reported by now
-                file.close()
-
-    @property
-    def _table(self) -> Path:
-        return self._folder / "history.csv"
-
-    def _rewrite_table(self, history: Sequence[Mapping[str, Any]]) -> None:
-        self._columns = dict.fromkeys(["epoch", "step", *(key for row in history for key in row)])
-        with self._unless_in_use():
-            rows = [self._columns, *(map(row.get, self._columns) for row in history)]
-            write_file(self._table, csv_lines(rows))
-
-    @contextmanager
-    def _unless_in_use(self) -> Iterator[None]:
-        """On Windows a spreadsheet keeps writers out of a table that it shows, which must not cost a run."""
-        try:
-            yield
-        except RunError as error:
-            if not isinstance(error.__cause__, PermissionError):
-                raise
-            self._columns = {}
-            warn(f"{self._table} cannot be written. Close it, and it catches up at its next row.")
-
-    def _append(self, name: str, data: bytes, *, flush: bool = False) -> None:
-        try:
-            self._files[name].write(data)
-            if flush:
-                self._files[name].flush()
-        except OSError:
-            with writing(self._folder / name):
-                raise

@@ -18,10 +18,10 @@ class OptionalFile:
     def __init__(self, open_log: Callable[[Path, int | None], IO[bytes]], path: Path, size: int | None) -> None:
         self._path = path
         self._file: IO[bytes] | None = None
-        self._whole_size = size or 0
+        self._flushed_size = size or 0
         try:
             self._file = open_log(path, size)
-            self._whole_size = self._file.tell()
+            self._flushed_size = self._file.tell()
         except RunError as error:
             if not isinstance(error.__cause__, OSError):
                 raise
@@ -38,13 +38,13 @@ class OptionalFile:
         try:
             if self._file:
                 self._file.flush()
-                self._whole_size = self._file.tell()
+                self._flushed_size = self._file.tell()
         except OSError as error:
             self._give_up(error)
 
     def tell(self) -> int:
-        """The size at the last flush that succeeded. A resume cuts off the broken record that may follow."""
-        return self._whole_size
+        """Return the size at the last flush that succeeded. A resume cuts off the broken record that may follow."""
+        return self._flushed_size
 
     def fileno(self) -> int:
         if not self._file:

@@ -14,6 +14,8 @@ from treadle.errors import SettingError
 
 
 class Picture(NamedTuple):
+    """A logged image, encoded as a JPEG."""
+
     name: str
     width: int
     height: int
@@ -21,6 +23,7 @@ class Picture(NamedTuple):
 
     @classmethod
     def encoded(cls, name: str, image: Any) -> "Picture":
+        """Encode a Pillow image, or a uint8 array or tensor of shape (height, width, 3) or (height, width)."""
         import numpy as np
         from PIL import Image
 
@@ -28,19 +31,22 @@ class Picture(NamedTuple):
             raise SettingError(f"A picture cannot be called {name!r}. Use a word such as 'masks'.")
         if not isinstance(image, Image.Image):
             pixels = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
-            if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)) or not pixels.size:
+            is_grey_or_rgb = pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,))
+            if pixels.dtype != np.uint8 or not is_grey_or_rgb or not pixels.size:
                 raise SettingError(
                     f"The picture {name!r} is {pixels.dtype} of shape {pixels.shape}. Give a Pillow image, or uint8 of "
                     "shape (height, width, 3) or (height, width)."
                 )
             image = Image.fromarray(pixels)
-        image.convert("RGB").save(out := io.BytesIO(), "JPEG", quality=88, subsampling=0)
-        return cls(name, image.width, image.height, out.getvalue())
+        buffer = io.BytesIO()
+        image.convert("RGB").save(buffer, "JPEG", quality=88, subsampling=0)
+        return cls(name, image.width, image.height, buffer.getvalue())
 
     def save(self, run: Path, step: int) -> None:
+        """Write the picture into the run, under a numbered name if a file of the user's has the plain one."""
         inventory = inventory_of(run)
-        choices = names.numbered(run / "pictures" / self.name / f"step-{step:010d}.jpg")
-        path = next(path for path in choices if not inventory.is_foreign(path))
+        candidates = names.numbered(run / "pictures" / self.name / f"step-{step:010d}.jpg")
+        path = next(path for path in candidates if not inventory.is_foreign(path))
         inventory.write_result(path, self.jpeg, durable=False)
 
 
@@ -48,7 +54,8 @@ def clear_after(run: Path, step: int) -> None:
     """Remove the run's own pictures of later steps, and those that a kill left half written."""
     inventory = inventory_of(run)
     for path in run.glob("pictures/*/*step-*.jpg*"):
-        if (match := names.PICTURE.fullmatch(path.name)) and int(match["step"]) > step:
+        match = names.PICTURE.fullmatch(path.name)
+        if match and int(match["step"]) > step:
             inventory.remove(path)
         elif re.fullmatch(rf"\.{names.PICTURE.pattern}{re.escape(PARTIAL)}", path.name):
             require_still_ours(path)

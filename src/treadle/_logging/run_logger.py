@@ -1,180 +1,223 @@
-"""Tells a run's story, to its logs and to the terminal. Nothing here can change a result."""
+"""The run's logger, which sends metrics, messages and timings to the log files and the terminal.
+
+Nothing here can change a result.
+"""
 
 import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from treadle._logging.histograms import Histogram
-from treadle._logging.log_files import LogFiles
+from treadle._logging.log_files import TEXT_LOG, History, LogFiles, text_log_line
 from treadle._logging.optional_files import warn_of_lost_file
 from treadle._logging.pictures import Picture
 from treadle._logging.speed_advice import PHASES
 from treadle._logging.terminal import Terminal, class_table
-from treadle._run.text import duration, number, printable
+from treadle._run.text import duration, number
 from treadle.errors import RunError, is_rank_zero
 
-_REFRESH = 0.2
-_SCORES_IN_A_LINE = 3
-_TIMING_INTERVAL = 5.0
+_REFRESH_SECONDS = 0.2
+_TIMING_INTERVAL_SECONDS = 5.0
+_METRICS_PER_SET_IN_A_LINE = 3
 
 
 class RunLogger:
-    """Only rank 0 has a `terminal` and `logs`."""
+    """Logs a run, and times its phases. Every rank has one, but only rank 0's has a `terminal` and `logs`."""
 
     def __init__(self, terminal: Terminal | None) -> None:
         self.terminal = terminal
         self.logs: LogFiles | None = None
         self.resume_hint = "Run the same command again to resume."
-        self._latest: Mapping[str, float] = {}
+        self._latest_values: Mapping[str, float] = {}
         self._lost_files: set[str] = set()
-        self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._steps = self._samples = 0
-        self._started = self._lapped = self._shown = self._timed = self._row_time = time.perf_counter()
+        self._phase_seconds = dict.fromkeys(PHASES, 0.0)
+        self._num_steps = 0
+        self._num_samples = 0
+        now = time.perf_counter()
+        self._started_at = now
+        self._phase_ended_at = now
+        self._refreshed_at = now
+        self._timing_logged_at = now
+        self._row_logged_at = now
 
     def say(self, text: str, style: str = "") -> None:
+        """Write a message to `log.txt`, and to the terminal in a style of rich's, such as `bold yellow`."""
         self.note(text)
         if self.terminal:
             self.terminal.line(text, style)
 
     def note(self, text: str) -> None:
-        """For the text log alone."""
+        """Write a message to `log.txt` alone."""
         if self.logs:
-            self.logs.line(text)
+            self.logs.write_text(text)
 
     def note_from_any_rank(self, folder: Path, text: str) -> None:
-        """For what only this rank can know. The other ranks add it to the end of rank 0's log."""
+        """Write what only this rank can know to `log.txt`. The other ranks append to rank 0's file."""
         if self.logs:
-            self.logs.line(text)
+            self.logs.write_text(text)
         elif not is_rank_zero():
-            descriptor = os.open(folder / "log.txt", os.O_WRONLY | os.O_APPEND)
+            descriptor = os.open(folder / TEXT_LOG, os.O_WRONLY | os.O_APPEND)
             with os.fdopen(descriptor, "wb") as log:
-                log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(text)}\n".encode())
+                log.write(text_log_line(text))
 
     def start_clock(self) -> None:
-        self._started = self._lapped = self._row_time = time.perf_counter()
+        now = time.perf_counter()
+        self._started_at = now
+        self._phase_ended_at = now
+        self._row_logged_at = now
 
     def add_time(self, phase: str) -> None:
-        """Book the time since the last lap to `phase`."""
+        """Add the time since the last call to `phase`, which is one of `PHASES`."""
         now = time.perf_counter()
-        self._seconds[phase] += now - self._lapped
-        self._lapped = now
+        self._phase_seconds[phase] += now - self._phase_ended_at
+        self._phase_ended_at = now
 
     def step(self, step: int, samples: int, values: Mapping[str, float]) -> None:
-        self._latest = values
-        self._steps += 1
-        self._samples += samples
+        """Log one training step's values, such as its loss and learning rate."""
+        self._latest_values = values
+        self._num_steps += 1
+        self._num_samples += samples
         if self.logs:
-            self.logs.step(step, values)
+            self.logs.write_step(step, values)
 
-    def progress(self, step: int, total: int | None, epoch: str) -> None:
-        """Refresh the progress bar and the logs on the disk, a few times a second."""
-        now = self._lapped
-        if now - self._shown < _REFRESH or not self._steps:
+    def progress(self, step: int, total_steps: int | None, epoch: str) -> None:
+        """Refresh the progress bar and flush the logs, at most a few times a second."""
+        now = self._phase_ended_at
+        if now - self._refreshed_at < _REFRESH_SECONDS or not self._num_steps:
             return
-        self._shown = now
+        self._refreshed_at = now
         if self.logs:
-            if now - self._timed >= _TIMING_INTERVAL:
+            if now - self._timing_logged_at >= _TIMING_INTERVAL_SECONDS:
                 self.record_timing(step)
             self.logs.flush()
         if self.terminal:
-            data, compute = self._seconds["data"], self._seconds["compute"]
-            fields = [f"{name} {number(self._latest[name])}" for name in ("loss",) if name in self._latest]
-            fields += [f"{name} {self._latest[name]:.2g}" for name in ("lr",) if name in self._latest]
-            fields += [f"{self._samples / (data + compute):,.0f} samples/s"]
-            fields += [f"data {duration(data / self._steps)}", f"step {duration(compute / self._steps)}"]
-            if total:
-                fields.append(f"{duration((now - self._started) / self._steps * max(total - step, 0))} left")
-            title = f"epoch {epoch}  step {step:,}" + (f"/{total:,}" if total else "")
-            self.terminal.progress(title, min(step / total, 1) if total else None, fields)
+            title = f"epoch {epoch}  step {step:,}"
+            fields = self._progress_fields()
+            fraction = None
+            if total_steps:
+                title += f"/{total_steps:,}"
+                fraction = min(step / total_steps, 1)
+                seconds_per_step = (now - self._started_at) / self._num_steps
+                fields.append(f"{duration(seconds_per_step * max(total_steps - step, 0))} left")
+            self.terminal.progress(title, fraction, fields)
+
+    def _progress_fields(self) -> list[str]:
+        fields = []
+        if "loss" in self._latest_values:
+            fields.append(f"loss {number(self._latest_values['loss'])}")
+        if "lr" in self._latest_values:
+            fields.append(f"lr {self._latest_values['lr']:.2g}")
+        data_seconds = self._phase_seconds["data"]
+        compute_seconds = self._phase_seconds["compute"]
+        fields.append(f"{self._num_samples / (data_seconds + compute_seconds):,.0f} samples/s")
+        fields.append(f"data {duration(data_seconds / self._num_steps)}")
+        fields.append(f"step {duration(compute_seconds / self._num_steps)}")
+        return fields
 
     def spent(self) -> tuple[Mapping[str, float], int]:
-        """This attempt's seconds in each phase, and its steps."""
-        return self._seconds, self._steps
+        """Return this attempt's seconds in each phase, and its number of steps."""
+        return self._phase_seconds, self._num_steps
 
     def record_timing(self, step: int) -> None:
-        """Log this attempt's totals so far."""
-        self._timed = self._lapped
-        if self.logs and self._steps:
-            seconds = {f"{phase}_s": round(spent, 4) for phase, spent in self._seconds.items()}
-            self.logs.timing({"step": step, "steps": self._steps, "samples": self._samples, **seconds})
+        """Write this attempt's totals so far to `timing.jsonl`."""
+        self._timing_logged_at = self._phase_ended_at
+        if self.logs and self._num_steps:
+            totals: dict[str, float] = {"step": step, "steps": self._num_steps, "samples": self._num_samples}
+            for phase, seconds in self._phase_seconds.items():
+                totals[f"{phase}_s"] = round(seconds, 4)
+            self.logs.write_timing(totals)
 
-    def row(
-        self, history: Sequence[Mapping[str, float]], details: Mapping[str, Any], epoch: str, improved: Sequence[str]
-    ) -> None:
+    def row(self, history: History, details: Mapping[str, Any], epoch: str, improved: Sequence[str]) -> None:
+        """Log the history's last row, and print a line with its main metrics.
+
+        Args:
+            details: what does not fit in a row, by the name of its JSON file.
+            epoch: the epoch as it is shown, such as `2/10`.
+            improved: the metrics that are at their best so far. They are marked with a star.
+        """
         if self.logs:
-            self.logs.row(history)
+            self.logs.write_newest_row(history)
             for name, entries in details.items():
-                with self._doing_without(name):
-                    self.logs.details(name, entries)
-        sets: dict[str, list[str]] = {}
-        for key, value in history[-1].items():
-            name, _, score = key.partition("/")
-            is_overall = score and "/" not in score and score != "samples"
-            if key in improved or (is_overall and len(sets.get(name, ())) < _SCORES_IN_A_LINE):
-                sets.setdefault(name, []).append(f"{score} {number(value)}{'*' if key in improved else ''}")
+                with self._tolerating_write_failure(name):
+                    self.logs.write_details(name, entries)
+        row = history[-1]
+        parts = [f"epoch {epoch}  step {row['step']:,}"]
+        for set_name, metrics in _main_metrics_by_set(row, improved).items():
+            parts.append(f"{set_name}: {'  '.join(metrics)}")
         now = time.perf_counter()
-        parts = [f"epoch {epoch}  step {history[-1]['step']:,}", *(f"{n}: {'  '.join(s)}" for n, s in sets.items())]
-        self.say(" | ".join([*parts, duration(now - self._row_time)]))
-        self._row_time = now
+        parts.append(duration(now - self._row_logged_at))
+        self.say(" | ".join(parts))
+        self._row_logged_at = now
 
     def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         if self.logs and histograms:
-            with self._doing_without("histograms"):
-                self.logs.histograms(step, histograms)
+            with self._tolerating_write_failure("histograms"):
+                self.logs.write_histograms(step, histograms)
 
     def picture(self, step: int, picture: Picture) -> None:
         if self.logs:
-            with self._doing_without("pictures"):
-                self.logs.picture(step, picture)
+            with self._tolerating_write_failure("pictures"):
+                self.logs.write_picture(step, picture)
 
     @contextmanager
-    def _doing_without(self, kind: str) -> Iterator[None]:
-        """A file that is only for looking at must not end the run. Each kind is warned of once."""
+    def _tolerating_write_failure(self, name: str) -> Iterator[None]:
+        """A file that is only for looking at must not end the run. Warn once for each `name`."""
         try:
             yield
         except RunError as error:
             if not isinstance(error.__cause__, OSError):
                 raise
-            if kind not in self._lost_files:
-                self._lost_files.add(kind)
+            if name not in self._lost_files:
+                self._lost_files.add(name)
                 warn_of_lost_file(error)
 
-    def summary(self, history: Sequence[Mapping[str, float]], best: Mapping[str, Mapping[str, Any]], name: str) -> None:
-        """The best values, and the last scores of the set `name` class by class."""
-        prefix = f"{name}/"
-        scores = {
-            key.removeprefix(prefix): v for row in history[-1:] for key, v in row.items() if key.startswith(prefix)
-        }
-        if table := class_table(scores, f"{name}, last step"):
+    def summary(self, history: History, best: Mapping[str, Mapping[str, Any]], set_name: str) -> None:
+        """Log one set's last metrics class by class, and the best value of each monitored metric."""
+        prefix = f"{set_name}/"
+        last_row = history[-1] if history else {}
+        scores = {key.removeprefix(prefix): value for key, value in last_row.items() if key.startswith(prefix)}
+        if table := class_table(scores, f"{set_name}, last step"):
             self.say(f"\n{table}\n")
         for key, entry in best.items():
             self.say(f"Best {key}: {number(entry['value'])} at epoch {entry['epoch']}, step {entry['step']:,}.")
 
     @contextmanager
     def keeping_warnings(self) -> Iterator[None]:
-        """Copy warnings, torch's too, into the text log. One that comes before the log is open waits for it."""
-        show = warnings.showwarning
-        waiting: list[str] = []
+        """Copy warnings, torch's too, into `log.txt`. One that comes before the log is open waits for it."""
+        original_show = warnings.showwarning
+        pending: list[str] = []
 
-        def write() -> None:
-            while self.logs and waiting:
+        def write_pending() -> None:
+            while self.logs and pending:
                 with suppress(RunError, ValueError):
-                    self.logs.line(waiting.pop(0))
+                    self.logs.write_text(pending.pop(0))
 
-        def keep(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-            waiting.append(f"Warning: {message}")
-            write()
-            show(message, *args, **kwargs)
+        def log_and_show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            pending.append(f"Warning: {message}")
+            write_pending()
+            original_show(message, *args, **kwargs)
 
-        warnings.showwarning = keep
+        warnings.showwarning = log_and_show
         try:
             yield
         finally:
-            if warnings.showwarning is keep:
-                warnings.showwarning = show
-            write()
+            if warnings.showwarning is log_and_show:
+                warnings.showwarning = original_show
+            write_pending()
+
+
+def _main_metrics_by_set(row: Mapping[str, float], improved: Sequence[str]) -> dict[str, list[str]]:
+    """Return each set's first few overall metrics, and all that improved, as texts such as `loss 0.1234*`."""
+    texts: dict[str, list[str]] = {}
+    for key, value in row.items():
+        set_name, _, metric = key.partition("/")
+        is_overall = metric and "/" not in metric and metric != "samples"
+        has_room = len(texts.get(set_name, ())) < _METRICS_PER_SET_IN_A_LINE
+        if key in improved or (is_overall and has_room):
+            star = "*" if key in improved else ""
+            texts.setdefault(set_name, []).append(f"{metric} {number(value)}{star}")
+    return texts

@@ -1,4 +1,4 @@
-"""Saying where a thread is: its Python stack, and the sample that it is loading."""
+"""Stack traces for a stalled run: where a thread is, and which sample it is loading."""
 
 import inspect
 import reprlib
@@ -11,24 +11,29 @@ _MAX_FRAMES = 25
 
 
 def frames_of(innermost: FrameType | None) -> list[FrameType]:
-    """The whole stack, outermost first."""
-    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+    """Return the whole stack, outermost first."""
+    if innermost is None:
+        return []
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    return frames[::-1]
 
 
 def runs_in(frames: list[FrameType], *modules: str) -> bool:
-    """Whether any of the frames belongs to one of these modules or packages."""
+    """Return whether any of the frames belongs to one of these modules or packages."""
     prefixes = tuple(f"{module}." for module in modules)
     return any(f"{frame.f_globals.get('__name__')}.".startswith(prefixes) for frame in frames)
 
 
 def describe(who: str, frames: list[FrameType]) -> str:
-    sample = _sample_in(frames)
+    """Return a message such as `Worker 2 is loading sample 7 of Photos, here:`, followed by the stack trace."""
+    sample = _sample_being_loaded(frames)
+    activity = f"loading {sample}, " if sample else ""
     stack = "".join(traceback.format_stack(frames[-1], _MAX_FRAMES)).rstrip() if frames else ""
-    return f"{who} is {f'loading {sample}, ' if sample else ''}here:\n{stack}"
+    return f"{who} is {activity}here:\n{stack}"
 
 
-def _sample_in(frames: list[FrameType]) -> str | None:
-    """Read from the arguments of the data set's `__getitem__`, so that loading pays nothing for it."""
+def _sample_being_loaded(frames: list[FrameType]) -> str | None:
+    """Name the sample from the arguments of the data set's `__getitem__`, so that loading pays nothing for it."""
     is_loading = False
     for frame in frames:
         if runs_in([frame], "treadle._data", "torch.utils.data"):
@@ -36,15 +41,18 @@ def _sample_in(frames: list[FrameType]) -> str | None:
         elif is_loading and frame.f_code.co_name in ("__getitem__", "__getitems__"):
             arguments = inspect.getargvalues(frame)
             if len(arguments.args) >= 2:
-                dataset, index = (arguments.locals.get(name) for name in arguments.args[:2])
-                return f"sample {reprlib.repr(index)} of {type(dataset).__name__}{_file_of(dataset, index)}"
+                dataset = arguments.locals.get(arguments.args[0])
+                index = arguments.locals.get(arguments.args[1])
+                return f"sample {reprlib.repr(index)} of {type(dataset).__name__}{_name_in_brackets(dataset, index)}"
     return None
 
 
-def _file_of(dataset: object, index: object) -> str:
+def _name_in_brackets(dataset: object, index: object) -> str:
+    """Return the sample's name or file, as in ` (cats/7.jpg)`, or nothing if the data set does not tell."""
     with suppress(Exception):  # a name must not cost the report
         if hasattr(dataset, "sample_name"):
             return f" ({dataset.sample_name(index)})"
-        if isinstance(path := vars(dataset)["samples"][index][0], (str, Path)):  # torchvision's folders
+        path = vars(dataset)["samples"][index][0]  # torchvision's folders
+        if isinstance(path, (str, Path)):
             return f" ({path})"
     return ""

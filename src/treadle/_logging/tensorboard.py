@@ -1,4 +1,7 @@
-"""TensorBoard events, written in the loop's own thread so that they can be cut back to a checkpoint like any log."""
+"""TensorBoard events, written in the loop's own thread so that they can be cut back to a checkpoint like any log.
+
+Each function returns the bytes to append to an events file.
+"""
 
 import struct
 import time
@@ -12,60 +15,75 @@ from tensorboardX.proto.summary_pb2 import Summary
 from treadle._logging.histograms import Histogram
 from treadle._logging.pictures import Picture
 
-FILE_NAME = "events.out.tfevents.treadle"
-
-_FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
+_FLOAT = struct.Struct("<f")
+_DOUBLE = struct.Struct("<d")
+_MAX_FLOAT32 = 3.4e38
+_RGB_COLORSPACE = 3
+# An `Event` in protobuf's wire format. Its fields: wall_time (0x09), step (0x10), and summary (0x2a) after its length.
+_SCALARS_EVENT = b"\x09%b\x10%b\x2a%b%b"
 
 
 def file_header() -> bytes:
-    return _framed(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    return _record(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
 
-def scalars(step: int, values: Mapping[str, float], prefix: str = "") -> bytes:
-    """Encoded by hand, since it is written at every step: protobuf's objects took a tenth of a tiny model's."""
+def scalars_event(step: int, values: Mapping[str, float], prefix: str = "") -> bytes:
+    """Encode by hand, since this runs at every step: protobuf's objects took a tenth of a tiny model's step."""
     try:
-        summary = b"".join([_start_of_value(prefix + tag) + _FLOAT.pack(value) for tag, value in values.items()])
-    except OverflowError:  # beyond a float32
-        return scalars(step, {tag: min(max(value, -3.4e38), 3.4e38) for tag, value in values.items()}, prefix)
-    return _framed(b"\x09%b\x10%b\x2a%b%b" % (_DOUBLE.pack(time.time()), _varint(step), _varint(len(summary)), summary))
+        summary = b"".join([_scalar_prefix(prefix + tag) + _FLOAT.pack(value) for tag, value in values.items()])
+    except OverflowError:
+        clamped = {tag: min(max(value, -_MAX_FLOAT32), _MAX_FLOAT32) for tag, value in values.items()}
+        return scalars_event(step, clamped, prefix)
+    return _record(_SCALARS_EVENT % (_DOUBLE.pack(time.time()), _varint(step), _varint(len(summary)), summary))
 
 
-def histograms(step: int, named: Mapping[str, Histogram]) -> bytes:
+def histograms_event(step: int, histograms: Mapping[str, Histogram]) -> bytes:
     event = Event(wall_time=time.time(), step=step)
-    for tag, own in named.items():
-        bins = event.summary.value.add(tag=tag.encode(errors="replace").decode()).histo
-        bins.min, bins.max, bins.num = own.edges[0], own.edges[-1], sum(own.counts)
-        bins.bucket_limit.extend(own.edges[1:])
-        bins.bucket.extend(own.counts)
-    return _framed(event.SerializeToString())
+    for tag, histogram in histograms.items():
+        message = event.summary.value.add(tag=_valid_utf8(tag)).histo
+        message.min = histogram.edges[0]
+        message.max = histogram.edges[-1]
+        message.num = sum(histogram.counts)
+        message.bucket_limit.extend(histogram.edges[1:])
+        message.bucket.extend(histogram.counts)
+    return _record(event.SerializeToString())
 
 
-def image(step: int, picture: Picture) -> bytes:
+def image_event(step: int, picture: Picture) -> bytes:
     event = Event(wall_time=time.time(), step=step)
-    image = event.summary.value.add(tag=picture.name).image
-    image.width, image.height, image.colorspace = picture.width, picture.height, 3
-    image.encoded_image_string = picture.jpeg
-    return _framed(event.SerializeToString())
+    message = event.summary.value.add(tag=picture.name).image
+    message.width = picture.width
+    message.height = picture.height
+    message.colorspace = _RGB_COLORSPACE
+    message.encoded_image_string = picture.jpeg
+    return _record(event.SerializeToString())
 
 
 @lru_cache(4096)
-def _start_of_value(tag: str) -> bytes:
-    """All of a summary with one value, but for the four bytes of the number."""
-    return Summary(
-        value=[Summary.Value(tag=tag.encode(errors="replace").decode(), simple_value=1)]
-    ).SerializeToString()[:-4]
+def _scalar_prefix(tag: str) -> bytes:
+    """Return an encoded summary with one value, without the four bytes of the number at its end."""
+    summary = Summary(value=[Summary.Value(tag=_valid_utf8(tag), simple_value=1)])
+    return summary.SerializeToString()[: -_FLOAT.size]
+
+
+def _valid_utf8(text: str) -> str:
+    return text.encode(errors="replace").decode()
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    """Encode an integer as protobuf does: seven bits a byte, with the high bit set in all but the last."""
+    if number < 128:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
-def _framed(data: bytes) -> bytes:
+def _record(data: bytes) -> bytes:
+    """Wrap an event in TensorFlow's record format."""
     length = struct.pack("<Q", len(data))
     return length + _checksum(length) + data + _checksum(data)
 
 
 def _checksum(data: bytes) -> bytes:
-    """TensorFlow's masked CRC-32C."""
+    """Return TensorFlow's masked CRC-32C."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

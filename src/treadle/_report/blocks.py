@@ -1,92 +1,120 @@
-"""The parts of a page, as data. `page.js` draws them, and all text in them stays text."""
+"""The parts of a report's page, as JSON data. The JavaScript beside this file draws them, and text stays text."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-from treadle._report.curves import Envelope, Points
-from treadle._report.folder import Row, RunFolder
+from treadle._report.curves import Points
 from treadle._run.text import number, printable
 
 Block = dict[str, Any]
+"""One card of a page. Its `kind` names the function that draws it: see `BLOCK_BUILDERS` in `page.js`."""
 
-_LONGEST, _MOST_CHARTS = 300, 16
+_MAX_TEXT_CHARACTERS = 300
 
 
-def section(title: str, blocks: Iterable[Block | None], note: str = "") -> Block:
+class Series(TypedDict):
+    """One line of a chart."""
+
+    name: str
+    x: list[float]
+    y: list[float]
+    colour: int
+    """An index into the page's colours."""
+    best: NotRequired[list[float]]
+    """The point to circle."""
+    faint: NotRequired[bool]
+    trend: NotRequired[bool]
+    """Whether it is a smoothed copy of another line."""
+
+
+class Tile(TypedDict):
+    """A headline number at the top of a page."""
+
+    label: str
+    value: str
+    note: str
+
+
+class Section(TypedDict):
+    title: str
+    note: str
+    blocks: list[Block]
+
+
+class Page(TypedDict):
+    title: str
+    status: str
+    reason: str
+    """Why the run ended."""
+    facts: list[str]
+    """The parts of the line under the title."""
+    tiles: list[Tile]
+    sections: list[Section]
+
+
+def section(title: str, blocks: Iterable[Block | None], note: str = "") -> Section:
+    """Return a section of those blocks that are not None."""
     return {"title": title, "note": note, "blocks": [block for block in blocks if block]}
 
 
-def tile(label: str, value: str, note: str = "") -> Block:
+def tile(label: str, value: str, note: str = "") -> Tile:
     return {"label": shown(label), "value": value, "note": note}
 
 
-def table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]], **look: Any) -> Block | None:
-    """A cell is text, or text with the length of a bar, from 0 to 1."""
-    cells = [[cell if isinstance(cell, tuple) else shown(cell) for cell in row] for row in rows]
-    return (
-        {"kind": "table", "title": title, "header": list(map(shown, header)), "rows": cells, **look} if rows else None
-    )
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]], **style: bool) -> Block | None:
+    """Return a table, or None if there are no rows.
+
+    Args:
+        header: if it is empty, each row is a name and a value.
+        rows: a cell is a value to show as text, or a tuple of a text and the length of a bar from 0 to 1.
+        style: `numeric` aligns to the right, `wide` takes the page's width, `short` limits the height, `sortable`
+            sorts at a click, `keyed` gives each row its run's colour, and `columns` sets names and values in columns.
+    """
+    if not rows:
+        return None
+    cells = []
+    for row in rows:
+        cells.append([cell if isinstance(cell, tuple) else shown(cell) for cell in row])
+    return {"kind": "table", "title": title, "header": [shown(name) for name in header], "rows": cells, **style}
 
 
-def series(name: str, points: Points, colour: int, **look: Any) -> Block:
-    x, y = zip(*points, strict=True) if points else ((), ())
-    return {"name": shown(name), "x": x, "y": [float(f"{value:.6g}") for value in y], "colour": colour, **look}
+def series(name: str, points: Points, colour: int) -> Series:
+    """Return a line of a chart. Its values are rounded, to keep the page small."""
+    return {
+        "name": shown(name),
+        "x": [x for x, _ in points],
+        "y": [float(f"{y:.6g}") for _, y in points],
+        "colour": colour,
+    }
 
 
-def chart(title: str, across: str, lines: Iterable[Block]) -> Block | None:
-    drawn = [line for line in lines if line["x"]]
-    return {"kind": "chart", "title": shown(title), "across": across, "series": drawn} if drawn else None
+def chart(title: str, x_label: str, lines: Iterable[Series]) -> Block | None:
+    """Return a line chart, or None if no line has a point."""
+    lines = [line for line in lines if line["x"]]
+    if not lines:
+        return None
+    return {"kind": "chart", "title": shown(title), "across": x_label, "series": lines}
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
+    """Return any JSON value as printable text, with the middle of a long one left out."""
     if value is None or isinstance(value, bool):
         return str(value).lower()
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, (list, dict)) else str(value)
-    return printable(text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} … {text[-_LONGEST // 2 :]}")
+    if len(text) > _MAX_TEXT_CHARACTERS:
+        half = _MAX_TEXT_CHARACTERS // 2
+        text = f"{text[:half]} … {text[-half:]}"
+    return printable(text)
 
 
-def score(value: Any) -> str:
+def format_score(value: object) -> str:
+    """Return a number as text, and a dash for anything else."""
     return number(value) if isinstance(value, (int, float)) else "-"
 
 
-def interval(scores: Mapping[str, Any], name: str) -> str:
-    return f"{score(scores[f'{name}_low'])} to {score(scores.get(f'{name}_high'))}" if f"{name}_low" in scores else ""
-
-
-def sets_of(run: RunFolder) -> list[str]:
-    names = run.record["settings"].get("validation sets", [])
-    return ["train", *names, *(f"{name}_ema" for name in names)]
-
-
-def charted(runs: Sequence[RunFolder]) -> list[str]:
-    """The scores worth a chart, without their sets: the monitored ones, and what moves and is not of one class."""
-    found = dict.fromkeys(name.partition("/")[2] for run in runs for name in run.best)
-    for run in runs:
-        sets = sets_of(run)
-        for key in dict.fromkeys(key for row in [*run.history[:20], *run.history[-20:]] for key in row):
-            first, _, rest = key.partition("/")
-            name = rest if first in sets else key
-            is_overall = name.count("/") <= (first not in sets or name.startswith("loss/"))
-            is_flat = (
-                is_overall
-                and len(values := [row[key] for row in run.history if key in row]) > 1
-                and len(set(values)) == 1
-            )
-            if is_overall and not is_flat and name not in ("epoch", "step", "lr", "samples", "queries"):
-                found[name] = None
-    return list(found)[:_MOST_CHARTS]
-
-
-def counted_in(runs: Sequence[RunFolder]) -> str:
-    """Epochs, where each row is one."""
-    is_epochs = all(len({row["epoch"] for row in run.history}) == len(run.history) for run in runs)
-    return "epoch" if is_epochs else "step"
-
-
-def history_points(history: Sequence[Row], key: str, across: str, most: int = 500) -> Points:
-    envelope = Envelope(most=most)
-    for row in history:
-        if key in row:
-            envelope.add(int(row[across]), {key: row[key]})
-    return envelope.extremes(key)
+def interval(scores: Mapping[str, object], metric: str) -> str:
+    """Return a metric's confidence interval, as in `0.9100 to 0.9500`, or nothing if it has none."""
+    if f"{metric}_low" not in scores:
+        return ""
+    return f"{format_score(scores[f'{metric}_low'])} to {format_score(scores.get(f'{metric}_high'))}"

@@ -1,139 +1,240 @@
-"use strict";
-// Elements, and the blocks that are drawn: line charts and histograms. Text only ever becomes text nodes.
+// Line charts and histograms, drawn as SVG.
 
-const chosen = new Map(); // what the reader has toggled, which outlives a newer version of the page
+const CHART_HEIGHT = 210;
+const MAX_TICKS = 12;
+const MAX_POINTS_WITH_DOTS = 30;
+const MAX_TOOLTIP_LINES = 8;
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node[name] = value;
-    else node.setAttribute(name, value);
+// Returns the lowest and the highest value.
+function extent(values) {
+  let lowest = Infinity;
+  let highest = -Infinity;
+  for (const value of values) {
+    lowest = Math.min(lowest, value);
+    highest = Math.max(highest, value);
   }
-  node.append(...children.flat(2).filter((child) => child || child === 0));
-  return node;
-}
-const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const colour = (n) => (n < 8 ? `var(--c${n})` : `hsl(${(n * 137.5) % 360} 55% 52%)`);
-const key = (n) => el("i", { class: "key", style: `background:${colour(n)}` });
-const extent = (values) => values.reduce(([a, b], v) => [Math.min(a, v), Math.max(b, v)], [Infinity, -Infinity]);
-
-function short(value, digits = 5) {
-  const size = Math.abs(value);
-  if (size && (size < 1e-4 || size >= 1e9)) return Number(value.toPrecision(digits)).toExponential();
-  return value.toLocaleString("en", size >= 1e3 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
+  return [lowest, highest];
 }
 
-function tickText(value) {
-  const [scale, suffix] = [[1e6, "M"], [1e3, "k"]].find(([own]) => Math.abs(value) >= own) ?? [];
-  return scale && Math.abs(value) < 1e9 ? short(value / scale) + suffix : short(value);
+function formatTick(value) {
+  const magnitude = Math.abs(value);
+  if (magnitude >= 1e6 && magnitude < 1e9) return `${formatNumber(value / 1e6)}M`;
+  if (magnitude >= 1e3 && magnitude < 1e6) return `${formatNumber(value / 1e3)}k`;
+  return formatNumber(value);
 }
 
-function ticks(low, high, count, smallest = 0) {
-  const rough = (high - low) / count, power = 10 ** Math.floor(Math.log10(rough));
-  const step = Math.max([1, 2, 5, 10].find((n) => n * power >= rough) * power, smallest), first = Math.ceil(low / step);
-  return Array.from({ length: Math.min(Math.floor(high / step) - first + 1, 12) }, (_, n) => (first + n) * step || 0);
+// Returns about `count` round values from `low` to `high`.
+function linearTicks(low, high, count, minSpacing = 0) {
+  const roughSpacing = (high - low) / count;
+  const powerOfTen = 10 ** Math.floor(Math.log10(roughSpacing));
+  const factor = [1, 2, 5, 10].find((candidate) => candidate * powerOfTen >= roughSpacing);
+  const spacing = Math.max(factor * powerOfTen, minSpacing);
+  const first = Math.ceil(low / spacing);
+  const length = Math.min(Math.floor(high / spacing) - first + 1, MAX_TICKS);
+  return Array.from({ length }, (_, index) => (first + index) * spacing || 0); // never -0
 }
 
-// Axes in `host`. Gives the drawing, and the functions from values to its pixels.
-function axes(host, [x0, x1], [y0, y1], { across, isLog = false, whole = false, margin = 0.06 }) {
-  const width = host.clientWidth, height = 210, [left, right, top, bottom] = [46, width - 8, 8, height - 34];
-  const lift = isLog ? Math.log10 : (v) => v, flat = Math.abs(lift(y1)) * 0.05 || 0.5;
-  const span = lift(y1) - lift(y0), pad = span > 1e-9 * flat ? span * margin : flat;
-  const [low, high] = [lift(y0) - pad, lift(y1) + pad];
-  if (x0 === x1) [x0, x1] = [x0 - 1, x1 + 1];
-  const x = (v) => left + ((v - x0) / (x1 - x0)) * (right - left);
-  const y = (v) => bottom - ((lift(v) - low) / (high - low)) * (bottom - top);
-  const levels = !isLog ? ticks(low, high, 5) : high - low > 2 ? ticks(low, high, 5, 1).map((n) => 10 ** n)
-    : ticks(low, high, 5).map((n) => Number((10 ** n).toPrecision(3)));
-  const drawing = svg("svg", { width, height, role: "img" },
-    levels.map((v) => [
-      svg("line", { class: "rule", x1: left, x2: right, y1: y(v), y2: y(v) }),
-      svg("text", { x: left - 6, y: y(v) + 4, "text-anchor": "end" }, tickText(v))]),
-    ticks(x0, x1, width / 60, whole ? 1 : 0).map((v) => svg("text", { x: x(v), y: bottom + 16, "text-anchor": "middle" }, tickText(v))),
-    svg("text", { x: (left + right) / 2, y: height - 3, "text-anchor": "middle" }, across));
-  host.replaceChildren(drawing);
-  return { drawing, x, y, top, bottom };
+// `low` and `high` are exponents of ten.
+function logTicks(low, high) {
+  if (high - low > 2) return linearTicks(low, high, 5, 1).map((exponent) => 10 ** exponent);
+  return linearTicks(low, high, 5).map((exponent) => Number((10 ** exponent).toPrecision(3)));
 }
 
-// `describe` gets the pointer's place, and gives the tip's lines and the marks to draw.
-function onHover(host, drawing, describe) {
-  const tip = el("div", { class: "tip", role: "tooltip", hidden: "" }), marks = svg("g");
-  host.append(tip);
-  drawing.append(marks);
-  drawing.onpointermove = drawing.onpointerdown = (event) => {
-    const box = drawing.getBoundingClientRect(), px = event.clientX - box.left;
-    const [lines, shapes] = describe(px, event.clientY - box.top), isLeft = px < box.width / 2;
-    tip.replaceChildren(...lines);
-    marks.replaceChildren(...shapes);
-    tip.style.cssText = `top:${host.offsetTop}px;${isLeft ? "right:12px" : "left:60px"}`;
-    tip.hidden = false;
-  };
+// Draws axes in `container`. Returns the SVG element, and the functions from values to its pixels.
+function drawAxes(container, [xMin, xMax], [yMin, yMax], { xLabel, isLog = false, isIntegerX = false, margin = 0.06 }) {
+  const width = container.clientWidth;
+  const left = 46;
+  const right = width - 8;
+  const top = 8;
+  const bottom = CHART_HEIGHT - 34;
+
+  const scale = isLog ? Math.log10 : (value) => value;
+  const span = scale(yMax) - scale(yMin);
+  const paddingIfFlat = Math.abs(scale(yMax)) * 0.05 || 0.5;
+  const padding = span > 1e-9 * paddingIfFlat ? span * margin : paddingIfFlat;
+  const low = scale(yMin) - padding;
+  const high = scale(yMax) + padding;
+  if (xMin === xMax) {
+    xMin -= 1;
+    xMax += 1;
+  }
+  const xPixel = (value) => left + ((value - xMin) / (xMax - xMin)) * (right - left);
+  const yPixel = (value) => bottom - ((scale(value) - low) / (high - low)) * (bottom - top);
+
+  const drawing = svg("svg", { width, height: CHART_HEIGHT, role: "img" });
+  const yTicks = isLog ? logTicks(low, high) : linearTicks(low, high, 5);
+  for (const tick of yTicks) {
+    drawing.append(
+      svg("line", { class: "rule", x1: left, x2: right, y1: yPixel(tick), y2: yPixel(tick) }),
+      svg("text", { x: left - 6, y: yPixel(tick) + 4, "text-anchor": "end" }, formatTick(tick)),
+    );
+  }
+  for (const tick of linearTicks(xMin, xMax, width / 60, isIntegerX ? 1 : 0)) {
+    drawing.append(svg("text", { x: xPixel(tick), y: bottom + 16, "text-anchor": "middle" }, formatTick(tick)));
+  }
+  drawing.append(svg("text", { x: (left + right) / 2, y: CHART_HEIGHT - 3, "text-anchor": "middle" }, xLabel));
+  container.replaceChildren(drawing);
+  return { drawing, xPixel, yPixel, top, bottom };
+}
+
+// `describe` gets the pointer's position, and returns the tooltip's `content` and the `highlights` to draw.
+function addTooltip(container, drawing, describe) {
+  const tooltip = html("div", { class: "tip", role: "tooltip", hidden: "" });
+  const overlay = svg("g");
+  container.append(tooltip);
+  drawing.append(overlay);
+
+  function show(event) {
+    const box = drawing.getBoundingClientRect();
+    const pointerX = event.clientX - box.left;
+    const pointerY = event.clientY - box.top;
+    const { content, highlights } = describe(pointerX, pointerY);
+    tooltip.replaceChildren(...content);
+    overlay.replaceChildren(...highlights);
+    const otherSide = pointerX < box.width / 2 ? "right:12px" : "left:60px";
+    tooltip.style.cssText = `top:${container.offsetTop}px;${otherSide}`;
+    tooltip.hidden = false;
+  }
+
+  drawing.onpointermove = show;
+  drawing.onpointerdown = show;
   drawing.onpointerleave = (event) => {
     if (event.pointerType === "touch") return;
-    tip.hidden = true;
-    marks.replaceChildren();
+    tooltip.hidden = true;
+    overlay.replaceChildren();
   };
 }
 
-function drawLines(host, block, isLog) {
-  const lines = block.series.filter((line) => !chosen.get(`hide ${line.name}`) || block.series.length === 1)
-    .map((line) => ({ ...line, points: line.x.map((v, n) => [v, line.y[n]]).filter(([, v]) => v !== null && (!isLog || v > 0)) }))
-    .filter((line) => line.points.length);
-  const all = lines.flatMap((line) => line.points);
-  if (!all.length) return host.replaceChildren(el("p", {}, "Nothing to draw."));
-  const { drawing, x, y, top, bottom } = axes(host, extent(all.map(([v]) => v)), extent(all.map(([, v]) => v)),
-    { across: block.across, isLog, whole: true });
-  const dot = ([a, b], line, r, look = `fill:${colour(line.colour)}`) => svg("circle", { cx: x(a), cy: y(b), r, style: look });
-  for (const line of lines) {
-    const d = "M" + line.points.map(([a, b]) => `${x(a).toFixed(1)} ${y(b).toFixed(1)}`).join("L");
-    const stroke = `stroke:${colour(line.colour)}`;
-    drawing.append(svg("path", { d, class: line.faint ? "line faint" : "line", style: stroke }));
-    if (line.points.length <= 30 && !line.trend) drawing.append(...line.points.map((point) => dot(point, line, 2.2)));
-    if (line.best && (!isLog || line.best[1] > 0)) drawing.append(dot(line.best, line, 6, `fill:none;${stroke}`));
+// Returns the chart's series that the reader has not hidden, each with the `points` that can be drawn.
+function visibleLines(block, isLog) {
+  const lines = [];
+  for (const series of block.series) {
+    if (viewState.get(`hide ${series.name}`) && block.series.length > 1) continue;
+    const points = series.x
+      .map((x, index) => ({ x, y: series.y[index] }))
+      .filter((point) => point.y !== null && (!isLog || point.y > 0));
+    if (points.length) lines.push({ ...series, points });
   }
-  onHover(host, drawing, (px, py) => {
-    // Mostly by the horizontal distance, but where points crowd, the pointer can pick out a spike.
-    const distance = ([a, b]) => Math.max(Math.abs(x(a) - px), 3) * 1000 + Math.abs(y(b) - py);
-    const nearest = (points) => points.reduce((best, own) => (distance(own) < distance(best) ? own : best));
-    const real = lines.filter((line) => !line.trend), found = (real.length ? real : lines).map((line) => [line, nearest(line.points)]);
-    const [at] = nearest(found.map(([, point]) => point));
-    const near = found.filter(([, [a]]) => Math.abs(x(a) - x(at)) < 4).sort((a, b) => distance(a[1]) - distance(b[1]))
-      .slice(0, 8).sort((a, b) => b[1][1] - a[1][1]);
-    return [
-      [el("b", {}, `${block.across} ${short(at)}`), ...near.map(([line, [a, b]]) => el("div", {}, key(line.colour),
-        `${line.name}: ${short(b)}`, a !== at && ` at ${short(a)}`, line.best?.[0] === a && " (best)"))],
-      [svg("line", { class: "rule", x1: x(at), x2: x(at), y1: top, y2: bottom }), ...near.map(([line, point]) => dot(point, line, 4))]];
-  });
+  return lines;
 }
 
-function chart(block, later, again) {
-  const name = `log ${block.title} ${block.across}`, isLog = !!chosen.get(name), host = el("div", { class: "chart" });
-  const toggle = (own) => () => (chosen.set(own, !chosen.get(own)), again());
-  later(() => drawLines(host, block, isLog));
-  const legend = block.series.map((line) => el("button",
-    { "aria-pressed": !chosen.get(`hide ${line.name}`), onclick: toggle(`hide ${line.name}`) }, key(line.colour), line.name));
-  const isPlain = block.series.some((line) => line.trend) || (legend.length === 1 && block.across === "step");
+function dot(axes, point, line, radius, style = `fill:${colour(line.colour)}`) {
+  return svg("circle", { cx: axes.xPixel(point.x), cy: axes.yPixel(point.y), r: radius, style });
+}
+
+function drawLine(axes, line, isLog) {
+  const pixels = line.points.map(({ x, y }) => `${axes.xPixel(x).toFixed(1)} ${axes.yPixel(y).toFixed(1)}`);
+  const stroke = `stroke:${colour(line.colour)}`;
+  const className = line.faint ? "line faint" : "line";
+  axes.drawing.append(svg("path", { d: `M${pixels.join("L")}`, class: className, style: stroke }));
+  if (line.points.length <= MAX_POINTS_WITH_DOTS && !line.trend) {
+    axes.drawing.append(...line.points.map((point) => dot(axes, point, line, 2.2)));
+  }
+  if (line.best) {
+    const [x, y] = line.best;
+    if (!isLog || y > 0) axes.drawing.append(dot(axes, { x, y }, line, 6, `fill:none;${stroke}`));
+  }
+}
+
+// Returns the tooltip for the points that are nearest to the pointer.
+function describeLines(axes, lines, xLabel, pointerX, pointerY) {
+  // Mostly the horizontal distance; but where points crowd, the pointer can pick out a spike.
+  function distance(point) {
+    const horizontal = Math.abs(axes.xPixel(point.x) - pointerX);
+    const vertical = Math.abs(axes.yPixel(point.y) - pointerY);
+    return Math.max(horizontal, 3) * 1000 + vertical;
+  }
+  const nearest = (points) => points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+
+  const measuredLines = lines.filter((line) => !line.trend);
+  const describedLines = measuredLines.length ? measuredLines : lines;
+  const nearestOfEachLine = describedLines.map((line) => ({ ...nearest(line.points), line }));
+  const cursorX = nearest(nearestOfEachLine).x;
+  const cursorPixel = axes.xPixel(cursorX);
+  const points = nearestOfEachLine
+    .filter((point) => Math.abs(axes.xPixel(point.x) - cursorPixel) < 4)
+    .sort((a, b) => distance(a) - distance(b))
+    .slice(0, MAX_TOOLTIP_LINES)
+    .sort((a, b) => b.y - a.y);
+
+  const content = [html("b", {}, `${xLabel} ${formatNumber(cursorX)}`)];
+  const highlights = [svg("line", { class: "rule", x1: cursorPixel, x2: cursorPixel, y1: axes.top, y2: axes.bottom })];
+  for (const point of points) {
+    let text = `${point.line.name}: ${formatNumber(point.y)}`;
+    if (point.x !== cursorX) text += ` at ${formatNumber(point.x)}`;
+    if (point.line.best?.[0] === point.x) text += " (best)";
+    content.push(html("div", {}, colourSwatch(point.line.colour), text));
+    highlights.push(dot(axes, point, point.line, 4));
+  }
+  return { content, highlights };
+}
+
+function drawLineChart(container, block, isLog) {
+  const lines = visibleLines(block, isLog);
+  if (!lines.length) {
+    container.replaceChildren(html("p", {}, "Nothing to draw."));
+    return;
+  }
+  const points = lines.flatMap((line) => line.points);
+  const xRange = extent(points.map((point) => point.x));
+  const yRange = extent(points.map((point) => point.y));
+  const axes = drawAxes(container, xRange, yRange, { xLabel: block.across, isLog, isIntegerX: true });
+  for (const line of lines) drawLine(axes, line, isLog);
+  addTooltip(container, axes.drawing, (x, y) => describeLines(axes, lines, block.across, x, y));
+}
+
+function chartBlock(block, { afterLayout, rerender }) {
+  const toggle = (key) => () => {
+    viewState.set(key, !viewState.get(key));
+    rerender();
+  };
+  const logKey = `log ${block.title} ${block.across}`;
+  const isLog = Boolean(viewState.get(logKey));
+  const container = html("div", { class: "chart" });
+  afterLayout(() => drawLineChart(container, block, isLog));
+
+  const buttons = block.series.map((series) => {
+    const hideKey = `hide ${series.name}`;
+    const attributes = { "aria-pressed": !viewState.get(hideKey), onclick: toggle(hideKey) };
+    return html("button", attributes, colourSwatch(series.colour), series.name);
+  });
+  const showsOneValue = block.series.some((series) => series.trend) || (buttons.length === 1 && block.across === "step");
   return {
-    control: el("button", { "aria-pressed": isLog, title: "Logarithmic scale", onclick: toggle(name) }, "log"),
-    body: [host, !isPlain && el("div", { class: "legend" }, legend)],
+    control: html("button", { "aria-pressed": isLog, title: "Logarithmic scale", onclick: toggle(logKey) }, "log"),
+    body: [container, !showsOneValue && html("div", { class: "legend" }, buttons)],
   };
 }
 
-function histogram(block, later, again) {
-  const place = Math.min(chosen.get("histogram") ?? 0, block.options.length - 1), host = el("div", { class: "chart" });
-  const { low, high, counts } = block.options[place], edge = (n) => low + ((high - low) * n) / counts.length;
-  later(() => {
-    const { drawing, x, y } = axes(host, [low, high], [0, Math.max(...counts)], { across: "value", margin: 0 });
-    const bar = (n, look) => svg("rect", { x: x(edge(n)), width: Math.max(x(edge(1)) - x(low) - 1, 1), y: y(counts[n]), height: y(0) - y(counts[n]), style: look });
-    drawing.append(...counts.map((_, n) => bar(n, "fill:var(--c0)")));
-    onHover(host, drawing, (px) => {
-      const n = Math.max(counts.findLastIndex((_, own) => x(edge(own)) <= px), 0);
-      return [[el("b", {}, short(counts[n])), ` from ${short(edge(n), 3)} to ${short(edge(n + 1), 3)}`], [bar(n, "fill:var(--c1)")]];
-    });
+function drawHistogram(container, { low, high, counts }) {
+  const edge = (bin) => low + ((high - low) * bin) / counts.length;
+  const yRange = [0, Math.max(...counts)];
+  const { drawing, xPixel, yPixel } = drawAxes(container, [low, high], yRange, { xLabel: "value", margin: 0 });
+  const width = Math.max(xPixel(edge(1)) - xPixel(low) - 1, 1);
+
+  function bar(bin, style) {
+    const y = yPixel(counts[bin]);
+    return svg("rect", { x: xPixel(edge(bin)), width, y, height: yPixel(0) - y, style });
+  }
+
+  drawing.append(...counts.map((_, bin) => bar(bin, "fill:var(--c0)")));
+  addTooltip(container, drawing, (pointerX) => {
+    const bin = Math.max(counts.findLastIndex((_, index) => xPixel(edge(index)) <= pointerX), 0);
+    const range = ` from ${formatNumber(edge(bin), 3)} to ${formatNumber(edge(bin + 1), 3)}`;
+    return { content: [html("b", {}, formatNumber(counts[bin])), range], highlights: [bar(bin, "fill:var(--c1)")] };
   });
-  const control = el("select", { "aria-label": "Histogram", onchange: () => (chosen.set("histogram", control.selectedIndex), again()) },
-    block.options.map((own) => el("option", {}, own.name)));
-  control.selectedIndex = place;
-  return { control, body: [host] };
+}
+
+function histogramBlock(block, { afterLayout, rerender }) {
+  const selected = Math.min(viewState.get("histogram") ?? 0, block.options.length - 1);
+  const container = html("div", { class: "chart" });
+  afterLayout(() => drawHistogram(container, block.options[selected]));
+
+  const options = block.options.map((option) => html("option", {}, option.name));
+  const control = html("select", { "aria-label": "Histogram" }, options);
+  control.selectedIndex = selected;
+  control.onchange = () => {
+    viewState.set("histogram", control.selectedIndex);
+    rerender();
+  };
+  return { control, body: [container] };
 }

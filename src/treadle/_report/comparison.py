@@ -1,12 +1,12 @@
-"""A model before and after slimming, as rows of text."""
+"""A model's scores and costs before and after pruning (`slim`), as rows of text."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from treadle._report.blocks import score
+from treadle._report.blocks import format_score
 from treadle._run.text import amount
 
-_COSTS: dict[str, Any] = {
+# For each cost: its label, and the function that formats it.
+_COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
     "parameters": ("parameters", amount),
     "flops": ("FLOPs a sample", amount),
     "bytes": ("file size", lambda size: f"{amount(size)}B"),
@@ -14,13 +14,22 @@ _COSTS: dict[str, Any] = {
 }
 
 
-def comparison_rows(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[list[str]]:
+def comparison_rows(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> list[list[str]]:
+    """Return a row for each key of `before`: its label, the value before, the value after, and the change."""
     rows = []
     for key, old in before.items():
-        (name, show), new = _COSTS.get(key, (key, score)), after.get(key)
-        if old is None or new is None:
-            rows.append([name, *("-" if value is None else show(value) for value in (old, new)), ""])
-        else:
-            change = f"{new - old:+.4f}" if key not in _COSTS else f"x{new / old:.2f}" if old else ""
-            rows.append([name, show(old), show(new), change])
+        new = after.get(key)
+        label, format_value = _COSTS.get(key, (key, format_score))
+        old_text = "-" if old is None else format_value(old)
+        new_text = "-" if new is None else format_value(new)
+        rows.append([label, old_text, new_text, _change(key, old, new)])
     return rows
+
+
+def _change(key: str, old: float | None, new: float | None) -> str:
+    """Return the difference of a score, or the ratio of a cost."""
+    if old is None or new is None:
+        return ""
+    if key not in _COSTS:
+        return f"{new - old:+.4f}"
+    return f"x{new / old:.2f}" if old else ""

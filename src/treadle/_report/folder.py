@@ -1,4 +1,4 @@
-"""A run as its folder tells it."""
+"""Finding runs in folders, and reading what a report shows of each: its status, history, scores and timing."""
 
 import csv
 import json
@@ -8,156 +8,233 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypeVar
+
+from typing_extensions import TypedDict
 
 from treadle._logging.speed_advice import PHASES
+from treadle._report.settings import chosen_settings
+from treadle._run import names
 from treadle._run.lock import is_held
-from treadle._run.metadata import chosen_settings, last_seen, not_a_run, read_metadata
-from treadle._run.reading import DEEPEST, misfit, read_shaped, whole_lines
+from treadle._run.metadata import KILLED_REASON, last_seen, not_a_run, read_metadata
+from treadle._run.reading import MAX_DEPTH, complete_lines
+from treadle._run.validation import FiniteNumber, is_valid, read_validated
 from treadle.errors import RunError
 
+T = TypeVar("T")
 Row = dict[str, float]
+"""A row of `history.csv`, with its finite values alone. It has a `step` and an `epoch`."""
 
-_FINAL = {"split": str, "weights": str, "headline?": [str], "scores": dict, "caveats?": [str]}
+_MAX_HEADLINE_METRICS = 4
+_TIMING_TAIL_BYTES = 1000
+
+
+class FinalScores(TypedDict):
+    """The content of `scores.json`. Any further dict in it holds the scores of a baseline, under its label."""
+
+    split: str
+    weights: str
+    """The label of the weights that were scored, such as `best`."""
+    headline: NotRequired[list[str]]
+    scores: dict[str, Any]
+    caveats: NotRequired[list[str]]
 
 
 class RunFolder:
+    """A run as a reader sees it. It takes no lock, so the run may be in progress.
+
+    Args:
+        name: what to call the run. The default is its folder's name.
+    """
+
     def __init__(self, path: Path, name: str | None = None) -> None:
-        record = read_metadata(path)
-        if record is None:
+        metadata = read_metadata(path)
+        if metadata is None:
             raise not_a_run(path)
-        self.path, self.record, self.name = path, record, name or path.resolve().name
-        self.attempt: dict[str, Any] = record["attempts"][-1] if record["attempts"] else {}
-        self.status, self.reason = str(record.get("status")), str(record.get("reason") or "")
+        self.path = path
+        self.name = name or path.resolve().name
+        self.record = metadata
+        """The content of `run.json`."""
+        self.last_attempt: dict[str, Any] = metadata["attempts"][-1] if metadata["attempts"] else {}
+        self.status = str(metadata.get("status"))
+        self.reason = str(metadata.get("reason") or "")
         if self.status in ("running", "slimming") and not is_held(path):
-            self.status, self.reason = "killed", "killed without warning"
-        self.settings = chosen_settings(record)
+            self.status = "killed"
+            self.reason = KILLED_REASON
+        self.settings = chosen_settings(metadata)
         self.faults: dict[Path, str] = {}
         """Why each damaged file was left out."""
 
-    def read(self, name: str, shape: Any) -> dict[str, Any]:
-        """One of the files that a report can do without."""
+    def read_optional(self, name: str, schema: type[T]) -> T | None:
+        """Return the content of a JSON file, or None if it is missing or damaged. Damage is noted in `faults`."""
         path = self.path / name
+        if not path.exists():
+            return None
         try:
-            return read_shaped(path, shape) if path.exists() else {}
+            return read_validated(path, schema)
         except RunError as error:
             self.faults[path] = str(error)
-            return {}
+            return None
+
+    @cached_property
+    def set_names(self) -> list[str]:
+        """`train`, then the validation sets, then the same scored with the EMA."""
+        validation_sets = self.record["settings"].get("validation sets", [])
+        return ["train", *validation_sets, *(f"{name}_ema" for name in validation_sets)]
 
     @cached_property
     def history(self) -> list[Row]:
+        """The rows of `history.csv`, without those that are damaged."""
         rows: list[Row] = []
-        table = csv.reader(line.decode(errors="replace") for line in whole_lines(self.path / "history.csv"))
+        reader = csv.reader(line.decode(errors="replace") for line in complete_lines(self.path / "history.csv"))
         with suppress(csv.Error):
-            header = next(table, [])
-            for cells in table:
+            header = next(reader, [])
+            for cells in reader:
                 with suppress(ValueError):
                     row = {key: float(cell) for key, cell in zip(header, cells, strict=False) if cell}
                     row = {key: value for key, value in row.items() if math.isfinite(value)}
-                    rows += [row] * ({"step", "epoch"} <= row.keys())
+                    if "step" in row and "epoch" in row:
+                        rows.append(row)
         return rows
 
     @cached_property
     def best(self) -> dict[str, dict[str, Any]]:
-        """The record has them once an attempt has ended. Until then the history is ahead of it."""
+        """The best `value` of each monitored metric, with its `epoch` and `step`."""
+        # `run.json` has them once an attempt has ended. Until then the history is ahead of it.
         if self.status not in ("running", "killed") or "higher_is_better" not in self.record:
             return self.record.get("best", {})
-        found = {}
-        for name, is_higher in self.record["higher_is_better"].items():
-            if rows := [row for row in self.history if name in row]:
-                row = rows[[own[name] for own in rows].index((max if is_higher else min)(own[name] for own in rows))]
-                found[name] = {"value": row[name], "epoch": int(row["epoch"]), "step": int(row["step"])}
-        return found
+        best = {}
+        for metric, higher_is_better in self.record["higher_is_better"].items():
+            rows = [row for row in self.history if metric in row]
+            if rows:
+                values = [row[metric] for row in rows]
+                best_value = max(values) if higher_is_better else min(values)
+                row = rows[values.index(best_value)]
+                best[metric] = {"value": row[metric], "epoch": int(row["epoch"]), "step": int(row["step"])}
+        return best
 
     @cached_property
-    def final(self) -> dict[str, Any]:
-        """The command's scores, unless the run has gone on since."""
-        return self.read("scores.json", _FINAL) if self.status in ("finished", "stopped") else {}
+    def final_scores(self) -> FinalScores | None:
+        """The scores that the command wrote after training, unless the run has gone on since."""
+        if self.status not in ("finished", "stopped"):
+            return None
+        return self.read_optional("scores.json", FinalScores)
 
     @property
-    def headline(self) -> list[str]:
-        """The final scores that matter most."""
-        scores = self.final.get("scores", {})
-        plain = [
-            name for name, value in scores.items() if isinstance(value, float) and "/" not in name and name != "loss"
-        ]
-        return self.final.get("headline") or plain[:4]
+    def headline_metrics(self) -> list[str]:
+        """The names of the final scores that matter most."""
+        if not self.final_scores:
+            return []
+        if headline := self.final_scores.get("headline"):
+            return headline
+        overall = []
+        for metric, value in self.final_scores["scores"].items():
+            if isinstance(value, float) and "/" not in metric and metric != "loss":
+                overall.append(metric)
+        return overall[:_MAX_HEADLINE_METRICS]
 
     @property
-    def is_optimistic(self) -> bool:
-        """Whether the final scores are on the split that chose the weights."""
-        return self.final.get("split") == "val"
+    def optimism_note(self) -> str:
+        """What to put after a final score's name if it is from the split that chose the weights."""
+        is_optimistic = self.final_scores and self.final_scores["split"] == "val"
+        return " (optimistic)" if is_optimistic else ""
+
+    @property
+    def data_info(self) -> dict[str, Any]:
+        """What a recipe has stored about its data, such as the names of the classes."""
+        stored = self.record["info"].get("facts")
+        return stored if isinstance(stored, dict) else {}
 
     @property
     def findings(self) -> list[str]:
-        """What the command found in the data, and what else bears on the final scores."""
-        facts = self.record["info"].get("facts")
-        found = facts.get("findings") if isinstance(facts, dict) else None
-        return [*self.final.get("caveats", ()), *([] if misfit(found, [str]) else found or [])]
+        """What bears on the final scores, and then what the recipe found in the data."""
+        findings = []
+        if self.final_scores:
+            findings += self.final_scores.get("caveats", [])
+        if is_valid(self.data_info.get("findings"), list[str]):
+            findings += self.data_info["findings"]
+        return findings
 
     @property
-    def seconds(self) -> float:
-        """Of all attempts."""
+    def total_seconds(self) -> float:
+        """The time that all attempts took."""
         total = 0.0
         for attempt in self.record["attempts"]:
-            end: Any = (attempt["ended"] or attempt.get("last_seen")) if "ended" in attempt else last_seen(self.path)
+            end: Any = attempt.get("ended") or attempt.get("last_seen")
+            if "ended" not in attempt:  # it is still running, or was killed and has not been resumed
+                end = last_seen(self.path)
             with suppress(TypeError, ValueError, KeyError):
-                total += max(
-                    (datetime.fromisoformat(end) - datetime.fromisoformat(attempt["started"])).total_seconds(), 0
-                )
+                elapsed = datetime.fromisoformat(end) - datetime.fromisoformat(attempt["started"])
+                total += max(elapsed.total_seconds(), 0)
         return total
 
     @property
-    def phases(self) -> dict[str, float]:
-        """The latest attempt's seconds in each phase."""
-        with (
-            suppress(OSError, ValueError, LookupError, RecursionError),
-            (self.path / "timing.jsonl").open("rb") as file,
-        ):
-            file.seek(max(file.seek(0, os.SEEK_END) - 1000, 0))
-            last = json.loads(file.read().splitlines()[-1])
-            if not misfit(last, {f"{phase}_s": float for phase in PHASES}):
-                return {phase: max(last[f"{phase}_s"], 0) for phase in PHASES}
+    def phase_seconds(self) -> dict[str, float]:
+        """The last attempt's seconds in each phase, or nothing if `timing.jsonl` does not tell."""
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            with (self.path / "timing.jsonl").open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(size - _TIMING_TAIL_BYTES, 0))
+                totals = json.loads(file.read().splitlines()[-1])
+            seconds = {phase: totals[f"{phase}_s"] for phase in PHASES}
+            if is_valid(seconds, dict[str, FiniteNumber]):
+                return {phase: max(value, 0) for phase, value in seconds.items()}
         return {}
 
 
-def runs_under(folders: Sequence[Path], complain: Callable[[str], None]) -> list[Path]:
-    """Each folder that is a run, and the runs within the others."""
-    found = []
+def runs_under(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Path]:
+    """Return each folder that is a run, and the runs within the others, each once."""
+    runs = []
     for folder in folders:
-        own = sorted(_within(folder, complain))
-        if not own:
+        runs_in_folder = sorted(_find_runs(folder, warn))
+        if not runs_in_folder:
             raise RunError(f"{folder} {'holds no runs' if folder.exists() else 'does not exist'}.")
-        found += own
-    return list({path.resolve(): path for path in found}.values())
+        runs += runs_in_folder
+    return list({path.resolve(): path for path in runs}.values())
 
 
-def named(paths: Sequence[Path], complain: Callable[[str], None]) -> list[RunFolder]:
-    """By their paths from the folder that they share. Among several, one that cannot be read is left out."""
-    parents = [path.resolve().parent.parts for path in paths]  # on two drives they share nothing
-    shared = len(list(takewhile(lambda own: len(set(own)) == 1, zip(*parents, strict=False))))
+def named(paths: Sequence[Path], warn: Callable[[str], None]) -> list[RunFolder]:
+    """Open runs, and name each by its path from the folder that they share.
+
+    Among several, one that cannot be read is left out with a warning.
+    """
+    shared_depth = _shared_depth(paths)
     runs = []
     for path in paths:
+        name = Path(*path.resolve().parts[shared_depth:]).as_posix()
         try:
-            runs.append(RunFolder(path, Path(*path.resolve().parts[shared:]).as_posix()))
+            runs.append(RunFolder(path, name))
         except RunError as error:
             if len(paths) == 1:
                 raise
-            complain(f"Left out: {error}")
+            warn(f"Left out: {error}")
     if not runs:
         raise RunError("None of the runs can be read.")
     return runs
 
 
-def _within(folder: Path, complain: Callable[[str], None]) -> Iterator[Path]:
-    for place, inner, files in os.walk(folder):
-        if "run.json" in files:
-            inner.clear()
-            yield Path(place)
-        for own in (Path(place, name) for name in inner):
-            if own.is_symlink() and (own / "run.json").exists():
-                complain(f"Left out: {own} is a link. To include it, name it.")
-        is_deep = len(Path(place).parts) - len(folder.parts) >= DEEPEST
-        inner[:] = [name for name in inner if not name.startswith(".") and not is_deep]
+def _shared_depth(paths: Sequence[Path]) -> int:
+    """Return how many leading parts the paths' parents share. On two drives they share none."""
+    parents = [path.resolve().parent.parts for path in paths]
+    depth = 0
+    for parts in zip(*parents, strict=False):
+        if len(set(parts)) > 1:
+            break
+        depth += 1
+    return depth
+
+
+def _find_runs(folder: Path, warn: Callable[[str], None]) -> Iterator[Path]:
+    """Yield the runs in a folder, without entering runs, links or hidden folders."""
+    for root, subfolders, files in os.walk(folder):
+        if names.METADATA in files:
+            subfolders.clear()
+            yield Path(root)
+        for name in subfolders:
+            path = Path(root, name)
+            if path.is_symlink() and (path / names.METADATA).exists():
+                warn(f"Left out: {path} is a link. To include it, name it.")
+        if len(Path(root).parts) - len(folder.parts) >= MAX_DEPTH:
+            subfolders.clear()
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]

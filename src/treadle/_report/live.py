@@ -1,4 +1,4 @@
-"""Keeping a run's own report up to date, at a small share of its time."""
+"""Rewriting a run's `report.html` during training, at a small share of its time."""
 
 import time
 from contextlib import suppress
@@ -6,38 +6,50 @@ from functools import cached_property
 from pathlib import Path
 
 from treadle._logging.run_logger import RunLogger
+from treadle._report import single
 from treadle._report.curves import StepCurves
-from treadle._report.page import write_report
+from treadle._report.folder import RunFolder
+from treadle._report.page import NAME, write_page
 from treadle.errors import RunError
 
-_SOONEST, _LATEST, _COST = 3.0, 120.0, 0.005
+_MIN_INTERVAL_SECONDS = 3.0
+_MAX_INTERVAL_SECONDS = 120.0
+_SHARE_OF_TIME = 0.005
 
 
 class LiveReport:
+    """The report of a run in progress. The longer it takes to write, the less often it is due."""
+
     def __init__(self, folder: Path, logger: RunLogger) -> None:
-        self._folder, self._logger = folder, logger
-        self._written = time.monotonic()
-        self._due, self._pause, self._has_failed = self._written + _SOONEST, 0.0, False
+        self._folder = folder
+        self._logger = logger
+        self._written_at = time.monotonic()
+        self._due_at = self._written_at + _MIN_INTERVAL_SECONDS
+        self._longest_pause = 0.0
+        self._has_failed = False
 
     @cached_property
-    def _steps(self) -> StepCurves:
+    def _step_curves(self) -> StepCurves:
         return StepCurves(self._folder)
 
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due
+        return time.monotonic() >= self._due_at
 
     def write(self) -> None:
-        start = time.monotonic()
-        self._pause = max(self._pause, start - self._written)
+        """Write the report. This never raises, and only the first failure is logged."""
+        started_at = time.monotonic()
+        self._longest_pause = max(self._longest_pause, started_at - self._written_at)
         try:
             if self._logger.logs:
                 self._logger.logs.flush()
-            write_report(self._folder, self._steps, self._pause)
-            self._steps.keep()
+            page = single.page_of(RunFolder(self._folder), self._step_curves.read())
+            write_page(self._folder / NAME, page, follows=True, pause=self._longest_pause)
+            self._step_curves.write_cache()
         except Exception as error:  # a page must not cost a run
             with suppress(RunError):
                 if not self._has_failed:
                     self._logger.say(f"The report could not be written: {type(error).__name__}: {error}", "yellow")
             self._has_failed = True
-        self._written = time.monotonic()
-        self._due = self._written + min(max((self._written - start) / _COST, _SOONEST), _LATEST)
+        self._written_at = time.monotonic()
+        interval = (self._written_at - started_at) / _SHARE_OF_TIME
+        self._due_at = self._written_at + min(max(interval, _MIN_INTERVAL_SECONDS), _MAX_INTERVAL_SECONDS)

@@ -1,258 +1,260 @@
-"""The page of one run."""
+"""The report of one run. `page_of` lists its sections."""
 
 import base64
 import io
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+
+from typing_extensions import TypedDict
 
 from treadle._logging.speed_advice import PHASES
-from treadle._logging.terminal import class_columns
 from treadle._report import blocks
-from treadle._report.blocks import Block, interval, score, section, table, tile
-from treadle._report.comparison import comparison_rows
+from treadle._report.blocks import Block, Page, Series, Tile, format_score, section, shown, table, tile
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
+from treadle._report.history import history_points, metrics_to_chart, x_axis_of
+from treadle._report.score_blocks import score_blocks
 from treadle._run.names import PICTURE, matching
-from treadle._run.reading import NUMBER_OR_NONE, misfit, read_whole
+from treadle._run.reading import read_bytes
 from treadle._run.text import amount, duration, printable
+from treadle._run.validation import FiniteNumber
 from treadle.errors import RunError
 
-_MOST_CLASSES, _MOST_IN_A_MATRIX, _MOST_PICTURES, _PICTURE_BYTES, _MOST_HISTOGRAMS = 300, 100, 8, 1_400_000, 300
-_MOST_PIXELS = 50_000_000
-_MOST_FINDINGS, _LONGEST_FINDING = 50, 1000
+# These limits keep the page small, whatever the run's folder holds.
+_MAX_REASON_CHARACTERS = 4000
+_MAX_SCORE_TILES = 3
+_MAX_FINDINGS = 50
+_MAX_FINDING_CHARACTERS = 1000
+_MAX_STEP_CHARTS = 9
+_MAX_PARAM_GROUPS = 4
+_MAX_PICTURES = 8
+_MAX_BYTES_OF_ALL_PICTURES = 1_400_000
+_MAX_PIXELS = 50_000_000
+_MAX_HISTOGRAMS = 300
+_MAX_SETTINGS = 300
+_MAX_ATTEMPTS = 50
+_MAX_CHANGES = 50
+
+_MAX_BUCKETS_WITHOUT_TREND = 40
+_STEP_CHART_TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
+_MACHINE_KEYS = ("host", "platform", "device", "processes", "threads", "git")
 
 
-def page_of(run: RunFolder, steps: Envelope) -> Block:
-    record, last = run.record, run.history[-1] if run.history else {}
-    step, total = steps.buckets[-1][0] if steps.buckets else record.get("step", 0), record.get("total_steps")
-    facts = [run.settings.get("recipe"), f"step {step:,}{f' of {total:,}' if total else ''}"]
-    facts += [last and f"epoch {last['epoch']:.0f}", duration(run.seconds), run.attempt.get("host")]
+class _HardSample(TypedDict):
+    """An entry of `hardest.json`."""
+
+    name: object
+    loss: FiniteNumber | None
+
+
+class _StoredHistogram(TypedDict):
+    """An entry of `histograms.json`."""
+
+    edges: list[FiniteNumber]
+    counts: list[FiniteNumber]
+
+
+def page_of(run: RunFolder, steps: Envelope) -> Page:
+    """Return the page of a run. `steps` holds its `steps.jsonl`."""
     sections = [
         section("About these scores", [_findings(run)]),
         section("Curves", _history_charts(run)),
-        section("Each step", _step_charts(steps), _thinned(steps)),
-        section("Scores", [_final(run), _slimming(run), _by_class(run), *_matrices(run)]),
+        section("Each step", _step_charts(steps), _downsampling_note(steps)),
+        section("Scores", score_blocks(run)),
         section("Pictures", _pictures(run)),
-        section("Hardest samples", _hardest(run), "The highest losses. Look at these files: wrong labels end up here."),
+        section(
+            "Hardest samples",
+            _hardest_samples(run),
+            "The highest losses. Look at these files: wrong labels end up here.",
+        ),
         section("Histograms", _histograms(run)),
         section("Speed", [_speed(run)]),
         section("Settings", _settings(run)),
     ]
-    head = {"title": blocks.shown(run.name), "status": run.status, "reason": run.reason[:4000]}
-    return head | {
-        "facts": [blocks.shown(own) for own in facts if own],
+    return {
+        "title": shown(run.name),
+        "status": run.status,
+        "reason": run.reason[:_MAX_REASON_CHARACTERS],
+        "facts": _subtitle_parts(run, steps),
         "tiles": list(_tiles(run)),
         "sections": sections,
     }
 
 
-def _tiles(run: RunFolder) -> Iterator[Block]:
-    for name in run.headline[:3]:
-        span = interval(run.final["scores"], name)
-        label = f"{run.final['split']} {name}{' (optimistic)' * run.is_optimistic}"
-        yield tile(label, score(run.final["scores"].get(name)), span and f"95%: {span}")
-    for name, best in run.best.items():
-        yield tile(f"best {name}", score(best["value"]), f"epoch {best['epoch']}, step {best['step']:,}")
+def _subtitle_parts(run: RunFolder, steps: Envelope) -> list[str]:
+    step = steps.buckets[-1].last_step if steps.buckets else run.record.get("step", 0)
+    progress = f"step {step:,}"
+    if total_steps := run.record.get("total_steps"):
+        progress += f" of {total_steps:,}"
+    epoch = f"epoch {run.history[-1]['epoch']:.0f}" if run.history else None
+    parts = [run.settings.get("recipe"), progress, epoch, duration(run.total_seconds), run.last_attempt.get("host")]
+    return [shown(part) for part in parts if part]
+
+
+def _tiles(run: RunFolder) -> Iterator[Tile]:
+    if final := run.final_scores:
+        for metric in run.headline_metrics[:_MAX_SCORE_TILES]:
+            label = f"{final['split']} {metric}{run.optimism_note}"
+            interval = blocks.interval(final["scores"], metric)
+            yield tile(label, format_score(final["scores"].get(metric)), f"95%: {interval}" if interval else "")
+    for metric, best in run.best.items():
+        yield tile(f"best {metric}", format_score(best["value"]), f"epoch {best['epoch']}, step {best['step']:,}")
     if cost := run.record.get("model"):
-        is_all = cost["trained"] == cost["parameters"]
-        yield tile("parameters", amount(cost["parameters"]), "" if is_all else f"{amount(cost['trained'])} trained")
+        has_frozen = cost["trained"] != cost["parameters"]
+        yield tile("parameters", amount(cost["parameters"]), f"{amount(cost['trained'])} trained" if has_frozen else "")
         if cost.get("flops"):
             yield tile("FLOPs", amount(cost["flops"]), "one sample, forward")
         if cost.get("latency_s"):
-            yield tile("latency", f"{cost['latency_s'] * 1000:.3g} ms", f"one sample, on {run.attempt.get('device')}")
+            device = run.last_attempt.get("device")
+            yield tile("latency", f"{cost['latency_s'] * 1000:.3g} ms", f"one sample, on {device}")
 
 
 def _findings(run: RunFolder) -> Block | None:
-    items = [printable(text[:_LONGEST_FINDING]) for text in run.findings[:_MOST_FINDINGS]]
+    items = [printable(text[:_MAX_FINDING_CHARACTERS]) for text in run.findings[:_MAX_FINDINGS]]
     return {"kind": "notes", "title": "Findings about the data", "items": items} if items else None
 
 
 def _history_charts(run: RunFolder) -> Iterator[Block | None]:
-    across = blocks.counted_in([run])
-    for name in blocks.charted([run]):
+    """Yield a chart for each metric, with a line for each set."""
+    x_axis = x_axis_of([run])
+    for metric in metrics_to_chart([run]):
+        keys = [f"{set_name}/{metric}" for set_name in run.set_names]
+        keys.append(metric)  # a callback's value has no set
         lines = []
-        for colour, key in enumerate([*(f"{own}/{name}" for own in blocks.sets_of(run)), name]):
-            points, best = blocks.history_points(run.history, key, across), run.best.get(key)
-            mark = {"best": [best[across], best["value"]]} if best else {}
-            lines.append(blocks.series(key.removesuffix(f"/{name}"), points, colour, **mark))
-        yield blocks.chart(name, across, lines)
+        for colour, key in enumerate(keys):
+            line = blocks.series(key.removesuffix(f"/{metric}"), history_points(run.history, key, x_axis), colour)
+            if best := run.best.get(key):
+                line["best"] = [best[x_axis], best["value"]]
+            lines.append(line)
+        yield blocks.chart(metric, x_axis, lines)
 
 
 def _step_charts(steps: Envelope) -> Iterator[Block | None]:
+    """Yield a chart for each value that is logged at every step, the usual ones first."""
     names = [name for name in steps.names if not name.startswith("lr/")]
-    titles = {"lr": "learning rate", "grad_norm": "gradient norm"}
-    for name in sorted(names, key=lambda own: own not in ("loss", *titles))[:9]:
-        lines = [blocks.series(titles.get(name, name), steps.extremes(name), 0)]
+    names.sort(key=lambda name: name not in _STEP_CHART_TITLES)
+    for name in names[:_MAX_STEP_CHARTS]:
+        title = _STEP_CHART_TITLES.get(name, name)
         if name == "lr":
-            lines[0]["name"] = "group 0"
-            for other in [own for own in steps.names if own.startswith("lr/")]:
-                line = blocks.series(f"group {other[3:]}", steps.extremes(other), len(lines))
-                lines += [line] * all(line["y"] != own["y"] for own in lines)
-        elif len(steps.buckets) > 40:
-            lines = [lines[0] | {"faint": True}, blocks.series("mean", steps.means(name), 0, trend=True)]
-        yield blocks.chart(titles.get(name, name), "step", lines[:4])
+            lines = _learning_rate_lines(steps)
+        else:
+            lines = [blocks.series(title, steps.extremes(name), 0)]
+            if len(steps.buckets) > _MAX_BUCKETS_WITHOUT_TREND:
+                lines[0]["faint"] = True
+                mean = blocks.series("mean", steps.means(name), 0)
+                mean["trend"] = True
+                lines.append(mean)
+        yield blocks.chart(title, "step", lines)
 
 
-def _thinned(steps: Envelope) -> str:
-    return f"Of each {steps.width:,} steps the lowest and the highest are drawn, so no spike is lost." * (
-        steps.width > 1
-    )
+def _learning_rate_lines(steps: Envelope) -> list[Series]:
+    """Return a line for each parameter group whose learning rates differ from those of the groups before it."""
+    lines = [blocks.series("group 0", steps.extremes("lr"), 0)]
+    for name in steps.names:
+        if name.startswith("lr/"):
+            line = blocks.series(f"group {name.removeprefix('lr/')}", steps.extremes(name), len(lines))
+            if all(line["y"] != earlier["y"] for earlier in lines):
+                lines.append(line)
+    return lines[:_MAX_PARAM_GROUPS]
 
 
-def _final(run: RunFolder) -> Block | None:
-    if not run.final:
-        return None
-    scores, names = run.final["scores"], run.headline
-    rows = [[run.final["weights"], *(score(scores.get(name)) for name in names)]]
-    rows += [["its 95% interval", *(interval(scores, n) for n in names)]] * any(interval(scores, n) for n in names)
-    others = {label: own for label, own in run.final.items() if isinstance(own, dict) and own is not scores}
-    rows += [[label, *(score(own.get(name)) for name in names)] for label, own in others.items()]
-    return table(
-        f"{run.final['split']}, {score(scores.get('samples'))} samples", ["", *names], rows, numeric=True, wide=True
-    )
-
-
-def _slimming(run: RunFolder) -> Block | None:
-    figures = {"*": NUMBER_OR_NONE}
-    found = run.read("slim.json", {"before": figures, "after": figures}) if run.status == "finished" else {}
-    rows = comparison_rows(found["before"], found["after"]) if found else []
-    return table("Slimming", ["", "before", "after", "change"], rows, numeric=True)
-
-
-def _scored(run: RunFolder) -> tuple[str, Mapping[str, Any]]:
-    """The final scores; or else the last validation's, with the matrices that belong to it."""
-    if run.final:
-        return run.final["split"], run.final["scores"]
-    name = blocks.sets_of(run)[:2][-1]
-    row = next((row for row in reversed(run.history) if f"{name}/samples" in row), {"epoch": 0})
-    values = {**row, **run.read("matrices.json", dict)}
-    own = {key.removeprefix(f"{name}/"): value for key, value in values.items() if key.startswith(f"{name}/")}
-    return f"{name}, epoch {row['epoch']:.0f}", own
-
-
-def _columns(scores: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Those that have any value."""
-    columns = class_columns({key: None if misfit(value, float) else value for key, value in scores.items()})
-    return {metric: own for metric, own in columns.items() if any(value is not None for value in own.values())}
-
-
-def _by_class(run: RunFolder) -> Block | None:
-    where, scores = _scored(run)
-    columns = _columns(scores)
-    names = list(dict.fromkeys(name for column in columns.values() for name in column))
-    tops = [max(1, *(abs(value or 0) for value in column.values())) for column in columns.values()]
-    rows = [
-        [
-            name,
-            *(
-                (score(own.get(name)), (own.get(name) or 0) / top)
-                for own, top in zip(columns.values(), tops, strict=True)
-            ),
-        ]
-        for name in names[:_MOST_CLASSES]
-    ]
-    rows += [[f"and {len(names) - _MOST_CLASSES:,} more, in history.csv"]] * (len(names) > _MOST_CLASSES)
-    kind = "joint" if run.settings.get("recipe") in ("keypoints", "handpose") else "class"
-    return table(f"By {kind}: {where}", [kind, *columns], rows, numeric=True, sortable=True)
-
-
-def _matrices(run: RunFolder) -> Iterator[Block]:
-    (where, scores), facts = _scored(run), run.record["info"].get("facts")
-    for key, rows in scores.items():
-        is_small = isinstance(rows, list) and 0 < len(rows) <= _MOST_IN_A_MATRIX
-        if is_small and not misfit(rows, [[NUMBER_OR_NONE]]) and {*map(len, rows)} == {len(rows)}:
-            known = [run.record.get("labels", {}).get(key), isinstance(facts, dict) and facts.get("classes")]
-            known += [*map(list, _columns(scores).values()), range(len(rows))]
-            names = next(own for own in known if isinstance(own, (list, range)) and len(own) == len(rows))
-            yield {
-                "kind": "matrix",
-                "title": blocks.shown(f"{key}: {where}"),
-                "rows": rows,
-                "names": list(map(blocks.shown, names)),
-            }
+def _downsampling_note(steps: Envelope) -> str:
+    if steps.width == 1:
+        return ""
+    return f"Of each {steps.width:,} steps the lowest and the highest are drawn, so no spike is lost."
 
 
 def _pictures(run: RunFolder) -> Iterator[Block]:
-    folders = sorted(run.path.glob("pictures/*/"))
-    newest = [path for own in folders if (path := max(matching(own, "step-*", PICTURE), default=None))][:_MOST_PICTURES]
+    """Yield the newest picture of each name."""
+    newest = []
+    for folder in sorted(run.path.glob("pictures/*/")):
+        if paths := matching(folder, "step-*", PICTURE):
+            newest.append(paths[-1])
+    newest = newest[:_MAX_PICTURES]
     for path in newest:
         try:
-            content = _at_most(read_whole(path), _PICTURE_BYTES // len(newest))
-            title = f"{path.parent.name}, step {int(path.stem[5:15]):,}"
+            jpeg = _shrink_jpeg(read_bytes(path), _MAX_BYTES_OF_ALL_PICTURES // len(newest))
+            step = int(path.stem.split("-")[1])
         except (OSError, ValueError, SyntaxError, RunError) as error:
             run.faults[path] = f"{path} cannot be shown: {error}"
         else:
-            yield {"kind": "picture", "title": title, "jpeg": base64.b64encode(content).decode()}
+            title = f"{path.parent.name}, step {step:,}"
+            yield {"kind": "picture", "title": title, "jpeg": base64.b64encode(jpeg).decode()}
 
 
-def _at_most(jpeg: bytes, size: int) -> bytes:
-    while len(jpeg) > size:
+def _shrink_jpeg(jpeg: bytes, max_bytes: int) -> bytes:
+    """Halve the picture's sides until it fits."""
+    while len(jpeg) > max_bytes:
         # By its content Pillow would choose any of its readers, and that of EPS runs a program.
         from PIL.JpegImagePlugin import JpegImageFile
 
+        buffer = io.BytesIO()
         with JpegImageFile(io.BytesIO(jpeg)) as image:
-            if image.width * image.height > _MOST_PIXELS:
-                raise ValueError(f"it is over the limit of {_MOST_PIXELS:,} pixels")
-            image.reduce(2).save(out := io.BytesIO(), "JPEG", quality=85)
-        jpeg = out.getvalue()
+            if image.width * image.height > _MAX_PIXELS:
+                raise ValueError(f"it is over the limit of {_MAX_PIXELS:,} pixels")
+            image.reduce(2).save(buffer, "JPEG", quality=85)
+        jpeg = buffer.getvalue()
     return jpeg
 
 
-def _hardest(run: RunFolder) -> Iterator[Block | None]:
-    for name, samples in run.read("hardest.json", {"*": [{"name": object, "loss": NUMBER_OR_NONE}]}).items():
-        top = max((abs(own["loss"] or 0) for own in samples), default=0) or 1
-        rows = [
-            [own["name"], ("not finite", 1) if own["loss"] is None else (score(own["loss"]), own["loss"] / top)]
-            for own in samples
-        ]
-        yield table(blocks.shown(name), ["sample", "loss"], rows, numeric=True, short=True)
+def _hardest_samples(run: RunFolder) -> Iterator[Block | None]:
+    samples_by_set = run.read_optional("hardest.json", dict[str, list[_HardSample]]) or {}
+    for set_name, samples in samples_by_set.items():
+        full_bar = max((abs(sample["loss"] or 0) for sample in samples), default=0) or 1
+        rows = []
+        for sample in samples:
+            loss = sample["loss"]
+            cell = ("not finite", 1) if loss is None else (format_score(loss), loss / full_bar)
+            rows.append([sample["name"], cell])
+        yield table(shown(set_name), ["sample", "loss"], rows, numeric=True, short=True)
 
 
 def _histograms(run: RunFolder) -> Iterator[Block | None]:
-    sparse = run.path / "slimming/sparse"
-    source = RunFolder(sparse) if (sparse / "histograms.json").exists() else run
-    if named := source.read("histograms.json", {"*": {"edges": [float], "counts": [float]}}):
-        options = [
-            {"name": blocks.shown(name), "low": own["edges"][0], "high": own["edges"][-1], "counts": own["counts"]}
-            for name, own in list(named.items())[:_MOST_HISTOGRAMS]
-            if own["edges"]
-        ]
-        title = "BatchNorm's scales, |γ|" if "gamma" in named else "Latest"  # noqa: RUF001
-        yield {"kind": "histogram", "title": title + ", before the cut" * (source is not run), "options": options}
-    last = source.history[-1] if source.history else {}
-    rows = [[key.rpartition("/")[2], score(value)] for key, value in last.items() if key.startswith("gamma/cut/")]
+    """Yield the latest histograms and the pruning thresholds. A pruned run shows those of its sparsity training."""
+    sparse_folder = run.path / "slimming/sparse"
+    is_pruned = (sparse_folder / "histograms.json").exists()
+    source = RunFolder(sparse_folder) if is_pruned else run
+    if histograms := source.read_optional("histograms.json", dict[str, _StoredHistogram]):
+        options = []
+        for name, histogram in list(histograms.items())[:_MAX_HISTOGRAMS]:
+            if edges := histogram["edges"]:
+                options.append({"name": shown(name), "low": edges[0], "high": edges[-1], "counts": histogram["counts"]})
+        title = "BatchNorm's scales, |γ|" if "gamma" in histograms else "Latest"  # noqa: RUF001
+        if is_pruned:
+            title += ", before the cut"
+        yield {"kind": "histogram", "title": title, "options": options}
+
+    last_row = source.history[-1] if source.history else {}
+    rows = []
+    for key, threshold in last_row.items():
+        if key.startswith("gamma/cut/"):
+            rows.append([key.rpartition("/")[2], format_score(threshold)])
     yield table("Thresholds", ["share of the channels", "with a scale under"], rows, numeric=True)
 
 
 def _speed(run: RunFolder) -> Block | None:
-    if not sum((phases := run.phases).values()):
+    phase_seconds = run.phase_seconds
+    total = sum(phase_seconds.values())
+    if not total:
         return None
-    advice = next((own["advice"] for own in reversed(run.record["attempts"]) if "advice" in own), None)
-    parts = [[PHASES[name], seconds / sum(phases.values()), duration(seconds)] for name, seconds in phases.items()]
-    return {
-        "kind": "shares",
-        "title": "Where the time went",
-        "parts": parts,
-        "note": advice and f"Most likely to help: {advice}",
-    }
+    parts = [[PHASES[phase], seconds / total, duration(seconds)] for phase, seconds in phase_seconds.items()]
+    advice = next((attempt["advice"] for attempt in reversed(run.record["attempts"]) if "advice" in attempt), None)
+    note = f"Most likely to help: {advice}" if advice else None
+    return {"kind": "shares", "title": "Where the time went", "parts": parts, "note": note}
 
 
 def _settings(run: RunFolder) -> Iterator[Block | None]:
-    yield table("Settings", [], list(run.settings.items())[:300], columns=True)
-    machine = {
-        key: run.attempt[key]
-        for key in ("host", "platform", "device", "processes", "threads", "git")
-        if run.attempt.get(key)
-    }
-    yield table("Versions", [], [*run.attempt.get("versions", {}).items(), *machine.items()])
-    attempts = [
-        [
-            own.get("started", "")[:19].replace("T", " "),
-            own.get("from_step"),
-            own.get("to_step", ""),
-            own.get("status", run.status),
-        ]
-        for own in run.record["attempts"][-50:]
-    ]
+    yield table("Settings", [], list(run.settings.items())[:_MAX_SETTINGS], columns=True)
+
+    versions = list(run.last_attempt.get("versions", {}).items())
+    machine = [(key, run.last_attempt[key]) for key in _MACHINE_KEYS if run.last_attempt.get(key)]
+    yield table("Versions", [], versions + machine)
+
+    attempts = []
+    for attempt in run.record["attempts"][-_MAX_ATTEMPTS:]:
+        started = attempt.get("started", "")[: len("2000-01-01T00:00:00")].replace("T", " ")
+        status = attempt.get("status", run.status)
+        attempts.append([started, attempt.get("from_step"), attempt.get("to_step", ""), status])
     yield table("Attempts", ["started", "from step", "to step", "end"], attempts)
-    yield table("Changes", ["step", "change"], [[own["step"], own["change"]] for own in run.record["changes"][-50:]])
+
+    changes = [[change["step"], change["change"]] for change in run.record["changes"][-_MAX_CHANGES:]]
+    yield table("Changes", ["step", "change"], changes)

@@ -1,1 +1,4 @@
-"""The run folder and the terminal: what a run records and shows. Nothing here needs torch."""
+"""The run folder: `run.json`, the lock, atomic writes, safe reads, and which files are Treadle's to replace.
+
+Nothing here needs torch.
+"""

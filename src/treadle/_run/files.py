@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Atomic file writes, so that a kill or a full disk never leaves half a file; appending to logs; and strict JSON."""
 
 import json
 import math
@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle._run.guards import require_still_ours
-from treadle._run.reading import read_shaped
+from treadle._run.reading import parse_json, read_bytes
 from treadle.errors import RunError
 
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
-_WAITS = (0.01, 0.05, 0.2, 0.5, 1, 2)
+_RENAME_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
 
 @contextmanager
@@ -33,7 +33,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole."""
+    """Open a temporary file that atomically replaces `path` when the block ends without an error.
+
+    If `durable`, the file is also synced to the disk, so that it survives a power cut.
+    """
     partial = path.with_name(f".{path.name}{PARTIAL}")
     require_still_ours(path)
     with writing(path):
@@ -54,13 +57,14 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
 
 
 def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """In one piece, and with any folders that it needs."""
+    """Write a file atomically, and make any folders that it needs."""
     make_folder(path.parent)
     with replacing(path, durable=durable) as file:
         file.write(content)
 
 
 def make_folder(path: Path) -> None:
+    """Make a folder and its parents, unless it exists."""
     if not path.is_dir():
         require_still_ours(path)
         with writing(path):
@@ -68,17 +72,19 @@ def make_folder(path: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Windows refuses while another program, such as a virus scanner or `treadle runs`, has either of them open."""
+    """Rename `source`, replacing `target`."""
     require_still_ours(target)
-    for seconds in _WAITS if sys.platform == "win32" else ():
-        with suppress(PermissionError):
-            source.replace(target)
-            return
-        time.sleep(seconds)
+    # Windows refuses while another program, such as a virus scanner or `treadle runs`, has either of them open.
+    if sys.platform == "win32":
+        for seconds in _RENAME_RETRY_SECONDS:
+            with suppress(PermissionError):
+                source.replace(target)
+                return
+            time.sleep(seconds)
     source.replace(target)
 
 
-def sync_file(file: IO[Any]) -> None:
+def sync_file(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
 
@@ -99,8 +105,8 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and path.stat().st_nlink > 1:  # as after `cp -al`: its other name must keep its content
-            with replacing(path) as own, path.open("rb") as shared:
-                shutil.copyfileobj(shared, own)
+            with replacing(path) as copy, path.open("rb") as shared:
+                shutil.copyfileobj(shared, copy)
         file = path.open("ab")
         if size is not None:
             file.truncate(size if file.tell() >= size else 0)
@@ -109,19 +115,20 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of the files that a run can do without. If it is missing or damaged, it is empty."""
+    """Return the dict in an optional JSON file, or an empty one if the file is missing or damaged."""
     try:
-        return read_shaped(path, dict)
+        content = parse_json(read_bytes(path), path)
     except RunError:
         return {}
+    return content if isinstance(content, dict) else {}
 
 
-def to_json(value: Any, *, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null, and an unknown object its text."""
+def to_json(value: object, *, indent: int | None = None) -> str:
+    """Return strict JSON: a number that is not finite becomes null, and an unknown object its text."""
     try:
         return _encoder(indent).encode(value)
     except ValueError:
-        return json.dumps(_finite(value), indent=indent, default=str)
+        return json.dumps(_with_null_for_non_finite(value), indent=indent, default=str)
 
 
 @cache
@@ -129,9 +136,9 @@ def _encoder(indent: int | None) -> json.JSONEncoder:
     return json.JSONEncoder(indent=indent, allow_nan=False, default=str)
 
 
-def _finite(value: Any) -> Any:
+def _with_null_for_non_finite(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _with_null_for_non_finite(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_finite(item) for item in value]
+        return [_with_null_for_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

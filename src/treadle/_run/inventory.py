@@ -1,87 +1,99 @@
-"""`treadle-files.txt`: the files that a run has written, which are the only ones that it replaces or deletes.
+"""The inventory, `treadle-files.txt`: the files that a run has written, and so the only ones it may replace or delete.
 
 A line is added before its file takes its name, so whatever a kill leaves behind is listed. The lines are
-`wrote NAME MARK` and `removed NAME`. The mark is the start of a hash of the content, or `any`. The logs and `run.json`
-are not listed: a run does not start in a folder where their names are taken.
+`wrote NAME DIGEST` and `removed NAME`. The digest is the start of the content's SHA-256, or `any`. The logs and
+`run.json` are not listed: a run does not start in a folder where their names are taken.
 """
 
 import hashlib
-import math
-import re
 import threading
 from contextlib import suppress
 from pathlib import Path
 
-from treadle._run import names
-from treadle._run.files import open_to_append, read_json, sync_file, write_file, writing
+from treadle._run import format_1, names
+from treadle._run.files import open_to_append, sync_file, write_file, writing
 from treadle._run.guards import require_still_ours
-from treadle._run.reading import whole_lines
+from treadle._run.reading import complete_lines
 from treadle.errors import warn
 
-ANY_CONTENT = "any"
-_MARK_LENGTH = 16
+_ANY_CONTENT = "any"
+_DIGEST_LENGTH = 16
 _HEADING = "# Treadle replaces and deletes only the files that it has listed here.\n"
 
-of_locked_folders: dict[Path, "Inventory"] = {}
+shared_inventories: dict[Path, "Inventory"] = {}
+"""The inventory of each run whose lock this process holds."""
 
 
 def inventory_of(folder: Path) -> "Inventory":
-    """The one that all writers of a run share while it has the lock, or else one that is read now."""
-    return of_locked_folders.get(folder) or Inventory(folder)
+    """Return the inventory that all writers share while the run is locked, or else read it from the disk."""
+    return shared_inventories.get(folder) or Inventory(folder)
 
 
 class Inventory:
+    """Tells a run's own files from the user's, and writes and deletes files without touching the user's."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.path = folder / names.INVENTORY
-        self._marks: dict[str, set[str]] = {}
+        self._path = folder / names.INVENTORY
+        self._digests: dict[str, set[str]] = {}
+        """For each file's name, the digests of all that the run has written under it."""
         self._removed: set[str] = set()
         self._warned_of: set[Path] = set()
-        self._appending = threading.Lock()  # the checkpoint's writer has a thread of its own
-        if self.path.exists():
-            for line in whole_lines(self.path):
-                self._take_in(line.decode(errors="replace"))
+        self._append_lock = threading.Lock()  # the checkpoint writer has a thread of its own
+        if self._path.exists():
+            for line in complete_lines(self._path):
+                self._apply_line(line.decode(errors="replace"))
         elif names.is_run(folder):
-            self._marks = {self._name(path): {ANY_CONTENT} for path in _guess_files(folder)}
+            for path in format_1.guess_written_files(folder):
+                self._digests[self._name(path)] = {_ANY_CONTENT}
 
     def ever_wrote(self, path: Path, sha256: str | None = None) -> bool:
-        """Whether the run has at any time written this name; with this hash, if one is given."""
-        marks = self._marks.get(self._name(path), set())
-        return bool(marks if sha256 is None else marks & {ANY_CONTENT, sha256[:_MARK_LENGTH]})
+        """Return whether the run has at any time written this name; with this hash, if one is given."""
+        digests = self._digests.get(self._name(path), set())
+        if sha256 is None:
+            return bool(digests)
+        return _ANY_CONTENT in digests or sha256[:_DIGEST_LENGTH] in digests
 
-    def lists(self, path: Path) -> bool:
-        """Whether the run has written this name, and has not removed it since."""
+    def is_listed(self, path: Path) -> bool:
+        """Return whether the run has written this name, and has not removed it since."""
         return self.ever_wrote(path) and self._name(path) not in self._removed
 
     def owns(self, path: Path) -> bool:
-        """Whether there is a file, and it holds what the run wrote."""
-        if not self.lists(path) or not path.is_file():
+        """Return whether the file exists, and holds what the run wrote."""
+        if not self.is_listed(path) or not path.is_file():
             return False
-        if ANY_CONTENT in self._marks[self._name(path)]:
+        if _ANY_CONTENT in self._digests[self._name(path)]:
             return True
         with suppress(OSError), path.open("rb") as file:
             return self.ever_wrote(path, hashlib.file_digest(file, "sha256").hexdigest())
         return False
 
     def is_foreign(self, path: Path) -> bool:
+        """Return whether something is at `path` that the run did not write, or that was changed since."""
         return path.exists() and not self.owns(path)
 
-    def add(self, path: Path, sha256: str = ANY_CONTENT, *, durable: bool = True) -> None:
-        """Call this before the file takes its name."""
-        if not (self.lists(path) and sha256[:_MARK_LENGTH] in self._marks[self._name(path)]):
-            self._append(f"wrote {self._name(path)} {sha256[:_MARK_LENGTH]}\n", durable=durable)
+    def refuse_if_foreign(self, path: Path) -> None:
+        if self.is_foreign(path):
+            names.refuse_to_overwrite(self._folder, [path])
+
+    def add(self, path: Path, sha256: str = _ANY_CONTENT, *, durable: bool = True) -> None:
+        """List a file. Call this before the file takes its name."""
+        name = self._name(path)
+        digest = sha256[:_DIGEST_LENGTH]
+        if not (self.is_listed(path) and digest in self._digests[name]):
+            self._append(f"wrote {name} {digest}\n", durable=durable)
 
     def note_removed(self, path: Path) -> None:
         self._append(f"removed {self._name(path)}\n", durable=False)
 
     def write_result(self, path: Path, content: bytes, *, durable: bool = True) -> None:
-        """Write a file that stops being the run's once somebody changes it."""
-        names.refuse_to_overwrite(self._folder, [path] if self.is_foreign(path) else [])
+        """Write a file and list its hash, so that it stops being the run's once somebody changes it."""
+        self.refuse_if_foreign(path)
         self.add(path, hashlib.sha256(content).hexdigest(), durable=durable)
         write_file(path, content, durable=durable)
 
     def write_detail(self, path: Path, content: bytes) -> bool:
-        """Write a file that is rewritten often, and that a run can do without. Gives whether it was written."""
+        """Write a file that is rewritten often, and that a run can do without. Return whether it was written."""
         if self.is_foreign(path):
             if path not in self._warned_of:
                 self._warned_of.add(path)
@@ -100,55 +112,37 @@ class Inventory:
             self.note_removed(path)
 
     def create(self) -> None:
-        """Put the list on the disk, if it is not there. From then on the folder counts as a run."""
-        if not self.path.exists():
-            lines = [f"wrote {name} {mark}\n" for name, marks in self._marks.items() for mark in marks]
-            write_file(self.path, "".join([_HEADING, *lines]).encode(errors="replace"), durable=True)
+        """Write the inventory, if it is not on the disk yet. From then on the folder counts as a run."""
+        if self._path.exists():
+            return
+        lines = [_HEADING]
+        for name, digests in self._digests.items():
+            lines += [f"wrote {name} {digest}\n" for digest in digests]
+        write_file(self._path, "".join(lines).encode(errors="replace"), durable=True)
 
     def _append(self, line: str, *, durable: bool) -> None:
-        require_still_ours(self.path)
-        with self._appending, writing(self.path):
+        require_still_ours(self._path)
+        with self._append_lock, writing(self._path):
             self.create()
-            with self.path.open("rb") as file:
-                file.seek(max(self.path.stat().st_size - 1, 0))
-                is_cut_short = file.read() != b"\n"  # by a full disk or a power cut
-            with open_to_append(self.path) as log:
-                log.write(b"\n" * is_cut_short + line.encode())
+            separator = b"" if self._ends_with_newline() else b"\n"  # a full disk or a power cut may have cut it short
+            with open_to_append(self._path) as log:
+                log.write(separator + line.encode())
                 if durable:
                     sync_file(log)
-            self._take_in(line)
+            self._apply_line(line)
 
-    def _take_in(self, line: str) -> None:
+    def _ends_with_newline(self) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(max(self._path.stat().st_size - 1, 0))
+            return file.read() == b"\n"
+
+    def _apply_line(self, line: str) -> None:
         match line.split():
-            case ["wrote", name, mark]:
-                self._marks.setdefault(name, set()).add(mark)
+            case ["wrote", name, digest]:
+                self._digests.setdefault(name, set()).add(digest)
                 self._removed.discard(name)
             case ["removed", name]:
                 self._removed.add(name)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._folder).as_posix()
-
-
-def _guess_files(folder: Path) -> list[Path]:
-    """The files of a run that has no list, as in format 1. What is in doubt is left out."""
-    record = read_json(folder / "run.json")
-    has_ended = record.get("status") != "running" and isinstance(record.get("step"), int)
-    last_step = record["step"] if has_ended else math.inf
-
-    def reached(glob: str, pattern: re.Pattern[str]) -> list[Path]:
-        paths = names.matching(folder, glob, pattern)
-        return [path for path in paths if int(path.name.removeprefix("step-")[:10]) <= last_step]
-
-    found = [folder / name for name in names.DETAILS if (folder / name).exists()]
-    found += reached("pictures/*/step-*", names.PICTURE)
-    for name, keys in (("scores.json", {"split", "weights", "scores"}), ("slim.json", {"before", "after"})):
-        if keys <= read_json(folder / name).keys():
-            found.append(folder / name)
-    most_checkpoints = 2 if has_ended else 3  # a kill may have come before the oldest was pruned
-    for checkpoint in reached("checkpoints/step-*", names.CHECKPOINT)[-most_checkpoints:]:
-        found.append(checkpoint)
-        weights = read_json(checkpoint / "manifest.json").get("weights")
-        if isinstance(weights, dict):
-            found += [folder / "weights" / name for name in weights if names.WEIGHTS.fullmatch(name)]
-    return found

@@ -1,4 +1,4 @@
-"""One writer per run folder. The system frees the lock when its process dies, however it dies.
+"""The lock that allows one writer per run folder. The system frees the lock when its process dies, however it dies.
 
 A lock cannot keep its folder from being moved or removed, and some file systems have no locks, or only within one
 machine. So a writer also puts a random token into the folder, and looks for it before each write. The newest token
@@ -19,26 +19,27 @@ from treadle._run.files import make_folder, write_file, writing
 from treadle.errors import RunError
 
 # A record lock belongs to the process, which could take it twice, and drops it on closing any handle to the file.
-_held: dict[Path, "Lock"] = {}
-_held_guard = threading.Lock()
+_held_locks: dict[Path, "Lock"] = {}
+_held_locks_mutex = threading.Lock()
 
 
 def require_room_for_run(folder: Path, also_writes: Collection[str] = ()) -> None:
-    """Refuse a folder in which a run would write over somebody's files. This changes nothing.
+    """Raise `RunError` if a run in this folder would write over somebody's files. This changes nothing.
 
     `also_writes` names the files that the caller writes there, besides those of every run.
     """
     require_confined(folder)
-    if (folder / "sweep.json").exists() and not names.is_run(folder):
+    if (folder / names.SWEEP).exists() and not names.is_run(folder):
         raise RunError(f"{folder} is a sweep. Name another folder for the run.")
-    in_the_way = [] if names.is_run(folder) else names.in_the_way_of_a_new_run(folder)
+    conflicts = [] if names.is_run(folder) else names.conflicts_with_new_run(folder)
     if also_writes:
-        in_the_way += filter(inventory.inventory_of(folder).is_foreign, (folder / name for name in also_writes))
-    names.refuse_to_overwrite(folder, in_the_way)
+        run_inventory = inventory.inventory_of(folder)
+        conflicts += [folder / name for name in also_writes if run_inventory.is_foreign(folder / name)]
+    names.refuse_to_overwrite(folder, conflicts)
 
 
 class Lock:
-    """Makes the folder if need be, and holds it until `release`.
+    """Makes a run's folder if need be, and locks it until `release`. Raises `RunError` if it is in use.
 
     Args:
         also_writes: see `require_room_for_run`.
@@ -50,17 +51,18 @@ class Lock:
         self, folder: Path, *, also_writes: Collection[str] = (), around_fit: bool = False, for_run: bool = True
     ) -> None:
         self._folder = folder
-        self._path = folder.resolve() / "lock"
+        self._path = folder.resolve() / names.LOCK
         self._admits_fit = around_fit
         self._token = secrets.token_hex(16).encode()
-        self._is_signed = self._is_signing = False
-        self._checking = threading.RLock()
-        busy = RunError(f"{folder} is in use by a run that is still going. Wait for it, or name another folder.")
-        with _held_guard:
-            self._outer = _held.get(self._path)
-            if self._outer:
+        self._has_token = False
+        self._is_writing_token = False
+        self._check_mutex = threading.RLock()
+        busy_error = RunError(f"{folder} is in use by a run that is still going. Wait for it, or name another folder.")
+        with _held_locks_mutex:
+            self._outer = _held_locks.get(self._path)
+            if self._outer:  # this process holds the lock already
                 if not self._outer._admits_fit:
-                    raise busy
+                    raise busy_error
                 guards.require_still_ours(folder)
                 self._outer._admits_fit = False
                 return
@@ -71,60 +73,64 @@ class Lock:
             with writing(self._path):
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                take_lock(self._descriptor)
+                lock_file(self._descriptor)
                 has_locks = True
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     os.close(self._descriptor)
-                    raise busy from None
+                    raise busy_error from None
                 has_locks = False
-            _held[self._path] = self
+            _held_locks[self._path] = self
         try:
             self._file_status = os.fstat(self._descriptor)
-            self._has_file_ids = not self._is_another_file()  # some network file systems make them up at each call
+            # Some network file systems make up a file's id at each call.
+            self._has_file_ids = not self._lock_file_was_replaced()
             self._inventory = inventory.Inventory(folder) if for_run else None
             if self._inventory:
-                inventory.of_locked_folders[folder] = self._inventory
-            guards.checks[folder] = self._check
+                inventory.shared_inventories[folder] = self._inventory
+            guards.checks_by_folder[folder] = self._check_ownership
             if not has_locks:  # an older writer must stop before this one reads the newest checkpoint
-                self._check()
+                self._check_ownership()
         except BaseException:
             self.release()
             raise
 
     def release(self) -> None:
-        with _held_guard:
+        with _held_locks_mutex:
             if self._outer:
                 self._outer._admits_fit = True
                 return
-            guards.checks.pop(self._folder, None)
-            inventory.of_locked_folders.pop(self._folder, None)
-            _held.pop(self._path, None)
+            guards.checks_by_folder.pop(self._folder, None)
+            inventory.shared_inventories.pop(self._folder, None)
+            _held_locks.pop(self._path, None)
             os.close(self._descriptor)
 
-    def _check(self) -> None:
-        """Runs before each write. The token goes in before the first, so a start that is refused changes nothing."""
-        with self._checking:
-            if self._is_signing:  # those writes come by here too
-                return
-            if self._has_file_ids and self._is_another_file():
-                raise self._lost()
-            if not self._is_signed:
-                self._sign()
-            elif self._read_token() != self._token:
-                raise self._lost()
+    def _check_ownership(self) -> None:
+        """Raise `RunError` if the folder is no longer ours. This runs before each write.
 
-    def _sign(self) -> None:
-        if not (self._folder / "lock").exists():
-            raise self._lost()
-        self._is_signing = True
+        The token is written only before the first write, so a start that is refused changes nothing.
+        """
+        with self._check_mutex:
+            if self._is_writing_token:  # writing the token runs this check too
+                return
+            if self._has_file_ids and self._lock_file_was_replaced():
+                raise self._lost_folder_error()
+            if not self._has_token:
+                self._write_token()
+            elif self._read_token() != self._token:
+                raise self._lost_folder_error()
+
+    def _write_token(self) -> None:
+        if not (self._folder / names.LOCK).exists():
+            raise self._lost_folder_error()
+        self._is_writing_token = True
         try:
             write_file(self._folder / names.OWNER, self._token)
             if self._inventory:
                 self._inventory.create()
-            self._is_signed = True
+            self._has_token = True
         finally:
-            self._is_signing = False
+            self._is_writing_token = False
 
     def _read_token(self) -> bytes | None:
         path = self._folder / names.OWNER
@@ -136,14 +142,14 @@ class Lock:
         except OSError as error:
             raise RunError(f"Cannot read {path}: {error.strerror}. What was saved before is intact.") from None
 
-    def _is_another_file(self) -> bool:
-        """Whether the folder's `lock` is not the file that we hold, as in a copy that has taken the folder's place."""
+    def _lock_file_was_replaced(self) -> bool:
+        """Return whether the folder's `lock` is not the file that we hold, as when a copy has replaced the folder."""
         try:
-            return not os.path.samestat((self._folder / "lock").stat(), self._file_status)
+            return not os.path.samestat((self._folder / names.LOCK).stat(), self._file_status)
         except OSError:  # somebody may have deleted this one file, and the token still tells
             return False
 
-    def _lost(self) -> RunError:
+    def _lost_folder_error(self) -> RunError:
         cause = "was moved or removed, or another process has started a run there"
         if self._folder.resolve() != self._path.parent and not self._folder.is_absolute():
             cause = f"no longer leads to {self._path.parent}, as after a change of the working directory"
@@ -154,10 +160,10 @@ class Lock:
 
 
 def is_held(folder: Path) -> bool:
-    """Whether a process has the lock, without taking it. Where the system cannot tell, it may have."""
-    path = folder.resolve() / "lock"
-    with _held_guard:
-        if path in _held or sys.platform == "win32":
+    """Return whether a process holds the lock, without taking it. Return True where the system cannot tell."""
+    path = folder.resolve() / names.LOCK
+    with _held_locks_mutex:
+        if path in _held_locks or sys.platform == "win32":
             return True
         try:
             with path.open("rb") as file:
@@ -167,7 +173,8 @@ def is_held(folder: Path) -> bool:
     return False
 
 
-def take_lock(descriptor: int) -> None:
+def lock_file(descriptor: int) -> None:
+    """Lock an open file without waiting. Raise `OSError` if it is locked, or if the file system has no locks."""
     if sys.platform == "win32":
         import msvcrt
 

@@ -1,4 +1,4 @@
-"""The names that Treadle writes under in a run's folder, and the refusal of a folder where others have used them."""
+"""The names of the files in a run's folder, and the refusal of a folder in which the user's files have those names."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,15 +8,22 @@ from pathlib import Path
 from treadle._run.files import read_json
 from treadle.errors import RunError
 
+METADATA = "run.json"
+SWEEP = "sweep.json"
+LOCK = "lock"
 INVENTORY = "treadle-files.txt"
 OWNER = "treadle-owner.txt"
+"""Holds the token of the process that may write. See `lock.py`."""
 JOB = "treadle-job"
+"""A folder that ties the run to a SLURM or `torchrun` job. See `restarts.py`."""
 EVENTS = "events.out.tfevents.treadle"
 REPORT = "report.html"
 REPORT_START = b'<!doctype html>\n<html lang="en" data-treadle>'
+"""The first bytes of every report, by which it is told from a page of the user's."""
 
 LOGS = ("log.txt", "steps.jsonl", "timing.jsonl", "history.csv")
 DETAILS = ("curves.json", "matrices.json", "histograms.json", "hardest.json", "profile.json")
+"""Optional files that are rewritten during training."""
 TRACKERS = ("mlflow.json", "wandb.json")
 RESULTS = ("scores.json", "slim.json")
 """They are written after training, and describe the run as it was then."""
@@ -29,11 +36,11 @@ WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-\d+)?\.safetensors")
 PICTURE = re.compile(r"step-(?P<step>\d{10})(-\d+)?\.jpg")
 
 _TOKEN = re.compile(rb"[0-9a-f]{32}")
-_MOST_NAMED = 8
+_MAX_NAMES_IN_MESSAGE = 8
 
 
 def numbered(path: Path) -> Iterator[Path]:
-    """The path, and then without end the same with `-2`, `-3` and so on before its suffix."""
+    """Yield the path, and then without end the same with `-2`, `-3` and so on before its suffix."""
     yield path
     count = 2
     while True:
@@ -41,54 +48,56 @@ def numbered(path: Path) -> Iterator[Path]:
         count += 1
 
 
-def matching(folder: Path, glob: str, name: re.Pattern[str]) -> list[Path]:
-    return sorted(path for path in folder.glob(glob) if name.fullmatch(path.name))
+def matching(folder: Path, glob: str, pattern: re.Pattern[str]) -> list[Path]:
+    """Return the sorted paths that `glob` finds in the folder, and whose names match `pattern`."""
+    return sorted(path for path in folder.glob(glob) if pattern.fullmatch(path.name))
 
 
 def is_run(folder: Path) -> bool:
-    """Whether a run was ever started here. Its `run.json` may have been moved away."""
-    if (folder / INVENTORY).exists() or {"format", "attempts"} <= read_json(folder / "run.json").keys():
+    """Return whether a run was ever started here. Its `run.json` may have been moved away."""
+    if (folder / INVENTORY).exists() or {"format", "attempts"} <= read_json(folder / METADATA).keys():
         return True
-    marks_of_format_1 = ("steps.jsonl", "checkpoints", f"tensorboard/train/{EVENTS}")
-    return all((folder / name).exists() for name in marks_of_format_1)
+    files_of_format_1 = ("steps.jsonl", "checkpoints", f"tensorboard/train/{EVENTS}")
+    return all((folder / name).exists() for name in files_of_format_1)
 
 
 def is_foreign_page(path: Path) -> bool:
-    """Whether there is a file with something in it that is no report of Treadle's."""
+    """Return whether `path` is a folder, or a file that is neither empty nor a report of Treadle's."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(len(REPORT_START)) not in (b"", REPORT_START)
     return path.is_dir()
 
 
 def _is_foreign_token(path: Path) -> bool:
-    """A start that was killed may have left its token, and nothing else."""
+    """Return whether `path` holds anything but a lock's token, which is all that a killed start may have left."""
     with suppress(OSError), path.open("rb") as file:
         return not _TOKEN.fullmatch(file.read(100))
     return path.exists()
 
 
-def in_the_way_of_a_new_run(folder: Path) -> list[Path]:
-    """What lies under a name that any run writes. Other names within `weights/` and the like are free to stay."""
-    return [
-        *(folder / name for name in (*LOGS, *DETAILS, *TRACKERS) if (folder / name).exists()),
-        *(folder / name for name in FOLDERS if (folder / name).is_file()),
-        *([folder / REPORT] if is_foreign_page(folder / REPORT) else []),
-        *([folder / OWNER] if _is_foreign_token(folder / OWNER) else []),
-        *matching(folder, "checkpoints/step-*", CHECKPOINT),
-        *matching(folder, "weights/step-*", WEIGHTS),
-        *matching(folder, "pictures/*/step-*", PICTURE),
-        *folder.glob(f"tensorboard/*/{EVENTS}"),
-    ]
+def conflicts_with_new_run(folder: Path) -> list[Path]:
+    """Return the paths that a new run would write over. Other names within `weights/` and the like may stay."""
+    conflicts = [folder / name for name in (*LOGS, *DETAILS, *TRACKERS) if (folder / name).exists()]
+    conflicts += [folder / name for name in FOLDERS if (folder / name).is_file()]
+    if is_foreign_page(folder / REPORT):
+        conflicts.append(folder / REPORT)
+    if _is_foreign_token(folder / OWNER):
+        conflicts.append(folder / OWNER)
+    conflicts += matching(folder, "checkpoints/step-*", CHECKPOINT)
+    conflicts += matching(folder, "weights/step-*", WEIGHTS)
+    conflicts += matching(folder, "pictures/*/step-*", PICTURE)
+    conflicts += folder.glob(f"tensorboard/*/{EVENTS}")
+    return conflicts
 
 
 def refuse_to_overwrite(folder: Path, paths: Iterable[Path]) -> None:
-    """Raise if there are any `paths`."""
+    """Raise a `RunError` that lists the `paths`, if there are any."""
     names = [path.relative_to(folder).as_posix() for path in paths]
     if not names:
         return
-    listed = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED} more"
+    listed = ", ".join(names[:_MAX_NAMES_IN_MESSAGE])
+    if len(names) > _MAX_NAMES_IN_MESSAGE:
+        listed += f" and {len(names) - _MAX_NAMES_IN_MESSAGE} more"
     raise RunError(
         f"{folder} holds files that Treadle did not write there, under names that it needs: {listed}. "
         "Nothing was changed. Name another folder, or move those files away."

@@ -1,4 +1,4 @@
-"""What a command writes where the user says: predictions, pictures, charts, pages and ONNX files.
+"""Writing a command's outputs (predictions, pictures, charts, pages, ONNX files) without overwriting the user's files.
 
 Beside each output lies a hidden record, `.NAME.treadle`, with the hash of each of its files. A file is Treadle's while
 it has that hash. Only such files are replaced or deleted, and they are never taken for data.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from treadle._run import names
 from treadle._run.files import make_folder, replacing, write_file
-from treadle._run.reading import whole_lines
+from treadle._run.reading import complete_lines
 from treadle.errors import RunError, SettingError
 
 PREDICTED = ".treadle-predictions"
@@ -23,30 +23,39 @@ RECORD_SUFFIX = ".treadle"
 STAGING_SUFFIX = ".treadle-partial"
 
 _RECORD_LINE = re.compile(rb'([0-9a-f]{64}) (".+")\n')
-_OF_A_RUN = {
+_NAMES_IN_A_RUN = {
     *names.FOLDERS,
     *names.COMMAND_FOLDERS,
     *names.LOGS,
     *names.DETAILS,
     *names.RESULTS,
-    *(names.INVENTORY, names.OWNER, names.REPORT, "run.json", "lock"),
+    names.INVENTORY,
+    names.OWNER,
+    names.REPORT,
+    names.METADATA,
+    names.LOCK,
 }
-_DEEPEST_LOOK = 4
+_MAX_SEARCH_DEPTH = 4
 
 
 def record_path(folder: Path, output: str) -> Path:
     return folder / f".{output}{RECORD_SUFFIX}"
 
 
-def recorded(record: Path) -> Iterator[tuple[str, str]]:
-    """Each file's name within the record's folder, and its hash. A stranger's record names nothing outside."""
+def read_record(record: Path) -> Iterator[tuple[str, str]]:
+    """Yield the name and the hash of each file in a record. Names that lead out of its folder are skipped."""
     with suppress(RunError):
-        for line in whole_lines(record):
+        for line in complete_lines(record):
             with suppress(ValueError):
                 if match := _RECORD_LINE.fullmatch(line):
                     name = json.loads(match[2])
-                    if not Path(name).anchor and ".." not in Path(name).parts and "\0" not in name:
+                    if _stays_inside(name):
                         yield name, match[1].decode()
+
+
+def _stays_inside(name: str) -> bool:
+    path = Path(name)
+    return not path.anchor and ".." not in path.parts and "\0" not in name
 
 
 def write_record(record: Path, hashes: Iterable[tuple[str, str]]) -> None:
@@ -55,12 +64,13 @@ def write_record(record: Path, hashes: Iterable[tuple[str, str]]) -> None:
 
 
 def is_plain_file(folder: Path, name: str) -> bool:
-    """Whether it is a file that is reached by no link within the folder."""
-    steps = (Path(name), *Path(name).parents[:-1])
-    return (folder / name).is_file() and not any((folder / step).is_symlink() for step in steps)
+    """Return whether `name` is a file in the folder, and neither it nor a subfolder on its way is a link."""
+    file_and_parents = (Path(name), *Path(name).parents[:-1])
+    return (folder / name).is_file() and not any((folder / path).is_symlink() for path in file_and_parents)
 
 
-def hash_of(folder: Path, name: str) -> str | None:
+def file_hash(folder: Path, name: str) -> str | None:
+    """Return the SHA-256 of a file, or None if it is missing, unreadable or behind a link."""
     with suppress(OSError):
         if is_plain_file(folder, name):
             with (folder / name).open("rb") as file:
@@ -68,23 +78,25 @@ def hash_of(folder: Path, name: str) -> str | None:
     return None
 
 
-def unedited(folder: Path, wanted: Iterable[str]) -> set[str]:
-    """Those of the names whose files hold what some output in the folder wrote."""
-    candidates = set(wanted)
-    return {
-        name
-        for record in (folder.glob(f".*{RECORD_SUFFIX}") if candidates else ())
-        for name, sha256 in recorded(record)
-        if name in candidates and hash_of(folder, name) == sha256
-    }
+def unedited(folder: Path, file_names: Iterable[str]) -> set[str]:
+    """Return those of the names whose files still hold what Treadle wrote there as an output."""
+    candidates = set(file_names)
+    if not candidates:
+        return set()
+    unedited_names = set()
+    for record in folder.glob(f".*{RECORD_SUFFIX}"):
+        for name, sha256 in read_record(record):
+            if name in candidates and file_hash(folder, name) == sha256:
+                unedited_names.add(name)
+    return unedited_names
 
 
-def require_free(folder: Path, wanted: Iterable[str]) -> None:
-    """Refuse unless each name is unused, or is that of an empty file or of an unedited output."""
-    taken = [name for name in wanted if _holds_something(folder / name)]
-    ours = unedited(folder, taken)
-    for name in taken:
-        if name not in ours:
+def require_writable_names(folder: Path, file_names: Iterable[str]) -> None:
+    """Raise `SettingError` unless each name is unused, or is that of an empty file or of an unedited output."""
+    existing = [name for name in file_names if _holds_something(folder / name)]
+    output_names = unedited(folder, existing)
+    for name in existing:
+        if name not in output_names:
             raise SettingError(
                 f"This would overwrite {folder / name}, which Treadle did not write, or which was changed since. "
                 "Move it away, or name another place."
@@ -92,7 +104,8 @@ def require_free(folder: Path, wanted: Iterable[str]) -> None:
 
 
 def require_replaceable(path: Path) -> None:
-    require_free(path.parent, [path.name])
+    """Raise `SettingError` if writing to `path` would overwrite a file of the user's."""
+    require_writable_names(path.parent, [path.name])
 
 
 def write_output(path: Path, content: bytes) -> None:
@@ -100,42 +113,48 @@ def write_output(path: Path, content: bytes) -> None:
     require_replaceable(path)
     make_folder(path.parent)
     record = record_path(path.parent, path.name)
-    new = (path.name, hashlib.sha256(content).hexdigest())
-    write_record(record, [*recorded(record), new])
+    new_entry = (path.name, hashlib.sha256(content).hexdigest())
+    write_record(record, [*read_record(record), new_entry])
     write_file(path, content, durable=True)
-    write_record(record, [new])
+    write_record(record, [new_entry])
 
 
-def without_outputs(folder: Path, listed: Sequence[str]) -> list[str]:
-    """A folder's names, without the outputs, runs and sweeps in it, and the folders that hold nothing else."""
-    return list(_not_outputs(folder, listed, 0))
+def without_outputs(folder: Path, entries: Sequence[str]) -> list[str]:
+    """Return a folder's `entries` without its outputs, runs and sweeps, and subfolders that hold nothing else."""
+    return list(_not_outputs(folder, entries, 0))
 
 
-def _not_outputs(folder: Path, listed: Sequence[str], depth: int) -> Iterator[str]:
-    ours = unedited(folder, listed) if any(name.endswith(RECORD_SUFFIX) for name in listed) else set()
-    if _is_run(listed):
-        ours |= _OF_A_RUN
-    for name in listed:
-        if name not in ours and (name.startswith(".") or not _is_output_folder(folder / name, depth)):
+def _not_outputs(folder: Path, entries: Sequence[str], depth: int) -> Iterator[str]:
+    has_records = any(name.endswith(RECORD_SUFFIX) for name in entries)
+    output_names = unedited(folder, entries) if has_records else set()
+    if _lists_a_run(entries):
+        output_names |= _NAMES_IN_A_RUN
+    for name in entries:
+        if name in output_names:
+            continue
+        if name.startswith(".") or not _is_output_folder(folder / name, depth):
             yield name
 
 
 def _is_output_folder(path: Path, depth: int) -> bool:
     try:
-        listed = os.listdir(path)  # noqa: PTH208
+        entries = os.listdir(path)  # noqa: PTH208
     except OSError:  # a file, or a folder whose reader will name the cause
         return False
-    if PREDICTED in listed or _is_run(listed) or {"sweep.json", "lock"} <= set(listed):
+    if PREDICTED in entries or _lists_a_run(entries) or {names.SWEEP, names.LOCK} <= set(entries):
         return True
-    has_content = any(not name.startswith(".") or name.endswith(STAGING_SUFFIX) for name in listed)
-    if not has_content or depth == _DEEPEST_LOOK:
+    has_content = any(not name.startswith(".") or name.endswith(STAGING_SUFFIX) for name in entries)
+    if not has_content or depth == _MAX_SEARCH_DEPTH:
         return False
-    return all(name.startswith(".") for name in _not_outputs(path, listed, depth + 1))
+    return all(name.startswith(".") for name in _not_outputs(path, entries, depth + 1))
 
 
-def _is_run(listed: Sequence[str]) -> bool:
-    return names.INVENTORY in listed or ("run.json" in listed and "log.txt" in listed)
+def _lists_a_run(entries: Sequence[str]) -> bool:
+    return names.INVENTORY in entries or (names.METADATA in entries and "log.txt" in entries)
 
 
 def _holds_something(path: Path) -> bool:
-    return path.is_symlink() or (path.exists() and (not path.is_file() or path.stat().st_size > 0))
+    """Return whether anything but an empty file is at `path`."""
+    if path.is_symlink():
+        return True
+    return path.exists() and (not path.is_file() or path.stat().st_size > 0)

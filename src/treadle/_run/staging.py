@@ -1,6 +1,6 @@
-"""An output of several files that takes long to make.
+"""Staging an output of several files that takes long to make, such as predictions, so that it can resume.
 
-It grows in a hidden folder beside its place, where it survives a kill. Once it is whole, the files of the output
+It grows in a hidden folder beside its destination, where it survives a kill. Once it is whole, the files of the output
 before it are deleted, and only then are the new ones moved in. So old and new files never lie side by side.
 """
 
@@ -10,6 +10,9 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from typing_extensions import TypedDict
 
 from treadle._run import outputs
 from treadle._run.confinement import require_plain
@@ -25,11 +28,19 @@ from treadle._run.files import (
     write_file,
     writing,
 )
-from treadle._run.lock import take_lock
-from treadle._run.reading import COUNT, misfit
+from treadle._run.lock import lock_file
+from treadle._run.validation import Count, is_valid
 from treadle.errors import RunError, SettingError
 
-_PROGRESS = {"identity": str, "done": COUNT, "sizes": {"*": COUNT}}
+
+class _Progress(TypedDict):
+    """The content of `progress.json`."""
+
+    identity: str
+    """Stands for all that determines the output. Only an attempt with the same identity may resume."""
+    done: Count
+    sizes: dict[str, Count]
+    """The size of each file that is appended to."""
 
 
 class Staging:
@@ -40,21 +51,21 @@ class Staging:
         self.path = folder / f".{name}{outputs.STAGING_SUFFIX}"
         self.files = self.path / "files"
         self.done = 0
-        """The samples whose results are safely written."""
-        self._whole = self.path / "whole"
+        """The number of samples whose results are safely written."""
+        self._complete_files = self.path / "whole"
         self._progress = self.path / "progress.json"
         self._record = outputs.record_path(folder, name)
         self._identity = ""
         self._sizes: dict[str, int] = {}
-        self._lock: int | None = None
+        self._lock_descriptor: int | None = None
 
-    def require_room(self, wanted: Collection[str]) -> None:
-        """Refuse if the names are taken, or if the user has edited the output before this one. This changes nothing."""
-        subfolders = {parent for name in wanted for parent in Path(name).parents[:-1]}
-        for path in (self.folder / subfolder for subfolder in sorted(subfolders)):
+    def require_room(self, file_names: Collection[str]) -> None:
+        """Raise `SettingError` if the names are taken, or the user has edited the previous output. Change nothing."""
+        for subfolder in sorted(_subfolders_of(file_names)):
+            path = self.folder / subfolder
             if path.is_symlink() or path.is_file():
                 raise SettingError(f"{path} is a file or a link, where a folder is needed. Name another --out.")
-        outputs.require_free(self.folder, dict.fromkeys([*wanted, *self._former_files()]))
+        outputs.require_writable_names(self.folder, dict.fromkeys([*file_names, *self._previous_files()]))
 
     def begin(self, identity: str = "") -> None:
         """Take the lock. Keep what an earlier attempt wrote if that had the same identity, or else start anew."""
@@ -64,19 +75,20 @@ class Staging:
         self._identity = identity
         progress = read_json(self._progress)
         with writing(self.path):
-            if self._can_go_on(progress):
+            if self._can_resume(progress):
                 self.done = progress["done"]
                 self._sizes = progress["sizes"]
             else:
                 self._progress.unlink(missing_ok=True)
-                for folder in filter(Path.exists, (self.files, self._whole)):
-                    shutil.rmtree(folder)
+                for folder in (self.files, self._complete_files):
+                    if folder.exists():
+                        shutil.rmtree(folder)
                 self.files.mkdir()
 
     @property
     def is_whole(self) -> bool:
-        """Whether an attempt was ended while it moved the files in."""
-        return self._whole.is_dir()
+        """Whether all files are made, and an earlier attempt was ended while it moved them to their destination."""
+        return self._complete_files.is_dir()
 
     @property
     def appended_bytes(self) -> int:
@@ -94,27 +106,29 @@ class Staging:
         self.done = done
 
     def publish(self) -> None:
+        """Delete the previous output, and move the staged files to their destination."""
         with writing(self.folder):
             if not self.is_whole:
-                new = list(_files_in(self.files))
-                self.require_room(new)
-                self._remove(dict.fromkeys([*reversed(new), *reversed(self._former_files())]))
-                outputs.write_record(self._record, ((name, outputs.hash_of(self.files, name) or "") for name in new))
-                rename(self.files, self._whole)
-            waiting = list(_files_in(self._whole))
-            self.require_room(waiting)
-            for name in waiting:
+                staged = list(_files_in(self.files))
+                self.require_room(staged)
+                self._remove(dict.fromkeys([*reversed(staged), *reversed(self._previous_files())]))
+                hashes = ((name, outputs.file_hash(self.files, name) or "") for name in staged)
+                outputs.write_record(self._record, hashes)
+                rename(self.files, self._complete_files)
+            pending = list(_files_in(self._complete_files))
+            self.require_room(pending)
+            for name in pending:
                 make_folder((self.folder / name).parent)
-                rename(self._whole / name, self.folder / name)
+                rename(self._complete_files / name, self.folder / name)
             sync_folder(self.folder)
             self._progress.unlink(missing_ok=True)
         self.done = 0
 
     def close(self) -> None:
-        """Release the lock. The hidden folder stays only if there is something to go on from."""
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        """Release the lock. The hidden folder stays only if there is something to resume."""
+        if self._lock_descriptor is not None:
+            os.close(self._lock_descriptor)
+            self._lock_descriptor = None
             if not self.done:
                 shutil.rmtree(self.path, ignore_errors=True)
 
@@ -122,40 +136,48 @@ class Staging:
         with writing(self.path):
             descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            take_lock(descriptor)
+            lock_file(descriptor)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
                 os.close(descriptor)
                 raise RunError(
                     f"Another command is writing this output in {self.folder}. Wait for it, or name another --out."
                 ) from None
-        self._lock = descriptor
+        self._lock_descriptor = descriptor
 
-    def _can_go_on(self, progress: Mapping[str, object]) -> bool:
-        if misfit(progress, _PROGRESS) or progress["identity"] != self._identity:
+    def _can_resume(self, progress: Mapping[str, Any]) -> bool:
+        if not is_valid(progress, _Progress) or progress["identity"] != self._identity:
             return False
-        sizes = progress["sizes"]
-        assert isinstance(sizes, dict)
-        found = {path.name: path.stat().st_size for path in self.files.glob("*")}
-        return self.is_whole or all(found.get(name, -1) >= size for name, size in sizes.items())
+        sizes_on_disk = {path.name: path.stat().st_size for path in self.files.glob("*")}
+        return self.is_whole or all(sizes_on_disk.get(name, -1) >= size for name, size in progress["sizes"].items())
 
-    def _former_files(self) -> list[str]:
-        return [name for name, _ in outputs.recorded(self._record)]
+    def _previous_files(self) -> list[str]:
+        return [name for name, _ in outputs.read_record(self._record)]
 
     def _remove(self, files: Collection[str]) -> None:
-        """With the folders that this leaves empty. `require_room` has seen that none of them is the user's."""
+        """Delete files, and the folders that this leaves empty. `require_room` has seen that none is the user's."""
         files = [name for name in files if outputs.is_plain_file(self.folder, name)]
         for name in files:
             (self.folder / name).unlink()
-        for subfolder in sorted({parent for name in files for parent in Path(name).parents[:-1]}, reverse=True):
+        for subfolder in sorted(_subfolders_of(files), reverse=True):
             with suppress(OSError):
                 (self.folder / subfolder).rmdir()
 
 
+def _subfolders_of(file_names: Collection[str]) -> set[Path]:
+    subfolders: set[Path] = set()
+    for name in file_names:
+        subfolders.update(Path(name).parents[:-1])
+    return subfolders
+
+
 def _files_in(folder: Path) -> Iterator[str]:
-    """Sub-folders come first, each with its hidden marker ahead. So a table is there only if all that it lists is."""
+    """Yield the names of all complete files, in the order in which they are moved to their destination.
+
+    Subfolders come first, each with its hidden marker ahead. So a table is there only if all that it lists is.
+    """
     for root, _, files in sorted(os.walk(folder), key=lambda entry: (entry[0] == str(folder), entry[0])):
-        within = Path(root).relative_to(folder)
+        subfolder = Path(root).relative_to(folder)
         for name in sorted(files, key=lambda name: (name != outputs.PREDICTED, name)):
             if not (name.startswith(".") and name.endswith(PARTIAL)):
-                yield (within / name).as_posix()
+                yield (subfolder / name).as_posix()

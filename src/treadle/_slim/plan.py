@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from treadle._run.metadata import failed_untrained, read_metadata
-from treadle._run.reading import shaped
+from treadle._run.validation import require_keys
 from treadle.errors import SettingError
 
 Measure = Literal["flops", "parameters", "channels"]
@@ -36,7 +36,7 @@ class SlimPlan:
                 raise SettingError(f"{name}={getattr(self, name)} must be 0 or more.")
 
     def require_same(self, stored: Mapping[str, Any], run: object) -> None:
-        shaped(stored, dict.fromkeys(asdict(self), object), f"{run}/run.json", "info/slim")
+        require_keys(stored, asdict(self), f"{run}/run.json", "info/slim")
         for name, value in asdict(self).items():
             if stored[name] != value:
                 before, now = (

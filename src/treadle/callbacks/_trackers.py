@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle import _seeding
-from treadle._run.metadata import chosen_settings, read_metadata
+from treadle._report.settings import chosen_settings
+from treadle._run.metadata import read_metadata
 from treadle._run.probe import current_probe
 from treadle.callbacks._hooks import Callback, Loop
 from treadle.callbacks._tracker_mlflow import MLflowConnection
