@@ -238,7 +238,7 @@ def test_bad_sources_of_weights_are_named():
         ("junk.safetensors", "Cannot read junk"),
         ("a/b.safetensors", "no such file"),
         ("bset", "Did you mean 'best'"),
-        ("ema", "kept no average"),
+        ("ema", "kept no EMA"),
         ("best", "is damaged"),
     ]:
         with pytest.raises((RunError, SettingError), match=message):
