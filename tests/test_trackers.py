@@ -12,14 +12,15 @@ import pytest
 from support import processes, tiny
 
 from treadle import callbacks
-from treadle.callbacks import _tracker_sender, _trackers
+from treadle.callbacks._trackers import sender as tracker_sender
+from treadle.callbacks._trackers import tracker as tracker_base
 from treadle.errors import TreadleWarning
 
 
 @pytest.fixture(autouse=True)
 def patient_and_private(monkeypatch, tmp_path):
-    monkeypatch.setattr(_trackers, "_SECONDS_AT_THE_END", processes.TIMEOUT)
-    monkeypatch.setattr(_tracker_sender, "_FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(tracker_base, "_SECONDS_AT_THE_END", processes.TIMEOUT)
+    monkeypatch.setattr(tracker_sender, "_FIRST_RETRY_SECONDS", 0.01)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
@@ -107,7 +108,7 @@ def _die_before_the_answer(method):
 
     usual = getattr(MlflowClient, method)
     setattr(MlflowClient, method, call_and_die)
-    _trackers._SECONDS_AT_THE_END = processes.TIMEOUT
+    tracker_base._SECONDS_AT_THE_END = processes.TIMEOUT
     tracked(callbacks.MLflow())
 
 
@@ -140,7 +141,7 @@ def test_a_tracker_that_fails_costs_the_run_nothing():
 
 def test_a_server_that_never_answers_does_not_hold_the_run(monkeypatch):
     pytest.importorskip("mlflow")
-    monkeypatch.setattr(_trackers, "_SECONDS_AT_THE_END", 0.1)
+    monkeypatch.setattr(tracker_base, "_SECONDS_AT_THE_END", 0.1)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -1,19 +1,26 @@
-"""Timing calls fairly."""
+"""Measuring the latency of several functions, for a fair comparison between them."""
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
-_WARM_UP, _LEAST, _MOST = 2, 3, 50
+_WARM_UP_ROUNDS = 2
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 50
 
 
-def latencies(calls: Sequence[Callable[[], Any]], seconds: float = 3.0) -> list[float]:
-    """Each one's median, in seconds. They take turns, so that a busy moment slows them alike."""
-    times: list[list[float]] = [[] for _ in calls]
-    while (done := len(times[0]) - _WARM_UP) < _LEAST or (done < _MOST and sum(map(sum, times)) < seconds):
-        for call, own in zip(calls, times, strict=True):
+def latencies(calls: Sequence[Callable[[], object]], seconds: float = 3.0) -> list[float]:
+    """Return each function's median duration in seconds, after timing them all for about `seconds`.
+
+    They take turns, so that a busy moment slows them alike.
+    """
+    durations_by_call: list[list[float]] = [[] for _ in calls]
+    for num_rounds in range(1, _WARM_UP_ROUNDS + _MAX_ROUNDS + 1):
+        for call, durations in zip(calls, durations_by_call, strict=True):
             start = time.perf_counter()
             call()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own[_WARM_UP:]) for own in times]
+            durations.append(time.perf_counter() - start)
+        elapsed = sum(map(sum, durations_by_call))
+        if num_rounds >= _WARM_UP_ROUNDS + _MIN_ROUNDS and elapsed >= seconds:
+            break
+    return [statistics.median(durations[_WARM_UP_ROUNDS:]) for durations in durations_by_call]

@@ -1,4 +1,4 @@
-"""What Treadle raises and warns of."""
+"""Treadle's exceptions and its warning, with the helpers that word and issue them."""
 
 import difflib
 import operator
@@ -23,7 +23,7 @@ __all__ = [
 
 
 class TreadleError(Exception):
-    """A problem that the user can mend. The message names the cause and the remedy."""
+    """A problem that the user can fix. The message names the cause and the remedy."""
 
 
 class SettingError(TreadleError, ValueError):
@@ -58,16 +58,18 @@ class TreadleWarning(UserWarning):
 
 
 def is_launched() -> bool:
-    """Whether `torchrun`, or a launcher like it, started this process. Some platforms set `RANK` alone on any task."""
+    """Return whether `torchrun`, or a launcher like it, started this process."""
+    # Some platforms set `RANK` alone on any task.
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def is_rank_zero() -> bool:
-    """Whether this process speaks for its job. It needs no torch, and works before the processes have met."""
+    """Return whether this is the job's main process. It needs no torch, and works before the process group exists."""
     return not is_launched() or os.environ["RANK"] == "0" or os.environ["WORLD_SIZE"] == "1"
 
 
 def warn(message: str) -> None:
+    """Issue a `TreadleWarning`, on the main process only."""
     if not is_rank_zero():
         return
     # `warnings.warn` shows a text once per process; a second run in a notebook must hear it too.
@@ -76,13 +78,14 @@ def warn(message: str) -> None:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known name closest to a misspelt one, or nothing."""
-    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    """Return a sentence that suggests the known name closest to a misspelt one, or an empty text."""
+    matches = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """Return the setting `name` as an int. Raise a `SettingError` unless it is an integer of at least `minimum`."""
     with suppress(TypeError):
-        if operator.index(value) >= least:
+        if operator.index(value) >= minimum:
             return operator.index(value)
-    raise SettingError(f"{name}={value!r} must be a whole number, {least} or more.")
+    raise SettingError(f"{name}={value!r} must be a whole number, {minimum} or more.")

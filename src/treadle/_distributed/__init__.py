@@ -1,1 +1,1 @@
-"""The process group of a job, and the device of each process."""
+"""Distributed training: the process group of a job, its collectives, and the device of each process."""

@@ -1,4 +1,7 @@
-"""The processes of one job, and the few things that they say to each other. With one process each is a no-op."""
+"""The process group of a distributed job and its collectives: gather, all-reduce and broadcast.
+
+With one process each of them is a no-op.
+"""
 
 import re
 import time
@@ -16,31 +19,33 @@ from treadle.errors import PeerError, TreadleError
 
 T = TypeVar("T")
 
-_BUCKET = 1 << 23
-_FAILURE = "treadle/failure"
-_LOST = re.compile(r"by peer|Broken pipe|gloo/transport")
+_BUCKET_NUMEL = 1 << 23
+_FAILURE_KEY = "treadle/failure"
+_CONNECTION_LOST = re.compile(r"by peer|Broken pipe|gloo/transport")
 
 
 @dataclass(frozen=True)
 class World:
+    """The processes of one job, and this one's rank among them. Every rank must call each collective."""
+
     rank: int = 0
     size: int = 1
-    host_group: Any = None
-    """Carries Python values between CPUs, so that agreeing on them never waits for a GPU."""
+    host_group: "dist.ProcessGroup | None" = None
+    """A gloo group. It carries Python values between CPUs, so that agreeing on them never waits for a GPU."""
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def maximum(self, *numbers: int) -> list[int]:
-        """The largest of each number over the ranks: how flags are agreed."""
+        """Return the largest of each number over the ranks. This is how the ranks agree on flags."""
         if self.size == 1:
             return list(numbers)
         packed = torch.tensor(numbers, dtype=torch.int64)
@@ -48,29 +53,35 @@ class World:
         return packed.tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks of a tensor on the device."""
+        """Return the sum over the ranks of a tensor on the device."""
         if self.size > 1:
             tensor = tensor.clone()
             dist.all_reduce(tensor)
         return tensor
 
     def add_up(self, tensors: list[Tensor]) -> None:
-        """Replace each tensor by its sum over the ranks."""
+        """Replace each tensor by its sum over the ranks (all-reduce)."""
         self._in_buckets(tensors, dist.all_reduce)
 
     def copy_from_main(self, tensors: list[Tensor]) -> None:
+        """Overwrite each tensor with rank 0's (broadcast)."""
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
-    def _in_buckets(self, tensors: list[Tensor], collective: Callable[[Tensor], Any]) -> None:
-        buckets: dict[tuple[Any, ...], list[Tensor]] = {}
-        passed = 0
-        for tensor in tensors if self.size > 1 else ():
-            passed += tensor.numel()
-            buckets.setdefault((tensor.device, tensor.dtype, passed // _BUCKET), []).append(tensor.data)
+    def _in_buckets(self, tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
+        """Apply an in-place collective to many tensors, in a few large calls."""
+        if self.size == 1:
+            return
+        buckets: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = {}
+        total_numel = 0
+        for tensor in tensors:
+            total_numel += tensor.numel()
+            key = (tensor.device, tensor.dtype, total_numel // _BUCKET_NUMEL)
+            buckets.setdefault(key, []).append(tensor.data)
         for bucket in buckets.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
             collective(flat)
-            for tensor, piece in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            pieces = flat.split([tensor.numel() for tensor in bucket])
+            for tensor, piece in zip(bucket, pieces, strict=True):
                 tensor.copy_(piece.view(tensor.shape))
 
     @contextmanager
@@ -81,23 +92,16 @@ class World:
         except Exception as error:
             if self.size == 1:
                 raise
-            is_lost = isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error)))
-            if is_lost:  # if `torchrun` itself was killed, this rank is about to follow it, and its store is gone
+            if _is_lost_connection(error):
+                # If `torchrun` itself was killed, this rank is about to follow it, and its store is gone.
                 time.sleep(0.5)
-            cause = None
-            with suppress(RuntimeError):  # the store may have died with rank 0
-                store = dist.distributed_c10d._get_default_store()
-                if not is_lost:
-                    store.set(_FAILURE, f"Rank {self.rank} failed with {type(error).__name__}: {error}")
-                elif store.check([_FAILURE]):
-                    cause = store.get(_FAILURE).decode()
-            if is_lost:
-                unknown = f"Another rank is gone: it was killed, or its own output says why. ({str(error)[:200]})"
-                raise PeerError(cause or unknown) from None
+                fallback = f"Another rank is gone: it was killed, or its own output says why. ({str(error)[:200]})"
+                raise PeerError(_read_failure() or fallback) from None
+            _post_failure(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
             raise
 
     def on_main(self, function: Callable[[], T]) -> T:
-        """Call `function` on rank 0 alone. Every rank gets its result, or its refusal."""
+        """Call `function` on rank 0 alone. Every rank gets its result, or raises its `TreadleError`."""
         if self.size == 1:
             return function()
         outcome: list[Any] = [None]
@@ -112,11 +116,40 @@ class World:
         return outcome[0]
 
 
+def _is_lost_connection(error: Exception) -> bool:
+    """Return whether the error only says that another rank has gone."""
+    if isinstance(error, dist.DistError):
+        return True
+    return type(error) is RuntimeError and _CONNECTION_LOST.search(str(error)) is not None
+
+
+def _post_failure(cause: str) -> None:
+    with suppress(RuntimeError):  # the store may have died with rank 0
+        dist.distributed_c10d._get_default_store().set(_FAILURE_KEY, cause)
+
+
+def _read_failure() -> str | None:
+    """Return the cause that a failing rank has posted, if any."""
+    with suppress(RuntimeError):  # the store may have died with rank 0
+        store = dist.distributed_c10d._get_default_store()
+        if store.check([_FAILURE_KEY]):
+            return store.get(_FAILURE_KEY).decode()
+    return None
+
+
 class Sharing:
-    """While it is entered, the part of a training batch whose forward pass is running."""
+    """A context that tells `treadle.gather` which shard of a training batch is in its forward pass.
+
+    Args:
+        world: the processes that the batch is sharded over.
+        samples: the number of samples in this forward pass.
+        is_cut: whether this rank's shard is split further, into micro-batches.
+    """
 
     def __init__(self, world: World, samples: int, *, is_cut: bool) -> None:
-        self.world, self.samples, self.is_cut = world, samples, is_cut
+        self.world = world
+        self.samples = samples
+        self.is_cut = is_cut
 
     def __enter__(self) -> None:
         self._token = current_share.set(self)

@@ -1,4 +1,7 @@
-"""Batches and outputs: tensors nested in tuples, lists, mappings and dataclasses, and where their samples lie."""
+"""Batches and outputs as nests (pytrees): tensors inside tuples, lists, mappings and dataclasses.
+
+`tree` walks a nest, `samples` counts and slices the samples of one batch, and `joining` concatenates several.
+"""
 
 from treadle._nest.joining import Probe, concatenate
 from treadle._nest.samples import guessed_size, has_rows, is_empty, is_opaque, num_samples, size_of, take

@@ -1,4 +1,4 @@
-"""Joining the outputs of several batches into those of the whole set.
+"""Concatenating the outputs of several batches into those of the whole set.
 
 A dimension or a list holds the samples if its length follows the number of samples from batch to batch. Where all
 batches are of one size, a length may equal that by chance. Then a batch of another size decides.
@@ -18,9 +18,10 @@ from treadle._nest.tree import PerSample, children_of, leaves, rebuild
 from treadle.errors import DataError
 
 Probe = Callable[[], tuple[Any, int] | None]
-"""Gives the output for a batch of another size, and that size; or None if there can be no such batch."""
+"""Returns the output for a batch of another size, and that size; or None if there can be no such batch."""
 
-Path = tuple[Any, ...]
+KeyPath = tuple[object, ...]
+"""The keys, field names and indices that lead to a node of a nest."""
 
 
 def concatenate(
@@ -31,15 +32,23 @@ def concatenate(
     probe: Probe | None = None,
     name: str = "output",
 ) -> Any:
-    """Join batches that have `sizes` samples, and put the samples in `order`.
+    """Join the nests of several batches into one.
 
-    Lists with an item per sample, and tensors of unlike shapes, become a `PerSample`. Without `sizes`, tensors are
-    joined along dimension 0. `probe` is called at most once, and only if the batches leave a doubt.
+    Lists with an item per sample, and tensors of unlike shapes, become a `PerSample`.
+
+    Args:
+        nests: each batch's output.
+        sizes: each batch's number of samples. Without them, tensors are joined along dimension 0.
+        order: the indices that put the joined samples in data set order.
+        probe: is called at most once, and only if the batches leave a doubt about where the samples lie.
+        name: what an error calls the nest.
     """
     return _Joiner(nests, sizes, order, probe, name).join(nests, ())
 
 
 class _Joiner:
+    """Joins nests node by node. Each method takes the node at `path` from every batch."""
+
     def __init__(
         self, nests: Sequence[Any], sizes: Sequence[int] | None, order: list[int] | None, probe: Probe | None, name: str
     ) -> None:
@@ -51,7 +60,7 @@ class _Joiner:
         self._has_one_size = sizes is None or len(set(sizes)) == 1
         self._has_nothing_to_join = len(nests) == 1 and order is None
 
-    def join(self, nodes: Sequence[Any], path: Path) -> Any:
+    def join(self, nodes: Sequence[Any], path: KeyPath) -> Any:
         if all(isinstance(node, ARRAYS) for node in nodes):
             return self._join_arrays(nodes, path)
         if all(isinstance(node, PerSample) or is_plain_list(node) for node in nodes):
@@ -63,41 +72,46 @@ class _Joiner:
             return self._in_order(nodes) if is_per_sample else list(nodes)
         return self._join_fields(nodes, path)
 
-    def _join_fields(self, nodes: Sequence[Any], path: Path) -> Any:
-        fields = [_fields_by_key(node) for node in nodes]
-        for node, found in zip(nodes, fields, strict=True):
-            if found is None or fields[0] is None or found.keys() != fields[0].keys():
-                other = node if node is not nodes[0] else next(n for n in nodes if type(n) is not type(node))
-                raise self._refusal(
-                    path,
-                    f"is {_described(nodes[0])} in one batch and {_described(other)} in another. Give every batch the "
-                    "same fields, or return treadle.PerSample(items), whose items may differ.",
-                )
-        by_key = [found or {} for found in fields]
+    def _join_fields(self, nodes: Sequence[Any], path: KeyPath) -> Any:
+        """Join containers that have the same keys, key by key."""
+        fields_by_batch: list[dict[Any, Any]] = []
+        for node in nodes:
+            fields = _fields_by_key(node)
+            if fields is None or (fields_by_batch and fields.keys() != fields_by_batch[0].keys()):
+                raise self._unlike_fields_error(nodes, node, path)
+            fields_by_batch.append(fields)
         # Batches that came through a checkpoint have lost their class.
         template = next((node for node in nodes if type(node) not in (tuple, list, dict)), nodes[0])
-        keys = _fields_by_key(template) or ()
-        return rebuild(template, [self.join([found[key] for found in by_key], (*path, key)) for key in keys])
+        children = []
+        for key in _fields_by_key(template) or ():
+            children.append(self.join([fields[key] for fields in fields_by_batch], (*path, key)))
+        return rebuild(template, children)
 
-    def _join_lists(self, lists: Sequence[Any], path: Path) -> Any:
+    def _join_lists(self, lists: Sequence[Any], path: KeyPath) -> Any:
+        """Join lists that hold an item per sample, or packed items, or fields."""
         lengths = [len(items) for items in lists]
         sizes = self._sizes or self._counted_sizes
         if any(isinstance(items, PerSample) for items in lists):
-            if self._sizes is not None and lengths != list(self._sizes):
-                length, size = next(pair for pair in zip(lengths, self._sizes, strict=True) if pair[0] != pair[1])
-                raise self._refusal(path, f"is a PerSample of {length} items, but its batch has {size} samples.")
-            return self._in_order([item for items in lists for item in items])
+            self._require_item_per_sample(lengths, path)
+            return self._in_order(_flatten(lists))
         if sizes is not None and lengths == list(sizes) and self._hold_samples(lists, sizes, path):
-            return self._in_order([item for items in lists for item in items])
+            return self._in_order(_flatten(lists))
         if len(set(lengths)) > 1 or self._are_packed(lists, path):
             self._refuse_to_reorder(path)
-            return [item for items in lists for item in items]
+            return _flatten(lists)
         if sizes is None and len(lists) > 1 and type(lists[0]) is list and lists[0]:
-            raise self._refusal(path, f"is a list, in a batch whose size is not known. {LIST_REMEDY}")
+            raise self._error(path, f"is a list, in a batch whose size is not known. {LIST_REMEDY}")
         return self._join_fields(lists, path)
 
-    def _are_packed(self, lists: Sequence[Any], path: Path) -> bool:
-        """For lists of one length: whether that would change with the batch, as with two crops of each image."""
+    def _require_item_per_sample(self, lengths: Sequence[int], path: KeyPath) -> None:
+        if self._sizes is None:
+            return
+        for length, size in zip(lengths, self._sizes, strict=True):
+            if length != size:
+                raise self._error(path, f"is a PerSample of {length} items, but its batch has {size} samples.")
+
+    def _are_packed(self, lists: Sequence[Any], path: KeyPath) -> bool:
+        """Return whether the lists' common length would change with the batch, as with two crops of each image."""
         first = lists[0]
         if first and all(map(_is_list_of_values, lists)):
             return True
@@ -112,25 +126,25 @@ class _Joiner:
             return len(probed) != len(first)
         return not has_fields and isinstance(first[0], Mapping)
 
-    def _hold_samples(self, lists: Sequence[Any], sizes: Sequence[int], path: Path) -> bool:
-        """For lists that are each as long as their batch."""
+    def _hold_samples(self, lists: Sequence[Any], sizes: Sequence[int], path: KeyPath) -> bool:
+        """Return whether lists that are each as long as their batch have an item per sample, and not fields."""
         if len(set(sizes)) > 1 or all(isinstance(item, str) for items in lists for item in items):
             return True
-        readings = {holds_samples(items, sizes[0]) for items in lists}
+        per_sample_answers = {holds_samples(items, sizes[0]) for items in lists}
         if self._has_nothing_to_join:
-            return readings == {True}
+            return per_sample_answers == {True}
         probed, size = self._probed(path)
         if isinstance(probed, (list, tuple)):
             return len(probed) == size
         if all(map(_is_list_of_values, lists)):
             return True
-        if readings == {None}:
-            raise self._refusal(
+        if per_sample_answers == {None}:
+            raise self._error(
                 path, f"is a list of {sizes[0]} items with {sizes[0]} rows each, in batches of that size. {LIST_REMEDY}"
             )
-        return False not in readings
+        return False not in per_sample_answers
 
-    def _join_arrays(self, arrays: Sequence[Any], path: Path) -> Any:
+    def _join_arrays(self, arrays: Sequence[Any], path: KeyPath) -> Any:
         is_numpy = isinstance(arrays[0], np.ndarray)
         if not any(array.ndim for array in arrays):  # a value for each batch
             values = np.stack(arrays) if is_numpy else torch.stack(list(arrays))
@@ -138,17 +152,21 @@ class _Joiner:
         axis = self._sample_axis(arrays, path)
         if axis is None:  # packed rows, such as tokens or nodes
             self._refuse_to_reorder(path)
-        has_samples, axis = axis is not None, axis or 0
-        before = (slice(None),) * axis
+        has_samples = axis is not None
+        axis = axis or 0
+        leading = (slice(None),) * axis  # indexes the dimensions before the samples'
         ndim = max(array.ndim for array in arrays)
-        arrays = [array[(*before, None)] if array.ndim == ndim - 1 else array for array in arrays]  # after `squeeze()`
-        if len({(*array.shape[:axis], *array.shape[axis + 1 :]) for array in arrays}) > 1:
-            rows = [array[(*before, row)] for array in arrays for row in range(array.shape[axis])]
+        # A batch of one sample may have lost that dimension to `squeeze()`.
+        arrays = [array[(*leading, None)] if array.ndim == ndim - 1 else array for array in arrays]
+        sample_shapes = {(*array.shape[:axis], *array.shape[axis + 1 :]) for array in arrays}
+        if len(sample_shapes) > 1:
+            rows = [array[(*leading, row)] for array in arrays for row in range(array.shape[axis])]
             return self._in_order(rows) if has_samples else rows
         joined: Any = np.concatenate(arrays, axis) if is_numpy else torch.cat(arrays, axis)
-        return joined if self._order is None else joined[(*before, self._order)]
+        return joined if self._order is None else joined[(*leading, self._order)]
 
-    def _sample_axis(self, arrays: Sequence[Any], path: Path) -> int | None:
+    def _sample_axis(self, arrays: Sequence[Any], path: KeyPath) -> int | None:
+        """Return the dimension that holds the samples, or None if the rows are packed."""
         if self._sizes is None or self._has_nothing_to_join:
             return 0
         axes = _axes_that_follow(arrays, self._sizes)
@@ -159,7 +177,7 @@ class _Joiner:
             if axes[0] != 0 and self._shares_rows(arrays):
                 return None
             if axes[0] != 0:
-                raise self._refusal(
+                raise self._error(
                     path,
                     f"has the shape {tuple(arrays[0].shape)} in a batch of {self._sizes[0]} samples, so dimension "
                     f"{axes[0]} may or may not hold them. Put the samples first, or return "
@@ -169,61 +187,76 @@ class _Joiner:
 
     @staticmethod
     def _axis_by_probe(arrays: Sequence[Any], axes: list[int], probed: Any, size: int) -> int | None:
+        """Return the first of `axes` that also follows the size of the probe's batch."""
         if probed.ndim != arrays[0].ndim:  # squeezed, as one of the two batches has a single sample
             return 0 if 0 in axes else None
         return next((axis for axis in axes if probed.shape[axis] == size), None)
 
     def _shares_rows(self, arrays: Sequence[Any]) -> bool:
-        """Whether another field is a vector with the same rows, as the labels of flattened tokens are."""
-        return all(
-            any(
-                isinstance(leaf, ARRAYS) and leaf is not array and leaf.shape == array.shape[:1]
-                for leaf in leaves(nest)
-            )
-            for array, nest in zip(arrays, self._nests, strict=True)
-        )
+        """Return whether another field is a vector with the same rows, as the labels of flattened tokens are."""
+        for array, nest in zip(arrays, self._nests, strict=True):
+            others = [leaf for leaf in leaves(nest) if isinstance(leaf, ARRAYS) and leaf is not array]
+            if not any(other.shape == array.shape[:1] for other in others):
+                return False
+        return True
 
     @cached_property
     def _counted_sizes(self) -> list[int] | None:
+        """The batches' sizes as their contents show them, if they do."""
         with suppress(DataError):
             return [num_samples(nest) for nest in self._nests]
         return None
 
     @cached_property
     def _probe_result(self) -> tuple[Any, int]:
-        return (self._probe and self._probe()) or (None, 0)
+        result = self._probe() if self._probe else None
+        return result or (None, 0)
 
-    def _probed(self, path: Path) -> tuple[Any, int]:
-        """What lies at `path` for a batch of another size, if anything; and that size."""
+    def _probed(self, path: KeyPath) -> tuple[Any, int]:
+        """Return what lies at `path` for a batch of another size, if anything; and that size."""
         node, size = self._probe_result
         for key in path:
             node = (_fields_by_key(node) or {}).get(key)
         return node, size
 
     def _in_order(self, items: Sequence[Any]) -> PerSample:
-        return PerSample(items if self._order is None else [items[place] for place in self._order])
+        return PerSample(items if self._order is None else [items[index] for index in self._order])
 
-    def _refuse_to_reorder(self, path: Path) -> None:
+    def _refuse_to_reorder(self, path: KeyPath) -> None:
         if self._order is not None:
-            raise self._refusal(
+            raise self._error(
                 path,
                 "has no row for each sample, so it cannot be put in data set order. Return treadle.PerSample(items) "
                 "with an item for each sample, or use a loader that goes in order.",
             )
 
-    def _refusal(self, path: Path, problem: str) -> DataError:
+    def _unlike_fields_error(self, nodes: Sequence[Any], odd_node: Any, path: KeyPath) -> DataError:
+        if odd_node is nodes[0]:  # the first is a leaf, so name a batch that has something else
+            odd_node = next(node for node in nodes if type(node) is not type(nodes[0]))
+        return self._error(
+            path,
+            f"is {_describe(nodes[0])} in one batch and {_describe(odd_node)} in another. Give every batch the "
+            "same fields, or return treadle.PerSample(items), whose items may differ.",
+        )
+
+    def _error(self, path: KeyPath, problem: str) -> DataError:
         where = self._name + "".join(f"[{key!r}]" for key in path)
         return DataError(f"Cannot join the batches: {where} {problem}")
 
 
 def _axes_that_follow(arrays: Sequence[Any], sizes: Sequence[int]) -> list[int]:
-    """The dimensions whose length is the number of samples in every batch. A single sample's may be squeezed away."""
+    """Return the dimensions whose length is the batch size in every batch. A single sample's may be squeezed away."""
     ndim = max(array.ndim for array in arrays)
     pairs = [(array, size) for array, size in zip(arrays, sizes, strict=True) if size > 1 or array.ndim == ndim]
     return [axis for axis in range(ndim) if all(array.shape[axis : axis + 1] == (size,) for array, size in pairs)]
 
 
+def _flatten(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    return [item for items in lists for item in items]
+
+
 def _fields_by_key(node: Any) -> dict[Any, Any] | None:
+    """Return a container's children by key, field name or index. A leaf has None."""
     children = children_of(node)
     if children is None:
         return None
@@ -235,7 +268,7 @@ def _fields_by_key(node: Any) -> dict[Any, Any] | None:
 
 
 def _is_list_of_values(items: Any) -> bool:
-    """Whether it holds only texts or numbers, or is what a tensor's `tolist` gives."""
+    """Return whether it holds only texts or numbers, or is what a tensor's `tolist` gives."""
     return type(items) is list and (all(isinstance(item, str) for item in items) or _are_numbers(items))
 
 
@@ -243,7 +276,7 @@ def _are_numbers(node: Any) -> bool:
     return all(map(_are_numbers, node)) if type(node) is list else isinstance(node, (int, float))
 
 
-def _described(node: Any) -> str:
+def _describe(node: Any) -> str:
     fields = _fields_by_key(node)
-    kind = "None" if node is None else f"a {type(node).__name__}"
-    return kind if fields is None else f"{kind} with the fields {list(fields)}"
+    description = "None" if node is None else f"a {type(node).__name__}"
+    return description if fields is None else f"{description} with the fields {list(fields)}"

@@ -1,7 +1,9 @@
-"""Counting the samples of one batch, and taking some of them.
+"""Counting the samples of one batch, and slicing it, as sharding and micro-batches need.
 
 A tensor has its samples in dimension 0. A plain list or tuple holds either fields, each of them batched, or an item
 per sample. Where a batch can be read in both ways, it is refused.
+
+A ready-made batch is one that Treadle did not collate itself, so its size has to be read from its contents.
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -22,68 +24,74 @@ LIST_REMEDY = (
 
 
 def is_plain_list(node: Any) -> bool:
-    """Only these can be read in two ways. A named tuple holds fields, and a `PerSample` holds samples."""
+    """Return whether it is exactly a list or a tuple, which may hold either fields or samples.
+
+    A named tuple always holds fields, and a `PerSample` always holds samples.
+    """
     return type(node) in (list, tuple)
 
 
 def is_empty(batch: Any) -> bool:
-    """Whether this is what a collate function gives for no samples: None, or fields with nothing in them."""
+    """Return whether this is what a collate function gives for no samples: None, or fields with nothing in them."""
     if isinstance(batch, ARRAYS):
         return batch.shape[:1] == (0,)
     children = children_of(batch)
     if children is None:
         return batch is None
-    return not children if isinstance(batch, PerSample) else all(map(is_empty, children))
+    if isinstance(batch, PerSample):
+        return not children
+    return all(map(is_empty, children))
 
 
 def num_samples(batch: Any) -> int:
-    """The size of a batch that came ready-made. One with no tensor or list in it counts as one sample."""
+    """Return the size of a ready-made batch. One with no tensor or list in it counts as one sample."""
     if batch is not None and is_empty(batch):
         return 0
-    sizes = {len(column) for column in _marked_lists(batch)} or _possible_sizes(batch)
+    sizes = {len(items) for items in _per_sample_lists(batch)} or _possible_sizes(batch)
     if len(sizes) == 1:
         return sizes.pop()
     if sizes:
-        found = f"it could have {' or '.join(map(str, sorted(sizes)))}"
+        problem = f"it could have {' or '.join(map(str, sorted(sizes)))}"
     else:
         shapes = [tuple(leaf.shape) for leaf in leaves(batch) if isinstance(leaf, ARRAYS)]
-        found = f"its fields differ in their first dimension (the shapes are {str(shapes[:6])[1:-1]})"
+        problem = f"its fields differ in their first dimension (the shapes are {str(shapes[:6])[1:-1]})"
     raise DataError(
-        f"Cannot cut this ready-made batch, as {found}. Wrap a list that has an item per sample as "
+        f"Cannot cut this ready-made batch, as {problem}. Wrap a list that has an item per sample as "
         "treadle.PerSample(items), or add the field treadle.PerSample(range(number_of_samples))."
     )
 
 
 def size_of(batch: Any, collated: int | None) -> int | None:
-    """The size of a batch that came ready-made, if it can be known. `collated` is how many samples went into it."""
+    """Return the size of a ready-made batch, if it can be known. `collated` is how many samples went into it."""
     try:
-        rows = num_samples(batch)
+        counted = num_samples(batch)
     except DataError:
         return collated
-    if not collated or not rows or any(True for _ in _marked_lists(batch)):
-        return rows
-    return collated if has_rows(batch, collated) or _has_time_first(batch, collated) else rows
+    if not collated or not counted or next(_per_sample_lists(batch), None) is not None:
+        return counted
+    return collated if has_rows(batch, collated) or _has_time_first(batch, collated) else counted
 
 
 def guessed_size(batch: Any) -> int:
-    """For a batch whose size cannot be known: the length of its first tensor, or else of its first list."""
+    """Guess the size of a batch where it cannot be known: the length of its first tensor, or else of its first list."""
     lengths = [_length(leaf) for leaf in leaves(batch)]
     lengths += [len(field) for field in children_of(batch) or () if is_plain_list(field)]
     return next(filter(None, lengths), 1)
 
 
 def is_opaque(batch: Any) -> bool:
-    """Whether it is an object of a class of its own, such as a batch of graphs."""
+    """Return whether it is an object of a class of its own, such as a batch of graphs."""
     return not isinstance(batch, ARRAYS) and children_of(batch) is None
 
 
 def _has_time_first(batch: Any, size: int) -> bool:
+    """Return whether every tensor has the shape (time, size, ...)."""
     shapes = [leaf.shape for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim]
     return bool(shapes) and all(shape[1:2] == (size,) for shape in shapes)
 
 
 def has_rows(node: Any, size: int) -> bool:
-    """Whether every field has `size` samples. Single values, such as a number, go with any size."""
+    """Return whether every field has `size` samples. Single values, such as a number, go with any size."""
     if isinstance(node, ARRAYS):
         return not node.ndim or len(node) == size
     if isinstance(node, PerSample):
@@ -96,18 +104,18 @@ def has_rows(node: Any, size: int) -> bool:
 
 
 def take(batch: Any, rows: Rows, size: int) -> Any:
-    """Some samples of a batch that has `size` of them."""
+    """Return the samples `rows` of a batch that has `size` of them."""
     if _is_list_of_records(batch) and len(batch) == size:
-        return _items(batch, rows)
+        return _take_items(batch, rows)
     if _is_zipped(batch) and len(batch[0]) == size:
-        return rebuild(batch, [_items(field, rows) for field in batch])
-    if is_plain_list(batch) and all(has_rows(field, size) for field in batch) and not _are_values(batch):
-        return rebuild(batch, [_take(field, rows, size) for field in batch])
-    return _take(batch, rows, size)
+        return rebuild(batch, [_take_items(field, rows) for field in batch])
+    if is_plain_list(batch) and all(has_rows(field, size) for field in batch) and not _are_scalars(batch):
+        return rebuild(batch, [_take_from_field(field, rows, size) for field in batch])
+    return _take_from_field(batch, rows, size)
 
 
 def holds_samples(items: Sequence[Any], size: int) -> bool | None:
-    """Whether a plain list has an item per sample, and not fields. None if its shapes allow both."""
+    """Return whether a plain list has an item per sample, and not fields. None if its shapes allow both."""
     if len(items) != size or not are_alike(items):
         return False
     if not all(is_batched(item, size) for item in items):
@@ -117,17 +125,23 @@ def holds_samples(items: Sequence[Any], size: int) -> bool | None:
 
 
 def are_alike(items: Sequence[Any]) -> bool:
-    """Whether these could be one field of several samples. A sample may lack it, and have None or an empty tensor."""
-    return len({_kind(item) for item in items if not is_empty(item)}) <= 1
+    """Return whether these could be one field of several samples.
+
+    A sample may lack the field, and have None or an empty tensor.
+    """
+    return len({_type_key(item) for item in items if not is_empty(item)}) <= 1
 
 
-def _kind(item: Any) -> Any:
-    if isinstance(item, ARRAYS):
-        return item.ndim, item.dtype if isinstance(item, Tensor) else None
+def _type_key(item: object) -> object:
+    """Return a value that is equal for items of one field. Integers and floats count as one type."""
+    if isinstance(item, Tensor):
+        return item.ndim, item.dtype
+    if isinstance(item, np.ndarray):
+        return item.ndim, None
     return float if isinstance(item, int) else type(item)
 
 
-def _take(node: Any, rows: Rows, size: int) -> Any:
+def _take_from_field(node: Any, rows: Rows, size: int) -> Any:
     if isinstance(node, ARRAYS) and not node.ndim:
         return node
     if isinstance(node, (*ARRAYS, PerSample)):
@@ -136,7 +150,7 @@ def _take(node: Any, rows: Rows, size: int) -> Any:
                 f"Cannot cut this ready-made batch of {size} samples, as its fields differ in their first dimension: "
                 f"one has {len(node)}. Put the samples first, or leave the batching to a DataLoader with a collate_fn."
             )
-        return _items(node, rows) if isinstance(node, PerSample) else node[rows]
+        return _take_items(node, rows) if isinstance(node, PerSample) else node[rows]
     is_per_sample = is_plain_list(node) and holds_samples(node, size)
     if is_per_sample is None:
         raise DataError(
@@ -144,10 +158,10 @@ def _take(node: Any, rows: Rows, size: int) -> Any:
             f"each. {LIST_REMEDY}"
         )
     if is_per_sample:
-        return _items(node, rows)
+        return _take_items(node, rows)
     children = children_of(node)
     if children is not None:
-        return rebuild(node, [_take(child, rows, size) for child in children])
+        return rebuild(node, [_take_from_field(child, rows, size) for child in children])
     if hasattr(node, "to") or (isinstance(node, Sized) and not isinstance(node, (str, bytes))):
         raise DataError(
             f"Cannot cut the {type(node).__name__} in this ready-made batch. Leave the batching to a DataLoader with "
@@ -156,50 +170,59 @@ def _take(node: Any, rows: Rows, size: int) -> Any:
     return node
 
 
-def _items(items: Sequence[Any], rows: Rows) -> Any:
-    return rebuild(items, list(items[rows]) if isinstance(rows, slice) else [items[row] for row in rows])
+def _take_items(items: Sequence[Any], rows: Rows) -> Any:
+    chosen = list(items[rows]) if isinstance(rows, slice) else [items[row] for row in rows]
+    return rebuild(items, chosen)
 
 
-def _marked_lists(node: Any) -> Iterator[PerSample]:
+def _per_sample_lists(node: Any) -> Iterator[PerSample]:
+    """Yield the outermost `PerSample` lists."""
     if isinstance(node, PerSample):
         yield node
     elif not isinstance(node, Tensor):
         for child in children_of(node) or ():
-            yield from _marked_lists(child)
+            yield from _per_sample_lists(child)
 
 
 def _possible_sizes(batch: Any) -> set[int]:
-    if _is_list_of_records(batch) or (type(batch) is list and _are_values(batch)):
+    """Return every number of samples that the batch could be read as having."""
+    if _is_list_of_records(batch) or (type(batch) is list and _are_scalars(batch)):
         return {len(batch)}
     if _is_zipped(batch):
         return {len(batch[0])}
     fields = [field for child in children_of(batch) or [batch] for field in _fields(child)]
     sizes = {length for field in fields if (length := _length(field)) is not None}
+    if sizes:
+        return {size for size in sizes if all(has_rows(field, size) for field in fields)}
     lists = [field for field in fields if is_plain_list(field) and field]
-    if not sizes and not lists:
+    if not lists:
         return {1}
-    if not sizes:
-        sizes = {len(field) for field in lists}
-        sizes |= {length for leaf in leaves(lists) if (length := _length(leaf)) is not None}
-        sizes |= {len(item) for field in lists for item in field if is_plain_list(item) and len(lists) == 1}
-        return {size for size in sizes if all(is_batched(field, size) for field in lists)}
-    return {size for size in sizes if all(has_rows(field, size) for field in fields)}
+    # With no tensor beside them, the lists may hold samples, or batched tensors, or lists of samples.
+    sizes = {len(field) for field in lists}
+    sizes |= {length for leaf in leaves(lists) if (length := _length(leaf)) is not None}
+    if len(lists) == 1:
+        sizes |= {len(item) for item in lists[0] if is_plain_list(item)}
+    return {size for size in sizes if all(is_batched(field, size) for field in lists)}
 
 
 def _fields(node: Any) -> list[Any]:
-    """The leaves and the plain lists, without looking into those."""
+    """Return the leaves and the plain lists, without looking into those."""
     children = None if isinstance(node, Tensor) or is_plain_list(node) else children_of(node)
     return [node] if children is None else [field for child in children for field in _fields(child)]
 
 
-def _length(leaf: Any) -> int | None:
+def _length(leaf: object) -> int | None:
+    """Return the number of samples in a tensor, an array or a packed sequence. Anything else has None."""
     if isinstance(leaf, PackedSequence):
         return int(leaf.batch_sizes[0])
     return len(leaf) if isinstance(leaf, ARRAYS) and leaf.ndim else None
 
 
 def is_batched(node: Any, size: int) -> bool:
-    """Stricter than `has_rows`: a single value, which one sample's record would hold, is not batched."""
+    """Return whether every field has `size` samples.
+
+    This is stricter than `has_rows`: a single value, which one sample's record would hold, is not batched.
+    """
     children = children_of(node)
     if children is None:
         return _length(node) == size
@@ -208,30 +231,30 @@ def is_batched(node: Any, size: int) -> bool:
     return bool(children) and all(is_batched(child, size) for child in children)
 
 
-def _are_values(items: Sequence[Any]) -> bool:
+def _are_scalars(items: Sequence[Any]) -> bool:
     return all(isinstance(item, (str, bytes, int, float)) for item in items)
 
 
 def _is_zipped(batch: Any) -> bool:
-    """Whether it is what `zip(*samples)` gives: lists of one length, of which one cannot be anything but per sample."""
+    """Return whether it is what `zip(*samples)` gives: lists of one length, of which one can only be per sample."""
     if not is_plain_list(batch) or len(batch) < 2 or not all(is_plain_list(field) and field for field in batch):
         return False
     size = len(batch[0])
     if not all(len(field) == size and are_alike(field) for field in batch):
         return False
     # A dict for each image is the form of detection targets. Texts tell nothing, as `default_collate` lists them too.
-    telling = [field for field in batch if not isinstance(field[0], str)]
-    return any(isinstance(field[0], Mapping) or _has_unbatched_items(field) for field in telling)
+    non_text_fields = [field for field in batch if not isinstance(field[0], str)]
+    return any(isinstance(field[0], Mapping) or _has_unbatched_items(field) for field in non_text_fields)
 
 
 def _has_unbatched_items(items: Sequence[Any]) -> bool:
-    """Whether these could not be fields of one batch, whatever its size."""
+    """Return whether these could not be fields of one batch, whatever its size."""
     sizes = {_length(leaf) for leaf in leaves(items[0])}
     return not any(size and all(is_batched(item, size) for item in items) for size in sizes)
 
 
 def _is_list_of_records(batch: Any) -> bool:
-    """Whether the whole batch is a list of samples that were never collated, each a dict or a tuple."""
+    """Return whether the whole batch is a list of samples that were never collated, each a dict or a tuple."""
     if type(batch) is not list or not batch or not are_alike(batch) or children_of(batch[0]) is None:
         return False
     if is_plain_list(batch[0]) and all(map(are_alike, batch)):  # these may be fields with an item per sample

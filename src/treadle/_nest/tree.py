@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-_WORTH_A_STREAM = 2**21  # bytes: a smaller copy takes less time than changing streams
+_MIN_BYTES_FOR_SIDE_STREAM = 2**21  # a smaller copy takes less time than changing streams
 
 
 class PerSample(list):
     """A list with one item for each sample, such as an image's boxes.
 
-    Use it in a batch, a metric's output or target, or what `predict` gives. Treadle then counts, cuts and joins it
-    item by item, whatever the items' shapes are.
+    Use it in a batch, a metric's output or target, or what `predict` gives. Treadle then counts, slices and
+    concatenates it item by item, whatever the items' shapes are.
+
+    Args:
+        iterable: the items, in the order of the batch's samples. It is given by position, as for `list`.
     """
 
 
 def children_of(node: Any) -> list[Any] | None:
-    """What a container holds, or None for a leaf."""
+    """Return what a container holds, or None for a leaf."""
     if isinstance(node, (tuple, list)):
         return None if isinstance(node, PackedSequence) else list(node)  # its sizes must stay on the CPU
     if isinstance(node, Mapping):
@@ -33,26 +36,31 @@ def children_of(node: Any) -> list[Any] | None:
 
 
 def rebuild(node: Any, children: list[Any]) -> Any:
-    """A container like `node` that holds other children."""
+    """Return a container like `node` that holds other children."""
     if isinstance(node, (tuple, list)):
-        return type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
+        is_named_tuple = hasattr(node, "_fields")
+        return type(node)(*children) if is_named_tuple else type(node)(children)
     if isinstance(node, Mapping):
         mapping = copy.copy(node) if isinstance(node, MutableMapping) else {}
         for key, child in zip(node, children, strict=True):
             mapping[key] = child
         return mapping
-    record = copy.copy(node)
+    instance = copy.copy(node)
     for field, child in zip(dataclasses.fields(node), children, strict=True):
-        object.__setattr__(record, field.name, child)
-    return record
+        object.__setattr__(instance, field.name, child)  # the dataclass may be frozen
+    return instance
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Return a nest of the same structure, with `function` applied to each leaf."""
     children = None if isinstance(nest, Tensor) else children_of(nest)
-    return function(nest) if children is None else rebuild(nest, [map_leaves(function, c) for c in children])
+    if children is None:
+        return function(nest)
+    return rebuild(nest, [map_leaves(function, child) for child in children])
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    """Return a nest of the same structure, with `function` applied to each tensor."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, nest)
 
 
@@ -66,6 +74,7 @@ def map_per_sample(function: Callable[[list[Any]], Any], nest: Any) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
+    """Return all that is no container, in order, as a flat list."""
     children = children_of(nest)
     return [nest] if children is None else [leaf for child in children for leaf in leaves(child)]
 
@@ -78,27 +87,26 @@ def to_device(nest: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            is_large = non_blocking and leaf.layout == torch.strided and leaf.nbytes > _WORTH_A_STREAM
-            return (
-                _sent_aside(leaf, device)
-                if is_large and leaf.is_pinned()
-                else leaf.to(device, non_blocking=non_blocking)
-            )
+            is_large = non_blocking and leaf.layout == torch.strided and leaf.nbytes > _MIN_BYTES_FOR_SIDE_STREAM
+            if is_large and leaf.is_pinned():
+                return _copy_on_side_stream(leaf, device)
+            return leaf.to(device, non_blocking=non_blocking)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, nest)
 
 
-def _sent_aside(tensor: Tensor, device: torch.device) -> Tensor:
+def _copy_on_side_stream(tensor: Tensor, device: torch.device) -> Tensor:
     """The host runs ahead of the GPU, so a copy on another stream overlaps the step that is still being computed."""
-    working, copying = torch.cuda.current_stream(device), _copying_stream(device)
-    with torch.cuda.stream(copying):
+    compute_stream = torch.cuda.current_stream(device)
+    side_stream = _side_stream(device)
+    with torch.cuda.stream(side_stream):
         moved = tensor.to(device, non_blocking=True)
-    working.wait_stream(copying)
-    moved.record_stream(working)  # or its memory could go to the next copy while this step still reads it
+    compute_stream.wait_stream(side_stream)
+    moved.record_stream(compute_stream)  # or its memory could go to the next copy while this step still reads it
     return moved
 
 
 @cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

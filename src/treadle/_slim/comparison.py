@@ -1,4 +1,4 @@
-"""The wide model and the narrow one, side by side."""
+"""Comparing a model before and after pruning: parameters, FLOPs, size, latency and the layers' widths."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,25 +10,30 @@ from treadle._step.model_calls import Call, flops_of, sample_latencies
 
 
 @torch.no_grad()
-def costs(models: Sequence[nn.Module], batch: Call, samples: int) -> list[dict[str, float]]:
-    """Of one sample; or if the model cannot take one alone, its share of a batch's."""
-    call, is_one = batch.or_fewer(1, models[0])
-    seconds = sample_latencies([model.eval() for model in models], batch, samples)
+def costs(models: Sequence[nn.Module], batch: Call, num_samples: int) -> list[dict[str, float]]:
+    """Return each model's costs for one sample. If it cannot take one alone, a batch's are divided by its size."""
+    call, is_single_sample = batch.or_fewer(1, models[0])
+    samples_in_call = 1 if is_single_sample else num_samples
+    latencies = sample_latencies([model.eval() for model in models], batch, num_samples)
     return [
         {
-            "parameters": sum(own.numel() for own in model.parameters()),
-            "flops": flops_of(partial(call.on, model)) // (1 if is_one else samples),
-            "bytes": sum(own.nbytes for own in model.state_dict().values() if isinstance(own, Tensor)),
+            "parameters": sum(param.numel() for param in model.parameters()),
+            "flops": flops_of(partial(call.on, model)) // samples_in_call,
+            "bytes": sum(value.nbytes for value in model.state_dict().values() if isinstance(value, Tensor)),
             "latency_s": latency,
         }
-        for model, latency in zip(models, seconds, strict=True)
+        for model, latency in zip(models, latencies, strict=True)
     ]
 
 
-def widths(wide: nn.Module, narrow: nn.Module) -> dict[str, str]:
-    """The shapes of the weights that have changed."""
+def changed_shapes(wide: nn.Module, narrow: nn.Module) -> dict[str, str]:
+    """Return a text such as `64x32x3x3 -> 48x16x3x3` for each weight that was pruned."""
     return {
-        name: " -> ".join("x".join(map(str, own.shape)) for own in (before, after))
+        name: f"{_shape_text(before)} -> {_shape_text(after)}"
         for (name, before), after in zip(wide.named_parameters(), narrow.parameters(), strict=True)
         if before.shape != after.shape and before.ndim > 1
     }
+
+
+def _shape_text(tensor: Tensor) -> str:
+    return "x".join(map(str, tensor.shape))

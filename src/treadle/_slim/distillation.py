@@ -1,109 +1,121 @@
-"""Fine-tuning the narrow model towards the wide one: its outputs, and the features that its last layer reads."""
+"""Knowledge distillation: fine-tuning the pruned model (the student) to imitate the wide one (the teacher).
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+The student learns the teacher's outputs, and the features that the teacher's last layer reads.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from treadle import _nest
-from treadle._slim.structure import Structure
-from treadle._slim.tracing import Axis
-from treadle._step.loss_weights import LossWeighting
+from treadle._slim.channel_groups import ChannelGroups, KeptIndices
+from treadle._slim.loss_objective import ObjectiveFunction
 from treadle._step.model_calls import Call, keeping_calls
 from treadle._step.objective import Result
 
-_TERM = "loss/distil"
+_LOSS_NAME = "loss/distil"
 
 
-class Lesson(NamedTuple):
+class RecordedCall(NamedTuple):
+    """One call of a model."""
+
+    call: Call
+    activations: list[Tensor]
+    """What is distilled: the last layer's input, if there is such a layer, and then the floating-point outputs."""
+
+
+class DistillationSpec(NamedTuple):
+    """Which activations of the student and the teacher are compared. A run stores the fields by name."""
+
     last_layer: str | None
+    """The name of the last linear layer or convolution, whose input is compared. With None, only the outputs are."""
     kept: Tensor | None
-    """Which of that layer's inputs the narrow model has."""
+    """The indices of that layer's input channels that the student has. None if it has them all."""
     variances: Sequence[float] = ()
-    """Of each thing that is compared, so that the term does not depend on its unit."""
+    """The variance of each of the teacher's activations. Dividing by it makes the loss independent of their scale."""
 
     @classmethod
-    def of(cls, teacher: nn.Module, structure: Structure, places: Mapping[Axis, np.ndarray], call: Call) -> "Lesson":
-        last = structure.products[-1]
-        name, kept = last.weight.removesuffix(".weight"), places.get((last.weight, int(last.reads != 0)))
-        is_layer = isinstance(dict(teacher.named_modules()).get(name), (nn.Linear, _ConvNd)) and last.reads is not None
-        lesson = cls(name, None if kept is None else torch.from_numpy(kept)) if is_layer else cls(None, None)
-        return lesson._replace(
-            variances=[own.float().var(correction=0).item() for own in lesson.taught_by(teacher, call)]
-        )
+    def for_teacher(
+        cls, teacher: nn.Module, channels: ChannelGroups, kept_indices: KeptIndices, call: Call
+    ) -> "DistillationSpec":
+        """Find the teacher's last layer, and measure the variances on one call."""
+        last_use = channels.weight_uses[-1]
+        name = last_use.weight_name.removesuffix(".weight")
+        layer = dict(teacher.named_modules()).get(name)
+        if isinstance(layer, (nn.Linear, _ConvNd)) and last_use.input_dim is not None:
+            indices = kept_indices.get(last_use.input_axis)
+            spec = cls(name, None if indices is None else torch.from_numpy(indices))
+        else:
+            spec = cls(None, None)
+        variances = [target.float().var(correction=0).item() for target in spec.targets(teacher, call)]
+        return spec._replace(variances=variances)
 
     @torch.no_grad()
-    def taught_by(self, teacher: nn.Module, call: Call) -> list[Tensor]:
-        with self.watching(teacher) as seen:
+    def targets(self, teacher: nn.Module, call: Call) -> list[Tensor]:
+        """Return the teacher's activations, with only those channels of the features that the student has."""
+        with self.recording(teacher) as recorded:
             call.on(teacher)
-        values = seen[0][1]
+        targets = recorded[0].activations
         if self.last_layer is not None and self.kept is not None:
-            dim = 1 - teacher.get_parameter(f"{self.last_layer}.weight").ndim
-            values[0] = values[0].index_select(dim, self.kept.to(values[0].device))
-        return values
+            channel_dim = 1 - teacher.get_parameter(f"{self.last_layer}.weight").ndim  # counted from the end
+            targets[0] = targets[0].index_select(channel_dim, self.kept.to(targets[0].device))
+        return targets
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[list[tuple[Call, list[Tensor]]]]:
-        """Gathers each call of the model, with the tensors to compare."""
-        seen: list[tuple[Call, list[Tensor]]] = []
+    def recording(self, model: nn.Module) -> Iterator[list[RecordedCall]]:
+        """Yield a list that gains an entry at each call of the model."""
+        recorded: list[RecordedCall] = []
         features: list[Tensor] = []
         calls: list[Call] = []
 
-        def note(_: nn.Module, args: Any, output: Any) -> None:
-            outputs = [own for own in _nest.leaves(output) if isinstance(own, Tensor) and own.is_floating_point()]
-            seen.append((calls.pop(), features[-1:] + outputs))
+        def record(_: nn.Module, args: object, output: object) -> None:
+            outputs = [leaf for leaf in _nest.leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+            recorded.append(RecordedCall(calls.pop(), features[-1:] + outputs))
 
         with ExitStack() as hooks:
             if self.last_layer is not None:
-                last = model.get_submodule(self.last_layer)
-                hooks.enter_context(last.register_forward_pre_hook(lambda _, args: features.append(args[0])))
+                layer = model.get_submodule(self.last_layer)
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: features.append(args[0])))
             hooks.enter_context(keeping_calls(model, calls.append))
-            hooks.enter_context(model.register_forward_hook(note))
-            yield seen
+            hooks.enter_context(model.register_forward_hook(record))
+            yield recorded
 
 
-class Distilling(nn.Module):
-    """An objective with one more term in training. The teacher is no child of it, and so is in no checkpoint."""
+class DistillationObjective(nn.Module):
+    """The user's objective, plus the distillation loss in training."""
 
-    def __init__(self, objective: Callable[[Any, Any], Any], teacher: nn.Module, lesson: Lesson, weight: float) -> None:
+    def __init__(self, objective: ObjectiveFunction, teacher: nn.Module, spec: DistillationSpec, weight: float) -> None:
         super().__init__()
-        self.objective, self._teacher, self._lesson, self._weight = objective, [teacher.eval()], lesson, weight
+        self.objective = objective  # checkpoints name an objective module's tensors after this attribute
+        self._teacher = [teacher.eval()]  # in a list it is no submodule, and so is in no checkpoint
+        self._spec = spec
+        self._weight = weight
 
     def forward(self, model: nn.Module, batch: Any) -> Any:
         if not model.training:
             return self.objective(model, batch)
-        with self._lesson.watching(model) as seen:
+        with self._spec.recording(model) as recorded:
             result = self.objective(model, batch)
-        result, (call, ours) = result if isinstance(result, Result) else Result(result), seen[0]
-        errors = [
-            (own.float() - theirs.float()).square().mean() / variance
-            for own, theirs, variance in zip(
-                ours, self._lesson.taught_by(self._teacher[0], call), self._lesson.variances, strict=False
-            )
-            if own.shape == theirs.shape and 0 < variance < torch.inf
-        ]
+        if not isinstance(result, Result):
+            result = Result(result)
+        distillation_loss = self._distillation_loss(recorded[0])
         terms: dict[str, Any] = dict(result.loss) if isinstance(result.loss, Mapping) else {"": result.loss}
         weight: Any = result.weight
         if weight is not None and not isinstance(weight, Mapping):  # the new term is a mean over the samples
             weight = dict.fromkeys(terms, weight)
-        terms[_TERM] = self._weight * sum(errors)
+        terms[_LOSS_NAME] = self._weight * distillation_loss
         return replace(result, loss=terms, weight=weight)
 
-
-class AsObjective(nn.Module):
-    """The Trainer's `loss=`, as an objective."""
-
-    def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
-        super().__init__()
-        self.loss, self._rule = loss, LossWeighting(loss)
-
-    def forward(self, model: nn.Module, batch: Any) -> Result:
-        output, target = model(batch[0]), batch[1]
-        loss = self.loss(output, target) / (len(target) if self._rule.is_sum else 1)
-        each = self._rule.per_sample(output, target, len(output) if isinstance(output, Tensor) else 0)
-        return Result(loss, output, target, self._rule.weight(output, target), per_sample=each)
+    def _distillation_loss(self, student: RecordedCall) -> Tensor | int:
+        """Return the sum of the activations' mean squared errors, each divided by its target's variance."""
+        targets = self._spec.targets(self._teacher[0], student.call)
+        errors = []
+        for activation, target, variance in zip(student.activations, targets, self._spec.variances, strict=False):
+            if activation.shape == target.shape and 0 < variance < torch.inf:
+                errors.append((activation.float() - target.float()).square().mean() / variance)
+        return sum(errors)

@@ -1,26 +1,33 @@
-"""What a slimming was asked to do. It needs no torch, so that the command can check it at once."""
+"""The settings of a pruning run, and its files. This needs no torch, so that the command can check them at once."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from treadle._run.metadata import failed_untrained, read_metadata
 from treadle._run.reading import shaped
 from treadle.errors import SettingError
 
 Measure = Literal["flops", "parameters", "channels"]
+"""What a pruning budget counts."""
+
 WIDE = "slimming/wide.safetensors"
 """A slimmed run's copy of the weights that it started from."""
-SPARSE, CUT = "slimming/sparse", "slimming/cut.safetensors"
+SPARSE_RUN_FOLDER = "slimming/sparse"
+"""The run that trains with sparsity, before the pruning."""
+CUT = "slimming/cut.safetensors"
+"""The pruned weights before the fine-tuning, with what the distillation needs."""
 
 
 @dataclass(frozen=True)
 class SlimPlan:
+    """The settings of `treadle.slim`, which documents them. `run.json` stores the fields by name."""
+
     measure: Measure
     share: float
-    """Of the wide model's, that may be left."""
+    """The budget: the fraction of the wide model's `measure` that may remain."""
     sparse_epochs: int
     sparsity: float
     distil: float
@@ -28,33 +35,42 @@ class SlimPlan:
 
     def __post_init__(self) -> None:
         if self.measure not in get_args(Measure):
-            raise TypeError(self.measure)  # only a damaged record can name another
+            raise TypeError(self.measure)  # only a damaged `run.json` can name another
         if not 0 < self.share < 1:
             raise SettingError(f"{self.measure}={self.share} must be the share to keep, between 0 and 1, such as 0.5.")
         for name in ("sparse_epochs", "sparsity", "distil"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise SettingError(f"{name}={getattr(self, name)} must be 0 or more.")
 
-    def require_same(self, stored: Mapping[str, Any], run: object) -> None:
-        shaped(stored, dict.fromkeys(asdict(self), object), f"{run}/run.json", "info/slim")
-        for name, value in asdict(self).items():
+    def require_same(self, stored: Mapping[str, object], run: Path) -> None:
+        """Raise a `SettingError` if the run was started with another plan, which is `stored`."""
+        current = asdict(self)
+        shaped(stored, dict.fromkeys(current, object), f"{run}/run.json", "info/slim")
+        for name, value in current.items():
             if stored[name] != value:
-                before, now = (
-                    f"{own['measure']}={own['share']}" if name in ("measure", "share") else f"{name}={own[name]}"
-                    for own in (stored, asdict(self))
+                raise SettingError(
+                    f"{run} was started with {_as_argument(stored, name)}, not {_as_argument(current, name)}. "
+                    "Set it back, or name another folder."
                 )
-                raise SettingError(f"{run} was started with {before}, not {now}. Set it back, or name another folder.")
+
+
+def _as_argument(plan: Mapping[str, object], name: str) -> str:
+    """Return a field as the user wrote it, such as `flops=0.5`."""
+    if name in ("measure", "share"):
+        return f"{plan['measure']}={plan['share']}"
+    return f"{name}={plan[name]}"
 
 
 def has_begun(folder: Path) -> bool:
-    """Whether a slimming has anything to lose by starting afresh, with other settings."""
-    records = [own for path in (folder, folder / SPARSE) if (own := read_metadata(path)) and own["attempts"]]
-    return not all(map(failed_untrained, records))
+    """Return whether a pruning run has anything to lose by starting afresh, with other settings."""
+    runs = [read_metadata(folder), read_metadata(folder / SPARSE_RUN_FOLDER)]
+    return any(metadata and metadata["attempts"] and not failed_untrained(metadata) for metadata in runs)
 
 
 def budget(flops: float | None, parameters: float | None, channels: float | None) -> tuple[Measure, float]:
-    shares: dict[Measure, float | None] = {"flops": flops, "parameters": parameters, "channels": channels}
-    given = [(name, share) for name, share in shares.items() if share is not None]
-    if len(given) != 1:
+    """Return the one budget that was given, as a measure and the fraction to keep."""
+    fractions: dict[Measure, float | None] = {"flops": flops, "parameters": parameters, "channels": channels}
+    budgets = [(measure, fraction) for measure, fraction in fractions.items() if fraction is not None]
+    if len(budgets) != 1:
         raise SettingError("Give one budget: the share of the flops, of the parameters or of the channels to keep.")
-    return given[0]
+    return budgets[0]

@@ -1,117 +1,151 @@
-"""Mending a cut by least squares, before any training: from the input on, each layer is fitted to give what it gave
-in the wide model, from the channels that it still has."""
+"""Repairing a pruned model by least squares, before any fine-tuning.
+
+From the input on, each layer is fitted to give what it gave in the wide model, from the channels that it still has.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.hooks import RemovableHandle
 
 from treadle import _nest, _seeding
-from treadle._slim.tracing import Axis
+from treadle._slim.channel_groups import KeptIndices
 from treadle._step.model_calls import Call
 
-_ROWS, _MOST_UNKNOWNS, _AT_ONCE = 24_000, 10_000, 16
+_MAX_ROWS = 24_000
+"""The number of equations, each from one position in one sample, that a layer is fitted to."""
+_MAX_UNKNOWNS = 10_000
+"""A layer with more weights for each output channel is left as it is."""
+_SAMPLES_PER_UNFOLD = 16
 
 
 @torch.no_grad()
-def refit(narrow: nn.Module, wide: nn.Module, places: Mapping[Axis, np.ndarray], calls: Sequence[Call]) -> None:
-    """All samples pass as one batch, so that a layer is fitted to what the mended ones before it give."""
-    call = _joined(calls)
+def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: Sequence[Call]) -> None:
+    """Refit the weights and the BatchNorm means of `narrow`, in place.
+
+    All samples pass as one batch, so that a layer is fitted to what the refitted ones before it give.
+    """
+    call = _concatenate_calls(calls)
     targets: dict[str, Tensor] = {}
-    tensors: dict[str, str] = {}
-    uses: Counter[str] = Counter()
-    first_names = {id(own): name for name, own in [*wide.named_parameters(), *wide.named_buffers()]}  # some are tied
+    tensor_name_of_layer: dict[str, str] = {}
+    num_uses: Counter[str] = Counter()
+    # A tied tensor goes by the first of its names.
+    tensor_names = {id(tensor): name for name, tensor in [*wide.named_parameters(), *wide.named_buffers()]}
 
-    def record(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        is_norm = isinstance(layer, _BatchNorm)
-        own = _channel_means(inputs[0])[None] if is_norm else _rows(output, layer)
-        kept = places.get((tensor := first_names[id(layer.running_mean if is_norm else layer.weight)], 0))
-        targets[name], tensors[name] = own if kept is None else own[:, kept], tensor
-        uses[tensor] += 1
+    def record_target(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(layer, _BatchNorm):
+            target = _channel_means(inputs[0])[None]
+            tensor_name = tensor_names[id(layer.running_mean)]
+        else:
+            target = _sampled_rows(output, layer)
+            tensor_name = tensor_names[id(layer.weight)]
+        kept_outputs = kept_indices.get((tensor_name, 0))
+        targets[name] = target if kept_outputs is None else target[:, kept_outputs]
+        tensor_name_of_layer[name] = tensor_name
+        num_uses[tensor_name] += 1
 
-    def mend(name: str, layer: Any, inputs: Any) -> None:
-        if uses[tensors.get(name, "")] != 1:  # one use would be fitted at the cost of the others
+    def refit_layer(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if name not in tensor_name_of_layer:  # it did not run in the wide model
+            return
+        if num_uses[tensor_name_of_layer[name]] > 1:  # one use would be fitted at the cost of the others
             return
         if isinstance(layer, _BatchNorm):
             layer.get_buffer("running_mean").add_(_channel_means(inputs[0]) - targets.pop(name)[0])
         else:
-            _solve(layer, _patches(inputs[0], layer), targets.pop(name))
+            _fit_ridge(layer, _sampled_patches(inputs[0], layer), targets.pop(name))
 
-    _run(wide, call, lambda name, layer: layer.register_forward_hook(partial(record, name)))
-    _run(narrow, call, lambda name, layer: layer.register_forward_pre_hook(partial(mend, name)))
+    _run_with_hooks(wide, call, lambda name, layer: layer.register_forward_hook(partial(record_target, name)))
+    _run_with_hooks(narrow, call, lambda name, layer: layer.register_forward_pre_hook(partial(refit_layer, name)))
 
 
-def _run(model: nn.Module, call: Call, hook: Callable[[str, nn.Module], Any]) -> None:
+def _run_with_hooks(model: nn.Module, call: Call, add_hook: Callable[[str, nn.Module], RemovableHandle]) -> None:
+    """Run the model in evaluation mode, with a hook on each layer that can be refitted."""
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
-            is_norm = isinstance(layer, _BatchNorm) and layer.track_running_stats
-            if is_norm or (_is_plain(layer) and "weight" in layer._parameters):
-                hooks.enter_context(hook(name, layer))
+            has_running_mean = isinstance(layer, _BatchNorm) and layer.track_running_stats
+            if has_running_mean or (_is_plain_linear_map(layer) and "weight" in layer._parameters):
+                hooks.enter_context(add_hook(name, layer))
         call.on(model.eval())
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain_linear_map(layer: Any) -> bool:
+    """Return whether it is a linear layer, or a 2D convolution that `unfold` can turn into one."""
     if type(layer).forward is nn.Conv2d.forward:
         return layer.groups == 1 and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple)
     return type(layer).forward is nn.Linear.forward
 
 
-def _solve(layer: Any, inputs: Tensor, targets: Tensor) -> None:
-    """Ridge regression towards the present weights, the stronger the fewer rows there are for each unknown."""
-    if inputs.shape[1] > _MOST_UNKNOWNS or len(inputs) != len(targets):
+def _fit_ridge(layer: nn.Linear | nn.Conv2d, inputs: Tensor, targets: Tensor) -> None:
+    """Fit by ridge regression towards the present weights, the stronger the fewer rows there are for each unknown."""
+    num_rows, num_unknowns = inputs.shape
+    if num_unknowns > _MAX_UNKNOWNS or num_rows != len(targets):
         return
-    weight, mean = layer.weight.flatten(1).float(), inputs.mean(0)
-    inputs = inputs - mean
+    weight = layer.weight.flatten(1).float()
+    input_mean = inputs.mean(0)
+    inputs = inputs - input_mean
     gram = inputs.T @ inputs
-    gram.diagonal().add_(gram.diagonal().mean() * max(0.01, 0.3 * len(gram) / len(inputs)))
-    factor, has_failed = torch.linalg.cholesky_ex(gram)
-    errors = inputs.T @ (targets - targets.mean(0) - inputs @ weight.T)
-    if errors.is_mps:  # torch 2.11 has no `cholesky_solve` there
-        errors, factor = errors.cpu(), factor.cpu()
-    weight = weight + torch.cholesky_solve(errors, factor).T.to(weight.device)
+    ridge_strength = max(0.01, 0.3 * num_unknowns / num_rows)
+    gram.diagonal().add_(gram.diagonal().mean() * ridge_strength)
+    cholesky_factor, has_failed = torch.linalg.cholesky_ex(gram)
+    correlations = inputs.T @ (targets - targets.mean(0) - inputs @ weight.T)  # of the inputs with the residuals
+    if correlations.is_mps:  # torch 2.11 has no `cholesky_solve` there
+        correlations = correlations.cpu()
+        cholesky_factor = cholesky_factor.cpu()
+    weight = weight + torch.cholesky_solve(correlations, cholesky_factor).T.to(weight.device)
     if has_failed or not weight.isfinite().all():
         return
     layer.weight.copy_(weight.view(layer.weight.shape))
     if layer.bias is not None:  # without one, the BatchNorm that follows takes up the offset
-        layer.bias.copy_(targets.mean(0) - weight @ mean)
+        layer.bias.copy_(targets.mean(0) - weight @ input_mean)
 
 
-def _patches(inputs: Tensor, layer: Any) -> Tensor:
-    """What the layer's weights meet at the places that `_rows` picks."""
+def _sampled_patches(inputs: Tensor, layer: Any) -> Tensor:
+    """Return what the layer's weights meet at the positions that `_sampled_rows` picks, as (rows, unknowns)."""
     if isinstance(layer, nn.Linear):
-        return _rows(inputs, layer)
-    window = layer.kernel_size, layer.dilation, layer.padding, layer.stride
-    parts = (nn.functional.unfold(part, *window).mT for part in inputs.split(_AT_ONCE))
-    return torch.cat([_picked(part, len(inputs)) for part in parts])
+        return _sampled_rows(inputs, layer)
+    rows = []
+    for chunk in inputs.split(_SAMPLES_PER_UNFOLD):
+        patches = nn.functional.unfold(chunk, layer.kernel_size, layer.dilation, layer.padding, layer.stride).mT
+        rows.append(_sample_positions(patches, len(inputs)))
+    return torch.cat(rows)
 
 
-def _rows(values: Tensor, layer: nn.Module) -> Tensor:
-    values = values if isinstance(layer, nn.Linear) else values.movedim(1, -1)
-    return _picked(values.reshape(len(values), -1, values.shape[-1]), len(values))
+def _sampled_rows(values: Tensor, layer: nn.Module) -> Tensor:
+    """Return some positions of a layer's input or output, as (rows, channels)."""
+    if not isinstance(layer, nn.Linear):
+        values = values.movedim(1, -1)
+    return _sample_positions(values.reshape(len(values), -1, values.shape[-1]), len(values))
 
 
-def _picked(values: Tensor, samples: int) -> Tensor:
-    """From (samples, places, channels), the same scattered places of each sample, as rows."""
-    places = _seeding.permutation(values.shape[1], (0, "refit"))[: max(_ROWS // samples, 1)]
-    return values[:, torch.from_numpy(places)].flatten(0, 1).float()
+def _sample_positions(values: Tensor, total_samples: int) -> Tensor:
+    """From (samples, positions, channels), return the same scattered positions of each sample, as rows."""
+    positions_per_sample = max(_MAX_ROWS // total_samples, 1)
+    positions = _seeding.permutation(values.shape[1], (0, "refit"))[:positions_per_sample]
+    return values[:, torch.from_numpy(positions)].flatten(0, 1).float()
 
 
 def _channel_means(values: Tensor) -> Tensor:
     return values.mean([0, *range(2, values.ndim)])
 
 
-def _joined(calls: Sequence[Call]) -> Call:
-    """Those that are like the first, as one."""
-
-    def form(call: Call) -> list[Any]:
-        return [own.shape[1:] if isinstance(own, Tensor) and own.ndim else id(own) for own in _nest.leaves(call)]
-
-    columns = zip(*(_nest.leaves(call) for call in calls if form(call) == form(calls[0])), strict=True)
-    joined = (torch.cat(own) if isinstance(own[0], Tensor) and own[0].ndim else own[0] for own in columns)
+def _concatenate_calls(calls: Sequence[Call]) -> Call:
+    """Return one call with the samples of all those whose shapes and other arguments match the first's."""
+    signature = _signature(calls[0])
+    matching = [_nest.leaves(call) for call in calls if _signature(call) == signature]
+    columns = zip(*matching, strict=True)
+    joined = (torch.cat(column) if _has_samples(column[0]) else column[0] for column in columns)
     return _nest.map_leaves(lambda _: next(joined), calls[0])
+
+
+def _signature(call: Call) -> list[object]:
+    return [leaf.shape[1:] if _has_samples(leaf) else id(leaf) for leaf in _nest.leaves(call)]
+
+
+def _has_samples(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0

@@ -1,10 +1,10 @@
-"""Following every channel through a real forward pass, to learn which ones can only be removed together.
+"""Tracing channels through a real forward pass, to learn which ones can only be pruned together.
 
-Each channel gets a number, which travels with its tensor. Channels that meet, as in a residual join, are tied. Those
-that reach the output, or an operation that is not known here, are pinned: they stay.
+Each channel gets an id, which travels with its tensor. Channels that meet, as in a residual connection, are tied.
+Those that reach the output, or an operation that has no rule here, are pinned: they cannot be pruned.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,196 +17,296 @@ from treadle import _nest
 Axis = tuple[str, int]
 """A parameter or buffer by name, and one of its dimensions."""
 
-_EACH_ALONE = """relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh softplus
-clamp clip abs neg exp sqrt rsqrt square contiguous clone detach float double half bfloat16 to type_as
+# The names of torch's functions, without their underscores at either end.
+_WEIGHTED_OPS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear"
+_PER_CHANNEL_OPS = "batch_norm instance_norm prelu"
+_BINARY_OPS = "add sub mul div truediv radd rsub rmul iadd isub imul itruediv pow maximum minimum"
+_CONCATENATION_OPS = "cat concat concatenate"
+_REDUCTION_OPS = "mean sum amax amin"
+_SPATIAL_OPS = """avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
+adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+interpolate"""
+_ELEMENTWISE_OPS = """relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh
+softplus clamp clip abs neg exp sqrt rsqrt square contiguous clone detach float double half bfloat16 to type_as
 dropout dropout1d dropout2d dropout3d"""
-_IN_SPACE = " ".join(f"{a}{b}_pool{n}d" for a in ("", "adaptive_") for b in ("avg", "max") for n in (1, 2, 3))
-_MOVES = """view reshape flatten unflatten squeeze unsqueeze permute transpose expand expand_as flip getitem pad
+_REARRANGING_OPS = """view reshape flatten unflatten squeeze unsqueeze permute transpose expand expand_as flip getitem
 pixel_unshuffle"""
 
 
 class Channels(NamedTuple):
+    """Where a tensor's channels lie, and the id of each."""
+
     dim: int
-    numbers: np.ndarray
+    ids: np.ndarray
 
 
-class Product(NamedTuple):
+class WeightUse(NamedTuple):
     """One use of a convolution's or a linear layer's weight."""
 
-    weight: str
-    flops: float
-    """For each of the weight's elements."""
-    reads: int | None
-    """The weight's dimension that meets all of the input's channels, if one does."""
+    weight_name: str
+    flops_per_element: float
+    """The FLOPs for each of the weight's elements."""
+    input_dim: int | None
+    """The weight's dimension that meets all of the input's channels. A grouped convolution has none."""
     is_first: bool
     """Whether its input's channels come from no other such layer."""
 
+    @property
+    def input_axis(self) -> Axis:
+        """The weight's axis of input channels. For a grouped convolution, those of one group."""
+        return self.weight_name, 1 if self.input_dim is None else self.input_dim
 
-class Tracer(TorchFunctionMode):
+    @property
+    def output_axis(self) -> Axis:
+        """The weight's axis of output channels. A transposed convolution has them second."""
+        return self.weight_name, 1 if self.input_dim == 0 else 0
+
+
+class _Operation(NamedTuple):
+    """One call of a torch function."""
+
+    name: str
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    output: Tensor
+
+
+class ChannelTracer(TorchFunctionMode):
+    """While it is entered, it sees every torch call and records which channels are tied and which are pinned.
+
+    Each `_trace_*` rule returns the channels of an operation's output. If it returns None, the inputs are pinned.
+
+    Args:
+        model: the model that will be run.
+        trusts_sizes: whether to assume that the 400 in `x.view(-1, 400)` was computed from a shape, and is no constant.
+            If not, the channels that it counts are pinned.
+    """
+
     def __init__(self, model: nn.Module, *, trusts_sizes: bool) -> None:
-        """`x.view(-1, 400)` may have worked out its 400, or may hold it as a constant. Without trust it is pinned."""
         super().__init__()
-        self.axes: dict[Axis, np.ndarray] = {}
-        self.products: list[Product] = []
+        self.num_channels = 0
+        self.ids_by_axis: dict[Axis, np.ndarray] = {}
+        self.weight_uses: list[WeightUse] = []
         self.ties: list[tuple[np.ndarray, np.ndarray]] = []
+        """Pairs of arrays of ids. The channels at the same index are tied."""
         self.pins: list[tuple[np.ndarray, str]] = []
-        self.misused: dict[str, str] = {}
-        """Tensors of the model that also went into an unknown operation."""
-        self.count, self._trusts_sizes = 0, trusts_sizes
+        """Ids that must stay, with the operation to blame, or an empty text."""
+        self.pinned_tensors: dict[str, str] = {}
+        """The model's tensors that also went into an unknown operation, with that operation."""
+        self._trusts_sizes = trusts_sizes
         self._names = {id(tensor): name for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
-        self._seen: dict[int, tuple[Tensor, Channels]] = {}  # holding the tensor keeps its id its own
-        rules: dict[str, Callable[..., Channels | None]] = {
-            "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear": self._product,
-            "batch_norm instance_norm prelu": self._norm,
-            "add sub mul div truediv radd rsub rmul iadd isub imul itruediv pow maximum minimum": self._join,
-            "cat concat concatenate": self._concatenation,
-            "mean sum amax amin": self._reduction,
-            "pixel_shuffle": self._shuffle,
-            f"{_IN_SPACE} interpolate": self._in_space,
-            _EACH_ALONE: self._alone,
-            _MOVES: self._move,
+        self._traced: dict[int, tuple[Tensor, Channels]] = {}  # holding the tensor keeps its `id` from being reused
+        rules: dict[str, Callable[[_Operation], Channels | None]] = {
+            _WEIGHTED_OPS: self._trace_weighted,
+            _PER_CHANNEL_OPS: self._trace_per_channel,
+            _BINARY_OPS: self._trace_binary,
+            _CONCATENATION_OPS: self._trace_concatenation,
+            _REDUCTION_OPS: self._trace_reduction,
+            _SPATIAL_OPS: self._trace_spatial,
+            _ELEMENTWISE_OPS: self._trace_elementwise,
+            _REARRANGING_OPS: self._trace_rearrangement,
+            "pad": self._trace_padding,
+            "pixel_shuffle": self._trace_pixel_shuffle,
         }
         self._rules = {name: rule for names, rule in rules.items() for name in names.split()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        output, name = func(*args, **kwargs), getattr(func, "__name__", "an operation").strip("_")
-        inputs = [leaf for leaf in _nest.leaves([args, kwargs]) if id(leaf) in self._seen or id(leaf) in self._names]
-        if not inputs or not (name == "setitem" or any(isinstance(leaf, Tensor) for leaf in _nest.leaves(output))):
+        output = func(*args, **kwargs)
+        name = getattr(func, "__name__", "an operation").strip("_")
+        inputs = [leaf for leaf in _nest.leaves([args, kwargs]) if id(leaf) in self._traced or id(leaf) in self._names]
+        if not inputs or not (name == "setitem" or _tensors_in(output)):
             return output
-        rule = self._rules.get(name) if args and isinstance(output, Tensor) else None
-        if found := rule and rule(name, func, args, kwargs, output):
-            self._seen[id(output)] = output, found
+        channels = None
+        if name in self._rules and args and isinstance(output, Tensor):
+            channels = self._rules[name](_Operation(name, func, args, kwargs, output))
+        if channels:
+            self._traced[id(output)] = output, channels
         else:
             self.pin(inputs, name)
         return output
 
-    def pin(self, tensors: Any, reason: str) -> None:
+    def pin(self, tensors: object, reason: str) -> None:
+        """Keep the channels of these nested tensors from being pruned."""
         for tensor in _nest.leaves(tensors):
-            if own := self._of(tensor):
-                self.pins.append((own.numbers, reason))
+            if channels := self._channels_of(tensor):
+                self.pins.append((channels.ids, reason))
             elif id(tensor) in self._names:
-                self.misused[self._names[id(tensor)]] = reason
+                self.pinned_tensors[self._names[id(tensor)]] = reason
 
-    def _product(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-        source, weight, bias = given["input"], given["weight"], given.get("bias")
-        is_transposed, dim = "transpose" in name, source.ndim - weight.ndim + 1
-        groups = args[6] if len(args) > 6 else kwargs.get("groups", 1)
-        if not self._are_own(weight, bias):
-            self.pins.append((self._new(0), "a layer with computed weights"))
-        if not self._are_own(weight, bias) or (is_transposed and groups > 1):
+    def _trace_weighted(self, op: _Operation) -> Channels | None:
+        """A convolution or a linear layer makes new channels, unless it is depthwise."""
+        arguments = {**dict(zip(("input", "weight", "bias"), op.args, strict=False)), **op.kwargs}
+        source = arguments["input"]
+        weight = arguments["weight"]
+        bias = arguments.get("bias")
+        groups = op.args[6] if len(op.args) > 6 else op.kwargs.get("groups", 1)
+        is_transposed = "transpose" in op.name
+        if not self._belong_to_model(weight, bias):
+            self.pins.append((self._new_ids(0), "a layer with computed weights"))
             return None
-        before, width = self._along(source, dim, name), output.shape[dim]
+        if is_transposed and groups > 1:
+            return None
+        weight_input_dim = 0 if is_transposed else 1
+        weight_output_dim = 1 - weight_input_dim
+        dim = source.ndim - weight.ndim + 1
+        input_ids = self._ids_along(source, dim, op.name)
+        width = op.output.shape[dim]
         if groups > 1 and weight.shape[1] == 1:  # depthwise
-            after = before.repeat(width // groups)
-        else:  # groups must stay of one size, so each loses the same places
-            after = np.tile(self._new(width // groups), groups)
-            self.ties.append((before, np.tile(before[: len(before) // groups], groups)))
-            self._label(weight, int(not is_transposed), before[: len(before) // groups])
-        self._label(weight, int(is_transposed), after)
-        self._label(bias, 0, after)
-        places = source.numel() / source.shape[dim] if is_transposed else output.numel() / width
-        reads = int(not is_transposed) if groups == 1 else None
-        self.products.append(Product(self._names[id(weight)], 2 * places, reads, is_first=not self._of(source)))
-        return Channels(dim, after)
+            output_ids = input_ids.repeat(width // groups)
+        else:  # groups must stay of one size, so each loses the same positions
+            output_ids = np.tile(self._new_ids(width // groups), groups)
+            first_group_ids = input_ids[: len(input_ids) // groups]
+            self.ties.append((input_ids, np.tile(first_group_ids, groups)))
+            self._label_axis(weight, weight_input_dim, first_group_ids)
+        self._label_axis(weight, weight_output_dim, output_ids)
+        self._label_axis(bias, 0, output_ids)
+        num_positions = source.numel() / source.shape[dim] if is_transposed else op.output.numel() / width
+        self.weight_uses.append(
+            WeightUse(
+                weight_name=self._names[id(weight)],
+                flops_per_element=2 * num_positions,
+                input_dim=weight_input_dim if groups == 1 else None,
+                is_first=not self._channels_of(source),
+            )
+        )
+        return Channels(dim, output_ids)
 
-    def _norm(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        tensors = [leaf for leaf in _nest.leaves([args[1:], kwargs]) if isinstance(leaf, Tensor)]
-        if not self._are_own(*tensors) or output.ndim < 2:
+    def _trace_per_channel(self, op: _Operation) -> Channels | None:
+        """A normalization or a PReLU has parameters and statistics that go with their channels."""
+        tensors = _tensors_in([op.args[1:], op.kwargs])
+        if not self._belong_to_model(*tensors) or op.output.ndim < 2:
             return None
-        numbers = self._along(args[0], 1, name)
+        ids = self._ids_along(op.args[0], 1, op.name)
         for tensor in tensors:
-            if tensor.numel() == len(numbers):
-                self._label(tensor, 0, numbers)
-        return Channels(1, numbers)
+            if tensor.numel() == len(ids):
+                self._label_axis(tensor, 0, ids)
+        return Channels(1, ids)
 
-    def _join(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        operands = [leaf for leaf in _nest.leaves([args, kwargs]) if isinstance(leaf, Tensor)]
-        known = [(own, tensor.ndim) for tensor in operands if (own := self._of(tensor))]
-        if not known:
+    def _trace_binary(self, op: _Operation) -> Channels | None:
+        """A sum or a product ties the channels of its operands."""
+        operands = _tensors_in([op.args, op.kwargs])
+        traced = [(channels, tensor.ndim) for tensor in operands if (channels := self._channels_of(tensor))]
+        if not traced:
             return None
-        own, ndim = max(known, key=lambda pair: len(pair[0].numbers))
-        if len(own.numbers) != output.shape[own.dim - ndim]:
+        widest, ndim = max(traced, key=lambda pair: len(pair[0].ids))
+        dim_from_end = widest.dim - ndim  # broadcasting aligns the last dimensions
+        if len(widest.ids) != op.output.shape[dim_from_end]:
             return None
         for tensor in operands:
-            dim = own.dim - ndim + tensor.ndim
-            if dim < 0 or tensor.shape[dim] != len(own.numbers):
-                self.pin(tensor, name)
+            dim = dim_from_end + tensor.ndim
+            if dim < 0 or tensor.shape[dim] != len(widest.ids):
+                self.pin(tensor, op.name)
             elif id(tensor) in self._names:
-                self._label(tensor, dim, own.numbers)
+                self._label_axis(tensor, dim, widest.ids)
             else:
-                self.ties.append((own.numbers, self._along(tensor, dim, name)))
-        return Channels(own.dim - ndim + output.ndim, own.numbers)
+                self.ties.append((widest.ids, self._ids_along(tensor, dim, op.name)))
+        return Channels(dim_from_end + op.output.ndim, widest.ids)
 
-    def _concatenation(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        dim = next((own.dim for tensor in args[0] if (own := self._of(tensor))), None)
-        if dim is None or any(tensor.ndim != output.ndim for tensor in args[0]):
+    def _trace_concatenation(self, op: _Operation) -> Channels | None:
+        """Along the channels, the ids are concatenated too. Along another dimension, they are tied."""
+        tensors = op.args[0]
+        dim = next((channels.dim for tensor in tensors if (channels := self._channels_of(tensor))), None)
+        if dim is None or any(tensor.ndim != op.output.ndim for tensor in tensors):
             return None
-        parts = [self._along(tensor, dim, name) for tensor in args[0]]
-        if sum(map(len, parts)) == output.shape[dim]:
+        parts = [self._ids_along(tensor, dim, op.name) for tensor in tensors]
+        if sum(map(len, parts)) == op.output.shape[dim]:
             return Channels(dim, np.concatenate(parts))
         self.ties += [(parts[0], part) for part in parts]
         return Channels(dim, parts[0])
 
-    def _reduction(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        own, over = self._of(args[0]), args[1] if len(args) > 1 else kwargs.get("dim")
-        dims = [dim % args[0].ndim for dim in _nest.leaves(over) if isinstance(dim, int)]
-        if not own or not dims or own.dim in dims:
+    def _trace_reduction(self, op: _Operation) -> Channels | None:
+        """The channels survive a reduction over other dimensions."""
+        source = op.args[0]
+        channels = self._channels_of(source)
+        dim_argument = op.args[1] if len(op.args) > 1 else op.kwargs.get("dim")
+        reduced_dims = [dim % source.ndim for dim in _nest.leaves(dim_argument) if isinstance(dim, int)]
+        if not channels or not reduced_dims or channels.dim in reduced_dims:
             return None
-        return own if output.ndim == args[0].ndim else own._replace(dim=own.dim - sum(d < own.dim for d in dims))
+        if op.output.ndim == source.ndim:  # keepdim
+            return channels
+        num_removed_before = sum(dim < channels.dim for dim in reduced_dims)
+        return Channels(channels.dim - num_removed_before, channels.ids)
 
-    def _shuffle(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        squares = self._along(args[0], output.ndim - 3, name).reshape(output.shape[-3], -1)
-        self.ties += [(squares[:, 0], column) for column in squares.T]
-        return Channels(output.ndim - 3, squares[:, 0])
+    def _trace_pixel_shuffle(self, op: _Operation) -> Channels | None:
+        """The input channels that make up one output channel are tied."""
+        dim = op.output.ndim - 3
+        ids = self._ids_along(op.args[0], dim, op.name).reshape(op.output.shape[-3], -1)  # (output channels, factor²)
+        self.ties += [(ids[:, 0], column) for column in ids.T]
+        return Channels(dim, ids[:, 0])
 
-    def _in_space(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        own, space = self._of(args[0]), int(name[-2]) if name.endswith("d") else output.ndim - 2
-        return own if own and own.dim < output.ndim - space else None
+    def _trace_spatial(self, op: _Operation) -> Channels | None:
+        """Pooling and resizing keep the channels, unless those lie in a spatial dimension."""
+        channels = self._channels_of(op.args[0])
+        num_spatial_dims = int(op.name[-2]) if op.name.endswith("d") else op.output.ndim - 2
+        return channels if channels and channels.dim < op.output.ndim - num_spatial_dims else None
 
-    def _alone(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        return self._of(args[0])
+    def _trace_elementwise(self, op: _Operation) -> Channels | None:
+        return self._channels_of(op.args[0])
 
-    def _move(self, name: str, func: Any, args: Any, kwargs: Any, output: Tensor) -> Channels | None:
-        """Move the channels' places in the same way, and see where they end up."""
-        source, own = args[0], self._of(args[0])
-        if not own or not output.numel() or output.dtype != source.dtype:
+    def _trace_padding(self, op: _Operation) -> Channels | None:
+        """Padding keeps the channels, unless it pads their dimension."""
+        source = op.args[0]
+        channels = self._channels_of(source)
+        if not channels or not op.output.numel():
             return None
-        if name == "pad":
-            widths = args[1] if len(args) > 1 else kwargs["pad"]
-            return own if not any(widths[2 * (source.ndim - 1 - own.dim) :][:2]) else None
-        count, shape = len(own.numbers), [-1 if dim == own.dim else 1 for dim in range(source.ndim)]
-        places = torch.empty_like(source, dtype=torch.float32).copy_(torch.arange(count).view(shape))
-        moved = func(places, *args[1:], **kwargs)
-        dims = [dim for dim in range(moved.ndim) if moved.ne(moved.narrow(dim, 0, 1)).any()]
-        if len(dims) != 1:
+        widths = op.args[1] if len(op.args) > 1 else op.kwargs["pad"]  # a pair for each dimension, from the last
+        start = 2 * (source.ndim - 1 - channels.dim)
+        return None if any(widths[start : start + 2]) else channels
+
+    def _trace_rearrangement(self, op: _Operation) -> Channels | None:
+        """Apply the operation to a tensor that holds each channel's index, and see where the indices end up."""
+        source = op.args[0]
+        channels = self._channels_of(source)
+        if not channels or not op.output.numel() or op.output.dtype != source.dtype:
             return None
-        order = moved.movedim(dims[0], -1)[(0,) * (moved.ndim - 1)].long().cpu().numpy()
-        sizes = _nest.leaves([args[1:], kwargs])
-        is_doubtful = name in ("view", "reshape", "unflatten", "expand") and len(order) in sizes
-        if (is_doubtful and not self._trusts_sizes) or np.ptp(np.bincount(order, minlength=count)):
+        width = len(channels.ids)
+        shape = [-1 if dim == channels.dim else 1 for dim in range(source.ndim)]
+        indices = torch.empty_like(source, dtype=torch.float32).copy_(torch.arange(width).view(shape))
+        moved = op.function(indices, *op.args[1:], **op.kwargs)
+        varying_dims = [dim for dim in range(moved.ndim) if moved.ne(moved.narrow(dim, 0, 1)).any()]
+        if len(varying_dims) != 1:
             return None
-        return Channels(dims[0], own.numbers[order])
+        new_dim = varying_dims[0]
+        order = moved.movedim(new_dim, -1)[(0,) * (moved.ndim - 1)].long().cpu().numpy()
+        takes_sizes = op.name in ("view", "reshape", "unflatten", "expand")
+        is_width_spelt_out = takes_sizes and len(order) in _nest.leaves([op.args[1:], op.kwargs])
+        if is_width_spelt_out and not self._trusts_sizes:
+            return None
+        if np.ptp(np.bincount(order, minlength=width)):  # some channels occur more often than others, as in a slice
+            return None
+        return Channels(new_dim, channels.ids[order])
 
-    def _of(self, tensor: Any) -> Channels | None:
-        return self._seen[id(tensor)][1] if id(tensor) in self._seen else None
+    def _channels_of(self, tensor: object) -> Channels | None:
+        return self._traced[id(tensor)][1] if id(tensor) in self._traced else None
 
-    def _along(self, tensor: Tensor, dim: int, name: str) -> np.ndarray:
-        """The numbers along `dim`. If the tensor's channels lie elsewhere, or are unknown, nothing there can go."""
-        if (own := self._of(tensor)) and own.dim == dim:
-            return own.numbers
-        self.pin(tensor, name)
-        self.pins.append((numbers := self._new(tensor.shape[dim]), ""))
-        return numbers
+    def _ids_along(self, tensor: Tensor, dim: int, op_name: str) -> np.ndarray:
+        """Return the ids along `dim`. If the tensor's channels lie elsewhere, or are unknown, all are pinned."""
+        channels = self._channels_of(tensor)
+        if channels and channels.dim == dim:
+            return channels.ids
+        self.pin(tensor, op_name)
+        ids = self._new_ids(tensor.shape[dim])
+        self.pins.append((ids, ""))
+        return ids
 
-    def _new(self, count: int) -> np.ndarray:
-        self.count += count
-        return np.arange(self.count - count, self.count)
+    def _new_ids(self, count: int) -> np.ndarray:
+        first = self.num_channels
+        self.num_channels += count
+        return np.arange(first, self.num_channels)
 
-    def _are_own(self, *tensors: Tensor | None) -> bool:
+    def _belong_to_model(self, *tensors: Tensor | None) -> bool:
+        """Return whether each is a parameter, a buffer or None, and so was not computed in the forward pass."""
         return all(tensor is None or id(tensor) in self._names for tensor in tensors)
 
-    def _label(self, tensor: Tensor | None, dim: int, numbers: np.ndarray) -> None:
-        if tensor is not None:  # a layer that is used twice ties what it meets
-            self.ties.append((self.axes.setdefault((self._names[id(tensor)], dim), numbers), numbers))
+    def _label_axis(self, tensor: Tensor | None, dim: int, ids: np.ndarray) -> None:
+        """Record which channels lie along a dimension of a parameter or buffer."""
+        if tensor is None:
+            return
+        first_ids = self.ids_by_axis.setdefault((self._names[id(tensor)], dim), ids)
+        self.ties.append((first_ids, ids))  # a layer that is used twice ties the channels that it meets
+
+
+def _tensors_in(nest: object) -> list[Tensor]:
+    return [leaf for leaf in _nest.leaves(nest) if isinstance(leaf, Tensor)]

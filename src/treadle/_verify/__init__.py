@@ -1,1 +1,1 @@
-"""Checking that a job of the user's resumes exactly."""
+"""`treadle.verify`: checking that the user's training job is reproducible, and resumes bit for bit."""

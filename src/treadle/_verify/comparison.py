@@ -2,78 +2,103 @@
 
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from treadle.errors import MismatchError, SettingError
 
-Start = Callable[[Path, int, Path], None]
-"""Runs the job in a folder until a step, and leaves what it saw in a file."""
+JobStarter = Callable[[Path, int, Path], None]
+"""Takes a run folder, a last step and a file. It runs the job until that step, and writes its records to the file."""
 
+_MAX_SUSPECTS = 5
 _REMEDY = (
     "Draw random numbers from torch's, NumPy's or random's global generator, or from treadle.rng(). Keep what changes "
     "in a buffer of the model or in a callback's attribute."
 )
 
 
-def verify(job: Callable[[], Any], *, steps: int = 6) -> None:
-    """Check that `job`, a function that builds all it needs and calls `fit`, resumes exactly.
+class StepRecord(TypedDict):
+    """The digests of one step."""
 
-    It is called three times, for `steps` steps at most, and its own run folder is not touched.
-    Raises a `MismatchError` that names the first thing that differs.
+    events: list[tuple[str, str]]
+    """The description and the digest of each value that the step read or computed, in order."""
+    state: dict[str, str]
+    """The digests of the numbers and generators in the user's objects before the step, by path."""
+
+
+def verify(job: Callable[[], object], *, steps: int = 6) -> None:
+    """Check that a training job is reproducible, and that it resumes bit for bit.
+
+    Args:
+        job: a function that builds all it needs and calls `fit`. It is called three times: once straight through, once
+            until halfway, and once to resume from there. Its own run folder is not touched.
+        steps: the most steps to run and compare.
+
+    Raises:
+        MismatchError: the runs differ. The message names the first thing that does.
     """
 
-    def start(folder: Path, until: int, out: Path) -> None:
-        watched(job, folder, until, out)
+    def start_job(folder: Path, last_step: int, record_file: Path) -> None:
+        run_recorded(job, folder, last_step, record_file)
 
-    print(compare(start, steps))
+    print(compare_runs(start_job, steps))
 
 
-def watched(job: Callable[[], Any], folder: Path, until: int, out: Path) -> None:
+def run_recorded(job: Callable[[], object], folder: Path, last_step: int, record_file: Path) -> None:
+    """Call `job`, with its `fit` redirected to `folder`, recorded, and ended after `last_step`."""
+    # The recorder imports torch, which a process that only compares the records does not need.
     from treadle._run.probe import current_probe
-    from treadle._verify.recorder import Seen, StepRecorder
+    from treadle._verify.recorder import RecordingDone, StepRecorder
 
-    token = current_probe.set(StepRecorder(folder, until, out))
+    token = current_probe.set(StepRecorder(folder, last_step, record_file))
     try:
-        with suppress(Seen):
+        with suppress(RecordingDone):
             job()
     finally:
         current_probe.reset(token)
 
 
-def compare(start: Start, steps: int) -> str:
-    with tempfile.TemporaryDirectory(prefix="treadle-", ignore_cleanup_errors=True) as name:
+def compare_runs(start_job: JobStarter, steps: int) -> str:
+    """Return a line that says that the straight and the resumed run agree, or raise a `MismatchError`."""
+    with tempfile.TemporaryDirectory(prefix="treadle-", ignore_cleanup_errors=True) as scratch:
 
-        def seen(folder: str, until: int) -> dict[str, Any]:
-            out = Path(name, f"{folder}-{until}.json")
-            start(Path(name, folder), until, out)
-            if not out.exists():
+        def record_run(run_name: str, last_step: int) -> dict[str, StepRecord]:
+            record_file = Path(scratch, f"{run_name}-{last_step}.json")
+            start_job(Path(scratch, run_name), last_step, record_file)
+            if not record_file.exists():
                 raise SettingError("The job ended without calling a Trainer's fit, so there is nothing to verify.")
-            return json.loads(out.read_bytes())
+            return json.loads(record_file.read_bytes())
 
-        straight = seen("straight", steps)
-        if len(straight) < 2:
+        straight = record_run("straight", steps)
+        num_steps = len(straight)
+        if num_steps < 2:
             raise SettingError("Verifying takes two steps or more.")
-        stop = len(straight) // 2
-        broken = seen("broken", stop) | seen("broken", len(straight))
-    for step, own in straight.items():
-        other = broken.get(step, {"events": [], "state": {}})
-        for ours, theirs in zip_longest(own["events"], other["events"]):
-            if ours != theirs:
-                raise MismatchError(_in_words(int(step), stop, (ours or theirs)[0], own["state"], other["state"]))
-    return f"Verified: {len(straight)} steps are the same, bit for bit, with a stop and a resume after step {stop}."
+        stop_step = num_steps // 2
+        resumed = record_run("resumed", stop_step)
+        resumed |= record_run("resumed", num_steps)
+    for step, expected in straight.items():
+        actual = resumed.get(step, StepRecord(events=[], state={}))
+        for expected_event, actual_event in zip_longest(expected["events"], actual["events"]):
+            if expected_event != actual_event:
+                event, _ = expected_event or actual_event
+                raise MismatchError(_mismatch_message(int(step), stop_step, event, expected["state"], actual["state"]))
+    return f"Verified: {num_steps} steps are the same, bit for bit, with a stop and a resume after step {stop_step}."
 
 
-def _in_words(step: int, stop: int, what: str, ours: dict[str, str], theirs: dict[str, str]) -> str:
-    if step == 1 and what.endswith("before the step,"):
-        return f"Two starts differ: {what} is not the same. Call treadle.seed(0) before you make the model."
-    when = f"After a resume from step {stop}" if step > stop else "Between two starts, even with no resume"
-    suspects = [path for path, mark in ours.items() if theirs.get(path) != mark]
-    if what.endswith("of the batch"):  # a worker's copy of the data set cannot be seen
-        suspects += [path for path in ours if path.startswith("the private random generator data")]
-    suspects = sorted(dict.fromkeys(suspects), key=lambda path: "generator" not in path)
-    found = f" State that a checkpoint does not hold: {'; '.join(suspects[:5])}." if suspects else ""
-    return f"{when}, the first thing that differs is {what} at step {step}.{found} {_REMEDY}"
+def _mismatch_message(
+    step: int, stop_step: int, event: str, expected_state: Mapping[str, str], actual_state: Mapping[str, str]
+) -> str:
+    if step == 1 and event.endswith("before the step,"):
+        return f"Two starts differ: {event} is not the same. Call treadle.seed(0) before you make the model."
+    when = f"After a resume from step {stop_step}" if step > stop_step else "Between two starts, even with no resume"
+    message = f"{when}, the first thing that differs is {event} at step {step}."
+    suspects = [path for path, digest in expected_state.items() if actual_state.get(path) != digest]
+    if event.endswith("of the batch"):  # a worker's copy of the data set cannot be seen
+        suspects += [path for path in expected_state if path.startswith("the private random generator data")]
+    suspects = sorted(dict.fromkeys(suspects), key=lambda path: "generator" not in path)  # generators first
+    if suspects:
+        message += f" State that a checkpoint does not hold: {'; '.join(suspects[:_MAX_SUSPECTS])}."
+    return f"{message} {_REMEDY}"

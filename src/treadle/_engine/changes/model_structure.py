@@ -5,89 +5,112 @@ only checks that the user's `on_start` has put them back.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle._checkpoint.weights import plain_name
-from treadle._engine.changes.scopes import users_hooks
+from treadle._engine.changes.scopes import user_hooks
 
 Entry = tuple[str, str]
-"""`layer`, `parameter` or `buffer`, and its name."""
+"""A part of a model: its category (`layer`, `parameter` or `buffer`) and its name."""
 
 
 class ModelStructure:
+    """Compares a model's layers, shapes and hooks with those that the script built it with."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._scripted = _describe(model)
-        self._hooks = _count_hooks(model)
-        self._buffer_names = {module: set(module._buffers) for module in model.modules()}
+        self._initial = _describe(model)
+        self._initial_hook_counts = _count_hooks(model)
+        self._initial_buffer_names = {module: set(module._buffers) for module in model.modules()}
 
-    def reshape_like(self, weights: Mapping[str, Any], entries: Iterable[Entry], device: torch.device) -> None:
-        """Also unregister the buffers that were added after `weights` were kept."""
+    def reshape_like(self, weights: Mapping[str, object], entries: Iterable[Entry], device: torch.device) -> None:
+        """Apply `reshape_like` to the model, and unregister the buffers that were added after `weights` were kept."""
         reshape_like(self._model, weights, entries, device)
-        for module, scripted in self._buffer_names.items():
-            for name in [name for name, buffer in module._buffers.items() if buffer is None and name not in scripted]:
-                del module._buffers[name]
+        for module, initial_names in self._initial_buffer_names.items():
+            for name, buffer in list(module._buffers.items()):
+                if buffer is None and name not in initial_names:
+                    del module._buffers[name]
 
     def changes(self) -> dict[Entry, str | None]:
-        """What is not as the script built it. An entry that is gone has `None`."""
-        now = _describe(self._model)
-        return {key: now.get(key) for key in sorted({*now, *self._scripted}) if now.get(key) != self._scripted.get(key)}
+        """Return the description of each entry that is not as the script built it. One that is gone has None."""
+        current = _describe(self._model)
+        entries = sorted({*current, *self._initial})
+        return {entry: current.get(entry) for entry in entries if current.get(entry) != self._initial.get(entry)}
 
     def changed_hooks(self) -> list[str]:
-        gains = {name: count - self._hooks.get(name, 0) for name, count in _count_hooks(self._model).items()}
-        return [
-            f"model.{name}".rstrip(".") + (" got a hook" if gain > 0 else " lost a hook")
-            for name, gain in gains.items()
-            if gain
-        ]
+        """Describe each module or parameter that has more or fewer hooks than at first."""
+        changes = []
+        for name, count in _count_hooks(self._model).items():
+            path = f"model.{name}".rstrip(".")
+            initial_count = self._initial_hook_counts.get(name, 0)
+            if count > initial_count:
+                changes.append(f"{path} got a hook")
+            elif count < initial_count:
+                changes.append(f"{path} lost a hook")
+        return changes
 
     def missing(self, saved: Mapping[Entry, str | None]) -> list[str]:
-        """The layers and parameters in which the model differs from the `saved` changes, other than by shape."""
-        now, wanted = _describe(self._model), {**self._scripted, **saved}
+        """Describe the layers and parameters that differ from a checkpoint's `saved` changes, other than by shape."""
+        current = _describe(self._model)
+        expected = {**self._initial, **saved}
         differences = []
-        for kind, name in sorted({*saved, *self.changes()}):
-            there, here = wanted.get((kind, name)), now.get((kind, name))
-            if there != here and (kind == "layer" or (kind == "parameter" and None in (there, here))):
-                differences.append(f"the {kind} {name} is {there or 'absent'} there and {here or 'absent'} here")
+        for entry in sorted({*saved, *self.changes()}):
+            category, name = entry
+            there = expected.get(entry)
+            here = current.get(entry)
+            is_added_or_removed_param = category == "parameter" and None in (there, here)
+            if there != here and (category == "layer" or is_added_or_removed_param):
+                differences.append(f"the {category} {name} is {there or 'absent'} there and {here or 'absent'} here")
         return differences
 
 
-def reshape_like(model: nn.Module, weights: Mapping[str, Any], entries: Iterable[Entry], device: torch.device) -> None:
-    """Give these buffers and parameters the shapes that they have in `weights`, and the buffers their types too."""
+def reshape_like(
+    model: nn.Module, weights: Mapping[str, object], entries: Iterable[Entry], device: torch.device
+) -> None:
+    """Give these buffers and parameters the shapes that they have in `weights`, and the buffers their dtypes too."""
     modules = {plain_name(name): module for name, module in model.named_modules()}
-    for kind, name in entries:
-        path, _, attribute = name.rpartition(".")
-        module, saved = modules.get(path), weights.get(name)
+    for category, name in entries:
+        module_name, _, attribute = name.rpartition(".")
+        module = modules.get(module_name)
+        saved = weights.get(name)
         if module is None or not isinstance(saved, Tensor | None):
             continue
-        if kind == "buffer" and attribute in module._buffers:
-            module._buffers[attribute] = None if saved is None else _fitted(module._buffers[attribute], saved, device)
-        elif kind == "buffer" and saved is not None and attribute not in module._parameters:
-            vars(module).pop(attribute, None)
-            module.register_buffer(attribute, saved.to(device))
-        elif kind == "parameter" and saved is not None:
-            parameter = module._parameters.get(attribute)
-            if parameter is not None and parameter.shape != saved.shape:
-                parameter.data, parameter.grad = saved.to(parameter), None
+        if category == "buffer":
+            _reshape_buffer(module, attribute, saved, device)
+        elif category == "parameter" and saved is not None:
+            param = module._parameters.get(attribute)
+            if param is not None and param.shape != saved.shape:
+                param.data = saved.to(param)
+                param.grad = None
 
 
-def _fitted(buffer: Tensor | None, saved: Tensor, device: torch.device) -> Tensor:
-    if buffer is not None and (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype):
-        return buffer
-    return saved.to(device if buffer is None else buffer.device, copy=True)
+def _reshape_buffer(module: nn.Module, name: str, saved: Tensor | None, device: torch.device) -> None:
+    """Give a buffer the shape and dtype of `saved`. Register it if it is missing, and empty it if `saved` is None."""
+    if name not in module._buffers:
+        if saved is not None and name not in module._parameters:
+            vars(module).pop(name, None)
+            module.register_buffer(name, saved.to(device))
+        return
+    buffer = module._buffers[name]
+    if saved is None:
+        module._buffers[name] = None
+    elif buffer is None:
+        module._buffers[name] = saved.to(device, copy=True)
+    elif (buffer.shape, buffer.dtype) != (saved.shape, saved.dtype):
+        module._buffers[name] = saved.to(buffer.device, copy=True)
 
 
 def _describe(model: nn.Module) -> dict[Entry, str]:
+    """Return the class of each layer, and the shape of each parameter and persistent buffer, in words."""
     entries = {}
     for path, module in model.named_modules():
         entries["layer", plain_name(path)] = f"a {type(module).__name__}"
         prefix = f"{plain_name(path)}.".lstrip(".")
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                entries["parameter", prefix + name] = f"of shape {tuple(parameter.shape)}"
+        for name, param in module._parameters.items():
+            if param is not None:
+                entries["parameter", prefix + name] = f"of shape {tuple(param.shape)}"
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 entries["buffer", prefix + name] = f"{buffer.dtype} of shape {tuple(buffer.shape)}"
@@ -95,5 +118,7 @@ def _describe(model: nn.Module) -> dict[Entry, str]:
 
 
 def _count_hooks(model: nn.Module) -> dict[str, int]:
-    counts = {plain_name(name): len(users_hooks(module)) for name, module in model.named_modules()}
-    return counts | {plain_name(name): len(each._backward_hooks or ()) for name, each in model.named_parameters()}
+    """Return the number of hooks of each module and parameter, by name."""
+    on_modules = {plain_name(name): len(user_hooks(module)) for name, module in model.named_modules()}
+    on_params = {plain_name(name): len(param._backward_hooks or ()) for name, param in model.named_parameters()}
+    return on_modules | on_params

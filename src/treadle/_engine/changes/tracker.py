@@ -1,9 +1,9 @@
 """All that a run changes in the user's objects beside the values of the weights, gathered for a checkpoint."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from treadle._engine.changes.model_structure import ModelStructure
 from treadle._engine.changes.param_groups import ParamGroupTracker
 from treadle._engine.changes.scopes import ScopeSearch
 from treadle._engine.changes.values import fingerprint_of
-from treadle._engine.changes.variables import Changes, Key, Variables, belongs_to_weights
+from treadle._engine.changes.variables import Changes, VariableKey, Variables, belongs_to_weights
 from treadle._step.objective import Objective
 from treadle._step.optimizers import Optimizers
 from treadle.callbacks import Freeze
@@ -22,135 +22,185 @@ from treadle.schedules._schedule import StepFunction
 from treadle.schedules._torch import TorchSchedule
 
 
+class _Baseline(NamedTuple):
+    """The trackers that compare with the model and the optimizers as they were first seen."""
+
+    structure: ModelStructure
+    groups: ParamGroupTracker
+
+
 class RunChanges:
-    def __init__(self, objective: Objective, update: Any, optimizers: Optimizers, hooks: CallbackList) -> None:
-        self._objective, self._update = objective, update
-        self._optimizers, self._hooks = optimizers, hooks
+    """Tracks the user's variables, the model's structure and the parameter groups of one Trainer.
+
+    An outside parameter is one that an optimizer holds and the model does not, such as a learnt loss's.
+
+    Args:
+        objective: holds the model and the user's loss or objective.
+        update: the user's `update=` function, if any.
+        optimizers: the Trainer's.
+        hooks: the callbacks and schedules.
+    """
+
+    def __init__(
+        self, objective: Objective, update: Callable[..., object] | None, optimizers: Optimizers, hooks: CallbackList
+    ) -> None:
+        self._objective = objective
+        self._update = update
+        self._optimizers = optimizers
+        self._callbacks = hooks
         self.variables = Variables(self._search, objective.device)
         self.unconfirmed: list[str] = []
         """Changes that the checkpoint could not hold, until the resumed run is seen to have made them again."""
-        self._first: tuple[ModelStructure, ParamGroupTracker] | None = None
+        self._baseline: _Baseline | None = None
 
     @property
     def structure(self) -> ModelStructure:
-        return self._as_first_seen()[0]
+        return self._ensure_baseline().structure
 
     @property
     def groups(self) -> ParamGroupTracker:
-        return self._as_first_seen()[1]
+        return self._ensure_baseline().groups
 
     @property
     def has_started(self) -> bool:
-        return self._first is not None
+        return self._baseline is not None
 
     def start(self) -> None:
-        self._as_first_seen()
+        """Note what the script has set up, at the start of each `fit`."""
+        self._ensure_baseline()
         self.adopt_outside_layers()
-        self.variables.start()
+        self.variables.start_fit()
         self.unconfirmed = []
 
     def leave(self) -> None:
-        self.variables.leave()
-        self.groups.leave()
+        """Note how the `fit` leaves things, to recognize what the script edits before the next."""
+        self.variables.end_fit()
+        self.groups.end_fit()
 
     def notice_new_groups(self) -> None:
+        """Register any parameters that the optimizers have gained. It is cheap enough to call at every step."""
         if self._optimizers.has_changed():
             self.adopt_outside_layers()
 
     def adopt_outside_layers(self) -> None:
+        """Register the outside parameters with the objective, and the modules that they belong to."""
         self._optimizers.refresh()
         if self._objective.other_count:
-            self._objective.adopt_layers(self._search(with_callbacks=True).modules.values())
+            self._objective.adopt_layers(self._search(all_callback_attributes=True).modules.values())
 
     def state_dict(self, world: World) -> dict[str, Any]:
-        """Every rank must call this."""
+        """Return all changes, for a checkpoint. Every rank must call this."""
         self.notice_new_groups()
         groups = self.groups.changes()
         with self._without_freezing():
             variables = self.variables.changes()
         return {
-            "variables": _by_rank(variables, world),
+            "variables": _gather_by_rank(variables, world),
             "structure": self.structure.changes(),
             "unsaved": sorted({*self.unconfirmed, *self.unsaved()}),
             "groups": groups,
-            "outside": self._places_of_others(),
+            "outside": self._locate_outside_params(),
         }
 
     def extras(self, replacements: Mapping[int, Tensor]) -> dict[str, Any]:
-        """What must be loaded with the model's `state_dict` to get its results again. Often nothing."""
+        """Return what must be loaded with the model's `state_dict` to get its results again. It is often empty.
+
+        Args:
+            replacements: tensors to store in place of the live ones, by the live ones' ids, such as their EMA.
+        """
         self.notice_new_groups()
-        names = {name: parameter for parameter, name in self._optimizers.names.items()}
+        params_by_name = {name: param for param, name in self._optimizers.names.items()}
         trained = set(self._optimizers.parameters)
+        outside_params = {
+            name: param for name, param in params_by_name.items() if param in trained and not name.startswith("model.")
+        }
         extras = {
             "variables": self.variables.changes(belongs_to_weights),
-            "parameters": {n: p for n, p in names.items() if p in trained and not n.startswith("model.")},
-            "reshaped": [entry for entry in self.structure.changes() if entry[0] != "layer"],
+            "parameters": outside_params,
+            "reshaped": [(category, name) for category, name in self.structure.changes() if category != "layer"],
         }
         extras = {name: part for name, part in extras.items() if part}
-        return _nest.map_tensors(lambda each: replacements.get(id(each), each), extras) if replacements else extras
+        if not replacements:
+            return extras
+        return _nest.map_tensors(lambda tensor: replacements.get(id(tensor), tensor), extras)
 
     def unsaved(self) -> list[str]:
-        """Changes of code, which no checkpoint holds."""
+        """Describe the changes of code, which no checkpoint holds: swapped functions or objects, and hooks."""
         return self.variables.swapped_objects() + self.structure.changed_hooks()
 
     def iterators(self) -> list[str]:
-        """Those that the objective draws from, such as a second loader's. Their places cannot be saved."""
-        return [
-            f"{path.removesuffix(' (variables)')}.{name}"
-            for path, scope in self._search().scopes.items()
-            for name, value in scope.values.items()
-            if isinstance(value, Iterator) and not isinstance(value, itertools.count) and not scope.is_of_callbacks
-            if not hasattr(value, "write")  # a file
-        ]
+        """Name the iterators that the objective draws from, such as a second loader's. No checkpoint can hold those."""
+        names = []
+        for path, scope in self._search().scopes.items():
+            if scope.belongs_to_callback:
+                continue
+            for name, value in scope.values.items():
+                if _is_data_iterator(value):
+                    names.append(f"{path.removesuffix(' (variables)')}.{name}")
+        return names
 
-    def find_others(self, places: Mapping[str, Key]) -> None:
-        """Take up the parameters outside the model that the run had added to an optimizer."""
+    def find_others(self, locations: Mapping[str, VariableKey]) -> None:
+        """At a resume, register the outside parameters that the run had added to an optimizer, in their order.
+
+        Args:
+            locations: the variable that held each of them, by the parameter's name.
+        """
         self._optimizers.refresh()
-        scopes = self._search(with_callbacks=True).scopes
-        while (place := places.get(f"others.{self._objective.other_count}")) and place[0] in scopes:
-            parameter = scopes[place[0]].values.get(place[1])
-            if not isinstance(parameter, Tensor):
+        scopes = self._search(all_callback_attributes=True).scopes
+        while location := locations.get(f"others.{self._objective.other_count}"):
+            path, name = location
+            param = scopes[path].values.get(name) if path in scopes else None
+            if not isinstance(param, Tensor):
                 break
-            self._objective.add_other(parameter)
+            self._objective.add_other(param)
         self.adopt_outside_layers()
 
-    def _places_of_others(self) -> dict[str, Key]:
-        names = {id(each): f"others.{name}" for name, each in self._objective.others.named_parameters()}
-        scopes = self._search(with_callbacks=True).scopes if names else {}
-        return {
-            names[id(value)]: (path, name)
-            for path, scope in scopes.items()
-            for name, value in scope.values.items()
-            if id(value) in names and not scope.holds_copies
-        }
+    def _locate_outside_params(self) -> dict[str, VariableKey]:
+        """Return the variable that holds each outside parameter, by the parameter's name."""
+        param_names = {id(param): f"others.{name}" for name, param in self._objective.others.named_parameters()}
+        if not param_names:
+            return {}
+        locations = {}
+        for path, scope in self._search(all_callback_attributes=True).scopes.items():
+            for name, value in scope.values.items():
+                if id(value) in param_names and not scope.holds_copies:
+                    locations[param_names[id(value)]] = (path, name)
+        return locations
 
-    def _as_first_seen(self) -> tuple[ModelStructure, ParamGroupTracker]:
-        self._first = self._first or (ModelStructure(self._objective.model), ParamGroupTracker(self._optimizers))
-        return self._first
+    def _ensure_baseline(self) -> _Baseline:
+        """Take the baseline at its first use, so that the script may still change things after making the Trainer."""
+        if self._baseline is None:
+            self._baseline = _Baseline(ModelStructure(self._objective.model), ParamGroupTracker(self._optimizers))
+        return self._baseline
 
-    def _search(self, *, with_callbacks: bool = False) -> ScopeSearch:
-        callbacks = self._hooks.named
-        schedulers = [each.scheduler for each in callbacks.values() if isinstance(each, TorchSchedule)]
+    def _search(self, *, all_callback_attributes: bool = False) -> ScopeSearch:
+        """Search the job's objects. The callbacks' attributes are saved elsewhere, so most are left out by default."""
+        callbacks = self._callbacks.named
+        schedulers = [callback.scheduler for callback in callbacks.values() if isinstance(callback, TorchSchedule)]
         search = search_of(self._objective, [*self._optimizers.all, *schedulers, *callbacks.values()])
         search.add("update", self._update)
-        for number, optimizer in enumerate(self._optimizers.all):
-            search.add_optimizer(f"optimizer {number}", optimizer)
+        for index, optimizer in enumerate(self._optimizers.all):
+            search.add_optimizer(f"optimizer {index}", optimizer)
         for name, callback in callbacks.items():
-            search.add_callback(name, callback, callback.function if isinstance(callback, StepFunction) else None)
-        for name, callback in callbacks.items() if with_callbacks else ():
-            search.add(name, getattr(callback, "__dict__", None))
+            function = callback.function if isinstance(callback, StepFunction) else None
+            search.add_callback(name, callback, function)
+        if all_callback_attributes:
+            for name, callback in callbacks.items():
+                search.add(name, getattr(callback, "__dict__", None))
         return search
 
     @contextmanager
     def _without_freezing(self) -> Iterator[None]:
+        """Undo what the `Freeze` callbacks have frozen, so that it is not saved as a change."""
         with ExitStack() as stack:
-            for callback in self._hooks.named.values():
+            for callback in self._callbacks.named.values():
                 if isinstance(callback, Freeze):
-                    stack.enter_context(callback._released())
+                    stack.enter_context(callback._temporarily_unfrozen())
             yield
 
 
-def search_of(objective: Objective, skipped: list[Any]) -> ScopeSearch:
+def search_of(objective: Objective, skipped: Iterable[object]) -> ScopeSearch:
+    """Search the model and the user's loss or objective, without entering the `skipped` objects."""
     search = ScopeSearch(skipped)
     search.add_model(objective.model)
     search.add("objective", objective.function)
@@ -158,17 +208,27 @@ def search_of(objective: Objective, skipped: list[Any]) -> ScopeSearch:
 
 
 def variables_of(by_rank: list[Changes], world: World) -> Changes:
-    """This rank's. On another number of processes, each takes rank 0's."""
-    changes = by_rank[0] | (by_rank[world.rank] if len(by_rank) == world.size else {})
+    """Return this rank's changes from a checkpoint's. On another number of processes, each rank takes rank 0's."""
+    changes = by_rank[0]
+    if len(by_rank) == world.size:
+        changes = changes | by_rank[world.rank]
     return {key: change for key, change in changes.items() if "as scripted" not in change}
 
 
-def _by_rank(changes: Changes, world: World) -> list[Changes]:
-    """All of rank 0's, and of each other rank those that differ, so that a large tensor is stored once."""
+def _gather_by_rank(changes: Changes, world: World) -> list[Changes]:
+    """Return all of rank 0's changes, and of each other rank those that differ, so a large tensor is stored once."""
     if world.size == 1:
         return [changes]
     fingerprints = {key: fingerprint_of(change) for key, change in changes.items()}
-    on_main = world.on_main(lambda: fingerprints)
-    differing = {key: change for key, change in changes.items() if fingerprints[key] != on_main.get(key)}
-    differing |= {key: {"as scripted": True} for key in on_main if key not in changes}
-    return [changes, *world.gather(_nest.map_tensors(lambda each: each.detach().cpu(), differing))[1:]]
+    main_fingerprints = world.on_main(lambda: fingerprints)
+    differing = {key: change for key, change in changes.items() if fingerprints[key] != main_fingerprints.get(key)}
+    for key in main_fingerprints:
+        if key not in changes:
+            differing[key] = {"as scripted": True}
+    by_rank = world.gather(_nest.map_tensors(lambda tensor: tensor.detach().cpu(), differing))
+    return [changes, *by_rank[1:]]
+
+
+def _is_data_iterator(value: object) -> bool:
+    """Return whether it is an iterator, other than an `itertools.count`, which can be saved, or a file."""
+    return isinstance(value, Iterator) and not isinstance(value, itertools.count) and not hasattr(value, "write")

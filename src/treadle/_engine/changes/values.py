@@ -1,4 +1,4 @@
-"""Comparing, copying and refilling the values of a job's variables."""
+"""Comparing, copying and overwriting in place the values of a job's variables."""
 
 import copy
 import hashlib
@@ -15,24 +15,29 @@ import torch
 from torch import Tensor, nn
 
 from treadle import _nest
-from treadle._engine.changes.scopes import ABSENT, SCALARS, holds_only_scalars
+from treadle._engine.changes.scopes import SCALARS, holds_only_scalars
+from treadle._engine.changes.setters import ABSENT
 from treadle._engine.changes.user_code import digest_of_code
 
 KeyPath = tuple[Any, ...]
 """The keys that lead to an item of nested dicts."""
 
-_HASHED_WHOLE = 2**16
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOST_SETTINGS = 1000
+_MAX_HASHED_ELEMENTS = 2**16
+_INTEGER_TYPE_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_SETTINGS = 1000
 
 
-def fingerprint_of(value: Any) -> Any:
-    """Equal for equal values, in any process. It costs one pass over a large tensor, on its own device."""
+def fingerprint_of(value: object) -> object:
+    """Return a small value that is equal for equal values, in any process.
+
+    It costs one pass over a large tensor, on the tensor's own device.
+    """
     if type(value) in SCALARS:
         return repr(value)
     if isinstance(value, Tensor):
         flat = value.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-        bits = flat.as_strided([len(flat)], [1]).view(_INTEGERS.get(value.element_size(), torch.int64))
+        integer_type = _INTEGER_TYPE_BY_SIZE.get(value.element_size(), torch.int64)
+        bits = flat.as_strided([len(flat)], [1]).view(integer_type)
         return str(value.dtype), tuple(value.shape), int(bits.sum(dtype=bits.dtype)), _hash_of_sample(bits)
     if isinstance(value, np.ndarray):
         words = np.ascontiguousarray(value).reshape(-1).view(f"u{min(value.itemsize, 8)}")
@@ -49,13 +54,14 @@ def fingerprint_of(value: Any) -> Any:
 
 
 def _hash_of_sample(bits: Tensor | np.ndarray) -> str:
-    """A sum would miss a change of order."""
-    sample = bits[:: 1 + len(bits) // _HASHED_WHOLE]
-    return hashlib.sha1((sample.cpu().numpy() if isinstance(sample, Tensor) else sample).tobytes()).hexdigest()
+    """Hash evenly spaced elements, since their sum alone would miss a change of order."""
+    sample = bits[:: 1 + len(bits) // _MAX_HASHED_ELEMENTS]
+    array = sample.cpu().numpy() if isinstance(sample, Tensor) else sample
+    return hashlib.sha1(array.tobytes()).hexdigest()
 
 
-def description_of(value: Any) -> str:
-    """For a value that no checkpoint can hold. It is the same in any process."""
+def description_of(value: object) -> str:
+    """Describe a value that no checkpoint can hold. The text is the same in any process, and checkpoints store it."""
     if isinstance(value, partial):
         return f"a partial of {description_of(value.func)}"
     if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
@@ -69,26 +75,29 @@ def description_of(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
 
 
-def bytes_in(value: Any) -> int:
+def bytes_in(value: object) -> int:
     return sum(leaf.nbytes for leaf in _leaves(value) if isinstance(leaf, (Tensor, np.ndarray)))
 
 
-def copy_of(value: Any) -> Any:
+def detached_copy(value: Any) -> Any:
+    """Return a deep copy whose tensors are detached."""
     if type(value) in SCALARS or value is ABSENT:
         return value
     return copy.deepcopy(value, {id(tensor): tensor.detach().clone() for tensor in tensors_in(value)})
 
 
-def untouched_items(before: Any, now: Any) -> list[KeyPath]:
-    """In a dict of settings that also holds a counter, say, the items that are still as they were."""
-    if not (isinstance(before, dict) and isinstance(now, dict)) or len(before) > _MOST_SETTINGS:
+def untouched_items(before: object, now: object) -> list[KeyPath]:
+    """Return the paths of the unchanged items, as in a dict of settings that also holds a counter."""
+    if not (isinstance(before, dict) and isinstance(now, dict)) or len(before) > _MAX_SETTINGS:
         return []
     paths: list[KeyPath] = []
-    for key in (key for key in now if key in before):
+    for key in now:
+        if key not in before:
+            continue
         if fingerprint_of(before[key]) == fingerprint_of(now[key]):
             paths.append((key,))
         else:
@@ -96,34 +105,26 @@ def untouched_items(before: Any, now: Any) -> list[KeyPath]:
     return paths
 
 
-def take_items(target: Any, source: Any, path: KeyPath) -> None:
-    """Copy an item of nested dicts, if both have it."""
-    if isinstance(target, dict) and isinstance(source, dict) and path[0] in target and path[0] in source:
-        if path[1:]:
-            take_items(target[path[0]], source[path[0]], path[1:])
-        else:
-            target[path[0]] = copy_of(source[path[0]])
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple, dict) and holds_only_scalars(value):
+def copy_item(target: object, source: object, path: KeyPath) -> None:
+    """Copy an item of nested dicts from `source` to `target`, if both have it."""
+    if not (isinstance(target, dict) and isinstance(source, dict)):
         return
-    for leaf in _nest.leaves(list(value) if isinstance(value, deque) else value):
-        yield from _leaves(leaf) if isinstance(leaf, deque) else [leaf]
+    key = path[0]
+    if key not in target or key not in source:
+        return
+    if len(path) > 1:
+        copy_item(target[key], source[key], path[1:])
+    else:
+        target[key] = detached_copy(source[key])
 
 
-def refill(live: Any, value: Any) -> bool:
-    """Put a value into the object `live`, since others may hold that too. Says whether that was possible."""
+def overwrite_in_place(live: Any, value: Any) -> bool:
+    """Put a value into the object `live`, since others may hold that too. Return whether that was possible."""
     if isinstance(live, Tensor) and isinstance(value, Tensor) and live.is_leaf:
-        if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():
-            live.data.copy_(value)
-        elif isinstance(live, nn.Parameter) or not live.requires_grad:
-            live.data = value.to(live.device)
-        else:
-            return False
-    elif type(live) is not type(value):
+        return _overwrite_tensor(live, value)
+    if type(live) is not type(value):
         return False
-    elif isinstance(live, np.ndarray) and live.shape == value.shape and live.flags.writeable:
+    if isinstance(live, np.ndarray) and live.shape == value.shape and live.flags.writeable:
         live[...] = value
     elif isinstance(live, (dict, set)):
         live.clear()
@@ -134,3 +135,24 @@ def refill(live: Any, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def _overwrite_tensor(live: Tensor, value: Tensor) -> bool:
+    if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():  # 0 is an expanded dimension
+        live.data.copy_(value)
+    elif isinstance(live, nn.Parameter) or not live.requires_grad:
+        live.data = value.to(live.device)
+    else:
+        return False
+    return True
+
+
+def _leaves(value: Any) -> Iterator[object]:
+    """Yield the leaves of a nest that may have deques. A container of scalars alone is skipped, for speed."""
+    if type(value) in (list, tuple, dict) and holds_only_scalars(value):
+        return
+    for leaf in _nest.leaves(list(value) if isinstance(value, deque) else value):
+        if isinstance(leaf, deque):
+            yield from _leaves(leaf)
+        else:
+            yield leaf

@@ -1,29 +1,55 @@
-"""A run in Weights & Biases."""
+"""The Weights & Biases (wandb) experiment tracker: the callback, and its calls to the `wandb` package."""
 
 import glob
 import math
 import os
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from treadle._run.files import read_json
-from treadle.callbacks._tracker_sender import NO_STEP, Receipt, Row
+from treadle.callbacks._trackers.receipt import NO_STEP, Receipt
+from treadle.callbacks._trackers.sender import Connection, FinalStatus, Row
+from treadle.callbacks._trackers.tracker import DEFAULT_NAME, DefaultName, _Tracker
 
 _SECONDS_TO_UPLOAD_AT_EXIT = 10
 
+# LevelDB's log format, which offline runs are stored in.
 _BLOCK_BYTES = 1 << 15
-_CHUNK_HEADER = struct.Struct("<IHB")  # checksum, length, kind
-_LAST_CHUNK_KINDS = (1, 4)
+_CHUNK_HEADER = struct.Struct("<IHB")  # checksum, length, type
+_LAST_CHUNK_TYPES = (1, 4)  # a whole record, or the last chunk of one
 
-_folders_by_given_id: dict[str, Path] = {}
+_folders_by_requested_id: dict[str, Path] = {}
+
+
+class WandB(_Tracker):
+    """Send the run's settings and history to Weights & Biases. A resume continues the same W&B run.
+
+    Args:
+        project: the project's name. If it is not given, `WANDB_PROJECT` replaces the default.
+        options: other arguments of `wandb.init`, such as `mode="offline"`.
+    """
+
+    def __init__(self, project: str = DEFAULT_NAME, **options: Any) -> None:
+        super().__init__("wandb")
+        self._options = options if isinstance(project, DefaultName) else {"project": project, **options}
+
+    @property
+    def _run(self) -> Any:
+        """The latest `wandb.Run`."""
+        return self._connection.run
+
+    def _connect(self, receipt: Receipt, settings: Mapping[str, object]) -> Connection:
+        self._connection = WandBConnection(receipt, settings, self._options)
+        return self._connection
 
 
 class WandBConnection:
-    """It is made in the loop's thread, and reads the environment there. Its methods run in the sender's."""
+    """One W&B run. It is made in the loop's thread and reads the environment there. The sender's thread calls it."""
 
-    def __init__(self, receipt: Receipt, settings: dict[str, Any], options: dict[str, Any]) -> None:
+    def __init__(self, receipt: Receipt, settings: Mapping[str, object], options: dict[str, Any]) -> None:
         import wandb
 
         folder = receipt.path.parent
@@ -62,7 +88,8 @@ class WandBConnection:
         if self.run.disabled:
             self._logged_step = self._receipt["step"]
         elif self.run.offline:
-            files = Path(self.run.dir).parent.parent.glob(f"offline-run-*/run-{glob.escape(self.run.id)}.wandb")
+            wandb_folder = Path(self.run.dir).parent.parent
+            files = wandb_folder.glob(f"offline-run-*/run-{glob.escape(self.run.id)}.wandb")
             self._logged_step = max([self._receipt["step"], *map(_last_step_in_offline_file, files)])
         else:
             self._logged_step = self.run.step - 1
@@ -71,7 +98,7 @@ class WandBConnection:
         return self._logged_step
 
     def send_settings(self) -> None:
-        """They are an argument of `wandb.init`."""
+        """Do nothing: the settings are an argument of `wandb.init`."""
 
     def send(self, rows: list[Row]) -> None:
         for row in rows:
@@ -79,7 +106,7 @@ class WandBConnection:
             self.run.log(values, step=int(row["step"]), commit=True)
             self._logged_step = int(row["step"])
 
-    def close(self, status: str) -> None:
+    def close(self, status: FinalStatus) -> None:
         if self._is_open:
             self._is_open = False
             self.run.finish(exit_code=int(status != "FINISHED"))
@@ -87,7 +114,10 @@ class WandBConnection:
 
 
 def _last_step_in_offline_file(path: Path) -> int:
-    """The package has no reader for these files. They hold its protocol buffers in LevelDB's log format."""
+    """Return the last step that an offline run's file holds.
+
+    The package has no reader for these files. They hold its protocol buffers in LevelDB's log format.
+    """
     last_step = NO_STEP
     with suppress(Exception), path.open("rb") as file:  # a kill may have cut its last record short
         from wandb.proto.wandb_internal_pb2 import Record
@@ -95,11 +125,12 @@ def _last_step_in_offline_file(path: Path) -> int:
         file.seek(_CHUNK_HEADER.size)  # the file's own header is as long
         chunks = b""
         while True:
-            if (left := -file.tell() % _BLOCK_BYTES) < _CHUNK_HEADER.size:
-                file.read(left)
-            _, length, kind = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size))
+            rest_of_block = -file.tell() % _BLOCK_BYTES
+            if rest_of_block < _CHUNK_HEADER.size:  # padding
+                file.read(rest_of_block)
+            _, length, chunk_type = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size))
             chunks += file.read(length)
-            if kind in _LAST_CHUNK_KINDS:
+            if chunk_type in _LAST_CHUNK_TYPES:
                 record = Record.FromString(chunks)
                 if record.HasField("history"):
                     last_step = max(last_step, record.history.step.num)
@@ -107,14 +138,17 @@ def _last_step_in_offline_file(path: Path) -> int:
     return last_step
 
 
-def _new_id(given: str | None, receipt: Receipt) -> str:
-    """An id that the user gave goes to one run only: the first of this process, and of the folders beside it."""
-    unique = receipt["token"][:12]
-    if not given:
-        return unique
+def _new_id(requested_id: str | None, receipt: Receipt) -> str:
+    """Return the id for a new W&B run.
+
+    An id that the user asked for goes to one run only: the first of this process, and of the folders beside it.
+    """
+    unique_id = receipt["token"][:12]
+    if not requested_id:
+        return unique_id
     folder = receipt.path.parent
     neighbours = folder.parent.glob(f"*/{receipt.path.name}")
-    is_taken = any(read_json(path).get("id") == given for path in neighbours)
-    if is_taken or _folders_by_given_id.setdefault(given, folder) != folder:
-        return f"{given}-{unique}"
-    return given
+    is_taken = any(read_json(path).get("id") == requested_id for path in neighbours)
+    if is_taken or _folders_by_requested_id.setdefault(requested_id, folder) != folder:
+        return f"{requested_id}-{unique_id}"
+    return requested_id

@@ -1,24 +1,47 @@
-"""A run in MLflow."""
+"""The MLflow experiment tracker: the callback, and its calls to the MLflow client."""
 
 import json
 import math
 import os
 import re
 import time
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlparse
 
-from treadle.callbacks._tracker_sender import NO_STEP, Receipt, Row
+from treadle.callbacks._trackers.receipt import NO_STEP, Receipt
+from treadle.callbacks._trackers.sender import Connection, FinalStatus, Row
+from treadle.callbacks._trackers.tracker import DEFAULT_NAME, DefaultName, _Tracker
 
+_MAX_NAME_LENGTH = 250
+_MAX_PARAM_LENGTH = 500
 _TOKEN_TAG = "treadle.token"
 """The tag by which a run's folder finds its MLflow run, if it died before it could note the id."""
 
 
+class MLflow(_Tracker):
+    """Send the run's settings and history to MLflow. A resume continues the same MLflow run.
+
+    Args:
+        experiment: the experiment's name. If it is not given, `MLFLOW_EXPERIMENT_NAME` or `MLFLOW_EXPERIMENT_ID`
+            replaces the default.
+        tracking_uri: the server or the store. By default MLflow's own choice, such as `MLFLOW_TRACKING_URI`.
+    """
+
+    def __init__(self, experiment: str = DEFAULT_NAME, *, tracking_uri: str | None = None) -> None:
+        super().__init__("mlflow")
+        self._experiment = None if isinstance(experiment, DefaultName) else experiment
+        self._tracking_uri = tracking_uri
+
+    def _connect(self, receipt: Receipt, settings: Mapping[str, object]) -> Connection:
+        return MLflowConnection(receipt, settings, self._experiment, self._tracking_uri)
+
+
 class MLflowConnection:
-    """It is made in the loop's thread, and reads the environment there. Its methods run in the sender's."""
+    """One MLflow run. It is made in the loop's thread and reads the environment there. The sender's thread calls it."""
 
     def __init__(
-        self, receipt: Receipt, settings: dict[str, Any], experiment: str | None, tracking_uri: str | None
+        self, receipt: Receipt, settings: Mapping[str, object], experiment: str | None, tracking_uri: str | None
     ) -> None:
         import mlflow
 
@@ -27,8 +50,8 @@ class MLflowConnection:
         self._uri = tracking_uri or mlflow.get_tracking_uri()
         self._experiment_name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self._experiment_id = None if self._experiment_name else os.environ.get("MLFLOW_EXPERIMENT_ID")
-        self._given_run_id = os.environ.get("MLFLOW_RUN_ID")
-        self._given_tags = os.environ.get("MLFLOW_RUN_CONTEXT") or "{}"
+        self._env_run_id = os.environ.get("MLFLOW_RUN_ID")
+        self._env_tags_json = os.environ.get("MLFLOW_RUN_CONTEXT") or "{}"
         self._client: Any = None
         self.is_local = urlparse(str(self._uri)).scheme in ("sqlite", "file")
 
@@ -48,9 +71,9 @@ class MLflowConnection:
     def send_settings(self) -> None:
         from mlflow.entities import Param
 
-        present = self._client.get_run(self._receipt["id"]).data.params  # MLflow refuses another value for a name
-        named = {_mlflow_name(key): str(value)[:500] for key, value in self._settings.items()}
-        if params := [Param(name, value) for name, value in named.items() if name not in present]:
+        logged = self._client.get_run(self._receipt["id"]).data.params  # MLflow refuses another value for a name
+        texts = {_mlflow_name(key): str(value)[:_MAX_PARAM_LENGTH] for key, value in self._settings.items()}
+        if params := [Param(name, text) for name, text in texts.items() if name not in logged]:
             self._client.log_batch(self._receipt["id"], params=params)
 
     def send(self, rows: list[Row]) -> None:
@@ -71,12 +94,12 @@ class MLflowConnection:
         last_step = int(rows[-1]["step"])
         self._receipt.update(sending=[max(last_step, last_tried), timestamp])
         if values:
-            self._client.log_batch(
-                run_id, [Metric(name, value, timestamp, step) for (name, step), value in values.items()]
-            )
-        self._receipt.update(step=last_step, sending=[last_tried, timestamp] if last_tried > last_step else None)
+            metrics = [Metric(name, value, timestamp, step) for (name, step), value in values.items()]
+            self._client.log_batch(run_id, metrics)
+        unanswered = [last_tried, timestamp] if last_tried > last_step else None
+        self._receipt.update(step=last_step, sending=unanswered)
 
-    def close(self, status: str) -> None:
+    def close(self, status: FinalStatus) -> None:
         if self._client and self._receipt["id"]:
             self._client.set_terminated(self._receipt["id"], status)
 
@@ -91,22 +114,23 @@ class MLflowConnection:
             return False
 
     def _find_or_create_run(self) -> str:
+        """Return the id of the run that `MLFLOW_RUN_ID` names, of the one with this folder's token, or of a new one."""
         client = self._client
         token = self._receipt["token"]
-        tags = {**json.loads(self._given_tags), _TOKEN_TAG: token}
+        tags = {**json.loads(self._env_tags_json), _TOKEN_TAG: token}
         experiment_id = self._experiment_id
-        if self._given_run_id:
-            given = client.get_run(self._given_run_id)
-            if given.data.tags.get(_TOKEN_TAG, token) == token:
+        if self._env_run_id:
+            env_run = client.get_run(self._env_run_id)
+            if env_run.data.tags.get(_TOKEN_TAG, token) == token:
                 for key, value in tags.items():
-                    client.set_tag(self._given_run_id, key, value)
-                return self._given_run_id
-            tags["mlflow.parentRunId"] = self._given_run_id  # it holds another run's history
-            experiment_id = given.info.experiment_id
+                    client.set_tag(self._env_run_id, key, value)
+                return self._env_run_id
+            tags["mlflow.parentRunId"] = self._env_run_id  # it holds another run's history
+            experiment_id = env_run.info.experiment_id
         if not experiment_id:
             name = self._experiment_name or "treadle"
-            found = client.get_experiment_by_name(name)
-            experiment_id = found.experiment_id if found else client.create_experiment(name)
+            experiment = client.get_experiment_by_name(name)
+            experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
         if runs := client.search_runs([experiment_id], f"tags.`{_TOKEN_TAG}` = '{token}'"):
             return runs[0].info.run_id
         self._receipt.update()  # a thread that was abandoned meanwhile stops here, and leaves no empty run
@@ -115,5 +139,10 @@ class MLflowConnection:
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes few signs, and no path upwards. Its file store cannot hold `val/f1/daisy` beside `val/f1`."""
-    return "/".join(re.sub(r"[^\w. -]|^\.|^$", "_", part.replace("/", ".")) for part in name.split("/", 1))[:250]
+    """Return a name that MLflow accepts: it allows few characters, and nothing that reads as a path upwards.
+
+    Only the first slash stays, since its file store cannot hold `val/f1/daisy` beside `val/f1`.
+    """
+    parts = [part.replace("/", ".") for part in name.split("/", 1)]
+    parts = [re.sub(r"[^\w. -]|^\.|^$", "_", part) for part in parts]
+    return "/".join(parts)[:_MAX_NAME_LENGTH]

@@ -14,7 +14,8 @@ _SECONDS_FOR_IMPORTS = 5.0
 _lock = threading.Lock()
 _generators: dict[int, random.Random] = {}
 """The private generator of each tracker's thread, by the thread's id."""
-_originals: dict[str, Any] = {}
+_originals: dict[str, Callable[..., Any]] = {}
+"""The functions of the module `random` that have been replaced, by name."""
 
 
 def start_isolated_thread(work: Callable[[], None], name: str) -> threading.Thread:
@@ -47,6 +48,7 @@ def start_isolated_thread(work: Callable[[], None], name: str) -> threading.Thre
 
 
 def _route_draws_by_thread() -> None:
+    """Replace each function of `random` that draws from its global generator."""
     for name in random.__all__:
         function = getattr(random, name)
         if isinstance(getattr(function, "__self__", None), random.Random):
@@ -55,9 +57,12 @@ def _route_draws_by_thread() -> None:
 
 
 def _routed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that draws from the calling thread's private generator, or else calls `original`."""
+
     def draw(*args: Any, **kwargs: Any) -> Any:
         generator = _generators.get(threading.get_ident())
-        return (original if generator is None else getattr(generator, name))(*args, **kwargs)
+        function = original if generator is None else getattr(generator, name)
+        return function(*args, **kwargs)
 
     draw.__module__ = "random"  # so that a data set that holds it can be pickled for its workers
     draw.__name__ = draw.__qualname__ = name
@@ -70,13 +75,16 @@ def _restore_random() -> None:
 
 
 def _wait_for_imports() -> None:
-    """A process that is forked while another thread imports a module would hang when it imports that module."""
+    """Delay a fork while a tracker's thread imports a module. The child would hang when it imports that module."""
+    if not _generators or threading.get_ident() in _generators:
+        return
     deadline = time.monotonic() + _SECONDS_FOR_IMPORTS
-    while _generators and threading.get_ident() not in _generators and _is_importing() and time.monotonic() < deadline:
+    while _is_importing() and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
 def _is_importing() -> bool:
+    """Return whether any tracker's thread is within an import."""
     stacks = [frame for thread, frame in sys._current_frames().items() if thread in _generators]
     return any(
         frame.f_code.co_filename == "<frozen importlib._bootstrap>"
@@ -86,7 +94,7 @@ def _is_importing() -> bool:
 
 
 def _forget_threads() -> None:
-    """A forked process has none of its parent's threads."""
+    """Reset this module in a forked process, which has none of its parent's threads."""
     global _lock
     _lock = threading.Lock()
     _generators.clear()

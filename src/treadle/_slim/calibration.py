@@ -1,0 +1,92 @@
+"""Calibration data for pruning: a few training batches, on which one process traces, scores and refits the model."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle import _nest, _seeding
+from treadle._data.batch import MicroBatch
+from treadle._data.feeds import feed_for
+from treadle._data.sampling.order import untouched
+from treadle._data.streams.stream import rewinding
+from treadle._distributed.world import World
+from treadle._slim.loss_objective import ObjectiveFunction
+from treadle._slim.model_copy import copy_model
+from treadle._step.model_calls import Call, keeping_calls
+from treadle._step.objective import Objective
+from treadle.errors import SettingError
+
+_MAX_SAMPLES = 256
+_MAX_INPUT_ELEMENTS = 25_000_000
+
+
+class CalibrationData:
+    """Runs the objective on the first training batches, which are the same at every use."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        objective: ObjectiveFunction,
+        device: torch.device,
+        seed: int,
+        micro_batch: int | None,
+    ) -> None:
+        self._loader = loader
+        self._objective = objective
+        self._device = device
+        self._seed = seed
+        self._micro_batch = micro_batch
+        self.calls: list[Call] = []
+        """The model's arguments in the last `backward_passes`."""
+
+    def first_call(self, model: nn.Module) -> tuple[Call, int]:
+        """Run a copy of the model on the first batch. Return the model's arguments, and the number of samples."""
+        model = copy_model(model).eval()
+        model.training = True  # for the objective alone: the layers stay in evaluation mode
+        with closing(self._micro_batches()) as micro_batches, torch.no_grad():
+            micro_batch = next(micro_batches)
+            _, call = self._forward(model, micro_batch)
+            return call, micro_batch.samples
+
+    def backward_passes(self, model: nn.Module) -> Iterator[None]:
+        """Run a forward and a backward pass on each micro-batch, and yield after each."""
+        self.calls = []
+        num_samples = 0
+        num_elements = 0
+        with closing(self._micro_batches()) as micro_batches:
+            for micro_batch in micro_batches:
+                loss, call = self._forward(model, micro_batch)
+                if loss.requires_grad:
+                    (loss * micro_batch.samples).backward()
+                yield
+                self.calls.append(call)
+                num_samples += micro_batch.samples
+                num_elements += sum(leaf.numel() for leaf in _nest.leaves(call) if isinstance(leaf, Tensor))
+                if num_samples >= _MAX_SAMPLES or num_elements >= _MAX_INPUT_ELEMENTS:
+                    return
+
+    def _forward(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Tensor, Call]:
+        """Return the loss, and the arguments of the objective's first call of the model."""
+        calls: list[Call] = []
+        data = _nest.map_tensors(Tensor.clone, micro_batch.data)  # a list of batches is read again
+        objective = Objective(model, model, None, self._objective, "fp32", self._device)
+        with keeping_calls(model, calls.append):
+            terms = objective(_nest.to_device(data, self._device), micro_batch.samples).terms
+        if not calls:
+            raise SettingError(
+                f"{type(model).__name__} cannot be slimmed: the objective never calls the model itself, as model(x)."
+            )
+        return sum(terms.values(), torch.zeros(())), calls[0]
+
+    def _micro_batches(self) -> Generator[MicroBatch, None, None]:
+        feed = feed_for(untouched(self._loader), self._seed, World(), self._device, training=True)
+        feed.micro_batch = self._micro_batch
+        with rewinding(feed), closing(feed.epochs(0, 0)) as batches:
+            for batch in batches:
+                for micro_batch in batch.parts:
+                    if not micro_batch.is_empty:
+                        _seeding.reseed((self._seed, "slim", batch.number, micro_batch.offset), self._device)
+                        yield micro_batch
