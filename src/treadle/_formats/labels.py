@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Literal
 
+from treadle._formats.numbers import is_ambiguous
 from treadle._vision.files import composed
 from treadle.errors import DataError
 
@@ -20,7 +21,6 @@ _UNKNOWN = re.compile(
     r"|none|missing|n a|no ?id|not (known|identified|available)|new (individual|whale)"
 )
 _NUMBER = re.compile(r"[+-]?[0-9]{1,100}([.,][0-9]{1,100})?(e[+-][0-9]{2})?")  # 1E3 is a well on a plate
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0+")
 _ROUNDED = re.compile(r"[0-9][.,]?([0-9]{0,16})e\+(1[1-9]|[2-9][0-9])", re.IGNORECASE)
 _INNER_UNDERSCORES = re.compile(r"(?<=[^\W_])_+(?=[^\W_])")
@@ -47,7 +47,7 @@ def label_key(text: str) -> str:
     `a` and `A` share a key, and so do `1.1` and `1.10`. `unify_spellings` asks the user before it merges those.
     """
     key = _folded(text)
-    if not _NUMBER.fullmatch(key) or ("," in key and _THOUSANDS.fullmatch(key)):
+    if not _NUMBER.fullmatch(key) or ("," in key and is_ambiguous(key)):
         return key
     digits = format(Decimal(key.replace(",", ".")), "f")
     if "." in digits:
@@ -120,7 +120,7 @@ def _folded(text: str) -> str:
 def _without_zero_fraction(name: str) -> str:
     """pandas writes a column of whole numbers as floats once it has a gap, and NumPy with exponents."""
     if whole := _WHOLE.fullmatch(name):
-        return name if _THOUSANDS.fullmatch(name) else whole[1]
+        return name if is_ambiguous(name) else whole[1]
     return label_key(name) if "e+" in name.lower() and _NUMBER.fullmatch(name.lower()) else name
 
 
@@ -149,4 +149,4 @@ def _may_differ(first: str, second: str) -> bool:
     if any("e" in number for number in pair):
         return False
     decimals = {len(number.replace(",", ".").partition(".")[2]) for number in pair}
-    return len(decimals) > 1 and ("." in label_key(first) or any(map(_THOUSANDS.fullmatch, pair)))
+    return len(decimals) > 1 and ("." in label_key(first) or any(map(is_ambiguous, pair)))
