@@ -5,6 +5,7 @@ import csv
 import itertools
 import re
 import stat
+import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,23 +69,65 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def stream_rows(path: Path) -> Iterator[Row]:
-    """The rows that hold anything, each cell trimmed. The delimiter is the one that gives the most even table."""
-    lines = _lines(path, read_text(path))
-    start = list(itertools.islice(lines, _SAMPLE_ROWS))
-    declared = re.fullmatch(r'sep=([^"\n])\n', start[0]) if start else None
-    if declared:
-        start[0], delimiter = "\n", declared[1]
+    """Yield the rows that hold anything, each cell trimmed. Raise at a quote that is left open."""
+    text = read_text(path)
+    lines = _lines(path, text)
+    first_lines = list(itertools.islice(lines, _SAMPLE_ROWS))
+    declaration = re.fullmatch(r'sep=([^"\n])\n', first_lines[0]) if first_lines else None
+    if declaration:
+        first_lines[0] = "\n"
+        delimiter = declaration[1]
     else:
-        candidates = [each for each in _DELIMITERS if any(each in line for line in start)] or [","]
-        delimiter = max(candidates, key=partial(_evenness, start)) if candidates[1:] else candidates[0]
-    reader, line = csv.reader(itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True), 1
+        delimiter = _likeliest_delimiter(first_lines)
+    # With one more line at the end, a quote that is never closed always gives a row of several lines.
+    reader = csv.reader(itertools.chain(first_lines, lines, ["\n"]), delimiter=delimiter, skipinitialspace=True)
+    unchecked_lines = _lines(path, text)
+    checked_count = 0
+    line = 1
     try:
         for cells in reader:
+            if reader.line_num > line:
+                row_lines = itertools.islice(unchecked_lines, line - 1 - checked_count, reader.line_num - checked_count)
+                _refuse_open_quote(path, Row(line, cells), list(row_lines), delimiter)
+                checked_count = reader.line_num
             if any(cells := [cell.strip() for cell in cells]):
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{path}, line {line}: {error}. Is a quote left open?") from None
+
+
+def refuse_long_rows(path: Path, rows: Sequence[Row], width: int, *, has_gaps: bool = False) -> None:
+    """Raise at a row with more cells than the header, since a delimiter within a cell has shifted those after it.
+
+    Empty cells at the end are allowed if most rows have them, or if no row leaves its last column empty.
+
+    Args:
+        path: The table, to name in the error.
+        rows: The rows below its header.
+        width: The number of cells in the header.
+        has_gaps: Whether any cell may be empty, as among coordinates.
+    """
+    if all(len(row.cells) <= width for row in rows):
+        return
+    usual_width = max(width, statistics.median_low(len(row.cells) for row in rows))
+    has_gaps = has_gaps or not all(row.cell(width - 1) for row in rows)
+    for row in rows:
+        if any(row.cells[width:]) or (has_gaps and len(row.cells) > usual_width):
+            raise DataError(
+                f"{path}, line {row.line}: it has {len(row.cells)} cells, and the header {width}. Put a number or a "
+                "text that holds the delimiter in quotes, or give the last column a heading."
+            )
+
+
+def refuse_cut_table(path: Path, rows: Sequence[Row], width: int) -> None:
+    """Raise if the last row lacks some of `width` cells, and no other is short.
+
+    Some programs leave out the empty cells at the end of every row, but one short row means that the file was cut.
+    """
+    other_widths = {len(row.cells) for row in rows[:-1] if len(row.cells) > 1}
+    if rows and len(rows[-1].cells) < width and len(other_widths) == 1:
+        raise DataError(f"{path}, line {rows[-1].line}: the row is cut short. Complete it, or delete it.")
 
 
 def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) -> dict[str, int]:
@@ -161,6 +204,40 @@ def _name_the_encoding(path: Path, text: str) -> None:
             f"If that is garbled, pass encoding= with its encoding, such as {_EXAMPLES}. "
             "If it was joined from files in several encodings, save each of them as UTF-8 first."
         )
+
+
+def _refuse_open_quote(path: Path, row: Row, lines: Sequence[str], delimiter: str) -> None:
+    """Raise unless a row of several lines has a properly quoted cell with line breaks in it."""
+    if not _has_paired_quotes(lines, delimiter) or _holds_other_rows(row, lines, delimiter):
+        raise DataError(
+            f'{path}, line {row.line}: a quote (") opens a cell and is not closed on that line, so the rows below it '
+            "would be lost. Close the quote or delete it."
+        )
+
+
+def _has_paired_quotes(lines: Sequence[str], delimiter: str) -> bool:
+    unpadded = [re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) for line in lines]
+    try:
+        list(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _holds_other_rows(row: Row, lines: Sequence[str], delimiter: str) -> bool:
+    """Return whether the lines within a cell look like rows, as when two stray quotes or ditto marks pair up."""
+    later_lines = [line for line in lines[1:] if line.strip()]
+    full_count = sum(line.count(delimiter) == len(row.cells) - 1 for line in later_lines)
+    is_ditto = any(cell[0] in (delimiter, "\n") for cell in row.cells if "\n" in cell)
+    if is_ditto:
+        return full_count > len(later_lines) / 2
+    return len(row.cells) > 1 and full_count > max(1, len(later_lines) / 2)
+
+
+def _likeliest_delimiter(lines: Sequence[str]) -> str:
+    """Return the delimiter that gives the most even table."""
+    candidates = [delimiter for delimiter in _DELIMITERS if any(delimiter in line for line in lines)] or [","]
+    return max(candidates, key=partial(_evenness, lines)) if len(candidates) > 1 else candidates[0]
 
 
 def _evenness(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
