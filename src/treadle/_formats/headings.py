@@ -6,14 +6,16 @@ _INDIVIDUAL_WORDS = """patient subject participant person individual identity an
 user customer case"""
 _OTHER_GROUP_WORDS = """study lesion slide wsi specimen plant video clip sequence recording session scan series tile
 scene plot site location"""
-_ID_SUFFIXES = ("", "id", "uid", "no", "nr", "num", "number", "code", "name")
+_SPECIES_WORDS = "cow dog cat pig horse sheep goat monkey bird fish whale"
+_NUMBER_SUFFIXES = ("id", "uid", "identifier", "no", "nr", "num", "number")
 
 
-def _headings(words: str) -> tuple[str, ...]:
-    return tuple(word + suffix for word in words.split() for suffix in _ID_SUFFIXES)
+def _headings(words: str, suffixes: tuple[str, ...] = ("", *_NUMBER_SUFFIXES, "code", "name")) -> tuple[str, ...]:
+    return tuple(word + suffix for word in words.split() for suffix in suffixes)
 
 
-INDIVIDUAL_HEADINGS = (*_headings(_INDIVIDUAL_WORDS), "mrn")
+# `bird` alone, or `bird_name`, may hold a label.
+INDIVIDUAL_HEADINGS = (*_headings(_INDIVIDUAL_WORDS), "mrn", *_headings(_SPECIES_WORDS, _NUMBER_SUFFIXES))
 """The headings of people and animals, as `column_key` spells them, the likeliest first."""
 
 GROUP_HEADINGS = (*_headings("group"), *INDIVIDUAL_HEADINGS, *_headings(_OTHER_GROUP_WORDS))

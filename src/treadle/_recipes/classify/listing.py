@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from treadle._formats.labels import Spelling, describe_merges, label_key, unify_spellings
-from treadle._formats.tables import Row, find_columns, read_rows
+from treadle._formats.tables import Row, find_columns, read_rows, refuse_long_rows
 from treadle._recipes.core.splits import SPLITS
-from treadle._recipes.image import label_tables
+from treadle._recipes.image import label_tables, side_tables
 from treadle._recipes.image.samples import Sample
 from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, is_image
 from treadle.errors import DataError, SettingError
 
 _HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "photo", "name", "id"),
+    "path": label_tables.IMAGE_HEADINGS,
     "label": ("label", "class", "classname", "category", "target", "labels", "species", "y"),
     "split": label_tables.SPLIT_HEADINGS,
     "group": ("group", "patient", "patientid", "subject", "subjectid", "identity", "video", "tile"),
@@ -62,14 +62,16 @@ def list_samples(
     return [replace(sample, label=names[sample.label]) for sample in samples]
 
 
-def _as_spelt(data: Path, notes: list[str], spelling: Spelling, group: str | None) -> list[Labelled]:
+def _as_spelt(
+    data: Path, notes: list[str], spelling: Spelling, group: str | None, outer_tables: Sequence[Path] = ()
+) -> list[Labelled]:
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
     if data.is_file():
         return _from_table(data, notes, spelling, group)
     inside = entries(data)
     folders = folders_of_images(inside)
-    tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and path.is_file()]
+    tables = list(filter(label_tables.is_table_file, inside))
     splits = [folder for folder in folders if label_key(folder.name) in SPLITS]
     if not any(folders_of_images(entries(folder)) for folder in splits):
         splits = []  # a class may be called "train"
@@ -88,13 +90,38 @@ def _as_spelt(data: Path, notes: list[str], spelling: Spelling, group: str | Non
     if are_splits:
         raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
     if len(folders) == 1 and not splits and sum(path.is_dir() for path in entries(folders[0])) > 1:
-        return _as_spelt(folders[0], notes, spelling, group)  # as an archive unpacks: inside one more folder
+        # An archive unpacks into one more folder.
+        return _as_spelt(folders[0], notes, spelling, group, [*outer_tables, *tables])
     if not samples:
         raise DataError(
             f"{data} holds no labelled images. Put them in a folder per class, or give a CSV of path and label."
         )
-    if group and group.lower() not in ("auto", "none"):
+    if group is None:  # runs from before the setting went by the folders alone
+        return samples
+    samples = _with_side_tables(samples, [*outer_tables, *side_tables.tables_near(data)], notes, group)
+    if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
         raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
+    return samples
+
+
+def _with_side_tables(samples: list[Labelled], tables: Sequence[Path], notes: list[str], group: str) -> list[Labelled]:
+    """Add the splits and groups of the tables beside the class folders. Raise if one may hold other labels."""
+    labels = {sample.image: label_key(sample.label) for sample in samples}
+    for table in side_tables.find_side_tables(tables, samples):
+        label_column = find_columns(table.header, _HEADINGS).get("label")
+        group_column = side_tables.group_column_of(table, group)
+        split_column = label_tables.split_column(table.header, table.rows)
+        conflict = table.conflicting_column(labels, label_column, explained=(group_column, split_column))
+        if conflict is not None:
+            raise DataError(
+                f"{table.path} lists the images, and its column {table.heading(conflict)} does not match their "
+                f"folders. If that column holds the classes, give {table.path} as the data, with the column called "
+                f"label. {table.how_to_ignore()}"
+            )
+        samples = side_tables.with_splits_and_groups(samples, table, group)
+        notes.append(f"The classes are the folders. Only splits and groups are taken from {table.path}.")
+        if group_column is not None:
+            notes.append(_describe_groups(table.heading(group_column), [sample.group for sample in samples]))
     return samples
 
 
@@ -114,7 +141,9 @@ def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str | 
     header, rows, columns = _find_columns(table, read_rows(table))
     if group is None:  # runs from before the setting knew fewer headings, and took their cells as written
         groups = [row.cell(columns.get("group")) or None for row in rows]
+        split_column = columns.get("split")
     else:
+        split_column = label_tables.split_column(header, rows, taken=[columns["label"]])
         column = label_tables.group_column(table, header, rows, group)
         groups = label_tables.groups_in(rows, column)
         if column is not None:
@@ -128,7 +157,7 @@ def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str | 
         label = label_tables.name_in(row, columns["label"], spelling)
         if not label:
             raise DataError(f"{place}: {name} has no label.")
-        split = label_tables.split_of(table, row, columns)
+        split = label_tables.split_of(table, row, split_column)
         content = (label if spelling == "exact" else label_key(label), split, row_group)
         line, earlier = first_rows.setdefault(name, (row.line, content))
         if earlier != content:
@@ -154,10 +183,14 @@ def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[str], Sequ
         columns = find_columns(row.cells, _HEADINGS)
         files = [place for place, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
         if not files and {"path", "label"} <= columns.keys():
-            return row.cells, label_tables.below(rows, number), columns
+            body = label_tables.below(table, rows, number)
+            image_column = label_tables.image_column(table, row.cells, body)
+            assert image_column is not None
+            return row.cells, body, columns | {"path": image_column}
         if columns.keys() & {"split", "group"} and not files:  # a header that we know, with no label in it
             break
         filled = [place for place, cell in enumerate(row.cells) if cell]
         if len(files) == 1 and len(filled) == 2 and number <= 1:  # no header, or one in words that we do not know
+            refuse_long_rows(table, rows[number:], len(row.cells))
             return [], rows[number:], {"path": files[0], "label": sum(filled) - files[0]}
     raise label_tables.lacks_columns(table, rows, "path", "label")

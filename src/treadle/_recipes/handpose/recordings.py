@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from treadle._formats.coordinates import Coordinates, is_marker
+from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS
 from treadle._formats.labels import is_missing, is_unknown_identity, label_key, tidy
-from treadle._formats.tables import Row, find_columns, read_rows, read_text
+from treadle._formats.tables import Row, find_columns, read_rows, read_text, refuse_cut_table
 from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.handpose import skeletons
 from treadle._recipes.handpose.benchmarks import Found
@@ -19,12 +20,14 @@ from treadle._recipes.image import label_tables
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 
-_PEOPLE = ("subject", "group", "person", "participant", "patient", "signer", "user")
-_SOURCES = (*_PEOPLE, "video", "sequence", "recording", "session")
+_FORMER_GROUP_WORDS = "subject group person participant patient signer user video sequence recording session"
 _HEADINGS = {
     "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
     "split": label_tables.SPLIT_HEADINGS,
-    "group": tuple(source + suffix for source in _SOURCES for suffix in ("", "id", "name")),
+    "group": (*INDIVIDUAL_HEADINGS, *GROUP_HEADINGS),  # a table often has one subject, and several of their videos
+}
+_FORMER_HEADINGS = _HEADINGS | {
+    "group": tuple(word + suffix for word in _FORMER_GROUP_WORDS.split() for suffix in ("", "id", "name")),
 }
 _AXIS = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
 _UNIT = re.compile(r"[\W_]+(mm|cm|m|px)\W*$")
@@ -33,6 +36,7 @@ _FLAGS = dict.fromkeys(("1", "2", "true", "t", "yes", "y", "visible"), True)
 _FLAGS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n", "hidden", "occluded"), False)
 _NUMBER = r"-?\d+\.?\d*(?:[eE][+-]?\d+)?"
 _NAMED = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?(-?\d+,\d+|{_NUMBER})")
+_JSON_MATRIX = re.compile(r'"(?:intrinsic_?matrix|intrinsics?|camera_?matrix|K)"\s*:\s*(\[[^"{}]*)', re.IGNORECASE)
 _CAMERA_FILES = ("intrinsics.txt", "intrinsics.json", "camera.txt", "camera.json")
 
 
@@ -72,13 +76,21 @@ def _vertices(path: Path) -> np.ndarray:
 
 
 def tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> Found:
-    for path in (path for path in files if path.suffix.lower() in label_tables.SUFFIXES):
+    """Yield the frames of each table that has a column of files and columns of joints."""
+    is_former_run = settings.spelling == "exact" and not settings.published_centres  # as runs of 0.1.0 are stored
+    for path in files:
+        if path.suffix.lower() not in label_tables.SUFFIXES:
+            continue
         rows = read_rows(path)
-        for place, header in enumerate(rows[: label_tables.TITLE_ROWS]):
-            columns = find_columns(header.cells, _HEADINGS)
+        for index, header in enumerate(rows[: label_tables.TITLE_ROWS]):
+            columns = find_columns(header.cells, _FORMER_HEADINGS if is_former_run else _HEADINGS)
             if "image" in columns and (joints := _joint_columns(path, header, settings)):
-                cells = Coordinates(path, rows[place:])
-                yield from _frames(cells, root, label_tables.below(rows, place), columns, joints, settings)
+                body = label_tables.below(path, rows, index, has_gaps=True)
+                if not is_former_run:
+                    refuse_cut_table(path, [header, *body], 1 + max(max(axes.values()) for axes in joints.values()))
+                    if (split_column := label_tables.split_column(header.cells, body)) is not None:
+                        columns["split"] = split_column
+                yield from _frames(Coordinates(path, rows[index:]), root, body, columns, joints, settings)
                 break
 
 
@@ -116,7 +128,7 @@ def _frames(
             camera,
             visible=tuple(_is_visible(path, row, axes.get("visible"), settings) for axes in joints.values()),
             centre=tuple(uvd[-1].tolist()) if centre else None,
-            split=label_tables.split_of(path, row, columns) or split_named_in(path.stem),
+            split=label_tables.split_of(path, row, columns.get("split")) or split_named_in(path.stem),
             group=_group(row, columns, name),
         )
         yield list(joints), frame
@@ -168,10 +180,15 @@ def _read_camera(path: Path) -> Sequence[float]:
         value = float(written.replace(",", "."))
         if named.setdefault(key.replace("pp", "c"), value) != value:
             raise DataError(f"{path} gives {key} twice. Keep the depth camera's alone, or give camera=fx,fy,cx,cy.")
-    if named or path.suffix == ".json":
+    if named:
         numbers = [named[key] for key in Camera._fields if key in named]
-    elif len(numbers := [float(word) for word in re.findall(_NUMBER, text)]) == 9:  # a matrix, by rows or by columns
-        numbers = [numbers[place] for place in ((0, 4, 6, 7) if any(numbers[6:8]) else (0, 4, 2, 5))]
+    else:
+        if path.suffix == ".json":
+            text = " ".join(_JSON_MATRIX.findall(text))
+        numbers = [float(word) for word in re.findall(_NUMBER, text)]
+    if len(numbers) == 9:
+        is_by_columns = any(numbers[6:8])  # as Open3D and MATLAB write the matrix
+        numbers = [numbers[index] for index in ((0, 4, 6, 7) if is_by_columns else (0, 4, 2, 5))]
     if len(numbers) != 4 or not (numbers[0] and numbers[1] and np.isfinite(numbers).all()):
         raise DataError(f"{path} must hold the four numbers fx, fy, cx and cy.")
     return numbers

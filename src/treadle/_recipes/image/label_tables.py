@@ -1,11 +1,13 @@
 """What the tables that list images have in common."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle._formats.headings import GROUP_HEADINGS
 from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, unify_spellings
-from treadle._formats.tables import Row, column_key, find_columns
+from treadle._formats.tables import Row, column_key, find_columns, refuse_long_rows
 from treadle._recipes.core.splits import SPLITS
 from treadle._vision.files import composed, locate
 from treadle.errors import DataError, SettingError
@@ -15,12 +17,14 @@ SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 TITLE_ROWS = 20
 """How far down a header is looked for."""
 
-_GROUP_WORDS = """group patient subject participant person individual identity animal mouse rat donor case study lesion
-slide wsi specimen plant video clip sequence recording session scan series tile scene plot site location"""
-GROUP_HEADINGS = tuple(
-    word + suffix for word in _GROUP_WORDS.split() for suffix in ("", "id", "uid", "no", "nr", "number", "code", "name")
+IMAGE_HEADINGS = (
+    *("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "photo", "imagefile"),
+    *("imagefilename", "imgpath", "imgname", "imgfile", "fname", "imageid", "imgid", "photoid", "fileid", "name", "id"),
 )
-"""Columns whose rows belong together. A patient comes before a lesion, which is part of one."""
+"""The headings of a column that names images, the likeliest first."""
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
+"""Those that are tried for a name which has none."""
+_PROBED_ROWS = 20
 
 _MOST_ARMS = 5
 """A column called `group` with so few values, beside one of many patients, holds a study's arms, such as `control`."""
@@ -30,21 +34,36 @@ _NOTHING = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "#N/A", "#REF!", "#VALUE!"
 
 
 class Body(NamedTuple):
+    """A table's header, the rows below it, and the index of each known column."""
+
+    header: Sequence[str]
     rows: Sequence[Row]
     columns: dict[str, int]
 
 
-def body_of(rows: Sequence[Row], headings: Mapping[str, Sequence[str]], *needed: str) -> Body | None:
-    """What lies below the first row that has the `needed` columns."""
-    for place, row in enumerate(rows[:TITLE_ROWS]):
-        if set(needed) <= (columns := find_columns(row.cells, headings)).keys():
-            return Body(below(rows, place), columns)
+def is_table_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
+def has_file_suffix(name: str) -> bool:
+    return bool(re.search(r".\.[^\W\d_]\w{1,3}$", name))
+
+
+def body_of(table: Path, rows: Sequence[Row], headings: Mapping[str, Sequence[str]], *needed: str) -> Body | None:
+    """Return what lies below the first row that has the `needed` columns, if there is one."""
+    for index, row in enumerate(rows[:TITLE_ROWS]):
+        columns = find_columns(row.cells, headings)
+        if set(needed) <= columns.keys():
+            return Body(row.cells, below(table, rows, index), columns)
     return None
 
 
-def below(rows: Sequence[Row], header: int) -> list[Row]:
-    """Files that were joined repeat their header."""
-    return [row for row in rows[header + 1 :] if row.cells != rows[header].cells]
+def below(table: Path, rows: Sequence[Row], header_index: int, *, has_gaps: bool = False) -> list[Row]:
+    """Return the rows below a header, without its repeats in files that were joined. Raise at one that is too long."""
+    header = rows[header_index].cells
+    body = [row for row in rows[header_index + 1 :] if row.cells != header]
+    refuse_long_rows(table, body, len(header), has_gaps=has_gaps)
+    return body
 
 
 def lacks_columns(table: Path, rows: Sequence[Row], *needed: str) -> DataError:
@@ -59,11 +78,47 @@ def name_in(row: Row, column: int | None, spelling: Spelling = "auto") -> str:
     return "" if is_nothing else composed(cell)
 
 
-def split_of(table: Path, row: Row, columns: Mapping[str, int]) -> str | None:
-    cell = row.cell(columns.get("split"))
-    if "split" in columns and label_key(cell) not in SPLITS:
+def has_repeated_values(rows: Sequence[Row], column: int) -> bool:
+    """Return whether a column sorts the rows into several sets, as labels do and row numbers do not."""
+    values = [label_key(row.cell(column)) for row in rows if not is_missing(row.cell(column))]
+    return 1 < len(set(values)) < len(values) * 0.9
+
+
+def split_column(
+    header: Sequence[str], rows: Sequence[Row], taken: Collection[int] = (), names: Collection[str] = SPLITS
+) -> int | None:
+    """Return the column of splits: by its heading, or else the one that mostly holds train, val and test.
+
+    A heading such as `phase`, `stage` or `fold` does not tell, since it may as well hold something else.
+
+    Args:
+        header: The table's header.
+        rows: The rows below it.
+        taken: Columns that hold something else, such as labels, among which `train` may be a class.
+        names: The words for splits.
+    """
+    if columns := find_columns(header, {"split": SPLIT_HEADINGS}):
+        return columns["split"]
+    for column in range(len(header)):
+        if column in taken or not any(label_key(row.cell(column)) in names for row in _spread(rows)):
+            continue
+        values = [label_key(row.cell(column)) for row in rows]
+        if len(set(values)) > 1 and sum(value in names for value in values) > len(values) / 2:
+            return column
+    return None
+
+
+def split_in(table: Path, row: Row, column: int) -> str:
+    """Return the split that a cell names. Raise if it names none."""
+    cell = row.cell(column)
+    if label_key(cell) not in SPLITS:
         raise DataError(f"{table}, line {row.line}: the split is {cell[:40]!r}, not train, val or test.")
-    return SPLITS.get(label_key(cell))
+    return SPLITS[label_key(cell)]
+
+
+def split_of(table: Path, row: Row, column: int | None) -> str | None:
+    """Return a row's split, or `None` if the table has no column of splits."""
+    return None if column is None else split_in(table, row, column)
 
 
 def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group: str) -> int | None:
@@ -97,13 +152,44 @@ def groups_in(rows: Sequence[Row], column: int | None) -> list[str | None]:
     return [groups.get(cell) for cell in cells]
 
 
+def image_column(table: Path, header: Sequence[str], rows: Sequence[Row]) -> int | None:
+    """Return the likeliest column of images. In `id,image_id` either may be the one, so the files on disk decide."""
+    keys = [column_key(cell) for cell in header]
+    columns = [keys.index(heading) for heading in IMAGE_HEADINGS if heading in keys]
+    for find in (find_image, _images_with_stem):
+        for column in columns:
+            if any(find(table, row.cell(column)) for row in _spread(rows)):
+                return column
+    return next(iter(columns), None)
+
+
 def find_image(table: Path, name: str) -> Path | None:
-    return locate(name, [table.parent, table.parent / "images", table.with_suffix("")])
+    """Return the file that a table calls `name`: beside it, in `images/`, or in a folder named after the table."""
+    folders = [table.parent, table.parent / "images", table.with_suffix(""), table.with_name(f"{table.stem}_images")]
+    return locate(name, folders)
 
 
 def image_of(table: Path, row: Row, name: str) -> Path:
+    """Return the image that a row names, with or without its suffix. Raise unless there is exactly one."""
     if path := find_image(table, name):
         return path
-    raise DataError(
-        f"{table}, line {row.line}: there is no file {name[:200]!r}. Paths are taken from {table.parent.resolve()}."
+    images = _images_with_stem(table, name)
+    if len(images) > 1:
+        raise DataError(f"{table}, line {row.line}: {name!r} could be {images[0]} or {images[1]}. Write its suffix.")
+    if not images:
+        raise DataError(
+            f"{table}, line {row.line}: there is no file {name[:200]!r}. Paths are taken from {table.parent.resolve()}."
+        )
+    return images[0]
+
+
+def _images_with_stem(table: Path, stem: str) -> list[Path]:
+    images = (
+        find_image(table, stem + suffix) or find_image(table, stem + suffix.upper()) for suffix in _IMAGE_SUFFIXES
     )
+    return [image for image in images if image]
+
+
+def _spread(rows: Sequence[Row]) -> Sequence[Row]:
+    """Return a few rows from all over a table."""
+    return rows[:: len(rows) // _PROBED_ROWS + 1]

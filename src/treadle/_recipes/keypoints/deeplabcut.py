@@ -3,25 +3,35 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle._formats.coordinates import Coordinates
 from treadle._formats.labels import tidy
-from treadle._formats.tables import Row, column_key, read_rows, read_text
+from treadle._formats.tables import Row, column_key, read_rows, read_text, refuse_cut_table, refuse_long_rows
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.core.job import few
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
 from treadle.errors import DataError
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}
+_TITLE_ROWS = 12
+"""How far down the first header is looked for."""
 _NO_ANIMAL = "single"
 """The individual under which DeepLabCut keeps points that a frame has only once."""
 
 _Columns = dict[tuple[str, str], tuple[int, int]]
 """For each individual and body part, the columns of x and y."""
+
+
+class _Section(NamedTuple):
+    """A header and the rows below it. A file that was joined from several has one for each."""
+
+    columns: _Columns
+    rows: Sequence[Row]
 
 
 def refuse_tables_without_csv(data: Path) -> None:
@@ -38,35 +48,56 @@ def refuse_tables_without_csv(data: Path) -> None:
 def read_deeplabcut(path: Path, locate: Locate, identity: bool | None = None) -> list[Labels]:
     """With `identity`, each individual has joints of its own in one figure. Without it, each is a figure."""
     rows = read_rows(path)
-    header = {column_key(row.cells[0]): row for row in rows[:12] if column_key(row.cells[0]) in _HEADER}
-    if not {"bodyparts", "coords"} <= header.keys():
-        first = ", ".join(rows[0].cells)[:120] if rows else "nothing"
-        raise DataError(f"{path} needs rows that begin with scorer, bodyparts and coords. It begins with: {first}")
-    columns = _columns(path, header)
-    frames = list(_frames(path, rows, header, columns, locate))
+    sections = _sections(path, rows)
+    columns = list(dict.fromkeys(key for section in sections for key in section.columns))
+    coordinates = Coordinates(path, rows)
+    frames = [frame for section in sections for frame in _frames(coordinates, section, columns, locate)]
     config = _config(path)
     animals = list(dict.fromkeys(individual for individual, _ in columns if individual not in ("", _NO_ANIMAL)))
     if len(animals) > 1 and not (_has_identities(path, config, animals) if identity is None else identity):
-        return [_figure_per_animal(frames, list(columns), animals, config)]
+        return [_figure_per_animal(frames, columns, animals, config)]
     joints = [f"{individual}_{part}" if len(animals) > 1 else part for individual, part in columns]
     return [Labels(joints, _limbs(config, joints), frames, "deeplabcut")]
 
 
+def _sections(path: Path, rows: Sequence[Row]) -> list[_Section]:
+    """Cut a table at each header. Anything above the first is a title."""
+    if not {"bodyparts", "coords"} <= {column_key(row.cells[0]) for row in rows[:_TITLE_ROWS]}:
+        first = ", ".join(rows[0].cells)[:120] if rows else "nothing"
+        raise DataError(f"{path} needs rows that begin with scorer, bodyparts and coords. It begins with: {first}")
+    sections = []
+    header: dict[str, Row] = {}
+    for is_header, run in groupby(rows, key=lambda row: column_key(row.cells[0]) in _HEADER):
+        if is_header:
+            header_rows = {column_key(row.cells[0]): row for row in run}
+            header = header_rows if {"bodyparts", "coords"} <= header_rows.keys() else header | header_rows
+        elif {"bodyparts", "coords"} <= header.keys():
+            section = _Section(_columns(path, header), list(run))
+            refuse_long_rows(path, section.rows, len(header["coords"].cells), has_gaps=True)
+            if section.rows[-1] is rows[-1]:
+                width = 1 + max(map(max, section.columns.values()))
+                refuse_cut_table(path, [*header.values(), *section.rows], width)
+            sections.append(section)
+    return sections or [_Section(_columns(path, header), [])]
+
+
 def _frames(
-    path: Path, rows: Sequence[Row], header: dict[str, Row], columns: _Columns, locate: Locate
+    coordinates: Coordinates, section: _Section, all_columns: Sequence[tuple[str, str]], locate: Locate
 ) -> Iterator[Figure]:
-    """Each with the points of all its columns."""
-    cells = Coordinates(path, rows)
-    start = min(min(pair) for pair in columns.values())
-    last = max(max(pair) for pair in columns.values())
-    for row in (row for row in rows if row.line > header["coords"].line and column_key(row.cells[0]) not in header):
-        name = "/".join(filter(None, row.cells[:start])).replace("\\", "/")
-        if not name or (len(row.cells) <= last and row is rows[-1] and _is_cut(row, rows)):
-            raise DataError(f"{path}, line {row.line}: the row {'is cut short' if name else 'names no image'}.")
-        numbers = [cells.at(row, column, part) for (_, part), pair in columns.items() for column in pair]
+    """Yield a figure for each row, with a point for each of `all_columns`. Those that the section lacks are NaN."""
+    name_width = min(map(min, section.columns.values()))
+    for row in section.rows:
+        name = "/".join(filter(None, row.cells[:name_width])).replace("\\", "/")
+        if not name:
+            raise DataError(f"{coordinates.path}, line {row.line}: the row names no image.")
+        points = {
+            (individual, part): [coordinates.at(row, column, part) for column in xy_columns]
+            for (individual, part), xy_columns in section.columns.items()
+        }
+        numbers = [points.get(key, [np.nan, np.nan]) for key in all_columns]
         video = PurePosixPath(name).parent.name.removesuffix("_cropped")  # DeepLabCut's crops of a video's frames
         group = None if video in ("", "labeled-data") else video
-        yield Figure(name, locate(name), points_of(numbers, len(columns)), group=group)
+        yield Figure(name, locate(name), points_of(numbers, len(all_columns)), group=group)
 
 
 def _figure_per_animal(
@@ -82,11 +113,6 @@ def _figure_per_animal(
     ]
     left_out = [part for individual, part in columns if individual not in animals]
     return Labels(joints, _limbs(config, joints), figures, "deeplabcut", left_out=left_out)
-
-
-def _is_cut(row: Row, rows: Sequence[Row]) -> bool:
-    """Some programs leave out the empty cells at the end of a row. If no other row is short, this file was cut."""
-    return len({len(other.cells) for other in rows if other is not row and len(other.cells) > 1}) == 1
 
 
 def _columns(path: Path, header: dict[str, Row]) -> _Columns:

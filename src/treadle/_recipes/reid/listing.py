@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from treadle._formats.headings import INDIVIDUAL_HEADINGS
 from treadle._formats.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
-from treadle._formats.tables import read_rows, read_text
+from treadle._formats.tables import Row, column_key, find_columns, read_rows, read_text
 from treadle._recipes.core.splits import SPLITS
-from treadle._recipes.image import label_tables
+from treadle._recipes.image import label_tables, side_tables
 from treadle._recipes.image.samples import Report, Sample, Say
 from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, locate, name_within
 from treadle.errors import DataError
@@ -22,11 +23,18 @@ _PARTS |= {"query": ("test", QUERY), "probe": ("test", QUERY), "gallery": ("test
 _MARKET_NAME = re.compile(r"(-?[0-9]{1,18})_c([0-9]{1,9})", re.IGNORECASE)
 _CAMERA = re.compile(r"cam(era)?([ _-]?[0-9]+|[ _-][a-z])", re.IGNORECASE)
 _MSMT_NAME = re.compile(r"[0-9]+_[0-9]+_([0-9]{1,9})_")
+_IDENTITY_HEADINGS = ("identity", "pid", "personid", "individual", "individualid")
+_VAGUE_HEADINGS = ("label", "id", "name")
+"""Such a column may hold identities, but also species or row numbers."""
 _HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "img"),
-    "identity": ("identity", "pid", "personid", "individual", "individualid", "label", "id", "name"),
+    "path": tuple(heading for heading in label_tables.IMAGE_HEADINGS if heading not in _VAGUE_HEADINGS),
+    "identity": (*_IDENTITY_HEADINGS, *INDIVIDUAL_HEADINGS, *_VAGUE_HEADINGS),
     "camera": ("camera", "cam", "camid", "cameraid"),
     "split": label_tables.SPLIT_HEADINGS,
+}
+_FORMER_HEADINGS = _HEADINGS | {
+    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "img"),
+    "identity": (*_IDENTITY_HEADINGS, *_VAGUE_HEADINGS),
 }
 
 
@@ -42,12 +50,21 @@ class Sighting(Sample):
 
 
 def list_sightings(
-    data: Path, say: Say, *, known: Collection[str] = (), spelling: Spelling = "auto", report: Report = lambda *_: None
+    data: Path,
+    say: Say,
+    *,
+    known: Collection[str] = (),
+    spelling: Spelling = "auto",
+    report: Report = lambda *_: None,
+    is_former_run: bool = False,
 ) -> list[Sighting]:
     """`known` are a run's identities, whose spelling is kept. `report` is told of the images without an identity."""
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
-    found = _from_table(data, spelling) if data.is_file() else _from_folder(data, say, spelling)
+    if data.is_file():
+        found = _from_table(data, spelling, is_former_run)
+    else:
+        found = _from_folder(data, say, spelling, is_former_run)
     if spelling == "exact":
         found = [replace(s, group=_plain(s.group or ""), camera=s.camera and _plain(s.camera)) for s in found]
     else:
@@ -92,25 +109,57 @@ def _is_distractor(own: Sighting) -> bool:
     return own.image.name.startswith("0000_c") and own.image.parent.name == "bounding_box_test"
 
 
-def _from_folder(data: Path, say: Say, spelling: Spelling) -> list[Sighting]:
+def _from_folder(
+    data: Path, say: Say, spelling: Spelling, is_former_run: bool, outer_tables: Sequence[Path] = ()
+) -> list[Sighting]:
     inside = entries(data)
     lists = {path: part for path in inside if path.suffix.lower() == ".txt" and (part := _part(path.stem))}
     if any(split == "train" for split, _ in lists.values()):
         return [own for path, part in lists.items() for own in _from_list(path, *part)]
-    tables = [path for path in inside if path.suffix.lower() in label_tables.SUFFIXES and _is_table(path)]
+    all_tables = list(filter(label_tables.is_table_file, inside))
+    tables = [table for table in all_tables if _lists_identities(table, is_former_run)]
     if len(tables) == 1:
-        return _from_table(tables[0], spelling)
-    if tables:
-        say(f"{tables[0]} and {tables[1]} are passed over. To use them, join them in one with a column split.")
+        return _from_table(tables[0], spelling, is_former_run)
+    if tables and not is_former_run:
+        return _from_tables_of_splits(tables, spelling)
     folders = folders_of_images(inside)
     parts = {folder: part for folder in folders if (part := _part(folder.name))}
     if len(folders) == 1 and not parts and folders_of_images(entries(folders[0])):
-        return _from_folder(folders[0], say, spelling)  # as an archive unpacks
+        # An archive unpacks into one more folder.
+        return _from_folder(folders[0], say, spelling, is_former_run, [*outer_tables, *all_tables])
     for other in folders if parts else ():
         if other not in parts:
             say(f"{other} is left out: it is no split.")
     whole = {data: (None, GALLERY if data.name == "bounding_box_test" else BOTH)}
-    return [own for folder, part in (parts or whole).items() for own in _from_files(folder, data, *part)]
+    sightings = [own for folder, part in (parts or whole).items() for own in _from_files(folder, data, *part)]
+    if not is_former_run:
+        for table in side_tables.find_side_tables([*outer_tables, *side_tables.tables_near(data)], sightings):
+            _refuse_conflict(table, sightings)
+    return sightings
+
+
+def _refuse_conflict(table: side_tables.SideTable, sightings: Sequence[Sighting]) -> None:
+    """Raise if a table that is not used has other identities, cameras or splits than the folders and file names."""
+    columns = find_columns(table.header, _HEADINGS)
+    identity_column = columns.get("identity")
+    if identity_column is not None and not label_tables.has_repeated_values(table.rows, identity_column):
+        identity_column = None
+    camera_column = columns.get("camera")
+    split_column = label_tables.split_column(table.header, table.rows, names=_PARTS)
+    identities = {sighting.image: label_key(sighting.group or "") for sighting in sightings}
+    cameras = {sighting.image: label_key(sighting.camera or "") for sighting in sightings}
+    parts = {sighting.image: (sighting.split, sighting.role) for sighting in sightings}
+    conflict = table.conflicting_column(identities, identity_column, explained=(camera_column, split_column))
+    if camera_column is not None and not table.agrees(camera_column, cameras):
+        conflict = camera_column
+    if split_column is not None and not table.agrees(split_column, parts):
+        conflict = split_column
+    if conflict is not None:
+        raise DataError(
+            f"{table.path} lists the images, and its column {table.heading(conflict)} does not match their folders "
+            f"and names. To use the table, give {table.path} as the data, with columns called path and identity. "
+            f"{table.how_to_ignore()}"
+        )
 
 
 def _part(name: str) -> tuple[str, int] | None:
@@ -155,16 +204,74 @@ def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
     return found
 
 
-def _is_table(path: Path) -> bool:
-    return label_tables.body_of(read_rows(path), _HEADINGS, "path", "identity") is not None
+def _lists_identities(table: Path, is_former_run: bool) -> bool:
+    headings = _FORMER_HEADINGS if is_former_run else _HEADINGS
+    return label_tables.body_of(table, side_tables.read_unasked(table), headings, "path", "identity") is not None
 
 
-def _from_table(table: Path, spelling: Spelling) -> list[Sighting]:
+def _from_tables_of_splits(tables: Sequence[Path], spelling: Spelling) -> list[Sighting]:
+    """Join tables such as `train.csv`, `query.csv` and `gallery.csv`. Raise if their names do not tell their splits."""
+    parts = [part for table in tables if (part := _part(table.stem))]
+    if len(set(parts)) < len(tables):
+        raise DataError(
+            f"Both {tables[0]} and {tables[1]} list images with identities. Give one of them as the data, or name "
+            "each after its split: train, val, test, query or gallery."
+        )
+    return [
+        sighting if sighting.split else replace(sighting, split=split, role=role)
+        for table, (split, role) in zip(tables, parts, strict=True)
+        for sighting in _from_table(table, spelling, is_former_run=False)
+    ]
+
+
+def _columns_by_content(table: Path, body: label_tables.Body) -> dict[str, int]:
+    """Return a table's columns, of which the cells decide those that the headings leave open."""
+    columns = body.columns | {"identity": _identity_column(table, body)}
+    split_column = label_tables.split_column(body.header, body.rows, taken=[columns["identity"]], names=_PARTS)
+    if split_column is not None:
+        columns["split"] = split_column
+    return columns
+
+
+def _identity_column(table: Path, body: label_tables.Body) -> int:
+    """Return the likeliest column of identities. Raise if another one tells apart images that it would join."""
+    keys = [column_key(cell) for cell in body.header]
+    likeliest = body.columns["identity"]
+    if keys[likeliest] in _IDENTITY_HEADINGS:
+        return likeliest
+    repeating = [column for column in range(len(keys)) if label_tables.has_repeated_values(body.rows, column)]
+    candidates = [keys.index(key) for key in _HEADINGS["identity"] if key in keys and keys.index(key) in repeating]
+    if candidates:
+        likeliest = candidates[0]
+        alternatives = [column for column in candidates[1:] if _divides(body.rows, column, likeliest)]
+    elif keys[likeliest] in _VAGUE_HEADINGS:  # it may number the rows
+        alternatives = [column for column in repeating if column not in body.columns.values()]
+    else:
+        alternatives = []
+    if alternatives:
+        raise DataError(
+            f"{table}: the identities may be in the column {body.header[likeliest]} or in "
+            f"{body.header[alternatives[0]]}. Call the right one identity."
+        )
+    return likeliest
+
+
+def _divides(rows: Sequence[Row], column: int, other_column: int) -> bool:
+    """Return whether some rows differ in `column` that are alike in `other_column`."""
+    pairs = {(label_key(row.cell(other_column)), label_key(row.cell(column))) for row in rows}
+    named_pairs = [pair for pair in pairs if not any(map(is_unknown_identity, pair))]
+    return len(named_pairs) > len(dict(named_pairs))
+
+
+def _from_table(table: Path, spelling: Spelling, is_former_run: bool) -> list[Sighting]:
     whole = read_rows(table)
-    if not (body := label_tables.body_of(whole, _HEADINGS, "path", "identity")):
+    if not (
+        body := label_tables.body_of(table, whole, _FORMER_HEADINGS if is_former_run else _HEADINGS, "path", "identity")
+    ):
         raise label_tables.lacks_columns(table, whole, "path", "identity")
-    (rows, columns), found = body, dict[tuple[str, int], tuple[int, Sighting]]()
-    for row in rows:
+    columns = body.columns if is_former_run else _columns_by_content(table, body)
+    found: dict[tuple[str, int], tuple[int, Sighting]] = {}
+    for row in body.rows:
         place = f"{table}, line {row.line}"
         name, part = row.cell(columns["path"]), row.cell(columns.get("split"))
         identity, camera = (label_tables.name_in(row, columns.get(key), spelling) for key in ("identity", "camera"))

@@ -1,16 +1,23 @@
 """Which images there are, with their masks, splits and groups: from folders, from list files or from a table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cache
 from pathlib import Path
 
 from treadle._recipes.core.splits import split_named_in
-from treadle._recipes.image import label_tables
+from treadle._recipes.image import label_tables, side_tables
 from treadle._recipes.image.samples import Report
 from treadle._recipes.segment import isprs
-from treadle._recipes.segment.lists import PairFinder, from_lists, from_tables, is_table, split_listed_in
+from treadle._recipes.segment.lists import (
+    PairFinder,
+    Stems,
+    from_lists,
+    from_tables,
+    is_table,
+    refuse_other_masks,
+    split_listed_in,
+)
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import masks_among, paired
 from treadle._recipes.segment.settings import SegmentSettings
@@ -40,31 +47,67 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
 
 def _listed(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
     if file.suffix.lower() in label_tables.SUFFIXES:
-        return from_tables({file: None}, finder, settings.group)
+        return from_tables({file: None}, finder, _stems(finder, settings), settings.group)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
 
 
 def _from_folder(files: Sequence[Path], finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
-    """Tables and lists come before names, but for lists that would only repeat what the folders say."""
-    lists = {
-        path: split for path in files if path.suffix.lower() in (".txt", ".lst") and (split := split_listed_in(path))
-    }
-    lists = {path: split for path, split in lists.items() if path.parent.name == "Segmentation"} or lists  # VOC's
-    if any(split == "train" and "val" not in path.stem for path, split in lists.items()):
-        lists = {path: split for path, split in lists.items() if not (split == "train" and "val" in path.stem)}
-    beside = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
-    if tables := list(filter(is_table, beside)):
-        named = {path: split for path in tables if (split := split_named_in(path.stem))}
-        listed = from_tables(named if len(named) > 1 else dict.fromkeys(tables), finder, settings.group)
+    """Return the pairs in a folder. Tables of images and masks come first, then lists, then the files' names."""
+    tables = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
+    if tables:
+        stems = _stems(finder, settings)
+        tables = [table for table in tables if is_table(table, stems, settings.group)]
+    if tables:
+        splits = {table: split for table in tables if (split := split_named_in(table.stem))}
+        pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings.group)
+        pairs = _without_unlisted(pairs, finder, settings, report)
     else:
-        by_name = cache(lambda: _by_name(finder, settings, report))
-        if not lists or {pair.split for pair in by_name()} >= set(lists.values()):
-            return by_name()
-        listed = from_lists(lists, by_name, finder, report)
-        listed += [pair for pair in by_name() if pair.split and pair.split not in lists.values()]
-    used, (images, _) = {path for pair in listed for path in (pair.image, pair.mask)}, _sorted_out(finder, settings)
-    report("image(s) are in no list, and are left out", [str(image) for image in images if image not in used])
-    return list({pair.name: pair for pair in reversed(listed)}.values())[::-1]
+        pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
+    if settings.group is None:  # runs from before the setting passed over all other tables
+        return pairs
+    other_tables = [table for table in side_tables.tables_near(finder.root) if table not in tables]
+    for side_table in side_tables.find_side_tables(other_tables, pairs):
+        refuse_other_masks(side_table, pairs)
+        pairs = side_tables.with_splits_and_groups(pairs, side_table, settings.group)
+    return pairs
+
+
+def _split_lists(files: Sequence[Path]) -> dict[Path, str]:
+    """Return the list files, such as `train.txt`, with their splits. `trainval.txt` counts only without that."""
+    text_files = [path for path in files if path.suffix.lower() in (".txt", ".lst")]
+    lists = {path: split for path in text_files if (split := split_listed_in(path))}
+    voc_lists = {path: split for path, split in lists.items() if path.parent.name == "Segmentation"}
+    lists = voc_lists or lists
+    if any(split == "train" and "val" not in path.stem for path, split in lists.items()):
+        return {path: split for path, split in lists.items() if not (split == "train" and "val" in path.stem)}
+    return lists
+
+
+def _from_lists_or_names(
+    lists: Mapping[Path, str], finder: PairFinder, settings: SegmentSettings, report: Report
+) -> list[Pair]:
+    """Return the pairs that the lists name, unless the folders already give all of their splits."""
+    pairs_by_name = _by_name(finder, settings, report)
+    if {pair.split for pair in pairs_by_name} >= set(lists.values()):
+        return pairs_by_name
+    pairs = from_lists(lists, lambda: pairs_by_name, finder, report)
+    pairs += [pair for pair in pairs_by_name if pair.split and pair.split not in lists.values()]
+    return _without_unlisted(pairs, finder, settings, report)
+
+
+def _without_unlisted(
+    pairs: Sequence[Pair], finder: PairFinder, settings: SegmentSettings, report: Report
+) -> list[Pair]:
+    """Report the images that are in none of the pairs, and return one pair for each name: the first."""
+    listed_files = {path for pair in pairs for path in (pair.image, pair.mask)}
+    images, _ = _sorted_out(finder, settings)
+    report("image(s) are in no list, and are left out", [str(image) for image in images if image not in listed_files])
+    return list({pair.name: pair for pair in reversed(pairs)}.values())[::-1]
+
+
+def _stems(finder: PairFinder, settings: SegmentSettings) -> Stems:
+    images, masks = _sorted_out(finder, settings)
+    return Stems(side_tables.ImageIndex(images), side_tables.ImageIndex(masks))
 
 
 def _by_name(finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
