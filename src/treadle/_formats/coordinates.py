@@ -22,8 +22,9 @@ _LARGE_MARKERS = (9999, 32767, 65535, 99999, 999999)
 
 
 def is_marker(points: np.ndarray) -> np.ndarray:
-    """Which of the points, (..., 2), are what tools write for a missing joint: 0, 0 or -1, -1 or 9999, 9999."""
-    x, y = points[..., 0], points[..., 1]
+    """Return which of the points, (..., 2), stand for a missing joint: 0, 0 or -1, -1 or 9999, 9999."""
+    x = points[..., 0]
+    y = points[..., 1]
     return (x == y) & (((x <= 0) & (x == x.round())) | np.isin(x, _LARGE_MARKERS))
 
 

@@ -33,17 +33,18 @@ _TYPOGRAPHY |= str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u
 
 
 def tidy(text: str) -> str:
-    """The text in one Unicode form, with single plain spaces between its words and no invisible characters."""
+    """Return the text in one Unicode form, with single plain spaces between its words and no invisible characters."""
     if not text.isascii():
-        text = composed(
-            "".join(part if place % 2 else _visible(part) for place, part in enumerate(_JOINER.split(text)))
-        )
+        parts = _JOINER.split(text)
+        parts[::2] = map(_visible, parts[::2])  # the joiners between these parts stay
+        text = composed("".join(parts))
     return " ".join(text.split())
 
 
 def label_key(text: str) -> str:
-    """What all spellings of one label or id share. Numbers are compared digit by digit, so long ids stay apart.
+    """Return the key that all spellings of one label or id share.
 
+    Numbers are compared digit by digit, so long ids stay apart.
     `a` and `A` share a key, and so do `1.1` and `1.10`. `unify_spellings` asks the user before it merges those.
     """
     key = _folded(text)
@@ -56,12 +57,12 @@ def label_key(text: str) -> str:
 
 
 def is_missing(text: str) -> bool:
-    """Whether a cell is empty, or holds what R, pandas, SQL or a spreadsheet writes for no value."""
+    """Return whether a cell is empty, or holds what R, pandas, SQL or a spreadsheet writes for no value."""
     return tidy(text) in _MISSING
 
 
 def is_unknown_identity(text: str) -> bool:
-    """Whether an id names nobody: `unknown`, `Unidentified male`, `?`. With a number, as in `unknown 3`, it does."""
+    """Return whether an id names nobody: `unknown`, `Unidentified male`, `?`. `unknown 3` names somebody."""
     if is_missing(text):
         return True
     words = " ".join(re.findall(r"[^\W_]+", _folded(text)))
@@ -71,7 +72,7 @@ def is_unknown_identity(text: str) -> bool:
 def unify_spellings(
     texts: Iterable[str], known: Iterable[str] = (), *, spelling: Spelling = "auto", what: str = "labels"
 ) -> dict[str, str]:
-    """Maps each of the texts to the one name under which it is shown and stored.
+    """Map each of the texts to the one name under which it is shown and stored.
 
     That is the spelling among `known`, a run's stored names, or else the commonest, whatever the order of the texts.
     Spellings that may be one name or two are refused, unless `spelling` decides. `what` names them in that error.
@@ -97,7 +98,7 @@ def unify_spellings(
 
 
 def describe_merges(names: Mapping[str, str], what: str = "labels") -> list[str]:
-    """A line for the user if `unify_spellings` has found a name spelt in several ways, and otherwise none."""
+    """Return a line for the user if `unify_spellings` has merged spellings, and otherwise none."""
     variants = defaultdict(list)
     for text, name in sorted(names.items()):
         variants[name].append(repr(text))
@@ -113,18 +114,20 @@ def _visible(text: str) -> str:
 
 
 def _folded(text: str) -> str:
+    """Return the text in lower case, with plain spaces, dashes and quotes."""
     text = _INNER_UNDERSCORES.sub(" ", tidy(_visible(text)))
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text.translate(_TYPOGRAPHY).casefold())
 
 
 def _without_zero_fraction(name: str) -> str:
-    """pandas writes a column of whole numbers as floats once it has a gap, and NumPy with exponents."""
+    """Return `7` for `7.0`: pandas writes whole numbers so in a column with a gap, and NumPy with exponents."""
     if whole := _WHOLE.fullmatch(name):
         return name if is_ambiguous(name) else whole[1]
     return label_key(name) if "e+" in name.lower() and _NUMBER.fullmatch(name.lower()) else name
 
 
 def _refuse_doubtful(variants: Collection[str], what: str) -> None:
+    """Raise if spellings with one key may be two names, or if a long number has been rounded."""
     names = sorted({tidy(text) for text in variants})
     for name in names:
         if (rounded := _ROUNDED.fullmatch(name)) and len(rounded[1]) < int(rounded[2]):
@@ -141,7 +144,7 @@ def _refuse_doubtful(variants: Collection[str], what: str) -> None:
 
 
 def _may_differ(first: str, second: str) -> bool:
-    """Whether two spellings with one key are also commonly used for two things."""
+    """Return whether two spellings with one key are also commonly used for two things."""
     folded = _folded(first)
     if not _NUMBER.fullmatch(folded):
         return folded.isalpha() and bool(_CASE_MATTERS.fullmatch(folded))

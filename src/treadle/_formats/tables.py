@@ -1,4 +1,4 @@
-"""Delimited text files, as people and spreadsheets really save them."""
+"""Reading CSV, TSV and other text files as people and spreadsheets save them: encodings, delimiters and quotes."""
 
 import codecs
 import csv
@@ -21,46 +21,49 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
 _BLOCK = 2**20
 _LONGEST_LINE = 10_000_000
-_USUAL_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
-_EXAMPLES = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, cp932 (Japanese) or gbk (Chinese)"
+_DEFAULT_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
+_EXAMPLE_ENCODINGS = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, cp932 (Japanese) or gbk (Chinese)"
 
 
 class Row(NamedTuple):
+    """A table's row, with the number of the line on which it begins."""
+
     line: int
     cells: list[str]
 
     def cell(self, column: int | None) -> str:
+        """Return a cell's text. It is empty if the row is too short, or if there is no such column."""
         return self.cells[column] if column is not None and column < len(self.cells) else ""
 
 
-_GIVEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
+_CHOSEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
 _WARNED_OF: ContextVar[set[Path]] = ContextVar("warned_of")
 
 
 @contextmanager
 def text_encoding(name: str | None) -> Iterator[None]:
     """Within this block, text that is not Unicode is read in the encoding `name`, and a file is warned of once."""
-    encoding_token = _GIVEN_ENCODING.set(codec_name(name) if name else None)
+    encoding_token = _CHOSEN_ENCODING.set(codec_name(name) if name else None)
     warned_token = _WARNED_OF.set(_WARNED_OF.get(set()))
     try:
         yield
     finally:
         _WARNED_OF.reset(warned_token)
-        _GIVEN_ENCODING.reset(encoding_token)
+        _CHOSEN_ENCODING.reset(encoding_token)
 
 
 def codec_name(encoding: str) -> str:
-    """Python's name for a text encoding: `cp1251` for `Windows-1251`."""
+    """Return Python's name for a text encoding: `cp1251` for `Windows-1251`."""
     try:
         "a".encode(encoding)  # also refuses the codecs that are not for text, such as hex
     except (LookupError, ValueError):
-        raise SettingError(f"encoding={encoding} is unknown. Give one such as {_EXAMPLES}.") from None
+        raise SettingError(f"encoding={encoding} is unknown. Give one such as {_EXAMPLE_ENCODINGS}.") from None
     return codecs.lookup(encoding).name
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with plain line ends."""
-    text = _decoded(path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    """Return a file's text, with plain line ends."""
+    text = _decode(path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # joined files keep their byte-order marks
 
 
@@ -131,17 +134,18 @@ def refuse_cut_table(path: Path, rows: Sequence[Row], width: int) -> None:
 
 
 def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """The place in a header of each column that it has. `headings` gives each one's names, the likeliest first."""
+    """Return the index of each column that a header has. `headings` gives each one's names, the likeliest first."""
     keys = [column_key(cell) for cell in cells]
-    return {
-        column: next(keys.index(name) for name in names if name in keys)
-        for column, names in headings.items()
-        if any(name in keys for name in names)
-    }
+    columns = {}
+    for column, names in headings.items():
+        present = [name for name in names if name in keys]
+        if present:
+            columns[column] = keys.index(present[0])
+    return columns
 
 
 def column_key(name: str) -> str:
-    """A heading without its case, spaces and punctuation."""
+    """Return a heading without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
@@ -167,25 +171,26 @@ def _read_bytes(path: Path) -> bytes:
     return b"".join(blocks)
 
 
-def _decoded(path: Path) -> str:
+def _decode(path: Path) -> str:
+    """Return a file's text as Unicode, or else in the chosen encoding. Raise if it fits neither."""
     from bs4.dammit import UnicodeDammit  # slow to import, and most commands read no text
 
     if not (content := _read_bytes(path)):
         return ""
-    given = _GIVEN_ENCODING.get()
-    encoding = given or _USUAL_ENCODING
+    chosen_encoding = _CHOSEN_ENCODING.get()
+    encoding = chosen_encoding or _DEFAULT_ENCODING
     decoded = UnicodeDammit(content, user_encodings=["utf-8", encoding])
     text = decoded.unicode_markup or ""
     is_guess = decoded.original_encoding not in ("utf-8", encoding, decoded.detector.sniffed_encoding)
     if is_guess or (text and decoded.contains_replacement_characters):
         raise DataError(
             f"{path} is not text in {' or '.join(dict.fromkeys(('utf-8', encoding)))}. "
-            f"Save it as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLES}."
+            f"Save it as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLE_ENCODINGS}."
         )
     if "\0" in text:
         raise _not_text(path)
-    if decoded.original_encoding == _USUAL_ENCODING and not given:
-        _name_the_encoding(path, text)
+    if decoded.original_encoding == _DEFAULT_ENCODING and not chosen_encoding:
+        _warn_of_encoding(path, text)
     return text
 
 
@@ -193,7 +198,7 @@ def _not_text(path: Path) -> DataError:
     return DataError(f"{path} is not a text file, or is damaged UTF-16. From a spreadsheet, save it as CSV in UTF-8.")
 
 
-def _name_the_encoding(path: Path, text: str) -> None:
+def _warn_of_encoding(path: Path, text: str) -> None:
     warned_of = _WARNED_OF.get(set())
     if path not in warned_of:
         warned_of.add(path)
@@ -201,7 +206,7 @@ def _name_the_encoding(path: Path, text: str) -> None:
         examples = list(dict.fromkeys(word[:40] for word in words if not word.isascii()))[:5]
         warn(
             f"{path} is not UTF-8, so it is read as Windows-1252, which gives {', '.join(map(repr, examples))}. "
-            f"If that is garbled, pass encoding= with its encoding, such as {_EXAMPLES}. "
+            f"If that is garbled, pass encoding= with its encoding, such as {_EXAMPLE_ENCODINGS}. "
             "If it was joined from files in several encodings, save each of them as UTF-8 first."
         )
 
@@ -241,6 +246,7 @@ def _likeliest_delimiter(lines: Sequence[str]) -> str:
 
 
 def _evenness(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
+    """Return how many rows have the commonest width under this delimiter, and that width."""
     try:
         rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error:

@@ -1,4 +1,4 @@
-"""Compressed files of arrays, and the limit on what they may unpack to."""
+"""Reading MATLAB files, and the limit on what compressed files of arrays may unpack to."""
 
 import struct
 import zlib
@@ -9,23 +9,27 @@ import numpy as np
 
 from treadle.errors import DataError
 
-_ALWAYS_ALLOWED, _LARGEST_RATIO = 50_000_000, 100
-_MAT_HEADER, _MAT_COMPRESSED, _BLOCK = 128, 15, 2**14
+_ALWAYS_ALLOWED_BYTES = 50_000_000
+_LARGEST_RATIO = 100
+_BLOCK_BYTES = 2**14
+_MAT_HEADER_BYTES = 128
+_MAT_COMPRESSED = 15
 _MAT_NUMBERS = ("double", "single", "int", "uint", "logical")
 
 
 def check_unpacked(path: Path, size: int) -> None:
     """Refuse a file whose content would take `size` bytes, if that is out of proportion to its length."""
     length = path.stat().st_size
-    if size > max(_ALWAYS_ALLOWED, _LARGEST_RATIO * length):
+    if size > max(_ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO * length):
         raise DataError(
             f"{path} has {length:,} bytes, and would unpack to at least {size / 1e6:,.0f} MB. The limit is "
-            f"{_LARGEST_RATIO} times a file's length, or {_ALWAYS_ALLOWED / 1e6:.0f} MB. Save it without compression."
+            f"{_LARGEST_RATIO} times a file's length, or {_ALWAYS_ALLOWED_BYTES / 1e6:.0f} MB. "
+            "Save it without compression."
         )
 
 
 def read_mat(path: Path, name: str) -> np.ndarray:
-    """One array of a MATLAB file, as float64."""
+    """Return one array of a MATLAB file, as float64."""
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import matfile_version
 
@@ -35,7 +39,7 @@ def read_mat(path: Path, name: str) -> np.ndarray:
             raise ValueError("it is in MATLAB's format 7.3. Save it with -v7")
         if version == 1:
             _check_compressed_variables(path)
-        variables = {variable: (shape, kind) for variable, shape, kind in whosmat(path)}
+        variables = {variable: (shape, data_type) for variable, shape, data_type in whosmat(path)}
         if name not in variables or not variables[name][1].startswith(_MAT_NUMBERS):
             raise ValueError("it has no array of numbers by that name")
         check_unpacked(path, 8 * int(np.prod(variables[name][0], dtype=object)))
@@ -47,13 +51,13 @@ def read_mat(path: Path, name: str) -> np.ndarray:
 
 
 def _check_compressed_variables(path: Path) -> None:
-    """SciPy unpacks all that a variable holds, whatever shape it declares."""
+    """Raise if a variable unpacks to too much. SciPy unpacks all that it holds, whatever shape it declares."""
     with path.open("rb") as file:
-        order = "<" if file.read(_MAT_HEADER).endswith(b"IM") else ">"
+        byte_order = "<" if file.read(_MAT_HEADER_BYTES).endswith(b"IM") else ">"
         while len(tag := file.read(8)) == 8:
-            kind, length = struct.unpack(f"{order}II", tag)
+            data_type, length = struct.unpack(f"{byte_order}II", tag)
             end = file.tell() + length
-            if kind == _MAT_COMPRESSED:
+            if data_type == _MAT_COMPRESSED:
                 _check_stream(path, file)
             file.seek(end)
 
@@ -61,6 +65,6 @@ def _check_compressed_variables(path: Path) -> None:
 def _check_stream(path: Path, file: BinaryIO) -> None:
     stream = zlib.decompressobj()
     size = 0
-    while not stream.eof and (block := file.read(_BLOCK)):
+    while not stream.eof and (block := file.read(_BLOCK_BYTES)):
         size += len(stream.decompress(block))  # at most about a thousand times the block
         check_unpacked(path, size)

@@ -1,4 +1,4 @@
-"""YAML that cannot grow beyond its text."""
+"""Reading YAML, with limits that keep a small file from expanding without end."""
 
 from typing import Any
 
@@ -10,13 +10,19 @@ _DEEPEST = 16
 
 
 def load_yaml(text: str) -> Any:
-    """Aliases of lists that hold aliases would make a small file one without end. Its errors are of many kinds."""
-    depth, collections = 0, set()
+    """Return the content of a YAML text. It may raise errors of many types.
+
+    Deep nesting is refused, and so are aliases of collections, which could make a small file one without end.
+    """
+    depth = 0
+    collection_anchors = set()
     for event in YAML(typ="safe", pure=True).parse(text):
-        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
         if isinstance(event, CollectionStartEvent):
-            collections.add(event.anchor)
-        if depth > _DEEPEST or (isinstance(event, AliasEvent) and event.anchor in collections):
+            depth += 1
+            collection_anchors.add(event.anchor)
+        elif isinstance(event, CollectionEndEvent):
+            depth -= 1
+        if depth > _DEEPEST or (isinstance(event, AliasEvent) and event.anchor in collection_anchors):
             problem = f"the limits are {_DEEPEST} levels, and aliases of single values only"
             raise MarkedYAMLError(None, None, problem, event.start_mark)
     return YAML(typ="safe", pure=True).load(text)

@@ -1,4 +1,4 @@
-"""Which images there are, with their labels and splits: from folders, from a table, or the built-in digits."""
+"""Listing the images to classify, with their labels and splits: from folders, a table, or the built-in digits."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +24,8 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Labelled(Sample):
+    """An image with its class."""
+
     label: str
 
     @property
@@ -35,14 +37,15 @@ class Labelled(Sample):
 
 
 def list_digits() -> list[Labelled]:
-    """Scikit-learn's 1,797 handwritten digits, from the UCI repository. Every fifth of each class is for testing."""
+    """Return scikit-learn's 1,797 handwritten digits, from the UCI repository. A fifth of each class is for testing."""
     from sklearn.datasets import load_digits
 
-    digits, samples = load_digits(), []
+    digits = load_digits()
     images = (digits.images * 255 / 16).round().astype(np.uint8)[..., None].repeat(3, axis=-1)
+    samples = []
     for label in range(10):
-        for place, index in enumerate(np.flatnonzero(digits.target == label)):
-            split = "test" if place % 5 == 4 else "train"
+        for index_in_class, index in enumerate(np.flatnonzero(digits.target == label)):
+            split = "test" if index_in_class % 5 == 4 else "train"
             samples.append(Labelled(f"digit {index}", images[index], str(label), split=split))
     return samples
 
@@ -55,43 +58,54 @@ def list_samples(
     spelling: Spelling = "auto",
     group: str | None = "auto",
 ) -> list[Labelled]:
-    """`notes` is told of what was left out or merged. `known` are a run's classes, and the others are settings."""
-    samples = _as_spelt(data, notes, spelling, group)
+    """Return the labelled images of a folder or a table.
+
+    Args:
+        data: The folder or the table.
+        notes: Gets a line for the user on whatever was left out or merged.
+        known: A stored run's classes, whose spelling is kept.
+        spelling: The setting that says which spellings of a label are one.
+        group: The setting that names the column of groups. `None` in runs from before it existed.
+    """
+    if not exists(data):
+        raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
+    read = _from_table if data.is_file() else _from_folder
+    samples = read(data, notes, spelling, group)
     names = unify_spellings((sample.label for sample in samples), known, spelling=spelling, what=f"labels of {data}")
     notes += describe_merges(names)
     return [replace(sample, label=names[sample.label]) for sample in samples]
 
 
-def _as_spelt(
+def _from_folder(
     data: Path, notes: list[str], spelling: Spelling, group: str | None, outer_tables: Sequence[Path] = ()
 ) -> list[Labelled]:
-    if not exists(data):
-        raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
-    if data.is_file():
-        return _from_table(data, notes, spelling, group)
-    inside = entries(data)
-    folders = folders_of_images(inside)
-    tables = list(filter(label_tables.is_table_file, inside))
-    splits = [folder for folder in folders if label_key(folder.name) in SPLITS]
-    if not any(folders_of_images(entries(folder)) for folder in splits):
-        splits = []  # a class may be called "train"
-    if splits:
-        samples = [s for folder in splits for s in _from_folders(folder, data, SPLITS[label_key(folder.name)], notes)]
-        notes += [f"{other} is left out: it is no split." for other in folders if other not in splits]
+    """Read a folder per class, or else the one table in `data`. `outer_tables` lie in the folders above it."""
+    contents = entries(data)
+    folders = folders_of_images(contents)
+    tables = list(filter(label_tables.is_table_file, contents))
+    split_folders = [folder for folder in folders if label_key(folder.name) in SPLITS]
+    if not any(folders_of_images(entries(folder)) for folder in split_folders):
+        split_folders = []  # a class may be called "train"
+    if split_folders:
+        samples = []
+        for folder in split_folders:
+            samples += _from_class_folders(folder, data, SPLITS[label_key(folder.name)], notes)
+        notes += [f"{folder} is left out: it is no split." for folder in folders if folder not in split_folders]
     else:
-        samples = _from_folders(data, data, None, notes)
+        samples = _from_class_folders(data, data, None, notes)
     labels = {sample.label for sample in samples}
     are_splits = len(labels) > 1 and all(label_key(label) in SPLITS for label in labels)
-    if (len(labels) < 2 or are_splits) and len(tables) == 1:
+    lacks_classes = len(labels) < 2 or are_splits
+    if lacks_classes and len(tables) == 1:
         notes.clear()
         return _from_table(tables[0], notes, spelling, group)
-    if (len(labels) < 2 or are_splits) and tables and not any(p.is_dir() for own in folders for p in entries(own)):
+    if lacks_classes and tables and not any(path.is_dir() for folder in folders for path in entries(folder)):
         raise DataError(f"{data} has no folder per class. Name the table to use, such as {tables[0]}.")
     if are_splits:
         raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
-    if len(folders) == 1 and not splits and sum(path.is_dir() for path in entries(folders[0])) > 1:
+    if len(folders) == 1 and not split_folders and sum(path.is_dir() for path in entries(folders[0])) > 1:
         # An archive unpacks into one more folder.
-        return _as_spelt(folders[0], notes, spelling, group, [*outer_tables, *tables])
+        return _from_folder(folders[0], notes, spelling, group, [*outer_tables, *tables])
     if not samples:
         raise DataError(
             f"{data} holds no labelled images. Put them in a folder per class, or give a CSV of path and label."
@@ -125,20 +139,21 @@ def _with_side_tables(samples: list[Labelled], tables: Sequence[Path], notes: li
     return samples
 
 
-def _from_folders(folder: Path, root: Path, split: str | None, notes: list[str]) -> list[Labelled]:
-    inside = entries(folder)
-    if loose := sum(not path.is_dir() and is_image(path) for path in inside):
-        notes.append(f"{loose} image(s) directly in {folder} have no class, and are left out.")
-    return [
-        Labelled(composed(path.relative_to(root).as_posix()), path, composed(own.name), split=split)
-        for own in inside
-        if own.is_dir()
-        for path in images_under(own)
-    ]
+def _from_class_folders(parent: Path, root: Path, split: str | None, notes: list[str]) -> list[Labelled]:
+    """Return the images under each folder in `parent`, labelled with that folder's name."""
+    contents = entries(parent)
+    if loose_count := sum(not path.is_dir() and is_image(path) for path in contents):
+        notes.append(f"{loose_count} image(s) directly in {parent} have no class, and are left out.")
+    samples = []
+    for folder in filter(Path.is_dir, contents):
+        for path in images_under(folder):
+            name = composed(path.relative_to(root).as_posix())
+            samples.append(Labelled(name, path, composed(folder.name), split=split))
+    return samples
 
 
 def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str | None) -> list[Labelled]:
-    header, rows, columns = _find_columns(table, read_rows(table))
+    header, rows, columns = _find_body(table, read_rows(table))
     if group is None:  # runs from before the setting knew fewer headings, and took their cells as written
         groups = [row.cell(columns.get("group")) or None for row in rows]
         split_column = columns.get("split")
@@ -151,17 +166,17 @@ def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str | 
     samples: list[Labelled] = []
     first_rows: dict[str, tuple[int, tuple[str | None, ...]]] = {}
     for row, row_group in zip(rows, groups, strict=True):
-        place = f"{table}, line {row.line}"
+        location = f"{table}, line {row.line}"
         path = label_tables.image_of(table, row, row.cell(columns["path"]))
         name = composed(row.cell(columns["path"]).replace("\\", "/"))
         label = label_tables.name_in(row, columns["label"], spelling)
         if not label:
-            raise DataError(f"{place}: {name} has no label.")
+            raise DataError(f"{location}: {name} has no label.")
         split = label_tables.split_of(table, row, split_column)
         content = (label if spelling == "exact" else label_key(label), split, row_group)
         line, earlier = first_rows.setdefault(name, (row.line, content))
         if earlier != content:
-            raise DataError(f"{place}: {name} is also on line {line}, with another label, split or group.")
+            raise DataError(f"{location}: {name} is also on line {line}, with another label, split or group.")
         if line == row.line:
             samples.append(Labelled(name, path, label, split=split, group=row_group))
     if not samples:
@@ -177,20 +192,20 @@ def _describe_groups(heading: str, groups: Sequence[str | None]) -> str:
     )
 
 
-def _find_columns(table: Path, rows: Sequence[Row]) -> tuple[Sequence[str], Sequence[Row], dict[str, int]]:
-    """The header, the rows of data, and the place of each known column. Anything above the header is a title."""
-    for number, row in enumerate(rows[: label_tables.TITLE_ROWS]):
+def _find_body(table: Path, rows: Sequence[Row]) -> label_tables.Body:
+    """Return a table's header, rows and columns. Anything above the header is a title. Two columns need no header."""
+    for index, row in enumerate(rows[: label_tables.TITLE_ROWS]):
         columns = find_columns(row.cells, _HEADINGS)
-        files = [place for place, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
-        if not files and {"path", "label"} <= columns.keys():
-            body = label_tables.below(table, rows, number)
+        file_columns = [column for column, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
+        if not file_columns and {"path", "label"} <= columns.keys():
+            body = label_tables.below(table, rows, index)
             image_column = label_tables.image_column(table, row.cells, body)
             assert image_column is not None
-            return row.cells, body, columns | {"path": image_column}
-        if columns.keys() & {"split", "group"} and not files:  # a header that we know, with no label in it
+            return label_tables.Body(row.cells, body, columns | {"path": image_column})
+        if not file_columns and columns.keys() & {"split", "group"}:  # a known header, with no label in it
             break
-        filled = [place for place, cell in enumerate(row.cells) if cell]
-        if len(files) == 1 and len(filled) == 2 and number <= 1:  # no header, or one in words that we do not know
-            refuse_long_rows(table, rows[number:], len(row.cells))
-            return [], rows[number:], {"path": files[0], "label": sum(filled) - files[0]}
+        other_columns = [column for column, cell in enumerate(row.cells) if cell and column not in file_columns]
+        if len(file_columns) == len(other_columns) == 1 and index <= 1:  # no header, or one in unknown words
+            refuse_long_rows(table, rows[index:], len(row.cells))
+            return label_tables.Body([], rows[index:], {"path": file_columns[0], "label": other_columns[0]})
     raise label_tables.lacks_columns(table, rows, "path", "label")

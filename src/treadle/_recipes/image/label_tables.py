@@ -1,4 +1,4 @@
-"""What the tables that list images have in common."""
+"""Tables that list images with their labels: finding the header, the images, the splits and the groups."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +30,7 @@ _MOST_ARMS = 5
 """A column called `group` with so few values, beside one of many patients, holds a study's arms, such as `control`."""
 
 # With spelling=exact, these alone stand for no value.
-_NOTHING = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"}
+_MISSING_IF_EXACT = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"}
 
 
 class Body(NamedTuple):
@@ -67,15 +67,16 @@ def below(table: Path, rows: Sequence[Row], header_index: int, *, has_gaps: bool
 
 
 def lacks_columns(table: Path, rows: Sequence[Row], *needed: str) -> DataError:
+    """Return the error for a table without the `needed` columns."""
     first = ", ".join(rows[0].cells)[:200] if rows else "nothing"
     return DataError(f"{table} needs columns called {' and '.join(needed)}, and begins with: {first}")
 
 
 def name_in(row: Row, column: int | None, spelling: Spelling = "auto") -> str:
-    """A label or the like. It is empty also where R, pandas or a spreadsheet has written that there is none."""
+    """Return a label or id. It is empty also where R, pandas or a spreadsheet has written that there is none."""
     cell = row.cell(column)
-    is_nothing = cell in _NOTHING if spelling == "exact" else is_missing(cell)
-    return "" if is_nothing else composed(cell)
+    has_no_value = cell in _MISSING_IF_EXACT if spelling == "exact" else is_missing(cell)
+    return "" if has_no_value else composed(cell)
 
 
 def has_repeated_values(rows: Sequence[Row], column: int) -> bool:
@@ -122,12 +123,12 @@ def split_of(table: Path, row: Row, column: int | None) -> str | None:
 
 
 def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group: str) -> int | None:
-    """The column that the setting `group` stands for: a heading, `none`, or `auto` for the likeliest usual one."""
+    """Return the column that the setting `group` stands for: a heading, `none`, or `auto` for the likeliest."""
     keys = [column_key(cell) for cell in header]
     if group.lower() == "none":
         return None
     if group.lower() == "auto":
-        return _likeliest_groups(keys, rows)
+        return _likeliest_group_column(keys, rows)
     if column_key(group) not in keys:
         raise SettingError(
             f"group={group} is no column of {table}, which has: {', '.join(header)[:200] or 'no header'}"
@@ -135,17 +136,18 @@ def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group:
     return keys.index(column_key(group))
 
 
-def _likeliest_groups(keys: Sequence[str], rows: Sequence[Row]) -> int | None:
-    usual = [keys.index(heading) for heading in GROUP_HEADINGS if heading in keys]
-    counts = {column: len({*groups_in(rows, column)} - {None}) for column in usual}
-    varied = [column for column in usual if counts[column] > 1]
+def _likeliest_group_column(keys: Sequence[str], rows: Sequence[Row]) -> int | None:
+    """Return the first column with a heading of groups that has several values, unless it holds a study's arms."""
+    candidates = [keys.index(heading) for heading in GROUP_HEADINGS if heading in keys]
+    counts = {column: len({*groups_in(rows, column)} - {None}) for column in candidates}
+    varied = [column for column in candidates if counts[column] > 1]
     if len(varied) > 1 and keys[varied[0]].startswith("group") and counts[varied[0]] <= _MOST_ARMS < counts[varied[1]]:
         return varied[1]
-    return next(iter(varied or usual), None)
+    return next(iter(varied or candidates), None)
 
 
 def groups_in(rows: Sequence[Row], column: int | None) -> list[str | None]:
-    """Each row's group. Spellings that may be one are one: to part a group would leak, and to join two does not."""
+    """Return each row's group. Spellings that may be one are merged, since to part a group would leak."""
     cells = [row.cell(column) for row in rows]
     names = unify_spellings(cells, spelling="merge")
     groups = {text: name for text, name in names.items() if not is_unknown_identity(text)}

@@ -1,10 +1,9 @@
-"""Which images there are, with their identities, cameras and roles."""
+"""Listing the images for re-identification, with their identities, cameras and roles as query or gallery."""
 
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from treadle._formats.headings import INDIVIDUAL_HEADINGS
 from treadle._formats.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
@@ -15,11 +14,16 @@ from treadle._recipes.image.samples import Report, Sample, Say
 from treadle._vision.files import composed, entries, exists, folders_of_images, images_under, locate, name_within
 from treadle.errors import DataError
 
-QUERY, GALLERY = 1, 2
+# An image's role in scoring, as bits.
+QUERY = 1
+GALLERY = 2
 BOTH = QUERY | GALLERY
 
 _PARTS = {name: (split, BOTH) for name, split in SPLITS.items()}
 _PARTS |= {"query": ("test", QUERY), "probe": ("test", QUERY), "gallery": ("test", GALLERY)}
+"""The split and the role that a folder, list or cell stands for."""
+_JUNK = "-1"
+"""The benchmarks' identity for images that show nobody."""
 _MARKET_NAME = re.compile(r"(-?[0-9]{1,18})_c([0-9]{1,9})", re.IGNORECASE)
 _CAMERA = re.compile(r"cam(era)?([ _-]?[0-9]+|[ _-][a-z])", re.IGNORECASE)
 _MSMT_NAME = re.compile(r"[0-9]+_[0-9]+_([0-9]{1,9})_")
@@ -40,12 +44,12 @@ _FORMER_HEADINGS = _HEADINGS | {
 
 @dataclass(frozen=True)
 class Sighting(Sample):
-    """Its `group` is its identity."""
+    """An image of one individual. Its `group` is its identity."""
 
     camera: str | None = None
     role: int = BOTH
 
-    def mark(self) -> tuple[Any, ...]:
+    def mark(self) -> tuple[object, ...]:
         return self.name, self.group, self.camera, self.role
 
 
@@ -58,83 +62,119 @@ def list_sightings(
     report: Report = lambda *_: None,
     is_former_run: bool = False,
 ) -> list[Sighting]:
-    """`known` are a run's identities, whose spelling is kept. `report` is told of the images without an identity."""
+    """Return the images of a folder or a table that have an identity.
+
+    Args:
+        data: The folder or the table.
+        say: Shows the user a line.
+        known: A stored run's identities, whose spelling is kept.
+        spelling: The setting that says which spellings of an identity are one.
+        report: Is told of the images without an identity.
+        is_former_run: Read as release 0.1.0 did, which knew fewer headings and passed over other tables.
+    """
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
     if data.is_file():
-        found = _from_table(data, spelling, is_former_run)
+        sightings = _from_table(data, spelling, is_former_run)
     else:
-        found = _from_folder(data, say, spelling, is_former_run)
+        sightings = _from_folder(data, say, spelling, is_former_run)
     if spelling == "exact":
-        found = [replace(s, group=_plain(s.group or ""), camera=s.camera and _plain(s.camera)) for s in found]
+        sightings = list(map(_with_plain_numbers, sightings))
     else:
-        found = _spelt_one_way(_identified(found, report), data, say, known, spelling)
-    if junk := sum(own.group == "-1" for own in found):
-        say(f"{junk:,} image(s) of the identity -1 are junk, and are left out.")
-    found = [own for own in found if own.group != "-1"]
-    if not found:
+        sightings = _with_unified_spellings(_without_unknown(sightings, report), data, say, known, spelling)
+    if junk_count := sum(sighting.group == _JUNK for sighting in sightings):
+        say(f"{junk_count:,} image(s) of the identity -1 are junk, and are left out.")
+    sightings = [sighting for sighting in sightings if sighting.group != _JUNK]
+    if not sightings:
         raise DataError(
             f"{data} holds no images with identities. Put them in a folder per identity, name them as in "
             "7_c2_a.jpg for identity 7 on camera 2, or give a CSV of path, identity and camera."
         )
-    if any(own.role == QUERY for own in found):  # beside queries, what is called test is the gallery
-        return [replace(own, role=GALLERY) if (own.split, own.role) == ("test", BOTH) else own for own in found]
-    return [own if _is_distractor(own) else replace(own, role=BOTH) for own in found]
+    return _with_roles(sightings)
 
 
-def _identified(found: Sequence[Sighting], report: Report) -> list[Sighting]:
-    """Images of nobody in particular are neither one identity nor each a new one, so they cannot be used."""
-    identities = {sighting.group or "" for sighting in found}
+def _with_roles(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """Beside queries, make the test split the gallery. Without any, make each image a query but for distractors."""
+    if any(sighting.role == QUERY for sighting in sightings):
+        return [
+            replace(sighting, role=GALLERY) if sighting.split == "test" and sighting.role == BOTH else sighting
+            for sighting in sightings
+        ]
+    return [sighting if _is_distractor(sighting) else replace(sighting, role=BOTH) for sighting in sightings]
+
+
+def _without_unknown(sightings: Sequence[Sighting], report: Report) -> list[Sighting]:
+    """Leave out the images of nobody in particular, which are neither one identity nor each a new one."""
+    identities = {sighting.group or "" for sighting in sightings}
     unknown = {name for name in identities if is_unknown_identity(name.removeprefix("test "))}
     report(
         "image(s) have no identity, and are left out unless you pass spelling=exact",
-        [f"{sighting.name} ({sighting.group})" for sighting in found if sighting.group in unknown],
+        [f"{sighting.name} ({sighting.group})" for sighting in sightings if sighting.group in unknown],
     )
-    return [sighting for sighting in found if sighting.group not in unknown]
+    return [sighting for sighting in sightings if sighting.group not in unknown]
 
 
-def _spelt_one_way(
-    found: Sequence[Sighting], data: Path, say: Say, known: Collection[str], spelling: Spelling
+def _with_plain_numbers(sighting: Sighting) -> Sighting:
+    camera = sighting.camera and _plain_number(sighting.camera)
+    return replace(sighting, group=_plain_number(sighting.group or ""), camera=camera)
+
+
+def _with_unified_spellings(
+    sightings: Sequence[Sighting], data: Path, say: Say, known: Collection[str], spelling: Spelling
 ) -> list[Sighting]:
-    identities = unify_spellings((s.group or "" for s in found), known, spelling=spelling, what=f"identities of {data}")
-    cameras = unify_spellings((s.camera for s in found if s.camera), spelling="merge")
+    written_identities = [sighting.group or "" for sighting in sightings]
+    identities = unify_spellings(written_identities, known, spelling=spelling, what=f"identities of {data}")
+    cameras = unify_spellings((sighting.camera for sighting in sightings if sighting.camera), spelling="merge")
     for note in describe_merges(identities, "identities") + describe_merges(cameras, "cameras"):
         say(note)
     identities = {text: _unpadded(name) for text, name in identities.items()}
     cameras = {text: _unpadded(name) for text, name in cameras.items() if not is_unknown_identity(text)}
-    return [replace(s, group=identities[s.group or ""], camera=cameras.get(s.camera or "")) for s in found]
+    return [
+        replace(sighting, group=identities[sighting.group or ""], camera=cameras.get(sighting.camera or ""))
+        for sighting in sightings
+    ]
 
 
-def _is_distractor(own: Sighting) -> bool:
-    return own.image.name.startswith("0000_c") and own.image.parent.name == "bounding_box_test"
+def _is_distractor(sighting: Sighting) -> bool:
+    """Return whether this is one of Market-1501's gallery images that match no query."""
+    return sighting.image.name.startswith("0000_c") and sighting.image.parent.name == "bounding_box_test"
 
 
 def _from_folder(
     data: Path, say: Say, spelling: Spelling, is_former_run: bool, outer_tables: Sequence[Path] = ()
 ) -> list[Sighting]:
-    inside = entries(data)
-    lists = {path: part for path in inside if path.suffix.lower() == ".txt" and (part := _part(path.stem))}
+    """Read a folder's lists, or else its tables, or else its files' names. `outer_tables` lie in the folders above."""
+    contents = entries(data)
+    lists = {path: part for path in contents if path.suffix.lower() == ".txt" and (part := _part(path.stem))}
     if any(split == "train" for split, _ in lists.values()):
-        return [own for path, part in lists.items() for own in _from_list(path, *part)]
-    all_tables = list(filter(label_tables.is_table_file, inside))
+        return [sighting for path, (split, role) in lists.items() for sighting in _from_list(path, split, role)]
+    all_tables = list(filter(label_tables.is_table_file, contents))
     tables = [table for table in all_tables if _lists_identities(table, is_former_run)]
     if len(tables) == 1:
         return _from_table(tables[0], spelling, is_former_run)
     if tables and not is_former_run:
         return _from_tables_of_splits(tables, spelling)
-    folders = folders_of_images(inside)
-    parts = {folder: part for folder in folders if (part := _part(folder.name))}
-    if len(folders) == 1 and not parts and folders_of_images(entries(folders[0])):
+    folders = folders_of_images(contents)
+    if len(folders) == 1 and not _part(folders[0].name) and folders_of_images(entries(folders[0])):
         # An archive unpacks into one more folder.
         return _from_folder(folders[0], say, spelling, is_former_run, [*outer_tables, *all_tables])
-    for other in folders if parts else ():
-        if other not in parts:
-            say(f"{other} is left out: it is no split.")
-    whole = {data: (None, GALLERY if data.name == "bounding_box_test" else BOTH)}
-    sightings = [own for folder, part in (parts or whole).items() for own in _from_files(folder, data, *part)]
+    sightings = _from_split_folders(data, folders, say)
     if not is_former_run:
         for table in side_tables.find_side_tables([*outer_tables, *side_tables.tables_near(data)], sightings):
             _refuse_conflict(table, sightings)
+    return sightings
+
+
+def _from_split_folders(data: Path, folders: Sequence[Path], say: Say) -> list[Sighting]:
+    """Read those of the folders that are named after splits, or all of `data` if none is."""
+    if not any(_part(folder.name) for folder in folders):
+        return _from_files(data, data, None, GALLERY if data.name == "bounding_box_test" else BOTH)
+    sightings = []
+    for folder in folders:
+        if part := _part(folder.name):
+            sightings += _from_files(folder, data, *part)
+        else:
+            say(f"{folder} is left out: it is no split.")
     return sightings
 
 
@@ -163,45 +203,61 @@ def _refuse_conflict(table: side_tables.SideTable, sightings: Sequence[Sighting]
 
 
 def _part(name: str) -> tuple[str, int] | None:
+    """Return the split and the role in a name such as `query`, `bounding_box_train` or `list_val`."""
     return _PARTS.get(re.sub(r"^(bounding box|image|list) ", "", label_key(name)))
 
 
 def _from_files(folder: Path, root: Path, split: str | None, role: int) -> list[Sighting]:
-    """A folder names the identity, unless it is the only one, or is called after a split or a camera."""
-    found, paths = [], list(images_under(folder))
-    above = {path.parent: path.parent.relative_to(folder).parts for path in paths}
-    named = {
-        own: [name for name in names if not (_part(name) or _CAMERA.fullmatch(name))] for own, names in above.items()
+    """Take each identity from the image's folder, or from a name as in Market-1501.
+
+    A folder names no identity if it is called after a split or a camera. If it is the only one, the name comes first.
+    """
+    paths = list(images_under(folder))
+    folder_names = {path.parent: path.parent.relative_to(folder).parts for path in paths}
+    identity_folders = {
+        parent: next((name for name in names if not _part(name) and not _CAMERA.fullmatch(name)), None)
+        for parent, names in folder_names.items()
     }
-    is_one = len({tuple(names[:1]) for names in named.values()}) == 1
+    has_one_folder = len(set(identity_folders.values())) == 1
+    sightings = []
     for path in paths:
-        match, names = _MARKET_NAME.match(path.name), named[path.parent]
-        if not match and not names:
+        match = _MARKET_NAME.match(path.name)
+        identity_folder = identity_folders[path.parent]
+        if match and (has_one_folder or not identity_folder):
+            identity = match[1]
+        elif identity_folder:
+            identity = composed(identity_folder)
+        else:
             raise DataError(f"{path} has no identity: it is in no identity's folder, and not named as in 7_c2_a.jpg.")
-        identity = match[1] if match and (is_one or not names) else composed(names[0])
-        camera = next(filter(_CAMERA.fullmatch, above[path.parent]), match and match[2])
-        own_split, own_role = next(filter(None, map(_part, reversed(above[path.parent]))), (split, role))
-        found.append(Sighting(name_within(path, root), path, camera, own_role, split=own_split, group=identity))
-    return found
+        names = folder_names[path.parent]
+        camera = next(filter(_CAMERA.fullmatch, names), match[2] if match else None)
+        image_split, image_role = next(filter(None, map(_part, reversed(names))), (split, role))
+        sightings.append(Sighting(name_within(path, root), path, camera, image_role, split=image_split, group=identity))
+    return sightings
 
 
 def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
-    """MSMT17's, whose test identities count from 0 again."""
-    own = "test" if split == "test" else "train"
-    folders, found = [path.parent / own, path.parent / f"mask_{own}_v2", path.parent], []
+    """Read a list as MSMT17's, with a path, an identity and perhaps a camera on each line."""
+    folder_name = "test" if split == "test" else "train"
+    folders = [path.parent / folder_name, path.parent / f"mask_{folder_name}_v2", path.parent]
+    sightings = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            match = re.fullmatch(r"(.+?)\s+(-?\w+)(?:\s+(\w+))?", line.strip())
-            image = match and locate(match[1], folders)
-            if not match or not image:
-                cause = f"there is no file {match[1]!r}" if match else "it is not a path and an identity"
-                raise DataError(f"{path}, line {number}: {cause}.")
-            in_name = _MSMT_NAME.match(image.name)
-            identity, camera = _plain(match[2]), match[3] or (in_name and in_name[1])
-            identity = f"test {identity}" if split == "test" and identity != "-1" else identity
-            name = name_within(image, path.parent)
-            found.append(Sighting(name, image, camera, role, split=split, group=identity))
-    return found
+        if not line.strip():
+            continue
+        match = re.fullmatch(r"(.+?)\s+(-?\w+)(?:\s+(\w+))?", line.strip())
+        if not match:
+            raise DataError(f"{path}, line {number}: it is not a path and an identity.")
+        image = locate(match[1], folders)
+        if not image:
+            raise DataError(f"{path}, line {number}: there is no file {match[1]!r}.")
+        camera = match[3]
+        if not camera and (name_match := _MSMT_NAME.match(image.name)):
+            camera = name_match[1]
+        identity = _plain_number(match[2])
+        if split == "test" and identity != _JUNK:  # the test identities count from 0 again
+            identity = f"test {identity}"
+        sightings.append(Sighting(name_within(image, path.parent), image, camera, role, split=split, group=identity))
+    return sightings
 
 
 def _lists_identities(table: Path, is_former_run: bool) -> bool:
@@ -264,32 +320,34 @@ def _divides(rows: Sequence[Row], column: int, other_column: int) -> bool:
 
 
 def _from_table(table: Path, spelling: Spelling, is_former_run: bool) -> list[Sighting]:
-    whole = read_rows(table)
-    if not (
-        body := label_tables.body_of(table, whole, _FORMER_HEADINGS if is_former_run else _HEADINGS, "path", "identity")
-    ):
-        raise label_tables.lacks_columns(table, whole, "path", "identity")
+    rows = read_rows(table)
+    body = label_tables.body_of(table, rows, _FORMER_HEADINGS if is_former_run else _HEADINGS, "path", "identity")
+    if body is None:
+        raise label_tables.lacks_columns(table, rows, "path", "identity")
     columns = body.columns if is_former_run else _columns_by_content(table, body)
-    found: dict[tuple[str, int], tuple[int, Sighting]] = {}
+    first_rows: dict[tuple[str, int], tuple[int, Sighting]] = {}
     for row in body.rows:
-        place = f"{table}, line {row.line}"
-        name, part = row.cell(columns["path"]), row.cell(columns.get("split"))
-        identity, camera = (label_tables.name_in(row, columns.get(key), spelling) for key in ("identity", "camera"))
+        location = f"{table}, line {row.line}"
+        name = row.cell(columns["path"])
         image = label_tables.image_of(table, row, name)
+        identity = label_tables.name_in(row, columns["identity"], spelling)
         if not identity:
-            raise DataError(f"{place}: {name} has no identity.")
+            raise DataError(f"{location}: {name} has no identity.")
+        part = row.cell(columns.get("split"))
         if "split" in columns and label_key(part) not in _PARTS:
-            raise DataError(f"{place}: the split is {part!r}, not train, val, test, query or gallery.")
+            raise DataError(f"{location}: the split is {part!r}, not train, val, test, query or gallery.")
         split, role = _PARTS.get(label_key(part), (None, BOTH))
-        name = name_within(image, table.parent)
-        sighting = Sighting(name, image, camera or None, role, split=split, group=identity)
-        line, earlier = found.setdefault((name, role), (row.line, sighting))
-        if line != row.line and _meaning(earlier) != _meaning(sighting):
-            raise DataError(f"{place}: {name} is also on line {line}, with another identity, camera or split.")
-    return [own for _, own in found.values()]
+        camera = label_tables.name_in(row, columns.get("camera"), spelling) or None
+        sighting = Sighting(name_within(image, table.parent), image, camera, role, split=split, group=identity)
+        line, earlier = first_rows.setdefault((sighting.name, role), (row.line, sighting))
+        if line != row.line and _labels_of(earlier) != _labels_of(sighting):
+            raise DataError(
+                f"{location}: {sighting.name} is also on line {line}, with another identity, camera or split."
+            )
+    return [sighting for _, sighting in first_rows.values()]
 
 
-def _meaning(sighting: Sighting) -> tuple[str | None, ...]:
+def _labels_of(sighting: Sighting) -> tuple[str | None, ...]:
     return label_key(sighting.group or ""), label_key(sighting.camera or ""), sighting.split
 
 
@@ -297,7 +355,7 @@ def _unpadded(name: str) -> str:
     return label_key(name) if name.isdecimal() else name
 
 
-def _plain(text: str) -> str:
-    """`0007`, `7` and a spreadsheet's `7.0` are one, whatever `spelling` says: the benchmarks pad their numbers."""
+def _plain_number(text: str) -> str:
+    """Return `7` for `0007` and `7.0`, whatever `spelling` says, since the benchmarks pad their numbers."""
     number = re.fullmatch(r"(-?[0-9]{1,18})([.,]0+)?", text)
     return str(int(number[1])) if number else text
