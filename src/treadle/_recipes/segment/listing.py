@@ -1,4 +1,4 @@
-"""Which images there are, with their masks, splits and groups: from folders, from list files or from a table."""
+"""Listing the images to segment, with their masks, splits and groups: from folders, list files or tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,26 +26,34 @@ from treadle.errors import DataError
 
 
 def list_pairs(data: Path, settings: SegmentSettings, report: Report) -> list[Pair]:
+    """Return the images with masks in a folder, a list or a table. `report` is told of the files left out."""
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with images and masks, or a file that lists them.")
     root = data if data.is_dir() else data.parent
     files = list(files_under(root))
     finder = PairFinder([path for path in files if is_image(path)], root)
-    pairs = _listed(data, finder, settings, report) if data.is_file() else _from_folder(files, finder, settings, report)
+    if data.is_file():
+        pairs = _from_file(data, finder, settings, report)
+    else:
+        pairs = _from_folder(files, finder, settings, report)
     if not pairs:
         raise DataError(
             f"{data} holds no images with masks. Put them in the folders images and masks under the same names, or "
             "say which files are the masks, as in masks='*_truth.png'."
         )
-    pairs = pairs if settings.named_splits else [replace(pair, split=None) for pair in pairs]
-    return isprs.placed(pairs) if is_isprs(pairs, settings) else pairs
+    if not settings.named_splits:
+        pairs = [replace(pair, split=None) for pair in pairs]
+    return isprs.with_tiles_and_splits(pairs) if is_isprs(pairs, settings) else pairs
 
 
 def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
-    return settings.preset == "isprs" or (settings.preset == "auto" and all(isprs.tile_of(p.image) for p in pairs))
+    """Return whether the data is Potsdam or Vaihingen, by the setting `preset` or by the files' names."""
+    return settings.preset == "isprs" or (
+        settings.preset == "auto" and all(isprs.tile_of(pair.image) for pair in pairs)
+    )
 
 
-def _listed(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
+def _from_file(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
     if file.suffix.lower() in label_tables.SUFFIXES:
         return from_tables({file: None}, finder, _stems(finder, settings), settings.group)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
@@ -60,7 +68,7 @@ def _from_folder(files: Sequence[Path], finder: PairFinder, settings: SegmentSet
     if tables:
         splits = {table: split for table in tables if (split := split_named_in(table.stem))}
         pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings.group)
-        pairs = _without_unlisted(pairs, finder, settings, report)
+        pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:
         pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
     if settings.group is None:  # runs from before the setting passed over all other tables
@@ -92,52 +100,53 @@ def _from_lists_or_names(
         return pairs_by_name
     pairs = from_lists(lists, lambda: pairs_by_name, finder, report)
     pairs += [pair for pair in pairs_by_name if pair.split and pair.split not in lists.values()]
-    return _without_unlisted(pairs, finder, settings, report)
+    return _deduplicate_and_report(pairs, finder, settings, report)
 
 
-def _without_unlisted(
+def _deduplicate_and_report(
     pairs: Sequence[Pair], finder: PairFinder, settings: SegmentSettings, report: Report
 ) -> list[Pair]:
     """Report the images that are in none of the pairs, and return one pair for each name: the first."""
     listed_files = {path for pair in pairs for path in (pair.image, pair.mask)}
-    images, _ = _sorted_out(finder, settings)
+    images, _ = _images_and_masks(finder, settings)
     report("image(s) are in no list, and are left out", [str(image) for image in images if image not in listed_files])
     return list({pair.name: pair for pair in reversed(pairs)}.values())[::-1]
 
 
 def _stems(finder: PairFinder, settings: SegmentSettings) -> Stems:
-    images, masks = _sorted_out(finder, settings)
+    images, masks = _images_and_masks(finder, settings)
     return Stems(side_tables.ImageIndex(images), side_tables.ImageIndex(masks))
 
 
 def _by_name(finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
-    images, masks = _sorted_out(finder, settings)
+    """Pair images and masks by the names of their files and folders."""
+    images, masks = _images_and_masks(finder, settings)
     if settings.preset != "off" and (tiles := isprs.whole_tiles(images, masks, finder.root)):
         return tiles
-    if found := paired(images, masks, finder.root):
-        used = set(found.values())
-        report("image(s) have no mask, and are left out", [str(image) for image in images if image not in found])
-        report("mask(s) have no image, and are left out", [str(mask) for mask in masks if mask not in used])
-    return [finder.pair(image, mask) for image, mask in found.items()]
+    mask_of = paired(images, masks, finder.root)
+    if mask_of:
+        used_masks = set(mask_of.values())
+        report("image(s) have no mask, and are left out", [str(image) for image in images if image not in mask_of])
+        report("mask(s) have no image, and are left out", [str(mask) for mask in masks if mask not in used_masks])
+    return [finder.pair(image, mask) for image, mask in mask_of.items()]
 
 
-def _sorted_out(finder: PairFinder, settings: SegmentSettings) -> tuple[list[Path], list[Path]]:
-    """The images and the masks."""
-    named_images, masks = (
-        {path for path in finder.files if _matches(path.relative_to(finder.root), pattern)}
-        for pattern in (settings.images, settings.masks)
-    )
-    seeming = masks_among(finder.files, finder.root) - named_images
-    files = [
-        path for path in finder.files if path in masks or "SegmentationObject" not in path.parts
-    ]  # VOC's instances
-    masks = masks if settings.masks else seeming
-    images = named_images if settings.images else set(files) - seeming
+def _images_and_masks(finder: PairFinder, settings: SegmentSettings) -> tuple[list[Path], list[Path]]:
+    """Tell the images from the masks: by the user's patterns, or else by their names."""
+    chosen_images = {path for path in finder.files if _matches(path.relative_to(finder.root), settings.images)}
+    chosen_masks = {path for path in finder.files if _matches(path.relative_to(finder.root), settings.masks)}
+    likely_masks = masks_among(finder.files, finder.root) - chosen_images
+    # Pascal VOC's masks of instances are used only on request.
+    files = [path for path in finder.files if path in chosen_masks or "SegmentationObject" not in path.parts]
+    masks = chosen_masks if settings.masks else likely_masks
+    images = chosen_images if settings.images else set(files) - likely_masks
     return [path for path in files if path in images and path not in masks], [path for path in files if path in masks]
 
 
-def _matches(relative: Path, pattern: str | None) -> bool:
-    """A pattern may begin at any folder, and a folder's name stands for all that is in it."""
-    own = composed(pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
-    name = composed(relative.as_posix()).casefold()
-    return bool(own) and any(fnmatchcase(f"/{name}", form) for form in (f"*/{own}", f"*/{own}/*"))
+def _matches(relative_path: Path, pattern: str | None) -> bool:
+    """Return whether a path fits a pattern, which may begin at any folder. A folder's name stands for all within it."""
+    pattern = composed(pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
+    if not pattern:
+        return False
+    name = "/" + composed(relative_path.as_posix()).casefold()
+    return fnmatchcase(name, f"*/{pattern}") or fnmatchcase(name, f"*/{pattern}/*")

@@ -1,4 +1,4 @@
-"""Pairs that a list file or a table names."""
+"""Reading the list files and tables that pair images with their masks."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,7 @@ from treadle._recipes.core.splits import SPLITS, split_named_in
 from treadle._recipes.image import label_tables, side_tables
 from treadle._recipes.image.samples import Report
 from treadle._recipes.segment.pair import Pair
-from treadle._recipes.segment.pairing import place_of
+from treadle._recipes.segment.pairing import source_of
 from treadle._vision.files import Finder, composed, locate, name_within
 from treadle.errors import DataError
 
@@ -26,12 +26,19 @@ _FORMER_HEADINGS = {
 _MASK_WORDS = ("mask", "label", "labels", "annotation", "seg", "segmentation", "gt", "groundtruth", "truth", "target")
 _MASK_HEADINGS = [word + suffix for word in _MASK_WORDS for suffix in ("", "path", "file", "filename", "name", "id")]
 _HEADINGS = {"image": (*_FORMER_HEADINGS["image"], *label_tables.IMAGE_HEADINGS), "mask": _MASK_HEADINGS}
+_TWO_PATHS = re.compile(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?')
+
+_Listed = dict[str, tuple[str, Pair]]
+"""By its name, each pair with the file and line that first listed it."""
 
 
 class PairFinder(Finder):
+    """Finds the images and masks that lists name among the `files` under `root`."""
+
     def __init__(self, files: Sequence[Path], root: Path) -> None:
         super().__init__(files)
-        self.files, self.root = files, root
+        self.files = files
+        self.root = root
 
     def find(self, name: str, location: str, stems: side_tables.ImageIndex | None = None) -> Path:
         """Return the file that a list names at `location`. With `stems`, the name may lack its suffix."""
@@ -49,11 +56,15 @@ class PairFinder(Finder):
         return self.root / name.replace("\\", "/")  # a missing file is reported with the other faulty ones
 
     def pair(self, image: Path, mask: Path, split: str | None = None, group: str | None = None) -> Pair:
-        """By default its folders give its split and its group."""
-        folders = [Path(name_within(path.parent, self.root)).parts for path in (image, mask)]
-        split = split or next(filter(None, map(split_named_in, [*reversed(folders[0]), *reversed(folders[1])])), None)
-        own = [part for part in folders[0] if place_of(Path(part)) and not split_named_in(part)]
-        return Pair(name_within(image, self.root), image, mask, split=split, group=group or "/".join(own) or None)
+        """Return the two files as a sample. By default their folders give its split and its group."""
+        image_folders = Path(name_within(image.parent, self.root)).parts
+        mask_folders = Path(name_within(mask.parent, self.root)).parts
+        if not split:
+            nearest_first = [*reversed(image_folders), *reversed(mask_folders)]
+            split = next(filter(None, map(split_named_in, nearest_first)), None)
+        if not group:
+            group = "/".join(name for name in image_folders if source_of(Path(name)) and not split_named_in(name))
+        return Pair(name_within(image, self.root), image, mask, split=split, group=group or None)
 
 
 class Stems(NamedTuple):
@@ -64,6 +75,7 @@ class Stems(NamedTuple):
 
 
 def split_listed_in(path: Path) -> str | None:
+    """Return the split that a list's name gives, as `train.txt` and `val_list.txt` do."""
     name = re.sub(r"[_-]?(list|files|ids)$", "", path.stem.casefold())
     return "train" if name in ("trainval", "train_val") else SPLITS.get(name)
 
@@ -71,38 +83,45 @@ def split_listed_in(path: Path) -> str | None:
 def from_lists(
     lists: Mapping[Path, str | None], by_name: Callable[[], Sequence[Pair]], finder: PairFinder, report: Report
 ) -> list[Pair]:
-    """A line is an image and its mask, or begins with the name of an image that `by_name` has paired."""
-    known, unknown = cache(lambda: _by_ends(by_name())), []
-    found: dict[str, tuple[str, Pair]] = {}
+    """Return the pairs in list files, each of which comes with its split.
+
+    A line is an image and its mask, or begins with the name of an image that `by_name` has paired.
+    """
+    known_pairs = cache(lambda: _by_path_ends(by_name()))
+    unknown_lines = []
+    listed: _Listed = {}
     for path, split in lists.items():
-        for number, line in enumerate(read_text(path).split("\n"), 1):
-            place, line = f"{path}, line {number}", composed(line.strip()).replace("\\", "/")
+        for number, text in enumerate(read_text(path).split("\n"), 1):
+            location = f"{path}, line {number}"
+            line = composed(text.strip()).replace("\\", "/")
             if not line or line.startswith("#"):
                 continue
-            if two := re.fullmatch(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?', line):
-                _add(found, finder.pair(finder.find(two[1], place), finder.find(two[2], place), split), place)
+            if match := _TWO_PATHS.fullmatch(line):
+                image = finder.find(match[1], location)
+                mask = finder.find(match[2], location)
+                _add(listed, finder.pair(image, mask, split), location)
                 continue
             names = [line, line.rpartition("/")[2], line.split()[0]]
-            own = next(filter(None, map(known().get, names)), [])
-            if len(own) > 1:
-                raise DataError(f"{place}: {line[:200]!r} could be {own[0].image} or {own[1].image}.")
-            if own:
-                _add(found, replace(own[0], split=split or own[0].split), place)
+            pairs = next(filter(None, map(known_pairs().get, names)), [])
+            if len(pairs) > 1:
+                raise DataError(f"{location}: {line[:200]!r} could be {pairs[0].image} or {pairs[1].image}.")
+            if pairs:
+                _add(listed, replace(pairs[0], split=split or pairs[0].split), location)
             else:
-                unknown.append(f"{place}: {line[:200]}")
-    report("line(s) name no image with a mask, and are left out", unknown)
-    return [pair for _, pair in found.values()]
+                unknown_lines.append(f"{location}: {line[:200]}")
+    report("line(s) name no image with a mask, and are left out", unknown_lines)
+    return [pair for _, pair in listed.values()]
 
 
-def _by_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
-    """By every end of their paths, with and without the suffix."""
-    known = defaultdict(list)
+def _by_path_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+    """Return the pairs by every end of their paths, with and without the suffix."""
+    pairs_by_end = defaultdict(list)
     for pair in pairs:
         parts = PurePosixPath(pair.name).parts
         for end in ("/".join(parts[start:]) for start in range(len(parts))):
             for name in {end, end.rpartition(".")[0]}:
-                known[name].append(pair)
-    return known
+                pairs_by_end[name].append(pair)
+    return pairs_by_end
 
 
 def is_table(path: Path, stems: Stems, group: str | None) -> bool:
@@ -150,12 +169,12 @@ def refuse_other_masks(table: side_tables.SideTable, pairs: Sequence[Pair]) -> N
 
 
 def from_tables(tables: Mapping[Path, str | None], finder: PairFinder, stems: Stems, group: str | None) -> list[Pair]:
-    """Each with the split that its name gives. `group` is the setting."""
-    found: dict[str, tuple[str, Pair]] = {}
+    """Return the pairs in tables, each of which comes with the split in its name. `group` is the setting."""
+    listed: _Listed = {}
     for table, split in tables.items():
-        for place, pair in _from_table(table, split, finder, stems, group):
-            _add(found, pair, place)
-    return [pair for _, pair in found.values()]
+        for location, pair in _from_table(table, split, finder, stems, group):
+            _add(listed, pair, location)
+    return [pair for _, pair in listed.values()]
 
 
 def _from_table(
@@ -184,7 +203,8 @@ def _from_table(
         yield location, finder.pair(image, mask, split, row_group)
 
 
-def _add(found: dict[str, tuple[str, Pair]], pair: Pair, place: str) -> None:
-    earlier_place, earlier = found.setdefault(pair.name, (place, pair))
+def _add(listed: _Listed, pair: Pair, location: str) -> None:
+    """Add a pair, unless it is listed already. Raise if it is listed in another way."""
+    earlier_location, earlier = listed.setdefault(pair.name, (location, pair))
     if (earlier, earlier.mask) != (pair, pair.mask):
-        raise DataError(f"{place}: {pair.name} is also in {earlier_place}, with another mask, split or group.")
+        raise DataError(f"{location}: {pair.name} is also in {earlier_location}, with another mask, split or group.")
