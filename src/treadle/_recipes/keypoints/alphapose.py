@@ -1,22 +1,25 @@
-"""AlphaPose's HDF5 files."""
+"""Reading keypoint labels from AlphaPose's HDF5 files."""
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from treadle._formats.unpacking import check_unpacked
 from treadle._recipes.keypoints.figure import Figure, Labels, Locate, box_of, points_of
-from treadle._recipes.keypoints.json_labels import unnamed
+from treadle._recipes.keypoints.json_labels import unnamed_labels
 from treadle.errors import DataError
+
+if TYPE_CHECKING:
+    import h5py
 
 _KEYS = ("imgname", "bndbox", "part")
 _MOST_BYTES = 2**31
 
 
 def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
-    """Nothing for an HDF5 file of another kind, such as DeepLabCut's copy of its table."""
+    """Return a file's labels, or nothing for another HDF5 file, such as DeepLabCut's copy of its table."""
     import h5py
 
     try:
@@ -34,9 +37,11 @@ def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
             raise ValueError(
                 f"imgname, bndbox and part have the shapes {shapes}, not (N, ...), (N, 1, 4) and (N, J, 2)"
             )
-        labels = unnamed(parts.shape[1], "alphapose")
-        for own, (left, top, right, bottom), part in zip(names, corners.reshape(-1, 4).tolist(), parts, strict=True):
-            name, points = _text(own), points_of(part[:, :2], len(part), part[:, 0] > 0)
+        labels = unnamed_labels(parts.shape[1], "alphapose")
+        boxes = corners.reshape(-1, 4).tolist()
+        for encoded_name, (left, top, right, bottom), part in zip(names, boxes, parts, strict=True):
+            name = _decode_name(encoded_name)
+            points = points_of(part[:, :2], len(part), part[:, 0] > 0)
             labels.figures.append(Figure(name, locate(name), points, box_of(left, top, right - left, bottom - top)))
     except DataError:
         raise
@@ -45,13 +50,13 @@ def read_alphapose(path: Path, locate: Locate) -> list[Labels]:
     return [labels]
 
 
-def _unpacked_size(array: Any) -> int:
-    """Numbers become float64, and a chunk is unpacked whole even if it is larger than its array."""
+def _unpacked_size(array: "h5py.Dataset") -> int:
+    """Return an array's bytes once read. Numbers become float64, and even an oversized chunk is unpacked whole."""
     return max(array.size, math.prod(array.chunks or ())) * max(array.dtype.itemsize, 8)
 
 
-def _text(name: Any) -> str:
-    """From character codes, which are padded with zeros, or from a string."""
+def _decode_name(name: bytes | np.ndarray) -> str:
+    """Return a file's name from a string, or from character codes that are padded with zeros."""
     if isinstance(name, bytes):
         return name.decode(errors="replace")
     codes = [code for code in np.ravel(name).astype(int).tolist() if code]

@@ -10,7 +10,7 @@ from treadle.errors import DataError, SettingError
 
 
 def is_chosen(labels: Labels, category: str) -> bool:
-    """A category without figures would only add joints that are never labelled."""
+    """Return whether the setting `category` takes these labels. Without figures, they would only add joints."""
     if category == "all" or not labels.category:
         return True
     if category == "auto":
@@ -19,6 +19,7 @@ def is_chosen(labels: Labels, category: str) -> bool:
 
 
 def refuse_unknown(data: Path, parts: Sequence[Labels], category: str) -> None:
+    """Raise if the setting `category` names none of the data's categories."""
     named = [labels for labels in parts if labels.category]
     if category not in ("auto", "all") and not any(is_chosen(labels, category) for labels in named):
         names = list(dict.fromkeys(labels.category[0] for labels in named))
@@ -26,7 +27,7 @@ def refuse_unknown(data: Path, parts: Sequence[Labels], category: str) -> None:
 
 
 def refuse_several_skeletons(data: Path, parts: Sequence[Labels]) -> None:
-    """Sets of one category, such as two of people, are joined even if their joints differ."""
+    """Raise if categories differ in their joints. Sets of one category, such as two of people, may differ."""
     skeletons: dict[str, set[str]] = {}
     names: dict[str, str] = {}
     for labels in parts:
@@ -34,8 +35,8 @@ def refuse_several_skeletons(data: Path, parts: Sequence[Labels]) -> None:
             name = names.setdefault(label_key(labels.category[0]), labels.category[0])
             skeletons.setdefault(name, set()).update(labels.joints)
     if len({frozenset(joints) for joints in skeletons.values()}) > 1:
+        counts = [f"{name} has {len(joints)}" for name, joints in skeletons.items()]
         raise DataError(
-            f"The categories of {data} have different joints: "
-            f"{few([f'{name} has {len(joints)}' for name, joints in skeletons.items()])}. Train a run for each, as "
+            f"The categories of {data} have different joints: {few(counts)}. Train a run for each, as "
             f"with category={next(iter(skeletons))}, or pass category=all to take joints of one name for one joint."
         )

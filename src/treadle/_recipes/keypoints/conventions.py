@@ -19,12 +19,14 @@ _LEAST_BOXES = 5
 _BOX_FORMATS = {"xyxy": "left, top, right and bottom", "cxcywh": "a centre, a width and a height"}
 
 
-def as_meant(path: Path, figures: Sequence[Figure], joints: Sequence[str], settings: KeypointsSettings) -> list[Figure]:
-    """The figures of one file, with their points and boxes in pixels, and NaN for the joints that are missing."""
+def apply_conventions(
+    path: Path, figures: Sequence[Figure], joints: Sequence[str], settings: KeypointsSettings
+) -> list[Figure]:
+    """Return one file's figures with their points and boxes in pixels, and NaN for the joints that are missing."""
     figures = list(figures)
     if figures and settings.markers != "points":
         figures = _without_markers(path, figures, joints, refuse_doubtful=settings.markers == "auto")
-    if figures and settings.coordinates != "pixels" and (settings.coordinates == "shares" or _are_shares(figures)):
+    if figures and settings.coordinates != "pixels" and (settings.coordinates == "shares" or _are_normalised(figures)):
         _refuse_pixels(path, figures)
         figures = _in_pixels(figures)
     if settings.box_format == "auto":
@@ -37,12 +39,15 @@ def as_meant(path: Path, figures: Sequence[Figure], joints: Sequence[str], setti
 def _without_markers(
     path: Path, figures: Sequence[Figure], joints: Sequence[str], *, refuse_doubtful: bool
 ) -> list[Figure]:
-    """A joint that its file calls visible may really be in the corner, as a page's own corner often is."""
+    """Make joints at 0, 0 and the like unlabelled.
+
+    One that its file flags as visible may really be in the corner, as a page's own corner often is.
+    """
     marked = is_marker(np.array([figure.points for figure in figures]))
     if refuse_doubtful:
         doubtful = np.zeros_like(marked)
-        for place in np.flatnonzero(marked.any(1)).tolist():
-            doubtful[place] = marked[place] & np.array(figures[place].visible or False)
+        for index in np.flatnonzero(marked.any(1)).tolist():
+            doubtful[index] = marked[index] & np.array(figures[index].visible or False)
         at_origin = doubtful & np.array([figure.points[:, 0] == 0 for figure in figures])
         if at_origin.sum() > 1:
             first, joint = np.argwhere(at_origin)[0]
@@ -58,20 +63,21 @@ def _without_markers(
     ]
 
 
-def _are_shares(figures: Sequence[Figure]) -> bool:
-    """No set of figures lies within the first pixel."""
+def _are_normalised(figures: Sequence[Figure]) -> bool:
+    """Return whether the points are shares of the image's size. No set of figures lies within the first pixel."""
     values = np.concatenate([figure.points[figure.labelled] for figure in figures])
     return bool(values.size and np.abs(values).max() <= _LARGEST_SHARE and (values % 1).any())
 
 
 def _refuse_pixels(path: Path, figures: Sequence[Figure]) -> None:
-    """A run keeps `coordinates=shares` for the other files that it is given."""
+    """Raise if the points are pixels after all. A run keeps `coordinates=shares` for other files too."""
     values = np.concatenate([figure.points[figure.labelled] for figure in figures])
     if values.size and np.median(values) > _LARGEST_SHARE:
         raise DataError(f"{path}: coordinates=shares, but most of its points are over 1. Pass coordinates=auto.")
 
 
 def _in_pixels(figures: Sequence[Figure]) -> list[Figure]:
+    """Scale normalised points, boxes and areas by their images' sizes."""
     size_of = cache(upright_size)
     scaled = []
     for figure in figures:
@@ -80,9 +86,10 @@ def _in_pixels(figures: Sequence[Figure]) -> list[Figure]:
         except DataError:  # it is named when the images are opened
             scaled.append(figure)
             continue
-        box, area = figure.box, figure.area
+        box = figure.box
         if box and max(box) <= _LARGEST_SHARE:
             box = box_of(*(box * np.tile(size, 2)))
+        area = figure.area
         if area and area <= 1:
             area *= float(size.prod())
         scaled.append(replace(figure, points=figure.points * size, box=box, area=area))
@@ -90,8 +97,14 @@ def _in_pixels(figures: Sequence[Figure]) -> list[Figure]:
 
 
 def _as_xywh(boxes: np.ndarray, box_format: str) -> np.ndarray:
-    first, second = boxes[..., :2], boxes[..., 2:]
-    return np.concatenate([first, second - first] if box_format == "xyxy" else [first - second / 2, second], -1)
+    """Convert boxes, (..., 4), from `xyxy` or `cxcywh` to left, top, width and height."""
+    if box_format == "xyxy":
+        corner = boxes[..., :2]
+        size = boxes[..., 2:] - corner
+    else:
+        size = boxes[..., 2:]
+        corner = boxes[..., :2] - size / 2
+    return np.concatenate([corner, size], -1)
 
 
 def _with_box_from(path: Path, figure: Figure, box_format: str) -> Figure:
@@ -113,20 +126,22 @@ def _refuse_other_boxes(path: Path, figures: Sequence[Figure]) -> None:
         return
     boxes = np.array([figure.box for figure in boxed])
     points = np.array([figure.points for figure in boxed])
-    low, high = np.nanmin(points, 1), np.nanmax(points, 1)
+    low = np.nanmin(points, 1)
+    high = np.nanmax(points, 1)
 
     def off_centre(boxes: np.ndarray) -> float:
         distances = np.linalg.norm(boxes[:, :2] + boxes[:, 2:] / 2 - (low + high) / 2, axis=1)
         return float(np.median(distances / boxes[:, 2:].max(1)))
 
     for box_format, meaning in _BOX_FORMATS.items():
-        others = _as_xywh(boxes, box_format)
-        if (others[:, 2:] <= 0).any():
+        converted = _as_xywh(boxes, box_format)
+        if (converted[:, 2:] <= 0).any():
             continue
-        margin = 0.1 * others[:, 2:] + 1
-        holds_points = ((low >= others[:, :2] - margin) & (high <= others[:, :2] + others[:, 2:] + margin)).all(1)
-        starts_in_image = (others[:, :2] >= -margin).all(1)
-        if (holds_points & starts_in_image).mean() >= 0.9 and off_centre(boxes) > max(0.1, 2 * off_centre(others)):
+        margin = 0.1 * converted[:, 2:] + 1
+        corner = converted[:, :2]
+        holds_points = ((low >= corner - margin) & (high <= corner + converted[:, 2:] + margin)).all(1)
+        starts_in_image = (corner >= -margin).all(1)
+        if (holds_points & starts_in_image).mean() >= 0.9 and off_centre(boxes) > max(0.1, 2 * off_centre(converted)):
             raise DataError(
                 f"{path}: its boxes fit their joints as {meaning}, but COCO's are left, top, width and height. "
                 f"Pass box_format={box_format}, or box_format=xywh to take them as COCO's."

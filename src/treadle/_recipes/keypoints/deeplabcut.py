@@ -1,4 +1,4 @@
-"""DeepLabCut's `CollectedData*.csv`."""
+"""Reading DeepLabCut's tables of labels, `CollectedData*.csv`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from treadle._formats.labels import tidy
 from treadle._formats.tables import Row, column_key, read_rows, read_text, refuse_cut_table, refuse_long_rows
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.core.job import few
-from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of
+from treadle._recipes.keypoints.figure import Figure, Labels, Locate, points_of, select_points
 from treadle.errors import DataError
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}
@@ -35,7 +35,7 @@ class _Section(NamedTuple):
 
 
 def refuse_tables_without_csv(data: Path) -> None:
-    """DeepLabCut's HDF5 tables hold pickles, so only the CSV beside each is read."""
+    """Raise if an HDF5 table has no CSV beside it. Those tables hold pickles, so only the CSV is read."""
     for above in ("", "labeled-data/", "*/labeled-data/"):
         for table in sorted(data.glob(f"{above}*/CollectedData*.h5")):
             if not any(table.parent.glob("CollectedData*.csv")) and table.parent.parent.name == "labeled-data":
@@ -46,13 +46,13 @@ def refuse_tables_without_csv(data: Path) -> None:
 
 
 def read_deeplabcut(path: Path, locate: Locate, identity: bool | None = None) -> list[Labels]:
-    """With `identity`, each individual has joints of its own in one figure. Without it, each is a figure."""
+    """Read a table. With `identity`, each individual has its own joints in one figure. Without, each is a figure."""
     rows = read_rows(path)
     sections = _sections(path, rows)
     columns = list(dict.fromkeys(key for section in sections for key in section.columns))
     coordinates = Coordinates(path, rows)
     frames = [frame for section in sections for frame in _frames(coordinates, section, columns, locate)]
-    config = _config(path)
+    config = _read_config(path)
     animals = list(dict.fromkeys(individual for individual, _ in columns if individual not in ("", _NO_ANIMAL)))
     if len(animals) > 1 and not (_has_identities(path, config, animals) if identity is None else identity):
         return [_figure_per_animal(frames, columns, animals, config)]
@@ -103,11 +103,12 @@ def _frames(
 def _figure_per_animal(
     frames: Sequence[Figure], columns: Sequence[tuple[str, str]], animals: Sequence[str], config: dict[str, Any]
 ) -> Labels:
+    """Divide each frame's points among its animals."""
     joints = list(dict.fromkeys(part for individual, part in columns if individual in animals))
-    places = {key: place for place, key in enumerate(columns)}
-    rows = {animal: [places.get((animal, joint), -1) for joint in joints] for animal in animals}
+    index_of = {key: index for index, key in enumerate(columns)}
+    indices = {animal: [index_of.get((animal, joint), -1) for joint in joints] for animal in animals}
     figures = [
-        replace(frame, points=np.vstack([frame.points, [np.nan] * 2])[rows[animal]], individual=animal)
+        replace(frame, points=select_points(frame.points, indices[animal]), individual=animal)
         for frame in frames
         for animal in animals
     ]
@@ -116,31 +117,36 @@ def _figure_per_animal(
 
 
 def _columns(path: Path, header: dict[str, Row]) -> _Columns:
-    coords, individuals = header["coords"], header.get("individuals")
-    found: dict[tuple[str, str], dict[str, int]] = {}
-    individual = part = ""
+    coords = header["coords"]
+    individuals = header.get("individuals")
+    axes_of: dict[tuple[str, str], dict[str, int]] = {}
+    individual = ""
+    part = ""
     for column, axis in enumerate(cell.casefold() for cell in coords.cells):
-        if axis in ("x", "y"):  # a spreadsheet may have merged the cells above
-            part = _as_before(header["bodyparts"].cell(column), part)
-            individual = _as_before(individuals.cell(column) if individuals else "", individual)
-            if not part or found.setdefault((individual, part), {}).setdefault(axis, column) != column:
-                raise DataError(
-                    f"{path}, column {column + 1}: {f'{part} has a second' if part else 'no body part for'} {axis}."
-                )
-    halves = [repr(part) for (_, part), axes in found.items() if len(axes) < 2]
-    if halves or not found:
-        lacking = f" These have only one: {few(halves)}." if halves else ""
-        raise DataError(f"{path}, line {coords.line}: every body part needs a column x and a column y.{lacking}")
-    return {key: (axes["x"], axes["y"]) for key, axes in found.items()}
+        if axis not in ("x", "y"):
+            continue
+        part = _or_previous(header["bodyparts"].cell(column), part)
+        individual = _or_previous(individuals.cell(column) if individuals else "", individual)
+        if not part:
+            raise DataError(f"{path}, column {column + 1}: no body part for {axis}.")
+        axes = axes_of.setdefault((individual, part), {})
+        if axis in axes:
+            raise DataError(f"{path}, column {column + 1}: {part} has a second {axis}.")
+        axes[axis] = column
+    incomplete = [repr(part) for (_, part), axes in axes_of.items() if len(axes) < 2]
+    if incomplete or not axes_of:
+        details = f" These have only one: {few(incomplete)}." if incomplete else ""
+        raise DataError(f"{path}, line {coords.line}: every body part needs a column x and a column y.{details}")
+    return {key: (axes["x"], axes["y"]) for key, axes in axes_of.items()}
 
 
-def _as_before(cell: str, previous: str) -> str:
-    """The previous column's name, if the cell is empty or differs from it only in its spaces."""
+def _or_previous(cell: str, previous: str) -> str:
+    """Return the previous column's name if the cell is empty, as merged cells are, or differs only in spaces."""
     return previous if tidy(cell) in ("", tidy(previous)) else cell
 
 
-def _config(path: Path) -> dict[str, Any]:
-    """The project's `config.yaml`. Nothing if there is none that can be read."""
+def _read_config(path: Path) -> dict[str, Any]:
+    """Return the project's `config.yaml`, or nothing if there is none that can be read."""
     for file in (folder / "config.yaml" for folder in list(path.absolute().parents)[:3]):
         with suppress(Exception):  # YAML fails in many ways
             return dict(load_yaml(read_text(file)))
@@ -148,11 +154,11 @@ def _config(path: Path) -> dict[str, Any]:
 
 
 def _has_identities(path: Path, config: dict[str, Any], animals: Sequence[str]) -> bool:
-    """DeepLabCut takes a project that does not say for one without them."""
-    said = str(config.get("identity")).casefold()
-    if said in ("true", "yes", "on", "1"):
+    """Return whether the animals can be told apart. DeepLabCut assumes not, if a project does not say."""
+    identity = str(config.get("identity")).casefold()
+    if identity in ("true", "yes", "on", "1"):
         return True
-    if said in ("false", "no", "off", "0") or (said == "none" and config.get("multianimalproject")):
+    if identity in ("false", "no", "off", "0") or (identity == "none" and config.get("multianimalproject")):
         return False
     raise DataError(
         f"{path} has the individuals {few(animals)}, and no config.yaml says whether they can be told apart. Pass "
@@ -161,7 +167,7 @@ def _has_identities(path: Path, config: dict[str, Any], animals: Sequence[str]) 
 
 
 def _limbs(config: dict[str, Any], joints: Sequence[str]) -> list[tuple[int, int]]:
-    """They are only drawn, so any fault there is passed over."""
+    """Return the project's skeleton. It is only drawn, so any fault in it is passed over."""
     with suppress(KeyError, TypeError, ValueError):
         pairs = config["skeleton"]
         return [(joints.index(one), joints.index(other)) for one, other in pairs if {one, other} <= set(joints)]

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from treadle._formats.labels import label_key
 from treadle._recipes.image.samples import Sample
@@ -19,6 +20,8 @@ Locate = Callable[[str], Path]
 
 @dataclass(frozen=True)
 class Figure(Sample):
+    """One person or animal in an image, with its keypoints. COCO calls it an annotation."""
+
     points: np.ndarray = field(compare=False)
     """(joints, 2), in the upright image's pixels. NaN marks a joint that is not labelled."""
     box: Box | None = None
@@ -49,21 +52,24 @@ class Figure(Sample):
 
     @property
     def labelled(self) -> np.ndarray:
+        """Return which joints are labelled."""
         return np.isfinite(self.points[:, 0])
 
-    def mark(self) -> tuple[Any, ...]:
+    def mark(self) -> tuple[object, ...]:
         return self.name, np.nan_to_num(self.points, nan=-1e9).round(3).tolist(), self.box
 
-    def in_file_order(self, found: np.ndarray, joints: Sequence[str]) -> np.ndarray:
-        """The rows of `found`, one for each of a run's `joints`, as its file lists them. Zeros where there is none."""
+    def in_file_order(self, predicted: np.ndarray, joints: Sequence[str]) -> np.ndarray:
+        """Reorder rows for a run's `joints` as this figure's file lists them. Zeros for a joint that the run lacks."""
         if self.file_joints is None or list(self.file_joints) == list(joints):
-            return found
-        places = {label_key(name): place for place, name in enumerate(joints)}
-        rows = [places.get(label_key(name), -1) for name in self.file_joints]
-        return np.vstack([found, np.zeros_like(found[0])])[rows] if max(rows) >= 0 else found
+            return predicted
+        index_of = {label_key(name): index for index, name in enumerate(joints)}
+        rows = [index_of.get(label_key(name), -1) for name in self.file_joints]
+        return np.vstack([predicted, np.zeros_like(predicted[0])])[rows] if max(rows) >= 0 else predicted
 
 
 class Labels(NamedTuple):
+    """The figures of one category, with their joints' names and the limbs between those."""
+
     joints: Sequence[str]
     limbs: Sequence[tuple[int, int]]
     figures: list[Figure]
@@ -75,19 +81,29 @@ class Labels(NamedTuple):
     """Points that are part of no figure, such as an arena's corners."""
 
 
-def points_of(numbers: Any, joints: int, labelled: Any = True) -> np.ndarray:
+def points_of(numbers: ArrayLike, joints: int, labelled: np.ndarray | bool = True) -> np.ndarray:
+    """Return points of shape (joints, 2), with NaN for those that are not `labelled` or are absurdly far away."""
     points = np.array(numbers, np.float64).reshape(joints, 2)
-    return np.where((labelled & (np.abs(points) < 1e9).all(1))[:, None], points, np.nan)
+    is_usable = np.logical_and(labelled, (np.abs(points) < 1e9).all(1))
+    return np.where(is_usable[:, None], points, np.nan)
 
 
-def box_of(left: Any, top: Any, width: Any, height: Any) -> Box | None:
-    """Nothing for a box without an area."""
+def select_points(points: np.ndarray, indices: Sequence[int]) -> np.ndarray:
+    """Return the points at these indices. The index -1 gives an unlabelled one."""
+    return np.vstack([points, [np.nan, np.nan]])[list(indices)]
+
+
+def box_of(left: float, top: float, width: float, height: float) -> Box | None:
+    """Return a box, or `None` if it has no area or is absurdly large."""
     box = float(left), float(top), float(width), float(height)
     return box if box[2] > 0 and box[3] > 0 and all(abs(number) < 1e9 for number in box) else None
 
 
 def box_around(points: np.ndarray) -> Box:
-    low, high = np.nanmin(points, 0), np.nanmax(points, 0)
+    """Return a box around the labelled points, a fifth larger than they span."""
+    low = np.nanmin(points, 0)
+    high = np.nanmax(points, 0)
     size = np.maximum(high - low, 8) * 1.2
-    (left, top), (width, height) = ((low + high - size) / 2).tolist(), size.tolist()
+    left, top = ((low + high - size) / 2).tolist()
+    width, height = size.tolist()
     return left, top, width, height

@@ -1,24 +1,23 @@
-"""Finding the files of labels in a user's data, and joining them into one set."""
+"""Finding the files of keypoint labels in a user's data, and joining them into one set."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-
-import numpy as np
+from typing import NamedTuple
 
 from treadle._formats.labels import Spelling, unify_spellings
 from treadle._recipes.core.splits import SPLITS, split_named_in
 from treadle._recipes.image.samples import Report
 from treadle._recipes.keypoints import categories
 from treadle._recipes.keypoints.alphapose import read_alphapose
-from treadle._recipes.keypoints.conventions import as_meant
+from treadle._recipes.keypoints.conventions import apply_conventions
 from treadle._recipes.keypoints.deeplabcut import read_deeplabcut
-from treadle._recipes.keypoints.figure import Box, Figure, Labels, Locate, box_around
+from treadle._recipes.keypoints.figure import Box, Figure, Labels, Locate, box_around, select_points
 from treadle._recipes.keypoints.json_labels import read_json
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle._vision.files import Finder, files_under, images_under, is_image, locate, name_within
@@ -31,8 +30,15 @@ READERS: dict[str, Callable[[Path, Locate], list[Labels]]] = {
     ".hdf5": read_alphapose,
 }
 
-_IMAGE_STORES = ("images", "image", "imgs", "img", "jpegimages", "data", "..")
+_GENERIC_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "data", "..")
 _YEAR = re.compile(r"20\d\d$")
+
+
+class _Part(NamedTuple):
+    """The labels of one category in one file."""
+
+    path: Path
+    labels: Labels
 
 
 def list_figures(
@@ -42,115 +48,147 @@ def list_figures(
     settings: KeypointsSettings | None = None,
     known: Sequence[str] = (),
 ) -> Labels:
-    """Every labelled figure, with the joints of all the files.
+    """Return every labelled figure, with the joints of all the files.
 
-    `names` are for a format that has none. The joints are spelt as those `known` to a run are.
+    Args:
+        data: A file of labels, or a folder that holds such files.
+        names: The joints' names, for a format that has none.
+        report: Is told of the images and points that are left out.
+        settings: The recipe's settings; by default their defaults.
+        known: A stored run's joints, whose spelling is kept.
     """
     settings = settings or KeypointsSettings()
     if not data.exists():
         raise DataError(f"{data} does not exist. Give a file of labels, or a folder that holds such files.")
-    root, files = (data, list(files_under(data))) if data.is_dir() else (data.parent, [data])
-    parts = [
-        (path, labels)
-        for path in files
-        if data.is_file() or _may_hold_labels(path)
-        for labels in _read(path, root, names, settings)
-    ]
-    if names and not any(labels.format.endswith("unnamed") for _, labels in parts):
+    root = data if data.is_dir() else data.parent
+    files = list(files_under(data)) if data.is_dir() else [data]
+    label_files = [path for path in files if data.is_file() or _may_hold_labels(path)]
+    parts = [_Part(path, labels) for path in label_files for labels in _read(path, root, names, settings)]
+    if names and not any(part.labels.format.endswith("unnamed") for part in parts):
         raise SettingError(f"joints is for files whose joints have no names, and those of {data} have.")
     if not parts:
         raise DataError(f"{data} holds no keypoints as COCO or MPII JSON, DeepLabCut CSV or AlphaPose HDF5.")
-    categories.refuse_unknown(data, [labels for _, labels in parts], settings.category)
-    parts = [(path, labels) for path, labels in parts if categories.is_chosen(labels, settings.category)]
-    parts = _spelt_alike(parts, known, settings.spelling)
+
+    categories.refuse_unknown(data, [part.labels for part in parts], settings.category)
+    parts = [part for part in parts if categories.is_chosen(part.labels, settings.category)]
+    parts = _with_unified_spellings(parts, known, settings.spelling)
     if settings.category == "auto":
-        categories.refuse_several_skeletons(data, [labels for _, labels in parts])
-    joints = list(dict.fromkeys(name for _, labels in parts for name in labels.joints))
-    limbs = [tuple(joints.index(own.joints[end]) for end in limb) for _, own in parts for limb in own.limbs]
-    splits = {path: _split_of(path, root) for path, _ in parts}
+        categories.refuse_several_skeletons(data, [part.labels for part in parts])
+    joints = list(dict.fromkeys(name for part in parts for name in part.labels.joints))
+
+    splits = {part.path: _split_of(part.path, root) for part in parts}
     if data.is_file() or len(splits) == 1 or not settings.named_splits:  # `test.json` alone is all the data there is
         splits = dict.fromkeys(splits)
-    by_image: dict[Path, dict[bytes, Figure]] = defaultdict(dict)
-    sources: dict[tuple[Path, Box | str | None], Path] = {}
-    for path, labels in sorted(parts, key=lambda part: splits[part[0]] is None):
-        for figure in reordered(labels.figures, labels.joints, joints):
-            key, own = figure.points.round(2).tobytes() + repr(figure.box).encode(), by_image[figure.image]
-            if figure.labelled.any() and key not in own:
-                earlier = sources.get((figure.image, figure.individual or figure.box))
-                if earlier and (earlier != path or labels.format == "deeplabcut"):
-                    raise DataError(
-                        f"{path}: {figure.name} is labelled otherwise in {earlier} too. Keep one of the two."
-                    )
-                sources[figure.image, figure.individual or figure.box] = path
-            first = own.setdefault(key, replace(figure, split=splits[path]))
-            if splits[path] and first.split != splits[path] and first.labelled.any():
-                raise DataError(f"{path}: a figure in {figure.name} is in the {first.split} split too.")
-    figures = [each for image, own in by_image.items() for each in _named(name_within(image, root), [*own.values()])]
+    figures = []
+    for image, image_figures in _figures_by_image(parts, joints, splits).items():
+        figures += _labelled_figures(name_within(image, root), image_figures)
     if not figures:
         raise DataError(f"{data} has no figure with a labelled joint.")
+
+    report("image(s) have no labels, and are left out", _unlabelled_images(files, figures))
+    left_out = dict.fromkeys(name for part in parts for name in part.labels.left_out)
+    report("point(s) belong to no animal, and are left out", list(left_out))
+    figures = _with_groups(figures, root, settings.spelling)
+    return Labels(joints, _joined_limbs(parts, joints), figures, parts[0].labels.format)
+
+
+def _joined_limbs(parts: Sequence[_Part], joints: Sequence[str]) -> list[tuple[int, int]]:
+    """Return the limbs of all parts, each once, as indices into `joints`."""
+    limbs = []
+    for _, labels in parts:
+        for start, end in labels.limbs:
+            limbs.append((joints.index(labels.joints[start]), joints.index(labels.joints[end])))
+    return list(dict.fromkeys(limbs))
+
+
+def _figures_by_image(
+    parts: Sequence[_Part], joints: Sequence[str], splits: Mapping[Path, str | None]
+) -> dict[Path, list[Figure]]:
+    """Return each image's figures, each once. Raise if one is labelled in two ways, or is in two splits."""
+    by_image: dict[Path, dict[bytes, Figure]] = defaultdict(dict)
+    label_files: dict[tuple[Path, Box | str | None], Path] = {}
+    for path, labels in sorted(parts, key=lambda part: splits[part.path] is None):
+        for figure in reordered(labels.figures, labels.joints, joints):
+            by_content = by_image[figure.image]
+            content = figure.points.round(2).tobytes() + repr(figure.box).encode()
+            if figure.labelled.any() and content not in by_content:
+                identity = (figure.image, figure.individual or figure.box)
+                earlier_file = label_files.get(identity)
+                if earlier_file and (earlier_file != path or labels.format == "deeplabcut"):
+                    raise DataError(
+                        f"{path}: {figure.name} is labelled otherwise in {earlier_file} too. Keep one of the two."
+                    )
+                label_files[identity] = path
+            first = by_content.setdefault(content, replace(figure, split=splits[path]))
+            if splits[path] and first.split != splits[path] and first.labelled.any():
+                raise DataError(f"{path}: a figure in {figure.name} is in the {first.split} split too.")
+    return {image: list(by_content.values()) for image, by_content in by_image.items()}
+
+
+def _unlabelled_images(files: Sequence[Path], figures: Sequence[Figure]) -> list[str]:
+    """Return the images without a figure that lie beside labelled ones, or among DeepLabCut's frames."""
     labelled = {figure.image for figure in figures}
     folders = {image.parent for image in labelled}
-    folders |= {
-        path.parent
-        for path in files
-        if path.parent.parent.name == "labeled-data" and not path.parent.name.endswith("_labeled")
-    }
-    unlabelled = [str(path) for path in files if path.parent in folders and path not in labelled and is_image(path)]
-    report("image(s) have no labels, and are left out", unlabelled)
-    left_out = dict.fromkeys(name for _, labels in parts for name in labels.left_out)
-    report("point(s) belong to no animal, and are left out", list(left_out))
-    figures = _grouped(figures, root, settings.spelling)
-    return Labels(joints, list(dict.fromkeys((one, other) for one, other in limbs)), figures, parts[0][1].format)
+    for path in files:
+        if path.parent.parent.name == "labeled-data" and not path.parent.name.endswith("_labeled"):
+            folders.add(path.parent)
+    return [str(path) for path in files if path.parent in folders and path not in labelled and is_image(path)]
 
 
 def read_labels(
     path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings | None = None
 ) -> list[Labels]:
-    """The chosen categories of one file."""
+    """Return the labels of the chosen categories in one file. `names` are for joints that have none."""
     settings = settings or KeypointsSettings()
-    found = _read(path, root, names, settings)
-    if any(labels.category for labels in found):
-        categories.refuse_unknown(path, found, settings.category)
-    return [labels for labels in found if categories.is_chosen(labels, settings.category)]
+    label_sets = _read(path, root, names, settings)
+    if any(labels.category for labels in label_sets):
+        categories.refuse_unknown(path, label_sets, settings.category)
+    return [labels for labels in label_sets if categories.is_chosen(labels, settings.category)]
 
 
 def _read(path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings) -> list[Labels]:
+    """Return a file's labels by category, with their points and boxes in pixels."""
     if path.suffix.lower() not in READERS:
         raise DataError(f"{path} is no file of labels: those end in {', '.join(READERS)}.")
-    is_beside = root == path.parent and root.resolve().name.casefold().startswith("annot")
-    finder = cache(lambda: Finder(images_under(Path(os.path.normpath(root / "..")) if is_beside else root)))
-    located = cache(partial(_located, _image_folders(path), finder))
+    is_in_annotations = root == path.parent and root.resolve().name.casefold().startswith("annot")
+    image_root = Path(os.path.normpath(root / "..")) if is_in_annotations else root
+    finder = cache(lambda: Finder(images_under(image_root)))
+    locate_image = cache(partial(_locate_image, _image_folders(path), finder))
     if path.suffix.lower() == ".csv":
-        found = read_deeplabcut(path, located, settings.identity)
+        label_sets = read_deeplabcut(path, locate_image, settings.identity)
     else:
-        found = READERS[path.suffix.lower()](path, located)
-    for place, labels in enumerate(found):
-        figures = as_meant(path, _without_namesakes(labels.figures, path.parent), labels.joints, settings)
+        label_sets = READERS[path.suffix.lower()](path, locate_image)
+    for index, labels in enumerate(label_sets):
+        figures = apply_conventions(path, _without_namesakes(labels.figures, path.parent), labels.joints, settings)
         labels.figures[:] = [
-            _boxed(figure) if figure.individual else figure
+            _with_box(figure) if figure.individual else figure
             for figure in figures
             if figure.labelled.any() or not figure.individual
         ]
         if names and labels.format.endswith("unnamed"):
             if len(names) != len(labels.joints):
                 raise SettingError(f"joints has {len(names)} names, and {path} has {len(labels.joints)} joints.")
-            found[place] = labels._replace(joints=names, limbs=[])
-    return found
+            label_sets[index] = labels._replace(joints=names, limbs=[])
+    return label_sets
 
 
-def _spelt_alike(
-    parts: Sequence[tuple[Path, Labels]], known: Sequence[str], spelling: Spelling
-) -> list[tuple[Path, Labels]]:
-    written = [name for _, labels in parts for name in labels.joints]
-    names = unify_spellings(written, known, spelling=spelling, what="joints")
+def _with_unified_spellings(parts: Sequence[_Part], known: Sequence[str], spelling: Spelling) -> list[_Part]:
+    written_names = [name for part in parts for name in part.labels.joints]
+    names = unify_spellings(written_names, known, spelling=spelling, what="joints")
+    unified = []
     for path, labels in parts:
-        if len({names[name] for name in labels.joints}) < len(labels.joints):
+        joints = [names[name] for name in labels.joints]
+        if len(set(joints)) < len(joints):
             raise DataError(f"{path}: two joints have one name, among {', '.join(labels.joints)}.")
-    return [(path, labels._replace(joints=[names[name] for name in labels.joints])) for path, labels in parts]
+        unified.append(_Part(path, labels._replace(joints=joints)))
+    return unified
 
 
-def _grouped(figures: Sequence[Figure], root: Path, spelling: Spelling) -> list[Figure]:
-    """Each with its video, or else its folder. `set_a/images` says nothing of a source if the labels split it."""
+def _with_groups(figures: Sequence[Figure], root: Path, spelling: Spelling) -> list[Figure]:
+    """Give each figure its video as its group, or else its folder.
+
+    A folder such as `set_a/images` is no group of the scored figures if the labels split it.
+    """
     videos = [figure.group for figure in figures if figure.group]
     names = unify_spellings(videos, spelling="exact" if spelling == "exact" else "merge")
     folder_of = cache(lambda image: name_within(image, root).rpartition("/")[0])
@@ -165,58 +203,61 @@ def _grouped(figures: Sequence[Figure], root: Path, spelling: Spelling) -> list[
         parts = PurePosixPath(folder).parts
         if all(map(_names_no_source, parts)):
             return None
-        is_shared_store = len(splits[folder]) > 1 and _names_no_source(parts[-1])
-        return None if is_shared_store and figure.split in ("val", "test") else folder
+        is_shared_folder = len(splits[folder]) > 1 and _names_no_source(parts[-1])
+        return None if is_shared_folder and figure.split in ("val", "test") else folder
 
     return [replace(figure, group=group_of(figure)) for figure in figures]
 
 
 @cache
 def _names_no_source(folder: str) -> bool:
-    """Such as `images`, `train` or `val2014`. `test2` may be a video."""
-    return folder.casefold() in _IMAGE_STORES or _YEAR.sub("", folder.casefold()) in SPLITS
+    """Return whether a folder has a name such as `images`, `train` or `val2014`. `test2` may be a video."""
+    return folder.casefold() in _GENERIC_FOLDERS or _YEAR.sub("", folder.casefold()) in SPLITS
 
 
-def _boxed(figure: Figure) -> Figure:
+def _with_box(figure: Figure) -> Figure:
     return figure if figure.box else replace(figure, box=box_around(figure.points), is_box_from_points=True)
 
 
-def reordered(figures: Sequence[Figure], own: Sequence[str], wanted: Sequence[str]) -> list[Figure]:
-    """With the `wanted` joints. One that they do not have is unlabelled."""
-    if list(own) == list(wanted):
+def reordered(figures: Sequence[Figure], joints: Sequence[str], wanted: Sequence[str]) -> list[Figure]:
+    """Return figures that have `joints` with the `wanted` joints instead. One that they lack is unlabelled."""
+    if list(joints) == list(wanted):
         return list(figures)
-    places = [own.index(name) if name in own else -1 for name in wanted]
-    return [replace(figure, points=np.vstack([figure.points, [np.nan] * 2])[places]) for figure in figures]
+    indices = [joints.index(name) if name in joints else -1 for name in wanted]
+    return [replace(figure, points=select_points(figure.points, indices)) for figure in figures]
 
 
 def _without_namesakes(figures: Sequence[Figure], folder: Path) -> list[Figure]:
-    """Where two names have led to one file, it is that of the name whose folder it is in. The other is missing."""
-    folders = [PurePosixPath(figure.name.replace("\\", "/")).parent.name for figure in figures]
-    claimed = {figure.image for figure, own in zip(figures, folders, strict=True) if own == figure.image.parent.name}
+    """Where two names have led to one file, keep it for the name whose folder it is in. The other image is missing."""
+
+    def named_folder(figure: Figure) -> str:
+        return PurePosixPath(figure.name.replace("\\", "/")).parent.name
+
+    claimed = {figure.image for figure in figures if named_folder(figure) == figure.image.parent.name}
     return [
         replace(figure, image=folder / figure.name)
-        if figure.image in claimed and own not in ("", figure.image.parent.name)
+        if figure.image in claimed and named_folder(figure) not in ("", figure.image.parent.name)
         else figure
-        for figure, own in zip(figures, folders, strict=True)
+        for figure in figures
     ]
 
 
-def _named(image: str, figures: Sequence[Figure]) -> list[Figure]:
-    """The labelled figures of one image. Where there are several, each needs a box."""
-    kept = [figure for figure in figures if figure.labelled.any() and not figure.is_crowd]
-    others = tuple(figure for figure in figures if figure.box and (figure.is_crowd or not figure.labelled.any()))
+def _labelled_figures(image_name: str, figures: Sequence[Figure]) -> list[Figure]:
+    """Return the labelled figures of one image, named after it. Where there are several, each gets a box."""
+    labelled = [figure for figure in figures if figure.labelled.any() and not figure.is_crowd]
+    bystanders = tuple(figure for figure in figures if figure.box and (figure.is_crowd or not figure.labelled.any()))
+    if len(labelled) > 1:
+        labelled = list(map(_with_box, labelled))
+    is_numbered = len(labelled) > 1 or " #" in image_name
     return [
-        replace(
-            _boxed(figure) if len(kept) > 1 else figure,
-            name=f"{image} #{number}" if len(kept) > 1 or " #" in image else image,
-            bystanders=others,
-        )
-        for number, figure in enumerate(kept, 1)
+        replace(figure, name=f"{image_name} #{number}" if is_numbered else image_name, bystanders=bystanders)
+        for number, figure in enumerate(labelled, 1)
     ]
 
 
 def _may_hold_labels(path: Path) -> bool:
-    suffix, name = path.suffix.lower(), path.name.casefold()
+    suffix = path.suffix.lower()
+    name = path.name.casefold()
     if suffix == ".csv":  # a project's training-datasets hold copies, which may be out of date
         return name.startswith("collecteddata") and "training-datasets" not in path.parts
     if suffix == ".json":
@@ -227,23 +268,30 @@ def _may_hold_labels(path: Path) -> bool:
 
 
 def _split_of(path: Path, root: Path) -> str | None:
-    folders = takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts)  # then videos' names
-    names = [*folders, *([] if path.suffix.lower() == ".csv" else [path.stem])]
+    """Return the split in a file's name, or else in its nearest folder's. DeepLabCut's names are those of videos."""
+    names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
+    if path.suffix.lower() != ".csv":
+        names.append(path.stem)
     return next(filter(None, map(split_named_in, reversed(names))), None)
 
 
 def _image_folders(path: Path) -> list[Path]:
-    """Where such a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
-    above = [path.parent, path.parent.parent if path.parent.name not in ("", "..") else path.parent / ".."]
+    """Return where a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
+    parents = [path.parent, _folder_above(path.parent)]
     if path.suffix.lower() == ".csv":
-        return [above[1].parent if above[1].name not in ("", "..") else above[1] / "..", *above]
-    own = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
-    inner = [*own, *(f"images/{name}" for name in own), "", "images"]
-    return [folder / name for folder in above for name in inner if (folder / name).is_dir()]
+        return [_folder_above(parents[1]), *parents]
+    set_names = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
+    subfolders = [*set_names, *(f"images/{name}" for name in set_names), "", "images"]
+    return [parent / name for parent in parents for name in subfolders if (parent / name).is_dir()]
 
 
-def _located(folders: list[Path], finder: Callable[[], Finder], name: str) -> Path:
-    if found := locate(name, folders):
-        return found
+def _folder_above(folder: Path) -> Path:
+    return folder / ".." if folder.name in ("", "..") else folder.parent
+
+
+def _locate_image(folders: list[Path], finder: Callable[[], Finder], name: str) -> Path:
+    """Return the image that a file of labels names, or else where it should have been."""
+    if image := locate(name, folders):
+        return image
     candidates = finder().candidates(name)
     return candidates[0] if len(candidates) == 1 else folders[0] / name.replace("\\", "/")
