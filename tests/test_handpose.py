@@ -37,7 +37,7 @@ def listed(data="data", **settings):
 def test_published_errors_on_icvl(method, error):
     frames = listed(SHARED / "formats/icvl-oracle")
     (file,) = (SHARED / "formats/icvl-oracle/results").glob(f"{method}*")
-    found = np.array([values.reshape(16, 3) for _, values in benchmarks.numbers_in(file, 48)])
+    found = np.array([values.reshape(16, 3) for _, values in benchmarks.read_numbers(file, 48)])
     output, truth = (
         torch.tensor(frames[0].camera.to_xyz(own)).float() for own in (found, np.array([f.uvd for f in frames]))
     )

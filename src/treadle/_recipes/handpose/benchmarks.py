@@ -1,4 +1,4 @@
-"""NYU, ICVL and MSRA, as they are published."""
+"""Reading the hand pose benchmarks NYU, ICVL and MSRA, as they are published."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,28 +17,35 @@ NYU_CAMERA = Camera(588.03, -587.07, 320, 240)
 ICVL_CAMERA = Camera(240.99, 240.96, 160, 120)
 MSRA_CAMERA = Camera(241.42, 241.42, 160, 120)
 
-_NYU_SMALLER_HAND_FROM, _NYU_STRETCH = 2440, 1000
-_MSRA_CUBES = (200, 200, 200, 180, 180, 180, 170, 160, 150)
+_NYU_SMALLER_HAND_FROM = 2440
+"""After this frame, the test set shows a second person."""
+_NYU_FRAMES_IN_A_GROUP = 1000
+_MSRA_CUBES = {"P0": 200, "P1": 200, "P2": 200, "P3": 180, "P4": 180, "P5": 180, "P6": 170, "P7": 160, "P8": 150}
 
-Found = Iterator[tuple[Sequence[str], Frame]]
+FramesWithJoints = Iterator[tuple[Sequence[str], Frame]]
 """Frames, each with the names of its joints."""
 
 
-def numbers_in(
-    path: Path, count: int, *, counted: bool = False, named: bool = False
+def read_numbers(
+    path: Path, count: int, *, may_begin_with_count: bool = False, has_names: bool = False
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """The `count` numbers on each line, and the name before them if they are `named`.
+    """Yield each line's name, which may be empty, and its numbers.
 
-    A `counted` file may begin with the number of its lines.
+    Args:
+        path: A text file.
+        count: How many numbers each line has.
+        may_begin_with_count: Whether the first line may hold the number of lines.
+        has_names: Whether each line has a name before its numbers.
     """
     lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    if counted and lines and len(lines[0][1].split()) == 1:
+    if may_begin_with_count and lines and len(lines[0][1].split()) == 1:
         lines = lines[1:]
     for number, line in lines:
         words = line.replace(",", " ").split()
+        number_count = len(words) - 1 if has_names else len(words)
         try:
-            if len(words) < count + named or (len(words) > count and not named):
-                raise ValueError(f"it has {len(words) - named} numbers, not {count}")
+            if number_count < count or (number_count > count and not has_names):  # a name may have spaces
+                raise ValueError(f"it has {number_count} numbers, not {count}")
             values = np.array([float("nan" if word == "invalid" else word) for word in words[-count:]])
             values[np.abs(values) > 1e9] = np.nan
         except ValueError as error:
@@ -46,34 +53,32 @@ def numbers_in(
         yield " ".join(words[:-count]), values
 
 
-def nyu(files: Sequence[Path], root: Path) -> Found:
-    """From the first camera. Frames that follow each other are alike, so a stretch of them is a group."""
+def read_nyu(files: Sequence[Path], root: Path) -> FramesWithJoints:
+    """Yield the frames of NYU's first camera. Those that follow each other are alike, so a stretch is a group."""
     for path in files:
         if path.name == "joint_data.mat":
-            labels = dict(enumerate(_nyu_matrix(path), 1))
-        elif path.name == "joint_1_u.csv":  # the same, as a table for each axis
-            axes = [[row for _, row in numbers_in(path.with_name(f"joint_1_{axis}.csv"), 36)] for axis in "uvd"]
-            if len(set(map(len, axes))) > 1:
-                raise DataError(f"{path} and its tables of v and d differ in length: {list(map(len, axes))} lines.")
-            labels = dict(enumerate(map(np.column_stack, zip(*axes, strict=True)), 1))
+            poses = list(_nyu_matrix(path))
+        elif path.name == "joint_1_u.csv":
+            poses = _nyu_tables(path)
         else:
             continue
         split = SPLITS.get(path.resolve().parent.name.casefold())
         recording = f"{split} frames" if split in ("val", "test") else "frames"
-        for number, uvd in labels.items():
+        for number, uvd in enumerate(poses, 1):
             image = path.with_name(f"depth_1_{number:07d}.png")
-            group = f"{recording} from {number // _NYU_STRETCH * _NYU_STRETCH}"
+            group = f"{recording} from {number - number % _NYU_FRAMES_IN_A_GROUP}"
             cube = 280 * (5 / 6 if split == "test" and number > _NYU_SMALLER_HAND_FROM else 1)
-            name, joints = name_within(image, root), uvd[skeletons.NYU_PLACES]
-            yield skeletons.NYU, Frame(name, image, joints, NYU_CAMERA, cube, split=split, group=group)
+            joints = uvd[skeletons.NYU_PLACES]
+            frame = Frame(name_within(image, root), image, joints, NYU_CAMERA, cube, split=split, group=group)
+            yield skeletons.NYU, frame
 
 
-def icvl(files: Sequence[Path], root: Path) -> Found:
-    """The training set's rotated copies are marked: augmentation makes them anew."""
+def read_icvl(files: Sequence[Path], root: Path) -> FramesWithJoints:
+    """Yield ICVL's frames. The training set's rotated copies are marked, since augmentation makes them anew."""
     for path in files:
         if path.name in ("labels.txt", "test_seq_1.txt", "test_seq_2.txt"):
             split = "train" if path.name == "labels.txt" else "test"
-            for name, values in numbers_in(path, 48, named=True):
+            for name, values in read_numbers(path, 48, has_names=True):
                 parts = name.replace("\\", "/").removeprefix("./").split("/")
                 image = path.parent.joinpath("Depth", *parts)
                 frame = Frame(
@@ -88,11 +93,12 @@ def icvl(files: Sequence[Path], root: Path) -> Found:
                 yield skeletons.ICVL, frame
 
 
-def msra(files: Sequence[Path], root: Path) -> Found:
+def read_msra(files: Sequence[Path], root: Path) -> FramesWithJoints:
+    """Yield MSRA's frames, with their subjects as groups."""
     for path in (path for path in files if path.name == "joint.txt"):
         subject = path.resolve().parent.parent.name
-        cube = dict(zip((f"P{number}" for number in range(9)), _MSRA_CUBES, strict=True)).get(subject, 200)
-        for number, (_, values) in enumerate(numbers_in(path, 63, counted=True)):
+        cube = _MSRA_CUBES.get(subject, 200)
+        for number, (_, values) in enumerate(read_numbers(path, 63, may_begin_with_count=True)):
             image = path.with_name(f"{number:06d}_depth.bin")
             uvd = MSRA_CAMERA.to_uvd(values.reshape(21, 3) * (1, -1, -1))
             frame = Frame(name_within(image, root), image, uvd, MSRA_CAMERA, cube, is_y_up=True, group=subject)
@@ -104,3 +110,12 @@ def _nyu_matrix(path: Path) -> np.ndarray:
     if uvd.ndim != 4 or uvd.shape[2:] != (36, 3) or not len(uvd):
         raise DataError(f"{path}: joint_uvd has the shape {uvd.shape}, not camera x frame x 36 x 3.")
     return uvd[0]
+
+
+def _nyu_tables(path: Path) -> list[np.ndarray]:
+    """Return each frame's joints, (36, 3), from a table for each of u, v and d."""
+    axes = [[row for _, row in read_numbers(path.with_name(f"joint_1_{axis}.csv"), 36)] for axis in "uvd"]
+    lengths = list(map(len, axes))
+    if len(set(lengths)) > 1:
+        raise DataError(f"{path} and its tables of v and d differ in length: {lengths} lines.")
+    return [np.column_stack(uvd) for uvd in zip(*axes, strict=True)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle._formats.labels import label_key
-from treadle._recipes.handpose.benchmarks import numbers_in
+from treadle._recipes.handpose.benchmarks import read_numbers
 from treadle._recipes.handpose.frame import Frame
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.handpose.units import millimetres_per_unit
@@ -19,36 +19,40 @@ _PUBLISHED = re.compile(r"center_(?P<split>train|test)(_(?P<subject>\d))?_refine
 
 
 def with_centres(frames: Sequence[Frame], files: Sequence[Path], settings: HandposeSettings) -> list[Frame]:
-    """From `centres`, which covers every frame in order, or from the published files among `files`."""
+    """Add centres: from the setting `centres`, which covers every frame in order, or from the published `files`."""
     frames = list(frames)
     if settings.centre in ("depth", "labels"):
         return frames
+    # For each file, the lists of frames that its lines may stand for. Its length decides among them.
     if settings.centres:
-        given = Path(settings.centres)
-        sources = {given: [list(range(len(frames))), _covered_by(given, frames)]}
+        centres_file = Path(settings.centres)
+        sources = {centres_file: [list(range(len(frames))), _covered_by(centres_file, frames)]}
     else:
         sources = {path: [_covered_by(path, frames)] for path in files if _is_wanted(path, settings)}
-    for path, choices in sources.items():
-        if not any(choices):
+    for path, candidates in sources.items():
+        if not any(candidates):
             continue
-        centres = np.array([xyz for _, xyz in numbers_in(path, 3)]).reshape(-1, 3)
+        centres = np.array([xyz for _, xyz in read_numbers(path, 3)]).reshape(-1, 3)
         centres *= millimetres_per_unit(centres[:, 2], "mm" if settings.joint_unit == "mm" else "auto")
-        choices += [_without_copies(places, frames) for places in choices]
-        places = next((places for places in choices if places and len(places) == len(centres)), None)
-        if places is None:
+        candidates += [_without_copies(indices, frames) for indices in candidates]
+        indices = next((indices for indices in candidates if indices and len(indices) == len(centres)), None)
+        if indices is None:
             raise DataError(
-                f"{path} has {len(centres):,} centres for {len(choices[0]):,} frames. Without it: centre=depth."
+                f"{path} has {len(centres):,} centres for {len(candidates[0]):,} frames. Without it: centre=depth."
             )
-        for place, xyz in zip(places, centres, strict=True):
-            frame = frames[place]
+        for index, xyz in zip(indices, centres, strict=True):
+            frame = frames[index]
             if frame.is_y_up and settings.published_centres:  # and z may be negative, as in MSRA's own joints
                 xyz = np.array([xyz[0], -xyz[1], abs(xyz[2])])
-            frames[place] = replace(frame, centre=tuple(frame.camera.to_uvd(xyz).tolist()))
+            frames[index] = replace(frame, centre=tuple(frame.camera.to_uvd(xyz).tolist()))
     return frames
 
 
 def _is_wanted(path: Path, settings: HandposeSettings) -> bool:
-    """With no subject left out, each takes the centres of the network that had not seen it."""
+    """Return whether to use a file of centres.
+
+    With no subject left out, each takes the centres of the network that had not seen it.
+    """
     match = _PUBLISHED.fullmatch(path.name)
     if not match or not match["subject"]:
         return bool(match)
@@ -60,19 +64,20 @@ def _is_wanted(path: Path, settings: HandposeSettings) -> bool:
 
 
 def _covered_by(path: Path, frames: Sequence[Frame]) -> list[int]:
-    """The places of the frames that a published file lists, going by its name."""
+    """Return the indices of the frames that a published file lists, going by its name."""
     match = _PUBLISHED.fullmatch(path.name)
     if not match:
         return []
     if not match["subject"]:
-        return [place for place, frame in enumerate(frames) if frame.split == match["split"]]
-    subject, is_test = f"p{match['subject']}", match["split"] == "test"
-    return [place for place, frame in enumerate(frames) if (label_key(frame.group or "") == subject) == is_test]
+        return [index for index, frame in enumerate(frames) if frame.split == match["split"]]
+    subject = f"p{match['subject']}"
+    is_test = match["split"] == "test"
+    return [index for index, frame in enumerate(frames) if (label_key(frame.group or "") == subject) == is_test]
 
 
-def _without_copies(places: Sequence[int], frames: Sequence[Frame]) -> list[int]:
+def _without_copies(indices: Sequence[int], frames: Sequence[Frame]) -> list[int]:
     first: dict[str, int] = {}
-    for place in places:
-        if not frames[place].is_rotated_copy:
-            first.setdefault(frames[place].name, place)
+    for index in indices:
+        if not frames[index].is_rotated_copy:
+            first.setdefault(frames[index].name, index)
     return list(first.values())

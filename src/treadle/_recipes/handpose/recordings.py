@@ -1,4 +1,4 @@
-"""A user's own frames: with a table of joints, or with a file of joints beside each."""
+"""Reading a user's own depth frames: a table of joints or a file of joints beside each, and the camera."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from treadle._formats.labels import is_missing, is_unknown_identity, label_key, 
 from treadle._formats.tables import Row, find_columns, read_rows, read_text, refuse_cut_table
 from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.handpose import skeletons
-from treadle._recipes.handpose.benchmarks import Found
+from treadle._recipes.handpose.benchmarks import FramesWithJoints
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle._recipes.handpose.units import millimetres_per_unit
@@ -29,24 +29,26 @@ _HEADINGS = {
 _FORMER_HEADINGS = _HEADINGS | {
     "group": tuple(word + suffix for word in _FORMER_GROUP_WORDS.split() for suffix in ("", "id", "name")),
 }
-_AXIS = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
+_JOINT_HEADING = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
+"""Such as `wrist_x`, `joint3x` or `x3`."""
 _UNIT = re.compile(r"[\W_]+(mm|cm|m|px)\W*$")
 _VISIBILITY = re.compile(r"(?<=[\W_])vis(ibility)?$")
-_FLAGS = dict.fromkeys(("1", "2", "true", "t", "yes", "y", "visible"), True)
-_FLAGS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n", "hidden", "occluded"), False)
+_VISIBILITY_FLAGS = dict.fromkeys(("1", "2", "true", "t", "yes", "y", "visible"), True)
+_VISIBILITY_FLAGS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n", "hidden", "occluded"), False)
 _NUMBER = r"-?\d+\.?\d*(?:[eE][+-]?\d+)?"
-_NAMED = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?(-?\d+,\d+|{_NUMBER})")
+_NAMED_INTRINSIC = re.compile(rf"\b((?:f|c|pp)[xy])\"?\s*[:=]\s*\"?(-?\d+,\d+|{_NUMBER})")
 _JSON_MATRIX = re.compile(r'"(?:intrinsic_?matrix|intrinsics?|camera_?matrix|K)"\s*:\s*(\[[^"{}]*)', re.IGNORECASE)
+_JOINT_FILE_ENDING = "_joint.obj"
 _CAMERA_FILES = ("intrinsics.txt", "intrinsics.json", "camera.txt", "camera.json")
 
+_Axes = dict[str, int]
+"""A joint's columns, by u, v, d, x, y, z or visible."""
 
-def camera_of(image: Path, given: Sequence[float] | None, usual: Sequence[float] | None = None) -> Camera:
-    """As the user gives it; or else from a file for this frame, or one in its folder or the two above."""
-    folder = image.absolute().parent
-    shared = (locate(name, [above]) for above in [folder, *folder.parents[:2]] for name in _CAMERA_FILES)
-    own = locate(f"{image.stem.removesuffix('_depth')}_intrinsics.txt", [image.parent])
-    file = own or next(filter(None, shared), None)
-    numbers = given or (_read_camera(file) if file else usual)
+
+def camera_of(image: Path, setting: Sequence[float] | None, default: Sequence[float] | None = None) -> Camera:
+    """Return a frame's camera: the `setting`, or else that in a file near the frame, or else the `default`."""
+    file = _camera_file(image)
+    numbers = setting or (_read_camera(file) if file else default)
     if not numbers or not numbers[0] or not numbers[1]:
         raise SettingError(
             f"The camera of {image} is unknown. Give camera=fx,fy,cx,cy, or put those in intrinsics.txt."
@@ -54,28 +56,40 @@ def camera_of(image: Path, given: Sequence[float] | None, usual: Sequence[float]
     return Camera(*numbers)
 
 
-def beside_each(files: Sequence[Path], root: Path, settings: HandposeSettings) -> Found:
-    """`7_depth.png` with `7_Joint.obj`, which has a line `v x y z` for each joint."""
-    points = {path: _vertices(path) for path in files if path.name.casefold().endswith("_joint.obj")}
+def _camera_file(image: Path) -> Path | None:
+    """Return the file of intrinsics for this frame alone, or else one in its folder or the two above."""
+    if file := locate(f"{image.stem.removesuffix('_depth')}_intrinsics.txt", [image.parent]):
+        return file
+    for folder in image.absolute().parents[:3]:
+        for name in _CAMERA_FILES:
+            if file := locate(name, [folder]):
+                return file
+    return None
+
+
+def read_joint_files(files: Sequence[Path], root: Path, settings: HandposeSettings) -> FramesWithJoints:
+    """Yield frames such as `7_depth.png` with `7_Joint.obj`, which has a line `v x y z` for each joint."""
+    points = {path: _read_vertices(path) for path in files if path.name.casefold().endswith(_JOINT_FILE_ENDING)}
     distances = np.concatenate([[], *(xyz[:, 2] for xyz in points.values())])
     scale = millimetres_per_unit(distances, settings.joint_unit)
     for path, xyz in points.items():
-        image = path.with_name(f"{path.name[:-10]}_depth.png")
+        image = path.with_name(f"{path.name[: -len(_JOINT_FILE_ENDING)]}_depth.png")
         names = skeletons.THUMB_FIRST if len(xyz) == 21 else [f"joint_{number}" for number in range(len(xyz))]
-        camera, name = camera_of(image, settings.camera), name_within(image, root)
+        camera = camera_of(image, settings.camera)
+        name = name_within(image, root)
         split = next(filter(None, map(split_named_in, name.split("/")[:-1])), None)
         group = name.rpartition("/")[0] or None
         yield names, Frame(name, image, camera.to_uvd(xyz * scale), camera, split=split, group=group)
 
 
-def _vertices(path: Path) -> np.ndarray:
+def _read_vertices(path: Path) -> np.ndarray:
     lines = (Row(line, text.split()) for line, text in enumerate(read_text(path).split("\n"), 1))
     vertices = [row for row in lines if row.cell(0) == "v"]
-    cells = Coordinates(path, vertices)
-    return np.array([[cells.at(vertex, column) for column in (1, 2, 3)] for vertex in vertices]).reshape(-1, 3)
+    coordinates = Coordinates(path, vertices)
+    return np.array([[coordinates.at(vertex, column) for column in (1, 2, 3)] for vertex in vertices]).reshape(-1, 3)
 
 
-def tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> Found:
+def read_tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> FramesWithJoints:
     """Yield the frames of each table that has a column of files and columns of joints."""
     is_former_run = settings.spelling == "exact" and not settings.published_centres  # as runs of 0.1.0 are stored
     for path in files:
@@ -95,31 +109,33 @@ def tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> Fou
 
 
 def _frames(
-    cells: Coordinates,
+    coordinates: Coordinates,
     root: Path,
     rows: Sequence[Row],
     columns: dict[str, int],
-    joints: dict[str, dict[str, int]],
+    joints: dict[str, _Axes],
     settings: HandposeSettings,
-) -> Found:
-    path = cells.path
+) -> FramesWithJoints:
+    """Yield a frame for each row of a table. A joint called centre is the centre of the crop."""
+    path = coordinates.path
     centre = joints.pop("centre", None) or joints.pop("center", None)
     all_axes = [*joints.values(), *filter(None, [centre])]
-    in_space = np.array(["u" not in axes for axes in all_axes])
-    places = [[axes[axis] for axis in ("uvd" if "u" in axes else "xyz")] for axes in all_axes]
-    values = np.array([[[cells.at(row, column) for column in point] for point in places] for row in rows])
-    values = values.reshape(len(rows), len(places), 3)
+    is_xyz = np.array(["u" not in axes for axes in all_axes])
+    value_columns = [axes[axis] for axes in all_axes for axis in ("uvd" if "u" in axes else "xyz")]
+    values = np.array([coordinates.at(row, column) for row in rows for column in value_columns])
+    values = values.reshape(len(rows), len(all_axes), 3)
     if settings.markers == "unlabelled":
         values[is_marker(values) & (values[..., 1] == values[..., 2])] = np.nan
     if settings.check_joints:
-        _refuse_shares(path, values[:, ~in_space, :2])
+        _refuse_shares(path, values[:, ~is_xyz, :2])
     scale = millimetres_per_unit(values[..., 2], settings.joint_unit)
     for row, points in zip(rows, values, strict=True):
         if not (name := row.cell(columns["image"])):
             raise DataError(f"{path}, line {row.line}: the row names no file.")
         image = locate(name, [path.parent, path.parent / "depth", path.parent / "images"]) or path.parent / name
-        camera, name = camera_of(image, settings.camera), name_within(image, root)
-        uvd = np.where(in_space[:, None], camera.to_uvd(points * scale), points * (1, 1, scale))
+        camera = camera_of(image, settings.camera)
+        name = name_within(image, root)
+        uvd = np.where(is_xyz[:, None], camera.to_uvd(points * scale), points * (1, 1, scale))
         uvd[~(np.isfinite(uvd).all(1) & (uvd[:, 2] > 0))] = np.nan
         frame = Frame(
             name,
@@ -135,13 +151,14 @@ def _frames(
 
 
 def _refuse_shares(path: Path, pixels: np.ndarray) -> None:
-    """No set of hands lies within the first pixel."""
+    """Raise if u and v are normalised. No set of hands lies within the first pixel."""
     pixels = pixels[np.isfinite(pixels)]
     if pixels.size and np.abs(pixels).max() <= 1.5 and (pixels % 1).any():
         raise DataError(f"{path}: u and v are shares of the image, not pixels. Multiply them by its width and height.")
 
 
 def _group(row: Row, columns: dict[str, int], name: str) -> str | None:
+    """Return a row's group: its cell, or else the folder in the frame's name."""
     if "group" not in columns:
         return name.rpartition("/")[0] or None
     return None if is_unknown_identity(row.cell(columns["group"])) else row.cell(columns["group"])
@@ -151,21 +168,23 @@ def _is_visible(path: Path, row: Row, column: int | None, settings: HandposeSett
     text = row.cell(column)
     if settings.markers == "points":
         return text.casefold() not in ("0", "0.0", "0,0", "false", "no")
-    if not is_missing(text) and label_key(text) not in _FLAGS:
+    if not is_missing(text) and label_key(text) not in _VISIBILITY_FLAGS:
         raise DataError(f"{path}, line {row.line}: {text[:40]!r} does not say whether a joint is visible. Use 1 or 0.")
-    return _FLAGS.get(label_key(text), True)
+    return _VISIBILITY_FLAGS.get(label_key(text), True)
 
 
-def _joint_columns(path: Path, header: Row, settings: HandposeSettings) -> dict[str, dict[str, int]]:
-    joints: dict[str, dict[str, int]] = {}
+def _joint_columns(path: Path, header: Row, settings: HandposeSettings) -> dict[str, _Axes]:
+    """Return each joint's columns. Raise if one lacks an axis, or has one twice."""
+    joints: dict[str, _Axes] = {}
     for column, cell in enumerate(header.cells):
         heading = cell.casefold()
         if settings.markers == "unlabelled":
             heading = _VISIBILITY.sub("visible", heading)
         if settings.spelling != "exact":
             heading = _UNIT.sub("", tidy(heading))
-        if match := _AXIS.fullmatch(heading):
-            name, axis = match[1] or match[3] or f"joint_{match[6]}", match[2] or match[4] or match[5]
+        if match := _JOINT_HEADING.fullmatch(heading):
+            name = match[1] or match[3] or f"joint_{match[6]}"
+            axis = match[2] or match[4] or match[5]
             if joints.setdefault(name, {}).setdefault(axis, column) != column:
                 raise DataError(f"{path}, line {header.line}: {name} has a second {axis}, in column {column + 1}.")
     for name, axes in joints.items():
@@ -175,8 +194,10 @@ def _joint_columns(path: Path, header: Row, settings: HandposeSettings) -> dict[
 
 
 def _read_camera(path: Path) -> Sequence[float]:
-    text, named = read_text(path), dict[str, float]()
-    for key, written in _NAMED.findall(text.lower()):
+    """Return fx, fy, cx and cy from a file that has them by name, in that order, or as a 3 x 3 matrix."""
+    text = read_text(path)
+    named: dict[str, float] = {}
+    for key, written in _NAMED_INTRINSIC.findall(text.lower()):
         value = float(written.replace(",", "."))
         if named.setdefault(key.replace("pp", "c"), value) != value:
             raise DataError(f"{path} gives {key} twice. Keep the depth camera's alone, or give camera=fx,fy,cx,cy.")

@@ -11,11 +11,15 @@ from treadle.errors import DataError
 _MILLIMETRES = {"mm": 1.0, "cm": 10.0, "m": 1000.0}
 _DEPTH_UNITS = np.array([0.001, 0.01, 0.03125, 0.05, 0.1, 0.125, 0.2, 0.25, 0.5, 2, 10, 1000])
 """Those that cameras and their programs use, in mm."""
-_FRAMES_COMPARED, _WITHIN_MM, _WITHIN_FACTOR = 12, 60, 1.5
+_FRAMES_COMPARED = 12
+_WITHIN_MM = 60
+_WITHIN_FACTOR = 1.5
 
 
 class _Misreading(NamedTuple):
-    mended: Callable[[Frame], np.ndarray]
+    """A way in which a file may mean other axes than it seems to."""
+
+    corrected: Callable[[Frame], np.ndarray]
     """The frame's u, v and d, if it were so."""
     advice: str
 
@@ -40,12 +44,19 @@ _MISREADINGS = (
 
 
 def millimetres_per_unit(distances: np.ndarray, unit: str) -> float:
-    """`distances` are from the camera. A hand is seen from 7 cm to 7 m: in mm, that is no number under 70."""
+    """Return the factor to millimetres for the setting `joint_unit`.
+
+    For `auto`, the joints' `distances` from the camera tell: a hand is seen from 7 cm to 7 m.
+    """
     if unit != "auto":
         return _MILLIMETRES[unit]
     distances = np.abs(distances[np.abs(distances) > 0])
-    usual = np.median(distances) if distances.size else np.inf
-    return _MILLIMETRES["m" if usual < 7 else "cm" if usual < 70 else "mm"]
+    median = np.median(distances) if distances.size else np.inf
+    if median < 7:
+        return _MILLIMETRES["m"]
+    if median < 70:
+        return _MILLIMETRES["cm"]
+    return _MILLIMETRES["mm"]
 
 
 def refuse_misfits(frames: Sequence[Frame], decode: Depth) -> None:
@@ -61,10 +72,12 @@ def refuse_misfits(frames: Sequence[Frame], decode: Depth) -> None:
     if not pairs:
         return
     if not any(_has_depth_near(frame, depth) for frame, depth in pairs):
-        raise DataError(_other_unit(pairs, decode))
+        raise DataError(_describe_other_unit(pairs, decode))
     fit = np.mean([_share_on_surface(frame.uvd, depth) for frame, depth in pairs])
-    for mended, advice in _MISREADINGS if fit < 0.5 else ():
-        if np.mean([_share_on_surface(mended(frame), depth) for frame, depth in pairs]) > max(0.7, 2 * fit):
+    if fit >= 0.5:
+        return
+    for corrected, advice in _MISREADINGS:
+        if np.mean([_share_on_surface(corrected(frame), depth) for frame, depth in pairs]) > max(0.7, 2 * fit):
             raise DataError(
                 f"The joints of frames such as {pairs[0][0].image} lie on the hand only if {advice}. To take them as "
                 "they are, pass check_joints=false."
@@ -77,7 +90,7 @@ def _has_depth_near(frame: Frame, depth: np.ndarray) -> bool:
 
 
 def _depth_at(uvd: np.ndarray, depth: np.ndarray) -> np.ndarray:
-    """NaN for a joint outside the image, or where it has no depth."""
+    """Return the depth under each joint: NaN for one outside the image, or where there is no depth."""
     pixels = uvd[:, :2].round()
     is_inside = np.all((pixels >= 0) & (pixels < depth.shape[::-1]), axis=1)
     columns, rows = np.where(is_inside[:, None], pixels, 0).astype(int).T
@@ -85,11 +98,12 @@ def _depth_at(uvd: np.ndarray, depth: np.ndarray) -> np.ndarray:
 
 
 def _share_on_surface(uvd: np.ndarray, depth: np.ndarray) -> float:
+    """Return the share of the joints that lie near the surface which the depth image shows."""
     uvd = uvd[uvd[:, 2] > 0]
     return float((np.abs(_depth_at(uvd, depth) - uvd[:, 2]) < _WITHIN_MM).mean()) if len(uvd) else 0.0
 
 
-def _other_unit(pairs: Sequence[tuple[Frame, np.ndarray]], decode: Depth) -> str:
+def _describe_other_unit(pairs: Sequence[tuple[Frame, np.ndarray]], decode: Depth) -> str:
     frame, depth = pairs[0]
     ratios = np.concatenate([frame.uvd[:, 2] / _depth_at(frame.uvd, depth) for frame, depth in pairs])
     example = ""
