@@ -1,10 +1,11 @@
-"""Delimited text files, as people and spreadsheets really save them."""
+"""Reading CSV, TSV and other text files as people and spreadsheets save them: encodings, delimiters and quotes."""
 
 import codecs
 import csv
 import itertools
 import re
 import stat
+import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,46 +21,49 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
 _BLOCK = 2**20
 _LONGEST_LINE = 10_000_000
-_USUAL_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
-_EXAMPLES = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, cp932 (Japanese) or gbk (Chinese)"
+_DEFAULT_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
+_EXAMPLE_ENCODINGS = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, cp932 (Japanese) or gbk (Chinese)"
 
 
 class Row(NamedTuple):
+    """A table's row, with the number of the line on which it begins."""
+
     line: int
     cells: list[str]
 
     def cell(self, column: int | None) -> str:
+        """Return a cell's text. It is empty if the row is too short, or if there is no such column."""
         return self.cells[column] if column is not None and column < len(self.cells) else ""
 
 
-_GIVEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
+_CHOSEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
 _WARNED_OF: ContextVar[set[Path]] = ContextVar("warned_of")
 
 
 @contextmanager
 def text_encoding(name: str | None) -> Iterator[None]:
     """Within this block, text that is not Unicode is read in the encoding `name`, and a file is warned of once."""
-    encoding_token = _GIVEN_ENCODING.set(codec_name(name) if name else None)
+    encoding_token = _CHOSEN_ENCODING.set(codec_name(name) if name else None)
     warned_token = _WARNED_OF.set(_WARNED_OF.get(set()))
     try:
         yield
     finally:
         _WARNED_OF.reset(warned_token)
-        _GIVEN_ENCODING.reset(encoding_token)
+        _CHOSEN_ENCODING.reset(encoding_token)
 
 
 def codec_name(encoding: str) -> str:
-    """Python's name for a text encoding: `cp1251` for `Windows-1251`."""
+    """Return Python's name for a text encoding: `cp1251` for `Windows-1251`."""
     try:
         "a".encode(encoding)  # also refuses the codecs that are not for text, such as hex
     except (LookupError, ValueError):
-        raise SettingError(f"encoding={encoding} is unknown. Give one such as {_EXAMPLES}.") from None
+        raise SettingError(f"encoding={encoding} is unknown. Give one such as {_EXAMPLE_ENCODINGS}.") from None
     return codecs.lookup(encoding).name
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with plain line ends."""
-    text = _decoded(path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    """Return a file's text, with plain line ends."""
+    text = _decode(path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # joined files keep their byte-order marks
 
 
@@ -68,18 +72,27 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def stream_rows(path: Path) -> Iterator[Row]:
-    """The rows that hold anything, each cell trimmed. The delimiter is the one that gives the most even table."""
-    lines = _lines(path, read_text(path))
-    start = list(itertools.islice(lines, _SAMPLE_ROWS))
-    declared = re.fullmatch(r'sep=([^"\n])\n', start[0]) if start else None
-    if declared:
-        start[0], delimiter = "\n", declared[1]
+    """Yield the rows that hold anything, each cell trimmed. Raise at a quote that is left open."""
+    text = read_text(path)
+    lines = _lines(path, text)
+    first_lines = list(itertools.islice(lines, _SAMPLE_ROWS))
+    declaration = re.fullmatch(r'sep=([^"\n])\n', first_lines[0]) if first_lines else None
+    if declaration:
+        first_lines[0] = "\n"
+        delimiter = declaration[1]
     else:
-        candidates = [each for each in _DELIMITERS if any(each in line for line in start)] or [","]
-        delimiter = max(candidates, key=partial(_evenness, start)) if candidates[1:] else candidates[0]
-    reader, line = csv.reader(itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True), 1
+        delimiter = _likeliest_delimiter(first_lines)
+    # With one more line at the end, a quote that is never closed always gives a row of several lines.
+    reader = csv.reader(itertools.chain(first_lines, lines, ["\n"]), delimiter=delimiter, skipinitialspace=True)
+    unchecked_lines = _lines(path, text)
+    checked_count = 0
+    line = 1
     try:
         for cells in reader:
+            if reader.line_num > line:
+                row_lines = itertools.islice(unchecked_lines, line - 1 - checked_count, reader.line_num - checked_count)
+                _refuse_open_quote(path, Row(line, cells), list(row_lines), delimiter)
+                checked_count = reader.line_num
             if any(cells := [cell.strip() for cell in cells]):
                 yield Row(line, cells)
             line = reader.line_num + 1
@@ -87,18 +100,52 @@ def stream_rows(path: Path) -> Iterator[Row]:
         raise DataError(f"{path}, line {line}: {error}. Is a quote left open?") from None
 
 
+def refuse_long_rows(path: Path, rows: Sequence[Row], width: int, *, has_gaps: bool = False) -> None:
+    """Raise at a row with more cells than the header, since a delimiter within a cell has shifted those after it.
+
+    Empty cells at the end are allowed if most rows have them, or if no row leaves its last column empty.
+
+    Args:
+        path: The table, to name in the error.
+        rows: The rows below its header.
+        width: The number of cells in the header.
+        has_gaps: Whether any cell may be empty, as among coordinates.
+    """
+    if all(len(row.cells) <= width for row in rows):
+        return
+    usual_width = max(width, statistics.median_low(len(row.cells) for row in rows))
+    has_gaps = has_gaps or not all(row.cell(width - 1) for row in rows)
+    for row in rows:
+        if any(row.cells[width:]) or (has_gaps and len(row.cells) > usual_width):
+            raise DataError(
+                f"{path}, line {row.line}: it has {len(row.cells)} cells, and the header {width}. Put a number or a "
+                "text that holds the delimiter in quotes, or give the last column a heading."
+            )
+
+
+def refuse_cut_table(path: Path, rows: Sequence[Row], width: int) -> None:
+    """Raise if the last row lacks some of `width` cells, and no other is short.
+
+    Some programs leave out the empty cells at the end of every row, but one short row means that the file was cut.
+    """
+    other_widths = {len(row.cells) for row in rows[:-1] if len(row.cells) > 1}
+    if rows and len(rows[-1].cells) < width and len(other_widths) == 1:
+        raise DataError(f"{path}, line {rows[-1].line}: the row is cut short. Complete it, or delete it.")
+
+
 def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """The place in a header of each column that it has. `headings` gives each one's names, the likeliest first."""
+    """Return the index of each column that a header has. `headings` gives each one's names, the likeliest first."""
     keys = [column_key(cell) for cell in cells]
-    return {
-        column: next(keys.index(name) for name in names if name in keys)
-        for column, names in headings.items()
-        if any(name in keys for name in names)
-    }
+    columns = {}
+    for column, names in headings.items():
+        present = [name for name in names if name in keys]
+        if present:
+            columns[column] = keys.index(present[0])
+    return columns
 
 
 def column_key(name: str) -> str:
-    """A heading without its case, spaces and punctuation."""
+    """Return a heading without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
@@ -124,25 +171,26 @@ def _read_bytes(path: Path) -> bytes:
     return b"".join(blocks)
 
 
-def _decoded(path: Path) -> str:
+def _decode(path: Path) -> str:
+    """Return a file's text as Unicode, or else in the chosen encoding. Raise if it fits neither."""
     from bs4.dammit import UnicodeDammit  # slow to import, and most commands read no text
 
     if not (content := _read_bytes(path)):
         return ""
-    given = _GIVEN_ENCODING.get()
-    encoding = given or _USUAL_ENCODING
+    chosen_encoding = _CHOSEN_ENCODING.get()
+    encoding = chosen_encoding or _DEFAULT_ENCODING
     decoded = UnicodeDammit(content, user_encodings=["utf-8", encoding])
     text = decoded.unicode_markup or ""
     is_guess = decoded.original_encoding not in ("utf-8", encoding, decoded.detector.sniffed_encoding)
     if is_guess or (text and decoded.contains_replacement_characters):
         raise DataError(
             f"{path} is not text in {' or '.join(dict.fromkeys(('utf-8', encoding)))}. "
-            f"Save it as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLES}."
+            f"Save it as UTF-8, or pass encoding= with its encoding, such as {_EXAMPLE_ENCODINGS}."
         )
     if "\0" in text:
         raise _not_text(path)
-    if decoded.original_encoding == _USUAL_ENCODING and not given:
-        _name_the_encoding(path, text)
+    if decoded.original_encoding == _DEFAULT_ENCODING and not chosen_encoding:
+        _warn_of_encoding(path, text)
     return text
 
 
@@ -150,7 +198,7 @@ def _not_text(path: Path) -> DataError:
     return DataError(f"{path} is not a text file, or is damaged UTF-16. From a spreadsheet, save it as CSV in UTF-8.")
 
 
-def _name_the_encoding(path: Path, text: str) -> None:
+def _warn_of_encoding(path: Path, text: str) -> None:
     warned_of = _WARNED_OF.get(set())
     if path not in warned_of:
         warned_of.add(path)
@@ -158,12 +206,47 @@ def _name_the_encoding(path: Path, text: str) -> None:
         examples = list(dict.fromkeys(word[:40] for word in words if not word.isascii()))[:5]
         warn(
             f"{path} is not UTF-8, so it is read as Windows-1252, which gives {', '.join(map(repr, examples))}. "
-            f"If that is garbled, pass encoding= with its encoding, such as {_EXAMPLES}. "
+            f"If that is garbled, pass encoding= with its encoding, such as {_EXAMPLE_ENCODINGS}. "
             "If it was joined from files in several encodings, save each of them as UTF-8 first."
         )
 
 
+def _refuse_open_quote(path: Path, row: Row, lines: Sequence[str], delimiter: str) -> None:
+    """Raise unless a row of several lines has a properly quoted cell with line breaks in it."""
+    if not _has_paired_quotes(lines, delimiter) or _holds_other_rows(row, lines, delimiter):
+        raise DataError(
+            f'{path}, line {row.line}: a quote (") opens a cell and is not closed on that line, so the rows below it '
+            "would be lost. Close the quote or delete it."
+        )
+
+
+def _has_paired_quotes(lines: Sequence[str], delimiter: str) -> bool:
+    unpadded = [re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) for line in lines]
+    try:
+        list(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _holds_other_rows(row: Row, lines: Sequence[str], delimiter: str) -> bool:
+    """Return whether the lines within a cell look like rows, as when two stray quotes or ditto marks pair up."""
+    later_lines = [line for line in lines[1:] if line.strip()]
+    full_count = sum(line.count(delimiter) == len(row.cells) - 1 for line in later_lines)
+    is_ditto = any(cell[0] in (delimiter, "\n") for cell in row.cells if "\n" in cell)
+    if is_ditto:
+        return full_count > len(later_lines) / 2
+    return len(row.cells) > 1 and full_count > max(1, len(later_lines) / 2)
+
+
+def _likeliest_delimiter(lines: Sequence[str]) -> str:
+    """Return the delimiter that gives the most even table."""
+    candidates = [delimiter for delimiter in _DELIMITERS if any(delimiter in line for line in lines)] or [","]
+    return max(candidates, key=partial(_evenness, lines)) if len(candidates) > 1 else candidates[0]
+
+
 def _evenness(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
+    """Return how many rows have the commonest width under this delimiter, and that width."""
     try:
         rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
