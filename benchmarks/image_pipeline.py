@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from treadle._data.fetch import _enter
+from treadle._data.fetch import seed_sample
 from treadle._recipes.classify.dataset import Images
 from treadle._recipes.classify.listing import Labelled
 from treadle._recipes.classify.settings import ClassifySettings
@@ -44,7 +44,7 @@ def usual_augmentation():
 
 
 def seeded(images, index):
-    _enter((0, next(PLACES)))  # as the trainer does for each sample
+    seed_sample((0, next(PLACES)))  # as the trainer does for each sample
     return images[index]
 
 

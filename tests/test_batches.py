@@ -200,7 +200,7 @@ def test_a_ready_made_batch_is_counted_and_cut_by_its_samples(name):
     for count in (1, 2, 3, 4):
         batch = READY_MADE[name](count)
         assert _nest.num_samples(batch) == count
-        parts = BatchSharding(micro_batch=1).sliced(batch)
+        parts = BatchSharding(micro_batch_size=1).slice_shard(batch)
         assert [part.samples for part in parts] == [1] * count
         if name != "marked":
             assert repr(parts[0].data) == repr(READY_MADE[name](1))
@@ -221,7 +221,7 @@ def test_a_ready_made_batch_that_can_be_read_in_two_ways_is_refused():
     packed = pack_sequence([torch.ones(2), torch.ones(1)])
     for batch in (graphs, (torch.zeros(2), [torch.zeros(2, 4)] * 2), (packed, torch.zeros(2))):
         with pytest.raises(DataError, match="Cannot cut"):
-            BatchSharding(micro_batch=1).sliced(batch)
+            BatchSharding(micro_batch_size=1).slice_shard(batch)
 
 
 class Sequences(IterableDataset):

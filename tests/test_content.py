@@ -336,7 +336,7 @@ def test_only_the_held_arrays_count_if_loading_hangs_or_crashes(fail, monkeypatc
         dataset.labels = labels
         return dataset
 
-    monkeypatch.setattr("treadle._data.fingerprints.content._MOST_SECONDS", 0.3)
+    monkeypatch.setattr("treadle._data.fingerprints.content._MAX_SECONDS", 0.3)
     first = content(broken(rows()[1]))
     assert list(first) == ["held/labels"]
     assert not same_content(first, content(broken(rows(1)[1])))

@@ -387,11 +387,11 @@ def test_a_look_at_much_data_hashes_little_and_walks_nothing(monkeypatch):
 
     hashed = []
     walks = []
-    real_walk = snapshot.walk
+    real_walk = snapshot.walk_slots
     data = ConcatDataset([Numbers() for _ in range(300)])
     data.large = [[[0]] + [list(range(300))] * 200_000, set(range(100_000)), *[np.zeros(2**22)] * 8]
     monkeypatch.setattr(signatures, "zlib", Namespace(crc32=crc32))
-    monkeypatch.setattr(snapshot, "walk", walk)
+    monkeypatch.setattr(snapshot, "walk_slots", walk)
     feed = feed_of(DataLoader(data))
     hashed.clear()
     walks.clear()
@@ -602,7 +602,7 @@ def test_a_huge_or_endless_order_starts_and_resumes(name, monkeypatch):
 
     expected = unbroken(make, steps=6)
     assert len({tuple(batch) for batch in expected[0].values()}) == 6
-    monkeypatch.setattr(samplers, "_STRETCH_SAMPLES", 8)
+    monkeypatch.setattr(samplers, "_CHUNK_SAMPLES", 8)
     assert broken_and_resumed(make, 3, steps=6) == broken_and_resumed(make, 4, steps=6) == expected
 
 
@@ -612,7 +612,7 @@ def test_an_endless_sampler_that_is_changed_resumes(crash, monkeypatch):
         sampler = Endless()
         return DataLoader(Offsets(), 4, sampler=sampler), lambda step: setattr(sampler, "base", 1000 * step)
 
-    monkeypatch.setattr(samplers, "_STRETCH_SAMPLES", 8)
+    monkeypatch.setattr(samplers, "_CHUNK_SAMPLES", 8)
     expected = unbroken(make, steps=12)
     assert min(expected[0][12]) >= 8000
     assert broken_and_resumed(make, crash, steps=12) == expected
@@ -627,7 +627,7 @@ def test_a_long_epoch_that_cannot_be_drawn_again_is_refused(monkeypatch):
         Path("told").write_text("0")
         return DataLoader(Offsets(), 4, sampler=Listening()), lambda step: Path("told").write_text(str(step))
 
-    monkeypatch.setattr(samplers, "_STRETCH_SAMPLES", 8)
+    monkeypatch.setattr(samplers, "_CHUNK_SAMPLES", 8)
     with pytest.raises(SettingError, match="depends on something that is not saved"):
         broken_and_resumed(make, 6, steps=9)
 
@@ -640,7 +640,7 @@ def test_a_long_epoch_is_what_the_sampler_gives_in_one_go_and_its_whole_digest_i
     _seeding.reseed((0, "order", 0))
     indices = list(Long())
     expected = [indices[start : start + 4] for start in range(0, 40, 4)]
-    monkeypatch.setattr(samplers, "_STRETCH_SAMPLES", 8)
+    monkeypatch.setattr(samplers, "_CHUNK_SAMPLES", 8)
     loader = DataLoader(range(300), 4, sampler=Long())
     assert Job().fit(loader, epochs=1) == expected
     assert feed_of(loader).has_order(f"first epoch {_codec.digest(repr(expected))}")
@@ -649,8 +649,8 @@ def test_a_long_epoch_is_what_the_sampler_gives_in_one_go_and_its_whole_digest_i
 
 @pytest.mark.parametrize("size", [2, 1000, 1025])
 def test_a_shuffle_that_is_not_listed_gives_each_sample_once(size, monkeypatch):
-    monkeypatch.setattr(shuffle, "LARGEST_LISTED", 1)
-    first, second = ([i for batch in shuffle.PlainBatches(size, (0, n), 64, False) for i in batch] for n in (0, 1))
+    monkeypatch.setattr(shuffle, "MAX_SHUFFLE_IN_MEMORY", 1)
+    first, second = ([i for batch in shuffle.ComputedBatches(size, (0, n), 64, False) for i in batch] for n in (0, 1))
     assert sorted(first) == sorted(second) == list(range(size))
     assert size == 2 or abs(np.corrcoef([first, second, range(size)])[np.triu_indices(3, 1)]).max() < 0.15
 

@@ -52,7 +52,7 @@ def _hang(how=_hang_in_python):
 def _impatiently(job, *args, stall_seconds=0.5, sampling_seconds=0.3, **kwargs):
     os.environ["TREADLE_STALL_SECONDS"] = str(stall_seconds)
     signals._SHORT_GRACE_SECONDS = 0.3
-    content._MOST_SECONDS = sampling_seconds
+    content._MAX_SECONDS = sampling_seconds
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     job(*args, **kwargs)
 

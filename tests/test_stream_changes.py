@@ -53,12 +53,12 @@ def test_a_change_at_every_step_takes_no_look_at_all_the_rows(monkeypatch):
     def looks(batch_size):
         calls = []
         stream = Scaled()
-        monkeypatch.setattr(DataChangeTracker, "look", lambda tracker: calls.append(look(tracker)))
+        monkeypatch.setattr(DataChangeTracker, "scan", lambda tracker: calls.append(scan(tracker)))
         for values in tiny.trainer(run_dir=None).fit_steps(DataLoader(stream, batch_size), epochs=1):
             stream.scale = 1.0 + values["step"]
         return len(calls)
 
-    look = DataChangeTracker.look
+    scan = DataChangeTracker.scan
     assert looks(1) == looks(4)
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from treadle import _codec, _seeding
-from treadle._data.streams import source
+from treadle._data.streams import reader
 from treadle._data.streams.stream import StreamFeed
 from treadle._distributed.world import World
 from treadle.errors import SettingError, TreadleWarning
@@ -162,7 +162,7 @@ def test_a_long_stream_in_workers_is_read_again_from_a_milestone_only(monkeypatc
                 (tmp_path / f"read-{row}").touch()
                 yield row
 
-    monkeypatch.setattr(source, "_MIN_READS_BETWEEN_MILESTONES", 4)
+    monkeypatch.setattr(reader, "_MIN_READS_BETWEEN_MILESTONES", 4)
     pause_at(18, StatefulDataLoader(Logged(), 1, num_workers=1), epochs=1)
     for row in range(12):
         (tmp_path / f"read-{row}").unlink()
@@ -440,7 +440,7 @@ def test_ranks_that_have_run_out_add_nothing_to_the_update():
 
 def _fit_endless_part():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("treadle._data.streams.stream._SPARE_BATCHES", 5)
+        patch.setattr("treadle._data.streams.sharding._SPARE_BATCHES", 5)
         _fit_own_part((2, None))
 
 

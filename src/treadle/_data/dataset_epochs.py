@@ -1,4 +1,4 @@
-"""Calling a data set's `set_epoch` once for each epoch, as a plain loop would.
+"""Calling a dataset's `set_epoch` once for each epoch, as a plain loop would.
 
 Each call may build on the last, as a shuffle in place does, so a resume makes them all again. What they change
 therefore needs no saving, until the run changes the data in some other way on which they might depend.
@@ -9,78 +9,88 @@ from contextlib import suppress
 from typing import Any
 
 from treadle import _seeding
-from treadle._data.changes.reach import Path
-from treadle._data.changes.tracker import DataChangeTracker
-from treadle._data.fetch import Fetcher, epoch_takers
+from treadle._data.changes.slots import SlotPath
+from treadle._data.changes.tracker import DataChanges, DataChangeTracker
+from treadle._data.fetch import BatchFetcher, datasets_with_set_epoch
 
 
 class DatasetEpochs:
-    """The calls go through a `Fetcher`, which seeds them as it does in a worker."""
+    """Knows which epoch each dataset was given. The calls go through a `BatchFetcher`, to be seeded as in a worker."""
 
-    def __init__(self, changes: DataChangeTracker) -> None:
+    def __init__(self, tracker: DataChangeTracker) -> None:
         self.epoch = 0
-        """The one that the data set is at."""
-        self._changes = changes
-        self._told: dict[int, tuple[Any, int]] = {}
-        """By its id, each data set and the last epoch that it was given."""
-        self._repeatable = 0
+        """The epoch that the dataset is at."""
+        self._tracker = tracker
+        self._last_calls: dict[int, tuple[Any, int]] = {}
+        """By its id, each dataset and the last epoch that it was given."""
+        self._repeatable_epochs = 0
         """How many epochs began before the run had changed anything."""
 
     @property
-    def are_taken(self) -> bool:
-        return bool(self._told)
+    def uses_set_epoch(self) -> bool:
+        """Whether any dataset has been given an epoch."""
+        return bool(self._last_calls)
 
-    def start(self, fetcher: Fetcher) -> None:
-        """For each new DataLoader. A data set that is new too goes through the epochs so far, as at a resume."""
+    def start(self, fetcher: BatchFetcher) -> None:
+        """Begin with a new loader. A dataset that is new too goes through the epochs so far, as at a resume."""
         self._go_through(range(self.epoch + 1), fetcher)
 
-    def advance(self, epoch: int, fetcher: Fetcher) -> None:
-        """With the present epoch, this tells only a data set that was put in since."""
+    def advance(self, epoch: int, fetcher: BatchFetcher) -> None:
+        """Go on to `epoch`. If that is the present one, only a dataset that was put in since gets a call."""
         self._go_through(range(min(self.epoch + 1, epoch), epoch + 1), fetcher)
 
-    def undo(self, keep: list[Path]) -> None:
-        if self._told:
-            self._changes.go_back_to_start(keep)
-        self.epoch = self._repeatable = 0
-        self._told = {}
+    def undo(self, keep: list[SlotPath]) -> None:
+        """Put the data back as it was before the first call, except for the paths in `keep`."""
+        if self._last_calls:
+            self._tracker.revert_to_start(keep)
+        self.epoch = 0
+        self._repeatable_epochs = 0
+        self._last_calls = {}
 
     def state_dict(self) -> dict[str, int]:
-        is_as_at_start = (self.epoch, self._repeatable) == (0, 1)
-        return {"epoch": self.epoch, "repeatable": self._repeatable} if self._told and not is_as_at_start else {}
+        is_at_start = self.epoch == 0 and self._repeatable_epochs == 1
+        if is_at_start or not self._last_calls:
+            return {}
+        return {"epoch": self.epoch, "repeatable": self._repeatable_epochs}
 
     def load_state_dict(
-        self, state: Mapping[str, int], changes: Mapping[str, Any], keep: list[Path], fetcher: Fetcher
+        self, state: Mapping[str, int], changes: DataChanges, keep: list[SlotPath], fetcher: BatchFetcher
     ) -> None:
-        """`changes` are those of the checkpoint, which the caller must restore afterwards."""
-        last = state.get("epoch", 0)
-        if last < self.epoch:  # an earlier `fit` went past the checkpoint
+        """Repeat the calls up to the saved epoch. The caller must restore the checkpoint's `changes` afterwards."""
+        saved_epoch = state.get("epoch", 0)
+        if saved_epoch < self.epoch:  # an earlier `fit` went past the checkpoint
             self.undo(keep)
             self.advance(0, fetcher)
-        self._repeatable = state.get("repeatable", self._repeatable)
-        for epoch in range(self.epoch + 1, last + 1):
-            if epoch < self._repeatable:
-                self._call(epoch, fetcher, is_repeatable=True)
+        self._repeatable_epochs = state.get("repeatable", self._repeatable_epochs)
+        for epoch in range(self.epoch + 1, saved_epoch + 1):
+            if epoch < self._repeatable_epochs:
+                self._set_epoch(epoch, fetcher, is_repeatable=True)
                 continue
-            if epoch == last:  # what it makes of them may be such that a checkpoint cannot hold it
-                self._changes.put_values(changes, keep)
+            if epoch == saved_epoch:  # what the call makes of these values may be such that a checkpoint cannot hold it
+                self._tracker.restore_values(changes, keep)
             with suppress(Exception):  # it may need what training had told it, and its result is restored anyway
-                self._call(epoch, fetcher, is_repeatable=False)
-        self.epoch = last
+                self._set_epoch(epoch, fetcher, is_repeatable=False)
+        self.epoch = saved_epoch
 
-    def _go_through(self, epochs: range, fetcher: Fetcher) -> None:
-        """The tracker must have looked since the last change from outside."""
-        for epoch in epochs if self._waiting_for(epochs[-1]) else ():
-            if epoch == self._repeatable and not self._changes.loading_is_affected():
-                self._repeatable += 1
-            self._call(epoch, fetcher, is_repeatable=epoch < self._repeatable)
+    def _go_through(self, epochs: range, fetcher: BatchFetcher) -> None:
+        """Set each of the epochs in turn. The tracker must have scanned since the last change from outside."""
+        if self._datasets_behind(epochs[-1]):
+            for epoch in epochs:
+                if epoch == self._repeatable_epochs and not self._tracker.loading_is_affected():
+                    self._repeatable_epochs += 1
+                self._set_epoch(epoch, fetcher, is_repeatable=epoch < self._repeatable_epochs)
         self.epoch = epochs[-1]
 
-    def _call(self, epoch: int, fetcher: Fetcher, *, is_repeatable: bool) -> None:
-        if datasets := self._waiting_for(epoch):
-            self._told |= {id(dataset): (dataset, epoch) for dataset in datasets}
-            with self._changes.setting_epoch(is_repeatable=is_repeatable), _seeding.preserved():
+    def _set_epoch(self, epoch: int, fetcher: BatchFetcher, *, is_repeatable: bool) -> None:
+        if datasets := self._datasets_behind(epoch):
+            self._last_calls |= {id(dataset): (dataset, epoch) for dataset in datasets}
+            with self._tracker.setting_epoch(is_repeatable=is_repeatable), _seeding.preserved():
                 fetcher.set_epoch(datasets, epoch)
 
-    def _waiting_for(self, epoch: int) -> list[Any]:
-        takers = epoch_takers(self._changes.loading_slots())
-        return [dataset for dataset in takers if id(dataset) not in self._told or self._told[id(dataset)][1] < epoch]
+    def _datasets_behind(self, epoch: int) -> list[Any]:
+        """Return the datasets that have a `set_epoch`, and have not reached `epoch`."""
+        return [
+            dataset
+            for dataset in datasets_with_set_epoch(self._tracker.loading_slots())
+            if id(dataset) not in self._last_calls or self._last_calls[id(dataset)][1] < epoch
+        ]

@@ -1,4 +1,4 @@
-"""A short text for a value that changes when the value does, at a bounded cost.
+"""Signatures: a short text for a value that changes when the value does, at a bounded cost. Checkpoints store them.
 
 Costs are counted in bytes of an array that take as long to hash.
 """
@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle._data.changes.reach import GENERATORS, MAX_ITEMS, SCALARS
+from treadle._data.changes.slots import GENERATOR_TYPES, MAX_WALKED_ITEMS, SCALAR_TYPES
 
-CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+CONTAINER_TYPES = (list, tuple, dict, set, frozenset, deque)
 MAX_TENSOR_BYTES = 2**22
 """A tensor also counts its own changes, so little is lost by sampling it."""
 MAX_SAMPLED_ITEMS = 2**10
@@ -38,28 +38,35 @@ _MAX_DEPTH = 2
 _NAMED_BY_REPR = (enum.Enum, np.generic, PurePath, range, slice, datetime.date, torch.dtype, torch.device)
 
 
+Signature = tuple[str, bool]
+"""The text, and whether it comes from only a sample of the value."""
+
+
 class Budget(NamedTuple):
-    most_cost: int
+    """How much work the signature of one value may take."""
+
+    max_cost: int
     """A value that costs more is known by an even sample."""
-    sampled_items: int
+    num_sampled_items: int
 
 
-_LEAST_BUDGET = Budget(_OBJECT_COST, 16)
+_MIN_BUDGET = Budget(_OBJECT_COST, 16)
 
 
 def budget_for(values: Iterable[Any]) -> Budget:
-    """One that reads the cheapest of the values whole, as many as the total allows."""
-    costs = sorted(cost for cost in map(_cost, values) if cost > _LEAST_BUDGET.most_cost)
-    too_dear = [cost for cost, total in zip(costs, itertools.accumulate(costs), strict=True) if total > _TOTAL_COST]
-    most_cost = min([_TOTAL_COST, *(cost - 1 for cost in too_dear)])
-    share = _TOTAL_SAMPLED_ITEMS // max(1, sum(cost > most_cost for cost in costs))
-    return Budget(most_cost, min(max(share, _LEAST_BUDGET.sampled_items), MAX_SAMPLED_ITEMS))
+    """Return a budget that reads the cheapest of the values whole, as many as the total allows."""
+    costs = sorted(cost for cost in map(_cost, values) if cost > _MIN_BUDGET.max_cost)
+    over_budget = [cost for cost, total in zip(costs, itertools.accumulate(costs), strict=True) if total > _TOTAL_COST]
+    max_cost = min([_TOTAL_COST, *(cost - 1 for cost in over_budget)])
+    items_per_value = _TOTAL_SAMPLED_ITEMS // max(1, sum(cost > max_cost for cost in costs))
+    return Budget(max_cost, min(max(items_per_value, _MIN_BUDGET.num_sampled_items), MAX_SAMPLED_ITEMS))
 
 
-def outline(value: Any) -> str:
+def outline_signature(value: Any) -> str:
+    """Return the signature of a value whose parts have slots of their own: its type and its keys, or its code."""
     if isinstance(value, FunctionType):
         code = value.__code__
-        constants = [constant for constant in code.co_consts if type(constant) in SCALARS]
+        constants = [constant for constant in code.co_consts if type(constant) in SCALAR_TYPES]
         return f"{value.__qualname__} {zlib.crc32(code.co_code + ascii((constants, code.co_names)).encode())}"
     name = type(value).__qualname__
     if isinstance(value, dict):
@@ -67,37 +74,38 @@ def outline(value: Any) -> str:
     return f"{name} of {len(value)}" if isinstance(value, tuple) or type(value) is list else name
 
 
-def describe(value: Any, budget: Budget, depth: int = 0) -> tuple[str, bool] | None:
-    """A value's signature, and whether it comes from a sample. `None` for an object that cannot be looked into."""
-    kind = type(value)
-    if kind in (str, bytes) and len(value) > 200:
-        return f"{kind.__name__} {_hash(value[:: 1 + len(value) // budget.most_cost])} of {len(value)}", False
-    if kind in SCALARS or isinstance(value, _NAMED_BY_REPR):
+def signature_of(value: Any, budget: Budget, depth: int = 0) -> Signature | None:
+    """Return a value's signature, or None for an object that cannot be looked into."""
+    cls = type(value)
+    if cls in (str, bytes) and len(value) > 200:
+        return f"{cls.__name__} {_hash(value[:: 1 + len(value) // budget.max_cost])} of {len(value)}", False
+    if cls in SCALAR_TYPES or isinstance(value, _NAMED_BY_REPR):
         return repr(value), False
     if isinstance(value, (Tensor, np.ndarray)):
-        return _describe_array(value, budget)
-    if isinstance(value, CONTAINERS):
-        return _describe_items(value, budget, depth)
+        return _array_signature(value, budget)
+    if isinstance(value, CONTAINER_TYPES):
+        return _container_signature(value, budget, depth)
     if isinstance(value, (type, BuiltinFunctionType)):
         return value.__qualname__, False
-    is_resource = kind is not GeneratorType and (hasattr(kind, "close") or hasattr(kind, "__exit__"))
-    if is_resource or isinstance(value, GENERATORS):
+    is_resource = cls is not GeneratorType and (hasattr(cls, "close") or hasattr(cls, "__exit__"))
+    if is_resource or isinstance(value, GENERATOR_TYPES):
         return "None", False  # files and connections are opened again, and random generators are seeded
     if _is_table(value):
-        stride = 1 + len(value) // budget.sampled_items if _cost(value) > budget.most_cost else 1
+        stride = 1 + len(value) // budget.num_sampled_items if _cost(value) > budget.max_cost else 1
         with suppress(TypeError):  # cells that cannot be hashed
             hashes = sys.modules["pandas"].util.hash_pandas_object(value.iloc[::stride]).to_numpy()
             return f"table {value.shape} {zlib.crc32(hashes.tobytes())}", stride > 1
     return None
 
 
-def _describe_array(array: Any, budget: Budget) -> tuple[str, bool]:
-    name = f"{array.dtype} {tuple(array.shape) if not getattr(array, 'is_nested', False) else ''}"
-    count = _NUMBERS_PER_ITEM * budget.sampled_items
+def _array_signature(array: Any, budget: Budget) -> Signature:
+    shape = "" if getattr(array, "is_nested", False) else tuple(array.shape)
+    name = f"{array.dtype} {shape}"
+    count = _NUMBERS_PER_ITEM * budget.num_sampled_items
     if isinstance(array, Tensor):
         if not _is_dense(array):
             return name, True
-        is_sampled = array.nbytes > min(budget.most_cost, MAX_TENSOR_BYTES)
+        is_sampled = array.nbytes > min(budget.max_cost, MAX_TENSOR_BYTES)
         array = array.detach()
         if is_sampled:
             array = array.take(torch.arange(0, array.numel(), array.numel() // count | 1))
@@ -105,50 +113,59 @@ def _describe_array(array: Any, budget: Budget) -> tuple[str, bool]:
     elif isinstance(array, np.memmap):  # its file keeps what is written to it
         return f"{name} {array.filename and PurePath(array.filename).name}", False
     elif array.dtype.hasobject:
-        return _describe_items(array.reshape(-1), budget, 1)
+        return _container_signature(array.reshape(-1), budget, 1)
     else:
-        is_sampled = array.nbytes > budget.most_cost
+        is_sampled = array.nbytes > budget.max_cost
         sample = array.flat[np.arange(0, array.size, array.size // count | 1)] if is_sampled else array
         numbers = np.ascontiguousarray(sample).reshape(-1).view(np.uint8)
     return f"{name} {zlib.crc32(numbers.data)}", is_sampled
 
 
-def _describe_items(container: Any, budget: Budget, depth: int) -> tuple[str, bool]:
+def _container_signature(container: Any, budget: Budget, depth: int) -> Signature:
     name = f"{type(container).__name__} of {len(container)}"
-    is_too_dear = _cost(container) > budget.most_cost
-    if isinstance(container, (set, frozenset)):  # no sample of it would be the same in every process
-        return f"{name} {is_too_dear or sum(zlib.crc32(ascii(item).encode()) for item in container)}", is_too_dear
+    is_over_budget = _cost(container) > budget.max_cost
+    if isinstance(container, (set, frozenset)):
+        if is_over_budget:  # no sample of it would be the same in every process
+            return f"{name} True", True
+        return f"{name} {sum(zlib.crc32(ascii(item).encode()) for item in container)}", False
     if depth > _MAX_DEPTH:
         return name, True
-    if all(map(_is_plain, _some_items(container, 1))):
-        items = _some_items(container, budget.sampled_items if is_too_dear else len(container))
+    if all(map(_is_plain, _sample_items(container, 1))):
+        items = _sample_items(container, budget.num_sampled_items if is_over_budget else len(container))
         with suppress(ValueError):  # a later item is not plain
             return f"{name} {_hash(items)}", len(items) < len(container)
-    most = _LEAST_BUDGET.sampled_items if depth else budget.sampled_items if is_too_dear else MAX_SAMPLED_ITEMS
-    inner = _LEAST_BUDGET if is_too_dear else budget
-    described = []
-    for item in _some_items(container, most):
+    if depth:
+        max_items = _MIN_BUDGET.num_sampled_items
+    elif is_over_budget:
+        max_items = budget.num_sampled_items
+    else:
+        max_items = MAX_SAMPLED_ITEMS
+    item_budget = _MIN_BUDGET if is_over_budget else budget
+    signatures = []
+    for item in _sample_items(container, max_items):
         fields = {key: value for key, value in getattr(item, "__dict__", {}).items() if not key.startswith("_")}
-        described.append(describe(item, inner, depth + 1) or _describe_items(fields, _LEAST_BUDGET, depth + 1))
-    is_sampled = len(described) < len(container) or any(is_sampled for _, is_sampled in described)
-    return f"{name} {_hash(described)}", is_sampled
+        signatures.append(
+            signature_of(item, item_budget, depth + 1) or _container_signature(fields, _MIN_BUDGET, depth + 1)
+        )
+    is_sampled = len(signatures) < len(container) or any(is_sampled for _, is_sampled in signatures)
+    return f"{name} {_hash(signatures)}", is_sampled
 
 
-def _some_items(container: Any, most: int) -> list[Any]:
-    """Spread over a sequence. Of a dict or a deque they are the first and the last, as the rest is slow to reach."""
+def _sample_items(container: Any, max_items: int) -> list[Any]:
+    """Return items spread over a sequence, or the two ends of a dict or a deque, whose middle is slow to reach."""
     if isinstance(container, (list, tuple, np.ndarray)):
-        return list(container[:: 1 if len(container) <= most else 1 + len(container) // most])
+        return list(container[:: 1 if len(container) <= max_items else 1 + len(container) // max_items])
     items = container.items() if isinstance(container, dict) else container
-    if len(container) <= most:
+    if len(container) <= max_items:
         return list(items)
-    return [*itertools.islice(items, most - most // 2), *itertools.islice(reversed(items), most // 2)]
+    return [*itertools.islice(items, max_items - max_items // 2), *itertools.islice(reversed(items), max_items // 2)]
 
 
 def _cost(value: Any, depth: int = 0) -> int:
-    """Of reading the whole of it. A container is judged by a few of its items."""
-    kind = type(value)
-    if kind in SCALARS:
-        return _NUMBER_COST + (len(value) if kind in (str, bytes) else 0)
+    """Return the cost of reading a whole value. That of a container is estimated from a few of its items."""
+    cls = type(value)
+    if cls in SCALAR_TYPES:
+        return _NUMBER_COST + (len(value) if cls in (str, bytes) else 0)
     if isinstance(value, Tensor):
         return max(_OBJECT_COST, value.nbytes if _is_dense(value) else 0)
     if isinstance(value, np.ndarray):
@@ -157,14 +174,14 @@ def _cost(value: Any, depth: int = 0) -> int:
         return max(_OBJECT_COST, 0 if isinstance(value, np.memmap) else value.nbytes)
     if isinstance(value, (set, frozenset)):
         return len(value) * _MEMBER_COST
-    if isinstance(value, CONTAINERS) and depth <= _MAX_DEPTH:
-        if len(value) <= MAX_ITEMS and kind in (list, tuple) and {int, float}.issuperset(map(type, value)):
+    if isinstance(value, CONTAINER_TYPES) and depth <= _MAX_DEPTH:
+        if len(value) <= MAX_WALKED_ITEMS and cls in (list, tuple) and {int, float}.issuperset(map(type, value)):
             return (4 + len(value)) * _NUMBER_COST
-        costs = [_cost(item, depth + 1) for item in _some_items(value, 4 if depth else 16)]
+        costs = [_cost(item, depth + 1) for item in _sample_items(value, 4 if depth else 16)]
         return 4 * _NUMBER_COST + len(value) * sum(costs) // max(1, len(costs))
     if _is_table(value):
-        kinds = [dtype.kind for dtype in (value.dtypes if value.ndim == 2 else [value.dtype])]
-        return len(value) * sum(_NUMBER_COST if each in "biufmM" else _MEMBER_COST for each in kinds)
+        dtypes = value.dtypes if value.ndim == 2 else [value.dtype]
+        return len(value) * sum(_NUMBER_COST if dtype.kind in "biufmM" else _MEMBER_COST for dtype in dtypes)
     return _OBJECT_COST
 
 
@@ -178,10 +195,10 @@ def _is_table(value: Any) -> bool:
 
 
 def _is_plain(item: Any, depth: int = 0) -> bool:
-    """Whether it is a number, a text or a small record of them."""
+    """Return whether an item is a number, a text or a small record of them."""
     if type(item) in (tuple, list, dict) and len(item) <= 8 and depth < 2:
         return all(_is_plain(field, depth + 1) for field in (item.values() if type(item) is dict else item))
-    return type(item) in SCALARS and not (isinstance(item, (str, bytes)) and len(item) > 500)
+    return type(item) in SCALAR_TYPES and not (isinstance(item, (str, bytes)) and len(item) > 500)
 
 
 def _hash(plain: Any) -> int:

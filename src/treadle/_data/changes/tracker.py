@@ -1,7 +1,7 @@
-"""What a run does to its data sets and samplers: noticing it, saving it, and restoring it at a resume.
+"""What a run does to its datasets and samplers: noticing it, saving it, and restoring it at a resume.
 
-A data set also changes itself while it loads, with caches, counters and open files. That happens in whichever process
-loads, so it is not state, and a slot that is seen to change during loading is left alone from then on.
+A dataset also changes itself while it loads, with caches, counters and open files. That happens in whichever process
+loads, so it is not state, and a slot that is seen to change during loading is ignored from then on.
 """
 
 import copy
@@ -10,7 +10,7 @@ import multiprocessing.queues
 import queue
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict
 from weakref import WeakSet
 
 import numpy as np
@@ -19,338 +19,409 @@ from torch import Tensor
 from treadle import _codec
 from treadle._data import generators
 from treadle._data.changes import snapshot
-from treadle._data.changes.mentions import Mentions, sources_in
-from treadle._data.changes.reach import SAMPLER, Path, Slot, is_model
-from treadle._data.changes.snapshot import QuickCheck, Snapshot, WholeCheck, differences, is_within
+from treadle._data.changes.attribute_usage import AttributeUsage, definitions_in
+from treadle._data.changes.slots import SAMPLER_ROOT, Slot, SlotPath, is_model
+from treadle._data.changes.snapshot import FullCheck, QuickCheck, Snapshot, differences, is_within
 from treadle.errors import SettingError
 
 _LONG_LIST = 64
 _MAX_QUICK_SLOTS = 2000
-_USED_UP = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
+_CONSUMABLE_TYPES = (
+    Iterator,
+    queue.Queue,
+    queue.SimpleQueue,
+    multiprocessing.queues.Queue,
+    multiprocessing.queues.SimpleQueue,
+)
 _TRACKERS: "WeakSet[DataChangeTracker]" = WeakSet()
+
+SavedValue = TypedDict("SavedValue", {"value": Any, "is list": bool, "in place": bool})
+"""A changed value. "is list" marks a long list that is held as an array, and "in place" one that was not replaced."""
+
+Signatures = dict[SlotPath, str]
+"""The signatures of a value and of all that is within it."""
+
+
+class DataChanges(TypedDict, total=False):
+    """What a run has changed, as a checkpoint holds it. Each list is sorted by path, and is left out if it is empty."""
+
+    values: list[tuple[SlotPath, SavedValue]]
+    descriptions: list[tuple[SlotPath, Signatures]]
+    """The changes that cannot be saved. The user's code must make them again."""
+    removed: list[SlotPath]
 
 
 class DataChangeTracker:
-    """Compares everything within reach of `roots` with what it was when the tracker was made.
+    """Compares everything that its roots refer to with what it was when the tracker was made.
 
-    `has_workers` makes each glance also compare the contents of small arrays and lists, of which workers hold copies.
+    The owner calls `scan` or `quick_scan` before it loads samples, and `record_loading` afterwards. So the tracker can
+    tell a change from outside, which is state, from a change by loading, which is not.
+
+    Args:
+        roots: The dataset, the collate function and the sampler, by name.
+        has_workers: Whether `quick_scan` also compares the contents of small arrays and lists, since workers hold
+            copies of them.
     """
 
-    def __init__(self, roots: Mapping[str, Any], *, has_workers: bool) -> None:
+    def __init__(self, roots: Mapping[str, object], *, has_workers: bool) -> None:
         self.revision = 0
-        """Goes up whenever the data set or the collate function is seen to have been changed."""
+        """Goes up whenever the dataset or the collate function is seen to have been changed."""
         self.loading_revision = 0
         """As `revision`, but only for what loading may read."""
         self.sampler_revision = 0
+        """As `revision`, for the sampler."""
         self._roots = dict(roots)
         self._has_workers = has_workers
-        self._changed_by_loading: set[Path] = set()
-        self._original = snapshot.take(self._roots, keep_contents=True)
-        """What a resume finds without a checkpoint's help."""
-        self._first = self._original
-        self._mentions: Mentions | None = None
-        self._adopt(self._original)
-        self._has_loaded_since_reading = False
-        self._changed_lately: set[Path] = set()
-        """What `take_recent_changes` will give."""
-        self._awaited: dict[Path, dict[Path, str]] = {}
-        """The descriptions of changes that a checkpoint could not restore."""
+        self._changed_by_loading: set[SlotPath] = set()
+        self._initial = snapshot.take(self._roots, keep_contents=True)
+        self._baseline = self._initial
+        """What a resume finds without a checkpoint's help: `_initial`, after the repeatable calls of `set_epoch`."""
+        self._attribute_usage: AttributeUsage | None = None
+        self._set_current(self._baseline)
+        self._has_loaded_since_scan = False
+        self._recent_changes: set[SlotPath] = set()
+        self._unrestored: dict[SlotPath, Signatures] = {}
+        """The changes that a checkpoint could not restore, and that have not been seen to be made again."""
         _TRACKERS.add(self)
 
-    def follow(self, roots: Mapping[str, Any], *, has_workers: bool) -> None:
-        """Go on with the roots of another DataLoader. One that is a new object starts afresh."""
+    def switch_roots(self, roots: Mapping[str, object], *, has_workers: bool) -> None:
+        """Go on with the roots of another loader. A root that is a new object starts afresh."""
         replaced = [(name,) for name, root in roots.items() if root is not self._roots[name]]
-        self._changed_lately.update(replaced)
+        self._recent_changes.update(replaced)
         self._has_workers = has_workers
         self._roots.update(roots)
         self._changed_by_loading = {path for path in self._changed_by_loading if path[:1] not in replaced}
         fresh = snapshot.take(self._roots, self._changed_by_loading, keep_contents=True)
 
-        def joined(old: Snapshot) -> Snapshot:
-            kept = {path: reading for path, reading in old.items() if path[:1] not in replaced}
-            return kept | {path: reading for path, reading in fresh.items() if path[:1] in replaced}
+        def with_new_roots(old: Snapshot) -> Snapshot:
+            kept = {path: record for path, record in old.items() if path[:1] not in replaced}
+            return kept | {path: record for path, record in fresh.items() if path[:1] in replaced}
 
-        self._first = joined(self._first)
-        self._original = joined(self._original)
-        self._adopt(joined(self._current))
+        self._initial = with_new_roots(self._initial)
+        self._baseline = with_new_roots(self._baseline)
+        self._set_current(with_new_roots(self._current))
 
-    def look(self) -> None:
-        """Read everything. What has changed since the last reading was changed from outside."""
+    # Noticing changes
+
+    def scan(self) -> None:
+        """Read everything. What has changed since the last snapshot was changed from outside."""
         if self._is_surely_unchanged():
-            self._has_loaded_since_reading = False
+            self._has_loaded_since_scan = False
         else:
-            self._notice(self._take())
+            self._record_changes(self._take_snapshot())
 
-    def glance(self) -> None:
-        """Notice the changes that are cheap to notice."""
-        changed = self._quick.changed_contents() if self._has_workers else None
-        if changed:
-            trusted = {path: each for path, each in self._current.items() if id(each.slot.value) not in changed}
-            self._notice(self._take(trusted=trusted), is_whole=False)
-        elif not self._quick.passes():
-            self._notice(self._take(trusted=self._current), is_whole=False)
+    def quick_scan(self) -> None:
+        """Notice the changes from outside that are cheap to notice. This runs at every step."""
+        changed_ids = self._quick_check.changed_contents() if self._has_workers else None
+        if changed_ids:
+            trusted = {
+                path: record for path, record in self._current.items() if id(record.slot.value) not in changed_ids
+            }
+            self._record_changes(self._take_snapshot(trusted=trusted), is_full_scan=False)
+        elif not self._quick_check.passes():
+            self._record_changes(self._take_snapshot(trusted=self._current), is_full_scan=False)
 
-    def note_loading(self, *, thorough: bool = False) -> None:
-        """Samples were loaded since the last glance, or with `thorough`, since the last look."""
-        self._has_loaded_since_reading = not thorough
-        if self._is_surely_unchanged() if thorough else self._quick.passes():
+    def record_loading(self, *, thorough: bool = False) -> None:
+        """Put down to loading what has changed since the last `quick_scan`, or with `thorough`, the last `scan`."""
+        self._has_loaded_since_scan = not thorough
+        is_unchanged = self._is_surely_unchanged() if thorough else self._quick_check.passes()
+        if is_unchanged:
             return
-        latest = self._take(trusted=None if thorough else self._current)
-        changed = [path for path in differences(self._current, latest, self._changed_by_loading) if path[0] != SAMPLER]
-        self._leave_to_loading([(latest.get(path) or self._current[path]).slot for path in changed])
-        self._adopt(latest)
+        latest = self._take_snapshot(trusted=None if thorough else self._current)
+        changed = [path for path in self._differences(self._current, latest) if path[0] != SAMPLER_ROOT]
+        self._mark_changed_by_loading([(latest.get(path) or self._current[path]).slot for path in changed])
+        self._set_current(latest)
+
+    def finish_loading(self) -> None:
+        """Call after the last batch of a pass. A very large value that changes later was not changed by loading."""
+        if any(record.is_sampled and record.version is None for record in self._current.values()):
+            self.scan()
+        self._has_loaded_since_scan = False
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        self.look()
+        """Put down to loading all that changes in here."""
+        self.scan()
         try:
             yield
         finally:
-            self.note_loading(thorough=True)
+            self.record_loading(thorough=True)
 
     @contextmanager
     def setting_epoch(self, *, is_repeatable: bool) -> Iterator[None]:
-        """Around `set_epoch`. Workers call it too, so it does not put them out of date.
+        """Put around `set_epoch`. Workers call it too, so its changes do not put them out of date.
 
         If it `is_repeatable`, a resume gets the same by calling it again, so what it changes is not saved.
         """
-        self.look()
+        self.scan()
         try:
             yield
         finally:
-            latest = self._take()
-            changed = set(differences(self._current, latest, self._changed_by_loading))
-            self.revision += bool(changed)
+            latest = self._take_snapshot()
+            changed = set(self._differences(self._current, latest))
+            if changed:
+                self.revision += 1
             if changed and is_repeatable:
-                kept = {path: each for path, each in self._original.items() if not is_within(path, changed)}
-                self._original = kept  # so that a new object is not described as another than the first
-                latest = self._take(keep_contents=True)
-                self._original = kept | {path: each for path, each in latest.items() if is_within(path, changed)}
-            self._adopt(latest)
-
-    def go_back_to_start(self, keep: list[Path]) -> None:
-        """Undo every change but those in `keep`, also what `set_epoch` did."""
-        self._original = self._first
-        self.load_state_dict({}, keep)
-
-    def loading_is_affected(self) -> bool:
-        """Whether anything that loading may read has been changed so far."""
-        return self._affect_loading(differences(self._original, self._current, self._changed_by_loading))
-
-    def loading_slots(self) -> list[Slot]:
-        return [reading.slot for path, reading in self._current.items() if path[0] != SAMPLER]
-
-    def finish_loading(self) -> None:
-        """After the last batch of a pass. A very large value that changes from now on was not changed by loading."""
-        if any(reading.is_sampled and reading.version is None for reading in self._current.values()):
-            self.look()
-        self._has_loaded_since_reading = False
+                kept = {path: record for path, record in self._baseline.items() if not is_within(path, changed)}
+                self._baseline = kept  # so that a new object is not described as another than the first
+                latest = self._take_snapshot(keep_contents=True)
+                self._baseline = kept | {path: record for path, record in latest.items() if is_within(path, changed)}
+            self._set_current(latest)
 
     @contextmanager
-    def undoing(self, *, enabled: bool = True) -> Iterator[None]:
-        """Around a draw from the sampler that must not count."""
+    def reverting_changes(self, *, enabled: bool = True) -> Iterator[None]:
+        """On exit, undo all that has changed in here. It goes around a draw from the sampler that must not count."""
         if not enabled:
             yield
             return
-        before = self._take(keep_contents=True)
-        held = [reading.slot.value for reading in before.values() if generators.can_be_seeded(reading.slot.value)]
+        before = self._take_snapshot(keep_contents=True)
+        held = [record.slot.value for record in before.values() if generators.can_be_seeded(record.slot.value)]
         try:
-            with generators.preserved(generators.with_global_ones(held)):
+            with generators.preserved(generators.with_global_generators(held)):
                 yield
         finally:
-            after = self._take()
-            made = [path for path in after if generators.can_be_seeded(after[path].slot.value)]
-            snapshot.revert(differences(before, after) + made, before, after)
+            after = self._take_snapshot()
+            # A signature does not show that a generator was put in.
+            generator_paths = [path for path in after if generators.can_be_seeded(after[path].slot.value)]
+            snapshot.revert(differences(before, after) + generator_paths, before, after)
+
+    def pop_recent_changes(self) -> list[SlotPath]:
+        """Scan, and return the paths that were changed since this was last called, or a state was loaded."""
+        self.scan()
+        paths = list(self._recent_changes)
+        self._recent_changes.clear()
+        return paths
+
+    # Questions about the latest snapshot
+
+    def loading_is_affected(self) -> bool:
+        """Return whether anything that loading may read has been changed so far."""
+        return self._loading_may_read(self._differences(self._baseline, self._current))
+
+    def loading_slots(self) -> list[Slot]:
+        """Return the slots of every root but the sampler."""
+        return [record.slot for path, record in self._current.items() if path[0] != SAMPLER_ROOT]
 
     def sampler_holds_iterator(self) -> bool:
-        """The place that an iterator or a queue has come to can be neither saved nor put back."""
-        return any(isinstance(value, _USED_UP) for value in self._within_sampler())
+        """Return whether it holds an iterator or a queue, whose position can be neither saved nor put back."""
+        return any(isinstance(value, _CONSUMABLE_TYPES) for value in self._sampler_values())
 
     def sampler_holds_hidden_state(self) -> bool:
-        return self.sampler_holds_iterator() or any(map(generators.can_be_seeded, self._within_sampler()))
+        """Return whether it holds an iterator, a queue or a random generator."""
+        return self.sampler_holds_iterator() or any(map(generators.can_be_seeded, self._sampler_values()))
 
     def sampler_holds_model(self) -> bool:
-        return any(is_model(value) or hasattr(type(value), "fit_steps") for value in self._within_sampler())
+        """Return whether it holds a model or a Trainer."""
+        return any(is_model(value) or hasattr(type(value), "fit_steps") for value in self._sampler_values())
 
-    def state_dict(self) -> dict[str, Any]:
-        """By path: the `values` that can be saved, the `descriptions` of those that cannot, and what was `removed`."""
-        self.take_recent_changes()
-        return self.noticed_changes()
+    # Saving and restoring
 
-    def noticed_changes(self) -> dict[str, Any]:
-        """What `state_dict` gives, but as of the last look or glance."""
+    def state_dict(self) -> DataChanges:
+        self.pop_recent_changes()
+        return self.known_changes()
+
+    def known_changes(self) -> DataChanges:
+        """Return what `state_dict` would, but without a new scan."""
         values = {}
-        descriptions = dict(self._awaited)
+        descriptions = dict(self._unrestored)
         removed = []
-        for path in differences(self._original, self._current, self._changed_by_loading):
-            if path in self._awaited:
+        for path in self._differences(self._baseline, self._current):
+            if path in self._unrestored:
                 continue
             if path not in self._current:
                 removed.append(path)
-            elif saved := self._saved(path):
+            elif saved := self._saved_value(path):
                 values[path] = saved
             else:
-                descriptions[path] = self._description(path, self._current)
+                descriptions[path] = self._signatures(path, self._current)
         # Sorted, since the order in which attributes were added differs after a resume.
-        state = {"values": sorted(values.items()), "descriptions": sorted(descriptions.items())}
-        return {key: value for key, value in (state | {"removed": sorted(removed)}).items() if value}
+        changes: DataChanges = {}
+        if values:
+            changes["values"] = sorted(values.items())
+        if descriptions:
+            changes["descriptions"] = sorted(descriptions.items())
+        if removed:
+            changes["removed"] = sorted(removed)
+        return changes
 
-    def take_recent_changes(self) -> list[Path]:
-        """The paths that were changed since this was last asked, or a state was loaded."""
-        self.look()
-        recent = list(self._changed_lately)
-        self._changed_lately.clear()
-        return recent
+    def load_state_dict(self, state: DataChanges, keep: list[SlotPath]) -> None:
+        """Make everything as it was when `state` was taken, except for the paths in `keep`."""
 
-    def load_state_dict(self, state: Mapping[str, Any], keep: list[Path]) -> None:
-        """Make everything as it was when `state` was taken, but for the paths in `keep`."""
-
-        def is_free(path: Path) -> bool:
+        def may_restore(path: SlotPath) -> bool:
             return not is_within(path, keep) and not any(is_within(kept, [path]) for kept in keep)
 
-        values = {path: saved for path, saved in state.get("values", ()) if is_free(path)}
-        self._awaited = {path: marks for path, marks in state.get("descriptions", ()) if is_free(path)}
-        self.look()
-        changed = differences(self._original, self._current, self._changed_by_loading)
+        values = {path: saved for path, saved in state.get("values", ()) if may_restore(path)}
+        self._unrestored = {path: signatures for path, signatures in state.get("descriptions", ()) if may_restore(path)}
+        self.scan()
+        changed = self._differences(self._baseline, self._current)
         # What is right already is left alone, as others may hold the same object.
-        right = [path for path in changed if path in values and self._is_saved_as(path, values[path])]
+        already_right = [path for path in changed if path in values and self._is_saved_as(path, values[path])]
+
         # An earlier `fit` may have gone past this checkpoint.
-        later = [path for path in changed if is_free(path) and not is_within(path, [*right, *self._awaited])]
-        snapshot.revert(later, self._original, self._current)
-        reverted = self._take() if later else self._current
-        for path in differences(self._original, reverted, self._changed_by_loading):
-            if path in later and not is_within(path, values):  # it was changed in place, and too large to keep a copy
-                self._awaited[path] = self._description(path, self._original)
+        left_alone = [*already_right, *self._unrestored]
+        to_revert = [path for path in changed if may_restore(path) and not is_within(path, left_alone)]
+        snapshot.revert(to_revert, self._baseline, self._current)
+        reverted = self._take_snapshot() if to_revert else self._current
+        for path in self._differences(self._baseline, reverted):
+            if path in to_revert and not is_within(path, values):  # changed in place, and too large to keep a copy of
+                self._unrestored[path] = self._signatures(path, self._baseline)
+
         for path in state.get("removed", ()):
-            if path in reverted and is_free(path):
+            if path in reverted and may_restore(path):
                 reverted[path].slot.remove()
         for path, saved in values.items():
-            if path not in right and not _restore(path, saved, reverted):
-                self._awaited[path] = {path: "there"}
-        self.take_recent_changes()
+            if path not in already_right and not _restore_value(path, saved, reverted):
+                self._unrestored[path] = {path: "there"}
+        self.pop_recent_changes()
 
-    def put_values(self, state: Mapping[str, Any], keep: list[Path]) -> None:
+    def restore_values(self, state: DataChanges, keep: list[SlotPath]) -> None:
         """Of `state`, restore only the values that it holds, and undo nothing."""
-        self.look()
+        self.scan()
         for path, saved in state.get("values", ()):
             if not is_within(path, keep):
-                _restore(path, saved, self._current)
+                _restore_value(path, saved, self._current)
+
+    def revert_to_start(self, keep: list[SlotPath]) -> None:
+        """Undo every change except those in `keep`, also what `set_epoch` did."""
+        self._baseline = self._initial
+        self.load_state_dict({}, keep)
 
     def require_restored(self) -> None:
-        """Refuse to go on if a change that could not be saved has not been made again."""
-        if self._awaited:
-            self.look()
-        for path, marks in self._awaited.items():
-            for inner, signature in marks.items():
-                found = self._current[inner].signature if inner in self._current else "missing"
-                if found != signature and not is_within(inner, self._changed_by_loading):
+        """Raise if a change that could not be saved has not been made again."""
+        if self._unrestored:
+            self.scan()
+        for path, signatures in self._unrestored.items():
+            for inner, expected in signatures.items():
+                actual = self._current[inner].signature if inner in self._current else "missing"
+                if actual != expected and not is_within(inner, self._changed_by_loading):
                     raise SettingError(
                         f"The run had changed {''.join(path)} to something that a checkpoint cannot hold, so it would "
-                        f"go on with other data: {''.join(inner)} was {signature}, and is {found}. Make that change "
+                        f"go on with other data: {''.join(inner)} was {expected}, and is {actual}. Make that change "
                         "again in a callback's on_start, where trainer.step and trainer.epoch are the checkpoint's. "
                         "Changes to numbers, text, arrays, and lists or dicts of them are restored without that."
                     )
-        self._awaited = {}
+        self._unrestored = {}
 
-    def _within_sampler(self) -> list[Any]:
-        return [reading.slot.value for path, reading in self._current.items() if path[0] == SAMPLER]
+    # Internals
+
+    def _take_snapshot(self, *, trusted: Snapshot | None = None, keep_contents: bool = False) -> Snapshot:
+        skip = self._changed_by_loading
+        return snapshot.take(self._roots, skip, baseline=self._baseline, trusted=trusted, keep_contents=keep_contents)
+
+    def _differences(self, before: Snapshot, after: Snapshot) -> list[SlotPath]:
+        """Return the paths that differ, without those that loading changes."""
+        return differences(before, after, self._changed_by_loading)
+
+    def _set_current(self, latest: Snapshot) -> None:
+        """Make `latest` the snapshot that the next scan compares with."""
+        self._current = latest
+        watched = (
+            record
+            for path, record in latest.items()
+            if path[0] != SAMPLER_ROOT and not is_within(path, self._changed_by_loading)
+        )
+        self._quick_check = QuickCheck(itertools.islice(watched, _MAX_QUICK_SLOTS), with_contents=self._has_workers)
+        self._full_check = FullCheck(latest) if len(latest) > _MAX_QUICK_SLOTS else None
 
     def _is_surely_unchanged(self) -> bool:
-        return self._whole is not None and self._whole.passes(self._original)
+        return self._full_check is not None and self._full_check.passes(self._baseline)
 
-    def _affect_loading(self, paths: list[Path]) -> bool:
-        paths = [path for path in paths if path[0] != SAMPLER]
+    def _record_changes(self, latest: Snapshot, *, is_full_scan: bool = True) -> None:
+        """Count what differs in `latest` as changed from outside, unless it looks like a cache that loading fills."""
+        changed = []
+        for path in self._differences(self._current, latest):
+            if is_full_scan and self._has_loaded_since_scan and self._looks_like_a_cache(path, latest):
+                self._mark_changed_by_loading([latest[path].slot])
+            else:
+                changed.append(path)
+        if any(path[0] != SAMPLER_ROOT for path in changed):
+            self.revision += 1
+        if any(path[0] == SAMPLER_ROOT for path in changed):
+            self.sampler_revision += 1
+        if is_full_scan:
+            self._has_loaded_since_scan = False
+        self._recent_changes.update(changed)
+        self._set_current(latest)
+        if self._loading_may_read(changed):
+            self.loading_revision += 1
+
+    def _looks_like_a_cache(self, path: SlotPath, latest: Snapshot) -> bool:
+        """Return whether a change, which may have come from loading or from outside, is within a very large value."""
+        old = self._current.get(path)
+        new = latest.get(path)
+        if path[0] == SAMPLER_ROOT or old is None or new is None:
+            return False
+        return new.is_sampled and new.has_same_objects(old)
+
+    def _mark_changed_by_loading(self, slots: list[Slot]) -> None:
+        """Ignore these slots from now on, in every tracker: training and validation may share a dataset."""
+        if not slots:
+            return
+        slots_by_holder: dict[int, dict[Any, Slot]] = {}
+        for slot in slots:
+            slots_by_holder.setdefault(id(slot.holder), {})[slot.key] = slot
+            self._changed_by_loading.add(slot.path)
+        for tracker in _TRACKERS:
+            for path, record in tracker._current.items():
+                tracked = record.slot
+                if tracked.key in slots_by_holder.get(id(tracked.holder), ()):
+                    tracker._changed_by_loading.add(path)
+                if tracked.has_parts:  # its attribute may be new, and not in that tracker's snapshot
+                    attributes = slots_by_holder.get(id(getattr(tracked.value, "__dict__", None)), {})
+                    tracker._changed_by_loading.update((*path, slot.path[-1]) for slot in attributes.values())
+
+    def _loading_may_read(self, paths: list[SlotPath]) -> bool:
+        paths = [path for path in paths if path[0] != SAMPLER_ROOT]
         if not paths:
             return False
-        sources = sources_in(self.loading_slots())
-        if self._mentions is None or self._mentions.sources != sources:
-            self._mentions = Mentions(sources)
+        definitions = definitions_in(self.loading_slots())
+        if self._attribute_usage is None or self._attribute_usage.definitions != definitions:
+            self._attribute_usage = AttributeUsage(definitions)
         for path in paths:
-            reading, owner = self._current.get(path), self._current.get(path[:-1])
-            if not (reading and owner and reading.slot.is_attribute):
+            record = self._current.get(path)
+            owner = self._current.get(path[:-1])
+            if not (record and owner and record.slot.is_attribute):
                 return True
-            if self._mentions.may_read(owner.slot.value, reading.slot.key):
+            if self._attribute_usage.may_read(owner.slot.value, record.slot.key):
                 return True
         return False
 
-    def _take(self, *, trusted: Snapshot | None = None, keep_contents: bool = False) -> Snapshot:
-        skip = self._changed_by_loading
-        return snapshot.take(self._roots, skip, original=self._original, trusted=trusted, keep_contents=keep_contents)
+    def _sampler_values(self) -> list[object]:
+        return [record.slot.value for path, record in self._current.items() if path[0] == SAMPLER_ROOT]
 
-    def _notice(self, latest: Snapshot, *, is_whole: bool = True) -> None:
-        changed = []
-        for path in differences(self._current, latest, self._changed_by_loading):
-            if is_whole and self._has_loaded_since_reading and self._looks_like_a_cache(path, latest):
-                self._leave_to_loading([latest[path].slot])
-            else:
-                changed.append(path)
-        self.revision += any(path[0] != SAMPLER for path in changed)
-        self.sampler_revision += any(path[0] == SAMPLER for path in changed)
-        self._has_loaded_since_reading &= not is_whole
-        self._changed_lately.update(changed)
-        self._adopt(latest)
-        self.loading_revision += self._affect_loading(changed)
+    def _is_saved_as(self, path: SlotPath, saved: SavedValue) -> bool:
+        return path in self._current and _codec.digest(self._saved_value(path)) == _codec.digest(saved)
 
-    def _looks_like_a_cache(self, path: Path, latest: Snapshot) -> bool:
-        """For a change in place that may have come from loading or from outside: is it to a very large value?"""
-        old, new = self._current.get(path), latest.get(path)
-        if path[0] == SAMPLER or old is None or new is None:
-            return False
-        is_in_place = new.slot.value is old.slot.value
-        return new.is_sampled and is_in_place and (new.version, new.identities) == (old.version, old.identities)
-
-    def _leave_to_loading(self, slots: list[Slot]) -> None:
-        """Tell every tracker, since training and validation may share a data set."""
-        by_holder: dict[int, dict[Any, Slot]] = {}
-        for slot in slots:
-            by_holder.setdefault(id(slot.holder), {})[slot.key] = slot
-            self._changed_by_loading.add(slot.path)
-        for tracker in _TRACKERS if slots else ():
-            for path, reading in tracker._current.items():
-                known = reading.slot
-                if known.key in by_holder.get(id(known.holder), ()):
-                    tracker._changed_by_loading.add(path)
-                if known.has_parts:
-                    attributes = by_holder.get(id(getattr(known.value, "__dict__", None)), {})
-                    tracker._changed_by_loading.update((*path, slot.path[-1]) for slot in attributes.values())
-
-    def _adopt(self, latest: Snapshot) -> None:
-        self._current = latest
-        skip = self._changed_by_loading
-        watched = (reading for path, reading in latest.items() if path[0] != SAMPLER and not is_within(path, skip))
-        self._quick = QuickCheck(itertools.islice(watched, _MAX_QUICK_SLOTS), with_contents=self._has_workers)
-        self._whole = WholeCheck(latest) if len(latest) > _MAX_QUICK_SLOTS else None
-
-    def _is_saved_as(self, path: Path, saved: Mapping[str, Any]) -> bool:
-        return path in self._current and _codec.digest(self._saved(path)) == _codec.digest(saved)
-
-    def _saved(self, path: Path) -> dict[str, Any] | None:
+    def _saved_value(self, path: SlotPath) -> SavedValue | None:
+        """Return the value at `path` as a checkpoint holds it, or None if it cannot be saved."""
         value = self._current[path].slot.value
-        is_in_place = path in self._original and self._original[path].slot.value is value
-        is_long = type(value) is list and len(value) > _LONG_LIST
-        packed = np.array(value) if is_long and set(map(type, value)) in ({int}, {float}) else value
+        is_in_place = path in self._baseline and self._baseline[path].slot.value is value
+        is_long_list = type(value) is list and len(value) > _LONG_LIST
+        packed = np.array(value) if is_long_list and set(map(type, value)) in ({int}, {float}) else value
         try:
             _codec.encode(packed)
         except SettingError:
             return None
         return {"value": packed, "is list": packed is not value, "in place": is_in_place}
 
-    def _description(self, path: Path, source: Snapshot) -> dict[Path, str]:
-        inner = [each for each in source if is_within(each, [path]) and not is_within(each, self._changed_by_loading)]
-        return {each: source[each].signature for each in sorted(inner)}
+    def _signatures(self, path: SlotPath, records: Snapshot) -> Signatures:
+        inner_paths = [
+            inner for inner in records if is_within(inner, [path]) and not is_within(inner, self._changed_by_loading)
+        ]
+        return {inner: records[inner].signature for inner in sorted(inner_paths)}
 
 
-def _restore(path: Path, saved: Mapping[str, Any], live: Snapshot) -> bool:
-    """Put a saved value in its place, and say whether that place is still there."""
+def _restore_value(path: SlotPath, saved: SavedValue, current: Snapshot) -> bool:
+    """Put a saved value in its slot, and return whether that slot, or the object that it belongs to, is still there."""
     value = saved["value"].tolist() if saved["is list"] else copy.deepcopy(saved["value"])
-    if path in live:
-        slot = live[path].slot
+    if path in current:
+        slot = current[path].slot
         if isinstance(value, Tensor) and isinstance(slot.value, Tensor):
             value = value.to(slot.value.device)
-        if not (saved["in place"] and snapshot.refill(slot.value, value)):
+        if not (saved["in place"] and snapshot.copy_into(slot.value, value)):
             slot.put(value)
         return True
-    parent = live.get(path[:-1])
+    parent = current.get(path[:-1])
     if parent and parent.slot.has_parts and path[-1].startswith(".") and path[-1][1:].isidentifier():
         object.__setattr__(parent.slot.value, path[-1][1:], value)
         return True

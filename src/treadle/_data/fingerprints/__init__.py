@@ -1,1 +1,1 @@
-"""Fingerprints of a data set, by which a resume recognises its data."""
+"""Fingerprints of a dataset, by which a resume recognises its data."""

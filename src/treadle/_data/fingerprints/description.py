@@ -1,11 +1,11 @@
-"""What makes a data set the same one at a resume, and what to call its samples."""
+"""Cheap descriptions of a dataset that load no sample, and a digest of a batch. A resume compares them."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from treadle import _codec, _nest
 
@@ -13,32 +13,40 @@ _MAX_DEPTH = 8
 
 
 def describe_dataset(dataset: Any) -> str:
-    """Its length, the indices of any `Subset` within it, and any `fingerprint` that it offers."""
-    marks = [f"{len(dataset)} samples"] if hasattr(dataset, "__len__") else []
-    for part in _within(dataset):
-        if isinstance(part, Subset):
-            marks.append(f"Subset indices {_codec.digest(np.asarray(part.indices))}")
-        elif isinstance(getattr(part, "fingerprint", None), str):
-            marks.append(f"fingerprint {_codec.digest(part.fingerprint)}")
-    return ", ".join(marks)
+    """Return the dataset's length, the indices of any `Subset` within it, and any `fingerprint` that it offers."""
+    details = [f"{len(dataset)} samples"] if hasattr(dataset, "__len__") else []
+    for inner in _datasets_within(dataset):
+        if isinstance(inner, Subset):
+            details.append(f"Subset indices {_codec.digest(np.asarray(inner.indices))}")
+        elif isinstance(getattr(inner, "fingerprint", None), str):
+            details.append(f"fingerprint {_codec.digest(inner.fingerprint)}")
+    return ", ".join(details)
 
 
 def describe_content(dataset: Any) -> str | None:
-    """A digest of rows spread over the data, where it is at hand as tensors."""
-    tensors = [tensor for part in _within(dataset) if type(part) is TensorDataset for tensor in part.tensors]
+    """Return a digest of rows spread over the data, if it is at hand in a `TensorDataset`."""
+    tensors = [
+        tensor for inner in _datasets_within(dataset) if type(inner) is TensorDataset for tensor in inner.tensors
+    ]
     rows = [tensor[:: max(1, tensor.numel() >> 18)] for tensor in tensors if tensor.layout == torch.strided]
     return _codec.digest(rows) if rows else None
 
 
 def digest_of_batch(batch: Any) -> str:
+    """Return a digest of the arrays, numbers and texts in a batch."""
     leaves = _nest.leaves(batch)
     return _codec.digest([leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, np.ndarray, int, float, str))])
 
 
-def _within(dataset: Any, depth: int = 0) -> Iterator[Any]:
-    """A data set and those that it wraps, under whatever attribute names."""
+def wrapped_datasets(dataset: object) -> list[Dataset]:
+    """Return the datasets that this one holds directly, under whatever attribute names."""
+    values = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, Dataset)]
+
+
+def _datasets_within(dataset: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield a dataset and all those that it wraps."""
     yield dataset
-    held = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
-    for value in held if depth < _MAX_DEPTH else ():
-        if isinstance(value, torch.utils.data.Dataset):
-            yield from _within(value, depth + 1)
+    if depth < _MAX_DEPTH:
+        for inner in wrapped_datasets(dataset):
+            yield from _datasets_within(inner, depth + 1)

@@ -8,55 +8,59 @@ import numpy as np
 
 from treadle import _seeding
 
-LARGEST_LISTED = 2**27
+MAX_SHUFFLE_IN_MEMORY = 2**27
 """A shuffle of more samples is never held in memory: a list of them would take over a gigabyte."""
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
 
 
-class PlainBatches(Sequence[list[int]]):
-    """`range(size)`, shuffled if there is a key, and cut into batches."""
+class ComputedBatches(Sequence[list[int]]):
+    """The batches of an epoch: `range(dataset_size)`, shuffled if there is a key, and cut up."""
 
-    def __init__(self, size: int, key: _seeding.Key | None, width: int, drop_last: bool) -> None:
-        self.size = size
-        self._width = width
-        self._starts = range(0, size - (width - 1 if drop_last else 0), width)
-        self._listed = _seeding.permutation(size, key) if key and size <= LARGEST_LISTED else None
-        self._index_at: Callable[[np.ndarray], np.ndarray] | None = None
-        if key and self._listed is None:
-            round_keys = [np.uint64(_seeding.derive((*key, number))[0]) for number in range(_ROUNDS)]
-            self._index_at = partial(shuffled_indices, size=size, round_keys=round_keys)
+    def __init__(self, dataset_size: int, key: _seeding.Key | None, batch_size: int, drop_last: bool) -> None:
+        self.dataset_size = dataset_size
+        self._batch_size = batch_size
+        self._starts = range(0, dataset_size - (batch_size - 1 if drop_last else 0), batch_size)
+        self._permutation = (
+            _seeding.permutation(dataset_size, key) if key and dataset_size <= MAX_SHUFFLE_IN_MEMORY else None
+        )
+        self._indices_at: Callable[[np.ndarray], np.ndarray] | None = None
+        if key and self._permutation is None:
+            round_keys = [
+                np.uint64(_seeding.derive((*key, round_number))[0]) for round_number in range(_FEISTEL_ROUNDS)
+            ]
+            self._indices_at = partial(shuffled_indices, dataset_size=dataset_size, round_keys=round_keys)
 
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __getitem__(self, number: Any) -> Any:
-        start = self._starts[number]
-        if self._listed is not None:
-            return self._listed[start : start + self._width].tolist()
-        stop = min(start + self._width, self.size)
-        if self._index_at:
-            return self._index_at(np.arange(start, stop, dtype=np.uint64)).tolist()
+    def __getitem__(self, batch_number: Any) -> Any:
+        start = self._starts[batch_number]
+        if self._permutation is not None:
+            return self._permutation[start : start + self._batch_size].tolist()
+        stop = min(start + self._batch_size, self.dataset_size)
+        if self._indices_at:
+            return self._indices_at(np.arange(start, stop, dtype=np.uint64)).tolist()
         return list(range(start, stop))
 
 
-def shuffled_indices(places: np.ndarray, size: int, round_keys: Sequence[np.uint64]) -> np.ndarray:
-    """The indices at some places of a shuffle of `range(size)`.
+def shuffled_indices(positions: np.ndarray, dataset_size: int, round_keys: Sequence[np.uint64]) -> np.ndarray:
+    """Return the indices at some positions of a shuffle of `range(dataset_size)`.
 
     A Feistel network shuffles the numbers of an even count of bits. Applying it again to those that land past the end,
     until they do not, gives a shuffle of the smaller range.
     """
-    half_bits = np.uint64(((size - 1).bit_length() + 1) // 2)
+    half_bits = np.uint64(((dataset_size - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half_bits) - np.uint64(1)
-    indices = places.copy()
-    unsettled = np.arange(len(indices))
-    while len(unsettled):
-        left = indices[unsettled] >> half_bits
-        right = indices[unsettled] & mask
+    indices = positions.copy()
+    pending = np.arange(len(indices))
+    while len(pending):
+        high_half = indices[pending] >> half_bits
+        low_half = indices[pending] & mask
         for round_key in round_keys:
-            mixed = (right + round_key) * np.uint64(0xBF58476D1CE4E5B9)
+            mixed = (low_half + round_key) * np.uint64(0xBF58476D1CE4E5B9)
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
-            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
-        indices[unsettled] = (left << half_bits) | right
-        unsettled = unsettled[indices[unsettled] >= size]
+            high_half, low_half = low_half, high_half ^ ((mixed >> np.uint64(32)) & mask)
+        indices[pending] = (high_half << half_bits) | low_half
+        pending = pending[indices[pending] >= dataset_size]
     return indices

@@ -12,97 +12,104 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from treadle import _codec
-from treadle._data.changes.reach import Path
-from treadle._data.changes.tracker import DataChangeTracker
+from treadle._data.changes.slots import SlotPath
+from treadle._data.changes.tracker import DataChanges, DataChangeTracker
 
-Place = tuple[int, int]
+ReadPoint = tuple[int, int]
 """An epoch, and the number of batches that were read in it."""
 
-_MOST_LOGGED = 4096
+_MAX_LOG_ENTRIES = 4096
 
 
 class StreamChanges:
-    """Whatever changes between `before_loading` and `after_loading` is the stream's own doing, and is not state."""
+    """A log of the changes to a stream, by the read that first saw each of them.
 
-    def __init__(self, loader: Any) -> None:
-        self._tracker = DataChangeTracker(_roots_of(loader), has_workers=False)
-        self._log: list[tuple[Place, dict[str, Any]]] = []
+    Whatever changes between `before_loading` and `after_loading` is the stream's own doing, and is not logged.
+    """
+
+    def __init__(self, loader: object) -> None:
+        self._tracker = DataChangeTracker(_tracked_roots(loader), has_workers=False)
+        self._log: list[tuple[ReadPoint, DataChanges]] = []
         """All the changes so far, as they were at each read that followed a new one."""
         self._logged_revision = self._tracker.revision
         self._is_replaying = False
-        self._applied: int | None = None
-        self._unsaveable: list[Path] = []
+        self._entries_applied: int | None = None
+        self._unsaveable: list[SlotPath] = []
+        """The changes that a replay must leave alone, since it could not make them again."""
         self.script_is_behind = False
 
     @property
-    def are_none(self) -> bool:
+    def is_empty(self) -> bool:
+        """Whether the run has never changed the stream."""
         return not self._log and not self._tracker.state_dict()
 
-    def before_loading(self, place: Place) -> None:
-        if place[1] == 0:
+    def before_loading(self, point: ReadPoint) -> None:
+        """Log any change that was made since the last read."""
+        if point[1] == 0:
             self._tracker.require_restored()
-            self._tracker.look()
+            self._tracker.scan()
         else:
-            self._tracker.glance()
+            self._tracker.quick_scan()
         if self._logged_revision == self._tracker.revision:
             return
-        changes = copy.deepcopy(self._tracker.noticed_changes())
+        changes = copy.deepcopy(self._tracker.known_changes())
         self._logged_revision = self._tracker.revision
-        earlier = [entry for entry in self._log if entry[0] < place]
+        earlier = [entry for entry in self._log if entry[0] < point]
         is_new = _codec.digest(changes) != _codec.digest(earlier[-1][1] if earlier else {})
-        self._log = [*earlier[1 - _MOST_LOGGED :], (place, changes)] if is_new else earlier
+        self._log = [*earlier[1 - _MAX_LOG_ENTRIES :], (point, changes)] if is_new else earlier
 
     def after_loading(self, *, thorough: bool) -> None:
-        self._tracker.note_loading(thorough=thorough)
+        self._tracker.record_loading(thorough=thorough)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around reading that is no part of training."""
+        """Put around reading that is no part of training."""
         with self._tracker.loading():
             yield
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """In here `go_back_to` has effect. Afterwards the stream is as the run has left it."""
+        """Let `replay_at` have effect in here. On exit the stream is as the run has left it."""
         self._tracker.require_restored()
         now = copy.deepcopy(self._tracker.state_dict())
         self._unsaveable = [path for path, _ in now.get("descriptions", ())]
         self._is_replaying = bool(now or self._log)
-        self._applied = None
+        self._entries_applied = None
         try:
             yield
         finally:
-            self._tracker.note_loading(thorough=True)
+            self._tracker.record_loading(thorough=True)
             if self._is_replaying:
                 self._is_replaying = False
                 self._tracker.load_state_dict(now, self._unsaveable)
 
-    def go_back_to(self, place: Place) -> None:
+    def replay_at(self, point: ReadPoint) -> None:
+        """While replaying, make the stream as it was at an earlier read."""
         if not self._is_replaying:
             return
-        count = bisect.bisect_right(self._log, place, key=lambda entry: entry[0])
-        if count != self._applied:
-            self._applied = count
-            self._tracker.note_loading(thorough=True)
-            self._tracker.load_state_dict(self._log[count - 1][1] if count else {}, self._unsaveable)
+        num_entries = bisect.bisect_right(self._log, point, key=lambda entry: entry[0])
+        if num_entries != self._entries_applied:
+            self._entries_applied = num_entries
+            self._tracker.record_loading(thorough=True)
+            self._tracker.load_state_dict(self._log[num_entries - 1][1] if num_entries else {}, self._unsaveable)
 
     def state_dict(self) -> dict[str, Any]:
         return {"now": self._tracker.state_dict(), "log": list(self._log)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """What the script has changed since the last `fit` stays, unless the checkpoint is from after that."""
-        by_script = self._tracker.take_recent_changes()
-        self._tracker.load_state_dict(state.get("now", {}), [] if self.script_is_behind else by_script)
+        """Restore the changes. The script's since the last `fit` stay, unless the checkpoint is from after those."""
+        changed_by_script = self._tracker.pop_recent_changes()
+        self._tracker.load_state_dict(state.get("now", {}), [] if self.script_is_behind else changed_by_script)
         self.script_is_behind = False
         self._log = list(state.get("log", ()))
         self._logged_revision = -1
 
-    def leave(self) -> None:
-        """What changes from now on is the script's doing."""
-        self._tracker.take_recent_changes()
+    def end_fit(self) -> None:
+        """Count what changes from now on as the script's doing."""
+        self._tracker.pop_recent_changes()
 
 
-def _roots_of(loader: Any) -> dict[str, Any]:
+def _tracked_roots(loader: object) -> dict[str, object]:
     if isinstance(loader, DataLoader):
         return {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
     return {} if type(loader) in (list, tuple) or isinstance(loader, Iterator) else {"stream": loader}

@@ -16,7 +16,7 @@ _MAX_DEPTH = 8
 
 
 def checksum(node: Any, running: int = 0, depth: int = 0) -> int:
-    """A CRC-32 of a batch's values. Of a large array it covers elements spread evenly over the whole."""
+    """Return a CRC-32 of a batch's values, going on from `running`. Of a large array it covers an even sample."""
     if isinstance(node, Tensor):
         return zlib.crc32(_tensor_bytes(node), running)
     if isinstance(node, np.ndarray):
@@ -37,8 +37,9 @@ def checksum(node: Any, running: int = 0, depth: int = 0) -> int:
         children = [vars(node)]
     else:
         children = [getattr(node, name, None) for name in getattr(node, "__slots__", ())]
-    for child in children if depth < _MAX_DEPTH else ():
-        running = checksum(child, running, depth + 1)
+    if depth < _MAX_DEPTH:
+        for child in children:
+            running = checksum(child, running, depth + 1)
     return running
 
 
@@ -55,13 +56,13 @@ def _tensor_bytes(tensor: Tensor) -> bytes:
         return tensor.float().numpy(force=True).tobytes()
 
 
-def _stride(elements: int) -> int:
-    """It is odd, so that it does not meet the same column of every row."""
-    return (elements // _MAX_ELEMENTS) | 1
+def _stride(num_elements: int) -> int:
+    """Return the step at which to sample an array. It is odd, so that it does not meet the same column of every row."""
+    return (num_elements // _MAX_ELEMENTS) | 1
 
 
 def detached_copy(batch: Any) -> Any:
-    """The batch in memory of its own, so that the stream may write its next batch over the original."""
+    """Return the batch in memory of its own, so that the stream may write its next batch over the original."""
     return _nest.map_leaves(_copy_leaf, batch)
 
 

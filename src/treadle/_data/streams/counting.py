@@ -1,34 +1,38 @@
 """Learning from a `DataLoader`'s collate function how many samples go into each batch, in whichever process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from treadle._data.collating import CollateFn
 
-class Counted(NamedTuple):
+
+class CountedBatch(NamedTuple):
+    """A batch, and the number of samples that its collate function was given, if that is known."""
+
     batch: Any
-    samples: int | None
+    num_samples: int | None
 
 
 @contextmanager
-def counting(loader: Any) -> Iterator[None]:
-    """An iterator that is made of `loader` in here gives `Counted` batches, if nobody else can get to see those."""
+def counting_samples(loader: Any) -> Iterator[None]:
+    """Have an iterator that is made of `loader` in here give `CountedBatch`es, unless the user might see them."""
     if not _can_count(loader):
         yield
         return
-    collate = loader.collate_fn
-    loader.collate_fn = partial(_collate_and_count, collate)
+    collate_fn = loader.collate_fn
+    loader.collate_fn = partial(_collate_and_count, collate_fn)
     try:
         yield
     finally:
-        loader.collate_fn = collate
+        loader.collate_fn = collate_fn
 
 
 def has_stock_iterator(loader: Any) -> bool:
-    """Whether this is torch's or torchdata's loader, with no `__iter__` of the user's around it."""
+    """Return whether this is torch's or torchdata's loader, with no `__iter__` of the user's around it."""
     return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
 
 
@@ -39,6 +43,6 @@ def _can_count(loader: Any) -> bool:
     return not loader.persistent_workers or type(loader).__iter__ is DataLoader.__iter__
 
 
-def _collate_and_count(collate: Callable[[Any], Any], loaded: Any) -> Counted:
-    samples = sum(sample is not None for sample in loaded) if type(loaded) is list else None
-    return Counted(collate(loaded), samples or None)
+def _collate_and_count(collate_fn: CollateFn, samples: Any) -> CountedBatch:
+    num_samples = sum(sample is not None for sample in samples) if type(samples) is list else None
+    return CountedBatch(collate_fn(samples), num_samples or None)

@@ -1,34 +1,37 @@
-"""Batches from any iterable. Each process reads one: its own part of the data, or the same as all the others."""
+"""The feed of a stream: an `IterableDataset`'s loader, or any other iterable of batches.
+
+Each process iterates its own copy. Either they all read the same batches and take a shard of each (the stream is
+*shared*), or each reads its own part of the data.
+"""
 
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from treadle import _nest, _seeding
-from treadle._data.batch import Batch, BatchSharding, MicroBatch
-from treadle._data.map_style import MapStyleFeed
+from treadle import _seeding
+from treadle._data.batch import Batch, BatchSharding, MicroBatch, SampleIndex
 from treadle._data.sampling.order import refuse_drop_last
-from treadle._data.streams.resume import Position, seek, seek_by_state_alone, seek_unchecked
-from treadle._data.streams.source import END, Pass, Source
+from treadle._data.streams import sharding
+from treadle._data.streams.reader import END, EpochReader
+from treadle._data.streams.saved_state import FORMAT_KEY, SavedStates
+from treadle._data.streams.seek import StreamPosition, seek, seek_by_state_alone, seek_unchecked
+from treadle._data.streams.source import StreamSource
 from treadle._distributed.world import World
 from treadle.errors import DataError, SettingError, warn
 
-_FORMAT = "treadle stream"
-"""The key that tells our state from a stream's bare `state_dict`, which is all that release 0.1.0 stored."""
-_SPARE_BATCHES = 1000
-"""A stream that gives this many more than twice the batches that were expected of it is taken to be endless."""
-_RANK_STRIDE = 1 << 32  # keeps the processes' offsets, and so their dropout, apart
+if TYPE_CHECKING:
+    from treadle._data.feeds import Feed
 
 
 class StreamFeed:
-    """To know that a batch ends its epoch, it reads one ahead."""
+    """A `Feed` that iterates its loader. It reads one batch ahead, to know whether a batch ends its epoch.
+
+    `feeds.Feed` documents the methods that all feeds share.
+    """
 
     was_a_copy = False
-    """Whether, in the last pass, every process read the very same batches, and this one's must not count."""
     accept_changes = False
     """Whether a resume goes on although the stream does not give the batches that the checkpoint remembers."""
 
@@ -38,24 +41,88 @@ class StreamFeed:
         self.micro_batch: int | None = None
         self._world = world
         self._training = training
-        self._source = Source(loader, (seed, "train stream" if training else "evaluate stream"))
+        self._source = StreamSource(loader, (seed, "train stream" if training else "evaluate stream"))
         self._changes = self._source.changes
-        self._length = _length(loader)
-        lengths = world.gather(self._length) if training else [None]
+
+        self._declared_length = _length_of(loader)
+        lengths = world.gather(self._declared_length) if training else [None]
         self._expected_steps = None if None in lengths else max(filter(None, lengths), default=None)
         self._steps_by_epoch: list[int] = []
         self._first_checksum: int | None = None
         self._beginning_varies = False
+        """Whether evaluations have begun with different batches, as those of a stream that shuffles itself do."""
         self._trial_reads: list[int] = []
         """How far each trial before the first step has read. It may have moved a generator of the stream's own."""
         self._is_shared = True
         """Whether every process has read the same batches so far."""
-        self._position: Position | None = None
-        self._reading: Pass | None = None
-        """The pass that is at `_position`. None while it is being read."""
-        self._peeked: Pass | None = None
-        self._loaded: list[Any] = []
+
+        self._position: StreamPosition | None = None
+        self._reader: EpochReader | None = None
+        """The reader that is at `_position`. None while it is being read."""
+        self._peeked_reader: EpochReader | None = None
+        """A reader that has begun a stream that cannot begin again. The next pass goes on with it."""
+        self._saved: SavedStates | None = None
         """The checkpoint's states, until the stream has been checked against them."""
+
+    # Reading batches
+
+    def epochs(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
+        try:
+            if epoch or batch_number:
+                with self._changes.replaying():
+                    reader = self._resume(epoch, batch_number)
+                reader = reader or self._begin_epoch(epoch)
+            else:
+                reader = self._begin_run()
+            while True:
+                yield from self._training_epoch(reader, batch_number)
+                batch_number = 0
+                self._count_held_items()
+                self._reader = None
+                reader = self._begin_epoch(reader.epoch + 1)
+        finally:
+            self._count_held_items()
+            if self._source.num_workers and self._position and not self._position.has_ended:
+                self._reader = None  # its workers are about to be stopped
+            self.close()
+
+    def one_pass(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
+        """Each process reads its whole stream, and numbers its batches in turn with the other processes'."""
+        try:
+            yield from self._evaluation_pass(micro_batch_size)
+        finally:
+            if not self._source.has_persistent_workers:
+                self._source.end_workers()
+
+    def first(self, micro_batch_size: int | None) -> MicroBatch | None:
+        if self._source.is_single_use:
+            reader = self._peeked_reader = self._open(0)
+        else:
+            with self._changes.loading(), self.rewinding():
+                reader = self._open(0)
+            self._trial_reads.append(reader.reads)
+        if reader.batch is END:
+            return None
+        return BatchSharding(micro_batch_size=micro_batch_size).slice_shard(reader.batch, reader.num_collated)[0]
+
+    def batch_at(self, step: int, micro_batch_size: int | None = None) -> Batch:
+        """The stream is read up to that step, and then rewound."""
+        with _seeding.preserved(), self.rewinding():
+            return next(itertools.islice(self.epochs(0, 0), step - 1, None))
+
+    def rewinding(self) -> AbstractContextManager[None]:
+        """A stream that has a `state_dict` goes back to its state on entry."""
+        return self._source.rewinding()
+
+    def close(self) -> None:
+        with suppress(Exception):  # nothing may hide the error that ended the run
+            self._changes.end_fit()
+        # Persistent workers may carry something from epoch to epoch, which a second `fit` then need not replay.
+        is_between_epochs = self._reader is not None and self._reader.batch is END
+        if not (self._source.has_persistent_workers and is_between_epochs):
+            self._source.end_workers()
+
+    # Describing the data
 
     @property
     def batches_per_epoch(self) -> int | None:
@@ -63,33 +130,44 @@ class StreamFeed:
         return self._steps_by_epoch[-1] if self._steps_by_epoch and self._expected_steps else self._expected_steps
 
     def steps_in(self, epochs: float) -> float | None:
-        """The steps in the first so many epochs. Those that are still to come are taken to be like the last."""
+        """Future epochs are taken to be as long as the last."""
         if self.batches_per_epoch is None:
             return None
-        known = min(math.floor(epochs), len(self._steps_by_epoch))
-        following = self._steps_by_epoch[known] if known < len(self._steps_by_epoch) else self.batches_per_epoch
-        return sum(self._steps_by_epoch[:known]) + (epochs - known) * following
+        num_known = min(math.floor(epochs), len(self._steps_by_epoch))
+        is_next_known = num_known < len(self._steps_by_epoch)
+        next_length = self._steps_by_epoch[num_known] if is_next_known else self.batches_per_epoch
+        return sum(self._steps_by_epoch[:num_known]) + (epochs - num_known) * next_length
 
     def describe(self) -> dict[str, Any]:
-        """With several processes, only reading tells whether a batch is the whole job's."""
-        size = getattr(self.loader, "batch_size", None) if self._training and self._world.size == 1 else None
-        return {"data set": "a stream", **({"batch size": size} if isinstance(size, int) else {})}
+        description: dict[str, Any] = {"data set": "a stream"}
+        # With several processes, only reading tells whether the loader's batch is that of all of them.
+        if self._training and self._world.size == 1 and (batch_size := self._batch_size()) is not None:
+            description["batch size"] = batch_size
+        return description
 
     def describe_content(self) -> str | None:
-        workers = getattr(self.loader, "num_workers", None)
-        return None if workers is None else f"a stream read by {workers} worker(s)"
+        num_workers = getattr(self.loader, "num_workers", None)
+        return None if num_workers is None else f"a stream read by {num_workers} worker(s)"
+
+    def name_sample(self, index: SampleIndex) -> str:
+        return ""
+
+    def name_samples(self, indices: Sequence[SampleIndex]) -> str:
+        return ""
+
+    # Checkpoints
 
     def state_dict(self) -> list[Any]:
-        """Each process's place after the last batch that the loop was given."""
-        if self._loaded and not _has_checksums(self._loaded[0]):
-            return self._loaded
-        if self._loaded:  # it has not been read since, but may have been changed
+        """It holds each process's position after the last batch that the loop was given."""
+        if self._saved and not self._saved.have_checksums:
+            return self._saved.by_rank
+        if self._saved:  # the stream has not been read since, but may have been changed
             changes = self._world.gather(self._changes.state_dict())
-            return [state | {"changes": changes[rank % len(changes)]} for rank, state in enumerate(self._loaded)]
+            return [state | {"changes": changes[rank % len(changes)]} for rank, state in enumerate(self._saved.by_rank)]
         self._count_held_items()
         state = {
-            _FORMAT: 1,
-            "position": self._position and self._position.as_dict(),
+            FORMAT_KEY: 1,
+            "position": self._position.as_dict() if self._position else None,
             "first_checksum": self._first_checksum,
             "beginning_varies": self._beginning_varies,
             "trial_reads": list(self._trial_reads) if self._training else [],
@@ -104,356 +182,264 @@ class StreamFeed:
 
     def load_state_dict(self, states: list[Any]) -> None:
         """The stream is not read yet: a callback may still set it up."""
-        self._loaded = states
-        if states:
-            self._source.seeds_each_batch = not _has_checksums(states[0]) or states[0]["seeds_each_batch"]
-        if states and _has_checksums(states[0]):
-            self._changes.load_state_dict(states[self._world.rank % len(states)]["changes"])
-            self._steps_by_epoch = list(states[0]["steps_by_epoch"])
-            if len(states) == self._world.size or states[0]["is_shared"]:
-                self._expected_steps = states[0]["expected_steps"]
+        self._saved = saved = SavedStates(states, self._world) if states else None
+        if saved is None:
+            return
+        if not saved.have_checksums:
+            self._source.seeds_each_batch = True
+            return
+        self._source.seeds_each_batch = states[0]["seeds_each_batch"]
+        self._changes.load_state_dict(states[self._world.rank % len(states)]["changes"])
+        self._steps_by_epoch = list(states[0]["steps_by_epoch"])
+        if saved.have_same_world_size or saved.is_shared:
+            self._expected_steps = states[0]["expected_steps"]
 
     def note_script_is_behind(self) -> None:
-        """The run is past this `fit`, so its checkpoint already holds what the script does before the next one."""
         self._changes.script_is_behind = True
 
     def require_same_data(self) -> None:
-        """Refuse a stream that begins otherwise than the checkpoint's did. For a run that has nothing left to read."""
-        if self._position is not None or not (self._loaded and _has_checksums(self._loaded[0])):
+        """For a run that has nothing left to read: raise if the stream begins otherwise than the checkpoint's did."""
+        if self._position is not None or not (self._saved and self._saved.have_checksums):
             return
-        if not self._training and not self._changes.are_none:
+        if not self._training and not self._changes.is_empty:
             return
         with _seeding.preserved(), self._changes.replaying():
-            if self._source.is_iterator and self._source.stateful is None:
-                self._peeked = self._open(0)
-                self._compare_beginning(self._peeked.batch_checksum)
+            if self._source.is_single_use:
+                self._peeked_reader = self._open(0)
+                self._check_first_batch(self._peeked_reader.batch_checksum)
             else:
-                with rewinding(self):
-                    self._compare_beginning(self._open(0).batch_checksum)
+                with self.rewinding():
+                    self._check_first_batch(self._open(0).batch_checksum)
 
-    def epochs(self, epoch: int, number: int) -> Generator[Batch, None, None]:
-        """This process's share of every batch from a position on. One is given again if `micro_batch` changes."""
-        try:
-            if epoch or number:
-                with self._changes.replaying():
-                    reading = self._resume(epoch, number)
-                reading = reading or self._begin_epoch(epoch)
-            else:
-                reading = self._begin()
-            while True:
-                yield from self._one_epoch(reading, number)
-                number = 0
-                self._count_held_items()
-                self._reading = None
-                reading = self._begin_epoch(reading.epoch + 1)
-        finally:
-            self._count_held_items()
-            if self._source.workers and self._position and not self._position.has_ended:
-                self._reading = None
-            self.close()
+    # Reading an epoch
 
-    def one_pass(self, micro_batch: int | None) -> Generator[Batch, None, None]:
-        """Numbered in turn with the other processes' batches."""
-        try:
-            yield from self._one_pass(micro_batch)
-        finally:
-            if not self._source.has_persistent_workers:
-                self._source.end_workers()
+    def _open(self, epoch: int) -> EpochReader:
+        """Return a reader that has read the first batch of an epoch."""
+        peeked_reader = self._peeked_reader
+        self._peeked_reader = None
+        self._source.use_workers(self._source.useful_workers)
+        return peeked_reader or EpochReader(self._source, epoch, records_states=self._training)
 
-    def _one_pass(self, micro_batch: int | None) -> Iterator[Batch]:
-        world = self._world
-        with self._changes.loading():
-            reading = self._open(0)
-        first_checksum = reading.batch_checksum
-        samples = 0
-        while reading.batch is not END:
-            parts = BatchSharding(0, 1, micro_batch).sliced(reading.batch, reading.collated)
-            samples += reading.collated or 0
-            yield Batch((reading.reads - 1) * world.size + world.rank, False, (), parts)
-            reading.advance()
-        self._changes.after_loading(thorough=True)
-        self._warn_of_repeats_by_workers(samples)
-        self.was_a_copy = len(set(world.gather(reading.marks[-1].checksum))) == 1 and not world.is_main
-        if self._changes.are_none:
-            with self._changes.loading():
-                self._compare_beginning(first_checksum)
-        if len(self._loaded) == world.size and (saved := self._saved_state()) and not self.accept_changes:
-            self._first_checksum = saved["first_checksum"]
-            self._beginning_varies = saved["beginning_varies"]
-        if self._first_checksum is None:
-            self._first_checksum = first_checksum
-        self._beginning_varies |= first_checksum != self._first_checksum
-        self._loaded = []
-
-    def first(self, micro_batch: int | None) -> MicroBatch | None:
-        if self._source.is_iterator and self._source.stateful is None:
-            reading = self._peeked = self._open(0)
-        else:
-            with self._changes.loading(), rewinding(self):
-                reading = self._open(0)
-            self._trial_reads.append(reading.reads)
-        return (
-            None
-            if reading.batch is END
-            else BatchSharding(0, 1, micro_batch).sliced(reading.batch, reading.collated)[0]
-        )
-
-    def batch_at(self, step: int, micro_batch: int | None = None) -> Batch:
-        """By reading up to it."""
-        with _seeding.preserved(), rewinding(self):
-            return next(itertools.islice(self.epochs(0, 0), step - 1, None))
-
-    def name_sample(self, index: Any) -> str:
-        return ""
-
-    def name_samples(self, indices: Sequence[Any]) -> str:
-        return ""
-
-    def close(self) -> None:
-        with suppress(Exception):  # nothing may hide the error that ended the run
-            self._changes.leave()
-        # Persistent workers may carry something from epoch to epoch, which a second `fit` then need not replay.
-        is_between_epochs = self._reading is not None and self._reading.batch is END
-        if not (self._source.has_persistent_workers and is_between_epochs):
-            self._source.end_workers()
-
-    def _begin_epoch(self, epoch: int) -> Pass:
+    def _begin_epoch(self, epoch: int) -> EpochReader:
         self._changes.before_loading((epoch, 0))
         try:
             return self._open(epoch)
         finally:
             self._changes.after_loading(thorough=True)
 
-    def _open(self, epoch: int) -> Pass:
-        peeked = self._peeked
-        self._peeked = None
-        self._source.use_workers(self._source.usual_workers)
-        return peeked or Pass(self._source, epoch, keeps_states=self._training)
-
-    def _begin(self) -> Pass:
-        reading = self._begin_epoch(0)
-        is_used = self._source.is_iterator and self._first_checksum not in (None, reading.batch_checksum)
-        if is_used and not self.accept_changes:
+    def _begin_run(self) -> EpochReader:
+        """Begin the first epoch, and forget any earlier progress."""
+        reader = self._begin_epoch(0)
+        has_lost_batches = self._source.is_iterator and self._first_checksum not in (None, reader.batch_checksum)
+        if has_lost_batches and not self.accept_changes:
             raise DataError("The run starts again, but its generator has lost the first batches. Pass a new one.")
-        checksums = [value for value in self._world.gather(reading.batch_checksum) if value != -1]
-        if 1 < len(set(checksums)) < len(checksums):
-            raise DataError(
-                "Some of the processes read the same first batch, and others do not, so samples would count twice. "
-                "Give each rank its own part of the stream, or give all of them the whole."
-            )
-        self._first_checksum = reading.batch_checksum
-        self._loaded = []
+        sharding.refuse_partly_shared(self._world, reader)
+        self._first_checksum = reader.batch_checksum
+        self._saved = None
         self._steps_by_epoch = []
         self._is_shared = True
-        self._position = self._reading = None
-        return reading
+        self._position = None
+        self._reader = None
+        return reader
 
-    def _resume(self, epoch: int, number: int) -> Pass | None:
-        """The pass whose `batch` is the next for the loop. None if the epoch is to be read from its start."""
-        if not (self._loaded and _has_checksums(self._loaded[0])):
-            return self._resume_without_checksums(epoch, number)
-        saved = self._saved_state()
-        position = Position.from_dict(saved["position"]) if saved else None
-        if saved and self._position is None and not self._trial_reads:
-            self._repeat_trials(saved["trial_reads"])
-        reading = self._seek(position) if position else None
-        is_found = self._world.gather(reading is not None)
-        if not all(is_found) and len(self._loaded) != self._world.size:
-            self._refuse_other_processes(number)
-            reading = None
-        elif not all(is_found) and not self.accept_changes:
-            where = f" on rank {is_found.index(False)}" if self._world.size > 1 else ""
+    def _training_epoch(self, reader: EpochReader, start: int) -> Iterator[Batch]:
+        """Yield an epoch from batch number `start` on, until the longest of the processes' streams has ended.
+
+        A process whose stream has ended is *idle*: it takes part in the updates with dummies.
+        """
+        epoch = reader.epoch
+        if not self._world.maximum(reader.batch is not END)[0]:
+            hint = " A generator can be read only once: pass an object that can be iterated again." if epoch else ""
+            raise DataError(f"The training stream has no batch {start + 1} in epoch {epoch + 1}.{hint}")
+        for batch_number in itertools.count(start):
+            data = reader.batch
+            num_collated = reader.num_collated
+            checksum = reader.batch_checksum
+            self._reader = None  # until the stream answers, the state stays that of the last batch
+            self._changes.before_loading((epoch, reader.reads))
+            try:
+                reader.advance()
+            finally:
+                self._changes.after_loading(thorough=reader.batch is END)
+
+            if self._world.size == 1:
+                ends_epoch = reader.batch is END
+                has_idle_process = False
+            else:
+                ends_epoch, has_idle_process, is_same_batch = sharding.compare_ranks(
+                    self._world, checksum, is_idle=data is END, has_next_batch=reader.batch is not END
+                )
+                self._is_shared = self._is_shared and is_same_batch
+            if has_idle_process:
+                sharding.refuse_endless_stream(self._world, reader, batch_number, self._declared_length)
+
+            micro_batch_size = self.micro_batch
+            shard = self._shard(data, num_collated, has_idle_process=has_idle_process)
+            if ends_epoch:
+                self._steps_by_epoch.append(batch_number + 1)
+            self._saved = None
+            self._position = StreamPosition.of(reader)
+            self._reader = reader
+            yield Batch(batch_number, ends_epoch, (), shard)
+            while micro_batch_size != self.micro_batch:
+                micro_batch_size = self.micro_batch
+                shard = self._shard(data, num_collated, has_idle_process=has_idle_process)
+                yield Batch(batch_number, ends_epoch, (), shard)
+            if ends_epoch:
+                return
+
+    def _shard(self, data: Any, num_collated: int | None, *, has_idle_process: bool) -> list[MicroBatch]:
+        """Return this process's micro-batches: its rows of a shared batch, or all of a batch of its own."""
+        world = self._world
+        if self._is_shared or world.size == 1:
+            return BatchSharding(world.rank, world.size, self.micro_batch).slice_shard(data, num_collated)
+        shard = [] if data is END else BatchSharding(micro_batch_size=self.micro_batch).slice_shard(data, num_collated)
+        return sharding.pad_with_dummies(world, shard, has_idle_process=has_idle_process)
+
+    def _evaluation_pass(self, micro_batch_size: int | None) -> Iterator[Batch]:
+        world = self._world
+        with self._changes.loading():
+            reader = self._open(0)
+        first_checksum = reader.batch_checksum
+        whole_batch = BatchSharding(micro_batch_size=micro_batch_size)
+        num_samples = 0
+        while reader.batch is not END:
+            micro_batches = whole_batch.slice_shard(reader.batch, reader.num_collated)
+            num_samples += reader.num_collated or 0
+            yield Batch((reader.reads - 1) * world.size + world.rank, False, (), micro_batches)
+            reader.advance()
+        self._changes.after_loading(thorough=True)
+        self._warn_if_workers_repeated_samples(num_samples)
+        self.was_a_copy = len(set(world.gather(reader.bookmarks[-1].checksum))) == 1 and not world.is_main
+        if self._changes.is_empty:
+            with self._changes.loading():
+                self._check_first_batch(first_checksum)
+        self._record_first_batch(first_checksum)
+        self._saved = None
+
+    def _record_first_batch(self, checksum: int) -> None:
+        """Remember how an evaluation began, and whether all of the run's have begun alike."""
+        state = self._saved.of_same_rank() if self._saved else None
+        if state and not self.accept_changes:
+            self._first_checksum = state["first_checksum"]
+            self._beginning_varies = state["beginning_varies"]
+        if self._first_checksum is None:
+            self._first_checksum = checksum
+        self._beginning_varies |= checksum != self._first_checksum
+
+    def _warn_if_workers_repeated_samples(self, num_samples: int) -> None:
+        """Workers may read the same rows in orders of their own, which a trial does not show. Or they make them up."""
+        num_workers = self._source.num_workers
+        length = _length_of(getattr(self.loader, "dataset", None))
+        if num_workers > 1 and length and num_samples == num_workers * length:
+            warn(
+                f"Each of the {num_workers} workers has read all {length:,} samples of the data set. Unless they are "
+                "made at random, split them by torch.utils.data.get_worker_info() in its __iter__, or set "
+                "num_workers=1."
+            )
+
+    # Resuming
+
+    def _resume(self, epoch: int, batch_number: int) -> EpochReader | None:
+        """Return a reader whose `batch` is the next for the loop, or None if the epoch is to be read from its start."""
+        saved = self._saved
+        if not (saved and saved.have_checksums):
+            return self._resume_without_checksums(epoch, batch_number)
+        state = saved.for_this_process()
+        position = StreamPosition.from_dict(state["position"]) if state else None
+        if state and self._position is None and not self._trial_reads:
+            self._repeat_trials(state["trial_reads"])
+        reader = self._seek(position) if position else None
+
+        found_by_rank = self._world.gather(reader is not None)
+        all_found = all(found_by_rank)
+        if not all_found and not saved.have_same_world_size:
+            saved.check_other_world_size(batch_number, self._batch_size(), accept_changes=self.accept_changes)
+            reader = None
+        elif not all_found and not self.accept_changes:
+            where = f" on rank {found_by_rank.index(False)}" if self._world.size > 1 else ""
+            epochs_begun = epoch + 1 if batch_number else epoch
             raise SettingError(
                 f"The training stream{where} does not give the batches that this run has read in epoch "
-                f"{epoch + (number > 0)}, so a resume would repeat some samples and miss others. Its data has "
+                f"{epochs_begun}, so a resume would repeat some samples and miss others. Its data has "
                 "changed, or it draws from a random generator without a seed. Pass the stream that the run was "
                 "started with, or go on with this one: fit(..., accept_changes=True)."
             )
-        elif reading is None and position:
-            given = position.marks[1]
-            if number or given.state is not None:
-                reading = seek_unchecked(self._source, position.epoch, given.reads, given.state)
-            if number and not position.has_ended and reading and reading.batch is END:  # it has become shorter
-                reading = None
-        self._first_checksum = saved["first_checksum"] if saved and all(is_found) else None
-        self._is_shared = self._loaded[0]["is_shared"] or not all(is_found)
-        return reading if number else None
+        elif reader is None and position:
+            reader = self._seek_in_changed_stream(position, batch_number)
+        self._first_checksum = state["first_checksum"] if state and all_found else None
+        self._is_shared = saved.is_shared or not all_found
+        return reader if batch_number else None
+
+    def _resume_without_checksums(self, epoch: int, batch_number: int) -> EpochReader:
+        """Resume from a checkpoint that holds at most the stream's own `state_dict`, as those of release 0.1.0 do."""
+        self._steps_by_epoch = [self._expected_steps or 0] * epoch
+        saved = self._saved
+        if saved and not saved.have_same_world_size:
+            saved.check_other_world_size(batch_number, self._batch_size(), accept_changes=self.accept_changes)
+            return self._open(epoch)
+        state = saved.by_rank[self._world.rank] if saved else None
+        return seek_by_state_alone(self._source, epoch, batch_number, state)
 
     def _repeat_trials(self, trial_reads: list[int]) -> None:
+        """Read as far as the run's trials did, to move the stream's own generators in the same way."""
         self._trial_reads = list(trial_reads)
-        for reads in trial_reads if self._source.stateful is None else ():
-            with rewinding(self):
-                self._open(0).advance_to(reads)
+        if self._source.stateful is None:
+            for reads in trial_reads:
+                with self.rewinding():
+                    self._open(0).advance_to(reads)
 
-    def _seek(self, position: Position) -> Pass | None:
-        reading = self._reading
-        self._reading = None
-        is_there = reading and (reading.epoch, reading.marks[-1][:2]) == (position.epoch, position.marks[-1][:2])
-        if is_there and self._source.stateful is None:  # a second `fit` goes on where the first one left off
-            return reading
-        if self._source.is_iterator and self._source.stateful is None and not position.epoch:
-            reading = self._open(0)
-            return reading if position.is_reached_by(reading) or self.accept_changes else None
+    def _seek(self, position: StreamPosition) -> EpochReader | None:
+        """Return a reader at `position`, or None if the stream does not give the same batches as before."""
+        reader = self._reader
+        self._reader = None
+        if reader and position.matches(reader) and self._source.stateful is None:
+            return reader  # a second `fit` goes on where the first one left off
+        if self._source.is_single_use and not position.epoch:
+            reader = self._open(0)
+            return reader if position.advance_and_match(reader) or self.accept_changes else None
         return seek(self._source, position, max(self._steps_by_epoch, default=0))
 
-    def _resume_without_checksums(self, epoch: int, number: int) -> Pass:
-        self._steps_by_epoch = [self._expected_steps or 0] * epoch
-        if self._loaded and len(self._loaded) != self._world.size:
-            self._refuse_other_processes(number)
-            return self._open(epoch)
-        return seek_by_state_alone(
-            self._source, epoch, number, self._loaded[self._world.rank] if self._loaded else None
-        )
-
-    def _saved_state(self) -> dict[str, Any] | None:
-        """What the checkpoint remembers of the batches that this process should read."""
-        if not (self._loaded and _has_checksums(self._loaded[0])):
+    def _seek_in_changed_stream(self, position: StreamPosition, batch_number: int) -> EpochReader | None:
+        """Return a reader that is as far on as `position`, whatever its batches are now."""
+        bookmark = position.bookmarks[1]  # after the last batch that the loop was given
+        if not batch_number and bookmark.state is None:
             return None
-        if len(self._loaded) == self._world.size:
-            return self._loaded[self._world.rank]
-        return self._loaded[0] if self._loaded[0]["is_shared"] else None
+        reader = seek_unchecked(self._source, position.epoch, bookmark.reads, bookmark.state)
+        has_become_shorter = batch_number and not position.has_ended and reader.batch is END
+        return None if has_become_shorter else reader
 
-    def _refuse_other_processes(self, number: int) -> None:
-        """Between two epochs no sample is at stake, and only the size of the job's batch must stay."""
-        sizes_now = self._world.gather(self._batch_size())
-        sizes_before = [state["batch_size"] if _has_checksums(state) else None for state in self._loaded]
-        is_same_size = sum(filter(None, sizes_now)) == sum(filter(None, sizes_before))
-        is_harmless = not number and all(sizes_now + sizes_before) and is_same_size
-        if not is_harmless and not self.accept_changes:
-            raise SettingError(
-                f"This run's stream was read by {len(self._loaded)} process(es), and gives other batches on "
-                f"{self._world.size}. Resume it on {len(self._loaded)}, or read the current epoch from its start "
-                "with the new batches: fit(..., accept_changes=True)."
-            )
-
-    def _compare_beginning(self, first_checksum: int) -> None:
-        """A stream that begins anew each time, as one that shuffles itself does, cannot be judged by this."""
-        if not self._loaded:
+    def _check_first_batch(self, checksum: int) -> None:
+        """Raise if the first batch is not the checkpoint's. A stream that begins differently every time passes."""
+        if not self._saved:
             return
-        saved = self._saved_state() if len(self._loaded) == self._world.size else None
-        expected = saved["first_checksum"] if saved and not saved["beginning_varies"] else None
-        is_other = expected not in (None, first_checksum) and not self.accept_changes
-        if is_other and not self._source.is_iterator:
-            is_other = self._open(0).batch_checksum == first_checksum
-        if self._world.maximum(is_other)[0]:
+        state = self._saved.of_same_rank()
+        expected = state["first_checksum"] if state and not state["beginning_varies"] else None
+        is_other_data = expected not in (None, checksum) and not self.accept_changes
+        if is_other_data and not self._source.is_iterator:
+            is_other_data = self._open(0).batch_checksum == checksum
+        if self._world.maximum(is_other_data)[0]:
             raise SettingError(
                 f"The {'training' if self._training else 'validation'} stream begins with another batch than when "
                 "this run was started. Pass the same data, name another folder for a new run, or go on with the "
                 "change: fit(..., accept_changes=True)."
             )
 
-    def _one_epoch(self, reading: Pass, start: int) -> Iterator[Batch]:
-        """It ends with the longest of the processes' streams. The others take part in its updates at weight zero."""
-        epoch = reading.epoch
-        if not self._world.maximum(reading.batch is not END)[0]:
-            once = " A generator can be read only once: pass an object that can be iterated again." * (epoch > 0)
-            raise DataError(f"The training stream has no batch {start + 1} in epoch {epoch + 1}.{once}")
-        for number in itertools.count(start):
-            data = reading.batch
-            collated = reading.collated
-            checksum = reading.batch_checksum
-            self._reading = None  # until the stream answers, the state stays that of the last batch
-            self._changes.before_loading((epoch, reading.reads))
-            try:
-                reading.advance()
-            finally:
-                self._changes.after_loading(thorough=reading.batch is END)
-            if self._world.size == 1:
-                goes_on, has_idle_process = reading.batch is not END, False
-            else:
-                flags = (reading.batch is not END, data is END, checksum, -checksum)
-                any_goes_on, any_is_idle, highest, negated_lowest = self._world.maximum(*flags)
-                goes_on, has_idle_process = bool(any_goes_on), bool(any_is_idle)
-                self._is_shared = self._is_shared and highest == -negated_lowest
-            if has_idle_process:
-                self._refuse_endless_stream(reading, number)
-            width = self.micro_batch
-            parts = self._cut(data, collated, has_idle_process=has_idle_process)
-            if not goes_on:
-                self._steps_by_epoch.append(number + 1)
-            self._loaded = []
-            self._position = Position.of(reading)
-            self._reading = reading
-            yield Batch(number, not goes_on, (), parts)
-            while width != self.micro_batch:
-                width = self.micro_batch
-                yield Batch(number, not goes_on, (), self._cut(data, collated, has_idle_process=has_idle_process))
-            if not goes_on:
-                return
-
-    def _cut(self, data: Any, collated: int | None, *, has_idle_process: bool) -> list[MicroBatch]:
-        """This process's micro-batches. Every process gets as many, some of which may be stand-ins."""
-        world = self._world
-        if self._is_shared or world.size == 1:
-            return BatchSharding(world.rank, world.size, self.micro_batch).sliced(data, collated)
-        parts = [] if data is END else BatchSharding(0, 1, self.micro_batch).sliced(data, collated)
-        rounds, negated_lender = world.maximum(len(parts), -world.rank if parts else -world.size)
-        stand_in = parts[0] if parts else None
-        if has_idle_process:
-            lent = _nest.map_tensors(Tensor.cpu, parts[0].data) if world.rank == -negated_lender else None
-            borrowed = world.gather(lent)[-negated_lender]
-            stand_in = stand_in or MicroBatch(borrowed, 0, 0)
-        assert stand_in is not None
-        parts += [stand_in._replace(samples=0)] * (rounds - len(parts))
-        return [part._replace(offset=part.offset + world.rank * _RANK_STRIDE) for part in parts]
-
-    def _refuse_endless_stream(self, reading: Pass, number: int) -> None:
-        if number < _SPARE_BATCHES:
-            return
-        has_ended = reading.batch is END
-        is_overdue = not has_ended and reading.reads > (self._length or 0)
-        longest_ended, overdue_rank = self._world.maximum(
-            reading.reads - 1 if has_ended else 0, self._world.rank if is_overdue else -1
-        )
-        if overdue_rank >= 0 and number >= 2 * longest_ended + _SPARE_BATCHES:
-            raise DataError(
-                f"The stream of rank {overdue_rank} seems endless: it has given {number + 1:,} batches in this epoch, "
-                f"while others ended after {longest_ended:,} or fewer. Make all of them end, or none. If it does "
-                "end, give it a __len__."
-            )
-
-    def _warn_of_repeats_by_workers(self, samples: int) -> None:
-        """Workers may read the same rows in orders of their own, which a trial does not show. Or they make them up."""
-        workers = self._source.workers
-        length = _length(getattr(self.loader, "dataset", None))
-        if workers > 1 and length and samples == workers * length:
-            warn(
-                f"Each of the {workers} workers has read all {length:,} samples of the data set. Unless they are made "
-                "at random, split them by torch.utils.data.get_worker_info() in its __iter__, or set num_workers=1."
-            )
-
     def _count_held_items(self) -> None:
-        if self._reading and self._position and self._position.held_items is None and self._source.stateful is not None:
-            self._position.held_items = self._reading.held_items()
+        """Add the number of items in the stream's buffers to the position. That is too slow for every step."""
+        if self._reader and self._position and self._position.held_items is None and self._source.stateful is not None:
+            self._position.held_items = self._reader.held_items()
 
     def _batch_size(self) -> int | None:
-        size = getattr(self.loader, "batch_size", None)
-        return size if isinstance(size, int) else None
+        batch_size = getattr(self.loader, "batch_size", None)
+        return batch_size if isinstance(batch_size, int) else None
 
 
-@contextmanager
-def rewinding(feed: object) -> Iterator[None]:
-    """Around a reading that must not count: a stream that has a state goes back to it."""
-    if not isinstance(feed, StreamFeed):
-        with feed.rewinding() if isinstance(feed, MapStyleFeed) else nullcontext():
-            yield
-        return
-    source = feed._source
-    source.use_workers(source.usual_workers)
-    undo = source.undo_point()
-    try:
-        yield
-    finally:
-        source.end_workers()
-        undo()
-        source.changes.after_loading(thorough=True)
+def rewinding(feed: "Feed") -> AbstractContextManager[None]:
+    return feed.rewinding()
 
 
-def _has_checksums(state: Any) -> bool:
-    return isinstance(state, dict) and _FORMAT in state
-
-
-def _length(sized: Any) -> int | None:
+def _length_of(sized: Any) -> int | None:
     with suppress(TypeError, NotImplementedError):
         return len(sized)
     return None

@@ -1,4 +1,7 @@
-"""Worker processes that outlast a signal to the process group, and never outlast their parent."""
+"""Starting and stopping DataLoader worker processes.
+
+They survive a stop signal to the process group, so that the run can save, but they never outlive their parent.
+"""
 
 import multiprocessing
 import multiprocessing.util
@@ -12,58 +15,64 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from treadle._data.batch import Batch
+from treadle._data.fetch import BatchFetcher, BatchRequest
 from treadle._data.workers.link import WorkerLink, answer_parent, dismiss_workers
+from treadle.errors import TreadleError
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 _SECONDS_TO_FINISH_A_BATCH = 5
-_SECONDS_TO_LEAVE = 2
+_SECONDS_TO_EXIT = 2
 _SECONDS_TO_DIE = 5
 
 # Keeps the links open for as long as their workers are known.
-_links_by_process: "weakref.WeakKeyDictionary[Any, list[WorkerLink]]" = weakref.WeakKeyDictionary()
+_links_by_process: "weakref.WeakKeyDictionary[BaseProcess, list[WorkerLink]]" = weakref.WeakKeyDictionary()
 
 
 class WorkerPool:
     """Torch's own workers, set up as `loader` describes, each answering requests with `fetcher[request]`."""
 
-    def __init__(self, loader: DataLoader, fetcher: Any, *, pin: bool) -> None:
-        self._requests = _Requests()
+    def __init__(self, loader: DataLoader, fetcher: BatchFetcher, *, pin_memory: bool) -> None:
+        self._sampler = _RequestSampler()
         self._iterator: Any = None
-        self._processes: set[Any] = set()
-        self._transport = DataLoader(
-            fetcher,
+        self._processes: set[BaseProcess] = set()
+        self._request_loader: DataLoader = DataLoader(
+            fetcher,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self._requests,
+            sampler=self._sampler,
             collate_fn=_unchanged,
             num_workers=loader.num_workers,
-            pin_memory=pin,
+            pin_memory=pin_memory,
             timeout=loader.timeout,
-            worker_init_fn=partial(start_worker, loader.worker_init_fn, loader.dataset),
+            worker_init_fn=partial(_init_pool_worker, loader.worker_init_fn, loader.dataset),
             multiprocessing_context=loader.multiprocessing_context,
             generator=torch.Generator(),  # or `iter` would draw from the global one
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=True,
         )
 
-    def run(self, requests: Iterable[Any]) -> Iterator[Any]:
-        self._requests.source = requests
-        before = set(multiprocessing.active_children())
-        with signals_held(self._transport):
-            self._iterator = iter(self._transport)
-        self._processes |= set(multiprocessing.active_children()) - before
+    def fetch(self, requests: Iterable[BatchRequest]) -> Iterator[Batch | TreadleError]:
+        """Return the results in order, as an iterator. The first call starts the workers."""
+        self._sampler.requests = requests
+        children_before = set(multiprocessing.active_children())
+        with signals_held(self._request_loader):
+            self._iterator = iter(self._request_loader)
+        self._processes |= set(multiprocessing.active_children()) - children_before
         return self._iterator
 
     def close(self) -> None:
         end_workers(self._iterator, self._processes)
-        self._iterator, self._processes = None, set()
+        self._iterator = None
+        self._processes = set()
 
 
-def end_workers(iterator: Any, processes: Collection[Any]) -> None:
+def end_workers(iterator: object, processes: Collection[BaseProcess]) -> None:
     """End the worker processes of a `DataLoader`'s iterator."""
     # Torch waits five seconds for each worker that is stuck. This timer ends that wait for all at once.
     timer = threading.Timer(_SECONDS_TO_FINISH_A_BATCH, _dismiss, [processes])
@@ -77,23 +86,26 @@ def end_workers(iterator: Any, processes: Collection[Any]) -> None:
         _kill(processes)
 
 
-def _kill(processes: Collection[Any]) -> None:
+def _kill(processes: Collection[BaseProcess]) -> None:
     for process in processes:
         process.kill()  # one that is stuck has ignored torch's SIGTERM
     for process in processes:
         process.join(_SECONDS_TO_DIE)  # a wait for a dead disk may outlast even that
 
 
-def _dismiss(processes: Iterable[Any]) -> None:
+def _dismiss(processes: Iterable[BaseProcess]) -> None:
+    """Tell the workers to exit, whatever they are doing."""
     for link in {link for process in processes for link in _links_by_process.get(process, ())}:
         link.dismiss(only_if_busy=False)
 
 
-class _Requests:
-    source: Iterable[Any] = ()
+class _RequestSampler:
+    """A sampler whose items can be replaced, so that the same workers serve one series of requests after another."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.source)
+    requests: Iterable[BatchRequest] = ()
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return iter(self.requests)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -102,14 +114,15 @@ def _unchanged(batch: Any) -> Any:
 
 @contextmanager
 def signals_held(loader: Any) -> Iterator[None]:
-    """Workers that `loader` starts in here are deaf to the stop signals from their first instant.
+    """Block the stop signals, so that workers that `loader` starts in here are deaf to them from their first instant.
 
-    Those of a `DataLoader` also die with this process, and can say where they are stuck.
+    The workers of a `DataLoader` also get a `WorkerLink`: they die with this process, and can say where they are stuck.
     """
     has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
     with _linking_workers(loader) if has_workers else nullcontext():
-        starts_none = isinstance(loader, DataLoader) and not has_workers
-        if starts_none or not hasattr(signal, "pthread_sigmask"):  # a data set's own programs would inherit the mask
+        # Without workers there is nothing to protect, and programs that the dataset starts would inherit the mask.
+        loads_in_process = isinstance(loader, DataLoader) and not has_workers
+        if loads_in_process or not hasattr(signal, "pthread_sigmask"):
             yield
             return
         if has_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
@@ -123,24 +136,25 @@ def signals_held(loader: Any) -> Iterator[None]:
 
 @contextmanager
 def _linking_workers(loader: DataLoader) -> Iterator[None]:
+    """Give a `WorkerLink` to each worker that `loader` starts in here."""
     _dismiss_workers_at_exit(os.getpid())
-    links = [WorkerLink(worker) for worker in range(loader.num_workers)]
-    before = set(multiprocessing.active_children())
+    links = [WorkerLink(worker_id) for worker_id in range(loader.num_workers)]
+    children_before = set(multiprocessing.active_children())
     worker_init_fn = loader.worker_init_fn
-    loader.worker_init_fn = partial(_start_linked_worker, [link.far_end for link in links], worker_init_fn)
+    loader.worker_init_fn = partial(_start_linked_worker, [link.worker_end for link in links], worker_init_fn)
     try:
         yield
     finally:
         loader.worker_init_fn = worker_init_fn
         for link in links:
-            link.far_end.close()
-        for process in set(multiprocessing.active_children()) - before:
+            link.worker_end.close()
+        for process in set(multiprocessing.active_children()) - children_before:
             _links_by_process[process] = links
 
 
 @cache
 def _dismiss_workers_at_exit(pid: int) -> None:
-    """Once for each process. Python would send them the SIGTERM that they ignore, and then wait for ever."""
+    """Register this once per process. Python would send them the SIGTERM that they ignore, and wait for ever."""
     multiprocessing.util.Finalize(None, _end_all_workers, exitpriority=0)
 
 
@@ -148,44 +162,47 @@ def _end_all_workers() -> None:
     dismiss_workers(only_busy=False)
     workers = [process for process in multiprocessing.active_children() if process in _links_by_process]
     for process in workers:
-        process.join(_SECONDS_TO_LEAVE)
+        process.join(_SECONDS_TO_EXIT)
     _kill(workers)  # one whose native code holds the GIL cannot be told anything
 
 
-def _start_linked_worker(links: list[socket.socket], then: Callable[[int], None] | None, worker: int) -> None:
-    _outlast_stop_signals()
-    this_link = links[worker]
-    for link in links:
-        if link is not this_link:
-            link.close()
-    if this_link.fileno() != -1:  # a subclass may keep this function, and start more workers later
-        answer_parent(this_link, worker)
-    if then:
-        then(worker)
+def _start_linked_worker(
+    sockets: list[socket.socket], worker_init_fn: Callable[[int], None] | None, worker_id: int
+) -> None:
+    """In a new worker: survive the stop signals, answer on its own socket, and then run `worker_init_fn`."""
+    _survive_stop_signals()
+    worker_socket = sockets[worker_id]
+    for other_socket in sockets:
+        if other_socket is not worker_socket:
+            other_socket.close()
+    if worker_socket.fileno() != -1:  # a subclass may keep this function, and start more workers later
+        answer_parent(worker_socket, worker_id)
+    if worker_init_fn:
+        worker_init_fn(worker_id)
 
 
-def _outlast_stop_signals() -> None:
-    """The loop needs its batch to reach the next save.
+def _survive_stop_signals() -> None:
+    """Keep this worker going after a stop signal, since the loop needs its batch to reach the next save.
 
-    A handler does nothing with them. Were they ignored or blocked, the programs that a data set starts would inherit
+    They get a handler that does nothing. Were they ignored or blocked, the programs that a dataset starts would inherit
     that, and could not be terminated.
     """
-    handled = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    for number in handled:
-        signal.signal(number, lambda *_: None)
+    handled = [signal_number for signal_number in STOP_SIGNALS if signal.getsignal(signal_number) != signal.SIG_IGN]
+    for signal_number in handled:
+        signal.signal(signal_number, lambda *_: None)
     if sys.platform != "win32":
-        for number in handled:
-            signal.siginterrupt(number, False)  # native code may not try a system call again
+        for signal_number in handled:
+            signal.siginterrupt(signal_number, False)  # native code may not try a system call again
         os.register_at_fork(after_in_child=partial(_restore_defaults, handled))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _restore_defaults(numbers: list[int]) -> None:
-    for number in numbers:
-        signal.signal(number, signal.SIG_DFL)
+def _restore_defaults(signal_numbers: list[int]) -> None:
+    for signal_number in signal_numbers:
+        signal.signal(signal_number, signal.SIG_DFL)
 
 
-def start_worker(users_init: Callable[[int], None] | None, dataset: Any, worker: int) -> None:
+def _init_pool_worker(worker_init_fn: Callable[[int], None] | None, dataset: object, worker_id: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)  # the user's code expects its own, not the fetcher
-    if users_init:
-        users_init(worker)
+    if worker_init_fn:
+        worker_init_fn(worker_id)
