@@ -137,7 +137,7 @@ def test_a_nan_that_is_noticed_late_is_found_with_the_checkpoints_weights():
 
 
 def fail_late():
-    Updater._is_doomed = lambda *_: False  # as on a GPU
+    Updater._found_non_finite_gradient = lambda *_: False  # as on a GPU
     return fail_on(spoilt(-1))
 
 

@@ -1,1 +1,1 @@
-"""Evaluation and prediction, running metrics, confidence intervals, and the best scores so far."""
+"""Evaluation and prediction, running losses and metrics, confidence intervals, and the best scores so far."""

@@ -1,4 +1,4 @@
-"""The running losses, logs and metrics of one pass, and their scores by name."""
+"""The running means of the losses and logs, and the running metrics, over one pass of training or validation."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,108 +10,152 @@ import torch
 from torch import Tensor
 
 from treadle._data.batch import MicroBatch
-from treadle._step.objective import ForwardOutput
+from treadle._step.result import ForwardOutput
 from treadle.errors import SettingError
 from treadle.metrics import Collected, Metric
-from treadle.metrics._foreign import fresh
-from treadle.metrics._kinds import without_classes
+from treadle.metrics._adapters import new_metric_from
+from treadle.metrics._collected import with_builtin_containers
+
+Scores = dict[str, Any]
+"""Numbers by name, such as `loss`, `f1` and `f1/daisy`. A matrix is a list of rows."""
+MetricStates = dict[str, dict[str, Any]]
+"""Each metric's `state_dict`, by its name."""
+BatchSizeProbe = Callable[[MicroBatch | None], tuple[Any, int] | None]
+"""Returns the (output, target) of a batch whose size is not that of the micro-batch, and that size."""
 
 
 class BatchLosses(NamedTuple):
-    """One micro-batch's loss terms and logs, each with its weight."""
+    """One micro-batch's losses and logs. They are tensors on the device until `on_host` makes them Python numbers."""
 
     samples: int
     terms: dict[str, tuple[Any, Any]]
+    """Each loss term's (value, weight)."""
     logs: dict[str, tuple[Any, Any]]
-    places: Sequence[int]
-    """Those of its samples in the whole batch, if they are known."""
+    """Each log's (value, weight)."""
+    positions: Sequence[int]
+    """Each sample's position in the whole batch, or empty if those are not known."""
     per_sample: Any
+    """Each sample's loss, or None."""
 
     def on_host(self) -> "BatchLosses":
-        """The same in plain numbers, with a vector's elements named one by one. This waits for the device."""
-        terms = {name: (value.item(), plain(weight)) for name, (value, weight) in self.terms.items()}
-        logs = {
-            f"{name}/{index}" if value.ndim else name: (number, plain(weight))
-            for name, (value, weight) in self.logs.items()
-            for index, number in enumerate(value.flatten().tolist())
-        }
-        each = None if self.per_sample is None else self.per_sample.tolist()
-        return BatchLosses(self.samples, terms, logs, self.places, each)
+        """Return the same in Python numbers, with a vector's elements named one by one. This waits for the device."""
+        terms = {name: (value.item(), to_number(weight)) for name, (value, weight) in self.terms.items()}
+        logs = {}
+        for name, (value, weight) in self.logs.items():
+            for index, number in enumerate(value.flatten().tolist()):
+                logs[f"{name}/{index}" if value.ndim else name] = (number, to_number(weight))
+        per_sample = None if self.per_sample is None else self.per_sample.tolist()
+        return BatchLosses(self.samples, terms, logs, self.positions, per_sample)
 
 
 class RunningMeans:
     """Weighted means in Python floats, added up in the order of the batches whatever the number of processes."""
 
-    def __init__(self, entries: Iterable[BatchLosses] = ()) -> None:
+    def __init__(self, batch_losses: Iterable[BatchLosses] = ()) -> None:
         self.samples = 0
         self.terms: dict[str, tuple[float, float]] = {}
+        """Each loss term's (weighted sum, total weight)."""
         self.logs: dict[str, tuple[float, float]] = {}
-        self.add(entries)
+        """Each log's (weighted sum, total weight)."""
+        self.add(batch_losses)
 
-    def add(self, entries: Iterable[BatchLosses]) -> None:
-        for entry in entries:
-            self.samples += entry.samples
-            for sums, values in ((self.terms, entry.terms), (self.logs, entry.logs)):
-                for name, (value, weight) in values.items():
-                    total, count = sums.get(name, (0.0, 0.0))
-                    is_undefined = not weight or (sums is self.logs and math.isnan(value))
-                    sums[name] = (total, count) if is_undefined else (total + value * weight, count + weight)
+    def add(self, batch_losses: Iterable[BatchLosses]) -> None:
+        """Add micro-batches that are on the host. A value of weight 0 is left out, and so is a log that is NaN."""
+        for losses in batch_losses:
+            self.samples += losses.samples
+            for name, (value, weight) in losses.terms.items():
+                _add_weighted(self.terms, name, value, weight)
+            for name, (value, weight) in losses.logs.items():
+                _add_weighted(self.logs, name, value, 0 if math.isnan(value) else weight)
 
-    def values(self, taken: Iterable[str] = ()) -> dict[str, float]:
-        """`loss`, each term and each log. One whose name is `taken` goes under `loss/` or `logs/`."""
-        taken = {"loss", "samples", *taken}
-        defined = [total / count for total, count in self.terms.values() if count]
-        values = {"loss": sum(defined) if defined else math.nan}
-        for group, sums in (("loss", self.terms), ("logs", self.logs)):
-            for name, (total, count) in sums.items():
-                if name:
-                    values[f"{group}/{name}" if name in taken else name] = total / count if count else math.nan
-        return values
+    def values(self, reserved_names: Iterable[str] = ()) -> dict[str, float]:
+        """Return the mean of `loss`, each term and each log. A reserved name gets the prefix `loss/` or `logs/`."""
+        reserved = {"loss", "samples", *reserved_names}
+        term_means = [total / weight for total, weight in self.terms.values() if weight]
+        means = {"loss": sum(term_means) if term_means else math.nan}
+        for prefix, sums in (("loss", self.terms), ("logs", self.logs)):
+            for name, (total, weight) in sums.items():
+                if name:  # a bare loss has none
+                    key = f"{prefix}/{name}" if name in reserved else name
+                    means[key] = total / weight if weight else math.nan
+        return means
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self.samples, "terms": self.terms, "logs": self.logs}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.samples = state["samples"]
+        self.terms = state["terms"]
+        self.logs = state["logs"]
 
 
-PairProbe = Callable[[MicroBatch | None], tuple[Any, int] | None]
-"""Gives the output and target of a batch whose size is not that of the given one, and that size."""
+def _add_weighted(sums: dict[str, tuple[float, float]], name: str, value: float, weight: float) -> None:
+    total, total_weight = sums.setdefault(name, (0.0, 0.0))
+    if weight:
+        sums[name] = (total + value * weight, total_weight + weight)
 
 
 class MetricAccumulator:
+    """The running means and the metrics of one pass.
+
+    Args:
+        metrics: The user's metrics by name. They are copied, and never updated.
+        device: Where the outputs will be.
+        is_sum: Whether the loss is a sum over the batch, not a mean.
+        probe: Lets a `Collected` metric find out along which dimension to join its batches.
+    """
+
     def __init__(
-        self, metrics: Mapping[str, Any], device: torch.device, *, is_sum: bool, probe: PairProbe = lambda part: None
+        self,
+        metrics: Mapping[str, object],
+        device: torch.device,
+        *,
+        is_sum: bool,
+        probe: BatchSizeProbe = lambda micro_batch: None,
     ) -> None:
         self.means = RunningMeans()
-        self.metrics: dict[str, Metric] = {name: fresh(name, metric, device) for name, metric in metrics.items()}
+        self.metrics: dict[str, Metric] = {
+            name: new_metric_from(name, metric, device) for name, metric in metrics.items()
+        }
         self.has_outputs = False
+        """Whether the metrics have been given any output since they were reset."""
         self._is_sum = is_sum
         self._probe = probe
-        self._sized = [metric for metric in self.metrics.values() if isinstance(metric, Collected) and metric._is_sized]
-        self._last_part: MicroBatch | None = None
+        self._metrics_using_batch_sizes = [
+            metric for metric in self.metrics.values() if isinstance(metric, Collected) and metric._uses_batch_sizes
+        ]
+        self._last_micro_batch: MicroBatch | None = None
 
-    def take(self, part: MicroBatch, outcome: ForwardOutput) -> BatchLosses:
-        """Update the metrics, and give the entry that is to be added to the means once it is on the host."""
-        if self.metrics and outcome.output is not None:
+    def take(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
+        """Update the metrics, and return the losses. The caller adds those to `means` once they are on the host."""
+        if self.metrics and forward_output.output is not None:
             self.has_outputs = True
-            for collected in self._sized:
-                collected._batch_size = part.known_samples
-                self._last_part = part
+            for collected in self._metrics_using_batch_sizes:
+                collected._batch_size = micro_batch.known_samples
+                self._last_micro_batch = micro_batch
             for metric in self.metrics.values():
-                metric.update(outcome.output, outcome.target)
-        weights = outcome.weights
-        terms = {name: (term.detach(), weights[name]) for name, term in outcome.terms.items()}
+                metric.update(forward_output.output, forward_output.target)
+
+        weights = forward_output.weights
+        terms = {name: (term.detach(), weights[name]) for name, term in forward_output.terms.items()}
         if self._is_sum:  # recorded per sample, so that it does not depend on the batch size
-            terms = {name: (term / part.samples, weight) for name, (term, weight) in terms.items()}
-        logs = {name: (value, weights[name]) for name, value in outcome.logs.items()}
-        return BatchLosses(part.samples, terms, logs, part.places(), outcome.per_sample)
+            terms = {name: (term / micro_batch.samples, weight) for name, (term, weight) in terms.items()}
+        logs = {name: (value, weights[name]) for name, value in forward_output.logs.items()}
+        return BatchLosses(micro_batch.samples, terms, logs, micro_batch.places(), forward_output.per_sample)
 
-    def metric_states(self) -> dict[str, Any]:
-        return {name: metric.state_dict() for name, metric in self.metrics.items()} if self.has_outputs else {}
+    def metric_states(self) -> MetricStates:
+        if not self.has_outputs:
+            return {}
+        return {name: metric.state_dict() for name, metric in self.metrics.items()}
 
-    def storable(self, states: Mapping[str, Any]) -> dict[str, Any]:
-        """Any process's `metric_states`, in the form that a checkpoint can hold."""
+    def storable_states(self, states: MetricStates) -> MetricStates:
+        """Return any process's `metric_states` in the form that a checkpoint can hold."""
         return {
-            name: without_classes(state) if self.metrics[name] in self._sized else state
+            name: with_builtin_containers(state) if self.metrics[name] in self._metrics_using_batch_sizes else state
             for name, state in states.items()
         }
 
-    def merge_metrics(self, states: Mapping[str, Any]) -> None:
+    def merge_metrics(self, states: MetricStates) -> None:
         for name in self.metrics.keys() & states.keys():
             self.has_outputs = True
             self.metrics[name].merge(states[name])
@@ -121,34 +165,38 @@ class MetricAccumulator:
         for metric in self.metrics.values():
             metric.reset()
 
-    def scores(self) -> dict[str, Any]:
-        """Numbers by name, such as `loss`, `f1` and `f1/daisy`; a matrix is a list of rows."""
-        probe = cache(partial(self._probe, self._last_part))
-        for collected in self._sized:
+    def scores(self) -> Scores:
+        """Return the means, the metrics' scores overall and by class, and the number of `samples`."""
+        probe = cache(partial(self._probe, self._last_micro_batch))
+        for collected in self._metrics_using_batch_sizes:
             collected._probe = probe
-        scores: dict[str, Any] = self.means.values(self.metrics)
-        for name, metric in self.metrics.items() if self.has_outputs else ():
-            scores |= flat(name, metric.compute())
-            if metric.names:
-                scores |= flat(name, dict(zip(metric.names, metric.per_class(), strict=False)))
+        scores: Scores = self.means.values(reserved_names=self.metrics)
+        if self.has_outputs:
+            for name, metric in self.metrics.items():
+                scores |= flatten_score(name, metric.compute())
+                if metric.names:
+                    scores |= flatten_score(name, dict(zip(metric.names, metric.per_class(), strict=False)))
         # One NaN object throughout, so that equal histories compare equal.
-        return {k: math.nan if v != v else v for k, v in scores.items()} | {"samples": self.means.samples}
+        scores = {name: math.nan if value != value else value for name, value in scores.items()}
+        scores["samples"] = self.means.samples
+        return scores
 
 
-def plain(number: Any) -> Any:
-    return number.item() if isinstance(number, Tensor) else number
+def to_number(value: Tensor | float) -> float:
+    return value.item() if isinstance(value, Tensor) else value
 
 
-def flat(name: str, value: Any) -> dict[str, Any]:
+def flatten_score(name: str, value: object) -> Scores:
+    """Return what the metric `name` computed as flat scores. A dict's or a vector's items are named `name/key`."""
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         value = value.tolist()
-    if isinstance(value, (int, float)) or (isinstance(value, list) and value and isinstance(value[0], list)):
+    is_matrix = isinstance(value, list) and value and isinstance(value[0], list)
+    if isinstance(value, (int, float)) or is_matrix:
         return {name: value}
     if not isinstance(value, (Mapping, list, tuple)):
         raise SettingError(f"The metric {name!r} gave {value!r}. It must give a number, a vector, a matrix or a dict.")
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {
-        key: number
-        for part, item in items
-        for key, number in flat(f"{name}/{part}" if name else str(part), item).items()
-    }
+    scores: Scores = {}
+    for key, item in items:
+        scores |= flatten_score(f"{name}/{key}" if name else str(key), item)
+    return scores

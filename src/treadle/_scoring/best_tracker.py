@@ -1,75 +1,96 @@
-"""The monitored values: whether they exist, which way is better, and their best so far."""
+"""The monitored values, such as `val/loss`: whether higher or lower is better, and their best so far."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from treadle.errors import SettingError, nearest
 
 Monitor = str | Sequence[str] | Mapping[str, str] | None
+"""The Trainer's `monitor=`: a name, several names, or a dict from names to "max" or "min"."""
 
 
 class BestTracker:
-    def __init__(self, monitor: Monitor, metrics: Mapping[str, bool | None]) -> None:
-        self._asked = [monitor] if isinstance(monitor, str) else list(monitor or ())
-        self._directions = dict(monitor) if isinstance(monitor, Mapping) else {}
-        if not set(self._directions.values()) <= {"max", "min"}:
+    """Tracks the best of each monitored value, which decides the best checkpoints.
+
+    Args:
+        monitor: The Trainer's argument. By default the loss of the first validation set is monitored.
+        metric_directions: Each metric's `higher_is_better`, by its name.
+    """
+
+    def __init__(self, monitor: Monitor, metric_directions: Mapping[str, bool | None]) -> None:
+        self._requested = [monitor] if isinstance(monitor, str) else list(monitor or ())
+        self._user_directions = dict(monitor) if isinstance(monitor, Mapping) else {}
+        if not set(self._user_directions.values()) <= {"max", "min"}:
             raise SettingError(f"monitor={monitor!r} must map each name to 'max' or 'min'.")
-        self._metrics = metrics
-        self.monitored = self._asked
+        self._metric_directions = metric_directions
+        self.monitored = self._requested
         self.terms: set[str] = set()
         """The names of the loss's terms, as far as they have been seen."""
         self.best: dict[str, dict[str, Any]] = {}
+        """For each monitored name, its best "value", with the "epoch" and the "step" of that."""
 
-    def start(self, sets: Sequence[str]) -> None:
-        self.monitored, self.best = self._asked or [f"{sets[0] if sets else 'train'}/loss"], {}
+    def start(self, val_set_names: Sequence[str]) -> None:
+        """Reset for a new run."""
+        default_set = val_set_names[0] if val_set_names else "train"
+        self.monitored = self._requested or [f"{default_set}/loss"]
+        self.best = {}
 
-    def foreseen(self, sets: Iterable[str]) -> list[str]:
-        """The names that are known to exist without running the objective."""
-        return [f"{name}/{score}" for name in sets for score in ("loss", *self._metrics, *self.terms)]
+    def foreseen(self, set_names: Iterable[str]) -> list[str]:
+        """Return the names that are known to exist without running the objective."""
+        score_names = ["loss", *self._metric_directions, *self.terms]
+        return [f"{set_name}/{score_name}" for set_name in set_names for score_name in score_names]
 
     def higher_is_better(self, name: str) -> bool:
-        if name in self._directions:
-            return self._directions[name] == "max"
-        score = name.partition("/")[2]
-        owners = [way for metric, way in self._metrics.items() if f"{score}/".startswith(f"{metric}/")]
-        if owners and owners[0] is not None:
-            return owners[0]
-        if not owners and (score.partition("/")[0] == "loss" or score in self.terms):
-            return False
-        if not owners and self._metrics.get("") is not None:  # its scores stand under their own names
-            return bool(self._metrics[""])
-        raise SettingError(
-            f"Treadle cannot tell whether a higher {name} is better. Say so with monitor={{{name!r}: 'max'}} or 'min'."
-        )
+        """Return the direction of a value such as "val/f1/daisy". Raise `SettingError` if it is not known."""
+        direction = self._direction(name)
+        if direction is None:
+            raise SettingError(
+                f"Treadle cannot tell whether a higher {name} is better. "
+                f"Say so with monitor={{{name!r}: 'max'}} or 'min'."
+            )
+        return direction
 
     def has_direction(self, name: str) -> bool:
-        """Whether the user has said which way is better."""
-        return name in self._directions
+        """Return whether the user has said which way is better."""
+        return name in self._user_directions
 
     def knows(self, name: str) -> bool:
-        """Whether it can tell yet which way is better."""
-        with suppress(SettingError):
-            return self.higher_is_better(name) is not None
-        return False
+        """Return whether it can tell yet which way is better."""
+        return self._direction(name) is not None
 
     def improved(self, row: Mapping[str, float]) -> list[str]:
-        """Take in a new row, and give the monitored names whose best it is. A tie or a NaN is no improvement."""
-        names = []
+        """Record a row of the history, and return the monitored names that it improves. A tie or a NaN does not."""
+        improved_names = []
         for name in self.monitored:
-            value, sign = row.get(name, math.nan), 1 if self.higher_is_better(name) else -1
-            if sign * value > (sign * self.best[name]["value"] if name in self.best else -math.inf):
+            value = row.get(name, math.nan)
+            sign = 1 if self.higher_is_better(name) else -1
+            signed_best = sign * self.best[name]["value"] if name in self.best else -math.inf
+            if sign * value > signed_best:
                 self.best[name] = {"value": value, "epoch": row["epoch"], "step": row["step"]}
-                names.append(name)
-        return names
+                improved_names.append(name)
+        return improved_names
+
+    def _direction(self, name: str) -> bool | None:
+        """Return whether higher is better, or None if that is not known."""
+        if name in self._user_directions:
+            return self._user_directions[name] == "max"
+        score_name = name.partition("/")[2]
+        for metric_name, direction in self._metric_directions.items():
+            if f"{score_name}/".startswith(f"{metric_name}/"):
+                return direction
+        if score_name.partition("/")[0] == "loss" or score_name in self.terms:
+            return False
+        unnamed_direction = self._metric_directions.get("")  # that metric's scores stand under their own names
+        return None if unnamed_direction is None else bool(unnamed_direction)
 
 
-def require_names(wanted: Iterable[str], existing: Collection[str]) -> None:
-    for name in wanted:
+def require_names(monitored: Iterable[str], existing: Collection[str]) -> None:
+    """Raise `SettingError` for the first monitored name that does not exist."""
+    for name in monitored:
         if name not in existing:
-            overall = [key for key in existing if key.count("/") == 1 and not key.endswith("/samples")]
+            main_names = [key for key in existing if key.count("/") == 1 and not key.endswith("/samples")]
             raise SettingError(
                 f"There is no value called {name!r} to monitor.{nearest(name, existing)} "
-                f"This run has {', '.join(overall)}."
+                f"This run has {', '.join(main_names)}."
             )

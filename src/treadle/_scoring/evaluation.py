@@ -1,9 +1,9 @@
-"""Passes that change nothing: scoring a set, and predicting one."""
+"""The validation loop and the prediction loop: passes over a data set that leave the model as it is."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
 from treadle._data.map_style import MapStyleFeed
-from treadle._scoring.accumulator import MetricAccumulator
+from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates, Scores
 from treadle._scoring.hardest_samples import HardestSamples
 from treadle._scoring.output_probe import probe_output
 from treadle._scoring.prediction_seeds import PredictionSeeds
@@ -22,109 +22,173 @@ from treadle._watchdog import beat
 from treadle.errors import DataError, SettingError
 
 
-class Evaluator:
-    """Every batch is scored whole by one process and merged in order, so the number of processes changes no bit."""
+class _Evaluated(NamedTuple):
+    """What evaluating one micro-batch gave."""
 
-    def __init__(self, strategy: Strategy, metrics: Mapping[str, Any], seed: int, micro_batch: int | None) -> None:
-        self._strategy, self._objective, self._world = strategy, strategy.objective, strategy.world
-        self._metrics = metrics
+    batch_number: int
+    batch_indices: Sequence[Any]
+    losses: BatchLosses
+    metric_states: MetricStates
+    """Empty with one process, whose metrics have the micro-batch in them already."""
+
+
+class _Predicted(NamedTuple):
+    """What predicting one micro-batch gave."""
+
+    batch_number: int
+    sample_indices: list[Any]
+    num_samples: int | None
+    output: Any
+
+
+_Record = TypeVar("_Record", _Evaluated, _Predicted)
+
+
+class Evaluator:
+    """Evaluates or predicts a data set.
+
+    Each batch is run whole by one process, and the results are merged in the batches' order. So the number of
+    processes changes no bit.
+
+    Args:
+        strategy: Runs the objective on one process or several.
+        metrics: The user's metrics by name. They are copied, and never updated.
+        seed: The seed for whatever is random in an evaluation.
+        micro_batch: The most samples in one forward pass, or None for whole batches.
+    """
+
+    def __init__(self, strategy: Strategy, metrics: Mapping[str, object], seed: int, micro_batch: int | None) -> None:
         self.seed = seed
         self.micro_batch = micro_batch
         self.prediction_seeds = PredictionSeeds()
+        self._strategy = strategy
+        self._objective = strategy.objective
+        self._world = strategy.world
+        self._metrics = metrics
 
     def new_accumulator(self, feed: Feed | None = None) -> MetricAccumulator:
-        """`feed` gives one more batch, of another size, if the metrics' rows can be joined in several ways."""
+        """Return an accumulator with empty copies of the metrics.
 
-        def output_and_target(batch: Any, samples: int) -> tuple[Any, Any]:
-            outcome = self._objective(batch, samples)
-            return outcome.output, outcome.target
+        `feed` supplies one more batch, of another size, if the metrics' rows can be joined in several ways.
+        """
+
+        def output_and_target(data: Any, num_samples: int) -> tuple[Any, Any]:
+            forward_output = self._objective(data, num_samples)
+            return forward_output.output, forward_output.target
 
         probe = partial(probe_output, self._strategy, output_and_target, feed=feed)
         return MetricAccumulator(self._metrics, self._objective.device, is_sum=self._objective.is_sum, probe=probe)
 
     def evaluate(
         self, feed: Feed, hardest: HardestSamples | None = None, intervals: bool | Collection[str] = False
-    ) -> dict[str, Any]:
+    ) -> Scores:
+        """Return the losses and metrics over one pass.
+
+        Args:
+            feed: The data to evaluate.
+            hardest: If given, it receives each sample's loss.
+            intervals: Whether to add confidence intervals, or the names of the scores that get one.
+        """
         accumulator = self.new_accumulator(feed)
-        records = []
         bootstrap = None
         if intervals:
-            from treadle._scoring.bootstrap import Bootstrap  # SciPy would slow every start
+            from treadle._scoring.intervals.bootstrap import Bootstrap  # SciPy would slow every start
 
             bootstrap = Bootstrap(accumulator.metrics, None if intervals is True else intervals)
-        with self._pass(feed, self.seed) as parts:
-            for batch, part in parts:
-                outcome = self._objective(part.data, part.samples)
-                entry, states = accumulator.take(part, outcome), {}
+
+        records = []
+        with self._evaluation_pass(feed, self.seed) as micro_batches:
+            for batch, micro_batch in micro_batches:
+                forward_output = self._objective(micro_batch.data, micro_batch.samples)
+                losses = accumulator.take(micro_batch, forward_output)
                 if bootstrap:
-                    bootstrap.take(batch, part, outcome)
-                if self._world.size > 1:
-                    states = _nest.map_tensors(Tensor.cpu, accumulator.metric_states())
+                    bootstrap.update(batch, micro_batch, forward_output)
+                metric_states = {}
+                if self._world.size > 1:  # set aside, to be merged in the batches' order
+                    metric_states = _nest.map_tensors(Tensor.cpu, accumulator.metric_states())
                     accumulator.reset_metrics()
-                records.append((batch.number, entry, states, batch.indices))
-        for _, entry, states, indices in self._in_order(
-            feed, [(number, entry.on_host(), *rest) for number, entry, *rest in records]
-        ):
-            accumulator.means.add([entry])
-            accumulator.merge_metrics(states)
+                records.append(_Evaluated(batch.number, batch.indices, losses, metric_states))
+
+        records = [record._replace(losses=record.losses.on_host()) for record in records]
+        for record in self._gather_in_batch_order(feed, records):
+            accumulator.means.add([record.losses])
+            accumulator.merge_metrics(record.metric_states)
             if hardest:
-                hardest.add(indices, entry)
+                hardest.add(record.batch_indices, record.losses)
         if accumulator.metrics and not accumulator.has_outputs:
             raise SettingError(
                 "The metrics need outputs: return treadle.Result(loss, output, target) from the objective."
             )
         scores = accumulator.scores()
-        return scores | (bootstrap.intervals(scores, self._world, feed) if bootstrap else {})
+        if bootstrap:
+            scores |= bootstrap.intervals(scores, self._world, feed)
+        return scores
 
     def predict(self, feed: Feed, forward: Callable[[nn.Module, Any], Any] | None, seed: int) -> Any:
-        """`seed` is one of `prediction_seeds`, and that of `feed` too."""
+        """Return the outputs for every sample, on the CPU, in the data set's order.
 
-        def output_of(batch: Any, samples: int) -> Any:
+        Args:
+            feed: The data to predict.
+            forward: A function of (model, batch). By default the model is called on the batch's input.
+            seed: One of `prediction_seeds`, which `feed` was made with too.
+        """
+
+        def predict_micro_batch(data: Any, num_samples: int) -> Any:
             with self._objective.autocast():
-                output = (forward or _call_on_input)(self._objective.callable_model, batch)
-            return _nest.map_leaves(_to_host, output)
+                output = (forward or _call_on_input)(self._objective.callable_model, data)
+            return _nest.map_leaves(_copy_to_cpu, output)
 
         records = []
-        part = None
-        with self._pass(feed, seed) as parts:
-            for batch, part in parts:
-                records.append(
-                    (batch.number, _indices_of(batch, part), part.known_samples, output_of(part.data, part.samples))
-                )
-        records = self._in_order(feed, records)
-        if batch_order := _data_set_order([indices[0] for _, indices, *_ in records if indices]):
-            records = [records[number] for number in batch_order]  # often no sample then has to leave its batch
-        _, indices, sizes, outputs = zip(*records, strict=True)
-        order = _data_set_order([index for of_part in indices for index in of_part])
-        probe = partial(probe_output, self._strategy, output_of, part, feed)
-        joined = _nest.concatenate(outputs, None if None in sizes else sizes, order, probe=probe)
+        micro_batch = None
+        with self._evaluation_pass(feed, seed) as micro_batches:
+            for batch, micro_batch in micro_batches:
+                sample_indices = _sample_indices(batch, micro_batch)
+                output = predict_micro_batch(micro_batch.data, micro_batch.samples)
+                records.append(_Predicted(batch.number, sample_indices, micro_batch.known_samples, output))
+        records = self._gather_in_batch_order(feed, records)
+
+        # The batches are sorted first, since often no sample then has to leave its batch.
+        batch_order = _dataset_order([record.sample_indices[0] for record in records if record.sample_indices])
+        if batch_order:
+            records = [records[position] for position in batch_order]
+        sample_order = _dataset_order([index for record in records for index in record.sample_indices])
+
+        sizes = [record.num_samples for record in records if record.num_samples is not None]
+        joined = _nest.concatenate(
+            [record.output for record in records],
+            sizes if len(sizes) == len(records) else None,
+            sample_order,
+            probe=partial(probe_output, self._strategy, predict_micro_batch, micro_batch, feed),
+        )
         return _nest.map_per_sample(list, joined)
 
     def dry_run(self, feed: Feed, *, training: bool) -> MetricAccumulator:
-        """The tally of one micro-batch, from which to learn the names that the objective gives."""
-        accumulator, objective = self.new_accumulator(), self._objective
+        """Return an accumulator that holds one micro-batch, from which to learn the names that the objective gives."""
+        accumulator = self.new_accumulator()
+        objective = self._objective
         with _seeding.preserved(objective.device), self._strategy.scoring(), objective.evaluating():
             objective.model.train(training)
-            part = feed.first(self.micro_batch)
-            if part is None or part.is_empty:
+            micro_batch = feed.first(self.micro_batch)
+            if micro_batch is None or micro_batch.is_empty:
                 return accumulator
             with objective.leaving_no_trace():
-                outcome = objective(_nest.to_device(part.data, objective.device), part.samples)
-            accumulator.means.add([accumulator.take(part, outcome).on_host()])
+                forward_output = objective(_nest.to_device(micro_batch.data, objective.device), micro_batch.samples)
+            accumulator.means.add([accumulator.take(micro_batch, forward_output).on_host()])
         return accumulator
 
     @contextmanager
-    def _pass(self, feed: Feed, seed: int) -> Iterator[Iterator[tuple[Batch, MicroBatch]]]:
+    def _evaluation_pass(self, feed: Feed, seed: int) -> Iterator[Iterator[tuple[Batch, MicroBatch]]]:
+        """Enter evaluation mode, and give this process's micro-batches on the device, each with its batch."""
         device = self._objective.device
 
-        def parts(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
+        def micro_batches(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
             for batch in batches:
-                for part in batch.parts:
+                for micro_batch in batch.parts:
                     beat("validation")
-                    if part.is_empty:
+                    if micro_batch.is_empty:
                         continue
-                    _seeding.reseed((seed, "score", batch.number, part.offset), device)
-                    yield batch, part._replace(data=_nest.to_device(part.data, device))
+                    _seeding.reseed((seed, "score", batch.number, micro_batch.offset), device)
+                    yield batch, micro_batch._replace(data=_nest.to_device(micro_batch.data, device))
 
         with (
             _seeding.preserved(device),
@@ -132,38 +196,43 @@ class Evaluator:
             self._objective.evaluating(),
             closing(feed.one_pass(self.micro_batch)) as batches,
         ):
-            yield parts(batches)
+            yield micro_batches(batches)
 
-    def _in_order(self, feed: Feed, records: list[Any]) -> list[Any]:
-        """Every process's records, by the number of their batch."""
-        records = [] if feed.was_a_copy else records
-        joined = sorted((record for own in self._world.gather(records) for record in own), key=lambda record: record[0])
-        if not joined and isinstance(feed, MapStyleFeed):
+    def _gather_in_batch_order(self, feed: Feed, local_records: list[_Record]) -> list[_Record]:
+        """Return every process's records, sorted by batch. Raise `DataError` if there are none."""
+        records = []
+        for rank_records in self._world.gather([] if feed.was_a_copy else local_records):
+            records += rank_records
+        if not records and isinstance(feed, MapStyleFeed):
             raise DataError("The loader's collate function dropped every sample, so there is nothing to go over.")
-        if not joined:
+        if not records:
             raise DataError("The stream gave no batches. A generator can be read only once: pass a list or a data set.")
-        return joined
+        return sorted(records, key=lambda record: record.batch_number)
 
 
 def _call_on_input(model: nn.Module, batch: Any) -> Any:
     return model(batch[0] if isinstance(batch, (tuple, list)) else batch)
 
 
-def _indices_of(batch: Batch, part: MicroBatch) -> list[Any]:
-    """The data set's index of each sample. Samples whose own is not known stay together, at that of their batch."""
-    places = part.places() or [min(part.offset, len(batch.indices) - 1)] * part.samples
-    return [batch.indices[place] for place in places] if len(batch.indices) else []
+def _sample_indices(batch: Batch, micro_batch: MicroBatch) -> list[Any]:
+    """Return each sample's index in the data set. Samples whose own is not known all get one of their batch's."""
+    if not len(batch.indices):
+        return []
+    positions = micro_batch.places()
+    if not positions:
+        positions = [min(micro_batch.offset, len(batch.indices) - 1)] * micro_batch.samples
+    return [batch.indices[position] for position in positions]
 
 
-def _data_set_order(indices: Sequence[Any]) -> list[int] | None:
-    """None if they are in order already, or are keys that have none."""
+def _dataset_order(indices: Sequence[Any]) -> list[int] | None:
+    """Return the permutation that sorts the indices; or None if they are sorted already, or are keys with no order."""
     if not all(isinstance(index, (int, np.integer)) for index in indices) or indices == sorted(indices):
         return None
     return np.argsort(indices, kind="stable").tolist()
 
 
-def _to_host(leaf: Any) -> Any:
-    """A copy, since a model may write over its last output."""
+def _copy_to_cpu(leaf: object) -> object:
+    """Return a copy, since a model may overwrite its last output. Half precision becomes float32."""
     if isinstance(leaf, Tensor):
         is_half = leaf.dtype in (torch.float16, torch.bfloat16)
         return leaf.to("cpu", torch.float32 if is_half else leaf.dtype, copy=True)

@@ -8,54 +8,76 @@ from typing import Any
 
 from treadle._scoring.accumulator import BatchLosses
 
-_KEPT, _SHOWN = 100, 20
+_NUM_TRACKED = 100
+_NUM_SHOWN = 20
 
 
 class HardestSamples:
-    """An epoch counts as much as all before it, so that one unlucky crop does not put a sample first."""
+    """Tracks the highest losses by the samples' indices in the data set.
+
+    An epoch counts as much as all before it together, so that one unlucky crop does not put a sample first.
+    """
 
     def __init__(self) -> None:
-        self._now: dict[int, float] = {}
-        self._before: dict[int, float] = {}
-        self._floor = -math.inf
+        self._this_epoch: dict[int, float] = {}
+        self._earlier_epochs: dict[int, float] = {}
+        self._threshold = -math.inf
+        """A loss no higher than this cannot be among this epoch's highest."""
 
-    def add(self, indices: Sequence[Any], entry: BatchLosses) -> None:
-        losses = entry.per_sample or []
+    def add(self, batch_indices: Sequence[Any], batch_losses: BatchLosses) -> None:
+        """Add a micro-batch's losses, which are on the host. `batch_indices` are those of its whole batch."""
+        losses = batch_losses.per_sample or []
+        positions = batch_losses.positions
         if math.isnan(sum(losses)):
             losses = [math.inf if math.isnan(loss) else loss for loss in losses]
-        if not losses or max(losses) <= self._floor:
+        if not losses or max(losses) <= self._threshold:
             return
-        if len(entry.places) != len(losses) or max(entry.places) >= len(indices):
+        if len(positions) != len(losses) or max(positions) >= len(batch_indices):  # the samples cannot be identified
             return
-        if not any(weight for _, weight in entry.terms.values()):
+        if not any(weight for _, weight in batch_losses.terms.values()):
             return
-        for place, loss in zip(entry.places, losses, strict=True):
-            index = indices[place]
-            if loss > self._floor and hasattr(index, "__index__"):
-                self._now[int(index)] = loss
-        if len(self._now) > 2 * _KEPT:
-            self._now = _highest(self._now)
-            self._floor = min(self._now.values())
+        for position, loss in zip(positions, losses, strict=True):
+            index = batch_indices[position]
+            if loss > self._threshold and hasattr(index, "__index__"):
+                self._this_epoch[int(index)] = loss
+        if len(self._this_epoch) > 2 * _NUM_TRACKED:
+            self._this_epoch = _highest(self._this_epoch)
+            self._threshold = min(self._this_epoch.values())
 
     def named(self, name_of: Callable[[int], str], *, ends_epoch: bool = False) -> list[dict[str, Any]]:
-        now, before = _highest(self._now), self._before
-        if before and now:  # one that is not listed had at most the lowest that is
-            lows = min(now.values()), min(before.values())
-            later = {index: lows[0] if ends_epoch else loss for index, loss in before.items()} | now
-            now = _highest({index: (loss + before.get(index, lows[1])) / 2 for index, loss in later.items()})
+        """Return the "name" and the "loss" of the hardest samples, highest first. `ends_epoch` starts a new epoch."""
+        smoothed = self._smoothed_losses(ends_epoch=ends_epoch)
         if ends_epoch:
-            self._now, self._before, self._floor = {}, now, -math.inf
-        losses: dict[str, float] = {}
-        for index, loss in list(now.items())[: 2 * _SHOWN]:
-            losses.setdefault(name_of(index), loss)
-        return [{"name": name, "loss": loss} for name, loss in list(losses.items())[:_SHOWN]]
+            self._earlier_epochs = smoothed
+            self._this_epoch = {}
+            self._threshold = -math.inf
+        losses_by_name: dict[str, float] = {}
+        for index, loss in list(smoothed.items())[: 2 * _NUM_SHOWN]:  # several indices may have one name
+            losses_by_name.setdefault(name_of(index), loss)
+        return [{"name": name, "loss": loss} for name, loss in list(losses_by_name.items())[:_NUM_SHOWN]]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"now": self._now, "before": self._before, "floor": self._floor}
+        return {"now": self._this_epoch, "before": self._earlier_epochs, "floor": self._threshold}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._now, self._before, self._floor = state["now"], state["before"], state["floor"]
+        self._this_epoch = state["now"]
+        self._earlier_epochs = state["before"]
+        self._threshold = state["floor"]
+
+    def _smoothed_losses(self, *, ends_epoch: bool) -> dict[int, float]:
+        """Return the highest means of a sample's loss in this epoch and in the earlier ones."""
+        current = _highest(self._this_epoch)
+        earlier = self._earlier_epochs
+        if not (current and earlier):
+            return current
+        # A sample that is not listed had at most the lowest loss that is. Within an epoch it may also be yet to come.
+        lowest_current = min(current.values())
+        lowest_earlier = min(earlier.values())
+        assumed = dict.fromkeys(earlier, lowest_current) if ends_epoch else earlier
+        means = {index: (loss + earlier.get(index, lowest_earlier)) / 2 for index, loss in (assumed | current).items()}
+        return _highest(means)
 
 
 def _highest(losses: Mapping[int, float]) -> dict[int, float]:
-    return dict(heapq.nlargest(_KEPT, losses.items(), key=itemgetter(1)))
+    """Return the `_NUM_TRACKED` highest losses, highest first."""
+    return dict(heapq.nlargest(_NUM_TRACKED, losses.items(), key=itemgetter(1)))

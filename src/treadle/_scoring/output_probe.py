@@ -1,4 +1,4 @@
-"""Running a batch of another size, to learn which lengths of an output follow the number of samples."""
+"""Running a batch of another size, to learn which dimensions of an output are batch dimensions."""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -18,15 +18,15 @@ from treadle._step.strategy import Strategy
 
 
 def probe_output(
-    strategy: Strategy, run: Callable[[Any, int], Any], part: MicroBatch | None, feed: Feed | None = None
+    strategy: Strategy, forward: Callable[[Any, int], Any], micro_batch: MicroBatch | None, feed: Feed | None = None
 ) -> tuple[Any, int] | None:
-    """What `run(batch, samples)` gives for a batch whose size is not that of `part`, and that size.
+    """Return `forward(data, num_samples)` for a batch whose size is not that of `micro_batch`, and that size.
 
-    It gives None if there is no such batch, or the model cannot take it. The model and the random generators are left
-    as they were. Every process must call it, and all get the same answer.
+    It returns None if there is no such batch, or the model cannot take it. The model and the random generators are
+    left as they were. Every process must call it, and all get the same answer.
     """
     objective = strategy.objective
-    found = None
+    local_answer = None
     with (
         _seeding.preserved(objective.device),
         strategy.scoring(),
@@ -34,25 +34,31 @@ def probe_output(
         objective.leaving_no_trace(),
         keeping_attributes(objective),
         torch.compiler.set_stance("force_eager"),
-        suppress(Exception),  # the caller then decides by the batches that it has, or refuses
+        suppress(Exception),  # the caller then decides by the batches that it has, or raises an error
     ):
-        other = None if part is None else _of_another_size(part, feed)
-        if other is not None:
-            batch = _nest.to_device(_nest.map_tensors(Tensor.clone, other.data), objective.device)
-            found = _nest.map_tensors(Tensor.cpu, run(batch, other.samples)), other.samples
-    return next(filter(None, strategy.world.gather(found)), None)
+        if micro_batch is not None:
+            resized = _batch_of_another_size(micro_batch, feed)
+            data = _nest.to_device(_nest.map_tensors(Tensor.clone, resized.data), objective.device)
+            output = _nest.map_tensors(Tensor.cpu, forward(data, resized.samples))
+            local_answer = (output, resized.samples)
+    for answer in strategy.world.gather(local_answer):
+        if answer is not None:
+            return answer
+    return None
 
 
-def _of_another_size(part: MicroBatch, feed: Feed | None) -> MicroBatch:
-    """Collated anew where that is possible, since the batch's own shapes may leave the same doubt."""
-    size = part.samples - 1 if part.samples > 2 else part.samples + 1  # not one, which a model may squeeze away
+def _batch_of_another_size(micro_batch: MicroBatch, feed: Feed | None) -> MicroBatch:
+    """Collate a new batch where that is possible, since this batch's own shapes may leave the same doubt."""
+    old_size = micro_batch.samples
+    new_size = old_size - 1 if old_size > 2 else old_size + 1  # not one, which a model may squeeze away
     if isinstance(feed, MapStyleFeed) and feed.loader.batch_sampler is not None:
         dataset: Any = feed.loader.dataset
         with suppress(Exception):  # a data set may have other keys, or need a worker
-            indices = [index % len(dataset) for index in range(size)]
-            loader = DataLoader(Subset(dataset, indices), size, collate_fn=feed.loader.collate_fn)
+            indices = [index % len(dataset) for index in range(new_size)]
+            loader = DataLoader(Subset(dataset, indices), new_size, collate_fn=feed.loader.collate_fn)
             with closing(feed_for(loader, 0, World(), torch.device("cpu"), training=False)) as probe_feed:
-                other = probe_feed.first(None)
-            if other is not None and other.samples not in (0, part.samples):
-                return other
-    return MicroBatch(_nest.take(part.data, [row % part.samples for row in range(size)], part.samples), 0, size)
+                collated = probe_feed.first(None)
+            if collated is not None and collated.samples not in (0, old_size):
+                return collated
+    rows = [row % old_size for row in range(new_size)]
+    return MicroBatch(_nest.take(micro_batch.data, rows, old_size), 0, new_size)

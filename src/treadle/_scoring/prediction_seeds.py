@@ -6,7 +6,7 @@ from treadle import _seeding
 
 
 class PredictionSeeds:
-    """Calls are counted apart for each step and each caller.
+    """Derives each seed from a count of the calls, which is kept separately for each step and each caller.
 
     A resumed run skips some hooks of the step that it starts from, and calls `on_start` once more. That must not shift
     the count of any other caller.
@@ -18,11 +18,14 @@ class PredictionSeeds:
         self._step = 0
 
     def start_fit(self) -> None:
-        """A fit may go back to a checkpoint, and then repeats its steps."""
+        """Reset the counts, since a fit may go back to a checkpoint and then repeat its steps."""
         self._calls_in_step.clear()
 
     def next_seed(self, run_seed: int, step: int, caller: str | None) -> int:
-        """`caller` names the hook that is running, or the loop over `fit_steps`. It is None outside of a fit."""
+        """Return the seed for the next call of `predict`.
+
+        `caller` names the hook that is running, or the loop over `fit_steps`. It is None outside of a fit.
+        """
         if caller is None:
             self._calls_outside_fit[step] += 1
             count = self._calls_outside_fit[step]

@@ -1,4 +1,7 @@
-"""The books of the training pass. A step's figures stay on the device until they are settled, a few steps at a time."""
+"""The training losses and metrics: recording each step, checking it for NaN and infinity, and logging it.
+
+Reading a value from a GPU means a wait. So a step's values stay on the device, and are flushed a few steps at a time.
+"""
 
 import math
 import time
@@ -11,23 +14,39 @@ from treadle import _nest
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import World
 from treadle._logging.run_logger import RunLogger
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans, plain
+from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates, RunningMeans, Scores, to_number
 from treadle._scoring.hardest_samples import HardestSamples
-from treadle._step.objective import ForwardOutput
+from treadle._step.result import ForwardOutput
+from treadle._step.updater import StepValues
 from treadle.errors import NonFiniteError
 
-_SETTLE_EVERY, _SLOW = 20, 0.05
-_SMALLEST_SCALE = 2.0**-8
+_FLUSH_EVERY_STEPS = 20
+_FLUSH_AFTER_SECONDS = 0.05
+"""With one process on the CPU, the steps are also flushed once this long has passed."""
+_MIN_LOSS_SCALE = 2.0**-8
+"""In fp16, a gradient that is not finite even at this loss scale is an error, and no longer an overflow."""
 
 
-class _Step(NamedTuple):
+class _PendingStep(NamedTuple):
+    """A step whose values are still on the device."""
+
     step: int
-    indices: Sequence[Any]
-    entries: list[BatchLosses]
-    step_values: dict[str, Any]
+    batch_indices: Sequence[Any]
+    micro_batch_losses: list[BatchLosses]
+    step_values: StepValues
 
 
 class TrainMetrics:
+    """Accumulates the training losses and metrics between two rows of the history.
+
+    Args:
+        accumulator: Holds the running means and the metrics.
+        world: The processes whose values are merged.
+        logger: Receives each step's values.
+        name_samples: Describes a batch's samples, from their indices in the data set, for an error message.
+        on_cpu: Whether the training runs on the CPU.
+    """
+
     def __init__(
         self,
         accumulator: MetricAccumulator,
@@ -38,59 +57,51 @@ class TrainMetrics:
         on_cpu: bool,
     ) -> None:
         self.latest: dict[str, float] = {}
-        """The values of the last step that was settled."""
-        self.hardest, self.metrics = HardestSamples(), accumulator.metrics
-        self._accumulator, self._world, self._logger, self._name_samples = accumulator, world, logger, name_samples
-        self._can_look, self._settled_at = on_cpu and world.size == 1, 0.0
-        self._entries: list[BatchLosses] = []
-        self._pending: list[_Step] = []
+        """The values of the last step that was flushed."""
+        self.hardest = HardestSamples()
+        self.metrics = accumulator.metrics
+        self._accumulator = accumulator
+        self._world = world
+        self._logger = logger
+        self._name_samples = name_samples
+        self._can_read_without_waiting = on_cpu and world.size == 1
+        self._last_flush_time = 0.0
+        self._current_step_losses: list[BatchLosses] = []
+        self._pending: list[_PendingStep] = []
 
-    def record(self, part: MicroBatch, outcome: ForwardOutput) -> None:
-        self._entries.append(self._accumulator.take(part, outcome))
+    def record(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
+        """Add a micro-batch of the current step."""
+        self._current_step_losses.append(self._accumulator.take(micro_batch, forward_output))
 
-    def end_step(self, step: int, indices: Sequence[Any], step_values: dict[str, Any]) -> None:
-        self._pending.append(_Step(step, indices, self._entries, step_values))
-        self._entries = []
-        if step % _SETTLE_EVERY == 0 or (self._can_look and self._is_urgent(self._pending[-1])):
+    def end_step(self, step: int, batch_indices: Sequence[Any], step_values: StepValues) -> None:
+        """Queue the current step, and flush the queue if that is due."""
+        pending_step = _PendingStep(step, batch_indices, self._current_step_losses, step_values)
+        self._pending.append(pending_step)
+        self._current_step_losses = []
+        if step % _FLUSH_EVERY_STEPS == 0 or (self._can_read_without_waiting and self._is_urgent(pending_step)):
             self.settle()
 
-    def _is_urgent(self, step: _Step) -> bool:
-        """Where looking means no wait, a step that is not finite is met at once, and a slow one is shown at once."""
-        values = [
-            step.step_values.get("grad_norm", 0),
-            *(value for own in step.entries for value, _ in own.terms.values()),
-        ]
-        return not math.isfinite(sum(map(float, values))) or time.monotonic() - self._settled_at > _SLOW
-
     def settle(self) -> None:
-        """Bring the pending steps to the host, check them, add them up and log them. Every rank must call this."""
-        pending, self._pending, self._settled_at = self._pending, [], time.monotonic()
+        """Flush the pending steps: read them from the device, check, accumulate and log them. Every rank must call."""
+        pending = self._pending
+        self._pending = []
+        self._last_flush_time = time.monotonic()
         if not pending:
             return
-        by_rank = self._world.gather([[entry.on_host() for entry in step.entries] for step in pending])
-        for step, shares in zip(pending, zip(*by_rank, strict=True), strict=True):
-            entries = [entry for share in shares for entry in share]
-            step_values = {name: plain(value) for name, value in step.step_values.items()}
-            self._check(step, entries, step_values)
-            self._accumulator.means.add(entries)
-            for entry in entries:
-                self.hardest.add(step.indices, entry)
-            means = RunningMeans(entries)
-            values = means.values(["step", *step_values]) | step_values
-            self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
-            self._logger.step(step.step, means.samples, self.latest)
-            if step_values.get("skipped"):
-                self._logger.note(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")
+        local_losses = [[losses.on_host() for losses in step.micro_batch_losses] for step in pending]
+        losses_by_step = zip(*self._world.gather(local_losses), strict=True)
+        for step, losses_by_rank in zip(pending, losses_by_step, strict=True):
+            self._flush_step(step, [losses for rank_losses in losses_by_rank for losses in rank_losses])
 
-    def end_row(self) -> dict[str, Any]:
-        """The scores since the last row of the history."""
+    def end_row(self) -> Scores:
+        """Return the scores since the last row of the history, and start afresh."""
         self.settle()
         accumulator = self._accumulator
         if self._world.size > 1:
-            states = self._gathered_metrics()
+            states_by_rank = self._gather_metric_states()
             accumulator.reset_metrics()
-            for state in states:
-                accumulator.merge_metrics(state)
+            for states in states_by_rank:
+                accumulator.merge_metrics(states)
         scores = accumulator.scores()
         accumulator.means = RunningMeans()
         accumulator.reset_metrics()
@@ -98,37 +109,73 @@ class TrainMetrics:
 
     def state_dict(self) -> dict[str, Any]:
         # Each rank's metrics are kept apart: merging them here would make their sums depend on when we save.
-        metrics = [self._accumulator.storable(states) for states in self._gathered_metrics()]
-        state = {"means": dict(vars(self._accumulator.means)), "latest": self.latest, "metrics": metrics}
-        return state | {"hardest": self.hardest.state_dict()}
+        states_by_rank = [self._accumulator.storable_states(states) for states in self._gather_metric_states()]
+        return {
+            "means": self._accumulator.means.state_dict(),
+            "latest": self.latest,
+            "metrics": states_by_rank,
+            "hardest": self.hardest.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        means, saved = self._accumulator.means, state["means"]
-        means.samples, means.terms, means.logs = saved["samples"], saved["terms"], saved["logs"]
+        self._accumulator.means.load_state_dict(state["means"])
         self.latest = state["latest"]
         self.hardest.load_state_dict(state["hardest"])
-        for metrics in state["metrics"][self._world.rank :: self._world.size]:
-            self._accumulator.merge_metrics(metrics)
+        for states in state["metrics"][self._world.rank :: self._world.size]:  # the number of ranks may have changed
+            self._accumulator.merge_metrics(states)
 
-    def _gathered_metrics(self) -> list[dict[str, Any]]:
+    def _is_urgent(self, step: _PendingStep) -> bool:
+        """Return whether the step is not finite, which should raise at once, or slow, which should show at once."""
+        total = float(step.step_values.get("grad_norm", 0))
+        for losses in step.micro_batch_losses:
+            for value, _ in losses.terms.values():
+                total += float(value)
+        return not math.isfinite(total) or time.monotonic() - self._last_flush_time > _FLUSH_AFTER_SECONDS
+
+    def _flush_step(self, step: _PendingStep, batch_losses: list[BatchLosses]) -> None:
+        """`batch_losses` are those of the step's micro-batches on every rank, on the host."""
+        step_values = {name: to_number(value) for name, value in step.step_values.items()}
+        self._check_finite(step, batch_losses, step_values)
+        self._accumulator.means.add(batch_losses)
+        for losses in batch_losses:
+            self.hardest.add(step.batch_indices, losses)
+
+        step_means = RunningMeans(batch_losses)
+        values = step_means.values(reserved_names=["step", *step_values]) | step_values
+        self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._logger.step(step.step, step_means.samples, self.latest)
+        if step_values.get("skipped"):
+            self._logger.note(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")
+
+    def _gather_metric_states(self) -> list[MetricStates]:
         states = self._accumulator.metric_states()
-        return [states] if self._world.size == 1 else self._world.gather(_nest.map_tensors(Tensor.cpu, states))
+        if self._world.size == 1:
+            return [states]
+        return self._world.gather(_nest.map_tensors(Tensor.cpu, states))
 
-    def _check(self, step: _Step, entries: list[BatchLosses], step_values: Mapping[str, float]) -> None:
-        problems = [
-            f"the loss{f' term {name!r}' if name else ''} is {value}"
-            for entry in entries
-            for name, (value, weight) in entry.terms.items()
-            if weight and not math.isfinite(value)
-        ]
-        is_overflow = step_values.get("skipped") and step_values["loss_scale"] > _SMALLEST_SCALE
-        if not math.isfinite(step_values.get("grad_norm", 0)) and not is_overflow:
-            problems.append("the gradient is not finite")
-        if problems:
-            samples = f" Its samples: {self._name_samples(step.indices)}." if len(step.indices) else ""
-            error = NonFiniteError(
-                f"At step {step.step} {problems[0]}.{samples} Nothing from this step on was saved. "
-                "Mend the data or lower the rate, and the run resumes from its last checkpoint."
-            )
-            error.step = step.step
-            raise error
+    def _check_finite(
+        self, step: _PendingStep, batch_losses: list[BatchLosses], step_values: Mapping[str, float]
+    ) -> None:
+        """Raise `NonFiniteError` if a loss term or the gradient is NaN or infinite."""
+        problem = _describe_non_finite(batch_losses, step_values)
+        if problem is None:
+            return
+        samples = f" Its samples: {self._name_samples(step.batch_indices)}." if len(step.batch_indices) else ""
+        error = NonFiniteError(
+            f"At step {step.step} {problem}.{samples} Nothing from this step on was saved. "
+            "Fix the data or lower the learning rate, and the run resumes from its last checkpoint."
+        )
+        error.step = step.step
+        raise error
+
+
+def _describe_non_finite(batch_losses: list[BatchLosses], step_values: Mapping[str, float]) -> str | None:
+    """Return the first of a step's values that is not finite, in words, or None if all are."""
+    for losses in batch_losses:
+        for name, (value, weight) in losses.terms.items():
+            if weight and not math.isfinite(value):
+                return f"the loss term {name!r} is {value}" if name else f"the loss is {value}"
+    is_fp16_overflow = step_values.get("skipped") and step_values["loss_scale"] > _MIN_LOSS_SCALE
+    if not math.isfinite(step_values.get("grad_norm", 0)) and not is_fp16_overflow:
+        return "the gradient is not finite"
+    return None

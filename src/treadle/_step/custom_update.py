@@ -1,4 +1,4 @@
-"""An update that the user writes, with their own backward passes and optimizer steps."""
+"""Manual optimization: the user's `update=` function, which runs its own backward passes and optimizer steps."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,64 +11,77 @@ from torch.optim import Optimizer
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import Sharing
+from treadle._step.gradient_clipping import clip_gradients
 from treadle._step.optimizers import Optimizers
 from treadle._step.strategy import Strategy
-from treadle._step.updater import UpdateHooks, Updater
+from treadle._step.updater import StepValues, UpdateHooks, Updater
 from treadle.errors import SettingError
 
 
 class CustomUpdater(Updater):
-    """Treadle's part happens inside each `optimizer.step()`: average over processes, the gradient hook, clip."""
+    """Calls `update_function(model, batch, optimizer)` in place of Treadle's backward pass and optimizer step.
+
+    Treadle's part runs in a hook at the start of each `optimizer.step()`: it averages the gradients over the
+    processes, calls `on_gradients`, and clips.
+    """
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        update_function: Callable[..., Any],
         strategy: Strategy,
         optimizers: Optimizers,
         clip: float | None,
         ema: float | None,
     ) -> None:
         super().__init__(strategy, optimizers, clip, ema)
-        self._function, self._strategy = function, strategy
+        self._update_function = update_function
+        self._strategy = strategy
 
-    def _descend(
-        self, parts: list[MicroBatch], key: _seeding.Key, listeners: UpdateHooks, step_values: dict[str, Any]
+    def _backward_and_step(
+        self, micro_batches: list[MicroBatch], seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues
     ) -> None:
-        (part,), objective = parts, self._strategy.objective
-        share = part.samples / sum(self._world.gather(part.samples))
+        (micro_batch,) = micro_batches  # `update=` cannot be combined with gradient accumulation
+        objective = self._objective
+        batch_fraction = micro_batch.samples / sum(self._world.gather(micro_batch.samples))
 
-        def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def before_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
             if self._world.size > 1 and any(map(callable, [*args, *kwargs.values()])):
                 raise SettingError("An optimizer that takes a closure runs on one process only.")
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            self._average_over_processes(parameters, share)
-            listeners.on_gradients()
-            norm = torch.as_tensor(self._clip(parameters))
-            step_values["grad_norm"] = torch.maximum(norm, step_values.get("grad_norm", norm))
-            if self._is_doomed(step_values):
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            self._average_gradients_over_processes(params, batch_fraction)
+            hooks.on_gradients()
+            grad_norm = torch.as_tensor(clip_gradients(params, self.clip, self._world, objective.device))
+            # Of several optimizer steps in one update, the largest norm is logged.
+            step_values["grad_norm"] = torch.maximum(grad_norm, step_values.get("grad_norm", grad_norm))
+            if self._found_non_finite_gradient(step_values):
                 optimizer.zero_grad()
 
-        self._strategy.share_buffers()
-        _seeding.reseed((*key, part.offset), objective.device)
+        self._strategy.broadcast_buffers()
+        _seeding.reseed((*seed_key, micro_batch.offset), objective.device)
         with ExitStack() as stack:
             for optimizer in self.optimizers.all:
                 stack.enter_context(optimizer.register_step_pre_hook(before_step))
             stack.enter_context(objective.autocast(cache=False))  # a cached cast would outlive a step of its weight
-            stack.enter_context(Sharing(self._world, part.samples, is_cut=False))
-            batch = _nest.to_device(part.data, objective.device)
-            result = self._function(objective.callable_model, batch, self.optimizers.given)
-        self._reseed_alike(key)
-        with torch.no_grad():
-            if part.samples:
-                listeners.record(part, objective.outcome(result, part.samples))
+            stack.enter_context(Sharing(self._world, micro_batch.samples, is_cut=False))
+            batch = _nest.to_device(micro_batch.data, objective.device)
+            result = self._update_function(objective.callable_model, batch, self.optimizers.given)
+        self._reseed_all_ranks_alike(seed_key)
+        if micro_batch.samples:
+            with torch.no_grad():
+                hooks.record(micro_batch, objective.to_forward_output(result, micro_batch.samples))
 
-    def _average_over_processes(self, parameters: list[Tensor], share: float) -> None:
+    def _average_gradients_over_processes(self, params: list[Tensor], batch_fraction: float) -> None:
+        """All-reduce the gradients, each process weighted by its fraction of the batch's samples."""
         if self._world.size == 1:
             return
-        are_used = self._world.maximum(*(parameter.grad is not None for parameter in parameters))
-        used = [parameter for parameter, is_used in zip(parameters, are_used, strict=True) if is_used]
-        for parameter in used:
-            parameter.grad = (
-                parameter.grad * share if parameter.grad is not None and share else torch.zeros_like(parameter)
-            )
-        self._world.add_up([parameter.grad for parameter in used if parameter.grad is not None])
+        has_gradient_anywhere = self._world.maximum(*(param.grad is not None for param in params))
+        gradients = []
+        for param, has_gradient in zip(params, has_gradient_anywhere, strict=True):
+            if not has_gradient:
+                continue
+            if param.grad is not None and batch_fraction:
+                param.grad = param.grad * batch_fraction
+            else:
+                param.grad = torch.zeros_like(param)
+            gradients.append(param.grad)
+        self._world.add_up(gradients)

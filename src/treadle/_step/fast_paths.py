@@ -1,13 +1,14 @@
-"""The backward pass and a fused Adam's step without the Python around them, which on a small model takes longer.
+"""Fast paths for `loss.backward()` and fused Adam's `step()`, whose Python takes longer than a small model's maths.
 
-Both give torch's own bits. They call private functions, so each is tried once against torch's public way.
-Neither is taken once the user has wrapped, replaced or hooked a function that it would pass by.
+Both give torch's own bits. They call private functions, so each is tested once against torch's public way.
+Neither is taken once the user has wrapped, replaced or hooked a function that it would bypass.
 """
 
 import sys
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,95 +21,133 @@ _GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 
 
 def backward(loss: Tensor) -> None:
+    """Do `loss.backward()`, bit for bit."""
     is_plain = type(loss) is Tensor and loss.is_cpu and loss.dtype == torch.float32 and loss.requires_grad
-    is_unwrapped = _is_torchs(Tensor.backward) and _is_torchs(torch.autograd.backward)
+    is_unwrapped = _is_from_torch(Tensor.backward) and _is_from_torch(torch.autograd.backward)
     if is_plain and is_unwrapped and not has_torch_function_unary(loss) and _engine_agrees():
-        _run_backward(loss)
+        _run_autograd_engine(loss)
     else:
         loss.backward()
 
 
-def step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`, bit for bit. Anything out of the ordinary takes torch's own way."""
-    calls = _is_stock(optimizer) and _kernels_agree() and [_call(optimizer, own) for own in optimizer.param_groups]
-    if calls and None not in calls:
-        _launch(calls)
-    else:
-        optimizer.step()
+def optimizer_step(optimizer: Optimizer) -> None:
+    """Do `optimizer.step()`, bit for bit. Anything out of the ordinary takes torch's own way."""
+    if _is_unmodified_adam(optimizer) and _kernels_agree():
+        calls = _fused_adam_calls(optimizer)
+        if calls:
+            _launch(calls)
+            return
+    optimizer.step()
 
 
-def _run_backward(loss: Tensor) -> None:
+@lru_cache(64)
+def _is_from_torch(function: object) -> bool:
+    """Return whether torch wrote this function and all that it wraps. A wrapper can copy a name, but not globals."""
+    if not isinstance(function, FunctionType) or not function.__globals__["__name__"].startswith("torch."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_from_torch(function.__wrapped__)
+
+
+def _run_autograd_engine(loss: Tensor) -> None:
     # The gradient is a new tensor, since a hook or a leaf may keep it and write to it.
+    # After it come keep_graph, create_graph, inputs, allow_unreachable and accumulate_grad.
     torch.autograd.Variable._execution_engine.run_backward((loss,), (_ONE.clone(),), False, False, (), True, True)
 
 
 @cache
 def _engine_agrees() -> bool:
+    """Return whether calling the autograd engine directly gives the right gradient in this version of torch."""
     leaf = torch.full((), 3.0, dtype=torch.float32, device="cpu", requires_grad=True)
     try:
-        _run_backward(leaf * leaf)
+        _run_autograd_engine(leaf * leaf)
     except Exception:
         return False
     return leaf.grad is not None and leaf.grad.item() == 6
 
 
-def _is_stock(optimizer: Optimizer) -> bool:
-    """A torch scheduler, or a user, may have wrapped its `step`, or hooked it."""
+def _is_unmodified_adam(optimizer: Optimizer) -> bool:
+    """Return whether it is torch's Adam or AdamW, and no scheduler, profiler or user wraps or hooks its `step`."""
     if type(optimizer) not in (Adam, AdamW) or "step" in vars(optimizer) or torch.autograd._profiler_enabled():
         return False
-    if not (_is_torchs(type(optimizer).step) and _is_torchs(vars(sys.modules[Adam.__module__])["adam"])):
+    functional_adam = vars(sys.modules[Adam.__module__])["adam"]
+    if not (_is_from_torch(type(optimizer).step) and _is_from_torch(functional_adam)):
         return False
-    own, shared = vars(optimizer), vars(sys.modules[Optimizer.__module__])
-    return not any([*(own.get(name, True) for name in _HOOKS), *(shared.get(name, True) for name in _GLOBAL_HOOKS)])
+    # If torch has renamed a dict of hooks, it is taken to hold some.
+    attributes = vars(optimizer)
+    module_globals = vars(sys.modules[Optimizer.__module__])
+    has_hooks = any(attributes.get(name, True) for name in _HOOKS)
+    has_global_hooks = any(module_globals.get(name, True) for name in _GLOBAL_HOOKS)
+    return not (has_hooks or has_global_hooks)
 
 
-@lru_cache(64)
-def _is_torchs(function: object) -> bool:
-    """Whether torch wrote this function and all that it wraps. A wrapper can copy a name, but not these globals."""
-    if not isinstance(function, FunctionType) or not function.__globals__["__name__"].startswith("torch."):
-        return False
-    return not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__)
+class _FusedAdamCall(NamedTuple):
+    """The fused kernel for one parameter group, with its arguments."""
+
+    kernel: Callable[..., None]
+    params: list[Tensor]
+    states: list[dict[str, Tensor]]
+    options: dict[str, float | bool]
 
 
-def _call(optimizer: Optimizer, group: dict[str, Any]) -> Any:
-    (beta1, beta2), rate = group["betas"], group["lr"]
-    if (
-        not group["fused"]
-        or group["amsgrad"]
-        or group["differentiable"]
-        or {*map(type, (beta1, beta2, rate))} != {float}
-    ):
-        return None
-    parameters = [own for own in group["params"] if own.grad is not None]
-    states: list[Any] = [optimizer.state.get(own) for own in parameters]
-    kinds = {(type(own), own.dtype, own.device) for own in parameters}
-    if not all(states) or len(kinds) > 1 or any(kind[0] is not nn.Parameter for kind in kinds):
-        return None
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    first, second, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
-    options = {"lr": rate, "beta1": beta1, "beta2": beta2, "weight_decay": group["weight_decay"], "eps": group["eps"]}
-    tensors: Any = parameters, [own.grad for own in parameters], first, second, [], steps
-    return kernel, tensors, options | {"amsgrad": False, "maximize": group["maximize"]}
+def _fused_adam_calls(optimizer: Optimizer) -> list[_FusedAdamCall]:
+    """Return a kernel call for each parameter group, or none at all if any group needs torch's own `step`."""
+    calls = []
+    for group in optimizer.param_groups:
+        if not group["fused"] or group["amsgrad"] or group["differentiable"]:
+            return []
+        beta1, beta2 = group["betas"]
+        learning_rate = group["lr"]
+        if {type(beta1), type(beta2), type(learning_rate)} != {float}:
+            return []
+
+        params = [param for param in group["params"] if param.grad is not None]
+        states: list[Any] = [optimizer.state.get(param) for param in params]
+        if not all(states):  # a parameter's first step creates its state
+            return []
+        tensor_types = {(type(param), param.dtype, param.device) for param in params}
+        if len(tensor_types) > 1 or any(cls is not nn.Parameter for cls, _, _ in tensor_types):
+            return []
+
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        options = {
+            "lr": learning_rate,
+            "beta1": beta1,
+            "beta2": beta2,
+            "weight_decay": group["weight_decay"],
+            "eps": group["eps"],
+            "amsgrad": False,
+            "maximize": group["maximize"],
+        }
+        calls.append(_FusedAdamCall(kernel, params, states, options))
+    return calls
 
 
-def _launch(calls: list[Any]) -> None:
+def _launch(calls: Iterable[_FusedAdamCall]) -> None:
     with torch.no_grad():
-        for kernel, tensors, options in calls:
-            if tensors[0]:
-                torch._foreach_add_(tensors[-1], 1)
-                kernel(*tensors, **options)
+        for kernel, params, states, options in calls:
+            if not params:
+                continue
+            grads = [param.grad for param in params]
+            exp_avgs = [state["exp_avg"] for state in states]
+            exp_avg_sqs = [state["exp_avg_sq"] for state in states]
+            steps = [state["step"] for state in states]
+            torch._foreach_add_(steps, 1)
+            kernel(params, grads, exp_avgs, exp_avg_sqs, [], steps, **options)  # the empty list is for amsgrad
 
 
 @cache
 def _kernels_agree() -> bool:
-    ours, theirs = (nn.Parameter(torch.arange(1.0, 4, device="cpu")) for _ in range(2))
+    """Return whether launching the fused kernel directly gives the bits of `AdamW.step` in this version of torch."""
+    fast_param = nn.Parameter(torch.arange(1.0, 4, device="cpu"))
+    reference_param = nn.Parameter(torch.arange(1.0, 4, device="cpu"))
     try:
-        optimizers = [AdamW([own], 0.1, fused=True) for own in (ours, theirs)]
-        for own, optimizer in zip((ours, theirs), optimizers, strict=True):
-            own.grad = own.detach() / 7
-            optimizer.step()
-        _launch([_call(optimizers[0], optimizers[0].param_groups[0])])
-        optimizers[1].step()
+        fast = AdamW([fast_param], 0.1, fused=True)
+        reference = AdamW([reference_param], 0.1, fused=True)
+        for param, optimizer in ((fast_param, fast), (reference_param, reference)):
+            param.grad = param.detach() / 7
+            optimizer.step()  # creates the state
+        _launch(_fused_adam_calls(fast))
+        reference.step()
     except Exception:
         return False
-    return torch.equal(ours, theirs)
+    return torch.equal(fast_param, reference_param)

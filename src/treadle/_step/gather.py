@@ -1,4 +1,4 @@
-"""The whole batch's rows on every process, for losses that couple samples."""
+"""A differentiable all-gather of the batch's rows, for losses that couple samples, such as contrastive losses."""
 
 from typing import Any
 
@@ -11,10 +11,16 @@ from treadle.errors import SettingError
 
 @torch.compiler.disable
 def gather(rows: Tensor) -> Tensor:
-    """Every process's rows, in the batch's order. Gradients flow back to each.
+    """Return every process's rows, in the batch's order. Gradients flow back to each process.
 
     Call it in an objective, on embeddings and labels alike, and compute the loss on the result. With one process,
-    and in evaluation, where each process scores whole batches, it gives `rows` back.
+    and in evaluation, where each process scores whole batches, it returns `rows` unchanged.
+
+    Args:
+        rows: This process's rows, along dimension 0. Their number may differ between processes.
+
+    Raises:
+        SettingError: If the batch is split into micro-batches.
     """
     share = current_share.get()
     if share is None:
@@ -24,16 +30,21 @@ def gather(rows: Tensor) -> Tensor:
     world = share.world
     if world.size == 1:
         return rows
-    own = rows if share.samples else rows[:0]
-    counts = world.gather(len(own))
-    before, after = (
-        rows.new_zeros(sum(part), *rows.shape[1:]) for part in (counts[: world.rank], counts[world.rank + 1 :])
-    )
-    placed = torch.cat([before, own, after])
-    return _Sum.apply(placed, world) if rows.is_floating_point() else world.sum(placed.long()).to(rows.dtype)
+
+    # Each process puts zeros in place of the others' rows, so that the sum over the processes holds all the rows.
+    local_rows = rows if share.samples else rows[:0]
+    row_counts = world.gather(len(local_rows))
+    zeros_before = rows.new_zeros(sum(row_counts[: world.rank]), *rows.shape[1:])
+    zeros_after = rows.new_zeros(sum(row_counts[world.rank + 1 :]), *rows.shape[1:])
+    padded = torch.cat([zeros_before, local_rows, zeros_after])
+    if rows.is_floating_point():
+        return _AllReduceSum.apply(padded, world)
+    return world.sum(padded.long()).to(rows.dtype)
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduceSum(torch.autograd.Function):
+    """The sum over the processes, with a gradient."""
+
     @staticmethod
     def forward(context: Any, tensor: Tensor, world: World) -> Tensor:
         context.world = world

@@ -1,6 +1,11 @@
-"""The whole batch's gradient, from its micro-batches on every process."""
+"""Gradient accumulation: the whole batch's gradient, from its micro-batches on every process.
 
-from collections.abc import Callable, Iterator
+A loss term is a mean over something, such as samples or valid pixels. That count is the term's weight. Each
+micro-batch's term is multiplied by its fraction of the whole batch's weight, so the accumulated gradient matches that
+of one large batch, also when the micro-batches differ in size.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from operator import add
 
@@ -12,84 +17,139 @@ from treadle._data.batch import MicroBatch
 from treadle._distributed.world import Sharing
 from treadle._step import fast_paths
 from treadle._step.model_calls import keeping_attributes
-from treadle._step.objective import ForwardOutput, Weight
+from treadle._step.result import ForwardOutput, Weight
 from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
 
 
 class GradientAccumulator:
-    def __init__(self, strategy: Strategy, parameters: list[Tensor], scale: Callable[[Tensor], Tensor]) -> None:
-        self._strategy, self._parameters, self._scale = strategy, parameters, scale
-        self._objective, self._world, self._device = strategy.objective, strategy.world, strategy.objective.device
+    """Runs the forward and backward passes of one batch.
 
-    def accumulate(self, parts: list[MicroBatch], key: _seeding.Key) -> Iterator[tuple[MicroBatch, ForwardOutput]]:
-        """Run each micro-batch forward and backward, each term counting by its share of the whole batch's weight."""
-        module, size = self._strategy.module(), self._world.size  # the processes' gradients are averaged
-        seen: Weight = 0
-        totals: dict[str, Tensor] = {}
-        for number, part in enumerate(parts):
-            with self._strategy.syncing(number == len(parts) - 1):
-                outcome = self._forward(module, part, key, is_cut=len(parts) > 1)
-                terms, weights = outcome.terms, outcome.weights
+    Args:
+        strategy: Runs the objective on one process or several.
+        parameters: The parameters that the optimizers hold.
+        scale_loss: Applies fp16's loss scale before a backward pass.
+    """
+
+    def __init__(self, strategy: Strategy, parameters: list[Tensor], scale_loss: Callable[[Tensor], Tensor]) -> None:
+        self._strategy = strategy
+        self._parameters = parameters
+        self._scale_loss = scale_loss
+        self._objective = strategy.objective
+        self._world = strategy.world
+        self._device = strategy.objective.device
+
+    def accumulate(
+        self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
+    ) -> Iterator[tuple[MicroBatch, ForwardOutput]]:
+        """Run each micro-batch forward and backward. Yield those that have samples, each with its forward output."""
+        module = self._strategy.training_module()
+        # DDP and FSDP average the processes' gradients. Each loss is multiplied by their number to make that a sum.
+        world_size = self._world.size
+        is_split = len(micro_batches) > 1
+        needs_no_weighting = self._objective.is_sum or (not is_split and world_size == 1)
+        weight_so_far: Weight = 0
+        total_weights: dict[str, Tensor] = {}
+
+        for index, micro_batch in enumerate(micro_batches):
+            is_last = index == len(micro_batches) - 1
+            with self._strategy.gradient_sync(enabled=is_last):
+                forward_output = self._forward(module, micro_batch, seed_key, is_split=is_split)
+                terms = forward_output.terms
+                weights = forward_output.weights
                 self._strategy.check_graph(terms.values())
-                if (len(parts) == 1 and size == 1) or self._objective.is_sum:
-                    shares = {name: (weights[name] > 0) * size for name in terms}
-                elif totals or (number == 0 and self._world.maximum(outcome.weights_differ)[0]):
-                    totals = totals or self._weigh_ahead(outcome, parts[1:], key)
-                    shares = {name: _ratio(weights[name] * size, totals[name]) for name in terms}
-                elif outcome.weights_differ:
+
+                if needs_no_weighting:
+                    factors = {name: (weights[name] > 0) * world_size for name in terms}
+                elif total_weights or (index == 0 and self._any_rank_has_per_term_weights(forward_output)):
+                    if not total_weights:
+                        total_weights = self._total_term_weights(forward_output, micro_batches[1:], seed_key)
+                    factors = {name: _safe_divide(weights[name] * world_size, total_weights[name]) for name in terms}
+                elif forward_output.has_per_term_weights:
                     raise SettingError(
                         "The objective gave a dict of weights for some micro-batches only. Always give one."
                     )
-                else:  # the total is not known yet, so the gradients are kept as the mean of those so far
-                    weight = self._scalar(weights[next(iter(terms))])
-                    before, seen = seen, seen + self._world.sum(weight)
-                    if number:
-                        self._rescale(_ratio(before, seen))
-                    shares = dict.fromkeys(terms, _ratio(weight * size, seen))
-                _backward(self._scale(reduce(add, [_times(terms[name], shares[name]) for name in terms])))
-            if self._objective.has_graphs and number < len(parts) - 1:
-                self._take_from_the_graph()
-            if part.samples:
-                yield part, outcome
+                else:
+                    # All terms have one weight, whose total is not known yet. So the gradients are kept as the
+                    # weighted mean of the micro-batches so far.
+                    weight = self._as_scalar(weights[next(iter(terms))])
+                    weight_before = weight_so_far
+                    weight_so_far = weight_before + self._world.sum(weight)
+                    if index > 0:
+                        self._rescale_gradients(_safe_divide(weight_before, weight_so_far))
+                    factors = dict.fromkeys(terms, _safe_divide(weight * world_size, weight_so_far))
 
-    def _forward(self, module: nn.Module, part: MicroBatch, key: _seeding.Key, *, is_cut: bool) -> ForwardOutput:
-        _seeding.reseed((*key, part.offset), self._device)
-        with Sharing(self._world, part.samples, is_cut=is_cut):
-            return module(_nest.to_device(part.data, self._device), part.samples)
+                _backward(self._scale_loss(_weighted_sum(terms, factors)))
+            if self._objective.uses_cuda_graphs and not is_last:
+                self._copy_gradients_out_of_cuda_graph()
+            if micro_batch.samples:
+                yield micro_batch, forward_output
 
-    def _weigh_ahead(self, first: ForwardOutput, rest: list[MicroBatch], key: _seeding.Key) -> dict[str, Tensor]:
-        """Each term's weight in the whole batch. Terms share one backward pass, so it cannot be applied afterwards."""
-        weights = [first.weights]
-        if rest:
-            # On copies, since an objective may change its batch in place.
+    def _forward(
+        self, module: nn.Module, micro_batch: MicroBatch, seed_key: _seeding.Key, *, is_split: bool
+    ) -> ForwardOutput:
+        _seeding.reseed((*seed_key, micro_batch.offset), self._device)
+        with Sharing(self._world, micro_batch.samples, is_cut=is_split):
+            return module(_nest.to_device(micro_batch.data, self._device), micro_batch.samples)
+
+    def _any_rank_has_per_term_weights(self, forward_output: ForwardOutput) -> bool:
+        return bool(self._world.maximum(forward_output.has_per_term_weights)[0])
+
+    def _total_term_weights(
+        self, first_output: ForwardOutput, remaining: list[MicroBatch], seed_key: _seeding.Key
+    ) -> dict[str, Tensor]:
+        """Return each term's weight in the whole batch, by running the remaining micro-batches without gradients.
+
+        The terms share one backward pass, so their different weights cannot be applied to the gradients afterwards.
+        """
+        micro_batch_weights = [first_output.weights]
+        if remaining:
             with keeping_attributes(self._objective), self._objective.leaving_no_trace():
-                copies = (part._replace(data=_nest.map_tensors(Tensor.clone, part.data)) for part in rest)
-                weights += [self._forward(self._objective, part, key, is_cut=True).weights for part in copies]
-        own = {name for each in weights for name in each}
-        names = sorted(set().union(*self._world.gather(own)))  # a term may turn up on some processes only
-        local = [sum(self._scalar(each.get(name, 0)) for each in weights) for name in names]
-        return dict(zip(names, self._world.sum(torch.stack([self._scalar(total) for total in local])), strict=True))
+                for micro_batch in remaining:
+                    # A copy, since an objective may change its batch in place.
+                    copied = micro_batch._replace(data=_nest.map_tensors(Tensor.clone, micro_batch.data))
+                    micro_batch_weights.append(self._forward(self._objective, copied, seed_key, is_split=True).weights)
 
-    def _take_from_the_graph(self) -> None:
-        """A first gradient lies in the CUDA graph's own memory, where the next micro-batch would write over it."""
-        for parameter in self._objective.parameters():
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.clone()
+        local_names = {name for weights in micro_batch_weights for name in weights}
+        names = sorted(set().union(*self._world.gather(local_names)))  # a term may turn up on some processes only
+        local_totals = []
+        for name in names:
+            local_total = sum(self._as_scalar(weights.get(name, 0)) for weights in micro_batch_weights)
+            local_totals.append(self._as_scalar(local_total))
+        totals = self._world.sum(torch.stack(local_totals))
+        return dict(zip(names, totals, strict=True))
 
-    def _rescale(self, factor: Tensor) -> None:
-        for parameter in self._parameters:
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
+    def _copy_gradients_out_of_cuda_graph(self) -> None:
+        """A first gradient lies in the CUDA graph's own memory, where the next micro-batch would overwrite it."""
+        for param in self._objective.parameters():
+            if param.grad is not None:
+                param.grad = param.grad.clone()
 
-    def _scalar(self, weight: Weight) -> Tensor:
+    def _rescale_gradients(self, factor: Tensor) -> None:
+        for param in self._parameters:
+            if param.grad is not None:
+                param.grad.mul_(factor)
+
+    def _as_scalar(self, weight: Weight) -> Tensor:
+        """Return the weight as a tensor of the device's widest float type."""
         dtype = torch.float32 if self._device.type == "mps" else torch.float64
-        return (
-            weight.to(dtype) if isinstance(weight, Tensor) else torch.full((), weight, dtype=dtype, device=self._device)
-        )
+        if isinstance(weight, Tensor):
+            return weight.to(dtype)
+        return torch.full((), weight, dtype=dtype, device=self._device)
+
+
+def _weighted_sum(terms: Mapping[str, Tensor], factors: Mapping[str, Weight]) -> Tensor:
+    """Return the sum of each term times its factor. A plain factor of 1 adds no operation to the graph."""
+    weighted_terms = []
+    for name, term in terms.items():
+        factor = factors[name]
+        is_one = not isinstance(factor, Tensor) and factor == 1
+        weighted_terms.append(term if is_one else term * factor)
+    return reduce(add, weighted_terms)
 
 
 def _backward(loss: Tensor) -> None:
+    """Run the backward pass, and add a remedy to the two errors that an objective commonly causes."""
     try:
         fast_paths.backward(loss)
     except RuntimeError as error:
@@ -100,9 +160,6 @@ def _backward(loss: Tensor) -> None:
         raise
 
 
-def _ratio(part: Weight, whole: Tensor) -> Tensor:
-    return part / whole.where(whole > 0, 1)
-
-
-def _times(term: Tensor, share: Weight) -> Tensor:
-    return term if not isinstance(share, Tensor) and share == 1 else term * share
+def _safe_divide(weight: Weight, total: Tensor) -> Tensor:
+    """Return `weight / total`, or the weight itself (which is 0) if the total is 0."""
+    return weight / total.where(total > 0, 1)

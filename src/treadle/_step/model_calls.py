@@ -1,4 +1,4 @@
-"""Calling a model outside of training: on kept arguments, to count its FLOPs or to time it."""
+"""Recording a model's arguments, and calling it on them outside of training to count its FLOPs or time its latency."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.hooks import RemovableHandle
 
 from treadle import _nest
 from treadle._latency import latencies
@@ -23,87 +24,115 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
     def on(self, model: Model) -> Any:
-        own = self.copy()
-        return model(*own.args, **own.kwargs)
+        """Call the model on a copy of the arguments, since it may change its input in place."""
+        copied = self.copy()
+        return model(*copied.args, **copied.kwargs)
 
     def copy(self) -> "Call":
-        """A model may change its input in place."""
-        return _nest.map_tensors(lambda own: own.detach().clone(), self)
-
-    def rows(self, count: int) -> "Call":
-        """With so many rows in each tensor that has as many as the first."""
-        size = self.num_rows()
-        return _nest.map_tensors(lambda t: t[torch.arange(count) % size] if t.ndim and len(t) == size else t, self)
+        """Return the same arguments with each tensor detached and cloned."""
+        return _nest.map_tensors(lambda tensor: tensor.detach().clone(), self)
 
     def num_rows(self) -> int:
-        """The first tensor's length. It is not the samples if they are packed, or if time comes first."""
-        return next((len(leaf) for leaf in _nest.leaves(self) if isinstance(leaf, Tensor) and leaf.ndim), 1)
+        """Return the first tensor's length. That is not the batch size if samples are packed, or time comes first."""
+        for leaf in _nest.leaves(self):
+            if isinstance(leaf, Tensor) and leaf.ndim:
+                return len(leaf)
+        return 1
+
+    def with_num_rows(self, count: int) -> "Call":
+        """Return the arguments with each tensor that is as long as the first cut, or repeated, to `count` rows."""
+        num_rows = self.num_rows()
+
+        def resize(tensor: Tensor) -> Tensor:
+            if tensor.ndim and len(tensor) == num_rows:
+                return tensor[torch.arange(count) % num_rows]
+            return tensor
+
+        return _nest.map_tensors(resize, self)
 
     def or_fewer(self, count: int, model: Model) -> tuple["Call", bool]:
-        """With `count` samples if the model takes that, and else as it is."""
+        """Return (the arguments resized to `count` rows, True) if the model accepts those, and else (self, False)."""
         with suppress(Exception), torch.no_grad():
-            self.rows(count).on(model)
-            return self.rows(count), True
+            resized = self.with_num_rows(count)
+            resized.on(model)
+            return resized, True
         return self, False
 
 
-def keeping_calls(model: nn.Module, keep: Callable[[Call], Any]) -> Any:
-    """Within this context, each call of the model is handed to `keep` before it runs."""
+def keeping_calls(model: nn.Module, record: Callable[[Call], object]) -> RemovableHandle:
+    """Return a context within which `record` receives a copy of the model's arguments before each forward pass."""
 
-    def hook(_: nn.Module, args: Any, kwargs: Any) -> None:
-        keep(Call(args, kwargs).copy())
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        record(Call(args, kwargs).copy())
 
     return model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @contextmanager
 def keeping_attributes(model: nn.Module) -> Iterator[None]:
-    """A model may count its calls, or keep a hidden state between them. Each module's mode is put back too."""
-    holders: list[Any] = [vars(module) for module in model.modules()]
-    holders += [own for held in holders for own in held.values() if type(own) in (list, dict)]
-    copies = [own.copy() for own in holders]
+    """Restore each module's attributes afterwards, with the contents of its lists and dicts, and its mode.
+
+    A model may count its calls, or keep a hidden state between them.
+    """
+    attribute_dicts = [vars(module) for module in model.modules()]
+    containers: list[list | dict] = list(attribute_dicts)
+    for attributes in attribute_dicts:
+        containers += [value for value in attributes.values() if type(value) in (list, dict)]
+    snapshots = [container.copy() for container in containers]
     try:
         yield
     finally:
-        for own, before in zip(holders, copies, strict=True):
-            own.clear()
-            own.update(before) if isinstance(own, dict) else own.extend(before)
+        for container, snapshot in zip(containers, snapshots, strict=True):
+            container.clear()
+            if isinstance(container, dict):
+                container.update(snapshot)
+            else:
+                container.extend(snapshot)
 
 
-def flops_of(run: Callable[[], Any]) -> int:
-    """Torch's counter has no rule for attention on the CPU, and would count it as free."""
+def flops_of(function: Callable[[], object]) -> int:
+    """Return the number of floating point operations in a call of `function`."""
+    # Torch's counter has no rule for attention on the CPU, and would count it as free.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    with _unfused(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
-        run()
+    with _fused_kernels_disabled(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
+        function()
     return counter.get_total_flops()
 
 
 def sample_latencies(models: Sequence[Model], batch: Call, samples: int, seconds: float = 3.0) -> list[float]:
-    """Each model's for one sample; or if they cannot take one alone, its share of a batch's."""
+    """Return each model's latency for one sample.
 
-    def run(call: Call, model: Model) -> None:
+    If the models cannot take one sample alone, it is the latency of `batch` divided by its number of `samples`.
+    """
+
+    def run_and_wait(call: Call, model: Model) -> None:
         _nest.map_tensors(Tensor.cpu, _nest.leaves(call.on(model))[:1])  # waits for a GPU
 
     with suppress(Exception):
         if batch.num_rows() == samples:
-            return latencies([partial(run, batch.rows(1), model) for model in models], seconds)
-    return [own / samples for own in latencies([partial(run, batch, model) for model in models], seconds)]
+            return latencies([partial(run_and_wait, batch.with_num_rows(1), model) for model in models], seconds)
+    batch_latencies = latencies([partial(run_and_wait, batch, model) for model in models], seconds)
+    return [latency / samples for latency in batch_latencies]
 
 
-def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
-    """The shapes are (batch, heads, places, width)."""
+def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: object, **__: object) -> int:
+    """The shapes are (batch, heads, sequence, head dimension)."""
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
+def _fused_kernels_disabled() -> Iterator[None]:
     """Torch cannot count within its fused kernels for transformer layers and LSTMs."""
     backends: Any = torch.backends
-    before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
+    had_fastpath = backends.mha.get_fastpath_enabled()
+    had_mkldnn = backends.mkldnn.enabled
+    had_cudnn = backends.cudnn.enabled
     backends.mha.set_fastpath_enabled(False)
-    backends.mkldnn.enabled = backends.cudnn.enabled = False
+    backends.mkldnn.enabled = False
+    backends.cudnn.enabled = False
     try:
         yield
     finally:
-        backends.mha.set_fastpath_enabled(before[0])
-        backends.mkldnn.enabled, backends.cudnn.enabled = before[1:]
+        backends.mha.set_fastpath_enabled(had_fastpath)
+        backends.mkldnn.enabled = had_mkldnn
+        backends.cudnn.enabled = had_cudnn

@@ -1,4 +1,4 @@
-"""Running the objective on one process, or replicated over several."""
+"""How the objective runs across processes: alone, or replicated with DDP. FSDP sharding is in `fsdp.py`."""
 
 import gc
 import os
@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -17,79 +17,96 @@ from treadle._step.objective import Objective
 
 
 class Strategy:
-    """One process, or several whose gradients someone else averages."""
+    """Runs the objective without a wrapper. DDP and FSDP subclass it.
+
+    It serves one process, and also several with `update=`, where `CustomUpdater` averages the gradients.
+    """
 
     def __init__(self, objective: Objective, world: World) -> None:
-        self.objective, self.world = objective, world
+        self.objective = objective
+        self.world = world
 
-    def module(self) -> nn.Module:
-        """What to call for this step's forward passes."""
-        self.share_buffers()
+    def adopt(self, optimizers: list[Optimizer]) -> None:
+        """Prepare the optimizers for this strategy. Only FSDP needs to."""
+
+    def start(self) -> None:
+        """Give every process rank 0's parameters and buffers, before the first step."""
+        self.world.copy_from_main([*self.objective.parameters(), *self.objective.buffers()])
+
+    def training_module(self) -> nn.Module:
+        """Return the module to call for this step's forward passes."""
+        self.broadcast_buffers()
         return self.objective
 
-    def share_buffers(self) -> None:
-        """BatchNorm's statistics differ after a step. Rank 0's count, as in DDP and in a checkpoint."""
+    def broadcast_buffers(self) -> None:
+        """Give every process rank 0's buffers, as DDP does and as a checkpoint holds them.
+
+        BatchNorm's running statistics differ between the processes after a step.
+        """
         if self.world.size > 1:
             self.world.copy_from_main(list(self.objective.buffers()))
 
-    def syncing(self, is_last: bool) -> AbstractContextManager:
-        """Around a micro-batch's forward and backward passes."""
+    def gradient_sync(self, *, enabled: bool) -> AbstractContextManager:
+        """Return the context for a micro-batch's forward and backward passes.
+
+        Unless `enabled`, the gradients need not be averaged over the processes yet.
+        """
         return nullcontext()
 
-    def adopt(self, optimizers: list[Optimizer]) -> None:
-        pass
-
-    def check_graph(self, terms: Iterable[torch.Tensor]) -> None:
-        """Between a forward pass and its backward pass."""
-
-    def start(self) -> None:
-        """Before the first step: give every process the same model."""
-        self.world.copy_from_main([*self.objective.parameters(), *self.objective.buffers()])
+    def check_graph(self, terms: Iterable[Tensor]) -> None:
+        """Raise `SettingError` if this strategy cannot run the backward pass of these loss terms."""
 
     def scoring(self) -> AbstractContextManager:
-        """Around an evaluation, in which the processes do not keep in step."""
-        self.share_buffers()
+        """Return the context for an evaluation, in which the processes may run different numbers of batches."""
+        self.broadcast_buffers()
         return nullcontext()
 
     def close(self) -> None:
-        pass
+        """Remove what was attached to the model for training."""
 
 
 class DDPStrategy(Strategy):
-    _wrapper: DistributedDataParallel | None = None
-    _trainable: list[tuple[int, bool]] | None = None
+    """DistributedDataParallel (DDP): each process holds the whole model, and the gradients are averaged."""
 
-    def module(self) -> nn.Module:
-        trainable = [(id(parameter), parameter.requires_grad) for parameter in self.objective.parameters()]
-        if self._wrapper is None or trainable != self._trainable:  # DDP fixes the set that it reduces when it is made
+    _ddp: DistributedDataParallel | None = None
+    _requires_grad: list[tuple[int, bool]] | None = None
+    """Each parameter's id and `requires_grad`, as they were when `_ddp` was built."""
+
+    def training_module(self) -> nn.Module:
+        requires_grad = [(id(param), param.requires_grad) for param in self.objective.parameters()]
+        # DDP fixes the set of parameters that it reduces when it is built.
+        if self._ddp is None or requires_grad != self._requires_grad:
             self.close()
+            _silence_unused_parameters_warning(self.objective.device)
             # Searching for unused parameters also stops DDP from rebuilding its buckets after a process's first
             # step. That would change the order of its sums, and with it the bits after a resume.
-            _spend_torchs_advice(self.objective.device)
-            self._wrapper = DistributedDataParallel(self.objective, find_unused_parameters=True, init_sync=False)
-            self._trainable = trainable
-        return self._wrapper
+            self._ddp = DistributedDataParallel(self.objective, find_unused_parameters=True, init_sync=False)
+            self._requires_grad = requires_grad
+        return self._ddp
 
-    def syncing(self, is_last: bool) -> AbstractContextManager:
-        assert self._wrapper is not None
-        return nullcontext() if is_last else self._wrapper.no_sync()
+    def gradient_sync(self, *, enabled: bool) -> AbstractContextManager:
+        assert self._ddp is not None
+        return nullcontext() if enabled else self._ddp.no_sync()
 
     def close(self) -> None:
-        if self._wrapper is not None:
-            self._wrapper = None
+        if self._ddp is not None:
+            self._ddp = None
             gc.collect()  # its hooks leave the parameters when it is freed
 
 
 @cache
-def _spend_torchs_advice(device: torch.device) -> None:
-    """Once per process, DDP advises turning that search off, which our users cannot do. It writes from C++, past
-    Python's filters, so a throwaway model is made to draw the advice while nobody listens."""
+def _silence_unused_parameters_warning(device: torch.device) -> None:
+    """Use up DDP's warning to turn `find_unused_parameters` off, which our users cannot do.
+
+    DDP warns once per process, from C++, past Python's filters. So a throwaway model triggers the warning while
+    stderr is redirected.
+    """
     throwaway = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True, init_sync=False)
-    stderr = os.dup(2)
+    saved_stderr = os.dup(2)
     try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        with Path(os.devnull).open("wb") as devnull:
+            os.dup2(devnull.fileno(), 2)
             throwaway(torch.zeros(1, device=device))
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+        os.dup2(saved_stderr, 2)
+        os.close(saved_stderr)

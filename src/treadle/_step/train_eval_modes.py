@@ -1,4 +1,4 @@
-"""Training and evaluation mode, layer by layer. A layer that the user has put in evaluation mode stays there."""
+"""`train()` and `eval()` mode, layer by layer. A layer that the user has put in evaluation mode stays there."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,43 +8,53 @@ from torch.nn.modules.batchnorm import _NormBase
 
 
 class TrainingMode:
+    """Puts the model in training mode, except the layers that the script has left in evaluation mode."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._held: set[nn.Module] = set()
+        self._eval_layers: set[nn.Module] = set()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """For a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
+        """Wrap a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
         model = self._model
-        flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+        saved_requires_grad = [(param, param.requires_grad) for param in model.parameters()]
         if model.training:
-            self._held = {module for module in model.modules() if not module.training} - _just_loaded(model)
+            in_eval_mode = {module for module in model.modules() if not module.training}
+            self._eval_layers = in_eval_mode - _layers_left_in_eval_by_from_pretrained(model)
         elif any(module.training for module in model.modules()):  # as in `model.eval(); model.head.train()`
-            self._held = _frozen_in_evaluation_mode(model)
+            self._eval_layers = _frozen_layers_in_eval_mode(model)
         self.switch_on()
         try:
             yield
         finally:
             if model.training:
                 self.switch_on()
-            for parameter, flag in flags:
-                parameter.requires_grad = flag
+            for param, requires_grad in saved_requires_grad:
+                param.requires_grad = requires_grad
 
     def switch_on(self) -> None:
-        """`model.train()`, but for the layers that the script has left in evaluation mode."""
+        """Call `model.train()`, but keep in evaluation mode the layers that the script has left there."""
         self._model.train()
-        if self._held:
-            set_modes({module: module.training and module not in self._held for module in self._model.modules()})
+        if self._eval_layers:
+            set_modes({module: module.training and module not in self._eval_layers for module in self._model.modules()})
 
     def held_parts(self) -> list[str]:
-        """The names of the outermost layers that stay in evaluation mode."""
+        """Return the names of the outermost layers that stay in evaluation mode."""
         modules = dict(self._model.named_modules())
-        held = [name for name, module in modules.items() if module in self._held]
-        return [name for name in held if modules.get(name.rpartition(".")[0]) not in self._held]
+        names = []
+        for name, module in modules.items():
+            parent = modules.get(name.rpartition(".")[0])
+            if module in self._eval_layers and parent not in self._eval_layers:
+                names.append(name)
+        return names
 
 
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Parents come first. `train` is called, since that is how some modules undo their `eval`."""
+    """Set each module's `training` flag. Parents must come before their children.
+
+    It calls `train`, since that is how some modules undo their `eval`.
+    """
     for module, mode in modes.items():
         if module.training != mode:
             module.train(mode)
@@ -52,13 +62,14 @@ def set_modes(modes: Mapping[nn.Module, bool]) -> None:
 
 @contextmanager
 def noting_frozen_norms(modes: dict[nn.Module, bool]) -> Iterator[None]:
-    """Around a hook that runs in evaluation mode, after which the layers go back to `modes`.
+    """Record in `modes` each BatchNorm on which `eval()` is called, so that it stays in evaluation mode.
 
-    A call of a BatchNorm's own `eval()` changes nothing there, and can only be meant to freeze it from then on.
-    `model.eval()` does not come by here: it calls its layers' `train(False)`.
+    It wraps a hook that runs in evaluation mode, after which the layers go back to `modes`. A call of a BatchNorm's
+    own `eval()` changes nothing there, and can only be meant to freeze it from then on. `model.eval()` is not
+    recorded: it calls its layers' `train(False)`.
     """
 
-    def freeze(layer: nn.Module) -> nn.Module:
+    def record_and_eval(layer: nn.Module) -> nn.Module:
         if layer in modes:
             modes[layer] = False
         return nn.Module.eval(layer)
@@ -66,36 +77,35 @@ def noting_frozen_norms(modes: dict[nn.Module, bool]) -> Iterator[None]:
     if "eval" in vars(_NormBase):  # within the hook of another trainer
         yield
         return
-    _NormBase.eval = freeze  # type: ignore[method-assign, assignment]
+    _NormBase.eval = record_and_eval  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
         del _NormBase.eval
 
 
-def _frozen_in_evaluation_mode(model: nn.Module) -> set[nn.Module]:
-    """`eval()` on the whole model says nothing about a part that is trained."""
-    return {
-        layer
-        for module in model.modules()
-        if (parameters := list(module.parameters())) and not any(parameter.requires_grad for parameter in parameters)
-        for layer in module.modules()
-        if not layer.training
-    }
+def _frozen_layers_in_eval_mode(model: nn.Module) -> set[nn.Module]:
+    """`eval()` on the whole model says nothing about a part that is trained, so only the frozen parts count."""
+    layers: set[nn.Module] = set()
+    for module in model.modules():
+        params = list(module.parameters())
+        if params and not any(param.requires_grad for param in params):
+            layers.update(layer for layer in module.modules() if not layer.training)
+    return layers
 
 
-def _is_from_a_hub(module: nn.Module) -> bool:
-    """A whole model, or a part that was taken out of one."""
-    is_of_library = type(module).__module__.startswith(("transformers.", "diffusers."))
-    return (is_of_library and bool(module._modules)) or hasattr(type(module), "from_pretrained")
-
-
-def _just_loaded(model: nn.Module) -> set[nn.Module]:
+def _layers_left_in_eval_by_from_pretrained(model: nn.Module) -> set[nn.Module]:
     """Hugging Face's `from_pretrained` leaves a model in evaluation mode, which is not the user's wish to train so."""
-    return {
-        layer
-        for module in model.modules()
-        if _is_from_a_hub(module) and not module.training
-        if any(parameter.requires_grad for parameter in module.parameters())
-        for layer in module.modules()
-    }
+    layers: set[nn.Module] = set()
+    for module in model.modules():
+        if not _is_from_hugging_face(module) or module.training:
+            continue
+        if any(param.requires_grad for param in module.parameters()):
+            layers.update(module.modules())
+    return layers
+
+
+def _is_from_hugging_face(module: nn.Module) -> bool:
+    """Return whether it is a whole Hugging Face model, or a part that was taken out of one."""
+    is_library_class = type(module).__module__.startswith(("transformers.", "diffusers."))
+    return (is_library_class and bool(module._modules)) or hasattr(type(module), "from_pretrained")

@@ -1,27 +1,45 @@
-"""One update: backward, unscale, the gradient hook, clip, set the rates, step, average."""
+"""One update of the weights: the optimizer step, and everything around it.
+
+`Updater.update` does these, in order:
+
+1. Zero the gradients, and multiply the learning rates by the schedule's factor.
+2. Run each micro-batch forward and backward (`gradient_accumulation.py`).
+3. In fp16, unscale the gradients.
+4. Call the callbacks' `on_gradients`.
+5. Clip the gradients (`gradient_clipping.py`).
+6. Step the optimizers, in fp16 with loss scaling (`mixed_precision.py`).
+7. Restore the learning rates, and update the EMA (`ema.py`).
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treadle import _seeding
-from treadle._checkpoint.weights import local
 from treadle._data.batch import MicroBatch
-from treadle._step import fast_paths
+from treadle._step import fast_paths, mixed_precision
 from treadle._step.ema import WeightEMA
 from treadle._step.gradient_accumulation import GradientAccumulator
-from treadle._step.objective import ForwardOutput
-from treadle._step.optimizers import Optimizers
+from treadle._step.gradient_clipping import clip_gradients
+from treadle._step.optimizers import Optimizers, ParamGroup
+from treadle._step.result import ForwardOutput
 from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
 
+StepValues = dict[str, Any]
+"""What an update logs: `lr`, `grad_norm`, and in fp16 `loss_scale` and `skipped`. Numbers, or scalars on the device."""
+
 
 class UpdateHooks(NamedTuple):
+    """What an update calls on its way."""
+
     record: Callable[[MicroBatch, ForwardOutput], None]
+    """Receives each micro-batch with its losses and outputs."""
     on_gradients: Callable[[], None]
+    """Called when the gradients are complete and unscaled, before clipping."""
 
 
 class RetryWithSmallerMicroBatch(Exception):
@@ -29,104 +47,151 @@ class RetryWithSmallerMicroBatch(Exception):
 
 
 class Updater:
+    """Updates the weights from one batch.
+
+    Args:
+        strategy: Runs the objective on one process or several.
+        optimizers: The optimizers to step.
+        clip: The largest gradient norm, or None for no gradient clipping.
+        ema: The EMA's decay, or None for no EMA.
+    """
+
     def __init__(self, strategy: Strategy, optimizers: Optimizers, clip: float | None, ema: float | None) -> None:
         if clip is not None and not clip > 0:
             raise SettingError(f"clip={clip} is the largest norm of the gradient, and must be above 0.")
         objective = strategy.objective
-        self.optimizers, self.clip = optimizers, clip
+        self.optimizers = optimizers
+        self.clip = clip
         self.ema = None if ema is None else WeightEMA(objective, optimizers.parameters, ema)
-        self.scaler = torch.amp.GradScaler(objective.device.type, enabled=objective.precision == "fp16")
-        self._gradients = GradientAccumulator(strategy, optimizers.parameters, self.scaler.scale)
+        self.scaler = mixed_precision.make_grad_scaler(objective.precision, objective.device)
         self.can_retry = False
-        self._world, self._objective = strategy.world, objective
+        """Whether running out of memory raises `RetryWithSmallerMicroBatch`."""
+        self._accumulator = GradientAccumulator(strategy, optimizers.parameters, self.scaler.scale)
+        self._objective = objective
+        self._world = strategy.world
         self._one = torch.ones((), device=objective.device)
+        self._is_on_cpu = self._one.is_cpu
         if self.scaler.is_enabled():
             optimizers.prepare_for_skipped_steps()
 
     def update(
-        self, parts: list[MicroBatch], seed: int, step: int, factor: float, listeners: UpdateHooks
-    ) -> dict[str, Any]:
-        """Make update number `step`, with the rates times `factor`. Gives its figures, which may be on the device."""
+        self, micro_batches: list[MicroBatch], seed: int, step: int, lr_factor: float, hooks: UpdateHooks
+    ) -> StepValues:
+        """Make one update, and return the values to log for it.
+
+        Args:
+            micro_batches: This process's share of the batch.
+            seed: The run's seed.
+            step: The number of this update, from 1.
+            lr_factor: The schedule's factor on the optimizers' learning rates.
+            hooks: What to call on the way.
+        """
         if self.ema:
             self.ema.include_trainable()
-        # A CUDA graph writes over the gradients of parameters that no optimizer holds, too.
-        for parameter in self._objective.parameters() if self._objective.has_graphs else self.optimizers.parameters:
-            parameter.grad = None
-        step_values: dict[str, Any] = {}
-        scaled = []
-        for number, group in enumerate(self.optimizers.groups):
-            if (rate := group.get("lr")) is not None:
-                step_values[f"lr/{number}" if number else "lr"] = used = rate * factor
-                if factor != 1:
-                    group["lr"] = used
-                    scaled.append((group, rate, used))
+        self._zero_gradients()
+        step_values: StepValues = {}
+        scaled_groups = _scale_learning_rates(self.optimizers.groups, lr_factor, step_values)
         try:
-            if parts[0].is_empty:  # the collate function dropped every sample, on every process
+            if micro_batches[0].is_empty:  # the collate function dropped every sample, on every process
                 return step_values
-            self._descend(parts, (seed, "step", step), listeners, step_values)
-        finally:  # the optimizer's own rates come back, since torch's schedulers compute each from the last
-            for group, rate, used in scaled:
-                is_changed = group["lr"] is not used and factor  # by the optimizer itself, or by the user's code
-                group["lr"] = group["lr"] / factor if is_changed else rate
-        if self.ema and not self._is_doomed(step_values):
+            self._backward_and_step(micro_batches, (seed, "step", step), hooks, step_values)
+        finally:
+            _restore_learning_rates(scaled_groups, lr_factor)
+        if self.ema and not self._found_non_finite_gradient(step_values):
             self.ema.update(step, step_values.get("skipped"))
         return step_values
 
-    def _descend(
-        self, parts: list[MicroBatch], key: _seeding.Key, listeners: UpdateHooks, step_values: dict[str, Any]
-    ) -> None:
-        for part, outcome in (
-            self._all_or_nothing(parts, key) if self.can_retry else self._gradients.accumulate(parts, key)
-        ):
-            listeners.record(part, outcome)
-        self._reseed_alike(key)
-        for optimizer in self.optimizers.all if self.scaler.is_enabled() else ():
-            self.scaler.unscale_(optimizer)
-        listeners.on_gradients()
-        step_values["grad_norm"] = self._clip(self.optimizers.parameters)
-        self._step(step_values)
+    def _zero_gradients(self) -> None:
+        # A CUDA graph also overwrites the gradients of parameters that no optimizer holds.
+        params = self._objective.parameters() if self._objective.uses_cuda_graphs else self.optimizers.parameters
+        for param in params:
+            param.grad = None
 
-    def _all_or_nothing(self, parts: list[MicroBatch], key: _seeding.Key) -> list[tuple[MicroBatch, ForwardOutput]]:
-        put_back = self._objective.copy_buffers()
+    def _backward_and_step(
+        self, micro_batches: list[MicroBatch], seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues
+    ) -> None:
+        """Compute the gradients, clip them, and step the optimizers. `CustomUpdater` replaces this part."""
+        forward_passes: Iterable[tuple[MicroBatch, ForwardOutput]]
+        if self.can_retry:
+            forward_passes = self._accumulate_or_roll_back(micro_batches, seed_key)
+        else:
+            forward_passes = self._accumulator.accumulate(micro_batches, seed_key)
+        for micro_batch, forward_output in forward_passes:
+            hooks.record(micro_batch, forward_output)
+        self._reseed_all_ranks_alike(seed_key)
+
+        if self.scaler.is_enabled():
+            for optimizer in self.optimizers.all:
+                self.scaler.unscale_(optimizer)
+        hooks.on_gradients()
+        step_values["grad_norm"] = clip_gradients(
+            self.optimizers.parameters, self.clip, self._world, self._objective.device
+        )
+        self._step_optimizers(step_values)
+
+    def _accumulate_or_roll_back(
+        self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
+    ) -> list[tuple[MicroBatch, ForwardOutput]]:
+        """Run all the micro-batches before any is recorded. If memory runs out, restore the buffers for a retry."""
+        restore_buffers = self._objective.copy_buffers()
         try:
-            return list(self._gradients.accumulate(parts, key))
+            return list(self._accumulator.accumulate(micro_batches, seed_key))
         except torch.OutOfMemoryError:
-            if parts[0].samples == 1:
+            if micro_batches[0].samples == 1:
                 raise
-        put_back()
+        restore_buffers()
         raise RetryWithSmallerMicroBatch  # outside the handler, whose traceback holds the failed pass's memory
 
-    def _reseed_alike(self, key: _seeding.Key) -> None:
-        if self._world.size > 1:  # from here on every process must draw the same numbers
-            _seeding.reseed((*key, "update"), self._one.device)
+    def _reseed_all_ranks_alike(self, seed_key: _seeding.Key) -> None:
+        """After the forward passes, every process must draw the same random numbers."""
+        if self._world.size > 1:
+            _seeding.reseed((*seed_key, "update"), self._one.device)
 
-    def _step(self, step_values: dict[str, Any]) -> None:
-        if not self.scaler.is_enabled():
-            for optimizer in () if self._is_doomed(step_values) else self.optimizers.all:
-                fast_paths.step(optimizer)
-            return
-        step_values["loss_scale"] = self.scaler.scale(self._one)  # `get_scale` would wait for the GPU
-        for optimizer in self.optimizers.all:
-            self.scaler.step(optimizer)
-        self.scaler.update()
-        step_values["skipped"] = self.scaler.scale(self._one) < step_values["loss_scale"]
+    def _step_optimizers(self, step_values: StepValues) -> None:
+        if self.scaler.is_enabled():
+            loss_scale, skipped = mixed_precision.step_with_loss_scaling(self.scaler, self.optimizers.all, self._one)
+            step_values["loss_scale"] = loss_scale
+            step_values["skipped"] = skipped
+        elif not self._found_non_finite_gradient(step_values):
+            for optimizer in self.optimizers.all:
+                fast_paths.optimizer_step(optimizer)
 
-    def _is_doomed(self, step_values: dict[str, Any]) -> bool:
-        """On the CPU it costs nothing to look, and so to spare the weights in memory a gradient that is not finite."""
-        return self._one.is_cpu and not math.isfinite(step_values.get("grad_norm", 0))
+    def _found_non_finite_gradient(self, step_values: StepValues) -> bool:
+        """Return whether the gradient is known to be NaN or infinite, so that the weights in memory can be spared it.
 
-    def _clip(self, parameters: Sequence[Tensor]) -> Any:
-        """The gradient's norm before clipping."""
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        if not gradients:
-            return self._one * 0
-        own = [local(gradient) for gradient in gradients] if self._world.size > 1 else gradients
-        norms = torch._foreach_norm([each.coalesce().values() if each.is_sparse else each for each in own])
-        if self._one.is_cpu and self.clip is None and self._world.size == 1:
-            return math.hypot(*map(float, norms))
-        norm = torch.linalg.vector_norm(torch.stack(norms))  # a third of `get_total_norm`'s time
-        if own[0] is not gradients[0]:  # shards
-            norm = self._world.sum(norm.square()).sqrt()
-        if self.clip is not None:
-            torch._foreach_mul_(own, (self.clip / (norm + 1e-6)).clamp(max=1.0))
-        return norm
+        Only on the CPU is it checked, since there that costs nothing. On a GPU it would mean a wait.
+        """
+        return self._is_on_cpu and not math.isfinite(step_values.get("grad_norm", 0))
+
+
+class _ScaledGroup(NamedTuple):
+    """A parameter group whose learning rate is scaled for the duration of one update."""
+
+    group: ParamGroup
+    base_lr: Tensor | float
+    scaled_lr: Tensor | float
+
+
+def _scale_learning_rates(groups: list[ParamGroup], lr_factor: float, step_values: StepValues) -> list[_ScaledGroup]:
+    """Multiply each group's learning rate by `lr_factor`, and log it in `step_values`. Return the groups changed."""
+    scaled_groups = []
+    for index, group in enumerate(groups):
+        base_lr = group.get("lr")
+        if base_lr is None:
+            continue
+        scaled_lr = base_lr * lr_factor
+        step_values[f"lr/{index}" if index else "lr"] = scaled_lr
+        if lr_factor != 1:
+            group["lr"] = scaled_lr
+            scaled_groups.append(_ScaledGroup(group, base_lr, scaled_lr))
+    return scaled_groups
+
+
+def _restore_learning_rates(scaled_groups: list[_ScaledGroup], lr_factor: float) -> None:
+    """Give the groups their unscaled learning rates back, since torch's schedulers compute each from the last."""
+    for group, base_lr, scaled_lr in scaled_groups:
+        was_changed = group["lr"] is not scaled_lr  # by the optimizer itself, or by the user's code
+        if was_changed and lr_factor:
+            group["lr"] = group["lr"] / lr_factor
+        else:
+            group["lr"] = base_lr

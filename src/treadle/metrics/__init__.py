@@ -1,9 +1,17 @@
-"""Metrics over a whole pass. Each works in a `Trainer`, and alone through `update` and `compute`."""
+"""Metrics over a whole pass. Each works in a `Trainer`, and alone through `update` and `compute`.
+
+- Classification and segmentation: `Accuracy`, `TopK`, `Precision`, `Recall`, `F1`, `IoU`, `ConfusionMatrix`.
+- Ranking: `AUROC`, `AveragePrecision`.
+- Regression: `MSE`, `MAE`.
+- To write your own: subclass `Summed`, or pass a function to `Collected`.
+"""
 
 from treadle.metrics._classification import F1, Accuracy, ConfusionMatrix, IoU, Precision, Recall, TopK
-from treadle.metrics._kinds import Collected, Metric, Summed
+from treadle.metrics._collected import Collected
+from treadle.metrics._metric import Metric
 from treadle.metrics._ranking import AUROC, AveragePrecision
 from treadle.metrics._regression import MAE, MSE
+from treadle.metrics._summed import Summed
 
 __all__ = [
     "AUROC",

@@ -1,67 +1,88 @@
-"""What a schedule is, and the clock that it reads."""
+"""The base classes of learning rate schedules, and the `Clock` that tells them how far the run is.
+
+A checkpoint stores each schedule under its class's name, so those names must not change.
+"""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.callbacks import Callback
 from treadle.errors import SettingError
 
+_SAMPLED_STEPS = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)
+
 
 @dataclass(frozen=True)
 class Clock:
-    """Where a run is. `step` and `epoch` count those that are done."""
+    """The progress and the length of a run."""
 
     step: int
+    """The number of steps that are done."""
     epoch: int
+    """The number of epochs that are done."""
     total_steps: int | None
     total_epochs: int | None
     count_steps: Callable[[float], float | None]
-    """The steps in the first so many epochs, which may differ in length. None if the data has no length."""
+    """Counts the steps in the first so many epochs, which may differ in length. None if the data has no length."""
 
     def steps_in(self, epochs: float) -> float:
+        """Return the number of steps in the first `epochs` epochs. Raise `SettingError` if that is not known."""
         steps = self.count_steps(epochs)
         if steps is None:
             raise SettingError("This schedule counts in epochs, but the data has no length. Count in steps.")
         return steps
 
     @property
-    def even_step(self) -> float:
+    def step_if_epochs_were_equal(self) -> float:
         """The step that the run would be at if every epoch were as long as the first."""
-        first_length = self.steps_in(1)
-        start = self.steps_in(self.epoch)
-        length = self.steps_in(self.epoch + 1) - start
-        return self.epoch * first_length + (self.step - start) * first_length / length
+        first_epoch_length = self.steps_in(1)
+        epoch_start = self.steps_in(self.epoch)
+        epoch_length = self.steps_in(self.epoch + 1) - epoch_start
+        return self.epoch * first_epoch_length + (self.step - epoch_start) * first_epoch_length / epoch_length
 
     @property
     def total(self) -> int:
+        """The run's number of steps. It raises `SettingError` if that is not known."""
         if self.total_steps is None:
             raise SettingError("This schedule needs the run's length, but the data has none. Use fit(steps=...).")
         return self.total_steps
 
     @property
     def share(self) -> float:
-        """From 0 to just under 1. Past the run's end it stays at the last step's."""
+        """The fraction of the run that is done, from 0 to just under 1. Past the end it stays at the last step's."""
         return min(self.step, self.total - 1) / self.total
 
 
 class Schedule(Callback):
+    """Gives a factor on the learning rate for each step. It is a callback, so it has hooks and saved state."""
+
     can_stretch = True
+    """Whether it can adapt to a new length of the run."""
 
     def depends_on_length(self, clock: Clock) -> bool:
-        """Whether it would be another schedule in a longer run."""
+        """Return whether it would be another schedule in a longer run."""
         return False
 
     def factor(self, clock: Clock) -> float:
+        """Return what the learning rates are multiplied by in the next step."""
         return 1.0
 
 
 class Formula(Schedule):
-    def __init__(self, name: str, formula: Callable[[Clock], float], uses_length: bool, **settings: Any) -> None:
-        self._name, self._formula, self._settings, self._uses_length = name, formula, settings, uses_length
+    """A schedule without state: its factor is a function of the clock. A resume compares its name and settings."""
+
+    def __init__(
+        self, name: str, formula: Callable[[Clock], float], settings: Mapping[str, object], *, depends_on_length: bool
+    ) -> None:
+        self._name = name
+        self._formula = formula
+        self._settings = settings
+        self._depends_on_length = depends_on_length
 
     def depends_on_length(self, clock: Clock) -> bool:
-        return self._uses_length
+        return self._depends_on_length
 
     def factor(self, clock: Clock) -> float:
         return self._formula(clock)
@@ -71,32 +92,39 @@ class Formula(Schedule):
 
 
 class StepFunction(Formula):
-    def __init__(self, function: Callable[[int], float], values: list[str]) -> None:
-        super().__init__("function", lambda clock: float(function(clock.step)), False, values=values)
+    """The user's function from the step to a factor, as in `LambdaLR`. A resume compares its `sampled_values`."""
+
+    def __init__(self, function: Callable[[int], float], sampled_values: list[str]) -> None:
+        def formula(clock: Clock) -> float:
+            return float(function(clock.step))
+
+        super().__init__("function", formula, {"values": sampled_values}, depends_on_length=False)
         self._function = function
 
     @property
     def function(self) -> Callable[[int], float]:
-        """The variables that it reads are saved with the run."""
+        """The user's function. The variables that it reads are saved with the run."""
         return self._function
 
 
-def some_values(function: Callable[[int], float]) -> list[str]:
+def sample_values(function: Callable[[int], float]) -> list[str]:
+    """Return the function's values at a few fixed steps, by which a resume recognises it."""
     values = []
-    try:
-        for step in (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000):
+    with suppress(Exception):  # it need not be defined past the run's end
+        for step in _SAMPLED_STEPS:
             values.append(f"{float(function(step)):.6g}")
-    except Exception:  # it need not be defined past the run's end
-        pass
     return values
 
 
-def as_schedules(schedule: Any) -> list[Schedule]:
-    """The `schedule=` argument, as a list."""
+def as_schedules(schedule: object) -> list[Schedule]:
+    """Return the Trainer's `schedule=` argument as a flat list of schedules."""
     if schedule is None:
         return []
     if isinstance(schedule, (list, tuple)):
-        return [each for item in schedule for each in as_schedules(item)]
+        schedules = []
+        for item in schedule:
+            schedules += as_schedules(item)
+        return schedules
     if isinstance(schedule, Schedule):
         return [schedule]
     if hasattr(schedule, "step"):
@@ -104,9 +132,15 @@ def as_schedules(schedule: Any) -> list[Schedule]:
             f"Treadle cannot tell whether this {type(schedule).__name__} counts steps or epochs, and a wrong guess "
             "would be silent. Wrap it in treadle.schedules.per_step(...) or treadle.schedules.per_epoch(...)."
         )
-    if callable(schedule) and (values := some_values(schedule)):
+    if callable(schedule) and (values := sample_values(schedule)):
         return [StepFunction(schedule, values)]
     raise SettingError(
         f"schedule={schedule!r} is no schedule. Pass one such as treadle.schedules.cosine(), a list of them, "
-        "a function from the step to a factor on the rate, or a torch scheduler within per_step or per_epoch."
+        "a function from the step to a factor on the learning rate, or a torch scheduler within per_step or per_epoch."
     )
+
+
+def argument_error(schedule_name: str, requirement: str, arguments: Mapping[str, object]) -> SettingError:
+    """Return the error for a built-in schedule whose arguments do not meet `requirement`."""
+    listed = ", ".join(f"{name}={value}" for name, value in arguments.items()) or "none"
+    return SettingError(f"{schedule_name} needs {requirement}, and was given {listed}.")

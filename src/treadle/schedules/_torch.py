@@ -1,44 +1,65 @@
-"""Torch's own schedulers, on a clock that the user names."""
+"""Wrappers for torch's learning rate schedulers (`torch.optim.lr_scheduler`), stepped per step or per epoch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle.callbacks import Loop
 from treadle.errors import SettingError
-from treadle.schedules._schedule import Clock, Schedule, some_values
+from treadle.schedules._schedule import Clock, Schedule, sample_values
+
+_Unit = Literal["step", "epoch"]
+
+_LENGTH_ATTRIBUTES = ("T_max", "total_steps", "total_iters")
+_NOT_SETTINGS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "base_lrs", "lr_lambdas")
+"""The public keys of a scheduler's state that a resume does not compare."""
+_PRIVATE_SETTINGS = ("_milestones", "_schedule_phases")
+"""The private keys that it does compare."""
 
 
 def per_step(scheduler: Any, *, check_length: bool = True) -> Schedule:
-    """A torch scheduler, or a function from the optimizer to one, stepped after every update.
+    """Step a torch learning rate scheduler after every update.
 
-    One whose length is the run's number of epochs is refused, unless `check_length` is false.
+    Args:
+        scheduler: A torch scheduler, or a function from the optimizer to one.
+        check_length: Whether to refuse a scheduler whose length, such as `T_max`, is the run's number of epochs.
+            Such a scheduler probably belongs in `per_epoch`.
     """
-    return TorchSchedule(scheduler, "step", None, check_length)
+    return TorchSchedule(scheduler, "step", monitor=None, check_length=check_length)
 
 
 def per_epoch(scheduler: Any, *, monitor: str | None = None, check_length: bool = True) -> Schedule:
-    """A torch scheduler, or a function from the optimizer to one, stepped after every epoch.
+    """Step a torch learning rate scheduler after every epoch.
 
-    `ReduceLROnPlateau` is given `monitor`, by default the Trainer's, whenever that is measured.
-    A scheduler whose length is the run's number of steps is refused, unless `check_length` is false.
+    Args:
+        scheduler: A torch scheduler, or a function from the optimizer to one.
+        monitor: For `ReduceLROnPlateau`, the value that it is stepped with whenever that is measured. By default it is
+            the Trainer's `monitor`.
+        check_length: Whether to refuse a scheduler whose length, such as `T_max`, is the run's number of steps.
+            Such a scheduler probably belongs in `per_step`.
     """
-    return TorchSchedule(scheduler, "epoch", monitor, check_length)
+    return TorchSchedule(scheduler, "epoch", monitor=monitor, check_length=check_length)
 
 
 class TorchSchedule(Schedule):
+    """Steps a torch scheduler. That sets the optimizer's learning rates itself, so the factor is always 1."""
+
     can_stretch = False
 
-    def __init__(self, scheduler: Any, clock: str, monitor: str | None, check_length: bool) -> None:
-        self._checks_length = check_length
-        self.scheduler, self._clock, self._monitor = scheduler, clock, monitor
+    def __init__(self, scheduler: Any, unit: _Unit, *, monitor: str | None, check_length: bool) -> None:
+        self.scheduler = scheduler
+        self._unit = unit
+        self._monitor = monitor
+        """After `attach`, it is set for `ReduceLROnPlateau` only."""
+        self._check_length = check_length
         self._settings: dict[str, Any] = {}
-        self._ticks = 0
-        self._is_held = False
+        self._num_scheduler_steps = 0
+        self._is_past_end = False
 
     def attach(self, optimizers: Sequence[Optimizer], monitor: str) -> None:
+        """Build the scheduler if it was given as a function, and validate it. `monitor` is the Trainer's."""
         if callable(self.scheduler):
             self.scheduler = self.scheduler(optimizers[0])
         if getattr(self.scheduler, "optimizer", optimizers[0]) not in optimizers:
@@ -48,20 +69,20 @@ class TorchSchedule(Schedule):
             )
         if not isinstance(self.scheduler, ReduceLROnPlateau):
             self._monitor = None
-        elif self._clock == "step":
+        elif self._unit == "step":
             raise SettingError("ReduceLROnPlateau needs a measured value, so wrap it in per_epoch, not per_step.")
         else:
             self._monitor = self._monitor or monitor
-        self._settings = {"kind": f"per_{self._clock}", "monitor": self._monitor, **_arguments(self.scheduler)}
+        self._settings = {"kind": f"per_{self._unit}", "monitor": self._monitor, **_describe(self.scheduler)}
 
     def depends_on_length(self, clock: Clock) -> bool:
-        """Whether the scheduler was told to end just where the run does."""
-        return self._ends_with_the_run(clock, self._clock)
+        """Return whether the scheduler was told to end just where the run does."""
+        return self._is_as_long_as_the_run(clock, self._unit)
 
     def factor(self, clock: Clock) -> float:
-        if clock.step == 0 and self._checks_length:
-            self._check_clock(clock)
-        self._is_held = self.depends_on_length(clock) and clock.step >= clock.total  # it would fail, or climb again
+        if clock.step == 0 and self._check_length:
+            self._check_unit(clock)
+        self._is_past_end = self.depends_on_length(clock) and clock.step >= clock.total
         return 1.0
 
     def watches(self) -> Sequence[str]:
@@ -71,40 +92,59 @@ class TorchSchedule(Schedule):
         return self._settings
 
     def on_start(self, trainer: Loop) -> None:
-        """Catch up, when a resume has swapped this scheduler for the saved one."""
-        if self._monitor:
-            self._check_direction(trainer, self._monitor)
-            for row in [row for row in trainer.history if self._monitor in row and row["step"]][self._ticks :]:
-                self._tick(row[self._monitor])
-        else:
+        """Catch up with the run, when a resume has swapped this scheduler for the saved one."""
+        if not self._monitor:
             self.on_step(trainer)
+            return
+        self._check_mode(trainer, self._monitor)
+        values = [row[self._monitor] for row in trainer.history if self._monitor in row and row["step"]]
+        for value in values[self._num_scheduler_steps :]:
+            self._step_scheduler(value)
 
     def on_step(self, trainer: Loop) -> None:
-        while not self._monitor and self._ticks < getattr(trainer, self._clock):
-            self._tick()
+        if self._monitor:
+            return
+        num_done = trainer.step if self._unit == "step" else trainer.epoch
+        while self._num_scheduler_steps < num_done:
+            self._step_scheduler()
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if self._monitor and self._monitor in scores:
-            self._tick(scores[self._monitor])
+            self._step_scheduler(scores[self._monitor])
 
-    def _ends_with_the_run(self, clock: Clock, unit: str) -> bool:
-        length = clock.total_epochs if unit == "epoch" else clock.total_steps
-        return any(getattr(self.scheduler, name, -1) == length for name in ("T_max", "total_steps", "total_iters"))
+    def state_dict(self) -> dict[str, Any]:
+        return {"ticks": self._num_scheduler_steps, "scheduler": _without_functions(self.scheduler.state_dict())}
 
-    def _check_clock(self, clock: Clock) -> None:
-        other = "step" if self._clock == "epoch" else "epoch"
-        is_warmup = self._clock == "step" and hasattr(self.scheduler, "total_iters")
-        if not is_warmup and self._ends_with_the_run(clock, other) and not self.depends_on_length(clock):
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._num_scheduler_steps = state["ticks"]
+        self.scheduler.load_state_dict(state["scheduler"])
+
+    def _step_scheduler(self, *monitored_value: float) -> None:
+        self.scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update
+        if not self._is_past_end:  # there it would fail, or climb again
+            self.scheduler.step(*monitored_value)
+        self._num_scheduler_steps += 1
+
+    def _is_as_long_as_the_run(self, clock: Clock, unit: _Unit) -> bool:
+        run_length = clock.total_epochs if unit == "epoch" else clock.total_steps
+        return any(getattr(self.scheduler, name, -1) == run_length for name in _LENGTH_ATTRIBUTES)
+
+    def _check_unit(self, clock: Clock) -> None:
+        """Raise `SettingError` if the scheduler's length fits the run in the other unit, and not in its own."""
+        other_unit: _Unit = "step" if self._unit == "epoch" else "epoch"
+        is_warmup = self._unit == "step" and hasattr(self.scheduler, "total_iters")
+        if not is_warmup and self._is_as_long_as_the_run(clock, other_unit) and not self.depends_on_length(clock):
             name = type(self.scheduler).__name__
             raise SettingError(
-                f"{name} is as long as the run in {other}s, but is in per_{self._clock}. Use per_{other}, or if that "
-                f"length is meant, per_{self._clock}(scheduler, check_length=False)."
+                f"{name} is as long as the run in {other_unit}s, but is in per_{self._unit}. Use per_{other_unit}, "
+                f"or if that length is meant, per_{self._unit}(scheduler, check_length=False)."
             )
 
-    def _check_direction(self, trainer: Loop, monitor: str) -> None:
+    def _check_mode(self, trainer: Loop, monitor: str) -> None:
+        """Raise `SettingError` if `ReduceLROnPlateau` would push the monitored value the wrong way."""
         try:
             mode = "max" if trainer.higher_is_better(monitor) else "min"
-        except SettingError:
+        except SettingError:  # the direction is not known
             return
         if mode != self.scheduler.mode:
             raise SettingError(
@@ -112,35 +152,28 @@ class TorchSchedule(Schedule):
                 "Name the value that it should follow: per_epoch(scheduler, monitor=...)."
             )
 
-    def _tick(self, *value: float) -> None:
-        self.scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update
-        if not self._is_held:
-            self.scheduler.step(*value)
-        self._ticks += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"ticks": self._ticks, "scheduler": _without_functions(self.scheduler.state_dict())}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._ticks = state["ticks"]
-        self.scheduler.load_state_dict(state["scheduler"])
-
 
 def _without_functions(state: Any) -> Any:
-    """Some schedulers keep a function in their state. The live one has it already."""
+    """Drop the functions that some schedulers keep in their state. The live scheduler has them already."""
     if type(state) is dict:
         return {key: _without_functions(value) for key, value in state.items() if not callable(value)}
-    return [_without_functions(value) for value in state] if type(state) is list else state
+    if type(state) is list:
+        return [_without_functions(value) for value in state]
+    return state
 
 
-def _arguments(scheduler: Any) -> dict[str, Any]:
-    """What tells one new scheduler from another. A function is known by a few of its values."""
-    moving = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "base_lrs", "lr_lambdas")
+def _describe(scheduler: Any) -> dict[str, Any]:
+    """Return the settings that tell one new scheduler from another. A function is known by a few of its values."""
     state = _without_functions(scheduler.state_dict())
-    found = {key: value for key, value in state.items() if not key.startswith("_") and key not in moving}
-    found |= {key[1:]: state[key] for key in ("_milestones", "_schedule_phases") if key in state}
-    if inner := getattr(scheduler, "_schedulers", None):
-        found["schedulers"] = [_arguments(each) for each in inner]
+    settings: dict[str, Any] = {"scheduler": type(scheduler).__name__}
+    for key, value in state.items():
+        if not key.startswith("_") and key not in _NOT_SETTINGS:
+            settings[key] = value
+    for key in _PRIVATE_SETTINGS:
+        if key in state:
+            settings[key.removeprefix("_")] = state[key]
+    if inner_schedulers := getattr(scheduler, "_schedulers", None):
+        settings["schedulers"] = [_describe(inner) for inner in inner_schedulers]
     if functions := getattr(scheduler, "lr_lambdas", None):
-        found["values"] = [some_values(function) for function in functions]
-    return {"scheduler": type(scheduler).__name__, **found}
+        settings["values"] = [sample_values(function) for function in functions]
+    return settings
