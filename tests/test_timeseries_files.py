@@ -47,7 +47,11 @@ def test_a_wide_table_in_any_dress(change):
 
 
 @pytest.mark.parametrize(
-    "form", ["%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y 00:00", "%d %b %Y", "%Y/%m/%d", "%Y-%m-%dT02:00+02:00"]
+    "form",
+    [
+        *("%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y 00:00", "%d %b %Y", "%Y/%m/%d", "%Y-%m-%dT02:00+02:00", "%d-%b-%y"),
+        *("%d. %m. %Y", "%d %m %Y", "%a %d/%m/%Y", "%m/%d/%Y (%a)", "08:00 %d/%m/%Y", "%d.%m.%y", "%Y. %m. %d."),
+    ],
 )
 def test_dates_in_any_spelling(form):
     clean = series(table(dated("%Y-%m-%d")))
@@ -55,9 +59,42 @@ def test_dates_in_any_spelling(form):
     assert all(own[0][-1] == 0 for own in clean.values())
 
 
+@pytest.mark.parametrize(
+    ("form", "order"),
+    [("%y-%m-%d", "ymd"), ("%y/%m/%d", "ymd"), ("%y.%m.%d", "ymd"), ("%d-%m-%y", "dmy"), ("%y%m%d", "ymd")],
+)
+def test_a_short_year_that_may_be_first_or_last_is_asked_about(form, order):
+    clean = series(table(dated("%Y-%m-%d")))
+    table(dated(form), "id,date,pulse,sugar,sex,label")
+    with pytest.raises(DataError, match=f"Give .*date_order={order}"):
+        read()
+    assert series(date_order=order) == clean
+
+
+def test_weekdays_tell_the_order_and_two_orders_in_a_column_are_refused():
+    def early(form):
+        return [[n, date(2024, 2, day).strftime(form), n + day, 5, "f", n % 2] for n in range(9) for day in (1, 3, 9)]
+
+    assert series(table(early("%a %m/%d/%Y"))) == series(table(early("%Y-%m-%d")))
+    with pytest.raises(DataError, match="date_order=dmy or date_order=mdy"):
+        read(table(early("08:00 %d/%m/%Y")))
+    with pytest.raises(DataError, match="Write all dates in one order"):
+        read(table([*dated("%a %d/%m/%Y"), [0, "Wed 01/31/2024", 70, 900, "f", 0]]))
+
+
+@pytest.mark.parametrize("clock", ["1899-12-31 {}:30:00", "1899-12-31T{}:30:00Z", "2025-06-01 {}:30", "{date} {}:30"])
+def test_a_time_of_day_on_a_placeholder_date_is_joined_with_the_date(clock):
+    header = "id,date,time,pulse,sugar,sex,label"
+
+    def rows(form):
+        return [[*row[:2], form.format(10 + n % 9, date=row[1]), *row[2:]] for n, row in enumerate(dated("%Y-%m-%d"))]
+
+    assert series(table(rows(clock), header)) == series(table(rows("{}:30"), header))
+
+
 def test_numbers_under_the_heading_date_are_dates():
     clean, header = series(table(dated("%Y-%m-%d"))), "id,date,pulse,sugar,sex,label"
-    assert series(table(dated("%Y%m%d"), header)) == clean
+    assert series(table(dated("%Y%m%d"), header)) == series(table(dated("%d%m%Y"), header)) == clean
     assert series(table([[own, 45311 + day, *rest] for own, day, *rest in visits(24)], header)) == clean
 
 

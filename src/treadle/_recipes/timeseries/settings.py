@@ -41,7 +41,9 @@ class TimeseriesSettings(Settings):
     categorical: Names = setting((), "Variables whose numbers are codes. Text always is.", "fixed")
     missing: Names | None = setting(None, "What marks a missing value, such as -1, besides NA and the like.", "fixed")
     decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark, if the table does not tell.")
-    date_order: Literal["dmy", "mdy"] | None = setting(None, "How to read 01/02/2024, if the table does not tell.")
+    date_order: Literal["dmy", "mdy", "ymd"] | None = setting(
+        None, "How to read 01/02/2024, if the table does not tell."
+    )
     units: dict[str, str] | Literal["text"] | None = setting(
         None, "The unit of a variable's bare numbers, as in {weight: kg}; text reads no units.", "fixed"
     )

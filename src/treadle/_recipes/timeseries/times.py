@@ -1,10 +1,9 @@
 """A column of times, whichever way it is written: numbers, durations, dates or Unix times."""
 
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,19 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from treadle._recipes.timeseries.cells import Cells
+from treadle._recipes.timeseries.dates import DateOrder, find_numeric_date, parse_datetime, possible_orders
 from treadle._recipes.timeseries.durations import SECONDS, parse_duration, unit_in_heading
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError, SettingError
 
-_SLASHED = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})(?!\d)")
 _CLOCK = re.compile(r"(?:(-?\d{1,9}) days?,? \+?)?(-?)(\d{1,9}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?")
 _HALF_DAY = re.compile(r"(\d\d?)(:\d\d(?::\d\d)?) ?([ap])\.?m\.?", re.IGNORECASE)
-_ZONE_HOURS = {"WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
-_ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
-_ZONE_SECONDS = {name: hours * 3600 for name, hours in _ZONE_HOURS.items()}
 _UNIX_SECONDS = (1e8, 1e10)  # from 1973 to 2286
 _SPREADSHEET_1970 = 25_569
 _SPREADSHEET_DATES = (32_874, 51_136)  # from 1990 to 2040
+_SPREADSHEET_EPOCHS_END = -23_741  # 1905. Spreadsheets put a bare time of day in 1899, 1900 or 1904.
 
 TimeKind = Literal["numbers", "clock", "durations", "dates"]
 """`clock` is `HH:MM`, also past 24 hours."""
@@ -63,6 +60,8 @@ def read_times(cells: Cells, name: str, settings: TimeseriesSettings, *, marked:
     if _are_packed_dates(values[is_number]):
         return _from_text(cells, name, is_number, settings, source)
     unit = unit_of_numbers(name, settings)
+    if unit is None and "date" in name.casefold() and 100_000 <= high < 32_000_000 and not np.nansum(values % 1):
+        return _from_digits(cells, name, values, settings, source)
     if unit is None and _SPREADSHEET_DATES[0] <= low <= high < _SPREADSHEET_DATES[1]:
         cause = "may be a spreadsheet's date. If so, put the word date in the heading. If not, give its time_unit="
         raise cells.refusal(int(is_number.argmax()), name, cause)
@@ -84,14 +83,25 @@ def unit_of_numbers(heading: str, settings: TimeseriesSettings) -> str | None:
 
 def read_date_and_clock(cells: Cells, date: str, clock: str, settings: TimeseriesSettings) -> Times:
     """The times of a table that has a column for each."""
-    hours = read_times(cells, clock, settings)
-    if hours.kind == "dates":  # it holds the date too
-        return hours
-    days = read_times(cells, date, settings.model_copy(update={"time_zone": None}))
-    if days.kind != "dates" or hours.kind == "numbers":
+    without_zone = settings.model_copy(update={"time_zone": None})
+    time_of_day = read_times(cells, clock, without_zone)
+    if time_of_day.kind == "dates" and not _has_placeholder_date(time_of_day):
+        return read_times(cells, clock, settings)
+    days = read_times(cells, date, without_zone)
+    if time_of_day.kind == "dates":
+        if not (np.abs(time_of_day.values - days.values) > 1).any():  # all rows are really of one day
+            return read_times(cells, clock, settings)
+        time_of_day = Times((time_of_day.values % 1 * 24).round(8), "clock", "h", time_of_day.source)
+    if days.kind != "dates" or time_of_day.kind == "numbers":
         raise DataError(f"{cells.table} has both {date} and {clock}. Say which holds the times, with time=.")
-    values = days.values + np.nan_to_num(hours.values) / 24
+    values = days.values + np.nan_to_num(time_of_day.values) / 24
     return _dates(values, np.isfinite(values) & days.is_local, cells, date, settings, days.source)
+
+
+def _has_placeholder_date(times: Times) -> bool:
+    """Return whether these may be times of day that a program has put on one day, as in `1899-12-31 08:30:00`."""
+    values = times.values[np.isfinite(times.values)]
+    return bool(np.ptp(values) < 1 or values.max() < _SPREADSHEET_EPOCHS_END)
 
 
 def _are_packed_dates(values: np.ndarray) -> bool:
@@ -110,25 +120,48 @@ def _from_text(cells: Cells, name: str, is_given: np.ndarray, settings: Timeseri
             column = pc.if_else(pa.array(is_given), cells.table.column(name), None)
             days = column.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy() / 1e3 / 86_400e6
             return _dates(days, is_given & (zone is None), cells, name, settings, source)
-    places, texts = cells.categories(name)
-    given = np.unique(places[is_given]).tolist()
-    is_dates = _hours(texts[given[0]]) is None
-    day_first = is_dates and _is_day_first(cells, name, texts, places, settings.date_order)
-    parsed, is_local = np.full(len(texts), np.nan), np.zeros(len(texts), bool)
-    for place in given:
-        with suppress(ValueError, OverflowError):
-            if is_dates:
-                moment = _moment(texts[place], day_first)
-                is_local[place] = moment.tzinfo is None
-                parsed[place] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / SECONDS["d"]
-            elif (hours := _hours(texts[place])) is not None:
-                parsed[place] = hours
-        if np.isnan(parsed[place]):
-            raise cells.refusal(int((places == place).argmax()), name, "is no number, date or HH:MM")
-    if is_dates:
-        return _dates(parsed[places], is_local[places], cells, name, settings, source)
-    has_words = any(re.search("[a-z]", texts[place]) for place in given)
-    return Times(parsed[places], "durations" if has_words else "clock", "h", source)
+    codes, texts = cells.categories(name)
+    present = {code: texts[code] for code in np.unique(codes[is_given]).tolist()}
+    if _hours(next(iter(present.values()))) is None:
+        return _from_date_texts(cells, name, codes, present, settings, source)
+    hours = np.full(len(texts), np.nan)
+    for code, text in present.items():
+        if (parsed := _hours(text)) is None:
+            raise cells.refusal(int((codes == code).argmax()), name, "is no number, date or HH:MM")
+        hours[code] = parsed
+    has_words = any(re.search("[a-z]", text) for text in present.values())
+    return Times(hours[codes], "durations" if has_words else "clock", "h", source)
+
+
+def _from_digits(cells: Cells, name: str, values: np.ndarray, settings: TimeseriesSettings, source: str) -> Times:
+    """Read dates such as `04012024` and `240104`, which may have lost a leading zero."""
+    numbers, codes = np.unique(values, return_inverse=True)
+    width = 6 if np.nanmax(numbers) < 1_000_000 else 8
+    texts = {}
+    for code in np.flatnonzero(np.isfinite(numbers)).tolist():
+        digits = f"{numbers[code]:0{width}.0f}"
+        texts[code] = f"{digits[:2]}-{digits[2:4]}-{digits[4:]}"
+    return _from_date_texts(cells, name, codes, texts, settings, source)
+
+
+def _from_date_texts(
+    cells: Cells, name: str, codes: np.ndarray, texts: Mapping[int, str], settings: TimeseriesSettings, source: str
+) -> Times:
+    """Parse each distinct date once. `codes` has each row's key in `texts`, which lacks those of missing cells."""
+    order = settings.date_order or _infer_date_order(cells, name, codes, texts)
+    days = np.full(codes.max() + 1, np.nan)
+    is_local = np.zeros(len(days), bool)
+    for code, text in texts.items():
+        try:
+            moment = parse_datetime(text, order)
+        except (ValueError, OverflowError):
+            cause = "is no number, date or HH:MM"
+            if find_numeric_date(text):
+                cause = f"is no date in the order {order}. Write all dates in one order, such as 2024-01-31"
+            raise cells.refusal(int((codes == code).argmax()), name, cause) from None
+        is_local[code] = moment.tzinfo is None
+        days[code] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / SECONDS["d"]
+    return _dates(days[codes], is_local[codes], cells, name, settings, source)
 
 
 def _dates(
@@ -158,17 +191,16 @@ def _offsets(days: np.ndarray, name: str) -> np.ndarray:
     return np.array([offset.total_seconds() if offset else 0 for offset in offsets])[places] / SECONDS["d"]
 
 
-def _is_day_first(cells: Cells, name: str, texts: Sequence[str], places: np.ndarray, date_order: str | None) -> bool:
-    if date_order:
-        return date_order == "dmy"
-    parts = {n: (int(m[1]), int(m[2])) for n, text in enumerate(texts) if (m := _SLASHED.match(text))}
-    if any(max(pair) > 12 for pair in parts.values()):
-        return any(first > 12 for first, _ in parts.values())
-    for place, (first, second) in parts.items():
-        if first != second and "." not in texts[place][:3]:  # with dots the day always comes first
-            cause = "has the day or the month first. Give date_order=dmy or date_order=mdy"
-            raise cells.refusal(int((places == place).argmax()), name, cause)
-    return True
+def _infer_date_order(cells: Cells, name: str, codes: np.ndarray, texts: Mapping[int, str]) -> DateOrder:
+    """Return the one order that the column's dates allow. Raise a `DataError` if they allow several."""
+    dates = {code: numeric for code, text in texts.items() if (numeric := find_numeric_date(text))}
+    orders = possible_orders(list(dates.values()))
+    for code, numeric in dates.items():
+        if len({numeric.read(order) for order in orders}) > 1:
+            choices = " or ".join(f"date_order={order}" for order in orders)
+            cause = f"does not tell the order of day, month and year. Give {choices}"
+            raise cells.refusal(int((codes == code).argmax()), name, cause)
+    return orders[0]
 
 
 def _hours(text: str) -> float | None:
@@ -181,18 +213,3 @@ def _hours(text: str) -> float | None:
         return None
     hours = int(match[3]) + int(match[4]) / 60 + float((match[5] or "0").replace(",", ".")) / 3600
     return 24 * int(match[1] or 0) + (-hours if match[2] else hours)
-
-
-def _moment(text: str, day_first: bool) -> datetime:
-    from dateutil import parser
-
-    if match := _SLASHED.match(text):  # spelt out, since the parser would swap the two to make a date fit
-        day, month = (match[1], match[2]) if day_first else (match[2], match[1])
-        year = int(match[3]) if len(match[3]) == 4 else datetime.strptime(match[3], "%y").year
-        text = f"{datetime(year, int(month), int(day)):%Y-%m-%d} {text[match.end() :].lstrip('T')}"
-    text = re.sub(r"(UTC|GMT)(?=[+-]\d)", "", text)  # the parser reads UTC+2 as two hours behind
-    with warnings.catch_warnings(action="ignore"):
-        one, other = (parser.parse(text, default=datetime(year, 1, 1), tzinfos=_ZONE_SECONDS) for year in (1972, 1976))
-    if one != other:  # it has no year
-        raise ValueError(text)
-    return one
