@@ -181,6 +181,7 @@ def test_a_table_whose_times_are_unknown_cannot_slip_past_the_cutoff():
         (["ND"] * 5 + [1, 2], "'ND' is no number"),
         (['"1,5"', '"2,5"'], "'1,5' is no number"),
         ("+-", ["+", "-"]),
+        (["++", "-"], ["++", "-"]),
     ],
 )
 def test_numbers_never_become_categories_in_silence(values, outcome):
@@ -190,6 +191,24 @@ def test_numbers_never_become_categories_in_silence(values, outcome):
             read()
     else:
         assert read()[0].facts["variables"]["sugar"].get("levels") == outcome
+
+
+@pytest.mark.parametrize(("usual", "odd", "decimal"), [("1,24", "1.468", "comma"), ("1.24 kg", "1,468 kg", "point")])
+def test_a_mark_that_may_be_decimal_or_for_thousands_is_asked_about(usual, odd, decimal):
+    table([[*row[:3], f'"{usual if n else odd}"', *row[4:]] for n, row in enumerate(visits(24))])
+    with pytest.raises(DataError, match=f"line 2, column sugar: .* give decimal={decimal}"):
+        read()
+    assert read(decimal=decimal)[0].facts["variables"]["sugar"]["line"][0][0] == pytest.approx(1.24)
+
+
+@pytest.mark.parametrize("grades", [["-", "+"], ["+", "++", "-"], ["-", "1+", "2+"]])
+def test_a_minus_among_plus_grades_is_a_class(grades):
+    table([[*row[:-1], grades[row[0] % len(grades)]] for row in visits(24)])
+    job, sets, _ = read()
+    assert (sorted(job.facts["classes"]), sum(map(len, sets.values()))) == (sorted(grades), 24)
+    assert len(grades) > 2 or job.facts["classes"] == ["-", "+"]
+    negatives = table([[*row[:-1], "-"] for row in visits(9, 100)], path="other.csv")
+    assert len(job.read_to_score(str(negatives), None)[1]) == 9
 
 
 def test_labels_have_markers_a_horizon_and_a_rarer_class():

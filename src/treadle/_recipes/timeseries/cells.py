@@ -42,7 +42,8 @@ class Cells:
         self.table = table
         self._decimal = decimal
         self._has_units = has_units
-        self._markers = [*_MISSING, *(marker.strip().lower() for marker in missing)]
+        self.user_markers = [marker.strip().lower() for marker in missing]
+        self._markers = [*_MISSING, *self.user_markers]
         self._marker_values = [float(marker) for marker in missing if re.fullmatch(_PLAIN, marker)]
         self._has_percent: dict[str, bool] = {}
 
@@ -73,6 +74,8 @@ class Cells:
             style = "point" if declared in ("numbers", "hours") else self._style
             values[span], is_text[span] = self._parsed(chunk, style, marked=marked)
             start = span.stop
+        if not self._decimal:
+            self._refuse_mixed_marks(name)
         return values, is_text
 
     def parsed(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -121,6 +124,36 @@ class Cells:
         if either and not any(only.values()):
             raise self.refusal(*either, "has a decimal mark or one for thousands. Give decimal=comma or decimal=point")
         return max(only, key=only.__getitem__)
+
+    def _refuse_mixed_marks(self, name: str) -> None:
+        """Raise for `1.468` in a column that has `1,24`, unless the table plainly marks thousands, as in `1.468,5`."""
+        chunks = self.table.chunks(name)
+        if all(declared in ("numbers", "hours") for _, declared in chunks):
+            return
+        decimal, thousands = (",", ".") if self._style == "comma" else (".", ",")
+        if not pc.any(pc.match_substring(self.table.column(name), thousands)).as_py():
+            return
+        row = self._first_match(name, rf"[1-9]\d{{0,2}}[{thousands}]\d{{3}}")
+        if row is None or self._first_match(name, rf"\d*[{decimal}]\d+") is None:
+            return
+        plainly_grouped = rf"[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{thousands}]\d{{3}}|[{decimal}]\d+)"
+        if all(self._first_match(other, plainly_grouped) is None for other in self.table.header):
+            cause = (
+                f"stands among numbers with a decimal {self._style}. If its mark is for thousands, give "
+                f"decimal={self._style}. If not, write all numbers with one decimal mark"
+            )
+            raise self.refusal(row, name, cause)
+
+    def _first_match(self, name: str, digits: str) -> int | None:
+        """Return the first row of text that, but for a sign or a unit, matches the pattern `digits`."""
+        first_row = 0
+        for chunk, declared in self.table.chunks(name):
+            if declared not in ("numbers", "hours"):
+                matches = pc.match_substring_regex(self._without_units(chunk), rf"^[+\x{{2212}}-]?{digits}%?$")
+                if (row := pc.index(matches, True).as_py()) >= 0:
+                    return first_row + row
+            first_row += len(chunk)
+        return None
 
     def _without_units(self, texts: pa.Array) -> pa.Array:
         if self._has_units and pc.any(pc.match_substring_regex(texts, r"\d[.,]\d+[^\d.,]|^[^\d-].?\d+[.,]")).as_py():

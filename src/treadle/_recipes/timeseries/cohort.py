@@ -121,7 +121,11 @@ def _classes(counts: Mapping[str, int], columns: int, settings: TimeseriesSettin
         raise DataError(f"Every subject has the label {texts[0]!r}. Classes need two values or more.")
     if len(numbers) == len(texts):
         return sorted(texts, key=float)
-    return sorted(texts, key=lambda text: (label_key(text) in _TRUE, -counts[text])) if len(texts) == 2 else texts
+    return (
+        sorted(texts, key=lambda text: (label_key(text) in _TRUE, label_key(text) != "-", -counts[text]))
+        if len(texts) == 2
+        else texts
+    )
 
 
 def _is_number(text: str) -> bool:

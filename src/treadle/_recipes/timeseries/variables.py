@@ -14,6 +14,8 @@ from treadle._recipes.timeseries.units import Measured, UnitReader, is_beyond_li
 from treadle.errors import DataError
 
 _MOST_CLASSES, _MOST_CODES = 10, 20
+_MINUS_GRADES = ("-", "--", "\u2013")
+_PLUS_GRADE = re.compile(r"\++|\d\+|\+/?-|\u00b1")
 
 
 class Column(NamedTuple):
@@ -37,6 +39,7 @@ class VariableReader:
         self._has_levels |= dict.fromkeys(map(key_of, settings.categorical), True)
         self._is_regression = facts["classes"] is None if "classes" in facts else settings.task == "regress"
         self._is_classification = bool(facts.get("classes") or settings.positive or settings.task == "classify")
+        self._stored_classes = None if settings.positive else facts.get("classes")
         self._variables: dict[str, Variable] = {}
         self.units: dict[str, str] = dict(facts.get("units", {}))
 
@@ -48,7 +51,9 @@ class VariableReader:
             has_levels = True
         values = None if has_levels else self._numbers(name, column, is_numeric=has_levels is False)
         if values is None:
-            values, levels = _coded(column, (earlier and earlier.levels) or ())
+            values, levels = _coded(
+                column, (earlier and earlier.levels) or (), self._stored.get(key, {}).get("levels", ())
+            )
         else:
             levels = None
         variable = Variable(name, subjects, times, values, levels).where(np.isfinite(values) & ~np.isinf(times))
@@ -61,7 +66,11 @@ class VariableReader:
         """A few different quantities, such as doses, stay the names of classes."""
         is_few = len(column.cells.categories(column.heading, column.rows)[1]) <= _MOST_CLASSES
         if self._is_classification or (is_few and not self._is_regression):
-            return Measured(column.values, column.is_text)
+            if self._stored_classes and not set(self._stored_classes) & set(_MINUS_GRADES):
+                return Measured(column.values, column.is_text)
+            codes, texts = column.cells.categories(column.heading, column.rows)
+            known = self._stored_classes or self._settings.positive or ()
+            return Measured(column.values, column.is_text | _are_minus_grades(column.cells, texts, known)[codes])
         return self._measured(name, column, is_numeric=self._is_regression)
 
     def variables(self) -> dict[str, Variable]:
@@ -113,16 +122,21 @@ class VariableReader:
         return variable._replace(values=codes[variable.values.astype(int)], levels=list(numbers))
 
 
-def _coded(column: Column, earlier: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+def _coded(column: Column, earlier: Sequence[str], stored: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """Each cell's place among the levels, which begin with the `earlier` ones, or NaN."""
     places, texts = column.cells.categories(column.heading, column.rows)
     levels = list(dict.fromkeys([*earlier, *texts]))
     numbers = {level: number for number, level in enumerate(levels)}
     is_given = np.isfinite(column.values) | column.is_text
-    if "+" in texts and "-" in texts:
-        is_given |= places == texts.index("-")
+    is_given |= _are_minus_grades(column.cells, texts, [*earlier, *stored])[places]
     codes = np.array([numbers[text] for text in texts], np.float32)[places]
     return np.where(is_given, codes, np.nan), levels
+
+
+def _are_minus_grades(cells: Cells, texts: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Return which texts are a `-` that means negative, not missing: the texts or the `known` levels include a `+`."""
+    is_graded = any(map(_PLUS_GRADE.fullmatch, [*texts, *known]))
+    return np.array([is_graded and text in _MINUS_GRADES and text not in cells.user_markers for text in texts], bool)
 
 
 def _are_figures(words: Sequence[str]) -> bool:
