@@ -158,6 +158,56 @@ def test_a_date_beside_a_time_of_day_and_a_row_key_beside_the_subject():
     assert series(table(rows, "id,user_id,date,time,pulse,sugar,sex,label")) == clean
 
 
+def test_a_day_is_joined_with_its_time_of_day():
+    def rows(form):
+        return [[*row[:2], form.format(10 + n % 9), *row[2:]] for n, row in enumerate(visits(24))]
+
+    hours = [[subject, day * 24 + int(hour), *rest] for subject, day, hour, *rest in rows("{}")]
+    clean = series(table(hours, "id,hour,pulse,sugar,sex,label"))
+    for heading, form in (("time", "{}:00"), ("time", "1899-12-31 {}:00:00"), ("hour", "{}")):
+        assert series(table(rows(form), f"id,day,{heading},pulse,sugar,sex,label")) == clean
+    with pytest.raises(DataError, match=r"time starts anew with each day.* time="):
+        read(table(rows("{}00"), "id,day,time,pulse,sugar,sex,label"))
+    table([[row[0], row[1] // 24, f"{row[1]}:00", *row[2:]] for row in hours], "id,day,time,pulse,sugar,sex,label")
+    assert series(exclude="day") == clean
+
+
+def test_a_temperature_is_not_the_time():
+    clean = series(table(visits(24), "id,day,temperature,sugar,sex,label"))
+    assert series(table(visits(24), "id,day,T,sugar,sex,label")) == clean
+    table(visits(24), "id,day,t,sugar,sex,label")
+    with pytest.raises(DataError, match=r"has both t and day.* time="):
+        read()
+    assert series(time="day") == clean
+
+
+def long_table(names):
+    rows = [[*row[:2], name, row[2 + n], row[-1]] for row in visits(24) for n, name in enumerate(names)]
+    return table(rows, "id,day,variable,value,label")
+
+
+@pytest.mark.parametrize("names", [("PM1.0", "PM10"), ("CO", "Co"), ("T-1", "T1")])
+def test_columns_with_similar_names_are_two_variables(names):
+    clean = series(table([[*row[:4], row[-1]] for row in visits(24)], "id,day,a,b,label"))
+    job = read(table([[*row[:4], row[-1]] for row in visits(24)], f"id,day,{names[0]},{names[1]},label"))[0]
+    assert series() == clean
+    assert [entry["name"] for entry in read(exclude=names[0])[0].facts["variables"].values()] == [names[1]]
+    swapped = table([[*row[:2], row[3], row[2]] for row in visits(24)], f"id,day,{names[1]},{names[0]}", "new.csv")
+    assert job.unlabelled([str(swapped)])[0].fingerprint == job.unlabelled(["data"])[0].fingerprint
+
+
+def test_similar_names_in_a_long_table_or_in_two_files():
+    clean = series(long_table(["a", "b"]))
+    assert series(long_table(["PM1.0", "PM10"])) == clean
+    for column, name in ((2, "PM1.0"), (3, "PM10")):
+        table([[*row[:2], row[column], row[-1]] for row in visits(24)], f"id,day,{name},label", f"two/{column}.csv")
+    assert series("two") == clean
+    with pytest.raises(DataError, match="'CO' and 'Co' may be one or two"):
+        read(long_table(["CO", "Co"]))
+    assert series(spelling="exact") == clean
+    assert list(read(spelling="merge")[0].facts["variables"]) == ["co"]
+
+
 def test_tables_are_joined_on_the_key_that_they_share():
     clean = series(table(visits(24)))
     table([[23 - row[0], *row[:-1]] for row in visits(24)], "subject_id,stay_id,day,pulse,sugar,sex")
@@ -195,7 +245,7 @@ def test_numbers_never_become_categories_in_silence(values, outcome):
 
 @pytest.mark.parametrize(("usual", "odd", "decimal"), [("1,24", "1.468", "comma"), ("1.24 kg", "1,468 kg", "point")])
 def test_a_mark_that_may_be_decimal_or_for_thousands_is_asked_about(usual, odd, decimal):
-    table([[*row[:3], f'"{usual if n else odd}"', *row[4:]] for n, row in enumerate(visits(24))])
+    table([[*row[:2], round(row[2]), f'"{usual if n else odd}"', *row[4:]] for n, row in enumerate(visits(24))])
     with pytest.raises(DataError, match=f"line 2, column sugar: .* give decimal={decimal}"):
         read()
     assert read(decimal=decimal)[0].facts["variables"]["sugar"]["line"][0][0] == pytest.approx(1.24)

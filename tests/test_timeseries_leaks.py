@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.scenes import train
-from support.series import read
+from support.series import read, series
 from support.subjects import table, visits
 
 from treadle._recipes.timeseries.job import Timeseries
@@ -91,6 +91,35 @@ def test_the_stays_of_a_patient_stay_together_and_a_split_that_parts_them_is_ref
     with pytest.raises(DataError, match="shared_groups=true"):
         read(subject="stay_id")
     assert len(read(subject="stay_id", shared_groups=True)[1]["test"]) == 20
+
+
+@pytest.mark.parametrize("heading", ["animal_id", "Patient No", "mouse", "Donor", "MRN", "video_id"])
+@pytest.mark.parametrize("by_file", [False, True])
+def test_the_sessions_of_an_individual_stay_together_under_any_usual_heading(heading, by_file):
+    rows = [[row[0], "" if n % 6 else f"M{row[0] // 30}", *row[1:]] for n, row in enumerate(noise(60))]
+    if by_file:
+        table({(row[0], row[-1]) for row in rows}, "id,label", "data/labels.csv")
+        for first in range(0, len(rows), 6):
+            table([row[1:-1] for row in rows[first : first + 6]], f"{heading},day,a,b,c", f"data/{rows[first][0]}.csv")
+    else:
+        table(rows, f"id,{heading},day,a,b,c,label")
+    job, sets, _ = read()
+    assert sum(len({int(name) // 30 for name in names(subjects)}) for subjects in sets.values()) == 20
+    assert (sum(map(len, sets.values())), list(job.facts["variables"])) == (60, ["a", "b", "c"])
+
+
+@pytest.mark.parametrize("heading", ["Patient No", "animal"])
+def test_an_individual_is_the_subject_where_the_id_is_absent_or_numbers_the_rows(heading):
+    clean = series(table(noise(30), NOISE))
+    assert series(table(noise(30), f"{heading},day,a,b,c,label")) == clean
+    table([[number, *row] for number, row in enumerate(noise(30))], f"ID,{heading},day,a,b,c,label")
+    assert series() == clean
+    assert len(read()[0].unlabelled(["data"])[0]) == 30
+
+
+def test_a_studys_arms_stay_a_variable():
+    job = read(table([[*row, "ab"[row[0] // 10 % 2]] for row in noise(30)], f"{NOISE},group"))[0]
+    assert (job.facts["group"], "group" in job.facts["variables"]) == (None, True)
 
 
 def scored(job, data):

@@ -64,6 +64,9 @@ class Cells:
         places = pc.index_in(column, texts).to_numpy()
         return places, [unicodedata.normalize("NFC", text) for text in texts.to_pylist()]
 
+    def distinct_texts(self, name: str) -> list[str]:
+        return [unicodedata.normalize("NFC", text) for text in pc.unique(self.table.column(name)).to_pylist()]
+
     def numbers(self, name: str, kind: Any = np.float64, *, marked: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The values, NaN where there is none; and which cells hold text that is neither a number nor missing."""
         values = np.empty(len(self.table), kind)

@@ -22,7 +22,7 @@ _NUMERIC_DATES = [
 _MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _ONE_READING = re.compile(r"\d{4}|\d\d?[./-]\d{4}$")  # 20240105T0830, 2024-01 or 01/2024
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_WEEKDAY = re.compile(rf"\b({'|'.join(_WEEKDAYS)})", re.IGNORECASE)
+_WEEKDAY = re.compile(rf"\(?\b({'|'.join(_WEEKDAYS)})[a-z]*[.,)]*", re.IGNORECASE)
 _FIRST_SHORT_YEAR = 1969  # as in strptime, 69 is 1969 and 68 is 2068
 
 _ZONE_HOURS = {"WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
@@ -100,7 +100,7 @@ def parse_datetime(text: str, order: DateOrder) -> datetime:
         day = numeric.read(order)
         if day is None:
             raise ValueError(text)
-        text = f"{day.isoformat()} {numeric.rest}"
+        text = f"{day.isoformat()} {_WEEKDAY.sub('', numeric.rest)}"
     elif not (_MONTH_NAME.search(text) or _ONE_READING.match(text)):
         raise ValueError(text)
     text = re.sub(r"(UTC|GMT)(?=[+-]\d)", "", text)  # the parser reads UTC+2 as two hours behind

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle._formats.tables import column_key
+from treadle._formats.headings import names_individual
 from treadle._recipes.core.splitting.copies import connected
 from treadle._recipes.timeseries.durations import heading_words
-from treadle._recipes.timeseries.layout import PERSON
-from treadle._recipes.timeseries.records import Records, Variable, key_of
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import SettingError
 
@@ -38,7 +37,7 @@ def has_personal_heading(name: str) -> bool:
 def people_of(records: Records, places: np.ndarray, copies: Sequence[int]) -> np.ndarray:
     """A number for each subject, which copies and the stays of one person share. `copies` are of those at `places`."""
     links = [(place, places[first]) for place, first in zip(places, copies, strict=True)]
-    if column_key(records.group or "") in PERSON:
+    if names_individual(records.group or ""):
         firsts: dict[str, int] = {}
         links += [(place, firsts.setdefault(group, place)) for place, group in enumerate(records.groups()) if group]
     return np.array(connected(len(records.subjects), links))
@@ -46,7 +45,8 @@ def people_of(records: Records, places: np.ndarray, copies: Sequence[int]) -> np
 
 def remove_identifiers(records: Records, people: np.ndarray, settings: TimeseriesSettings) -> bool:
     """Move them from the variables to `records.identifiers`. Gives whether there were any."""
-    keys = [key for key, variable in records.variables.items() if _identifies(variable, people, settings)]
+    named = set(map(records.variable_key, [*settings.named_inputs(), *settings.categorical]))
+    keys = [key for key, variable in records.variables.items() if _identifies(variable, people, key in named)]
     records.identifiers += [records.variables.pop(key).name for key in keys]
     return bool(keys)
 
@@ -61,11 +61,10 @@ def shared_levels(variable: Variable, people: np.ndarray) -> list[int]:
     return sorted(shared, key=lambda level: (-counts[level], variable.levels and variable.levels[level]))[:MOST_LEVELS]
 
 
-def _identifies(variable: Variable, people: np.ndarray, settings: TimeseriesSettings) -> bool:
+def _identifies(variable: Variable, people: np.ndarray, is_named: bool) -> bool:
     """The user may vouch for numbers, and for levels that many share, but not for names."""
     if not len(variable.values):
         return False
-    is_named = key_of(variable.name) in map(key_of, [*settings.named_inputs(), *settings.categorical])
     if variable.levels is None:
         return not is_named and _is_record_number(variable)
     if not is_named:

@@ -215,6 +215,7 @@ class Timeseries(Job[TimeseriesSettings]):
     def _learn(self, records: Records, train: Cohort, people: np.ndarray) -> None:
         self.facts |= {"label": list(records.label), "classes": train.classes, "by_file": records.by_file}
         self.facts |= {"times": records.times, "cutoff": records.cutoff, "units": records.units, "group": records.group}
+        self.facts["columns"] = records.columns
         self.facts |= learn_encoding(records, train.places, people, self.settings)
         if train.classes:
             self.facts["shares"] = (

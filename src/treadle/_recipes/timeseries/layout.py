@@ -1,35 +1,23 @@
 """Which of a user's tables hold observations and which describe subjects, and what their columns are."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from treadle._formats.tables import column_key
 from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.timeseries.subject_columns import ID_HEADINGS, subject_headings, subject_instead_of_row_id
 from treadle._recipes.timeseries.table import SUFFIXES, Table, find_in, header_of
+from treadle._recipes.timeseries.time_columns import TIME_HEADINGS, find_time_columns
+from treadle._recipes.timeseries.variable_keys import cautious_key
 from treadle._vision.files import files_under
 from treadle.errors import DataError
 
-IDENTIFIERS = ["subject", "subjectid", "recordid", "stayid", "icustayid", "patient", "patientid", "participant"]
-IDENTIFIERS += ["participantid", "userid", "customerid", "seriesid", "unitid", "id"]
-PERSON = [
-    "patientid",
-    "patient",
-    "subjectid",
-    "participantid",
-    "participant",
-    "personid",
-    "userid",
-    "customerid",
-    "mrn",
-]
-SUBJECT = [*IDENTIFIERS, "series", "unit", "case"]
-TIME = ["time", "timestamp", "datetime", "charttime", "date", "visitdate", "t", "day", "days", "hour", "hours"]
-TIME += ["minute", "minutes", "week", "month", "year", "cycle", "visit", "step"]
 VARIABLE = ["variable", "parameter", "feature", "measure", "measurement", "itemid", "item", "sensor", "test", "name"]
 VALUE = ["value", "valuenum", "result", "reading"]
 LABEL = ["inhospitaldeath", "label", "target", "outcome", "y", "class", "status", "death", "died", "event"]
@@ -59,33 +47,37 @@ class Part(NamedTuple):
         return f"In {self.table} the subject is {self.subject or 'the file'}, and {time}."
 
 
-def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, by_file: bool | None) -> list[Part]:
-    """Files with the same columns make one table. `by_file` is whether the run had a file for each subject."""
+def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: Mapping[str, Any]) -> list[Part]:
+    """Files with the same columns make one table. `facts` are those of the run, and empty for a new one."""
+    by_file = facts.get("by_file")
     if settings.labels and not Path(settings.labels).exists():
         raise DataError(f"labels={settings.labels} does not exist. It names a file; a column is given as label=.")
     found = (each for source in [*sources, *map(Path, filter(None, [settings.labels]))] for each in _files(source, say))
     splits = dict({path.resolve(): (path, split) for path, split in found}.values())
     if len(set(splits.values()) - {None}) < 2:  # one `blood_test.csv` makes no splits
         splits = dict.fromkeys(splits)
-    alike: dict[frozenset[str], tuple[list[str], list[Path]]] = {}
+    alike: dict[tuple[str, ...], tuple[list[str], list[Path]]] = {}
     partitions = {}
+    num_similar = Counter[frozenset[str]]()
     for path in splits:
         header = header_of(path)
         partitions[path] = {name: text for name, text in _partition(path).items() if not find_in(header, [name])}
         header += partitions[path]
-        alike.setdefault(frozenset(map(column_key, header)), (header, []))[1].append(path)
-    keys = [settings.subject] if settings.subject else SUBJECT
-    keyed = [header for header, _ in alike.values() if find_in(header, keys)]
-    keys = [key for key in keys if all(find_in(header, [key]) for header in keyed)] or keys  # one that joins them all
+        alike.setdefault(tuple(sorted(map(_heading_key, header))), (header, []))[1].append(path)
+        num_similar[frozenset(map(column_key, header))] += 1
+    stored = None if by_file is None else facts.get("columns", {}).get("subjects", [])
+    keys = (
+        [settings.subject] if settings.subject else subject_headings([header for header, _ in alike.values()], stored)
+    )
     parts = []
     for header, paths in alike.values():
-        time, clock = _time_columns(paths[0], header, settings)
+        time, clock = find_time_columns(paths[0], header, settings)
         included = [name for name in header if not find_in(settings.exclude, [name])]
         variable = find_in(header, [settings.variable]) if settings.variable else find_in(included, VARIABLE)
         value = find_in(header, [settings.value] if settings.value else VALUE)
         variable, value = (variable, value) if time and variable and value else (None, None)
         subject = find_in(header, [key for key in keys if not (variable and key == "unit")])  # not that of the value
-        if subject or (time and (len(paths) > 1 if by_file is None else by_file)):
+        if subject or (time and (num_similar[frozenset(map(column_key, header))] > 1 if by_file is None else by_file)):
             table = Table(paths, header, partitions)
             parts.append(Part(table, subject, time, clock, variable, value, [splits[p] for p in paths]))
         elif len(alike) > 1 and header[:1] != ["predicted_for"]:
@@ -96,7 +88,19 @@ def read_parts(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, 
             f"{sources[0]} holds no rows with a subject and a time. Name those columns, as in subject=animal "
             f"time=age.{seen}"
         )
+    if stored is None:
+        for part in parts:
+            if part.time and part.subject:
+                subject = subject_instead_of_row_id(part.table, part.subject, keys)
+                if subject != part.subject:
+                    return [p._replace(subject=p.subject and (p.table.find([subject]) or p.subject)) for p in parts]
     return parts
+
+
+def _heading_key(name: str) -> str:
+    """Return what the headings of two files share if they are one column."""
+    key = cautious_key(name)
+    return column_key(name) if column_key(name) in (*TIME_HEADINGS, *ID_HEADINGS) and column_key(name) != "t" else key
 
 
 def unit_columns(part: Part) -> dict[str, str]:
@@ -116,16 +120,6 @@ def _partition(path: Path) -> dict[str, str]:
             break
         columns.setdefault(unquote(match[1]), "" if match[2] == "__HIVE_DEFAULT_PARTITION__" else unquote(match[2]))
     return dict(reversed(columns.items()))
-
-
-def _time_columns(path: Path, header: Sequence[str], settings: TimeseriesSettings) -> tuple[str | None, str | None]:
-    if found := find_in(header, settings.time or ()):
-        return found, None
-    header = [name for name in header if not find_in([settings.start_column() or ""], [name])]
-    date, clock, year, month = (find_in(header, [key]) for key in ("date", "time", "year", "month"))
-    if year and month and not find_in(header, TIME[: TIME.index("day")]):
-        raise DataError(f"{path} has its time in pieces, {year} and {month}. Join them in one column, or give time=.")
-    return (date, clock) if date and clock else (find_in(header, TIME), None)
 
 
 def _files(source: Path, say: Say) -> Iterator[tuple[Path, str | None]]:

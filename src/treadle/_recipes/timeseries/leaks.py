@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 from treadle._recipes.core.job import few
 from treadle._recipes.timeseries.cohort import Cohort
 from treadle._recipes.timeseries.identifiers import MOST_LEVELS
-from treadle._recipes.timeseries.records import Records, Variable, key_of
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError
 
@@ -24,7 +24,7 @@ def find_leaks(
     records: Records, train: Cohort, variables: Mapping[str, Any], settings: TimeseriesSettings
 ) -> list[str]:
     """What may leak the label. What all but gives it is refused, unless `inputs` names it."""
-    named = {key_of(name) for name in settings.named_inputs()}
+    named = {records.variable_key(name) for name in settings.named_inputs()}
     measure = "AUROC" if train.classes else "correlation"
     last = np.full(len(records.subjects), np.nan)
     for variable in records.variables.values():

@@ -12,9 +12,9 @@ from torch.nn import functional
 import treadle
 from treadle._recipes.timeseries.dataset import Series
 from treadle._recipes.timeseries.encoding import channel_names
-from treadle._recipes.timeseries.records import key_of
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.simta import SimTA
+from treadle._recipes.timeseries.variable_keys import VariableKeys
 from treadle.errors import SettingError, nearest
 
 
@@ -56,7 +56,7 @@ class SeriesNetwork(nn.Module):
         self.summary: Attention | SimTA
         if settings.model == "simta":
             self.summary, layers = (
-                SimTA(_modalities(keys, settings.modalities or {}), settings.width, settings.layers),
+                SimTA(_modalities(facts["variables"], settings.modalities or {}), settings.width, settings.layers),
                 1,
             )
         else:
@@ -126,8 +126,10 @@ class Objective:
         return outputs.mean(1) * self._scales[1] + self._scales[0]
 
 
-def _modalities(keys: Sequence[str], named: Mapping[str, Sequence[str]]) -> list[list[int]]:
+def _modalities(variables: Mapping[str, Any], named: Mapping[str, Sequence[str]]) -> list[list[int]]:
     """Channels that are in none make one more."""
+    keys = channel_names(variables, static=False)
+    key_of = VariableKeys({key: entry["name"] for key, entry in variables.items()})
     for name in (name for own in named.values() for name in own if key_of(name) not in keys):
         raise SettingError(f"modalities names {name!r}, which is no variable that changes.{nearest(name, keys)}")
     groups = [[n for n, key in enumerate(keys) if key in map(key_of, own)] for own in named.values()]

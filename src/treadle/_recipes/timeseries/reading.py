@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
+from treadle._formats.headings import names_individual
 from treadle._formats.labels import is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._formats.tables import column_key, text_encoding
 from treadle._recipes.image.samples import Say
@@ -16,10 +16,13 @@ from treadle._recipes.timeseries import layout
 from treadle._recipes.timeseries.cells import Cells
 from treadle._recipes.timeseries.identifiers import has_personal_heading
 from treadle._recipes.timeseries.notes import Notes
-from treadle._recipes.timeseries.records import Records, Variable, key_of
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.timeseries.subject_columns import ID_HEADINGS, find_group_column, is_constant_per_subject
+from treadle._recipes.timeseries.time_columns import review_time_column
 from treadle._recipes.timeseries.timeline import DECIMALS, Timeline, are_staggered
 from treadle._recipes.timeseries.times import Times, read_date_and_clock, read_times, unit_of_numbers
+from treadle._recipes.timeseries.variable_keys import VariableKeys, assign_keys
 from treadle._recipes.timeseries.variables import Column, VariableReader
 from treadle._vision.files import composed, natural_order
 from treadle.errors import DataError, SettingError, nearest
@@ -34,19 +37,23 @@ def read_records(
 ) -> Records:
     """`facts` are empty until a run has learned them."""
     with text_encoding(settings.encoding):
-        parts = layout.read_parts(sources, settings, say, facts.get("by_file"))
+        parts = layout.read_parts(sources, settings, say, facts)
     label = settings.label or facts.get("label") or _usual_label(parts)
     parts = [_without_time_of_label(part, parts, label) for part in parts]
     is_physionet = any(part.table.header == ["Time", "Parameter", "Value"] and not part.subject for part in parts)
     missing = ("-1",) if settings.missing is None and is_physionet else settings.missing or ()
     cells = [Cells(part.table, missing, settings.decimal, has_units=settings.units != "text") for part in parts]
     is_new = "variables" not in facts
+    keys = VariableKeys({})
+    if is_new or "columns" in facts:  # a run without this fact keeps the reading that it was trained with
+        parts = [_with_reviewed_time(part, each, settings, facts) for part, each in zip(parts, cells, strict=True)]
+        keys = _variable_keys(parts, cells, settings, facts)
     for part in parts if is_new else ():
         say(str(part))
     times = [_times_of(part, each, settings) for part, each in zip(parts, cells, strict=True)]
     timeline = Timeline([each for each in times if each], settings, facts.get("times"))
-    group = settings.group or (_person_column(parts, label, settings) if is_new else facts.get("group"))
-    reader = _Reader(settings, facts, label, group, timeline, note_finding)
+    group = settings.group or (_group_column(parts, label, settings) if is_new else facts.get("group"))
+    reader = _Reader(settings, facts, label, group, timeline, keys, note_finding)
     for part, part_cells, part_times in zip(parts, cells, times, strict=True):
         reader.add(part, part_cells, part_times)
     if is_new:
@@ -72,23 +79,40 @@ def _without_time_of_label(part: layout.Part, parts: Sequence[layout.Part], labe
     """A table of labels may have a time of its own, as of discharge."""
     has_company = sum(bool(other.time) for other in parts) > 1
     if has_company and part.subject and part.time and not part.variable and part.table.find(label):
-        return part._replace(time=None, clock=None) if _is_static(part, part.subject, part.time) else part
+        return (
+            part._replace(time=None, clock=None)
+            if is_constant_per_subject(part.table, part.subject, part.time)
+            else part
+        )
     return part
 
 
-def _is_static(part: layout.Part, subject: str, name: str) -> bool:
-    pairs = pc.binary_join_element_wise(part.table.column(subject), part.table.column(name), " ")
-    return len(pc.unique(pairs)) == len(pc.unique(part.table.column(subject)))
+def _with_reviewed_time(
+    part: layout.Part, cells: Cells, settings: TimeseriesSettings, facts: Mapping[str, Any]
+) -> layout.Part:
+    if not part.time or part.clock or part.table.find(settings.time or ()):
+        return part
+    stored = facts.get("columns", {}).get("times", [])
+    time, clock = review_time_column(part.time, cells, part.subject, settings, stored)
+    return part._replace(time=time, clock=clock)
 
 
-def _person_column(parts: Sequence[layout.Part], label: Sequence[str], settings: TimeseriesSettings) -> str | None:
-    """Where the subjects are stays or sessions, the column that tells whose they are."""
-    taken = {column_key(name) for name in (*label, *settings.exclude, *(part.subject or "" for part in parts))}
-    for part in parts:
-        name = part.table.find([key for key in layout.PERSON if key not in taken])
-        if name and part.subject and _is_static(part, part.subject, name):
-            return name
-    return None
+def _variable_keys(
+    parts: Sequence[layout.Part], cells: Sequence[Cells], settings: TimeseriesSettings, facts: Mapping[str, Any]
+) -> VariableKeys:
+    headers = []
+    long_names = []
+    for part, part_cells in zip(parts, cells, strict=True):
+        headers.append([name for name in part.table.header if name not in (part.subject, part.time, part.clock)])
+        if part.variable:
+            long_names += part_cells.distinct_texts(part.variable)
+    stored = {key: entry["name"] for key, entry in facts.get("variables", {}).items()}
+    return assign_keys(headers, long_names, stored, settings.spelling)
+
+
+def _group_column(parts: Sequence[layout.Part], label: Sequence[str], settings: TimeseriesSettings) -> str | None:
+    taken = [*label, *settings.exclude, *settings.named_inputs(), *settings.categorical]
+    return find_group_column([(part.table, part.subject) for part in parts], taken)
 
 
 def _times_of(part: layout.Part, cells: Cells, settings: TimeseriesSettings) -> Times | None:
@@ -105,18 +129,20 @@ class _Reader:
         label: Sequence[str],
         group: str | None,
         timeline: Timeline,
+        keys: VariableKeys,
         note_finding: Say,
     ) -> None:
         self._settings = settings
         self._stored = set(facts.get("variables", ()))
         self._label = label
+        self._key = keys
         self._group = group
         self._timeline = timeline
         self._note_finding = note_finding
         self._cutoff = timeline.length("cutoff")
         self._horizon = timeline.length("horizon")
-        self._named = set(map(key_of, settings.named_inputs()))
-        self._variables = VariableReader(settings, facts)
+        self._named = set(map(self._key, settings.named_inputs()))
+        self._variables = VariableReader(settings, facts, keys)
         self._notes = Notes()
         self._subjects: dict[str, int] = {}
         self._spellings: list[str] = []
@@ -140,8 +166,8 @@ class _Reader:
         unit_columns = {} if self._settings.units == "text" else layout.unit_columns(part)
         special = {part.subject, part.time, part.clock, part.variable, part.value, *noted, *unit_columns.values()}
         for name in (name for name in table.header if name not in special and column_key(name) not in _COUNTERS):
-            self._seen[key_of(name)] = name
-            if is_doubtful and key_of(name) not in self._named:
+            self._seen[self._key(name)] = name
+            if is_doubtful and self._key(name) not in self._named:
                 self._passed_over.append(name)
             elif self._is_wanted(name):
                 if not part.time:
@@ -161,11 +187,13 @@ class _Reader:
             "inputs": [name for name in settings.named_inputs() if name != "time"],
             "exclude": settings.exclude,
             "categorical": settings.categorical,
-            "units": [name for name in units if key_of(name) not in map(key_of, self._label)],
+            "units": [name for name in units if self._key(name) not in map(self._key, self._label)],
         }
         for setting, names in given.items():
-            for name in (name for name in names if key_of(name) not in self._seen):
-                raise SettingError(f"{setting} names {name!r}, which is no variable.{nearest(name, self._seen)}")
+            for name in (name for name in names if self._key(name) not in self._seen):
+                raise SettingError(
+                    f"{setting} names {name!r}, which is no variable.{nearest(name, self._seen.values())}"
+                )
 
     def records(self, parts: Sequence[layout.Part]) -> Records:
         """Subjects and variables are put in order, so that the order of rows and columns changes nothing."""
@@ -204,6 +232,11 @@ class _Reader:
             identifiers=list(dict.fromkeys(self._identifiers)),
             by_file=any(not part.subject for part in parts),
             is_long=any(part.variable for part in parts),
+            variable_key=self._key,
+            columns={
+                "subjects": list(dict.fromkeys(part.subject for part in parts if part.subject)),
+                "times": [[part.time, part.clock] for part in parts if part.time],
+            },
         )
 
     def _starts(
@@ -288,20 +321,23 @@ class _Reader:
         return is_label or is_group or is_event_time or is_start
 
     def _is_wanted(self, name: str) -> bool:
-        key = key_of(name)
+        key = self._key(name)
         if self._is_excluded(name):
             return False
         if self._stored:
             return key in self._stored
         if key in self._named or self._settings.has_only_named_inputs():
             return key in self._named
-        if has_personal_heading(name):
+        is_id = column_key(name) in ID_HEADINGS
+        is_category = key in map(self._key, self._settings.categorical)
+        if has_personal_heading(name) or (names_individual(name) and not is_id and not is_category):
             self._identifiers.append(name)
-        return column_key(name) not in layout.IDENTIFIERS and not has_personal_heading(name)
+            return False
+        return not is_id
 
     def _is_excluded(self, name: str) -> bool:
-        self._seen.setdefault(key_of(name), name)
-        return key_of(name) in map(key_of, self._settings.exclude)
+        self._seen.setdefault(self._key(name), name)
+        return self._key(name) in map(self._key, self._settings.exclude)
 
     def _subject_key(self, text: str) -> str:
         return text if self._settings.spelling == "exact" else label_key(text)
@@ -339,9 +375,9 @@ class _Reader:
         if not self._stored and _names_subjects(places, len(names), subjects):
             cause = f"is taken for a variable's name, but each subject has its own. Give exclude={variable!r}"
             raise column.cells.refusal(0, variable, cause)
-        spelt = {key_of(name): name for name in reversed(names)}
+        spelt = {self._key(name): name for name in reversed(names)}
         numbers = {key: number for number, key in enumerate(spelt)}
-        places = np.array([numbers[key_of(name)] for name in names], np.int32)[places]
+        places = np.array([numbers[self._key(name)] for name in names], np.int32)[places]
         ends = np.bincount(places, minlength=len(spelt)).cumsum()
         self._seen |= spelt
         for name, rows in zip(spelt.values(), np.split(np.argsort(places, kind="stable"), ends), strict=False):

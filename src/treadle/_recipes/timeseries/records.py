@@ -1,6 +1,5 @@
 """All the observations and labels in a user's tables, in one shape whatever their layout."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 
 from treadle._formats.labels import Spelling, label_key, unify_spellings
 from treadle._formats.tables import column_key
+from treadle._recipes.timeseries.variable_keys import VariableKeys
 
 
 class Variable(NamedTuple):
@@ -60,6 +60,9 @@ class Records:
     """The columns that tell who a subject is, and are no variables."""
     by_file: bool
     is_long: bool
+    variable_key: VariableKeys
+    columns: dict[str, Any]
+    """The columns that were taken for the subjects and the times."""
 
     def groups(self) -> list[str | None]:
         return self.notes.get(column_key(self.group or "")) or [None] * len(self.subjects)
@@ -67,11 +70,6 @@ class Records:
     def hide_after(self, cutoff: float) -> None:
         for key, variable in self.variables.items():
             self.variables[key] = variable.where(~(variable.times > cutoff))
-
-
-def key_of(name: str) -> str:
-    """The same for `Heart Rate` and `heart_rate`, but not for `Na` and `Na+`, or for `CD4` and `CD4%`."""
-    return re.sub(r"[\s_.-]+(?=.)", "", name).casefold() if column_key(name) else name
 
 
 def unified(counts: Mapping[str, int], known: Sequence[str], spelling: Spelling, what: str) -> dict[str, str]:

@@ -82,23 +82,25 @@ def unit_of_numbers(heading: str, settings: TimeseriesSettings) -> str | None:
 
 
 def read_date_and_clock(cells: Cells, date: str, clock: str, settings: TimeseriesSettings) -> Times:
-    """The times of a table that has a column for each."""
+    """Return the times of a table with one column for the date or the day's number, and one for the time of day."""
     without_zone = settings.model_copy(update={"time_zone": None})
     time_of_day = read_times(cells, clock, without_zone)
-    if time_of_day.kind == "dates" and not _has_placeholder_date(time_of_day):
+    if time_of_day.kind == "dates" and not has_placeholder_date(time_of_day):
         return read_times(cells, clock, settings)
     days = read_times(cells, date, without_zone)
     if time_of_day.kind == "dates":
         if not (np.abs(time_of_day.values - days.values) > 1).any():  # all rows are really of one day
             return read_times(cells, clock, settings)
         time_of_day = Times((time_of_day.values % 1 * 24).round(8), "clock", "h", time_of_day.source)
-    if days.kind != "dates" or time_of_day.kind == "numbers":
+    if days.kind == "numbers" and days.unit == "d" and time_of_day.unit == "h":
+        return Times(days.values * 24 + np.nan_to_num(time_of_day.values), "durations", "h", days.source)
+    if days.kind != "dates" or (time_of_day.kind == "numbers" and unit_in_heading(clock) != "h"):
         raise DataError(f"{cells.table} has both {date} and {clock}. Say which holds the times, with time=.")
     values = days.values + np.nan_to_num(time_of_day.values) / 24
     return _dates(values, np.isfinite(values) & days.is_local, cells, date, settings, days.source)
 
 
-def _has_placeholder_date(times: Times) -> bool:
+def has_placeholder_date(times: Times) -> bool:
     """Return whether these may be times of day that a program has put on one day, as in `1899-12-31 08:30:00`."""
     values = times.values[np.isfinite(times.values)]
     return bool(np.ptp(values) < 1 or values.max() < _SPREADSHEET_EPOCHS_END)

@@ -10,8 +10,8 @@ import numpy as np
 
 from treadle._recipes.timeseries.cells import Cells
 from treadle._recipes.timeseries.durations import SECONDS, unit_named
-from treadle._recipes.timeseries.records import key_of
 from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.timeseries.variable_keys import VariableKeys
 
 _PREFIXES = {"": 1, "k": 1e3, "h": 1e2, "d": 1e-1, "c": 1e-2, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
 _SIZES: dict[str, tuple[str, float]] = {  # a unit's base, and its size in that
@@ -86,11 +86,12 @@ def conversion(source: str, target: str) -> tuple[float, float] | None:
 class UnitReader:
     """Brings a table's variables into one unit each."""
 
-    def __init__(self, cells: Cells, settings: TimeseriesSettings) -> None:
+    def __init__(self, cells: Cells, settings: TimeseriesSettings, keys: VariableKeys) -> None:
+        self._key = keys
         self._cells = cells
         self._beyond_limit = settings.beyond_limit
         given = settings.units if isinstance(settings.units, dict) else {}
-        self._given = {key_of(name): unit_key(unit) for name, unit in given.items()}
+        self._given = {self._key(name): unit_key(unit) for name, unit in given.items()}
 
     def measured(
         self,
@@ -106,7 +107,7 @@ class UnitReader:
 
         It is returned as it is if the texts are categories, which `is_numeric` rules out.
         """
-        given = self._given.get(key_of(name))
+        given = self._given.get(self._key(name))
         has_percent = self._cells.has_percent(column)
         if not (plain.is_text.any() or unit_column or given or has_percent or plain.unit):
             return plain

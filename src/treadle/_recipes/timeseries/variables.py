@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle._recipes.timeseries.cells import Cells, looks_numeric
-from treadle._recipes.timeseries.records import Variable, key_of, unified
+from treadle._recipes.timeseries.records import Variable, unified
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.units import Measured, UnitReader, is_beyond_limit, is_quantity
+from treadle._recipes.timeseries.variable_keys import VariableKeys
 from treadle.errors import DataError
 
 _MOST_CLASSES, _MOST_CODES = 10, 20
@@ -32,11 +33,12 @@ class Column(NamedTuple):
 class VariableReader:
     """`facts` are those of the run, whose variables keep their kinds and their units."""
 
-    def __init__(self, settings: TimeseriesSettings, facts: Mapping[str, Any]) -> None:
+    def __init__(self, settings: TimeseriesSettings, facts: Mapping[str, Any], keys: VariableKeys) -> None:
+        self._key = keys
         self._settings = settings
         self._stored = facts.get("variables", {})
         self._has_levels = {key: "levels" in entry for key, entry in self._stored.items()}
-        self._has_levels |= dict.fromkeys(map(key_of, settings.categorical), True)
+        self._has_levels |= dict.fromkeys(map(self._key, settings.categorical), True)
         self._is_regression = facts["classes"] is None if "classes" in facts else settings.task == "regress"
         self._is_classification = bool(facts.get("classes") or settings.positive or settings.task == "classify")
         self._stored_classes = None if settings.positive else facts.get("classes")
@@ -44,7 +46,7 @@ class VariableReader:
         self.units: dict[str, str] = dict(facts.get("units", {}))
 
     def add(self, name: str, subjects: np.ndarray, times: np.ndarray, column: Column) -> None:
-        key = key_of(name)
+        key = self._key(name)
         earlier = self._variables.get(key)
         has_levels = self._has_levels.get(key, earlier.levels is not None if earlier and len(earlier.values) else None)
         if has_levels is None and column.cells.table.kinds(column.heading) == {"categories"} and name == column.heading:
@@ -78,14 +80,14 @@ class VariableReader:
         return {key: self._with_levels_unified(key) for key in sorted(self._variables)}
 
     def _measured(self, name: str, column: Column, *, is_numeric: bool) -> Measured:
-        plain = Measured(column.values, column.is_text, self.units.get(key_of(name)))
+        plain = Measured(column.values, column.is_text, self.units.get(self._key(name)))
         if self._settings.units == "text":
             return plain
-        measured = UnitReader(column.cells, self._settings).measured(
+        measured = UnitReader(column.cells, self._settings, self._key).measured(
             name, column.heading, column.rows, plain, unit_column=column.unit_column, is_numeric=is_numeric
         )
         if measured.unit:
-            self.units[key_of(name)] = measured.unit
+            self.units[self._key(name)] = measured.unit
         return measured
 
     def _numbers(self, name: str, column: Column, *, is_numeric: bool) -> np.ndarray | None:
