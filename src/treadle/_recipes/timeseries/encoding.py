@@ -1,85 +1,111 @@
-"""From variables to the model's channels, by what the training subjects alone show."""
+"""Encoding variables as the model's channels: normalised numbers and one-hot levels, fitted on training subjects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
 from treadle._recipes.timeseries.identifiers import shared_levels
-from treadle._recipes.timeseries.records import Records, Variable
+from treadle._recipes.timeseries.records import Encodings, Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._recipes.timeseries.timeline import are_staggered, spread_within
+from treadle._recipes.timeseries.timeline import are_staggered, std_within_subjects
 from treadle.errors import DataError
 
-_KNOTS = 65
+MAX_STANDARD_SCORE = 8
+"""Standardised inputs are clipped to this many standard deviations."""
+
+_NUM_QUANTILES = 65
+_MAX_SUBJECTS_FOR_TIME_SCALES = 2000
 
 
-def learn_encoding(
+def fit_encoding(
     records: Records, train: np.ndarray, people: np.ndarray, settings: TimeseriesSettings
 ) -> dict[str, Any]:
-    """The facts: each variable's levels, or the line from its values to the model's; and the scales of time.
+    """Return the facts `variables` (the encodings), `coverage` (the share of subjects with each) and `clock`.
 
-    `people` has a number for each subject, which those of one person share.
+    Args:
+        records: All subjects' records.
+        train: The indices of the training subjects.
+        people: A number for each subject, which those of one person share.
+        settings: The recipe's settings.
     """
     is_train = np.isin(np.arange(len(records.subjects)), train)
-    variables, coverage = {}, {}
+    encodings = {}
+    coverage = {}
     steps = []
-    for key, whole in records.variables.items():
-        own = whole.where(is_train[whole.subjects])
-        if not len(own.values):
+    for key in records.variables:
+        variable = records.variables[key].where(is_train[records.variables[key].subjects])
+        if not len(variable.values):
             continue
-        is_static = own.is_static(len(is_train))
-        entry: dict[str, Any] = {"name": own.name, "is_static": is_static}
-        if own.levels is None:
-            entry["line"] = _line(own.values.astype(np.float64), settings.normalise)
-        elif shared := shared_levels(own, people):
-            entry["levels"] = sorted((own.levels[level] for level in shared), key=str.casefold)
+        is_static = variable.is_static(len(records.subjects))
+        encoding: dict[str, Any] = {"name": variable.name, "is_static": is_static}
+        if variable.levels is None:
+            encoding["line"] = _fit_normalisation(variable.values.astype(np.float64), settings.normalise)
+        elif shared := shared_levels(variable, people):
+            encoding["levels"] = sorted((variable.levels[level] for level in shared), key=str.casefold)
         else:
             continue
-        variables[key] = entry
-        coverage[key] = round(len(np.unique(own.subjects)) / len(train), 4)
+        encodings[key] = encoding
+        coverage[key] = round(len(np.unique(variable.subjects)) / len(train), 4)
         if not is_static:
-            is_sampled = np.isin(own.subjects, train[:2000]) & ~np.isnan(own.times)
-            steps.append(np.column_stack([own.subjects[is_sampled], own.times[is_sampled]]))
-    if not variables:
+            is_sampled = np.isin(variable.subjects, train[:_MAX_SUBJECTS_FOR_TIME_SCALES]) & ~np.isnan(variable.times)
+            steps.append(np.column_stack([variable.subjects[is_sampled], variable.times[is_sampled]]))
+    if not encodings:
         raise DataError("The training subjects have no observations that can be used.")
-    subjects, times = np.unique(np.concatenate([np.empty((0, 2)), *steps]), axis=0).T
-    gaps = np.diff(times)[np.diff(subjects) == 0]
-    clock = [times.mean() if len(times) else 0, times.std() if len(gaps) else 1, gaps.mean() if len(gaps) else 1]
-    scales = dict(zip(("mean", "spread", "gap"), map(float, clock), strict=True))
-    if are_staggered(subjects.astype(int), times):  # ages within a series would vanish beside the calendar's spread
-        scales["age"] = spread_within(subjects.astype(int), times)
-    return {"variables": variables, "coverage": coverage, "clock": scales}
+    return {"variables": encodings, "coverage": coverage, "clock": _fit_time_scales(steps)}
 
 
-def channel_names(variables: Mapping[str, Any], *, static: bool) -> list[str]:
-    """For each channel, the key of its variable."""
-    return [key for key, own in variables.items() if own["is_static"] == static for _ in own.get("levels", [0])]
+def channel_names(encodings: Encodings, *, static: bool) -> list[str]:
+    """Return, for each static or each time-varying channel, the key of its variable."""
+    names = []
+    for key, encoding in encodings.items():
+        if encoding["is_static"] == static:
+            num_channels = len(encoding["levels"]) if "levels" in encoding else 1
+            names += [key] * num_channels
+    return names
 
 
-def channels(records: Records, variables: Mapping[str, Any], *, static: bool) -> Iterator[Variable | None]:
-    """In order, with `None` for one that this data lacks. A level's channel is 1 where it is seen, and else 0."""
-    for key, entry in variables.items():
-        own = records.variables.get(key)
-        for level in entry.get("levels", [None]) if entry["is_static"] == static else ():
-            if own is None:
+def encode_channels(records: Records, encodings: Encodings, *, static: bool) -> Iterator[Variable | None]:
+    """Yield each channel's encoded observations in the order of `channel_names`, or `None` if the data lacks it."""
+    for key, encoding in encodings.items():
+        if encoding["is_static"] != static:
+            continue
+        variable = records.variables.get(key)
+        for level in encoding.get("levels", [None]):
+            if variable is None:
                 yield None
-            elif level is None:
-                yield Variable(own.name, own.subjects, own.times, _along(own.values, entry["line"]), None)
+                continue
+            if level is None:
+                values = np.interp(variable.values, *encoding["line"])
             else:
-                number = own.levels.index(level) if own.levels and level in own.levels else -1
-                yield Variable(own.name, own.subjects, own.times, (own.values == number).astype(np.float32), None)
+                code = variable.levels.index(level) if variable.levels and level in variable.levels else -1
+                values = variable.values == code
+            yield variable._replace(values=values.astype(np.float32), levels=None)
 
 
-def _line(values: np.ndarray, kind: str) -> list[list[float]]:
-    if kind == "standard":
-        inner = values.clip(*np.percentile(values, (0.5, 99.5)))
-        return [(inner.mean() + (inner.std() or 1) * np.array([-8, 8])).tolist(), [-8, 8]]
-    shares = np.linspace(0.002, 0.998, _KNOTS)
-    knots, places = np.unique(np.quantile(values, shares), return_inverse=True)
-    return [knots.tolist(), ndtri(np.bincount(places, shares) / np.bincount(places)).tolist()]
+def _fit_normalisation(values: np.ndarray, method: str) -> list[list[float]]:
+    """Return a piecewise linear map, as the raw values of its knots and their normalised values."""
+    if method == "standard":
+        clipped = values.clip(*np.percentile(values, (0.5, 99.5)))
+        limits: list[float] = [-MAX_STANDARD_SCORE, MAX_STANDARD_SCORE]
+        return [(clipped.mean() + (clipped.std() or 1) * np.array(limits)).tolist(), limits]
+    probabilities = np.linspace(0.002, 0.998, _NUM_QUANTILES)
+    knots, knot_indices = np.unique(np.quantile(values, probabilities), return_inverse=True)
+    mean_probabilities = np.bincount(knot_indices, probabilities) / np.bincount(knot_indices)  # of tied quantiles
+    return [knots.tolist(), ndtri(mean_probabilities).tolist()]
 
 
-def _along(values: np.ndarray, line: list[list[float]]) -> np.ndarray:
-    return np.interp(values, line[0], line[1]).astype(np.float32)
+def _fit_time_scales(steps: Sequence[np.ndarray]) -> dict[str, float]:
+    """Return the times' `mean` and `spread`, and the mean `gap` between steps. `steps` has rows of subject and time."""
+    subjects, times = np.unique(np.concatenate([np.empty((0, 2)), *steps]), axis=0).T
+    subjects = subjects.astype(int)
+    gaps = np.diff(times)[np.diff(subjects) == 0]
+    scales = {
+        "mean": float(times.mean()) if len(times) else 0.0,
+        "spread": float(times.std()) if len(gaps) else 1.0,
+        "gap": float(gaps.mean()) if len(gaps) else 1.0,
+    }
+    if are_staggered(subjects, times):  # ages within a series would vanish beside the calendar's spread
+        scales["age"] = std_within_subjects(subjects, times)
+    return scales

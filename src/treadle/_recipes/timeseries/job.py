@@ -18,14 +18,15 @@ from treadle._recipes.core.export_spec import ExportInput, ExportSpec
 from treadle._recipes.core.job import Forward, Job, MakeLoader, few
 from treadle._recipes.core.previews import Pictures
 from treadle._recipes.core.splits import NAMES
-from treadle._recipes.timeseries import pictures, remarks, trees
-from treadle._recipes.timeseries.cohort import Cohort, labelled
-from treadle._recipes.timeseries.dataset import Observations, Series, Subjects, collate
-from treadle._recipes.timeseries.encoding import channel_names, learn_encoding
+from treadle._recipes.timeseries import baseline, findings, pictures
+from treadle._recipes.timeseries.cohort import Cohort, labelled_cohort
+from treadle._recipes.timeseries.dataset import Observations, Series, SubjectDataset, collate
+from treadle._recipes.timeseries.encoding import channel_names, fit_encoding
 from treadle._recipes.timeseries.identifiers import has_personal_heading, people_of, remove_identifiers
 from treadle._recipes.timeseries.leaks import find_leaks
 from treadle._recipes.timeseries.manifest import copies_among, manifest_facts, recognise
-from treadle._recipes.timeseries.network import Objective, SeriesNetwork
+from treadle._recipes.timeseries.network import SeriesNetwork
+from treadle._recipes.timeseries.objective import Objective
 from treadle._recipes.timeseries.partition import Partition, new_partition, partition_to_score, stored_partition
 from treadle._recipes.timeseries.reading import read_records
 from treadle._recipes.timeseries.records import Records
@@ -46,7 +47,7 @@ class Timeseries(Job[TimeseriesSettings]):
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
         records = self._records([data])
-        cohort = labelled(records, self.settings, self.facts, self.note_finding)
+        cohort = labelled_cohort(records, self.settings, self.facts, self.note_finding)
         known = recognise(records, self.facts, self.settings.copies)
         self.is_own_data = known.is_own_data
         name, partition = partition_to_score(
@@ -63,7 +64,7 @@ class Timeseries(Job[TimeseriesSettings]):
 
     def check(self, data: str, out: Path | None) -> None:
         records, cohort, sets = self._read(data, check=True)
-        self.say(f"\n{remarks.variables_table(records, self.facts['variables'])}\n")
+        self.say(f"\n{findings.variables_table(records, self.facts['variables'])}\n")
         self.model(pretrained=False)  # refuses one that cannot be built
         if classes := self.facts["classes"]:
             counts = {
@@ -72,10 +73,10 @@ class Timeseries(Job[TimeseriesSettings]):
             }
             self.say(f"{score_table(counts, list(sets), records.label[0])}\n")
         out = check_picture(data, out)
-        save_picture(pictures.observations(records, cohort, self.facts["variables"]), out)
+        save_picture(pictures.plot_observations(records, cohort, self.facts["variables"]), out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 
-    def loading(self, dataset: Subjects, usual: dict[str, Any]) -> dict[str, Any]:
+    def loading(self, dataset: SubjectDataset, usual: dict[str, Any]) -> dict[str, Any]:
         return usual | {"collate_fn": collate, "drop_last": False}
 
     def model(self, *, pretrained: bool) -> nn.Module:
@@ -100,21 +101,21 @@ class Timeseries(Job[TimeseriesSettings]):
     def scoring(self) -> dict[str, Any]:
         return {"objective": Objective(self.facts), "metrics": self._metrics()}
 
-    def callbacks(self, val: Subjects, loader: MakeLoader) -> list[Any]:
+    def callbacks(self, val: SubjectDataset, loader: MakeLoader) -> list[Any]:
         def draw(answers: Tensor) -> dict[str, Image.Image]:
             if self.facts["classes"]:
-                return {"curves": pictures.class_curves(answers.numpy(), val.targets, self.facts["classes"])}
-            return {"values": pictures.value_scatter(answers.numpy(), val.targets, self.facts["label"])}
+                return {"curves": pictures.plot_class_curves(answers.numpy(), val.targets, self.facts["classes"])}
+            return {"values": pictures.plot_predictions(answers.numpy(), val.targets, self.facts["label"])}
 
-        return [Pictures(loader(val), Objective(self.facts).answer, draw)]
+        return [Pictures(loader(val), Objective(self.facts).predict, draw)]
 
-    def trivial(self, dataset: Subjects) -> tuple[str, dict[str, float]]:
+    def trivial(self, dataset: SubjectDataset) -> tuple[str, dict[str, float]]:
         usual = torch.tensor(self.facts["shares"] if self.facts["classes"] else self.facts["target_scales"][0])
         return "the training mean", self._scores(usual.expand(len(dataset), -1), dataset)
 
-    def rivals(self, sets: Mapping[str, Subjects], split: str) -> dict[str, dict[str, float]]:
+    def rivals(self, sets: Mapping[str, SubjectDataset], split: str) -> dict[str, dict[str, float]]:
         train = [own for name, own in sets.items() if name not in (split, "test")]  # they need no validation
-        answers = trees.boosted_trees(train, sets[split], len(self.facts["classes"] or ()))
+        answers = baseline.boosted_tree_predictions(train, sets[split], len(self.facts["classes"] or ()))
         return {"boosted trees": self._scores(answers, sets[split])}
 
     def interface(self) -> ExportSpec:
@@ -137,16 +138,17 @@ class Timeseries(Job[TimeseriesSettings]):
         }
         outputs = {"probabilities": "(batch, classes)."} if classes else {"predictions": "(batch, labels)."}
         names = {"labels": self.facts["label"]} | ({"classes": classes} if classes else {})
-        answer = Objective(self.facts).answer
+        answer = Objective(self.facts).predict
         return ExportSpec(
             lambda model, ages, values, static: answer(model, Series(ages, values, static, ages)),
             *(inputs, outputs, names, preprocessing, {"steps": 50}),
         )
 
-    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[Subjects, Forward]:
+    def unlabelled(self, inputs: Sequence[str], *own: Path) -> tuple[SubjectDataset, Forward]:
         records = self._records(inputs)
         count = len(records.subjects)
-        return Subjects(self._observations(records), np.arange(count), np.zeros(count)), Objective(self.facts).answer
+        dataset = SubjectDataset(self._observations(records), np.arange(count), np.zeros(count))
+        return dataset, Objective(self.facts).predict
 
     def _variables_to_ship(self) -> dict[str, Any]:
         """A run without `coverage` kept any text as a level, also names. Such levels stay in its `run.json`."""
@@ -163,16 +165,16 @@ class Timeseries(Job[TimeseriesSettings]):
         if records.cutoff is not None:
             records.hide_after(records.cutoff)
         if "variables" in self.facts:
-            for finding in remarks.about_other_data(records, self.facts, self.settings, sources[0]):
+            for finding in findings.compare_with_training_data(records, self.facts, self.settings, sources[0]):
                 self.note_finding(finding)
         return records
 
     def _observations(self, records: Records) -> Observations:
         return Observations(records, self.facts, records.cutoff)
 
-    def _read(self, data: str, *, check: bool) -> tuple[Records, Cohort, dict[str, Subjects]]:
+    def _read(self, data: str, *, check: bool) -> tuple[Records, Cohort, dict[str, SubjectDataset]]:
         records = self._records([data])
-        cohort = labelled(records, self.settings, self.facts, self.note_finding)
+        cohort = labelled_cohort(records, self.settings, self.facts, self.note_finding)
         partition = (
             self._split_and_learn(records, cohort, data) if check else stored_partition(records, cohort, self.facts)
         )
@@ -184,23 +186,23 @@ class Timeseries(Job[TimeseriesSettings]):
         self.say(f"Found {len(names)} variables ({few(names)}) to predict {goal}. Subjects: {sizes}.")
         return records, train, sets
 
-    def _datasets(self, records: Records, cohort: Cohort, partition: Partition) -> dict[str, Subjects]:
+    def _datasets(self, records: Records, cohort: Cohort, partition: Partition) -> dict[str, SubjectDataset]:
         observations = self._observations(records)
         members = {name: np.array([split == name for split in partition.splits]) for name in NAMES}
         return {
-            name: Subjects(observations, cohort.places[is_in], cohort.targets[is_in], partition.clusters)
+            name: SubjectDataset(observations, cohort.indices[is_in], cohort.targets[is_in], partition.clusters)
             for name, is_in in members.items()
             if is_in.any()
         }
 
     def _split_and_learn(self, records: Records, cohort: Cohort, data: str) -> Partition:
         # Identifiers would hide copies, and copies make an identifier look like a level that many share.
-        remove_identifiers(records, people_of(records, cohort.places, range(len(cohort.places))), self.settings)
+        remove_identifiers(records, people_of(records, cohort.indices, range(len(cohort.indices))), self.settings)
         while True:
             scales = learn_scales(records)
             signatures = signatures_of(records, scales)
-            copies = copies_among(signatures[cohort.places], self.settings.copies)
-            people = people_of(records, cohort.places, copies)
+            copies = copies_among(signatures[cohort.indices], self.settings.copies)
+            people = people_of(records, cohort.indices, copies)
             if not remove_identifiers(records, people, self.settings):
                 break
         partition = new_partition(records, cohort, copies, self.settings, self.note_finding)
@@ -208,7 +210,7 @@ class Timeseries(Job[TimeseriesSettings]):
         if scales.keys() != self.facts["variables"].keys():  # only these are read from now on
             scales = {key: scales[key] for key in self.facts["variables"]}
             signatures = signatures_of(records, scales)
-        self.facts |= manifest_facts(records, cohort.places, partition.splits, scales, signatures)
+        self.facts |= manifest_facts(records, cohort.indices, partition.splits, scales, signatures)
         self.facts["clusters"] = partition.clusters
         return partition
 
@@ -216,7 +218,7 @@ class Timeseries(Job[TimeseriesSettings]):
         self.facts |= {"label": list(records.label), "classes": train.classes, "by_file": records.by_file}
         self.facts |= {"times": records.times, "cutoff": records.cutoff, "units": records.units, "group": records.group}
         self.facts["columns"] = records.columns
-        self.facts |= learn_encoding(records, train.places, people, self.settings)
+        self.facts |= fit_encoding(records, train.indices, people, self.settings)
         if train.classes:
             self.facts["shares"] = (
                 np.bincount(train.targets, minlength=len(train.classes)) / len(train.targets)
@@ -229,9 +231,9 @@ class Timeseries(Job[TimeseriesSettings]):
                 np.nanmean(train.targets, 0).tolist(),
                 np.where(spreads, spreads, 1).tolist(),
             ]
-        for remark in remarks.about_reading(records):
+        for remark in findings.describe_reading(records):
             self.say(remark)
-        for finding in remarks.about_training_data(records, self.facts["variables"]):
+        for finding in findings.describe_unused_variables(records, self.facts["variables"]):
             self.note_finding(finding)
         for leak in find_leaks(records, train, self.facts["variables"], self.settings):
             self.note_finding(f"Warning, this may leak the label: {leak}")
@@ -247,7 +249,7 @@ class Timeseries(Job[TimeseriesSettings]):
         columns = self.facts["label"] if len(self.facts["label"]) > 1 else None
         return {"mse": metrics.MSE(columns), "mae": metrics.MAE(columns)}
 
-    def _scores(self, answers: Tensor, dataset: Subjects) -> dict[str, float]:
+    def _scores(self, answers: Tensor, dataset: SubjectDataset) -> dict[str, float]:
         return {name: metric(answers, dataset.targets) for name, metric in self._metrics().items()}
 
 
@@ -255,7 +257,7 @@ def _training_cohort(cohort: Cohort, partition: Partition, data: str) -> Cohort:
     is_train = np.array([split == "train" for split in partition.splits])
     if not is_train.any():
         raise DataError(f"{data} has no training split.")
-    return Cohort(cohort.places[is_train], cohort.targets[is_train], cohort.classes)
+    return Cohort(cohort.indices[is_train], cohort.targets[is_train], cohort.classes)
 
 
 JOB = Timeseries

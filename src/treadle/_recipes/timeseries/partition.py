@@ -30,7 +30,7 @@ def new_partition(
     items = _items(records, cohort)
     if earlier := facts_of_earlier_run(settings):
         known = recognise(records, earlier, settings.copies)
-        splits = [known.by_name[place] or known.by_copy[place] for place in cohort.places]
+        splits = [known.by_name[place] or known.by_copy[place] for place in cohort.indices]
         items = [item._replace(earlier_split=split) for item, split in zip(items, splits, strict=True)]
     remedy = f"The groups are those of {records.group}; exclude={records.group!r} passes over it."
     terms = Terms("subjects", group_remedy="" if settings.group or not records.group else remedy)
@@ -62,7 +62,7 @@ def partition_to_score(
     items = _items(records, cohort)
     splits = [item.split for item in items]
     if known.is_own_data:  # subjects may have come and gone, but those that were held out still are
-        splits = [known.by_name[place] or split or "train" for place, split in zip(cohort.places, splits, strict=True)]
+        splits = [known.by_name[place] or split or "train" for place, split in zip(cohort.indices, splits, strict=True)]
     elif any(splits):
         splits = [split or "train" for split in splits]
     split = split_to_score(asked, set(splits), data)
@@ -75,9 +75,9 @@ def partition_to_score(
     scored: list[str | None] = [None] * len(items)
     for index in chosen:
         scored[index] = "test"
-    if "clusters" in facts and all(known.by_name[cohort.places[index]] for index in chosen):
+    if "clusters" in facts and all(known.by_name[cohort.indices[index]] for index in chosen):
         return split or "all", Partition(scored, facts["clusters"])
-    copies = copies_among(signatures_of(records, learn_scales(records))[cohort.places], settings.copies)
+    copies = copies_among(signatures_of(records, learn_scales(records))[cohort.indices], settings.copies)
     return split or "all", Partition(scored, clusters_of(items, copies, scored))
 
 
@@ -90,7 +90,7 @@ def _without_trained(
     groups: set[str] = set()
     subjects_groups = records.groups()
     for index in chosen:
-        place = cohort.places[index]
+        place = cohort.indices[index]
         is_held_out = known.by_name[place] is not None  # it was told from the near copies when the run began
         copied = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
         if copied == "train":
@@ -124,12 +124,12 @@ def _without_trained(
 
 
 def _items(records: Records, cohort: Cohort) -> list[Item]:
-    given = records.notes.get("split") or [None] * len(records.subjects)
+    given = records.fields.get("split") or [None] * len(records.subjects)
     groups = records.groups()
     if len(set(groups)) == len(groups):  # only another name for the subjects
         groups = [None] * len(groups)
-    strata = cohort.targets.tolist() if cohort.classes else np.zeros(len(cohort.places), int).tolist()
+    strata = cohort.targets.tolist() if cohort.classes else np.zeros(len(cohort.indices), int).tolist()
     return [
         Item(records.subjects[place], given[place], groups[place], stratum)
-        for place, stratum in zip(cohort.places, strata, strict=True)
+        for place, stratum in zip(cohort.indices, strata, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The settings of `timeseries`."""
+"""The settings of the `timeseries` recipe."""
 
 import re
 from collections.abc import Mapping
@@ -13,12 +13,25 @@ Names = tuple[str, ...]
 
 
 class TimeseriesSettings(Settings):
+    """Which columns hold what, how their cells are read, what is predicted, and by which network."""
+
     FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
-        *("labels", "decimal", "date_order", "time_unit", "time_zone", "start", "units", "beyond_limit")
+        "labels",
+        "decimal",
+        "date_order",
+        "time_unit",
+        "time_zone",
+        "start",
+        "units",
+        "beyond_limit",
     }
     FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
         **Settings.FORMER_VALUES,
-        **{"time_unit": "plain", "time_zone": None, "start": None, "units": "text", "beyond_limit": None},
+        "time_unit": "plain",
+        "time_zone": None,
+        "start": None,
+        "units": "text",
+        "beyond_limit": None,
     }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
 
@@ -83,13 +96,15 @@ class TimeseriesSettings(Settings):
 
     @field_validator("label", "inputs", "exclude", "categorical", "missing", "positive", mode="before")
     @classmethod
-    def _numbers_as_text(cls, value: Any) -> Any:
-        is_list = isinstance(value, (list, tuple))
-        return [str(item) if isinstance(item, (int, float)) else item for item in value] if is_list else value
+    def _numbers_as_text(cls, value: object) -> object:
+        """Accept `missing: [-1]`, which YAML gives as a list of numbers."""
+        if not isinstance(value, (list, tuple)):
+            return value
+        return [str(item) if isinstance(item, (int, float)) else item for item in value]
 
     @field_validator("cutoff", "horizon")
     @classmethod
-    def _length_of_time(cls, value: float | str | None) -> float | str | None:
+    def _check_duration(cls, value: float | str | None) -> float | str | None:
         if not isinstance(value, str) or parse_duration(value):
             return value
         if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", value):
@@ -97,16 +112,25 @@ class TimeseriesSettings(Settings):
         raise ValueError("give a number and its unit, which is ms, s, min, h, d, w, mo or y, as in 24h")
 
     def named_inputs(self) -> list[str]:
+        """Return the names in `inputs`, without their `+`."""
         return [name.removeprefix("+") for name in self.inputs or ()]
 
     def has_only_named_inputs(self) -> bool:
-        return self.inputs is not None and not (self.inputs and all(name.startswith("+") for name in self.inputs))
+        """Return whether `inputs` replaces the usual variables, and does not merely add to them."""
+        if self.inputs is None:
+            return False
+        return not self.inputs or not all(name.startswith("+") for name in self.inputs)
+
+    def named_units(self) -> dict[str, str]:
+        """Return the units that `units` gives, by the variable's name."""
+        return self.units if isinstance(self.units, dict) else {}
 
     def start_column(self) -> str | None:
+        """Return the column of each subject's time zero, if `start` names one."""
         return None if self.start in ("first", "zero") else self.start
 
     @model_validator(mode="after")
-    def _fit_together(self) -> Self:
+    def _check_combinations(self) -> Self:
         if (self.event_time is None) != (self.horizon is None) or (self.event_time and not self.positive):
             raise ValueError("event_time, horizon and positive go together")
         if self.time_unit == "plain" and any(isinstance(length, str) for length in (self.cutoff, self.horizon)):

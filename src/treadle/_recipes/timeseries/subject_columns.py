@@ -86,7 +86,7 @@ def _shared_headings(headers: Sequence[Sequence[str]], headings: Sequence[str]) 
 
 
 def _file_column(table: Table) -> pa.ChunkedArray:
-    return pa.chunked_array([table.files()]).cast(pa.string())
+    return pa.chunked_array([table.file_indices()]).cast(pa.string())
 
 
 def _count_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> int:

@@ -13,150 +13,183 @@ import numpy as np
 import pyarrow as pa
 
 from treadle._formats.tables import Row, column_key, stream_rows
-from treadle._recipes.timeseries.parquet import Kind, ParquetReader, column_names, is_parquet
+from treadle._recipes.timeseries.parquet import Chunk, ColumnType, ParquetReader, column_names, is_parquet
 from treadle.errors import DataError
 
 SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
 
-_CHUNK, _TITLE_ROWS, _MOST_COLUMNS = 16_384, 30, 10_000
+_CHUNK_ROWS = 16_384
+_MAX_TITLE_ROWS = 30
+_MAX_COLUMNS = 10_000
 
 
 class Table:
-    """One file, or several with one header. `partitions` gives each file the columns that its folders' names hold."""
+    """The rows of one file, or of several with the same columns.
+
+    Args:
+        paths: The files.
+        header: The columns to load. A file may have them in another order or spelling.
+        partitions: For each file, the columns that its folders' names hold, as in `site=Oslo`.
+    """
 
     def __init__(
         self, paths: Sequence[Path], header: Sequence[str], partitions: Mapping[Path, Mapping[str, str]] | None = None
     ) -> None:
-        self.paths, self.header = list(paths), list(header)
-        self._chunks: list[list[tuple[pa.Array, Kind]]] = [[] for _ in header]
-        self._lines, self._starts = array("I"), list[int]()
-        parquet = ParquetReader(_CHUNK)
+        self.paths = list(paths)
+        self.header = list(header)
+        self._chunks: list[list[Chunk]] = [[] for _ in header]
+        self._line_numbers = array("I")
+        self._file_starts: list[int] = []  # each file's first row
+        parquet = ParquetReader(_CHUNK_ROWS)
         for path in paths:
-            self._starts.append(len(self._lines))
+            self._file_starts.append(len(self))
             partition = (partitions or {}).get(path, {})
-            places = [place for place, name in enumerate(header) if not find_in(list(partition), [name])]
+            columns = [index for index, name in enumerate(header) if not find_in(list(partition), [name])]
             if is_parquet(path):
-                self._read_parquet(path, places, parquet)
+                self._read_parquet(path, columns, parquet)
             else:
-                self._read_text(path, places)
-            for name, text in partition.items():
-                column = pa.repeat(text, len(self) - self._starts[-1])
-                kind: Kind = "numbers" if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text) else "text"
-                self._chunks[_place_in(self.header, name)].append((column, kind))
+                self._read_text(path, columns)
+            self._add_partition(partition)
         for chunks in self._chunks:
-            chunks[:] = _joined(chunks)
+            chunks[:] = _merge_small_chunks(chunks)
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._line_numbers)
 
     def __str__(self) -> str:
-        return str(self.paths[0]) + (" and the files like it" if self.paths[1:] else "")
+        return f"{self.paths[0]} and the files like it" if len(self.paths) > 1 else str(self.paths[0])
 
     def column(self, name: str) -> pa.ChunkedArray:
-        return pa.chunked_array([chunk for chunk, _ in self.chunks(name)], pa.string())
+        return pa.chunked_array([chunk.texts for chunk in self.chunks(name)], pa.string())
 
-    def chunks(self, name: str) -> list[tuple[pa.Array, Kind]]:
-        """The column in pieces, each with what its file declares it to hold."""
+    def chunks(self, name: str) -> list[Chunk]:
+        """Return the column in pieces, each with the type that its file declares."""
         return self._chunks[self.header.index(name)]
 
-    def kinds(self, name: str) -> set[Kind]:
-        return {kind for _, kind in self.chunks(name)}
+    def declared_types(self, name: str) -> set[ColumnType]:
+        return {chunk.declared_type for chunk in self.chunks(name)}
 
     def find(self, names: Sequence[str]) -> str | None:
+        """Return the heading of the first of the names that is a column."""
         return find_in(self.header, names)
 
-    def files(self) -> np.ndarray:
-        """For each row, the place of its file."""
-        return np.arange(len(self.paths), dtype=np.int32).repeat(np.diff(self._starts, append=len(self)))
+    def file_indices(self) -> np.ndarray:
+        """Return, for each row, the index of its file in `paths`."""
+        return np.arange(len(self.paths), dtype=np.int32).repeat(np.diff(self._file_starts, append=len(self)))
 
-    def place(self, row: int) -> str:
-        path = self.paths[bisect_right(self._starts, row) - 1]
-        return f"{path}, {'row' if is_parquet(path) else 'line'} {self._lines[row]}"
+    def location(self, row: int) -> str:
+        """Return the file and the line of a row, for a message."""
+        path = self.paths[bisect_right(self._file_starts, row) - 1]
+        return f"{path}, {'row' if is_parquet(path) else 'line'} {self._line_numbers[row]}"
 
-    def _read_text(self, path: Path, places: Sequence[int]) -> None:
-        header, rows = _below_header(path)
-        width, cells = len(header), list[str]()  # flat: the garbage collector would walk a list of rows again and again
-        for line, own in rows:
-            if len(own) != width:
-                if any(own[width:]):
+    def _read_text(self, path: Path, columns: Sequence[int]) -> None:
+        header, rows = _header_and_rows(path)
+        width = len(header)
+        pending: list[str] = []  # flat: the garbage collector would walk a list of rows again and again
+        for line, cells in rows:
+            if len(cells) != width:
+                if any(cells[width:]):
                     raise DataError(
-                        f"{path}, line {line}: it has {len(own)} cells, and the header {width}. Does a number or a "
+                        f"{path}, line {line}: it has {len(cells)} cells, and the header {width}. Does a number or a "
                         "text hold the delimiter, without quotes?"
                     )
-                own = (own + [""] * width)[:width]
-            if own != header:  # files that were joined repeat it
-                self._lines.append(line)
-                cells += own
-            if len(cells) >= _CHUNK * width:
-                self._add(cells, header, places)
-        self._add(cells, header, places)
+                cells = (cells + [""] * width)[:width]
+            if cells != header:  # files that were joined repeat it
+                self._line_numbers.append(line)
+                pending += cells
+            if len(pending) >= _CHUNK_ROWS * width:
+                self._flush(pending, header, columns)
+        self._flush(pending, header, columns)
 
-    def _add(self, cells: list[str], header: Sequence[str], places: Sequence[int]) -> None:
-        for place in places if cells else ():
-            column = pa.array(cells[_place_in(header, self.header[place]) :: len(header)], pa.string())
-            self._chunks[place].append((pa.concat_arrays([column]), "text"))  # without spare room
-        cells.clear()
+    def _flush(self, pending: list[str], header: Sequence[str], columns: Sequence[int]) -> None:
+        """Move the cells of some rows, in a file with this `header`, into a new chunk of each column."""
+        if not pending:
+            return
+        for column in columns:
+            texts = pa.array(pending[_index_in(header, self.header[column]) :: len(header)], pa.string())
+            self._chunks[column].append(Chunk(pa.concat_arrays([texts]), "text"))  # a copy without spare room
+        pending.clear()
 
-    def _read_parquet(self, path: Path, places: Sequence[int], parquet: ParquetReader) -> None:
+    def _read_parquet(self, path: Path, columns: Sequence[int], parquet: ParquetReader) -> None:
         header = column_names(path)
-        count = 0
-        for batch in parquet.batches(path, [header[_place_in(header, self.header[place])] for place in places]):
-            for place, chunk in zip(places, batch, strict=True):
-                self._chunks[place].append(chunk)
-            count += len(batch[0][0]) if batch else 0
-        self._lines.extend(range(1, count + 1))
+        names = [header[_index_in(header, self.header[column])] for column in columns]
+        num_rows = 0
+        for batch in parquet.batches(path, names):
+            for column, chunk in zip(columns, batch, strict=True):
+                self._chunks[column].append(chunk)
+            if batch:
+                num_rows += len(batch[0].texts)
+        self._line_numbers.extend(range(1, num_rows + 1))
 
-
-def _joined(chunks: Sequence[tuple[pa.Array, Kind]]) -> Iterator[tuple[pa.Array, Kind]]:
-    """Those of small files become one, since Arrow compiles a pattern anew for each chunk."""
-    for kind, run in itertools.groupby(chunks, key=lambda chunk: chunk[1]):
-        pending: list[pa.Array] = []
-        rows = 0
-        for column, _ in run:
-            if pending and rows + len(column) > _CHUNK:
-                yield _concatenated(pending), kind
-                pending = []
-                rows = 0
-            pending.append(column)
-            rows += len(column)
-        yield _concatenated(pending), kind
-
-
-def _concatenated(columns: Sequence[pa.Array]) -> pa.Array:
-    return pa.concat_arrays(columns) if columns[1:] else columns[0]
-
-
-def _place_in(header: Sequence[str], name: str) -> int:
-    return header.index(name) if name in header else list(map(column_key, header)).index(column_key(name))
+    def _add_partition(self, partition: Mapping[str, str]) -> None:
+        """Repeat each of the values for all rows of the file that was read last."""
+        for name, text in partition.items():
+            texts = pa.repeat(text, len(self) - self._file_starts[-1])
+            is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text)
+            self._chunks[_index_in(self.header, name)].append(Chunk(texts, "numbers" if is_number else "text"))
 
 
 def find_in(header: Sequence[str], names: Sequence[str]) -> str | None:
-    """The first of the names that is a column, in any letter case and punctuation."""
-    own = {column_key(name): name for name in header}
-    return next((name if name in header else own[column_key(name)] for name in names if column_key(name) in own), None)
+    """Return the heading of the first of the names that is a column, in any letter case and punctuation."""
+    headings = {column_key(heading): heading for heading in header}
+    for name in names:
+        if name in header:
+            return name
+        if column_key(name) in headings:
+            return headings[column_key(name)]
+    return None
 
 
 def header_of(path: Path) -> list[str]:
-    """The names of its columns; one without a name, such as a saved index, is left out."""
-    names = column_names(path) if is_parquet(path) else [name for name in _below_header(path)[0] if name]
-    if len(names) > _MOST_COLUMNS:
-        raise DataError(f"{path} has over {_MOST_COLUMNS:,} columns.")
+    """Return the names of a file's columns. One without a name, such as a saved index, is left out."""
+    names = column_names(path) if is_parquet(path) else [name for name in _header_and_rows(path)[0] if name]
+    if len(names) > _MAX_COLUMNS:
+        raise DataError(f"{path} has over {_MAX_COLUMNS:,} columns.")
     for name, count in Counter(names).most_common(1):
         if count > 1:
             raise DataError(f"{path} has {count} columns called {name!r}.")
     return names
 
 
-def _below_header(path: Path) -> tuple[list[str], Iterator[Row]]:
-    """The header is the first of the fullest rows with two words. Above it is a title. A saved index has no name."""
+def _header_and_rows(path: Path) -> tuple[list[str], Iterator[Row]]:
+    """Return a text file's header and the rows below it. The header is the first of the fullest rows with two words."""
     rows = stream_rows(path)
-    start = list(itertools.islice(rows, _TITLE_ROWS))
-    width = statistics.median_high([len(row.cells) for row in start if len(row.cells) > 1] or [0])
-    filled = [
-        min(1 + sum(map(bool, row.cells[1:])), width) * (sum(any(map(str.isalpha, cell)) for cell in row.cells) > 1)
-        for row in start
-    ]
-    if not any(filled):
+    top = list(itertools.islice(rows, _MAX_TITLE_ROWS))  # a title may stand above the header
+    width = statistics.median_high([len(row.cells) for row in top if len(row.cells) > 1] or [0])
+    scores = [min(_count_headings(row.cells), width) for row in top]
+    if not any(scores):
         return [], iter(())
-    place = filled.index(max(filled))
-    return start[place].cells, itertools.chain(start[place + 1 :], rows)
+    index = scores.index(max(scores))
+    return top[index].cells, itertools.chain(top[index + 1 :], rows)
+
+
+def _count_headings(cells: Sequence[str]) -> int:
+    """Return how many columns a row would name as the header, or 0 if fewer than two of its cells have letters."""
+    if sum(any(map(str.isalpha, cell)) for cell in cells) < 2:
+        return 0
+    return 1 + sum(map(bool, cells[1:]))  # the first always counts, since a saved index has no name
+
+
+def _index_in(header: Sequence[str], name: str) -> int:
+    if name in header:
+        return header.index(name)
+    return list(map(column_key, header)).index(column_key(name))
+
+
+def _merge_small_chunks(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
+    """Join the chunks of small files, since Arrow compiles a pattern anew for each chunk."""
+    for declared_type, neighbours in itertools.groupby(chunks, key=lambda chunk: chunk.declared_type):
+        pending: list[pa.Array] = []
+        num_rows = 0
+        for texts, _ in neighbours:
+            if pending and num_rows + len(texts) > _CHUNK_ROWS:
+                yield Chunk(_concatenate(pending), declared_type)
+                pending = []
+                num_rows = 0
+            pending.append(texts)
+            num_rows += len(texts)
+        yield Chunk(_concatenate(pending), declared_type)
+
+
+def _concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
+    return pa.concat_arrays(arrays) if len(arrays) > 1 else arrays[0]

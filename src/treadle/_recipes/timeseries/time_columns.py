@@ -74,15 +74,15 @@ def review_time_column(
 def _instead_of_t(path: Path, t: str, header: Sequence[str], settings: TimeseriesSettings) -> str:
     """Return the column of times of a table that has a `t` or `T`, which may as well be a temperature."""
     others = [name for name in header if name != t]
-    rival = find_in(others, TIME_HEADINGS)
-    if rival and column_key(rival) == "t":
-        return min(t, rival, key=str.isupper)
+    other = find_in(others, TIME_HEADINGS)
+    if other and column_key(other) == "t":
+        return min(t, other, key=str.isupper)
     if t.isupper():
         if find_in(others, _UNIT_HEADINGS):
             return find_time_columns(path, others, settings).time or t
-        rival = rival or next((name for name in others if {"time", "date"} & set(heading_words(name))), None)
-    if rival:
-        raise DataError(f"{path} has both {t} and {rival}. Say which holds the times, with time=.")
+        other = other or next((name for name in others if {"time", "date"} & set(heading_words(name))), None)
+    if other:
+        raise DataError(f"{path} has both {t} and {other}. Say which holds the times, with time=.")
     return t
 
 
@@ -98,7 +98,7 @@ def _is_time_of_day(cells: Cells, time: str, day: str, subject: str | None, sett
     if is_clock and column_key(day) != "week":
         return True
 
-    subjects = cells.categories(subject)[0] if subject else cells.table.files()
+    subjects = cells.categories(subject)[0] if subject else cells.table.file_indices()
     days = cells.numbers(day)[0]
     order = np.lexsort((times.values, days, subjects))
     is_later_day = (np.diff(subjects[order]) == 0) & (np.diff(days[order]) > 0)

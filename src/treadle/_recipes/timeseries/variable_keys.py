@@ -50,10 +50,10 @@ def assign_keys(
     for name in sorted(all_names):
         spellings[plain_key(name)][_numbered_key(name)].append(name)
 
-    names = {}
+    names: dict[str, str] = {}
     distinct = set()
     for key, by_numbers in spellings.items():
-        assigned = {}
+        assigned: dict[str, str] = {}
         for numbered_key, variants in by_numbers.items():
             if _are_distinct(variants, headers, spelling):
                 distinct.update(variants)
