@@ -47,7 +47,11 @@ def test_a_wide_table_in_any_dress(change):
 
 
 @pytest.mark.parametrize(
-    "form", ["%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y 00:00", "%d %b %Y", "%Y/%m/%d", "%Y-%m-%dT02:00+02:00"]
+    "form",
+    [
+        *("%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y 00:00", "%d %b %Y", "%Y/%m/%d", "%Y-%m-%dT02:00+02:00", "%d-%b-%y"),
+        *("%d. %m. %Y", "%d %m %Y", "%a %d/%m/%Y", "%m/%d/%Y (%a)", "08:00 %d/%m/%Y", "%d.%m.%y", "%Y. %m. %d."),
+    ],
 )
 def test_dates_in_any_spelling(form):
     clean = series(table(dated("%Y-%m-%d")))
@@ -55,9 +59,42 @@ def test_dates_in_any_spelling(form):
     assert all(own[0][-1] == 0 for own in clean.values())
 
 
+@pytest.mark.parametrize(
+    ("form", "order"),
+    [("%y-%m-%d", "ymd"), ("%y/%m/%d", "ymd"), ("%y.%m.%d", "ymd"), ("%d-%m-%y", "dmy"), ("%y%m%d", "ymd")],
+)
+def test_a_short_year_that_may_be_first_or_last_is_asked_about(form, order):
+    clean = series(table(dated("%Y-%m-%d")))
+    table(dated(form), "id,date,pulse,sugar,sex,label")
+    with pytest.raises(DataError, match=f"Give .*date_order={order}"):
+        read()
+    assert series(date_order=order) == clean
+
+
+def test_weekdays_tell_the_order_and_two_orders_in_a_column_are_refused():
+    def early(form):
+        return [[n, date(2024, 2, day).strftime(form), n + day, 5, "f", n % 2] for n in range(9) for day in (1, 3, 9)]
+
+    assert series(table(early("%a %m/%d/%Y"))) == series(table(early("%Y-%m-%d")))
+    with pytest.raises(DataError, match="date_order=dmy or date_order=mdy"):
+        read(table(early("08:00 %d/%m/%Y")))
+    with pytest.raises(DataError, match="Write all dates in one order"):
+        read(table([*dated("%a %d/%m/%Y"), [0, "Wed 01/31/2024", 70, 900, "f", 0]]))
+
+
+@pytest.mark.parametrize("clock", ["1899-12-31 {}:30:00", "1899-12-31T{}:30:00Z", "2025-06-01 {}:30", "{date} {}:30"])
+def test_a_time_of_day_on_a_placeholder_date_is_joined_with_the_date(clock):
+    header = "id,date,time,pulse,sugar,sex,label"
+
+    def rows(form):
+        return [[*row[:2], form.format(10 + n % 9, date=row[1]), *row[2:]] for n, row in enumerate(dated("%Y-%m-%d"))]
+
+    assert series(table(rows(clock), header)) == series(table(rows("{}:30"), header))
+
+
 def test_numbers_under_the_heading_date_are_dates():
     clean, header = series(table(dated("%Y-%m-%d"))), "id,date,pulse,sugar,sex,label"
-    assert series(table(dated("%Y%m%d"), header)) == clean
+    assert series(table(dated("%Y%m%d"), header)) == series(table(dated("%d%m%Y"), header)) == clean
     assert series(table([[own, 45311 + day, *rest] for own, day, *rest in visits(24)], header)) == clean
 
 
@@ -121,6 +158,56 @@ def test_a_date_beside_a_time_of_day_and_a_row_key_beside_the_subject():
     assert series(table(rows, "id,user_id,date,time,pulse,sugar,sex,label")) == clean
 
 
+def test_a_day_is_joined_with_its_time_of_day():
+    def rows(form):
+        return [[*row[:2], form.format(10 + n % 9), *row[2:]] for n, row in enumerate(visits(24))]
+
+    hours = [[subject, day * 24 + int(hour), *rest] for subject, day, hour, *rest in rows("{}")]
+    clean = series(table(hours, "id,hour,pulse,sugar,sex,label"))
+    for heading, form in (("time", "{}:00"), ("time", "1899-12-31 {}:00:00"), ("hour", "{}")):
+        assert series(table(rows(form), f"id,day,{heading},pulse,sugar,sex,label")) == clean
+    with pytest.raises(DataError, match=r"time starts anew with each day.* time="):
+        read(table(rows("{}00"), "id,day,time,pulse,sugar,sex,label"))
+    table([[row[0], row[1] // 24, f"{row[1]}:00", *row[2:]] for row in hours], "id,day,time,pulse,sugar,sex,label")
+    assert series(exclude="day") == clean
+
+
+def test_a_temperature_is_not_the_time():
+    clean = series(table(visits(24), "id,day,temperature,sugar,sex,label"))
+    assert series(table(visits(24), "id,day,T,sugar,sex,label")) == clean
+    table(visits(24), "id,day,t,sugar,sex,label")
+    with pytest.raises(DataError, match=r"has both t and day.* time="):
+        read()
+    assert series(time="day") == clean
+
+
+def long_table(names):
+    rows = [[*row[:2], name, row[2 + n], row[-1]] for row in visits(24) for n, name in enumerate(names)]
+    return table(rows, "id,day,variable,value,label")
+
+
+@pytest.mark.parametrize("names", [("PM1.0", "PM10"), ("CO", "Co"), ("T-1", "T1")])
+def test_columns_with_similar_names_are_two_variables(names):
+    clean = series(table([[*row[:4], row[-1]] for row in visits(24)], "id,day,a,b,label"))
+    job = read(table([[*row[:4], row[-1]] for row in visits(24)], f"id,day,{names[0]},{names[1]},label"))[0]
+    assert series() == clean
+    assert [entry["name"] for entry in read(exclude=names[0])[0].facts["variables"].values()] == [names[1]]
+    swapped = table([[*row[:2], row[3], row[2]] for row in visits(24)], f"id,day,{names[1]},{names[0]}", "new.csv")
+    assert job.unlabelled([str(swapped)])[0].fingerprint == job.unlabelled(["data"])[0].fingerprint
+
+
+def test_similar_names_in_a_long_table_or_in_two_files():
+    clean = series(long_table(["a", "b"]))
+    assert series(long_table(["PM1.0", "PM10"])) == clean
+    for column, name in ((2, "PM1.0"), (3, "PM10")):
+        table([[*row[:2], row[column], row[-1]] for row in visits(24)], f"id,day,{name},label", f"two/{column}.csv")
+    assert series("two") == clean
+    with pytest.raises(DataError, match="'CO' and 'Co' may be one or two"):
+        read(long_table(["CO", "Co"]))
+    assert series(spelling="exact") == clean
+    assert list(read(spelling="merge")[0].facts["variables"]) == ["co"]
+
+
 def test_tables_are_joined_on_the_key_that_they_share():
     clean = series(table(visits(24)))
     table([[23 - row[0], *row[:-1]] for row in visits(24)], "subject_id,stay_id,day,pulse,sugar,sex")
@@ -144,6 +231,7 @@ def test_a_table_whose_times_are_unknown_cannot_slip_past_the_cutoff():
         (["ND"] * 5 + [1, 2], "'ND' is no number"),
         (['"1,5"', '"2,5"'], "'1,5' is no number"),
         ("+-", ["+", "-"]),
+        (["++", "-"], ["++", "-"]),
     ],
 )
 def test_numbers_never_become_categories_in_silence(values, outcome):
@@ -153,6 +241,24 @@ def test_numbers_never_become_categories_in_silence(values, outcome):
             read()
     else:
         assert read()[0].facts["variables"]["sugar"].get("levels") == outcome
+
+
+@pytest.mark.parametrize(("usual", "odd", "decimal"), [("1,24", "1.468", "comma"), ("1.24 kg", "1,468 kg", "point")])
+def test_a_mark_that_may_be_decimal_or_for_thousands_is_asked_about(usual, odd, decimal):
+    table([[*row[:2], round(row[2]), f'"{usual if n else odd}"', *row[4:]] for n, row in enumerate(visits(24))])
+    with pytest.raises(DataError, match=f"line 2, column sugar: .* give decimal={decimal}"):
+        read()
+    assert read(decimal=decimal)[0].facts["variables"]["sugar"]["line"][0][0] == pytest.approx(1.24)
+
+
+@pytest.mark.parametrize("grades", [["-", "+"], ["+", "++", "-"], ["-", "1+", "2+"]])
+def test_a_minus_among_plus_grades_is_a_class(grades):
+    table([[*row[:-1], grades[row[0] % len(grades)]] for row in visits(24)])
+    job, sets, _ = read()
+    assert (sorted(job.facts["classes"]), sum(map(len, sets.values()))) == (sorted(grades), 24)
+    assert len(grades) > 2 or job.facts["classes"] == ["-", "+"]
+    negatives = table([[*row[:-1], "-"] for row in visits(9, 100)], path="other.csv")
+    assert len(job.read_to_score(str(negatives), None)[1]) == 9
 
 
 def test_labels_have_markers_a_horizon_and_a_rarer_class():
