@@ -223,3 +223,9 @@ def test_lists_with_an_item_per_sample_are_drawn_by_sample():
     }
     found = intervals(scored, counts, counts, 4, boxes)
     assert found["boxes_low"] == found["counts_low"] < found["counts_high"] == found["boxes_high"]
+
+
+def test_independent_samples_are_all_counted_though_a_metric_rests_on_the_positive_ones():
+    scored = {"accuracy": metrics.Accuracy(), "auprc": metrics.AveragePrecision()}
+    dataset = Grouped(torch.linspace(0, 1, 30), (torch.arange(30) % 3 == 0).long(), None)
+    assert intervals_of(scored, dataset)["interval_groups"] == 30

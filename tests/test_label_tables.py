@@ -345,3 +345,26 @@ def test_one_rule_for_decimal_marks_serves_cells_and_columns():
     assert numbers.parse_number("\u22121\u202f234,5", "comma") == -1234.5
     assert [numbers.choose_decimal_mark({}, text) for text in ("1.234", "1,234")] == ["point", None]
     assert numbers.choose_decimal_mark({"comma": 2, "point": 1}, "1.234") == "comma"
+
+
+def grouped_by(columns, cells, **settings):
+    """The group of each of 24 images, whose row ends with `cells(number)`."""
+    for number in range(24):
+        save(f"data/{number}.png", scene(0)[0])
+    rows = [f"{number}.png,{number % 2},{cells(number)}" for number in range(24)]
+    Path("data/labels.csv").write_text("\n".join([f"path,label,{columns}", *rows]))
+    return [sample.group for sample in list_samples(Path("data/labels.csv"), [], **settings)]
+
+
+def test_a_group_column_yields_to_the_patients_that_it_would_part():
+    assert grouped_by("group,patient", lambda n: f"g{n % 8},p{n // 4}") == [f"p{n // 4}" for n in range(24)]
+    assert grouped_by("group,patient", lambda n: f"g{n // 4},p{n // 2}") == [f"g{n // 4}" for n in range(24)]
+
+
+def test_groups_in_merged_cells_are_refused_unless_the_column_is_named():
+    def merged(number):
+        return "" if number % 4 else f"p{number}"
+
+    with pytest.raises(DataError, match=r"patient is empty in 18 of 24 rows.*merged"):
+        grouped_by("patient", merged)
+    assert grouped_by("patient", merged, group="patient")[:2] == ["p0", None]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle._formats.headings import GROUP_HEADINGS
+from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS
 from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._formats.tables import Row, column_key, find_columns, refuse_long_rows
 from treadle._recipes.core.splits import SPLITS
@@ -128,7 +128,10 @@ def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group:
     if group.lower() == "none":
         return None
     if group.lower() == "auto":
-        return _likeliest_group_column(keys, rows)
+        column = _likeliest_group_column(keys, rows)
+        if column is not None:
+            _refuse_merged_cells(table, header[column], [row.cell(column) for row in rows])
+        return column
     if column_key(group) not in keys:
         raise SettingError(
             f"group={group} is no column of {table}, which has: {', '.join(header)[:200] or 'no header'}"
@@ -137,13 +140,32 @@ def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group:
 
 
 def _likeliest_group_column(keys: Sequence[str], rows: Sequence[Row]) -> int | None:
-    """Return the first column with a heading of groups that has several values, unless it holds a study's arms."""
+    """Return the first column with a heading of groups that has several values.
+
+    A column called `group` yields to the next if it holds a study's arms, or if it would part that one's groups.
+    """
     candidates = [keys.index(heading) for heading in GROUP_HEADINGS if heading in keys]
     counts = {column: len({*groups_in(rows, column)} - {None}) for column in candidates}
     varied = [column for column in candidates if counts[column] > 1]
-    if len(varied) > 1 and keys[varied[0]].startswith("group") and counts[varied[0]] <= _MOST_ARMS < counts[varied[1]]:
-        return varied[1]
+    if len(varied) > 1 and keys[varied[0]].startswith("group"):
+        first, second = varied[:2]
+        holds_arms = counts[first] <= _MOST_ARMS and counts[second] > counts[first]
+        pairs = {pair for pair in zip(groups_in(rows, first), groups_in(rows, second), strict=True) if all(pair)}
+        parts_individuals = keys[second] in INDIVIDUAL_HEADINGS and len(pairs) > counts[second]
+        if holds_arms or parts_individuals:
+            return second
     return next(iter(varied or candidates), None)
+
+
+def _refuse_merged_cells(table: Path, heading: str, cells: Sequence[str]) -> None:
+    """A spreadsheet saves a merged cell's text in its first row alone. The other rows would be in no group."""
+    names = [cell for cell in cells if cell]
+    num_empty = len(cells) - len(names)
+    if len(names) > 1 and cells[0] and len(set(names)) == len(names) and num_empty >= len(cells) / 3:
+        raise DataError(
+            f"{table}: {heading} is empty in {num_empty:,} of {len(cells):,} rows and never repeats, as when cells "
+            f"were merged. Fill it in on every row. If those rows are in no group, give group={heading!r}."
+        )
 
 
 def groups_in(rows: Sequence[Row], column: int | None) -> list[str | None]:

@@ -89,7 +89,8 @@ class Bootstrap:
                     entries[f"{score_name}_low"] = float(f"{low:.6g}")
                     entries[f"{score_name}_high"] = float(f"{high:.6g}")
         if group_counts:
-            entries["interval_groups"] = min(group_counts)
+            # Average precision rests on the positive samples' groups alone, which says nothing of related samples.
+            entries["interval_groups"] = max(group_counts)
         return entries
 
     def _metric_intervals(
