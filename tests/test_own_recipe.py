@@ -131,6 +131,86 @@ def test_noise_scores_at_chance_though_every_sample_has_copies(run, refused):
     assert "is not the data that the run" in refused(*OWN, "resume", "near", "epochs=31", "extend=keep")
 
 
+TABLE_RECIPE = """
+import numpy as np, torch
+from treadle import recipes
+
+class Rows(torch.utils.data.TensorDataset):
+    def sample_group(self, index):
+        return self.groups[index]
+
+class Tones(recipes.Recipe):
+    def read(self, data):
+        table = torch.from_numpy(np.loadtxt(data, np.float32, delimiter=","))
+        rows = Rows(table[:, 1:-1], table[:, -1:])
+        rows.groups = table[:, 0].int().tolist()
+        return {"train": rows}
+
+    def model(self):
+        return torch.nn.Linear(5, 1)
+
+    def scoring(self):
+        return {"loss": torch.nn.MSELoss()}
+"""
+
+
+@pytest.fixture
+def table(run):
+    """The rows of `t.csv`, on which `run` was trained: a group, five inputs and a target."""
+    Path(OWN[1]).write_text(TABLE_RECIPE)
+    rows = np.column_stack([np.arange(200) // 10, np.random.default_rng(0).normal(size=(200, 6))])
+    write_table("t.csv", rows)
+    run(*OWN, "train", "tones", "t.csv", "--out", "run", "epochs=1")
+    return rows
+
+
+def write_table(path, rows, decimals=9):
+    np.savetxt(path, rows, f"%.{decimals}f", ",")
+
+
+def held_out(folder):
+    return [int(name[6:-1]) for name in tiny.record(folder)["info"]["facts"]["held_out"]]
+
+
+def test_evaluate_finds_the_held_out_rows_of_a_table_that_was_sorted_and_rounded(run, refused, table):
+    before = json.loads(run(*OWN, "evaluate", "run", "--json"))
+    write_table("t.csv", table[np.argsort(table[:, 1])], decimals=3)
+    after = json.loads(run(*OWN, "evaluate", "run", "--json"))
+    assert (after["samples"], after["loss"]) == (20, pytest.approx(before["loss"], rel=0.01))
+    assert "20 of the samples chose the weights" in run(*OWN, "evaluate", "run")
+    write_table("t.csv", table * [1, 9, 1, 9, 1, 9, 1])
+    assert "may be training samples in another form" in refused(*OWN, "evaluate", "run")
+
+
+def test_a_resume_refuses_one_replaced_row_of_any_split(run, refused, table):
+    more = *OWN, "resume", "run", "epochs=2", "extend=keep"
+    for index in (held_out("run")[1], max(set(range(200)) - set(held_out("run")))):
+        changed = table.copy()
+        changed[index, -1] += 1
+        write_table("t.csv", changed)
+        assert "is not the data that the run" in refused(*more)
+    write_table("t.csv", table)
+    run(*more)
+
+
+def test_evaluate_names_trained_groups_and_no_finding_of_the_runs_own_data(run, table):
+    assert "The val split has only 2 of the groups" in run(*OWN, "evaluate", "run")
+    write_table("new.csv", np.column_stack([table[:, 0], np.random.default_rng(1).normal(size=(200, 6))]))
+    out = run(*OWN, "evaluate", "run", "new.csv")
+    assert "all, 200 samples" in out
+    assert "The run was trained on 18 of these groups" in out
+    assert "The val split" not in out
+
+
+def test_init_from_keeps_the_earlier_split_and_passes_on_what_was_trained_on(run, table):
+    write_table("rounded.csv", table, decimals=4)
+    run(*OWN, "train", "tones", "rounded.csv", "--out", "second", "epochs=1", "init_from=run", "seed=5")
+    assert held_out("second") == held_out("run")
+    write_table("new.csv", np.column_stack([table[:, 0] + 20, np.random.default_rng(1).normal(size=(200, 6))]))
+    run(*OWN, "train", "tones", "new.csv", "--out", "third", "epochs=1", "init_from=second")
+    assert json.loads(run(*OWN, "evaluate", "third", "t.csv", "--json"))["samples"] == 20
+
+
 def test_neither_a_run_nor_a_config_can_have_a_file_run(run, refused):
     run(*TRAIN, "run", "epochs=1")
     forget()

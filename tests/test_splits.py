@@ -17,8 +17,8 @@ from support.photos import QUICK
 from support.scenes import JOINTS, save, train
 
 from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.core.splitting import Item, Terms, split_items
-from treadle._vision import duplicates
+from treadle._recipes.core.splitting import Item, Terms, find_copies, holdout, split_items
+from treadle._vision import duplicates, neighbours
 from treadle.errors import DataError
 
 
@@ -68,14 +68,39 @@ CHANGES = {
     "burst": next_shot,
     "mirrored": lambda image: image[:, ::-1],
     "turned": np.rot90,
+    "grey": lambda image: cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None].repeat(3, 2),
 }
+
+
+def near_pairs(images):
+    return duplicates.near_copy_images(list(map(duplicates.appearance_of, images))).pairs
+
+
+def copies_among(images):
+    def find_near(indices):
+        return duplicates.near_copy_images([duplicates.appearance_of(images[index]) for index in indices])
+
+    return find_copies([image.tobytes() for image in images], find_near, "near")
+
+
+def on_white(seed):
+    """A small subject, somewhere on a plain background."""
+    image = np.full((96, 96, 3), 235, np.uint8)
+    x, y = np.random.default_rng([seed, 1]).integers(5, 66, 2)
+    image[y : y + 24, x : x + 24] = picture(seed, 24)
+    return image
+
+
+def shaken(image, rng, pixels):
+    moved = np.roll(image, rng.integers(-pixels, pixels + 1, 2), (0, 1))
+    return rng.normal(moved, 2).clip(0, 255).astype(np.uint8)
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_near_copies_are_found_and_nothing_else(change):
     images = [picture(seed, 64) for seed in range(60)]
     images += [change(image) for image in images[:20]]
-    assert duplicates.near_copy_images(list(map(duplicates.appearance_of, images))) == [(n, 60 + n) for n in range(20)]
+    assert near_pairs(images) == [(n, 60 + n) for n in range(20)]
 
 
 def test_parts_on_one_background_are_no_copies_but_one_saved_anew_is():
@@ -86,14 +111,69 @@ def test_parts_on_one_background_are_no_copies_but_one_saved_anew_is():
             cv2.circle(image, (8 + number, 8 + number * 37 % 80), 4, (0, 0, 0), -1)
         images.append(image)
     images.append(cv2.imdecode(cv2.imencode(".jpg", images[41], [cv2.IMWRITE_JPEG_QUALITY, 95])[1], 1))
-    assert duplicates.near_copy_images(list(map(duplicates.appearance_of, images))) == [(41, 80)]
+    assert near_pairs(images) == [(41, 80)]
+
+
+@pytest.mark.parametrize(("subjects", "shots"), [(4, 8), (16, 25), (10, 60)])
+def test_a_burst_of_any_length_is_one_set_of_copies(subjects, shots):
+    rng = np.random.default_rng(0)
+    scenes = [picture(seed, 96) for seed in range(subjects)]
+    images = [shaken(scene, rng, 1) for scene in scenes for _ in range(shots)]
+    assert copies_among(images).firsts == [index - index % shots for index in range(len(images))]
+
+
+def test_a_long_burst_of_vectors_is_one_set_of_copies():
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(rng.normal(size=(10, 100)).repeat(40, 0), 0.02)
+    copies = find_copies(range(400), lambda indices: neighbours.near_copies(vectors, 0.02), "near")
+    assert copies.firsts == [index - index % 40 for index in range(400)]
+
+
+@pytest.mark.parametrize("change", ["jpeg", "resized", "mirrored", "turned", "grey"])
+def test_copies_of_a_small_subject_on_a_plain_background_are_found(change):
+    images = [on_white(seed) for seed in range(40)]
+    assert copies_among(images + [CHANGES[change](image) for image in images]).firsts == [*range(40)] * 2
+
+
+def test_one_shape_in_two_colours_is_no_copy():
+    shapes = [picture(seed)[..., :1] // 2 for seed in range(20)]
+    images = [shape + np.uint8(colour) for shape in shapes for colour in ([100, 0, 0], [0, 50, 0])]
+    assert near_pairs(images) == []
+
+
+def test_parts_under_an_inspection_camera_are_all_kept_and_a_finding_names_the_doubt(run):
+    rng = np.random.default_rng(0)
+    for number in range(200):
+        image = shaken(picture(1, 96), rng, 4)
+        if number % 2:
+            x, y = rng.integers(5, 85, 2)
+            image[y : y + 6, x : x + 6] = 0
+        save(f"data/{'train' if number < 160 else 'test'}/{'ab'[number % 2]}/{number}.png", image)
+    out = run("check", "classify", "data", "model=small", "image_size=64")
+    assert "144 train, 16 val (held out from train), 40 test" in out
+    assert "56 val or test images look much like many training ones" in out
+
+
+def test_a_chain_that_is_parted_is_a_finding():
+    chain = neighbours.NearCopies([(n, n + 1) for n in range(99)])
+    copies = find_copies(range(100), lambda indices: chain, "near")
+    items = [Item(str(n)) for n in range(100)]
+    split = split_items(items, copies.firsts, ClassifySettings(), Terms(), copies.look_alikes)
+    assert "10 val or test samples look much like many training ones" in split.findings[0]
+
+
+def test_one_large_group_is_not_held_out_in_place_of_a_tenth():
+    clusters = {"large": ["a", "b"] * 42} | {f"small {n}": ["a", "b"] * 2 for n in range(9)}
+    for seed in range(20):
+        assert sum(len(clusters[name]) for name in holdout.by_class(clusters, 0.1, seed)) in (12, 16)
+    assert holdout.by_class({"large": ["a"] * 50, "smaller": ["a"] * 40}, 0.1, 0) == ["smaller"]
 
 
 def test_a_set_too_large_to_compare_in_full_still_has_its_copies_found(monkeypatch):
-    monkeypatch.setattr(duplicates, "_LEAF", 100)
+    monkeypatch.setattr(neighbours, "_PART_SIZE", 200)
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(1500, 160))
-    pairs = duplicates.near_copies(np.concatenate([vectors, vectors[:100] + rng.normal(0, 0.1, (100, 160))]))
+    pairs = neighbours.near_copies(np.concatenate([vectors, vectors[:100] + rng.normal(0, 0.1, (100, 160))]), 0.2).pairs
     assert set(pairs) <= {(n, 1500 + n) for n in range(100)}
     assert len(pairs) >= 98
 
@@ -194,6 +274,9 @@ def test_a_training_copy_of_a_test_image_is_left_out_and_counted_beside_the_scor
     finding = "2 train images are copies or near copies of val or test images, and are left out"
     assert finding in out.partition("About these scores")[2]
     assert finding in final()["findings"][0]
+    assert "give copies=exact" in final()["findings"][0]
+    labelled("other", 6, first=200)
+    assert finding not in run("evaluate", "run", "other")
     assert finding in Path("run/report.html").read_text()
     assert "<b>copy" not in Path("run/report.html").read_text()
     assert finding in run("evaluate", "run")
@@ -256,7 +339,47 @@ def test_evaluate_never_scores_a_training_image(run, refused):
     assert scored(run) == 8
     for name in facts()["held_out"]:
         Path("lossy", name).with_suffix(".jpg").unlink()
-    assert "Every image to score in lossy is a training image" in refused("evaluate", "run", "lossy")
+    assert "Every image to score in lossy was trained on" in refused("evaluate", "run", "lossy")
+
+
+@pytest.mark.parametrize("draw", [lambda seed: picture(seed, 96), on_white], ids=["photo", "plain"])
+def test_evaluate_knows_changed_copies_of_training_and_validation_images(run, draw):
+    for seed in range(40):
+        save(f"data/{'ab'[seed % 2]}/{seed}.png", draw(seed))
+        for name in ("jpeg", "mirrored", "turned", "grey"):
+            save(f"{name}/{'ab'[seed % 2]}/x{seed}.png", np.ascontiguousarray(CHANGES[name](draw(seed))))
+    run(*classify("epochs=1", "image_size=32"))
+    for name in ("jpeg", "mirrored", "turned", "grey"):
+        out = run("evaluate", "run", name)
+        assert "36 of the images to score were trained on" in out
+        assert "4 of the images chose the weights, so the score is optimistic" in out
+
+
+def test_evaluate_finds_the_held_out_images_after_they_were_resized_and_renumbered(run):
+    paths = labelled(count=40)
+    run(*classify("epochs=1", "val_share=0.25"))
+    before = json.loads(run("evaluate", "run", "--json"))
+    for number, path in enumerate(paths):
+        save(path, picture((number + 2) % 40, 48))
+    after = json.loads(run("evaluate", "run", "--json"))
+    assert after["samples"] == 10
+    assert after["loss"] == pytest.approx(before["loss"], abs=0.002)
+    assert "found by their looks" in run("evaluate", "run")
+
+
+def test_init_from_keeps_the_split_of_images_saved_anew_and_passes_on_what_was_trained_on(run):
+    labelled(count=40)
+    run(*classify("epochs=1", out="first"))
+    for seed in range(40):
+        save(f"renamed/{'ab'[seed % 2]}/x{seed}.jpg", picture(seed), quality=90)
+    run(*classify("epochs=1", "init_from=first", "seed=5", data="renamed", out="second"))
+    held = [{Path(name).stem.lstrip("x") for name in facts(folder)["held_out"]} for folder in ("first", "second")]
+    assert held[0] == held[1]
+    labelled("new", first=100)
+    run(*classify("epochs=1", "init_from=second", data="new"))
+    shutil.rmtree("first")
+    shutil.rmtree("second")
+    assert scored(run, "data") == 4
 
 
 def test_a_resume_takes_images_saved_anew_and_refuses_one_that_was_replaced(run, refused):

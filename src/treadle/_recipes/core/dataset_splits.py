@@ -1,23 +1,37 @@
-"""The one split, applied to the data sets of a user's recipe."""
+"""The train, val and test split, applied to the data sets of a user's recipe."""
 
-import base64
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 import treadle
+from treadle._recipes.core import dataset_memory
+from treadle._recipes.core.dataset_memory import SampleContent, content_of_sample, digest_of, group_of_sample
+from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.splits import NAMES
-from treadle._recipes.core.splitting import Item, Terms, clusters_of, copy_sets, holdout, split_items
-from treadle._vision.duplicates import SKETCH_LENGTH, near_copies
+from treadle._recipes.core.splitting import (
+    Copies,
+    Item,
+    ScoringCandidate,
+    Terms,
+    clusters_of,
+    facts_of_earlier_run,
+    find_copies,
+    holdout,
+    split_items,
+)
+from treadle._vision.neighbours import NearCopies, near_copies
 
-_PROBES, _DIGEST_LENGTH, _MOST_REMEMBERED = 32, 6, 3_000_000
-_FARTHEST = 0.02
-"""Less than for images, since nothing is known of how alike unrelated samples may be."""
+Datasets = Mapping[str, SizedDataset]
+"""By their split."""
+
+_PROBES = 32
+_MAX_DISTANCE = 0.02
+"""Between near copies. It is less than for images, since nothing is known of how alike unrelated samples may be."""
 
 
 class Part(torch.utils.data.Subset):
@@ -32,118 +46,146 @@ class Part(torch.utils.data.Subset):
         return self._clusters.get(_name(self._split, self.indices[index]))
 
 
-def split_facts(sets: Mapping[str, Any], settings: Settings) -> tuple[dict[str, Any], list[str]]:
-    """The facts that `in_splits` reads, and the findings."""
-    items, digests, sketches = [], [], []
-    for split in (name for name in NAMES if name in sets):
-        group_of = getattr(sets[split], "sample_group", lambda index: None)
-        for index in range(len(sets[split])):
-            group = group_of(index)
-            items.append(Item(_name(split, index), split, None if group is None else str(group)))
-            sample = sets[split][index] if settings.copies != "ignore" else ()
-            digests.append(digest_of(sample))
-            sketches.append(_sketch(sample[0] if isinstance(sample, (tuple, list)) and sample else sample))
+def split_facts(datasets: Datasets, settings: Settings) -> tuple[dict[str, Any], list[str]]:
+    """Split the samples. Return the facts that the other functions here read, and the findings."""
+    steady = [split for split in NAMES if split in datasets and not is_augmented(datasets[split])]
+    facts: dict[str, Any] = {"probes": {split: _probe_digest(datasets[split]) for split in steady}, "digests": {}}
+    items = []
+    contents: list[SampleContent] = []
+    for split in sorted(datasets, key=NAMES.index):
+        dataset = datasets[split]
+        items += [Item(_name(split, index), split, group_of_sample(dataset, index)) for index in range(len(dataset))]
+        if settings.copies != "ignore":
+            treadle.seed(settings.seed)  # in case it is augmented: every process must find the same
+            split_contents = _contents(dataset)
+            contents += split_contents
+            if split in steady:
+                facts["digests"][split] = _joined([content.digest for content in split_contents])
 
-    def near_pairs(indices: Sequence[int]) -> list[tuple[int, int]]:
-        vectors = np.stack([sketches[index] for index in indices])
-        spreads = vectors.std(0)
-        return near_copies(vectors[:, spreads > 0] / spreads[spreads > 0], _FARTHEST) if spreads.any() else []
+    earlier = facts_of_earlier_run(settings).get("memories", [])
+    if earlier:
+        items = _with_earlier_splits(items, contents or _all_contents(datasets), earlier, settings.copies)
+    copies = _copies(contents, settings.copies) if contents else Copies(list(range(len(items))))
+    result = split_items(items, copies.firsts, settings, Terms(), copies.look_alikes)
 
-    copies = copy_sets(digests, near_pairs, settings.copies)
-    result = split_items(items, copies, settings, Terms())
-    moved = {item.name: split for item, split in zip(items, result.splits, strict=True) if split != item.split}
-    facts: dict[str, Any] = {"held_out": moved, "clusters": clusters_of(items, copies, result.splits)}
-    trained = [digest for digest, split in zip(digests, result.splits, strict=True) if split == "train"]
-    if settings.copies != "ignore" and len(trained) <= _MOST_REMEMBERED and not is_augmented(sets["train"]):
-        facts["trained"] = base64.b64encode(b"".join(trained)).decode()
+    placed = list(zip(items, result.splits, strict=True))
+    facts["held_out"] = {item.name: split for item, split in placed if split != item.split}
+    facts["clusters"] = clusters_of(items, copies.firsts, result.splits)
+    remembered = []
+    for (item, new_split), content in zip(placed, contents, strict=False):  # there are no contents with copies=ignore
+        if new_split and item.split in steady:
+            remembered.append((new_split, content))
+    trained_groups = {item.group for item, split in placed if item.group and split == "train"}
+    facts["memories"] = dataset_memory.new_memories(remembered, trained_groups, earlier)
     return facts, result.findings
 
 
-def in_splits(sets: Mapping[str, Any], plain: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    """The data sets as the run uses them. `plain` has the same without augmentation."""
-    moved, clusters = facts["held_out"], facts.get("clusters", {})
+def in_splits(datasets: Datasets, plain: Datasets, facts: Mapping[str, Any]) -> dict[str, SizedDataset]:
+    """Return the data sets as the run uses them. `plain` has the same without augmentation."""
+    moved = facts["held_out"]
+    clusters = facts.get("clusters", {})
     result = {}
-    for split, dataset in sets.items():
+    for split, dataset in datasets.items():
         kept = [index for index in range(len(dataset)) if _name(split, index) not in moved]
         if kept:
             is_whole = len(kept) == len(dataset) and (split == "train" or not clusters)
             result[split] = dataset if is_whole else Part(dataset, kept, clusters, split)
-    if held := [index for index in range(len(sets["train"])) if moved.get(_name("train", index)) == "val"]:
-        result["val"] = Part(plain["train"], held, clusters, "train")
+    for split in ("val", "test"):
+        if held := [index for index in range(len(datasets["train"])) if moved.get(_name("train", index)) == split]:
+            result[split] = Part(plain["train"], held, clusters, "train")
     return result
 
 
 def held_out_by_index(count: int, settings: Settings) -> dict[str, str]:
-    """The `held_out` of a stored run that does not list it: there the seed alone chose."""
+    """Return the `held_out` of a stored run that does not list it: there the seed alone chose."""
     chosen = holdout.by_class({str(index): [None] for index in range(count)}, settings.val_share, settings.seed)
     return {_name("train", int(index)): "val" for index in chosen}
 
 
-def is_augmented(dataset: Any) -> bool:
-    """Whether any of a few samples depends on the random numbers. It seeds the global generators."""
-    passes = []
+def is_augmented(dataset: SizedDataset) -> bool:
+    """Return whether any of a few samples depends on the random numbers. It seeds the global generators."""
+    digests = []
     for seed in (1, 2):
         treadle.seed(seed)
-        passes.append(_probed(dataset))
-    return passes[0] != passes[1]
+        digests.append(_probe_digest(dataset))
+    return digests[0] != digests[1]
 
 
-def has_changed(train: Any, facts: Mapping[str, Any]) -> bool:
-    """Whether a few training samples, as the run uses them but without augmentation, are new to it."""
-    trained = _trained(facts)
-    return bool(trained) and not trained.issuperset(_probed(train))
+def has_changed(plain: Datasets, facts: Mapping[str, Any], seed: int, *, in_full: bool) -> bool:
+    """Return whether a sample differs from the one that the run had in its place. It seeds the global generators.
+
+    Args:
+        plain: the data sets as `read` gives them, without augmentation. They have the splits that they had then.
+        facts: those of the run.
+        seed: the run's.
+        in_full: compare every sample, and not just a few.
+    """
+    for split, stored in facts.get("probes", {}).items():
+        treadle.seed(1)
+        if _probe_digest(plain[split]) != stored:
+            return True
+    if not in_full:
+        return False
+    for split, stored in facts.get("digests", {}).items():
+        treadle.seed(seed)
+        if _joined([digest_of(plain[split][index]) for index in range(len(plain[split]))]) != stored:
+            return True
+    return False
 
 
-def untrained_on(dataset: Any, facts: Mapping[str, Any]) -> Any:
-    """The data set without the samples that the run was trained on."""
-    if not (trained := _trained(facts)):
-        return dataset
-    kept = [index for index in range(len(dataset)) if digest_of(dataset[index]) not in trained]
-    return dataset if len(kept) == len(dataset) else torch.utils.data.Subset(dataset, kept)
+def scoring_candidates(
+    dataset: SizedDataset, split: str, facts: Mapping[str, Any], mode: str
+) -> list[ScoringCandidate]:
+    """Return what the run knows of each sample of other data. `mode` is the setting `copies`."""
+    memories = facts.get("memories", [])
+    splits: list[str | None] = [None] * len(dataset)
+    if memories and mode != "ignore":
+        splits = dataset_memory.known_splits(_contents(dataset), memories, mode)
+    groups = [group_of_sample(dataset, index) for index in range(len(dataset))]
+    trained_groups = dataset_memory.trained_groups_among({group for group in groups if group}, memories)
+    return [
+        ScoringCandidate(_name(split, index), copy_of, group if group in trained_groups else None)
+        for index, (copy_of, group) in enumerate(zip(splits, groups, strict=True))
+    ]
 
 
-def _trained(facts: Mapping[str, Any]) -> set[bytes]:
-    packed = base64.b64decode(facts.get("trained", ""))
-    return {packed[start : start + _DIGEST_LENGTH] for start in range(0, len(packed), _DIGEST_LENGTH)}
+def _with_earlier_splits(
+    items: Sequence[Item], contents: Sequence[SampleContent], earlier: Sequence[dataset_memory.Memory], mode: str
+) -> list[Item]:
+    """Give each item the split that it had. One that was a test sample stays out of training, in val."""
+    splits = dataset_memory.known_splits(contents, earlier, mode)
+    return [
+        item._replace(earlier_split="val" if split == "test" else split)
+        for item, split in zip(items, splits, strict=True)
+    ]
 
 
-def _probed(dataset: Any) -> list[bytes]:
-    return [digest_of(dataset[index]) for index in range(0, len(dataset), len(dataset) // _PROBES + 1)]
+def _copies(contents: Sequence[SampleContent], mode: str) -> Copies:
+    def find_near(indices: Sequence[int]) -> NearCopies:
+        vectors = np.stack([contents[index].sketch for index in indices])
+        spreads = vectors.std(0)
+        if not spreads.any():
+            return NearCopies([])
+        return near_copies(vectors[:, spreads > 0] / spreads[spreads > 0], _MAX_DISTANCE)
+
+    return find_copies([content.digest for content in contents], find_near, mode)
 
 
-def digest_of(sample: Any) -> bytes:
-    digest = hashlib.sha256()
-    for leaf in _leaves(sample):
-        if isinstance(leaf, Tensor):
-            leaf = leaf.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
-        digest.update(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
-    return digest.digest()[:_DIGEST_LENGTH]
+def _contents(dataset: SizedDataset) -> list[SampleContent]:
+    return [content_of_sample(dataset[index]) for index in range(len(dataset))]
 
 
-def _sketch(model_input: Any) -> np.ndarray:
-    """Its floats, or if they are many their means over stretches. Tokens and codes have no near copies."""
-    measured = [leaf for leaf in _leaves(model_input) if _is_measured(leaf)]
-    arrays = [leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf.copy()) for leaf in measured]
-    if not arrays:
-        return np.zeros(SKETCH_LENGTH, np.float32)
-    values = torch.cat([array.detach().cpu().float().reshape(-1) for array in arrays]).nan_to_num(0, 0, 0)
-    if len(values) > SKETCH_LENGTH:
-        values = torch.nn.functional.adaptive_avg_pool1d(values[None], SKETCH_LENGTH)[0]
-    return np.pad(values.numpy(), (0, SKETCH_LENGTH - len(values)))
+def _all_contents(datasets: Datasets) -> list[SampleContent]:
+    return [content for split in sorted(datasets, key=NAMES.index) for content in _contents(datasets[split])]
 
 
-def _is_measured(leaf: Any) -> bool:
-    if isinstance(leaf, Tensor):
-        return leaf.layout == torch.strided and (leaf.is_floating_point() or leaf.dtype == torch.uint8)
-    return isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64, np.uint8)
+def _probe_digest(dataset: SizedDataset) -> str:
+    """Return a digest of a few samples, from all over the data set."""
+    return _joined([digest_of(dataset[index]) for index in range(0, len(dataset), len(dataset) // _PROBES + 1)])
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (Mapping, tuple, list)):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(part)
-    else:
-        yield value
+def _joined(digests: Sequence[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 def _name(split: str, index: int) -> str:

@@ -2,28 +2,33 @@
 
 import itertools
 import json
+import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import treadle
 from treadle._logging.terminal import score_table
-from treadle._recipes.core import dataset_splits, splits
+from treadle._recipes.core import dataset_memory, dataset_splits, splits
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
 from treadle._recipes.core.mixins import Batching, CustomSplits, DataToScore, model_input
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.splitting import ScoringCandidate, Terms, set_findings_aside, untrained_indices
 from treadle._recipes.image.samples import digest
 from treadle._vision.files import entries
 from treadle.errors import DataError, SettingError
 
 _WITNESSES = 64
+_MAX_DOUBTFUL_SHARE = 0.05
+"""Of the samples to score. A few corrected rows hardly move a score."""
 _TYPES = {str(own): own for own in vars(torch).values() if isinstance(own, torch.dtype)}
 
 
@@ -48,10 +53,9 @@ class DefaultSplits(CustomSplits):
             first = model_input(sets["train"][0])
             self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
             self.facts |= {"own": self._storable(), "place": str(data.resolve()), "files": _files(data)}
+            self.facts["stamps"] = _stamps(data)
             self._split_anew(sets)
-        elif not self._is_own(data, sets) or dataset_splits.has_changed(
-            self._in_splits(self._plain(sets))["train"], self.facts
-        ):
+        elif not self._is_own(data, sets):
             raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
         self.facts["data"] = _sizes(sets)
         sets = self._in_splits(sets, self._plain(sets))
@@ -61,20 +65,23 @@ class DefaultSplits(CustomSplits):
         return sets
 
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
-        sets = self._plain(self._read(data))
+        restore_findings = set_findings_aside(self._recipe)
+        sets = self._read(data)
         is_run_data = self._is_own(data, sets)
+        sets = self._plain(sets)
         if is_run_data:
+            restore_findings()
             sets = self._in_splits(sets)
         split = splits.split_to_score(split, sets if len(sets) > 1 or split in sets else (), str(data))
         dataset = sets[split] if split else next(iter(sets.values()))
-        if self.settings.copies == "ignore" or (is_run_data and split == "train"):
+        if is_run_data:
             return DataToScore(split or "all", dataset, is_run_data)
-        unseen = dataset_splits.untrained_on(dataset, self.facts)
-        if not len(unseen):
-            raise DataError(f"The run was trained on every sample of {data}. To score them, give copies=ignore.")
-        if seen := len(dataset) - len(unseen):
-            self._recipe.add_finding(f"{seen:,} of the samples to score were trained on, and are left out.")
-        return DataToScore(split or "all", unseen, is_run_data)
+
+        candidates = dataset_splits.scoring_candidates(dataset, split or "all", self.facts, self.settings.copies)
+        if len(sets) == 1 and self._is_in_place(data):
+            self._check_changed_data(data, candidates)
+        kept = untrained_indices(candidates, Terms(), str(data), self._recipe.add_finding)
+        return DataToScore(split or "all", dataset if len(kept) == len(dataset) else Subset(dataset, kept), is_run_data)
 
     def check(self, data: Path, out: Path | None) -> None:
         if out:
@@ -107,10 +114,33 @@ class DefaultSplits(CustomSplits):
                 raise DataError(f"The {name} split of {data} must be a data set with an index, and have samples.")
         return dict(sets)
 
+    def _is_in_place(self, data: Path) -> bool:
+        return str(data.resolve()) == self.facts["place"]
+
     def _is_own(self, data: Path, sets: Mapping[str, Any]) -> bool:
-        """It is where it was, or has moved there."""
-        is_there = str(data.resolve()) == self.facts["place"]
-        return _sizes(sets) == self.facts["data"] and (is_there or _files(data) == self.facts["files"])
+        """Return whether it has the run's samples in their order. It is where it was, or has moved."""
+        if _sizes(sets) != self.facts["data"]:
+            return False
+        if not self._is_in_place(data) and _files(data) != self.facts["files"]:
+            return False
+        is_touched = _stamps(data) != self.facts.get("stamps")
+        return not dataset_splits.has_changed(self._plain(sets), self.facts, self.settings.seed, in_full=is_touched)
+
+    def _check_changed_data(self, data: Path, candidates: Sequence[ScoringCandidate]) -> None:
+        """Refuse the run's data if it has changed so much that training samples may be there unrecognised."""
+        if self.settings.copies == "ignore":
+            self._recipe.add_finding(f"{data} has changed since the run. It is scored with any training samples.")
+            return
+        memories = self.facts.get("memories")
+        counts = Counter(candidate.copy_of for candidate in candidates)
+        doubtful = counts[None]
+        if memories and (trained_count := dataset_memory.trained_count(memories[0])):
+            doubtful = min(doubtful, trained_count - counts["train"])
+        if doubtful > _MAX_DOUBTFUL_SHARE * (len(candidates) - counts["train"]):
+            raise DataError(
+                f"{data} has changed since the run, and {doubtful:,} of its samples may be training samples in another "
+                "form. Put the run's data back, or if these are new samples, give copies=ignore to score them all."
+            )
 
     def _storable(self) -> dict[str, Any]:
         with suppress(TypeError, ValueError):
@@ -136,7 +166,6 @@ class DefaultSplits(CustomSplits):
                 f"The train split of {self.name} is augmented, so samples held out from it would be validated with "
                 "their augmentation. Give the recipe a method without_augmentation(train), or let read give a val."
             )
-        treadle.seed(self.settings.seed)  # in case it is augmented: every process must find the same
         facts, findings = dataset_splits.split_facts({**sets, "train": plain}, self.settings)
         self.facts |= facts
         for finding in findings:
@@ -156,6 +185,17 @@ def _files(path: Path) -> str:
         with suppress(OSError), file.open("rb") as stream:
             beginnings.append(zlib.crc32(stream.read(2**16)))
     return digest(beginnings)
+
+
+def _stamps(path: Path) -> str:
+    """Return a digest that changes when any of its files is written, replaced or removed."""
+    stamps = []
+    below = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for file in [path] if path.is_file() else sorted(below):
+        with suppress(OSError):
+            status = file.stat()
+            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return digest(stamps)
 
 
 def _within(path: Path) -> Iterator[Path]:

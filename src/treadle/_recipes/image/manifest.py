@@ -1,12 +1,13 @@
 """What a run remembers of each of its images, so that it knows them again after they have moved or been saved anew.
 
-It holds digests and coarse sketches, and no pixels.
+It holds short digests, and grey thumbnails of 16 x 16 values.
 """
 
 import base64
 import hashlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -15,16 +16,22 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from treadle._recipes.core.splits import NAMES, is_own_data, witnesses_among
+from treadle._recipes.core.splitting import Copies, find_copies
 from treadle._recipes.image.samples import Sample, digest, fingerprint
-from treadle._vision.duplicates import SKETCH_LENGTH, Appearance, agreement, appearance_of, near_any
+from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
+from treadle._vision.neighbours import NearCopies
 from treadle.errors import RunError
 
 T = TypeVar("T", bound=Sample)
 
-_ROW = np.dtype([("split", "u1"), ("name", "V6"), ("group", "V4"), ("labels", "V4"), ("file", "V6"), ("pixels", "V6")])
+_DIGESTS = [("name", "V6"), ("group", "V4"), ("labels", "V4"), ("file", "V6"), ("pixels", "V6")]
+_ROW = np.dtype([("split", "u1"), *_DIGESTS, ("is_inherited", "?"), ("has_appearance", "?")])
 _SPLITS = (*NAMES, None)
-_MOST_ROWS, _MOST_SKETCHES = 1_500_000, 30_000
-"""These keep `run.json` within its limit."""
+_MAX_ROWS = 1_500_000
+_MAX_APPEARANCES = 30_000
+"""Of the run's own images, and again of inherited ones. Both limits keep `run.json` within its own."""
+_MIN_AGREEMENT = 0.7
+"""With less, a file is not the picture that the run knew by its name."""
 
 
 class Content(NamedTuple):
@@ -33,10 +40,12 @@ class Content(NamedTuple):
     labels: bytes
     file: bytes
     pixels: bytes
-    appearance: Appearance
+    appearance: np.ndarray
 
 
 class Entry(NamedTuple):
+    """One sample that a run remembers."""
+
     split: str | None
     """`None` for a sample that was left out."""
     name: bytes
@@ -44,10 +53,25 @@ class Entry(NamedTuple):
     labels: bytes
     file: bytes
     pixels: bytes
+    is_inherited: bool
+    """Whether it is a sample of the run that this one started from."""
+    appearance: np.ndarray | None
+
+    def has_image_of(self, content: Content) -> bool:
+        """A file may be saved anew with the same pixels, and another Pillow may decode the same file otherwise."""
+        return content.file == self.file or content.pixels == self.pixels
 
     def is_replaced_by(self, content: Content) -> bool:
-        """A file may be saved anew with the same pixels, and another Pillow may decode the same file otherwise."""
-        return content.labels != self.labels or (content.file != self.file and content.pixels != self.pixels)
+        return content.labels != self.labels or not self.has_image_of(content)
+
+
+class Match(NamedTuple):
+    """What a run knows of an image."""
+
+    split: str | None
+    """The first of train, val and test that had it, or a copy of it."""
+    is_namesake: bool = False
+    """Whether it is the picture that the run had under the same name."""
 
 
 def content_of(sample: Sample, pixels: np.ndarray, labels: bytes) -> Content:
@@ -78,19 +102,37 @@ def file_stamps(samples: Sequence[Sample]) -> str:
     return digest(stamps)
 
 
-def manifest_facts(samples: Sequence[Sample], contents: Mapping[str, Content], data: str) -> dict[str, Any]:
-    """The facts that `Manifest` reads. Each sample has its split, or `None` if it is left out."""
+def manifest_facts(
+    samples: Sequence[Sample], contents: Mapping[str, Content], data: str, earlier: "Manifest"
+) -> dict[str, Any]:
+    """Return the facts that `Manifest` reads.
+
+    Args:
+        samples: each with its split, or `None` if it is left out.
+        contents: by the samples' names.
+        data: the path of the data.
+        earlier: the manifest of the run in `init_from`. What shaped its weights has shaped this run's too.
+    """
     train = [sample for sample in samples if sample.split == "train"]
     facts: dict[str, Any] = {
         "witnesses": {sample.name: _middle_checksum(sample) for sample in witnesses_among(train)},
         "place": digest(str(Path(data).resolve())),
     }
-    if len(samples) <= _MOST_ROWS:
-        rows = [(_SPLITS.index(s.split), name_key(s), group_key(s), *contents[s.name][:3]) for s in samples]
-        sketches = [contents[sample.name].appearance.sketch for sample in train[:: _sketch_stride(len(train))]]
-        facts["manifest"] = base64.b64encode(np.array(rows, _ROW).tobytes()).decode()
-        facts["sketches"] = base64.b64encode(zlib.compress(np.array(sketches, np.int8).tobytes())).decode()
-    return facts
+    if len(samples) > _MAX_ROWS:
+        return facts
+    entries = []
+    for sample in samples:
+        labels, file, pixels, appearance = contents[sample.name]
+        digests = name_key(sample), group_key(sample), labels, file, pixels
+        kept_appearance = appearance if sample.split else None
+        entries.append(Entry(sample.split, *digests, is_inherited=False, appearance=kept_appearance))
+    present = {(entry.split, entry.pixels) for entry in entries}
+    inherited = [
+        entry._replace(is_inherited=True)
+        for entry in earlier.known
+        if entry.split in ("train", "val") and (entry.split, entry.pixels) not in present
+    ]
+    return facts | _encoded(_thinned(entries) + _thinned(inherited[: _MAX_ROWS - len(entries)]))
 
 
 class Manifest:
@@ -98,25 +140,50 @@ class Manifest:
 
     def __init__(self, facts: Mapping[str, Any]) -> None:
         self._facts = facts
-        try:
-            rows = np.frombuffer(base64.b64decode(facts.get("manifest", "")), _ROW).tolist()
-            self.entries = [Entry(_SPLITS[split], *digests) for split, *digests in rows]
-            train = [entry for entry in self.entries if entry.split == "train"]
-            self._sketched = train[:: _sketch_stride(len(train))]
-            packed = base64.b64decode(facts.get("sketches", ""))
-            values = zlib.decompressobj().decompress(packed, _MOST_SKETCHES * SKETCH_LENGTH)
-            self._sketches = np.frombuffer(values, np.int8).reshape(len(self._sketched), SKETCH_LENGTH)
-        except (ValueError, TypeError, IndexError, zlib.error):
-            raise RunError("The run's run.json is damaged: its manifest of samples cannot be read.") from None
+        all_entries = _decoded(facts)
+        self.entries = [entry for entry in all_entries if not entry.is_inherited]
+        """The run's own samples, in their order."""
+        self.known = [entry for entry in all_entries if entry.split]
+        """Those that were used, by this run or by one that it started from."""
         self._by_name = {entry.name: entry for entry in self.entries}
-        self._by_content = {key: entry for entry in self.entries if entry.split for key in (entry.file, entry.pixels)}
+        self._by_content: dict[bytes, list[Entry]] = defaultdict(list)
+        for entry in self.known:
+            for key in {entry.file, entry.pixels}:
+                self._by_content[key].append(entry)
+        self._pictured_train = [e for e in self.entries if e.split == "train" and e.appearance is not None]
 
     def entry_named(self, sample: Sample) -> Entry | None:
         return self._by_name.get(name_key(sample))
 
-    def entry_with(self, content: Content) -> Entry | None:
-        """That of a sample with the same file or the same pixels, under any name."""
-        return self._by_content.get(content.file) or self._by_content.get(content.pixels)
+    def split_of_exact_copy(self, content: Content) -> str | None:
+        """Return the first split that had the same file or the same pixels, under any name."""
+        return _first_split(self._entries_with(content))
+
+    def matches(
+        self, samples: Sequence[Sample], contents: Mapping[str, Content], mode: str, *, by_name: bool
+    ) -> list[Match]:
+        """Recognise each sample, with the test of copies that made the split.
+
+        Args:
+            samples: those to recognise.
+            contents: by the samples' names.
+            mode: the setting `copies`.
+            by_name: whether this is the run's own data, so that names count unless the pictures contradict them.
+        """
+        namesakes = [self.entry_named(sample) if by_name else None for sample in samples]
+        copies = [self._entries_with(contents[sample.name]) for sample in samples]
+        if mode == "near":
+            unknown = []
+            for index, (sample, namesake) in enumerate(zip(samples, namesakes, strict=True)):
+                if not copies[index] and not (namesake and namesake.has_image_of(contents[sample.name])):
+                    unknown.append(index)
+            near = self._near_entries([contents[samples[index].name] for index in unknown])
+            for index, entries in zip(unknown, near, strict=True):
+                copies[index] = entries
+        return [
+            self._match(contents[sample.name], namesake, entries)
+            for sample, namesake, entries in zip(samples, namesakes, copies, strict=True)
+        ]
 
     def split_by_name(self, sample: Sample) -> str | None:
         """For the run's own data. A sample that is new to it keeps the split that the data gives it."""
@@ -126,7 +193,7 @@ class Manifest:
 
     def witnesses_in(self, listed: Sequence[T]) -> list[T]:
         """Those whose contents `is_own_data` needs."""
-        names = {entry.name for entry in witnesses_among(self._sketched)}
+        names = {entry.name for entry in witnesses_among(self._pictured_train)}
         return [sample for sample in listed if name_key(sample) in names]
 
     def is_own_data(self, listed: Sequence[Sample], data: str, contents: Mapping[str, Content]) -> bool:
@@ -142,29 +209,97 @@ class Manifest:
             return has_its_names or fingerprint(listed) == self._facts.get("data")
         if checksums and self._facts.get("place") == digest(str(Path(data).resolve())):
             return True
-        rows = {entry.name: row for row, entry in enumerate(self._sketched)}
-        found = [(rows[name_key(s)], contents[s.name]) for s in self.witnesses_in(listed) if s.name in contents]
-        same = sum(
-            content.pixels == self._sketched[row].pixels
-            or agreement(content.appearance.sketch, self._sketches[row], self._sketches) > 0.7
-            for row, content in found
-        )
-        return same > len(found) / 2
-
-    def near_training(self, contents: Sequence[Content]) -> np.ndarray:
-        """Whether each is a near copy of a training image."""
-        if not contents or not self._sketched:
-            return np.zeros(len(contents), bool)
-        return near_any(np.stack([content.appearance.sketch for content in contents]), self._sketches)
+        witnesses = [sample for sample in self.witnesses_in(listed) if sample.name in contents]
+        if not witnesses:
+            return False
+        now = [contents[sample.name] for sample in witnesses]
+        then = [self._by_name[name_key(sample)] for sample in witnesses]
+        is_same = agreement(_appearances(now), _appearances(then), _appearances(self._pictured_train)) > _MIN_AGREEMENT
+        is_same |= [entry.has_image_of(content) for entry, content in zip(then, now, strict=True)]
+        return bool(is_same.mean() > 0.5)
 
     def trained_groups(self, samples: Sequence[Sample]) -> set[str]:
-        """The groups among these that the run was trained on, if its data had groups."""
-        trained = {entry.group for entry in self.entries if entry.split == "train"}
-        return {s.group for s in samples if s.group and group_key(s) in trained} if len(trained) > 1 else set()
+        """Return the groups among these that the run was trained on, if its data had groups."""
+        trained = {entry.group for entry in self.known if entry.split == "train"}
+        if len(trained) < 2:
+            return set()
+        return {sample.group for sample in samples if sample.group and group_key(sample) in trained}
+
+    def _entries_with(self, content: Content) -> list[Entry]:
+        return self._by_content.get(content.file) or self._by_content.get(content.pixels) or []
+
+    def _match(self, content: Content, namesake: Entry | None, copies: Sequence[Entry]) -> Match:
+        if namesake is None:
+            return Match(_first_split(copies))
+        is_other_picture = bool(copies) and not any(entry is namesake for entry in copies)
+        if is_other_picture and not namesake.has_image_of(content):  # as after renumbering
+            return Match(_first_split(copies))
+        # It was told from its near copies, and from the earlier run's images, when this run began.
+        exact = [entry for entry in self._entries_with(content) if not entry.is_inherited]
+        is_trained = _first_split(exact) == "train"
+        return Match("train" if is_trained else namesake.split, is_namesake=True)
+
+    def _near_entries(self, contents: Sequence[Content]) -> list[list[Entry]]:
+        """Return for each image the entries that are its near copies."""
+        pictured = [entry for entry in self.known if entry.appearance is not None]
+        if not contents or not pictured:
+            return [[] for _ in contents]
+        copies = image_copies([*pictured, *contents], "near")
+        entries_of_set = defaultdict(list)
+        for entry, first in zip(pictured, copies.firsts, strict=False):
+            entries_of_set[first].append(entry)
+        for known_index, new_index in copies.chain_links:
+            if known_index < len(pictured) <= new_index:
+                entries_of_set[new_index].append(pictured[known_index])
+        return [entries_of_set[first] for first in copies.firsts[len(pictured) :]]
 
 
-def _sketch_stride(count: int) -> int:
-    return max(count - 1, 0) // _MOST_SKETCHES + 1
+def image_copies(images: Sequence[Content | Entry], mode: str) -> Copies:
+    """Sort images into sets of copies. `mode` is the setting `copies`."""
+
+    def find_near(indices: Sequence[int]) -> NearCopies:
+        return near_copy_images(_appearances([images[index] for index in indices]))
+
+    return find_copies([image.pixels for image in images], find_near, mode)
+
+
+def _appearances(images: Iterable[Content | Entry]) -> np.ndarray:
+    packed = b"".join(image.appearance.tobytes() for image in images if image.appearance is not None)
+    return np.frombuffer(packed, APPEARANCE)
+
+
+def _first_split(entries: Iterable[Entry]) -> str | None:
+    return min((entry.split for entry in entries if entry.split), key=NAMES.index, default=None)
+
+
+def _thinned(entries: Sequence[Entry]) -> list[Entry]:
+    """Drop appearances, evenly, until they are within their limit."""
+    pictured = [index for index, entry in enumerate(entries) if entry.appearance is not None]
+    count = min(len(pictured), _MAX_APPEARANCES)
+    kept = {pictured[number * len(pictured) // count] for number in range(count)}
+    return [entry if index in kept else entry._replace(appearance=None) for index, entry in enumerate(entries)]
+
+
+def _encoded(entries: Sequence[Entry]) -> dict[str, str]:
+    rows = [(_SPLITS.index(split), *middle, appearance is not None) for split, *middle, appearance in entries]
+    return {
+        "manifest": base64.b64encode(np.array(rows, _ROW).tobytes()).decode(),
+        "appearances": base64.b64encode(zlib.compress(_appearances(entries).tobytes())).decode(),
+    }
+
+
+def _decoded(facts: Mapping[str, Any]) -> list[Entry]:
+    try:
+        rows = np.frombuffer(base64.b64decode(facts.get("manifest", "")), _ROW).tolist()
+        compressed = base64.b64decode(facts.get("appearances", ""))
+        packed = zlib.decompressobj().decompress(compressed, 2 * _MAX_APPEARANCES * APPEARANCE.itemsize)
+        appearances = iter(np.frombuffer(packed, APPEARANCE))
+        return [
+            Entry._make((_SPLITS[split], *middle, next(appearances) if has_appearance else None))
+            for split, *middle, has_appearance in rows
+        ]
+    except (ValueError, TypeError, IndexError, StopIteration, zlib.error):
+        raise RunError("The run's run.json is damaged: its manifest of samples cannot be read.") from None
 
 
 def _short(content: bytes | memoryview, length: int) -> bytes:

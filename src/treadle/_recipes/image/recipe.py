@@ -30,7 +30,7 @@ from treadle._recipes.core.mixins import (
 )
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.splits import NAMES, split_to_score
-from treadle._recipes.core.splitting import Terms, facts_of_earlier_run
+from treadle._recipes.core.splitting import Terms, facts_of_earlier_run, set_findings_aside, untrained_indices
 from treadle._recipes.core.wording import few
 from treadle._recipes.image import splits as image_splits
 from treadle._recipes.image.manifest import Content, Manifest, content_of, file_stamps, manifest_facts, name_key
@@ -169,8 +169,9 @@ class ImageRecipe(
 
     def read_to_score(self, path: Path, split: str | None) -> DataToScore:
         data = str(path)
+        restore_findings = set_findings_aside(self)
         with text_encoding(self.settings.encoding):
-            samples = self.listing(data)
+            listed = samples = self.listing(data)
         manifest = Manifest(self.facts)
         try_each(self._inspect, manifest.witnesses_in(samples))
         self.is_own_data = manifest.is_own_data(samples, data, self._contents)
@@ -178,12 +179,17 @@ class ImageRecipe(
         self._keeps_findings = not is_unchanged
         is_cut = self.is_own_data and self._lone_image_splits(self._unskipped(samples)) is not None
         if self.is_own_data:
+            restore_findings()
             samples = [sample for sample in self._in_stored_splits(samples, manifest) if sample.split]
             if not is_unchanged:
                 self.say("This is the run's data, but its files have changed. Those that were held out still are.")
         split = split_to_score(split, {sample.split for sample in samples}, data)
         chosen, problems = self._opened([sample for sample in samples if sample.split == split], inspect=True)
         self._refuse(problems)
+        if self.is_own_data and not is_cut and self._are_renumbered(chosen, manifest):
+            self.say("The run's images have changed their names. Those that it held out are found by their looks.")
+            chosen = self._by_content(listed, split, manifest) or chosen
+            is_unchanged = False
         if not (is_cut or (self.is_own_data and split == "train")):
             chosen = self._without_training_copies(chosen, manifest, data)
         if not (is_unchanged and manifest.entries):
@@ -310,27 +316,28 @@ class ImageRecipe(
     def _new_splits(self, listed: Sequence[T], data: str, *, to_look_at: bool = False) -> dict[str, list[T]]:
         """Split the samples that `_sift` has kept, learn from the training ones, and note all that in the facts."""
         samples = self._unskipped(listed)
+        earlier = Manifest(facts_of_earlier_run(self.settings))
         dealt = self._lone_image_splits(samples)
         if dealt is None and to_look_at and len({self._contents[sample.name].pixels for sample in samples}) == 1:
             dealt = [replace(sample, split="train") for sample in samples]
         if dealt is None:
-            dealt = self._split(samples, data)
+            dealt = self._split(samples, data, earlier)
         splits = _by_split(dealt, data)
         self._scale_by(splits["train"], samples)
         self.learn(splits["train"], data)
         given = {sample.name: sample.split for sample in listed}
         self.facts["held_out"] = {s.name: s.split for s in dealt if s.split not in (None, "train", given[s.name])}
         self.facts["clusters"] = {sample.name: sample.cluster for sample in dealt if sample.cluster}
-        self.facts |= manifest_facts(dealt, self._contents, data)
+        self.facts |= manifest_facts(dealt, self._contents, data, earlier)
         self._announce(listed, splits)
         return splits
 
-    def _split(self, samples: Sequence[T], data: str) -> list[T]:
+    def _split(self, samples: Sequence[T], data: str, manifest: Manifest) -> list[T]:
         remedy = next((text for key, text in _NO_GROUPS.items() if hasattr(self.settings, key)), "")
         terms = Terms(self.SAMPLES.lower(), self.GROUPS, self.FEWEST_GROUPS, remedy)
         earlier = {}
-        if facts := facts_of_earlier_run(self.settings):
-            earlier = image_splits.earlier_splits(samples, self._contents, Manifest(facts), data)
+        if self.settings.init_from:
+            earlier = image_splits.earlier_splits(samples, self._contents, manifest, data, self.settings.copies)
         dealt, findings = image_splits.new_split(samples, self._contents, self.settings, terms, earlier)
         for finding in findings:
             self.add_finding(finding)
@@ -356,29 +363,24 @@ class ImageRecipe(
             for sample in samples
         ]
 
+    def _are_renumbered(self, samples: Sequence[T], manifest: Manifest) -> bool:
+        """Whether most of these names of the run's now hold other pictures that it knows."""
+        matches = manifest.matches(samples, self._contents, self.settings.copies, by_name=True)
+        return sum(bool(match.split) and not match.is_namesake for match in matches) > len(samples) / 2
+
+    def _by_content(self, listed: Sequence[T], split: str | None, manifest: Manifest) -> list[T]:
+        """The samples whose pictures the run had in `split`, whatever their names."""
+        samples, problems = self._opened(self._unskipped(listed), inspect=True)
+        self._refuse(problems)
+        matches = manifest.matches(samples, self._contents, self.settings.copies, by_name=True)
+        return [replace(s, split=split) for s, match in zip(samples, matches, strict=True) if match.split == split]
+
     def _without_training_copies(self, samples: Sequence[T], manifest: Manifest, data: str) -> list[T]:
-        held_out = [s for s in samples if self.is_own_data and manifest.entry_named(s)]
-        others = [s for s in samples if not (self.is_own_data and manifest.entry_named(s))]
-        copies = image_splits.training_copies(others, self._contents, manifest, self.settings.copies)
-        if self.settings.copies != "ignore":  # these were told from the near copies when the run began
-            copies += image_splits.training_copies(held_out, self._contents, manifest, "exact")
-        if len(copies) == len(samples):
-            raise DataError(
-                f"Every image to score in {data} is a training image of the run, or a copy of one. To score them all "
-                "the same, give copies=ignore."
-            )
-        if copies:
-            self.add_finding(
-                f"{len(copies):,} of the {self.SAMPLES.lower()} to score were trained on, or are copies or near copies "
-                f"of such, and are left out: {few(_names(copies))}."
-            )
-        gone = set(copies)
-        if groups := manifest.trained_groups([sample for sample in others if sample not in gone]):
-            self.add_finding(
-                f"The run was trained on {len(groups):,} of these {self.GROUPS}: {few(sorted(groups))}. The score may "
-                f"not hold for new {self.GROUPS}."
-            )
-        return [sample for sample in samples if sample not in gone]
+        candidates = image_splits.scoring_candidates(
+            samples, self._contents, manifest, self.settings.copies, is_run_data=self.is_own_data
+        )
+        terms = Terms(self.SAMPLES.lower(), self.GROUPS)
+        return [samples[index] for index in untrained_indices(candidates, terms, data, self.add_finding)]
 
     def _stored_datasets(self, listed: Sequence[T], data: str) -> dict[str, Any]:
         """Those that the run began with. Other data gets another fingerprint, which the Trainer refuses."""

@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from treadle._recipes.core.splitting import Item, Terms, clusters_of, copy_sets, split_items
-from treadle._recipes.image.manifest import Content, Manifest, group_key, name_key
+from treadle._recipes.core.splitting import Copies, Item, ScoringCandidate, Terms, clusters_of, split_items
+from treadle._recipes.image.manifest import Content, Manifest, group_key, image_copies, name_key
 from treadle._recipes.image.samples import Sample
 from treadle._recipes.image.settings import FileSettings
-from treadle._vision.duplicates import near_copy_images
 
 T = TypeVar("T", bound=Sample)
 Contents = Mapping[str, Content]
@@ -23,7 +22,8 @@ def new_split(
 ) -> tuple[list[T], list[str]]:
     """Every sample with its split, or `None` if it is left out; and the findings."""
     items = [_item(sample, settings, earlier.get(sample.name)) for sample in samples]
-    split = split_items(items, _copies(samples, contents, settings), settings, terms)
+    copies = _copies(samples, contents, settings)
+    split = split_items(items, copies.firsts, settings, terms, copies.look_alikes)
     return [replace(s, split=name) for s, name in zip(samples, split.splits, strict=True)], split.findings
 
 
@@ -31,7 +31,7 @@ def for_scoring(
     samples: Sequence[T], contents: Contents, settings: FileSettings, redundant: Redundant[T]
 ) -> tuple[list[T], list[T]]:
     """The samples of one split, each with its cluster; and those that `redundant` has left out."""
-    copies = _copies(samples, contents, settings)
+    copies = _copies(samples, contents, settings).firsts
     sets = defaultdict(list)
     for sample, first in zip(samples, copies, strict=True):
         sets[first].append(sample)
@@ -42,28 +42,33 @@ def for_scoring(
     return [replace(s, cluster=clusters.get(s.name)) for s in samples if s not in gone], left_out
 
 
-def training_copies(samples: Sequence[T], contents: Contents, manifest: Manifest, copies: str) -> list[T]:
-    """Those that the run was trained on, under any name and in any form."""
-    if copies == "ignore":
-        return []
-    entries = [manifest.entry_with(contents[sample.name]) for sample in samples]
-    found = [s for s, entry in zip(samples, entries, strict=True) if entry and entry.split == "train"]
-    unknown = [s for s, entry in zip(samples, entries, strict=True) if not entry] if copies == "near" else []
-    is_near = manifest.near_training([contents[sample.name] for sample in unknown])
-    return found + [sample for sample, near in zip(unknown, is_near, strict=True) if near]
+def scoring_candidates(
+    samples: Sequence[Sample], contents: Contents, manifest: Manifest, mode: str, *, is_run_data: bool
+) -> list[ScoringCandidate]:
+    """Return what the run knows of each sample, under any name and in any form. `mode` is the setting `copies`."""
+    matches = manifest.matches(samples, contents, mode, by_name=is_run_data)
+    trained_groups = manifest.trained_groups(samples)
+    candidates = []
+    for sample, match in zip(samples, matches, strict=True):
+        copy_of = None if mode == "ignore" else match.split
+        trained_group = sample.group if sample.group in trained_groups else None
+        candidates.append(ScoringCandidate(sample.name, copy_of, trained_group, match.is_namesake))
+    return candidates
 
 
-def earlier_splits(samples: Sequence[T], contents: Contents, manifest: Manifest, data: str) -> dict[str, str | None]:
-    """By name, the split that each sample had in the run of `manifest`."""
-    is_own = manifest.is_own_data(samples, data, contents)
-    found: dict[str, str | None] = {}
-    for sample in samples:
-        entry = manifest.entry_with(contents[sample.name]) or (manifest.entry_named(sample) if is_own else None)
-        if entry:
-            found[sample.name] = entry.split
-        elif is_own and not manifest.entries and (split := manifest.split_by_name(sample)) != "train":
-            found[sample.name] = split
-    return found
+def earlier_splits(
+    samples: Sequence[Sample], contents: Contents, manifest: Manifest, data: str, mode: str
+) -> dict[str, str | None]:
+    """Return by name the split that each sample had in the run of `manifest`. `mode` is the setting `copies`."""
+    is_run_data = manifest.is_own_data(samples, data, contents)
+    if is_run_data and not manifest.entries:
+        splits = {sample.name: manifest.split_by_name(sample) for sample in samples}
+        return {name: split for name, split in splits.items() if split != "train"}
+    matches = manifest.matches(samples, contents, mode, by_name=is_run_data)
+    return {
+        sample.name: manifest.split_of_exact_copy(contents[sample.name]) or match.split
+        for sample, match in zip(samples, matches, strict=True)
+    }
 
 
 def with_stand_ins(samples: Sequence[T], lost: Collection[str], manifest: Manifest, split: str) -> list[T]:
@@ -89,10 +94,5 @@ def _item(sample: Sample, settings: FileSettings, earlier_split: str | None = No
     return Item(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
 
 
-def _copies(samples: Sequence[Sample], contents: Contents, settings: FileSettings) -> list[int]:
-    found = [contents[sample.name] for sample in samples]
-
-    def near_pairs(indices: Sequence[int]) -> list[tuple[int, int]]:
-        return near_copy_images([found[index].appearance for index in indices])
-
-    return copy_sets([content.pixels for content in found], near_pairs, settings.copies)
+def _copies(samples: Sequence[Sample], contents: Contents, settings: FileSettings) -> Copies:
+    return image_copies([contents[sample.name] for sample in samples], settings.copies)

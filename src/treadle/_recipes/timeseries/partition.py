@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle._recipes.core.splits import split_to_score
-from treadle._recipes.core.splitting import Item, Terms, clusters_of, facts_of_earlier_run, split_items
-from treadle._recipes.core.wording import few
+from treadle._recipes.core.splitting import (
+    Item,
+    ScoringCandidate,
+    Terms,
+    clusters_of,
+    facts_of_earlier_run,
+    split_items,
+    untrained_indices,
+)
 from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.cohort import Cohort
 from treadle._recipes.timeseries.manifest import Recognised, copies_among, recognise
@@ -84,43 +91,14 @@ def partition_to_score(
 def _without_trained(
     chosen: Sequence[int], records: Records, cohort: Cohort, known: Recognised, data: str, note_finding: Say
 ) -> list[int]:
-    kept: list[int] = []
-    trained: list[str] = []
-    validated: list[str] = []
-    groups: set[str] = set()
-    subjects_groups = records.groups()
-    for index in chosen:
-        place = cohort.places[index]
+    groups = records.groups()
+    candidates = []
+    for place in (cohort.places[index] for index in chosen):
         is_held_out = known.by_name[place] is not None  # it was told from the near copies when the run began
-        copied = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
-        if copied == "train":
-            trained.append(records.subjects[place])
-            continue
-        kept.append(index)
-        if not is_held_out and copied == "val":
-            validated.append(records.subjects[place])
-        if not is_held_out and known.by_group[place] == "train":
-            groups.add(subjects_groups[place] or "")
-    if not kept:
-        raise DataError(
-            f"Every subject to score in {data} was trained on, or is a copy of one that was. To score them all the "
-            "same, give copies=ignore."
-        )
-    if trained:
-        note_finding(
-            f"{len(trained):,} of the subjects to score were trained on, or are copies or near copies of such, and are "
-            f"left out: {few(trained)}."
-        )
-    if validated:
-        note_finding(
-            f"{len(validated):,} of the subjects chose the weights, so the score is optimistic: {few(validated)}."
-        )
-    if groups:
-        note_finding(
-            f"The run was trained on {len(groups):,} of these groups: {few(sorted(groups))}. The score may not hold "
-            "for new groups."
-        )
-    return kept
+        copy_of = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
+        trained_group = groups[place] if known.by_group[place] == "train" else None
+        candidates.append(ScoringCandidate(records.subjects[place], copy_of, trained_group, is_held_out))
+    return [chosen[index] for index in untrained_indices(candidates, Terms("subjects"), data, note_finding)]
 
 
 def _items(records: Records, cohort: Cohort) -> list[Item]:

@@ -1,34 +1,67 @@
-"""Sets of samples that are copies of each other."""
+"""Sets of samples that are copies, or near copies, of each other."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-NearPairs = Callable[[Sequence[int]], Iterable[tuple[int, int]]]
-"""Given the indices of distinct samples, the pairs of near copies among them, as places in that sequence."""
+from treadle._vision.neighbours import MAX_BURST_SHARE, NearCopies, Pair
 
-_LONGEST_BURST, _LONGEST_BURST_SHARE = 50, 0.25
+FindNearCopies = Callable[[Sequence[int]], NearCopies]
+"""Given the indices of distinct samples, the near copies among them, as positions in that sequence."""
+
+_MIN_CHAIN_LENGTH = 51
 
 
-def copy_sets(digests: Sequence[Hashable], near_pairs: NearPairs | None, copies: str) -> list[int]:
-    """For each sample, the index of the first sample that it is a copy of, or else its own.
+class Copies(NamedTuple):
+    """Indices of samples."""
 
-    `digests` are equal for exact copies. `copies` is the setting of that name.
+    firsts: list[int]
+    """For each sample, the first sample that it is a copy of, or else itself."""
+    look_alikes: Sequence[Sequence[int]] = ()
+    """Large sets of similar samples that are not taken for copies, though some may be."""
+    chain_links: Sequence[Pair] = ()
+    """The near copies within chains, which `firsts` does not join."""
+
+
+def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: str) -> Copies:
+    """Sort samples into sets of copies.
+
+    Args:
+        digests: for each sample, a value that is equal for exact copies.
+        find_near: finds the near copies.
+        mode: the setting `copies`.
     """
-    if copies == "ignore":
-        return list(range(len(digests)))
-    firsts: dict[Hashable, int] = {}
-    exact = [firsts.setdefault(digest, index) for index, digest in enumerate(digests)]
-    distinct = list(firsts.values())
-    if copies == "exact" or near_pairs is None or len(distinct) < 2:
-        return exact
-    near = np.array(connected(len(distinct), near_pairs(distinct)))
-    # Steps of a slow change, as through a video, chain up. The two ends of such a chain are no copies.
-    is_chain = np.bincount(near)[near] > max(_LONGEST_BURST, _LONGEST_BURST_SHARE * len(distinct))
-    first_of = {index: index if is_chain[place] else distinct[near[place]] for place, index in enumerate(distinct)}
-    return [first_of[index] for index in exact]
+    if mode == "ignore":
+        return Copies(list(range(len(digests))))
+    first_with_digest: dict[Hashable, int] = {}
+    exact = [first_with_digest.setdefault(digest, index) for index, digest in enumerate(digests)]
+    distinct = list(first_with_digest.values())
+    if mode == "exact" or len(distinct) < 2:
+        return Copies(exact)
+
+    near = find_near(distinct)
+    components = defaultdict(list)
+    for index, component in zip(distinct, connected(len(distinct), near.pairs), strict=True):
+        components[component].append(index)
+    look_alikes = [[distinct[position] for position in positions] for positions in near.look_alikes]
+    first_of: dict[int, int] = {}
+    for members in components.values():
+        # Steps of a slow change, as through a video, chain up. The two ends of such a chain are no copies.
+        if len(members) >= _MIN_CHAIN_LENGTH and len(members) > MAX_BURST_SHARE * len(distinct):
+            look_alikes.append(members)
+        else:
+            first_of |= dict.fromkeys(members, members[0])
+    chain_links = [(distinct[one], distinct[other]) for one, other in near.pairs if distinct[one] not in first_of]
+    return Copies([first_of.get(index, index) for index in exact], look_alikes, chain_links)
+
+
+def copy_sets(digests: Sequence[Hashable], near_pairs: Callable[[Sequence[int]], list[Pair]], mode: str) -> list[int]:
+    """Return the `firsts` of `find_copies`, for a test of near copies that gives only pairs."""
+    return find_copies(digests, lambda indices: NearCopies(near_pairs(indices)), mode).firsts
 
 
 def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:

@@ -8,17 +8,38 @@ from treadle._recipes.image.samples import digest
 
 
 def by_class(clusters: Mapping[str, Sequence[Hashable]], share: float, seed: int) -> list[str]:
-    """Clusters that hold `share` of each class, and never all of one. `clusters` has their members' classes."""
-    left = Counter(label for labels in clusters.values() for label in labels)
-    wanted = Counter({label: math.ceil(share * count - 1e-9) for label, count in left.items()})
+    """Return clusters that hold about `share` of each class, and never all of one.
+
+    Args:
+        clusters: by each cluster's name, the classes of its members.
+        share: the share to hold out.
+        seed: decides which clusters.
+    """
+    totals = Counter(label for labels in clusters.values() for label in labels)
+    targets = {label: math.ceil(share * count - 1e-9) for label, count in totals.items()}
+    held_counts: Counter[Hashable] = Counter()
     held = []
-    for cluster in _shuffled(clusters, seed):
+
+    def hold_out(cluster: str) -> None:
         counts = Counter(clusters[cluster])
-        is_wanted = wanted[counts.most_common(1)[0][0]] > 0
-        if is_wanted and all(left[label] > count for label, count in counts.items()):
+        if all(held_counts[label] + count < totals[label] for label, count in counts.items()):
             held.append(cluster)
-            left.subtract(counts)
-            wanted.subtract(counts)
+            held_counts.update(counts)
+
+    too_large = []
+    for cluster in _shuffled(clusters, seed):
+        label, count = Counter(clusters[cluster]).most_common(1)[0]
+        if held_counts[label] >= targets[label]:
+            continue
+        if held_counts[label] + count > 2 * targets[label]:
+            too_large.append((cluster, label))
+        else:
+            hold_out(cluster)
+    # A class that is still far short of its share takes the smallest of those, unless that would be most of the data.
+    for cluster, label in sorted(too_large, key=lambda pair: len(clusters[pair[0]])):
+        is_most = len(clusters[cluster]) > max(0.5, share) * totals.total()
+        if held_counts[label] < targets[label] / 2 and not (is_most and held):
+            hold_out(cluster)
     return held
 
 

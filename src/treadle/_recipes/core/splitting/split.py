@@ -48,9 +48,15 @@ class Split:
     findings: list[str] = field(default_factory=list)
 
 
-def split_items(items: Sequence[Item], copies: Sequence[int], settings: Settings, terms: Terms) -> Split:
-    """Put each item in a split. `copies` is the result of `copy_sets`."""
-    return _Splitter(items, copies, settings, terms).split()
+def split_items(
+    items: Sequence[Item],
+    copies: Sequence[int],
+    settings: Settings,
+    terms: Terms,
+    look_alikes: Sequence[Sequence[int]] = (),
+) -> Split:
+    """Put each item in a split. `copies` and `look_alikes` are the `firsts` and the `look_alikes` of `find_copies`."""
+    return _Splitter(items, copies, settings, terms).split(look_alikes)
 
 
 def clusters_of(items: Sequence[Item], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
@@ -79,14 +85,16 @@ class _Splitter:
         self._splits: list[str | None] = [item.split or "train" for item in items]
         self._findings: list[str] = []
         self._has_groups = len({item.group for item in items} - {None}) > 1
+        self._near_copy_remedy = " If they only look alike, give copies=exact." if settings.copies == "near" else ""
 
-    def split(self) -> Split:
+    def split(self, look_alikes: Sequence[Sequence[int]]) -> Split:
         self._check_shared_groups()
         self._leave_out_copies()
         shares = lacking(set(self._splits), self._settings)
         if self._members("train"):
             self._hold_out(self._keep_earlier_splits(shares))
         self._note_conflicting_labels()
+        self._note_parted_look_alikes(look_alikes)
         self._note_few_groups()
         return Split(self._splits, self._findings)
 
@@ -126,11 +134,12 @@ class _Splitter:
                 raise DataError(
                     f"All the training {self._terms.samples} are copies of val or test {self._terms.samples}: {pairs}. "
                     "Give those splits data of their own, or give copies=ignore to score on the training data."
+                    f"{self._near_copy_remedy}"
                 )
             later = "val or test" if split == "train" else "test"
             self._findings.append(
                 f"{len(twins):,} {split} {self._terms.samples} are copies or near copies of {later} "
-                f"{self._terms.samples}, and are left out: {pairs}."
+                f"{self._terms.samples}, and are left out: {pairs}.{self._near_copy_remedy}"
             )
             for index in twins:
                 self._splits[index] = None
@@ -234,6 +243,24 @@ class _Splitter:
         if mixed := [" and ".join(list(names.values())[:2]) for names in classes.values() if len(names) > 1]:
             self._findings.append(
                 f"{len(mixed):,} set(s) of copies or near copies have different labels: {_few(mixed, 3)}."
+            )
+
+    def _note_parted_look_alikes(self, look_alikes: Sequence[Sequence[int]]) -> None:
+        """Name the held-out samples that look like training ones, unless their groups tell them apart."""
+        trained_groups = self._groups("train")
+        doubtful = set()
+        for members in look_alikes:
+            if not any(self._splits[index] == "train" for index in members):
+                continue
+            for index in members:
+                group = self._items[index].group
+                if self._splits[index] in ("val", "test") and (group is None or group in trained_groups):
+                    doubtful.add(index)
+        if doubtful:
+            self._findings.append(
+                f"{len(doubtful):,} val or test {self._terms.samples} look much like many training ones, as from a "
+                f"fixed camera or a video: {_few((self._items[index].name for index in sorted(doubtful)), 3)}. Near "
+                "copies cannot all be told among such. If they show the same subjects, give each subject a group."
             )
 
     def _note_few_groups(self) -> None:

@@ -1,0 +1,200 @@
+"""What a run of a user's recipe remembers of its samples, so that it knows them again in other files.
+
+It holds a short digest of each sample, and a few sums of its input by which it is recognised after rounding.
+"""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from treadle._recipes.core.recipe import SizedDataset
+from treadle._recipes.core.splits import NAMES
+from treadle.errors import RunError
+
+_SKETCH_LENGTH = 160
+_POINT_LENGTH = 8
+_ROW = np.dtype([("split", "u1"), ("digest", "V6")])
+_MAX_ROWS = 3_000_000
+_MAX_POINTS = 300_000
+"""Both limits are for a run with all those that it started from, and keep `run.json` within its own."""
+_BY_CHANCE = 1e-3
+"""About the chance that a new sample is taken for one that was saved anew."""
+_MAX_SHARE_OF_SPACING = 0.25
+
+
+class SampleContent(NamedTuple):
+    """What is compared of a sample."""
+
+    digest: bytes
+    sketch: np.ndarray
+    """The floats of its input, or if they are many their means over stretches. Tokens and codes are not in it."""
+
+
+class Memory(TypedDict):
+    """The samples of one run, as they are stored. Arrays are in base64."""
+
+    rows: str
+    points: str
+    """The projected sketches of the first rows."""
+    mean: list[float]
+    spread: list[float]
+    trained_groups: list[str]
+
+
+def content_of_sample(sample: object) -> SampleContent:
+    model_input = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
+    return SampleContent(digest_of(sample), _sketch(model_input))
+
+
+def digest_of(sample: object) -> bytes:
+    """Return a short digest of all the values in a sample."""
+    digest = hashlib.sha256()
+    for leaf in _leaves(sample):
+        if isinstance(leaf, Tensor):
+            leaf = leaf.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
+        digest.update(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
+    return digest.digest()[: _ROW["digest"].itemsize]
+
+
+def group_of_sample(dataset: SizedDataset, index: int) -> str | None:
+    group = dataset.sample_group(index) if hasattr(dataset, "sample_group") else None
+    return None if group is None else str(group)
+
+
+def new_memories(
+    samples: Sequence[tuple[str, SampleContent]], trained_groups: set[str], earlier: Sequence[Memory]
+) -> list[Memory]:
+    """Return a new run's memory, and then those of the runs that it started from, as far as there is room.
+
+    Args:
+        samples: the split and the content of each sample.
+        trained_groups: the groups of the training samples.
+        earlier: the memories of the run in `init_from`. What shaped its weights has shaped this run's too.
+    """
+    samples = samples[:_MAX_ROWS]
+    rows = np.array([(NAMES.index(split), content.digest) for split, content in samples], _ROW)
+    sketches = np.array([content.sketch for _, content in samples[:_MAX_POINTS]]).reshape(-1, _SKETCH_LENGTH)
+    mean = sketches.mean(0, dtype=float).tolist() if samples else []
+    spread = sketches.std(0, dtype=float).tolist() if samples else []
+    memory = Memory(
+        rows=_to_text(rows),
+        points=_to_text(_projected(sketches, mean, spread)) if any(spread) else "",
+        mean=mean,
+        spread=spread,
+        trained_groups=sorted(map(_group_key, trained_groups)) if len(trained_groups) > 1 else [],
+    )
+    memories = [memory]
+    present = set(rows.tolist())
+    row_count = len(rows)
+    point_count = len(sketches)
+    for inherited in earlier:
+        inherited_rows, points = _arrays(inherited)
+        if present.issuperset(inherited_rows.tolist()) or row_count + len(inherited_rows) > _MAX_ROWS:
+            continue
+        row_count += len(inherited_rows)
+        points = points[: _MAX_POINTS - point_count]
+        point_count += len(points)
+        memories.append({**inherited, "points": _to_text(points)})
+    return memories
+
+
+def known_splits(contents: Sequence[SampleContent], memories: Sequence[Memory], mode: str) -> list[str | None]:
+    """Return for each sample the first of train, val and test that had it. `mode` is the setting `copies`."""
+    numbers = np.full(len(contents), len(NAMES))
+    for memory in memories:
+        numbers = np.minimum(numbers, _split_numbers(contents, memory, mode))
+    return [(*NAMES, None)[number] for number in numbers.tolist()]
+
+
+def trained_count(memory: Memory) -> int:
+    return int((_arrays(memory)[0]["split"] == NAMES.index("train")).sum())
+
+
+def trained_groups_among(groups: set[str], memories: Sequence[Memory]) -> set[str]:
+    keys = {key for memory in memories for key in memory["trained_groups"]}
+    return {group for group in groups if _group_key(group) in keys}
+
+
+def _split_numbers(contents: Sequence[SampleContent], memory: Memory, mode: str) -> np.ndarray:
+    """Return each sample's index in `NAMES`, or their length for a sample that this memory lacks."""
+    rows, points = _arrays(memory)
+    by_digest = {digest: number for number, digest in sorted(rows.tolist(), reverse=True)}
+    numbers = np.array([by_digest.get(content.digest, len(NAMES)) for content in contents], int)
+    unknown = np.flatnonzero(numbers == len(NAMES))
+    if mode != "near" or not len(unknown) or len(points) < 2:
+        return numbers
+
+    distinct, point_of_row = np.unique(points, axis=0, return_inverse=True)
+    if len(distinct) < len(points) / 10:  # as with a few flags: a new sample would have one of these inputs too
+        return numbers
+    number_of_point = np.full(len(distinct), len(NAMES))
+    np.minimum.at(number_of_point, point_of_row.ravel(), rows["split"][: len(points)])
+    sketches = np.stack([contents[index].sketch for index in unknown.tolist()])
+    tree = KDTree(distinct)
+    distances, nearest = tree.query(_projected(sketches, memory["mean"], memory["spread"]))
+    # A sample that was saved anew is far nearer to its original than that is to any other sample.
+    spacings = tree.query(distinct[nearest], k=[2])[0][:, 0]
+    dimensions = min(sum(spread > 0 for spread in memory["spread"]), _POINT_LENGTH)
+    is_near = distances < spacings * min(_BY_CHANCE ** (1 / dimensions), _MAX_SHARE_OF_SPACING)
+    numbers[unknown[is_near]] = number_of_point[nearest[is_near]]
+    return numbers
+
+
+def _projected(sketches: np.ndarray, mean: Sequence[float], spread: Sequence[float]) -> np.ndarray:
+    """Standardise the sketches, and keep a few random sums of each."""
+    is_varied = np.array(spread) > 0
+    standardised = (sketches - np.array(mean))[:, is_varied] / np.array(spread)[is_varied]
+    # NumPy promises the same numbers in every release only for its legacy generator.
+    weights = np.random.RandomState(0).standard_normal((_SKETCH_LENGTH, _POINT_LENGTH))
+    return (standardised @ weights[is_varied]).clip(-1e30, 1e30).astype("<f4")
+
+
+def _group_key(group: str) -> str:
+    return digest_of(group).hex()
+
+
+def _to_text(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()
+
+
+def _arrays(memory: Memory) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and the points."""
+    try:
+        rows = np.frombuffer(base64.b64decode(memory["rows"]), _ROW)
+        return rows, np.frombuffer(base64.b64decode(memory["points"]), "<f4").reshape(-1, _POINT_LENGTH)
+    except (KeyError, TypeError, ValueError):
+        raise RunError("The run's run.json is damaged: its list of samples cannot be read.") from None
+
+
+def _sketch(model_input: object) -> np.ndarray:
+    measured = [leaf for leaf in _leaves(model_input) if _is_measured(leaf)]
+    if not measured:
+        return np.zeros(_SKETCH_LENGTH, np.float32)
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf.copy()) for leaf in measured]
+    values = torch.cat([tensor.detach().cpu().float().reshape(-1) for tensor in tensors]).nan_to_num(0, 0, 0)
+    if len(values) > _SKETCH_LENGTH:
+        values = torch.nn.functional.adaptive_avg_pool1d(values[None], _SKETCH_LENGTH)[0]
+    return np.pad(values.numpy(), (0, _SKETCH_LENGTH - len(values)))
+
+
+def _is_measured(leaf: object) -> bool:
+    """Return whether it holds measurements. Tokens and codes have no near copies."""
+    if isinstance(leaf, Tensor):
+        return leaf.layout == torch.strided and (leaf.is_floating_point() or leaf.dtype == torch.uint8)
+    return isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64, np.uint8)
+
+
+def _leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        for part in value:
+            yield from _leaves(part)
+    else:
+        yield value

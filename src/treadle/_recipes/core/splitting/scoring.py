@@ -1,0 +1,64 @@
+"""What `evaluate` leaves out of a score, and the findings about it. This is the same for every recipe."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from treadle._recipes.core.recipe import Recipe
+from treadle._recipes.core.splitting.split import Terms
+from treadle._recipes.core.wording import few
+from treadle.errors import DataError
+
+
+class ScoringCandidate(NamedTuple):
+    """What a run knows of a sample that it is asked to score."""
+
+    name: str
+    copy_of: str | None
+    """The first of train, val and test in which the run had this sample, or a copy of it."""
+    trained_group: str | None = None
+    """Its group, if the run was trained on that."""
+    is_held_out: bool = False
+    """Whether the run itself held it out, so that the run's stored findings speak of it."""
+
+
+def untrained_indices(
+    candidates: Sequence[ScoringCandidate], terms: Terms, data: str, add_finding: Callable[[str], None]
+) -> list[int]:
+    """Return the indices of the candidates that were not trained on, and add findings on all that flatters a score."""
+    kept = [index for index, candidate in enumerate(candidates) if candidate.copy_of != "train"]
+    if not kept:
+        raise DataError(
+            f"Every {terms.samples.removesuffix('s')} to score in {data} was trained on, or is a copy of one that was. "
+            "To score them all the same, give copies=ignore."
+        )
+    if trained := [candidate.name for candidate in candidates if candidate.copy_of == "train"]:
+        add_finding(
+            f"{len(trained):,} of the {terms.samples} to score were trained on, or are copies or near copies of such, "
+            f"and are left out: {few(trained)}."
+        )
+    new = [candidates[index] for index in kept if not candidates[index].is_held_out]
+    if validated := [candidate.name for candidate in new if candidate.copy_of == "val"]:
+        add_finding(
+            f"{len(validated):,} of the {terms.samples} chose the weights, so the score is optimistic: "
+            f"{few(validated)}."
+        )
+    if groups := sorted({candidate.trained_group for candidate in new if candidate.trained_group}):
+        add_finding(
+            f"The run was trained on {len(groups):,} of these {terms.groups}: {few(groups)}. The score may not hold "
+            f"for new {terms.groups}."
+        )
+    return kept
+
+
+def set_findings_aside(recipe: Recipe) -> Callable[[], None]:
+    """Drop the findings that were stored with a run, which say nothing of other data.
+
+    Return a function that puts them back, to call if the data turns out to be the run's.
+    """
+    stored = recipe._findings
+    recipe._findings = []
+
+    def restore() -> None:
+        recipe._findings = list(dict.fromkeys([*stored, *recipe._findings]))
+
+    return restore
