@@ -1,4 +1,4 @@
-"""Holding out, and knowing a run's data again, for a recipe that leaves those to Treadle."""
+"""Splitting, `check` and the export of a recipe without `CustomSplits`, and how its run knows its data again."""
 
 import itertools
 import json
@@ -8,34 +8,36 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import treadle
 from treadle._logging.terminal import score_table
 from treadle._recipes.core import dataset_memory, dataset_splits, splits
+from treadle._recipes.core.dataset_splits import Datasets
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
 from treadle._recipes.core.mixins import Batching, CustomSplits, DataToScore, model_input
-from treadle._recipes.core.recipe import Recipe
+from treadle._recipes.core.recipe import Recipe, SizedDataset
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.splitting import ScoringCandidate, Terms, set_findings_aside, untrained_indices
 from treadle._recipes.image.samples import digest
 from treadle._vision.files import entries
 from treadle.errors import DataError, SettingError
 
-_WITNESSES = 64
+_FILES_TO_COMPARE = 64
 _MAX_DOUBTFUL_SHARE = 0.05
 """Of the samples to score. A few corrected rows hardly move a score."""
-_TYPES = {str(own): own for own in vars(torch).values() if isinstance(own, torch.dtype)}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class DefaultSplits(CustomSplits):
     """Splits the data sets that a recipe's `read` gives.
 
     Args:
+        recipe: the user's recipe.
         facts: what a stored run has of this class's `facts`, or `None` for a new run. The recipe's are under `"own"`.
     """
 
@@ -46,42 +48,44 @@ class DefaultSplits(CustomSplits):
         self.facts = dict(facts or {})
 
     def read(self, data: Path) -> dict[str, Any]:
-        sets = self._read(data)
-        if "train" not in sets:
+        datasets = self._read(data)
+        if "train" not in datasets:
             raise DataError(f"{data} has no train split.")
         if self._recipe.is_new_run:
-            first = model_input(sets["train"][0])
+            first = model_input(datasets["train"][0])
             self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
-            self.facts |= {"own": self._storable(), "place": str(data.resolve()), "files": _files(data)}
+            self.facts |= {"own": self._storable_facts(), "place": str(data.resolve()), "files": _files_digest(data)}
             self.facts["stamps"] = _stamps(data)
-            self._split_anew(sets)
-        elif not self._is_own(data, sets):
+            self._split_anew(datasets)
+        elif not self._is_run_data(data, datasets):
             raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
-        self.facts["data"] = _sizes(sets)
-        sets = self._in_splits(sets, self._plain(sets))
-        self._recipe.say(
-            f"Samples: {', '.join(f'{len(sets[name]):,} {name}' for name in splits.NAMES if name in sets)}."
-        )
-        return sets
+        self.facts["data"] = _sizes_digest(datasets)
+        datasets = self._in_splits(datasets, self._without_augmentation(datasets))
+        sizes = [f"{len(datasets[split]):,} {split}" for split in splits.NAMES if split in datasets]
+        self._recipe.say(f"Samples: {', '.join(sizes)}.")
+        return datasets
 
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         restore_findings = set_findings_aside(self._recipe)
-        sets = self._read(data)
-        is_run_data = self._is_own(data, sets)
-        sets = self._plain(sets)
+        datasets = self._read(data)
+        is_run_data = self._is_run_data(data, datasets)
+        datasets = self._without_augmentation(datasets)
         if is_run_data:
             restore_findings()
-            sets = self._in_splits(sets)
-        split = splits.split_to_score(split, sets if len(sets) > 1 or split in sets else (), str(data))
-        dataset = sets[split] if split else next(iter(sets.values()))
+            datasets = self._in_splits(datasets)
+        has_splits = len(datasets) > 1 or split in datasets  # a lone data set is all of the data, whatever its key
+        split = splits.split_to_score(split, datasets if has_splits else (), str(data))
+        dataset = datasets[split] if split else next(iter(datasets.values()))
         if is_run_data:
             return DataToScore(split or "all", dataset, is_run_data)
 
         candidates = dataset_splits.scoring_candidates(dataset, split or "all", self.facts, self.settings.copies)
-        if len(sets) == 1 and self._is_in_place(data):
+        if len(datasets) == 1 and self._is_in_place(data):
             self._check_changed_data(data, candidates)
         kept = untrained_indices(candidates, Terms(), str(data), self._recipe.add_finding)
-        return DataToScore(split or "all", dataset if len(kept) == len(dataset) else Subset(dataset, kept), is_run_data)
+        if len(kept) < len(dataset):
+            dataset = Subset(cast(Dataset, dataset), kept)
+        return DataToScore(split or "all", dataset, is_run_data)
 
     def check(self, data: Path, out: Path | None) -> None:
         if out:
@@ -102,29 +106,32 @@ class DefaultSplits(CustomSplits):
         if not self.facts.get("input"):
             raise SettingError(f"The samples of {self.name} do not begin with one tensor, which is what this needs.")
         dtype, shape = self.facts["input"]
-        inputs = {"input": ExportInput(_TYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
+        inputs = {"input": ExportInput(_DTYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
         return ExportSpec(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self._recipe.facts, {})
 
-    def _read(self, data: Path) -> dict[str, Any]:
-        sets = self._recipe.read(existing(data))
-        if not isinstance(sets, Mapping) or not sets or not sets.keys() <= set(splits.NAMES):
+    def _read(self, data: Path) -> dict[str, SizedDataset]:
+        """Call the recipe's `read`, and validate its result."""
+        datasets = self._recipe.read(existing(data))
+        if not isinstance(datasets, Mapping) or not datasets or not datasets.keys() <= set(splits.NAMES):
             raise SettingError(f"{self.name}.read must give a dict of data sets, with keys among {splits.NAMES}.")
-        for name, own in sets.items():
-            if not hasattr(own, "__getitem__") or not len(own):
-                raise DataError(f"The {name} split of {data} must be a data set with an index, and have samples.")
-        return dict(sets)
+        for split, dataset in datasets.items():
+            if not hasattr(dataset, "__getitem__") or not len(dataset):
+                raise DataError(f"The {split} split of {data} must be a data set with an index, and have samples.")
+        return dict(datasets)
 
     def _is_in_place(self, data: Path) -> bool:
         return str(data.resolve()) == self.facts["place"]
 
-    def _is_own(self, data: Path, sets: Mapping[str, Any]) -> bool:
+    def _is_run_data(self, data: Path, datasets: Datasets) -> bool:
         """Return whether it has the run's samples in their order. It is where it was, or has moved."""
-        if _sizes(sets) != self.facts["data"]:
+        if _sizes_digest(datasets) != self.facts["data"]:
             return False
-        if not self._is_in_place(data) and _files(data) != self.facts["files"]:
+        if not self._is_in_place(data) and _files_digest(data) != self.facts["files"]:
             return False
         is_touched = _stamps(data) != self.facts.get("stamps")
-        return not dataset_splits.has_changed(self._plain(sets), self.facts, self.settings.seed, in_full=is_touched)
+        return not dataset_splits.has_changed(
+            self._without_augmentation(datasets), self.facts, self.settings.seed, in_full=is_touched
+        )
 
     def _check_changed_data(self, data: Path, candidates: Sequence[ScoringCandidate]) -> None:
         """Refuse the run's data if it has changed so much that training samples may be there unrecognised."""
@@ -142,7 +149,8 @@ class DefaultSplits(CustomSplits):
                 "form. Put the run's data back, or if these are new samples, give copies=ignore to score them all."
             )
 
-    def _storable(self) -> dict[str, Any]:
+    def _storable_facts(self) -> dict[str, Any]:
+        """Return a copy of the recipe's facts. Raise a `SettingError` if JSON would change them."""
         with suppress(TypeError, ValueError):
             if (stored := json.loads(json.dumps(self._recipe.facts, allow_nan=False))) == self._recipe.facts:
                 return stored
@@ -151,37 +159,40 @@ class DefaultSplits(CustomSplits):
             "whose keys are text."
         )
 
-    def _plain(self, sets: Mapping[str, Any]) -> dict[str, Any]:
-        """With `train` as it is to be scored."""
-        return {
-            name: self._recipe.without_augmentation(data) if name == "train" else data for name, data in sets.items()
-        }
+    def _without_augmentation(self, datasets: Datasets) -> dict[str, SizedDataset]:
+        """Return the data sets with `train` as it is to be scored."""
+        plain = dict(datasets)
+        if "train" in plain:
+            plain["train"] = self._recipe.without_augmentation(plain["train"])
+        return plain
 
-    def _split_anew(self, sets: Mapping[str, Any]) -> None:
-        plain = self._recipe.without_augmentation(sets["train"])
-        if len(plain) != len(sets["train"]):
+    def _split_anew(self, datasets: Datasets) -> None:
+        """Split a new run's samples, and note the result in the facts."""
+        plain = self._recipe.without_augmentation(datasets["train"])
+        if len(plain) != len(datasets["train"]):
             raise SettingError(f"{self.name}.without_augmentation must give the same samples as train, in its order.")
-        if "val" not in sets and dataset_splits.is_augmented(plain):
+        if "val" not in datasets and dataset_splits.is_augmented(plain):
             raise SettingError(
                 f"The train split of {self.name} is augmented, so samples held out from it would be validated with "
                 "their augmentation. Give the recipe a method without_augmentation(train), or let read give a val."
             )
-        facts, findings = dataset_splits.split_facts({**sets, "train": plain}, self.settings)
+        facts, findings = dataset_splits.split_facts({**datasets, "train": plain}, self.settings)
         self.facts |= facts
         for finding in findings:
             self._recipe.add_finding(finding)
 
-    def _in_splits(self, sets: Mapping[str, Any], plain: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def _in_splits(self, datasets: Datasets, plain: Datasets | None = None) -> dict[str, Any]:
+        """Return the data sets as the run uses them. Held-out samples come from `plain`, if that is given."""
         if "held_out" not in self.facts:
-            count = 0 if "val" in sets else len(sets["train"])
+            count = 0 if "val" in datasets else len(datasets["train"])
             self.facts["held_out"] = dataset_splits.held_out_by_index(count, self.settings)
-        return dataset_splits.in_splits(sets, plain or sets, self.facts)
+        return dataset_splits.in_splits(datasets, plain or datasets, self.facts)
 
 
-def _files(path: Path) -> str:
-    """A digest of the beginnings of its first files."""
+def _files_digest(path: Path) -> str:
+    """Return a digest of the beginnings of its first files."""
     beginnings = []
-    for file in itertools.islice(_within(path), _WITNESSES):
+    for file in itertools.islice(_files_under(path), _FILES_TO_COMPARE):
         with suppress(OSError), file.open("rb") as stream:
             beginnings.append(zlib.crc32(stream.read(2**16)))
     return digest(beginnings)
@@ -198,19 +209,23 @@ def _stamps(path: Path) -> str:
     return digest(stamps)
 
 
-def _within(path: Path) -> Iterator[Path]:
+def _files_under(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
         for entry in entries(path):
-            yield from _within(entry)
+            yield from _files_under(entry)
 
 
-def _sizes(sets: Mapping[str, Any]) -> str:
-    return digest([(name, len(own), getattr(own, "fingerprint", None)) for name, own in sorted(sets.items())])
+def _sizes_digest(datasets: Datasets) -> str:
+    """Return a digest of the data sets' lengths, and of any fingerprints."""
+    return digest(
+        [(split, len(dataset), getattr(dataset, "fingerprint", None)) for split, dataset in sorted(datasets.items())]
+    )
 
 
 def existing(path: Path) -> Path:
+    """Return the path, or raise a `DataError` if nothing is there."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     return path

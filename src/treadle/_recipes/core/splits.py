@@ -1,57 +1,77 @@
-"""Train, val and test: their names, and which of them to hold out or to score."""
+"""The splits train, val and test: their names, and which of them to hold out or to score."""
 
 import re
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any, Protocol, TypeVar
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Protocol, TypeVar, cast
 
-from treadle._recipes.image.samples import Sample
+import numpy as np
+
 from treadle.errors import SettingError
 
 NAMES = ("train", "val", "test")
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+}
+"""The split that each word in a user's data stands for."""
 
-T = TypeVar("T", bound=Sample)
+Samples = TypeVar("Samples", bound=Sequence[object] | np.ndarray)
 
-_WITNESSES = 16
+_MAX_WITNESSES = 16
 
 
-class Splitting(Protocol):
+class HoldoutSettings(Protocol):
+    """Settings with a `val_share`. They may also have a `test_share`."""
+
     @property
     def val_share(self) -> float: ...
-    @property
-    def seed(self) -> int: ...
 
 
 def split_named_in(name: str) -> str | None:
-    """The split in a name such as `train2017`, `person_keypoints_val` or `testannot`."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    words = [re.sub(r"(annot|images|labels|masks|data|set)$", "", word) for word in words]
-    named = [SPLITS[word] for word in words if word in SPLITS]
-    return "train" if {*named} == {"train", "val"} else named[-1] if named else None
+    """Return the split in a name such as `train2017`, `person_keypoints_val` or `testannot`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    words = re.findall(r"[a-z]+", spaced.casefold())
+    stems = [re.sub(r"(annot|images|labels|masks|data|set)$", "", word) for word in words]
+    named = [SPLITS[stem] for stem in stems if stem in SPLITS]
+    if set(named) == {"train", "val"}:
+        return "train"
+    return named[-1] if named else None
 
 
-def lacking(present: Collection[str | None], settings: Splitting) -> dict[str, float]:
-    """The splits that are to be held out, in that order, with their shares."""
+def lacking(present: Collection[str | None], settings: HoldoutSettings) -> dict[str, float]:
+    """Return the splits that are to be held out, in that order, with their shares."""
     shares = {"test": getattr(settings, "test_share", 0.0), "val": settings.val_share}
-    return {name: share for name, share in shares.items() if share and name not in present}
+    return {split: share for split, share in shares.items() if share and split not in present}
 
 
-def witnesses_among(train: Any) -> Any:
-    """A few of the training samples, by whose content a run knows its own data."""
-    return train[:: len(train) // _WITNESSES + 1]
+def witnesses_among(train: Samples) -> Samples:
+    """Return a few of the training samples, by whose content a run knows its own data."""
+    return cast(Samples, train[:: len(train) // _MAX_WITNESSES + 1])
 
 
-def is_own_data(witnesses: Mapping[str, Hashable], found: Mapping[str, Hashable]) -> bool:
-    """Both give contents by name. Samples may have come and gone, and another set may have the same names."""
-    return len(witnesses.items() & found.items()) > len(witnesses) / 2
+def is_own_data(stored: Mapping[str, Hashable], present: Mapping[str, Hashable]) -> bool:
+    """Return whether most of a run's stored samples are present. Both give contents by name.
+
+    Samples may have come and gone, and another set may have the same names.
+    """
+    return len(stored.items() & present.items()) > len(stored) / 2
 
 
 def split_to_score(asked: str | None, splits: Collection[str | None], data: str) -> str | None:
-    """By default the last of the data's `splits`. `None` stands for all of data that has none."""
-    present = [name for name in reversed(NAMES) if name in splits]
-    if not present and asked not in (None, "test"):
-        raise SettingError(f"{data} is not the run's data and has no {asked} split. Leave --split out to score it all.")
-    if present and asked not in (None, *present):
+    """Return the split that was asked for, or the last of the data's. `None` stands for all of data that has none."""
+    present = [split for split in reversed(NAMES) if split in splits]
+    if not present:
+        if asked not in (None, "test"):
+            raise SettingError(
+                f"{data} is not the run's data and has no {asked} split. Leave --split out to score it all."
+            )
+        return None
+    if asked not in (None, *present):
         raise SettingError(f"{data} has no {asked} split. It has {', '.join(present)}.")
-    return (asked or present[0]) if present else None
+    return asked or present[0]

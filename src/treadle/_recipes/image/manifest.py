@@ -75,23 +75,25 @@ class Match(NamedTuple):
 
 
 def content_of(sample: Sample, pixels: np.ndarray, labels: bytes) -> Content:
-    file = pixels_digest = _short(np.ascontiguousarray(pixels).data, 6)
+    """Return the content of a sample, given its decoded pixels and all of its labels."""
+    pixels_digest = _short_digest(np.ascontiguousarray(pixels).data, 6)
+    file_digest = pixels_digest
     if isinstance(sample.image, Path):
         with suppress(OSError), sample.image.open("rb") as stream:
-            file = hashlib.file_digest(stream, "sha256").digest()[:6]
-    return Content(_short(labels, 4), file, pixels_digest, appearance_of(pixels))
+            file_digest = hashlib.file_digest(stream, "sha256").digest()[:6]
+    return Content(_short_digest(labels, 4), file_digest, pixels_digest, appearance_of(pixels))
 
 
 def name_key(sample: Sample) -> bytes:
-    return _short(ascii(sample.name).encode(), 6)
+    return _short_digest(ascii(sample.name).encode(), 6)
 
 
 def group_key(sample: Sample) -> bytes:
-    return _short(ascii(sample.group).encode(), 4)
+    return _short_digest(ascii(sample.group).encode(), 4)
 
 
 def file_stamps(samples: Sequence[Sample]) -> str:
-    """A digest that changes when any of their files is written, replaced or removed."""
+    """Return a digest that changes when any of their files is written, replaced or removed."""
     stamps = []
     for sample in samples:
         for value in (getattr(sample, field.name) for field in fields(sample)):
@@ -136,7 +138,7 @@ def manifest_facts(
 
 
 class Manifest:
-    """A stored run's. It has no `entries` if the run has no manifest, and then goes by names and a few checksums."""
+    """The images of a stored run. If it has no `entries`, it goes by names and by the checksums of a few files."""
 
     def __init__(self, facts: Mapping[str, Any]) -> None:
         self._facts = facts
@@ -150,7 +152,9 @@ class Manifest:
         for entry in self.known:
             for key in {entry.file, entry.pixels}:
                 self._by_content[key].append(entry)
-        self._pictured_train = [e for e in self.entries if e.split == "train" and e.appearance is not None]
+        self._pictured_train = [
+            entry for entry in self.entries if entry.split == "train" and entry.appearance is not None
+        ]
 
     def entry_named(self, sample: Sample) -> Entry | None:
         return self._by_name.get(name_key(sample))
@@ -186,37 +190,35 @@ class Manifest:
         ]
 
     def split_by_name(self, sample: Sample) -> str | None:
-        """For the run's own data. A sample that is new to it keeps the split that the data gives it."""
+        """Return the split of a sample of the run's own data. A new one keeps the split that the data gives it."""
         if entry := self.entry_named(sample):
             return entry.split
         return self._facts.get("held_out", {}).get(sample.name, sample.split or "train")
 
     def witnesses_in(self, listed: Sequence[T]) -> list[T]:
-        """Those whose contents `is_own_data` needs."""
+        """Return those whose contents `is_run_data` needs."""
         names = {entry.name for entry in witnesses_among(self._pictured_train)}
         return [sample for sample in listed if name_key(sample) in names]
 
-    def is_own_data(self, listed: Sequence[Sample], data: str, contents: Mapping[str, Content]) -> bool:
-        """Whether these names mean the run's samples. Samples may have come and gone, or been saved anew, and
-        another set may have the same names. In doubt it is the run's, so that no training sample is scored."""
-        known = self._facts.get("witnesses", {})
-        checksums = {sample.name: _middle_checksum(sample) for sample in listed if sample.name in known}
-        if known and is_own_data(known, checksums):
+    def is_run_data(self, listed: Sequence[Sample], data: str, contents: Mapping[str, Content]) -> bool:
+        """Return whether these names mean the run's samples.
+
+        Samples may have come and gone, or been saved anew, and another set may have the same names. In doubt it is
+        the run's data, so that no training sample is scored.
+        """
+        stored = self._facts.get("witnesses", {})
+        checksums = {sample.name: _middle_checksum(sample) for sample in listed if sample.name in stored}
+        if stored and is_own_data(stored, checksums):
             return True
         if not self.entries:
             names = {sample.name for sample in listed}
-            has_its_names = bool(known) and names >= {*known, *self._facts.get("held_out", ())}
+            has_its_names = bool(stored) and names >= {*stored, *self._facts.get("held_out", ())}
             return has_its_names or fingerprint(listed) == self._facts.get("data")
         if checksums and self._facts.get("place") == digest(str(Path(data).resolve())):
             return True
-        witnesses = [sample for sample in self.witnesses_in(listed) if sample.name in contents]
-        if not witnesses:
-            return False
-        now = [contents[sample.name] for sample in witnesses]
-        then = [self._by_name[name_key(sample)] for sample in witnesses]
-        is_same = agreement(_appearances(now), _appearances(then), _appearances(self._pictured_train)) > _MIN_AGREEMENT
-        is_same |= [entry.has_image_of(content) for entry, content in zip(then, now, strict=True)]
-        return bool(is_same.mean() > 0.5)
+        return self._look_as_they_did(
+            [sample for sample in self.witnesses_in(listed) if sample.name in contents], contents
+        )
 
     def trained_groups(self, samples: Sequence[Sample]) -> set[str]:
         """Return the groups among these that the run was trained on, if its data had groups."""
@@ -224,6 +226,16 @@ class Manifest:
         if len(trained) < 2:
             return set()
         return {sample.group for sample in samples if sample.group and group_key(sample) in trained}
+
+    def _look_as_they_did(self, witnesses: Sequence[Sample], contents: Mapping[str, Content]) -> bool:
+        """Return whether most of them show the picture that the run had under their name."""
+        if not witnesses:
+            return False
+        now = [contents[sample.name] for sample in witnesses]
+        then = [self._by_name[name_key(sample)] for sample in witnesses]
+        is_same = agreement(_appearances(now), _appearances(then), _appearances(self._pictured_train)) > _MIN_AGREEMENT
+        is_same |= [entry.has_image_of(content) for entry, content in zip(then, now, strict=True)]
+        return bool(is_same.mean() > 0.5)
 
     def _entries_with(self, content: Content) -> list[Entry]:
         return self._by_content.get(content.file) or self._by_content.get(content.pixels) or []
@@ -302,11 +314,12 @@ def _decoded(facts: Mapping[str, Any]) -> list[Entry]:
         raise RunError("The run's run.json is damaged: its manifest of samples cannot be read.") from None
 
 
-def _short(content: bytes | memoryview, length: int) -> bytes:
+def _short_digest(content: bytes | memoryview, length: int) -> bytes:
     return hashlib.sha256(content).digest()[:length]
 
 
 def _middle_checksum(sample: Sample) -> int | None:
+    """Return a checksum of a part of its file, which needs no decoding. Headers are often equal."""
     if not isinstance(sample.image, Path):
         return zlib.crc32(sample.image.tobytes())
     with suppress(OSError), sample.image.open("rb") as file:

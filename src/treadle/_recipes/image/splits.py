@@ -1,98 +1,205 @@
-"""The one split, applied to images: making it, and finding it again at a resume and for scoring."""
+"""The train, val and test split of an image recipe: making it for a new run, and building its data sets."""
+
+from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from treadle._recipes.core.splitting import Copies, Item, ScoringCandidate, Terms, clusters_of, split_items
-from treadle._recipes.image.manifest import Content, Manifest, group_key, image_copies, name_key
-from treadle._recipes.image.samples import Sample
-from treadle._recipes.image.settings import FileSettings
+from treadle._recipes.core.splits import NAMES
+from treadle._recipes.core.splitting import Copies, Item, Terms, clusters_of, facts_of_earlier_run, split_items
+from treadle._recipes.image.inspection import SampleInspector
+from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, manifest_facts
+from treadle._recipes.image.samples import Sample, Samples, fingerprint
+from treadle._vision.bands import learn_ranges
+from treadle.errors import DataError
+
+if TYPE_CHECKING:
+    from treadle._recipes.image.recipe import AnyImageRecipe
 
 T = TypeVar("T", bound=Sample)
-Contents = Mapping[str, Content]
-"""By the samples' names."""
-Redundant = Callable[[Sequence[T]], list[T]]
-"""Given copies of one picture within a scored split, those that must not be scored."""
+
+_GROUP_REMEDIES = {
+    "group_by": "If the folders are kinds of image, give group_by=image.",
+    "group": "To take another column of the table for the groups, give group=COLUMN or group=none.",
+}
+"""By the setting with which a recipe's user says that the groups are none."""
 
 
-def new_split(
-    samples: Sequence[T], contents: Contents, settings: FileSettings, terms: Terms, earlier: Mapping[str, str | None]
-) -> tuple[list[T], list[str]]:
-    """Every sample with its split, or `None` if it is left out; and the findings."""
-    items = [_item(sample, settings, earlier.get(sample.name)) for sample in samples]
-    copies = _copies(samples, contents, settings)
-    split = split_items(items, copies.firsts, settings, terms, copies.look_alikes)
-    return [replace(s, split=name) for s, name in zip(samples, split.splits, strict=True)], split.findings
+class ImageSplitter(Generic[T]):
+    """Splits the samples of the data at one path."""
 
+    def __init__(self, recipe: AnyImageRecipe[T], inspector: SampleInspector[T], data: str) -> None:
+        self.recipe = recipe
+        self.inspector = inspector
+        self.data = data
+        remedy = next((text for key, text in _GROUP_REMEDIES.items() if hasattr(recipe.settings, key)), "")
+        self.terms = Terms(recipe.SAMPLES.lower(), recipe.GROUPS, recipe.FEWEST_GROUPS, remedy)
 
-def for_scoring(
-    samples: Sequence[T], contents: Contents, settings: FileSettings, redundant: Redundant[T]
-) -> tuple[list[T], list[T]]:
-    """The samples of one split, each with its cluster; and those that `redundant` has left out."""
-    copies = _copies(samples, contents, settings).firsts
-    sets = defaultdict(list)
-    for sample, first in zip(samples, copies, strict=True):
-        sets[first].append(sample)
-    left_out = [sample for members in sets.values() if members[1:] for sample in redundant(members)]
-    gone = set(left_out)
-    splits = [None if sample in gone else "test" for sample in samples]
-    clusters = clusters_of([_item(sample, settings) for sample in samples], copies, splits)
-    return [replace(s, cluster=clusters.get(s.name)) for s in samples if s not in gone], left_out
+    def list_for_training(self) -> list[T]:
+        """Return the recipe's listing, which must have training samples."""
+        self.recipe._reset_training_cache()
+        listed = self.recipe.listing(self.data)
+        if all(sample.split in ("val", "test") for sample in listed):
+            raise DataError(f"{self.data} has no training split: all that it holds is called val or test.")
+        return listed
 
+    def find_unusable(self, listed: Sequence[T]) -> list[str]:
+        """Open every sample of a new run, and note in the facts which cannot be used. Return the causes."""
+        self.recipe.facts |= {"data": fingerprint(listed), "stamps": file_stamps(listed)}
+        self.recipe.prepare(listed, self.data)
+        self.recipe._follow_check_range()
+        kept, problems = self.inspector.inspect(listed)
+        usable = {sample.name for sample in kept}
+        self.recipe.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
+        return problems
 
-def scoring_candidates(
-    samples: Sequence[Sample], contents: Contents, manifest: Manifest, mode: str, *, is_run_data: bool
-) -> list[ScoringCandidate]:
-    """Return what the run knows of each sample, under any name and in any form. `mode` is the setting `copies`."""
-    matches = manifest.matches(samples, contents, mode, by_name=is_run_data)
-    trained_groups = manifest.trained_groups(samples)
-    candidates = []
-    for sample, match in zip(samples, matches, strict=True):
-        copy_of = None if mode == "ignore" else match.split
-        trained_group = sample.group if sample.group in trained_groups else None
-        candidates.append(ScoringCandidate(sample.name, copy_of, trained_group, match.is_namesake))
-    return candidates
+    def new_splits(self, listed: Sequence[T], *, allow_one_picture: bool = False) -> dict[str, list[T]]:
+        """Split what `find_unusable` has kept, learn from the training samples, and note all that in the facts."""
+        contents = self.inspector.contents
+        samples = self.without_skipped(listed)
+        earlier = Manifest(facts_of_earlier_run(self.recipe.settings))
+        assigned = self.lone_image_splits(samples)
+        if assigned is None and allow_one_picture and len({contents[sample.name].pixels for sample in samples}) == 1:
+            assigned = [replace(sample, split="train") for sample in samples]
+        if assigned is None:
+            assigned = self._assign(samples, earlier)
+        splits = self.by_split(assigned)
+        self._learn_ranges(splits["train"], samples)
+        self.recipe.learn(splits["train"], self.data)
 
+        facts = self.recipe.facts
+        listed_splits = {sample.name: sample.split for sample in listed}
+        facts["held_out"] = {
+            sample.name: sample.split
+            for sample in assigned
+            if sample.split not in (None, "train", listed_splits[sample.name])
+        }
+        facts["clusters"] = {sample.name: sample.cluster for sample in assigned if sample.cluster}
+        facts.update(manifest_facts(assigned, contents, self.data, earlier))
+        self.announce(listed, splits)
+        return splits
 
-def earlier_splits(
-    samples: Sequence[Sample], contents: Contents, manifest: Manifest, data: str, mode: str
-) -> dict[str, str | None]:
-    """Return by name the split that each sample had in the run of `manifest`. `mode` is the setting `copies`."""
-    is_run_data = manifest.is_own_data(samples, data, contents)
-    if is_run_data and not manifest.entries:
-        splits = {sample.name: manifest.split_by_name(sample) for sample in samples}
-        return {name: split for name, split in splits.items() if split != "train"}
-    matches = manifest.matches(samples, contents, mode, by_name=is_run_data)
-    return {
-        sample.name: manifest.split_of_exact_copy(contents[sample.name]) or match.split
-        for sample, match in zip(samples, matches, strict=True)
-    }
+    def in_stored_splits(self, listed: Sequence[T], manifest: Manifest) -> list[T]:
+        """Return the run's own samples, in the splits that it gave them."""
+        samples = self.without_skipped(listed)
+        if strips := self.lone_image_splits(samples):
+            return strips
+        clusters = self.recipe.facts.get("clusters", {})
+        return [
+            replace(sample, split=manifest.split_by_name(sample), cluster=clusters.get(sample.name))
+            for sample in samples
+        ]
 
+    def without_skipped(self, listed: Sequence[T]) -> list[T]:
+        """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
+        skipped = set(self.recipe.facts["skipped"])
+        return [sample for sample in listed if sample.name not in skipped]
 
-def with_stand_ins(samples: Sequence[T], lost: Collection[str], manifest: Manifest, split: str) -> list[T]:
-    """A split's samples in their first order, with a survivor in the place of each that is lost or gone.
+    def lone_image_splits(self, samples: Sequence[T]) -> list[T] | None:
+        """Return the strips of the only training image, if there is only one and the recipe can cut it."""
+        is_lone = sum(sample.split in (None, "train") for sample in samples) == 1
+        return self.recipe.split_lone_image(samples) if is_lone else None
 
-    A resume needs data sets of the same length. The survivor is of the same group, where one of that is left.
-    """
-    present = [sample for sample in samples if sample.split == split]
-    places = [(name_key(sample), group_key(sample)) for sample in present]
-    if manifest.entries:
-        places = [(entry.name, entry.group) for entry in manifest.entries if entry.split == split]
-    survivors = {name_key(sample): sample for sample in present if sample.name not in lost}
-    of_group = {group_key(sample): sample for sample in survivors.values() if sample.group}
-    filled: list[T] = []
-    for name, group in places if survivors else ():
-        neighbour = filled[-1] if filled else next(iter(survivors.values()))
-        filled.append(survivors.get(name) or of_group.get(group) or neighbour)
-    return filled
+    def with_clusters(self, samples: Sequence[T], split: str, *, drop_redundant: bool = True) -> list[T]:
+        """Return the samples of one scored split, each with its cluster, and without the recipe's redundant copies."""
+        firsts = self._copies(samples).firsts
+        redundant = []
+        if drop_redundant:
+            copy_sets = defaultdict(list)
+            for sample, first in zip(samples, firsts, strict=True):
+                copy_sets[first].append(sample)
+            for copies in copy_sets.values():
+                if len(copies) > 1:
+                    redundant += self.recipe.redundant_copies(copies)
+        fault = f"{split} image(s) are copies or near copies of others there, and are left out"
+        self.inspector.report(fault, [sample.name for sample in redundant])
 
+        left_out = set(redundant)
+        splits = [None if sample in left_out else "test" for sample in samples]
+        clusters = clusters_of([self._item(sample) for sample in samples], firsts, splits)
+        return [replace(sample, cluster=clusters.get(sample.name)) for sample in samples if sample not in left_out]
 
-def _item(sample: Sample, settings: FileSettings, earlier_split: str | None = None) -> Item:
-    group = None if getattr(settings, "group_by", None) == "image" else sample.group
-    return Item(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
+    def by_split(self, samples: Sequence[T]) -> dict[str, list[T]]:
+        splits = {}
+        for split in NAMES:
+            if members := [sample for sample in samples if sample.split == split]:
+                splits[split] = members
+        if "train" not in splits:
+            raise DataError(f"None of the training images of {self.data} can be used.")
+        return splits
 
+    def announce(self, listed: Sequence[T], splits: Mapping[str, Sequence[T]]) -> None:
+        """Tell the user what was found, and how large each split is."""
+        listed_splits = {"train", *(sample.split for sample in listed)}
+        sizes = []
+        for split, samples in splits.items():
+            origin = "" if split in listed_splits else " (held out from train)"
+            sizes.append(f"{len(samples):,} {split}{origin}")
+        text = f"Found {self.recipe.found()}. {self.recipe.SAMPLES}: {', '.join(sizes)}."
+        if skipped := self.recipe.facts["skipped"]:
+            text += f" {len(skipped)} unusable, skipped."
+        self.recipe.say(text)
 
-def _copies(samples: Sequence[Sample], contents: Contents, settings: FileSettings) -> Copies:
-    return image_copies([contents[sample.name] for sample in samples], settings.copies)
+    def datasets(self, splits: Mapping[str, Sequence[T]]) -> dict[str, Samples[T]]:
+        """Build and validate the data sets. Note the lengths and fingerprints that the Trainer compares at a resume."""
+        datasets = {split: self.recipe.dataset(samples, augment=split == "train") for split, samples in splits.items()}
+        self.recipe.vet(datasets, self.data)
+        self.recipe.facts["sets"] = {
+            split: [len(dataset), dataset.fingerprint] for split, dataset in datasets.items() if split != "test"
+        }
+        return datasets
+
+    def _assign(self, samples: Sequence[T], earlier: Manifest) -> list[T]:
+        """Return every sample with its split, which is `None` if it is left out, and its cluster."""
+        earlier_splits = self._earlier_splits(samples, earlier) if self.recipe.settings.init_from else {}
+        items = [self._item(sample, earlier_splits.get(sample.name)) for sample in samples]
+        copies = self._copies(samples)
+        result = split_items(items, copies.firsts, self.recipe.settings, self.terms, copies.look_alikes)
+        for finding in result.findings:
+            self.recipe.add_finding(finding)
+        assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]
+
+        scored: dict[T, T] = {}  # a sample finds its own copy with a cluster, since equality ignores that
+        for split in ("val", "test"):
+            members = [sample for sample in assigned if sample.split == split]
+            scored |= {sample: sample for sample in self.with_clusters(members, split)}
+        final = []
+        for sample in assigned:
+            if sample.split == "train":
+                final.append(sample)
+            else:
+                final.append(scored.get(sample) or replace(sample, split=None))
+        return final
+
+    def _earlier_splits(self, samples: Sequence[T], earlier: Manifest) -> dict[str, str | None]:
+        """Return by name the split that each sample had in the run of `init_from`."""
+        contents = self.inspector.contents
+        is_its_data = earlier.is_run_data(samples, self.data, contents)
+        if is_its_data and not earlier.entries:
+            splits = {sample.name: earlier.split_by_name(sample) for sample in samples}
+            return {name: split for name, split in splits.items() if split != "train"}
+        matches = earlier.matches(samples, contents, self.recipe.settings.copies, by_name=is_its_data)
+        return {
+            sample.name: earlier.split_of_exact_copy(contents[sample.name]) or match.split
+            for sample, match in zip(samples, matches, strict=True)
+        }
+
+    def _learn_ranges(self, train: Sequence[T], samples: Sequence[T]) -> None:
+        """Learn the scale of images of over 8 bits from `train` alone. `prepare` came before the split."""
+        facts = self.recipe.facts
+        if not facts.get("ranges"):
+            return
+        ranges = learn_ranges(list(dict.fromkeys(sample.image for sample in train)), facts)
+        if ranges != facts["ranges"]:
+            facts["ranges"] = ranges
+            self.recipe._reset_training_cache()
+            self.inspector.inspect(samples)
+
+    def _item(self, sample: T, earlier_split: str | None = None) -> Item:
+        group = None if getattr(self.recipe.settings, "group_by", None) == "image" else sample.group
+        return Item(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
+
+    def _copies(self, samples: Sequence[T]) -> Copies:
+        return image_copies([self.inspector.contents[sample.name] for sample in samples], self.recipe.settings.copies)

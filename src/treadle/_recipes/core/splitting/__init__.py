@@ -1,4 +1,4 @@
-"""One split for all recipes. Copies, near copies and groups stay on one side of it."""
+"""The train, val and test split of every recipe. Copies, near copies and groups stay on one side of it."""
 
 from treadle._recipes.core.splitting.copies import Copies, copy_sets, find_copies
 from treadle._recipes.core.splitting.earlier import facts_of_earlier_run

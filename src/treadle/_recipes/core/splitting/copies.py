@@ -65,7 +65,7 @@ def copy_sets(digests: Sequence[Hashable], near_pairs: Callable[[Sequence[int]],
 
 
 def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
-    """For each of `count` things, the lowest index that the `pairs` link it to."""
+    """Return for each of `count` things the lowest index that the `pairs` link it to."""
     ends = np.array(list(pairs), np.int64).reshape(-1, 2).T
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(count, count))
     components = connected_components(graph, directed=False)[1]

@@ -44,19 +44,20 @@ def by_class(clusters: Mapping[str, Sequence[Hashable]], share: float, seed: int
 
 
 def by_size(sizes: Mapping[str, int], wanted: float, seed: int, *, fewest: int, most: int) -> list[str]:
-    """From `fewest` to `most` clusters that hold about `wanted` samples."""
-    order = _shuffled(sizes, seed)
+    """Return from `fewest` to `most` clusters that hold about `wanted` samples. `sizes` has each cluster's number."""
     held: list[str] = []
     passed_over = []
-    for cluster in order:
+    for cluster in _shuffled(sizes, seed):
         if len(held) < most and wanted > sizes[cluster] / 2:
             held.append(cluster)
             wanted -= sizes[cluster]
         else:  # it would overshoot by much
             passed_over.append(cluster)
     passed_over.sort(key=lambda cluster: abs(sizes[cluster] - fewest))
-    return held + passed_over[: max(min(fewest, most) - len(held), 0)]
+    shortfall = max(min(fewest, most) - len(held), 0)
+    return held + passed_over[:shortfall]
 
 
 def _shuffled(clusters: Iterable[str], seed: int) -> list[str]:
+    """Return the names in a random order. Adding a cluster does not change the order of the others."""
     return sorted(clusters, key=lambda name: digest((seed, name)))

@@ -31,7 +31,7 @@ class Item(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """A recipe's words and needs."""
+    """What a recipe calls its samples and groups in messages, and how many groups it needs."""
 
     samples: str = "samples"
     groups: str = "groups"
@@ -43,6 +43,8 @@ class Terms(NamedTuple):
 
 @dataclass
 class Split:
+    """The result of `split_items`."""
+
     splits: list[str | None]
     """For each item. `None` marks one that is left out."""
     findings: list[str] = field(default_factory=list)
@@ -60,23 +62,25 @@ def split_items(
 
 
 def clusters_of(items: Sequence[Item], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
-    """For intervals: the cluster of each held-out item that is not independent of all others in its split.
+    """Return, for intervals, the cluster of each held-out item that is not independent of all others in its split.
 
     A split that is one cluster says nothing of how groups differ, so there only copies and shared files count.
     """
     clusters: dict[str, str] = {}
     for split in ("val", "test"):
         members = [index for index, name in enumerate(splits) if name == split]
-        found = _clusters(items, copies, members, by_group=True)
-        if len(found) == 1:
-            found = _clusters(items, copies, members, by_group=False)
-        for name, indices in found.items():
+        split_clusters = _clusters(items, copies, members, by_group=True)
+        if len(split_clusters) == 1:
+            split_clusters = _clusters(items, copies, members, by_group=False)
+        for name, indices in split_clusters.items():
             if len({items[index].source or index for index in indices}) > 1:
                 clusters |= {items[index].name: name for index in indices}
     return clusters
 
 
 class _Splitter:
+    """Every item starts in the split that the data gives it, or in train. Each step may move some, or add a finding."""
+
     def __init__(self, items: Sequence[Item], copies: Sequence[int], settings: Settings, terms: Terms) -> None:
         self._items = items
         self._copies = copies
@@ -92,7 +96,9 @@ class _Splitter:
         self._leave_out_copies()
         shares = lacking(set(self._splits), self._settings)
         if self._members("train"):
-            self._hold_out(self._keep_earlier_splits(shares))
+            shares = self._keep_earlier_splits(shares)
+            self._hold_out(shares)
+            self._note_earlier_training()
         self._note_conflicting_labels()
         self._note_parted_look_alikes(look_alikes)
         self._note_few_groups()
@@ -105,6 +111,7 @@ class _Splitter:
         return {group for index in self._members(split) if (group := self._items[index].group)}
 
     def _check_shared_groups(self) -> None:
+        """Refuse a training group that the data also has in val or test."""
         if not self._has_groups:
             return
         for one, other in (("train", "test"), ("train", "val"), ("val", "test")):
@@ -119,13 +126,13 @@ class _Splitter:
             self._findings.append(f"{text} The {other} score may not hold for new {self._terms.groups}.")
 
     def _leave_out_copies(self) -> None:
-        """A sample that is in several splits stays in the last of train, val and test."""
-        kept: dict[int, int] = {}
+        """Keep a sample that is in several splits only in the last of train, val and test."""
+        kept_of_set: dict[int, int] = {}
         for split in NAMES:
-            kept |= {self._copies[index]: index for index in reversed(self._members(split))}
+            kept_of_set |= {self._copies[index]: index for index in reversed(self._members(split))}
         for split in ("train", "val"):
             members = self._members(split)
-            twins = {index: kept[self._copies[index]] for index in members}
+            twins = {index: kept_of_set[self._copies[index]] for index in members}
             twins = {index: twin for index, twin in twins.items() if self._splits[twin] != split}
             if not twins:
                 continue
@@ -145,7 +152,7 @@ class _Splitter:
                 self._splits[index] = None
 
     def _keep_earlier_splits(self, shares: Mapping[str, float]) -> dict[str, float]:
-        """What an earlier run held out stays out. Gives the shares that are still to be held out."""
+        """Hold out what the run in `init_from` held out. Return the shares that are still to be held out."""
         pool = self._members("train")
         if "val" not in shares or not any(item.earlier_split for item in self._items):
             return dict(shares)
@@ -155,77 +162,83 @@ class _Splitter:
         for indices in clusters:
             earlier = {self._items[index].earlier_split for index in indices} - {None}
             if earlier and "train" not in earlier:
-                split = "test" if "test" in earlier else "val"
-                for index in indices:
-                    if self._splits[index] == "train":
-                        self._splits[index] = split
+                self._move_from_train(indices, "test" if "test" in earlier else "val")
         for index in pool:  # also where the earlier run parted a group
-            if self._splits[index] == "train":
-                self._splits[index] = self._items[index].earlier_split or "train"
+            self._move_from_train([index], self._items[index].earlier_split or "train")
+
         held = [index for index in pool if self._splits[index] != "train"]
         if held:
-            joined = sum(self._items[index].earlier_split is None for index in held)
-            self._findings.append(
-                f"{len(held) - joined:,} {self._terms.samples} that the run in init_from held out stay held out."
-                + f" So do {joined:,} new ones, which are their copies or share their groups." * (joined > 0)
-            )
+            new_count = sum(self._items[index].earlier_split is None for index in held)
+            text = f"{len(held) - new_count:,} {self._terms.samples} that the run in init_from held out stay held out."
+            if new_count:
+                text += f" So do {new_count:,} new ones, which are their copies or share their groups."
+            self._findings.append(text)
         counts = Counter(self._splits[index] for index in held)
         return {split: share for split, share in shares.items() if counts[split] < share * len(pool) / 4}
 
+    def _move_from_train(self, indices: Iterable[int], split: str) -> None:
+        for index in indices:
+            if self._splits[index] == "train":
+                self._splits[index] = split
+
     def _hold_out(self, shares: Mapping[str, float]) -> None:
+        """Hold out whole groups, or if they are too few, single samples with their copies."""
+        if not shares:
+            return
         pool = self._members("train")
-        by_group = self._has_groups and len(self._groups("train")) > len(shares)
-        if shares and by_group and not self._try_to_hold_out(pool, shares, by_group=True):
-            by_group = False
-        if shares and not by_group:
-            if self._terms.fewest_groups > 1 or not self._try_to_hold_out(pool, shares, by_group=False):
-                raise self._too_few(pool, shares)
-            if groups := self._groups("train"):
-                self._findings.append(
-                    f"The training data has too few {self._terms.groups} ({_few(sorted(groups))}) to hold out whole "
-                    f"ones, so single {self._terms.samples} are held out. The score may not hold for new "
-                    f"{self._terms.groups}."
-                )
-        for split in ("val", "test"):
-            if seen := sum(self._items[index].earlier_split == "train" for index in self._members(split)):
-                self._findings.append(
-                    f"The run in init_from was trained on {seen:,} of the {split} {self._terms.samples}, so the "
-                    f"{split} score is optimistic."
-                )
+        has_enough_groups = self._has_groups and len(self._groups("train")) > len(shares)
+        if has_enough_groups and self._try_to_hold_out(pool, shares, by_group=True):
+            return
+        if self._terms.fewest_groups > 1 or not self._try_to_hold_out(pool, shares, by_group=False):
+            raise self._too_few_error(pool, shares)
+        if groups := self._groups("train"):
+            self._findings.append(
+                f"The training data has too few {self._terms.groups} ({_few(sorted(groups))}) to hold out whole "
+                f"ones, so single {self._terms.samples} are held out. The score may not hold for new "
+                f"{self._terms.groups}."
+            )
 
     def _try_to_hold_out(self, pool: Sequence[int], shares: Mapping[str, float], *, by_group: bool) -> bool:
+        """Move clusters of the pool to each split in `shares`. If one would stay empty, move none and return false."""
         clusters = _clusters(self._items, self._copies, pool, by_group=by_group)
         unseen = {
             name: indices
             for name, indices in clusters.items()
             if not any(self._items[index].earlier_split for index in indices)
         }
-        kept_for_training = int(len(unseen) == len(clusters))
+        # What the run in init_from has seen stays in train, unless the rest is too little to hold out.
+        kept_for_training = 1 if len(unseen) == len(clusters) else 0
         if len(unseen) >= len(shares) + kept_for_training or all(map(self._members, shares)):
             clusters = unseen
         else:
             kept_for_training = 1
+
         held: dict[int, str] = {}
-        for place, (split, share) in enumerate(shares.items()):
-            most = len(clusters) - kept_for_training - (len(shares) - place - 1)
-            chosen = self._choose(clusters, split, share, len(pool), most)
+        for position, (split, share) in enumerate(shares.items()):
+            kept_for_later_splits = len(shares) - position - 1
+            max_clusters = len(clusters) - kept_for_training - kept_for_later_splits
+            chosen = self._choose(clusters, split, share, len(pool), max_clusters)
             if not chosen and not self._members(split):
                 return False
-            held |= {index: split for name in chosen for index in clusters.pop(name)}
+            for name in chosen:
+                held |= dict.fromkeys(clusters.pop(name), split)
         for index, split in held.items():
             self._splits[index] = split
         return True
 
-    def _choose(self, clusters: Mapping[str, list[int]], split: str, share: float, total: int, most: int) -> list[str]:
+    def _choose(
+        self, clusters: Mapping[str, list[int]], split: str, share: float, pool_size: int, max_clusters: int
+    ) -> list[str]:
+        """Return the names of the clusters to hold out for one split."""
         seed = self._settings.seed if self._settings.split_seed is None else self._settings.split_seed
         if self._items[0].stratum is not None:
             classes = {name: [self._items[index].stratum for index in indices] for name, indices in clusters.items()}
             return holdout.by_class(classes, share, seed)
         sizes = {name: len(indices) for name, indices in clusters.items()}
-        fewest = 0 if self._members(split) else self._terms.fewest_groups
-        return holdout.by_size(sizes, share * total, seed, fewest=fewest, most=most)
+        min_clusters = 0 if self._members(split) else self._terms.fewest_groups
+        return holdout.by_size(sizes, share * pool_size, seed, fewest=min_clusters, most=max_clusters)
 
-    def _too_few(self, pool: Sequence[int], shares: Mapping[str, float]) -> DataError:
+    def _too_few_error(self, pool: Sequence[int], shares: Mapping[str, float]) -> DataError:
         text = f"There are too few {self._terms.samples}, or {self._terms.groups}, to hold out {' and '.join(shares)}"
         text += ": a class needs two." if self._items[0].stratum is not None else "."
         distinct = len({self._copies[index] for index in pool})
@@ -236,13 +249,21 @@ class _Splitter:
             )
         return DataError(text)
 
+    def _note_earlier_training(self) -> None:
+        for split in ("val", "test"):
+            if count := sum(self._items[index].earlier_split == "train" for index in self._members(split)):
+                self._findings.append(
+                    f"The run in init_from was trained on {count:,} of the {split} {self._terms.samples}, so the "
+                    f"{split} score is optimistic."
+                )
+
     def _note_conflicting_labels(self) -> None:
-        classes: dict[int, dict[Hashable, str]] = defaultdict(dict)
+        examples: dict[int, dict[Hashable, str]] = defaultdict(dict)  # for each set of copies, a name for each class
         for item, first in zip(self._items, self._copies, strict=True):
-            classes[first].setdefault(item.stratum, item.name)
-        if mixed := [" and ".join(list(names.values())[:2]) for names in classes.values() if len(names) > 1]:
+            examples[first].setdefault(item.stratum, item.name)
+        if conflicts := [" and ".join(list(names.values())[:2]) for names in examples.values() if len(names) > 1]:
             self._findings.append(
-                f"{len(mixed):,} set(s) of copies or near copies have different labels: {_few(mixed, 3)}."
+                f"{len(conflicts):,} set(s) of copies or near copies have different labels: {_few(conflicts, 3)}."
             )
 
     def _note_parted_look_alikes(self, look_alikes: Sequence[Sequence[int]]) -> None:
@@ -278,20 +299,25 @@ class _Splitter:
 def _clusters(
     items: Sequence[Item], copies: Sequence[int], members: Sequence[int], *, by_group: bool
 ) -> dict[str, list[int]]:
-    """The members that must stay together, by the name of their first one's group, file or sample."""
-    firsts: dict[Hashable, int] = {}
+    """Return the sets of members that must stay together, by the name of their first one's group, file or sample."""
+    first_with_tie: dict[Hashable, int] = {}
     links = []
-    for place, index in enumerate(members):
+    for position, index in enumerate(members):
         item = items[index]
-        ties = [("copy", copies[index]), ("source", item.source), ("group", item.group if by_group else None)]
-        links += [(place, firsts.setdefault(tie, place)) for tie in ties if tie[1] is not None]
+        ties = {"copy": copies[index], "source": item.source, "group": item.group if by_group else None}
+        for reason, value in ties.items():
+            if value is not None:
+                links.append((position, first_with_tie.setdefault((reason, value), position)))
     clusters = defaultdict(list)
     for index, first in zip(members, connected(len(members), links), strict=True):
         item = items[members[first]]
-        clusters[(by_group and item.group) or item.source or item.name].append(index)
+        group = item.group if by_group else None
+        clusters[group or item.source or item.name].append(index)
     return dict(clusters)
 
 
-def _few(names: Iterable[str], most: int = 8) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (", ..." if listed[most:] else "")
+def _few(names: Iterable[str], limit: int = 8) -> str:
+    """Join the first names, with an ellipsis if there are more."""
+    all_names = list(names)
+    ellipsis = ", ..." if len(all_names) > limit else ""
+    return ", ".join(all_names[:limit]) + ellipsis
