@@ -1,6 +1,7 @@
 """What a run of a user's recipe remembers of its samples, so that it knows them again in other files.
 
 It holds a short digest of each sample, and a few sums of its input by which it is recognised after rounding.
+There are always fewer sums than values, so the input cannot be worked out from them.
 """
 
 import base64
@@ -127,7 +128,8 @@ def _split_numbers(contents: Sequence[SampleContent], memory: Memory, mode: str)
     by_digest = {digest: number for number, digest in sorted(rows.tolist(), reverse=True)}
     numbers = np.array([by_digest.get(content.digest, len(NAMES)) for content in contents], int)
     unknown = np.flatnonzero(numbers == len(NAMES))
-    if mode != "near" or not len(unknown) or len(points) < 2:
+    dimensions = _num_sums(memory["spread"])
+    if mode != "near" or not len(unknown) or len(points) < 2 or not dimensions:
         return numbers
 
     distinct, point_of_row = np.unique(points, axis=0, return_inverse=True)
@@ -140,10 +142,15 @@ def _split_numbers(contents: Sequence[SampleContent], memory: Memory, mode: str)
     distances, nearest = tree.query(_projected(sketches, memory["mean"], memory["spread"]))
     # A sample that was saved anew is far nearer to its original than that is to any other sample.
     spacings = tree.query(distinct[nearest], k=[2])[0][:, 0]
-    dimensions = min(sum(spread > 0 for spread in memory["spread"]), _POINT_LENGTH)
     is_near = distances < spacings * min(_BY_CHANCE ** (1 / dimensions), _MAX_SHARE_OF_SPACING)
     numbers[unknown[is_near]] = number_of_point[nearest[is_near]]
     return numbers
+
+
+def _num_sums(spread: Sequence[float]) -> int:
+    """Return how many sums are kept of an input: about half as many as it has values that vary, and never all."""
+    num_values = sum(value > 0 for value in spread)
+    return min((num_values + 1) // 2, max(num_values - 1, 0), _POINT_LENGTH)
 
 
 def _projected(sketches: np.ndarray, mean: Sequence[float], spread: Sequence[float]) -> np.ndarray:
@@ -152,6 +159,7 @@ def _projected(sketches: np.ndarray, mean: Sequence[float], spread: Sequence[flo
     standardised = (sketches - np.array(mean))[:, is_varied] / np.array(spread)[is_varied]
     # NumPy promises the same numbers in every release only for its legacy generator.
     weights = np.random.RandomState(0).standard_normal((_SKETCH_LENGTH, _POINT_LENGTH))
+    weights[:, _num_sums(spread) :] = 0
     return (standardised @ weights[is_varied]).clip(-1e30, 1e30).astype("<f4")
 
 

@@ -86,6 +86,10 @@ class ImageSplitter(Generic[T]):
         samples = self.without_skipped(listed)
         if strips := self.lone_image_splits(samples):
             return strips
+        if "held_out" not in self.recipe.facts:  # the run does not list them, so its seed alone chose
+            items = [self._item(sample) for sample in samples]
+            splits = split_items(items, range(len(items)), self.recipe.settings, self.terms).splits
+            return [replace(sample, split=split) for sample, split in zip(samples, splits, strict=True)]
         clusters = self.recipe.facts.get("clusters", {})
         return [
             replace(sample, split=manifest.split_by_name(sample), cluster=clusters.get(sample.name))
