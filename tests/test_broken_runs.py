@@ -321,7 +321,7 @@ def test_data_past_a_readers_limit_is_refused(refused):
         (header_of, table([range(10_001)], ",".join(f"c{n}" for n in range(10_001))), "over 10,000 columns"),
         (load_json, "deep.json", "nested too deeply"),
         (lambda path: read_alphapose(path, Path), "a.h5", "over 2 GB"),
-        (frame._msra, "a.bin", ""),
+        (frame._read_msra, "a.bin", ""),
     ]:
         with pytest.raises(DataError, match=f"{name}.*{message}"):
             read(Path(name))

@@ -21,6 +21,7 @@ from treadle._recipes.handpose.cropping import Cube, HandCentre
 from treadle._recipes.handpose.dataset import Crops
 from treadle._recipes.handpose.frame import Camera, Depth
 from treadle._recipes.handpose.listing import list_frames
+from treadle._recipes.handpose.objective import objective
 from treadle._recipes.handpose.recordings import camera_of
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
@@ -63,8 +64,8 @@ def test_real_hands_are_found_from_depth_alone(data, count):
 def test_crop_and_uncrop_are_inverse(centre, side, degrees):
     cube = Cube.around(np.array(centre), side, benchmarks.NYU_CAMERA, 128, degrees)
     uvd = np.array([centre, (5, 400, 333)])
-    assert np.column_stack([cube.into(uvd), [1, 1]]) @ cube.back().T == pytest.approx(uvd, abs=1e-6)
-    assert cube.into(uvd)[0] == pytest.approx([63.5, 63.5, 0], abs=1e-6)
+    assert np.column_stack([cube.to_crop(uvd), [1, 1]]) @ cube.to_frame_matrix().T == pytest.approx(uvd, abs=1e-6)
+    assert cube.to_crop(uvd)[0] == pytest.approx([63.5, 63.5, 0], abs=1e-6)
 
 
 def test_a_crop_is_a_cube_and_all_else_is_background():
@@ -86,7 +87,7 @@ def test_under_any_augmentation_joints_stay_on_the_hand_and_lead_back_to_the_tru
     treadle.seed(0)
     crops = Crops(listed(), ImageCache(9), HandposeSettings(image_size=128, drop=0), augment=True)
     batch = default_collate([crops[index % 6] for index in range(24)])
-    result = network.objective(lambda _: batch.joints, batch)
+    result = objective(lambda _: batch.joints, batch)
     assert result.loss == 0
     assert (result.output - batch.truth).abs().max() < 0.01
     u, v = batch.joints[..., :2].round().long().clamp(0, 127).unbind(2)
@@ -100,7 +101,7 @@ def test_the_loss_is_in_pixels_and_millimetres_over_what_is_annotated_and_visibl
     frames = [replace(frame, visible=(True, False, *[True] * 19)), replace(frame, visible=(False,) * 21)]
     crops = Crops(frames, ImageCache(9), HandposeSettings(), augment=False)
     results = [
-        network.objective(lambda _, own=batch: own.joints.nan_to_num() + torch.tensor([1, -2, 6 / 140]), batch)
+        objective(lambda _, own=batch: own.joints.nan_to_num() + torch.tensor([1, -2, 6 / 140]), batch)
         for batch in (default_collate([crops[index]]) for index in (0, 1))
     ]
     assert [(result.loss.item(), result.weight) for result in results] == [(pytest.approx(3, 1e-4), 57), (0, 0)]

@@ -176,7 +176,7 @@ def test_cocos_weighted_ap_is_that_of_repeated_images():
         truths = [coco_ap.truth_entry(image, points[n], (0, 0, 100, 100), 5000) for n, image in figures]
         return truths, [coco_ap.result_entry(image, found[n]) for n, image in figures], [0.1] * 4
 
-    support, weighted = weighted_ap.weighting(coco_ap.evaluated(*entries([1] * 8)))
+    support, weighted = weighted_ap.weighting(coco_ap.match_results(*entries([1] * 8)))
     counts = rng.integers(1, 4, (3, 8))
     assert support.sum() == 16
     expected = [coco_ap.average_precision(*entries(draw)) for draw in counts]

@@ -112,7 +112,9 @@ def test_the_flip_test_changes_nothing_for_a_model_that_is_symmetric():
             return torch.stack([red, green * (torch.arange(16) > 7), green * (torch.arange(16) < 8), blue], 1)
 
     batch, model = default_collate([crops_of(figure(0)[1], augment=False)[0]]), Symmetric().eval()
-    plain, both = (Objective(FACTS, KeypointsSettings(flip_test=flip)).look(model, batch)[0] for flip in (False, True))
+    plain, both = (
+        Objective(FACTS, KeypointsSettings(flip_test=flip)).predict(model, batch)[0] for flip in (False, True)
+    )
     assert torch.allclose(plain, both, atol=1e-4)
 
 

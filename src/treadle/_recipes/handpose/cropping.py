@@ -1,4 +1,4 @@
-"""Finding the hand, and the cube around it that the model sees."""
+"""Finding the hand in a depth frame, and cropping the cube around it that the model sees."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,57 +11,84 @@ from treadle._recipes.handpose.frame import Camera, Depth
 from treadle._vision import warp
 from treadle.errors import DataError
 
-_LEAST_AREA, _HAND_DEPTH, _HAND_RADIUS = 1500, 110, 100  # in mm
+_MIN_HAND_AREA_MM2 = 1500
+_HAND_DEPTH_MM = 110
+_HAND_RADIUS_MM = 100
+_SEARCH_STEP_MM = 10
 
 
 @dataclass(frozen=True)
 class HandCentre:
-    """Decodes to the u, v and d of the nearest thing that is large enough to be a hand."""
+    """Decodes a depth file to the u, v and d of the nearest thing that is large enough to be a hand."""
 
     camera: Camera
     unit: float | None = None
+    """As in `Depth`."""
 
     def __call__(self, path: Path) -> np.ndarray:
         depth = Depth(self.unit)(path)
         rows, columns = np.nonzero(depth)
         xyz = self.camera.to_xyz(np.column_stack([columns, rows, depth[rows, columns]]).astype(float))
-        areas = xyz[:, 2] ** 2 / abs(self.camera.fx * self.camera.fy)
-        for reach in np.unique(xyz[:, 2] // 10) * 10 + 10:
-            if areas[xyz[:, 2] < reach].sum() < _LEAST_AREA:
+        distances = xyz[:, 2]
+        pixel_areas = distances**2 / abs(self.camera.fx * self.camera.fy)
+        for max_distance in (np.unique(distances // _SEARCH_STEP_MM) + 1) * _SEARCH_STEP_MM:
+            if pixel_areas[distances < max_distance].sum() < _MIN_HAND_AREA_MM2:
                 continue
-            blobs = cv2.connectedComponents(((depth > 0) & (depth < reach)).view(np.uint8))[1][rows, columns]
-            sizes = np.bincount(blobs, areas * (blobs > 0))
-            if sizes.max() >= _LEAST_AREA:
-                seed = xyz[blobs == sizes.argmax()]
-                is_near, centre = xyz[:, 2] < np.percentile(seed[:, 2], 5) + _HAND_DEPTH, seed.mean(0)
-                for _ in range(2):  # more would creep down the arm
-                    is_within = is_near & (np.linalg.norm(xyz - centre, axis=1) < _HAND_RADIUS)
-                    centre = xyz[is_within].mean(0) if is_within.any() else centre
-                return self.camera.to_uvd(centre)
+            _, blob_map = cv2.connectedComponents(((depth > 0) & (depth < max_distance)).view(np.uint8))
+            blobs = blob_map[rows, columns]  # 0 for the pixels that are farther away
+            blob_areas = np.bincount(blobs, pixel_areas * (blobs > 0))
+            if blob_areas.max() >= _MIN_HAND_AREA_MM2:
+                return self.camera.to_uvd(_refined_centre(xyz, xyz[blobs == blob_areas.argmax()]))
         raise DataError(f"{path} shows nothing as large as a hand. If its depth is not in mm, give depth_unit.")
 
 
+def _refined_centre(xyz: np.ndarray, blob: np.ndarray) -> np.ndarray:
+    """Return the centre of the whole hand, by mean shift over the points `xyz` from its nearest part, `blob`."""
+    is_near = xyz[:, 2] < np.percentile(blob[:, 2], 5) + _HAND_DEPTH_MM
+    centre = blob.mean(0)
+    for _ in range(2):  # more would creep down the arm
+        is_hand = is_near & (np.linalg.norm(xyz - centre, axis=1) < _HAND_RADIUS_MM)
+        if is_hand.any():
+            centre = xyz[is_hand].mean(0)
+    return centre
+
+
 class Cube(NamedTuple):
+    """The part of space that a crop shows."""
+
     view: np.ndarray
-    depth: float
-    """That of its centre."""
-    half: float
-    """Half its side."""
+    """The 2x3 affine map from the crop's pixels to the frame's."""
+    centre_depth: float
+    """In mm."""
+    half_side: float
+    """In mm."""
 
     @classmethod
     def around(cls, centre: np.ndarray, side: float, camera: Camera, size: int, degrees: float = 0) -> "Cube":
-        extent = side * np.abs(camera[:2]) / centre[2]
-        return cls(warp.view(tuple(centre[:2] + 0.5), tuple(extent), (size, size), degrees), centre[2], side / 2)
+        """Return the cube around a point.
+
+        Args:
+            centre: Its u, v and d.
+            side: In mm.
+            camera: That of the frame.
+            size: The crop's side in pixels.
+            degrees: The crop's rotation in the plane of the image.
+        """
+        extent = side * np.abs((camera.fx, camera.fy)) / centre[2]
+        view = warp.view(tuple(centre[:2] + 0.5), tuple(extent), (size, size), degrees)
+        return cls(view, centre[2], side / 2)
 
     def crop(self, depth: np.ndarray, size: int) -> np.ndarray:
-        """From -1 at its front to 1 at its back. What is missing or outside is 1."""
-        own = warp.warp_mask(depth, self.view, (size, size), 0)
-        scaled = (own.astype(np.float32) - self.depth) / self.half
-        return np.where((own > 0) & (np.abs(scaled) < 1), scaled, 1).astype(np.float32)
+        """Return depth from -1 at the cube's front to 1 at its back. What is missing or outside is 1."""
+        millimetres = warp.warp_mask(depth, self.view, (size, size), 0)
+        scaled = (millimetres.astype(np.float32) - self.centre_depth) / self.half_side
+        return np.where((millimetres > 0) & (np.abs(scaled) < 1), scaled, 1).astype(np.float32)
 
-    def into(self, uvd: np.ndarray) -> np.ndarray:
-        return np.column_stack([warp.warp_points(uvd[:, :2], self.view), (uvd[:, 2] - self.depth) / self.half])
+    def to_crop(self, uvd: np.ndarray) -> np.ndarray:
+        """Return the frame's points, (joints, 3), in the crop's pixels and on its scale of depth."""
+        scaled_depth = (uvd[:, 2] - self.centre_depth) / self.half_side
+        return np.column_stack([warp.warp_points(uvd[:, :2], self.view), scaled_depth])
 
-    def back(self) -> np.ndarray:
-        """The 3x4 matrix that undoes `into`."""
-        return np.vstack([np.insert(self.view, 2, 0, axis=1), (0, 0, self.half, self.depth)])
+    def to_frame_matrix(self) -> np.ndarray:
+        """Return the 3x4 affine map that undoes `to_crop`."""
+        return np.vstack([np.insert(self.view, 2, 0, axis=1), (0, 0, self.half_side, self.centre_depth)])

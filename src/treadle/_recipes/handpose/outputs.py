@@ -1,4 +1,4 @@
-"""The files that `treadle predict` writes for `handpose`."""
+"""The files that `treadle predict` writes for `handpose`: the joints as text and as a table, and pictures."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from treadle._recipes.core.destinations import folder_only
 from treadle._recipes.core.previews import spread
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.handpose import pictures
-from treadle._recipes.handpose.network import joints_of
+from treadle._recipes.handpose.objective import IN_CROP, UVD, UVD_AND_XYZ, predict_joints
 from treadle._run.files import write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import contact_sheet, encoded, tail
@@ -18,11 +18,15 @@ from treadle._vision.sheet import contact_sheet, encoded, tail
 if TYPE_CHECKING:
     from treadle._recipes.handpose.recipe import Handpose
 
-_TEXT, _TABLE, _SHEET = "predicted.txt", "predicted.csv", "predicted.jpg"
-_IN_A_SHEET = 24
+_TEXT = "predicted.txt"
+_TABLE = "predicted.csv"
+_SHEET = "predicted.jpg"
+_NUM_PICTURED = 24
 
 
 class JointWriter(PredictionWriter["Handpose"]):
+    """Writes a line for each frame: u, v and d in the text file, and also x, y and z in the table."""
+
     def __init__(self, recipe: "Handpose", out: Path) -> None:
         super().__init__(recipe, out)
         self.destination = folder_only(out)
@@ -30,28 +34,30 @@ class JointWriter(PredictionWriter["Handpose"]):
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
         super().read(inputs, staged)
-        self.forward = joints_of
+        self.forward = predict_joints
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        joints = answers.double().round(decimals=3)
-        lines = (" ".join(map(str, hand.flatten().tolist())) + "\n" for hand in joints[..., :3])
-        header = ["predicted_for", *(f"{name}_{axis}" for name in self.recipe.facts["joints"] for axis in "uvdxyz")]
-        rows = [
-            [self.dataset.sample_name(place), *hand.flatten().tolist()]
-            for place, hand in zip(part, joints[..., :6], strict=True)
-        ]
-        return {_TEXT: "".join(lines).encode(), _TABLE: csv_lines([header, *rows] if part.start == 0 else rows)}
+        hands = answers.double().round(decimals=3)
+        lines = []
+        rows = []
+        if part.start == 0:
+            columns = [f"{name}_{axis}" for name in self.recipe.facts["joints"] for axis in "uvdxyz"]
+            rows.append(["predicted_for", *columns])
+        for index, hand in zip(part, hands, strict=True):
+            lines.append(" ".join(map(str, hand[:, UVD].flatten().tolist())) + "\n")
+            rows.append([self.dataset.sample_name(index), *hand[:, UVD_AND_XYZ].flatten().tolist()])
+        return {_TEXT: "".join(lines).encode(), _TABLE: csv_lines(rows)}
 
     def pictured(self) -> list[int]:
-        return spread(len(self.dataset), _IN_A_SHEET)
+        return spread(len(self.dataset), _NUM_PICTURED)
 
     def finish(self, staged: Path, answers: Tensor) -> None:
-        frames = [self.dataset.samples[place] for place in self.pictured()]
-        cells = self.recipe.posed(self.recipe.dataset(frames, augment=False), answers[..., 6:])
+        frames = [self.dataset.samples[index] for index in self.pictured()]
+        crops = self.recipe.dataset(frames, augment=False)
+        cells = pictures.draw_predictions(crops, answers[..., IN_CROP], self.recipe.facts["joints"])
         captions = [tail(frame.name, 26) for frame in frames]
-        write_file(
-            staged / _SHEET, encoded(contact_sheet(cells, captions, side=pictures.SIDE, key=self.recipe.colours()))
-        )
+        sheet = contact_sheet(cells, captions, side=pictures.CELL_SIDE, key=self.recipe.colours())
+        write_file(staged / _SHEET, encoded(sheet))
 
     def summary(self) -> str:
         folder = self.destination.folder

@@ -1,4 +1,4 @@
-"""The `handpose` recipe."""
+"""The `handpose` recipe: 3D hand pose estimation from depth frames."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,10 +15,11 @@ from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures, spread
 from treadle._recipes.core.wording import few
 from treadle._recipes.handpose import network, pictures
-from treadle._recipes.handpose.dataset import Crops
+from treadle._recipes.handpose.dataset import Crop, Crops
+from treadle._recipes.handpose.facts import HandposeFacts
 from treadle._recipes.handpose.frame import Camera, Frame
 from treadle._recipes.handpose.listing import list_frames, to_predict
-from treadle._recipes.handpose.network import joints_of
+from treadle._recipes.handpose.objective import UVD_AND_XYZ, objective, predict_joints
 from treadle._recipes.handpose.outputs import JointWriter
 from treadle._recipes.handpose.scores import JointError, Success
 from treadle._recipes.handpose.settings import HandposeSettings
@@ -28,11 +29,17 @@ from treadle._vision.sheet import Colour, contact_sheet, tail
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
+_NUM_PREVIEWS = 5
+
 
 class Handpose(ImageRecipe[HandposeSettings, Frame]):
+    """Crops a cube around the hand in each frame, and finds the joints in it with TriHorn-Net."""
+
     Settings = HandposeSettings
     HEADLINE = ("error_mm", "success/20mm", "success/40mm")
     SAMPLES = "Frames"
+
+    facts: HandposeFacts
 
     def listing(self, data: str) -> list[Frame]:
         joints, frames = list_frames(Path(data), self.settings, self.report, self.facts.get("joints", ()))
@@ -40,27 +47,34 @@ class Handpose(ImageRecipe[HandposeSettings, Frame]):
         return frames
 
     def prepare(self, listed: Sequence[Frame], data: str) -> None:
+        """Check `test_subject`, and keep a camera and a cube for the frames to predict."""
         subjects = list(dict.fromkeys(frame.group or "none" for frame in listed))
         if self.settings.test_subject and label_key(self.settings.test_subject) not in map(label_key, subjects):
             raise SettingError(f"test_subject={self.settings.test_subject} is none of {few(subjects)}.")
-        self.facts |= {"camera": listed[0].camera, "cube": listed[0].cube}
+        self.facts["camera"] = listed[0].camera
+        self.facts["cube"] = listed[0].cube
 
     def open(self, sample: Frame) -> np.ndarray:
+        """Return a picture of the whole frame, shaded over the depth of its cube."""
         crops = self.dataset([sample], augment=False)
-        depth, middle = crops.depth(0), crops.centre(0)[2]
-        return pictures.shaded(np.where(depth, ((depth - middle) * 2 / sample.cube).clip(-1, 1), 1))
+        depth = crops.depth(0)
+        centre_depth = crops.centre(0)[2]
+        scaled = ((depth - centre_depth) * 2 / sample.cube).clip(-1, 1)
+        return pictures.shade_depth(np.where(depth, scaled, 1))
 
     def size_of(self, sample: Frame) -> tuple[int, int]:
         height, width = self.dataset([sample], augment=False).depth(0).shape
         return width, height
 
     def learn(self, train: Sequence[Frame], data: str) -> None:
-        crops = self.dataset(train, augment=False)
-        offsets = np.array([frame.camera.to_xyz(frame.uvd) for frame in train]) - self._centres(crops)[:, None]
+        """Learn the mean pose, and report the frames whose cube misses some joints."""
+        offsets = _joints_xyz(train) - _centres_xyz(self.dataset(train, augment=False))[:, None]
         self.facts["mean_pose"] = (np.nansum(offsets, 0) / np.maximum(np.isfinite(offsets).sum(0), 1)).tolist()
-        is_out = (np.abs(offsets) > np.array([frame.cube / 2 for frame in train])[:, None, None]).any(2)
-        strays = [f"{frame.image}: {own.sum()} joints" for frame, own in zip(train, is_out, strict=True) if own.any()]
-        self.report("training frame(s) have joints outside the cube; is the hand found, and the camera right?", strays)
+        lines = []
+        for frame, frame_offsets in zip(train, offsets, strict=True):
+            if num_outside := (np.abs(frame_offsets) > frame.cube / 2).any(1).sum():
+                lines.append(f"{frame.image}: {num_outside} joints")
+        self.report("training frame(s) have joints outside the cube; is the hand found, and the camera right?", lines)
 
     def found(self) -> str:
         return f"{len(self.facts['joints'])} joints ({few(self.facts['joints'])})"
@@ -69,46 +83,56 @@ class Handpose(ImageRecipe[HandposeSettings, Frame]):
         return Crops(samples, self.cache, self.settings, augment=augment)
 
     def balance(self, splits: Mapping[str, Sequence[Frame]]) -> str:
-        labelled = {split: [frame.labelled for frame in own] for split, own in splits.items()}
+        labelled = {split: [frame.labelled for frame in frames] for split, frames in splits.items()}
         return joints_table(self.facts["joints"], labelled)
 
-    def drawn(self, sample: Frame, item: Any) -> tuple[np.ndarray, str | None]:
-        return pictures.posed(item.depth.numpy(), item.joints.numpy(), self.facts["joints"]), None
+    def drawn(self, sample: Frame, item: Crop) -> tuple[np.ndarray, str | None]:
+        return pictures.draw_hand(item.depth.numpy(), item.joints.numpy(), self.facts["joints"]), None
 
     def colours(self) -> dict[str, Colour]:
         return drawing.colours_of(self.facts["joints"])
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
-        return network.TriHorn(len(self.facts["joints"]), network.WIDTHS[self.settings.model], self.settings.image_size)
+        width = network.WIDTHS[self.settings.model]
+        return network.TriHorn(len(self.facts["joints"]), width, self.settings.image_size)
 
     def scoring(self) -> dict[str, Any]:
         return {
-            "objective": network.objective,
+            "objective": objective,
             "metrics": {"error_mm": JointError(self.facts["joints"]), "success": Success()},
         }
 
     def reported_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
-        return scores | ({"centre_from_labels": 1} if self.settings.centre == "labels" else {})
+        if self.settings.centre == "labels":
+            return scores | {"centre_from_labels": 1}
+        return scores
 
     def explain_scores(self) -> str:
-        flatters = "The crops' centres were taken from the labels, which makes these scores look better than they are."
-        return flatters if self.settings.centre == "labels" else ""
+        if self.settings.centre != "labels":
+            return ""
+        return "The crops' centres were taken from the labels, which makes these scores look better than they are."
 
-    def callbacks(self, val: Crops, loader: MakeLoader) -> list[Any]:
-        crops = self.dataset([val.samples[index] for index in spread(len(val), 5)], augment=False)
+    def callbacks(self, val: Crops, loader: MakeLoader) -> list[Callback]:
+        frames = [val.samples[index] for index in spread(len(val), _NUM_PREVIEWS)]
+        crops = self.dataset(frames, augment=False)
 
-        def draw(found: Tensor) -> dict[str, Image.Image]:
-            cells = [self.drawn(own, crops[n])[0] for n, own in enumerate(crops.samples)] + self.posed(crops, found)
-            captions = [tail(frame.name, 26) for frame in crops.samples] + ["predicted"] * len(crops)
-            return {"hands": contact_sheet(cells, captions, side=pictures.SIDE, columns=len(crops), key=self.colours())}
+        def draw(predictions: Tensor) -> dict[str, Image.Image]:
+            cells = [self.drawn(frame, crops[index])[0] for index, frame in enumerate(frames)]
+            cells += pictures.draw_predictions(crops, predictions, self.facts["joints"])
+            captions = [tail(frame.name, 26) for frame in frames] + ["predicted"] * len(frames)
+            sheet = contact_sheet(cells, captions, side=pictures.CELL_SIDE, columns=len(frames), key=self.colours())
+            return {"hands": sheet}
 
         return [Pictures(loader(crops), lambda model, batch: model(batch.depth), draw), _SuccessCurve()]
 
     def trivial_baseline(self, dataset: Crops) -> tuple[str, dict[str, float]]:
-        truth = np.array([frame.camera.to_xyz(frame.uvd) for frame in dataset.samples])
-        guess = self._centres(dataset)[:, None] + self.facts["mean_pose"]
-        successes = {f"success/{limit}": share for limit, share in Success()(guess, truth).items()}
-        return "the mean pose", {"error_mm": JointError(self.facts["joints"])(guess, truth)} | successes
+        """Score a model that puts the mean training pose at the centre of every crop."""
+        truth = _joints_xyz(dataset.samples)
+        predicted = _centres_xyz(dataset)[:, None] + self.facts["mean_pose"]
+        scores = {"error_mm": JointError(self.facts["joints"])(predicted, truth)}
+        for threshold, success_rate in Success()(predicted, truth).items():
+            scores[f"success/{threshold}"] = success_rate
+        return "the mean pose", scores
 
     def export_spec(self) -> ExportSpec:
         size = self.settings.image_size
@@ -127,25 +151,29 @@ class Handpose(ImageRecipe[HandposeSettings, Frame]):
     def unlabelled(self, inputs: Sequence[Path]) -> Crops:
         if self.settings.centre == "labels":
             raise SettingError("This run took its crops' centres from the labels. To predict, give centre=depth.")
-        crops = self.dataset(self.usable(to_predict(list(map(str, inputs)), self.settings, self.facts)), augment=False)
-        return crops
+        frames = to_predict(list(map(str, inputs)), self.settings, self.facts)
+        return self.dataset(self.usable(frames), augment=False)
 
     def prediction_forward(self, dataset: Crops) -> Forward:
-        return lambda model, batch: joints_of(model, batch)[..., :6]
+        return lambda model, batch: predict_joints(model, batch)[..., UVD_AND_XYZ]
 
     def prediction_writer(self, out: Path) -> JointWriter:
         return JointWriter(self, out)
 
-    def posed(self, crops: Crops, joints: Tensor) -> list[np.ndarray]:
-        return [
-            pictures.posed(crops[n].depth.numpy(), own.numpy(), self.facts["joints"]) for n, own in enumerate(joints)
-        ]
 
-    def _centres(self, crops: Crops) -> np.ndarray:
-        return np.array([frame.camera.to_xyz(crops.centre(index)) for index, frame in enumerate(crops.samples)])
+def _joints_xyz(frames: Sequence[Frame]) -> np.ndarray:
+    """Return the labelled joints in mm, (frames, joints, 3)."""
+    return np.array([frame.camera.to_xyz(frame.uvd) for frame in frames])
+
+
+def _centres_xyz(crops: Crops) -> np.ndarray:
+    """Return the crops' centres in mm, (frames, 3)."""
+    return np.array([frame.camera.to_xyz(crops.centre(index)) for index, frame in enumerate(crops.samples)])
 
 
 class _SuccessCurve(Callback):
+    """Logs a plot of the success rate after each validation."""
+
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if "val/loss" in scores:
             trainer.add_picture("success", pictures.success_curve(scores, "val/"))

@@ -1,5 +1,6 @@
-"""The files that `treadle predict` writes for `keypoints`."""
+"""The files that `treadle predict` writes for `keypoints`: COCO results or a DeepLabCut table, and pictures."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,65 +11,95 @@ from torch import Tensor
 from treadle._recipes.core.destinations import file_or_folder
 from treadle._recipes.core.previews import spread
 from treadle._recipes.core.writer import PredictionWriter, sheet_name
-from treadle._recipes.keypoints import pictures, prediction
-from treadle._run.files import write_file
+from treadle._recipes.keypoints import pictures
+from treadle._recipes.keypoints.coco_ap import result_entry
+from treadle._recipes.keypoints.figure import Figure
+from treadle._run.files import to_json, write_file
 from treadle._run.text import csv_lines
 from treadle._vision.sheet import contact_sheet, encoded, tail
 
 if TYPE_CHECKING:
     from treadle._recipes.keypoints.recipe import Keypoints
 
-_IN_A_SHEET = 24
+_NUM_PICTURED = 24
 
 
 class KeypointWriter(PredictionWriter["Keypoints"]):
+    """Writes the format that the suffix of `out` names. By default that is DeepLabCut's if the labels were."""
+
     def __init__(self, recipe: "Keypoints", out: Path) -> None:
         super().__init__(recipe, out)
         suffixes = [".csv", ".json"] if recipe.facts["format"] == "deeplabcut" else [".json", ".csv"]
-        self.destination, self._table = file_or_folder(out, suffixes)
-        self._is_csv = self._table.lower().endswith(".csv")
-        self._sheet = sheet_name(self._table)
-        self._frames = f"{Path(self._table).stem}-frames.csv"
-        self.files = [self._table, self._sheet, *([self._frames] if self._is_csv else [])]
+        self.destination, self._results_file = file_or_folder(out, suffixes)
+        self._is_csv = self._results_file.lower().endswith(".csv")
+        self._sheet_file = sheet_name(self._results_file)
+        self._frames_file = f"{Path(self._results_file).stem}-frames.csv"
+        self.files = [self._results_file, self._sheet_file]
+        if self._is_csv:
+            self.files.append(self._frames_file)
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        found = answers.double().numpy().round(4)
-        return self._deeplabcut_rows(part, found) if self._is_csv else self._coco_rows(part, found)
+        predictions = answers.double().numpy().round(4)  # (figures, joints, 3): x, y and the peak
+        return self._deeplabcut_rows(part, predictions) if self._is_csv else self._coco_rows(part, predictions)
 
     def pictured(self) -> list[int]:
-        return spread(len(self.dataset), _IN_A_SHEET)
+        return spread(len(self.dataset), _NUM_PICTURED)
 
     def finish(self, staged: Path, answers: Tensor) -> None:
-        cells = [
-            pictures.predicted(self.dataset[place], points, self.recipe.facts)
-            for place, points in zip(self.pictured(), answers.double().numpy(), strict=True)
-        ]
-        captions = [tail(self.dataset.sample_name(place), 26) for place in self.pictured()]
-        write_file(staged / self._sheet, encoded(contact_sheet(cells, captions, side=256, key=self.recipe.colours())))
+        cells = []
+        captions = []
+        for index, points in zip(self.pictured(), answers.double().numpy(), strict=True):
+            cells.append(pictures.draw_prediction(self.dataset[index], points, self.recipe.facts))
+            captions.append(tail(self.dataset.sample_name(index), 26))
+        sheet = contact_sheet(cells, captions, side=256, key=self.recipe.colours())
+        write_file(staged / self._sheet_file, encoded(sheet))
 
     def summary(self) -> str:
         folder = self.destination.folder
-        names = f", each frame's file in {folder / self._frames}" if self._is_csv else ""
-        count = len(self.dataset)
-        return f"{count:,} prediction(s) in {folder / self._table}{names}, with pictures in {folder / self._sheet}"
+        text = f"{len(self.dataset):,} prediction(s) in {folder / self._results_file}"
+        if self._is_csv:
+            text += f", each frame's file in {folder / self._frames_file}"
+        return f"{text}, with pictures in {folder / self._sheet_file}"
 
-    def _deeplabcut_rows(self, part: range, found: np.ndarray) -> dict[str, bytes]:
-        table = csv_lines(prediction.deeplabcut_rows(part, found))
-        frames = csv_lines((place, self.dataset.sample_name(place)) for place in part)
+    def _deeplabcut_rows(self, part: range, predictions: np.ndarray) -> dict[str, bytes]:
+        """Each row starts with its frame's number: the tools that read DeepLabCut's results take nothing else there."""
+        likelihoods = predictions[..., 2:].clip(0, 1)
+        poses = np.concatenate([predictions[..., :2], likelihoods], 2)
+        results = csv_lines([index, *pose.ravel().tolist()] for index, pose in zip(part, poses, strict=True))
+        frames = csv_lines((index, self.dataset.sample_name(index)) for index in part)
         if part.start == 0:
-            table = csv_lines(prediction.deeplabcut_header(self.recipe.facts["joints"])) + table
+            results = csv_lines(_deeplabcut_header(self.recipe.facts["joints"])) + results
             frames = csv_lines([("frame", "file")]) + frames
-        return {self._table: table, self._frames: frames}
+        return {self._results_file: results, self._frames_file: frames}
 
-    def _coco_rows(self, part: range, found: np.ndarray) -> dict[str, bytes]:
-        entries = [
-            prediction.coco_result(self.dataset.samples[place], points, self.recipe.facts["joints"], self._image_ids)
-            for place, points in zip(part, found, strict=True)
+    def _coco_rows(self, part: range, predictions: np.ndarray) -> dict[str, bytes]:
+        """Return this part of one JSON list, with a line for each figure."""
+        lines = [
+            self._coco_line(self.dataset.samples[index], points)
+            for index, points in zip(part, predictions, strict=True)
         ]
         opening = "[\n" if part.start == 0 else ",\n"
         closing = "\n]\n" if part.stop == len(self.dataset) else ""
-        return {self._table: (opening + ",\n".join(entries) + closing).encode()}
+        return {self._results_file: (opening + ",\n".join(lines) + closing).encode()}
+
+    def _coco_line(self, figure: Figure, points: np.ndarray) -> str:
+        image_id = self._default_image_ids[figure.image] if figure.image_id is None else figure.image_id
+        result = result_entry(image_id, figure.in_file_order(points, self.recipe.facts["joints"]), figure.score)
+        return to_json(result | {"category_id": figure.category_id, "file_name": figure.name})
 
     @cached_property
-    def _image_ids(self) -> dict[Path, int]:
-        return prediction.image_ids(self.dataset.samples)
+    def _default_image_ids(self) -> dict[Path, int]:
+        """The images' names if all are distinct numbers, as COCO's are, and otherwise their positions from 1."""
+        images = list(dict.fromkeys(figure.image for figure in self.dataset.samples))
+        numbers = [int(image.stem) for image in images if image.stem.isdecimal()]
+        if len(set(numbers)) == len(images):
+            return dict(zip(images, numbers, strict=True))
+        return {image: position for position, image in enumerate(images, 1)}
+
+
+def _deeplabcut_header(joints: Sequence[str]) -> list[list[str]]:
+    return [
+        ["scorer", *["treadle"] * 3 * len(joints)],
+        ["bodyparts", *(name for name in joints for _ in range(3))],
+        ["coords", *["x", "y", "likelihood"] * len(joints)],
+    ]

@@ -1,7 +1,7 @@
-"""What to find keypoints in, and the files that the next tool reads."""
+"""Listing the figures to predict: whole images, or the boxes in a file of labels or of a detector's results."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,89 +10,78 @@ import numpy as np
 
 from treadle._formats.labels import label_key
 from treadle._recipes.image.samples import images_to_predict
-from treadle._recipes.keypoints.coco_ap import result_entry
+from treadle._recipes.keypoints.facts import KeypointsFacts
 from treadle._recipes.keypoints.figure import Figure, box_of
 from treadle._recipes.keypoints.json_labels import entry, is_detections, load_json
 from treadle._recipes.keypoints.listing import READERS, read_labels
 from treadle._recipes.keypoints.settings import KeypointsSettings
-from treadle._run.files import to_json
 from treadle._vision.files import Finder, images_under, name_within
 from treadle.errors import DataError
 
 
-def to_predict(inputs: Sequence[str], settings: KeypointsSettings, facts: Mapping[str, Any]) -> list[Figure]:
-    """Whole images, or the boxes in a file of labels or of a detector's results."""
-    blank = np.full((len(facts["joints"]), 2), np.nan)
+def list_figures_to_predict(inputs: Sequence[Path], settings: KeypointsSettings, facts: KeypointsFacts) -> list[Figure]:
+    """Return the figures in these images, folders and files of boxes, with every joint unlabelled."""
+    no_points = np.full((len(facts["joints"]), 2), np.nan)
     categories = facts.get("categories", [facts["category"]])
     figures = []
-    for source in inputs:
-        path = Path(source)
+    for path in inputs:
         if path.suffix.lower() in READERS and path.is_file():
-            parts = read_labels(path, path.parent, None, settings)
-            found = [figure for labels in parts for figure in labels.figures if not figure.is_crowd]
-            if not (found := found or _detections(path, blank, categories)):
+            in_file = _read_labelled_figures(path, settings) or _read_detections(path, no_points, categories)
+            if not in_file:
                 raise DataError(f"{path} lists no boxes and no images.")
-            figures += [replace(figure, points=blank) for figure in found]
+            figures += [replace(figure, points=no_points) for figure in in_file]
         else:
-            figures += [Figure(str(f), f, blank, category_id=categories[0]) for f in images_to_predict(source)]
+            images = images_to_predict(str(path))
+            figures += [Figure(str(image), image, no_points, category_id=categories[0]) for image in images]
     return figures
 
 
-def image_ids(figures: Sequence[Figure]) -> dict[Path, int]:
-    """For images without an id: the name if that is a number, as COCO's are, or else the place from 1."""
-    images = list(dict.fromkeys(figure.image for figure in figures))
-    numbers = [int(image.stem) for image in images if image.stem.isdecimal()]
-    is_numbered = len(set(numbers)) == len(images)
-    return dict(zip(images, numbers if is_numbered else range(1, len(images) + 1), strict=True))
+def _read_labelled_figures(path: Path, settings: KeypointsSettings) -> list[Figure]:
+    by_category = read_labels(path, path.parent, None, settings)
+    return [figure for labels in by_category for figure in labels.figures if not figure.is_crowd]
 
 
-def coco_result(figure: Figure, points: np.ndarray, joints: Sequence[str], ids: Mapping[Path, int]) -> str:
-    image_id = ids[figure.image] if figure.image_id is None else figure.image_id
-    details = {"category_id": figure.category_id, "file_name": figure.name}
-    return to_json(result_entry(image_id, figure.in_file_order(points, joints), figure.score) | details)
+def _read_detections(path: Path, no_points: np.ndarray, categories: Sequence[int | str]) -> list[Figure]:
+    """Return the figures in a JSON file of boxes without keypoints. Of several categories, the run's are taken.
 
-
-def deeplabcut_header(joints: Sequence[str]) -> list[list[str]]:
-    return [
-        ["scorer", *["treadle"] * 3 * len(joints)],
-        ["bodyparts", *(name for name in joints for _ in range(3))],
-        ["coords", *["x", "y", "likelihood"] * len(joints)],
-    ]
-
-
-def deeplabcut_rows(frames: range, found: np.ndarray) -> list[list[float]]:
-    """Each starts with its frame's number: the tools that read DeepLabCut's results take nothing else there."""
-    found = np.concatenate([found[..., :2], found[..., 2:].clip(0, 1)], 2)
-    return [[frame, *points.ravel().tolist()] for frame, points in zip(frames, found, strict=True)]
-
-
-def _detections(path: Path, blank: np.ndarray, categories: Sequence[Any]) -> list[Figure]:
-    """Boxes without keypoints. Each names its image, or has an `image_id` that is an image's name, in or below the
-    file's folder. Of several categories the run's are taken."""
-    content: Any = load_json(path) if path.suffix.lower() == ".json" else None
-    names = {}
-    learnt = {label_key(str(category)): category for category in categories}
+    Each box names its image, or has an `image_id` that is an image's name, in or below the file's folder.
+    """
+    detections: Any = load_json(path) if path.suffix.lower() == ".json" else None
+    names_by_id = {}
     with entry(path, "its content"):
-        if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
-            names, content = {image["id"]: image["file_name"] for image in content["images"]}, content["annotations"]
-        if not is_detections(content):
+        if isinstance(detections, dict) and {"images", "annotations"} <= detections.keys():
+            names_by_id = {image["id"]: image["file_name"] for image in detections["images"]}
+            detections = detections["annotations"]
+        if not is_detections(detections):
             return []
-        kinds = {own.get("category_id", categories[0]) for own in content}
+        has_one_category = len({detection.get("category_id", categories[0]) for detection in detections}) == 1
+
     files = list(images_under(path.parent))
-    finder, by_id, figures = Finder(files), defaultdict(list), []
+    finder = Finder(files)
+    files_by_id = defaultdict(list)
     for file in files:
-        by_id[file.stem.lstrip("0")].append(file)
-    for number, own in enumerate(content, 1):
+        files_by_id[file.stem.lstrip("0")].append(file)
+    run_categories = {label_key(str(category)): category for category in categories}
+
+    figures = []
+    for number, detection in enumerate(detections, 1):
         with entry(path, f"box {number}"):
-            name = own.get("file_name") or names.get(own["image_id"])
-            found = finder.candidates(name) if name else by_id[str(own["image_id"]).lstrip("0")]
-            if len(found) != 1:
-                raise ValueError(
-                    f"{len(found) or 'no'} images under {path.parent} are called {name or own['image_id']}"
+            name = detection.get("file_name") or names_by_id.get(detection["image_id"])
+            matches = finder.candidates(name) if name else files_by_id[str(detection["image_id"]).lstrip("0")]
+            if len(matches) != 1:
+                called = name or detection["image_id"]
+                raise ValueError(f"{len(matches) or 'no'} images under {path.parent} are called {called}")
+            category_key = label_key(str(detection.get("category_id", categories[0])))
+            is_wanted = has_one_category or category_key in run_categories
+            if is_wanted and (box := box_of(*detection["bbox"])):
+                figure = Figure(
+                    name_within(matches[0], path.parent),
+                    matches[0],
+                    no_points,
+                    box,
+                    image_id=detection["image_id"],
+                    category_id=run_categories.get(category_key, categories[0]),
+                    score=float(detection.get("score", 1)),
                 )
-            key = label_key(str(own.get("category_id", categories[0])))
-            if (len(kinds) == 1 or key in learnt) and (box := box_of(*own["bbox"])):
-                category = learnt.get(key, categories[0])
-                details = {"image_id": own["image_id"], "category_id": category, "score": float(own.get("score", 1))}
-                figures.append(Figure(name_within(found[0], path.parent), found[0], blank, box, **details))
+                figures.append(figure)
     return figures

@@ -1,13 +1,14 @@
-"""The `keypoints` recipe."""
+"""The `keypoints` recipe: top-down 2D pose estimation of people or animals, with a heatmap for each joint."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 
 from treadle._recipes.core.export_spec import ExportSpec, depth_of_bands, pixels
@@ -17,8 +18,9 @@ from treadle._recipes.core.wording import few
 from treadle._recipes.image.recipe import ImageRecipe, crop_size, joints_table
 from treadle._recipes.image.samples import Say
 from treadle._recipes.keypoints import joints, pictures, prediction
-from treadle._recipes.keypoints.dataset import GREY, Crops, Truth, image_number
+from treadle._recipes.keypoints.dataset import FILL_GREY, Crop, Crops, Truth, image_number
 from treadle._recipes.keypoints.deeplabcut import refuse_tables_without_csv
+from treadle._recipes.keypoints.facts import KeypointsFacts
 from treadle._recipes.keypoints.figure import Figure, box_around
 from treadle._recipes.keypoints.listing import list_figures, reordered
 from treadle._recipes.keypoints.network import PoseNetwork
@@ -32,94 +34,90 @@ from treadle._vision.decoding import upright_size
 from treadle._vision.drawing import colours_of
 from treadle._vision.pyramid import MULTIPLE
 from treadle._vision.sheet import Colour
+from treadle.callbacks import Callback
 from treadle.errors import DataError
 
-_PICTURED, _SMALLEST_FIGURE = 4, 32
-_LEAST_TO_JUDGE, _MOST_OUTSIDE = 5, 1 / 3
+_NUM_PREVIEWS = 4
+_MIN_FIGURE_PIXELS = 32
+_MIN_FIGURES_TO_CHECK_SCALE = 5
+_MAX_SHARE_BEYOND_IMAGE = 1 / 3
+
+_ImageSizes = Mapping[Path, tuple[int, int]]
+"""The width and height of each image that can be read."""
 
 
 class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
+    """A sample is a figure: one person or animal, cropped by its box."""
+
     Settings = KeypointsSettings
     HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 
+    facts: KeypointsFacts
+
     def __init__(self, settings: KeypointsSettings, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
         super().__init__(settings, facts, say)
         self._bystanders: dict[int, Sequence[Figure]] = {}
+        """The crowds and unlabelled people by `image_number`. `dataset` fills it in, and the AP metric reads it."""
 
     def listing(self, data: str) -> list[Figure]:
-        known = self.facts.get("joints", ())
-        if not known and not self.settings.skip_bad:
+        """Return the labelled figures, with their points in the order of the run's joints."""
+        known_joints = self.facts.get("joints", ())
+        if not known_joints and not self.settings.skip_bad:
             refuse_tables_without_csv(Path(data))
-        labels = list_figures(Path(data), self.settings.joints, self.report, self.settings, known)
+        labels = list_figures(Path(data), self.settings.joints, self.report, self.settings, known_joints)
         if "joints" not in self.facts:
-            self.facts |= {"joints": list(labels.joints), "limbs": labels.limbs, "format": labels.format}
-        if not set(labels.joints) & set(self.facts["joints"]):
-            raise DataError(f"{data} has the joints {few(labels.joints)}, and the run {few(self.facts['joints'])}.")
-        self.report(
-            "joint(s) are unknown to the run", [name for name in labels.joints if name not in self.facts["joints"]]
-        )
+            self.facts["joints"] = list(labels.joints)
+            self.facts["limbs"] = labels.limbs
+            self.facts["format"] = labels.format
+        run_joints = self.facts["joints"]
+        if not set(labels.joints) & set(run_joints):
+            raise DataError(f"{data} has the joints {few(labels.joints)}, and the run {few(run_joints)}.")
+        self.report("joint(s) are unknown to the run", [name for name in labels.joints if name not in run_joints])
         if count := sum(figure.is_box_from_points for figure in labels.figures):
             self.add_finding(
                 f"{count:,} figure(s) have no box, and are cropped around their labelled joints. That flatters the "
                 "scores. To predict on images with several figures, give their boxes."
             )
-        return reordered(labels.figures, labels.joints, self.facts["joints"])
+        return reordered(labels.figures, labels.joints, run_joints)
 
     def prepare(self, listed: Sequence[Figure], data: str) -> None:
-        settings, train = self.settings, [figure for figure in listed if figure.split in (None, "train")]
-        files = list(dict.fromkeys(figure.image for figure in listed))
-        sizes = {
-            file: size
-            for file, size in zip(files, try_each(upright_size, files), strict=True)
-            if isinstance(size, tuple)
-        }
-        boxes = [figure.box[2:] if figure.box else sizes.get(figure.image, (1, 1)) for figure in train]
-        aspect = settings.aspect or float(np.clip(np.percentile([w / h for w, h in boxes], 60), 0.5, 2))
-        self.facts |= learn_bands(list(dict.fromkeys(figure.image for figure in train))) | {
-            "size": crop_size(settings.image_size, aspect, MULTIPLE),
-            "mirror": joints.mirror_order(self.facts["joints"], settings.flip_pairs),
-            "has_heads": any(math.isfinite(figure.head) for figure in listed),
-            "category": listed[0].category_id,
-            "categories": list(dict.fromkeys(figure.category_id for figure in listed)),
-            "several_in_an_image": len(files) < len(listed),
-        }
+        """Learn the bands, the crops' size and the flip pairs, and check that the points fit their images."""
+        settings = self.settings
+        train = [figure for figure in listed if figure.split in (None, "train")]
+        images = _distinct_images(listed)
+        outcomes = zip(images, try_each(upright_size, images), strict=True)
+        sizes = {image: size for image, size in outcomes if isinstance(size, tuple)}
+        aspect = settings.aspect or _typical_aspect(train, sizes)
+
+        self.facts |= cast(KeypointsFacts, learn_bands(_distinct_images(train)))
+        self.facts["size"] = crop_size(settings.image_size, aspect, MULTIPLE)
+        self.facts["mirror"] = joints.mirror_order(self.facts["joints"], settings.flip_pairs)
+        self.facts["has_heads"] = any(math.isfinite(figure.head) for figure in listed)
+        self.facts["category"] = listed[0].category_id
+        self.facts["categories"] = list(dict.fromkeys(figure.category_id for figure in listed))
+        self.facts["several_in_an_image"] = len(images) < len(listed)
+
         self.scoring()  # refuses settings that name no joint
-        outside = [
-            f"{figure.image}: {few([self.facts['joints'][joint] for joint in np.flatnonzero(is_out)])}"
-            for figure in listed
-            if figure.image in sizes and figure.stated_size in (None, sizes[figure.image])
-            if (is_out := ((figure.points < -0.5) | (figure.points > sizes[figure.image])).any(1)).any()
-        ]
         if settings.coordinates == "auto":
-            _refuse_other_scale(listed, sizes)
-        self.report("figure(s) have points outside their image, which are kept", outside)
-        names, mirror = self.facts["joints"], self.facts["mirror"]
-        if (settings.flip or settings.flip_test) and not mirror:
-            self.say("The joints' names do not pair left with right, so nothing is mirrored. flip_pairs can say how.")
-        elif settings.flip or settings.flip_test:
-            pairs = [f"{names[one]} and {names[other]}" for one, other in enumerate(mirror) if one < other]
-            self.say(f"In a mirror these swap, and no others: {'; '.join(pairs) or 'none'}.")
+            _refuse_labels_at_other_scale(listed, sizes)
+        self._report_points_outside(listed, sizes)
+        if settings.flip or settings.flip_test:
+            self._describe_flip_pairs()
 
     def open(self, sample: Figure) -> np.ndarray:
         return Crops([sample], self.cache, self.facts, self.settings, augment=False).image(0)
 
     def learn(self, train: Sequence[Figure], data: str) -> None:
-        boxes = self._truth(self.dataset(train, augment=False)).box.numpy()
-        places = (np.array([figure.points for figure in train]) - boxes[:, None, :2]) / boxes[:, None, 2:]
-        counts = np.isfinite(places).sum(0)
-        self.facts["mean_pose"] = np.where(counts, np.nansum(places, 0) / np.maximum(counts, 1), 0.5).tolist()
-        self.report(
-            "joint(s) are labelled in no training image",
-            [self.facts["joints"][j] for j in np.flatnonzero(counts[:, 0] == 0)],
-        )
-        spans = [
-            max(box_around(f.points)[2:]) / max(box[2:])
-            for f, box in zip(train, boxes, strict=True)
-            if f.labelled.sum() > 2
-        ]
-        if spans and (usual := float(np.median(spans)) * self.settings.image_size) < _SMALLEST_FIGURE:
-            self.say(f"To the model a figure is only about {usual:.0f} pixels long. A larger image_size would help.")
+        """Learn the mean pose, and tell of joints that are never labelled and of figures that are too small."""
+        boxes = _collate_truth(self.dataset(train, augment=False)).box.numpy()
+        points = np.array([figure.points for figure in train])
+        points_in_box = (points - boxes[:, None, :2]) / boxes[:, None, 2:]
+        counts = np.isfinite(points_in_box).sum(0)
+        means = np.nansum(points_in_box, 0) / np.maximum(counts, 1)
+        self.facts["mean_pose"] = np.where(counts, means, 0.5).tolist()
+        self.report("joint(s) are labelled in no training image", self._joint_names(counts[:, 0] == 0))
+        self._warn_of_small_figures(train, boxes)
 
     def found(self) -> str:
         return f"{len(self.facts['joints'])} joints ({few(self.facts['joints'])})"
@@ -129,10 +127,11 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
         return Crops(samples, self.cache, self.facts, self.settings, augment=augment)
 
     def balance(self, splits: Mapping[str, Sequence[Figure]]) -> str:
-        return joints_table(self.facts["joints"], {split: [f.labelled for f in own] for split, own in splits.items()})
+        labelled = {split: [figure.labelled for figure in figures] for split, figures in splits.items()}
+        return joints_table(self.facts["joints"], labelled)
 
-    def drawn(self, sample: Figure, item: Any) -> tuple[np.ndarray, str | None]:
-        return pictures.labelled(item, self.facts), None
+    def drawn(self, sample: Figure, item: Crop) -> tuple[np.ndarray, str | None]:
+        return pictures.draw_labels(item, self.facts), None
 
     def colours(self) -> dict[str, Colour]:
         return colours_of(self.facts["joints"])
@@ -148,68 +147,125 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
 
     def explain_scores(self) -> str:
         unit = " to ".join(self.settings.pck_joints) if self.settings.pck_joints else "the box's longer side"
-        idle = " flip_test did nothing: the joints have no pairs." * (
-            self.settings.flip_test and not self.facts["mirror"]
-        )
-        return f"pck is the share of the joints within {pck_alpha(self.settings):g} of {unit}.{idle}"
+        text = f"pck is the share of the joints within {pck_alpha(self.settings):g} of {unit}."
+        if self.settings.flip_test and not self.facts["mirror"]:
+            text += " flip_test did nothing: the joints have no pairs."
+        return text
 
-    def callbacks(self, val: Crops, loader: MakeLoader) -> list[Any]:
-        crops = self.dataset([val.samples[index] for index in spread(len(val), _PICTURED)], augment=False)
-        look = Objective(self.facts, self.settings).look
-        return [Pictures(loader(crops), look, lambda looks: pictures.comparison(crops, looks, self.facts))]
+    def callbacks(self, val: Crops, loader: MakeLoader) -> list[Callback]:
+        crops = self.dataset([val.samples[index] for index in spread(len(val), _NUM_PREVIEWS)], augment=False)
+        predict = Objective(self.facts, self.settings).predict
+        return [Pictures(loader(crops), predict, lambda outputs: pictures.draw_preview(crops, outputs, self.facts))]
 
     def trivial_baseline(self, dataset: Crops) -> tuple[str, dict[str, float]]:
-        truth, scores = self._truth(dataset), self.scoring()["metrics"]
+        """Score a model that stretches the mean training pose over every box."""
+        truth = _collate_truth(dataset)
+        metrics = self.scoring()["metrics"]
         points = truth.box[:, None, :2] + torch.tensor(self.facts["mean_pose"]) * truth.box[:, None, 2:]
-        found = torch.cat([points, torch.ones_like(points[..., :1])], 2)
-        return "the mean pose", {name: scores[name](found, truth) for name in self.HEADLINE if name in scores}
+        peaks = torch.ones_like(points[..., :1])
+        output = torch.cat([points, peaks], 2)
+        return "the mean pose", {name: metrics[name](output, truth) for name in self.HEADLINE if name in metrics}
 
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
+        forward = Objective(self.facts, self.settings).predict_in_crops
+        inputs = pixels(height, width, self.facts["bands"])
+        outputs = {
+            "points": "(batch, joints, 3): x and y in the crop, with pixel centres at whole numbers, and the peak.",
+            "heatmaps": "(batch, joints, height / 4, width / 4).",
+        }
         preprocessing = {
             "steps": "Turn the image upright by its EXIF. Widen the figure's box, or the whole image, about its centre "
             "to the shape of size (width, height), and a box also by box_scale. Resize that to size, with the grey "
             "fill beyond the image.",
             "size": [width, height],
             "box_scale": self.settings.box_scale,
-            "fill": GREY,
+            "fill": FILL_GREY,
             **depth_of_bands(self.facts),
         }
-        outputs = {
-            "points": "(batch, joints, 3): x and y in the crop, with pixel centres at whole numbers, and the peak.",
-            "heatmaps": "(batch, joints, height / 4, width / 4).",
-        }
-        answer, inputs = Objective(self.facts, self.settings).in_crops, pixels(height, width, self.facts["bands"])
-        return ExportSpec(answer, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
+        return ExportSpec(forward, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
 
     def unlabelled(self, inputs: Sequence[Path]) -> Crops:
-        figures = self.usable(prediction.to_predict(list(map(str, inputs)), self.settings, self.facts))
+        figures = self.usable(prediction.list_figures_to_predict(inputs, self.settings, self.facts))
         if self.facts.get("several_in_an_image") and any(figure.box is None for figure in figures):
             self.say("This run learnt from images with several figures. Without boxes, it finds one in each image.")
         return self.dataset(figures, augment=False)
 
     def prediction_forward(self, dataset: Crops) -> Forward:
-        look = Objective(self.facts, self.settings).look
-        return lambda model, batch: look(model, batch)[0]
+        predict = Objective(self.facts, self.settings).predict
+        return lambda model, batch: predict(model, batch)[0]
 
     def prediction_writer(self, out: Path) -> KeypointWriter:
         return KeypointWriter(self, out)
 
-    def _truth(self, crops: Crops) -> Truth:
-        return torch.utils.data.default_collate([crops.truth(index) for index in range(len(crops))])
+    def _joint_names(self, is_chosen: ArrayLike) -> list[str]:
+        return [self.facts["joints"][index] for index in np.flatnonzero(is_chosen)]
+
+    def _report_points_outside(self, figures: Sequence[Figure], sizes: _ImageSizes) -> None:
+        lines = []
+        for figure in figures:
+            size = sizes.get(figure.image)
+            if size is None or figure.stated_size not in (None, size):
+                continue  # it is reported when it is opened
+            is_outside = ((figure.points < -0.5) | (figure.points > size)).any(1)
+            if is_outside.any():
+                lines.append(f"{figure.image}: {few(self._joint_names(is_outside))}")
+        self.report("figure(s) have points outside their image, which are kept", lines)
+
+    def _describe_flip_pairs(self) -> None:
+        names = self.facts["joints"]
+        mirror = self.facts["mirror"]
+        if not mirror:
+            self.say("The joints' names do not pair left with right, so nothing is mirrored. flip_pairs can say how.")
+            return
+        pairs = [f"{names[first]} and {names[second]}" for first, second in enumerate(mirror) if first < second]
+        self.say(f"In a mirror these swap, and no others: {'; '.join(pairs) or 'none'}.")
+
+    def _warn_of_small_figures(self, figures: Sequence[Figure], boxes: np.ndarray) -> None:
+        shares_of_box = [
+            max(box_around(figure.points)[2:]) / max(box[2:])
+            for figure, box in zip(figures, boxes, strict=True)
+            if figure.labelled.sum() > 2
+        ]
+        if not shares_of_box:
+            return
+        length = float(np.median(shares_of_box)) * self.settings.image_size
+        if length < _MIN_FIGURE_PIXELS:
+            self.say(f"To the model a figure is only about {length:.0f} pixels long. A larger image_size would help.")
 
 
-def _refuse_other_scale(figures: Sequence[Figure], sizes: Mapping[Path, tuple[int, int]]) -> None:
-    """A folder's images may have been shrunk after they were labelled. A stated size is compared elsewhere."""
+def _distinct_images(figures: Sequence[Figure]) -> list[Path]:
+    return list(dict.fromkeys(figure.image for figure in figures))
+
+
+def _typical_aspect(figures: Sequence[Figure], sizes: _ImageSizes) -> float:
+    """Return a width over height, from 0.5 to 2, that suits most of the boxes."""
+    box_sizes = [figure.box[2:] if figure.box else sizes.get(figure.image, (1, 1)) for figure in figures]
+    aspects = [width / height for width, height in box_sizes]
+    return float(np.clip(np.percentile(aspects, 60), 0.5, 2))
+
+
+def _collate_truth(crops: Crops) -> Truth:
+    """Return the labels of a whole data set as one batch, without decoding its images."""
+    return torch.utils.data.default_collate([crops.truth(index) for index in range(len(crops))])
+
+
+def _refuse_labels_at_other_scale(figures: Sequence[Figure], sizes: _ImageSizes) -> None:
+    """Raise if a folder's images seem to have been shrunk after they were labelled.
+
+    Labels that state their image's size are left aside: `Crops.image` compares that.
+    """
     by_folder = defaultdict(list)
     for figure in figures:
         if figure.image in sizes and figure.stated_size is None:
             by_folder[figure.image.parent].append(figure.points[figure.labelled] / sizes[figure.image])
-    for folder, shares in by_folder.items():
-        is_beyond = (np.concatenate(shares) > 1).any(1)
-        if len(shares) >= _LEAST_TO_JUDGE and is_beyond.mean() > _MOST_OUTSIDE:
+    for folder, relative_points in by_folder.items():
+        if len(relative_points) < _MIN_FIGURES_TO_CHECK_SCALE:
+            continue
+        share_beyond = (np.concatenate(relative_points) > 1).any(1).mean()
+        if share_beyond > _MAX_SHARE_BEYOND_IMAGE:
             raise DataError(
-                f"{is_beyond.mean():.0%} of the points in {folder} lie beyond their image's right or lower edge. "
+                f"{share_beyond:.0%} of the points in {folder} lie beyond their image's right or lower edge. "
                 "Were the images shrunk, cropped or turned after they were labelled? Give the images as they were, "
                 "or pass coordinates=pixels to keep the points as they are."
             )

@@ -1,4 +1,4 @@
-"""The segmenter: a timm backbone under our light decoder, or under one of segmentation-models-pytorch."""
+"""The segmentation network: a timm backbone with a light decoder, or with one of segmentation-models-pytorch."""
 
 from typing import Any
 
@@ -10,33 +10,46 @@ from treadle._vision import pyramid
 from treadle._vision.networks import built, current_name
 from treadle.errors import SettingError
 
+_LIGHT_DECODER_STRIDE = 4
+
 
 class Segmenter(pyramid.MapNetwork):
-    """Gives logits of the input's height and width, which are multiples of 32."""
+    """From images (N, height, width, bands) to logits (N, classes, height, width). The sides are multiples of 32.
 
-    def __init__(self, settings: SegmentSettings, classes: int, bands: int, *, pretrained: bool) -> None:
+    Args:
+        settings: Name the backbone and the decoder.
+        num_classes: The output channels.
+        bands: The input channels.
+        pretrained: Whether to load the backbone's pretrained weights.
+    """
+
+    def __init__(self, settings: SegmentSettings, num_classes: int, bands: int, *, pretrained: bool) -> None:
         if settings.decoder == "light":
             backbone, levels = pyramid.backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
-            decoder = pyramid.SkipDecoder(levels, 4, settings.width)
-            layers = [decoder, nn.Conv2d(decoder.width, classes, 1)]
+            decoder = pyramid.SkipDecoder(levels, _LIGHT_DECODER_STRIDE, settings.width)
+            head = nn.Sequential(decoder, nn.Conv2d(decoder.width, num_classes, 1))
         else:
-            whole = _by_name(settings, classes, bands, pretrained=pretrained)
-            backbone, layers = whole.encoder, [whole.decoder, whole.segmentation_head]
-        super().__init__(settings.model, bands, backbone, nn.Sequential(*layers))
+            smp_model = _build_smp_model(settings, num_classes, bands, pretrained=pretrained)
+            backbone = smp_model.encoder
+            head = nn.Sequential(smp_model.decoder, smp_model.segmentation_head)
+        super().__init__(settings.model, bands, backbone, head)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits, size = super().forward(images), images.shape[1:3]
+        logits = super().forward(images)
+        size = images.shape[1:3]
         return logits if logits.shape[2:] == size else interpolate(logits, size, mode="bilinear")
 
 
-def _by_name(settings: SegmentSettings, classes: int, bands: int, *, pretrained: bool) -> Any:
+def _build_smp_model(settings: SegmentSettings, num_classes: int, bands: int, *, pretrained: bool) -> Any:
+    """Return a model of segmentation-models-pytorch, which has no type hints, with a timm backbone as its encoder."""
     import segmentation_models_pytorch as smp
 
     if settings.model == "small":
         raise SettingError(f"decoder={settings.decoder} needs one of timm's models, such as model=resnet18.")
     pyramid.require_convolutional(settings.model)
 
-    def make(weights: bool) -> Any:
-        return smp.create_model(settings.decoder, f"tu-{current_name(settings.model)}", weights or None, bands, classes)
+    def create(with_weights: bool) -> nn.Module:
+        encoder_name = f"tu-{current_name(settings.model)}"
+        return smp.create_model(settings.decoder, encoder_name, with_weights or None, bands, num_classes)
 
-    return built(make, settings.model, settings.image_size, pretrained)
+    return built(create, settings.model, settings.image_size, pretrained)

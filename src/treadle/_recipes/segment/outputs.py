@@ -1,4 +1,4 @@
-"""The files that `treadle predict` writes for `segment`. A mask is written by the process that made it."""
+"""The files that `treadle predict` writes for `segment`: masks, overlays, and a table of the classes' shares."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,19 +21,24 @@ from treadle.errors import SettingError
 if TYPE_CHECKING:
     from treadle._recipes.segment.recipe import Segment
 
-_MASKS, _OVERLAYS, _SHARES = "masks", "overlays", "shares.csv"
+_MASKS = "masks"
+_OVERLAYS = "overlays"
+_SHARES = "shares.csv"
 _MARKERS = (f"{_MASKS}/{PREDICTED}", f"{_OVERLAYS}/{PREDICTED}")
 _OVERLAY_SIDE = 1600
 
 
 class MaskWriter(PredictionWriter["Segment"]):
+    """A mask is written by the process that predicted it. Only the classes' shares go on to `rows`."""
+
     MOST_BATCHES = 16  # each is one image, which may be a tile that takes minutes
 
     def __init__(self, recipe: "Segment", out: Path) -> None:
         super().__init__(recipe, out)
         self.destination = folder_only(out)
         self.files = [_SHARES, *_MARKERS]
-        self._suffix = ".tif" if recipe.facts["suffix"] == ".tif" else ".png"  # a stored one could be a path
+        # The stored suffix is not used as it is: in an edited run it could be a path.
+        self._suffix = ".tif" if recipe.facts["suffix"] == ".tif" else ".png"
         for marker in sorted(set(_MARKERS) - unedited(out, _MARKERS)):
             folder = (out / marker).parent
             if any(path.is_file() and not path.name.startswith(".") for path in folder.rglob("*")):
@@ -43,12 +48,15 @@ class MaskWriter(PredictionWriter["Segment"]):
         self.dataset = self.recipe.unlabelled(list(map(Path, inputs)))
         self.forward = self._write_mask
         self._staged = staged
-        self.files = [*self.files, *(name for sample in self.dataset.samples for name in self._files_of(sample.name))]
+        image_files = [name for sample in self.dataset.samples for name in self._files_of(sample.name)]
+        self.files = [*self.files, *image_files]
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
         shares = answers.round(decimals=6).tolist()
-        rows = [(str(self.dataset.samples[place].image), *row) for place, row in zip(part, shares, strict=True)]
-        return {_SHARES: csv_lines([("file", *self.recipe.facts["classes"]), *rows] if part.start == 0 else rows)}
+        rows = [(str(self.dataset.samples[index].image), *row) for index, row in zip(part, shares, strict=True)]
+        if part.start == 0:
+            rows.insert(0, ("file", *self.recipe.facts["classes"]))
+        return {_SHARES: csv_lines(rows)}
 
     def finish(self, staged: Path, answers: None) -> None:
         for marker in _MARKERS:
@@ -59,13 +67,15 @@ class MaskWriter(PredictionWriter["Segment"]):
         return f"{len(self.dataset):,} mask(s) in {folder / _MASKS}, with pictures in {folder / _OVERLAYS}"
 
     def _files_of(self, name: str) -> tuple[str, str]:
+        """Return the paths of a sample's mask and overlay within the output folder."""
         return f"{_MASKS}/{name}{self._suffix}", f"{_OVERLAYS}/{name}.jpg"
 
     def _write_mask(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
-        """Gives each class's share of the image's pixels that have data."""
-        image = batch[0][0]
-        sample = self.dataset.samples[int(batch[1])]
-        colours = [*self.recipe.colours().values()]
+        """Write one image's mask and overlay, and return each class's share of the pixels that have data."""
+        images, index = batch
+        image = images[0]
+        sample = self.dataset.samples[int(index)]
+        colours = list(self.recipe.colours().values())
         mask_name, overlay_name = self._files_of(sample.name)
         classes = self.dataset.classes(model, batch, self.recipe.settings)
         mask = predicted.encoded(classes, self.recipe.facts, self._suffix, sample.image)

@@ -1,7 +1,6 @@
-"""Masks on their images."""
+"""The pictures of `segment`: the classes' colours, and labelled and predicted masks drawn over their images."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -10,57 +9,74 @@ from torch import Tensor, nn
 from treadle._recipes.core.previews import spread
 from treadle._recipes.segment import codes, predicted, windows
 from treadle._recipes.segment.dataset import Wholes
+from treadle._recipes.segment.facts import SegmentFacts
 from treadle._recipes.segment.masks import Legend
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision import drawing
 from treadle._vision.sheet import Colour, contact_sheet, tail
 
-_SHOWN, _SIDE, _CROPS_ACROSS = 3, 384, 3
+_NUM_IMAGES = 3
+_CELL_SIDE = 384
+_MAX_SIDE_IN_CROPS = 3
 
 
-def class_colours(facts: Mapping[str, Any]) -> dict[str, Colour]:
-    """The masks' own, if they have any."""
-    legend, classes = Legend.stored(facts), facts["classes"]
+def class_colours(facts: SegmentFacts) -> dict[str, Colour]:
+    """Return each class's colour: that in the masks if they have colours, and otherwise a distinct one."""
+    legend = Legend.stored(facts)
+    classes = facts["classes"]
     palette = dict(legend.palette or ())
-    own = [palette.get(code, code) for code in map(legend.code_of, range(len(classes)))]
-    if any(code & codes.COLOUR for code in own) and len(set(own)) == len(own):
-        colours = list(map(codes.colour_of, own))
+    class_codes = [palette.get(code, code) for code in map(legend.code_of, range(len(classes)))]
+    has_colours = any(code & codes.COLOUR for code in class_codes)
+    if has_colours and len(set(class_codes)) == len(classes):
+        colours = list(map(codes.colour_of, class_codes))
+    elif facts["shares"][0] > 0.5:  # the first class is a background, which black only dims
+        colours = [(0, 0, 0), *drawing.distinct_colours(len(classes) - 1)]
     else:
-        has_ground = facts["shares"][0] > 0.5  # a background is only dimmed
-        colours = [(0, 0, 0)] * has_ground + drawing.distinct_colours(len(own) - has_ground)
+        colours = drawing.distinct_colours(len(classes))
     return dict(zip(classes, colours, strict=True))
 
 
-class Comparison:
-    """A few images beside their labels and the prediction. Of a large one the middle, so that it stays cheap."""
+class MaskPreview:
+    """A few images beside their labels and predictions. A large image is cut to its middle, so that this is cheap."""
 
-    def __init__(self, wholes: Wholes, colours: Mapping[str, Colour], settings: SegmentSettings) -> None:
-        self._pairs = [wholes.samples[index] for index in spread(len(wholes), _SHOWN)]
-        self._colours, self._settings = colours, settings
-        self.images, self._masks = [], []
-        self._gaps = []
+    def __init__(self, dataset: Wholes, colours: Mapping[str, Colour], settings: SegmentSettings) -> None:
+        self._pairs = [dataset.samples[index] for index in spread(len(dataset), _NUM_IMAGES)]
+        self._colours = colours
+        self._settings = settings
+        self.images: list[np.ndarray] = []
+        self._masks: list[np.ndarray] = []
+        self._no_data_masks: list[np.ndarray] = []
+        """255 where the image has no data, and 0 elsewhere."""
         for pair in self._pairs:
-            image, classes = wholes.files.both(pair)
-            blank = np.zeros(wholes.files.size(pair.image)[::-1], np.uint8)
-            gaps = pair.cut(predicted.with_no_data(blank, pair.image, settings))
-            shares = np.minimum(1, _CROPS_ACROSS * settings.image_size / np.array(image.shape[:2]))
-            self.images.append(_middle(image, shares))
-            self._masks.append(_middle(classes, shares))
-            self._gaps.append(windows.at_size(_middle(gaps, shares), self.images[-1].shape[1::-1]))
+            image, classes = dataset.files.image_and_classes(pair)
+            blank = np.zeros(dataset.files.size(pair.image)[::-1], np.uint8)
+            no_data = pair.cut(predicted.with_no_data(blank, pair.image, settings))
+            shares = np.minimum(1, _MAX_SIDE_IN_CROPS * settings.image_size / np.array(image.shape[:2]))
+            image = _centre_crop(image, shares)
+            self.images.append(image)
+            self._masks.append(_centre_crop(classes, shares))
+            self._no_data_masks.append(windows.at_size(_centre_crop(no_data, shares), image.shape[1::-1]))
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
+        """Return the predicted classes for a batch of one image."""
         return windows.classes_of(model, images[0], self._settings)[None]
 
-    def draw(self, guesses: Sequence[Tensor]) -> dict[str, Image.Image]:
-        cells, captions, colours = [], [], [*self._colours.values()]
-        marked = [np.maximum(guess.numpy(), gaps) for guess, gaps in zip(guesses, self._gaps, strict=True)]
-        for pair, image, classes, guess in zip(self._pairs, self.images, self._masks, marked, strict=True):
-            picture = drawing.fitted(image, _SIDE)
-            cells += [picture, *(drawing.overlay(picture, own, colours) for own in (classes, guess))]
+    def draw(self, predictions: Sequence[Tensor]) -> dict[str, Image.Image]:
+        """Return a sheet with a row for each image: the image, its labels, and the prediction."""
+        colours = list(self._colours.values())
+        cells = []
+        captions = []
+        rows = zip(self._pairs, self.images, self._masks, self._no_data_masks, predictions, strict=True)
+        for pair, image, classes, no_data, prediction in rows:
+            picture = drawing.fitted(image, _CELL_SIDE)
+            cells.append(picture)
+            cells.append(drawing.overlay(picture, classes, colours))
+            cells.append(drawing.overlay(picture, np.maximum(prediction.numpy(), no_data), colours))
             captions += [tail(pair.name, 48), "labelled", "predicted"]
-        return {"masks": contact_sheet(cells, captions, side=_SIDE, columns=3, key=self._colours)}
+        return {"masks": contact_sheet(cells, captions, side=_CELL_SIDE, columns=3, key=self._colours)}
 
 
-def _middle(pixels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _centre_crop(pixels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Return a copy of the middle, with these shares of the height and the width."""
     top, left = (pixels.shape[:2] * (1 - shares) / 2).astype(int)
     return pixels[top : len(pixels) - top, left : pixels.shape[1] - left].copy()

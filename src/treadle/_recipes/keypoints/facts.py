@@ -1,0 +1,30 @@
+"""What `keypoints` learns from its training data and stores with a run, as JSON."""
+
+from collections.abc import Sequence
+
+from treadle._recipes.image.facts import BandFacts
+
+
+class KeypointsFacts(BandFacts, total=False):
+    """`Keypoints.listing` learns the first three, `learn` the last, and `prepare` the others."""
+
+    joints: list[str]
+    """The joints' names, in the order of the model's heatmaps."""
+    limbs: Sequence[tuple[int, int]]
+    """The pairs of joints, by index, between which a skeleton is drawn."""
+    format: str
+    """The format of the training labels. For `deeplabcut`, predictions are a CSV file by default."""
+    size: list[int]
+    """The width and height of the model's input."""
+    mirror: list[int] | None
+    """For each joint, the index of the one that it swaps with in a flip. `None` if that is unknown."""
+    has_heads: bool
+    """Whether the labels give the sizes of heads, which PCKh needs."""
+    category: int | str
+    """The first figure's COCO category id."""
+    categories: list[int | str]
+    """The category ids of all figures. Older runs have only `category`."""
+    several_in_an_image: bool
+    """Whether any image has more than one figure. Older runs lack it."""
+    mean_pose: list[list[float]]
+    """Each joint's mean x and y in the training figures, as shares of the box. The baseline predicts it."""

@@ -1,0 +1,25 @@
+"""What `segment` learns from its training data and stores with a run, as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle._recipes.image.facts import BandFacts
+
+
+class SegmentFacts(BandFacts, total=False):
+    """`Segment.prepare` learns these before the data is split, except `shares`, which `Segment.learn` adds after."""
+
+    classes: list[str]
+    """The classes' names, in the order of the model's outputs."""
+    legend: dict[str, Any]
+    """The fields of the `Legend`, which maps a mask's values or colours to classes."""
+    mean_without: Sequence[str]
+    """The classes that mean IoU and mean F1 leave out."""
+    suffix: str
+    """The training masks' file suffix. Predicted masks are TIFFs if it is `.tif`, and otherwise PNGs."""
+    one_bit: bool
+    """Whether the training masks have one bit a pixel. Older runs lack it."""
+    scale: float
+    """The factor by which images are resized for the model."""
+    shares: list[float]
+    """Each class's share of the labelled pixels in the training masks."""
