@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle._recipes.reid import ranking
-from treadle._recipes.reid.dataset import IdentityBatches
 from treadle._recipes.reid.listing import BOTH, GALLERY, QUERY, list_sightings
 from treadle._recipes.reid.network import Embedder, Objective, batch_hard_triplet
+from treadle._recipes.reid.sampler import IdentityBatches
 from treadle._recipes.reid.settings import ReidSettings
 from treadle.errors import DataError
 
@@ -75,7 +75,7 @@ def test_reranking_is_the_papers_written_out_with_sets(count):
         codes[item, own] = np.exp(-distance[item, own]) / np.exp(-distance[item, own]).sum()
     codes = codes[order[:, :6]].mean(1)
     jaccard = 1 - np.minimum(codes[:, None], codes).sum(2) / np.maximum(codes[:, None], codes).sum(2)
-    found = np.array(list(ranking.closeness(items[:4], items[4:], rerank=True)))
+    found = np.array(list(ranking.gallery_similarities(items[:4], items[4:], rerank=True)))
     assert 1 - found == pytest.approx((0.7 * jaccard + 0.3 * distance)[:4, 4:], abs=1e-6)
 
 
@@ -177,7 +177,9 @@ def test_it_learns_and_its_scores_are_those_of_its_predicted_embeddings(run):
     vectors = np.load("new/embeddings.npy")
     tags = [file.name.split("_")[:2] for file in [*queries, *gallery]]
     expected = brute_force(vectors[:13] @ vectors[13:].T, tags[:13], tags[13:])
-    assert {name: scores[name] for name in ranking.NAMES} | {"queries": scores["samples"]} == pytest.approx(expected)
+    assert {name: scores[name] for name in ranking.METRIC_NAMES} | {"queries": scores["samples"]} == pytest.approx(
+        expected
+    )
     assert (scores["samples"], scores["map"] > 0.8) == (12, True)
     rows = list(csv.DictReader(Path("new/matches.csv").read_text().splitlines()))
     assert (len(rows), Path(rows[2]["query"]).name[:2], Path(rows[2]["match"]).name[:2]) == (26, "21", "21")

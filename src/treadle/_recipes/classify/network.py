@@ -10,13 +10,23 @@ from treadle._vision.networks import ImageNetwork, Normalize, convolution, spari
 
 
 class Classifier(ImageNetwork):
-    def __init__(self, name: str, classes: int, image_size: int, bands: int = 3, *, pretrained: bool) -> None:
+    """Maps uint8 images of shape (batch, height, width, bands) to logits of shape (batch, classes).
+
+    Args:
+        name: A timm model's name, or `small`.
+        num_classes: The number of logits.
+        image_size: The input's shorter side.
+        bands: The input's channels.
+        pretrained: Whether to load the timm model's pretrained weights.
+    """
+
+    def __init__(self, name: str, num_classes: int, image_size: int, bands: int = 3, *, pretrained: bool) -> None:
         super().__init__()
-        network: Any
+        network: Any  # timm's models share `get_classifier`, but no base class
         if name == "small":
-            network = _Small(classes, image_size, bands)
+            network = _Small(num_classes, image_size, bands)
         else:
-            network = timm_model(name, image_size, pretrained=pretrained, num_classes=classes, in_chans=bands)
+            network = timm_model(name, image_size, pretrained=pretrained, num_classes=num_classes, in_chans=bands)
         self.normalize = Normalize.for_model(name, bands)
         self.network = network.to(memory_format=torch.channels_last)
 
@@ -25,33 +35,42 @@ class Classifier(ImageNetwork):
             return self.network(self.normalize(images))
 
     def head(self) -> nn.Module:
+        """Return the layers that pretrained weights do not cover."""
         head = self.network.get_classifier()
-        head = nn.ModuleList(head) if isinstance(head, tuple) else head
-        return with_first_layer(head, self.network, len(self.normalize.mean))
+        if isinstance(head, tuple):  # a distilled model has two classifiers
+            head = nn.ModuleList(head)
+        return with_first_layer(head, self.network, bands=len(self.normalize.mean))
 
     def bare(self) -> nn.Module:
+        """Return the network without the normalisation, whose keys are those of a timm checkpoint."""
         return self.network
 
 
 def takes_only_squares(name: str) -> bool:
-    """A model such as a vision transformer is built for one size."""
+    """Return whether the model is built for one input size, as a vision transformer is."""
     return name != "small" and getattr(timm_config(name), "fixed_input_size", False)
 
 
 class _Small(nn.Module):
     """Pairs of convolutions that halve the image until about 4 pixels are left."""
 
-    def __init__(self, classes: int, image_size: int, bands: int) -> None:
+    def __init__(self, num_classes: int, image_size: int, bands: int) -> None:
         super().__init__()
-        layers, width = convolution(bands, 16, 1), 16
-        for _ in range(min(max((image_size // 4).bit_length() - 1, 1), 5)):
-            wider = min(2 * width, 256)
-            layers += convolution(width, wider, 2) + convolution(wider, wider, 1)
-            width = wider
-        self.features, self.classifier = nn.Sequential(*layers), nn.Linear(width, classes)
+        num_halvings = (image_size // 4).bit_length() - 1
+        num_stages = min(max(num_halvings, 1), 5)
+        channels = 16
+        layers = convolution(bands, channels, stride=1)
+        for _ in range(num_stages):
+            out_channels = min(2 * channels, 256)
+            layers += convolution(channels, out_channels, stride=2)
+            layers += convolution(out_channels, out_channels, stride=1)
+            channels = out_channels
+        self.features = nn.Sequential(*layers)
+        self.classifier = nn.Linear(channels, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.features(images).mean((2, 3)))
+        pooled = self.features(images).mean((2, 3))
+        return self.classifier(pooled)
 
     def get_classifier(self) -> nn.Module:
         return self.classifier

@@ -1,4 +1,4 @@
-"""The files that `treadle predict` writes for `classify`."""
+"""The files that `treadle predict` writes for `classify`: a CSV of class probabilities, and a contact sheet."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,10 +15,13 @@ from treadle._vision.sheet import contact_sheet, encoded
 if TYPE_CHECKING:
     from treadle._recipes.classify.recipe import Classify
 
-_PRINTED, _IN_A_SHEET = 10, 48
+_NUM_PRINTED = 10
+_NUM_IN_SHEET = 48
 
 
 class LabelWriter(PredictionWriter["Classify"]):
+    """Writes each image's likeliest class and all its probabilities, and prints the first few."""
+
     def __init__(self, recipe: "Classify", out: Path) -> None:
         super().__init__(recipe, out)
         self.destination, self._table = file_or_folder(out, [".csv"])
@@ -27,33 +30,41 @@ class LabelWriter(PredictionWriter["Classify"]):
         self._classes = recipe.facts["classes"]
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        header = ["file", "label", *(f"p_{name}" for name in self._classes)]
-        rows = (
-            [self.dataset.sample_name(place), self._label(shares), *(round(share, 6) for share in shares.tolist())]
-            for place, shares in zip(part, answers, strict=True)
-        )
-        return {self._table: csv_lines([header] if part.start == 0 else []) + csv_lines(rows)}
+        rows: list[list[object]] = []
+        if part.start == 0:
+            rows.append(["file", "label", *(f"p_{name}" for name in self._classes)])
+        for index, probabilities in zip(part, answers, strict=True):
+            rounded = [round(probability, 6) for probability in probabilities.tolist()]
+            rows.append([self.dataset.sample_name(index), self._label(probabilities), *rounded])
+        return {self._table: csv_lines(rows)}
 
     def pictured(self) -> list[int]:
-        return sorted({*self._printed(), *spread(len(self.dataset), _IN_A_SHEET)})
+        return sorted({*self._printed_indices(), *self._sheet_indices()})
 
     def finish(self, staged: Path, answers: Tensor) -> None:
-        shares = dict(zip(self.pictured(), answers, strict=True))
-        shown = spread(len(self.dataset), _IN_A_SHEET)
-        captions = [f"{shares[place].max():.0%} {self._label(shares[place])}" for place in shown]
-        cells = [self.dataset.image(place) for place in shown]
-        write_file(staged / self._sheet, encoded(contact_sheet(cells, captions)))
-        for place in self._printed():
-            self.recipe.say(
-                f"{self.dataset.sample_name(place)}  {self._label(shares[place])}  {shares[place].max():.1%}"
-            )
+        probabilities_by_index = dict(zip(self.pictured(), answers, strict=True))
+        images = []
+        captions = []
+        for index in self._sheet_indices():
+            probabilities = probabilities_by_index[index]
+            images.append(self.dataset.image(index))
+            captions.append(f"{probabilities.max():.0%} {self._label(probabilities)}")
+        write_file(staged / self._sheet, encoded(contact_sheet(images, captions)))
+
+        for index in self._printed_indices():
+            name = self.dataset.sample_name(index)
+            probabilities = probabilities_by_index[index]
+            self.recipe.say(f"{name}  {self._label(probabilities)}  {probabilities.max():.1%}")
 
     def summary(self) -> str:
         folder = self.destination.folder
         return f"{len(self.dataset):,} prediction(s) in {folder / self._table}, with pictures in {folder / self._sheet}"
 
-    def _printed(self) -> range:
-        return range(min(len(self.dataset), _PRINTED))
+    def _printed_indices(self) -> range:
+        return range(min(len(self.dataset), _NUM_PRINTED))
 
-    def _label(self, shares: Tensor) -> str:
-        return self._classes[int(shares.argmax())]
+    def _sheet_indices(self) -> list[int]:
+        return spread(len(self.dataset), _NUM_IN_SHEET)
+
+    def _label(self, probabilities: Tensor) -> str:
+        return self._classes[int(probabilities.argmax())]

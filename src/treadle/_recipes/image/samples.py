@@ -1,14 +1,15 @@
-"""What the image recipes' samples have in common."""
+"""The base classes of the image recipes' samples and data sets, and helpers to list, decode and fingerprint them."""
 
 import hashlib
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
 
+from treadle._recipes.image.facts import BandFacts
 from treadle._vision.bands import Bands, Reduced
 from treadle._vision.cache import Decoder, try_each
 from treadle._vision.decoding import upright_size
@@ -17,18 +18,26 @@ from treadle._vision.former import PillowPhoto
 from treadle.errors import DataError
 
 Say = Callable[[str], None]
+"""Shows a line to the user."""
 Report = Callable[[str, Sequence[str]], None]
 """Tells the user of a kind of fault, and of the files that have it."""
+
+_MAX_FILES_FOR_ASPECT = 500
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One image as it is listed, before it is decoded. Each recipe's subclass adds its labels."""
+
     name: str
     """Its path within the data, which stays the same when the data moves."""
     image: Any = field(compare=False)
+    """Usually the file's `Path`. Data that is already in memory has an array."""
     _: KW_ONLY
     split: str | None = None
+    """`train`, `val` or `test`, or `None` if it has no split."""
     group: str | None = None
+    """Such as a patient or a site. A group is held out whole."""
     cluster: str | None = field(default=None, compare=False)
     """Shared by samples that are not independent: those of a group, and copies. The split fills it in."""
 
@@ -39,11 +48,11 @@ class Sample:
 
     @property
     def stratum(self) -> str | None:
-        """Its class, if each split is to have its share of every class."""
+        """Its class, if the splits are to be stratified: each gets its share of every class."""
         return None
 
-    def mark(self) -> tuple[Any, ...]:
-        """What must be the same at a resume."""
+    def mark(self) -> tuple[object, ...]:
+        """Return what goes into the data's fingerprint, and so must be the same at a resume."""
         return (self.name,)
 
 
@@ -51,22 +60,27 @@ T = TypeVar("T", bound=Sample)
 
 
 class Samples(Dataset, Generic[T]):
+    """A map-style data set over listed samples. A subclass defines `__getitem__`."""
+
     def __init__(self, samples: Sequence[T]) -> None:
-        self.samples, self.fingerprint = samples, fingerprint(samples)
+        self.samples = samples
+        self.fingerprint = fingerprint(samples)
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def sample_name(self, index: int) -> str:
+        """Return what reports and predictions call the sample."""
         return self.samples[index].name
 
     def sample_group(self, index: int) -> str:
+        """Return a key that dependent samples share. Confidence intervals resample them together."""
         sample = self.samples[index]
         return sample.cluster or sample.source
 
 
-def photo_decoder(side: int, facts: Mapping[str, Any]) -> Decoder:
-    """Shrinks an image's shorter side to `side`.
+def photo_decoder(side: int, facts: BandFacts) -> Decoder:
+    """Return a decoder that shrinks an image's shorter side to `side`.
 
     A run with `reader=pillow` has no facts on bands. One that does not say how it shrinks did so with Pillow's filter.
     """
@@ -76,24 +90,33 @@ def photo_decoder(side: int, facts: Mapping[str, Any]) -> Decoder:
 
 
 def usual_aspect(files: Sequence[Path]) -> float:
-    """The median width over height of some of them."""
-    sizes = [size for size in try_each(upright_size, files[:: len(files) // 500 + 1]) if isinstance(size, tuple)]
-    return statistics.median([width / height for width, height in sizes] or [1])
+    """Return the median width over height of evenly spaced files, or 1 if none of them can be read."""
+    stride = len(files) // _MAX_FILES_FOR_ASPECT + 1
+    sizes = [size for size in try_each(upright_size, files[::stride]) if isinstance(size, tuple)]
+    if not sizes:
+        return 1
+    return statistics.median(width / height for width, height in sizes)
 
 
-def bands_in_words(facts: Mapping[str, Any]) -> str:
-    """What follows the classes or identities that were found, unless the images are ordinary ones."""
-    words = f", in {facts['bands']} bands" if facts.get("bands", 3) != 3 else ""
+def describe_bands(facts: BandFacts) -> str:
+    """Return a clause such as `, in 4 bands`, to end a summary of the data. It is empty for 8-bit RGB images."""
+    clause = ""
+    if facts.get("bands", 3) != 3:
+        clause += f", in {facts['bands']} bands"
     if ranges := facts.get("ranges"):
-        words += f", with values from {min(low for low, _ in ranges):.6g} to {max(high for _, high in ranges):.6g}"
-    return words
+        lowest = min(low for low, _ in ranges)
+        highest = max(high for _, high in ranges)
+        clause += f", with values from {lowest:.6g} to {highest:.6g}"
+    return clause
 
 
 def fingerprint(samples: Iterable[Sample]) -> str:
+    """Return a hash of the samples' names and labels, in their order."""
     return digest([sample.mark() for sample in samples])
 
 
 def digest(value: object) -> str:
+    """Return 16 hex digits of a hash of the value's `repr`."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
@@ -104,7 +127,7 @@ def images_to_predict(source: str) -> list[Path]:
         raise DataError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    found = list(images_under(path))
-    if not found:
+    files = list(images_under(path))
+    if not files:
         raise DataError(f"{path} holds no images.")
-    return found
+    return files

@@ -1,9 +1,7 @@
-"""Sightings as a data set, and batches of a few images of each of several identities."""
+"""The re-identification data set, with its augmentation: shifts, rotations, flips, colour jitter and random erasing."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -11,88 +9,105 @@ from torch import Tensor
 
 import treadle
 from treadle._recipes.image.samples import Samples, photo_decoder
+from treadle._recipes.reid.facts import ReidFacts
 from treadle._recipes.reid.listing import Sighting
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
 
-_GREY = 114
+# The columns of `Sightings.tags`.
+IDENTITY = 0
+CAMERA = 1
+ROLE = 2
+
+_FILL_GREY = 114
 
 
 class Sightings(Samples[Sighting]):
-    """An item is an image, and the numbers of its identity, its camera and its role."""
+    """An item is a uint8 image of shape (height, width, bands), and its tags: its identity, camera and role as numbers.
+
+    Args:
+        samples: The listed images.
+        cache: Keeps the decoded images.
+        facts: The run's facts.
+        settings: The recipe's settings.
+        augment: Whether this is the training split. Only then are identities numbered as the classifier's outputs.
+    """
 
     def __init__(
         self,
         samples: Sequence[Sighting],
         cache: ImageCache,
-        facts: Mapping[str, Any],
+        facts: ReidFacts,
         settings: ReidSettings,
         *,
         augment: bool,
     ) -> None:
         super().__init__(samples)
-        self._cache, self._settings, self._augment = cache, settings, augment
-        self._size: warp.Size = tuple(facts["size"])
-        identities = _numbered(facts["identities"] if augment else [own.group for own in samples])
-        cameras = _numbered([own.camera for own in samples])
-        rows = [  # an image without a camera is alone on one
-            (identities[own.group], cameras[own.camera] if own.camera else -1 - place, own.role)
-            for place, own in enumerate(samples)
-        ]
+        self._cache = cache
+        self._settings = settings
+        self._augment = augment
+        width, height = facts["size"]
+        self._size: warp.Size = (width, height)
         self._decode = photo_decoder(max(self._size), facts)
+
+        identity_ids = _assign_ids(facts["identities"] if augment else (sample.group for sample in samples))
+        camera_ids = _assign_ids(sample.camera for sample in samples)
+        rows = []
+        for index, sample in enumerate(samples):
+            camera = camera_ids[sample.camera] if sample.camera else -1 - index  # without a camera, it is alone on one
+            rows.append((identity_ids[sample.group], camera, sample.role))
         self.tags = torch.tensor(rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image, settings = self.image(index), self._settings
-        whole = np.array(image.shape[1::-1], float)
-        if not self._augment:
-            view = warp.view(tuple(whole / 2), tuple(whole), self._size)
-            return torch.from_numpy(warp.warp(image, view, self._size)), self.tags[index]
-        rng = treadle.rng()
-        centre = whole / 2 + whole / self._size * settings.shift * max(self._size) * rng.uniform(-1, 1, 2)
-        degrees, flip = settings.rotate * rng.uniform(-1, 1), settings.flip and rng.random() < 0.5
-        crop = warp.warp(image, warp.view(tuple(centre), tuple(whole), self._size, degrees, flip), self._size, _GREY)
-        crop = warp.jitter_colour(crop, rng, settings.colour) if settings.colour else crop
-        if rng.random() < settings.erase:
-            stretch = math.exp(rng.uniform(-0.6, 0.6))
-            sides = np.minimum(math.sqrt(rng.uniform(0.02, 0.4)) * np.array([stretch, 1 / stretch]), 1)
-            corner = rng.random(2) * (1 - sides)
-            (left, top), (right, bottom) = (np.array([corner, corner + sides]) * self._size).astype(int)
-            crop[top:bottom, left:right] = _GREY
-        return torch.from_numpy(crop), self.tags[index]
+        image = self.image(index)
+        pixels = self._augmented(image) if self._augment else self._resized(image)
+        return torch.from_numpy(pixels), self.tags[index]
 
     def sample_group(self, index: int) -> str:
-        """An identity's queries are not independent, in whichever way the data was split."""
+        """Return the identity: its queries are not independent, in whichever way the data was split."""
         return self.samples[index].group or super().sample_group(index)
 
     def image(self, index: int) -> np.ndarray:
+        """Return the decoded image, before it is resized to the input."""
         return self._cache.get(self.samples[index].image, self._decode)
 
+    def _resized(self, image: np.ndarray) -> np.ndarray:
+        extent = _width_and_height(image)
+        view = warp.view(tuple(extent / 2), tuple(extent), self._size)
+        return warp.warp(image, view, self._size)
 
-class IdentityBatches:
-    """An epoch deals out each identity's images in groups of `each`, repeating some where too few are left."""
+    def _augmented(self, image: np.ndarray) -> np.ndarray:
+        settings = self._settings
+        rng = treadle.rng()
+        extent = _width_and_height(image)
+        max_shift = extent / self._size * settings.shift * max(self._size)  # in the decoded image's pixels
+        centre = extent / 2 + max_shift * rng.uniform(-1, 1, 2)
+        degrees = settings.rotate * rng.uniform(-1, 1)
+        flip = settings.flip and rng.random() < 0.5
+        view = warp.view(tuple(centre), tuple(extent), self._size, degrees, flip)
+        pixels = warp.warp(image, view, self._size, _FILL_GREY)
+        if settings.colour:
+            pixels = warp.jitter_colour(pixels, rng, settings.colour)
+        if rng.random() < settings.erase:
+            self._erase_random_box(pixels, rng)
+        return pixels
 
-    def __init__(self, identities: Sequence[Hashable], batch_size: int, each: int) -> None:
-        self._images = defaultdict(list)
-        for index, identity in enumerate(identities):
-            self._images[identity].append(index)
-        self._each, self._across = each, min(batch_size // each, len(self._images))
-
-    def __len__(self) -> int:
-        return math.ceil(sum(math.ceil(len(own) / self._each) for own in self._images.values()) / self._across)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        rng, images = treadle.rng(), list(self._images.values())
-        piles = [self._groups(own, rng) for own in images]
-        for _ in range(len(self)):  # those with more left are likelier, so that all run out together
-            chances = np.array([len(pile) for pile in piles]) ** 2 + 1e-6
-            chosen = rng.choice(len(piles), self._across, replace=False, p=chances / chances.sum())
-            yield [index for n in chosen for index in (piles[n] or self._groups(images[n], rng)).pop()]
-
-    def _groups(self, own: Sequence[int], rng: np.random.Generator) -> list[list[int]]:
-        return np.resize(rng.permutation(own), (math.ceil(len(own) / self._each), self._each)).tolist()
+    def _erase_random_box(self, pixels: np.ndarray, rng: np.random.Generator) -> None:
+        """Fill a box with grey, in place. Its area, sides and corner are drawn as shares of the image's."""
+        stretch = math.exp(rng.uniform(-0.6, 0.6))
+        area = rng.uniform(0.02, 0.4)
+        sides = np.minimum(math.sqrt(area) * np.array([stretch, 1 / stretch]), 1)
+        corner = rng.random(2) * (1 - sides)
+        (left, top), (right, bottom) = (np.array([corner, corner + sides]) * self._size).astype(int)
+        pixels[top:bottom, left:right] = _FILL_GREY
 
 
-def _numbered(names: Sequence[Any]) -> dict[Any, int]:
-    return {name: number for number, name in enumerate(dict.fromkeys(names))}
+def _width_and_height(image: np.ndarray) -> np.ndarray:
+    height, width = image.shape[:2]
+    return np.array([width, height], float)
+
+
+def _assign_ids(names: Iterable[str | None]) -> dict[str | None, int]:
+    """Number the distinct names in the order of their first appearance."""
+    return {name: index for index, name in enumerate(dict.fromkeys(names))}

@@ -1,4 +1,4 @@
-"""Each query's best matches, as rows and as a picture."""
+"""Each query's best matches in the gallery, as a list and as a picture."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -7,45 +7,71 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from treadle._recipes.reid.dataset import Sightings
+from treadle._recipes.reid.dataset import CAMERA, IDENTITY, Sightings
 from treadle._vision.bands import visible
 from treadle._vision.sheet import contact_sheet, tail
 
-PICTURED = 6
-_KEY = {"same identity": (20, 170, 60), "another identity": (225, 40, 40)}
+MAX_DRAWN_MATCHES = 8
+"""For each query."""
+_FRAME_COLOURS = {"same identity": (20, 170, 60), "another identity": (225, 40, 40)}
 
 
 class Matches(NamedTuple):
+    """One query's matches, the best first. `query` and `indices` are indices into the data set."""
+
     query: int
-    places: list[int]
-    closeness: list[float]
+    indices: list[int]
+    similarities: list[float]
 
 
 def best_matches(
-    images: Sightings, queries: Sequence[int], gallery: Sequence[int], rows: Iterable[np.ndarray], count: int
+    dataset: Sightings, queries: Sequence[int], gallery: Sequence[int], similarities: Iterable[np.ndarray], count: int
 ) -> list[Matches]:
-    """By places in `images`. As in the scores, a query's own identity on its own camera is no match."""
-    tags, held, found = images.tags.numpy(), np.array(gallery, int), []
-    for query, row in zip(queries, rows, strict=True):
-        allowed = np.flatnonzero((tags[held, :2] != tags[query, :2]).any(1))
+    """Return each query's best matches. As in the scores, its own identity on its own camera is no match.
+
+    Args:
+        dataset: The queries and the gallery.
+        queries: Their indices in the data set.
+        gallery: Likewise.
+        similarities: A row for each query, with its similarity to each gallery image.
+        count: How many matches to keep for each query.
+    """
+    identities = dataset.tags[:, IDENTITY].numpy()
+    cameras = dataset.tags[:, CAMERA].numpy()
+    gallery_indices = np.array(gallery, int)
+    gallery_identities = identities[gallery_indices]
+    gallery_cameras = cameras[gallery_indices]
+    results = []
+    for query, row in zip(queries, similarities, strict=True):
+        allowed = np.flatnonzero((gallery_identities != identities[query]) | (gallery_cameras != cameras[query]))
         best = allowed[np.argsort(-row[allowed], kind="stable")[:count]]
-        found.append(Matches(query, held[best].tolist(), row[best].tolist()))
-    return found
+        results.append(Matches(query, gallery_indices[best].tolist(), row[best].tolist()))
+    return results
 
 
-def picture(images: Sightings, found: Sequence[Matches]) -> Image.Image:
-    """A row for each query. Where identities are known, a frame says whether a match is right."""
-    cells, captions, width = [], [], min(8, *(len(own.places) for own in found))
-    is_known = images.samples[found[0].query].group is not None
-    for own in found:
-        query = images.samples[own.query]
-        cells.append(visible(images[own.query][0].numpy()))
-        captions.append(f"query {query.group}" if is_known else tail(query.name, 14))
-        for place, closeness in zip(own.places[:width], own.closeness, strict=False):
-            cell, other = visible(images[place][0].numpy()), images.samples[place]
-            if is_known:
-                colour = _KEY["same identity" if other.group == query.group else "another identity"]
-                cv2.rectangle(cell, (0, 0), np.subtract(cell.shape[1::-1], 1).tolist(), colour, max(len(cell) // 16, 1))
-            cells.append(cell)
-            captions.append(f"{closeness:.2f} {other.group if is_known else tail(other.name, 10)}")
-    return contact_sheet(cells, captions, side=144, columns=width + 1, key=_KEY if is_known else None)
+def draw_matches(dataset: Sightings, results: Sequence[Matches]) -> Image.Image:
+    """Return a picture with a row for each query. Where identities are known, a frame says whether a match is right."""
+    num_drawn = min(MAX_DRAWN_MATCHES, *(len(matches.indices) for matches in results))
+    has_identities = dataset.samples[results[0].query].group is not None
+    images = []
+    captions = []
+    for matches in results:
+        query = dataset.samples[matches.query]
+        images.append(visible(dataset[matches.query][0].numpy()))
+        captions.append(f"query {query.group}" if has_identities else tail(query.name, 14))
+        for index, similarity in zip(matches.indices[:num_drawn], matches.similarities, strict=False):
+            match = dataset.samples[index]
+            image = visible(dataset[index][0].numpy())
+            if has_identities:
+                _draw_frame(image, is_correct=match.group == query.group)
+            name = match.group if has_identities else tail(match.name, 10)
+            images.append(image)
+            captions.append(f"{similarity:.2f} {name}")
+    legend = _FRAME_COLOURS if has_identities else None
+    return contact_sheet(images, captions, side=144, columns=num_drawn + 1, key=legend)
+
+
+def _draw_frame(image: np.ndarray, *, is_correct: bool) -> None:
+    height, width = image.shape[:2]
+    colour = _FRAME_COLOURS["same identity" if is_correct else "another identity"]
+    cv2.rectangle(image, (0, 0), (width - 1, height - 1), colour, thickness=max(height // 16, 1))

@@ -1,11 +1,12 @@
-"""The `reid` recipe."""
+"""The `reid` recipe: metric learning for re-identification, from reading the data to export and prediction."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,47 +19,73 @@ from treadle._recipes.core.mixins import Forward, MakeLoader
 from treadle._recipes.core.previews import Pictures, spread
 from treadle._recipes.image.manifest import Manifest
 from treadle._recipes.image.recipe import ImageRecipe, crop_size
-from treadle._recipes.image.samples import bands_in_words, images_to_predict, usual_aspect
-from treadle._recipes.reid import matches, ranking
-from treadle._recipes.reid.dataset import IdentityBatches, Sightings
+from treadle._recipes.image.samples import describe_bands, images_to_predict, usual_aspect
+from treadle._recipes.reid import ranking
+from treadle._recipes.reid.dataset import IDENTITY, Sightings
+from treadle._recipes.reid.facts import ReidFacts
 from treadle._recipes.reid.listing import QUERY, Sighting, list_sightings
+from treadle._recipes.reid.matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
 from treadle._recipes.reid.network import Embedder, Objective
 from treadle._recipes.reid.outputs import MatchWriter
+from treadle._recipes.reid.sampler import IdentityBatches
 from treadle._recipes.reid.settings import ReidSettings
 from treadle._vision.bands import learn_bands, visible
 from treadle._vision.files import natural_order
+from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
 
-_PICTURED_GALLERY, _PICTURED_EACH = 40, 5
-_identity = attrgetter("group")
+_PREVIEW_QUERIES = 6
+_PREVIEW_GALLERY_SIZE = 40
+_PREVIEW_IMAGES_PER_IDENTITY = 5
 
 
 class Reid(ImageRecipe[ReidSettings, Sighting]):
+    """Learns embeddings by which images of one identity find each other. A sample's `group` is its identity.
+
+    `ImageRecipe` checks, splits and caches the files, and calls these methods.
+    """
+
     Settings = ReidSettings
-    HEADLINE = ranking.NAMES
+    facts: ReidFacts
+    HEADLINE = ranking.METRIC_NAMES
     GROUPS = "identities"
     FEWEST_GROUPS = 2
 
+    # Reading the data
+
     def listing(self, data: str) -> list[Sighting]:
-        known = self.facts.get("identities", ())
-        found = list_sightings(Path(data), self.say, known=known, spelling=self.settings.spelling, report=self.report)
-        trained = {own.group for own in found if own.split in (None, "train")}
-        if trained & {own.group for own in found if own.split == "val"}:
+        """Return the images with their identities, cameras and roles, without opening them."""
+        samples = list_sightings(
+            Path(data),
+            self.say,
+            known=self.facts.get("identities", ()),
+            spelling=self.settings.spelling,
+            report=self.report,
+        )
+        train_identities = {sample.group for sample in samples if sample.split in (None, "train")}
+        val_identities = {sample.group for sample in samples if sample.split == "val"}
+        if train_identities & val_identities:
             self.say("The val split has the training identities, so it joins train, and whole identities are held out.")
-            return [replace(own, split="train") if own.split == "val" else own for own in found]
-        return found
+            return [replace(sample, split="train") if sample.split == "val" else sample for sample in samples]
+        return samples
 
     def prepare(self, listed: Sequence[Sighting], data: str) -> None:
+        """Learn the input's size and the images' bands."""
         files = [sample.image for sample in listed if sample.split in (None, "train")]
-        self.facts["size"] = crop_size(self.settings.image_size, self.settings.aspect or usual_aspect(files), 16)
+        aspect = self.settings.aspect or usual_aspect(files)
+        self.facts["size"] = crop_size(self.settings.image_size, aspect, multiple=16)
         if self.settings.reader == "bands":
-            self.facts |= learn_bands(files)
+            self.facts.update(cast(ReidFacts, learn_bands(files)))
 
     def open(self, sample: Sighting) -> np.ndarray:
+        """Return the sample's decoded image."""
         return self.dataset([sample], augment=False).image(0)
 
     def redundant_copies(self, copies: Sequence[Sighting]) -> list[Sighting]:
-        """A query would find its own copy, unless that is on its camera, where no match counts."""
+        """Return the copies of one picture to leave out of a scored split.
+
+        A query would find its own copy, unless that is on its camera, where no match counts.
+        """
         if copies[0].camera and all(copy.camera == copies[0].camera for copy in copies):
             return []
         kept = next((copy for copy in copies if copy.role & QUERY), copies[0])
@@ -66,11 +93,22 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         return [copy for copy in others if not kept.camera or copy.camera != kept.camera]
 
     def learn(self, train: Sequence[Sighting], data: str) -> None:
-        self.facts["identities"] = sorted({own.group or "" for own in train}, key=natural_order)
+        """Learn the identities from the training split."""
+        self.facts["identities"] = sorted({sample.group or "" for sample in train}, key=natural_order)
         if len(self.facts["identities"]) < 2:
             raise DataError(f"{data} needs four identities or more: two to train on, and two to validate.")
 
-    def vet(self, sets: Mapping[str, Any], data: str) -> None:
+    def dataset(self, samples: Sequence[Sighting], *, augment: bool) -> Sightings:
+        """Return one split's data set. Raise a `DataError` for a training identity that the classifier lacks."""
+        if augment:
+            unknown = {sample.group for sample in samples} - set(self.facts["identities"])
+            if unknown:
+                identity = min(map(str, unknown))
+                raise DataError(f"The identity {identity} was not in the training images when the run began.")
+        return Sightings(samples, self.cache, self.facts, self.settings, augment=augment)
+
+    def vet(self, sets: Mapping[str, Sightings], data: str) -> None:
+        """Raise if the batches do not suit the losses, or if the validation split cannot be scored."""
         settings = self.settings
         if settings.batch_size % settings.per_identity or settings.batch_size < 2 * settings.per_identity:
             raise SettingError(f"batch_size must be 2 or more times per_identity, which is {settings.per_identity}.")
@@ -78,85 +116,116 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
             raise SettingError(
                 "The triplet loss mines the whole batch, so micro_batch and halve_on_oom need triplet=0."
             )
-        if not ranking.retrieval_scores(torch.ones(len(sets["val"]), 1), sets["val"].tags)["queries"]:
+        if not ranking.count_matchable_queries(sets["val"].tags):
             raise DataError(f"No validation image of {data} has a match: another of its identity, on another camera.")
 
+    def loader_options(self, dataset: Sightings, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the `DataLoader`'s arguments. The training loader, which shuffles, gets a batch sampler."""
+        if not options["shuffle"]:
+            return options
+        identities = dataset.tags[:, IDENTITY].tolist()
+        identities_at_start = [entry.group for entry in Manifest(self.facts).entries if entry.split == "train"]
+        if len(identities_at_start) == len(identities):
+            identities = identities_at_start  # the order stays, though all of an identity's files have gone bad
+        sampler = IdentityBatches(identities, options["batch_size"], self.settings.per_identity)
+        return {"batch_sampler": sampler, "num_workers": options["num_workers"]}
+
+    # Describing the data
+
     def found(self) -> str:
-        return f"{len(self.facts['identities']):,} identities to train on{bands_in_words(self.facts)}"
-
-    def dataset(self, samples: Sequence[Sighting], *, augment: bool) -> Sightings:
-        if augment and (strays := {own.group for own in samples} - set(self.facts["identities"])):
-            raise DataError(f"The identity {min(map(str, strays))} was not in the training images when the run began.")
-        return Sightings(samples, self.cache, self.facts, self.settings, augment=augment)
-
-    def loader_options(self, dataset: Sightings, usual: dict[str, Any]) -> dict[str, Any]:
-        if not usual["shuffle"]:
-            return usual
-        identities = dataset.tags[:, 0].tolist()
-        at_start = [entry.group for entry in Manifest(self.facts).entries if entry.split == "train"]
-        if len(at_start) == len(identities):  # the order stays, though all of an identity's files have gone bad
-            identities = at_start
-        batches = IdentityBatches(identities, usual["batch_size"], self.settings.per_identity)
-        return {"batch_sampler": batches, "num_workers": usual["num_workers"]}
+        """Return the identities and the bands in a few words."""
+        return f"{len(self.facts['identities']):,} identities to train on{describe_bands(self.facts)}"
 
     def balance(self, splits: Mapping[str, Sequence[Sighting]]) -> str:
-        rows: dict[str, dict[str, float]] = {}
-        for split, own in splits.items():
-            counts = np.unique([str(each.group) for each in own], return_counts=True)[1]
-            rows[split] = {"identities": len(counts), "fewest images": int(counts.min()), "most": int(counts.max())}
-            rows[split]["cameras"] = len({each.camera for each in own} - {None})
+        """Return a table of each split's identities, cameras and queries."""
+        rows = {}
+        for split, samples in splits.items():
+            counts = Counter(str(sample.group) for sample in samples)
+            row: dict[str, float] = {
+                "identities": len(counts),
+                "fewest images": min(counts.values()),
+                "most": max(counts.values()),
+                "cameras": len({sample.camera for sample in samples} - {None}),
+            }
             if split != "train":
-                tags = self.dataset(own, augment=False).tags
-                rows[split]["queries with a match"] = ranking.retrieval_scores(torch.ones(len(own), 1), tags)["queries"]
+                tags = self.dataset(samples, augment=False).tags
+                row["queries with a match"] = ranking.count_matchable_queries(tags)
+            rows[split] = row
         return score_table(rows, list(rows["val"]), "")
 
-    def drawn(self, sample: Sighting, item: Any) -> tuple[np.ndarray, str | None]:
-        return visible(item[0].numpy()), f"{sample.group}{f', camera {sample.camera}' if sample.camera else ''}"
+    def drawn(self, sample: Sighting, item: tuple[Tensor, Tensor]) -> tuple[np.ndarray, str | None]:
+        """Return a data set's item as a picture, and its caption."""
+        image, _ = item
+        caption = str(sample.group)
+        if sample.camera:
+            caption += f", camera {sample.camera}"
+        return visible(image.numpy()), caption
+
+    # Training and scoring
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
         return Embedder(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
+        """Return the Trainer's objective and metric. Under an empty name, the metric's scores get no prefix."""
         return {"objective": Objective(self.settings), "metrics": {"": ranking.Retrieval(rerank=self.settings.rerank)}}
 
     def reported_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
-        shown = {key: value for key, value in scores.items() if key.partition("_")[0] in (*ranking.NAMES, "interval")}
-        return shown | {"samples": scores["queries"], "images": scores["samples"]}
+        """Keep the retrieval scores and their intervals, and count the queries as the samples."""
+        prefixes = (*ranking.METRIC_NAMES, "interval")
+        reported = {key: value for key, value in scores.items() if key.partition("_")[0] in prefixes}
+        return reported | {"samples": scores["queries"], "images": scores["samples"]}
 
     def explain_scores(self) -> str:
-        return f"Samples are the queries that have a match to find.{' They are re-ranked.' * self.settings.rerank}"
+        explanation = "Samples are the queries that have a match to find."
+        if self.settings.rerank:
+            explanation += " They are re-ranked."
+        return explanation
 
-    def callbacks(self, val: Sightings, loader: MakeLoader) -> list[Any]:
-        by_identity = groupby(sorted(val.samples, key=_identity), _identity)
-        some = [own for _, group in by_identity for own in islice(group, _PICTURED_EACH)]
-        images = self.dataset(some[:_PICTURED_GALLERY], augment=False)
+    def callbacks(self, val: Sightings, make_loader: MakeLoader) -> list[Callback]:
+        """Return a callback that draws a few validation queries with their matches in a small gallery."""
+        identity_of = attrgetter("group")
+        samples: list[Sighting] = []
+        for _, sightings in groupby(sorted(val.samples, key=identity_of), identity_of):
+            samples += islice(sightings, _PREVIEW_IMAGES_PER_IDENTITY)
+        previews = self.dataset(samples[:_PREVIEW_GALLERY_SIZE], augment=False)
 
         def draw(embeddings: Tensor) -> dict[str, Image.Image]:
-            queries = spread(len(images), matches.PICTURED)
-            rows = ranking.similarities(embeddings[queries], embeddings)
-            return {
-                "matches": matches.picture(images, matches.best_matches(images, queries, range(len(images)), rows, 8))
-            }
+            queries = spread(len(previews), _PREVIEW_QUERIES)
+            gallery = range(len(previews))
+            similarities = ranking.cosine_similarities(embeddings[queries], embeddings)
+            matches = best_matches(previews, queries, gallery, similarities, MAX_DRAWN_MATCHES)
+            return {"matches": draw_matches(previews, matches)}
 
-        return [Pictures(loader(images), Objective(self.settings).embed, draw)]
+        return [Pictures(make_loader(previews), Objective(self.settings).embed, draw)]
 
     def trivial_baseline(self, dataset: Sightings) -> tuple[str, dict[str, float]]:
-        noise = torch.randn(len(dataset), 16, generator=torch.Generator().manual_seed(0))
-        return "a random order", ranking.retrieval_scores(noise, dataset.tags)
+        """Return the name and the scores of ranking the gallery at random."""
+        random_embeddings = torch.randn(len(dataset), 16, generator=torch.Generator().manual_seed(0))
+        return "a random order", ranking.retrieval_scores(random_embeddings, dataset.tags)
+
+    # Export and prediction
 
     def export_spec(self) -> ExportSpec:
-        (width, height), embed = self.facts["size"], Objective(self.settings).embed
-        steps = "Turn the image upright by its EXIF, and resize all of it to size (width, height)."
-        outputs = {"embeddings": "(batch, features), of length 1. The product of two is their similarity."}
-        inputs = pixels(height, width, self.facts.get("bands", 3))
-        preprocessing = {"steps": steps, "size": [width, height], **depth_of_bands(self.facts)}
-        return ExportSpec(lambda model, images: embed(model, [images]), inputs, outputs, {}, preprocessing)
+        width, height = self.facts["size"]
+        objective = Objective(self.settings)
+        return ExportSpec(
+            lambda model, images: objective.embed(model, [images]),
+            inputs=pixels(height, width, self.facts.get("bands", 3)),
+            outputs={"embeddings": "(batch, features), of length 1. The product of two is their similarity."},
+            names={},
+            preprocessing={
+                "steps": "Turn the image upright by its EXIF, and resize all of it to size (width, height).",
+                "size": [width, height],
+                **depth_of_bands(self.facts),
+            },
+        )
 
     def unlabelled(self, inputs: Sequence[Path]) -> Sightings:
-        found = [
-            Sighting(str(file), file, role=QUERY) for source in map(str, inputs) for file in images_to_predict(source)
-        ]
-        return self.dataset(self.usable(found), augment=False)
+        samples = []
+        for source in inputs:
+            samples += [Sighting(str(file), file, role=QUERY) for file in images_to_predict(str(source))]
+        return self.dataset(self.usable(samples), augment=False)
 
     def prediction_forward(self, dataset: Sightings) -> Forward:
         return Objective(self.settings).embed

@@ -7,28 +7,32 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
+from treadle._formats.numbers import (
+    MINUS_SIGN,
+    NUMBER_PATTERNS,
+    SPACES,
+    THOUSANDS_SEPARATORS,
+    DecimalMark,
+    choose_decimal_mark,
+)
 from treadle._recipes.timeseries.parquet import is_parquet
 from treadle._recipes.timeseries.table import Table
 from treadle.errors import DataError
-
-DecimalMark = Literal["point", "comma"]
 
 _MISSING = ["", "na", "n/a", "nan", "null", "-", "--", "\u2013", "?", ".", "#n/a", "#div/0!", "#value!", "<na>", "nat"]
 _MISSING += ["\\n", "inf", "-inf", "infinity", "-infinity", "#ref!", "#name?", "#num!", "#null!"]
 _MAX_VALUE = 1e30  # larger ones are fill values
 
 _PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_SPACES = "[ \u00a0\u202f\u2009'\u2019]"
-_DECIMAL_PATTERNS = {"point": r"\.", "comma": ","}
-_THOUSANDS_PATTERNS = {"point": rf"(,|{_SPACES})", "comma": rf"(\.|{_SPACES})"}
-_NUMBER_WITH_UNIT = rf"^[<>=\x{{2264}}\x{{2265}}\p{{Sc}} ]*(-?[\d.,]*\d){_SPACES}?([\pL\p{{Sc}}°][\pL/]*)?$"
+_CELL_PATTERNS = {mark: f"^{pattern}%?$" for mark, pattern in NUMBER_PATTERNS.items()}
+"""Under each decimal mark, a cell that holds one number or a percentage."""
+_NUMBER_WITH_UNIT = rf"^[<>=\x{{2264}}\x{{2265}}\p{{Sc}} ]*(-?[\d.,]*\d){SPACES}?([\pL\p{{Sc}}°][\pL/]*)?$"
 _FRACTION_BESIDE_TEXT = r"\d[.,]\d+[^\d.,]|^[^\d-].?\d+[.,]"
 
 
@@ -57,6 +61,7 @@ class Cells:
         self._has_percent: dict[str, bool] = {}
 
     def is_missing(self, text: str) -> bool:
+        """Return whether the text marks a missing value."""
         return text.lower() in self._markers
 
     def has_percent(self, name: str) -> bool:
@@ -74,6 +79,7 @@ class Cells:
         return pc.index_in(column, texts).to_numpy(), _normalised(texts)
 
     def distinct_texts(self, name: str) -> list[str]:
+        """Return the column's distinct texts, in the order of their first rows."""
         return _normalised(pc.unique(self.table.column(name)))
 
     def numbers(
@@ -105,12 +111,13 @@ class Cells:
         return DataError(f"{self.table.location(row)}, column {name}: {text[:60]!r} {cause}.")
 
     def _parse(self, texts: pa.Array, decimal: DecimalMark, *, use_markers: bool) -> tuple[np.ndarray, np.ndarray]:
-        is_number = pc.match_substring_regex(texts, _number_pattern(decimal))
+        """Return the texts' values, NaN where there is none, and which texts are neither a number nor missing."""
+        is_number = pc.match_substring_regex(texts, _CELL_PATTERNS[decimal])
         plain = pc.if_else(is_number, texts, "nan")
         if decimal == "comma" or not pc.all(pc.match_substring_regex(plain, f"{_PLAIN_NUMBER}|^nan$")).as_py():
-            plain = pc.replace_substring_regex(plain, f"{_THOUSANDS_PATTERNS[decimal]}|%", "")
+            plain = pc.replace_substring_regex(plain, f"{THOUSANDS_SEPARATORS[decimal]}|%", "")
             plain = pc.replace_substring(plain, ",", ".")
-            plain = pc.replace_substring(plain, "\u2212", "-")
+            plain = pc.replace_substring(plain, MINUS_SIGN, "-")
         values = plain.cast(pa.float64()).to_numpy()
         is_missing = np.isin(values, self._marker_values if use_markers else ()) | (np.abs(values) > _MAX_VALUE)
         is_marker = pc.is_in(pc.utf8_lower(texts), pa.array(self._markers))
@@ -123,24 +130,25 @@ class Cells:
         if self._decimal_setting:
             return self._decimal_setting
         ambiguous_marks = "[.,]" if self._has_semicolons() else ","
-        num_only_point = 0
-        num_only_comma = 0
+        counts: dict[DecimalMark, int] = {"point": 0, "comma": 0}  # of the numbers that fit only that mark
         first_ambiguous = None
         for name in self.table.header:
             for first_row, texts in self._untyped_chunks(name):
-                fits_point = pc.match_substring_regex(texts, _number_pattern("point"))
-                fits_comma = pc.match_substring_regex(texts, _number_pattern("comma"))
-                num_only_point += pc.sum(pc.and_not(fits_point, fits_comma)).as_py() or 0
-                num_only_comma += pc.sum(pc.and_not(fits_comma, fits_point)).as_py() or 0
-                is_ambiguous = pc.and_(
-                    pc.and_(fits_point, fits_comma), pc.match_substring_regex(texts, ambiguous_marks)
-                )
-                if not first_ambiguous and (row := pc.index(is_ambiguous, True).as_py()) >= 0:
-                    first_ambiguous = (first_row + row, name)
-        if first_ambiguous and not num_only_point and not num_only_comma:
+                fits_point = pc.match_substring_regex(texts, _CELL_PATTERNS["point"])
+                fits_comma = pc.match_substring_regex(texts, _CELL_PATTERNS["comma"])
+                counts["point"] += _count(pc.and_not(fits_point, fits_comma))
+                counts["comma"] += _count(pc.and_not(fits_comma, fits_point))
+                if first_ambiguous is None:
+                    fits_both = pc.and_(fits_point, fits_comma)
+                    row = _first_true(pc.and_(fits_both, pc.match_substring_regex(texts, ambiguous_marks)))
+                    if row is not None:
+                        first_ambiguous = (first_row + row, name)
+        if first_ambiguous and not any(counts.values()):
             cause = "has a decimal mark or one for thousands. Give decimal=comma or decimal=point"
             raise self.error(*first_ambiguous, cause)
-        return "comma" if num_only_comma > num_only_point else "point"
+        mark = choose_decimal_mark(counts)
+        assert mark is not None  # it is undecided only for an ambiguous number, which was refused above
+        return mark
 
     def _has_semicolons(self) -> bool:
         """Return whether the first file seems to have semicolons between its cells."""
@@ -169,8 +177,8 @@ class Cells:
     def _first_match(self, name: str, digits: str) -> int | None:
         """Return the first row of text that, but for a sign or a unit, matches the pattern `digits`."""
         for first_row, texts in self._untyped_chunks(name):
-            matches = pc.match_substring_regex(texts, rf"^[+\x{{2212}}-]?{digits}%?$")
-            if (row := pc.index(matches, True).as_py()) >= 0:
+            row = _first_true(pc.match_substring_regex(texts, f"^[+{MINUS_SIGN}-]?{digits}%?$"))
+            if row is not None:
                 return first_row + row
         return None
 
@@ -188,14 +196,17 @@ class Cells:
         return texts
 
 
-def _number_pattern(decimal: DecimalMark) -> str:
-    mark = _DECIMAL_PATTERNS[decimal]
-    integer = rf"(\d+|[1-9]\d{{0,2}}({_THOUSANDS_PATTERNS[decimal]}\d\d\d)+)"
-    return rf"^[+\x{{2212}}-]?({integer}({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?%?$"
-
-
 def _any(mask: pa.Array) -> bool:
     return bool(pc.any(mask).as_py())
+
+
+def _count(mask: pa.Array) -> int:
+    return pc.sum(mask).as_py() or 0
+
+
+def _first_true(mask: pa.Array) -> int | None:
+    index = pc.index(mask, True).as_py()
+    return index if index >= 0 else None
 
 
 def _normalised(texts: pa.Array) -> list[str]:

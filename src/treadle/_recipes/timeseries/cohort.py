@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from treadle._formats.labels import label_key
 from treadle._formats.tables import column_key
 from treadle._recipes.core.wording import few
 from treadle._recipes.image.samples import Say
-from treadle._recipes.timeseries.records import Facts, Records, canonical_names
+from treadle._recipes.timeseries.facts import TimeseriesFacts
+from treadle._recipes.timeseries.records import Records, canonical_names
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._vision.files import natural_order
 from treadle.errors import DataError, SettingError
@@ -34,7 +35,9 @@ class Cohort(NamedTuple):
     """`None` for regression."""
 
 
-def labelled_cohort(records: Records, settings: TimeseriesSettings, facts: Facts, note_finding: Say) -> Cohort:
+def labelled_cohort(
+    records: Records, settings: TimeseriesSettings, facts: TimeseriesFacts, note_finding: Say
+) -> Cohort:
     """Return the subjects that have a label. The classes are those in `facts`, or else those that the labels show."""
     _check_columns_exist(records, settings, facts)
     known_classes = () if settings.positive else facts.get("classes") or ()
@@ -50,7 +53,7 @@ def labelled_cohort(records: Records, settings: TimeseriesSettings, facts: Facts
     _check_observed(records, indices, note_finding)
 
     if "classes" in facts:
-        classes = facts["classes"]
+        classes: list[Any] | None = facts["classes"]
     else:
         counts = Counter(text for row in labels.values() for text in row if text)
         classes = _infer_classes(counts, len(columns), settings)
@@ -63,7 +66,7 @@ def labelled_cohort(records: Records, settings: TimeseriesSettings, facts: Facts
     return Cohort(indices, np.array([classes.index(row[0]) for row in labels.values()]), classes)
 
 
-def _check_columns_exist(records: Records, settings: TimeseriesSettings, facts: Facts) -> None:
+def _check_columns_exist(records: Records, settings: TimeseriesSettings, facts: TimeseriesFacts) -> None:
     absent = [("label", name) for name in records.label if column_key(name) not in records.fields]
     if settings.event_time and records.event_times is None:
         absent.append(("event_time", settings.event_time))

@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 
 from treadle._recipes.image.samples import digest
 from treadle._recipes.timeseries.encoding import MAX_STANDARD_SCORE, channel_names, encode_channels
-from treadle._recipes.timeseries.records import Facts, Records
+from treadle._recipes.timeseries.facts import TimeseriesFacts
+from treadle._recipes.timeseries.records import Records
 
 
 class Series(NamedTuple):
@@ -34,7 +35,7 @@ class Series(NamedTuple):
 class Observations:
     """All subjects' encoded observations, in flat arrays that are sorted by subject."""
 
-    def __init__(self, records: Records, facts: Facts, cutoff: float | None) -> None:
+    def __init__(self, records: Records, facts: TimeseriesFacts, cutoff: float | None) -> None:
         encodings = facts["variables"]
         num_subjects = len(records.subjects)
         self.subjects = records.subjects

@@ -1,13 +1,13 @@
 """Encoding variables as the model's channels: normalised numbers and one-hot levels, fitted on training subjects."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
+from treadle._recipes.timeseries.facts import Encodings, TimeseriesFacts, VariableEncoding
 from treadle._recipes.timeseries.identifiers import shared_levels
-from treadle._recipes.timeseries.records import Encodings, Records, Variable
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.timeline import are_staggered, std_within_subjects
 from treadle.errors import DataError
@@ -21,7 +21,7 @@ _MAX_SUBJECTS_FOR_TIME_SCALES = 2000
 
 def fit_encoding(
     records: Records, train: np.ndarray, people: np.ndarray, settings: TimeseriesSettings
-) -> dict[str, Any]:
+) -> TimeseriesFacts:
     """Return the facts `variables` (the encodings), `coverage` (the share of subjects with each) and `clock`.
 
     Args:
@@ -39,7 +39,7 @@ def fit_encoding(
         if not len(variable.values):
             continue
         is_static = variable.is_static(len(records.subjects))
-        encoding: dict[str, Any] = {"name": variable.name, "is_static": is_static}
+        encoding: VariableEncoding = {"name": variable.name, "is_static": is_static}
         if variable.levels is None:
             encoding["line"] = _fit_normalisation(variable.values.astype(np.float64), settings.normalise)
         elif shared := shared_levels(variable, people):

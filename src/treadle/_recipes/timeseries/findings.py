@@ -7,7 +7,8 @@ import numpy as np
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries.durations import UNIT_NAMES
-from treadle._recipes.timeseries.records import Encodings, Facts, Records
+from treadle._recipes.timeseries.facts import Encodings, TimeseriesFacts
+from treadle._recipes.timeseries.records import Records
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError
 
@@ -48,7 +49,9 @@ def describe_unused_variables(records: Records, encodings: Encodings) -> Iterato
             yield f"{encoding['name']} has {num_levels:,} different texts, of which only the commonest are told apart."
 
 
-def compare_with_training_data(records: Records, facts: Facts, settings: TimeseriesSettings, source: str) -> list[str]:
+def compare_with_training_data(
+    records: Records, facts: TimeseriesFacts, settings: TimeseriesSettings, source: str
+) -> list[str]:
     """Return findings on the run's variables that this data lacks. Raise a `DataError` if it lacks most."""
     encodings = facts["variables"]
     if not records.variables.keys() & encodings.keys():

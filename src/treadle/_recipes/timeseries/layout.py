@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from treadle._formats.tables import column_key
 from treadle._recipes.image.samples import Say
+from treadle._recipes.timeseries.facts import TimeseriesFacts
 from treadle._recipes.timeseries.files import find_table_files, partition_columns
-from treadle._recipes.timeseries.records import Facts
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.subject_columns import (
     ID_HEADINGS,
@@ -76,7 +76,9 @@ class _FileGroup(NamedTuple):
     """For each file, the columns that its folders' names hold."""
 
 
-def load_tables(sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: Facts) -> list[TableLayout]:
+def load_tables(
+    sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: TimeseriesFacts
+) -> list[TableLayout]:
     """Load the tables that have subjects, and find their special columns by the headings.
 
     Args:

@@ -9,8 +9,9 @@ from scipy.stats import rankdata
 
 from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries.cohort import Cohort
+from treadle._recipes.timeseries.facts import Encodings
 from treadle._recipes.timeseries.identifiers import MAX_LEVELS
-from treadle._recipes.timeseries.records import Encodings, Records, Variable
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError
 

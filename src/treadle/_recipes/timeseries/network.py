@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from treadle._recipes.timeseries.encoding import channel_names
-from treadle._recipes.timeseries.records import Encodings, Facts
+from treadle._recipes.timeseries.facts import Encodings, TimeseriesFacts
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.simta import SimTA
 from treadle._recipes.timeseries.variable_keys import VariableKeys
@@ -65,7 +65,7 @@ class SeriesNetwork(nn.Module):
     It returns (N, members, outputs): each member's logits, or its predictions of the standardised targets.
     """
 
-    def __init__(self, settings: TimeseriesSettings, facts: Facts) -> None:
+    def __init__(self, settings: TimeseriesSettings, facts: TimeseriesFacts) -> None:
         super().__init__()
         encodings = facts["variables"]
         self.num_members = settings.members

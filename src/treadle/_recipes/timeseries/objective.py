@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 import treadle
 from treadle._recipes.timeseries.dataset import Series
-from treadle._recipes.timeseries.records import Facts
+from treadle._recipes.timeseries.facts import TimeseriesFacts
 
 
 class Objective:
     """In training each member has a loss of its own. In evaluation the loss is that of their mean prediction."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: TimeseriesFacts) -> None:
         # (2, labels): the mean and the standard deviation of each label of a regression
         self._target_scales = None if facts["classes"] else torch.tensor(facts["target_scales"])
 

@@ -1,8 +1,8 @@
-"""The files that `treadle predict` writes for `timeseries`."""
+"""The file that `treadle predict` writes for `timeseries`: a CSV with a row for each subject."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class SubjectWriter(PredictionWriter["Timeseries"]):
+    """Writes each subject's likeliest class and all its probabilities, or else its predicted numbers."""
+
     def __init__(self, recipe: "Timeseries", out: Path) -> None:
         super().__init__(recipe, out)
         self.destination, self._table = file_or_folder(out, [".csv"])
@@ -24,19 +26,28 @@ class SubjectWriter(PredictionWriter["Timeseries"]):
         super().read(inputs, staged)
         self._inputs = inputs
 
-    def sources(self) -> Iterator[Any]:
+    def sources(self) -> Iterator[object]:
         yield from files_of(self._inputs)
         yield self.dataset.fingerprint
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
         classes = self.recipe.facts["classes"]
-        columns = ["predicted", *(f"p_{name}" for name in classes)] if classes else self.recipe.facts["label"]
-        rows: list[list[Any]] = [["predicted_for", *columns]] if part.start == 0 else []
-        for place, answer in zip(part, answers, strict=True):
-            label = [classes[int(answer.argmax())]] if classes else []
-            numbers = [float(f"{number:.7g}") for number in answer.tolist()]
-            rows.append([self.dataset.observations.subjects[place], *label, *numbers])
+        rows: list[Sequence[object]] = []
+        if part.start == 0:
+            rows.append(self._header())
+        for index, prediction in zip(part, answers, strict=True):
+            row = [self.dataset.observations.subjects[index]]
+            if classes:
+                row.append(classes[int(prediction.argmax())])
+            row += [float(f"{value:.7g}") for value in prediction.tolist()]
+            rows.append(row)
         return {self._table: csv_lines(rows)}
 
     def summary(self) -> str:
         return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
+
+    def _header(self) -> list[str]:
+        facts = self.recipe.facts
+        if facts["classes"]:
+            return ["predicted_for", "predicted", *(f"p_{name}" for name in facts["classes"])]
+        return ["predicted_for", *facts["label"]]

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 
 from treadle._recipes.timeseries.cohort import Cohort
-from treadle._recipes.timeseries.records import Encodings, Records
+from treadle._recipes.timeseries.facts import Encodings
+from treadle._recipes.timeseries.records import Records
 from treadle._run.text import for_matplotlib
 from treadle._vision.charts import Charts
 

@@ -10,6 +10,7 @@ from treadle._formats.labels import unify_spellings
 from treadle._formats.tables import column_key, text_encoding
 from treadle._recipes.image.samples import Say
 from treadle._recipes.timeseries.cells import Cells
+from treadle._recipes.timeseries.facts import TimeseriesFacts
 from treadle._recipes.timeseries.identifiers import has_personal_heading
 from treadle._recipes.timeseries.layout import (
     SPLIT_HEADINGS,
@@ -19,7 +20,7 @@ from treadle._recipes.timeseries.layout import (
     load_tables,
     without_label_times,
 )
-from treadle._recipes.timeseries.records import Facts, Records, Variable
+from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.subject_columns import ID_HEADINGS, find_group_column
 from treadle._recipes.timeseries.subject_fields import FieldCells, SubjectFields
@@ -41,7 +42,7 @@ _EVENT_TIME = "event time"
 
 
 def read_records(
-    sources: Sequence[Path], settings: TimeseriesSettings, facts: Facts, say: Say, note_finding: Say
+    sources: Sequence[Path], settings: TimeseriesSettings, facts: TimeseriesFacts, say: Say, note_finding: Say
 ) -> Records:
     """Return all that the tables say of their subjects.
 
@@ -92,7 +93,9 @@ def _missing_markers(layouts: Sequence[TableLayout], settings: TimeseriesSetting
     return ["-1"] if is_physionet else []
 
 
-def _with_reviewed_time(layout: TableLayout, cells: Cells, settings: TimeseriesSettings, facts: Facts) -> TableLayout:
+def _with_reviewed_time(
+    layout: TableLayout, cells: Cells, settings: TimeseriesSettings, facts: TimeseriesFacts
+) -> TableLayout:
     if not layout.time or layout.clock or layout.table.find(settings.time or ()):
         return layout
     stored = facts.get("columns", {}).get("times", [])
@@ -101,7 +104,7 @@ def _with_reviewed_time(layout: TableLayout, cells: Cells, settings: TimeseriesS
 
 
 def _variable_keys(
-    layouts: Sequence[TableLayout], parsers: Sequence[Cells], settings: TimeseriesSettings, facts: Facts
+    layouts: Sequence[TableLayout], parsers: Sequence[Cells], settings: TimeseriesSettings, facts: TimeseriesFacts
 ) -> VariableKeys:
     headers = []
     long_names = []
@@ -128,7 +131,7 @@ class _RecordsBuilder:
     def __init__(
         self,
         settings: TimeseriesSettings,
-        facts: Facts,
+        facts: TimeseriesFacts,
         labels: Sequence[str],
         group: str | None,
         timeline: Timeline,

@@ -1,4 +1,4 @@
-"""The `timeseries` recipe."""
+"""The `timeseries` recipe: a class or numbers for each subject, from reading the tables to export and prediction."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ import treadle
 from treadle import metrics
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.destinations import check_picture
-from treadle._recipes.core.export_spec import ExportInput, ExportSpec
+from treadle._recipes.core.export_spec import ExportSpec
 from treadle._recipes.core.mixins import (
     Batching,
     CustomSplits,
@@ -33,9 +33,11 @@ from treadle._recipes.core.splits import NAMES
 from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries import baseline, findings, pictures
 from treadle._recipes.timeseries.cohort import Cohort, labelled_cohort
-from treadle._recipes.timeseries.dataset import Observations, Series, SubjectDataset, collate
+from treadle._recipes.timeseries.dataset import Observations, SubjectDataset, collate
 from treadle._recipes.timeseries.encoding import channel_names, fit_encoding
-from treadle._recipes.timeseries.identifiers import has_personal_heading, people_of, remove_identifiers
+from treadle._recipes.timeseries.export import build_export_spec
+from treadle._recipes.timeseries.facts import TimeseriesFacts
+from treadle._recipes.timeseries.identifiers import people_of, remove_identifiers
 from treadle._recipes.timeseries.leaks import find_leaks
 from treadle._recipes.timeseries.manifest import copies_among, manifest_facts, recognise
 from treadle._recipes.timeseries.network import SeriesNetwork
@@ -48,140 +50,64 @@ from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.signatures import learn_scales, signatures_of
 from treadle._run.metadata import read_metadata
 from treadle._vision.sheet import save_picture
+from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
-
-_MOST_UNCHECKED_LEVELS = 16
 
 
 class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Predicting):
+    """Classification or regression of subjects, from their observations at irregular times."""
+
     Settings = TimeseriesSettings
     settings: TimeseriesSettings
+    facts: TimeseriesFacts
 
-    def headline(self) -> Sequence[str]:
-        return "auroc", "auprc", "accuracy", "mse", "mae"
+    # Reading the data
 
-    def read(self, path: Path) -> dict[str, Any]:
-        return self._read(str(path))[2]
+    def read(self, path: Path) -> dict[str, SubjectDataset]:
+        _, _, datasets = self._read_splits(str(path))
+        return datasets
 
     def read_to_score(self, path: Path, split: str | None) -> DataToScore:
+        """Return the subjects that `evaluate` scores. Those that were trained on, and their copies, are left out."""
         data = str(path)
-        records = self._records([data])
+        records = self._read_records([data])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
-        known = recognise(records, self.facts, self.settings.copies)
-        name, partition = partition_to_score(
+        recognised = recognise(records, self.facts, self.settings.copies)
+        split_name, partition = partition_to_score(
             records,
             cohort,
-            known,
+            recognised,
             split,
             facts=self.facts,
             settings=self.settings,
             data=data,
             note_finding=self.add_finding,
         )
-        return DataToScore(name, self._datasets(records, cohort, partition)["test"], known.is_own_data)
+        dataset = self._datasets(records, cohort, partition)["test"]
+        return DataToScore(split_name, dataset, recognised.is_own_data)
 
     def check(self, path: Path, out: Path | None) -> None:
+        """Describe the variables and the classes, and plot some subjects, without training."""
         data = str(path)
-        records, cohort, sets = self._read(data)
+        records, train, datasets = self._read_splits(data)
         self.say(f"\n{findings.variables_table(records, self.facts['variables'])}\n")
         self.model()  # refuses one that cannot be built
         if classes := self.facts["classes"]:
-            counts = {
-                name: {split: int((own.targets == n).sum()) for split, own in sets.items()}
-                for n, name in enumerate(classes)
-            }
-            self.say(f"{score_table(counts, list(sets), records.label[0])}\n")
+            counts = {}
+            for index, name in enumerate(classes):
+                counts[name] = {split: int((dataset.targets == index).sum()) for split, dataset in datasets.items()}
+            self.say(f"{score_table(counts, list(datasets), records.label[0])}\n")
         out = check_picture(data, out)
-        save_picture(pictures.plot_observations(records, cohort, self.facts["variables"]), out)
+        save_picture(pictures.plot_observations(records, train, self.facts["variables"]), out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 
-    def loader_options(self, dataset: SubjectDataset, usual: dict[str, Any]) -> dict[str, Any]:
-        return usual | {"collate_fn": collate, "drop_last": False}
+    def loader_options(self, dataset: SubjectDataset, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"collate_fn": collate, "drop_last": False}
 
-    def model(self) -> nn.Module:
-        return SeriesNetwork(self.settings, self.facts)
-
-    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
-        """Weights belong to variables by their places, so those of other variables would fit, and be wrong."""
-        record = read_metadata(source) if source.is_dir() else None
-        theirs = record["info"].get("facts", {}).get("variables") if record else self.facts["variables"]
-        ours = self.facts["variables"]
-        if any(channel_names(theirs or {}, static=kind) != channel_names(ours, static=kind) for kind in (True, False)):
-            raise SettingError(f"{source} has the variables {few(list(theirs or ()))}, not {few(list(ours))}.")
-        super().load_initial(trainer, source)
-
-    def explain_scores(self) -> str:
-        classes = self.facts["classes"] or []
-        return f"auprc is that of finding {classes[1]}; positive= chooses another." if len(classes) == 2 else ""
-
-    def scoring(self) -> dict[str, Any]:
-        return {"objective": Objective(self.facts), "metrics": self._metrics()}
-
-    def callbacks(self, val: SubjectDataset, loader: MakeLoader) -> list[Any]:
-        def draw(answers: Tensor) -> dict[str, Image.Image]:
-            if self.facts["classes"]:
-                return {"curves": pictures.plot_class_curves(answers.numpy(), val.targets, self.facts["classes"])}
-            return {"values": pictures.plot_predictions(answers.numpy(), val.targets, self.facts["label"])}
-
-        return [Pictures(loader(val), Objective(self.facts).predict, draw)]
-
-    def trivial_baseline(self, dataset: SubjectDataset) -> tuple[str, dict[str, float]]:
-        usual = torch.tensor(self.facts["shares"] if self.facts["classes"] else self.facts["target_scales"][0])
-        return "the training mean", self._scores(usual.expand(len(dataset), -1), dataset)
-
-    def fitted_baselines(self, sets: Mapping[str, SubjectDataset], split: str) -> dict[str, dict[str, float]]:
-        train = [own for name, own in sets.items() if name not in (split, "test")]  # they need no validation
-        answers = baseline.boosted_tree_predictions(train, sets[split], len(self.facts["classes"] or ()))
-        return {"boosted trees": self._scores(answers, sets[split])}
-
-    def export_spec(self) -> ExportSpec:
-        variables, classes = self.facts["variables"], self.facts["classes"]
-        timed, static = (channel_names(variables, static=kind) for kind in (False, True))
-        preprocessing = {
-            "steps": "A step is a time at which anything was observed. A variable with a line is interpolated from its "
-            "first list to its second; one with levels has a channel for each, 1 for the level seen and else 0. The "
-            "assessment is at cutoff, or else at the last step. Pad with an age of 0 and NaN values.",
-            **{"channels": timed, "static_channels": static, "variables": self._variables_to_ship()},
-            **{"clock": self.facts["clock"], "cutoff": self.facts.get("cutoff", self.settings.cutoff)},
-            **{"time_unit": self.facts.get("times", {}).get("unit"), "start": self.settings.start},
-            "units": self.facts.get("units", {}),
-        }
-        last = "then (the assessment's time - clock.mean) / clock.spread, within 8 of 0"
-        inputs = {
-            "ages": ExportInput(torch.float32, ("batch", "steps"), "(the assessment's time - the step's) / clock.gap."),
-            "values": ExportInput(torch.float32, ("batch", "steps", len(timed)), "The channels; NaN if not observed."),
-            "static": ExportInput(torch.float32, ("batch", len(static) + 1), f"The static channels or NaN, {last}."),
-        }
-        outputs = {"probabilities": "(batch, classes)."} if classes else {"predictions": "(batch, labels)."}
-        names = {"labels": self.facts["label"]} | ({"classes": classes} if classes else {})
-        answer = Objective(self.facts).predict
-        return ExportSpec(
-            lambda model, ages, values, static: answer(model, Series(ages, values, static, ages)),
-            *(inputs, outputs, names, preprocessing, {"steps": 50}),
-        )
-
-    def unlabelled(self, inputs: Sequence[Path]) -> SubjectDataset:
-        records = self._records(list(map(str, inputs)))
-        count = len(records.subjects)
-        return SubjectDataset(self._observations(records), np.arange(count), np.zeros(count))
-
-    def prediction_forward(self, dataset: SubjectDataset) -> Forward:
-        return Objective(self.facts).predict
-
-    def prediction_writer(self, out: Path) -> SubjectWriter:
-        return SubjectWriter(self, out)
-
-    def _variables_to_ship(self) -> dict[str, Any]:
-        """A run without `coverage` kept any text as a level, also names. Such levels stay in its `run.json`."""
-        variables = dict(self.facts["variables"])
-        for key, entry in () if "coverage" in self.facts else variables.items():
-            levels = entry.get("levels", ())
-            if len(levels) > _MOST_UNCHECKED_LEVELS or (levels and has_personal_heading(entry["name"])):
-                variables[key] = entry | {"levels": [f"withheld {number}" for number in range(len(levels))]}
-        return variables
-
-    def _records(self, sources: Sequence[str]) -> Records:
-        records = read_records(list(map(Path, sources)), self.settings, self.facts, self.say, self.add_finding)
+    def _read_records(self, sources: Sequence[str]) -> Records:
+        """Read the tables up to the cut-off. For a stored run, note how they differ from its training data."""
+        paths = [Path(source) for source in sources]
+        records = read_records(paths, self.settings, self.facts, self.say, self.add_finding)
         pa.default_memory_pool().release_unused()  # the tables' text, which Arrow would keep for its next use
         if records.cutoff is not None:
             records.hide_after(records.cutoff)
@@ -190,37 +116,44 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
                 self.add_finding(finding)
         return records
 
-    def _observations(self, records: Records) -> Observations:
-        return Observations(records, self.facts, records.cutoff)
-
-    def _read(self, data: str) -> tuple[Records, Cohort, dict[str, SubjectDataset]]:
-        records = self._records([data])
+    def _read_splits(self, data: str) -> tuple[Records, Cohort, dict[str, SubjectDataset]]:
+        """Return all records, the training subjects, and the data sets by their split."""
+        records = self._read_records([data])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
-        partition = (
-            self._split_and_learn(records, cohort, data)
-            if self.is_new_run
-            else stored_partition(records, cohort, self.facts)
-        )
+        if self.is_new_run:
+            partition = self._split_and_learn(records, cohort, data)
+        else:
+            partition = stored_partition(records, cohort, self.facts)
         train = _training_cohort(cohort, partition, data)
-        sets = self._datasets(records, cohort, partition)
-        names = [entry["name"] for entry in self.facts["variables"].values()]
-        goal = f"{few(records.label)} ({few(cohort.classes) if cohort.classes else 'a number'})"
-        sizes = ", ".join(f"{len(own):,} {name}" for name, own in sets.items())
-        self.say(f"Found {len(names)} variables ({few(names)}) to predict {goal}. Subjects: {sizes}.")
-        return records, train, sets
+        datasets = self._datasets(records, cohort, partition)
+
+        names = [encoding["name"] for encoding in self.facts["variables"].values()]
+        outcomes = few(cohort.classes) if cohort.classes else "a number"
+        sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in datasets.items())
+        self.say(
+            f"Found {len(names)} variables ({few(names)}) to predict {few(records.label)} ({outcomes}). "
+            f"Subjects: {sizes}."
+        )
+        return records, train, datasets
 
     def _datasets(self, records: Records, cohort: Cohort, partition: Partition) -> dict[str, SubjectDataset]:
-        observations = self._observations(records)
-        members = {name: np.array([split == name for split in partition.splits]) for name in NAMES}
-        return {
-            name: SubjectDataset(observations, cohort.indices[is_in], cohort.targets[is_in], partition.clusters)
-            for name, is_in in members.items()
-            if is_in.any()
-        }
+        observations = Observations(records, self.facts, records.cutoff)
+        datasets = {}
+        for split in NAMES:
+            mask = _is_in_split(partition, split)
+            if mask.any():
+                datasets[split] = SubjectDataset(
+                    observations, cohort.indices[mask], cohort.targets[mask], partition.clusters
+                )
+        return datasets
+
+    # Learning the facts of a new run
 
     def _split_and_learn(self, records: Records, cohort: Cohort, data: str) -> Partition:
+        """Remove identifiers, find copies, split the subjects, and learn all facts."""
         # Identifiers would hide copies, and copies make an identifier look like a level that many share.
-        remove_identifiers(records, people_of(records, cohort.indices, range(len(cohort.indices))), self.settings)
+        no_copies = range(len(cohort.indices))
+        remove_identifiers(records, people_of(records, cohort.indices, no_copies), self.settings)
         while True:
             scales = learn_scales(records)
             signatures = signatures_of(records, scales)
@@ -228,38 +161,108 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             people = people_of(records, cohort.indices, copies)
             if not remove_identifiers(records, people, self.settings):
                 break
+
         partition = new_partition(records, cohort, copies, self.settings, self.add_finding)
-        self._learn(records, _training_cohort(cohort, partition, data), people)
+        train = _training_cohort(cohort, partition, data)
+        self._store_reading(records, train)
+        self.facts.update(fit_encoding(records, train.indices, people, self.settings))
+        self._learn_targets(records, train)
+        self._report_findings(records, train)
+
         if scales.keys() != self.facts["variables"].keys():  # only these are read from now on
             scales = {key: scales[key] for key in self.facts["variables"]}
             signatures = signatures_of(records, scales)
-        self.facts |= manifest_facts(records, cohort.indices, partition.splits, scales, signatures)
+        self.facts.update(manifest_facts(records, cohort.indices, partition.splits, scales, signatures))
         self.facts["clusters"] = partition.clusters
         return partition
 
-    def _learn(self, records: Records, train: Cohort, people: np.ndarray) -> None:
-        self.facts |= {"label": list(records.label), "classes": train.classes, "by_file": records.by_file}
-        self.facts |= {"times": records.times, "cutoff": records.cutoff, "units": records.units, "group": records.group}
+    def _store_reading(self, records: Records, train: Cohort) -> None:
+        """Store how the tables were understood, so that other data is read in the same way."""
+        self.facts["label"] = list(records.label)
+        self.facts["classes"] = train.classes
+        self.facts["by_file"] = records.by_file
+        self.facts["times"] = records.times
+        self.facts["cutoff"] = records.cutoff
+        self.facts["units"] = records.units
+        self.facts["group"] = records.group
         self.facts["columns"] = records.columns
-        self.facts |= fit_encoding(records, train.indices, people, self.settings)
+
+    def _learn_targets(self, records: Records, train: Cohort) -> None:
+        """Learn the classes' shares, or for regression the labels' means and standard deviations."""
         if train.classes:
-            self.facts["shares"] = (
-                np.bincount(train.targets, minlength=len(train.classes)) / len(train.targets)
-            ).tolist()
-        elif np.isnan(train.targets).all(0).any():
+            counts = np.bincount(train.targets, minlength=len(train.classes))
+            self.facts["shares"] = (counts / len(train.targets)).tolist()
+            return
+        if np.isnan(train.targets).all(0).any():
             raise DataError(f"One of the labels {few(records.label)} is given for no training subject.")
-        else:
-            spreads = np.nanstd(train.targets, 0)
-            self.facts["target_scales"] = [
-                np.nanmean(train.targets, 0).tolist(),
-                np.where(spreads, spreads, 1).tolist(),
-            ]
+        means = np.nanmean(train.targets, 0)
+        stds = np.nanstd(train.targets, 0)
+        self.facts["target_scales"] = [means.tolist(), np.where(stds, stds, 1).tolist()]
+
+    def _report_findings(self, records: Records, train: Cohort) -> None:
         for remark in findings.describe_reading(records):
             self.say(remark)
         for finding in findings.describe_unused_variables(records, self.facts["variables"]):
             self.add_finding(finding)
         for leak in find_leaks(records, train, self.facts["variables"], self.settings):
             self.add_finding(f"Warning, this may leak the label: {leak}")
+
+    # Training and scoring
+
+    def model(self) -> nn.Module:
+        return SeriesNetwork(self.settings, self.facts)
+
+    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
+        """Load the initial weights, unless they are those of a run with other variables.
+
+        Weights belong to variables by their positions, so those of other variables would fit, and be wrong.
+        """
+        metadata = read_metadata(source) if source.is_dir() else None
+        if metadata:
+            variables = self.facts["variables"]
+            source_variables = metadata["info"].get("facts", {}).get("variables") or {}
+            for static in (True, False):
+                if channel_names(source_variables, static=static) != channel_names(variables, static=static):
+                    raise SettingError(
+                        f"{source} has the variables {few(list(source_variables))}, not {few(list(variables))}."
+                    )
+        super().load_initial(trainer, source)
+
+    def scoring(self) -> dict[str, Any]:
+        """Return the Trainer's objective and metrics."""
+        return {"objective": Objective(self.facts), "metrics": self._metrics()}
+
+    def headline(self) -> Sequence[str]:
+        return "auroc", "auprc", "accuracy", "mse", "mae"
+
+    def explain_scores(self) -> str:
+        classes = self.facts["classes"]
+        if classes and len(classes) == 2:
+            return f"auprc is that of finding {classes[1]}; positive= chooses another."
+        return ""
+
+    def callbacks(self, val: SubjectDataset, make_loader: MakeLoader) -> list[Callback]:
+        """Return a callback that plots the validation predictions against their targets."""
+
+        def draw(predictions: Tensor) -> dict[str, Image.Image]:
+            if classes := self.facts["classes"]:
+                return {"curves": pictures.plot_class_curves(predictions.numpy(), val.targets, classes)}
+            return {"values": pictures.plot_predictions(predictions.numpy(), val.targets, self.facts["label"])}
+
+        return [Pictures(make_loader(val), Objective(self.facts).predict, draw)]
+
+    def trivial_baseline(self, dataset: SubjectDataset) -> tuple[str, dict[str, float]]:
+        """Return the name and the scores of always predicting the training classes' shares, or the labels' means."""
+        mean = self.facts["shares"] if self.facts["classes"] else self.facts["target_scales"][0]
+        predictions = torch.tensor(mean).expand(len(dataset), -1)
+        return "the training mean", self._scores(predictions, dataset)
+
+    def fitted_baselines(self, datasets: Mapping[str, SubjectDataset], split: str) -> dict[str, dict[str, float]]:
+        """Return the scores of gradient-boosted trees. They need no validation, so they may be fitted on `val` too."""
+        train = [dataset for name, dataset in datasets.items() if name not in (split, "test")]
+        num_classes = len(self.facts["classes"] or ())
+        predictions = baseline.boosted_tree_predictions(train, datasets[split], num_classes)
+        return {"boosted trees": self._scores(predictions, datasets[split])}
 
     def _metrics(self) -> dict[str, metrics.Metric]:
         if classes := self.facts["classes"]:
@@ -272,12 +275,33 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         columns = self.facts["label"] if len(self.facts["label"]) > 1 else None
         return {"mse": metrics.MSE(columns), "mae": metrics.MAE(columns)}
 
-    def _scores(self, answers: Tensor, dataset: SubjectDataset) -> dict[str, float]:
-        return {name: metric(answers, dataset.targets) for name, metric in self._metrics().items()}
+    def _scores(self, predictions: Tensor, dataset: SubjectDataset) -> dict[str, float]:
+        return {name: metric(predictions, dataset.targets) for name, metric in self._metrics().items()}
+
+    # Export and prediction
+
+    def export_spec(self) -> ExportSpec:
+        return build_export_spec(self.settings, self.facts)
+
+    def unlabelled(self, inputs: Sequence[Path]) -> SubjectDataset:
+        records = self._read_records([str(source) for source in inputs])
+        observations = Observations(records, self.facts, records.cutoff)
+        num_subjects = len(records.subjects)
+        return SubjectDataset(observations, np.arange(num_subjects), np.zeros(num_subjects))
+
+    def prediction_forward(self, dataset: SubjectDataset) -> Forward:
+        return Objective(self.facts).predict
+
+    def prediction_writer(self, out: Path) -> SubjectWriter:
+        return SubjectWriter(self, out)
+
+
+def _is_in_split(partition: Partition, split: str) -> np.ndarray:
+    return np.array([subject_split == split for subject_split in partition.splits])
 
 
 def _training_cohort(cohort: Cohort, partition: Partition, data: str) -> Cohort:
-    is_train = np.array([split == "train" for split in partition.splits])
+    is_train = _is_in_split(partition, "train")
     if not is_train.any():
         raise DataError(f"{data} has no training split.")
     return Cohort(cohort.indices[is_train], cohort.targets[is_train], cohort.classes)

@@ -11,11 +11,6 @@ from treadle._formats.labels import Spelling, label_key, unify_spellings
 from treadle._formats.tables import column_key
 from treadle._recipes.timeseries.variable_keys import VariableKeys
 
-Facts = Mapping[str, Any]
-"""What a run has learned from its training data, and stores as JSON. It is empty for a new run."""
-Encodings = Mapping[str, Mapping[str, Any]]
-"""`facts["variables"]`: by each variable's key, its `name`, `is_static`, and either its `levels` or its `line`."""
-
 
 class Variable(NamedTuple):
     """A variable's observations. The three arrays have an element for each."""

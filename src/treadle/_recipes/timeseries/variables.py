@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from treadle._recipes.timeseries.cells import Cells, looks_numeric
-from treadle._recipes.timeseries.records import Encodings, Facts, Variable, canonical_names
+from treadle._recipes.timeseries.facts import TimeseriesFacts
+from treadle._recipes.timeseries.records import Variable, canonical_names
 from treadle._recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.timeseries.units import Measurements, UnitReader, VariableCells, is_beyond_limit, is_quantity
 from treadle._recipes.timeseries.variable_keys import VariableKeys
@@ -22,11 +24,11 @@ _PLUS_GRADE = re.compile(r"\++|\d\+|\+/?-|\u00b1")
 class VariableReader:
     """Collects the variables of all tables. Those of a stored run keep their type and their unit."""
 
-    def __init__(self, settings: TimeseriesSettings, facts: Facts, keys: VariableKeys) -> None:
+    def __init__(self, settings: TimeseriesSettings, facts: TimeseriesFacts, keys: VariableKeys) -> None:
         self._settings = settings
         self._key = keys
         self._unit_reader = UnitReader(settings, keys)
-        self._stored: Encodings = facts.get("variables", {})
+        self._stored: Mapping[str, Mapping[str, Any]] = facts.get("variables", {})
         self._stored_classes = None if settings.positive else facts.get("classes")
         self._is_categorical = {key: "levels" in encoding for key, encoding in self._stored.items()}
         self._is_categorical |= dict.fromkeys(map(keys, settings.categorical), True)
