@@ -211,5 +211,5 @@ def test_intervals_rank_the_gallery_no_second_time(monkeypatch):
     metric, tags = ranking.Retrieval(rerank=False), torch.tensor([(n // 2, n, 3) for n in range(8)])
     metric.update(torch.eye(8), tags)
     metric.compute()
-    monkeypatch.setattr(ranking, "closeness", None)
+    monkeypatch.setattr(ranking, "gallery_similarities", None)
     assert metric.weighting()[1](np.ones((1, 8)))["map"].shape == (1, 1)

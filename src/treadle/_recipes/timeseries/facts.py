@@ -12,7 +12,7 @@ class VariableEncoding(TypedDict):
     is_static: bool
     """Whether it describes a subject, and does not change over time."""
     line: NotRequired[list[Any]]
-    """Of a numeric variable, a piecewise linear map as two lists: its knots' raw values, and their normalised values."""
+    """Of a numeric variable, a piecewise linear map as two lists: its knots' raw and normalised values."""
     levels: NotRequired[list[str]]
     """Of a categorical variable, the texts that each get a one-hot channel."""
 
