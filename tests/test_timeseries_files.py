@@ -193,7 +193,7 @@ def test_columns_with_similar_names_are_two_variables(names):
     assert series() == clean
     assert [entry["name"] for entry in read(exclude=names[0])[0].facts["variables"].values()] == [names[1]]
     swapped = table([[*row[:2], row[3], row[2]] for row in visits(24)], f"id,day,{names[1]},{names[0]}", "new.csv")
-    assert job.unlabelled([str(swapped)])[0].fingerprint == job.unlabelled(["data"])[0].fingerprint
+    assert job.unlabelled([swapped]).fingerprint == job.unlabelled([Path("data")]).fingerprint
 
 
 def test_similar_names_in_a_long_table_or_in_two_files():

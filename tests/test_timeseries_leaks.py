@@ -218,3 +218,12 @@ def test_data_that_lacks_most_variables_is_refused(run, refused):
     assert "5 prediction(s)" in run("predict", "run", "one.csv", "sparse=true", "--out", "a.csv")
     table([row[:4] for row in visits(5, 100)], "id,day,pulse,sugar", "two.csv")
     assert "count as missing: sex" in run("predict", "run", "two.csv", "--out", "b.csv")
+
+
+def test_evaluate_leaves_out_the_subjects_that_the_run_in_init_from_was_trained_on(run):
+    table(visits(40), path="first/visits.csv")
+    table(visits(40, first=100), path="second/visits.csv")
+    run(*train("timeseries", "inputs=+pulse", data="first", out="parent"))
+    run(*train("timeseries", "inputs=+pulse", "init_from=parent", data="second"))
+    held_out = json.loads(Path("parent/run.json").read_text())["info"]["facts"]["held_out"]
+    assert json.loads(run("evaluate", "run", "first", "--json"))["samples"] == len(held_out) < 20

@@ -13,8 +13,8 @@ from typing import Any, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
+from treadle._logging.hyperparameters import chosen_settings
 from treadle._logging.speed_advice import PHASES
-from treadle._report.settings import chosen_settings
 from treadle._run import names
 from treadle._run.lock import is_held
 from treadle._run.metadata import KILLED_REASON, last_seen, not_a_run, read_metadata

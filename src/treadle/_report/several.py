@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from treadle._logging.hyperparameters import SLIM_PREFIX
 from treadle._report import blocks
 from treadle._report.blocks import Block, Page, format_score, section, table
 from treadle._report.curves import StepCurves
 from treadle._report.folder import RunFolder
 from treadle._report.history import SAMPLED_ROWS, history_points, metrics_to_chart, x_axis_of
-from treadle._report.settings import SLIM_PREFIX
 from treadle._run.text import amount, duration
 
 _POINTS_PER_CHART = 8000

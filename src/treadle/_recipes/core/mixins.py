@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.utils.data import DataLoader
 
-    from treadle import Trainer
+    import treadle
     from treadle._recipes.core.export_spec import ExportSpec
     from treadle._recipes.core.writer import PredictionWriter
     from treadle.callbacks import Callback
@@ -53,7 +53,7 @@ class FineTuning:
         """Return the part of the model that no pretraining covers. The rest is the backbone."""
         return model
 
-    def load_initial(self, trainer: Trainer, source: Path) -> None:
+    def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
         """Put the weights of `init_from` into the trainer's model. A head of another shape stays untrained."""
         trainer.load(source, strict=False)
 

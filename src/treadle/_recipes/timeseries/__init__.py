@@ -7,5 +7,5 @@ Data passes through the modules in this order:
 3. `cohort` gives the subjects their targets, and `partition` their splits. `identifiers` and `leaks` check the inputs.
 4. `encoding` normalises the variables, `dataset` makes batches, and `network` and `objective` learn from them.
 
-`job` ties these together.
+`recipe` ties these together.
 """

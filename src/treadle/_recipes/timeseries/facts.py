@@ -79,3 +79,5 @@ class TimeseriesFacts(TypedDict, total=False):
     """By name, a digest of a few training subjects' first values. The run knows its own data by them."""
     manifest: SubjectManifest
     """The record of all its subjects."""
+    earlier_manifests: list[SubjectManifest]
+    """Those of the runs that it started from, whose training subjects have shaped its weights too."""

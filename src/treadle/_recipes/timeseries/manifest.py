@@ -11,7 +11,7 @@ from treadle._formats.labels import label_key
 from treadle._recipes.core.splits import NAMES, is_own_data, witnesses_among
 from treadle._recipes.core.splitting import copy_sets
 from treadle._recipes.image.samples import digest
-from treadle._recipes.timeseries.facts import TimeseriesFacts
+from treadle._recipes.timeseries.facts import SubjectManifest, TimeseriesFacts
 from treadle._recipes.timeseries.records import Records, Variable
 from treadle._recipes.timeseries.signatures import SIGNATURE, Scales, near_pairs, signatures_of
 from treadle.errors import RunError
@@ -23,6 +23,7 @@ _NO_SPLIT = len(NAMES)
 _MAX_FULL_SIGNATURES = 50_000
 """Further subjects are stored without the fields that find near copies, so that `run.json` stays small."""
 _NEAR_COPY_FIELDS = ("readings", "runs", "point", "schedule", "changes")
+_MAX_EARLIER_RUNS = 3
 _MAX_NAMESAKES_COMPARED = 200
 _MIN_SUBJECTS_FOR_RARITY = 200
 """Fewer subjects cannot tell which records are rare, so all of theirs count as telling."""
@@ -124,6 +125,24 @@ def recognise(records: Records, facts: Mapping[str, Any], copies: str) -> Recogn
         return Recognised(is_same_data, by_name, unknown, unknown, by_group)
     by_copy, by_exact_copy = _splits_of_copies(entries, signatures, copies)
     return Recognised(is_same_data, by_name, by_copy, by_exact_copy, by_group)
+
+
+def inherited_manifests(earlier_facts: Mapping[str, Any]) -> list[SubjectManifest]:
+    """Return the manifests of the run in `init_from`, and of the latest runs that it started from."""
+    if "manifest" not in earlier_facts:
+        return []
+    return [earlier_facts["manifest"], *earlier_facts.get("earlier_manifests", [])][:_MAX_EARLIER_RUNS]
+
+
+def with_earlier_runs(recognised: Recognised, records: Records, facts: TimeseriesFacts, copies: str) -> Recognised:
+    """Also count as trained on the subjects that a run in `init_from` was trained on."""
+    by_copy = list(recognised.by_copy)
+    for manifest in facts.get("earlier_manifests", []):
+        earlier = recognise(records, {"manifest": manifest, "held_out": {}}, copies)
+        for index, split in enumerate(earlier.by_copy):
+            if split == "train":
+                by_copy[index] = split
+    return recognised._replace(by_copy=by_copy)
 
 
 def _first_values_match(records: Records, facts: Mapping[str, Any]) -> bool:

@@ -30,6 +30,7 @@ from treadle._recipes.core.mixins import (
 from treadle._recipes.core.previews import Pictures
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.splits import NAMES
+from treadle._recipes.core.splitting import facts_of_earlier_run
 from treadle._recipes.core.wording import few
 from treadle._recipes.timeseries import baseline, findings, pictures
 from treadle._recipes.timeseries.cohort import Cohort, labelled_cohort
@@ -39,7 +40,13 @@ from treadle._recipes.timeseries.export import build_export_spec
 from treadle._recipes.timeseries.facts import TimeseriesFacts
 from treadle._recipes.timeseries.identifiers import people_of, remove_identifiers
 from treadle._recipes.timeseries.leaks import find_leaks
-from treadle._recipes.timeseries.manifest import copies_among, manifest_facts, recognise
+from treadle._recipes.timeseries.manifest import (
+    copies_among,
+    inherited_manifests,
+    manifest_facts,
+    recognise,
+    with_earlier_runs,
+)
 from treadle._recipes.timeseries.network import SeriesNetwork
 from treadle._recipes.timeseries.objective import Objective
 from treadle._recipes.timeseries.outputs import SubjectWriter
@@ -73,6 +80,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         records = self._read_records([data])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
         recognised = recognise(records, self.facts, self.settings.copies)
+        recognised = with_earlier_runs(recognised, records, self.facts, self.settings.copies)
         split_name, partition = partition_to_score(
             records,
             cohort,
@@ -174,6 +182,8 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             signatures = signatures_of(records, scales)
         self.facts.update(manifest_facts(records, cohort.indices, partition.splits, scales, signatures))
         self.facts["clusters"] = partition.clusters
+        if earlier := inherited_manifests(facts_of_earlier_run(self.settings)):
+            self.facts["earlier_manifests"] = earlier
         return partition
 
     def _store_reading(self, records: Records, train: Cohort) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 
 from treadle import _seeding
-from treadle._report.settings import chosen_settings
+from treadle._logging.hyperparameters import chosen_settings
 from treadle._run.metadata import read_metadata
 from treadle._run.probe import current_probe
 from treadle.callbacks._hooks import Callback, Loop
