@@ -21,8 +21,7 @@ def as_bytes(file, ranges):
     if (image.mode.startswith("I") or image.mode == "F") != bool(ranges):
         sys.exit(f"{file.filename} is not of the training images' type.")
     if ranges:
-        low, high = ranges[0]
-        levels = (np.asarray(image, float).clip(low, high) - low) / (high - low) * 255
+        levels = np.interp(np.asarray(image, float), ranges[0], np.linspace(0, 255, len(ranges[0])))
         image = Image.fromarray(np.nan_to_num(levels, nan=255).round().astype(np.uint8))
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 

@@ -273,3 +273,60 @@ def test_a_random_view_of_the_whole_frame_cuts_nothing_off():
     for _ in range(200):
         view = warp.random_whole_view(image, (16, 16), rng, least_area=1, degrees=0, flip=True)
         assert (np.abs(warp.warp_points(corners, view) - 7.5) <= 8 + 1e-9).all()
+
+
+def as_the_model_sees(images):
+    paths = [Path(f"{number}.tif") for number in range(len(images))]
+    for path, image in zip(paths, images, strict=True):
+        tifffile.imwrite(path, image)
+    decode = Bands.stored(learn_bands(paths))
+    return np.stack([decode(path)[..., 0] for path in paths]).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "background", "spots"),
+    [
+        ("u2", 100, (500, 4000)),
+        ("u2", 100, (500, 4000, 65535)),
+        ("u2", 5000, (100, 4000)),
+        ("f4", 100, (-4000, -500, 500, 4000)),
+    ],
+)
+@pytest.mark.parametrize("side", [128, 600])
+def test_sparse_spots_stay_apart_from_each_other_and_from_the_background(dtype, background, spots, side):
+    images = np.random.default_rng(0).normal(background, 3, (len(spots), side, side)).astype(dtype)
+    images[:, 7, 7] = spots
+    levels = as_the_model_sees(images)
+    in_order = np.argsort([*spots, background])
+    assert np.diff(np.append(levels[:, 7, 7], np.median(levels))[in_order]).min() >= 20
+
+
+def temperatures():
+    return np.random.default_rng(0).uniform(20, 30, (6, 64, 64)).astype(np.float32)
+
+
+def test_a_hot_pixel_leaves_the_bulk_a_third_of_the_levels():
+    images = temperatures()
+    images[0, 0, 0] = 60_000
+    assert len(np.unique(as_the_model_sees(images)[1:])) >= 85
+
+
+@pytest.mark.parametrize("fill", [-99, -999, -999.9, -9999, 9999, -99999, 1e20, 9.96921e36, -3.4028235e38])
+@pytest.mark.parametrize("rows", [2, 50])
+def test_a_customary_fill_value_is_no_data_without_being_declared(fill, rows):
+    images = temperatures()
+    images[:, :rows] = images[0] = np.nan
+    assert np.array_equal(as_the_model_sees(np.nan_to_num(images, nan=fill)), as_the_model_sees(images))
+
+
+@pytest.mark.parametrize(("dtype", "fills"), [("f4", [-1234]), ("f4", [-888, -777, 5555]), ("u2", [9999])])
+def test_any_other_fill_value_leaves_the_bulk_a_third_of_the_levels(dtype, fills):
+    images = (temperatures() * 10).astype(dtype)
+    images[:, : len(fills)] = np.array(fills)[:, None]
+    assert np.ptp(as_the_model_sees(images)[:, len(fills) :]) >= 85
+
+
+@pytest.mark.parametrize("values", [np.arange(-999, 25, dtype="i2"), np.linspace(1e20, 2e20, 1024, dtype="f4")])
+def test_a_measurement_that_looks_like_a_fill_value_is_kept(values):
+    levels = as_the_model_sees([values.reshape(32, 32)])
+    assert np.abs(levels.ravel() - np.linspace(0, 255, 1024)).max() <= 1

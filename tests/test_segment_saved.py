@@ -104,6 +104,7 @@ MASKS = {
     "png with alpha": (picture(), lambda values: Image.fromarray(values).convert("LA")),
     "png with a palette of 2 bits": (picture(bits=2), lambda values: with_palette(values, LEGEND)),
     "png with a clear index": (picture(transparency=0), lambda values: with_palette(values, LEGEND)),
+    "png whose alpha is all 0": (picture(), lambda values: np.dstack([values, 0 * values])),
     "gif": (picture(".gif"), lambda values: with_palette(values, LEGEND)),
     "bmp": (picture(".bmp"), as_type("u1")),
     "lossless webp": (picture(".webp", lossless=True), as_type("u1")),
@@ -210,6 +211,64 @@ def test_one_mask_of_0_and_255_among_masks_of_0_and_1_is_asked_about(names):
     assert np.array_equal(read(classes={0: "floor", "1-255": "toy"})[2], clean()[1] > 0)
 
 
+@pytest.mark.parametrize("odd", ["0 and 255", "0 and 65535", "png of one bit"])
+@pytest.mark.parametrize("others", ["0 and 255", "0 and 65535"])
+def test_white_is_one_class_at_any_depth(odd, others):
+    write_set("masks", *BINARY[others])
+    earlier = read()[0]
+    write_set("masks", *BINARY[odd], numbers=[0])
+    assert np.array_equal(read()[2], clean()[1] > 0)
+    assert np.array_equal(decoded(earlier)[1], clean()[1] > 0)
+
+
+def test_one_mask_of_0_and_65535_among_masks_of_0_and_1_is_asked_about():
+    write_set("masks", *BINARY["0 and 1"])
+    write_set("masks", *BINARY["0 and 65535"], numbers=[0])
+    with pytest.raises(DataError, match="Say what 65535 is"):
+        read()
+    assert np.array_equal(read(classes={0: "floor", "1-65535": "toy"})[2], clean()[1] > 0)
+
+
+def painted(*colours):
+    """Return an encoder that paints the classes after the first on a clear layer."""
+    return lambda values: np.array([(9, 9, 9, 0), *((*colour, 255) for colour in colours)], "u1")[values]
+
+
+BLACK = (0, 0, 0)
+RED = (255, 0, 0)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+def test_black_paint_is_not_the_clear_layer_that_it_is_on(suffix):
+    write_set("masks", picture(suffix), painted(BLACK, RED))
+    write_set("masks", picture(suffix), painted(BLACK, BLACK), numbers=[0])
+    expected = clean()[1]
+    expected[0] = expected[0] > 0
+    job, _, classes = read()
+    assert job.facts["classes"] == ["#000000", "#ff0000", "clear"]
+    assert np.array_equal((classes + 1) % 3, expected)
+    assert np.array_equal(read(classes={"clear": "floor", "#000000": "ball", "#ff0000": "box"})[2], expected)
+    with pytest.raises(DataError, match="has clear, which no class stands for"):
+        read(classes={"#000000": "ball", "#ff0000": "box"})
+    path = Path(f"data/masks/1{suffix}")
+    path.write_bytes(predicted.encoded(classes[1], job.facts, suffix, Path("data/images/1.png")))
+    assert np.array_equal(decoded(job)[1], classes)
+
+
+@pytest.mark.parametrize("colour", [BLACK, RED, (255, 255, 255)])
+def test_one_colour_on_a_clear_layer_is_a_binary_mask(colour):
+    write_set("masks", picture(), painted(colour, colour))
+    assert np.array_equal(read()[2], clean()[1] > 0)
+
+
+def test_a_layer_whose_colours_may_have_been_erased_is_refused():
+    paint = painted(RED, RED)
+    write_set("masks", picture(), paint)
+    write_set("masks", picture(), lambda values: paint(values) * np.uint8([1, 1, 1, 0]), numbers=[0])
+    with pytest.raises(DataError, match=r"0\.png is transparent everywhere"):
+        read()
+
+
 IMAGES = {
     "bmp": (picture(".bmp"), as_type("u1")),
     "lossless webp": (picture(".webp", lossless=True), as_type("u1")),
@@ -249,6 +308,10 @@ def with_hiding_page(path, values):
         file.write(~GAP, subfiletype=4, photometric="mask")
 
 
+def clear_in_the_gap(pixels):
+    return np.dstack([pixels, np.where(GAP, 0, 255).astype("u1")])
+
+
 UNLABELLED = {
     "255": ("masks", picture(), with_gap(255, "u1")),
     "65535": ("masks", picture(), with_gap(65535, "u2")),
@@ -265,6 +328,10 @@ UNLABELLED = {
     "declared in the image": ("images", tiff(0, photometric="rgb"), with_gap(0, "u2")),
     "nan in the image": ("images", tiff(photometric="rgb"), with_gap(np.nan, "f4")),
     "hidden in the image": ("images", with_hiding_page, as_type("u1")),
+    "undeclared in the image": ("images", tiff(photometric="rgb"), with_gap(-999, "f4")),
+    "clear in a png": ("images", picture(), clear_in_the_gap),
+    "clear in a webp": ("images", picture(".webp", lossless=True), clear_in_the_gap),
+    "clear in a tiff": ("images", picture(".tif"), clear_in_the_gap),
 }
 
 
@@ -281,6 +348,14 @@ def test_a_value_that_lies_only_where_the_image_has_no_data_is_no_class():
     write_set(*UNLABELLED["declared in the image"])
     write_set("masks", picture(), with_gap(9, "u1"))
     assert read()[0].facts["classes"] == ["0", "1", "2"]
+
+
+def test_objects_on_a_clear_background_are_refused_with_the_setting_that_keeps_it():
+    write_set(*UNLABELLED["clear in a png"])
+    write_set("masks", picture(), lambda _: ~GAP)
+    with pytest.raises(DataError, match=r"25\.0% of the pixels are transparent.*no_data=off"):
+        read()
+    assert np.array_equal(read(no_data="off")[2][0], ~GAP)
 
 
 def test_a_declared_value_that_is_also_a_class_is_asked_about():

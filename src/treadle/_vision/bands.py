@@ -29,7 +29,7 @@ class Bands:
     """
 
     count: int = 3
-    ranges: tuple[tuple[float, float], ...] | None = None
+    ranges: tuple[tuple[float, ...], ...] | None = None
     """Each band's values that become 0 and 255, unless the type is uint8."""
     scale: float = 1.0
     value_type: str | None = None
@@ -42,7 +42,7 @@ class Bands:
     def stored(cls, facts: Mapping[str, Any], scale: float = 1.0) -> "Bands":
         return cls(
             count=facts["bands"],
-            ranges=facts["ranges"] and tuple((low, high) for low, high in facts["ranges"]),
+            ranges=facts["ranges"] and tuple(map(tuple, facts["ranges"])),
             scale=scale,
             value_type=facts.get("value_type"),
             is_grey=facts.get("is_grey", False),
@@ -120,7 +120,7 @@ def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
         read = Bands.stored(facts).read
         images = in_the_same_units(measure_set(paths, read) or measure_set(sampled, read))
         ranges = scale_of(images)
-        facts |= {"ranges": ranges, "accepted": accepted_by(images, ranges)}
+        facts |= {"ranges": ranges, "accepted": accepted_by(images)}
     return facts
 
 

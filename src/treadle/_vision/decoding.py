@@ -1,5 +1,6 @@
 """The reader of image files: exact values, upright, and refused at once if they are too large."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,11 @@ _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB = 0, 1, 2
 _PREMULTIPLIED = 1
 _GREY_MODES = ("1", "L", "LA", "F", "I", "I;16", "I;16B", "I;16L")
 _ROWS = 256
+_GEO_KEYS = 34735
+_NINES = (999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 999999)
+_CUSTOMARY_FILL_VALUES = (*_NINES, *(-value for value in _NINES), -99, -99.9, -99.99, -999, -32767, -32768)
+_HUGE = 1e15
+_MAX_FILL_VALUES = 4
 
 
 @dataclass(frozen=True)
@@ -42,31 +48,74 @@ class Raster:
     """The value that the file declares for it."""
     masked: np.ndarray | None = None
     """True where the file's own mask hides a pixel."""
+    fill_values: tuple[float, ...] = ()
+    """Values such as -999 that stand for no data, though the file does not declare them."""
+    is_alpha_unused: bool = False
+    """Whether `alpha` is only padding, so that every pixel counts as opaque."""
 
     def with_alpha_as_band(self) -> "Raster":
         return self if self.alpha is None else replace(self, values=np.dstack([self.values, self.alpha]), alpha=None)
 
     def with_band_as_alpha(self) -> "Raster":
-        return replace(self, values=self.values[..., :-1], alpha=self.values[..., -1])
+        """Return the image with its last band as alpha.
+
+        An alpha with one value says nothing: programs pad RGB with 0, and 16 bits with 255. But an image of one
+        colour that is clear everywhere is a blank one.
+        """
+        values = self.values[..., :-1]
+        alpha = self.values[..., -1]
+        is_unused = alpha.min() == alpha.max()
+        if is_unused and alpha[0, 0] == 0:
+            is_unused = (values != values[0, 0]).any()
+        return replace(self, values=values, alpha=alpha, is_alpha_unused=bool(is_unused))
+
+    def with_fill_values(self) -> "Raster":
+        """Return the image with its `fill_values`: the customary ones that lie apart from all its other values."""
+        if self.values.dtype.kind not in "if":
+            return self
+        extremes = np.array([np.fmin.reduce(self.values, None), np.fmax.reduce(self.values, None)], np.float64)
+        if not _looks_like_fill(extremes).any():
+            return self
+        sample = self.subsampled()
+        distinct = np.union1d(sample.values[~sample.missing_values()], extremes[np.isfinite(extremes)])
+        is_candidate = _looks_like_fill(distinct)
+        candidates = distinct[is_candidate]
+        others = distinct[~is_candidate]
+        if len(candidates) > _MAX_FILL_VALUES:  # measurements in units that make them huge
+            return self
+        if len(others):
+            margin = (others[-1] - others[0]) / 4
+            candidates = candidates[(candidates < others[0] - margin) | (candidates > others[-1] + margin)]
+        return replace(self, fill_values=tuple(candidates.tolist()))
+
+    def subsampled(self) -> "Raster":
+        """Return a regular grid of at most about 256 x 256 of its pixels."""
+        height, width = self.values.shape[:2]
+        step = slice(None, None, math.ceil(math.sqrt(height * width) / 256))
+        return self.part(step, step)
 
     def part(self, *index: slice) -> "Raster":
         alpha, masked = (None if plane is None else plane[index] for plane in (self.alpha, self.masked))
-        return Raster(self.values[index], alpha, self.no_data, masked)
+        return replace(self, values=self.values[index], alpha=alpha, masked=masked)
 
     def missing_values(self) -> np.ndarray:
         """For each band of each pixel, whether it is the declared value or not finite."""
         values, declared = self.values, self.no_data
         if values.dtype.kind != "f":
-            return np.zeros(values.shape, bool) if declared is None else values == declared
-        missing = ~np.isfinite(values)
-        if declared is not None:  # the header's text is often rounded, as in -3.40282e+38
-            missing |= np.isclose(values, np.float64(declared), rtol=2e-6 if abs(declared) > 1e30 else 2e-7, atol=0)
+            missing = np.zeros(values.shape, bool) if declared is None else values == declared
+        else:
+            missing = ~np.isfinite(values)
+            if declared is not None:  # the header's text is often rounded, as in -3.40282e+38
+                tolerance = 2e-6 if abs(declared) > 1e30 else 2e-7
+                missing |= np.isclose(values, np.float64(declared), rtol=tolerance, atol=0)
+        for fill_value in self.fill_values:
+            missing |= values == fill_value
         return missing
 
     def missing_pixels(self) -> np.ndarray:
         """Those that are clear, masked or missing in every band."""
         missing = np.all(self.missing_values(), 2)
-        if self.alpha is not None:
+        if self.alpha is not None and not self.is_alpha_unused:
             missing |= self.alpha == 0
         return missing if self.masked is None else missing | self.masked
 
@@ -85,13 +134,25 @@ class Raster:
         levels = self.values.astype(np.result_type(self.values, np.float32))
         if self.values.dtype != np.uint8:
             of_its_type = [(0, 1 if self.values.dtype.kind == "f" else np.iinfo(self.values.dtype).max)]
-            low, high = np.array(ranges or of_its_type, levels.dtype).T
-            levels = (levels.clip(low, high) - low) / (high - low) * 255
+            levels = _on_scale(levels, ranges or of_its_type)
             levels[self.missing_values()] = 0
-        if self.alpha is not None:  # as a viewer shows it: the colour under a clear pixel is arbitrary
+        if self.alpha is not None and not self.is_alpha_unused:  # as a viewer shows it
             levels = WHITE + (levels - WHITE) * (self.alpha[..., None] / np.float32(np.iinfo(self.alpha.dtype).max))
         levels[self.missing_pixels()] = WHITE
         return levels
+
+
+def _on_scale(values: np.ndarray, ranges: Any) -> np.ndarray:
+    if all(len(knots) == 2 for knots in ranges):
+        low, high = np.array(ranges, values.dtype).T
+        return (values.clip(low, high) - low) / (high - low) * 255
+    bands = [np.interp(values[..., band], knots, np.linspace(0, 255, len(knots))) for band, knots in enumerate(ranges)]
+    return np.dstack(bands)
+
+
+def _looks_like_fill(values: np.ndarray) -> np.ndarray:
+    is_customary = np.isclose(values[:, None], _CUSTOMARY_FILL_VALUES, rtol=2e-7, atol=0).any(1)
+    return is_customary | (np.abs(values) >= _HUGE)
 
 
 @dataclass(frozen=True)
@@ -112,7 +173,7 @@ def read_image(path: Path, at_least: tuple[int, int] | None = None) -> Raster:
     with naming(path):
         if is_tiff(path):
             with tiff_page(path) as page:
-                return _tiff_raster(page, path)
+                return _tiff_raster(page, path).with_fill_values()
         with opened(path) as file:
             if (deep := _deep_colour(file, path)) is not None:
                 return _with_picture_alpha(deep)
@@ -121,7 +182,7 @@ def read_image(path: Path, at_least: tuple[int, int] | None = None) -> Raster:
                 file.draft(None, at_least[::-1] if _orientation(file) in (5, 6, 7, 8) else at_least)
             if file.size == full_size and (pixels := plain_jpeg(file, path)) is not None:
                 return Raster(pixels)
-            return _pillow_raster(file)
+            return _pillow_raster(file).with_fill_values()
 
 
 def read_bands(path: Path) -> np.ndarray:
@@ -170,18 +231,28 @@ def declared_no_data(path: Path) -> float | None:
 
 
 def no_data_pixels(path: Path) -> np.ndarray | None:
-    """Where a TIFF has no data, as upright booleans of shape (height, width). Nothing if it has data everywhere.
-
-    Those are the pixels whose bands all hold NaN or the declared value, and those that its mask or its alpha hides.
-    """
+    """Where an image is clear or has no data, as upright booleans of shape (height, width). Nothing if nowhere."""
     with naming(path):
-        if not is_tiff(path):
-            return None
-        with tiff_page(path) as page:
-            if _no_data_value(page) is None and page.dtype.kind != "f" and not _declares_alpha(page):
-                missing = _masked(page)
-            else:
-                missing = _stored_raster(page).missing_pixels()
+        if is_tiff(path):
+            with tiff_page(path) as page:
+                is_unsigned = page.dtype.kind not in "if"
+            if is_unsigned:  # it has no fill values
+                return declared_no_data_pixels(path)
+        else:
+            with opened(path) as file:
+                if not file.has_transparency_data and file.mode not in ("I", "F"):
+                    return None
+    missing = read_image(path).missing_pixels()
+    return missing if missing.any() else None
+
+
+def declared_no_data_pixels(path: Path) -> np.ndarray | None:
+    """Where a TIFF's bands all hold NaN or the declared value, or its mask or its alpha hides the pixel."""
+    with naming(path), tiff_page(path) as page:
+        if _no_data_value(page) is None and page.dtype.kind != "f" and not _declares_alpha(page):
+            missing = _masked(page)
+        else:
+            missing = _stored_raster(page).missing_pixels()
     return missing if missing is not None and missing.any() else None
 
 
@@ -357,11 +428,11 @@ def _tiff_raster(page: Any, path: Path) -> Raster:
     if page.dtype is None or page.dtype.kind == "c":
         raise DataError(f"{path} holds complex numbers, or others of no known type. Save it as real numbers.")
     if page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB) or page.bitspersample * page.samplesperpixel == 1:
-        missing = no_data_pixels(path)
+        missing = declared_no_data_pixels(path)
         with opened(path) as file:
             return replace(_pillow_raster(file), masked=missing)
     raster = _stored_raster(page)
-    if raster.alpha is not None and page.extrasamples[-1] == _PREMULTIPLIED:
+    if raster.alpha is not None and not raster.is_alpha_unused and _PREMULTIPLIED in page.extrasamples[-1:]:
         raster = replace(raster, values=_divided_by_alpha(raster.values, raster.alpha))
     if page.dtype.kind not in "ub" or (page.bitspersample >= 8 and page.photometric != _MIN_IS_WHITE):
         return raster
@@ -369,13 +440,25 @@ def _tiff_raster(page: Any, path: Path) -> Raster:
     values = top - raster.values if page.photometric == _MIN_IS_WHITE else raster.values
     if page.bitspersample < 8:
         values = (values * (255 / top)).round().astype(np.uint8)
-    return Raster(values, raster.alpha, masked=raster.missing_pixels())
+    return replace(raster, values=values, no_data=None, masked=raster.missing_pixels())
 
 
 def _stored_raster(page: Any) -> Raster:
     raster = Raster(tiff_samples(page), no_data=_no_data_value(page), masked=_masked(page))
-    is_alpha = _declares_alpha(page) and _opaque_share(raster.values[..., -1]) >= 0.8
-    return raster.with_band_as_alpha() if is_alpha else raster
+    last_band = raster.values[..., -1]
+    is_alpha = _declares_alpha(page) and _opaque_share(last_band) >= 0.8
+    if not is_alpha and page.photometric == _RGB and page.samplesperpixel == 4:
+        is_alpha = bool((last_band == _full_scale(last_band.dtype)).all())
+    if not is_alpha:
+        return raster
+    raster = raster.with_band_as_alpha()
+    if _GEO_KEYS in page.tags and not last_band.any():  # a tile beyond the edge of its map
+        return replace(raster, is_alpha_unused=False)
+    return raster
+
+
+def _full_scale(dtype: np.dtype) -> int:
+    return 1 if dtype.kind == "f" else np.iinfo(dtype).max
 
 
 def _divided_by_alpha(values: np.ndarray, alpha: np.ndarray) -> np.ndarray:
@@ -400,7 +483,11 @@ def _masked(page: Any) -> np.ndarray | None:
 
 
 def _declares_alpha(page: Any) -> bool:
-    return page.dtype.kind == "u" and bool(page.extrasamples) and page.extrasamples[-1] in (1, 2)
+    if page.dtype.kind != "u":
+        return False
+    if page.extrasamples:
+        return page.extrasamples[-1] in (1, 2)
+    return page.photometric == _RGB and page.samplesperpixel == 4  # OpenCV does not say what its fourth band is
 
 
 def _is_stack(file: Any) -> bool:

@@ -13,7 +13,9 @@ from treadle._vision.decoding import Raster
 
 _MOST_IMAGES = 1000
 _PIXELS_OF_A_SET = 1_000_000
-_PIXELS_OF_AN_IMAGE = 65_536
+_ROWS = 256
+_SEGMENTS = 12
+"""The straight pieces of a scale with tails. Each has the same number of levels."""
 _USUAL_NO_DATA = (-9999, -32767, -32768)
 """Files often hold these without declaring them."""
 _FULL_SCALES = (1, 255, 4095)
@@ -70,7 +72,7 @@ class Measured(NamedTuple):
     sample: np.ndarray
     """(pixels, bands), with NaN for what is no measurement."""
     extremes: np.ndarray
-    """(2, bands)"""
+    """(4, bands): the least value, the least and the greatest that are not padding, and the greatest."""
 
 
 def measure_set(paths: Sequence[Path], read: Callable[[Path], Raster]) -> list[Measured]:
@@ -79,9 +81,8 @@ def measure_set(paths: Sequence[Path], read: Callable[[Path], Raster]) -> list[M
 
     def measure(path: Path) -> Measured:
         raster = read(path)
-        values = _measurements(raster)
-        extremes = np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
-        values = _without_padding(values, raster.values.dtype)
+        extremes = _extremes(raster)
+        values = _without_padding(_measurements(raster), raster.values.dtype)
         sample = np.random.default_rng(0).permutation(values)[: _PIXELS_OF_A_SET // len(chosen)].copy()
         return Measured(_summary(values), sample, extremes)
 
@@ -89,14 +90,13 @@ def measure_set(paths: Sequence[Path], read: Callable[[Path], Raster]) -> list[M
 
 
 def scale_of(images: Sequence[Measured]) -> list[list[float]]:
-    """Each band's values that become 0 and 255."""
-    samples = np.concatenate([image.sample for image in images])
-    extremes = np.concatenate([image.extremes for image in images])
-    return [_range(*band) for band in zip(samples.T, extremes.T, strict=True)]
+    """Each band's values that become evenly spaced levels from 0 to 255."""
+    return [band.knots() for band in _band_statistics(images)]
 
 
-def accepted_by(images: Sequence[Measured], ranges: Sequence[Sequence[float]]) -> dict[str, Any] | None:
+def accepted_by(images: Sequence[Measured]) -> dict[str, Any] | None:
     """The facts for `Accepted.stored`."""
+    ranges = [band.linear_range() for band in _band_statistics(images)]
     summaries = [image.summary for image in images if image.summary]
     if not summaries:
         return None
@@ -143,18 +143,45 @@ def _on_another_full_scale(spans: np.ndarray) -> np.ndarray:
 
 def _measurements(raster: Raster) -> np.ndarray:
     """Some of its pixels, as (pixels, bands), with NaN where there is no data."""
-    step = slice(None, None, math.ceil(math.sqrt(math.prod(raster.values.shape[:2]) / _PIXELS_OF_AN_IMAGE)))
-    part = raster.part(step, step)
+    part = raster.subsampled()
     values = part.values.astype(np.float64)
-    values[part.missing_values() | np.isin(values, _USUAL_NO_DATA) | (np.abs(values) > 1e30)] = np.nan
-    values[part.missing_pixels()] = np.nan
+    values[_is_missing(part)] = np.nan
     return values.reshape(-1, values.shape[2])
 
 
-def _without_padding(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _is_missing(raster: Raster) -> np.ndarray:
+    missing = raster.missing_values() | raster.missing_pixels()[..., None]
+    if raster.values.dtype.kind != "u":
+        values = raster.values.astype(np.result_type(raster.values, np.float32), copy=False)
+        missing |= np.isin(values, _USUAL_NO_DATA) | (np.abs(values) > 1e30)
+    return missing
+
+
+def _extremes(raster: Raster) -> np.ndarray:
+    """Return `Measured.extremes`. Every pixel counts, since a subsample would miss small spots."""
+    height, _, num_bands = raster.values.shape
+    extremes = np.full((4, num_bands), np.nan)
+    for top in range(0, height, _ROWS):
+        strip = raster.part(slice(top, top + _ROWS))
+        missing = _is_missing(strip)
+        for band in range(num_bands):
+            values = strip.values[..., band][~missing[..., band]]
+            unpadded = values[~_is_padding(values, values.dtype)]
+            for low_row, high_row, chosen in ((0, 3, values), (1, 2, unpadded)):
+                if len(chosen):
+                    extremes[low_row, band] = np.fmin(extremes[low_row, band], chosen.min())
+                    extremes[high_row, band] = np.fmax(extremes[high_row, band], chosen.max())
+    return extremes
+
+
+def _is_padding(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Borders and dead pixels hold 0 or the type's largest value, however far that is from the measurements."""
     largest = 0 if dtype.kind == "f" else np.iinfo(dtype).max
-    return np.where((values == 0) | (values == largest), np.nan, values)
+    return (values == 0) | (values == largest)
+
+
+def _without_padding(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return np.where(_is_padding(values, dtype), np.nan, values)
 
 
 def _summary(values: np.ndarray) -> Summary | None:
@@ -167,11 +194,78 @@ def _summary(values: np.ndarray) -> Summary | None:
     return Summary(np.array(medians), *np.percentile(np.concatenate(bands), (1, 99)).tolist())
 
 
-def _range(sample: np.ndarray, extremes: np.ndarray) -> list[float]:
-    """From the least value to the greatest, as far as that leaves the bulk of the values a third of the levels."""
-    sample, extremes = sample[~np.isnan(sample)], extremes[~np.isnan(extremes)]
-    least, most = (float(extremes.min()), float(extremes.max())) if len(extremes) else (0.0, 0.0)
-    low, high = np.percentile(sample, (0.1, 99.9)).tolist() if len(sample) else (0.0, 0.0)
-    if high > low:
-        return [max(least, 2 * low - high), min(most, 2 * high - low)]
-    return [least, most if most > least else least + max(1.0, abs(least))]
+class _BandStatistics(NamedTuple):
+    """How one band's values are spread over a set of images. The fields are in rising order."""
+
+    padded_minimum: float
+    minimum: float
+    bulk_low: float
+    bulk_high: float
+    """The bulk is all but the lowest and the highest 0.1% of the values."""
+    maximum: float
+    padded_maximum: float
+
+    def linear_range(self) -> list[float]:
+        """Return the range from the least value to the greatest, cut so that the bulk fills at least a third of it."""
+        low = self.padded_minimum
+        high = self.padded_maximum
+        if self.bulk_high > self.bulk_low:
+            return [max(low, 2 * self.bulk_low - self.bulk_high), min(high, 2 * self.bulk_high - self.bulk_low)]
+        return [low, high if high > low else low + max(1.0, abs(low))]
+
+    def knots(self) -> list[float]:
+        """Return the values that become evenly spaced levels from 0 to 255: two, if a straight line clips none.
+
+        Values far from the bulk may be hot pixels, or the very spots that a model is to find. So neither they nor the
+        bulk are given up: the bulk keeps a third of the levels, and the tails are compressed into the rest.
+        """
+        low, high = self.linear_range()
+        has_low_tail = self.minimum < low
+        has_high_tail = self.maximum > high
+        if not (has_low_tail or has_high_tail):
+            return [low, high]
+        if has_low_tail:
+            low = self.bulk_low
+        if has_high_tail:
+            high = self.bulk_high
+        linear_segments = math.ceil((high - low) / (self.bulk_high - self.bulk_low) * (_SEGMENTS / 3))
+        tail_segments = (_SEGMENTS - linear_segments) // (has_low_tail + has_high_tail)
+        knots = np.linspace(low, high, linear_segments + 1).tolist()
+        if has_low_tail:
+            knots = _tail(low, self.minimum, self.padded_minimum, tail_segments)[::-1] + knots
+        if has_high_tail:
+            knots += _tail(high, self.maximum, self.padded_maximum, tail_segments)
+        return knots
+
+
+def _tail(start: float, end: float, padded_end: float, num_segments: int) -> list[float]:
+    """Return the knots after `start`, over which the level grows as the square root of the distance."""
+    if padded_end != end:  # a saturated spot stays brighter than any other
+        return [*_tail(start, end, end, num_segments - 1), padded_end]
+    shares = np.linspace(0, 1, num_segments + 1)[1:-1] ** 2
+    return [*(start + shares * (end - start)).tolist(), end]
+
+
+def _band_statistics(images: Sequence[Measured]) -> list[_BandStatistics]:
+    samples = np.concatenate([image.sample for image in images])
+    extremes = np.stack([image.extremes for image in images])  # (images, 4, bands)
+    padded_minima, minima = np.nan_to_num(np.fmin.reduce(extremes[:, :2])).tolist()
+    maxima, padded_maxima = np.nan_to_num(np.fmax.reduce(extremes[:, 2:])).tolist()
+    statistics = []
+    for band, sample in enumerate(samples.T):
+        low, high = _bulk(sample[~np.isnan(sample)])
+        minimum = max(minima[band], padded_minima[band])  # a band may hold nothing but padding
+        statistics.append(_BandStatistics(padded_minima[band], minimum, low, high, maxima[band], padded_maxima[band]))
+    return statistics
+
+
+def _bulk(sample: np.ndarray) -> list[float]:
+    """Return the range of most values. A few far values do not count, however often they occur: they may be no-data."""
+    if not len(sample):
+        return [0.0, 0.0]
+    distinct = np.unique(sample)
+    num_outer = min(3, len(distinct) // 8)
+    low = distinct[num_outer]
+    high = distinct[-1 - num_outer]
+    is_near = (sample >= 2 * low - high) & (sample <= 2 * high - low)
+    return np.percentile(sample[is_near], (0.1, 99.9)).tolist()

@@ -12,6 +12,8 @@ LOWEST = COLOUR - 2
 """The code of the lowest value, and of any below it."""
 NO_DATA = COLOUR - 1
 """The code of the pixels that a file declares to hold no data."""
+CLEAR = COLOUR | 0xFFFFFF
+"""The code of a painted layer's transparent pixels. It is free because white, being a grey, has the code 255."""
 
 
 def value_code(value: int) -> int:
@@ -36,8 +38,10 @@ def colour_of(code: int) -> tuple[int, int, int]:
 
 
 def parse(text: str) -> tuple[int, int]:
-    """The first and last code of `7`, `7.0`, `-1`, `1-254`, `#3c1098` or `60 16 152`."""
+    """The first and last code of `7`, `7.0`, `-1`, `1-254`, `#3c1098`, `60 16 152` or `clear`."""
     text = _plain(text)
+    if text.casefold() == "clear":
+        return CLEAR, CLEAR
     numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", text)]
     if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
         numbers = list(bytes.fromhex(text[1:]))
@@ -55,6 +59,8 @@ def is_colour(text: str) -> bool:
 
 
 def written(code: int, *, as_colour: bool) -> str:
+    if code == CLEAR:
+        return "clear"
     return f"#{bytes(colour_of(code)).hex()}" if as_colour or code & COLOUR else str(value_of(code))
 
 

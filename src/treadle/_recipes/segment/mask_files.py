@@ -8,8 +8,8 @@ from PIL import Image
 
 from treadle._vision.decoding import (
     declared_no_data,
+    declared_no_data_pixels,
     native,
-    no_data_pixels,
     opened,
     read_bands,
     tiff_codes,
@@ -27,7 +27,7 @@ _PNG_COLOUR = 2
 
 class MaskFile(NamedTuple):
     pixels: np.ndarray
-    """Values of shape (height, width), or uint8 colours of shape (height, width, 4) whose last byte is 0."""
+    """Values of shape (height, width), or uint8 colours of shape (height, width, 4) whose last byte is 1 if clear."""
     palette: np.ndarray | None = None
     """The colours of the values, of shape (values, 3)."""
     bits: int = 8
@@ -37,6 +37,8 @@ class MaskFile(NamedTuple):
     """Where the file says that it has no data."""
     no_data: float | None = None
     """The value by which it says so."""
+    ignores_alpha: bool = False
+    """Whether the file is clear everywhere, and `pixels` are the colours that lie beneath."""
 
 
 def read_mask_file(path: Path, *, as_shown: bool) -> MaskFile:
@@ -46,7 +48,7 @@ def read_mask_file(path: Path, *, as_shown: bool) -> MaskFile:
         start = stream.read(26)
     if start.startswith(_TIFF_MARKS):
         return _tiff(path, as_shown=as_shown)
-    shown = _as_shown(path)
+    shown = _by_pillow(path, flattened=as_shown)
     if as_shown:
         return shown
     if start.startswith(b"\x89PNG"):
@@ -69,31 +71,44 @@ def _tiff(path: Path, *, as_shown: bool) -> MaskFile:
         page = file.pages.first
         palette = page.colormap if page.photometric == tifffile.PHOTOMETRIC.PALETTE else None
         has_alpha = page.samplesperpixel in (2, 4) and page.extrasamples in ((1,), (2,))
+        if page.samplesperpixel == 4 and page.photometric == tifffile.PHOTOMETRIC.RGB and not page.extrasamples:
+            has_alpha = True  # OpenCV does not say what its fourth band is
         is_layer = has_alpha and _GEO_KEYS not in page.tags  # a map's alpha hides no-data, a painting's the background
     if as_shown and (page.bitspersample < 32 or page.samplesperpixel > 1):
-        mask = _as_shown(path)
+        mask = _by_pillow(path, flattened=True)
     elif (values := tiff_codes(path)) is not None and palette is not None:
         mask = MaskFile(values, palette.T >> 8 if palette.max() > 255 else palette.T)
     elif values is not None:
         mask = MaskFile(values, bits=min(page.bitspersample, 8))
     elif has_alpha and page.bitspersample == 8:
-        mask = _as_shown(path)
+        mask = _by_pillow(path, flattened=False)
     else:
         mask = MaskFile(_of_bands(read_bands(path), path))
     return mask._replace(
         is_lossy=page.compression in _LOSSY_IN_TIFF and not as_shown,
-        missing=None if is_layer else no_data_pixels(path),
+        missing=None if is_layer else declared_no_data_pixels(path),
         no_data=declared_no_data(path),
     )
 
 
-def _as_shown(path: Path) -> MaskFile:
+def _by_pillow(path: Path, *, flattened: bool) -> MaskFile:
     with opened(path) as file:
         image = upright(file)
         if len(image.getbands()) > 1:
-            return MaskFile(_colours(image))
+            return MaskFile(_colours(image)) if flattened else _colours_and_clear(image)
         palette = np.resize(image.getpalette("RGB") or [0], (256, 3)) if image.mode == "P" else None
         return MaskFile(native(np.asarray(image.convert("L") if image.mode == "1" else image)), palette)
+
+
+def _colours_and_clear(image: Image.Image) -> MaskFile:
+    """Return a picture's colours, with its transparent pixels as one more."""
+    pixels = np.array(image.convert("RGBA"))
+    is_clear = pixels[..., 3] == 0
+    pixels[..., 3] = 0
+    if is_clear.all() and (pixels != pixels[0, 0]).any():  # some programs pad RGB with an alpha of 0
+        return MaskFile(pixels, ignores_alpha=True)
+    pixels[is_clear] = (0, 0, 0, 1)
+    return MaskFile(pixels)
 
 
 def _colours(image: Image.Image) -> np.ndarray:

@@ -49,6 +49,9 @@ class Mask(NamedTuple):
     is_lossy: bool
     no_data: float | None
     """The value that its file declares to be no data."""
+    ignores_alpha: bool
+    is_deep: bool
+    """Whether its values have over 8 bits."""
 
     def pixels(self) -> np.ndarray:
         return np.bincount(self.runs, self.lengths).astype(np.int64)
@@ -87,12 +90,35 @@ def read_mask(path: Path, reading: Reading = _USUAL, image: Path | None = None) 
         colours = None if colours is None else np.append(colours, codes.NO_DATA)
     no_data = file.no_data if reading.masks_no_data else None
     lengths = np.diff(starts, append=len(values))
-    return Mask(found, runs, lengths, (width, height), colours, file.bits, file.is_lossy, no_data)
+    is_deep = file.pixels.itemsize > 1
+    return Mask(
+        found, runs, lengths, (width, height), colours, file.bits, file.is_lossy, no_data, file.ignores_alpha, is_deep
+    )
 
 
 def stretched(found: np.ndarray, bits: int) -> np.ndarray:
     """The codes of a mask of under 8 bits, as 8-bit greys: its highest value becomes 255."""
     return np.where(found == codes.NO_DATA, found, found * (255 // (2**bits - 1)))
+
+
+def flattened(mask_codes: np.ndarray) -> np.ndarray:
+    """Return a mask's codes with clear as black. Black paint becomes white, if it is the only paint.
+
+    Clear stays as it is beside black and another colour, since no colour is sure to be free.
+    """
+    present = set(mask_codes.tolist()) - {codes.NO_DATA}
+    if codes.CLEAR not in present or present > {0, codes.CLEAR}:
+        return mask_codes
+    return replaced(replaced(mask_codes, 0, 255), codes.CLEAR, 0)
+
+
+def is_black_and(white: int, mask_codes: np.ndarray) -> bool:
+    """Return whether a mask holds nothing but 0 and `white`."""
+    return set(mask_codes.tolist()) <= {0, white, codes.NO_DATA}
+
+
+def replaced(mask_codes: np.ndarray, old: int, new: int) -> np.ndarray:
+    return np.where(mask_codes == old, new, mask_codes)
 
 
 @dataclass(frozen=True)
@@ -125,12 +151,28 @@ class Legend:
         """As uint8 of shape (height, width)."""
         if mask.is_lossy and self.unknown == "refuse":
             raise DataError(f"{path} {LOSSY}. Export it again as PNG.")
-        found = self.codes_in(stretched(mask.codes, mask.bits) if self.stretches else mask.codes, mask.colours)
+        found = self.codes_in(self._in_training_codes(mask), mask.colours)
         classes = self.classes_of(found)
         if (stray := found[classes < 0]).size:
             shown = ", ".join(codes.written(code, as_colour=self.is_coloured) for code in stray[:6].tolist())
             raise DataError(f"{path} has {shown}{' and more' if stray[6:].size else ''}, which no class stands for.")
         return mask.painted(classes.astype(np.uint8))
+
+    def _in_training_codes(self, mask: Mask) -> np.ndarray:
+        """Return a mask's codes, with clear and white spelled as in the training masks."""
+        mask_codes = mask.codes if self._lists(codes.CLEAR) else flattened(mask.codes)
+        if self.stretches:
+            mask_codes = stretched(mask_codes, mask.bits)
+        if is_black_and(codes.LARGEST_VALUE, mask_codes) and not self._lists(codes.LARGEST_VALUE):
+            return replaced(mask_codes, codes.LARGEST_VALUE, 255)
+        if {first for first, _, class_index in self.spans if class_index != IGNORED} == {0, codes.LARGEST_VALUE}:
+            white = 2**mask.bits - 1
+            if is_black_and(white, mask_codes) and not mask.is_deep:
+                return replaced(mask_codes, white, codes.LARGEST_VALUE)
+        return mask_codes
+
+    def _lists(self, code: int) -> bool:
+        return any(first <= code <= last for first, last, _ in self.spans)
 
     def codes_in(self, found: np.ndarray, colours: np.ndarray | None) -> np.ndarray:
         if colours is None or self.palette is None or self.trusts_indices:
@@ -148,7 +190,7 @@ class Legend:
         for first, last, own in self.spans:
             classes[(found >= first) & (found <= last)] = own
         classes[found == codes.NO_DATA] = IGNORED
-        if self.unknown == "nearest" and (stray := np.flatnonzero(classes < 0)).size:
+        if self.unknown == "nearest" and (stray := np.flatnonzero((classes < 0) & (found != codes.CLEAR))).size:
             colours, least = _colours(found[stray]), np.full(len(stray), np.inf)
             for first, _, own in self.spans:
                 distance = ((colours - codes.colour_of(first)) ** 2).sum(1)
@@ -167,7 +209,8 @@ def _value_codes(found: np.ndarray, path: Path) -> np.ndarray:
 
 def _colour_codes(colours: np.ndarray) -> np.ndarray:
     red, green, blue = colours[:, :3].astype(np.int64).T
-    return np.where((red == green) & (green == blue), red, codes.COLOUR | red << 16 | green << 8 | blue)
+    colour_codes = np.where((red == green) & (green == blue), red, codes.COLOUR | red << 16 | green << 8 | blue)
+    return np.where(colours[:, 3:].any(1), codes.CLEAR, colour_codes)
 
 
 def _colours(found: np.ndarray) -> np.ndarray:

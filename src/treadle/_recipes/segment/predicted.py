@@ -39,7 +39,11 @@ def encoded(classes: np.ndarray, facts: Mapping[str, Any], suffix: str, image: P
     table = [*written, *[written[0] if no_data is None else no_data] * (256 - len(written))]
     palette = None
     if legend.is_coloured:
-        pixels = np.array([codes.colour_of(code) for code in table], np.uint8)[classes]
+        colour_table = np.array([codes.colour_of(code) for code in table], np.uint8)
+        if codes.CLEAR in table:
+            alpha = np.array([0 if code == codes.CLEAR else 255 for code in table], np.uint8)
+            colour_table = np.column_stack([colour_table, alpha])
+        pixels = colour_table[classes]
     else:
         values = np.array([codes.value_of(code) for code in table])
         kind = next(kind for kind in (np.uint8, np.uint16, np.int16, np.int32) if (values.astype(kind) == values).all())
@@ -70,7 +74,7 @@ def _png(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | None) ->
     picture = Image.fromarray(pixels)
     if palette is not None:
         picture.putpalette(palette.tobytes())
-    if no_data is not None:
+    if no_data is not None and picture.mode != "RGBA":
         picture.info["transparency"] = (no_data,) * 3 if pixels.ndim == 3 else no_data
     picture.save(out := io.BytesIO(), "PNG")
     return out.getvalue()

@@ -9,7 +9,17 @@ import cv2
 import numpy as np
 
 from treadle._recipes.segment import codes
-from treadle._recipes.segment.masks import IGNORED, Legend, Mask, Reading, read_mask, stretched
+from treadle._recipes.segment.masks import (
+    IGNORED,
+    Legend,
+    Mask,
+    Reading,
+    flattened,
+    is_black_and,
+    read_mask,
+    replaced,
+    stretched,
+)
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision.cache import try_each
@@ -35,6 +45,7 @@ class _Contents(NamedTuple):
     missing: int
     grey_area: int
     """The pixels inside areas that are neither dark nor light, if it has many values."""
+    ignores_alpha: bool
 
     @classmethod
     def of(cls, pair: Pair, reading: Reading) -> "_Contents":
@@ -56,6 +67,7 @@ class _Contents(NamedTuple):
             area=int(pixels.sum()),
             missing=int(pixels[mask.codes == codes.NO_DATA].sum()),
             grey_area=_grey_area(mask),
+            ignores_alpha=mask.ignores_alpha,
         )
 
 
@@ -66,6 +78,7 @@ class Survey:
         self._masks = [each for each in outcomes if not isinstance(each, DataError)]
         if not self._masks:
             raise outcomes[0]
+        self._masks = _with_one_white(_with_clear_resolved(self._masks, settings), settings)
         self.stretches = self._hold_greys(settings)
         if self.stretches:
             self._masks = [mask._replace(codes=stretched(mask.codes, mask.bits)) for mask in self._masks]
@@ -85,6 +98,11 @@ class Survey:
         self._total = pixels.total()
         self.no_data_share = sum(mask.missing for mask in self._masks) / sum(mask.area for mask in self._masks)
         self.shares = {code: count / self._total for code, count in sorted(pixels.items())}
+        if len(self.shares) < 2 and self.no_data_share and not self.no_data:
+            raise DataError(
+                f"{self.no_data_share:.1%} of the pixels are transparent or have no data, and the others hold fewer "
+                "than two classes. To train on all pixels, as for objects on a clear background, pass no_data=off."
+            )
         self.is_coloured = any(code & codes.COLOUR for code in pixels)
         is_tiff = self._masks[0].path.suffix.lower() in (".tif", ".tiff") or any(map(codes.is_negative, pixels))
         self.suffix = ".tif" if is_tiff else ".png"
@@ -178,6 +196,48 @@ class Survey:
             f"The index {clashes[0]} has one colour in {one} and another in {other}. Say what holds the classes, with "
             "one of:\n  palette=indices\n  palette=colours"
         )
+
+
+def _with_clear_resolved(masks: list[_Contents], settings: SegmentSettings) -> list[_Contents]:
+    """Return the masks with their transparent pixels as black, unless black is one paint among several."""
+    layers = [mask for mask in masks if codes.CLEAR in mask.codes]
+    all_clear = next((mask for mask in masks if mask.ignores_alpha), None)
+    if all_clear and any(len(mask.codes) > 1 for mask in layers):
+        raise DataError(
+            f"{all_clear.path} is transparent everywhere, but has several colours beneath. If those are its labels, "
+            "save it without alpha. If they were erased, replace it with a new, empty layer."
+        )
+    has_black_paint = any(0 in mask.codes for mask in layers)
+    has_other_paint = any(set(mask.codes.tolist()) - {0, codes.CLEAR} for mask in layers)
+    if (has_black_paint and has_other_paint) or _is_in_settings(codes.CLEAR, settings):
+        return masks
+    return [mask._replace(codes=flattened(mask.codes)) for mask in masks]
+
+
+def _with_one_white(masks: list[_Contents], settings: SegmentSettings) -> list[_Contents]:
+    """Return the masks with 65535 as 255, if they are black and white in 16 bits and in fewer."""
+    white = codes.LARGEST_VALUE
+    deep = [mask for mask in masks if white in mask.codes]
+    if not deep or _is_in_settings(white, settings) or not all(is_black_and(white, mask.codes) for mask in deep):
+        return masks
+    others = [mask for mask in masks if white not in mask.codes and mask.codes.any()]
+    other_codes = {code for mask in others for code in stretched(mask.codes, mask.bits).tolist()} - {0}
+    if other_codes == {1}:
+        raise DataError(
+            f"{deep[0].path} holds 0 and {white}, but {others[0].path} holds 0 and 1. Say what {white} is, with one "
+            f"of:\n  classes='{{0: background, 1-{white}: object}}'\n  ignore={white}"
+        )
+    if other_codes != {255}:
+        return masks
+    return [mask._replace(codes=replaced(mask.codes, white, 255)) for mask in masks]
+
+
+def _is_in_settings(code: int, settings: SegmentSettings) -> bool:
+    """Return whether `classes` or `ignore` says what a code stands for."""
+    keys = list(settings.ignore or ())
+    if isinstance(settings.classes, dict):
+        keys += settings.classes
+    return any(first <= code <= last for first, last in map(codes.parse, keys))
 
 
 def _grey_area(mask: Mask) -> int:
