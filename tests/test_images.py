@@ -53,12 +53,15 @@ def test_any_mode_and_any_name_give_the_right_colours(name, image, colour, renam
 
 @pytest.mark.parametrize("side", [None, 16])
 def test_exif_orientation_6_comes_upright(side):
-    stored, exif = np.zeros((64, 128, 3), np.uint8), Image.Exif()
-    stored[:16, :16], exif[0x0112] = 255, 6
+    stored = np.zeros((64, 128, 3), np.uint8)
+    stored[:16, :16] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
     Image.fromarray(stored).save("a.jpg", exif=exif)
     upright = Photo(side)(Path("a.jpg"))
     assert upright.shape[0] == 2 * upright.shape[1] == 2 * (side or 64)
-    assert (upright[1, -2, 0] > 200, upright[1, 1, 0] < 50) == (True, True)
+    assert upright[1, -2, 0] > 200
+    assert upright[1, 1, 0] < 50
 
 
 def mottled(width=500, height=375):
@@ -122,9 +125,9 @@ def test_sixteen_bit_colour_keeps_its_values_and_their_order():
 
 @pytest.mark.parametrize("bands", [2, 4, 7])
 @pytest.mark.parametrize("planar", [False, True])
-@pytest.mark.parametrize("kind", ["u1", ">u2", "f4"])
-def test_a_tiff_keeps_all_its_bands(bands, planar, kind):
-    values = np.random.default_rng(0).integers(1, 250, (5, 9, bands)).astype(kind)
+@pytest.mark.parametrize("dtype", ["u1", ">u2", "f4"])
+def test_a_tiff_keeps_all_its_bands(bands, planar, dtype):
+    values = np.random.default_rng(0).integers(1, 250, (5, 9, bands)).astype(dtype)
     layout = {"planarconfig": "separate" if planar else "contig", "photometric": "rgb" if bands == 4 else "minisblack"}
     tifffile.imwrite("a.tif", np.moveaxis(values, 2, 0) if planar else values, compression="lzw", **layout)
     assert np.array_equal(read_bands(Path("a.tif")), values)
@@ -134,7 +137,8 @@ def test_a_tiff_keeps_all_its_bands(bands, planar, kind):
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("name", ["a.tif", "a.png", "a.webp"])
 def test_every_orientation_comes_upright_in_every_reader(name, orientation):
-    stored, exif = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 9), Image.Exif()
+    stored = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 9)
+    exif = Image.Exif()
     exif[0x0112] = orientation
     stored.save(name, exif=exif, lossless=True)
     turns = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
@@ -170,7 +174,8 @@ def test_a_sentinel_tile_is_within_the_limit():
 
 @pytest.mark.parametrize("width", [90, 40_000])
 def test_one_view_moves_an_image_its_mask_and_its_points_together(width):
-    rng, point = np.random.default_rng(0), np.array([width - 40, 30])
+    rng = np.random.default_rng(0)
+    point = np.array([width - 40, 30])
     mask = np.zeros((70, width), np.uint8)
     mask[27:34, width - 43 : width - 36] = 1
     image = np.dstack([mask * 200] * 5)
@@ -197,7 +202,8 @@ def test_a_view_crops_flips_and_turns_exactly():
 
 
 def test_a_random_view_stays_inside_the_image():
-    rng, image = np.random.default_rng(0), np.zeros((30, 50, 3), np.uint8)
+    rng = np.random.default_rng(0)
+    image = np.zeros((30, 50, 3), np.uint8)
     for _ in range(200):
         matrix = warp.random_view(image, 8, rng, least_area=0.2, degrees=0, flip=True)
         corners = matrix @ np.array([[-0.5, 7.5], [-0.5, 7.5], [1, 1]]) + 0.5
@@ -220,9 +226,9 @@ def test_a_maps_overviews_and_mask_make_no_stack():
     assert read_bands(Path("a.tif")).tolist() == [[[7]] * 8] * 6
 
 
-@pytest.mark.parametrize("kind", ["i4", "u4", "i8", "f4", "f8"])
-def test_a_mask_may_be_a_tiff_of_numpys_own_types(kind):
-    tifffile.imwrite("a.tif", np.array([[0, 1, 300]], kind))
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "f4", "f8"])
+def test_a_mask_may_be_a_tiff_of_numpys_own_types(dtype):
+    tifffile.imwrite("a.tif", np.array([[0, 1, 300]], dtype))
     mask = read_mask(Path("a.tif"))
     assert (mask.codes.tolist(), mask.size) == ([0, 1, 300], (3, 1))
 
@@ -232,14 +238,14 @@ def test_accents_spelt_as_on_a_mac_change_neither_the_order_nor_what_is_found():
         for name in ("é", "f"):
             photo(f"{form}/été/{unicodedata.normalize(form, name)}.png", (0, 0, 0))
         assert [name_within(path, Path(form)) for path in images_under(Path(form))] == ["été/f.png", "été/é.png"]
-        assert all(locate(unicodedata.normalize(own, "été/é.png"), [Path(form)]) for own in ("NFC", "NFD"))
+        assert all(locate(unicodedata.normalize(spelling, "été/é.png"), [Path(form)]) for spelling in ("NFC", "NFD"))
 
 
-@pytest.mark.parametrize("kind", ["assocalpha", "unassalpha"])
-def test_a_soft_edge_is_blended_with_white_as_pillow_does(kind):
+@pytest.mark.parametrize("alpha", ["assocalpha", "unassalpha"])
+def test_a_soft_edge_is_blended_with_white_as_pillow_does(alpha):
     pixels = np.full((10, 10, 4), (100, 20, 60, 255), np.uint8)
     pixels[0, :, 3] = 128
-    tifffile.imwrite("a.tif", pixels, photometric="rgb", extrasamples=[kind])
+    tifffile.imwrite("a.tif", pixels, photometric="rgb", extrasamples=[alpha])
     expected = Image.alpha_composite(Image.new("RGBA", (10, 10), "white"), Image.open("a.tif")).convert("RGB")
     assert np.abs(Photo()(Path("a.tif")) - np.asarray(expected, int)).max() <= 1
 
@@ -268,7 +274,8 @@ def test_an_image_over_pillows_limit_is_read_with_that_limit_in_place(name, monk
 
 
 def test_a_random_view_of_the_whole_frame_cuts_nothing_off():
-    rng, image = np.random.default_rng(0), np.zeros((30, 200, 3), np.uint8)
+    rng = np.random.default_rng(0)
+    image = np.zeros((30, 200, 3), np.uint8)
     corners = np.array([[-0.5, -0.5], [199.5, 29.5]])
     for _ in range(200):
         view = warp.random_whole_view(image, (16, 16), rng, least_area=1, degrees=0, flip=True)

@@ -163,17 +163,18 @@ def save_set(folder, save, is_grey=False, names=NAMES):
     return str(folder)
 
 
-def job_for(recipe, data, *more):
+def recipe_for(recipe, data, *more):
     settings = config.for_training(recipe, data, config.split_arguments([*QUICK[recipe], *more])[1]).settings
     return {"classify": Classify, "reid": Reid}[recipe](settings, None, print)
 
 
 def seen_by_the_model(recipe, data, *more):
     """Each image's split, and its pixels without augmentation."""
-    job = job_for(recipe, data, *more)
-    splits, pixels = {}, {}
-    for split, dataset in job.read(Path(data)).items():
-        plain = job.dataset(dataset.samples, augment=False)
+    instance = recipe_for(recipe, data, *more)
+    splits = {}
+    pixels = {}
+    for split, dataset in instance.read(Path(data)).items():
+        plain = instance.dataset(dataset.samples, augment=False)
         for index, sample in enumerate(plain.samples):
             name = sample.name.partition(".")[0]
             splits[name] = split
@@ -199,12 +200,12 @@ def models():
 def trained(models, run, recipe):
     """A model that was trained on the clean files, or on ones of thermal counts."""
 
-    def model(kind):
-        if (recipe, kind) not in models:
-            data = save_set("data", clean) if kind == "clean" else save_set("data", GREY[kind], is_grey=True)
+    def model(way):
+        if (recipe, way) not in models:
+            data = save_set("data", clean) if way == "clean" else save_set("data", GREY[way], is_grey=True)
             run("train", recipe, data, "--out", "run", *QUICK[recipe])
-            models[recipe, kind] = treadle.load("run")
-        return models[recipe, kind]
+            models[recipe, way] = treadle.load("run")
+        return models[recipe, way]
 
     return model
 
@@ -276,9 +277,9 @@ def test_the_scale_comes_from_the_training_split_alone(recipe):
     save_set("data", GREY["thermal counts"], is_grey=True)
     held_out = [name for name, split in seen_by_the_model(recipe, "data")[0].items() if split == "val"]
     save_set("data", opencv(".png", lambda pixels: pixels.astype(np.uint16) + 7040), True, held_out)
-    job = job_for(recipe, "data")
-    job.read(Path("data"))
-    assert job.facts["ranges"] == [[7000, 7255]]
+    instance = recipe_for(recipe, "data")
+    instance.read(Path("data"))
+    assert instance.facts["ranges"] == [[7000, 7255]]
 
 
 @both_recipes

@@ -21,13 +21,13 @@ from treadle._recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError, TreadleError
 
 COUNT = 4
-PLACE = [(33550, "d", 3, (10, 10, 0)), (34735, "H", 4, (1, 1, 0, 0))]
+GEO_TAGS = [(33550, "d", 3, (10, 10, 0)), (34735, "H", 4, (1, 1, 0, 0))]
 GAP = np.broadcast_to(np.arange(48) < 12, (40, 48))
 
 
 def tiff(no_data=None, **options):
     def write(path, values):
-        tags = [] if no_data is None else [*PLACE, (42113, "s", 0, str(no_data))]
+        tags = [] if no_data is None else [*GEO_TAGS, (42113, "s", 0, str(no_data))]
         tifffile.imwrite(path.with_suffix(".tif"), values, extratags=tags, **options)
 
     return write
@@ -54,14 +54,14 @@ def packed_png(bits):
     return write
 
 
-def write_set(kind, write, encode=lambda values: values, numbers=range(COUNT)):
-    """Writes one `kind`, images or masks, in that way, and the other as plain PNG unless it is there."""
+def write_set(written_folder, write, encode=lambda values: values, numbers=range(COUNT)):
+    """Write one folder, images or masks, in that way, and the other as plain PNG unless it is there."""
     for number in numbers:
         for folder, values in zip(("images", "masks"), scene(number), strict=True):
             path = Path("data", folder, str(number))
             path.parent.mkdir(parents=True, exist_ok=True)
             earlier = list(path.parent.glob(f"{number}.*"))
-            if folder == kind:
+            if folder == written_folder:
                 for file in earlier:
                     file.unlink()
                 write(path, encode(values))
@@ -70,14 +70,14 @@ def write_set(kind, write, encode=lambda values: values, numbers=range(COUNT)):
 
 
 def read(**settings):
-    """The job, and the images and the classes as its model gets them."""
-    job = Segment(SegmentSettings(image_size=32, scale=1, **settings), None, lambda text: None)
-    job.read(Path("data"))
-    return job, *decoded(job)
+    """The recipe, and the images and the classes as its model gets them."""
+    recipe = Segment(SegmentSettings(image_size=32, scale=1, **settings), None, lambda text: None)
+    recipe.read(Path("data"))
+    return recipe, *decoded(recipe)
 
 
-def decoded(job):
-    dataset = job.dataset(job.listing("data"), augment=False)
+def decoded(recipe):
+    dataset = recipe.dataset(recipe.listing("data"), augment=False)
     return [np.stack(column) for column in zip(*(dataset[n] for n in range(len(dataset))), strict=True)]
 
 
@@ -85,12 +85,12 @@ def clean():
     return [np.stack(column) for column in zip(*map(scene, range(COUNT)), strict=True)]
 
 
-def as_type(kind):
-    return lambda values: values.astype(kind)
+def as_type(dtype):
+    return lambda values: values.astype(dtype)
 
 
-def thrice(kind):
-    return lambda values: np.dstack([values] * 3).astype(kind)
+def thrice(dtype):
+    return lambda values: np.dstack([values] * 3).astype(dtype)
 
 
 COLOURMAP = np.pad(LEGEND.T.astype("u2") * 257, ((0, 0), (0, 253)))
@@ -118,15 +118,15 @@ MASKS = {
     "tiff of three bands": (tiff(photometric="minisblack", planarconfig="contig"), thrice("u1")),
     "tiff of three real bands": (tiff(photometric="rgb"), thrice("f4")),
     "tiff with an unused no-data value": (tiff(-9999), as_type("i2")),
-    **{f"tiff of {kind}": (tiff(), as_type(kind)) for kind in ("i1", "i2", "i4", "i8", "u4", "f2", "f4", "f8")},
+    **{f"tiff of {dtype}": (tiff(), as_type(dtype)) for dtype in ("i1", "i2", "i4", "i8", "u4", "f2", "f4", "f8")},
 }
 
 
 @pytest.mark.parametrize("way", MASKS)
 def test_masks_give_the_clean_files_classes_however_they_are_saved(way):
     write_set("masks", *MASKS[way])
-    job, _, classes = read()
-    assert job.facts["classes"] == ["0", "1", "2"]
+    recipe, _, classes = read()
+    assert recipe.facts["classes"] == ["0", "1", "2"]
     assert np.array_equal(classes, clean()[1])
 
 
@@ -157,17 +157,17 @@ def test_a_small_grey_class_in_jpeg_masks_is_not_taken_for_a_soft_edge():
     write_set("masks", picture(".jpg", quality=90), lambda _: mask)
     with pytest.raises(DataError, match="JPEG"):
         read()
-    job, _, classes = read(classes={0: "floor", 128: "ball", 255: "box"}, unknown="nearest")
+    recipe, _, classes = read(classes={0: "floor", 128: "ball", 255: "box"}, unknown="nearest")
     assert np.array_equal(classes[0], mask // 127)
-    assert any("JPEG" in finding for finding in job._findings)
+    assert any("JPEG" in finding for finding in recipe._findings)
 
 
 def test_a_lossy_mask_is_refused_when_it_comes_to_be_scored():
     write_set("masks", picture())
-    job = read()[0]
+    recipe = read()[0]
     write_set("masks", picture(".jpg", quality=100), numbers=[0])
     with pytest.raises(DataError, match=r"0\.jpg was saved as JPEG"):
-        decoded(job)
+        decoded(recipe)
 
 
 BINARY = {
@@ -188,9 +188,9 @@ def test_binary_masks_give_the_same_objects_however_they_are_saved(way, named_in
     write_set("masks", *BINARY[way])
     if named_in == "file":
         Path("data/classes.txt").write_text("floor\ntoy\n")
-    job, _, classes = read(classes=["floor", "toy"] if named_in == "settings" else None)
+    recipe, _, classes = read(classes=["floor", "toy"] if named_in == "settings" else None)
     assert np.array_equal(classes, clean()[1] > 0)
-    assert named_in == "nothing" or job.facts["classes"] == ["floor", "toy"]
+    assert named_in == "nothing" or recipe.facts["classes"] == ["floor", "toy"]
 
 
 @pytest.mark.parametrize("others", ["0 and 1", "0 and 255"])
@@ -244,15 +244,15 @@ def test_black_paint_is_not_the_clear_layer_that_it_is_on(suffix):
     write_set("masks", picture(suffix), painted(BLACK, BLACK), numbers=[0])
     expected = clean()[1]
     expected[0] = expected[0] > 0
-    job, _, classes = read()
-    assert job.facts["classes"] == ["#000000", "#ff0000", "clear"]
+    recipe, _, classes = read()
+    assert recipe.facts["classes"] == ["#000000", "#ff0000", "clear"]
     assert np.array_equal((classes + 1) % 3, expected)
     assert np.array_equal(read(classes={"clear": "floor", "#000000": "ball", "#ff0000": "box"})[2], expected)
     with pytest.raises(DataError, match="has clear, which no class stands for"):
         read(classes={"#000000": "ball", "#ff0000": "box"})
     path = Path(f"data/masks/1{suffix}")
-    path.write_bytes(predicted.encoded(classes[1], job.facts, suffix, Path("data/images/1.png")))
-    assert np.array_equal(decoded(job)[1], classes)
+    path.write_bytes(predicted.encoded(classes[1], recipe.facts, suffix, Path("data/images/1.png")))
+    assert np.array_equal(decoded(recipe)[1], classes)
 
 
 @pytest.mark.parametrize("colour", [BLACK, RED, (255, 255, 255)])
@@ -287,24 +287,24 @@ IMAGES = {
 def test_images_give_the_clean_files_pixels_however_they_are_saved(way):
     write, encode = IMAGES[way]
     write_set("images", write, encode)
-    job, images, classes = read()
+    recipe, images, classes = read()
     assert np.array_equal(classes, clean()[1])
-    if job.facts["ranges"]:  # each band of a deep image is stretched
+    if recipe.facts["ranges"]:  # each band of a deep image is stretched
         assert all(np.corrcoef(images[..., n].ravel(), clean()[0][..., n].ravel())[0, 1] > 0.999 for n in range(3))
         assert np.ptp(images, (0, 1, 2)).min() > 150
     else:
         assert np.array_equal(images, clean()[0])
 
 
-def with_gap(value, kind):
+def with_gap(value, dtype):
     return lambda values: np.where(
-        GAP if values.ndim == 2 else GAP[..., None], np.array(value, kind), values.astype(kind)
+        GAP if values.ndim == 2 else GAP[..., None], np.array(value, dtype), values.astype(dtype)
     )
 
 
 def with_hiding_page(path, values):
     with tifffile.TiffWriter(path.with_suffix(".tif")) as file:
-        file.write(values, extratags=PLACE)
+        file.write(values, extratags=GEO_TAGS)
         file.write(~GAP, subfiletype=4, photometric="mask")
 
 
@@ -339,8 +339,8 @@ UNLABELLED = {
 @pytest.mark.parametrize("names", [None, ["0", "1", "2"]])
 def test_what_is_unlabelled_or_has_no_data_is_no_class(way, names):
     write_set(*UNLABELLED[way])
-    job, _, classes = read(classes=names)
-    assert job.facts["classes"] == ["0", "1", "2"]
+    recipe, _, classes = read(classes=names)
+    assert recipe.facts["classes"] == ["0", "1", "2"]
     assert np.array_equal(classes, np.where(GAP, 255, clean()[1]))
 
 
@@ -371,32 +371,32 @@ def test_a_declared_value_that_is_also_a_class_is_asked_about():
 
 def test_negative_values_can_be_classes_of_their_own():
     write_set("masks", tiff(), lambda values: -values.astype("i2"))
-    job, _, classes = read(classes={0: "floor", -1: "ball", -2.0: "box"})
+    recipe, _, classes = read(classes={0: "floor", -1: "ball", -2.0: "box"})
     assert np.array_equal(classes, clean()[1])
-    Path("new.tif").write_bytes(predicted.encoded(classes[0], job.facts, ".tif", Path("data/images/0.png")))
+    Path("new.tif").write_bytes(predicted.encoded(classes[0], recipe.facts, ".tif", Path("data/images/0.png")))
     assert np.array_equal(tifffile.imread("new.tif"), tifffile.imread("data/masks/0.tif"))
 
 
 def test_an_older_run_reads_masks_as_it_was_trained_on_them():
     write_set("masks", tiff(0, bitspersample=2))
     write_set(*UNLABELLED["declared in the image"])
-    job, _, classes = read(**{key: SegmentSettings.FORMER_VALUES[key] for key in ("no_data", "mask_values")})
-    assert job.facts["classes"] == ["0", "85", "170"]
+    recipe, _, classes = read(**{key: SegmentSettings.FORMER_VALUES[key] for key in ("no_data", "mask_values")})
+    assert recipe.facts["classes"] == ["0", "85", "170"]
     assert np.array_equal(classes, clean()[1])
     spans = [[0, 0, 0], [1, 1, 1], [65535, 65535, 255]]
     legend = {"spans": spans, "unknown": "refuse", "is_coloured": False, "palette": None, "trusts_indices": False}
     write_set("masks", tiff(), lambda values: np.array([0, 1, -7], "i4")[values])
-    older = Segment(job.settings, job.facts | {"legend": legend}, print)
+    older = Segment(recipe.settings, recipe.facts | {"legend": legend}, print)
     assert np.array_equal(decoded(older)[1], np.array([0, 1, 255])[clean()[1]])
 
 
 def test_no_data_stays_out_of_shares_scores_baselines_and_predictions(run):
     write_set("images", tiff(0, photometric="rgb"), lambda pixels: with_gap(0, "u2")(pixels | 1), range(8))
     write_set("masks", tiff(), numbers=range(8))
-    for kind in ("images", "masks"):
-        Path("data/val", kind).mkdir(parents=True)
+    for folder in ("images", "masks"):
+        Path("data/val", folder).mkdir(parents=True)
         for number in (6, 7):
-            Path(f"data/{kind}/{number}.tif").rename(f"data/val/{kind}/{number}.tif")
+            Path(f"data/{folder}/{number}.tif").rename(f"data/val/{folder}/{number}.tif")
     run(*train("segment", "epochs=6", "lr=0.02"))
     run("predict", "run", "data/val/images", "--out", "new")
     truth = np.stack([scene(number)[1] for number in range(8)])[:, ~GAP]
@@ -408,7 +408,8 @@ def test_no_data_stays_out_of_shares_scores_baselines_and_predictions(run):
     facts = json.loads(Path("run/run.json").read_text())["info"]["facts"]
     assert any(finding.startswith("25.0% of the pixels have no data") for finding in facts["findings"])
     assert facts["shares"] == pytest.approx(np.bincount(truth[:6].ravel()) / truth[:6].size)
-    truth, guess = truth[6:].ravel(), guess[:, ~GAP]
+    truth = truth[6:].ravel()
+    guess = guess[:, ~GAP]
     assert json.loads(run("evaluate", "run", "--json"))["miou"] == pytest.approx(
         jaccard_score(truth, guess.ravel(), average="macro")
     )
@@ -433,10 +434,10 @@ def test_no_data_stays_out_of_shares_scores_baselines_and_predictions(run):
 )
 def test_a_predicted_file_declares_a_no_data_value_that_is_no_class(write, encode, declared):
     write_set("masks", write, encode)
-    job, _, classes = read()
+    recipe, _, classes = read()
     marked = with_gap(255, "u1")(classes[0])
-    path = Path(f"data/masks/0{job.facts['suffix']}")
-    path.write_bytes(predicted.encoded(marked, job.facts, path.suffix, Path("data/images/0.png")))
+    path = Path(f"data/masks/0{recipe.facts['suffix']}")
+    path.write_bytes(predicted.encoded(marked, recipe.facts, path.suffix, Path("data/images/0.png")))
     if path.suffix == ".tif":
         with tifffile.TiffFile(path) as file:
             assert file.pages.first.nodata == declared
@@ -444,7 +445,7 @@ def test_a_predicted_file_declares_a_no_data_value_that_is_no_class(write, encod
             assert (file.asarray()[~GAP] != declared).all()
     else:
         assert Image.open(path).info["transparency"] == declared
-    assert np.array_equal(decoded(job)[1][0], marked)
+    assert np.array_equal(decoded(recipe)[1][0], marked)
 
 
 @pytest.mark.parametrize(
@@ -460,10 +461,10 @@ def test_class_names_are_one_however_they_are_spelled(settings, legend):
     scenes(COUNT)
     if legend:
         Path("data/classes.txt").write_text(legend, "utf-8")
-    job, _, classes = read(mean_without=["floor"], class_weights={"Soft Toy ": 3}, **settings)
-    assert (job.facts["classes"], job.facts["mean_without"]) == (["Floor", "soft toy"], ("Floor",))
+    recipe, _, classes = read(mean_without=["floor"], class_weights={"Soft Toy ": 3}, **settings)
+    assert (recipe.facts["classes"], recipe.facts["mean_without"]) == (["Floor", "soft toy"], ("Floor",))
     assert np.array_equal(classes, clean()[1] > 0)
-    assert job._class_weights() == [1, 3]
+    assert recipe._class_weights() == [1, 3]
 
 
 def test_a_tables_groups_are_one_however_they_are_spelled():

@@ -1,4 +1,4 @@
-"""Images of any depth and any number of bands, as the uint8 that a model is given."""
+"""Decoding a set of images, of any depth and any number of bands, to the uint8 that a model is given."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,157 +7,188 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
-from treadle._vision.cache import try_each
-from treadle._vision.decoding import Raster, is_stored_grey, read_image, shrunk, with_shorter_side
+from treadle._vision.decoding import is_stored_grey, read_image
 from treadle._vision.decoding import visible as visible
-from treadle._vision.former import PillowPhoto, former_bands
-from treadle._vision.ranges import Accepted, accepted_by, evenly, in_the_same_units, measure_set, scale_of
+from treadle._vision.former import PillowPhoto, read_any_type
+from treadle._vision.measuring import evenly_spaced, measure_images
+from treadle._vision.parallel import try_each
+from treadle._vision.range_check import RangeCheck, in_the_same_units, learn_range_check
+from treadle._vision.ranges import scale_of
+from treadle._vision.raster import Raster
+from treadle._vision.resizing import resized, scaled_size, shrunk, with_shorter_side
 from treadle.errors import DataError
 
-_SAMPLED = 15
-_EVERY_IMAGE = "Save every image in the same way."
+_IMAGES_THAT_TELL_THE_TYPE = 15
+_REMEDY = "Save every image in the same way."
 
 
 @dataclass(frozen=True)
 class Bands:
-    """Decodes to uint8 of shape (height, width, `count`), resized by `scale`. One grey band counts as three.
+    """Decodes a file to uint8 of shape (height, width, `num_bands`), on the scale of the training images.
 
-    An image whose type, bands or values are not like those of the training images is refused.
+    An image whose type, bands or values are not like theirs is refused with a `DataError`.
+
+    Args:
+        num_bands: How many bands the model takes. One grey band counts as three.
+        ranges: For each band, the values that become evenly spaced levels from 0 to 255. None for uint8.
+        scale: The factor by which the image is resized.
+        value_type: Such as `uint16`, or `float` for any size of float. With None, a file of any type is taken.
+        is_grey: Whether every training image has one band.
+        range_check: What an image's values must be like. With None, any are taken.
     """
 
-    count: int = 3
+    num_bands: int = 3
     ranges: tuple[tuple[float, ...], ...] | None = None
-    """Each band's values that become 0 and 255, unless the type is uint8."""
     scale: float = 1.0
     value_type: str | None = None
-    """Such as uint16, or float for any size of float. Runs of release 0.1.0 have none."""
     is_grey: bool = False
-    """Whether every training image has one band."""
-    accepted: Accepted | None = None
+    range_check: RangeCheck | None = None
 
     @classmethod
     def stored(cls, facts: Mapping[str, Any], scale: float = 1.0) -> "Bands":
+        """Return the decoder that a run's facts describe.
+
+        Args:
+            facts: They hold what `learn_bands` returned.
+            scale: The factor by which images are resized.
+        """
         return cls(
-            count=facts["bands"],
-            ranges=facts["ranges"] and tuple(map(tuple, facts["ranges"])),
+            num_bands=facts["bands"],
+            ranges=tuple(map(tuple, facts["ranges"])) if facts["ranges"] else None,
             scale=scale,
             value_type=facts.get("value_type"),
             is_grey=facts.get("is_grey", False),
-            accepted=Accepted.stored(facts["accepted"]) if facts.get("accepted") else None,
+            range_check=RangeCheck.from_stored(facts["accepted"]) if facts.get("accepted") else None,
         )
 
     def __call__(self, path: Path) -> np.ndarray:
-        pixels = self.pixels(path) if self.value_type else former_bands(path, self.count, self.ranges)
-        return resized(pixels, scaled(pixels.shape[1::-1], self.scale))
+        pixels = self.read_pixels(path) if self.value_type else read_any_type(path, self.num_bands, self.ranges)
+        return resized(pixels, scaled_size(pixels.shape[1::-1], self.scale))
 
-    def pixels(self, path: Path, at_least: tuple[int, int] | None = None) -> np.ndarray:
-        raster = self.read(path, at_least)
-        if self.accepted and (objection := self.accepted.objection(raster)):
+    def read_pixels(self, path: Path, at_least: tuple[int, int] | None = None) -> np.ndarray:
+        """Return an image as uint8, without resizing it. The arguments are those of `read_image`."""
+        raster = self.read_raster(path, at_least)
+        if self.range_check and (mismatch := self.range_check.describe_mismatch(raster)):
             raise DataError(
-                f"{path} is outside the range of the training images: {objection}. Save every image in the same "
+                f"{path} is outside the range of the training images: {mismatch}. Save every image in the same "
                 "units, or pass check_range=false if they are."
             )
         return raster.as_bytes(self.ranges)
 
-    def read(self, path: Path, at_least: tuple[int, int] | None = None) -> Raster:
-        """Its values, if they are of the training images' type and bands."""
+    def read_raster(self, path: Path, at_least: tuple[int, int] | None = None) -> Raster:
+        """Return an image's exact values, if they are of the training images' type and bands."""
         raster = read_image(path, at_least)
-        if _type_of(raster) != self.value_type:
+        if _value_type(raster) != self.value_type:
             raise DataError(
-                f"{path} holds values of the type {_described(_type_of(raster))}, and the training images of "
-                f"{_described(self.value_type)}. {_EVERY_IMAGE}"
+                f"{path} holds values of the type {_describe_type(_value_type(raster))}, and the training images of "
+                f"{_describe_type(self.value_type)}. {_REMEDY}"
             )
-        if self.count != 3 and raster.values.shape[2] == self.count - 1:  # a band may look like alpha in one image
+        if self.num_bands != 3 and raster.num_bands == self.num_bands - 1:  # a band may look like alpha in one image
             raster = raster.with_alpha_as_band()
-        found = raster.values.shape[2]
-        if _count(raster) != self.count or (found == 1 and self.value_type != "uint8" and not self.is_grey):
-            expected = 1 if self.is_grey else self.count
-            raise DataError(f"{path} has {found} band(s), and the training images have {expected}. {_EVERY_IMAGE}")
-        if self.is_grey and found == 3:
+        if not self._takes(raster.num_bands):
+            expected = 1 if self.is_grey else self.num_bands
+            raise DataError(
+                f"{path} has {raster.num_bands} band(s), and the training images have {expected}. {_REMEDY}"
+            )
+        if self.is_grey and raster.num_bands == 3:
             if _has_colour(raster.values):
-                raise DataError(f"{path} has 3 bands of colour, and the training images 1 of grey. {_EVERY_IMAGE}")
+                raise DataError(f"{path} has 3 bands of colour, and the training images 1 of grey. {_REMEDY}")
             return replace(raster, values=raster.values[..., 1:2])
         return raster
+
+    def _takes(self, num_bands: int) -> bool:
+        if num_bands == 1:  # a grey photo may be among colour ones
+            return self.num_bands == 3 and (self.is_grey or self.value_type == "uint8")
+        return num_bands == self.num_bands
 
 
 @dataclass(frozen=True)
 class Reduced:
-    """Decodes as `bands` does, but shrunk until the shorter side is at most `side`."""
+    """Decodes a file, and shrinks it in proportion.
+
+    Args:
+        bands: Reads the file.
+        side: The shorter side is shrunk to at most this.
+    """
 
     bands: Bands
     side: int
 
     def __call__(self, path: Path) -> np.ndarray:
-        pixels = self.bands.pixels(path, (self.side, self.side))
+        pixels = self.bands.read_pixels(path, (self.side, self.side))
         return shrunk(pixels, with_shorter_side(pixels.shape[1::-1], self.side))
 
 
 @dataclass(frozen=True)
 class Squeezed:
-    """Decodes as `reader` does, but with the width and the height each shrunk to at most that of `size`."""
+    """Decodes a file, and shrinks its width and its height each on its own.
+
+    Args:
+        reader: Reads the file.
+        size: The greatest width and height.
+    """
 
     reader: Bands | PillowPhoto
     size: tuple[int, int]
 
     def __call__(self, path: Path) -> np.ndarray:
-        pixels = self.reader.pixels(path, self.size) if isinstance(self.reader, Bands) else self.reader(path)
-        return shrunk(pixels, (min(pixels.shape[1], self.size[0]), min(pixels.shape[0], self.size[1])))
+        pixels = self.reader.read_pixels(path, self.size) if isinstance(self.reader, Bands) else self.reader(path)
+        height, width = pixels.shape[:2]
+        return shrunk(pixels, (min(width, self.size[0]), min(height, self.size[1])))
 
 
 def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
-    """The facts for `Bands.stored`, which are those of most of the images. A thermal set would otherwise be flat."""
-    sampled = evenly(paths, _SAMPLED)
-    outcomes = try_each(_layout, sampled)
-    layouts = Counter(each for each in outcomes if not isinstance(each, DataError))
-    value_type, found = layouts.most_common(1)[0][0] if layouts else ("uint8", 3)
-    is_grey = found == 1 and (value_type != "uint8" or _are_all_grey(paths))
-    facts: dict[str, Any] = {"bands": 3 if found == 1 else found, "value_type": value_type, "is_grey": is_grey}
-    facts |= {"ranges": None, "accepted": None}
+    """Return the facts for `Bands.stored`: the type and bands of most of the images, and their one scale.
+
+    By the range of its type alone, a thermal set would be flat.
+
+    Args:
+        paths: The training images. Those that cannot be read are passed over.
+    """
+    sampled = evenly_spaced(paths, _IMAGES_THAT_TELL_THE_TYPE)
+    layouts = Counter(result for result in try_each(_type_and_bands, sampled) if not isinstance(result, DataError))
+    value_type, num_bands = layouts.most_common(1)[0][0] if layouts else ("uint8", 3)
+    facts: dict[str, Any] = {
+        "bands": 3 if num_bands == 1 else num_bands,
+        "value_type": value_type,
+        "is_grey": num_bands == 1 and (value_type != "uint8" or _are_all_grey(paths)),
+        "ranges": None,
+        "accepted": None,
+    }
     if value_type != "uint8":
-        read = Bands.stored(facts).read
-        images = in_the_same_units(measure_set(paths, read) or measure_set(sampled, read))
-        ranges = scale_of(images)
-        facts |= {"ranges": ranges, "accepted": accepted_by(images)}
+        read = Bands.stored(facts).read_raster
+        images = measure_images(paths, read) or measure_images(sampled, read)
+        images = in_the_same_units(images)  # one in other units would flatten the rest
+        facts["ranges"] = scale_of(images)
+        facts["accepted"] = learn_range_check(images)
     return facts
 
 
 def learn_ranges(paths: Sequence[Path], facts: Mapping[str, Any]) -> list[list[float]]:
-    """The scale alone, anew: `learn_bands` is called before it is known which images are held out."""
-    images = measure_set(paths, Bands.stored(facts).read)
+    """Return the scale alone, learnt anew: `learn_bands` is called before it is known which images are held out.
+
+    Args:
+        paths: The images of the training split.
+        facts: They hold what `learn_bands` returned.
+    """
+    images = measure_images(paths, Bands.stored(facts).read_raster)
     return scale_of(images) if images else facts["ranges"]
 
 
-def scaled(size: Sequence[int], scale: float) -> tuple[int, int]:
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-
-
-def resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    if size == image.shape[1::-1]:
-        return image
-    method = cv2.INTER_AREA if size[0] < image.shape[1] else cv2.INTER_LINEAR
-    parts = [cv2.resize(image[..., n : n + 4], size, interpolation=method) for n in range(0, image.shape[2], 4)]
-    return parts[0] if len(parts) == 1 else np.dstack(parts)
-
-
-def _layout(path: Path) -> tuple[str, int]:
+def _type_and_bands(path: Path) -> tuple[str, int]:
     raster = read_image(path, (64, 64))
-    return _type_of(raster), raster.values.shape[2]
+    return _value_type(raster), raster.num_bands
 
 
-def _type_of(raster: Raster) -> str:
+def _value_type(raster: Raster) -> str:
     return "float" if raster.values.dtype.kind == "f" else raster.values.dtype.name
 
 
-def _described(value_type: str | None) -> str:
+def _describe_type(value_type: str | None) -> str:
     bits = "".join(filter(str.isdigit, value_type or ""))
     return f"{value_type} ({bits} bits)" if bits else str(value_type)
-
-
-def _count(raster: Raster) -> int:
-    return 3 if raster.values.shape[2] == 1 else raster.values.shape[2]
 
 
 def _are_all_grey(paths: Sequence[Path]) -> bool:
@@ -170,5 +201,8 @@ def _are_all_grey(paths: Sequence[Path]) -> bool:
 
 def _has_colour(values: np.ndarray) -> bool:
     """Grey that was saved as RGB has none. Of 8 bits, a slight tint or a coloured caption does not count either."""
-    spread = np.ptp(values[:: len(values) // 256 + 1], axis=2)
-    return bool(np.mean(spread > 16) > 0.05 if values.dtype == np.uint8 else (spread > 0).any())
+    some_rows = values[:: len(values) // 256 + 1]
+    spread = np.ptp(some_rows, axis=2)
+    if values.dtype == np.uint8:
+        return bool(np.mean(spread > 16) > 0.05)
+    return bool((spread > 0).any())

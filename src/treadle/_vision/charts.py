@@ -1,41 +1,66 @@
-"""Small charts in a row, as one picture."""
+"""Small Matplotlib charts in a grid, as one picture."""
 
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from treadle._run.text import for_matplotlib
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 class Charts:
-    """Matplotlib's axes, without a window or any global state."""
+    """A grid of Matplotlib's axes, without a window or any global state.
 
-    def __init__(self, count: int, across: int = 4) -> None:
+    Args:
+        count: How many charts there are.
+        max_columns: How many go in a row.
+    """
+
+    def __init__(self, count: int, max_columns: int = 4) -> None:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure
 
-        rows, columns = math.ceil(count / across), min(count, across)
-        self._canvas = FigureCanvasAgg(Figure((3.6 * columns, 3.3 * rows), dpi=100))
-        figure = self._canvas.figure
-        figure.subplots_adjust(0.19 / columns, 0.16 / rows, 1 - 0.04 / columns, 1 - 0.1 / rows, 0.32, 0.45)
-        self._axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)][::-1]
+        rows = math.ceil(count / max_columns)
+        columns = min(count, max_columns)
+        figure = Figure((3.6 * columns, 3.3 * rows), dpi=100)
+        self._canvas = FigureCanvasAgg(figure)
+        figure.subplots_adjust(
+            left=0.19 / columns,
+            bottom=0.16 / rows,
+            right=1 - 0.04 / columns,
+            top=1 - 0.1 / rows,
+            wspace=0.32,
+            hspace=0.45,
+        )
+        self._unused_axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
     @contextmanager
-    def next(self, title: str, across: str, up: str) -> Iterator[Any]:
-        axes = self._axes.pop()
-        axes.set(title=for_matplotlib(title), xlabel=for_matplotlib(across), ylabel=for_matplotlib(up))
+    def next(self, title: str, x_label: str, y_label: str) -> Iterator["Axes"]:
+        """Yield the next chart's axes to draw on. It gets a legend if several things in it have labels.
+
+        Args:
+            title: The text above it.
+            x_label: The text below it.
+            y_label: The text to its left.
+        """
+        axes = self._unused_axes.pop(0)
+        axes.set(title=for_matplotlib(title), xlabel=for_matplotlib(x_label), ylabel=for_matplotlib(y_label))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         yield axes
-        if len(axes.get_legend_handles_labels()[0]) > 1:
+        handles, _ = axes.get_legend_handles_labels()
+        if len(handles) > 1:
             axes.legend(fontsize=8)
 
     def picture(self) -> Image.Image:
+        """Return all the charts as one RGB picture."""
         with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
             self._canvas.draw()
         return Image.fromarray(np.array(self._canvas.buffer_rgba())).convert("RGB")

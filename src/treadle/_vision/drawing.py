@@ -1,4 +1,4 @@
-"""Labels drawn on their images."""
+"""Drawing labels on their images: masks, skeletons and heatmaps. A picture is uint8 RGB."""
 
 import colorsys
 from collections.abc import Sequence
@@ -6,56 +6,100 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from treadle._vision.bands import resized, scaled, visible
+from treadle._vision.decoding import visible
+from treadle._vision.resizing import resized, scaled_size
 from treadle._vision.sheet import Colour
 
-_BITS = 4  # OpenCV draws at sixteenths of a pixel
+_SUBPIXEL_BITS = 4  # OpenCV draws at sixteenths of a pixel
+_GOLDEN_ANGLE = 0.381966  # in turns
+_SATURATIONS_AND_VALUES = ((0.85, 1.0), (0.55, 0.95), (0.95, 0.7))
+_BLACK = (0, 0, 0)
+_WHITE = (255, 255, 255)
 
 
 def distinct_colours(count: int) -> list[Colour]:
-    """Each hue is a golden angle from the last, so that neighbours differ most."""
-    shades = [(0.85, 1.0), (0.55, 0.95), (0.95, 0.7)]
-    colours = [colorsys.hsv_to_rgb(n * 0.381966 % 1, *shades[n // 5 % 3]) for n in range(count)]
-    return [(round(red * 255), round(green * 255), round(blue * 255)) for red, green, blue in colours]
+    """Return colours whose hues are each a golden angle from the last, so that neighbours differ most.
+
+    Args:
+        count: How many.
+    """
+    colours = []
+    for index in range(count):
+        saturation, value = _SATURATIONS_AND_VALUES[index // 5 % 3]
+        red, green, blue = colorsys.hsv_to_rgb(index * _GOLDEN_ANGLE % 1, saturation, value)
+        colours.append((round(red * 255), round(green * 255), round(blue * 255)))
+    return colours
 
 
 def colours_of(names: Sequence[str]) -> dict[str, Colour]:
+    """Return a distinct colour for each name.
+
+    Args:
+        names: Those of classes or joints. A name's position decides its colour.
+    """
     return dict(zip(names, distinct_colours(len(names)), strict=True))
 
 
 def fitted(image: np.ndarray, side: int) -> np.ndarray:
-    """An RGB copy whose longer side is `side`."""
-    return visible(resized(image, scaled(image.shape[1::-1], side / max(image.shape[:2]))))
+    """Return a copy of an image as a picture to draw on.
+
+    Args:
+        image: uint8 of shape (height, width, bands).
+        side: The picture's longer side.
+    """
+    size = scaled_size(image.shape[1::-1], side / max(image.shape[:2]))
+    return visible(resized(image, size))
 
 
 def overlay(picture: np.ndarray, classes: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
-    """An RGB picture tinted by a map of classes of any size. What has no class is hatched."""
+    """Return a picture tinted by a map of classes.
+
+    Args:
+        picture: It is not changed.
+        classes: Of shape (height, width), at any size.
+        colours: One for each class. A pixel of any higher class is hatched.
+    """
     classes = cv2.resize(classes, picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT).astype(np.uint8)
-    table = np.zeros((256, 3), np.uint8)
-    table[: len(colours)] = colours
-    tint = table[classes]
-    rows, columns = np.ogrid[: len(classes), : classes.shape[1]]
-    tint[(classes >= len(colours)) & ((rows + columns) % 8 < 3)] = 255
+    colour_table = np.zeros((256, 3), np.uint8)
+    colour_table[: len(colours)] = colours
+    tint = colour_table[classes]
+    rows, columns = np.ogrid[: classes.shape[0], : classes.shape[1]]
+    is_on_stripe = (rows + columns) % 8 < 3
+    tint[(classes >= len(colours)) & is_on_stripe] = 255
     return cv2.addWeighted(picture, 0.5, tint, 0.5, 0)
 
 
 def draw_pose(
     picture: np.ndarray, points: np.ndarray, limbs: Sequence[Sequence[int]], colours: Sequence[Colour]
 ) -> None:
-    """`points` are in the picture's pixels, and NaN where there is none."""
-    shown = np.isfinite(points).all(1)
-    at = (np.nan_to_num(points).clip(-1e5, 1e5) * 2**_BITS).round().astype(int).tolist()
+    """Draw a skeleton.
+
+    Args:
+        picture: It is drawn on in place.
+        points: Of shape (joints, 2), in the picture's pixels. A joint with NaN is not drawn.
+        limbs: The pairs of joints to connect.
+        colours: One for each joint.
+    """
+    is_shown = np.isfinite(points).all(1)
+    centres = (np.nan_to_num(points).clip(-1e5, 1e5) * 2**_SUBPIXEL_BITS).round().astype(int).tolist()
     radius = max(3, round(max(picture.shape[:2]) / 140))
-    for one, other in limbs:
-        if shown[one] and shown[other]:
-            for colour, width in (((0, 0, 0), radius), ((255, 255, 255), radius // 2)):
-                cv2.line(picture, at[one], at[other], colour, width, cv2.LINE_AA, _BITS)
-    for joint in np.flatnonzero(shown).tolist():
-        for colour, size in (((0, 0, 0), radius + 1), (colours[joint], radius)):
-            cv2.circle(picture, at[joint], size << _BITS, colour, -1, cv2.LINE_AA, _BITS)
+    for start, end in limbs:
+        if is_shown[start] and is_shown[end]:
+            for colour, width in ((_BLACK, radius), (_WHITE, radius // 2)):
+                cv2.line(picture, centres[start], centres[end], colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
+    for joint in np.flatnonzero(is_shown).tolist():
+        for colour, size in ((_BLACK, radius + 1), (colours[joint], radius)):
+            cv2.circle(picture, centres[joint], size << _SUBPIXEL_BITS, colour, cv2.FILLED, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
 def glow(picture: np.ndarray, heatmaps: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
-    """A dimmed picture under heatmaps (joints, height, width) of peak 1, each in its joint's colour."""
-    light = (heatmaps.clip(0, 1)[..., None] ** 0.7 * np.array(colours)[:, None, None]).max(0).astype(np.uint8)
+    """Return a dimmed picture under its heatmaps.
+
+    Args:
+        picture: It is not changed.
+        heatmaps: Of shape (joints, height, width), at any size, with peaks of 1.
+        colours: One for each joint.
+    """
+    brightness = heatmaps.clip(0, 1)[..., None] ** 0.7
+    light = (brightness * np.array(colours)[:, None, None]).max(0).astype(np.uint8)
     return cv2.addWeighted(picture, 0.3, cv2.resize(light, picture.shape[1::-1]), 1, 0)

@@ -1,31 +1,41 @@
-"""Image networks, which take uint8 batches and normalise them on the device."""
+"""The parts that image networks share: input normalisation, convolution blocks, and pretrained backbones from timm."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from treadle.errors import SettingError, nearest
 
+if TYPE_CHECKING:
+    from timm.models import PretrainedCfg
+
 T = TypeVar("T")
 
 
 class ImageNetwork(nn.Module, ABC):
+    """A network that takes uint8 batches of shape (N, H, W, bands), and normalises them on the device."""
+
     @abstractmethod
     def head(self) -> nn.Module:
-        """The part that no pretraining covers."""
+        """Return the part that no pretraining covers."""
 
     @abstractmethod
     def bare(self) -> nn.Module:
-        """The part whose weights timm publishes."""
+        """Return the part whose weights timm publishes."""
 
 
 class Normalize(nn.Module):
-    """From uint8 (N, H, W, C) to float (N, C, H, W), which leaves it in channels-last order at no cost."""
+    """From uint8 (N, H, W, C) to float (N, C, H, W), which leaves it in channels-last order at no cost.
+
+    Args:
+        mean: Each band's mean, on a scale of 0 to 1.
+        std: Each band's standard deviation, on the same scale.
+    """
 
     mean: Tensor
     std: Tensor
@@ -37,25 +47,47 @@ class Normalize(nn.Module):
 
     @classmethod
     def for_model(cls, name: str, bands: int) -> "Normalize":
-        """Bands past the third take the colours' values in turn, as they take their filters in timm."""
+        """Return the normalisation that a model was pretrained with.
+
+        Args:
+            name: A timm model's name, or `small`.
+            bands: How many there are. Those past the third take the colours' values in turn, as they take their
+                filters in timm.
+        """
         config = None if name == "small" else timm_config(name)
-        mean, std = (config.mean, config.std) if config else ([0.5], [0.25])
-        return cls(*([values[band % len(values)] for band in range(bands)] for values in (mean, std)))
+        mean = config.mean if config else (0.5,)
+        std = config.std if config else (0.25,)
+        return cls([mean[band % len(mean)] for band in range(bands)], [std[band % len(std)] for band in range(bands)])
 
     def forward(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
 
 
-def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
-    return [nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+def convolution(in_channels: int, out_channels: int, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
+    """Return a padded convolution, a BatchNorm and a ReLU.
+
+    Args:
+        in_channels: Those of the input.
+        out_channels: Those of the output.
+        stride: The convolution's stride.
+        kernel: The kernel's side, which is odd.
+    """
+    conv = nn.Conv2d(in_channels, out_channels, kernel, stride, padding=kernel // 2, bias=False)
+    return [conv, nn.BatchNorm2d(out_channels), nn.ReLU()]
 
 
 def sparing_batchnorm(network: nn.Module, images: Tensor) -> AbstractContextManager[None]:
-    """Around a forward pass. A micro-batch, or a process's share of a batch, may be a single image.
+    """Return a context for a forward pass in which BatchNorm accepts a batch of one.
 
-    Its 1 x 1 maps have no variance to normalise by, so BatchNorm uses its running statistics for them.
+    The 1 x 1 maps of a single image have no variance to normalise by, so BatchNorm uses its running statistics there.
+
+    Args:
+        network: The module that is about to be called.
+        images: Its batch. A micro-batch, or a process's shard of a batch, may be a single image.
     """
-    return _running_statistics_for_lone_values(network) if network.training and len(images) == 1 else nullcontext()
+    if network.training and len(images) == 1:
+        return _running_statistics_for_lone_values(network)
+    return nullcontext()
 
 
 @contextmanager
@@ -72,21 +104,33 @@ def _running_statistics_for_lone_values(network: nn.Module) -> Iterator[None]:
 
 
 def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
+    """Return one of timm's models, whose methods depend on its architecture. Raise a `SettingError` if that fails.
+
+    Args:
+        name: Its name in timm, now or in an older release.
+        image_size: The side of its input, for a model that takes only one size.
+        pretrained: Whether to load its published weights.
+        **options: Further arguments of `timm.create_model`.
+    """
     import timm
 
     config = timm_config(name)
-    current = current_name(name)
     if config and config.fixed_input_size:
         options["img_size"] = image_size
-    return built(
-        lambda weights: timm.create_model(current, pretrained=weights, **options), name, image_size, pretrained
-    )
+
+    def create(with_weights: bool) -> nn.Module:
+        return timm.create_model(current_name(name), pretrained=with_weights, **options)
+
+    return built(create, name, image_size, pretrained)
 
 
 def current_name(name: str) -> str:
-    """The name in timm's own registry today. A name that points elsewhere, as `hf-hub:` does, is refused.
+    """Return a model's name in timm's own registry today.
 
     timm builds a model by an older name, but keeps its mean, its deviation and its input's size under the new one.
+
+    Args:
+        name: One that timm lacks, or that points elsewhere as `hf-hub:` does, raises a `SettingError`.
     """
     import timm
 
@@ -99,25 +143,37 @@ def current_name(name: str) -> str:
     return f"{renamed.partition('.')[0]}.{tag}" if tag else renamed
 
 
-def timm_config(name: str) -> Any:
+def timm_config(name: str) -> "PretrainedCfg | None":
+    """Return timm's record of how a model was pretrained, if it has one.
+
+    Args:
+        name: The model's name in timm, now or in an older release.
+    """
     import timm
 
-    current = current_name(name)
+    registry_name = current_name(name)
     try:
-        return timm.get_pretrained_cfg(current)
+        return timm.get_pretrained_cfg(registry_name)
     except RuntimeError as error:
         raise SettingError(f"model={name}: {error}") from None
 
 
-def built(make: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
-    """`make` is told whether to fetch the weights."""
+def built(create: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
+    """Return `create(pretrained)`, or raise a `SettingError` that says whether the model or its download failed.
+
+    Args:
+        create: Builds the model. It is told whether to fetch the weights.
+        name: The model's name, for the message.
+        image_size: The side of its input, for the message.
+        pretrained: Whether the weights are wanted.
+    """
     try:
-        return make(pretrained)
+        return create(pretrained)
     except Exception as error:  # the hub's client has errors of many kinds
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     if not pretrained:
         raise SettingError(f"model={name} cannot be built for this recipe at image_size={image_size}: {cause}")
-    built(make, name, image_size, False)  # the network is not to blame for a model that cannot be built at all
+    built(create, name, image_size, pretrained=False)  # the download is not to blame if this fails too
     raise SettingError(
         f"The pretrained weights of {name} could not be loaded: {cause}\n"
         "Without a network, copy the Hugging Face cache from another machine, give init_from=FILE.safetensors, "
@@ -126,21 +182,27 @@ def built(make: Callable[[bool], T], name: str, image_size: int, pretrained: boo
 
 
 def named_as(network: nn.Module, keys: Iterable[str]) -> nn.Module:
-    """A holder of the network's own tensors, under the names that they have among `keys`.
+    """Return a module that holds a network's own tensors under a file's names, so that the file loads into it.
 
     To give feature maps timm renames a model's `stages.0` to `stages_0`, or wraps it, but publishes the first names.
+
+    Args:
+        network: The module whose tensors are shared.
+        keys: The names in the file. A tensor that matches none keeps its name.
     """
-    theirs, holder = {_flat(key): key for key in keys}, nn.Module()
+    file_keys = {_flat_key(key): key for key in keys}
+    holder = nn.Module()
     for key, tensor in network.state_dict().items():
-        *path, last = theirs.get(_flat(key), key).split(".")
+        *module_names, tensor_name = file_keys.get(_flat_key(key), key).split(".")
         module = holder
-        for name in path:
+        for name in module_names:
             if not hasattr(module, name):
                 module.add_module(name, nn.Module())
             module = module.get_submodule(name)
-        module.register_buffer(last, tensor)
+        module.register_buffer(tensor_name, tensor)
     return holder
 
 
-def _flat(key: str) -> str:
+def _flat_key(key: str) -> str:
+    """Return a state dict's key without its wrappers, and with underscores for dots."""
     return re.sub(r"^((model|body|module)\.)+", "", key).replace(".", "_")

@@ -1,6 +1,7 @@
-"""Networks that answer with maps: a backbone's features at each stride, and a light decoder that joins them."""
+"""Networks that output maps, as for segmentation and heatmaps: a backbone's feature pyramid, and a light decoder."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,11 +16,20 @@ MULTIPLE = 32
 
 
 class MapNetwork(ImageNetwork):
-    """From uint8 (N, H, W, bands) to maps (N, channels, height, width)."""
+    """From uint8 (N, H, W, bands) to maps (N, channels, height, width).
+
+    Args:
+        name: The backbone's name in timm, or `small`. It decides the normalisation.
+        bands: How many the images have.
+        backbone: Takes the normalised images.
+        decoder: Turns what the backbone returns into the maps.
+    """
 
     def __init__(self, name: str, bands: int, backbone: nn.Module, decoder: nn.Module) -> None:
         super().__init__()
-        self.normalize, self.backbone, self.decoder = Normalize.for_model(name, bands), backbone, decoder
+        self.normalize = Normalize.for_model(name, bands)
+        self.backbone = backbone
+        self.decoder = decoder
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -27,27 +37,42 @@ class MapNetwork(ImageNetwork):
             return self.decoder(self.backbone(self.normalize(images))).contiguous()
 
     def head(self) -> nn.Module:
-        """With other bands than red, green and blue, the first layer has to learn them."""
-        first = next(layer for layer in self.backbone.modules() if isinstance(layer, nn.Conv2d))
-        return self.decoder if first.in_channels == 3 else nn.ModuleList([first, self.decoder])
+        """Return the decoder, and also the first layer if it has to learn other bands than red, green and blue."""
+        first_conv = next(layer for layer in self.backbone.modules() if isinstance(layer, nn.Conv2d))
+        return self.decoder if first_conv.in_channels == 3 else nn.ModuleList([first_conv, self.decoder])
 
     def bare(self) -> nn.Module:
         return getattr(self.backbone, "model", self.backbone)  # segmentation-models-pytorch wraps it
 
 
 def backbone(name: str, bands: int, image_size: int, *, pretrained: bool) -> tuple[nn.Module, dict[int, int]]:
-    """A module that gives a list of maps, finest first; and the stride and width of each."""
+    """Return a module that gives a list of feature maps, finest first, and the channels of each map by its stride.
+
+    Args:
+        name: A convolutional timm model's name, or `small`.
+        bands: How many the images have.
+        image_size: The side of a training crop.
+        pretrained: Whether to load the published weights.
+    """
     if name == "small":
-        return _Small(bands), {2 << level: width for level, width in enumerate(_Small.WIDTHS)}
+        return _SmallBackbone(bands), {2 << level: width for level, width in enumerate(_SmallBackbone.WIDTHS)}
     network = feature_maps(name, image_size, pretrained=pretrained, in_chans=bands)
     strides = network.feature_info.reduction()
-    if strides != [2 * stride for stride in [strides[0] // 2, *strides[:-1]]] or not strides[0] <= 4 < strides[-1]:
+    each_doubles = strides[0] % 2 == 0 and all(coarser == 2 * finer for finer, coarser in pairwise(strides))
+    if not each_doubles or not strides[0] <= 4 < strides[-1]:
         raise SettingError(f"model={name} gives maps at the strides {strides}. This recipe needs 4, 8, 16 and so on.")
     return network, dict(zip(strides, network.feature_info.channels(), strict=True))
 
 
 def feature_maps(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
-    """A timm model that gives a list of maps, each (N, channels, height, width)."""
+    """Return a timm model that gives a list of maps, each (N, channels, height, width), and has a `feature_info`.
+
+    Args:
+        name: A convolutional timm model's name.
+        image_size: The side of a training crop.
+        pretrained: Whether to load the published weights.
+        **options: Further arguments of `timm.create_model`.
+    """
     require_convolutional(name)
     network = timm_model(name, image_size, pretrained=pretrained, features_only=True, **options)
     if getattr(network, "output_fmt", None) == "NHWC":
@@ -56,50 +81,78 @@ def feature_maps(name: str, image_size: int, *, pretrained: bool, **options: Any
 
 
 def require_convolutional(name: str) -> None:
+    """Raise a `SettingError` if a model takes images of only one size.
+
+    Args:
+        name: Its name in timm.
+    """
     if getattr(timm_config(name), "fixed_input_size", False):
         raise SettingError(f"model={name} takes images of one size only. Choose a convolutional one, such as resnet34.")
 
 
 class SkipDecoder(nn.Module):
-    """From the coarsest map up to `stride`: enlarge, add the backbone's map of that size, and convolve."""
+    """A decoder with skip connections. From the coarsest map on: upsample, add the backbone's map, and convolve.
+
+    Its attributes `width` and `stride` are the channels and the stride of its output.
+
+    Args:
+        levels: The channels of the backbone's maps by their strides, finest first.
+        stride: The finest stride to decode to.
+        width: The channels at stride 4. Each coarser level has half of this more, and stride 2 has half of it.
+    """
 
     def __init__(self, levels: dict[int, int], stride: int, width: int) -> None:
-        """`width` is that at stride 4. It grows by half with each coarser level, and halves at stride 2."""
         super().__init__()
-        strides = [each for each in reversed(levels) if each >= stride]
-        widths = [width // 2 if each < 4 else width * each.bit_length() // 2 - width // 2 for each in strides]
-        inner = [*widths[1:], widths[-1]]
-        self.width, self.stride = widths[-1], strides[-1]
+        strides = [level_stride for level_stride in reversed(levels) if level_stride >= stride]
+        widths = [_width_at(level_stride, width) for level_stride in strides]
+        self.width = widths[-1]
+        self.stride = strides[-1]
         self.skips = nn.ModuleList(
-            nn.Sequential(*convolution(levels[each], own, kernel=1)[:2])
-            for each, own in zip(strides, widths, strict=True)
+            nn.Sequential(*_without_relu(convolution(levels[level_stride], level_width, kernel=1)))
+            for level_stride, level_width in zip(strides, widths, strict=True)
         )
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.ReLU(), *convolution(own, after)[:2]) for own, after in zip(widths, inner, strict=True)
+            nn.Sequential(nn.ReLU(), *_without_relu(convolution(in_channels, out_channels)))
+            for in_channels, out_channels in pairwise([*widths, self.width])
         )
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        above: Any = None
+        decoded: Tensor | None = None
         for skip, block, features in zip(self.skips, self.blocks, reversed(maps), strict=False):
             joined = skip(features)
-            if above is not None:
-                joined = joined + interpolate(above, joined.shape[2:], mode="bilinear")
-            above = block(joined)
-        return torch.relu(above)
+            if decoded is not None:
+                joined = joined + interpolate(decoded, joined.shape[2:], mode="bilinear")
+            decoded = block(joined)
+        assert decoded is not None
+        return torch.relu(decoded)
 
 
-class _Small(nn.Module):
+def _width_at(stride: int, width_at_stride_4: int) -> int:
+    if stride < 4:
+        return width_at_stride_4 // 2
+    return width_at_stride_4 * stride.bit_length() // 2 - width_at_stride_4 // 2
+
+
+def _without_relu(layers: list[nn.Module]) -> list[nn.Module]:
+    return layers[:-1]
+
+
+class _SmallBackbone(nn.Module):
+    """The backbone of `model=small`. Each stage halves the size."""
+
     WIDTHS = (16, 24, 48, 64)
 
     def __init__(self, bands: int) -> None:
         super().__init__()
         self.stages = nn.ModuleList(
-            nn.Sequential(*convolution(before, after, 2), *convolution(after, after))
-            for before, after in zip((bands, *self.WIDTHS), self.WIDTHS, strict=False)
+            nn.Sequential(*convolution(in_channels, out_channels, stride=2), *convolution(out_channels, out_channels))
+            for in_channels, out_channels in pairwise((bands, *self.WIDTHS))
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = [images]
+        maps = []
+        features = images
         for stage in self.stages:
-            maps.append(stage(maps[-1]))
-        return maps[1:]
+            features = stage(features)
+            maps.append(features)
+        return maps

@@ -1,4 +1,4 @@
-"""Contact sheets: many captioned pictures on one page."""
+"""Contact sheets, which show many captioned pictures on one page, and saving pictures."""
 
 import io
 import math
@@ -9,11 +9,16 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from treadle._run.outputs import write_output
-from treadle._vision.bands import visible
+from treadle._vision.decoding import visible
 
 Colour = tuple[int, int, int]
+"""Red, green and blue, from 0 to 255."""
+_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
-_CAPTION, _GAP, _MAX_KEY = 22, 6, 60
+_LINE_HEIGHT = 22
+_GAP = 6
+_MAX_COLUMNS = 8
+_MAX_KEY_ENTRIES = 60
 
 
 def contact_sheet(
@@ -24,55 +29,109 @@ def contact_sheet(
     columns: int | None = None,
     key: Mapping[str, Colour] | None = None,
 ) -> Image.Image:
-    """Cells are `side` long, and as high or wide as their pictures need. `key` names the colours, at the foot."""
-    columns = columns or min(len(images), 8, math.ceil(math.sqrt(len(images) * 1.5)))
-    shares = np.max([np.divide(image.shape[1::-1], max(image.shape[:2])) for image in images], axis=0)
-    width, height = (round(side * max(share, 0.4)) for share in shares)
-    across, down = width + _GAP, height + _CAPTION + _GAP
-    font, foot = ImageFont.load_default(14), math.ceil(len(images) / columns) * down + _GAP
-    places, x, y = {}, _GAP, foot
-    for name in list(key or {})[:_MAX_KEY]:
-        length = round(font.getlength(_plain(name))) + 32
-        if x > _GAP and x + length > columns * across:
-            x, y = _GAP, y + _CAPTION
-        places[name], x = (x, y), x + length
-    sheet = Image.new("RGB", (columns * across + _GAP, y + (_CAPTION + _GAP if key else 0)), "white")
-    for place, (image, caption) in enumerate(zip(images, captions, strict=True)):
-        cell = Image.new("RGB", (width, height + _CAPTION), "white")  # a long caption ends at the cell's edge
-        picture = Image.fromarray(image if image.ndim == 2 else visible(image))
-        cell.paste(ImageOps.pad(_not_too_thin(picture), (width, height), color="#eee"))
-        ImageDraw.Draw(cell).text((1, height + 3), _plain(caption), "black", font)
-        sheet.paste(cell, (_GAP + place % columns * across, _GAP + place // columns * down))
-    pen = ImageDraw.Draw(sheet)
-    for name, (x, y) in places.items():
-        pen.rectangle((x, y + 2, x + 13, y + 15), (key or {})[name], "#666")
-        pen.text((x + 18, y), _plain(name), "black", font)
+    """Return a grid of captioned pictures.
+
+    Args:
+        images: uint8 of shape (height, width) or (height, width, bands), at any size.
+        captions: One for each image. A long one ends at its cell's edge.
+        side: The cells' longer side. They are as high or wide as their pictures need.
+        columns: How many cells go in a row. By default up to 8.
+        key: Names with their colours, to list at the foot.
+    """
+    columns = columns or min(len(images), _MAX_COLUMNS, math.ceil(math.sqrt(len(images) * 1.5)))
+    picture_size = _picture_size(images, side)
+    column_width = picture_size[0] + _GAP
+    row_height = picture_size[1] + _LINE_HEIGHT + _GAP
+    font = ImageFont.load_default(14)
+    key = key or {}
+
+    height = math.ceil(len(images) / columns) * row_height + _GAP
+    key_positions = _lay_out_key(list(key), font, top=height, width=columns * column_width)
+    if key_positions:
+        height = max(y for _, y in key_positions.values()) + _LINE_HEIGHT + _GAP
+    sheet = Image.new("RGB", (columns * column_width + _GAP, height), "white")
+
+    for index, (image, caption) in enumerate(zip(images, captions, strict=True)):
+        row, column = divmod(index, columns)
+        sheet.paste(_cell(image, caption, picture_size, font), (_GAP + column * column_width, _GAP + row * row_height))
+    draw = ImageDraw.Draw(sheet)
+    for name, (x, y) in key_positions.items():
+        draw.rectangle((x, y + 2, x + 13, y + 15), key[name], "#666")
+        draw.text((x + 18, y), _one_line(name), "black", font)
     return sheet
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    """As an output of its own, which replaces no file of the user's."""
+    """Write a picture as an output of Treadle's, which replaces no file of the user's.
+
+    Args:
+        picture: What to write.
+        path: The file. It is a PNG if it is named so, and else a JPEG.
+    """
     write_output(path, encoded(picture, path.suffix))
 
 
 def encoded(picture: Image.Image, suffix: str = ".jpg") -> bytes:
-    out = io.BytesIO()
+    """Return the bytes of a picture's file.
+
+    Args:
+        picture: What to encode.
+        suffix: `.png` gives a PNG, and any other a JPEG.
+    """
+    buffer = io.BytesIO()
     if suffix.lower() == ".png":
-        picture.save(out, "PNG")
+        picture.save(buffer, "PNG")
     else:
-        picture.save(out, "JPEG", quality=90)
-    return out.getvalue()
+        picture.save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()
 
 
 def tail(name: str, length: int) -> str:
-    """The end of a file's name, which is where names differ."""
+    """Return the end of a file's name, which is where names differ, to be a caption.
+
+    Args:
+        name: It is returned whole if it fits.
+        length: The most characters, with the leading dots.
+    """
     return name if len(name) <= length else f"...{name[3 - length :]}"
 
 
+def _picture_size(images: Sequence[np.ndarray], side: int) -> tuple[int, int]:
+    """Return the width and height that hold every image at a longer side of `side`."""
+    shapes = [np.divide(image.shape[1::-1], max(image.shape[:2])) for image in images]
+    width, height = (round(side * max(share, 0.4)) for share in np.max(shapes, axis=0))
+    return width, height
+
+
+def _lay_out_key(names: Sequence[str], font: _Font, *, top: int, width: int) -> dict[str, tuple[int, int]]:
+    """Return the upper left corner of each name's entry, in lines that wrap."""
+    positions = {}
+    x, y = _GAP, top
+    for name in names[:_MAX_KEY_ENTRIES]:
+        length = round(font.getlength(_one_line(name))) + 32
+        if x > _GAP and x + length > width:
+            x, y = _GAP, y + _LINE_HEIGHT
+        positions[name] = (x, y)
+        x += length
+    return positions
+
+
+def _cell(image: np.ndarray, caption: str, picture_size: tuple[int, int], font: _Font) -> Image.Image:
+    width, height = picture_size
+    cell = Image.new("RGB", (width, height + _LINE_HEIGHT), "white")
+    picture = Image.fromarray(image if image.ndim == 2 else visible(image))
+    cell.paste(ImageOps.pad(_not_too_thin(picture), picture_size, color="#eee"))
+    ImageDraw.Draw(cell).text((1, height + 3), _one_line(caption), "black", font)
+    return cell
+
+
 def _not_too_thin(image: Image.Image) -> Image.Image:
-    least = max(image.size) // 50
-    return image.resize((max(image.width, least), max(image.height, least))) if min(image.size) < least else image
+    min_side = max(image.size) // 50
+    if min(image.size) >= min_side:
+        return image
+    return image.resize((max(image.width, min_side), max(image.height, min_side)))
 
 
-def _plain(text: str) -> str:
+def _one_line(text: str) -> str:
+    """Return text that a font can draw: valid Unicode, with single spaces."""
     return " ".join(text.encode(errors="replace").decode().split())

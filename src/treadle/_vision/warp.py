@@ -1,7 +1,7 @@
-"""Augmentation as two matrices: one warp for crop, scale, rotation and flip, and one for colour.
+"""Image augmentation as two matrices: one affine warp for crop, scale, rotation and flip, and one for colour jitter.
 
 A view is the 2x3 matrix from the pixels of a crop to those of its image, with pixel centres at whole numbers. The same
-view moves the image, its mask and its points. Pairs are x, y.
+view moves the image, its mask and its points. Pairs are x, y. Images have the shape (height, width, bands).
 """
 
 import math
@@ -9,24 +9,45 @@ import math
 import cv2
 import numpy as np
 
+from treadle._vision.resizing import OPENCV_MAX_BANDS
+
 Size = tuple[int, int]
+"""Width and height."""
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _WIDEST_VIEW = 1.1
-_LONGEST = 16384  # OpenCV addresses pixels in 16 bits
+_MAX_SOURCE_SIDE = 16384  # OpenCV addresses pixels in 16 bits
 
 
 def view(
     centre: tuple[float, float], extent: tuple[float, float], size: Size, degrees: float = 0, flip: bool = False
 ) -> np.ndarray:
-    """The view of a box, in whose `centre` and `extent` pixel `i` spans `i` to `i + 1`."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    linear = np.array([[cos, -sin], [sin, cos]]) * (extent[0] / size[0] * (-1 if flip else 1), extent[1] / size[1])
-    return np.column_stack([linear, np.subtract(centre, 0.5) - linear @ (np.subtract(size, 1) / 2)])
+    """Return the view of a box.
+
+    Args:
+        centre: The box's centre in the image, where pixel `i` spans `i` to `i + 1`.
+        extent: The box's width and height in the image.
+        size: The crop's size.
+        degrees: The box's rotation.
+        flip: Whether the crop is mirrored left to right.
+    """
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
+    x_step = extent[0] / size[0]
+    y_step = extent[1] / size[1]
+    linear = np.array([[cos, -sin], [sin, cos]]) * (-x_step if flip else x_step, y_step)
+    offset = np.subtract(centre, 0.5) - linear @ (np.subtract(size, 1) / 2)
+    return np.column_stack([linear, offset])
 
 
 def centre_view(image: np.ndarray, size: int, area: float) -> np.ndarray:
-    """The middle square, of `area` times the largest that fits."""
+    """Return the view of an image's middle square: a centre crop.
+
+    Args:
+        image: Only its shape is used.
+        size: The crop's side.
+        area: The square's area, as a share of the largest square that fits.
+    """
     height, width = image.shape[:2]
     side = min(height, width) * math.sqrt(area)
     return view((width / 2, height / 2), (side, side), (size, size))
@@ -35,17 +56,33 @@ def centre_view(image: np.ndarray, size: int, area: float) -> np.ndarray:
 def random_view(
     image: np.ndarray, size: int, rng: np.random.Generator, *, least_area: float, degrees: float, flip: bool
 ) -> np.ndarray:
-    """A box anywhere in the image, from `least_area` times the largest square that fits up to all of it."""
+    """Return the view of a nearly square box anywhere in an image: a random resized crop.
+
+    Args:
+        image: Only its shape is used.
+        size: The crop's side.
+        rng: The source of the random numbers.
+        least_area: The box's least area, as a share of the largest square that fits.
+        degrees: The greatest rotation, either way.
+        flip: Whether half of the views are mirrored.
+    """
     height, width = image.shape[:2]
-    area, stretch, x, y, turn, coin = rng.random(6)
-    side = min(height, width) * math.sqrt(least_area + (1 - least_area) * area)
-    aspect = (1 + (1 - least_area) / 4) ** (2 * stretch - 1)
-    across, down = min(side * aspect, width), min(side / aspect, height)
-    centre = (across / 2 + x * (width - across), down / 2 + y * (height - down))
-    return view(centre, (across, down), (size, size), degrees * (2 * turn - 1), flip and coin < 0.5)
+    area_draw, aspect_draw, x_draw, y_draw, angle_draw, flip_draw = rng.random(6)
+    side = min(height, width) * math.sqrt(least_area + (1 - least_area) * area_draw)
+    aspect = (1 + (1 - least_area) / 4) ** (2 * aspect_draw - 1)
+    box_width = min(side * aspect, width)
+    box_height = min(side / aspect, height)
+    centre = (box_width / 2 + x_draw * (width - box_width), box_height / 2 + y_draw * (height - box_height))
+    return view(centre, (box_width, box_height), (size, size), degrees * (2 * angle_draw - 1), flip and flip_draw < 0.5)
 
 
 def whole_view(image: np.ndarray, size: Size) -> np.ndarray:
+    """Return the view of a whole image.
+
+    Args:
+        image: Only its shape is used.
+        size: The crop's size, to which the image is squeezed.
+    """
     height, width = image.shape[:2]
     return view((width / 2, height / 2), (width, height), size)
 
@@ -53,44 +90,85 @@ def whole_view(image: np.ndarray, size: Size) -> np.ndarray:
 def random_whole_view(
     image: np.ndarray, size: Size, rng: np.random.Generator, *, least_area: float, degrees: float, flip: bool
 ) -> np.ndarray:
-    """A box of about the image's own shape, from `least_area` times its area up to a little more than all of it.
+    """Return the view of a random box of about the image's own shape, up to a little larger than the image.
 
-    A box that is larger than the image holds all of it, so with a `least_area` of 1 nothing is cut off.
+    Args:
+        image: Only its shape is used.
+        size: The crop's size.
+        rng: The source of the random numbers.
+        least_area: The box's least area, as a share of the image's. A box that is larger than the image holds all of
+            it, so with 1 nothing is cut off.
+        degrees: The greatest rotation, either way.
+        flip: Whether half of the views are mirrored.
     """
-    whole = np.array(image.shape[1::-1], float)
-    across, down, x, y, turn, coin = rng.random(6)
-    least = math.sqrt(least_area)
-    extent = whole * (least + (_WIDEST_VIEW - least) * np.array([across, down]))
-    centre = extent / 2 + (x, y) * (whole - extent)
-    unturned = view(tuple(centre), tuple(extent), size)
-    half = (size[0] / 2, size[1] / 2)  # turned among the view's own pixels, where a long image is already squeezed
-    return unturned @ np.vstack([view(half, size, size, degrees * (2 * turn - 1), flip and coin < 0.5), (0, 0, 1)])
+    image_size = np.array(image.shape[1::-1], float)
+    width_draw, height_draw, x_draw, y_draw, angle_draw, flip_draw = rng.random(6)
+    least_side = math.sqrt(least_area)
+    extent = image_size * (least_side + (_WIDEST_VIEW - least_side) * np.array([width_draw, height_draw]))
+    centre = extent / 2 + (x_draw, y_draw) * (image_size - extent)
+    box = view(tuple(centre), tuple(extent), size)
+    # It is rotated among the crop's own pixels, where a long image is already squeezed.
+    rotation = view((size[0] / 2, size[1] / 2), size, size, degrees * (2 * angle_draw - 1), flip and flip_draw < 0.5)
+    return box @ np.vstack([rotation, (0, 0, 1)])
 
 
 def onto_resized(matrix: np.ndarray, before: Size, after: Size) -> np.ndarray:
-    """The same view, of a copy of the image that was resized."""
+    """Return the same view, of a copy of the image that was resized.
+
+    Args:
+        matrix: A view of the image.
+        before: The image's size.
+        after: The copy's size.
+    """
     scale = np.divide(after, before)[:, None]
     return matrix * scale + (scale - 1) / 2 * (0, 0, 1)
 
 
 def warp(image: np.ndarray, matrix: np.ndarray, size: Size, fill: int | None = None) -> np.ndarray:
-    """Beyond the image lies the grey `fill`, or else its edge repeats."""
-    if image.shape[2] > 4:
-        return np.dstack([warp(image[..., n : n + 4], matrix, size, fill) for n in range(0, image.shape[2], 4)])
-    return _warp(image, matrix, size, cv2.INTER_LINEAR, fill).reshape(size[1], size[0], -1)
+    """Return the crop that a view shows, interpolated bilinearly.
+
+    Args:
+        image: It may have any number of bands.
+        matrix: The view.
+        size: The crop's size.
+        fill: The grey that lies beyond the image. By default its edge repeats.
+    """
+    if image.shape[2] > OPENCV_MAX_BANDS:
+        firsts = range(0, image.shape[2], OPENCV_MAX_BANDS)
+        return np.dstack([warp(image[..., first : first + OPENCV_MAX_BANDS], matrix, size, fill) for first in firsts])
+    return _warp_affine(image, matrix, size, cv2.INTER_LINEAR, fill).reshape(size[1], size[0], -1)
 
 
 def warp_mask(mask: np.ndarray, matrix: np.ndarray, size: Size, fill: int) -> np.ndarray:
-    return _warp(mask, matrix, size, cv2.INTER_NEAREST, fill)
+    """Return the crop of a mask that a view shows. Each pixel takes the nearest value, so none is blended.
+
+    Args:
+        mask: Of shape (height, width).
+        matrix: The view.
+        size: The crop's size.
+        fill: The value that lies beyond the mask.
+    """
+    return _warp_affine(mask, matrix, size, cv2.INTER_NEAREST, fill)
 
 
 def warp_points(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """From the image into the crop."""
+    """Return points in the pixels of a crop.
+
+    Args:
+        points: Of shape (..., 2), in the pixels of the image.
+        matrix: The crop's view.
+    """
     return (points - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T
 
 
 def jitter_colour(image: np.ndarray, rng: np.random.Generator, strength: float) -> np.ndarray:
-    """Scale brightness, contrast and saturation, each by up to `strength` either way. Only RGB has a saturation."""
+    """Return an image with its brightness, contrast and saturation scaled at random.
+
+    Args:
+        image: uint8. Only one of three bands has a saturation.
+        rng: The source of the random numbers.
+        strength: Each factor lies within this of 1.
+    """
     brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
     if image.shape[2] != 3:
         levels = brightness * (contrast * np.arange(256) + (1 - contrast) * image.mean())
@@ -100,12 +178,20 @@ def jitter_colour(image: np.ndarray, rng: np.random.Generator, strength: float) 
     return cv2.transform(image, np.column_stack([linear, np.full(3, grey)]))
 
 
-def _warp(source: np.ndarray, matrix: np.ndarray, size: Size, method: int, fill: int | None) -> np.ndarray:
-    if max(source.shape[:2]) > _LONGEST or not source.flags.c_contiguous:  # OpenCV would copy all of the latter
-        corners = matrix @ np.array([[0, size[0]] * 2, [0, 0, size[1], size[1]], [1] * 4])
-        last = np.subtract(source.shape[1::-1], 1)
-        low, high = ((edge).astype(int).clip(0, last) for edge in (corners.min(1) - 2, corners.max(1) + 2))
-        source, matrix = source[low[1] : high[1] + 1, low[0] : high[0] + 1], matrix - low[:, None] * (0, 0, 1)
+def _warp_affine(source: np.ndarray, matrix: np.ndarray, size: Size, method: int, fill: int | None) -> np.ndarray:
+    # OpenCV would copy all of a source that is not contiguous.
+    if max(source.shape[:2]) > _MAX_SOURCE_SIDE or not source.flags.c_contiguous:
+        source, matrix = _part_in_view(source, matrix, size)
     border = cv2.BORDER_REPLICATE if fill is None else cv2.BORDER_CONSTANT
     flags = method | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(source, matrix, size, flags=flags, borderMode=border, borderValue=[fill or 0] * 4)
+
+
+def _part_in_view(source: np.ndarray, matrix: np.ndarray, size: Size) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rectangle of an image that a view reads, and the same view of that rectangle."""
+    width, height = size
+    corners = matrix @ np.array([[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]])
+    last_pixel = np.subtract(source.shape[1::-1], 1)
+    low = (corners.min(1) - 2).astype(int).clip(0, last_pixel)
+    high = (corners.max(1) + 2).astype(int).clip(0, last_pixel)
+    return source[low[1] : high[1] + 1, low[0] : high[0] + 1], matrix - low[:, None] * (0, 0, 1)

@@ -1,4 +1,7 @@
-"""A mask's values and colours as numbers of one kind, and as people write them. A grey is the value of its level."""
+"""Codes: one integer for each value or colour that a mask can hold, and their spelling in settings and messages.
+
+The values 0 to 65535 are their own codes, and so is a grey's level. Negative values, `NO_DATA` and colours follow.
+"""
 
 import re
 
@@ -11,9 +14,14 @@ LARGEST_VALUE = 65535
 LOWEST = COLOUR - 2
 """The code of the lowest value, and of any below it."""
 NO_DATA = COLOUR - 1
-"""The code of the pixels that a file declares to hold no data."""
+"""The code of the pixels where a mask or its image has no data."""
 CLEAR = COLOUR | 0xFFFFFF
 """The code of a painted layer's transparent pixels. It is free because white, being a grey, has the code 255."""
+
+_HEX_COLOUR = r"#[0-9a-fA-F]{6}"
+_NEGATIVE_VALUE = r"-[0-9]{1,99}"
+_VALUE_OR_RANGE = r"[0-9]+( *- *[0-9]+)?"
+_THREE_NUMBERS = r"[(\[]?[0-9]+([, ]+[0-9]+){2}[)\]]?"
 
 
 def value_code(value: int) -> int:
@@ -33,36 +41,46 @@ def colour_code(red: int, green: int, blue: int) -> int:
 
 
 def colour_of(code: int) -> tuple[int, int, int]:
+    """Return a code's red, green and blue. A value is a grey, and white if it is over 255 or negative."""
+    if code & COLOUR:
+        return code >> 16 & 255, code >> 8 & 255, code & 255
     level = min(code, 255)
-    return (code >> 16 & 255, code >> 8 & 255, code & 255) if code & COLOUR else (level, level, level)
+    return level, level, level
 
 
 def parse(text: str) -> tuple[int, int]:
-    """The first and last code of `7`, `7.0`, `-1`, `1-254`, `#3c1098`, `60 16 152` or `clear`."""
-    text = _plain(text)
-    if text.casefold() == "clear":
-        return CLEAR, CLEAR
+    """Return the first and last code of `7`, `7.0`, `-1`, `1-254`, `#3c1098`, `60 16 152` or `clear`."""
+    text = _normalized(text)
     numbers = [int(number) for number in re.findall(r"[0-9]{1,9}", text)]
-    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
-        numbers = list(bytes.fromhex(text[1:]))
-    elif re.fullmatch(r"-[0-9]{1,99}", text):
-        return value_code(int(text)), value_code(int(text))
-    elif re.fullmatch(r"[0-9]+( *- *[0-9]+)?", text) and numbers[0] <= numbers[-1] <= LARGEST_VALUE:
+    if re.fullmatch(_VALUE_OR_RANGE, text) and numbers[0] <= numbers[-1] <= LARGEST_VALUE:
         return numbers[0], numbers[-1]
-    elif not re.fullmatch(r"[(\[]?[0-9]+([, ]+[0-9]+){2}[)\]]?", text) or max(numbers) > 255:
+    if re.fullmatch(_NEGATIVE_VALUE, text):
+        code = value_code(int(text))
+    elif re.fullmatch(_HEX_COLOUR, text):
+        code = colour_code(*bytes.fromhex(text[1:]))
+    elif re.fullmatch(_THREE_NUMBERS, text) and max(numbers) <= 255:
+        code = colour_code(*numbers)
+    elif text.casefold() == "clear":
+        code = CLEAR
+    else:
         raise ValueError(f"{text[:40]!r} is no value (7), range (1-254) or colour ('#3c1098', or '60 16 152')")
-    return colour_code(*numbers), colour_code(*numbers)
+    return code, code
 
 
 def is_colour(text: str) -> bool:
-    return not re.fullmatch(r"[0-9]*( *- *[0-9]+)?", _plain(text))
+    """Return whether text that `parse` accepts is a colour, and no value or range."""
+    return not re.fullmatch(r"[0-9]*( *- *[0-9]+)?", _normalized(text))
 
 
 def written(code: int, *, as_colour: bool) -> str:
+    """Return a code as `parse` reads it. With `as_colour`, a grey is spelled as a colour too."""
     if code == CLEAR:
         return "clear"
-    return f"#{bytes(colour_of(code)).hex()}" if as_colour or code & COLOUR else str(value_of(code))
+    if as_colour or code & COLOUR:
+        return f"#{bytes(colour_of(code)).hex()}"
+    return str(value_of(code))
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
+    """Return text with plain spaces, and with `7.0` as `7`."""
     return re.sub(r"(?<=[0-9])\.0+\b", "", tidy(text))

@@ -1,37 +1,37 @@
-"""The pixels of a mask's file, whatever its format and depth."""
+"""Reading the pixels of a mask's file, whatever its format and depth."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from treadle._vision.decoding import (
-    declared_no_data,
-    declared_no_data_pixels,
-    native,
-    opened,
-    read_bands,
-    tiff_codes,
-    upright,
-    upright_size,
-)
+from treadle._vision import tiff_files
+from treadle._vision.decoding import declared_no_data, read_bands, upright_size
+from treadle._vision.pillow_files import JPEG_FORMATS, load_upright, open_picture
+from treadle._vision.raster import in_native_byte_order
 from treadle.errors import DataError
 
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_LOSSY_IN_TIFF = (6, 7, 34892)
-_GEO_KEYS = 34735
+if TYPE_CHECKING:
+    from tifffile import TiffPage
+
+_LOSSY_TIFF_COMPRESSIONS = (6, 7, 34892)  # kinds of JPEG
 _PNG_GREY = 0
 _PNG_COLOUR = 2
+_WEBP_HEADER_BYTES = 12
+_WEBP_LOSSY_CHUNK = b"VP8 "
+_WEBP_LOSSLESS_CHUNK = b"VP8L"
 
 
 class MaskFile(NamedTuple):
+    """A mask's pixels, and what its file says about them."""
+
     pixels: np.ndarray
     """Values of shape (height, width), or uint8 colours of shape (height, width, 4) whose last byte is 1 if clear."""
     palette: np.ndarray | None = None
     """The colours of the values, of shape (values, 3)."""
     bits: int = 8
-    """Of a grey, if it has under 8."""
+    """The depth of a grey mask, if that is under 8."""
     is_lossy: bool = False
     missing: np.ndarray | None = None
     """Where the file says that it has no data."""
@@ -42,62 +42,72 @@ class MaskFile(NamedTuple):
 
 
 def read_mask_file(path: Path, *, as_shown: bool) -> MaskFile:
-    """A viewer shows greys of under 8 bits stretched to 255, and those of a TIFF whose 0 is white inverted."""
+    """Return a mask's values as they are stored, or with `as_shown` as a viewer shows them.
+
+    A viewer shows greys of under 8 bits stretched to 255, and those of a TIFF whose 0 is white inverted.
+    """
     upright_size(path)  # which refuses what is missing, too large or no image
-    with path.open("rb") as stream:
-        start = stream.read(26)
-    if start.startswith(_TIFF_MARKS):
-        return _tiff(path, as_shown=as_shown)
-    shown = _by_pillow(path, flattened=as_shown)
+    if tiff_files.is_tiff(path):
+        return _read_tiff(path, as_shown=as_shown)
+    mask = _read_with_pillow(path, flatten=as_shown)
     if as_shown:
-        return shown
-    if start.startswith(b"\x89PNG"):
-        bits, kind = start[24:26]
-        if kind == _PNG_GREY and bits < 8:
-            return MaskFile(shown.pixels // (255 // (2**bits - 1)), bits=bits)
-        if kind == _PNG_COLOUR and bits == 16:
-            return MaskFile(_of_bands(read_bands(path), path))
-    with opened(path) as file:
+        return mask
+    with path.open("rb") as stream:
+        header = stream.read(26)
+    if header.startswith(b"\x89PNG"):
+        bits, colour_type = header[24:26]
+        if colour_type == _PNG_GREY and bits < 8:
+            return MaskFile(mask.pixels // (255 // (2**bits - 1)), bits=bits)
+        if colour_type == _PNG_COLOUR and bits == 16:
+            return _read_several_bands(path)
+    with open_picture(path) as file:
         if file.mode == "1":
-            return MaskFile(shown.pixels // 255, bits=1)
-        is_lossy = file.format in ("JPEG", "MPO") or (file.format == "WEBP" and _is_lossy_webp(path))
-    return shown._replace(is_lossy=is_lossy)
+            return MaskFile(mask.pixels // 255, bits=1)
+        is_lossy = file.format in JPEG_FORMATS or (file.format == "WEBP" and _is_lossy_webp(path))
+    return mask._replace(is_lossy=is_lossy)
 
 
-def _tiff(path: Path, *, as_shown: bool) -> MaskFile:
+def _read_tiff(path: Path, *, as_shown: bool) -> MaskFile:
     import tifffile
 
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
-        palette = page.colormap if page.photometric == tifffile.PHOTOMETRIC.PALETTE else None
-        has_alpha = page.samplesperpixel in (2, 4) and page.extrasamples in ((1,), (2,))
-        if page.samplesperpixel == 4 and page.photometric == tifffile.PHOTOMETRIC.RGB and not page.extrasamples:
-            has_alpha = True  # OpenCV does not say what its fourth band is
-        is_layer = has_alpha and _GEO_KEYS not in page.tags  # a map's alpha hides no-data, a painting's the background
+        colour_map = page.colormap if page.photometric == tifffile.PHOTOMETRIC.PALETTE else None
+        has_alpha = _has_alpha(page)
+        # A map's alpha hides no-data, and a painted layer's hides the background.
+        is_layer = has_alpha and tiff_files.GEO_KEYS_TAG not in page.tags
     if as_shown and (page.bitspersample < 32 or page.samplesperpixel > 1):
-        mask = _by_pillow(path, flattened=True)
-    elif (values := tiff_codes(path)) is not None and palette is not None:
-        mask = MaskFile(values, palette.T >> 8 if palette.max() > 255 else palette.T)
+        mask = _read_with_pillow(path, flatten=True)
+    elif (values := tiff_files.read_single_band(path)) is not None and colour_map is not None:
+        mask = MaskFile(values, palette=colour_map.T >> 8 if colour_map.max() > 255 else colour_map.T)
     elif values is not None:
         mask = MaskFile(values, bits=min(page.bitspersample, 8))
     elif has_alpha and page.bitspersample == 8:
-        mask = _by_pillow(path, flattened=False)
+        mask = _read_with_pillow(path, flatten=False)
     else:
-        mask = MaskFile(_of_bands(read_bands(path), path))
+        mask = _read_several_bands(path)
     return mask._replace(
-        is_lossy=page.compression in _LOSSY_IN_TIFF and not as_shown,
-        missing=None if is_layer else declared_no_data_pixels(path),
+        is_lossy=page.compression in _LOSSY_TIFF_COMPRESSIONS and not as_shown,
+        missing=None if is_layer else tiff_files.declared_no_data_pixels(path),
         no_data=declared_no_data(path),
     )
 
 
-def _by_pillow(path: Path, *, flattened: bool) -> MaskFile:
-    with opened(path) as file:
-        image = upright(file)
+def _has_alpha(page: "TiffPage") -> bool:
+    if not page.extrasamples:  # OpenCV does not say what its fourth band is
+        return page.samplesperpixel == 4 and page.photometric == tiff_files.RGB
+    return page.samplesperpixel in (2, 4) and page.extrasamples in tiff_files.ONE_ALPHA_BAND
+
+
+def _read_with_pillow(path: Path, *, flatten: bool) -> MaskFile:
+    with open_picture(path) as file:
+        image = load_upright(file)
         if len(image.getbands()) > 1:
-            return MaskFile(_colours(image)) if flattened else _colours_and_clear(image)
+            return _flattened_colours(image) if flatten else _colours_and_clear(image)
         palette = np.resize(image.getpalette("RGB") or [0], (256, 3)) if image.mode == "P" else None
-        return MaskFile(native(np.asarray(image.convert("L") if image.mode == "1" else image)), palette)
+        if image.mode == "1":
+            image = image.convert("L")
+        return MaskFile(in_native_byte_order(np.asarray(image)), palette)
 
 
 def _colours_and_clear(image: Image.Image) -> MaskFile:
@@ -111,34 +121,37 @@ def _colours_and_clear(image: Image.Image) -> MaskFile:
     return MaskFile(pixels)
 
 
-def _colours(image: Image.Image) -> np.ndarray:
+def _flattened_colours(image: Image.Image) -> MaskFile:
+    """Return a picture's colours, with its transparent pixels as black. Paint that is all black becomes white."""
     pixels = np.array(image.convert("RGBA"))
-    if image.has_transparency_data and (is_clear := pixels[..., 3] == 0).any():  # painted on a clear layer
+    if image.has_transparency_data and (is_clear := pixels[..., 3] == 0).any():
         pixels[is_clear] = 0
-        if not pixels[..., :3].any():  # in black
+        if not pixels[..., :3].any():
             pixels[~is_clear] = 255
     pixels[..., 3] = 0
-    return pixels
+    return MaskFile(pixels)
 
 
-def _of_bands(bands: np.ndarray, path: Path) -> np.ndarray:
-    """Colours, or the one value that all the bands repeat."""
-    if bands.shape[2] == 3 and bands.dtype == np.uint16 and not (bands % 257).any():  # 8-bit colours, saved in 16
+def _read_several_bands(path: Path) -> MaskFile:
+    """Return a file's colours, or the one value that all its bands repeat."""
+    bands = read_bands(path)
+    num_bands = bands.shape[2]
+    if num_bands == 3 and bands.dtype == np.uint16 and not (bands % 257).any():  # 8-bit colours, saved in 16
         bands = (bands // 257).astype(np.uint8)
-    if bands.shape[2] == 3 and bands.dtype == np.uint8:
-        return np.pad(bands, ((0, 0), (0, 0), (0, 1)))
+    if num_bands == 3 and bands.dtype == np.uint8:
+        return MaskFile(np.pad(bands, ((0, 0), (0, 0), (0, 1))))
     if np.array_equal(bands[..., 1:], bands[..., :-1], equal_nan=True):
-        return bands[..., 0]
+        return MaskFile(bands[..., 0])
     raise DataError(
-        f"{path} has {bands.shape[2]} bands of {bands.dtype} that differ. A mask needs one band of class values, or "
+        f"{path} has {num_bands} bands of {bands.dtype} that differ. A mask needs one band of class values, or "
         "8-bit RGB. If each band is a class, save their argmax."
     )
 
 
 def _is_lossy_webp(path: Path) -> bool:
     data = path.read_bytes()
-    place = 12
-    while data[place : place + 4] not in (b"VP8 ", b"VP8L", b""):  # the lossy chunk, the lossless one, or the end
-        size = int.from_bytes(data[place + 4 : place + 8], "little")
-        place += 8 + size + size % 2
-    return data[place : place + 4] == b"VP8 "
+    offset = _WEBP_HEADER_BYTES
+    while (chunk_name := data[offset : offset + 4]) not in (_WEBP_LOSSY_CHUNK, _WEBP_LOSSLESS_CHUNK, b""):
+        chunk_size = int.from_bytes(data[offset + 4 : offset + 8], "little")
+        offset += 8 + chunk_size + chunk_size % 2
+    return chunk_name == _WEBP_LOSSY_CHUNK

@@ -1,4 +1,4 @@
-"""Masks: the codes that are in them, and the classes that those stand for."""
+"""Masks as run-length encoded codes, and the legend that turns those codes into classes."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle._recipes.segment import codes
-from treadle._recipes.segment.mask_files import read_mask_file
+from treadle._recipes.segment.mask_files import MaskFile, read_mask_file
 from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision.decoding import no_data_pixels
 from treadle.errors import DataError
@@ -18,87 +18,98 @@ IGNORED = 255
 """The class of what is unlabelled, or has no data."""
 LOSSY = "was saved as JPEG, or in another lossy format, which changes a mask's values"
 
+_NO_CLASS = -1
+_MAX_CODES_IN_MESSAGE = 6
+
 
 class Reading(NamedTuple):
     """How the settings have masks read."""
 
     as_shown: bool = False
-    masks_no_data: bool = True
-    images_no_data: bool = True
+    """Whether values are those that a viewer shows, and not those that the file stores."""
+    heeds_mask_no_data: bool = True
+    heeds_image_no_data: bool = True
 
     @classmethod
     def of(cls, settings: SegmentSettings) -> "Reading":
-        return cls(settings.mask_values == "shown", settings.no_data == "all", settings.no_data in ("all", "images"))
+        return cls(
+            as_shown=settings.mask_values == "shown",
+            heeds_mask_no_data=settings.no_data == "all",
+            heeds_image_no_data=settings.no_data in ("all", "images"),
+        )
 
 
-_USUAL = Reading()
+_DEFAULT_READING = Reading()
 
 
 class Mask(NamedTuple):
-    """In runs of equal pixels, row after row: few enough to sort, even for a whole tile."""
+    """A mask in runs of equal pixels, row after row. Runs are few enough to sort, even for a whole tile."""
 
     codes: np.ndarray
-    """Each that occurs. Those of a palette mask are its indices."""
+    """Each code that occurs. Those of a palette mask are its indices."""
     runs: np.ndarray
-    """For each run, its place in `codes`."""
-    lengths: np.ndarray
+    """For each run, its index in `codes`."""
+    run_lengths: np.ndarray
     size: tuple[int, int]
-    colours: np.ndarray | None
+    """Width and height."""
+    palette_colours: np.ndarray | None
     """For a palette mask, the code of each index's colour."""
     bits: int
+    """The depth of a grey mask, if that is under 8."""
+    is_deep: bool
+    """Whether its values have over 8 bits."""
     is_lossy: bool
     no_data: float | None
     """The value that its file declares to be no data."""
     ignores_alpha: bool
-    is_deep: bool
-    """Whether its values have over 8 bits."""
+    """Whether its file is clear everywhere, and `codes` are the colours that lie beneath."""
 
-    def pixels(self) -> np.ndarray:
-        return np.bincount(self.runs, self.lengths).astype(np.int64)
+    def pixel_counts(self) -> np.ndarray:
+        """Return how many pixels have each of `codes`."""
+        return np.bincount(self.runs, self.run_lengths).astype(np.int64)
 
     def painted(self, values: np.ndarray) -> np.ndarray:
-        """A map of shape (height, width), from a value for each code."""
-        return values[self.runs].repeat(self.lengths).reshape(self.size[::-1])
+        """Return a map of shape (height, width), from a value for each of `codes`."""
+        return values[self.runs].repeat(self.run_lengths).reshape(self.size[::-1])
 
 
-def read_mask(path: Path, reading: Reading = _USUAL, image: Path | None = None) -> Mask:
-    """Where the mask or its `image` has no data, the code is `NO_DATA`."""
+def read_mask(path: Path, reading: Reading = _DEFAULT_READING, image: Path | None = None) -> Mask:
+    """Return the codes of a mask's file. Where the mask or its `image` has no data, the code is `NO_DATA`."""
     file = read_mask_file(path, as_shown=reading.as_shown)
     height, width = file.pixels.shape[:2]
     is_coloured = file.pixels.ndim == 3
     values = (file.pixels.view(np.uint32) if is_coloured else file.pixels).ravel()
-    gaps = [file.missing if reading.masks_no_data else None]
-    if image is not None and reading.images_no_data:
-        with suppress(DataError):  # an image that cannot be read, or has another size, is reported when it is opened
-            gaps.append(no_data_pixels(image))
-    missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(len(values), bool)
-    for gap in gaps:
-        if gap is not None and gap.shape == (height, width):
-            missing |= gap.ravel()
-    changes = values[1:] != values[:-1]
-    if missing.any():
-        changes = (changes & ~missing[1:]) | (missing[1:] != missing[:-1])
-    starts = np.flatnonzero(np.append(True, changes))
+    missing = _missing_pixels(file, reading, image).ravel()
+
+    starts = _run_starts(values, missing)
     has_data = ~missing[starts]
-    found, places = np.unique(values[starts[has_data]], return_inverse=True)
-    runs = np.full(len(starts), len(found))
-    runs[has_data] = places
-    found = _colour_codes(found.view(np.uint8).reshape(-1, 4)) if is_coloured else _value_codes(found, path)
-    colours = None if file.palette is None else _colour_codes(file.palette[found])
+    distinct, indices = np.unique(values[starts[has_data]], return_inverse=True)
+    runs = np.full(len(starts), len(distinct))  # the index at which `NO_DATA` is appended
+    runs[has_data] = indices
+
+    mask_codes = _colour_codes(distinct.view(np.uint8).reshape(-1, 4)) if is_coloured else _value_codes(distinct, path)
+    palette_colours = None if file.palette is None else _colour_codes(file.palette[mask_codes])
     if not has_data.all():
-        found = np.append(found, codes.NO_DATA)
-        colours = None if colours is None else np.append(colours, codes.NO_DATA)
-    no_data = file.no_data if reading.masks_no_data else None
-    lengths = np.diff(starts, append=len(values))
-    is_deep = file.pixels.itemsize > 1
+        mask_codes = np.append(mask_codes, codes.NO_DATA)
+        if palette_colours is not None:
+            palette_colours = np.append(palette_colours, codes.NO_DATA)
     return Mask(
-        found, runs, lengths, (width, height), colours, file.bits, file.is_lossy, no_data, file.ignores_alpha, is_deep
+        codes=mask_codes,
+        runs=runs,
+        run_lengths=np.diff(starts, append=len(values)),
+        size=(width, height),
+        palette_colours=palette_colours,
+        bits=file.bits,
+        is_deep=file.pixels.itemsize > 1,
+        is_lossy=file.is_lossy,
+        no_data=file.no_data if reading.heeds_mask_no_data else None,
+        ignores_alpha=file.ignores_alpha,
     )
 
 
-def stretched(found: np.ndarray, bits: int) -> np.ndarray:
-    """The codes of a mask of under 8 bits, as 8-bit greys: its highest value becomes 255."""
-    return np.where(found == codes.NO_DATA, found, found * (255 // (2**bits - 1)))
+def stretched(mask_codes: np.ndarray, bits: int) -> np.ndarray:
+    """Return the codes of a mask of under 8 bits as 8-bit greys: its highest value becomes 255."""
+    return np.where(mask_codes == codes.NO_DATA, mask_codes, mask_codes * (255 // (2**bits - 1)))
 
 
 def flattened(mask_codes: np.ndarray) -> np.ndarray:
@@ -123,16 +134,17 @@ def replaced(mask_codes: np.ndarray, old: int, new: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Legend:
-    """Which class each code stands for."""
+    """Which class each code stands for. A run stores it under these fields' names."""
 
     spans: tuple[tuple[int, int, int], ...]
     """A first code, a last code, and their class. Of two that overlap the later holds."""
     unknown: str
+    """What becomes of a code in no span: `refuse`, `ignore` or `nearest`."""
     is_coloured: bool
     palette: tuple[tuple[int, int], ...] | None
     """The training masks' indices with their colours' codes, or `None` where a palette's colours are the classes."""
     trusts_indices: bool = False
-    """Even where a mask has the training palette's colours in another order."""
+    """Whether indices are the classes even where a mask has the training palette's colours in another order."""
     stretches: bool = False
     """Whether the classes are 8-bit greys, such as 0 and 255, which a file of fewer bits holds as 0 and 1."""
     no_data: int | None = None
@@ -140,23 +152,43 @@ class Legend:
 
     @classmethod
     def stored(cls, facts: Mapping[str, Any]) -> "Legend":
+        """Return the legend in a run's facts."""
         fields = facts["legend"]
         palette = None if fields["palette"] is None else tuple(map(tuple, fields["palette"]))
         spans = list(map(tuple, fields["spans"]))
         if "no_data" not in fields:  # an older run, in which the largest value also stood for every negative one
-            spans += [(last, codes.LOWEST, number) for _, last, number in spans if last == codes.LARGEST_VALUE]
+            spans += [(last, codes.LOWEST, index) for _, last, index in spans if last == codes.LARGEST_VALUE]
         return cls(**{**fields, "spans": tuple(spans), "palette": palette})
 
     def classes_in(self, mask: Mask, path: Path) -> np.ndarray:
-        """As uint8 of shape (height, width)."""
+        """Return a mask's classes as uint8 of shape (height, width). Raise a `DataError` if a code has none."""
         if mask.is_lossy and self.unknown == "refuse":
             raise DataError(f"{path} {LOSSY}. Export it again as PNG.")
-        found = self.codes_in(self._in_training_codes(mask), mask.colours)
-        classes = self.classes_of(found)
-        if (stray := found[classes < 0]).size:
-            shown = ", ".join(codes.written(code, as_colour=self.is_coloured) for code in stray[:6].tolist())
-            raise DataError(f"{path} has {shown}{' and more' if stray[6:].size else ''}, which no class stands for.")
+        mask_codes = self._by_training_palette(self._in_training_codes(mask), mask.palette_colours)
+        classes = self.classes_of(mask_codes)
+        if unknown_codes := mask_codes[classes == _NO_CLASS].tolist():
+            shown = unknown_codes[:_MAX_CODES_IN_MESSAGE]
+            listed = ", ".join(codes.written(code, as_colour=self.is_coloured) for code in shown)
+            if len(unknown_codes) > len(shown):
+                listed += " and more"
+            raise DataError(f"{path} has {listed}, which no class stands for.")
         return mask.painted(classes.astype(np.uint8))
+
+    def classes_of(self, mask_codes: np.ndarray) -> np.ndarray:
+        """Return each code's class, or -1 for one that is to be refused."""
+        classes = np.full(len(mask_codes), IGNORED if self.unknown == "ignore" else _NO_CLASS)
+        for first, last, class_index in self.spans:
+            classes[(mask_codes >= first) & (mask_codes <= last)] = class_index
+        classes[mask_codes == codes.NO_DATA] = IGNORED
+        if self.unknown == "nearest":
+            is_unknown = (classes == _NO_CLASS) & (mask_codes != codes.CLEAR)
+            if is_unknown.any():
+                classes[is_unknown] = self._nearest_classes(mask_codes[is_unknown])
+        return classes
+
+    def code_of(self, class_index: int) -> int:
+        """Return the code that a predicted mask has for a class."""
+        return next(first for first, _, span_class in self.spans if span_class == class_index)
 
     def _in_training_codes(self, mask: Mask) -> np.ndarray:
         """Return a mask's codes, with clear and white spelled as in the training masks."""
@@ -171,47 +203,73 @@ class Legend:
                 return replaced(mask_codes, white, codes.LARGEST_VALUE)
         return mask_codes
 
+    def _by_training_palette(self, mask_codes: np.ndarray, palette_colours: np.ndarray | None) -> np.ndarray:
+        """Return a palette mask's codes as the legend has them: its colours, or the training masks' indices."""
+        if palette_colours is None:
+            return mask_codes
+        if self.palette is None:
+            return palette_colours
+        if self.trusts_indices:
+            return mask_codes
+        index_of = {colour: index for index, colour in self.palette}
+        are_colours_distinct = len(index_of) == len(self.palette)
+        index_of[codes.NO_DATA] = codes.NO_DATA
+        if are_colours_distinct and index_of.keys() >= set(palette_colours.tolist()):  # it may have been reordered
+            return np.array([index_of[colour] for colour in palette_colours.tolist()])
+        return mask_codes
+
+    def _nearest_classes(self, mask_codes: np.ndarray) -> np.ndarray:
+        """Return the class whose colour is nearest to each code's."""
+        colours = _colours_of(mask_codes)
+        classes = np.full(len(mask_codes), _NO_CLASS)
+        least_distance = np.full(len(mask_codes), np.inf)
+        for first, _, class_index in self.spans:
+            distance = ((colours - codes.colour_of(first)) ** 2).sum(1)
+            classes[distance <= least_distance] = class_index
+            least_distance = np.minimum(distance, least_distance)
+        return classes
+
     def _lists(self, code: int) -> bool:
         return any(first <= code <= last for first, last, _ in self.spans)
 
-    def codes_in(self, found: np.ndarray, colours: np.ndarray | None) -> np.ndarray:
-        if colours is None or self.palette is None or self.trusts_indices:
-            return colours if self.palette is None and colours is not None else found
-        indices = {colour: index for index, colour in self.palette}
-        is_telling = len(indices) == len(self.palette)
-        indices[codes.NO_DATA] = codes.NO_DATA
-        if is_telling and indices.keys() >= set(colours.tolist()):  # it may have been reordered
-            return np.array([indices[colour] for colour in colours.tolist()])
-        return found
 
-    def classes_of(self, found: np.ndarray) -> np.ndarray:
-        """-1 for a code that is to be refused."""
-        classes = np.full(len(found), IGNORED if self.unknown == "ignore" else -1)
-        for first, last, own in self.spans:
-            classes[(found >= first) & (found <= last)] = own
-        classes[found == codes.NO_DATA] = IGNORED
-        if self.unknown == "nearest" and (stray := np.flatnonzero((classes < 0) & (found != codes.CLEAR))).size:
-            colours, least = _colours(found[stray]), np.full(len(stray), np.inf)
-            for first, _, own in self.spans:
-                distance = ((colours - codes.colour_of(first)) ** 2).sum(1)
-                classes[stray[distance <= least]], least = own, np.minimum(distance, least)
-        return classes
-
-    def code_of(self, number: int) -> int:
-        return next(first for first, _, own in self.spans if own == number)
+def _missing_pixels(file: MaskFile, reading: Reading, image: Path | None) -> np.ndarray:
+    """Return where a mask or its image has no data, of shape (height, width)."""
+    shape = file.pixels.shape[:2]
+    missing = np.isnan(file.pixels) if file.pixels.dtype.kind == "f" else np.zeros(shape, bool)
+    gaps = [file.missing] if reading.heeds_mask_no_data else []
+    if image is not None and reading.heeds_image_no_data:
+        with suppress(DataError):  # an image that cannot be read, or has another size, is reported when it is opened
+            gaps.append(no_data_pixels(image))
+    for gap in gaps:
+        if gap is not None and gap.shape == shape:
+            missing |= gap
+    return missing
 
 
-def _value_codes(found: np.ndarray, path: Path) -> np.ndarray:
-    if (odd := found[(found != found.round()) | (found > np.float64(codes.LARGEST_VALUE))]).size:
-        raise DataError(f"{path} holds values such as {odd[-1]:g}. A mask needs whole numbers up to 65535.")
-    return np.array([codes.value_code(int(max(value, -codes.LOWEST))) for value in found.tolist()], np.int64)
+def _run_starts(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Return the index at which each run starts. Missing pixels make one run, whatever their values."""
+    changes = values[1:] != values[:-1]
+    if missing.any():
+        changes = (changes & ~missing[1:]) | (missing[1:] != missing[:-1])
+    return np.flatnonzero(np.append(True, changes))
+
+
+def _value_codes(values: np.ndarray, path: Path) -> np.ndarray:
+    invalid = values[(values != values.round()) | (values > np.float64(codes.LARGEST_VALUE))]
+    if invalid.size:
+        raise DataError(f"{path} holds values such as {invalid[-1]:g}. A mask needs whole numbers up to 65535.")
+    return np.array([codes.value_code(int(max(value, -codes.LOWEST))) for value in values.tolist()], np.int64)
 
 
 def _colour_codes(colours: np.ndarray) -> np.ndarray:
+    """Return `codes.colour_code` of each row. A fourth column marks what is clear."""
     red, green, blue = colours[:, :3].astype(np.int64).T
     colour_codes = np.where((red == green) & (green == blue), red, codes.COLOUR | red << 16 | green << 8 | blue)
     return np.where(colours[:, 3:].any(1), codes.CLEAR, colour_codes)
 
 
-def _colours(found: np.ndarray) -> np.ndarray:
-    return np.where(found[:, None] & codes.COLOUR, found[:, None] >> (16, 8, 0) & 255, found[:, None].clip(0, 255))
+def _colours_of(mask_codes: np.ndarray) -> np.ndarray:
+    """Return `codes.colour_of` each code, of shape (codes, 3)."""
+    column = mask_codes[:, None]
+    return np.where(column & codes.COLOUR, column >> (16, 8, 0) & 255, column.clip(0, 255))

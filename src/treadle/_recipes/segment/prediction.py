@@ -1,4 +1,4 @@
-"""The new images to predict masks for."""
+"""The new images to predict masks for: finding them, naming their masks, and their data set."""
 
 import os
 from collections import Counter
@@ -20,27 +20,41 @@ from treadle.errors import DataError
 
 
 def to_predict(inputs: Sequence[str], report: Report) -> list[Sample]:
-    """Each named as its mask will be: by its path within its folder, without the suffix unless two would clash."""
-    found: dict[Path, Path] = {}
+    """Return the images among the files and folders, each named as its mask will be.
+
+    That is by its path within its folder, without the suffix unless two would clash.
+    """
+    names: dict[Path, Path] = {}
     for source in inputs:
-        folder, files = Path(source) if Path(source).is_dir() else Path(source).parent, images_to_predict(source)
-        masks = masks_among(files, folder)
-        with suppress(DataError):  # several kinds of mask
-            masks = set(paired([file for file in files if file not in masks], sorted(masks), folder).values())
-        report("file(s) are the masks of others, and are left out", [str(file) for file in files if file in masks])
-        for file in (file for file in files if file not in masks):
-            found.setdefault(file.absolute(), Path(name_within(file, folder)))
-    if len({str(name).casefold() for name in found.values()}) < len(found):
-        shared = Path(os.path.commonpath([os.path.normpath(file) for file in found]))
-        found = {file: Path(name_within(file, shared)) for file in found}
-    stems = Counter(str(name.with_suffix("")).casefold() for name in found.values())
-    return [
-        Sample((name.with_suffix("") if stems[str(name.with_suffix("")).casefold()] == 1 else name).as_posix(), file)
-        for file, name in found.items()
-    ]
+        folder = Path(source) if Path(source).is_dir() else Path(source).parent
+        for file in _without_masks(images_to_predict(source), folder, report):
+            names.setdefault(file.absolute(), Path(name_within(file, folder)))
+    if len({str(name).casefold() for name in names.values()}) < len(names):  # namesakes in different inputs
+        common_folder = Path(os.path.commonpath([os.path.normpath(file) for file in names]))
+        names = {file: Path(name_within(file, common_folder)) for file in names}
+    stem_counts = Counter(_stem_key(name) for name in names.values())
+    samples = []
+    for file, name in names.items():
+        mask_name = name.with_suffix("") if stem_counts[_stem_key(name)] == 1 else name
+        samples.append(Sample(mask_name.as_posix(), file))
+    return samples
+
+
+def _without_masks(files: list[Path], folder: Path, report: Report) -> list[Path]:
+    masks = masks_among(files, folder)
+    with suppress(DataError):  # several kinds of mask
+        masks = set(paired([file for file in files if file not in masks], sorted(masks), folder).values())
+    report("file(s) are the masks of others, and are left out", [str(file) for file in files if file in masks])
+    return [file for file in files if file not in masks]
+
+
+def _stem_key(name: Path) -> str:
+    return str(name.with_suffix("")).casefold()
 
 
 class Unlabelled(Samples[Sample]):
+    """Images without masks. An item is an image at the model's scale, and its index."""
+
     def __init__(self, samples: Sequence[Sample], files: Files) -> None:
         super().__init__(samples)
         self.files = files
@@ -49,7 +63,8 @@ class Unlabelled(Samples[Sample]):
         return torch.tensor(self.files.image(self.samples[index].image)), index
 
     def classes(self, model: nn.Module, batch: Sequence[Tensor], settings: SegmentSettings) -> np.ndarray:
-        """Of a batch's one image, at the size of its file, with 255 where that has no data."""
-        image = self.samples[int(batch[1])].image
-        classes = windows.classes_of(model, batch[0][0], settings).cpu().numpy()
-        return predicted.with_no_data(windows.at_size(classes, self.files.size(image)), image, settings)
+        """Return the classes of a batch's one image, at the size of its file, with 255 where that has no data."""
+        images, indices = batch
+        path = self.samples[int(indices)].image
+        classes = windows.classes_of(model, images[0], settings).cpu().numpy()
+        return predicted.with_no_data(windows.at_size(classes, self.files.size(path)), path, settings)

@@ -1,0 +1,42 @@
+"""Reading many files on threads, so that each bad file is reported and none stops the rest."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from treadle.errors import DataError
+
+T = TypeVar("T")
+
+_MAX_THREADS = 8
+"""Each may be holding a whole tile."""
+_MAX_QUEUED = 1024
+"""A queued call takes 2 kB."""
+
+
+def try_each(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
+    """Return `function` of each item, in order. In place of a result stands the `DataError` that it raised.
+
+    Args:
+        function: It is called on several threads at once.
+        items: Its arguments, such as paths.
+    """
+
+    def result_or_error(item: T) -> Any:
+        try:
+            return function(item)
+        except DataError as error:
+            return DataError(str(error))  # without the traceback, whose frames hold pixels
+
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS))
+    try:
+        results: list[Any] = []
+        remaining = iter(items)
+        while chunk := list(itertools.islice(remaining, _MAX_QUEUED)):
+            results += pool.map(result_or_error, chunk)
+        return results
+    finally:
+        pool.shutdown(cancel_futures=True)
