@@ -86,6 +86,7 @@ def depth_of_bands(facts: Mapping[str, Any]) -> dict[str, Any]:
     if facts.get("ranges"):
         about["ranges"] = facts["ranges"]
         about["deep_images"] = (
-            "Before resizing, stretch each band so that its two numbers in ranges become 0 and 255. Clip, and round."
+            "Before resizing, map each band so that its numbers in ranges become evenly spaced levels from 0 to 255, "
+            "with straight lines between them. Clip, and round."
         )
     return about

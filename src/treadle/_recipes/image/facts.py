@@ -12,6 +12,6 @@ class BandFacts(TypedDict, total=False):
     """The NumPy type of the files' values."""
     is_grey: bool
     ranges: list[list[float]] | None
-    """For each band, the values that become 0 and 255. `None` for 8-bit images."""
+    """For each band, the values that become evenly spaced levels from 0 to 255. `None` for 8-bit images."""
     accepted: Any
     """What an image's values must be like to count as the training data's kind."""

@@ -104,8 +104,8 @@ def describe_bands(facts: BandFacts) -> str:
     if facts.get("bands", 3) != 3:
         clause += f", in {facts['bands']} bands"
     if ranges := facts.get("ranges"):
-        lowest = min(low for low, _ in ranges)
-        highest = max(high for _, high in ranges)
+        lowest = min(map(min, ranges))
+        highest = max(map(max, ranges))
         clause += f", with values from {lowest:.6g} to {highest:.6g}"
     return clause
 
