@@ -10,7 +10,7 @@ import treadle
 ROOT = Path(treadle.__file__).parent
 LAYERS = [
     ["_output"],
-    ["_version", "errors"],
+    ["_version", "errors", "_migration"],
     ["_nest", "_seeding", "_codec", "_distributed", "_formats", "_latency"],
     ["_run"],
     ["_logging"],
@@ -92,7 +92,7 @@ def test_the_engine_looks_up_no_recipe_in_a_run():
 
 def test_the_run_folder_needs_no_torch():
     importing_torch = {source[0] for source, target in all_imports() if target[0] == "torch"}
-    assert importing_torch.isdisjoint({"_run", "_logging", "_report"})
+    assert importing_torch.isdisjoint({"_migration", "_run", "_logging", "_report"})
 
 
 def test_the_loop_fits_a_screen():

@@ -27,7 +27,7 @@ from torch import nn
 import treadle
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.manifest import encode_manifest
-from treadle._cli.arguments import opened
+from treadle._cli.arguments import open_to_resume, open_to_use
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
 from treadle._engine.callback_state import CallbackState
@@ -113,7 +113,7 @@ def test_a_checkpoint_that_is_named_alone_leads_nowhere_either(outside):
 def test_a_folder_of_runs_leads_nowhere(refused, outside):
     Path("sweep").mkdir()
     Path("sweep/001").symlink_to(outside)
-    Sweep.planned("classify", "digits", {}, ["lr=0.1"], None).keep(Path("sweep"))
+    Sweep.planned("classify", "digits", {}, ["lr=0.1"], None).save(Path("sweep"))
     for name in ("resume", "report", "runs"):
         assert "sweep/001 is a link" in refused(name, "sweep")
 
@@ -160,14 +160,14 @@ def test_stored_settings_name_no_other_place_or_service(run, refused, outside):
     run("predict", "run", photo("a.jpg", (0, 0, 0)))
     assert treadle.load("run").predict("a.jpg")
     with pytest.warns(TreadleWarning, match="names cache_dir=outside mlflow=theirs wandb=theirs"):
-        found = opened(Path("run"), [])[2], StoredRun.open(Path("run")).for_slimming({})[0]
+        found = open_to_resume(Path("run"), []).config, StoredRun.open(Path("run")).for_slimming({})[0]
     assert {getattr(own.settings, key) for own in found for key in ELSEWHERE} == {None}
     edit("run/run.json", lambda own: own["info"]["settings"].update(init_from="outside"))
     shutil.rmtree("run/checkpoints")
     assert "would start from init_from=outside" in refused("resume", "run")
     edit("run/run.json", lambda own: own["info"].update(recipe="reid", settings={"gallery": "outside"}))
     with pytest.warns(TreadleWarning, match="names gallery=outside"):
-        assert opened(Path("run"), [], only_free=True)[2].settings.gallery is None
+        assert open_to_use(Path("run"), []).config.settings.gallery is None
 
 
 def test_stored_facts_name_no_path_and_a_class_stays_text_in_the_shares(run):
@@ -199,7 +199,7 @@ def test_a_slimmed_run_does_not_narrow_a_head():
 
 
 def test_a_stored_sweep_names_no_other_place_or_service():
-    Sweep.planned("classify", "digits", ELSEWHERE | {"init_from": "outside"}, ["lr=0.1"], None).keep(Path("sweep"))
+    Sweep.planned("classify", "digits", ELSEWHERE | {"init_from": "outside"}, ["lr=0.1"], None).save(Path("sweep"))
     sweep = Sweep.find(Path("sweep"))
     with pytest.raises(SettingError, match="would start from init_from=outside"):
         sweep.configs({})

@@ -381,3 +381,21 @@ def test_long_frames_get_an_input_of_their_shape():
     frames_with_defects("data", 8, width=640)
     assert read_sets("data", "image_size=128", "copies=exact")["val"][0][0].shape == (32, 512, 3)
     assert read_sets("data", "image_size=128", "copies=exact", "aspect=1")["val"][0][0].shape == (128, 128, 3)
+
+
+def test_a_resume_may_change_the_decay_of_the_ema_but_not_what_is_monitored(run, refused):
+    class_folders("data", 4)
+    command = "train", "classify", "data", *QUICK, "--out", "run"
+    run(*command, "ema=0.5")
+    assert "treadle resume run ema=0.9" in refused(*command, "ema=0.9")
+    assert "ema=0.5, not ema=none. Set it back, or start a new run" in refused("resume", "run", "ema=none")
+    assert "Changed ema: 0.5 -> 0.9" in run("resume", "run", "ema=0.9", "epochs=3", "extend=keep")
+
+
+def test_slim_goes_on_without_a_replaced_image_when_it_is_given_skip_bad(run, refused):
+    images = class_folders("data", 6)
+    run("train", "classify", "data", *QUICK, "--out", "run")
+    photo(images[0], (9, 9, 9))
+    slim = "slim", "run", "--channels", "0.5", "--sparse-epochs", "0"
+    assert "skip_bad=true" in refused(*slim)
+    assert "went bad or missing" in run(*slim, "skip_bad=true")

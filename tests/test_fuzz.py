@@ -27,7 +27,7 @@ from treadle._checkpoint.manifest import encode_manifest
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.widths import take_widths
 from treadle._commands import config, reporting
-from treadle._commands.parts import which_weights
+from treadle._commands.best_weights import describe_weights
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
 from treadle._formats import tables
@@ -270,7 +270,7 @@ def test_any_manifest_with_a_sound_seal(folder, edits):
     path = tiny.checkpoints(folder)[-1] / "manifest.json"
     manifest = edited(store.Checkpoint.verified(path.parent).manifest, edits)
     with holding(path, encode_manifest(manifest) if isinstance(manifest, dict) else manifest), named_if_refused(folder):
-        which_weights(folder)
+        describe_weights(folder)
         for label in ("best", "last", path.parent):
             read_weights(label, folder)
 

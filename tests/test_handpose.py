@@ -212,11 +212,6 @@ def test_a_subject_may_be_a_number():
     assert HandposeSettings(test_subject=3).test_subject == "3"
 
 
-def test_a_run_with_the_former_names_of_settings_resumes(run):
-    hands(12)
-    run(*train("handpose", "epochs=1", "zoom_share=0.1", "shift_mm=3"))
-    text = Path("run/run.json").read_text()
-    Path("run/run.json").write_text(text.replace('"zoom_share"', '"zoom"').replace('"shift_mm"', '"jitter"'))
-    run("resume", "run", "epochs=2", "extend=keep")
-    settings = HandposeSettings(**json.loads(Path("run/run.json").read_text())["info"]["settings"])
-    assert (settings.zoom_share, settings.shift_mm, settings.shaping()["zoom"]) == (0.1, 3, 0.1)
+def test_the_former_names_of_settings_are_refused(refused):
+    assert "no setting 'zoom'. Did you mean 'zoom_share'?" in refused(*train("handpose", "zoom=0.1"))
+    assert "no setting 'jitter'" in refused(*train("handpose", "jitter=3"))

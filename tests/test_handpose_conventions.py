@@ -15,13 +15,14 @@ from support.scenes import save, train
 from support.subjects import hands
 
 from treadle._formats.unpacking import read_mat
+from treadle._migration.settings import format_1_values
 from treadle._recipes.handpose.listing import list_frames, to_predict
 from treadle._recipes.handpose.recipe import Handpose
 from treadle._recipes.handpose.settings import HandposeSettings
 from treadle.errors import DataError
 
 COUNT = 4
-FORMER = HandposeSettings.FORMER_VALUES
+FORMER = format_1_values("handpose")
 
 
 def listed(data="data", **settings):

@@ -92,7 +92,7 @@ def test_a_shrunk_image_is_close_to_pillows_and_a_stored_runs_is_the_same(name, 
     with Image.open(path) as file:
         file.draft(None, (side, side))
         expected = np.asarray(file.resize((round(file.width * side / file.height), side), Image.Resampling.BILINEAR))
-    assert np.array_equal(photo_decoder(side, {})(path), expected)
+    assert np.array_equal(photo_decoder(side, {"shrinking": "filtered"})(path), expected)
     assert np.abs(photo_decoder(side, {"shrinking": "linear"})(path) - expected.astype(int)).mean() < 5
 
 

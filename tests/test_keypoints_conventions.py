@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from support.scenes import JOINTS, coco, figure, save, train
 
+from treadle._migration.settings import format_1_values
 from treadle._recipes.keypoints.recipe import Keypoints
 from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle.errors import DataError, SettingError
 
 COUNT, SIZE, SHIFT = 8, np.array([160, 120]), np.array([70, 50])
-FORMER = KeypointsSettings.FORMER_VALUES
+FORMER = format_1_values("keypoints")
 
 
 def job_of(**settings):

@@ -11,6 +11,7 @@ from support.subjects import hands
 from treadle._formats import numbers
 from treadle._formats.headings import names_group, names_individual
 from treadle._formats.tables import read_rows
+from treadle._migration.settings import format_1_values
 from treadle._recipes.classify.listing import list_samples
 from treadle._recipes.handpose.listing import list_frames
 from treadle._recipes.handpose.recordings import camera_of
@@ -106,7 +107,7 @@ def test_a_table_that_masks_cannot_follow_is_refused():
     edit(path, "masks/0.png", "")
     with pytest.raises(DataError, match="line 2: a path is empty"):
         segmented()
-    assert len(segmented(group=None)) == COUNT
+    assert len(segmented(tables="basic")) == COUNT
     table("Bild,Maske", "images/{n}.png,masks/{two}.png")
     with pytest.raises(DataError, match=r"line 4: .* call its columns image and mask"):
         segmented()
@@ -139,7 +140,7 @@ def test_folders_and_a_table_with_other_classes_are_refused(heading):
     table(f"path,{heading},patient", "batch{half}/{n}.png,c{two},{patient}")
     with pytest.raises(DataError, match=rf"column {heading} does not match .* as the data.* move labels\.csv out"):
         classified()
-    assert {sample.label for sample in classified(group=None)} == {"batch0", "batch1"}
+    assert {sample.label for sample in classified(basic_tables=True)} == {"batch0", "batch1"}
 
 
 def test_a_split_that_contradicts_the_folders_is_refused():
@@ -186,7 +187,7 @@ def test_identities_in_doubt_are_refused(header, row, message):
     table(header, row)
     with pytest.raises(DataError, match=message):
         identified()
-    assert len(identified(is_former_run=True)) == COUNT
+    assert len(identified(basic_tables=True)) == COUNT
 
 
 def test_tables_of_identities_are_joined_if_their_names_are_splits():
@@ -269,7 +270,7 @@ def test_hands_with_other_headings_and_a_missing_joint():
     frames = hand_frames()
     assert [frame.group for frame in frames] == ["S0", "S1", "S2"]
     assert frames[0].labelled.tolist() == [False] + [True] * 20
-    assert {frame.group for frame in hand_frames(**HandposeSettings.FORMER_VALUES)} == {"depth"}
+    assert {frame.group for frame in hand_frames(**format_1_values("handpose"))} == {"depth"}
     path.write_text(path.read_text()[:-60])
     with pytest.raises(DataError, match="line 4: the row is cut short"):
         hand_frames()

@@ -15,9 +15,10 @@ from support.photos import QUICK, class_folders, photo
 from treadle import _recipes
 from treadle._formats import tables
 from treadle._formats.labels import is_missing, is_unknown_identity, label_key, unify_spellings
+from treadle._migration.settings import format_1_values
 from treadle._recipes.classify.listing import list_samples
 from treadle._recipes.reid.listing import list_sightings
-from treadle._run.outputs import PREDICTED
+from treadle._run.outputs import PREDICTED, file_hash, write_record
 from treadle.errors import DataError, SettingError, TreadleWarning
 
 
@@ -213,7 +214,7 @@ def test_the_former_settings_read_names_as_they_are_written(images, recipe):
     rows = [[row[0], name, str(number // 2)] for number, (row, name) in enumerate(zip(ROWS, names, strict=True))]
     Path("a.csv").write_bytes(saved([["path", "label", "lesion"], *rows]))
     kind = _recipes.settings_of(recipe)
-    listed = _recipes.recipe_class(recipe)(kind(**kind.FORMER_VALUES), None, print).listing("a.csv")
+    listed = _recipes.recipe_class(recipe)(kind(**format_1_values(recipe)), None, print).listing("a.csv")
     if recipe == "classify":
         assert [(sample.label, sample.group) for sample in listed] == [(name, None) for name in names]
     else:
@@ -302,4 +303,5 @@ def test_outputs_inside_the_data_are_never_data(run):
     assert list(Path("run").rglob("*.png")) or list(Path("run").rglob("*.jpg"))
     Path("run").rename("data/run")
     photo("data/red/masks/0.png", (0, 0, 0)).with_name(PREDICTED).touch()
+    write_record(Path("data/red/.predictions.treadle"), [("masks/0.png", file_hash(Path("data/red"), "masks/0.png"))])
     assert (classified("data"), identified("data")) == before

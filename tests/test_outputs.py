@@ -18,7 +18,7 @@ from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import hands
 
 from treadle._cli.main import app
-from treadle._commands import commands, predicting
+from treadle._commands import predicting
 from treadle._commands.untrusted_settings import USUAL_DISK_CACHE_MB
 from treadle._recipes.classify.settings import ClassifySettings
 from treadle._recipes.reid import outputs as reid_outputs
@@ -150,7 +150,7 @@ def test_a_prediction_starts_anew_if_anything_differs(run, change):
         photo("new/0.png" if change == "image" else "new/00.png", (0, 0, 0))
     if change == "damage":
         next(Path("out").rglob("predictions.csv")).write_text("file")
-    best_model = commands.parts.best_model
+    best_model = predicting.best_model
 
     def loading(*arguments):
         model, which = best_model(*arguments)
@@ -158,7 +158,7 @@ def test_a_prediction_starts_anew_if_anything_differs(run, change):
             [*model.parameters()][-1].data[0] += 1
         return model, which
 
-    with patch.object(commands.parts, "best_model", loading):
+    with patch.object(predicting, "best_model", loading):
         assert "Resuming" not in run(*predict(*more))
         run(*predict(*more, out="whole"))
     assert contents("out") == contents("whole")
@@ -347,3 +347,33 @@ def test_a_path_that_cannot_be_used_is_one_line(refused):
     prepare("photos", 1)
     for out in ("new/0.png/a.csv", "x" * 300):
         assert len(refused(*predict(out=out)).splitlines()) == 1
+
+
+def test_a_run_beside_its_table_hides_only_its_own_files(run):
+    images = class_folders("study/site/images", 4)
+    rows = "".join(f"{path.relative_to('study/site')},{path.parent.name}\n" for path in images)
+    Path("study/site/labels.csv").write_text(f"path,label\n{rows}")
+    run("train", "classify", "study/site/labels.csv", "--out", "study/site", *QUICK)
+    run("predict", "study/site", "study")
+    assert len(table("study/site/predictions/predictions.csv")) == 1 + len(images)
+    among_its_pictures = photo("study/site/pictures/predictions/mine.png", (1, 2, 3))
+    assert set(files_under(Path("study"))) == {*images, among_its_pictures, Path("study/site/labels.csv")}
+
+
+def test_corrected_and_copied_masks_are_the_users(run):
+    prepare("segment", 3)
+    run(*predict(out="tile"))
+    assert not list(files_under(Path("tile")))
+    shutil.copytree("tile/masks", "copy/masks")
+    assert len(list(files_under(Path("copy")))) == 3
+    corrected = photo("tile/masks/1.png", (1, 1, 1))
+    assert list(files_under(Path("tile"))) == [corrected]
+
+
+def test_a_shell_pattern_does_not_feed_predict_its_own_sheet(run):
+    prepare("photos", 0)
+    class_folders("new", 2)
+    for _ in range(2):
+        out = run("predict", "run", *Path("new/red").glob("*.jpg"), "--out", "new/red/p.csv")
+    assert "p-sheet.jpg" in out.partition("Left out 1 file(s)")[2]
+    assert len(table("new/red/p.csv")) == 1 + 2

@@ -157,3 +157,21 @@ def test_neither_a_run_nor_a_config_can_have_a_file_run(run, refused):
 def test_mistakes_are_named(refused, old, new, message):
     edit(old, new)
     assert message in refused(*TRAIN, "run")
+
+
+@pytest.mark.parametrize(("given", "has_init"), [("my_tones/", False), ("my_tones/recipe.py", True)])
+def test_a_recipe_may_be_a_package_with_relative_imports(given, has_init):
+    Path("my_tones").mkdir()
+    Path("my_tones/helper.py").write_text("VALUE = 1\n")
+    Path("my_tones/recipe.py").write_text(f"from .helper import VALUE\n{EXAMPLE.read_text()}")
+    if has_init:
+        Path("my_tones/__init__.py").touch()
+    command = "--recipe", given, "train", "tones", "sounds", "--out", "run", "epochs=1"
+    assert processes.call(command_in_child, *command) == 0
+
+
+def test_a_folder_without_a_recipe_or_with_a_taken_name_is_refused(refused):
+    assert "folder with a recipe.py" in refused("--recipe", "sounds", "runs")
+    Path("json").mkdir()
+    Path("json/recipe.py").touch()
+    assert "Another module is called json" in refused("--recipe", "json", "runs")

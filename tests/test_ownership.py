@@ -253,7 +253,7 @@ def test_a_run_that_was_killed_early_in_its_first_start_starts_again():
 def test_scores_do_not_outlive_a_run_that_goes_on(run, monkeypatch):
     run("train", *DIGITS, "epochs=1", "--out", "run")
     assert Path("run/scores.json").exists()
-    monkeypatch.setattr("treadle._commands.parts.keep_scores", lambda *_, **__: None)
+    monkeypatch.setattr("treadle._commands.final_scores.save_scores", lambda *_, **__: None)
     run("resume", "run", "epochs=2", "extend=stretch")
     assert not Path("run/scores.json").exists()
 
@@ -299,7 +299,7 @@ def test_the_commands_scores_do_not_go_into_a_successor(refused, monkeypatch):
         Path("run").rename("moved")
         Path("run").mkdir()
 
-    monkeypatch.setattr("treadle._commands.parts.show", replace_the_folder)
+    monkeypatch.setattr("treadle._commands.final_scores.print_scores", replace_the_folder)
     assert "run was moved or removed" in refused("train", *DIGITS, "epochs=1", "--out", "run")
     assert not files()
 

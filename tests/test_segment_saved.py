@@ -15,6 +15,7 @@ from sklearn.metrics import accuracy_score, jaccard_score
 from support.scenes import LEGEND, save, scene, scenes, train, with_palette
 
 import treadle
+from treadle._migration.settings import format_1_values
 from treadle._recipes.segment import predicted
 from treadle._recipes.segment.recipe import Segment
 from treadle._recipes.segment.settings import SegmentSettings
@@ -305,7 +306,7 @@ def test_negative_values_can_be_classes_of_their_own():
 def test_an_older_run_reads_masks_as_it_was_trained_on_them():
     write_set("masks", tiff(0, bitspersample=2))
     write_set(*UNLABELLED["declared in the image"])
-    job, _, classes = read(**{key: SegmentSettings.FORMER_VALUES[key] for key in ("no_data", "mask_values")})
+    job, _, classes = read(**{key: format_1_values("segment")[key] for key in ("no_data", "mask_values")})
     assert job.facts["classes"] == ["0", "85", "170"]
     assert np.array_equal(classes, clean()[1])
     spans = [[0, 0, 0], [1, 1, 1], [65535, 65535, 255]]

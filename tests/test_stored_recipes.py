@@ -12,9 +12,12 @@ import pytest
 from support import tiny
 
 import treadle
+from treadle._commands.sweeping import Sweep
+from treadle._migration.checkpoint import ResumingFit, migrate_state
 
 STORED = Path(__file__).parent / "stored/format-1"
 RUNS = ["photos", "segment", "keypoints", "reid", "handpose", "timeseries", "slim"]
+RELEASE_CHANGE = f"treadle: 0.1.0 -> {treadle.__version__}"
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
 
@@ -38,6 +41,7 @@ def test_a_stored_run_scores_reports_and_resumes_as_in_its_own_release(run, name
 
     assert f"at step {expected['step']}," in run("resume", "run", "device=cpu")
     assert tiny.record(folder)["status"] == "finished"
+    assert {"step": expected["step"], "change": RELEASE_CHANGE} in tiny.record(folder)["changes"]
     assert tiny.logged(folder, "loss") == pytest.approx(expected["losses"], rel=2e-3)
 
 
@@ -49,3 +53,32 @@ def test_a_stored_run_predicts_as_in_its_own_release(name):
     for sample, values in expected["answers"].items():
         answer = by_name[sample].astype(float).ravel()
         assert answer[:: max(1, answer.size // 8)][:8].tolist() == pytest.approx(values, rel=1e-3, abs=1e-3)
+
+
+def test_the_command_that_started_a_run_resumes_it_and_names_the_new_release(run):
+    unpack("handpose")
+    settings = ["epochs=3", "batch_size=4", "optimizer=sgd", "lr=0.01", "image_size=32", "device=cpu"]
+    with pytest.warns(treadle.errors.TreadleWarning, match=f"no longer bit for bit.*{RELEASE_CHANGE}"):
+        out = run("train", "handpose", "data", *settings, "--out", "run")
+    assert "Resuming run" in out
+    assert "Changed" not in out
+    assert tiny.record("run")["info"]["settings"]["tables"] == "basic"
+
+
+def test_the_command_that_started_a_sweep_continues_it():
+    unpack("sweep")
+    stored = Sweep.find(Path("run"))
+    as_written = json.loads(Path("run/sweep.json").read_text())["trials"][0]["settings"]
+    del as_written["lr"]
+    rates = ",".join(str(trial["settings"]["lr"]) for trial in stored.trials)
+    planned = Sweep.planned("timeseries", "data", as_written, [f"lr={rates}"], None)
+    assert planned.trials[0]["settings"]["copies"] == "near"
+    assert planned.to_continue(Path("run")).trials[0]["settings"]["copies"] == "ignore"
+
+
+def test_a_metric_of_format_1_gets_its_second_reading():
+    signature = {"fixed": {}, "changeable": {"": {}}, "tensors": {}}
+    state = {"identity": signature, "running": {"metrics": [{"f1": {"tp": 3}, "mae": {"sum": 2}}]}}
+    migrated = migrate_state(state, {"format": 1, "files": {}}, ResumingFit(str, (), ["f1"]))
+    expected = {"f1": {"tp": 3, "as logits": {"tp": 3}, "saw logits": False}, "mae": {"sum": 2}}
+    assert migrated["running"]["metrics"] == [expected]

@@ -78,3 +78,12 @@ def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
     ]:
         assert text in refused("sweep", "classify", "digits", "--over", over, "--out", "sweep")
     assert not Path("sweep").exists()
+
+
+def test_a_sweeps_report_shows_the_findings_about_its_data(run):
+    class_folders("data", 4)
+    Path("data/red/broken.jpg").write_text("no image")
+    sweep = "sweep", "classify", "data", *QUICK[:2], "epochs=1", "skip_bad=true", "--over", "lr=0.1,0.2", "--out", "s"
+    run(*sweep)
+    assert "All runs: 1 file(s) cannot be used" in Path("s/report.html").read_text()
+    assert run(*sweep).count("done before") == 2

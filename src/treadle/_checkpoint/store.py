@@ -23,11 +23,11 @@ from treadle._checkpoint.manifest import (
     read_manifest,
     require_hash,
 )
+from treadle._migration import FORMAT
 from treadle._run import names
 from treadle._run.files import PARTIAL, make_folder, rename, replacing, sync_file, sync_folder, writing
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import Inventory, inventory_of
-from treadle._run.metadata import FORMAT
 from treadle.errors import RunError, warn
 
 FileWriter = Callable[[IO[bytes]], str]

@@ -1,26 +1,27 @@
-"""What the commands' arguments have in common."""
+"""The arguments that several commands share, their shell completion, and the checks of them."""
 
-import os
-import sys
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from treadle._run.outputs import require_replaceable
 from treadle.errors import SettingError
 
+if TYPE_CHECKING:
+    from treadle._commands.config import Config
+    from treadle._commands.stored import StoredRun
 
-def _recipe_names(incomplete: str) -> list[str]:
-    """With no match the shell offers files."""
+
+def _complete_recipe(incomplete: str) -> list[str]:
+    """Return the recipes' names that begin so. With no match the shell offers files."""
     from treadle import _recipes
 
     return [name for name in _recipes.BUILT_IN if name.startswith(incomplete)]
 
 
-def _keys(incomplete: str) -> list[str]:
-    """Of all recipes, and only where no file could be meant."""
+def _complete_key(incomplete: str) -> list[str]:
+    """Return the settings of any recipe that begin so, unless a file could be meant."""
     from treadle import _recipes
 
     if not incomplete.isidentifier() or any(Path().glob(f"{incomplete}*")):
@@ -35,63 +36,89 @@ Target = Annotated[
     typer.Argument(
         metavar="RECIPE|CONFIG.yaml",
         help="A recipe that `train --help` lists, or a file of settings.",
-        autocompletion=_recipe_names,
+        autocompletion=_complete_recipe,
     ),
 ]
 DataAndSettings = Annotated[
-    list[str] | None, typer.Argument(metavar="DATA key=value", help="The data, and settings.", autocompletion=_keys)
+    list[str] | None,
+    typer.Argument(metavar="DATA key=value", help="The data, and settings.", autocompletion=_complete_key),
 ]
 Settings = Annotated[
-    list[str] | None, typer.Argument(metavar="key=value", help="Such as data=PATH or device=cpu.", autocompletion=_keys)
+    list[str] | None,
+    typer.Argument(
+        metavar="key=value", help="Settings, such as data=PATH or device=cpu.", autocompletion=_complete_key
+    ),
 ]
 
 
-def import_recipe(file: Path) -> None:
-    """By its name, so that workers that are spawned can import it too."""
-    if file.suffix != ".py" or not file.is_file() or "." in file.stem:
-        raise SettingError(f"--recipe {file} must be a Python file, with no other dot in its name.")
-    sys.path.insert(0, str(file.resolve().parent))
-    if Path(getattr(import_module(file.stem), "__file__", "")).resolve() != file.resolve():
-        raise SettingError(f"Another module is called {file.stem}. Rename {file}.")
-    os.environ["TREADLE_RECIPE"] = str(file.resolve())  # for the processes of `verify`
+class OpenedRun(NamedTuple):
+    """A stored run, and what the command line asks of it."""
+
+    positional: list[str]
+    """The arguments that are no `key=value`."""
+    stored: "StoredRun"
+    config: "Config"
+    """The stored config with the command line's changes."""
 
 
-def opened(run: Path, arguments: list[str] | None, *, only_free: bool = False) -> tuple[list[str], Any, Any]:
-    from treadle._commands import config, stored
+def new_config(target: str, arguments: list[str] | None, command: str) -> "Config":
+    """Return the config of a command that takes a recipe, data and settings."""
+    from treadle._commands import config
+
+    positional, overrides = config.split_arguments(arguments or [])
+    return config.for_training(target, at_most_one(positional), overrides, command)
+
+
+def open_to_resume(run: Path, arguments: list[str] | None) -> OpenedRun:
+    """Open a run for a command that trains it."""
+    from treadle._commands.config import split_arguments
+    from treadle._commands.stored import StoredRun
     from treadle._commands.untrusted_settings import require_given_start
 
-    plain, overrides = config.split_arguments(arguments or [])
-    found = stored.StoredRun.open(run)
-    if only_free:
-        overrides = {**stored.ANY_MACHINE, **overrides}
-    if only_free and any(Path(name).resolve() != Path(found.config.data) for name in plain):
-        overrides = dict.fromkeys(found.config.settings.OF_ITS_DATA) | overrides
-    if not (only_free or found.is_under_way or found.slim):
-        require_given_start(found.config.settings.model_dump(), overrides, run)
-    asked = found.overridden(overrides, trains=not only_free)
-    for key in overrides.keys() - {"data", *asked.settings.FOR_SCORING} if only_free else ():
-        if asked.settings.on_resume(key) != "free":
+    positional, overrides = split_arguments(arguments or [])
+    stored = StoredRun.open(run)
+    if not (stored.is_under_way or stored.slim):
+        require_given_start(stored.config.settings.model_dump(), overrides, run)
+    return OpenedRun(positional, stored, stored.overridden(overrides))
+
+
+def open_to_use(run: Path, arguments: list[str] | None) -> OpenedRun:
+    """Open a run for a command that does not train it. Raise if a setting of its training is to be changed."""
+    from treadle._commands.config import split_arguments
+    from treadle._commands.stored import ANY_MACHINE, StoredRun
+
+    positional, overrides = split_arguments(arguments or [])
+    stored = StoredRun.open(run)
+    overrides = {**ANY_MACHINE, **overrides}
+    names_other_data = any(Path(name).resolve() != Path(stored.config.data) for name in positional)
+    if names_other_data:
+        overrides = dict.fromkeys(stored.config.settings.OF_ITS_DATA) | overrides
+    config = stored.overridden(overrides, trains=False)
+    for key in overrides.keys() - {"data", *config.settings.FOR_SCORING}:
+        if config.settings.on_resume(key) != "free":
             raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")
-    return plain, found, asked
+    return OpenedRun(positional, stored, config)
 
 
-def at_most_one(plain: list[str]) -> str | None:
-    if len(plain) > 1:
-        raise SettingError(f"Expected one DATA, and got {', '.join(plain)}. Settings are written key=value.")
-    return plain[0] if plain else None
+def at_most_one(positional: list[str]) -> str | None:
+    """Return the DATA argument, or None if there is none."""
+    if len(positional) > 1:
+        raise SettingError(f"Expected one DATA, and got {', '.join(positional)}. Settings are written key=value.")
+    return positional[0] if positional else None
 
 
-def launched(asked: Any, module: str = "commands") -> Any:
-    from treadle._cli import launch
-
-    if launch.is_needed(asked):
-        launch.relaunch(asked)
-    return import_module(f"treadle._commands.{module}")
+def refuse_positional_data(positional: list[str]) -> None:
+    """Raise if a command that knows its data was given a bare path."""
+    if positional:
+        argument = positional[0]
+        raise SettingError(f"{argument!r} is no key=value setting. If the data has moved, give data={argument}.")
 
 
 def require_output_file(out: Path | None, *suffixes: str) -> None:
-    """Refuse another suffix, or a file of the user's, before any work is done."""
-    if out and (out.suffix.lower() not in suffixes or out.is_dir()):
-        raise SettingError(f"--out {out} must be a {' or '.join(own for own in suffixes if own != '.jpeg')} file.")
-    if out:
-        require_replaceable(out)
+    """Refuse an `--out` with another suffix, or one that is a file of the user's, before any work is done."""
+    if out is None:
+        return
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        listed = " or ".join(suffix for suffix in suffixes if suffix != ".jpeg")
+        raise SettingError(f"--out {out} must be a {listed} file.")
+    require_replaceable(out)

@@ -1,4 +1,4 @@
-"""Failures that are the machine's and no fault in the code, in one line each."""
+"""One-line messages for failures of the machine: out of memory, a killed worker, a full disk."""
 
 import errno
 import re
@@ -14,11 +14,11 @@ _NO_MEMORY = (
 _NO_SHARED_MEMORY = re.compile(r"DataLoader worker .* Bus error|unable to .*</torch_|allocate shared memory")
 _WORKER_KILLED = re.compile(r"DataLoader worker .* (is killed by signal: Killed|exited unexpectedly)")
 _WORKER_CRASHED = re.compile(r"killed by signal: (?!Killed)|with exit code")
-_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def in_one_line(error: Exception) -> str | None:
-    """None for any other error, which keeps its traceback."""
+def describe_machine_failure(error: Exception) -> str | None:
+    """Return the cause and the remedy, or None for any other error, which keeps its traceback."""
     with_cause = f"{error} {error.__cause__}"  # torch may name a worker's signal only in the cause
     if _NO_SHARED_MEMORY.search(with_cause):
         return "The workers ran out of shared memory. Enlarge /dev/shm (in Docker, --shm-size), or give workers=0."
@@ -26,12 +26,11 @@ def in_one_line(error: Exception) -> str | None:
         return "A worker was killed, most likely for lack of memory. Give a lower workers, batch_size or cache_mb."
     if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
         detail = str(error).strip().rpartition("\n")[2].rpartition("DefaultCPUAllocator: ")[2][:200]
-        return (
-            f"Out of memory{f' ({detail})' if detail else ''}. "
-            "Give a lower micro_batch, cache_mb or workers, or start anew with a smaller model or image_size."
-        )
+        cause = f"Out of memory ({detail})" if detail else "Out of memory"
+        remedy = "Give a lower micro_batch, cache_mb or workers, or start anew with a smaller model or image_size."
+        return f"{cause}. {remedy}"
     if isinstance(error, OSError) and error.errno:
-        place = f"Cannot use {error.filename}: " if error.filename else ""
-        remedy = " Make room, and give the command again." if error.errno in _OF_THE_DISK else ""
-        return f"{place}{error.strerror}.{remedy}"
+        prefix = f"Cannot use {error.filename}: " if error.filename else ""
+        remedy = " Make room, and give the command again." if error.errno in _DISK_FULL else ""
+        return f"{prefix}{error.strerror}.{remedy}"
     return None

@@ -1,22 +1,33 @@
-"""`devices=N`: run this same command under `torchrun`, and end as one process would have."""
+"""Multi-GPU runs with `devices=N`: run this same command under `torchrun`, and end as one process would have."""
 
 import logging
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from treadle._commands.config import Config
 from treadle.errors import SettingError, is_launched
 
+if TYPE_CHECKING:
+    from treadle._commands.config import Config
+
 _SECONDS_TO_SAVE = 3600
+_FORWARDED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 
 
-def is_needed(config: Config) -> bool:
-    return config.settings.devices > 1 and not is_launched()
+def relaunch_if_distributed(config: "Config") -> None:
+    """Return if this process is to do the work. For several devices, run the command under `torchrun`, and exit."""
+    if config.settings.devices > 1 and not is_launched():
+        _relaunch(config.settings.devices, config.settings.device)
 
 
-def relaunch(config: Config) -> NoReturn:
+def _signals_to_forward() -> list[str]:
+    """Return the names of the signals that this system has, and that the user's shell does not have us ignore."""
+    available = [name for name in _FORWARDED_SIGNALS if hasattr(signal, name)]
+    return [name for name in available if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN]
+
+
+def _relaunch(count: int, device: str) -> NoReturn:
     import torch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -25,7 +36,6 @@ def relaunch(config: Config) -> NoReturn:
     from treadle._distributed.devices import refuse_unjoined_tasks
 
     refuse_unjoined_tasks()
-    count, device = config.settings.devices, config.settings.device
     if device not in ("auto", "cpu", "cuda"):
         raise SettingError(f"devices={count} cannot share device={device}. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     if device != "cpu" and 0 < torch.cuda.device_count() < count:
@@ -36,14 +46,14 @@ def relaunch(config: Config) -> NoReturn:
     logging.disable(logging.ERROR)  # the processes say what went wrong themselves
     # `torchrun` would kill a slow save 30 seconds after a signal. A rank that is stuck ends by itself.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
-    names = [name for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
-    signals = ",".join(name for name in names if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN)
+    signals = ",".join(_signals_to_forward())
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", f"--signals-to-handle={signals}"]
     try:
         run.main([*options, "--module", "--", "treadle", *sys.argv[1:]])
     except SignalException as stop:
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:
+        # The cause is a process that a signal ended, or else the first that failed.
         rank, failure = min(error.failures.items(), key=lambda item: (item[1].exitcode > 0, item[1].timestamp))
         if failure.exitcode < 0:
             print(f"Error: process {rank} was ended by {failure.signal_name()}.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The command's start and end. Torch is imported only once the arguments are known to be sound."""
+"""The entry point of `treadle`: the global options, signals, error messages and exit codes."""
 
 import logging
 import os
@@ -14,9 +14,9 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle._cli import insight, training, using
-from treadle._cli.arguments import import_recipe
-from treadle._cli.failures import in_one_line
+from treadle._cli import inspection_commands, model_commands, training_commands
+from treadle._cli.failures import describe_machine_failure
+from treadle._cli.user_recipe import import_recipe
 from treadle._output import fill_closed_descriptors, guarded, guarded_streams, print_to_stderr
 from treadle._run.text import printable
 from treadle._version import __version__
@@ -31,7 +31,7 @@ from treadle.errors import (
     is_rank_zero,
 )
 
-_WRITE_FILES = ("train", "resume", "sweep", "slim", "predict", "export", "report")
+_COMMANDS_THAT_WRITE_FILES = ("train", "resume", "sweep", "slim", "predict", "export", "report")
 """These commands need no terminal. The result of any other is what it prints."""
 
 app = typer.Typer(
@@ -53,14 +53,19 @@ def treadle(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
     recipe: Annotated[
-        Path | None, typer.Option(metavar="FILE.py", envvar="TREADLE_RECIPE", help="Run this file, for its recipes.")
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            envvar="TREADLE_RECIPE",
+            help="Your own recipe: a Python file, or a folder with a recipe.py.",
+        ),
     ] = None,
 ) -> None:
     """Train a model from your own files, in a run that you can kill.
 
     Try `treadle train classify digits`. `treadle train --help` lists every setting.
     """
-    if context.invoked_subcommand in _WRITE_FILES:
+    if context.invoked_subcommand in _COMMANDS_THAT_WRITE_FILES:
         guarded(sys.stdout).waits_for_reader = False
         if hasattr(signal, "SIGHUP") and not is_launched():  # `torchrun` passes it on, and then kills its ranks
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -70,7 +75,7 @@ def treadle(
         import_recipe(recipe)
 
 
-for group in (training, using, insight):
+for group in (training_commands, model_commands, inspection_commands):
     app.add_typer(group.app)
 
 
@@ -95,18 +100,24 @@ def _checking_printed_result() -> Iterator[None]:
         stdout.waits_for_reader = False
 
 
+def _shorten_warnings() -> None:
+    """Show Treadle's warnings without a file and a line number."""
+    default_format = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *rest: Any) -> str:
+        if category is TreadleWarning:
+            return f"Warning: {printable(str(message))}\n"
+        return default_format(message, category, *rest)
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
+
+
 def main() -> None:
+    """Run the command. It exits with 1 if training or `verify` failed, and with 2 for a problem with its input."""
     # The loader's workers are the parallelism, and OpenCV's pool does not survive a fork.
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what matters is raised
-    usual = warnings.formatwarning
-
-    def format_warning(message: Warning | str, category: type[Warning], *rest: Any) -> str:
-        return (
-            f"Warning: {printable(str(message))}\n" if category is TreadleWarning else usual(message, category, *rest)
-        )
-
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    _shorten_warnings()
     for name in ("SIGTERM", "SIGUSR1"):  # outside the loop, which has handlers of its own, there is nothing to save
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _exit_on_signal)
@@ -115,7 +126,7 @@ def main() -> None:
         with guarded_streams(), _checking_printed_result():
             app(prog_name="treadle")
     except Exception as error:
-        cause = str(error) if isinstance(error, TreadleError) else in_one_line(error)
+        cause = str(error) if isinstance(error, TreadleError) else describe_machine_failure(error)
         if cause is None:
             raise
         if not is_rank_zero():

@@ -1,33 +1,47 @@
-"""A recipe's settings in words, for `--help` and for the manual."""
+"""The reference of the recipes' settings, for `--help` and for the manual."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin
 
 from treadle import _recipes
 from treadle._commands.config import as_written
 from treadle._recipes.core.settings import Settings
 
-Row = tuple[str, str, str, str]
-"""A setting's key, its default, its description, and whether a resume may change it."""
+_HELP_COLUMN_WIDTH = 26
 
 
-def settings_tables(recipes: Sequence[str]) -> dict[str, list[Row]]:
-    """The settings that all recipes share, then each one's own and those that it starts elsewhere."""
-    rows = {recipe: _rows(_recipes.settings_of(recipe)) for recipe in recipes}
+class SettingRow(NamedTuple):
+    """A setting as the help and the manual show it."""
+
+    key: str
+    default: str
+    description: str
+    on_resume: str
+
+
+def settings_tables(recipes: Sequence[str]) -> dict[str, list[SettingRow]]:
+    """Return the settings that all recipes share, and then those that each recipe adds or gives another default."""
     common = _rows(Settings)
-    return {"every recipe": common} | {recipe: [r for r in own if r not in common] for recipe, own in rows.items()}
+    tables = {"every recipe": common}
+    for recipe in recipes:
+        tables[recipe] = [row for row in _rows(_recipes.settings_of(recipe)) if row not in common]
+    return tables
 
 
 def settings_help() -> str:
-    lines = []
+    """Return the end of `treadle train --help`."""
+    paragraphs = []
     for title, rows in settings_tables(_recipes.names()).items():
-        lines += ["", f"Settings of {title}, with their defaults:"]
-        lines += [f"  {f'{key}={default} ':<26}{description}" for key, default, description, _ in rows]
-    return "\n".join(lines[1:])
+        lines = [f"Settings of {title}, with their defaults:"]
+        for row in rows:
+            assignment = f"{row.key}={row.default} "
+            lines.append(f"  {assignment:<{_HELP_COLUMN_WIDTH}}{row.description}")
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
 
 
 def settings_page() -> str:
-    """`docs/settings.md`. To write it anew: `python -m treadle._cli.reference > docs/settings.md`."""
+    """Return `docs/settings.md`. To write it anew: `python -m treadle._cli.reference > docs/settings.md`."""
     lines = [
         "# Settings",
         "",
@@ -40,17 +54,26 @@ def settings_page() -> str:
     return "\n".join(lines)
 
 
-def _rows(kind: type[Settings]) -> list[Row]:
-    return [
-        (key, as_written(field.default), f"{_choices(field.annotation)}{field.description or ''}", kind.on_resume(key))
-        for key, field in kind.model_fields.items()
-    ]
+def _rows(settings_class: type[Settings]) -> list[SettingRow]:
+    rows = []
+    for key, field in settings_class.model_fields.items():
+        description = _choices(field.annotation) + (field.description or "")
+        rows.append(SettingRow(key, as_written(field.default), description, settings_class.on_resume(key)))
+    return rows
 
 
-def _choices(annotation: Any) -> str:
-    kinds = (annotation, *get_args(annotation))
-    named = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-    return f"{', '.join(['true', 'false'] * (bool in kinds) + named)}. " if named else ""
+def _choices(annotation: object) -> str:
+    """Return a sentence that lists the values of a `Literal`, or nothing for a setting that has none."""
+    alternatives = (annotation, *get_args(annotation))
+    choices: list[str] = []
+    for alternative in alternatives:
+        if get_origin(alternative) is Literal:
+            choices += map(str, get_args(alternative))
+    if not choices:
+        return ""
+    if bool in alternatives:
+        choices = ["true", "false", *choices]
+    return f"{', '.join(choices)}. "
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""Settings from a YAML file and `key=value` arguments, checked before anything slow is imported."""
+"""A command's config: the recipe, the data and the settings, from a YAML file and `key=value` arguments.
+
+They are validated before anything slow is imported.
+"""
 
 import json
 import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,114 +22,158 @@ from treadle._recipes.core.settings import Settings
 from treadle.errors import SettingError, nearest
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATHS = ("data", "init_from", "cache_dir", "gallery", "centres", "labels")
-_MAX_FILE = 100_000
+_PATH_KEYS = ("data", "init_from", "cache_dir", "gallery", "centres", "labels")
+_MAX_FILE_BYTES = 100_000
+_MAX_VALUE_CHARACTERS = 80
 
 
 @dataclass(frozen=True)
 class Config:
+    """What to train: a recipe by its name, its data, and its settings."""
+
     recipe: str
     data: str
     settings: Settings
+    user_values: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The settings that the user gave to `for_training`, without any default."""
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
+        """Return a config from `for_training` anew, with `defaults` for the settings that the user did not give."""
+        settings = _with_recipe_defaults(type(self.settings), self.data, {**defaults, **self.user_values}, {})
+        return replace(self, settings=settings)
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """The plain arguments, and the `key=value` ones. A file whose name has `=` in it stays a file."""
-    plain, overrides = [], {}
+    """Return the positional arguments, and the `key=value` ones. A file whose name has `=` in it stays a file."""
+    positional = []
+    overrides: dict[str, Any] = {}
     for argument in arguments:
         match = _ASSIGNMENT.fullmatch(argument)
         if not match or _exists(argument):
-            plain.append(argument)
+            positional.append(argument)
             continue
-        key, text = match[1].replace("-", "_"), match[2]
+        key = match[1].replace("-", "_")
+        text = match[2]
         if key in overrides:
             raise SettingError(f"{key} is given twice on the command line.")
-        if key in _PATHS and text not in ("", "null", "none"):
-            overrides[key] = str(_expanded(text))
-        else:  # to YAML a colour is a comment, and a pattern an alias
-            overrides[key] = text if text.startswith(("#", "*")) else parse(text, argument)
-    return plain, overrides
+        if key in _PATH_KEYS and text not in ("", "null", "none"):
+            overrides[key] = str(_expand_user(text))
+        elif text.startswith(("#", "*")):  # to YAML a colour is a comment, and a pattern an alias
+            overrides[key] = text
+        else:
+            overrides[key] = parse_yaml(text, argument)
+    return positional, overrides
 
 
 def for_training(target: str, data: str | None, overrides: Mapping[str, Any], command: str = "train") -> Config:
-    """`target` is a recipe's name, or a YAML file that names one."""
+    """Return the config of a command that starts from data.
+
+    Args:
+        target: a recipe's name, or a YAML file that names one.
+        data: the data on the command line, which wins over the file's.
+        overrides: the `key=value` arguments, which win over the file's settings.
+        command: the command's name, for messages.
+    """
     is_file = target not in _recipes.names() and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
-    written, places = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
-    given = {**written, **overrides}
-    recipe, data = given.pop("recipe", None), given.pop("data", None) if data is None else data
-    given.pop("data", None)
+    in_file, locations = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
+    user_values = {**in_file, **overrides}
+    recipe = user_values.pop("recipe", None)
+    data_as_setting = user_values.pop("data", None)
+    if data is None:
+        data = data_as_setting
     if recipe is None:
         raise SettingError(f"{target} does not name its recipe. Add a line such as `recipe: classify`.")
-    kind = _recipes.settings_of(recipe)
-    places = {key: place for key, place in places.items() if key not in overrides}
-    settings = validated(kind, {**kind.defaults_for(str(data), given), **given}, places)
+    locations = {key: location for key, location in locations.items() if key not in overrides}
+    settings = _with_recipe_defaults(_recipes.settings_of(recipe), str(data), user_values, locations)
     if data is None:
         raise SettingError(
             f"Name the data: treadle {command} {target} DATA. To try it out: treadle {command} classify digits"
         )
-    return Config(recipe, str(data), settings)
+    return Config(recipe, str(data), settings, user_values)
 
 
-def validated(kind: type[Settings], values: Mapping[str, Any], places: Mapping[str, str]) -> Settings:
-    """`places` says where in a file each key stood."""
+def validated(settings_class: type[Settings], values: Mapping[str, Any], locations: Mapping[str, str]) -> Settings:
+    """Return the settings, or raise a `SettingError` with a line for each wrong one.
+
+    `locations` has the start of that line for the keys that come from a file, such as `a.yaml, line 3: `.
+    """
     try:
-        return kind.model_validate(values)
+        return settings_class.model_validate(values)
     except ValidationError as failure:
         problems: dict[str, str] = {}
         for error in failure.errors(include_input=False):
             key = str(error["loc"][0]) if error["loc"] else ""
+            message = error["msg"].removeprefix("Value error, ")
             if not key:  # settings that do not go together
-                problem = f"{error['msg'].removeprefix('Value error, ')}."
-            elif key in kind.model_fields:
-                problem = f"{key}={str(values[key])[:80]}: {error['msg'].removeprefix('Value error, ')}."
+                problem = f"{message}."
+            elif key in settings_class.model_fields:
+                problem = f"{key}={str(values[key])[:_MAX_VALUE_CHARACTERS]}: {message}."
             else:
-                problem = f"There is no setting {key!r}.{nearest(key, kind.model_fields)}"
-            problems.setdefault(key, places.get(key, "") + problem)
+                problem = f"There is no setting {key!r}.{nearest(key, settings_class.model_fields)}"
+            problems.setdefault(key, locations.get(key, "") + problem)
         raise SettingError("\n".join(problems.values())) from None
 
 
-def as_written(value: Any) -> str:
+def as_written(value: object) -> str:
+    """Return a setting's value as it is written on the command line."""
     if isinstance(value, (tuple, list)):
         return ",".join(map(str, value)) or "[]"
     if isinstance(value, dict):
         return shlex.quote(json.dumps(value, ensure_ascii=False))
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
-def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    if path.is_file() and path.stat().st_size > _MAX_FILE:
-        raise SettingError(f"{path} is over {_MAX_FILE:,} bytes, which is too large for a file of settings.")
-    text = re.sub("[\u00a0\u202f]", " ", read_text(path))  # no-break spaces come along from web pages
-    values = parse(text, str(path), is_file=True)
-    if not isinstance(values, dict):
-        raise SettingError(f"{path} must hold lines of `key: value`, beginning with one such as `recipe: classify`.")
-    places: dict[str, str] = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        places.setdefault(line.partition(":")[0].strip(" \"'"), f"{path}, line {number}: ")
-    for key in _PATHS:  # a path in a file is taken from that file's folder, if it leads anywhere from there
-        if isinstance(values.get(key), str) and _exists(path.parent / _expanded(values[key])):
-            values[key] = str(path.parent / _expanded(values[key]))
-    return {str(key): value for key, value in values.items()}, places
-
-
-def parse(text: str, source: str, *, is_file: bool = False) -> Any:
+def parse_yaml(text: str, source: str, *, is_file: bool = False) -> Any:
+    """Return the value in a YAML text. Raise a `SettingError` that names `source`, and for a file the line."""
     try:
         value = load_yaml(text)
         repr(value)  # a number may be too long to print
         return value
     except Exception as error:  # its tags and escapes raise errors of many kinds
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "this is not YAML"
+        problem = getattr(error, "problem", None) or "this is not YAML"
         if isinstance(error, DuplicateKeyError):
-            problem = f"{str(problem).split(' with value')[0].removeprefix('found duplicate key ')} is set twice"
-        raise SettingError(f"{source}{f', line {mark.line + 1}' if mark and is_file else ''}: {problem}.") from None
+            key = str(problem).split(" with value")[0].removeprefix("found duplicate key ")
+            problem = f"{key} is set twice"
+        mark = getattr(error, "problem_mark", None)
+        location = f"{source}, line {mark.line + 1}" if mark and is_file else source
+        raise SettingError(f"{location}: {problem}.") from None
 
 
-def _expanded(text: str) -> Path:
-    """`Path.expanduser` raises for an unknown user."""
+def _with_recipe_defaults(
+    settings_class: type[Settings], data: str, values: Mapping[str, Any], locations: Mapping[str, str]
+) -> Settings:
+    return validated(settings_class, {**settings_class.defaults_for(data, values), **values}, locations)
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the values in a config file, and the location of each for messages."""
+    if path.is_file() and path.stat().st_size > _MAX_FILE_BYTES:
+        raise SettingError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, which is too large for a file of settings.")
+    text = re.sub("[\u00a0\u202f]", " ", read_text(path))  # no-break spaces come along from web pages
+    values = parse_yaml(text, str(path), is_file=True)
+    if not isinstance(values, dict):
+        raise SettingError(f"{path} must hold lines of `key: value`, beginning with one such as `recipe: classify`.")
+    locations: dict[str, str] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        key = line.partition(":")[0].strip(" \"'")
+        locations.setdefault(key, f"{path}, line {number}: ")
+    for key in _PATH_KEYS:  # a path in a file is taken from that file's folder, if it leads anywhere from there
+        if isinstance(values.get(key), str):
+            beside_file = path.parent / _expand_user(values[key])
+            if _exists(beside_file):
+                values[key] = str(beside_file)
+    return {str(key): value for key, value in values.items()}, locations
+
+
+def _expand_user(text: str) -> Path:
+    """Expand a leading `~`. `Path.expanduser` would raise for an unknown user."""
     return Path(text if "\0" in text else os.path.expanduser(text))  # noqa: PTH111
 
 
 def _exists(path: str | Path) -> bool:
+    """Return whether the path exists. Text that cannot be a path does not."""
     try:
         return Path(path).exists()
     except (OSError, ValueError):

@@ -1,12 +1,14 @@
-"""`treadle export`."""
+"""`treadle export`: writing a run's best model as an ONNX file, and checking it in ONNX Runtime."""
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from treadle._commands import parts
+from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
+from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
 from treadle._export.onnx_export import Session, to_onnx
 from treadle._latency import latencies
@@ -16,42 +18,60 @@ from treadle._run.text import amount
 from treadle.errors import RunError
 
 
+class _CheckedExport(NamedTuple):
+    content: bytes
+    session: Session
+    differences: dict[str, float]
+    """The largest difference between ONNX Runtime and PyTorch, for each output."""
+
+
 def export(run: StoredRun, config: Config, out: Path) -> None:
+    """Write the ONNX file, and print its inputs, outputs, accuracy and latency."""
     require_replaceable(out)
-    job = parts.job_for(run, config)
-    (model, which), interface = parts.best_model(run, job), job.export_spec()
-    parts.say(f"Exporting the {which}.")
-    shipped = ExportedModel(model, interface)
+    job = run.make_job(config, say)
+    best, weights = best_model(run, job)
+    spec = job.export_spec()
+    say(f"Exporting the {weights}.")
+    model = ExportedModel(best, spec)
     try:
-        content, session, checks = _checked(shipped, interface, config.recipe)
+        exported = _export_and_check(model, spec, config.recipe)
     except RunError:
-        if "height" not in interface.usual:
+        if "height" not in spec.usual:
             raise
-        interface = interface.at_usual_size()
-        content, session, checks = _checked(shipped, interface, config.recipe)
-        parts.say("This model does not export with a free height and width, so the file takes one size.")
-    about, one = interface.about(), interface.examples(1)
+        spec = spec.at_usual_size()
+        exported = _export_and_check(model, spec, config.recipe)
+        say("This model does not export with a free height and width, so the file takes one size.")
+    latency = _describe_latency(model, exported.session, spec)
+    write_output(out, exported.content)
+
+    for name, model_input in spec.about()["inputs"].items():
+        shape = ", ".join(map(str, model_input["shape"]))
+        say(f"Input {name}: {model_input['type']} ({shape}). {model_input['meaning']}")
+    for name, meaning in spec.outputs.items():
+        say(f"Output {name}: {meaning}")
+    differences = ", ".join(f"{name} {difference:.1e}" for name, difference in exported.differences.items())
+    say(f"Largest difference from PyTorch, on batches of 1 and 3: {differences}.")
+    say(f"{latency}\nWrote {out} ({amount(len(exported.content))}B).")
+
+
+def _export_and_check(model: ExportedModel, spec: ExportSpec, recipe: str) -> _CheckedExport:
+    """Convert the model, and compare the result with it at other sizes than it was traced with."""
+    shapes = [model_input.shape for model_input in spec.inputs.values()]
+    metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **spec.about()}.items()}
+    content = to_onnx(model, spec.examples(2, larger_by=1), shapes, list(spec.outputs), metadata)
+    session = Session(content)
+    checks = [session.differences(model, inputs) for inputs in (spec.examples(1), spec.examples(3, larger_by=2))]
+    differences = {name: max(check[name] for check in checks) for name in spec.outputs}
+    return _CheckedExport(content, session, differences)
+
+
+def _describe_latency(model: ExportedModel, session: Session, spec: ExportSpec) -> str:
+    inputs = spec.examples(1)
     with torch.no_grad():
-        exported, original = latencies([lambda: session(one), lambda: shipped(*one.values())])
-    write_output(out, content)
-    for name, own in about["inputs"].items():
-        parts.say(f"Input {name}: {own['type']} ({', '.join(map(str, own['shape']))}). {own['meaning']}")
-    for name, meaning in interface.outputs.items():
-        parts.say(f"Output {name}: {meaning}")
-    differences = ", ".join(f"{name} {max(own[name] for own in checks):.1e}" for name in interface.outputs)
-    parts.say(f"Largest difference from PyTorch, on batches of 1 and 3: {differences}.")
-    parts.say(
-        f"Latency for one sample of {' x '.join(map(str, max(one.values(), key=torch.numel).shape[1:]))}, on "
-        f"{torch.get_num_threads()} CPU thread(s): {exported * 1000:.2f} ms in ONNX Runtime, {original * 1000:.2f} ms "
-        f"in PyTorch.\nWrote {out} ({amount(len(content))}B)."
+        onnx_seconds, torch_seconds = latencies([lambda: session(inputs), lambda: model(*inputs.values())])
+    largest_input = max(inputs.values(), key=torch.numel)
+    size = " x ".join(map(str, largest_input.shape[1:]))
+    return (
+        f"Latency for one sample of {size}, on {torch.get_num_threads()} CPU thread(s): "
+        f"{onnx_seconds * 1000:.2f} ms in ONNX Runtime, {torch_seconds * 1000:.2f} ms in PyTorch."
     )
-
-
-def _checked(
-    shipped: ExportedModel, interface: ExportSpec, recipe: str
-) -> tuple[bytes, Session, list[dict[str, float]]]:
-    shapes = [own.shape for own in interface.inputs.values()]
-    metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **interface.about()}.items()}
-    content = to_onnx(shipped, interface.examples(2, larger_by=1), shapes, list(interface.outputs), metadata)
-    session, tries = Session(content), (interface.examples(1), interface.examples(3, larger_by=2))
-    return content, session, [session.differences(shipped, inputs) for inputs in tries]

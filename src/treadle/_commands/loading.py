@@ -1,4 +1,4 @@
-"""A run's best model, in the user's own program."""
+"""`treadle.load`: a run's trained model, for inference in the user's own program."""
 
 import os
 from pathlib import Path
@@ -12,10 +12,12 @@ from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_stored
 from treadle._checkpoint.weights import unwrapped
 from treadle._checkpoint.widths import take_widths
-from treadle._commands import parts
+from treadle._commands.best_weights import best_model
 from treadle._commands.stored import StoredRun
+from treadle._commands.trainer_setup import make_loader
 from treadle._engine.kept_weights import load_stored
 from treadle._formats.tables import text_encoding
+from treadle._migration.checkpoint import migrate_pruned_weights
 from treadle._recipes.core.export_spec import ExportedModel
 from treadle._recipes.core.job import Job
 from treadle._run.metadata import not_a_run, read_metadata
@@ -24,23 +26,27 @@ from treadle.errors import SettingError, warn
 
 
 class Predictor(ExportedModel):
-    """Called on tensors, it is what `treadle export` writes. `about` is that file's metadata."""
+    """A trained model. Called on tensors, it is what `treadle export` writes. `about` is that file's metadata."""
 
     def __init__(self, model: nn.Module, job: Job, recipe: str) -> None:
-        interface = job.export_spec()
-        super().__init__(model, interface)
-        self.about: dict[str, Any] = {"recipe": recipe, **interface.about()}
+        spec = job.export_spec()
+        super().__init__(model, spec)
+        self.about: dict[str, Any] = {"recipe": recipe, **spec.about()}
         self._job = job
 
     def predict(self, *inputs: str | os.PathLike[str]) -> list[tuple[str, np.ndarray]]:
-        """Each sample's name and answer, for the files and folders that `treadle predict` takes."""
-        if not inputs or not all(isinstance(own, (str, os.PathLike)) for own in inputs):
+        """Return each sample's name and prediction.
+
+        Args:
+            inputs: files and folders, as `treadle predict` takes them.
+        """
+        if not inputs or not all(isinstance(path, (str, os.PathLike)) for path in inputs):
             raise SettingError("predict takes files or folders, as in predict('a.jpg', 'more/'). For a list: *paths.")
         with text_encoding(self._job.settings.encoding):
-            dataset, forward = self._job.unlabelled([os.fspath(own) for own in inputs])
+            dataset, forward = self._job.unlabelled([os.fspath(path) for path in inputs])
             trainer = treadle.Trainer(self.model, device=next(self.parameters()).device)
-            answers = trainer.predict(parts.loader(self._job, dataset), forward)
-        return [(dataset.sample_name(index), own.numpy()) for index, own in enumerate(answers)]
+            predictions = trainer.predict(make_loader(self._job, dataset), forward)
+        return [(dataset.sample_name(index), prediction.numpy()) for index, prediction in enumerate(predictions)]
 
 
 @overload
@@ -50,27 +56,35 @@ def load(run: str | Path, model: nn.Module, *, weights: str | None = None) -> nn
 
 
 def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None = None) -> nn.Module:
-    """A run's best model, or that with other `weights`, such as `"last"` or `"best:val/f1"`, in evaluation mode.
+    """Return a run's best model, in evaluation mode.
 
-    The command's runs need no more. For a run of your own script, pass a `model` built as it was there: it gets the
-    weights, and for a slimmed run the narrow layers.
+    Args:
+        run: the run's folder.
+        model: for a run of your own script, a model that is built as it was there. It gets the weights, and for a
+            slimmed run the pruned layers. The runs of the `treadle` command need none.
+        weights: other weights than the best, such as `"last"` or `"best:val/f1"`.
     """
     folder = Path(run).expanduser()
-    record = read_metadata(folder)
-    if record is None:
+    metadata = read_metadata(folder)
+    if metadata is None:
         raise not_a_run(folder)
     if model is not None:
-        kept = read_stored(weights or folder, folder)
-        if "slim" in record["info"]:
-            take_widths(unwrapped(model), kept.weights, folder, tensorfile.read(folder / CUT).get("inner"))
-        else:
-            load_stored(unwrapped(model), kept, folder)
+        _load_into(unwrapped(model), folder, weights, is_slimmed="slim" in metadata["info"])
         return model.eval()
-    if "recipe" not in record["info"]:
+    if "recipe" not in metadata["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
     stored = StoredRun.open(folder)
-    job = parts.job_for(stored, stored.overridden({"device": "cpu", "workers": 0}, trains=False), warn)
-    model = parts.best_model(stored, job)[0]
+    job = stored.make_job(stored.overridden({"device": "cpu", "workers": 0}, trains=False), warn)
+    model, _ = best_model(stored, job)
     if weights:
         load_stored(model, read_stored(weights, folder), folder)
     return Predictor(model, job, stored.config.recipe)
+
+
+def _load_into(model: nn.Module, folder: Path, weights: str | None, *, is_slimmed: bool) -> None:
+    stored_weights = read_stored(weights or folder, folder)
+    if is_slimmed:
+        pruned = migrate_pruned_weights(tensorfile.read(folder / CUT))
+        take_widths(model, stored_weights.weights, folder, pruned["inner"])
+    else:
+        load_stored(model, stored_weights, folder)

@@ -1,4 +1,4 @@
-"""`treadle predict` for every recipe: part by part, in flat memory, and from where it was after a kill."""
+"""`treadle predict`: batch inference, part by part, so that memory stays flat and a killed command can resume."""
 
 import hashlib
 import time
@@ -14,21 +14,46 @@ from torch.utils.data import Dataset
 
 import treadle
 from treadle import _seeding
-from treadle._commands import parts
+from treadle._commands.best_weights import best_model
+from treadle._commands.config import Config
+from treadle._commands.console import say
+from treadle._commands.stored import StoredRun
+from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._distributed.devices import find_device, join_world
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.writer import PredictionWriter
+from treadle._run.outputs import outputs_among
 from treadle._run.staging import Staging
 from treadle._version import __version__
 
-_FEWEST_BATCHES = 8
-_BYTES_IN_A_PART = 8 * 2**20
-_SECONDS_BETWEEN_NEWS = 30
-_OF_THE_MACHINE = ("device", "devices", "workers", "skip_bad", "cache_mb", "cache_disk_mb", "cache_dir")
+_MIN_BATCHES_IN_PART = 8
+_MAX_BYTES_IN_PART = 8 * 2**20
+_SECONDS_BETWEEN_MESSAGES = 30
+_SETTINGS_WITHOUT_EFFECT = {"device", "devices", "workers", "skip_bad", "cache_mb", "cache_disk_mb", "cache_dir"}
+"""A prediction may resume with other values of these."""
 
 
-def write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inputs: Sequence[str]) -> None:
+def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
+    """Write the predictions of the run's best weights for these files and folders."""
+    job = run.make_job(config, say)
+    writer = job.prediction_writer(out or run.folder / "predictions")
+    model, weights = best_model(run, job)
+    say(f"Predicting with the {weights}.")
+    _write_predictions(job, writer, model, _without_earlier_outputs(inputs))
+
+
+def _without_earlier_outputs(inputs: Sequence[str]) -> Sequence[str]:
+    """Drop Treadle's own outputs, which a pattern such as `*.jpg` brings along. Named alone, they are meant."""
+    outputs = outputs_among(map(Path, inputs))
+    remaining = [name for name in inputs if Path(name) not in outputs]
+    if not outputs or not remaining:
+        return inputs
+    say(f"Left out {len(outputs):,} file(s) that Treadle wrote itself, such as {min(outputs)}.")
+    return remaining
+
+
+def _write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inputs: Sequence[str]) -> None:
     world = join_world(find_device(job.settings.device))
     with text_encoding(job.settings.encoding), closing(Staging(*writer.destination)) as staging:
 
@@ -36,72 +61,80 @@ def write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inpu
             staging.require_room(writer.files)
             staging.begin(_identity(job, writer, model))
             if staging.done:
-                parts.say(f"Resuming after {staging.done:,} of {len(writer.dataset):,} samples.")
+                say(f"Resuming after {staging.done:,} of {len(writer.dataset):,} samples.")
             return _next_part(job, writer, staging), staging.is_whole
 
-        def append(part: range, answers: Any) -> range:
-            staging.append(writer.rows(part, answers), part.stop)
+        def append(part: range, predictions: Any) -> range:
+            staging.append(writer.rows(part, predictions), part.stop)
             return _next_part(job, writer, staging)
 
         world.on_main(partial(staging.require_room, writer.files))  # before the inputs are read, which takes a while
         writer.read(inputs, staging.files)
         part, is_whole = world.on_main(begin)
-        last_news = time.monotonic()
+        last_message = time.monotonic()
         while part:
-            part = world.on_main(partial(append, part, _answers(job, writer, model, part)))
-            if part and time.monotonic() - last_news > _SECONDS_BETWEEN_NEWS:
-                parts.say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
-                last_news = time.monotonic()
+            predictions = _predict_part(job, writer, model, part)
+            part = world.on_main(partial(append, part, predictions))
+            del predictions  # before the next part's are made
+            if part and time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
+                say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
+                last_message = time.monotonic()
         pictured = [] if is_whole else writer.pictured()
-        answers = _answers(job, writer, model, pictured) if pictured else None
+        predictions = _predict_part(job, writer, model, pictured) if pictured else None
         if world.is_main:
             if not is_whole:
-                writer.finish(staging.files, answers)
+                writer.finish(staging.files, predictions)
             staging.publish()
-            parts.say(writer.summary())
+            say(writer.summary())
 
 
 def _next_part(job: Job, writer: PredictionWriter, staging: Staging) -> range:
-    """Whole batches. Parts grow, and depend on neither the clock nor the processes, so a resume has the same ones."""
-    batch_size = parts.loader(job, writer.dataset).batch_size or 1
+    """Return the indices of the next part's samples, in whole batches.
+
+    Parts grow, and depend on neither the clock nor the number of processes, so a resume has the same ones.
+    """
+    batch_size = make_loader(job, writer.dataset).batch_size or 1
     done = staging.done
-    batches = min(max(done // batch_size, _FEWEST_BATCHES), writer.MOST_BATCHES)
+    num_batches = min(max(done // batch_size, _MIN_BATCHES_IN_PART), writer.MOST_BATCHES)
     if staging.appended_bytes:
-        that_fit = _BYTES_IN_A_PART * done // staging.appended_bytes // batch_size
-        batches = min(batches, max(that_fit, _FEWEST_BATCHES))
-    return range(done, min(done + batches * batch_size, len(writer.dataset)))
+        num_that_fit = _MAX_BYTES_IN_PART * done // staging.appended_bytes // batch_size
+        num_batches = min(num_batches, max(num_that_fit, _MIN_BATCHES_IN_PART))
+    return range(done, min(done + num_batches * batch_size, len(writer.dataset)))
 
 
-def _answers(job: Job, writer: PredictionWriter, model: nn.Module, places: Sequence[int]) -> Any:
-    """Each part has a Trainer and a seed of its own, so what it draws at random is the same after a resume."""
-    seed = _seeding.derive((job.settings.seed, "part", places[0]))[0] >> 1
-    arguments: dict[str, Any] = {**parts.for_scoring(job), "seed": seed}
+def _predict_part(job: Job, writer: PredictionWriter, model: nn.Module, indices: Sequence[int]) -> Any:
+    """Return the predictions. Each part has a seed of its own, so its random draws are the same after a resume."""
+    seed = _seeding.derive((job.settings.seed, "part", indices[0]))[0] >> 1
+    arguments: dict[str, Any] = {**scoring_arguments(job), "seed": seed}
     trainer = treadle.Trainer(model, **arguments)
-    return trainer.predict(parts.loader(job, _Part(writer.dataset, places)), writer.forward)
+    return trainer.predict(make_loader(job, _Part(writer.dataset, indices)), writer.forward)
 
 
 class _Part(Dataset):
-    def __init__(self, dataset: Any, places: Sequence[int]) -> None:
-        self._dataset, self._places = dataset, places
+    """Some samples of a data set, with their names."""
+
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self._dataset = dataset
+        self._indices = indices
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._indices)
 
     def __getitem__(self, index: int) -> Any:
-        return self._dataset[self._places[index]]
+        return self._dataset[self._indices[index]]
 
     def sample_name(self, index: int) -> str:
-        return self._dataset.sample_name(self._places[index])
+        return self._dataset.sample_name(self._indices[index])
 
 
 def _identity(job: Job, writer: PredictionWriter, model: nn.Module) -> str:
-    """A hash of all that the files' bytes depend on."""
+    """Return a hash of all that the files' bytes depend on. A killed prediction resumes only if it is the same."""
     digest = hashlib.sha256()
     for name, value in model.state_dict().items():
         digest.update(name.encode())
         if isinstance(value, Tensor):
             digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    settings = job.settings.model_dump(exclude=set(_OF_THE_MACHINE))
+    settings = job.settings.model_dump(exclude=_SETTINGS_WITHOUT_EFFECT)
     device = find_device(job.settings.device).type
     digest.update(ascii((__version__, torch.__version__, device, settings, job.facts, writer.files)).encode())
     for source in writer.sources():
@@ -109,7 +142,8 @@ def _identity(job: Job, writer: PredictionWriter, model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _stamp(path: Path) -> tuple[Any, ...]:
+def _stamp(path: Path) -> tuple[object, ...]:
+    """Return what changes when a file does: its size and its times."""
     try:
         status = path.stat()
     except OSError:  # if it is needed, its reader names the cause

@@ -1,4 +1,4 @@
-"""`treadle slim`, and `treadle resume` of its run."""
+"""`treadle slim`, and `treadle resume` of its run: pruning a run's channels, and fine-tuning what is left."""
 
 from functools import partial
 from pathlib import Path
@@ -7,12 +7,15 @@ from torch import nn
 
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.widths import take_widths
-from treadle._commands import parts
+from treadle._commands import final_scores
+from treadle._commands.best_weights import best_model, describe_weights
 from treadle._commands.config import Config
+from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
+from treadle._commands.trainer_setup import fit_arguments, make_loader, training_arguments
 from treadle._engine.command_context import run_by_command
-from treadle._recipes.core import training
 from treadle._recipes.core.job import Job
+from treadle._recipes.core.training import make_callbacks, make_optimizer
 from treadle._run.lock import require_room_for_run
 from treadle._run.names import RESULTS
 from treadle._slim.phases import Slimming
@@ -21,49 +24,56 @@ from treadle.errors import SettingError
 
 
 def slim(source: StoredRun, config: Config, folder: Path, plan: SlimPlan) -> None:
+    """Prune the best model of `source`, as a new run in `folder`."""
     require_room_for_run(folder, RESULTS)  # before the data is read
-    job = parts.job_for(source, config)
-    _slim(job, parts.best_model(source, job)[0], config, folder, plan, accept_changes=False)
+    job = source.make_job(config, say)
+    wide, _ = best_model(source, job)
+    _prune_and_score(job, wide, config, folder, plan, accept_changes=False)
 
 
 def resume(run: StoredRun, config: Config) -> None:
+    """Go on with a slimmed run, from its own copy of the unpruned weights."""
     assert run.slim is not None
-    job = parts.job_for(run, config)
+    job = run.make_job(config, say)
     wide = job.model(pretrained=False)
     take_widths(wide, tensorfile.read(run.folder / WIDE), run.folder / WIDE)
-    _slim(job, wide, config, run.folder, run.slim, accept_changes=True)
+    _prune_and_score(job, wide, config, run.folder, run.slim, accept_changes=True)
 
 
 @run_by_command()
-def _slim(job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPlan, *, accept_changes: bool) -> None:
+def _prune_and_score(
+    job: Job, wide: nn.Module, config: Config, folder: Path, plan: SlimPlan, *, accept_changes: bool
+) -> None:
     if not any(isinstance(layer, nn.Conv2d) for layer in wide.modules()):
         raise SettingError(
             f"A {config.recipe} model cannot be slimmed: it has no convolutions, whose channels slimming removes. "
             "For a smaller one, train with a lower width or fewer members."
         )
-    settings, loader, trained_on = config.settings, partial(parts.loader, job), job.facts.get("data")
-    sets = job.read(config.data)
-    if job.facts.get("data") != trained_on:
+    settings = config.settings
+    stored_fingerprint = job.facts.get("data")
+    datasets = job.read(config.data)
+    if job.facts.get("data") != stored_fingerprint:
         raise SettingError(
             f"{config.data} does not hold the files that the run was trained on, so what was held out then could be "
             "trained on now. Give data=PATH of the data as it was."
         )
-    options = parts.for_training(job, config) | parts.for_fit(settings, accept_changes=accept_changes)
-    options["callbacks"] = training.run_callbacks(wide, job.fine_tuning.head(wide), settings)
-    options["callbacks"] += job.monitoring.callbacks(sets["val"], loader)
+    options = training_arguments(job, config) | fit_arguments(settings, accept_changes=accept_changes)
+    options["callbacks"] = make_callbacks(wide, job.fine_tuning.head(wide), settings)
+    options["callbacks"] += job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
     slimming = Slimming(
         wide,
-        lambda model: training.optimizer(model, job.fine_tuning.head(model), settings),
-        loader(sets["train"], training=True),
+        lambda model: make_optimizer(model, job.fine_tuning.head(model), settings),
+        make_loader(job, datasets["train"], training=True),
         folder,
         plan,
         options,
     )
-    with slimming.run(loader(sets["val"]), settings.epochs, [parts.SCORES]) as narrow:
-        split = "test" if "test" in sets else "val"
-        which = parts.which_weights(folder)
-        before, after = (parts.scores_of(job, slimming.judge(each), sets[split]) for each in (slimming.wide, narrow))
-        name, trivial = job.reporting.trivial_baseline(sets[split])
-        parts.show(job, split, {which: after, "before slimming": before, name: trivial})
-        slimming.compare(split, [before, after], narrow, parts.headline_of(job, after))
-        parts.keep_scores(job, folder, split, which, after, unslimmed=before, trivial=trivial)
+    with slimming.run(make_loader(job, datasets["val"]), settings.epochs, [final_scores.SCORES_FILE]) as narrow:
+        split = final_scores.final_split(datasets)
+        weights = describe_weights(folder)
+        before = final_scores.score(job, slimming.judge(slimming.wide), datasets[split])
+        after = final_scores.score(job, slimming.judge(narrow), datasets[split])
+        trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])
+        final_scores.print_scores(job, split, {weights: after, "before slimming": before, trivial_name: trivial})
+        slimming.compare(split, [before, after], narrow, final_scores.headline_metrics(job, after))
+        final_scores.save_scores(job, folder, split, weights, after, unslimmed=before, trivial=trivial)

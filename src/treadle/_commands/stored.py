@@ -1,103 +1,189 @@
-"""The recipe, data and settings that the command keeps in a run's record."""
+"""A stored run's recipe, data and settings, and which of them a later command may change. It needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle import _recipes
 from treadle._commands.config import Config, as_written, validated
-from treadle._commands.untrusted_settings import passed_over
+from treadle._commands.untrusted_settings import USUAL_DISK_CACHE_MB, passed_over
+from treadle._migration.folder import has_format_1_checkpoint
+from treadle._migration.settings import format_1_values, format_1_values_in
+from treadle._recipes.image.settings import FileSettings
+from treadle._run import names
+from treadle._run.files import read_json
 from treadle._run.metadata import failed_untrained, not_a_run, read_metadata
+from treadle._run.resume_policy import Difference, refuse_changes
 from treadle._slim.plan import SlimPlan
 from treadle.errors import RunError, SettingError
 
+if TYPE_CHECKING:
+    from treadle._recipes.core.job import Job
+
 ANY_MACHINE = {"device": "auto", "devices": 1, "workers": None}
-"""The machine that trained a run may have been another."""
+"""Overrides for the stored settings that belong to the machine that trained the run."""
+
+_INFO_TYPES = {"recipe": str, "data": str, "settings": dict, "facts": dict}
+_SLIMMING_DEFAULTS = {
+    "freeze": 0,
+    "freeze_bn": False,
+    "freeze_epochs": None,
+    "patience": None,
+    "validate_every": 1,
+    "profile": False,
+    **ANY_MACHINE,
+}
+_FREE_FOR_SLIMMING = {"data", "batch_size", "optimizer", "monitor"}
+"""A resume may not change these, but a slimmed run is a new one."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """What the command keeps in a run's `run.json`."""
+
     folder: Path
     config: Config
     facts: dict[str, Any]
+    """What the recipe learned of its data."""
     is_under_way: bool
     """Whether it has a checkpoint to go on from, so that it needs no initial weights."""
     slim: SlimPlan | None
 
     @classmethod
     def find(cls, folder: Path) -> "StoredRun | None":
-        record = read_metadata(folder)
-        if record is None:
+        """Return the run in the folder, or None if it has no `run.json`. Raise `RunError` for a script's run."""
+        metadata = read_metadata(folder)
+        if metadata is None:
             return None
-        info = record["info"]
-        shape = {"recipe": str, "data": str, "settings": dict, "facts": dict}
-        if not all(isinstance(info.get(key), kind) for key, kind in shape.items()):
+        path = folder / names.METADATA
+        info = metadata["info"]
+        if not all(isinstance(info.get(key), expected) for key, expected in _INFO_TYPES.items()):
             raise RunError(
                 f"{folder} was made by a script, not by the treadle command. Run that script to go on with it."
             )
-        places = dict.fromkeys(info["settings"], f"{folder / 'run.json'}: ")
-        settings_class = _recipes.settings_of(info["recipe"])
-        settings = validated(settings_class, {**settings_class.FORMER_VALUES, **info["settings"]}, places)
-        is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_untrained(record)
+        locations = dict.fromkeys(info["settings"], f"{path}: ")
+        settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], locations)
+        is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_untrained(metadata)
         try:
             slim = SlimPlan(**info["slim"]) if "slim" in info else None
         except TypeError:
-            raise RunError(f"{folder / 'run.json'}: its entry 'slim' was not written by Treadle.") from None
+            raise RunError(f"{path}: its entry 'slim' was not written by Treadle.") from None
         return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way, slim)
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun":
-        found = cls.find(folder)
-        if found is None:
+        """Return the run in the folder. Raise `RunError` if there is none."""
+        run = cls.find(folder)
+        if run is None:
             raise not_a_run(folder)
-        return found
+        return run
+
+    def make_job(self, config: Config, say: Callable[[str], None]) -> "Job":
+        """Return the run's recipe, with the stored facts and the settings of `config`."""
+        return _recipes.make_job(config.recipe, config.settings, self.facts, say)
 
     def overridden(self, overrides: Mapping[str, Any], *, trains: bool = True) -> Config:
-        own = {"data": self.config.data, **self.config.settings.model_dump()}
-        values = {**own, **passed_over(own, overrides, self.folder, trains=trains), **overrides}
+        """Return the stored config with these changes. `trains` is false for a command that only uses the weights."""
+        stored = {"data": self.config.data, **self.config.settings.model_dump()}
+        values = {**stored, **passed_over(stored, overrides, self.folder, trains=trains), **overrides}
         data = str(values.pop("data"))
         return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
 
     def for_slimming(self, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
-        """The settings of a run slimmed from this one, and whether BatchNorm's statistics are to stay as they are."""
-        own, settings = self.config.settings.model_dump(), self.config.settings
-        changes: dict[str, Any] = {"freeze": 0, "freeze_bn": False, "freeze_epochs": None, "patience": None}
-        changes |= {"validate_every": 1, "profile": False, **ANY_MACHINE}
-        if not self.slim:
-            changes |= {"epochs": -(-settings.epochs // 3), "lr": float(f"{settings.lr / 10:.6g}")}
-            changes |= {"schedule": "cosine", "warmup": 0.1}
-        config = self.overridden({key: value for key, value in changes.items() if key in own} | dict(overrides))
-        for key in overrides.keys() - {"data", "batch_size", "optimizer", "monitor", "ema"}:
-            if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != own[key]:
+        """Return the config of a run that is slimmed from this one, and whether it freezes BatchNorm's statistics."""
+        settings = self.config.settings
+        stored = settings.model_dump()
+        defaults: dict[str, object] = {key: value for key, value in _SLIMMING_DEFAULTS.items() if key in stored}
+        if not self.slim:  # a slimmed run has the settings for fine-tuning already
+            defaults["epochs"] = (settings.epochs + 2) // 3
+            defaults["lr"] = float(f"{settings.lr / 10:.6g}")
+            defaults["schedule"] = "cosine"
+            defaults["warmup"] = 0.1
+        config = self.overridden({**defaults, **overrides})
+        for key in overrides.keys() - _FREE_FOR_SLIMMING:
+            if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != stored[key]:
                 raise SettingError(f"{key} belongs to the model or the data of {self.folder}, and cannot be changed.")
-        return config, self.slim.freeze_statistics if self.slim else bool(own.get("freeze_bn") or own.get("freeze"))
+        if self.slim:
+            return config, self.slim.freeze_statistics
+        return config, bool(stored.get("freeze_bn") or stored.get("freeze"))
 
-    def with_former_values(self, config: Config) -> Config:
-        """The command that started this run goes on with it, also where a default has changed since."""
-        if config.recipe != self.config.recipe:
+    def keeping_disk_cache_off(self, config: Config) -> Config:
+        """Return `config` without a disk cache, if the run avoided the default cache and `config` names no other."""
+        settings = config.settings
+        if not isinstance(settings, FileSettings) or settings.cache_dir:
             return config
-        return replace(config, settings=config.settings.continuing(self.config.settings))
+        stored = self.config.settings.model_dump()
+        was_switched_off = stored.get("cache_disk_mb") == 0 and settings.cache_disk_mb == USUAL_DISK_CACHE_MB
+        if stored.get("cache_dir") or was_switched_off:
+            return replace(config, settings=settings.model_copy(update={"cache_disk_mb": 0}))
+        return config
 
-    def check(self, config: Config, *, on_request: bool) -> None:
-        """Refuse settings that this run cannot go on with."""
+    def require_resumable(self, config: Config, *, accept_changes: bool) -> None:
+        """Raise `SettingError` if the run cannot go on with this config. The Trainer would, but much later."""
         if config.recipe != self.config.recipe:
             raise SettingError(f"{self.folder} is a {self.config.recipe} run, not a {config.recipe} one.")
-        old, new = self.config.settings.model_dump(), config.settings.model_dump()
-        for kind in ("fixed",) if on_request else ("fixed", "on request"):
-            keys = [key for key in new if new[key] != old[key] and config.settings.on_resume(key) == kind]
-            if not keys:
+        old = self.config.settings.model_dump()
+        switches_monitored_score = self.config.settings.monitored_score() != config.settings.monitored_score()
+        fixed = []
+        changeable = []
+        for key, value in config.settings.shaping().items():
+            if value == old[key]:
                 continue
-            before, after = (" ".join(f"{key}={as_written(side[key])}" for key in keys) for side in (old, new))
-            remedy = f"start a new run from its weights with init_from={self.folder} and another --out"
-            remedy = "name another --out" if self.slim else remedy
-            if kind == "on request":
-                remedy = f"name another --out, or go on with the change: treadle resume {self.folder} {after}"
-            raise SettingError(f"{self.folder} was started with {before}, not {after}. Set it back, or {remedy}")
+            difference = Difference(key, as_written(old[key]), as_written(value))
+            # With an EMA the run monitors the EMA's score, so it cannot be switched on or off.
+            if config.settings.on_resume(key) == "fixed" or (key == "ema" and switches_monitored_score):
+                fixed.append(difference)
+            else:
+                changeable.append(difference)
+        wording = _CommandWording(is_slimmed=self.slim is not None)
+        refuse_changes(self.folder, fixed=fixed, changeable=changeable, accept=accept_changes, wording=wording)
+
+
+@dataclass(frozen=True)
+class _CommandWording:
+    """Words a refusal with `key=value` arguments."""
+
+    is_slimmed: bool
+
+    def describe(self, differences: Sequence[Difference]) -> str:
+        stored = " ".join(f"{key}={old}" for key, old, _ in differences)
+        return f"{stored}, not {self._as_arguments(differences)}."
+
+    def how_to_start_anew(self, folder: Path) -> str:
+        if self.is_slimmed:  # `init_from` takes no slimmed run
+            return "name another --out"
+        return f"start a new run from its weights with init_from={folder} and another --out"
+
+    def how_to_accept(self, folder: Path, differences: Sequence[Difference]) -> str:
+        arguments = self._as_arguments(differences)
+        return f"or name another --out, or go on with the change: treadle resume {folder} {arguments}"
+
+    def _as_arguments(self, differences: Sequence[Difference]) -> str:
+        return " ".join(f"{key}={new}" for key, _, new in differences)
+
+
+def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> Config:
+    """Return the config of a `train` command that may be given for a second time. Raise if it cannot resume `run`.
+
+    The command that started a run goes on with it, also where a default has changed since.
+    """
+    if run is None:
+        if has_format_1_checkpoint(folder, read_json):  # its `run.json` was moved away
+            return config.with_defaults(format_1_values(config.recipe))
+        return config
+    if not run.is_under_way:
+        return config
+    if config.recipe == run.config.recipe:
+        config = config.with_defaults(format_1_values_in(config.recipe, run.config.settings.model_dump()))
+    run.require_resumable(config, accept_changes=False)
+    return config
 
 
 def to_store(config: Config, facts: Mapping[str, Any]) -> dict[str, Any]:
-    """`extend` answers one change of length, and is asked for again at the next."""
-    data = str(Path(config.data).resolve()) if Path(config.data).exists() else config.data
+    """Return the `info` of a run's `run.json`, which `StoredRun` reads."""
+    path = Path(config.data)
+    data = str(path.resolve()) if path.exists() else config.data
+    # `extend` answers one change of length, and is asked for again at the next.
     settings = config.settings.model_dump(exclude={"extend"})
     return {"recipe": config.recipe, "data": data, "settings": settings, "facts": dict(facts)}

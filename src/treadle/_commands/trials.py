@@ -1,4 +1,4 @@
-"""Training a sweep's runs, one after the other."""
+"""`treadle sweep`: training the trials of a hyperparameter search one after the other, and ranking them."""
 
 import gc
 import math
@@ -6,57 +6,97 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from treadle import _recipes
-from treadle._commands import commands, parts
+from treadle._commands import training
 from treadle._commands.config import Config, as_written
+from treadle._commands.console import say
+from treadle._commands.final_scores import SCORES_FILE
 from treadle._commands.reporting import runs_table
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
+from treadle._data.fingerprints.description import describe_dataset
 from treadle._distributed.devices import find_device, join_world
 from treadle._report import several
 from treadle._report.folder import RunFolder
-from treadle._report.page import NAME, write_page
+from treadle._report.page import write_page
+from treadle._run import names
 from treadle._run.confinement import require_confined, require_plain
 from treadle._run.lock import Lock, require_room_for_run
 from treadle._run.metadata import read_metadata
-from treadle._run.names import is_foreign_page, refuse_to_overwrite
-from treadle.errors import NonFiniteError, SettingError
+from treadle.errors import DataError, NonFiniteError, SettingError
+
+_DESCRIPTION_KEYS = {"train": "data set", "val": "val data set"}
+"""Where among the settings in `run.json` the Trainer describes each split."""
 
 
-def run(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
-    world = join_world(find_device(next(iter(configs.values())).settings.device))
+class _TrialState(NamedTuple):
+    is_done: bool
+    """Whether it has its final scores, or has diverged."""
+    stored: StoredRun | None
+
+
+def run_sweep(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None:
+    """Train each trial that is not done yet. `configs` has them by the names of their folders."""
+    first_config = next(iter(configs.values()))
+    world = join_world(find_device(first_config.settings.device))
     with ExitStack() as stack:
 
-        def claim() -> None:
+        def claim_folder() -> None:
             _require_room(configs, folder)
             stack.callback(Lock(folder, for_run=False).release)
             _require_same_data(configs, folder)
-            sweep.keep(folder)
+            sweep.save(folder)
 
-        world.on_main(claim)
+        world.on_main(claim_folder)
         for number, (name, config) in enumerate(configs.items(), 1):
+            is_done, stored = world.on_main(partial(_state_of, folder / name))
             values = {"data": config.data, **config.settings.model_dump()}
-            own, path = " ".join(f"{key}={as_written(values[key])}" for key in sweep.keys), folder / name
-            is_done, stored = world.on_main(partial(_state_of, path))
-            parts.say(f"\nRun {number} of {len(configs)}{', done before' * is_done}: {own}")
+            varied = " ".join(f"{key}={as_written(values[key])}" for key in sweep.keys)
+            note = ", done before" if is_done else ""
+            say(f"\nRun {number} of {len(configs)}{note}: {varied}")
             if not is_done:
-                try:
-                    commands.train(config, path, stored, accept_changes=False)
-                except NonFiniteError as error:  # an answer about those settings, and no reason to give up the others
-                    parts.say(f"It failed: {error}")
-                gc.collect()
+                _train_trial(config, folder / name, stored)
             if world.is_main and (not is_done or number == len(configs)):
-                runs = [RunFolder(folder / own) for own in configs if (folder / own / "run.json").exists()]
-                write_page(folder / NAME, several.page_of(runs), follows=True)
+                runs = [RunFolder(folder / trial) for trial in configs if (folder / trial / names.METADATA).exists()]
+                write_page(folder / names.REPORT, several.page_of(runs), follows=True)
     if world.is_main:
-        runs.sort(key=_rank)
-        parts.say(f"\n{runs_table(runs, sweep.keys, with_final=False)}\n")
-        if not runs[0].best:
-            raise NonFiniteError(f"Every run of {folder} failed before its first validation.")
-        if len({repr(run.record["info"].get("facts", {}).get("held_out")) for run in runs}) > 1:
-            parts.say("These runs held out different samples, so their validation scores do not compare exactly.")
-        parts.say(f"The best by its validation score is {runs[0].path}. The report of all is {folder / NAME}")
+        _print_ranking(sweep, runs, folder)
+
+
+def _train_trial(config: Config, folder: Path, stored: StoredRun | None) -> None:
+    try:
+        training.train(config, folder, stored, accept_changes=False)
+    except NonFiniteError as error:  # an answer about those settings, and no reason to give up the others
+        say(f"It failed: {error}")
+    gc.collect()
+
+
+def _print_ranking(sweep: Sweep, runs: list[RunFolder], folder: Path) -> None:
+    ranked = sorted(runs, key=_best_first)
+    say(f"\n{runs_table(ranked, sweep.keys, with_final=False)}\n")
+    if not ranked[0].best:
+        raise NonFiniteError(f"Every run of {folder} failed before its first validation.")
+    if len({repr(run.data_info.get("held_out")) for run in ranked}) > 1:
+        say("These runs held out different samples, so their validation scores do not compare exactly.")
+    say(f"The best by its validation score is {ranked[0].path}. The report of all is {folder / names.REPORT}")
+
+
+def _best_first(run: RunFolder) -> float:
+    """Return a sort key from the run's best validation score."""
+    for metric, best in run.best.items():
+        if best["value"] is not None:
+            is_higher_better = run.record.get("higher_is_better", {}).get(metric)
+            return -best["value"] if is_higher_better else best["value"]
+    return math.inf
+
+
+def _state_of(folder: Path) -> _TrialState:
+    metadata = read_metadata(folder) or {}
+    status = metadata.get("status")
+    has_diverged = status == "failed" and bool(metadata.get("diverged"))
+    is_scored = status in ("finished", "stopped") and (folder / SCORES_FILE).exists()
+    return _TrialState(has_diverged or is_scored, StoredRun.find(folder))
 
 
 def _require_room(configs: Mapping[str, Config], folder: Path) -> None:
@@ -64,46 +104,45 @@ def _require_room(configs: Mapping[str, Config], folder: Path) -> None:
     require_confined(folder)
     require_plain((folder / name for name in configs), enter=False)
     in_the_way = [folder / name for name in configs if (folder / name).is_file()]
-    if is_foreign_page(folder / NAME):
-        in_the_way.append(folder / NAME)
-    refuse_to_overwrite(folder, in_the_way)
-    planned_before = len(before.trials) if (before := Sweep.find(folder)) else 0
+    if names.is_foreign_page(folder / names.REPORT):
+        in_the_way.append(folder / names.REPORT)
+    names.refuse_to_overwrite(folder, in_the_way)
+    stored_sweep = Sweep.find(folder)
+    num_planned_before = len(stored_sweep.trials) if stored_sweep else 0
     for number, (name, config) in enumerate(configs.items(), 1):
         is_done, stored = _state_of(folder / name)
         if not is_done:
-            require_room_for_run(folder / name, [parts.SCORES])
-        if stored and number > planned_before:
-            stored.check(config, on_request=False)
-
-
-def _state_of(path: Path) -> tuple[bool, StoredRun | None]:
-    """Whether a run of the sweep is done, and what it has stored."""
-    record = read_metadata(path) or {}
-    has_diverged = str(record.get("reason")).startswith(NonFiniteError.__name__)
-    is_scored = record.get("status") in ("finished", "stopped") and (path / parts.SCORES).exists()
-    stored = StoredRun.find(path)
-    return bool(stored and (has_diverged or is_scored)), stored
+            require_room_for_run(folder / name, [SCORES_FILE])
+        if stored and number > num_planned_before:
+            stored.require_resumable(config, accept_changes=False)
 
 
 def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:
-    """A run that is done is passed over, so it would never notice. Data that has only moved is the same."""
-    seen = set()
+    """Refuse other data than the finished trials had. They are passed over, so they would never notice."""
+    checked = set()
     for name, config in configs.items():
         is_done, stored = _state_of(folder / name)
-        if is_done and stored and (config.data, stored.config.data) not in seen:
-            seen.add((config.data, stored.config.data))
-            job = _recipes.make_job(config.recipe, config.settings, None, lambda _: None)
-            job.read(config.data)
-            keys = {"data", "witnesses", "manifest"} & stored.facts.keys()
-            if any(job.facts.get(key) != stored.facts[key] for key in keys):
-                raise SettingError(
-                    f"{config.data} does not hold the data that {stored.folder} was trained on, which was in "
-                    f"{stored.config.data}. Give that data, or start a sweep in another --out."
-                )
+        if not (is_done and stored) or (config.data, stored.config.data) in checked:
+            continue
+        checked.add((config.data, stored.config.data))
+        if not _is_data_of(stored, config):
+            raise SettingError(
+                f"{config.data} does not hold the data that {stored.folder} was trained on, which was in "
+                f"{stored.config.data}. Give that data, or start a sweep in another --out."
+            )
 
 
-def _rank(run: RunFolder) -> float:
-    for name, best in run.best.items():
-        if best["value"] is not None:
-            return best["value"] * (-1 if run.record.get("higher_is_better", {}).get(name) else 1)
-    return math.inf
+def _is_data_of(run: StoredRun, config: Config) -> bool:
+    """Return whether the run could resume on the config's data with no sample skipped. The data may have moved."""
+    if getattr(config.settings, "skip_bad", False):
+        config = Config(config.recipe, config.data, config.settings.model_copy(update={"skip_bad": False}))
+    job = run.make_job(config, lambda _: None)
+    try:
+        datasets = job.read(config.data)
+    except (DataError, SettingError):
+        return False
+    described = (read_metadata(run.folder) or {}).get("settings", {})
+    has_same_splits = all(
+        describe_dataset(datasets.get(split)) == described.get(key) for split, key in _DESCRIPTION_KEYS.items()
+    )
+    return has_same_splits and job.facts.get("data") == run.facts.get("data")

@@ -14,38 +14,40 @@ _TRAINING_KEYS = ("cache_dir", "mlflow", "wandb")
 _PREDICTION_KEYS = ("gallery",)
 
 
-def passed_over(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path, *, trains: bool) -> dict[str, Any]:
+def passed_over(
+    stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path, *, trains: bool
+) -> dict[str, Any]:
     """Return the overrides that switch off each stored setting that points outside and was not given again.
 
     Args:
         stored: the settings in the run's or the sweep's folder.
-        given: the settings on the command line.
+        overrides: the settings on the command line.
         source: the folder, for messages.
         trains: whether the command trains or predicts. It warns only of the settings that it would have used.
     """
-    ignored = [key for key in (*_TRAINING_KEYS, *_PREDICTION_KEYS) if stored.get(key) and key not in given]
+    ignored = [key for key in (*_TRAINING_KEYS, *_PREDICTION_KEYS) if stored.get(key) and key not in overrides]
     relevant_keys = _TRAINING_KEYS if trains else _PREDICTION_KEYS
     assignments = [f"{key}={stored[key]}" for key in ignored if key in relevant_keys]
     if assignments:
         warn(f"{source} names {' '.join(assignments)}. A folder has no say outside itself: to use that, give it again.")
-    return dict.fromkeys(ignored) | _disk_cache_override(stored, given, source)
+    return dict.fromkeys(ignored) | _disk_cache_override(stored, overrides, source)
 
 
-def _disk_cache_override(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path) -> dict[str, int]:
+def _disk_cache_override(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> dict[str, int]:
     """Images that were to be cached in one folder go to no other: the disk cache is off until one is given again."""
-    if stored.get("cache_dir") and "cache_dir" not in given:
-        if given.get("cache_disk_mb"):
+    if stored.get("cache_dir") and "cache_dir" not in overrides:
+        if overrides.get("cache_disk_mb"):
             raise SettingError(f"{source} cached its images in {stored['cache_dir']}. Give cache_dir= too.")
         return {"cache_disk_mb": 0}
-    names_a_folder = given.get("cache_dir") and str(given["cache_dir"]).lower() != "none"
-    if names_a_folder and "cache_disk_mb" not in given and stored.get("cache_disk_mb") == 0:
+    names_a_folder = overrides.get("cache_dir") and str(overrides["cache_dir"]).lower() != "none"
+    if names_a_folder and "cache_disk_mb" not in overrides and stored.get("cache_disk_mb") == 0:
         return {"cache_disk_mb": USUAL_DISK_CACHE_MB}
     return {}
 
 
-def require_given_start(stored: Mapping[str, Any], given: Mapping[str, Any], source: Path) -> None:
+def require_given_start(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> None:
     """Raise `SettingError` if a stored `init_from` was not given again. For a run that has yet to read its weights."""
-    if stored.get("init_from") and "init_from" not in given:
+    if stored.get("init_from") and "init_from" not in overrides:
         raise SettingError(
             f"{source} would start from init_from={stored['init_from']}. A folder has no say outside itself: give "
             "that again, or the command that started it."

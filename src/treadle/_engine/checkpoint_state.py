@@ -5,8 +5,8 @@ from typing import Any, TypedDict
 from torch import Tensor
 
 from treadle._engine.changes.model_structure import Entry
-from treadle._engine.changes.param_groups import Members
-from treadle._engine.changes.variables import Changes, Key
+from treadle._engine.changes.param_groups import GroupLayout
+from treadle._engine.changes.variables import Changes, VariableKey
 from treadle._engine.resume.data_signature import ContentBySet
 from treadle._engine.resume.signature import StoredSignature
 
@@ -26,8 +26,8 @@ CheckpointState = TypedDict(
         "variables": list[Changes] | None,  # by rank
         "structure": dict[Entry, str | None],
         "unsaved": list[str],
-        "groups": Members | None,
-        "outside": dict[str, Key],
+        "groups": GroupLayout | None,
+        "outside": dict[str, VariableKey],
         # The update.
         "optimizers": list[dict[str, Any]],
         "training weights": dict[str, Tensor],  # of a schedule-free optimizer, which evaluates with other weights

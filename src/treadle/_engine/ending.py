@@ -12,7 +12,7 @@ from treadle._engine.run_record import RunRecord
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging import speed_advice
 from treadle._run.metadata import RunMetadata
-from treadle.errors import TreadleError
+from treadle.errors import NonFiniteError, TreadleError
 
 
 class Outcome(NamedTuple):
@@ -20,6 +20,8 @@ class Outcome(NamedTuple):
 
     status: Literal["finished", "stopped", "paused", "interrupted", "failed"]
     reason: str
+    diverged: bool = False
+    """Whether it failed on a NaN or an infinity."""
 
 
 class SessionEnding:
@@ -36,7 +38,7 @@ class SessionEnding:
     def record_outcome(self) -> None:
         """Record and print an orderly end, after which everything is saved."""
         progress = self._state.progress
-        status, reason = self.outcome
+        status, reason, _ = self.outcome
         self._write(self.outcome, with_speed_advice=progress.ended)
         if self._plan.is_earlier_stage(progress):
             self._log_quietly(self.outcome)
@@ -66,7 +68,8 @@ class SessionEnding:
                 self._logger.note("".join(traceback.format_exception(error)))
         with suppress(TreadleError):
             reason = signal_reason or f"{type(error).__name__}: {error}"
-            self._record_abrupt_end(Outcome("interrupted" if is_interrupt else "failed", reason))
+            diverged = isinstance(error, NonFiniteError)
+            self._record_abrupt_end(Outcome("interrupted" if is_interrupt else "failed", reason, diverged))
 
     def _record_abrupt_end(self, outcome: Outcome) -> None:
         self._write(outcome, with_speed_advice=False)
@@ -79,7 +82,8 @@ class SessionEnding:
         if metadata := self._record.metadata:
             if with_speed_advice:
                 self._give_speed_advice(metadata)
-            metadata.end(outcome.status, outcome.reason, step, best=self._state.best_tracker.best)
+            best = self._state.best_tracker.best
+            metadata.end(outcome.status, outcome.reason, step, best=best, diverged=outcome.diverged)
         self._logger.record_timing(step)
         self._record.write_report()
 

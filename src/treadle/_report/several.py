@@ -10,12 +10,15 @@ from treadle._report.curves import StepCurves
 from treadle._report.folder import RunFolder
 from treadle._report.history import SAMPLED_ROWS, history_points, metrics_to_chart, x_axis_of
 from treadle._report.settings import SLIM_PREFIX
-from treadle._run.text import amount, duration
+from treadle._run.text import amount, duration, printable
 
 _POINTS_PER_CHART = 8000
 _MIN_BUCKETS_PER_RUN = 8
 _MAX_HISTORY_CHARTS = 20
 _MAX_REASON_CHARACTERS = 60
+_MAX_FINDINGS = 50
+_MAX_FINDING_CHARACTERS = 1000
+_MAX_NAMED_RUNS = 8
 
 _NamedScore = tuple[str, str]
 """A metric's name and its value as text. The name is empty for a run that has no such score."""
@@ -36,6 +39,7 @@ def page_of(runs: Sequence[RunFolder]) -> Page:
             [table("", header, rows, **style)],
             "Intervals hold 95%. Where they overlap much, a gain may be noise.",
         ),
+        section("About these scores", [_findings(runs)]),
         section("Settings that differ", [settings_table]),
         section("Curves", _charts(runs), "Click a name under a chart to hide that run."),
     ]
@@ -71,7 +75,7 @@ def record_of(run: RunFolder) -> dict[str, Any]:
 def differing(runs: Sequence[RunFolder]) -> list[str]:
     """Return the settings that two of the runs have at different values.
 
-    To lack one of a recipe's settings is no difference: that run is of another recipe, or older than the setting.
+    To lack one of a recipe's settings is no difference: that run is of another recipe.
     """
     has_recipe_run = any("recipe" in run.settings for run in runs)
     all_keys: dict[str, None] = {}
@@ -109,8 +113,27 @@ def overview(runs: Sequence[RunFolder], *, with_final: bool = True) -> tuple[lis
     return header, rows
 
 
+def _findings(runs: Sequence[RunFolder]) -> Block | None:
+    """Return the findings about the data. Each stands once, after the names of the runs that have it."""
+    runs_by_finding: dict[str, list[str]] = {}
+    for run in runs:
+        for finding in dict.fromkeys(run.findings):
+            runs_by_finding.setdefault(finding, []).append(run.name)
+    items = []
+    for finding, run_names in list(runs_by_finding.items())[:_MAX_FINDINGS]:
+        subject = "All runs" if len(run_names) == len(runs) else _some_of(run_names)
+        items.append(printable(f"{subject}: {finding[:_MAX_FINDING_CHARACTERS]}"))
+    return {"kind": "notes", "title": "Findings about the data", "items": items} if items else None
+
+
+def _some_of(run_names: Sequence[str]) -> str:
+    listed = ", ".join(run_names[:_MAX_NAMED_RUNS])
+    num_unlisted = len(run_names) - _MAX_NAMED_RUNS
+    return f"{listed} and {num_unlisted} more" if num_unlisted > 0 else listed
+
+
 def _best_score(run: RunFolder) -> _NamedScore:
-    """Of the first monitored metric."""
+    """Return the best value of the first monitored metric."""
     if not run.best:
         return "", ""
     metric = next(iter(run.best))
@@ -125,7 +148,7 @@ def _best_epoch(run: RunFolder) -> str:
 
 
 def _final_score(run: RunFolder) -> _NamedScore:
-    """Of the first headline metric, with its confidence interval."""
+    """Return the final score of the first headline metric, with its confidence interval."""
     final = run.final_scores
     if not final or not run.headline_metrics:
         return "", ""

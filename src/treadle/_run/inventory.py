@@ -10,8 +10,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from treadle._run import format_1, names
-from treadle._run.files import open_to_append, sync_file, write_file, writing
+from treadle._migration.folder import guess_written_files
+from treadle._run import names
+from treadle._run.files import open_to_append, read_json, sync_file, write_file, writing
 from treadle._run.guards import require_still_ours
 from treadle._run.reading import complete_lines
 from treadle.errors import warn
@@ -44,7 +45,7 @@ class Inventory:
             for line in complete_lines(self._path):
                 self._apply_line(line.decode(errors="replace"))
         elif names.is_run(folder):
-            for path in format_1.guess_written_files(folder):
+            for path in guess_written_files(folder, read_json):
                 self._digests[self._name(path)] = {_ANY_CONTENT}
 
     def ever_wrote(self, path: Path, sha256: str | None = None) -> bool:

@@ -15,6 +15,8 @@ from typing import Annotated, Any, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict  # pydantic cannot use `typing`'s before Python 3.12
 
+from treadle._migration import FORMAT
+from treadle._migration.metadata import migrate_run_json
 from treadle._run import names
 from treadle._run.confinement import require_confined
 from treadle._run.files import to_json, write_file
@@ -23,9 +25,6 @@ from treadle._run.restarts import folder_in_job, make_numbered_folder
 from treadle._run.validation import Count, FiniteNumber, validate
 from treadle._version import __version__
 from treadle.errors import RunError
-
-FORMAT = 2
-"""The version of the run folder's layout and of every file in it."""
 
 KILLED_REASON = "killed without warning"
 
@@ -77,7 +76,7 @@ class _RunJson(TypedDict):
 
 
 def read_metadata(folder: Path) -> dict[str, Any] | None:
-    """Return the validated content of a folder's `run.json`, or None if there is no such file."""
+    """Return the validated content of a folder's `run.json` in today's format, or None if there is no such file."""
     require_confined(folder)
     path = folder / names.METADATA
     if not path.exists():
@@ -88,6 +87,7 @@ def read_metadata(folder: Path) -> dict[str, Any] | None:
         raise RunError(f"{error} Move it away: the run's script or command remakes it.") from None
     require_known_format(metadata, path)
     validate(metadata, _RunJson, path)
+    migrate_run_json(metadata)
     return metadata
 
 

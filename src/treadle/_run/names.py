@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from treadle._migration.folder import is_format_1_run
 from treadle._run.files import read_json
 from treadle.errors import RunError
 
@@ -57,8 +58,7 @@ def is_run(folder: Path) -> bool:
     """Return whether a run was ever started here. Its `run.json` may have been moved away."""
     if (folder / INVENTORY).exists() or {"format", "attempts"} <= read_json(folder / METADATA).keys():
         return True
-    files_of_format_1 = ("steps.jsonl", "checkpoints", f"tensorboard/train/{EVENTS}")
-    return all((folder / name).exists() for name in files_of_format_1)
+    return is_format_1_run(folder)
 
 
 def is_foreign_page(path: Path) -> bool:

@@ -8,17 +8,20 @@ import hashlib
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
+from treadle._migration.folder import unrecorded_outputs
 from treadle._run import names
 from treadle._run.files import make_folder, replacing, write_file
 from treadle._run.reading import complete_lines
 from treadle.errors import RunError, SettingError
 
 PREDICTED = ".treadle-predictions"
-"""Marks a folder that Treadle made for predicted images."""
+"""Marks a folder that Treadle made for predicted images. Their record lies in the folder above."""
 RECORD_SUFFIX = ".treadle"
 STAGING_SUFFIX = ".treadle-partial"
 
@@ -29,12 +32,16 @@ _NAMES_IN_A_RUN = {
     *names.LOGS,
     *names.DETAILS,
     *names.RESULTS,
+    *names.TRACKERS,
+    names.JOB,
     names.INVENTORY,
     names.OWNER,
     names.REPORT,
     names.METADATA,
     names.LOCK,
 }
+_NAMES_IN_A_SWEEP = {names.SWEEP, names.LOCK, names.OWNER, names.REPORT}
+_PICTURES = "pictures"
 _MAX_SEARCH_DEPTH = 4
 
 
@@ -120,15 +127,26 @@ def write_output(path: Path, content: bytes) -> None:
 
 
 def without_outputs(folder: Path, entries: Sequence[str]) -> list[str]:
-    """Return a folder's `entries` without its outputs, runs and sweeps, and subfolders that hold nothing else."""
+    """Return a folder's `entries` without its outputs, a run's own files, and subfolders that hold nothing else."""
     return list(_not_outputs(folder, entries, 0))
 
 
+def outputs_among(paths: Iterable[Path]) -> set[Path]:
+    """Return those of the files that are unedited outputs. A shell's pattern may have brought them along."""
+    names_by_folder = defaultdict(list)
+    for path in paths:
+        names_by_folder[path.parent].append(path.name)
+    outputs: set[Path] = set()
+    for folder, file_names in names_by_folder.items():
+        output_names = unedited(folder, file_names) | _unedited_predictions(folder, file_names)
+        outputs.update(folder / name for name in output_names)
+    return outputs
+
+
 def _not_outputs(folder: Path, entries: Sequence[str], depth: int) -> Iterator[str]:
-    has_records = any(name.endswith(RECORD_SUFFIX) for name in entries)
-    output_names = unedited(folder, entries) if has_records else set()
-    if _lists_a_run(entries):
-        output_names |= _NAMES_IN_A_RUN
+    output_names = _files_of_run(folder, entries) | _unedited_predictions(folder, entries)
+    if any(name.endswith(RECORD_SUFFIX) for name in entries):
+        output_names |= unedited(folder, entries)
     for name in entries:
         if name in output_names:
             continue
@@ -137,20 +155,74 @@ def _not_outputs(folder: Path, entries: Sequence[str], depth: int) -> Iterator[s
 
 
 def _is_output_folder(path: Path, depth: int) -> bool:
+    """Return whether `path` is a folder that holds outputs, and nothing of the user's."""
     try:
         entries = os.listdir(path)  # noqa: PTH208
     except OSError:  # a file, or a folder whose reader will name the cause
         return False
-    if PREDICTED in entries or _lists_a_run(entries) or {names.SWEEP, names.LOCK} <= set(entries):
-        return True
-    has_content = any(not name.startswith(".") or name.endswith(STAGING_SUFFIX) for name in entries)
-    if not has_content or depth == _MAX_SEARCH_DEPTH:
+    if not any(not name.startswith(".") or name.endswith(STAGING_SUFFIX) for name in entries):
+        return False
+    if depth >= _MAX_SEARCH_DEPTH and not (PREDICTED in entries or _lists_a_run(entries) or _lists_a_sweep(entries)):
         return False
     return all(name.startswith(".") for name in _not_outputs(path, entries, depth + 1))
 
 
+def _files_of_run(folder: Path, entries: Sequence[str]) -> set[str]:
+    """Return the names that a run or a sweep uses in this folder. The user's data may lie beside them."""
+    if _lists_a_run(entries):
+        run_names = _NAMES_IN_A_RUN | unrecorded_outputs(set(entries))
+        if _holds_other_pictures(folder / _PICTURES):
+            run_names.remove(_PICTURES)
+        return run_names
+    if _lists_a_sweep(entries):
+        return _NAMES_IN_A_SWEEP
+    if folder.parent.name == _PICTURES and names.is_run(folder.parent.parent):
+        return set(filter(names.PICTURE.fullmatch, entries))
+    return set()
+
+
+def _holds_other_pictures(pictures: Path) -> bool:
+    """Return whether a run's `pictures/` has files that are not named like the run's."""
+    for _, _, file_names in os.walk(pictures):
+        if any(not name.startswith(".") and not names.PICTURE.fullmatch(name) for name in file_names):
+            return True
+    return False
+
+
+def _unedited_predictions(folder: Path, entries: Sequence[str]) -> set[str]:
+    """Return the entries that are predicted images, as Treadle wrote them.
+
+    One that was corrected is the user's. So is a copy of their folder, which has left the record behind.
+    """
+    folder = folder.absolute()
+    marked = next((path for path in (folder, *folder.parents) if os.path.lexists(path / PREDICTED)), None)
+    if marked is None:
+        return set()
+    destination = marked.parent
+    unedited_names = set()
+    for record in destination.glob(f".*{RECORD_SUFFIX}"):
+        with suppress(OSError):
+            status = record.stat()
+            hashes = _hashes_in(record, (status.st_ino, status.st_size, status.st_mtime_ns))
+            for entry in entries:
+                name = (folder / entry).relative_to(destination).as_posix()
+                if name in hashes and file_hash(destination, name) == hashes[name]:
+                    unedited_names.add(entry)
+    return unedited_names
+
+
+@lru_cache(maxsize=4)
+def _hashes_in(record: Path, version: tuple[int, ...]) -> dict[str, str]:
+    """Return a record's hashes by name. Each subfolder asks, so they are cached until the file's `version` changes."""
+    return dict(read_record(record))
+
+
 def _lists_a_run(entries: Sequence[str]) -> bool:
     return names.INVENTORY in entries or (names.METADATA in entries and "log.txt" in entries)
+
+
+def _lists_a_sweep(entries: Sequence[str]) -> bool:
+    return names.SWEEP in entries and names.LOCK in entries
 
 
 def _holds_something(path: Path) -> bool:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from treadle.errors import MismatchError, SettingError
 
 JobStarter = Callable[[Path, int, Path], None]
 """Takes a run folder, a last step and a file. It runs the job until that step, and writes its records to the file."""
+
+EventKind = Literal["weights before", "batch", "computed"]
 
 _MAX_SUSPECTS = 5
 _REMEDY = (
@@ -23,8 +25,8 @@ _REMEDY = (
 class StepRecord(TypedDict):
     """The digests of one step."""
 
-    events: list[tuple[str, str]]
-    """The description and the digest of each value that the step read or computed, in order."""
+    events: list[tuple[EventKind, str, str]]
+    """The kind, the description and the digest of each value that the step read or computed, in order."""
     state: dict[str, str]
     """The digests of the numbers and generators in the user's objects before the step, by path."""
 
@@ -83,20 +85,26 @@ def compare_runs(start_job: JobStarter, steps: int) -> str:
         actual = resumed.get(step, StepRecord(events=[], state={}))
         for expected_event, actual_event in zip_longest(expected["events"], actual["events"]):
             if expected_event != actual_event:
-                event, _ = expected_event or actual_event
-                raise MismatchError(_mismatch_message(int(step), stop_step, event, expected["state"], actual["state"]))
+                kind, event, _ = expected_event or actual_event
+                message = _mismatch_message(int(step), stop_step, kind, event, expected["state"], actual["state"])
+                raise MismatchError(message)
     return f"Verified: {num_steps} steps are the same, bit for bit, with a stop and a resume after step {stop_step}."
 
 
 def _mismatch_message(
-    step: int, stop_step: int, event: str, expected_state: Mapping[str, str], actual_state: Mapping[str, str]
+    step: int,
+    stop_step: int,
+    kind: EventKind,
+    event: str,
+    expected_state: Mapping[str, str],
+    actual_state: Mapping[str, str],
 ) -> str:
-    if step == 1 and event.endswith("before the step,"):
+    if step == 1 and kind == "weights before":
         return f"Two starts differ: {event} is not the same. Call treadle.seed(0) before you make the model."
     when = f"After a resume from step {stop_step}" if step > stop_step else "Between two starts, even with no resume"
     message = f"{when}, the first thing that differs is {event} at step {step}."
     suspects = [path for path, digest in expected_state.items() if actual_state.get(path) != digest]
-    if event.endswith("of the batch"):  # a worker's copy of the data set cannot be seen
+    if kind == "batch":  # a worker's copy of the data set cannot be seen
         suspects += [path for path in expected_state if path.startswith("the private random generator data")]
     suspects = sorted(dict.fromkeys(suspects), key=lambda path: "generator" not in path)  # generators first
     if suspects:

@@ -14,7 +14,7 @@ from treadle._data.fingerprints.description import digest_of_batch
 from treadle._engine.session import FitSession
 from treadle._engine.trainer_state import TrainerState
 from treadle._step.custom_update import CustomUpdater
-from treadle._verify.comparison import StepRecord
+from treadle._verify.comparison import EventKind, StepRecord
 from treadle._verify.hidden_state import state_digests
 from treadle.callbacks import Loop
 
@@ -72,9 +72,10 @@ class StepRecorder:
             return
         if not self._record["events"]:  # the step's first forward pass
             self._record["state"] = state_digests(user_objects)
-            self._add_events({f"{name}, before the step,": value for name, value in model.state_dict().items()})
+            weights = {f"{name}, before the step,": value for name, value in model.state_dict().items()}
+            self._add_events(weights, "weights before")
         fields = _nest.leaves(arguments[:1])
-        self._add_events({f"field {index} of the batch": field for index, field in enumerate(fields)})
+        self._add_events({f"field {index} of the batch": field for index, field in enumerate(fields)}, "batch")
 
     def _record_output(self, event: str, layer: nn.Module, inputs: object, output: object) -> None:
         if torch.is_grad_enabled():
@@ -86,6 +87,6 @@ class StepRecorder:
         self._add_events({f"the step's {name}": value for name, value in step_values.items()})
         self._add_events({f"{name}, after the update,": value for name, value in model.state_dict().items()})
 
-    def _add_events(self, values: Mapping[str, object]) -> None:
+    def _add_events(self, values: Mapping[str, object], kind: EventKind = "computed") -> None:
         dense = _nest.map_tensors(lambda tensor: tensor.detach().to_dense().cpu(), values)
-        self._record["events"] += [(event, digest_of_batch(value)) for event, value in dense.items()]
+        self._record["events"] += [(kind, event, digest_of_batch(value)) for event, value in dense.items()]

@@ -30,7 +30,7 @@ def fresh(name: str, metric: Any, device: torch.device) -> Metric:
         if not _Torchmetric.suits(own):
             adapted = _Replayed(own)
         elif to_probabilities := _normalisation_of(own):
-            adapted = _LogitsOrProbabilities(own.to(device), to_probabilities)
+            adapted = LogitsOrProbabilities(own.to(device), to_probabilities)
         else:
             adapted = _Torchmetric(own.to(device))
     elif callable(metric):
@@ -88,7 +88,7 @@ def _normalisation_of(metric: Any) -> Callable[[Tensor], Tensor] | None:
     return partial(torch.softmax, dim=1) if ranks_scores else None
 
 
-class _LogitsOrProbabilities(Metric):
+class LogitsOrProbabilities(Metric):
     """Torchmetrics takes a batch for probabilities if it happens to lie within 0 to 1. Here the whole pass decides."""
 
     def __init__(self, metric: Any, to_probabilities: Callable[[Tensor], Tensor]) -> None:
@@ -119,8 +119,8 @@ class _LogitsOrProbabilities(Metric):
     def merge(self, state: Mapping[str, Any]) -> None:
         as_given = {name: state[name] for name in self._as_given.metric.metric_state}
         self._as_given.merge(as_given)
-        self._as_logits.merge(state.get("as logits", as_given))  # release 0.1.0 stored only the one reading
-        self._saw_logits = self._saw_logits | bool(state.get("saw logits"))
+        self._as_logits.merge(state["as logits"])
+        self._saw_logits = self._saw_logits | bool(state["saw logits"])
 
 
 class _Replayed(Collected):

@@ -1,5 +1,5 @@
 """Resuming a run from its checkpoint. Start reading at `start.py`.
 
 `policy.py` decides whether a `fit` may resume, by comparing the signatures of its script and data with the
-checkpoint's. `migration.py` reads older formats, and `restore.py` puts the saved state back.
+checkpoint's. `restore.py` puts the saved state back.
 """

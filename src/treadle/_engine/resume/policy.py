@@ -1,5 +1,6 @@
-"""The resume policy: whether a `fit` may go on from a checkpoint, and which changes it accepts in doing so.
+"""Whether a `fit` may go on from a checkpoint, and which changes it accepts in doing so.
 
+The rule for changed settings is in `_run/resume_policy.py`. The checks of the data, the length and the seed are here.
 A refusal is a `SettingError`, and leaves the run's folder as it is.
 """
 

@@ -1,9 +1,9 @@
-"""A run's signature: the settings that a resume must share with its checkpoint, and the errors when it does not."""
+"""A run's signature: the settings that a resume must share with its checkpoint, and how they are compared."""
 
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypedDict
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 from torch import nn
 
 from treadle._checkpoint.weights import plain_name, weights_of
+from treadle._run.resume_policy import Difference, refuse_changes
 from treadle.errors import SettingError
 
 USER_SETTINGS_KEY = ""
@@ -40,10 +41,27 @@ class KeyGroups(NamedTuple):
     """The values that the loss or the update function reads. A script may edit these between two stages."""
 
 
-class _Difference(NamedTuple):
-    name: str
-    old: str
-    new: str
+class _ScriptWording:
+    """Words a refusal for the author of a script."""
+
+    def describe(self, differences: Sequence[Difference]) -> str:
+        listed = "; ".join(f"{name} {old}, not {new}" for name, old, new in differences)
+        # A checkpoint knows a data set only by its description, which names its class.
+        if any("Subset" in old and "Subset" in new for _, old, new in differences):
+            return f"{listed}. Call treadle.seed(0) before a random split."
+        return f"{listed}."
+
+    def how_to_start_anew(self, folder: Path) -> str:
+        return (
+            f"start a new run from its weights: name another folder, and call trainer.load({str(folder)!r}) before "
+            f"fit, or give the command init_from={folder}."
+        )
+
+    def how_to_accept(self, folder: Path, differences: Sequence[Difference]) -> str:
+        return (
+            "name another folder for a new run, or go on with the change: fit(..., accept_changes=True), or "
+            "`treadle resume` with the new value."
+        )
 
 
 @dataclass(frozen=True)
@@ -72,14 +90,7 @@ class ResumeSignature:
         changes = list(_differences(saved["changeable"], current["changeable"]))
         if same_torch:  # how a layer prints itself may change with torch's version
             changes += list(_differences(saved["layers"], current["layers"], count_absent=True))[:_MAX_LAYER_CHANGES]
-        if forbidden:
-            raise _another_run_error(folder, forbidden[0])
-        if changes and not accept:
-            listed = "; ".join(f"{name} {old}, not {new}" for name, old, new in changes)
-            raise SettingError(
-                f"{folder} was started with {listed}. Set it back, name another folder for a new run, or go on with "
-                "the change: fit(..., accept_changes=True), or `treadle resume` with the new value."
-            )
+        refuse_changes(folder, fixed=forbidden[:1], changeable=changes, accept=accept, wording=_ScriptWording())
         return [f"{name}: {old} -> {new}" for name, old, new in changes]
 
 
@@ -109,21 +120,7 @@ def describe_layers(model: nn.Module) -> dict[str, str]:
     return layers
 
 
-def _another_run_error(folder: Path, difference: _Difference) -> SettingError:
-    name, old, new = difference
-    # A checkpoint knows a data set only by its description, which names its class.
-    is_other_subset = "Subset" in old and "Subset" in new
-    hint = " Call treadle.seed(0) before a random split." if is_other_subset else ""
-    return SettingError(
-        f"{folder} was started with {name} {old}, not {new}.{hint} Set it back, or start a new run from its "
-        f"weights: name another folder, and call trainer.load({str(folder)!r}) before fit, or give the "
-        f"command init_from={folder}."
-    )
-
-
-def _differences(
-    old: Mapping[str, Any], new: Mapping[str, Any], *, count_absent: bool = False
-) -> Iterator[_Difference]:
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], *, count_absent: bool = False) -> Iterator[Difference]:
     """Yield the innermost values that differ.
 
     A name on one side only counts just with `count_absent`, since a new torch may bring a new optimizer setting.
@@ -138,7 +135,7 @@ def _differences(
             for inner in _differences(before, after, count_absent=True):
                 yield inner._replace(name=f"{name} {inner.name}".strip())
         else:
-            yield _Difference(name, _format_value(before), _format_value(after))
+            yield Difference(name, _format_value(before), _format_value(after))
 
 
 def _narrow_to_differing_dicts(before: Any, after: Any) -> tuple[Any, Any]:

@@ -1,22 +1,28 @@
 """The start of a session: resuming from the folder's checkpoint, or beginning a new run."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from treadle import _codec, _seeding
+from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint
+from treadle._data.map_style import MapStyleFeed
 from treadle._data.streams.stream import StreamFeed
+from treadle._engine.checkpoint_state import CheckpointState
+from treadle._engine.command_context import is_run_by_command
 from treadle._engine.plan import FitPlan
-from treadle._engine.resume import migration
 from treadle._engine.resume.policy import check_resume
 from treadle._engine.resume.restore import CheckpointRestorer
+from treadle._engine.resume.signature import USER_SETTINGS_KEY, ResumeSignature
 from treadle._engine.run_record import FolderContents
 from treadle._engine.trainer_state import TrainerState
+from treadle._migration.checkpoint import ResumingFit, migrate_state
 from treadle._scoring.train_metrics import TrainMetrics
 from treadle.callbacks import Loop
 from treadle.errors import SettingError
+from treadle.metrics._foreign import LogitsOrProbabilities
 
 
 class StartingPoint(NamedTuple):
@@ -41,7 +47,7 @@ def start_or_resume(
     if checkpoint is None:
         return _start_new_run(state, plan, contents.folder)
 
-    saved = migration.read_state(checkpoint, plan.train)
+    saved = _read_state(checkpoint, plan, signature, train_metrics)
     same_torch = contents.previous_attempt.get("torch") == torch.__version__
     try:
         progress, changes = check_resume(state, signature, plan, saved, contents.folder, same_torch=same_torch)
@@ -76,6 +82,26 @@ def call_on_start(trainer: Loop, state: TrainerState, restorer: CheckpointRestor
         callbacks.call("on_start", trainer)
         state.changes.variables.note_first_start()
     _codec.encode(callbacks.state_dict(), "callbacks")  # what cannot be saved fails now, not at the first checkpoint
+
+
+def _read_state(
+    checkpoint: Checkpoint, plan: FitPlan, signature: ResumeSignature, train_metrics: TrainMetrics
+) -> CheckpointState:
+    """Return the content of the checkpoint's `state.safetensors`, in today's format."""
+
+    def current_order(stored: str) -> str:
+        is_same = isinstance(plan.train, MapStyleFeed) and plan.train.has_order(stored)
+        return plan.train.describe()["order"] if is_same else stored
+
+    fit = ResumingFit(
+        current_order,
+        recipe_setting_keys=signature.changeable[USER_SETTINGS_KEY] if is_run_by_command() else (),
+        metrics_with_two_readings=[
+            name for name, metric in train_metrics.metrics.items() if isinstance(metric, LogitsOrProbabilities)
+        ],
+    )
+    state = tensorfile.read(checkpoint.path / "state.safetensors")
+    return cast(CheckpointState, migrate_state(state, checkpoint.manifest, fit))
 
 
 def _start_new_run(state: TrainerState, plan: FitPlan, folder: Path) -> StartingPoint:

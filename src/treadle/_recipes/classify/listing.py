@@ -56,7 +56,8 @@ def list_samples(
     *,
     known: Collection[str] = (),
     spelling: Spelling = "auto",
-    group: str | None = "auto",
+    group: str = "auto",
+    basic_tables: bool = False,
 ) -> list[Labelled]:
     """Return the labelled images of a folder or a table.
 
@@ -65,19 +66,20 @@ def list_samples(
         notes: Gets a line for the user on whatever was left out or merged.
         known: A stored run's classes, whose spelling is kept.
         spelling: The setting that says which spellings of a label are one.
-        group: The setting that names the column of groups. `None` in runs from before it existed.
+        group: The setting that names the column of groups.
+        basic_tables: Know only the commonest headings, take cells as written, and pass over tables beside the images.
     """
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
     read = _from_table if data.is_file() else _from_folder
-    samples = read(data, notes, spelling, group)
+    samples = read(data, notes, spelling, group, basic_tables)
     names = unify_spellings((sample.label for sample in samples), known, spelling=spelling, what=f"labels of {data}")
     notes += describe_merges(names)
     return [replace(sample, label=names[sample.label]) for sample in samples]
 
 
 def _from_folder(
-    data: Path, notes: list[str], spelling: Spelling, group: str | None, outer_tables: Sequence[Path] = ()
+    data: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool, outer_tables: Sequence[Path] = ()
 ) -> list[Labelled]:
     """Read a folder per class, or else the one table in `data`. `outer_tables` lie in the folders above it."""
     contents = entries(data)
@@ -98,19 +100,19 @@ def _from_folder(
     lacks_classes = len(labels) < 2 or are_splits
     if lacks_classes and len(tables) == 1:
         notes.clear()
-        return _from_table(tables[0], notes, spelling, group)
+        return _from_table(tables[0], notes, spelling, group, basic_tables)
     if lacks_classes and tables and not any(path.is_dir() for folder in folders for path in entries(folder)):
         raise DataError(f"{data} has no folder per class. Name the table to use, such as {tables[0]}.")
     if are_splits:
         raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
     if len(folders) == 1 and not split_folders and sum(path.is_dir() for path in entries(folders[0])) > 1:
         # An archive unpacks into one more folder.
-        return _from_folder(folders[0], notes, spelling, group, [*outer_tables, *tables])
+        return _from_folder(folders[0], notes, spelling, group, basic_tables, [*outer_tables, *tables])
     if not samples:
         raise DataError(
             f"{data} holds no labelled images. Put them in a folder per class, or give a CSV of path and label."
         )
-    if group is None:  # runs from before the setting went by the folders alone
+    if basic_tables:
         return samples
     samples = _with_side_tables(samples, [*outer_tables, *side_tables.tables_near(data)], notes, group)
     if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
@@ -152,9 +154,9 @@ def _from_class_folders(parent: Path, root: Path, split: str | None, notes: list
     return samples
 
 
-def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str | None) -> list[Labelled]:
+def _from_table(table: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool) -> list[Labelled]:
     header, rows, columns = _find_body(table, read_rows(table))
-    if group is None:  # runs from before the setting knew fewer headings, and took their cells as written
+    if basic_tables:
         groups = [row.cell(columns.get("group")) or None for row in rows]
         split_column = columns.get("split")
     else:

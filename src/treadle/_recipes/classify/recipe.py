@@ -40,8 +40,15 @@ class Classify(ImageRecipe[ClassifySettings, Labelled]):
             return list_digits()
         notes: list[str] = []
         known = self.facts.get("classes", ())
-        spelling = self.settings.spelling
-        samples = list_samples(Path(data), notes, known=known, spelling=spelling, group=self.settings.group)
+        settings = self.settings
+        samples = list_samples(
+            Path(data),
+            notes,
+            known=known,
+            spelling=settings.spelling,
+            group=settings.group,
+            basic_tables=settings.tables == "basic",
+        )
         for note in notes:
             self.say(note)
         return samples

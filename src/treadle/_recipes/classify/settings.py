@@ -7,33 +7,43 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from treadle._recipes.core.settings import setting
-from treadle._recipes.image.settings import ImageSettings
+from treadle._recipes.image.settings import (
+    ImageSettings,
+    TableReading,
+    group_setting,
+    reader_setting,
+    require_full_tables_for_group,
+    tables_setting,
+)
 
-_FOR_DIGITS = {"model": "small", "image_size": 16, "epochs": 15, "batch_size": 32, "lr": 5e-3}
-_FOR_DIGITS |= {"framing": "centre", "crop": 0.8, "rotate": 10, "flip": False, "colour": 0}
-_FOR_DIGITS |= {"copies": "exact"}  # at 8 x 8, one writer's digits look like near copies
+_DIGITS_DEFAULTS = {
+    "model": "small",
+    "image_size": 16,
+    "epochs": 15,
+    "batch_size": 32,
+    "lr": 5e-3,
+    "framing": "centre",
+    "crop": 0.8,
+    "rotate": 10,
+    "flip": False,
+    "colour": 0,
+    "copies": "exact",  # at 8 x 8, one writer's digits look like near copies
+}
 
 
 def is_digits(data: str) -> bool:
-    """Whether this names the built-in digits, and no file or folder of the user's."""
+    """Return whether this names the built-in digits, and no file or folder of the user's."""
     return data == "digits" and not Path(data).exists()
 
 
 class ClassifySettings(ImageSettings):
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        **ImageSettings.FORMER_VALUES,
-        "group": None,
-        "reader": "pillow",
-        "framing": "centre",
-        "aspect": None,
-    }
+    """The settings of image classification."""
 
-    group: str | None = setting(
-        "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
-    )
-    reader: Literal["bands", "pillow"] = setting(
-        "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
-    )
+    FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"tables"}
+
+    tables: TableReading = tables_setting()
+    group: str = group_setting()
+    reader: Literal["bands", "pillow"] = reader_setting()
     framing: Literal["whole", "centre"] = setting(
         "whole", "The model sees the whole frame, resized, or only the square in its centre.", "fixed"
     )
@@ -44,13 +54,14 @@ class ClassifySettings(ImageSettings):
     label_smoothing: float = setting(0.1, "The share of each label that is spread over all classes.", ge=0, lt=1)
 
     @model_validator(mode="after")
-    def _centre_is_square(self) -> Self:
+    def _check_combinations(self) -> Self:
+        require_full_tables_for_group(self.tables, self.group)
         if self.framing == "centre" and self.aspect not in (None, 1):
             raise ValueError("framing=centre gives a square, so it does not go with aspect")
         return self
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        preset = _FOR_DIGITS if is_digits(data) else {}
+        preset = _DIGITS_DEFAULTS if is_digits(data) else {}
         cropping = {"crop": 0.35} if given.get("framing") == "centre" else {}
         return {**super().defaults_for(data, {**preset, **given}), **cropping, **preset}

@@ -32,7 +32,7 @@ class OutputWriter(PredictionWriter[Recipe]):
 
     Args:
         unlabelled: gives the data set of the inputs, and the function that predicts a batch.
-        training_data: the place of the run's data, if it is known.
+        training_data: the path of the run's data, if it is known.
     """
 
     def __init__(
@@ -50,24 +50,18 @@ class OutputWriter(PredictionWriter[Recipe]):
         self.files = [self._table]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
-        folder = self.destination.folder
-        for source in () if is_run(folder.parent) else (*inputs, *self._training_data):
-            if folder.resolve().is_relative_to(Path(source).resolve()):
-                raise SettingError(
-                    f"The predictions would lie within {source}, where {self._name} could take them for data. "
-                    "Name an --out outside it."
-                )
+        self._require_apart_from([*inputs, *self._training_data])
         self.dataset, self.forward = self._unlabelled(inputs)
         self._inputs = inputs
         self._staged = staged
         if not len(self.dataset):
             raise DataError(f"{self._name}.unlabelled found no samples in {', '.join(inputs)}.")
 
-    def sources(self) -> Iterator[Any]:
-        """Which files the recipe reads is not known, so all count, and so does its code."""
+    def sources(self) -> Iterator[object]:
+        """Yield every file of the inputs, since it is not known which the recipe reads, and the recipe's code."""
         yield from files_of(self._inputs)
-        modules = [inspect.getmodule(kind) for kind in USER_RECIPES.values()]
-        yield from (Path(getattr(module, "__file__", None) or "?") for module in modules)
+        for recipe_class in USER_RECIPES.values():
+            yield from _source_files(recipe_class)
         yield from map(self.dataset.sample_name, range(len(self.dataset)))
 
     def rows(self, part: range, answers: Any) -> dict[str, bytes]:
@@ -76,15 +70,35 @@ class OutputWriter(PredictionWriter[Recipe]):
         header = ["sample", *(f"output_{number}" for number in range(answers[0].numel()))]
         if part.start and self._columns_so_far() != len(header):
             raise SettingError(f"predict writes a table, so {self._name} must give outputs of one size.")
-        rows = (
-            [self.dataset.sample_name(place), *output.flatten().tolist()]
-            for place, output in zip(part, answers, strict=True)
-        )
-        return {self._table: csv_lines([header] if part.start == 0 else []) + csv_lines(rows)}
+        rows: list[Sequence[object]] = [header] if part.start == 0 else []
+        for index, output in zip(part, answers, strict=True):
+            rows.append([self.dataset.sample_name(index), *output.flatten().tolist()])
+        return {self._table: csv_lines(rows)}
 
     def summary(self) -> str:
         return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
 
+    def _require_apart_from(self, sources: Sequence[str]) -> None:
+        """Raise if the predictions would lie within data. A run's own folder has been checked for that already."""
+        folder = self.destination.folder
+        if is_run(folder.parent):
+            return
+        for source in sources:
+            if folder.resolve().is_relative_to(Path(source).resolve()):
+                raise SettingError(
+                    f"The predictions would lie within {source}, where {self._name} could take them for data. "
+                    "Name an --out outside it."
+                )
+
     def _columns_so_far(self) -> int:
         with (self._staged / self._table).open("rb") as file:
             return file.readline().count(b",") + 1
+
+
+def _source_files(recipe_class: type[Recipe]) -> list[Path]:
+    """Return the file that defines a recipe, or all Python files of its folder if that is a package."""
+    module = inspect.getmodule(recipe_class)
+    file = Path(getattr(module, "__file__", None) or "?")
+    if getattr(module, "__package__", None):
+        return sorted(file.parent.rglob("*.py"))
+    return [file]

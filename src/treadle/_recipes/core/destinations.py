@@ -1,4 +1,4 @@
-"""Where `check` and `predict` write."""
+"""Turning the `--out` of `check` and `predict` into the files that they write."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,32 +7,36 @@ from typing import NamedTuple
 from treadle._run.outputs import require_replaceable
 from treadle.errors import SettingError
 
-_OF_FILES = (".csv", ".json", ".txt", ".npy", ".png", ".tif", ".tiff", ".jpg")
-_WHOLE_FOLDER = "predictions"
+_FILE_SUFFIXES = (".csv", ".json", ".txt", ".npy", ".png", ".tif", ".tiff", ".jpg")
+_OUTPUT_NAME_IN_FOLDER = "predictions"
 
 
 class Destination(NamedTuple):
+    """Where a prediction goes."""
+
     folder: Path
     name: str
-    """That of the output in the folder. A new output replaces all files of the one with its name."""
+    """The output's name in the folder. A new output replaces all files of the one with its name."""
 
 
 def check_picture(data: str, out: Path | None) -> Path:
+    """Return the path of the picture that `check` draws. Raise if a file of the user's is there."""
     path = out or Path(f"{Path(data).resolve().stem}-check.jpg")
     require_replaceable(path)
     return path
 
 
 def file_or_folder(out: Path, suffixes: Sequence[str]) -> tuple[Destination, str]:
-    """Also gives the table's name: that of `out`, or in a folder `predictions` with the first suffix."""
+    """Return the destination and the table's file name, which in a folder is `predictions` with the first suffix."""
     if out.is_dir() or not (out.suffix or out.is_file()):
-        return Destination(out, _WHOLE_FOLDER), f"predictions{suffixes[0]}"
+        return Destination(out, _OUTPUT_NAME_IN_FOLDER), f"predictions{suffixes[0]}"
     if out.suffix.lower() not in suffixes:
         raise SettingError(f"--out {out} must be a {' or '.join(suffixes)} file, or a folder.")
     return Destination(out.parent, out.name), out.name
 
 
 def folder_only(out: Path) -> Destination:
-    if out.is_file() or (out.suffix.lower() in _OF_FILES and not out.is_dir()):
+    """Return the destination of a prediction that needs a folder. Raise if `out` names a file."""
+    if out.is_file() or (out.suffix.lower() in _FILE_SUFFIXES and not out.is_dir()):
         raise SettingError(f"--out {out} must be a folder.")
-    return Destination(out, _WHOLE_FOLDER)
+    return Destination(out, _OUTPUT_NAME_IN_FOLDER)

@@ -1,4 +1,4 @@
-"""A recipe's model as it is handed on: to ONNX, or to the user's own program."""
+"""Describing a recipe's model for export: its inputs, outputs and preprocessing, in ONNX and in `treadle.load`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,60 +8,85 @@ from torch import Tensor, nn
 
 
 class ExportInput(NamedTuple):
+    """One input of an exported model.
+
+    Args:
+        dtype: the tensor's type.
+        shape: its sizes. A dynamic size is given by a name, and the first is `"batch"`, as in `("batch", 3, "width")`.
+        meaning: a sentence for whoever feeds the model.
+    """
+
     dtype: torch.dtype
     shape: tuple[int | str, ...]
-    """A size that is free has a name."""
     meaning: str
 
 
 class ExportSpec(NamedTuple):
+    """What a model takes and gives, in the ONNX file of `treadle export` and in `treadle.load`.
+
+    Args:
+        answer: takes the model and then the inputs in their order, and returns the outputs in theirs. It is exported
+            with the model, so it may add steps such as a softmax.
+        inputs: the inputs by name.
+        outputs: a sentence on each output, by its name.
+        names: further JSON values for the file's metadata, such as `{"classes": ["cat", "dog"]}`.
+        preprocessing: what to do to a sample before the model gets it, as JSON values for the metadata.
+        usual: a typical value for each dynamic size but `"batch"`. The export is traced and checked near these.
+        multiple: the number that those sizes must be multiples of.
+    """
+
     answer: Callable[..., Any]
-    """From the model and the inputs to the outputs."""
     inputs: Mapping[str, ExportInput]
     outputs: Mapping[str, str]
-    """The meaning of each."""
     names: Mapping[str, Any]
-    """Such as the classes."""
     preprocessing: Mapping[str, Any]
     usual: Mapping[str, int] = {}
-    """A typical value of each free size but the batch's."""
     multiple: int = 1
-    """What those must be multiples of."""
 
     def about(self) -> dict[str, Any]:
-        inputs = {
-            name: {"type": str(own.dtype).removeprefix("torch."), "shape": list(own.shape), "meaning": own.meaning}
-            for name, own in self.inputs.items()
-        }
-        return {
-            **self.names,
-            "inputs": inputs,
-            "outputs": self.outputs,
-            "preprocessing": self.preprocessing,
-        }
+        """Return the metadata of the exported model."""
+        inputs = {}
+        for name, (dtype, shape, meaning) in self.inputs.items():
+            inputs[name] = {"type": str(dtype).removeprefix("torch."), "shape": list(shape), "meaning": meaning}
+        return {**self.names, "inputs": inputs, "outputs": self.outputs, "preprocessing": self.preprocessing}
 
     def at_usual_size(self) -> "ExportSpec":
-        """With the batch's as its one free size."""
-        inputs = {
-            name: own._replace(shape=tuple(self.usual.get(str(size), size) for size in own.shape))
-            for name, own in self.inputs.items()
-        }
+        """Return a copy in which only the batch size is dynamic."""
+        inputs = {}
+        for name, model_input in self.inputs.items():
+            shape = tuple(self.usual.get(str(size), size) for size in model_input.shape)
+            inputs[name] = model_input._replace(shape=shape)
         return self._replace(inputs=inputs, usual={})
 
     def examples(self, batch: int, larger_by: int = 0) -> dict[str, Tensor]:
-        """Noise. The other free sizes are made to differ, so that no tracer takes them for one."""
-        sizes = {name: size + larger_by * n * self.multiple for n, (name, size) in enumerate(self.usual.items(), 1)}
-        sizes, generator = sizes | {"batch": batch}, torch.Generator().manual_seed(batch)
-        shapes = {name: [sizes[n] if isinstance(n, str) else n for n in own.shape] for name, own in self.inputs.items()}
-        noise = {name: torch.rand(shape, generator=generator) for name, shape in shapes.items()}
-        types = {name: own.dtype for name, own in self.inputs.items()}
-        return {name: (own * 255 if types[name] == torch.uint8 else own).to(types[name]) for name, own in noise.items()}
+        """Return random inputs by name.
+
+        Args:
+            batch: the batch size.
+            larger_by: enlarges the other dynamic sizes, each by another amount, so that no tracer takes two for one.
+        """
+        sizes = {}
+        for number, (name, size) in enumerate(self.usual.items(), 1):
+            sizes[name] = size + larger_by * number * self.multiple
+        sizes["batch"] = batch
+        generator = torch.Generator().manual_seed(batch)
+        examples = {}
+        for name, model_input in self.inputs.items():
+            shape = [sizes[size] if isinstance(size, str) else size for size in model_input.shape]
+            noise = torch.rand(shape, generator=generator)
+            if model_input.dtype == torch.uint8:
+                noise = noise * 255
+            examples[name] = noise.to(model_input.dtype)
+        return examples
 
 
 class ExportedModel(nn.Module):
-    def __init__(self, model: nn.Module, interface: ExportSpec) -> None:
+    """A model together with its spec's `answer`, in evaluation mode."""
+
+    def __init__(self, model: nn.Module, spec: ExportSpec) -> None:
         super().__init__()
-        self.model, self._answer = model, interface.answer
+        self.model = model
+        self._answer = spec.answer
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
@@ -69,12 +94,13 @@ class ExportedModel(nn.Module):
 
 
 def pixels(height: int | str, width: int | str, bands: int = 3) -> dict[str, ExportInput]:
+    """Return the inputs of a model that takes a batch of uint8 images, with the channels last."""
     meaning = f"{'RGB' if bands == 3 else 'Bands'} from 0 to 255. The model normalises them itself."
     return {"images": ExportInput(torch.uint8, ("batch", height, width, bands), meaning)}
 
 
 def depth_of_bands(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """How a file's values become the model's 0 to 255."""
+    """Return the preprocessing entries that say how a file's values become the model's 0 to 255."""
     about: dict[str, Any] = {}
     if "value_type" in facts:
         about["value_type"] = facts["value_type"]

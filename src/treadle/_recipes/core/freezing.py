@@ -1,4 +1,4 @@
-"""Which of a backbone's layers are held still, and that none of them is held at random weights."""
+"""Freezing a backbone's layers for fine-tuning, and making sure that none is frozen at random weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,31 +14,33 @@ from treadle.errors import SettingError
 _BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def freezes(model: nn.Module, head: nn.Module, settings: ImageSettings) -> list[callbacks.Freeze]:
-    layers = list(_backbone_layers(model, head))
-    found = []
-    if frozen := layers[: round(settings.freeze * len(layers))]:
-        found.append(callbacks.Freeze(*frozen, epochs=settings.freeze_epochs))
-    if settings.freeze_bn and layers:
-        found.append(callbacks.Freeze(*layers, batchnorm_only=True, epochs=settings.freeze_epochs))
-    return found
+def freeze_callbacks(model: nn.Module, head: nn.Module, settings: ImageSettings) -> list[callbacks.Freeze]:
+    """Return the callbacks that carry out the settings `freeze`, `freeze_bn` and `freeze_epochs`."""
+    layer_names = list(_backbone_layers(model, head))
+    frozen_names = layer_names[: round(settings.freeze * len(layer_names))]
+    freezes = []
+    if frozen_names:
+        freezes.append(callbacks.Freeze(*frozen_names, epochs=settings.freeze_epochs))
+    if settings.freeze_bn and layer_names:
+        freezes.append(callbacks.Freeze(*layer_names, batchnorm_only=True, epochs=settings.freeze_epochs))
+    return freezes
 
 
 @contextmanager
-def filling_frozen_layers(model: nn.Module, head: nn.Module, settings: Settings) -> Iterator[None]:
-    """Around the loading of `init_from`, which is refused unless it gives weights to every layer that is frozen."""
+def requiring_weights_for_frozen_layers(model: nn.Module, head: nn.Module, settings: Settings) -> Iterator[None]:
+    """Wrap the loading of `init_from`, and raise `SettingError` unless it gives weights to every frozen layer."""
     frozen = _frozen_layers(model, head, settings)
     for layer in frozen.values():
-        for tensor in _learned(layer):
+        for tensor in _learned_tensors(layer):
             tensor.detach().fill_(torch.nan)  # a loaded value may equal the initial one, but not this
     yield
-    left = [name for name, layer in frozen.items() if any(tensor.isnan().any() for tensor in _learned(layer))]
-    if left:
+    unloaded = [name for name, layer in frozen.items() if _has_nan(layer)]
+    if unloaded:
         assert isinstance(settings, ImageSettings)
         raise SettingError(
-            f"init_from={settings.init_from} has no weights that fit {len(left)} of the {len(frozen)} frozen layers of "
-            f"model={settings.model}, such as {left[0]}, so they would stay random. Give the model and the recipe that "
-            "those weights were trained with, or train every layer with freeze=0 freeze_bn=false."
+            f"init_from={settings.init_from} has no weights that fit {len(unloaded)} of the {len(frozen)} frozen "
+            f"layers of model={settings.model}, such as {unloaded[0]}, so they would stay random. Give the model and "
+            "the recipe that those weights were trained with, or train every layer with freeze=0 freeze_bn=false."
         )
 
 
@@ -46,24 +48,29 @@ def _frozen_layers(model: nn.Module, head: nn.Module, settings: Settings) -> dic
     if not isinstance(settings, ImageSettings) or settings.freeze_epochs == 0:
         return {}
     layers = _backbone_layers(model, head)
-    count = round(settings.freeze * len(layers))
-    return {
-        name: layer
-        for place, (name, layer) in enumerate(layers.items())
-        if place < count or (settings.freeze_bn and isinstance(layer, _BATCHNORMS))
-    }
+    num_frozen = round(settings.freeze * len(layers))
+    frozen = {}
+    for index, (name, layer) in enumerate(layers.items()):
+        if index < num_frozen or (settings.freeze_bn and isinstance(layer, _BATCHNORMS)):
+            frozen[name] = layer
+    return frozen
 
 
 def _backbone_layers(model: nn.Module, head: nn.Module) -> dict[str, nn.Module]:
-    """Those with weights of their own and none in their children, from the input on."""
+    """Return the layers outside the head that have parameters, and none in their children, from the input on."""
     in_head = set(head.modules())
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if layer not in in_head and len(list(layer.parameters())) == len(list(layer.parameters(recurse=False))) > 0
-    }
+    layers = {}
+    for name, layer in model.named_modules():
+        num_direct = len(list(layer.parameters(recurse=False)))
+        if layer not in in_head and num_direct > 0 and num_direct == len(list(layer.parameters())):
+            layers[name] = layer
+    return layers
 
 
-def _learned(layer: nn.Module) -> list[Tensor]:
+def _learned_tensors(layer: nn.Module) -> list[Tensor]:
     statistics = [buffer for name, buffer in layer.named_buffers(recurse=False) if name.startswith("running_")]
     return [*layer.parameters(), *statistics]
+
+
+def _has_nan(layer: nn.Module) -> bool:
+    return any(tensor.isnan().any() for tensor in _learned_tensors(layer))

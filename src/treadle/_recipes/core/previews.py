@@ -11,19 +11,28 @@ from treadle.callbacks import Callback, Loop
 
 
 class Pictures(Callback):
-    """`draw` makes pictures, by name, of what `forward(model, batch)` gives for the loader's samples."""
+    """A callback that draws some predictions after each validation, for the report and TensorBoard.
+
+    Args:
+        loader: gives the few samples to draw.
+        forward: takes the model and a batch, and returns the predictions.
+        draw: takes the predictions of all batches, joined, and returns the pictures by name.
+    """
 
     def __init__(
         self, loader: DataLoader, forward: Callable[[Any, Any], Any], draw: Callable[[Any], Mapping[str, Image.Image]]
     ) -> None:
-        self._loader, self._forward, self._draw = loader, forward, draw
+        self._loader = loader
+        self._forward = forward
+        self._draw = draw
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if "val/loss" in scores:
-            for name, picture in self._draw(trainer.predict(self._loader, self._forward)).items():
+            predictions = trainer.predict(self._loader, self._forward)
+            for name, picture in self._draw(predictions).items():
                 trainer.add_picture(name, picture)
 
 
 def spread(count: int, most: int) -> list[int]:
-    """Up to `most` places among `count`, evenly apart."""
+    """Return up to `most` evenly spaced indices below `count`."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()

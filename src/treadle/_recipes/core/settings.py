@@ -1,7 +1,7 @@
 """The settings that every recipe has. Each description is the line that `--help` and the manual show."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -14,62 +14,76 @@ _LIMITS = ("ge", "gt", "le", "lt")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
-    """A field of `Settings`. `limits` are pydantic's, such as `ge=1`."""
+    """Return a field for a subclass of `Settings`, as in `width: int = setting(64, "Its size.", "fixed", ge=1)`.
+
+    Args:
+        default: the value when the user gives none.
+        description: the line that `treadle train --help` shows.
+        on_resume: whether a resume may change it. `"fixed"`: never, as for the model's shape. `"on request"`: when it
+            is given to `treadle resume`, which records the change. `"free"`: always, as it does not shape the result.
+        limits: further arguments of pydantic's `Field`, such as `ge=1`.
+    """
     if on_resume not in get_args(OnResume):
         raise SettingError(f"on_resume={on_resume!r} is unknown. Choose from {get_args(OnResume)}.")
     return Field(default, description=description, json_schema_extra={"on_resume": on_resume}, **limits)
 
 
-def inherited(kind: type[BaseModel], key: str, default: Any) -> Any:
-    """A setting of `kind`, for a recipe that gives it another default."""
-    field = kind.model_fields[key]
+def inherited(settings_class: type[BaseModel], key: str, default: Any) -> Any:
+    """Return a setting of `settings_class` with another default, and with its description and limits."""
+    field = settings_class.model_fields[key]
     limits = {name: getattr(limit, name) for limit in field.metadata for name in _LIMITS if hasattr(limit, name)}
     return Field(default, description=field.description, json_schema_extra=field.json_schema_extra, **limits)
 
 
 class Settings(BaseModel):
+    """The settings of every recipe: the optimizer, the schedule, the split and the machine.
+
+    It is a frozen pydantic model whose arguments are its fields. Users give them as `key=value`, or in a YAML file. To
+    add settings, subclass it with fields made by `setting`, and name the subclass as your recipe's `Settings`.
+    """
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     FOR_SCORING: ClassVar[frozenset[str]] = frozenset({"batch_size", "copies", "spelling"})
     """What `evaluate` and `predict` may change, besides the free settings."""
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ()
-    """What describes the run's own data, and so is dropped for other data unless it is given again."""
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        "validate_every": 1,
-        "split_seed": None,
-        "spelling": "exact",
-        "copies": "ignore",
-        "shared_groups": True,
-    }
-    """For each setting that older stored runs lack, the value that gives their behaviour."""
+    """The settings that describe the run's own data. For other data they are dropped, unless they are given again."""
 
     init_from: str | None = setting(None, "Start from a run's best weights, or a .safetensors file.", "fixed")
-    init: Literal["default", "kaiming", "xavier"] = setting("default", "How untrained layers start.", "fixed")
+    init: Literal["default", "kaiming", "xavier"] = setting(
+        "default", "The weight initialisation of untrained layers.", "fixed"
+    )
 
-    encoding: str | None = setting(None, "That of text files which are not Unicode, such as cp1251.", "free")
+    encoding: str | None = setting(None, "The encoding of text files that are not Unicode, such as cp1251.", "free")
     spelling: Literal["auto", "merge", "exact"] = setting(
         "auto", "Which spellings of a label or id are one: merge also joins a and A, exact none.", "fixed"
     )
 
-    epochs: int = setting(8, "The length of the run.", "free", ge=1)
+    epochs: int = setting(8, "The number of passes over the training data.", "free", ge=1)
     batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
-    optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = setting("adamw", "sgd has Nesterov momentum.", "fixed")
-    lr: float = setting(5e-3, "The highest learning rate; with a backbone, that of the head.", gt=0)
-    momentum: float = setting(0.9, "The momentum, or Adam's first beta.", ge=0, lt=1)
-    weight_decay: float = setting(0.01, "For all weights but biases and norms.", ge=0)
-    schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "constant"] = setting(
-        "cosine", "How the rate falls."
+    optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = setting(
+        "adamw", "The optimizer; sgd has Nesterov momentum.", "fixed"
     )
-    warmup: float = setting(0.1, "The share of the run over which the rate rises.", ge=0, le=1)
-    milestones: tuple[float, ...] = setting((0.6, 0.85), "Shares of the run, or epochs, at which it drops to a tenth.")
+    lr: float = setting(5e-3, "The peak learning rate; with a backbone, that of the head.", gt=0)
+    momentum: float = setting(0.9, "The momentum, or Adam's first beta.", ge=0, lt=1)
+    weight_decay: float = setting(0.01, "The weight decay of all parameters but biases and norms.", ge=0)
+    schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "constant"] = setting(
+        "cosine", "The learning rate schedule."
+    )
+    warmup: float = setting(0.1, "The share of the run over which the learning rate warms up.", ge=0, le=1)
+    milestones: tuple[float, ...] = setting(
+        (0.6, 0.85), "Shares of the run, or epochs, at which the learning rate drops tenfold."
+    )
     extend: Literal["stretch", "keep"] | None = setting(None, "What the schedule does when epochs has changed.", "free")
-    clip: float | None = setting(None, "The largest norm of the gradient.", gt=0)
+    clip: float | None = setting(None, "Gradient clipping: the largest norm of the gradient.", gt=0)
     ema: float | None = setting(
-        None, "Keep an average of the weights with this decay, and select on it.", "fixed", gt=0, lt=1
+        None, "The decay of an EMA of the weights, whose score then picks the best ones.", gt=0, lt=1
     )
 
     monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
-    patience: int | None = setting(None, "Stop after this many validations without a better score.", ge=1)
+    patience: int | None = setting(
+        None, "Early stopping: stop after this many validations without a better score.", ge=1
+    )
     validate_every: int = setting(1, "Validate after this many epochs, and at the end.", ge=1)
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
@@ -81,29 +95,38 @@ class Settings(BaseModel):
 
     device: str = setting("auto", "cpu, cuda, cuda:1 or mps.", "free")
     devices: int = setting(1, "Processes to start with torchrun, one per GPU.", "free", ge=1)
-    parallel: Literal["ddp", "fsdp"] = setting("ddp", "Replicate the model on each, or shard it.", "free")
+    parallel: Literal["ddp", "fsdp"] = setting("ddp", "Replicate the model on each device, or shard it.", "free")
     sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
-    compile: bool | Literal["graphs"] = setting(False, "Compile; graphs adds CUDA graphs.", "free")
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting("fp32", "The forward pass's number format.", "free")
+    compile: bool | Literal["graphs"] = setting(False, "Use torch.compile; graphs adds CUDA graphs.", "free")
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(
+        "fp32", "The number format; bf16 and fp16 are mixed precision.", "free"
+    )
     deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
-    micro_batch: int | None = setting(None, "The most samples in one forward pass.", "free", ge=1)
+    micro_batch: int | None = setting(
+        None, "Gradient accumulation: the most samples in one forward pass.", "free", ge=1
+    )
     halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
-    workers: int | None = setting(None, "Loading processes; by default none on a CPU, up to 8 for a GPU.", "free", ge=0)
-    checkpoint_every: int | str = setting("30s", "Steps (200), epochs (2epochs) or time (5min).", "free")
+    workers: int | None = setting(
+        None, "DataLoader workers; by default none on a CPU, up to 8 for a GPU.", "free", ge=0
+    )
+    checkpoint_every: int | str = setting(
+        "30s", "How often to save: in steps (200), epochs (2epochs) or time (5min).", "free"
+    )
     profile: bool = setting(False, "Record a profiler trace of five steps, as profile.json in the run.", "free")
     mlflow: str | None = setting(None, "Also log to this MLflow experiment, at MLFLOW_TRACKING_URI.", "free")
     wandb: str | None = setting(None, "Also log to this Weights & Biases project.", "free")
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+    def _accept_plain_spellings(cls, value: object, info: ValidationInfo) -> object:
+        """Read `none` as None and `a,b` as a tuple, and keep `true` from passing for the number 1."""
         field = cls.model_fields[info.field_name or ""]
         if isinstance(value, bool) and bool not in (field.annotation, *get_args(field.annotation)):
             raise ValueError("true and false do not fit here")
         if isinstance(value, str) and value.lower() == "none" and field.default is None:
             return None
-        kinds = {get_origin(each) for each in (field.annotation, *get_args(field.annotation))}
-        if tuple in kinds and isinstance(value, (str, int, float)):
+        origins = {get_origin(annotation) for annotation in (field.annotation, *get_args(field.annotation))}
+        if tuple in origins and isinstance(value, (str, int, float)):
             return [part.strip() for part in str(value).split(",")]
         return value
 
@@ -114,24 +137,25 @@ class Settings(BaseModel):
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Defaults that follow from the data and from the settings that the user gave."""
+        """Return the defaults that depend on the data, or on other settings.
+
+        Args:
+            data: the data, as the command names it.
+            given: the settings that the user gave, before they are validated.
+        """
         return {}
 
-    def continuing(self, stored: Self) -> Self:
-        """These settings, with the former values that `stored` has, wherever the user has not given another."""
-        former = {key: value for key, value in self.FORMER_VALUES.items() if getattr(stored, key) == value}
-        return self.model_copy(update={key: former[key] for key in former.keys() - self.model_fields_set})
-
     def shaping(self) -> dict[str, Any]:
-        """Those that shape the result, which a resume compares with its checkpoint's."""
-        former = self.FORMER_VALUES  # older checkpoints lack these keys
-        return {
-            key: value
-            for key, value in self.model_dump().items()
-            if self.on_resume(key) != "free" and (key not in former or value != former[key])
-        }
+        """Return the settings that shape the result, which a resume compares with its checkpoint's."""
+        return {key: value for key, value in self.model_dump().items() if self.on_resume(key) != "free"}
+
+    def monitored_score(self) -> str:
+        """Return the full name of the score that picks the best weights, such as `val/loss`."""
+        set_name = "val_ema" if self.ema else "val"
+        return f"{set_name}/{self.monitor.removeprefix('val/')}"
 
     @classmethod
     def on_resume(cls, key: str) -> OnResume:
+        """Return whether a resume may change this setting."""
         extra: Any = cls.model_fields[key].json_schema_extra or {}
         return extra.get("on_resume", "on request")

@@ -1,4 +1,4 @@
-"""From the common settings to the Trainer's optimizer, schedule and callbacks."""
+"""The weight initialisation, optimizer, learning rate schedule and callbacks that a recipe's settings ask for."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from treadle import callbacks, schedules
-from treadle._recipes.core.freezing import freezes
+from treadle._recipes.core.freezing import freeze_callbacks
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import ImageSettings
 from treadle.errors import SettingError
 
 
-def initialise(module: nn.Module, settings: Settings) -> None:
+def initialise_weights(module: nn.Module, settings: Settings) -> None:
+    """Initialise the linear and convolutional layers as the setting `init` says."""
     if settings.init == "default":
         return
     for layer in module.modules():
@@ -25,60 +26,74 @@ def initialise(module: nn.Module, settings: Settings) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-def optimizer(model: nn.Module, head: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    """Four groups, the head's first: head and backbone, each with and without weight decay."""
-    in_head = set(head.parameters())
-    factor = settings.backbone_lr_factor if isinstance(settings, ImageSettings) else 1
-    groups = [
-        {"params": members, "lr": rate, "weight_decay": settings.weight_decay * decays}
-        for is_head, rate in ((True, settings.lr), (False, settings.lr * factor))
-        for decays in (True, False)
-        if (members := [p for p in model.parameters() if (p in in_head) == is_head and (p.ndim > 1) == decays])
-    ]
+def make_optimizer(model: nn.Module, head: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    """Return the optimizer that the settings name, over all parameters of the model."""
+    groups = _param_groups(model, head, settings)
     if settings.optimizer == "rmsprop":
         return torch.optim.RMSprop(groups, momentum=settings.momentum)
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=settings.momentum > 0, fused=True)
-    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups, betas=(settings.momentum, 0.999), fused=True)
+    optimizer_class = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return optimizer_class(groups, betas=(settings.momentum, 0.999), fused=True)
 
 
-def monitored(settings: Settings) -> str:
-    return f"{'val_ema' if settings.ema else 'val'}/{settings.monitor.removeprefix('val/')}"
+def _param_groups(model: nn.Module, head: nn.Module, settings: Settings) -> list[dict[str, Any]]:
+    """Return up to four groups: the head's and then the backbone's parameters, each with and without weight decay."""
+    in_head = set(head.parameters())
+    head_params = [param for param in model.parameters() if param in in_head]
+    backbone_params = [param for param in model.parameters() if param not in in_head]
+    backbone_factor = settings.backbone_lr_factor if isinstance(settings, ImageSettings) else 1
+    groups: list[dict[str, Any]] = []
+    for params, learning_rate in ((head_params, settings.lr), (backbone_params, settings.lr * backbone_factor)):
+        weights = [param for param in params if param.ndim > 1]
+        biases_and_norms = [param for param in params if param.ndim <= 1]
+        groups.append({"params": weights, "lr": learning_rate, "weight_decay": settings.weight_decay})
+        groups.append({"params": biases_and_norms, "lr": learning_rate, "weight_decay": 0.0})
+    return [group for group in groups if group["params"]]
 
 
-def schedule(settings: Settings) -> list[Any]:
-    rise = [schedules.warmup(share=settings.warmup)] if settings.warmup else []
+def make_schedules(settings: Settings) -> list[Any]:
+    """Return the learning rate schedules: any warm-up, and then the decay."""
+    warmup = [schedules.warmup(share=settings.warmup)] if settings.warmup else []
     match settings.schedule:
         case "one_cycle":
             return [schedules.one_cycle(peak=settings.warmup)]
         case "cosine":
-            return [*rise, schedules.cosine()]
+            return [*warmup, schedules.cosine()]
         case "polynomial":
-            return [*rise, schedules.polynomial()]
+            return [*warmup, schedules.polynomial()]
         case "milestones" if all(milestone < 1 for milestone in settings.milestones):
-            return [*rise, schedules.milestones(shares=settings.milestones)]
+            return [*warmup, schedules.milestones(shares=settings.milestones)]
         case "milestones":
-            return [*rise, schedules.milestones(epochs=[_whole(milestone) for milestone in settings.milestones])]
+            epochs = [_whole_epoch(milestone) for milestone in settings.milestones]
+            return [*warmup, schedules.milestones(epochs=epochs)]
         case "plateau":
-            return [*rise, schedules.plateau(monitored(settings))]
-    return rise
+            return [*warmup, schedules.plateau(settings.monitored_score())]
+    return warmup
 
 
-def is_pretrained(settings: Settings) -> bool:
+def starts_pretrained(settings: Settings) -> bool:
+    """Return whether a new run starts from the backbone's pretrained weights."""
     return isinstance(settings, ImageSettings) and settings.pretrained and not settings.init_from
 
 
-def run_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[callbacks.Callback]:
-    found: list[callbacks.Callback] = []
-    found += freezes(model, head, settings) if isinstance(settings, ImageSettings) else []
-    found += [callbacks.Profile()] if settings.profile else []
-    found += [callbacks.MLflow(settings.mlflow)] if settings.mlflow else []
-    found += [callbacks.WandB(settings.wandb)] if settings.wandb else []
-    return found + ([callbacks.EarlyStop(monitored(settings), settings.patience)] if settings.patience else [])
+def make_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> list[callbacks.Callback]:
+    """Return the callbacks for freezing layers, profiling, experiment trackers and early stopping."""
+    chosen: list[callbacks.Callback] = []
+    if isinstance(settings, ImageSettings):
+        chosen += freeze_callbacks(model, head, settings)
+    if settings.profile:
+        chosen.append(callbacks.Profile())
+    if settings.mlflow:
+        chosen.append(callbacks.MLflow(settings.mlflow))
+    if settings.wandb:
+        chosen.append(callbacks.WandB(settings.wandb))
+    if settings.patience:
+        chosen.append(callbacks.EarlyStop(settings.monitored_score(), settings.patience))
+    return chosen
 
 
-def _whole(milestone: float) -> int:
+def _whole_epoch(milestone: float) -> int:
     if not milestone.is_integer():
         raise SettingError(f"milestones mixes epochs with {milestone}. Give whole epochs, or shares under 1.")
     return int(milestone)

@@ -20,14 +20,14 @@ from treadle._recipes.image import label_tables
 from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
 
-_FORMER_GROUP_WORDS = "subject group person participant patient signer user video sequence recording session"
+_BASIC_GROUP_WORDS = "subject group person participant patient signer user video sequence recording session"
 _HEADINGS = {
     "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
     "split": label_tables.SPLIT_HEADINGS,
     "group": (*INDIVIDUAL_HEADINGS, *GROUP_HEADINGS),  # a table often has one subject, and several of their videos
 }
-_FORMER_HEADINGS = _HEADINGS | {
-    "group": tuple(word + suffix for word in _FORMER_GROUP_WORDS.split() for suffix in ("", "id", "name")),
+_BASIC_HEADINGS = _HEADINGS | {
+    "group": tuple(word + suffix for word in _BASIC_GROUP_WORDS.split() for suffix in ("", "id", "name")),
 }
 _JOINT_HEADING = re.compile(r"(.+?)[\W_]+([uvdxyz]|visible)|(.*\d)([uvdxyz])|([uvdxyz])[\W_]*(\d+)")
 """Such as `wrist_x`, `joint3x` or `x3`."""
@@ -91,16 +91,16 @@ def _read_vertices(path: Path) -> np.ndarray:
 
 def read_tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> FramesWithJoints:
     """Yield the frames of each table that has a column of files and columns of joints."""
-    is_former_run = settings.spelling == "exact" and not settings.published_centres  # as runs of 0.1.0 are stored
+    basic_tables = settings.tables == "basic"
     for path in files:
         if path.suffix.lower() not in label_tables.SUFFIXES:
             continue
         rows = read_rows(path)
         for index, header in enumerate(rows[: label_tables.TITLE_ROWS]):
-            columns = find_columns(header.cells, _FORMER_HEADINGS if is_former_run else _HEADINGS)
+            columns = find_columns(header.cells, _BASIC_HEADINGS if basic_tables else _HEADINGS)
             if "image" in columns and (joints := _joint_columns(path, header, settings)):
                 body = label_tables.below(path, rows, index, has_gaps=True)
-                if not is_former_run:
+                if not basic_tables:
                     refuse_cut_table(path, [header, *body], 1 + max(max(axes.values()) for axes in joints.values()))
                     if (split_column := label_tables.split_column(header.cells, body)) is not None:
                         columns["split"] = split_column

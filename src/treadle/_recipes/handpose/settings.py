@@ -1,22 +1,14 @@
 """The settings of `handpose`."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
-
-from pydantic import AliasChoices
+from typing import ClassVar, Literal
 
 from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import FileSettings, MapSettings
-
-_FORMER = {"zoom_share": "zoom", "shift_mm": "jitter"}
-"""The names that stored runs may have for these, and that every checkpoint has."""
-
-
-def _or_former(key: str) -> AliasChoices:
-    return AliasChoices(key, _FORMER[key])
+from treadle._recipes.image.settings import FileSettings, MapSettings, TableReading, tables_setting
 
 
 class HandposeSettings(FileSettings):
+    """The settings of 3D hand pose estimation from depth images."""
+
     FOR_SCORING: ClassVar[frozenset[str]] = FileSettings.FOR_SCORING | {
         "camera",
         "centre",
@@ -27,14 +19,7 @@ class HandposeSettings(FileSettings):
         "markers",
         "check_joints",
         "published_centres",
-    }
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        **FileSettings.FORMER_VALUES,
-        "depth_unit": 1.0,
-        "joint_unit": "mm",
-        "markers": "points",
-        "check_joints": False,
-        "published_centres": False,
+        "tables",
     }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("camera", "centres")
 
@@ -43,6 +28,7 @@ class HandposeSettings(FileSettings):
     monitor: str = inherited(FileSettings, "monitor", "error_mm")
     test_share: float = inherited(MapSettings, "test_share", 0.0)
 
+    tables: TableReading = tables_setting()
     test_subject: str | None = setting(None, "A subject to test on, such as P0 in MSRA.", "fixed")
     camera: tuple[float, float, float, float] | None = setting(None, "fx,fy,cx,cy, in place of the data's own.")
     cube: float | None = setting(None, "The side of the crop in mm; by default the set's, or 280.", ge=20, le=2000)
@@ -55,7 +41,7 @@ class HandposeSettings(FileSettings):
         None, "The mm in one step of a depth image; by default 1, or 1000 for floats in metres.", gt=0
     )
     joint_unit: Literal["auto", "mm", "cm", "m"] = setting(
-        "auto", "That of the joints' d, x, y and z; auto tells it by the hand's distance."
+        "auto", "The unit of the joints' d, x, y and z; auto tells it by the hand's distance."
     )
     markers: Literal["unlabelled", "points"] = setting(
         "unlabelled", "What joints at 0, 0 or -1, -1 or without depth are."
@@ -65,13 +51,6 @@ class HandposeSettings(FileSettings):
     model: Literal["narrow", "trihorn"] = setting("narrow", "TriHorn-Net at 48 channels, or at its own 256.", "fixed")
     image_size: int = setting(64, "The side of the crop in pixels.", "fixed", ge=32, le=1024, multiple_of=32)
     rotate: float = setting(180.0, "Rotate by up to this many degrees either way.", ge=0, le=180)
-    zoom_share: float = setting(
-        0.2, "Vary the cube's side by up to this share.", ge=0, lt=1, validation_alias=_or_former("zoom_share")
-    )
-    shift_mm: float = setting(
-        8.0, "Move the centre by up to this much along each axis.", ge=0, validation_alias=_or_former("shift_mm")
-    )
+    zoom_share: float = setting(0.2, "Vary the cube's side by up to this share.", ge=0, lt=1)
+    shift_mm: float = setting(8.0, "Move the centre by up to this much along each axis.", ge=0)
     drop: float = setting(0.15, "Turn up to this share of the hand's pixels into background.", ge=0, le=1)
-
-    def shaping(self) -> dict[str, Any]:
-        return {_FORMER.get(key, key): value for key, value in super().shaping().items()}

@@ -68,11 +68,11 @@ class Samples(Dataset, Generic[T]):
 def photo_decoder(side: int, facts: Mapping[str, Any]) -> Decoder:
     """Shrinks an image's shorter side to `side`.
 
-    A run with `reader=pillow` has no facts on bands. One that does not say how it shrinks did so with Pillow's filter.
+    A run with `reader=pillow` has no facts on bands. Its fact `shrinking` says whether Pillow's filter is used.
     """
     if "value_type" in facts:
         return Reduced(Bands.stored(facts), side)
-    return PillowPhoto(side, filtered="shrinking" not in facts)
+    return PillowPhoto(side, filtered=facts["shrinking"] == "filtered")
 
 
 def usual_aspect(files: Sequence[Path]) -> float:

@@ -7,11 +7,37 @@ from pydantic import ConfigDict, field_validator
 
 from treadle._recipes.core.settings import Settings, setting
 
+TableReading = Literal["full", "basic"]
+
 _FALSE = ("false", "f", "no", "n", "off", "0")
 
 
+def tables_setting() -> Any:
+    """Return the setting `tables`, for the recipes that read tables of labels."""
+    description = "basic knows only the commonest headings, and passes over tables that lie beside the images."
+    return setting("full", description, "fixed")
+
+
+def group_setting() -> Any:
+    """Return the setting `group`, for the recipes whose tables may have a column of groups."""
+    description = "The table's column of patients, sites or the like, which are held out whole; or none."
+    return setting("auto", description, "fixed")
+
+
+def reader_setting() -> Any:
+    """Return the setting `reader`, for the recipes that take photographs."""
+    description = "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type."
+    return setting("bands", description, "fixed")
+
+
+def require_full_tables_for_group(tables: TableReading, group: str) -> None:
+    """Raise `ValueError`, as a pydantic validator does, if `group` would have no effect."""
+    if tables == "basic" and group.lower() != "auto":
+        raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
+
+
 class FileSettings(Settings):
-    """For the recipes whose samples are image files."""
+    """The settings of the recipes whose samples are image files."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)  # a subject or a joint may be called 3
 
@@ -22,7 +48,7 @@ class FileSettings(Settings):
 
 
 class ImageSettings(FileSettings):
-    """For those among them that start from a backbone."""
+    """The settings of the image recipes that fine-tune a backbone."""
 
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {
         "epochs": 30,
@@ -35,10 +61,10 @@ class ImageSettings(FileSettings):
 
     model: str = setting("resnet18", "A timm model's name, or 'small' for a small network of Treadle's.", "fixed")
     pretrained: bool = setting(True, "Start from the model's pretrained weights.", "fixed")
-    freeze: float = setting(0.5, "The share of the backbone's layers, from the input on, held still.", ge=0, le=1)
-    freeze_bn: bool = setting(True, "Hold all of the backbone's BatchNorm still.")
+    freeze: float = setting(0.5, "The share of the backbone's layers, from the input on, to freeze.", ge=0, le=1)
+    freeze_bn: bool = setting(True, "Freeze all of the backbone's BatchNorm layers.")
     freeze_epochs: int | None = setting(None, "Unfreeze after this many epochs.", ge=0)
-    backbone_lr_factor: float = setting(0.1, "The backbone's rate, as a share of lr.", ge=0)
+    backbone_lr_factor: float = setting(0.1, "The backbone's learning rate, as a share of lr.", ge=0)
     image_size: int = setting(160, "The longer side of what the model sees, in pixels.", "fixed", ge=8, le=4096)
     check_range: bool = setting(True, "Refuse an image whose values are unlike those of the training images.", "free")
     rotate: float = setting(0.0, "Rotate by up to this many degrees either way.", ge=0, le=180)
@@ -48,16 +74,18 @@ class ImageSettings(FileSettings):
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in _FALSE
-        return {"pretrained": False, **cls.FROM_SCRATCH} if is_untrained and not given.get("init_from") else {}
+        if is_untrained and not given.get("init_from"):
+            return {"pretrained": False, **cls.FROM_SCRATCH}
+        return {}
 
 
 class MapSettings(ImageSettings):
-    """For the recipes whose models answer with maps."""
+    """The settings of the recipes whose models predict maps: masks or heatmaps."""
 
     image_size: int = setting(256, "The longer side of a training crop, in pixels.", "fixed", ge=32, le=4096)
     width: int = setting(64, "The channels of the light decoder.", "fixed", ge=8, le=1024, multiple_of=8)
     zoom: float = setting(1.25, "Enlarge or shrink by up to this factor.", ge=1, le=8)
-    flip_test: bool = setting(False, "Score and predict the mean of an image and its mirror image.")
+    flip_test: bool = setting(False, "Test-time augmentation: average over an image and its mirror image.")
     test_share: float = setting(0.0, "The share held out to test, if the data has no such split.", "fixed", ge=0, lt=1)
     named_splits: bool = setting(True, "Take train, val or test in a folder's or file's name for its split.", "fixed")
     group_by: Literal["folder", "image"] = setting("folder", "What is held out whole, as one source.", "fixed")

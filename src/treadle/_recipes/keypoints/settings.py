@@ -10,6 +10,8 @@ from treadle._recipes.image.settings import MapSettings
 
 
 class KeypointsSettings(MapSettings):
+    """The settings of 2D keypoint (pose) estimation with heatmaps."""
+
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 100}
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
         "flip_test",
@@ -21,14 +23,6 @@ class KeypointsSettings(MapSettings):
         "markers",
         "coordinates",
         "box_format",
-    }
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        **MapSettings.FORMER_VALUES,
-        "category": "all",
-        "identity": True,
-        "markers": "points",
-        "coordinates": "pixels",
-        "box_format": "xywh",
     }
 
     freeze: float = inherited(MapSettings, "freeze", 0.25)
@@ -73,7 +67,7 @@ class KeypointsSettings(MapSettings):
     pck_joints: tuple[str, str] | None = setting(
         None, "Two joints whose distance is PCK's unit; by default the box's longer side is."
     )
-    pck_alpha: float | None = setting(None, "A hit's largest error; by default 0.2 of joints, or 0.05 of a box.", gt=0)
+    pck_alpha: float | None = setting(None, "PCK's threshold; by default 0.2 of joints, or 0.05 of a box.", gt=0)
     oks_sigmas: tuple[Annotated[float, Field(gt=0)], ...] | None = setting(
         None, "A constant per joint, for COCO's AP. Those of COCO's 17 joints are known."
     )

@@ -36,7 +36,7 @@ _HEADINGS = {
     "camera": ("camera", "cam", "camid", "cameraid"),
     "split": label_tables.SPLIT_HEADINGS,
 }
-_FORMER_HEADINGS = _HEADINGS | {
+_BASIC_HEADINGS = _HEADINGS | {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image", "img"),
     "identity": (*_IDENTITY_HEADINGS, *_VAGUE_HEADINGS),
 }
@@ -60,7 +60,7 @@ def list_sightings(
     known: Collection[str] = (),
     spelling: Spelling = "auto",
     report: Report = lambda *_: None,
-    is_former_run: bool = False,
+    basic_tables: bool = False,
 ) -> list[Sighting]:
     """Return the images of a folder or a table that have an identity.
 
@@ -70,14 +70,14 @@ def list_sightings(
         known: A stored run's identities, whose spelling is kept.
         spelling: The setting that says which spellings of an identity are one.
         report: Is told of the images without an identity.
-        is_former_run: Read as release 0.1.0 did, which knew fewer headings and passed over other tables.
+        basic_tables: Know only the commonest headings, and pass over tables beside the images.
     """
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
     if data.is_file():
-        sightings = _from_table(data, spelling, is_former_run)
+        sightings = _from_table(data, spelling, basic_tables)
     else:
-        sightings = _from_folder(data, say, spelling, is_former_run)
+        sightings = _from_folder(data, say, spelling, basic_tables)
     if spelling == "exact":
         sightings = list(map(_with_plain_numbers, sightings))
     else:
@@ -141,7 +141,7 @@ def _is_distractor(sighting: Sighting) -> bool:
 
 
 def _from_folder(
-    data: Path, say: Say, spelling: Spelling, is_former_run: bool, outer_tables: Sequence[Path] = ()
+    data: Path, say: Say, spelling: Spelling, basic_tables: bool, outer_tables: Sequence[Path] = ()
 ) -> list[Sighting]:
     """Read a folder's lists, or else its tables, or else its files' names. `outer_tables` lie in the folders above."""
     contents = entries(data)
@@ -149,17 +149,17 @@ def _from_folder(
     if any(split == "train" for split, _ in lists.values()):
         return [sighting for path, (split, role) in lists.items() for sighting in _from_list(path, split, role)]
     all_tables = list(filter(label_tables.is_table_file, contents))
-    tables = [table for table in all_tables if _lists_identities(table, is_former_run)]
+    tables = [table for table in all_tables if _lists_identities(table, basic_tables)]
     if len(tables) == 1:
-        return _from_table(tables[0], spelling, is_former_run)
-    if tables and not is_former_run:
+        return _from_table(tables[0], spelling, basic_tables)
+    if tables and not basic_tables:
         return _from_tables_of_splits(tables, spelling)
     folders = folders_of_images(contents)
     if len(folders) == 1 and not _part(folders[0].name) and folders_of_images(entries(folders[0])):
         # An archive unpacks into one more folder.
-        return _from_folder(folders[0], say, spelling, is_former_run, [*outer_tables, *all_tables])
+        return _from_folder(folders[0], say, spelling, basic_tables, [*outer_tables, *all_tables])
     sightings = _from_split_folders(data, folders, say)
-    if not is_former_run:
+    if not basic_tables:
         for table in side_tables.find_side_tables([*outer_tables, *side_tables.tables_near(data)], sightings):
             _refuse_conflict(table, sightings)
     return sightings
@@ -260,8 +260,8 @@ def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
     return sightings
 
 
-def _lists_identities(table: Path, is_former_run: bool) -> bool:
-    headings = _FORMER_HEADINGS if is_former_run else _HEADINGS
+def _lists_identities(table: Path, basic_tables: bool) -> bool:
+    headings = _BASIC_HEADINGS if basic_tables else _HEADINGS
     return label_tables.body_of(table, side_tables.read_unasked(table), headings, "path", "identity") is not None
 
 
@@ -276,7 +276,7 @@ def _from_tables_of_splits(tables: Sequence[Path], spelling: Spelling) -> list[S
     return [
         sighting if sighting.split else replace(sighting, split=split, role=role)
         for table, (split, role) in zip(tables, parts, strict=True)
-        for sighting in _from_table(table, spelling, is_former_run=False)
+        for sighting in _from_table(table, spelling, basic_tables=False)
     ]
 
 
@@ -319,12 +319,12 @@ def _divides(rows: Sequence[Row], column: int, other_column: int) -> bool:
     return len(named_pairs) > len(dict(named_pairs))
 
 
-def _from_table(table: Path, spelling: Spelling, is_former_run: bool) -> list[Sighting]:
+def _from_table(table: Path, spelling: Spelling, basic_tables: bool) -> list[Sighting]:
     rows = read_rows(table)
-    body = label_tables.body_of(table, rows, _FORMER_HEADINGS if is_former_run else _HEADINGS, "path", "identity")
+    body = label_tables.body_of(table, rows, _BASIC_HEADINGS if basic_tables else _HEADINGS, "path", "identity")
     if body is None:
         raise label_tables.lacks_columns(table, rows, "path", "identity")
-    columns = body.columns if is_former_run else _columns_by_content(table, body)
+    columns = body.columns if basic_tables else _columns_by_content(table, body)
     first_rows: dict[tuple[str, int], tuple[int, Sighting]] = {}
     for row in body.rows:
         location = f"{table}, line {row.line}"

@@ -41,7 +41,14 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
 
     def listing(self, data: str) -> list[Sighting]:
         known = self.facts.get("identities", ())
-        found = list_sightings(Path(data), self.say, known=known, spelling=self.settings.spelling, report=self.report)
+        found = list_sightings(
+            Path(data),
+            self.say,
+            known=known,
+            spelling=self.settings.spelling,
+            report=self.report,
+            basic_tables=self.settings.tables == "basic",
+        )
         trained = {own.group for own in found if own.split in (None, "train")}
         if trained & {own.group for own in found if own.split == "val"}:
             self.say("The val split has the training identities, so it joins train, and whole identities are held out.")

@@ -1,17 +1,17 @@
 """The settings of `reid`."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import ImageSettings, MapSettings
+from treadle._recipes.image.settings import ImageSettings, MapSettings, TableReading, reader_setting, tables_setting
 
 
 class ReidSettings(ImageSettings):
-    FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"flip_test", "rerank"}
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {**ImageSettings.FORMER_VALUES, "reader": "pillow"}
+    """The settings of re-identification: learning an embedding that tells individuals apart."""
+
+    FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"flip_test", "rerank", "tables"}
 
     batch_size: int = inherited(ImageSettings, "batch_size", 32)
     lr: float = inherited(ImageSettings, "lr", 3e-3)
@@ -21,9 +21,8 @@ class ReidSettings(ImageSettings):
     colour: float = inherited(ImageSettings, "colour", 0.0)
     flip_test: bool = inherited(MapSettings, "flip_test", True)
 
-    reader: Literal["bands", "pillow"] = setting(
-        "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
-    )
+    tables: TableReading = tables_setting()
+    reader: Literal["bands", "pillow"] = reader_setting()
     aspect: float | None = setting(
         None, "A crop's width over its height; by default the images'.", "fixed", ge=0.1, le=10
     )
@@ -33,14 +32,14 @@ class ReidSettings(ImageSettings):
     )
     per_identity: int = setting(4, "The images of each identity in a batch.", "fixed", ge=1)
     shift: float = setting(0.04, "Move a training crop by up to this share of its longer side.", ge=0, le=0.5)
-    erase: float = setting(0.0, "The share of the training images in which a box is blanked.", ge=0, le=1)
+    erase: float = setting(0.0, "Random erasing: the share of the training images with a blanked box.", ge=0, le=1)
     cross_entropy: float = setting(1.0, "The weight of the loss on the training identities.", ge=0)
     label_smoothing: float = setting(0.1, "The share of each label that is spread over all identities.", ge=0, lt=1)
     triplet: float = setting(1.0, "The weight of the batch-hard triplet loss.", ge=0)
     margin: float = setting(0.3, "The triplet loss's margin.", ge=0)
     rerank: bool = setting(False, "Score and match after k-reciprocal re-ranking.")
     gallery: str | None = setting(None, "The images that predict matches against; by default its inputs.", "free")
-    matches: int = setting(10, "How many matches predict lists for each.", "free", ge=1)
+    matches: int = setting(10, "How many matches predict lists for each image.", "free", ge=1)
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

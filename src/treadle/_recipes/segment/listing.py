@@ -55,7 +55,7 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
 
 def _from_file(file: Path, finder: PairFinder, settings: SegmentSettings, report: Report) -> list[Pair]:
     if file.suffix.lower() in label_tables.SUFFIXES:
-        return from_tables({file: None}, finder, _stems(finder, settings), settings.group)
+        return from_tables({file: None}, finder, _stems(finder, settings), settings)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
 
 
@@ -64,14 +64,14 @@ def _from_folder(files: Sequence[Path], finder: PairFinder, settings: SegmentSet
     tables = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
     if tables:
         stems = _stems(finder, settings)
-        tables = [table for table in tables if is_table(table, stems, settings.group)]
+        tables = [table for table in tables if is_table(table, stems, settings)]
     if tables:
         splits = {table: split for table in tables if (split := split_named_in(table.stem))}
-        pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings.group)
+        pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings)
         pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:
         pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
-    if settings.group is None:  # runs from before the setting passed over all other tables
+    if settings.tables == "basic":
         return pairs
     other_tables = [table for table in side_tables.tables_near(finder.root) if table not in tables]
     for side_table in side_tables.find_side_tables(other_tables, pairs):

@@ -14,10 +14,11 @@ from treadle._recipes.image import label_tables, side_tables
 from treadle._recipes.image.samples import Report
 from treadle._recipes.segment.pair import Pair
 from treadle._recipes.segment.pairing import source_of
+from treadle._recipes.segment.settings import SegmentSettings
 from treadle._vision.files import Finder, composed, locate, name_within
 from treadle.errors import DataError
 
-_FORMER_HEADINGS = {
+_BASIC_HEADINGS = {
     "image": ("image", "imagepath", "img", "path", "file", "filename", "imagefile"),
     "mask": ("mask", "maskpath", "label", "labelpath", "annotation", "maskfile"),
     "split": label_tables.SPLIT_HEADINGS,
@@ -25,7 +26,7 @@ _FORMER_HEADINGS = {
 }
 _MASK_WORDS = ("mask", "label", "labels", "annotation", "seg", "segmentation", "gt", "groundtruth", "truth", "target")
 _MASK_HEADINGS = [word + suffix for word in _MASK_WORDS for suffix in ("", "path", "file", "filename", "name", "id")]
-_HEADINGS = {"image": (*_FORMER_HEADINGS["image"], *label_tables.IMAGE_HEADINGS), "mask": _MASK_HEADINGS}
+_HEADINGS = {"image": (*_BASIC_HEADINGS["image"], *label_tables.IMAGE_HEADINGS), "mask": _MASK_HEADINGS}
 _TWO_PATHS = re.compile(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?')
 
 _Listed = dict[str, tuple[str, Pair]]
@@ -124,18 +125,18 @@ def _by_path_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
     return pairs_by_end
 
 
-def is_table(path: Path, stems: Stems, group: str | None) -> bool:
-    """Return whether a file has a column of images and one of masks. `group` is the setting."""
-    if group is None:
-        return _was_table(path)
+def is_table(path: Path, stems: Stems, settings: SegmentSettings) -> bool:
+    """Return whether a file has a column of images and one of masks."""
+    if settings.tables == "basic":
+        return _is_basic_table(path)
     body = label_tables.body_of(path, side_tables.read_unasked(path), _HEADINGS, "image", "mask")
     return body is not None and _mask_column(body, stems) is not None
 
 
-def _was_table(path: Path) -> bool:
-    """Runs from before the setting `group` knew fewer headings, and looked only at the first row."""
+def _is_basic_table(path: Path) -> bool:
+    """Return whether a file has the commonest headings, and a file's name for the mask in its first row."""
     try:
-        body = label_tables.body_of(path, read_rows(path), _FORMER_HEADINGS, "image", "mask")
+        body = label_tables.body_of(path, read_rows(path), _BASIC_HEADINGS, "image", "mask")
     except DataError:
         return False
     return bool(body and body.rows and Path(body.rows[0].cell(body.columns["mask"])).suffix[1:].isalpha())
@@ -168,29 +169,33 @@ def refuse_other_masks(table: side_tables.SideTable, pairs: Sequence[Pair]) -> N
             )
 
 
-def from_tables(tables: Mapping[Path, str | None], finder: PairFinder, stems: Stems, group: str | None) -> list[Pair]:
-    """Return the pairs in tables, each of which comes with the split in its name. `group` is the setting."""
+def from_tables(
+    tables: Mapping[Path, str | None], finder: PairFinder, stems: Stems, settings: SegmentSettings
+) -> list[Pair]:
+    """Return the pairs in tables, each of which comes with the split in its name."""
     listed: _Listed = {}
     for table, split in tables.items():
-        for location, pair in _from_table(table, split, finder, stems, group):
+        for location, pair in _from_table(table, split, finder, stems, settings):
             _add(listed, pair, location)
     return [pair for _, pair in listed.values()]
 
 
 def _from_table(
-    table: Path, table_split: str | None, finder: PairFinder, stems: Stems, group: str | None
+    table: Path, table_split: str | None, finder: PairFinder, stems: Stems, settings: SegmentSettings
 ) -> Iterator[tuple[str, Pair]]:
     """Yield each row's location, for messages, and its pair."""
     rows = read_rows(table)
-    body = label_tables.body_of(table, rows, _FORMER_HEADINGS if group is None else _HEADINGS, "image", "mask")
+    is_basic = settings.tables == "basic"
+    body = label_tables.body_of(table, rows, _BASIC_HEADINGS if is_basic else _HEADINGS, "image", "mask")
     if body is None:
         raise label_tables.lacks_columns(table, rows, "image", "mask")
-    if group is None:  # runs from before the setting knew fewer headings, and took their cells as written
+    if is_basic:  # the cells are taken as written
         groups: list[str | None] = [row.cell(body.columns.get("group")) for row in body.rows]
         split_column = body.columns.get("split")
         mask_column = None
     else:
-        groups = label_tables.groups_in(body.rows, label_tables.group_column(table, body.header, body.rows, group))
+        group_column = label_tables.group_column(table, body.header, body.rows, settings.group)
+        groups = label_tables.groups_in(body.rows, group_column)
         split_column = label_tables.split_column(body.header, body.rows)
         mask_column = _mask_column(body, stems)
     if mask_column is None:

@@ -1,12 +1,18 @@
 """The settings of `segment`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import MapSettings
+from treadle._recipes.image.settings import (
+    MapSettings,
+    TableReading,
+    group_setting,
+    require_full_tables_for_group,
+    tables_setting,
+)
 from treadle._recipes.segment import codes
 
 Decoder = Literal[
@@ -16,6 +22,8 @@ Weight = Annotated[float, Field(ge=0)]
 
 
 class SegmentSettings(MapSettings):
+    """The settings of semantic segmentation."""
+
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
         "window",
@@ -24,12 +32,7 @@ class SegmentSettings(MapSettings):
         "masks",
         "no_data",
         "group",
-    }
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        **MapSettings.FORMER_VALUES,
-        "no_data": "predictions",
-        "mask_values": "shown",
-        "group": None,
+        "tables",
     }
 
     image_size: int = inherited(MapSettings, "image_size", 192)
@@ -58,9 +61,8 @@ class SegmentSettings(MapSettings):
     )
     images: str | None = setting(None, "A pattern for the images, such as *_IRRG.tif, if there are several kinds.")
     masks: str | None = setting(None, "A pattern for the masks, such as *_labelIds.png or truth/*.")
-    group: str | None = setting(
-        "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
-    )
+    tables: TableReading = tables_setting()
+    group: str = group_setting()
     preset: Literal["auto", "isprs", "off"] = setting("auto", "The classes and splits of a known set.", "fixed")
     mean_without: tuple[str, ...] | None = setting(
         None, "Classes left out of miou and f1, but not of accuracy.", "fixed"
@@ -81,28 +83,53 @@ class SegmentSettings(MapSettings):
         1024, "A larger image is scored and predicted in windows of this side.", ge=64, multiple_of=32
     )
 
-    @field_validator("classes", "ignore", "mean_without", "class_weights", mode="before")
+    @field_validator("classes", "ignore", "mean_without", mode="before")
     @classmethod
-    def _numbers_as_text(cls, value: Any, info: ValidationInfo) -> Any:
-        def text(item: Any) -> Any:
-            if item is None:
-                raise ValueError("An entry is empty. In a file, put a colour in quotes: '#3c1098'")
-            is_triple = isinstance(item, (list, tuple)) and all(isinstance(part, (int, float)) for part in item)
-            return " ".join(map(str, item)) if is_triple else str(item) if isinstance(item, (int, float)) else item
-
+    def _numbers_as_text(cls, value: object) -> object:
         if isinstance(value, dict):
-            return {
-                text(key): item if info.field_name == "class_weights" else text(item) for key, item in value.items()
-            }
-        if info.field_name == "class_weights":
-            return value.split(",") if isinstance(value, str) and "," in value else value
-        return [text(item) for item in value] if isinstance(value, (list, tuple)) else value
-
-    @field_validator("classes", "ignore")
-    @classmethod
-    def _name_codes(cls, value: Any, info: ValidationInfo) -> Any:
-        if info.field_name == "classes" and isinstance(value, dict) and all(v.startswith("#") for v in value.values()):
-            raise ValueError("The colour comes first, as in '#3c1098': building")
-        for key in value or () if isinstance(value, dict) or info.field_name == "ignore" else ():
-            codes.parse(key)
+            return {_as_text(code): _as_text(name) for code, name in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [_as_text(item) for item in value]
         return value
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _read_weights(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return {_as_text(name): weight for name, weight in value.items()}
+        if isinstance(value, str) and "," in value:
+            return value.split(",")
+        return value
+
+    @field_validator("classes")
+    @classmethod
+    def _check_class_codes(cls, classes: dict[str, str] | tuple[str, ...] | None) -> object:
+        if isinstance(classes, dict):
+            if all(name.startswith("#") for name in classes.values()):
+                raise ValueError("The colour comes first, as in '#3c1098': building")
+            for code in classes:
+                codes.parse(code)
+        return classes
+
+    @field_validator("ignore")
+    @classmethod
+    def _check_ignored_codes(cls, ignored: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        for code in ignored or ():
+            codes.parse(code)
+        return ignored
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        require_full_tables_for_group(self.tables, self.group)
+        return self
+
+
+def _as_text(item: object) -> object:
+    """Return a mask's value or an RGB triple, which YAML has read as numbers, as text."""
+    if item is None:
+        raise ValueError("An entry is empty. In a file, put a colour in quotes: '#3c1098'")
+    if isinstance(item, (int, float)):
+        return str(item)
+    if isinstance(item, (list, tuple)) and all(isinstance(part, (int, float)) for part in item):
+        return " ".join(map(str, item))
+    return item

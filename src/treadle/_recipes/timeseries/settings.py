@@ -1,8 +1,7 @@
 """The settings of `timeseries`."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -13,12 +12,17 @@ Names = tuple[str, ...]
 
 
 class TimeseriesSettings(Settings):
+    """The settings of classification and regression on irregular time series."""
+
     FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
-        *("labels", "decimal", "date_order", "time_unit", "time_zone", "start", "units", "beyond_limit")
-    }
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        **Settings.FORMER_VALUES,
-        **{"time_unit": "plain", "time_zone": None, "start": None, "units": "text", "beyond_limit": None},
+        "labels",
+        "decimal",
+        "date_order",
+        "time_unit",
+        "time_zone",
+        "start",
+        "units",
+        "beyond_limit",
     }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
 
@@ -50,9 +54,9 @@ class TimeseriesSettings(Settings):
     )
     sparse: bool = setting(False, "Score or predict although the data lacks most of the run's variables.", "free")
     time_unit: Literal["ms", "s", "min", "h", "d", "w", "mo", "y", "plain"] | None = setting(
-        None, "That of times which are numbers, if their heading does not tell; plain reads no units.", "fixed"
+        None, "The unit of times that are numbers, if their heading does not tell; plain reads no units.", "fixed"
     )
-    time_zone: str | None = setting(None, "That of dates which name none, such as Europe/Paris.", "fixed")
+    time_zone: str | None = setting(None, "The time zone of dates that name none, such as Europe/Paris.", "fixed")
     start: str | None = setting(
         None, "The column of each subject's time zero; first for its first row, or zero for 0.", "fixed"
     )
@@ -65,10 +69,10 @@ class TimeseriesSettings(Settings):
     )
 
     model: Literal["attention", "simta"] = setting("attention", "The network.", "fixed")
-    width: int = setting(64, "The size of its layers.", "fixed", ge=2, le=8192)
-    layers: int = setting(2, "The number of its layers.", "fixed", ge=1, le=64)
-    members: int = setting(16, "The predictors that are trained side by side, and averaged.", "fixed", ge=1, le=256)
-    dropout: float = setting(0.3, "The share of the features that each loses in training.", ge=0, lt=1)
+    width: int = setting(64, "The size of the network's layers.", "fixed", ge=2, le=8192)
+    layers: int = setting(2, "The number of the network's layers.", "fixed", ge=1, le=64)
+    members: int = setting(16, "The ensemble's size: predictors that are trained side by side.", "fixed", ge=1, le=256)
+    dropout: float = setting(0.3, "The dropout rate.", ge=0, lt=1)
     modalities: dict[str, Names] | None = setting(
         None, "For simta: groups of variables to summarise apart, as in {lab: [pH, Na]}.", "fixed"
     )
@@ -81,9 +85,10 @@ class TimeseriesSettings(Settings):
 
     @field_validator("label", "inputs", "exclude", "categorical", "missing", "positive", mode="before")
     @classmethod
-    def _numbers_as_text(cls, value: Any) -> Any:
-        is_list = isinstance(value, (list, tuple))
-        return [str(item) if isinstance(item, (int, float)) else item for item in value] if is_list else value
+    def _numbers_as_text(cls, value: object) -> object:
+        if not isinstance(value, (list, tuple)):
+            return value
+        return [str(item) if isinstance(item, (int, float)) else item for item in value]
 
     @field_validator("cutoff", "horizon")
     @classmethod
@@ -95,16 +100,22 @@ class TimeseriesSettings(Settings):
         raise ValueError("give a number and its unit, which is ms, s, min, h, d, w, mo or y, as in 24h")
 
     def named_inputs(self) -> list[str]:
+        """Return the variables in `inputs`, without their plus signs."""
         return [name.removeprefix("+") for name in self.inputs or ()]
 
     def has_only_named_inputs(self) -> bool:
-        return self.inputs is not None and not (self.inputs and all(name.startswith("+") for name in self.inputs))
+        """Return whether `inputs` replaces the usual variables, and does not just add to them."""
+        if self.inputs is None:
+            return False
+        only_adds = bool(self.inputs) and all(name.startswith("+") for name in self.inputs)
+        return not only_adds
 
     def start_column(self) -> str | None:
+        """Return the column that `start` names, if it names one."""
         return None if self.start in ("first", "zero") else self.start
 
     @model_validator(mode="after")
-    def _fit_together(self) -> Self:
+    def _check_combinations(self) -> Self:
         if (self.event_time is None) != (self.horizon is None) or (self.event_time and not self.positive):
             raise ValueError("event_time, horizon and positive go together")
         if self.time_unit == "plain" and any(isinstance(length, str) for length in (self.cutoff, self.horizon)):

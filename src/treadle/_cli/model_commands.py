@@ -1,0 +1,115 @@
+"""The commands that start from a run's best weights: `evaluate`, `predict`, `slim` and `export`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from treadle._cli.arguments import Run, at_most_one, open_to_use, refuse_positional_data, require_output_file
+from treadle._cli.launch import relaunch_if_distributed
+from treadle.errors import SettingError
+
+app = typer.Typer()
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="DATA key=value", help="By default the run's own data.")
+    ] = None,
+    split: Annotated[Literal["train", "val", "test"] | None, typer.Option(help="By default test, or else val.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")] = False,
+) -> None:
+    """Score a run's best weights."""
+    positional, stored, config = open_to_use(run, arguments)
+    config = replace(config, data=at_most_one(positional) or config.data)
+    relaunch_if_distributed(config)
+    from treadle._commands import evaluating
+
+    evaluating.evaluate(stored, config, split, as_json=as_json)
+
+
+@app.command()
+def predict(
+    run: Run,
+    arguments: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders.")],
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
+) -> None:
+    """Predict new files with a run's best weights."""
+    inputs, stored, config = open_to_use(run, arguments)
+    if not inputs:
+        raise SettingError("Name the files or folders to predict.")
+    relaunch_if_distributed(config)
+    from treadle._commands import predicting
+
+    predicting.predict(stored, config, inputs, out)
+
+
+@app.command()
+def slim(
+    run: Run,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="key=value",
+            help="Settings for the fine-tuning; by default a third of the epochs and a tenth of the learning rate.",
+        ),
+    ] = None,
+    flops: Annotated[float | None, typer.Option(metavar="SHARE", help="The share of the FLOPs to keep.")] = None,
+    parameters: Annotated[float | None, typer.Option(metavar="SHARE", help="Or the share of the parameters.")] = None,
+    channels: Annotated[float | None, typer.Option(metavar="SHARE", help="Or the share of the channels.")] = None,
+    sparse_epochs: Annotated[int, typer.Option(metavar="N", help="Epochs of sparsity training before pruning.")] = 1,
+    sparsity: Annotated[float, typer.Option(metavar="S", help="The L1 penalty on BatchNorm's scales then.")] = 1e-4,
+    distil: Annotated[float, typer.Option(metavar="W", help="The weight of the distillation loss.")] = 1.0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN2", help="By default RUN-slim. Name it again to resume.")
+    ] = None,
+) -> None:
+    """Pruning: remove channels from a run's best model until it meets a budget, and fine-tune what is left."""
+    from treadle._commands.config import split_arguments
+    from treadle._commands.run_location import require_apart_from_data
+    from treadle._commands.stored import StoredRun
+    from treadle._slim.plan import SlimPlan, budget, has_begun
+
+    positional, overrides = split_arguments(arguments or [])
+    refuse_positional_data(positional)
+    source = StoredRun.open(run)
+    config, freeze_statistics = source.for_slimming(overrides)
+    plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
+    out = out or _default_slim_folder(run)
+    require_apart_from_data(out, config)
+    if stored := StoredRun.find(out):
+        if not stored.slim or out.resolve() == run.resolve():
+            raise SettingError(f"{out} is another run. Name a new folder for the slimmed one.")
+        if has_begun(out):
+            stored.require_resumable(config, accept_changes=False)
+    relaunch_if_distributed(config)
+    from treadle._commands import slimming
+
+    slimming.slim(source, config, out, plan)
+
+
+def _default_slim_folder(run: Path) -> Path:
+    """Return `RUN-slim`, beside the run. A path such as `.` has no name to extend until it is resolved."""
+    named = run.resolve() if run.name in ("", "..") else run
+    return named.with_name(f"{run.resolve().name}-slim")
+
+
+@app.command()
+def export(
+    run: Run,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as flip_test=false.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="By default RUN/model.onnx.")] = None,
+) -> None:
+    """Write a run's best model as one ONNX file, and check it in ONNX Runtime."""
+    positional, stored, config = open_to_use(run, arguments)
+    out = out or run / "model.onnx"
+    if positional:
+        argument = positional[0]
+        raise SettingError(f"{argument!r} is no key=value setting. The file to write is given as --out {argument}.")
+    require_output_file(out, ".onnx")
+    from treadle._commands import exporting
+
+    exporting.export(stored, config, out)

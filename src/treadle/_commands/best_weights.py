@@ -1,0 +1,38 @@
+"""Rebuilding a stored run's model with its best weights."""
+
+import shlex
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from treadle._checkpoint.sources import read_stored, read_weights
+from treadle._checkpoint.store import CheckpointStore
+from treadle._checkpoint.widths import take_widths
+from treadle._commands.stored import StoredRun
+from treadle._engine.kept_weights import load_stored
+from treadle._recipes.core.job import Job
+from treadle.errors import RunError
+
+
+def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
+    """Return the run's model, on the CPU and in evaluation mode, and a description of its weights."""
+    description = describe_weights(run.folder)
+    with torch.random.fork_rng(devices=[]):
+        model = job.model(pretrained=False)
+    if run.slim:
+        take_widths(model, read_weights(run.folder, None), run.folder)
+    else:
+        load_stored(model, read_stored(run.folder, None), run.folder)
+    return model.eval(), description
+
+
+def describe_weights(folder: Path) -> str:
+    """Return which weights loading the folder gives: the best, or the last if the run has not been validated yet."""
+    checkpoint = CheckpointStore(folder).newest()
+    if checkpoint is None:
+        raise RunError(f"{folder} has no checkpoint yet. Train it first: treadle resume {shlex.quote(str(folder))}")
+    if not checkpoint.manifest["best"]:
+        return f"last weights (step {checkpoint.manifest['step']}; none is validated yet)"
+    metric, best = next(iter(checkpoint.manifest["best"].items()))
+    return f"best weights (epoch {best['epoch']}, by {metric})"

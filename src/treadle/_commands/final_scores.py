@@ -1,0 +1,97 @@
+"""Scoring a split with confidence intervals, printing the scores beside baselines, and saving `scores.json`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import treadle
+from treadle._commands.console import say
+from treadle._commands.trainer_setup import make_loader
+from treadle._logging.run_logger import RunLogger
+from treadle._logging.terminal import Terminal, class_table, score_table
+from treadle._recipes.core.job import Job
+from treadle._recipes.core.recipe import SizedDataset
+from treadle._report.blocks import interval
+from treadle._report.live import LiveReport
+from treadle._run import names
+from treadle._run.files import to_json
+from treadle._run.inventory import inventory_of
+from treadle.errors import is_rank_zero
+
+SCORES_FILE = "scores.json"
+_MIN_GROUPS_FOR_INTERVALS = 3
+
+Scores = dict[str, Any]
+"""Numbers by their metric's name. A confusion matrix is a list of rows."""
+
+
+def final_split(datasets: Mapping[str, SizedDataset]) -> str:
+    """Return the split that a run is scored on when it ends."""
+    return "test" if "test" in datasets else "val"
+
+
+def score(job: Job, trainer: treadle.Trainer, dataset: SizedDataset) -> Scores:
+    """Return the scores of the trainer's model, with confidence intervals for the headline metrics."""
+    metrics = job.scoring()["metrics"]
+    with_intervals = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
+    return job.reporting.reported_scores(trainer.evaluate(make_loader(job, dataset), intervals=with_intervals))
+
+
+def headline_metrics(job: Job, scores: Scores) -> list[str]:
+    """Return the recipe's headline metrics that are among these scores."""
+    return [name for name in job.headline() if isinstance(scores.get(name), (int, float))]
+
+
+def print_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> None:
+    """Print the scores and what bears on them. The first of the `rows` is the model's, and the others are baselines."""
+    scores = next(iter(rows.values()))
+    headline = headline_metrics(job, scores)
+    filled_rows = {label: row for label, row in rows.items() if row}
+    paragraphs = [
+        class_table(scores, split),
+        score_table(filled_rows, headline, f"{split}, {scores['samples']:,} samples"),
+        _describe_intervals(scores, headline),
+        job.reporting.explain_scores(),
+    ]
+    if notes := [*_caveats(job, split), *job.facts.get("findings", ())]:
+        paragraphs.append("\n- ".join(["About these scores:", *notes]))
+    for paragraph in paragraphs:
+        if paragraph:
+            say(f"\n{paragraph}")
+
+
+def save_scores(job: Job, folder: Path, split: str, weights: str, scores: Scores, **baselines: Scores) -> None:
+    """Write `scores.json` and the report. `weights` says which weights were scored."""
+    if not is_rank_zero():
+        return
+    content = {
+        "split": split,
+        "weights": weights,
+        "headline": headline_metrics(job, scores),
+        "scores": scores,
+        **baselines,
+        "caveats": _caveats(job, split),
+        "findings": job.facts.get("findings", []),
+    }
+    inventory_of(folder).write_result(folder / SCORES_FILE, to_json(content, indent=2).encode() + b"\n")
+    LiveReport(folder, RunLogger(Terminal())).write()
+    say(f"\nReport: {folder / names.REPORT}")
+
+
+def _caveats(job: Job, split: str) -> list[str]:
+    """Return why the scores of this split are better than those of new data will be."""
+    if not job.is_run_data or split not in ("train", "val"):
+        return []
+    reason = "The model was trained on the train split" if split == "train" else "The val split chose the weights"
+    return [f"{reason}, so its scores are optimistic. For a fair score, use a test split."]
+
+
+def _describe_intervals(scores: Scores, headline: list[str]) -> str:
+    spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
+    num_groups: int = scores.get("interval_groups", scores["samples"])
+    if spans:
+        over = f", over {num_groups:,} groups of related samples" if num_groups < scores["samples"] else ""
+        return f"95% intervals{over}: {spans}."
+    if num_groups < _MIN_GROUPS_FOR_INTERVALS:
+        return f"There are no intervals: the samples are in only {num_groups:,} independent group(s)."
+    return ""

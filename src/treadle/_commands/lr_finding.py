@@ -1,0 +1,29 @@
+"""`treadle rate`: the learning rate finder, which tries rising learning rates."""
+
+from pathlib import Path
+
+from treadle._commands import training
+from treadle._commands.config import Config
+from treadle._commands.console import say
+from treadle._commands.trainer_setup import make_loader
+from treadle._logging.terminal import text_table
+from treadle._report import blocks
+from treadle._report.figures import save_chart
+from treadle._run.text import number
+
+_TABLE_ROWS = 12
+
+
+def find_learning_rate(config: Config, steps: int, out: Path | None) -> None:
+    """Print the loss by the learning rate, and suggest one. `out` gets a chart of it."""
+    job, datasets, model = training.prepare(config, None)
+    trainer = training.make_trainer(job, model, config, [], None)
+    result = trainer.find_rate(make_loader(job, datasets["train"], training=True), steps=steps)
+    points = list(zip(result.rates, result.losses, strict=True))
+    stride = max(len(points) // _TABLE_ROWS, 1)
+    shown_points = reversed(points[::-stride])  # counted from the end, so that the last one is shown
+    rows = [[f"{learning_rate:.2g}", number(loss)] for learning_rate, loss in shown_points]
+    say(f"\n{text_table(['lr', 'loss'], rows)}\n\nTry lr={result.rate:g}, a tenth of where the loss was lowest.")
+    if out and trainer.is_main:
+        chart = blocks.chart("loss", "learning rate", [blocks.series("loss", points, 0)])
+        save_chart(chart or {}, out, is_log=True)

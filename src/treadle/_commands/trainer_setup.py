@@ -1,0 +1,72 @@
+"""From a recipe's settings to its DataLoaders, and to the arguments of the Trainer and of `fit`."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from treadle._commands.config import Config
+from treadle._commands.stored import to_store
+from treadle._distributed.devices import find_device
+from treadle._recipes.core.job import Job
+from treadle._recipes.core.recipe import SizedDataset
+from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.training import make_schedules
+
+_MAX_DEFAULT_WORKERS = 8
+# These settings are arguments of the Trainer, under the same names.
+_SCORING_SETTINGS = {"seed", "device", "precision", "deterministic", "micro_batch"}
+_TRAINING_SETTINGS = {"parallel", "sync_batchnorm", "compile", "halve_on_oom", "clip", "ema", "checkpoint_every"}
+
+
+def make_loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
+    """Return the DataLoader of one of the recipe's data sets."""
+    settings = job.settings
+    num_workers = _num_workers(settings)
+    defaults = {
+        "batch_size": settings.batch_size,
+        "shuffle": training,
+        "drop_last": training and _ends_with_single_sample(dataset, settings.batch_size),
+        "num_workers": num_workers,
+    }
+    return DataLoader(dataset, **job.batching.loader_options(dataset, defaults), persistent_workers=num_workers > 0)
+
+
+def scoring_arguments(job: Job) -> dict[str, Any]:
+    """Return the arguments of a Trainer that only evaluates or predicts."""
+    return job.scoring() | job.settings.model_dump(include=_SCORING_SETTINGS)
+
+
+def training_arguments(job: Job, config: Config) -> dict[str, Any]:
+    """Return the arguments of a Trainer that trains, but for the model, the optimizer, the callbacks and the folder."""
+    settings = config.settings
+    return {
+        **scoring_arguments(job),
+        **settings.model_dump(include=_TRAINING_SETTINGS),
+        "schedule": make_schedules(settings),
+        "monitor": settings.monitored_score(),
+        "settings": settings.shaping(),
+        "info": to_store(config, job.facts),
+    }
+
+
+def fit_arguments(settings: Settings, *, accept_changes: bool) -> dict[str, Any]:
+    """Return the arguments of `fit`, but for the loaders and the length."""
+    return {
+        "validate_every": f"{settings.validate_every}epochs",
+        "extend": settings.extend,
+        "accept_changes": accept_changes,
+    }
+
+
+def _num_workers(settings: Settings) -> int:
+    if settings.workers is not None:
+        return settings.workers
+    if find_device(settings.device).type == "cpu":
+        return 0
+    return min(_MAX_DEFAULT_WORKERS, torch.get_num_threads())
+
+
+def _ends_with_single_sample(dataset: SizedDataset, batch_size: int) -> bool:
+    """BatchNorm cannot train on a last batch of one sample."""
+    return len(dataset) > 1 and len(dataset) % batch_size == 1

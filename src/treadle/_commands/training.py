@@ -1,0 +1,159 @@
+"""`treadle train`, `treadle resume` and `treadle check`: reading the data, building the model, and fitting it."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+import treadle
+from treadle import _recipes
+from treadle._commands import final_scores
+from treadle._commands.best_weights import describe_weights
+from treadle._commands.config import Config
+from treadle._commands.console import say
+from treadle._commands.final_scores import SCORES_FILE, Scores
+from treadle._commands.stored import StoredRun
+from treadle._commands.trainer_setup import fit_arguments, make_loader, training_arguments
+from treadle._distributed.devices import find_device, join_world
+from treadle._engine.command_context import run_by_command
+from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
+from treadle._recipes.core.job import Job
+from treadle._recipes.core.recipe import SizedDataset
+from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
+from treadle._run import names
+from treadle._run.files import read_json
+from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.metadata import default_folder
+from treadle.callbacks import Callback, Loop
+from treadle.errors import SettingError
+
+
+class PreparedJob(NamedTuple):
+    """A job with its data read, and its model as training starts or resumes with it."""
+
+    job: Job
+    datasets: Mapping[str, SizedDataset]
+    model: nn.Module
+
+
+@run_by_command()
+def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
+    """Train or resume a run, and score its best weights.
+
+    Args:
+        config: the recipe, the data and the settings.
+        folder: the run's folder, or None for a new one under `runs/`.
+        stored: what that folder holds already.
+        accept_changes: whether the user has asked for the settings that differ from the stored ones.
+    """
+    if stored:
+        config = stored.keeping_disk_cache_off(config)
+    settings = config.settings
+    world = join_world(find_device(settings.device))
+    if folder is not None:  # before the data is read, which may take minutes
+        world.on_main(partial(require_room_for_run, folder, [SCORES_FILE]))
+    job, datasets, model = prepare(config, stored)
+    if folder is None:
+        folder = world.on_main(lambda: default_folder(config.recipe))
+        say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
+
+    untrained = _Untrained(make_loader(job, datasets[final_scores.final_split(datasets)]))
+    recipe_callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
+    trainer = make_trainer(job, model, config, [untrained, *recipe_callbacks], folder)
+    train_loader = make_loader(job, datasets["train"], training=True)
+    val_loader = make_loader(job, datasets["val"])
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            stack.callback(Lock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
+
+        world.on_main(lock)
+        options = fit_arguments(settings, accept_changes=accept_changes)
+        options["validate_first"] = bool(settings.init_from)
+        trainer.fit(train_loader, val_loader, epochs=settings.epochs, **options)
+        _score_best_weights(job, trainer, datasets, folder, untrained.scores)
+
+
+def check(config: Config, out: Path | None) -> None:
+    """Read the data as training would, describe it, and picture some samples at `out`."""
+    _recipes.make_job(config.recipe, config.settings, None, say).check(config.data, out)
+
+
+def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
+    """Read the data and build the model. A run that resumes gets its weights later, from its checkpoint."""
+    settings = config.settings
+    device = find_device(settings.device)
+    facts = stored.facts if stored and stored.is_under_way else None
+    is_new_run = facts is None
+    job = _recipes.make_job(config.recipe, settings, facts, say)
+    datasets = job.read(config.data)
+
+    treadle.seed(settings.seed)
+    is_pretrained = starts_pretrained(settings)
+    model = job.model(pretrained=is_pretrained and is_new_run).to(device)
+    initialise_weights(job.fine_tuning.head(model) if is_pretrained else model, settings)
+    if settings.init_from and is_new_run:
+        source = Path(settings.init_from)
+        _refuse_slimmed(source)
+        with requiring_weights_for_frozen_layers(model, job.fine_tuning.head(model), settings):
+            job.fine_tuning.load_initial(treadle.Trainer(model, device=device), source)
+    return PreparedJob(job, datasets, model)
+
+
+def make_trainer(
+    job: Job, model: nn.Module, config: Config, extra_callbacks: Sequence[Callback], folder: Path | None
+) -> treadle.Trainer:
+    """Return the Trainer that the settings describe."""
+    head = job.fine_tuning.head(model)
+    return treadle.Trainer(
+        model,
+        lambda model: make_optimizer(model, head, config.settings),
+        **training_arguments(job, config),
+        callbacks=[*make_callbacks(model, head, config.settings), *extra_callbacks],
+        run_dir=folder,
+    )
+
+
+class _Untrained(Callback):
+    """Scores the model before its first step, and remembers that through resumes."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+        self.scores: dict[str, float] = {}
+
+    def on_start(self, trainer: Loop) -> None:
+        if trainer.step == 0:
+            self.scores = trainer.evaluate(self._loader)
+
+
+def _score_best_weights(
+    job: Job, trainer: treadle.Trainer, datasets: Mapping[str, SizedDataset], folder: Path, untrained_scores: Scores
+) -> None:
+    """Print and save the final scores, beside those of the baselines."""
+    split = final_scores.final_split(datasets)
+    weights = describe_weights(folder)
+    trainer.load(folder)
+    scores = final_scores.score(job, trainer, datasets[split])
+    untrained = job.reporting.reported_scores(untrained_scores)
+    trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])
+    fitted = job.reporting.fitted_baselines(datasets, split) if trainer.is_main else {}
+    final_scores.print_scores(job, split, {weights: scores, **fitted, "untrained": untrained, trivial_name: trivial})
+    final_scores.save_scores(job, folder, split, weights, scores, untrained=untrained, trivial=trivial, **fitted)
+
+
+def _refuse_slimmed(source: Path) -> None:
+    """Raise if `init_from` is of a slimmed run. Only a few of its weights would fit, and the rest stay untrained."""
+    possible_runs = [source]
+    if source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints":
+        possible_runs += source.parents[1:3]
+    for folder in possible_runs:
+        info = read_json(folder / names.METADATA).get("info")
+        if isinstance(info, dict) and "slim" in info:
+            raise SettingError(
+                f"init_from={source} is slimmed. Start from the run that it was slimmed from, then slim."
+            )
