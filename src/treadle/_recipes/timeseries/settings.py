@@ -1,4 +1,4 @@
-"""The settings of `timeseries`."""
+"""The settings of the `timeseries` recipe."""
 
 import re
 from typing import ClassVar, Literal, Self
@@ -12,7 +12,7 @@ Names = tuple[str, ...]
 
 
 class TimeseriesSettings(Settings):
-    """The settings of classification and regression on irregular time series."""
+    """Which columns hold what, how their cells are read, what is predicted, and by which network."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
         "labels",
@@ -45,7 +45,9 @@ class TimeseriesSettings(Settings):
     categorical: Names = setting((), "Variables whose numbers are codes. Text always is.", "fixed")
     missing: Names | None = setting(None, "What marks a missing value, such as -1, besides NA and the like.", "fixed")
     decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark, if the table does not tell.")
-    date_order: Literal["dmy", "mdy"] | None = setting(None, "How to read 01/02/2024, if the table does not tell.")
+    date_order: Literal["dmy", "mdy", "ymd"] | None = setting(
+        None, "How to read 01/02/2024, if the table does not tell."
+    )
     units: dict[str, str] | Literal["text"] | None = setting(
         None, "The unit of a variable's bare numbers, as in {weight: kg}; text reads no units.", "fixed"
     )
@@ -86,13 +88,14 @@ class TimeseriesSettings(Settings):
     @field_validator("label", "inputs", "exclude", "categorical", "missing", "positive", mode="before")
     @classmethod
     def _numbers_as_text(cls, value: object) -> object:
+        """Accept `missing: [-1]`, which YAML gives as a list of numbers."""
         if not isinstance(value, (list, tuple)):
             return value
         return [str(item) if isinstance(item, (int, float)) else item for item in value]
 
     @field_validator("cutoff", "horizon")
     @classmethod
-    def _length_of_time(cls, value: float | str | None) -> float | str | None:
+    def _check_duration(cls, value: float | str | None) -> float | str | None:
         if not isinstance(value, str) or parse_duration(value):
             return value
         if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", value):
@@ -100,18 +103,21 @@ class TimeseriesSettings(Settings):
         raise ValueError("give a number and its unit, which is ms, s, min, h, d, w, mo or y, as in 24h")
 
     def named_inputs(self) -> list[str]:
-        """Return the variables in `inputs`, without their plus signs."""
+        """Return the names in `inputs`, without their `+`."""
         return [name.removeprefix("+") for name in self.inputs or ()]
 
     def has_only_named_inputs(self) -> bool:
-        """Return whether `inputs` replaces the usual variables, and does not just add to them."""
+        """Return whether `inputs` replaces the usual variables, and does not merely add to them."""
         if self.inputs is None:
             return False
-        only_adds = bool(self.inputs) and all(name.startswith("+") for name in self.inputs)
-        return not only_adds
+        return not self.inputs or not all(name.startswith("+") for name in self.inputs)
+
+    def named_units(self) -> dict[str, str]:
+        """Return the units that `units` gives, by the variable's name."""
+        return self.units if isinstance(self.units, dict) else {}
 
     def start_column(self) -> str | None:
-        """Return the column that `start` names, if it names one."""
+        """Return the column of each subject's time zero, if `start` names one."""
         return None if self.start in ("first", "zero") else self.start
 
     @model_validator(mode="after")
