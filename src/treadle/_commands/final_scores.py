@@ -88,9 +88,10 @@ def _caveats(job: Job, split: str) -> list[str]:
 
 def _describe_intervals(scores: Scores, headline: list[str]) -> str:
     spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
-    num_groups: int = scores.get("interval_groups", scores["samples"])
+    num_samples: int = scores["samples"]
+    num_groups = scores.get("interval_groups", num_samples)
     if spans:
-        over = f", over {num_groups:,} groups of related samples" if num_groups < scores["samples"] else ""
+        over = f", over {num_groups:,} groups of related samples" if num_groups < num_samples else ""
         return f"95% intervals{over}: {spans}."
     if num_groups < _MIN_GROUPS_FOR_INTERVALS:
         return f"There are no intervals: the samples are in only {num_groups:,} independent group(s)."
