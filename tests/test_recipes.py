@@ -218,6 +218,6 @@ def test_without_a_network_the_way_round_is_named_and_works(recipe, more, offlin
 
 def test_a_model_that_cannot_be_built_is_not_blamed_on_the_network(offline):
     with pytest.raises(SettingError, match="cannot be built"):
-        job_for("reid", FACTS, model="repvit_m0_9", last_stride=1).model(pretrained=True)
+        job_for("reid", FACTS, model="repvit_m0_9", last_stride=1).pretrained_model()
     with pytest.raises(SettingError, match="channels last"):
         job_for("reid", FACTS, model="test_mambaout").model()

@@ -52,7 +52,7 @@ def _adapt(metric: Any, device: torch.device) -> Metric:
     if not _has_mergeable_states(metric):
         return _ReplayAdapter(metric)
     if to_probabilities := _logits_to_probabilities(metric):
-        return _LogitsOrProbabilitiesAdapter(metric.to(device), to_probabilities)
+        return LogitsOrProbabilitiesAdapter(metric.to(device), to_probabilities)
     return _TorchmetricsAdapter(metric.to(device))
 
 
@@ -102,7 +102,7 @@ class _TorchmetricsAdapter(Metric):
         self.metric._computed = None  # it keeps its last result until the next `update`
 
 
-class _LogitsOrProbabilitiesAdapter(Metric):
+class LogitsOrProbabilitiesAdapter(Metric):
     """Keeps a torchmetrics object's state both ways, so that the whole pass decides whether the outputs are logits.
 
     Torchmetrics itself takes a batch for probabilities if it happens to lie within 0 to 1.
@@ -139,9 +139,8 @@ class _LogitsOrProbabilitiesAdapter(Metric):
     def merge(self, state: Mapping[str, Any]) -> None:
         as_probabilities = {name: state[name] for name in self._as_probabilities.metric.metric_state}
         self._as_probabilities.merge(as_probabilities)
-        # Release 0.1.0 stored neither "as logits" nor "saw logits".
-        self._as_logits.merge(state.get("as logits", as_probabilities))
-        self._saw_logits = self._saw_logits | bool(state.get("saw logits"))
+        self._as_logits.merge(state["as logits"])
+        self._saw_logits = self._saw_logits | bool(state["saw logits"])
 
 
 class _ReplayAdapter(Collected):

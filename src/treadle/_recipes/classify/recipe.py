@@ -63,6 +63,7 @@ class Classify(ImageRecipe[ClassifySettings, Labelled]):
             known=self.facts.get("classes", ()),
             spelling=self.settings.spelling,
             group=self.settings.group,
+            basic_tables=self.settings.tables == "basic",
         )
         for note in notes:
             self.say(note)

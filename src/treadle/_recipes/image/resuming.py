@@ -76,7 +76,7 @@ def _refuse_or_skip(splitter: ImageSplitter[T], damage: _Damage, listed_count: i
     count = len(damage.lost) + damage.gone_count
     is_most = count > (listed_count + damage.gone_count) / 2
     if is_most or not recipe.settings.skip_bad:
-        remedy = "" if is_most else ", go on without them by `treadle resume RUN skip_bad=true`"
+        remedy = "" if is_most else ", go on without them by giving this command skip_bad=true"
         raise DataError(
             f"{problems}\nThis is not the data that the run was started with. Put that back{remedy}, "
             "or start a new run from its weights with init_from=RUN."

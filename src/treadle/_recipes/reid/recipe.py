@@ -61,6 +61,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
             known=self.facts.get("identities", ()),
             spelling=self.settings.spelling,
             report=self.report,
+            basic_tables=self.settings.tables == "basic",
         )
         train_identities = {sample.group for sample in samples if sample.split in (None, "train")}
         val_identities = {sample.group for sample in samples if sample.split == "val"}

@@ -156,8 +156,6 @@ class Legend:
         fields = facts["legend"]
         palette = None if fields["palette"] is None else tuple(map(tuple, fields["palette"]))
         spans = list(map(tuple, fields["spans"]))
-        if "no_data" not in fields:  # an older run, in which the largest value also stood for every negative one
-            spans += [(last, codes.LOWEST, index) for _, last, index in spans if last == codes.LARGEST_VALUE]
         return cls(**{**fields, "spans": tuple(spans), "palette": palette})
 
     def classes_in(self, mask: Mask, path: Path) -> np.ndarray:

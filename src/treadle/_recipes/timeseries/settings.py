@@ -1,8 +1,7 @@
 """The settings of the `timeseries` recipe."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -24,14 +23,6 @@ class TimeseriesSettings(Settings):
         "start",
         "units",
         "beyond_limit",
-    }
-    FORMER_VALUES: ClassVar[Mapping[str, Any]] = {
-        **Settings.FORMER_VALUES,
-        "time_unit": "plain",
-        "time_zone": None,
-        "start": None,
-        "units": "text",
-        "beyond_limit": None,
     }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
 
@@ -65,9 +56,9 @@ class TimeseriesSettings(Settings):
     )
     sparse: bool = setting(False, "Score or predict although the data lacks most of the run's variables.", "free")
     time_unit: Literal["ms", "s", "min", "h", "d", "w", "mo", "y", "plain"] | None = setting(
-        None, "That of times which are numbers, if their heading does not tell; plain reads no units.", "fixed"
+        None, "The unit of times that are numbers, if their heading does not tell; plain reads no units.", "fixed"
     )
-    time_zone: str | None = setting(None, "That of dates which name none, such as Europe/Paris.", "fixed")
+    time_zone: str | None = setting(None, "The time zone of dates that name none, such as Europe/Paris.", "fixed")
     start: str | None = setting(
         None, "The column of each subject's time zero; first for its first row, or zero for 0.", "fixed"
     )
@@ -80,10 +71,10 @@ class TimeseriesSettings(Settings):
     )
 
     model: Literal["attention", "simta"] = setting("attention", "The network.", "fixed")
-    width: int = setting(64, "The size of its layers.", "fixed", ge=2, le=8192)
-    layers: int = setting(2, "The number of its layers.", "fixed", ge=1, le=64)
-    members: int = setting(16, "The predictors that are trained side by side, and averaged.", "fixed", ge=1, le=256)
-    dropout: float = setting(0.3, "The share of the features that each loses in training.", ge=0, lt=1)
+    width: int = setting(64, "The size of the network's layers.", "fixed", ge=2, le=8192)
+    layers: int = setting(2, "The number of the network's layers.", "fixed", ge=1, le=64)
+    members: int = setting(16, "The ensemble's size: predictors that are trained side by side.", "fixed", ge=1, le=256)
+    dropout: float = setting(0.3, "The dropout rate.", ge=0, lt=1)
     modalities: dict[str, Names] | None = setting(
         None, "For simta: groups of variables to summarise apart, as in {lab: [pH, Na]}.", "fixed"
     )
