@@ -23,10 +23,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import treadle
-from treadle._recipes.classify.dataset import Images
-from treadle._recipes.classify.listing import Labelled
-from treadle._recipes.classify.network import Classifier
-from treadle._recipes.classify.settings import ClassifySettings
+from treadle._builtin_recipes.classify.dataset import Images
+from treadle._builtin_recipes.classify.listing import LabelledImage
+from treadle._builtin_recipes.classify.network import Classifier
+from treadle._builtin_recipes.classify.settings import ClassifySettings
 from treadle._vision.cache import ImageCache
 
 WORKERS = max(min(os.cpu_count() - 2, 14), 1)
@@ -53,7 +53,7 @@ def model_and_loader(job, folder, *, is_ours):
         return timm.create_model("resnet18", num_classes=10), DataLoader(data, 128, shuffle=True, pin_memory=True)
     paths = sorted(Path(folder).glob("*.jpg")) * 1280
     if is_ours:  # as `classify` has them
-        samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
+        samples, settings = [LabelledImage(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
         data = Images(samples, FACTS, ImageCache(0), settings, augment=True)
         model = Classifier("resnet50", 1000, 224, pretrained=False)
     else:

@@ -16,10 +16,10 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
+from treadle._builtin_recipes.classify.dataset import Images
+from treadle._builtin_recipes.classify.listing import LabelledImage
+from treadle._builtin_recipes.classify.settings import ClassifySettings
 from treadle._data.fetch import seed_sample
-from treadle._recipes.classify.dataset import Images
-from treadle._recipes.classify.listing import Labelled
-from treadle._recipes.classify.settings import ClassifySettings
 from treadle._vision.cache import ImageCache
 
 COUNT, ROUNDS = 200, 5
@@ -52,7 +52,10 @@ def main(folder):
     torch.set_num_threads(1)
     cv2.setNumThreads(0)  # as in the command
     paths, usual = make_photos(folder), usual_augmentation()
-    samples, settings = [Labelled(path.name, path, "a") for path in paths], ClassifySettings(image_size=224, crop=0.35)
+    samples, settings = (
+        [LabelledImage(path.name, path, "a") for path in paths],
+        ClassifySettings(image_size=224, crop=0.35),
+    )
     caches = {"no cache": ImageCache(0), "from disk": ImageCache(0, 999, folder / "c"), "from memory": ImageCache(999)}
     loads = {"Pillow with torchvision": lambda index: usual(Image.open(paths[index]).convert("RGB"))}
     loads |= {

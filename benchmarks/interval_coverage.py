@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle import metrics
-from treadle._recipes.reid.listing import BOTH
-from treadle._recipes.reid.ranking import Retrieval
+from treadle._builtin_recipes.reid.listing import BOTH
+from treadle._builtin_recipes.reid.ranking import Retrieval
 
 
 class Case(NamedTuple):

@@ -9,8 +9,8 @@ import time
 
 import torch
 
-from treadle._recipes.reid.listing import GALLERY, QUERY
-from treadle._recipes.reid.ranking import retrieval_scores
+from treadle._builtin_recipes.reid.listing import GALLERY, QUERY
+from treadle._builtin_recipes.reid.ranking import retrieval_scores
 
 
 def peak():

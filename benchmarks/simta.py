@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from sklearn.linear_model import LinearRegression
 
-from treadle._recipes.timeseries.simta import SimTA
+from treadle._builtin_recipes.timeseries.simta import SimTA
 
 SERIES, POINTS, TRAINING = 10_000, 10, 8_000
 SETTINGS = {"model": "simta", "label": "y1,y2,y3", "normalise": "standard", "layers": 6, "width": 64, "members": 1}

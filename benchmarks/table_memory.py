@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes.timeseries.recipe import Timeseries
-from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._builtin_recipes.timeseries.recipe import Timeseries
+from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
 
 SUBJECTS, ROWS_EACH = 20_000, 500
 

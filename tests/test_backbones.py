@@ -9,8 +9,8 @@ from support.recipes import MAKE
 from support.scenes import train
 from torch import nn
 
-from treadle._recipes.segment.network import Segmenter
-from treadle._recipes.segment.settings import SegmentSettings
+from treadle._builtin_recipes.segment.network import Segmenter
+from treadle._builtin_recipes.segment.settings import SegmentSettings
 from treadle._vision.networks import Normalize, timm_config, timm_model
 from treadle.errors import SettingError
 

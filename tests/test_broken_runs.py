@@ -25,6 +25,11 @@ from support.subjects import table
 from torch import nn
 
 import treadle
+from treadle._builtin_recipes.handpose import frame
+from treadle._builtin_recipes.keypoints.alphapose import read_alphapose
+from treadle._builtin_recipes.keypoints.json_labels import load_json
+from treadle._builtin_recipes.segment.legend_files import legends_in
+from treadle._builtin_recipes.timeseries.table import header_of
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.manifest import encode_manifest
 from treadle._cli.arguments import open_to_resume, open_to_use
@@ -33,11 +38,6 @@ from treadle._commands.sweeping import Sweep
 from treadle._engine.callback_state import CallbackState
 from treadle._formats import tables
 from treadle._logging.log_files import LogFiles
-from treadle._recipes.handpose import frame
-from treadle._recipes.keypoints.alphapose import read_alphapose
-from treadle._recipes.keypoints.json_labels import load_json
-from treadle._recipes.segment.legend_files import legends_in
-from treadle._recipes.timeseries.table import header_of
 from treadle._run import files, lock, metadata
 from treadle.errors import DataError, RunError, SettingError, TreadleWarning
 

@@ -21,14 +21,14 @@ from treadle import _codec
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
 from treadle._checkpoint.manifest import encode_manifest
-from treadle._checkpoint.widths import take_widths
+from treadle._checkpoint.widths import load_pruned_weights
 from treadle._distributed.world import World
 from treadle.errors import NonFiniteError, RunError, SettingError, TreadleWarning
 
 
 def through_a_file(state):
     checkpoint_writer = AsyncCheckpointWriter(store.CheckpointStore(Path("run")), World(), {})
-    checkpoint_writer.save(0, {"model": {}, "state": state}, {}, lambda: None)
+    checkpoint_writer.save_checkpoint(0, {"model": {}, "state": state}, {}, lambda: None)
     checkpoint_writer.wait()
     return tensorfile.read(tiny.checkpoints("run")[0] / "state.safetensors")
 
@@ -86,9 +86,9 @@ def test_weights_are_ordinary_safetensors_files_with_the_usual_permissions():
 def test_the_writer_saves_the_step_that_it_was_given():
     live, go = torch.zeros(3), threading.Event()
     checkpoint_writer = AsyncCheckpointWriter(store.CheckpointStore(Path("run")), World(), {})
-    checkpoint_writer.save(0, {"model": {"w": live}}, {}, go.wait)
+    checkpoint_writer.save_checkpoint(0, {"model": {"w": live}}, {}, go.wait)
     live += 1
-    assert checkpoint_writer.busy
+    assert checkpoint_writer.is_writing
     go.set()
     checkpoint_writer.wait()
     assert load_file("run/checkpoints/step-0000000000/model.safetensors")["w"].tolist() == [0, 0, 0]
@@ -215,16 +215,16 @@ def normed(width, classes):
 @pytest.mark.filterwarnings("error")
 def test_a_norm_without_weights_is_narrowed_with_its_convolution():
     narrow, model, images = normed(8, 3), normed(16, 3), torch.rand(1, 3, 2, 2)
-    take_widths(model, narrow.state_dict(), "run")
+    load_pruned_weights(model, narrow.state_dict(), "run")
     assert repr(model) == repr(narrow)
     assert torch.equal(model(images), narrow(images))
 
 
 def test_only_inner_dimensions_are_narrowed():
     weights, inner = normed(8, 3).state_dict(), [("0.weight", 0), ("0.bias", 0), ("2.weight", 1)]
-    take_widths(normed(16, 3), weights, "run", inner)
+    load_pruned_weights(normed(16, 3), weights, "run", inner)
     with pytest.raises(SettingError, match=r"2\.weight is \(3, 8, 1, 1\) there and \(5, 16, 1, 1\) here"):
-        take_widths(normed(16, 5), weights, "run", inner)
+        load_pruned_weights(normed(16, 5), weights, "run", inner)
 
 
 def test_bad_sources_of_weights_are_named():

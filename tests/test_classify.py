@@ -21,10 +21,10 @@ from support.photos import COLOURS, QUICK, class_folders, command_in_child, phot
 from support.scenes import save
 
 import treadle
+from treadle._builtin_recipes.classify.listing import list_samples
+from treadle._builtin_recipes.classify.recipe import Classify
+from treadle._builtin_recipes.classify.settings import ClassifySettings
 from treadle._commands import config
-from treadle._recipes.classify.listing import list_samples
-from treadle._recipes.classify.recipe import Classify
-from treadle._recipes.classify.settings import ClassifySettings
 from treadle.errors import DataError
 
 

@@ -32,7 +32,7 @@ from torch.utils.data import (
 )
 
 import treadle
-from treadle._data.fingerprints.content import same_content, sample_content
+from treadle._data.fingerprints.content import content_fingerprint, same_content
 from treadle.errors import SettingError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the held arrays are compared")
@@ -40,7 +40,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only 
 
 def content(data):
     is_loader = isinstance(data, (DataLoader, Batches))
-    return json.loads(json.dumps(sample_content(data if is_loader else DataLoader(data, 4), 0), allow_nan=False))
+    return json.loads(json.dumps(content_fingerprint(data if is_loader else DataLoader(data, 4), 0), allow_nan=False))
 
 
 def same(one, other):
@@ -154,7 +154,7 @@ def test_a_fold_that_a_sampler_chooses_and_a_streams_arrays_count():
 
 def test_a_generator_is_not_read_and_a_fingerprint_needs_no_sample():
     batches = iter([1, 2])
-    assert sample_content(batches, 0) is None
+    assert content_fingerprint(batches, 0) is None
     assert list(batches) == [1, 2]
     dataset = Arrays(*rows())
     dataset.fingerprint = "version 3"

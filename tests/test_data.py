@@ -60,7 +60,7 @@ def draws(index):
 
 
 def test_the_seed_derivation_and_the_permutation_are_pinned():
-    assert _seeding.derive((0, "step", 1, 0))[0] == 13463413546086847688
+    assert _seeding.derive_seeds((0, "step", 1, 0))[0] == 13463413546086847688
     assert _seeding.permutation(10, (0, "order", 0)).tolist() == [5, 9, 7, 3, 6, 2, 0, 1, 8, 4]
     assert batches(DataLoader(Made(lambda i: i + random.random()), 2, shuffle=True), 1)[0] == [
         5.374976113914986,

@@ -202,8 +202,8 @@ def test_persistent_workers_last_while_nothing_changes():
 def test_what_loading_changes_is_not_saved_even_if_validation_shares_the_data_set():
     data = Numbers()
     train = feed_of(DataLoader(Subset(data, [0, 1]), 2))
-    list(feed_for(DataLoader(data, 2), 0, World(), torch.device("cpu"), training=False).one_pass(None))
-    next(train.epochs(0, 0))
+    list(feed_for(DataLoader(data, 2), 0, World(), torch.device("cpu"), training=False).evaluation_batches(None))
+    next(train.training_batches(0, 0))
     assert data.loads > 4
     assert train.state_dict() == []
     data.shift = 1
@@ -322,7 +322,7 @@ def test_a_range_test_undoes_its_calls_of_set_epoch():
 
 def test_what_set_epoch_makes_is_not_saved():
     feed = feed_of(shuffling()[0])
-    list(itertools.islice(feed.epochs(0, 0), 5))
+    list(itertools.islice(feed.training_batches(0, 0), 5))
     assert list(feed.state_dict()[0]) == ["set_epoch"]
 
 
@@ -693,7 +693,7 @@ def test_the_steps_in_epochs_follow_a_data_set_that_grows():
     data = Numbers(2)
     feed = feed_of(DataLoader(data))
     assert feed.steps_in(3) == 6
-    batches = feed.epochs(0, 0)
+    batches = feed.training_batches(0, 0)
     next(batches)
     data.count = 5
     assert feed.steps_in(3) == 12
@@ -765,7 +765,11 @@ SEEDED = [np.random.default_rng, np.random.RandomState, random.Random, lambda s:
 
 
 def first_draws(*generators, **loading):
-    return next(feed_of(DataLoader(DrawingSeveral(*generators), 4, **loading)).epochs(0, 0)).parts[0].data.T.tolist()
+    return (
+        next(feed_of(DataLoader(DrawingSeveral(*generators), 4, **loading)).training_batches(0, 0))
+        .parts[0]
+        .data.T.tolist()
+    )
 
 
 @pytest.mark.parametrize("kind", SEEDED)

@@ -25,7 +25,7 @@ from treadle import _codec, callbacks, metrics
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.manifest import encode_manifest
 from treadle._checkpoint.sources import read_weights
-from treadle._checkpoint.widths import take_widths
+from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands import config, reporting
 from treadle._commands.best_weights import describe_weights
 from treadle._commands.stored import StoredRun
@@ -147,7 +147,7 @@ def write_tree(tree, tensors):
 
 def load_narrow():
     with named_if_refused("a.safetensors"):
-        take_widths(torch.nn.Linear(5, 3), read_weights("a.safetensors", None), "a.safetensors")
+        load_pruned_weights(torch.nn.Linear(5, 3), read_weights("a.safetensors", None), "a.safetensors")
 
 
 @fuzzed

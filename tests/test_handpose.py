@@ -16,15 +16,15 @@ from support.subjects import hands
 from torch.utils.data import default_collate
 
 import treadle
-from treadle._recipes.handpose import benchmarks, network, skeletons
-from treadle._recipes.handpose.cropping import Cube, HandCentre
-from treadle._recipes.handpose.dataset import Crops
-from treadle._recipes.handpose.frame import Camera, Depth
-from treadle._recipes.handpose.listing import list_frames
-from treadle._recipes.handpose.objective import objective
-from treadle._recipes.handpose.recordings import camera_of
-from treadle._recipes.handpose.scores import JointError, Success
-from treadle._recipes.handpose.settings import HandposeSettings
+from treadle._builtin_recipes.handpose import benchmarks, network, skeletons
+from treadle._builtin_recipes.handpose.cropping import Cube, HandCentre
+from treadle._builtin_recipes.handpose.dataset import Crops
+from treadle._builtin_recipes.handpose.frame import Camera, DepthDecoder
+from treadle._builtin_recipes.handpose.listing import list_frames
+from treadle._builtin_recipes.handpose.objective import objective
+from treadle._builtin_recipes.handpose.recordings import camera_of
+from treadle._builtin_recipes.handpose.scores import JointError, Success
+from treadle._builtin_recipes.handpose.settings import HandposeSettings
 from treadle._vision.cache import ImageCache
 from treadle.errors import DataError, SettingError
 
@@ -124,7 +124,7 @@ def test_nyu():
     assert np.array_equal(frames[0].uvd, uvd[0, 0, [0, 3, 6, 9, 12, 15, 18, 21, 24, 25, 27, 30, 31, 32]])
     assert [(own.split, round(own.cube)) for own in frames[2439:2442]] == [("test", 280), ("test", 233), ("train", 280)]
     assert frames[2441].centre == pytest.approx((320 + 588.03 / 5, 240 - 587.07 / 10, 500))
-    assert Depth()(frames[0].image).tolist() == [[519, 0, 0]]
+    assert DepthDecoder()(frames[0].image).tolist() == [[519, 0, 0]]
 
 
 def test_msra_leaves_one_subject_out():
@@ -136,10 +136,10 @@ def test_msra_leaves_one_subject_out():
     first, second = listed(test_subject="P8")
     assert (first.cube, first.split, second.cube, second.split) == (200, None, 150, "test")
     assert first.uvd[0] == pytest.approx([160 + 241.42 / 40, 120 - 241.42 / 20, 400])
-    assert (Depth()(first.image).sum(), Depth()(first.image)[9, 5]) == (300, 300)
+    assert (DepthDecoder()(first.image).sum(), DepthDecoder()(first.image)[9, 5]) == (300, 300)
     first.image.write_bytes(content[:-4])
     with pytest.raises(DataError, match=r"000000_depth\.bin cannot be read"):
-        Depth()(first.image)
+        DepthDecoder()(first.image)
 
 
 def test_icvl_without_its_rotated_copies():
@@ -162,10 +162,10 @@ def test_a_users_own_table():
     Path("data/intrinsics.json").write_text('{"fx": 100, "ppx": 7, "fy": 100, "ppy": 8}')
     (frame,) = listed()
     assert np.array_equal(frame.uvd, [(1.5, 2, 300), (17, 8, 500), [np.nan] * 3], equal_nan=True)
-    assert (frame.visible, Depth()(frame.image).tolist()) == ((True, False, True), [[0, 300, 0]])
+    assert (frame.visible, DepthDecoder()(frame.image).tolist()) == ((True, False, True), [[0, 300, 0]])
     save("data/a.png", np.full((2, 2), 9, np.uint8))
     with pytest.raises(DataError, match="is no depth image"):
-        Depth()(frame.image)
+        DepthDecoder()(frame.image)
 
 
 def test_the_full_network_has_the_published_shape():

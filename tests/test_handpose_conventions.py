@@ -14,11 +14,11 @@ from scipy.io import savemat
 from support.scenes import save, train
 from support.subjects import hands
 
+from treadle._builtin_recipes.handpose.listing import list_frames, list_frames_to_predict
+from treadle._builtin_recipes.handpose.recipe import Handpose
+from treadle._builtin_recipes.handpose.settings import HandposeSettings
 from treadle._formats.unpacking import read_mat
 from treadle._migration.settings import format_1_values
-from treadle._recipes.handpose.listing import list_frames, to_predict
-from treadle._recipes.handpose.recipe import Handpose
-from treadle._recipes.handpose.settings import HandposeSettings
 from treadle.errors import DataError
 
 COUNT = 4
@@ -59,7 +59,7 @@ def write(clean, folder, depth=None, points=None, axes="xyz", missing=("",) * 3,
 
 def seen(folder, **settings):
     job = Handpose(HandposeSettings(image_size=32, **settings), None, lambda text: None)
-    crops = job.dataset(job.listing(folder), augment=False)
+    crops = job.make_dataset(job.list_samples(folder), augment=False)
     return job.facts["joints"], [crops[index] for index in range(len(crops))]
 
 
@@ -189,7 +189,7 @@ def test_icvls_centres_may_cover_its_rotated_copies(distances, given):
     Path("data/test_seq_1.txt").write_text(f"test_seq_1/0.png {'160 120 350 ' * 16}")
     Path("data/center_train_refined.txt").write_text("".join(f"0 0 {distance}\n" for distance in distances))
     facts = {"joints": range(16)}
-    for frames in (listed(centres=given), to_predict(["data"], HandposeSettings(centres=given), facts)):
+    for frames in (listed(centres=given), list_frames_to_predict(["data"], HandposeSettings(centres=given), facts)):
         assert [frame.centre for frame in frames] == [(160, 120, 302), (160, 120, 304), None]
     Path("data/center_train_refined.txt").write_text("0 0 300\n" * 4)
     with pytest.raises(DataError, match="has 4 centres for"):

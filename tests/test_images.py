@@ -15,10 +15,10 @@ import tifffile
 from PIL import Image
 from support.photos import photo
 
+from treadle._builtin_recipes.segment.masks import read_mask
 from treadle._recipes.image.samples import photo_decoder
-from treadle._recipes.segment.masks import read_mask
 from treadle._vision import warp
-from treadle._vision.bands import Bands, learn_bands
+from treadle._vision.bands import ImageDecoder, learn_bands
 from treadle._vision.decoding import Photo, read_bands, upright_size
 from treadle._vision.files import images_under, locate, name_within
 from treadle.errors import DataError
@@ -149,7 +149,7 @@ def test_every_orientation_comes_upright_in_every_reader(name, orientation):
 
 def test_twelve_bits_fill_the_eight_that_the_model_gets():
     Image.fromarray(np.linspace(100, 4000, 10_000).astype(np.uint16).reshape(100, 100)).save("a.png")
-    pixels = Bands.stored(learn_bands([Path("a.png")]))(Path("a.png"))
+    pixels = ImageDecoder.from_facts(learn_bands([Path("a.png")]))(Path("a.png"))
     assert (pixels.shape, pixels.min(), pixels[50, 0, 0], pixels.max()) == ((100, 100, 3), 0, 128, 255)
 
 
@@ -286,7 +286,7 @@ def as_the_model_sees(images):
     paths = [Path(f"{number}.tif") for number in range(len(images))]
     for path, image in zip(paths, images, strict=True):
         tifffile.imwrite(path, image)
-    decode = Bands.stored(learn_bands(paths))
+    decode = ImageDecoder.from_facts(learn_bands(paths))
     return np.stack([decode(path)[..., 0] for path in paths]).astype(int)
 
 

@@ -10,9 +10,9 @@ import tifffile
 from PIL import Image
 
 import treadle
+from treadle._builtin_recipes.classify.recipe import Classify
+from treadle._builtin_recipes.reid.recipe import Reid
 from treadle._commands import config
-from treadle._recipes.classify.recipe import Classify
-from treadle._recipes.reid.recipe import Reid
 from treadle.errors import DataError
 
 QUICK = {

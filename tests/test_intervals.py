@@ -18,8 +18,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import treadle
 from treadle import metrics
-from treadle._recipes.keypoints import coco_ap, weighted_ap
-from treadle._recipes.reid import ranking
+from treadle._builtin_recipes.keypoints import coco_ap, weighted_ap
+from treadle._builtin_recipes.reid import ranking
 from treadle.errors import DataError
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "interval_coverage.py"))

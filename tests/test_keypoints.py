@@ -19,14 +19,14 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import treadle
-from treadle._recipes.keypoints import coco_ap, heatmaps, joints
-from treadle._recipes.keypoints.dataset import Crops, Truth
-from treadle._recipes.keypoints.figure import Figure
-from treadle._recipes.keypoints.listing import list_figures
-from treadle._recipes.keypoints.network import PoseNetwork
-from treadle._recipes.keypoints.objective import Objective
-from treadle._recipes.keypoints.scores import keypoint_metrics
-from treadle._recipes.keypoints.settings import KeypointsSettings
+from treadle._builtin_recipes.keypoints import coco_ap, heatmaps, joints
+from treadle._builtin_recipes.keypoints.dataset import Crops, Truth
+from treadle._builtin_recipes.keypoints.figure import Figure
+from treadle._builtin_recipes.keypoints.listing import list_figures
+from treadle._builtin_recipes.keypoints.network import PoseNetwork
+from treadle._builtin_recipes.keypoints.objective import Objective
+from treadle._builtin_recipes.keypoints.scores import keypoint_metrics
+from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
 from treadle._vision import warp
 from treadle._vision.cache import ImageCache
 

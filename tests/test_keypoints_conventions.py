@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from support.scenes import JOINTS, coco, figure, save, train
 
+from treadle._builtin_recipes.keypoints.recipe import Keypoints
+from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
 from treadle._migration.settings import format_1_values
-from treadle._recipes.keypoints.recipe import Keypoints
-from treadle._recipes.keypoints.settings import KeypointsSettings
 from treadle.errors import DataError, SettingError
 
 COUNT, SIZE, SHIFT = 8, np.array([160, 120]), np.array([70, 50])
@@ -169,22 +169,22 @@ def test_a_setting_that_the_file_contradicts_is_refused(settings, message):
     frames()
     as_coco()
     with pytest.raises(DataError, match=message):
-        job_of(**settings).listing("data")
+        job_of(**settings).list_samples("data")
 
 
 def test_a_joint_may_really_be_in_the_corner():
     frames()
     as_coco((0, 0, 2))
-    assert job_of(markers="points").listing("data")[1].points[3].tolist() == [0, 0]
+    assert job_of(markers="points").list_samples("data")[1].points[3].tolist() == [0, 0]
     content = json.loads(Path("data/labels.json").read_text())
     Path("data/labels.json").write_text(json.dumps(content | {"annotations": content["annotations"][:3]}))
-    assert job_of().listing("data")[1].points[3].tolist() == [0, 0]
+    assert job_of().list_samples("data")[1].points[3].tolist() == [0, 0]
 
 
 def test_former_values_read_as_the_first_release_did():
     frames()
     as_deeplabcut(0, scale=SIZE)
-    points = job_of(**FORMER).listing("data")[1].points
+    points = job_of(**FORMER).list_samples("data")[1].points
     np.testing.assert_allclose(points, np.nan_to_num(truth(1)) / SIZE)
 
 
@@ -213,7 +213,7 @@ def two_mice(config):
 def test_animals_in_no_order_are_a_figure_each(config, settings):
     table = two_mice(config)
     job = job_of(**settings)
-    figures = job.listing("data")
+    figures = job.list_samples("data")
     assert (job.facts["joints"], len(figures)) == (["nose", "tail"], 2 * COUNT - 1)
     expected = [[[10, 20], [30, 40]], [[11, 20], [30, 40]], [[90, 61], [120, 80]]]
     assert [sample.points.tolist() for sample in figures[:3]] == expected
@@ -221,21 +221,21 @@ def test_animals_in_no_order_are_a_figure_each(config, settings):
     assert "cropped around their labelled joints" in " ".join(job._findings)
     table.with_name("CollectedData_you.csv").write_text(table.read_text().replace("120", "121"))
     with pytest.raises(DataError, match="is labelled otherwise"):
-        job.listing("data")
+        job.list_samples("data")
 
 
 @pytest.mark.parametrize(("config", "settings"), [("identity: True", {}), ("identity: false", FORMER)])
 def test_animals_that_can_be_told_apart_have_their_own_joints(config, settings):
     two_mice(config)
     job = job_of(**settings)
-    assert len(job.listing("data")) == COUNT
+    assert len(job.list_samples("data")) == COUNT
     assert job.facts["joints"] == ["m1_nose", "m1_tail", "m2_nose", "m2_tail", "single_corner"]
 
 
 def test_several_animals_without_a_project_are_refused():
     two_mice("")
     with pytest.raises(DataError, match=r"individuals m1, m2.* identity=false"):
-        job_of().listing("data")
+        job_of().list_samples("data")
 
 
 def two_categories(second):
@@ -253,17 +253,17 @@ def two_categories(second):
 def test_categories_with_different_joints_are_refused_until_one_is_chosen():
     two_categories(["tail", "head"])
     with pytest.raises(DataError, match=r"gauge has 4, Door has 2.* category=gauge"):
-        job_of().listing("data")
+        job_of().list_samples("data")
     with pytest.raises(SettingError, match=r"category=window is none of .* gauge, Door"):
-        job_of(category="window").listing("data")
+        job_of(category="window").list_samples("data")
     for category in ("door", 4):
         job = job_of(category=category)
-        assert (len(job.listing("data")), job.facts["joints"]) == (5, ["tail", "head"])
+        assert (len(job.list_samples("data")), job.facts["joints"]) == (5, ["tail", "head"])
 
 
 def test_categories_with_the_same_joints_are_joined():
     two_categories(JOINTS[::-1])
-    figures = job_of().listing("data")
+    figures = job_of().list_samples("data")
     assert {sample.name: sample.points.tolist() for sample in figures} == {
         f"images/{number}.png": figure(number)[1].tolist() for number in range(10)
     }
@@ -285,7 +285,7 @@ def test_a_figures_group_is_its_video():
     for image, video in zip(content["images"], [1, 1.0, 2, 3], strict=True):
         image["video_id"] = video
     Path("data/labels.json").write_text(json.dumps(content))
-    assert [sample.group for sample in job_of().listing("data")] == ["Walk", "Walk", "Walk", "video 3"]
+    assert [sample.group for sample in job_of().list_samples("data")] == ["Walk", "Walk", "Walk", "video 3"]
 
 
 def test_joined_sets_may_each_keep_all_their_splits_in_one_folder_of_images():
@@ -332,4 +332,4 @@ def test_a_small_hdf5_file_may_not_unpack_to_a_large_one():
         for key, shape in {"imgname": (16,), "bndbox": (1, 4), "part": (17, 2)}.items():
             file.create_dataset(key, (200_000, *shape), np.uint8, compression="gzip")
     with pytest.raises(DataError, match=r"labels\.h5 has .* would unpack to at least 86 MB"):
-        job_of().listing("labels.h5")
+        job_of().list_samples("labels.h5")

@@ -11,10 +11,10 @@ from PIL import Image
 from scipy.io import savemat
 from support.scenes import JOINTS, SHARED, coco, figure, needs_shared, save
 
-from treadle._recipes.keypoints import joints
-from treadle._recipes.keypoints.listing import list_figures
-from treadle._recipes.keypoints.recipe import Keypoints
-from treadle._recipes.keypoints.settings import KeypointsSettings
+from treadle._builtin_recipes.keypoints import joints
+from treadle._builtin_recipes.keypoints.listing import list_figures
+from treadle._builtin_recipes.keypoints.recipe import Keypoints
+from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
 from treadle.errors import DataError
 
 NAN = float("nan")
@@ -227,7 +227,7 @@ def test_a_turned_photo_has_its_point_on_the_mark_or_a_clash_is_reported():
     save("data/images/0.png", np.rot90(image), format="JPEG", exif=exif, quality=98)
     job, _, _ = read(colour=0)
     for augment in (False, True):
-        crop = job.dataset(job.listing("data")[:1], augment=augment)[0]
+        crop = job.make_dataset(job.list_samples("data")[:1], augment=augment)[0]
         x, y = crop.points[0].round().long()
         assert crop.image[y, x, 0] > 180
         assert same(crop.truth.points[0], points[0])

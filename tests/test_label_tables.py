@@ -8,19 +8,19 @@ import pytest
 from support.scenes import save, scene, scenes
 from support.subjects import hands
 
+from treadle._builtin_recipes.classify.listing import list_samples
+from treadle._builtin_recipes.handpose.listing import list_frames
+from treadle._builtin_recipes.handpose.recordings import camera_of
+from treadle._builtin_recipes.handpose.settings import HandposeSettings
+from treadle._builtin_recipes.keypoints.listing import list_figures
+from treadle._builtin_recipes.reid.listing import GALLERY, QUERY, list_sightings
+from treadle._builtin_recipes.segment.legend_files import legends_in
+from treadle._builtin_recipes.segment.listing import list_pairs
+from treadle._builtin_recipes.segment.settings import SegmentSettings
 from treadle._formats import numbers
 from treadle._formats.headings import names_group, names_individual
 from treadle._formats.tables import read_rows
 from treadle._migration.settings import format_1_values
-from treadle._recipes.classify.listing import list_samples
-from treadle._recipes.handpose.listing import list_frames
-from treadle._recipes.handpose.recordings import camera_of
-from treadle._recipes.handpose.settings import HandposeSettings
-from treadle._recipes.keypoints.listing import list_figures
-from treadle._recipes.reid.listing import GALLERY, QUERY, list_sightings
-from treadle._recipes.segment.legend_files import legends_in
-from treadle._recipes.segment.listing import list_pairs
-from treadle._recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError
 
 COUNT = 8

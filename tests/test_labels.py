@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from support.photos import QUICK, class_folders, photo
 
 from treadle import _recipes
+from treadle._builtin_recipes.classify.listing import list_samples
+from treadle._builtin_recipes.reid.listing import list_sightings
 from treadle._formats import tables
 from treadle._formats.labels import is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._migration.settings import format_1_values
-from treadle._recipes.classify.listing import list_samples
-from treadle._recipes.reid.listing import list_sightings
-from treadle._run.outputs import PREDICTED, file_hash, write_record
+from treadle._run.outputs import PREDICTIONS_MARKER, file_hash, write_record
 from treadle.errors import DataError, SettingError, TreadleWarning
 
 
@@ -165,7 +165,7 @@ def test_unknown_is_no_identity_but_may_be_a_class():
         photo(f"data/{name}/0.png", (0, 0, 0))
     assert [row[1] for row in identified("data")] == ["Ann", "Bo"]
     job = _recipes.recipe_class("reid")(_recipes.settings_of("reid")(), None, print)
-    job.listing("data")
+    job.list_samples("data")
     assert job._findings[0].startswith("2 image(s) have no identity")
     assert len(classified("data")) == len(identified("data", spelling="exact")) == 4
 
@@ -214,7 +214,7 @@ def test_the_former_settings_read_names_as_they_are_written(images, recipe):
     rows = [[row[0], name, str(number // 2)] for number, (row, name) in enumerate(zip(ROWS, names, strict=True))]
     Path("a.csv").write_bytes(saved([["path", "label", "lesion"], *rows]))
     kind = _recipes.settings_of(recipe)
-    listed = _recipes.recipe_class(recipe)(kind(**format_1_values(recipe)), None, print).listing("a.csv")
+    listed = _recipes.recipe_class(recipe)(kind(**format_1_values(recipe)), None, print).list_samples("a.csv")
     if recipe == "classify":
         assert [(sample.label, sample.group) for sample in listed] == [(name, None) for name in names]
     else:
@@ -302,6 +302,6 @@ def test_outputs_inside_the_data_are_never_data(run):
     run("train", "classify", "data", "--out", "run", *QUICK)
     assert list(Path("run").rglob("*.png")) or list(Path("run").rglob("*.jpg"))
     Path("run").rename("data/run")
-    photo("data/red/masks/0.png", (0, 0, 0)).with_name(PREDICTED).touch()
+    photo("data/red/masks/0.png", (0, 0, 0)).with_name(PREDICTIONS_MARKER).touch()
     write_record(Path("data/red/.predictions.treadle"), [("masks/0.png", file_hash(Path("data/red"), "masks/0.png"))])
     assert (classified("data"), identified("data")) == before

@@ -17,11 +17,11 @@ from support import processes
 from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import hands
 
+from treadle._builtin_recipes.classify.settings import ClassifySettings
+from treadle._builtin_recipes.reid import outputs as reid_outputs
 from treadle._cli.main import app
 from treadle._commands import predicting
-from treadle._commands.untrusted_settings import USUAL_DISK_CACHE_MB
-from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.reid import outputs as reid_outputs
+from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB
 from treadle._run import staging
 from treadle._vision.files import files_under
 
@@ -290,7 +290,7 @@ def test_pixels_meant_for_one_folder_go_to_no_other(run, refused):
     run(*start, "epochs=4", "extend=keep")
     run("resume", "run", "epochs=5", "extend=keep", "cache_dir=again")
     assert {path.parts[0] for path in Path().rglob("*.pixels")} == {"secure", "again"}
-    assert ClassifySettings().cache_disk_mb == USUAL_DISK_CACHE_MB
+    assert ClassifySettings().cache_disk_mb == DEFAULT_DISK_CACHE_MB
 
 
 def with_small_files(*arguments):

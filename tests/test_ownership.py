@@ -15,7 +15,7 @@ from torch import nn
 
 import treadle
 from treadle import callbacks
-from treadle._report.figures import save_chart
+from treadle._report.chart_images import save_chart
 from treadle._run import lock
 from treadle.errors import RunError
 

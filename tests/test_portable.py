@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.utils.data import DataLoader
 
-from treadle._data.workers.pool import STOP_SIGNALS, signals_held
+from treadle._data.workers.pool import STOP_SIGNALS, stop_signals_blocked
 
 BARE_SYSTEM = """
 import os, signal, sys, warnings
@@ -68,7 +68,7 @@ def test_all_imports_and_a_run_resumes_without_posix_names_torch_distributed_or_
 def test_spawned_workers_are_deaf_to_stop_signals_while_they_start(monkeypatch):
     tracker = resource_tracker.ResourceTracker()  # as in a process that has spawned nothing yet
     monkeypatch.setattr(resource_tracker, "ensure_running", tracker.ensure_running)
-    with signals_held(DataLoader([0], num_workers=1, multiprocessing_context="spawn")):
+    with stop_signals_blocked(DataLoader([0], num_workers=1, multiprocessing_context="spawn")):
         tracker.ensure_running()
         held = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     tracker._stop()

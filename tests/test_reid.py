@@ -17,11 +17,11 @@ from support.subjects import sightings
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
-from treadle._recipes.reid import ranking
-from treadle._recipes.reid.listing import BOTH, GALLERY, QUERY, list_sightings
-from treadle._recipes.reid.network import Embedder, Objective, batch_hard_triplet
-from treadle._recipes.reid.sampler import IdentityBatches
-from treadle._recipes.reid.settings import ReidSettings
+from treadle._builtin_recipes.reid import ranking
+from treadle._builtin_recipes.reid.listing import BOTH, GALLERY, QUERY, list_sightings
+from treadle._builtin_recipes.reid.network import Embedder, Objective, batch_hard_triplet
+from treadle._builtin_recipes.reid.sampler import IdentityBatches
+from treadle._builtin_recipes.reid.settings import ReidSettings
 from treadle.errors import DataError
 
 

@@ -13,11 +13,11 @@ from support.scenes import LEGEND, save, scene, scenes, train, with_palette
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from treadle._recipes.segment import windows
-from treadle._recipes.segment.network import Segmenter
-from treadle._recipes.segment.objective import Objective
-from treadle._recipes.segment.scores import segment_metrics
-from treadle._recipes.segment.settings import SegmentSettings
+from treadle._builtin_recipes.segment import windows
+from treadle._builtin_recipes.segment.network import Segmenter
+from treadle._builtin_recipes.segment.objective import Objective
+from treadle._builtin_recipes.segment.scores import segment_metrics
+from treadle._builtin_recipes.segment.settings import SegmentSettings
 
 
 class Local(nn.Module):

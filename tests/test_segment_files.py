@@ -10,10 +10,10 @@ from PIL import Image
 from support.scenes import LEGEND, SHARED, needs_shared, save, scene, scenes, with_palette
 
 import treadle
+from treadle._builtin_recipes.segment.listing import list_pairs
+from treadle._builtin_recipes.segment.recipe import Segment
+from treadle._builtin_recipes.segment.settings import SegmentSettings
 from treadle._commands import config
-from treadle._recipes.segment.listing import list_pairs
-from treadle._recipes.segment.recipe import Segment
-from treadle._recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError, SettingError
 
 ISPRS = np.array(
@@ -29,8 +29,8 @@ def read(data="data", **settings):
 
 
 def classes_in(job, name="images/0.png"):
-    pair = next(pair for pair in job.listing("data") if pair.name == name)
-    return job.dataset([pair], augment=False)[0][1].numpy()
+    pair = next(pair for pair in job.list_samples("data") if pair.name == name)
+    return job.make_dataset([pair], augment=False)[0][1].numpy()
 
 
 def listed(data="data", **settings):
@@ -340,7 +340,7 @@ def test_a_turned_photo_needs_an_upright_mask():
     exif[0x0112] = 6
     save("data/images/0.jpg", np.rot90(pixels), exif=exif, quality=95)
     job, _, _ = read()
-    assert ((job.open(job.listing("data")[0])[..., 0] > 140) == (classes == 1)).mean() > 0.98
+    assert ((job.open_image(job.list_samples("data")[0])[..., 0] > 140) == (classes == 1)).mean() > 0.98
     save("data/masks/0.png", np.rot90(classes))
     with pytest.raises(DataError, match=r"0\.png is 40 x 48, but its image .* is 48 x 40.*EXIF"):
         read()
@@ -407,8 +407,8 @@ def test_real_sets_load(data, classes, images):
 @needs_shared
 def test_dubais_palette_masks_are_read_by_their_colours_and_its_tiles_kept_apart():
     job, sets, _ = read(SHARED / "dubai")
-    pair = next(pair for pair in job.listing(str(SHARED / "dubai")) if pair.group == "Tile 2")
-    colours = np.array([*job.colours().values()])[job.dataset([pair], augment=False)[0][1]]
+    pair = next(pair for pair in job.list_samples(str(SHARED / "dubai")) if pair.group == "Tile 2")
+    colours = np.array([*job.legend_colours().values()])[job.make_dataset([pair], augment=False)[0][1]]
     assert np.array_equal(colours, Image.open(pair.mask).convert("RGB"))
     assert not {pair.group for pair in sets["train"].samples} & {pair.group for pair in sets["val"].samples}
 

@@ -15,10 +15,10 @@ from sklearn.metrics import accuracy_score, jaccard_score
 from support.scenes import LEGEND, save, scene, scenes, train, with_palette
 
 import treadle
+from treadle._builtin_recipes.segment import predicted_masks
+from treadle._builtin_recipes.segment.recipe import Segment
+from treadle._builtin_recipes.segment.settings import SegmentSettings
 from treadle._migration.settings import format_1_values
-from treadle._recipes.segment import predicted
-from treadle._recipes.segment.recipe import Segment
-from treadle._recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError, TreadleError
 
 COUNT = 4
@@ -78,7 +78,7 @@ def read(**settings):
 
 
 def decoded(recipe):
-    dataset = recipe.dataset(recipe.listing("data"), augment=False)
+    dataset = recipe.make_dataset(recipe.list_samples("data"), augment=False)
     return [np.stack(column) for column in zip(*(dataset[n] for n in range(len(dataset))), strict=True)]
 
 
@@ -252,7 +252,7 @@ def test_black_paint_is_not_the_clear_layer_that_it_is_on(suffix):
     with pytest.raises(DataError, match="has clear, which no class stands for"):
         read(classes={"#000000": "ball", "#ff0000": "box"})
     path = Path(f"data/masks/1{suffix}")
-    path.write_bytes(predicted.encoded(classes[1], recipe.facts, suffix, Path("data/images/1.png")))
+    path.write_bytes(predicted_masks.encode_mask(classes[1], recipe.facts, suffix, Path("data/images/1.png")))
     assert np.array_equal(decoded(recipe)[1], classes)
 
 
@@ -374,17 +374,17 @@ def test_negative_values_can_be_classes_of_their_own():
     write_set("masks", tiff(), lambda values: -values.astype("i2"))
     recipe, _, classes = read(classes={0: "floor", -1: "ball", -2.0: "box"})
     assert np.array_equal(classes, clean()[1])
-    Path("new.tif").write_bytes(predicted.encoded(classes[0], recipe.facts, ".tif", Path("data/images/0.png")))
+    Path("new.tif").write_bytes(
+        predicted_masks.encode_mask(classes[0], recipe.facts, ".tif", Path("data/images/0.png"))
+    )
     assert np.array_equal(tifffile.imread("new.tif"), tifffile.imread("data/masks/0.tif"))
 
 
 def test_an_older_run_reads_masks_as_it_was_trained_on_them():
     write_set("masks", tiff(0, bitspersample=2))
     write_set(*UNLABELLED["declared in the image"])
-    recipe, _, classes = read(**{key: SegmentSettings.FORMER_VALUES[key] for key in ("no_data", "mask_values")})
+    recipe, _, classes = read(**{key: format_1_values("segment")[key] for key in ("no_data", "mask_values")})
     assert recipe.facts["classes"] == ["0", "85", "170"]
-    job, _, classes = read(**{key: format_1_values("segment")[key] for key in ("no_data", "mask_values")})
-    assert job.facts["classes"] == ["0", "85", "170"]
     assert np.array_equal(classes, clean()[1])
     spans = [[0, 0, 0], [1, 1, 1], [65535, 65535, 255]]
     legend = {"spans": spans, "unknown": "refuse", "is_coloured": False, "palette": None, "trusts_indices": False}
@@ -440,7 +440,7 @@ def test_a_predicted_file_declares_a_no_data_value_that_is_no_class(write, encod
     recipe, _, classes = read()
     marked = with_gap(255, "u1")(classes[0])
     path = Path(f"data/masks/0{recipe.facts['suffix']}")
-    path.write_bytes(predicted.encoded(marked, recipe.facts, path.suffix, Path("data/images/0.png")))
+    path.write_bytes(predicted_masks.encode_mask(marked, recipe.facts, path.suffix, Path("data/images/0.png")))
     if path.suffix == ".tif":
         with tifffile.TiffFile(path) as file:
             assert file.pages.first.nodata == declared
@@ -475,4 +475,4 @@ def test_a_tables_groups_are_one_however_they_are_spelled():
     cells = ["Ann", "ANN ", "7", "7.0", "unknown", "NA"]
     rows = "".join(f"images/{n}.png,masks/{n}.png,{cell}\n" for n, cell in enumerate(cells))
     Path("data/pairs.csv").write_text(f"image,mask,Case ID\n{rows}")
-    assert [pair.group for pair in read()[0].listing("data")] == ["Ann", "Ann", "7", "7", None, None]
+    assert [pair.group for pair in read()[0].list_samples("data")] == ["Ann", "Ann", "7", "7", None, None]

@@ -22,7 +22,7 @@ from support.recipes import MAKE
 from support.scenes import train
 
 import treadle
-from treadle._export.onnx_export import Session, to_onnx
+from treadle._export.onnx_export import OnnxSession, to_onnx
 from treadle._recipes.core.export_spec import ExportedModel, ExportSpec
 from treadle.errors import RunError, SettingError
 
@@ -201,7 +201,7 @@ def test_what_slim_and_export_refuse(run, refused, classifier):
 
 def test_a_file_that_differs_from_pytorch_is_refused():
     model, inputs = torch.nn.Linear(3, 2).eval(), {"x": torch.ones(2, 3)}
-    session = Session(
+    session = OnnxSession(
         to_onnx(
             ExportedModel(model, ExportSpec(torch.nn.Module.__call__, *[{}] * 4)), inputs, [("batch", 3)], ["y"], {}
         )
@@ -227,7 +227,7 @@ def test_masked_and_boolean_outputs_are_checked_too(mask):
         return Ending(lambda x: x > shift if mask is None else (x + shift).masked_fill(x < 0, mask)).eval()
 
     inputs = {"x": torch.linspace(-1, 1, 8).view(2, 4)}
-    session = Session(to_onnx(ending(0), inputs, [["batch", 4]], ["y"], {}))
+    session = OnnxSession(to_onnx(ending(0), inputs, [["batch", 4]], ["y"], {}))
     assert session.differences(ending(0), inputs) == {"y": 0}
     with pytest.raises(RunError, match="differ from PyTorch's"):
         session.differences(ending(0.5), inputs)

@@ -72,7 +72,7 @@ def test_tensorboard_reads_the_events_of_late_steps_and_huge_values():
 
 @pytest.mark.parametrize("size", [0, 1, 70_000])
 def test_a_permutation_is_the_order_of_splitmix64s_hashes(size):
-    x = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(_seeding.derive((1, "a"))[3])
+    x = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(_seeding.derive_seeds((1, "a"))[3])
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     assert np.array_equal(_seeding.permutation(size, (1, "a")), np.argsort(x ^ (x >> np.uint64(31))))

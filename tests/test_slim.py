@@ -21,7 +21,7 @@ from treadle._recipes import recipe_class, settings_of
 from treadle._slim import channel_importance, comparison, pruning, refitting
 from treadle._slim.phases import _FreezeStatistics
 from treadle._slim.plan import SlimPlan
-from treadle._step.model_calls import Call
+from treadle._step.model_calls import ModelCall
 from treadle.callbacks import Freeze, Sparsity
 from treadle.errors import SettingError
 
@@ -61,7 +61,7 @@ def masked(wide, narrow):
 
 
 def cut_at_random(model, inputs, asked=None):
-    structure = pruning.prunable_channels(model, Call((inputs,), {}), asked or plan())
+    structure = pruning.prunable_channels(model, ModelCall((inputs,), {}), asked or plan())
     kept = pruning.choose_units(structure, np.random.default_rng(0).random(structure.num_units), asked or plan())
     return pruning.pruned_copy(model, structure.kept_indices(kept))
 
@@ -203,7 +203,7 @@ def test_channels_that_carry_nothing_go_first_whatever_the_scales():
         model.first[1].weight[::4] = 0  # what sparsity leads to
         model.second[0].weight[:, 1::4] = 0  # large, and read by nothing
         model.first[1].weight[1::4] = 9
-    structure = pruning.prunable_channels(model, Call((images[:2],), {}), plan())
+    structure = pruning.prunable_channels(model, ModelCall((images[:2],), {}), plan())
     harms = channel_importance.taylor_importance(
         model, structure, lambda own: [cross_entropy(own(images), labels).backward()]
     )
@@ -216,11 +216,11 @@ def test_refitting_gives_back_what_a_twin_of_the_cut_channel_knows():
     wide, images = marked(Own()), torch.randn(400, 1, 8, 8)
     for tensor in wide.first.state_dict().values():
         tensor.view(-1)[tensor.numel() // 2 :] = tensor.view(-1)[: -(-tensor.numel() // 2)]
-    structure = pruning.prunable_channels(wide, Call((images[:2],), {}), plan())
+    structure = pruning.prunable_channels(wide, ModelCall((images[:2],), {}), plan())
     places = structure.kept_indices(~np.isin(np.arange(structure.num_units), structure.units["first.1.weight", 0][16:]))
     narrow, fresh = pruning.pruned_copy(wide, places), torch.randn(50, 1, 8, 8)
     before = (narrow(fresh) - wide(fresh)).square().mean()
-    refitting.refit(narrow, wide, places, [Call((part,), {}) for part in images.split(100)])
+    refitting.refit(narrow, wide, places, [ModelCall((part,), {}) for part in images.split(100)])
     assert (narrow(fresh) - wide(fresh)).square().mean() < before / 200
 
 
@@ -319,7 +319,7 @@ def test_a_stream_without_a_length_will_do():
 
 def test_flops_of_fused_layers_count_in_the_budget_and_in_the_table():
     model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 8), nn.LSTM(8, 16, batch_first=True)).eval()
-    call, linear, recurrent = Call((torch.ones(2, 1, 4),), {}), 2 * 64 * (4 + 8), 2 * 4 * 16 * (8 + 16)
+    call, linear, recurrent = ModelCall((torch.ones(2, 1, 4),), {}), 2 * 64 * (4 + 8), 2 * 4 * 16 * (8 + 16)
     assert comparison.costs([model], call, 2)[0]["flops"] == linear + recurrent
     left = pruning.prunable_channels(model, call, plan(share=0.9)).cost("flops", np.array([32]))
     assert left == pytest.approx((linear / 2 + recurrent) / (linear + recurrent))

@@ -16,8 +16,8 @@ from support import tiny
 from support.photos import QUICK
 from support.scenes import JOINTS, save, train
 
-from treadle._recipes.classify.settings import ClassifySettings
-from treadle._recipes.core.splitting import Item, Terms, find_copies, holdout, split_items
+from treadle._builtin_recipes.classify.settings import ClassifySettings
+from treadle._recipes.core.splitting import SplitItem, SplitTerms, find_copies, holdout, split_items
 from treadle._vision import duplicates, neighbours
 from treadle.errors import DataError
 
@@ -157,8 +157,8 @@ def test_parts_under_an_inspection_camera_are_all_kept_and_a_finding_names_the_d
 def test_a_chain_that_is_parted_is_a_finding():
     chain = neighbours.NearCopies([(n, n + 1) for n in range(99)])
     copies = find_copies(range(100), lambda indices: chain, "near")
-    items = [Item(str(n)) for n in range(100)]
-    split = split_items(items, copies.firsts, ClassifySettings(), Terms(), copies.look_alikes)
+    items = [SplitItem(str(n)) for n in range(100)]
+    split = split_items(items, copies.firsts, ClassifySettings(), SplitTerms(), copies.look_alikes)
     assert "10 val or test samples look much like many training ones" in split.findings[0]
 
 
@@ -184,11 +184,11 @@ def test_no_copy_and_no_group_is_on_both_sides(data):
     has_classes, has_test = data.draw(st.booleans()), data.draw(st.booleans())
     copies = [data.draw(st.sampled_from([n, n, n, n // 2])) for n in range(count)]
     items = [
-        Item(str(n), "test" if has_test and n < 4 else None, f"g{n // 2}", n // 2 % 2 if has_classes else None)
+        SplitItem(str(n), "test" if has_test and n < 4 else None, f"g{n // 2}", n // 2 % 2 if has_classes else None)
         for n in range(count)
     ]
     try:
-        split = split_items(items, copies, ClassifySettings(seed=count, val_share=0.3), Terms())
+        split = split_items(items, copies, ClassifySettings(seed=count, val_share=0.3), SplitTerms())
     except DataError as error:
         assert re.search("too few|All the training", str(error))
         return

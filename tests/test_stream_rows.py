@@ -306,7 +306,7 @@ def test_a_run_of_the_first_release_keeps_its_seed_for_each_batch():
     for number in (1, 2):
         resumed = feed(DataLoader(Made(lambda: (random.random() for _ in range(4))), 1))
         resumed.load_state_dict(states)
-        assert rows_of(resumed.epochs(0, number), 1) == [draw_of(number)]
+        assert rows_of(resumed.training_batches(0, number), 1) == [draw_of(number)]
         states = resumed.state_dict()
 
 
@@ -352,14 +352,14 @@ def test_the_state_is_the_last_given_batchs_while_a_fetch_stalls_and_after_it_is
     states = []
     loop = threading.local()  # nothing in it counts as a part of the data set
     first = loop.stream = feed(DataLoader(Stalling(), 4))
-    batches = first.epochs(0, 0)
+    batches = first.training_batches(0, 0)
     assert rows_of(batches, 2) == list(range(8))
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     for state in [*states, first.state_dict()]:
         second = feed(DataLoader(Counting(), 4))
         second.load_state_dict(_codec.decode(*_codec.encode(state)))
-        assert rows_of(second.epochs(0, 2), 4) == list(range(8, 24))
+        assert rows_of(second.training_batches(0, 2), 4) == list(range(8, 24))
 
 
 @pytest.mark.parametrize("dataset", [Counting, HoldingBack])
@@ -370,17 +370,17 @@ def test_a_bare_state_of_the_first_release_resumes(dataset):
     for states in ([original.state_dict()], [None], []):
         resumed = feed(DataLoader(dataset(), 4))
         resumed.load_state_dict(states)
-        assert rows_of(resumed.epochs(0, 2), 4) == expected
+        assert rows_of(resumed.training_batches(0, 2), 4) == expected
 
 
 def test_another_validation_stream_is_refused_but_not_one_that_shuffles_itself():
     def resume(before, after):
         first = feed(before, training=False)
         first.load_state_dict([])
-        list(first.one_pass(None))
+        list(first.evaluation_batches(None))
         second = feed(after, training=False)
         second.load_state_dict(first.state_dict())
-        return len(list(second.one_pass(None)))
+        return len(list(second.evaluation_batches(None)))
 
     assert resume(DataLoader(Counting(), 4), DataLoader(Counting(), 4)) == 6
     assert resume(DataLoader(OwnGenerator(0), 4), DataLoader(OwnGenerator(1), 4)) == 6
@@ -395,7 +395,7 @@ def test_a_wrong_length_gives_way_to_the_count():
 
     stream = feed(DataLoader(Boasting(), 4))
     assert stream.steps_in(3) == 30
-    rows_of(stream.epochs(0, 0), 6)
+    rows_of(stream.training_batches(0, 0), 6)
     assert [stream.steps_in(epochs) for epochs in (0.5, 1, 2.5)] == [3, 6, 15]
     assert feed(DataLoader(Counting(), 4)).steps_in(1) is None
 

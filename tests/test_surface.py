@@ -17,7 +17,7 @@ import treadle
 from treadle import _recipes
 from treadle._cli.main import app
 from treadle._commands.loading import Predictor
-from treadle._data.batch import Replayed
+from treadle._data.batch import ReplayedBatch
 from treadle._engine.diagnostics.lr_finder import LRFinderResult
 from treadle._engine.plan import FitOptions
 
@@ -54,7 +54,7 @@ def library():
             elif inspect.isclass(value) and value is not treadle.recipes.Settings:  # that one's keys are below
                 yield from members(name, value)
     yield from (f"treadle.Trainer.fit({key})" for key in FitOptions.__annotations__)
-    yield from (f"treadle.Trainer.replay().{key}" for key in Replayed._fields)
+    yield from (f"treadle.Trainer.replay().{key}" for key in ReplayedBatch._fields)
     yield from (f"treadle.Trainer.find_rate().{key}" for key in LRFinderResult.__annotations__)
     yield from arguments("treadle.load().predict", Predictor.predict)
 

@@ -11,10 +11,10 @@ from sklearn.metrics import accuracy_score, average_precision_score, mean_square
 from support.scenes import train
 from support.subjects import table, visits
 
-from treadle._recipes.timeseries.dataset import collate
-from treadle._recipes.timeseries.recipe import Timeseries
-from treadle._recipes.timeseries.settings import TimeseriesSettings
-from treadle._recipes.timeseries.simta import decayed_mean
+from treadle._builtin_recipes.timeseries.dataset import collate
+from treadle._builtin_recipes.timeseries.recipe import Timeseries
+from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
+from treadle._builtin_recipes.timeseries.simta import decayed_mean
 
 MODELS = [["model=attention"], ["model=simta", "modalities={heart: [pulse]}"]]
 

@@ -9,7 +9,7 @@ from support.scenes import train
 from support.series import read, series
 from support.subjects import table, visits
 
-from treadle._recipes.timeseries.recipe import Timeseries
+from treadle._builtin_recipes.timeseries.recipe import Timeseries
 from treadle.errors import DataError, SettingError
 
 NOISE = "id,day,a,b,c,label"

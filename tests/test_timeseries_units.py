@@ -12,8 +12,8 @@ from pyarrow import parquet
 from support.series import read, series
 from support.subjects import table, visits
 
-from treadle._recipes.timeseries.reading import read_records
-from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._builtin_recipes.timeseries.reading import read_records
+from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError, SettingError
 
 ROWS = visits(24)

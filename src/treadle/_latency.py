@@ -9,7 +9,7 @@ _MIN_ROUNDS = 3
 _MAX_ROUNDS = 50
 
 
-def latencies(calls: Sequence[Callable[[], object]], seconds: float = 3.0) -> list[float]:
+def median_latencies(calls: Sequence[Callable[[], object]], seconds: float = 3.0) -> list[float]:
     """Return each function's median duration in seconds, after timing them all for about `seconds`.
 
     They take turns, so that a busy moment slows them alike.

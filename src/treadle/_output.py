@@ -153,7 +153,7 @@ class GuardedStream:
             self.failure = getattr(error, "strerror", None) or str(error)
 
 
-def guarded(stream: object) -> GuardedStream:
+def guard_stream(stream: object) -> GuardedStream:
     """Return the guard of `sys.stdout` or `sys.stderr`. They are None in a process that started with them closed."""
     if isinstance(stream, GuardedStream):
         return stream
@@ -178,7 +178,7 @@ def guarded_streams() -> Iterator[None]:
     guards = {}
     for name in ("stdout", "stderr"):
         if isinstance(getattr(sys, name), io.TextIOWrapper):
-            guards[name] = guarded(getattr(sys, name))
+            guards[name] = guard_stream(getattr(sys, name))
             setattr(sys, name, guards[name])
     try:
         yield
@@ -190,7 +190,7 @@ def guarded_streams() -> Iterator[None]:
 
 
 def print_to_stderr(text: str) -> None:
-    stream = guarded(sys.stderr)
+    stream = guard_stream(sys.stderr)
     stream.write(f"{text}\n")
     stream.flush()
 

@@ -27,7 +27,7 @@ _script_seed: int | None = None
 _sample_generator: tuple[Key, np.random.Generator] | None = None
 
 
-def derive(key: Key) -> tuple[int, ...]:
+def derive_seeds(key: Key) -> tuple[int, ...]:
     """Return four independent 64-bit seeds. Given one integer, torch and NumPy would draw the same stream."""
     digest = hashlib.blake2b(repr(key).encode(), digest_size=32, person=_SCHEME).digest()
     return struct.unpack("<4Q", digest)
@@ -35,7 +35,7 @@ def derive(key: Key) -> tuple[int, ...]:
 
 def reseed(key: Key, device: torch.device | None = None) -> None:
     """Seed the global generators of torch, NumPy and `random`, and that of `device`."""
-    torch_seed, numpy_seed, python_seed, _ = derive(key)
+    torch_seed, numpy_seed, python_seed, _ = derive_seeds(key)
     torch.default_generator.manual_seed(torch_seed)  # `torch.manual_seed` is over 100 times slower
     np.random.seed(numpy_seed & 0xFFFFFFFF)
     random.seed(python_seed)
@@ -54,7 +54,7 @@ def seed(value: int = 0) -> None:
     global _script_seed
     _script_seed = int(value)
     key = (_script_seed, "script")
-    torch.manual_seed(derive(key)[0])
+    torch.manual_seed(derive_seeds(key)[0])
     reseed(key)
 
 
@@ -74,12 +74,12 @@ def rng() -> np.random.Generator:
     if key is None:
         return np.random.default_rng(np.random.randint(2**31, size=4))
     if _sample_generator is None or _sample_generator[0] is not key:
-        _sample_generator = key, np.random.default_rng(derive(key)[3])
+        _sample_generator = key, np.random.default_rng(derive_seeds(key)[3])
     return _sample_generator[1]
 
 
 @contextmanager
-def preserved(device: torch.device | None = None) -> Iterator[None]:
+def preserving_rng(device: torch.device | None = None) -> Iterator[None]:
     """Restore the state of the global generators, and that of `device`, when the context ends."""
     backend = torch.get_device_module(device) if device is not None and device.type != "cpu" else None
     device_state = backend.get_rng_state(device) if backend else None
@@ -101,7 +101,7 @@ def permutation(size: int, key: Key) -> np.ndarray:
     # The indices in the order of their SplitMix64 hashes. That is a bijection, so the hashes can be sorted by
     # themselves, which is several times faster than an `argsort`, and then undone.
     values = np.arange(size, dtype=np.uint64)
-    offset = np.uint64(derive(key)[3])
+    offset = np.uint64(derive_seeds(key)[3])
     chunks = [values[start : start + _CHUNK_SIZE] for start in range(0, size, _CHUNK_SIZE)]  # views
     for chunk in chunks:
         chunk *= np.uint64(_SPLITMIX_INCREMENT)

@@ -12,11 +12,11 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
-from treadle._checkpoint.sources import read_stored
-from treadle._checkpoint.weights import unwrapped
-from treadle._data.batch import Replayed
-from treadle._data.feeds import Feed, feed_for, replayed
-from treadle._data.sampling.order import untouched
+from treadle._checkpoint.sources import read_weights_and_extras
+from treadle._checkpoint.weights import unwrap_model
+from treadle._data.batch import ReplayedBatch
+from treadle._data.feeds import Feed, feed_for, replay_batch
+from treadle._data.sampling.order import with_copied_samplers
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine import assembly, determinism, usage_checks
 from treadle._engine.assembly import OptimizerArgument, ScheduleArgument
@@ -41,7 +41,7 @@ from treadle._run.probe import current_probe
 from treadle._scoring.best_tracker import Monitor
 from treadle._scoring.evaluation import Evaluator
 from treadle._watchdog import Watchdog
-from treadle.errors import SettingError, whole_number
+from treadle.errors import SettingError, require_whole_number
 
 Loader = Iterable[Any]
 """A `DataLoader`, or any other iterable of batches."""
@@ -126,7 +126,7 @@ class Trainer:
             usage_checks.check_custom_update(micro_batch, halve_on_oom, compile, precision, parallel)
 
         # Where and how to run.
-        self._model = unwrapped(model)
+        self._model = unwrap_model(model)
         self.device = find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self._info = info or {}
@@ -210,7 +210,7 @@ class Trainer:
         """
         with closing(self._start_fit(train, val, options)) as loop:
             for session in loop:
-                session.train_metrics.settle()
+                session.train_metrics.flush_steps()
                 yield {"step": self.step, **session.train_metrics.latest}
 
     def fit_epochs(
@@ -264,8 +264,8 @@ class Trainer:
             strict: `False` loads the tensors that fit the model, and names those that it leaves as they are.
         """
         session = self._session
-        kept_so_far = self._world.on_main(session.checkpoint_writer.written) if session else None
-        read = partial(read_stored, source, self.run_dir, kept_so_far)
+        kept_so_far = self._world.on_main(session.checkpoint_writer.wait_for_weights) if session else None
+        read = partial(read_weights_and_extras, source, self.run_dir, kept_so_far)
         if self._state is None:
             missing = load_without_optimizer(self._strategy.objective, read(), source, strict=strict)
         elif session:
@@ -281,7 +281,7 @@ class Trainer:
         """Return a context within which the model holds the live EMA of its weights. Its own come back afterwards."""
         return self._require_state().kept_weights.using_ema()
 
-    def replay(self, train: Loader, step: int) -> Replayed:
+    def replay(self, train: Loader, step: int) -> ReplayedBatch:
         """Return the `batch` of any step as it was augmented, with its samples' `indices` and `names`.
 
         Args:
@@ -289,7 +289,7 @@ class Trainer:
             step: The step, counted from 1.
         """
         self._seed.resolve(self.run_dir, this_rank_only=True)
-        return replayed(train, self._seed.value, whole_number("step", step, 1), self._train_feed)
+        return replay_batch(train, self._seed.value, require_whole_number("step", step, 1), self._train_feed)
 
     def find_rate(self, train: Loader, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> LRFinderResult:
         """Try rising learning rates, and suggest one for the optimizer's first group. Everything is left as it was.
@@ -305,7 +305,7 @@ class Trainer:
         """
         self._resolve_seed()
         seed = self._seed.value
-        feed = feed_for(untouched(train), seed, self._world, self.device, training=True)
+        feed = feed_for(with_copied_samplers(train), seed, self._world, self.device, training=True)
         self._micro_batch.apply_requested(feed)
         return find_learning_rate(self, self._require_state(), feed, seed, low=low, high=high, steps=steps)
 
@@ -322,7 +322,7 @@ class Trainer:
     @property
     def optimizer(self) -> Any:
         """The optimizer, or the list or dict of them, as it was given."""
-        return self._state.updater.optimizers.given if self._state else None
+        return self._state.updater.optimizers.as_passed if self._state else None
 
     @optimizer.setter
     def optimizer(self, optimizer: object) -> None:
@@ -368,7 +368,7 @@ class Trainer:
         Args:
             text: The line.
         """
-        self._logger.say(text)
+        self._logger.log_message(text)
 
     def add_picture(self, name: str, image: Any) -> None:
         """Keep a picture in the run and in TensorBoard, at this step. Only during a fit.
@@ -379,7 +379,7 @@ class Trainer:
         """
         self._require_session("add_picture")
         if self._logger.logs:
-            self._logger.picture(self.step, Picture.encoded(name, image))
+            self._logger.log_picture(self.step, Picture.from_image(name, image))
 
     def stop(self, reason: str = "stopped by request") -> None:
         """Stop the run early, at the end of this step. It stays stopped until you ask for more. Only during a fit.
@@ -455,7 +455,7 @@ class Trainer:
             self._train_feed = None
             self._val_feeds = {}
         make_feed = partial(feed_for, seed=self._seed.value, world=self._world, device=self.device)
-        with Watchdog(self._world, self.model, self._logger.note):  # a sampler's first draw may hang
+        with Watchdog(self._world, self.model, self._logger.log_to_file):  # a sampler's first draw may hang
             self._train_feed = make_feed(train, training=True, previous=self._train_feed)
             self._val_feeds = {
                 name: make_feed(loader, training=False, previous=self._val_feeds.get(name))
@@ -466,7 +466,7 @@ class Trainer:
     def _make_default_run_dir(self) -> Path:
         folder = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
         self._logger.resume_hint = f"To resume it, pass run_dir={str(folder)!r} to the Trainer."
-        self._logger.say(f"This run is saved in {folder}. {self._logger.resume_hint}")
+        self._logger.log_message(f"This run is saved in {folder}. {self._logger.resume_hint}")
         return folder
 
     def _resolve_seed(self) -> None:
@@ -481,10 +481,10 @@ class Trainer:
         conditions = self._conditions
         optimizers_in_eval_mode = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
         with (
-            Watchdog(self._world, self.model, self._logger.note),
+            Watchdog(self._world, self.model, self._logger.log_to_file),
             closing(feed_for(loader, seed, self._world, self.device, training=False)) as feed,
-            self._world.sharing_failures(),
-            determinism.kernels(deterministic=conditions.deterministic, precision=conditions.precision),
+            self._world.propagating_failures(),
+            determinism.using_kernels(deterministic=conditions.deterministic, precision=conditions.precision),
             optimizers_in_eval_mode,
         ):
             yield feed

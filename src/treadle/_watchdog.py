@@ -19,7 +19,7 @@ from treadle._data.workers.link import describe_busy_workers
 from treadle._distributed.world import World
 from treadle._logging import stacks
 from treadle._output import print_to_stderr
-from treadle._run.text import duration, printable
+from treadle._run.text import format_duration, printable
 from treadle.errors import SettingError
 
 _TICK_SECONDS = 0.2
@@ -33,10 +33,10 @@ _ENGINE_MODULES = ("treadle._trainer", "treadle._engine")
 _current: ContextVar["Watchdog | None"] = ContextVar("watchdog", default=None)
 
 
-def beat(activity: str) -> None:
+def heartbeat(activity: str) -> None:
     """Tell this thread's watchdog, if it has one, that the work has moved on."""
     if watchdog := _current.get():
-        watchdog.beat(activity)
+        watchdog.heartbeat(activity)
 
 
 def is_in_engine(frames: list[FrameType]) -> bool:
@@ -93,12 +93,12 @@ class Watchdog:
         """The seconds since the last beat."""
         return self._pause if self._beats == self._beats_seen else 0.0
 
-    def beat(self, activity: str) -> None:
+    def heartbeat(self, activity: str) -> None:
         """Note that the work has moved on, and now is at `activity`, such as "loading" or "step"."""
         self._activity = activity
         self._beats += 1
         if self._outer and not self._outer._closed.is_set():  # an evaluation within a fit
-            self._outer.beat(activity)
+            self._outer.heartbeat(activity)
 
     def is_in_engine_code(self) -> bool:
         """Return False if the thread is in the caller's own code, between two steps of `fit_steps`."""
@@ -137,7 +137,7 @@ class Watchdog:
             other_stacks = describe_busy_workers()
         else:
             situation = ""
-        headline = f"The run has made no progress for {duration(self.stalled_seconds)}{situation}."
+        headline = f"The run has made no progress for {format_duration(self.stalled_seconds)}{situation}."
         self.say("\n".join([headline, stacks.describe("The main process", frames), *other_stacks]))
 
     def say(self, text: str) -> None:
@@ -178,7 +178,7 @@ class Watchdog:
         self._latest_pause_by_activity[activity] = pause
         if self.has_reported:
             self.has_reported = False
-            self.say(f"The run goes on after {duration(pause)}.")
+            self.say(f"The run goes on after {format_duration(pause)}.")
         self._report_again_at = 0.0
 
     def _report_if_due(self) -> None:
@@ -200,7 +200,7 @@ class Watchdog:
             has_just_passed_limit = seconds - elapsed < self._limit_seconds + self.seconds_to_write <= seconds
             if has_just_passed_limit and not self.has_reported:
                 where = stacks.describe("The checkpoint writer", _frames_of(thread.ident))
-                self.say(f"A checkpoint is still not written after {duration(seconds)}.\n{where}")
+                self.say(f"A checkpoint is still not written after {format_duration(seconds)}.\n{where}")
 
 
 def call_with_timeout(function: Callable[[], object], *, seconds: float) -> None:

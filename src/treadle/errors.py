@@ -77,13 +77,13 @@ def warn(message: str) -> None:
         warnings.warn_explicit(message, TreadleWarning, "treadle", 0)
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the known name closest to a misspelt one, or an empty text."""
     matches = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
+def require_whole_number(name: str, value: Any, minimum: int) -> int:
     """Return the setting `name` as an int. Raise a `SettingError` unless it is an integer of at least `minimum`."""
     with suppress(TypeError):
         if operator.index(value) >= minimum:

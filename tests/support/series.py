@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from treadle._recipes.timeseries.recipe import Timeseries
-from treadle._recipes.timeseries.settings import TimeseriesSettings
+from treadle._builtin_recipes.timeseries.recipe import Timeseries
+from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
 
 
 def read(data="data", settings=None, **given):

@@ -26,7 +26,7 @@ class AsyncCheckpointWriter:
     def __init__(self, store: CheckpointStore, world: World, manifest: Mapping[str, Any]) -> None:
         self._store = store
         self._world = world
-        self.kept: dict[str, str] = dict(manifest.get("kept", {}))
+        self.files_by_label: dict[str, str] = dict(manifest.get("kept", {}))
         """The file in `weights/` of each label, such as `best val/loss`."""
         self._hashes: dict[str, str] = dict(manifest.get("weights", {}))
         """The SHA-256 of each file in `weights/`."""
@@ -40,10 +40,10 @@ class AsyncCheckpointWriter:
         self._error: BaseException | None = None
 
     @property
-    def busy(self) -> bool:
+    def is_writing(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def save(
+    def save_checkpoint(
         self, step: int, parts: Mapping[str, object], fields: Mapping[str, object], before: Callable[[], None]
     ) -> None:
         """Start to write a checkpoint, and return once the state has been copied.
@@ -55,7 +55,7 @@ class AsyncCheckpointWriter:
         """
         self.wait()
         snapshots = {part: self._snapshot(part, state) for part, state in parts.items()}
-        kept = dict(self.kept)
+        kept = dict(self.files_by_label)
         self._files_in_checkpoint = set(kept.values())
 
         def write_checkpoint() -> None:
@@ -69,7 +69,7 @@ class AsyncCheckpointWriter:
 
         self._run_in_background(write_checkpoint)
 
-    def keep(self, labels: Sequence[str], step: int, state: object, *, part: str) -> None:
+    def save_weights(self, labels: Sequence[str], step: int, state: object, *, part: str) -> None:
         """Start to write `state` into `weights/`, and let these labels name it in place of what they named before.
 
         Args:
@@ -80,11 +80,11 @@ class AsyncCheckpointWriter:
         if not self._world.is_main:
             return
         name = self._weights_name_for(snapshot, step, ema=part == "ema")
-        is_written = name in self.kept.values()
-        self.kept |= dict.fromkeys(labels, name)
+        is_written = name in self.files_by_label.values()
+        self.files_by_label |= dict.fromkeys(labels, name)
         if is_written:
             return
-        weights_in_use = set(self.kept.values())
+        weights_in_use = set(self.files_by_label.values())
 
         def write_weights() -> None:
             if part != "extras":
@@ -94,19 +94,19 @@ class AsyncCheckpointWriter:
 
         self._run_in_background(write_weights)
 
-    def written(self) -> tuple[dict[str, str], dict[str, str]]:
+    def wait_for_weights(self) -> tuple[dict[str, str], dict[str, str]]:
         """Wait until all labelled weights are on the disk. Return the file of each label, and the hash of each file."""
         self.wait()
-        return self.kept, self._hashes
+        return self.files_by_label, self._hashes
 
     def wait(self) -> None:
         """Wait for the write in flight, and raise its error if it had one."""
         if self._thread:
             self._thread.join()
             self._thread = None
-        self.check()
+        self.raise_if_failed()
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raise the error of the last write, if it had one. This does not wait."""
         error = self._error
         if error:
@@ -119,7 +119,7 @@ class AsyncCheckpointWriter:
         taken: list[str] = []
         while True:
             name = self._store.free_weights_name(step, ema=ema, taken=taken)
-            if name not in self.kept.values() and name not in self._files_in_checkpoint:
+            if name not in self.files_by_label.values() and name not in self._files_in_checkpoint:
                 return name
             sha256 = sha256 or snapshot.write(None)
             if self._hashes.get(name) == sha256:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.manifest import EMA_FILE, MANIFEST_FILE, MODEL_FILE, STATE_FILE, require_hash
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
-from treadle._run.confinement import require_confined, require_plain
-from treadle.errors import RunError, SettingError, nearest
+from treadle._run.confinement import require_confined, require_no_links
+from treadle.errors import RunError, SettingError, did_you_mean
 
-EXTRAS = " (extras)"
+EXTRAS_SUFFIX = " (extras)"
 """Ends the label of the file that holds what belongs to some kept weights, and is not in the model's `state_dict`."""
 
 KeptWeightsIndex = tuple[Mapping[str, str], Mapping[str, str]]
@@ -28,16 +28,18 @@ class StoredWeights(NamedTuple):
     """The model's `state_dict`."""
     extras: dict[str, Any]
     """What else training had changed by then, such as a learned temperature outside the model."""
-    is_whole: bool = True
+    has_all_extras: bool = True
     """Whether whatever `extras` lacks was as the script had made it. A bare file says nothing of that."""
 
 
 def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
-    """Return only the `state_dict` of `read_stored`."""
-    return read_stored(source, run).weights
+    """Return only the `state_dict` of `read_weights_and_extras`."""
+    return read_weights_and_extras(source, run).weights
 
 
-def read_stored(source: str | Path, run: Path | None, live: KeptWeightsIndex | None = None) -> StoredWeights:
+def read_weights_and_extras(
+    source: str | Path, run: Path | None, live: KeptWeightsIndex | None = None
+) -> StoredWeights:
     """Read weights and their extras.
 
     Args:
@@ -85,15 +87,15 @@ def _read_checkpoint(checkpoint: Checkpoint, label: str) -> StoredWeights:
     if STATE_FILE in checkpoint.manifest["files"]:
         extras = tensorfile.read(checkpoint.path / STATE_FILE, f"extras of {label}")
     weights = tensorfile.read(checkpoint.path / _CHECKPOINT_FILE_OF_LABEL[label])
-    return StoredWeights(weights, extras or {}, is_whole=extras is not None)
+    return StoredWeights(weights, extras or {}, has_all_extras=extras is not None)
 
 
 def _read_kept(run: Path, label: str, index: KeptWeightsIndex) -> StoredWeights:
     files, hashes = index
-    labels = [name for name in files if not name.endswith(EXTRAS)]
+    labels = [name for name in files if not name.endswith(EXTRAS_SUFFIX)]
     if label not in labels:
         known = ", ".join(map(repr, ["last", *labels]))
-        raise SettingError(f"{run} has no weights called {label!r}.{nearest(label, labels)} It has {known}.")
+        raise SettingError(f"{run} has no weights called {label!r}.{did_you_mean(label, labels)} It has {known}.")
 
     def read_verified(name: str) -> dict[str, Any]:
         path = CheckpointStore(run).weights / name
@@ -101,13 +103,13 @@ def _read_kept(run: Path, label: str, index: KeptWeightsIndex) -> StoredWeights:
         return tensorfile.read(path)
 
     weights = read_verified(files[label])
-    extras = read_verified(files[label + EXTRAS]) if label + EXTRAS in files else {}
+    extras = read_verified(files[label + EXTRAS_SUFFIX]) if label + EXTRAS_SUFFIX in files else {}
     return StoredWeights(weights, extras)
 
 
 def _read_path(path: Path) -> StoredWeights:
     if (path / MANIFEST_FILE).exists():
-        require_plain(path.iterdir())
+        require_no_links(path.iterdir())
         return _read_checkpoint(Checkpoint.verified(path), "last")
     if path.is_dir():
         return _read_label(path, None)
@@ -115,4 +117,4 @@ def _read_path(path: Path) -> StoredWeights:
         raise RunError(f"There are no weights at {path}: no such file or folder.")
     if path.suffix in _PICKLE_SUFFIXES:
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
-    return StoredWeights(tensorfile.read(path), {}, is_whole=False)
+    return StoredWeights(tensorfile.read(path), {}, has_all_extras=False)

@@ -25,7 +25,15 @@ from treadle._checkpoint.manifest import (
 )
 from treadle._migration import FORMAT
 from treadle._run import names
-from treadle._run.files import PARTIAL, make_folder, rename, replacing, sync_file, sync_folder, writing
+from treadle._run.files import (
+    PARTIAL,
+    atomic_write,
+    make_folder,
+    rename,
+    reporting_write_errors,
+    sync_file,
+    sync_folder,
+)
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import Inventory, inventory_of
 from treadle.errors import RunError, warn
@@ -73,7 +81,7 @@ class CheckpointStore:
         inventory = inventory_of(self._run)
         target = self._path_for_step(step, inventory)
         partial = target.with_name(f".{target.name}{PARTIAL}")
-        with writing(target):
+        with reporting_write_errors(target):
             try:
                 require_still_ours(partial)
                 partial.mkdir(parents=True)
@@ -98,10 +106,10 @@ class CheckpointStore:
         path = self.weights / name
         inventory.refuse_if_foreign(path)
         make_folder(self.weights)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             sha256 = write(file)
             inventory.add(path, sha256)
-        with writing(path):
+        with reporting_write_errors(path):
             self._written_weights[path] = _size_and_time(path)
         return sha256
 
@@ -112,7 +120,7 @@ class CheckpointStore:
         candidates = names.numbered(self.weights / f"step-{step:010d}{suffix}.safetensors")
         return next(path.name for path in candidates if path.name not in taken and not inventory.is_foreign(path))
 
-    def own_checkpoints(self) -> list[Path]:
+    def list_checkpoints(self) -> list[Path]:
         """Return the run's checkpoints, the oldest first and not yet verified."""
         if not names.is_run(self._run):  # a folder of bare checkpoints can be read from, but no run starts in one
             return self._all_checkpoints()
@@ -120,7 +128,7 @@ class CheckpointStore:
 
     def newest(self) -> Checkpoint | None:
         """Return the run's newest checkpoint that verifies. Raise `RunError` if there are some, and none does."""
-        paths = self.own_checkpoints()
+        paths = self.list_checkpoints()
         for path in reversed(paths):
             try:
                 return Checkpoint.verified(path)
@@ -139,7 +147,7 @@ class CheckpointStore:
     def clear_after(self, checkpoint: Checkpoint | None) -> None:
         """Remove what a kill left half written, and set aside the damaged checkpoints that `newest` skipped."""
         inventory = inventory_of(self._run)
-        with writing(self.checkpoints):
+        with reporting_write_errors(self.checkpoints):
             for folder in (self.checkpoints, self.weights):
                 for path in names.matching(folder, f".*{PARTIAL}", _PARTIAL_NAME):
                     _remove(path)
@@ -155,7 +163,7 @@ class CheckpointStore:
         All that is the user's stays.
         """
         inventory = inventory_of(self._run)
-        with writing(self.checkpoints):
+        with reporting_write_errors(self.checkpoints):
             checkpoints = self._checkpoints_of_run(inventory)
             old_checkpoints = checkpoints[:-keep] if keep else checkpoints
             for path in old_checkpoints:

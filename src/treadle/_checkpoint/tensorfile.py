@@ -19,7 +19,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from treadle import _codec
-from treadle._run.files import replacing
+from treadle._run.files import atomic_write
 from treadle.errors import RunError, SettingError
 
 _DTYPE_NAMES = {
@@ -121,7 +121,7 @@ def write(path: Path, state: object) -> None:
     tensor_bytes = {}
     for name, tensor in tensors.items():
         tensor_bytes[name] = TensorBytes.from_tensor(name, tensor.detach().cpu().contiguous())
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         Snapshot(tree, tensor_bytes).write(file)
 
 

@@ -11,14 +11,14 @@ _WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 _MAX_MISMATCHES_IN_MESSAGE = 3
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
+def unwrap_model(model: nn.Module) -> nn.Module:
     """Return the model inside `torch.compile` and torch's data-parallel wrappers."""
     if not isinstance(model, nn.Module):
         raise SettingError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return unwrapped(model.module)
+        return unwrap_model(model.module)
     inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
+    return model if inner is None else unwrap_model(inner)
 
 
 def plain_name(name: str) -> str:
@@ -26,17 +26,17 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
 
 
-def weights_of(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Any]:
+def plain_state_dict(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Any]:
     """Return the model's `state_dict`, under plain names."""
     return {plain_name(name): value for name, value in model.state_dict(keep_vars=keep_vars).items()}
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a tensor, which is all of it unless it is sharded."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def shaped_like(live: Any, saved: Any) -> Any:
+def sharded_like(live: Any, saved: Any) -> Any:
     """Return a saved value, sharded like the live one if that is a sharded tensor."""
     if not hasattr(live, "device_mesh") or hasattr(saved, "device_mesh"):
         return saved
@@ -78,7 +78,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], source: object, *
 
     for name, value in matching.items():  # into the model's own dict, which carries its modules' versions
         key = state_keys[name]
-        state[key] = shaped_like(state[key], value)
+        state[key] = sharded_like(state[key], value)
     for name in state_keys.keys() - matching.keys():
         del state[state_keys[name]]
     try:

@@ -11,7 +11,7 @@ from torch.nn.modules.conv import _ConvNd
 from treadle._checkpoint.weights import load_weights, require_state_dict
 
 
-def take_widths(
+def load_pruned_weights(
     model: nn.Module,
     weights: Mapping[str, Any],
     source: object,

@@ -73,12 +73,12 @@ def open_to_resume(run: Path, arguments: list[str] | None) -> OpenedRun:
     """Open a run for a command that trains it."""
     from treadle._commands.config import split_arguments
     from treadle._commands.stored import StoredRun
-    from treadle._commands.untrusted_settings import require_given_start
+    from treadle._commands.untrusted_settings import require_init_from_given
 
     positional, overrides = split_arguments(arguments or [])
     stored = StoredRun.open(run)
     if not (stored.is_under_way or stored.slim):
-        require_given_start(stored.config.settings.model_dump(), overrides, run)
+        require_init_from_given(stored.config.settings.model_dump(), overrides, run)
     return OpenedRun(positional, stored, stored.overridden(overrides))
 
 

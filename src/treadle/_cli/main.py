@@ -17,7 +17,7 @@ import typer
 from treadle._cli import inspection_commands, model_commands, training_commands
 from treadle._cli.failures import describe_machine_failure
 from treadle._cli.user_recipe import import_recipe
-from treadle._output import fill_closed_descriptors, guarded, guarded_streams, print_to_stderr
+from treadle._output import fill_closed_descriptors, guard_stream, guarded_streams, print_to_stderr
 from treadle._run.text import printable
 from treadle._version import __version__
 from treadle.errors import (
@@ -66,7 +66,7 @@ def treadle(
     Try `treadle train classify digits`. `treadle train --help` lists every setting.
     """
     if context.invoked_subcommand in _COMMANDS_THAT_WRITE_FILES:
-        guarded(sys.stdout).waits_for_reader = False
+        guard_stream(sys.stdout).waits_for_reader = False
         if hasattr(signal, "SIGHUP") and not is_launched():  # `torchrun` passes it on, and then kills its ranks
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
     elif sys.stdout is None:
@@ -86,7 +86,7 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
 @contextmanager
 def _checking_printed_result() -> Iterator[None]:
     """A command whose result is its standard output must not end well if that was lost."""
-    stdout = guarded(sys.stdout)
+    stdout = guard_stream(sys.stdout)
     stdout.failure = None
     stdout.waits_for_reader = True
     try:

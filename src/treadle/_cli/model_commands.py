@@ -71,19 +71,19 @@ def slim(
     from treadle._commands.config import split_arguments
     from treadle._commands.run_location import require_apart_from_data
     from treadle._commands.stored import StoredRun
-    from treadle._slim.plan import SlimPlan, budget, has_begun
+    from treadle._slim.plan import SlimPlan, parse_budget, slimming_has_begun
 
     positional, overrides = split_arguments(arguments or [])
     refuse_positional_data(positional)
     source = StoredRun.open(run)
     config, freeze_statistics = source.for_slimming(overrides)
-    plan = SlimPlan(*budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
+    plan = SlimPlan(*parse_budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
     out = out or _default_slim_folder(run)
     require_apart_from_data(out, config)
     if stored := StoredRun.find(out):
         if not stored.slim or out.resolve() == run.resolve():
             raise SettingError(f"{out} is another run. Name a new folder for the slimmed one.")
-        if has_begun(out):
+        if slimming_has_begun(out):
             stored.require_resumable(config, accept_changes=False)
     relaunch_if_distributed(config)
     from treadle._commands import slimming

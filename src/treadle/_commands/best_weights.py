@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from treadle._checkpoint.sources import read_stored, read_weights
+from treadle._checkpoint.sources import read_weights, read_weights_and_extras
 from treadle._checkpoint.store import CheckpointStore
-from treadle._checkpoint.widths import take_widths
+from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands.stored import StoredRun
-from treadle._engine.kept_weights import load_stored
+from treadle._engine.kept_weights import load_stored_weights
 from treadle._recipes.core.job import Job
 from treadle.errors import RunError
 
@@ -21,9 +21,9 @@ def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
     with torch.random.fork_rng(devices=[]):
         model = job.model(pretrained=False)
     if run.slim:
-        take_widths(model, read_weights(run.folder, None), run.folder)
+        load_pruned_weights(model, read_weights(run.folder, None), run.folder)
     else:
-        load_stored(model, read_stored(run.folder, None), run.folder)
+        load_stored_weights(model, read_weights_and_extras(run.folder, None), run.folder)
     return model.eval(), description
 
 

@@ -19,7 +19,7 @@ from treadle import _recipes
 from treadle._formats.tables import read_text
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.core.settings import Settings
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, did_you_mean
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _PATH_KEYS = ("data", "init_from", "cache_dir", "gallery", "centres", "labels")
@@ -109,7 +109,7 @@ def validated(settings_class: type[Settings], values: Mapping[str, Any], locatio
             elif key in settings_class.model_fields:
                 problem = f"{key}={str(values[key])[:_MAX_VALUE_CHARACTERS]}: {message}."
             else:
-                problem = f"There is no setting {key!r}.{nearest(key, settings_class.model_fields)}"
+                problem = f"There is no setting {key!r}.{did_you_mean(key, settings_class.model_fields)}"
             problems.setdefault(key, locations.get(key, "") + problem)
         raise SettingError("\n".join(problems.values())) from None
 

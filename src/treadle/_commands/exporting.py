@@ -10,17 +10,17 @@ from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
-from treadle._export.onnx_export import Session, to_onnx
-from treadle._latency import latencies
+from treadle._export.onnx_export import OnnxSession, to_onnx
+from treadle._latency import median_latencies
 from treadle._recipes.core.export_spec import ExportedModel, ExportSpec
 from treadle._run.outputs import require_replaceable, write_output
-from treadle._run.text import amount
+from treadle._run.text import format_amount
 from treadle.errors import RunError
 
 
 class _CheckedExport(NamedTuple):
     content: bytes
-    session: Session
+    session: OnnxSession
     differences: dict[str, float]
     """The largest difference between ONNX Runtime and PyTorch, for each output."""
 
@@ -36,7 +36,7 @@ def export(run: StoredRun, config: Config, out: Path) -> None:
     try:
         exported = _export_and_check(model, spec, config.recipe)
     except RunError:
-        if "height" not in spec.usual:
+        if "height" not in spec.typical_sizes:
             raise
         spec = spec.at_usual_size()
         exported = _export_and_check(model, spec, config.recipe)
@@ -51,7 +51,7 @@ def export(run: StoredRun, config: Config, out: Path) -> None:
         say(f"Output {name}: {meaning}")
     differences = ", ".join(f"{name} {difference:.1e}" for name, difference in exported.differences.items())
     say(f"Largest difference from PyTorch, on batches of 1 and 3: {differences}.")
-    say(f"{latency}\nWrote {out} ({amount(len(exported.content))}B).")
+    say(f"{latency}\nWrote {out} ({format_amount(len(exported.content))}B).")
 
 
 def _export_and_check(model: ExportedModel, spec: ExportSpec, recipe: str) -> _CheckedExport:
@@ -59,16 +59,16 @@ def _export_and_check(model: ExportedModel, spec: ExportSpec, recipe: str) -> _C
     shapes = [model_input.shape for model_input in spec.inputs.values()]
     metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **spec.about()}.items()}
     content = to_onnx(model, spec.examples(2, larger_by=1), shapes, list(spec.outputs), metadata)
-    session = Session(content)
+    session = OnnxSession(content)
     checks = [session.differences(model, inputs) for inputs in (spec.examples(1), spec.examples(3, larger_by=2))]
     differences = {name: max(check[name] for check in checks) for name in spec.outputs}
     return _CheckedExport(content, session, differences)
 
 
-def _describe_latency(model: ExportedModel, session: Session, spec: ExportSpec) -> str:
+def _describe_latency(model: ExportedModel, session: OnnxSession, spec: ExportSpec) -> str:
     inputs = spec.examples(1)
     with torch.no_grad():
-        onnx_seconds, torch_seconds = latencies([lambda: session(inputs), lambda: model(*inputs.values())])
+        onnx_seconds, torch_seconds = median_latencies([lambda: session(inputs), lambda: model(*inputs.values())])
     largest_input = max(inputs.values(), key=torch.numel)
     size = " x ".join(map(str, largest_input.shape[1:]))
     return (

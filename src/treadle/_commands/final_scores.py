@@ -11,7 +11,7 @@ from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal, class_table, score_table
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
-from treadle._report.blocks import interval
+from treadle._report.blocks import format_interval
 from treadle._report.live import LiveReport
 from treadle._run import names
 from treadle._run.files import to_json
@@ -87,7 +87,7 @@ def _caveats(job: Job, split: str) -> list[str]:
 
 
 def _describe_intervals(scores: Scores, headline: list[str]) -> str:
-    spans = "; ".join(f"{name} {span}" for name in headline if (span := interval(scores, name)))
+    spans = "; ".join(f"{name} {span}" for name in headline if (span := format_interval(scores, name)))
     num_samples: int = scores["samples"]
     num_groups = scores.get("interval_groups", num_samples)
     if spans:

@@ -9,19 +9,19 @@ from torch import nn
 
 import treadle
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.sources import read_stored
-from treadle._checkpoint.weights import unwrapped
-from treadle._checkpoint.widths import take_widths
+from treadle._checkpoint.sources import read_weights_and_extras
+from treadle._checkpoint.weights import unwrap_model
+from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands.best_weights import best_model
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader
-from treadle._engine.kept_weights import load_stored
+from treadle._engine.kept_weights import load_stored_weights
 from treadle._formats.tables import text_encoding
 from treadle._migration.checkpoint import migrate_pruned_weights
 from treadle._recipes.core.export_spec import ExportedModel
 from treadle._recipes.core.job import Job
-from treadle._run.metadata import not_a_run, read_metadata
-from treadle._slim.plan import CUT
+from treadle._run.metadata import not_a_run_error, read_metadata
+from treadle._slim.plan import PRUNED_WEIGHTS_FILE
 from treadle.errors import SettingError, warn
 
 
@@ -67,9 +67,9 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
     folder = Path(run).expanduser()
     metadata = read_metadata(folder)
     if metadata is None:
-        raise not_a_run(folder)
+        raise not_a_run_error(folder)
     if model is not None:
-        _load_into(unwrapped(model), folder, weights, is_slimmed="slim" in metadata["info"])
+        _load_into(unwrap_model(model), folder, weights, is_slimmed="slim" in metadata["info"])
         return model.eval()
     if "recipe" not in metadata["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
@@ -77,14 +77,14 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
     job = stored.make_job(stored.overridden({"device": "cpu", "workers": 0}, trains=False), warn)
     model, _ = best_model(stored, job)
     if weights:
-        load_stored(model, read_stored(weights, folder), folder)
+        load_stored_weights(model, read_weights_and_extras(weights, folder), folder)
     return Predictor(model, job, stored.config.recipe)
 
 
 def _load_into(model: nn.Module, folder: Path, weights: str | None, *, is_slimmed: bool) -> None:
-    stored_weights = read_stored(weights or folder, folder)
+    stored_weights = read_weights_and_extras(weights or folder, folder)
     if is_slimmed:
-        pruned = migrate_pruned_weights(tensorfile.read(folder / CUT))
-        take_widths(model, stored_weights.weights, folder, pruned["inner"])
+        pruned = migrate_pruned_weights(tensorfile.read(folder / PRUNED_WEIGHTS_FILE))
+        load_pruned_weights(model, stored_weights.weights, folder, pruned["inner"])
     else:
-        load_stored(model, stored_weights, folder)
+        load_stored_weights(model, stored_weights, folder)

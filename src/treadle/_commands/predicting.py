@@ -24,7 +24,7 @@ from treadle._formats.tables import text_encoding
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._run.outputs import outputs_among
-from treadle._run.staging import Staging
+from treadle._run.staging import StagedOutput
 from treadle._version import __version__
 
 _MIN_BATCHES_IN_PART = 8
@@ -55,14 +55,14 @@ def _without_earlier_outputs(inputs: Sequence[str]) -> Sequence[str]:
 
 def _write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inputs: Sequence[str]) -> None:
     world = join_world(find_device(job.settings.device))
-    with text_encoding(job.settings.encoding), closing(Staging(*writer.destination)) as staging:
+    with text_encoding(job.settings.encoding), closing(StagedOutput(*writer.destination)) as staging:
 
         def begin() -> tuple[range, bool]:
             staging.require_room(writer.files)
             staging.begin(_identity(job, writer, model))
-            if staging.done:
-                say(f"Resuming after {staging.done:,} of {len(writer.dataset):,} samples.")
-            return _next_part(job, writer, staging), staging.is_whole
+            if staging.samples_done:
+                say(f"Resuming after {staging.samples_done:,} of {len(writer.dataset):,} samples.")
+            return _next_part(job, writer, staging), staging.is_complete
 
         def append(part: range, predictions: Any) -> range:
             staging.append(writer.rows(part, predictions), part.stop)
@@ -79,7 +79,7 @@ def _write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inp
             if part and time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
                 say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
                 last_message = time.monotonic()
-        pictured = [] if is_whole else writer.pictured()
+        pictured = [] if is_whole else writer.samples_to_draw()
         predictions = _predict_part(job, writer, model, pictured) if pictured else None
         if world.is_main:
             if not is_whole:
@@ -88,14 +88,14 @@ def _write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inp
             say(writer.summary())
 
 
-def _next_part(job: Job, writer: PredictionWriter, staging: Staging) -> range:
+def _next_part(job: Job, writer: PredictionWriter, staging: StagedOutput) -> range:
     """Return the indices of the next part's samples, in whole batches.
 
     Parts grow, and depend on neither the clock nor the number of processes, so a resume has the same ones.
     """
     batch_size = make_loader(job, writer.dataset).batch_size or 1
-    done = staging.done
-    num_batches = min(max(done // batch_size, _MIN_BATCHES_IN_PART), writer.MOST_BATCHES)
+    done = staging.samples_done
+    num_batches = min(max(done // batch_size, _MIN_BATCHES_IN_PART), writer.MAX_BATCHES_PER_PART)
     if staging.appended_bytes:
         num_that_fit = _MAX_BYTES_IN_PART * done // staging.appended_bytes // batch_size
         num_batches = min(num_batches, max(num_that_fit, _MIN_BATCHES_IN_PART))
@@ -104,7 +104,7 @@ def _next_part(job: Job, writer: PredictionWriter, staging: Staging) -> range:
 
 def _predict_part(job: Job, writer: PredictionWriter, model: nn.Module, indices: Sequence[int]) -> Any:
     """Return the predictions. Each part has a seed of its own, so its random draws are the same after a resume."""
-    seed = _seeding.derive((job.settings.seed, "part", indices[0]))[0] >> 1
+    seed = _seeding.derive_seeds((job.settings.seed, "part", indices[0]))[0] >> 1
     arguments: dict[str, Any] = {**scoring_arguments(job), "seed": seed}
     trainer = treadle.Trainer(model, **arguments)
     return trainer.predict(make_loader(job, _Part(writer.dataset, indices)), writer.forward)

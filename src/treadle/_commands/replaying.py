@@ -6,7 +6,7 @@ from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader
-from treadle._data.feeds import replayed
+from treadle._data.feeds import replay_batch
 from treadle._run.outputs import require_replaceable
 from treadle._vision.sheet import save_picture
 from treadle.errors import SettingError
@@ -20,7 +20,7 @@ def replay(run: StoredRun, config: Config, step: int, out: Path | None) -> None:
     dataset = job.read(config.data)["train"]
     if job.facts.get("data") != run.facts.get("data"):
         raise SettingError(f"The files of {config.data} have changed, so its batches are no longer those of the run.")
-    replayed_step = replayed(make_loader(job, dataset, training=True), config.settings.seed, step)
+    replayed_step = replay_batch(make_loader(job, dataset, training=True), config.settings.seed, step)
     heading = f"The {len(replayed_step.names)} samples of step {step:,}:"
     say("\n  ".join([heading, *replayed_step.names]))
     if sheet := job.monitoring.draw_batch(dataset, replayed_step.indices, replayed_step.batch):

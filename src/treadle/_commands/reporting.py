@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Literal
 
 from treadle._logging.terminal import Terminal, text_table
-from treadle._report import figures, several, single
-from treadle._report.blocks import Page, shown
+from treadle._report import chart_images, compare_runs, run_page
+from treadle._report.blocks import Page, display_text
 from treadle._report.curves import StepCurves
-from treadle._report.folder import RunFolder, named, runs_under
+from treadle._report.folder import RunFolder, open_runs, runs_under
 from treadle._report.page import write_page
 from treadle._run import names
-from treadle._run.confinement import require_plain
+from treadle._run.confinement import require_no_links
 from treadle._run.files import to_json
 from treadle._run.outputs import require_replaceable
-from treadle._run.staging import Staging
+from treadle._run.staging import StagedOutput
 from treadle._run.text import csv_lines, printable
 from treadle.errors import SettingError
 
@@ -40,7 +40,7 @@ def report(folders: Sequence[Path], out: Path | None, charts_folder: Path | None
     is_comparison = len(runs) > 1
     default_path = _default_report_path(folders, runs)
     if out is None:
-        require_plain([default_path])
+        require_no_links([default_path])
         out = default_path
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise SettingError(f"--out {out} must be a .html file.")
@@ -51,12 +51,12 @@ def report(folders: Sequence[Path], out: Path | None, charts_folder: Path | None
     if not belongs_to_folder:
         require_replaceable(out)
 
-    page = several.page_of(runs) if is_comparison else single.page_of(runs[0], StepCurves(runs[0].path).read())
+    page = compare_runs.page_of(runs) if is_comparison else run_page.page_of(runs[0], StepCurves(runs[0].path).read())
     for run in runs:
-        for fault in run.faults.values():
+        for fault in run.damaged_files.values():
             _print_warning(f"Left out: {fault}")
     # The charts come first, since they may be refused.
-    charts = figures.save_charts(page, charts_folder, chart_format) if charts_folder else []
+    charts = chart_images.save_charts(page, charts_folder, chart_format) if charts_folder else []
     if not belongs_to_folder:
         _write_as_output(page, out)
     elif is_comparison or runs[0].status != "running":  # a live run writes its own
@@ -71,24 +71,24 @@ def list_runs(folders: Sequence[Path], list_format: ListFormat) -> None:
     """Print a row for each run in these folders."""
     runs = _find_runs(folders)
     if list_format == "table":
-        text = runs_table(runs, several.differing(runs)[:_MAX_SETTINGS_IN_TABLE])
+        text = runs_table(runs, compare_runs.differing_settings(runs)[:_MAX_SETTINGS_IN_TABLE])
     elif list_format == "csv":
         text = _runs_csv(runs)
     else:
-        text = to_json([several.record_of(run) for run in runs], indent=2)
+        text = to_json([compare_runs.run_list_entry(run) for run in runs], indent=2)
     Terminal().line(text)
 
 
 def runs_table(runs: Sequence[RunFolder], keys: Sequence[str], *, with_final: bool = True) -> str:
     """Return a text table of the runs, with a column for each setting in `keys` after their names."""
-    header, rows = several.overview(runs, with_final=with_final)
+    header, rows = compare_runs.overview(runs, with_final=with_final)
     for row, run in zip(rows, runs, strict=True):
-        row[1:1] = [_shortened(shown(run.settings.get(key, ""))) for key in keys]
+        row[1:1] = [_shortened(display_text(run.settings.get(key, ""))) for key in keys]
     return text_table([header[0], *keys, *header[1:]], rows, width=_UNLIMITED_WIDTH)
 
 
 def _find_runs(folders: Sequence[Path]) -> list[RunFolder]:
-    return named(runs_under(folders, _print_warning), _print_warning)
+    return open_runs(runs_under(folders, _print_warning), _print_warning)
 
 
 def _default_report_path(folders: Sequence[Path], runs: Sequence[RunFolder]) -> Path:
@@ -100,14 +100,14 @@ def _default_report_path(folders: Sequence[Path], runs: Sequence[RunFolder]) -> 
 
 
 def _write_as_output(page: Page, out: Path) -> None:
-    with closing(Staging(out.parent, out.name)) as staging:
+    with closing(StagedOutput(out.parent, out.name)) as staging:
         staging.begin()
         write_page(staging.files / out.name, page)
         staging.publish()
 
 
 def _runs_csv(runs: Sequence[RunFolder]) -> str:
-    records = [several.record_of(run) for run in runs]
+    records = [compare_runs.run_list_entry(run) for run in runs]
     all_keys = dict.fromkeys(key for record in records for key in record)
     keys = sorted(all_keys, key=lambda key: key.startswith("settings/"))  # the settings go last
     rows = [[_csv_cell(key) for key in keys]]

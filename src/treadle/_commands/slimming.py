@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.widths import take_widths
+from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands import final_scores
 from treadle._commands.best_weights import best_model, describe_weights
 from treadle._commands.config import Config
@@ -19,7 +19,7 @@ from treadle._recipes.core.training import make_callbacks, make_optimizer
 from treadle._run.lock import require_room_for_run
 from treadle._run.names import RESULTS
 from treadle._slim.phases import Slimming
-from treadle._slim.plan import WIDE, SlimPlan
+from treadle._slim.plan import WIDE_WEIGHTS_FILE, SlimPlan
 from treadle.errors import SettingError
 
 
@@ -36,7 +36,7 @@ def resume(run: StoredRun, config: Config) -> None:
     assert run.slim is not None
     job = run.make_job(config, say)
     wide = job.model(pretrained=False)
-    take_widths(wide, tensorfile.read(run.folder / WIDE), run.folder / WIDE)
+    load_pruned_weights(wide, tensorfile.read(run.folder / WIDE_WEIGHTS_FILE), run.folder / WIDE_WEIGHTS_FILE)
     _prune_and_score(job, wide, config, run.folder, run.slim, accept_changes=True)
 
 
@@ -71,8 +71,8 @@ def _prune_and_score(
     with slimming.run(make_loader(job, datasets["val"]), settings.epochs, [final_scores.SCORES_FILE]) as narrow:
         split = final_scores.final_split(datasets)
         weights = describe_weights(folder)
-        before = final_scores.score(job, slimming.judge(slimming.wide), datasets[split])
-        after = final_scores.score(job, slimming.judge(narrow), datasets[split])
+        before = final_scores.score(job, slimming.evaluator_for(slimming.wide), datasets[split])
+        after = final_scores.score(job, slimming.evaluator_for(narrow), datasets[split])
         trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])
         final_scores.print_scores(job, split, {weights: after, "before slimming": before, trivial_name: trivial})
         slimming.compare(split, [before, after], narrow, final_scores.headline_metrics(job, after))

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from treadle import _recipes
 from treadle._commands.config import Config, as_written, validated
-from treadle._commands.untrusted_settings import USUAL_DISK_CACHE_MB, passed_over
+from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB, untrusted_overrides
 from treadle._migration.folder import has_format_1_checkpoint
 from treadle._migration.settings import format_1_values, format_1_values_in
 from treadle._recipes.image.settings import FileSettings
 from treadle._run import names
-from treadle._run.files import read_json
-from treadle._run.metadata import failed_untrained, not_a_run, read_metadata
+from treadle._run.files import read_optional_json
+from treadle._run.metadata import failed_before_first_update, not_a_run_error, read_metadata
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle._slim.plan import SlimPlan
 from treadle.errors import RunError, SettingError
@@ -64,7 +64,7 @@ class StoredRun:
             )
         locations = dict.fromkeys(info["settings"], f"{path}: ")
         settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], locations)
-        is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_untrained(metadata)
+        is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_before_first_update(metadata)
         try:
             slim = SlimPlan(**info["slim"]) if "slim" in info else None
         except TypeError:
@@ -76,7 +76,7 @@ class StoredRun:
         """Return the run in the folder. Raise `RunError` if there is none."""
         run = cls.find(folder)
         if run is None:
-            raise not_a_run(folder)
+            raise not_a_run_error(folder)
         return run
 
     def make_job(self, config: Config, say: Callable[[str], None]) -> "Job":
@@ -86,7 +86,7 @@ class StoredRun:
     def overridden(self, overrides: Mapping[str, Any], *, trains: bool = True) -> Config:
         """Return the stored config with these changes. `trains` is false for a command that only uses the weights."""
         stored = {"data": self.config.data, **self.config.settings.model_dump()}
-        values = {**stored, **passed_over(stored, overrides, self.folder, trains=trains), **overrides}
+        values = {**stored, **untrusted_overrides(stored, overrides, self.folder, trains=trains), **overrides}
         data = str(values.pop("data"))
         return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
 
@@ -114,7 +114,7 @@ class StoredRun:
         if not isinstance(settings, FileSettings) or settings.cache_dir:
             return config
         stored = self.config.settings.model_dump()
-        was_switched_off = stored.get("cache_disk_mb") == 0 and settings.cache_disk_mb == USUAL_DISK_CACHE_MB
+        was_switched_off = stored.get("cache_disk_mb") == 0 and settings.cache_disk_mb == DEFAULT_DISK_CACHE_MB
         if stored.get("cache_dir") or was_switched_off:
             return replace(config, settings=settings.model_copy(update={"cache_disk_mb": 0}))
         return config
@@ -169,7 +169,7 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
     The command that started a run goes on with it, also where a default has changed since.
     """
     if run is None:
-        if has_format_1_checkpoint(folder, read_json):  # its `run.json` was moved away
+        if has_format_1_checkpoint(folder, read_optional_json):  # its `run.json` was moved away
             return config.with_defaults(format_1_values(config.recipe))
         return config
     if not run.is_under_way:

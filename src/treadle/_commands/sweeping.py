@@ -12,14 +12,14 @@ from treadle import _recipes
 from treadle._commands.config import Config, for_training, validated
 from treadle._commands.stored import to_store
 from treadle._commands.sweep_choices import MAX_TRIALS, Choices, Range, grid, parse_choices, random_draws
-from treadle._commands.untrusted_settings import passed_over, require_given_start
+from treadle._commands.untrusted_settings import require_init_from_given, untrusted_overrides
 from treadle._migration import FORMAT
 from treadle._migration.metadata import migrate_sweep_json
 from treadle._migration.settings import format_1_values_in
 from treadle._recipes.core.settings import Settings
 from treadle._run import names
 from treadle._run.confinement import require_confined
-from treadle._run.files import read_json, to_json, write_file
+from treadle._run.files import read_optional_json, to_json, write_atomically
 from treadle._run.metadata import require_known_format
 from treadle._run.validation import read_validated
 from treadle.errors import RunError, SettingError
@@ -83,7 +83,7 @@ class Sweep:
         path = folder / names.SWEEP
         if not path.exists():
             return None
-        require_known_format(read_json(path), path)
+        require_known_format(read_optional_json(path), path)
         try:
             content = read_validated(path, _SweepJson)
             migrate_sweep_json(cast(dict[str, Any], content))
@@ -114,15 +114,15 @@ class Sweep:
 
     def save(self, folder: Path) -> None:
         content = to_json({"format": FORMAT, "keys": self.keys, "trials": self.trials}, indent=1)
-        write_file(folder / names.SWEEP, content.encode() + b"\n", durable=True)
+        write_atomically(folder / names.SWEEP, content.encode() + b"\n", durable=True)
 
     def configs(self, overrides: Mapping[str, Any]) -> dict[str, Config]:
         """Return each trial's config, by the name of its folder. `overrides` may hold free settings, and `data`."""
         changes = dict(overrides)
         if self.source:
             in_any_trial = {key: value for trial in self.trials for key, value in trial["settings"].items() if value}
-            require_given_start(in_any_trial, overrides, self.source)
-            changes |= passed_over(in_any_trial, overrides, self.source, trains=True)
+            require_init_from_given(in_any_trial, overrides, self.source)
+            changes |= untrusted_overrides(in_any_trial, overrides, self.source, trains=True)
         data = changes.pop("data", None)
         configs = {}
         for number, trial in enumerate(self.trials, 1):

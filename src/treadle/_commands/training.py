@@ -26,8 +26,8 @@ from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
 from treadle._run import names
-from treadle._run.files import read_json
-from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.files import read_optional_json
+from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import default_folder
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
@@ -70,7 +70,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     with ExitStack() as stack:
 
         def lock() -> None:
-            stack.callback(Lock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
+            stack.callback(RunLock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
 
         world.on_main(lock)
         options = fit_arguments(settings, accept_changes=accept_changes)
@@ -152,7 +152,7 @@ def _refuse_slimmed(source: Path) -> None:
     if source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints":
         possible_runs += source.parents[1:3]
     for folder in possible_runs:
-        info = read_json(folder / names.METADATA).get("info")
+        info = read_optional_json(folder / names.METADATA).get("info")
         if isinstance(info, dict) and "slim" in info:
             raise SettingError(
                 f"init_from={source} is slimmed. Start from the run that it was slimmed from, then slim."

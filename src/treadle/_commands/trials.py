@@ -17,12 +17,12 @@ from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
 from treadle._data.fingerprints.description import describe_dataset
 from treadle._distributed.devices import find_device, join_world
-from treadle._report import several
+from treadle._report import compare_runs
 from treadle._report.folder import RunFolder
 from treadle._report.page import write_page
 from treadle._run import names
-from treadle._run.confinement import require_confined, require_plain
-from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.confinement import require_confined, require_no_links
+from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import read_metadata
 from treadle.errors import DataError, NonFiniteError, SettingError
 
@@ -44,7 +44,7 @@ def run_sweep(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None
 
         def claim_folder() -> None:
             _require_room(configs, folder)
-            stack.callback(Lock(folder, for_run=False).release)
+            stack.callback(RunLock(folder, for_run=False).release)
             _require_same_data(configs, folder)
             sweep.save(folder)
 
@@ -59,7 +59,7 @@ def run_sweep(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None
                 _train_trial(config, folder / name, stored)
             if world.is_main and (not is_done or number == len(configs)):
                 runs = [RunFolder(folder / trial) for trial in configs if (folder / trial / names.METADATA).exists()]
-                write_page(folder / names.REPORT, several.page_of(runs), follows=True)
+                write_page(folder / names.REPORT, compare_runs.page_of(runs), follows=True)
     if world.is_main:
         _print_ranking(sweep, runs, folder)
 
@@ -86,7 +86,7 @@ def _best_first(run: RunFolder) -> float:
     """Return a sort key from the run's best validation score."""
     for metric, best in run.best.items():
         if best["value"] is not None:
-            is_higher_better = run.record.get("higher_is_better", {}).get(metric)
+            is_higher_better = run.metadata.get("higher_is_better", {}).get(metric)
             return -best["value"] if is_higher_better else best["value"]
     return math.inf
 
@@ -102,7 +102,7 @@ def _state_of(folder: Path) -> _TrialState:
 def _require_room(configs: Mapping[str, Config], folder: Path) -> None:
     """Refuse a folder in which the sweep would write over somebody's files, or take other runs for its own."""
     require_confined(folder)
-    require_plain((folder / name for name in configs), enter=False)
+    require_no_links((folder / name for name in configs), enter=False)
     in_the_way = [folder / name for name in configs if (folder / name).is_file()]
     if names.is_foreign_page(folder / names.REPORT):
         in_the_way.append(folder / names.REPORT)

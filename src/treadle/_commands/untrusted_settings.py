@@ -9,12 +9,12 @@ from typing import Any
 
 from treadle.errors import SettingError, warn
 
-USUAL_DISK_CACHE_MB = 20480
+DEFAULT_DISK_CACHE_MB = 20480
 _TRAINING_KEYS = ("cache_dir", "mlflow", "wandb")
 _PREDICTION_KEYS = ("gallery",)
 
 
-def passed_over(
+def untrusted_overrides(
     stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path, *, trains: bool
 ) -> dict[str, Any]:
     """Return the overrides that switch off each stored setting that points outside and was not given again.
@@ -41,11 +41,11 @@ def _disk_cache_override(stored: Mapping[str, Any], overrides: Mapping[str, Any]
         return {"cache_disk_mb": 0}
     names_a_folder = overrides.get("cache_dir") and str(overrides["cache_dir"]).lower() != "none"
     if names_a_folder and "cache_disk_mb" not in overrides and stored.get("cache_disk_mb") == 0:
-        return {"cache_disk_mb": USUAL_DISK_CACHE_MB}
+        return {"cache_disk_mb": DEFAULT_DISK_CACHE_MB}
     return {}
 
 
-def require_given_start(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> None:
+def require_init_from_given(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> None:
     """Raise `SettingError` if a stored `init_from` was not given again. For a run that has yet to read its weights."""
     if stored.get("init_from") and "init_from" not in overrides:
         raise SettingError(

@@ -34,7 +34,7 @@ class MicroBatch(NamedTuple):
         """Whether the collate function dropped every sample. Then it is the only micro-batch of its shard."""
         return self.data is None and not self.samples
 
-    def places(self) -> Sequence[int]:
+    def sample_positions(self) -> Sequence[int]:
         """Return each sample's position in the whole batch, or nothing if the positions are not known."""
         if self.kept is None:
             return range(self.offset, self.offset + self.samples)
@@ -57,7 +57,7 @@ class Batch(NamedTuple):
     """This process's shard, as micro-batches."""
 
 
-class Replayed(NamedTuple):
+class ReplayedBatch(NamedTuple):
     """What `Trainer.replay` returns."""
 
     batch: Any
@@ -115,8 +115,8 @@ class BatchSharding:
         `num_collated` is the number of samples that went into it, if that is known.
         """
         may_cut = self.world_size > 1 or self.micro_batch_size is not None
-        known_size = _nest.size_of(data, None if may_cut and _nest.is_opaque(data) else num_collated)
-        batch_size = _nest.guessed_size(data) if known_size is None else known_size
+        known_size = _nest.known_batch_size(data, None if may_cut and _nest.is_opaque(data) else num_collated)
+        batch_size = _nest.guess_batch_size(data) if known_size is None else known_size
         if not batch_size:
             return [MicroBatch(None, 0, 0)]
         kept = None if batch_size == 1 else ()
@@ -124,7 +124,7 @@ class BatchSharding:
             return [MicroBatch(data, 0, batch_size, kept, is_guess=known_size is None)]
         batch_size = known_size or _nest.num_samples(data)  # which raises, as a cut must not rest on a guess
         return [
-            MicroBatch(_nest.take(data, rows, batch_size), rows.start, count, kept)
+            MicroBatch(_nest.take_samples(data, rows, batch_size), rows.start, count, kept)
             for rows, count in self.micro_batch_rows(batch_size)
         ]
 

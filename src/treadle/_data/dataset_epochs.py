@@ -84,7 +84,7 @@ class DatasetEpochs:
     def _set_epoch(self, epoch: int, fetcher: BatchFetcher, *, is_repeatable: bool) -> None:
         if datasets := self._datasets_behind(epoch):
             self._last_calls |= {id(dataset): (dataset, epoch) for dataset in datasets}
-            with self._tracker.setting_epoch(is_repeatable=is_repeatable), _seeding.preserved():
+            with self._tracker.setting_epoch(is_repeatable=is_repeatable), _seeding.preserving_rng():
                 fetcher.set_epoch(datasets, epoch)
 
     def _datasets_behind(self, epoch: int) -> list[Any]:

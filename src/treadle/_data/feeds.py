@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from treadle._data.batch import Batch, MicroBatch, Replayed, SampleIndex
+from treadle._data.batch import Batch, MicroBatch, ReplayedBatch, SampleIndex
 from treadle._data.map_style import MapStyleFeed
-from treadle._data.sampling.samplers import untouched
+from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._data.streams.stream import StreamFeed
 from treadle._distributed.world import World
 from treadle.errors import SettingError
@@ -23,7 +23,7 @@ class Feed(Protocol):
     """The loader as the user passed it."""
     micro_batch: int | None
     """The largest number of samples in a micro-batch of `epochs`, or None to leave each shard whole."""
-    was_a_copy: bool
+    repeated_main_process: bool
     """Whether the last `one_pass` only repeated the main process's batches, so that its results must not count."""
 
     @property
@@ -33,16 +33,16 @@ class Feed(Protocol):
     def steps_in(self, epochs: float) -> float | None:
         """Return the number of steps in the first `epochs` epochs, if it is known. Future epochs are forecast."""
 
-    def epochs(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
+    def training_batches(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
         """Yield this process's shard of every training batch from a position on, without end.
 
         If `micro_batch` is changed after a batch was yielded, that batch is yielded again, cut to the new size.
         """
 
-    def one_pass(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
+    def evaluation_batches(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
         """Yield this process's batches of one evaluation or prediction. No two processes use the same batch number."""
 
-    def first(self, micro_batch_size: int | None) -> MicroBatch | None:
+    def first_micro_batch(self, micro_batch_size: int | None) -> MicroBatch | None:
         """Return the first micro-batch, if there is one, without using it up. The objective is tried on it."""
 
     def batch_at(self, step: int, micro_batch_size: int | None = None) -> Batch:
@@ -100,7 +100,7 @@ def feed_for(
     return StreamFeed(loader, seed, world, training=training)
 
 
-def replayed(loader: Any, seed: int, step: int, feed: Feed | None = None) -> Replayed:
+def replay_batch(loader: Any, seed: int, step: int, feed: Feed | None = None) -> ReplayedBatch:
     """Load the batch of a training step again, for `Trainer.replay`.
 
     `feed` is that of the last `fit`, which knows the sampler as it was before training.
@@ -108,8 +108,8 @@ def replayed(loader: Any, seed: int, step: int, feed: Feed | None = None) -> Rep
     if isinstance(feed, MapStyleFeed) and feed.loader is loader:
         batch = feed.batch_at(step)
     else:
-        feed = feed_for(untouched(loader), seed, World(), torch.device("cpu"), training=True)
+        feed = feed_for(with_copied_samplers(loader), seed, World(), torch.device("cpu"), training=True)
         with feed.rewinding() if isinstance(feed, MapStyleFeed) else nullcontext():  # a stream's `batch_at` rewinds
             batch = feed.batch_at(step)
     names = [feed.name_sample(index) for index in batch.indices]
-    return Replayed(batch.parts[0].data, list(batch.indices), names)
+    return ReplayedBatch(batch.parts[0].data, list(batch.indices), names)

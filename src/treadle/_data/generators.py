@@ -61,7 +61,7 @@ def seed_labels(generators: Mapping[str, RandomGenerator], digests: Mapping[str,
 
 
 def seed_generator(generator: RandomGenerator, key: _seeding.Key) -> None:
-    seed = _seeding.derive(key)[0]
+    seed = _seeding.derive_seeds(key)[0]
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, (random.Random, np.random.RandomState)):

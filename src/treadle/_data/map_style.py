@@ -34,7 +34,7 @@ class MapStyleFeed:
     Trainer's last `fit`. It knows what the run has done to the data.
     """
 
-    was_a_copy = False
+    repeated_main_process = False
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class MapStyleFeed:
 
     # Reading batches
 
-    def epochs(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
+    def training_batches(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
         order = self._order
         chunk: IndexChunk | None = None
         batches: Iterator[Batch] | None = None
@@ -125,7 +125,7 @@ class MapStyleFeed:
                 else:  # load the same batch again
                     batches = None
 
-    def one_pass(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
+    def evaluation_batches(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
         """The processes take whole batches in turn, since a matrix product's bits change with its number of rows."""
         self._tracker.require_restored()
         self._tracker.scan()
@@ -145,7 +145,7 @@ class MapStyleFeed:
             if not self.loader.persistent_workers:
                 self._stop_workers()
 
-    def first(self, micro_batch_size: int | None) -> MicroBatch | None:
+    def first_micro_batch(self, micro_batch_size: int | None) -> MicroBatch | None:
         request = self._first_request(BatchSharding(micro_batch_size=micro_batch_size))
         return self._fetch_separately([request])[0].parts[0]
 
@@ -341,7 +341,7 @@ class MapStyleFeed:
         """
         fetcher = self._new_fetcher()
         sets_epoch = self._dataset_epochs.uses_set_epoch and requests[0].epoch != self._dataset_epochs.epoch
-        with self._tracker.loading(), self._tracker.reverting_changes(enabled=sets_epoch), _seeding.preserved():
+        with self._tracker.loading(), self._tracker.reverting_changes(enabled=sets_epoch), _seeding.preserving_rng():
             if in_process or not self.loader.num_workers or fetcher.only_indexes_tensors:
                 return list(raising_errors(fetch_in_process(fetcher, requests, pin_memory=self._pin_memory)))
             one_worker_loader = copy.copy(self.loader)

@@ -59,11 +59,11 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def add_up(self, tensors: list[Tensor]) -> None:
+    def all_reduce_in_place(self, tensors: list[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks (all-reduce)."""
         self._in_buckets(tensors, dist.all_reduce)
 
-    def copy_from_main(self, tensors: list[Tensor]) -> None:
+    def broadcast_from_main(self, tensors: list[Tensor]) -> None:
         """Overwrite each tensor with rank 0's (broadcast)."""
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
@@ -85,7 +85,7 @@ class World:
                 tensor.copy_(piece.view(tensor.shape))
 
     @contextmanager
-    def sharing_failures(self) -> Iterator[None]:
+    def propagating_failures(self) -> Iterator[None]:
         """Leave the cause of a failure where the other ranks, who will only see a closed connection, can find it."""
         try:
             yield
@@ -137,7 +137,7 @@ def _read_failure() -> str | None:
     return None
 
 
-class Sharing:
+class ForwardShard:
     """A context that tells `treadle.gather` which shard of a training batch is in its forward pass.
 
     Args:
@@ -152,10 +152,10 @@ class Sharing:
         self.is_cut = is_cut
 
     def __enter__(self) -> None:
-        self._token = current_share.set(self)
+        self._token = current_forward_shard.set(self)
 
     def __exit__(self, *_: object) -> None:
-        current_share.reset(self._token)
+        current_forward_shard.reset(self._token)
 
 
-current_share: ContextVar[Sharing | None] = ContextVar("current_share", default=None)
+current_forward_shard: ContextVar[ForwardShard | None] = ContextVar("current_share", default=None)

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import LBFGS, Optimizer
 
-from treadle._checkpoint.weights import unwrapped
+from treadle._checkpoint.weights import unwrap_model
 from treadle._distributed.world import World
 from treadle._engine.callback_list import CallbackList
-from treadle._engine.changes.tracker import RunChanges
+from treadle._engine.changes.run_changes import RunChangeTracker
 from treadle._engine.conditions import Conditions
 from treadle._engine.kept_weights import KeptWeights
 from treadle._engine.resume.data_signature import DataSignature
@@ -48,7 +48,7 @@ def make_strategy(
     has_custom_update: bool,
 ) -> Strategy:
     """Join the model with its loss, on the device, and return how it runs: by itself, with DDP or with FSDP."""
-    plain_model = unwrapped(model)
+    plain_model = unwrap_model(model)
     if conditions.sync_batchnorm and world.size > 1:
         _convert_to_sync_batchnorm(plain_model, on_cuda=conditions.device.type == "cuda")
     model_with_loss = Objective(plain_model, model, loss, objective, conditions.precision, conditions.device)
@@ -86,7 +86,7 @@ def make_updater(
         raise SettingError("LBFGS needs a closure. Call its step yourself, in update=.")
     else:
         updater = Updater(strategy, optimizers, clip, ema)
-    updater.can_retry = halve_on_oom and strategy.world.size == 1  # other processes would be left in a collective
+    updater.retries_on_oom = halve_on_oom and strategy.world.size == 1  # other processes would be left in a collective
     return updater
 
 
@@ -105,7 +105,7 @@ def make_state(
     objective = strategy.objective
     schedules = _make_schedules(schedule, updater.optimizers, best_tracker.monitored)
     callback_list = CallbackList(schedules, callbacks)
-    changes = RunChanges(objective, update, updater.optimizers, callback_list)
+    changes = RunChangeTracker(objective, update, updater.optimizers, callback_list)
     changes.adopt_outside_layers()
     kept_weights = KeptWeights(objective, updater, changes)
     callback_list.after_each_hook = kept_weights.end_hook

@@ -14,7 +14,7 @@ from treadle.errors import SettingError
 
 
 @contextmanager
-def kernels(*, deterministic: bool, precision: str = "fp32", strict: bool = False) -> Iterator[None]:
+def using_kernels(*, deterministic: bool, precision: str = "fp32", strict: bool = False) -> Iterator[None]:
     """Use deterministic kernels, or else the fastest.
 
     Training is `strict`: an operation that has no deterministic kernel is an error. When torch is only asked to warn

@@ -44,10 +44,12 @@ class SessionEnding:
             self._log_quietly(self.outcome)
         elif progress.ended:
             why = f": {reason}" if progress.stopped else ""
-            self._logger.say(f"{status.capitalize()} at step {progress.step:,}{why}. Run: {self._record.folder}")
+            self._logger.log_message(
+                f"{status.capitalize()} at step {progress.step:,}{why}. Run: {self._record.folder}"
+            )
         else:
             saved = f"{status.capitalize()} ({reason}) and saved at step {progress.step:,}."
-            self._logger.say(f"{saved} {self._logger.resume_hint}", "yellow")
+            self._logger.log_message(f"{saved} {self._logger.resume_hint}", "yellow")
 
     def record_interruption(self, reason: str) -> None:
         """Record that a signal is about to end the process. The signal handler calls this, from another thread."""
@@ -65,7 +67,7 @@ class SessionEnding:
             error.add_note(f"The run can resume, with the same updates, on a smaller micro_batch{halving}.")
         if not isinstance(error, TreadleError) and not is_interrupt:
             with suppress(TreadleError):
-                self._logger.note("".join(traceback.format_exception(error)))
+                self._logger.log_to_file("".join(traceback.format_exception(error)))
         with suppress(TreadleError):
             reason = signal_reason or f"{type(error).__name__}: {error}"
             diverged = isinstance(error, NonFiniteError)
@@ -88,15 +90,17 @@ class SessionEnding:
         self._record.write_report()
 
     def _log_quietly(self, outcome: Outcome) -> None:
-        self._logger.note(f"{outcome.status.capitalize()} at step {self._state.progress.step:,}. {outcome.reason}")
+        self._logger.log_to_file(
+            f"{outcome.status.capitalize()} at step {self._state.progress.step:,}. {outcome.reason}"
+        )
 
     def _give_speed_advice(self, metadata: RunMetadata) -> None:
         """Say where the time went and what is most likely to help, and add that to the attempt in `run.json`."""
-        seconds, steps = self._logger.spent()
+        seconds, steps = self._logger.time_and_steps()
         if not steps:
             return
         attempt = metadata.data["attempts"][-1]
         workers = getattr(self._plan.train.loader, "num_workers", 0)
         advice = speed_advice.advice(seconds, steps, attempt, workers, is_command=is_run_by_command())
         attempt["advice"] = advice
-        self._logger.say(f"Time: {speed_advice.shares_in_words(seconds)}. Most likely to help: {advice}")
+        self._logger.log_message(f"Time: {speed_advice.shares_in_words(seconds)}. Most likely to help: {advice}")

@@ -13,7 +13,7 @@ from treadle._engine.progress import Row
 from treadle._engine.score_names import ema_set_name, is_training_score
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging.histograms import Histogram
-from treadle._scoring.best_tracker import require_names
+from treadle._scoring.best_tracker import require_monitored_names
 from treadle._scoring.evaluation import Evaluator
 from treadle._scoring.hardest_samples import HardestSamples
 from treadle._scoring.train_metrics import TrainMetrics
@@ -37,14 +37,16 @@ def compute_row(
     hardest_by_set = {}
     if progress.step:
         scores_by_set["train"] = train_metrics.end_row()
-        hardest_by_set["train"] = train_metrics.hardest.named(plan.train.name_sample, ends_epoch=progress.batch == 0)
+        hardest_by_set["train"] = train_metrics.hardest.top_by_name(
+            plan.train.name_sample, ends_epoch=progress.batch == 0
+        )
     if plan.is_validation_due(progress):
         for set_name, feed in plan.val.items():
             hardest = HardestSamples()
             scores_by_set[set_name] = evaluator.evaluate(feed, hardest)
-            hardest_by_set[set_name] = hardest.named(feed.name_sample)
+            hardest_by_set[set_name] = hardest.top_by_name(feed.name_sample)
         if ema and plan.val:
-            with ema.applied():
+            with ema.swapped_in():
                 for set_name, feed in plan.val.items():
                     scores_by_set[ema_set_name(set_name)] = evaluator.evaluate(feed)
 
@@ -71,7 +73,7 @@ def add_callback_values(row: Row, values: Mapping[str, Any]) -> dict[str, Histog
         on_host = value.detach().cpu() if isinstance(value, torch.Tensor) else value  # MPS has no float64
         numbers = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
         if numbers.ndim:
-            histograms[name] = Histogram.of(numbers.numpy())
+            histograms[name] = Histogram.from_values(numbers.numpy())
         elif numbers.isnan():
             row[name] = math.nan  # always the same object, so that two histories compare as equal
         else:
@@ -86,7 +88,7 @@ def check_watched_names_in_row(state: TrainerState, row: Row) -> None:
         rows = [row, *reversed(state.progress.history)]
         never_seen = [name for name in required if not any(name in seen for seen in rows)]
         required = [name for name in never_seen if _looks_misspelt(name, row)]
-    require_names(required, row)
+    require_monitored_names(required, row)
 
 
 def check_watched_names(state: TrainerState, plan: FitPlan, evaluator: Evaluator) -> None:
@@ -100,14 +102,14 @@ def check_watched_names(state: TrainerState, plan: FitPlan, evaluator: Evaluator
     feeds = plan.feeds
     if state.updater.ema:
         feeds |= {ema_set_name(set_name): feed for set_name, feed in plan.val.items()}
-    if not set(_watched_names(state)) <= set(tracker.foreseen(feeds)):
+    if not set(_watched_names(state)) <= set(tracker.expected_names(feeds)):
         existing = _score_names_from_dry_run(state, feeds, evaluator)
         required = _watched_names(state)
         if isinstance(state.updater, CustomUpdater):  # what the user's update reports is known only once it has run
             required = [name for name in required if not is_training_score(name)]
         if state.callbacks.adds_to_rows:  # a value that a callback gives has a direction from the user
-            required = [name for name in required if name in tracker.monitored and not tracker.has_direction(name)]
-        require_names(required, existing)
+            required = [name for name in required if name in tracker.monitored and not tracker.has_user_direction(name)]
+        require_monitored_names(required, existing)
     for name in tracker.monitored:
         tracker.higher_is_better(name)  # raises if that is not known
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from treadle import _nest
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
-from treadle._checkpoint.sources import EXTRAS, StoredWeights
-from treadle._checkpoint.weights import load_weights, plain_name, shaped_like, weights_of
+from treadle._checkpoint.sources import EXTRAS_SUFFIX, StoredWeights
+from treadle._checkpoint.weights import load_weights, plain_name, plain_state_dict, sharded_like
 from treadle._engine.changes.model_structure import reshape_like
+from treadle._engine.changes.run_changes import RunChangeTracker, search_objective
 from treadle._engine.changes.scopes import ScopeSearch
-from treadle._engine.changes.tracker import RunChanges, search_of
-from treadle._engine.changes.variables import Variables
+from treadle._engine.changes.variables import VariableTracker
 from treadle._step.objective import Objective
 from treadle._step.updater import Updater
 from treadle.errors import SettingError
@@ -31,7 +31,7 @@ class KeptWeights:
     The methods that load return the names of the model's tensors that the weights did not cover.
     """
 
-    def __init__(self, objective: Objective, updater: Updater, changes: RunChanges) -> None:
+    def __init__(self, objective: Objective, updater: Updater, changes: RunChangeTracker) -> None:
         self.model_holds_ema = False
         self._objective = objective
         self._updater = updater
@@ -45,20 +45,20 @@ class KeptWeights:
     def keep(self, writer: AsyncCheckpointWriter, labels: Sequence[str], step: int, *, of_ema: bool = False) -> None:
         """Keep the weights as they are at this call under `labels`, or with `of_ema` their EMA if there is one."""
         ema = self._updater.ema if of_ema else None
-        extras_labels = [label + EXTRAS for label in labels]
+        extras_labels = [label + EXTRAS_SUFFIX for label in labels]
         with self._optimizers.evaluating():
-            weights = ema.weights() if ema else weights_of(self._objective.model)
-            writer.keep(labels, step, weights, part="ema" if of_ema else "model")
-            extras = self._changes.extras(ema.replacements() if ema else {})
+            weights = ema.weights() if ema else plain_state_dict(self._objective.model)
+            writer.save_weights(labels, step, weights, part="ema" if of_ema else "model")
+            extras = self._changes.weight_extras(ema.tensors_by_live_id() if ema else {})
             if extras:
-                writer.keep(extras_labels, step, extras, part="extras")
+                writer.save_weights(extras_labels, step, extras, part="extras")
             else:
                 for label in extras_labels:
-                    writer.kept.pop(label, None)
+                    writer.files_by_label.pop(label, None)
 
     def drop(self, writer: AsyncCheckpointWriter, label: str) -> None:
-        writer.kept.pop(label, None)
-        writer.kept.pop(label + EXTRAS, None)
+        writer.files_by_label.pop(label, None)
+        writer.files_by_label.pop(label + EXTRAS_SUFFIX, None)
 
     def load(self, stored: StoredWeights, source: str | Path, *, strict: bool, only_tensors: bool) -> list[str]:
         """Load weights and their extras. With `only_tensors`, counters and annealed numbers stay where they are."""
@@ -121,7 +121,7 @@ class KeptWeights:
         if self.model_holds_ema:
             yield
             return
-        with self._optimizers.evaluating(), ema.applied():
+        with self._optimizers.evaluating(), ema.swapped_in():
             self.model_holds_ema = True
             try:
                 yield
@@ -139,16 +139,16 @@ class KeptWeights:
         for name, param in self._objective.named_parameters():
             saved = saved_params.get(plain_name(name))
             if isinstance(saved, Tensor) and saved.shape == param.shape:
-                param.detach().copy_(shaped_like(param, saved))
+                param.detach().copy_(sharded_like(param, saved))
 
     def _copy_weights(self) -> StoredWeights:
         with self._optimizers.evaluating():
-            weights = weights_of(self._objective.model)
-            extras = self._changes.extras({})
+            weights = plain_state_dict(self._objective.model)
+            extras = self._changes.weight_extras({})
             return StoredWeights(*_nest.map_tensors(lambda tensor: tensor.detach().clone(), [weights, extras]))
 
 
-def load_stored(model: nn.Module, stored: StoredWeights, source: str | Path) -> None:
+def load_stored_weights(model: nn.Module, stored: StoredWeights, source: str | Path) -> None:
     """Load weights and their extras into a model that has no Trainer. `source` names them in errors."""
 
     def search_model() -> ScopeSearch:
@@ -157,14 +157,14 @@ def load_stored(model: nn.Module, stored: StoredWeights, source: str | Path) -> 
         return search
 
     device = next((param.device for param in model.parameters()), torch.device("cpu"))
-    _load_with_variables(model, stored, source, Variables(search_model, device), strict=True, only_tensors=False)
+    _load_with_variables(model, stored, source, VariableTracker(search_model, device), strict=True, only_tensors=False)
 
 
 def load_without_optimizer(
     objective: Objective, stored: StoredWeights, source: str | Path, *, strict: bool
 ) -> list[str]:
     """Load weights for a Trainer that only evaluates. Return the names of the tensors that they did not cover."""
-    variables = Variables(partial(search_of, objective, []), objective.device)
+    variables = VariableTracker(partial(search_objective, objective, []), objective.device)
     return _load_with_variables(objective.model, stored, source, variables, strict=strict, only_tensors=False)
 
 
@@ -172,7 +172,7 @@ def _load_with_variables(
     model: nn.Module,
     stored: StoredWeights,
     source: str | Path,
-    variables: Variables,
+    variables: VariableTracker,
     *,
     strict: bool,
     only_tensors: bool,
@@ -181,6 +181,6 @@ def _load_with_variables(
     if strict:
         reshape_like(model, stored.weights, stored.extras.get("reshaped", ()), variables.device)
     missing = load_weights(model, stored.weights, source, strict=strict)
-    if not missing and stored.is_whole:
+    if not missing and stored.has_all_extras:
         variables.load(stored.extras.get("variables", {}), only_tensors=only_tensors)
     return missing

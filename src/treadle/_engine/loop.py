@@ -15,7 +15,7 @@ from treadle._engine.diagnostics.model_cost import measuring_model_cost
 from treadle._engine.diagnostics.non_finite import diagnosing_non_finite
 from treadle._engine.score_names import is_ema_score
 from treadle._engine.session import FitSession
-from treadle._step.train_eval_modes import noting_frozen_norms
+from treadle._step.train_eval_modes import recording_frozen_batchnorms
 from treadle._step.updater import RetryWithSmallerMicroBatch, UpdateHooks
 from treadle.errors import SettingError
 
@@ -30,7 +30,7 @@ def training_loop(session: FitSession) -> Generator[FitSession, None, None]:
             return
         if plan.validates_before_training(progress):
             add_history_row(session)
-        with closing(plan.train.epochs(progress.epoch, progress.batch)) as batches:
+        with closing(plan.train.training_batches(progress.epoch, progress.batch)) as batches:
             while not plan.is_over(progress):
                 batch = train_step(session, batches)
                 if batch.ends_epoch or plan.is_validation_due(progress):
@@ -72,7 +72,7 @@ def train_step(session: FitSession, batches: Iterator[Batch]) -> Batch:
     if state.changes.unconfirmed:
         session.confirm_resume()
     session.logger.add_time("compute")
-    session.logger.progress(step, session.plan.total_steps, session.plan.epoch_label(progress))
+    session.logger.refresh_progress(step, session.plan.total_steps, session.plan.epoch_label(progress))
     return batch
 
 
@@ -83,7 +83,7 @@ def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:
     if batch.number == 0 or batch.ends_epoch:
         session.plan.follow_epoch_lengths(state.progress)
     if not trainer.model.training:
-        state.training_mode.switch_on()
+        state.training_mode.set_train_mode()
     if state.callbacks.has_hook("on_batch"):
         _seeding.reseed((state.seed.value, "on_batch", step), trainer.device)
         state.callbacks.call("on_batch", trainer)
@@ -126,16 +126,16 @@ def add_history_row(session: FitSession) -> None:
         if state.callbacks.adds_to_rows:
             with objective.in_evaluation_mode():
                 histograms = history_rows.add_callback_values(row, state.callbacks.row_values(session.trainer))
-                session.logger.histograms(progress.step, histograms)
+                session.logger.log_histograms(progress.step, histograms)
         if progress.step and plan.is_validation_due(progress):
             history_rows.check_watched_names_in_row(state, row)
         progress.history.append(row)
-        improved = state.best_tracker.improved(row)
+        improved = state.best_tracker.update_best(row)
         for name in improved:
             _keep_best_weights(session, name)
-        session.logger.row(progress.history, details, plan.epoch_label(progress), improved)
+        session.logger.log_row(progress.history, details, plan.epoch_label(progress), improved)
         if progress.step:
-            with objective.in_evaluation_mode() as modes, noting_frozen_norms(modes):
+            with objective.in_evaluation_mode() as modes, recording_frozen_batchnorms(modes):
                 state.callbacks.call("on_eval", session.trainer, dict(row))
     session.logger.add_time("validation")
 

@@ -3,7 +3,7 @@
 from treadle._data.feeds import Feed
 from treadle._engine.progress import Progress
 from treadle._scoring.evaluation import Evaluator
-from treadle.errors import whole_number
+from treadle.errors import require_whole_number
 
 
 class MicroBatchSize:
@@ -13,7 +13,7 @@ class MicroBatchSize:
     """
 
     def __init__(self, requested: int | None) -> None:
-        self.requested = None if requested is None else whole_number("micro_batch", requested, 1)
+        self.requested = None if requested is None else require_whole_number("micro_batch", requested, 1)
         """The Trainer's `micro_batch` argument."""
 
     def apply_requested(self, feed: Feed) -> None:

@@ -10,7 +10,7 @@ from treadle._data.feeds import Feed
 from treadle._data.streams.stream import StreamFeed
 from treadle._engine.progress import Length, Progress
 from treadle._engine.score_names import is_ema_set_name
-from treadle.errors import SettingError, nearest, whole_number
+from treadle.errors import SettingError, did_you_mean, require_whole_number
 from treadle.schedules._schedule import Clock, Schedule
 
 _UNIT_OF_ABBREVIATION = {
@@ -211,7 +211,7 @@ def _check_option_names(options: FitOptions) -> None:
     for name in options:
         if name not in known:
             means_validation_data = name.endswith("data")  # such as Keras's `validation_data`
-            advice = " Use val=." if means_validation_data else nearest(name, known)
+            advice = " Use val=." if means_validation_data else did_you_mean(name, known)
             raise SettingError(f"fit has no argument {name!r}.{advice}")
 
 
@@ -226,5 +226,5 @@ def _parse_length(epochs: int | None, steps: int | None) -> Length:
     if (epochs is None) == (steps is None):
         raise SettingError("Give fit the run's length, either as epochs= or as steps=.")
     if epochs is None:
-        return Length(whole_number("steps", steps, 1), "steps")
-    return Length(whole_number("epochs", epochs, 1), "epochs")
+        return Length(require_whole_number("steps", steps, 1), "steps")
+    return Length(require_whole_number("epochs", epochs, 1), "epochs")

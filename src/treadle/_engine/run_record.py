@@ -14,9 +14,9 @@ from treadle._engine.trainer_state import TrainerState
 from treadle._logging import pictures
 from treadle._logging.log_files import LogFiles
 from treadle._logging.run_logger import RunLogger
-from treadle._run.files import writing
-from treadle._run.lock import Lock
-from treadle._run.metadata import RunMetadata, failed_untrained
+from treadle._run.files import reporting_write_errors
+from treadle._run.lock import RunLock
+from treadle._run.metadata import RunMetadata, failed_before_first_update
 from treadle.errors import warn
 from treadle.metrics import ConfusionMatrix
 
@@ -79,12 +79,14 @@ class RunRecord:
 
     def open(self, stack: ExitStack) -> FolderContents:
         """Make the folder, lock it until `stack` closes, and return what it holds."""
-        with writing(self.folder):
+        with reporting_write_errors(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-        stack.callback(Lock(self.folder).release)
+        stack.callback(RunLock(self.folder).release)
         self.metadata = RunMetadata(self.folder)
         checkpoint = self.store.newest()
-        return FolderContents(self.folder, checkpoint, self.metadata.previous, failed_untrained(self.metadata.data))
+        return FolderContents(
+            self.folder, checkpoint, self.metadata.previous, failed_before_first_update(self.metadata.data)
+        )
 
     def begin_attempt(
         self,
@@ -121,7 +123,7 @@ class RunRecord:
         self.logger.logs = LogFiles(self.folder, self._set_names(), log_lengths, progress.history)
         self._announce(is_resumed=checkpoint is not None)
         for change in changes:
-            self.logger.say(f"Changed {change}", "yellow")
+            self.logger.log_message(f"Changed {change}", "yellow")
         self._report = self._make_report(self.folder, self.logger)
         if not progress.step:  # a run that resumes has a report, which is soon due
             self._report.write()
@@ -133,7 +135,7 @@ class RunRecord:
 
     def note_model_cost(self, cost: Mapping[str, object], summary: str) -> None:
         """Print the `summary` of the model's parameters and FLOPs, and put the numbers into `run.json`."""
-        self.logger.say(summary)
+        self.logger.log_message(summary)
         if self.metadata:
             self.metadata.update(model=cost)
 
@@ -163,7 +165,7 @@ class RunRecord:
     def _monitored_directions(self) -> dict[str, bool]:
         """Return whether higher is better, for each monitored value. A reader cannot tell that from the logs."""
         tracker = self._state.best_tracker
-        return {name: tracker.higher_is_better(name) for name in tracker.monitored if tracker.knows(name)}
+        return {name: tracker.higher_is_better(name) for name in tracker.monitored if tracker.knows_direction(name)}
 
     def _set_names(self) -> list[str]:
         names = ["train", *self._plan.val]
@@ -175,18 +177,20 @@ class RunRecord:
         """Say where the run resumes, or that there is nothing to train."""
         progress = self._state.progress
         if self._plan.is_earlier_stage(progress):
-            self.logger.say(
+            self.logger.log_message(
                 f"NOTHING TO TRAIN: {self.folder} was extended, and is at step {progress.step:,}.", "bold yellow"
             )
         elif progress.ended:
             how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
-            self.logger.say(
+            self.logger.log_message(
                 f"NOTHING TO TRAIN: {self.folder} {how}, at epoch {progress.current_epoch}, step {progress.step:,}. "
                 "These are its old results. Give it more epochs to go on, or name another folder for a new run.",
                 "bold yellow",
             )
         elif is_resumed:
-            self.logger.say(f"Resuming {self.folder} at step {progress.step:,}, in epoch {progress.epoch + 1}.", "bold")
+            self.logger.log_message(
+                f"Resuming {self.folder} at step {progress.step:,}, in epoch {progress.epoch + 1}.", "bold"
+            )
 
 
 def _class_names(metrics: Mapping[str, object]) -> dict[str, list[str]]:

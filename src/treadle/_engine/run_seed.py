@@ -7,8 +7,8 @@ from treadle import _seeding
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import CheckpointStore
 from treadle._distributed.world import World
-from treadle._run.metadata import failed_untrained, read_metadata
-from treadle.errors import RunError, whole_number
+from treadle._run.metadata import failed_before_first_update, read_metadata
+from treadle.errors import RunError, require_whole_number
 
 
 class RunSeed:
@@ -20,7 +20,7 @@ class RunSeed:
         self.from_script: int | None = None
         """The value of `treadle.seed`, where that is what a new run follows."""
         if self._is_explicit:
-            self.value = whole_number("seed", explicit_seed, 0)
+            self.value = require_whole_number("seed", explicit_seed, 0)
         else:
             self.from_script = _seeding.script_seed()
             self.value = self.from_script or 0
@@ -45,9 +45,9 @@ class RunSeed:
 
 def _stored_seed(folder: Path) -> int | None:
     """Return the seed in the newest readable checkpoint. One that cannot be read is for the resume to report."""
-    if not folder.is_dir() or failed_untrained(read_metadata(folder) or {}):
+    if not folder.is_dir() or failed_before_first_update(read_metadata(folder) or {}):
         return None
-    for path in reversed(CheckpointStore(folder).own_checkpoints()):
+    for path in reversed(CheckpointStore(folder).list_checkpoints()):
         with suppress(RunError, TypeError, LookupError, ValueError):
             return int(tensorfile.read(path / "state.safetensors", "identity")["fixed"]["seed"])
     return None

@@ -88,7 +88,7 @@ class FitSession:
         )
         self.checkpoint_writer = AsyncCheckpointWriter(record.store, self._world, {})
         self._ending = SessionEnding(state, plan, record)
-        log_line = partial(self.logger.note_from_any_rank, record.folder)
+        log_line = partial(self.logger.log_to_file_from_any_rank, record.folder)
         self._watchdog = Watchdog(self._world, state.strategy.objective, log_line)
         self._signals = SignalHandler(
             self._watchdog,
@@ -124,7 +124,7 @@ class FitSession:
         progress = self.state.progress
         size = self._micro_batch.halve(failed_size, progress, self.plan.train, self.evaluator)
         change = f"micro_batch: {failed_size} -> {size} (out of memory)"
-        self.logger.say(f"Changed {change}", "yellow")
+        self.logger.log_message(f"Changed {change}", "yellow")
         self.record.note_change(progress.step, change)
 
     def confirm_resume(self) -> None:
@@ -133,7 +133,7 @@ class FitSession:
         Call this after the first step, which makes again whatever a forward pass only keeps for itself.
         """
         changes = self.state.changes
-        lost = sorted(set(changes.unconfirmed) - set(changes.unsaved()))
+        lost = sorted(set(changes.unconfirmed) - set(changes.unsavable_changes()))
         changes.unconfirmed = []
         if lost and not self.plan.accept_changes:
             raise cannot_rebuild_error(self.record.folder, lost, " To go on without it, pass accept_changes=True.")
@@ -143,8 +143,8 @@ class FitSession:
     def sync_decisions(self, *, caller_left: bool) -> bool:
         """Agree between the processes whether to stop the run, to save and to leave the loop. Return the last."""
         progress = self.state.progress
-        self._watchdog.beat("saving")
-        self.checkpoint_writer.check()
+        self._watchdog.heartbeat("saving")
+        self.checkpoint_writer.raise_if_failed()
         self.record.refresh_report_if_due()
         any_stops, any_saves, signal_number, any_left = self._world.maximum(
             self.stop_request is not None, self._is_save_due(), self._signals.received, caller_left
@@ -164,7 +164,7 @@ class FitSession:
         """Copy the state, and start writing it in the background. Every rank must call this."""
         state = self.state
         logs = self.logger.logs
-        self.train_metrics.settle()  # refuses a step that was not finite
+        self.train_metrics.flush_steps()  # refuses a step that was not finite
         manifest_fields = {
             "epoch": state.progress.current_epoch,
             "best": dict(state.best_tracker.best),
@@ -172,7 +172,7 @@ class FitSession:
         }
         files = state.checkpoint_files(self.plan, self.train_metrics)
         sync_logs = logs.sync if logs else lambda: None
-        self.checkpoint_writer.save(state.progress.step, files, manifest_fields, sync_logs)
+        self.checkpoint_writer.save_checkpoint(state.progress.step, files, manifest_fields, sync_logs)
         self.wants_save = False
         self._last_save_time = time.monotonic()
 
@@ -195,7 +195,7 @@ class FitSession:
             self._ending.outcome = Outcome("stopped", progress.stopped)
         else:
             self._ending.outcome = Outcome("finished", "it ran its full length")
-        self.logger.summary(progress.history, state.best_tracker.best, next(iter(self.plan.val), "train"))
+        self.logger.log_summary(progress.history, state.best_tracker.best, next(iter(self.plan.val), "train"))
 
     @contextmanager
     def _process_set_up(self) -> Iterator[None]:
@@ -206,8 +206,8 @@ class FitSession:
             for feed in self.plan.val.values():
                 stack.callback(feed.close)
             with (
-                _seeding.preserved(conditions.device),
-                determinism.kernels(
+                _seeding.preserving_rng(conditions.device),
+                determinism.using_kernels(
                     deterministic=conditions.deterministic, precision=conditions.precision, strict=True
                 ),
                 keeping_freed_memory(on_cpu=conditions.is_on_cpu),
@@ -223,10 +223,10 @@ class FitSession:
             stack.enter_context(self._watchdog)
             stack.enter_context(self._signals)
             stack.callback(self.record.close_logs)
-            stack.enter_context(self.logger.keeping_warnings())
+            stack.enter_context(self.logger.logging_warnings())
             self._start_or_resume(stack, data_content)
             try:
-                with self._world.sharing_failures():
+                with self._world.propagating_failures():
                     yield
                     # No rank may go on to read the checkpoint, or to exit, before it is written.
                     self._world.on_main(self.checkpoint_writer.wait)
@@ -262,7 +262,9 @@ class FitSession:
         """Make the last preparations for the first step, and call `on_exit` afterwards."""
         state = self.state
         self.evaluator.prediction_seeds.start_fit()
-        self._micro_batch.start_fit(state.progress, self.plan.train, self.evaluator, may_halve=state.updater.can_retry)
+        self._micro_batch.start_fit(
+            state.progress, self.plan.train, self.evaluator, may_halve=state.updater.retries_on_oom
+        )
         with ExitStack() as stack:
             stack.enter_context(determinism.explaining_nondeterministic_operations())
             stack.callback(state.kept_weights.end_hook)
@@ -292,15 +294,17 @@ class FitSession:
         if self._conditions.deterministic and isinstance(self.plan.train, MapStyleFeed):
             self._world.on_main(self.plan.train.refuse_if_unrepeatable)
         history_rows.check_watched_names(self.state, self.plan, self.evaluator)
-        if layers := self.state.training_mode.held_parts():
+        if layers := self.state.training_mode.eval_layer_names():
             more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
-            self.logger.say(f"Left in evaluation mode by the script, and trained so: {', '.join(layers[:3])}{more}.")
+            self.logger.log_message(
+                f"Left in evaluation mode by the script, and trained so: {', '.join(layers[:3])}{more}."
+            )
 
     def _is_save_due(self) -> bool:
         """Only rank 0's clock counts, and only while no checkpoint is being written."""
         if self.wants_save:
             return True
-        counts_time = self._world.is_main and not self.checkpoint_writer.busy
+        counts_time = self._world.is_main and not self.checkpoint_writer.is_writing
         seconds = time.monotonic() - self._last_save_time if counts_time else 0.0
         return self._checkpoint_every.is_due(self.state.progress, seconds)
 
@@ -321,4 +325,4 @@ class FitSession:
             self.checkpoint_writer.wait()
         with suppress(Exception):
             if self._world.size == 1:
-                self.train_metrics.settle()
+                self.train_metrics.flush_steps()

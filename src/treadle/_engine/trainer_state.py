@@ -8,9 +8,9 @@ from typing import Any, cast
 from torch import Tensor
 
 from treadle import _nest
-from treadle._checkpoint.weights import weights_of
+from treadle._checkpoint.weights import plain_state_dict
 from treadle._engine.callback_list import CallbackList
-from treadle._engine.changes.tracker import RunChanges
+from treadle._engine.changes.run_changes import RunChangeTracker
 from treadle._engine.checkpoint_state import CheckpointState
 from treadle._engine.kept_weights import KeptWeights
 from treadle._engine.plan import FitPlan
@@ -42,7 +42,7 @@ class TrainerState:
     seed: RunSeed
     script_signature: ScriptSignature
     data_signature: DataSignature
-    changes: RunChanges
+    changes: RunChangeTracker
     """What the run has changed in the user's objects beside the weights."""
     training_mode: TrainingMode
     progress: Progress = field(default_factory=Progress)
@@ -60,11 +60,11 @@ class TrainerState:
         refuse_lazy_layers(self.strategy.objective.model)
         optimizers.train()
         try:
-            with self.training_mode.entered():
-                self.changes.start()
+            with self.training_mode.during_fit():
+                self.changes.start_fit()
                 yield
         finally:
-            self.changes.leave()
+            self.changes.end_fit()
             self.script_signature.end_fit()
             optimizers.train(False)
 
@@ -108,7 +108,7 @@ class TrainerState:
             "running": train_metrics.state_dict(),
             "callbacks": world.gather(self.callbacks.state_dict()),
             "extras of last": extras,
-            "extras of ema": self.changes.extras(ema.replacements()) if ema else {},
+            "extras of ema": self.changes.weight_extras(ema.tensors_by_live_id()) if ema else {},
         }
         if ema:
             return {"model": weights, "ema": ema.weights(), "state": state}
@@ -124,23 +124,23 @@ class TrainerState:
         """Return the model's weights as they are validated, and what must be loaded with them."""
         optimizers = self.updater.optimizers
         with optimizers.evaluating(exactly=True):
-            weights = weights_of(self.strategy.objective.model)
-            extras = self.changes.extras({})
-            if optimizers.has_modes:  # the training weights are about to come back into the same tensors
+            weights = plain_state_dict(self.strategy.objective.model)
+            extras = self.changes.weight_extras({})
+            if optimizers.is_schedule_free:  # the training weights are about to come back into the same tensors
                 weights, extras = _nest.map_tensors(lambda tensor: tensor.detach().clone(), [weights, extras])
         return weights, extras
 
     def _training_weights(self) -> dict[str, Tensor]:
         """Return the parameters that a schedule-free optimizer trains on. Other optimizers have no second set."""
         optimizers = self.updater.optimizers
-        if not optimizers.has_modes:
+        if not optimizers.is_schedule_free:
             return {}
         return {optimizers.names[param]: param for param in optimizers.parameters}
 
     def _weights_outside_model(self) -> dict[str, Any]:
         """Return the objective's `state_dict` without its submodule `model`, which has a file of its own."""
         weights = {}
-        for name, value in weights_of(self.strategy.objective).items():
+        for name, value in plain_state_dict(self.strategy.objective).items():
             submodule, _, _ = name.partition(".")
             if submodule != "model":
                 weights[name] = value

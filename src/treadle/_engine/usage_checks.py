@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, did_you_mean
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -93,4 +93,4 @@ def _advice_for(name: str, known: list[str]) -> str:
     for names, advice in _ADVICE_FOR_ARGUMENTS.items():
         if name in names:
             return f" {advice}"
-    return nearest(name, known)
+    return did_you_mean(name, known)

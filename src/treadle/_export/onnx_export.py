@@ -65,7 +65,7 @@ def to_onnx(
     return proto.SerializeToString()
 
 
-class Session:
+class OnnxSession:
     """An exported model in ONNX Runtime, on as many CPU threads as PyTorch uses."""
 
     def __init__(self, content: bytes) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Literal
 
+from treadle._formats.file_names import normalized_name
 from treadle._formats.numbers import is_ambiguous
-from treadle._vision.files import composed
 from treadle.errors import DataError
 
 Spelling = Literal["auto", "merge", "exact"]
@@ -37,7 +37,7 @@ def tidy(text: str) -> str:
     if not text.isascii():
         parts = _JOINER.split(text)
         parts[::2] = map(_visible, parts[::2])  # the joiners between these parts stay
-        text = composed("".join(parts))
+        text = normalized_name("".join(parts))
     return " ".join(text.split())
 
 

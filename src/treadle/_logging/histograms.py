@@ -15,7 +15,7 @@ class Histogram(NamedTuple):
     counts: list[int]
 
     @classmethod
-    def of(cls, values: "np.ndarray") -> "Histogram":
+    def from_values(cls, values: "np.ndarray") -> "Histogram":
         """Count the finite values. The bins always reach zero, which is where magnitudes are measured from."""
         import numpy as np
 

@@ -17,7 +17,7 @@ from treadle._logging.histograms import Histogram
 from treadle._logging.optional_files import OptionalFile
 from treadle._logging.pictures import Picture
 from treadle._run import names
-from treadle._run.files import open_to_append, read_json, to_json, write_file, writing
+from treadle._run.files import open_to_append, read_optional_json, reporting_write_errors, to_json, write_atomically
 from treadle._run.guards import checks_for
 from treadle._run.inventory import inventory_of
 from treadle._run.text import csv_lines, printable
@@ -86,7 +86,7 @@ class LogFiles:
                 self._append(event_file, self._scalars_event(int(row["step"]), scalars))
         if row.keys() <= self._columns.keys():
             path = self._history_path
-            with self._tolerating_locked_history(), writing(path), open_to_append(path) as file:
+            with self._tolerating_locked_history(), reporting_write_errors(path), open_to_append(path) as file:
                 file.write(csv_lines([map(row.get, self._columns)]))
         else:
             self._rewrite_history(history)
@@ -95,7 +95,7 @@ class LogFiles:
         """Update `NAME.json` with what does not fit in a row, such as each set's latest confusion matrix."""
         if entries:
             path = self._folder / f"{name}.json"
-            inventory_of(self._folder).write_detail(path, to_json(read_json(path) | dict(entries)).encode())
+            inventory_of(self._folder).write_detail(path, to_json(read_optional_json(path) | dict(entries)).encode())
 
     def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         """TensorBoard keeps every step's, and `histograms.json` the latest."""
@@ -147,7 +147,7 @@ class LogFiles:
             self._columns |= dict.fromkeys(row)
         with self._tolerating_locked_history():
             rows = [map(row.get, self._columns) for row in history]
-            write_file(self._history_path, csv_lines([self._columns, *rows]))
+            write_atomically(self._history_path, csv_lines([self._columns, *rows]))
 
     @contextmanager
     def _tolerating_locked_history(self) -> Iterator[None]:
@@ -166,7 +166,7 @@ class LogFiles:
             if flush:
                 self._files[name].flush()
         except OSError:
-            with writing(self._folder / name):  # entered only now, as this runs at every step
+            with reporting_write_errors(self._folder / name):  # entered only now, as this runs at every step
                 raise
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from treadle._run.files import writing
+from treadle._run.files import reporting_write_errors
 from treadle.errors import RunError, warn
 
 
@@ -61,7 +61,7 @@ class OptionalFile:
     def _give_up(self, cause: OSError) -> None:
         self.close()
         try:
-            with writing(self._path):
+            with reporting_write_errors(self._path):
                 raise cause
         except RunError as error:
             warn_of_lost_file(error)

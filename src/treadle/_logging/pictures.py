@@ -22,7 +22,7 @@ class Picture(NamedTuple):
     jpeg: bytes
 
     @classmethod
-    def encoded(cls, name: str, image: Any) -> "Picture":
+    def from_image(cls, name: str, image: Any) -> "Picture":
         """Encode a Pillow image, or a uint8 array or tensor of shape (height, width, 3) or (height, width)."""
         import numpy as np
         from PIL import Image

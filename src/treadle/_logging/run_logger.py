@@ -17,7 +17,7 @@ from treadle._logging.optional_files import warn_of_lost_file
 from treadle._logging.pictures import Picture
 from treadle._logging.speed_advice import PHASES
 from treadle._logging.terminal import Terminal, class_table
-from treadle._run.text import duration, number
+from treadle._run.text import format_duration, format_number
 from treadle.errors import RunError, is_rank_zero
 
 _REFRESH_SECONDS = 0.2
@@ -44,18 +44,18 @@ class RunLogger:
         self._timing_logged_at = now
         self._row_logged_at = now
 
-    def say(self, text: str, style: str = "") -> None:
+    def log_message(self, text: str, style: str = "") -> None:
         """Write a message to `log.txt`, and to the terminal in a style of rich's, such as `bold yellow`."""
-        self.note(text)
+        self.log_to_file(text)
         if self.terminal:
             self.terminal.line(text, style)
 
-    def note(self, text: str) -> None:
+    def log_to_file(self, text: str) -> None:
         """Write a message to `log.txt` alone."""
         if self.logs:
             self.logs.write_text(text)
 
-    def note_from_any_rank(self, folder: Path, text: str) -> None:
+    def log_to_file_from_any_rank(self, folder: Path, text: str) -> None:
         """Write what only this rank can know to `log.txt`. The other ranks append to rank 0's file."""
         if self.logs:
             self.logs.write_text(text)
@@ -76,7 +76,7 @@ class RunLogger:
         self._phase_seconds[phase] += now - self._phase_ended_at
         self._phase_ended_at = now
 
-    def step(self, step: int, samples: int, values: Mapping[str, float]) -> None:
+    def log_step(self, step: int, samples: int, values: Mapping[str, float]) -> None:
         """Log one training step's values, such as its loss and learning rate."""
         self._latest_values = values
         self._num_steps += 1
@@ -84,7 +84,7 @@ class RunLogger:
         if self.logs:
             self.logs.write_step(step, values)
 
-    def progress(self, step: int, total_steps: int | None, epoch: str) -> None:
+    def refresh_progress(self, step: int, total_steps: int | None, epoch: str) -> None:
         """Refresh the progress bar and flush the logs, at most a few times a second."""
         now = self._phase_ended_at
         if now - self._refreshed_at < _REFRESH_SECONDS or not self._num_steps:
@@ -102,23 +102,23 @@ class RunLogger:
                 title += f"/{total_steps:,}"
                 fraction = min(step / total_steps, 1)
                 seconds_per_step = (now - self._started_at) / self._num_steps
-                fields.append(f"{duration(seconds_per_step * max(total_steps - step, 0))} left")
+                fields.append(f"{format_duration(seconds_per_step * max(total_steps - step, 0))} left")
             self.terminal.progress(title, fraction, fields)
 
     def _progress_fields(self) -> list[str]:
         fields = []
         if "loss" in self._latest_values:
-            fields.append(f"loss {number(self._latest_values['loss'])}")
+            fields.append(f"loss {format_number(self._latest_values['loss'])}")
         if "lr" in self._latest_values:
             fields.append(f"lr {self._latest_values['lr']:.2g}")
         data_seconds = self._phase_seconds["data"]
         compute_seconds = self._phase_seconds["compute"]
         fields.append(f"{self._num_samples / (data_seconds + compute_seconds):,.0f} samples/s")
-        fields.append(f"data {duration(data_seconds / self._num_steps)}")
-        fields.append(f"step {duration(compute_seconds / self._num_steps)}")
+        fields.append(f"data {format_duration(data_seconds / self._num_steps)}")
+        fields.append(f"step {format_duration(compute_seconds / self._num_steps)}")
         return fields
 
-    def spent(self) -> tuple[Mapping[str, float], int]:
+    def time_and_steps(self) -> tuple[Mapping[str, float], int]:
         """Return this attempt's seconds in each phase, and its number of steps."""
         return self._phase_seconds, self._num_steps
 
@@ -131,7 +131,7 @@ class RunLogger:
                 totals[f"{phase}_s"] = round(seconds, 4)
             self.logs.write_timing(totals)
 
-    def row(self, history: History, details: Mapping[str, Any], epoch: str, improved: Sequence[str]) -> None:
+    def log_row(self, history: History, details: Mapping[str, Any], epoch: str, improved: Sequence[str]) -> None:
         """Log the history's last row, and print a line with its main metrics.
 
         Args:
@@ -149,16 +149,16 @@ class RunLogger:
         for set_name, metrics in _main_metrics_by_set(row, improved).items():
             parts.append(f"{set_name}: {'  '.join(metrics)}")
         now = time.perf_counter()
-        parts.append(duration(now - self._row_logged_at))
-        self.say(" | ".join(parts))
+        parts.append(format_duration(now - self._row_logged_at))
+        self.log_message(" | ".join(parts))
         self._row_logged_at = now
 
-    def histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+    def log_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         if self.logs and histograms:
             with self._tolerating_write_failure("histograms"):
                 self.logs.write_histograms(step, histograms)
 
-    def picture(self, step: int, picture: Picture) -> None:
+    def log_picture(self, step: int, picture: Picture) -> None:
         if self.logs:
             with self._tolerating_write_failure("pictures"):
                 self.logs.write_picture(step, picture)
@@ -175,18 +175,20 @@ class RunLogger:
                 self._lost_files.add(name)
                 warn_of_lost_file(error)
 
-    def summary(self, history: History, best: Mapping[str, Mapping[str, Any]], set_name: str) -> None:
+    def log_summary(self, history: History, best: Mapping[str, Mapping[str, Any]], set_name: str) -> None:
         """Log one set's last metrics class by class, and the best value of each monitored metric."""
         prefix = f"{set_name}/"
         last_row = history[-1] if history else {}
         scores = {key.removeprefix(prefix): value for key, value in last_row.items() if key.startswith(prefix)}
         if table := class_table(scores, f"{set_name}, last step"):
-            self.say(f"\n{table}\n")
+            self.log_message(f"\n{table}\n")
         for key, entry in best.items():
-            self.say(f"Best {key}: {number(entry['value'])} at epoch {entry['epoch']}, step {entry['step']:,}.")
+            self.log_message(
+                f"Best {key}: {format_number(entry['value'])} at epoch {entry['epoch']}, step {entry['step']:,}."
+            )
 
     @contextmanager
-    def keeping_warnings(self) -> Iterator[None]:
+    def logging_warnings(self) -> Iterator[None]:
         """Copy warnings, torch's too, into `log.txt`. One that comes before the log is open waits for it."""
         original_show = warnings.showwarning
         pending: list[str] = []
@@ -219,5 +221,5 @@ def _main_metrics_by_set(row: Mapping[str, float], improved: Sequence[str]) -> d
         has_room = len(texts.get(set_name, ())) < _METRICS_PER_SET_IN_A_LINE
         if key in improved or (is_overall and has_room):
             star = "*" if key in improved else ""
-            texts.setdefault(set_name, []).append(f"{metric} {number(value)}{star}")
+            texts.setdefault(set_name, []).append(f"{metric} {format_number(value)}{star}")
     return texts

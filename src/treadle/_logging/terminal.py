@@ -17,8 +17,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from treadle._output import guarded
-from treadle._run.text import number, printable
+from treadle._output import guard_stream
+from treadle._run.text import format_number, printable
 
 Value = TypeVar("Value")
 
@@ -33,7 +33,7 @@ class Terminal:
     """Prints to stdout. A full disk, a closed pipe, a paused reader or a narrow encoding never stops a run."""
 
     def __init__(self) -> None:
-        self._stdout = guarded(sys.stdout)
+        self._stdout = guard_stream(sys.stdout)
         self._printed_at = time.monotonic()
         self._live: Live | None = None
         self._console: Console | None = None
@@ -53,7 +53,7 @@ class Terminal:
             if self._console:
                 self._console.print(Text(text, style), soft_wrap=True)
             else:
-                print(text, file=guarded(sys.stdout), flush=True)
+                print(text, file=guard_stream(sys.stdout), flush=True)
 
     def progress(self, title: str, fraction: float | None, fields: Sequence[str]) -> None:
         """Show the title with a progress bar, and the fields below. `fraction` is None if the length is unknown."""
@@ -138,11 +138,11 @@ def score_table(
     """
     cells = []
     for name, scores in rows.items():
-        values = [number(scores[column]) if column in scores else "" for column in columns]
+        values = [format_number(scores[column]) if column in scores else "" for column in columns]
         cells.append([name, *values])
     footer = []
     if overall:
-        footer = ["overall", *(number(overall[column]) for column in columns)]
+        footer = ["overall", *(format_number(overall[column]) for column in columns)]
     return text_table([title, *columns], cells, footer)
 
 

@@ -3,8 +3,16 @@
 `tree` walks a nest, `samples` counts and slices the samples of one batch, and `joining` concatenates several.
 """
 
-from treadle._nest.joining import Probe, concatenate
-from treadle._nest.samples import guessed_size, has_rows, is_empty, is_opaque, num_samples, size_of, take
+from treadle._nest.joining import OutputProber, concatenate
+from treadle._nest.samples import (
+    guess_batch_size,
+    has_rows,
+    is_empty,
+    is_opaque,
+    known_batch_size,
+    num_samples,
+    take_samples,
+)
 from treadle._nest.tree import (
     PerSample,
     children_of,
@@ -17,21 +25,21 @@ from treadle._nest.tree import (
 )
 
 __all__ = [
+    "OutputProber",
     "PerSample",
-    "Probe",
     "children_of",
     "concatenate",
-    "guessed_size",
+    "guess_batch_size",
     "has_rows",
     "is_empty",
     "is_opaque",
+    "known_batch_size",
     "leaves",
     "map_leaves",
     "map_per_sample",
     "map_tensors",
     "num_samples",
     "rebuild",
-    "size_of",
-    "take",
+    "take_samples",
     "to_device",
 ]

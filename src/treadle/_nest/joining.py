@@ -17,7 +17,7 @@ from treadle._nest.samples import ARRAYS, LIST_REMEDY, are_alike, holds_samples,
 from treadle._nest.tree import PerSample, children_of, leaves, rebuild
 from treadle.errors import DataError
 
-Probe = Callable[[], tuple[Any, int] | None]
+OutputProber = Callable[[], tuple[Any, int] | None]
 """Returns the output for a batch of another size, and that size; or None if there can be no such batch."""
 
 KeyPath = tuple[object, ...]
@@ -29,7 +29,7 @@ def concatenate(
     sizes: Sequence[int] | None = None,
     order: list[int] | None = None,
     *,
-    probe: Probe | None = None,
+    probe: OutputProber | None = None,
     name: str = "output",
 ) -> Any:
     """Join the nests of several batches into one.
@@ -50,7 +50,12 @@ class _Joiner:
     """Joins nests node by node. Each method takes the node at `path` from every batch."""
 
     def __init__(
-        self, nests: Sequence[Any], sizes: Sequence[int] | None, order: list[int] | None, probe: Probe | None, name: str
+        self,
+        nests: Sequence[Any],
+        sizes: Sequence[int] | None,
+        order: list[int] | None,
+        probe: OutputProber | None,
+        name: str,
     ) -> None:
         self._nests = nests
         self._sizes = sizes

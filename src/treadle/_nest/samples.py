@@ -61,7 +61,7 @@ def num_samples(batch: Any) -> int:
     )
 
 
-def size_of(batch: Any, collated: int | None) -> int | None:
+def known_batch_size(batch: Any, collated: int | None) -> int | None:
     """Return the size of a ready-made batch, if it can be known. `collated` is how many samples went into it."""
     try:
         counted = num_samples(batch)
@@ -72,7 +72,7 @@ def size_of(batch: Any, collated: int | None) -> int | None:
     return collated if has_rows(batch, collated) or _has_time_first(batch, collated) else counted
 
 
-def guessed_size(batch: Any) -> int:
+def guess_batch_size(batch: Any) -> int:
     """Guess the size of a batch where it cannot be known: the length of its first tensor, or else of its first list."""
     lengths = [_length(leaf) for leaf in leaves(batch)]
     lengths += [len(field) for field in children_of(batch) or () if is_plain_list(field)]
@@ -103,7 +103,7 @@ def has_rows(node: Any, size: int) -> bool:
     return all(has_rows(child, size) for child in children_of(node) or ())
 
 
-def take(batch: Any, rows: Rows, size: int) -> Any:
+def take_samples(batch: Any, rows: Rows, size: int) -> Any:
     """Return the samples `rows` of a batch that has `size` of them."""
     if _is_list_of_records(batch) and len(batch) == size:
         return _take_items(batch, rows)

@@ -1,7 +1,4 @@
-"""The built-in recipes, and finding a recipe by its name.
-
-A built-in recipe is a package. Its `settings` module needs no torch, and its `recipe` module has its class.
-"""
+"""The recipe interface in `core/` and `image/`, and finding a recipe by its name."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -9,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle._recipes.core.recipe import USER_RECIPES, Recipe
 from treadle._recipes.core.settings import Settings
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, did_you_mean
 
 if TYPE_CHECKING:
     from treadle._recipes.core.job import Job
@@ -27,14 +24,14 @@ def settings_of(name: str) -> type[Settings]:
     _require_known(name)
     if name in USER_RECIPES:
         return USER_RECIPES[name].Settings
-    return getattr(import_module(f"{__name__}.{name}.settings"), f"{name.capitalize()}Settings")
+    return getattr(import_module(f"treadle._builtin_recipes.{name}.settings"), f"{name.capitalize()}Settings")
 
 
 def recipe_class(name: str) -> type[Recipe]:
     _require_known(name)
     if name in USER_RECIPES:
         return USER_RECIPES[name]
-    return getattr(import_module(f"{__name__}.{name}.recipe"), name.capitalize())
+    return getattr(import_module(f"treadle._builtin_recipes.{name}.recipe"), name.capitalize())
 
 
 def make_job(name: str, settings: Settings, facts: Mapping[str, Any] | None, say: Callable[[str], None]) -> "Job":
@@ -47,7 +44,7 @@ def make_job(name: str, settings: Settings, facts: Mapping[str, Any] | None, say
 def _require_known(name: str) -> None:
     if name not in names():
         raise SettingError(
-            f"There is no recipe called {name!r}.{nearest(str(name), names())} Recipes: {', '.join(names())}. "
+            f"There is no recipe called {name!r}.{did_you_mean(str(name), names())} Recipes: {', '.join(names())}. "
             "For one of your own, begin with: treadle --recipe FILE.py"
         )
     if name in BUILT_IN and name in USER_RECIPES:

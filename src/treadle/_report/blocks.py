@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from treadle._report.curves import Points
-from treadle._run.text import number, printable
+from treadle._run.text import format_number, printable
 
 Block = dict[str, Any]
 """One card of a page. Its `kind` names the function that draws it: see `BLOCK_BUILDERS` in `page.js`."""
@@ -59,7 +59,7 @@ def section(title: str, blocks: Iterable[Block | None], note: str = "") -> Secti
 
 
 def tile(label: str, value: str, note: str = "") -> Tile:
-    return {"label": shown(label), "value": value, "note": note}
+    return {"label": display_text(label), "value": value, "note": note}
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]], **style: bool) -> Block | None:
@@ -75,14 +75,14 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]], *
         return None
     cells = []
     for row in rows:
-        cells.append([cell if isinstance(cell, tuple) else shown(cell) for cell in row])
-    return {"kind": "table", "title": title, "header": [shown(name) for name in header], "rows": cells, **style}
+        cells.append([cell if isinstance(cell, tuple) else display_text(cell) for cell in row])
+    return {"kind": "table", "title": title, "header": [display_text(name) for name in header], "rows": cells, **style}
 
 
 def series(name: str, points: Points, colour: int) -> Series:
     """Return a line of a chart. Its values are rounded, to keep the page small."""
     return {
-        "name": shown(name),
+        "name": display_text(name),
         "x": [x for x, _ in points],
         "y": [float(f"{y:.6g}") for _, y in points],
         "colour": colour,
@@ -94,10 +94,10 @@ def chart(title: str, x_label: str, lines: Iterable[Series]) -> Block | None:
     lines = [line for line in lines if line["x"]]
     if not lines:
         return None
-    return {"kind": "chart", "title": shown(title), "across": x_label, "series": lines}
+    return {"kind": "chart", "title": display_text(title), "across": x_label, "series": lines}
 
 
-def shown(value: object) -> str:
+def display_text(value: object) -> str:
     """Return any JSON value as printable text, with the middle of a long one left out."""
     if value is None or isinstance(value, bool):
         return str(value).lower()
@@ -110,10 +110,10 @@ def shown(value: object) -> str:
 
 def format_score(value: object) -> str:
     """Return a number as text, and a dash for anything else."""
-    return number(value) if isinstance(value, (int, float)) else "-"
+    return format_number(value) if isinstance(value, (int, float)) else "-"
 
 
-def interval(scores: Mapping[str, object], metric: str) -> str:
+def format_interval(scores: Mapping[str, object], metric: str) -> str:
     """Return a metric's confidence interval, as in `0.9100 to 0.9500`, or nothing if it has none."""
     if f"{metric}_low" not in scores:
         return ""

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from treadle._run.files import read_json, to_json
+from treadle._run.files import read_optional_json, to_json
 from treadle._run.inventory import inventory_of
 from treadle._run.reading import complete_lines
 from treadle._run.validation import MAX_COUNT, Count, is_valid
@@ -196,7 +196,7 @@ class StepCurves:
     def _read_cache(self) -> Envelope | None:
         """Return the cached envelope, unless it is missing, damaged or of another log."""
         with suppress(OSError, *_ERRORS_OF_DAMAGED_JSON):
-            cache = read_json(self._cache_path)
+            cache = read_optional_json(self._cache_path)
             log_size = self._log_path.stat().st_size
             buckets = [Bucket.from_list(stored) for stored in cache["buckets"]]
             buckets = [bucket for bucket in buckets if bucket.log_offset <= log_size]  # a resume cuts the log back

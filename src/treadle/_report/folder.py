@@ -17,7 +17,7 @@ from treadle._logging.hyperparameters import chosen_settings
 from treadle._logging.speed_advice import PHASES
 from treadle._run import names
 from treadle._run.lock import is_held
-from treadle._run.metadata import KILLED_REASON, last_seen, not_a_run, read_metadata
+from treadle._run.metadata import KILLED_REASON, last_seen, not_a_run_error, read_metadata
 from treadle._run.reading import MAX_DEPTH, complete_lines
 from treadle._run.validation import FiniteNumber, is_valid, read_validated
 from treadle.errors import RunError
@@ -51,10 +51,10 @@ class RunFolder:
     def __init__(self, path: Path, name: str | None = None) -> None:
         metadata = read_metadata(path)
         if metadata is None:
-            raise not_a_run(path)
+            raise not_a_run_error(path)
         self.path = path
         self.name = name or path.resolve().name
-        self.record = metadata
+        self.metadata = metadata
         """The content of `run.json`."""
         self.last_attempt: dict[str, Any] = metadata["attempts"][-1] if metadata["attempts"] else {}
         self.status = str(metadata.get("status"))
@@ -63,7 +63,7 @@ class RunFolder:
             self.status = "killed"
             self.reason = KILLED_REASON
         self.settings = chosen_settings(metadata)
-        self.faults: dict[Path, str] = {}
+        self.damaged_files: dict[Path, str] = {}
         """Why each damaged file was left out."""
 
     def read_optional(self, name: str, schema: type[T]) -> T | None:
@@ -74,13 +74,13 @@ class RunFolder:
         try:
             return read_validated(path, schema)
         except RunError as error:
-            self.faults[path] = str(error)
+            self.damaged_files[path] = str(error)
             return None
 
     @cached_property
     def set_names(self) -> list[str]:
         """`train`, then the validation sets, then the same scored with the EMA."""
-        validation_sets = self.record["settings"].get("validation sets", [])
+        validation_sets = self.metadata["settings"].get("validation sets", [])
         return ["train", *validation_sets, *(f"{name}_ema" for name in validation_sets)]
 
     @cached_property
@@ -102,10 +102,10 @@ class RunFolder:
     def best(self) -> dict[str, dict[str, Any]]:
         """The best `value` of each monitored metric, with its `epoch` and `step`."""
         # `run.json` has them once an attempt has ended. Until then the history is ahead of it.
-        if self.status not in ("running", "killed") or "higher_is_better" not in self.record:
-            return self.record.get("best", {})
+        if self.status not in ("running", "killed") or "higher_is_better" not in self.metadata:
+            return self.metadata.get("best", {})
         best = {}
-        for metric, higher_is_better in self.record["higher_is_better"].items():
+        for metric, higher_is_better in self.metadata["higher_is_better"].items():
             rows = [row for row in self.history if metric in row]
             if rows:
                 values = [row[metric] for row in rows]
@@ -143,7 +143,7 @@ class RunFolder:
     @property
     def data_info(self) -> dict[str, Any]:
         """What a recipe has stored about its data, such as the names of the classes."""
-        stored = self.record["info"].get("facts")
+        stored = self.metadata["info"].get("facts")
         return stored if isinstance(stored, dict) else {}
 
     @property
@@ -160,7 +160,7 @@ class RunFolder:
     def total_seconds(self) -> float:
         """The time that all attempts took."""
         total = 0.0
-        for attempt in self.record["attempts"]:
+        for attempt in self.metadata["attempts"]:
             end: Any = attempt.get("ended") or attempt.get("last_seen")
             if "ended" not in attempt:  # it is still running, or was killed and has not been resumed
                 end = last_seen(self.path)
@@ -194,7 +194,7 @@ def runs_under(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Pat
     return list({path.resolve(): path for path in runs}.values())
 
 
-def named(paths: Sequence[Path], warn: Callable[[str], None]) -> list[RunFolder]:
+def open_runs(paths: Sequence[Path], warn: Callable[[str], None]) -> list[RunFolder]:
     """Open runs, and name each by its path from the folder that they share.
 
     Among several, one that cannot be read is left out with a warning.

@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 from treadle._logging.run_logger import RunLogger
-from treadle._report import single
+from treadle._report import run_page
 from treadle._report.curves import StepCurves
 from treadle._report.folder import RunFolder
-from treadle._report.page import NAME, write_page
+from treadle._report.page import REPORT_FILE, write_page
 from treadle.errors import RunError
 
 _MIN_INTERVAL_SECONDS = 3.0
@@ -42,13 +42,15 @@ class LiveReport:
         try:
             if self._logger.logs:
                 self._logger.logs.flush()
-            page = single.page_of(RunFolder(self._folder), self._step_curves.read())
-            write_page(self._folder / NAME, page, follows=True, pause=self._longest_pause)
+            page = run_page.page_of(RunFolder(self._folder), self._step_curves.read())
+            write_page(self._folder / REPORT_FILE, page, follows=True, pause=self._longest_pause)
             self._step_curves.write_cache()
         except Exception as error:  # a page must not cost a run
             with suppress(RunError):
                 if not self._has_failed:
-                    self._logger.say(f"The report could not be written: {type(error).__name__}: {error}", "yellow")
+                    self._logger.log_message(
+                        f"The report could not be written: {type(error).__name__}: {error}", "yellow"
+                    )
             self._has_failed = True
         self._written_at = time.monotonic()
         interval = (self._written_at - started_at) / _SHARE_OF_TIME

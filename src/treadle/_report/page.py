@@ -8,10 +8,10 @@ from pathlib import Path
 
 from treadle._report.blocks import Page
 from treadle._run import names
-from treadle._run.files import to_json, write_file
+from treadle._run.files import to_json, write_atomically
 from treadle.errors import RunError
 
-NAME = names.REPORT
+REPORT_FILE = names.REPORT
 
 _SCRIPTS = ("elements.js", "charts.js", "blocks.js", "page.js")  # they are joined, and share one scope
 _CONTENT_SECURITY_POLICY = (
@@ -44,7 +44,7 @@ def write_page(path: Path, page: Page, *, follows: bool = False, pause: float = 
 <script>{script}</script>
 </html>
 """
-    write_file(path, names.REPORT_START + text.encode(errors="replace"))
+    write_atomically(path, names.REPORT_START + text.encode(errors="replace"))
 
 
 @cache

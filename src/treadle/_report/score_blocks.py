@@ -6,9 +6,9 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from treadle._logging.terminal import class_columns, classes_in
-from treadle._report.blocks import Block, format_score, interval, shown, table
-from treadle._report.comparison import comparison_rows
+from treadle._report.blocks import Block, display_text, format_interval, format_score, table
 from treadle._report.folder import RunFolder
+from treadle._report.pruning_comparison import comparison_rows
 from treadle._run.validation import FiniteNumber, is_valid
 
 _MAX_CLASSES = 300
@@ -30,7 +30,7 @@ def score_blocks(run: RunFolder) -> Iterator[Block | None]:
     for metric, value in scores.items():
         if _is_confusion_matrix(value):
             class_names = _matrix_class_names(run, metric, len(value), columns)
-            yield {"kind": "matrix", "title": shown(f"{metric}: {origin}"), "rows": value, "names": class_names}
+            yield {"kind": "matrix", "title": display_text(f"{metric}: {origin}"), "rows": value, "names": class_names}
 
 
 def _final_scores_table(run: RunFolder) -> Block | None:
@@ -40,7 +40,7 @@ def _final_scores_table(run: RunFolder) -> Block | None:
     scores = final["scores"]
     metrics = run.headline_metrics
     rows = [[final["weights"], *(format_score(scores.get(metric)) for metric in metrics)]]
-    intervals = [interval(scores, metric) for metric in metrics]
+    intervals = [format_interval(scores, metric) for metric in metrics]
     if any(intervals):
         rows.append(["its 95% interval", *intervals])
     for label, baseline in final.items():
@@ -109,9 +109,9 @@ def _matrix_class_names(
     run: RunFolder, metric: str, num_classes: int, columns: Mapping[str, Mapping[str, object]]
 ) -> list[str]:
     """Return the first list of names that has the right length, or else the classes' numbers."""
-    candidates = [run.record.get("labels", {}).get(metric), run.data_info.get("classes")]
+    candidates = [run.metadata.get("labels", {}).get(metric), run.data_info.get("classes")]
     candidates += [list(column) for column in columns.values()]
     for class_names in candidates:
         if isinstance(class_names, list) and len(class_names) == num_classes:
-            return [shown(name) for name in class_names]
+            return [display_text(name) for name in class_names]
     return [str(index) for index in range(num_classes)]

@@ -34,11 +34,11 @@ def require_confined(folder: Path) -> None:
 
     Whatever reads or writes a run calls this first. The folder itself may be a link, since the user has named it.
     """
-    require_plain(folder / name for name in _OPENED_BY_TREADLE)
-    require_plain([folder / "wandb", folder / ".wandb"], enter=False)  # that package keeps links of its own there
+    require_no_links(folder / name for name in _OPENED_BY_TREADLE)
+    require_no_links([folder / "wandb", folder / ".wandb"], enter=False)  # that package keeps links of its own there
 
 
-def require_plain(paths: Iterable[Path], depth: int = 0, *, enter: bool = True) -> None:
+def require_no_links(paths: Iterable[Path], depth: int = 0, *, enter: bool = True) -> None:
     """Raise `RunError` unless each path is absent, a regular file or a folder. `enter` checks within folders too."""
     for path in paths:
         try:
@@ -57,7 +57,7 @@ def require_plain(paths: Iterable[Path], depth: int = 0, *, enter: bool = True) 
             if enter:
                 with os.scandir(path) as entries:
                     children = [Path(entry) for entry in entries if not entry.is_file(follow_symlinks=False)]
-                require_plain(children, depth + 1)
+                require_no_links(children, depth + 1)
         except (FileNotFoundError, NotADirectoryError):  # a live run may have deleted it just now
             pass
         except OSError as error:

@@ -22,7 +22,7 @@ _RENAME_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Turn a failure of the disk into an error that names the path."""
     try:
         yield
@@ -32,14 +32,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """Open a temporary file that atomically replaces `path` when the block ends without an error.
 
     If `durable`, the file is also synced to the disk, so that it survives a power cut.
     """
     partial = path.with_name(f".{path.name}{PARTIAL}")
     require_still_ours(path)
-    with writing(path):
+    with reporting_write_errors(path):
         try:
             partial.unlink(missing_ok=True)
             with partial.open("xb") as file:
@@ -56,10 +56,10 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
             raise
 
 
-def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
+def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
     """Write a file atomically, and make any folders that it needs."""
     make_folder(path.parent)
-    with replacing(path, durable=durable) as file:
+    with atomic_write(path, durable=durable) as file:
         file.write(content)
 
 
@@ -67,7 +67,7 @@ def make_folder(path: Path) -> None:
     """Make a folder and its parents, unless it exists."""
     if not path.is_dir():
         require_still_ours(path)
-        with writing(path):
+        with reporting_write_errors(path):
             path.mkdir(parents=True, exist_ok=True)
 
 
@@ -102,10 +102,10 @@ def sync_folder(path: Path) -> None:
 def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
     """Open a log, cut back to `size` bytes. One that is shorter than that has lost its end, and starts afresh."""
     require_still_ours(path)
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and path.stat().st_nlink > 1:  # as after `cp -al`: its other name must keep its content
-            with replacing(path) as copy, path.open("rb") as shared:
+            with atomic_write(path) as copy, path.open("rb") as shared:
                 shutil.copyfileobj(shared, copy)
         file = path.open("ab")
         if size is not None:
@@ -114,7 +114,7 @@ def open_to_append(path: Path, size: int | None = None) -> IO[bytes]:
         return file
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_optional_json(path: Path) -> dict[str, Any]:
     """Return the dict in an optional JSON file, or an empty one if the file is missing or damaged."""
     try:
         content = parse_json(read_bytes(path), path)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from treadle._migration.folder import guess_written_files
 from treadle._run import names
-from treadle._run.files import open_to_append, read_json, sync_file, write_file, writing
+from treadle._run.files import open_to_append, read_optional_json, reporting_write_errors, sync_file, write_atomically
 from treadle._run.guards import require_still_ours
 from treadle._run.reading import complete_lines
 from treadle.errors import warn
@@ -45,7 +45,7 @@ class Inventory:
             for line in complete_lines(self._path):
                 self._apply_line(line.decode(errors="replace"))
         elif names.is_run(folder):
-            for path in guess_written_files(folder, read_json):
+            for path in guess_written_files(folder, read_optional_json):
                 self._digests[self._name(path)] = {_ANY_CONTENT}
 
     def ever_wrote(self, path: Path, sha256: str | None = None) -> bool:
@@ -91,7 +91,7 @@ class Inventory:
         """Write a file and list its hash, so that it stops being the run's once somebody changes it."""
         self.refuse_if_foreign(path)
         self.add(path, hashlib.sha256(content).hexdigest(), durable=durable)
-        write_file(path, content, durable=durable)
+        write_atomically(path, content, durable=durable)
 
     def write_detail(self, path: Path, content: bytes) -> bool:
         """Write a file that is rewritten often, and that a run can do without. Return whether it was written."""
@@ -101,14 +101,14 @@ class Inventory:
                 warn(f"{path} is not Treadle's, so it stays as it is. Move it away for the run to write its own.")
             return False
         self.add(path)
-        write_file(path, content)
+        write_atomically(path, content)
         return True
 
     def remove(self, path: Path) -> None:
         """Delete a file, if it is the run's."""
         if self.owns(path):
             require_still_ours(path)
-            with writing(path):
+            with reporting_write_errors(path):
                 path.unlink()
             self.note_removed(path)
 
@@ -119,11 +119,11 @@ class Inventory:
         lines = [_HEADING]
         for name, digests in self._digests.items():
             lines += [f"wrote {name} {digest}\n" for digest in digests]
-        write_file(self._path, "".join(lines).encode(errors="replace"), durable=True)
+        write_atomically(self._path, "".join(lines).encode(errors="replace"), durable=True)
 
     def _append(self, line: str, *, durable: bool) -> None:
         require_still_ours(self._path)
-        with self._append_lock, writing(self._path):
+        with self._append_lock, reporting_write_errors(self._path):
             self.create()
             separator = b"" if self._ends_with_newline() else b"\n"  # a full disk or a power cut may have cut it short
             with open_to_append(self._path) as log:

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from treadle._run import guards, inventory, names
 from treadle._run.confinement import require_confined
-from treadle._run.files import make_folder, write_file, writing
+from treadle._run.files import make_folder, reporting_write_errors, write_atomically
 from treadle.errors import RunError
 
 # A record lock belongs to the process, which could take it twice, and drops it on closing any handle to the file.
-_held_locks: dict[Path, "Lock"] = {}
+_held_locks: dict[Path, "RunLock"] = {}
 _held_locks_mutex = threading.Lock()
 
 
@@ -38,7 +38,7 @@ def require_room_for_run(folder: Path, also_writes: Collection[str] = ()) -> Non
     names.refuse_to_overwrite(folder, conflicts)
 
 
-class Lock:
+class RunLock:
     """Makes a run's folder if need be, and locks it until `release`. Raises `RunError` if it is in use.
 
     Args:
@@ -70,7 +70,7 @@ class Lock:
             if for_run:
                 require_room_for_run(folder, also_writes)
             make_folder(folder)
-            with writing(self._path):
+            with reporting_write_errors(self._path):
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 lock_file(self._descriptor)
@@ -125,7 +125,7 @@ class Lock:
             raise self._lost_folder_error()
         self._is_writing_token = True
         try:
-            write_file(self._folder / names.OWNER, self._token)
+            write_atomically(self._folder / names.OWNER, self._token)
             if self._inventory:
                 self._inventory.create()
             self._has_token = True

@@ -19,7 +19,7 @@ from treadle._migration import FORMAT
 from treadle._migration.metadata import migrate_run_json
 from treadle._run import names
 from treadle._run.confinement import require_confined
-from treadle._run.files import to_json, write_file
+from treadle._run.files import to_json, write_atomically
 from treadle._run.reading import MAX_FILE_BYTES, parse_json, read_bytes
 from treadle._run.restarts import folder_in_job, make_numbered_folder
 from treadle._run.validation import Count, FiniteNumber, validate
@@ -91,7 +91,7 @@ def read_metadata(folder: Path) -> dict[str, Any] | None:
     return metadata
 
 
-def not_a_run(folder: Path) -> RunError:
+def not_a_run_error(folder: Path) -> RunError:
     """Return the error for a folder without `run.json`."""
     return RunError(f"{folder} is not a run: {'it has no run.json' if folder.exists() else 'it does not exist'}.")
 
@@ -103,7 +103,7 @@ def require_known_format(content: object, path: Path) -> None:
         raise RunError(f"{path} has format {version}, and this Treadle reads up to {FORMAT}. Upgrade Treadle.")
 
 
-def failed_untrained(metadata: dict[str, Any]) -> bool:
+def failed_before_first_update(metadata: dict[str, Any]) -> bool:
     """Return whether the run failed before its first update. It then has nothing to lose by starting afresh."""
     return metadata.get("status") == "failed" and metadata.get("step") == 0
 
@@ -161,7 +161,7 @@ class RunMetadata:
         if len(content) > MAX_FILE_BYTES:
             raise RunError(f"{self._path} would be over the limit of {MAX_FILE_BYTES:,} bytes. Keep less in info=.")
         parse_json(content, self._path)  # what is nested too deeply to be read must not be written
-        write_file(self._path, content, durable=True)
+        write_atomically(self._path, content, durable=True)
 
 
 def default_folder(name: str) -> Path:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle._migration.folder import is_format_1_run
-from treadle._run.files import read_json
+from treadle._run.files import read_optional_json
 from treadle.errors import RunError
 
 METADATA = "run.json"
@@ -56,7 +56,7 @@ def matching(folder: Path, glob: str, pattern: re.Pattern[str]) -> list[Path]:
 
 def is_run(folder: Path) -> bool:
     """Return whether a run was ever started here. Its `run.json` may have been moved away."""
-    if (folder / INVENTORY).exists() or {"format", "attempts"} <= read_json(folder / METADATA).keys():
+    if (folder / INVENTORY).exists() or {"format", "attempts"} <= read_optional_json(folder / METADATA).keys():
         return True
     return is_format_1_run(folder)
 

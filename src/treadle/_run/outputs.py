@@ -16,11 +16,11 @@ from pathlib import Path
 
 from treadle._migration.folder import unrecorded_outputs
 from treadle._run import names
-from treadle._run.files import make_folder, replacing, write_file
+from treadle._run.files import atomic_write, make_folder, write_atomically
 from treadle._run.reading import complete_lines
 from treadle.errors import RunError, SettingError
 
-PREDICTED = ".treadle-predictions"
+PREDICTIONS_MARKER = ".treadle-predictions"
 """Marks a folder that Treadle made for predicted images. Their record lies in the folder above."""
 RECORD_SUFFIX = ".treadle"
 STAGING_SUFFIX = ".treadle-partial"
@@ -66,7 +66,7 @@ def _stays_inside(name: str) -> bool:
 
 
 def write_record(record: Path, hashes: Iterable[tuple[str, str]]) -> None:
-    with replacing(record) as file:
+    with atomic_write(record) as file:
         file.writelines(f"{sha256} {json.dumps(name)}\n".encode() for name, sha256 in hashes)
 
 
@@ -85,7 +85,7 @@ def file_hash(folder: Path, name: str) -> str | None:
     return None
 
 
-def unedited(folder: Path, file_names: Iterable[str]) -> set[str]:
+def unedited_outputs(folder: Path, file_names: Iterable[str]) -> set[str]:
     """Return those of the names whose files still hold what Treadle wrote there as an output."""
     candidates = set(file_names)
     if not candidates:
@@ -101,7 +101,7 @@ def unedited(folder: Path, file_names: Iterable[str]) -> set[str]:
 def require_writable_names(folder: Path, file_names: Iterable[str]) -> None:
     """Raise `SettingError` unless each name is unused, or is that of an empty file or of an unedited output."""
     existing = [name for name in file_names if _holds_something(folder / name)]
-    output_names = unedited(folder, existing)
+    output_names = unedited_outputs(folder, existing)
     for name in existing:
         if name not in output_names:
             raise SettingError(
@@ -122,7 +122,7 @@ def write_output(path: Path, content: bytes) -> None:
     record = record_path(path.parent, path.name)
     new_entry = (path.name, hashlib.sha256(content).hexdigest())
     write_record(record, [*read_record(record), new_entry])
-    write_file(path, content, durable=True)
+    write_atomically(path, content, durable=True)
     write_record(record, [new_entry])
 
 
@@ -138,7 +138,7 @@ def outputs_among(paths: Iterable[Path]) -> set[Path]:
         names_by_folder[path.parent].append(path.name)
     outputs: set[Path] = set()
     for folder, file_names in names_by_folder.items():
-        output_names = unedited(folder, file_names) | _unedited_predictions(folder, file_names)
+        output_names = unedited_outputs(folder, file_names) | _unedited_predictions(folder, file_names)
         outputs.update(folder / name for name in output_names)
     return outputs
 
@@ -146,7 +146,7 @@ def outputs_among(paths: Iterable[Path]) -> set[Path]:
 def _not_outputs(folder: Path, entries: Sequence[str], depth: int) -> Iterator[str]:
     output_names = _files_of_run(folder, entries) | _unedited_predictions(folder, entries)
     if any(name.endswith(RECORD_SUFFIX) for name in entries):
-        output_names |= unedited(folder, entries)
+        output_names |= unedited_outputs(folder, entries)
     for name in entries:
         if name in output_names:
             continue
@@ -162,7 +162,9 @@ def _is_output_folder(path: Path, depth: int) -> bool:
         return False
     if not any(not name.startswith(".") or name.endswith(STAGING_SUFFIX) for name in entries):
         return False
-    if depth >= _MAX_SEARCH_DEPTH and not (PREDICTED in entries or _lists_a_run(entries) or _lists_a_sweep(entries)):
+    if depth >= _MAX_SEARCH_DEPTH and not (
+        PREDICTIONS_MARKER in entries or _lists_a_run(entries) or _lists_a_sweep(entries)
+    ):
         return False
     return all(name.startswith(".") for name in _not_outputs(path, entries, depth + 1))
 
@@ -195,7 +197,7 @@ def _unedited_predictions(folder: Path, entries: Sequence[str]) -> set[str]:
     One that was corrected is the user's. So is a copy of their folder, which has left the record behind.
     """
     folder = folder.absolute()
-    marked = next((path for path in (folder, *folder.parents) if os.path.lexists(path / PREDICTED)), None)
+    marked = next((path for path in (folder, *folder.parents) if os.path.lexists(path / PREDICTIONS_MARKER)), None)
     if marked is None:
         return set()
     destination = marked.parent

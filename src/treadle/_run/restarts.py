@@ -17,7 +17,7 @@ from typing import Any
 
 from treadle._run import names
 from treadle._run.confinement import require_confined
-from treadle._run.files import read_json, write_file
+from treadle._run.files import read_optional_json, write_atomically
 from treadle._run.lock import is_held
 
 _SET_BY_LAUNCHERS = re.compile(
@@ -66,7 +66,7 @@ def folder_in_job(stem: Path) -> Path | None:
     folder = make_numbered_folder(first_folder)
     (folder / names.JOB).mkdir()
     _claim(folder, start, attempts=0)
-    write_file(folder / names.JOB / "command.json", json.dumps(command).encode(), durable=True)
+    write_atomically(folder / names.JOB / "command.json", json.dumps(command).encode(), durable=True)
     return folder
 
 
@@ -142,7 +142,7 @@ def _candidates(first_folder: Path, command: dict[str, Any], start: _JobStart) -
         if not match:
             continue
         require_confined(folder)
-        stored_command = read_json(folder / names.JOB / "command.json")
+        stored_command = read_optional_json(folder / names.JOB / "command.json")
         environment = stored_command.get("environment")
         if stored_command.get("command") != command["command"] or not isinstance(environment, list):
             continue
@@ -159,7 +159,9 @@ def _candidates(first_folder: Path, command: dict[str, Any], start: _JobStart) -
 
 def _reclaim(folder: Path, start: _JobStart, *, is_same_environment: bool) -> bool:
     """Take a folder of this command's, unless another process of this start has it. Return whether it was taken."""
-    metadata = read_json(folder / names.METADATA)  # before the markers: a run leaves its marker, then writes this
+    metadata = read_optional_json(
+        folder / names.METADATA
+    )  # before the markers: a run leaves its marker, then writes this
     markers = [path.name for path in (folder / names.JOB).iterdir()]
 
     def has_start_marker(*parts: str) -> bool:

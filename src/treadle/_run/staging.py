@@ -15,18 +15,18 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from treadle._run import outputs
-from treadle._run.confinement import require_plain
+from treadle._run.confinement import require_no_links
 from treadle._run.files import (
     PARTIAL,
     make_folder,
     open_to_append,
-    read_json,
+    read_optional_json,
     rename,
+    reporting_write_errors,
     sync_file,
     sync_folder,
     to_json,
-    write_file,
-    writing,
+    write_atomically,
 )
 from treadle._run.lock import lock_file
 from treadle._run.validation import Count, is_valid
@@ -43,14 +43,14 @@ class _Progress(TypedDict):
     """The size of each file that is appended to."""
 
 
-class Staging:
+class StagedOutput:
     """The output called `name` in `folder`. Any process may write whole files under `files`; one does the rest."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.path = folder / f".{name}{outputs.STAGING_SUFFIX}"
         self.files = self.path / "files"
-        self.done = 0
+        self.samples_done = 0
         """The number of samples whose results are safely written."""
         self._complete_files = self.path / "whole"
         self._progress = self.path / "progress.json"
@@ -69,14 +69,14 @@ class Staging:
 
     def begin(self, identity: str = "") -> None:
         """Take the lock. Keep what an earlier attempt wrote if that had the same identity, or else start anew."""
-        require_plain([self.path])
+        require_no_links([self.path])
         make_folder(self.path)
         self._take_lock()
         self._identity = identity
-        progress = read_json(self._progress)
-        with writing(self.path):
+        progress = read_optional_json(self._progress)
+        with reporting_write_errors(self.path):
             if self._can_resume(progress):
-                self.done = progress["done"]
+                self.samples_done = progress["done"]
                 self._sizes = progress["sizes"]
             else:
                 self._progress.unlink(missing_ok=True)
@@ -86,7 +86,7 @@ class Staging:
                 self.files.mkdir()
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether all files are made, and an earlier attempt was ended while it moved them to their destination."""
         return self._complete_files.is_dir()
 
@@ -97,18 +97,21 @@ class Staging:
     def append(self, pieces: Mapping[str, bytes], done: int) -> None:
         """Add to the end of each named file. Whatever a kill left after the last call is cut off first."""
         for name, content in pieces.items():
-            with writing(self.folder / name), open_to_append(self.files / name, self._sizes.get(name, 0)) as file:
+            with (
+                reporting_write_errors(self.folder / name),
+                open_to_append(self.files / name, self._sizes.get(name, 0)) as file,
+            ):
                 file.write(content)
                 sync_file(file)
                 self._sizes[name] = file.tell()
         progress = {"identity": self._identity, "done": done, "sizes": self._sizes}
-        write_file(self._progress, to_json(progress).encode(), durable=True)
-        self.done = done
+        write_atomically(self._progress, to_json(progress).encode(), durable=True)
+        self.samples_done = done
 
     def publish(self) -> None:
         """Delete the previous output, and move the staged files to their destination."""
-        with writing(self.folder):
-            if not self.is_whole:
+        with reporting_write_errors(self.folder):
+            if not self.is_complete:
                 staged = list(_files_in(self.files))
                 self.require_room(staged)
                 self._remove(dict.fromkeys([*reversed(staged), *reversed(self._previous_files())]))
@@ -122,18 +125,18 @@ class Staging:
                 rename(self._complete_files / name, self.folder / name)
             sync_folder(self.folder)
             self._progress.unlink(missing_ok=True)
-        self.done = 0
+        self.samples_done = 0
 
     def close(self) -> None:
         """Release the lock. The hidden folder stays only if there is something to resume."""
         if self._lock_descriptor is not None:
             os.close(self._lock_descriptor)
             self._lock_descriptor = None
-            if not self.done:
+            if not self.samples_done:
                 shutil.rmtree(self.path, ignore_errors=True)
 
     def _take_lock(self) -> None:
-        with writing(self.path):
+        with reporting_write_errors(self.path):
             descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             lock_file(descriptor)
@@ -149,7 +152,7 @@ class Staging:
         if not is_valid(progress, _Progress) or progress["identity"] != self._identity:
             return False
         sizes_on_disk = {path.name: path.stat().st_size for path in self.files.glob("*")}
-        return self.is_whole or all(sizes_on_disk.get(name, -1) >= size for name, size in progress["sizes"].items())
+        return self.is_complete or all(sizes_on_disk.get(name, -1) >= size for name, size in progress["sizes"].items())
 
     def _previous_files(self) -> list[str]:
         return [name for name, _ in outputs.read_record(self._record)]
@@ -178,6 +181,6 @@ def _files_in(folder: Path) -> Iterator[str]:
     """
     for root, _, files in sorted(os.walk(folder), key=lambda entry: (entry[0] == str(folder), entry[0])):
         subfolder = Path(root).relative_to(folder)
-        for name in sorted(files, key=lambda name: (name != outputs.PREDICTED, name)):
+        for name in sorted(files, key=lambda name: (name != outputs.PREDICTIONS_MARKER, name)):
             if not (name.startswith(".") and name.endswith(PARTIAL)):
                 yield (subfolder / name).as_posix()

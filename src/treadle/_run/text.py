@@ -42,7 +42,7 @@ def _csv_cell(value: object) -> object:
     return value
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     """Format a metric's value, as in `1,234`, `0.9312` or `1.5e-05`. NaN is a dash."""
     if isinstance(value, int):
         return f"{value:,}"
@@ -53,7 +53,7 @@ def number(value: float) -> str:
     return f"{value:.4g}"
 
 
-def amount(value: float) -> str:
+def format_amount(value: float) -> str:
     """Format a large count with an SI suffix, as in `25.6M`."""
     for scale, suffix in _SI_SUFFIXES:
         if value >= scale:
@@ -61,7 +61,7 @@ def amount(value: float) -> str:
     return f"{value:.0f}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a time, as in `2.5ms`, `40ms`, `3.1s`, `2m05s` or `1h30m`."""
     if seconds < 0.01:
         return f"{seconds * 1000:.1f}ms"

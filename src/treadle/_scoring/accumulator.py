@@ -126,7 +126,7 @@ class MetricAccumulator:
         ]
         self._last_micro_batch: MicroBatch | None = None
 
-    def take(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
+    def add_micro_batch(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
         """Update the metrics, and return the losses. The caller adds those to `means` once they are on the host."""
         if self.metrics and forward_output.output is not None:
             self.has_outputs = True
@@ -141,7 +141,7 @@ class MetricAccumulator:
         if self._is_sum:  # recorded per sample, so that it does not depend on the batch size
             terms = {name: (term / micro_batch.samples, weight) for name, (term, weight) in terms.items()}
         logs = {name: (value, weights[name]) for name, value in forward_output.logs.items()}
-        return BatchLosses(micro_batch.samples, terms, logs, micro_batch.places(), forward_output.per_sample)
+        return BatchLosses(micro_batch.samples, terms, logs, micro_batch.sample_positions(), forward_output.per_sample)
 
     def metric_states(self) -> MetricStates:
         if not self.has_outputs:

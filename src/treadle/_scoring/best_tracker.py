@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, did_you_mean
 
 Monitor = str | Sequence[str] | Mapping[str, str] | None
 """The Trainer's `monitor=`: a name, several names, or a dict from names to "max" or "min"."""
@@ -36,7 +36,7 @@ class BestTracker:
         self.monitored = self._requested or [f"{default_set}/loss"]
         self.best = {}
 
-    def foreseen(self, set_names: Iterable[str]) -> list[str]:
+    def expected_names(self, set_names: Iterable[str]) -> list[str]:
         """Return the names that are known to exist without running the objective."""
         score_names = ["loss", *self._metric_directions, *self.terms]
         return [f"{set_name}/{score_name}" for set_name in set_names for score_name in score_names]
@@ -51,15 +51,15 @@ class BestTracker:
             )
         return direction
 
-    def has_direction(self, name: str) -> bool:
+    def has_user_direction(self, name: str) -> bool:
         """Return whether the user has said which way is better."""
         return name in self._user_directions
 
-    def knows(self, name: str) -> bool:
+    def knows_direction(self, name: str) -> bool:
         """Return whether it can tell yet which way is better."""
         return self._direction(name) is not None
 
-    def improved(self, row: Mapping[str, float]) -> list[str]:
+    def update_best(self, row: Mapping[str, float]) -> list[str]:
         """Record a row of the history, and return the monitored names that it improves. A tie or a NaN does not."""
         improved_names = []
         for name in self.monitored:
@@ -85,12 +85,12 @@ class BestTracker:
         return None if unnamed_direction is None else bool(unnamed_direction)
 
 
-def require_names(monitored: Iterable[str], existing: Collection[str]) -> None:
+def require_monitored_names(monitored: Iterable[str], existing: Collection[str]) -> None:
     """Raise `SettingError` for the first monitored name that does not exist."""
     for name in monitored:
         if name not in existing:
             main_names = [key for key in existing if key.count("/") == 1 and not key.endswith("/samples")]
             raise SettingError(
-                f"There is no value called {name!r} to monitor.{nearest(name, existing)} "
+                f"There is no value called {name!r} to monitor.{did_you_mean(name, existing)} "
                 f"This run has {', '.join(main_names)}."
             )

@@ -18,7 +18,7 @@ from treadle._scoring.hardest_samples import HardestSamples
 from treadle._scoring.output_probe import probe_output
 from treadle._scoring.prediction_seeds import PredictionSeeds
 from treadle._step.strategy import Strategy
-from treadle._watchdog import beat
+from treadle._watchdog import heartbeat
 from treadle.errors import DataError, SettingError
 
 
@@ -100,7 +100,7 @@ class Evaluator:
         with self._evaluation_pass(feed, self.seed) as micro_batches:
             for batch, micro_batch in micro_batches:
                 forward_output = self._objective(micro_batch.data, micro_batch.samples)
-                losses = accumulator.take(micro_batch, forward_output)
+                losses = accumulator.add_micro_batch(micro_batch, forward_output)
                 if bootstrap:
                     bootstrap.update(batch, micro_batch, forward_output)
                 metric_states = {}
@@ -166,14 +166,14 @@ class Evaluator:
         """Return an accumulator that holds one micro-batch, from which to learn the names that the objective gives."""
         accumulator = self.new_accumulator()
         objective = self._objective
-        with _seeding.preserved(objective.device), self._strategy.scoring(), objective.evaluating():
+        with _seeding.preserving_rng(objective.device), self._strategy.evaluation_context(), objective.evaluating():
             objective.model.train(training)
-            micro_batch = feed.first(self.micro_batch)
+            micro_batch = feed.first_micro_batch(self.micro_batch)
             if micro_batch is None or micro_batch.is_empty:
                 return accumulator
-            with objective.leaving_no_trace():
+            with objective.no_grad_restoring_buffers():
                 forward_output = objective(_nest.to_device(micro_batch.data, objective.device), micro_batch.samples)
-            accumulator.means.add([accumulator.take(micro_batch, forward_output).on_host()])
+            accumulator.means.add([accumulator.add_micro_batch(micro_batch, forward_output).on_host()])
         return accumulator
 
     @contextmanager
@@ -184,24 +184,24 @@ class Evaluator:
         def micro_batches(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
             for batch in batches:
                 for micro_batch in batch.parts:
-                    beat("validation")
+                    heartbeat("validation")
                     if micro_batch.is_empty:
                         continue
                     _seeding.reseed((seed, "score", batch.number, micro_batch.offset), device)
                     yield batch, micro_batch._replace(data=_nest.to_device(micro_batch.data, device))
 
         with (
-            _seeding.preserved(device),
-            self._strategy.scoring(),
+            _seeding.preserving_rng(device),
+            self._strategy.evaluation_context(),
             self._objective.evaluating(),
-            closing(feed.one_pass(self.micro_batch)) as batches,
+            closing(feed.evaluation_batches(self.micro_batch)) as batches,
         ):
             yield micro_batches(batches)
 
     def _gather_in_batch_order(self, feed: Feed, local_records: list[_Record]) -> list[_Record]:
         """Return every process's records, sorted by batch. Raise `DataError` if there are none."""
         records = []
-        for rank_records in self._world.gather([] if feed.was_a_copy else local_records):
+        for rank_records in self._world.gather([] if feed.repeated_main_process else local_records):
             records += rank_records
         if not records and isinstance(feed, MapStyleFeed):
             raise DataError("The loader's collate function dropped every sample, so there is nothing to go over.")
@@ -218,7 +218,7 @@ def _sample_indices(batch: Batch, micro_batch: MicroBatch) -> list[Any]:
     """Return each sample's index in the data set. Samples whose own is not known all get one of their batch's."""
     if not len(batch.indices):
         return []
-    positions = micro_batch.places()
+    positions = micro_batch.sample_positions()
     if not positions:
         positions = [min(micro_batch.offset, len(batch.indices) - 1)] * micro_batch.samples
     return [batch.indices[position] for position in positions]

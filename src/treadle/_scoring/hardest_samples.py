@@ -44,7 +44,7 @@ class HardestSamples:
             self._this_epoch = _highest(self._this_epoch)
             self._threshold = min(self._this_epoch.values())
 
-    def named(self, name_of: Callable[[int], str], *, ends_epoch: bool = False) -> list[dict[str, Any]]:
+    def top_by_name(self, name_of: Callable[[int], str], *, ends_epoch: bool = False) -> list[dict[str, Any]]:
         """Return the "name" and the "loss" of the hardest samples, highest first. `ends_epoch` starts a new epoch."""
         smoothed = self._smoothed_losses(ends_epoch=ends_epoch)
         if ends_epoch:

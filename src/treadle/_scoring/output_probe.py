@@ -13,7 +13,7 @@ from treadle._data.batch import MicroBatch
 from treadle._data.feeds import Feed, feed_for
 from treadle._data.map_style import MapStyleFeed
 from treadle._distributed.world import World
-from treadle._step.model_calls import keeping_attributes
+from treadle._step.model_calls import restoring_attributes
 from treadle._step.strategy import Strategy
 
 
@@ -28,11 +28,11 @@ def probe_output(
     objective = strategy.objective
     local_answer = None
     with (
-        _seeding.preserved(objective.device),
-        strategy.scoring(),
+        _seeding.preserving_rng(objective.device),
+        strategy.evaluation_context(),
         objective.evaluating(),
-        objective.leaving_no_trace(),
-        keeping_attributes(objective),
+        objective.no_grad_restoring_buffers(),
+        restoring_attributes(objective),
         torch.compiler.set_stance("force_eager"),
         suppress(Exception),  # the caller then decides by the batches that it has, or raises an error
     ):
@@ -57,8 +57,8 @@ def _batch_of_another_size(micro_batch: MicroBatch, feed: Feed | None) -> MicroB
             indices = [index % len(dataset) for index in range(new_size)]
             loader = DataLoader(Subset(dataset, indices), new_size, collate_fn=feed.loader.collate_fn)
             with closing(feed_for(loader, 0, World(), torch.device("cpu"), training=False)) as probe_feed:
-                collated = probe_feed.first(None)
+                collated = probe_feed.first_micro_batch(None)
             if collated is not None and collated.samples not in (0, old_size):
                 return collated
     rows = [row % old_size for row in range(new_size)]
-    return MicroBatch(_nest.take(micro_batch.data, rows, old_size), 0, new_size)
+    return MicroBatch(_nest.take_samples(micro_batch.data, rows, old_size), 0, new_size)

@@ -35,4 +35,4 @@ class PredictionSeeds:
                 self._calls_in_step.clear()
             self._calls_in_step[caller] += 1
             count = self._calls_in_step[caller]
-        return _seeding.derive((run_seed, "predict", step, caller or "script", count))[0] >> 1
+        return _seeding.derive_seeds((run_seed, "predict", step, caller or "script", count))[0] >> 1

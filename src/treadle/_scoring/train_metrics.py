@@ -71,7 +71,7 @@ class TrainMetrics:
 
     def record(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
         """Add a micro-batch of the current step."""
-        self._current_step_losses.append(self._accumulator.take(micro_batch, forward_output))
+        self._current_step_losses.append(self._accumulator.add_micro_batch(micro_batch, forward_output))
 
     def end_step(self, step: int, batch_indices: Sequence[Any], step_values: StepValues) -> None:
         """Queue the current step, and flush the queue if that is due."""
@@ -79,9 +79,9 @@ class TrainMetrics:
         self._pending.append(pending_step)
         self._current_step_losses = []
         if step % _FLUSH_EVERY_STEPS == 0 or (self._can_read_without_waiting and self._is_urgent(pending_step)):
-            self.settle()
+            self.flush_steps()
 
-    def settle(self) -> None:
+    def flush_steps(self) -> None:
         """Flush the pending steps: read them from the device, check, accumulate and log them. Every rank must call."""
         pending = self._pending
         self._pending = []
@@ -95,7 +95,7 @@ class TrainMetrics:
 
     def end_row(self) -> Scores:
         """Return the scores since the last row of the history, and start afresh."""
-        self.settle()
+        self.flush_steps()
         accumulator = self._accumulator
         if self._world.size > 1:
             states_by_rank = self._gather_metric_states()
@@ -143,9 +143,9 @@ class TrainMetrics:
         step_means = RunningMeans(batch_losses)
         values = step_means.values(reserved_names=["step", *step_values]) | step_values
         self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
-        self._logger.step(step.step, step_means.samples, self.latest)
+        self._logger.log_step(step.step, step_means.samples, self.latest)
         if step_values.get("skipped"):
-            self._logger.note(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")
+            self._logger.log_to_file(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")
 
     def _gather_metric_states(self) -> list[MetricStates]:
         states = self._accumulator.metric_states()

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._data.feeds import feed_for
-from treadle._data.sampling.order import untouched
+from treadle._data.sampling.order import with_copied_samplers
 from treadle._data.streams.stream import rewinding
 from treadle._distributed.world import World
 from treadle._slim.loss_objective import ObjectiveFunction
 from treadle._slim.model_copy import copy_model
-from treadle._step.model_calls import Call, keeping_calls
+from treadle._step.model_calls import ModelCall, recording_calls
 from treadle._step.objective import Objective
 from treadle.errors import SettingError
 
@@ -39,10 +39,10 @@ class CalibrationData:
         self._device = device
         self._seed = seed
         self._micro_batch = micro_batch
-        self.calls: list[Call] = []
+        self.calls: list[ModelCall] = []
         """The model's arguments in the last `backward_passes`."""
 
-    def first_call(self, model: nn.Module) -> tuple[Call, int]:
+    def first_call(self, model: nn.Module) -> tuple[ModelCall, int]:
         """Run a copy of the model on the first batch. Return the model's arguments, and the number of samples."""
         model = copy_model(model).eval()
         model.training = True  # for the objective alone: the layers stay in evaluation mode
@@ -68,12 +68,12 @@ class CalibrationData:
                 if num_samples >= _MAX_SAMPLES or num_elements >= _MAX_INPUT_ELEMENTS:
                     return
 
-    def _forward(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Tensor, Call]:
+    def _forward(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Tensor, ModelCall]:
         """Return the loss, and the arguments of the objective's first call of the model."""
-        calls: list[Call] = []
+        calls: list[ModelCall] = []
         data = _nest.map_tensors(Tensor.clone, micro_batch.data)  # a list of batches is read again
         objective = Objective(model, model, None, self._objective, "fp32", self._device)
-        with keeping_calls(model, calls.append):
+        with recording_calls(model, calls.append):
             terms = objective(_nest.to_device(data, self._device), micro_batch.samples).terms
         if not calls:
             raise SettingError(
@@ -82,9 +82,9 @@ class CalibrationData:
         return sum(terms.values(), torch.zeros(())), calls[0]
 
     def _micro_batches(self) -> Generator[MicroBatch, None, None]:
-        feed = feed_for(untouched(self._loader), self._seed, World(), self._device, training=True)
+        feed = feed_for(with_copied_samplers(self._loader), self._seed, World(), self._device, training=True)
         feed.micro_batch = self._micro_batch
-        with rewinding(feed), closing(feed.epochs(0, 0)) as batches:
+        with rewinding(feed), closing(feed.training_batches(0, 0)) as batches:
             for batch in batches:
                 for micro_batch in batch.parts:
                     if not micro_batch.is_empty:

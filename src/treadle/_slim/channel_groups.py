@@ -14,7 +14,7 @@ from torch import nn
 from treadle._slim.model_copy import copy_model
 from treadle._slim.plan import Measure
 from treadle._slim.tracing import Axis, ChannelTracer
-from treadle._step.model_calls import Call, flops_of
+from treadle._step.model_calls import ModelCall, count_flops
 
 KeptIndices = Mapping[Axis, np.ndarray]
 """The indices that remain along each axis that is pruned."""
@@ -36,15 +36,15 @@ class ChannelGroups:
     layers, and its width is its number of units.
     """
 
-    def __init__(self, model: nn.Module, call: Call, *, trusts_sizes: bool = True) -> None:
+    def __init__(self, model: nn.Module, call: ModelCall, *, trusts_sizes: bool = True) -> None:
         model = copy_model(model)  # training mode moves BatchNorm's statistics
         tracer = ChannelTracer(model, trusts_sizes=trusts_sizes)
         with torch.no_grad():
             with tracer:
-                tracer.pin(call.on(model.eval()), "")
+                tracer.pin(call.run_on(model.eval()), "")
                 self.weight_uses = list(tracer.weight_uses)
-                tracer.pin(call.on(model.train()), "")  # some heads run only in training
-            total_flops = flops_of(lambda: call.on(model.eval()))
+                tracer.pin(call.run_on(model.train()), "")  # some heads run only in training
+            total_flops = count_flops(lambda: call.run_on(model.eval()))
 
         self.num_units, unit_of_channel = _tied_components(tracer)
         self.units = {axis: unit_of_channel[ids] for axis, ids in tracer.ids_by_axis.items()}

@@ -6,19 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from treadle._step.model_calls import Call, flops_of, sample_latencies
+from treadle._step.model_calls import ModelCall, count_flops, per_sample_latencies
 
 
 @torch.no_grad()
-def costs(models: Sequence[nn.Module], batch: Call, num_samples: int) -> list[dict[str, float]]:
+def costs(models: Sequence[nn.Module], batch: ModelCall, num_samples: int) -> list[dict[str, float]]:
     """Return each model's costs for one sample. If it cannot take one alone, a batch's are divided by its size."""
-    call, is_single_sample = batch.or_fewer(1, models[0])
+    call, is_single_sample = batch.resized_if_accepted(1, models[0])
     samples_in_call = 1 if is_single_sample else num_samples
-    latencies = sample_latencies([model.eval() for model in models], batch, num_samples)
+    latencies = per_sample_latencies([model.eval() for model in models], batch, num_samples)
     return [
         {
             "parameters": sum(param.numel() for param in model.parameters()),
-            "flops": flops_of(partial(call.on, model)) // samples_in_call,
+            "flops": count_flops(partial(call.run_on, model)) // samples_in_call,
             "bytes": sum(value.nbytes for value in model.state_dict().values() if isinstance(value, Tensor)),
             "latency_s": latency,
         }

@@ -15,7 +15,7 @@ from torch.nn.modules.conv import _ConvNd
 from treadle import _nest
 from treadle._slim.channel_groups import ChannelGroups, KeptIndices
 from treadle._slim.loss_objective import ObjectiveFunction
-from treadle._step.model_calls import Call, keeping_calls
+from treadle._step.model_calls import ModelCall, recording_calls
 from treadle._step.objective import Result
 
 _LOSS_NAME = "loss/distil"
@@ -24,7 +24,7 @@ _LOSS_NAME = "loss/distil"
 class RecordedCall(NamedTuple):
     """One call of a model."""
 
-    call: Call
+    call: ModelCall
     activations: list[Tensor]
     """What is distilled: the last layer's input, if there is such a layer, and then the floating-point outputs."""
 
@@ -41,7 +41,7 @@ class DistillationSpec(NamedTuple):
 
     @classmethod
     def for_teacher(
-        cls, teacher: nn.Module, channels: ChannelGroups, kept_indices: KeptIndices, call: Call
+        cls, teacher: nn.Module, channels: ChannelGroups, kept_indices: KeptIndices, call: ModelCall
     ) -> "DistillationSpec":
         """Find the teacher's last layer, and measure the variances on one call."""
         last_use = channels.weight_uses[-1]
@@ -56,10 +56,10 @@ class DistillationSpec(NamedTuple):
         return spec._replace(variances=variances)
 
     @torch.no_grad()
-    def targets(self, teacher: nn.Module, call: Call) -> list[Tensor]:
+    def targets(self, teacher: nn.Module, call: ModelCall) -> list[Tensor]:
         """Return the teacher's activations, with only those channels of the features that the student has."""
         with self.recording(teacher) as recorded:
-            call.on(teacher)
+            call.run_on(teacher)
         targets = recorded[0].activations
         if self.last_layer is not None and self.kept is not None:
             channel_dim = 1 - teacher.get_parameter(f"{self.last_layer}.weight").ndim  # counted from the end
@@ -71,7 +71,7 @@ class DistillationSpec(NamedTuple):
         """Yield a list that gains an entry at each call of the model."""
         recorded: list[RecordedCall] = []
         features: list[Tensor] = []
-        calls: list[Call] = []
+        calls: list[ModelCall] = []
 
         def record(_: nn.Module, args: object, output: object) -> None:
             outputs = [leaf for leaf in _nest.leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
@@ -81,7 +81,7 @@ class DistillationSpec(NamedTuple):
             if self.last_layer is not None:
                 layer = model.get_submodule(self.last_layer)
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: features.append(args[0])))
-            hooks.enter_context(keeping_calls(model, calls.append))
+            hooks.enter_context(recording_calls(model, calls.append))
             hooks.enter_context(model.register_forward_hook(record))
             yield recorded
 

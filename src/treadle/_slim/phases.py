@@ -18,22 +18,22 @@ from treadle import _codec, _seeding
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_weights
 from treadle._checkpoint.store import CheckpointStore
-from treadle._checkpoint.weights import load_weights, unwrapped, weights_of
-from treadle._checkpoint.widths import take_widths
+from treadle._checkpoint.weights import load_weights, plain_state_dict, unwrap_model
+from treadle._checkpoint.widths import load_pruned_weights
 from treadle._data.feeds import feed_for
-from treadle._data.sampling.order import untouched
+from treadle._data.sampling.order import with_copied_samplers
 from treadle._data.streams.stream import rewinding
 from treadle._distributed.devices import join_world
 from treadle._engine import determinism
 from treadle._engine.plan import FitOptions
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import text_table
-from treadle._report.comparison import comparison_rows
 from treadle._report.live import LiveReport
+from treadle._report.pruning_comparison import comparison_rows
 from treadle._run.files import make_folder, to_json
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import inventory_of
-from treadle._run.lock import Lock, require_room_for_run
+from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import RunMetadata, read_metadata
 from treadle._run.names import is_run, refuse_to_overwrite
 from treadle._slim import channel_importance, comparison, pruning, refitting
@@ -42,10 +42,17 @@ from treadle._slim.channel_groups import ChannelGroups
 from treadle._slim.distillation import DistillationObjective, DistillationSpec
 from treadle._slim.loss_objective import LossObjective, ObjectiveFunction
 from treadle._slim.model_copy import copy_model
-from treadle._slim.plan import CUT, SPARSE_RUN_FOLDER, WIDE, SlimPlan, budget, has_begun
+from treadle._slim.plan import (
+    PRUNED_WEIGHTS_FILE,
+    SPARSE_RUN_FOLDER,
+    WIDE_WEIGHTS_FILE,
+    SlimPlan,
+    parse_budget,
+    slimming_has_begun,
+)
 from treadle._trainer import Trainer
 from treadle.callbacks import Callback, Loop, Sparsity
-from treadle.errors import SettingError, nearest, whole_number
+from treadle.errors import SettingError, did_you_mean, require_whole_number
 
 OptimizerFactory = Callable[[nn.Module], Any]
 """A function from a model to its optimizer, or to a list or dict of them."""
@@ -96,13 +103,13 @@ def slim(
     Returns:
         A narrower copy of the model, with the best weights of the fine-tuning.
     """
-    measure, share = budget(flops, parameters, channels)
+    measure, share = parse_budget(flops, parameters, channels)
     plan = SlimPlan(measure, share, sparse_epochs, sparsity, distil, freeze_statistics)
     slimming = Slimming(model, optimizer, train, Path(run_dir).expanduser(), plan, options)
     with slimming.run(val, epochs) as narrow:
         split, loader = next(iter(val.items())) if isinstance(val, Mapping) else ("val", val)
-        wide_scores = slimming.judge(slimming.wide).evaluate(loader)
-        narrow_scores = slimming.judge(narrow).evaluate(loader)
+        wide_scores = slimming.evaluator_for(slimming.wide).evaluate(loader)
+        narrow_scores = slimming.evaluator_for(narrow).evaluate(loader)
         slimming.compare(split, [wide_scores, narrow_scores], narrow)
     return narrow
 
@@ -124,7 +131,7 @@ class Slimming:
         self._train = train
         self._plan = plan
         self._folder = folder
-        self._pruned_file = folder / CUT
+        self._pruned_file = folder / PRUNED_WEIGHTS_FILE
         self._sparse_folder = folder / SPARSE_RUN_FOLDER
 
         self._fit_options = {key: value for key, value in options.items() if key in FitOptions.__annotations__}
@@ -134,9 +141,9 @@ class Slimming:
         objective = self._trainer_options.pop("objective", None)
         self._objective = LossObjective(loss) if objective is None else objective
 
-        self.wide = copy_model(unwrapped(model)).eval()
+        self.wide = copy_model(unwrap_model(model)).eval()
         """A copy of the model before pruning."""
-        trainer = self.judge(self.wide)  # moves it to the device
+        trainer = self.evaluator_for(self.wide)  # moves it to the device
         self._print = trainer.print
         self._device = trainer.device
         self._world = join_world(trainer.device)
@@ -144,7 +151,7 @@ class Slimming:
             train, self._objective, self._device, options.get("seed", 0), options.get("micro_batch")
         )
 
-    def judge(self, model: nn.Module) -> Trainer:
+    def evaluator_for(self, model: nn.Module) -> Trainer:
         """Return a Trainer that evaluates `model`, and has no optimizer or folder."""
         options = {key: self._trainer_options[key] for key in _EVALUATION_OPTIONS if key in self._trainer_options}
         return Trainer(model, objective=self._objective, **options)
@@ -157,7 +164,7 @@ class Slimming:
         """
         if val is None:
             raise SettingError("slim needs validation data, to choose the best weights and to show what was lost.")
-        whole_number("epochs", epochs, 1)
+        require_whole_number("epochs", epochs, 1)
         with ExitStack() as stack:
             needs_pruning = self._world.on_main(lambda: self._open_folder(stack, ["slim.json", *also_writes]))
             if needs_pruning:
@@ -166,7 +173,7 @@ class Slimming:
             self._world.on_main(self._remove_sparse_checkpoints)
             self._fine_tune(val, epochs)
             narrow = copy_model(self.wide)
-            take_widths(narrow, read_weights(self._folder, None), self._folder)
+            load_pruned_weights(narrow, read_weights(self._folder, None), self._folder)
             yield narrow
 
     def compare(
@@ -210,11 +217,13 @@ class Slimming:
         require_room_for_run(folder, also_writes)
         require_room_for_run(self._sparse_folder)
         if not is_run(folder):
-            refuse_to_overwrite(folder, filter(Path.exists, [folder / WIDE, self._pruned_file, self._sparse_folder]))
+            refuse_to_overwrite(
+                folder, filter(Path.exists, [folder / WIDE_WEIGHTS_FILE, self._pruned_file, self._sparse_folder])
+            )
         has_lost_metadata = metadata is None and CheckpointStore(folder).newest() is not None
-        if has_lost_metadata and not (folder / WIDE).exists():
+        if has_lost_metadata and not (folder / WIDE_WEIGHTS_FILE).exists():
             raise SettingError(f"{folder} is another run. Name a new folder for the slimmed one.")
-        is_resuming = metadata is not None and has_begun(folder)
+        is_resuming = metadata is not None and slimming_has_begun(folder)
         if metadata and is_resuming:
             self._plan.require_same(metadata["info"]["slim"], folder)
         if is_resuming or has_lost_metadata:
@@ -222,7 +231,7 @@ class Slimming:
         if not (is_resuming and self._pruned_file.exists()):
             self._prunable_channels(self.wide)  # refuses a model that cannot be pruned
 
-        stack.callback(Lock(folder, also_writes=also_writes, around_fit=True).release)
+        stack.callback(RunLock(folder, also_writes=also_writes, around_fit=True).release)
         make_folder(folder / "slimming")
         if not is_resuming:
             self._start_afresh()
@@ -231,7 +240,9 @@ class Slimming:
         return not self._pruned_file.exists()
 
     def _require_same_weights(self) -> None:
-        if _codec.digest(tensorfile.read(self._folder / WIDE)) != _codec.digest(weights_of(self.wide)):
+        if _codec.digest(tensorfile.read(self._folder / WIDE_WEIGHTS_FILE)) != _codec.digest(
+            plain_state_dict(self.wide)
+        ):
             raise SettingError(f"{self._folder} was slimmed from other weights than these. Name another folder.")
 
     def _start_afresh(self) -> None:
@@ -240,7 +251,7 @@ class Slimming:
         self._pruned_file.unlink(missing_ok=True)
         CheckpointStore(self._sparse_folder).remove_all()
         (self._sparse_folder / "run.json").unlink(missing_ok=True)
-        tensorfile.write(self._folder / WIDE, weights_of(self.wide))
+        tensorfile.write(self._folder / WIDE_WEIGHTS_FILE, plain_state_dict(self.wide))
 
     def _train_sparse(self, val: Validation) -> bool:
         """Phase 1: train with an L1 penalty on BatchNorm's scales. Return whether there are such weights to prune."""
@@ -253,7 +264,7 @@ class Slimming:
         if sparse_metadata.get("status") in ("finished", "stopped"):
             return True
         self._print(f"Phase 1 of 3: training with sparsity for {self._plan.sparse_epochs} epoch(s).")
-        feed = feed_for(untouched(self._train), 0, self._world, self._device, training=True)
+        feed = feed_for(with_copied_samplers(self._train), 0, self._world, self._device, training=True)
         sparsity = Sparsity(self._plan.sparsity, shares=[0.5] if feed.batches_per_epoch else [])
         objective = self._objective
         if isinstance(objective, nn.Module):  # a resume that skips this phase would miss what it learnt
@@ -267,7 +278,7 @@ class Slimming:
             settings=None,
         )
         with rewinding(feed):  # to where such a resume finds it
-            trainer.fit(untouched(self._train), val, epochs=self._plan.sparse_epochs, **self._fit_options)
+            trainer.fit(with_copied_samplers(self._train), val, epochs=self._plan.sparse_epochs, **self._fit_options)
         return True
 
     def _prune(self, *, is_sparse: bool) -> None:
@@ -285,7 +296,7 @@ class Slimming:
             refitting.refit(narrow, model, kept_indices, self._calibration.calls)
             spec = DistillationSpec.for_teacher(self.wide, channels, kept_indices, self._calibration.calls[0])
         self._calibration.calls = []  # frees their memory
-        pruned = {"weights": weights_of(narrow), "lesson": spec._asdict(), "inner": channels.prunable_axes}
+        pruned = {"weights": plain_state_dict(narrow), "lesson": spec._asdict(), "inner": channels.prunable_axes}
         tensorfile.write(self._pruned_file, pruned)
 
     def _remove_sparse_checkpoints(self) -> None:
@@ -297,7 +308,7 @@ class Slimming:
         self._print(f"Phase 3 of 3: fine-tuning for {epochs} epoch(s).")
         pruned = tensorfile.read(self._pruned_file)
         narrow = copy_model(self.wide)
-        take_widths(narrow, pruned["weights"], self._pruned_file)
+        load_pruned_weights(narrow, pruned["weights"], self._pruned_file)
         objective = self._objective
         if self._plan.distil:
             spec = DistillationSpec(**pruned["lesson"])
@@ -316,15 +327,15 @@ class Slimming:
     def _prunable_channels(self, model: nn.Module) -> ChannelGroups:
         with self._reproducibly():
             batch, _ = self._calibration.first_call(model)
-            call, _ = batch.or_fewer(2, model)
+            call, _ = batch.resized_if_accepted(2, model)
             return pruning.prunable_channels(model, call, self._plan, self._calibration.first_call)
 
     @contextmanager
     def _reproducibly(self) -> Iterator[None]:
         """Choose kernels as training does, and leave the random generators as they were."""
         with (
-            _seeding.preserved(self._device),
-            determinism.kernels(deterministic=self._trainer_options.get("deterministic", True)),
+            _seeding.preserving_rng(self._device),
+            determinism.using_kernels(deterministic=self._trainer_options.get("deterministic", True)),
         ):
             yield
 
@@ -339,7 +350,7 @@ def _validate_arguments(optimizer: object, train: object, options: Mapping[str, 
     known = {*inspect.signature(Trainer).parameters, *FitOptions.__annotations__} - {"steps"}
     for name in options:
         if name not in known:
-            raise SettingError(f"slim has no argument {name!r}.{nearest(name, known)}")
+            raise SettingError(f"slim has no argument {name!r}.{did_you_mean(name, known)}")
     if isinstance(train, Iterator):
         raise SettingError("slim reads the training data several times. Pass a DataLoader or a list of batches.")
 

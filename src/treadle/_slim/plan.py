@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from treadle._run.metadata import failed_untrained, read_metadata
+from treadle._run.metadata import failed_before_first_update, read_metadata
 from treadle._run.validation import require_keys
 from treadle.errors import SettingError
 
 Measure = Literal["flops", "parameters", "channels"]
 """What a pruning budget counts."""
 
-WIDE = "slimming/wide.safetensors"
+WIDE_WEIGHTS_FILE = "slimming/wide.safetensors"
 """A slimmed run's copy of the weights that it started from."""
 SPARSE_RUN_FOLDER = "slimming/sparse"
 """The run that trains with sparsity, before the pruning."""
-CUT = "slimming/cut.safetensors"
+PRUNED_WEIGHTS_FILE = "slimming/cut.safetensors"
 """The pruned weights before the fine-tuning, with what the distillation needs."""
 
 
@@ -61,13 +61,13 @@ def _as_argument(plan: Mapping[str, object], name: str) -> str:
     return f"{name}={plan[name]}"
 
 
-def has_begun(folder: Path) -> bool:
+def slimming_has_begun(folder: Path) -> bool:
     """Return whether a pruning run has anything to lose by starting afresh, with other settings."""
     runs = [read_metadata(folder), read_metadata(folder / SPARSE_RUN_FOLDER)]
-    return any(metadata and metadata["attempts"] and not failed_untrained(metadata) for metadata in runs)
+    return any(metadata and metadata["attempts"] and not failed_before_first_update(metadata) for metadata in runs)
 
 
-def budget(flops: float | None, parameters: float | None, channels: float | None) -> tuple[Measure, float]:
+def parse_budget(flops: float | None, parameters: float | None, channels: float | None) -> tuple[Measure, float]:
     """Return the one budget that was given, as a measure and the fraction to keep."""
     fractions: dict[Measure, float | None] = {"flops": flops, "parameters": parameters, "channels": channels}
     budgets = [(measure, fraction) for measure, fraction in fractions.items() if fraction is not None]

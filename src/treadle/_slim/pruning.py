@@ -11,14 +11,14 @@ from treadle._checkpoint.widths import replace_tensors
 from treadle._slim.channel_groups import ChannelGroups, KeptIndices
 from treadle._slim.model_copy import copy_model
 from treadle._slim.plan import SlimPlan
-from treadle._step.model_calls import Call
+from treadle._step.model_calls import ModelCall
 from treadle.errors import SettingError
 
 _MEASURE_NAMES = {"flops": "FLOPs", "parameters": "parameters", "channels": "channels"}
 
 
 def prunable_channels(
-    model: nn.Module, call: Call, plan: SlimPlan, run_objective: Callable[[nn.Module], object] = lambda _: None
+    model: nn.Module, call: ModelCall, plan: SlimPlan, run_objective: Callable[[nn.Module], object] = lambda _: None
 ) -> ChannelGroups:
     """Return the model's channel groups, once a trial pruning has confirmed them.
 
@@ -116,7 +116,7 @@ def _unreachable_budget_error(
 def _try_pruning(
     model: nn.Module,
     channels: ChannelGroups,
-    call: Call,
+    call: ModelCall,
     keep_mask: np.ndarray,
     run_objective: Callable[[nn.Module], object],
 ) -> str | None:
@@ -127,10 +127,10 @@ def _try_pruning(
     masked = _masked_copy(model, channels, keep_mask)
     try:
         narrow = pruned_copy(model, channels.kept_indices(keep_mask))
-        outputs = _nest.leaves(call.on(narrow.eval()))
-        call.on(narrow.train())
+        outputs = _nest.leaves(call.run_on(narrow.eval()))
+        call.run_on(narrow.train())
         run_objective(narrow)
-        for output, expected in zip(outputs, _nest.leaves(call.on(masked)), strict=True):
+        for output, expected in zip(outputs, _nest.leaves(call.run_on(masked)), strict=True):
             is_comparable = isinstance(expected, Tensor) and expected.is_floating_point() and expected.numel()
             if is_comparable and not _is_close(output, expected):
                 return "its output is not what is left of the wide one's."

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from treadle import _nest, _seeding
 from treadle._slim.channel_groups import KeptIndices
-from treadle._step.model_calls import Call
+from treadle._step.model_calls import ModelCall
 
 _MAX_ROWS = 24_000
 """The number of equations, each from one position in one sample, that a layer is fitted to."""
@@ -26,7 +26,7 @@ _SAMPLES_PER_UNFOLD = 16
 
 
 @torch.no_grad()
-def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: Sequence[Call]) -> None:
+def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: Sequence[ModelCall]) -> None:
     """Refit the weights and the BatchNorm means of `narrow`, in place.
 
     All samples pass as one batch, so that a layer is fitted to what the refitted ones before it give.
@@ -64,14 +64,14 @@ def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: 
     _run_with_hooks(narrow, call, lambda name, layer: layer.register_forward_pre_hook(partial(refit_layer, name)))
 
 
-def _run_with_hooks(model: nn.Module, call: Call, add_hook: Callable[[str, nn.Module], RemovableHandle]) -> None:
+def _run_with_hooks(model: nn.Module, call: ModelCall, add_hook: Callable[[str, nn.Module], RemovableHandle]) -> None:
     """Run the model in evaluation mode, with a hook on each layer that can be refitted."""
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
             has_running_mean = isinstance(layer, _BatchNorm) and layer.track_running_stats
             if has_running_mean or (_is_plain_linear_map(layer) and "weight" in layer._parameters):
                 hooks.enter_context(add_hook(name, layer))
-        call.on(model.eval())
+        call.run_on(model.eval())
 
 
 def _is_plain_linear_map(layer: Any) -> bool:
@@ -134,7 +134,7 @@ def _channel_means(values: Tensor) -> Tensor:
     return values.mean([0, *range(2, values.ndim)])
 
 
-def _concatenate_calls(calls: Sequence[Call]) -> Call:
+def _concatenate_calls(calls: Sequence[ModelCall]) -> ModelCall:
     """Return one call with the samples of all those whose shapes and other arguments match the first's."""
     signature = _signature(calls[0])
     matching = [_nest.leaves(call) for call in calls if _signature(call) == signature]
@@ -143,7 +143,7 @@ def _concatenate_calls(calls: Sequence[Call]) -> Call:
     return _nest.map_leaves(lambda _: next(joined), calls[0])
 
 
-def _signature(call: Call) -> list[object]:
+def _signature(call: ModelCall) -> list[object]:
     return [leaf.shape[1:] if _has_samples(leaf) else id(leaf) for leaf in _nest.leaves(call)]
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
-from treadle._distributed.world import Sharing
+from treadle._distributed.world import ForwardShard
 from treadle._step.gradient_clipping import clip_gradients
 from treadle._step.optimizers import Optimizers
 from treadle._step.strategy import Strategy
@@ -62,9 +62,9 @@ class CustomUpdater(Updater):
             for optimizer in self.optimizers.all:
                 stack.enter_context(optimizer.register_step_pre_hook(before_step))
             stack.enter_context(objective.autocast(cache=False))  # a cached cast would outlive a step of its weight
-            stack.enter_context(Sharing(self._world, micro_batch.samples, is_cut=False))
+            stack.enter_context(ForwardShard(self._world, micro_batch.samples, is_cut=False))
             batch = _nest.to_device(micro_batch.data, objective.device)
-            result = self._update_function(objective.callable_model, batch, self.optimizers.given)
+            result = self._update_function(objective.callable_model, batch, self.optimizers.as_passed)
         self._reseed_all_ranks_alike(seed_key)
         if micro_batch.samples:
             with torch.no_grad():
@@ -84,4 +84,4 @@ class CustomUpdater(Updater):
             else:
                 param.grad = torch.zeros_like(param)
             gradients.append(param.grad)
-        self._world.add_up(gradients)
+        self._world.all_reduce_in_place(gradients)

@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from treadle._checkpoint.weights import local, plain_name, shaped_like, weights_of
+from treadle._checkpoint.weights import local_shard, plain_name, plain_state_dict, sharded_like
 from treadle._step.objective import Objective
 from treadle.errors import SettingError
 
@@ -69,8 +69,8 @@ class WeightEMA:
             skipped: In fp16, whether that update overflowed. It is on the device, and is used without reading it.
         """
         pairs = self._match_averages_to_model()
-        averages = [local(average) for average, _ in pairs]
-        live_tensors = [local(live).to(average.dtype) for average, live in pairs]
+        averages = [local_shard(average) for average, _ in pairs]
+        live_tensors = [local_shard(live).to(average.dtype) for average, live in pairs]
         lerp_weight = (1 - self.decay) / (1 - self.decay**step)  # the divisor is the bias correction
         if skipped is not None:
             lerp_weight_or_zero = ~skipped * lerp_weight
@@ -79,7 +79,7 @@ class WeightEMA:
         elif pairs:
             torch._foreach_lerp_(averages, live_tensors, lerp_weight)
 
-    def replacements(self) -> dict[int, Tensor]:
+    def tensors_by_live_id(self) -> dict[int, Tensor]:
         """Return the EMA model's tensors, each by the id of the live tensor that it replaces."""
         live_tensors = self._live_tensors()
         averages_by_id = {}
@@ -90,13 +90,13 @@ class WeightEMA:
 
     def weights(self) -> dict[str, Any]:
         """Return the EMA model's `state_dict`."""
-        replacements = self.replacements()
-        live_weights = weights_of(self._objective.model, keep_vars=True)
+        replacements = self.tensors_by_live_id()
+        live_weights = plain_state_dict(self._objective.model, keep_vars=True)
         return {name: replacements.get(id(value), value) for name, value in live_weights.items()}
 
     def state_dict(self) -> dict[str, Tensor | None]:
         """Return the averages by name, with None in place of each that `weights` holds already."""
-        names_in_weights = {f"model.{name}" for name in weights_of(self._objective.model)}
+        names_in_weights = {f"model.{name}" for name in plain_state_dict(self._objective.model)}
         live_shapes = {name: live.shape for name, live in self._live_tensors().items()}
         averages = {}
         for name, average in self._averages.items():
@@ -114,16 +114,16 @@ class WeightEMA:
             saved = state[saved_name]
             if saved is None:
                 saved = weights[saved_name.removeprefix("model.")]
-            self._averages[name] = _new_average(live).copy_(shaped_like(live, saved))
+            self._averages[name] = _new_average(live).copy_(sharded_like(live, saved))
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         """Swap the EMA weights into the model. Afterwards restore its own weights, and all of its buffers."""
-        replacements = self.replacements()
+        replacements = self.tensors_by_live_id()
         replaced = [live for live in self._live_tensors().values() if id(live) in replacements]
         params = set(self._objective.parameters())
         saved_params = [(live, live.detach().clone()) for live in replaced if live in params]
-        restore_buffers = self._objective.copy_buffers()
+        restore_buffers = self._objective.snapshot_buffers()
         try:
             for live in replaced:
                 live.detach().copy_(replacements[id(live)])

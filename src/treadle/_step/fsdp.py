@@ -80,9 +80,9 @@ class FSDPStrategy(Strategy):
         return self._root
 
     @contextmanager
-    def scoring(self) -> Iterator[None]:
+    def evaluation_context(self) -> Iterator[None]:
         """Gather the parameters once. A gather in every forward pass would hang when a process has fewer batches."""
-        with super().scoring():
+        with super().evaluation_context():
             was_evaluating = self._is_evaluating
             try:
                 self._is_evaluating = True

@@ -25,7 +25,7 @@ def prepare_optimizer_for_shards(optimizer: Optimizer, mesh: DeviceMesh, device:
         vars(optimizer).pop("_step_supports_amp_scaling", None)  # or the fp16 scaler would leave its work to the kernel
     if type(optimizer) in _KNOWN_TO_WORK:
         return
-    with _seeding.preserved(device), warnings.catch_warnings(action="ignore"):
+    with _seeding.preserving_rng(device), warnings.catch_warnings(action="ignore"):
         problem = _find_problem_on_shards(optimizer, mesh, device)
     if problem:
         raise SettingError(

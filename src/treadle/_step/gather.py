@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle._distributed.world import World, current_share
+from treadle._distributed.world import World, current_forward_shard
 from treadle.errors import SettingError
 
 
@@ -22,7 +22,7 @@ def gather(rows: Tensor) -> Tensor:
     Raises:
         SettingError: If the batch is split into micro-batches.
     """
-    share = current_share.get()
+    share = current_forward_shard.get()
     if share is None:
         return rows
     if share.is_cut:

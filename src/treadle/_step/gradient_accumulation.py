@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
-from treadle._distributed.world import Sharing
+from treadle._distributed.world import ForwardShard
 from treadle._step import fast_paths
-from treadle._step.model_calls import keeping_attributes
+from treadle._step.model_calls import restoring_attributes
 from treadle._step.result import ForwardOutput, Weight
 from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
@@ -89,7 +89,7 @@ class GradientAccumulator:
         self, module: nn.Module, micro_batch: MicroBatch, seed_key: _seeding.Key, *, is_split: bool
     ) -> ForwardOutput:
         _seeding.reseed((*seed_key, micro_batch.offset), self._device)
-        with Sharing(self._world, micro_batch.samples, is_cut=is_split):
+        with ForwardShard(self._world, micro_batch.samples, is_cut=is_split):
             return module(_nest.to_device(micro_batch.data, self._device), micro_batch.samples)
 
     def _any_rank_has_per_term_weights(self, forward_output: ForwardOutput) -> bool:
@@ -104,7 +104,7 @@ class GradientAccumulator:
         """
         micro_batch_weights = [first_output.weights]
         if remaining:
-            with keeping_attributes(self._objective), self._objective.leaving_no_trace():
+            with restoring_attributes(self._objective), self._objective.no_grad_restoring_buffers():
                 for micro_batch in remaining:
                     # A copy, since an objective may change its batch in place.
                     copied = micro_batch._replace(data=_nest.map_tensors(Tensor.clone, micro_batch.data))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from treadle._checkpoint.weights import local
+from treadle._checkpoint.weights import local_shard
 from treadle._distributed.world import World
 
 
@@ -21,7 +21,7 @@ def clip_gradients(
     if not gradients:
         return torch.zeros((), device=device)
 
-    local_gradients = [local(gradient) for gradient in gradients] if world.size > 1 else gradients
+    local_gradients = [local_shard(gradient) for gradient in gradients] if world.size > 1 else gradients
     dense_values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in local_gradients]
     norms = torch._foreach_norm(dense_values)
     if max_norm is None and world.size == 1 and device.type == "cpu":

@@ -12,23 +12,23 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.hooks import RemovableHandle
 
 from treadle import _nest
-from treadle._latency import latencies
+from treadle._latency import median_latencies
 
 Model = Callable[..., Any]
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """A model's arguments for one batch."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
-    def on(self, model: Model) -> Any:
+    def run_on(self, model: Model) -> Any:
         """Call the model on a copy of the arguments, since it may change its input in place."""
         copied = self.copy()
         return model(*copied.args, **copied.kwargs)
 
-    def copy(self) -> "Call":
+    def copy(self) -> "ModelCall":
         """Return the same arguments with each tensor detached and cloned."""
         return _nest.map_tensors(lambda tensor: tensor.detach().clone(), self)
 
@@ -39,7 +39,7 @@ class Call(NamedTuple):
                 return len(leaf)
         return 1
 
-    def with_num_rows(self, count: int) -> "Call":
+    def with_num_rows(self, count: int) -> "ModelCall":
         """Return the arguments with each tensor that is as long as the first cut, or repeated, to `count` rows."""
         num_rows = self.num_rows()
 
@@ -50,26 +50,26 @@ class Call(NamedTuple):
 
         return _nest.map_tensors(resize, self)
 
-    def or_fewer(self, count: int, model: Model) -> tuple["Call", bool]:
+    def resized_if_accepted(self, count: int, model: Model) -> tuple["ModelCall", bool]:
         """Return (the arguments resized to `count` rows, True) if the model accepts those, and else (self, False)."""
         with suppress(Exception), torch.no_grad():
             resized = self.with_num_rows(count)
-            resized.on(model)
+            resized.run_on(model)
             return resized, True
         return self, False
 
 
-def keeping_calls(model: nn.Module, record: Callable[[Call], object]) -> RemovableHandle:
+def recording_calls(model: nn.Module, record: Callable[[ModelCall], object]) -> RemovableHandle:
     """Return a context within which `record` receives a copy of the model's arguments before each forward pass."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        record(Call(args, kwargs).copy())
+        record(ModelCall(args, kwargs).copy())
 
     return model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @contextmanager
-def keeping_attributes(model: nn.Module) -> Iterator[None]:
+def restoring_attributes(model: nn.Module) -> Iterator[None]:
     """Restore each module's attributes afterwards, with the contents of its lists and dicts, and its mode.
 
     A model may count its calls, or keep a hidden state between them.
@@ -90,7 +90,7 @@ def keeping_attributes(model: nn.Module) -> Iterator[None]:
                 container.extend(snapshot)
 
 
-def flops_of(function: Callable[[], object]) -> int:
+def count_flops(function: Callable[[], object]) -> int:
     """Return the number of floating point operations in a call of `function`."""
     # Torch's counter has no rule for attention on the CPU, and would count it as free.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
@@ -99,19 +99,19 @@ def flops_of(function: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def sample_latencies(models: Sequence[Model], batch: Call, samples: int, seconds: float = 3.0) -> list[float]:
+def per_sample_latencies(models: Sequence[Model], batch: ModelCall, samples: int, seconds: float = 3.0) -> list[float]:
     """Return each model's latency for one sample.
 
     If the models cannot take one sample alone, it is the latency of `batch` divided by its number of `samples`.
     """
 
-    def run_and_wait(call: Call, model: Model) -> None:
-        _nest.map_tensors(Tensor.cpu, _nest.leaves(call.on(model))[:1])  # waits for a GPU
+    def run_and_wait(call: ModelCall, model: Model) -> None:
+        _nest.map_tensors(Tensor.cpu, _nest.leaves(call.run_on(model))[:1])  # waits for a GPU
 
     with suppress(Exception):
         if batch.num_rows() == samples:
-            return latencies([partial(run_and_wait, batch.with_num_rows(1), model) for model in models], seconds)
-    batch_latencies = latencies([partial(run_and_wait, batch, model) for model in models], seconds)
+            return median_latencies([partial(run_and_wait, batch.with_num_rows(1), model) for model in models], seconds)
+    batch_latencies = median_latencies([partial(run_and_wait, batch, model) for model in models], seconds)
     return [latency / samples for latency in batch_latencies]
 
 

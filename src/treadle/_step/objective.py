@@ -73,7 +73,7 @@ class Objective(nn.Module):
                 if self._compiled_call and torch.is_grad_enabled():
                     result = self._compiled_call(batch)
                 else:
-                    result = self.result(batch)
+                    result = self.call_model_and_loss(batch)
                 if self._loss_weighting:
                     per_sample = self._loss_weighting.per_sample(result.output, result.target, num_samples)
         except ValueError as error:
@@ -99,7 +99,7 @@ class Objective(nn.Module):
             )
         return self.to_forward_output(result, num_samples)._replace(per_sample=per_sample)
 
-    def result(self, batch: Any) -> Any:
+    def call_model_and_loss(self, batch: Any) -> Any:
         """Return what the user's objective returns, or a `Result` of the user's loss. This is what gets compiled."""
         if self._loss_weighting is None:
             return self.function(self.callable_model, batch)
@@ -132,7 +132,7 @@ class Objective(nn.Module):
         """
         self.uses_cuda_graphs = graphs and self.device.type == "cuda"
         mode = "reduce-overhead" if self.uses_cuda_graphs else None
-        compiled = torch.compile(self.result, dynamic=False, mode=mode)
+        compiled = torch.compile(self.call_model_and_loss, dynamic=False, mode=mode)
         compiled = torch._dynamo.config.patch(recompile_limit=64)(compiled)
 
         def replay_cuda_graph(batch: Any) -> Any:
@@ -155,15 +155,17 @@ class Objective(nn.Module):
     # External parameters
 
     @property
-    def other_count(self) -> int:
+    def num_external_parameters(self) -> int:
         """The number of external parameters."""
         return len(self.others._parameters)
 
-    def add_other(self, param: Tensor) -> None:
+    def add_external_parameter(self, param: Tensor) -> None:
         """Register an external parameter, under the next number as its name."""
-        self.others._parameters[str(self.other_count)] = cast(nn.Parameter, param)  # it may be a plain tensor
+        self.others._parameters[str(self.num_external_parameters)] = cast(
+            nn.Parameter, param
+        )  # it may be a plain tensor
 
-    def forget_others(self, is_wanted: Callable[[str, Tensor | None], bool]) -> None:
+    def drop_external_parameters(self, is_wanted: Callable[[str, Tensor | None], bool]) -> None:
         """Drop the latest external parameters, with their layers, when a run goes back to before they were added.
 
         It stops at the first for which `is_wanted(name, parameter)` is true.
@@ -177,7 +179,7 @@ class Objective(nn.Module):
         remaining = set(self.others.parameters())
         self.outside = nn.ModuleList(layer for layer in self.outside if not remaining.isdisjoint(layer.parameters()))
 
-    def adopt_layers(self, modules: Iterable[nn.Module]) -> None:
+    def register_external_layers(self, modules: Iterable[nn.Module]) -> None:
         """Register those of the modules that hold external parameters.
 
         They then follow the model into evaluation mode, and their buffers are broadcast with the model's.
@@ -185,7 +187,7 @@ class Objective(nn.Module):
         for module in modules:
             registered = set(self.modules())
             if not registered.isdisjoint(module.modules()):
-                self.adopt_layers(child for child in module.children() if child not in registered)
+                self.register_external_layers(child for child in module.children() if child not in registered)
             elif not set(self.others.parameters()).isdisjoint(module.parameters()):
                 self.outside.append(module)
 
@@ -216,16 +218,16 @@ class Objective(nn.Module):
                         child.train(mode)
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
+    def no_grad_restoring_buffers(self) -> Iterator[None]:
         """Run without gradients, then restore the buffers, such as BatchNorm's running statistics."""
-        restore_buffers = self.copy_buffers()
+        restore_buffers = self.snapshot_buffers()
         try:
             with torch.no_grad():
                 yield
         finally:
             restore_buffers()
 
-    def copy_buffers(self) -> Callable[[], None]:
+    def snapshot_buffers(self) -> Callable[[], None]:
         """Take a snapshot of the buffers, and return a function that restores it."""
         buffer_dicts = [(module._buffers, module._buffers.copy()) for module in self.modules() if module._buffers]
         buffer_values = [(buffer, buffer.clone()) for buffer in self.buffers()]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle import _codec
-from treadle._checkpoint.weights import plain_name, shaped_like
+from treadle._checkpoint.weights import plain_name, sharded_like
 from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
 
@@ -36,7 +36,7 @@ class Optimizers:
         objective = strategy.objective
         if callable(optimizer) and not hasattr(optimizer, "param_groups"):
             optimizer = optimizer(objective.model)
-        self.given = optimizer
+        self.as_passed = optimizer
         """The optimizer, list or dict, in the form that the user gave it."""
         self.all = _as_optimizer_list(optimizer)
         strategy.adopt(self.all)
@@ -73,7 +73,7 @@ class Optimizers:
         registered = set(self._objective.parameters())
         for param in self.parameters:
             if param not in registered:
-                self._objective.add_other(param)
+                self._objective.add_external_parameter(param)
         self.names = {param: plain_name(name) for name, param in self._objective.named_parameters()}
 
     def prepare_for_skipped_steps(self) -> None:
@@ -98,7 +98,7 @@ class Optimizers:
     # Schedule-free optimizers
 
     @property
-    def has_modes(self) -> bool:
+    def is_schedule_free(self) -> bool:
         """Whether one has `train()` and `eval()`. A schedule-free optimizer keeps other weights for each mode."""
         return bool(self._optimizers_with_modes)
 
@@ -134,7 +134,7 @@ class Optimizers:
 
     # Checkpoints and resuming
 
-    def describe_kind(self) -> dict[str, Any]:
+    def describe_structure(self) -> dict[str, Any]:
         """Return the optimizers' classes and the members of their groups, for a resume to compare."""
         groups = []
         for group in self.groups:
@@ -255,4 +255,4 @@ def _exact_state_tensor(saved: Tensor, loaded: Tensor, param: Tensor) -> Tensor:
     if type(param) is nn.Parameter and param.stride() == saved.stride():
         return saved.to(param.device)
     laid_out_like_param = torch.empty_like(param, dtype=saved.dtype, requires_grad=False)
-    return laid_out_like_param.copy_(shaped_like(param, saved))
+    return laid_out_like_param.copy_(sharded_like(param, saved))

@@ -31,7 +31,7 @@ class Strategy:
 
     def start(self) -> None:
         """Give every process rank 0's parameters and buffers, before the first step."""
-        self.world.copy_from_main([*self.objective.parameters(), *self.objective.buffers()])
+        self.world.broadcast_from_main([*self.objective.parameters(), *self.objective.buffers()])
 
     def training_module(self) -> nn.Module:
         """Return the module to call for this step's forward passes."""
@@ -44,7 +44,7 @@ class Strategy:
         BatchNorm's running statistics differ between the processes after a step.
         """
         if self.world.size > 1:
-            self.world.copy_from_main(list(self.objective.buffers()))
+            self.world.broadcast_from_main(list(self.objective.buffers()))
 
     def gradient_sync(self, *, enabled: bool) -> AbstractContextManager:
         """Return the context for a micro-batch's forward and backward passes.
@@ -56,7 +56,7 @@ class Strategy:
     def check_graph(self, terms: Iterable[Tensor]) -> None:
         """Raise `SettingError` if this strategy cannot run the backward pass of these loss terms."""
 
-    def scoring(self) -> AbstractContextManager:
+    def evaluation_context(self) -> AbstractContextManager:
         """Return the context for an evaluation, in which the processes may run different numbers of batches."""
         self.broadcast_buffers()
         return nullcontext()

@@ -15,7 +15,7 @@ class TrainingMode:
         self._eval_layers: set[nn.Module] = set()
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def during_fit(self) -> Iterator[None]:
         """Wrap a whole `fit`. Afterwards the model is as trainable as it came, whatever callbacks have frozen."""
         model = self._model
         saved_requires_grad = [(param, param.requires_grad) for param in model.parameters()]
@@ -24,22 +24,22 @@ class TrainingMode:
             self._eval_layers = in_eval_mode - _layers_left_in_eval_by_from_pretrained(model)
         elif any(module.training for module in model.modules()):  # as in `model.eval(); model.head.train()`
             self._eval_layers = _frozen_layers_in_eval_mode(model)
-        self.switch_on()
+        self.set_train_mode()
         try:
             yield
         finally:
             if model.training:
-                self.switch_on()
+                self.set_train_mode()
             for param, requires_grad in saved_requires_grad:
                 param.requires_grad = requires_grad
 
-    def switch_on(self) -> None:
+    def set_train_mode(self) -> None:
         """Call `model.train()`, but keep in evaluation mode the layers that the script has left there."""
         self._model.train()
         if self._eval_layers:
             set_modes({module: module.training and module not in self._eval_layers for module in self._model.modules()})
 
-    def held_parts(self) -> list[str]:
+    def eval_layer_names(self) -> list[str]:
         """Return the names of the outermost layers that stay in evaluation mode."""
         modules = dict(self._model.named_modules())
         names = []
@@ -61,7 +61,7 @@ def set_modes(modes: Mapping[nn.Module, bool]) -> None:
 
 
 @contextmanager
-def noting_frozen_norms(modes: dict[nn.Module, bool]) -> Iterator[None]:
+def recording_frozen_batchnorms(modes: dict[nn.Module, bool]) -> Iterator[None]:
     """Record in `modes` each BatchNorm on which `eval()` is called, so that it stays in evaluation mode.
 
     It wraps a hook that runs in evaluation mode, after which the layers go back to `modes`. A call of a BatchNorm's

@@ -64,7 +64,7 @@ class Updater:
         self.clip = clip
         self.ema = None if ema is None else WeightEMA(objective, optimizers.parameters, ema)
         self.scaler = mixed_precision.make_grad_scaler(objective.precision, objective.device)
-        self.can_retry = False
+        self.retries_on_oom = False
         """Whether running out of memory raises `RetryWithSmallerMicroBatch`."""
         self._accumulator = GradientAccumulator(strategy, optimizers.parameters, self.scaler.scale)
         self._objective = objective
@@ -112,7 +112,7 @@ class Updater:
     ) -> None:
         """Compute the gradients, clip them, and step the optimizers. `CustomUpdater` replaces this part."""
         forward_passes: Iterable[tuple[MicroBatch, ForwardOutput]]
-        if self.can_retry:
+        if self.retries_on_oom:
             forward_passes = self._accumulate_or_roll_back(micro_batches, seed_key)
         else:
             forward_passes = self._accumulator.accumulate(micro_batches, seed_key)
@@ -133,7 +133,7 @@ class Updater:
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
     ) -> list[tuple[MicroBatch, ForwardOutput]]:
         """Run all the micro-batches before any is recorded. If memory runs out, restore the buffers for a retry."""
-        restore_buffers = self._objective.copy_buffers()
+        restore_buffers = self._objective.snapshot_buffers()
         try:
             return list(self._accumulator.accumulate(micro_batches, seed_key))
         except torch.OutOfMemoryError:

@@ -55,7 +55,7 @@ class StepRecorder:
                 event = f"the output of {name or 'the model'} ({type(layer).__name__})"
                 hooks.enter_context(layer.register_forward_hook(partial(self._record_output, event)))
             for session in steps:
-                session.train_metrics.settle()
+                session.train_metrics.flush_steps()
                 self._record_update(model, session.train_metrics.latest)
                 records[trainer.step] = self._record
                 self._record = StepRecord(events=[], state={})

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from treadle._vision.decoding import is_stored_grey, read_image
-from treadle._vision.decoding import visible as visible
-from treadle._vision.former import PillowPhoto, read_any_type
 from treadle._vision.measuring import evenly_spaced, measure_images
-from treadle._vision.parallel import try_each
+from treadle._vision.own_type_readers import OwnTypePhoto, read_any_type
+from treadle._vision.parallel import map_catching_data_errors
 from treadle._vision.range_check import RangeCheck, in_the_same_units, learn_range_check
 from treadle._vision.ranges import scale_of
 from treadle._vision.raster import Raster
@@ -25,7 +24,7 @@ _REMEDY = "Save every image in the same way."
 
 
 @dataclass(frozen=True)
-class Bands:
+class ImageDecoder:
     """Decodes a file to uint8 of shape (height, width, `num_bands`), on the scale of the training images.
 
     An image whose type, bands or values are not like theirs is refused with a `DataError`.
@@ -47,7 +46,7 @@ class Bands:
     range_check: RangeCheck | None = None
 
     @classmethod
-    def stored(cls, facts: Mapping[str, Any], scale: float = 1.0) -> "Bands":
+    def from_facts(cls, facts: Mapping[str, Any], scale: float = 1.0) -> "ImageDecoder":
         """Return the decoder that a run's facts describe.
 
         Args:
@@ -105,7 +104,7 @@ class Bands:
 
 
 @dataclass(frozen=True)
-class Reduced:
+class ShorterSideDecoder:
     """Decodes a file, and shrinks it in proportion.
 
     Args:
@@ -113,7 +112,7 @@ class Reduced:
         side: The shorter side is shrunk to at most this.
     """
 
-    bands: Bands
+    bands: ImageDecoder
     side: int
 
     def __call__(self, path: Path) -> np.ndarray:
@@ -122,7 +121,7 @@ class Reduced:
 
 
 @dataclass(frozen=True)
-class Squeezed:
+class MaxSizeDecoder:
     """Decodes a file, and shrinks its width and its height each on its own.
 
     Args:
@@ -130,11 +129,13 @@ class Squeezed:
         size: The greatest width and height.
     """
 
-    reader: Bands | PillowPhoto
+    reader: ImageDecoder | OwnTypePhoto
     size: tuple[int, int]
 
     def __call__(self, path: Path) -> np.ndarray:
-        pixels = self.reader.read_pixels(path, self.size) if isinstance(self.reader, Bands) else self.reader(path)
+        pixels = (
+            self.reader.read_pixels(path, self.size) if isinstance(self.reader, ImageDecoder) else self.reader(path)
+        )
         height, width = pixels.shape[:2]
         return shrunk(pixels, (min(width, self.size[0]), min(height, self.size[1])))
 
@@ -148,7 +149,9 @@ def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
         paths: The training images. Those that cannot be read are passed over.
     """
     sampled = evenly_spaced(paths, _IMAGES_THAT_TELL_THE_TYPE)
-    layouts = Counter(result for result in try_each(_type_and_bands, sampled) if not isinstance(result, DataError))
+    layouts = Counter(
+        result for result in map_catching_data_errors(_type_and_bands, sampled) if not isinstance(result, DataError)
+    )
     value_type, num_bands = layouts.most_common(1)[0][0] if layouts else ("uint8", 3)
     facts: dict[str, Any] = {
         "bands": 3 if num_bands == 1 else num_bands,
@@ -158,7 +161,7 @@ def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
         "accepted": None,
     }
     if value_type != "uint8":
-        read = Bands.stored(facts).read_raster
+        read = ImageDecoder.from_facts(facts).read_raster
         images = measure_images(paths, read) or measure_images(sampled, read)
         images = in_the_same_units(images)  # one in other units would flatten the rest
         facts["ranges"] = scale_of(images)
@@ -173,7 +176,7 @@ def learn_ranges(paths: Sequence[Path], facts: Mapping[str, Any]) -> list[list[f
         paths: The images of the training split.
         facts: They hold what `learn_bands` returned.
     """
-    images = measure_images(paths, Bands.stored(facts).read_raster)
+    images = measure_images(paths, ImageDecoder.from_facts(facts).read_raster)
     return scale_of(images) if images else facts["ranges"]
 
 

@@ -19,7 +19,6 @@ import PIL
 from torch.utils.data import get_worker_info
 
 from treadle._version import __version__
-from treadle._vision.parallel import try_each as try_each
 
 Decoder = Callable[[Path], np.ndarray]
 """A frozen dataclass, whose `repr` says all that its result depends on besides the file."""

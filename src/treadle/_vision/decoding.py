@@ -30,7 +30,7 @@ class Photo:
         at_least = (self.side, self.side) if self.side else None
         pixels = read_image(path, at_least).as_bytes()
         if pixels.shape[2] != 3:
-            pixels = visible(pixels)
+            pixels = first_three_bands(pixels)
         return shrunk(pixels, with_shorter_side(pixels.shape[1::-1], self.side))
 
 
@@ -118,7 +118,7 @@ def no_data_pixels(path: Path) -> np.ndarray | None:
     return missing if missing.any() else None
 
 
-def visible(image: np.ndarray) -> np.ndarray:
+def first_three_bands(image: np.ndarray) -> np.ndarray:
     """Return three bands to look at: the first three, or the first, the second and the first again.
 
     Args:

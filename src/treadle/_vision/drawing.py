@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from treadle._vision.decoding import visible
+from treadle._vision.decoding import first_three_bands
 from treadle._vision.resizing import resized, scaled_size
 from treadle._vision.sheet import Colour
 
@@ -40,7 +40,7 @@ def colours_of(names: Sequence[str]) -> dict[str, Colour]:
     return dict(zip(names, distinct_colours(len(names)), strict=True))
 
 
-def fitted(image: np.ndarray, side: int) -> np.ndarray:
+def as_picture(image: np.ndarray, side: int) -> np.ndarray:
     """Return a copy of an image as a picture to draw on.
 
     Args:
@@ -48,7 +48,7 @@ def fitted(image: np.ndarray, side: int) -> np.ndarray:
         side: The picture's longer side.
     """
     size = scaled_size(image.shape[1::-1], side / max(image.shape[:2]))
-    return visible(resized(image, size))
+    return first_three_bands(resized(image, size))
 
 
 def overlay(picture: np.ndarray, classes: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
@@ -92,7 +92,7 @@ def draw_pose(
             cv2.circle(picture, centres[joint], size << _SUBPIXEL_BITS, colour, cv2.FILLED, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
-def glow(picture: np.ndarray, heatmaps: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
+def overlay_heatmaps(picture: np.ndarray, heatmaps: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
     """Return a dimmed picture under its heatmaps.
 
     Args:

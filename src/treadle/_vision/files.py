@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
+from treadle._formats.file_names import normalized_name
 from treadle._run.outputs import without_outputs
 from treadle.errors import DataError
 
@@ -20,7 +21,7 @@ _NOT_PICTURES = {"EPS", "PDF", "HDF5", "BUFR", "GRIB", "MPEG", "WMF"}  # Pillow 
 _PHONE_SUFFIXES = {".heic", ".heif"}  # photos, whether or not Pillow has a plug-in for them
 
 
-def entries(folder: Path) -> list[Path]:
+def list_folder(folder: Path) -> list[Path]:
     """Return a folder's files and folders in natural order.
 
     Hidden ones, what systems and tools leave behind, and Treadle's own outputs are left out.
@@ -35,7 +36,7 @@ def entries(folder: Path) -> list[Path]:
             (folder / name).exists()
     except OSError as error:
         raise _unreadable_error(error) from None
-    names.sort(key=lambda name: (natural_order(composed(name)), name))
+    names.sort(key=lambda name: (natural_order(normalized_name(name)), name))
     return [folder / name for name in names]
 
 
@@ -123,7 +124,7 @@ def locate(name: str, folders: list[Path]) -> Path | None:
     return None
 
 
-class Finder:
+class FileFinder:
     """Finds files by paths from other machines, going by the longest end of such a path that is a file's own too.
 
     Args:
@@ -164,20 +165,6 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def composed(name: str) -> str:
-    """Return a name in Unicode's NFC. macOS spells an accented letter in two characters, and other systems in one.
-
-    Args:
-        name: One that is not UTF-8, as from an old archive, is read as Windows-1252.
-    """
-    if name.isascii():
-        return name
-    if any("\udc80" <= letter <= "\udcff" for letter in name):  # how Python keeps bytes that are not UTF-8
-        with suppress(UnicodeEncodeError):
-            name = os.fsencode(name).decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFC", name)
-
-
 def name_within(path: Path, root: Path) -> str:
     """Return a file's name within the data, which stays the same when the data moves.
 
@@ -187,14 +174,14 @@ def name_within(path: Path, root: Path) -> str:
     """
     with suppress(ValueError):  # on Windows, it may be on another drive
         path = Path(os.path.relpath(path, root))
-    return composed(path.as_posix())
+    return normalized_name(path.as_posix())
 
 
 def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
     real_path = os.path.realpath(folder)
     if real_path in ancestors:
         return
-    for path in entries(folder):
+    for path in list_folder(folder):
         if path.is_dir():
             yield from _walk(path, (*ancestors, real_path))
         else:
@@ -210,7 +197,7 @@ def _as_spelt_on_disk(folder: Path, name: str) -> Path:
 
 
 def _match_key(name: str) -> str:
-    return composed(name).casefold()
+    return normalized_name(name).casefold()
 
 
 def _unreadable_error(error: OSError) -> DataError:

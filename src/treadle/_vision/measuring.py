@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle._vision.parallel import try_each
+from treadle._vision.parallel import map_catching_data_errors
 from treadle._vision.raster import STRIP_ROWS, Raster
 
 _MAX_IMAGES = 1000
@@ -57,7 +57,7 @@ def measure_images(paths: Sequence[Path], read: Callable[[Path], Raster]) -> lis
         sample = np.random.default_rng(0).permutation(values)[: _PIXELS_OF_A_SET // len(chosen)].copy()
         return Measurement(_summary_of(values), sample, *_extremes(raster))
 
-    return [result for result in try_each(measure, chosen) if isinstance(result, Measurement)]
+    return [result for result in map_catching_data_errors(measure, chosen) if isinstance(result, Measurement)]
 
 
 def summarize(raster: Raster) -> Summary | None:

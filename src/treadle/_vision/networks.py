@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, did_you_mean
 
 if TYPE_CHECKING:
     from timm.models import PretrainedCfg
@@ -63,7 +63,7 @@ class Normalize(nn.Module):
         return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
 
 
-def convolution(in_channels: int, out_channels: int, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
+def conv_bn_relu(in_channels: int, out_channels: int, stride: int = 1, kernel: int = 3) -> list[nn.Module]:
     """Return a padded convolution, a BatchNorm and a ReLU.
 
     Args:
@@ -76,7 +76,7 @@ def convolution(in_channels: int, out_channels: int, stride: int = 1, kernel: in
     return [conv, nn.BatchNorm2d(out_channels), nn.ReLU()]
 
 
-def sparing_batchnorm(network: nn.Module, images: Tensor) -> AbstractContextManager[None]:
+def allow_batch_of_one(network: nn.Module, images: Tensor) -> AbstractContextManager[None]:
     """Return a context for a forward pass in which BatchNorm accepts a batch of one.
 
     The 1 x 1 maps of a single image have no variance to normalise by, so BatchNorm uses its running statistics there.
@@ -119,12 +119,12 @@ def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) 
         options["img_size"] = image_size
 
     def create(with_weights: bool) -> nn.Module:
-        return timm.create_model(current_name(name), pretrained=with_weights, **options)
+        return timm.create_model(current_timm_name(name), pretrained=with_weights, **options)
 
-    return built(create, name, image_size, pretrained)
+    return build_or_explain(create, name, image_size, pretrained)
 
 
-def current_name(name: str) -> str:
+def current_timm_name(name: str) -> str:
     """Return a model's name in timm's own registry today.
 
     timm builds a model by an older name, but keeps its mean, its deviation and its input's size under the new one.
@@ -135,11 +135,11 @@ def current_name(name: str) -> str:
     import timm
 
     if ":" in name or not timm.is_model(name):
-        raise SettingError(f"model={name} is not one of timm's.{nearest(name, timm.list_models())}")
+        raise SettingError(f"model={name} is not one of timm's.{did_you_mean(name, timm.list_models())}")
     architecture, _, tag = name.partition(".")
     renamed = timm.models.get_deprecated_models().get(architecture, architecture)
     if renamed is None:
-        raise SettingError(f"model={name} has been removed from timm.{nearest(name, timm.list_models())}")
+        raise SettingError(f"model={name} has been removed from timm.{did_you_mean(name, timm.list_models())}")
     return f"{renamed.partition('.')[0]}.{tag}" if tag else renamed
 
 
@@ -151,14 +151,14 @@ def timm_config(name: str) -> "PretrainedCfg | None":
     """
     import timm
 
-    registry_name = current_name(name)
+    registry_name = current_timm_name(name)
     try:
         return timm.get_pretrained_cfg(registry_name)
     except RuntimeError as error:
         raise SettingError(f"model={name}: {error}") from None
 
 
-def built(create: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
+def build_or_explain(create: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
     """Return `create(pretrained)`, or raise a `SettingError` that says whether the model or its download failed.
 
     Args:
@@ -173,7 +173,7 @@ def built(create: Callable[[bool], T], name: str, image_size: int, pretrained: b
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     if not pretrained:
         raise SettingError(f"model={name} cannot be built for this recipe at image_size={image_size}: {cause}")
-    built(create, name, image_size, pretrained=False)  # the download is not to blame if this fails too
+    build_or_explain(create, name, image_size, pretrained=False)  # the download is not to blame if this fails too
     raise SettingError(
         f"The pretrained weights of {name} could not be loaded: {cause}\n"
         "Without a network, copy the Hugging Face cache from another machine, give init_from=FILE.safetensors, "
@@ -181,7 +181,7 @@ def built(create: Callable[[bool], T], name: str, image_size: int, pretrained: b
     )
 
 
-def named_as(network: nn.Module, keys: Iterable[str]) -> nn.Module:
+def with_file_keys(network: nn.Module, keys: Iterable[str]) -> nn.Module:
     """Return a module that holds a network's own tensors under a file's names, so that the file loads into it.
 
     To give feature maps timm renames a model's `stages.0` to `stages_0`, or wraps it, but publishes the first names.

@@ -17,7 +17,7 @@ _MAX_QUEUED = 1024
 """A queued call takes 2 kB."""
 
 
-def try_each(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
+def map_catching_data_errors(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
     """Return `function` of each item, in order. In place of a result stands the `DataError` that it raised.
 
     Args:

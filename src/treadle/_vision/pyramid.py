@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from treadle._vision.networks import ImageNetwork, Normalize, convolution, sparing_batchnorm, timm_config, timm_model
+from treadle._vision.networks import ImageNetwork, Normalize, allow_batch_of_one, conv_bn_relu, timm_config, timm_model
 from treadle.errors import SettingError
 
-MULTIPLE = 32
+SIZE_MULTIPLE = 32
 """What the sides of an input must be a multiple of."""
 
 
@@ -33,7 +33,7 @@ class MapNetwork(ImageNetwork):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        with sparing_batchnorm(self, images):
+        with allow_batch_of_one(self, images):
             return self.decoder(self.backbone(self.normalize(images))).contiguous()
 
     def head(self) -> nn.Module:
@@ -108,11 +108,11 @@ class SkipDecoder(nn.Module):
         self.width = widths[-1]
         self.stride = strides[-1]
         self.skips = nn.ModuleList(
-            nn.Sequential(*_without_relu(convolution(levels[level_stride], level_width, kernel=1)))
+            nn.Sequential(*_without_relu(conv_bn_relu(levels[level_stride], level_width, kernel=1)))
             for level_stride, level_width in zip(strides, widths, strict=True)
         )
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.ReLU(), *_without_relu(convolution(in_channels, out_channels)))
+            nn.Sequential(nn.ReLU(), *_without_relu(conv_bn_relu(in_channels, out_channels)))
             for in_channels, out_channels in pairwise([*widths, self.width])
         )
 
@@ -145,7 +145,7 @@ class _SmallBackbone(nn.Module):
     def __init__(self, bands: int) -> None:
         super().__init__()
         self.stages = nn.ModuleList(
-            nn.Sequential(*convolution(in_channels, out_channels, stride=2), *convolution(out_channels, out_channels))
+            nn.Sequential(*conv_bn_relu(in_channels, out_channels, stride=2), *conv_bn_relu(out_channels, out_channels))
             for in_channels, out_channels in pairwise((bands, *self.WIDTHS))
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from treadle._run.outputs import write_output
-from treadle._vision.decoding import visible
+from treadle._vision.decoding import first_three_bands
 
 Colour = tuple[int, int, int]
 """Red, green and blue, from 0 to 255."""
@@ -68,10 +68,10 @@ def save_picture(picture: Image.Image, path: Path) -> None:
         picture: What to write.
         path: The file. It is a PNG if it is named so, and else a JPEG.
     """
-    write_output(path, encoded(picture, path.suffix))
+    write_output(path, encode_picture(picture, path.suffix))
 
 
-def encoded(picture: Image.Image, suffix: str = ".jpg") -> bytes:
+def encode_picture(picture: Image.Image, suffix: str = ".jpg") -> bytes:
     """Return the bytes of a picture's file.
 
     Args:
@@ -86,7 +86,7 @@ def encoded(picture: Image.Image, suffix: str = ".jpg") -> bytes:
     return buffer.getvalue()
 
 
-def tail(name: str, length: int) -> str:
+def shortened_name(name: str, length: int) -> str:
     """Return the end of a file's name, which is where names differ, to be a caption.
 
     Args:
@@ -119,7 +119,7 @@ def _lay_out_key(names: Sequence[str], font: _Font, *, top: int, width: int) -> 
 def _cell(image: np.ndarray, caption: str, picture_size: tuple[int, int], font: _Font) -> Image.Image:
     width, height = picture_size
     cell = Image.new("RGB", (width, height + _LINE_HEIGHT), "white")
-    picture = Image.fromarray(image if image.ndim == 2 else visible(image))
+    picture = Image.fromarray(image if image.ndim == 2 else first_three_bands(image))
     cell.paste(ImageOps.pad(_not_too_thin(picture), picture_size, color="#eee"))
     ImageDraw.Draw(cell).text((1, height + 3), _one_line(caption), "black", font)
     return cell

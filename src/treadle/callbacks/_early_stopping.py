@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import SettingError, whole_number
+from treadle.errors import SettingError, require_whole_number
 
 
 class EarlyStop(Callback):
@@ -76,7 +76,7 @@ class StopIfWorse(Callback):
     def __init__(self, monitor: str, *, than: float, epoch: int) -> None:
         self._monitor = monitor
         self._target = than
-        self._epoch = whole_number("StopIfWorse's epoch", epoch, 0)
+        self._epoch = require_whole_number("StopIfWorse's epoch", epoch, 0)
         self.judged = False
         """Whether the metric has been checked. Checkpoints store it by this name."""
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import SettingError, whole_number
+from treadle.errors import SettingError, require_whole_number
 
 
 class KeepWeights(Callback):
@@ -20,9 +20,9 @@ class KeepWeights(Callback):
     def __init__(self, *, every: int | None = None, last: int = 0, best: int = 0, monitor: str = "val/loss") -> None:
         if every is None and not last and not best:
             raise SettingError("KeepWeights needs every=, last= or best=, or it would keep nothing.")
-        self._every = None if every is None else whole_number("KeepWeights' every", every, 1)
-        self._num_last = whole_number("KeepWeights' last", last, 0)
-        self._num_best = whole_number("KeepWeights' best", best, 0)
+        self._every = None if every is None else require_whole_number("KeepWeights' every", every, 1)
+        self._num_last = require_whole_number("KeepWeights' last", last, 0)
+        self._num_best = require_whole_number("KeepWeights' best", best, 0)
         self._monitor = monitor
         self.ranked: list[tuple[float, int]] = []
         """The (cost, epoch) of the best epochs, with the lowest cost first. Checkpoints store it by this name."""

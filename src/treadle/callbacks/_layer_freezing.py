@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import SettingError, nearest, whole_number
+from treadle.errors import SettingError, did_you_mean, require_whole_number
 
 
 class Freeze(Callback):
@@ -33,8 +33,8 @@ class Freeze(Callback):
             raise SettingError("Freeze takes the names of parts, as in Freeze('layer1', 'layer2').")
         self._parts = parts
         self._batchnorm_only = batchnorm_only
-        self._epochs = None if epochs is None else whole_number("Freeze's epochs", epochs, 0)
-        self._steps = None if steps is None else whole_number("Freeze's steps", steps, 0)
+        self._epochs = None if epochs is None else require_whole_number("Freeze's epochs", epochs, 0)
+        self._steps = None if steps is None else require_whole_number("Freeze's steps", steps, 0)
         self._params: list[nn.Parameter] = []
         self._norms: list[nn.Module] = []
         # Ordered sets of what this callback has switched off. Only that is switched on again.
@@ -55,7 +55,7 @@ class Freeze(Callback):
         names = [*modules, *params]
         for part in self._parts:
             if not any(_is_within(name, part) for name in names):
-                raise SettingError(f"Freeze: the model has no part called {part!r}.{nearest(part, modules)}")
+                raise SettingError(f"Freeze: the model has no part called {part!r}.{did_you_mean(part, modules)}")
         patterns = self._parts or ("*",)
         chosen = {name for name in names if any(_is_within(name, pattern) for pattern in patterns)}
         self._norms = [module for name, module in modules.items() if name in chosen and isinstance(module, _BatchNorm)]

@@ -5,10 +5,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from treadle._run.files import writing
+from treadle._run.files import reporting_write_errors
 from treadle._run.inventory import inventory_of
 from treadle.callbacks._hooks import Callback, Loop
-from treadle.errors import whole_number
+from treadle.errors import require_whole_number
 
 
 class Profile(Callback):
@@ -20,8 +20,8 @@ class Profile(Callback):
     """
 
     def __init__(self, steps: int = 5, *, skip: int = 3) -> None:
-        self._num_steps = whole_number("Profile's steps", steps, 1)
-        self._num_skipped = whole_number("Profile's skip", skip, 0)
+        self._num_steps = require_whole_number("Profile's steps", steps, 1)
+        self._num_skipped = require_whole_number("Profile's skip", skip, 0)
         self._start_step = 0
         self._profiler: torch.profiler.profile | None = None
 
@@ -41,7 +41,10 @@ class Profile(Callback):
             return
         profiler.stop()
         path = trainer.run_dir / "profile.json"
-        with writing(path), TemporaryDirectory() as scratch:  # torch would write over whatever has the name
+        with (
+            reporting_write_errors(path),
+            TemporaryDirectory() as scratch,
+        ):  # torch would write over whatever has the name
             exported = Path(scratch, path.name)
             profiler.export_chrome_trace(str(exported))
             trace = exported.read_bytes()

@@ -32,7 +32,7 @@ class Collected(Metric):
     """Whether a trainer tells it each batch's size. If not, dimension 0 is taken to hold the rows."""
     _batch_size: int | None = None
     """The number of samples in the batch that the trainer is about to pass to `update`."""
-    _probe: _nest.Probe | None = None
+    _probe: _nest.OutputProber | None = None
     """The trainer's way to get an output and a target for a batch of another size."""
 
     def __init__(self, function: Callable[[Any, Any], Any], *, higher_is_better: bool | None = None) -> None:

@@ -32,7 +32,7 @@ from treadle._data.fingerprints.held_arrays import (
 from treadle._data.fingerprints.summary import Summary, summaries_agree, summarise
 from treadle._data.workers.fork import last_value_from_fork
 
-Content = dict[str, Summary]
+ContentFingerprint = dict[str, Summary]
 
 _GROUP_ENDS = (4, 16, 48)
 _GROUP_ENDS_IN_MEMORY = (*_GROUP_ENDS, 256, 1024)
@@ -44,7 +44,7 @@ _MAX_SAMPLE_ELEMENTS = 2**14
 _IN_MEMORY_TYPES = (list, tuple, TensorDataset)
 
 
-def sample_content(loader: Any, seed: int) -> Content | None:
+def content_fingerprint(loader: Any, seed: int) -> ContentFingerprint | None:
     """Return the fingerprint of any loader as plain JSON, or None if nothing can or need be compared.
 
     A stream is not read, since that might use it up: only the arrays that it holds count.
@@ -55,7 +55,7 @@ def sample_content(loader: Any, seed: int) -> Content | None:
     if _has_fingerprint(dataset):
         return sampler_content or None
     collate_fn = loader.collate_fn if isinstance(loader, DataLoader) and loader.batch_sampler is not None else None
-    with _seeding.preserved(), warnings.catch_warnings(action="ignore"):
+    with _seeding.preserving_rng(), warnings.catch_warnings(action="ignore"):
         content = summarise_held_arrays(dataset, in_order=is_map_style(dataset))
         if is_map_style(dataset):
             load = partial(_load_and_summarise, dataset, collate_fn, seed, content)
@@ -67,8 +67,8 @@ def sample_content(loader: Any, seed: int) -> Content | None:
     return (sampler_content | content) or None
 
 
-def same_content(old: Content | None, new: Content | None) -> bool:
-    """Return whether two results of `sample_content` may be of the same data."""
+def same_content(old: ContentFingerprint | None, new: ContentFingerprint | None) -> bool:
+    """Return whether two results of `content_fingerprint` may be of the same data."""
     if not old or not new:
         return True
     return all(summaries_agree(old[name], new[name]) for name in old.keys() & new.keys())
@@ -93,7 +93,7 @@ def _type_under_subsets(dataset: object) -> type:
     return _type_under_subsets(dataset.dataset) if type(dataset) is Subset else type(dataset)
 
 
-def _summarise_sampler(sampler: object) -> Content:
+def _summarise_sampler(sampler: object) -> ContentFingerprint:
     """Summarise a sampler's indices in any order, since a fold may be chosen by them alone."""
     indices = sampler if isinstance(sampler, (list, np.ndarray, torch.Tensor)) else getattr(sampler, "indices", None)
     with suppress(Exception):
@@ -103,8 +103,8 @@ def _summarise_sampler(sampler: object) -> Content:
 
 
 def _load_and_summarise(
-    dataset: Any, collate_fn: CollateFn | None, seed: int, held_arrays: Content
-) -> Iterator[Content]:
+    dataset: Any, collate_fn: CollateFn | None, seed: int, held_arrays: ContentFingerprint
+) -> Iterator[ContentFingerprint]:
     """Yield the content so far, after each group of samples and after the batch.
 
     All is loaded twice, and a field counts if it was the same both times. If loading changes an array that the dataset
@@ -115,7 +115,7 @@ def _load_and_summarise(
     group_ends = _GROUP_ENDS_IN_MEMORY if type(dataset) in (list, tuple) else _GROUP_ENDS
     indices = _spread_indices(len(dataset), group_ends[-1])
     reader = _SampleReader(dataset, collate_fn, seed, is_in_memory=is_in_memory)
-    content_by_field: dict[str, Content] = {}
+    content_by_field: dict[str, ContentFingerprint] = {}
     unrepeatable_fields: set[str] = set()
 
     def add_summaries(label: str, load: Callable[[], list[Any]], prefix: str, *, twice: bool) -> None:
@@ -126,9 +126,9 @@ def _load_and_summarise(
             for field, summary in first.items():
                 content_by_field.setdefault(field, {})[f"{label}/{field}"] = summary
 
-    def content_so_far(*, may_have_changed: bool) -> Content:
+    def content_so_far(*, may_have_changed: bool) -> ContentFingerprint:
         has_cache = may_have_changed and held_arrays and summarise_held_arrays(dataset, in_order=True) != held_arrays
-        content: Content = {}
+        content: ContentFingerprint = {}
         for field in sorted(content_by_field.keys() - unrepeatable_fields):
             content |= content_by_field[field]
         return content if has_cache else content | held_arrays
@@ -186,7 +186,7 @@ class _SampleReader:
             _seeding.current_sample.reset(token)
 
 
-def _summarise_fields(samples: list[Any], prefix: str) -> Content:
+def _summarise_fields(samples: list[Any], prefix: str) -> ContentFingerprint:
     """Return one summary for each field, over all the samples."""
     columns: dict[str, list[Any]] = {}
     for sample in samples:
@@ -223,4 +223,4 @@ def _spread_indices(length: int, count: int) -> list[int]:
     """Return up to `count` different indices, of which any first few are spread over the whole length."""
     if length <= 4 * count:
         return _seeding.permutation(length, (0, "content"))[:count].tolist()
-    return list(dict.fromkeys(_seeding.derive((0, "content", draw))[0] % length for draw in range(count)))
+    return list(dict.fromkeys(_seeding.derive_seeds((0, "content", draw))[0] % length for draw in range(count)))

@@ -133,7 +133,7 @@ def set_epoch(loader: DataLoader, epoch: int) -> None:
             sampler.set_epoch(epoch)
 
 
-def untouched(loader: Any) -> Any:
+def with_copied_samplers(loader: Any) -> Any:
     """Return the loader with copies of the user's own samplers, which may count the epochs drawn from them.
 
     If there are no such samplers, or they cannot be copied, it is the loader itself.

@@ -27,7 +27,7 @@ class ComputedBatches(Sequence[list[int]]):
         self._indices_at: Callable[[np.ndarray], np.ndarray] | None = None
         if key and self._permutation is None:
             round_keys = [
-                np.uint64(_seeding.derive((*key, round_number))[0]) for round_number in range(_FEISTEL_ROUNDS)
+                np.uint64(_seeding.derive_seeds((*key, round_number))[0]) for round_number in range(_FEISTEL_ROUNDS)
             ]
             self._indices_at = partial(shuffled_indices, dataset_size=dataset_size, round_keys=round_keys)
 

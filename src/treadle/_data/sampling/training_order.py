@@ -20,7 +20,7 @@ from treadle._data.changes.slots import SlotPath
 from treadle._data.changes.tracker import DataChanges, DataChangeTracker
 from treadle._data.sampling.epoch_lengths import EpochLengths, lengths_by_trial
 from treadle._data.sampling.order import SampleOrder, dataset_size_of, digest_of_indices
-from treadle._data.sampling.samplers import IndexChunk, declared_length, untouched
+from treadle._data.sampling.samplers import IndexChunk, declared_length, with_copied_samplers
 from treadle.errors import SettingError
 
 _INDEX_TYPES = {"int": int, "int64": np.int64, "tensor": torch.Tensor}
@@ -34,7 +34,7 @@ class TrainingOrder:
         """The epoch and the number of the next batch."""
         self._seed = seed
         self._tracker = tracker
-        self._initial_loader = untouched(loader)
+        self._initial_loader = with_copied_samplers(loader)
         """The loader with its samplers as they were before training."""
         self._order = order = SampleOrder(loader, seed, training=True)
         self.batch_size = order.batch_size
@@ -191,7 +191,7 @@ class TrainingOrder:
 
     def _trial_order(self) -> SampleOrder:
         """Return the order from its start, on copies of the samplers."""
-        return SampleOrder(untouched(self._initial_loader), self._seed, training=True)
+        return SampleOrder(with_copied_samplers(self._initial_loader), self._seed, training=True)
 
     def _forecast_lengths(self, num_epochs: int) -> list[int]:
         if not self._can_rewind and self._initial_loader is self._order.loader:  # the sampler could not even be copied

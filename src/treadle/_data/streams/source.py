@@ -18,7 +18,7 @@ from treadle import _seeding
 from treadle._data.streams.changes import StreamChanges
 from treadle._data.streams.counting import counting_samples, has_stock_iterator
 from treadle._data.streams.worker_check import workers_repeat_each_other
-from treadle._data.workers.pool import end_workers, signals_held
+from treadle._data.workers.pool import end_workers, stop_signals_blocked
 from treadle.errors import warn
 
 _MAX_WRAPPER_DEPTH = 8
@@ -82,7 +82,7 @@ class StreamSource:
 
     def new_iterator(self) -> Iterator[Any]:
         """Return an iterator over the batches, some of which may be `CountedBatch`es."""
-        with signals_held(self.loader), counting_samples(self.loader):
+        with stop_signals_blocked(self.loader), counting_samples(self.loader):
             iterator = iter(self.loader)
         if self.num_workers and has_stock_iterator(self.loader) and iterator is not self._iterator_with_workers():
             self._end_workers()
@@ -123,7 +123,7 @@ class StreamSource:
         if self.num_workers and _is_unstarted_torchdata(stateful):  # its state is all in workers that are yet to start
             return partial(_rewind_unstarted_torchdata, stateful, stateful.next_iter_state)
         # torchdata starts an iterator to give its state.
-        with signals_held(self.loader), counting_samples(self.loader), _seeding.preserved():
+        with stop_signals_blocked(self.loader), counting_samples(self.loader), _seeding.preserving_rng():
             _seeding.reseed((*self.key, 0))
             state = self.state()
         return lambda: stateful.load_state_dict(copy.deepcopy(state))

@@ -31,7 +31,7 @@ class StreamFeed:
     `feeds.Feed` documents the methods that all feeds share.
     """
 
-    was_a_copy = False
+    repeated_main_process = False
     accept_changes = False
     """Whether a resume goes on although the stream does not give the batches that the checkpoint remembers."""
 
@@ -66,7 +66,7 @@ class StreamFeed:
 
     # Reading batches
 
-    def epochs(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
+    def training_batches(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
         try:
             if epoch or batch_number:
                 with self._changes.replaying():
@@ -86,7 +86,7 @@ class StreamFeed:
                 self._reader = None  # its workers are about to be stopped
             self.close()
 
-    def one_pass(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
+    def evaluation_batches(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:
         """Each process reads its whole stream, and numbers its batches in turn with the other processes'."""
         try:
             yield from self._evaluation_pass(micro_batch_size)
@@ -94,7 +94,7 @@ class StreamFeed:
             if not self._source.has_persistent_workers:
                 self._source.end_workers()
 
-    def first(self, micro_batch_size: int | None) -> MicroBatch | None:
+    def first_micro_batch(self, micro_batch_size: int | None) -> MicroBatch | None:
         if self._source.is_single_use:
             reader = self._peeked_reader = self._open(0)
         else:
@@ -107,8 +107,8 @@ class StreamFeed:
 
     def batch_at(self, step: int, micro_batch_size: int | None = None) -> Batch:
         """The stream is read up to that step, and then rewound."""
-        with _seeding.preserved(), self.rewinding():
-            return next(itertools.islice(self.epochs(0, 0), step - 1, None))
+        with _seeding.preserving_rng(), self.rewinding():
+            return next(itertools.islice(self.training_batches(0, 0), step - 1, None))
 
     def rewinding(self) -> AbstractContextManager[None]:
         """A stream that has a `state_dict` goes back to its state on entry."""
@@ -203,7 +203,7 @@ class StreamFeed:
             return
         if not self._training and not self._changes.is_empty:
             return
-        with _seeding.preserved(), self._changes.replaying():
+        with _seeding.preserving_rng(), self._changes.replaying():
             if self._source.is_single_use:
                 self._peeked_reader = self._open(0)
                 self._check_first_batch(self._peeked_reader.batch_checksum)
@@ -310,7 +310,7 @@ class StreamFeed:
             reader.advance()
         self._changes.after_loading(thorough=True)
         self._warn_if_workers_repeated_samples(num_samples)
-        self.was_a_copy = len(set(world.gather(reader.bookmarks[-1].checksum))) == 1 and not world.is_main
+        self.repeated_main_process = len(set(world.gather(reader.bookmarks[-1].checksum))) == 1 and not world.is_main
         if self._changes.is_empty:
             with self._changes.loading():
                 self._check_first_batch(first_checksum)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from treadle._data.streams.checksums import checksum
-from treadle._data.workers.pool import end_workers, signals_held
+from treadle._data.workers.pool import end_workers, stop_signals_blocked
 
 _BATCHES_COMPARED = 2
 _MIN_SAMPLES_COMPARED = 32
@@ -49,7 +49,7 @@ def _first_checksums(loader: DataLoader) -> list[Counter[int]]:
     )
     samples_per_worker = max(_BATCHES_COMPARED * (loader.batch_size or 1), _MIN_SAMPLES_COMPARED)
     counts_by_worker: dict[int, Counter[int]] = defaultdict(Counter)
-    with signals_held(trial_loader):
+    with stop_signals_blocked(trial_loader):
         iterator: Any = iter(trial_loader)
     try:
         for worker_id, sample_checksum in itertools.islice(iterator, samples_per_worker * loader.num_workers):

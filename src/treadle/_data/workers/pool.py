@@ -61,7 +61,7 @@ class WorkerPool:
         """Return the results in order, as an iterator. The first call starts the workers."""
         self._sampler.requests = requests
         children_before = set(multiprocessing.active_children())
-        with signals_held(self._request_loader):
+        with stop_signals_blocked(self._request_loader):
             self._iterator = iter(self._request_loader)
         self._processes |= set(multiprocessing.active_children()) - children_before
         return self._iterator
@@ -113,7 +113,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 @contextmanager
-def signals_held(loader: Any) -> Iterator[None]:
+def stop_signals_blocked(loader: Any) -> Iterator[None]:
     """Block the stop signals, so that workers that `loader` starts in here are deaf to them from their first instant.
 
     The workers of a `DataLoader` also get a `WorkerLink`: they die with this process, and can say where they are stuck.

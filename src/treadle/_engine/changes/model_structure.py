@@ -51,7 +51,7 @@ class ModelStructure:
                 changes.append(f"{path} lost a hook")
         return changes
 
-    def missing(self, saved: Mapping[Entry, str | None]) -> list[str]:
+    def structure_differences(self, saved: Mapping[Entry, str | None]) -> list[str]:
         """Describe the layers and parameters that differ from a checkpoint's `saved` changes, other than by shape."""
         current = _describe(self._model)
         expected = {**self._initial, **saved}

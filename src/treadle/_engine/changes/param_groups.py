@@ -46,11 +46,11 @@ class ParamGroupTracker:
         layout = self._layout()
         return None if layout == self._initial_layout else layout
 
-    def lacks_some(self, saved: GroupLayout | None) -> bool:
+    def lacks_saved_params(self, saved: GroupLayout | None) -> bool:
         """Return whether the checkpoint has parameters that no live group holds. The user's `on_start` may add them."""
         return not _names_in(self._layout()).issuperset(_names_in(saved or self._initial_layout))
 
-    def unknown(self, saved: GroupLayout | None) -> list[str]:
+    def unknown_param_names(self, saved: GroupLayout | None) -> list[str]:
         """Return the names of the checkpoint's parameters that do not exist in this job."""
         return sorted(_names_in(saved or self._initial_layout) - set(self._optimizers.names.values()))
 
@@ -69,7 +69,7 @@ class ParamGroupTracker:
             _drop_unused_state(optimizer)
         self._optimizers.refresh()
 
-    def scripted(self) -> list[ParamGroup]:
+    def initial_param_groups(self) -> list[ParamGroup]:
         """Return the groups that the script made, of all optimizers."""
         return [group for groups in self._initial_groups for group in groups]
 

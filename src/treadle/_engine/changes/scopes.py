@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from treadle._checkpoint.weights import plain_name
 from treadle._engine.changes import setters
-from treadle._engine.changes.user_code import is_users, methods_of, names_mentioned, outer_variables
+from treadle._engine.changes.user_code import is_user_code, methods_of, names_mentioned, outer_variables
 
 SCALARS = (type(None), bool, int, float, str)
 
@@ -220,7 +220,9 @@ class ScopeSearch:
             self.scopes[f"{path} (parameters)"] = Scope(params, partial(setters.set_entry, module._parameters))
 
         attributes = {name: value for name, value in vars(module).items() if name not in setters.BASE_MODULE_ATTRIBUTES}
-        if not is_users(type(module)):  # a library's private flag notes that it has set something up, such as its hooks
+        if not is_user_code(
+            type(module)
+        ):  # a library's private flag notes that it has set something up, such as its hooks
             attributes = {
                 name: value for name, value in attributes.items() if not (name.startswith("_") and type(value) is bool)
             }
@@ -232,7 +234,7 @@ class ScopeSearch:
 
     def _add_function(self, path: str, function: FunctionType, depth: int) -> None:
         """Add the outer variables that one of the user's functions reads, and its default arguments."""
-        if not is_users(function):
+        if not is_user_code(function):
             self.add(path, getattr(function, "__wrapped__", None), depth + 1)  # as under `torch.no_grad()`
             return
         self.functions.append(function)
@@ -240,7 +242,7 @@ class ScopeSearch:
         assign = partial(setters.set_outer_variable, function)
         self._add_scope(f"{path} (variables)", variables, assign, depth, function)
         for value in variables.values():
-            if isinstance(value, ModuleType) and is_users(value):
+            if isinstance(value, ModuleType) and is_user_code(value):
                 self._add_python_module(value, names_mentioned(function.__code__), depth)
         positional_defaults = function.__defaults__ or ()
         keyword_defaults = function.__kwdefaults__ or {}
@@ -273,7 +275,7 @@ class ScopeSearch:
 
     def _add_class(self, cls: type, depth: int) -> None:
         """Add the attributes of one of the user's classes, and the outer variables that its methods read."""
-        if id(cls) in self._visited or not is_users(cls) or issubclass(cls, (Enum, Dataset, Sampler)):
+        if id(cls) in self._visited or not is_user_code(cls) or issubclass(cls, (Enum, Dataset, Sampler)):
             return
         self._visited[id(cls)] = cls
         values = {name: value for name, value in vars(cls).items() if not name.startswith("__") and self.is_data(value)}
@@ -291,7 +293,7 @@ def has_state(value: object) -> bool:
 
 def is_plain_object(value: object) -> bool:
     """Return whether its attributes are all that it is, as with a namespace of settings."""
-    has_plain_class = is_users(type(value)) or isinstance(value, (SimpleNamespace, argparse.Namespace))
+    has_plain_class = is_user_code(type(value)) or isinstance(value, (SimpleNamespace, argparse.Namespace))
     if not has_plain_class or has_state(value):
         return False
     return not isinstance(value, (Enum, Dataset, Sampler, list, tuple, dict))
@@ -313,7 +315,7 @@ def user_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def _is_user_callable(hook: object) -> bool:
     function = hook.func if isinstance(hook, partial) else getattr(hook, "__func__", hook)
-    return is_users(function if isinstance(function, FunctionType) else type(function))
+    return is_user_code(function if isinstance(function, FunctionType) else type(function))
 
 
 def _attributes_of(instance: object) -> dict[str, object]:

@@ -17,7 +17,7 @@ _REPORTING_CALLS = ("print", "info", "warning", "sleep", "exit", "_exit", "kill"
 _APPENDING_METHODS = ("append", "extend")
 
 
-def is_users(definition: type | FunctionType | ModuleType) -> bool:
+def is_user_code(definition: type | FunctionType | ModuleType) -> bool:
     """Return whether a class, a function or a module is the user's own: not Python's, Treadle's or a library's."""
     if isinstance(definition, ModuleType):
         return _is_user_module(definition.__name__)
@@ -38,7 +38,7 @@ def _is_user_module(name: str) -> bool:
 def methods_of(cls: type) -> Iterator[FunctionType]:
     """Yield the functions that the user wrote in a class and its parents."""
     for parent in cls.__mro__:
-        if is_users(parent):
+        if is_user_code(parent):
             for member in vars(parent).values():
                 function = getattr(member, "__func__", None) or getattr(member, "fget", member)  # unwraps decorators
                 if isinstance(function, FunctionType):
@@ -125,7 +125,7 @@ class NameUses(NamedTuple):
     """Given a value that depends on the last, as in `self.calls += 1`."""
 
 
-def uses_in(functions: Iterable[FunctionType]) -> NameUses:
+def name_uses_in(functions: Iterable[FunctionType]) -> NameUses:
     """Return how these functions use attributes and outer variables. Any `__init__` is left out."""
     uses = NameUses(set(), set(), set())
     for function in functions:

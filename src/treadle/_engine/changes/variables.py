@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from treadle import _nest
 from treadle._engine.changes.scopes import SCALARS, Scope, ScopeSearch, is_plain_object
 from treadle._engine.changes.setters import ABSENT
-from treadle._engine.changes.user_code import uses_in
+from treadle._engine.changes.user_code import name_uses_in
 from treadle._engine.changes.values import (
     KeyPath,
     bytes_in,
@@ -88,7 +88,7 @@ class _Snapshot(NamedTuple):
     fingerprints: dict[VariableKey, object]
 
 
-class Variables:
+class VariableTracker:
     """Tracks the user's variables through one or more calls of `fit`.
 
     Args:
@@ -228,7 +228,7 @@ class Variables:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo all changes of the variables when the context ends, as a trial run needs."""
-        trial = Variables(self._search, self.device)
+        trial = VariableTracker(self._search, self.device)
         trial.start_fit()
         try:
             yield
@@ -402,7 +402,7 @@ def _flag_names(scope: Scope) -> list[object]:
     A dict has no code, so its booleans count.
     """
     class_members = [member for cls in type(scope.owner).__mro__ for member in vars(cls).values()]
-    uses = uses_in(member for member in [scope.owner, *class_members] if isinstance(member, FunctionType))
+    uses = name_uses_in(member for member in [scope.owner, *class_members] if isinstance(member, FunctionType))
     candidates = (uses.tested & uses.overwritten) - uses.accumulated
     names = []
     for name, value in scope.values.items():

@@ -18,7 +18,7 @@ from treadle._data.streams.stream import rewinding
 from treadle._engine.resume.signature import refuse_lazy_layers
 from treadle._engine.trainer_state import TrainerState
 from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans
-from treadle._step.model_calls import keeping_attributes
+from treadle._step.model_calls import restoring_attributes
 from treadle._step.objective import ForwardOutput, Objective
 from treadle._step.updater import UpdateHooks, Updater
 from treadle.callbacks import Freeze, Loop
@@ -61,7 +61,7 @@ def find_learning_rate(
     learning_rates = np.geomspace(low, high, steps).tolist()
     losses: list[float] = []
     moving_average = 0.0
-    with _training_undone(state), rewinding(feed), closing(feed.epochs(0, 0)) as batches:
+    with _training_undone(state), rewinding(feed), closing(feed.training_batches(0, 0)) as batches:
         _freeze_as_at_first_step(trainer, state)
         usable_batches = (batch for batch in batches if not batch.parts[0].is_empty)
         for step, (learning_rate, batch) in enumerate(zip(learning_rates, usable_batches, strict=False), 1):
@@ -108,7 +108,7 @@ def _train_step(state: TrainerState, batch: Batch, seed: int, step: int, *, lr_f
     local_losses: list[BatchLosses] = []
 
     def record(micro_batch: MicroBatch, output: ForwardOutput) -> None:
-        local_losses.append(accumulator.take(micro_batch, output).on_host())
+        local_losses.append(accumulator.add_micro_batch(micro_batch, output).on_host())
 
     state.updater.update(batch.parts, seed, step, lr_factor, UpdateHooks(record, lambda: None))
     losses_by_rank = state.strategy.world.gather(local_losses)
@@ -123,12 +123,12 @@ def _training_undone(state: TrainerState) -> Iterator[None]:
     with _updater_restored(state.updater), _weights_restored(objective):
         try:
             with (
-                _seeding.preserved(objective.device),
+                _seeding.preserving_rng(objective.device),
                 state.changes.variables.preserved(),
-                keeping_attributes(objective),
+                restoring_attributes(objective),
             ):
                 optimizers.train()
-                with state.training_mode.entered():
+                with state.training_mode.during_fit():
                     state.strategy.start()
                     try:
                         yield
@@ -142,7 +142,7 @@ def _training_undone(state: TrainerState) -> Iterator[None]:
 def _weights_restored(objective: Objective) -> Iterator[None]:
     """Put back the parameters, their gradients and the buffers."""
     saved = [(param, param.detach().clone(), param.grad) for param in objective.parameters()]
-    restore_buffers = objective.copy_buffers()
+    restore_buffers = objective.snapshot_buffers()
     try:
         yield
     finally:
@@ -164,9 +164,9 @@ def _updater_restored(updater: Updater) -> Iterator[None]:
         saved_groups.append({key: copy.deepcopy(value) for key, value in group.items() if key != "params"})
     saved_scaler = updater.scaler.state_dict()
     ema = updater.ema
-    can_retry = updater.can_retry
+    can_retry = updater.retries_on_oom
     updater.ema = None
-    updater.can_retry = False
+    updater.retries_on_oom = False
     try:
         yield
     finally:
@@ -177,4 +177,4 @@ def _updater_restored(updater: Updater) -> Iterator[None]:
             group.update(saved_group)
         updater.scaler.load_state_dict(saved_scaler)
         updater.ema = ema
-        updater.can_retry = can_retry
+        updater.retries_on_oom = can_retry

@@ -10,8 +10,14 @@ import torch
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._engine.run_record import RunRecord
-from treadle._run.text import amount
-from treadle._step.model_calls import Call, flops_of, keeping_attributes, keeping_calls, sample_latencies
+from treadle._run.text import format_amount
+from treadle._step.model_calls import (
+    ModelCall,
+    count_flops,
+    per_sample_latencies,
+    recording_calls,
+    restoring_attributes,
+)
 from treadle._step.strategy import Strategy
 
 
@@ -32,8 +38,8 @@ def measuring_model_cost(strategy: Strategy, batch: Batch, record: RunRecord) ->
     """
     objective = strategy.objective
     model = objective.model
-    calls: list[Call] = []
-    with nullcontext() if objective.is_compiled else keeping_calls(model, calls.append):  # it would compile the hook
+    calls: list[ModelCall] = []
+    with nullcontext() if objective.is_compiled else recording_calls(model, calls.append):  # it would compile the hook
         yield
     cost: ModelCost = {
         "parameters": sum(param.numel() for param in model.parameters()),
@@ -44,33 +50,35 @@ def measuring_model_cost(strategy: Strategy, batch: Batch, record: RunRecord) ->
     record.note_model_cost(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_summary(cost)}.")
 
 
-def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: MicroBatch, calls: list[Call]) -> None:
+def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: MicroBatch, calls: list[ModelCall]) -> None:
     """Add the FLOPs and the latency to `cost`, as far as they can be measured, and leave no trace in the run."""
     objective = strategy.objective
     forward = objective.model.forward
     with (
-        strategy.scoring(),
+        strategy.evaluation_context(),
         suppress(Exception),  # a number that is only for reading must not cost a run
         warnings.catch_warnings(action="ignore"),
         torch.compiler.set_stance("force_eager"),
-        _seeding.preserved(objective.device),
+        _seeding.preserving_rng(objective.device),
         objective.evaluating(),
-        objective.leaving_no_trace(),
-        keeping_attributes(objective),
+        objective.no_grad_restoring_buffers(),
+        restoring_attributes(objective),
         objective.autocast(),
     ):
         if objective.is_compiled:
-            flops = flops_of(lambda: objective.result(_nest.to_device(micro_batch.data, objective.device)))
+            flops = count_flops(
+                lambda: objective.call_model_and_loss(_nest.to_device(micro_batch.data, objective.device))
+            )
             cost["flops"] = flops // micro_batch.samples
         else:
-            cost["flops"] = flops_of(lambda: calls[0].on(forward)) // micro_batch.samples
-            cost["latency_s"] = sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
+            cost["flops"] = count_flops(lambda: calls[0].run_on(forward)) // micro_batch.samples
+            cost["latency_s"] = per_sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
 
 
 def _summary(cost: ModelCost) -> str:
-    text = f"{amount(cost['parameters'])} parameters"
+    text = f"{format_amount(cost['parameters'])} parameters"
     if cost["trained"] != cost["parameters"]:
-        text += f" ({amount(cost['trained'])} trained)"
+        text += f" ({format_amount(cost['trained'])} trained)"
     if cost.get("flops"):
-        text += f", {amount(cost['flops'])} FLOPs a sample"
+        text += f", {format_amount(cost['flops'])} FLOPs a sample"
     return text

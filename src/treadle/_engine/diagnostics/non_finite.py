@@ -76,8 +76,8 @@ def _single_samples(batch: Batch) -> Iterator[MicroBatch]:
     """Yield a micro-batch for each sample. It holds the sample twice, since BatchNorm cannot train on one."""
     for micro_batch in batch.parts:
         for row in range(micro_batch.samples):
-            row_in_batch = micro_batch.places()[row] if micro_batch.kept else micro_batch.offset + row
-            yield MicroBatch(_nest.take(micro_batch.data, [row, row], micro_batch.samples), row_in_batch, 2)
+            row_in_batch = micro_batch.sample_positions()[row] if micro_batch.kept else micro_batch.offset + row
+            yield MicroBatch(_nest.take_samples(micro_batch.data, [row, row], micro_batch.samples), row_in_batch, 2)
 
 
 def _first_fault(objective: Objective, seed_key: _seeding.Key, micro_batch: MicroBatch) -> str | None:
@@ -104,7 +104,7 @@ def _first_fault(objective: Objective, seed_key: _seeding.Key, micro_batch: Micr
                 leaf.register_hook(partial(check_gradient, layer_name))
 
     with ExitStack() as stack:
-        stack.callback(objective.copy_buffers())
+        stack.callback(objective.snapshot_buffers())
         for name, layer in model.named_modules():
             stack.enter_context(layer.register_forward_hook(partial(check_output, name)))
         stack.enter_context(torch.compiler.set_stance("force_eager"))

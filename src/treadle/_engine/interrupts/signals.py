@@ -122,7 +122,7 @@ class SignalHandler:
 
         While the loop waits here its state is that of the last save point, so a single process can still be saved.
         """
-        self._watchdog.beat("loading")
+        self._watchdog.heartbeat("loading")
         try:
             self._awaits_batch = self._is_single_process
             batch = next(batches)
@@ -133,13 +133,13 @@ class SignalHandler:
                 raise
             self._awaits_batch = False
             self._watchdog.has_reported = False  # or it would say that the run goes on
-            self._watchdog.beat("saving")
+            self._watchdog.heartbeat("saving")
             self._save_without_batch()
             raise exception_for_signal(self.received) from None
         finally:
             self._awaits_batch = False
         self._has_trained = True
-        self._watchdog.beat("step")
+        self._watchdog.heartbeat("step")
         return batch
 
     def _save_without_batch(self) -> None:

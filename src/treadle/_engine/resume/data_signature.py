@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
-from treadle._data.fingerprints.content import Content, same_content, sample_content
+from treadle._data.fingerprints.content import ContentFingerprint, content_fingerprint, same_content
 from treadle._distributed.world import World
 from treadle._engine.plan import FitPlan
 
-ContentBySet = dict[str, Content | None]
+ContentBySet = dict[str, ContentFingerprint | None]
 """By the name of the set: `train`, `val` and so on."""
 
 
 class _SampledSet(NamedTuple):
     dataset: object
     sampler_indices: object
-    content: Content | None
+    content: ContentFingerprint | None
 
 
 class DataSignature:
@@ -61,4 +61,4 @@ class DataSignature:
         previous = self._sets.get(name)
         if previous and previous.dataset is dataset and previous.sampler_indices is indices:
             return previous
-        return _SampledSet(dataset, indices, self._world.on_main(lambda: sample_content(loader, seed)))
+        return _SampledSet(dataset, indices, self._world.on_main(lambda: content_fingerprint(loader, seed)))

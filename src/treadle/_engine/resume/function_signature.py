@@ -9,7 +9,13 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from treadle._engine.changes.scopes import ScopeSearch
-from treadle._engine.changes.user_code import digest_of_code, is_users, names_mentioned, names_that_compute, uses_in
+from treadle._engine.changes.user_code import (
+    digest_of_code,
+    is_user_code,
+    name_uses_in,
+    names_mentioned,
+    names_that_compute,
+)
 from treadle._step.loss_weights import LossWeighting
 
 Role = Literal["loss", "update"]
@@ -68,7 +74,7 @@ def _numeric_arguments(function: object, inner: object) -> dict[str, int | float
         defaults = inner.__defaults__ or ()
         arguments.update(zip(reversed(positional_names), reversed(defaults), strict=False))
         arguments.update(inner.__kwdefaults__ or {})
-    elif not isinstance(inner, MethodType) and not is_users(type(inner)):
+    elif not isinstance(inner, MethodType) and not is_user_code(type(inner)):
         for name, value in getattr(inner, "__dict__", {}).items():
             if not name.startswith("_") and name != "training":
                 arguments[name] = value
@@ -85,7 +91,7 @@ def _constants_read(search: ScopeSearch) -> dict[str, object]:
     mentioned: set[str] = set()
     for function in search.functions:
         mentioned |= names_that_compute(function.__code__)
-    uses = uses_in(search.functions)
+    uses = name_uses_in(search.functions)
     constant_names = mentioned - uses.overwritten - uses.accumulated
     reads_clock = any(_CLOCK_NAMES & names_mentioned(function.__code__) for function in search.functions)
     values_by_name: dict[str, list[object]] = {}

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint
-from treadle._checkpoint.weights import load_weights, shaped_like
-from treadle._engine.changes.tracker import variables_of
+from treadle._checkpoint.weights import load_weights, sharded_like
+from treadle._engine.changes.run_changes import changes_for_rank
 from treadle._engine.checkpoint_state import CheckpointState
 from treadle._engine.plan import FitPlan
 from treadle._engine.resume.signature import ResumeSignature
@@ -38,7 +38,7 @@ class CheckpointRestorer:
         world = state.strategy.world
         has_same_ranks = len(saved["callbacks"]) == world.size
         self._saved_callbacks = saved["callbacks"][world.rank if has_same_ranks else 0]
-        self._saved_variables = variables_of(saved["variables"] or [{}], world)
+        self._saved_variables = changes_for_rank(saved["variables"] or [{}], world)
 
         self._changed_optimizer_keys = _changed_optimizer_keys(state, signature, saved)
         # What a script edits after a stage that the run is already past, the checkpoint holds too, as of later.
@@ -57,7 +57,7 @@ class CheckpointRestorer:
         train_metrics.load_state_dict(saved["running"])
         outdated = TorchSchedule if self._changed_optimizer_keys else ()
         state.callbacks.load_state_dict(self._saved_callbacks, skip=outdated)
-        lacks_layers = bool(state.changes.structure.missing(saved["structure"]))
+        lacks_layers = bool(state.changes.structure.structure_differences(saved["structure"]))
         self._load_weights(strict=not lacks_layers)
         if is_earlier_stage:
             return
@@ -66,7 +66,7 @@ class CheckpointRestorer:
         for name, feed in plan.val.items():
             feed.load_state_dict(saved["validation data"].get(name, []))
         state.changes.unconfirmed = saved["unsaved"]
-        self.needs_on_start = lacks_layers or state.changes.groups.lacks_some(saved["groups"])
+        self.needs_on_start = lacks_layers or state.changes.groups.lacks_saved_params(saved["groups"])
         if not self.needs_on_start:
             self._load_updater()
         has_variables = saved["variables"] is not None  # format 1 has none
@@ -76,9 +76,11 @@ class CheckpointRestorer:
         """Restore the rest after `on_start`. Raise if that has not rebuilt what the checkpoint needs."""
         changes = self._state.changes
         if self.needs_on_start:
-            changes.find_others(self._saved["outside"])
-            unknown_params = [f"the optimizer held {name}" for name in changes.groups.unknown(self._saved["groups"])]
-            missing = changes.structure.missing(self._saved["structure"]) or unknown_params
+            changes.restore_outside_params(self._saved["outside"])
+            unknown_params = [
+                f"the optimizer held {name}" for name in changes.groups.unknown_param_names(self._saved["groups"])
+            ]
+            missing = changes.structure.structure_differences(self._saved["structure"]) or unknown_params
             if missing:
                 raise cannot_rebuild_error(self._checkpoint.path.parents[1], missing)
             self._load_weights(strict=True)
@@ -110,7 +112,7 @@ class CheckpointRestorer:
         outside_model = {}
         for name, value in self._saved["objective"].items():
             if name in live and _fits(live[name], value):  # one that the run has reshaped comes with the variables
-                outside_model[name] = shaped_like(live[name], value)
+                outside_model[name] = sharded_like(live[name], value)
         objective.load_state_dict(outside_model, strict=False)
 
     def _load_updater(self) -> None:
@@ -120,12 +122,12 @@ class CheckpointRestorer:
         optimizers = self._optimizers
         self._state.changes.groups.restore(saved["groups"])
         optimized = set(optimizers.parameters)
-        self._objective.forget_others(lambda name, param: param in optimized or name in saved["objective"])
+        self._objective.drop_external_parameters(lambda name, param: param in optimized or name in saved["objective"])
         optimizers.load_state_dict(saved["optimizers"], live_settings=self._live_settings())
         for param in optimizers.parameters:
             training_values = saved["training weights"].get(optimizers.names[param])
             if training_values is not None:
-                param.detach().copy_(shaped_like(param, training_values))
+                param.detach().copy_(sharded_like(param, training_values))
         if updater.scaler.is_enabled():
             optimizers.prepare_for_skipped_steps()
             if saved["scaler"]:
@@ -138,7 +140,7 @@ class CheckpointRestorer:
         changed_keys = self._changed_optimizer_keys
         has_torch_scheduler = any(isinstance(schedule, TorchSchedule) for schedule in self._state.schedules)
         live = {}
-        for index, group in enumerate(self._state.changes.groups.scripted()):
+        for index, group in enumerate(self._state.changes.groups.initial_param_groups()):
             if changed_keys and has_torch_scheduler:
                 # A torch scheduler that is swapped catches up from the start, and so needs the settings as they began.
                 live[id(group)] = set(group)

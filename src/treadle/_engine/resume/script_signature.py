@@ -55,7 +55,7 @@ class ScriptSignature:
         updater = self._updater
         if self._optimizers_at_first_fit is None:
             self._layers_at_first_fit = describe_layers(model)
-            self._optimizers_at_first_fit = updater.optimizers.describe_kind()
+            self._optimizers_at_first_fit = updater.optimizers.describe_structure()
         fixed = {
             "seed": self._seed.value,
             **plan.train.describe(),

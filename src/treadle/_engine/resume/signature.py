@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from torch import nn
 
-from treadle._checkpoint.weights import plain_name, weights_of
+from treadle._checkpoint.weights import plain_name, plain_state_dict
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle.errors import SettingError
 
@@ -105,7 +105,7 @@ def describe_tensors(model: nn.Module) -> dict[str, str]:
     params = {plain_name(name): param for name, param in model.named_parameters(remove_duplicate=False)}
     return {
         f"model tensor {name}": f"of shape {tuple(params[name].shape)}" if name in params else "present"
-        for name in weights_of(model)
+        for name in plain_state_dict(model)
     }
 
 

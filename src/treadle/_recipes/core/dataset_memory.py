@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from treadle._recipes.core.recipe import SizedDataset
-from treadle._recipes.core.splits import NAMES
+from treadle._recipes.core.splits import SPLIT_NAMES
 from treadle.errors import RunError
 
 _SKETCH_LENGTH = 160
@@ -79,7 +79,7 @@ def new_memories(
         earlier: the memories of the run in `init_from`. What shaped its weights has shaped this run's too.
     """
     samples = samples[:_MAX_ROWS]
-    rows = np.array([(NAMES.index(split), content.digest) for split, content in samples], _ROW)
+    rows = np.array([(SPLIT_NAMES.index(split), content.digest) for split, content in samples], _ROW)
     sketches = np.array([content.sketch for _, content in samples[:_MAX_POINTS]]).reshape(-1, _SKETCH_LENGTH)
     mean = sketches.mean(0, dtype=float).tolist() if samples else []
     spread = sketches.std(0, dtype=float).tolist() if samples else []
@@ -107,14 +107,14 @@ def new_memories(
 
 def known_splits(contents: Sequence[SampleContent], memories: Sequence[Memory], mode: str) -> list[str | None]:
     """Return for each sample the first of train, val and test that had it. `mode` is the setting `copies`."""
-    numbers = np.full(len(contents), len(NAMES))
+    numbers = np.full(len(contents), len(SPLIT_NAMES))
     for memory in memories:
         numbers = np.minimum(numbers, _split_numbers(contents, memory, mode))
-    return [(*NAMES, None)[number] for number in numbers.tolist()]
+    return [(*SPLIT_NAMES, None)[number] for number in numbers.tolist()]
 
 
 def trained_count(memory: Memory) -> int:
-    return int((_arrays(memory)[0]["split"] == NAMES.index("train")).sum())
+    return int((_arrays(memory)[0]["split"] == SPLIT_NAMES.index("train")).sum())
 
 
 def trained_groups_among(groups: set[str], memories: Sequence[Memory]) -> set[str]:
@@ -123,11 +123,11 @@ def trained_groups_among(groups: set[str], memories: Sequence[Memory]) -> set[st
 
 
 def _split_numbers(contents: Sequence[SampleContent], memory: Memory, mode: str) -> np.ndarray:
-    """Return each sample's index in `NAMES`, or their length for a sample that this memory lacks."""
+    """Return each sample's index in `SPLIT_NAMES`, or their length for a sample that this memory lacks."""
     rows, points = _arrays(memory)
     by_digest = {digest: number for number, digest in sorted(rows.tolist(), reverse=True)}
-    numbers = np.array([by_digest.get(content.digest, len(NAMES)) for content in contents], int)
-    unknown = np.flatnonzero(numbers == len(NAMES))
+    numbers = np.array([by_digest.get(content.digest, len(SPLIT_NAMES)) for content in contents], int)
+    unknown = np.flatnonzero(numbers == len(SPLIT_NAMES))
     dimensions = _num_sums(memory["spread"])
     if mode != "near" or not len(unknown) or len(points) < 2 or not dimensions:
         return numbers
@@ -135,7 +135,7 @@ def _split_numbers(contents: Sequence[SampleContent], memory: Memory, mode: str)
     distinct, point_of_row = np.unique(points, axis=0, return_inverse=True)
     if len(distinct) < len(points) / 10:  # as with a few flags: a new sample would have one of these inputs too
         return numbers
-    number_of_point = np.full(len(distinct), len(NAMES))
+    number_of_point = np.full(len(distinct), len(SPLIT_NAMES))
     np.minimum.at(number_of_point, point_of_row.ravel(), rows["split"][: len(points)])
     sketches = np.stack([contents[index].sketch for index in unknown.tolist()])
     tree = KDTree(distinct)

@@ -12,12 +12,12 @@ from treadle._recipes.core import dataset_memory
 from treadle._recipes.core.dataset_memory import SampleContent, content_of_sample, digest_of, group_of_sample
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
-from treadle._recipes.core.splits import NAMES
+from treadle._recipes.core.splits import SPLIT_NAMES
 from treadle._recipes.core.splitting import (
     Copies,
-    Item,
     ScoringCandidate,
-    Terms,
+    SplitItem,
+    SplitTerms,
     clusters_of,
     facts_of_earlier_run,
     find_copies,
@@ -48,13 +48,15 @@ class Part(torch.utils.data.Subset):
 
 def split_facts(datasets: Datasets, settings: Settings) -> tuple[dict[str, Any], list[str]]:
     """Split the samples. Return the facts that the other functions here read, and the findings."""
-    steady = [split for split in NAMES if split in datasets and not is_augmented(datasets[split])]
+    steady = [split for split in SPLIT_NAMES if split in datasets and not is_augmented(datasets[split])]
     facts: dict[str, Any] = {"probes": {split: _probe_digest(datasets[split]) for split in steady}, "digests": {}}
     items = []
     contents: list[SampleContent] = []
-    for split in sorted(datasets, key=NAMES.index):
+    for split in sorted(datasets, key=SPLIT_NAMES.index):
         dataset = datasets[split]
-        items += [Item(_name(split, index), split, group_of_sample(dataset, index)) for index in range(len(dataset))]
+        items += [
+            SplitItem(_name(split, index), split, group_of_sample(dataset, index)) for index in range(len(dataset))
+        ]
         if settings.copies != "ignore":
             treadle.seed(settings.seed)  # in case it is augmented: every process must find the same
             split_contents = _contents(dataset)
@@ -66,7 +68,7 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[dict[str, Any],
     if earlier:
         items = _with_earlier_splits(items, contents or _all_contents(datasets), earlier, settings.copies)
     copies = _copies(contents, settings.copies) if contents else Copies(list(range(len(items))))
-    result = split_items(items, copies.firsts, settings, Terms(), copies.look_alikes)
+    result = split_items(items, copies.firsts, settings, SplitTerms(), copies.look_alikes)
 
     placed = list(zip(items, result.splits, strict=True))
     facts["held_out"] = {item.name: split for item, split in placed if split != item.split}
@@ -150,8 +152,8 @@ def scoring_candidates(
 
 
 def _with_earlier_splits(
-    items: Sequence[Item], contents: Sequence[SampleContent], earlier: Sequence[dataset_memory.Memory], mode: str
-) -> list[Item]:
+    items: Sequence[SplitItem], contents: Sequence[SampleContent], earlier: Sequence[dataset_memory.Memory], mode: str
+) -> list[SplitItem]:
     """Give each item the split that it had. One that was a test sample stays out of training, in val."""
     splits = dataset_memory.known_splits(contents, earlier, mode)
     return [
@@ -176,7 +178,7 @@ def _contents(dataset: SizedDataset) -> list[SampleContent]:
 
 
 def _all_contents(datasets: Datasets) -> list[SampleContent]:
-    return [content for split in sorted(datasets, key=NAMES.index) for content in _contents(datasets[split])]
+    return [content for split in sorted(datasets, key=SPLIT_NAMES.index) for content in _contents(datasets[split])]
 
 
 def _probe_digest(dataset: SizedDataset) -> str:

@@ -22,9 +22,9 @@ from treadle._recipes.core.export_spec import ExportInput, ExportSpec
 from treadle._recipes.core.mixins import Batching, CustomSplits, DataToScore, model_input
 from treadle._recipes.core.recipe import Recipe, SizedDataset
 from treadle._recipes.core.settings import Settings
-from treadle._recipes.core.splitting import ScoringCandidate, Terms, set_findings_aside, untrained_indices
+from treadle._recipes.core.splitting import ScoringCandidate, SplitTerms, set_findings_aside, untrained_indices
 from treadle._recipes.image.samples import digest
-from treadle._vision.files import entries
+from treadle._vision.files import list_folder
 from treadle.errors import DataError, SettingError
 
 _FILES_TO_COMPARE = 64
@@ -61,7 +61,7 @@ class DefaultSplits(CustomSplits):
             raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
         self.facts["data"] = _sizes_digest(datasets)
         datasets = self._in_splits(datasets, self._without_augmentation(datasets))
-        sizes = [f"{len(datasets[split]):,} {split}" for split in splits.NAMES if split in datasets]
+        sizes = [f"{len(datasets[split]):,} {split}" for split in splits.SPLIT_NAMES if split in datasets]
         self._recipe.say(f"Samples: {', '.join(sizes)}.")
         return datasets
 
@@ -82,7 +82,7 @@ class DefaultSplits(CustomSplits):
         candidates = dataset_splits.scoring_candidates(dataset, split or "all", self.facts, self.settings.copies)
         if len(datasets) == 1 and self._is_in_place(data):
             self._check_changed_data(data, candidates)
-        kept = untrained_indices(candidates, Terms(), str(data), self._recipe.add_finding)
+        kept = untrained_indices(candidates, SplitTerms(), str(data), self._recipe.add_finding)
         if len(kept) < len(dataset):
             dataset = Subset(cast(Dataset, dataset), kept)
         return DataToScore(split or "all", dataset, is_run_data)
@@ -111,9 +111,9 @@ class DefaultSplits(CustomSplits):
 
     def _read(self, data: Path) -> dict[str, SizedDataset]:
         """Call the recipe's `read`, and validate its result."""
-        datasets = self._recipe.read(existing(data))
-        if not isinstance(datasets, Mapping) or not datasets or not datasets.keys() <= set(splits.NAMES):
-            raise SettingError(f"{self.name}.read must give a dict of data sets, with keys among {splits.NAMES}.")
+        datasets = self._recipe.read(existing_path(data))
+        if not isinstance(datasets, Mapping) or not datasets or not datasets.keys() <= set(splits.SPLIT_NAMES):
+            raise SettingError(f"{self.name}.read must give a dict of data sets, with keys among {splits.SPLIT_NAMES}.")
         for split, dataset in datasets.items():
             if not hasattr(dataset, "__getitem__") or not len(dataset):
                 raise DataError(f"The {split} split of {data} must be a data set with an index, and have samples.")
@@ -213,7 +213,7 @@ def _files_under(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
-        for entry in entries(path):
+        for entry in list_folder(path):
             yield from _files_under(entry)
 
 
@@ -224,7 +224,7 @@ def _sizes_digest(datasets: Datasets) -> str:
     )
 
 
-def existing(path: Path) -> Path:
+def existing_path(path: Path) -> Path:
     """Return the path, or raise a `DataError` if nothing is there."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")

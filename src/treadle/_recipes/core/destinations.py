@@ -19,7 +19,7 @@ class Destination(NamedTuple):
     """The output's name in the folder. A new output replaces all files of the one with its name."""
 
 
-def check_picture(data: str, out: Path | None) -> Path:
+def check_picture_path(data: str, out: Path | None) -> Path:
     """Return the path of the picture that `check` draws. Raise if a file of the user's is there."""
     path = out or Path(f"{Path(data).resolve().stem}-check.jpg")
     require_replaceable(path)

@@ -35,28 +35,28 @@ class ExportSpec(NamedTuple):
         multiple: the number that those sizes must be multiples of.
     """
 
-    answer: Callable[..., Any]
+    forward: Callable[..., Any]
     inputs: Mapping[str, ExportInput]
     outputs: Mapping[str, str]
-    names: Mapping[str, Any]
+    metadata: Mapping[str, Any]
     preprocessing: Mapping[str, Any]
-    usual: Mapping[str, int] = {}
-    multiple: int = 1
+    typical_sizes: Mapping[str, int] = {}
+    size_multiple: int = 1
 
     def about(self) -> dict[str, Any]:
         """Return the metadata of the exported model."""
         inputs = {}
         for name, (dtype, shape, meaning) in self.inputs.items():
             inputs[name] = {"type": str(dtype).removeprefix("torch."), "shape": list(shape), "meaning": meaning}
-        return {**self.names, "inputs": inputs, "outputs": self.outputs, "preprocessing": self.preprocessing}
+        return {**self.metadata, "inputs": inputs, "outputs": self.outputs, "preprocessing": self.preprocessing}
 
     def at_usual_size(self) -> "ExportSpec":
         """Return a copy in which only the batch size is dynamic."""
         inputs = {}
         for name, model_input in self.inputs.items():
-            shape = tuple(self.usual.get(str(size), size) for size in model_input.shape)
+            shape = tuple(self.typical_sizes.get(str(size), size) for size in model_input.shape)
             inputs[name] = model_input._replace(shape=shape)
-        return self._replace(inputs=inputs, usual={})
+        return self._replace(inputs=inputs, typical_sizes={})
 
     def examples(self, batch: int, larger_by: int = 0) -> dict[str, Tensor]:
         """Return random inputs by name.
@@ -66,8 +66,8 @@ class ExportSpec(NamedTuple):
             larger_by: enlarges the other dynamic sizes, each by another amount, so that no tracer takes two for one.
         """
         sizes = {}
-        for number, (name, size) in enumerate(self.usual.items(), 1):
-            sizes[name] = size + larger_by * number * self.multiple
+        for number, (name, size) in enumerate(self.typical_sizes.items(), 1):
+            sizes[name] = size + larger_by * number * self.size_multiple
         sizes["batch"] = batch
         generator = torch.Generator().manual_seed(batch)
         examples = {}
@@ -86,20 +86,20 @@ class ExportedModel(nn.Module):
     def __init__(self, model: nn.Module, spec: ExportSpec) -> None:
         super().__init__()
         self.model = model
-        self._answer = spec.answer
+        self._answer = spec.forward
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
         return self._answer(self.model, *inputs)
 
 
-def pixels(height: int | str, width: int | str, bands: int = 3) -> dict[str, ExportInput]:
+def image_input(height: int | str, width: int | str, bands: int = 3) -> dict[str, ExportInput]:
     """Return the inputs of a model that takes a batch of uint8 images, with the channels last."""
     meaning = f"{'RGB' if bands == 3 else 'Bands'} from 0 to 255. The model normalises them itself."
     return {"images": ExportInput(torch.uint8, ("batch", height, width, bands), meaning)}
 
 
-def depth_of_bands(facts: Mapping[str, Any]) -> dict[str, Any]:
+def band_preprocessing(facts: Mapping[str, Any]) -> dict[str, Any]:
     """Return the preprocessing entries that say how a file's values become the model's 0 to 255."""
     about: dict[str, Any] = {}
     if "value_type" in facts:

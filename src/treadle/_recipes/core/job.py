@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from treadle._recipes.core.default_splits import DefaultSplits, existing
+from treadle._recipes.core.default_splits import DefaultSplits, existing_path
 from treadle._recipes.core.default_writer import OutputWriter, WithSampleNames
 from treadle._recipes.core.export_spec import ExportSpec
 from treadle._recipes.core.mixins import (
@@ -104,7 +104,7 @@ class Job:
     def unlabelled(self, inputs: Sequence[str]) -> tuple[Any, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
         reads_only_files = isinstance(self._splits, DefaultSplits)
-        paths = [existing(Path(name)) if reads_only_files else Path(name) for name in inputs]
+        paths = [existing_path(Path(name)) if reads_only_files else Path(name) for name in inputs]
         dataset = self.recipe.unlabelled(paths)
         forward = self._predicting.prediction_forward(dataset)
         return dataset if hasattr(dataset, "sample_name") else WithSampleNames(dataset), forward

@@ -33,6 +33,6 @@ class Pictures(Callback):
                 trainer.add_picture(name, picture)
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly_spaced_indices(count: int, most: int) -> list[int]:
     """Return up to `most` evenly spaced indices below `count`."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()

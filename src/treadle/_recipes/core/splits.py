@@ -8,8 +8,8 @@ import numpy as np
 
 from treadle.errors import SettingError
 
-NAMES = ("train", "val", "test")
-SPLITS = {
+SPLIT_NAMES = ("train", "val", "test")
+SPLIT_OF_WORD = {
     "train": "train",
     "training": "train",
     "test": "test",
@@ -38,24 +38,24 @@ def split_named_in(name: str) -> str | None:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     words = re.findall(r"[a-z]+", spaced.casefold())
     stems = [re.sub(r"(annot|images|labels|masks|data|set)$", "", word) for word in words]
-    named = [SPLITS[stem] for stem in stems if stem in SPLITS]
+    named = [SPLIT_OF_WORD[stem] for stem in stems if stem in SPLIT_OF_WORD]
     if set(named) == {"train", "val"}:
         return "train"
     return named[-1] if named else None
 
 
-def lacking(present: Collection[str | None], settings: HoldoutSettings) -> dict[str, float]:
+def shares_to_hold_out(present: Collection[str | None], settings: HoldoutSettings) -> dict[str, float]:
     """Return the splits that are to be held out, in that order, with their shares."""
     shares = {"test": getattr(settings, "test_share", 0.0), "val": settings.val_share}
     return {split: share for split, share in shares.items() if share and split not in present}
 
 
-def witnesses_among(train: Samples) -> Samples:
+def probe_samples_among(train: Samples) -> Samples:
     """Return a few of the training samples, by whose content a run knows its own data."""
     return cast(Samples, train[:: len(train) // _MAX_WITNESSES + 1])
 
 
-def is_own_data(stored: Mapping[str, Hashable], present: Mapping[str, Hashable]) -> bool:
+def has_most_probes(stored: Mapping[str, Hashable], present: Mapping[str, Hashable]) -> bool:
     """Return whether most of a run's stored samples are present. Both give contents by name.
 
     Samples may have come and gone, and another set may have the same names.
@@ -65,7 +65,7 @@ def is_own_data(stored: Mapping[str, Hashable], present: Mapping[str, Hashable])
 
 def split_to_score(asked: str | None, splits: Collection[str | None], data: str) -> str | None:
     """Return the split that was asked for, or the last of the data's. `None` stands for all of data that has none."""
-    present = [split for split in reversed(NAMES) if split in splits]
+    present = [split for split in reversed(SPLIT_NAMES) if split in splits]
     if not present:
         if asked not in (None, "test"):
             raise SettingError(

@@ -25,7 +25,7 @@ class PredictionWriter(ABC, Generic[R]):
         out: the command's `--out`, or the default folder.
     """
 
-    MOST_BATCHES: ClassVar[int] = 128
+    MAX_BATCHES_PER_PART: ClassVar[int] = 128
     """The most batches in one part, which is the most work that a kill loses."""
 
     destination: Destination
@@ -68,7 +68,7 @@ class PredictionWriter(ABC, Generic[R]):
             answers: what `forward` gave for them, joined over the batches.
         """
 
-    def pictured(self) -> list[int]:
+    def samples_to_draw(self) -> list[int]:
         """Return the indices of the few samples whose predictions `finish` needs, as for a contact sheet."""
         return []
 

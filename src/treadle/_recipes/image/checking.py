@@ -14,12 +14,12 @@ from torch import Tensor
 
 import treadle
 from treadle._formats.tables import text_encoding
-from treadle._recipes.core.destinations import check_picture
+from treadle._recipes.core.destinations import check_picture_path
 from treadle._recipes.image.inspection import BAD_FILES_REMEDY
-from treadle._recipes.image.samples import Sample, Samples
+from treadle._recipes.image.samples import Sample, SampleDataset
 from treadle._recipes.image.splits import ImageSplitter
-from treadle._vision.cache import try_each
-from treadle._vision.sheet import contact_sheet, save_picture, tail
+from treadle._vision.parallel import map_catching_data_errors
+from treadle._vision.sheet import contact_sheet, save_picture, shortened_name
 from treadle.errors import DataError
 
 if TYPE_CHECKING:
@@ -42,14 +42,14 @@ def check_images(splitter: ImageSplitter[T], out: Path | None) -> None:
         splits = splitter.new_splits(listed, allow_one_picture=True)
     train = splitter.datasets(splits)["train"]
     one_per_image = {sample.source: sample for samples in splits.values() for sample in samples}
-    recipe.say(_sizes_in_words(try_each(recipe.size_of, one_per_image.values())))
-    recipe.say(f"\n{recipe.balance(splits)}\n")
+    recipe.say(_sizes_in_words(map_catching_data_errors(recipe.image_size_of, one_per_image.values())))
+    recipe.say(f"\n{recipe.balance_table(splits)}\n")
     recipe.model()  # refuses one that cannot be built
 
     treadle.seed(recipe.settings.seed)
     shown = np.linspace(0, len(train) - 1, _SAMPLES_IN_CHECK).round().astype(int).tolist()
     sheet = _sheet(recipe, [train.samples[index] for index in shown], [train[index] for index in shown])
-    out = check_picture(splitter.data, out)
+    out = check_picture_path(splitter.data, out)
     save_picture(sheet, out)
     recipe.say(f"Training samples, as the model will see them: {out}")
 
@@ -61,7 +61,7 @@ def check_images(splitter: ImageSplitter[T], out: Path | None) -> None:
         recipe.say("The data is sound, but it holds only one picture. Training needs more.")
 
 
-def batch_sheet(recipe: AnyImageRecipe[T], dataset: Samples[T], indices: Sequence[int], batch: Any) -> Image:
+def batch_sheet(recipe: AnyImageRecipe[T], dataset: SampleDataset[T], indices: Sequence[int], batch: Any) -> Image:
     """Draw the first samples of a batch, with their labels."""
     samples = [dataset.samples[index] for index in indices[:_MAX_SAMPLES_OF_BATCH]]
     return _sheet(recipe, samples, [_item_of(batch, row) for row in range(len(samples))])
@@ -71,10 +71,10 @@ def _sheet(recipe: AnyImageRecipe[T], samples: Sequence[T], items: Sequence[Any]
     pictures = []
     captions = []
     for sample, item in zip(samples, items, strict=True):
-        picture, caption = recipe.drawn(sample, item)
+        picture, caption = recipe.draw_sample(sample, item)
         pictures.append(picture)
-        captions.append(caption or tail(sample.name, 30))
-    return contact_sheet(pictures, captions, side=256, key=recipe.colours())
+        captions.append(caption or shortened_name(sample.name, 30))
+    return contact_sheet(pictures, captions, side=256, key=recipe.legend_colours())
 
 
 def _item_of(batch: Any, row: int) -> Any:

@@ -21,9 +21,9 @@ def images_to_score(splitter: ImageSplitter[T], asked_split: str | None) -> Data
     inspector = splitter.inspector
     restore_findings = set_findings_aside(recipe)
     with text_encoding(recipe.settings.encoding):
-        listed = recipe.listing(splitter.data)
+        listed = recipe.list_samples(splitter.data)
     manifest = Manifest(recipe.facts)
-    inspector.inspect_quietly(manifest.witnesses_in(listed))
+    inspector.inspect_quietly(manifest.probe_samples_in(listed))
     is_run_data = manifest.is_run_data(listed, splitter.data, inspector.contents)
     is_unchanged = is_run_data and fingerprint(listed) == recipe.facts["data"]
     inspector.adds_findings = not is_unchanged
@@ -49,7 +49,7 @@ def images_to_score(splitter: ImageSplitter[T], asked_split: str | None) -> Data
     has_stored_clusters = is_unchanged and bool(manifest.entries)
     if not has_stored_clusters:
         chosen = splitter.with_clusters(chosen, split or "all", drop_redundant=bool(manifest.entries))
-    return DataToScore(split or "all", recipe.dataset(chosen, augment=False), is_run_data)
+    return DataToScore(split or "all", recipe.make_dataset(chosen, augment=False), is_run_data)
 
 
 def without_training_copies(

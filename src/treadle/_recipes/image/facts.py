@@ -15,3 +15,5 @@ class BandFacts(TypedDict, total=False):
     """For each band, the values that become evenly spaced levels from 0 to 255. `None` for 8-bit images."""
     accepted: Any
     """What an image's values must be like to count as the training data's kind."""
+    shrinking: str
+    """With `reader=pillow`: `"linear"`, or `"filtered"` to use Pillow's filter at every size."""

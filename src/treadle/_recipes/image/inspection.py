@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from treadle._recipes.image.manifest import Content, content_of
 from treadle._recipes.image.samples import Sample
-from treadle._vision.cache import try_each
+from treadle._vision.parallel import map_catching_data_errors
 from treadle.errors import DataError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class SampleInspector(Generic[T]):
 
     def inspect_quietly(self, samples: Sequence[T]) -> None:
         """Note the contents of those that can be opened."""
-        try_each(self._note_content, samples)
+        map_catching_data_errors(self._note_content, samples)
 
     def usable(self, samples: Sequence[T], *, note_contents: bool) -> list[T]:
         """Return those that can be used. Any other is an error, unless the user has asked to skip such."""
@@ -71,13 +71,15 @@ class SampleInspector(Generic[T]):
         return "\n".join(shown)
 
     def _open(self, sample: T) -> None:
-        self._recipe.open(sample)
+        self._recipe.open_image(sample)
 
     def _note_content(self, sample: T) -> None:
-        self.contents[sample.name] = content_of(sample, self._recipe.open(sample), self._recipe.label_content(sample))
+        self.contents[sample.name] = content_of(
+            sample, self._recipe.open_image(sample), self._recipe.label_content(sample)
+        )
 
     def _try_all(self, open_sample: Callable[[T], None], samples: Sequence[T]) -> tuple[list[T], list[str]]:
-        errors = try_each(open_sample, samples)
+        errors = map_catching_data_errors(open_sample, samples)
         problems = list(dict.fromkeys(str(error) for error in errors if error is not None))
         kept = [sample for sample, error in zip(samples, errors, strict=True) if error is None]
         if problems and not kept:

@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle._formats.file_names import normalized_name
 from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS
 from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, unify_spellings
 from treadle._formats.tables import Row, column_key, find_columns, refuse_long_rows
-from treadle._recipes.core.splits import SPLITS
-from treadle._vision.files import composed, locate
+from treadle._recipes.core.splits import SPLIT_OF_WORD
+from treadle._vision.files import locate
 from treadle.errors import DataError, SettingError
 
 SUFFIXES = (".csv", ".tsv")
@@ -54,11 +55,11 @@ def body_of(table: Path, rows: Sequence[Row], headings: Mapping[str, Sequence[st
     for index, row in enumerate(rows[:TITLE_ROWS]):
         columns = find_columns(row.cells, headings)
         if set(needed) <= columns.keys():
-            return Body(row.cells, below(table, rows, index), columns)
+            return Body(row.cells, rows_below(table, rows, index), columns)
     return None
 
 
-def below(table: Path, rows: Sequence[Row], header_index: int, *, has_gaps: bool = False) -> list[Row]:
+def rows_below(table: Path, rows: Sequence[Row], header_index: int, *, has_gaps: bool = False) -> list[Row]:
     """Return the rows below a header, without its repeats in files that were joined. Raise at one that is too long."""
     header = rows[header_index].cells
     body = [row for row in rows[header_index + 1 :] if row.cells != header]
@@ -76,7 +77,7 @@ def name_in(row: Row, column: int | None, spelling: Spelling = "auto") -> str:
     """Return a label or id. It is empty also where R, pandas or a spreadsheet has written that there is none."""
     cell = row.cell(column)
     has_no_value = cell in _MISSING_IF_EXACT if spelling == "exact" else is_missing(cell)
-    return "" if has_no_value else composed(cell)
+    return "" if has_no_value else normalized_name(cell)
 
 
 def has_repeated_values(rows: Sequence[Row], column: int) -> bool:
@@ -86,7 +87,7 @@ def has_repeated_values(rows: Sequence[Row], column: int) -> bool:
 
 
 def split_column(
-    header: Sequence[str], rows: Sequence[Row], taken: Collection[int] = (), names: Collection[str] = SPLITS
+    header: Sequence[str], rows: Sequence[Row], taken: Collection[int] = (), names: Collection[str] = SPLIT_OF_WORD
 ) -> int | None:
     """Return the column of splits: by its heading, or else the one that mostly holds train, val and test.
 
@@ -112,9 +113,9 @@ def split_column(
 def split_in(table: Path, row: Row, column: int) -> str:
     """Return the split that a cell names. Raise if it names none."""
     cell = row.cell(column)
-    if label_key(cell) not in SPLITS:
+    if label_key(cell) not in SPLIT_OF_WORD:
         raise DataError(f"{table}, line {row.line}: the split is {cell[:40]!r}, not train, val or test.")
-    return SPLITS[label_key(cell)]
+    return SPLIT_OF_WORD[label_key(cell)]
 
 
 def split_of(table: Path, row: Row, column: int | None) -> str | None:

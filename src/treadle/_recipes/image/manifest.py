@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from treadle._recipes.core.splits import NAMES, is_own_data, witnesses_among
+from treadle._recipes.core.splits import SPLIT_NAMES, has_most_probes, probe_samples_among
 from treadle._recipes.core.splitting import Copies, find_copies
 from treadle._recipes.image.samples import Sample, digest, fingerprint
 from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
@@ -26,7 +26,7 @@ T = TypeVar("T", bound=Sample)
 
 _DIGESTS = [("name", "V6"), ("group", "V4"), ("labels", "V4"), ("file", "V6"), ("pixels", "V6")]
 _ROW = np.dtype([("split", "u1"), *_DIGESTS, ("is_inherited", "?"), ("has_appearance", "?")])
-_SPLITS = (*NAMES, None)
+_SPLITS = (*SPLIT_NAMES, None)
 _MAX_ROWS = 1_500_000
 _MAX_APPEARANCES = 30_000
 """Of the run's own images, and again of inherited ones. Both limits keep `run.json` within its own."""
@@ -117,7 +117,7 @@ def manifest_facts(
     """
     train = [sample for sample in samples if sample.split == "train"]
     facts: dict[str, Any] = {
-        "witnesses": {sample.name: _middle_checksum(sample) for sample in witnesses_among(train)},
+        "witnesses": {sample.name: _middle_checksum(sample) for sample in probe_samples_among(train)},
         "place": digest(str(Path(data).resolve())),
     }
     if len(samples) > _MAX_ROWS:
@@ -195,9 +195,9 @@ class Manifest:
             return entry.split
         return self._facts.get("held_out", {}).get(sample.name, sample.split or "train")
 
-    def witnesses_in(self, listed: Sequence[T]) -> list[T]:
+    def probe_samples_in(self, listed: Sequence[T]) -> list[T]:
         """Return those whose contents `is_run_data` needs."""
-        names = {entry.name for entry in witnesses_among(self._pictured_train)}
+        names = {entry.name for entry in probe_samples_among(self._pictured_train)}
         return [sample for sample in listed if name_key(sample) in names]
 
     def is_run_data(self, listed: Sequence[Sample], data: str, contents: Mapping[str, Content]) -> bool:
@@ -208,7 +208,7 @@ class Manifest:
         """
         stored = self._facts.get("witnesses", {})
         checksums = {sample.name: _middle_checksum(sample) for sample in listed if sample.name in stored}
-        if stored and is_own_data(stored, checksums):
+        if stored and has_most_probes(stored, checksums):
             return True
         if not self.entries:
             names = {sample.name for sample in listed}
@@ -217,7 +217,7 @@ class Manifest:
         if checksums and self._facts.get("place") == digest(str(Path(data).resolve())):
             return True
         return self._look_as_they_did(
-            [sample for sample in self.witnesses_in(listed) if sample.name in contents], contents
+            [sample for sample in self.probe_samples_in(listed) if sample.name in contents], contents
         )
 
     def trained_groups(self, samples: Sequence[Sample]) -> set[str]:
@@ -281,7 +281,7 @@ def _appearances(images: Iterable[Content | Entry]) -> np.ndarray:
 
 
 def _first_split(entries: Iterable[Entry]) -> str | None:
-    return min((entry.split for entry in entries if entry.split), key=NAMES.index, default=None)
+    return min((entry.split for entry in entries if entry.split), key=SPLIT_NAMES.index, default=None)
 
 
 def _thinned(entries: Sequence[Entry]) -> list[Entry]:

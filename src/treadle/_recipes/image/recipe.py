@@ -32,12 +32,12 @@ from treadle._recipes.image.checking import batch_sheet, check_images
 from treadle._recipes.image.evaluating import images_to_score
 from treadle._recipes.image.inspection import SampleInspector
 from treadle._recipes.image.resuming import resumed_datasets
-from treadle._recipes.image.samples import Sample, Samples, Say
+from treadle._recipes.image.samples import Sample, SampleDataset, Say
 from treadle._recipes.image.settings import FileSettings
 from treadle._recipes.image.splits import ImageSplitter
 from treadle._vision.cache import ImageCache, LastImageCache
 from treadle._vision.decoding import upright_size
-from treadle._vision.networks import ImageNetwork, named_as
+from treadle._vision.networks import ImageNetwork, with_file_keys
 from treadle._vision.sheet import Colour
 from treadle.errors import SettingError
 
@@ -71,7 +71,7 @@ class ImageRecipe(
     """What its samples are called."""
     GROUPS: ClassVar[str] = "groups"
     """What the groups are called that a split keeps whole."""
-    FEWEST_GROUPS: ClassVar[int] = 1
+    MIN_GROUPS: ClassVar[int] = 1
     """How many of them a held-out split needs."""
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
@@ -86,14 +86,14 @@ class ImageRecipe(
     # Hooks that read the data
 
     @abstractmethod
-    def listing(self, data: str) -> list[T]:
+    def list_samples(self, data: str) -> list[T]:
         """Return every sample, in an order that does not change, with the split and the group that the data gives it.
 
         Args:
             data: the path that the user gave.
         """
 
-    def prepare(self, listed: Sequence[T], data: str) -> None:
+    def learn_file_format(self, listed: Sequence[T], data: str) -> None:
         """Put into `facts` what it takes to open the files, such as their bands. It comes before the split.
 
         Args:
@@ -102,7 +102,7 @@ class ImageRecipe(
         """
 
     @abstractmethod
-    def open(self, sample: T) -> np.ndarray:
+    def open_image(self, sample: T) -> np.ndarray:
         """Return a sample's image through `cache`, as uint8 of shape (height, width, bands).
 
         Raise a `DataError` if the sample cannot be used. Several threads call this at once.
@@ -136,7 +136,7 @@ class ImageRecipe(
         return []
 
     @abstractmethod
-    def learn(self, train: Sequence[T], data: str) -> None:
+    def learn_facts(self, train: Sequence[T], data: str) -> None:
         """Put into `facts` what the model needs to know of the training samples, such as their classes.
 
         Args:
@@ -145,7 +145,7 @@ class ImageRecipe(
         """
 
     @abstractmethod
-    def dataset(self, samples: Sequence[T], *, augment: bool) -> Samples[T]:
+    def make_dataset(self, samples: Sequence[T], *, augment: bool) -> SampleDataset[T]:
         """Return the data set of some samples.
 
         Args:
@@ -153,7 +153,7 @@ class ImageRecipe(
             augment: whether it is for training.
         """
 
-    def vet(self, sets: Mapping[str, Any], data: str) -> None:
+    def validate_datasets(self, sets: Mapping[str, Any], data: str) -> None:
         """Raise a `DataError` or a `SettingError` for data sets, or settings, that cannot be trained with.
 
         Args:
@@ -164,11 +164,11 @@ class ImageRecipe(
     # Hooks that describe the data
 
     @abstractmethod
-    def found(self) -> str:
+    def describe_facts(self) -> str:
         """Return the facts in a few words that can follow "Found", such as "5 classes"."""
 
     @abstractmethod
-    def balance(self, splits: Mapping[str, Sequence[T]]) -> str:
+    def balance_table(self, splits: Mapping[str, Sequence[T]]) -> str:
         """Return a table of how much each split has of each class or joint, for `check`.
 
         Args:
@@ -176,7 +176,7 @@ class ImageRecipe(
         """
 
     @abstractmethod
-    def drawn(self, sample: T, item: Any) -> tuple[np.ndarray, str | None]:
+    def draw_sample(self, sample: T, item: Any) -> tuple[np.ndarray, str | None]:
         """Return a picture of an item with its labels drawn, and a caption, or `None` for the sample's name.
 
         Args:
@@ -184,11 +184,11 @@ class ImageRecipe(
             item: what the data set gave for it.
         """
 
-    def colours(self) -> Mapping[str, Colour]:
+    def legend_colours(self) -> Mapping[str, Colour]:
         """Return the legend of those pictures: the colour of each class or joint."""
         return {}
 
-    def size_of(self, sample: T) -> tuple[int, int]:
+    def image_size_of(self, sample: T) -> tuple[int, int]:
         """Return the width and the height of a sample's image, before any resizing.
 
         Args:
@@ -211,7 +211,7 @@ class ImageRecipe(
 
     # For a subclass to call
 
-    def usable(self, samples: Sequence[T]) -> list[T]:
+    def usable_samples(self, samples: Sequence[T]) -> list[T]:
         """Open every sample, and return those that can be used. Any other is an error, unless `skip_bad` is set.
 
         Args:
@@ -220,7 +220,7 @@ class ImageRecipe(
         self.cache = LastImageCache()  # so that memory stays flat
         return self._inspector.usable(samples, note_contents=False)
 
-    def report(self, what: str, items: Sequence[str]) -> None:
+    def report_files(self, what: str, items: Sequence[str]) -> None:
         """Name the files that have a fault, and keep that as a finding.
 
         Args:
@@ -246,7 +246,7 @@ class ImageRecipe(
     def check(self, path: Path, out: Path | None) -> None:
         check_images(self._splitter(path), out)
 
-    def draw_batch(self, dataset: Samples[T], indices: Sequence[int], batch: Any) -> Image:
+    def draw_batch(self, dataset: SampleDataset[T], indices: Sequence[int], batch: Any) -> Image:
         return batch_sheet(self, dataset, indices, batch)
 
     def headline(self) -> Sequence[str]:
@@ -270,7 +270,7 @@ class ImageRecipe(
             bare = trainer.model.bare()
             if source.is_file():
                 with safe_open(source, "pt") as file:
-                    bare = named_as(bare, file.keys())
+                    bare = with_file_keys(bare, file.keys())
             super().load_initial(treadle.Trainer(bare, device=trainer.device), source)
 
     def _splitter(self, path: Path) -> ImageSplitter[T]:

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple, TypeVar
 
-from treadle._recipes.core.wording import few
+from treadle._recipes.core.wording import join_first_names
 from treadle._recipes.image.evaluating import without_training_copies
 from treadle._recipes.image.manifest import Manifest, file_stamps, group_key, name_key
-from treadle._recipes.image.samples import Sample, Samples, fingerprint
+from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
 from treadle._recipes.image.splits import ImageSplitter
 from treadle.errors import DataError
 
@@ -24,7 +24,7 @@ class _Damage(NamedTuple):
     problems: list[str]
 
 
-def resumed_datasets(splitter: ImageSplitter[T], listed: Sequence[T]) -> dict[str, Samples[T]]:
+def resumed_datasets(splitter: ImageSplitter[T], listed: Sequence[T]) -> dict[str, SampleDataset[T]]:
     """Return the data sets that the run began with. Other data gets another fingerprint, which the Trainer refuses."""
     recipe = splitter.recipe
     manifest = Manifest(recipe.facts)
@@ -82,7 +82,7 @@ def _refuse_or_skip(splitter: ImageSplitter[T], damage: _Damage, listed_count: i
             "or start a new run from its weights with init_from=RUN."
         )
     recipe.say(problems)
-    names = f": {few(sorted(damage.lost))}" if damage.lost else ""
+    names = f": {join_first_names(sorted(damage.lost))}" if damage.lost else ""
     recipe.add_finding(
         f"{count:,} {splitter.terms.samples} went bad or missing during the run, and were skipped from "
         f"then on{names}. In train and val, others of the split count twice."
@@ -113,7 +113,7 @@ def _with_stand_ins(samples: Sequence[T], lost: Collection[str], manifest: Manif
 
 def _as_at_the_start(
     splitter: ImageSplitter[T], splits: Mapping[str, list[T]], stand_ins: Mapping[str, list[T]]
-) -> dict[str, Samples[T]]:
+) -> dict[str, SampleDataset[T]]:
     """Return data sets of the stand-ins, with the lengths and fingerprints that the Trainer expects."""
     facts = splitter.recipe.facts
     if not facts.get("sets"):

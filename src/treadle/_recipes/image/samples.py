@@ -10,16 +10,17 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import Dataset
 
 from treadle._recipes.image.facts import BandFacts
-from treadle._vision.bands import Bands, Reduced
-from treadle._vision.cache import Decoder, try_each
+from treadle._vision.bands import ImageDecoder, ShorterSideDecoder
+from treadle._vision.cache import Decoder
 from treadle._vision.decoding import upright_size
 from treadle._vision.files import images_under
-from treadle._vision.former import PillowPhoto
+from treadle._vision.own_type_readers import OwnTypePhoto
+from treadle._vision.parallel import map_catching_data_errors
 from treadle.errors import DataError
 
 Say = Callable[[str], None]
 """Shows a line to the user."""
-Report = Callable[[str, Sequence[str]], None]
+ReportFiles = Callable[[str, Sequence[str]], None]
 """Tells the user of a kind of fault, and of the files that have it."""
 
 _MAX_FILES_FOR_ASPECT = 500
@@ -59,7 +60,7 @@ class Sample:
 T = TypeVar("T", bound=Sample)
 
 
-class Samples(Dataset, Generic[T]):
+class SampleDataset(Dataset, Generic[T]):
     """A map-style data set over listed samples. A subclass defines `__getitem__`."""
 
     def __init__(self, samples: Sequence[T]) -> None:
@@ -85,14 +86,14 @@ def photo_decoder(side: int, facts: BandFacts) -> Decoder:
     A run with `reader=pillow` has no facts on bands. Its fact `shrinking` says whether Pillow's filter is used.
     """
     if "value_type" in facts:
-        return Reduced(Bands.stored(facts), side)
-    return PillowPhoto(side, filtered=facts["shrinking"] == "filtered")
+        return ShorterSideDecoder(ImageDecoder.from_facts(facts), side)
+    return OwnTypePhoto(side, filtered=facts["shrinking"] == "filtered")
 
 
-def usual_aspect(files: Sequence[Path]) -> float:
+def median_aspect(files: Sequence[Path]) -> float:
     """Return the median width over height of evenly spaced files, or 1 if none of them can be read."""
     stride = len(files) // _MAX_FILES_FOR_ASPECT + 1
-    sizes = [size for size in try_each(upright_size, files[::stride]) if isinstance(size, tuple)]
+    sizes = [size for size in map_catching_data_errors(upright_size, files[::stride]) if isinstance(size, tuple)]
     if not sizes:
         return 1
     return statistics.median(width / height for width, height in sizes)

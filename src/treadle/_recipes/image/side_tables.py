@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from treadle._formats.file_names import normalized_name
 from treadle._formats.headings import names_group
 from treadle._formats.labels import is_missing, label_key
 from treadle._formats.tables import Row, column_key, read_rows
 from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.image import label_tables
 from treadle._recipes.image.samples import Sample
-from treadle._vision.files import Finder, composed, entries
+from treadle._vision.files import FileFinder, list_folder
 from treadle.errors import DataError
 
 SampleT = TypeVar("SampleT", bound=Sample)
@@ -32,16 +33,16 @@ class ImageIndex:
 
     def __init__(self, images: Collection[Path]) -> None:
         self.count = len(images)
-        self._finder = Finder(images)
+        self._finder = FileFinder(images)
         self._suffixes_by_stem: dict[str, set[str]] = defaultdict(set)
         for image in images:
-            self._suffixes_by_stem[composed(image.stem).casefold()].add(image.suffix.casefold())
+            self._suffixes_by_stem[normalized_name(image.stem).casefold()].add(image.suffix.casefold())
 
     def by_name(self, name: str) -> list[Path]:
         return self._finder.candidates(name) if "." in name else []
 
     def by_stem(self, name: str) -> list[Path]:
-        stem = composed(name).casefold().replace("\\", "/").rpartition("/")[2]
+        stem = normalized_name(name).casefold().replace("\\", "/").rpartition("/")[2]
         suffixes = sorted(self._suffixes_by_stem.get(stem, ()))
         return [image for suffix in suffixes for image in self._finder.candidates(name + suffix)]
 
@@ -112,11 +113,11 @@ class SideTable:
 
 def tables_near(folder: Path) -> list[Path]:
     """Return the tables in a folder, and in the folders directly within it."""
-    inside = entries(folder)
+    inside = list_folder(folder)
     tables = list(filter(label_tables.is_table_file, inside))
     for subfolder in filter(Path.is_dir, inside):
         if 0 < len(list(subfolder.glob("*.[cCtT][sS][vV]"))) <= _MOST_TABLES_IN_A_FOLDER:
-            tables += filter(label_tables.is_table_file, entries(subfolder))
+            tables += filter(label_tables.is_table_file, list_folder(subfolder))
     return tables
 
 
@@ -196,7 +197,7 @@ def _as_side_table(table: Path, index: ImageIndex) -> SideTable | None:
         body = rows if header is None else [row for row in rows if row.line > header.line and row.cells != header.cells]
         if _names_images([row.cell(column) for row in body], index, _has_image_heading(header, column)):
             if header:
-                label_tables.below(table, rows, rows.index(header))  # refuses rows that are too long
+                label_tables.rows_below(table, rows, rows.index(header))  # refuses rows that are too long
             matches = [
                 (row, _likeliest(images, row, table)) for row in body if (images := index.find(row.cell(column)))
             ]

@@ -7,11 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from treadle._recipes.core.splits import NAMES
-from treadle._recipes.core.splitting import Copies, Item, Terms, clusters_of, facts_of_earlier_run, split_items
+from treadle._recipes.core.splits import SPLIT_NAMES
+from treadle._recipes.core.splitting import (
+    Copies,
+    SplitItem,
+    SplitTerms,
+    clusters_of,
+    facts_of_earlier_run,
+    split_items,
+)
 from treadle._recipes.image.inspection import SampleInspector
 from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, manifest_facts
-from treadle._recipes.image.samples import Sample, Samples, fingerprint
+from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
 from treadle._vision.bands import learn_ranges
 from treadle.errors import DataError
 
@@ -35,12 +42,12 @@ class ImageSplitter(Generic[T]):
         self.inspector = inspector
         self.data = data
         remedy = next((text for key, text in _GROUP_REMEDIES.items() if hasattr(recipe.settings, key)), "")
-        self.terms = Terms(recipe.SAMPLES.lower(), recipe.GROUPS, recipe.FEWEST_GROUPS, remedy)
+        self.terms = SplitTerms(recipe.SAMPLES.lower(), recipe.GROUPS, recipe.MIN_GROUPS, remedy)
 
     def list_for_training(self) -> list[T]:
         """Return the recipe's listing, which must have training samples."""
         self.recipe._reset_training_cache()
-        listed = self.recipe.listing(self.data)
+        listed = self.recipe.list_samples(self.data)
         if all(sample.split in ("val", "test") for sample in listed):
             raise DataError(f"{self.data} has no training split: all that it holds is called val or test.")
         return listed
@@ -48,7 +55,7 @@ class ImageSplitter(Generic[T]):
     def find_unusable(self, listed: Sequence[T]) -> list[str]:
         """Open every sample of a new run, and note in the facts which cannot be used. Return the causes."""
         self.recipe.facts |= {"data": fingerprint(listed), "stamps": file_stamps(listed)}
-        self.recipe.prepare(listed, self.data)
+        self.recipe.learn_file_format(listed, self.data)
         self.recipe._follow_check_range()
         kept, problems = self.inspector.inspect(listed)
         usable = {sample.name for sample in kept}
@@ -67,7 +74,7 @@ class ImageSplitter(Generic[T]):
             assigned = self._assign(samples, earlier)
         splits = self.by_split(assigned)
         self._learn_ranges(splits["train"], samples)
-        self.recipe.learn(splits["train"], self.data)
+        self.recipe.learn_facts(splits["train"], self.data)
 
         facts = self.recipe.facts
         listed_splits = {sample.name: sample.split for sample in listed}
@@ -127,7 +134,7 @@ class ImageSplitter(Generic[T]):
 
     def by_split(self, samples: Sequence[T]) -> dict[str, list[T]]:
         splits = {}
-        for split in NAMES:
+        for split in SPLIT_NAMES:
             if members := [sample for sample in samples if sample.split == split]:
                 splits[split] = members
         if "train" not in splits:
@@ -141,15 +148,17 @@ class ImageSplitter(Generic[T]):
         for split, samples in splits.items():
             origin = "" if split in listed_splits else " (held out from train)"
             sizes.append(f"{len(samples):,} {split}{origin}")
-        text = f"Found {self.recipe.found()}. {self.recipe.SAMPLES}: {', '.join(sizes)}."
+        text = f"Found {self.recipe.describe_facts()}. {self.recipe.SAMPLES}: {', '.join(sizes)}."
         if skipped := self.recipe.facts["skipped"]:
             text += f" {len(skipped)} unusable, skipped."
         self.recipe.say(text)
 
-    def datasets(self, splits: Mapping[str, Sequence[T]]) -> dict[str, Samples[T]]:
+    def datasets(self, splits: Mapping[str, Sequence[T]]) -> dict[str, SampleDataset[T]]:
         """Build and validate the data sets. Note the lengths and fingerprints that the Trainer compares at a resume."""
-        datasets = {split: self.recipe.dataset(samples, augment=split == "train") for split, samples in splits.items()}
-        self.recipe.vet(datasets, self.data)
+        datasets = {
+            split: self.recipe.make_dataset(samples, augment=split == "train") for split, samples in splits.items()
+        }
+        self.recipe.validate_datasets(datasets, self.data)
         self.recipe.facts["sets"] = {
             split: [len(dataset), dataset.fingerprint] for split, dataset in datasets.items() if split != "test"
         }
@@ -201,9 +210,9 @@ class ImageSplitter(Generic[T]):
             self.recipe._reset_training_cache()
             self.inspector.inspect(samples)
 
-    def _item(self, sample: T, earlier_split: str | None = None) -> Item:
+    def _item(self, sample: T, earlier_split: str | None = None) -> SplitItem:
         group = None if getattr(self.recipe.settings, "group_by", None) == "image" else sample.group
-        return Item(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
+        return SplitItem(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
 
     def _copies(self, samples: Sequence[T]) -> Copies:
         return image_copies([self.inspector.contents[sample.name] for sample in samples], self.recipe.settings.copies)

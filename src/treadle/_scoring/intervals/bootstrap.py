@@ -21,7 +21,7 @@ from treadle._scoring.intervals.sample_groups import SampleGroups, SampleIndices
 from treadle._scoring.intervals.sample_sums import SampleSums
 from treadle._scoring.intervals.summed_metrics import summed_metric_intervals
 from treadle._step.result import ForwardOutput
-from treadle.errors import SettingError, nearest
+from treadle.errors import SettingError, did_you_mean
 from treadle.metrics import Collected, Metric, Summed
 
 
@@ -72,7 +72,7 @@ class Bootstrap:
     def intervals(self, scores: Scores, world: World, feed: Feed) -> dict[str, float]:
         """Return `NAME_low`, `NAME_high` and `interval_groups`. `scores` are those of the pass's merged metrics."""
         records: list[_MicroBatchRecord] = []
-        for rank_records in world.gather([] if feed.was_a_copy else self._records):
+        for rank_records in world.gather([] if feed.repeated_main_process else self._records):
             records += rank_records
         records.sort(key=lambda record: (record.batch_number, record.offset))
         groups = SampleGroups(getattr(feed.loader, "dataset", None), [record.sample_indices for record in records])
@@ -119,7 +119,9 @@ def _metrics_behind(score_names: Iterable[str], metrics: Mapping[str, Metric]) -
     for score_name in score_names:
         matches = [name for name in metrics if _is_score_of(score_name, name)]
         if not matches and "" not in metrics:
-            raise SettingError(f"There is no metric {score_name!r} to give an interval.{nearest(score_name, metrics)}")
+            raise SettingError(
+                f"There is no metric {score_name!r} to give an interval.{did_you_mean(score_name, metrics)}"
+            )
         needed.update(matches)
     return {name: metric for name, metric in metrics.items() if name in needed}
 

@@ -13,7 +13,7 @@ from treadle._scoring.intervals import resampling
 from treadle._scoring.intervals.limits import limits_of_proportion
 from treadle._scoring.intervals.resampling import MetricIntervals, Resampler
 from treadle._scoring.intervals.sample_groups import SampleGroups
-from treadle._watchdog import beat
+from treadle._watchdog import heartbeat
 from treadle.errors import DataError
 from treadle.metrics import Collected
 
@@ -68,8 +68,8 @@ def _row_selector(rows: tuple[Any, Any], num_samples: int) -> tuple[int, Callabl
 
         return num_samples, select_samples
     num_rows = _nest.num_samples(rows)
-    _nest.take(rows, slice(1), num_rows)  # raises now if rows cannot be selected
-    return num_rows, lambda indices: _nest.take(rows, indices, num_rows)
+    _nest.take_samples(rows, slice(1), num_rows)  # raises now if rows cannot be selected
+    return num_rows, lambda indices: _nest.take_samples(rows, indices, num_rows)
 
 
 def _group_of_each_row(metric: Collected, num_rows: int, groups: SampleGroups) -> np.ndarray:
@@ -96,7 +96,7 @@ def _bayesian_bootstrap(
 
     def class_scores_by_name(bucket_weights: np.ndarray) -> dict[str, np.ndarray]:
         """From (draws, buckets) to (draws, classes) for each score."""
-        beat("validation")
+        heartbeat("validation")
         result = score_weighted_rows(bucket_weights[:, resampler.bucket_of_row])
         if not isinstance(result, Mapping):
             return {name: result}

@@ -10,7 +10,7 @@ from scipy import sparse
 from treadle import _seeding
 from treadle._scoring.accumulator import flatten_score
 from treadle._scoring.intervals.limits import Limits, limits_of_any_score, limits_of_proportion
-from treadle._watchdog import beat
+from treadle._watchdog import heartbeat
 from treadle.metrics import Metric
 
 MIN_GROUPS = 3
@@ -43,7 +43,7 @@ class Resampler:
     """
 
     def __init__(self, group_of_row: np.ndarray) -> None:
-        self.rng = np.random.default_rng(_seeding.derive((0, "bootstrap")))
+        self.rng = np.random.default_rng(_seeding.derive_seeds((0, "bootstrap")))
         self.num_groups = group_of_row.max() + 1
         self.num_buckets = min(self.num_groups, _MAX_BUCKETS)
         bucket_of_group = self.rng.permutation(self.num_groups) % _MAX_BUCKETS
@@ -115,7 +115,7 @@ def ordinary_bootstrap(
     def finite_scores(draws: np.ndarray) -> dict[str, np.ndarray]:
         rows = []
         for computed in score_draws(draws):
-            beat("validation")
+            heartbeat("validation")
             rows.append(flatten_score(name, computed))
         columns = {}
         for score_name in scores:

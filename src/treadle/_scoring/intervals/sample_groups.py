@@ -25,7 +25,7 @@ class SampleIndices(NamedTuple):
     @classmethod
     def from_micro_batch(cls, batch: Batch, micro_batch: MicroBatch) -> "SampleIndices":
         num_samples = micro_batch.samples
-        positions = micro_batch.places()
+        positions = micro_batch.sample_positions()
         indices = list(batch.indices)
         if len(indices) == 1 and isinstance(indices[0], list):  # the data set is asked for whole batches
             is_whole_batch = len(indices[0]) == num_samples and not micro_batch.offset

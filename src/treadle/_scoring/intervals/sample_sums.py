@@ -29,7 +29,7 @@ def split_by_sample(pair: OutputAndTarget, num_samples: int) -> list[OutputAndTa
     """Return each sample's output and target, or an empty list unless both have a row for each sample."""
     if num_samples > 1 and all(_nest.has_rows(column, num_samples) for column in pair):
         with suppress(DataError):
-            return [_nest.take(pair, slice(row, row + 1), num_samples) for row in range(num_samples)]
+            return [_nest.take_samples(pair, slice(row, row + 1), num_samples) for row in range(num_samples)]
     return []
 
 

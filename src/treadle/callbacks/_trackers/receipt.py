@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from treadle._run.files import read_json, write_file
+from treadle._run.files import read_optional_json, write_atomically
 
 NO_STEP = -1
 """The last step of a tracker that holds no row. A history may begin at step 0."""
@@ -30,7 +30,12 @@ class Receipt:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._values: dict[str, Any] = {"id": None, "step": NO_STEP, "token": uuid.uuid4().hex, **read_json(path)}
+        self._values: dict[str, Any] = {
+            "id": None,
+            "step": NO_STEP,
+            "token": uuid.uuid4().hex,
+            **read_optional_json(path),
+        }
         self._lock = threading.Lock()
         self._is_abandoned = False
 
@@ -43,7 +48,7 @@ class Receipt:
             if self._is_abandoned:
                 raise Abandoned
             self._values |= values
-            write_file(self.path, json.dumps(self._values).encode())
+            write_atomically(self.path, json.dumps(self._values).encode())
 
     def abandon(self) -> None:
         """Refuse all later writes."""

@@ -83,7 +83,7 @@ class _Tracker(Callback, ABC):
 
     def _start_sending(self, trainer: Loop, receipt: Receipt) -> None:
         try:
-            with _seeding.preserved():
+            with _seeding.preserving_rng():
                 metadata = read_metadata(receipt.path.parent) or {}
                 connection = self._connect(receipt, chosen_settings(metadata))
         except Exception as error:  # a broken package must not cost a run

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treadle._run.files import read_json
+from treadle._run.files import read_optional_json
 from treadle.callbacks._trackers.receipt import NO_STEP, Receipt
 from treadle.callbacks._trackers.sender import Connection, FinalStatus, Row
 from treadle.callbacks._trackers.tracker import DEFAULT_NAME, DefaultName, _Tracker
@@ -148,7 +148,7 @@ def _new_id(requested_id: str | None, receipt: Receipt) -> str:
         return unique_id
     folder = receipt.path.parent
     neighbours = folder.parent.glob(f"*/{receipt.path.name}")
-    is_taken = any(read_json(path).get("id") == requested_id for path in neighbours)
+    is_taken = any(read_optional_json(path).get("id") == requested_id for path in neighbours)
     if is_taken or _folders_by_requested_id.setdefault(requested_id, folder) != folder:
         return f"{requested_id}-{unique_id}"
     return requested_id

@@ -3,14 +3,14 @@
 from treadle._recipes.core.splitting.copies import Copies, copy_sets, find_copies
 from treadle._recipes.core.splitting.earlier import facts_of_earlier_run
 from treadle._recipes.core.splitting.scoring import ScoringCandidate, set_findings_aside, untrained_indices
-from treadle._recipes.core.splitting.split import Item, Split, Terms, clusters_of, split_items
+from treadle._recipes.core.splitting.split import Split, SplitItem, SplitTerms, clusters_of, split_items
 
 __all__ = [
     "Copies",
-    "Item",
     "ScoringCandidate",
     "Split",
-    "Terms",
+    "SplitItem",
+    "SplitTerms",
     "clusters_of",
     "copy_sets",
     "facts_of_earlier_run",

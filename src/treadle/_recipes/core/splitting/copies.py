@@ -45,7 +45,7 @@ def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: st
 
     near = find_near(distinct)
     components = defaultdict(list)
-    for index, component in zip(distinct, connected(len(distinct), near.pairs), strict=True):
+    for index, component in zip(distinct, lowest_linked_indices(len(distinct), near.pairs), strict=True):
         components[component].append(index)
     look_alikes = [[distinct[position] for position in positions] for positions in near.look_alikes]
     first_of: dict[int, int] = {}
@@ -64,7 +64,7 @@ def copy_sets(digests: Sequence[Hashable], near_pairs: Callable[[Sequence[int]],
     return find_copies(digests, lambda indices: NearCopies(near_pairs(indices)), mode).firsts
 
 
-def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
+def lowest_linked_indices(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
     """Return for each of `count` things the lowest index that the `pairs` link it to."""
     ends = np.array(list(pairs), np.int64).reshape(-1, 2).T
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(count, count))

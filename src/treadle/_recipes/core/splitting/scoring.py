@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle._recipes.core.recipe import Recipe
-from treadle._recipes.core.splitting.split import Terms
-from treadle._recipes.core.wording import few
+from treadle._recipes.core.splitting.split import SplitTerms
+from treadle._recipes.core.wording import join_first_names
 from treadle.errors import DataError
 
 
@@ -22,7 +22,7 @@ class ScoringCandidate(NamedTuple):
 
 
 def untrained_indices(
-    candidates: Sequence[ScoringCandidate], terms: Terms, data: str, add_finding: Callable[[str], None]
+    candidates: Sequence[ScoringCandidate], terms: SplitTerms, data: str, add_finding: Callable[[str], None]
 ) -> list[int]:
     """Return the indices of the candidates that were not trained on, and add findings on all that flatters a score."""
     kept = [index for index, candidate in enumerate(candidates) if candidate.copy_of != "train"]
@@ -34,17 +34,17 @@ def untrained_indices(
     if trained := [candidate.name for candidate in candidates if candidate.copy_of == "train"]:
         add_finding(
             f"{len(trained):,} of the {terms.samples} to score were trained on, or are copies or near copies of such, "
-            f"and are left out: {few(trained)}."
+            f"and are left out: {join_first_names(trained)}."
         )
     new = [candidates[index] for index in kept if not candidates[index].is_held_out]
     if validated := [candidate.name for candidate in new if candidate.copy_of == "val"]:
         add_finding(
             f"{len(validated):,} of the {terms.samples} chose the weights, so the score is optimistic: "
-            f"{few(validated)}."
+            f"{join_first_names(validated)}."
         )
     if groups := sorted({candidate.trained_group for candidate in new if candidate.trained_group}):
         add_finding(
-            f"The run was trained on {len(groups):,} of these {terms.groups}: {few(groups)}. The score may not hold "
+            f"The run was trained on {len(groups):,} of these {terms.groups}: {join_first_names(groups)}. The score may not hold "
             f"for new {terms.groups}."
         )
     return kept

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle._recipes.core.settings import Settings
-from treadle._recipes.core.splits import NAMES, lacking
+from treadle._recipes.core.splits import SPLIT_NAMES, shares_to_hold_out
 from treadle._recipes.core.splitting import holdout
-from treadle._recipes.core.splitting.copies import connected
+from treadle._recipes.core.splitting.copies import lowest_linked_indices
 from treadle.errors import DataError
 
 _FEW_GROUPS = 5
 
 
-class Item(NamedTuple):
+class SplitItem(NamedTuple):
     """What the split needs to know of a sample."""
 
     name: str
@@ -30,7 +30,7 @@ class Item(NamedTuple):
     """Its split in the run whose weights this one starts from."""
 
 
-class Terms(NamedTuple):
+class SplitTerms(NamedTuple):
     """What a recipe calls its samples and groups in messages, and how many groups it needs."""
 
     samples: str = "samples"
@@ -51,17 +51,17 @@ class Split:
 
 
 def split_items(
-    items: Sequence[Item],
+    items: Sequence[SplitItem],
     copies: Sequence[int],
     settings: Settings,
-    terms: Terms,
+    terms: SplitTerms,
     look_alikes: Sequence[Sequence[int]] = (),
 ) -> Split:
     """Put each item in a split. `copies` and `look_alikes` are the `firsts` and the `look_alikes` of `find_copies`."""
     return _Splitter(items, copies, settings, terms).split(look_alikes)
 
 
-def clusters_of(items: Sequence[Item], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
+def clusters_of(items: Sequence[SplitItem], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
     """Return, for intervals, the cluster of each held-out item that is not independent of all others in its split.
 
     A split that is one cluster says nothing of how groups differ, so there only copies and shared files count.
@@ -81,7 +81,9 @@ def clusters_of(items: Sequence[Item], copies: Sequence[int], splits: Sequence[s
 class _Splitter:
     """Every item starts in the split that the data gives it, or in train. Each step may move some, or add a finding."""
 
-    def __init__(self, items: Sequence[Item], copies: Sequence[int], settings: Settings, terms: Terms) -> None:
+    def __init__(
+        self, items: Sequence[SplitItem], copies: Sequence[int], settings: Settings, terms: SplitTerms
+    ) -> None:
         self._items = items
         self._copies = copies
         self._settings = settings
@@ -94,7 +96,7 @@ class _Splitter:
     def split(self, look_alikes: Sequence[Sequence[int]]) -> Split:
         self._check_shared_groups()
         self._leave_out_copies()
-        shares = lacking(set(self._splits), self._settings)
+        shares = shares_to_hold_out(set(self._splits), self._settings)
         if self._members("train"):
             shares = self._keep_earlier_splits(shares)
             self._hold_out(shares)
@@ -128,7 +130,7 @@ class _Splitter:
     def _leave_out_copies(self) -> None:
         """Keep a sample that is in several splits only in the last of train, val and test."""
         kept_of_set: dict[int, int] = {}
-        for split in NAMES:
+        for split in SPLIT_NAMES:
             kept_of_set |= {self._copies[index]: index for index in reversed(self._members(split))}
         for split in ("train", "val"):
             members = self._members(split)
@@ -297,7 +299,7 @@ class _Splitter:
 
 
 def _clusters(
-    items: Sequence[Item], copies: Sequence[int], members: Sequence[int], *, by_group: bool
+    items: Sequence[SplitItem], copies: Sequence[int], members: Sequence[int], *, by_group: bool
 ) -> dict[str, list[int]]:
     """Return the sets of members that must stay together, by the name of their first one's group, file or sample."""
     first_with_tie: dict[Hashable, int] = {}
@@ -309,7 +311,7 @@ def _clusters(
             if value is not None:
                 links.append((position, first_with_tie.setdefault((reason, value), position)))
     clusters = defaultdict(list)
-    for index, first in zip(members, connected(len(members), links), strict=True):
+    for index, first in zip(members, lowest_linked_indices(len(members), links), strict=True):
         item = items[members[first]]
         group = item.group if by_group else None
         clusters[group or item.source or item.name].append(index)

@@ -1,0 +1,141 @@
+"""The classification data set with its augmentation, and the sizes at which images are decoded and fed to the model."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import treadle
+from treadle._builtin_recipes.classify.facts import ClassifyFacts
+from treadle._builtin_recipes.classify.listing import LabelledImage
+from treadle._builtin_recipes.classify.settings import ClassifySettings
+from treadle._recipes.image.samples import SampleDataset, photo_decoder
+from treadle._vision import warp
+from treadle._vision.bands import ImageDecoder, MaxSizeDecoder
+from treadle._vision.cache import Decoder, ImageCache
+from treadle._vision.own_type_readers import OwnTypePhoto
+
+UNKNOWN_LABEL = -1
+"""The label of an image whose class is not among the training classes."""
+
+_MAX_ASPECT_FOR_SQUARE = 2
+"""Images that are more times as long as they are wide get an input of their own shape."""
+_BACKBONE_STRIDE = 32
+
+
+class Images(SampleDataset[LabelledImage]):
+    """An item is a uint8 image of shape (height, width, bands), and the index of its class.
+
+    Args:
+        samples: The listed images.
+        facts: The run's facts.
+        cache: Keeps the decoded images.
+        settings: The recipe's settings.
+        augment: Whether to crop, rotate, flip and recolour at random.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[LabelledImage],
+        facts: ClassifyFacts,
+        cache: ImageCache,
+        settings: ClassifySettings,
+        *,
+        augment: bool,
+    ) -> None:
+        super().__init__(samples)
+        class_indices = {name: index for index, name in enumerate(facts.get("classes", ()))}
+        self.labels = [class_indices.get(sample.label, UNKNOWN_LABEL) for sample in samples]
+        self._cache = cache
+        self._settings = settings
+        self._augment = augment
+        self._size = input_size(facts, settings)
+        self._decode = _decoder(facts, settings)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = self.image(index)
+        pixels = self._augmented(image) if self._augment else self._resized(image)
+        return torch.from_numpy(pixels), self.labels[index]
+
+    def image(self, index: int) -> np.ndarray:
+        """Return the decoded image, before it is cropped or resized to the input."""
+        image = self.samples[index].image
+        return image if isinstance(image, np.ndarray) else self._cache.get(image, self._decode)
+
+    def _resized(self, image: np.ndarray) -> np.ndarray:
+        settings = self._settings
+        if settings.framing == "whole":
+            view = warp.whole_view(image, self._size)
+        else:
+            view = warp.centre_view(image, settings.image_size, centre_crop_area(settings))
+        return warp.warp(image, view, self._size)
+
+    def _augmented(self, image: np.ndarray) -> np.ndarray:
+        settings = self._settings
+        rng = treadle.rng()
+        if settings.framing == "whole":
+            view = warp.random_whole_view(
+                image, self._size, rng, least_area=settings.crop, degrees=settings.rotate, flip=settings.flip
+            )
+        else:
+            view = warp.random_view(
+                image, settings.image_size, rng, least_area=settings.crop, degrees=settings.rotate, flip=settings.flip
+            )
+        pixels = warp.warp(image, view, self._size)
+        if settings.colour:
+            pixels = warp.jitter_colour(pixels, rng, settings.colour)
+        return pixels
+
+
+def choose_input_size(side: int, usual_aspect: float, aspect: float | None) -> list[int]:
+    """Return a width and a height with about as many pixels as a square.
+
+    Args:
+        side: The side of that square.
+        usual_aspect: The training images' median width over height.
+        aspect: The width over the height that the user asked for, if any.
+    """
+    if aspect is None:
+        is_nearly_square = 1 / _MAX_ASPECT_FOR_SQUARE <= usual_aspect <= _MAX_ASPECT_FOR_SQUARE
+        aspect = 1 if is_nearly_square else usual_aspect
+    if aspect == 1 or side <= _BACKBONE_STRIDE:
+        return [side, side]
+    stretch = math.sqrt(max(aspect, 1 / aspect))
+    shorter = max(1, round(side / stretch / _BACKBONE_STRIDE)) * _BACKBONE_STRIDE
+    longer = max(shorter, round(side * side / shorter / _BACKBONE_STRIDE) * _BACKBONE_STRIDE)
+    return [longer, shorter] if aspect > 1 else [shorter, longer]
+
+
+def input_size(facts: ClassifyFacts, settings: ClassifySettings) -> warp.Size:
+    """Return the width and the height of the model's input."""
+    width, height = facts.get("size", (settings.image_size, settings.image_size))
+    return width, height
+
+
+def decoded_size(facts: ClassifyFacts, settings: ClassifySettings) -> warp.Size:
+    """Return the largest size of a decoded image with `framing=whole`.
+
+    It is within twice the input's size, so that a warp skips no pixel.
+    """
+    width, height = input_size(facts, settings)
+    return width * 3 // 2, height * 3 // 2
+
+
+def decoded_side(settings: ClassifySettings) -> int:
+    """Return the shorter side of a decoded image with `framing=centre`: enough for a small crop to stay sharp."""
+    return settings.image_size * 3 // 2
+
+
+def centre_crop_area(settings: ClassifySettings) -> float:
+    """Return the evaluation crop's share of the largest square: a little more than the mean training crop's."""
+    return (2 + settings.crop) / 3
+
+
+def _decoder(facts: ClassifyFacts, settings: ClassifySettings) -> Decoder:
+    if settings.framing == "centre":
+        return photo_decoder(decoded_side(settings), facts)
+    size = decoded_size(facts, settings)
+    decode = ImageDecoder.from_facts(facts) if "value_type" in facts else OwnTypePhoto(max(size))
+    return MaxSizeDecoder(decode, size)

@@ -1,0 +1,218 @@
+"""Listing the images to classify, with their labels and splits: from folders, a table, or the built-in digits."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from treadle._formats.file_names import normalized_name
+from treadle._formats.labels import Spelling, describe_merges, label_key, unify_spellings
+from treadle._formats.tables import Row, find_columns, read_rows, refuse_long_rows
+from treadle._recipes.core.splits import SPLIT_OF_WORD
+from treadle._recipes.image import label_tables, side_tables
+from treadle._recipes.image.samples import Sample
+from treadle._vision.files import exists, folders_of_images, images_under, is_image, list_folder
+from treadle.errors import DataError, SettingError
+
+_HEADINGS = {
+    "path": label_tables.IMAGE_HEADINGS,
+    "label": ("label", "class", "classname", "category", "target", "labels", "species", "y"),
+    "split": label_tables.SPLIT_HEADINGS,
+    "group": ("group", "patient", "patientid", "subject", "subjectid", "identity", "video", "tile"),
+}
+
+
+@dataclass(frozen=True)
+class LabelledImage(Sample):
+    """An image with its class."""
+
+    label: str
+
+    @property
+    def stratum(self) -> str:
+        return self.label
+
+    def mark(self) -> tuple[str, ...]:
+        return self.name, self.label
+
+
+def list_digits() -> list[LabelledImage]:
+    """Return scikit-learn's 1,797 handwritten digits, from the UCI repository. A fifth of each class is for testing."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = (digits.images * 255 / 16).round().astype(np.uint8)[..., None].repeat(3, axis=-1)
+    samples = []
+    for label in range(10):
+        for index_in_class, index in enumerate(np.flatnonzero(digits.target == label)):
+            split = "test" if index_in_class % 5 == 4 else "train"
+            samples.append(LabelledImage(f"digit {index}", images[index], str(label), split=split))
+    return samples
+
+
+def list_samples(
+    data: Path,
+    notes: list[str],
+    *,
+    known: Collection[str] = (),
+    spelling: Spelling = "auto",
+    group: str = "auto",
+    basic_tables: bool = False,
+) -> list[LabelledImage]:
+    """Return the labelled images of a folder or a table.
+
+    Args:
+        data: The folder or the table.
+        notes: Gets a line for the user on whatever was left out or merged.
+        known: A stored run's classes, whose spelling is kept.
+        spelling: The setting that says which spellings of a label are one.
+        group: The setting that names the column of groups.
+        basic_tables: Know only the commonest headings, take cells as written, and pass over tables beside the images.
+    """
+    if not exists(data):
+        raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
+    read = _from_table if data.is_file() else _from_folder
+    samples = read(data, notes, spelling, group, basic_tables)
+    names = unify_spellings((sample.label for sample in samples), known, spelling=spelling, what=f"labels of {data}")
+    notes += describe_merges(names)
+    return [replace(sample, label=names[sample.label]) for sample in samples]
+
+
+def _from_folder(
+    data: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool, outer_tables: Sequence[Path] = ()
+) -> list[LabelledImage]:
+    """Read a folder per class, or else the one table in `data`. `outer_tables` lie in the folders above it."""
+    contents = list_folder(data)
+    folders = folders_of_images(contents)
+    tables = list(filter(label_tables.is_table_file, contents))
+    split_folders = [folder for folder in folders if label_key(folder.name) in SPLIT_OF_WORD]
+    if not any(folders_of_images(list_folder(folder)) for folder in split_folders):
+        split_folders = []  # a class may be called "train"
+    if split_folders:
+        samples = []
+        for folder in split_folders:
+            samples += _from_class_folders(folder, data, SPLIT_OF_WORD[label_key(folder.name)], notes)
+        notes += [f"{folder} is left out: it is no split." for folder in folders if folder not in split_folders]
+    else:
+        samples = _from_class_folders(data, data, None, notes)
+    labels = {sample.label for sample in samples}
+    are_splits = len(labels) > 1 and all(label_key(label) in SPLIT_OF_WORD for label in labels)
+    lacks_classes = len(labels) < 2 or are_splits
+    if lacks_classes and len(tables) == 1:
+        notes.clear()
+        return _from_table(tables[0], notes, spelling, group, basic_tables)
+    if lacks_classes and tables and not any(path.is_dir() for folder in folders for path in list_folder(folder)):
+        raise DataError(f"{data} has no folder per class. Name the table to use, such as {tables[0]}.")
+    if are_splits:
+        raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
+    if len(folders) == 1 and not split_folders and sum(path.is_dir() for path in list_folder(folders[0])) > 1:
+        # An archive unpacks into one more folder.
+        return _from_folder(folders[0], notes, spelling, group, basic_tables, [*outer_tables, *tables])
+    if not samples:
+        raise DataError(
+            f"{data} holds no labelled images. Put them in a folder per class, or give a CSV of path and label."
+        )
+    if basic_tables:
+        return samples
+    samples = _with_side_tables(samples, [*outer_tables, *side_tables.tables_near(data)], notes, group)
+    if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
+        raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
+    return samples
+
+
+def _with_side_tables(
+    samples: list[LabelledImage], tables: Sequence[Path], notes: list[str], group: str
+) -> list[LabelledImage]:
+    """Add the splits and groups of the tables beside the class folders. Raise if one may hold other labels."""
+    labels = {sample.image: label_key(sample.label) for sample in samples}
+    for table in side_tables.find_side_tables(tables, samples):
+        label_column = find_columns(table.header, _HEADINGS).get("label")
+        group_column = side_tables.group_column_of(table, group)
+        split_column = label_tables.split_column(table.header, table.rows)
+        conflict = table.conflicting_column(labels, label_column, explained=(group_column, split_column))
+        if conflict is not None:
+            raise DataError(
+                f"{table.path} lists the images, and its column {table.heading(conflict)} does not match their "
+                f"folders. If that column holds the classes, give {table.path} as the data, with the column called "
+                f"label. {table.how_to_ignore()}"
+            )
+        samples = side_tables.with_splits_and_groups(samples, table, group)
+        notes.append(f"The classes are the folders. Only splits and groups are taken from {table.path}.")
+        if group_column is not None:
+            notes.append(_describe_groups(table.heading(group_column), [sample.group for sample in samples]))
+    return samples
+
+
+def _from_class_folders(parent: Path, root: Path, split: str | None, notes: list[str]) -> list[LabelledImage]:
+    """Return the images under each folder in `parent`, labelled with that folder's name."""
+    contents = list_folder(parent)
+    if loose_count := sum(not path.is_dir() and is_image(path) for path in contents):
+        notes.append(f"{loose_count} image(s) directly in {parent} have no class, and are left out.")
+    samples = []
+    for folder in filter(Path.is_dir, contents):
+        for path in images_under(folder):
+            name = normalized_name(path.relative_to(root).as_posix())
+            samples.append(LabelledImage(name, path, normalized_name(folder.name), split=split))
+    return samples
+
+
+def _from_table(
+    table: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool
+) -> list[LabelledImage]:
+    header, rows, columns = _find_body(table, read_rows(table))
+    if basic_tables:
+        groups = [row.cell(columns.get("group")) or None for row in rows]
+        split_column = columns.get("split")
+    else:
+        split_column = label_tables.split_column(header, rows, taken=[columns["label"]])
+        column = label_tables.group_column(table, header, rows, group)
+        groups = label_tables.groups_in(rows, column)
+        if column is not None:
+            notes.append(_describe_groups(header[column], groups))
+    samples: list[LabelledImage] = []
+    first_rows: dict[str, tuple[int, tuple[str | None, ...]]] = {}
+    for row, row_group in zip(rows, groups, strict=True):
+        location = f"{table}, line {row.line}"
+        path = label_tables.image_of(table, row, row.cell(columns["path"]))
+        name = normalized_name(row.cell(columns["path"]).replace("\\", "/"))
+        label = label_tables.name_in(row, columns["label"], spelling)
+        if not label:
+            raise DataError(f"{location}: {name} has no label.")
+        split = label_tables.split_of(table, row, split_column)
+        content = (label if spelling == "exact" else label_key(label), split, row_group)
+        line, earlier = first_rows.setdefault(name, (row.line, content))
+        if earlier != content:
+            raise DataError(f"{location}: {name} is also on line {line}, with another label, split or group.")
+        if line == row.line:
+            samples.append(LabelledImage(name, path, label, split=split, group=row_group))
+    if not samples:
+        raise DataError(f"{table} has no rows below its header.")
+    return samples
+
+
+def _describe_groups(heading: str, groups: Sequence[str | None]) -> str:
+    without = f", and {groups.count(None):,} row(s) are in none" if None in groups else ""
+    return (
+        f"The column {heading} has {len({*groups} - {None}):,} group(s) of images to keep together{without}. "
+        "group= names another column, or none."
+    )
+
+
+def _find_body(table: Path, rows: Sequence[Row]) -> label_tables.Body:
+    """Return a table's header, rows and columns. Anything above the header is a title. Two columns need no header."""
+    for index, row in enumerate(rows[: label_tables.TITLE_ROWS]):
+        columns = find_columns(row.cells, _HEADINGS)
+        file_columns = [column for column, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
+        if not file_columns and {"path", "label"} <= columns.keys():
+            body = label_tables.rows_below(table, rows, index)
+            image_column = label_tables.image_column(table, row.cells, body)
+            assert image_column is not None
+            return label_tables.Body(row.cells, body, columns | {"path": image_column})
+        if not file_columns and columns.keys() & {"split", "group"}:  # a known header, with no label in it
+            break
+        other_columns = [column for column, cell in enumerate(row.cells) if cell and column not in file_columns]
+        if len(file_columns) == len(other_columns) == 1 and index <= 1:  # no header, or one in unknown words
+            refuse_long_rows(table, rows[index:], len(row.cells))
+            return label_tables.Body([], rows[index:], {"path": file_columns[0], "label": other_columns[0]})
+    raise label_tables.lacks_columns(table, rows, "path", "label")

@@ -1,0 +1,297 @@
+"""Finding the files of keypoint labels in a user's data, and joining them into one set."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from treadle._builtin_recipes.keypoints import categories
+from treadle._builtin_recipes.keypoints.alphapose import read_alphapose
+from treadle._builtin_recipes.keypoints.conventions import apply_conventions
+from treadle._builtin_recipes.keypoints.deeplabcut import read_deeplabcut
+from treadle._builtin_recipes.keypoints.figure import Box, Figure, KeypointLabels, Locate, box_around, select_points
+from treadle._builtin_recipes.keypoints.json_labels import read_json
+from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
+from treadle._formats.labels import Spelling, unify_spellings
+from treadle._recipes.core.splits import SPLIT_OF_WORD, split_named_in
+from treadle._recipes.image.samples import ReportFiles
+from treadle._vision.files import FileFinder, files_under, images_under, is_image, locate, name_within
+from treadle.errors import DataError, SettingError
+
+READERS: dict[str, Callable[[Path, Locate], list[KeypointLabels]]] = {
+    ".json": read_json,
+    ".csv": read_deeplabcut,
+    ".h5": read_alphapose,
+    ".hdf5": read_alphapose,
+}
+
+_GENERIC_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "data", "..")
+_YEAR = re.compile(r"20\d\d$")
+
+
+class _Part(NamedTuple):
+    """The labels of one category in one file."""
+
+    path: Path
+    labels: KeypointLabels
+
+
+def list_figures(
+    data: Path,
+    names: Sequence[str] | None,
+    report: ReportFiles,
+    settings: KeypointsSettings | None = None,
+    known: Sequence[str] = (),
+) -> KeypointLabels:
+    """Return every labelled figure, with the joints of all the files.
+
+    Args:
+        data: A file of labels, or a folder that holds such files.
+        names: The joints' names, for a format that has none.
+        report: Is told of the images and points that are left out.
+        settings: The recipe's settings; by default their defaults.
+        known: A stored run's joints, whose spelling is kept.
+    """
+    settings = settings or KeypointsSettings()
+    if not data.exists():
+        raise DataError(f"{data} does not exist. Give a file of labels, or a folder that holds such files.")
+    root = data if data.is_dir() else data.parent
+    files = list(files_under(data)) if data.is_dir() else [data]
+    label_files = [path for path in files if data.is_file() or _may_hold_labels(path)]
+    parts = [_Part(path, labels) for path in label_files for labels in _read(path, root, names, settings)]
+    if names and not any(part.labels.format.endswith("unnamed") for part in parts):
+        raise SettingError(f"joints is for files whose joints have no names, and those of {data} have.")
+    if not parts:
+        raise DataError(f"{data} holds no keypoints as COCO or MPII JSON, DeepLabCut CSV or AlphaPose HDF5.")
+
+    categories.refuse_unknown(data, [part.labels for part in parts], settings.category)
+    parts = [part for part in parts if categories.is_chosen(part.labels, settings.category)]
+    parts = _with_unified_spellings(parts, known, settings.spelling)
+    if settings.category == "auto":
+        categories.refuse_several_skeletons(data, [part.labels for part in parts])
+    joints = list(dict.fromkeys(name for part in parts for name in part.labels.joints))
+
+    splits = {part.path: _split_of(part.path, root) for part in parts}
+    if data.is_file() or len(splits) == 1 or not settings.named_splits:  # `test.json` alone is all the data there is
+        splits = dict.fromkeys(splits)
+    figures = []
+    for image, image_figures in _figures_by_image(parts, joints, splits).items():
+        figures += _labelled_figures(name_within(image, root), image_figures)
+    if not figures:
+        raise DataError(f"{data} has no figure with a labelled joint.")
+
+    report("image(s) have no labels, and are left out", _unlabelled_images(files, figures))
+    left_out = dict.fromkeys(name for part in parts for name in part.labels.left_out)
+    report("point(s) belong to no animal, and are left out", list(left_out))
+    figures = _with_groups(figures, root, settings.spelling)
+    return KeypointLabels(joints, _joined_limbs(parts, joints), figures, parts[0].labels.format)
+
+
+def _joined_limbs(parts: Sequence[_Part], joints: Sequence[str]) -> list[tuple[int, int]]:
+    """Return the limbs of all parts, each once, as indices into `joints`."""
+    limbs = []
+    for _, labels in parts:
+        for start, end in labels.limbs:
+            limbs.append((joints.index(labels.joints[start]), joints.index(labels.joints[end])))
+    return list(dict.fromkeys(limbs))
+
+
+def _figures_by_image(
+    parts: Sequence[_Part], joints: Sequence[str], splits: Mapping[Path, str | None]
+) -> dict[Path, list[Figure]]:
+    """Return each image's figures, each once. Raise if one is labelled in two ways, or is in two splits."""
+    by_image: dict[Path, dict[bytes, Figure]] = defaultdict(dict)
+    label_files: dict[tuple[Path, Box | str | None], Path] = {}
+    for path, labels in sorted(parts, key=lambda part: splits[part.path] is None):
+        for figure in reorder_joints(labels.figures, labels.joints, joints):
+            by_content = by_image[figure.image]
+            content = figure.points.round(2).tobytes() + repr(figure.box).encode()
+            if figure.labelled.any() and content not in by_content:
+                identity = (figure.image, figure.individual or figure.box)
+                earlier_file = label_files.get(identity)
+                if earlier_file and (earlier_file != path or labels.format == "deeplabcut"):
+                    raise DataError(
+                        f"{path}: {figure.name} is labelled otherwise in {earlier_file} too. Keep one of the two."
+                    )
+                label_files[identity] = path
+            first = by_content.setdefault(content, replace(figure, split=splits[path]))
+            if splits[path] and first.split != splits[path] and first.labelled.any():
+                raise DataError(f"{path}: a figure in {figure.name} is in the {first.split} split too.")
+    return {image: list(by_content.values()) for image, by_content in by_image.items()}
+
+
+def _unlabelled_images(files: Sequence[Path], figures: Sequence[Figure]) -> list[str]:
+    """Return the images without a figure that lie beside labelled ones, or among DeepLabCut's frames."""
+    labelled = {figure.image for figure in figures}
+    folders = {image.parent for image in labelled}
+    for path in files:
+        if path.parent.parent.name == "labeled-data" and not path.parent.name.endswith("_labeled"):
+            folders.add(path.parent)
+    return [str(path) for path in files if path.parent in folders and path not in labelled and is_image(path)]
+
+
+def read_labels(
+    path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings | None = None
+) -> list[KeypointLabels]:
+    """Return the labels of the chosen categories in one file. `names` are for joints that have none."""
+    settings = settings or KeypointsSettings()
+    label_sets = _read(path, root, names, settings)
+    if any(labels.category for labels in label_sets):
+        categories.refuse_unknown(path, label_sets, settings.category)
+    return [labels for labels in label_sets if categories.is_chosen(labels, settings.category)]
+
+
+def _read(path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings) -> list[KeypointLabels]:
+    """Return a file's labels by category, with their points and boxes in pixels."""
+    if path.suffix.lower() not in READERS:
+        raise DataError(f"{path} is no file of labels: those end in {', '.join(READERS)}.")
+    is_in_annotations = root == path.parent and root.resolve().name.casefold().startswith("annot")
+    image_root = Path(os.path.normpath(root / "..")) if is_in_annotations else root
+    finder = cache(lambda: FileFinder(images_under(image_root)))
+    locate_image = cache(partial(_locate_image, _image_folders(path), finder))
+    if path.suffix.lower() == ".csv":
+        label_sets = read_deeplabcut(path, locate_image, settings.identity)
+    else:
+        label_sets = READERS[path.suffix.lower()](path, locate_image)
+    for index, labels in enumerate(label_sets):
+        figures = apply_conventions(path, _without_namesakes(labels.figures, path.parent), labels.joints, settings)
+        labels.figures[:] = [
+            _with_box(figure) if figure.individual else figure
+            for figure in figures
+            if figure.labelled.any() or not figure.individual
+        ]
+        if names and labels.format.endswith("unnamed"):
+            if len(names) != len(labels.joints):
+                raise SettingError(f"joints has {len(names)} names, and {path} has {len(labels.joints)} joints.")
+            label_sets[index] = labels._replace(joints=names, limbs=[])
+    return label_sets
+
+
+def _with_unified_spellings(parts: Sequence[_Part], known: Sequence[str], spelling: Spelling) -> list[_Part]:
+    written_names = [name for part in parts for name in part.labels.joints]
+    names = unify_spellings(written_names, known, spelling=spelling, what="joints")
+    unified = []
+    for path, labels in parts:
+        joints = [names[name] for name in labels.joints]
+        if len(set(joints)) < len(joints):
+            raise DataError(f"{path}: two joints have one name, among {', '.join(labels.joints)}.")
+        unified.append(_Part(path, labels._replace(joints=joints)))
+    return unified
+
+
+def _with_groups(figures: Sequence[Figure], root: Path, spelling: Spelling) -> list[Figure]:
+    """Give each figure its video as its group, or else its folder.
+
+    A folder such as `set_a/images` is no group of the scored figures if the labels split it.
+    """
+    videos = [figure.group for figure in figures if figure.group]
+    names = unify_spellings(videos, spelling="exact" if spelling == "exact" else "merge")
+    folder_of = cache(lambda image: name_within(image, root).rpartition("/")[0])
+    splits = defaultdict(set)
+    for figure in figures:
+        splits[folder_of(figure.image)].add(figure.split)
+
+    def group_of(figure: Figure) -> str | None:
+        if figure.group:
+            return names[figure.group]
+        folder = folder_of(figure.image)
+        parts = PurePosixPath(folder).parts
+        if all(map(_names_no_source, parts)):
+            return None
+        is_shared_folder = len(splits[folder]) > 1 and _names_no_source(parts[-1])
+        return None if is_shared_folder and figure.split in ("val", "test") else folder
+
+    return [replace(figure, group=group_of(figure)) for figure in figures]
+
+
+@cache
+def _names_no_source(folder: str) -> bool:
+    """Return whether a folder has a name such as `images`, `train` or `val2014`. `test2` may be a video."""
+    return folder.casefold() in _GENERIC_FOLDERS or _YEAR.sub("", folder.casefold()) in SPLIT_OF_WORD
+
+
+def _with_box(figure: Figure) -> Figure:
+    return figure if figure.box else replace(figure, box=box_around(figure.points), is_box_from_points=True)
+
+
+def reorder_joints(figures: Sequence[Figure], joints: Sequence[str], wanted: Sequence[str]) -> list[Figure]:
+    """Return figures that have `joints` with the `wanted` joints instead. One that they lack is unlabelled."""
+    if list(joints) == list(wanted):
+        return list(figures)
+    indices = [joints.index(name) if name in joints else -1 for name in wanted]
+    return [replace(figure, points=select_points(figure.points, indices)) for figure in figures]
+
+
+def _without_namesakes(figures: Sequence[Figure], folder: Path) -> list[Figure]:
+    """Where two names have led to one file, keep it for the name whose folder it is in. The other image is missing."""
+
+    def named_folder(figure: Figure) -> str:
+        return PurePosixPath(figure.name.replace("\\", "/")).parent.name
+
+    claimed = {figure.image for figure in figures if named_folder(figure) == figure.image.parent.name}
+    return [
+        replace(figure, image=folder / figure.name)
+        if figure.image in claimed and named_folder(figure) not in ("", figure.image.parent.name)
+        else figure
+        for figure in figures
+    ]
+
+
+def _labelled_figures(image_name: str, figures: Sequence[Figure]) -> list[Figure]:
+    """Return the labelled figures of one image, named after it. Where there are several, each gets a box."""
+    labelled = [figure for figure in figures if figure.labelled.any() and not figure.is_crowd]
+    bystanders = tuple(figure for figure in figures if figure.box and (figure.is_crowd or not figure.labelled.any()))
+    if len(labelled) > 1:
+        labelled = list(map(_with_box, labelled))
+    is_numbered = len(labelled) > 1 or " #" in image_name
+    return [
+        replace(figure, name=f"{image_name} #{number}" if is_numbered else image_name, bystanders=bystanders)
+        for number, figure in enumerate(labelled, 1)
+    ]
+
+
+def _may_hold_labels(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    name = path.name.casefold()
+    if suffix == ".csv":  # a project's training-datasets hold copies, which may be out of date
+        return name.startswith("collecteddata") and "training-datasets" not in path.parts
+    if suffix == ".json":
+        if name.endswith(".log.json") or "vis_data" in path.parts:  # mmpose's logs, which have an object on each line
+            return False
+        return not name.startswith(("instances_", "captions_")) or not any(path.parent.glob("*keypoints*.json"))
+    return suffix in READERS and not name.startswith(("collecteddata", "machinelabels")) and "dlc" not in name[1:]
+
+
+def _split_of(path: Path, root: Path) -> str | None:
+    """Return the split in a file's name, or else in its nearest folder's. DeepLabCut's names are those of videos."""
+    names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
+    if path.suffix.lower() != ".csv":
+        names.append(path.stem)
+    return next(filter(None, map(split_named_in, reversed(names))), None)
+
+
+def _image_folders(path: Path) -> list[Path]:
+    """Return where a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
+    parents = [path.parent, _folder_above(path.parent)]
+    if path.suffix.lower() == ".csv":
+        return [_folder_above(parents[1]), *parents]
+    set_names = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
+    subfolders = [*set_names, *(f"images/{name}" for name in set_names), "", "images"]
+    return [parent / name for parent in parents for name in subfolders if (parent / name).is_dir()]
+
+
+def _folder_above(folder: Path) -> Path:
+    return folder / ".." if folder.name in ("", "..") else folder.parent
+
+
+def _locate_image(folders: list[Path], finder: Callable[[], FileFinder], name: str) -> Path:
+    """Return the image that a file of labels names, or else where it should have been."""
+    if image := locate(name, folders):
+        return image
+    candidates = finder().candidates(name)
+    return candidates[0] if len(candidates) == 1 else folders[0] / name.replace("\\", "/")

@@ -1,0 +1,136 @@
+"""The files that `treadle predict` writes for `reid`: the embeddings, and each query's best matches."""
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle._builtin_recipes.reid import ranking
+from treadle._builtin_recipes.reid.listing import GALLERY, QUERY, Sighting
+from treadle._builtin_recipes.reid.matches import Matches, best_matches, draw_matches
+from treadle._builtin_recipes.reid.network import Objective
+from treadle._recipes.core.destinations import folder_only
+from treadle._recipes.core.previews import evenly_spaced_indices
+from treadle._recipes.core.writer import PredictionWriter
+from treadle._recipes.image.samples import images_to_predict
+from treadle._run.files import atomic_write, write_atomically
+from treadle._run.text import csv_lines
+from treadle._vision.sheet import encode_picture
+
+if TYPE_CHECKING:
+    from treadle._builtin_recipes.reid.recipe import Reid
+
+_EMBEDDINGS_FILE = "embeddings.npy"
+_NAMES_FILE = "embeddings.csv"
+_MATCHES_FILE = "matches.csv"
+_SHEET_FILE = "matches.jpg"
+
+_QUERIES_IN_SHEET = 12
+_SIMILARITIES_AT_ONCE = 2**22
+_EMBEDDINGS_AT_ONCE = 2048
+
+
+class MatchWriter(PredictionWriter["Reid"]):
+    """Streams the embeddings to a `.npy` file, and then reads them back in chunks to match queries to the gallery."""
+
+    def __init__(self, recipe: "Reid", out: Path) -> None:
+        super().__init__(recipe, out)
+        self.destination = folder_only(out)
+        self.files = [_EMBEDDINGS_FILE, _NAMES_FILE, _MATCHES_FILE, _SHEET_FILE]
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        """List the queries and the gallery. A file that is in both is embedded once, and has both roles."""
+        gallery = self.recipe.settings.gallery
+        sources_by_role = {QUERY: inputs, GALLERY: [gallery] if gallery else inputs}
+        sightings: dict[str, Sighting] = {}
+        for role, sources in sources_by_role.items():
+            for source in sources:
+                for file in images_to_predict(source):
+                    key = str(file.resolve())
+                    sighting = sightings.get(key) or Sighting(str(file), file, role=role)
+                    sightings[key] = replace(sighting, role=sighting.role | role)
+        samples = self.recipe.usable_samples(list(sightings.values()))
+        self.dataset = self.recipe.make_dataset(samples, augment=False)
+        self.forward = Objective(self.recipe.settings).embed
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        embeddings = answers.float().numpy()
+        array = io.BytesIO()
+        names = csv_lines((index, self.dataset.sample_name(index)) for index in part)
+        if part.start == 0:
+            shape = (len(self.dataset), embeddings.shape[1])
+            header = {"descr": embeddings.dtype.str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(array, header)
+            names = csv_lines([("row", "file")]) + names
+        array.write(embeddings.tobytes())
+        return {_EMBEDDINGS_FILE: array.getvalue(), _NAMES_FILE: names}
+
+    def finish(self, staged: Path, answers: None) -> None:
+        queries = self._indices_with_role(QUERY)
+        gallery = self._indices_with_role(GALLERY)
+        queries_to_draw = {queries[position] for position in evenly_spaced_indices(len(queries), _QUERIES_IN_SHEET)}
+        matches_to_draw = []
+        with atomic_write(staged / _MATCHES_FILE) as file:
+            file.write(csv_lines([("query", "rank", "match", "similarity")]))
+            for matches in self._find_matches(staged / _EMBEDDINGS_FILE, queries, gallery):
+                file.write(csv_lines(self._match_rows(matches)))
+                if matches.query in queries_to_draw:
+                    matches_to_draw.append(matches)
+        if matches_to_draw:
+            write_atomically(staged / _SHEET_FILE, encode_picture(draw_matches(self.dataset, matches_to_draw)))
+
+    def summary(self) -> str:
+        num_queries = len(self._indices_with_role(QUERY))
+        return (
+            f"{len(self.dataset):,} embedding(s) and the matches of {num_queries:,} are in "
+            f"{self.destination.folder}, with pictures in {_SHEET_FILE}"
+        )
+
+    def _indices_with_role(self, role: int) -> list[int]:
+        return [index for index, sighting in enumerate(self.dataset.samples) if sighting.role & role]
+
+    def _match_rows(self, matches: Matches) -> Iterator[tuple[str, int, str, float]]:
+        query_name = self.dataset.sample_name(matches.query)
+        for rank, (index, similarity) in enumerate(zip(matches.indices, matches.similarities, strict=True), start=1):
+            yield query_name, rank, self.dataset.sample_name(index), round(similarity, 6)
+
+    def _find_matches(self, path: Path, queries: list[int], gallery: list[int]) -> Iterator[Matches]:
+        """Yield each query's matches, computed for a few queries at a time. Re-ranking needs all embeddings at once."""
+        settings = self.recipe.settings
+        if settings.rerank:
+            chunk_size = len(queries)
+        else:
+            chunk_size = min(_SIMILARITIES_AT_ONCE // max(len(gallery), 1), _EMBEDDINGS_AT_ONCE)
+        for chunk in _chunks(queries, chunk_size):
+            embeddings = _load_embeddings(path, chunk)
+            if settings.rerank or not gallery:
+                rows = ranking.gallery_similarities(embeddings, _load_embeddings(path, gallery), rerank=settings.rerank)
+            else:
+                rows = _similarities_in_chunks(embeddings, path, gallery)
+            yield from best_matches(self.dataset, chunk, gallery, rows, settings.matches)
+
+
+def _similarities_in_chunks(queries: Tensor, path: Path, gallery: list[int]) -> Iterator[np.ndarray]:
+    """Yield each query's cosine similarity to every gallery image, loading only a chunk of the gallery at a time."""
+    blocks = []
+    for chunk in _chunks(gallery, _EMBEDDINGS_AT_ONCE):
+        rows = ranking.cosine_similarities(queries, _load_embeddings(path, chunk))
+        blocks.append(np.stack(list(rows)))  # (queries, chunk)
+    for pieces in zip(*blocks, strict=True):
+        yield np.concatenate(pieces)
+
+
+def _load_embeddings(path: Path, indices: list[int]) -> Tensor:
+    """Return some rows of the file. It is mapped anew each time, so that what was read does not stay in memory."""
+    return torch.from_numpy(np.load(path, mmap_mode="r")[indices])
+
+
+def _chunks(indices: list[int], size: int) -> Iterator[list[int]]:
+    size = max(size, 1)
+    for start in range(0, len(indices), size):
+        yield indices[start : start + size]

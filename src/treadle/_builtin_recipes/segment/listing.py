@@ -1,0 +1,155 @@
+"""Listing the images to segment, with their masks, splits and groups: from folders, list files or tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from treadle._builtin_recipes.segment import isprs
+from treadle._builtin_recipes.segment.lists import (
+    PairFinder,
+    Stems,
+    from_lists,
+    from_tables,
+    is_table,
+    refuse_other_masks,
+    split_listed_in,
+)
+from treadle._builtin_recipes.segment.pair import Pair
+from treadle._builtin_recipes.segment.pairing import masks_among, match_masks
+from treadle._builtin_recipes.segment.settings import SegmentSettings
+from treadle._formats.file_names import normalized_name
+from treadle._recipes.core.splits import split_named_in
+from treadle._recipes.image import label_tables, side_tables
+from treadle._recipes.image.samples import ReportFiles
+from treadle._vision.files import exists, files_under, is_image
+from treadle.errors import DataError
+
+
+def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
+    """Return the images with masks in a folder, a list or a table. `report` is told of the files left out."""
+    if not exists(data):
+        raise DataError(f"{data} does not exist. Give a folder with images and masks, or a file that lists them.")
+    root = data if data.is_dir() else data.parent
+    files = list(files_under(root))
+    finder = PairFinder([path for path in files if is_image(path)], root)
+    if data.is_file():
+        pairs = _from_file(data, finder, settings, report)
+    else:
+        pairs = _from_folder(files, finder, settings, report)
+    if not pairs:
+        raise DataError(
+            f"{data} holds no images with masks. Put them in the folders images and masks under the same names, or "
+            "say which files are the masks, as in masks='*_truth.png'."
+        )
+    if not settings.named_splits:
+        pairs = [replace(pair, split=None) for pair in pairs]
+    return isprs.with_tiles_and_splits(pairs) if is_isprs(pairs, settings) else pairs
+
+
+def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
+    """Return whether the data is Potsdam or Vaihingen, by the setting `preset` or by the files' names."""
+    return settings.preset == "isprs" or (
+        settings.preset == "auto" and all(isprs.tile_of(pair.image) for pair in pairs)
+    )
+
+
+def _from_file(file: Path, finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
+    if file.suffix.lower() in label_tables.SUFFIXES:
+        return from_tables({file: None}, finder, _stems(finder, settings), settings)
+    return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
+
+
+def _from_folder(
+    files: Sequence[Path], finder: PairFinder, settings: SegmentSettings, report: ReportFiles
+) -> list[Pair]:
+    """Return the pairs in a folder. Tables of images and masks come first, then lists, then the files' names."""
+    tables = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
+    if tables:
+        stems = _stems(finder, settings)
+        tables = [table for table in tables if is_table(table, stems, settings)]
+    if tables:
+        splits = {table: split for table in tables if (split := split_named_in(table.stem))}
+        pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings)
+        pairs = _deduplicate_and_report(pairs, finder, settings, report)
+    else:
+        pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
+    if settings.tables == "basic":
+        return pairs
+    other_tables = [table for table in side_tables.tables_near(finder.root) if table not in tables]
+    for side_table in side_tables.find_side_tables(other_tables, pairs):
+        refuse_other_masks(side_table, pairs)
+        pairs = side_tables.with_splits_and_groups(pairs, side_table, settings.group)
+    return pairs
+
+
+def _split_lists(files: Sequence[Path]) -> dict[Path, str]:
+    """Return the list files, such as `train.txt`, with their splits. `trainval.txt` counts only without that."""
+    text_files = [path for path in files if path.suffix.lower() in (".txt", ".lst")]
+    lists = {path: split for path in text_files if (split := split_listed_in(path))}
+    voc_lists = {path: split for path, split in lists.items() if path.parent.name == "Segmentation"}
+    lists = voc_lists or lists
+    if any(split == "train" and "val" not in path.stem for path, split in lists.items()):
+        return {path: split for path, split in lists.items() if not (split == "train" and "val" in path.stem)}
+    return lists
+
+
+def _from_lists_or_names(
+    lists: Mapping[Path, str], finder: PairFinder, settings: SegmentSettings, report: ReportFiles
+) -> list[Pair]:
+    """Return the pairs that the lists name, unless the folders already give all of their splits."""
+    pairs_by_name = _by_name(finder, settings, report)
+    if {pair.split for pair in pairs_by_name} >= set(lists.values()):
+        return pairs_by_name
+    pairs = from_lists(lists, lambda: pairs_by_name, finder, report)
+    pairs += [pair for pair in pairs_by_name if pair.split and pair.split not in lists.values()]
+    return _deduplicate_and_report(pairs, finder, settings, report)
+
+
+def _deduplicate_and_report(
+    pairs: Sequence[Pair], finder: PairFinder, settings: SegmentSettings, report: ReportFiles
+) -> list[Pair]:
+    """Report the images that are in none of the pairs, and return one pair for each name: the first."""
+    listed_files = {path for pair in pairs for path in (pair.image, pair.mask)}
+    images, _ = _images_and_masks(finder, settings)
+    report("image(s) are in no list, and are left out", [str(image) for image in images if image not in listed_files])
+    return list({pair.name: pair for pair in reversed(pairs)}.values())[::-1]
+
+
+def _stems(finder: PairFinder, settings: SegmentSettings) -> Stems:
+    images, masks = _images_and_masks(finder, settings)
+    return Stems(side_tables.ImageIndex(images), side_tables.ImageIndex(masks))
+
+
+def _by_name(finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
+    """Pair images and masks by the names of their files and folders."""
+    images, masks = _images_and_masks(finder, settings)
+    if settings.preset != "off" and (tiles := isprs.whole_tiles(images, masks, finder.root)):
+        return tiles
+    mask_of = match_masks(images, masks, finder.root)
+    if mask_of:
+        used_masks = set(mask_of.values())
+        report("image(s) have no mask, and are left out", [str(image) for image in images if image not in mask_of])
+        report("mask(s) have no image, and are left out", [str(mask) for mask in masks if mask not in used_masks])
+    return [finder.pair(image, mask) for image, mask in mask_of.items()]
+
+
+def _images_and_masks(finder: PairFinder, settings: SegmentSettings) -> tuple[list[Path], list[Path]]:
+    """Tell the images from the masks: by the user's patterns, or else by their names."""
+    chosen_images = {path for path in finder.files if _matches(path.relative_to(finder.root), settings.images)}
+    chosen_masks = {path for path in finder.files if _matches(path.relative_to(finder.root), settings.masks)}
+    likely_masks = masks_among(finder.files, finder.root) - chosen_images
+    # Pascal VOC's masks of instances are used only on request.
+    files = [path for path in finder.files if path in chosen_masks or "SegmentationObject" not in path.parts]
+    masks = chosen_masks if settings.masks else likely_masks
+    images = chosen_images if settings.images else set(files) - likely_masks
+    return [path for path in files if path in images and path not in masks], [path for path in files if path in masks]
+
+
+def _matches(relative_path: Path, pattern: str | None) -> bool:
+    """Return whether a path fits a pattern, which may begin at any folder. A folder's name stands for all within it."""
+    pattern = normalized_name(pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
+    if not pattern:
+        return False
+    name = "/" + normalized_name(relative_path.as_posix()).casefold()
+    return fnmatchcase(name, f"*/{pattern}") or fnmatchcase(name, f"*/{pattern}/*")

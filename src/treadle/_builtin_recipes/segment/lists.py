@@ -1,0 +1,216 @@
+"""Reading the list files and tables that pair images with their masks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from treadle._builtin_recipes.segment.pair import Pair
+from treadle._builtin_recipes.segment.pairing import source_of
+from treadle._builtin_recipes.segment.settings import SegmentSettings
+from treadle._formats.file_names import normalized_name
+from treadle._formats.tables import column_key, read_rows, read_text
+from treadle._recipes.core.splits import SPLIT_OF_WORD, split_named_in
+from treadle._recipes.image import label_tables, side_tables
+from treadle._recipes.image.samples import ReportFiles
+from treadle._vision.files import FileFinder, locate, name_within
+from treadle.errors import DataError
+
+_BASIC_HEADINGS = {
+    "image": ("image", "imagepath", "img", "path", "file", "filename", "imagefile"),
+    "mask": ("mask", "maskpath", "label", "labelpath", "annotation", "maskfile"),
+    "split": label_tables.SPLIT_HEADINGS,
+    "group": ("group", "patient", "patientid", "subject", "tile", "video"),
+}
+_MASK_WORDS = ("mask", "label", "labels", "annotation", "seg", "segmentation", "gt", "groundtruth", "truth", "target")
+_MASK_HEADINGS = [word + suffix for word in _MASK_WORDS for suffix in ("", "path", "file", "filename", "name", "id")]
+_HEADINGS = {"image": (*_BASIC_HEADINGS["image"], *label_tables.IMAGE_HEADINGS), "mask": _MASK_HEADINGS}
+_TWO_PATHS = re.compile(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?')
+
+_Listed = dict[str, tuple[str, Pair]]
+"""By its name, each pair with the file and line that first listed it."""
+
+
+class PairFinder(FileFinder):
+    """Finds the images and masks that lists name among the `files` under `root`."""
+
+    def __init__(self, files: Sequence[Path], root: Path) -> None:
+        super().__init__(files)
+        self.files = files
+        self.root = root
+
+    def find(self, name: str, location: str, stems: side_tables.ImageIndex | None = None) -> Path:
+        """Return the file that a list names at `location`. With `stems`, the name may lack its suffix."""
+        if not name:
+            raise DataError(f"{location}: a path is empty. Fill it in, or delete the row.")
+        if exact := locate(name, [self.root]):
+            return exact
+        candidates = self.candidates(name)
+        if not candidates and stems:
+            candidates = stems.by_stem(name)
+        if len(candidates) > 1:
+            raise DataError(f"{location}: {name!r} could be {candidates[0]} or {candidates[1]}.")
+        if candidates:
+            return candidates[0]
+        return self.root / name.replace("\\", "/")  # a missing file is reported with the other faulty ones
+
+    def pair(self, image: Path, mask: Path, split: str | None = None, group: str | None = None) -> Pair:
+        """Return the two files as a sample. By default their folders give its split and its group."""
+        image_folders = Path(name_within(image.parent, self.root)).parts
+        mask_folders = Path(name_within(mask.parent, self.root)).parts
+        if not split:
+            nearest_first = [*reversed(image_folders), *reversed(mask_folders)]
+            split = next(filter(None, map(split_named_in, nearest_first)), None)
+        if not group:
+            group = "/".join(name for name in image_folders if source_of(Path(name)) and not split_named_in(name))
+        return Pair(name_within(image, self.root), image, mask, split=split, group=group or None)
+
+
+class Stems(NamedTuple):
+    """The images and the masks apart, since a name without its suffix, such as `7`, fits one of each."""
+
+    images: side_tables.ImageIndex
+    masks: side_tables.ImageIndex
+
+
+def split_listed_in(path: Path) -> str | None:
+    """Return the split that a list's name gives, as `train.txt` and `val_list.txt` do."""
+    name = re.sub(r"[_-]?(list|files|ids)$", "", path.stem.casefold())
+    return "train" if name in ("trainval", "train_val") else SPLIT_OF_WORD.get(name)
+
+
+def from_lists(
+    lists: Mapping[Path, str | None], by_name: Callable[[], Sequence[Pair]], finder: PairFinder, report: ReportFiles
+) -> list[Pair]:
+    """Return the pairs in list files, each of which comes with its split.
+
+    A line is an image and its mask, or begins with the name of an image that `by_name` has paired.
+    """
+    known_pairs = cache(lambda: _by_path_ends(by_name()))
+    unknown_lines = []
+    listed: _Listed = {}
+    for path, split in lists.items():
+        for number, text in enumerate(read_text(path).split("\n"), 1):
+            location = f"{path}, line {number}"
+            line = normalized_name(text.strip()).replace("\\", "/")
+            if not line or line.startswith("#"):
+                continue
+            if match := _TWO_PATHS.fullmatch(line):
+                image = finder.find(match[1], location)
+                mask = finder.find(match[2], location)
+                _add(listed, finder.pair(image, mask, split), location)
+                continue
+            names = [line, line.rpartition("/")[2], line.split()[0]]
+            pairs = next(filter(None, map(known_pairs().get, names)), [])
+            if len(pairs) > 1:
+                raise DataError(f"{location}: {line[:200]!r} could be {pairs[0].image} or {pairs[1].image}.")
+            if pairs:
+                _add(listed, replace(pairs[0], split=split or pairs[0].split), location)
+            else:
+                unknown_lines.append(f"{location}: {line[:200]}")
+    report("line(s) name no image with a mask, and are left out", unknown_lines)
+    return [pair for _, pair in listed.values()]
+
+
+def _by_path_ends(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+    """Return the pairs by every end of their paths, with and without the suffix."""
+    pairs_by_end = defaultdict(list)
+    for pair in pairs:
+        parts = PurePosixPath(pair.name).parts
+        for end in ("/".join(parts[start:]) for start in range(len(parts))):
+            for name in {end, end.rpartition(".")[0]}:
+                pairs_by_end[name].append(pair)
+    return pairs_by_end
+
+
+def is_table(path: Path, stems: Stems, settings: SegmentSettings) -> bool:
+    """Return whether a file has a column of images and one of masks."""
+    if settings.tables == "basic":
+        return _is_basic_table(path)
+    body = label_tables.body_of(path, side_tables.read_unasked(path), _HEADINGS, "image", "mask")
+    return body is not None and _mask_column(body, stems) is not None
+
+
+def _is_basic_table(path: Path) -> bool:
+    """Return whether a file has the commonest headings, and a file's name for the mask in its first row."""
+    try:
+        body = label_tables.body_of(path, read_rows(path), _BASIC_HEADINGS, "image", "mask")
+    except DataError:
+        return False
+    return bool(body and body.rows and Path(body.rows[0].cell(body.columns["mask"])).suffix[1:].isalpha())
+
+
+def _mask_column(body: label_tables.Body, stems: Stems) -> int | None:
+    """Return the column that names masks, if any. One called `label` may hold classes, such as 0 and 1."""
+    keys = [column_key(cell) for cell in body.header]
+    for column in [keys.index(heading) for heading in _MASK_HEADINGS if heading in keys]:
+        names = [row.cell(column) for row in body.rows if row.cell(column)]
+        if sum(map(label_tables.has_file_suffix, names)) > len(names) / 2:
+            return column
+        is_numbered_label = keys[column].startswith(("label", "target")) and all(map(str.isdecimal, names))
+        if not is_numbered_label and sum(bool(stems.masks.by_stem(name)) for name in set(names)) > len(names) / 2:
+            return column
+    return None
+
+
+def refuse_other_masks(table: side_tables.SideTable, pairs: Sequence[Pair]) -> None:
+    """Raise if a table whose headings are unknown gives an image another mask than the file names do."""
+    masks = {pair.image: normalized_name(pair.mask.name) for pair in pairs}
+    mask_names = set(masks.values())
+    for row, images in zip(table.rows, table.candidates, strict=True):
+        cells = [cell for column, cell in enumerate(row.cells) if column != table.image_column]
+        named = mask_names & {normalized_name(cell).replace("\\", "/").rpartition("/")[2] for cell in cells}
+        if named and not any(masks[image] in named for image in images):
+            raise DataError(
+                f"{table.path}, line {row.line}: {images[0]} has the mask {min(named)} here, and {masks[images[0]]} by "
+                f"its name. To use the table, call its columns image and mask. {table.how_to_ignore()}"
+            )
+
+
+def from_tables(
+    tables: Mapping[Path, str | None], finder: PairFinder, stems: Stems, settings: SegmentSettings
+) -> list[Pair]:
+    """Return the pairs in tables, each of which comes with the split in its name."""
+    listed: _Listed = {}
+    for table, split in tables.items():
+        for location, pair in _from_table(table, split, finder, stems, settings):
+            _add(listed, pair, location)
+    return [pair for _, pair in listed.values()]
+
+
+def _from_table(
+    table: Path, table_split: str | None, finder: PairFinder, stems: Stems, settings: SegmentSettings
+) -> Iterator[tuple[str, Pair]]:
+    """Yield each row's location, for messages, and its pair."""
+    rows = read_rows(table)
+    is_basic = settings.tables == "basic"
+    body = label_tables.body_of(table, rows, _BASIC_HEADINGS if is_basic else _HEADINGS, "image", "mask")
+    if body is None:
+        raise label_tables.lacks_columns(table, rows, "image", "mask")
+    if is_basic:  # the cells are taken as written
+        groups: list[str | None] = [row.cell(body.columns.get("group")) for row in body.rows]
+        split_column = body.columns.get("split")
+        mask_column = None
+    else:
+        group_column = label_tables.group_column(table, body.header, body.rows, settings.group)
+        groups = label_tables.groups_in(body.rows, group_column)
+        split_column = label_tables.split_column(body.header, body.rows)
+        mask_column = _mask_column(body, stems)
+    if mask_column is None:
+        mask_column = body.columns["mask"]
+    for row, row_group in zip(body.rows, groups, strict=True):
+        location = f"{table}, line {row.line}"
+        split = label_tables.split_of(table, row, split_column) or table_split
+        image = finder.find(row.cell(body.columns["image"]), location, stems.images)
+        mask = finder.find(row.cell(mask_column), location, stems.masks)
+        yield location, finder.pair(image, mask, split, row_group)
+
+
+def _add(listed: _Listed, pair: Pair, location: str) -> None:
+    """Add a pair, unless it is listed already. Raise if it is listed in another way."""
+    earlier_location, earlier = listed.setdefault(pair.name, (location, pair))
+    if (earlier, earlier.mask) != (pair, pair.mask):
+        raise DataError(f"{location}: {pair.name} is also in {earlier_location}, with another mask, split or group.")

@@ -1,0 +1,86 @@
+"""The files that `treadle predict` writes for `segment`: masks, overlays, and a table of the classes' shares."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from treadle._builtin_recipes.segment import predicted_masks
+from treadle._recipes.core.destinations import folder_only
+from treadle._recipes.core.writer import PredictionWriter
+from treadle._run.files import write_atomically
+from treadle._run.outputs import PREDICTIONS_MARKER, unedited_outputs
+from treadle._run.text import csv_lines
+from treadle._vision import drawing
+from treadle._vision.sheet import encode_picture
+from treadle.errors import SettingError
+
+if TYPE_CHECKING:
+    from treadle._builtin_recipes.segment.recipe import Segment
+
+_MASKS = "masks"
+_OVERLAYS = "overlays"
+_SHARES = "shares.csv"
+_MARKERS = (f"{_MASKS}/{PREDICTIONS_MARKER}", f"{_OVERLAYS}/{PREDICTIONS_MARKER}")
+_OVERLAY_SIDE = 1600
+
+
+class MaskWriter(PredictionWriter["Segment"]):
+    """A mask is written by the process that predicted it. Only the classes' shares go on to `rows`."""
+
+    MOST_BATCHES = 16  # each is one image, which may be a tile that takes minutes
+
+    def __init__(self, recipe: "Segment", out: Path) -> None:
+        super().__init__(recipe, out)
+        self.destination = folder_only(out)
+        self.files = [_SHARES, *_MARKERS]
+        # The stored suffix is not used as it is: in an edited run it could be a path.
+        self._suffix = ".tif" if recipe.facts["suffix"] == ".tif" else ".png"
+        for marker in sorted(set(_MARKERS) - unedited_outputs(out, _MARKERS)):
+            folder = (out / marker).parent
+            if any(path.is_file() and not path.name.startswith(".") for path in folder.rglob("*")):
+                raise SettingError(f"{folder} holds files that Treadle did not predict. Name another --out.")
+
+    def read(self, inputs: Sequence[str], staged: Path) -> None:
+        self.dataset = self.recipe.unlabelled(list(map(Path, inputs)))
+        self.forward = self._write_mask
+        self._staged = staged
+        image_files = [name for sample in self.dataset.samples for name in self._files_of(sample.name)]
+        self.files = [*self.files, *image_files]
+
+    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        shares = answers.round(decimals=6).tolist()
+        rows = [(str(self.dataset.samples[index].image), *row) for index, row in zip(part, shares, strict=True)]
+        if part.start == 0:
+            rows.insert(0, ("file", *self.recipe.facts["classes"]))
+        return {_SHARES: csv_lines(rows)}
+
+    def finish(self, staged: Path, answers: None) -> None:
+        for marker in _MARKERS:
+            write_atomically(staged / marker, b"")
+
+    def summary(self) -> str:
+        folder = self.destination.folder
+        return f"{len(self.dataset):,} mask(s) in {folder / _MASKS}, with pictures in {folder / _OVERLAYS}"
+
+    def _files_of(self, name: str) -> tuple[str, str]:
+        """Return the paths of a sample's mask and overlay within the output folder."""
+        return f"{_MASKS}/{name}{self._suffix}", f"{_OVERLAYS}/{name}.jpg"
+
+    def _write_mask(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+        """Write one image's mask and overlay, and return each class's share of the pixels that have data."""
+        images, index = batch
+        image = images[0]
+        sample = self.dataset.samples[int(index)]
+        colours = list(self.recipe.legend_colours().values())
+        mask_name, overlay_name = self._files_of(sample.name)
+        classes = self.dataset.classes(model, batch, self.recipe.settings)
+        mask = predicted_masks.encode_mask(classes, self.recipe.facts, self._suffix, sample.image)
+        write_atomically(self._staged / mask_name, mask, durable=True)
+        picture = drawing.as_picture(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
+        overlay = Image.fromarray(drawing.overlay(picture, classes, colours))
+        write_atomically(self._staged / overlay_name, encode_picture(overlay), durable=True)
+        return torch.from_numpy(predicted_masks.class_shares(classes, len(colours)))[None]

@@ -1,0 +1,236 @@
+"""The `segment` recipe: semantic segmentation, from images and their masks to a class for every pixel."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from treadle._builtin_recipes.segment import pictures, windows
+from treadle._builtin_recipes.segment import unlabelled as prediction
+from treadle._builtin_recipes.segment.class_names import class_named, name_classes
+from treadle._builtin_recipes.segment.dataset import Crops, PairReader, Wholes
+from treadle._builtin_recipes.segment.facts import SegmentFacts
+from treadle._builtin_recipes.segment.listing import is_isprs, list_pairs
+from treadle._builtin_recipes.segment.masks import IGNORED, Legend
+from treadle._builtin_recipes.segment.network import Segmenter
+from treadle._builtin_recipes.segment.objective import Objective
+from treadle._builtin_recipes.segment.outputs import MaskWriter
+from treadle._builtin_recipes.segment.pair import Pair
+from treadle._builtin_recipes.segment.scores import segment_metrics
+from treadle._builtin_recipes.segment.settings import SegmentSettings
+from treadle._builtin_recipes.segment.survey import Survey
+from treadle._logging.terminal import score_table
+from treadle._recipes.core.export_spec import ExportSpec, band_preprocessing, image_input
+from treadle._recipes.core.mixins import Forward, MakeLoader
+from treadle._recipes.core.previews import Pictures
+from treadle._recipes.core.splits import shares_to_hold_out
+from treadle._recipes.core.wording import join_first_names
+from treadle._recipes.image.recipe import ImageRecipe
+from treadle._recipes.image.samples import Sample
+from treadle._vision import drawing
+from treadle._vision.bands import learn_bands
+from treadle._vision.decoding import upright_size
+from treadle._vision.parallel import map_catching_data_errors
+from treadle._vision.pyramid import SIZE_MULTIPLE
+from treadle._vision.sheet import Colour
+from treadle.callbacks import Callback
+from treadle.errors import DataError, SettingError
+
+_MIN_THICKNESS = 32
+"""Images are shrunk no further than leaves thin classes this many pixels thick."""
+_MAX_SCALE = 4
+
+
+class Segment(ImageRecipe[SegmentSettings, Pair]):
+    """Trains on random crops, and scores and predicts whole images through overlapping windows."""
+
+    Settings = SegmentSettings
+    HEADLINE = ("miou", "f1", "accuracy")
+
+    facts: SegmentFacts
+
+    def list_samples(self, data: str) -> list[Pair]:
+        return list_pairs(Path(data), self.settings, self.report_files)
+
+    def learn_file_format(self, listed: Sequence[Pair], data: str) -> None:
+        """Learn the classes, the images' bands, and the scale at which the model sees the images."""
+        settings = self.settings
+        train = [pair for pair in listed if pair.split in (None, "train")]
+        survey = Survey(listed, settings)
+        is_benchmark = is_isprs(listed, settings)
+        self.facts |= cast(SegmentFacts, name_classes(survey, settings, Path(data), self.say, is_isprs=is_benchmark))
+        if survey.lossy_mask:
+            self.add_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
+        if share := survey.no_data_share:
+            self.add_finding(f"{share:.1%} of the pixels have no data or are transparent, and are ignored.")
+        self.facts |= cast(SegmentFacts, learn_bands([pair.image for pair in train]))
+        self.facts["scale"] = settings.scale or 1.0
+        if not (settings.scale or settings.max_side or is_benchmark):
+            self._choose_scale(train, survey)
+
+    def open_image(self, sample: Sample) -> np.ndarray:
+        """Return a sample's image. Its mask, if it has one, is read too, so that a bad mask is reported."""
+        if isinstance(sample, Pair):
+            image, _ = self._files().image_and_classes(sample)
+            return image
+        return self._files().image(sample.image)
+
+    def label_content(self, sample: Pair) -> bytes:
+        return self._files().classes(sample).tobytes()
+
+    def split_lone_image(self, samples: Sequence[Pair]) -> list[Pair]:
+        """Cut a strip off the right of the only training image for each split that the data lacks."""
+        lone = next(pair for pair in samples if pair.split in (None, "train"))
+        held_out = [pair for pair in samples if pair is not lone]
+        right = 1.0
+        for split, share in shares_to_hold_out({pair.split for pair in held_out}, self.settings).items():
+            left = right * (1 - share)
+            held_out.append(replace(lone, split=split, columns=(left, right)))
+            right = left
+            self.say(f"There is one image to train on, so a strip on its right is held out as {split}.")
+        return [replace(lone, split="train", columns=(0.0, right)), *held_out]
+
+    def learn_facts(self, train: Sequence[Pair], data: str) -> None:
+        """Learn each class's share of the training pixels."""
+        classes = self.facts["classes"]
+        counts = self._count_pixels(train)[: len(classes)]
+        if np.count_nonzero(counts) < 2:
+            raise DataError(f"The training masks of {data} hold fewer than two classes.")
+        self.facts["shares"] = (counts / counts.sum()).tolist()
+        if absent := [name for name, count in zip(classes, counts, strict=True) if not count]:
+            self.add_finding(f"No training mask has {join_first_names(absent)}.")
+        if not any(self._class_weights()):
+            raise SettingError("class_weights are all 0.")
+
+    def describe_facts(self) -> str:
+        bands = f", in {self.facts['bands']} bands" if self.facts["bands"] != 3 else ""
+        return f"{len(self.facts['classes'])} classes ({join_first_names(self.facts['classes'])}){bands}"
+
+    def make_dataset(self, samples: Sequence[Pair], *, augment: bool) -> Crops | Wholes:
+        if augment:
+            return Crops(samples, self._files(), self.facts["shares"], self.settings)
+        return Wholes(samples, self._files())
+
+    def loader_options(self, dataset: object, usual: dict[str, Any]) -> dict[str, Any]:
+        if usual["shuffle"]:
+            return usual
+        # Whole images differ in size. Each worker holds several in memory, and one may be a huge tile.
+        return usual | {"batch_size": 1, "num_workers": min(usual["num_workers"], 2)}
+
+    def balance_table(self, splits: Mapping[str, Sequence[Pair]]) -> str:
+        indices = {name: index for index, name in enumerate(self.facts["classes"])} | {"(ignored)": IGNORED}
+        rows: dict[str, dict[str, float]] = {name: {} for name in indices}
+        for split, pairs in splits.items():
+            counts = self._count_pixels(pairs)
+            shares = counts / counts.sum()
+            for name, index in indices.items():
+                rows[name][split] = float(shares[index])
+        return score_table(rows, list(splits), "share of the pixels")
+
+    def draw_sample(self, sample: Pair, item: Sequence[Tensor]) -> tuple[np.ndarray, str | None]:
+        image, classes = item
+        picture = drawing.as_picture(image.numpy(), 256)
+        return drawing.overlay(picture, classes.numpy(), list(self.legend_colours().values())), None
+
+    def legend_colours(self) -> dict[str, Colour]:
+        return pictures.class_colours(self.facts)
+
+    def build_model(self, *, pretrained: bool) -> nn.Module:
+        return Segmenter(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
+
+    def scoring(self) -> dict[str, Any]:
+        return {
+            "objective": Objective(self._class_weights(), self.settings),
+            "metrics": segment_metrics(self.facts["classes"], self.facts["mean_without"]),
+        }
+
+    def callbacks(self, val: Wholes, loader: MakeLoader) -> list[Callback]:
+        preview = pictures.MaskPreview(val, self.legend_colours(), self.settings)
+        return [Pictures(loader(preview.images), preview.forward, preview.draw)]
+
+    def trivial_baseline(self, dataset: Wholes) -> tuple[str, dict[str, float]]:
+        """Score a model that gives every pixel the commonest class of the training masks."""
+        classes = self.facts["classes"]
+        commonest = int(np.argmax(self.facts["shares"]))
+        confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
+        confusion[:, commonest] = torch.from_numpy(self._count_pixels(dataset.samples)[: len(classes)])
+        metrics = segment_metrics(classes, self.facts["mean_without"])
+        return f"always {classes[commonest]}", {name: metrics[name](confusion, None) for name in self.HEADLINE}
+
+    def export_spec(self) -> ExportSpec:
+        settings = self.settings
+        forward = partial(windows.batch_logits, flip_test=settings.flip_test)
+        inputs = image_input("height", "width", self.facts["bands"])
+        outputs = {"logits": "(batch, classes, height, width). A pixel's class is that of its highest."}
+        preprocessing = {
+            "steps": "Turn the image upright by its EXIF. Resize it by scale, or further if its longer side would be "
+            "over max_side. Mirror its right and bottom edges out to the next multiple.",
+            "scale": self.facts["scale"],
+            "max_side": settings.max_side,
+            "multiple": SIZE_MULTIPLE,
+            **band_preprocessing(self.facts),
+        }
+        names = {"classes": self.facts["classes"]}
+        typical_sizes = {"height": settings.image_size, "width": settings.image_size}
+        return ExportSpec(forward, inputs, outputs, names, preprocessing, typical_sizes, SIZE_MULTIPLE)
+
+    def unlabelled(self, inputs: Sequence[Path]) -> prediction.Unlabelled:
+        samples: Any = prediction.to_predict(list(map(str, inputs)), self.report_files)  # without masks, so not `Pair`s
+        return prediction.Unlabelled(self.usable_samples(samples), self._files())
+
+    def prediction_forward(self, dataset: prediction.Unlabelled) -> Forward:
+        return lambda model, batch: torch.from_numpy(dataset.classes(model, batch, self.settings))[None]
+
+    def prediction_writer(self, out: Path) -> MaskWriter:
+        return MaskWriter(self, out)
+
+    def _choose_scale(self, train: Sequence[Pair], survey: Survey) -> None:
+        """Set the scale as small as keeps thin classes visible and lets a crop fit into a typical image.
+
+        Of a smaller image the model sees more at once, and sooner.
+        """
+        sizes = [
+            size
+            for size in map_catching_data_errors(upright_size, [pair.image for pair in train])
+            if isinstance(size, tuple)
+        ]
+        scale_to_fit_crop = self.settings.image_size / statistics.median(map(min, sizes)) if sizes else 1
+        thickness = survey.thickness(Legend.from_facts(self.facts), {pair.mask for pair in train})
+        scale_to_keep_thin = min(_MIN_THICKNESS / thickness, 1)
+        scale = min(max(scale_to_keep_thin, scale_to_fit_crop), _MAX_SCALE)
+        if not 0.8 < scale < 1.25:
+            self.facts["scale"] = float(f"{scale:.2g}")
+            self.say(f"Images are resized by {self.facts['scale']} for the model; scale=1 would keep their size.")
+
+    def _files(self) -> PairReader:
+        return PairReader(self.cache, self.facts, self.settings)
+
+    def _count_pixels(self, pairs: Sequence[Pair]) -> np.ndarray:
+        """Return the number of pixels in these masks for each class index from 0 to 255, which is `IGNORED`."""
+        files = self._files()
+        return np.array([Image.fromarray(files.classes(pair)).histogram() for pair in pairs], np.int64).sum(0)
+
+    def _class_weights(self) -> list[float]:
+        """Return each class's weight in the cross-entropy, from the setting `class_weights`."""
+        setting = self.settings.class_weights
+        classes = self.facts["classes"]
+        if setting == "balanced":
+            return [1 / math.log(1.12 + share) for share in self.facts["shares"]]
+        if isinstance(setting, list):
+            if len(setting) != len(classes):
+                raise SettingError(
+                    f"class_weights has {len(setting)} numbers for {len(classes)} classes: {join_first_names(classes)}."
+                )
+            return setting
+        if isinstance(setting, dict):
+            weights = {class_named(name, classes, "class_weights"): weight for name, weight in setting.items()}
+            return [weights.get(name, 1.0) for name in classes]
+        return [1.0] * len(classes)

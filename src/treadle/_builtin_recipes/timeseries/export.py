@@ -1,0 +1,70 @@
+"""The inputs, outputs and preprocessing of an exported time-series model."""
+
+import torch
+from torch import Tensor, nn
+
+from treadle._builtin_recipes.timeseries.dataset import Series
+from treadle._builtin_recipes.timeseries.encoding import channel_names
+from treadle._builtin_recipes.timeseries.facts import Encodings, TimeseriesFacts
+from treadle._builtin_recipes.timeseries.identifiers import has_personal_heading
+from treadle._builtin_recipes.timeseries.objective import Objective
+from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
+from treadle._recipes.core.export_spec import ExportInput, ExportSpec
+
+_MAX_UNCHECKED_LEVELS = 16
+_USUAL_NUM_STEPS = 50
+
+
+def build_export_spec(settings: TimeseriesSettings, facts: TimeseriesFacts) -> ExportSpec:
+    """Return what an export holds, and all that another program needs in order to feed it."""
+    channels = channel_names(facts["variables"], static=False)
+    static_channels = channel_names(facts["variables"], static=True)
+    inputs = {
+        "ages": ExportInput(torch.float32, ("batch", "steps"), "(the assessment's time - the step's) / clock.gap."),
+        "values": ExportInput(torch.float32, ("batch", "steps", len(channels)), "The channels; NaN if not observed."),
+        "static": ExportInput(
+            torch.float32,
+            ("batch", len(static_channels) + 1),
+            "The static channels or NaN, then (the assessment's time - clock.mean) / clock.spread, within 8 of 0.",
+        ),
+    }
+    names = {"labels": facts["label"]}
+    if facts["classes"]:
+        names["classes"] = facts["classes"]
+        outputs = {"probabilities": "(batch, classes)."}
+    else:
+        outputs = {"predictions": "(batch, labels)."}
+    preprocessing = {
+        "steps": "A step is a time at which anything was observed. A variable with a line is interpolated from its "
+        "first list to its second; one with levels has a channel for each, 1 for the level seen and else 0. The "
+        "assessment is at cutoff, or else at the last step. Pad with an age of 0 and NaN values.",
+        "channels": channels,
+        "static_channels": static_channels,
+        "variables": _encodings_to_export(facts),
+        "clock": facts["clock"],
+        "cutoff": facts.get("cutoff", settings.cutoff),
+        "time_unit": facts.get("times", {}).get("unit"),
+        "start": settings.start,
+        "units": facts.get("units", {}),
+    }
+    objective = Objective(facts)
+
+    def predict(model: nn.Module, ages: Tensor, values: Tensor, static: Tensor) -> Tensor:
+        return objective.predict(model, Series(ages, values, static, target=ages))  # the target is not read
+
+    return ExportSpec(predict, inputs, outputs, names, preprocessing, typical_sizes={"steps": _USUAL_NUM_STEPS})
+
+
+def _encodings_to_export(facts: TimeseriesFacts) -> Encodings:
+    """Return the encodings, without levels that may identify people.
+
+    A run without `coverage` kept any text as a level, also names. Such levels stay in its `run.json`.
+    """
+    encodings = dict(facts["variables"])
+    if "coverage" in facts:
+        return encodings
+    for key, encoding in facts["variables"].items():
+        levels = encoding.get("levels", ())
+        if len(levels) > _MAX_UNCHECKED_LEVELS or (levels and has_personal_heading(encoding["name"])):
+            encodings[key] = {**encoding, "levels": [f"withheld {index}" for index in range(len(levels))]}
+    return encodings

@@ -1,0 +1,62 @@
+"""Finding the data's CSV and Parquet files, and what their paths say: splits and Hive partitions."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from treadle._builtin_recipes.timeseries.table import SUFFIXES
+from treadle._recipes.core.splits import split_named_in
+from treadle._recipes.image.samples import Say
+from treadle._vision.files import files_under
+from treadle.errors import DataError
+
+_NOT_DATA_PREFIXES = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
+_UNSUPPORTED_SUFFIXES = (".gz", ".zip", ".bz2", ".xz", ".xlsx", ".xls", ".ods", ".feather")
+_PARTITION_FOLDER = re.compile(r"([^=]+)=([^=]*)")
+
+
+def find_table_files(sources: Sequence[Path], say: Say) -> dict[Path, str | None]:
+    """Return each table's file once, with the split that its path names, if any."""
+    by_real_path = {}
+    for source in sources:
+        for path, split in _files_in(source, say):
+            by_real_path[path.resolve()] = (path, split)
+    splits = dict(by_real_path.values())
+    if len(set(splits.values()) - {None}) < 2:  # one `blood_test.csv` makes no splits
+        return dict.fromkeys(splits)
+    return splits
+
+
+def partition_columns(path: Path) -> dict[str, str]:
+    """Return the columns in the names of the folders right above a file, as in `site=Oslo/year=2024/0.parquet`."""
+    columns: dict[str, str] = {}
+    for folder in path.absolute().parents:
+        if not (match := _PARTITION_FOLDER.fullmatch(folder.name)):
+            break
+        value = "" if match[2] == "__HIVE_DEFAULT_PARTITION__" else unquote(match[2])
+        columns.setdefault(unquote(match[1]), value)
+    return dict(reversed(columns.items()))
+
+
+def _files_in(source: Path, say: Say) -> Iterator[tuple[Path, str | None]]:
+    if not source.exists():
+        raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
+    if not source.is_dir():
+        yield source, None
+        return
+    for path in files_under(source):
+        if "_delta_log" in path.relative_to(source).parts:
+            raise DataError(f"{source} holds a Delta table, whose files include deleted rows. Save it as Parquet.")
+        if path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
+            say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
+        elif path.suffix.lower() in SUFFIXES and not path.stem.casefold().startswith(_NOT_DATA_PREFIXES):
+            yield path, _split_in_path(path.relative_to(source))
+
+
+def _split_in_path(path: Path) -> str | None:
+    """Return the split that the file or its nearest folder names. `site=test` names none."""
+    for name in reversed([*path.parent.parts, path.stem]):
+        if not _PARTITION_FOLDER.fullmatch(name) and (split := split_named_in(name)):
+            return split
+    return None

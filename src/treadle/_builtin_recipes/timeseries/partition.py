@@ -1,0 +1,113 @@
+"""Each subject's split: when a run starts, when it resumes, and when it scores some data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle._builtin_recipes.timeseries.cohort import Cohort
+from treadle._builtin_recipes.timeseries.manifest import RecognisedSubjects, copies_among, recognise
+from treadle._builtin_recipes.timeseries.records import Records
+from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
+from treadle._builtin_recipes.timeseries.signatures import learn_scales, signatures_of
+from treadle._recipes.core.splits import split_to_score
+from treadle._recipes.core.splitting import (
+    ScoringCandidate,
+    SplitItem,
+    SplitTerms,
+    clusters_of,
+    facts_of_earlier_run,
+    split_items,
+    untrained_indices,
+)
+from treadle._recipes.image.samples import Say
+from treadle.errors import DataError
+
+
+class Partition(NamedTuple):
+    splits: Sequence[str | None]
+    """For each subject of the cohort. `None` marks one that is left out."""
+    clusters: Mapping[str, str]
+    """By name, for the held-out subjects that are not independent of all others."""
+
+
+def new_partition(
+    records: Records, cohort: Cohort, copies: Sequence[int], settings: TimeseriesSettings, note_finding: Say
+) -> Partition:
+    items = _items(records, cohort)
+    if earlier := facts_of_earlier_run(settings):
+        known = recognise(records, earlier, settings.copies)
+        splits = [known.by_name[place] or known.by_copy[place] for place in cohort.indices]
+        items = [item._replace(earlier_split=split) for item, split in zip(items, splits, strict=True)]
+    remedy = f"The groups are those of {records.group}; exclude={records.group!r} passes over it."
+    terms = SplitTerms("subjects", group_remedy="" if settings.group or not records.group else remedy)
+    split = split_items(items, copies, settings, terms)
+    for finding in split.findings:
+        note_finding(finding)
+    return Partition(split.splits, clusters_of(items, copies, split.splits))
+
+
+def stored_partition(records: Records, cohort: Cohort, facts: Mapping[str, Any]) -> Partition:
+    """Other subjects than the run began with change a data set's fingerprint, which the Trainer refuses."""
+    stored = facts["held_out"] | dict.fromkeys(facts.get("left_out", ()))
+    splits = [stored.get(item.name, item.split or "train") for item in _items(records, cohort)]
+    return Partition(splits, facts.get("clusters", {}))
+
+
+def partition_to_score(
+    records: Records,
+    cohort: Cohort,
+    known: RecognisedSubjects,
+    asked: str | None,
+    *,
+    facts: Mapping[str, Any],
+    settings: TimeseriesSettings,
+    data: str,
+    note_finding: Say,
+) -> tuple[str, Partition]:
+    """The split to score, and a partition in which only the subjects to score have one."""
+    items = _items(records, cohort)
+    splits = [item.split for item in items]
+    if known.is_own_data:  # subjects may have come and gone, but those that were held out still are
+        splits = [known.by_name[place] or split or "train" for place, split in zip(cohort.indices, splits, strict=True)]
+    elif any(splits):
+        splits = [split or "train" for split in splits]
+    split = split_to_score(asked, set(splits), data)
+    chosen = [index for index, name in enumerate(splits) if name == split]
+    if known.is_own_data and split == "train":
+        if asked is None:
+            raise DataError(f"{data} has none of the subjects that the run held out. Give --split train to score it.")
+    else:
+        chosen = _without_trained(chosen, records, cohort, known, data, note_finding)
+    scored: list[str | None] = [None] * len(items)
+    for index in chosen:
+        scored[index] = "test"
+    if "clusters" in facts and all(known.by_name[cohort.indices[index]] for index in chosen):
+        return split or "all", Partition(scored, facts["clusters"])
+    copies = copies_among(signatures_of(records, learn_scales(records))[cohort.indices], settings.copies)
+    return split or "all", Partition(scored, clusters_of(items, copies, scored))
+
+
+def _without_trained(
+    chosen: Sequence[int], records: Records, cohort: Cohort, known: RecognisedSubjects, data: str, note_finding: Say
+) -> list[int]:
+    groups = records.groups()
+    candidates = []
+    for place in (cohort.indices[index] for index in chosen):
+        is_held_out = known.by_name[place] is not None  # it was told from the near copies when the run began
+        copy_of = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
+        trained_group = groups[place] if known.by_group[place] == "train" else None
+        candidates.append(ScoringCandidate(records.subjects[place], copy_of, trained_group, is_held_out))
+    return [chosen[index] for index in untrained_indices(candidates, SplitTerms("subjects"), data, note_finding)]
+
+
+def _items(records: Records, cohort: Cohort) -> list[SplitItem]:
+    given = records.fields.get("split") or [None] * len(records.subjects)
+    groups = records.groups()
+    if len(set(groups)) == len(groups):  # only another name for the subjects
+        groups = [None] * len(groups)
+    strata = cohort.targets.tolist() if cohort.classes else np.zeros(len(cohort.indices), int).tolist()
+    return [
+        SplitItem(records.subjects[place], given[place], groups[place], stratum)
+        for place, stratum in zip(cohort.indices, strata, strict=True)
+    ]

@@ -1,0 +1,272 @@
+"""The report of one run. `page_of` lists its sections."""
+
+import base64
+import io
+from collections.abc import Iterator
+
+from typing_extensions import TypedDict
+
+from treadle._logging.speed_advice import PHASES
+from treadle._report import blocks
+from treadle._report.blocks import Block, Page, Series, Tile, display_text, format_score, section, table, tile
+from treadle._report.curves import Envelope
+from treadle._report.folder import RunFolder
+from treadle._report.history import history_points, metrics_to_chart, x_axis_of
+from treadle._report.score_blocks import score_blocks
+from treadle._run.names import PICTURE, matching
+from treadle._run.reading import read_bytes
+from treadle._run.text import format_amount, format_duration, printable
+from treadle._run.validation import FiniteNumber
+from treadle.errors import RunError
+
+# These limits keep the page small, whatever the run's folder holds.
+_MAX_REASON_CHARACTERS = 4000
+_MAX_SCORE_TILES = 3
+_MAX_FINDINGS = 50
+_MAX_FINDING_CHARACTERS = 1000
+_MAX_STEP_CHARTS = 9
+_MAX_PARAM_GROUPS = 4
+_MAX_PICTURES = 8
+_MAX_BYTES_OF_ALL_PICTURES = 1_400_000
+_MAX_PIXELS = 50_000_000
+_MAX_HISTOGRAMS = 300
+_MAX_SETTINGS = 300
+_MAX_ATTEMPTS = 50
+_MAX_CHANGES = 50
+
+_MAX_BUCKETS_WITHOUT_TREND = 40
+_STEP_CHART_TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
+_MACHINE_KEYS = ("host", "platform", "device", "processes", "threads", "git")
+
+
+class _HardSample(TypedDict):
+    """An entry of `hardest.json`."""
+
+    name: object
+    loss: FiniteNumber | None
+
+
+class _StoredHistogram(TypedDict):
+    """An entry of `histograms.json`."""
+
+    edges: list[FiniteNumber]
+    counts: list[FiniteNumber]
+
+
+def page_of(run: RunFolder, steps: Envelope) -> Page:
+    """Return the page of a run. `steps` holds its `steps.jsonl`."""
+    sections = [
+        section("About these scores", [_findings(run)]),
+        section("Curves", _history_charts(run)),
+        section("Each step", _step_charts(steps), _downsampling_note(steps)),
+        section("Scores", score_blocks(run)),
+        section("Pictures", _pictures(run)),
+        section(
+            "Hardest samples",
+            _hardest_samples(run),
+            "The highest losses. Look at these files: wrong labels end up here.",
+        ),
+        section("Histograms", _histograms(run)),
+        section("Speed", [_speed(run)]),
+        section("Settings", _settings(run)),
+    ]
+    return {
+        "title": display_text(run.name),
+        "status": run.status,
+        "reason": run.reason[:_MAX_REASON_CHARACTERS],
+        "facts": _subtitle_parts(run, steps),
+        "tiles": list(_tiles(run)),
+        "sections": sections,
+    }
+
+
+def _subtitle_parts(run: RunFolder, steps: Envelope) -> list[str]:
+    step = steps.buckets[-1].last_step if steps.buckets else run.metadata.get("step", 0)
+    progress = f"step {step:,}"
+    if total_steps := run.metadata.get("total_steps"):
+        progress += f" of {total_steps:,}"
+    epoch = f"epoch {run.history[-1]['epoch']:.0f}" if run.history else None
+    parts = [
+        run.settings.get("recipe"),
+        progress,
+        epoch,
+        format_duration(run.total_seconds),
+        run.last_attempt.get("host"),
+    ]
+    return [display_text(part) for part in parts if part]
+
+
+def _tiles(run: RunFolder) -> Iterator[Tile]:
+    if final := run.final_scores:
+        for metric in run.headline_metrics[:_MAX_SCORE_TILES]:
+            label = f"{final['split']} {metric}{run.optimism_note}"
+            interval = blocks.format_interval(final["scores"], metric)
+            yield tile(label, format_score(final["scores"].get(metric)), f"95%: {interval}" if interval else "")
+    for metric, best in run.best.items():
+        yield tile(f"best {metric}", format_score(best["value"]), f"epoch {best['epoch']}, step {best['step']:,}")
+    if cost := run.metadata.get("model"):
+        has_frozen = cost["trained"] != cost["parameters"]
+        yield tile(
+            "parameters",
+            format_amount(cost["parameters"]),
+            f"{format_amount(cost['trained'])} trained" if has_frozen else "",
+        )
+        if cost.get("flops"):
+            yield tile("FLOPs", format_amount(cost["flops"]), "one sample, forward")
+        if cost.get("latency_s"):
+            device = run.last_attempt.get("device")
+            yield tile("latency", f"{cost['latency_s'] * 1000:.3g} ms", f"one sample, on {device}")
+
+
+def _findings(run: RunFolder) -> Block | None:
+    items = [printable(text[:_MAX_FINDING_CHARACTERS]) for text in run.findings[:_MAX_FINDINGS]]
+    return {"kind": "notes", "title": "Findings about the data", "items": items} if items else None
+
+
+def _history_charts(run: RunFolder) -> Iterator[Block | None]:
+    """Yield a chart for each metric, with a line for each set."""
+    x_axis = x_axis_of([run])
+    for metric in metrics_to_chart([run]):
+        keys = [f"{set_name}/{metric}" for set_name in run.set_names]
+        keys.append(metric)  # a callback's value has no set
+        lines = []
+        for colour, key in enumerate(keys):
+            line = blocks.series(key.removesuffix(f"/{metric}"), history_points(run.history, key, x_axis), colour)
+            if best := run.best.get(key):
+                line["best"] = [best[x_axis], best["value"]]
+            lines.append(line)
+        yield blocks.chart(metric, x_axis, lines)
+
+
+def _step_charts(steps: Envelope) -> Iterator[Block | None]:
+    """Yield a chart for each value that is logged at every step, the usual ones first."""
+    names = [name for name in steps.names if not name.startswith("lr/")]
+    names.sort(key=lambda name: name not in _STEP_CHART_TITLES)
+    for name in names[:_MAX_STEP_CHARTS]:
+        title = _STEP_CHART_TITLES.get(name, name)
+        if name == "lr":
+            lines = _learning_rate_lines(steps)
+        else:
+            lines = [blocks.series(title, steps.extremes(name), 0)]
+            if len(steps.buckets) > _MAX_BUCKETS_WITHOUT_TREND:
+                lines[0]["faint"] = True
+                mean = blocks.series("mean", steps.means(name), 0)
+                mean["trend"] = True
+                lines.append(mean)
+        yield blocks.chart(title, "step", lines)
+
+
+def _learning_rate_lines(steps: Envelope) -> list[Series]:
+    """Return a line for each parameter group whose learning rates differ from those of the groups before it."""
+    lines = [blocks.series("group 0", steps.extremes("lr"), 0)]
+    for name in steps.names:
+        if name.startswith("lr/"):
+            line = blocks.series(f"group {name.removeprefix('lr/')}", steps.extremes(name), len(lines))
+            if all(line["y"] != earlier["y"] for earlier in lines):
+                lines.append(line)
+    return lines[:_MAX_PARAM_GROUPS]
+
+
+def _downsampling_note(steps: Envelope) -> str:
+    if steps.width == 1:
+        return ""
+    return f"Of each {steps.width:,} steps the lowest and the highest are drawn, so no spike is lost."
+
+
+def _pictures(run: RunFolder) -> Iterator[Block]:
+    """Yield the newest picture of each name."""
+    newest = []
+    for folder in sorted(run.path.glob("pictures/*/")):
+        if paths := matching(folder, "step-*", PICTURE):
+            newest.append(paths[-1])
+    newest = newest[:_MAX_PICTURES]
+    for path in newest:
+        try:
+            jpeg = _shrink_jpeg(read_bytes(path), _MAX_BYTES_OF_ALL_PICTURES // len(newest))
+            step = int(path.stem.split("-")[1])
+        except (OSError, ValueError, SyntaxError, RunError) as error:
+            run.damaged_files[path] = f"{path} cannot be shown: {error}"
+        else:
+            title = f"{path.parent.name}, step {step:,}"
+            yield {"kind": "picture", "title": title, "jpeg": base64.b64encode(jpeg).decode()}
+
+
+def _shrink_jpeg(jpeg: bytes, max_bytes: int) -> bytes:
+    """Halve the picture's sides until it fits."""
+    while len(jpeg) > max_bytes:
+        # By its content Pillow would choose any of its readers, and that of EPS runs a program.
+        from PIL.JpegImagePlugin import JpegImageFile
+
+        buffer = io.BytesIO()
+        with JpegImageFile(io.BytesIO(jpeg)) as image:
+            if image.width * image.height > _MAX_PIXELS:
+                raise ValueError(f"it is over the limit of {_MAX_PIXELS:,} pixels")
+            image.reduce(2).save(buffer, "JPEG", quality=85)
+        jpeg = buffer.getvalue()
+    return jpeg
+
+
+def _hardest_samples(run: RunFolder) -> Iterator[Block | None]:
+    samples_by_set = run.read_optional("hardest.json", dict[str, list[_HardSample]]) or {}
+    for set_name, samples in samples_by_set.items():
+        full_bar = max((abs(sample["loss"] or 0) for sample in samples), default=0) or 1
+        rows = []
+        for sample in samples:
+            loss = sample["loss"]
+            cell = ("not finite", 1) if loss is None else (format_score(loss), loss / full_bar)
+            rows.append([sample["name"], cell])
+        yield table(display_text(set_name), ["sample", "loss"], rows, numeric=True, short=True)
+
+
+def _histograms(run: RunFolder) -> Iterator[Block | None]:
+    """Yield the latest histograms and the pruning thresholds. A pruned run shows those of its sparsity training."""
+    sparse_folder = run.path / "slimming/sparse"
+    is_pruned = (sparse_folder / "histograms.json").exists()
+    source = RunFolder(sparse_folder) if is_pruned else run
+    if histograms := source.read_optional("histograms.json", dict[str, _StoredHistogram]):
+        options = []
+        for name, histogram in list(histograms.items())[:_MAX_HISTOGRAMS]:
+            if edges := histogram["edges"]:
+                options.append(
+                    {"name": display_text(name), "low": edges[0], "high": edges[-1], "counts": histogram["counts"]}
+                )
+        title = "BatchNorm's scales, |γ|" if "gamma" in histograms else "Latest"  # noqa: RUF001
+        if is_pruned:
+            title += ", before the cut"
+        yield {"kind": "histogram", "title": title, "options": options}
+
+    last_row = source.history[-1] if source.history else {}
+    rows = []
+    for key, threshold in last_row.items():
+        if key.startswith("gamma/cut/"):
+            rows.append([key.rpartition("/")[2], format_score(threshold)])
+    yield table("Thresholds", ["share of the channels", "with a scale under"], rows, numeric=True)
+
+
+def _speed(run: RunFolder) -> Block | None:
+    phase_seconds = run.phase_seconds
+    total = sum(phase_seconds.values())
+    if not total:
+        return None
+    parts = [[PHASES[phase], seconds / total, format_duration(seconds)] for phase, seconds in phase_seconds.items()]
+    advice = next((attempt["advice"] for attempt in reversed(run.metadata["attempts"]) if "advice" in attempt), None)
+    note = f"Most likely to help: {advice}" if advice else None
+    return {"kind": "shares", "title": "Where the time went", "parts": parts, "note": note}
+
+
+def _settings(run: RunFolder) -> Iterator[Block | None]:
+    yield table("Settings", [], list(run.settings.items())[:_MAX_SETTINGS], columns=True)
+
+    versions = list(run.last_attempt.get("versions", {}).items())
+    machine = [(key, run.last_attempt[key]) for key in _MACHINE_KEYS if run.last_attempt.get(key)]
+    yield table("Versions", [], versions + machine)
+
+    attempts = []
+    for attempt in run.metadata["attempts"][-_MAX_ATTEMPTS:]:
+        started = attempt.get("started", "")[: len("2000-01-01T00:00:00")].replace("T", " ")
+        status = attempt.get("status", run.status)
+        attempts.append([started, attempt.get("from_step"), attempt.get("to_step", ""), status])
+    yield table("Attempts", ["started", "from step", "to step", "end"], attempts)
+
+    changes = [[change["step"], change["change"]] for change in run.metadata["changes"][-_MAX_CHANGES:]]
+    yield table("Changes", ["step", "change"], changes)
