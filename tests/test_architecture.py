@@ -22,7 +22,8 @@ LAYERS = [
     ["_trainer"],
     ["_vision", "_slim", "_export", "_verify"],
     ["_recipes"],
-    ["_commands", "recipes"],
+    ["recipes", "vision"],
+    ["_builtin_recipes", "_commands"],
     ["_cli"],
     ["__init__", "__main__"],
 ]
@@ -49,7 +50,7 @@ def all_imports():
         for node in syntax_nodes(path):
             if isinstance(node, ast.Import):
                 imports += [Import(source, tuple(alias.name.split("."))) for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 imports += [Import(source, (*node.module.split("."), alias.name)) for alias in node.names]
     return imports
 
@@ -68,7 +69,13 @@ def test_each_layer_imports_only_from_those_below():
     assert not upward
 
 
-def test_recipes_reach_the_engine_through_its_public_names_alone():
+def test_the_built_in_recipes_import_only_public_names():
+    for source, target in internal_imports():
+        if source[0] == "_builtin_recipes":
+            assert not any(part.startswith("_") for part in target), (source, target)
+
+
+def test_what_recipes_share_reaches_the_engine_through_its_public_names_alone():
     private_layers = set()
     for source, target in internal_imports():
         if source[0] == "_recipes" and any(part.startswith("_") for part in target[:2]):

@@ -5,8 +5,10 @@ To write it anew: `python tests/test_surface.py > tests/surface.txt`.
 
 import inspect
 import os
+import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
@@ -45,14 +47,25 @@ def members(name, kind):
 
 
 def library():
-    for module in (treadle, treadle.callbacks, treadle.errors, treadle.metrics, treadle.recipes, treadle.schedules):
+    for module in (
+        treadle,
+        treadle.callbacks,
+        treadle.errors,
+        treadle.metrics,
+        treadle.recipes,
+        treadle.schedules,
+        treadle.vision,
+    ):
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             yield name
             if inspect.isfunction(value):
                 yield from arguments(name, value)
-            elif inspect.isclass(value) and value is not treadle.recipes.Settings:  # that one's keys are below
+            elif inspect.isclass(value) and not issubclass(value, treadle.recipes.Settings):  # their keys are below
                 yield from members(name, value)
+    for package in (treadle.recipes, treadle.vision):
+        for helpers in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            yield from (f"{helpers.name}.{key}" for key in import_module(helpers.name).__all__)
     yield from (f"treadle.Trainer.fit({key})" for key in FitOptions.__annotations__)
     yield from (f"treadle.Trainer.replay().{key}" for key in ReplayedBatch._fields)
     yield from (f"treadle.Trainer.find_rate().{key}" for key in LRFinderResult.__annotations__)

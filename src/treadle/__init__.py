@@ -8,13 +8,13 @@ from treadle._version import __version__
 from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle import callbacks, metrics, recipes, schedules
+    from treadle import callbacks, metrics, recipes, schedules, vision
     from treadle._commands.loading import load
     from treadle._nest import PerSample
     from treadle._seeding import rng, seed
     from treadle._slim.phases import slim
     from treadle._step.gather import gather
-    from treadle._step.objective import Result
+    from treadle._step.result import Result
     from treadle._trainer import Trainer
     from treadle._verify.comparison import verify
 
@@ -35,11 +35,12 @@ __all__ = [
     "seed",
     "slim",
     "verify",
+    "vision",
 ]
 
 _DEFINING_MODULES = {
     "PerSample": "_nest",
-    "Result": "_step.objective",
+    "Result": "_step.result",
     "Trainer": "_trainer",
     "gather": "_step.gather",
     "load": "_commands.loading",

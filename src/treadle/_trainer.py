@@ -16,7 +16,7 @@ from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
 from treadle._data.batch import ReplayedBatch
 from treadle._data.feeds import Feed, feed_for, replay_batch
-from treadle._data.sampling.order import with_copied_samplers
+from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine import assembly, determinism, usage_checks
 from treadle._engine.assembly import OptimizerArgument, ScheduleArgument

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._data.feeds import feed_for
-from treadle._data.sampling.order import with_copied_samplers
-from treadle._data.streams.stream import rewinding
+from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._distributed.world import World
 from treadle._slim.loss_objective import ObjectiveFunction
 from treadle._slim.model_copy import copy_model
@@ -84,7 +83,7 @@ class CalibrationData:
     def _micro_batches(self) -> Generator[MicroBatch, None, None]:
         feed = feed_for(with_copied_samplers(self._loader), self._seed, World(), self._device, training=True)
         feed.micro_batch = self._micro_batch
-        with rewinding(feed), closing(feed.training_batches(0, 0)) as batches:
+        with feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
             for batch in batches:
                 for micro_batch in batch.parts:
                     if not micro_batch.is_empty:

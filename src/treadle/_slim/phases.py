@@ -21,8 +21,7 @@ from treadle._checkpoint.store import CheckpointStore
 from treadle._checkpoint.weights import load_weights, plain_state_dict, unwrap_model
 from treadle._checkpoint.widths import load_pruned_weights
 from treadle._data.feeds import feed_for
-from treadle._data.sampling.order import with_copied_samplers
-from treadle._data.streams.stream import rewinding
+from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._distributed.devices import join_world
 from treadle._engine import determinism
 from treadle._engine.plan import FitOptions
@@ -277,7 +276,7 @@ class Slimming:
             info=None,
             settings=None,
         )
-        with rewinding(feed):  # to where such a resume finds it
+        with feed.rewinding():  # to where such a resume finds it
             trainer.fit(with_copied_samplers(self._train), val, epochs=self._plan.sparse_epochs, **self._fit_options)
         return True
 

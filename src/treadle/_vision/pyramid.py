@@ -45,7 +45,7 @@ class MapNetwork(ImageNetwork):
         return getattr(self.backbone, "model", self.backbone)  # segmentation-models-pytorch wraps it
 
 
-def backbone(name: str, bands: int, image_size: int, *, pretrained: bool) -> tuple[nn.Module, dict[int, int]]:
+def make_backbone(name: str, bands: int, image_size: int, *, pretrained: bool) -> tuple[nn.Module, dict[int, int]]:
     """Return a module that gives a list of feature maps, finest first, and the channels of each map by its stride.
 
     Args:

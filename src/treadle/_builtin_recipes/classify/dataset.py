@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle._builtin_recipes.classify.facts import ClassifyFacts
-from treadle._builtin_recipes.classify.listing import LabelledImage
-from treadle._builtin_recipes.classify.settings import ClassifySettings
-from treadle._recipes.image.samples import SampleDataset, photo_decoder
-from treadle._vision import warp
-from treadle._vision.bands import ImageDecoder, MaxSizeDecoder
-from treadle._vision.cache import Decoder, ImageCache
-from treadle._vision.own_type_readers import OwnTypePhoto
+from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
+from treadle.vision.decoding import Decoder, MaxSizeDecoder, OwnTypePhoto, photo_decoder
+
+from .facts import ClassifyFacts
+from .listing import LabelledImage
+from .settings import ClassifySettings
 
 UNKNOWN_LABEL = -1
 """The label of an image whose class is not among the training classes."""

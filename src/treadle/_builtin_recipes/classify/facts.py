@@ -1,6 +1,6 @@
 """What a `classify` run learns from its training data, and stores as JSON."""
 
-from treadle._recipes.image.facts import BandFacts
+from treadle.vision import BandFacts
 
 
 class ClassifyFacts(BandFacts, total=False):

@@ -6,14 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._formats.file_names import normalized_name
-from treadle._formats.labels import Spelling, describe_merges, label_key, unify_spellings
-from treadle._formats.tables import Row, find_columns, read_rows, refuse_long_rows
-from treadle._recipes.core.splits import SPLIT_OF_WORD
-from treadle._recipes.image import label_tables, side_tables
-from treadle._recipes.image.samples import Sample
-from treadle._vision.files import exists, folders_of_images, images_under, is_image, list_folder
 from treadle.errors import DataError, SettingError
+from treadle.recipes.files import exists, folders_of_images, images_under, is_image, list_folder, normalized_name
+from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.tables import (
+    Row,
+    Spelling,
+    describe_merges,
+    find_columns,
+    label_key,
+    read_rows,
+    refuse_long_rows,
+    unify_spellings,
+)
+from treadle.vision import Sample, label_tables
+from treadle.vision.label_tables import find_side_tables, group_column_of, tables_near, with_splits_and_groups
 
 _HEADINGS = {
     "path": label_tables.IMAGE_HEADINGS,
@@ -115,7 +122,7 @@ def _from_folder(
         )
     if basic_tables:
         return samples
-    samples = _with_side_tables(samples, [*outer_tables, *side_tables.tables_near(data)], notes, group)
+    samples = _with_side_tables(samples, [*outer_tables, *tables_near(data)], notes, group)
     if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
         raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
     return samples
@@ -126,9 +133,9 @@ def _with_side_tables(
 ) -> list[LabelledImage]:
     """Add the splits and groups of the tables beside the class folders. Raise if one may hold other labels."""
     labels = {sample.image: label_key(sample.label) for sample in samples}
-    for table in side_tables.find_side_tables(tables, samples):
+    for table in find_side_tables(tables, samples):
         label_column = find_columns(table.header, _HEADINGS).get("label")
-        group_column = side_tables.group_column_of(table, group)
+        group_column = group_column_of(table, group)
         split_column = label_tables.split_column(table.header, table.rows)
         conflict = table.conflicting_column(labels, label_column, explained=(group_column, split_column))
         if conflict is not None:
@@ -137,7 +144,7 @@ def _with_side_tables(
                 f"folders. If that column holds the classes, give {table.path} as the data, with the column called "
                 f"label. {table.how_to_ignore()}"
             )
-        samples = side_tables.with_splits_and_groups(samples, table, group)
+        samples = with_splits_and_groups(samples, table, group)
         notes.append(f"The classes are the folders. Only splits and groups are taken from {table.path}.")
         if group_column is not None:
             notes.append(_describe_groups(table.heading(group_column), [sample.group for sample in samples]))

@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle._recipes.image.first_layer import with_first_layer
-from treadle._vision.networks import ImageNetwork, Normalize, allow_batch_of_one, conv_bn_relu, timm_config, timm_model
+from treadle.vision import ImageNetwork
+from treadle.vision.networks import (
+    Normalize,
+    allow_batch_of_one,
+    conv_bn_relu,
+    timm_config,
+    timm_model,
+    with_first_layer,
+)
 
 
 class Classifier(ImageNetwork):

@@ -5,15 +5,12 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle._recipes.core.destinations import file_or_folder
-from treadle._recipes.core.previews import evenly_spaced_indices
-from treadle._recipes.core.writer import PredictionWriter, sheet_name
-from treadle._run.files import write_atomically
-from treadle._run.text import csv_lines
-from treadle._vision.sheet import contact_sheet, encode_picture
+from treadle.recipes import PredictionWriter
+from treadle.recipes.outputs import csv_lines, file_or_folder, sheet_name, write_atomically
+from treadle.vision.drawing import contact_sheet, encode_picture, evenly_spaced_indices
 
 if TYPE_CHECKING:
-    from treadle._builtin_recipes.classify.recipe import Classify
+    from .recipe import Classify
 
 _NUM_PRINTED = 10
 _NUM_IN_SHEET = 48

@@ -11,33 +11,22 @@ from PIL import Image
 from torch import Tensor, nn
 
 from treadle import metrics
-from treadle._builtin_recipes.classify.dataset import (
-    UNKNOWN_LABEL,
-    Images,
-    centre_crop_area,
-    choose_input_size,
-    decoded_side,
-    decoded_size,
-    input_size,
-)
-from treadle._builtin_recipes.classify.facts import ClassifyFacts
-from treadle._builtin_recipes.classify.listing import LabelledImage, list_digits, list_samples
-from treadle._builtin_recipes.classify.network import Classifier, takes_only_squares
-from treadle._builtin_recipes.classify.outputs import LabelWriter
-from treadle._builtin_recipes.classify.settings import ClassifySettings, is_digits
-from treadle._logging.terminal import score_table
-from treadle._recipes.core.export_spec import ExportSpec, band_preprocessing, image_input
-from treadle._recipes.core.mixins import Forward, MakeLoader
-from treadle._recipes.core.previews import Pictures, evenly_spaced_indices
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.recipe import ImageRecipe
-from treadle._recipes.image.samples import describe_bands, images_to_predict, median_aspect
-from treadle._vision.bands import learn_bands
-from treadle._vision.decoding import first_three_bands
-from treadle._vision.files import natural_order
-from treadle._vision.sheet import contact_sheet
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes.files import images_to_predict, natural_order
+from treadle.recipes.outputs import brief_list, score_table
+from treadle.vision import ImageRecipe, learn_bands
+from treadle.vision.decoding import describe_bands, first_three_bands, median_aspect
+from treadle.vision.drawing import contact_sheet, evenly_spaced_indices
+from treadle.vision.networks import band_preprocessing, image_input
+
+from .dataset import UNKNOWN_LABEL, Images, centre_crop_area, choose_input_size, decoded_side, decoded_size, input_size
+from .facts import ClassifyFacts
+from .listing import LabelledImage, list_digits, list_samples
+from .network import Classifier, takes_only_squares
+from .outputs import LabelWriter
+from .settings import ClassifySettings, is_digits
 
 _MAX_CLASSES_IN_CONFUSION_MATRIX = 100
 _NUM_PREVIEWS = 12
@@ -113,7 +102,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
     def describe_facts(self) -> str:
         """Return the classes and the bands in a few words."""
         classes = self.facts["classes"]
-        return f"{len(classes)} classes ({join_first_names(classes)}){describe_bands(self.facts)}"
+        return f"{len(classes)} classes ({brief_list(classes)}){describe_bands(self.facts)}"
 
     def balance_table(self, splits: Mapping[str, Sequence[LabelledImage]]) -> str:
         """Return a table of each class's number of images in each split."""

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from treadle._recipes.core.settings import setting
-from treadle._recipes.image.settings import (
-    ImageSettings,
+from treadle.recipes import setting
+from treadle.vision import ImageSettings
+from treadle.vision.settings import (
     TableReading,
     group_setting,
     reader_setting,

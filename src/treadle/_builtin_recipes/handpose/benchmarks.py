@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._builtin_recipes.handpose import skeletons
-from treadle._builtin_recipes.handpose.frame import Camera, Frame
-from treadle._formats.tables import read_text
-from treadle._formats.unpacking import read_mat
-from treadle._recipes.core.splits import SPLIT_OF_WORD
-from treadle._vision.files import name_within
 from treadle.errors import DataError
+from treadle.recipes.files import name_within
+from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.tables import read_mat, read_text
+
+from . import skeletons
+from .frame import Camera, Frame
 
 NYU_CAMERA = Camera(588.03, -587.07, 320, 240)
 ICVL_CAMERA = Camera(240.99, 240.96, 160, 120)

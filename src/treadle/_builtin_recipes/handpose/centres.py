@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._builtin_recipes.handpose.benchmarks import read_numbers
-from treadle._builtin_recipes.handpose.frame import Frame
-from treadle._builtin_recipes.handpose.settings import HandposeSettings
-from treadle._builtin_recipes.handpose.units import millimetres_per_unit
-from treadle._formats.labels import label_key
 from treadle.errors import DataError
+from treadle.recipes.tables import label_key
+
+from .benchmarks import read_numbers
+from .frame import Frame
+from .settings import HandposeSettings
+from .units import millimetres_per_unit
 
 _PUBLISHED = re.compile(r"center_(?P<split>train|test)(_(?P<subject>\d))?_refined\.txt")
 """MSRA has a pair of files for each subject that may be left out."""

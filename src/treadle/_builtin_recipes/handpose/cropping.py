@@ -7,9 +7,10 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from treadle._builtin_recipes.handpose.frame import Camera, DepthDecoder
-from treadle._vision import warp
 from treadle.errors import DataError
+from treadle.vision import warp
+
+from .frame import Camera, DepthDecoder
 
 _MIN_HAND_AREA_MM2 = 1500
 _HAND_DEPTH_MM = 110

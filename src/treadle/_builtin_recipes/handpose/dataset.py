@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle._builtin_recipes.handpose.cropping import Cube, HandCentre
-from treadle._builtin_recipes.handpose.frame import DepthDecoder, Frame
-from treadle._builtin_recipes.handpose.settings import HandposeSettings
-from treadle._recipes.image.samples import SampleDataset
-from treadle._vision.cache import ImageCache
 from treadle.errors import DataError
+from treadle.vision import ImageCache, SampleDataset
+
+from .cropping import Cube, HandCentre
+from .frame import DepthDecoder, Frame
+from .settings import HandposeSettings
 
 
 class Crop(NamedTuple):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle._recipes.image.samples import Sample
-from treadle._vision.decoding import no_data_pixels, read_bands
 from treadle.errors import DataError
+from treadle.vision import Sample
+from treadle.vision.decoding import no_data_pixels, read_bands
 
 _NYU_BACKGROUND = 2001
 _MAX_SIDE = 8192

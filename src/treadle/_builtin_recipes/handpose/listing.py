@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle._builtin_recipes.handpose import benchmarks, recordings, units
-from treadle._builtin_recipes.handpose.centres import with_centres
-from treadle._builtin_recipes.handpose.frame import Camera, DepthDecoder, Frame
-from treadle._builtin_recipes.handpose.settings import HandposeSettings
-from treadle._formats.coordinates import is_marker
-from treadle._formats.labels import Spelling, label_key, unify_spellings
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.samples import ReportFiles, images_to_predict
-from treadle._vision.files import files_under
 from treadle.errors import DataError
+from treadle.recipes.files import files_under, images_to_predict
+from treadle.recipes.outputs import ReportFiles, brief_list
+from treadle.recipes.tables import Spelling, is_marker, label_key, unify_spellings
+
+from . import benchmarks, recordings, units
+from .centres import with_centres
+from .frame import Camera, DepthDecoder, Frame
+from .settings import HandposeSettings
 
 _BENCHMARKS = (benchmarks.read_nyu, benchmarks.read_icvl, benchmarks.read_msra)
 
@@ -90,7 +89,7 @@ def _reordered(frame: Frame, names: Sequence[str], joints: Sequence[str]) -> Fra
     wanted = list(map(label_key, joints))
     if sorted(keys) != sorted(wanted):
         raise DataError(
-            f"{frame.image} has the joints {join_first_names(names)}, and the run or earlier frames {join_first_names(joints)}."
+            f"{frame.image} has the joints {brief_list(names)}, and the run or earlier frames {brief_list(joints)}."
         )
     indices = list(map(keys.index, wanted))
     visible = frame.visible and tuple(frame.visible[index] for index in indices)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treadle._vision.networks import ImageNetwork, conv_bn_relu
+from treadle.vision import ImageNetwork
+from treadle.vision.networks import conv_bn_relu
 
 WIDTHS = {"narrow": 48, "trihorn": 256}
 """The channels of the hourglass, by the setting `model`."""

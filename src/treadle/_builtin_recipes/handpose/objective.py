@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 import treadle
-from treadle._builtin_recipes.handpose.dataset import Crop
+
+from .dataset import Crop
 
 # The columns of what `predict_joints` returns.
 UVD = slice(0, 3)

@@ -6,17 +6,15 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle._builtin_recipes.handpose import pictures
-from treadle._builtin_recipes.handpose.objective import IN_CROP, UVD, UVD_AND_XYZ, predict_joints
-from treadle._recipes.core.destinations import folder_only
-from treadle._recipes.core.previews import evenly_spaced_indices
-from treadle._recipes.core.writer import PredictionWriter
-from treadle._run.files import write_atomically
-from treadle._run.text import csv_lines
-from treadle._vision.sheet import contact_sheet, encode_picture, shortened_name
+from treadle.recipes import PredictionWriter
+from treadle.recipes.outputs import csv_lines, folder_only, write_atomically
+from treadle.vision.drawing import contact_sheet, encode_picture, evenly_spaced_indices, shortened_name
+
+from . import pictures
+from .objective import IN_CROP, UVD, UVD_AND_XYZ, predict_joints
 
 if TYPE_CHECKING:
-    from treadle._builtin_recipes.handpose.recipe import Handpose
+    from .recipe import Handpose
 
 _TEXT = "predicted.txt"
 _TABLE = "predicted.csv"

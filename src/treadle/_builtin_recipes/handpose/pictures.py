@@ -7,11 +7,12 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from treadle._builtin_recipes.handpose.dataset import Crops
-from treadle._builtin_recipes.handpose.scores import THRESHOLDS_MM
-from treadle._builtin_recipes.handpose.skeletons import bones
-from treadle._vision import drawing
-from treadle._vision.charts import Charts
+from treadle.vision import drawing
+from treadle.vision.drawing import Charts
+
+from .dataset import Crops
+from .scores import THRESHOLDS_MM
+from .skeletons import bones
 
 CELL_SIDE = 224
 

@@ -9,25 +9,23 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.handpose import network, pictures
-from treadle._builtin_recipes.handpose.dataset import Crop, Crops
-from treadle._builtin_recipes.handpose.facts import HandposeFacts
-from treadle._builtin_recipes.handpose.frame import Camera, Frame
-from treadle._builtin_recipes.handpose.listing import list_frames, list_frames_to_predict
-from treadle._builtin_recipes.handpose.objective import UVD_AND_XYZ, objective, predict_joints
-from treadle._builtin_recipes.handpose.outputs import JointWriter
-from treadle._builtin_recipes.handpose.scores import JointError, Success
-from treadle._builtin_recipes.handpose.settings import HandposeSettings
-from treadle._formats.labels import label_key
-from treadle._recipes.core.export_spec import ExportInput, ExportSpec
-from treadle._recipes.core.mixins import Forward, MakeLoader
-from treadle._recipes.core.previews import Pictures, evenly_spaced_indices
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.recipe import ImageRecipe, joints_table
-from treadle._vision import drawing
-from treadle._vision.sheet import Colour, contact_sheet, shortened_name
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
+from treadle.recipes import ExportInput, ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes.outputs import brief_list, joints_table
+from treadle.recipes.tables import label_key
+from treadle.vision import ImageRecipe, drawing
+from treadle.vision.drawing import Colour, contact_sheet, evenly_spaced_indices, shortened_name
+
+from . import network, pictures
+from .dataset import Crop, Crops
+from .facts import HandposeFacts
+from .frame import Camera, Frame
+from .listing import list_frames, list_frames_to_predict
+from .objective import UVD_AND_XYZ, objective, predict_joints
+from .outputs import JointWriter
+from .scores import JointError, Success
+from .settings import HandposeSettings
 
 _NUM_PREVIEWS = 5
 
@@ -50,7 +48,7 @@ class Handpose(ImageRecipe[HandposeSettings, Frame]):
         """Check `test_subject`, and keep a camera and a cube for the frames to predict."""
         subjects = list(dict.fromkeys(frame.group or "none" for frame in listed))
         if self.settings.test_subject and label_key(self.settings.test_subject) not in map(label_key, subjects):
-            raise SettingError(f"test_subject={self.settings.test_subject} is none of {join_first_names(subjects)}.")
+            raise SettingError(f"test_subject={self.settings.test_subject} is none of {brief_list(subjects)}.")
         self.facts["camera"] = listed[0].camera
         self.facts["cube"] = listed[0].cube
 
@@ -79,7 +77,7 @@ class Handpose(ImageRecipe[HandposeSettings, Frame]):
         )
 
     def describe_facts(self) -> str:
-        return f"{len(self.facts['joints'])} joints ({join_first_names(self.facts['joints'])})"
+        return f"{len(self.facts['joints'])} joints ({brief_list(self.facts['joints'])})"
 
     def make_dataset(self, samples: Sequence[Frame], *, augment: bool) -> Crops:
         return Crops(samples, self.cache, self.settings, augment=augment)

@@ -6,19 +6,31 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._builtin_recipes.handpose import skeletons
-from treadle._builtin_recipes.handpose.benchmarks import FramesWithJoints
-from treadle._builtin_recipes.handpose.frame import Camera, Frame
-from treadle._builtin_recipes.handpose.settings import HandposeSettings
-from treadle._builtin_recipes.handpose.units import millimetres_per_unit
-from treadle._formats.coordinates import Coordinates, is_marker
-from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS
-from treadle._formats.labels import is_missing, is_unknown_identity, label_key, tidy
-from treadle._formats.tables import Row, find_columns, read_rows, read_text, refuse_cut_table
-from treadle._recipes.core.splits import split_named_in
-from treadle._recipes.image import label_tables
-from treadle._vision.files import locate, name_within
 from treadle.errors import DataError, SettingError
+from treadle.recipes.files import locate, name_within
+from treadle.recipes.splits import split_named_in
+from treadle.recipes.tables import (
+    GROUP_HEADINGS,
+    INDIVIDUAL_HEADINGS,
+    Coordinates,
+    Row,
+    find_columns,
+    is_marker,
+    is_missing,
+    is_unknown_identity,
+    label_key,
+    read_rows,
+    read_text,
+    refuse_cut_table,
+    tidy,
+)
+from treadle.vision import label_tables
+
+from . import skeletons
+from .benchmarks import FramesWithJoints
+from .frame import Camera, Frame
+from .settings import HandposeSettings
+from .units import millimetres_per_unit
 
 _BASIC_GROUP_WORDS = "subject group person participant patient signer user video sequence recording session"
 _HEADINGS = {

@@ -2,8 +2,9 @@
 
 from typing import ClassVar, Literal
 
-from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import FileSettings, MapSettings, TableReading, tables_setting
+from treadle.recipes import inherited, setting
+from treadle.vision import FileSettings, MapSettings
+from treadle.vision.settings import TableReading, tables_setting
 
 
 class HandposeSettings(FileSettings):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.handpose.frame import DepthDecoder, Frame
 from treadle.errors import DataError
+
+from .frame import DepthDecoder, Frame
 
 _MILLIMETRES = {"mm": 1.0, "cm": 10.0, "m": 1000.0}
 _DEPTH_UNITS = np.array([0.001, 0.01, 0.03125, 0.05, 0.1, 0.125, 0.2, 0.25, 0.5, 2, 10, 1000])

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle._builtin_recipes.keypoints.figure import Figure, KeypointLabels, Locate, box_of, points_of
-from treadle._builtin_recipes.keypoints.json_labels import unnamed_labels
-from treadle._formats.unpacking import check_unpacked
 from treadle.errors import DataError
+from treadle.recipes.tables import check_unpacked
+
+from .figure import Figure, KeypointLabels, Locate, box_of, points_of
+from .json_labels import unnamed_labels
 
 if TYPE_CHECKING:
     import h5py

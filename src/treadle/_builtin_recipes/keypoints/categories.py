@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle._builtin_recipes.keypoints.figure import KeypointLabels
-from treadle._formats.labels import label_key
-from treadle._recipes.core.wording import join_first_names
 from treadle.errors import DataError, SettingError
+from treadle.recipes.outputs import brief_list
+from treadle.recipes.tables import label_key
+
+from .figure import KeypointLabels
 
 
 def is_chosen(labels: KeypointLabels, category: str) -> bool:
@@ -23,9 +24,7 @@ def refuse_unknown(data: Path, parts: Sequence[KeypointLabels], category: str) -
     named = [labels for labels in parts if labels.category]
     if category not in ("auto", "all") and not any(is_chosen(labels, category) for labels in named):
         names = list(dict.fromkeys(labels.category[0] for labels in named))
-        raise SettingError(
-            f"category={category} is none of those in {data}: {join_first_names(names) or 'it has none'}."
-        )
+        raise SettingError(f"category={category} is none of those in {data}: {brief_list(names) or 'it has none'}.")
 
 
 def refuse_several_skeletons(data: Path, parts: Sequence[KeypointLabels]) -> None:
@@ -39,6 +38,6 @@ def refuse_several_skeletons(data: Path, parts: Sequence[KeypointLabels]) -> Non
     if len({frozenset(joints) for joints in skeletons.values()}) > 1:
         counts = [f"{name} has {len(joints)}" for name, joints in skeletons.items()]
         raise DataError(
-            f"The categories of {data} have different joints: {join_first_names(counts)}. Train a run for each, as "
+            f"The categories of {data} have different joints: {brief_list(counts)}. Train a run for each, as "
             f"with category={next(iter(skeletons))}, or pass category=all to take joints of one name for one joint."
         )

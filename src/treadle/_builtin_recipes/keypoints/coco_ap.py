@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle._builtin_recipes.keypoints.figure import Figure
+from .figure import Figure
 
 if TYPE_CHECKING:
     from pycocotools.cocoeval import COCOeval

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._builtin_recipes.keypoints.figure import Figure, box_of
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._formats.coordinates import is_marker
-from treadle._vision.decoding import upright_size
 from treadle.errors import DataError
+from treadle.recipes.tables import is_marker
+from treadle.vision.decoding import upright_size
+
+from .figure import Figure, box_of
+from .settings import KeypointsSettings
 
 _LARGEST_SHARE = 1.5
 """A point may lie somewhat outside its image."""

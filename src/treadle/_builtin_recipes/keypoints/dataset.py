@@ -10,16 +10,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 import treadle
-from treadle._builtin_recipes.keypoints import joints
-from treadle._builtin_recipes.keypoints.facts import KeypointsFacts
-from treadle._builtin_recipes.keypoints.figure import Box, Figure, box_around
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._recipes.image.samples import SampleDataset, digest
-from treadle._vision import warp
-from treadle._vision.bands import ImageDecoder
-from treadle._vision.cache import ImageCache
-from treadle._vision.decoding import upright_size
 from treadle.errors import DataError
+from treadle.recipes.splits import digest
+from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
+from treadle.vision.decoding import upright_size
+
+from . import joints
+from .facts import KeypointsFacts
+from .figure import Box, Figure, box_around
+from .settings import KeypointsSettings
 
 FILL_GREY = 114
 """The value of a crop's pixels beyond its image."""

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.keypoints.figure import Figure, KeypointLabels, Locate, points_of, select_points
-from treadle._formats.coordinates import Coordinates
-from treadle._formats.labels import tidy
-from treadle._formats.tables import Row, column_key, read_rows, read_text, refuse_cut_table, refuse_long_rows
-from treadle._formats.yaml_files import load_yaml
-from treadle._recipes.core.wording import join_first_names
 from treadle.errors import DataError
+from treadle.recipes.outputs import brief_list
+from treadle.recipes.tables import (
+    Coordinates,
+    Row,
+    column_key,
+    load_yaml,
+    read_rows,
+    read_text,
+    refuse_cut_table,
+    refuse_long_rows,
+    tidy,
+)
+
+from .figure import Figure, KeypointLabels, Locate, points_of, select_points
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}
 _TITLE_ROWS = 12
@@ -135,7 +143,7 @@ def _columns(path: Path, header: dict[str, Row]) -> _Columns:
         axes[axis] = column
     incomplete = [repr(part) for (_, part), axes in axes_of.items() if len(axes) < 2]
     if incomplete or not axes_of:
-        details = f" These have only one: {join_first_names(incomplete)}." if incomplete else ""
+        details = f" These have only one: {brief_list(incomplete)}." if incomplete else ""
         raise DataError(f"{path}, line {coords.line}: every body part needs a column x and a column y.{details}")
     return {key: (axes["x"], axes["y"]) for key, axes in axes_of.items()}
 
@@ -161,8 +169,8 @@ def _has_identities(path: Path, config: dict[str, Any], animals: Sequence[str]) 
     if identity in ("false", "no", "off", "0") or (identity == "none" and config.get("multianimalproject")):
         return False
     raise DataError(
-        f"{path} has the individuals {join_first_names(animals)}, and no config.yaml says whether they can be told apart. Pass "
-        "identity=true if each is the same animal in every frame, or identity=false if they are in no order."
+        f"{path} has the individuals {brief_list(animals)}, and no config.yaml says whether they can be told apart. "
+        "Pass identity=true if each is the same animal in every frame, or identity=false if they are in no order."
     )
 
 

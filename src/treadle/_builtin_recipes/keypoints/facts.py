@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treadle._recipes.image.facts import BandFacts
+from treadle.vision import BandFacts
 
 
 class KeypointsFacts(BandFacts, total=False):

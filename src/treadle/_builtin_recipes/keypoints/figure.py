@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treadle._formats.labels import label_key
-from treadle._recipes.image.samples import Sample
+from treadle.recipes.tables import label_key
+from treadle.vision import Sample
 
 Box = tuple[float, float, float, float]
 """Left, top, width and height."""

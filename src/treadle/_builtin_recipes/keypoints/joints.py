@@ -3,9 +3,8 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from treadle._formats.labels import label_key
-from treadle._formats.tables import column_key
 from treadle.errors import SettingError, did_you_mean
+from treadle.recipes.tables import column_key, label_key
 
 
 def _left_and_right(*parts: str) -> list[str]:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.keypoints import joints
-from treadle._builtin_recipes.keypoints.figure import Figure, KeypointLabels, Locate, box_of, points_of
-from treadle._formats.labels import is_unknown_identity
-from treadle._formats.tables import read_text
-from treadle._formats.unpacking import read_mat
 from treadle.errors import DataError
+from treadle.recipes.tables import is_unknown_identity, read_mat, read_text
+
+from . import joints
+from .figure import Figure, KeypointLabels, Locate, box_of, points_of
 
 _VIDEO_KEYS = ("video_id", "vid_id")
 _VISIBLE = 2

@@ -10,18 +10,19 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from treadle._builtin_recipes.keypoints import categories
-from treadle._builtin_recipes.keypoints.alphapose import read_alphapose
-from treadle._builtin_recipes.keypoints.conventions import apply_conventions
-from treadle._builtin_recipes.keypoints.deeplabcut import read_deeplabcut
-from treadle._builtin_recipes.keypoints.figure import Box, Figure, KeypointLabels, Locate, box_around, select_points
-from treadle._builtin_recipes.keypoints.json_labels import read_json
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._formats.labels import Spelling, unify_spellings
-from treadle._recipes.core.splits import SPLIT_OF_WORD, split_named_in
-from treadle._recipes.image.samples import ReportFiles
-from treadle._vision.files import FileFinder, files_under, images_under, is_image, locate, name_within
 from treadle.errors import DataError, SettingError
+from treadle.recipes.files import FileFinder, files_under, images_under, is_image, locate, name_within
+from treadle.recipes.outputs import ReportFiles
+from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
+from treadle.recipes.tables import Spelling, unify_spellings
+
+from . import categories
+from .alphapose import read_alphapose
+from .conventions import apply_conventions
+from .deeplabcut import read_deeplabcut
+from .figure import Box, Figure, KeypointLabels, Locate, box_around, select_points
+from .json_labels import read_json
+from .settings import KeypointsSettings
 
 READERS: dict[str, Callable[[Path, Locate], list[KeypointLabels]]] = {
     ".json": read_json,

@@ -2,16 +2,16 @@
 
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.keypoints.heatmaps import STRIDE
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._vision import pyramid
-from treadle._vision.networks import conv_bn_relu
 from treadle.errors import SettingError
+from treadle.vision.networks import SIZE_MULTIPLE, MapNetwork, SkipDecoder, conv_bn_relu, make_backbone
+
+from .heatmaps import STRIDE
+from .settings import KeypointsSettings
 
 _DECONV_CHANNELS = 256
 
 
-class PoseNetwork(pyramid.MapNetwork):
+class PoseNetwork(MapNetwork):
     """From crops (N, height, width, bands) to a map for each joint, (N, J, height / 4, width / 4).
 
     Args:
@@ -22,11 +22,11 @@ class PoseNetwork(pyramid.MapNetwork):
     """
 
     def __init__(self, settings: KeypointsSettings, num_joints: int, bands: int, *, pretrained: bool) -> None:
-        backbone, levels = pyramid.backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
+        backbone, levels = make_backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
         stride, channels = max(levels.items())  # of the coarsest feature map
         decoder: nn.Module
         if settings.decoder == "light":
-            decoder = pyramid.SkipDecoder(levels, STRIDE, settings.width)
+            decoder = SkipDecoder(levels, STRIDE, settings.width)
             output_layer = nn.Conv2d(settings.width, num_joints, 1)
         elif settings.decoder == "deconv":
             decoder = _deconv_decoder(stride, channels)
@@ -49,7 +49,7 @@ class _Coarsest(nn.Module):
 
 def _deconv_decoder(stride: int, channels: int) -> nn.Module:
     """Return transposed convolutions, each of which doubles the size, from `stride` to that of the heatmaps."""
-    if stride > pyramid.SIZE_MULTIPLE:
+    if stride > SIZE_MULTIPLE:
         raise SettingError("decoder=deconv needs a backbone that ends by stride 32, such as model=resnet18.")
     num_doublings = max(1, (stride // STRIDE).bit_length() - 1)
     layers: list[nn.Module] = [_Coarsest()]

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 import treadle
-from treadle._builtin_recipes.keypoints import heatmaps, joints
-from treadle._builtin_recipes.keypoints.dataset import Crop
-from treadle._builtin_recipes.keypoints.facts import KeypointsFacts
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
+
+from . import heatmaps, joints
+from .dataset import Crop
+from .facts import KeypointsFacts
+from .settings import KeypointsSettings
 
 
 class Objective:

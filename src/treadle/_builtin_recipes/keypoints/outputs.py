@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from treadle._builtin_recipes.keypoints import pictures
-from treadle._builtin_recipes.keypoints.coco_ap import result_entry
-from treadle._builtin_recipes.keypoints.figure import Figure
-from treadle._recipes.core.destinations import file_or_folder
-from treadle._recipes.core.previews import evenly_spaced_indices
-from treadle._recipes.core.writer import PredictionWriter, sheet_name
-from treadle._run.files import to_json, write_atomically
-from treadle._run.text import csv_lines
-from treadle._vision.sheet import contact_sheet, encode_picture, shortened_name
+from treadle.recipes import PredictionWriter
+from treadle.recipes.outputs import csv_lines, file_or_folder, sheet_name, to_json, write_atomically
+from treadle.vision.drawing import contact_sheet, encode_picture, evenly_spaced_indices, shortened_name
+
+from . import pictures
+from .coco_ap import result_entry
+from .figure import Figure
 
 if TYPE_CHECKING:
-    from treadle._builtin_recipes.keypoints.recipe import Keypoints
+    from .recipe import Keypoints
 
 _NUM_PICTURED = 24
 

@@ -6,10 +6,11 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from treadle._builtin_recipes.keypoints.dataset import Crop, Crops
-from treadle._builtin_recipes.keypoints.facts import KeypointsFacts
-from treadle._vision import drawing, warp
-from treadle._vision.sheet import contact_sheet, shortened_name
+from treadle.vision import drawing, warp
+from treadle.vision.drawing import contact_sheet, shortened_name
+
+from .dataset import Crop, Crops
+from .facts import KeypointsFacts
 
 _CELL_SIDE = 256
 _MIN_PEAK = 0.05

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle._builtin_recipes.keypoints.facts import KeypointsFacts
-from treadle._builtin_recipes.keypoints.figure import Figure, box_of
-from treadle._builtin_recipes.keypoints.json_labels import is_detections, json_entry_errors, load_json
-from treadle._builtin_recipes.keypoints.listing import READERS, read_labels
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._formats.labels import label_key
-from treadle._recipes.image.samples import images_to_predict
-from treadle._vision.files import FileFinder, images_under, name_within
 from treadle.errors import DataError
+from treadle.recipes.files import FileFinder, images_to_predict, images_under, name_within
+from treadle.recipes.tables import label_key
+
+from .facts import KeypointsFacts
+from .figure import Figure, box_of
+from .json_labels import is_detections, json_entry_errors, load_json
+from .listing import READERS, read_labels
+from .settings import KeypointsSettings
 
 
 def list_figures_to_predict(inputs: Sequence[Path], settings: KeypointsSettings, facts: KeypointsFacts) -> list[Figure]:

@@ -11,31 +11,27 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from treadle._builtin_recipes.keypoints import joints, pictures, prediction
-from treadle._builtin_recipes.keypoints.dataset import FILL_GREY, Crop, Crops, Truth, image_number
-from treadle._builtin_recipes.keypoints.deeplabcut import refuse_tables_without_csv
-from treadle._builtin_recipes.keypoints.facts import KeypointsFacts
-from treadle._builtin_recipes.keypoints.figure import Figure, box_around
-from treadle._builtin_recipes.keypoints.listing import list_figures, reorder_joints
-from treadle._builtin_recipes.keypoints.network import PoseNetwork
-from treadle._builtin_recipes.keypoints.objective import Objective
-from treadle._builtin_recipes.keypoints.outputs import KeypointWriter
-from treadle._builtin_recipes.keypoints.scores import keypoint_metrics, pck_alpha
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._recipes.core.export_spec import ExportSpec, band_preprocessing, image_input
-from treadle._recipes.core.mixins import Forward, MakeLoader
-from treadle._recipes.core.previews import Pictures, evenly_spaced_indices
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.recipe import ImageRecipe, crop_size, joints_table
-from treadle._recipes.image.samples import Say
-from treadle._vision.bands import learn_bands
-from treadle._vision.decoding import upright_size
-from treadle._vision.drawing import colours_of
-from treadle._vision.parallel import map_catching_data_errors
-from treadle._vision.pyramid import SIZE_MULTIPLE
-from treadle._vision.sheet import Colour
 from treadle.callbacks import Callback
 from treadle.errors import DataError
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes.outputs import Say, brief_list, joints_table
+from treadle.vision import ImageRecipe, learn_bands
+from treadle.vision.decoding import map_catching_data_errors, upright_size
+from treadle.vision.drawing import Colour, colours_of, evenly_spaced_indices
+from treadle.vision.networks import SIZE_MULTIPLE, band_preprocessing, image_input
+from treadle.vision.warp import crop_size
+
+from . import joints, pictures, prediction
+from .dataset import FILL_GREY, Crop, Crops, Truth, image_number
+from .deeplabcut import refuse_tables_without_csv
+from .facts import KeypointsFacts
+from .figure import Figure, box_around
+from .listing import list_figures, reorder_joints
+from .network import PoseNetwork
+from .objective import Objective
+from .outputs import KeypointWriter
+from .scores import keypoint_metrics, pck_alpha
+from .settings import KeypointsSettings
 
 _NUM_PREVIEWS = 4
 _MIN_FIGURE_PIXELS = 32
@@ -72,9 +68,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
             self.facts["format"] = labels.format
         run_joints = self.facts["joints"]
         if not set(labels.joints) & set(run_joints):
-            raise DataError(
-                f"{data} has the joints {join_first_names(labels.joints)}, and the run {join_first_names(run_joints)}."
-            )
+            raise DataError(f"{data} has the joints {brief_list(labels.joints)}, and the run {brief_list(run_joints)}.")
         self.report_files("joint(s) are unknown to the run", [name for name in labels.joints if name not in run_joints])
         if count := sum(figure.is_box_from_points for figure in labels.figures):
             self.add_finding(
@@ -122,7 +116,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
         self._warn_of_small_figures(train, boxes)
 
     def describe_facts(self) -> str:
-        return f"{len(self.facts['joints'])} joints ({join_first_names(self.facts['joints'])})"
+        return f"{len(self.facts['joints'])} joints ({brief_list(self.facts['joints'])})"
 
     def make_dataset(self, samples: Sequence[Figure], *, augment: bool) -> Crops:
         self._bystanders.update({image_number(figure): figure.bystanders for figure in samples if figure.bystanders})
@@ -213,7 +207,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
                 continue  # it is reported when it is opened
             is_outside = ((figure.points < -0.5) | (figure.points > size)).any(1)
             if is_outside.any():
-                lines.append(f"{figure.image}: {join_first_names(self._joint_names(is_outside))}")
+                lines.append(f"{figure.image}: {brief_list(self._joint_names(is_outside))}")
         self.report_files("figure(s) have points outside their image, which are kept", lines)
 
     def _describe_flip_pairs(self) -> None:

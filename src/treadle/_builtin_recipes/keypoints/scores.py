@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from treadle import metrics
-from treadle._builtin_recipes.keypoints import coco_ap, joints, weighted_ap
-from treadle._builtin_recipes.keypoints.dataset import Truth
-from treadle._builtin_recipes.keypoints.facts import KeypointsFacts
-from treadle._builtin_recipes.keypoints.figure import Figure
-from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
+
+from . import coco_ap, joints, weighted_ap
+from .dataset import Truth
+from .facts import KeypointsFacts
+from .figure import Figure
+from .settings import KeypointsSettings
 
 
 def keypoint_metrics(

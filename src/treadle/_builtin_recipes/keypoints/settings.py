@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import MapSettings
+from treadle.recipes import inherited, setting
+from treadle.vision import MapSettings
 
 
 class KeypointsSettings(MapSettings):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle._builtin_recipes.reid.facts import ReidFacts
-from treadle._builtin_recipes.reid.listing import Sighting
-from treadle._builtin_recipes.reid.settings import ReidSettings
-from treadle._recipes.image.samples import SampleDataset, photo_decoder
-from treadle._vision import warp
-from treadle._vision.cache import ImageCache
+from treadle.vision import ImageCache, SampleDataset, warp
+from treadle.vision.decoding import photo_decoder
+
+from .facts import ReidFacts
+from .listing import Sighting
+from .settings import ReidSettings
 
 # The columns of `Sightings.tags`.
 IDENTITY = 0

@@ -1,6 +1,6 @@
 """What a `reid` run learns from its training data, and stores as JSON."""
 
-from treadle._recipes.image.facts import BandFacts
+from treadle.vision import BandFacts
 
 
 class ReidFacts(BandFacts, total=False):

@@ -5,15 +5,33 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from treadle._formats.file_names import normalized_name
-from treadle._formats.headings import INDIVIDUAL_HEADINGS
-from treadle._formats.labels import Spelling, describe_merges, is_unknown_identity, label_key, unify_spellings
-from treadle._formats.tables import Row, column_key, find_columns, read_rows, read_text
-from treadle._recipes.core.splits import SPLIT_OF_WORD
-from treadle._recipes.image import label_tables, side_tables
-from treadle._recipes.image.samples import ReportFiles, Sample, Say
-from treadle._vision.files import exists, folders_of_images, images_under, list_folder, locate, name_within
 from treadle.errors import DataError
+from treadle.recipes.files import (
+    exists,
+    folders_of_images,
+    images_under,
+    list_folder,
+    locate,
+    name_within,
+    normalized_name,
+)
+from treadle.recipes.outputs import ReportFiles, Say
+from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.tables import (
+    INDIVIDUAL_HEADINGS,
+    Row,
+    Spelling,
+    column_key,
+    describe_merges,
+    find_columns,
+    is_unknown_identity,
+    label_key,
+    read_rows,
+    read_text,
+    unify_spellings,
+)
+from treadle.vision import Sample, label_tables
+from treadle.vision.label_tables import SideTable, find_side_tables, read_unasked, tables_near
 
 # An image's role in scoring, as bits.
 QUERY = 1
@@ -161,7 +179,7 @@ def _from_folder(
         return _from_folder(folders[0], say, spelling, basic_tables, [*outer_tables, *all_tables])
     sightings = _from_split_folders(data, folders, say)
     if not basic_tables:
-        for table in side_tables.find_side_tables([*outer_tables, *side_tables.tables_near(data)], sightings):
+        for table in find_side_tables([*outer_tables, *tables_near(data)], sightings):
             _refuse_conflict(table, sightings)
     return sightings
 
@@ -179,7 +197,7 @@ def _from_split_folders(data: Path, folders: Sequence[Path], say: Say) -> list[S
     return sightings
 
 
-def _refuse_conflict(table: side_tables.SideTable, sightings: Sequence[Sighting]) -> None:
+def _refuse_conflict(table: SideTable, sightings: Sequence[Sighting]) -> None:
     """Raise if a table that is not used has other identities, cameras or splits than the folders and file names."""
     columns = find_columns(table.header, _HEADINGS)
     identity_column = columns.get("identity")
@@ -263,7 +281,7 @@ def _from_list(path: Path, split: str, role: int) -> list[Sighting]:
 
 def _lists_identities(table: Path, basic_tables: bool) -> bool:
     headings = _BASIC_HEADINGS if basic_tables else _HEADINGS
-    return label_tables.body_of(table, side_tables.read_unasked(table), headings, "path", "identity") is not None
+    return label_tables.body_of(table, read_unasked(table), headings, "path", "identity") is not None
 
 
 def _from_tables_of_splits(tables: Sequence[Path], spelling: Spelling) -> list[Sighting]:

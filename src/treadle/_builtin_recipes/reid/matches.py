@@ -7,9 +7,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from treadle._builtin_recipes.reid.dataset import CAMERA, IDENTITY, Sightings
-from treadle._vision.decoding import first_three_bands
-from treadle._vision.sheet import contact_sheet, shortened_name
+from treadle.vision.decoding import first_three_bands
+from treadle.vision.drawing import contact_sheet, shortened_name
+
+from .dataset import CAMERA, IDENTITY, Sightings
 
 MAX_DRAWN_MATCHES = 8
 """For each query."""

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 import treadle
-from treadle._builtin_recipes.reid.dataset import IDENTITY
-from treadle._builtin_recipes.reid.settings import ReidSettings
-from treadle._recipes.image.first_layer import with_first_layer
-from treadle._vision import pyramid
-from treadle._vision.networks import ImageNetwork, Normalize
+from treadle.vision import ImageNetwork
+from treadle.vision.networks import Normalize, feature_maps, make_backbone, with_first_layer
+
+from .dataset import IDENTITY
+from .settings import ReidSettings
 
 
 class Embedder(ImageNetwork):
@@ -29,11 +29,11 @@ class Embedder(ImageNetwork):
         self.normalize = Normalize.for_model(settings.model, bands)
         self.stages = settings.stages
         if settings.model == "small":
-            self.backbone, levels = pyramid.backbone("small", bands, settings.image_size, pretrained=False)
+            self.backbone, levels = make_backbone("small", bands, settings.image_size, pretrained=False)
             stage_channels = list(levels.values())
         else:
             options = {"output_stride": 16} if settings.last_stride == 1 else {}
-            backbone = pyramid.feature_maps(
+            backbone = feature_maps(
                 settings.model, settings.image_size, pretrained=pretrained, in_chans=bands, **options
             )
             self.backbone = backbone

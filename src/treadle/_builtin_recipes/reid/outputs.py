@@ -10,20 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle._builtin_recipes.reid import ranking
-from treadle._builtin_recipes.reid.listing import GALLERY, QUERY, Sighting
-from treadle._builtin_recipes.reid.matches import Matches, best_matches, draw_matches
-from treadle._builtin_recipes.reid.network import Objective
-from treadle._recipes.core.destinations import folder_only
-from treadle._recipes.core.previews import evenly_spaced_indices
-from treadle._recipes.core.writer import PredictionWriter
-from treadle._recipes.image.samples import images_to_predict
-from treadle._run.files import atomic_write, write_atomically
-from treadle._run.text import csv_lines
-from treadle._vision.sheet import encode_picture
+from treadle.recipes import PredictionWriter
+from treadle.recipes.files import images_to_predict
+from treadle.recipes.outputs import atomic_write, csv_lines, folder_only, write_atomically
+from treadle.vision.drawing import encode_picture, evenly_spaced_indices
+
+from . import ranking
+from .listing import GALLERY, QUERY, Sighting
+from .matches import Matches, best_matches, draw_matches
+from .network import Objective
 
 if TYPE_CHECKING:
-    from treadle._builtin_recipes.reid.recipe import Reid
+    from .recipe import Reid
 
 _EMBEDDINGS_FILE = "embeddings.npy"
 _NAMES_FILE = "embeddings.csv"

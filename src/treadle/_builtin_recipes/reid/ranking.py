@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from treadle import metrics
-from treadle._builtin_recipes.reid.dataset import CAMERA, IDENTITY, ROLE
-from treadle._builtin_recipes.reid.listing import GALLERY, QUERY
+
+from .dataset import CAMERA, IDENTITY, ROLE
+from .listing import GALLERY, QUERY
 
 METRIC_NAMES = ("map", "rank1", "rank5", "rank10", "minp")
 
@@ -33,7 +34,7 @@ def gallery_similarities(queries: Tensor, gallery: Tensor, *, rerank: bool) -> I
     """Yield each query's similarity to every gallery image: the cosine, or that after k-reciprocal re-ranking."""
     if not rerank or not len(queries) or not len(gallery):
         return cosine_similarities(queries, gallery)
-    from treadle._builtin_recipes.reid.reranking import reranked_similarities
+    from .reranking import reranked_similarities
 
     return reranked_similarities(queries, gallery, cosine_similarities)
 

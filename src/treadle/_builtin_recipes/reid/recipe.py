@@ -13,27 +13,27 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.reid import ranking
-from treadle._builtin_recipes.reid.dataset import IDENTITY, Sightings
-from treadle._builtin_recipes.reid.facts import ReidFacts
-from treadle._builtin_recipes.reid.listing import QUERY, Sighting, list_sightings
-from treadle._builtin_recipes.reid.matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
-from treadle._builtin_recipes.reid.network import Embedder, Objective
-from treadle._builtin_recipes.reid.outputs import MatchWriter
-from treadle._builtin_recipes.reid.sampler import IdentityBatches
-from treadle._builtin_recipes.reid.settings import ReidSettings
-from treadle._logging.terminal import score_table
-from treadle._recipes.core.export_spec import ExportSpec, band_preprocessing, image_input
-from treadle._recipes.core.mixins import Forward, MakeLoader
-from treadle._recipes.core.previews import Pictures, evenly_spaced_indices
-from treadle._recipes.image.manifest import Manifest
-from treadle._recipes.image.recipe import ImageRecipe, crop_size
-from treadle._recipes.image.samples import describe_bands, images_to_predict, median_aspect
-from treadle._vision.bands import learn_bands
-from treadle._vision.decoding import first_three_bands
-from treadle._vision.files import natural_order
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes.files import images_to_predict, natural_order
+from treadle.recipes.outputs import score_table
+from treadle.recipes.splits import Manifest
+from treadle.vision import ImageRecipe, learn_bands
+from treadle.vision.decoding import describe_bands, first_three_bands, median_aspect
+from treadle.vision.drawing import evenly_spaced_indices
+from treadle.vision.networks import band_preprocessing, image_input
+from treadle.vision.warp import crop_size
+
+from . import ranking
+from .dataset import IDENTITY, Sightings
+from .facts import ReidFacts
+from .listing import QUERY, Sighting, list_sightings
+from .matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
+from .network import Embedder, Objective
+from .outputs import MatchWriter
+from .sampler import IdentityBatches
+from .settings import ReidSettings
 
 _PREVIEW_QUERIES = 6
 _PREVIEW_GALLERY_SIZE = 40

@@ -4,8 +4,9 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import ImageSettings, MapSettings, TableReading, reader_setting, tables_setting
+from treadle.recipes import inherited, setting
+from treadle.vision import ImageSettings, MapSettings
+from treadle.vision.settings import TableReading, reader_setting, tables_setting
 
 
 class ReidSettings(ImageSettings):

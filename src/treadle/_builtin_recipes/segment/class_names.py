@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.segment import codes, isprs
-from treadle._builtin_recipes.segment.legend_files import legends_in
-from treadle._builtin_recipes.segment.masks import IGNORED, LOSSY, Legend
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._builtin_recipes.segment.survey import Survey
-from treadle._formats.labels import label_key, unify_spellings
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.samples import Say
 from treadle.errors import DataError, SettingError, did_you_mean
+from treadle.recipes.outputs import Say, brief_list
+from treadle.recipes.tables import label_key, unify_spellings
+
+from . import codes, isprs
+from .legend_files import legends_in
+from .masks import IGNORED, LOSSY, Legend
+from .settings import SegmentSettings
+from .survey import Survey
 
 _UNLABELLED = {"void", "unlabeled", "unlabelled", "ignore", "ignored", "nodata"}
 _MOST_TO_PASTE = 40
@@ -101,7 +101,7 @@ def class_named(name: str, classes: Sequence[str], setting: str) -> str:
     matches = [name] if name in classes else [other for other in classes if label_key(other) == label_key(name)]
     if len(matches) != 1:
         raise SettingError(
-            f"{setting} names {name!r}, which is none of {join_first_names(classes)}.{did_you_mean(name, classes)}"
+            f"{setting} names {name!r}, which is none of {brief_list(classes)}.{did_you_mean(name, classes)}"
         )
     return matches[0]
 
@@ -223,8 +223,8 @@ def _refuse_blends(survey: Survey, *, is_named: bool, unknown: str) -> None:
         )
     if not is_named and (len(survey.shares) > IGNORED or survey.has_blends()):
         raise DataError(
-            f"The masks have too many values or colours to be labels: {survey.describe_mask_with_most_codes()}. If they were saved as JPEG "
-            f"or resized smoothly, {remedy}"
+            f"The masks have too many values or colours to be labels: {survey.describe_mask_with_most_codes()}. "
+            f"If they were saved as JPEG or resized smoothly, {remedy}"
         )
 
 

@@ -5,7 +5,7 @@ The values 0 to 65535 are their own codes, and so is a grey's level. Negative va
 
 import re
 
-from treadle._formats.labels import tidy
+from treadle.recipes.tables import tidy
 
 COLOUR = 1 << 24
 """Added to a colour's 24 bits."""

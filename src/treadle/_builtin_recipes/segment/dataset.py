@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle._builtin_recipes.segment.facts import SegmentFacts
-from treadle._builtin_recipes.segment.masks import IGNORED, Legend, MaskOptions, read_mask
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._recipes.image.samples import SampleDataset
-from treadle._vision import warp
-from treadle._vision.bands import ImageDecoder
-from treadle._vision.cache import ImageCache
-from treadle._vision.decoding import upright_size
 from treadle.errors import DataError
+from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
+from treadle.vision.decoding import upright_size
+
+from .facts import SegmentFacts
+from .masks import IGNORED, Legend, MaskOptions, read_mask
+from .pair import Pair
+from .settings import SegmentSettings
 
 _NUM_CANDIDATE_POINTS = 1024
 

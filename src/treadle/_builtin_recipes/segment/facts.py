@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle._recipes.image.facts import BandFacts
+from treadle.vision import BandFacts
 
 
 class SegmentFacts(BandFacts, total=False):

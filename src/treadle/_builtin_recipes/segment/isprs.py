@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._vision.files import name_within
+from treadle.recipes.files import name_within
+
+from .pair import Pair
 
 NOT_IN_THE_MEAN = ("clutter",)
 

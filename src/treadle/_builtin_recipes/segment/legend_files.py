@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle._builtin_recipes.segment import codes
-from treadle._formats.labels import tidy
-from treadle._formats.tables import Row, column_key, read_rows, read_text, refuse_long_rows
-from treadle._recipes.image.samples import Say
-from treadle._vision.files import list_folder
 from treadle.errors import DataError
+from treadle.recipes.files import list_folder
+from treadle.recipes.outputs import Say
+from treadle.recipes.tables import Row, column_key, read_rows, read_text, refuse_long_rows, tidy
+
+from . import codes
 
 _FILE_NAMES = {"classes", "classdict", "classnames", "labelmap", "labelcolors", "labelcolours", "legend", "meta"}
 _MOST_BYTES = 1_000_000

@@ -5,25 +5,18 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from treadle._builtin_recipes.segment import isprs
-from treadle._builtin_recipes.segment.lists import (
-    PairFinder,
-    Stems,
-    from_lists,
-    from_tables,
-    is_table,
-    refuse_other_masks,
-    split_listed_in,
-)
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._builtin_recipes.segment.pairing import masks_among, match_masks
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._formats.file_names import normalized_name
-from treadle._recipes.core.splits import split_named_in
-from treadle._recipes.image import label_tables, side_tables
-from treadle._recipes.image.samples import ReportFiles
-from treadle._vision.files import exists, files_under, is_image
 from treadle.errors import DataError
+from treadle.recipes.files import exists, files_under, is_image, normalized_name
+from treadle.recipes.outputs import ReportFiles
+from treadle.recipes.splits import split_named_in
+from treadle.vision import label_tables
+from treadle.vision.label_tables import ImageIndex, find_side_tables, tables_near, with_splits_and_groups
+
+from . import isprs
+from .lists import PairFinder, Stems, from_lists, from_tables, is_table, refuse_other_masks, split_listed_in
+from .pair import Pair
+from .pairing import masks_among, match_masks
+from .settings import SegmentSettings
 
 
 def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
@@ -76,10 +69,10 @@ def _from_folder(
         pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
     if settings.tables == "basic":
         return pairs
-    other_tables = [table for table in side_tables.tables_near(finder.root) if table not in tables]
-    for side_table in side_tables.find_side_tables(other_tables, pairs):
+    other_tables = [table for table in tables_near(finder.root) if table not in tables]
+    for side_table in find_side_tables(other_tables, pairs):
         refuse_other_masks(side_table, pairs)
-        pairs = side_tables.with_splits_and_groups(pairs, side_table, settings.group)
+        pairs = with_splits_and_groups(pairs, side_table, settings.group)
     return pairs
 
 
@@ -118,7 +111,7 @@ def _deduplicate_and_report(
 
 def _stems(finder: PairFinder, settings: SegmentSettings) -> Stems:
     images, masks = _images_and_masks(finder, settings)
-    return Stems(side_tables.ImageIndex(images), side_tables.ImageIndex(masks))
+    return Stems(ImageIndex(images), ImageIndex(masks))
 
 
 def _by_name(finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:

@@ -8,16 +8,17 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._builtin_recipes.segment.pairing import source_of
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._formats.file_names import normalized_name
-from treadle._formats.tables import column_key, read_rows, read_text
-from treadle._recipes.core.splits import SPLIT_OF_WORD, split_named_in
-from treadle._recipes.image import label_tables, side_tables
-from treadle._recipes.image.samples import ReportFiles
-from treadle._vision.files import FileFinder, locate, name_within
 from treadle.errors import DataError
+from treadle.recipes.files import FileFinder, locate, name_within, normalized_name
+from treadle.recipes.outputs import ReportFiles
+from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
+from treadle.recipes.tables import column_key, read_rows, read_text
+from treadle.vision import label_tables
+from treadle.vision.label_tables import ImageIndex, SideTable, read_unasked
+
+from .pair import Pair
+from .pairing import source_of
+from .settings import SegmentSettings
 
 _BASIC_HEADINGS = {
     "image": ("image", "imagepath", "img", "path", "file", "filename", "imagefile"),
@@ -42,7 +43,7 @@ class PairFinder(FileFinder):
         self.files = files
         self.root = root
 
-    def find(self, name: str, location: str, stems: side_tables.ImageIndex | None = None) -> Path:
+    def find(self, name: str, location: str, stems: ImageIndex | None = None) -> Path:
         """Return the file that a list names at `location`. With `stems`, the name may lack its suffix."""
         if not name:
             raise DataError(f"{location}: a path is empty. Fill it in, or delete the row.")
@@ -72,8 +73,8 @@ class PairFinder(FileFinder):
 class Stems(NamedTuple):
     """The images and the masks apart, since a name without its suffix, such as `7`, fits one of each."""
 
-    images: side_tables.ImageIndex
-    masks: side_tables.ImageIndex
+    images: ImageIndex
+    masks: ImageIndex
 
 
 def split_listed_in(path: Path) -> str | None:
@@ -130,7 +131,7 @@ def is_table(path: Path, stems: Stems, settings: SegmentSettings) -> bool:
     """Return whether a file has a column of images and one of masks."""
     if settings.tables == "basic":
         return _is_basic_table(path)
-    body = label_tables.body_of(path, side_tables.read_unasked(path), _HEADINGS, "image", "mask")
+    body = label_tables.body_of(path, read_unasked(path), _HEADINGS, "image", "mask")
     return body is not None and _mask_column(body, stems) is not None
 
 
@@ -156,7 +157,7 @@ def _mask_column(body: label_tables.Body, stems: Stems) -> int | None:
     return None
 
 
-def refuse_other_masks(table: side_tables.SideTable, pairs: Sequence[Pair]) -> None:
+def refuse_other_masks(table: SideTable, pairs: Sequence[Pair]) -> None:
     """Raise if a table whose headings are unknown gives an image another mask than the file names do."""
     masks = {pair.image: normalized_name(pair.mask.name) for pair in pairs}
     mask_names = set(masks.values())

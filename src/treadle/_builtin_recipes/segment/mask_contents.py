@@ -7,19 +7,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from treadle._builtin_recipes.segment import codes
-from treadle._builtin_recipes.segment.masks import (
-    Mask,
-    MaskOptions,
-    flattened,
-    is_black_and,
-    read_mask,
-    replaced,
-    stretched,
-)
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._builtin_recipes.segment.settings import SegmentSettings
 from treadle.errors import DataError
+
+from . import codes
+from .masks import Mask, MaskOptions, flattened, is_black_and, read_mask, replaced, stretched
+from .pair import Pair
+from .settings import SegmentSettings
 
 MAX_COUNTED_CODES = 1024
 FEW_CODES = 8

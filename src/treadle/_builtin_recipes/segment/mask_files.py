@@ -6,11 +6,22 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image
 
-from treadle._vision import tiff_files
-from treadle._vision.decoding import declared_no_data, read_bands, upright_size
-from treadle._vision.pillow_files import JPEG_FORMATS, load_upright, open_picture
-from treadle._vision.raster import in_native_byte_order
 from treadle.errors import DataError
+from treadle.vision.decoding import (
+    GEO_KEYS_TAG,
+    JPEG_FORMATS,
+    ONE_ALPHA_BAND,
+    RGB,
+    declared_no_data,
+    declared_no_data_pixels,
+    in_native_byte_order,
+    is_tiff,
+    load_upright,
+    open_picture,
+    read_bands,
+    read_single_band,
+    upright_size,
+)
 
 if TYPE_CHECKING:
     from tifffile import TiffPage
@@ -47,7 +58,7 @@ def read_mask_file(path: Path, *, as_shown: bool) -> MaskFile:
     A viewer shows greys of under 8 bits stretched to 255, and those of a TIFF whose 0 is white inverted.
     """
     upright_size(path)  # which refuses what is missing, too large or no image
-    if tiff_files.is_tiff(path):
+    if is_tiff(path):
         return _read_tiff(path, as_shown=as_shown)
     mask = _read_with_pillow(path, flatten=as_shown)
     if as_shown:
@@ -75,10 +86,10 @@ def _read_tiff(path: Path, *, as_shown: bool) -> MaskFile:
         colour_map = page.colormap if page.photometric == tifffile.PHOTOMETRIC.PALETTE else None
         has_alpha = _has_alpha(page)
         # A map's alpha hides no-data, and a painted layer's hides the background.
-        is_layer = has_alpha and tiff_files.GEO_KEYS_TAG not in page.tags
+        is_layer = has_alpha and GEO_KEYS_TAG not in page.tags
     if as_shown and (page.bitspersample < 32 or page.samplesperpixel > 1):
         mask = _read_with_pillow(path, flatten=True)
-    elif (values := tiff_files.read_single_band(path)) is not None and colour_map is not None:
+    elif (values := read_single_band(path)) is not None and colour_map is not None:
         mask = MaskFile(values, palette=colour_map.T >> 8 if colour_map.max() > 255 else colour_map.T)
     elif values is not None:
         mask = MaskFile(values, bits=min(page.bitspersample, 8))
@@ -88,15 +99,15 @@ def _read_tiff(path: Path, *, as_shown: bool) -> MaskFile:
         mask = _read_several_bands(path)
     return mask._replace(
         is_lossy=page.compression in _LOSSY_TIFF_COMPRESSIONS and not as_shown,
-        missing=None if is_layer else tiff_files.declared_no_data_pixels(path),
+        missing=None if is_layer else declared_no_data_pixels(path),
         no_data=declared_no_data(path),
     )
 
 
 def _has_alpha(page: "TiffPage") -> bool:
     if not page.extrasamples:  # OpenCV does not say what its fourth band is
-        return page.samplesperpixel == 4 and page.photometric == tiff_files.RGB
-    return page.samplesperpixel in (2, 4) and page.extrasamples in tiff_files.ONE_ALPHA_BAND
+        return page.samplesperpixel == 4 and page.photometric == RGB
+    return page.samplesperpixel in (2, 4) and page.extrasamples in ONE_ALPHA_BAND
 
 
 def _read_with_pillow(path: Path, *, flatten: bool) -> MaskFile:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.segment import codes
-from treadle._builtin_recipes.segment.mask_files import MaskFile, read_mask_file
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._vision.decoding import no_data_pixels
 from treadle.errors import DataError
+from treadle.vision.decoding import no_data_pixels
+
+from . import codes
+from .mask_files import MaskFile, read_mask_file
+from .settings import SegmentSettings
 
 IGNORED = 255
 """The class of what is unlabelled, or has no data."""

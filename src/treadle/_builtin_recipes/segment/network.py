@@ -5,15 +5,22 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._vision import pyramid
-from treadle._vision.networks import build_or_explain, current_timm_name
 from treadle.errors import SettingError
+from treadle.vision.networks import (
+    MapNetwork,
+    SkipDecoder,
+    build_or_explain,
+    current_timm_name,
+    make_backbone,
+    require_convolutional,
+)
+
+from .settings import SegmentSettings
 
 _LIGHT_DECODER_STRIDE = 4
 
 
-class Segmenter(pyramid.MapNetwork):
+class Segmenter(MapNetwork):
     """From images (N, height, width, bands) to logits (N, classes, height, width). The sides are multiples of 32.
 
     Args:
@@ -25,8 +32,8 @@ class Segmenter(pyramid.MapNetwork):
 
     def __init__(self, settings: SegmentSettings, num_classes: int, bands: int, *, pretrained: bool) -> None:
         if settings.decoder == "light":
-            backbone, levels = pyramid.backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
-            decoder = pyramid.SkipDecoder(levels, _LIGHT_DECODER_STRIDE, settings.width)
+            backbone, levels = make_backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
+            decoder = SkipDecoder(levels, _LIGHT_DECODER_STRIDE, settings.width)
             head = nn.Sequential(decoder, nn.Conv2d(decoder.width, num_classes, 1))
         else:
             smp_model = _build_smp_model(settings, num_classes, bands, pretrained=pretrained)
@@ -46,7 +53,7 @@ def _build_smp_model(settings: SegmentSettings, num_classes: int, bands: int, *,
 
     if settings.model == "small":
         raise SettingError(f"decoder={settings.decoder} needs one of timm's models, such as model=resnet18.")
-    pyramid.require_convolutional(settings.model)
+    require_convolutional(settings.model)
 
     def create(with_weights: bool) -> nn.Module:
         encoder_name = f"tu-{current_timm_name(settings.model)}"

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._builtin_recipes.segment import windows
-from treadle._builtin_recipes.segment.masks import IGNORED
-from treadle._builtin_recipes.segment.settings import SegmentSettings
+
+from . import windows
+from .masks import IGNORED
+from .settings import SegmentSettings
 
 _PIXELS_PER_CHUNK = 2**20
 

@@ -8,18 +8,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.segment import predicted_masks
-from treadle._recipes.core.destinations import folder_only
-from treadle._recipes.core.writer import PredictionWriter
-from treadle._run.files import write_atomically
-from treadle._run.outputs import PREDICTIONS_MARKER, unedited_outputs
-from treadle._run.text import csv_lines
-from treadle._vision import drawing
-from treadle._vision.sheet import encode_picture
 from treadle.errors import SettingError
+from treadle.recipes import PredictionWriter
+from treadle.recipes.outputs import PREDICTIONS_MARKER, csv_lines, folder_only, unedited_outputs, write_atomically
+from treadle.vision import drawing
+from treadle.vision.drawing import encode_picture
+
+from . import predicted_masks
 
 if TYPE_CHECKING:
-    from treadle._builtin_recipes.segment.recipe import Segment
+    from .recipe import Segment
 
 _MASKS = "masks"
 _OVERLAYS = "overlays"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._recipes.image.samples import Sample
+from treadle.vision import Sample
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 
-from treadle._formats.file_names import normalized_name
-from treadle._recipes.core.splits import split_named_in
 from treadle.errors import DataError
+from treadle.recipes.files import normalized_name
+from treadle.recipes.splits import split_named_in
 
 _MASK_FOLDER = re.compile(
     r"(train|val|test)?(masks?|labels?|labell?ed|ann|anno|annots?|annotations?|gts?|truths?|groundtruths?|targets?|"

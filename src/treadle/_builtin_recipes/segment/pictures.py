@@ -6,14 +6,14 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.segment import codes, predicted_masks, windows
-from treadle._builtin_recipes.segment.dataset import Wholes
-from treadle._builtin_recipes.segment.facts import SegmentFacts
-from treadle._builtin_recipes.segment.masks import Legend
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._recipes.core.previews import evenly_spaced_indices
-from treadle._vision import drawing
-from treadle._vision.sheet import Colour, contact_sheet, shortened_name
+from treadle.vision import drawing
+from treadle.vision.drawing import Colour, contact_sheet, evenly_spaced_indices, shortened_name
+
+from . import codes, predicted_masks, windows
+from .dataset import Wholes
+from .facts import SegmentFacts
+from .masks import Legend
+from .settings import SegmentSettings
 
 _NUM_IMAGES = 3
 _CELL_SIDE = 384

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from treadle._builtin_recipes.segment import codes
-from treadle._builtin_recipes.segment.masks import IGNORED, Legend
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._vision.decoding import declared_no_data, no_data_pixels
-from treadle._vision.tiff_files import GDAL_NODATA_TAG
+from treadle.vision.decoding import GDAL_NODATA_TAG, declared_no_data, no_data_pixels
+
+from . import codes
+from .masks import IGNORED, Legend
+from .settings import SegmentSettings
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 _VALUE_TYPES = (np.uint8, np.uint16, np.int16, np.int32)

@@ -13,36 +13,30 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.segment import pictures, windows
-from treadle._builtin_recipes.segment import unlabelled as prediction
-from treadle._builtin_recipes.segment.class_names import class_named, name_classes
-from treadle._builtin_recipes.segment.dataset import Crops, PairReader, Wholes
-from treadle._builtin_recipes.segment.facts import SegmentFacts
-from treadle._builtin_recipes.segment.listing import is_isprs, list_pairs
-from treadle._builtin_recipes.segment.masks import IGNORED, Legend
-from treadle._builtin_recipes.segment.network import Segmenter
-from treadle._builtin_recipes.segment.objective import Objective
-from treadle._builtin_recipes.segment.outputs import MaskWriter
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._builtin_recipes.segment.scores import segment_metrics
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._builtin_recipes.segment.survey import Survey
-from treadle._logging.terminal import score_table
-from treadle._recipes.core.export_spec import ExportSpec, band_preprocessing, image_input
-from treadle._recipes.core.mixins import Forward, MakeLoader
-from treadle._recipes.core.previews import Pictures
-from treadle._recipes.core.splits import shares_to_hold_out
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.recipe import ImageRecipe
-from treadle._recipes.image.samples import Sample
-from treadle._vision import drawing
-from treadle._vision.bands import learn_bands
-from treadle._vision.decoding import upright_size
-from treadle._vision.parallel import map_catching_data_errors
-from treadle._vision.pyramid import SIZE_MULTIPLE
-from treadle._vision.sheet import Colour
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes.outputs import brief_list, score_table
+from treadle.recipes.splits import shares_to_hold_out
+from treadle.vision import ImageRecipe, Sample, drawing, learn_bands
+from treadle.vision.decoding import map_catching_data_errors, upright_size
+from treadle.vision.drawing import Colour
+from treadle.vision.networks import SIZE_MULTIPLE, band_preprocessing, image_input
+
+from . import pictures, windows
+from . import unlabelled as prediction
+from .class_names import class_named, name_classes
+from .dataset import Crops, PairReader, Wholes
+from .facts import SegmentFacts
+from .listing import is_isprs, list_pairs
+from .masks import IGNORED, Legend
+from .network import Segmenter
+from .objective import Objective
+from .outputs import MaskWriter
+from .pair import Pair
+from .scores import segment_metrics
+from .settings import SegmentSettings
+from .survey import Survey
 
 _MIN_THICKNESS = 32
 """Images are shrunk no further than leaves thin classes this many pixels thick."""
@@ -106,13 +100,13 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
             raise DataError(f"The training masks of {data} hold fewer than two classes.")
         self.facts["shares"] = (counts / counts.sum()).tolist()
         if absent := [name for name, count in zip(classes, counts, strict=True) if not count]:
-            self.add_finding(f"No training mask has {join_first_names(absent)}.")
+            self.add_finding(f"No training mask has {brief_list(absent)}.")
         if not any(self._class_weights()):
             raise SettingError("class_weights are all 0.")
 
     def describe_facts(self) -> str:
         bands = f", in {self.facts['bands']} bands" if self.facts["bands"] != 3 else ""
-        return f"{len(self.facts['classes'])} classes ({join_first_names(self.facts['classes'])}){bands}"
+        return f"{len(self.facts['classes'])} classes ({brief_list(self.facts['classes'])}){bands}"
 
     def make_dataset(self, samples: Sequence[Pair], *, augment: bool) -> Crops | Wholes:
         if augment:
@@ -227,7 +221,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         if isinstance(setting, list):
             if len(setting) != len(classes):
                 raise SettingError(
-                    f"class_weights has {len(setting)} numbers for {len(classes)} classes: {join_first_names(classes)}."
+                    f"class_weights has {len(setting)} numbers for {len(classes)} classes: {brief_list(classes)}."
                 )
             return setting
         if isinstance(setting, dict):

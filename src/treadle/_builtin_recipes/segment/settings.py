@@ -5,15 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from treadle._builtin_recipes.segment import codes
-from treadle._recipes.core.settings import inherited, setting
-from treadle._recipes.image.settings import (
-    MapSettings,
-    TableReading,
-    group_setting,
-    require_full_tables_for_group,
-    tables_setting,
-)
+from treadle.recipes import inherited, setting
+from treadle.vision import MapSettings
+from treadle.vision.settings import TableReading, group_setting, require_full_tables_for_group, tables_setting
+
+from . import codes
 
 Decoder = Literal[
     "light", "unet", "unetplusplus", "fpn", "deeplabv3", "deeplabv3plus", "linknet", "manet", "segformer", "upernet"

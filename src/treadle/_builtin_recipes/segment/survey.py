@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._builtin_recipes.segment import codes
-from treadle._builtin_recipes.segment.mask_contents import (
+from treadle.errors import DataError
+from treadle.vision.decoding import map_catching_data_errors
+
+from . import codes
+from .mask_contents import (
     FEW_CODES,
     MAX_COUNTED_CODES,
     MaskContents,
@@ -17,11 +20,9 @@ from treadle._builtin_recipes.segment.mask_contents import (
     with_clear_resolved,
     with_one_white,
 )
-from treadle._builtin_recipes.segment.masks import IGNORED, Legend, MaskOptions, stretched
-from treadle._builtin_recipes.segment.pair import Pair
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._vision.parallel import map_catching_data_errors
-from treadle.errors import DataError
+from .masks import IGNORED, Legend, MaskOptions, stretched
+from .pair import Pair
+from .settings import SegmentSettings
 
 _PaletteUses = dict[int, dict[int, Path]]
 """By a palette's index, and then by its colour's code, the first mask that gives the index that colour."""

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.segment import predicted_masks, windows
-from treadle._builtin_recipes.segment.dataset import PairReader
-from treadle._builtin_recipes.segment.pairing import masks_among, match_masks
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._recipes.image.samples import ReportFiles, Sample, SampleDataset, images_to_predict
-from treadle._vision.files import name_within
 from treadle.errors import DataError
+from treadle.recipes.files import images_to_predict, name_within
+from treadle.recipes.outputs import ReportFiles
+from treadle.vision import Sample, SampleDataset
+
+from . import predicted_masks, windows
+from .dataset import PairReader
+from .pairing import masks_among, match_masks
+from .settings import SegmentSettings
 
 
 def to_predict(inputs: Sequence[str], report: ReportFiles) -> list[Sample]:

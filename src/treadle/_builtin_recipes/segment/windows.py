@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.segment.settings import SegmentSettings
-from treadle._vision.pyramid import SIZE_MULTIPLE
+from treadle.vision.networks import SIZE_MULTIPLE
+
+from .settings import SegmentSettings
 
 _STRIP_ROWS = 128
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from treadle._builtin_recipes.timeseries.dataset import Series, SubjectDataset
+from .dataset import Series, SubjectDataset
 
 _TREE_OPTIONS = {"learning_rate": 0.03, "max_iter": 300, "max_depth": 4, "max_features": 0.3, "random_state": 0}
 

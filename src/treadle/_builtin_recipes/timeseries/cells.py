@@ -13,9 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
-from treadle._builtin_recipes.timeseries.parquet import is_parquet
-from treadle._builtin_recipes.timeseries.table import Table
-from treadle._formats.numbers import (
+from treadle.errors import DataError
+from treadle.recipes.tables import (
     MINUS_SIGN,
     NUMBER_PATTERNS,
     SPACES,
@@ -23,7 +22,9 @@ from treadle._formats.numbers import (
     DecimalMark,
     choose_decimal_mark,
 )
-from treadle.errors import DataError
+
+from .parquet import is_parquet
+from .table import Table
 
 _MISSING = ["", "na", "n/a", "nan", "null", "-", "--", "\u2013", "?", ".", "#n/a", "#div/0!", "#value!", "<na>", "nat"]
 _MISSING += ["\\n", "inf", "-inf", "infinity", "-infinity", "#ref!", "#name?", "#num!", "#null!"]

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
-from treadle._builtin_recipes.timeseries.records import Records, canonical_names
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._formats.labels import label_key
-from treadle._formats.tables import column_key
-from treadle._recipes.core.wording import join_first_names
-from treadle._recipes.image.samples import Say
-from treadle._vision.files import natural_order
 from treadle.errors import DataError, SettingError
+from treadle.recipes.files import natural_order
+from treadle.recipes.outputs import Say, brief_list
+from treadle.recipes.tables import column_key, label_key
+
+from .facts import TimeseriesFacts
+from .records import Records, canonical_names
+from .settings import TimeseriesSettings
 
 _MAX_NUMERIC_CLASSES = 10
 _YES = ("yes", "true", "positive", "y", "t")
@@ -120,7 +119,7 @@ def _check_observed(records: Records, indices: np.ndarray, note_finding: Say) ->
     for variable in records.variables.values():
         is_observed[variable.subjects[~np.isnan(variable.times)]] = True
     if empty := [records.subjects[index] for index in indices[~is_observed[indices]]]:
-        text = f"{len(empty):,} of {len(indices):,} labelled subjects have no observations: {join_first_names(empty)}."
+        text = f"{len(empty):,} of {len(indices):,} labelled subjects have no observations: {brief_list(empty)}."
         if len(empty) > len(indices) / 2:
             raise DataError(f"{text} Do the tables spell the subjects alike, and is the cutoff in their unit of time?")
         note_finding(f"{text} They are kept.")

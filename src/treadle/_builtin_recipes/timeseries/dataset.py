@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from treadle._builtin_recipes.timeseries.encoding import MAX_STANDARD_SCORE, channel_names, encode_channels
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
-from treadle._builtin_recipes.timeseries.records import Records
-from treadle._recipes.image.samples import digest
+from treadle.recipes.splits import digest
+
+from .encoding import MAX_STANDARD_SCORE, channel_names, encode_channels
+from .facts import TimeseriesFacts
+from .records import Records
 
 
 class Series(NamedTuple):

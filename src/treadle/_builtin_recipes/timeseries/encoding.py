@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from treadle._builtin_recipes.timeseries.facts import Encodings, TimeseriesFacts, VariableEncoding
-from treadle._builtin_recipes.timeseries.identifiers import shared_levels
-from treadle._builtin_recipes.timeseries.records import Records, Variable
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.timeline import are_staggered, std_within_subjects
 from treadle.errors import DataError
+
+from .facts import Encodings, TimeseriesFacts, VariableEncoding
+from .identifiers import shared_levels
+from .records import Records, Variable
+from .settings import TimeseriesSettings
+from .timeline import are_staggered, std_within_subjects
 
 MAX_STANDARD_SCORE = 8
 """Standardised inputs are clipped to this many standard deviations."""

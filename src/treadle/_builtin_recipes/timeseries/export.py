@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from treadle._builtin_recipes.timeseries.dataset import Series
-from treadle._builtin_recipes.timeseries.encoding import channel_names
-from treadle._builtin_recipes.timeseries.facts import Encodings, TimeseriesFacts
-from treadle._builtin_recipes.timeseries.identifiers import has_personal_heading
-from treadle._builtin_recipes.timeseries.objective import Objective
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._recipes.core.export_spec import ExportInput, ExportSpec
+from treadle.recipes import ExportInput, ExportSpec
+
+from .dataset import Series
+from .encoding import channel_names
+from .facts import Encodings, TimeseriesFacts
+from .identifiers import has_personal_heading
+from .objective import Objective
+from .settings import TimeseriesSettings
 
 _MAX_UNCHECKED_LEVELS = 16
 _USUAL_NUM_STEPS = 50

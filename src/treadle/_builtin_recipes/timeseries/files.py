@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from treadle._builtin_recipes.timeseries.table import SUFFIXES
-from treadle._recipes.core.splits import split_named_in
-from treadle._recipes.image.samples import Say
-from treadle._vision.files import files_under
 from treadle.errors import DataError
+from treadle.recipes.files import files_under
+from treadle.recipes.outputs import Say
+from treadle.recipes.splits import split_named_in
+
+from .table import SUFFIXES
 
 _NOT_DATA_PREFIXES = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
 _UNSUPPORTED_SUFFIXES = (".gz", ".zip", ".bz2", ".xz", ".xlsx", ".xls", ".ods", ".feather")

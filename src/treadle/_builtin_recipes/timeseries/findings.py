@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.durations import UNIT_NAMES
-from treadle._builtin_recipes.timeseries.facts import Encodings, TimeseriesFacts
-from treadle._builtin_recipes.timeseries.records import Records
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._logging.terminal import score_table
-from treadle._recipes.core.wording import join_first_names
 from treadle.errors import DataError
+from treadle.recipes.outputs import brief_list, score_table
+
+from .durations import UNIT_NAMES
+from .facts import Encodings, TimeseriesFacts
+from .records import Records
+from .settings import TimeseriesSettings
 
 _ALMOST_CERTAIN = 0.99
 
@@ -29,20 +29,20 @@ def describe_reading(records: Records) -> Iterator[str]:
         if key in records.units
     ]
     if units:
-        yield f"Values are read as {join_first_names(units)}."
+        yield f"Values are read as {brief_list(units)}."
     if any(records.groups()):
         yield f"Subjects with the same {records.group} stay in one split."
     if records.unused_columns:
-        yield f"Not used, unless inputs names them: {join_first_names(records.unused_columns)}."
+        yield f"Not used, unless inputs names them: {brief_list(records.unused_columns)}."
 
 
 def describe_unused_variables(records: Records, encodings: Encodings) -> Iterator[str]:
     """Yield findings on the variables and levels of the training data that the model does not get."""
     if records.identifiers:
-        yield f"Not used, since they are identifiers, dates or free text: {join_first_names(records.identifiers)}."
+        yield f"Not used, since they are identifiers, dates or free text: {brief_list(records.identifiers)}."
     if unseen := [variable.name for key, variable in records.variables.items() if key not in encodings]:
         when = "" if records.cutoff is None else " by the cutoff"
-        yield f"Not used, since too few training subjects have them{when}: {join_first_names(unseen)}."
+        yield f"Not used, since too few training subjects have them{when}: {brief_list(unseen)}."
     for key, encoding in encodings.items():
         num_levels = len(records.variables[key].levels or ())
         if num_levels > 2 * len(encoding.get("levels", ())):
@@ -56,7 +56,7 @@ def compare_with_training_data(
     encodings = facts["variables"]
     if not records.variables.keys() & encodings.keys():
         names = [encoding["name"] for encoding in encodings.values()]
-        raise DataError(f"{source} has none of the run's variables: {join_first_names(names)}.")
+        raise DataError(f"{source} has none of the run's variables: {brief_list(names)}.")
 
     num_present = 0
     lacking = []
@@ -72,19 +72,17 @@ def compare_with_training_data(
                 lacking.append(name)
         elif variable.levels and not set(variable.levels) & set(encoding["levels"]) and is_expected:
             lacking.append(name)
-            findings.append(
-                f"{name} has none of the values that it had in training: {join_first_names(encoding['levels'])}."
-            )
+            findings.append(f"{name} has none of the values that it had in training: {brief_list(encoding['levels'])}.")
         else:
             num_present += 1
     if len(lacking) > num_present and not settings.sparse:
         raise DataError(
-            f"{source} lacks {len(lacking)} of the run's {len(encodings)} variables: {join_first_names(lacking)}. Are they "
+            f"{source} lacks {len(lacking)} of the run's {len(encodings)} variables: {brief_list(lacking)}. Are they "
             "named as in training, and is a table left out? To go on without them, give sparse=true."
         )
     if lacking:
         findings.append(
-            f"{len(lacking)} of the run's variables are not in this data, and count as missing: {join_first_names(lacking)}."
+            f"{len(lacking)} of the run's variables are not in this data, and count as missing: {brief_list(lacking)}."
         )
     return findings
 

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.durations import heading_words
-from treadle._builtin_recipes.timeseries.records import Records, Variable
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._formats.headings import names_individual
-from treadle._recipes.core.splitting.copies import lowest_linked_indices
 from treadle.errors import SettingError
+from treadle.recipes.splits import lowest_linked_indices
+from treadle.recipes.tables import names_individual
+
+from .durations import heading_words
+from .records import Records, Variable
+from .settings import TimeseriesSettings
 
 MAX_LEVELS = 32
 

@@ -5,21 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
-from treadle._builtin_recipes.timeseries.files import find_table_files, partition_columns
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.subject_columns import (
-    ID_HEADINGS,
-    is_constant_per_subject,
-    subject_headings,
-    subject_instead_of_row_id,
-)
-from treadle._builtin_recipes.timeseries.table import Table, find_in, header_of
-from treadle._builtin_recipes.timeseries.time_columns import TIME_HEADINGS, find_time_columns
-from treadle._builtin_recipes.timeseries.variable_keys import cautious_key
-from treadle._formats.tables import column_key
-from treadle._recipes.image.samples import Say
 from treadle.errors import DataError, SettingError
+from treadle.recipes.outputs import Say
+from treadle.recipes.tables import column_key
+
+from .facts import TimeseriesFacts
+from .files import find_table_files, partition_columns
+from .settings import TimeseriesSettings
+from .subject_columns import ID_HEADINGS, is_constant_per_subject, subject_headings, subject_instead_of_row_id
+from .table import Table, find_in, header_of
+from .time_columns import TIME_HEADINGS, find_time_columns
+from .variable_keys import cautious_key
 
 # The usual headings of each role, the likeliest first.
 _VARIABLE_HEADINGS = ["variable", "parameter", "feature", "measure", "measurement", "itemid", "item", "sensor"]

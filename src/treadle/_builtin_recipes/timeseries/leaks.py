@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.stats import rankdata
 
-from treadle._builtin_recipes.timeseries.cohort import Cohort
-from treadle._builtin_recipes.timeseries.facts import Encodings
-from treadle._builtin_recipes.timeseries.identifiers import MAX_LEVELS
-from treadle._builtin_recipes.timeseries.records import Records, Variable
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._recipes.core.wording import join_first_names
 from treadle.errors import DataError
+from treadle.recipes.outputs import brief_list
+
+from .cohort import Cohort
+from .facts import Encodings
+from .identifiers import MAX_LEVELS
+from .records import Records, Variable
+from .settings import TimeseriesSettings
 
 _OUTCOME_WORDS = re.compile(r"surviv|lengthofstay|^los$|death|died|discharge|outcome|followup|^futime$|censor|expire")
 
@@ -79,7 +80,7 @@ def _leak_error(refusals: Mapping[str, str], settings: TimeseriesSettings) -> Da
     """Return the error for these variables, given as a sentence by each one's name."""
     names = list(refusals)
     return DataError(
-        f"{' '.join(list(refusals.values())[:5])} Is {join_first_names(names)} known only once the label is? "
+        f"{' '.join(list(refusals.values())[:5])} Is {brief_list(names)} known only once the label is? "
         f"Then give exclude={','.join([*settings.exclude, *names])!r}, or a cutoff= that hides it. "
         f"If it is a fair input, give inputs={_inputs_with(settings, names)!r}."
     )

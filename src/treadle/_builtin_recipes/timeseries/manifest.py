@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.facts import SubjectManifest, TimeseriesFacts
-from treadle._builtin_recipes.timeseries.records import Records, Variable
-from treadle._builtin_recipes.timeseries.signatures import SIGNATURE, Scales, near_pairs, signatures_of
-from treadle._formats.labels import label_key
-from treadle._recipes.core.splits import SPLIT_NAMES, has_most_probes, probe_samples_among
-from treadle._recipes.core.splitting import copy_sets
-from treadle._recipes.image.samples import digest
 from treadle.errors import RunError
+from treadle.recipes.splits import SPLIT_NAMES, copy_sets, digest, has_most_probes, probe_samples_among
+from treadle.recipes.tables import label_key
+
+from .facts import SubjectManifest, TimeseriesFacts
+from .records import Records, Variable
+from .signatures import SIGNATURE, Scales, near_pairs, signatures_of
 
 _ENTRY = np.dtype([("name", "<u8"), ("group", "<u8"), ("split", "u1"), ("signature", SIGNATURE)])
 """One subject. Its name and group are hashes, and its split is an index into `SPLIT_NAMES`, or `_NO_SPLIT`."""
@@ -159,7 +158,7 @@ def _first_values_match(records: Records, facts: Mapping[str, Any]) -> bool:
 def _splits_of_copies(
     entries: np.ndarray, signatures: np.ndarray, copies: str
 ) -> tuple[list[str | None], list[str | None]]:
-    """Return `by_copy` and `by_exact_copy` of `RecognisedSubjects`. More of the `signatures` may get marked as telling."""
+    """Return the lists `by_copy` and `by_exact_copy`. More of the `signatures` may get marked as telling."""
     telling = entries[entries["signature"]["is_telling"]]
     by_exact_copy = _look_up_splits(telling["signature"]["digest"], telling["split"], signatures["digest"])
     signatures["is_telling"] |= [split is not None for split in by_exact_copy]

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from treadle._builtin_recipes.timeseries.encoding import channel_names
-from treadle._builtin_recipes.timeseries.facts import Encodings, TimeseriesFacts
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.simta import SimTA
-from treadle._builtin_recipes.timeseries.variable_keys import VariableKeys
 from treadle.errors import SettingError, did_you_mean
+
+from .encoding import channel_names
+from .facts import Encodings, TimeseriesFacts
+from .settings import TimeseriesSettings
+from .simta import SimTA
+from .variable_keys import VariableKeys
 
 _INITIAL_HEADS = (  # the weight of an observation's value and of its age in the head's logit
     (0, 0),  # the mean

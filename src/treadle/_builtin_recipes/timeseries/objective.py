@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 import treadle
-from treadle._builtin_recipes.timeseries.dataset import Series
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
+
+from .dataset import Series
+from .facts import TimeseriesFacts
 
 
 class Objective:

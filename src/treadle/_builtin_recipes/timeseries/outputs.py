@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle._recipes.core.destinations import file_or_folder
-from treadle._recipes.core.writer import PredictionWriter, files_of
-from treadle._run.text import csv_lines
+from treadle.recipes import PredictionWriter
+from treadle.recipes.outputs import csv_lines, file_or_folder, files_of
 
 if TYPE_CHECKING:
-    from treadle._builtin_recipes.timeseries.recipe import Timeseries
+    from .recipe import Timeseries
 
 
 class SubjectWriter(PredictionWriter["Timeseries"]):

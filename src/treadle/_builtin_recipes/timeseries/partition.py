@@ -5,23 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cohort import Cohort
-from treadle._builtin_recipes.timeseries.manifest import RecognisedSubjects, copies_among, recognise
-from treadle._builtin_recipes.timeseries.records import Records
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.signatures import learn_scales, signatures_of
-from treadle._recipes.core.splits import split_to_score
-from treadle._recipes.core.splitting import (
+from treadle.errors import DataError
+from treadle.recipes.outputs import Say
+from treadle.recipes.splits import (
     ScoringCandidate,
     SplitItem,
     SplitTerms,
     clusters_of,
     facts_of_earlier_run,
     split_items,
+    split_to_score,
     untrained_indices,
 )
-from treadle._recipes.image.samples import Say
-from treadle.errors import DataError
+
+from .cohort import Cohort
+from .manifest import RecognisedSubjects, copies_among, recognise
+from .records import Records
+from .settings import TimeseriesSettings
+from .signatures import learn_scales, signatures_of
 
 
 class Partition(NamedTuple):

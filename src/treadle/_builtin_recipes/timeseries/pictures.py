@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from treadle._builtin_recipes.timeseries.cohort import Cohort
-from treadle._builtin_recipes.timeseries.facts import Encodings
-from treadle._builtin_recipes.timeseries.records import Records
-from treadle._run.text import for_matplotlib
-from treadle._vision.charts import Charts
+from treadle.recipes.outputs import for_matplotlib
+from treadle.vision.drawing import Charts
+
+from .cohort import Cohort
+from .facts import Encodings
+from .records import Records
 
 _MAX_LINES = 8
 _MAX_POINTS = 3000

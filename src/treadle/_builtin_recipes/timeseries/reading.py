@@ -5,33 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cells import Cells
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
-from treadle._builtin_recipes.timeseries.identifiers import has_personal_heading
-from treadle._builtin_recipes.timeseries.layout import (
-    SPLIT_HEADINGS,
-    TableLayout,
-    find_label_column,
-    list_headings,
-    load_tables,
-    without_label_times,
-)
-from treadle._builtin_recipes.timeseries.records import Records, Variable
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.subject_columns import ID_HEADINGS, find_group_column
-from treadle._builtin_recipes.timeseries.subject_fields import FieldCells, SubjectFields
-from treadle._builtin_recipes.timeseries.subject_index import SubjectIndex
-from treadle._builtin_recipes.timeseries.time_columns import review_time_column
-from treadle._builtin_recipes.timeseries.timeline import TIME_DECIMALS, Timeline, are_staggered
-from treadle._builtin_recipes.timeseries.times import Times, read_date_and_clock, read_times, unit_of_numbers
-from treadle._builtin_recipes.timeseries.units import VariableCells
-from treadle._builtin_recipes.timeseries.variable_keys import VariableKeys, assign_keys
-from treadle._builtin_recipes.timeseries.variables import VariableReader
-from treadle._formats.headings import names_individual
-from treadle._formats.labels import unify_spellings
-from treadle._formats.tables import column_key, text_encoding
-from treadle._recipes.image.samples import Say
 from treadle.errors import DataError, SettingError, did_you_mean
+from treadle.recipes.outputs import Say
+from treadle.recipes.tables import column_key, names_individual, text_encoding, unify_spellings
+
+from .cells import Cells
+from .facts import TimeseriesFacts
+from .identifiers import has_personal_heading
+from .layout import SPLIT_HEADINGS, TableLayout, find_label_column, list_headings, load_tables, without_label_times
+from .records import Records, Variable
+from .settings import TimeseriesSettings
+from .subject_columns import ID_HEADINGS, find_group_column
+from .subject_fields import FieldCells, SubjectFields
+from .subject_index import SubjectIndex
+from .time_columns import review_time_column
+from .timeline import TIME_DECIMALS, Timeline, are_staggered
+from .times import Times, read_date_and_clock, read_times, unit_of_numbers
+from .units import VariableCells
+from .variable_keys import VariableKeys, assign_keys
+from .variables import VariableReader
 
 _ROW_COUNTERS = {"rownames", "index", "unnamed0", "row", "rowid"}
 _PHYSIONET_HEADER = ["Time", "Parameter", "Value"]

@@ -12,53 +12,44 @@ from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._builtin_recipes.timeseries import baseline, findings, pictures
-from treadle._builtin_recipes.timeseries.cohort import Cohort, labelled_cohort
-from treadle._builtin_recipes.timeseries.dataset import Observations, SubjectDataset, collate
-from treadle._builtin_recipes.timeseries.encoding import channel_names, fit_encoding
-from treadle._builtin_recipes.timeseries.export import build_export_spec
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
-from treadle._builtin_recipes.timeseries.identifiers import people_of, remove_identifiers
-from treadle._builtin_recipes.timeseries.leaks import find_leaks
-from treadle._builtin_recipes.timeseries.manifest import (
-    copies_among,
-    inherited_manifests,
-    manifest_facts,
-    recognise,
-    with_earlier_runs,
-)
-from treadle._builtin_recipes.timeseries.network import SeriesNetwork
-from treadle._builtin_recipes.timeseries.objective import Objective
-from treadle._builtin_recipes.timeseries.outputs import SubjectWriter
-from treadle._builtin_recipes.timeseries.partition import Partition, new_partition, partition_to_score, stored_partition
-from treadle._builtin_recipes.timeseries.reading import read_records
-from treadle._builtin_recipes.timeseries.records import Records
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.signatures import learn_scales, signatures_of
-from treadle._logging.terminal import score_table
-from treadle._recipes.core.destinations import check_picture_path
-from treadle._recipes.core.export_spec import ExportSpec
-from treadle._recipes.core.mixins import (
+from treadle.callbacks import Callback
+from treadle.errors import DataError, SettingError
+from treadle.recipes import (
     Batching,
     CustomSplits,
     DataToScore,
     Exporting,
+    ExportSpec,
     FineTuning,
     Forward,
     MakeLoader,
     Monitoring,
+    Pictures,
     Predicting,
+    Recipe,
     Reporting,
 )
-from treadle._recipes.core.previews import Pictures
-from treadle._recipes.core.recipe import Recipe
-from treadle._recipes.core.splits import SPLIT_NAMES
-from treadle._recipes.core.splitting import facts_of_earlier_run
-from treadle._recipes.core.wording import join_first_names
-from treadle._run.metadata import read_metadata
-from treadle._vision.sheet import save_picture
-from treadle.callbacks import Callback
-from treadle.errors import DataError, SettingError
+from treadle.recipes.outputs import brief_list, check_picture_path, score_table
+from treadle.recipes.splits import SPLIT_NAMES, facts_of_earlier_run, read_metadata
+from treadle.vision.drawing import save_picture
+
+from . import baseline, findings, pictures
+from .cohort import Cohort, labelled_cohort
+from .dataset import Observations, SubjectDataset, collate
+from .encoding import channel_names, fit_encoding
+from .export import build_export_spec
+from .facts import TimeseriesFacts
+from .identifiers import people_of, remove_identifiers
+from .leaks import find_leaks
+from .manifest import copies_among, inherited_manifests, manifest_facts, recognise, with_earlier_runs
+from .network import SeriesNetwork
+from .objective import Objective
+from .outputs import SubjectWriter
+from .partition import Partition, new_partition, partition_to_score, stored_partition
+from .reading import read_records
+from .records import Records
+from .settings import TimeseriesSettings
+from .signatures import learn_scales, signatures_of
 
 
 class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Predicting):
@@ -136,10 +127,10 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         datasets = self._datasets(records, cohort, partition)
 
         names = [encoding["name"] for encoding in self.facts["variables"].values()]
-        outcomes = join_first_names(cohort.classes) if cohort.classes else "a number"
+        outcomes = brief_list(cohort.classes) if cohort.classes else "a number"
         sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in datasets.items())
         self.say(
-            f"Found {len(names)} variables ({join_first_names(names)}) to predict {join_first_names(records.label)} ({outcomes}). "
+            f"Found {len(names)} variables ({brief_list(names)}) to predict {brief_list(records.label)} ({outcomes}). "
             f"Subjects: {sizes}."
         )
         return records, train, datasets
@@ -204,7 +195,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             self.facts["shares"] = (counts / len(train.targets)).tolist()
             return
         if np.isnan(train.targets).all(0).any():
-            raise DataError(f"One of the labels {join_first_names(records.label)} is given for no training subject.")
+            raise DataError(f"One of the labels {brief_list(records.label)} is given for no training subject.")
         means = np.nanmean(train.targets, 0)
         stds = np.nanstd(train.targets, 0)
         self.facts["target_scales"] = [means.tolist(), np.where(stds, stds, 1).tolist()]
@@ -234,7 +225,8 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             for static in (True, False):
                 if channel_names(source_variables, static=static) != channel_names(variables, static=static):
                     raise SettingError(
-                        f"{source} has the variables {join_first_names(list(source_variables))}, not {join_first_names(list(variables))}."
+                        f"{source} has the variables {brief_list(list(source_variables))}, "
+                        f"not {brief_list(list(variables))}."
                     )
         super().load_initial(trainer, source)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.variable_keys import VariableKeys
-from treadle._formats.labels import Spelling, label_key, unify_spellings
-from treadle._formats.tables import column_key
+from treadle.recipes.tables import Spelling, column_key, label_key, unify_spellings
+
+from .variable_keys import VariableKeys
 
 
 class Variable(NamedTuple):

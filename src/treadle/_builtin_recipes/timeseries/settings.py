@@ -5,8 +5,9 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from treadle._builtin_recipes.timeseries.durations import parse_duration
-from treadle._recipes.core.settings import Settings, inherited, setting
+from treadle.recipes import Settings, inherited, setting
+
+from .durations import parse_duration
 
 Names = tuple[str, ...]
 

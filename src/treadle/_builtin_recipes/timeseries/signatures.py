@@ -14,8 +14,9 @@ from scipy.sparse import csr_array, triu
 from scipy.spatial import KDTree
 from scipy.special import gammaln
 
-from treadle._builtin_recipes.timeseries.records import Records, Variable
-from treadle._formats.labels import label_key
+from treadle.recipes.tables import label_key
+
+from .records import Records, Variable
 
 _SKETCH_SIZE = 12
 _DIMENSIONS = 8

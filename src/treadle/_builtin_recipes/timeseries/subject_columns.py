@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treadle._builtin_recipes.timeseries.table import Table, find_in
-from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS, names_individual
-from treadle._formats.tables import column_key
+from treadle.recipes.tables import GROUP_HEADINGS, INDIVIDUAL_HEADINGS, column_key, names_individual
+
+from .table import Table, find_in
 
 ID_HEADINGS = ["subject", "subjectid", "recordid", "stayid", "icustayid", "patient", "patientid", "participant"]
 ID_HEADINGS += ["participantid", "userid", "customerid", "seriesid", "unitid", "id"]

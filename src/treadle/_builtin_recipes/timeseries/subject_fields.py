@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cells import Cells
-from treadle._builtin_recipes.timeseries.units import Measurements
-from treadle._formats.labels import is_unknown_identity, label_key
-from treadle._recipes.core.splits import SPLIT_OF_WORD
 from treadle.errors import DataError
+from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.tables import is_unknown_identity, label_key
+
+from .cells import Cells
+from .units import Measurements
 
 
 class FieldCells(NamedTuple):

@@ -5,12 +5,11 @@ from collections import Counter
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cells import Cells
-from treadle._formats.file_names import normalized_name
-from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, unify_spellings
-from treadle._formats.tables import column_key
-from treadle._vision.files import natural_order
 from treadle.errors import DataError
+from treadle.recipes.files import natural_order, normalized_name
+from treadle.recipes.tables import Spelling, column_key, is_missing, is_unknown_identity, label_key, unify_spellings
+
+from .cells import Cells
 
 _TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from treadle._builtin_recipes.timeseries.parquet import Chunk, ColumnType, ParquetReader, column_names, is_parquet
-from treadle._formats.tables import Row, column_key, stream_rows
 from treadle.errors import DataError
+from treadle.recipes.tables import Row, column_key, stream_rows
+
+from .parquet import Chunk, ColumnType, ParquetReader, column_names, is_parquet
 
 SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
 

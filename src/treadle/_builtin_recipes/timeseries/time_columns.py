@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cells import Cells
-from treadle._builtin_recipes.timeseries.durations import heading_words
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.table import find_in
-from treadle._builtin_recipes.timeseries.times import has_placeholder_date, read_times
-from treadle._formats.tables import column_key
 from treadle.errors import DataError
+from treadle.recipes.tables import column_key
+
+from .cells import Cells
+from .durations import heading_words
+from .settings import TimeseriesSettings
+from .table import find_in
+from .times import has_placeholder_date, read_times
 
 _WHOLE_TIME_HEADINGS = ["time", "timestamp", "datetime", "charttime", "date", "visitdate", "t"]
 _UNIT_HEADINGS = ["day", "days", "hour", "hours", "minute", "minutes", "week"]

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.durations import SECONDS, UNIT_NAMES, parse_duration
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.times import Times
 from treadle.errors import DataError, SettingError
+
+from .durations import SECONDS, UNIT_NAMES, parse_duration
+from .settings import TimeseriesSettings
+from .times import Times
 
 TIME_DECIMALS = 9
 """Computed times are rounded to these, so that a row at the cut-off is not hidden by a rounding error."""

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treadle._builtin_recipes.timeseries.cells import Cells
-from treadle._builtin_recipes.timeseries.dates import DateOrder, find_numeric_date, parse_datetime, possible_orders
-from treadle._builtin_recipes.timeseries.durations import SECONDS, parse_duration, time_unit_in_heading
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
 from treadle.errors import DataError, SettingError
+
+from .cells import Cells
+from .dates import DateOrder, find_numeric_date, parse_datetime, possible_orders
+from .durations import SECONDS, parse_duration, time_unit_in_heading
+from .settings import TimeseriesSettings
 
 _CLOCK = re.compile(
     r"(?:(?P<days>-?\d{1,9}) days?,? \+?)?"

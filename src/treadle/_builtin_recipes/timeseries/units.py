@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cells import Cells
-from treadle._builtin_recipes.timeseries.durations import SECONDS, time_unit_named
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.variable_keys import VariableKeys
+from .cells import Cells
+from .durations import SECONDS, time_unit_named
+from .settings import TimeseriesSettings
+from .variable_keys import VariableKeys
 
 _PREFIXES = {"": 1, "k": 1e3, "h": 1e2, "d": 1e-1, "c": 1e-2, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
 _BASE_AND_SIZE: dict[str, tuple[str, float]] = {  # a unit's base, and its size in that

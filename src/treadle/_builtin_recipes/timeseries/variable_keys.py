@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from treadle._formats.labels import Spelling
-from treadle._formats.tables import column_key
 from treadle.errors import DataError
+from treadle.recipes.tables import Spelling, column_key
 
 
 class VariableKeys:

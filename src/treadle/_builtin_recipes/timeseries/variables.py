@@ -7,19 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle._builtin_recipes.timeseries.cells import Cells, looks_numeric
-from treadle._builtin_recipes.timeseries.facts import TimeseriesFacts
-from treadle._builtin_recipes.timeseries.records import Variable, canonical_names
-from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
-from treadle._builtin_recipes.timeseries.units import (
-    Measurements,
-    UnitReader,
-    VariableCells,
-    is_beyond_limit,
-    is_quantity,
-)
-from treadle._builtin_recipes.timeseries.variable_keys import VariableKeys
 from treadle.errors import DataError
+
+from .cells import Cells, looks_numeric
+from .facts import TimeseriesFacts
+from .records import Variable, canonical_names
+from .settings import TimeseriesSettings
+from .units import Measurements, UnitReader, VariableCells, is_beyond_limit, is_quantity
+from .variable_keys import VariableKeys
 
 _MAX_CLASSES = 10
 _MAX_CODES = 20

@@ -13,12 +13,9 @@ from treadle._data.sampling.samplers import (
     declared_length,
     has_stock_samplers,
     sampler_chain,
-    with_copied_samplers,
 )
 from treadle._data.sampling.shuffle import MAX_SHUFFLE_IN_MEMORY, ComputedBatches
 from treadle.errors import DataError, SettingError
-
-__all__ = ["SampleOrder", "dataset_size_of", "digest_of_indices", "refuse_drop_last", "with_copied_samplers"]
 
 _MAX_SAMPLES_TO_COUNT = 10**8
 

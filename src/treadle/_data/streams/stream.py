@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle import _seeding
 from treadle._data.batch import Batch, BatchSharding, MicroBatch, SampleIndex
@@ -20,9 +20,6 @@ from treadle._data.streams.seek import StreamPosition, seek, seek_by_state_alone
 from treadle._data.streams.source import StreamSource
 from treadle._distributed.world import World
 from treadle.errors import DataError, SettingError, warn
-
-if TYPE_CHECKING:
-    from treadle._data.feeds import Feed
 
 
 class StreamFeed:
@@ -433,10 +430,6 @@ class StreamFeed:
     def _batch_size(self) -> int | None:
         batch_size = getattr(self.loader, "batch_size", None)
         return batch_size if isinstance(batch_size, int) else None
-
-
-def rewinding(feed: "Feed") -> AbstractContextManager[None]:
-    return feed.rewinding()
 
 
 def _length_of(sized: Any) -> int | None:

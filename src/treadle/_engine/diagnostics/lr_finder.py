@@ -14,7 +14,6 @@ import numpy as np
 from treadle import _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
-from treadle._data.streams.stream import rewinding
 from treadle._engine.resume.signature import refuse_lazy_layers
 from treadle._engine.trainer_state import TrainerState
 from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans
@@ -61,7 +60,7 @@ def find_learning_rate(
     learning_rates = np.geomspace(low, high, steps).tolist()
     losses: list[float] = []
     moving_average = 0.0
-    with _training_undone(state), rewinding(feed), closing(feed.training_batches(0, 0)) as batches:
+    with _training_undone(state), feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
         _freeze_as_at_first_step(trainer, state)
         usable_batches = (batch for batch in batches if not batch.parts[0].is_empty)
         for step, (learning_rate, batch) in enumerate(zip(learning_rates, usable_batches, strict=False), 1):

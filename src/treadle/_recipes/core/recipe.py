@@ -46,7 +46,7 @@ class Recipe(ABC):
         if not cls.__module__.startswith("treadle."):
             USER_RECIPES[cls.__name__.lower()] = cls
 
-    def __init__(self, settings: Any, facts: Any = None, say: Callable[[str], None] = print) -> None:
+    def __init__(self, settings: Any, facts: Any, say: Callable[[str], None] = print) -> None:
         self.settings = settings
         self.facts: Any = dict(facts or {})
         """What `read` learns from the training data, as JSON. It is stored, and comes back with the run."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple, TypeVar
 
-from treadle._recipes.core.wording import join_first_names
+from treadle._recipes.core.wording import brief_list
 from treadle._recipes.image.evaluating import without_training_copies
 from treadle._recipes.image.manifest import Manifest, file_stamps, group_key, name_key
 from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
@@ -82,7 +82,7 @@ def _refuse_or_skip(splitter: ImageSplitter[T], damage: _Damage, listed_count: i
             "or start a new run from its weights with init_from=RUN."
         )
     recipe.say(problems)
-    names = f": {join_first_names(sorted(damage.lost))}" if damage.lost else ""
+    names = f": {brief_list(sorted(damage.lost))}" if damage.lost else ""
     recipe.add_finding(
         f"{count:,} {splitter.terms.samples} went bad or missing during the run, and were skipped from "
         f"then on{names}. In train and val, others of the split count twice."

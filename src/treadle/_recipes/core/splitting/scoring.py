@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.splitting.split import SplitTerms
-from treadle._recipes.core.wording import join_first_names
+from treadle._recipes.core.wording import brief_list
 from treadle.errors import DataError
 
 
@@ -34,18 +34,18 @@ def untrained_indices(
     if trained := [candidate.name for candidate in candidates if candidate.copy_of == "train"]:
         add_finding(
             f"{len(trained):,} of the {terms.samples} to score were trained on, or are copies or near copies of such, "
-            f"and are left out: {join_first_names(trained)}."
+            f"and are left out: {brief_list(trained)}."
         )
     new = [candidates[index] for index in kept if not candidates[index].is_held_out]
     if validated := [candidate.name for candidate in new if candidate.copy_of == "val"]:
         add_finding(
             f"{len(validated):,} of the {terms.samples} chose the weights, so the score is optimistic: "
-            f"{join_first_names(validated)}."
+            f"{brief_list(validated)}."
         )
     if groups := sorted({candidate.trained_group for candidate in new if candidate.trained_group}):
         add_finding(
-            f"The run was trained on {len(groups):,} of these {terms.groups}: {join_first_names(groups)}. The score may not hold "
-            f"for new {terms.groups}."
+            f"The run was trained on {len(groups):,} of these {terms.groups}: {brief_list(groups)}. "
+            f"The score may not hold for new {terms.groups}."
         )
     return kept
 
