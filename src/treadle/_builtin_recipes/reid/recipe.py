@@ -50,7 +50,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
     facts: ReidFacts
     HEADLINE = ranking.METRIC_NAMES
     GROUPS = "identities"
-    FEWEST_GROUPS = 2
+    MIN_GROUPS = 2
 
     # Reading the data
 

@@ -29,7 +29,7 @@ _OVERLAY_SIDE = 1600
 class MaskWriter(PredictionWriter["Segment"]):
     """A mask is written by the process that predicted it. Only the classes' shares go on to `rows`."""
 
-    MOST_BATCHES = 16  # each is one image, which may be a tile that takes minutes
+    MAX_BATCHES_PER_PART = 16  # each is one image, which may be a tile that takes minutes
 
     def __init__(self, recipe: "Segment", out: Path) -> None:
         super().__init__(recipe, out)
