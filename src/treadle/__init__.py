@@ -1,4 +1,19 @@
-"""Treadle: a PyTorch training engine whose runs you can kill and resume, bit for bit."""
+"""Treadle: a PyTorch training engine whose runs you can kill and resume, bit for bit.
+
+Where to find things in the source:
+
+    the training loop                               `_trainer.py`, then `_engine/loop.py`
+    forward, backward and the optimizer's step      `_step/updater.py`
+    gradient accumulation                           `_step/gradient_accumulation.py`
+    the EMA of the weights                          `_step/ema.py`
+    sharding of the model (FSDP), and of a batch    `_step/fsdp.py`, `_data/batch.py`
+    data loading                                    `_data/`
+    checkpoint writing, and resuming                `_checkpoint/`, `_engine/resume/`
+    early stopping                                  `callbacks/_early_stopping.py`
+    pruning and distillation                        `_slim/`
+    hyperparameter search                           `_commands/sweeping.py`
+    a recipe to copy                                `_builtin_recipes/classify/`
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,6 +1,6 @@
 """Seeding the random number generators (RNG): all randomness is a function of the run's seed and a position.
 
-Changing `derive`, `reseed` or `permutation` changes every run, so golden values in the tests pin them.
+Changing `derive_seeds`, `reseed` or `permutation` changes every run, so golden values in the tests pin them.
 """
 
 import hashlib

@@ -1,6 +1,7 @@
 """The `Trainer`: the public interface, and the place where the engine and the live report are put together.
 
-The training loop itself is in `_engine/loop.py`.
+The training loop itself is in `_engine/loop.py`. A feed is Treadle's reader of one loader, which can start at any
+batch: see `_data/`. A session is one call of `fit`, and a run is all the sessions on one `run_dir`.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
@@ -189,8 +190,8 @@ class Trainer:
             steps: The length of the whole run in steps.
             validate_every: Steps (`500`) or epochs (`"2epochs"`). By default every epoch, and always at the end.
             validate_first: Validate before the first step too, so that the starting weights compete for best.
-            extend: For a run whose length has changed, and whose schedule depends on it. `"stretch"` lays the
-                schedule over the new length, and `"keep"` leaves it as it was.
+            extend: What the schedule does when the run's length has changed. `"stretch"` fits it to the new length,
+                and `"keep"` leaves it as it was.
             accept_changes: Resume although the learning rate, the schedule or other such settings differ from the
                 checkpoint's, and record the change.
         """
@@ -278,7 +279,7 @@ class Trainer:
             self.print(f"{source} has no weights that fit {', '.join(missing[:_MAX_NAMES_SHOWN])}{more}.")
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Return a context within which the model holds the live EMA of its weights. Its own come back afterwards."""
+        """Return a context within which the model holds the EMA of its weights. The trained ones return afterwards."""
         return self._require_state().kept_weights.using_ema()
 
     def replay(self, train: Loader, step: int) -> ReplayedBatch:
@@ -418,8 +419,8 @@ class Trainer:
         """Return the training loop, as a generator that trains one step each time that it is advanced."""
         state = self._require_state()
         usage_checks.check_validation_loaders(val)
-        self._close_open_loop()
-        probe = current_probe.get()  # only while `verify` watches the job
+        self._close_open_loop()  # an earlier `fit_steps` or `fit_epochs` may have been left unfinished
+        probe = current_probe.get()  # None, unless `treadle.verify` is recording this fit
         if probe:
             self.run_dir = probe.folder
         plan = self._make_plan(train, val, options)

@@ -26,7 +26,15 @@ from treadle.errors import SettingError, warn
 
 
 class Predictor(ExportedModel):
-    """A trained model. Called on tensors, it is what `treadle export` writes. `about` is that file's metadata."""
+    """A trained model, as `treadle.load` returns it.
+
+    Called on tensors, it is what `treadle export` writes. `about` is that file's metadata.
+
+    Args:
+        model: the model, with its trained weights.
+        job: the run's recipe, with its settings and facts.
+        recipe: the recipe's name.
+    """
 
     def __init__(self, model: nn.Module, job: Job, recipe: str) -> None:
         spec = job.export_spec()

@@ -10,7 +10,7 @@ The words used here:
     micro-batch  The part of a shard that goes through the model in one forward pass.
 
 From a `DataLoader` to a batch:
-    1. `feeds.feed_for` wraps the loader in a `map_style.MapStyleFeed`, and the loop iterates its `epochs`.
+    1. `feeds.feed_for` wraps the loader in a `map_style.MapStyleFeed`, and the loop iterates its `training_batches`.
     2. `sampling/` gives the indices of each batch, from the seed and the epoch.
     3. `fetch.BatchFetcher` seeds, loads and collates them, in this process or in `workers/`.
     4. `batch.BatchSharding` picks the rows that it loads: this process's shard, cut into micro-batches.

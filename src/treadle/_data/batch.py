@@ -20,9 +20,9 @@ class MicroBatch(NamedTuple):
     samples: int
     """The number of samples. It is zero for a dummy, which only keeps its process in step with the others."""
     kept: Sequence[int] | None = None
-    """Each sample's position from `offset` on, if some were dropped or moved. It is empty if they are not known."""
+    """Each sample's position from `offset` on. None if none was dropped or moved, and empty if they are not known."""
     is_guess: bool = False
-    """Whether `samples` is good only as the batch's weight in a mean."""
+    """Whether `samples` was guessed from the batch's shape. It then serves only as the batch's weight in a mean."""
 
     @property
     def known_samples(self) -> int | None:

@@ -22,9 +22,9 @@ class Feed(Protocol):
     loader: Any
     """The loader as the user passed it."""
     micro_batch: int | None
-    """The largest number of samples in a micro-batch of `epochs`, or None to leave each shard whole."""
+    """The largest number of samples in a training micro-batch, or None to leave each shard whole."""
     repeated_main_process: bool
-    """Whether the last `one_pass` only repeated the main process's batches, so that its results must not count."""
+    """Whether the last `evaluation_batches` only repeated the main process's, so that its results must not count."""
 
     @property
     def batches_per_epoch(self) -> int | None:

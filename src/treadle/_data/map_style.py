@@ -98,6 +98,7 @@ class MapStyleFeed:
     # Reading batches
 
     def training_batches(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
+        """Yield batches without end. The indices come in chunks: a whole epoch's, or a part of a very long epoch's."""
         order = self._order
         chunk: IndexChunk | None = None
         batches: Iterator[Batch] | None = None
@@ -111,7 +112,7 @@ class MapStyleFeed:
                     if not self._was_prefetched(chunk, previous_chunk):
                         batches = None
                 elif self._needs_tracking():
-                    self._tracker.quick_scan()
+                    self._tracker.quick_scan()  # a callback may have changed the dataset since the last batch
                 if self._refresh_if_data_changed() or batches is None:
                     self._set_dataset_epoch(epoch)  # for a dataset that has just been put in
                     sharding = BatchSharding(self._world.rank, self._world.size, self.micro_batch)
@@ -122,7 +123,7 @@ class MapStyleFeed:
                 yield batch
                 if self.micro_batch == sharding.micro_batch_size:
                     epoch, batch_number = order.position
-                else:  # load the same batch again
+                else:  # the micro-batch size was halved, so load the same batch again
                     batches = None
 
     def evaluation_batches(self, micro_batch_size: int | None) -> Generator[Batch, None, None]:

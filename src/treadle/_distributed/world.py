@@ -143,13 +143,13 @@ class ForwardShard:
     Args:
         world: the processes that the batch is sharded over.
         samples: the number of samples in this forward pass.
-        is_cut: whether this rank's shard is split further, into micro-batches.
+        has_micro_batches: whether this rank's shard is split further, into micro-batches.
     """
 
-    def __init__(self, world: World, samples: int, *, is_cut: bool) -> None:
+    def __init__(self, world: World, samples: int, *, has_micro_batches: bool) -> None:
         self.world = world
         self.samples = samples
-        self.is_cut = is_cut
+        self.has_micro_batches = has_micro_batches
 
     def __enter__(self) -> None:
         self._token = current_forward_shard.set(self)

@@ -21,7 +21,7 @@ CheckpointState = TypedDict(
         "progress": dict[str, Any],  # the fields of `Progress`
         "best": dict[str, dict[str, Any]],  # the best value, epoch and step of each monitored name
         "terms": set[str],  # the names of the loss's terms
-        # What the run has changed beside the model's weights. `RunChanges` gives all but the first.
+        # What the run has changed beside the model's weights. `RunChangeTracker` gives all but the first.
         "objective": dict[str, Any],  # the weights of the loss module, and other parameters outside the model
         "variables": list[Changes] | None,  # by rank
         "structure": dict[Entry, str | None],

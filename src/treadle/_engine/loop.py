@@ -25,7 +25,7 @@ def training_loop(session: FitSession) -> Generator[FitSession, None, None]:
     with session.running(), diagnosing_non_finite(session):
         plan = session.plan
         progress = session.state.progress
-        if plan.is_earlier_stage(progress):
+        if plan.is_earlier_stage(progress):  # a resumed script repeats a `fit` that the run has already finished
             session.skip_earlier_stage()
             return
         if plan.validates_before_training(progress):
@@ -35,12 +35,13 @@ def training_loop(session: FitSession) -> Generator[FitSession, None, None]:
                 batch = train_step(session, batches)
                 if batch.ends_epoch or plan.is_validation_due(progress):
                     add_history_row(session)
-                caller_left = False
+                caller_left = False  # whether the user has broken out of a loop over `fit_steps` or `fit_epochs`
                 try:
                     yield session
                 except GeneratorExit:
                     caller_left = True
-                session.state.kept_weights.end_hook()  # the body of the caller's loop counts as a hook
+                # As after a callback's hook: if the body of the user's loop has loaded the EMA, take it out again.
+                session.state.kept_weights.end_hook()
                 # The one save point: nothing is half done, and every process is at the same step.
                 must_leave = session.sync_decisions(caller_left=caller_left)
                 if session.wants_save and not plan.is_over(progress):
@@ -65,11 +66,11 @@ def train_step(session: FitSession, batches: Iterator[Batch]) -> Batch:
     _prepare_step(session, batch, step)
     batch, step_values = _update_weights(session, batch, batches, step)
 
-    session.train_metrics.end_step(step, batch.indices, step_values)
+    session.train_metrics.end_step(step, batch.indices, step_values)  # logs the step, at once or a few steps later
     progress.advance(batch)
     state.last_trained_step = step
     state.callbacks.call("on_step", session.trainer)
-    if state.changes.unconfirmed:
+    if state.changes.unconfirmed:  # only at the first step after a resume
         session.confirm_resume()
     session.logger.add_time("compute")
     session.logger.refresh_progress(step, session.plan.total_steps, session.plan.epoch_label(progress))
@@ -81,7 +82,7 @@ def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:
     state = session.state
     trainer = session.trainer
     if batch.number == 0 or batch.ends_epoch:
-        session.plan.follow_epoch_lengths(state.progress)
+        session.plan.follow_epoch_lengths(state.progress)  # the schedules' total steps depend on them
     if not trainer.model.training:
         state.training_mode.set_train_mode()
     if state.callbacks.has_hook("on_batch"):
@@ -101,7 +102,10 @@ def _update_weights(
     """
     state = session.state
     lr_factor = math.prod(schedule.factor(session.plan.clock(state.progress)) for schedule in state.schedules)
-    hooks = UpdateHooks(session.train_metrics.record, lambda: state.callbacks.call("on_gradients", session.trainer))
+    hooks = UpdateHooks(
+        record=session.train_metrics.record,
+        on_gradients=lambda: state.callbacks.call("on_gradients", session.trainer),
+    )
     while True:
         try:
             with measuring_model_cost(state.strategy, batch, session.record) if step == 1 else nullcontext():

@@ -35,7 +35,7 @@ class Progress:
     finished_lengths: list[Length] = field(default_factory=list)
     """The lengths at which the run had finished before it was extended."""
     horizon: int | None = None
-    """The number of steps that the schedules are laid over."""
+    """The total steps of the learning-rate schedules. It may differ from the run's length after it was extended."""
     horizon_epochs: int | None = None
     """The same in epochs, if it was given so. `horizon` then follows the lengths that the epochs turn out to have."""
     stopped: str | None = None

@@ -128,9 +128,9 @@ class FitSession:
         self.record.note_change(progress.step, change)
 
     def confirm_resume(self) -> None:
-        """Refuse the resume if it has lost changes that the run had made to its own code.
+        """Raise if the resume has lost a change that the run had made and that its checkpoint could not hold.
 
-        Call this after the first step, which makes again whatever a forward pass only keeps for itself.
+        Call this after the first step. A forward pass makes some such changes again, such as a cache that it keeps.
         """
         changes = self.state.changes
         lost = sorted(set(changes.unconfirmed) - set(changes.unsavable_changes()))
@@ -141,7 +141,10 @@ class FitSession:
             self.record.note_change(self.state.progress.step - 1, f"undone by the resume: {change}")
 
     def sync_decisions(self, *, caller_left: bool) -> bool:
-        """Agree between the processes whether to stop the run, to save and to leave the loop. Return the last."""
+        """Agree between the processes whether to stop the run and whether to save.
+
+        Return whether all of them must leave the loop, because one has received a signal or its caller has left.
+        """
         progress = self.state.progress
         self._watchdog.heartbeat("saving")
         self.checkpoint_writer.raise_if_failed()
@@ -301,7 +304,7 @@ class FitSession:
             )
 
     def _is_save_due(self) -> bool:
-        """Only rank 0's clock counts, and only while no checkpoint is being written."""
+        """Return whether to save. Only rank 0's clock counts, and only while no checkpoint is being written."""
         if self.wants_save:
             return True
         counts_time = self._world.is_main and not self.checkpoint_writer.is_writing

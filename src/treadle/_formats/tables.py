@@ -68,6 +68,7 @@ def read_text(path: Path) -> str:
 
 
 def read_rows(path: Path) -> list[Row]:
+    """Return all the rows of a table that hold anything, each cell trimmed."""
     return list(stream_rows(path))
 
 

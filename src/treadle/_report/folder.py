@@ -67,7 +67,7 @@ class RunFolder:
         """Why each damaged file was left out."""
 
     def read_optional(self, name: str, schema: type[T]) -> T | None:
-        """Return the content of a JSON file, or None if it is missing or damaged. Damage is noted in `faults`."""
+        """Return a JSON file's content, or None if it is missing or damaged. Damage is noted in `damaged_files`."""
         path = self.path / name
         if not path.exists():
             return None

@@ -62,7 +62,7 @@ class CustomUpdater(Updater):
             for optimizer in self.optimizers.all:
                 stack.enter_context(optimizer.register_step_pre_hook(before_step))
             stack.enter_context(objective.autocast(cache=False))  # a cached cast would outlive a step of its weight
-            stack.enter_context(ForwardShard(self._world, micro_batch.samples, is_cut=False))
+            stack.enter_context(ForwardShard(self._world, micro_batch.samples, has_micro_batches=False))
             batch = _nest.to_device(micro_batch.data, objective.device)
             result = self._update_function(objective.callable_model, batch, self.optimizers.as_passed)
         self._reseed_all_ranks_alike(seed_key)

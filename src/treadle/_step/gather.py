@@ -22,17 +22,17 @@ def gather(rows: Tensor) -> Tensor:
     Raises:
         SettingError: If the batch is split into micro-batches.
     """
-    share = current_forward_shard.get()
-    if share is None:
+    shard = current_forward_shard.get()
+    if shard is None:
         return rows
-    if share.is_cut:
+    if shard.has_micro_batches:
         raise SettingError("treadle.gather needs the whole batch in one forward pass. Remove micro_batch.")
-    world = share.world
+    world = shard.world
     if world.size == 1:
         return rows
 
     # Each process puts zeros in place of the others' rows, so that the sum over the processes holds all the rows.
-    local_rows = rows if share.samples else rows[:0]
+    local_rows = rows if shard.samples else rows[:0]
     row_counts = world.gather(len(local_rows))
     zeros_before = rows.new_zeros(sum(row_counts[: world.rank]), *rows.shape[1:])
     zeros_after = rows.new_zeros(sum(row_counts[world.rank + 1 :]), *rows.shape[1:])

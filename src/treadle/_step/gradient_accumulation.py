@@ -60,8 +60,10 @@ class GradientAccumulator:
                 self._strategy.check_graph(terms.values())
 
                 if needs_no_weighting:
+                    # A term of weight 0, such as a dummy micro-batch's, gets the factor 0.
                     factors = {name: (weights[name] > 0) * world_size for name in terms}
                 elif total_weights or (index == 0 and self._any_rank_has_per_term_weights(forward_output)):
+                    # Each term has a weight of its own, so the whole batch's totals are needed before any backward.
                     if not total_weights:
                         total_weights = self._total_term_weights(forward_output, micro_batches[1:], seed_key)
                     factors = {name: _safe_divide(weights[name] * world_size, total_weights[name]) for name in terms}
@@ -89,7 +91,7 @@ class GradientAccumulator:
         self, module: nn.Module, micro_batch: MicroBatch, seed_key: _seeding.Key, *, is_split: bool
     ) -> ForwardOutput:
         _seeding.reseed((*seed_key, micro_batch.offset), self._device)
-        with ForwardShard(self._world, micro_batch.samples, is_cut=is_split):
+        with ForwardShard(self._world, micro_batch.samples, has_micro_batches=is_split):
             return module(_nest.to_device(micro_batch.data, self._device), micro_batch.samples)
 
     def _any_rank_has_per_term_weights(self, forward_output: ForwardOutput) -> bool:

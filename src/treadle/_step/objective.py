@@ -65,6 +65,7 @@ class Objective(nn.Module):
     # The forward pass
 
     def forward(self, batch: Any, num_samples: int) -> ForwardOutput:
+        """Run the model and the loss on one micro-batch, and return the loss's terms with their weights."""
         if self.function is None:
             raise SettingError("The Trainer needs loss= or objective= to train or evaluate.")
         per_sample = None
@@ -87,7 +88,7 @@ class Objective(nn.Module):
         if per_sample is None:
             return self.to_forward_output(result, num_samples)
         if type(result.weight) is int and result.weight and not result.loss.ndim:
-            # The usual case of a torch loss, which needs no validation.
+            # The usual case of a torch loss, which needs no validation. A lone term has the empty name.
             return ForwardOutput(
                 terms={"": result.loss},
                 logs={},
@@ -161,9 +162,8 @@ class Objective(nn.Module):
 
     def add_external_parameter(self, param: Tensor) -> None:
         """Register an external parameter, under the next number as its name."""
-        self.others._parameters[str(self.num_external_parameters)] = cast(
-            nn.Parameter, param
-        )  # it may be a plain tensor
+        name = str(self.num_external_parameters)
+        self.others._parameters[name] = cast(nn.Parameter, param)  # it may be a plain tensor
 
     def drop_external_parameters(self, is_wanted: Callable[[str, Tensor | None], bool]) -> None:
         """Drop the latest external parameters, with their layers, when a run goes back to before they were added.

@@ -70,6 +70,7 @@ class Updater:
         self._objective = objective
         self._world = strategy.world
         self._one = torch.ones((), device=objective.device)
+        """A scalar 1 on the device. Scaling it reads fp16's loss scale without waiting for the GPU."""
         self._is_on_cpu = self._one.is_cpu
         if self.scaler.is_enabled():
             optimizers.prepare_for_skipped_steps()
@@ -157,7 +158,7 @@ class Updater:
                 fast_paths.optimizer_step(optimizer)
 
     def _found_non_finite_gradient(self, step_values: StepValues) -> bool:
-        """Return whether the gradient is known to be NaN or infinite, so that the weights in memory can be spared it.
+        """Return whether the gradient is known to be NaN or infinite, in which case the weights are not updated.
 
         Only on the CPU is it checked, since there that costs nothing. On a GPU it would mean a wait.
         """

@@ -63,11 +63,21 @@ class ImageDecoder:
         )
 
     def __call__(self, path: Path) -> np.ndarray:
+        """Return an image as uint8, resized by `scale`.
+
+        Args:
+            path: The file.
+        """
         pixels = self.read_pixels(path) if self.value_type else read_any_type(path, self.num_bands, self.ranges)
         return resized(pixels, scaled_size(pixels.shape[1::-1], self.scale))
 
     def read_pixels(self, path: Path, at_least: tuple[int, int] | None = None) -> np.ndarray:
-        """Return an image as uint8, without resizing it. The arguments are those of `read_image`."""
+        """Return an image as uint8, without resizing it by `scale`.
+
+        Args:
+            path: The file.
+            at_least: The least width and height that will do, which lets a JPEG decode faster. None for the full size.
+        """
         raster = self.read_raster(path, at_least)
         if self.range_check and (mismatch := self.range_check.describe_mismatch(raster)):
             raise DataError(
@@ -77,7 +87,12 @@ class ImageDecoder:
         return raster.as_bytes(self.ranges)
 
     def read_raster(self, path: Path, at_least: tuple[int, int] | None = None) -> Raster:
-        """Return an image's exact values, if they are of the training images' type and bands."""
+        """Return an image's exact values. Raise `DataError` unless they have the training images' type and bands.
+
+        Args:
+            path: The file.
+            at_least: The least width and height that will do, which lets a JPEG decode faster. None for the full size.
+        """
         raster = read_image(path, at_least)
         if _value_type(raster) != self.value_type:
             raise DataError(
@@ -133,17 +148,16 @@ class MaxSizeDecoder:
     size: tuple[int, int]
 
     def __call__(self, path: Path) -> np.ndarray:
-        pixels = (
-            self.reader.read_pixels(path, self.size) if isinstance(self.reader, ImageDecoder) else self.reader(path)
-        )
+        reader = self.reader
+        pixels = reader.read_pixels(path, self.size) if isinstance(reader, ImageDecoder) else reader(path)
         height, width = pixels.shape[:2]
         return shrunk(pixels, (min(width, self.size[0]), min(height, self.size[1])))
 
 
 def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
-    """Return the facts for `Bands.stored`: the type and bands of most of the images, and their one scale.
+    """Return the facts for `ImageDecoder.from_facts`: the type and bands of most of the images, and their one scale.
 
-    By the range of its type alone, a thermal set would be flat.
+    The scale is learnt because a set, such as a thermal one, may use only a sliver of its type's range.
 
     Args:
         paths: The training images. Those that cannot be read are passed over.

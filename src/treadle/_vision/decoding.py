@@ -18,7 +18,7 @@ from treadle.errors import DataError
 
 @dataclass(frozen=True)
 class Photo:
-    """Decodes a file to RGB to look at, by the range of its type. A model's input comes from `Bands` instead.
+    """Decodes a file to RGB to look at, by the range of its type. A model's input comes from `ImageDecoder` instead.
 
     Args:
         side: The shorter side is shrunk to this. By default the image keeps its size.

@@ -53,7 +53,7 @@ def exists(path: Path) -> bool:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Yield every file among the `entries` of a folder and of those within it.
+    """Yield every file that `list_folder` finds in a folder and in those within it.
 
     Args:
         folder: Where to start. Links are followed, but not in a circle.

@@ -166,6 +166,7 @@ def opaque_share(alpha: np.ndarray) -> float:
 
 
 def in_native_byte_order(values: np.ndarray) -> np.ndarray:
+    """Return the values in this machine's byte order. They are copied only if theirs differs."""
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 

@@ -1,5 +1,8 @@
 """The interface of a recipe. The built-in recipes are written on it, and so is one of your own.
 
+Start at `Recipe`, or for images at `treadle.vision.ImageRecipe`. The source of `Recipe` and of its mixins is in
+`treadle/_recipes/core/`, and `treadle/_builtin_recipes/classify/` is a whole recipe to copy.
+
 Its modules `tables`, `files`, `splits` and `outputs` have the helpers that the built-in recipes use.
 """
 
@@ -46,7 +49,7 @@ __all__ = [
     "setting",
 ]
 
-_HOMES = {
+_DEFINING_MODULES = {
     "Batching": "_recipes.core.mixins",
     "CustomSplits": "_recipes.core.mixins",
     "DataToScore": "_recipes.core.mixins",
@@ -70,9 +73,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that a recipe's settings can be read without torch."""
-    if name not in _HOMES:
+    if name not in _DEFINING_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+    return getattr(import_module(f"treadle.{_DEFINING_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,8 @@
 """The image pipeline for a recipe: decoding, a cache, checks, splits and resumes come with `ImageRecipe`.
 
+A band is a channel of an image file: 3 for RGB, more for a satellite's. A view is an affine map that crops, rotates
+and resizes an image. The source of `ImageRecipe` is in `treadle/_recipes/image/recipe.py`.
+
 Its modules `warp`, `decoding`, `networks`, `drawing`, `label_tables` and `settings` have the helpers that the built-in
 recipes use.
 """
@@ -30,7 +33,7 @@ __all__ = [
     "learn_bands",
 ]
 
-_HOMES = {
+_DEFINING_MODULES = {
     "BandFacts": "_recipes.image.facts",
     "FileSettings": "_recipes.image.settings",
     "ImageCache": "_vision.cache",
@@ -47,9 +50,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that a recipe's settings can be read without torch."""
-    if name not in _HOMES:
+    if name not in _DEFINING_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+    return getattr(import_module(f"treadle.{_DEFINING_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

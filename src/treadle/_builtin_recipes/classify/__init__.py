@@ -1,1 +1,11 @@
-"""Image classification, from a folder per class or a CSV of paths and labels."""
+"""Image classification, from a folder per class or a CSV of paths and labels.
+
+Start reading at `recipe.py`, which ties the other files together:
+
+    `settings.py`  The keys that the user can give, such as `image_size=224`.
+    `listing.py`   Finding the images and their labels.
+    `facts.py`     What a run learns from its training data and stores, such as the classes.
+    `dataset.py`   Decoding, resizing and augmentation.
+    `network.py`   The model.
+    `outputs.py`   The files of `treadle predict`.
+"""

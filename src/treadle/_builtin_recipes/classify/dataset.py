@@ -19,8 +19,9 @@ UNKNOWN_LABEL = -1
 """The label of an image whose class is not among the training classes."""
 
 _MAX_ASPECT_FOR_SQUARE = 2
-"""Images that are more times as long as they are wide get an input of their own shape."""
+"""If the longer side is over this many times the shorter, the input has the shape of the images and is no square."""
 _BACKBONE_STRIDE = 32
+"""The sides of an input that is no square are multiples of this."""
 
 
 class Images(SampleDataset[LabelledImage]):
@@ -87,17 +88,17 @@ class Images(SampleDataset[LabelledImage]):
         return pixels
 
 
-def choose_input_size(side: int, usual_aspect: float, aspect: float | None) -> list[int]:
+def choose_input_size(side: int, data_aspect: float, aspect: float | None) -> list[int]:
     """Return a width and a height with about as many pixels as a square.
 
     Args:
         side: The side of that square.
-        usual_aspect: The training images' median width over height.
+        data_aspect: The training images' median width over height.
         aspect: The width over the height that the user asked for, if any.
     """
     if aspect is None:
-        is_nearly_square = 1 / _MAX_ASPECT_FOR_SQUARE <= usual_aspect <= _MAX_ASPECT_FOR_SQUARE
-        aspect = 1 if is_nearly_square else usual_aspect
+        is_nearly_square = 1 / _MAX_ASPECT_FOR_SQUARE <= data_aspect <= _MAX_ASPECT_FOR_SQUARE
+        aspect = 1 if is_nearly_square else data_aspect
     if aspect == 1 or side <= _BACKBONE_STRIDE:
         return [side, side]
     stretch = math.sqrt(max(aspect, 1 / aspect))
@@ -115,7 +116,7 @@ def input_size(facts: ClassifyFacts, settings: ClassifySettings) -> warp.Size:
 def decoded_size(facts: ClassifyFacts, settings: ClassifySettings) -> warp.Size:
     """Return the largest size of a decoded image with `framing=whole`.
 
-    It is within twice the input's size, so that a warp skips no pixel.
+    It is 1.5 times the input's size. Beyond twice, the bilinear warp to the input would skip pixels.
     """
     width, height = input_size(facts, settings)
     return width * 3 // 2, height * 3 // 2
@@ -132,6 +133,10 @@ def centre_crop_area(settings: ClassifySettings) -> float:
 
 
 def _decoder(facts: ClassifyFacts, settings: ClassifySettings) -> Decoder:
+    """Return the function that decodes a file, and shrinks it for the cache.
+
+    With `reader=pillow` the facts have no `value_type`, and each file is read by its own type.
+    """
     if settings.framing == "centre":
         return photo_decoder(decoded_side(settings), facts)
     size = decoded_size(facts, settings)

@@ -38,9 +38,11 @@ class LabelledImage(Sample):
 
     @property
     def stratum(self) -> str:
+        """The class, by which the splits are stratified."""
         return self.label
 
     def mark(self) -> tuple[str, ...]:
+        """Return what goes into the data's fingerprint, so that a resume notices a changed label."""
         return self.name, self.label
 
 
@@ -104,14 +106,14 @@ def _from_folder(
     else:
         samples = _from_class_folders(data, data, None, notes)
     labels = {sample.label for sample in samples}
-    are_splits = len(labels) > 1 and all(label_key(label) in SPLIT_OF_WORD for label in labels)
-    lacks_classes = len(labels) < 2 or are_splits
+    labels_are_split_names = len(labels) > 1 and all(label_key(label) in SPLIT_OF_WORD for label in labels)
+    lacks_classes = len(labels) < 2 or labels_are_split_names
     if lacks_classes and len(tables) == 1:
         notes.clear()
         return _from_table(tables[0], notes, spelling, group, basic_tables)
-    if lacks_classes and tables and not any(path.is_dir() for folder in folders for path in list_folder(folder)):
+    if lacks_classes and tables and not _have_subfolders(folders):
         raise DataError(f"{data} has no folder per class. Name the table to use, such as {tables[0]}.")
-    if are_splits:
+    if labels_are_split_names:
         raise DataError(f"{data} has the splits {', '.join(sorted(labels))}, but no folder per class within them.")
     if len(folders) == 1 and not split_folders and sum(path.is_dir() for path in list_folder(folders[0])) > 1:
         # An archive unpacks into one more folder.
@@ -126,6 +128,10 @@ def _from_folder(
     if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
         raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
     return samples
+
+
+def _have_subfolders(folders: Sequence[Path]) -> bool:
+    return any(path.is_dir() for folder in folders for path in list_folder(folder))
 
 
 def _with_side_tables(
@@ -167,6 +173,7 @@ def _from_class_folders(parent: Path, root: Path, split: str | None, notes: list
 def _from_table(
     table: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool
 ) -> list[LabelledImage]:
+    """Read a table with a row for each image. A repeated row counts once."""
     header, rows, columns = _find_body(table, read_rows(table))
     if basic_tables:
         groups = [row.cell(columns.get("group")) or None for row in rows]
@@ -178,7 +185,7 @@ def _from_table(
         if column is not None:
             notes.append(_describe_groups(header[column], groups))
     samples: list[LabelledImage] = []
-    first_rows: dict[str, tuple[int, tuple[str | None, ...]]] = {}
+    first_rows: dict[str, tuple[int, tuple[str | None, ...]]] = {}  # by image: its first line, and that line's content
     for row, row_group in zip(rows, groups, strict=True):
         location = f"{table}, line {row.line}"
         path = label_tables.image_of(table, row, row.cell(columns["path"]))
@@ -188,10 +195,10 @@ def _from_table(
             raise DataError(f"{location}: {name} has no label.")
         split = label_tables.split_of(table, row, split_column)
         content = (label if spelling == "exact" else label_key(label), split, row_group)
-        line, earlier = first_rows.setdefault(name, (row.line, content))
-        if earlier != content:
-            raise DataError(f"{location}: {name} is also on line {line}, with another label, split or group.")
-        if line == row.line:
+        first_line, first_content = first_rows.setdefault(name, (row.line, content))
+        if first_content != content:
+            raise DataError(f"{location}: {name} is also on line {first_line}, with another label, split or group.")
+        if first_line == row.line:
             samples.append(LabelledImage(name, path, label, split=split, group=row_group))
     if not samples:
         raise DataError(f"{table} has no rows below its header.")

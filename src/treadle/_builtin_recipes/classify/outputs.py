@@ -27,6 +27,7 @@ class LabelWriter(PredictionWriter["Classify"]):
         self._classes = recipe.facts["classes"]
 
     def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
+        """Return the CSV lines of the samples in `part`. `answers` are their probabilities, (samples, classes)."""
         rows: list[list[object]] = []
         if part.start == 0:
             rows.append(["file", "label", *(f"p_{name}" for name in self._classes)])
@@ -39,6 +40,7 @@ class LabelWriter(PredictionWriter["Classify"]):
         return sorted({*self._printed_indices(), *self._sheet_indices()})
 
     def finish(self, staged: Path, answers: Tensor) -> None:
+        """Write the contact sheet, and print the first few predictions."""
         probabilities_by_index = dict(zip(self.samples_to_draw(), answers, strict=True))
         images = []
         captions = []

@@ -60,7 +60,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
         return samples
 
     def learn_file_format(self, listed: Sequence[LabelledImage], data: str) -> None:
-        """Learn the images' bands and the input's size."""
+        """Learn the images' bands (their channels) and the size of the model's input."""
         settings = self.settings
         train = [sample for sample in listed if sample.split in (None, "train")]
         files = [sample.image for sample in train if isinstance(sample.image, Path)]
@@ -75,7 +75,8 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
 
     def open_image(self, sample: LabelledImage) -> np.ndarray:
         """Return the sample's decoded image."""
-        return Images([sample], self.facts, self.cache, self.settings, augment=False).image(0)
+        dataset = Images([sample], self.facts, self.cache, self.settings, augment=False)
+        return dataset.image(0)
 
     def learn_facts(self, train: Sequence[LabelledImage], data: str) -> None:
         """Learn the classes from the training split."""
@@ -120,6 +121,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
     # Training and scoring
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
+        """Return the classifier, with one output for each class."""
         return Classifier(
             self.settings.model,
             num_classes=len(self.facts["classes"]),
@@ -173,6 +175,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
     # Export and prediction
 
     def export_spec(self) -> ExportSpec:
+        """Describe the exported model: uint8 images in, and the classes' probabilities out."""
         width, height = input_size(self.facts, self.settings)
         return ExportSpec(
             _probabilities,
@@ -200,6 +203,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
         }
 
     def unlabelled(self, inputs: Sequence[Path]) -> Images:
+        """Return the data set of the images to predict."""
         samples = []
         for source in inputs:
             samples += _list_unlabelled(str(source))

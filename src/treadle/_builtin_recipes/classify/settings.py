@@ -37,7 +37,7 @@ def is_digits(data: str) -> bool:
 
 
 class ClassifySettings(ImageSettings):
-    """The settings of image classification."""
+    """The settings of image classification. A resume cannot change those that are marked `"fixed"`."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"tables"}
 
@@ -62,6 +62,8 @@ class ClassifySettings(ImageSettings):
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the defaults for the built-in digits and for `framing=centre`, over those of `ImageSettings`."""
         preset = _DIGITS_DEFAULTS if is_digits(data) else {}
         cropping = {"crop": 0.35} if given.get("framing") == "centre" else {}
-        return {**super().defaults_for(data, {**preset, **given}), **cropping, **preset}
+        base_defaults = super().defaults_for(data, {**preset, **given})
+        return {**base_defaults, **cropping, **preset}

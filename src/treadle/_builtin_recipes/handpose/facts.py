@@ -5,7 +5,7 @@ from typing import TypedDict
 
 
 class HandposeFacts(TypedDict, total=False):
-    """`Handpose.listing` learns the joints, `prepare` the camera and the cube, and `learn` the mean pose."""
+    """`list_samples` learns the joints, `learn_file_format` the camera and the cube, and `learn_facts` the rest."""
 
     joints: Sequence[str]
     """The joints' names, in the order of the model's outputs."""

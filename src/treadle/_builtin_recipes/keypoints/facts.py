@@ -6,7 +6,7 @@ from treadle.vision import BandFacts
 
 
 class KeypointsFacts(BandFacts, total=False):
-    """`Keypoints.listing` learns the first three, `learn` the last, and `prepare` the others."""
+    """`list_samples` learns the first three, `learn_facts` the last, and `learn_file_format` the others."""
 
     joints: list[str]
     """The joints' names, in the order of the model's heatmaps."""

@@ -7,7 +7,7 @@ from treadle.vision import BandFacts
 
 
 class SegmentFacts(BandFacts, total=False):
-    """`Segment.prepare` learns these before the data is split, except `shares`, which `Segment.learn` adds after."""
+    """`learn_file_format` learns these before the data is split, except `shares`, which `learn_facts` adds after."""
 
     classes: list[str]
     """The classes' names, in the order of the model's outputs."""

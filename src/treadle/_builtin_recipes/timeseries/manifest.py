@@ -147,7 +147,7 @@ def with_earlier_runs(
 
 
 def _first_values_match(records: Records, facts: Mapping[str, Any]) -> bool:
-    """Return whether most of the run's `witnesses` are among the subjects, with the same first values."""
+    """Return whether most of the run's probe subjects are among the subjects, with the same first values."""
     stored = {label_key(name): value for name, value in facts.get("witnesses", {}).items()}
     indices = [index for index, name in enumerate(records.subjects) if label_key(name) in stored]
     variable_keys = facts.get("manifest", {}).get("scales") or facts.get("variables", {})

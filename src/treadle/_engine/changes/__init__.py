@@ -1,5 +1,5 @@
 """Tracking what training changes beside the weights, such as flags and attributes, so that checkpoints hold it.
 
-`tracker` gathers it all. `scopes` finds the user's variables, `variables` saves and restores those that the run has
+`run_changes` gathers it all. `scopes` finds the user's variables, `variables` saves and restores those that the run has
 changed, `model_structure` follows the model's layers and shapes, and `param_groups` the optimizers' parameter groups.
 """

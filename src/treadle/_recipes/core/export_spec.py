@@ -25,14 +25,14 @@ class ExportSpec(NamedTuple):
     """What a model takes and gives, in the ONNX file of `treadle export` and in `treadle.load`.
 
     Args:
-        answer: takes the model and then the inputs in their order, and returns the outputs in theirs. It is exported
+        forward: takes the model and then the inputs in their order, and returns the outputs in theirs. It is exported
             with the model, so it may add steps such as a softmax.
         inputs: the inputs by name.
         outputs: a sentence on each output, by its name.
-        names: further JSON values for the file's metadata, such as `{"classes": ["cat", "dog"]}`.
+        metadata: further JSON values for the file's metadata, such as `{"classes": ["cat", "dog"]}`.
         preprocessing: what to do to a sample before the model gets it, as JSON values for the metadata.
-        usual: a typical value for each dynamic size but `"batch"`. The export is traced and checked near these.
-        multiple: the number that those sizes must be multiples of.
+        typical_sizes: a value for each dynamic size but `"batch"`. The export is traced and checked near these.
+        size_multiple: the number that those sizes must be multiples of.
     """
 
     forward: Callable[..., Any]
@@ -81,16 +81,21 @@ class ExportSpec(NamedTuple):
 
 
 class ExportedModel(nn.Module):
-    """A model together with its spec's `answer`, in evaluation mode."""
+    """A model together with its spec's `forward`, in evaluation mode."""
 
     def __init__(self, model: nn.Module, spec: ExportSpec) -> None:
         super().__init__()
         self.model = model
-        self._answer = spec.forward
+        self._spec_forward = spec.forward
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self._answer(self.model, *inputs)
+        """Return the model's outputs.
+
+        Args:
+            inputs: a tensor for each of the spec's inputs, in their order.
+        """
+        return self._spec_forward(self.model, *inputs)
 
 
 def image_input(height: int | str, width: int | str, bands: int = 3) -> dict[str, ExportInput]:

@@ -50,11 +50,20 @@ class FineTuning:
         return None
 
     def head(self, model: nn.Module) -> nn.Module:
-        """Return the part of the model that no pretraining covers. The rest is the backbone."""
+        """Return the part of the model that no pretraining covers. The rest is the backbone.
+
+        Args:
+            model: the recipe's model.
+        """
         return model
 
     def load_initial(self, trainer: treadle.Trainer, source: Path) -> None:
-        """Put the weights of `init_from` into the trainer's model. A head of another shape stays untrained."""
+        """Put the weights of `init_from` into the trainer's model. A head of another shape stays untrained.
+
+        Args:
+            trainer: a Trainer that only holds the new model. It has no optimizer.
+            source: the run or the `.safetensors` file that `init_from` names.
+        """
         trainer.load(source, strict=False)
 
 
@@ -62,11 +71,22 @@ class Monitoring:
     """Callbacks and pictures."""
 
     def callbacks(self, val: Any, make_loader: MakeLoader) -> Sequence[Callback]:
-        """Return callbacks for training, such as `Pictures` of some samples of the validation set `val`."""
+        """Return callbacks for training, such as `Pictures` of some validation samples.
+
+        Args:
+            val: the validation set.
+            make_loader: makes a `DataLoader` for any data set that a callback predicts on.
+        """
         return []
 
     def draw_batch(self, dataset: Any, indices: Sequence[int], batch: Any) -> Image | None:
-        """Return a picture of a training batch, whose samples have these indices, for `treadle replay`."""
+        """Return a picture of a training batch for `treadle replay`, or `None` for no picture.
+
+        Args:
+            dataset: the training set.
+            indices: the indices of the batch's samples in it.
+            batch: the batch, as it was augmented and collated.
+        """
         return None
 
 
@@ -78,7 +98,11 @@ class Reporting:
         return None
 
     def reported_scores(self, scores: dict[str, Any]) -> dict[str, Any]:
-        """Return a split's scores as the user is to see them."""
+        """Return a split's scores as the user is to see them.
+
+        Args:
+            scores: the loss and the metrics, by name.
+        """
         return scores
 
     def explain_scores(self) -> str:
@@ -86,11 +110,20 @@ class Reporting:
         return ""
 
     def trivial_baseline(self, dataset: Any) -> tuple[str, dict[str, float]]:
-        """Return the name and the scores, on this data set, of a prediction that ignores its input."""
+        """Return the name and the scores of a prediction that ignores its input, such as the commonest class.
+
+        Args:
+            dataset: the data set to score.
+        """
         return "", {}
 
     def fitted_baselines(self, datasets: Mapping[str, Any], split: str) -> dict[str, dict[str, float]]:
-        """Return, by name, the scores on `split` of simple methods that learn from the other data sets."""
+        """Return the scores of simple methods that learn from the data, by each method's name.
+
+        Args:
+            datasets: the data sets, by their split.
+            split: the split to score. The methods may learn only from the others.
+        """
         return {}
 
 
@@ -106,18 +139,29 @@ class Predicting:
     """Predictions other than the model's output, and files other than one CSV."""
 
     def prediction_forward(self, dataset: Any) -> Forward:
-        """Return the function that predicts a batch of `dataset`, which `unlabelled` gave."""
+        """Return the function `forward(model, batch)` that predicts a batch.
+
+        Args:
+            dataset: the data set to predict, which `unlabelled` gave.
+        """
         return lambda model, batch: model(model_input(batch))
 
     def prediction_writer(self, out: Path) -> PredictionWriter | None:
-        """Return what writes the files of `treadle predict --out OUT`, or `None` for a row of numbers per sample."""
+        """Return what writes the files of `treadle predict`, or `None` for a row of numbers per sample.
+
+        Args:
+            out: the command's `--out`, or the default folder.
+        """
         return None
 
 
 class DataToScore(NamedTuple):
+    """What `CustomSplits.read_to_score` returns."""
+
     split: str
     """The split's name, or `"all"` for data that has none."""
     dataset: Any
+    """Its samples, without augmentation."""
     is_run_data: bool
     """Whether it is the data that the run was started with."""
 
@@ -130,11 +174,21 @@ class CustomSplits(ABC):
 
     @abstractmethod
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
-        """Return the split that was asked for, or else the last one, without augmentation or training samples."""
+        """Return one split for `treadle evaluate`, without augmentation or training samples.
+
+        Args:
+            data: the path that the user gave.
+            split: the split that was asked for, or `None` for the last one that the data has.
+        """
 
     @abstractmethod
     def check(self, data: Path, out: Path | None) -> None:
-        """Describe the data for `treadle check`, and picture it at `out`. Raise `DataError` if it cannot be used."""
+        """Describe the data for `treadle check`, and draw some of it. Raise `DataError` if it cannot be used.
+
+        Args:
+            data: the path that the user gave.
+            out: the command's `--out`, which says where the picture goes, or `None`.
+        """
 
 
 def model_input(sample_or_batch: Any) -> Any:

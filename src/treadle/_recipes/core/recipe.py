@@ -28,11 +28,14 @@ class SizedDataset(Protocol):
 class Recipe(ABC):
     """Settings, a reader of data, a model and a loss. The command knows a subclass by its name in lower case.
 
-    The classes in `mixins.py` add what is optional, such as a sampler, baselines or an export with several inputs.
+    Subclass a mixin too for what is optional: `Batching`, `CustomSplits`, `Exporting`, `FineTuning`, `Monitoring`,
+    `Predicting` or `Reporting`.
+
+    A recipe's facts are what it learns from the training data, such as the classes. They are stored with the run.
 
     Args:
         settings: an instance of the recipe's `Settings`.
-        facts: those of a stored run, or `None` for a new run.
+        facts: the facts of a stored run, or `None` for a new run.
         say: shows a line to the user.
     """
 
@@ -58,7 +61,11 @@ class Recipe(ABC):
 
     @abstractmethod
     def read(self, data: Path) -> Mapping[str, SizedDataset]:
-        """Return the data sets by their split: `train`, `val` and `test`, as far as `data` has them."""
+        """Return the data sets by their split: `train`, `val` and `test`, as far as `data` has them.
+
+        Args:
+            data: the path that the user gave.
+        """
 
     @abstractmethod
     def model(self) -> "nn.Module":
@@ -69,18 +76,29 @@ class Recipe(ABC):
         """Return the Trainer's `loss` or `objective`, and any `metrics`, under those names."""
 
     def unlabelled(self, inputs: Sequence[Path]) -> SizedDataset:
-        """Return the data set of the files and folders that `predict` was given."""
+        """Return the data set that `treadle predict` runs the model on.
+
+        Args:
+            inputs: the files and folders that the user named.
+        """
         raise SettingError(f"To predict, {type(self).__name__} needs a method unlabelled(inputs).")
 
     def without_augmentation(self, train: SizedDataset) -> SizedDataset:
         """Return the samples of `train`, in the same order, as they are to be validated.
 
         Define it if `train` augments and `read` gives no `val`.
+
+        Args:
+            train: the training set that `read` gave.
         """
         return train
 
     def say(self, text: str) -> None:
-        """Show a line once, whatever the number of processes."""
+        """Show a line once, whatever the number of processes.
+
+        Args:
+            text: the line.
+        """
         self._say(text)
 
     def add_finding(self, text: str, *, show: bool = True) -> None:

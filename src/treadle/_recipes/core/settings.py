@@ -29,7 +29,13 @@ def setting(default: Any, description: str, on_resume: OnResume = "on request", 
 
 
 def inherited(settings_class: type[BaseModel], key: str, default: Any) -> Any:
-    """Return a setting of `settings_class` with another default, and with its description and limits."""
+    """Return a base class's setting with another default, and with the same description and limits.
+
+    Args:
+        settings_class: the class that defines the setting.
+        key: the setting's name.
+        default: the new default.
+    """
     field = settings_class.model_fields[key]
     limits = {name: getattr(limit, name) for limit in field.metadata for name in _LIMITS if hasattr(limit, name)}
     return Field(default, description=field.description, json_schema_extra=field.json_schema_extra, **limits)
@@ -156,6 +162,10 @@ class Settings(BaseModel):
 
     @classmethod
     def on_resume(cls, key: str) -> OnResume:
-        """Return whether a resume may change this setting."""
+        """Return whether a resume may change a setting: `"fixed"`, `"on request"` or `"free"`, as in `setting`.
+
+        Args:
+            key: the setting's name.
+        """
         extra: Any = cls.model_fields[key].json_schema_extra or {}
         return extra.get("on_resume", "on request")

@@ -77,7 +77,7 @@ class PredictionWriter(ABC, Generic[R]):
 
         Args:
             staged: the folder to write to. It holds the rows of all parts.
-            answers: the predictions of the `pictured` samples, or None if there are none.
+            answers: the predictions for `samples_to_draw`, or None if there are none.
         """
 
     @abstractmethod

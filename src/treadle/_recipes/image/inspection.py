@@ -19,7 +19,7 @@ BAD_FILES_REMEDY = "Mend or remove those files, or pass skip_bad=true to go on w
 
 
 class SampleInspector(Generic[T]):
-    """Opens samples through a recipe's `open`, and tells the user of bad files."""
+    """Opens samples through a recipe's `open_image`, and tells the user of bad files."""
 
     def __init__(self, recipe: AnyImageRecipe[T]) -> None:
         self._recipe = recipe

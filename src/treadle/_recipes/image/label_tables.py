@@ -43,10 +43,12 @@ class Body(NamedTuple):
 
 
 def is_table_file(path: Path) -> bool:
+    """Return whether the path is a file with one of the `SUFFIXES` of a table."""
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
 def has_file_suffix(name: str) -> bool:
+    """Return whether a name ends as a file's does: in a dot, a letter, and one to three more characters."""
     return bool(re.search(r".\.[^\W\d_]\w{1,3}$", name))
 
 

@@ -227,12 +227,12 @@ class Manifest:
             return set()
         return {sample.group for sample in samples if sample.group and group_key(sample) in trained}
 
-    def _look_as_they_did(self, witnesses: Sequence[Sample], contents: Mapping[str, Content]) -> bool:
+    def _look_as_they_did(self, probe_samples: Sequence[Sample], contents: Mapping[str, Content]) -> bool:
         """Return whether most of them show the picture that the run had under their name."""
-        if not witnesses:
+        if not probe_samples:
             return False
-        now = [contents[sample.name] for sample in witnesses]
-        then = [self._by_name[name_key(sample)] for sample in witnesses]
+        now = [contents[sample.name] for sample in probe_samples]
+        then = [self._by_name[name_key(sample)] for sample in probe_samples]
         is_same = agreement(_appearances(now), _appearances(then), _appearances(self._pictured_train)) > _MIN_AGREEMENT
         is_same |= [entry.has_image_of(content) for entry, content in zip(then, now, strict=True)]
         return bool(is_same.mean() > 0.5)

@@ -1,7 +1,7 @@
 """`ImageRecipe`, the base class of every recipe whose samples are image files.
 
 This file has the hooks that a subclass fills in. The files beside it call them: `splits.py` for a new run,
-`resuming.py` for a stored one, `evaluating.py` for `evaluate` and `checking.py` for `check`.
+`resuming.py` for a stored one, `evaluating.py` for `treadle evaluate` and `checking.py` for `treadle check`.
 """
 
 from abc import abstractmethod
@@ -52,13 +52,23 @@ class ImageRecipe(
 ):
     """A recipe whose samples are images. It caches them, finds bad files and copies, splits, and resumes.
 
-    Subclass `ImageRecipe[YourSettings, YourSample]`. A new run calls the hooks in this order: `listing`, `prepare`,
-    `open` for each sample, `learn`, `found`, `dataset` for each split, `vet` and `build_model`. A stored run has its
-    facts, so it calls neither `prepare` nor `learn`.
+    Subclass `ImageRecipe[YourSettings, YourSample]`. A new run calls the hooks in this order:
+
+    1. `list_samples` finds the files and their labels.
+    2. `learn_file_format` notes how to decode them.
+    3. `open_image` decodes each sample, to find bad files and copies. The samples are then split.
+    4. `learn_facts` notes what the model must know of the training split, and `describe_facts` tells the user.
+    5. `make_dataset` builds each split's data set, and `validate_datasets` checks them.
+    6. `build_model` builds the model, which is an `ImageNetwork`.
+
+    What they note goes into `facts`, a dict that is stored with the run as JSON. A stored run already has its facts,
+    so it calls neither `learn_file_format` nor `learn_facts`.
+
+    A subclass must also define `scoring`, `export_spec`, `balance_table` and `draw_sample`.
 
     Args:
         settings: an instance of the recipe's `Settings`.
-        facts: those of a stored run, or `None` for a new run.
+        facts: the facts of a stored run, or `None` for a new run.
         say: shows a line to the user.
     """
 
@@ -68,11 +78,11 @@ class ImageRecipe(
     HEADLINE: ClassVar[Sequence[str]] = ()
     """The scores to show beside the baselines."""
     SAMPLES: ClassVar[str] = "Images"
-    """What its samples are called."""
+    """What messages call its samples."""
     GROUPS: ClassVar[str] = "groups"
-    """What the groups are called that a split keeps whole."""
+    """What messages call the groups that a split keeps whole, such as "patients"."""
     MIN_GROUPS: ClassVar[int] = 1
-    """How many of them a held-out split needs."""
+    """The fewest groups that a held-out split needs."""
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
         super().__init__(settings, facts, say)
@@ -97,7 +107,7 @@ class ImageRecipe(
         """Put into `facts` what it takes to open the files, such as their bands. It comes before the split.
 
         Args:
-            listed: the result of `listing`.
+            listed: the result of `list_samples`.
             data: the path that the user gave.
         """
 
@@ -108,7 +118,7 @@ class ImageRecipe(
         Raise a `DataError` if the sample cannot be used. Several threads call this at once.
 
         Args:
-            sample: one of `listing`, or one that was passed to `usable`.
+            sample: one of `list_samples`, or one that was passed to `usable_samples`.
         """
 
     def label_content(self, sample: T) -> bytes:
@@ -128,7 +138,7 @@ class ImageRecipe(
         return None
 
     def redundant_copies(self, copies: Sequence[T]) -> list[T]:
-        """Return those that would flatter the score, and are to be left out.
+        """Return the copies to leave out, because scoring them too would inflate the score.
 
         Args:
             copies: two or more copies of one picture, within one scored split.
@@ -157,7 +167,7 @@ class ImageRecipe(
         """Raise a `DataError` or a `SettingError` for data sets, or settings, that cannot be trained with.
 
         Args:
-            sets: the results of `dataset`, by their split.
+            sets: the results of `make_dataset`, by their split.
             data: the path that the user gave.
         """
 
@@ -169,7 +179,7 @@ class ImageRecipe(
 
     @abstractmethod
     def balance_table(self, splits: Mapping[str, Sequence[T]]) -> str:
-        """Return a table of how much each split has of each class or joint, for `check`.
+        """Return a table of how much each split has of each class or joint, for `treadle check`.
 
         Args:
             splits: the samples, by their split.
@@ -232,6 +242,11 @@ class ImageRecipe(
     # `Recipe` and its mixins, in terms of the hooks
 
     def read(self, path: Path) -> dict[str, Any]:
+        """List, check and split the images, and return the data sets by their split.
+
+        Args:
+            path: the path that the user gave.
+        """
         splitter = self._splitter(path)
         with text_encoding(self.settings.encoding):
             listed = splitter.list_for_training()
@@ -241,9 +256,21 @@ class ImageRecipe(
             return splitter.datasets(splitter.new_splits(listed))
 
     def read_to_score(self, path: Path, split: str | None) -> DataToScore:
+        """Return one split for `treadle evaluate`, without augmentation.
+
+        Args:
+            path: the path that the user gave.
+            split: the split that was asked for, or `None` for the last one that the data has.
+        """
         return images_to_score(self._splitter(path), split)
 
     def check(self, path: Path, out: Path | None) -> None:
+        """Describe the images for `treadle check`, and draw some of them.
+
+        Args:
+            path: the path that the user gave.
+            out: the command's `--out`, which says where the picture goes, or `None`.
+        """
         check_images(self._splitter(path), out)
 
     def draw_batch(self, dataset: SampleDataset[T], indices: Sequence[int], batch: Any) -> Image:
@@ -266,7 +293,7 @@ class ImageRecipe(
         assert isinstance(trainer.model, ImageNetwork)
         try:
             super().load_initial(trainer, source)
-        except SettingError:  # not a run's weights, but the bare network's
+        except SettingError:  # the file may hold the weights of the bare network, such as timm's, and not a run's
             bare = trainer.model.bare()
             if source.is_file():
                 with safe_open(source, "pt") as file:

@@ -61,7 +61,11 @@ T = TypeVar("T", bound=Sample)
 
 
 class SampleDataset(Dataset, Generic[T]):
-    """A map-style data set over listed samples. A subclass defines `__getitem__`."""
+    """A map-style data set over listed samples. A subclass defines `__getitem__`.
+
+    Args:
+        samples: the samples of one split, in the order of the data set's items.
+    """
 
     def __init__(self, samples: Sequence[T]) -> None:
         self.samples = samples
@@ -71,11 +75,19 @@ class SampleDataset(Dataset, Generic[T]):
         return len(self.samples)
 
     def sample_name(self, index: int) -> str:
-        """Return what reports and predictions call the sample."""
+        """Return what reports and predictions call the sample.
+
+        Args:
+            index: the sample's index.
+        """
         return self.samples[index].name
 
     def sample_group(self, index: int) -> str:
-        """Return a key that dependent samples share. Confidence intervals resample them together."""
+        """Return a key that dependent samples share. Confidence intervals resample them together.
+
+        Args:
+            index: the sample's index.
+        """
         sample = self.samples[index]
         return sample.cluster or sample.source
 

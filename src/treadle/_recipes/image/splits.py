@@ -45,7 +45,7 @@ class ImageSplitter(Generic[T]):
         self.terms = SplitTerms(recipe.SAMPLES.lower(), recipe.GROUPS, recipe.MIN_GROUPS, remedy)
 
     def list_for_training(self) -> list[T]:
-        """Return the recipe's listing, which must have training samples."""
+        """Return the recipe's samples. Raise `DataError` if none of them is for training."""
         self.recipe._reset_training_cache()
         listed = self.recipe.list_samples(self.data)
         if all(sample.split in ("val", "test") for sample in listed):
@@ -200,7 +200,7 @@ class ImageSplitter(Generic[T]):
         }
 
     def _learn_ranges(self, train: Sequence[T], samples: Sequence[T]) -> None:
-        """Learn the scale of images of over 8 bits from `train` alone. `prepare` came before the split."""
+        """Learn the scale of images of over 8 bits from `train` alone. `learn_file_format` came before the split."""
         facts = self.recipe.facts
         if not facts.get("ranges"):
             return
