@@ -345,9 +345,9 @@ def test_dropped_samples_lend_no_name_and_take_no_place(collate):
 
 def hardest(run, loader):
     found = HardestSamples()
-    with run._passing_over(loader, seed=0) as feed:
+    with run._evaluation_feed(loader, seed=0) as feed:
         run._evaluator.evaluate(feed, found)
-    return {sample["name"]: sample["loss"] for sample in found.named(str)}
+    return {sample["name"]: sample["loss"] for sample in found.top_by_name(str)}
 
 
 def test_a_collate_function_that_sorts_in_place_moves_no_name_and_no_prediction():

@@ -61,14 +61,13 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
 
     # Reading the data
 
-    def read(self, path: Path) -> dict[str, SubjectDataset]:
-        _, _, datasets = self._read_splits(str(path))
+    def read(self, data: Path) -> dict[str, SubjectDataset]:
+        _, _, datasets = self._read_splits(str(data))
         return datasets
 
-    def read_to_score(self, path: Path, split: str | None) -> DataToScore:
+    def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         """Return the subjects that `evaluate` scores. Those that were trained on, and their copies, are left out."""
-        data = str(path)
-        records = self._read_records([data])
+        records = self._read_records([str(data)])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
         recognised = recognise(records, self.facts, self.settings.copies)
         recognised = with_earlier_runs(recognised, records, self.facts, self.settings.copies)
@@ -79,16 +78,15 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             split,
             facts=self.facts,
             settings=self.settings,
-            data=data,
+            data=str(data),
             note_finding=self.add_finding,
         )
         dataset = self._datasets(records, cohort, partition)["test"]
         return DataToScore(split_name, dataset, recognised.is_own_data)
 
-    def check(self, path: Path, out: Path | None) -> None:
+    def check(self, data: Path, out: Path | None) -> None:
         """Describe the variables and the classes, and plot some subjects, without training."""
-        data = str(path)
-        records, train, datasets = self._read_splits(data)
+        records, train, datasets = self._read_splits(str(data))
         self.say(f"\n{findings.variables_table(records, self.facts['variables'])}\n")
         self.model()  # refuses one that cannot be built
         if classes := self.facts["classes"]:
@@ -96,7 +94,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             for index, name in enumerate(classes):
                 counts[name] = {split: int((dataset.targets == index).sum()) for split, dataset in datasets.items()}
             self.say(f"{score_table(counts, list(datasets), records.label[0])}\n")
-        out = check_picture_path(data, out)
+        out = check_picture_path(str(data), out)
         save_picture(pictures.plot_observations(records, train, self.facts["variables"]), out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 

@@ -241,13 +241,13 @@ class ImageRecipe(
 
     # `Recipe` and its mixins, in terms of the hooks
 
-    def read(self, path: Path) -> dict[str, Any]:
+    def read(self, data: Path) -> dict[str, Any]:
         """List, check and split the images, and return the data sets by their split.
 
         Args:
-            path: the path that the user gave.
+            data: the path that the user gave.
         """
-        splitter = self._splitter(path)
+        splitter = self._splitter(data)
         with text_encoding(self.settings.encoding):
             listed = splitter.list_for_training()
             if not self.is_new_run:
@@ -255,23 +255,23 @@ class ImageRecipe(
             self._inspector.refuse_or_skip(splitter.find_unusable(listed))
             return splitter.datasets(splitter.new_splits(listed))
 
-    def read_to_score(self, path: Path, split: str | None) -> DataToScore:
+    def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         """Return one split for `treadle evaluate`, without augmentation.
 
         Args:
-            path: the path that the user gave.
+            data: the path that the user gave.
             split: the split that was asked for, or `None` for the last one that the data has.
         """
-        return images_to_score(self._splitter(path), split)
+        return images_to_score(self._splitter(data), split)
 
-    def check(self, path: Path, out: Path | None) -> None:
+    def check(self, data: Path, out: Path | None) -> None:
         """Describe the images for `treadle check`, and draw some of them.
 
         Args:
-            path: the path that the user gave.
+            data: the path that the user gave.
             out: the command's `--out`, which says where the picture goes, or `None`.
         """
-        check_images(self._splitter(path), out)
+        check_images(self._splitter(data), out)
 
     def draw_batch(self, dataset: SampleDataset[T], indices: Sequence[int], batch: Any) -> Image:
         return batch_sheet(self, dataset, indices, batch)
