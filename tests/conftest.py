@@ -1,11 +1,11 @@
 import gc
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from support.paths import TESTS
 from support.photos import command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -14,7 +14,7 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # as the command does
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-_PATHS = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+_PATHS = [str(TESTS), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))  # the processes that tests start import `support`
 
 

@@ -5,14 +5,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+from support.paths import REPOSITORY
 from support.photos import command
 
 from treadle import _recipes
 from treadle._cli import reference
 from treadle._commands import config
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -39,7 +39,7 @@ def test_commands_run(page, capsys):
 
 
 def test_files_of_settings_are_sound():
-    files = list(ROOT.glob("examples/*.yaml"))
+    files = list(REPOSITORY.glob("examples/*.yaml"))
     for number, text in enumerate(block for page in PAGES for block in blocks(page, "yaml")):
         files.append(Path(f"{number}.yaml"))
         files[-1].write_text(text)
@@ -57,4 +57,4 @@ def test_links_lead_somewhere():
 
 
 def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text("utf-8") == reference.settings_page() + "\n"
+    assert (REPOSITORY / "docs/settings.md").read_text("utf-8") == reference.settings_page() + "\n"

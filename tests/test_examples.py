@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 from support import tiny
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
+from support.paths import EXAMPLES
 
 
 def test_the_gan_learns_its_ring():

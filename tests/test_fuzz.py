@@ -20,6 +20,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import tiny
+from support.paths import STORED
 
 from treadle import _codec, callbacks, metrics
 from treadle._checkpoint import store, tensorfile
@@ -256,7 +257,7 @@ def test_steps_in_any_order_are_thinned(steps):
 @fuzzed
 @given(EDITS)
 def test_any_record_of_the_command(edits):
-    record = tiny.record(Path(__file__).parent / "stored/classify") | {"settings": {}}
+    record = tiny.record(STORED / "classify") | {"settings": {}}
     Path("run.json").write_text(json.dumps(edited(record, edits)))
     with named_if_refused("run.json", "made by a script", "no recipe"):
         RunMetadata(Path()).begin(0, {}, [])

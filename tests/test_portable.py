@@ -5,9 +5,9 @@ import signal
 import subprocess
 import sys
 from multiprocessing import resource_tracker
-from pathlib import Path
 
 import pytest
+from support.paths import TESTS
 from torch.utils.data import DataLoader
 
 from treadle._data.workers.pool import STOP_SIGNALS, stop_signals_blocked
@@ -57,9 +57,9 @@ assert tiny.result("run") == tiny.result("whole")
 
 def test_all_imports_and_a_run_resumes_without_posix_names_torch_distributed_or_utf_8():
     narrow = {"PYTHONWARNDEFAULTENCODING": "1"}
-    if (__file__ + sys.prefix).isascii():  # in this locale Python itself cannot import from a folder with an accent
+    if f"{TESTS}{sys.prefix}".isascii():  # in this locale Python itself cannot import from a folder with an accent
         narrow |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    script = f"import sys; sys.path.append({str(Path(__file__).parent)!a})\n{BARE_SYSTEM}"
+    script = f"import sys; sys.path.append({str(TESTS)!a})\n{BARE_SYSTEM}"
     ended = subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, capture_output=True, text=True)
     assert (ended.returncode, "Resuming run at step 3" in ended.stdout) == (0, True), ended.stderr[-3000:]
 

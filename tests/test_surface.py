@@ -11,9 +11,9 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 from importlib.resources import files
-from pathlib import Path
 
 import typer
+from support.paths import TESTS
 
 import treadle
 from treadle import _recipes
@@ -89,7 +89,7 @@ def surface():
 
 
 def test_the_public_surface_is_the_pinned_one():
-    pinned = set(Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines())
+    pinned = set((TESTS / "surface.txt").read_text("utf-8").splitlines())
     assert not pinned - set(surface()), "this would break users' programs"
     assert not set(surface()) - pinned, "make these private, or pin them for good"
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from support import processes
+from support import paths, processes
 from support.photos import QUICK, class_folders, command_in_child, photo
 from support.subjects import hands
 
@@ -25,7 +25,7 @@ from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB
 from treadle._run import staging
 from treadle._vision.files import files_under
 
-STORED = Path(__file__).parent / "stored/format-1"
+STORED = paths.STORED / "format-1"
 RECIPES = ["photos", "segment", "keypoints", "reid", "handpose", "timeseries"]
 IN_PARTS_OF_8 = "batch_size=1"
 NOISY = """

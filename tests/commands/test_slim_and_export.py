@@ -17,6 +17,7 @@ import pytest
 import torch
 from PIL import Image
 from support import processes, tiny
+from support.paths import EXAMPLES
 from support.photos import QUICK, class_folders, command_in_child
 from support.recipes import MAKE
 from support.scenes import train
@@ -26,7 +27,7 @@ from treadle._export.onnx_export import OnnxSession, to_onnx
 from treadle._recipes.core.export_spec import ExportedModel, ExportSpec
 from treadle.errors import RunError, SettingError
 
-EXAMPLE = Path(__file__).parents[1] / "examples/onnx_classify.py"
+EXAMPLE = EXAMPLES / "onnx_classify.py"
 SLIM = ("slim", "run", "--flops", "0.6")
 
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 from support import processes, tiny
+from support.paths import EXAMPLES
 from support.photos import QUICK, class_folders, command
 from support.tiny import noisy_run, result
 
-TESTS = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+SCRIPT = ["-m", "support.torchrun_script"]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -52,7 +53,14 @@ def unbroken():
 def test_two_agents_as_two_nodes(launch):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
     agents = [
-        launch(*TORCHRUN, *meeting, f"--node-rank={node}", f"--nproc-per-node={count}", "-m", "support.job", "run")
+        launch(
+            *TORCHRUN,
+            *meeting,
+            f"--node-rank={node}",
+            f"--nproc-per-node={count}",
+            *SCRIPT,
+            "run",
+        )
         for node, count in enumerate((2, 1))
     ]
     for agent in agents:
@@ -63,7 +71,14 @@ def test_two_agents_as_two_nodes(launch):
 def test_torchrun_restarts_a_killed_rank_and_the_run_finds_its_folder(launch):
     ended(
         launch(
-            *TORCHRUN, "--standalone", "--nproc-per-node=3", "--max-restarts=1", "-m", "support.job", "-", "6", "die"
+            *TORCHRUN,
+            "--standalone",
+            "--nproc-per-node=3",
+            "--max-restarts=1",
+            *SCRIPT,
+            "-",
+            "6",
+            "die",
         )
     )
     (folder,) = Path("runs").iterdir()
@@ -90,7 +105,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(launch):
             "SLURM_GPUS_ON_NODE": "3",
             "MASTER_PORT": str(processes.free_port()),
         }
-        script = ["bash", TESTS.parent / "examples/slurm.sh", "-m", "support.job", "-", "6", "wait"]
+        script = ["bash", EXAMPLES / "slurm.sh", *SCRIPT, "-", "6", "wait"]
         return launch(*script, PATH=f"{Path('bin').resolve()}:{os.environ['PATH']}", **slurm)
 
     job, folder = submit(), "runs/sequential-slurm-42"

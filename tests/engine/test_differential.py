@@ -8,20 +8,20 @@ import signal
 
 import pytest
 import torch
-from support import drawn, plain_loop, processes, tiny
+from support import plain_loop, processes, random_jobs, tiny
 
 JOBS = int(os.environ.get("TREADLE_JOBS", "30"))
 
 
 @pytest.mark.parametrize("seed", range(JOBS))
 def test_a_drawn_job(seed):
-    job = drawn.Job.drawn(seed)
+    job = random_jobs.Job.drawn(seed)
     print(job)
-    trainer, parts = drawn.train(job, "unbroken")
-    for step, number, hook in drawn.drawn_kills(seed, trainer.step):
-        code = processes.call(drawn.train, job, "killed", (step, number, hook))
+    trainer, parts = random_jobs.train(job, "unbroken")
+    for step, number, hook in random_jobs.drawn_kills(seed, trainer.step):
+        code = processes.call(random_jobs.train, job, "killed", (step, number, hook))
         assert code in (-signal.SIGKILL, 128 + signal.SIGTERM, 0), (step, number, hook)
-    resumed, resumed_parts = drawn.train(job, "killed")
+    resumed, resumed_parts = random_jobs.train(job, "killed")
     assert tiny.record("killed")["attempts"][0]["status"] in ("killed", "interrupted", "finished")
     assert tiny.result("killed") == tiny.result("unbroken")
     assert tiny.same(resumed.model, trainer.model)
@@ -49,9 +49,9 @@ def compare_with_a_plain_loop(job, trainer, parts):
 def batches_by_epoch(job, trainer):
     """The indices that the run drew. Unless the sampler repeats samples, each epoch must have each at most once."""
     ends = list({row["epoch"]: row["step"] for row in trainer.history if row["step"]}.values())
-    parts = drawn.built(job)
-    fresh = drawn.trainer_for(job, parts, "unused")
-    is_random = job.order in drawn.RANDOM_ORDERS
+    parts = random_jobs.built(job)
+    fresh = random_jobs.trainer_for(job, parts, "unused")
+    is_random = job.order in random_jobs.RANDOM_ORDERS
     epochs = [
         [fresh.replay(parts.train, step + 1).indices if is_random else None for step in range(start, end)]
         for start, end in zip([0, *ends], ends, strict=False)

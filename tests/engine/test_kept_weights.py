@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import tiny
+from support.stateful_models import Remembering, quantization_aware_model
 from support.tiny import At
-from test_run_changes import Remembering, quantization_aware
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -67,9 +67,9 @@ def test_kept_weights_hold_buffers_of_any_shape_and_the_models_attributes():
 
 
 def test_a_quantization_aware_models_weights_load_into_a_new_one():
-    trainer = tiny.trainer(**quantization_aware())
+    trainer = tiny.trainer(quantization_aware_model(), ema=0.9)
     trainer.fit(tiny.loader(), epochs=1)
-    assert tiny.same(treadle.load("run", quantization_aware()["model"]), trainer.model)
+    assert tiny.same(treadle.load("run", quantization_aware_model()), trainer.model)
 
 
 def test_weights_are_kept_as_they_are_at_the_call():

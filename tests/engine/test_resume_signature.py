@@ -3,13 +3,12 @@
 import shutil
 import time
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import test_stored
 import torch
-from support import tiny
+from support import stored_script, tiny
+from support.paths import STORED
 from support.tiny import At
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -92,9 +91,9 @@ def test_a_stored_run_keeps_its_seed_but_never_answers_for_another():
 
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
 def test_a_run_of_the_first_release_keeps_its_seed():
-    shutil.copytree(Path(__file__).parent / "stored/script", "run")
+    shutil.copytree(STORED / "script", "run")
     treadle.seed(42)
-    trainer, loaders = test_stored.script("run")
+    trainer, loaders = stored_script.build("run")
     assert len(trainer.fit(*loaders, epochs=9)) == 5
     assert tiny.record()["settings"]["seed"] == 0
 
@@ -219,6 +218,6 @@ def with_a_scale_outside(folder):
 
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
 def test_a_run_of_the_first_release_gives_back_what_it_trained_outside_the_model():
-    shutil.copytree(Path(__file__).parent / "stored/format-1/outside", "stored")
+    shutil.copytree(STORED / "format-1/outside", "stored")
     assert with_a_scale_outside("stored") == pytest.approx(with_a_scale_outside("new"))
     assert with_a_scale_outside("stored") != 1

@@ -9,13 +9,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import tiny
+from support import paths, tiny
 
 import treadle
 from treadle._commands.sweeping import Sweep
 from treadle._migration.checkpoint import ResumingFit, migrate_state
 
-STORED = Path(__file__).parent / "stored/format-1"
+STORED = paths.STORED / "format-1"
 RUNS = ["photos", "segment", "keypoints", "reid", "handpose", "timeseries", "slim"]
 RELEASE_CHANGE = f"treadle: 0.1.0 -> {treadle.__version__}"
 

@@ -15,12 +15,13 @@ import onnxruntime
 import pytest
 import torch
 from support import processes, tiny
+from support.paths import EXAMPLES
 from support.photos import command_in_child
 
 import treadle
 from treadle._recipes.core.recipe import USER_RECIPES
 
-EXAMPLE = Path(__file__).parent.parent / "examples/tones.py"
+EXAMPLE = EXAMPLES / "tones.py"
 OWN = "--recipe", "my recipes/tones.py"
 TRAIN = *OWN, "train", "tones", "sounds", "--out"
 

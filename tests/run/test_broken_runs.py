@@ -18,7 +18,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors import SafetensorError, safe_open
-from support import tiny
+from support import paths, tiny
 from support.photos import command, photo
 from support.scenes import scenes, train
 from support.subjects import table
@@ -41,7 +41,7 @@ from treadle._logging.log_files import LogFiles
 from treadle._run import files, lock, metadata
 from treadle.errors import DataError, RunError, SettingError, TreadleWarning
 
-STORED = Path(__file__).parent / "stored/classify"
+STORED = paths.STORED / "classify"
 COMMANDS = ["resume", "evaluate", "predict x.jpg", "export", "slim --flops 0.5", "replay 1", "report", "runs"]
 ELSEWHERE = {"cache_dir": "outside", "mlflow": "theirs", "wandb": "theirs"}
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import processes, tiny
+from support.paths import STORED
 from torch import nn
 
 import treadle
@@ -19,7 +20,6 @@ from treadle._report.chart_images import save_chart
 from treadle._run import lock
 from treadle.errors import RunError
 
-STORED = Path(__file__).parent / "stored"
 DIGITS = ["classify", "digits", "image_size=8", "batch_size=512", "device=cpu"]
 
 

@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 from support import processes, tiny
+from support.paths import BENCHMARKS
 from support.recipes import MAKE, MAKE_LARGER, MORE
 from support.scenes import train
 from torch import nn
@@ -22,7 +23,7 @@ from treadle._builtin_recipes.keypoints import coco_ap, weighted_ap
 from treadle._builtin_recipes.reid import ranking
 from treadle.errors import DataError
 
-SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "interval_coverage.py"))
+SIMULATION = runpy.run_path(str(BENCHMARKS / "interval_coverage.py"))
 Grouped = SIMULATION["Grouped"]
 
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import torch
 from torch.utils.data import DataLoader
 
-from support import drawn
+from support import random_jobs
 
 
 def train(job, epochs_of_indices):
     """`epochs_of_indices` has each epoch's batches. Only their number is used, and a random order."""
-    parts = drawn.built(job)
+    parts = random_jobs.built(job)
     if job.order != "stream":  # torch's persistent workers miss `set_epoch`, which Treadle's are told
-        parts.train = drawn.loader_for(replace(job, persistent=False), parts.dataset)
+        parts.train = random_jobs.loader_for(replace(job, persistent=False), parts.dataset)
     model, optimizer = parts.model, parts.optimizer
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if job.schedule.startswith("per_") else None
     loop = SimpleNamespace(model=model, optimizer=optimizer, step=0, epoch=0)
@@ -22,8 +22,8 @@ def train(job, epochs_of_indices):
     losses, weights_by_step = [], []
     for epoch, batches in enumerate(epochs_of_indices):
         loader = parts.train
-        if job.order in drawn.RANDOM_ORDERS:
-            loader = DataLoader(parts.dataset, batch_sampler=batches, collate_fn=drawn.padded)
+        if job.order in random_jobs.RANDOM_ORDERS:
+            loader = DataLoader(parts.dataset, batch_sampler=batches, collate_fn=random_jobs.padded)
         for part in (*parts.sets, loader.sampler, loader.batch_sampler):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -69,5 +69,5 @@ def _factor(job, step, epoch, total):
 @torch.no_grad()
 def _val_loss(parts):
     parts.model.eval()
-    batch = drawn.padded([parts.val.dataset[index] for index in range(len(parts.val.dataset))])
+    batch = random_jobs.padded([parts.val.dataset[index] for index in range(len(parts.val.dataset))])
     return parts.objective(parts.model, batch).loss.item()

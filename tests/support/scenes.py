@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared data sets")
+from support.paths import SHARED_DATA
+
+needs_shared = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs the shared data sets")
 
 PAINT = np.array([(60, 60, 60), (220, 40, 40), (40, 60, 220)])
 LEGEND = np.array([(60, 16, 152), (132, 41, 246), (110, 193, 228)], np.uint8)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from support.paths import EXAMPLES
 from support.scenes import save
 
-RENDERER = Path(__file__).parents[2] / "examples/synthetic_hands.py"
+RENDERER = EXAMPLES / "synthetic_hands.py"
 
 
 def sighting(identity, number):

@@ -1,4 +1,7 @@
-"""A script for `torchrun`: `python -m support.job FOLDER [STEP ACTION]`. With FOLDER `-` the run names its own."""
+"""A script for `torchrun`: `python -m support.torchrun_script FOLDER [STEP ACTION]`.
+
+With `-` for FOLDER, the run chooses its folder.
+"""
 
 import os
 import signal

@@ -11,7 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.io import savemat
-from support.scenes import SHARED, needs_shared, save, train
+from support.paths import SHARED_DATA
+from support.scenes import needs_shared, save, train
 from support.subjects import hands
 from torch.utils.data import default_collate
 
@@ -36,8 +37,8 @@ def listed(data="data", **settings):
 @needs_shared
 @pytest.mark.parametrize(("method", "error"), [("CVPR14", 12.578), ("NEUCOM18", 6.791), ("CVPR18", 6.284)])
 def test_published_errors_on_icvl(method, error):
-    frames = listed(SHARED / "formats/icvl-oracle")
-    (file,) = (SHARED / "formats/icvl-oracle/results").glob(f"{method}*")
+    frames = listed(SHARED_DATA / "formats/icvl-oracle")
+    (file,) = (SHARED_DATA / "formats/icvl-oracle/results").glob(f"{method}*")
     found = np.array([values.reshape(16, 3) for _, values in benchmarks.read_numbers(file, 48)])
     output, truth = (
         torch.tensor(frames[0].camera.to_xyz(own)).float() for own in (found, np.array([f.uvd for f in frames]))
@@ -48,7 +49,7 @@ def test_published_errors_on_icvl(method, error):
 @needs_shared
 @pytest.mark.parametrize(("data", "count"), [("depth-hand", 35), ("nyu-frame", 1)])
 def test_real_hands_are_found_from_depth_alone(data, count):
-    frames = listed(SHARED / "formats" / data)
+    frames = listed(SHARED_DATA / "formats" / data)
     assert len(frames) == count
     for frame in frames:
         offsets = frame.camera.to_xyz(frame.uvd) - frame.camera.to_xyz(HandCentre(frame.camera)(frame.image))

@@ -14,7 +14,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from sklearn.metrics import average_precision_score, roc_auc_score
-from support.scenes import JOINTS, SHARED, coco, figure, needs_shared, save, train
+from support.paths import SHARED_DATA
+from support.scenes import JOINTS, coco, figure, needs_shared, save, train
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -166,11 +167,11 @@ def test_ap_is_one_for_perfect_results_whatever_the_ids_and_zero_for_none():
 
 @needs_shared
 def test_ap_on_the_oracle():
-    labels = list_figures(SHARED / "formats/oks-oracle", None, lambda *_: None)
+    labels = list_figures(SHARED_DATA / "formats/oks-oracle", None, lambda *_: None)
     truths = [coco_ap.truth_entry(own.image_id, own.points, own.box, own.area) for own in labels.figures]
     others = {own.image_id: own.bystanders for own in labels.figures}
     truths += [coco_ap.bystander_entry(image, own) for image in others for own in others[image]]
-    results = json.loads((SHARED / "formats/oks-oracle/example_coco_preds.json").read_text())
+    results = json.loads((SHARED_DATA / "formats/oks-oracle/example_coco_preds.json").read_text())
     assert round(coco_ap.average_precision(truths, results, joints.oks_sigmas(labels.joints, None)), 6) == 0.860890
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.io import savemat
-from support.scenes import JOINTS, SHARED, coco, figure, needs_shared, save
+from support.paths import SHARED_DATA
+from support.scenes import JOINTS, coco, figure, needs_shared, save
 
 from treadle._builtin_recipes.keypoints import joints
 from treadle._builtin_recipes.keypoints.listing import list_figures
@@ -243,7 +244,7 @@ def test_a_turned_photo_has_its_point_on_the_mark_or_a_clash_is_reported():
     [("formats/coco", 17, 12, 23), ("formats/mpii", 16, 5, 4), ("mouse", 17, 90, 134), ("lsp", 14, 2000, 0)],
 )
 def test_real_sets_load(data, count, figures, unlabelled):
-    labels = listed(SHARED / data)
+    labels = listed(SHARED_DATA / data)
     assert (len(labels.joints), len(labels.figures)) == (count, figures)
     assert sum((~own.labelled).sum() for own in labels.figures) == unlabelled
     assert all(own.image.is_file() for own in labels.figures)

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import processes
-from support.scenes import SHARED, needs_shared, train
+from support.paths import SHARED_DATA
+from support.scenes import needs_shared, train
 from support.subjects import sightings
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -161,7 +162,7 @@ def test_msmt_lists_and_tables():
 
 @needs_shared
 def test_the_dogs_load():
-    found = listed(SHARED / "dogs")
+    found = listed(SHARED_DATA / "dogs")
     assert Counter(own[:2] for own in found) == {("train", 3): 921, ("val", 3): 111, ("test", 1): 104, ("test", 2): 521}
     assert ("test", QUERY, "0", "2") in found
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from support.scenes import LEGEND, SHARED, needs_shared, save, scene, scenes, with_palette
+from support.paths import SHARED_DATA
+from support.scenes import LEGEND, needs_shared, save, scene, scenes, with_palette
 
 import treadle
 from treadle._builtin_recipes.segment.listing import list_pairs
@@ -399,15 +400,15 @@ def test_the_scale_follows_the_thinnest_class():
     [("formats/isprs-potsdam", 6, 1), ("formats/isprs-vaihingen", 6, 1), ("camvid", 12, 164)],
 )
 def test_real_sets_load(data, classes, images):
-    job, sets, _ = read(SHARED / data)
+    job, sets, _ = read(SHARED_DATA / data)
     assert len(job.facts["classes"]) == classes
     assert len({pair.name for own in sets.values() for pair in own.samples}) == images
 
 
 @needs_shared
 def test_dubais_palette_masks_are_read_by_their_colours_and_its_tiles_kept_apart():
-    job, sets, _ = read(SHARED / "dubai")
-    pair = next(pair for pair in job.list_samples(str(SHARED / "dubai")) if pair.group == "Tile 2")
+    job, sets, _ = read(SHARED_DATA / "dubai")
+    pair = next(pair for pair in job.list_samples(str(SHARED_DATA / "dubai")) if pair.group == "Tile 2")
     colours = np.array([*job.legend_colours().values()])[job.make_dataset([pair], augment=False)[0][1]]
     assert np.array_equal(colours, Image.open(pair.mask).convert("RGB"))
     assert not {pair.group for pair in sets["train"].samples} & {pair.group for pair in sets["val"].samples}

@@ -10,14 +10,13 @@ import pyarrow as pa
 import pytest
 import torch
 from pyarrow import parquet
-from support.scenes import SHARED, needs_shared
+from support.paths import EXAMPLES, SHARED_DATA
+from support.scenes import needs_shared
 from support.series import read, series
 from support.subjects import table, visits
 
 from treadle._commands import config
 from treadle.errors import DataError, SettingError
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def dated(form):
@@ -338,9 +337,9 @@ def test_a_variable_that_gives_the_label_is_refused_unless_named_and_then_is_a_f
 
 @needs_shared
 def test_pbc_has_its_fair_task_and_its_leaks(run):
-    _, sets, _ = read(SHARED / "pbc", config.for_training(str(EXAMPLES / "pbc.yaml"), "pbc", {}).settings)
+    _, sets, _ = read(SHARED_DATA / "pbc", config.for_training(str(EXAMPLES / "pbc.yaml"), "pbc", {}).settings)
     assert (sum(map(len, sets.values())), sum(own.targets.sum() for own in sets.values())) == (187, 83)
-    assert re.findall(r"may leak the label: (\w+ \w+)", run("check", "timeseries", SHARED / "pbc")) == [
+    assert re.findall(r"may leak the label: (\w+ \w+)", run("check", "timeseries", SHARED_DATA / "pbc")) == [
         "futime is",
         "The time",
     ]
