@@ -70,7 +70,9 @@ def trainer(model, loader, loss, epochs, lr, score, every):
 
 def main(script, job, seed, loop, steps=None):
     names = definitions(Path(script))
-    fit, scores, starts = {"plain": names["fit"], "lightning": lightning, "trainer": trainer}[loop], {}, []
+    fit = {"plain": names["fit"], "lightning": lightning, "trainer": trainer}[loop]
+    scores = {}
+    starts = []
 
     def watched(model, loader, loss, epochs, lr, score, every):
         def timed(*batch):

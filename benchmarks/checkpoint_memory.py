@@ -52,4 +52,7 @@ def main():
 
 
 if __name__ == "__main__":
-    print(peak_megabytes(*sys.argv[1:])) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        print(peak_megabytes(*sys.argv[1:]))
+    else:
+        main()

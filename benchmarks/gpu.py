@@ -30,7 +30,7 @@ from treadle._builtin_recipes.classify.settings import ClassifySettings
 from treadle._vision.cache import ImageCache
 
 WORKERS = max(min(os.cpu_count() - 2, 14), 1)
-JOBS = {  # a title, the steps that empty the workers' queues, and the steps that are timed
+WORKLOADS = {  # a title, the steps that empty the workers' queues, and the steps that are timed
     "small": ("ResNet-18 on 128 images of 32 pixels, from tensors", 20, 160),
     "jpegs": (f"ResNet-50 on 128 JPEGs augmented to 224 pixels, by {WORKERS} workers with no cache", 2 * WORKERS, 40),
 }
@@ -38,7 +38,8 @@ JOBS = {  # a title, the steps that empty the workers' queues, and the steps tha
 
 class Photos(Dataset):
     def __init__(self, paths):
-        self.paths, self.augment = paths, usual_augmentation()
+        self.paths = paths
+        self.augment = usual_augmentation()
 
     def __len__(self):
         return len(self.paths)
@@ -47,17 +48,19 @@ class Photos(Dataset):
         return self.augment(Image.open(self.paths[index]).convert("RGB")), 0
 
 
-def model_and_loader(job, folder, *, is_ours):
-    if job == "small":
+def model_and_loader(workload, folder, *, is_ours):
+    if workload == "small":
         data = TensorDataset(torch.randn(128 * 200, 3, 32, 32), torch.randint(10, (128 * 200,)))
         return timm.create_model("resnet18", num_classes=10), DataLoader(data, 128, shuffle=True, pin_memory=True)
     paths = sorted(Path(folder).glob("*.jpg")) * 1280
     if is_ours:  # as `classify` has them
-        samples, settings = [LabelledImage(path.name, path, "a") for path in paths], ClassifySettings(image_size=224)
+        samples = [LabelledImage(path.name, path, "a") for path in paths]
+        settings = ClassifySettings(image_size=224)
         data = Images(samples, FACTS, ImageCache(0), settings, augment=True)
         model = Classifier("resnet50", 1000, 224, pretrained=False)
     else:
-        model, data = timm.create_model("resnet50"), Photos(paths)
+        model = timm.create_model("resnet50")
+        data = Photos(paths)
     return model, DataLoader(data, 128, True, num_workers=WORKERS, pin_memory=True, multiprocessing_context="fork")
 
 
@@ -99,53 +102,57 @@ CONTENDERS = {
 
 
 @cache
-def loop(name, job, folder):
+def loop(name, workload, folder):
     torch.set_num_threads(1)
-    return CONTENDERS[name](*model_and_loader(job, folder, is_ours="Treadle" in name), folder)
+    return CONTENDERS[name](*model_and_loader(workload, folder, is_ours="Treadle" in name), folder)
 
 
-def milliseconds(name, job, folder, *counts):
+def milliseconds(name, workload, folder, *counts):
     """Of a step, in the last of these stretches of steps."""
     for count in counts:
         start = time.perf_counter()
-        for _ in itertools.islice(loop(name, job, folder), count):
+        for _ in itertools.islice(loop(name, workload, folder), count):
             pass
         torch.cuda.synchronize()
     return 1e3 * (time.perf_counter() - start) / count
 
 
-def prepare(name, job, folder):
-    loop(name, job, folder)
+def prepare(name, workload, folder):
+    loop(name, workload, folder)
 
 
-def close(name, job, folder):
-    loop(name, job, folder).close()
+def close(name, workload, folder):
+    loop(name, workload, folder).close()
 
 
-def main(jobs, names, rounds, folder):
+def main(workloads, names, rounds, folder):
     make_photos(Path(folder))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     pools = {
-        (name, job): ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for job in jobs for name in names
+        (name, workload): ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        for workload in workloads
+        for name in names
     }
 
-    def submit(function, name, job, *more):
-        return pools[name, job].submit(function, name, job, folder, *more)
+    def submit(function, name, workload, *more):
+        return pools[name, workload].submit(function, name, workload, folder, *more)
 
-    def turn(name, job):
-        time.sleep(job == "jpegs")  # the last contender's workers are still filling their queues
-        return submit(milliseconds, name, job, *JOBS[job][1:]).result()
+    def turn(name, workload):
+        time.sleep(workload == "jpegs")  # the last contender's workers are still filling their queues
+        return submit(milliseconds, name, workload, *WORKLOADS[workload][1:]).result()
 
     try:
         start = time.monotonic()
         begun = {key: submit(milliseconds, *key, 1) if "graphs" in key[0] else submit(prepare, *key) for key in pools}
-        for name, job in sorted(pools, key=lambda key: "graphs" in key[0]):  # cuDNN chooses its kernels by timing them
-            begun[name, job].result()
-            submit(milliseconds, name, job, 5).result()
-            print(f"Ready after {time.monotonic() - start:.0f} s: {name}, {job}", file=sys.stderr, flush=True)
-        for job in jobs:
-            figures = in_turns({name: partial(turn, name, job) for name in names}, rounds, warm=False)
-            show(f"A step of {JOBS[job][0]}, on an {torch.cuda.get_device_name()}", figures, "ms")
+        for name, workload in sorted(
+            pools, key=lambda key: "graphs" in key[0]
+        ):  # cuDNN chooses its kernels by timing them
+            begun[name, workload].result()
+            submit(milliseconds, name, workload, 5).result()
+            print(f"Ready after {time.monotonic() - start:.0f} s: {name}, {workload}", file=sys.stderr, flush=True)
+        for workload in workloads:
+            measurements = in_turns({name: partial(turn, name, workload) for name in names}, rounds, warm=False)
+            show(f"A step of {WORKLOADS[workload][0]}, on an {torch.cuda.get_device_name()}", measurements, "ms")
     finally:
         wait([submit(close, *key) for key in pools])
         for pool in pools.values():
@@ -154,10 +161,10 @@ def main(jobs, names, rounds, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager", action="store_true", help="leave out those that compile")
-    asked = parser.parse_args()
-    chosen = [name for name in CONTENDERS if not (asked.eager and "graphs" in name)]
+    arguments = parser.parse_args()
+    chosen = [name for name in CONTENDERS if not (arguments.eager and "graphs" in name)]
     with tempfile.TemporaryDirectory() as temporary:
-        main(asked.jobs, chosen, asked.rounds, temporary)
+        main(arguments.workloads, chosen, arguments.rounds, temporary)

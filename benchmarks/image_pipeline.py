@@ -22,8 +22,9 @@ from treadle._builtin_recipes.classify.settings import ClassifySettings
 from treadle._data.fetch import seed_sample
 from treadle._vision.cache import ImageCache
 
-COUNT, ROUNDS = 200, 5
-PLACES = itertools.count()
+COUNT = 200
+ROUNDS = 5
+POSITIONS = itertools.count()
 FACTS = {"classes": ["a"], "bands": 3, "ranges": None, "value_type": "uint8"}
 
 
@@ -44,18 +45,17 @@ def usual_augmentation():
 
 
 def seeded(images, index):
-    seed_sample((0, next(PLACES)))  # as the trainer does for each sample
+    seed_sample((0, next(POSITIONS)))  # as the trainer does for each sample
     return images[index]
 
 
 def main(folder):
     torch.set_num_threads(1)
     cv2.setNumThreads(0)  # as in the command
-    paths, usual = make_photos(folder), usual_augmentation()
-    samples, settings = (
-        [LabelledImage(path.name, path, "a") for path in paths],
-        ClassifySettings(image_size=224, crop=0.35),
-    )
+    paths = make_photos(folder)
+    usual = usual_augmentation()
+    samples = [LabelledImage(path.name, path, "a") for path in paths]
+    settings = ClassifySettings(image_size=224, crop=0.35)
     caches = {"no cache": ImageCache(0), "from disk": ImageCache(0, 999, folder / "c"), "from memory": ImageCache(999)}
     loads = {"Pillow with torchvision": lambda index: usual(Image.open(paths[index]).convert("RGB"))}
     loads |= {
@@ -70,9 +70,10 @@ def main(folder):
             rates[name].append(COUNT / (time.process_time() - start))
     print("\nAugmented images on one core")
     base = statistics.median(next(iter(rates.values()))[1:])
-    for name, (_, *own) in rates.items():
-        rate = statistics.median(own)
-        print(f"  {name:<24}{rate:6,.0f} a second ({min(own):,.0f} to {max(own):,.0f})  {rate / base:.1f} times")
+    for name, (_, *measured) in rates.items():
+        median = statistics.median(measured)
+        spread = f"({min(measured):,.0f} to {max(measured):,.0f})"
+        print(f"  {name:<24}{median:6,.0f} a second {spread}  {median / base:.1f} times")
 
 
 if __name__ == "__main__":

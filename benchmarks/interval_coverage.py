@@ -85,13 +85,13 @@ def masks(rng, count, *, right):
     return np.where(is_hit, target, (target + 1) % 2), target, None
 
 
-def errors(rng, count, *, kind):
+def errors(rng, count, *, distribution):
     values = {
         "normal": lambda: rng.normal(size=count),
         "heavy": lambda: rng.standard_t(5, count),
         "lognormal": lambda: rng.lognormal(0, 1, count),
     }
-    return values[kind](), np.zeros(count), None
+    return values[distribution](), np.zeros(count), None
 
 
 def joints(rng, count, *, right):
@@ -121,10 +121,10 @@ class Within(metrics.Summed):
 
 
 def cases():
-    found = {}
+    all_cases = {}
 
     def add(name, metric, draw, groups, truth=None, **options):
-        found[name] = Case(metric, partial(draw, **options), groups, truth)
+        all_cases[name] = Case(metric, partial(draw, **options), groups, truth)
 
     for count, right in ((18, 0.9), (50, 0.99)):
         add(f"accuracy, {count} samples", metrics.Accuracy(), labelled, count, right, right=right)
@@ -136,18 +136,18 @@ def cases():
     rare = {"shares": (0.6, 0.36, 0.04), "right": (0.97, 0.95, 0.6)}
     add("F1, 100 samples, a rare class", metrics.F1(3), labelled, 100, **rare)
     add("F1, 100 samples of 20 classes", metrics.F1(20), labelled, 100, right=0.7, shares=[0.05] * 20)
-    for name, kind in (("AUROC", metrics.AUROC), ("average precision", metrics.AveragePrecision)):
-        add(f"{name}, 100 samples, 5 positive", kind(), ranked, 100, area=0.9, positive=0.05)
-        add(f"{name}, 20 patients", kind(), ranked, 20, area=0.8, size=4)
+    for name, metric_class in (("AUROC", metrics.AUROC), ("average precision", metrics.AveragePrecision)):
+        add(f"{name}, 100 samples, 5 positive", metric_class(), ranked, 100, area=0.9, positive=0.05)
+        add(f"{name}, 20 patients", metric_class(), ranked, 20, area=0.8, size=4)
     for count, right in ((10, 0.95), (100, 0.85)):
         add(f"mIoU, {count} images", metrics.IoU(3), masks, count, right=right)
     for count, right in ((10, 0.99), (100, 0.8)):
         add(f"PCK, {count} figures", Within(), joints, count, right, right=right)
-    add("MSE, 10 normal errors", metrics.MSE(), errors, 10, 1.0, kind="normal")
-    add("MSE, 50 errors with heavy tails", metrics.MSE(), errors, 50, 5 / 3, kind="heavy")
-    add("MAE, 20 log-normal errors", metrics.MAE(), errors, 20, np.exp(0.5), kind="lognormal")
-    found["reid's mAP, 15 identities"] = Case(Retrieval(rerank=False), partial(sightings), 15, key="map")
-    return found
+    add("MSE, 10 normal errors", metrics.MSE(), errors, 10, 1.0, distribution="normal")
+    add("MSE, 50 errors with heavy tails", metrics.MSE(), errors, 50, 5 / 3, distribution="heavy")
+    add("MAE, 20 log-normal errors", metrics.MAE(), errors, 20, np.exp(0.5), distribution="lognormal")
+    all_cases["reid's mAP, 15 identities"] = Case(Retrieval(rerank=False), partial(sightings), 15, key="map")
+    return all_cases
 
 
 class Grouped(TensorDataset):
@@ -177,8 +177,8 @@ def measure(case, sets):
     )
     rows = []
     for _ in range(sets):
-        found = trainer.evaluate(DataLoader(Grouped(*case.draw(rng, case.groups)), 512), intervals=[name])
-        rows.append([found[name], found[f"{name}_low"], found[f"{name}_high"]])
+        evaluated = trainer.evaluate(DataLoader(Grouped(*case.draw(rng, case.groups)), 512), intervals=[name])
+        rows.append([evaluated[name], evaluated[f"{name}_low"], evaluated[f"{name}_high"]])
     scores, lows, highs = np.array(rows).T
     coverage = np.mean((lows <= truth) & (truth <= highs))
     return Measured(truth, coverage, np.median(highs - lows), np.ptp(np.quantile(scores, [0.025, 0.975])))

@@ -20,7 +20,8 @@ import treadle
 
 class Generated(Dataset):
     def __init__(self, count):
-        self.count, self.sample = count, (torch.randn(32), torch.tensor(3))
+        self.count = count
+        self.sample = (torch.randn(32), torch.tensor(3))
 
     def __len__(self):
         return self.count
@@ -72,7 +73,8 @@ def resume(folder):
             break
     contenders = {f"Treadle at step {n:,}": partial(until_first_step, partial(ours, n)) for n in (100, 100_000)}
     if find_spec("accelerate"):
-        model, saving = mlp(), {"save_strategy": "steps", "save_steps": 100, "max_steps": 100}
+        model = mlp()
+        saving = {"save_strategy": "steps", "save_steps": 100, "max_steps": 100}
         hugging_face(model, torch.optim.AdamW(model.parameters(), fused=True), loader, folder / "hf-100", **saving)
         # Its position is one number in this file, so its later checkpoint is made from the early one.
         state = (
@@ -102,11 +104,12 @@ def million(folder):
         def on_eval(self, trainer, scores):
             if trainer.step % 100_000 == 0:
                 megabytes = int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
-                each = 10 * (time.perf_counter() - self._time)
-                print(f"  to step {trainer.step:>9,}: {each:5.0f} us a step, {megabytes:,.0f} MB", flush=True)
+                microseconds = 10 * (time.perf_counter() - self._time)
+                print(f"  to step {trainer.step:>9,}: {microseconds:5.0f} us a step, {megabytes:,.0f} MB", flush=True)
                 self.on_start(trainer)
 
-    model, data = mlp(), TensorDataset(torch.randn(32_000, 32), torch.randint(10, (32_000,)))
+    model = mlp()
+    data = TensorDataset(torch.randn(32_000, 32), torch.randint(10, (32_000,)))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     print("\nA million steps, in a thousand epochs")
     run = treadle.Trainer(model, optimizer, loss=cross_entropy, run_dir=folder, quiet=True, callbacks=[Marks()])

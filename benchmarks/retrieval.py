@@ -24,6 +24,7 @@ for name, queries, gallery, identities in (("MSMT17", 11_659, 82_161, 3_060), ("
     embeddings = torch.randn(count, 2048)  # noise is the slowest case: the last match is near the end of the gallery
     roles = torch.tensor([QUERY] * queries + [GALLERY] * gallery)
     tags = torch.stack([torch.randint(identities, (count,)), torch.randint(6, (count,)), roles], 1)
-    before, start = peak(), time.perf_counter()
+    before = peak()
+    start = time.perf_counter()
     retrieval_scores(embeddings, tags)
     print(f"{name}: {time.perf_counter() - start:.1f} s; the peak rose by {(peak() - before) / 1e9:.2f} GB")

@@ -44,8 +44,8 @@ def classify():
 
 
 def recipe(name):
-    recipes.MAKE[name]()
-    command(*scenes.train(name, *recipes.MORE[name]))
+    recipes.WRITE_DATA[name]()
+    command(*scenes.train(name, *recipes.EXTRA_SETTINGS[name]))
     command("predict", "run", "data/images" if Path("data/images").exists() else "data", "--out", "predicted")
 
 
@@ -68,7 +68,7 @@ RUNS = {
     "library": library,
     "library-3": library_on_three_processes,
     "classify": classify,
-    **{name: partial(recipe, name) for name in recipes.MAKE},
+    **{name: partial(recipe, name) for name in recipes.WRITE_DATA},
     "tones": users_recipe,
     "slim": slim,
 }

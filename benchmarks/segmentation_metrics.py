@@ -3,7 +3,7 @@
 import time
 
 import torch
-from _timing import in_turns, settle, show
+from _timing import in_turns, show, synchronize
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassJaccardIndex
 
@@ -11,16 +11,17 @@ from treadle import metrics
 
 torch.set_num_threads(1)
 device = "cuda" if torch.cuda.is_available() else "cpu"
-logits, masks = torch.randn(8, 11, 360, 480, device=device), torch.randint(12, (8, 360, 480), device=device)
+logits = torch.randn(8, 11, 360, 480, device=device)
+masks = torch.randint(12, (8, 360, 480), device=device)
 options = {"num_classes": 11, "ignore_index": 11, "validate_args": False}
 
 
-def timed(*own):
+def timed(*metric_objects):
     def measure():
         start = time.perf_counter()
-        for metric in own:
+        for metric in metric_objects:
             metric.update(logits, masks)
-        settle(device)
+        synchronize(device)
         return 1e3 * (time.perf_counter() - start)
 
     return measure

@@ -19,7 +19,9 @@ from sklearn.linear_model import LinearRegression
 
 from treadle._builtin_recipes.timeseries.simta import SimTA
 
-SERIES, POINTS, TRAINING = 10_000, 10, 8_000
+SERIES = 10_000
+POINTS = 10
+TRAINING = 8_000
 SETTINGS = {"model": "simta", "label": "y1,y2,y3", "normalise": "standard", "layers": 6, "width": 64, "members": 1}
 SETTINGS |= {"dropout": 0, "batch_size": 128, "schedule": "one_cycle", "lr": 0.01, "epochs": 50, "validate_every": 10}
 SETTINGS |= {"val_share": 0.05, "weight_decay": 0.01}  # chosen on the draw of seed 5
@@ -47,9 +49,11 @@ def score(seed, folder, overrides):
     times, values, targets = draw(seed)
     points = ((n, *point) for n in range(SERIES) for point in zip(times[n], values[n], strict=True))
     write(folder / "data/series.csv", [("id", "time", "x"), *points])
-    labels = ((n, "train" if n < TRAINING else "test", *own) for n, own in enumerate(targets))
+    labels = ((n, "train" if n < TRAINING else "test", *target) for n, target in enumerate(targets))
     write(folder / "data/labels.csv", [("id", "split", "y1", "y2", "y3"), *labels])
-    settings = [f"{key}={value}" for key, value in (SETTINGS | dict(own.split("=") for own in overrides)).items()]
+    settings = [
+        f"{key}={value}" for key, value in (SETTINGS | dict(override.split("=") for override in overrides)).items()
+    ]
     command = [sys.executable, "-m", "treadle", "train", "timeseries", folder / "data", "--out", folder / "run"]
     subprocess.run([*command, *settings], check=True, stdout=sys.stderr)
     inputs = np.column_stack([times, values])
@@ -63,15 +67,18 @@ def accuracy(seeds, overrides):
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
             rows[f"seed {seed}"] = score(seed, Path(folder), overrides)
-    for name, own in (rows | {"mean": np.mean(list(rows.values()), 0)}).items():
-        print("{}: SimTA {:.2f}, linear regression {:.2f}, the mean {:.2f}".format(name, *own))
+    for name, errors in (rows | {"mean": np.mean(list(rows.values()), 0)}).items():
+        print("{}: SimTA {:.2f}, linear regression {:.2f}, the mean {:.2f}".format(name, *errors))
 
 
 def length():
     """One series through six layers of 256, forward and backward. Memory is what is kept for the backward pass."""
     model = SimTA([[0]], 256, 6)
     for steps in (1_250, 2_500, 5_000, 10_000):
-        ages, values, kept, seconds = torch.rand(1, steps).mul(2).cumsum(1).flip(1), torch.randn(1, steps, 1), {}, []
+        ages = torch.rand(1, steps).mul(2).cumsum(1).flip(1)
+        values = torch.randn(1, steps, 1)
+        kept = {}
+        seconds = []
 
         def keep(tensor, kept=kept):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -91,4 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("measure", choices=["accuracy", "length"])
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     arguments, overrides = parser.parse_known_args()
-    accuracy(arguments.seeds, overrides) if arguments.measure == "accuracy" else length()
+    if arguments.measure == "accuracy":
+        accuracy(arguments.seeds, overrides)
+    else:
+        length()

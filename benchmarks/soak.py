@@ -90,8 +90,8 @@ def launch(folder, epochs, ranks, workers):
     phases = [CONTEXT.Value("i", 0, lock=False) for _ in range(ranks)]
     environments = [{**job, "RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"} for rank in range(ranks)]
     processes = [
-        CONTEXT.Process(target=train, args=(folder, epochs, workers, *own))
-        for own in zip(phases, environments, strict=True)
+        CONTEXT.Process(target=train, args=(folder, epochs, workers, *arguments))
+        for arguments in zip(phases, environments, strict=True)
     ]
     for process in processes:
         process.start()
@@ -99,12 +99,12 @@ def launch(folder, epochs, ranks, workers):
 
 
 def survivors(groups):
-    found = []
+    pids = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
             state, _, group = path.read_text().rpartition(")")[2].split()[:3]
-            found += [int(path.parent.name)] if int(group) in groups and state != "Z" else []
-    return found
+            pids += [int(path.parent.name)] if int(group) in groups and state != "Z" else []
+    return pids
 
 
 def content(folder):
@@ -122,10 +122,14 @@ def main():
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=100)
-    options, draws = parser.parse_args(), random.Random(0)
+    options = parser.parse_args()
+    draws = random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
-        whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
-        landed, groups, unended = Counter(), set(), 0
+        whole = Path(scratch, "whole")
+        broken = Path(scratch, "broken")
+        landed = Counter()
+        groups = set()
+        unended = 0
 
         def run_to_the_end(folder):
             processes, _ = launch(folder, options.epochs, options.ranks, 0)
@@ -153,8 +157,9 @@ def main():
                 process.join()
         run_to_the_end(broken)
         time.sleep(1)
-        expected, found = content(whole), content(broken)
-        differing = [str(name) for name in expected.keys() | found.keys() if expected.get(name) != found.get(name)]
+        expected = content(whole)
+        actual = content(broken)
+        differing = [str(name) for name in expected.keys() | actual.keys() if expected.get(name) != actual.get(name)]
         print(f"{options.kills} kills on {options.ranks} rank(s), during: {dict(landed)}")
         print(f"the last resume began at step {attempts(broken)[-1]['from_step']} of {attempts(broken)[-1]['to_step']}")
         print(f"files that differ, are missing or are stray: {differing or 'none'}, of {len(expected)}")

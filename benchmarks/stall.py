@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 model = timm.create_model("resnet50")
 optimizer = torch.optim.Adam(model.parameters(), fused=True)
 batch = torch.randn(2, 3, 32, 32), torch.zeros(2, dtype=torch.long)
-figures = {"torch.save with fsync": [], "Treadle": []}
+measurements = {"torch.save with fsync": [], "Treadle": []}
 
 
 class Stall(treadle.callbacks.Callback):
@@ -25,7 +25,7 @@ class Stall(treadle.callbacks.Callback):
 
     def on_batch(self, trainer):
         if trainer.step:
-            figures["Treadle"].append(1e3 * (time.perf_counter() - self._ended))
+            measurements["Treadle"].append(1e3 * (time.perf_counter() - self._ended))
             time.sleep(3)  # the write ends, as it would between two real checkpoints
 
     def on_step(self, trainer):
@@ -35,13 +35,15 @@ class Stall(treadle.callbacks.Callback):
             file.flush()
             os.fsync(file.fileno())
         self._ended = time.perf_counter()
-        figures["torch.save with fsync"].append(1e3 * (self._ended - start))
+        measurements["torch.save with fsync"].append(1e3 * (self._ended - start))
 
 
 with tempfile.TemporaryDirectory(dir=".") as name:
     options = {"loss": torch.nn.CrossEntropyLoss(), "checkpoint_every": 1, "callbacks": [Stall()], "quiet": True}
     treadle.Trainer(model, optimizer, run_dir=Path(name), **options).fit([batch] * 99, steps=ROUNDS + 2)
-print(f"The first checkpoint with Adam's state makes its buffers: {figures['Treadle'][0]:.0f} ms")
+print(f"The first checkpoint with Adam's state makes its buffers: {measurements['Treadle'][0]:.0f} ms")
 show(
-    "The loop's stall for a checkpoint of ResNet-50 and Adam", {k: v[1 : ROUNDS + 1] for k, v in figures.items()}, "ms"
+    "The loop's stall for a checkpoint of ResNet-50 and Adam",
+    {k: v[1 : ROUNDS + 1] for k, v in measurements.items()},
+    "ms",
 )

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 
 import timm
 import torch
-from _timing import in_turns, settle, show
+from _timing import in_turns, show, synchronize
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -25,9 +25,10 @@ import treadle
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Own(Dataset):
+class PlainDataset(Dataset):
     def __init__(self, inputs, labels):
-        self.inputs, self.labels = inputs, labels
+        self.inputs = inputs
+        self.labels = labels
 
     def __len__(self):
         return len(self.inputs)
@@ -41,12 +42,15 @@ class Clock(nn.Module):
 
     def __init__(self, model, first, last):
         super().__init__()
-        self.model, self.marks, self.times, self.calls = model, (first, last), [], [0]
+        self.model = model
+        self.marks = (first, last)
+        self.times = []
+        self.calls = [0]
 
     def forward(self, inputs):
         self.calls[0] += self.training
         if self.training and self.calls[0] in self.marks:
-            settle(DEVICE)
+            synchronize(DEVICE)
             self.times.append(time.perf_counter())
         return self.model(inputs)
 
@@ -132,7 +136,7 @@ def timed(train, make, loader, *, fused=True, skip=50):
     return (model.times[1] - model.times[0]) / (len(loader) - skip)
 
 
-def our_kinds():
+def treadle_variants():
     return {"Treadle": ours} | (
         {"Treadle, deterministic=False": partial(ours, deterministic=False)} if DEVICE == "cuda" else {}
     )
@@ -144,8 +148,8 @@ def quietly_on_one_thread():
     warnings.simplefilter("ignore")
 
 
-def tiny_step(train, kind):
-    data = kind(torch.randn(32 * 3000, 32), torch.randint(10, (32 * 3000,)))
+def tiny_step(train, dataset_class):
+    data = dataset_class(torch.randn(32 * 3000, 32), torch.randint(10, (32 * 3000,)))
     return 1e6 * timed(train, mlp, DataLoader(data, 32, shuffle=True))
 
 
@@ -153,12 +157,16 @@ def tiny(rounds):
     """Each has a process of its own: after Lightning has run in one, a plain loop there is a fifth slower."""
     peers = {"Ignite": ignite, "Accelerate": accelerate, "Lightning": lightning, "Hugging Face Trainer": hugging_face}
     packages = "ignite", "accelerate", "lightning", "accelerate"
-    trainers = {"plain loop": plain, **our_kinds()}
-    trainers |= {name: own for (name, own), package in zip(peers.items(), packages, strict=True) if find_spec(package)}
+    trainers = {"plain loop": plain, **treadle_variants()}
+    trainers |= {
+        name: train for (name, train), package in zip(peers.items(), packages, strict=True) if find_spec(package)
+    }
     pools = {name: multiprocessing.get_context("spawn").Pool(1, quietly_on_one_thread) for name in trainers}
-    for kind in (TensorDataset, Own):
-        contenders = {name: partial(pools[name].apply, tiny_step, (own, kind)) for name, own in trainers.items()}
-        title = f"A step of a 32-64-10 MLP, batch 32, fused AdamW, on {DEVICE}: {kind.__name__}"
+    for dataset_class in (TensorDataset, PlainDataset):
+        contenders = {
+            name: partial(pools[name].apply, tiny_step, (train, dataset_class)) for name, train in trainers.items()
+        }
+        title = f"A step of a 32-64-10 MLP, batch 32, fused AdamW, on {DEVICE}: {dataset_class.__name__}"
         show(title, in_turns(contenders, rounds), "us")
     for pool in pools.values():
         pool.close()
@@ -167,7 +175,9 @@ def tiny(rounds):
 
 def resnet(rounds):
     inputs = torch.randn(16 * (8 if DEVICE == "cpu" else 200), 128, 128, 3).permute(0, 3, 1, 2)
-    loader = DataLoader(Own(inputs, torch.randint(10, (len(inputs),))), 16, shuffle=True, pin_memory=DEVICE == "cuda")
+    loader = DataLoader(
+        PlainDataset(inputs, torch.randint(10, (len(inputs),))), 16, shuffle=True, pin_memory=DEVICE == "cuda"
+    )
 
     def step(train, layout, fused):
         def make():
@@ -175,10 +185,11 @@ def resnet(rounds):
 
         return lambda: 1e3 * timed(train, make, loader, fused=fused, skip=2)
 
-    usual, tuned = (torch.contiguous_format, None), (torch.channels_last, True)
+    usual = (torch.contiguous_format, None)
+    tuned = (torch.channels_last, True)
     contenders = {
         "tuned by hand: channels_last, fused, no waits": step(partial(plain, waits=False), *tuned),
-        **{f"{name}, that model and optimizer": step(own, *tuned) for name, own in our_kinds().items()},
+        **{f"{name}, that model and optimizer": step(train, *tuned) for name, train in treadle_variants().items()},
         "plain loop": step(plain, *usual),
         "Treadle, the plain loop's model and optimizer": step(ours, *usual),
     }
@@ -189,6 +200,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["tiny", "resnet"])
     parser.add_argument("--rounds", type=int, default=7)
-    asked = parser.parse_args()
+    arguments = parser.parse_args()
     quietly_on_one_thread()
-    {"tiny": tiny, "resnet": resnet}[asked.model](asked.rounds)
+    {"tiny": tiny, "resnet": resnet}[arguments.model](arguments.rounds)

@@ -14,7 +14,8 @@ import numpy as np
 from treadle._builtin_recipes.timeseries.recipe import Timeseries
 from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
 
-SUBJECTS, ROWS_EACH = 20_000, 500
+SUBJECTS = 20_000
+ROWS_EACH = 500
 
 with tempfile.TemporaryDirectory() as folder:
     rng = np.random.default_rng(0)

@@ -42,28 +42,36 @@ def usual(script, name, seed, loop):
 
 def ours(script, name, seed):
     with tempfile.TemporaryDirectory() as folder:
-        config, data, run = HERE.parent / "examples" / SETS[name][1], script.parent / "data" / name, Path(folder, "run")
+        config = HERE.parent / "examples" / SETS[name][1]
+        data = script.parent / "data" / name
+        run = Path(folder, "run")
         seconds, _ = timed("-m", "treadle", "train", config, data, "--out", run, f"seed={seed}")
         return seconds, json.loads((run / "scores.json").read_text())["scores"]
 
 
-def whole_runs(asked):
-    rows = [json.loads(line) for line in asked.results.read_text().splitlines()] if asked.results.exists() else []
-    for seed, name, who in ((s, n, w) for s in asked.seeds for n in asked.sets for w in asked.contenders):
+def whole_runs(arguments):
+    rows = (
+        [json.loads(line) for line in arguments.results.read_text().splitlines()] if arguments.results.exists() else []
+    )
+    for seed, name, who in ((s, n, w) for s in arguments.seeds for n in arguments.sets for w in arguments.contenders):
         if not any((row["seed"], row["set"], row["who"]) == (seed, name, who) for row in rows):
-            seconds, scores = usual(asked.script, name, seed, who) if who in LOOPS else ours(asked.script, name, seed)
+            seconds, scores = (
+                usual(arguments.script, name, seed, who) if who in LOOPS else ours(arguments.script, name, seed)
+            )
             kept = {key: scores[key] for key in SETS[name][2]}
             rows.append({"set": name, "who": who, "seed": seed, "seconds": seconds, **kept})
-            with asked.results.open("a") as file:
+            with arguments.results.open("a") as file:
                 print(json.dumps(rows[-1]), file=file)
-    for name in asked.sets:
+    for name in arguments.sets:
         print(f"\n{name}")
-        by_who = {who: [row for row in rows if (row["set"], row["who"]) == (name, who)] for who in asked.contenders}
+        by_who = {who: [row for row in rows if (row["set"], row["who"]) == (name, who)] for who in arguments.contenders}
         base = statistics.mean(row["seconds"] for row in next(iter(by_who.values())))
-        for who, own in by_who.items():
-            ratio = statistics.mean(row["seconds"] for row in own) / base
-            figures = [spread(own, "seconds", 0), *(f"{key} {spread(own, key, 3)}" for key in SETS[name][2])]
-            print(f"  {LOOPS.get(who, 'Treadle'):<28}{len(own)} seed(s)  {ratio:.2f} times  CPU s {', '.join(figures)}")
+        for who, results in by_who.items():
+            ratio = statistics.mean(row["seconds"] for row in results) / base
+            cells = [spread(results, "seconds", 0), *(f"{key} {spread(results, key, 3)}" for key in SETS[name][2])]
+            print(
+                f"  {LOOPS.get(who, 'Treadle'):<28}{len(results)} seed(s)  {ratio:.2f} times  CPU s {', '.join(cells)}"
+            )
 
 
 def spread(rows, key, digits):
@@ -71,15 +79,15 @@ def spread(rows, key, digits):
     return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(statistics.mean(values), min(values), max(values), n=digits)
 
 
-def steps_alone(asked):
+def steps_alone(arguments):
     def step(name, loop):
-        return lambda: json.loads(timed(HERE / "_usual.py", asked.script, SETS[name][0], 0, loop, asked.steps)[1])[
-            "step"
-        ]
+        return lambda: json.loads(
+            timed(HERE / "_usual.py", arguments.script, SETS[name][0], 0, loop, arguments.steps)[1]
+        )["step"]
 
-    for name in asked.sets:
-        figures = in_turns({title: step(name, loop) for loop, title in LOOPS.items()}, len(asked.seeds), warm=False)
-        show(f"A step on {name}, with its loading", figures, "CPU s")
+    for name in arguments.sets:
+        cells = in_turns({title: step(name, loop) for loop, title in LOOPS.items()}, len(arguments.seeds), warm=False)
+        show(f"A step on {name}, with its loading", cells, "CPU s")
 
 
 if __name__ == "__main__":
@@ -90,5 +98,5 @@ if __name__ == "__main__":
     parser.add_argument("--contenders", nargs="+", choices=[*LOOPS, "ours"], default=["plain", "lightning", "ours"])
     parser.add_argument("--results", type=Path, default=Path("time-to-score.jsonl"))
     parser.add_argument("--steps", type=int, help="time only so many steps of the usual stack's model, under each loop")
-    asked = parser.parse_args()
-    (steps_alone if asked.steps else whole_runs)(asked)
+    arguments = parser.parse_args()
+    (steps_alone if arguments.steps else whole_runs)(arguments)

@@ -32,11 +32,13 @@ def save(path, pixels):
 def segment(folder, rng):
     """Cracks three pixels wide, and patches, among unlabelled straight scratches."""
     for number in range(130):
-        image, classes = texture(rng), np.zeros((HEIGHT, WIDTH), np.uint8)
+        image = texture(rng)
+        classes = np.zeros((HEIGHT, WIDTH), np.uint8)
         for _ in range(3):
             ends = (rng.random((2, 2)) * (WIDTH, HEIGHT)).astype(int).tolist()
             image -= 35 * cv2.line(np.zeros_like(classes), *ends, 1, 2)[..., None]
-        centre, axes = (rng.random(2) * (WIDTH, HEIGHT)).astype(int).tolist(), rng.integers(20, 80, 2).tolist()
+        centre = (rng.random(2) * (WIDTH, HEIGHT)).astype(int).tolist()
+        axes = rng.integers(20, 80, 2).tolist()
         cv2.ellipse(classes, centre, axes, rng.uniform(0, 180), 0, 360, 2, -1)
         image[classes == 2] = cv2.GaussianBlur(texture(rng, colour=image.mean((0, 1))), (0, 0), 3)[classes == 2]
         for _ in range(rng.integers(1, 3)):
@@ -50,17 +52,20 @@ def segment(folder, rng):
 
 def keypoints(folder, rng):
     """An animal of about 100 pixels, seen from above, anywhere and at any angle."""
-    names, body = ["snout", "leftear", "rightear", "tailbase"], np.array([(45, 0), (22, -15), (22, 15), (-45, 0)])
+    names = ["snout", "leftear", "rightear", "tailbase"]
+    body = np.array([(45, 0), (22, -15), (22, 15), (-45, 0)])
     for split, count in (("train", 100), ("test", 50)):
         rows = [["scorer", *["a"] * 8], ["bodyparts", *np.repeat(names, 2)], ["coords", *"xy" * 4]]
         for number in range(count):
-            image, angle = texture(rng), rng.uniform(0, 2 * np.pi)
+            image = texture(rng)
+            angle = rng.uniform(0, 2 * np.pi)
             turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
             points = (body * rng.uniform(0.85, 1.15) + rng.normal(0, 3, (4, 2))) @ turn + rng.uniform(
                 70, (WIDTH - 70, HEIGHT - 70)
             )
             snout, left, right, tail = points.round()
-            neck, fur = (left + right) / 2, rng.uniform(20, 60, 3).tolist()
+            neck = (left + right) / 2
+            fur = rng.uniform(20, 60, 3).tolist()
             rods = [(neck, (neck + 3 * tail) / 4, 26), (neck, snout, 10), (left, left, 12), (right, right, 12)]
             for start, end, width in [
                 *rods,
@@ -86,7 +91,7 @@ def reid(folder, rng):
         body = cv2.ellipse(np.zeros((128, 160), np.uint8), (80, 64), (70, 48), 0, 0, 360, 1, -1)
         for number in range(6):
             view = cv2.getRotationMatrix2D(rng.normal((80, 64), 12).tolist(), rng.normal(0, 12), rng.uniform(0.8, 1.2))
-            seen, is_body = (cv2.warpAffine(each, view, (160, 128)) for each in (coat, body))
+            seen, is_body = (cv2.warpAffine(layer, view, (160, 128)) for layer in (coat, body))
             image = np.where(is_body[..., None], seen, texture(rng, (160, 128))) * rng.uniform(0.7, 1.1)
             save(folder / ("train" if identity < 40 else "test") / f"{identity}/{number}.jpg", image)
 

@@ -25,7 +25,8 @@ def network(inputs, outputs):
 
 
 def update(model, real, optimizers):
-    generator, critic = model["generator"], model["critic"]
+    generator = model["generator"]
+    critic = model["critic"]
     fake = generator(torch.randn(len(real), NOISE, device=real.device))
 
     critic_loss = softplus(-critic(real)).mean() + softplus(critic(fake.detach())).mean()

@@ -26,12 +26,14 @@ def objective(model, batch):
 
 def main(text_file, run_dir, epochs=2):
     treadle.seed(0)
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
     paragraphs = [text.strip() for text in Path(text_file).read_text("utf-8").split("\n\n") if text.strip()]
     collate = partial(tokenizer, padding=True, truncation=True, max_length=128, return_tensors="pt")
-    train, val = random_split(paragraphs, [0.8, 0.2])
-    train, val = DataLoader(train, 8, shuffle=True, collate_fn=collate), DataLoader(val, 8, collate_fn=collate)
+    train_set, val_set = random_split(paragraphs, [0.8, 0.2])
+    train = DataLoader(train_set, 8, shuffle=True, collate_fn=collate)
+    val = DataLoader(val_set, 8, collate_fn=collate)
 
     trainer = treadle.Trainer(
         model,

@@ -45,13 +45,13 @@ def middle_square(file, shorter_side, crop_share, size, ranges=None, **_):
 
 
 session = onnxruntime.InferenceSession(sys.argv[1])
-about = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
-steps = about["preprocessing"]
-if steps.get("bands", 3) not in ((1,) if "ranges" in steps else (1, 3)):
+metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+preprocessing = metadata["preprocessing"]
+if preprocessing.get("bands", 3) not in ((1,) if "ranges" in preprocessing else (1, 3)):
     sys.exit("Pillow cannot read this model's bands. Read them with tifffile, and follow the model's preprocessing.")
-prepared = middle_square if "crop_share" in steps else whole_frame
+prepare = middle_square if "crop_share" in preprocessing else whole_frame
 for path in sys.argv[2:]:
     with Image.open(path) as file:
-        pixels = np.asarray(prepared(file, **steps))
+        pixels = np.asarray(prepare(file, **preprocessing))
     (probabilities,) = session.run(None, {"images": pixels[None]})
-    print(path, about["classes"][probabilities.argmax()], f"{probabilities.max():.4f}", sep="\t")
+    print(path, metadata["classes"][probabilities.argmax()], f"{probabilities.max():.4f}", sep="\t")

@@ -12,7 +12,9 @@ import numpy as np
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-WIDTH, HEIGHT, FOCAL = 320, 240, 240.0
+WIDTH = 320
+HEIGHT = 240
+FOCAL = 240.0
 # Where each finger leaves the palm, how far it splays, and the lengths of its bones, in mm. The fingers point to -y.
 FINGERS = {
     "thumb": ((-24, -22, 0), -50, (40, 32, 26)),
@@ -26,13 +28,15 @@ JOINTS = ["wrist", *(f"{finger}_{number}" for finger in FINGERS for number in ra
 
 def random_hand(rng, size):
     """The joints in the camera's millimetres, and rods (from, to, radius) that make up the hand and the forearm."""
-    points, rods = [np.zeros(3), np.array([rng.uniform(-35, 35), 150, 170])], [(0, 1, 25)]
+    points = [np.zeros(3), np.array([rng.uniform(-35, 35), 150, 170])]
+    rods = [(0, 1, 25)]
     for base, splay, bones in FINGERS.values():
         rods.append((0, len(points), 15))
         points.append(np.array(base, float))
-        turn, curl = Rotation.from_euler("z", splay + rng.uniform(-10, 10), degrees=True), rng.beta(0.7, 1.2)
-        for length, most in zip(bones, (70, 85, 50), strict=True):
-            turn *= Rotation.from_euler("x", most * curl + rng.uniform(-8, 8), degrees=True)
+        turn = Rotation.from_euler("z", splay + rng.uniform(-10, 10), degrees=True)
+        curl = rng.beta(0.7, 1.2)
+        for length, max_angle in zip(bones, (70, 85, 50), strict=True):
+            turn *= Rotation.from_euler("x", max_angle * curl + rng.uniform(-8, 8), degrees=True)
             rods.append((len(points) - 1, len(points), 8.5))
             points.append(points[-1] + turn.apply([0, -length, 0]))
     pose = Rotation.from_euler("xyz", rng.uniform(-1, 1, 3) * (25, 40, 60), degrees=True)
@@ -45,7 +49,9 @@ def render(rods, rng):
     depth = np.full((HEIGHT, WIDTH), np.inf)
     for start, end, radius in rods:
         for x, y, z in np.linspace(start, end, int(np.linalg.norm(end - start) / radius * 2) + 2):
-            u, v, reach = x * FOCAL / z + WIDTH / 2, y * FOCAL / z + HEIGHT / 2, radius * FOCAL / z
+            u = x * FOCAL / z + WIDTH / 2
+            v = y * FOCAL / z + HEIGHT / 2
+            reach = radius * FOCAL / z
             box = tuple(
                 slice(max(int(at - reach), 0), max(min(int(at + reach) + 2, n), 0))
                 for at, n in ((v, HEIGHT), (u, WIDTH))

@@ -1,4 +1,4 @@
-"""A recipe of one's own: sounds sorted by their spectra. Each class is a folder of 16-bit WAV files.
+"""A user's recipe that classifies sounds by their spectra. Each class is a folder of 16-bit WAV files.
 
 treadle --recipe examples/tones.py train tones sounds --out runs/tones
 """
@@ -14,7 +14,8 @@ from treadle import errors, metrics, recipes
 
 class Sounds(torch.utils.data.Dataset):
     def __init__(self, files, classes):
-        self.files, self.classes = files, classes
+        self.files = files
+        self.classes = classes
 
     def __len__(self):
         return len(self.files)

@@ -1,3 +1,5 @@
+"""Fixtures for all tests, each of which runs in an empty folder on one thread."""
+
 import gc
 import os
 import signal
@@ -28,6 +30,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(capsys):
+    """A function that runs the `treadle` command, requires success, and returns its stdout."""
+
     def succeed(*arguments):
         outcome = command(capsys, *arguments)
         assert outcome.code == 0, outcome.err
@@ -38,6 +42,8 @@ def run(capsys):
 
 @pytest.fixture
 def refused(capsys):
+    """A function that runs the `treadle` command, requires exit code 2, and returns its stderr."""
+
     def fail(*arguments):
         outcome = command(capsys, *arguments)
         assert outcome.code == 2

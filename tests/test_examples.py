@@ -1,3 +1,5 @@
+"""The example scripts train: the GAN and the language model."""
+
 import runpy
 from pathlib import Path
 

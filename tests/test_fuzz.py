@@ -63,7 +63,11 @@ SPLICES = st.lists(
 
 
 def places(tree):
-    for key in tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
+    """Yield each container of a tree of dicts and lists, with each of its keys."""
+    if not isinstance(tree, dict | list):
+        return
+    keys = tree if isinstance(tree, dict) else range(len(tree))
+    for key in keys:
         yield tree, key
         yield from places(tree[key])
 
@@ -112,10 +116,14 @@ TENSORS = arrays.arrays(
     st.sampled_from(["f4", "i8", "c8", "c16"]), arrays.array_shapes(min_dims=0, min_side=0, max_side=2)
 )
 STATES = st.recursive(
-    KEYS | st.floats() | ARRAYS | ARRAYS.filter(np.size).map(lambda own: own.flat[0]) | TENSORS.map(torch.from_numpy),
+    KEYS
+    | st.floats()
+    | ARRAYS
+    | ARRAYS.filter(np.size).map(lambda array: array.flat[0])
+    | TENSORS.map(torch.from_numpy),
     lambda inner: st.one_of(
-        st.lists(inner, max_size=3).flatmap(lambda own: st.sampled_from([own, tuple(own), deque(own, 5)])),
-        st.dictionaries(KEYS, inner, max_size=3).flatmap(lambda own: st.sampled_from([own, OrderedDict(own)])),
+        st.lists(inner, max_size=3).flatmap(lambda items: st.sampled_from([items, tuple(items), deque(items, 5)])),
+        st.dictionaries(KEYS, inner, max_size=3).flatmap(lambda items: st.sampled_from([items, OrderedDict(items)])),
     ),
     max_leaves=5,
 )
@@ -141,7 +149,7 @@ EVERY_KIND = {
 
 
 def write_tree(tree, tensors):
-    blocks = {name: tensorfile.TensorBytes.from_tensor(name, own.contiguous()) for name, own in tensors.items()}
+    blocks = {name: tensorfile.TensorBytes.from_tensor(name, tensor.contiguous()) for name, tensor in tensors.items()}
     with Path("a.safetensors").open("wb") as file:
         tensorfile.Snapshot(tree, blocks).write(file)
 
@@ -155,22 +163,23 @@ def load_narrow():
 @given(EDITS, JSON, SPLICES)
 def test_a_tensor_file_with_any_tree_or_any_bytes(edits, other, splices):
     tree, tensors = _codec.encode(EVERY_KIND)
-    for own in (edited(tree, edits), other):
-        write_tree(own, tensors)
+    for version in (edited(tree, edits), other):
+        write_tree(version, tensors)
         load_narrow()
     write_tree(tree, tensors)
     Path("a.safetensors").write_bytes(spliced(Path("a.safetensors").read_bytes(), splices))
     load_narrow()
 
 
-def generator(kind, *place):
-    state = kind(0).state
-    (state["state"] if place[1:] else state)[place[-1]] = -(10**9)
+def generator(generator_name, *key):
+    state = generator_name(0).state
+    (state["state"] if key[1:] else state)[key[-1]] = -(10**9)
     tree, tensors = _codec.encode(state)
     return {"Generator": tree}, tensors
 
 
-ENDLESS, ARRAY = {"t": torch.empty(10**12, 0)}, {"ndarray": ["|u1", [1], {"tensor": "t"}]}
+ENDLESS = {"t": torch.empty(10**12, 0)}
+ARRAY = {"ndarray": ["|u1", [1], {"tensor": "t"}]}
 
 
 @pytest.mark.parametrize(
@@ -202,7 +211,8 @@ def folder(tmp_path_factory):
     trainer.fit(tiny.loader(), tiny.loader(), epochs=2)
     scores = {"f1": 0.5, "f1_low": 0.4, "f1_high": 0.6, "f1/x": 0.1, "samples": 4, "confusion": [[1, 2], [0, 1]]}
     costs = {"f1": 0.5, "parameters": 9, "flops": 9, "bytes": 9, "latency_s": 0.1}
-    envelope, lines = Envelope(2), (path / "steps.jsonl").read_bytes().splitlines(keepends=True)
+    envelope = Envelope(2)
+    lines = (path / "steps.jsonl").read_bytes().splitlines(keepends=True)
     for step, line in enumerate(lines[:4], 1):
         envelope.add(step, {"loss": json.loads(line)["loss"]}, len(b"".join(lines[:step])))
     for name, content in {
@@ -284,7 +294,10 @@ def test_any_sweep_file(edits):
     Path("sweep.json").write_text(json.dumps(edited({"keys": ["lr"], "trials": [trial]}, edits)))
     with named_if_refused("sweep.json"):
         sweep = Sweep.find(Path())
-        assert all({*sweep.keys} <= {"data", *own.settings.model_dump()} for own in sweep.configs({}).values())
+        assert all(
+            {*sweep.keys} <= {"data", *trial_config.settings.model_dump()}
+            for trial_config in sweep.configs({}).values()
+        )
 
 
 @fuzzed
@@ -295,7 +308,7 @@ def test_any_values_to_sweep_over(pieces, draws):
         Sweep.planned("classify", "digits", {}, ["seed=" + "".join(pieces)], draws)
 
 
-CELLS = st.text(st.sampled_from('a1é,;"\n '), max_size=4).map(lambda own: f"x{own}x")
+CELLS = st.text(st.sampled_from('a1é,;"\n '), max_size=4).map(lambda text: f"x{text}x")
 
 
 @pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
@@ -311,9 +324,9 @@ def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, ro
     monkeypatch.setattr(tables, "_BLOCK", block)
     csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
     Path("a.csv").write_bytes(f"sep={delimiter}\n{text.getvalue()}".replace("\n", end).encode(encoding))
-    found = tables.read_rows(Path("a.csv"))
-    assert [row.cells for row in found] == rows
-    assert found[-1].line == 1 + len(rows) + "".join(cell for row in rows[:-1] for cell in row).count("\n")
+    rows_read = tables.read_rows(Path("a.csv"))
+    assert [row.cells for row in rows_read] == rows
+    assert rows_read[-1].line == 1 + len(rows) + "".join(cell for row in rows[:-1] for cell in row).count("\n")
 
 
 @pytest.mark.filterwarnings("ignore:.*read as Windows-1252")

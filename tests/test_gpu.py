@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import processes, tiny
-from support.recipes import MAKE, MORE
+from support.recipes import EXTRA_SETTINGS, WRITE_DATA
 from support.scenes import train
 from support.tiny import At, noisy_run, result
 from torch import nn
@@ -86,7 +86,8 @@ def test_a_killed_attention_model_resumes_on_the_same_bytes(precision):
 
 def test_cross_entropy_over_maps_trains_in_strict_mode_with_torchs_own_value():
     treadle.seed(0)
-    images, masks = torch.randn(4, 3, 8, 8), torch.randint(3, (4, 8, 8))
+    images = torch.randn(4, 3, 8, 8)
+    masks = torch.randint(3, (4, 8, 8))
     model = nn.Conv2d(3, 3, 1)
     expected = cross_entropy(model(images), masks).item()
     history = tiny.trainer(model, device="cuda").fit(DataLoader(TensorDataset(images, masks), 4), epochs=1)
@@ -123,8 +124,11 @@ def test_batches_sent_ahead_of_a_slow_step_arrive_whole():
 
 def test_tf32_rounds_products_only_while_it_is_asked_for():
     treadle.seed(0)
-    model, loader = nn.Linear(512, 512), DataLoader(TensorDataset(torch.randn(256, 512)), 256)
-    rough, exact = (tiny.trainer(model, device="cuda", precision=own).predict(loader) for own in ("tf32", "fp32"))
+    model = nn.Linear(512, 512)
+    loader = DataLoader(TensorDataset(torch.randn(256, 512)), 256)
+    rough, exact = (
+        tiny.trainer(model, device="cuda", precision=precision).predict(loader) for precision in ("tf32", "fp32")
+    )
     true = model.cpu().double()(loader.dataset.tensors[0].double())
     assert (exact - true).abs().max() < 1e-5 < (rough - true).abs().max() < 1e-2
 
@@ -143,7 +147,8 @@ def test_two_processes_on_one_gpu_resume_on_the_same_bytes(options):
 
 
 def weighted(model, batch):
-    output, mask = model(batch[0]), batch[1] > 0
+    output = model(batch[0])
+    mask = batch[1] > 0
     loss = (cross_entropy(output, batch[1], reduction="none") * mask).sum() / mask.sum()
     return Result(loss, output, batch[1], weight=mask.sum(), logs={"mean": output.mean(0)})
 
@@ -173,7 +178,8 @@ def test_a_normal_step_never_waits_for_the_device(options):
 
 
 def test_the_short_way_to_a_fused_adam_gives_its_own_bits():
-    hooked, direct = convolutional(run_dir="hooked"), convolutional()
+    hooked = convolutional(run_dir="hooked")
+    direct = convolutional()
     hooked.optimizer.register_step_post_hook(lambda *_: None)
     for run in (hooked, direct):
         run.fit(DataLoader(pictures(40), 8), epochs=2)
@@ -213,12 +219,12 @@ def test_the_command_finds_the_gpu():
     assert (tiny.record()["attempts"][0]["device"], tiny.record()["status"]) == ("cuda", "finished")
 
 
-@pytest.mark.parametrize("recipe", MAKE)
+@pytest.mark.parametrize("recipe", WRITE_DATA)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_recipes_repeat_to_the_bit_with_deterministic_kernels_alone(run, recipe, precision):
-    MAKE[recipe]()
+    WRITE_DATA[recipe]()
     for folder in ("run", "again"):
-        run(*train(recipe, "device=cuda", f"precision={precision}", *MORE[recipe], out=folder))
+        run(*train(recipe, "device=cuda", f"precision={precision}", *EXTRA_SETTINGS[recipe], out=folder))
     assert result("run") == result("again")
     assert "deterministic implementation" not in Path("run/log.txt").read_text()
     if recipe != "timeseries":

@@ -26,23 +26,27 @@ from treadle._engine.plan import FitOptions
 
 def arguments(name, function):
     """A line for each, with its place if it can be given by place, and its default."""
-    own = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    parameters = [
+        parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"
+    ]
     yield name
-    for place, each in enumerate(own):
-        where = f" at {place}" if each.kind in (each.POSITIONAL_OR_KEYWORD, each.VAR_POSITIONAL) else ""
-        default = "" if each.default is each.empty else f" = {each.default!r}"
-        yield f"{name}({each.name}{where}{default})"
+    for position, parameter in enumerate(parameters):
+        where = (
+            f" at {position}" if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.VAR_POSITIONAL) else ""
+        )
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        yield f"{name}({parameter.name}{where}{default})"
 
 
-def members(name, kind):
-    ours = [each for each in kind.__mro__ if each.__module__.startswith("treadle")]
-    public = [each for each in ours[1:] if not each.__name__.startswith("_")]
-    yield from (f"{name} is a {each.__name__}" for each in public[:1])
-    for key in sorted({key for each in ours for key in [*vars(each), *vars(each).get("__annotations__", ())]}):
-        if key == "__init__" and not getattr(kind, "_is_protocol", False):
-            yield from arguments(name, kind.__init__)
-        elif not key.startswith("_") and not any(hasattr(each, key) for each in public):
-            member = getattr(kind, key, None)
+def members(name, cls):
+    treadle_bases = [base for base in cls.__mro__ if base.__module__.startswith("treadle")]
+    public = [base for base in treadle_bases[1:] if not base.__name__.startswith("_")]
+    yield from (f"{name} is a {base.__name__}" for base in public[:1])
+    for key in sorted({key for base in treadle_bases for key in [*vars(base), *vars(base).get("__annotations__", ())]}):
+        if key == "__init__" and not getattr(cls, "_is_protocol", False):
+            yield from arguments(name, cls.__init__)
+        elif not key.startswith("_") and not any(hasattr(base, key) for base in public):
+            member = getattr(cls, key, None)
             yield from arguments(f"{name}.{key}", member) if inspect.isfunction(member) else [f"{name}.{key}"]
 
 
@@ -74,9 +78,9 @@ def library():
 
 def command():
     group = typer.main.get_command(app)
-    for name, own in [("", group), *group.commands.items()]:
+    for name, subcommand in [("", group), *group.commands.items()]:
         yield f"$ treadle {name}".strip()
-        flags = [flag for each in own.params for flag in each.opts if flag.startswith("-")]
+        flags = [flag for parameter in subcommand.params for flag in parameter.opts if flag.startswith("-")]
         yield from (" ".join(f"$ treadle {name} {flag}".split()) for flag in flags)
     common = treadle.recipes.Settings.model_fields
     yield from (f"every recipe: {key}" for key in common)
@@ -101,8 +105,8 @@ def test_the_package_has_its_version_and_its_types(run):
 
 def test_the_shell_completes_commands_recipes_and_keys():
     for line, word in {"tr": "train", "train cl": "classify", "train classify digits epo": "epochs="}.items():
-        asked = {"COMP_WORDS": f"treadle {line}", "COMP_CWORD": str(len(line.split()))}
-        variables = os.environ | asked | {"_TREADLE_COMPLETE": "complete_bash"}
+        completion = {"COMP_WORDS": f"treadle {line}", "COMP_CWORD": str(len(line.split()))}
+        variables = os.environ | completion | {"_TREADLE_COMPLETE": "complete_bash"}
         assert subprocess.check_output([sys.executable, "-m", "treadle"], env=variables, text=True).split() == [word]
 
 

@@ -1,3 +1,5 @@
+"""Callbacks: early stopping, layer freezing, the order of the hooks, and what is refused."""
+
 import math
 from pathlib import Path
 
@@ -38,13 +40,13 @@ def test_early_stopping_shows_the_best_value_as_it_was_measured():
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"),
+    ("class_name", "name"),
     [("Freeze", "epochs"), ("Freeze", "steps"), ("KeepWeights", "every"), ("KeepWeights", "last"), ("Profile", "skip")],
 )
 @pytest.mark.parametrize("count", [1.5, -1])
-def test_a_count_that_would_never_come_is_refused(kind, name, count):
+def test_a_count_that_would_never_come_is_refused(class_name, name, count):
     with pytest.raises(SettingError, match=f"{name}={count} must be a whole number"):
-        getattr(callbacks, kind)(**{name: count})
+        getattr(callbacks, class_name)(**{name: count})
 
 
 def test_each_monitored_value_has_its_own_best_and_undefined_is_never_it():
@@ -70,7 +72,8 @@ def test_every_nth_epoch_and_the_last_ones_are_kept():
 
 def moved_each_epoch(*freezes):
     run = tiny.trainer(tiny.network(), lambda model: torch.optim.AdamW(model.parameters()), callbacks=freezes)
-    before, moved = tiny.weights(run.model), []
+    before = tiny.weights(run.model)
+    moved = []
     for _ in run.fit_epochs(tiny.loader(), tiny.loader(), epochs=3):
         moved.append(
             {name[0] for name, value in run.model.state_dict().items() if not torch.equal(value, before[name])}
@@ -158,10 +161,16 @@ def test_pictures_are_cut_back_at_a_resume_and_a_wrong_one_is_refused():
 
 
 def test_mlflows_file_store_gets_a_score_beside_those_of_its_classes(monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true"), monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    mlflow, store = pytest.importorskip("mlflow"), Path("store").resolve().as_uri()
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    mlflow = pytest.importorskip("mlflow")
+    store = Path("store").resolve().as_uri()
     options = {"metrics": {"f1": metrics.F1(["a/b", "..", "c"])}, "info": {"..x+": 1, "..x#": 2}}
     run = tiny.trainer(callbacks=[callbacks.MLflow(tracking_uri=store)], **options)
-    (row,), client = run.fit(tiny.loader(), epochs=1), mlflow.MlflowClient(store)
-    (found,) = client.search_runs([client.get_experiment_by_name("treadle").experiment_id])
-    assert [found.data.metrics[f"train/f1{own}"] for own in ("", ".a.b")] == [row["train/f1"], row["train/f1/a/b"]]
+    (row,) = run.fit(tiny.loader(), epochs=1)
+    client = mlflow.MlflowClient(store)
+    (logged_run,) = client.search_runs([client.get_experiment_by_name("treadle").experiment_id])
+    assert [logged_run.data.metrics[f"train/f1{suffix}"] for suffix in ("", ".a.b")] == [
+        row["train/f1"],
+        row["train/f1/a/b"],
+    ]

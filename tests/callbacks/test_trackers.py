@@ -54,8 +54,8 @@ def tracked(tracker, crash_at=None, folder="run", action=None, **options):
 
 
 def runs_in(client, experiment=None):
-    found = client.get_experiment_by_name(experiment or os.environ["MLFLOW_EXPERIMENT_NAME"])
-    return client.search_runs([found.experiment_id])
+    stored_experiment = client.get_experiment_by_name(experiment or os.environ["MLFLOW_EXPERIMENT_NAME"])
+    return client.search_runs([stored_experiment.experiment_id])
 
 
 def losses_in(client, run):
@@ -122,14 +122,14 @@ def test_a_kill_between_a_call_and_its_answer_doubles_no_run_and_no_row(client):
 
 
 def test_a_given_mlflow_run_takes_one_history_and_the_others_are_nested_in_it(client, monkeypatch):
-    given = client.create_run(client.create_experiment("given")).info.run_id
-    monkeypatch.setenv("MLFLOW_RUN_ID", given)
+    existing_id = client.create_run(client.create_experiment("given")).info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", existing_id)
     monkeypatch.setenv("MLFLOW_RUN_CONTEXT", '{"team": "vision"}')
     for folder in ("first", "second"):
         tracked(callbacks.MLflow(), folder=folder)
-    assert receipt("mlflow", "first")["id"] == given
+    assert receipt("mlflow", "first")["id"] == existing_id
     tags = client.get_run(receipt("mlflow", "second")["id"]).data.tags
-    assert (tags["mlflow.parentRunId"], tags["team"]) == (given, "vision")
+    assert (tags["mlflow.parentRunId"], tags["team"]) == (existing_id, "vision")
     assert [len(losses_in(client, run)) for run in runs_in(client, "given")] == [4, 4]
 
 

@@ -1,3 +1,5 @@
+"""Checkpoints: the file format, damaged files, background writing, and loading weights."""
+
 import errno
 import json
 import math
@@ -60,7 +62,9 @@ def test_every_supported_type_comes_back_as_itself():
     state += [torch.Size([2]), torch.bfloat16, torch.device("cpu"), torch.tensor([1 + 2j], dtype=torch.complex128)]
     assert repr(through_a_file(state)) == repr(state)
     generators = random.Random(1), np.random.default_rng(1)
-    assert [each.random() for each in through_a_file(generators)] == [each.random() for each in generators]
+    assert [generator.random() for generator in through_a_file(generators)] == [
+        generator.random() for generator in generators
+    ]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,8 @@ def test_weights_are_ordinary_safetensors_files_with_the_usual_permissions():
 
 
 def test_the_writer_saves_the_step_that_it_was_given():
-    live, go = torch.zeros(3), threading.Event()
+    live = torch.zeros(3)
+    go = threading.Event()
     checkpoint_writer = AsyncCheckpointWriter(store.CheckpointStore(Path("run")), World(), {})
     checkpoint_writer.save_checkpoint(0, {"model": {"w": live}}, {}, go.wait)
     live += 1
@@ -94,9 +99,9 @@ def test_the_writer_saves_the_step_that_it_was_given():
     assert load_file("run/checkpoints/step-0000000000/model.safetensors")["w"].tolist() == [0, 0, 0]
 
 
-def flip_a_bit(path, place=0.5):
+def flip_a_bit(path, position=0.5):
     data = bytearray(path.read_bytes())
-    data[int(place * (len(data) - 1))] ^= 1
+    data[int(position * (len(data) - 1))] ^= 1
     path.write_bytes(data)
 
 
@@ -117,9 +122,9 @@ def test_no_flipped_bit_of_a_manifest_goes_unseen():
     tiny.trainer().fit(tiny.loader(), epochs=1)
     folder = tiny.checkpoints("run")[-1]
     sound = (folder / "manifest.json").read_bytes()
-    for place in range(len(sound)):
+    for position in range(len(sound)):
         (folder / "manifest.json").write_bytes(
-            sound[:place] + bytes([sound[place] ^ 1 << place % 8]) + sound[place + 1 :]
+            sound[:position] + bytes([sound[position] ^ 1 << position % 8]) + sound[position + 1 :]
         )
         with pytest.raises(RunError, match="damaged"):
             store.Checkpoint.verified(folder)
@@ -214,14 +219,17 @@ def normed(width, classes):
 
 @pytest.mark.filterwarnings("error")
 def test_a_norm_without_weights_is_narrowed_with_its_convolution():
-    narrow, model, images = normed(8, 3), normed(16, 3), torch.rand(1, 3, 2, 2)
+    narrow = normed(8, 3)
+    model = normed(16, 3)
+    images = torch.rand(1, 3, 2, 2)
     load_pruned_weights(model, narrow.state_dict(), "run")
     assert repr(model) == repr(narrow)
     assert torch.equal(model(images), narrow(images))
 
 
 def test_only_inner_dimensions_are_narrowed():
-    weights, inner = normed(8, 3).state_dict(), [("0.weight", 0), ("0.bias", 0), ("2.weight", 1)]
+    weights = normed(8, 3).state_dict()
+    inner = [("0.weight", 0), ("0.bias", 0), ("2.weight", 1)]
     load_pruned_weights(normed(16, 3), weights, "run", inner)
     with pytest.raises(SettingError, match=r"2\.weight is \(3, 8, 1, 1\) there and \(5, 16, 1, 1\) here"):
         load_pruned_weights(normed(16, 5), weights, "run", inner)

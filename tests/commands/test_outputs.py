@@ -84,13 +84,14 @@ def table(path):
 
 def signalled(function, call, number, *arguments):
     """Run the command, and send it a signal just before that call of one of the staging's functions."""
-    original, calls = getattr(staging, function), []
+    original = getattr(staging, function)
+    calls = []
 
-    def counting(*given, **options):
-        calls.append(given)
+    def counting(*args, **options):
+        calls.append(args)
         if len(calls) == call:
             os.kill(os.getpid(), number)
-        return original(*given, **options)
+        return original(*args, **options)
 
     setattr(staging, function, counting)
     command_in_child(*arguments)
@@ -119,13 +120,13 @@ def test_a_killed_prediction_resumes_to_the_same_bytes(run, recipe):
 def test_an_own_recipe_draws_the_same_after_a_kill_and_is_kept_from_its_outputs(capfd):
     Path("noisy.py").write_text(NOISY)
     Path("new").mkdir()
-    own = "--recipe", "noisy.py"
-    assert processes.call(command_in_child, *own, "train", "noisy", "new", "--out", "new/run") == 2
-    assert processes.call(command_in_child, *own, "train", "noisy", "new", "--out", "run", "epochs=1") == 0
-    assert processes.call(command_in_child, *own, *predict(out="new/a.csv")) == 2
-    kill_in_second_part(*own, *predict())
+    recipe_option = "--recipe", "noisy.py"
+    assert processes.call(command_in_child, *recipe_option, "train", "noisy", "new", "--out", "new/run") == 2
+    assert processes.call(command_in_child, *recipe_option, "train", "noisy", "new", "--out", "run", "epochs=1") == 0
+    assert processes.call(command_in_child, *recipe_option, *predict(out="new/a.csv")) == 2
+    kill_in_second_part(*recipe_option, *predict())
     for out in ("out", "whole"):
-        assert processes.call(command_in_child, *own, *predict(out=out)) == 0
+        assert processes.call(command_in_child, *recipe_option, *predict(out=out)) == 0
     assert contents("out") == contents("whole")
     assert len({row[1] for row in table("out/predictions.csv")[1:]}) == 20
     assert not contents("new")
@@ -209,12 +210,12 @@ def test_a_file_that_the_user_made_or_edited_is_never_replaced(run, refused, rec
 def test_a_strangers_record_deletes_nothing_outside_its_folder(run):
     prepare("photos", 1)
     Path("out").mkdir()
-    mine = Path("mine.txt")
-    mine.write_text("mine")
-    lines = [f'{hashlib.sha256(b"mine").hexdigest()} "{name}"\n' for name in ("../mine.txt", mine.absolute())]
+    user_file = Path("mine.txt")
+    user_file.write_text("mine")
+    lines = [f'{hashlib.sha256(b"mine").hexdigest()} "{name}"\n' for name in ("../mine.txt", user_file.absolute())]
     Path("out/.predictions.treadle").write_text("".join(lines))
     run(*predict())
-    assert mine.exists()
+    assert user_file.exists()
 
 
 def test_an_edited_picture_or_page_is_the_users(run, refused):
@@ -273,8 +274,8 @@ def test_matches_found_in_pieces_are_those_of_the_whole_matrix(run, monkeypatch)
     run(*predict("matches=3"))
     embeddings = np.load("out/embeddings.npy")
     similarities = embeddings @ embeddings.T - 9 * np.eye(18)
-    found = [float(row[3]) for row in table("out/matches.csv")[1:]]
-    assert found == pytest.approx(-np.sort(-similarities)[:, :3].ravel(), abs=1e-5)
+    written_similarities = [float(row[3]) for row in table("out/matches.csv")[1:]]
+    assert written_similarities == pytest.approx(-np.sort(-similarities)[:, :3].ravel(), abs=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:.*has no say outside itself")

@@ -19,7 +19,7 @@ from PIL import Image
 from support import processes, tiny
 from support.paths import EXAMPLES
 from support.photos import QUICK, class_folders, command_in_child
-from support.recipes import MAKE
+from support.recipes import WRITE_DATA
 from support.scenes import train
 
 import treadle
@@ -66,10 +66,12 @@ def test_a_slimmed_run_is_an_ordinary_one_and_its_export_labels_photos_without_t
     script = f"import runpy, sys; runpy.run_path({str(EXAMPLE)!r}); assert not {{'torch', 'cv2'}} & set(sys.modules)"
     lines = subprocess.check_output([sys.executable, "-c", script, "out/model.onnx", *classifier], text=True)
     loaded = treadle.load("twice").predict(*classifier)
-    for line, row, own in zip(lines.splitlines(), table("twice/predictions/predictions.csv"), loaded, strict=True):
+    for line, row, probabilities in zip(
+        lines.splitlines(), table("twice/predictions/predictions.csv"), loaded, strict=True
+    ):
         assert line.split("\t")[:2] == row[:2]
         assert float(line.split("\t")[2]) == pytest.approx(max(map(float, row[2:])), abs=0.01)
-        assert (own[0], own[1]) == (row[0], pytest.approx(np.array(row[2:], float), abs=1e-6))
+        assert (probabilities[0], probabilities[1]) == (row[0], pytest.approx(np.array(row[2:], float), abs=1e-6))
 
 
 @pytest.mark.parametrize(
@@ -85,17 +87,16 @@ def test_a_slimmed_run_is_an_ordinary_one_and_its_export_labels_photos_without_t
     ids=str,
 )
 def test_each_recipe_is_slimmed_exported_and_loaded(run, refused, recipe, settings):
-    MAKE[recipe]()
+    WRITE_DATA[recipe]()
     run(*train(recipe, "epochs=1", *settings))
     if recipe == "timeseries":
         assert "it has no convolutions" in refused(*SLIM)
     else:
         run(*SLIM, "--sparse-epochs", str(int(recipe != "handpose")))
-    folder, inputs = (
-        "run" if recipe == "timeseries" else "run-slim",
-        "data/images" if "flip" in str(settings) else "data",
-    )
-    (session, about), model = exported(run, folder), treadle.load(folder)
+    folder = "run" if recipe == "timeseries" else "run-slim"
+    inputs = "data/images" if "flip" in str(settings) else "data"
+    session, about = exported(run, folder)
+    model = treadle.load(folder)
     assert about == json.loads(json.dumps(model.about))
     names, answers = zip(*model.predict(inputs), strict=True)
     run("predict", folder, inputs, "--out", "found")
@@ -114,19 +115,20 @@ def test_each_recipe_is_slimmed_exported_and_loaded(run, refused, recipe, settin
         assert in_image == pytest.approx(np.reshape(wanted, (-1, 3))[:, :2], abs=0.02)
         assert (in_image, about["joints"][0]) == (pytest.approx(answers[0][:, :2], abs=0.02), "head")
     elif recipe == "reid":
-        found = session.run(None, {"images": np.stack([dataset[n][0] for n in range(7)])})[0]
-        assert found == pytest.approx(np.load("found/embeddings.npy")[:7], abs=1e-4)
-        assert found == pytest.approx(np.stack(answers[:7]), abs=1e-4)
+        onnx_output = session.run(None, {"images": np.stack([dataset[n][0] for n in range(7)])})[0]
+        assert onnx_output == pytest.approx(np.load("found/embeddings.npy")[:7], abs=1e-4)
+        assert onnx_output == pytest.approx(np.stack(answers[:7]), abs=1e-4)
     elif recipe == "handpose":
-        points, back = session.run(None, {"crops": dataset[0].depth[None].numpy()})[0][0], dataset[0].back.numpy()
+        points = session.run(None, {"crops": dataset[0].depth[None].numpy()})[0][0]
+        back = dataset[0].back.numpy()
         wanted = np.loadtxt("found/predicted.txt")[0].reshape(-1, 3)
         assert points @ back[:, :3].T + back[:, 3] == pytest.approx(wanted, abs=0.01)
         assert answers[0][:, :3] == pytest.approx(wanted, abs=0.01)
     else:
         for index in range(4):
-            own = {name: getattr(dataset[index], name)[None].numpy() for name in about["inputs"]}
+            sample_inputs = {name: getattr(dataset[index], name)[None].numpy() for name in about["inputs"]}
             wanted = np.array(table("found/predictions.csv")[index][2:], float)
-            assert session.run(None, own)[0][0] == pytest.approx(wanted, abs=1e-4)
+            assert session.run(None, sample_inputs)[0][0] == pytest.approx(wanted, abs=1e-4)
             assert answers[index] == pytest.approx(wanted, abs=1e-6)
 
 
@@ -201,7 +203,8 @@ def test_what_slim_and_export_refuse(run, refused, classifier):
 
 
 def test_a_file_that_differs_from_pytorch_is_refused():
-    model, inputs = torch.nn.Linear(3, 2).eval(), {"x": torch.ones(2, 3)}
+    model = torch.nn.Linear(3, 2).eval()
+    inputs = {"x": torch.ones(2, 3)}
     session = OnnxSession(
         to_onnx(
             ExportedModel(model, ExportSpec(torch.nn.Module.__call__, *[{}] * 4)), inputs, [("batch", 3)], ["y"], {}

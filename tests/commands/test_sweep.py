@@ -1,4 +1,4 @@
-"""Sweeps."""
+"""Hyperparameter search with `treadle sweep`: resuming, random search and the report."""
 
 import json
 import os
@@ -20,10 +20,10 @@ def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
     class_folders("data")
     out = run(*SWEEP, "whole")
     listed = json.loads(run("runs", "whole", "--json"))
-    assert [(own["settings/lr"], own["settings/seed"], own["status"]) for own in listed] == [
+    assert [(row["settings/lr"], row["settings/seed"], row["status"]) for row in listed] == [
         (0.05, 0, "finished"), (0.05, 1, "finished"), (1e30, 0, "failed"), (1e30, 1, "failed"),
     ]  # fmt: skip
-    assert f"validation score is {min(listed[:2], key=lambda own: own['best/val/loss'])['path']}." in out
+    assert f"validation score is {min(listed[:2], key=lambda row: row['best/val/loss'])['path']}." in out
     process = processes.start(command_in_child, *SWEEP, "killed")
     processes.wait_until(lambda: any(Path("killed/002/checkpoints").glob("step-*")))
     os.killpg(process.pid, signal.SIGKILL)
@@ -42,7 +42,10 @@ def test_a_finished_sweep_takes_its_data_from_another_place_but_no_other_data(ru
         settings = QUICK[:2] if recipe == "classify" else ["width=8", "members=1"]
         return "sweep", recipe, data, *settings, "epochs=1", "--over", "lr=0.1", "--out", "a sweep é"
 
-    class_folders("data", 4) if recipe == "classify" else table(visits(30))
+    if recipe == "classify":
+        class_folders("data", 4)
+    else:
+        table(visits(30))
     run(*sweep("data"))
     shutil.move("data", "moved")
     assert "done before" in run(*sweep("moved"))
@@ -60,15 +63,17 @@ def test_a_finished_sweep_takes_its_data_from_another_place_but_no_other_data(ru
 def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
     def drawn(count):
         over = ["lr=1e-4..1e-1", "batch_size=8..32", "milestones=[0.5],[0.6,0.8]", "colour=0..1", "seed=0..1"]
-        return [own["settings"] for own in Sweep.planned("classify", "digits", {}, over, count).trials]
+        return [trial["settings"] for trial in Sweep.planned("classify", "digits", {}, over, count).trials]
 
     trials = drawn(90)
     assert trials[:5] == drawn(5)
-    assert all(20 < sum(10**power <= own["lr"] < 10 ** (power + 1) for own in trials) < 40 for power in (-4, -3, -2))
-    assert {own["batch_size"] for own in trials} <= set(range(8, 33))
-    assert {len(own["milestones"]) for own in trials} == {1, 2}
-    assert {own["seed"] for own in trials} == {0, 1}
-    assert len({own["colour"] for own in trials}) > 50
+    assert all(
+        20 < sum(10**power <= trial["lr"] < 10 ** (power + 1) for trial in trials) < 40 for power in (-4, -3, -2)
+    )
+    assert {trial["batch_size"] for trial in trials} <= set(range(8, 33))
+    assert {len(trial["milestones"]) for trial in trials} == {1, 2}
+    assert {trial["seed"] for trial in trials} == {0, 1}
+    assert len({trial["colour"] for trial in trials}) > 50
     for over, text in [
         ("lrr=1,2", "Did you mean 'lr'"),
         ("lr=0.1,-1", "lr=-1"),

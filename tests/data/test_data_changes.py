@@ -678,9 +678,9 @@ class ToldHalving:
         return iter(np.arange(8).reshape(len(self), -1).tolist())
 
 
-@pytest.mark.parametrize("kind", [Halving, ToldHalving])
-def test_the_steps_of_uneven_epochs_are_counted_and_a_schedule_ends_on_the_last(kind):
-    loader = DataLoader(range(8), batch_sampler=kind())
+@pytest.mark.parametrize("sampler_class", [Halving, ToldHalving])
+def test_the_steps_of_uneven_epochs_are_counted_and_a_schedule_ends_on_the_last(sampler_class):
+    loader = DataLoader(range(8), batch_sampler=sampler_class())
     feed = feed_of(loader)
     assert [feed.steps_in(epochs) for epochs in (0, 0.5, 1, 2.5, 4)] == [0, 4, 8, 13, 15]
     assert vars(loader.batch_sampler) == {}
@@ -758,7 +758,9 @@ class DrawingSeveral(Drawing):
 
     def __getitem__(self, index):
         is_torch = isinstance(self.generators[0], torch.Generator)
-        return torch.tensor([torch.rand((), generator=each) if is_torch else each.random() for each in self.generators])
+        return torch.tensor(
+            [torch.rand((), generator=generator) if is_torch else generator.random() for generator in self.generators]
+        )
 
 
 SEEDED = [np.random.default_rng, np.random.RandomState, random.Random, lambda s: torch.Generator().manual_seed(s)]
@@ -772,19 +774,19 @@ def first_draws(*generators, **loading):
     )
 
 
-@pytest.mark.parametrize("kind", SEEDED)
-def test_generators_with_one_seed_draw_alike_and_another_seed_counts(kind):
-    image, mask, other = first_draws(kind(42), kind(42), kind(1))
+@pytest.mark.parametrize("make_generator", SEEDED)
+def test_generators_with_one_seed_draw_alike_and_another_seed_counts(make_generator):
+    image, mask, other = first_draws(make_generator(42), make_generator(42), make_generator(1))
     assert image == mask != other
-    assert first_draws(kind(42), kind(42), kind(1), num_workers=1) == [image, mask, other]
-    assert first_draws(kind(43)) != [image]
+    assert first_draws(make_generator(42), make_generator(42), make_generator(1), num_workers=1) == [image, mask, other]
+    assert first_draws(make_generator(43)) != [image]
 
 
-@pytest.mark.parametrize("kind", SEEDED[:3])
-def test_generators_without_a_seed_follow_the_runs(kind):
-    first, second = first_draws(kind(), kind())
+@pytest.mark.parametrize("make_generator", SEEDED[:3])
+def test_generators_without_a_seed_follow_the_runs(make_generator):
+    first, second = first_draws(make_generator(), make_generator())
     assert first != second
-    assert first_draws(kind(), kind()) == [first, second]
+    assert first_draws(make_generator(), make_generator()) == [first, second]
 
 
 def test_a_resume_keeps_the_seed_that_the_run_began_with():

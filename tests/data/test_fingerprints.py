@@ -1,4 +1,4 @@
-"""The sample of a loader's content: other data differs, the same data does not, and taking it changes nothing."""
+"""Data fingerprints: other data differs, the same data does not, and taking one changes nothing."""
 
 import ctypes
 import functools
@@ -122,9 +122,9 @@ SAMPLED = {
 }
 
 
-@pytest.mark.parametrize("kind", [*WHOLE, *SAMPLED])
-def test_another_fold_other_labels_and_another_order_differ_but_last_bits_do_not(kind):
-    make = (WHOLE | SAMPLED)[kind]
+@pytest.mark.parametrize("dataset_name", [*WHOLE, *SAMPLED])
+def test_another_fold_other_labels_and_another_order_differ_but_last_bits_do_not(dataset_name):
+    make = (WHOLE | SAMPLED)[dataset_name]
     inputs, labels = rows()
     first = content(make(inputs, labels))
     assert same_content(first, content(make(*rows())))
@@ -134,12 +134,12 @@ def test_another_fold_other_labels_and_another_order_differ_but_last_bits_do_not
     assert not same_content(first, content(make(inputs.flip(0), labels.flip(0))))
 
 
-@pytest.mark.parametrize("kind", WHOLE)
-def test_one_changed_label_is_seen_where_the_data_lies_in_memory(kind):
+@pytest.mark.parametrize("dataset_name", WHOLE)
+def test_one_changed_label_is_seen_where_the_data_lies_in_memory(dataset_name):
     inputs, labels = rows()
     changed = labels.clone()
     changed[77] += 1
-    assert not same(WHOLE[kind](inputs, labels), WHOLE[kind](inputs, changed))
+    assert not same(WHOLE[dataset_name](inputs, labels), WHOLE[dataset_name](inputs, changed))
 
 
 def test_a_fold_that_a_sampler_chooses_and_a_streams_arrays_count():
@@ -297,9 +297,9 @@ FLAGS = {
 }
 
 
-@pytest.mark.parametrize("kind", FLAGS)
-def test_a_cache_is_left_empty_and_counts_the_same_once_it_is_full(kind):
-    dataset = ScaledOnFirstUse(FLAGS[kind]())
+@pytest.mark.parametrize("dataset_name", FLAGS)
+def test_a_cache_is_left_empty_and_counts_the_same_once_it_is_full(dataset_name):
+    dataset = ScaledOnFirstUse(FLAGS[dataset_name]())
     first = content(dataset)
     assert any(name.startswith("samples") for name in first)
     assert [dataset[index].tolist() for index in range(8)] == [[1, 1, 1, 1]] * 8

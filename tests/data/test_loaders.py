@@ -29,9 +29,10 @@ from treadle import _nest, _seeding
 from treadle.errors import DataError, SettingError
 
 
-class Made(Dataset):
+class FromFunction(Dataset):
     def __init__(self, make, count=8):
-        self.make, self.count = make, count
+        self.make = make
+        self.count = count
 
     def __len__(self):
         return self.count
@@ -62,7 +63,7 @@ def draws(index):
 def test_the_seed_derivation_and_the_permutation_are_pinned():
     assert _seeding.derive_seeds((0, "step", 1, 0))[0] == 13463413546086847688
     assert _seeding.permutation(10, (0, "order", 0)).tolist() == [5, 9, 7, 3, 6, 2, 0, 1, 8, 4]
-    assert batches(DataLoader(Made(lambda i: i + random.random()), 2, shuffle=True), 1)[0] == [
+    assert batches(DataLoader(FromFunction(lambda i: i + random.random()), 2, shuffle=True), 1)[0] == [
         5.374976113914986,
         7.686768774179958,
     ]
@@ -70,10 +71,15 @@ def test_the_seed_derivation_and_the_permutation_are_pinned():
 
 def test_libraries_epochs_and_seeds_share_no_stream():
     def values(seed):
-        return [value for batch in batches(DataLoader(Made(draws), 4), seed=seed) for row in batch for value in row[1:]]
+        return [
+            value
+            for batch in batches(DataLoader(FromFunction(draws), 4), seed=seed)
+            for row in batch
+            for value in row[1:]
+        ]
 
-    found = values(0) + values(1)
-    assert len(set(found)) == len(found) == 128
+    drawn_values = values(0) + values(1)
+    assert len(set(drawn_values)) == len(drawn_values) == 128
 
 
 def test_a_shuffle_is_even_and_new_each_epoch():
@@ -86,7 +92,11 @@ def test_a_shuffle_is_even_and_new_each_epoch():
 
 @pytest.mark.parametrize(
     "dataset",
-    [Made(draws), Subset(Made(draws), [7, 1, 2, 3, 5]), Made(lambda i: draws(i) if i == 5 else torch.zeros(5))],
+    [
+        FromFunction(draws),
+        Subset(FromFunction(draws), [7, 1, 2, 3, 5]),
+        FromFunction(lambda i: draws(i) if i == 5 else torch.zeros(5)),
+    ],
 )
 def test_workers_and_micro_batches_change_no_sample(dataset):
     def rows(workers, **options):
@@ -100,7 +110,7 @@ def test_workers_and_micro_batches_change_no_sample(dataset):
 
 
 def test_a_sample_drawn_twice_is_augmented_in_two_ways():
-    (batch,) = batches(DataLoader(Made(draws), 2, sampler=[3, 3]), 1)
+    (batch,) = batches(DataLoader(FromFunction(draws), 2, sampler=[3, 3]), 1)
     assert batch[0][0] == batch[1][0] == 3
     assert batch[0][1:] != batch[1][1:]
 
@@ -109,7 +119,9 @@ class InPlace:
     """Carries its last order, a counter and an unseeded generator from epoch to epoch, and has no length."""
 
     def __init__(self):
-        self.order, self.epoch, self.rng = list(range(8)), 0, np.random.default_rng()
+        self.order = list(range(8))
+        self.epoch = 0
+        self.rng = np.random.default_rng()
 
     def __iter__(self):
         self.rng.shuffle(self.order)
@@ -140,10 +152,10 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_any_sampler_or_collate_resumes_on_the_same_batches(name):
-    whole = batches(DataLoader(Made(draws), **LOADERS[name]()), 4)
-    first = batches(DataLoader(Made(draws), num_workers=2, **LOADERS[name]()), 4, stop=7, run_dir="run")
+    whole = batches(DataLoader(FromFunction(draws), **LOADERS[name]()), 4)
+    first = batches(DataLoader(FromFunction(draws), num_workers=2, **LOADERS[name]()), 4, stop=7, run_dir="run")
     assert len(first) == 7
-    assert first + batches(DataLoader(Made(draws), **LOADERS[name]()), 4, run_dir="run") == whole
+    assert first + batches(DataLoader(FromFunction(draws), **LOADERS[name]()), 4, run_dir="run") == whole
 
 
 def test_samplers_are_honoured():
@@ -193,7 +205,7 @@ def test_workers_see_the_epoch_and_run_the_users_init_on_the_users_data_set():
 
 
 def test_getitems_is_used_but_a_forwarding_wrapper_is_not_bypassed():
-    class Many(Made):
+    class Many(FromFunction):
         def __getitems__(self, indices):
             return [100 + index + random.random() for index in indices]
 
@@ -218,7 +230,7 @@ def test_getitems_is_used_but_a_forwarding_wrapper_is_not_bypassed():
 def test_samples_load_on_one_thread_as_in_a_worker():
     torch.set_num_threads(2)
     try:
-        assert batches(DataLoader(Made(lambda index: torch.get_num_threads(), 2), 2), 1) == [[1, 1]]
+        assert batches(DataLoader(FromFunction(lambda index: torch.get_num_threads(), 2), 2), 1) == [[1, 1]]
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
@@ -229,9 +241,11 @@ def test_a_workers_error_and_its_timeout_reach_the_caller():
         raise DataError("a.jpg is cut short.")
 
     with pytest.raises(DataError, match=r"^a\.jpg is cut short\.$"):
-        batches(DataLoader(Made(refuse), num_workers=1))
+        batches(DataLoader(FromFunction(refuse), num_workers=1))
     with pytest.raises(RuntimeError, match="timed out"):
-        batches(DataLoader(Made(lambda index: get_worker_info() and time.sleep(60)), num_workers=1, timeout=0.2))
+        batches(
+            DataLoader(FromFunction(lambda index: get_worker_info() and time.sleep(60)), num_workers=1, timeout=0.2)
+        )
     assert not torch.multiprocessing.active_children()
 
 
@@ -275,21 +289,23 @@ def test_predictions_come_in_data_set_order_without_labels(options):
     run = tiny.trainer(micro_batch=3)
     assert torch.allclose(run.predict(DataLoader(x, **options)), run.model(x), atol=1e-6)
     named = DataLoader([{"x": row, "name": str(n)} for n, row in enumerate(x)], **options)
-    found = run.predict(named, lambda model, batch: (batch["name"], {"x": batch["x"]}))
-    assert found[0] == list("0123456789")
-    assert torch.equal(found[1]["x"], x)
+    predictions = run.predict(named, lambda model, batch: (batch["name"], {"x": batch["x"]}))
+    assert predictions[0] == list("0123456789")
+    assert torch.equal(predictions[1]["x"], x)
 
 
 def test_predictions_of_unlike_shapes_come_as_a_list():
-    found = tiny.trainer().predict(DataLoader([torch.ones(n) for n in (2, 3)]), lambda model, batch: batch)
-    assert [row.tolist() for row in found] == [[1, 1], [1, 1, 1]]
+    predictions = tiny.trainer().predict(DataLoader([torch.ones(n) for n in (2, 3)]), lambda model, batch: batch)
+    assert [row.tolist() for row in predictions] == [[1, 1], [1, 1, 1]]
 
 
 @pytest.mark.parametrize("count", [6, 7])
 @pytest.mark.parametrize("item", [lambda n: {"boxes": torch.full((n, 4), n)}, lambda n: [n] * (n + 1), torch.tensor])
 def test_predictions_with_an_item_per_sample_stay_in_order(count, item):
-    found = tiny.trainer().predict(DataLoader(range(count), 3), lambda model, batch: [item(n) for n in batch.tolist()])
-    assert repr(found) == repr([item(n) for n in range(count)])
+    predictions = tiny.trainer().predict(
+        DataLoader(range(count), 3), lambda model, batch: [item(n) for n in batch.tolist()]
+    )
+    assert repr(predictions) == repr([item(n) for n in range(count)])
 
 
 def test_a_validation_set_that_shares_the_data_set_does_not_reset_its_epoch():
@@ -297,7 +313,8 @@ def test_a_validation_set_that_shares_the_data_set_does_not_reset_its_epoch():
         seen.extend(batch.tolist() if model.training else [])
         return model.weight.sum()
 
-    seen, shared = [], Epochal()
+    seen = []
+    shared = Epochal()
     tiny.trainer(objective=objective).fit(
         DataLoader(shared), DataLoader(Subset(shared, [0])), epochs=2, validate_every=1
     )

@@ -27,8 +27,9 @@ class Rescale(callbacks.Callback):
         self._streams = streams
 
     def on_step(self, trainer):
-        for stream in self._streams if trainer.step in (1, 4, 6) else ():
-            stream.scale = 1.0 + trainer.step
+        if trainer.step in (1, 4, 6):
+            for stream in self._streams:
+                stream.scale = 1.0 + trainer.step
 
 
 def train(folder, crash=None, workers=0):

@@ -202,10 +202,10 @@ def test_other_batches_are_refused_until_the_user_accepts_them(make_first, make_
     assert len(rows_trained_on(make_other, accept_changes=True)) == 48 - 4 * step
 
 
-@pytest.mark.parametrize(("kind", "cause"), [(list, "other data"), (iter, "stream begins with another batch")])
-def test_a_finished_run_is_not_taken_for_one_on_another_stream(kind, cause):
+@pytest.mark.parametrize(("make_stream", "cause"), [(list, "other data"), (iter, "stream begins with another batch")])
+def test_a_finished_run_is_not_taken_for_one_on_another_stream(make_stream, cause):
     def rows_from(start):
-        return rows_trained_on(lambda: kind(torch.arange(start, start + 24).view(6, 4)), epochs=1)
+        return rows_trained_on(lambda: make_stream(torch.arange(start, start + 24).view(6, 4)), epochs=1)
 
     rows_from(0)
     assert rows_from(0) == []
@@ -229,7 +229,7 @@ def test_workers_that_do_not_split_a_data_set_give_each_sample_once():
     assert row["val/samples"] == 24
 
 
-class Made(IterableDataset):
+class FromGenerator(IterableDataset):
     def __init__(self, make):
         self.make = make
 
@@ -247,7 +247,7 @@ class Made(IterableDataset):
     ],
 )
 def test_workers_that_give_samples_of_their_own_are_all_kept(make):
-    assert len(rows_trained_on(lambda: DataLoader(Made(make), 4, num_workers=2), epochs=1)) == 16
+    assert len(rows_trained_on(lambda: DataLoader(FromGenerator(make), 4, num_workers=2), epochs=1)) == 16
 
 
 def test_workers_that_each_give_a_data_sets_whole_length_are_named():
@@ -258,16 +258,16 @@ def test_workers_that_each_give_a_data_sets_whole_length_are_named():
         def __iter__(self):
             return iter(random.sample(range(100), 100))
 
-    with pytest.warns(UserWarning) as said:
+    with pytest.warns(UserWarning) as caught:
         trainer_that_notes([]).evaluate(DataLoader(ByWorker(), 4, num_workers=2))
-    assert any("Each of the 2 workers has read all 100" in str(warning.message) for warning in said)
+    assert any("Each of the 2 workers has read all 100" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_no_worker_outlives_a_pause_and_the_loader_serves_its_user_as_before(kind, persistent):
+@pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
+def test_no_worker_outlives_a_pause_and_the_loader_serves_its_user_as_before(loader_class, persistent):
     before = set(multiprocessing.active_children())
-    loader = kind(Sharded(), 4, num_workers=1, persistent_workers=persistent)
+    loader = loader_class(Sharded(), 4, num_workers=1, persistent_workers=persistent)
     pause_at(2, loader)
     assert set(multiprocessing.active_children()) <= before
     rows_trained_on(lambda: loader)
@@ -294,7 +294,7 @@ def test_a_seed_that_a_stream_sets_holds_for_all_its_batches(name):
         for _ in range(12):
             yield int(1e6 * draw())
 
-    assert rows_trained_on(lambda: DataLoader(Made(draws), 4), pauses=(2,)) == list(draws()) * 2
+    assert rows_trained_on(lambda: DataLoader(FromGenerator(draws), 4), pauses=(2,)) == list(draws()) * 2
 
 
 def test_a_run_of_the_first_release_keeps_its_seed_for_each_batch():
@@ -304,7 +304,7 @@ def test_a_run_of_the_first_release_keeps_its_seed_for_each_batch():
 
     states = [None]
     for number in (1, 2):
-        resumed = feed(DataLoader(Made(lambda: (random.random() for _ in range(4))), 1))
+        resumed = feed(DataLoader(FromGenerator(lambda: (random.random() for _ in range(4))), 1))
         resumed.load_state_dict(states)
         assert rows_of(resumed.training_batches(0, number), 1) == [draw_of(number)]
         states = resumed.state_dict()

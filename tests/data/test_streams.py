@@ -1,4 +1,4 @@
-"""Iterables of batches."""
+"""Training on streams, which are iterables of batches."""
 
 import os
 import random
@@ -27,12 +27,10 @@ class Seekable:
     """Carries a count from epoch to epoch, which only its `state_dict` can restore."""
 
     def __init__(self, count=3, seed=0):
-        self.batches, self.position, self.passes, self.read = (
-            list(DataLoader(tiny.points(4 * count, seed), 4)),
-            0,
-            0,
-            [],
-        )
+        self.batches = list(DataLoader(tiny.points(4 * count, seed), 4))
+        self.position = 0
+        self.passes = 0
+        self.read = []
 
     def __iter__(self):
         while self.position < len(self.batches):
@@ -40,7 +38,8 @@ class Seekable:
             self.read.append(self.position)
             self.position += 1
             yield x + self.passes + torch.rand(4), y
-        self.position, self.passes = 0, self.passes + 1
+        self.position = 0
+        self.passes = self.passes + 1
 
     def state_dict(self):
         return {"position": self.position, "passes": self.passes}
@@ -86,8 +85,10 @@ def test_a_stream_with_state_is_not_read_again():
 @pytest.mark.filterwarnings("ignore:The loss hardly fell")
 @pytest.mark.parametrize("name", ["state_dict", "torchdata"])
 def test_a_range_test_and_a_replay_leave_a_stream_where_it_was(name):
-    stream, probe = STREAMS[name](), tiny.trainer()
-    probe.find_rate(stream, high=0.1, steps=10), probe.replay(stream, 5)
+    stream = STREAMS[name]()
+    probe = tiny.trainer()
+    probe.find_rate(stream, high=0.1, steps=10)
+    probe.replay(stream, 5)
     assert fit(stream, "run") == fit(STREAMS[name](), "plain")
 
 
@@ -192,7 +193,8 @@ def test_a_list_of_images_is_cut_by_samples_and_an_unclear_batch_is_refused():
         seen.append(([tuple(image.shape) for image in batch[0]], batch[1].tolist()))
         return model.weight.sum()
 
-    seen, run = [], tiny.trainer(objective=objective, micro_batch=2)
+    seen = []
+    run = tiny.trainer(objective=objective, micro_batch=2)
     assert run.evaluate([([torch.ones(3, 5)] * 4, torch.arange(4))])["samples"] == 4
     assert seen == [([(3, 5)] * 2, [0, 1]), ([(3, 5)] * 2, [2, 3])]
     with pytest.raises(DataError, match="Cannot cut"):

@@ -93,24 +93,24 @@ OPTIMIZERS = {
 
 
 def _weights_or_refusals():
-    found = {}
+    outcomes = {}
     for name, make in OPTIMIZERS.items():
         try:
             trainer = tiny.trainer(optimizer=make, parallel="fsdp", run_dir=name)
         except SettingError as error:
-            found[name] = str(error)
+            outcomes[name] = str(error)
         else:
             trainer.fit(tiny.loader(), epochs=1)
-            found[name] = trainer.model.weight.full_tensor().detach()
-    return found
+            outcomes[name] = trainer.model.weight.full_tensor().detach()
+    return outcomes
 
 
 def test_an_optimizer_under_fsdp_makes_a_plain_loops_updates_or_is_refused_at_once():
-    found = processes.results_on(2, _weights_or_refusals)[0]
-    assert "other weights than on whole tensors" in found.pop("PerShardNorm")
-    if isinstance(found["Rprop"], str):  # a later torch may shard it
-        assert "parallel='ddp'" in found.pop("Rprop")
-    for name, weights in found.items():
+    outcomes = processes.results_on(2, _weights_or_refusals)[0]
+    assert "other weights than on whole tensors" in outcomes.pop("PerShardNorm")
+    if isinstance(outcomes["Rprop"], str):  # a later torch may shard it
+        assert "parallel='ddp'" in outcomes.pop("Rprop")
+    for name, weights in outcomes.items():
         model = tiny.linear()
         optimizer = OPTIMIZERS[name](model)
         for inputs, targets in tiny.loader():

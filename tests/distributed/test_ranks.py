@@ -1,4 +1,4 @@
-"""Several real processes on loopback. Three, since with two the order of a sum cannot show."""
+"""Distributed training in real processes on loopback. Three, since with two the order of a sum cannot show."""
 
 import math
 import os
@@ -32,13 +32,15 @@ def whole(tensor):
 
 
 def two_terms(model, batch):
-    output, mask = model(batch[0]), batch[1] == 1
+    output = model(batch[0])
+    mask = batch[1] == 1
     terms = {"some": (output[:, 0].square() * mask).sum() / mask.sum(), "all": cross_entropy(output, batch[1])}
     return Result(terms, weight={"some": mask.sum()})
 
 
 def coupled(model, batch):
-    rows, labels = treadle.gather(model(batch[0])), treadle.gather(batch[1])
+    rows = treadle.gather(model(batch[0]))
+    labels = treadle.gather(batch[1])
     return ((rows @ rows.T).log_softmax(1) * (labels[:, None] == labels)).mean()
 
 
@@ -53,21 +55,21 @@ def _after_uneven_batches(parallel):
         "terms in micro-batches": {"objective": two_terms, "micro_batch": 2},
         "coupled": {"objective": coupled},
     }
-    found = {}
+    results = {}
     for name, options in cases.items():
         model = blocks()
         run = tiny.trainer(model, tiny.sgd(model), run_dir=None, parallel=parallel, **options)
         history = run.fit(tiny.loader(16, 7), tiny.loader(), epochs=1)
-        found[name] = torch.cat([*map(whole, model.parameters()), torch.tensor(list(history[0].values()))])
-    return found
+        results[name] = torch.cat([*map(whole, model.parameters()), torch.tensor(list(history[0].values()))])
+    return results
 
 
 @pytest.mark.parametrize(("count", "parallel"), [(3, "ddp"), (3, "fsdp"), (2, "ddp")])
 def test_an_update_is_that_of_one_process(count, parallel):
     expected = _after_uneven_batches(parallel)
-    for found in results_on(count, _after_uneven_batches, parallel):
+    for results in results_on(count, _after_uneven_batches, parallel):
         assert {
-            name for name in expected if not torch.allclose(found[name], expected[name], rtol=0, atol=1e-6)
+            name for name in expected if not torch.allclose(results[name], expected[name], rtol=0, atol=1e-6)
         } == set()
 
 
@@ -103,7 +105,7 @@ def test_a_killed_job_resumes_on_the_same_bytes(parallel):
     for step, hook, rank, workers in [(3, "on_step", 1, 0), (8, "on_eval", 0, 1), (10, "on_gradients", 2, 0)]:
         at = At(step, signal.SIGKILL, hook, rank)
         codes, errors = on_ranks(3, noisy_run, "run", at=at, workers=workers, parallel=parallel, **LARGER)
-        assert codes == [-9 if each == rank else 1 for each in range(3)]
+        assert codes == [-9 if index == rank else 1 for index in range(3)]
         assert all(isinstance(error, PeerError) and "killed" in str(error) for error in errors if error)
     results_on(3, noisy_run, "run", parallel=parallel, **LARGER)
     assert tiny.record()["attempts"][-1]["from_step"] >= 9
@@ -219,7 +221,8 @@ def _loud(seed=0):
     import io
 
     torch.manual_seed(int(os.environ["RANK"]))
-    model, out = nn.ModuleDict({"used": nn.Linear(4, 3), "unused": nn.Linear(1, 1)}), io.StringIO()
+    model = nn.ModuleDict({"used": nn.Linear(4, 3), "unused": nn.Linear(1, 1)})
+    out = io.StringIO()
     objective = lambda model, batch: cross_entropy(model["used"](batch[0]), batch[1])  # noqa: E731
     with contextlib.redirect_stdout(out):
         run = tiny.trainer(model, objective=objective, quiet=False, seed=seed)
@@ -275,10 +278,12 @@ def _routed(parallel):
     """Rank 0's samples go to one head, and those of the others to another, which has a term of its own."""
 
     def objective(model, batch):
-        terms, weights = {}, {}
+        terms = {}
+        weights = {}
         for name, chosen in (("a", batch[1] == 0), ("b", batch[1] == 1)):
             if chosen.any():
-                terms[name], weights[name] = model[name](batch[0][chosen]).square().mean(), chosen.sum()
+                terms[name] = model[name](batch[0][chosen]).square().mean()
+                weights[name] = chosen.sum()
         return Result(terms, weight=weights)
 
     treadle.seed(0)
@@ -294,7 +299,9 @@ def test_ranks_may_use_different_terms_and_parameters_but_not_under_fsdp():
 
 
 def _each_with_its_own():
-    rank, data, messages = int(os.environ["RANK"]), tiny.points(16), []
+    rank = int(os.environ["RANK"])
+    data = tiny.points(16)
+    messages = []
     loaders = [
         DataLoader(torch.utils.data.Subset(data, range(rank, 16, 2)), 4),
         DataLoader(data, 4, sampler=range(rank, 16, 2)),

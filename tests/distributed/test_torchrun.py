@@ -53,14 +53,7 @@ def unbroken():
 def test_two_agents_as_two_nodes(launch):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
     agents = [
-        launch(
-            *TORCHRUN,
-            *meeting,
-            f"--node-rank={node}",
-            f"--nproc-per-node={count}",
-            *SCRIPT,
-            "run",
-        )
+        launch(*TORCHRUN, *meeting, f"--node-rank={node}", f"--nproc-per-node={count}", *SCRIPT, "run")
         for node, count in enumerate((2, 1))
     ]
     for agent in agents:
@@ -69,18 +62,7 @@ def test_two_agents_as_two_nodes(launch):
 
 
 def test_torchrun_restarts_a_killed_rank_and_the_run_finds_its_folder(launch):
-    ended(
-        launch(
-            *TORCHRUN,
-            "--standalone",
-            "--nproc-per-node=3",
-            "--max-restarts=1",
-            *SCRIPT,
-            "-",
-            "6",
-            "die",
-        )
-    )
+    ended(launch(*TORCHRUN, "--standalone", "--nproc-per-node=3", "--max-restarts=1", *SCRIPT, "-", "6", "die"))
     (folder,) = Path("runs").iterdir()
     assert [attempt["from_step"] >= 4 for attempt in tiny.record(folder)["attempts"]] == [False, True]
     assert result(folder) == unbroken()
@@ -108,7 +90,8 @@ def test_the_slurm_script_saves_requeues_and_resumes(launch):
         script = ["bash", EXAMPLES / "slurm.sh", *SCRIPT, "-", "6", "wait"]
         return launch(*script, PATH=f"{Path('bin').resolve()}:{os.environ['PATH']}", **slurm)
 
-    job, folder = submit(), "runs/sequential-slurm-42"
+    job = submit()
+    folder = "runs/sequential-slurm-42"
     processes.wait_until(Path("acted").exists)
     job.send_signal(signal.SIGUSR1)
     ended(job)

@@ -1,4 +1,4 @@
-"""Planted faults, each of which must be named; and the tools that leave a run as it was."""
+"""Diagnostics: non-finite losses, hardest samples, replay, the learning rate finder and `verify`."""
 
 import copy
 import json
@@ -24,7 +24,8 @@ from treadle.errors import MismatchError, NonFiniteError, SettingError, TreadleW
 
 class Named(Dataset):
     def __init__(self, count=40, change=lambda index, x, y: (x, y)):
-        self.points, self.change = tiny.points(count), change
+        self.points = tiny.points(count)
+        self.change = change
 
     def __len__(self):
         return len(self.points)
@@ -44,7 +45,9 @@ def slowly(index, x, y):
 @pytest.mark.parametrize(("train", "val", "advice"), [(slowly, None, "num_workers="), (None, slowly, "validate_every")])
 def test_the_verdict_names_what_is_slow(train, val, advice, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    tiny.trainer().fit(*(DataLoader(Named(40, own) if own else Named(), 20) for own in (train, val)), epochs=2)
+    tiny.trainer().fit(
+        *(DataLoader(Named(40, wrong_index) if wrong_index else Named(), 20) for wrong_index in (train, val)), epochs=2
+    )
     assert advice in tiny.record()["attempts"][-1]["advice"]
     assert "% waiting for data" in Path("run/log.txt").read_text()
 
@@ -70,11 +73,11 @@ def learn_with_a_wrong_label(folder="run", at=None, **options):
 def test_a_wrong_label_is_the_hardest_sample_also_after_a_resume_and_on_three_ranks():
     model = learn_with_a_wrong_label()[0].model
     hardest = json.loads(Path("run/hardest.json").read_text())
-    assert [own[0]["name"] for own in hardest.values()] == ["photo-317.jpg"] * 2
+    assert [samples[0]["name"] for samples in hardest.values()] == ["photo-317.jpg"] * 2
     inputs, labels = next(iter(DataLoader(Named(320, wrong), 320)))
     wanted = cross_entropy(model(inputs), labels, reduction="none").topk(20)
-    assert [own["name"] for own in hardest["val"]] == [f"photo-{index}.jpg" for index in wanted.indices]
-    assert [own["loss"] for own in hardest["val"]] == pytest.approx(wanted.values.tolist(), abs=1e-5)
+    assert [sample["name"] for sample in hardest["val"]] == [f"photo-{index}.jpg" for index in wanted.indices]
+    assert [sample["loss"] for sample in hardest["val"]] == pytest.approx(wanted.values.tolist(), abs=1e-5)
     assert "photo-317.jpg" in Path("run/report.html").read_text()
     with pytest.raises(tiny.Crashed):
         learn_with_a_wrong_label("broken", tiny.At(58))
@@ -82,15 +85,15 @@ def test_a_wrong_label_is_the_hardest_sample_also_after_a_resume_and_on_three_ra
     assert json.loads(Path("broken/hardest.json").read_text()) == hardest
     processes.results_on(3, learn_with_a_wrong_label, "three", micro_batch=4)
     on_three = json.loads(Path("three/hardest.json").read_text())
-    assert [own["name"] for own in on_three["train"][:5]] == [own["name"] for own in hardest["train"][:5]]
+    assert [sample["name"] for sample in on_three["train"][:5]] == [sample["name"] for sample in hardest["train"][:5]]
 
 
 def test_a_misfiled_photo_is_named(run):
     class_folders("data", 20)
     Path("data/red/3.jpg").rename("data/blue/misfiled.jpg")
     run("train", "classify", "data", "--out", "run", *QUICK)
-    samples = [own for split in json.loads(Path("run/hardest.json").read_text()).values() for own in split]
-    assert max(samples, key=lambda own: own["loss"])["name"] == "blue/misfiled.jpg"
+    samples = [sample for split in json.loads(Path("run/hardest.json").read_text()).values() for sample in split]
+    assert max(samples, key=lambda sample: sample["loss"])["name"] == "blue/misfiled.jpg"
 
 
 class Root(nn.Module):
@@ -98,7 +101,7 @@ class Root(nn.Module):
         return inputs.sqrt()
 
 
-def spoilt(value):
+def set_one_sample_to(value):
     return lambda index, x, y: (x.abs() + 1, y) if index != 22 else (torch.full_like(x, value), y)
 
 
@@ -114,7 +117,7 @@ def fail_on(change, model=None, **options):
     [(np.nan, "that of 0 (Identity), whose input already was not."), (-1, "is that of 1 (Root).")],
 )
 def test_a_nan_names_its_sample_and_the_first_module(value, finding):
-    for text in (fail_on(spoilt(value), micro_batch=4), tiny.record()["reason"]):
+    for text in (fail_on(set_one_sample_to(value), micro_batch=4), tiny.record()["reason"]):
         assert f"{finding} The sample(s) that cause it: photo-22.jpg." in text
 
 
@@ -122,7 +125,7 @@ def test_a_gradient_that_is_not_finite_names_where_it_began():
     first = nn.Linear(4, 4, bias=False)
     nn.init.ones_(first.weight)
     text = fail_on(
-        spoilt(0),
+        set_one_sample_to(0),
         nn.Sequential(first, Root(), nn.Linear(4, 3)),
         optimizer=lambda m: torch.optim.SGD(m.parameters(), 1e-3),
     )
@@ -138,25 +141,27 @@ def test_a_nan_that_is_noticed_late_is_found_with_the_checkpoints_weights():
 
 def fail_late():
     Updater._found_non_finite_gradient = lambda *_: False  # as on a GPU
-    return fail_on(spoilt(-1))
+    return fail_on(set_one_sample_to(-1))
 
 
 @pytest.mark.parametrize("sampler", [None, WeightedRandomSampler([1.0] * 22, 15)], ids=["shuffled", "weighted"])
 def test_any_steps_batch_is_made_again(sampler):
-    seen, loader = [], DataLoader(tiny.Noisy(22), 6, shuffle=sampler is None, sampler=sampler, num_workers=1)
+    seen = []
+    loader = DataLoader(tiny.Noisy(22), 6, shuffle=sampler is None, sampler=sampler, num_workers=1)
     trainer = tiny.trainer(objective=lambda model, batch: seen.append(batch) or model(batch[0]).sum(), seed=3)
     trainer.fit(loader, steps=9)
     for step in (9, 1, 4, 5):
-        found = tiny.trainer(seed=3).replay(loader, step)
-        assert all(map(torch.equal, found.batch, seen[step - 1]))
-        assert torch.equal(found.batch[1], loader.dataset.points[found.indices][1])
+        replayed = tiny.trainer(seed=3).replay(loader, step)
+        assert all(map(torch.equal, replayed.batch, seen[step - 1]))
+        assert torch.equal(replayed.batch[1], loader.dataset.points[replayed.indices][1])
 
 
 class Drifting(Dataset):
     """Its samples depend on how many it has loaded, though not in its first batches."""
 
     def __init__(self):
-        self.points, self.loaded = tiny.points(40), 0
+        self.points = tiny.points(40)
+        self.loaded = 0
 
     def __len__(self):
         return 40
@@ -246,13 +251,16 @@ def test_the_range_test_finds_where_descent_turns_and_leaves_no_trace():
             tiny.network(), lambda m: torch.optim.Adam(m.parameters()), run_dir=folder, ema=0.9, callbacks=more
         )
 
-    tried, loader = trainer("run"), tiny.loader(200, 50, shuffle=True)
-    before, generator = copy.deepcopy(tried.model), torch.get_rng_state()
+    tried = trainer("run")
+    loader = tiny.loader(200, 50, shuffle=True)
+    before = copy.deepcopy(tried.model)
+    generator = torch.get_rng_state()
     assert 0.003 < tried.find_rate(loader).rate < 0.5
     assert tiny.same(tried.model, before)
     assert torch.equal(generator, torch.get_rng_state())
     assert not Path("run").exists()
-    tried.fit(loader, epochs=2), trainer("plain").fit(loader, epochs=2)
+    tried.fit(loader, epochs=2)
+    trainer("plain").fit(loader, epochs=2)
     assert tiny.result("run") == tiny.result("plain")
     bowl = nn.Linear(1, 1, bias=False)  # descent on 50 w^2 diverges above a rate of 0.02
     nn.init.ones_(bowl.weight)
@@ -286,7 +294,7 @@ def area_by_ranks(labels, scores):
 
 @pytest.mark.parametrize("count", [200, 3000])
 def test_intervals_are_those_of_scipys_bootstrap(count):
-    labels, scores, found = intervals(count)
+    labels, scores, estimates = intervals(count)
     assert area_by_ranks(labels, scores) == pytest.approx(roc_auc_score(labels, scores))
     for name, score in (("accuracy", lambda y, s: np.mean(y == (s > 0))), ("auroc", area_by_ranks)):
         low, high = stats.bootstrap(
@@ -298,24 +306,29 @@ def test_intervals_are_those_of_scipys_bootstrap(count):
             method="percentile",
             rng=np.random.default_rng(0),
         ).confidence_interval
-        assert (found[f"{name}_low"], found[f"{name}_high"]) == pytest.approx((low, high), abs=0.12 * (high - low))
-    assert sum(key.endswith("_low") for key in found) == 2
+        assert (estimates[f"{name}_low"], estimates[f"{name}_high"]) == pytest.approx(
+            (low, high), abs=0.12 * (high - low)
+        )
+    assert sum(key.endswith("_low") for key in estimates) == 2
 
 
 class Stateful(nn.Linear):
     def __init__(self):
         super().__init__(4, 3)
-        self.calls, self.seen = 0, []
+        self.calls = 0
+        self.seen = []
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, inputs):
-        self.calls, self.count = self.calls + 1, self.count + 1
+        self.calls = self.calls + 1
+        self.count = self.count + 1
         self.seen.append(len(inputs))
         return super().forward(inputs.mul_(0.5))
 
 
 def test_measuring_a_model_leaves_its_state_and_its_data_alone():
-    model, batches = Stateful(), [(torch.ones(4, 4), torch.zeros(4).long()) for _ in range(3)]
+    model = Stateful()
+    batches = [(torch.ones(4, 4), torch.zeros(4).long()) for _ in range(3)]
     tiny.trainer(model).fit(batches, epochs=1)
     assert (model.calls, model.count, model.seen, batches[0][0].unique().tolist()) == (3, 3, [4] * 3, [0.5])
     assert tiny.record()["model"]["latency_s"] > 0
@@ -330,7 +343,7 @@ def test_the_range_test_leaves_a_models_own_attributes_alone():
 
 def test_flops_count_what_fused_kernels_do():
     model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), nn.LSTM(32, 8, batch_first=True))
-    tiny.trainer(model, objective=lambda own, x: own(x)[0].sum()).fit([torch.ones(2, 5, 32)], epochs=1)
+    tiny.trainer(model, objective=lambda network, x: network(x)[0].sum()).fit([torch.ones(2, 5, 32)], epochs=1)
     assert tiny.record()["model"]["flops"] == 2 * 5 * (4 * 32 * 32 + 2 * 5 * 32 + 2 * 32 * 64 + 4 * 8 * (32 + 8))
 
 
@@ -347,11 +360,14 @@ def test_odd_losses_and_odd_names_still_train():
 
 
 def test_the_hardest_sample_is_judged_by_its_labelled_part_and_a_nan_comes_first():
-    logits, labels = torch.zeros(6, 3, 10), torch.zeros(6, 10).long()
-    logits[4, 1], labels[4, 1:], logits[2] = 1, -100, torch.nan
+    logits = torch.zeros(6, 3, 10)
+    labels = torch.zeros(6, 10).long()
+    logits[4, 1] = 1
+    labels[4, 1:] = -100
+    logits[2] = torch.nan
     train, val = (DataLoader(Subset(TensorDataset(logits, labels), rows), 3) for rows in ([0, 1], [1, 2, 3, 4, 5]))
     tiny.trainer(nn.PReLU()).fit(train, val, epochs=1)
-    assert [own["name"] for own in json.loads(Path("run/hardest.json").read_text())["val"][:2]] == ["2", "4"]
+    assert [sample["name"] for sample in json.loads(Path("run/hardest.json").read_text())["val"][:2]] == ["2", "4"]
 
 
 class CountingEpochs:
@@ -366,7 +382,8 @@ class CountingEpochs:
 
 
 def test_a_sampler_that_counts_its_epochs_is_replayed_and_left_alone():
-    trainer, loader = tiny.trainer(), DataLoader(Named(), 8, sampler=CountingEpochs())
+    trainer = tiny.trainer()
+    loader = DataLoader(Named(), 8, sampler=CountingEpochs())
     wanted = np.random.default_rng(2).permutation(40)[:8].tolist()
     trainer.find_rate(loader)
     assert (trainer.replay(loader, 6).indices, loader.sampler.epoch) == (wanted, 0)

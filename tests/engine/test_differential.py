@@ -1,4 +1,4 @@
-"""Drawn jobs, killed at drawn steps, beside the unbroken run and a plain loop.
+"""Random jobs, killed at random steps, compared with the unbroken run and with a plain loop.
 
 `TREADLE_JOBS=3000` draws that many, in place of the few that every run of the tests does.
 """
@@ -14,11 +14,11 @@ JOBS = int(os.environ.get("TREADLE_JOBS", "30"))
 
 
 @pytest.mark.parametrize("seed", range(JOBS))
-def test_a_drawn_job(seed):
-    job = random_jobs.Job.drawn(seed)
+def test_a_random_job_resumes_exactly_and_matches_a_plain_loop(seed):
+    job = random_jobs.Job.from_seed(seed)
     print(job)
     trainer, parts = random_jobs.train(job, "unbroken")
-    for step, number, hook in random_jobs.drawn_kills(seed, trainer.step):
+    for step, number, hook in random_jobs.random_kills(seed, trainer.step):
         code = processes.call(random_jobs.train, job, "killed", (step, number, hook))
         assert code in (-signal.SIGKILL, 128 + signal.SIGTERM, 0), (step, number, hook)
     resumed, resumed_parts = random_jobs.train(job, "killed")
@@ -49,17 +49,18 @@ def compare_with_a_plain_loop(job, trainer, parts):
 def batches_by_epoch(job, trainer):
     """The indices that the run drew. Unless the sampler repeats samples, each epoch must have each at most once."""
     ends = list({row["epoch"]: row["step"] for row in trainer.history if row["step"]}.values())
-    parts = random_jobs.built(job)
+    parts = random_jobs.build_parts(job)
     fresh = random_jobs.trainer_for(job, parts, "unused")
     is_random = job.order in random_jobs.RANDOM_ORDERS
     epochs = [
         [fresh.replay(parts.train, step + 1).indices if is_random else None for step in range(start, end)]
         for start, end in zip([0, *ends], ends, strict=False)
     ]
-    for batches in epochs if is_random else ():
-        indices = [index for batch in batches for index in batch]
-        assert len(indices) == job.samples - (job.samples % job.batch_size if job.drop_last else 0)
-        assert job.order == "weighted" or len(set(indices)) == len(indices)
+    if is_random:
+        for batches in epochs:
+            indices = [index for batch in batches for index in batch]
+            assert len(indices) == job.samples - (job.samples % job.batch_size if job.drop_last else 0)
+            assert job.order == "weighted" or len(set(indices)) == len(indices)
     return epochs
 
 

@@ -1,4 +1,4 @@
-"""Kept weights and the EMA give back all that training did."""
+"""Kept weights and the EMA restore all of a model's trained state."""
 
 from types import SimpleNamespace
 
@@ -25,7 +25,8 @@ def scaled_loaders():
 
 def with_parts_outside(trains=True, **options):
     model = tiny.linear()
-    scale, head = nn.Parameter(torch.ones(())), nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.1))
+    scale = nn.Parameter(torch.ones(()))
+    head = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.1))
     optimizer = torch.optim.Adam([*model.parameters(), scale, *head.parameters()], 0.05)
     if not trains:
         head.eval()
@@ -109,7 +110,8 @@ def peek_and_go_back(trainer):
 @pytest.mark.parametrize("peek", [peek_by_loading, peek_by_context, peek_and_go_back])
 @pytest.mark.parametrize("hook", ["on_step", "on_eval", "loop"])
 def test_a_hook_sees_the_live_average_and_training_goes_on_from_its_own_weights(peek, hook):
-    undisturbed, seen = tiny.trainer(tiny.network(), ema=0.9, run_dir="whole"), []
+    undisturbed = tiny.trainer(tiny.network(), ema=0.9, run_dir="whole")
+    seen = []
     history = undisturbed.fit(tiny.loader(), tiny.loader(), epochs=3)
     trainer = tiny.trainer(tiny.network(), ema=0.9, callbacks=[At(6, lambda run: seen.append(peek(run)), hook)])
     for values in trainer.fit_steps(tiny.loader(), tiny.loader(), epochs=3):
@@ -140,7 +142,8 @@ def test_the_average_of_a_spectrally_normalised_layer_has_norm_one(norm):
 
 
 def test_the_average_covers_what_is_trained_and_copies_the_rest():
-    model, values = tiny.network(), []
+    model = tiny.network()
+    values = []
     model.register_buffer("mask", torch.ones(3))
     model.phase = nn.Parameter(torch.ones(2, dtype=torch.complex64))
     model[0].requires_grad_(False)
@@ -153,9 +156,9 @@ def test_the_average_covers_what_is_trained_and_copies_the_rest():
     values = [tiny.weights(model) for _ in trainer.fit_steps(tiny.loader(), steps=5)]
     shares = [0.5 ** (5 - step) for step in range(1, 6)]
     trainer.load("ema")
-    for name, found in model.state_dict().items():
-        mean = sum(share * each[name] for share, each in zip(shares, values, strict=True)) / sum(shares)
-        torch.testing.assert_close(found, values[-1][name] if name in ("mask", "1.num_batches_tracked") else mean)
+    for name, averaged in model.state_dict().items():
+        mean = sum(share * snapshot[name] for share, snapshot in zip(shares, values, strict=True)) / sum(shares)
+        torch.testing.assert_close(averaged, values[-1][name] if name in ("mask", "1.num_batches_tracked") else mean)
 
 
 class Probe(callbacks.Callback):
@@ -181,7 +184,8 @@ def test_a_misspelt_value_of_a_callback_is_refused_at_its_first_row():
 
 def test_a_bare_file_of_weights_changes_nothing_else():
     treadle.seed(0)
-    model, teacher = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 3))), tiny.linear().requires_grad_(False)
+    model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 3)))
+    teacher = tiny.linear().requires_grad_(False)
     objective = lambda model, batch: mse_loss(model(batch[0]), teacher(batch[0]))  # noqa: E731
     trainer = tiny.trainer(model, objective=objective, callbacks=[At(1, lambda run: teacher.bias.fill_(7))])
     trainer.fit(tiny.loader(), epochs=1)
@@ -193,7 +197,9 @@ def test_a_bare_file_of_weights_changes_nothing_else():
 
 
 def test_loading_leaves_the_scripts_logs_options_and_later_edits_alone():
-    model, losses, options = tiny.network(), [], SimpleNamespace(weight=1.0, epoch=0)
+    model = tiny.network()
+    losses = []
+    options = SimpleNamespace(weight=1.0, epoch=0)
 
     def objective(model, batch):
         losses.append(len(losses))

@@ -1,4 +1,4 @@
-"""Real processes and real signals."""
+"""Runs are killed and interrupted by real signals, and resume on the same bytes."""
 
 import os
 import random

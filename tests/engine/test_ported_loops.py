@@ -21,7 +21,9 @@ from treadle import callbacks, metrics, schedules
 
 
 def split(count, *tensors):
-    return TensorDataset(*(each[:count] for each in tensors)), TensorDataset(*(each[count:] for each in tensors))
+    return TensorDataset(*(tensor[:count] for tensor in tensors)), TensorDataset(
+        *(tensor[count:] for tensor in tensors)
+    )
 
 
 def convolutions(channels):
@@ -47,7 +49,8 @@ def distributed_by_hand(dtype):
     scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16)
     autocast = torch.autocast("cpu", dtype, enabled=dtype is not None)
     train, val = (DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False)) for data in (train, val))
-    rates, losses = [], []
+    rates = []
+    losses = []
     for _ in range(4):
         for index, (x, y) in enumerate(train):
             accumulating = index % 2 == 0
@@ -112,14 +115,18 @@ def heatmap_loss(output, heatmaps, visible):
     return ((output - heatmaps).square().mean((2, 3)) * visible).sum() / visible.sum()
 
 
-def joints_found(output, heatmaps, visible):
-    found, true = output.flatten(2).argmax(2), heatmaps.flatten(2).argmax(2)
-    return (((found // 8 - true // 8).abs() + (found % 8 - true % 8).abs() <= 1) * visible).sum()
+def count_correct_joints(output, heatmaps, visible):
+    predicted = output.flatten(2).argmax(2)
+    true = heatmaps.flatten(2).argmax(2)
+    return (((predicted // 8 - true // 8).abs() + (predicted % 8 - true % 8).abs() <= 1) * visible).sum()
 
 
 def heatmaps_by_hand():
     model, optimizer, train, val = pose_estimator()
-    losses, pcks, kept, top = [], [], {}, []
+    losses = []
+    pcks = []
+    kept = {}
+    top = []
     for epoch in range(1, 9):
         model.train()
         for x, *target in train:
@@ -131,7 +138,7 @@ def heatmaps_by_hand():
         with torch.no_grad():
             x, heatmaps, visible = val.dataset.tensors
             loss = heatmap_loss(model(x), heatmaps, visible).item()
-            pck = joints_found(model(x), heatmaps, visible).item() / visible.sum().item()
+            pck = count_correct_joints(model(x), heatmaps, visible).item() / visible.sum().item()
         state = copy.deepcopy(model.state_dict())
         if loss < min(losses, default=float("inf")):
             kept["best:val/loss"] = state
@@ -149,7 +156,7 @@ class PCK(metrics.Summed):
     higher_is_better = True
 
     def sums(self, output, target):
-        return {"found": joints_found(output, *target), "visible": target[1].sum()}
+        return {"found": count_correct_joints(output, *target), "visible": target[1].sum()}
 
     def score(self, totals):
         return totals["found"] / totals["visible"]
@@ -180,7 +187,7 @@ def test_a_heatmap_loop_with_hidden_joints_sparsity_and_several_kept_weights():
     for label, state in kept.items():
         run.load(label)
         assert same(model, state), label
-    for label in {f"{kind}-{epoch}" for kind in ("top", "epoch") for epoch in range(1, 9)} - kept.keys():
+    for label in {f"{prefix}-{epoch}" for prefix in ("top", "epoch") for epoch in range(1, 9)} - kept.keys():
         with pytest.raises(treadle.TreadleError, match="no weights called"):
             run.load(label)
 
@@ -197,7 +204,7 @@ def segmenter():
         model,
         torch.optim.SGD(groups, momentum=0.9),
         loss,
-        *(DataLoader(each, 4) for each in split(16, images, masks)),
+        *(DataLoader(dataset, 4) for dataset in split(16, images, masks)),
     )
 
 
@@ -208,7 +215,10 @@ def painted(logits):
 def segmentation_by_hand():
     model, optimizer, criterion, train, val = segmenter()
     bases = [group["lr"] for group in optimizer.param_groups]
-    rows, pictures, best, waited = [], [], 0, 0
+    rows = []
+    pictures = []
+    best = 0
+    waited = 0
     for epoch in range(30):
         model.train()
         for index, (x, y) in enumerate(train):
@@ -219,7 +229,8 @@ def segmentation_by_hand():
             optimizer.step()
         model.eval()
         with torch.no_grad():
-            output, masks = torch.cat([model(x) for x, _ in val]), val.dataset.tensors[1]
+            output = torch.cat([model(x) for x, _ in val])
+            masks = val.dataset.tensors[1]
         counts = torch.bincount((3 * masks + output.argmax(1))[masks != 255], minlength=9).view(3, 3)
         miou = (counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag())).mean().item()
         rows.append(
@@ -228,7 +239,9 @@ def segmentation_by_hand():
         pictures.append(painted(output[0]))
         waited += 1
         if miou > best:
-            best, waited, best_weights = miou, 0, copy.deepcopy(model.state_dict())
+            best = miou
+            waited = 0
+            best_weights = copy.deepcopy(model.state_dict())
         if waited == 3:
             break
     return rows, pictures, weights(model), best_weights
@@ -236,7 +249,8 @@ def segmentation_by_hand():
 
 class Samples(callbacks.Callback):
     def __init__(self, loader):
-        self._loader, self.pictures = loader, []
+        self._loader = loader
+        self.pictures = []
 
     def on_eval(self, trainer, scores):
         self.pictures.append(painted(trainer.predict(self._loader)[0]))

@@ -49,7 +49,8 @@ def test_a_resume_from_every_step_ends_on_the_same_bytes(unbroken, hook, step):
 
 @pytest.mark.parametrize("epoch", [1, 3])
 def test_a_stop_in_the_middle_of_a_validation_leaves_it_once_in_the_history(unbroken, monkeypatch, epoch):
-    load, steps = tiny.Noisy.__getitem__, []
+    load = tiny.Noisy.__getitem__
+    steps = []
 
     def fail_in_a_second_batch(self, index):
         if len(self) == 10 and index == 5 and steps and steps.pop():
@@ -182,15 +183,16 @@ def test_a_finished_run_gives_its_weights_and_says_so(unbroken, capsys):
 
 
 def test_the_same_trainer_goes_back_to_its_checkpoint(unbroken):
-    made, failures = [], [Crashed()]
+    optimizers = []
+    failures = [Crashed()]
 
     def fail_once(run):
-        made.append(run)
+        optimizers.append(run)
         if failures:
             raise failures.pop()
 
     crash(noisy_run, "run", at=At(7, fail_once), checkpoint_every=5)
-    made[0].fit(DataLoader(tiny.Noisy(22), 6, shuffle=True), DataLoader(tiny.Noisy(10, seed=1), 4), epochs=3)
+    optimizers[0].fit(DataLoader(tiny.Noisy(22), 6, shuffle=True), DataLoader(tiny.Noisy(10, seed=1), 4), epochs=3)
     assert result("run") == unbroken[2]
 
 
@@ -204,14 +206,18 @@ def test_fit_leaves_the_global_generators_alone():
     assert (torch.rand(1), np.random.rand(), random.random()) == expected
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, partial(torch.optim.SGD, lr=0.1, momentum=0.9)])
-def test_channels_last_with_a_fused_optimizer(kind):
+@pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, partial(torch.optim.SGD, lr=0.1, momentum=0.9)])
+def test_channels_last_with_a_fused_optimizer(optimizer_class):
     def fit(folder, step=None):
         treadle.seed(0)
         data = torch.utils.data.TensorDataset(torch.randn(8, 3, 3, 3), torch.arange(8) % 4)
         model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten()).to(memory_format=torch.channels_last)
         run = tiny.trainer(
-            model, kind(model.parameters(), fused=True), run_dir=folder, checkpoint_every=1, callbacks=[At(step)]
+            model,
+            optimizer_class(model.parameters(), fused=True),
+            run_dir=folder,
+            checkpoint_every=1,
+            callbacks=[At(step)],
         )
         run.fit(DataLoader(data, 2), epochs=2)
 
@@ -235,7 +241,9 @@ class WideMomentum(torch.optim.Optimizer):
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.table = nn.Linear(4, 4), nn.Linear(4, 4), nn.Embedding(2, 4, sparse=True)
+        self.first = nn.Linear(4, 4)
+        self.second = nn.Linear(4, 4)
+        self.table = nn.Embedding(2, 4, sparse=True)
         self.second.weight = self.first.weight
         self.register_buffer("mask", torch.tensor([0, 0, 0, -torch.inf]))
         self.calls = 0
@@ -254,7 +262,8 @@ class Tied(nn.Module):
 @pytest.mark.parametrize("case", ["state of another type", "tied, sparse and extra state", "outside", "two optimizers"])
 def test_unusual_state_resumes_exactly(case):
     def fit(folder, step=None):
-        model, options = tiny.linear(), {}
+        model = tiny.linear()
+        options = {}
         if case == "state of another type":
             optimizer = WideMomentum(model.parameters())
         elif case == "outside":
@@ -264,7 +273,9 @@ def test_unusual_state_resumes_exactly(case):
         elif case == "two optimizers":
             optimizer = [torch.optim.Adam([model.weight]), torch.optim.RMSprop([model.bias])]
         else:
-            model, optimizer, options = Tied(), tiny.sgd, {"ema": 0.5}
+            model = Tied()
+            optimizer = tiny.sgd
+            options = {"ema": 0.5}
         run = tiny.trainer(model, optimizer, run_dir=folder, checkpoint_every=1, callbacks=[At(step)], **options)
         run.fit(tiny.loader(), tiny.loader(), epochs=2)
 
@@ -287,7 +298,8 @@ def test_the_number_of_threads_is_the_first_attempts():
 
 class Holder(callbacks.Callback):
     def __init__(self, setting=1, value=None):
-        self.setting, self.value = setting, value
+        self.setting = setting
+        self.value = value
 
     def on_step(self, trainer):
         self.value = {"best": np.float32(0.25), "path": Path("a/b"), "counts": Counter({3: 1})}
@@ -302,7 +314,7 @@ def test_a_callback_gets_its_state_back_and_keeps_its_settings():
 
 
 def test_state_that_cannot_be_saved_fails_by_name_before_a_step():
-    class Own(callbacks.Callback):
+    class UserCallback(callbacks.Callback):
         def state_dict(self):
             return {"things": [object()]}
 
@@ -311,8 +323,8 @@ def test_state_that_cannot_be_saved_fails_by_name_before_a_step():
 
     with pytest.raises(SettingError, match=r"Holder\.value: it is a Crashed"):
         tiny.trainer(callbacks=[Holder(value=Crashed())])
-    with pytest.raises(SettingError, match="Own/things/0: it is a object"):
-        tiny.trainer(callbacks=[Own()]).fit(tiny.loader(), epochs=1)
+    with pytest.raises(SettingError, match="UserCallback/things/0: it is a object"):
+        tiny.trainer(callbacks=[UserCallback()]).fit(tiny.loader(), epochs=1)
     assert tiny.logged() == []
 
 
@@ -373,8 +385,8 @@ def test_a_changed_layer_without_weights_is_refused():
 
 
 def test_an_accepted_rate_holds_through_the_next_resume_and_keeps_a_torch_schedulers_place():
-    def fit(rate, step=None, **options):
-        optimizer = lambda model: torch.optim.SGD(model.parameters(), rate)  # noqa: E731
+    def fit(learning_rate, step=None, **options):
+        optimizer = lambda model: torch.optim.SGD(model.parameters(), learning_rate)  # noqa: E731
         halving = schedules.per_step(lambda o: lr_scheduler.ExponentialLR(o, 0.5))
         fit_with(optimizer=optimizer, schedule=halving, callbacks=[At(step)], checkpoint_every=2, fit=options)
 
@@ -447,7 +459,8 @@ def test_a_run_that_failed_before_its_first_update_may_start_afresh():
 
 class Clamp(callbacks.Callback):
     def __init__(self, model, strength):
-        self.parameters, self.shared = list(model.parameters()), {"strength": strength, "calls": 0}
+        self.parameters = list(model.parameters())
+        self.shared = {"strength": strength, "calls": 0}
         self.before = model.bias.detach()
 
     @torch.no_grad()
@@ -461,10 +474,11 @@ class Clamp(callbacks.Callback):
 
 def test_a_callbacks_tensors_stay_shared_with_the_model_and_the_objective():
     def fit(folder, step=None):
-        model, strength = tiny.linear(), torch.ones(())
+        model = tiny.linear()
+        strength = torch.ones(())
         objective = lambda model, batch: strength * cross_entropy(model(batch[0]), batch[1])  # noqa: E731
-        own = [Clamp(model, strength), At(step)]
-        tiny.trainer(model, objective=objective, callbacks=own, run_dir=folder, checkpoint_every=1).fit(
+        user_callbacks = [Clamp(model, strength), At(step)]
+        tiny.trainer(model, objective=objective, callbacks=user_callbacks, run_dir=folder, checkpoint_every=1).fit(
             tiny.loader(), epochs=2
         )
 

@@ -104,13 +104,15 @@ def fit_stopping(hooks, folder="run", **options):
     return trainer
 
 
-@pytest.mark.parametrize("asked", [{"steps": 12}, {"steps": 8, "accept_changes": True}], ids=["longer", "no stopper"])
-def test_a_stopped_run_goes_on_with_its_optimizers_state_when_the_user_asks(asked):
+@pytest.mark.parametrize(
+    "fit_options", [{"steps": 12}, {"steps": 8, "accept_changes": True}], ids=["longer", "no stopper"]
+)
+def test_a_stopped_run_goes_on_with_its_optimizers_state_when_the_user_asks(fit_options):
     stopper = At(4, lambda run: run.stop("time limit"))
     assert fit_stopping([stopper], steps=8).step == 4
     assert fit_stopping([], steps=8).step == 4
     assert fit_stopping([stopper], steps=8, accept_changes=True).step == 4
-    assert tiny.same(fit_stopping([], **asked).model, fit_stopping([], "whole", **asked).model)
+    assert tiny.same(fit_stopping([], **fit_options).model, fit_stopping([], "whole", **fit_options).model)
     assert tiny.record()["status"] == "finished"
 
 
@@ -124,8 +126,8 @@ def test_early_stopping_waits_anew_in_a_run_that_goes_on():
     assert fit(4, epochs=20) == 9
 
 
-def fold(number, kind=lambda points: points):
-    return DataLoader(kind(tiny.points(12, seed=number)), 4)
+def fold(number, wrap=lambda points: points):
+    return DataLoader(wrap(tiny.points(12, seed=number)), 4)
 
 
 def as_table(points):
@@ -140,15 +142,15 @@ def either_batch(model, batch):
     return cross_entropy(model(inputs), labels)
 
 
-@pytest.mark.parametrize("kind", [lambda points: points, list, as_table], ids=["tensors", "list", "datasets"])
+@pytest.mark.parametrize("wrap", [lambda points: points, list, as_table], ids=["tensors", "list", "datasets"])
 @pytest.mark.parametrize(("train", "val", "name"), [(2, 1, "train"), (0, 2, "val")])
-def test_another_fold_in_a_finished_runs_folder_is_refused(kind, train, val, name):
-    history = tiny.trainer(objective=either_batch).fit(fold(0, kind), fold(1, kind), epochs=2)
+def test_another_fold_in_a_finished_runs_folder_is_refused(wrap, train, val, name):
+    history = tiny.trainer(objective=either_batch).fit(fold(0, wrap), fold(1, wrap), epochs=2)
     before = tiny.result("run")
     with pytest.raises(SettingError, match=f"other data: the samples of '{name}'"):
-        tiny.trainer(objective=either_batch).fit(fold(train, kind), fold(val, kind), epochs=2)
+        tiny.trainer(objective=either_batch).fit(fold(train, wrap), fold(val, wrap), epochs=2)
     assert tiny.result("run") == before
-    assert tiny.trainer(objective=either_batch).fit(fold(0, kind), fold(1, kind), epochs=2) == history
+    assert tiny.trainer(objective=either_batch).fit(fold(0, wrap), fold(1, wrap), epochs=2) == history
 
 
 def test_other_data_is_recorded_once_it_is_accepted():
@@ -179,7 +181,8 @@ def test_a_script_may_train_its_stages_on_different_data_but_not_its_folds():
 
 def with_options(strength=0, smoothing=0.0, mode="mean", log_every=10):
     options = SimpleNamespace(strength=strength, mode=mode, log_every=log_every, unread=log_every, most=log_every)
-    criterion, began = nn.CrossEntropyLoss(label_smoothing=smoothing), time.time()
+    criterion = nn.CrossEntropyLoss(label_smoothing=smoothing)
+    began = time.time()
 
     def objective(model, batch):
         output = model(batch[0])
@@ -209,7 +212,8 @@ def test_a_script_may_change_a_weight_of_its_loss_between_stages():
 
 
 def with_a_scale_outside(folder):
-    model, scale = tiny.linear(), nn.Parameter(torch.ones(()))
+    model = tiny.linear()
+    scale = nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
     objective = lambda model, batch: cross_entropy(model(batch[0]) * scale, batch[1])  # noqa: E731
     tiny.trainer(model, optimizer, objective=objective, run_dir=folder).fit(tiny.loader(), epochs=2)

@@ -21,13 +21,13 @@ import treadle
 from treadle import callbacks
 from treadle.errors import SettingError
 
-JOBS = {}
+SCENARIOS = {}
 STRENGTH = 0.0
 
 
-def job(function):
-    """A job gives the Trainer's arguments, all made anew."""
-    JOBS[function.__name__] = function
+def scenario(function):
+    """Register a scenario: a function that returns new arguments for the Trainer."""
+    SCENARIOS[function.__name__] = function
     return function
 
 
@@ -43,56 +43,58 @@ class OnStart(callbacks.Callback):
         self._action(trainer)
 
 
-@job
+@scenario
 def thawed_layer():
     model = tiny.network()
     model[0].requires_grad_(False)
     return {"model": model, "callbacks": [At(2, lambda run: model[0].requires_grad_(True))]}
 
 
-@job
+@scenario
 def frozen_at_every_start_and_thawed_later():
     model = tiny.network()
     freeze = OnStart(lambda run: (model[0].requires_grad_(False), model[1].eval()))
     return {"model": model, "callbacks": [freeze, At(2, lambda run: model.requires_grad_(True).train())]}
 
 
-@job
+@scenario
 def batchnorm_frozen_after_a_validation():
     return {"model": tiny.network(), "callbacks": [At(3, lambda run: run.model[1].eval(), "on_eval")]}
 
 
-@job
+@scenario
 def annealed_dropout_and_smoothing():
-    model, loss = tiny.network(), nn.CrossEntropyLoss()
+    model = tiny.network()
+    loss = nn.CrossEntropyLoss()
     change = At(2, lambda run: (setattr(model[3], "p", 0.1), setattr(loss, "label_smoothing", 0.2)))
     return {"model": model, "loss": loss, "callbacks": [change]}
 
 
-@job
+@scenario
 def added_group():
     model = tiny.network()
     add = At(2, lambda run: run.optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.01}))
     return {"model": model, "optimizer": adam(model[4].parameters()), "callbacks": [add], "ema": 0.9}
 
 
-@job
+@scenario
 def group_added_at_every_start():
     model = tiny.network()
     add = OnStart(lambda run: run.optimizer.add_param_group({"params": model[0].parameters()}))
     return {"model": model, "optimizer": adam(model[4].parameters()), "callbacks": [add]}
 
 
-@job
+@scenario
 def group_that_grows():
     model = tiny.network()
     add = At(2, lambda run: run.optimizer.param_groups[0]["params"].extend(model[0].parameters()))
     return {"model": model, "optimizer": adam(model[4].parameters()), "callbacks": [add]}
 
 
-@job
+@scenario
 def added_layer_outside_the_model():
-    model, head = tiny.network(), nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
+    model = tiny.network()
+    head = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
     return {
         "model": model,
         "objective": lambda model, batch: cross_entropy(head(model(batch[0])), batch[1]),
@@ -101,21 +103,23 @@ def added_layer_outside_the_model():
     }
 
 
-@job
+@scenario
 def quantization_aware():
     return {"model": quantization_aware_model(), "ema": 0.9}
 
 
-@job
+@scenario
 def model_that_remembers():
     treadle.seed(0)
     return {"model": Remembering(), "ema": 0.9}
 
 
-@job
+@scenario
 def teacher_counter_and_generators_in_a_closure():
-    model, calls = tiny.network(), 0
-    teacher, options = copy.deepcopy(model).eval().requires_grad_(False), SimpleNamespace(weight=1.0)
+    model = tiny.network()
+    calls = 0
+    teacher = copy.deepcopy(model).eval().requires_grad_(False)
+    options = SimpleNamespace(weight=1.0)
     generators = {"numpy": np.random.default_rng(0), "legacy": np.random.RandomState(0), "python": random.Random(0)}
 
     def objective(model, batch):
@@ -134,7 +138,7 @@ def teacher_counter_and_generators_in_a_closure():
     return {"model": model, "objective": objective, "callbacks": [Follow()]}
 
 
-@job
+@scenario
 def global_variable():
     globals()["STRENGTH"] = 0.0
 
@@ -144,7 +148,7 @@ def global_variable():
     return {"objective": objective, "callbacks": [At(2, lambda run: globals().update(STRENGTH=0.5))]}
 
 
-@job
+@scenario
 def scheduler_within_an_update():
     model = tiny.linear()
     optimizer = adam(model.parameters())
@@ -152,7 +156,9 @@ def scheduler_within_an_update():
 
     def update(model, batch, optimizer):
         loss = cross_entropy(model(batch[0]), batch[1])
-        loss.backward(), optimizer.step(), scheduler.step()
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
         return loss
 
     return {"model": model, "optimizer": optimizer, "update": update, "loss": cross_entropy}
@@ -170,22 +176,23 @@ class Slowing(torch.optim.SGD):
         super().step()
 
 
-@job
+@scenario
 def optimizer_with_an_attribute():
     return {"optimizer": lambda model: Slowing(model.parameters(), 0.1)}
 
 
-@job
+@scenario
 def schedule_free():
     return {"optimizer": lambda model: schedulefree.AdamWScheduleFree(model.parameters(), 0.05), "ema": 0.9}
 
 
-@job
+@scenario
 def wider_parameter():
     model = nn.Sequential(tiny.linear(), nn.Linear(3, 3, bias=False))
 
     def widen(trainer):
-        model[1].weight.data, model[1].weight.grad = model[1].weight.data.repeat(2, 1), None
+        model[1].weight.data = model[1].weight.data.repeat(2, 1)
+        model[1].weight.grad = None
         del trainer.optimizer.state[model[1].weight]
 
     return {"model": model, "callbacks": [At(2, widen)], "ema": 0.9}
@@ -196,7 +203,7 @@ class Phase(enum.Enum):
     MAIN = 2
 
 
-@job
+@scenario
 def settings_in_a_class_a_module_an_enum_and_another_object():
     class Config:
         strength = 0.0
@@ -212,18 +219,20 @@ def settings_in_a_class_a_module_an_enum_and_another_object():
         return chosen["preset"].weight * cross_entropy(output, batch[1]) + Config.strength * output.mean() / next(calls)
 
     def change(trainer):
-        Config.strength, module.gain = 0.5, 2.0
+        Config.strength = 0.5
+        module.gain = 2.0
         chosen.update(phase=Phase.MAIN, preset=presets[1])
 
     return {"objective": objective, "callbacks": [At(2, change), At(6, lambda run: chosen.update(preset=presets[0]))]}
 
 
-@job
+@scenario
 def what_only_callbacks_schedules_and_hooks_reach():
     model = tiny.linear()
     optimizer = adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
-    of_schedule, of_hook = {"factor": 1.0}, {"gain": 1.0}
+    of_schedule = {"factor": 1.0}
+    of_hook = {"gain": 1.0}
     model.register_forward_hook(lambda layer, inputs, output: output * of_hook["gain"])
 
     class Averaging(callbacks.Callback):
@@ -243,7 +252,8 @@ def what_only_callbacks_schedules_and_hooks_reach():
 class Caching(nn.Linear):
     def __init__(self):
         super().__init__(4, 3)
-        self.size, self.mixing = 0, None
+        self.size = 0
+        self.mixing = None
         self.view = self.weight.detach()
 
     def forward(self, x):
@@ -253,13 +263,13 @@ class Caching(nn.Linear):
         return super().forward(self.mixing @ x) + self.view.mean()
 
 
-@job
+@scenario
 def cache_that_no_checkpoint_holds_and_a_view_of_a_weight():
     treadle.seed(0)
     return {"model": Caching(), "ema": 0.9}
 
 
-@job
+@scenario
 def libraries_own_switches_and_hooks():
     import timm.data
     import timm.optim
@@ -267,7 +277,8 @@ def libraries_own_switches_and_hooks():
 
     treadle.seed(0)
     config = BertConfig(vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
-    teacher, mixup = BertModel(config).eval(), timm.data.Mixup(0.8, num_classes=3)
+    teacher = BertModel(config).eval()
+    mixup = timm.data.Mixup(0.8, num_classes=3)
 
     def objective(model, batch):
         inputs, labels = mixup(batch[0].clone(), batch[1])
@@ -296,8 +307,8 @@ def changing_code(change, *, rebuilds=True):
     return {"model": tiny.network(), "callbacks": [At(2, change), again]}
 
 
-JOBS["pruned"] = lambda: changing_code(prune_first_layer)
-JOBS["grown"] = lambda: changing_code(add_layer)
+SCENARIOS["pruned"] = lambda: changing_code(prune_first_layer)
+SCENARIOS["grown"] = lambda: changing_code(add_layer)
 
 
 def trainer_of(arguments, folder, crash=None):
@@ -309,26 +320,26 @@ def fit(trainer, epochs=3, **options):
     return trainer.fit(tiny.loader(), tiny.loader(), epochs=epochs, **options)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_a_resume_gives_back_all_that_the_run_changed(name):
-    whole = trainer_of(JOBS[name](), "whole")
+    whole = trainer_of(SCENARIOS[name](), "whole")
     fit(whole)
     for step in (0, 2, 4, 7):
         with pytest.raises(Crashed):
-            fit(trainer_of(JOBS[name](), "run", step))
-    fit(trainer_of(JOBS[name](), "run"))
+            fit(trainer_of(SCENARIOS[name](), "run", step))
+    fit(trainer_of(SCENARIOS[name](), "run"))
     assert tiny.result("run") == tiny.result("whole")
-    finished = trainer_of(JOBS[name](), "run")
+    finished = trainer_of(SCENARIOS[name](), "run")
     fit(finished)
     assert tiny.same(finished.model, whole.model)
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in JOBS if "every_start" not in name and name not in ("pruned", "grown")]
+    "name", [name for name in SCENARIOS if "every_start" not in name and name not in ("pruned", "grown")]
 )
 def test_the_same_trainer_goes_back_past_a_change(name):
-    fit(trainer_of(JOBS[name](), "whole"))
-    trainer = trainer_of(JOBS[name]() | {"checkpoint_every": 100}, "run", 4)
+    fit(trainer_of(SCENARIOS[name](), "whole"))
+    trainer = trainer_of(SCENARIOS[name]() | {"checkpoint_every": 100}, "run", 4)
     with pytest.raises(Crashed):
         fit(trainer)
     trainer._state.callbacks.named[list(trainer._state.callbacks.named)[-1]]._step = None
@@ -337,13 +348,13 @@ def test_the_same_trainer_goes_back_past_a_change(name):
 
 
 def _fit_on_ranks(name, folder, crash=None):
-    fit(trainer_of(JOBS[name](), folder, crash))
+    fit(trainer_of(SCENARIOS[name](), folder, crash))
 
 
 def _all_on_ranks(names):
     for name in names:
         _fit_on_ranks(name, f"{name}-whole")
-        fit(trainer_of(JOBS[name](), name), epochs=1)
+        fit(trainer_of(SCENARIOS[name](), name), epochs=1)
         _fit_on_ranks(name, name)
 
 
@@ -401,11 +412,15 @@ def test_a_teacher_that_was_made_during_the_run_is_refused_or_rebuilt_with_its_w
 @pytest.mark.parametrize("words", ["became the function .*lambda", "lost a hook"])
 def test_a_swapped_lambda_and_a_removed_hook_are_refused(words):
     def make(crash=None):
-        model, parts = tiny.linear(), SimpleNamespace(loss=lambda output, target: cross_entropy(output, target))
+        model = tiny.linear()
+        parts = SimpleNamespace(loss=lambda output, target: cross_entropy(output, target))
         hook = model.register_forward_hook(lambda *call: call[2] / 2)
 
         def change(trainer):
-            hook.remove() if "hook" in words else setattr(parts, "loss", lambda output, target: output.mean())
+            if "hook" in words:
+                hook.remove()
+            else:
+                parts.loss = lambda output, target: output.mean()
 
         objective = lambda model, batch: parts.loss(model(batch[0]), batch[1])  # noqa: E731
         return trainer_of({"model": model, "objective": objective, "callbacks": [At(2, change)]}, "run", crash)
@@ -452,7 +467,8 @@ def test_a_linear_probe_keeps_its_frozen_backbone_in_evaluation_mode():
 
 def test_a_list_that_the_objective_only_appends_to_is_left_alone():
     def make(crash=None):
-        sizes, calls = [], [0]
+        sizes = []
+        calls = [0]
 
         def objective(model, batch):
             sizes.append(len(batch[0]))
@@ -509,14 +525,18 @@ def test_a_new_callbacks_on_start_wins_over_the_checkpoint():
 def plain_loop(model, optimizer, epochs, after_epoch=lambda: None):
     for _ in range(epochs):
         for inputs, labels in tiny.loader():
-            optimizer.zero_grad(), cross_entropy(model(inputs), labels).backward(), optimizer.step()
+            optimizer.zero_grad()
+            cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
         after_epoch()
 
 
 def test_layers_that_the_script_left_in_evaluation_mode_stay_so():
-    model, oracle = tiny.network(), tiny.network()
-    for each in (model, oracle):
-        each[1].eval(), each[3].eval()
+    model = tiny.network()
+    oracle = tiny.network()
+    for network in (model, oracle):
+        network[1].eval()
+        network[3].eval()
     trainer = tiny.trainer(model)
     for _ in trainer.fit_epochs(tiny.loader(), tiny.loader(), epochs=2):
         model.eval()
@@ -541,7 +561,8 @@ def test_only_a_batchnorms_own_eval_outlasts_on_eval():
 
 
 def test_a_schedule_free_optimizer_is_scored_kept_and_left_as_in_a_plain_loop():
-    oracle, losses = tiny.linear(), []
+    oracle = tiny.linear()
+    losses = []
     optimizer = schedulefree.AdamWScheduleFree(oracle.parameters(), 0.05)
     inputs, labels = tiny.points(12).tensors
 

@@ -1,4 +1,4 @@
-"""A run that stands still says where, and a signal ends it. Real processes and real signals."""
+"""The watchdog: a stalled run reports where it hangs, and a signal ends it. With real processes."""
 
 import ctypes
 import multiprocessing
@@ -49,12 +49,12 @@ def _hang(how=_hang_in_python):
     how()
 
 
-def _impatiently(job, *args, stall_seconds=0.5, sampling_seconds=0.3, **kwargs):
+def _impatiently(function, *args, stall_seconds=0.5, sampling_seconds=0.3, **kwargs):
     os.environ["TREADLE_STALL_SECONDS"] = str(stall_seconds)
     signals._SHORT_GRACE_SECONDS = 0.3
     content._MAX_SECONDS = sampling_seconds
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    job(*args, **kwargs)
+    function(*args, **kwargs)
 
 
 def _read(path):
@@ -122,15 +122,15 @@ LOADERS = {
 }
 
 
-def _fit(folder, kind, how=None):
+def _fit(folder, dataset_class, how=None):
     at = At(2, lambda _: Path("second step").touch())
     tiny.trainer(tiny.network(), run_dir=folder, checkpoint_every="1h", callbacks=[at]).fit(
-        LOADERS[kind](how), epochs=2
+        LOADERS[dataset_class](how), epochs=2
     )
 
 
 @pytest.mark.parametrize(
-    ("kind", "how", "expected", "saved_step"),
+    ("dataset_class", "how", "expected", "saved_step"),
     [
         ("worker", _hang_in_python, "Worker 1 is loading sample 13 of Samples (scan-13.png)", 3),
         ("worker", _hang_holding_the_gil, "Worker 1 is in native code", 3),
@@ -141,15 +141,17 @@ def _fit(folder, kind, how=None):
         ("stream worker", _hang_in_python, "Worker 0 is loading sample 13", 2),  # a stream is read one batch ahead
     ],
 )
-def test_a_stall_in_loading_is_reported_and_a_signal_saves_every_finished_step(kind, how, expected, saved_step):
-    process = processes.start(_impatiently, _fit, "run", kind, how)
+def test_a_stall_in_loading_is_reported_and_a_signal_saves_every_finished_step(
+    dataset_class, how, expected, saved_step
+):
+    process = processes.start(_impatiently, _fit, "run", dataset_class, how)
     _wait_for_report(HEADLINE, expected, f"in {how.__name__}")
     assert _signal_and_finish(process) == 143
     assert CheckpointStore(Path("run")).newest().manifest["step"] == saved_step
     assert (tiny.record()["status"], tiny.record()["reason"]) == ("interrupted", "SIGTERM")
     processes.wait_until(lambda: not processes.living_in_group(process.pid))
-    _fit("run", kind)
-    _fit("whole", kind)
+    _fit("run", dataset_class)
+    _fit("whole", dataset_class)
     assert result("run") == result("whole")
 
 
@@ -215,14 +217,14 @@ def _train_on_while_the_disk_hangs():
         os.fsync = lambda descriptor: os.fdatasync(descriptor) if _is_not_the_writer() else _hang()
         trainer.save()
 
-    tiny.trainer(callbacks=[At(2, hang_from_now_on), Dawdle(0.05)]).fit(tiny.loader(), epochs=10**6)
+    tiny.trainer(callbacks=[At(2, hang_from_now_on), SleepEachStep(0.05)]).fit(tiny.loader(), epochs=10**6)
 
 
 def _is_not_the_writer():
     return threading.current_thread().name != "treadle-saver"
 
 
-class Dawdle(treadle.callbacks.Callback):
+class SleepEachStep(treadle.callbacks.Callback):
     def __init__(self, seconds):
         self._seconds = seconds
 
@@ -238,10 +240,10 @@ def test_a_checkpoint_writer_that_hangs_behind_a_running_loop_is_reported_and_do
     assert "without a save" in _read("stderr")
 
 
-def _with_short_limits(job):
+def _with_short_limits(function):
     signals._GRACE_SECONDS = 0.5
     signals._SECONDS_TO_CLEAN_UP = 0.5
-    job()
+    function()
 
 
 def _slow_step_with_a_signal(trainer):

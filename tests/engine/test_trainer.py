@@ -83,15 +83,16 @@ def test_the_folder_records_the_run():
         metrics={"f1": metrics.F1(["a", "=1+1", "c,d"])}, run_dir=Path("run").resolve(), info={"note": "x"}
     )
     history = run.fit(tiny.loader(), tiny.loader(), epochs=2)
-    found, attempt = tiny.record(), tiny.record()["attempts"][0]
-    assert (found["format"], found["status"], found["info"]) == (2, "finished", {"note": "x"})
-    assert (found["settings"]["batch size"], found["settings"]["optimizer lr"], found["settings"]["epochs"]) == (
+    record = tiny.record()
+    attempt = tiny.record()["attempts"][0]
+    assert (record["format"], record["status"], record["info"]) == (2, "finished", {"note": "x"})
+    assert (record["settings"]["batch size"], record["settings"]["optimizer lr"], record["settings"]["epochs"]) == (
         4,
         0.1,
         2,
     )
-    assert found["model"].pop("latency_s") > 0
-    assert found["model"] == {"parameters": 15, "trained": 15, "flops": 24}
+    assert record["model"].pop("latency_s") > 0
+    assert record["model"] == {"parameters": 15, "trained": 15, "flops": 24}
     assert (attempt["git"], attempt["versions"]["torch"], attempt["host"]) == (commit, torch.__version__, os.uname()[1])
     with Path("run/history.csv").open() as file:
         assert [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)] == history

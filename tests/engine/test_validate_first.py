@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import processes, tiny
-from support.recipes import MAKE
+from support.recipes import WRITE_DATA
 from support.scenes import train
 from support.tiny import At
 from torch.utils.data import DataLoader, TensorDataset
@@ -93,7 +93,7 @@ def test_it_does_nothing_past_the_first_step_or_without_a_validation_set():
 
 
 def test_a_recipe_that_starts_from_a_run_ends_no_worse_on_validation(run):
-    MAKE["timeseries"]()
+    WRITE_DATA["timeseries"]()
     run(*train("timeseries", "epochs=3", "lr=0.01"))
     out = run(*train("timeseries", "epochs=1", "lr=1e-30", "init_from=run", out="next"))
     assert "best weights (epoch 0" in out

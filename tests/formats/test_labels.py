@@ -164,9 +164,9 @@ def test_unknown_is_no_identity_but_may_be_a_class():
     for name in ("Ann", "Bo", "Unknown", "unidentified"):
         photo(f"data/{name}/0.png", (0, 0, 0))
     assert [row[1] for row in identified("data")] == ["Ann", "Bo"]
-    job = _recipes.recipe_class("reid")(_recipes.settings_of("reid")(), None, print)
-    job.list_samples("data")
-    assert job._findings[0].startswith("2 image(s) have no identity")
+    recipe = _recipes.recipe_class("reid")(_recipes.settings_of("reid")(), None, print)
+    recipe.list_samples("data")
+    assert recipe._findings[0].startswith("2 image(s) have no identity")
     assert len(classified("data")) == len(identified("data", spelling="exact")) == 4
 
 
@@ -213,8 +213,8 @@ def test_the_former_settings_read_names_as_they_are_written(images, recipe):
     names = ["Bella", "BELLA", "unknown", "1.0"] * 3
     rows = [[row[0], name, str(number // 2)] for number, (row, name) in enumerate(zip(ROWS, names, strict=True))]
     Path("a.csv").write_bytes(saved([["path", "label", "lesion"], *rows]))
-    kind = _recipes.settings_of(recipe)
-    listed = _recipes.recipe_class(recipe)(kind(**format_1_values(recipe)), None, print).list_samples("a.csv")
+    settings_class = _recipes.settings_of(recipe)
+    listed = _recipes.recipe_class(recipe)(settings_class(**format_1_values(recipe)), None, print).list_samples("a.csv")
     if recipe == "classify":
         assert [(sample.label, sample.group) for sample in listed] == [(name, None) for name in names]
     else:

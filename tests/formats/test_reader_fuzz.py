@@ -111,11 +111,13 @@ def icvl_list():
 
 
 def wide_table():
-    return table([[own, f"2024-01-{day % 28 + 1:02}", *rest] for own, day, *rest in visits(8)], "id,date,a,b,sex,label")
+    return table(
+        [[subject, f"2024-01-{day % 28 + 1:02}", *rest] for subject, day, *rest in visits(8)], "id,date,a,b,sex,label"
+    )
 
 
 def long_table():
-    rows = [[own, f"{day}:30", "pulse", pulse, label] for own, day, pulse, _, _, label in visits(8)]
+    rows = [[subject, f"{day}:30", "pulse", pulse, label] for subject, day, pulse, _, _, label in visits(8)]
     return table(rows, "id,time,variable,value,label")
 
 
@@ -133,10 +135,14 @@ RECIPES = {
 def damaged_text(draw, text):
     lines = text.splitlines()
     for _ in range(draw(st.integers(1, 2))):
-        number, mark = draw(st.integers(0, len(lines) - 1)), "," if "," in text else " "
-        cells, word = lines[number].split(mark), draw(st.sampled_from(WORDS))
-        place = draw(st.integers(0, len(cells) - 1))
-        cells[place : place + 1] = draw(st.sampled_from([[word], [], [cells[place] + word], [word, cells[place]]]))
+        number = draw(st.integers(0, len(lines) - 1))
+        mark = "," if "," in text else " "
+        cells = lines[number].split(mark)
+        word = draw(st.sampled_from(WORDS))
+        position = draw(st.integers(0, len(cells) - 1))
+        cells[position : position + 1] = draw(
+            st.sampled_from([[word], [], [cells[position] + word], [word, cells[position]]])
+        )
         lines[number : number + 1] = draw(st.sampled_from([[mark.join(cells)], [lines[number], mark.join(cells)]]))
     return draw(st.sampled_from(["\n".join(lines)] * 5 + [text[: draw(st.integers(0, len(text)))]]))
 
@@ -158,12 +164,12 @@ def damaged_json(draw, content):
 
 
 def read(recipe):
-    job = _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(), None, lambda text: None)
-    for dataset in job.read(Path("data")).values():
+    instance = _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(), None, lambda text: None)
+    for dataset in instance.read(Path("data")).values():
         dataset[0]
 
 
-@pytest.mark.parametrize(("recipe", "make"), [(recipe, make) for recipe, own in RECIPES.items() for make in own])
+@pytest.mark.parametrize(("recipe", "make"), [(recipe, make) for recipe, makers in RECIPES.items() for make in makers])
 def test_damaged_labels_are_read_or_refused_by_name(recipe, make):
     path = make()
     sound = path.read_text("utf-8")

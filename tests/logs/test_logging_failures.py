@@ -1,4 +1,4 @@
-"""Neither the terminal nor a file that is only for looking at can end or hold up a run."""
+"""A failing terminal or log file can neither end nor block a run."""
 
 import errno
 import os
@@ -49,13 +49,14 @@ def _paused_terminal():
     return terminal
 
 
-def _with_output(make, names, job, *args, **kwargs):
+def _with_output(make, names, function, *args, **kwargs):
     os.environ["TERM"] = "xterm"
     for name in names:
         setattr(sys, name, make and open(make(), "w", encoding="utf-8"))  # noqa: PTH123, SIM115
-    job(*args, **kwargs)
-    for name in names if make else ():
-        getattr(sys, name).flush()  # as Python does at exit, where a failure makes the code 120
+    function(*args, **kwargs)
+    if make:
+        for name in names:
+            getattr(sys, name).flush()  # as Python does at exit, where a failure makes the code 120
 
 
 def _chatter(trainer):

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
 def classified(draw, tied=False):
     """Class scores, labels in which some classes may be missing, and a batch size."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    count, classes = draw(st.integers(1, 60)), draw(st.integers(2, 6))
+    count = draw(st.integers(1, 60))
+    classes = draw(st.integers(2, 6))
     scores = rng.integers(0, 3, (count, classes)) if tied else rng.normal(size=(count, classes))
     labels = rng.integers(0, draw(st.integers(1, classes)), count)
     return torch.tensor(scores, dtype=torch.float64), torch.tensor(labels), draw(st.sampled_from([1, 7, 100]))
@@ -41,7 +42,8 @@ def close(expected):
 @given(classified())
 def test_accuracy_and_the_confusion_matrix(case):
     scores, labels, _ = case
-    guesses, classes = scores.argmax(1), range(scores.shape[1])
+    guesses = scores.argmax(1)
+    classes = range(scores.shape[1])
     accuracy = fed(metrics.Accuracy(), *case)
     assert accuracy.compute() == metrics.Accuracy()(guesses, labels) == close(sk.accuracy_score(labels, guesses))
     assert accuracy.per_class() == close(
@@ -54,7 +56,7 @@ def test_accuracy_and_the_confusion_matrix(case):
 
 
 @pytest.mark.parametrize(
-    ("kind", "oracle"),
+    ("metric_class", "oracle"),
     [
         (metrics.Precision, sk.precision_score),
         (metrics.Recall, sk.recall_score),
@@ -63,8 +65,10 @@ def test_accuracy_and_the_confusion_matrix(case):
     ],
 )
 @given(case=classified())
-def test_means_over_the_classes_that_occur(kind, oracle, case):
-    labels, guesses, metric = case[1], case[0].argmax(1), fed(kind(), *case)
+def test_means_over_the_classes_that_occur(metric_class, oracle, case):
+    labels = case[1]
+    guesses = case[0].argmax(1)
+    metric = fed(metric_class(), *case)
     assert metric.compute() == close(oracle(labels, guesses, average="macro", zero_division=0))
     defined = [score for score in metric.per_class() if not math.isnan(score)]
     assert defined == close(oracle(labels, guesses, average=None, zero_division=0))
@@ -88,19 +92,20 @@ def test_top_1_is_accuracy_also_with_ties(case):
 RANKINGS = [(metrics.AUROC, sk.roc_auc_score), (metrics.AveragePrecision, sk.average_precision_score)]
 
 
-@pytest.mark.parametrize(("kind", "oracle"), RANKINGS)
+@pytest.mark.parametrize(("metric_class", "oracle"), RANKINGS)
 @given(case=classified(tied=True))
-def test_binary_rankings_count_ties_as_scikit_learn_does(kind, oracle, case):
-    scores, labels = case[0][:, 0], (case[1] > 0).long()
-    is_defined = labels.any() and (kind is metrics.AveragePrecision or not labels.all())
+def test_binary_rankings_count_ties_as_scikit_learn_does(metric_class, oracle, case):
+    scores = case[0][:, 0]
+    labels = (case[1] > 0).long()
+    is_defined = labels.any() and (metric_class is metrics.AveragePrecision or not labels.all())
     expected = oracle(labels, scores) if is_defined else math.nan
-    assert fed(kind(), scores, labels, case[2]).compute() == close(expected)
-    assert kind()(torch.stack([torch.ones_like(scores), scores + 1], 1), labels) == close(expected)
+    assert fed(metric_class(), scores, labels, case[2]).compute() == close(expected)
+    assert metric_class()(torch.stack([torch.ones_like(scores), scores + 1], 1), labels) == close(expected)
 
 
-@pytest.mark.parametrize(("kind", "oracle"), RANKINGS)
+@pytest.mark.parametrize(("metric_class", "oracle"), RANKINGS)
 @given(case=classified())
-def test_rankings_class_by_class(kind, oracle, case):
+def test_rankings_class_by_class(metric_class, oracle, case):
     scores, labels, size = case
     truths = [labels == c for c in range(scores.shape[1])]
     for output, target, ranked in [
@@ -109,28 +114,31 @@ def test_rankings_class_by_class(kind, oracle, case):
         (scores, torch.stack(truths, 1).float(), scores),
     ]:
         expected = [oracle(truth, ranked[:, c]) if truth.any() else math.nan for c, truth in enumerate(truths)]
-        metric = fed(kind(), output, target, size)
+        metric = fed(metric_class(), output, target, size)
         assert metric.per_class() == close(expected)
         if len(truths) > 2 and not np.isnan(expected).all():
             assert metric.compute() == close(np.nanmean(expected))
 
 
 @pytest.mark.parametrize(
-    ("kind", "oracle"), [(metrics.MSE, sk.mean_squared_error), (metrics.MAE, sk.mean_absolute_error)]
+    ("metric_class", "oracle"), [(metrics.MSE, sk.mean_squared_error), (metrics.MAE, sk.mean_absolute_error)]
 )
 @given(case=classified())
-def test_mean_errors(kind, oracle, case):
-    output, target, size = case[0], case[0].roll(1).sin(), case[2]
-    assert fed(kind(), output, target, size).compute() == close(oracle(target, output))
-    assert fed(kind(output.shape[1]), output, target, size).per_class() == close(
+def test_mean_errors(metric_class, oracle, case):
+    output = case[0]
+    target = case[0].roll(1).sin()
+    size = case[2]
+    assert fed(metric_class(), output, target, size).compute() == close(oracle(target, output))
+    assert fed(metric_class(output.shape[1]), output, target, size).per_class() == close(
         oracle(target, output, multioutput="raw_values")
     )
-    assert kind()(output[:, :1], target[:, 0]) == close(oracle(target[:, 0], output[:, 0]))
+    assert metric_class()(output[:, :1], target[:, 0]) == close(oracle(target[:, 0], output[:, 0]))
 
 
 @given(classified())
 def test_pixels_count_like_samples_and_ignored_ones_not_at_all(case):
-    scores, labels = case[0].T[None, :, :, None].repeat(2, 1, 1, 3), case[1][None, :, None].repeat(2, 1, 3)
+    scores = case[0].T[None, :, :, None].repeat(2, 1, 1, 3)
+    labels = case[1][None, :, None].repeat(2, 1, 3)
     labels[1, :, 1:] = 255
     assert metrics.IoU(ignore_index=255)(scores, labels.byte()) == close(metrics.IoU()(*case[:2]))
 
@@ -144,7 +152,8 @@ def test_an_undefined_class_is_left_out_of_the_mean():
 
 
 def test_one_score_per_sample_is_read_as_logits_or_probabilities_over_the_whole_pass():
-    logits, labels = torch.tensor([[0.2], [0.4], [-3.0], [2.0]]), torch.tensor([[1.0], [1.0], [0.0], [0.0]])
+    logits = torch.tensor([[0.2], [0.4], [-3.0], [2.0]])
+    labels = torch.tensor([[1.0], [1.0], [0.0], [0.0]])
     for output in (logits, logits.sigmoid()):
         assert [fed(metrics.Accuracy(), output, labels, size).compute() for size in (1, 4)] == [0.75, 0.75]
     assert metrics.Accuracy()(torch.tensor([[2.0, 1.0], [2.0, 1.0]]), torch.eye(2)) == 0.5
@@ -173,8 +182,8 @@ def test_counts_go_on_past_float32s_last_integer():
         (metrics.F1(3), [0.2, 0.9], [0, 1], "given 3 classes, but the model scores 2"),
         (metrics.TopK(2), [0, 1, 2], [0, 1, 1], "needs a score for each class"),
         *(
-            (kind(), {"a": torch.ones(3)}, [0, 1, 1], "needs tensors")
-            for kind in (metrics.F1, metrics.AUROC, metrics.MAE)
+            (metric_class(), {"a": torch.ones(3)}, [0, 1, 1], "needs tensors")
+            for metric_class in (metrics.F1, metrics.AUROC, metrics.MAE)
         ),
     ],
 )
@@ -204,7 +213,7 @@ class Plain:
         return {"hits": self.hits}
 
 
-def every_kind():
+def all_metrics():
     return {
         "margin": Margin(),
         "plain": Plain(),
@@ -221,7 +230,7 @@ def test_the_users_own_and_torchmetrics_score_the_whole_set(size):
     x, y = tiny.points(30).tensors
     output = tiny.linear()(x).detach()
     guesses = output.argmax(1)
-    scores = tiny.trainer(metrics=every_kind()).evaluate(tiny.loader(30, size))
+    scores = tiny.trainer(metrics=all_metrics()).evaluate(tiny.loader(30, size))
     assert scores.pop("matrix") == sk.confusion_matrix(y, guesses).tolist()
     expected = {
         "loss": sk.log_loss(y, output.softmax(1)),
@@ -238,7 +247,7 @@ def test_the_users_own_and_torchmetrics_score_the_whole_set(size):
 
 def test_every_kind_of_running_metric_resumes_within_an_epoch():
     def fit(folder, step=None):
-        run = tiny.trainer(metrics=every_kind(), run_dir=folder, checkpoint_every=1, callbacks=[At(step)])
+        run = tiny.trainer(metrics=all_metrics(), run_dir=folder, checkpoint_every=1, callbacks=[At(step)])
         return run.fit(tiny.loader(30, 6), epochs=1)
 
     with pytest.raises(Crashed):
@@ -259,13 +268,14 @@ def test_a_subclass_keeps_the_direction_that_it_declares():
 
 def test_the_built_in_metrics_have_no_public_names_but_those_of_their_kind():
     for metric in (getattr(metrics, name)() for name in set(metrics.__all__) - {"Metric", "Summed", "Collected"}):
-        kind = metrics.Summed if isinstance(metric, metrics.Summed) else metrics.Collected
-        assert not [name for name in dir(metric) if name[0] != "_" and not hasattr(kind, name)]
+        metric_class = metrics.Summed if isinstance(metric, metrics.Summed) else metrics.Collected
+        assert not [name for name in dir(metric) if name[0] != "_" and not hasattr(metric_class, name)]
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_torchmetrics_takes_the_whole_pass_for_logits_or_for_probabilities(size):
-    logits, labels = torch.tensor([0.2, 0.4, -3.0, 2.0]), torch.tensor([1, 1, 0, 0])
+    logits = torch.tensor([0.2, 0.4, -3.0, 2.0])
+    labels = torch.tensor([1, 1, 0, 0])
     scored = {"accuracy": torchmetrics.Accuracy("binary"), "auroc": torchmetrics.AUROC("binary", thresholds=200)}
     run = tiny.trainer(torch.nn.Identity(), None, loss=lambda output, target: output.sum(), metrics=scored)
     for output in (logits, logits.sigmoid()):
@@ -281,7 +291,8 @@ def test_a_function_that_changes_its_arguments_does_not_change_the_kept_rows():
 
 
 def test_a_ranking_reads_smoothed_labels_and_refuses_a_transposed_target():
-    scores, labels = torch.tensor([0.1, 0.7, 0.4, 0.3]), torch.tensor([0.0, 1, 0, 1])
+    scores = torch.tensor([0.1, 0.7, 0.4, 0.3])
+    labels = torch.tensor([0.0, 1, 0, 1])
     assert metrics.AUROC()(scores, 0.05 + 0.9 * labels) == sk.roc_auc_score(labels, scores)
     with pytest.raises(DataError, match="cannot compare"):
         metrics.AUROC()(torch.rand(2, 3), torch.ones(3, 2))

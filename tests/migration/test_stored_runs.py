@@ -27,12 +27,14 @@ def test_a_classify_run_stopped_within_an_epoch_ends_where_its_own_release_would
 def test_a_scripts_run_stopped_within_an_epoch_ends_as_an_unbroken_one(capsys, run):
     shutil.copytree(STORED / "script", "run")
     assert "paused" in run("runs", "run")
-    (stored, loaders), (unbroken, _) = stored_script.build("run"), stored_script.build("unbroken")
+    stored, loaders = stored_script.build("run")
+    unbroken, _ = stored_script.build("unbroken")
     history = stored.fit(*loaders, epochs=9)
     assert "Resuming run at step 10," in capsys.readouterr().out
     assert len(history) == 5
     for row, expected in zip(history, unbroken.fit(*loaders, epochs=9), strict=True):
         assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     for label in ("best", "ema", "epoch-2"):
-        stored.load(label), unbroken.load(label)
+        stored.load(label)
+        unbroken.load(label)
         torch.testing.assert_close(stored.model.state_dict(), unbroken.model.state_dict(), rtol=1e-3, atol=1e-4)

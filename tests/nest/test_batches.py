@@ -1,4 +1,4 @@
-"""Where a batch's samples lie. The sizes are chosen so that unrelated lengths agree, and a plain loop is the oracle."""
+"""How a batch is split into samples. Unrelated lengths are made to agree, and a plain loop is the oracle."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -84,8 +84,8 @@ def test_a_recurrent_state_is_joined_along_its_samples(layers, batch_first):
 
 def test_time_first_outputs_of_unlike_lengths_come_sample_by_sample():
     sequences = [torch.full((1 + number // 2, 2), float(number)) for number in range(6)]
-    found = predicted(DataLoader(sequences, 2, collate_fn=pad_sequence), model=nn.Identity())
-    torch.testing.assert_close(found, sequences)
+    predictions = predicted(DataLoader(sequences, 2, collate_fn=pad_sequence), model=nn.Identity())
+    torch.testing.assert_close(predictions, sequences)
 
 
 def test_a_last_sample_that_was_squeezed_keeps_its_row():
@@ -104,8 +104,8 @@ def test_a_hugging_face_output_keeps_its_class():
     from transformers.modeling_outputs import SequenceClassifierOutput
 
     forward = lambda model, x: SequenceClassifierOutput(logits=x[:, 0], hidden_states=(x, -x))  # noqa: E731
-    found = predicted(DataLoader(rows(), 2), forward)
-    torch.testing.assert_close((found.logits, found["hidden_states"]), (rows()[:, 0], (rows(), -rows())))
+    predictions = predicted(DataLoader(rows(), 2), forward)
+    torch.testing.assert_close((predictions.logits, predictions["hidden_states"]), (rows()[:, 0], (rows(), -rows())))
 
 
 def test_dicts_are_joined_by_key():
@@ -113,8 +113,8 @@ def test_dicts_are_joined_by_key():
         fields = [("plus", batch), ("minus", -batch)]
         return OrderedDict(fields[::-1] if batch[0] % 2 else fields)
 
-    found = predicted(DataLoader(range(9), 3), forward)
-    assert found["plus"].tolist() == (-found["minus"]).tolist() == list(range(9))
+    predictions = predicted(DataLoader(range(9), 3), forward)
+    assert predictions["plus"].tolist() == (-predictions["minus"]).tolist() == list(range(9))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_a_metrics_rows_are_those_of_one_whole_batch_also_after_a_resume(name):
 
 def test_a_metric_alone_joins_lists_with_an_item_per_sample():
     boxes = [torch.ones(count, 4) for count in (1, 2, 2, 2)]
-    metric = metrics.Collected(lambda output, target: ([len(found) for found in output], target))
+    metric = metrics.Collected(lambda output, target: ([len(item) for item in output], target))
     metric.update(boxes[:2], [[1], [2, 3]])
     metric.update(PerSample(boxes[2:]), [[4, 5], [6, 7]])
     assert metric.compute() == ([1, 2, 2, 2], [[1], [2, 3], [4, 5], [6, 7]])
@@ -239,9 +239,9 @@ COLLATED = {
 
 
 @pytest.mark.parametrize("name", COLLATED)
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_streams_batch_has_the_samples_that_were_collated(kind, name):
-    train, val = (kind(Sequences(), 4, collate_fn=COLLATED[name], num_workers=workers) for workers in (0, 1))
+@pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
+def test_a_streams_batch_has_the_samples_that_were_collated(loader_class, name):
+    train, val = (loader_class(Sequences(), 4, collate_fn=COLLATED[name], num_workers=workers) for workers in (0, 1))
     (row,) = tiny.trainer(objective=lambda model, batch: model.weight.sum()).fit(train, val, epochs=1)
     assert (row["train/samples"], row["val/samples"]) == (10, 10)
     assert train.collate_fn is val.collate_fn is COLLATED[name]
@@ -337,17 +337,17 @@ def test_several_processes_agree_on_dropped_samples_and_on_rows():
 def test_dropped_samples_lend_no_name_and_take_no_place(collate):
     x, y = tiny.points(12)[KEPT]
     run = tiny.trainer()
-    found = run.predict(dropping(collate, 1, batch_sampler=SHUFFLED))
-    torch.testing.assert_close(found, run.model(x))
-    losses = dict(zip(map(str, KEPT), cross_entropy(found, y, reduction="none").tolist(), strict=True))
+    predictions = run.predict(dropping(collate, 1, batch_sampler=SHUFFLED))
+    torch.testing.assert_close(predictions, run.model(x))
+    losses = dict(zip(map(str, KEPT), cross_entropy(predictions, y, reduction="none").tolist(), strict=True))
     assert hardest(run, dropping(collate)) == pytest.approx(losses)
 
 
 def hardest(run, loader):
-    found = HardestSamples()
+    tracker = HardestSamples()
     with run._passing_over(loader, seed=0) as feed:
-        run._evaluator.evaluate(feed, found)
-    return {sample["name"]: sample["loss"] for sample in found.named(str)}
+        run._evaluator.evaluate(feed, tracker)
+    return {sample["name"]: sample["loss"] for sample in tracker.named(str)}
 
 
 def test_a_collate_function_that_sorts_in_place_moves_no_name_and_no_prediction():
@@ -407,12 +407,12 @@ def test_a_function_that_packs_all_it_is_given_is_called_once_a_batch(copies):
 
 
 def test_a_stream_passes_over_a_batch_with_no_samples_and_may_be_one_of_none():
-    class Own(DataLoader):
+    class UserLoader(DataLoader):
         def __iter__(self):
             return super().__iter__()
 
     run = tiny.trainer()
-    run.fit(Own(dropping(by_content).dataset, 4, collate_fn=by_content), epochs=1)
+    run.fit(UserLoader(dropping(by_content).dataset, 4, collate_fn=by_content), epochs=1)
     torch.testing.assert_close(tiny.weights(run.model), trained_by_hand())
     assert tiny.trainer(objective=lambda model, batch: model.weight.sum()).evaluate([None] * 3)["samples"] == 3
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import photos, scenes, tiny
-from support.recipes import MAKE
+from support.recipes import WRITE_DATA
 
 import treadle
 from treadle._recipes import BUILT_IN
@@ -16,7 +16,7 @@ from treadle._recipes.core.recipe import USER_RECIPES
 
 BUILT_IN_FOLDER = Path(treadle.__file__).parent / "_builtin_recipes"
 QUICK = scenes.QUICK | {"classify": photos.QUICK}
-MAKE_DATA = MAKE | {"classify": lambda: photos.class_folders("data")}
+WRITE_ANY_DATA = WRITE_DATA | {"classify": lambda: photos.class_folders("data")}
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,7 @@ def copy_out(recipe):
 
 @pytest.mark.parametrize("recipe", BUILT_IN)
 def test_a_copy_trains_and_predicts_as_the_original(run, recipe):
-    MAKE_DATA[recipe]()
+    WRITE_ANY_DATA[recipe]()
     inputs = "data/images" if Path("data/images").exists() else "data"
     run("train", recipe, "data", "--out", "original", *QUICK[recipe])
     copy_out(recipe)

@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from support import processes, tiny
 from support.photos import class_folders, command, command_in_child
-from support.recipes import MAKE, MORE
+from support.recipes import EXTRA_SETTINGS, WRITE_DATA
 from support.scenes import LEGEND, coco, save, scene, scenes, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import default_collate
@@ -28,7 +28,7 @@ from treadle._cli.main import app
 from treadle.errors import SettingError
 
 TRAINED_ON = {"segment": 13, "keypoints": 13, "reid": 32, "handpose": 16, "timeseries": 26}
-recipes = pytest.mark.parametrize("recipe", MAKE)
+recipes = pytest.mark.parametrize("recipe", WRITE_DATA)
 
 
 def pictures(folder):
@@ -43,12 +43,12 @@ def printed(*arguments):
 
 @recipes
 def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, recipe):
-    MAKE[recipe]()
-    settings = ("epochs=14", "checkpoint_every=5", "validate_every=2", *MORE[recipe])
+    WRITE_DATA[recipe]()
+    settings = ("epochs=14", "checkpoint_every=5", "validate_every=2", *EXTRA_SETTINGS[recipe])
     run(*train(recipe, *settings, out="whole"))
     has_cache = recipe != "timeseries"
-    on_disk = ["cache_mb=0", "cache_dir=.cache"] * has_cache
-    no_disk = ["cache_disk_mb=0", "cache_dir=none"] * has_cache
+    on_disk = ["cache_mb=0", "cache_dir=.cache"] if has_cache else []
+    no_disk = ["cache_disk_mb=0", "cache_dir=none"] if has_cache else []
     process = processes.start(command_in_child, *train(recipe, *settings, "workers=2", *on_disk))
     processes.wait_until(lambda: len(list(Path("run").glob("pictures/*/step-*.jpg"))) > 2)
     os.killpg(process.pid, signal.SIGKILL)
@@ -68,8 +68,9 @@ def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, re
 
 @recipes
 def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, recipe):
-    MAKE[recipe]()
-    processes.results_on(3, printed, *train(recipe, *["batch_size=6"] * (recipe != "reid"), *MORE[recipe]))
+    WRITE_DATA[recipe]()
+    batch_size = [] if recipe == "reid" else ["batch_size=6"]
+    processes.results_on(3, printed, *train(recipe, *batch_size, *EXTRA_SETTINGS[recipe]))
     evaluate = ("evaluate", "run", "--json", "--split", "train", "batch_size=4")
     assert json.loads(processes.results_on(3, printed, *evaluate)[0]) == json.loads(run(*evaluate))
     assert json.loads(run(*evaluate))["samples"] == TRAINED_ON[recipe]
@@ -83,7 +84,7 @@ def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, rec
 
 
 def test_spawned_workers_give_the_same_run(run, monkeypatch, recipe="keypoints"):
-    MAKE[recipe]()
+    WRITE_DATA[recipe]()
     run(*train(recipe, "epochs=1", out="whole"))
     script = "import multiprocessing as m; m.set_start_method('spawn'); from treadle._cli.main import main; main()"
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -156,10 +157,8 @@ def test_the_runs_own_data_is_known_by_its_content(run, refused):
     run("predict", "run", "data/images", "--out", "data/predicted")
     assert run("evaluate", "run", "--json") == before
     for number in range(10):
-        (
-            save(f"other/images/{number}.png", scene(number + 30)[0]),
-            save(f"other/masks/{number}.png", scene(number + 30)[1]),
-        )
+        save(f"other/images/{number}.png", scene(number + 30)[0])
+        save(f"other/masks/{number}.png", scene(number + 30)[1])
     assert json.loads(run("evaluate", "run", "other", "--json"))["samples"] == 10
     assert "not the data that the run was started with" in refused(
         "resume", "run", "data=other", "epochs=3", "extend=keep"
@@ -174,23 +173,25 @@ def test_one_small_image_trains_and_left_images_are_no_masks(run):
     assert "3 mask(s)" in run("predict", "run", "new")
 
 
-def job_for(recipe, facts=None, **given):
-    return _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(**given), facts, lambda text: None)
+def make_recipe(recipe, facts=None, **settings):
+    return _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(**settings), facts, lambda text: None)
 
 
 @pytest.mark.parametrize("recipe", _recipes.BUILT_IN)
 def test_a_pickled_data_set_gives_the_same_batches_under_any_folders_name(recipe):
-    MAKE.get(recipe, lambda: class_folders("data", 4))()
+    WRITE_DATA.get(recipe, lambda: class_folders("data", 4))()
     folder = Path("data").rename("mes donne\u0301es 数据")
-    job = job_for(recipe, **{} if recipe == "timeseries" else {"image_size": 32})
-    sets = job.read(Path(folder))
-    assert "\\\\" not in json.dumps(job.facts)
+    instance = make_recipe(recipe, **{} if recipe == "timeseries" else {"image_size": 32})
+    sets = instance.read(Path(folder))
+    assert "\\\\" not in json.dumps(instance.facts)
     for dataset in sets.values():
-        collate = job.loader_options(dataset, {"shuffle": False, "num_workers": 0}).get("collate_fn", default_collate)
+        collate = instance.loader_options(dataset, {"shuffle": False, "num_workers": 0}).get(
+            "collate_fn", default_collate
+        )
         batches = []
-        for own, join in ((dataset, collate), pickle.loads(pickle.dumps((dataset, collate)))):
+        for samples, join in ((dataset, collate), pickle.loads(pickle.dumps((dataset, collate)))):
             treadle.seed(0)
-            batches.append(join([own[len(own) - 1]]))
+            batches.append(join([samples[len(samples) - 1]]))
         torch.testing.assert_close(*batches, rtol=0, atol=0, equal_nan=True)
 
 
@@ -206,18 +207,20 @@ def offline(monkeypatch):
 
 @pytest.mark.parametrize(("recipe", "more"), BACKBONES)
 def test_without_a_network_the_way_round_is_named_and_works(recipe, more, offline):
-    job = job_for(recipe, FACTS, model="test_convnext", image_size=32, **more)  # whose layers timm renames
+    instance = make_recipe(recipe, FACTS, model="test_convnext", image_size=32, **more)  # whose layers timm renames
     with pytest.raises(SettingError, match=r"init_from=FILE\.safetensors"):
-        job.pretrained_model()
-    theirs = {key: torch.full_like(own, 7) for key, own in timm.create_model("test_convnext").state_dict().items()}
-    save_file(theirs, "model.safetensors")
-    model = job.model()
-    job.load_initial(treadle.Trainer(model, device="cpu"), Path("model.safetensors"))
-    assert all((own == 7).all() for own in set(model.parameters()) - set(job.head(model).parameters()))
+        instance.pretrained_model()
+    pretrained = {
+        key: torch.full_like(tensor, 7) for key, tensor in timm.create_model("test_convnext").state_dict().items()
+    }
+    save_file(pretrained, "model.safetensors")
+    model = instance.model()
+    instance.load_initial(treadle.Trainer(model, device="cpu"), Path("model.safetensors"))
+    assert all((parameter == 7).all() for parameter in set(model.parameters()) - set(instance.head(model).parameters()))
 
 
 def test_a_model_that_cannot_be_built_is_not_blamed_on_the_network(offline):
     with pytest.raises(SettingError, match="cannot be built"):
-        job_for("reid", FACTS, model="repvit_m0_9", last_stride=1).pretrained_model()
+        make_recipe("reid", FACTS, model="repvit_m0_9", last_stride=1).pretrained_model()
     with pytest.raises(SettingError, match="channels last"):
-        job_for("reid", FACTS, model="test_mambaout").model()
+        make_recipe("reid", FACTS, model="test_mambaout").model()

@@ -1,4 +1,4 @@
-"""One split for all recipes: what stays together, what is refused, and what is said beside the score."""
+"""Train, validation and test splits in all recipes: groups and duplicates stay together, leaks are named."""
 
 import json
 import re
@@ -45,8 +45,16 @@ def labelled(root="data", count=20, first=0):
 
 
 def classify(*more, data="data", out="run"):
-    given = {argument.partition("=")[0] for argument in more}
-    return ["train", "classify", data, "--out", out, *(a for a in QUICK if a.partition("=")[0] not in given), *more]
+    overridden = {argument.partition("=")[0] for argument in more}
+    return [
+        "train",
+        "classify",
+        data,
+        "--out",
+        out,
+        *(a for a in QUICK if a.partition("=")[0] not in overridden),
+        *more,
+    ]
 
 
 def facts(folder="run"):
@@ -104,7 +112,8 @@ def test_near_copies_are_found_and_nothing_else(change):
 
 
 def test_parts_on_one_background_are_no_copies_but_one_saved_anew_is():
-    rng, images = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    images = []
     for number in range(80):
         image = rng.normal(picture(0, 96), 2).clip(0, 255).astype(np.uint8)
         if number % 2:
@@ -181,7 +190,8 @@ def test_a_set_too_large_to_compare_in_full_still_has_its_copies_found(monkeypat
 @given(st.data())
 def test_no_copy_and_no_group_is_on_both_sides(data):
     count = data.draw(st.integers(8, 40))
-    has_classes, has_test = data.draw(st.booleans()), data.draw(st.booleans())
+    has_classes = data.draw(st.booleans())
+    has_test = data.draw(st.booleans())
     copies = [data.draw(st.sampled_from([n, n, n, n // 2])) for n in range(count)]
     items = [
         SplitItem(str(n), "test" if has_test and n < 4 else None, f"g{n // 2}", n // 2 % 2 if has_classes else None)

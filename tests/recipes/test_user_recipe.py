@@ -71,12 +71,13 @@ def test_it_is_checked_trained_scored_used_and_exported(run, refused):
     assert pickle.loads(pickle.dumps(settings)) == settings
     run(*OWN, "predict", "run", "sounds/low/1.wav", "--out", "out.csv")
     _, (name, *written) = csv.reader(Path("out.csv").read_text().splitlines())
-    model, spectrum = treadle.load("run"), sys.modules["tones"].Sounds([Path(name)], None)[0][0][None]
-    assert torch.equal(model(spectrum)[0], torch.tensor([float(own) for own in written]))
+    model = treadle.load("run")
+    spectrum = sys.modules["tones"].Sounds([Path(name)], None)[0][0][None]
+    assert torch.equal(model(spectrum)[0], torch.tensor([float(cell) for cell in written]))
     assert model.predict(name)[0][0] == name
     run(*OWN, "export", "run")
     exported = onnxruntime.InferenceSession("run/model.onnx").run(None, {"input": spectrum.numpy()})[0]
-    assert exported[0] == pytest.approx([float(own) for own in written], abs=1e-4)
+    assert exported[0] == pytest.approx([float(cell) for cell in written], abs=1e-4)
     assert "The 16 samples of step 2" in run(*OWN, "replay", "run", "2")
 
 
@@ -118,7 +119,8 @@ def test_noise_scores_at_chance_though_every_sample_has_copies(run, refused):
     shutil.rmtree("sounds")
     rng = np.random.default_rng(0)
     for number in range(80):
-        folder, sound = Path("sounds", "ab"[number % 2]), rng.normal(0, 5000, 1024)
+        folder = Path("sounds", "ab"[number % 2])
+        sound = rng.normal(0, 5000, 1024)
         folder.mkdir(parents=True, exist_ok=True)
         for copy, hiss in enumerate([0, 0, 50]):
             with wave.open(f"{folder}/{number}-{copy}.wav", "wb") as file:
@@ -240,14 +242,14 @@ def test_mistakes_are_named(refused, old, new, message):
     assert message in refused(*TRAIN, "run")
 
 
-@pytest.mark.parametrize(("given", "has_init"), [("my_tones/", False), ("my_tones/recipe.py", True)])
-def test_a_recipe_may_be_a_package_with_relative_imports(given, has_init):
+@pytest.mark.parametrize(("recipe_path", "has_init"), [("my_tones/", False), ("my_tones/recipe.py", True)])
+def test_a_recipe_may_be_a_package_with_relative_imports(recipe_path, has_init):
     Path("my_tones").mkdir()
     Path("my_tones/helper.py").write_text("VALUE = 1\n")
     Path("my_tones/recipe.py").write_text(f"from .helper import VALUE\n{EXAMPLE.read_text()}")
     if has_init:
         Path("my_tones/__init__.py").touch()
-    command = "--recipe", given, "train", "tones", "sounds", "--out", "run", "epochs=1"
+    command = "--recipe", recipe_path, "train", "tones", "sounds", "--out", "run", "epochs=1"
     assert processes.call(command_in_child, *command) == 0
 
 

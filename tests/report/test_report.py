@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from support import processes, tiny
 from support.photos import QUICK, class_folders
-from support.recipes import MAKE, MAKE_LARGER
+from support.recipes import WRITE_DATA, WRITE_LARGER_DATA
 from support.scenes import train
 
 from treadle import callbacks, metrics
@@ -41,11 +41,13 @@ def browser():
 @contextmanager
 def opened(browser, path, **options):
     """Afterwards, it must have raised no error and asked for nothing but itself."""
-    page, faults, address = browser.new_page(**options), [], Path(path).resolve().as_uri()
+    page = browser.new_page(**options)
+    faults = []
+    address = Path(path).resolve().as_uri()
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
-    page.on("request", lambda own: own.url.startswith((address, "data:")) or faults.append(own.url))
+    page.on("request", lambda request: request.url.startswith((address, "data:")) or faults.append(request.url))
     page.goto(address)
     yield page
     page.close()
@@ -101,9 +103,9 @@ def test_a_report_shows_the_run_with_hostile_names_as_text_on_any_screen(run, br
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
 
 
-@pytest.mark.parametrize("recipe", MAKE)
+@pytest.mark.parametrize("recipe", WRITE_DATA)
 def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run, browser, recipe):
-    MAKE_LARGER[recipe]()
+    WRITE_LARGER_DATA[recipe]()
     run(*train(recipe, "val_share=0.3"))
     with opened(browser, "run/report.html") as page:
         assert page.locator("svg path").count() > 4
@@ -152,7 +154,8 @@ def test_a_million_steps_stay_small_and_keep_their_spikes(run, browser):
         "".join(f'{{"step":{n},"loss":{v}}}\n' for n, v in enumerate(losses.tolist(), 1))
     )
     curves = StepCurves(Path("run"))
-    curves.read(), curves.write_cache()
+    curves.read()
+    curves.write_cache()
     run("report", "run")
     assert Path("run/report.html").stat().st_size < 500_000
     with opened(browser, "run/report.html") as page:
@@ -162,19 +165,22 @@ def test_a_million_steps_stay_small_and_keep_their_spikes(run, browser):
         file.truncate(sum(len(file.readline()) for _ in range(100_000)))
     cut = StepCurves(Path("run")).read()
     held = [bucket.statistics["loss"] for bucket in cut.buckets]
-    assert (cut.width, sum(own.count for own in held), max(own.highest for own in held)) == (
+    assert (cut.width, sum(histogram.count for histogram in held), max(histogram.highest for histogram in held)) == (
         1024,
         100_000,
         losses[:100_000].max(),
     )
-    assert sum(own.total for own in held) == pytest.approx(losses[:100_000].sum())
+    assert sum(histogram.total for histogram in held) == pytest.approx(losses[:100_000].sum())
 
 
 def three_runs():
-    for name, rate in (("runs/a", 0.1), ("runs/deep/=b", 0.01), ("runs/c", 0.001)):
+    for name, learning_rate in (("runs/a", 0.1), ("runs/deep/=b", 0.01), ("runs/c", 0.001)):
         options = {"metrics": {"confusion": metrics.ConfusionMatrix([*"xyz"])}, "callbacks": [callbacks.Sparsity()]}
         trainer = tiny.trainer(
-            tiny.network(), lambda m, rate=rate: torch.optim.SGD(m.parameters(), rate), run_dir=name, **options
+            tiny.network(),
+            lambda m, learning_rate=learning_rate: torch.optim.SGD(m.parameters(), learning_rate),
+            run_dir=name,
+            **options,
         )
         history = trainer.fit(tiny.loader(), tiny.loader(), epochs=3)
     return history
@@ -201,12 +207,12 @@ def test_runs_are_laid_over_each_other_with_the_settings_that_differ(run, refuse
     assert "holds no runs" in refused("report", "charts")
 
 
-@pytest.mark.parametrize(("kind", "start"), [("svg", b"<?xml"), ("pdf", b"%PDF-")])
-def test_charts_are_saved_as_vectors(run, kind, start):
+@pytest.mark.parametrize(("extension", "start"), [("svg", b"<?xml"), ("pdf", b"%PDF-")])
+def test_charts_are_saved_as_vectors(run, extension, start):
     tiny.trainer().fit(tiny.loader(), epochs=1)
     Path("run/steps.jsonl").unlink()  # a chart takes a tenth of a second
-    assert "1 chart(s)" in run("report", "run", "--curves", "a b é", "--format", kind)
-    content = Path(f"a b é/loss-by-epoch.{kind}").read_bytes()
+    assert "1 chart(s)" in run("report", "run", "--curves", "a b é", "--format", extension)
+    content = Path(f"a b é/loss-by-epoch.{extension}").read_bytes()
     assert content.startswith(start)
     assert b"/Subtype /Image" not in content and b"<image" not in content
 
@@ -214,14 +220,15 @@ def test_charts_are_saved_as_vectors(run, kind, start):
 def test_runs_are_listed_without_torch(run):
     best = min(three_runs(), key=lambda row: row["val/loss"])
     processes.call(tiny.noisy_run, "runs/killed", at=tiny.At(6, signal.SIGKILL))
-    Path("runs/broken").mkdir(), Path("runs/broken/run.json").write_text("{")
+    Path("runs/broken").mkdir()
+    Path("runs/broken/run.json").write_text("{")
     script = (
         "import sys; from treadle._cli.main import app; app(standalone_mode=False); assert 'torch' not in sys.modules"
     )
     ended = subprocess.run([sys.executable, "-c", script, "runs", "--json"], capture_output=True, text=True, check=True)
-    listed = {own["run"]: own for own in json.loads(ended.stdout)}
+    listed = {row["run"]: row for row in json.loads(ended.stdout)}
     assert "broken" in ended.stderr
-    assert [own["status"] for own in listed.values()] == ["finished"] * 3 + ["killed"]
+    assert [row["status"] for row in listed.values()] == ["finished"] * 3 + ["killed"]
     assert (listed["c"]["best/val/loss"], listed["c"]["best_epoch/val/loss"]) == (best["val/loss"], best["epoch"])
     assert (listed["c"]["settings/optimizer lr"], listed["c"]["parameters"], listed["c"]["host"]) == (
         0.001,

@@ -78,12 +78,13 @@ def on_run(line):
 
 def test_a_link_or_a_pipe_in_place_of_anything_that_a_run_writes_is_refused():
     fit()
-    trainer, paths = tiny.trainer(), sorted(Path("run").rglob("*"))
+    trainer = tiny.trainer()
+    paths = sorted(Path("run").rglob("*"))
     assert {"lock", "report.html", "pictures", "weights", "manifest.json", "log.txt"} <= {path.name for path in paths}
     uses = [lambda: treadle.load("run", trainer.model), lambda: trainer.load("best"), lambda: fit(epochs=2)]
     for path in paths:
         moved = path.rename("outside").resolve()
-        for make, message in ((lambda own, to=moved: own.symlink_to(to), "is a link"), (os.mkfifo, "is neither")):
+        for make, message in ((lambda link, to=moved: link.symlink_to(to), "is a link"), (os.mkfifo, "is neither")):
             make(path)
             for use in uses if path.name in ("lock", "tensorboard") else uses[:2]:
                 with pytest.raises(RunError, match=f"{path} {message}"):
@@ -151,21 +152,21 @@ def test_a_manifests_names_stay_within_the_run(outside, key, is_absolute):
 
 @pytest.mark.parametrize("model", ["hf-hub:a/b", "local-dir:outside", "../outside"])
 def test_a_stored_model_is_one_of_timms_own(refused, outside, model):
-    edit("run/run.json", lambda own: own["info"]["settings"].update(model=model))
+    edit("run/run.json", lambda record: record["info"]["settings"].update(model=model))
     assert "not one of timm's" in refused("export", "run")
 
 
 def test_stored_settings_name_no_other_place_or_service(run, refused, outside):
-    edit("run/run.json", lambda own: own["info"]["settings"].update(ELSEWHERE, cache_mb=0))
+    edit("run/run.json", lambda record: record["info"]["settings"].update(ELSEWHERE, cache_mb=0))
     run("predict", "run", photo("a.jpg", (0, 0, 0)))
     assert treadle.load("run").predict("a.jpg")
     with pytest.warns(TreadleWarning, match="names cache_dir=outside mlflow=theirs wandb=theirs"):
-        found = open_to_resume(Path("run"), []).config, StoredRun.open(Path("run")).for_slimming({})[0]
-    assert {getattr(own.settings, key) for own in found for key in ELSEWHERE} == {None}
-    edit("run/run.json", lambda own: own["info"]["settings"].update(init_from="outside"))
+        configs = open_to_resume(Path("run"), []).config, StoredRun.open(Path("run")).for_slimming({})[0]
+    assert {getattr(config.settings, key) for config in configs for key in ELSEWHERE} == {None}
+    edit("run/run.json", lambda record: record["info"]["settings"].update(init_from="outside"))
     shutil.rmtree("run/checkpoints")
     assert "would start from init_from=outside" in refused("resume", "run")
-    edit("run/run.json", lambda own: own["info"].update(recipe="reid", settings={"gallery": "outside"}))
+    edit("run/run.json", lambda record: record["info"].update(recipe="reid", settings={"gallery": "outside"}))
     with pytest.warns(TreadleWarning, match="names gallery=outside"):
         assert open_to_use(Path("run"), []).config.settings.gallery is None
 
@@ -175,7 +176,7 @@ def test_stored_facts_name_no_path_and_a_class_stays_text_in_the_shares(run):
     run(*train("segment", "epochs=1"))
     facts = tiny.record()["info"]["facts"]
     facts |= {"suffix": "/../../../../outside.png", "classes": ["=1+1", *facts["classes"][1:]]}
-    edit("run/run.json", lambda own: own["info"].update(facts=facts))
+    edit("run/run.json", lambda record: record["info"].update(facts=facts))
     run("predict", "run", photo("a.jpg", (0, 0, 0)))
     assert (Path("outside.png").exists(), Path("run/predictions/masks/a.png").exists()) == (False, True)
     assert Path("run/predictions/shares.csv").read_text().startswith("file,'=1+1,")
@@ -221,10 +222,10 @@ def test_a_picture_is_read_only_as_a_jpeg_within_the_limit(capsys):
     vast = jpeg.getvalue().replace(b"\x08\x00\x08\x00\x08\x01", b"\x08\x20\x00\x20\x00\x01")
     for start, cause in ((b"%!PS-Adobe-3.0 EPSF-3.0\n", "not a JPEG"), (vast, "it is over the limit of 50,000,000")):
         next(Path("run/pictures/a").iterdir()).write_bytes(start.ljust(2_000_000))
-        assert f".jpg cannot be shown: {cause}" in complaints(capsys)
+        assert f".jpg cannot be shown: {cause}" in report_warnings(capsys)
 
 
-def complaints(capsys):
+def report_warnings(capsys):
     code, _, text = command(capsys, "report", "run")
     assert code == 0
     return text
@@ -233,8 +234,8 @@ def complaints(capsys):
 def test_damage_is_named_by_its_file_and_place(refused, capsys):
     fit()
     Path("run/hardest.json").write_text('{"val": [{"name": "a", "loss": "high"}]}')
-    assert 'hardest.json is damaged, or was not written by Treadle: val/0/loss is "high"' in complaints(capsys)
-    edit("run/run.json", lambda own: own["attempts"][0].update(threads=10**6))
+    assert 'hardest.json is damaged, or was not written by Treadle: val/0/loss is "high"' in report_warnings(capsys)
+    edit("run/run.json", lambda record: record["attempts"][0].update(threads=10**6))
     assert "attempts/0/threads is 1000000, but should be less than or equal to 4096" in refused("runs", "run")
     Path("run/run.json").write_text('{\n"format": }')
     assert "run.json is damaged at line 2, column 11" in refused("report", "run")
@@ -257,11 +258,14 @@ def hollow(path, size, start=b""):
         ("history.csv", 10**10, "history.csv has a line that is over the limit of 10,000,000 bytes"),
         ("pictures/" + "a/" * 65 + "b", b"", "nested deeper than the limit of 64 levels"),
     ],
-    ids=lambda own: str(own)[:12],
+    ids=lambda value: str(value)[:12],
 )
 def test_a_runs_file_past_its_limit_is_refused(refused, outside, name, content, message):
     (path := Path("run", name)).parent.mkdir(parents=True, exist_ok=True)
-    hollow(path, content) if isinstance(content, int) else path.write_bytes(content)
+    if isinstance(content, int):
+        hollow(path, content)
+    else:
+        path.write_bytes(content)
     assert message in refused("resume" if name == "sweep.json" else "report", "run")
 
 
@@ -278,7 +282,8 @@ def nested(levels):
 
 
 def test_what_could_not_be_read_again_is_not_written(monkeypatch):
-    path, circle = Path("a.safetensors"), []
+    path = Path("a.safetensors")
+    circle = []
     tensorfile.write(path, nested(64))
     assert repr(tensorfile.read(path)) == repr(nested(64))
     circle.append(circle)
@@ -309,7 +314,8 @@ def test_data_past_a_readers_limit_is_refused(refused):
     Path("cell.csv").write_text("a" * 131_073)
     Path("deep.json").write_text("[" * 100_000)
     Path("a.bin").write_bytes(struct.pack("<6i", 8193, 1, 0, 0, 1, 1) + bytes(4))
-    hollow("zeros.csv", 10**10), os.mkfifo("pipe.csv")
+    hollow("zeros.csv", 10**10)
+    os.mkfifo("pipe.csv")
     with h5py.File("a.h5", "w") as file:
         for key in ("imgname", "bndbox", "part"):
             file.create_dataset(key, (2**31 + 1,), "u1")
@@ -336,7 +342,7 @@ def test_data_past_a_readers_limit_is_refused(refused):
         assert message in refused("train", "a.yaml", "data")
 
 
-@pytest.mark.parametrize("name", ["my runs/été [1] *", *["\udce9t\udce9"] * (sys.platform == "linux")])
+@pytest.mark.parametrize("name", ["my runs/été [1] *", *(["\udce9t\udce9"] if sys.platform == "linux" else [])])
 def test_a_folder_may_have_any_name(run, name):
     fit(name)
     assert len(fit(name, epochs=2)) == 2
@@ -366,9 +372,10 @@ def test_a_run_goes_through_with_what_windows_offers(monkeypatch):
         os.write(descriptor, b"")
 
     fit("whole", epochs=2)
-    tries, locks = Counter(), []
+    tries = Counter()
+    locks = []
     monkeypatch.setitem(sys.modules, "fcntl", None)
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(LK_NBLCK=2, locking=lambda *own: locks.append(own)))
+    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(LK_NBLCK=2, locking=lambda *args: locks.append(args)))
     for module in (files, lock):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(files, "_RENAME_RETRY_SECONDS", [0])

@@ -1,4 +1,4 @@
-"""Treadle replaces and deletes only what it wrote, and a process whose folder is no longer its own stops."""
+"""Treadle replaces and deletes only what it wrote, and a process that has lost its run folder stops."""
 
 import errno
 import os
@@ -67,10 +67,10 @@ def files(folder="run"):
     ],
 )
 def test_a_folder_with_a_users_file_under_one_of_our_names_is_refused_untouched(name):
-    mine = put(name)
+    user_files = put(name)
     with pytest.raises(RunError, match=f"did not write.*{name.removesuffix('/model.safetensors')}"):
         fit()
-    assert files() == mine
+    assert files() == user_files
 
 
 def test_every_command_refuses_such_a_folder(refused):
@@ -84,26 +84,26 @@ def test_every_command_refuses_such_a_folder(refused):
             ("002/history.csv", sweep),
         ]
     ):
-        mine = put(name, folder=f"out{number}")
+        user_files = put(name, folder=f"out{number}")
         assert Path(name).name in refused(*command, "--out", f"out{number}")
-        assert files(f"out{number}") == mine
+        assert files(f"out{number}") == user_files
 
 
 def test_slim_refuses_such_a_folder_and_resumes_without_its_record():
-    mine = put("slimming/wide.safetensors", folder="taken")
+    user_files = put("slimming/wide.safetensors", folder="taken")
     with pytest.raises(RunError, match=r"slimming/wide\.safetensors"):
         slim("taken")
-    assert files("taken") == mine
+    assert files("taken") == user_files
     narrow = slim()
     Path("run/run.json").unlink()
-    mine = put("slimming/sparse/weights/note.txt")
+    user_files = put("slimming/sparse/weights/note.txt")
     assert tiny.same(slim(), narrow)
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
 
 
 def test_a_single_output_replaces_only_treadles_own(run, refused):
     shutil.copytree(STORED / "classify", "run")
-    mine = put("a.onnx", "a.png", folder="mine")
+    user_files = put("a.onnx", "a.png", folder="mine")
     assert "did not write" in refused("export", "run", "--out", "mine/a.onnx")
     assert "did not write" in refused("rate", *DIGITS, "--out", "mine/a.png")
     assert "did not write" in refused("replay", "run", "1", "--out", "mine/a.png")
@@ -112,16 +112,16 @@ def test_a_single_output_replaces_only_treadles_own(run, refused):
         run("replay", "run", "1", "--out", name)
     for name in ("b.png", "b.pdf", "b.svg") * 2:
         save_chart({"across": "step", "title": "loss", "series": []}, Path(name))
-    mine |= put("loss-by-epoch.svg", folder="mine/charts")
+    user_files |= put("loss-by-epoch.svg", folder="mine/charts")
     assert "did not write" in refused("report", "run", "--curves", "mine/charts", "--format", "svg")
-    assert files("mine") == mine
+    assert files("mine") == user_files
 
 
 def test_other_files_may_lie_in_the_folder_and_stay():
-    mine = put(".hydra/config.yaml", "train.log", "scores.json", "weights/best.pt", "checkpoints/.mine.partial")
+    user_files = put(".hydra/config.yaml", "train.log", "scores.json", "weights/best.pt", "checkpoints/.mine.partial")
     fit()
     assert len(fit(epochs=2)) == 2
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
 
 
 @pytest.mark.filterwarnings("ignore:.*is not Treadle's")
@@ -130,8 +130,8 @@ def test_a_users_files_within_a_run_are_never_pruned_replaced_or_resumed_from():
     fit("other", epochs=2, seed=1, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.5))
     fit()
     shutil.copytree("other/checkpoints", "run/checkpoints", dirs_exist_ok=True)
-    mine = {path: content for path, content in files().items() if path.parent.name[-2:] in ("05", "06")}
-    mine |= put(
+    user_files = {path: content for path, content in files().items() if path.parent.name[-2:] in ("05", "06")}
+    user_files |= put(
         "weights/step-0000001000.safetensors",
         "pictures/a/step-0000000006.jpg",
         "checkpoints/step-0000000003/note.txt",
@@ -140,7 +140,7 @@ def test_a_users_files_within_a_run_are_never_pruned_replaced_or_resumed_from():
     )
     assert fit(epochs=3) == whole
     assert tiny.record()["attempts"][-1]["from_step"] == 3
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
     assert [path.name[-1] for path in tiny.checkpoints("run")] == ["3", "5", "6", "8", "9"]
     assert Path("run/pictures/a/step-0000000006-2.jpg").exists()
 
@@ -165,9 +165,9 @@ def test_a_damaged_table_or_detail_is_written_again():
 def test_kept_weights_take_another_name_if_the_user_has_theirs():
     fit("whole", epochs=2)
     fit()
-    mine = put("weights/step-0000000006.safetensors")
+    user_files = put("weights/step-0000000006.safetensors")
     fit(epochs=2)
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
     assert tiny.same(treadle.load("run", tiny.linear()), treadle.load("whole", tiny.linear()))
 
 
@@ -181,9 +181,9 @@ def test_what_the_user_has_put_in_place_of_the_runs_own_stays():
         fit(epochs=2)
     assert files() == before
     shutil.copytree("backup", "run/checkpoints", dirs_exist_ok=True)
-    mine = put("weights/step-0000000003.safetensors")
+    user_files = put("weights/step-0000000003.safetensors")
     fit(epochs=3)
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
 
 
 def test_a_backup_of_the_runs_own_checkpoint_is_resumed_from_and_kept():
@@ -200,10 +200,10 @@ def test_a_backup_of_the_runs_own_checkpoint_is_resumed_from_and_kept():
 @pytest.mark.filterwarnings("ignore:.*Falling back")
 def test_a_damaged_checkpoint_is_set_aside_beside_an_older_one():
     fit()
-    mine = put("checkpoints/damaged-step-0000000003/note.txt")
+    user_files = put("checkpoints/damaged-step-0000000003/note.txt")
     Path("run/checkpoints/step-0000000003/model.safetensors").write_text("damaged")
     fit()
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
     assert Path("run/checkpoints/damaged-step-0000000003-2/model.safetensors").read_text() == "damaged"
 
 
@@ -218,13 +218,13 @@ def test_a_run_whose_record_was_moved_away_resumes():
 @pytest.mark.parametrize("has_record", [True, False])
 def test_a_run_of_format_1_is_taken_over_without_the_users_files(run, has_record):
     shutil.copytree(STORED / "classify", "run")
-    mine = put("weights/step-0000001000.safetensors")
+    user_files = put("weights/step-0000001000.safetensors")
     if not has_record:
         Path("run/run.json").unlink()
     settings = ["image_size=8", "epochs=3", "batch_size=128", "optimizer=sgd", "lr=0.1", "device=cpu"]
     assert "Resuming run at step 15" in run("train", "classify", "digits", *settings, "--out", "run")
     assert tiny.record()["format"] == 2
-    assert mine.items() <= files().items()
+    assert user_files.items() <= files().items()
     assert [path.name[-2:] for path in tiny.checkpoints("run")] == ["15", "33"]
 
 

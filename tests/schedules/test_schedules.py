@@ -1,4 +1,4 @@
-"""Schedules against torch's own."""
+"""Learning rate schedules, against torch's schedulers."""
 
 import pytest
 import torch
@@ -37,7 +37,8 @@ def rates(schedule):
     ],
 )
 def test_the_rates_are_torchs(ours, theirs):
-    scheduler, expected = theirs(tiny.sgd(tiny.linear())), []
+    scheduler = theirs(tiny.sgd(tiny.linear()))
+    expected = []
     for _ in range(21):
         expected.append(scheduler.get_last_lr()[0])
         scheduler.step()
@@ -58,7 +59,8 @@ def test_a_plateau_drops_restores_the_best_and_stops():
         def on_eval(self, trainer, scores):
             after_eval.append(tiny.weights(trainer.model))
 
-    after_step, after_eval = [], []
+    after_step = []
+    after_eval = []
     plateau = schedules.plateau("val/score", 2, factor=0.5, restore_best=True, max_drops=1)
     run = tiny.scripted([1, 2, 2, 1, 1, 1, 9], schedule=plateau, callbacks=[Spy()])
     history = run.fit(tiny.loader(4), tiny.loader(), epochs=9)
@@ -75,7 +77,7 @@ def test_a_plateau_may_watch_a_training_value():
 
 def test_mistakes_are_named():
     optimizer = tiny.sgd(model := tiny.linear())
-    rising = schedules.per_epoch(lambda own: lr_scheduler.ReduceLROnPlateau(own, "max"))
+    rising = schedules.per_epoch(lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, "max"))
     for make, message in [
         (lambda: tiny.trainer(model, optimizer, schedule=lr_scheduler.StepLR(optimizer, 1)), "per_step.*per_epoch"),
         (lambda: tiny.trainer(schedule=schedules.per_step(lr_scheduler.StepLR(optimizer, 1))), "another optimizer"),
@@ -93,7 +95,7 @@ def test_mistakes_are_named():
 
 
 def test_torchs_plateau_follows_the_trainers_monitor():
-    plateau = schedules.per_epoch(lambda own: lr_scheduler.ReduceLROnPlateau(own, "max", 0.5, patience=0))
+    plateau = schedules.per_epoch(lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0))
     history = tiny.scripted([1, 2, 1, 3], monitor="val/score", schedule=plateau).fit(
         tiny.loader(), tiny.loader(), epochs=4
     )

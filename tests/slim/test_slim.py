@@ -1,4 +1,4 @@
-"""Slimming as a library: what is cut, and what is refused."""
+"""Channel pruning with `treadle.slim`: what is pruned, and what is refused."""
 
 import copy
 import json
@@ -43,7 +43,9 @@ def marked(model):
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.weight.data = 0.5 + torch.randperm(layer.num_features) / layer.num_features
-            layer.bias.data.normal_(0, 0.2), layer.running_mean.normal_(0, 0.2), layer.running_var.uniform_(0.5, 2)
+            layer.bias.data.normal_(0, 0.2)
+            layer.running_mean.normal_(0, 0.2)
+            layer.running_var.uniform_(0.5, 2)
         elif isinstance(layer, (nn.Conv2d, nn.Linear)) and layer.bias is not None:
             layer.bias.data = torch.randperm(len(layer.bias)) / len(layer.bias) - 0.5
     return model.eval()
@@ -60,9 +62,9 @@ def masked(wide, narrow):
     return wide
 
 
-def cut_at_random(model, inputs, asked=None):
-    structure = pruning.prunable_channels(model, ModelCall((inputs,), {}), asked or plan())
-    kept = pruning.choose_units(structure, np.random.default_rng(0).random(structure.num_units), asked or plan())
+def cut_at_random(model, inputs, pruning_plan=None):
+    structure = pruning.prunable_channels(model, ModelCall((inputs,), {}), pruning_plan or plan())
+    kept = pruning.choose_units(structure, np.random.default_rng(0).random(structure.num_units), pruning_plan or plan())
     return pruning.pruned_copy(model, structure.kept_indices(kept))
 
 
@@ -95,23 +97,21 @@ def test_the_narrow_network_gives_what_the_masked_wide_one_gives(recipe, setting
         patch.setattr(torch.Tensor, "float", torch.Tensor.double)
         torch.set_default_dtype(torch.float64)
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
-        found, wanted, whole = (own.double()(inputs) for own in (narrow, masked(wide, narrow), wide))
-    torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-9)
-    assert not torch.allclose(found[0], whole[0], atol=1e-7)
+        actual, wanted, whole = (network.double()(inputs) for network in (narrow, masked(wide, narrow), wide))
+    torch.testing.assert_close(actual, wanted, rtol=1e-9, atol=1e-9)
+    assert not torch.allclose(actual[0], whole[0], atol=1e-7)
     for before, after in zip(wide.modules(), narrow.modules(), strict=True):
         if isinstance(after, nn.Conv2d) and after.out_channels != before.out_channels:
             assert (len(after.weight), after.out_channels % 8) == (after.out_channels, 0)
 
 
-class Own(nn.Module):
+class UserNet(nn.Module):
     def __init__(self, flatten=lambda maps: maps.flatten(1)):
         super().__init__()
         self.first = nn.Sequential(nn.Conv2d(1, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
         self.second = nn.Sequential(nn.Conv2d(32, 32, 3, 2, 1, bias=False), nn.BatchNorm2d(32), nn.PReLU(32))
-        self.last, self.flatten = (
-            nn.Sequential(nn.Linear(512, 48), nn.ReLU(), nn.Dropout(0.1), nn.Linear(48, 3)),
-            flatten,
-        )
+        self.last = nn.Sequential(nn.Linear(512, 48), nn.ReLU(), nn.Dropout(0.1), nn.Linear(48, 3))
+        self.flatten = flatten
 
     def forward(self, images):
         return self.last(self.flatten(self.second(self.first(images))))
@@ -119,36 +119,42 @@ class Own(nn.Module):
 
 def stripes(count=96, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    labels, images = torch.arange(count) % 3, torch.randn(count, 1, 8, 8, generator=generator)
+    labels = torch.arange(count) % 3
+    images = torch.randn(count, 1, 8, 8, generator=generator)
     images[torch.arange(count), 0, 3 * labels] += 1.5
     return TensorDataset(images, labels)
 
 
-def trained(kind=Own):
+def trained(model_class=UserNet):
     treadle.seed(0)
-    model = kind()
+    model = model_class()
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for images, labels in [*DataLoader(stripes(), 16)] * 4:
-        optimizer.zero_grad(), cross_entropy(model(images), labels).backward(), optimizer.step()
+        optimizer.zero_grad()
+        cross_entropy(model(images), labels).backward()
+        optimizer.step()
     return model
 
 
 def slimmed(model, **options):
     usual = {"run_dir": "run", "epochs": 2, "flops": 0.4, "loss": cross_entropy, "device": "cpu"}
     loaders = DataLoader(stripes(), 16, shuffle=True), DataLoader(stripes(60, 1), 30)
-    return treadle.slim(model, lambda own: torch.optim.Adam(own.parameters(), 1e-3), *loaders, **usual | options)
+    return treadle.slim(
+        model, lambda network: torch.optim.Adam(network.parameters(), 1e-3), *loaders, **usual | options
+    )
 
 
 @pytest.mark.parametrize("measure", ["flops", "parameters", "channels"])
 def test_a_users_model_meets_its_budget_keeps_its_score_and_loads_again(measure, capsys):
-    wide, (images, labels) = trained(), stripes(60, 1).tensors
+    wide = trained()
+    images, labels = stripes(60, 1).tensors
     before = copy.deepcopy(wide.state_dict())
     narrow = slimmed(wide, **{"flops": None, measure: 0.6}, metrics={"accuracy": treadle.metrics.Accuracy()})
     assert all(torch.equal(before[name], value) for name, value in wide.state_dict().items())
     count = {
         "flops": lambda model: flops(model, images[:1]),
-        "parameters": lambda model: sum(own.numel() for own in model.parameters()),
-        "channels": lambda model: sum(len(own) for own in model.parameters() if own.ndim > 1),
+        "parameters": lambda model: sum(parameter.numel() for parameter in model.parameters()),
+        "channels": lambda model: sum(len(parameter) for parameter in model.parameters() if parameter.ndim > 1),
     }[measure]
     assert 0.4 < count(narrow) / count(wide) <= 0.6
     table = json.loads(Path("run/slim.json").read_text())
@@ -156,14 +162,14 @@ def test_a_users_model_meets_its_budget_keeps_its_score_and_loads_again(measure,
     assert table["after"]["accuracy"] == pytest.approx((narrow(images).argmax(1) == labels).double().mean().item())
     assert table["after"]["accuracy"] > 0.9
     assert "latency, one sample" in capsys.readouterr().out
-    assert torch.equal(treadle.load("run", Own())(images), narrow(images))
+    assert torch.equal(treadle.load("run", UserNet())(images), narrow(images))
     assert "train/loss/distil" in Path("run/history.csv").read_text()
 
 
 def test_a_size_that_is_written_in_the_code_keeps_that_layer_whole():
     inputs = torch.randn(2, 1, 8, 8)
     fixed, free = (
-        cut_at_random(Own(flatten), inputs, plan("channels"))
+        cut_at_random(UserNet(flatten), inputs, plan("channels"))
         for flatten in (lambda maps: maps.view(-1, 512), lambda maps: maps.view(-1, maps[0].numel()))
     )
     assert (fixed.last[0].in_features, fixed(inputs).shape, free(inputs).shape) == (512, (2, 3), (2, 3))
@@ -172,8 +178,11 @@ def test_a_size_that_is_written_in_the_code_keeps_that_layer_whole():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda: Own(lambda maps: maps.flatten(1) / maps.shape[1]), "its output is not what is left of the wide one's"),
-        (lambda: Own(lambda maps: maps.flatten(1) + 1 // (maps.shape[1] == 32)), "it fails with ZeroDivisionError"),
+        (
+            lambda: UserNet(lambda maps: maps.flatten(1) / maps.shape[1]),
+            "its output is not what is left of the wide one's",
+        ),
+        (lambda: UserNet(lambda maps: maps.flatten(1) + 1 // (maps.shape[1] == 32)), "it fails with ZeroDivisionError"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), "Sequential cannot be slimmed at all"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 3)), "layer_norm"),
         (lambda: timm.create_model("nf_resnet26", in_chans=1, num_classes=3), "a layer with computed weights"),
@@ -194,18 +203,19 @@ def test_a_folder_is_tied_to_its_budget_and_its_weights():
     with pytest.raises(SettingError, match=r"started with flops=0\.4, not flops=0\.5"):
         slimmed(wide, flops=0.5, sparse_epochs=0, distil=0)
     with pytest.raises(SettingError, match="slimmed from other weights"):
-        slimmed(Own(), sparse_epochs=0, distil=0)
+        slimmed(UserNet(), sparse_epochs=0, distil=0)
 
 
 def test_channels_that_carry_nothing_go_first_whatever_the_scales():
-    model, (images, labels) = trained().eval(), stripes().tensors
+    model = trained().eval()
+    images, labels = stripes().tensors
     with torch.no_grad():
         model.first[1].weight[::4] = 0  # what sparsity leads to
         model.second[0].weight[:, 1::4] = 0  # large, and read by nothing
         model.first[1].weight[1::4] = 9
     structure = pruning.prunable_channels(model, ModelCall((images[:2],), {}), plan())
     harms = channel_importance.taylor_importance(
-        model, structure, lambda own: [cross_entropy(own(images), labels).backward()]
+        model, structure, lambda network: [cross_entropy(network(images), labels).backward()]
     )
     assert sorted(harms[structure.units["first.1.weight", 0]].argsort()[:16] % 4) == [0] * 8 + [1] * 8
 
@@ -213,12 +223,14 @@ def test_channels_that_carry_nothing_go_first_whatever_the_scales():
 @torch.no_grad()
 def test_refitting_gives_back_what_a_twin_of_the_cut_channel_knows():
     treadle.seed(0)
-    wide, images = marked(Own()), torch.randn(400, 1, 8, 8)
+    wide = marked(UserNet())
+    images = torch.randn(400, 1, 8, 8)
     for tensor in wide.first.state_dict().values():
         tensor.view(-1)[tensor.numel() // 2 :] = tensor.view(-1)[: -(-tensor.numel() // 2)]
     structure = pruning.prunable_channels(wide, ModelCall((images[:2],), {}), plan())
     places = structure.kept_indices(~np.isin(np.arange(structure.num_units), structure.units["first.1.weight", 0][16:]))
-    narrow, fresh = pruning.pruned_copy(wide, places), torch.randn(50, 1, 8, 8)
+    narrow = pruning.pruned_copy(wide, places)
+    fresh = torch.randn(50, 1, 8, 8)
     before = (narrow(fresh) - wide(fresh)).square().mean()
     refitting.refit(narrow, wide, places, [ModelCall((part,), {}) for part in images.split(100)])
     assert (narrow(fresh) - wide(fresh)).square().mean() < before / 200
@@ -227,14 +239,15 @@ def test_refitting_gives_back_what_a_twin_of_the_cut_channel_knows():
 def scaled_net():
     treadle.seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.BatchNorm1d(12))
-    nn.init.normal_(model[2].weight), nn.init.normal_(model[4].weight)
+    nn.init.normal_(model[2].weight)
+    nn.init.normal_(model[4].weight)
     return model
 
 
 def sparse_run(run_dir="run", **options):
     model = scaled_net()
     callbacks = [Sparsity(0.1), Freeze("2"), _FreezeStatistics()]  # so that a split batch gives the whole update
-    optimizer = lambda own: torch.optim.SGD(own.parameters(), 0.1)  # noqa: E731
+    optimizer = lambda network: torch.optim.SGD(network.parameters(), 0.1)  # noqa: E731
     trainer = treadle.Trainer(
         model, optimizer, loss=cross_entropy, callbacks=callbacks, run_dir=run_dir, device="cpu", **options
     )
@@ -254,10 +267,13 @@ def test_sparsity_is_the_gradient_of_the_summed_scales_on_its_schedule(how):
     optimizer = torch.optim.SGD(oracle.parameters(), 0.1)
     for step, (images, labels) in enumerate([*DataLoader(stripes(), 24)] * 2):
         loss = cross_entropy(oracle(images), labels) + (0.1 if step < 4 else 0.01) * oracle[4].weight.abs().sum()
-        optimizer.zero_grad(), loss.backward(), optimizer.step()
-    found, slack = treadle.load("run", scaled_net()), 2e-3 if how == "fp16" else 1e-5
-    torch.testing.assert_close(found.state_dict(), oracle.state_dict(), atol=slack, rtol=0)
-    sizes = torch.cat([found[2].weight, found[4].weight]).abs().detach().numpy()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    loaded = treadle.load("run", scaled_net())
+    slack = 2e-3 if how == "fp16" else 1e-5
+    torch.testing.assert_close(loaded.state_dict(), oracle.state_dict(), atol=slack, rtol=0)
+    sizes = torch.cat([loaded[2].weight, loaded[4].weight]).abs().detach().numpy()
     assert history[-1]["gamma/mean"] == pytest.approx(sizes.mean())
     assert history[-1]["gamma/cut/30%"] == pytest.approx(np.quantile(sizes, 0.3))
     events = EventAccumulator("run/tensorboard/train", {"histograms": 0}).Reload()
@@ -273,10 +289,11 @@ def test_sparsity_needs_batchnorm():
         trainer.fit(DataLoader(stripes(), 8), epochs=1)
 
 
-class Awkward(Own):
+class Awkward(UserNet):
     def __init__(self, how):
         super().__init__()
-        self.how, self.twins = how, nn.Sequential(*(nn.Conv2d(32, 32, 1) for _ in range(2)))
+        self.how = how
+        self.twins = nn.Sequential(*(nn.Conv2d(32, 32, 1) for _ in range(2)))
         self.twins[1].weight = self.twins[0].weight
 
     def forward(self, images):
@@ -290,8 +307,8 @@ class Awkward(Own):
 @pytest.mark.parametrize("how", ["in place", "tied", "recomputed"])
 def test_awkward_models_keep_their_score(how):
     slimmed(trained(lambda: Awkward(how)), flops=0.6)
-    found = json.loads(Path("run/slim.json").read_text())
-    assert found["after"]["loss"] < found["before"]["loss"] + 0.15
+    summary = json.loads(Path("run/slim.json").read_text())
+    assert summary["after"]["loss"] < summary["before"]["loss"] + 0.15
 
 
 def test_an_objective_that_reads_inner_features_and_a_misspelt_option_are_refused_at_once():
@@ -299,9 +316,9 @@ def test_an_objective_that_reads_inner_features_and_a_misspelt_option_are_refuse
         return cross_entropy(model(batch[0]), batch[1]) + (model.first(batch[0]).mean((2, 3)) @ torch.ones(32)).mean()
 
     with pytest.raises(SettingError, match="its objective seems to rely on a fixed number"):
-        slimmed(Own(), loss=None, objective=objective)
+        slimmed(UserNet(), loss=None, objective=objective)
     with pytest.raises(SettingError, match="Did you mean 'metrics'"):
-        slimmed(Own(), metric={})
+        slimmed(UserNet(), metric={})
     assert not Path("run").exists()
 
 
@@ -310,19 +327,21 @@ def test_a_stream_without_a_length_will_do():
         def __iter__(self):
             return iter(DataLoader(stripes(), 16))
 
-    optimizer = lambda own: torch.optim.Adam(own.parameters())  # noqa: E731
+    optimizer = lambda network: torch.optim.Adam(network.parameters())  # noqa: E731
     narrow = treadle.slim(
-        Own(), optimizer, Batches(), Batches(), loss=cross_entropy, flops=0.5, epochs=1, run_dir="run"
+        UserNet(), optimizer, Batches(), Batches(), loss=cross_entropy, flops=0.5, epochs=1, run_dir="run"
     )
     assert narrow.first[0].out_channels * narrow.second[0].out_channels < 32 * 32
 
 
 def test_flops_of_fused_layers_count_in_the_budget_and_in_the_table():
     model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 8), nn.LSTM(8, 16, batch_first=True)).eval()
-    call, linear, recurrent = ModelCall((torch.ones(2, 1, 4),), {}), 2 * 64 * (4 + 8), 2 * 4 * 16 * (8 + 16)
+    call = ModelCall((torch.ones(2, 1, 4),), {})
+    linear = 2 * 64 * (4 + 8)
+    recurrent = 2 * 4 * 16 * (8 + 16)
     assert comparison.costs([model], call, 2)[0]["flops"] == linear + recurrent
-    left = pruning.prunable_channels(model, call, plan(share=0.9)).cost("flops", np.array([32]))
-    assert left == pytest.approx((linear / 2 + recurrent) / (linear + recurrent))
+    prunable = pruning.prunable_channels(model, call, plan(share=0.9)).cost("flops", np.array([32]))
+    assert prunable == pytest.approx((linear / 2 + recurrent) / (linear + recurrent))
 
 
 def test_a_stream_with_state_is_where_it_was_when_the_fine_tuning_begins():
@@ -339,6 +358,7 @@ def test_a_stream_with_state_is_where_it_was_when_the_fine_tuning_begins():
         def load_state_dict(self, state):
             self.read = state
 
-    stream, optimizer = Counted(DataLoader(stripes(32), 16)), lambda own: torch.optim.Adam(own.parameters())
-    treadle.slim(Own(), optimizer, stream, stream[:1], loss=cross_entropy, flops=0.5, epochs=1, run_dir="run")
+    stream = Counted(DataLoader(stripes(32), 16))
+    optimizer = lambda network: torch.optim.Adam(network.parameters())  # noqa: E731
+    treadle.slim(UserNet(), optimizer, stream, stream[:1], loss=cross_entropy, flops=0.5, epochs=1, run_dir="run")
     assert stream.read == 1

@@ -1,4 +1,4 @@
-"""The quick ways through a step give the bits of the usual ones."""
+"""The fast paths of a training step give the same bits as the usual ones."""
 
 import functools
 
@@ -13,23 +13,23 @@ from treadle import _seeding, callbacks
 from treadle._step import fast_paths
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-def test_a_fused_adam_gives_a_plain_loops_bits_without_calling_its_step(kind, monkeypatch):
+@pytest.mark.parametrize("optimizer_class", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_adam_gives_a_plain_loops_bits_without_calling_its_step(optimizer_class, monkeypatch):
     def optimizer(model):
         groups = [{"params": [model.weight]}, {"params": [model.bias], "lr": 0.3, "maximize": True}]
-        return kind(groups, 0.1, (0.8, 0.9), weight_decay=0.2, fused=True)
+        return optimizer_class(groups, 0.1, (0.8, 0.9), weight_decay=0.2, fused=True)
 
     assert fast_paths._kernels_agree() and fast_paths._engine_agrees()
     oracle = tiny.linear()
-    own = optimizer(oracle)
+    plain_optimizer = optimizer(oracle)
     for step, (inputs, labels) in enumerate([*tiny.loader()] * 3):
         oracle.bias.requires_grad = step >= 4
-        own.zero_grad(), cross_entropy(oracle(inputs), labels).backward(), own.step()
-    trainer, launches, launch = (
-        tiny.trainer(None, optimizer, callbacks=[callbacks.Freeze("bias", steps=4)]),
-        [],
-        fast_paths._launch,
-    )
+        plain_optimizer.zero_grad()
+        cross_entropy(oracle(inputs), labels).backward()
+        plain_optimizer.step()
+    trainer = tiny.trainer(None, optimizer, callbacks=[callbacks.Freeze("bias", steps=4)])
+    launches = []
+    launch = fast_paths._launch
     monkeypatch.setattr(fast_paths, "_launch", lambda calls: launches.append(launch(calls)))
     trainer.fit(tiny.loader(), epochs=3)
     assert tiny.same(trainer.model, oracle)
@@ -37,7 +37,8 @@ def test_a_fused_adam_gives_a_plain_loops_bits_without_calling_its_step(kind, mo
 
 
 def test_an_optimizers_hooks_are_still_called():
-    trainer, calls = tiny.trainer(None, lambda model: torch.optim.Adam(model.parameters(), fused=True)), []
+    trainer = tiny.trainer(None, lambda model: torch.optim.Adam(model.parameters(), fused=True))
+    calls = []
     trainer.optimizer.register_step_post_hook(lambda *_: calls.append(1))
     trainer.fit(tiny.loader(), epochs=2)
     assert len(calls) == 6
@@ -48,7 +49,8 @@ def test_an_optimizers_hooks_are_still_called():
 )
 def test_a_wrapper_around_torchs_own_function_is_called(monkeypatch, owner, name):
     trainer = tiny.trainer(None, lambda model: torch.optim.AdamW(model.parameters(), fused=True))
-    usual, calls = getattr(owner, name), []
+    usual = getattr(owner, name)
+    calls = []
 
     @functools.wraps(usual)
     def wrapper(*arguments, **options):
@@ -64,7 +66,7 @@ def test_tensorboard_reads_the_events_of_late_steps_and_huge_values():
     objective = lambda model, batch: model(batch[0]).double().sum() * 0 + 1e300  # noqa: E731
     tiny.trainer(objective=objective).fit(tiny.loader(), steps=130)
     events = EventAccumulator("run/tensorboard/train").Reload()
-    assert [(own.step, own.value) for own in events.Scalars("step/lr")] == [
+    assert [(event.step, event.value) for event in events.Scalars("step/lr")] == [
         (n + 1, np.float32(0.1)) for n in range(130)
     ]
     assert events.Scalars("step/loss")[-1].value > 1e38

@@ -1,4 +1,4 @@
-"""Updates against a plain loop, and against the whole batch's gradient."""
+"""Optimizer updates, gradient accumulation, clipping, mixed precision and the EMA, against a plain loop."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ from treadle import Result, schedules
 from treadle.errors import DataError, NonFiniteError, SettingError
 
 
-def calm_network():
+def network_without_dropout():
     model = tiny.network()
     model[3].p = 0.0
     return model
@@ -29,9 +29,12 @@ def calm_network():
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("make", [tiny.sgd, lambda model: torch.optim.AdamW(model.parameters(), 0.01)])
 def test_without_randomness_it_gives_a_plain_loops_weights(make, precision, clip):
-    model, data = calm_network(), tiny.loader(14)
-    optimizer, scaler = make(model), torch.amp.GradScaler("cpu", enabled=precision == "fp16")
-    scheduler, losses = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), []
+    model = network_without_dropout()
+    data = tiny.loader(14)
+    optimizer = make(model)
+    scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    losses = []
     for _ in range(3):
         total = 0
         for x, y in data:
@@ -47,8 +50,8 @@ def test_without_randomness_it_gives_a_plain_loops_weights(make, precision, clip
             total += loss.item() * len(y)
         scheduler.step()
         losses.append(total / 14)
-    halving = schedules.per_epoch(lambda own: torch.optim.lr_scheduler.StepLR(own, 1, 0.5))
-    run = tiny.trainer(calm_network(), make, schedule=halving, clip=clip, precision=precision)
+    halving = schedules.per_epoch(lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+    run = tiny.trainer(network_without_dropout(), make, schedule=halving, clip=clip, precision=precision)
     history = run.fit(data, tiny.loader(), epochs=3)
     assert tiny.same(run.model, model)
     assert [row["train/loss"] for row in history] == losses
@@ -64,7 +67,7 @@ def gradient(data, model=None, **options):
 
 def expected_gradient(loss_of, model=None):
     model = model or tiny.linear()
-    return torch.cat([each.flatten() for each in torch.autograd.grad(loss_of(model), list(model.parameters()))])
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss_of(model), list(model.parameters()))])
 
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 7.0])
@@ -83,8 +86,8 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_micro_batches_give_the_whole_batchs_gradient(name, micro_batch):
     x, y = tiny.points(12).tensors
-    found, _ = gradient(tiny.points(12), loss=LOSSES[name], micro_batch=micro_batch)
-    assert torch.allclose(found, expected_gradient(lambda model: LOSSES[name](model(x), y)), rtol=0, atol=1e-6)
+    actual, _ = gradient(tiny.points(12), loss=LOSSES[name], micro_batch=micro_batch)
+    assert torch.allclose(actual, expected_gradient(lambda model: LOSSES[name](model(x), y)), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -111,13 +114,15 @@ def masked(model, batch, *, differ):
 @pytest.mark.parametrize("differ", [False, True])
 @pytest.mark.parametrize("valid", [[0, *range(10, 19)], range(10, 20), range(10)])
 def test_each_term_counts_by_its_own_weight(valid, differ):
-    x, mask = tiny.points(20).tensors[0], torch.zeros(20).index_fill(0, torch.tensor(valid), 1)
+    x = tiny.points(20).tensors[0]
+    mask = torch.zeros(20).index_fill(0, torch.tensor(valid), 1)
     objective = partial(masked, differ=differ)
-    found, run = gradient(TensorDataset(x, mask), objective=objective, micro_batch=10)
+    actual, run = gradient(TensorDataset(x, mask), objective=objective, micro_batch=10)
     assert torch.allclose(
-        found, expected_gradient(lambda m: sum(objective(m, (x, mask)).loss.values())), rtol=0, atol=1e-6
+        actual, expected_gradient(lambda m: sum(objective(m, (x, mask)).loss.values())), rtol=0, atol=1e-6
     )
-    whole, row = objective(tiny.linear(), (x, mask)), run.history[0]
+    whole = objective(tiny.linear(), (x, mask))
+    row = run.history[0]
     expected = {
         **whole.loss,
         "loss": sum(whole.loss.values()),
@@ -151,27 +156,28 @@ def test_weighing_terms_ahead_moves_no_batchnorm_statistics():
 def test_a_batch_in_which_every_label_is_ignored_weighs_nothing(options):
     data = DataLoader(TensorDataset(tiny.points(8).tensors[0], torch.arange(8) // 4), 4)
     run = tiny.trainer(callbacks=[At(1, lambda run: untouched.append(tiny.same(run.model, start)))], **options)
-    start, untouched = tiny.weights(run.model), []
+    start = tiny.weights(run.model)
+    untouched = []
     history = run.fit(data, data, epochs=2)
     assert untouched == [True]
     assert all(math.isfinite(value) for row in history + tiny.logged() for value in row.values())
     assert all(parameter.isfinite().all() for parameter in run.model.parameters())
 
 
-@pytest.mark.parametrize("kind", ["loss is nan", "gradient is not finite"])
-def test_a_nan_stops_the_run_names_its_samples_and_poisons_nothing(kind):
+@pytest.mark.parametrize("fault", ["loss is nan", "gradient is not finite"])
+def test_a_nan_stops_the_run_names_its_samples_and_poisons_nothing(fault):
     def objective(model, batch):
         loss = cross_entropy(model(batch[0]), batch[1])
         if is_broken and torch.equal(batch[0], tiny.points(12).tensors[0][8:]):
-            return loss * math.nan if kind == "loss is nan" else loss + (0 * loss).sqrt()
+            return loss * math.nan if fault == "loss is nan" else loss + (0 * loss).sqrt()
         return loss
 
     is_broken = True
     run = tiny.trainer(objective=objective, checkpoint_every=1, ema=0.9)
-    with pytest.raises(NonFiniteError, match=f"step 3 the {kind}. Its samples: 8, 9, 10, 11"):
+    with pytest.raises(NonFiniteError, match=f"step 3 the {fault}. Its samples: 8, 9, 10, 11"):
         run.fit(tiny.loader(), epochs=2)
     saved = [load_file(path) for path in Path("run").rglob("[me]*.safetensors")]
-    assert all(value.isfinite().all() for each in [*saved, run.model.state_dict()] for value in each.values())
+    assert all(value.isfinite().all() for state in [*saved, run.model.state_dict()] for value in state.values())
     assert (tiny.record()["status"], tiny.logged(key="step")) == ("failed", [1, 2])
     assert "step 3" in tiny.record()["reason"]
     is_broken = False
@@ -218,15 +224,15 @@ def test_a_gradient_that_no_scale_can_save_is_no_overflow():
 
 def test_the_gradient_hook_sees_unscaled_unclipped_gradients_and_may_change_them():
     x, y = tiny.points(12).tensors
-    found, _ = gradient(tiny.points(12), precision="fp16", clip=1e-3)
-    assert torch.allclose(found, expected_gradient(lambda model: cross_entropy(model(x), y)), atol=1e-3)
+    actual, _ = gradient(tiny.points(12), precision="fp16", clip=1e-3)
+    assert torch.allclose(actual, expected_gradient(lambda model: cross_entropy(model(x), y)), atol=1e-3)
     run = tiny.trainer(callbacks=[At(0, lambda run: [p.grad.zero_() for p in run.model.parameters()], "on_gradients")])
     run.fit(tiny.loader(), steps=1)
     assert tiny.same(run.model, tiny.linear())
 
 
 def test_the_average_is_the_weighted_mean_of_the_steps_and_is_validated():
-    run = tiny.trainer(calm_network(), ema=0.8, monitor=["val/loss", "val_ema/loss"])
+    run = tiny.trainer(network_without_dropout(), ema=0.8, monitor=["val/loss", "val_ema/loss"])
     steps = [copy.deepcopy(run.model.state_dict()) for _ in run.fit_steps(tiny.loader(), tiny.loader(), epochs=2)]
     shares = [0.8 ** (5 - step) for step in range(6)]
     assert tiny.same(run.model, steps[-1])
@@ -308,7 +314,10 @@ def test_a_backward_pass_in_the_objective_and_a_list_of_loaders_get_advice():
 @pytest.mark.parametrize("hook", ["on_eval", "on_end"])
 def test_a_callback_that_looks_at_validation_data_leaves_batchnorm_alone(hook):
     look = tiny.At(3, lambda trainer: trainer.model(torch.ones(5, 4)), hook)
-    runs = [tiny.trainer(tiny.network(), run_dir=str(len(own)), callbacks=own) for own in ([], [look])]
+    runs = [
+        tiny.trainer(tiny.network(), run_dir=str(len(extra_callbacks)), callbacks=extra_callbacks)
+        for extra_callbacks in ([], [look])
+    ]
     for run in runs:
         run.fit(tiny.loader(), epochs=1)
     assert tiny.same(runs[0].model, runs[1].model)

@@ -1,4 +1,4 @@
-"""A drawn job in the loop that its user would have written, as the oracle for Treadle's numbers."""
+"""A random job in the plain PyTorch loop that its user would have written, as the oracle for Treadle's numbers."""
 
 import math
 from dataclasses import replace
@@ -12,14 +12,16 @@ from support import random_jobs
 
 def train(job, epochs_of_indices):
     """`epochs_of_indices` has each epoch's batches. Only their number is used, and a random order."""
-    parts = random_jobs.built(job)
+    parts = random_jobs.build_parts(job)
     if job.order != "stream":  # torch's persistent workers miss `set_epoch`, which Treadle's are told
         parts.train = random_jobs.loader_for(replace(job, persistent=False), parts.dataset)
-    model, optimizer = parts.model, parts.optimizer
+    model = parts.model
+    optimizer = parts.optimizer
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if job.schedule.startswith("per_") else None
     loop = SimpleNamespace(model=model, optimizer=optimizer, step=0, epoch=0)
     total = sum(map(len, epochs_of_indices))
-    losses, weights_by_step = [], []
+    losses = []
+    weights_by_step = []
     for epoch, batches in enumerate(epochs_of_indices):
         loader = parts.train
         if job.order in random_jobs.RANDOM_ORDERS:
@@ -53,8 +55,8 @@ def _update(job, parts, batch, factor):
     for group in groups:
         group["lr"] *= factor
     parts.optimizer.step()
-    for group, rate in zip(groups, rates, strict=True):
-        group["lr"] = rate
+    for group, learning_rate in zip(groups, rates, strict=True):
+        group["lr"] = learning_rate
     return loss.item()
 
 

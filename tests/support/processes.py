@@ -68,9 +68,9 @@ def _as_rank(function, args, kwargs):
 
 def on_ranks(count, function, *args, **kwargs):
     """Run a job on loopback. Gives each rank's exit code, and what it returned or raised."""
-    job = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **LOOPBACK}
+    environment = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **LOOPBACK}
     ranks = [
-        start(_as_rank, function, args, kwargs, environment={**job, "RANK": str(n), "LOCAL_RANK": str(n)})
+        start(_as_rank, function, args, kwargs, environment={**environment, "RANK": str(n), "LOCAL_RANK": str(n)})
         for n in range(count)
     ]
     try:
@@ -102,6 +102,7 @@ def living_in_group(group):
     members = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
-            state, _, own_group = path.read_text().rpartition(")")[2].split()[:3]
-            members += [path.parent.name] if int(own_group) == group and state != "Z" else []
+            state, _, process_group = path.read_text().rpartition(")")[2].split()[:3]
+            if int(process_group) == group and state != "Z":
+                members.append(path.parent.name)
     return members

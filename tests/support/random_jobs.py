@@ -77,7 +77,7 @@ class Job:
     validate_first: bool
 
     @classmethod
-    def drawn(cls, seed):
+    def from_seed(cls, seed):
         draw = random.Random(seed)
         pick = draw.choice
         workers = pick([0, 0, 0, 1, 2])
@@ -119,7 +119,7 @@ class Job:
         return not (is_random or sees_micro_batches or has_wrong_length or self.schedule == "plateau")
 
 
-def drawn_kills(seed, steps):
+def random_kills(seed, steps):
     """One or two, in the order of their steps. `on_gradients` comes before its step is counted."""
     draw = random.Random(f"kills {seed}")
     kills = []
@@ -224,7 +224,7 @@ class OwnShuffle(Sampler):
 
 def padded(samples):
     rows, labels = zip(*samples, strict=True)
-    lengths = torch.tensor([len(each) for each in rows])
+    lengths = torch.tensor([len(row) for row in rows])
     return {"rows": pad_sequence(rows, batch_first=True), "lengths": lengths, "labels": torch.tensor(labels)}
 
 
@@ -274,8 +274,9 @@ class Changer(callbacks.Callback):
                 self._change(name, trainer.model, trainer.optimizer)
 
     def on_eval(self, trainer, scores):
-        for each in self._sets if self._scales_data else ():
-            each.scale = 1.0 + 0.25 * trainer.epoch
+        if self._scales_data:
+            for dataset in self._sets:
+                dataset.scale = 1.0 + 0.25 * trainer.epoch
 
     def _change(self, name, model, optimizer):
         group = optimizer.param_groups[0]
@@ -301,7 +302,7 @@ class Changer(callbacks.Callback):
             model.head.weight.detach().mul_(0.9)
 
 
-def built(job):
+def build_parts(job):
     """All that a user's script would make before it trains."""
     treadle.seed(0)
     model = Network(job).double()
@@ -380,7 +381,7 @@ def trainer_for(job, parts, folder, kill=()):
 
 
 def train(job, folder, kill=()):
-    parts = built(job)
+    parts = build_parts(job)
     trainer = trainer_for(job, parts, folder, kill)
     validation = {"validate_every": job.validate_every, "validate_first": job.validate_first}
     trainer.fit(parts.train, parts.val, epochs=job.epochs, **validation)

@@ -1,18 +1,18 @@
-"""For each recipe: how to make a small set in `data`, and settings that exercise more of it."""
+"""For each recipe: how to write a small data set to `data`, and settings that exercise more of the recipe."""
 
 from support.scenes import coco, scenes
 from support.subjects import hands, sightings, table, visits
 
-MAKE = {
+WRITE_DATA = {
     "segment": lambda: scenes(14),
     "keypoints": lambda: coco(14),
     "reid": sightings,
     "handpose": lambda: hands(20),
     "timeseries": lambda: table(visits(40)),
 }
-MAKE_LARGER = MAKE | {"handpose": lambda: hands(40)}
+WRITE_LARGER_DATA = WRITE_DATA | {"handpose": lambda: hands(40)}
 """With enough test samples for an interval."""
-MORE = {
+EXTRA_SETTINGS = {
     "segment": ["rotate=20", "window=64"],
     "keypoints": ["oks_sigmas=0.2,0.2,0.2,0.2", "flip_test=true"],
     "reid": ["erase=0.5", "batch_size=12"],

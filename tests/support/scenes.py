@@ -25,8 +25,17 @@ QUICK = {
 
 
 def train(recipe, *more, data="data", out="run"):
-    given = {argument.partition("=")[0] for argument in more}
-    return ["train", recipe, data, "--out", out, *(a for a in QUICK[recipe] if a.partition("=")[0] not in given), *more]
+    """Return the arguments of `treadle train` for a tiny run. `more` adds settings or overrides them."""
+    overridden = {argument.partition("=")[0] for argument in more}
+    return [
+        "train",
+        recipe,
+        data,
+        "--out",
+        out,
+        *(a for a in QUICK[recipe] if a.partition("=")[0] not in overridden),
+        *more,
+    ]
 
 
 def save(path, image, **options):
@@ -37,7 +46,8 @@ def save(path, image, **options):
 
 def scene(seed, size=(48, 40)):
     """A red disc and a blue box on grey, and the classes 0, 1 and 2."""
-    rng, classes = np.random.default_rng(seed), np.zeros(size[::-1], np.uint8)
+    rng = np.random.default_rng(seed)
+    classes = np.zeros(size[::-1], np.uint8)
     (x, y), (left, top) = (rng.uniform(0.2, 0.8, (2, 2)) * size).astype(int).tolist()
     cv2.rectangle(classes, (left - 9, top - 7), (left + 9, top + 7), 2, -1)
     cv2.circle(classes, (x, y), 8, 1, -1)
@@ -59,7 +69,8 @@ def with_palette(indices, colours):
 
 def figure(seed, size=(60, 44)):
     """A dot for each joint, in a colour of its own but for the hands: the left one is on the image's right."""
-    rng, image = np.random.default_rng(seed), np.full((*size[::-1], 3), 30, np.uint8)
+    rng = np.random.default_rng(seed)
+    image = np.full((*size[::-1], 3), 30, np.uint8)
     points = (
         (np.array([(0.5, 0.2), (0.8, 0.5), (0.2, 0.5), (0.5, 0.8)]) + rng.uniform(-0.14, 0.14, (4, 2))) * size
     ).round()
@@ -77,7 +88,13 @@ def coco(count=10, path="data/labels.json", first=0):
         save(Path(path).parent / f"images/{number}.png", image)
         content["images"].append({"id": 7 * number, "file_name": f"{number}.png", "width": 60, "height": 44})
         keypoints = np.column_stack([points, [2] * 4]).ravel().tolist()
-        own = {"id": number, "image_id": 7 * number, "category_id": 3, "keypoints": keypoints, "bbox": [0, 0, 60, 44]}
-        content["annotations"].append(own | {"area": 900})
+        annotation = {
+            "id": number,
+            "image_id": 7 * number,
+            "category_id": 3,
+            "keypoints": keypoints,
+            "bbox": [0, 0, 60, 44],
+        }
+        content["annotations"].append(annotation | {"area": 900})
     Path(path).write_text(json.dumps(content))
     return content

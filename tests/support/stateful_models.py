@@ -25,12 +25,15 @@ class Remembering(nn.Linear):
         self.register_buffer("first", None)
         self.register_buffer("mean", torch.zeros(4), persistent=False)
         self.register_buffer("count", torch.tensor(0))
-        self.calls, self.hidden, self.pool = 0, None, []
+        self.calls = 0
+        self.hidden = None
+        self.pool = []
         self.noise = torch.Generator().manual_seed(0)
 
     def forward(self, x):
         if self.training:
-            self.queue, self.count = torch.cat([self.queue, x[:1]]), self.count + 0.5
+            self.queue = torch.cat([self.queue, x[:1]])
+            self.count = self.count + 0.5
             self.first = x[0].clone() if self.first is None else self.first
             self.mean.lerp_(x.mean(0), 0.5)
             self.calls += 1

@@ -17,11 +17,11 @@ def sighting(identity, number):
     return np.random.default_rng([identity, number]).normal(colours, 12).clip(0, 255).astype(np.uint8)
 
 
-def sightings(identities=range(10), each=4, name="data/{identity}/{number}.png", first=0):
+def sightings(identities=range(10), per_identity=4, name="data/{identity}/{number}.png", first=0):
     return [
         save(name.format(identity=identity, number=number, camera=number % 2 + 1), sighting(identity, first + number))
         for identity in identities
-        for number in range(each)
+        for number in range(per_identity)
     ]
 
 
@@ -33,12 +33,11 @@ def visits(count=60, first=0):
     """Rows of subject, day, pulse, sugar, sex and label. The pulse of those labelled 1 rises."""
     rows = []
     for subject in range(first, first + count):
-        rng, label = np.random.default_rng(subject), subject % 2
+        rng = np.random.default_rng(subject)
+        label = subject % 2
         for day in np.sort(rng.choice(40, rng.integers(3, 7), replace=False)).tolist():
-            pulse, sugar = (
-                round(rng.normal(70 + label * day + 18 * (subject % 8 == 0), 4), 1),
-                round(rng.normal(1000, 300), 2),
-            )
+            pulse = round(rng.normal(70 + label * day + 18 * (subject % 8 == 0), 4), 1)
+            sugar = round(rng.normal(1000, 300), 2)
             rows.append([subject, day, pulse, sugar if rng.random() < 0.6 else "", "fm"[subject // 2 % 2], label])
     return rows
 

@@ -64,13 +64,19 @@ class At(callbacks.Callback):
     """At one step and hook: call `action`, send it to this process if it is a signal, or else raise `Crashed`."""
 
     def __init__(self, step=None, action=None, hook="on_step", rank=None):
-        self._step, self._action, self._hook, self._rank = step, action, hook, rank
+        self._step = step
+        self._action = action
+        self._hook = hook
+        self._rank = rank
 
     def _fire(self, hook, trainer):
         if (hook, trainer.step) == (self._hook, self._step) and self._rank in (None, int(os.environ.get("RANK", 0))):
             if self._action is None:
                 raise Crashed
-            self._action(trainer) if callable(self._action) else os.kill(os.getpid(), self._action)
+            if callable(self._action):
+                self._action(trainer)
+            else:
+                os.kill(os.getpid(), self._action)
 
     def on_gradients(self, trainer):
         self._fire("on_gradients", trainer)
@@ -139,13 +145,13 @@ def weights(model):
 
 
 def same(one, other):
-    one, other = (each.state_dict() if isinstance(each, nn.Module) else each for each in (one, other))
+    one, other = (item.state_dict() if isinstance(item, nn.Module) else item for item in (one, other))
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
 
 
 def scripted(values, **options):
     """A trainer whose `val/score`, where higher is better, follows a script, one value per epoch."""
-    made = []
-    score = metrics.Collected(lambda output, target: values[made[0].epoch - 1], higher_is_better=True)
-    made.append(trainer(metrics={"score": score}, **options))
-    return made[0]
+    trainers = []
+    score = metrics.Collected(lambda output, target: values[trainers[0].epoch - 1], higher_is_better=True)
+    trainers.append(trainer(metrics={"score": score}, **options))
+    return trainers[0]

@@ -5,7 +5,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 from support.photos import class_folders
-from support.recipes import MAKE
+from support.recipes import WRITE_DATA
 from support.scenes import train
 from torch import nn
 
@@ -59,7 +59,7 @@ def test_a_single_image_trains_a_network_with_batchnorm_on_a_map_of_one_cell(dec
 
 @pytest.mark.parametrize("recipe", ["classify", "segment", "keypoints", "reid"])
 def test_initial_weights_must_fill_every_frozen_layer(run, refused, recipe):
-    MAKE.get(recipe, lambda: class_folders("data"))()
+    WRITE_DATA.get(recipe, lambda: class_folders("data"))()
     command = ["train", recipe, "data", "--out", "run", "image_size=32"] if recipe == "classify" else train(recipe)
     command = [word for word in command if not word.startswith(("model=", "epochs="))]
     command += ["model=test_resnet", "epochs=1", "init_from=part.safetensors"]
@@ -72,7 +72,7 @@ def test_initial_weights_must_fill_every_frozen_layer(run, refused, recipe):
 
 
 def test_a_run_of_another_model_is_no_start_for_frozen_layers(run, refused):
-    MAKE["segment"]()
+    WRITE_DATA["segment"]()
     run(*train("segment", "epochs=1"))
     command = train("segment", "epochs=1", "model=test_resnet", "init_from=run", out="next")
     assert "freeze=0 freeze_bn=false" in refused(*command)

@@ -29,7 +29,8 @@ class Counted:
 
 class Cached:
     def __init__(self, cache, paths):
-        self.cache, self.paths = cache, paths
+        self.cache = cache
+        self.paths = paths
 
     def __len__(self):
         return len(self.paths)
@@ -42,27 +43,30 @@ def decoded():
     return len(Path("decoded").read_text())
 
 
-def cache_in(place):
-    return ImageCache(*PLACES[place], Path("cache"))
+def cache_in(storage):
+    return ImageCache(*PLACES[storage], Path("cache"))
 
 
-@pytest.mark.parametrize(("place", "decodings"), [("memory", 1), ("disk", 1), ("nowhere", 3)])
-def test_a_hit_and_a_miss_are_the_same(place, decodings):
-    path, cache = photo("a.jpg", (100, 50, 0)), cache_in(place)
+@pytest.mark.parametrize(("storage", "decodings"), [("memory", 1), ("disk", 1), ("nowhere", 3)])
+def test_a_hit_and_a_miss_are_the_same(storage, decodings):
+    path = photo("a.jpg", (100, 50, 0))
+    cache = cache_in(storage)
     assert all(np.array_equal(cache.get(path, Counted()), Photo()(path)) for _ in range(3))
     assert decoded() == decodings
     assert cache.get(path, Photo(12)).shape == (12, 16, 3)
 
 
-@pytest.mark.parametrize("place", ["memory", "disk"])
-def test_a_file_that_changes_is_decoded_again_even_with_its_old_size_and_date(place):
-    path, cache = photo("a.bmp", (200, 0, 0)), cache_in(place)
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_a_file_that_changes_is_decoded_again_even_with_its_old_size_and_date(storage):
+    path = photo("a.bmp", (200, 0, 0))
+    cache = cache_in(storage)
     before = path.stat()
-    cache.get(path, Photo()), cache.get(path, Photo())
+    cache.get(path, Photo())
+    cache.get(path, Photo())
     time.sleep(0.02)
     os.utime(photo(path, (0, 0, 200)), ns=(before.st_atime_ns, before.st_mtime_ns))
     assert np.array_equal(cache.get(path, Photo()), Photo()(path))
-    assert len(list(Path().glob("cache/*"))) == (place == "disk")
+    assert len(list(Path().glob("cache/*"))) == (storage == "disk")
 
 
 @pytest.mark.parametrize(
@@ -78,9 +82,9 @@ def test_a_damaged_entry_is_made_anew(damage):
     assert decoded() == 2
 
 
-@pytest.mark.parametrize(("place", "filled_first"), [("memory", True), ("disk", True), ("disk", False)])
-def test_workers_share_what_was_decoded(place, filled_first):
-    images = Cached(cache_in(place), [photo(f"{n}.png", (n, 0, 0)) for n in range(6)])
+@pytest.mark.parametrize(("storage", "filled_first"), [("memory", True), ("disk", True), ("disk", False)])
+def test_workers_share_what_was_decoded(storage, filled_first):
+    images = Cached(cache_in(storage), [photo(f"{n}.png", (n, 0, 0)) for n in range(6)])
     if filled_first:
         list(images)
     for _ in range(2):
@@ -89,7 +93,8 @@ def test_workers_share_what_was_decoded(place, filled_first):
 
 
 def test_a_spawned_worker_is_sent_no_pixels_and_decodes_none():
-    path, cache = photo("a.png", (9, 9, 9)), ImageCache(1, 1, Path("cache"))
+    path = photo("a.png", (9, 9, 9))
+    cache = ImageCache(1, 1, Path("cache"))
     pixels = cache.get(path, Counted())
     sent = pickle.dumps(cache)
     assert len(sent) < pixels.nbytes / 2

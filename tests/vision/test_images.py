@@ -1,4 +1,4 @@
-"""Images as people save them."""
+"""Decoding and warping images: formats, bit depths, bands, orientation and value ranges."""
 
 import os
 import struct

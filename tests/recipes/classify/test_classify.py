@@ -1,4 +1,4 @@
-"""The command, on the classify recipe."""
+"""The classify recipe, through the `treadle` command."""
 
 import csv
 import json
@@ -29,8 +29,16 @@ from treadle.errors import DataError
 
 
 def train(*more, data="data", out="run"):
-    given = {argument.partition("=")[0] for argument in more}
-    return ["train", "classify", data, "--out", out, *(a for a in QUICK if a.partition("=")[0] not in given), *more]
+    overridden = {argument.partition("=")[0] for argument in more}
+    return [
+        "train",
+        "classify",
+        data,
+        "--out",
+        out,
+        *(a for a in QUICK if a.partition("=")[0] not in overridden),
+        *more,
+    ]
 
 
 def read_sets(data, *more):
@@ -62,7 +70,8 @@ def test_evaluate_and_predict_agree_with_scikit_learn(run):
     scores = json.loads(run("evaluate", "run", "--json"))
     run("predict", "run", *files, "--out", "new/labels.csv")
     rows = read_csv("new/labels.csv")
-    truth, guesses = [file.parent.name for file in files], [row["label"] for row in rows]
+    truth = [file.parent.name for file in files]
+    guesses = [row["label"] for row in rows]
     assert [row["file"] for row in rows] == list(map(str, files))
     assert (guesses[:4], guesses[-1]) == (["green"] * 4, "blue")
     assert scores["accuracy"] == accuracy_score(truth, guesses)
@@ -141,7 +150,8 @@ def test_only_the_first_start_needs_pretrained_weights(run, refused, monkeypatch
             raise ConnectionError("no route")
         return create_model(name, **options)
 
-    create_model, is_online = timm.create_model, False
+    create_model = timm.create_model
+    is_online = False
     monkeypatch.setattr(timm, "create_model", create)
     class_folders("data")
     assert "pretrained=false" in refused(*train("model=test_resnet"))
@@ -324,7 +334,9 @@ def test_folders_of_splits_are_never_taken_for_classes():
     with pytest.raises(DataError, match="no folder per class"):
         list_samples(Path("data"), [])
     Path("data/train.csv").write_text("id,label\n1.png,cat")
-    assert [(own.image, own.label) for own in list_samples(Path("data"), [])] == [(Path("data/train/1.png"), "cat")]
+    assert [(sample.image, sample.label) for sample in list_samples(Path("data"), [])] == [
+        (Path("data/train/1.png"), "cat")
+    ]
     Path("data/sample_submission.csv").write_text("id,label\n1.png,dog")
     with pytest.raises(DataError, match="Name the table"):
         list_samples(Path("data"), [])

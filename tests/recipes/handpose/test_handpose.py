@@ -1,4 +1,4 @@
-"""The handpose recipe."""
+"""The handpose recipe: depth frames, crops, benchmarks' files, scores and the command."""
 
 import json
 import struct
@@ -39,9 +39,9 @@ def listed(data="data", **settings):
 def test_published_errors_on_icvl(method, error):
     frames = listed(SHARED_DATA / "formats/icvl-oracle")
     (file,) = (SHARED_DATA / "formats/icvl-oracle/results").glob(f"{method}*")
-    found = np.array([values.reshape(16, 3) for _, values in benchmarks.read_numbers(file, 48)])
+    predicted = np.array([values.reshape(16, 3) for _, values in benchmarks.read_numbers(file, 48)])
     output, truth = (
-        torch.tensor(frames[0].camera.to_xyz(own)).float() for own in (found, np.array([f.uvd for f in frames]))
+        torch.tensor(frames[0].camera.to_xyz(uvd)).float() for uvd in (predicted, np.array([f.uvd for f in frames]))
     )
     assert (len(frames), round(JointError(skeletons.ICVL)(output, truth), 3)) == (1596, error)
 
@@ -102,14 +102,15 @@ def test_the_loss_is_in_pixels_and_millimetres_over_what_is_annotated_and_visibl
     frames = [replace(frame, visible=(True, False, *[True] * 19)), replace(frame, visible=(False,) * 21)]
     crops = Crops(frames, ImageCache(9), HandposeSettings(), augment=False)
     results = [
-        objective(lambda _, own=batch: own.joints.nan_to_num() + torch.tensor([1, -2, 6 / 140]), batch)
+        objective(lambda _, batch=batch: batch.joints.nan_to_num() + torch.tensor([1, -2, 6 / 140]), batch)
         for batch in (default_collate([crops[index]]) for index in (0, 1))
     ]
     assert [(result.loss.item(), result.weight) for result in results] == [(pytest.approx(3, 1e-4), 57), (0, 0)]
 
 
 def test_success_goes_by_the_worst_annotated_joint():
-    truth, output = torch.zeros(2, 2, 3), torch.tensor([[[3.0, 4, 0], [0, 0, 1]], [[0, 0, 21], [0, 0, 999]]])
+    truth = torch.zeros(2, 2, 3)
+    output = torch.tensor([[[3.0, 4, 0], [0, 0, 1]], [[0, 0, 21], [0, 0, 999]]])
     truth[1, 1] = torch.nan
     assert [Success()(output, truth)[f"{limit}mm"] for limit in (0, 5, 20, 25, 80)] == [0, 0.5, 0.5, 1, 1]
     assert JointError("ab")(output, truth) == 9
@@ -123,7 +124,11 @@ def test_nyu():
     Path("data/center_train_refined.txt").write_text("100 50 500\ninvalid invalid invalid\n")
     frames = listed()
     assert np.array_equal(frames[0].uvd, uvd[0, 0, [0, 3, 6, 9, 12, 15, 18, 21, 24, 25, 27, 30, 31, 32]])
-    assert [(own.split, round(own.cube)) for own in frames[2439:2442]] == [("test", 280), ("test", 233), ("train", 280)]
+    assert [(frame.split, round(frame.cube)) for frame in frames[2439:2442]] == [
+        ("test", 280),
+        ("test", 233),
+        ("train", 280),
+    ]
     assert frames[2441].centre == pytest.approx((320 + 588.03 / 5, 240 - 587.07 / 10, 500))
     assert DepthDecoder()(frames[0].image).tolist() == [[519, 0, 0]]
 
@@ -147,7 +152,7 @@ def test_icvl_without_its_rotated_copies():
     Path("data").mkdir()
     numbers = " ".join(map(str, range(1, 49)))
     Path("data/labels.txt").write_bytes(f"a/image_0000.png {numbers}\r\r\n90/a/image_0000.png {numbers}\n".encode())
-    assert [(own.name, own.uvd[1].tolist()) for own in listed()] == [("Depth/a/image_0000.png", [4, 5, 6])]
+    assert [(frame.name, frame.uvd[1].tolist()) for frame in listed()] == [("Depth/a/image_0000.png", [4, 5, 6])]
     Path("data/labels.txt").write_text(f"\na/image_0000.png {numbers[:-3]}")
     with pytest.raises(DataError, match=r"labels\.txt, line 2: it has 47 numbers"):
         listed()
@@ -178,11 +183,12 @@ def test_the_full_network_has_the_published_shape():
 def test_it_learns_and_its_score_is_that_of_its_predicted_file(run, refused):
     hands(60)
     run(*train("handpose", "epochs=12", "lr=0.01", "rotate=0", "validate_every=6"))
-    scores, known = json.loads(run("evaluate", "run", "--json")), json.loads(Path("run/scores.json").read_text())
+    scores = json.loads(run("evaluate", "run", "--json"))
+    known = json.loads(Path("run/scores.json").read_text())
     frames = [frame for frame in listed() if frame.split == "test"]
     run("predict", "run", *(frame.image for frame in frames), "--out", "new")
-    found = frames[0].camera.to_xyz(np.loadtxt("new/predicted.txt").reshape(6, 21, 3))
-    errors = np.linalg.norm(found - [frame.camera.to_xyz(frame.uvd) for frame in frames], axis=2)
+    predicted = frames[0].camera.to_xyz(np.loadtxt("new/predicted.txt").reshape(6, 21, 3))
+    errors = np.linalg.norm(predicted - [frame.camera.to_xyz(frame.uvd) for frame in frames], axis=2)
     assert (scores["samples"], scores["error_mm"]) == (6, pytest.approx(errors.mean(), abs=0.01))
     assert scores["error_mm"] < 0.8 * known["trivial"]["error_mm"]
     assert "taken from the labels" in run("evaluate", "run", "centre=labels")

@@ -52,15 +52,18 @@ def write(clean, folder, depth=None, points=None, axes="xyz", missing=("",) * 3,
     rows = [["file", *(heading.format(name, axis) for name in names for axis in axes.lower())]]
     for number, (image, joints) in enumerate(zip(depths, values.tolist(), strict=True)):
         name = f"{number}.tif" if depth else f"{number}.png"
-        tifffile.imwrite(f"{folder}/{name}", depth(image), **tiff) if depth else save(f"{folder}/{name}", image)
+        if depth:
+            tifffile.imwrite(f"{folder}/{name}", depth(image), **tiff)
+        else:
+            save(f"{folder}/{name}", image)
         rows.append([name, *(cell for joint in joints for cell in (missing if np.isnan(joint[0]) else joint))])
     Path(folder, "joints.csv").write_text(edit("\n".join(",".join(map(str, row)) for row in rows)), "utf-8")
 
 
 def seen(folder, **settings):
-    job = Handpose(HandposeSettings(image_size=32, **settings), None, lambda text: None)
-    crops = job.make_dataset(job.list_samples(folder), augment=False)
-    return job.facts["joints"], [crops[index] for index in range(len(crops))]
+    recipe = Handpose(HandposeSettings(image_size=32, **settings), None, lambda text: None)
+    crops = recipe.make_dataset(recipe.list_samples(folder), augment=False)
+    return recipe.facts["joints"], [crops[index] for index in range(len(crops))]
 
 
 def metres(missing):
@@ -96,11 +99,12 @@ def test_each_way_of_saving_gives_the_same_crops(clean, way):
     write(clean, "other", **options)
     if settings == "camera":
         settings = {"camera": tuple(clean[1] * (1, -1, 1, 1))}
-    (names, expected), (found_names, found) = seen("clean"), seen("other", **settings)
+    names, expected = seen("clean")
+    found_names, actual = seen("other", **settings)
     assert found_names == names == clean[0]
     np.testing.assert_allclose([crop.truth for crop in expected], clean[3], atol=1e-3)
-    np.testing.assert_allclose([crop.depth for crop in found], [crop.depth for crop in expected], atol=1e-5)
-    np.testing.assert_allclose([crop.joints for crop in found], [crop.joints for crop in expected], atol=1e-3)
+    np.testing.assert_allclose([crop.depth for crop in actual], [crop.depth for crop in expected], atol=1e-5)
+    np.testing.assert_allclose([crop.joints for crop in actual], [crop.joints for crop in expected], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -147,10 +151,10 @@ def msra():
     """V2V-PoseNet keeps MSRA's x and y for its centres, and negates z."""
     centres = {}
     for subject in range(3):
-        for place, gesture in enumerate(["1", "IP", "T", "TIP"]):
+        for index, gesture in enumerate(["1", "IP", "T", "TIP"]):
             Path(f"data/P{subject}/{gesture}").mkdir(parents=True)
-            Path(f"data/P{subject}/{gesture}/joint.txt").write_text("1\n" + f"{subject} {60 + place} -300 " * 21)
-            centres[subject] = centres.get(subject, "") + f"{subject} {60 + place} 300\n"
+            Path(f"data/P{subject}/{gesture}/joint.txt").write_text("1\n" + f"{subject} {60 + index} -300 " * 21)
+            centres[subject] = centres.get(subject, "") + f"{subject} {60 + index} 300\n"
     for subject, lines in centres.items():
         Path(f"data/center_test_{subject}_refined.txt").write_text(lines)
         others = "".join(centres[other] for other in centres if other != subject)
@@ -181,19 +185,22 @@ def test_msras_joints_need_no_count_above_them():
 
 
 @pytest.mark.parametrize("distances", [[301, 302, 303, 304, 305], [302, 304]])
-@pytest.mark.parametrize("given", [None, "data/center_train_refined.txt"])
-def test_icvls_centres_may_cover_its_rotated_copies(distances, given):
+@pytest.mark.parametrize("published", [None, "data/center_train_refined.txt"])
+def test_icvls_centres_may_cover_its_rotated_copies(distances, published):
     names = ["90/a/0.png", "a/0.png", "-22-5/a/1.png", "a/1.png", "45/a/1.png"]
     Path("data").mkdir()
     Path("data/labels.txt").write_text("".join(f"{name} {'160 120 350 ' * 16}\n" for name in names))
     Path("data/test_seq_1.txt").write_text(f"test_seq_1/0.png {'160 120 350 ' * 16}")
     Path("data/center_train_refined.txt").write_text("".join(f"0 0 {distance}\n" for distance in distances))
     facts = {"joints": range(16)}
-    for frames in (listed(centres=given), list_frames_to_predict(["data"], HandposeSettings(centres=given), facts)):
+    for frames in (
+        listed(centres=published),
+        list_frames_to_predict(["data"], HandposeSettings(centres=published), facts),
+    ):
         assert [frame.centre for frame in frames] == [(160, 120, 302), (160, 120, 304), None]
     Path("data/center_train_refined.txt").write_text("0 0 300\n" * 4)
     with pytest.raises(DataError, match="has 4 centres for"):
-        listed(centres=given)
+        listed(centres=published)
 
 
 def bumps(seed):

@@ -46,8 +46,8 @@ class Fixed(nn.Module):
 
 def crops_of(points, *, augment, zoom=1, **settings):
     image = Image.fromarray(figure(0)[0]).resize((60 * zoom, 44 * zoom), Image.Resampling.BILINEAR)
-    own = Figure("a", save("a.png", image), (points + 0.5) * zoom - 0.5)
-    return Crops([own], ImageCache(9), FACTS, KeypointsSettings(**settings), augment=augment)
+    sample = Figure("a", save("a.png", image), (points + 0.5) * zoom - 0.5)
+    return Crops([sample], ImageCache(9), FACTS, KeypointsSettings(**settings), augment=augment)
 
 
 def truth_of(points, box=(0, 0, 100, 40), head=math.nan):
@@ -57,19 +57,20 @@ def truth_of(points, box=(0, 0, 100, 40), head=math.nan):
 
 
 @given(
-    place=st.tuples(st.floats(-0.5, 191.5), st.floats(-0.5, 255.5)),
+    position=st.tuples(st.floats(-0.5, 191.5), st.floats(-0.5, 255.5)),
     degrees=st.floats(-180, 180),
     zoom=st.floats(0.2, 5),
     flip=st.booleans(),
     sigma=st.floats(0.5, 3),
 )
-def test_a_point_comes_back_from_its_heatmap_through_any_warp(place, degrees, zoom, flip, sigma):
+def test_a_point_comes_back_from_its_heatmap_through_any_warp(position, degrees, zoom, flip, sigma):
     view = warp.view((300, 200), (192 * zoom, 256 * zoom), (192, 256), degrees, flip)
-    point = view @ (*place, 1)
+    point = view @ (*position, 1)
     maps = heatmaps.encode(torch.tensor(warp.warp_points(point, view)).float()[None, None], (64, 48), sigma)
-    found, mirrored = heatmaps.decode(maps)[0].flatten(), heatmaps.decode(maps.flip(3))[0].flatten()
-    assert np.linalg.norm(view @ (*found.tolist(), 1) - point) / (4 * zoom) < 0.001
-    assert mirrored.tolist() == pytest.approx([191 - place[0], place[1]], abs=0.004)
+    predicted = heatmaps.decode(maps)[0].flatten()
+    mirrored = heatmaps.decode(maps.flip(3))[0].flatten()
+    assert np.linalg.norm(view @ (*predicted.tolist(), 1) - point) / (4 * zoom) < 0.001
+    assert mirrored.tolist() == pytest.approx([191 - position[0], position[1]], abs=0.004)
 
 
 def test_flat_or_negative_heatmaps_give_finite_points():
@@ -96,7 +97,8 @@ def test_points_stay_on_their_marks_and_perfect_heatmaps_lead_back_to_them(zoom,
 def test_a_flip_swaps_left_and_right_with_their_visibility_and_twice_is_the_original():
     points = figure(0)[1]
     points[1] = np.nan
-    plain, crops = crops_of(points, augment=False)[0], crops_of(points, augment=True, colour=0, rotate=0, shift=0)
+    plain = crops_of(points, augment=False)[0]
+    crops = crops_of(points, augment=True, colour=0, rotate=0, shift=0)
     crops._settings = crops._settings.model_copy(update={"zoom": 1})
     treadle.seed(0)
     flipped = next(crop for crop in (crops[0] for _ in range(30)) if crop.view[0, 0] < 0)
@@ -112,7 +114,8 @@ def test_the_flip_test_changes_nothing_for_a_model_that_is_symmetric():
             red, green, blue = nn.functional.avg_pool2d(images.permute(0, 3, 1, 2) / 25.0, 4).unbind(1)
             return torch.stack([red, green * (torch.arange(16) > 7), green * (torch.arange(16) < 8), blue], 1)
 
-    batch, model = default_collate([crops_of(figure(0)[1], augment=False)[0]]), Symmetric().eval()
+    batch = default_collate([crops_of(figure(0)[1], augment=False)[0]])
+    model = Symmetric().eval()
     plain, both = (
         Objective(FACTS, KeypointsSettings(flip_test=flip)).predict(model, batch)[0] for flip in (False, True)
     )
@@ -121,8 +124,10 @@ def test_the_flip_test_changes_nothing_for_a_model_that_is_symmetric():
 
 def test_the_loss_is_a_weighted_mean_over_the_labelled_joints_in_the_crop():
     batch = default_collate([crops_of(figure(0)[1], augment=False)[0]])
-    batch.points[0, 1], batch.points[0, 3] = math.nan, 99
-    maps, settings = torch.rand(1, 4, 16, 16), KeypointsSettings(loss="mse", joint_weights={"HAND": 1.5})
+    batch.points[0, 1] = math.nan
+    batch.points[0, 3] = 99
+    maps = torch.rand(1, 4, 16, 16)
+    settings = KeypointsSettings(loss="mse", joint_weights={"HAND": 1.5})
     result = Objective(FACTS, settings)(Fixed(maps), batch)
     cells = np.indices((16, 16))[::-1] * 4 + 1.5
     targets = [np.exp(-((cells - point[:, None, None]) ** 2).sum(0) / (2 * 8**2)) for point in batch.points[0].numpy()]
@@ -133,29 +138,35 @@ def test_the_loss_is_a_weighted_mean_over_the_labelled_joints_in_the_crop():
 def test_pck_pckh_and_the_error():
     names = ["a", "b", "c", "pelvis"]
     truth = truth_of([[(0.0, 0), (0, 50), (5, 5), (9, 9)], [(0, 0), (math.nan,) * 2, (5, 5), (9, 9)]], head=20.0)
-    found = torch.zeros(2, 4, 3)
-    found[..., :2] = (
+    predicted = torch.zeros(2, 4, 3)
+    predicted[..., :2] = (
         truth.points.nan_to_num() + torch.tensor([[0, 5, 10, 11], [6, 99, 7, 0]])[..., None] * torch.eye(2)[0]
     )
     scores = keypoint_metrics(FACTS | {"joints": names}, KeypointsSettings(), {})
-    assert [scores[name](found, truth) for name in ("pck", "error_px", "pckh")] == pytest.approx([3 / 7, 39 / 7, 3 / 5])
+    assert [scores[name](predicted, truth) for name in ("pck", "error_px", "pckh")] == pytest.approx(
+        [3 / 7, 39 / 7, 3 / 5]
+    )
     assert scores["pck"].per_class() == [0.5, 1, 0, 0.5]
     by_joints = keypoint_metrics(FACTS | {"joints": names}, KeypointsSettings(pck_joints=("a", "b")), {})
-    assert by_joints["pck"](found, truth) == 3 / 4  # the second figure has no such length
+    assert by_joints["pck"](predicted, truth) == 3 / 4  # the second figure has no such length
 
 
 def test_the_peak_as_a_sign_of_presence_is_scored_as_scikit_learn_does():
     rng = np.random.default_rng(0)
-    is_present, found = rng.random((30, 4)) < 0.7, torch.tensor(rng.random((30, 4, 3)).round(1))
-    truth, peaks = truth_of(np.where(is_present[..., None], np.zeros(2), np.nan)), found[..., 2].numpy()
+    is_present = rng.random((30, 4)) < 0.7
+    predicted = torch.tensor(rng.random((30, 4, 3)).round(1))
+    truth = truth_of(np.where(is_present[..., None], np.zeros(2), np.nan))
+    peaks = predicted[..., 2].numpy()
     scores = keypoint_metrics(FACTS, KeypointsSettings(), {})
     for name, oracle in (("auroc", roc_auc_score), ("auprc", average_precision_score)):
-        assert scores[name](found, truth) == pytest.approx(oracle(is_present.ravel(), peaks.ravel()))
+        assert scores[name](predicted, truth) == pytest.approx(oracle(is_present.ravel(), peaks.ravel()))
         assert scores[name].per_class() == pytest.approx(oracle(is_present, peaks, average=None))
 
 
 def test_ap_is_one_for_perfect_results_whatever_the_ids_and_zero_for_none():
-    points, blank, sigmas = figure(0)[1], np.full((4, 2), np.nan), [0.05] * 4
+    points = figure(0)[1]
+    blank = np.full((4, 2), np.nan)
+    sigmas = [0.05] * 4
     truths = [coco_ap.truth_entry(image, points, (0, 0, 60, 44), 900) for image in (0, "x", 90)]
     truths += [coco_ap.truth_entry(0, blank, (200, 0, 60, 44), 900, crowd) for crowd in (False, True)]
     results = [coco_ap.result_entry(image, np.column_stack([points, [0.5] * 4])) for image in (0, "x", 90)]
@@ -168,9 +179,9 @@ def test_ap_is_one_for_perfect_results_whatever_the_ids_and_zero_for_none():
 @needs_shared
 def test_ap_on_the_oracle():
     labels = list_figures(SHARED_DATA / "formats/oks-oracle", None, lambda *_: None)
-    truths = [coco_ap.truth_entry(own.image_id, own.points, own.box, own.area) for own in labels.figures]
-    others = {own.image_id: own.bystanders for own in labels.figures}
-    truths += [coco_ap.bystander_entry(image, own) for image in others for own in others[image]]
+    truths = [coco_ap.truth_entry(sample.image_id, sample.points, sample.box, sample.area) for sample in labels.figures]
+    others = {sample.image_id: sample.bystanders for sample in labels.figures}
+    truths += [coco_ap.bystander_entry(image, bystander) for image in others for bystander in others[image]]
     results = json.loads((SHARED_DATA / "formats/oks-oracle/example_coco_preds.json").read_text())
     assert round(coco_ap.average_precision(truths, results, joints.oks_sigmas(labels.joints, None)), 6) == 0.860890
 
@@ -198,20 +209,22 @@ def test_it_learns_and_its_scores_are_those_of_its_predicted_files(run):
     scores = json.loads(run("evaluate", "run", "--json", "oks_sigmas=0.02,0.02,0.02,0.02"))
     run("predict", "run", "data/test.json", "--out", "new")
     results = json.loads(Path("new/predictions.json").read_text())
-    found, truth = (
-        np.array([o["keypoints"] for o in own]).reshape(9, 4, 3) for own in (results, content["annotations"])
+    predicted, truth = (
+        np.array([o["keypoints"] for o in entries]).reshape(9, 4, 3) for entries in (results, content["annotations"])
     )
-    errors = np.linalg.norm((found - truth)[..., :2], axis=2)
+    errors = np.linalg.norm((predicted - truth)[..., :2], axis=2)
     assert (scores["samples"], scores["pck"] > 0.9) == (9, True)
     assert (scores["error_px"], scores["pck"]) == (pytest.approx(errors.mean(), abs=1e-3), (errors <= 3).mean())
     assert scores["error_px/tail"] == pytest.approx(errors[:, 3].mean(), abs=1e-3)
     oracle = COCO()
-    annotations = [own | {"iscrowd": 0, "num_keypoints": 4} for own in content["annotations"]]
+    annotations = [annotation | {"iscrowd": 0, "num_keypoints": 4} for annotation in content["annotations"]]
     oracle.dataset = content | {"info": {}, "annotations": annotations}
     oracle.createIndex()
     evaluation = COCOeval(oracle, oracle.loadRes(results), "keypoints")
     evaluation.params.kpt_oks_sigmas = np.full(4, 0.02)
-    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
     assert 0 < scores["ap"] == pytest.approx(evaluation.stats[0])
     assert "the mean pose" in out
 
@@ -221,7 +234,7 @@ def test_it_learns_and_its_scores_are_those_of_its_predicted_files(run):
     run("predict", "run", "turned", "--out", "new.csv")
     rows = list(csv.reader(Path("new.csv").read_text().splitlines()))
     assert [row[:4] for row in rows[1:3]] == [["bodyparts", *["head"] * 3], ["coords", "x", "y", "likelihood"]]
-    assert np.abs(np.array(rows[3][1:], float).reshape(4, 3) - found[0])[:, :2].max() < 1
+    assert np.abs(np.array(rows[3][1:], float).reshape(4, 3) - predicted[0])[:, :2].max() < 1
     assert Image.open("new-sheet.jpg").width > 200
 
     save("data/other/50.png", figure(0)[0])

@@ -13,11 +13,13 @@ from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
 from treadle._migration.settings import format_1_values
 from treadle.errors import DataError, SettingError
 
-COUNT, SIZE, SHIFT = 8, np.array([160, 120]), np.array([70, 50])
+COUNT = 8
+SIZE = np.array([160, 120])
+SHIFT = np.array([70, 50])
 FORMER = format_1_values("keypoints")
 
 
-def job_of(**settings):
+def make_recipe(**settings):
     return Keypoints(KeypointsSettings(**{"image_size": 32} | settings), None, lambda text: None)
 
 
@@ -122,10 +124,10 @@ def test_each_way_of_saving_gives_the_same_figures(way):
     write, settings = SAME[way]
     frames()
     write()
-    job = job_of(**settings)
-    sets = job.read(Path("data"))
+    recipe = make_recipe(**settings)
+    sets = recipe.read(Path("data"))
     figures = sorted((sample for part in sets.values() for sample in part.samples), key=lambda sample: sample.name)
-    assert [name.lower() for name in job.facts["joints"]] == JOINTS
+    assert [name.lower() for name in recipe.facts["joints"]] == JOINTS
     np.testing.assert_allclose([sample.points for sample in figures], [truth(number) for number in range(COUNT)])
     if way.startswith("coco"):
         np.testing.assert_allclose([sample.box for sample in figures], [box(number) for number in range(COUNT)])
@@ -158,7 +160,7 @@ def test_a_way_that_cannot_be_known_is_refused_with_its_cause(write, message):
     frames()
     write()
     with pytest.raises(DataError, match=message):
-        job_of().read(Path("data"))
+        make_recipe().read(Path("data"))
 
 
 @pytest.mark.parametrize(
@@ -169,22 +171,22 @@ def test_a_setting_that_the_file_contradicts_is_refused(settings, message):
     frames()
     as_coco()
     with pytest.raises(DataError, match=message):
-        job_of(**settings).list_samples("data")
+        make_recipe(**settings).list_samples("data")
 
 
 def test_a_joint_may_really_be_in_the_corner():
     frames()
     as_coco((0, 0, 2))
-    assert job_of(markers="points").list_samples("data")[1].points[3].tolist() == [0, 0]
+    assert make_recipe(markers="points").list_samples("data")[1].points[3].tolist() == [0, 0]
     content = json.loads(Path("data/labels.json").read_text())
     Path("data/labels.json").write_text(json.dumps(content | {"annotations": content["annotations"][:3]}))
-    assert job_of().list_samples("data")[1].points[3].tolist() == [0, 0]
+    assert make_recipe().list_samples("data")[1].points[3].tolist() == [0, 0]
 
 
 def test_former_values_read_as_the_first_release_did():
     frames()
     as_deeplabcut(0, scale=SIZE)
-    points = job_of(**FORMER).list_samples("data")[1].points
+    points = make_recipe(**FORMER).list_samples("data")[1].points
     np.testing.assert_allclose(points, np.nan_to_num(truth(1)) / SIZE)
 
 
@@ -212,30 +214,30 @@ def two_mice(config):
 )
 def test_animals_in_no_order_are_a_figure_each(config, settings):
     table = two_mice(config)
-    job = job_of(**settings)
-    figures = job.list_samples("data")
-    assert (job.facts["joints"], len(figures)) == (["nose", "tail"], 2 * COUNT - 1)
+    recipe = make_recipe(**settings)
+    figures = recipe.list_samples("data")
+    assert (recipe.facts["joints"], len(figures)) == (["nose", "tail"], 2 * COUNT - 1)
     expected = [[[10, 20], [30, 40]], [[11, 20], [30, 40]], [[90, 61], [120, 80]]]
     assert [sample.points.tolist() for sample in figures[:3]] == expected
     assert figures[0].box == pytest.approx((8, 18, 24, 24))
-    assert "cropped around their labelled joints" in " ".join(job._findings)
+    assert "cropped around their labelled joints" in " ".join(recipe._findings)
     table.with_name("CollectedData_you.csv").write_text(table.read_text().replace("120", "121"))
     with pytest.raises(DataError, match="is labelled otherwise"):
-        job.list_samples("data")
+        recipe.list_samples("data")
 
 
 @pytest.mark.parametrize(("config", "settings"), [("identity: True", {}), ("identity: false", FORMER)])
 def test_animals_that_can_be_told_apart_have_their_own_joints(config, settings):
     two_mice(config)
-    job = job_of(**settings)
-    assert len(job.list_samples("data")) == COUNT
-    assert job.facts["joints"] == ["m1_nose", "m1_tail", "m2_nose", "m2_tail", "single_corner"]
+    recipe = make_recipe(**settings)
+    assert len(recipe.list_samples("data")) == COUNT
+    assert recipe.facts["joints"] == ["m1_nose", "m1_tail", "m2_nose", "m2_tail", "single_corner"]
 
 
 def test_several_animals_without_a_project_are_refused():
     two_mice("")
     with pytest.raises(DataError, match=r"individuals m1, m2.* identity=false"):
-        job_of().list_samples("data")
+        make_recipe().list_samples("data")
 
 
 def two_categories(second):
@@ -253,17 +255,17 @@ def two_categories(second):
 def test_categories_with_different_joints_are_refused_until_one_is_chosen():
     two_categories(["tail", "head"])
     with pytest.raises(DataError, match=r"gauge has 4, Door has 2.* category=gauge"):
-        job_of().list_samples("data")
+        make_recipe().list_samples("data")
     with pytest.raises(SettingError, match=r"category=window is none of .* gauge, Door"):
-        job_of(category="window").list_samples("data")
+        make_recipe(category="window").list_samples("data")
     for category in ("door", 4):
-        job = job_of(category=category)
-        assert (len(job.list_samples("data")), job.facts["joints"]) == (5, ["tail", "head"])
+        recipe = make_recipe(category=category)
+        assert (len(recipe.list_samples("data")), recipe.facts["joints"]) == (5, ["tail", "head"])
 
 
 def test_categories_with_the_same_joints_are_joined():
     two_categories(JOINTS[::-1])
-    figures = job_of().list_samples("data")
+    figures = make_recipe().list_samples("data")
     assert {sample.name: sample.points.tolist() for sample in figures} == {
         f"images/{number}.png": figure(number)[1].tolist() for number in range(10)
     }
@@ -285,13 +287,13 @@ def test_a_figures_group_is_its_video():
     for image, video in zip(content["images"], [1, 1.0, 2, 3], strict=True):
         image["video_id"] = video
     Path("data/labels.json").write_text(json.dumps(content))
-    assert [sample.group for sample in job_of().list_samples("data")] == ["Walk", "Walk", "Walk", "video 3"]
+    assert [sample.group for sample in make_recipe().list_samples("data")] == ["Walk", "Walk", "Walk", "video 3"]
 
 
 def test_joined_sets_may_each_keep_all_their_splits_in_one_folder_of_images():
-    for place, (name, split) in enumerate([("a", "train"), ("a", "val"), ("b", "train"), ("b", "val")]):
-        coco(3, f"data/{name}/{split}.json", first=3 * place)
-    sets = job_of().read(Path("data"))
+    for index, (name, split) in enumerate([("a", "train"), ("a", "val"), ("b", "train"), ("b", "val")]):
+        coco(3, f"data/{name}/{split}.json", first=3 * index)
+    sets = make_recipe().read(Path("data"))
     assert {name: len(part) for name, part in sets.items()} == {"train": 6, "val": 6}
 
 
@@ -313,16 +315,16 @@ def test_the_folders_of_public_sets_are_no_groups(second, folders):
             Path("data/images", image["file_name"]).rename(Path("data", folder, image["file_name"]))
             image["file_name"] = f"{folder}/{image['file_name']}"
         Path(f"data/{split}.json").write_text(json.dumps(content))
-    job = job_of()
-    assert len(job.read(Path("data"))["test" if second == "test" else "val"]) == 4
-    assert not job._findings
+    recipe = make_recipe()
+    assert len(recipe.read(Path("data"))["test" if second == "test" else "val"]) == 4
+    assert not recipe._findings
 
 
 def test_the_figures_of_one_image_stay_together_and_are_one_group_for_intervals():
     content = coco(10)
     content["annotations"] += [annotation | {"bbox": [1, 1, 58, 42]} for annotation in content["annotations"]]
     Path("data/labels.json").write_text(json.dumps(content))
-    val = job_of(val_share=0.3).read(Path("data"))["val"]
+    val = make_recipe(val_share=0.3).read(Path("data"))["val"]
     groups = [val.sample_group(index) for index in range(len(val))]
     assert sorted(map(groups.count, set(groups))) == [2, 2, 2]
 
@@ -332,4 +334,4 @@ def test_a_small_hdf5_file_may_not_unpack_to_a_large_one():
         for key, shape in {"imgname": (16,), "bndbox": (1, 4), "part": (17, 2)}.items():
             file.create_dataset(key, (200_000, *shape), np.uint8, compression="gzip")
     with pytest.raises(DataError, match=r"labels\.h5 has .* would unpack to at least 86 MB"):
-        job_of().list_samples("labels.h5")
+        make_recipe().list_samples("labels.h5")

@@ -26,9 +26,9 @@ def listed(data="data", names=None):
 
 
 def read(data="data", **settings):
-    said = []
-    job = Keypoints(KeypointsSettings(**{"image_size": 64} | settings), None, said.append)
-    return job, job.read(Path(data)), "\n".join(said)
+    messages = []
+    recipe = Keypoints(KeypointsSettings(**{"image_size": 64} | settings), None, messages.append)
+    return recipe, recipe.read(Path(data)), "\n".join(messages)
 
 
 def same(points, expected):
@@ -60,8 +60,10 @@ def test_deeplabcut(text, data):
     Path("data/config.yaml").write_text("skeleton:\n- [paw, nose]\n- [paw, gone]\n")
     labels = listed(data)
     assert (labels.joints, labels.limbs) == (["nose", "paw"], [(1, 0)])
-    assert [(own.image.resolve(), own.group) for own in labels.figures] == [(file.resolve(), "v") for file in files]
-    assert same([own.points for own in labels.figures[:2]], [[(0.5, 2), (30, 40)], [(1.5, 2), (NAN, NAN)]])
+    assert [(sample.image.resolve(), sample.group) for sample in labels.figures] == [
+        (file.resolve(), "v") for file in files
+    ]
+    assert same([sample.points for sample in labels.figures[:2]], [[(0.5, 2), (30, 40)], [(1.5, 2), (NAN, NAN)]])
 
 
 @pytest.mark.parametrize(
@@ -100,13 +102,13 @@ def test_a_broken_deeplabcut_table_names_the_place(change, message):
 
 
 def test_a_deeplabcut_project_holds_out_a_whole_video():
-    for place, video in enumerate(["a", "b_test", "c_test"]):
+    for index, video in enumerate(["a", "b_test", "c_test"]):
         for number in range(14):
-            save(f"data/labeled-data/{video}/{number}.png", figure(14 * place + number)[0])
+            save(f"data/labeled-data/{video}/{number}.png", figure(14 * index + number)[0])
         Path(f"data/labeled-data/{video}/CollectedData_me.csv").write_text(dlc_table(f"labeled-data/{video}/{{}}.png"))
-    _, sets, said = read()
-    assert (len(sets["train"]), len({own.group for own in sets["val"].samples})) == (28, 1)
-    assert "nothing is mirrored" in said
+    _, sets, messages = read()
+    assert (len(sets["train"]), len({sample.group for sample in sets["val"].samples})) == (28, 1)
+    assert "nothing is mirrored" in messages
     Path("data/labeled-data/a/CollectedData_you.csv").write_text(dlc_table("labeled-data/a/{}.png", point=".2"))
     with pytest.raises(DataError, match="is labelled otherwise in"):
         listed()
@@ -122,10 +124,10 @@ def test_a_missing_frame_is_not_replaced_by_its_namesake_in_another_video(gone):
     shutil.rmtree("data/images")
     Path("data/labels.json").write_text(json.dumps(content))
     figures = listed().figures
-    assert [own.image.exists() for own in figures] == [
-        not own["file_name"].startswith(gone) for own in content["images"]
+    assert [sample.image.exists() for sample in figures] == [
+        not entry["file_name"].startswith(gone) for entry in content["images"]
     ]
-    assert {own.group for own in figures[:4]} == {"videos/a"}
+    assert {sample.group for sample in figures[:4]} == {"videos/a"}
 
 
 def test_coco_with_crowds_unlabelled_people_and_its_usual_folders():
@@ -140,13 +142,13 @@ def test_coco_with_crowds_unlabelled_people_and_its_usual_folders():
         Path(f"data/annotations/person_keypoints_{split}2017.json").write_text(json.dumps(content))
     Path("data/made.json").write_text('[{"image_id": 1, "bbox": [0, 0, 1, 1]}]')
     labels = listed()
-    assert [(own.name, own.split) for own in labels.figures[2:4]] == [
+    assert [(sample.name, sample.split) for sample in labels.figures[2:4]] == [
         ("train2017/2.png", "train"),
         ("val2017/5.png", "val"),
     ]
     assert labels.figures[0].labelled.tolist() == [True, False, True, True]
     assert [other.is_crowd for other in labels.figures[0].bystanders] == [False, True]
-    assert all(own.image.is_file() for own in listed("data/annotations/person_keypoints_val2017.json").figures)
+    assert all(sample.image.is_file() for sample in listed("data/annotations/person_keypoints_val2017.json").figures)
 
 
 @pytest.mark.parametrize(
@@ -171,12 +173,12 @@ def test_mpii_counts_from_one_and_has_head_boxes():
     person = {"image": "a.jpg", "center": [31, 21], "scale": 0.2, "joints_vis": [0] + [1] * 15}
     people = [person | {"joints": [[n + 1, 5]] * 16, "center": [31 + n, 21]} for n in range(3)]
     Path("data/annot").mkdir()
-    for name, own in {"train": people[:1], "valid": people[1:], "trainval": people}.items():
-        Path(f"data/annot/{name}.json").write_text(json.dumps(own))
+    for name, members in {"train": people[:1], "valid": people[1:], "trainval": people}.items():
+        Path(f"data/annot/{name}.json").write_text(json.dumps(members))
     savemat("data/annot/gt_valid.mat", {"headboxes_src": np.array([[[1, 0], [1, 0]], [[4, 6], [5, 8]]])})
     labels = listed()
-    assert [own.split for own in labels.figures] == ["train", "val", "val"]
-    assert [own.head for own in labels.figures[1:]] == [5, 10]
+    assert [sample.split for sample in labels.figures] == ["train", "val", "val"]
+    assert [sample.head for sample in labels.figures[1:]] == [5, 10]
     assert same(labels.figures[2].points[:2], [(NAN, NAN), (2, 4)])
     assert labels.figures[0].box == (10, 0, 40, 40)
     assert joints.mirror_order(labels.joints, None) == [5, 4, 3, 2, 1, 0, 6, 7, 8, 9, 15, 14, 13, 12, 11, 10]
@@ -187,7 +189,8 @@ def test_alphapose_joins_a_coco_set_by_the_joints_names():
     save("data/more/é.png", figure(0)[0])
     with h5py.File("data/more/annot.h5", "w") as file:
         file["imgname"] = np.array([[*"é.png".encode(), 0, 0]], float)
-        file["bndbox"], file["part"] = [[[2, 3, 12, 23]]], [[[5, 6], [0, 9], [7, 8]]]
+        file["bndbox"] = [[[2, 3, 12, 23]]]
+        file["part"] = [[[5, 6], [0, 9], [7, 8]]]
     labels = listed(names=["tail", "head", "ear"])
     assert labels.joints == [*JOINTS, "ear"]
     assert (labels.figures[2].name, labels.figures[2].box) == ("more/é.png", (2, 3, 10, 20))
@@ -200,10 +203,10 @@ def test_alphapose_joins_a_coco_set_by_the_joints_names():
 
 def test_the_people_of_one_image_stay_in_one_split():
     content = coco(6)
-    content["annotations"] += [own | {"bbox": [1, 1, 30, 30]} for own in content["annotations"]]
+    content["annotations"] += [annotation | {"bbox": [1, 1, 30, 30]} for annotation in content["annotations"]]
     Path("data/labels.json").write_text(json.dumps(content))
     _, sets, _ = read(val_share=0.5)
-    assert not {own.image for own in sets["train"].samples} & {own.image for own in sets["val"].samples}
+    assert not {sample.image for sample in sets["train"].samples} & {sample.image for sample in sets["val"].samples}
 
 
 @pytest.mark.parametrize(
@@ -223,12 +226,14 @@ def test_flip_pairs_follow_from_the_names(names, order):
 
 
 def test_a_turned_photo_has_its_point_on_the_mark_or_a_clash_is_reported():
-    content, (image, points), exif = coco(4), figure(0), Image.Exif()
+    content = coco(4)
+    image, points = figure(0)
+    exif = Image.Exif()
     exif[0x0112] = 6
     save("data/images/0.png", np.rot90(image), format="JPEG", exif=exif, quality=98)
-    job, _, _ = read(colour=0)
+    recipe, _, _ = read(colour=0)
     for augment in (False, True):
-        crop = job.make_dataset(job.list_samples("data")[:1], augment=augment)[0]
+        crop = recipe.make_dataset(recipe.list_samples("data")[:1], augment=augment)[0]
         x, y = crop.points[0].round().long()
         assert crop.image[y, x, 0] > 180
         assert same(crop.truth.points[0], points[0])
@@ -246,17 +251,17 @@ def test_a_turned_photo_has_its_point_on_the_mark_or_a_clash_is_reported():
 def test_real_sets_load(data, count, figures, unlabelled):
     labels = listed(SHARED_DATA / data)
     assert (len(labels.joints), len(labels.figures)) == (count, figures)
-    assert sum((~own.labelled).sum() for own in labels.figures) == unlabelled
-    assert all(own.image.is_file() for own in labels.figures)
+    assert sum((~sample.labelled).sum() for sample in labels.figures) == unlabelled
+    assert all(sample.image.is_file() for sample in labels.figures)
 
 
 def test_ids_and_flags_may_be_written_as_text_or_with_a_point():
     content = coco(3)
-    expected = [own.mark() for own in listed().figures]
-    for own in content["annotations"]:
-        own |= {"image_id": float(own["image_id"]), "category_id": "3", "iscrowd": "0"}
+    expected = [sample.mark() for sample in listed().figures]
+    for annotation in content["annotations"]:
+        annotation |= {"image_id": float(annotation["image_id"]), "category_id": "3", "iscrowd": "0"}
     Path("data/labels.json").write_text(json.dumps(content))
-    assert [own.mark() for own in listed().figures] == expected
+    assert [sample.mark() for sample in listed().figures] == expected
 
 
 def test_two_images_with_one_id_are_refused():

@@ -1,4 +1,4 @@
-"""The reid recipe."""
+"""The reid recipe: listing, retrieval metrics, re-ranking, the sampler and the command."""
 
 import csv
 import json
@@ -29,17 +29,17 @@ from treadle.errors import DataError
 def brute_force(closeness, queries, gallery):
     rows = []
     for row, (identity, camera) in zip(closeness, queries, strict=True):
-        order = sorted(range(len(gallery)), key=lambda place: -row[place])
-        kept = [gallery[place][0] for place in order if tuple(gallery[place]) != (identity, camera)]
+        order = sorted(range(len(gallery)), key=lambda index: -row[index])
+        kept = [gallery[index][0] for index in order if tuple(gallery[index]) != (identity, camera)]
         if ranks := [rank for rank, other in enumerate(kept, 1) if other == identity]:
-            precision = np.mean([found / rank for found, rank in enumerate(ranks, 1)])
+            precision = np.mean([hits / rank for hits, rank in enumerate(ranks, 1)])
             rows.append([ranks[0] <= 1, ranks[0] <= 5, ranks[0] <= 10, precision, len(ranks) / ranks[-1]])
     means = np.mean(rows, 0) if rows else [np.nan] * 5
     return dict(zip(["rank1", "rank5", "rank10", "map", "minp"], means, strict=True)) | {"queries": len(rows)}
 
 
 def listed(data="data"):
-    return [(own.split, own.role, own.group, own.camera) for own in list_sightings(Path(data), print)]
+    return [(sample.split, sample.role, sample.group, sample.camera) for sample in list_sightings(Path(data), print)]
 
 
 @given(
@@ -48,11 +48,13 @@ def listed(data="data"):
     is_tied=st.booleans(),
 )
 def test_the_scores_are_those_of_sorting_every_gallery(tags, seed, is_tied):
-    rng, tags = np.random.default_rng(seed), np.array(tags)
+    rng = np.random.default_rng(seed)
+    tags = np.array(tags)
     vectors = np.eye(3)[rng.integers(0, 3, len(tags))] * 2.0 ** rng.integers(-2, 3, (len(tags), 1))
     vectors = vectors if is_tied else rng.normal(size=(len(tags), 5))
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    queries, gallery = tags[:, 2] & QUERY > 0, tags[:, 2] & GALLERY > 0
+    queries = tags[:, 2] & QUERY > 0
+    gallery = tags[:, 2] & GALLERY > 0
     expected = brute_force(units[queries] @ units[gallery].T, tags[queries, :2].tolist(), tags[gallery, :2].tolist())
     assert ranking.retrieval_scores(torch.tensor(vectors), torch.tensor(tags)) == pytest.approx(expected, nan_ok=True)
 
@@ -65,27 +67,33 @@ def test_reranking_is_the_papers_written_out_with_sets(count):
     )
     distance = (torch.cdist(items, items) ** 2).numpy()
     distance /= distance.max(1, keepdims=True)
-    order, codes = distance.argsort(1), np.zeros((count, count))
+    order = distance.argsort(1)
+    codes = np.zeros((count, count))
 
     def mutual(item, k):
         return {other for other in order[item, : k + 1] if item in order[other, : k + 1]}
 
     for item in range(count):
-        own = mutual(item, 20)
-        own = list(own.union(*(near for n in own if len((near := mutual(n, 10)) & own) > 2 / 3 * len(near))))
-        codes[item, own] = np.exp(-distance[item, own]) / np.exp(-distance[item, own]).sum()
+        neighbours = mutual(item, 20)
+        neighbours = list(
+            neighbours.union(
+                *(near for n in neighbours if len((near := mutual(n, 10)) & neighbours) > 2 / 3 * len(near))
+            )
+        )
+        codes[item, neighbours] = np.exp(-distance[item, neighbours]) / np.exp(-distance[item, neighbours]).sum()
     codes = codes[order[:, :6]].mean(1)
     jaccard = 1 - np.minimum(codes[:, None], codes).sum(2) / np.maximum(codes[:, None], codes).sum(2)
-    found = np.array(list(ranking.gallery_similarities(items[:4], items[4:], rerank=True)))
-    assert 1 - found == pytest.approx((0.7 * jaccard + 0.3 * distance)[:4, 4:], abs=1e-6)
+    similarities = np.array(list(ranking.gallery_similarities(items[:4], items[4:], rerank=True)))
+    assert 1 - similarities == pytest.approx((0.7 * jaccard + 0.3 * distance)[:4, 4:], abs=1e-6)
 
 
 def test_the_triplet_loss_takes_the_hardest_pairs():
-    vectors, identities = torch.randn(12, 4, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3
+    vectors = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+    identities = torch.arange(12) % 3
     gaps = [
-        max(vector.dist(other) for other in vectors[identities == own])
-        - min(vector.dist(other) for other in vectors[identities != own])
-        for vector, own in zip(vectors, identities, strict=True)
+        max(vector.dist(other) for other in vectors[identities == identity])
+        - min(vector.dist(other) for other in vectors[identities != identity])
+        for vector, identity in zip(vectors, identities, strict=True)
     ]
     assert batch_hard_triplet(vectors, identities, 0.3) == pytest.approx(np.mean([max(g + 0.3, 0) for g in gaps]), 1e-5)
 
@@ -162,9 +170,14 @@ def test_msmt_lists_and_tables():
 
 @needs_shared
 def test_the_dogs_load():
-    found = listed(SHARED_DATA / "dogs")
-    assert Counter(own[:2] for own in found) == {("train", 3): 921, ("val", 3): 111, ("test", 1): 104, ("test", 2): 521}
-    assert ("test", QUERY, "0", "2") in found
+    samples = listed(SHARED_DATA / "dogs")
+    assert Counter(sample[:2] for sample in samples) == {
+        ("train", 3): 921,
+        ("val", 3): 111,
+        ("test", 1): 104,
+        ("test", 2): 521,
+    }
+    assert ("test", QUERY, "0", "2") in samples
 
 
 def test_it_learns_and_its_scores_are_those_of_its_predicted_embeddings(run):
@@ -209,7 +222,8 @@ def test_check_refuses_what_training_would(refused):
 
 
 def test_intervals_rank_the_gallery_no_second_time(monkeypatch):
-    metric, tags = ranking.Retrieval(rerank=False), torch.tensor([(n // 2, n, 3) for n in range(8)])
+    metric = ranking.Retrieval(rerank=False)
+    tags = torch.tensor([(n // 2, n, 3) for n in range(8)])
     metric.update(torch.eye(8), tags)
     metric.compute()
     monkeypatch.setattr(ranking, "gallery_similarities", None)

@@ -1,4 +1,4 @@
-"""The command, on the segment recipe."""
+"""The segment recipe, through the `treadle` command."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,9 @@ class Local(nn.Module):
     def __init__(self, reach=0, drift=0.0):
         super().__init__()
         torch.manual_seed(0)
-        self.convolution, self.drift, self.calls = nn.Conv2d(3, 4, 2 * reach + 1, padding=reach), drift, []
+        self.convolution = nn.Conv2d(3, 4, 2 * reach + 1, padding=reach)
+        self.drift = drift
+        self.calls = []
 
     def forward(self, images):
         self.calls.append(images.shape[1:3])
@@ -45,7 +47,8 @@ def test_it_learns_and_its_scores_are_scikit_learns_on_its_predicted_files(run, 
     for number, size in enumerate([(48, 40), (150, 70), (33, 131)]):
         pixels, classes = scene(number + 50, size)
         classes[:3] = 255
-        save(f"data/test/images/{number}.png", pixels), save(f"data/test/masks/{number}.png", classes)
+        save(f"data/test/images/{number}.png", pixels)
+        save(f"data/test/masks/{number}.png", classes)
     out = run(*train("segment", "epochs=12", "lr=0.02", "window=64", f"scale={scale}", "classes=floor,ball,box"))
     scores = json.loads(run("evaluate", "run", "--json"))
     run("predict", "run", "data/test", "--out", "new")
@@ -78,26 +81,29 @@ def test_predicted_masks_come_in_the_inputs_encoding(run, encode, mode, values):
     scenes(encode=encode)
     run(*train("segment", "epochs=20", "lr=0.02"))
     run("predict", "run", "data/images/0.png")
-    mask, own = Image.open("run/predictions/masks/0.png"), Image.open("data/masks/0.png")
+    mask = Image.open("run/predictions/masks/0.png")
+    true_mask = Image.open("data/masks/0.png")
     assert (mask.mode, mask.size) == (mode, (48, 40))
-    assert (np.asarray(mask) == np.asarray(own)).mean() > 0.7
+    assert (np.asarray(mask) == np.asarray(true_mask)).mean() > 0.7
     assert {tuple(v) if mode == "RGB" else v for row in np.asarray(mask).tolist() for v in row} <= values
     assert mode != "P" or mask.getpalette()[12:15] == LEGEND[2].tolist()
 
 
 def test_five_deep_bands_train_and_a_predicted_tiff_keeps_its_place_on_the_map(run):
-    place = [(33550, "d", 3, (0.05, 0.05, 0.0)), (34735, "H", 4, (1, 1, 0, 0)), (34737, "s", 0, "WGS 84|")]
+    geo_tags = [(33550, "d", 3, (0.05, 0.05, 0.0)), (34735, "H", 4, (1, 1, 0, 0)), (34737, "s", 0, "WGS 84|")]
     for number in range(10):
         classes = scene(number)[1]
         bands = np.random.default_rng(number).integers(500, 900, (40, 48, 5), np.uint16)
         bands[..., 4] += classes * np.uint16(1000)
         save(f"data/masks/{number}.tif", classes)
-        tifffile.imwrite(f"data/{number}.tif", bands, photometric="minisblack", planarconfig="contig", extratags=place)
+        tifffile.imwrite(
+            f"data/{number}.tif", bands, photometric="minisblack", planarconfig="contig", extratags=geo_tags
+        )
     assert "in 5 bands" in run(*train("segment", "epochs=20", "lr=0.02"))
     assert json.loads(run("evaluate", "run", "--json"))["accuracy"] > 0.85
     run("predict", "run", "data/0.tif")
     with tifffile.TiffFile("run/predictions/masks/0.tif") as file:
-        assert [file.pages.first.tags[code].value for code, *_ in place] == [value for *_, value in place]
+        assert [file.pages.first.tags[code].value for code, *_ in geo_tags] == [value for *_, value in geo_tags]
 
 
 def test_a_prediction_never_overwrites_labels_or_another_prediction(run, refused):
@@ -116,7 +122,8 @@ def test_a_prediction_never_overwrites_labels_or_another_prediction(run, refused
 @pytest.mark.parametrize("shape", [(1, 1), (64, 64), (65, 200), (333, 121), (130, 57)])
 @pytest.mark.parametrize("flip_test", [False, True])
 def test_windows_cover_every_pixel_with_a_weight_of_one(shape, flip_test):
-    image, model = torch.randint(0, 255, (*shape, 3), dtype=torch.uint8), Local()
+    image = torch.randint(0, 255, (*shape, 3), dtype=torch.uint8)
+    model = Local()
     assert torch.allclose(blended(model, image, window=64, flip_test=flip_test), Local()(image[None])[0], atol=1e-5)
     assert all(side in (32, 64) for call in model.calls for side in call)
 
@@ -135,13 +142,15 @@ def test_the_loss_is_weighted_cross_entropy_plus_dice(training):
     torch.manual_seed(1)
     images = torch.randint(0, 255, (1 + training, 160, 32, 3), dtype=torch.uint8)
     classes = torch.tensor([0, 1, 2, 255], dtype=torch.uint8)[torch.randint(0, 4, images.shape[:3])]
-    model, weights = Local().train(training), [1.0, 2.0, 5.0, 3.0]
+    model = Local().train(training)
+    weights = [1.0, 2.0, 5.0, 3.0]
     result = Objective(weights, SegmentSettings(dice=0.5))(model, (images, classes))
     logits = model(images)
     dice = [
         1
-        - (2 * shares[number][own == number].sum() + 1) / (shares[number][own != 255].sum() + (own == number).sum() + 1)
-        for shares, own in zip(logits.softmax(1), classes, strict=True)
+        - (2 * shares[number][image_classes == number].sum() + 1)
+        / (shares[number][image_classes != 255].sum() + (image_classes == number).sum() + 1)
+        for shares, image_classes in zip(logits.softmax(1), classes, strict=True)
         for number in range(3)
     ]
     expected = cross_entropy(logits, classes.long(), torch.tensor(weights), ignore_index=255), sum(dice) / len(dice) / 2

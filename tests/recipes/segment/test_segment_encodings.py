@@ -153,7 +153,8 @@ def test_masks_that_have_lost_their_classes_are_refused_with_the_cause(write, en
 
 def test_a_small_grey_class_in_jpeg_masks_is_not_taken_for_a_soft_edge():
     mask = np.zeros((160, 192), np.uint8)
-    mask[11:70, 13:90], mask[100:117, 100:119] = 255, 128
+    mask[11:70, 13:90] = 255
+    mask[100:117, 100:119] = 128
     write_set("images", picture(), lambda pixels: pixels.repeat(4, 0).repeat(4, 1))
     write_set("masks", picture(".jpg", quality=90), lambda _: mask)
     with pytest.raises(DataError, match="JPEG"):

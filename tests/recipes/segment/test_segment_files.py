@@ -24,14 +24,14 @@ ISPRS = np.array(
 
 def read(data="data", **settings):
     """The job, its data sets, and what it said."""
-    said = []
-    job = Segment(SegmentSettings(**{"image_size": 32, "scale": 1} | settings), None, said.append)
-    return job, job.read(Path(data)), "\n".join(said)
+    messages = []
+    recipe = Segment(SegmentSettings(**{"image_size": 32, "scale": 1} | settings), None, messages.append)
+    return recipe, recipe.read(Path(data)), "\n".join(messages)
 
 
-def classes_in(job, name="images/0.png"):
-    pair = next(pair for pair in job.list_samples("data") if pair.name == name)
-    return job.make_dataset([pair], augment=False)[0][1].numpy()
+def classes_in(recipe, name="images/0.png"):
+    pair = next(pair for pair in recipe.list_samples("data") if pair.name == name)
+    return recipe.make_dataset([pair], augment=False)[0][1].numpy()
 
 
 def listed(data="data", **settings):
@@ -86,7 +86,7 @@ def test_a_missing_mask_is_not_made_up_from_another_tile_or_split():
         Path(f"data/{gone}.png").unlink()
     pairs, reports = listed()
     assert all(pair.image.parent.parent == pair.mask.parent.parent for pair in pairs)
-    assert [[Path(name).as_posix() for name in own] for own in reports.values()] == [
+    assert [[Path(name).as_posix() for name in names] for names in reports.values()] == [
         ["data/Tile 1/images/0.png", "data/test/images/1.png"],
         ["data/Tile 2/masks/0.png"],
     ]
@@ -131,7 +131,7 @@ def test_lists_with_paths_from_another_machine():
 def test_lists_and_tables_give_their_splits_and_say_what_they_leave_out():
     def splits(data="data"):
         pairs, reports = listed(data)
-        return [pair.split for pair in pairs], [len(own) for own in reports.values()]
+        return [pair.split for pair in pairs], [len(names) for names in reports.values()]
 
     scenes(5, "data/train_images/a_{}.png", "data/train_masks/a_{}.png")
     Path("data/trainval.txt").write_text("a_0 1 1\na_1 1 1")
@@ -164,9 +164,10 @@ def test_a_second_set_of_masks_under_looser_names_is_asked_about():
 
 
 def test_a_folder_with_masks_of_its_own_borrows_none():
-    for kind in ("cats", "dogs"):
-        scenes(3, f"data/images/{kind}/{{}}.png", f"data/masks/{kind}/{{}}.png")
-    Path("data/masks/cats/2.png").unlink(), Path("data/images/dogs/2.png").unlink()
+    for animal in ("cats", "dogs"):
+        scenes(3, f"data/images/{animal}/{{}}.png", f"data/masks/{animal}/{{}}.png")
+    Path("data/masks/cats/2.png").unlink()
+    Path("data/images/dogs/2.png").unlink()
     assert len(listed()[0]) == 4
 
 
@@ -180,9 +181,9 @@ def test_binary_masks_never_lose_their_objects_in_silence():
 
 def test_indices_are_trusted_when_the_user_says_so():
     scenes(encode=lambda classes: with_palette(classes, LEGEND))
-    job, _, _ = read(palette="indices")
+    recipe, _, _ = read(palette="indices")
     save("data/masks/0.png", with_palette(scene(0)[1], LEGEND[::-1]))
-    assert np.array_equal(classes_in(job), scene(0)[1])
+    assert np.array_equal(classes_in(recipe), scene(0)[1])
 
 
 def test_a_table_gives_splits_and_groups():
@@ -217,17 +218,17 @@ def shuffled_palette(classes):
 )
 def test_each_encoding_gives_the_same_classes(encode, names):
     scenes(encode=encode)
-    job, _, said = read()
-    assert (job.facts["classes"], "With no legend" in said) == (names, True)
-    assert np.array_equal(classes_in(job), scene(0)[1])
+    recipe, _, messages = read()
+    assert (recipe.facts["classes"], "With no legend" in messages) == (names, True)
+    assert np.array_equal(classes_in(recipe), scene(0)[1])
 
 
 def test_palette_ids_survive_a_resize_and_255_is_ignored():
     scenes(encode=lambda classes: with_palette(np.where(np.arange(48) < 9, 255, classes).astype("u1"), LEGEND))
-    job, sets, said = read(scale=0.6, zoom=2)
+    recipe, sets, messages = read(scale=0.6, zoom=2)
     treadle.seed(0)
-    assert job.facts["classes"] == ["0", "1", "2"]
-    assert "Ignored as unlabelled: 255" in said
+    assert recipe.facts["classes"] == ["0", "1", "2"]
+    assert "Ignored as unlabelled: 255" in messages
     assert {int(value) for n in range(9) for value in sets["train"][n][1].unique()} == {0, 1, 2, 255}
 
 
@@ -241,17 +242,17 @@ def test_palettes_that_could_be_either_are_asked_about():
 
 def test_a_reordered_palette_in_new_data_is_read_by_its_colours():
     scenes(encode=lambda classes: with_palette(classes, LEGEND))
-    job, _, _ = read()
+    recipe, _, _ = read()
     save("data/masks/0.png", with_palette(2 - scene(0)[1], LEGEND[::-1]))
-    assert np.array_equal(classes_in(job), scene(0)[1])
+    assert np.array_equal(classes_in(recipe), scene(0)[1])
 
 
 @pytest.mark.parametrize(("suffix", "least"), [("png", 1), ("jpg", 0.995)])
 def test_in_a_binary_mask_255_is_the_object(suffix, least):
     scenes(mask=f"data/masks/{{}}.{suffix}", encode=lambda classes: (classes == 1).astype(np.uint8) * 255)
-    job, _, _ = read()
-    assert len(job.facts["classes"]) == 2
-    assert (classes_in(job) == (scene(0)[1] == 1)).mean() >= least
+    recipe, _, _ = read()
+    assert len(recipe.facts["classes"]) == 2
+    assert (classes_in(recipe) == (scene(0)[1] == 1)).mean() >= least
 
 
 def test_too_many_colours_are_refused_with_settings_that_work():
@@ -260,22 +261,22 @@ def test_too_many_colours_are_refused_with_settings_that_work():
     with pytest.raises(DataError, match=r"too many values or colours to be labels: data.masks") as error:
         read()
     Path("pasted.yaml").write_text(str(error.value).partition("\n")[2])
-    job = Segment(config.for_training("pasted.yaml", "data", {}).settings, None, print)
-    job.read(Path("data"))
-    assert np.array_equal(np.array([0, 2, 1])[classes_in(job)], scene(0)[1])
+    recipe = Segment(config.for_training("pasted.yaml", "data", {}).settings, None, print)
+    recipe.read(Path("data"))
+    assert np.array_equal(np.array([0, 2, 1])[classes_in(recipe)], scene(0)[1])
 
 
 def test_classes_can_be_named_merged_and_ignored():
     scenes(encode=lambda classes: classes * 3)
-    job, _, _ = read(classes={0: "floor", "1-5": "toy", 6: "toy"})
-    assert np.array_equal(classes_in(job), scene(0)[1] > 0)
-    job, _, _ = read(classes={0: "floor", 3: "ball"}, unknown="ignore")
-    assert np.array_equal(classes_in(job), np.array([0, 1, 255])[scene(0)[1]])
+    recipe, _, _ = read(classes={0: "floor", "1-5": "toy", 6: "toy"})
+    assert np.array_equal(classes_in(recipe), scene(0)[1] > 0)
+    recipe, _, _ = read(classes={0: "floor", 3: "ball"}, unknown="ignore")
+    assert np.array_equal(classes_in(recipe), np.array([0, 1, 255])[scene(0)[1]])
     with pytest.raises(DataError, match=r"masks.0\.png has 6, which no class stands for"):
         read(classes={0: "floor", 3: "ball"})
     scenes(encode=lambda classes: LEGEND[classes])
-    job, _, _ = read(classes={"#3C1098": "floor", (132, 41, 246): "ball"}, ignore=[[110, 193, 228]])
-    assert np.array_equal(classes_in(job), np.array([0, 1, 255])[scene(0)[1]])
+    recipe, _, _ = read(classes={"#3C1098": "floor", (132, 41, 246): "ball"}, ignore=[[110, 193, 228]])
+    assert np.array_equal(classes_in(recipe), np.array([0, 1, 255])[scene(0)[1]])
     with pytest.raises(SettingError, match="These masks hold colours"):
         read(classes=["floor", "ball", "box"])
 
@@ -299,16 +300,16 @@ def test_a_legend_file_names_the_classes(name, text, is_coloured):
     scenes(encode=lambda classes: LEGEND[classes] if is_coloured else classes)
     Path("data", name).parent.mkdir(exist_ok=True)
     Path("data", name).write_text(text)
-    job, _, _ = read()
-    assert job.facts["classes"] == ["floor", "red ball", "box"]
-    assert np.array_equal(classes_in(job), scene(0)[1])
+    recipe, _, _ = read()
+    assert recipe.facts["classes"] == ["floor", "red ball", "box"]
+    assert np.array_equal(classes_in(recipe), scene(0)[1])
 
 
 def test_a_legend_files_ids_come_before_its_order():
     scenes()
     Path("data/classes.json").write_text(json.dumps([{"id": n, "name": "abc"[n]} for n in (2, 0, 1)]))
-    job, _, _ = read()
-    assert np.array_equal(np.array(job.facts["classes"])[classes_in(job)], np.array([*"abc"])[scene(0)[1]])
+    recipe, _, _ = read()
+    assert np.array_equal(np.array(recipe.facts["classes"])[classes_in(recipe)], np.array([*"abc"])[scene(0)[1]])
 
 
 def test_a_legend_file_with_other_colours_is_passed_over():
@@ -337,11 +338,12 @@ def test_a_mask_stays_on_its_image_through_every_augmentation():
 
 def test_a_turned_photo_needs_an_upright_mask():
     scenes(image="data/images/{}.jpg")
-    (pixels, classes), exif = scene(0), Image.Exif()
+    pixels, classes = scene(0)
+    exif = Image.Exif()
     exif[0x0112] = 6
     save("data/images/0.jpg", np.rot90(pixels), exif=exif, quality=95)
-    job, _, _ = read()
-    assert ((job.open_image(job.list_samples("data")[0])[..., 0] > 140) == (classes == 1)).mean() > 0.98
+    recipe, _, _ = read()
+    assert ((recipe.open_image(recipe.list_samples("data")[0])[..., 0] > 140) == (classes == 1)).mean() > 0.98
     save("data/masks/0.png", np.rot90(classes))
     with pytest.raises(DataError, match=r"0\.png is 40 x 48, but its image .* is 48 x 40.*EXIF"):
         read()
@@ -349,17 +351,18 @@ def test_a_turned_photo_needs_an_upright_mask():
 
 def test_potsdam_and_vaihingen_have_their_splits_and_classes():
     for tile in ("2_10", "2_11", "3_12", "2_13"):
-        pixels, classes = scene(int(tile.replace("_", "")))[0], scene(0)[1]
+        pixels = scene(int(tile.replace("_", "")))[0]
+        classes = scene(0)[1]
         save(f"data/2_Ortho_RGB/top_potsdam_{tile}_RGB.tif", pixels)
         save(f"data/3_Ortho_IRRG/top_potsdam_{tile}_IRRG.tif", pixels)
         save(f"data/5_Labels_all/top_potsdam_{tile}_label.tif", ISPRS[classes + 4] // 3 * 3 - (ISPRS[classes + 4] > 0))
         save(f"data/eroded/top_potsdam_{tile}_label_noBoundary.tif", ISPRS[classes * 3])
-    job, sets, _ = read()
+    recipe, sets, _ = read()
     assert [pair.mask.name for pair in sets["test"].samples] == ["top_potsdam_2_13_label_noBoundary.tif"]
     assert {pair.image.stem[-4:] for pair in sets["train"].samples} == {"_RGB"}
     assert np.array_equal(sets["val"][0][1], classes + 3)
     assert np.array_equal(sets["test"][0][1], np.array([255, 2, 5])[classes])
-    assert job.facts["mean_without"] == ("clutter",)
+    assert recipe.facts["mean_without"] == ("clutter",)
     assert {pair.image.stem[-4:] for pair in listed(images="*_IRRG.tif")[0]} == {"IRRG"}
     for area in (1, 2, 3, 4):
         save(f"other/top/top_mosaic_09cm_area{area}.tif", pixels)
@@ -400,16 +403,16 @@ def test_the_scale_follows_the_thinnest_class():
     [("formats/isprs-potsdam", 6, 1), ("formats/isprs-vaihingen", 6, 1), ("camvid", 12, 164)],
 )
 def test_real_sets_load(data, classes, images):
-    job, sets, _ = read(SHARED_DATA / data)
-    assert len(job.facts["classes"]) == classes
-    assert len({pair.name for own in sets.values() for pair in own.samples}) == images
+    recipe, sets, _ = read(SHARED_DATA / data)
+    assert len(recipe.facts["classes"]) == classes
+    assert len({pair.name for dataset in sets.values() for pair in dataset.samples}) == images
 
 
 @needs_shared
 def test_dubais_palette_masks_are_read_by_their_colours_and_its_tiles_kept_apart():
-    job, sets, _ = read(SHARED_DATA / "dubai")
-    pair = next(pair for pair in job.list_samples(str(SHARED_DATA / "dubai")) if pair.group == "Tile 2")
-    colours = np.array([*job.legend_colours().values()])[job.make_dataset([pair], augment=False)[0][1]]
+    recipe, sets, _ = read(SHARED_DATA / "dubai")
+    pair = next(pair for pair in recipe.list_samples(str(SHARED_DATA / "dubai")) if pair.group == "Tile 2")
+    colours = np.array([*recipe.legend_colours().values()])[recipe.make_dataset([pair], augment=False)[0][1]]
     assert np.array_equal(colours, Image.open(pair.mask).convert("RGB"))
     assert not {pair.group for pair in sets["train"].samples} & {pair.group for pair in sets["val"].samples}
 

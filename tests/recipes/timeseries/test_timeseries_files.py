@@ -20,7 +20,7 @@ from treadle.errors import DataError, SettingError
 
 
 def dated(form):
-    return [[own, (date(2024, 1, 20) + timedelta(day)).strftime(form), *rest] for own, day, *rest in visits(24)]
+    return [[subject, (date(2024, 1, 20) + timedelta(day)).strftime(form), *rest] for subject, day, *rest in visits(24)]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_wide_table_in_any_dress(change):
 def test_dates_in_any_spelling(form):
     clean = series(table(dated("%Y-%m-%d")))
     assert series(table(dated(form))) == clean
-    assert all(own[0][-1] == 0 for own in clean.values())
+    assert all(parts[0][-1] == 0 for parts in clean.values())
 
 
 @pytest.mark.parametrize(
@@ -92,24 +92,32 @@ def test_a_time_of_day_on_a_placeholder_date_is_joined_with_the_date(clock):
 
 
 def test_numbers_under_the_heading_date_are_dates():
-    clean, header = series(table(dated("%Y-%m-%d"))), "id,date,pulse,sugar,sex,label"
+    clean = series(table(dated("%Y-%m-%d")))
+    header = "id,date,pulse,sugar,sex,label"
     assert series(table(dated("%Y%m%d"), header)) == series(table(dated("%d%m%Y"), header)) == clean
-    assert series(table([[own, 45311 + day, *rest] for own, day, *rest in visits(24)], header)) == clean
+    assert series(table([[subject, 45311 + day, *rest] for subject, day, *rest in visits(24)], header)) == clean
 
 
 def test_long_tables_files_per_subject_and_parquet_give_the_same():
-    rows, labels = visits(24), [[subject, subject % 2, 99] for subject in range(24)]
+    rows = visits(24)
+    labels = [[subject, subject % 2, 99] for subject in range(24)]
     clean = series(table(rows))
     names = ["pulse", "sugar", "sex"]
-    long = [[own, day, name, value] for own, day, *values, _ in rows for name, value in zip(names, values, strict=True)]
+    long = [
+        [subject, day, name, value]
+        for subject, day, *values, _ in rows
+        for name, value in zip(names, values, strict=True)
+    ]
     table(long, "Patient ID,Time,Variable,Value", "long/rows.csv")
     for folder in ("long", "each"):
         table(labels, "RecordID,Outcome,Bill", f"{folder}/labels.txt")
     for subject in range(24):
-        own = [[f"{day:02d}:00", name, value] for other, day, name, value in long if other == subject]
-        table([["00:00", "RecordID", subject], *own], "Time,Parameter,Value", f"each/set/{subject}.txt")
+        subject_rows = [[f"{day:02d}:00", name, value] for other, day, name, value in long if other == subject]
+        table([["00:00", "RecordID", subject], *subject_rows], "Time,Parameter,Value", f"each/set/{subject}.txt")
     columns = zip(["id", "day", *names, "label"], zip(*rows, strict=True), strict=True)
-    parquet.write_table(pa.table({name: [None if v == "" else v for v in own] for name, own in columns}), "a.parquet")
+    parquet.write_table(
+        pa.table({name: [None if v == "" else v for v in column] for name, column in columns}), "a.parquet"
+    )
     assert series("long") == series("each") == series("a.parquet") == clean
     assert "Not used, unless inputs names them: Bill" in read("long")[2]
     assert list(read("long", inputs=["bill", "pulse"])[0].facts["variables"]) == ["bill", "pulse"]
@@ -153,7 +161,7 @@ def test_what_is_ambiguous_or_broken_is_named_and_the_advice_works(rows, message
 
 def test_a_date_beside_a_time_of_day_and_a_row_key_beside_the_subject():
     clean = series(table(dated("%Y-%m-%d 08:30")))
-    rows = [[number, own, day, "08:30", *rest] for number, (own, day, *rest) in enumerate(dated("%Y-%m-%d"))]
+    rows = [[number, subject, day, "08:30", *rest] for number, (subject, day, *rest) in enumerate(dated("%Y-%m-%d"))]
     assert series(table(rows, "id,user_id,date,time,pulse,sugar,sex,label")) == clean
 
 
@@ -188,11 +196,11 @@ def long_table(names):
 @pytest.mark.parametrize("names", [("PM1.0", "PM10"), ("CO", "Co"), ("T-1", "T1")])
 def test_columns_with_similar_names_are_two_variables(names):
     clean = series(table([[*row[:4], row[-1]] for row in visits(24)], "id,day,a,b,label"))
-    job = read(table([[*row[:4], row[-1]] for row in visits(24)], f"id,day,{names[0]},{names[1]},label"))[0]
+    recipe = read(table([[*row[:4], row[-1]] for row in visits(24)], f"id,day,{names[0]},{names[1]},label"))[0]
     assert series() == clean
     assert [entry["name"] for entry in read(exclude=names[0])[0].facts["variables"].values()] == [names[1]]
     swapped = table([[*row[:2], row[3], row[2]] for row in visits(24)], f"id,day,{names[1]},{names[0]}", "new.csv")
-    assert job.unlabelled([swapped]).fingerprint == job.unlabelled([Path("data")]).fingerprint
+    assert recipe.unlabelled([swapped]).fingerprint == recipe.unlabelled([Path("data")]).fingerprint
 
 
 def test_similar_names_in_a_long_table_or_in_two_files():
@@ -210,17 +218,21 @@ def test_similar_names_in_a_long_table_or_in_two_files():
 def test_tables_are_joined_on_the_key_that_they_share():
     clean = series(table(visits(24)))
     table([[23 - row[0], *row[:-1]] for row in visits(24)], "subject_id,stay_id,day,pulse,sugar,sex")
-    table([[own, own % 2, "2030-01-01", own] for own in [0, *range(24)]], "stay_id,label,date,bill", "data/y.csv")
+    table(
+        [[subject, subject % 2, "2030-01-01", subject] for subject in [0, *range(24)]],
+        "stay_id,label,date,bill",
+        "data/y.csv",
+    )
     assert series() == clean
 
 
 def test_a_table_whose_times_are_unknown_cannot_slip_past_the_cutoff():
     table(visits(24))
-    table([[own, day, day] for own, day, *_ in visits(24)], "id,taken,crp", "data/blood_test.csv")
+    table([[subject, day, day] for subject, day, *_ in visits(24)], "id,taken,crp", "data/blood_test.csv")
     with pytest.raises(DataError, match="several values of taken"):
         read(cutoff=30)
-    job, sets, _ = read(cutoff=30, time="taken")
-    assert (max(job.facts["variables"]["crp"]["line"][0]) <= 30, len(sets["test"])) == (True, 6)
+    recipe, sets, _ = read(cutoff=30, time="taken")
+    assert (max(recipe.facts["variables"]["crp"]["line"][0]) <= 30, len(sets["test"])) == (True, 6)
 
 
 @pytest.mark.parametrize(
@@ -253,11 +265,11 @@ def test_a_mark_that_may_be_decimal_or_for_thousands_is_asked_about(usual, odd, 
 @pytest.mark.parametrize("grades", [["-", "+"], ["+", "++", "-"], ["-", "1+", "2+"]])
 def test_a_minus_among_plus_grades_is_a_class(grades):
     table([[*row[:-1], grades[row[0] % len(grades)]] for row in visits(24)])
-    job, sets, _ = read()
-    assert (sorted(job.facts["classes"]), sum(map(len, sets.values()))) == (sorted(grades), 24)
-    assert len(grades) > 2 or job.facts["classes"] == ["-", "+"]
+    recipe, sets, _ = read()
+    assert (sorted(recipe.facts["classes"]), sum(map(len, sets.values()))) == (sorted(grades), 24)
+    assert len(grades) > 2 or recipe.facts["classes"] == ["-", "+"]
     negatives = table([[*row[:-1], "-"] for row in visits(9, 100)], path="other.csv")
-    assert len(job.read_to_score(str(negatives), None)[1]) == 9
+    assert len(recipe.read_to_score(str(negatives), None)[1]) == 9
 
 
 def test_labels_have_markers_a_horizon_and_a_rarer_class():
@@ -265,22 +277,22 @@ def test_labels_have_markers_a_horizon_and_a_rarer_class():
         [[*row[:-1], "died" if row[0] % 4 == 0 else "-9" if row[0] == 1 else "lived", 60] for row in visits(24)],
         "id,day,pulse,sugar,sex,label,end",
     )
-    job, sets, _ = read(missing=-9, exclude="end")
-    assert (job.facts["classes"], sum(map(len, sets.values()))) == (["lived", "died"], 23)
+    recipe, sets, _ = read(missing=-9, exclude="end")
+    assert (recipe.facts["classes"], sum(map(len, sets.values()))) == (["lived", "died"], 23)
     sets = read(positive="died", event_time="end", horizon=60)[1]
-    assert (sum(map(len, sets.values())), sum(own.targets.sum() for own in sets.values())) == (24, 6)
+    assert (sum(map(len, sets.values())), sum(dataset.targets.sum() for dataset in sets.values())) == (24, 6)
 
 
 def test_labels_that_match_no_series_are_refused():
-    table([[f"P{own}", *rest] for own, *rest, _ in visits(24)], "id,day,pulse,220045,sex")
-    table([[own, own % 2] for own in range(24)], "id,y", "data/y.csv")
+    table([[f"P{subject}", *rest] for subject, *rest, _ in visits(24)], "id,day,pulse,220045,sex")
+    table([[subject, subject % 2] for subject in range(24)], "id,y", "data/y.csv")
     with pytest.raises(DataError, match="24 of 24 labelled subjects have no observations"):
         read()
 
 
 def test_durations_as_pandas_writes_them_and_marks_between_semicolons():
-    clean = series(table([[own, day * 24 + 6, *rest] for own, day, *rest in visits(24)]))
-    assert series(table([[own, f"{day} days 06:00:00", *rest] for own, day, *rest in visits(24)])) == clean
+    clean = series(table([[subject, day * 24 + 6, *rest] for subject, day, *rest in visits(24)]))
+    assert series(table([[subject, f"{day} days 06:00:00", *rest] for subject, day, *rest in visits(24)])) == clean
     Path("data/visits.csv").write_text("id;day;steps;label\n1;1;985;0\n2;1;1.234;1")
     with pytest.raises(DataError, match=r"'1\.234' has a decimal mark or one for thousands"):
         read()
@@ -294,11 +306,16 @@ def test_misspelt_names_are_refused():
 
 
 def test_nothing_after_the_cutoff_and_nothing_outside_training_shapes_a_series():
-    job, sets, _ = read(table(visits(24)), cutoff=20)
+    recipe, sets, _ = read(table(visits(24)), cutoff=20)
     held = {name for split in ("val", "test") for name in map(sets[split].sample_name, range(len(sets[split])))}
-    table([[own, day, pulse + 50 * (day > 20 or str(own) in held), *rest] for own, day, pulse, *rest in visits(24)])
+    table(
+        [
+            [subject, day, pulse + 50 * (day > 20 or str(subject) in held), *rest]
+            for subject, day, pulse, *rest in visits(24)
+        ]
+    )
     again, other_sets, _ = read(cutoff=20)
-    assert again.facts["variables"] == job.facts["variables"]
+    assert again.facts["variables"] == recipe.facts["variables"]
     assert all(
         torch.equal(one.values.nan_to_num(), other.values.nan_to_num())
         for one, other in zip(sets["train"], other_sets["train"], strict=True)
@@ -306,13 +323,17 @@ def test_nothing_after_the_cutoff_and_nothing_outside_training_shapes_a_series()
 
 
 def test_repeats_are_averaged_markers_dropped_outliers_tamed_and_empty_subjects_kept():
-    rows = [[own, 1, own, "", "f"] for own in range(400)] + [
+    rows = [[subject, 1, subject, "", "f"] for subject in range(400)] + [
         [3, 1, 5, "", "f"],
         [5, 2, -9, "", "f"],
         [7, 2, 1e9, "", "f"],
     ]
     table(rows, "id,day,pulse,sugar,sex")
-    table([[own, own % 2, "train" if own < 398 else "val"] for own in range(401)], "id,y,split", "data/labels.csv")
+    table(
+        [[subject, subject % 2, "train" if subject < 398 else "val"] for subject in range(401)],
+        "id,y,split",
+        "data/labels.csv",
+    )
     _, sets, _ = read(missing=-9, normalise="standard", exclude=["sex"], test_share=0)
     pulses = [sets["train"][index].values[:, 0].tolist() for index in (3, 4, 5, 7)]
     assert (pulses[0], len(pulses[2]), pulses[3][1]) == (pytest.approx(pulses[1]), 1, 8)
@@ -321,9 +342,9 @@ def test_repeats_are_averaged_markers_dropped_outliers_tamed_and_empty_subjects_
 
 def test_groups_stay_in_one_split():
     table([[*row, row[0] // 6] for row in visits()], "id,day,pulse,sugar,sex,label,ward")
-    job, sets, _ = read(group="ward")
-    wards = [{int(own.sample_name(index)) // 6 for index in range(len(own))} for own in sets.values()]
-    assert (sum(map(len, wards)), "ward" in job.facts["variables"]) == (10, False)
+    recipe, sets, _ = read(group="ward")
+    wards = [{int(dataset.sample_name(index)) // 6 for index in range(len(dataset))} for dataset in sets.values()]
+    assert (sum(map(len, wards)), "ward" in recipe.facts["variables"]) == (10, False)
 
 
 def test_a_variable_that_gives_the_label_is_refused_unless_named_and_then_is_a_finding():
@@ -338,7 +359,7 @@ def test_a_variable_that_gives_the_label_is_refused_unless_named_and_then_is_a_f
 @needs_shared
 def test_pbc_has_its_fair_task_and_its_leaks(run):
     _, sets, _ = read(SHARED_DATA / "pbc", config.for_training(str(EXAMPLES / "pbc.yaml"), "pbc", {}).settings)
-    assert (sum(map(len, sets.values())), sum(own.targets.sum() for own in sets.values())) == (187, 83)
+    assert (sum(map(len, sets.values())), sum(dataset.targets.sum() for dataset in sets.values())) == (187, 83)
     assert re.findall(r"may leak the label: (\w+ \w+)", run("check", "timeseries", SHARED_DATA / "pbc")) == [
         "futime is",
         "The time",
@@ -363,8 +384,8 @@ def test_a_row_of_totals_is_no_subject():
 def test_times_with_a_zone_are_read_as_instants(unit):
     rows = visits(12)
     columns = dict(zip(["id", "day", "pulse", "sugar", "sex", "label"], zip(*rows, strict=True), strict=True))
-    first = {own: day for own, day, *_ in reversed(rows)}
-    table([[own, day - first[own], *rest] for own, day, *rest in rows])
+    first = {subject: day for subject, day, *_ in reversed(rows)}
+    table([[subject, day - first[subject], *rest] for subject, day, *rest in rows])
     expected = series()
     seconds = pa.array([1_710_000_000 + 86_400 * day for day in columns["day"]], pa.timestamp("s", "Europe/Paris"))
     columns |= {"day": seconds.cast(pa.timestamp(unit, "Europe/Paris")), "sugar": list(map(str, columns["sugar"]))}

@@ -18,14 +18,14 @@ NOISE = "id,day,a,b,c,label"
 def noise(count, copies=1, change=lambda rows, copy: rows, seed=0):
     """Random series with random labels. The id is the person's number times 10, plus that of the copy."""
     rng = np.random.default_rng(seed)
-    found = []
+    all_rows = []
     for person in range(count):
         days = np.sort(rng.choice(40, 6, replace=False))
         rows = np.column_stack([days, rng.normal(50, 10, (6, 3)).round(2)])
         label = rng.integers(2)
         for copy in range(copies):
-            found += [[person * 10 + copy, *row, label] for row in change(rows, copy).round(3).tolist()]
-    return found
+            all_rows += [[person * 10 + copy, *row, label] for row in change(rows, copy).round(3).tolist()]
+    return all_rows
 
 
 def names(subjects):
@@ -62,8 +62,8 @@ def test_subjects_that_agree_by_chance_are_no_copies():
     scales = [[n, day, *rng.integers(1, 4, 3), n % 2] for n in range(500) for day in range(2)]
     single = [[n, 0, rng.integers(60, 90), "", "", n % 2] for n in range(500)]
     for rows in (noise(500), scales, single):
-        job, sets, _ = read(table(rows, NOISE))
-        assert len(job.facts["clusters"]) <= 5
+        recipe, sets, _ = read(table(rows, NOISE))
+        assert len(recipe.facts["clusters"]) <= 5
         assert 100 <= len(sets["test"]) <= 104
 
 
@@ -78,9 +78,9 @@ def test_data_without_a_signal_scores_at_chance(run, copies):
 
 def test_in_a_given_split_the_training_copy_is_left_out_and_counted():
     rows = [[*row, "test" if row[0] % 10 else "train"] for row in noise(40, 2) if row[0] % 10 == 0 or row[0] < 80]
-    job, sets, _ = read(table(rows, f"{NOISE},split"))
+    recipe, sets, _ = read(table(rows, f"{NOISE},split"))
     assert (people(sets["test"]), people(sets["train"]) & people(sets["test"])) == (set(range(8)), set())
-    assert any(text.startswith("8 train subjects are copies") for text in job._findings)
+    assert any(text.startswith("8 train subjects are copies") for text in recipe._findings)
 
 
 def test_the_stays_of_a_patient_stay_together_and_a_split_that_parts_them_is_refused():
@@ -103,9 +103,9 @@ def test_the_sessions_of_an_individual_stay_together_under_any_usual_heading(hea
             table([row[1:-1] for row in rows[first : first + 6]], f"{heading},day,a,b,c", f"data/{rows[first][0]}.csv")
     else:
         table(rows, f"id,{heading},day,a,b,c,label")
-    job, sets, _ = read()
+    recipe, sets, _ = read()
     assert sum(len({int(name) // 30 for name in names(subjects)}) for subjects in sets.values()) == 20
-    assert (sum(map(len, sets.values())), list(job.facts["variables"])) == (60, ["a", "b", "c"])
+    assert (sum(map(len, sets.values())), list(recipe.facts["variables"])) == (60, ["a", "b", "c"])
 
 
 @pytest.mark.parametrize("heading", ["Patient No", "animal"])
@@ -118,26 +118,26 @@ def test_an_individual_is_the_subject_where_the_id_is_absent_or_numbers_the_rows
 
 
 def test_a_studys_arms_stay_a_variable():
-    job = read(table([[*row, "ab"[row[0] // 10 % 2]] for row in noise(30)], f"{NOISE},group"))[0]
-    assert (job.facts["group"], "group" in job.facts["variables"]) == (None, True)
+    recipe = read(table([[*row, "ab"[row[0] // 10 % 2]] for row in noise(30)], f"{NOISE},group"))[0]
+    assert (recipe.facts["group"], "group" in recipe.facts["variables"]) == (None, True)
 
 
-def scored(job, data):
+def scored(recipe, data):
     """The names of the subjects that `evaluate` would score, and its findings."""
-    said = []
-    subjects = Timeseries(job.settings, job.facts, said.append).read_to_score(str(data), None)[1]
-    return names(subjects), "\n".join(said)
+    messages = []
+    subjects = Timeseries(recipe.settings, recipe.facts, messages.append).read_to_score(str(data), None)[1]
+    return names(subjects), "\n".join(messages)
 
 
 def test_training_subjects_are_never_scored():
     rows = noise(60)
-    job, sets, _ = read(table(rows, NOISE))
+    recipe, sets, _ = read(table(rows, NOISE))
     rounded = [[*row[:2], *np.round(row[2:5], 1), row[5]] for row in rows]
-    assert scored(job, table(rounded, NOISE, "rounded.csv"))[0] == names(sets["test"])
-    found, said = scored(job, table([[f"P{row[0]}", *row[1:]] for row in rows], NOISE, "renamed.csv"))
-    assert {name[1:] for name in found} == {*names(sets["val"]), *names(sets["test"])}
-    assert f"{len(sets['train'])} of the subjects to score were trained on" in said
-    assert len(scored(job, table(noise(60, seed=1), NOISE, "namesakes.csv"))[0]) == 60
+    assert scored(recipe, table(rounded, NOISE, "rounded.csv"))[0] == names(sets["test"])
+    renamed_scores, messages = scored(recipe, table([[f"P{row[0]}", *row[1:]] for row in rows], NOISE, "renamed.csv"))
+    assert {name[1:] for name in renamed_scores} == {*names(sets["val"]), *names(sets["test"])}
+    assert f"{len(sets['train'])} of the subjects to score were trained on" in messages
+    assert len(scored(recipe, table(noise(60, seed=1), NOISE, "namesakes.csv"))[0]) == 60
 
 
 def test_a_run_from_anothers_weights_keeps_its_splits(run):
@@ -190,10 +190,10 @@ def test_a_number_that_gives_a_regressions_label_is_refused():
 )
 def test_identifiers_are_no_inputs_and_no_metadata(heading, form):
     table([[*row, form.format(row[0])] for row in visits()], f"id,day,pulse,sugar,sex,label,{heading}")
-    job = read()[0]
-    assert list(job.facts["variables"]) == ["pulse", "sex", "sugar"]
-    assert f"Not used, since they are identifiers, dates or free text: {heading}." in job._findings
-    assert form.format(7) not in json.dumps(job.export_spec().preprocessing)
+    recipe = read()[0]
+    assert list(recipe.facts["variables"]) == ["pulse", "sex", "sugar"]
+    assert f"Not used, since they are identifiers, dates or free text: {heading}." in recipe._findings
+    assert form.format(7) not in json.dumps(recipe.export_spec().preprocessing)
 
 
 def test_names_cannot_be_made_inputs_and_rare_levels_are_not_kept():
@@ -206,8 +206,8 @@ def test_names_cannot_be_made_inputs_and_rare_levels_are_not_kept():
 
 
 def test_the_name_of_a_person_with_several_stays_is_no_input():
-    job = read(table([[*row, f"Person x{row[0] // 60}x"] for row in noise(240)], f"{NOISE},who"))[0]
-    assert list(job.facts["variables"]) == ["a", "b", "c"]
+    recipe = read(table([[*row, f"Person x{row[0] // 60}x"] for row in noise(240)], f"{NOISE},who"))[0]
+    assert list(recipe.facts["variables"]) == ["a", "b", "c"]
 
 
 def test_data_that_lacks_most_variables_is_refused(run, refused):

@@ -18,7 +18,7 @@ from treadle.errors import DataError, SettingError
 
 ROWS = visits(24)
 HEADER = ["id", "day", "pulse", "sugar", "sex", "label"]
-COLUMNS = {name: [None if row[place] == "" else row[place] for row in ROWS] for place, name in enumerate(HEADER)}
+COLUMNS = {name: [None if row[index] == "" else row[index] for row in ROWS] for index, name in enumerate(HEADER)}
 
 
 def records(**settings):
@@ -85,12 +85,12 @@ def test_codes_stay_categories_and_two_numbers_in_a_cell_are_refused():
 
 
 def test_other_data_is_brought_into_the_runs_units():
-    job = read(with_pulses(lambda _, pulse: f"{pulse} kg"))[0]
-    expected = job.unlabelled(["data"])
+    recipe = read(with_pulses(lambda _, pulse: f"{pulse} kg"))[0]
+    expected = recipe.unlabelled(["data"])
     rows = [[subject, day * 24, f"{pulse * 1000:.0f} g", *rest] for subject, day, pulse, *rest in ROWS]
-    found = job.unlabelled([str(table(rows, "id,hour,pulse,sugar,sex,label", "new.csv"))])
+    dataset = recipe.unlabelled([str(table(rows, "id,hour,pulse,sugar,sex,label", "new.csv"))])
     for index in range(24):
-        for part, expected_part in zip(found[index], expected[index], strict=True):
+        for part, expected_part in zip(dataset[index], expected[index], strict=True):
             np.testing.assert_allclose(part, expected_part, atol=1e-4)
 
 
@@ -128,10 +128,10 @@ def in_paris(moment):
 )
 def test_dates_and_unix_times_give_the_series_of_hours_since_the_start(form, settings):
     clean = series(table(ROWS, "id,hour,pulse,sugar,sex,label"), cutoff=24)
-    found = series(stays(form), cutoff="24h", start="admitted", **settings)
-    assert found.keys() == clean.keys()
+    actual = series(stays(form), cutoff="24h", start="admitted", **settings)
+    assert actual.keys() == clean.keys()
     for name, parts in clean.items():
-        for part, found_part in zip(parts, found[name], strict=True):
+        for part, found_part in zip(parts, actual[name], strict=True):
             np.testing.assert_allclose(found_part, part, atol=2e-4)
 
 
@@ -153,8 +153,8 @@ def test_a_cutoff_on_dates_needs_a_unit_and_a_start(form):
 def test_an_early_value_hides_no_stay():
     path = stays(datetime.isoformat)
     path.write_text(path.read_text() + "0,2023-01-01T00:00:00+00:00,,900,f,0,\n")
-    job = read(cutoff="2d", start="admitted")[0]
-    assert len(job.unlabelled(["data"])[0].ages) == 1 + COLUMNS["id"].count(0)
+    recipe = read(cutoff="2d", start="admitted")[0]
+    assert len(recipe.unlabelled(["data"])[0].ages) == 1 + COLUMNS["id"].count(0)
 
 
 def test_a_cutoff_with_a_unit_needs_that_of_the_times():
@@ -187,8 +187,12 @@ def test_a_horizon_and_a_dated_event():
     ]
     table(rows, "id,time,pulse,label,admitted,end")
     sets = read(positive="1", event_time="end", horizon="30d", cutoff="24h", start="admitted")[1]
-    found = {int(each.sample_name(index)): each.targets[index] for each in sets.values() for index in range(len(each))}
-    assert found == {subject: subject % 2 and subject <= 10 for subject in range(24) if subject % 2 or subject >= 10}
+    targets = {
+        int(dataset.sample_name(index)): dataset.targets[index]
+        for dataset in sets.values()
+        for index in range(len(dataset))
+    }
+    assert targets == {subject: subject % 2 and subject <= 10 for subject in range(24) if subject % 2 or subject >= 10}
 
 
 @pytest.mark.parametrize(
