@@ -56,7 +56,7 @@ def test_a_kill_at_each_stage_of_a_save(unbroken, first, tmp_path, monkeypatch):
         (tmp_path / str(count)).mkdir()
         monkeypatch.chdir(tmp_path / str(count))
         assert processes.call(_die_at_file_operation, count) == KILLED
-        noisy_run("run")
+        noisy_run("run", checkpoint_every=4)
         assert result("run") == unbroken
         assert not list(Path("run").rglob("*.partial"))
 

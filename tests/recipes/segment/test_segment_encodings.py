@@ -195,26 +195,18 @@ def test_binary_masks_give_the_same_objects_however_they_are_saved(way, named_in
     assert named_in == "nothing" or recipe.facts["classes"] == ["floor", "toy"]
 
 
-@pytest.mark.parametrize("others", ["0 and 1", "0 and 255"])
-def test_a_mask_of_one_bit_means_what_the_other_masks_do(others):
-    write_set("masks", *BINARY[others])
-    earlier = read()[0]
-    write_set("masks", *BINARY["png of one bit"], numbers=[0])
-    assert np.array_equal(read()[2], clean()[1] > 0)
-    assert np.array_equal(decoded(earlier)[1], clean()[1] > 0)
-
-
-@pytest.mark.parametrize("names", [None, ["floor", "toy"]])
-def test_one_mask_of_0_and_255_among_masks_of_0_and_1_is_asked_about(names):
-    write_set("masks", *BINARY["0 and 1"])
-    write_set("masks", *BINARY["0 and 255"], numbers=[0])
-    with pytest.raises(DataError, match="Say what 255 is"):
-        read(classes=names)
-    assert np.array_equal(read(classes={0: "floor", "1-255": "toy"})[2], clean()[1] > 0)
-
-
-@pytest.mark.parametrize("odd", ["0 and 255", "0 and 65535", "png of one bit"])
-@pytest.mark.parametrize("others", ["0 and 255", "0 and 65535"])
+@pytest.mark.parametrize(
+    ("odd", "others"),
+    [
+        ("png of one bit", "0 and 1"),
+        ("png of one bit", "0 and 255"),
+        ("png of one bit", "0 and 65535"),
+        ("0 and 255", "0 and 255"),
+        ("0 and 255", "0 and 65535"),
+        ("0 and 65535", "0 and 255"),
+        ("0 and 65535", "0 and 65535"),
+    ],
+)
 def test_white_is_one_class_at_any_depth(odd, others):
     write_set("masks", *BINARY[others])
     earlier = read()[0]
@@ -223,12 +215,13 @@ def test_white_is_one_class_at_any_depth(odd, others):
     assert np.array_equal(decoded(earlier)[1], clean()[1] > 0)
 
 
-def test_one_mask_of_0_and_65535_among_masks_of_0_and_1_is_asked_about():
+@pytest.mark.parametrize(("white", "names"), [(255, None), (255, ["floor", "toy"]), (65535, None)])
+def test_one_mask_with_white_among_masks_of_0_and_1_is_asked_about(white, names):
     write_set("masks", *BINARY["0 and 1"])
-    write_set("masks", *BINARY["0 and 65535"], numbers=[0])
-    with pytest.raises(DataError, match="Say what 65535 is"):
-        read()
-    assert np.array_equal(read(classes={0: "floor", "1-65535": "toy"})[2], clean()[1] > 0)
+    write_set("masks", *BINARY[f"0 and {white}"], numbers=[0])
+    with pytest.raises(DataError, match=f"Say what {white} is"):
+        read(classes=names)
+    assert np.array_equal(read(classes={0: "floor", f"1-{white}": "toy"})[2], clean()[1] > 0)
 
 
 def painted(*colours):
