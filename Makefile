@@ -3,13 +3,16 @@ BIN := .venv/bin
 # The tools are installed uncompiled, since most of their files are never imported. The rest must be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint benchmark
+.PHONY: demo test test-quick test-gpu lint benchmark
 
 demo: .venv/installed
 	$(BIN)/treadle train classify digits
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu"
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not gpu and not slow"
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -q -m gpu

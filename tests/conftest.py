@@ -19,6 +19,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _PATHS = [str(TESTS), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))  # the processes that tests start import `support`
 
+# These files have the longest tests. Begun last, they would leave a core idle.
+_RUN_FIRST = {"test_custom_update.py", "test_examples.py", "test_torchrun.py"}
+
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
@@ -54,7 +57,7 @@ def refused(capsys):
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # no collection need look at the libraries' millions of objects again
-    items.sort(key=lambda item: item.path.name != "test_torchrun.py")  # begun last, these would leave a core idle
+    items.sort(key=lambda item: item.path.name not in _RUN_FIRST)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

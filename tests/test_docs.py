@@ -25,12 +25,14 @@ def pages_with(language):
     )
 
 
+@pytest.mark.slow
 @pages_with("python")
 def test_python_examples_run(page, capsys):
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "example"})
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pages_with("sh")
 def test_commands_run(page, capsys):
     for line in "".join(blocks(page, "sh")).splitlines():

@@ -7,6 +7,8 @@ import pytest
 from support import tiny
 from support.paths import EXAMPLES
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_gan_learns_its_ring():
     history = runpy.run_path(str(EXAMPLES / "gan.py"))["main"]("run")

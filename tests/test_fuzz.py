@@ -130,6 +130,7 @@ STATES = st.recursive(
 COMPLEX = torch.tensor([1 + 2j])
 
 
+@pytest.mark.slow
 @fuzzed
 @given(STATES)
 @example({"\udc80": torch.ones(1), _codec.TREE: torch.ones(2), "empty": np.str_("")})
@@ -159,6 +160,7 @@ def load_narrow():
         load_pruned_weights(torch.nn.Linear(5, 3), read_weights("a.safetensors", None), "a.safetensors")
 
 
+@pytest.mark.slow
 @fuzzed
 @given(EDITS, JSON, SPLICES)
 def test_a_tensor_file_with_any_tree_or_any_bytes(edits, other, splices):
@@ -234,6 +236,7 @@ def look_at(folder, name):
             reporting.list_runs([folder], form)
 
 
+@pytest.mark.slow
 @fuzzed
 @given(st.sampled_from(["run", "scores", "slim", "curves", "hardest", "histograms", "matrices"]), EDITS, st.booleans())
 def test_a_report_of_any_json_files(folder, name, edits, has_ended):
@@ -243,6 +246,7 @@ def test_a_report_of_any_json_files(folder, name, edits, has_ended):
         look_at(folder, path)
 
 
+@pytest.mark.slow
 @fuzzed
 @given(st.sampled_from(["steps.jsonl", "timing.jsonl", "history.csv", "run.json"]), SPLICES, EDITS)
 def test_a_report_of_any_logs(folder, name, splices, edits):
@@ -254,6 +258,7 @@ def test_a_report_of_any_logs(folder, name, splices, edits):
         look_at(folder, folder / name)
 
 
+@pytest.mark.slow
 @fuzzed
 @given(st.lists(st.integers(-2, 2) | st.integers(), max_size=40))
 @example([0, 1] * 20)
@@ -264,6 +269,7 @@ def test_steps_in_any_order_are_thinned(steps):
     assert len(envelope.buckets) <= 8
 
 
+@pytest.mark.slow
 @fuzzed
 @given(EDITS)
 def test_any_record_of_the_command(edits):
@@ -274,6 +280,7 @@ def test_any_record_of_the_command(edits):
         StoredRun.open(Path())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Falling back")
 @fuzzed
 @given(EDITS)
@@ -286,6 +293,7 @@ def test_any_manifest_with_a_sound_seal(folder, edits):
             read_weights(label, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has no say")
 @fuzzed
 @given(EDITS)
@@ -300,6 +308,7 @@ def test_any_sweep_file(edits):
         )
 
 
+@pytest.mark.slow
 @fuzzed
 @given(st.lists(st.sampled_from([*"019.,-e[]", "..", "9" * 30, "1e999"]), max_size=6), st.sampled_from([None, 2]))
 @example(["0..", "9" * 30], None)
@@ -311,6 +320,7 @@ def test_any_values_to_sweep_over(pieces, draws):
 CELLS = st.text(st.sampled_from('a1é,;"\n '), max_size=4).map(lambda text: f"x{text}x")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @fuzzed
 @given(
@@ -329,6 +339,7 @@ def test_a_table_comes_back_in_any_dress_wherever_its_blocks_end(monkeypatch, ro
     assert rows_read[-1].line == 1 + len(rows) + "".join(cell for row in rows[:-1] for cell in row).count("\n")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @fuzzed
 @given(st.sampled_from([b'a,b\n1,"2,5"\n', b'sep=;\r\na;b\r\n1e3;""\r\n', "a\tb\n1\t2".encode("utf-16")]), SPLICES)
@@ -347,6 +358,7 @@ YAML = [*"[]{}:,-?&*!|>'\"#%\n ", "a", "1", "~", "=", "<<", ": ", "- ", "&a ", "
 VALUES = st.lists(st.sampled_from(YAML), max_size=5).map("".join)
 
 
+@pytest.mark.slow
 @fuzzed
 @given(st.sampled_from(["lr", "milestones", "model", "recipe", "checkpoint_every", "flip", "data"]), VALUES)
 @example("lr", "!!bool a")

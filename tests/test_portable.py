@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 
 from treadle._data.workers.pool import STOP_SIGNALS, stop_signals_blocked
 
+pytestmark = pytest.mark.slow
+
 BARE_SYSTEM = """
 import os, signal, sys, warnings
 

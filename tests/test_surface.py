@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.metadata import version
 from importlib.resources import files
 
+import pytest
 import typer
 from support.paths import TESTS
 
@@ -103,6 +104,7 @@ def test_the_package_has_its_version_and_its_types(run):
     assert files("treadle").joinpath("py.typed").is_file()
 
 
+@pytest.mark.slow
 def test_the_shell_completes_commands_recipes_and_keys():
     for line, word in {"tr": "train", "train cl": "classify", "train classify digits epo": "epochs="}.items():
         completion = {"COMP_WORDS": f"treadle {line}", "COMP_CWORD": str(len(line.split()))}

@@ -160,6 +160,7 @@ def test_pictures_are_cut_back_at_a_resume_and_a_wrong_one_is_refused():
     assert sorted(path.stem[-1] for path in Path("run/pictures/look").iterdir()) == ["4", "8"]
 
 
+@pytest.mark.slow
 def test_mlflows_file_store_gets_a_score_beside_those_of_its_classes(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")

@@ -70,6 +70,7 @@ def receipt(package, folder="run"):
     return json.loads(Path(folder, f"{package}.json").read_text())
 
 
+@pytest.mark.slow
 def test_mlflow_gets_each_row_once_in_one_run(client):
     with pytest.raises(tiny.Crashed):
         tracked(callbacks.MLflow("pets"), 7)  # after the row of step 6, and the checkpoint of 4
@@ -80,6 +81,7 @@ def test_mlflow_gets_each_row_once_in_one_run(client):
     assert losses_in(client, run) == losses_of(history)
 
 
+@pytest.mark.slow
 def test_a_finished_run_catches_up_when_its_script_is_run_again(client, monkeypatch):
     def log_batch(self, run_id, metrics=(), **more):
         if any(metric.step == 12 for metric in metrics):
@@ -112,6 +114,7 @@ def _die_before_the_answer(method):
     tracked(callbacks.MLflow())
 
 
+@pytest.mark.slow
 def test_a_kill_between_a_call_and_its_answer_doubles_no_run_and_no_row(client):
     environment = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
     for method in ("create_run", "log_batch"):
@@ -121,6 +124,7 @@ def test_a_kill_between_a_call_and_its_answer_doubles_no_run_and_no_row(client):
     assert (run.info.status, losses_in(client, run)) == ("FINISHED", losses_of(history))
 
 
+@pytest.mark.slow
 def test_a_given_mlflow_run_takes_one_history_and_the_others_are_nested_in_it(client, monkeypatch):
     existing_id = client.create_run(client.create_experiment("given")).info.run_id
     monkeypatch.setenv("MLFLOW_RUN_ID", existing_id)
@@ -139,6 +143,7 @@ def test_a_tracker_that_fails_costs_the_run_nothing():
         assert len(tracked(callbacks.MLflow(tracking_uri="nonsense://nowhere"))) == 4
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_does_not_hold_the_run(monkeypatch):
     pytest.importorskip("mlflow")
     monkeypatch.setattr(tracker_base, "_SECONDS_AT_THE_END", 0.1)
@@ -153,6 +158,7 @@ def test_a_server_that_never_answers_does_not_hold_the_run(monkeypatch):
         sender.join(processes.TIMEOUT)
 
 
+@pytest.mark.slow
 def test_a_clients_random_draws_change_no_bit_of_a_run_with_workers(client, monkeypatch):
     class DrawingInTurn(callbacks.Callback):
         """It lets the sender draw between the seeding of a step and the step's own draw."""
@@ -188,6 +194,7 @@ def copies_of_each_row(history, folder="run"):
     return [sum(repr(row["val/loss"]).encode() in content for content in files) for row in history]
 
 
+@pytest.mark.slow
 def test_wandb_gets_each_row_once_under_one_id(wandb):
     with pytest.raises(tiny.Crashed):
         tracked(callbacks.WandB("pets"), 7)
@@ -199,6 +206,7 @@ def test_wandb_gets_each_row_once_under_one_id(wandb):
     assert copies_of_each_row(history) == [1] * 4
 
 
+@pytest.mark.slow
 def test_both_trackers_get_a_row_of_step_0_once(client, wandb):
     history = tracked(callbacks.MLflow(), folder="mlflow", validate_first=True)
     assert losses_in(client, *runs_in(client)) == losses_of(history)
@@ -221,6 +229,7 @@ def _die_after_two_rows(are_on_disk):
     tracked(tracker, 7, action=die)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("are_on_disk", [False, True])
 def test_wandb_gets_each_row_once_after_a_kill(wandb, are_on_disk):
     environment = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
@@ -230,6 +239,7 @@ def test_wandb_gets_each_row_once_after_a_kill(wandb, are_on_disk):
     assert copies_of_each_row(history) == [1] * 4
 
 
+@pytest.mark.slow
 def test_wandb_heeds_its_variables_and_gives_an_id_to_one_run_only(wandb, monkeypatch, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     variables = {"RUN_ID": "mine", "NAME": "my name", "PROJECT": "ours", "DIR": "elsewhere", "TAGS": "a,b"}

@@ -43,6 +43,7 @@ STATES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(STATES)
 def test_plain_state_survives_strict_json(state):
     tree, tensors = _codec.encode(state)
@@ -105,6 +106,7 @@ def flip_a_bit(path, position=0.5):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 100), Path.unlink])
 @pytest.mark.parametrize("name", ["model.safetensors", "state.safetensors", "manifest.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, name):
@@ -175,6 +177,7 @@ def test_statistics_that_are_not_finite_never_evict_a_good_checkpoint():
     assert [path.name[-1] for path in tiny.checkpoints("run")] == ["1", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled_first", [True, False])
 def test_a_compiled_model_and_a_plain_one_share_weights(compiled_first):
     def make(is_compiled):

@@ -106,6 +106,7 @@ def on_a_rank(*arguments):
     app(list(arguments), standalone_mode=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_killed_prediction_resumes_to_the_same_bytes(run, recipe):
     prepare(recipe)
@@ -117,6 +118,7 @@ def test_a_killed_prediction_resumes_to_the_same_bytes(run, recipe):
     assert not list(Path("out").glob("*partial"))
 
 
+@pytest.mark.slow
 def test_an_own_recipe_draws_the_same_after_a_kill_and_is_kept_from_its_outputs(capfd):
     Path("noisy.py").write_text(NOISY)
     Path("new").mkdir()
@@ -132,6 +134,7 @@ def test_an_own_recipe_draws_the_same_after_a_kill_and_is_kept_from_its_outputs(
     assert not contents("new")
 
 
+@pytest.mark.slow
 def test_two_processes_go_on_where_one_was_terminated(run):
     prepare("segment")
     run(*predict(out="whole"))
@@ -142,6 +145,7 @@ def test_two_processes_go_on_where_one_was_terminated(run):
     assert Path("out/masks/0.png").stat().st_mtime_ns == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["image", "inputs", "setting", "weights", "damage"])
 def test_a_prediction_starts_anew_if_anything_differs(run, change):
     prepare("photos")
@@ -165,6 +169,7 @@ def test_a_prediction_starts_anew_if_anything_differs(run, change):
     assert contents("out") == contents("whole")
 
 
+@pytest.mark.slow
 def test_old_and_new_files_never_lie_side_by_side(run):
     prepare("segment", 3)
     run(*predict())
@@ -181,6 +186,7 @@ def test_old_and_new_files_never_lie_side_by_side(run):
     assert visible("out") == whole
 
 
+@pytest.mark.slow
 def test_a_second_prediction_to_the_same_place_is_refused(refused):
     prepare("photos")
     process = processes.start(signalled, "write_file", 2, signal.SIGSTOP, *predict())
@@ -192,6 +198,7 @@ def test_a_second_prediction_to_the_same_place_is_refused(refused):
     assert any(Path("out").rglob("progress.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_file_that_the_user_made_or_edited_is_never_replaced(run, refused, recipe):
     prepare(recipe, 2)
@@ -218,6 +225,7 @@ def test_a_strangers_record_deletes_nothing_outside_its_folder(run):
     assert user_file.exists()
 
 
+@pytest.mark.slow
 def test_an_edited_picture_or_page_is_the_users(run, refused):
     shutil.copytree(STORED / "photos", ".", dirs_exist_ok=True)
     for arguments in (["check", "classify", "digits", "--out", "a.png"], ["report", "run", "--out", "a.html"]):
@@ -228,6 +236,7 @@ def test_an_edited_picture_or_page_is_the_users(run, refused):
         assert "was changed since" in refused(*arguments)
 
 
+@pytest.mark.slow
 def test_no_output_becomes_data(run):
     class_folders("data", 4)
     before = list(files_under(Path("data")))
@@ -240,6 +249,7 @@ def test_no_output_becomes_data(run):
     assert "Found 3 classes" in run("check", "classify", "data", *QUICK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_predictions_among_the_data_leave_its_score_alone(run, recipe):
     prepare(recipe, 2)
@@ -278,6 +288,7 @@ def test_matches_found_in_pieces_are_those_of_the_whole_matrix(run, monkeypatch)
     assert written_similarities == pytest.approx(-np.sort(-similarities)[:, :3].ravel(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has no say outside itself")
 def test_pixels_meant_for_one_folder_go_to_no_other(run, refused):
     class_folders("data", 4)
@@ -300,6 +311,7 @@ def with_small_files(*arguments):
     command_in_child(*arguments)
 
 
+@pytest.mark.slow
 def test_a_failed_write_keeps_the_old_output_and_the_work_done(run):
     prepare("photos")
     run(*predict())
@@ -335,6 +347,7 @@ def with_dying_workers(number, *arguments):
     command_in_child(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "lack of memory"), (signal.SIGBUS, "shared memory")])
 def test_a_worker_that_the_system_ends_is_one_line(number, cause):
     prepare("photos")

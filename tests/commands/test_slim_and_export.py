@@ -51,6 +51,7 @@ def table(path):
     return list(csv.reader(Path(path).read_text().splitlines()))[1:]
 
 
+@pytest.mark.slow
 def test_a_slimmed_run_is_an_ordinary_one_and_its_export_labels_photos_without_torch(run, classifier):
     assert "FLOPs a sample" in run(*SLIM)
     shutil.rmtree("run")
@@ -74,6 +75,7 @@ def test_a_slimmed_run_is_an_ordinary_one_and_its_export_labels_photos_without_t
         assert (probabilities[0], probabilities[1]) == (row[0], pytest.approx(np.array(row[2:], float), abs=1e-6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
@@ -132,6 +134,7 @@ def test_each_recipe_is_slimmed_exported_and_loaded(run, refused, recipe, settin
             assert answers[index] == pytest.approx(wanted, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_slimming_killed_in_each_phase_ends_on_the_same_bytes(run, classifier):
     options = ("--sparse-epochs", "12", "epochs=12", "checkpoint_every=3")
     run(*SLIM, *options, "--out", "whole")
@@ -151,6 +154,7 @@ def test_slimming_killed_in_each_phase_ends_on_the_same_bytes(run, classifier):
     assert Path("killed/scores.json").read_text() == Path("whole/scores.json").read_text()
 
 
+@pytest.mark.slow
 def test_settings_can_be_changed_between_the_phases(run, classifier, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("treadle._slim.refitting.refit", lambda *_: sys.exit(143))
@@ -161,6 +165,7 @@ def test_settings_can_be_changed_between_the_phases(run, classifier, monkeypatch
     assert (tiny.record("run-slim")["step"], tiny.record("run-slim")["settings"]["lr"]) == (12, 0.002)
 
 
+@pytest.mark.slow
 def test_three_ranks_slim(run, classifier):
     processes.results_on(3, quietly, *SLIM, "batch_size=9")
     assert json.loads(run("evaluate", "run-slim", "--json"))["accuracy"] == 1
@@ -171,6 +176,7 @@ def quietly(*arguments):
         command_in_child(*arguments)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
@@ -178,6 +184,7 @@ def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off(monkeypatch):
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
+@pytest.mark.slow
 def test_what_slim_and_export_refuse(run, refused, classifier):
     for arguments, text in [
         (("slim", "run"), "Give one budget"),
@@ -225,6 +232,7 @@ class Ending(torch.nn.Module):
         return self.last(inputs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo().min, None])
 def test_masked_and_boolean_outputs_are_checked_too(mask):
     def ending(shift):

@@ -16,6 +16,7 @@ from treadle._commands.sweeping import Sweep
 SWEEP = ("sweep", "classify", "data", *QUICK, "optimizer=sgd", "--over", "lr=0.05,1e30", "--over", "seed=0..1", "--out")
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
     class_folders("data")
     out = run(*SWEEP, "whole")
@@ -36,6 +37,7 @@ def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
     assert "shapes the sweep's runs" in refused("resume", "killed", "lr=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["classify", "timeseries"])
 def test_a_finished_sweep_takes_its_data_from_another_place_but_no_other_data(run, refused, recipe):
     def sweep(data):
@@ -85,6 +87,7 @@ def test_a_random_search_covers_its_ranges_and_can_be_lengthened(refused):
     assert not Path("sweep").exists()
 
 
+@pytest.mark.slow
 def test_a_sweeps_report_shows_the_findings_about_its_data(run):
     class_folders("data", 4)
     Path("data/red/broken.jpg").write_text("no image")

@@ -169,6 +169,7 @@ def plain_loop(loader, change, epochs):
     return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_reaches_the_workers_at_once_and_survives_a_crash(name):
     expected = plain_loop(*changing(name, (1, 2)), epochs=2)
@@ -180,6 +181,7 @@ def test_a_change_reaches_the_workers_at_once_and_survives_a_crash(name):
         assert list(batches.values()) == expected
 
 
+@pytest.mark.slow
 def test_new_workers_see_even_a_change_that_is_out_of_reach(monkeypatch):
     class Reading(Numbers):
         def __getitem__(self, index):
@@ -243,6 +245,7 @@ class Wrapper:
         return torch.tensor([value for part in self._parts["all"] for value in np.ravel(part[0])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_set_epoch_reaches_every_wrapped_data_set(workers):
     data = Wrapper(Subset(ConcatDataset([Epochal()]), [0]), StackDataset(Epochal(), Epochal()), Epochal())
@@ -289,6 +292,7 @@ def plain_shuffling(raises):
     return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("raises", [False, True])
 def test_set_epoch_is_called_once_an_epoch_and_a_resume_makes_up_for_the_calls(raises):
     expected = plain_shuffling(raises)
@@ -427,6 +431,7 @@ def test_a_new_object_must_be_put_back_after_a_resume():
     assert Job(swap, start=swap, run_dir="run").fit(DataLoader(data, 2), epochs=2) == [[0, 5], [10, 15]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_loaders", [False, True])
 @pytest.mark.parametrize("crash", [None, 2, 3, 4])
 def test_what_the_script_changes_between_two_fits_counts_once(crash, new_loaders):
@@ -502,6 +507,7 @@ def out_of_reach():
     return DataLoader(range(99), 2, sampler=Listening()), lambda step: Path("told").write_text(str(step))
 
 
+@pytest.mark.slow
 def test_an_epoch_is_drawn_when_a_plain_loop_would_draw_it():
     loader, change = mining(num_workers=1, persistent_workers=True)
     assert Job(change).fit(loader, epochs=3) == plain_loop(*mining(), epochs=3)
@@ -511,6 +517,7 @@ def test_an_epoch_is_drawn_when_a_plain_loop_would_draw_it():
     assert batches == [[0, 0]] * 3 + [[3, 3]] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "crash"),
     [(mining, 2), (mining, 4), (mining, 6), (weighted, 3), (weighted, 5), (out_of_reach, 5), (continuing, 5)],
@@ -595,6 +602,7 @@ HUGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HUGE)
 def test_a_huge_or_endless_order_starts_and_resumes(name, monkeypatch):
     def make():
@@ -606,6 +614,7 @@ def test_a_huge_or_endless_order_starts_and_resumes(name, monkeypatch):
     assert broken_and_resumed(make, 3, steps=6) == broken_and_resumed(make, 4, steps=6) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crash", [2, 5, 10])
 def test_an_endless_sampler_that_is_changed_resumes(crash, monkeypatch):
     def make():
@@ -678,6 +687,7 @@ class ToldHalving:
         return iter(np.arange(8).reshape(len(self), -1).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler_class", [Halving, ToldHalving])
 def test_the_steps_of_uneven_epochs_are_counted_and_a_schedule_ends_on_the_last(sampler_class):
     loader = DataLoader(range(8), batch_sampler=sampler_class())
@@ -742,6 +752,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOLDERS)
 def test_a_generator_of_the_data_sets_own_is_seeded_for_each_sample(name):
     def make(workers=0):
@@ -851,5 +862,6 @@ def _on_each_rank():
     return list(batches.values())
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_own_changes_back_and_ranks_that_disagree_are_refused():
     assert processes.results_on(2, _on_each_rank) == [[[0], [10], [20]], [[1], [101], [201]]]

@@ -122,6 +122,7 @@ SAMPLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset_name", [*WHOLE, *SAMPLED])
 def test_another_fold_other_labels_and_another_order_differ_but_last_bits_do_not(dataset_name):
     make = (WHOLE | SAMPLED)[dataset_name]
@@ -134,6 +135,7 @@ def test_another_fold_other_labels_and_another_order_differ_but_last_bits_do_not
     assert not same_content(first, content(make(inputs.flip(0), labels.flip(0))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset_name", WHOLE)
 def test_one_changed_label_is_seen_where_the_data_lies_in_memory(dataset_name):
     inputs, labels = rows()
@@ -297,6 +299,7 @@ FLAGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset_name", FLAGS)
 def test_a_cache_is_left_empty_and_counts_the_same_once_it_is_full(dataset_name):
     dataset = ScaledOnFirstUse(FLAGS[dataset_name]())
@@ -347,6 +350,7 @@ def _sample_for_ever():
     content(Computed(lambda index: _hang()))
 
 
+@pytest.mark.slow
 def test_the_fork_dies_with_its_parent():
     process = processes.start(_sample_for_ever)
     processes.wait_until(Path("pid").exists)
@@ -373,6 +377,7 @@ def with_noise(amount):
     return collate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", [tiny.points(12), list(tiny.points(12)), tiny.Noisy(12)])
 def test_a_collate_function_counts_by_what_it_gives(dataset):
     def loader(collate, batch_size=4):

@@ -90,6 +90,7 @@ def test_a_shuffle_is_even_and_new_each_epoch():
     assert one != two
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dataset",
     [
@@ -150,6 +151,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOADERS)
 def test_any_sampler_or_collate_resumes_on_the_same_batches(name):
     whole = batches(DataLoader(FromFunction(draws), **LOADERS[name]()), 4)
@@ -158,6 +160,7 @@ def test_any_sampler_or_collate_resumes_on_the_same_batches(name):
     assert first + batches(DataLoader(FromFunction(draws), **LOADERS[name]()), 4, run_dir="run") == whole
 
 
+@pytest.mark.slow
 def test_samplers_are_honoured():
     assert batches(DataLoader(range(8), 5, sampler=Rolling())) == [
         [0, 1, 2, 3, 4],

@@ -39,6 +39,7 @@ def train(folder, crash=None, workers=0):
     return history, streams[0].scale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_changes_within_and_between_epochs_survive_a_crash_at_any_step(workers):
     whole = train("whole", workers=workers)

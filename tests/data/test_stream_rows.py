@@ -136,6 +136,7 @@ RESUMABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_a_resume_trains_on_the_rows_of_the_unbroken_run(name):
     def make_stream():
@@ -186,6 +187,7 @@ def negated(rows):
     return -torch.tensor(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 6])
 @pytest.mark.parametrize(
     ("make_first", "make_other"),
@@ -213,6 +215,7 @@ def test_a_finished_run_is_not_taken_for_one_on_another_stream(make_stream, caus
         rows_from(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
 @pytest.mark.parametrize("workers", [0, 3])
 def test_another_number_of_workers_begins_with_the_next_epoch(workers):
@@ -237,6 +240,7 @@ class FromGenerator(IterableDataset):
         return iter(self.make())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -263,6 +267,7 @@ def test_workers_that_each_give_a_data_sets_whole_length_are_named():
     assert any("Each of the 2 workers has read all 100" in str(warning.message) for warning in caught)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
 def test_no_worker_outlives_a_pause_and_the_loader_serves_its_user_as_before(loader_class, persistent):
@@ -407,6 +412,7 @@ def _fit_whole_stream(folder, crash_at=None):
     return [row["train/samples"] for row in trainer.history], trainer.model.weight.tolist()
 
 
+@pytest.mark.slow
 def test_ranks_that_read_the_same_stream_give_one_processs_result_on_any_number():
     _, expected = _fit_whole_stream("alone")
     _fit_whole_stream("run", 3)
@@ -426,6 +432,7 @@ def _fit_own_part(lengths, crash_at=None, **options):
     return trainer.model.weight.tolist()
 
 
+@pytest.mark.slow
 def test_ranks_that_have_run_out_add_nothing_to_the_update():
     model = tiny.linear()
     optimizer = tiny.sgd(model)
@@ -444,11 +451,13 @@ def _fit_endless_part():
         _fit_own_part((2, None))
 
 
+@pytest.mark.slow
 def test_an_endless_stream_on_one_rank_is_refused():
     _, errors = on_ranks(2, _fit_endless_part)
     assert all("rank 1 seems endless" in str(error) for error in errors)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
 def test_split_streams_resume_on_another_number_of_processes_only_when_accepted():
     results_on(2, _fit_own_part, (4, 4), 3)

@@ -62,6 +62,7 @@ def fit(stream, folder, at=None, **options):
     return run.fit(stream, DataLoader(Samples(), 5), epochs=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_stream_resumes_from_every_step(name):
     history = fit(STREAMS[name](), "whole")
@@ -82,6 +83,7 @@ def test_a_stream_with_state_is_not_read_again():
     assert stream.read == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The loss hardly fell")
 @pytest.mark.parametrize("name", ["state_dict", "torchdata"])
 def test_a_range_test_and_a_replay_leave_a_stream_where_it_was(name):
@@ -132,6 +134,7 @@ def _uneven(folder, parallel, at=None):
     return history, len(run.predict(_validation(rank)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_uneven_streams_do_not_hang_count_once_and_resume(parallel):
     history, predicted = results_on(3, _uneven, "whole", parallel)[0]
@@ -157,6 +160,7 @@ def _ragged():
     return run.model.weight.tolist()
 
 
+@pytest.mark.slow
 def test_unequal_shares_of_a_stream_give_the_whole_batchs_update():
     alone = tiny.trainer(run_dir=None)
     alone.fit(tiny.loader(8, 8), epochs=2)
@@ -168,6 +172,7 @@ def _shared():
     return run.evaluate(DataLoader(Samples(), 5)), run.predict(list(tiny.loader())).tolist()
 
 
+@pytest.mark.slow
 def test_one_validation_stream_on_every_rank_counts_once():
     assert results_on(3, _shared) == [_shared()] * 3
 

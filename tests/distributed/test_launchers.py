@@ -57,6 +57,7 @@ def _as_a_task_of_srun_after_a_restart():
     return tiny.trainer().evaluate(tiny.loader())["samples"], dist.get_world_size()
 
 
+@pytest.mark.slow
 def test_ranks_join_under_srun_and_whatever_restarts_their_agents_have_counted():
     assert processes.results_on(2, _as_a_task_of_srun_after_a_restart) == [(12, 2)] * 2
 
@@ -105,6 +106,7 @@ def _weights_or_refusals():
     return outcomes
 
 
+@pytest.mark.slow
 def test_an_optimizer_under_fsdp_makes_a_plain_loops_updates_or_is_refused_at_once():
     outcomes = processes.results_on(2, _weights_or_refusals)[0]
     assert "other weights than on whole tensors" in outcomes.pop("PerShardNorm")
@@ -135,6 +137,7 @@ def _refusal_when_rank_1_skips(skipped):
     return str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skipped", [1, 2])
 def test_fsdp_refuses_a_block_that_only_some_ranks_run(skipped):
     for message in processes.results_on(2, _refusal_when_rank_1_skips, skipped):

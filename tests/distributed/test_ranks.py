@@ -64,6 +64,7 @@ def _after_uneven_batches(parallel):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "parallel"), [(3, "ddp"), (3, "fsdp"), (2, "ddp")])
 def test_an_update_is_that_of_one_process(count, parallel):
     expected = _after_uneven_batches(parallel)
@@ -87,6 +88,7 @@ def _scores_and_predictions(parallel):
     return [(repr(run.evaluate(loader)), run.predict(loader).tolist()) for loader in loaders]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "parallel"), [(2, "ddp"), (3, "ddp"), (3, "fsdp")])
 def test_each_sample_is_scored_once_and_in_order(count, parallel):
     expected = _scores_and_predictions(parallel)
@@ -98,6 +100,7 @@ def test_each_sample_is_scored_once_and_in_order(count, parallel):
 LARGER = {"samples": 34, "batch_size": 9}
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_killed_job_resumes_on_the_same_bytes(parallel):
     histories = results_on(3, noisy_run, "whole", parallel=parallel, **LARGER)
@@ -118,6 +121,7 @@ def _wide_run(folder, at=None):
     tiny.trainer(model, run_dir=folder, clip=1, callbacks=[at or At()]).fit(tiny.loader(24, 6), epochs=1)
 
 
+@pytest.mark.slow
 def test_a_model_of_several_buckets_resumes_exactly():
     results_on(3, _wide_run, "whole")
     assert on_ranks(3, _wide_run, "run", At(2, signal.SIGTERM))[0] == [143] * 3
@@ -153,6 +157,7 @@ def _recorded_run(folder, parallel="ddp", at=None):
     return seen, run.history, torch.cat(list(map(whole, run.model.parameters())))
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_numbers_of_processes_and_in_and_out_of_fsdp():
     expected = _recorded_run("whole")
     seen = _recorded_run("run", at=2)[0]
@@ -180,6 +185,7 @@ def _signal_own_group(number, trainer):
     os.killpg(0, number)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_or_to_all_saves_at_one_step():
     options = {"checkpoint_every": "1h", "workers": 1, **LARGER}
     results_on(3, noisy_run, "whole", **LARGER)
@@ -195,6 +201,7 @@ def _raise(trainer):
     raise ValueError("a bad label")
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_ends_the_others_with_its_cause():
     codes, errors = on_ranks(3, noisy_run, "run", at=At(3, _raise, rank=2), **LARGER)
     cause = "Rank 2 failed with ValueError: a bad label"
@@ -209,6 +216,7 @@ def _with_a_nan():
     tiny.trainer(checkpoint_every=1).fit(DataLoader(data, 6), epochs=1)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_all_and_names_the_whole_batch():
     for error in on_ranks(3, _with_a_nan)[1]:
         assert isinstance(error, NonFiniteError)
@@ -231,6 +239,7 @@ def _loud(seed=0):
     return out.getvalue(), torch.cat(list(map(whole, model.parameters()))).tolist()
 
 
+@pytest.mark.slow
 def test_only_rank_0_prints_all_share_its_model_and_all_hear_a_refusal(capfd):
     outs, weights = zip(*results_on(3, _loud), strict=True)
     assert ["in 3 processes" in outs[0], *outs[1:]] == [True, "", ""]
@@ -246,6 +255,7 @@ def _batchnorm_scores():
     return run.fit(tiny.loader(18, 9), tiny.loader(), epochs=1)[0]["val/loss"]
 
 
+@pytest.mark.slow
 def test_validation_uses_the_statistics_that_are_saved():
     run = tiny.trainer(tiny.network())
     expected = results_on(3, _batchnorm_scores)
@@ -266,6 +276,7 @@ def _in_fp16(parallel):
     return torch.cat(list(map(whole, run.model.parameters()))).tolist()
 
 
+@pytest.mark.slow
 @BOTH
 def test_all_ranks_skip_an_fp16_overflow_together(parallel):
     weights = results_on(3, _in_fp16, parallel)
@@ -293,6 +304,7 @@ def _routed(parallel):
     return torch.cat(list(map(whole, model.parameters())))
 
 
+@pytest.mark.slow
 def test_ranks_may_use_different_terms_and_parameters_but_not_under_fsdp():
     assert torch.allclose(results_on(3, _routed, "ddp")[1], _routed("ddp"), atol=1e-6)
     assert all("same parameters on every process" in str(error) for error in on_ranks(3, _routed, "fsdp")[1])
@@ -314,5 +326,6 @@ def _each_with_its_own():
     return messages
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_in_their_seed_or_their_data_are_refused():
     assert results_on(2, _each_with_its_own) == [["The seed", "The data set", "The order", "The order"]] * 2

@@ -70,6 +70,7 @@ def learn_with_a_wrong_label(folder="run", at=None, **options):
     return trainer, None
 
 
+@pytest.mark.slow
 def test_a_wrong_label_is_the_hardest_sample_also_after_a_resume_and_on_three_ranks():
     model = learn_with_a_wrong_label()[0].model
     hardest = json.loads(Path("run/hardest.json").read_text())
@@ -133,6 +134,7 @@ def test_a_gradient_that_is_not_finite_names_where_it_began():
     assert text.endswith("cause it: photo-22.jpg.")
 
 
+@pytest.mark.slow
 def test_a_nan_that_is_noticed_late_is_found_with_the_checkpoints_weights():
     text = processes.results_on(2, fail_late)[0]
     assert "with the last checkpoint's weights" in text
@@ -144,6 +146,7 @@ def fail_late():
     return fail_on(set_one_sample_to(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [None, WeightedRandomSampler([1.0] * 22, 15)], ids=["shuffled", "weighted"])
 def test_any_steps_batch_is_made_again(sampler):
     seen = []
@@ -220,6 +223,7 @@ def test_verify_names_hidden_state(job, findings):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_verify_passes_a_sound_job_and_needs_one(capsys):
     treadle.verify(lambda: tiny.noisy_run("run", workers=1), steps=10)
     assert "10 steps are the same" in capsys.readouterr().out
@@ -227,6 +231,7 @@ def test_verify_passes_a_sound_job_and_needs_one(capsys):
         treadle.verify(tiny.linear)
 
 
+@pytest.mark.slow
 def test_the_command_verifies_a_script_in_new_processes(capsys):
     Path("job.py").write_text(
         "import random, sys, torch, treadle\n"
@@ -270,6 +275,7 @@ def test_the_range_test_finds_where_descent_turns_and_leaves_no_trace():
     assert 0.002 < test.rate < 0.01 < test.rates[-1] < 0.2
 
 
+@pytest.mark.slow
 def test_the_command_suggests_a_rate(run):
     class_folders("data")
     assert "Try lr=" in run("rate", "classify", "data", *QUICK, "--steps", "30", "--out", "rate.png")
@@ -292,6 +298,7 @@ def area_by_ranks(labels, scores):
     return (stats.rankdata(scores)[labels == 1].mean() - (positives + 1) / 2) / (len(labels) - positives)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [200, 3000])
 def test_intervals_are_those_of_scipys_bootstrap(count):
     labels, scores, estimates = intervals(count)

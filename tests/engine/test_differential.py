@@ -10,6 +10,8 @@ import pytest
 import torch
 from support import plain_loop, processes, random_jobs, tiny
 
+pytestmark = pytest.mark.slow
+
 JOBS = int(os.environ.get("TREADLE_JOBS", "30"))
 
 

@@ -107,6 +107,7 @@ def peek_and_go_back(trainer):
     return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peek", [peek_by_loading, peek_by_context, peek_and_go_back])
 @pytest.mark.parametrize("hook", ["on_step", "on_eval", "loop"])
 def test_a_hook_sees_the_live_average_and_training_goes_on_from_its_own_weights(peek, hook):
@@ -130,6 +131,7 @@ def test_going_back_to_a_checkpoint_of_any_step_is_refused_within_a_fit():
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
 def test_the_average_of_a_spectrally_normalised_layer_has_norm_one(norm):
     treadle.seed(0)

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from treadle._checkpoint import store
 from treadle.errors import RunError
 
+pytestmark = pytest.mark.slow
+
 KILLED = -signal.SIGKILL
 
 

@@ -87,6 +87,7 @@ def distributed_both_ways():
     return {name: (distributed_by_hand(dtype), distributed_port(name)) for name, dtype in dtypes.items()}
 
 
+@pytest.mark.slow
 def test_a_distributed_loop_with_mixed_precision_accumulation_and_a_plateau():
     first, second = results_on(2, distributed_both_ways)
     # The samples are dealt to the passes in another order, so the sums are rounded differently.

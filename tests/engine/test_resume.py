@@ -47,6 +47,7 @@ def test_a_resume_from_every_step_ends_on_the_same_bytes(unbroken, hook, step):
     assert result("run") == unbroken[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epoch", [1, 3])
 def test_a_stop_in_the_middle_of_a_validation_leaves_it_once_in_the_history(unbroken, monkeypatch, epoch):
     load = tiny.Noisy.__getitem__
@@ -64,6 +65,7 @@ def test_a_stop_in_the_middle_of_a_validation_leaves_it_once_in_the_history(unbr
     assert result("run") == unbroken[2]
 
 
+@pytest.mark.slow
 def test_workers_save_interval_and_the_folders_place_change_nothing(unbroken):
     crash(noisy_run, "a/run", at=At(4), workers=2, checkpoint_every=3)
     shutil.move("a", "b é")
@@ -72,6 +74,7 @@ def test_workers_save_interval_and_the_folders_place_change_nothing(unbroken):
     assert result("b é/run") == unbroken[2]
 
 
+@pytest.mark.slow
 def test_workers_started_by_spawn_give_the_same_bytes():
     for folder, options in (("plain", {}), ("spawned", {"workers": 1, "context": "spawn"})):
         run = tiny.trainer(run_dir=folder)
@@ -80,6 +83,7 @@ def test_workers_started_by_spawn_give_the_same_bytes():
     assert result("plain") == result("spawned")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"micro_batch": 4}, {"precision": "bf16"}, {"precision": "fp16"}])
 def test_micro_batches_and_mixed_precision_resume_exactly(options):
     noisy_run("whole", **options)
@@ -128,6 +132,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_rates_survive_a_stop_at_every_step(name):
     def fit(folder, step=None):
@@ -174,6 +179,7 @@ def test_the_best_survives_a_resume_with_its_weights():
     assert tiny.same(run.model, seen)
 
 
+@pytest.mark.slow
 def test_a_finished_run_gives_its_weights_and_says_so(unbroken, capsys):
     noisy_run("run")
     run, history = noisy_run("run", quiet=False)
@@ -182,6 +188,7 @@ def test_a_finished_run_gives_its_weights_and_says_so(unbroken, capsys):
     assert "has already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_same_trainer_goes_back_to_its_checkpoint(unbroken):
     optimizers = []
     failures = [Crashed()]
@@ -206,6 +213,7 @@ def test_fit_leaves_the_global_generators_alone():
     assert (torch.rand(1), np.random.rand(), random.random()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, partial(torch.optim.SGD, lr=0.1, momentum=0.9)])
 def test_channels_last_with_a_fused_optimizer(optimizer_class):
     def fit(folder, step=None):
@@ -259,6 +267,7 @@ class Tied(nn.Module):
         self.calls = state["calls"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["state of another type", "tied, sparse and extra state", "outside", "two optimizers"])
 def test_unusual_state_resumes_exactly(case):
     def fit(folder, step=None):
@@ -354,6 +363,7 @@ def test_what_makes_it_another_run_is_refused_with_both_values(change, message):
     assert (result("run"), tiny.record()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -504,6 +514,7 @@ def test_a_script_that_fits_in_stages_resumes():
     assert result("run") == result("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

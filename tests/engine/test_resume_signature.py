@@ -57,6 +57,7 @@ SWAPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), SWAPS.values(), ids=SWAPS)
 def test_another_loss_is_refused_unless_accepted_and_is_then_recorded(first, second):
     tiny.trainer(**first).fit(tiny.loader(), epochs=1)
@@ -142,6 +143,7 @@ def either_batch(model, batch):
     return cross_entropy(model(inputs), labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda points: points, list, as_table], ids=["tensors", "list", "datasets"])
 @pytest.mark.parametrize(("train", "val", "name"), [(2, 1, "train"), (0, 2, "val")])
 def test_another_fold_in_a_finished_runs_folder_is_refused(wrap, train, val, name):

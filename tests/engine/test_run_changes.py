@@ -320,6 +320,7 @@ def fit(trainer, epochs=3, **options):
     return trainer.fit(tiny.loader(), tiny.loader(), epochs=epochs, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_resume_gives_back_all_that_the_run_changed(name):
     whole = trainer_of(SCENARIOS[name](), "whole")
@@ -334,6 +335,7 @@ def test_a_resume_gives_back_all_that_the_run_changed(name):
     assert tiny.same(finished.model, whole.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in SCENARIOS if "every_start" not in name and name not in ("pruned", "grown")]
 )
@@ -358,6 +360,7 @@ def _all_on_ranks(names):
         _fit_on_ranks(name, name)
 
 
+@pytest.mark.slow
 def test_changes_resume_on_several_processes():
     names = ["added_group", "teacher_counter_and_generators_in_a_closure", "grown", "schedule_free"]
     processes.results_on(2, _all_on_ranks, names)
@@ -365,6 +368,7 @@ def test_changes_resume_on_several_processes():
         assert tiny.logged(name) == tiny.logged(f"{name}-whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -484,6 +488,7 @@ def test_a_list_that_the_objective_only_appends_to_is_left_alone():
     assert (sizes, calls) == ([4, 4], [2])
 
 
+@pytest.mark.slow
 def test_a_script_in_stages_keeps_its_edits_and_resumes_in_any_stage():
     def script(folder, crash=None):
         model = tiny.network()

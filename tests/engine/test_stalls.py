@@ -21,7 +21,7 @@ from treadle._checkpoint.store import CheckpointStore
 from treadle._data.fingerprints import content
 from treadle._engine.interrupts import signals
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")]
 
 HEADLINE = "The run has made no progress"
 

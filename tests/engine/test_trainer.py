@@ -186,6 +186,7 @@ def _on_a_terminal():
     Path("screen").write_bytes(os.read(reader, 100_000))
 
 
+@pytest.mark.slow
 def test_on_a_terminal_there_is_a_bar():
     assert processes.call(_on_a_terminal) == 0
     screen = Path("screen").read_text()

@@ -64,6 +64,7 @@ def test_a_torch_plateau_scheduler_does_not_catch_up_on_the_first_row():
     assert rates("resumed", [1, 5], validate_first=True) == rates("plain", [5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_kill_in_the_first_step_resumes_on_the_same_bytes(number):
     worsening_run("whole")
@@ -76,6 +77,7 @@ def _history_on_ranks(parallel):
     return worsening_run(parallel=parallel)[0].history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_several_processes_keep_the_starting_weights(parallel):
     histories = processes.results_on(2, _history_on_ranks, parallel)
@@ -92,6 +94,7 @@ def test_it_does_nothing_past_the_first_step_or_without_a_validation_set():
     assert [row["epoch"] for row in resumed] == [row["epoch"] for row in alone] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_recipe_that_starts_from_a_run_ends_no_worse_on_validation(run):
     WRITE_DATA["timeseries"]()
     run(*train("timeseries", "epochs=3", "lr=0.01"))

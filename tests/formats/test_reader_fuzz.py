@@ -18,6 +18,8 @@ from support.subjects import hands, sightings, table, visits
 from treadle import _recipes
 from treadle.errors import DataError, SettingError
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 14))
 WORDS = ["", " ", "0", "-1", "1e999", "1e30", "nan", "1,5", "9" * 30, "é", "²", "\ufeff", '"', "..", "/", "\\", "#"]
 WORDS += ["a" * 300, "train", "test", "query", "2024-13-45", "10:61", "0.png", ",", ";", "\t", "\n", "\r", "1-0"]

@@ -67,6 +67,7 @@ def _chatter(trainer):
     warn("A warning.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [_full, _broken_pipe, _pipe_that_nobody_reads, _closed_terminal, _paused_terminal, None]
 )
@@ -86,11 +87,13 @@ def _chatter_and_signal(trainer):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_after_a_signal_the_process_does_not_wait_for_a_paused_reader():
     at = At(2, _chatter_and_signal)
     assert processes.call(_with_output, _pipe_that_nobody_reads, ["stdout"], noisy_run, "run", at=at) == 143
 
 
+@pytest.mark.slow
 def test_a_reader_that_pauses_gets_every_line_in_order_afterwards():
     script = "\n".join(
         [
@@ -117,6 +120,7 @@ def _command_with_stdout(make, *arguments):
     _with_output(make, ["stdout"], command_in_child, *arguments)
 
 
+@pytest.mark.slow
 def test_the_command_trains_without_standard_output_and_does_not_lose_a_result_in_silence():
     class_folders("data")
     assert processes.call(_command_with_stdout, _full, "train", "classify", "data", "--out", "runs/a", *QUICK) == 0
@@ -147,6 +151,7 @@ def _lose_the_side_files(trainer):
     trainer.add_picture("masks", np.zeros((4, 4), np.uint8))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_without_the_files_that_are_only_for_looking_at():
     with pytest.warns(TreadleWarning, match="goes on without this file") as warned:
         noisy_run("run", at=At(2, _lose_the_side_files))

@@ -55,6 +55,7 @@ def test_accuracy_and_the_confusion_matrix(case):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric_class", "oracle"),
     [
@@ -103,6 +104,7 @@ def test_binary_rankings_count_ties_as_scikit_learn_does(metric_class, oracle, c
     assert metric_class()(torch.stack([torch.ones_like(scores), scores + 1], 1), labels) == close(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric_class", "oracle"), RANKINGS)
 @given(case=classified())
 def test_rankings_class_by_class(metric_class, oracle, case):

@@ -28,6 +28,7 @@ def unpack(name):
     return "run/002" if name == "sweep" else "run", json.loads(Path("expected.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*RUNS, "sweep"])
 def test_a_stored_run_scores_reports_and_resumes_as_in_its_own_release(run, name):
     folder, expected = unpack(name)
@@ -55,6 +56,7 @@ def test_a_stored_run_predicts_as_in_its_own_release(name):
         assert answer[:: max(1, answer.size // 8)][:8].tolist() == pytest.approx(values, rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_command_that_started_a_run_resumes_it_and_names_the_new_release(run):
     unpack("handpose")
     settings = ["epochs=3", "batch_size=4", "optimizer=sgd", "lr=0.01", "image_size=32", "device=cpu"]

@@ -10,6 +10,7 @@ from support import stored_script
 from support.paths import STORED
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")  # on another torch
 @pytest.mark.parametrize(
     "command",

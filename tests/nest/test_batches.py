@@ -62,6 +62,7 @@ OUTPUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_predictions_are_those_of_one_whole_batch_at_any_batch_size(name):
     forward = lambda model, batch: OUTPUTS[name](batch)  # noqa: E731
@@ -158,6 +159,7 @@ def collecting(seen, output_of, **options):
     return tiny.trainer(objective=objective, metrics={"rows": metric}, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in OUTPUTS if name not in ("numbers", "numpy")])
 def test_a_metrics_rows_are_those_of_one_whole_batch_also_after_a_resume(name):
     seen = []
@@ -238,6 +240,7 @@ COLLATED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COLLATED)
 @pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
 def test_a_streams_batch_has_the_samples_that_were_collated(loader_class, name):
@@ -309,6 +312,7 @@ def trained_without_the_dropped(collate, **options):
     return tiny.weights(run.model), (row["step"], row["train/samples"], row["val/samples"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch", [None, 1, 2])
 @pytest.mark.parametrize("collate", [without_none, by_content, as_empty_tensors])
 def test_dropped_samples_have_no_weight_and_an_empty_batch_changes_nothing(collate, micro_batch):
@@ -326,6 +330,7 @@ def _on_a_rank():
     return trained_without_the_dropped(by_content), [len(output) for output in seen], state
 
 
+@pytest.mark.slow
 def test_several_processes_agree_on_dropped_samples_and_on_rows():
     for (weights, counts), lengths, state in results_on(3, _on_a_rank):
         torch.testing.assert_close(weights, trained_by_hand())

@@ -14,6 +14,8 @@ import treadle
 from treadle._recipes import BUILT_IN
 from treadle._recipes.core.recipe import USER_RECIPES
 
+pytestmark = pytest.mark.slow
+
 BUILT_IN_FOLDER = Path(treadle.__file__).parent / "_builtin_recipes"
 QUICK = scenes.QUICK | {"classify": photos.QUICK}
 WRITE_ANY_DATA = WRITE_DATA | {"classify": lambda: photos.class_folders("data")}

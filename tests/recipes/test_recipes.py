@@ -41,6 +41,7 @@ def printed(*arguments):
     return out.getvalue()
 
 
+@pytest.mark.slow
 @recipes
 def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, recipe):
     WRITE_DATA[recipe]()
@@ -66,6 +67,7 @@ def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, re
     assert Image.open(BytesIO(shown[0])).width > 200
 
 
+@pytest.mark.slow
 @recipes
 def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, recipe):
     WRITE_DATA[recipe]()
@@ -83,6 +85,7 @@ def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, rec
     assert one == three
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_run(run, monkeypatch, recipe="keypoints"):
     WRITE_DATA[recipe]()
     run(*train(recipe, "epochs=1", out="whole"))
@@ -93,6 +96,7 @@ def test_spawned_workers_give_the_same_run(run, monkeypatch, recipe="keypoints")
     assert tiny.result("run") == tiny.result("whole")
 
 
+@pytest.mark.slow
 def test_check_names_every_faulty_mask_and_image(capsys, refused):
     for split, first in (("train", 0), ("test", 20)):
         scenes(8, f"data/{split}/images/{{}}.png", f"data/{split}/masks/{{}}.png", lambda c: LEGEND[c], first)
@@ -123,6 +127,7 @@ def test_check_names_every_faulty_mask_and_image(capsys, refused):
     assert (code, "3 unusable, skipped" in out, "2 train images are copies" in out) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_what_check_prints_can_be_pasted(run):
     scenes(encode=lambda classes: LEGEND[classes])
     out = run("check", "segment", "data", "--out", "sheets/a.png")
@@ -149,6 +154,7 @@ def test_check_counts_the_classes_of_classify(run):
     assert "Every image is 8 x 8" in run("check", "classify", "digits")
 
 
+@pytest.mark.slow
 def test_the_runs_own_data_is_known_by_its_content(run, refused):
     scenes()
     run(*train("segment"))
@@ -177,6 +183,7 @@ def make_recipe(recipe, facts=None, **settings):
     return _recipes.recipe_class(recipe)(_recipes.settings_of(recipe)(**settings), facts, lambda text: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", _recipes.BUILT_IN)
 def test_a_pickled_data_set_gives_the_same_batches_under_any_folders_name(recipe):
     WRITE_DATA.get(recipe, lambda: class_folders("data", 4))()
@@ -205,6 +212,7 @@ def offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("empty").absolute()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "more"), BACKBONES)
 def test_without_a_network_the_way_round_is_named_and_works(recipe, more, offline):
     instance = make_recipe(recipe, FACTS, model="test_convnext", image_size=32, **more)  # whose layers timm renames

@@ -123,6 +123,7 @@ def test_parts_on_one_background_are_no_copies_but_one_saved_anew_is():
     assert near_pairs(images) == [(41, 80)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("subjects", "shots"), [(4, 8), (16, 25), (10, 60)])
 def test_a_burst_of_any_length_is_one_set_of_copies(subjects, shots):
     rng = np.random.default_rng(0)
@@ -150,6 +151,7 @@ def test_one_shape_in_two_colours_is_no_copy():
     assert near_pairs(images) == []
 
 
+@pytest.mark.slow
 def test_parts_under_an_inspection_camera_are_all_kept_and_a_finding_names_the_doubt(run):
     rng = np.random.default_rng(0)
     for number in range(200):
@@ -251,6 +253,7 @@ def noise_for_reid():
     return train("reid", "epochs=1", "val_share=0.5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "score", "chance"),
     [
@@ -334,6 +337,7 @@ def saved_anew(paths, folder, suffix=".png", **options):
             save(Path(folder, *path.parts[1:]).with_suffix(suffix), image.copy(), **options)
 
 
+@pytest.mark.slow
 def test_evaluate_never_scores_a_training_image(run, refused):
     paths = labelled(count=40)
     run(*classify("val_share=0.2"))
@@ -352,6 +356,7 @@ def test_evaluate_never_scores_a_training_image(run, refused):
     assert "Every image to score in lossy was trained on" in refused("evaluate", "run", "lossy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", [lambda seed: picture(seed, 96), on_white], ids=["photo", "plain"])
 def test_evaluate_knows_changed_copies_of_training_and_validation_images(run, draw):
     for seed in range(40):
@@ -365,6 +370,7 @@ def test_evaluate_knows_changed_copies_of_training_and_validation_images(run, dr
         assert "4 of the images chose the weights, so the score is optimistic" in out
 
 
+@pytest.mark.slow
 def test_evaluate_finds_the_held_out_images_after_they_were_resized_and_renumbered(run):
     paths = labelled(count=40)
     run(*classify("epochs=1", "val_share=0.25"))
@@ -377,6 +383,7 @@ def test_evaluate_finds_the_held_out_images_after_they_were_resized_and_renumber
     assert "found by their looks" in run("evaluate", "run")
 
 
+@pytest.mark.slow
 def test_init_from_keeps_the_split_of_images_saved_anew_and_passes_on_what_was_trained_on(run):
     labelled(count=40)
     run(*classify("epochs=1", out="first"))
@@ -392,6 +399,7 @@ def test_init_from_keeps_the_split_of_images_saved_anew_and_passes_on_what_was_t
     assert scored(run, "data") == 4
 
 
+@pytest.mark.slow
 def test_a_resume_takes_images_saved_anew_and_refuses_one_that_was_replaced(run, refused):
     paths = labelled(count=40)
     run(*classify())
@@ -403,6 +411,7 @@ def test_a_resume_takes_images_saved_anew_and_refuses_one_that_was_replaced(run,
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["classify", "segment", "reid"])
 @pytest.mark.parametrize("mishap", [lambda path: path.write_text("junk"), Path.unlink], ids=["damaged", "deleted"])
 def test_files_that_go_bad_are_skipped_on_request_and_recorded(run, refused, recipe, mishap):
@@ -426,6 +435,7 @@ def test_files_that_go_bad_are_skipped_on_request_and_recorded(run, refused, rec
     run("resume", "run", "epochs=4", "extend=keep")
 
 
+@pytest.mark.slow
 def test_reid_goes_on_when_a_whole_identity_is_gone(run):
     for seed in range(48):
         save(f"data/{seed % 8}/{seed}.png", picture(seed))
@@ -434,6 +444,7 @@ def test_reid_goes_on_when_a_whole_identity_is_gone(run):
     assert "6 images went bad or missing" in run("resume", "run", "epochs=3", "extend=keep", "skip_bad=true")
 
 
+@pytest.mark.slow
 def test_a_sweep_over_seeds_has_one_split(run):
     labelled()
     sweep = "sweep", "classify", "data", "--out", "sweep", "--over", "seed=1,2", *QUICK
@@ -453,6 +464,7 @@ def deeplabcut_video(name, seeds):
     )
 
 
+@pytest.mark.slow
 def test_a_continued_project_trains_on_new_frames_and_keeps_its_start_if_that_is_best(run):
     deeplabcut_video("first", range(30))
     run(*train("keypoints", "epochs=6", out="before"))

@@ -52,6 +52,7 @@ def edit(old, new):
     Path(OWN[1]).write_text(text.replace(old, new))
 
 
+@pytest.mark.slow
 def test_it_is_checked_trained_scored_used_and_exported(run, refused):
     assert "width=32" in run(*OWN, "train", "--help")
     assert "Samples: 36 train, 4 val." in run(*OWN, "check", "tones", "sounds")
@@ -81,6 +82,7 @@ def test_it_is_checked_trained_scored_used_and_exported(run, refused):
     assert "The 16 samples of step 2" in run(*OWN, "replay", "run", "2")
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_on_the_same_bytes_and_refuses_another_width(run, refused):
     edit("file = self.files[index]", "file = self.files[index]\n        next(LIFE, 0) or os.kill(os.getpid(), 9)")
     edit("import wave", "import os, wave\nLIFE = iter(range(1, int(os.environ.get('LIFE', 9999))))")
@@ -115,6 +117,7 @@ def test_held_out_samples_are_validated_without_augmentation(run, refused):
     assert json.loads(Path("run/scores.json").read_text())["scores"]["loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_noise_scores_at_chance_though_every_sample_has_copies(run, refused):
     shutil.rmtree("sounds")
     rng = np.random.default_rng(0)
@@ -185,6 +188,7 @@ def test_evaluate_finds_the_held_out_rows_of_a_table_that_was_sorted_and_rounded
     assert "may be training samples in another form" in refused(*OWN, "evaluate", "run")
 
 
+@pytest.mark.slow
 def test_a_resume_refuses_one_replaced_row_of_any_split(run, refused, table):
     more = *OWN, "resume", "run", "epochs=2", "extend=keep"
     for index in (held_out("run")[1], max(set(range(200)) - set(held_out("run")))):
@@ -205,6 +209,7 @@ def test_evaluate_names_trained_groups_and_no_finding_of_the_runs_own_data(run, 
     assert "The val split" not in out
 
 
+@pytest.mark.slow
 def test_init_from_keeps_the_earlier_split_and_passes_on_what_was_trained_on(run, table):
     write_table("rounded.csv", table, decimals=4)
     run(*OWN, "train", "tones", "rounded.csv", "--out", "second", "epochs=1", "init_from=run", "seed=5")
@@ -242,6 +247,7 @@ def test_mistakes_are_named(refused, old, new, message):
     assert message in refused(*TRAIN, "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe_path", "has_init"), [("my_tones/", False), ("my_tones/recipe.py", True)])
 def test_a_recipe_may_be_a_package_with_relative_imports(recipe_path, has_init):
     Path("my_tones").mkdir()

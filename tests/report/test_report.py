@@ -69,6 +69,7 @@ def content(path):
     return json.loads(Path(path).read_text().partition('id="data">')[2].partition("</script>")[0])
 
 
+@pytest.mark.slow
 def test_a_report_shows_the_run_with_hostile_names_as_text_on_any_screen(run, browser):
     class_folders("data", colours=dict(zip(HOSTILE, [(30, 40, 220), (30, 200, 40), (220, 30, 40)], strict=True)))
     run("train", "classify", "data", "--out", "<b>run", *QUICK)
@@ -103,6 +104,7 @@ def test_a_report_shows_the_run_with_hostile_names_as_text_on_any_screen(run, br
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", WRITE_DATA)
 def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run, browser, recipe):
     WRITE_LARGER_DATA[recipe]()
@@ -117,6 +119,7 @@ def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run,
     assert Path("run/step-1.jpg").exists() == (recipe != "timeseries")
 
 
+@pytest.mark.slow
 def test_an_open_page_follows_a_kill_an_error_and_a_resume(run, browser):
     assert processes.call(tiny.noisy_run, "run", at=tiny.At(6, signal.SIGKILL)) == -signal.SIGKILL
     with opened(browser, "run/report.html") as page:
@@ -146,6 +149,7 @@ def test_a_live_run_writes_its_report_and_a_signal_leaves_it_current(monkeypatch
     assert (last["status"], last["reason"], last["facts"][0]) == ("interrupted", "SIGTERM", "step 7 of 27")
 
 
+@pytest.mark.slow
 def test_a_million_steps_stay_small_and_keep_their_spikes(run, browser):
     tiny.trainer().fit(tiny.loader(), epochs=1)
     losses = np.random.default_rng(0).uniform(1, 2, 1_000_000).round(4)
@@ -186,6 +190,7 @@ def three_runs():
     return history
 
 
+@pytest.mark.slow
 def test_runs_are_laid_over_each_other_with_the_settings_that_differ(run, refused, browser):
     three_runs()
     run("report", "runs", "--out", "all.html", "--curves", "charts")
@@ -217,6 +222,7 @@ def test_charts_are_saved_as_vectors(run, extension, start):
     assert b"/Subtype /Image" not in content and b"<image" not in content
 
 
+@pytest.mark.slow
 def test_runs_are_listed_without_torch(run):
     best = min(three_runs(), key=lambda row: row["val/loss"])
     processes.call(tiny.noisy_run, "runs/killed", at=tiny.At(6, signal.SIGKILL))

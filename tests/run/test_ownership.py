@@ -214,6 +214,7 @@ def test_a_run_whose_record_was_moved_away_resumes():
     assert tiny.record()["attempts"][0]["from_step"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
 @pytest.mark.parametrize("has_record", [True, False])
 def test_a_run_of_format_1_is_taken_over_without_the_users_files(run, has_record):
@@ -241,6 +242,7 @@ def _die_at_file_operation(count):
     fit()
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_early_in_its_first_start_starts_again():
     fit("whole")
     for count in range(1, 25, 2):
@@ -250,6 +252,7 @@ def test_a_run_that_was_killed_early_in_its_first_start_starts_again():
         shutil.rmtree("run")
 
 
+@pytest.mark.slow
 def test_scores_do_not_outlive_a_run_that_goes_on(run, monkeypatch):
     run("train", *DIGITS, "epochs=1", "--out", "run")
     assert Path("run/scores.json").exists()
@@ -267,6 +270,7 @@ def _fit_without_locks(epochs):
     fit(epochs=epochs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_step", "on_eval", "on_end"])
 @pytest.mark.parametrize("then_fails", [False, True])
 def test_a_run_whose_folder_was_moved_leaves_its_successor_alone(hook, then_fails):
@@ -294,6 +298,7 @@ def test_a_run_whose_folder_was_removed_does_not_make_it_again():
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_the_commands_scores_do_not_go_into_a_successor(refused, monkeypatch):
     def replace_the_folder(*_):
         Path("run").rename("moved")
@@ -304,6 +309,7 @@ def test_the_commands_scores_do_not_go_into_a_successor(refused, monkeypatch):
     assert not files()
 
 
+@pytest.mark.slow
 def test_without_locks_the_newest_start_wins_and_the_older_stops(monkeypatch):
     def start_again(trainer):
         processes.wait_until(lambda: tiny.checkpoints("run")[-1].name.endswith("3"))

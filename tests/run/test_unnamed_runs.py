@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import pytest
 from support import processes, tiny
+
+pytestmark = pytest.mark.slow
 
 JOB = {"SLURM_JOB_ID": "42", "SLURM_JOB_NAME": "job.sh"}
 REQUEUED = JOB | {"SLURM_RESTART_COUNT": "1"}

@@ -14,6 +14,7 @@ def rates(schedule):
     return tiny.logged(key="lr")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize(
     ("ours", "theirs"),

@@ -71,6 +71,7 @@ def test_a_perfect_score_on_few_samples_is_not_certain():
         assert scores[name] == scores[f"{name}_high"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -122,12 +123,14 @@ def _of_copied_samples(size=7):
     return intervals_of({"accuracy": metrics.Accuracy(), "mae": metrics.MAE()}, copied_samples(), size)
 
 
+@pytest.mark.slow
 def test_neither_the_batch_size_nor_the_processes_change_an_interval():
     expected = pytest.approx(_of_copied_samples(100), rel=1e-5)
     assert _of_copied_samples() == expected
     assert processes.results_on(2, _of_copied_samples) == [expected] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", WRITE_DATA)
 def test_each_score_of_a_recipe_lies_within_an_interval_that_has_a_width(run, recipe):
     WRITE_LARGER_DATA[recipe]()

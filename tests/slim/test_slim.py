@@ -68,6 +68,7 @@ def cut_at_random(model, inputs, pruning_plan=None):
     return pruning.pruned_copy(model, structure.kept_indices(kept))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
@@ -144,6 +145,7 @@ def slimmed(model, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", ["flops", "parameters", "channels"])
 def test_a_users_model_meets_its_budget_keeps_its_score_and_loads_again(measure, capsys):
     wide = trained()
@@ -175,6 +177,7 @@ def test_a_size_that_is_written_in_the_code_keeps_that_layer_whole():
     assert (fixed.last[0].in_features, fixed(inputs).shape, free(inputs).shape) == (512, (2, 3), (2, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -194,6 +197,7 @@ def test_a_model_that_cannot_be_slimmed_gets_the_reason_before_any_training(mode
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_is_tied_to_its_budget_and_its_weights():
     wide = trained()
     with pytest.raises(SettingError, match="cannot be slimmed to less than 8% of its FLOPs"):
@@ -255,6 +259,7 @@ def sparse_run(run_dir="run", **options):
     return [history]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["plain", "micro-batches", "fp16", "ddp", "fsdp"])
 def test_sparsity_is_the_gradient_of_the_summed_scales_on_its_schedule(how):
     options = {"micro-batches": {"micro_batch": 5}, "fp16": {"precision": "fp16"}, "fsdp": {"parallel": "fsdp"}}
@@ -304,6 +309,7 @@ class Awkward(UserNet):
         return self.last(maps.flatten(1).squeeze()).softmax(1).log()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["in place", "tied", "recomputed"])
 def test_awkward_models_keep_their_score(how):
     slimmed(trained(lambda: Awkward(how)), flops=0.6)

@@ -47,6 +47,7 @@ def _fit_gan(folder, at=None, noise=0.0):
     return tiny.weights(run.model)
 
 
+@pytest.mark.slow
 def test_two_optimizers_give_a_plain_loops_weights_on_one_process_and_on_three():
     model, optimizers = gan_model_and_optimizers()
     losses = [gan_update(model, batch, optimizers)["maker"].item() for _ in range(2) for batch in tiny.loader(16, 7)]
@@ -56,6 +57,7 @@ def test_two_optimizers_give_a_plain_loops_weights_on_one_process_and_on_three()
         assert all(torch.allclose(weights[name], value, atol=1e-6) for name, value in model.state_dict().items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3])
 def test_an_own_update_resumes_exactly(count):
     results_on(count, _fit_gan, "whole", noise=1.0)
@@ -95,6 +97,7 @@ def test_what_needs_treadles_own_backward_is_refused(options):
         tiny.trainer(update=descend, **options)
 
 
+@pytest.mark.slow
 def test_a_compiled_objective_resumes_exactly_and_stays_close_to_an_eager_one():
     def objective(model, batch):
         was_compiled.append(torch.compiler.is_compiling())
@@ -136,6 +139,7 @@ def run_with_limited_memory(folder, data, *, since=0, at=None, **options):
     return run, run.fit(data(), tiny.loader(), epochs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [lambda: tiny.loader(24, 12, num_workers=1), lambda: list(tiny.loader(24, 12))])
 def test_running_out_of_memory_halves_the_micro_batch_on_request(data):
     with pytest.raises(torch.OutOfMemoryError, match="halve_on_oom=True"):

@@ -25,6 +25,7 @@ def network_without_dropout():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [None, 0.3])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("make", [tiny.sgd, lambda model: torch.optim.AdamW(model.parameters(), 0.01)])
@@ -82,6 +83,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch", [1, 8])
 @pytest.mark.parametrize("name", LOSSES)
 def test_micro_batches_give_the_whole_batchs_gradient(name, micro_batch):
@@ -184,6 +186,7 @@ def test_a_nan_stops_the_run_names_its_samples_and_poisons_nothing(fault):
     assert len(tiny.trainer(objective=objective, ema=0.9).fit(tiny.loader(), epochs=2, accept_changes=True)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("overflow", [1, 3])
 def test_an_fp16_overflow_skips_the_update_and_halves_the_scale(overflow, fused):

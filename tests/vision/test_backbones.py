@@ -57,6 +57,7 @@ def test_a_single_image_trains_a_network_with_batchnorm_on_a_map_of_one_cell(dec
     assert all(norm.training and not norm._forward_pre_hooks for norm in norms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["classify", "segment", "keypoints", "reid"])
 def test_initial_weights_must_fill_every_frozen_layer(run, refused, recipe):
     WRITE_DATA.get(recipe, lambda: class_folders("data"))()
@@ -71,6 +72,7 @@ def test_initial_weights_must_fill_every_frozen_layer(run, refused, recipe):
     run(*command, "freeze=0.25", "freeze_bn=false")
 
 
+@pytest.mark.slow
 def test_a_run_of_another_model_is_no_start_for_frozen_layers(run, refused):
     WRITE_DATA["segment"]()
     run(*train("segment", "epochs=1"))

@@ -82,6 +82,7 @@ def test_a_damaged_entry_is_made_anew(damage):
     assert decoded() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("storage", "filled_first"), [("memory", True), ("disk", True), ("disk", False)])
 def test_workers_share_what_was_decoded(storage, filled_first):
     images = Cached(cache_in(storage), [photo(f"{n}.png", (n, 0, 0)) for n in range(6)])

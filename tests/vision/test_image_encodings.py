@@ -182,6 +182,7 @@ def seen_by_the_model(recipe, data, *more):
     return splits, np.stack([pixels[name] for name in sorted(pixels)])
 
 
+@pytest.mark.slow
 @both_recipes
 @pytest.mark.parametrize("way", WAYS)
 def test_a_set_saved_in_any_way_gives_the_clean_sets_samples_and_pixels(recipe, way):
@@ -215,6 +216,7 @@ def answer(model, save, is_grey=False):
     return model.predict(folder)[0][1]
 
 
+@pytest.mark.slow
 @both_recipes
 def test_a_new_image_saved_in_any_way_gets_the_clean_files_answer_or_a_refusal(trained):
     model = trained("clean")
@@ -230,6 +232,7 @@ def test_a_new_image_saved_in_any_way_gets_the_clean_files_answer_or_a_refusal(t
         answer(model, tiff(lambda pixels: with_band(pixels, 90), extrasamples=["unassalpha"]))
 
 
+@pytest.mark.slow
 @both_recipes
 def test_a_model_of_thermal_counts_refuses_other_types_bands_and_units(trained):
     model = trained("thermal counts")
@@ -254,6 +257,7 @@ def test_check_range_lets_other_values_through(run, refused):
     assert json.loads(run("evaluate", "run", hot, "check_range=false", "--json"))["samples"] == 1
 
 
+@pytest.mark.slow
 @both_recipes
 @pytest.mark.parametrize(
     ("most", "odd", "cause"),
@@ -295,6 +299,7 @@ def test_an_infrared_band_reaches_the_model(recipe):
     assert np.abs(pixels[..., 3:] - seen_by_the_model(recipe, infrared)[1]).mean() < 2
 
 
+@pytest.mark.slow
 @both_recipes
 @pytest.mark.parametrize("no_data", [-9999.0, 0.0, float("nan"), -3.4028235e38])
 def test_no_data_is_white_and_leaves_the_scale_alone(recipe, no_data):

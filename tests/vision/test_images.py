@@ -250,6 +250,7 @@ def test_a_soft_edge_is_blended_with_white_as_pillow_does(alpha):
     assert np.abs(Photo()(Path("a.tif")) - np.asarray(expected, int)).max() <= 1
 
 
+@pytest.mark.slow
 def test_reading_images_changes_no_global_of_another_library():
     program = """
 import logging, os, pathlib, cv2, PIL.Image, PIL.ImageFile
@@ -318,6 +319,7 @@ def test_a_hot_pixel_leaves_the_bulk_a_third_of_the_levels():
     assert len(np.unique(as_the_model_sees(images)[1:])) >= 85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [-99, -999, -999.9, -9999, 9999, -99999, 1e20, 9.96921e36, -3.4028235e38])
 @pytest.mark.parametrize("rows", [2, 50])
 def test_a_customary_fill_value_is_no_data_without_being_declared(fill, rows):

@@ -52,6 +52,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_digits_reach_98_percent_on_the_held_out_split(run):
     out = run("train", "classify", "digits")
     (folder,) = Path("runs").iterdir()
@@ -62,6 +63,7 @@ def test_digits_reach_98_percent_on_the_held_out_split(run):
         assert text in out
 
 
+@pytest.mark.slow
 def test_evaluate_and_predict_agree_with_scikit_learn(run):
     class_folders("data/train")
     files = class_folders("data/Test", 4, {"green": COLOURS["green"], "red": (130, 110, 40)}, first=10)
@@ -90,6 +92,7 @@ def whole(tmp_path_factory):
     return tmp_path_factory.mktemp("unbroken") / "whole"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_the_command_resumes_on_the_same_bytes(run, number, whole):
     class_folders("data")
@@ -110,6 +113,7 @@ def test_the_command_resumes_on_the_same_bytes(run, number, whole):
     assert Path("run/scores.json").read_text() == (whole / "scores.json").read_text()
 
 
+@pytest.mark.slow
 def test_changed_settings_are_refused_or_recorded(run, refused):
     class_folders("data")
     run(*train())
@@ -127,6 +131,7 @@ def test_changed_settings_are_refused_or_recorded(run, refused):
     assert "27 samples" in refused("resume", "run")
 
 
+@pytest.mark.slow
 def test_init_from_takes_a_run_with_other_classes_or_a_bare_networks_file(run):
     class_folders("data")
     class_folders("two", colours={"a": (0, 0, 0), "b": (255, 255, 255)})
@@ -144,6 +149,7 @@ def test_init_from_takes_a_run_with_other_classes_or_a_bare_networks_file(run):
     assert not torch.equal(trained["network.layer4.0.conv1.weight"], bare["layer4.0.conv1.weight"])
 
 
+@pytest.mark.slow
 def test_only_the_first_start_needs_pretrained_weights(run, refused, monkeypatch):
     def create(name, pretrained, **options):
         if pretrained and not is_online:
@@ -164,6 +170,7 @@ def test_only_the_first_start_needs_pretrained_weights(run, refused, monkeypatch
     assert len(read_csv("run/predictions/predictions.csv")) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -181,6 +188,7 @@ def test_the_common_settings_train(run, settings):
     assert (tiny.record()["status"], tiny.same(first, last)) == ("finished", False)
 
 
+@pytest.mark.slow
 def test_litter_is_never_a_class_and_odd_names_stay_text(run):
     class_folders("data", colours={"<script>": (0, 0, 0), "=1+1": (255, 255, 255), "[bold]é": (255, 0, 0)})
     for name in (
@@ -247,6 +255,7 @@ def test_bad_settings_fail_at_once(refused, text, arguments, message):
     assert message in refused("train", "a.yaml", "data", *arguments)
 
 
+@pytest.mark.slow
 def test_help_lists_every_setting_without_importing_torch():
     outcome = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "treadle", "train", "--help"], capture_output=True, text=True
@@ -350,6 +359,7 @@ def test_predict_replaces_its_own_table_and_no_other(run, refused):
     assert run("predict", "run", "data", "--out", "a.csv") == run("predict", "run", "data", "--out", "a.csv")
 
 
+@pytest.mark.slow
 def test_the_profiler_and_a_tracker_are_settings(run, monkeypatch):
     mlflow = pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('track.db').resolve()}")
@@ -372,6 +382,7 @@ def frames_with_defects(folder, count, first=0, width=120):
         save(f"{folder}/{('good', 'defect')[number % 2]}/{number}.png", pixels)
 
 
+@pytest.mark.slow
 def test_defects_at_the_ends_of_the_frame_are_found(run):
     frames_with_defects("data/train", 40)
     frames_with_defects("data/test", 20, first=40)
@@ -404,6 +415,7 @@ def test_a_resume_may_change_the_decay_of_the_ema_but_not_what_is_monitored(run,
     assert "Changed ema: 0.5 -> 0.9" in run("resume", "run", "ema=0.9", "epochs=3", "extend=keep")
 
 
+@pytest.mark.slow
 def test_slim_goes_on_without_a_replaced_image_when_it_is_given_skip_bad(run, refused):
     images = class_folders("data", 6)
     run("train", "classify", "data", *QUICK, "--out", "run")

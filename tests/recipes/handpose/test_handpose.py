@@ -34,6 +34,7 @@ def listed(data="data", **settings):
     return list_frames(Path(data), HandposeSettings(**settings), lambda *_: None)[1]
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("method", "error"), [("CVPR14", 12.578), ("NEUCOM18", 6.791), ("CVPR18", 6.284)])
 def test_published_errors_on_icvl(method, error):
@@ -46,6 +47,7 @@ def test_published_errors_on_icvl(method, error):
     assert (len(frames), round(JointError(skeletons.ICVL)(output, truth), 3)) == (1596, error)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("data", "count"), [("depth-hand", 35), ("nyu-frame", 1)])
 def test_real_hands_are_found_from_depth_alone(data, count):
@@ -180,6 +182,7 @@ def test_the_full_network_has_the_published_shape():
     assert model(torch.zeros(1, 64, 64)).shape == (1, 14, 3)
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_score_is_that_of_its_predicted_file(run, refused):
     hands(60)
     run(*train("handpose", "epochs=12", "lr=0.01", "rotate=0", "validate_every=6"))

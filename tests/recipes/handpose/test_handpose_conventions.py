@@ -92,6 +92,7 @@ SAME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", SAME)
 def test_each_way_of_saving_gives_the_same_crops(clean, way):
     options, settings = SAME[way]
@@ -246,6 +247,7 @@ def test_a_benchmarks_own_split_is_kept(write, settings):
     assert not groups["test"] & (groups["train"] | groups["val"])
 
 
+@pytest.mark.slow
 def test_data_without_signal_scores_at_chance_though_every_sample_has_copies(run):
     rng = np.random.default_rng(0)
     rows = ["file,tip_u,tip_v,tip_d"]

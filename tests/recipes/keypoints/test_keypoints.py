@@ -176,6 +176,7 @@ def test_ap_is_one_for_perfect_results_whatever_the_ids_and_zero_for_none():
     assert coco_ap.average_precision(truths, [], sigmas) == 0
 
 
+@pytest.mark.slow
 @needs_shared
 def test_ap_on_the_oracle():
     labels = list_figures(SHARED_DATA / "formats/oks-oracle", None, lambda *_: None)
@@ -202,6 +203,7 @@ def test_every_decoder_gives_heatmaps_at_stride_four(decoder, model):
     assert network(torch.zeros(1, 64, 96, 3, dtype=torch.uint8)).shape == (1, 5, 16, 24)
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_scores_are_those_of_its_predicted_files(run):
     coco(40, "data/train.json")
     content = coco(9, "data/test.json", first=50)

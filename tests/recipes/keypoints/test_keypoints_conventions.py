@@ -119,6 +119,7 @@ SAME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", SAME)
 def test_each_way_of_saving_gives_the_same_figures(way):
     write, settings = SAME[way]

@@ -243,6 +243,7 @@ def test_a_turned_photo_has_its_point_on_the_mark_or_a_clash_is_reported():
         read()
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("data", "count", "figures", "unlabelled"),

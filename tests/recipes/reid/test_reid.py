@@ -110,6 +110,7 @@ def _one_triplet_step(folder):
     return trainer.fit(DataLoader(data, 12), epochs=1)[0]["train/loss"]
 
 
+@pytest.mark.slow
 def test_three_ranks_mine_the_whole_batch():
     loss = _one_triplet_step("one")
     assert processes.results_on(3, _one_triplet_step, "three") == [pytest.approx(loss)] * 3
@@ -168,6 +169,7 @@ def test_msmt_lists_and_tables():
         listed("other")
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_dogs_load():
     samples = listed(SHARED_DATA / "dogs")
@@ -180,6 +182,7 @@ def test_the_dogs_load():
     assert ("test", QUERY, "0", "2") in samples
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_scores_are_those_of_its_predicted_embeddings(run):
     sightings(range(14), name="data/train/{identity}_c{camera}_{number}.png")
     sightings(range(3), 1, "data/val/{identity}_c9_0.png")
@@ -200,6 +203,7 @@ def test_it_learns_and_its_scores_are_those_of_its_predicted_embeddings(run):
     assert json.loads(run("evaluate", "run", "--json", "rerank=true"))["map"] > 0.6
 
 
+@pytest.mark.slow
 def test_without_queries_each_image_is_one_and_either_loss_runs_alone(run, refused):
     sightings()
     for number, alone in enumerate(["triplet=0", "cross_entropy=0"]):

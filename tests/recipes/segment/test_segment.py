@@ -41,6 +41,7 @@ def blended(model, image, **settings):
         return torch.cat([logits.clone() for _, logits in windows.strips(model, image, SegmentSettings(**settings))], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 0.75])
 def test_it_learns_and_its_scores_are_scikit_learns_on_its_predicted_files(run, scale):
     scenes(20, "data/train/images/{}.png", "data/train/masks/{}.png")
@@ -68,6 +69,7 @@ def test_it_learns_and_its_scores_are_scikit_learns_on_its_predicted_files(run, 
     assert Image.open("new/overlays/images/1.jpg").width > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("encode", "mode", "values"),
     [
@@ -89,6 +91,7 @@ def test_predicted_masks_come_in_the_inputs_encoding(run, encode, mode, values):
     assert mode != "P" or mask.getpalette()[12:15] == LEGEND[2].tolist()
 
 
+@pytest.mark.slow
 def test_five_deep_bands_train_and_a_predicted_tiff_keeps_its_place_on_the_map(run):
     geo_tags = [(33550, "d", 3, (0.05, 0.05, 0.0)), (34735, "H", 4, (1, 1, 0, 0)), (34737, "s", 0, "WGS 84|")]
     for number in range(10):
@@ -106,6 +109,7 @@ def test_five_deep_bands_train_and_a_predicted_tiff_keeps_its_place_on_the_map(r
         assert [file.pages.first.tags[code].value for code, *_ in geo_tags] == [value for *_, value in geo_tags]
 
 
+@pytest.mark.slow
 def test_a_prediction_never_overwrites_labels_or_another_prediction(run, refused):
     scenes()
     run(*train("segment"))
@@ -164,6 +168,7 @@ def test_a_class_can_stay_out_of_the_means_and_in_the_accuracy():
     assert (scores["miou"], scores["accuracy"]) == (pytest.approx(7 / 12), 7 / 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoder", SegmentSettings.model_fields["decoder"].annotation.__args__)
 def test_every_decoder_gives_logits_of_the_inputs_size(decoder):
     model = Segmenter(SegmentSettings(model="resnet10t", decoder=decoder), 3, 4, pretrained=False).eval()

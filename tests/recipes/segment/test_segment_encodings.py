@@ -123,6 +123,7 @@ MASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", MASKS)
 def test_masks_give_the_clean_files_classes_however_they_are_saved(way):
     write_set("masks", *MASKS[way])
@@ -184,6 +185,7 @@ BINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", BINARY)
 @pytest.mark.parametrize("named_in", ["nothing", "settings", "file"])
 def test_binary_masks_give_the_same_objects_however_they_are_saved(way, named_in):
@@ -330,6 +332,7 @@ UNLABELLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", UNLABELLED)
 @pytest.mark.parametrize("names", [None, ["0", "1", "2"]])
 def test_what_is_unlabelled_or_has_no_data_is_no_class(way, names):
@@ -387,6 +390,7 @@ def test_an_older_run_reads_masks_as_it_was_trained_on_them():
     assert np.array_equal(decoded(older)[1], np.array([0, 1, 255])[clean()[1]])
 
 
+@pytest.mark.slow
 def test_no_data_stays_out_of_shares_scores_baselines_and_predictions(run):
     write_set("images", tiff(0, photometric="rgb"), lambda pixels: with_gap(0, "u2")(pixels | 1), range(8))
     write_set("masks", tiff(), numbers=range(8))

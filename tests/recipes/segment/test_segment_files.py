@@ -397,6 +397,7 @@ def test_the_scale_follows_the_thinnest_class():
     assert read(scale=None, image_size=128)[0].facts["scale"] == 1
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("data", "classes", "images"),
@@ -408,6 +409,7 @@ def test_real_sets_load(data, classes, images):
     assert len({pair.name for dataset in sets.values() for pair in dataset.samples}) == images
 
 
+@pytest.mark.slow
 @needs_shared
 def test_dubais_palette_masks_are_read_by_their_colours_and_its_tiles_kept_apart():
     recipe, sets, _ = read(SHARED_DATA / "dubai")

@@ -51,6 +51,7 @@ def test_padding_and_company_change_no_answer(model):
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_it_learns_and_scores_another_set_as_scikit_learn_does(run, refused, model):
     table(visits(100))
@@ -75,6 +76,7 @@ def test_it_learns_and_scores_another_set_as_scikit_learn_does(run, refused, mod
     assert "would overwrite" in refused("predict", "run", "new.csv", "--out", "other/b.csv")
 
 
+@pytest.mark.slow
 def test_regression_on_two_labels_with_gaps(run):
     rows = visits(100)
     last = {subject: pulse for subject, _, pulse, *_ in rows}
@@ -100,6 +102,7 @@ def test_regression_on_two_labels_with_gaps(run):
     assert scores["mse"] < 0.2 * known["trivial"]["mse"]
 
 
+@pytest.mark.slow
 def test_waves_learn_a_label_that_follows_the_clock(run):
     table([[subject, subject / 40, 70 + subject % 7, "", "f", np.sin(subject / 4)] for subject in range(400)])
     run(*train("timeseries", "waves=40", "epochs=6", "lr=0.01", "dropout=0", "validate_every=6"))
@@ -107,6 +110,7 @@ def test_waves_learn_a_label_that_follows_the_clock(run):
     assert scores["scores"]["mse"] < 0.2 * scores["trivial"]["mse"]
 
 
+@pytest.mark.slow
 def test_a_table_of_labels_stays_with_its_data_and_its_columns_never_become_inputs(run, refused):
     rows = [row[:-1] for row in visits()]
     table(rows, "id,day,pulse,sugar,sex")
@@ -123,6 +127,7 @@ def test_a_table_of_labels_stays_with_its_data_and_its_columns_never_become_inpu
     assert "has the variables" in refused(*train("timeseries", "init_from=run", data="other", out="next"))
 
 
+@pytest.mark.slow
 def test_three_classes_with_hostile_names(run):
     names = np.array(["<b>$\\x$", "=1+1", "_c"])
     table([[*row[:-1], names[row[0] % 3]] for row in visits()])

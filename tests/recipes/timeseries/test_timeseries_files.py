@@ -23,6 +23,7 @@ def dated(form):
     return [[subject, (date(2024, 1, 20) + timedelta(day)).strftime(form), *rest] for subject, day, *rest in visits(24)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -45,6 +46,7 @@ def test_a_wide_table_in_any_dress(change):
     assert series() == clean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -356,6 +358,7 @@ def test_a_variable_that_gives_the_label_is_refused_unless_named_and_then_is_a_f
     assert re.findall(r"may leak the label: (\w+)", findings) == ["bill", "Length"]
 
 
+@pytest.mark.slow
 @needs_shared
 def test_pbc_has_its_fair_task_and_its_leaks(run):
     _, sets, _ = read(SHARED_DATA / "pbc", config.for_training(str(EXAMPLES / "pbc.yaml"), "pbc", {}).settings)

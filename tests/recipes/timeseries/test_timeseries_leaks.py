@@ -67,6 +67,7 @@ def test_subjects_that_agree_by_chance_are_no_copies():
         assert 100 <= len(sets["test"]) <= 104
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 4])
 def test_data_without_a_signal_scores_at_chance(run, copies):
     table(noise(160 // copies * 2, copies), NOISE)
@@ -220,6 +221,7 @@ def test_data_that_lacks_most_variables_is_refused(run, refused):
     assert "count as missing: sex" in run("predict", "run", "two.csv", "--out", "b.csv")
 
 
+@pytest.mark.slow
 def test_evaluate_leaves_out_the_subjects_that_the_run_in_init_from_was_trained_on(run):
     table(visits(40), path="first/visits.csv")
     table(visits(40, first=100), path="second/visits.csv")

@@ -112,6 +112,7 @@ def in_paris(moment):
     return moment.astimezone(ZoneInfo("Europe/Paris"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "settings"),
     [
