@@ -34,6 +34,7 @@ def crash(function, *args, **kwargs):
         function(*args, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "step"),
     [("on_step", step) for step in range(1, 13)]
