@@ -1,11 +1,13 @@
+"""Fixtures for all tests, each of which runs in an empty folder on one thread."""
+
 import gc
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from support.paths import TESTS
 from support.photos import command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -14,8 +16,11 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # as the command does
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-_PATHS = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+_PATHS = [str(TESTS), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))  # the processes that tests start import `support`
+
+# These files have the longest tests. Begun last, they would leave a core idle.
+_RUN_FIRST = {"test_custom_update.py", "test_examples.py", "test_torchrun.py"}
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +33,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(capsys):
+    """A function that runs the `treadle` command, requires success, and returns its stdout."""
+
     def succeed(*arguments):
         outcome = command(capsys, *arguments)
         assert outcome.code == 0, outcome.err
@@ -38,6 +45,8 @@ def run(capsys):
 
 @pytest.fixture
 def refused(capsys):
+    """A function that runs the `treadle` command, requires exit code 2, and returns its stderr."""
+
     def fail(*arguments):
         outcome = command(capsys, *arguments)
         assert outcome.code == 2
@@ -48,7 +57,7 @@ def refused(capsys):
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # no collection need look at the libraries' millions of objects again
-    items.sort(key=lambda item: item.path.name != "test_torchrun.py")  # begun last, these would leave a core idle
+    items.sort(key=lambda item: item.path.name not in _RUN_FIRST)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

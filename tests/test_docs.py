@@ -5,14 +5,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+from support.paths import REPOSITORY
 from support.photos import command
 
 from treadle import _recipes
 from treadle._cli import reference
 from treadle._commands import config
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -25,12 +25,14 @@ def pages_with(language):
     )
 
 
+@pytest.mark.slow
 @pages_with("python")
 def test_python_examples_run(page, capsys):
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "example"})
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pages_with("sh")
 def test_commands_run(page, capsys):
     for line in "".join(blocks(page, "sh")).splitlines():
@@ -39,7 +41,7 @@ def test_commands_run(page, capsys):
 
 
 def test_files_of_settings_are_sound():
-    files = list(ROOT.glob("examples/*.yaml"))
+    files = list(REPOSITORY.glob("examples/*.yaml"))
     for number, text in enumerate(block for page in PAGES for block in blocks(page, "yaml")):
         files.append(Path(f"{number}.yaml"))
         files[-1].write_text(text)
@@ -57,4 +59,4 @@ def test_links_lead_somewhere():
 
 
 def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text("utf-8") == reference.settings_page() + "\n"
+    assert (REPOSITORY / "docs/settings.md").read_text("utf-8") == reference.settings_page() + "\n"

@@ -1,10 +1,13 @@
+"""The example scripts train: the GAN and the language model."""
+
 import runpy
 from pathlib import Path
 
 import pytest
 from support import tiny
+from support.paths import EXAMPLES
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+pytestmark = pytest.mark.slow
 
 
 def test_the_gan_learns_its_ring():
