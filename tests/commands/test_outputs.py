@@ -99,7 +99,7 @@ def signalled(function, call, number, *arguments):
 
 def kill_in_second_part(*arguments):
     """Its rows are written, but not yet counted."""
-    assert processes.call(signalled, "write_file", 2, signal.SIGKILL, *arguments) == -signal.SIGKILL
+    assert processes.call(signalled, "write_atomically", 2, signal.SIGKILL, *arguments) == -signal.SIGKILL
 
 
 def on_a_rank(*arguments):
@@ -138,7 +138,7 @@ def test_an_own_recipe_draws_the_same_after_a_kill_and_is_kept_from_its_outputs(
 def test_two_processes_go_on_where_one_was_terminated(run):
     prepare("segment")
     run(*predict(out="whole"))
-    assert processes.call(signalled, "write_file", 2, signal.SIGTERM, *predict()) == 128 + signal.SIGTERM
+    assert processes.call(signalled, "write_atomically", 2, signal.SIGTERM, *predict()) == 128 + signal.SIGTERM
     first = next(Path("out").rglob("0.png")).stat().st_mtime_ns
     processes.results_on(2, on_a_rank, *predict())
     assert contents("out") == contents("whole")
@@ -189,7 +189,7 @@ def test_old_and_new_files_never_lie_side_by_side(run):
 @pytest.mark.slow
 def test_a_second_prediction_to_the_same_place_is_refused(refused):
     prepare("photos")
-    process = processes.start(signalled, "write_file", 2, signal.SIGSTOP, *predict())
+    process = processes.start(signalled, "write_atomically", 2, signal.SIGSTOP, *predict())
     processes.wait_until(lambda: any(Path("out").rglob("progress.json")))
     try:
         assert "Another command is writing" in refused(*predict())

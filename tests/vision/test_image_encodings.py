@@ -174,7 +174,7 @@ def seen_by_the_model(recipe, data, *more):
     splits = {}
     pixels = {}
     for split, dataset in instance.read(Path(data)).items():
-        plain = instance.dataset(dataset.samples, augment=False)
+        plain = instance.make_dataset(dataset.samples, augment=False)
         for index, sample in enumerate(plain.samples):
             name = sample.name.partition(".")[0]
             splits[name] = split

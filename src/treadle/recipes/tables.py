@@ -1,6 +1,5 @@
-"""Helpers for a recipe that reads text files: tables, headings, labels, numbers, YAML and MATLAB arrays."""
+"""Helpers for a recipe that reads text files: tables, headings, labels, numbers and YAML."""
 
-from treadle._formats.coordinates import Coordinates, is_marker
 from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS, names_individual
 from treadle._formats.labels import (
     Spelling,
@@ -30,7 +29,6 @@ from treadle._formats.tables import (
     stream_rows,
     text_encoding,
 )
-from treadle._formats.unpacking import check_unpacked, read_mat
 from treadle._formats.yaml_files import load_yaml
 
 __all__ = [
@@ -40,22 +38,18 @@ __all__ = [
     "NUMBER_PATTERNS",
     "SPACES",
     "THOUSANDS_SEPARATORS",
-    "Coordinates",
     "DecimalMark",
     "Row",
     "Spelling",
-    "check_unpacked",
     "choose_decimal_mark",
     "column_key",
     "describe_merges",
     "find_columns",
-    "is_marker",
     "is_missing",
     "is_unknown_identity",
     "label_key",
     "load_yaml",
     "names_individual",
-    "read_mat",
     "read_rows",
     "read_text",
     "refuse_cut_table",

@@ -18,6 +18,7 @@ import treadle
 from treadle._builtin_recipes.segment import predicted_masks
 from treadle._builtin_recipes.segment.recipe import Segment
 from treadle._builtin_recipes.segment.settings import SegmentSettings
+from treadle._migration.metadata import migrate_run_json
 from treadle._migration.settings import format_1_values
 from treadle.errors import DataError, TreadleError
 
@@ -386,7 +387,9 @@ def test_an_older_run_reads_masks_as_it_was_trained_on_them():
     spans = [[0, 0, 0], [1, 1, 1], [65535, 65535, 255]]
     legend = {"spans": spans, "unknown": "refuse", "is_coloured": False, "palette": None, "trusts_indices": False}
     write_set("masks", tiff(), lambda values: np.array([0, 1, -7], "i4")[values])
-    older = Segment(recipe.settings, recipe.facts | {"legend": legend}, print)
+    info = {"recipe": "segment", "settings": {}, "facts": recipe.facts | {"legend": legend}}
+    migrate_run_json({"format": 1, "info": info})
+    older = Segment(recipe.settings, info["facts"], print)
     assert np.array_equal(decoded(older)[1], np.array([0, 1, 255])[clean()[1]])
 
 

@@ -115,7 +115,7 @@ def test_an_individual_is_the_subject_where_the_id_is_absent_or_numbers_the_rows
     assert series(table(noise(30), f"{heading},day,a,b,c,label")) == clean
     table([[number, *row] for number, row in enumerate(noise(30))], f"ID,{heading},day,a,b,c,label")
     assert series() == clean
-    assert len(read()[0].unlabelled(["data"])[0]) == 30
+    assert len(read()[0].unlabelled([Path("data")])) == 30
 
 
 def test_a_studys_arms_stay_a_variable():

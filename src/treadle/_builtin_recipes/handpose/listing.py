@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import DataError
+from treadle.recipes.arrays import is_marker
 from treadle.recipes.files import files_under, images_to_predict
 from treadle.recipes.outputs import ReportFiles, brief_list
-from treadle.recipes.tables import Spelling, is_marker, label_key, unify_spellings
+from treadle.recipes.tables import Spelling, label_key, unify_spellings
 
 from . import benchmarks, recordings, units
 from .centres import with_centres

@@ -7,15 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError, SettingError
+from treadle.recipes.arrays import Coordinates, is_marker
 from treadle.recipes.files import locate, name_within
 from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import (
     GROUP_HEADINGS,
     INDIVIDUAL_HEADINGS,
-    Coordinates,
     Row,
     find_columns,
-    is_marker,
     is_missing,
     is_unknown_identity,
     label_key,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.tables import is_marker
+from treadle.recipes.arrays import is_marker
 from treadle.vision.decoding import upright_size
 
 from .figure import Figure, box_of

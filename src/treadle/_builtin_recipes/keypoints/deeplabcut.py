@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.errors import DataError
+from treadle.recipes.arrays import Coordinates
 from treadle.recipes.outputs import brief_list
 from treadle.recipes.tables import (
-    Coordinates,
     Row,
     column_key,
     load_yaml,
