@@ -349,7 +349,7 @@ def test_dropped_samples_lend_no_name_and_take_no_place(collate):
 
 
 def hardest(run, loader):
-    found = HardestSamples()
+    tracker = HardestSamples()
     with run._evaluation_feed(loader, seed=0) as feed:
         run._evaluator.evaluate(feed, tracker)
     return {sample["name"]: sample["loss"] for sample in tracker.top_by_name(str)}
