@@ -58,7 +58,8 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[dict[str, Any],
             SplitItem(_name(split, index), split, group_of_sample(dataset, index)) for index in range(len(dataset))
         ]
         if settings.copies != "ignore":
-            treadle.seed(settings.seed)  # in case it is augmented: every process must find the same
+            # Every process must draw the same. Splits that draw their samples at random must not all draw the same.
+            treadle.seed(settings.seed if split in steady else settings.seed + SPLIT_NAMES.index(split))
             split_contents = _contents(dataset)
             contents += split_contents
             if split in steady:
