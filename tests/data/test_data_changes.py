@@ -780,7 +780,7 @@ SEEDED = [np.random.default_rng, np.random.RandomState, random.Random, lambda s:
 def first_draws(*generators, **loading):
     return (
         next(feed_of(DataLoader(DrawingSeveral(*generators), 4, **loading)).training_batches(0, 0))
-        .parts[0]
+        .micro_batches[0]
         .data.T.tolist()
     )
 

@@ -342,7 +342,7 @@ def feed(loader, training=True):
 
 
 def rows_of(batches, count):
-    return [row for batch in itertools.islice(batches, count) for row in batch.parts[0].data.tolist()]
+    return [row for batch in itertools.islice(batches, count) for row in batch.micro_batches[0].data.tolist()]
 
 
 def test_the_state_is_the_last_given_batchs_while_a_fetch_stalls_and_after_it_is_abandoned():

@@ -53,7 +53,7 @@ class Batch(NamedTuple):
     ends_epoch: bool
     indices: Sequence[SampleIndex]
     """The dataset indices of the samples of all processes. A stream has none."""
-    parts: list[MicroBatch]
+    micro_batches: list[MicroBatch]
     """This process's shard, as micro-batches."""
 
 

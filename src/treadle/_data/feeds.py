@@ -112,4 +112,4 @@ def replay_batch(loader: Any, seed: int, step: int, feed: Feed | None = None) ->
         with feed.rewinding() if isinstance(feed, MapStyleFeed) else nullcontext():  # a stream's `batch_at` rewinds
             batch = feed.batch_at(step)
     names = [feed.name_sample(index) for index in batch.indices]
-    return ReplayedBatch(batch.parts[0].data, list(batch.indices), names)
+    return ReplayedBatch(batch.micro_batches[0].data, list(batch.indices), names)

@@ -148,7 +148,7 @@ class MapStyleFeed:
 
     def first_micro_batch(self, micro_batch_size: int | None) -> MicroBatch | None:
         request = self._first_request(BatchSharding(micro_batch_size=micro_batch_size))
-        return self._fetch_separately([request])[0].parts[0]
+        return self._fetch_separately([request])[0].micro_batches[0]
 
     def batch_at(self, step: int, micro_batch_size: int | None = None) -> Batch:
         """The batch is not sharded, and is loaded in this process."""
@@ -206,7 +206,7 @@ class MapStyleFeed:
         digests = set()
         with suppress(Exception):  # a sample that fails is for the loop to report
             batches = self._fetch_separately([request, request])
-            digests = {digest_of_batch(batch.parts) for batch in batches}
+            digests = {digest_of_batch(batch.micro_batches) for batch in batches}
         if len(digests) > 1:
             raise DataError(
                 f"{type(self._fetcher.base_dataset).__name__} gave two results for the same samples and seed, so the "

@@ -109,10 +109,10 @@ def _update_weights(
     while True:
         try:
             with measuring_model_cost(state.strategy, batch, session.record) if step == 1 else nullcontext():
-                step_values = state.updater.update(batch.parts, state.seed.value, step, lr_factor, hooks)
+                step_values = state.updater.update(batch.micro_batches, state.seed.value, step, lr_factor, hooks)
             return batch, step_values
         except RetryWithSmallerMicroBatch:
-            session.halve_micro_batch(batch.parts[0].samples)
+            session.halve_micro_batch(batch.micro_batches[0].samples)
             batch = next(batches)  # the feed gives the same batch again, split by the new size
 
 

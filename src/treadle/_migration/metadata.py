@@ -37,7 +37,11 @@ def _migrate_recipe_info(info: dict[str, Any]) -> None:
     info["settings"] = migrate_settings(recipe, info["settings"])
     if recipe in _IMAGE_RECIPES:
         facts.setdefault("shrinking", "filtered")
+    if recipe == "keypoints" and "category" in facts:
+        facts.setdefault("categories", [facts["category"]])
+        facts.setdefault("several_in_an_image", False)
     if recipe == "segment":
+        facts.setdefault("one_bit", False)
         with suppress(KeyError, TypeError, ValueError):
             _migrate_legend(facts["legend"])
 

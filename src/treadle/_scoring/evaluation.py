@@ -183,7 +183,7 @@ class Evaluator:
 
         def micro_batches(batches: Iterator[Batch]) -> Iterator[tuple[Batch, MicroBatch]]:
             for batch in batches:
-                for micro_batch in batch.parts:
+                for micro_batch in batch.micro_batches:
                     heartbeat("validation")
                     if micro_batch.is_empty:
                         continue

@@ -85,7 +85,7 @@ class CalibrationData:
         feed.micro_batch = self._micro_batch
         with feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
             for batch in batches:
-                for micro_batch in batch.parts:
+                for micro_batch in batch.micro_batches:
                     if not micro_batch.is_empty:
                         _seeding.reseed((self._seed, "slim", batch.number, micro_batch.offset), self._device)
                         yield micro_batch

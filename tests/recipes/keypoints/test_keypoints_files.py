@@ -258,11 +258,11 @@ def test_real_sets_load(data, count, figures, unlabelled):
 
 def test_ids_and_flags_may_be_written_as_text_or_with_a_point():
     content = coco(3)
-    expected = [sample.mark() for sample in listed().figures]
+    expected = [sample.fingerprint_fields() for sample in listed().figures]
     for annotation in content["annotations"]:
         annotation |= {"image_id": float(annotation["image_id"]), "category_id": "3", "iscrowd": "0"}
     Path("data/labels.json").write_text(json.dumps(content))
-    assert [sample.mark() for sample in listed().figures] == expected
+    assert [sample.fingerprint_fields() for sample in listed().figures] == expected
 
 
 def test_two_images_with_one_id_are_refused():

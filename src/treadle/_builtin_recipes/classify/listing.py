@@ -41,7 +41,7 @@ class LabelledImage(Sample):
         """The class, by which the splits are stratified."""
         return self.label
 
-    def mark(self) -> tuple[str, ...]:
+    def fingerprint_fields(self) -> tuple[str, ...]:
         """Return what goes into the data's fingerprint, so that a resume notices a changed label."""
         return self.name, self.label
 

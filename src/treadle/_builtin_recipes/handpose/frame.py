@@ -65,7 +65,7 @@ class Frame(Sample):
         """Return which joints are labelled."""
         return self.uvd[:, 2] > 0
 
-    def mark(self) -> tuple[object, ...]:
+    def fingerprint_fields(self) -> tuple[object, ...]:
         return self.name, np.nan_to_num(self.uvd).round(2).tolist()
 
 

@@ -125,6 +125,6 @@ def _deduplicated(frames: Iterable[Frame]) -> list[Frame]:
     by_name: dict[str, Frame] = {}
     for frame in (frame for frame in frames if not frame.is_rotated_copy):
         first = by_name.setdefault(frame.name, frame)
-        if first is not frame and first.mark() != frame.mark():
+        if first is not frame and first.fingerprint_fields() != frame.fingerprint_fields():
             raise DataError(f"{frame.image} is labelled twice, in two ways.")
     return list(by_name.values())

@@ -23,8 +23,8 @@ class KeypointsFacts(BandFacts, total=False):
     category: int | str
     """The first figure's COCO category id."""
     categories: list[int | str]
-    """The category ids of all figures. Older runs have only `category`."""
+    """The category ids of all figures."""
     several_in_an_image: bool
-    """Whether any image has more than one figure. Older runs lack it."""
+    """Whether any image has more than one figure."""
     mean_pose: list[list[float]]
     """Each joint's mean x and y in the training figures, as shares of the box. The baseline predicts it."""

@@ -55,7 +55,7 @@ class Figure(Sample):
         """Return which joints are labelled."""
         return np.isfinite(self.points[:, 0])
 
-    def mark(self) -> tuple[object, ...]:
+    def fingerprint_fields(self) -> tuple[object, ...]:
         return self.name, np.nan_to_num(self.points, nan=-1e9).round(3).tolist(), self.box
 
     def in_file_order(self, predicted: np.ndarray, joints: Sequence[str]) -> np.ndarray:

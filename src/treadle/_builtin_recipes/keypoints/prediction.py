@@ -22,7 +22,7 @@ from .settings import KeypointsSettings
 def list_figures_to_predict(inputs: Sequence[Path], settings: KeypointsSettings, facts: KeypointsFacts) -> list[Figure]:
     """Return the figures in these images, folders and files of boxes, with every joint unlabelled."""
     no_points = np.full((len(facts["joints"]), 2), np.nan)
-    categories = facts.get("categories", [facts["category"]])
+    categories = facts["categories"]
     figures = []
     for path in inputs:
         if path.suffix.lower() in READERS and path.is_file():

@@ -185,7 +185,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
 
     def unlabelled(self, inputs: Sequence[Path]) -> Crops:
         figures = self.usable_samples(prediction.list_figures_to_predict(inputs, self.settings, self.facts))
-        if self.facts.get("several_in_an_image") and any(figure.box is None for figure in figures):
+        if self.facts["several_in_an_image"] and any(figure.box is None for figure in figures):
             self.say("This run learnt from images with several figures. Without boxes, it finds one in each image.")
         return self.make_dataset(figures, augment=False)
 

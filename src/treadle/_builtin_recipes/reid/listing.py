@@ -68,7 +68,7 @@ class Sighting(Sample):
     camera: str | None = None
     role: int = BOTH
 
-    def mark(self) -> tuple[object, ...]:
+    def fingerprint_fields(self) -> tuple[object, ...]:
         return self.name, self.group, self.camera, self.role
 
 

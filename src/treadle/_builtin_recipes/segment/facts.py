@@ -18,7 +18,7 @@ class SegmentFacts(BandFacts, total=False):
     suffix: str
     """The training masks' file suffix. Predicted masks are TIFFs if it is `.tif`, and otherwise PNGs."""
     one_bit: bool
-    """Whether the training masks have one bit a pixel. Older runs lack it."""
+    """Whether the training masks have one bit a pixel."""
     scale: float
     """The factor by which images are resized for the model."""
     shares: list[float]

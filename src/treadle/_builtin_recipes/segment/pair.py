@@ -17,7 +17,7 @@ class Pair(Sample):
     columns: tuple[float, float] = (0.0, 1.0)
     """Its left and right edges, as shares of the image's width: a lone tile is cut into its splits."""
 
-    def mark(self) -> tuple[object, ...]:
+    def fingerprint_fields(self) -> tuple[object, ...]:
         mask_bytes = None
         with suppress(OSError, ValueError):  # one that is missing is reported when it is opened
             mask_bytes = self.mask.stat().st_size

@@ -51,7 +51,7 @@ def encode_mask(classes: np.ndarray, facts: Mapping[str, Any], suffix: str, imag
         if legend.palette and pixel_table.dtype == np.uint8:
             colours = dict(legend.palette)
             palette = _colour_table([colours.get(index, index) for index in range(256)])
-        elif facts.get("one_bit") and no_data is None and pixel_table.max() == 1:
+        elif facts["one_bit"] and no_data is None and pixel_table.max() == 1:
             pixel_table = pixel_table.astype(bool)
     pixels = pixel_table[classes]
     return _tiff_bytes(pixels, palette, no_data, image) if suffix == ".tif" else _png_bytes(pixels, palette, no_data)

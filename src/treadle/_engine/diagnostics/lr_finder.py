@@ -62,7 +62,7 @@ def find_learning_rate(
     moving_average = 0.0
     with _training_undone(state), feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
         _freeze_as_at_first_step(trainer, state)
-        usable_batches = (batch for batch in batches if not batch.parts[0].is_empty)
+        usable_batches = (batch for batch in batches if not batch.micro_batches[0].is_empty)
         for step, (learning_rate, batch) in enumerate(zip(learning_rates, usable_batches, strict=False), 1):
             loss = _train_step(state, batch, seed, step, lr_factor=learning_rate / float(base_lr))
             if not math.isfinite(loss):
@@ -109,7 +109,7 @@ def _train_step(state: TrainerState, batch: Batch, seed: int, step: int, *, lr_f
     def record(micro_batch: MicroBatch, output: ForwardOutput) -> None:
         local_losses.append(accumulator.add_micro_batch(micro_batch, output).on_host())
 
-    state.updater.update(batch.parts, seed, step, lr_factor, UpdateHooks(record, lambda: None))
+    state.updater.update(batch.micro_batches, seed, step, lr_factor, UpdateHooks(record, lambda: None))
     losses_by_rank = state.strategy.world.gather(local_losses)
     return RunningMeans(losses for rank_losses in losses_by_rank for losses in rank_losses).values()["loss"]
 

@@ -45,7 +45,7 @@ def measuring_model_cost(strategy: Strategy, batch: Batch, record: RunRecord) ->
         "parameters": sum(param.numel() for param in model.parameters()),
         "trained": sum(param.numel() for param in model.parameters() if param.requires_grad),
     }
-    _measure_forward_pass(cost, strategy, batch.parts[0], calls)
+    _measure_forward_pass(cost, strategy, batch.micro_batches[0], calls)
     processes = f" in {strategy.world.size} processes" if strategy.world.size > 1 else ""
     record.note_model_cost(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_summary(cost)}.")
 

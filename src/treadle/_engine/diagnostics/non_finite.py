@@ -47,7 +47,7 @@ def _diagnose(session: FitSession, step: int) -> str:
         load_weights(objective.model, read_weights("last", folder), folder)
         opening = "Run again with the last checkpoint's weights"
     find_fault = partial(_first_fault, objective, (session.state.seed.value, "step", step))
-    for micro_batch in batch.parts:
+    for micro_batch in batch.micro_batches:
         if fault := find_fault(micro_batch):
             return f"{opening}, {fault}. {_name_faulty_samples(feed, batch, find_fault)}"
     return f"{opening}, the batch is finite. So its samples are not at fault: the learning rate or a callback may be."
@@ -74,7 +74,7 @@ def _name_faulty_samples(feed: Feed, batch: Batch, find_fault: Callable[[MicroBa
 
 def _single_samples(batch: Batch) -> Iterator[MicroBatch]:
     """Yield a micro-batch for each sample. It holds the sample twice, since BatchNorm cannot train on one."""
-    for micro_batch in batch.parts:
+    for micro_batch in batch.micro_batches:
         for row in range(micro_batch.samples):
             row_in_batch = micro_batch.sample_positions()[row] if micro_batch.kept else micro_batch.offset + row
             yield MicroBatch(_nest.take_samples(micro_batch.data, [row, row], micro_batch.samples), row_in_batch, 2)

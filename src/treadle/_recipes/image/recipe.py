@@ -127,7 +127,7 @@ class ImageRecipe(
         Args:
             sample: one that can be opened.
         """
-        return ascii(sample.mark()).encode()
+        return ascii(sample.fingerprint_fields()).encode()
 
     def split_lone_image(self, samples: Sequence[T]) -> list[T] | None:
         """Cut the only training image into splits. Return every sample with its split, or `None` if it cannot be cut.

@@ -52,7 +52,7 @@ class Sample:
         """Its class, if the splits are to be stratified: each gets its share of every class."""
         return None
 
-    def mark(self) -> tuple[object, ...]:
+    def fingerprint_fields(self) -> tuple[object, ...]:
         """Return what goes into the data's fingerprint, and so must be the same at a resume."""
         return (self.name,)
 
@@ -125,7 +125,7 @@ def describe_bands(facts: BandFacts) -> str:
 
 def fingerprint(samples: Iterable[Sample]) -> str:
     """Return a hash of the samples' names and labels, in their order."""
-    return digest([sample.mark() for sample in samples])
+    return digest([sample.fingerprint_fields() for sample in samples])
 
 
 def digest(value: object) -> str:
