@@ -137,8 +137,9 @@ def test_the_command_trains_without_standard_output_and_does_not_lose_a_result_i
         assert "Traceback" not in errors
 
 
-def _fill_the_disk_of(*names):
+def _fill_the_disk_of(trainer, *names):
     """From now on the open files of these names are on a full disk."""
+    trainer._session.checkpoint_writer.wait()  # its thread opens, syncs and closes files
     for link in Path("/proc/self/fd").iterdir():
         if link.resolve().name in names and link.resolve().is_relative_to(Path.cwd()):
             os.dup2(full := _full(), int(link.name))
@@ -146,7 +147,7 @@ def _fill_the_disk_of(*names):
 
 
 def _lose_the_side_files(trainer):
-    _fill_the_disk_of("log.txt", "timing.jsonl", EVENTS)
+    _fill_the_disk_of(trainer, "log.txt", "timing.jsonl", EVENTS)
     Path("run/pictures").touch()
     trainer.add_picture("masks", np.zeros((4, 4), np.uint8))
 
@@ -167,7 +168,7 @@ def test_a_run_goes_on_without_the_files_that_are_only_for_looking_at():
 
 def test_the_log_of_steps_is_part_of_the_result_and_must_be_written():
     with pytest.raises(RunError, match=f"steps.jsonl: {os.strerror(errno.ENOSPC)}"):
-        noisy_run("run", at=At(2, lambda _: _fill_the_disk_of("steps.jsonl")))
+        noisy_run("run", at=At(2, lambda trainer: _fill_the_disk_of(trainer, "steps.jsonl")))
 
 
 def test_a_rank_variable_without_a_job_silences_nothing(monkeypatch):
