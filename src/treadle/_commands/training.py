@@ -148,10 +148,7 @@ def _score_best_weights(
 
 def _refuse_slimmed(source: Path) -> None:
     """Raise if `init_from` is of a slimmed run. Only a few of its weights would fit, and the rest stay untrained."""
-    possible_runs = [source]
-    if source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints":
-        possible_runs += source.parents[1:3]
-    for folder in possible_runs:
+    for folder in names.possible_runs_of(source):
         info = read_optional_json(folder / names.METADATA).get("info")
         if isinstance(info, dict) and "slim" in info:
             raise SettingError(

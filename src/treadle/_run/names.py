@@ -61,6 +61,13 @@ def is_run(folder: Path) -> bool:
     return is_format_1_run(folder)
 
 
+def possible_runs_of(source: Path) -> list[Path]:
+    """Return the folders that may be the run of `source`, which is a run, a checkpoint or a file of weights."""
+    if source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints":
+        return [source, *source.parents[1:3]]
+    return [source]
+
+
 def is_foreign_page(path: Path) -> bool:
     """Return whether `path` is a folder, or a file that is neither empty nor a report of Treadle's."""
     with suppress(OSError), path.open("rb") as file:

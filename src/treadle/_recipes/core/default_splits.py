@@ -19,7 +19,7 @@ from treadle._logging.terminal import score_table
 from treadle._recipes.core import dataset_memory, dataset_splits, splits
 from treadle._recipes.core.dataset_splits import Datasets
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
-from treadle._recipes.core.mixins import Batching, CustomSplits, DataToScore, model_input
+from treadle._recipes.core.mixins import Batching, CustomSplits, DataToScore, mixin_or_default, model_input
 from treadle._recipes.core.recipe import Recipe, SizedDataset
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.splitting import ScoringCandidate, SplitTerms, set_findings_aside, untrained_indices
@@ -92,7 +92,7 @@ class DefaultSplits(CustomSplits):
             raise SettingError(f"{self.name} draws no pictures. Leave --out out.")
         datasets = self.read(data)
         scoring = self._recipe.scoring()
-        batching = self._recipe if isinstance(self._recipe, Batching) else Batching()
+        batching = mixin_or_default(self._recipe, Batching)
         trainer = treadle.Trainer(self._recipe.model(), **scoring, device=self.settings.device)
         rows = {}
         for split, dataset in datasets.items():

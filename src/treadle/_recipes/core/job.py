@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -18,13 +18,12 @@ from treadle._recipes.core.mixins import (
     Monitoring,
     Predicting,
     Reporting,
+    mixin_or_default,
 )
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
 from treadle.errors import SettingError
-
-Mixin = TypeVar("Mixin")
 
 
 class Job:
@@ -56,11 +55,11 @@ class Job:
             self._splits = DefaultSplits(self.recipe, facts)
         self.recipe._findings = list(findings)
 
-        self.batching = self._part(Batching)
-        self.fine_tuning = self._part(FineTuning)
-        self.monitoring = self._part(Monitoring)
-        self.reporting = self._part(Reporting)
-        self._predicting = self._part(Predicting)
+        self.batching = mixin_or_default(self.recipe, Batching)
+        self.fine_tuning = mixin_or_default(self.recipe, FineTuning)
+        self.monitoring = mixin_or_default(self.recipe, Monitoring)
+        self.reporting = mixin_or_default(self.recipe, Reporting)
+        self._predicting = mixin_or_default(self.recipe, Predicting)
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -112,7 +111,3 @@ class Job:
     def prediction_writer(self, out: Path) -> PredictionWriter:
         writer = self._predicting.prediction_writer(out)
         return writer or OutputWriter(self.recipe, out, self.unlabelled, self.facts.get("place"))
-
-    def _part(self, mixin: type[Mixin]) -> Mixin:
-        """Return the recipe if it subclasses the mixin, and else the mixin's defaults."""
-        return self.recipe if isinstance(self.recipe, mixin) else mixin()

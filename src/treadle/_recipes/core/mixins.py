@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from treadle._recipes.core.recipe import SizedDataset
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from treadle._recipes.core.writer import PredictionWriter
     from treadle.callbacks import Callback
 
+Mixin = TypeVar("Mixin")
 MakeLoader = Callable[[SizedDataset], "DataLoader"]
 """Makes the loader that the command would score a data set with."""
 Forward = Callable[["nn.Module", Any], Any]
@@ -189,6 +190,11 @@ class CustomSplits(ABC):
             data: the path that the user gave.
             out: the command's `--out`, which says where the picture goes, or `None`.
         """
+
+
+def mixin_or_default(recipe: object, mixin: type[Mixin]) -> Mixin:
+    """Return the recipe if it subclasses the mixin, and else an object with the mixin's defaults."""
+    return recipe if isinstance(recipe, mixin) else mixin()
 
 
 def model_input(sample_or_batch: Any) -> Any:

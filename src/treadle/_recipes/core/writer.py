@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from treadle._recipes.core.destinations import Destination
-from treadle._recipes.core.mixins import Forward, Predicting
+from treadle._recipes.core.mixins import Forward, Predicting, mixin_or_default
 from treadle._recipes.core.recipe import Recipe
 from treadle._vision.files import files_under
 
@@ -47,8 +47,7 @@ class PredictionWriter(ABC, Generic[R]):
             staged: the hidden folder in which the files lie until all of them are complete.
         """
         self.dataset = self.recipe.unlabelled([Path(name) for name in inputs])
-        predicting = self.recipe if isinstance(self.recipe, Predicting) else Predicting()
-        self.forward = predicting.prediction_forward(self.dataset)
+        self.forward = mixin_or_default(self.recipe, Predicting).prediction_forward(self.dataset)
 
     def sources(self) -> Iterator[object]:
         """Yield what must be unchanged for a killed prediction to resume.

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle._recipes.core.settings import Settings
 from treadle._run.metadata import read_metadata
-from treadle._run.names import is_run
+from treadle._run.names import is_run, possible_runs_of
 
 
 def facts_of_earlier_run(settings: Settings) -> dict[str, Any]:
@@ -15,11 +15,7 @@ def facts_of_earlier_run(settings: Settings) -> dict[str, Any]:
     """
     if not settings.init_from:
         return {}
-    source = Path(settings.init_from)
-    folders = [source]
-    if source.parent.name in ("weights", "checkpoints") or source.parent.parent.name == "checkpoints":
-        folders += source.parents[1:3]
-    for folder in folders:
+    for folder in possible_runs_of(Path(settings.init_from)):
         metadata = read_metadata(folder) if folder.is_dir() and is_run(folder) else None
         facts = metadata["info"].get("facts") if metadata else None
         if isinstance(facts, dict) and isinstance(facts.get("held_out"), dict):

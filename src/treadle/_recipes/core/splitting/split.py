@@ -9,6 +9,7 @@ from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.splits import SPLIT_NAMES, shares_to_hold_out
 from treadle._recipes.core.splitting import holdout
 from treadle._recipes.core.splitting.copies import lowest_linked_indices
+from treadle._recipes.core.wording import brief_list
 from treadle.errors import DataError
 
 _FEW_GROUPS = 5
@@ -319,7 +320,5 @@ def _clusters(
 
 
 def _few(names: Iterable[str], limit: int = 8) -> str:
-    """Join the first names, with an ellipsis if there are more."""
-    all_names = list(names)
-    ellipsis = ", ..." if len(all_names) > limit else ""
-    return ", ".join(all_names[:limit]) + ellipsis
+    """A finding names fewer than other messages do."""
+    return brief_list(names, limit)
