@@ -6,8 +6,9 @@ Start at `Recipe`, or for images at `treadle.vision.ImageRecipe`. The source of 
 Its modules `tables`, `arrays`, `files`, `splits` and `outputs` have the helpers that the built-in recipes use.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
     from treadle._recipes.core.export_spec import ExportInput, ExportSpec
@@ -49,33 +50,28 @@ __all__ = [
     "setting",
 ]
 
-_DEFINING_MODULES = {
-    "Batching": "_recipes.core.mixins",
-    "CustomSplits": "_recipes.core.mixins",
-    "DataToScore": "_recipes.core.mixins",
-    "ExportInput": "_recipes.core.export_spec",
-    "ExportSpec": "_recipes.core.export_spec",
-    "Exporting": "_recipes.core.mixins",
-    "FineTuning": "_recipes.core.mixins",
-    "Forward": "_recipes.core.mixins",
-    "MakeLoader": "_recipes.core.mixins",
-    "Monitoring": "_recipes.core.mixins",
-    "Pictures": "_recipes.core.previews",
-    "Predicting": "_recipes.core.mixins",
-    "PredictionWriter": "_recipes.core.writer",
-    "Recipe": "_recipes.core.recipe",
-    "Reporting": "_recipes.core.mixins",
-    "Settings": "_recipes.core.settings",
-    "inherited": "_recipes.core.settings",
-    "setting": "_recipes.core.settings",
-}
-
-
-def __getattr__(name: str) -> object:
-    """Import on first use, so that a recipe's settings can be read without torch."""
-    if name not in _DEFINING_MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"treadle.{_DEFINING_MODULES[name]}"), name)
+__getattr__ = lazy_getattr(
+    __name__,
+    {
+        "treadle._recipes.core.export_spec": ["ExportInput", "ExportSpec"],
+        "treadle._recipes.core.mixins": [
+            "Batching",
+            "CustomSplits",
+            "DataToScore",
+            "Exporting",
+            "FineTuning",
+            "Forward",
+            "MakeLoader",
+            "Monitoring",
+            "Predicting",
+            "Reporting",
+        ],
+        "treadle._recipes.core.previews": ["Pictures"],
+        "treadle._recipes.core.recipe": ["Recipe"],
+        "treadle._recipes.core.settings": ["Settings", "inherited", "setting"],
+        "treadle._recipes.core.writer": ["PredictionWriter"],
+    },
+)
 
 
 def __dir__() -> list[str]:

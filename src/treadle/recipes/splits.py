@@ -1,5 +1,6 @@
 """Helpers for a recipe with `CustomSplits`: holding out whole groups and copies, and recognising a run's data."""
 
+from treadle._recipes.core.digests import digest
 from treadle._recipes.core.splits import (
     SPLIT_NAMES,
     SPLIT_OF_WORD,
@@ -21,7 +22,6 @@ from treadle._recipes.core.splitting import (
 )
 from treadle._recipes.core.splitting.copies import lowest_linked_indices
 from treadle._recipes.image.manifest import Manifest
-from treadle._recipes.image.samples import digest
 from treadle._run.metadata import read_metadata
 
 __all__ = [

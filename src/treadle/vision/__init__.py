@@ -7,8 +7,9 @@ Its modules `warp`, `decoding`, `networks`, `drawing`, `label_tables` and `setti
 recipes use.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
     from treadle._recipes.image.facts import BandFacts
@@ -33,26 +34,18 @@ __all__ = [
     "learn_bands",
 ]
 
-_DEFINING_MODULES = {
-    "BandFacts": "_recipes.image.facts",
-    "FileSettings": "_recipes.image.settings",
-    "ImageCache": "_vision.cache",
-    "ImageDecoder": "_vision.bands",
-    "ImageNetwork": "_vision.networks",
-    "ImageRecipe": "_recipes.image.recipe",
-    "ImageSettings": "_recipes.image.settings",
-    "MapSettings": "_recipes.image.settings",
-    "Sample": "_recipes.image.samples",
-    "SampleDataset": "_recipes.image.samples",
-    "learn_bands": "_vision.bands",
-}
-
-
-def __getattr__(name: str) -> object:
-    """Import on first use, so that a recipe's settings can be read without torch."""
-    if name not in _DEFINING_MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"treadle.{_DEFINING_MODULES[name]}"), name)
+__getattr__ = lazy_getattr(
+    __name__,
+    {
+        "treadle._recipes.image.facts": ["BandFacts"],
+        "treadle._recipes.image.recipe": ["ImageRecipe"],
+        "treadle._recipes.image.samples": ["Sample", "SampleDataset"],
+        "treadle._recipes.image.settings": ["FileSettings", "ImageSettings", "MapSettings"],
+        "treadle._vision.bands": ["ImageDecoder", "learn_bands"],
+        "treadle._vision.cache": ["ImageCache"],
+        "treadle._vision.networks": ["ImageNetwork"],
+    },
+)
 
 
 def __dir__() -> list[str]:

@@ -4,10 +4,9 @@ It holds a short digest of each sample, and a few sums of its input by which it 
 There are always fewer sums than values, so the input cannot be worked out from them.
 """
 
-import base64
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, TypeGuard
 
 import numpy as np
 import torch
@@ -15,8 +14,14 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from treadle._recipes.core.recipe import SizedDataset
-from treadle._recipes.core.splits import SPLIT_NAMES
-from treadle.errors import RunError
+from treadle._recipes.core.splitting.record import (
+    NO_SPLIT,
+    SPLIT_OF_CODE,
+    decode_array,
+    encode_array,
+    reading_record,
+    split_code,
+)
 
 _SKETCH_LENGTH = 160
 _POINT_LENGTH = 8
@@ -79,13 +84,13 @@ def new_memories(
         earlier: the memories of the run in `init_from`. What shaped its weights has shaped this run's too.
     """
     samples = samples[:_MAX_ROWS]
-    rows = np.array([(SPLIT_NAMES.index(split), content.digest) for split, content in samples], _ROW)
+    rows = np.array([(split_code(split), content.digest) for split, content in samples], _ROW)
     sketches = np.array([content.sketch for _, content in samples[:_MAX_POINTS]]).reshape(-1, _SKETCH_LENGTH)
     mean = sketches.mean(0, dtype=float).tolist() if samples else []
     spread = sketches.std(0, dtype=float).tolist() if samples else []
     memory = Memory(
-        rows=_to_text(rows),
-        points=_to_text(_projected(sketches, mean, spread)) if any(spread) else "",
+        rows=encode_array(rows),
+        points=encode_array(_projected(sketches, mean, spread)) if any(spread) else "",
         mean=mean,
         spread=spread,
         trained_groups=sorted(map(_group_key, trained_groups)) if len(trained_groups) > 1 else [],
@@ -101,20 +106,20 @@ def new_memories(
         row_count += len(inherited_rows)
         points = points[: _MAX_POINTS - point_count]
         point_count += len(points)
-        memories.append({**inherited, "points": _to_text(points)})
+        memories.append({**inherited, "points": encode_array(points)})
     return memories
 
 
 def known_splits(contents: Sequence[SampleContent], memories: Sequence[Memory], mode: str) -> list[str | None]:
     """Return for each sample the first of train, val and test that had it. `mode` is the setting `copies`."""
-    numbers = np.full(len(contents), len(SPLIT_NAMES))
+    codes = np.full(len(contents), NO_SPLIT)
     for memory in memories:
-        numbers = np.minimum(numbers, _split_numbers(contents, memory, mode))
-    return [(*SPLIT_NAMES, None)[number] for number in numbers.tolist()]
+        codes = np.minimum(codes, _split_codes(contents, memory, mode))
+    return [SPLIT_OF_CODE[code] for code in codes.tolist()]
 
 
 def trained_count(memory: Memory) -> int:
-    return int((_arrays(memory)[0]["split"] == SPLIT_NAMES.index("train")).sum())
+    return int((_arrays(memory)[0]["split"] == split_code("train")).sum())
 
 
 def trained_groups_among(groups: set[str], memories: Sequence[Memory]) -> set[str]:
@@ -122,29 +127,29 @@ def trained_groups_among(groups: set[str], memories: Sequence[Memory]) -> set[st
     return {group for group in groups if _group_key(group) in keys}
 
 
-def _split_numbers(contents: Sequence[SampleContent], memory: Memory, mode: str) -> np.ndarray:
-    """Return each sample's index in `SPLIT_NAMES`, or their length for a sample that this memory lacks."""
+def _split_codes(contents: Sequence[SampleContent], memory: Memory, mode: str) -> np.ndarray:
+    """Return each sample's split code, which is `NO_SPLIT` for a sample that this memory lacks."""
     rows, points = _arrays(memory)
-    by_digest = {digest: number for number, digest in sorted(rows.tolist(), reverse=True)}
-    numbers = np.array([by_digest.get(content.digest, len(SPLIT_NAMES)) for content in contents], int)
-    unknown = np.flatnonzero(numbers == len(SPLIT_NAMES))
+    by_digest = {digest: code for code, digest in sorted(rows.tolist(), reverse=True)}
+    codes = np.array([by_digest.get(content.digest, NO_SPLIT) for content in contents], int)
+    unknown = np.flatnonzero(codes == NO_SPLIT)
     dimensions = _num_sums(memory["spread"])
     if mode != "near" or not len(unknown) or len(points) < 2 or not dimensions:
-        return numbers
+        return codes
 
     distinct, point_of_row = np.unique(points, axis=0, return_inverse=True)
     if len(distinct) < len(points) / 10:  # as with a few flags: a new sample would have one of these inputs too
-        return numbers
-    number_of_point = np.full(len(distinct), len(SPLIT_NAMES))
-    np.minimum.at(number_of_point, point_of_row.ravel(), rows["split"][: len(points)])
+        return codes
+    code_of_point = np.full(len(distinct), NO_SPLIT)
+    np.minimum.at(code_of_point, point_of_row.ravel(), rows["split"][: len(points)])
     sketches = np.stack([contents[index].sketch for index in unknown.tolist()])
     tree = KDTree(distinct)
     distances, nearest = tree.query(_projected(sketches, memory["mean"], memory["spread"]))
     # A sample that was saved anew is far nearer to its original than that is to any other sample.
     spacings = tree.query(distinct[nearest], k=[2])[0][:, 0]
     is_near = distances < spacings * min(_BY_CHANCE ** (1 / dimensions), _MAX_SHARE_OF_SPACING)
-    numbers[unknown[is_near]] = number_of_point[nearest[is_near]]
-    return numbers
+    codes[unknown[is_near]] = code_of_point[nearest[is_near]]
+    return codes
 
 
 def _num_sums(spread: Sequence[float]) -> int:
@@ -167,17 +172,12 @@ def _group_key(group: str) -> str:
     return digest_of(group).hex()
 
 
-def _to_text(array: np.ndarray) -> str:
-    return base64.b64encode(array.tobytes()).decode()
-
-
 def _arrays(memory: Memory) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows and the points."""
-    try:
-        rows = np.frombuffer(base64.b64decode(memory["rows"]), _ROW)
-        return rows, np.frombuffer(base64.b64decode(memory["points"]), "<f4").reshape(-1, _POINT_LENGTH)
-    except (KeyError, TypeError, ValueError):
-        raise RunError("The run's run.json is damaged: its list of samples cannot be read.") from None
+    with reading_record():
+        rows = decode_array(memory["rows"], _ROW)
+        points = decode_array(memory["points"], np.dtype("<f4")).reshape(-1, _POINT_LENGTH)
+    return rows, points
 
 
 def _sketch(model_input: object) -> np.ndarray:
@@ -191,14 +191,14 @@ def _sketch(model_input: object) -> np.ndarray:
     return np.pad(values.numpy(), (0, _SKETCH_LENGTH - len(values)))
 
 
-def _is_measured(leaf: object) -> bool:
+def _is_measured(leaf: object) -> TypeGuard[Tensor | np.ndarray]:
     """Return whether it holds measurements. Tokens and codes have no near copies."""
     if isinstance(leaf, Tensor):
         return leaf.layout == torch.strided and (leaf.is_floating_point() or leaf.dtype == torch.uint8)
     return isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64, np.uint8)
 
 
-def _leaves(value: object) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[object]:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (tuple, list)):

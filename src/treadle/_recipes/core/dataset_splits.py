@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
-import torch
+from torch.utils.data import Dataset, Subset
 
 import treadle
 from treadle._recipes.core import dataset_memory
+from treadle._recipes.core.dataset_facts import DatasetFacts
 from treadle._recipes.core.dataset_memory import SampleContent, content_of_sample, digest_of, group_of_sample
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
@@ -21,7 +22,6 @@ from treadle._recipes.core.splitting import (
     clusters_of,
     facts_of_earlier_run,
     find_copies,
-    holdout,
     split_items,
 )
 from treadle._vision.neighbours import NearCopies, near_copies
@@ -34,11 +34,11 @@ _MAX_DISTANCE = 0.02
 """Between near copies. It is less than for images, since nothing is known of how alike unrelated samples may be."""
 
 
-class Part(torch.utils.data.Subset):
+class Part(Subset):
     """Some samples of a data set, with the clusters that intervals are taken over."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int], clusters: Mapping[str, str], split: str) -> None:
-        super().__init__(dataset, indices)
+    def __init__(self, dataset: SizedDataset, indices: Sequence[int], clusters: Mapping[str, str], split: str) -> None:
+        super().__init__(cast(Dataset, dataset), indices)
         self._clusters = clusters
         self._split = split
 
@@ -46,10 +46,10 @@ class Part(torch.utils.data.Subset):
         return self._clusters.get(_name(self._split, self.indices[index]))
 
 
-def split_facts(datasets: Datasets, settings: Settings) -> tuple[dict[str, Any], list[str]]:
+def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, list[str]]:
     """Split the samples. Return the facts that the other functions here read, and the findings."""
     steady = [split for split in SPLIT_NAMES if split in datasets and not is_augmented(datasets[split])]
-    facts: dict[str, Any] = {"probes": {split: _probe_digest(datasets[split]) for split in steady}, "digests": {}}
+    facts: DatasetFacts = {"probes": {split: _probe_digest(datasets[split]) for split in steady}, "digests": {}}
     items = []
     contents: list[SampleContent] = []
     for split in sorted(datasets, key=SPLIT_NAMES.index):
@@ -83,10 +83,10 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[dict[str, Any],
     return facts, result.findings
 
 
-def in_splits(datasets: Datasets, plain: Datasets, facts: Mapping[str, Any]) -> dict[str, SizedDataset]:
+def in_splits(datasets: Datasets, plain: Datasets, facts: DatasetFacts) -> dict[str, SizedDataset]:
     """Return the data sets as the run uses them. `plain` has the same without augmentation."""
     moved = facts["held_out"]
-    clusters = facts.get("clusters", {})
+    clusters = facts["clusters"]
     result = {}
     for split, dataset in datasets.items():
         kept = [index for index in range(len(dataset)) if _name(split, index) not in moved]
@@ -99,12 +99,6 @@ def in_splits(datasets: Datasets, plain: Datasets, facts: Mapping[str, Any]) -> 
     return result
 
 
-def held_out_by_index(count: int, settings: Settings) -> dict[str, str]:
-    """Return the `held_out` of a stored run that does not list it: there the seed alone chose."""
-    chosen = holdout.by_class({str(index): [None] for index in range(count)}, settings.val_share, settings.seed)
-    return {_name("train", int(index)): "val" for index in chosen}
-
-
 def is_augmented(dataset: SizedDataset) -> bool:
     """Return whether any of a few samples depends on the random numbers. It seeds the global generators."""
     digests = []
@@ -114,7 +108,7 @@ def is_augmented(dataset: SizedDataset) -> bool:
     return digests[0] != digests[1]
 
 
-def has_changed(plain: Datasets, facts: Mapping[str, Any], seed: int, *, in_full: bool) -> bool:
+def has_changed(plain: Datasets, facts: DatasetFacts, seed: int, *, in_full: bool) -> bool:
     """Return whether a sample differs from the one that the run had in its place. It seeds the global generators.
 
     Args:
@@ -123,24 +117,22 @@ def has_changed(plain: Datasets, facts: Mapping[str, Any], seed: int, *, in_full
         seed: the run's.
         in_full: compare every sample, and not just a few.
     """
-    for split, stored in facts.get("probes", {}).items():
+    for split, stored in facts["probes"].items():
         treadle.seed(1)
         if _probe_digest(plain[split]) != stored:
             return True
     if not in_full:
         return False
-    for split, stored in facts.get("digests", {}).items():
+    for split, stored in facts["digests"].items():
         treadle.seed(seed)
         if _joined([digest_of(plain[split][index]) for index in range(len(plain[split]))]) != stored:
             return True
     return False
 
 
-def scoring_candidates(
-    dataset: SizedDataset, split: str, facts: Mapping[str, Any], mode: str
-) -> list[ScoringCandidate]:
+def scoring_candidates(dataset: SizedDataset, split: str, facts: DatasetFacts, mode: str) -> list[ScoringCandidate]:
     """Return what the run knows of each sample of other data. `mode` is the setting `copies`."""
-    memories = facts.get("memories", [])
+    memories = facts["memories"]
     splits: list[str | None] = [None] * len(dataset)
     if memories and mode != "ignore":
         splits = dataset_memory.known_splits(_contents(dataset), memories, mode)

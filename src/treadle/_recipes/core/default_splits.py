@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -16,14 +16,18 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import treadle
 from treadle._logging.terminal import score_table
-from treadle._recipes.core import dataset_memory, dataset_splits, splits
+from treadle._migration.splits import migrate_user_recipe_facts, migrate_user_recipe_splits
+from treadle._recipes.core import dataset_memory, dataset_splits
+from treadle._recipes.core.data_reader import DataReader
+from treadle._recipes.core.dataset_facts import DatasetFacts
 from treadle._recipes.core.dataset_splits import Datasets
+from treadle._recipes.core.digests import digest, stamps_digest
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
-from treadle._recipes.core.mixins import Batching, CustomSplits, DataToScore, mixin_or_default, model_input
-from treadle._recipes.core.recipe import Recipe, SizedDataset
+from treadle._recipes.core.mixins import Batching, DataToScore, mixin_or_default, model_input
+from treadle._recipes.core.recipe import Recipe, SizedDataset, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
-from treadle._recipes.core.splitting import ScoringCandidate, SplitTerms, set_findings_aside, untrained_indices
-from treadle._recipes.image.samples import digest
+from treadle._recipes.core.splits import SPLIT_NAMES, split_to_score
+from treadle._recipes.core.splitting import ScoringCandidate, SplitTerms, untrained_indices
 from treadle._vision.files import list_folder
 from treadle.errors import DataError, SettingError
 
@@ -33,112 +37,123 @@ _MAX_DOUBTFUL_SHARE = 0.05
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-class DefaultSplits(CustomSplits):
-    """Splits the data sets that a recipe's `read` gives.
+class DefaultSplitsReader(DataReader):
+    """Splits the data sets that a recipe's `read` gives. The recipe sees only the facts under `"own"`."""
 
-    Args:
-        recipe: the user's recipe.
-        facts: what a stored run has of this class's `facts`, or `None` for a new run. The recipe's are under `"own"`.
-    """
+    def __init__(
+        self,
+        recipe_class: type[Recipe],
+        settings: Settings,
+        stored_facts: Mapping[str, Any] | None,
+        say: Callable[[str], None],
+    ) -> None:
+        if stored_facts is None:
+            self.recipe = recipe_class(settings, None, say)
+            self._facts = DatasetFacts()
+        else:
+            self.recipe = recipe_class(settings, stored_facts.get("own", {}), say)
+            self._facts = cast(DatasetFacts, migrate_user_recipe_facts(stored_facts))
+        self._name = recipe_class.__name__
+        self._settings: Settings = self.recipe.settings
 
-    def __init__(self, recipe: Recipe, facts: Mapping[str, Any] | None) -> None:
-        self._recipe = recipe
-        self.name = type(recipe).__name__
-        self.settings: Settings = recipe.settings
-        self.facts = dict(facts or {})
+    @property
+    def facts(self) -> DatasetFacts:
+        return self._facts
 
-    def read(self, data: Path) -> dict[str, Any]:
+    def read(self, data: Path) -> dict[str, SizedDataset]:
         datasets = self._read(data)
         if "train" not in datasets:
             raise DataError(f"{data} has no train split.")
-        if self._recipe.is_new_run:
-            first = model_input(datasets["train"][0])
-            self.facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
-            self.facts |= {"own": self._storable_facts(), "place": str(data.resolve()), "files": _files_digest(data)}
-            self.facts["stamps"] = _stamps(data)
+        if self.recipe.is_new_run:
+            self._learn_facts(data, datasets)
             self._split_anew(datasets)
         elif not self._is_run_data(data, datasets):
             raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
-        self.facts["data"] = _sizes_digest(datasets)
+        self._facts["data"] = _sizes_digest(datasets)
         datasets = self._in_splits(datasets, self._without_augmentation(datasets))
-        sizes = [f"{len(datasets[split]):,} {split}" for split in splits.SPLIT_NAMES if split in datasets]
-        self._recipe.say(f"Samples: {', '.join(sizes)}.")
+        sizes = [f"{len(datasets[split]):,} {split}" for split in SPLIT_NAMES if split in datasets]
+        self.recipe.say(f"Samples: {', '.join(sizes)}.")
         return datasets
 
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
-        restore_findings = set_findings_aside(self._recipe)
+        stored_findings = take_findings(self.recipe)
         datasets = self._read(data)
         is_run_data = self._is_run_data(data, datasets)
         datasets = self._without_augmentation(datasets)
         if is_run_data:
-            restore_findings()
+            restore_findings(self.recipe, stored_findings)
             datasets = self._in_splits(datasets)
         has_splits = len(datasets) > 1 or split in datasets  # a lone data set is all of the data, whatever its key
-        split = splits.split_to_score(split, datasets if has_splits else (), str(data))
+        split = split_to_score(split, datasets if has_splits else (), str(data))
         dataset = datasets[split] if split else next(iter(datasets.values()))
         if is_run_data:
             return DataToScore(split or "all", dataset, is_run_data)
 
-        candidates = dataset_splits.scoring_candidates(dataset, split or "all", self.facts, self.settings.copies)
+        candidates = dataset_splits.scoring_candidates(dataset, split or "all", self._facts, self._settings.copies)
         if len(datasets) == 1 and self._is_in_place(data):
             self._check_changed_data(data, candidates)
-        kept = untrained_indices(candidates, SplitTerms(), str(data), self._recipe.add_finding)
+        kept = untrained_indices(candidates, SplitTerms(), str(data), self.recipe.add_finding)
         if len(kept) < len(dataset):
             dataset = Subset(cast(Dataset, dataset), kept)
         return DataToScore(split or "all", dataset, is_run_data)
 
     def check(self, data: Path, out: Path | None) -> None:
         if out:
-            raise SettingError(f"{self.name} draws no pictures. Leave --out out.")
+            raise SettingError(f"{self._name} draws no pictures. Leave --out out.")
         datasets = self.read(data)
-        scoring = self._recipe.scoring()
-        batching = mixin_or_default(self._recipe, Batching)
-        trainer = treadle.Trainer(self._recipe.model(), **scoring, device=self.settings.device)
+        scoring = self.recipe.scoring()
+        batching = mixin_or_default(self.recipe, Batching)
+        trainer = treadle.Trainer(self.recipe.model(), **scoring, device=self._settings.device)
         rows = {}
         for split, dataset in datasets.items():
-            options = {"batch_size": self.settings.batch_size, "shuffle": False, "drop_last": False, "num_workers": 0}
-            rows[split] = trainer.evaluate(DataLoader(dataset, **batching.loader_options(dataset, options)))
+            options = {"batch_size": self._settings.batch_size, "shuffle": False, "drop_last": False, "num_workers": 0}
+            loader = DataLoader(cast(Dataset, dataset), **batching.loader_options(dataset, options))
+            rows[split] = trainer.evaluate(loader)
         shown = [name for name in (*scoring.get("metrics", ()), "loss") if isinstance(rows["train"].get(name), float)]
-        self._recipe.say(f"\n{score_table(rows, shown, 'untrained')}\n\nEvery sample loads and is scored.")
+        self.recipe.say(f"\n{score_table(rows, shown, 'untrained')}\n\nEvery sample loads and is scored.")
 
-    def export_spec(self) -> ExportSpec:
+    def input_path(self, name: str) -> Path:
+        return _existing_path(Path(name))
+
+    def default_export_spec(self) -> ExportSpec:
         """Describe a model that takes the first field of a sample, and gives one tensor."""
-        if not self.facts.get("input"):
-            raise SettingError(f"The samples of {self.name} do not begin with one tensor, which is what this needs.")
-        dtype, shape = self.facts["input"]
+        first_input = self._facts.get("input")
+        if not first_input:
+            raise SettingError(f"The samples of {self._name} do not begin with one tensor, which is what this needs.")
+        dtype, shape = first_input
         inputs = {"input": ExportInput(_DTYPES[dtype], ("batch", *shape), "As the recipe's data set gives it.")}
-        return ExportSpec(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self._recipe.facts, {})
+        return ExportSpec(lambda model, batch: model(batch), inputs, {"output": "The model's."}, self.recipe.facts, {})
 
     def _read(self, data: Path) -> dict[str, SizedDataset]:
         """Call the recipe's `read`, and validate its result."""
-        datasets = self._recipe.read(existing_path(data))
-        if not isinstance(datasets, Mapping) or not datasets or not datasets.keys() <= set(splits.SPLIT_NAMES):
-            raise SettingError(f"{self.name}.read must give a dict of data sets, with keys among {splits.SPLIT_NAMES}.")
+        datasets = self.recipe.read(_existing_path(data))
+        if not isinstance(datasets, Mapping) or not datasets or not datasets.keys() <= set(SPLIT_NAMES):
+            raise SettingError(f"{self._name}.read must give a dict of data sets, with keys among {SPLIT_NAMES}.")
         for split, dataset in datasets.items():
             if not hasattr(dataset, "__getitem__") or not len(dataset):
                 raise DataError(f"The {split} split of {data} must be a data set with an index, and have samples.")
         return dict(datasets)
 
     def _is_in_place(self, data: Path) -> bool:
-        return str(data.resolve()) == self.facts["place"]
+        return str(data.resolve()) == self._facts["place"]
 
     def _is_run_data(self, data: Path, datasets: Datasets) -> bool:
         """Return whether it has the run's samples in their order. It is where it was, or has moved."""
-        if _sizes_digest(datasets) != self.facts["data"]:
+        if _sizes_digest(datasets) != self._facts["data"]:
             return False
-        if not self._is_in_place(data) and _files_digest(data) != self.facts["files"]:
+        if not self._is_in_place(data) and _files_digest(data) != self._facts["files"]:
             return False
-        is_touched = _stamps(data) != self.facts.get("stamps")
+        is_touched = _stamps(data) != self._facts["stamps"]
         return not dataset_splits.has_changed(
-            self._without_augmentation(datasets), self.facts, self.settings.seed, in_full=is_touched
+            self._without_augmentation(datasets), self._facts, self._settings.seed, in_full=is_touched
         )
 
     def _check_changed_data(self, data: Path, candidates: Sequence[ScoringCandidate]) -> None:
         """Refuse the run's data if it has changed so much that training samples may be there unrecognised."""
-        if self.settings.copies == "ignore":
-            self._recipe.add_finding(f"{data} has changed since the run. It is scored with any training samples.")
+        if self._settings.copies == "ignore":
+            self.recipe.add_finding(f"{data} has changed since the run. It is scored with any training samples.")
             return
-        memories = self.facts.get("memories")
+        memories = self._facts["memories"]
         counts = Counter(candidate.copy_of for candidate in candidates)
         doubtful = counts[None]
         if memories and (trained_count := dataset_memory.trained_count(memories[0])):
@@ -149,13 +164,22 @@ class DefaultSplits(CustomSplits):
                 "form. Put the run's data back, or if these are new samples, give copies=ignore to score them all."
             )
 
+    def _learn_facts(self, data: Path, datasets: Datasets) -> None:
+        """Note a new run's input, the recipe's own facts, and how to know the files again."""
+        first = model_input(datasets["train"][0])
+        self._facts["input"] = [str(first.dtype), list(first.shape)] if isinstance(first, Tensor) else None
+        self._facts["own"] = self._storable_facts()
+        self._facts["place"] = str(data.resolve())
+        self._facts["files"] = _files_digest(data)
+        self._facts["stamps"] = _stamps(data)
+
     def _storable_facts(self) -> dict[str, Any]:
         """Return a copy of the recipe's facts. Raise a `SettingError` if JSON would change them."""
         with suppress(TypeError, ValueError):
-            if (stored := json.loads(json.dumps(self._recipe.facts, allow_nan=False))) == self._recipe.facts:
+            if (stored := json.loads(json.dumps(self.recipe.facts, allow_nan=False))) == self.recipe.facts:
                 return stored
         raise SettingError(
-            f"The facts of {self.name} are stored as JSON, so they can hold only numbers, text, lists, and dicts "
+            f"The facts of {self._name} are stored as JSON, so they can hold only numbers, text, lists, and dicts "
             "whose keys are text."
         )
 
@@ -163,30 +187,29 @@ class DefaultSplits(CustomSplits):
         """Return the data sets with `train` as it is to be scored."""
         plain = dict(datasets)
         if "train" in plain:
-            plain["train"] = self._recipe.without_augmentation(plain["train"])
+            plain["train"] = self.recipe.without_augmentation(plain["train"])
         return plain
 
     def _split_anew(self, datasets: Datasets) -> None:
         """Split a new run's samples, and note the result in the facts."""
-        plain = self._recipe.without_augmentation(datasets["train"])
+        plain = self.recipe.without_augmentation(datasets["train"])
         if len(plain) != len(datasets["train"]):
-            raise SettingError(f"{self.name}.without_augmentation must give the same samples as train, in its order.")
+            raise SettingError(f"{self._name}.without_augmentation must give the same samples as train, in its order.")
         if "val" not in datasets and dataset_splits.is_augmented(plain):
             raise SettingError(
-                f"The train split of {self.name} is augmented, so samples held out from it would be validated with "
+                f"The train split of {self._name} is augmented, so samples held out from it would be validated with "
                 "their augmentation. Give the recipe a method without_augmentation(train), or let read give a val."
             )
-        facts, findings = dataset_splits.split_facts({**datasets, "train": plain}, self.settings)
-        self.facts |= facts
+        facts, findings = dataset_splits.split_facts({**datasets, "train": plain}, self._settings)
+        self._facts.update(facts)
         for finding in findings:
-            self._recipe.add_finding(finding)
+            self.recipe.add_finding(finding)
 
-    def _in_splits(self, datasets: Datasets, plain: Datasets | None = None) -> dict[str, Any]:
+    def _in_splits(self, datasets: Datasets, plain: Datasets | None = None) -> dict[str, SizedDataset]:
         """Return the data sets as the run uses them. Held-out samples come from `plain`, if that is given."""
-        if "held_out" not in self.facts:
-            count = 0 if "val" in datasets else len(datasets["train"])
-            self.facts["held_out"] = dataset_splits.held_out_by_index(count, self.settings)
-        return dataset_splits.in_splits(datasets, plain or datasets, self.facts)
+        sizes = {split: len(dataset) for split, dataset in datasets.items()}
+        migrate_user_recipe_splits(cast(dict, self._facts), sizes, self._settings.val_share, self._settings.seed)
+        return dataset_splits.in_splits(datasets, plain or datasets, self._facts)
 
 
 def _files_digest(path: Path) -> str:
@@ -200,13 +223,9 @@ def _files_digest(path: Path) -> str:
 
 def _stamps(path: Path) -> str:
     """Return a digest that changes when any of its files is written, replaced or removed."""
-    stamps = []
-    below = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    for file in [path] if path.is_file() else sorted(below):
-        with suppress(OSError):
-            status = file.stat()
-            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return digest(stamps)
+    if path.is_file():
+        return stamps_digest([path])
+    return stamps_digest(sorted(Path(folder, name) for folder, _, names in os.walk(path) for name in names))
 
 
 def _files_under(path: Path) -> Iterator[Path]:
@@ -224,7 +243,7 @@ def _sizes_digest(datasets: Datasets) -> str:
     )
 
 
-def existing_path(path: Path) -> Path:
+def _existing_path(path: Path) -> Path:
     """Return the path, or raise a `DataError` if nothing is there."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")

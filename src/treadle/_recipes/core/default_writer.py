@@ -3,26 +3,34 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol, cast
 
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from treadle._recipes.core.destinations import file_or_folder
 from treadle._recipes.core.mixins import Forward
-from treadle._recipes.core.recipe import USER_RECIPES, Recipe
+from treadle._recipes.core.recipe import USER_RECIPES, Recipe, SizedDataset
 from treadle._recipes.core.writer import PredictionWriter, files_of
 from treadle._run.names import is_run
 from treadle._run.text import csv_lines
 from treadle.errors import DataError, SettingError
 
 
-class WithSampleNames(Subset):
-    """A whole data set, whose samples are named by their indices."""
+class NamedDataset(SizedDataset, Protocol):
+    """A data set that names its samples."""
 
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset, range(len(dataset)))
+    def sample_name(self, index: int) -> str: ...
 
+
+def with_sample_names(dataset: SizedDataset) -> NamedDataset:
+    """Return the data set if it names its samples, and else one that names them by their indices."""
+    if hasattr(dataset, "sample_name"):
+        return cast(NamedDataset, dataset)
+    return _NamedByIndex(cast(Dataset, dataset), range(len(dataset)))
+
+
+class _NamedByIndex(Subset):
     def sample_name(self, index: int) -> str:
         return str(index)
 
@@ -39,7 +47,7 @@ class OutputWriter(PredictionWriter[Recipe]):
         self,
         recipe: Recipe,
         out: Path,
-        unlabelled: Callable[[Sequence[str]], tuple[Any, Forward]],
+        unlabelled: Callable[[Sequence[str]], tuple[NamedDataset, Forward]],
         training_data: str | None,
     ) -> None:
         super().__init__(recipe, out)
@@ -64,7 +72,7 @@ class OutputWriter(PredictionWriter[Recipe]):
             yield from _source_files(recipe_class)
         yield from map(self.dataset.sample_name, range(len(self.dataset)))
 
-    def rows(self, part: range, answers: Any) -> dict[str, bytes]:
+    def rows(self, part: range, answers: object) -> dict[str, bytes]:
         if not isinstance(answers, Tensor) or len(answers) != len(part):
             raise SettingError(f"predict writes a row for each sample, so {self._name} must give one tensor.")
         header = ["sample", *(f"output_{number}" for number in range(answers[0].numel()))]

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from treadle._recipes.core.default_splits import DefaultSplits, existing_path
-from treadle._recipes.core.default_writer import OutputWriter, WithSampleNames
+from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
+from treadle._recipes.core.default_splits import DefaultSplitsReader
+from treadle._recipes.core.default_writer import NamedDataset, OutputWriter, with_sample_names
 from treadle._recipes.core.export_spec import ExportSpec
 from treadle._recipes.core.mixins import (
     Batching,
@@ -20,7 +21,7 @@ from treadle._recipes.core.mixins import (
     Reporting,
     mixin_or_default,
 )
-from treadle._recipes.core.recipe import Recipe
+from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
 from treadle.errors import SettingError
@@ -45,15 +46,10 @@ class Job:
 
         facts = None if stored_facts is None else dict(stored_facts)
         findings = facts.pop("findings", []) if facts else []
-        self._splits: Any
-        """What reads and splits the data, and has the facts to store: the recipe, or `DefaultSplits` around it."""
-        if issubclass(recipe_class, CustomSplits):
-            self.recipe: Recipe = recipe_class(settings, facts, say)
-            self._splits = self.recipe
-        else:
-            self.recipe = recipe_class(settings, facts and facts.get("own", {}), say)
-            self._splits = DefaultSplits(self.recipe, facts)
-        self.recipe._findings = list(findings)
+        reader_class = CustomSplitsReader if issubclass(recipe_class, CustomSplits) else DefaultSplitsReader
+        self._reader: DataReader = reader_class(recipe_class, settings, facts, say)
+        self.recipe = self._reader.recipe
+        restore_findings(self.recipe, findings)
 
         self.batching = mixin_or_default(self.recipe, Batching)
         self.fine_tuning = mixin_or_default(self.recipe, FineTuning)
@@ -64,20 +60,22 @@ class Job:
     @property
     def facts(self) -> dict[str, Any]:
         """What the run stores of its data."""
-        findings = {"findings": list(self.recipe._findings)} if self.recipe._findings else {}
-        return {**self._splits.facts, **findings}
+        facts = dict(self._reader.facts)
+        if findings := findings_of(self.recipe):
+            facts["findings"] = findings
+        return facts
 
-    def read(self, data: str) -> dict[str, Any]:
+    def read(self, data: str) -> dict[str, SizedDataset]:
         """Return the data sets `train` and `val`, and `test` if there is one."""
-        return dict(self._splits.read(Path(data)))
+        return dict(self._reader.read(Path(data)))
 
-    def read_to_score(self, data: str, split: str | None) -> tuple[str, Any]:
+    def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""
-        split, dataset, self.is_run_data = self._splits.read_to_score(Path(data), split)
+        split, dataset, self.is_run_data = self._reader.read_to_score(Path(data), split)
         return split, dataset
 
     def check(self, data: str, out: Path | None) -> None:
-        self._splits.check(Path(data), out)
+        self._reader.check(Path(data), out)
 
     def model(self, *, pretrained: bool) -> nn.Module:
         model = self.fine_tuning.pretrained_model() if pretrained else None
@@ -96,17 +94,13 @@ class Job:
     def export_spec(self) -> ExportSpec:
         if isinstance(self.recipe, Exporting):
             return self.recipe.export_spec()
-        if not isinstance(self._splits, DefaultSplits):
-            raise SettingError(f"For this, {self.name} must subclass recipes.Exporting and define export_spec.")
-        return self._splits.export_spec()
+        return self._reader.default_export_spec()
 
-    def unlabelled(self, inputs: Sequence[str]) -> tuple[Any, Forward]:
+    def unlabelled(self, inputs: Sequence[str]) -> tuple[NamedDataset, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
-        reads_only_files = isinstance(self._splits, DefaultSplits)
-        paths = [existing_path(Path(name)) if reads_only_files else Path(name) for name in inputs]
-        dataset = self.recipe.unlabelled(paths)
+        dataset = self.recipe.unlabelled([self._reader.input_path(name) for name in inputs])
         forward = self._predicting.prediction_forward(dataset)
-        return dataset if hasattr(dataset, "sample_name") else WithSampleNames(dataset), forward
+        return with_sample_names(dataset), forward
 
     def prediction_writer(self, out: Path) -> PredictionWriter:
         writer = self._predicting.prediction_writer(out)

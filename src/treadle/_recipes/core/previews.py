@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from treadle._recipes.core.mixins import Forward
 from treadle.callbacks import Callback, Loop
 
 
@@ -19,9 +20,7 @@ class Pictures(Callback):
         draw: takes the predictions of all batches, joined, and returns the pictures by name.
     """
 
-    def __init__(
-        self, loader: DataLoader, forward: Callable[[Any, Any], Any], draw: Callable[[Any], Mapping[str, Image.Image]]
-    ) -> None:
+    def __init__(self, loader: DataLoader, forward: Forward, draw: Callable[[Any], Mapping[str, Image.Image]]) -> None:
         self._loader = loader
         self._forward = forward
         self._draw = draw

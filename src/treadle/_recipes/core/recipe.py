@@ -1,7 +1,7 @@
 """`Recipe`, the class that every recipe subclasses: the built-in ones and a user's. Importing it needs no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -49,14 +49,14 @@ class Recipe(ABC):
         if not cls.__module__.startswith("treadle."):
             USER_RECIPES[cls.__name__.lower()] = cls
 
-    def __init__(self, settings: Any, facts: Any, say: Callable[[str], None] = print) -> None:
+    def __init__(self, settings: Any, facts: Mapping[str, Any] | None, say: Callable[[str], None] = print) -> None:
         self.settings = settings
         self.facts: Any = dict(facts or {})
         """What `read` learns from the training data, as JSON. It is stored, and comes back with the run."""
         self.is_new_run = facts is None
         """Whether `read` has yet to learn the facts."""
         self._findings: list[str] = []
-        """What is known of the data that bears on the score."""
+        """What is known of the data that bears on the score. Other modules use the functions below this class."""
         self._say = say
 
     @abstractmethod
@@ -112,6 +112,23 @@ class Recipe(ABC):
             self._say(text)
         if text not in self._findings:
             self._findings.append(text)
+
+
+def findings_of(recipe: Recipe) -> list[str]:
+    """Return what `add_finding` has been given, after any findings of the stored run."""
+    return list(recipe._findings)
+
+
+def take_findings(recipe: Recipe) -> list[str]:
+    """Remove the recipe's findings and return them. Those of a stored run say nothing of other data."""
+    findings = recipe._findings
+    recipe._findings = []
+    return findings
+
+
+def restore_findings(recipe: Recipe, findings: Iterable[str]) -> None:
+    """Put earlier findings before those that the recipe has."""
+    recipe._findings = list(dict.fromkeys([*findings, *recipe._findings]))
 
 
 def _with_common_limits(settings_class: type[common.Settings]) -> type[common.Settings]:

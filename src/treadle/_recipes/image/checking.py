@@ -67,7 +67,7 @@ def batch_sheet(recipe: AnyImageRecipe[T], dataset: SampleDataset[T], indices: S
     return _sheet(recipe, samples, [_item_of(batch, row) for row in range(len(samples))])
 
 
-def _sheet(recipe: AnyImageRecipe[T], samples: Sequence[T], items: Sequence[Any]) -> Image:
+def _sheet(recipe: AnyImageRecipe[T], samples: Sequence[T], items: Sequence[object]) -> Image:
     pictures = []
     captions = []
     for sample, item in zip(samples, items, strict=True):
@@ -77,7 +77,7 @@ def _sheet(recipe: AnyImageRecipe[T], samples: Sequence[T], items: Sequence[Any]
     return contact_sheet(pictures, captions, side=256, key=recipe.legend_colours())
 
 
-def _item_of(batch: Any, row: int) -> Any:
+def _item_of(batch: Any, row: int) -> object:
     """Undo the collation of tensors, tuples and named tuples for one sample."""
     if isinstance(batch, Tensor):
         return batch[row]

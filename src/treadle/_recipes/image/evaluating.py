@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.mixins import DataToScore
+from treadle._recipes.core.recipe import restore_findings, take_findings
 from treadle._recipes.core.splits import split_to_score
-from treadle._recipes.core.splitting import ScoringCandidate, set_findings_aside, untrained_indices
+from treadle._recipes.core.splitting import ScoringCandidate, untrained_indices
 from treadle._recipes.image.manifest import Manifest, Match
 from treadle._recipes.image.samples import Sample, fingerprint
 from treadle._recipes.image.splits import ImageSplitter
@@ -19,19 +20,19 @@ def images_to_score(splitter: ImageSplitter[T], asked_split: str | None) -> Data
     """Return one split of the splitter's data, by default the last of train, val and test."""
     recipe = splitter.recipe
     inspector = splitter.inspector
-    restore_findings = set_findings_aside(recipe)
+    stored_findings = take_findings(recipe)
     with text_encoding(recipe.settings.encoding):
         listed = recipe.list_samples(splitter.data)
-    manifest = Manifest(recipe.facts)
+    manifest = Manifest(splitter.facts)
     inspector.inspect_quietly(manifest.probe_samples_in(listed))
     is_run_data = manifest.is_run_data(listed, splitter.data, inspector.contents)
-    is_unchanged = is_run_data and fingerprint(listed) == recipe.facts["data"]
+    is_unchanged = is_run_data and fingerprint(listed) == splitter.facts["data"]
     inspector.adds_findings = not is_unchanged
 
     samples = listed
     is_cut = False
     if is_run_data:
-        restore_findings()
+        restore_findings(recipe, stored_findings)
         is_cut = splitter.lone_image_splits(splitter.without_skipped(listed)) is not None
         samples = [sample for sample in splitter.in_stored_splits(listed, manifest) if sample.split]
         if not is_unchanged:

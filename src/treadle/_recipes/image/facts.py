@@ -1,6 +1,8 @@
-"""The facts that all image recipes store of their training images. Each recipe's own facts extend these."""
+"""The facts that all image recipes store. A recipe's own facts extend `BandFacts`, and `ImageRecipe` adds the rest."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
+
+from treadle._vision.range_check import StoredRangeCheck
 
 
 class BandFacts(TypedDict, total=False):
@@ -13,7 +15,37 @@ class BandFacts(TypedDict, total=False):
     is_grey: bool
     ranges: list[list[float]] | None
     """For each band, the values that become evenly spaced levels from 0 to 255. `None` for 8-bit images."""
-    accepted: Any
-    """What an image's values must be like to count as the training data's kind."""
+    accepted: StoredRangeCheck | None
+    """What an image's values must be like to count as the training data's kind. `None` accepts any."""
     shrinking: str
     """With `reader=pillow`: `"linear"`, or `"filtered"` to use Pillow's filter at every size."""
+
+
+class ManifestFacts(TypedDict, total=False):
+    """How a run knows its images again. `Manifest` reads them."""
+
+    data: str
+    """The fingerprint of all listed samples: their names and labels."""
+    place: str
+    """A digest of the data's absolute path."""
+    witnesses: dict[str, int | None]
+    """By name, a checksum of the files of a few training samples. It is `None` for a file that cannot be read."""
+    held_out: dict[str, str]
+    """By name, the split of each sample that was held out from train."""
+    manifest: str
+    """Each sample's split and digests, as an encoded array. A run with too many samples has none."""
+    appearances: str
+    """The thumbnails of some or all of those samples, as a compressed array."""
+
+
+class ImageFacts(BandFacts, ManifestFacts, total=False):
+    """All the facts that `ImageRecipe` itself reads or writes. A recipe must give its own facts other keys."""
+
+    stamps: str | None
+    """A digest of all files' sizes and times, or `None` if they are not known."""
+    skipped: list[str]
+    """The names of the samples that could not be used when the run began."""
+    clusters: dict[str, str]
+    """By name, the cluster of each held-out sample that is not independent of all others."""
+    sets: dict[str, tuple[int, str]]
+    """The length and the fingerprint of the data sets `train` and `val`. It is empty if they are not known."""

@@ -3,7 +3,6 @@
 It holds short digests, and grey thumbnails of 16 x 16 values.
 """
 
-import base64
 import hashlib
 import zlib
 from collections import defaultdict
@@ -11,22 +10,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from treadle._recipes.core.splits import SPLIT_NAMES, has_most_probes, probe_samples_among
+from treadle._recipes.core.digests import digest, stamps_digest
+from treadle._recipes.core.splits import has_most_probes, probe_samples_among
 from treadle._recipes.core.splitting import Copies, find_copies
-from treadle._recipes.image.samples import Sample, digest, fingerprint
+from treadle._recipes.core.splitting.record import (
+    SPLIT_OF_CODE,
+    decode_array,
+    decode_compressed_array,
+    encode_array,
+    first_split,
+    reading_record,
+    split_code,
+)
+from treadle._recipes.image.facts import ManifestFacts
+from treadle._recipes.image.samples import Sample, fingerprint
 from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
 from treadle._vision.neighbours import NearCopies
-from treadle.errors import RunError
 
 T = TypeVar("T", bound=Sample)
 
 _DIGESTS = [("name", "V6"), ("group", "V4"), ("labels", "V4"), ("file", "V6"), ("pixels", "V6")]
 _ROW = np.dtype([("split", "u1"), *_DIGESTS, ("is_inherited", "?"), ("has_appearance", "?")])
-_SPLITS = (*SPLIT_NAMES, None)
 _MAX_ROWS = 1_500_000
 _MAX_APPEARANCES = 30_000
 """Of the run's own images, and again of inherited ones. Both limits keep `run.json` within its own."""
@@ -94,19 +102,13 @@ def group_key(sample: Sample) -> bytes:
 
 def file_stamps(samples: Sequence[Sample]) -> str:
     """Return a digest that changes when any of their files is written, replaced or removed."""
-    stamps = []
-    for sample in samples:
-        for value in (getattr(sample, field.name) for field in fields(sample)):
-            if isinstance(value, Path):
-                with suppress(OSError, ValueError):
-                    status = value.stat()
-                    stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return digest(stamps)
+    values = (getattr(sample, field.name) for sample in samples for field in fields(sample))
+    return stamps_digest(value for value in values if isinstance(value, Path))
 
 
 def manifest_facts(
     samples: Sequence[Sample], contents: Mapping[str, Content], data: str, earlier: "Manifest"
-) -> dict[str, Any]:
+) -> ManifestFacts:
     """Return the facts that `Manifest` reads.
 
     Args:
@@ -116,7 +118,7 @@ def manifest_facts(
         earlier: the manifest of the run in `init_from`. What shaped its weights has shaped this run's too.
     """
     train = [sample for sample in samples if sample.split == "train"]
-    facts: dict[str, Any] = {
+    facts: ManifestFacts = {
         "witnesses": {sample.name: _middle_checksum(sample) for sample in probe_samples_among(train)},
         "place": digest(str(Path(data).resolve())),
     }
@@ -140,9 +142,9 @@ def manifest_facts(
 class Manifest:
     """The images of a stored run. If it has no `entries`, it goes by names and by the checksums of a few files."""
 
-    def __init__(self, facts: Mapping[str, Any]) -> None:
-        self._facts = facts
-        all_entries = _decoded(facts)
+    def __init__(self, facts: Mapping[str, object]) -> None:
+        self._facts = cast(ManifestFacts, facts)
+        all_entries = _decoded(self._facts)
         self.entries = [entry for entry in all_entries if not entry.is_inherited]
         """The run's own samples, in their order."""
         self.known = [entry for entry in all_entries if entry.split]
@@ -281,7 +283,7 @@ def _appearances(images: Iterable[Content | Entry]) -> np.ndarray:
 
 
 def _first_split(entries: Iterable[Entry]) -> str | None:
-    return min((entry.split for entry in entries if entry.split), key=SPLIT_NAMES.index, default=None)
+    return first_split(entry.split for entry in entries)
 
 
 def _thinned(entries: Sequence[Entry]) -> list[Entry]:
@@ -292,26 +294,22 @@ def _thinned(entries: Sequence[Entry]) -> list[Entry]:
     return [entry if index in kept else entry._replace(appearance=None) for index, entry in enumerate(entries)]
 
 
-def _encoded(entries: Sequence[Entry]) -> dict[str, str]:
-    rows = [(_SPLITS.index(split), *middle, appearance is not None) for split, *middle, appearance in entries]
+def _encoded(entries: Sequence[Entry]) -> ManifestFacts:
+    rows = [(split_code(split), *middle, appearance is not None) for split, *middle, appearance in entries]
     return {
-        "manifest": base64.b64encode(np.array(rows, _ROW).tobytes()).decode(),
-        "appearances": base64.b64encode(zlib.compress(_appearances(entries).tobytes())).decode(),
+        "manifest": encode_array(np.array(rows, _ROW)),
+        "appearances": encode_array(_appearances(entries), compress=True),
     }
 
 
-def _decoded(facts: Mapping[str, Any]) -> list[Entry]:
-    try:
-        rows = np.frombuffer(base64.b64decode(facts.get("manifest", "")), _ROW).tolist()
-        compressed = base64.b64decode(facts.get("appearances", ""))
-        packed = zlib.decompressobj().decompress(compressed, 2 * _MAX_APPEARANCES * APPEARANCE.itemsize)
-        appearances = iter(np.frombuffer(packed, APPEARANCE))
+def _decoded(facts: ManifestFacts) -> list[Entry]:
+    with reading_record():
+        rows = decode_array(facts.get("manifest", ""), _ROW).tolist()
+        appearances = iter(decode_compressed_array(facts.get("appearances", ""), APPEARANCE, 2 * _MAX_APPEARANCES))
         return [
-            Entry._make((_SPLITS[split], *middle, next(appearances) if has_appearance else None))
-            for split, *middle, has_appearance in rows
+            Entry._make((SPLIT_OF_CODE[code], *middle, next(appearances) if has_appearance else None))
+            for code, *middle, has_appearance in rows
         ]
-    except (ValueError, TypeError, IndexError, StopIteration, zlib.error):
-        raise RunError("The run's run.json is damaged: its manifest of samples cannot be read.") from None
 
 
 def _short_digest(content: bytes | memoryview, length: int) -> bytes:

@@ -62,7 +62,8 @@ class ImageRecipe(
     6. `build_model` builds the model, which is an `ImageNetwork`.
 
     What they note goes into `facts`, a dict that is stored with the run as JSON. A stored run already has its facts,
-    so it calls neither `learn_file_format` nor `learn_facts`.
+    so it calls neither `learn_file_format` nor `learn_facts`. The keys that this class uses itself are listed in
+    `ImageFacts`, in `facts.py`.
 
     A subclass must also define `scoring`, `export_spec`, `balance_table` and `draw_sample`.
 
@@ -241,7 +242,7 @@ class ImageRecipe(
 
     # `Recipe` and its mixins, in terms of the hooks
 
-    def read(self, data: Path) -> dict[str, Any]:
+    def read(self, data: Path) -> dict[str, SampleDataset[T]]:
         """List, check and split the images, and return the data sets by their split.
 
         Args:

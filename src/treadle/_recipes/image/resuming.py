@@ -27,13 +27,13 @@ class _Damage(NamedTuple):
 def resumed_datasets(splitter: ImageSplitter[T], listed: Sequence[T]) -> dict[str, SampleDataset[T]]:
     """Return the data sets that the run began with. Other data gets another fingerprint, which the Trainer refuses."""
     recipe = splitter.recipe
-    manifest = Manifest(recipe.facts)
+    manifest = Manifest(splitter.facts)
     samples = splitter.in_stored_splits(listed, manifest)
     splits = splitter.by_split(samples)
     has_new_samples = bool(manifest.entries) and any(
         not manifest.entry_named(sample) for sample in samples if sample.split != "test"
     )
-    is_touched = file_stamps(listed) != recipe.facts.get("stamps")
+    is_touched = file_stamps(listed) != splitter.facts["stamps"]
     damage = _Damage(lost=set(), gone_count=0, problems=[])
     if is_touched and not has_new_samples and (manifest.entries or recipe.settings.skip_bad):
         used = [sample for sample in samples if sample.split]
@@ -44,7 +44,7 @@ def resumed_datasets(splitter: ImageSplitter[T], listed: Sequence[T]) -> dict[st
             splits["test"] = without_training_copies(splitter, test, manifest, is_run_data=True)
     splitter.announce(listed, splits)
     if not damage.problems:
-        recipe.facts["data"] = fingerprint(listed)
+        splitter.facts["data"] = fingerprint(listed)
         return splitter.datasets(splits)
 
     stand_ins = {split: _with_stand_ins(samples, damage.lost, manifest, split) for split in ("train", "val")}
@@ -115,8 +115,8 @@ def _as_at_the_start(
     splitter: ImageSplitter[T], splits: Mapping[str, list[T]], stand_ins: Mapping[str, list[T]]
 ) -> dict[str, SampleDataset[T]]:
     """Return data sets of the stand-ins, with the lengths and fingerprints that the Trainer expects."""
-    facts = splitter.recipe.facts
-    if not facts.get("sets"):
+    facts = splitter.facts
+    if not facts["sets"]:
         splitter.datasets(splits)  # which notes them
     at_start = facts["sets"]
     if not all(stand_ins.values()):

@@ -1,6 +1,5 @@
 """The base classes of the image recipes' samples and data sets, and helpers to list, decode and fingerprint them."""
 
-import hashlib
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
 
+from treadle._recipes.core.digests import digest
 from treadle._recipes.image.facts import BandFacts
 from treadle._vision.bands import ImageDecoder, ShorterSideDecoder
 from treadle._vision.cache import Decoder
@@ -126,11 +126,6 @@ def describe_bands(facts: BandFacts) -> str:
 def fingerprint(samples: Iterable[Sample]) -> str:
     """Return a hash of the samples' names and labels, in their order."""
     return digest([sample.fingerprint_fields() for sample in samples])
-
-
-def digest(value: object) -> str:
-    """Return 16 hex digits of a hash of the value's `repr`."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def images_to_predict(source: str) -> list[Path]:

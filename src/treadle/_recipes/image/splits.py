@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from treadle._migration.splits import migrate_image_splits
 from treadle._recipes.core.splits import SPLIT_NAMES
 from treadle._recipes.core.splitting import (
     Copies,
@@ -16,6 +17,7 @@ from treadle._recipes.core.splitting import (
     facts_of_earlier_run,
     split_items,
 )
+from treadle._recipes.image.facts import ImageFacts
 from treadle._recipes.image.inspection import SampleInspector
 from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, manifest_facts
 from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
@@ -44,6 +46,11 @@ class ImageSplitter(Generic[T]):
         remedy = next((text for key, text in _GROUP_REMEDIES.items() if hasattr(recipe.settings, key)), "")
         self.terms = SplitTerms(recipe.SAMPLES.lower(), recipe.GROUPS, recipe.MIN_GROUPS, remedy)
 
+    @property
+    def facts(self) -> ImageFacts:
+        """The recipe's facts, as far as all image recipes share them."""
+        return self.recipe.facts
+
     def list_for_training(self) -> list[T]:
         """Return the recipe's samples. Raise `DataError` if none of them is for training."""
         self.recipe._reset_training_cache()
@@ -54,12 +61,13 @@ class ImageSplitter(Generic[T]):
 
     def find_unusable(self, listed: Sequence[T]) -> list[str]:
         """Open every sample of a new run, and note in the facts which cannot be used. Return the causes."""
-        self.recipe.facts |= {"data": fingerprint(listed), "stamps": file_stamps(listed)}
+        self.facts["data"] = fingerprint(listed)
+        self.facts["stamps"] = file_stamps(listed)
         self.recipe.learn_file_format(listed, self.data)
         self.recipe._follow_check_range()
         kept, problems = self.inspector.inspect(listed)
         usable = {sample.name for sample in kept}
-        self.recipe.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
+        self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
         return problems
 
     def new_splits(self, listed: Sequence[T], *, allow_one_picture: bool = False) -> dict[str, list[T]]:
@@ -76,12 +84,12 @@ class ImageSplitter(Generic[T]):
         self._learn_ranges(splits["train"], samples)
         self.recipe.learn_facts(splits["train"], self.data)
 
-        facts = self.recipe.facts
+        facts = self.facts
         listed_splits = {sample.name: sample.split for sample in listed}
         facts["held_out"] = {
             sample.name: sample.split
             for sample in assigned
-            if sample.split not in (None, "train", listed_splits[sample.name])
+            if sample.split and sample.split not in ("train", listed_splits[sample.name])
         }
         facts["clusters"] = {sample.name: sample.cluster for sample in assigned if sample.cluster}
         facts.update(manifest_facts(assigned, contents, self.data, earlier))
@@ -91,13 +99,10 @@ class ImageSplitter(Generic[T]):
     def in_stored_splits(self, listed: Sequence[T], manifest: Manifest) -> list[T]:
         """Return the run's own samples, in the splits that it gave them."""
         samples = self.without_skipped(listed)
+        migrate_image_splits(self.recipe.facts, samples, self.recipe.settings.val_share, self.recipe.settings.seed)
         if strips := self.lone_image_splits(samples):
             return strips
-        if "held_out" not in self.recipe.facts:  # the run does not list them, so its seed alone chose
-            items = [self._item(sample) for sample in samples]
-            splits = split_items(items, range(len(items)), self.recipe.settings, self.terms).splits
-            return [replace(sample, split=split) for sample, split in zip(samples, splits, strict=True)]
-        clusters = self.recipe.facts.get("clusters", {})
+        clusters = self.facts["clusters"]
         return [
             replace(sample, split=manifest.split_by_name(sample), cluster=clusters.get(sample.name))
             for sample in samples
@@ -105,7 +110,7 @@ class ImageSplitter(Generic[T]):
 
     def without_skipped(self, listed: Sequence[T]) -> list[T]:
         """What was skipped at the start stays skipped, even if it has been mended: a resume needs the same samples."""
-        skipped = set(self.recipe.facts["skipped"])
+        skipped = set(self.facts["skipped"])
         return [sample for sample in listed if sample.name not in skipped]
 
     def lone_image_splits(self, samples: Sequence[T]) -> list[T] | None:
@@ -149,7 +154,7 @@ class ImageSplitter(Generic[T]):
             origin = "" if split in listed_splits else " (held out from train)"
             sizes.append(f"{len(samples):,} {split}{origin}")
         text = f"Found {self.recipe.describe_facts()}. {self.recipe.SAMPLES}: {', '.join(sizes)}."
-        if skipped := self.recipe.facts["skipped"]:
+        if skipped := self.facts["skipped"]:
             text += f" {len(skipped)} unusable, skipped."
         self.recipe.say(text)
 
@@ -159,8 +164,8 @@ class ImageSplitter(Generic[T]):
             split: self.recipe.make_dataset(samples, augment=split == "train") for split, samples in splits.items()
         }
         self.recipe.validate_datasets(datasets, self.data)
-        self.recipe.facts["sets"] = {
-            split: [len(dataset), dataset.fingerprint] for split, dataset in datasets.items() if split != "test"
+        self.facts["sets"] = {
+            split: (len(dataset), dataset.fingerprint) for split, dataset in datasets.items() if split != "test"
         }
         return datasets
 
@@ -201,7 +206,7 @@ class ImageSplitter(Generic[T]):
 
     def _learn_ranges(self, train: Sequence[T], samples: Sequence[T]) -> None:
         """Learn the scale of images of over 8 bits from `train` alone. `learn_file_format` came before the split."""
-        facts = self.recipe.facts
+        facts = self.facts
         if not facts.get("ranges"):
             return
         ranges = learn_ranges(list(dict.fromkeys(sample.image for sample in train)), facts)

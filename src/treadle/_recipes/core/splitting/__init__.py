@@ -2,7 +2,7 @@
 
 from treadle._recipes.core.splitting.copies import Copies, copy_sets, find_copies
 from treadle._recipes.core.splitting.earlier import facts_of_earlier_run
-from treadle._recipes.core.splitting.scoring import ScoringCandidate, set_findings_aside, untrained_indices
+from treadle._recipes.core.splitting.scoring import ScoringCandidate, untrained_indices
 from treadle._recipes.core.splitting.split import Split, SplitItem, SplitTerms, clusters_of, split_items
 
 __all__ = [
@@ -15,7 +15,6 @@ __all__ = [
     "copy_sets",
     "facts_of_earlier_run",
     "find_copies",
-    "set_findings_aside",
     "split_items",
     "untrained_indices",
 ]

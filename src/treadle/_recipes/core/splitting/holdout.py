@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from treadle._recipes.image.samples import digest
+from treadle._recipes.core.digests import digest
 
 
 def by_class(clusters: Mapping[str, Sequence[Hashable]], share: float, seed: int) -> list[str]:

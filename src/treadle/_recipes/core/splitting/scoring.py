@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.splitting.split import SplitTerms
 from treadle._recipes.core.wording import brief_list
 from treadle.errors import DataError
@@ -48,17 +47,3 @@ def untrained_indices(
             f"The score may not hold for new {terms.groups}."
         )
     return kept
-
-
-def set_findings_aside(recipe: Recipe) -> Callable[[], None]:
-    """Drop the findings that were stored with a run, which say nothing of other data.
-
-    Return a function that puts them back, to call if the data turns out to be the run's.
-    """
-    stored = recipe._findings
-    recipe._findings = []
-
-    def restore() -> None:
-        recipe._findings = list(dict.fromkeys([*stored, *recipe._findings]))
-
-    return restore
