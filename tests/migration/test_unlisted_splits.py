@@ -1,10 +1,13 @@
 """Runs of format 1 that do not list their held-out samples. The expected samples are those of release 0.1.0."""
 
+import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from support.paths import STORED
 from torch.utils.data import TensorDataset
 
 from treadle import recipes
@@ -12,8 +15,6 @@ from treadle._builtin_recipes.classify.listing import LabelledImage
 from treadle._migration.splits import migrate_image_splits
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import USER_RECIPES
-from treadle.errors import RunError
-from treadle.vision import Sample
 
 IMAGES = [
     LabelledImage(f"{index}.png", None, label=label, group=f"g{min(index // 2, 4)}")
@@ -36,9 +37,12 @@ def test_nothing_is_held_out_anew_if_the_data_or_the_run_has_a_val_split():
     assert held_out(IMAGES, 0, held_out={"3.png": "val"}) == {"3.png": "val"}
 
 
-def test_splits_that_cannot_be_made_again_are_refused():
-    with pytest.raises(RunError, match="does not list its held-out samples"):
-        held_out([Sample("0.png", None), Sample("1.png", None)], 0)
+def test_a_run_whose_splits_cannot_be_made_again_is_refused(refused):
+    shutil.copytree(STORED / "format-1/segment", ".", dirs_exist_ok=True)
+    metadata = json.loads(Path("run/run.json").read_text())
+    del metadata["info"]["facts"]["held_out"]
+    Path("run/run.json").write_text(json.dumps(metadata))
+    assert "does not list the held-out samples" in refused("evaluate", "run", "device=cpu")
 
 
 def test_a_run_of_a_users_recipe_validates_on_the_samples_that_its_release_held_out(monkeypatch):

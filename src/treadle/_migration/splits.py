@@ -11,8 +11,6 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
-from treadle.errors import RunError
-
 
 class ListedImage(Protocol):
     """What format 1's split knew of an image. Its `stratum` is its class."""
@@ -46,14 +44,13 @@ def migrate_image_splits(facts: dict[str, Any], images: Sequence[ListedImage], v
     facts.setdefault("stamps", None)
     facts.setdefault("clusters", {})
     facts.setdefault("sets", {})
-    if "held_out" not in facts:
+    is_classify = all(image.stratum is not None for image in images)  # the other recipes always listed theirs
+    if is_classify and "held_out" not in facts:
         facts["held_out"] = dict.fromkeys(_held_out_images(images, val_share, seed), "val")
 
 
 def _held_out_images(images: Sequence[ListedImage], share: float, seed: int) -> list[str]:
-    """Return the names of the images that `classify` held out. The other recipes list theirs."""
-    if any(image.stratum is None for image in images):
-        raise RunError("The run's run.json does not list its held-out samples, so its splits cannot be made again.")
+    """Return the names of the images that `classify` held out."""
     if any(image.split == "val" for image in images):
         return []
     train = [image for image in images if image.split in (None, "train")]

@@ -22,7 +22,7 @@ from treadle._recipes.image.inspection import SampleInspector
 from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, manifest_facts
 from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
 from treadle._vision.bands import learn_ranges
-from treadle.errors import DataError
+from treadle.errors import DataError, RunError
 
 if TYPE_CHECKING:
     from treadle._recipes.image.recipe import AnyImageRecipe
@@ -102,6 +102,8 @@ class ImageSplitter(Generic[T]):
         migrate_image_splits(self.recipe.facts, samples, self.recipe.settings.val_share, self.recipe.settings.seed)
         if strips := self.lone_image_splits(samples):
             return strips
+        if "held_out" not in self.facts:
+            raise RunError("The run's run.json is damaged: it does not list the held-out samples.")
         clusters = self.facts["clusters"]
         return [
             replace(sample, split=manifest.split_by_name(sample), cluster=clusters.get(sample.name))
