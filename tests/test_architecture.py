@@ -80,7 +80,7 @@ def test_what_recipes_share_reaches_the_engine_through_its_public_names_alone():
     for source, target in internal_imports():
         if source[0] == "_recipes" and any(part.startswith("_") for part in target[:2]):
             private_layers.add(target[0])
-    assert private_layers == {"_recipes", "_vision", "_formats", "_logging", "_run"}
+    assert private_layers == {"_recipes", "_vision", "_formats", "_logging", "_migration", "_run"}
 
 
 def test_the_engine_imports_neither_the_report_nor_the_recipes():
