@@ -23,14 +23,14 @@ TREE = "__treadle__"
 """No tensor gets this name, so a file may keep the tree under it."""
 
 _MAX_DEPTH = 64
-_MAPPINGS: dict[str, Callable[..., Any]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-_SEQUENCES: dict[str, Callable[..., Any]] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Callable[..., object]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_SEQUENCES: dict[str, Callable[..., object]] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
 _FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-def encode(state: Any, path: str = "") -> tuple[Any, dict[str, Tensor]]:
+def encode(state: object, path: str = "") -> tuple[object, dict[str, Tensor]]:
     """Return a JSON tree, and the live tensors that it names. A tensor's name is its path: `optimizer/state/w`."""
     encoder = _Encoder()
     return encoder.encode(state, path), encoder.tensors
@@ -44,7 +44,7 @@ class _Encoder:
         self._names_by_memory: dict[tuple[object, ...], str] = {}
         self._depth = 0
 
-    def encode(self, value: Any, path: str) -> Any:
+    def encode(self, value: object, path: str) -> object:
         if self._depth > _MAX_DEPTH:
             raise SettingError(
                 f"Cannot save {path[:100]}: it holds itself, or is nested over {_MAX_DEPTH} levels deep."
@@ -54,7 +54,7 @@ class _Encoder:
         self._depth -= 1
         return tree
 
-    def _encode_by_type(self, value: Any, path: str) -> Any:
+    def _encode_by_type(self, value: Any, path: str) -> object:
         cls = type(value)
         if value is None or cls in (str, int, bool):
             return value
@@ -95,14 +95,14 @@ class _Encoder:
             "attribute's name with an underscore to leave it out, or define state_dict and load_state_dict."
         )
 
-    def _encode_items(self, values: Iterable[object], path: str) -> list[Any]:
+    def _encode_items(self, values: Iterable[object], path: str) -> list[object]:
         return [self.encode(value, f"{path}/{index}") for index, value in enumerate(values)]
 
-    def _encode_pairs(self, mapping: Mapping[object, object], path: str) -> list[Any]:
+    def _encode_pairs(self, mapping: Mapping[object, object], path: str) -> list[object]:
         prefix = f"{path}/" if path else ""
         return [[self.encode(key, path), self.encode(value, f"{prefix}{key}")] for key, value in mapping.items()]
 
-    def _encode_tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
+    def _encode_tensor(self, tensor: Tensor, path: str) -> dict[str, object]:
         if tensor.is_sparse:
             return {"sparse": [list(tensor.shape), *self._encode_items((tensor._indices(), tensor._values()), path)]}
         if tensor.is_conj() or tensor.is_neg():  # such a view has its source's address, and other values
@@ -121,11 +121,11 @@ class _Encoder:
         return {"tensor": self._names_by_memory[memory]}
 
 
-def decode(tree: Any, tensors: dict[str, Tensor]) -> Any:
+def decode(tree: object, tensors: dict[str, Tensor]) -> Any:
     """Return the state that `encode` was given. Raise a `ValueError` that says where, if the tree is malformed."""
     used_buffers: set[int] = set()
 
-    def walk(node: Any, path: str, depth: int) -> Any:
+    def walk(node: object, path: str, depth: int) -> object:
         if not isinstance(node, (list, dict)):
             return node
         if depth > 4 * _MAX_DEPTH + 8:  # a level of the state is up to four of the tree
@@ -144,7 +144,7 @@ def decode(tree: Any, tensors: dict[str, Tensor]) -> Any:
     return walk(tree, "", 0)
 
 
-def _decode_tagged(tag: str, body: Any, tensors: dict[str, Tensor], used_buffers: set[int]) -> Any:
+def _decode_tagged(tag: str, body: Any, tensors: dict[str, Tensor], used_buffers: set[int]) -> object:
     """Build the value of `{tag: body}`. `used_buffers` has the ids of the tensors that became NumPy arrays.
 
     Each body's type is matched first: `tuple` would also run through an empty tensor of a trillion rows.
@@ -192,13 +192,13 @@ def _decode_tagged(tag: str, body: Any, tensors: dict[str, Tensor], used_buffers
     raise ValueError("Treadle writes no such thing")
 
 
-def _dict_from_pairs(pairs: list[Any]) -> dict[Any, Any]:
+def _dict_from_pairs(pairs: list[Any]) -> dict[object, object]:
     if not all(isinstance(pair, list) for pair in pairs):
         raise ValueError("its entries are not pairs")
     return dict(pairs)
 
 
-def digest(state: Any, path: str = "") -> str:
+def digest(state: object, path: str = "") -> str:
     """Return a short fingerprint of any state that can be encoded."""
     tree, tensors = encode(state, path)
     hasher = hashlib.sha256(json.dumps(tree).encode())

@@ -2,33 +2,44 @@
 
 import copy
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from treadle import _codec, _nest, _seeding
-from treadle._data import generators, rank_checks, sample_names
+from treadle import _codec, _nest
+from treadle._data import rank_checks, sample_names
 from treadle._data.batch import Batch, BatchSharding, MicroBatch, SampleIndex
+from treadle._data.changes.saved_changes import DataChanges
 from treadle._data.changes.slots import SAMPLER_ROOT
 from treadle._data.changes.tracker import DataChangeTracker
-from treadle._data.dataset_epochs import DatasetEpochs
-from treadle._data.fetch import BatchFetcher, BatchRequest, fetch_in_process, raising_errors
+from treadle._data.dataset_reader import DatasetReader
+from treadle._data.fetch import BatchRequest
 from treadle._data.fingerprints.description import describe_content, describe_dataset, digest_of_batch
 from treadle._data.sampling.order import SampleOrder, dataset_size_of, digest_of_indices
 from treadle._data.sampling.samplers import IndexChunk, sampler_chain
-from treadle._data.sampling.training_order import TrainingOrder
-from treadle._data.workers.pool import WorkerPool
+from treadle._data.sampling.training_order import OrderState, TrainingOrder
 from treadle._distributed.world import World
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError
 
 _SAMPLES_LOADED_TWICE = 4
 
 
+class MapStyleState(TypedDict, total=False):
+    """What a checkpoint holds of a map-style loader. A section that is empty is left out."""
+
+    changes: DataChanges
+    order: OrderState
+    set_epoch: dict[str, int]
+    seeds: dict[str, str]
+    unrecorded: bool
+    """Whether the checkpoint says nothing of the data, so that the script's changes and seeds stand."""
+
+
 class MapStyleFeed:
-    """A `Feed` that never iterates its loader: it takes indices from the sampler, and has a `BatchFetcher` load them.
+    """A `Feed` that never iterates its loader: it takes indices from the sampler, and has a `DatasetReader` load them.
 
     `feeds.Feed` documents the methods that all feeds share. `previous` is the feed that had the same role in the
     Trainer's last `fit`. It knows what the run has done to the data.
@@ -50,11 +61,7 @@ class MapStyleFeed:
         self.micro_batch: int | None = None
         self._world = world
         self._seed = seed
-        self._key = (seed, "train" if training else "evaluate")
-        self._pin_memory = device.type == "cuda" or (loader.pin_memory and torch.cuda.is_available())
-        self._workers: WorkerPool | None = None
-        self._has_loaded = False
-        self._state_before_draw: list[Any] | None = None
+        self._state_before_draw: list[MapStyleState] | None = None
         """The `state_dict` until a new chunk's first batch arrives. A signal may ask for a checkpoint in that wait."""
 
         has_workers = loader.num_workers > 0
@@ -64,7 +71,6 @@ class MapStyleFeed:
         else:
             self._tracker = DataChangeTracker(_tracked_roots(loader), has_workers=has_workers)
         self._script_is_behind: bool = previous._script_is_behind if previous else False
-        self._fetcher_revision = self._tracker.loading_revision
 
         # The data is described as it was before the run changed anything.
         if previous and previous.loader.dataset is loader.dataset:
@@ -73,16 +79,17 @@ class MapStyleFeed:
         else:
             self._dataset_description = describe_dataset(loader.dataset)
             self._content_digest = describe_content(loader.dataset)
-        self._seed_digests: dict[str, str] = self._find_seed_digests()
-        if previous and previous.loader.dataset is loader.dataset and previous.loader.collate_fn is loader.collate_fn:
-            self._seed_digests = previous._seed_digests
 
-        self._dataset_epochs: DatasetEpochs = previous._dataset_epochs if previous else DatasetEpochs(self._tracker)
-        if training:  # an evaluation takes the dataset at whatever epoch it is
-            if previous:
-                self._tracker.scan()
-            self._dataset_epochs.start(self._new_fetcher())
-        self._fetcher = self._new_fetcher()
+        key = (seed, "train" if training else "evaluate")
+        self._reader: DatasetReader = DatasetReader(
+            loader,
+            key,
+            world,
+            device,
+            self._tracker,
+            training=training,
+            previous=previous._reader if previous else None,
+        )
 
         self._evaluation_order: tuple[int, list[IndexChunk]] | None = None
         """The tracker's revision, and the chunks that were drawn at it."""
@@ -104,20 +111,20 @@ class MapStyleFeed:
         batches: Iterator[Batch] | None = None
         sharding = BatchSharding()
         with closing(self):
-            self._require_restored()
+            self._reader.require_restored()
             while True:
                 if chunk is None or not chunk.holds(epoch, batch_number):
                     previous_chunk = chunk
                     chunk = self._begin_chunk(epoch, batch_number)
                     if not self._was_prefetched(chunk, previous_chunk):
                         batches = None
-                elif self._needs_tracking():
+                elif self._reader.needs_tracking():
                     self._tracker.quick_scan()  # a callback may have changed the dataset since the last batch
-                if self._refresh_if_data_changed() or batches is None:
-                    self._set_dataset_epoch(epoch)  # for a dataset that has just been put in
+                if self._reader.refresh_if_data_changed() or batches is None:
+                    self._reader.set_epoch(epoch)  # for a dataset that has just been put in
                     sharding = BatchSharding(self._world.rank, self._world.size, self.micro_batch)
-                    batches = self._fetch(self._training_requests(chunk, batch_number, sharding))
-                batch = self._next_batch(batches)
+                    batches = self._reader.fetch(self._training_requests(chunk, batch_number, sharding))
+                batch = self._reader.next_batch(batches)
                 self._state_before_draw = None
                 order.position = (epoch + 1, 0) if batch.ends_epoch else (epoch, batch_number + 1)
                 yield batch
@@ -130,31 +137,31 @@ class MapStyleFeed:
         """The processes take whole batches in turn, since a matrix product's bits change with its number of rows."""
         self._tracker.require_restored()
         self._tracker.scan()
-        self._refresh_if_data_changed()
+        self._reader.refresh_if_data_changed()
         sharding = BatchSharding(micro_batch_size=micro_batch_size)
         chunks = self._evaluation_chunks()
         batch_numbers = range(self._world.rank, chunks[-1].stop, self._world.size)
         requests = itertools.chain.from_iterable(_requests(chunk, chunk.start, sharding) for chunk in chunks)
         try:
-            batches = self._fetch(itertools.islice(requests, batch_numbers.start, None, batch_numbers.step))
+            batches = self._reader.fetch(itertools.islice(requests, batch_numbers.start, None, batch_numbers.step))
             for _ in batch_numbers:
-                if self._needs_tracking():  # or what the objective changes would be put down to loading
+                if self._reader.needs_tracking():  # or what the objective changes would be put down to loading
                     self._tracker.quick_scan()
-                yield self._next_batch(batches)
+                yield self._reader.next_batch(batches)
             self._tracker.finish_loading()
         finally:
             if not self.loader.persistent_workers:
-                self._stop_workers()
+                self._reader.stop_workers()
 
     def first_micro_batch(self, micro_batch_size: int | None) -> MicroBatch | None:
         request = self._first_request(BatchSharding(micro_batch_size=micro_batch_size))
-        return self._fetch_separately([request])[0].micro_batches[0]
+        return self._reader.fetch_separately([request])[0].micro_batches[0]
 
     def batch_at(self, step: int, micro_batch_size: int | None = None) -> Batch:
         """The batch is not sharded, and is loaded in this process."""
         chunk, batch_number = self._order.locate_step(step)
         request = next(_requests(chunk, batch_number, BatchSharding(micro_batch_size=micro_batch_size)))
-        return self._fetch_separately([request], in_process=True)[0]
+        return self._reader.fetch_separately([request], in_process=True)[0]
 
     @contextmanager
     def rewinding(self) -> Iterator[None]:
@@ -162,11 +169,11 @@ class MapStyleFeed:
         try:
             yield
         finally:
-            self._dataset_epochs.undo([])
+            self._reader.epochs.undo([])
 
     def close(self) -> None:
         self._state_before_draw = None
-        self._stop_workers()
+        self._reader.stop_workers()
         with suppress(Exception):  # nothing may hide the error that ended the run
             self._tracker.pop_recent_changes()  # what changes from now on is the script's doing
 
@@ -175,7 +182,7 @@ class MapStyleFeed:
     def steps_in(self, epochs: float) -> float:
         return self._order.steps_in(epochs)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, int | str | None]:
         order = self._training_order
         if order is None:
             return {"data set": self._dataset_description}
@@ -184,70 +191,71 @@ class MapStyleFeed:
     def describe_content(self) -> str | None:
         return self._content_digest
 
-    def has_order(self, stored: str) -> bool:
-        """Return whether a run's stored order is this one. Release 0.1.0 described even a very long epoch whole."""
-        description = self._order.description
-        if stored.startswith("first epoch") and description.startswith("first batches"):
-            description = self._order.describe_whole_epoch()
-        return stored == description
+    def describe_order(self, whole_epoch: bool) -> str:
+        """Return the training order as in `describe`. With `whole_epoch`, it covers even a very long epoch whole."""
+        return self._order.describe_whole_epoch() if whole_epoch else self._order.description
 
     def name_sample(self, index: SampleIndex) -> str:
-        return sample_names.name_sample(self._fetcher, index)
+        return sample_names.name_sample(self._reader.fetcher, index)
 
     def name_samples(self, indices: Sequence[SampleIndex]) -> str:
-        return sample_names.name_samples(self._fetcher, indices)
+        return sample_names.name_samples(self._reader.fetcher, indices)
 
     def refuse_if_unrepeatable(self) -> None:
         """Load the first samples twice, and raise if they differ: they depend on something that cannot be seeded."""
-        if self._fetcher.only_indexes_tensors:
+        if self._reader.fetcher.only_indexes_tensors:
             return
         request = self._first_request(BatchSharding())
         request = request._replace(indices=request.indices[:_SAMPLES_LOADED_TWICE])
         digests = set()
         with suppress(Exception):  # a sample that fails is for the loop to report
-            batches = self._fetch_separately([request, request])
+            batches = self._reader.fetch_separately([request, request])
             digests = {digest_of_batch(batch.micro_batches) for batch in batches}
         if len(digests) > 1:
+            dataset_name = type(self._reader.fetcher.base_dataset).__name__
             raise DataError(
-                f"{type(self._fetcher.base_dataset).__name__} gave two results for the same samples and seed, so the "
-                "run could not be repeated or resumed exactly. It may make an unseeded generator, read the clock, or "
-                "alter its data in place as it loads. Draw from treadle.rng() and alter only copies, or pass "
-                "deterministic=False to the Trainer to train without exact resumes."
+                f"{dataset_name} gave two results for the same samples and seed, so the run could not be repeated or "
+                "resumed exactly. It may make an unseeded generator, read the clock, or alter its data in place as it "
+                "loads. Draw from treadle.rng() and alter only copies, or pass deterministic=False to the Trainer to "
+                "train without exact resumes."
             )
 
     # Checkpoints
 
-    def state_dict(self) -> list[Any]:
+    def state_dict(self) -> list[MapStyleState]:
         """It holds what the run has changed in the data: once, or for each rank if the ranks differ."""
         if self._state_before_draw is not None:
             return self._state_before_draw
-        changes = self._tracker.state_dict()
-        sections = {
-            "changes": changes,
-            "order": self._training_order.state_dict(changes) if self._training_order else {},
-            "set_epoch": self._dataset_epochs.state_dict(),
-            "seeds": self._seed_digests,
-        }
-        state = {name: section for name, section in sections.items() if section}
+        state: MapStyleState = {}
+        if changes := self._tracker.state_dict():
+            state["changes"] = changes
+        if self._training_order and (order := self._training_order.state_dict(changes)):
+            state["order"] = order
+        if epochs := self._reader.epochs.state_dict():
+            state["set_epoch"] = epochs
+        if self._reader.seed_digests:
+            state["seeds"] = self._reader.seed_digests
         if self._world.size > 1 and len(set(self._world.gather(_codec.digest(state)))) > 1:
             return self._world.gather(_nest.map_tensors(torch.Tensor.cpu, state))
         return [state] if state else []
 
-    def load_state_dict(self, states: list[Any]) -> None:
+    def load_state_dict(self, states: list[MapStyleState]) -> None:
         rank = self._world.rank if len(states) == self._world.size else 0
-        state = states[rank] if states else {}
-        changed_by_script = self._tracker.pop_recent_changes()
-        keep = [] if self._script_is_behind else changed_by_script
+        state: MapStyleState = states[rank] if states else {}
+        is_recorded = not state.get("unrecorded")
+        keep = self._tracker.pop_recent_changes()  # the script's
+        if self._script_is_behind:
+            keep = [] if is_recorded else [(name,) for name in _tracked_roots(self.loader)]
         self._script_is_behind = False
-        if states and ("dataset",) not in keep and ("collate_fn",) not in keep:
+        if states and is_recorded and ("dataset",) not in keep and ("collate_fn",) not in keep:
             # The script's seeds may differ this time, if they come from a clock.
-            self._seed_digests = dict(state.get("seeds", {}))
+            self._reader.seed_digests = dict(state.get("seeds", {}))
         changes = state.get("changes", {})
         if self._training_order:
-            self._dataset_epochs.load_state_dict(state.get("set_epoch", {}), changes, keep, self._new_fetcher())
+            self._reader.epochs.load_state_dict(state.get("set_epoch", {}), changes, keep, self._reader.new_fetcher())
             self._training_order.load_state_dict(state.get("order", {}), keep)
         self._tracker.load_state_dict(changes, keep)
-        self._fetcher = self._new_fetcher()
+        self._reader.renew_fetcher()
 
     def note_script_is_behind(self) -> None:
         self._script_is_behind = True
@@ -266,9 +274,9 @@ class MapStyleFeed:
         if draws_from_sampler and self._world.size == 1:
             self._state_before_draw = copy.deepcopy(self.state_dict())
         if batch_number == 0 and not self.loader.persistent_workers:  # as in a plain loop, new workers see every change
-            self._stop_workers()
+            self._reader.stop_workers()
         self._tracker.scan()
-        self._set_dataset_epoch(epoch)
+        self._reader.set_epoch(epoch)
         chunk = self._order.chunk_at(epoch, batch_number)
         if draws_from_sampler:
             self._tracker.scan()
@@ -284,7 +292,7 @@ class MapStyleFeed:
                 yield from _requests(self._order.future_epoch(epoch, dataset_size_of(chunk)), 0, sharding)
 
     def _prefetches_across_epochs(self) -> bool:
-        return self.loader.persistent_workers and self._order.is_computed and not self._dataset_epochs.uses_set_epoch
+        return self.loader.persistent_workers and self._order.is_computed and not self._reader.epochs.uses_set_epoch
 
     def _was_prefetched(self, chunk: IndexChunk, previous_chunk: IndexChunk | None) -> bool:
         """Return whether the requests that followed `previous_chunk` are the right ones for `chunk`."""
@@ -314,95 +322,6 @@ class MapStyleFeed:
             "content of the data set": self._content_digest,
         }
         rank_checks.check_same_data(self._world, description)
-
-    # Loading them
-
-    def _new_fetcher(self) -> BatchFetcher:
-        return BatchFetcher(
-            self.loader.dataset,
-            self.loader.collate_fn,
-            self._key,
-            items_are_batches=self.loader.batch_sampler is None,
-            epoch=self._dataset_epochs.epoch if self._dataset_epochs.uses_set_epoch else None,
-            seed_digests=self._seed_digests,
-        )
-
-    def _fetch(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
-        """Return the requested batches as an iterator. Workers load them, if the loader has any."""
-        if not self.loader.num_workers:
-            return raising_errors(fetch_in_process(self._fetcher, requests, pin_memory=self._pin_memory))
-        if self._workers is None:
-            self._workers = WorkerPool(self.loader, self._new_fetcher(), pin_memory=self._pin_memory)
-        return raising_errors(self._workers.fetch(requests))
-
-    def _fetch_separately(self, requests: list[BatchRequest], *, in_process: bool = False) -> list[Batch]:
-        """Load batches that are no part of a pass.
-
-        A worker loads them if there are any: a file that this process opened would be shared by all later workers.
-        """
-        fetcher = self._new_fetcher()
-        sets_epoch = self._dataset_epochs.uses_set_epoch and requests[0].epoch != self._dataset_epochs.epoch
-        with self._tracker.loading(), self._tracker.reverting_changes(enabled=sets_epoch), _seeding.preserving_rng():
-            if in_process or not self.loader.num_workers or fetcher.only_indexes_tensors:
-                return list(raising_errors(fetch_in_process(fetcher, requests, pin_memory=self._pin_memory)))
-            one_worker_loader = copy.copy(self.loader)
-            one_worker_loader.num_workers = 1
-            with closing(WorkerPool(one_worker_loader, fetcher, pin_memory=False)) as workers:
-                return list(raising_errors(workers.fetch(requests)))
-
-    def _next_batch(self, batches: Iterator[Batch]) -> Batch:
-        """Return the next batch, and tell the tracker that what has changed meanwhile was changed by loading."""
-        if not self._needs_tracking():
-            return next(batches)
-        try:
-            batch = next(batches)
-        finally:
-            self._tracker.record_loading(thorough=not self._has_loaded)
-        self._has_loaded = True
-        if batch.ends_epoch:
-            self._tracker.finish_loading()
-        return batch
-
-    def _stop_workers(self) -> None:
-        if self._workers:
-            self._workers.close()
-            self._workers = None
-
-    # Following changes to the dataset
-
-    def _needs_tracking(self) -> bool:
-        """Tensors that are indexed in this process need none: loading changes nothing, and they are never stale."""
-        return self._workers is not None or not self._fetcher.only_indexes_tensors
-
-    def _refresh_if_data_changed(self) -> bool:
-        """Return whether what loading reads was changed. If so, stop the workers, which have the old dataset."""
-        if self._fetcher_revision == self._tracker.loading_revision:
-            return False
-        self._fetcher_revision = self._tracker.loading_revision
-        self._stop_workers()
-        self._fetcher = self._new_fetcher()
-        return True
-
-    def _set_dataset_epoch(self, epoch: int) -> None:
-        epoch_before = self._dataset_epochs.epoch
-        revision_before = self._tracker.revision
-        self._dataset_epochs.advance(epoch, self._new_fetcher())
-        has_changed = epoch != epoch_before or self._tracker.revision != revision_before
-        if self._dataset_epochs.uses_set_epoch and has_changed:
-            self._fetcher = self._new_fetcher()
-
-    def _require_restored(self) -> None:
-        try:
-            self._tracker.require_restored()
-        except SettingError:  # a dataset that `on_start` has put back may only lack its epoch
-            self._set_dataset_epoch(self._dataset_epochs.epoch)
-            self._tracker.require_restored()
-
-    def _find_seed_digests(self) -> dict[str, str]:
-        """Return those of the dataset's generators. All ranks take rank 0's, since any of them may load any sample."""
-        slots = [slot for slot in self._tracker.loading_slots() if generators.can_be_seeded(slot.value)]
-        digests = generators.seed_digests(generators.generators_by_path(slots))
-        return self._world.gather(digests)[0] if self._world.size > 1 else digests
 
 
 def _tracked_roots(loader: DataLoader) -> dict[str, object]:

@@ -4,7 +4,8 @@ A stored file is brought to today's format in memory, as it is read, so the rest
 Where an old run must behave differently, the migration gives it a plain setting or fact that says so.
 
 `metadata.py` migrates `run.json` and `sweep.json`, `checkpoint.py` the tensor files, and `settings.py` the recipes'
-settings within both. `folder.py` recognises the files of a run that has no inventory.
+settings within both. `data.py` migrates what a checkpoint holds of the data. `folder.py` recognises the files of a run
+that has no inventory.
 """
 
 FORMAT = 2

@@ -1,9 +1,10 @@
 """Migration of a run's tensor files: a checkpoint's `state.safetensors`, and a slimmed run's pruned weights."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from treadle._migration.data import OrderDescriber, migrate_order, migrate_stream_states, unrecorded_states
 from treadle._migration.settings import migrate_checkpoint_settings
 
 _USER_SETTINGS_KEY = ""
@@ -12,12 +13,13 @@ _USER_SETTINGS_KEY = ""
 class ResumingFit(NamedTuple):
     """What the migration must know of the `fit` that resumes, since an old checkpoint does not say it."""
 
-    current_order: Callable[[str], str]
-    """Gives today's description of a stored order of samples if it is the loader's order, and else the stored one."""
+    describe_order: OrderDescriber
     recipe_setting_keys: Collection[str]
     """The keys of the recipe's settings that a checkpoint holds. A script has none."""
     metrics_with_two_readings: Collection[str]
     """The names of the torchmetrics objects that take their input both as probabilities and as logits."""
+    validation_names: Collection[str] = ()
+    """The names of the validation loaders."""
 
 
 def migrate_state(state: dict[str, Any], manifest: Mapping[str, Any], fit: ResumingFit) -> dict[str, Any]:
@@ -31,8 +33,9 @@ def migrate_state(state: dict[str, Any], manifest: Mapping[str, Any], fit: Resum
     return state | {
         "script seed": None,
         "content": [],
-        "validation data": {},
-        "variables": None,
+        "streams": migrate_stream_states(state["streams"]) if state.get("streams") else unrecorded_states(),
+        "validation data": {name: unrecorded_states() for name in fit.validation_names},
+        "variables": [],  # no rank recorded any, which is not to say that none had changed
         "structure": {},
         "unsaved": [],
         "groups": None,
@@ -50,7 +53,7 @@ def migrate_pruned_weights(content: dict[str, Any]) -> dict[str, Any]:
 def _migrate_signature(signature: dict[str, Any], fit: ResumingFit) -> None:
     fixed = signature["fixed"]
     if "order" in fixed:
-        fixed["order"] = fit.current_order(fixed["order"])
+        fixed["order"] = migrate_order(fixed["order"], fit.describe_order)
     changeable = signature["changeable"]
     if fit.recipe_setting_keys:
         settings = changeable[_USER_SETTINGS_KEY]

@@ -20,12 +20,14 @@ from treadle.errors import DataError
 OutputProber = Callable[[], tuple[Any, int] | None]
 """Returns the output for a batch of another size, and that size; or None if there can be no such batch."""
 
+Array = torch.Tensor | np.ndarray
+
 KeyPath = tuple[object, ...]
 """The keys, field names and indices that lead to a node of a nest."""
 
 
 def concatenate(
-    nests: Sequence[Any],
+    nests: Sequence[object],
     sizes: Sequence[int] | None = None,
     order: list[int] | None = None,
     *,
@@ -51,7 +53,7 @@ class _Joiner:
 
     def __init__(
         self,
-        nests: Sequence[Any],
+        nests: Sequence[object],
         sizes: Sequence[int] | None,
         order: list[int] | None,
         probe: OutputProber | None,
@@ -65,7 +67,7 @@ class _Joiner:
         self._has_one_size = sizes is None or len(set(sizes)) == 1
         self._has_nothing_to_join = len(nests) == 1 and order is None
 
-    def join(self, nodes: Sequence[Any], path: KeyPath) -> Any:
+    def join(self, nodes: Sequence[Any], path: KeyPath) -> object:
         if all(isinstance(node, ARRAYS) for node in nodes):
             return self._join_arrays(nodes, path)
         if all(isinstance(node, PerSample) or is_plain_list(node) for node in nodes):
@@ -77,9 +79,9 @@ class _Joiner:
             return self._in_order(nodes) if is_per_sample else list(nodes)
         return self._join_fields(nodes, path)
 
-    def _join_fields(self, nodes: Sequence[Any], path: KeyPath) -> Any:
+    def _join_fields(self, nodes: Sequence[object], path: KeyPath) -> object:
         """Join containers that have the same keys, key by key."""
-        fields_by_batch: list[dict[Any, Any]] = []
+        fields_by_batch: list[dict[object, object]] = []
         for node in nodes:
             fields = _fields_by_key(node)
             if fields is None or (fields_by_batch and fields.keys() != fields_by_batch[0].keys()):
@@ -92,7 +94,7 @@ class _Joiner:
             children.append(self.join([fields[key] for fields in fields_by_batch], (*path, key)))
         return rebuild(template, children)
 
-    def _join_lists(self, lists: Sequence[Any], path: KeyPath) -> Any:
+    def _join_lists(self, lists: Sequence[Sequence[object]], path: KeyPath) -> object:
         """Join lists that hold an item per sample, or packed items, or fields."""
         lengths = [len(items) for items in lists]
         sizes = self._sizes or self._counted_sizes
@@ -115,7 +117,7 @@ class _Joiner:
             if length != size:
                 raise self._error(path, f"is a PerSample of {length} items, but its batch has {size} samples.")
 
-    def _are_packed(self, lists: Sequence[Any], path: KeyPath) -> bool:
+    def _are_packed(self, lists: Sequence[Sequence[object]], path: KeyPath) -> bool:
         """Return whether the lists' common length would change with the batch, as with two crops of each image."""
         first = lists[0]
         if first and all(map(_is_list_of_values, lists)):
@@ -131,7 +133,7 @@ class _Joiner:
             return len(probed) != len(first)
         return not has_fields and isinstance(first[0], Mapping)
 
-    def _hold_samples(self, lists: Sequence[Any], sizes: Sequence[int], path: KeyPath) -> bool:
+    def _hold_samples(self, lists: Sequence[Sequence[object]], sizes: Sequence[int], path: KeyPath) -> bool:
         """Return whether lists that are each as long as their batch have an item per sample, and not fields."""
         if len(set(sizes)) > 1 or all(isinstance(item, str) for items in lists for item in items):
             return True
@@ -149,7 +151,7 @@ class _Joiner:
             )
         return False not in per_sample_answers
 
-    def _join_arrays(self, arrays: Sequence[Any], path: KeyPath) -> Any:
+    def _join_arrays(self, arrays: Sequence[Any], path: KeyPath) -> object:
         is_numpy = isinstance(arrays[0], np.ndarray)
         if not any(array.ndim for array in arrays):  # a value for each batch
             values = np.stack(arrays) if is_numpy else torch.stack(list(arrays))
@@ -170,7 +172,7 @@ class _Joiner:
         joined: Any = np.concatenate(arrays, axis) if is_numpy else torch.cat(arrays, axis)
         return joined if self._order is None else joined[(*leading, self._order)]
 
-    def _sample_axis(self, arrays: Sequence[Any], path: KeyPath) -> int | None:
+    def _sample_axis(self, arrays: Sequence[Array], path: KeyPath) -> int | None:
         """Return the dimension that holds the samples, or None if the rows are packed."""
         if self._sizes is None or self._has_nothing_to_join:
             return 0
@@ -191,13 +193,13 @@ class _Joiner:
         return axes[0] if axes else None
 
     @staticmethod
-    def _axis_by_probe(arrays: Sequence[Any], axes: list[int], probed: Any, size: int) -> int | None:
+    def _axis_by_probe(arrays: Sequence[Array], axes: list[int], probed: Array, size: int) -> int | None:
         """Return the first of `axes` that also follows the size of the probe's batch."""
         if probed.ndim != arrays[0].ndim:  # squeezed, as one of the two batches has a single sample
             return 0 if 0 in axes else None
         return next((axis for axis in axes if probed.shape[axis] == size), None)
 
-    def _shares_rows(self, arrays: Sequence[Any]) -> bool:
+    def _shares_rows(self, arrays: Sequence[Array]) -> bool:
         """Return whether another field is a vector with the same rows, as the labels of flattened tokens are."""
         for array, nest in zip(arrays, self._nests, strict=True):
             others = [leaf for leaf in leaves(nest) if isinstance(leaf, ARRAYS) and leaf is not array]
@@ -213,18 +215,18 @@ class _Joiner:
         return None
 
     @cached_property
-    def _probe_result(self) -> tuple[Any, int]:
+    def _probe_result(self) -> tuple[object, int]:
         result = self._probe() if self._probe else None
         return result or (None, 0)
 
-    def _probed(self, path: KeyPath) -> tuple[Any, int]:
+    def _probed(self, path: KeyPath) -> tuple[object, int]:
         """Return what lies at `path` for a batch of another size, if anything; and that size."""
         node, size = self._probe_result
         for key in path:
             node = (_fields_by_key(node) or {}).get(key)
         return node, size
 
-    def _in_order(self, items: Sequence[Any]) -> PerSample:
+    def _in_order(self, items: Sequence[object]) -> PerSample:
         return PerSample(items if self._order is None else [items[index] for index in self._order])
 
     def _refuse_to_reorder(self, path: KeyPath) -> None:
@@ -235,7 +237,7 @@ class _Joiner:
                 "with an item for each sample, or use a loader that goes in order.",
             )
 
-    def _unlike_fields_error(self, nodes: Sequence[Any], odd_node: Any, path: KeyPath) -> DataError:
+    def _unlike_fields_error(self, nodes: Sequence[object], odd_node: object, path: KeyPath) -> DataError:
         if odd_node is nodes[0]:  # the first is a leaf, so name a batch that has something else
             odd_node = next(node for node in nodes if type(node) is not type(nodes[0]))
         return self._error(
@@ -249,18 +251,18 @@ class _Joiner:
         return DataError(f"Cannot join the batches: {where} {problem}")
 
 
-def _axes_that_follow(arrays: Sequence[Any], sizes: Sequence[int]) -> list[int]:
+def _axes_that_follow(arrays: Sequence[Array], sizes: Sequence[int]) -> list[int]:
     """Return the dimensions whose length is the batch size in every batch. A single sample's may be squeezed away."""
     ndim = max(array.ndim for array in arrays)
     pairs = [(array, size) for array, size in zip(arrays, sizes, strict=True) if size > 1 or array.ndim == ndim]
     return [axis for axis in range(ndim) if all(array.shape[axis : axis + 1] == (size,) for array, size in pairs)]
 
 
-def _flatten(lists: Sequence[Sequence[Any]]) -> list[Any]:
+def _flatten(lists: Sequence[Sequence[object]]) -> list[object]:
     return [item for items in lists for item in items]
 
 
-def _fields_by_key(node: Any) -> dict[Any, Any] | None:
+def _fields_by_key(node: object) -> dict[object, object] | None:
     """Return a container's children by key, field name or index. A leaf has None."""
     children = children_of(node)
     if children is None:
@@ -272,16 +274,16 @@ def _fields_by_key(node: Any) -> dict[Any, Any] | None:
     return dict(enumerate(children))
 
 
-def _is_list_of_values(items: Any) -> bool:
+def _is_list_of_values(items: object) -> bool:
     """Return whether it holds only texts or numbers, or is what a tensor's `tolist` gives."""
     return type(items) is list and (all(isinstance(item, str) for item in items) or _are_numbers(items))
 
 
-def _are_numbers(node: Any) -> bool:
+def _are_numbers(node: object) -> bool:
     return all(map(_are_numbers, node)) if type(node) is list else isinstance(node, (int, float))
 
 
-def _describe(node: Any) -> str:
+def _describe(node: object) -> str:
     fields = _fields_by_key(node)
     description = "None" if node is None else f"a {type(node).__name__}"
     return description if fields is None else f"{description} with the fields {list(fields)}"

@@ -7,7 +7,7 @@ A ready-made batch is one that Treadle did not collate itself, so its size has t
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +23,7 @@ LIST_REMEDY = (
 )
 
 
-def is_plain_list(node: Any) -> bool:
+def is_plain_list(node: object) -> TypeGuard[Sequence[Any]]:
     """Return whether it is exactly a list or a tuple, which may hold either fields or samples.
 
     A named tuple always holds fields, and a `PerSample` always holds samples.
@@ -31,7 +31,7 @@ def is_plain_list(node: Any) -> bool:
     return type(node) in (list, tuple)
 
 
-def is_empty(batch: Any) -> bool:
+def is_empty(batch: object) -> bool:
     """Return whether this is what a collate function gives for no samples: None, or fields with nothing in them."""
     if isinstance(batch, ARRAYS):
         return batch.shape[:1] == (0,)
@@ -43,7 +43,7 @@ def is_empty(batch: Any) -> bool:
     return all(map(is_empty, children))
 
 
-def num_samples(batch: Any) -> int:
+def num_samples(batch: object) -> int:
     """Return the size of a ready-made batch. One with no tensor or list in it counts as one sample."""
     if batch is not None and is_empty(batch):
         return 0
@@ -61,7 +61,7 @@ def num_samples(batch: Any) -> int:
     )
 
 
-def known_batch_size(batch: Any, collated: int | None) -> int | None:
+def known_batch_size(batch: object, collated: int | None) -> int | None:
     """Return the size of a ready-made batch, if it can be known. `collated` is how many samples went into it."""
     try:
         counted = num_samples(batch)
@@ -72,25 +72,25 @@ def known_batch_size(batch: Any, collated: int | None) -> int | None:
     return collated if has_rows(batch, collated) or _has_time_first(batch, collated) else counted
 
 
-def guess_batch_size(batch: Any) -> int:
+def guess_batch_size(batch: object) -> int:
     """Guess the size of a batch where it cannot be known: the length of its first tensor, or else of its first list."""
     lengths = [_length(leaf) for leaf in leaves(batch)]
     lengths += [len(field) for field in children_of(batch) or () if is_plain_list(field)]
     return next(filter(None, lengths), 1)
 
 
-def is_opaque(batch: Any) -> bool:
+def is_opaque(batch: object) -> bool:
     """Return whether it is an object of a class of its own, such as a batch of graphs."""
     return not isinstance(batch, ARRAYS) and children_of(batch) is None
 
 
-def _has_time_first(batch: Any, size: int) -> bool:
+def _has_time_first(batch: object, size: int) -> bool:
     """Return whether every tensor has the shape (time, size, ...)."""
     shapes = [leaf.shape for leaf in leaves(batch) if isinstance(leaf, ARRAYS) and leaf.ndim]
     return bool(shapes) and all(shape[1:2] == (size,) for shape in shapes)
 
 
-def has_rows(node: Any, size: int) -> bool:
+def has_rows(node: object, size: int) -> bool:
     """Return whether every field has `size` samples. Single values, such as a number, go with any size."""
     if isinstance(node, ARRAYS):
         return not node.ndim or len(node) == size
@@ -103,7 +103,7 @@ def has_rows(node: Any, size: int) -> bool:
     return all(has_rows(child, size) for child in children_of(node) or ())
 
 
-def take_samples(batch: Any, rows: Rows, size: int) -> Any:
+def take_samples(batch: object, rows: Rows, size: int) -> Any:
     """Return the samples `rows` of a batch that has `size` of them."""
     if _is_list_of_records(batch) and len(batch) == size:
         return _take_items(batch, rows)
@@ -124,7 +124,7 @@ def holds_samples(items: Sequence[Any], size: int) -> bool | None:
     return False if has_unlike_keys else None
 
 
-def are_alike(items: Sequence[Any]) -> bool:
+def are_alike(items: Sequence[object]) -> bool:
     """Return whether these could be one field of several samples.
 
     A sample may lack the field, and have None or an empty tensor.
@@ -141,7 +141,7 @@ def _type_key(item: object) -> object:
     return float if isinstance(item, int) else type(item)
 
 
-def _take_from_field(node: Any, rows: Rows, size: int) -> Any:
+def _take_from_field(node: Any, rows: Rows, size: int) -> object:
     if isinstance(node, ARRAYS) and not node.ndim:
         return node
     if isinstance(node, (*ARRAYS, PerSample)):
@@ -170,12 +170,12 @@ def _take_from_field(node: Any, rows: Rows, size: int) -> Any:
     return node
 
 
-def _take_items(items: Sequence[Any], rows: Rows) -> Any:
+def _take_items(items: Sequence[object], rows: Rows) -> object:
     chosen = list(items[rows]) if isinstance(rows, slice) else [items[row] for row in rows]
     return rebuild(items, chosen)
 
 
-def _per_sample_lists(node: Any) -> Iterator[PerSample]:
+def _per_sample_lists(node: object) -> Iterator[PerSample]:
     """Yield the outermost `PerSample` lists."""
     if isinstance(node, PerSample):
         yield node
@@ -184,7 +184,7 @@ def _per_sample_lists(node: Any) -> Iterator[PerSample]:
             yield from _per_sample_lists(child)
 
 
-def _possible_sizes(batch: Any) -> set[int]:
+def _possible_sizes(batch: object) -> set[int]:
     """Return every number of samples that the batch could be read as having."""
     if _is_list_of_records(batch) or (type(batch) is list and _are_scalars(batch)):
         return {len(batch)}
@@ -205,7 +205,7 @@ def _possible_sizes(batch: Any) -> set[int]:
     return {size for size in sizes if all(is_batched(field, size) for field in lists)}
 
 
-def _fields(node: Any) -> list[Any]:
+def _fields(node: object) -> list[Any]:
     """Return the leaves and the plain lists, without looking into those."""
     children = None if isinstance(node, Tensor) or is_plain_list(node) else children_of(node)
     return [node] if children is None else [field for child in children for field in _fields(child)]
@@ -218,7 +218,7 @@ def _length(leaf: object) -> int | None:
     return len(leaf) if isinstance(leaf, ARRAYS) and leaf.ndim else None
 
 
-def is_batched(node: Any, size: int) -> bool:
+def is_batched(node: object, size: int) -> bool:
     """Return whether every field has `size` samples.
 
     This is stricter than `has_rows`: a single value, which one sample's record would hold, is not batched.
@@ -231,11 +231,11 @@ def is_batched(node: Any, size: int) -> bool:
     return bool(children) and all(is_batched(child, size) for child in children)
 
 
-def _are_scalars(items: Sequence[Any]) -> bool:
+def _are_scalars(items: Sequence[object]) -> bool:
     return all(isinstance(item, (str, bytes, int, float)) for item in items)
 
 
-def _is_zipped(batch: Any) -> bool:
+def _is_zipped(batch: object) -> TypeGuard[Sequence[Sequence[object]]]:
     """Return whether it is what `zip(*samples)` gives: lists of one length, of which one can only be per sample."""
     if not is_plain_list(batch) or len(batch) < 2 or not all(is_plain_list(field) and field for field in batch):
         return False
@@ -247,13 +247,13 @@ def _is_zipped(batch: Any) -> bool:
     return any(isinstance(field[0], Mapping) or _has_unbatched_items(field) for field in non_text_fields)
 
 
-def _has_unbatched_items(items: Sequence[Any]) -> bool:
+def _has_unbatched_items(items: Sequence[object]) -> bool:
     """Return whether these could not be fields of one batch, whatever its size."""
     sizes = {_length(leaf) for leaf in leaves(items[0])}
     return not any(size and all(is_batched(item, size) for item in items) for size in sizes)
 
 
-def _is_list_of_records(batch: Any) -> bool:
+def _is_list_of_records(batch: object) -> TypeGuard[list[Any]]:
     """Return whether the whole batch is a list of samples that were never collated, each a dict or a tuple."""
     if type(batch) is not list or not batch or not are_alike(batch) or children_of(batch[0]) is None:
         return False

@@ -24,7 +24,7 @@ class PerSample(list):
     """
 
 
-def children_of(node: Any) -> list[Any] | None:
+def children_of(node: object) -> list[Any] | None:
     """Return what a container holds, or None for a leaf."""
     if isinstance(node, (tuple, list)):
         return None if isinstance(node, PackedSequence) else list(node)  # its sizes must stay on the CPU
@@ -51,7 +51,7 @@ def rebuild(node: Any, children: list[Any]) -> Any:
     return instance
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], nest: object) -> Any:
     """Return a nest of the same structure, with `function` applied to each leaf."""
     children = None if isinstance(nest, Tensor) else children_of(nest)
     if children is None:
@@ -59,12 +59,12 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return rebuild(nest, [map_leaves(function, child) for child in children])
 
 
-def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], nest: object) -> Any:
     """Return a nest of the same structure, with `function` applied to each tensor."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, nest)
 
 
-def map_per_sample(function: Callable[[list[Any]], Any], nest: Any) -> Any:
+def map_per_sample(function: Callable[[list[Any]], object], nest: object) -> Any:
     """Replace each `PerSample` by what `function` makes of its items."""
     children = children_of(nest)
     if children is None:
@@ -73,19 +73,19 @@ def map_per_sample(function: Callable[[list[Any]], Any], nest: Any) -> Any:
     return function(children) if isinstance(nest, PerSample) else rebuild(nest, children)
 
 
-def leaves(nest: Any) -> list[Any]:
+def leaves(nest: object) -> list[Any]:
     """Return all that is no container, in order, as a flat list."""
     children = children_of(nest)
     return [nest] if children is None else [leaf for child in children for leaf in leaves(child)]
 
 
-def to_device(nest: Any, device: torch.device) -> Any:
+def to_device(nest: object, device: torch.device) -> Any:
     """Move every tensor, and every other object with a `to` method, without waiting for a GPU."""
     if device.type == "cpu" and type(nest) is list and all(type(item) is Tensor and item.is_cpu for item in nest):
         return nest.copy()
     non_blocking = device.type == "cuda"  # on other devices the source may be freed before it is read
 
-    def move(leaf: Any) -> Any:
+    def move(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             is_large = non_blocking and leaf.layout == torch.strided and leaf.nbytes > _MIN_BYTES_FOR_SIDE_STREAM
             if is_large and leaf.is_pinned():

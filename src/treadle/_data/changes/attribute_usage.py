@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle._data.changes.slots import Slot, is_library_module
 
@@ -30,7 +30,7 @@ class AttributeUsage:
         """The attributes that the user's loading code sets."""
         self._names_read = set(_ALWAYS_CALLED)
         self._reads_any_name = False
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
         self._uncalled: list[tuple[str, object]] = []
         """Members of classes and modules, which are followed once their name is seen to be read."""
         for definition in definitions:
@@ -45,7 +45,7 @@ class AttributeUsage:
         is_users = isinstance(owner, (Namespace, SimpleNamespace)) or not is_library_module(type(owner).__module__)
         return self._reads_any_name or name in self._names_read or not is_users
 
-    def _follow(self, value: Any) -> None:
+    def _follow(self, value: object) -> None:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -97,7 +97,7 @@ def definitions_in(slots: Iterable[Slot]) -> frozenset[object]:
     return frozenset(value if isinstance(value, (type, FunctionType, ModuleType)) else type(value) for value in values)
 
 
-def _wrapped_by(member: Any) -> Iterator[Any]:
+def _wrapped_by(member: object) -> Iterator[object]:
     """Yield the function within a property, a static method, a partial or a cache."""
     for name in ("fget", "__func__", "func", "__wrapped__"):
         with suppress(AttributeError):

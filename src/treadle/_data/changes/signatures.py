@@ -53,7 +53,7 @@ class Budget(NamedTuple):
 _MIN_BUDGET = Budget(_OBJECT_COST, 16)
 
 
-def budget_for(values: Iterable[Any]) -> Budget:
+def budget_for(values: Iterable[object]) -> Budget:
     """Return a budget that reads the cheapest of the values whole, as many as the total allows."""
     costs = sorted(cost for cost in map(_cost, values) if cost > _MIN_BUDGET.max_cost)
     over_budget = [cost for cost, total in zip(costs, itertools.accumulate(costs), strict=True) if total > _TOTAL_COST]
@@ -62,7 +62,7 @@ def budget_for(values: Iterable[Any]) -> Budget:
     return Budget(max_cost, min(max(items_per_value, _MIN_BUDGET.num_sampled_items), MAX_SAMPLED_ITEMS))
 
 
-def outline_signature(value: Any) -> str:
+def outline_signature(value: object) -> str:
     """Return the signature of a value whose parts have slots of their own: its type and its keys, or its code."""
     if isinstance(value, FunctionType):
         code = value.__code__
@@ -189,7 +189,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series))
 

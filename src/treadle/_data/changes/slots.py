@@ -95,7 +95,7 @@ class Slot:
 
 def walk_slots(roots: Mapping[str, object], skip: Collection[SlotPath] = ()) -> Iterator[Slot]:
     """Yield every slot, root by root and breadth first. An object or a class that is reached twice is opened once."""
-    opened: dict[int, Any] = {}
+    opened: dict[int, object] = {}
     for name, root in roots.items():
         pending = deque([Slot((name,), roots, name, root)])
         count = 0
@@ -126,7 +126,7 @@ def is_row_of_scalars(value: Any) -> bool:
     return type(value) in (list, tuple) and SCALAR_TYPES.issuperset(map(type, value))
 
 
-def _has_parts(value: Any) -> bool:
+def _has_parts(value: object) -> bool:
     """Return whether the walk should look inside a value."""
     cls = type(value)
     if cls in SCALAR_TYPES or isinstance(value, _LEAF_TYPES):
@@ -148,7 +148,7 @@ def _has_parts(value: Any) -> bool:
     return bool(cls.__dictoffset__) or hasattr(cls, "__slots__")
 
 
-def _parts(slot: Slot, opened: dict[int, Any]) -> Iterator[Slot]:
+def _parts(slot: Slot, opened: dict[int, object]) -> Iterator[Slot]:
     """Yield the slots that are directly within a slot's value."""
     value = slot.value
     if isinstance(value, dict):
@@ -185,7 +185,7 @@ def _function_parts(slot: Slot, function: FunctionType) -> Iterator[Slot]:
             yield from _attribute_slot(slot, f".{name}", function, name)
 
 
-def _object_parts(slot: Slot, opened: dict[int, Any]) -> Iterator[Slot]:
+def _object_parts(slot: Slot, opened: dict[int, object]) -> Iterator[Slot]:
     """Yield an object's attributes, and the methods and class attributes of the user's classes that are not opened."""
     value = slot.value
     attributes = vars(value) if type(value).__dictoffset__ else {}

@@ -58,7 +58,7 @@ class SlotRecord:
     """For a sampled list, a hash of which objects it holds."""
     budget: Budget | None = None
     """For a root: that of all its slots. It stays as at first, or the signatures of unchanged values would differ."""
-    contents: Any = None
+    contents: object = None
     """A copy with which to undo a change in place, if one was asked for and the value is not too large."""
 
     def differs_from(self, other: "SlotRecord") -> bool:
@@ -266,11 +266,11 @@ def _is_checked_quickly(slot: Slot) -> bool:
     return is_simple and not isinstance(slot.holder, SHARED_NUMBER_TYPES)
 
 
-def _is_short_list(value: Any) -> bool:
+def _is_short_list(value: object) -> bool:
     return type(value) is list and len(value) <= MAX_WALKED_ITEMS
 
 
-def _still_equals(value: Any, copied: Any) -> bool:
+def _still_equals(value: object, copied: object) -> bool:
     try:
         return bool((value.tobytes() if type(value) is np.ndarray else value) == copied)
     except (ValueError, RuntimeError):  # an item is now another array, which `==` cannot judge
@@ -294,12 +294,12 @@ def _copies_to_compare(values: list[Any]) -> list[tuple[Any, Any]]:
     return copies
 
 
-def _version(value: Any) -> int | None:
+def _version(value: object) -> int | None:
     """Return a tensor's count of its changes in place, or None for a value that has none."""
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
-def _copy_of_contents(record: SlotRecord) -> Any:
+def _copy_of_contents(record: SlotRecord) -> object:
     """Return a shallow copy of an array or a container, or None if it is anything else or is too large."""
     value = record.slot.value
     if isinstance(value, Tensor) and value.layout == torch.strided and value.nbytes <= MAX_TENSOR_BYTES:

@@ -4,27 +4,20 @@ A dataset also changes itself while it loads, with caches, counters and open fil
 loads, so it is not state, and a slot that is seen to change during loading is ignored from then on.
 """
 
-import copy
 import itertools
 import multiprocessing.queues
 import queue
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypedDict
 from weakref import WeakSet
 
-import numpy as np
-from torch import Tensor
-
-from treadle import _codec
 from treadle._data import generators
-from treadle._data.changes import snapshot
+from treadle._data.changes import saved_changes, snapshot
 from treadle._data.changes.attribute_usage import AttributeUsage, definitions_in
+from treadle._data.changes.saved_changes import DataChanges, Signatures
 from treadle._data.changes.slots import SAMPLER_ROOT, Slot, SlotPath, is_model
 from treadle._data.changes.snapshot import FullCheck, QuickCheck, Snapshot, differences, is_within
-from treadle.errors import SettingError
 
-_LONG_LIST = 64
 _MAX_QUICK_SLOTS = 2000
 _CONSUMABLE_TYPES = (
     Iterator,
@@ -34,21 +27,6 @@ _CONSUMABLE_TYPES = (
     multiprocessing.queues.SimpleQueue,
 )
 _TRACKERS: "WeakSet[DataChangeTracker]" = WeakSet()
-
-SavedValue = TypedDict("SavedValue", {"value": Any, "is list": bool, "in place": bool})
-"""A changed value. "is list" marks a long list that is held as an array, and "in place" one that was not replaced."""
-
-Signatures = dict[SlotPath, str]
-"""The signatures of a value and of all that is within it."""
-
-
-class DataChanges(TypedDict, total=False):
-    """What a run has changed, as a checkpoint holds it. Each list is sorted by path, and is left out if it is empty."""
-
-    values: list[tuple[SlotPath, SavedValue]]
-    descriptions: list[tuple[SlotPath, Signatures]]
-    """The changes that cannot be saved. The user's code must make them again."""
-    removed: list[SlotPath]
 
 
 class DataChangeTracker:
@@ -222,27 +200,7 @@ class DataChangeTracker:
 
     def known_changes(self) -> DataChanges:
         """Return what `state_dict` would, but without a new scan."""
-        values = {}
-        descriptions = dict(self._unrestored)
-        removed = []
-        for path in self._differences(self._baseline, self._current):
-            if path in self._unrestored:
-                continue
-            if path not in self._current:
-                removed.append(path)
-            elif saved := self._saved_value(path):
-                values[path] = saved
-            else:
-                descriptions[path] = self._signatures(path, self._current)
-        # Sorted, since the order in which attributes were added differs after a resume.
-        changes: DataChanges = {}
-        if values:
-            changes["values"] = sorted(values.items())
-        if descriptions:
-            changes["descriptions"] = sorted(descriptions.items())
-        if removed:
-            changes["removed"] = sorted(removed)
-        return changes
+        return saved_changes.changes_between(self._baseline, self._current, self._changed_by_loading, self._unrestored)
 
     def load_state_dict(self, state: DataChanges, keep: list[SlotPath]) -> None:
         """Make everything as it was when `state` was taken, except for the paths in `keep`."""
@@ -255,7 +213,11 @@ class DataChangeTracker:
         self.scan()
         changed = self._differences(self._baseline, self._current)
         # What is right already is left alone, as others may hold the same object.
-        already_right = [path for path in changed if path in values and self._is_saved_as(path, values[path])]
+        already_right = [
+            path
+            for path in changed
+            if path in values and saved_changes.is_saved_as(path, values[path], self._baseline, self._current)
+        ]
 
         # An earlier `fit` may have gone past this checkpoint.
         left_alone = [*already_right, *self._unrestored]
@@ -264,13 +226,13 @@ class DataChangeTracker:
         reverted = self._take_snapshot() if to_revert else self._current
         for path in self._differences(self._baseline, reverted):
             if path in to_revert and not is_within(path, values):  # changed in place, and too large to keep a copy of
-                self._unrestored[path] = self._signatures(path, self._baseline)
+                self._unrestored[path] = saved_changes.signatures_within(path, self._baseline, self._changed_by_loading)
 
         for path in state.get("removed", ()):
             if path in reverted and may_restore(path):
                 reverted[path].slot.remove()
         for path, saved in values.items():
-            if path not in already_right and not _restore_value(path, saved, reverted):
+            if path not in already_right and not saved_changes.restore_value(path, saved, reverted):
                 self._unrestored[path] = {path: "there"}
         self.pop_recent_changes()
 
@@ -279,7 +241,7 @@ class DataChangeTracker:
         self.scan()
         for path, saved in state.get("values", ()):
             if not is_within(path, keep):
-                _restore_value(path, saved, self._current)
+                saved_changes.restore_value(path, saved, self._current)
 
     def revert_to_start(self, keep: list[SlotPath]) -> None:
         """Undo every change except those in `keep`, also what `set_epoch` did."""
@@ -290,16 +252,7 @@ class DataChangeTracker:
         """Raise if a change that could not be saved has not been made again."""
         if self._unrestored:
             self.scan()
-        for path, signatures in self._unrestored.items():
-            for inner, expected in signatures.items():
-                actual = self._current[inner].signature if inner in self._current else "missing"
-                if actual != expected and not is_within(inner, self._changed_by_loading):
-                    raise SettingError(
-                        f"The run had changed {''.join(path)} to something that a checkpoint cannot hold, so it would "
-                        f"go on with other data: {''.join(inner)} was {expected}, and is {actual}. Make that change "
-                        "again in a callback's on_start, where trainer.step and trainer.epoch are the checkpoint's. "
-                        "Changes to numbers, text, arrays, and lists or dicts of them are restored without that."
-                    )
+        saved_changes.require_signatures(self._unrestored, self._current, self._changed_by_loading)
         self._unrestored = {}
 
     # Internals
@@ -357,7 +310,7 @@ class DataChangeTracker:
         """Ignore these slots from now on, in every tracker: training and validation may share a dataset."""
         if not slots:
             return
-        slots_by_holder: dict[int, dict[Any, Slot]] = {}
+        slots_by_holder: dict[int, dict[object, Slot]] = {}
         for slot in slots:
             slots_by_holder.setdefault(id(slot.holder), {})[slot.key] = slot
             self._changed_by_loading.add(slot.path)
@@ -388,41 +341,3 @@ class DataChangeTracker:
 
     def _sampler_values(self) -> list[object]:
         return [record.slot.value for path, record in self._current.items() if path[0] == SAMPLER_ROOT]
-
-    def _is_saved_as(self, path: SlotPath, saved: SavedValue) -> bool:
-        return path in self._current and _codec.digest(self._saved_value(path)) == _codec.digest(saved)
-
-    def _saved_value(self, path: SlotPath) -> SavedValue | None:
-        """Return the value at `path` as a checkpoint holds it, or None if it cannot be saved."""
-        value = self._current[path].slot.value
-        is_in_place = path in self._baseline and self._baseline[path].slot.value is value
-        is_long_list = type(value) is list and len(value) > _LONG_LIST
-        packed = np.array(value) if is_long_list and set(map(type, value)) in ({int}, {float}) else value
-        try:
-            _codec.encode(packed)
-        except SettingError:
-            return None
-        return {"value": packed, "is list": packed is not value, "in place": is_in_place}
-
-    def _signatures(self, path: SlotPath, records: Snapshot) -> Signatures:
-        inner_paths = [
-            inner for inner in records if is_within(inner, [path]) and not is_within(inner, self._changed_by_loading)
-        ]
-        return {inner: records[inner].signature for inner in sorted(inner_paths)}
-
-
-def _restore_value(path: SlotPath, saved: SavedValue, current: Snapshot) -> bool:
-    """Put a saved value in its slot, and return whether that slot, or the object that it belongs to, is still there."""
-    value = saved["value"].tolist() if saved["is list"] else copy.deepcopy(saved["value"])
-    if path in current:
-        slot = current[path].slot
-        if isinstance(value, Tensor) and isinstance(slot.value, Tensor):
-            value = value.to(slot.value.device)
-        if not (saved["in place"] and snapshot.copy_into(slot.value, value)):
-            slot.put(value)
-        return True
-    parent = current.get(path[:-1])
-    if parent and parent.slot.has_parts and path[-1].startswith(".") and path[-1][1:].isidentifier():
-        object.__setattr__(parent.slot.value, path[-1][1:], value)
-        return True
-    return False

@@ -44,7 +44,7 @@ _MAX_SAMPLE_ELEMENTS = 2**14
 _IN_MEMORY_TYPES = (list, tuple, TensorDataset)
 
 
-def content_fingerprint(loader: Any, seed: int) -> ContentFingerprint | None:
+def content_fingerprint(loader: object, seed: int) -> ContentFingerprint | None:
     """Return the fingerprint of any loader as plain JSON, or None if nothing can or need be compared.
 
     A stream is not read, since that might use it up: only the arrays that it holds count.
@@ -74,7 +74,7 @@ def same_content(old: ContentFingerprint | None, new: ContentFingerprint | None)
     return all(summaries_agree(old[name], new[name]) for name in old.keys() & new.keys())
 
 
-def _inner_loader(loader: Any) -> Any:
+def _inner_loader(loader: object) -> object:
     """Return the `DataLoader` within a wrapper of the user's, such as one that moves batches to a device."""
     if isinstance(loader, (DataLoader, Dataset)):
         return loader
@@ -118,7 +118,7 @@ def _load_and_summarise(
     content_by_field: dict[str, ContentFingerprint] = {}
     unrepeatable_fields: set[str] = set()
 
-    def add_summaries(label: str, load: Callable[[], list[Any]], prefix: str, *, twice: bool) -> None:
+    def add_summaries(label: str, load: Callable[[], list[object]], prefix: str, *, twice: bool) -> None:
         with suppress(Exception):  # a sample may fail, or need what `worker_init_fn` sets up
             first = _summarise_fields(load(), prefix)
             second = _summarise_fields(load(), prefix) if twice else first
@@ -163,16 +163,16 @@ class _SampleReader:
             roots = {"dataset": dataset, "collate_fn": collate_fn}
             self._generators = generators.generators_by_path(generators.find_generator_slots(roots))
 
-    def samples(self, indices: Sequence[int]) -> list[Any]:
+    def samples(self, indices: Sequence[int]) -> list[object]:
         samples = [self._load_seeded(index, partial(operator.getitem, self._dataset, index)) for index in indices]
         arrays = [leaf for leaf in _nest.leaves(samples) if isinstance(leaf, (np.ndarray, torch.Tensor))]
         self.num_elements += sum(math.prod(array.shape) for array in arrays)
         return samples
 
-    def batch(self, indices: Sequence[int]) -> Any:
+    def batch(self, indices: Sequence[int]) -> object:
         return self._load_seeded("collate", partial(self._collate_fn, self.samples(indices)))
 
-    def _load_seeded(self, label: int | str, load: Callable[[], Any]) -> Any:
+    def _load_seeded(self, label: int | str, load: Callable[[], object]) -> object:
         if time.monotonic() > self._deadline:
             raise TimeoutError
         key = (self._seed, "content", label)
@@ -186,9 +186,9 @@ class _SampleReader:
             _seeding.current_sample.reset(token)
 
 
-def _summarise_fields(samples: list[Any], prefix: str) -> ContentFingerprint:
+def _summarise_fields(samples: list[object], prefix: str) -> ContentFingerprint:
     """Return one summary for each field, over all the samples."""
-    columns: dict[str, list[Any]] = {}
+    columns: dict[str, list[object]] = {}
     for sample in samples:
         for field, value in list(_fields(sample, prefix))[:MAX_FIELDS]:
             columns.setdefault(field, []).append(value)
@@ -198,7 +198,7 @@ def _summarise_fields(samples: list[Any], prefix: str) -> ContentFingerprint:
     }
 
 
-def _fields(sample: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _fields(sample: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
     """Yield a sample's fields by name, two levels deep, so that one that does not repeat takes no other with it."""
     if depth < 2 and isinstance(sample, Mapping):
         for key, value in sample.items():

@@ -1,7 +1,6 @@
 """Cheap descriptions of a dataset that load no sample, and a digest of a batch. A resume compares them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +11,18 @@ from treadle import _codec, _nest
 _MAX_DEPTH = 8
 
 
-def describe_dataset(dataset: Any) -> str:
+def describe_dataset(dataset: object) -> str:
     """Return the dataset's length, the indices of any `Subset` within it, and any `fingerprint` that it offers."""
     details = [f"{len(dataset)} samples"] if hasattr(dataset, "__len__") else []
     for inner in _datasets_within(dataset):
         if isinstance(inner, Subset):
             details.append(f"Subset indices {_codec.digest(np.asarray(inner.indices))}")
-        elif isinstance(getattr(inner, "fingerprint", None), str):
-            details.append(f"fingerprint {_codec.digest(inner.fingerprint)}")
+        elif isinstance(fingerprint := getattr(inner, "fingerprint", None), str):
+            details.append(f"fingerprint {_codec.digest(fingerprint)}")
     return ", ".join(details)
 
 
-def describe_content(dataset: Any) -> str | None:
+def describe_content(dataset: object) -> str | None:
     """Return a digest of rows spread over the data, if it is at hand in a `TensorDataset`."""
     tensors = [
         tensor for inner in _datasets_within(dataset) if type(inner) is TensorDataset for tensor in inner.tensors
@@ -32,7 +31,7 @@ def describe_content(dataset: Any) -> str | None:
     return _codec.digest(rows) if rows else None
 
 
-def digest_of_batch(batch: Any) -> str:
+def digest_of_batch(batch: object) -> str:
     """Return a digest of the arrays, numbers and texts in a batch."""
     leaves = _nest.leaves(batch)
     return _codec.digest([leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, np.ndarray, int, float, str))])
@@ -44,7 +43,7 @@ def wrapped_datasets(dataset: object) -> list[Dataset]:
     return [value for value in values if isinstance(value, Dataset)]
 
 
-def _datasets_within(dataset: Any, depth: int = 0) -> Iterator[Any]:
+def _datasets_within(dataset: object, depth: int = 0) -> Iterator[object]:
     """Yield a dataset and all those that it wraps."""
     yield dataset
     if depth < _MAX_DEPTH:

@@ -39,7 +39,7 @@ _MIN_IMAGE_ELEMENTS = 256
 _MAX_PATH_LENGTH = 1000
 
 
-def summarise(values: Iterable[Any], *, max_elements: int, may_be_images: bool = False) -> Summary:
+def summarise(values: Iterable[object], *, max_elements: int, may_be_images: bool = False) -> Summary:
     """Summarise values in their order, nested in any way. An array counts with about `max_elements` of its elements."""
     hasher = hashlib.sha256()
     floats: list[np.ndarray] = []
@@ -97,7 +97,7 @@ def as_array(value: Any, max_elements: int) -> np.ndarray | None:
     return np.asarray(value) if value.dtype.kind in "biuf" else None
 
 
-def _leaves(value: Any) -> list[Any]:
+def _leaves(value: object) -> list[object]:
     if isinstance(value, (torch.Tensor, np.ndarray, int, float, str)):
         return [value]
     if isinstance(value, list) and value and set(map(type, value)) <= {int, float}:  # such as a text's tokens
@@ -108,7 +108,7 @@ def _leaves(value: Any) -> list[Any]:
     return leaves
 
 
-def _as_text(leaf: Any) -> str:
+def _as_text(leaf: object) -> str:
     """Return the text to hash: of a path only its last part, and of a folder nothing. The data may have moved."""
     if isinstance(leaf, bytes):
         return leaf.hex()

@@ -59,7 +59,7 @@ class EpochDraw:
         ]
         sampler_generators = list(filter(generators.can_be_seeded, self._sampler_attributes))
         self._generators = generators.with_global_generators(sampler_generators)
-        self._generator_states: list[Any] = []
+        self._generator_states: list[object] = []
         self._batches = self._draw() if has_stock_samplers(loader) else checked_batches(self._draw(), loader)
         self._drawn_ahead: list[list[SampleIndex]] = []
         self._is_one_chunk: bool | None = None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class ComputedBatches(Sequence[list[int]]):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __getitem__(self, batch_number: Any) -> Any:
+    def __getitem__(self, batch_number: int) -> list[int]:  # type: ignore[override]
         start = self._starts[batch_number]
         if self._permutation is not None:
             return self._permutation[start : start + self._batch_size].tolist()

@@ -7,23 +7,49 @@ again, with the sampler as it was at the time, and checked against a digest.
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from treadle._data.batch import SampleIndex
+from treadle._data.changes.saved_changes import DataChanges
 from treadle._data.changes.slots import SlotPath
-from treadle._data.changes.tracker import DataChanges, DataChangeTracker
+from treadle._data.changes.tracker import DataChangeTracker
 from treadle._data.sampling.epoch_lengths import EpochLengths, lengths_by_trial
 from treadle._data.sampling.order import SampleOrder, dataset_size_of, digest_of_indices
 from treadle._data.sampling.samplers import IndexChunk, declared_length, with_copied_samplers
 from treadle.errors import SettingError
 
 _INDEX_TYPES = {"int": int, "int64": np.int64, "tensor": torch.Tensor}
+
+
+class _PackedIndices(TypedDict):
+    """Batches of integer indices, as a checkpoint holds them."""
+
+    type: str
+    """A key of `_INDEX_TYPES`."""
+    indices: np.ndarray
+    sizes: np.ndarray
+
+
+OrderState = TypedDict(
+    "OrderState",
+    {
+        "position": tuple[int, int],  # the epoch and the number of the next batch
+        "lengths": dict[int, int],  # of the epochs, by the first that had each
+        "size": int,  # of the dataset, when a computed epoch began
+        "rest of epoch": _PackedIndices,
+        "changes at draws": list[tuple[int, DataChanges]],  # to draw an epoch again that is too long to save
+        "digest": str,  # of the chunk that must then come out
+        "has hidden state": bool,  # only drawing all the earlier epochs brings the sampler back
+    },
+    total=False,
+)
+"""What a checkpoint holds of the order: only what does not follow from the seed."""
 
 
 class TrainingOrder:
@@ -105,16 +131,17 @@ class TrainingOrder:
             epoch, batch_number = order.position_after(step - 1)
             return order.chunk_at(epoch, batch_number), batch_number
 
-    def state_dict(self, changes: DataChanges) -> dict[str, Any]:
+    def state_dict(self, changes: DataChanges) -> OrderState:
         """Return what does not follow from the seed. `changes` are those that the run has made by now."""
         batch_number = self.position[1]
         chunk = self._order.current_chunk
-        state: dict[str, Any] = {}
+        state: OrderState = {}
         if self._lengths.by_first_epoch not in ({}, {0: self.batches_per_epoch}):
             state["lengths"] = self._lengths.by_first_epoch
         if batch_number and chunk and self.is_computed:
-            if dataset_size_of(chunk) != self._order.dataset_size or state:
-                state["size"] = dataset_size_of(chunk)
+            dataset_size = dataset_size_of(chunk)
+            if dataset_size is not None and (dataset_size != self._order.dataset_size or state):
+                state["size"] = dataset_size
         elif batch_number and chunk and (changes or self._may_differ_from_seeded()):
             rest_of_epoch = _pack_indices(chunk.batches[batch_number - chunk.start :]) if chunk.ends_epoch else None
             if rest_of_epoch:
@@ -128,7 +155,7 @@ class TrainingOrder:
             state["position"] = self.position
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any], keep: list[SlotPath]) -> None:
+    def load_state_dict(self, state: OrderState, keep: list[SlotPath]) -> None:
         """Bring the sampler to the saved position. The run's changes as of then are for the caller to restore."""
         self._resume_error = None
         order = self._order
@@ -165,7 +192,7 @@ class TrainingOrder:
         elif "digest" in state:
             self._draw_again(state, keep)
 
-    def _draw_again(self, state: Mapping[str, Any], keep: list[SlotPath]) -> None:
+    def _draw_again(self, state: OrderState, keep: list[SlotPath]) -> None:
         """Draw a long epoch up to the position, with the saved changes. If it differs, the next `chunk_at` raises."""
         epoch, batch_number = self.position
         self._changes_at_draws = list(state["changes at draws"])
@@ -201,15 +228,6 @@ class TrainingOrder:
             return lengths_by_trial(self._trial_order(), num_epochs, may_draw=may_draw)
 
 
-class _PackedIndices(TypedDict):
-    """Batches of integer indices, as a checkpoint holds them."""
-
-    type: str
-    """A key of `_INDEX_TYPES`."""
-    indices: np.ndarray
-    sizes: np.ndarray
-
-
 def _pack_indices(batches: Sequence[Sequence[SampleIndex]]) -> _PackedIndices | None:
     """Return the batches as two arrays, or None unless all their indices are integers of one type."""
     indices = list(itertools.chain.from_iterable(batches))
@@ -227,6 +245,10 @@ def _pack_indices(batches: Sequence[Sequence[SampleIndex]]) -> _PackedIndices | 
 
 
 def _unpack_indices(packed: _PackedIndices) -> list[list[SampleIndex]]:
-    converters: dict[str, Any] = {"int": np.ndarray.tolist, "int64": np.asarray, "tensor": torch.tensor}
+    converters: dict[str, Callable[[np.ndarray], Iterable[SampleIndex]]] = {
+        "int": np.ndarray.tolist,
+        "int64": np.asarray,
+        "tensor": torch.tensor,
+    }
     indices = iter(converters[packed["type"]](packed["indices"]))
     return [list(itertools.islice(indices, size)) for size in packed["sizes"].tolist()]

@@ -10,7 +10,6 @@ import queue
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sized
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -27,7 +26,7 @@ def count_held_items(roots: Iterable[object], ignored_ids: Collection[int]) -> i
     """
     total = 0
     pending = deque(roots)
-    seen: dict[int, Any] = {}  # it keeps each object alive, so that no id is used twice
+    seen: dict[int, object] = {}  # it keeps each object alive, so that no id is used twice
     while pending:
         node = pending.popleft()
         if isinstance(node, (str, bytes, int, float, type)) or id(node) in seen or id(node) in ignored_ids:

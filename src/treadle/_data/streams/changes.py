@@ -5,20 +5,28 @@ A resume may have to read batches again. Each is then read with the stream as it
 
 import bisect
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypedDict
 
 from torch.utils.data import DataLoader
 
 from treadle import _codec
+from treadle._data.changes.saved_changes import DataChanges
 from treadle._data.changes.slots import SlotPath
-from treadle._data.changes.tracker import DataChanges, DataChangeTracker
+from treadle._data.changes.tracker import DataChangeTracker
 
 ReadPoint = tuple[int, int]
 """An epoch, and the number of batches that were read in it."""
 
 _MAX_LOG_ENTRIES = 4096
+
+
+class SavedStreamChanges(TypedDict):
+    """The changes to a stream, as a checkpoint holds them."""
+
+    now: DataChanges
+    log: list[tuple[ReadPoint, DataChanges]]
 
 
 class StreamChanges:
@@ -58,6 +66,11 @@ class StreamChanges:
         is_new = _codec.digest(changes) != _codec.digest(earlier[-1][1] if earlier else {})
         self._log = [*earlier[1 - _MAX_LOG_ENTRIES :], (point, changes)] if is_new else earlier
 
+    def backdate_changes(self) -> None:
+        """If nothing tells when the changes so far were made, log them as made before the first read."""
+        if not self._log:
+            self.before_loading((0, 0))
+
     def after_loading(self, *, thorough: bool) -> None:
         self._tracker.record_loading(thorough=thorough)
 
@@ -93,15 +106,21 @@ class StreamChanges:
             self._tracker.record_loading(thorough=True)
             self._tracker.load_state_dict(self._log[num_entries - 1][1] if num_entries else {}, self._unsaveable)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedStreamChanges:
         return {"now": self._tracker.state_dict(), "log": list(self._log)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the changes. The script's since the last `fit` stay, unless the checkpoint is from after those."""
-        changed_by_script = self._tracker.pop_recent_changes()
-        self._tracker.load_state_dict(state.get("now", {}), [] if self.script_is_behind else changed_by_script)
+    def load_state_dict(self, state: SavedStreamChanges | None) -> None:
+        """Restore the changes, if the checkpoint has a record of them.
+
+        The script's since the last `fit` stay, unless the record is from after those.
+        """
+        script_is_behind = self.script_is_behind
         self.script_is_behind = False
-        self._log = list(state.get("log", ()))
+        if state is None:
+            return
+        changed_by_script = self._tracker.pop_recent_changes()
+        self._tracker.load_state_dict(state["now"], [] if script_is_behind else changed_by_script)
+        self._log = list(state["log"])
         self._logged_revision = -1
 
     def end_fit(self) -> None:

@@ -3,7 +3,6 @@
 import copy
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ _MAX_ELEMENTS = 1 << 16
 _MAX_DEPTH = 8
 
 
-def checksum(node: Any, running: int = 0, depth: int = 0) -> int:
+def checksum(node: object, running: int = 0, depth: int = 0) -> int:
     """Return a CRC-32 of a batch's values, going on from `running`. Of a large array it covers an even sample."""
     if isinstance(node, Tensor):
         return zlib.crc32(_tensor_bytes(node), running)
@@ -61,12 +60,12 @@ def _stride(num_elements: int) -> int:
     return (num_elements // _MAX_ELEMENTS) | 1
 
 
-def detached_copy(batch: Any) -> Any:
+def detached_copy(batch: object) -> object:
     """Return the batch in memory of its own, so that the stream may write its next batch over the original."""
     return _nest.map_leaves(_copy_leaf, batch)
 
 
-def _copy_leaf(leaf: Any) -> Any:
+def _copy_leaf(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         is_pinned = torch.cuda.is_initialized() and leaf.layout == torch.strided and leaf.is_pinned()
         return torch.empty_like(leaf, pin_memory=True).copy_(leaf) if is_pinned else leaf.clone()

@@ -15,13 +15,13 @@ from treadle._data.streams.checksums import checksum, detached_copy
 from treadle._data.streams.counting import CountedBatch
 from treadle._data.streams.source import StreamSource
 
-END: Any = object()
+END = object()
 """What is read after an epoch's last batch."""
 END_CHECKSUM = -1
 
 _MIN_READS_BETWEEN_MILESTONES = 256
 
-GeneratorStates = tuple[Any, Any, Any]
+GeneratorStates = tuple[torch.Tensor, Any, tuple[Any, ...]]
 """The states of the global generators of torch, NumPy and `random`."""
 
 
@@ -32,7 +32,7 @@ class Bookmark(NamedTuple):
     """The number of batches that were read up to here. Finding the end counts as one more."""
     checksum: int
     """Of all those batches, in order."""
-    state: Any
+    state: object
     """The stream's own `state_dict` here, if it has one."""
     generator_states: GeneratorStates | None = None
     """Those with which a reader goes on from `state`."""
@@ -84,7 +84,7 @@ class EpochReader:
         self.milestones: list[Bookmark] = []
         """Up to two earlier bookmarks, far apart."""
         self._reads_at_start = self.start.reads
-        self.batch: Any = None
+        self.batch: object = None
         self.num_collated: int | None = None
         """How many samples the collate function was given for `batch`, if that is known."""
         self.batch_checksum = 0
@@ -147,11 +147,11 @@ class EpochReader:
         draws_nothing = type(self._source.loader) in (list, tuple)
         return None if self._source.seeds_each_batch or draws_nothing else _get_generator_states()
 
-    def _bookmark(self, reads: int, running_checksum: int, state: Any) -> Bookmark:
+    def _bookmark(self, reads: int, running_checksum: int, state: object) -> Bookmark:
         return Bookmark(reads, running_checksum, state, None if state is None else self._generator_states)
 
 
-def _has_no_samples(batch: Any, loader: object) -> bool:
+def _has_no_samples(batch: object, loader: object) -> bool:
     """None is a batch like any other, unless a collate function gave it."""
     return hasattr(loader, "collate_fn") if batch is None else _nest.is_empty(batch)
 
@@ -160,7 +160,7 @@ def _get_generator_states() -> GeneratorStates:
     return torch.get_rng_state(), np.random.get_state(), random.getstate()
 
 
-def _set_generator_states(torch_state: torch.Tensor, numpy_state: Any, random_state: Any) -> None:
+def _set_generator_states(torch_state: torch.Tensor, numpy_state: Any, random_state: tuple[Any, ...]) -> None:
     torch.set_rng_state(torch_state)
     algorithm, words, *rest = numpy_state
     np.random.set_state((algorithm, words.tolist(), *rest))  # NumPy reads a list three times as fast as an array

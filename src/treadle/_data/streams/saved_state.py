@@ -1,36 +1,50 @@
 """A checkpoint's states of a stream, and which of them a process resumes from if the number of processes changes."""
 
-from typing import Any
+from typing import NotRequired, TypedDict
 
+from treadle._data.streams.changes import SavedStreamChanges
+from treadle._data.streams.seek import SavedPosition
 from treadle._distributed.world import World
 from treadle.errors import SettingError
 
-FORMAT_KEY = "treadle stream"
-"""The key that tells our state from a stream's bare `state_dict`, which is all that release 0.1.0 stored."""
+
+class StreamState(TypedDict):
+    """What a checkpoint holds of one process's stream. `StreamProgress` explains most fields."""
+
+    position: SavedPosition | None
+    """Without one, a resume can only count batches."""
+    own_state: NotRequired[object]
+    """The stream's own `state_dict`, if there is no position to hold it."""
+    first_checksum: int | None
+    beginning_varies: bool
+    trial_reads: list[int]
+    is_shared: bool
+    expected_steps: NotRequired[int | None]
+    steps_by_epoch: list[int]
+    batch_size: int | None
+    seeds_each_batch: bool
+    changes: NotRequired[SavedStreamChanges]
 
 
 class SavedStates:
     """A result of `StreamFeed.state_dict`: one state for each process that wrote the checkpoint, and at least one."""
 
-    def __init__(self, by_rank: list[Any], world: World) -> None:
+    def __init__(self, by_rank: list[StreamState], world: World) -> None:
         self.by_rank = by_rank
         self._world = world
-        self.have_checksums = _has_checksums(by_rank[0])
-        """Whether they are in our format, against which the batches can be checked."""
         self.have_same_world_size = len(by_rank) == world.size
+        self.have_positions = by_rank[0]["position"] is not None
+        self.have_first_checksums = any(state["first_checksum"] is not None for state in by_rank)
+        self.is_shared = by_rank[0]["is_shared"]
+        """Whether all the processes had read the same batches."""
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether all the processes had read the same batches. Only states with checksums tell."""
-        return self.by_rank[0]["is_shared"]
+    def of_same_rank(self) -> StreamState | None:
+        """Return the state that this rank saved, if the number of processes is unchanged."""
+        return self.by_rank[self._world.rank] if self.have_same_world_size else None
 
-    def of_same_rank(self) -> dict[str, Any] | None:
-        """Return the state that this rank saved, if it has checksums and the number of processes is unchanged."""
-        return self.by_rank[self._world.rank] if self.have_checksums and self.have_same_world_size else None
-
-    def for_this_process(self) -> dict[str, Any] | None:
+    def for_this_process(self) -> StreamState | None:
         """Return the state that remembers the batches that this process should read, if any does."""
-        if self.have_checksums and not self.have_same_world_size and self.is_shared:
+        if not self.have_same_world_size and self.is_shared:
             return self.by_rank[0]
         return self.of_same_rank()
 
@@ -40,7 +54,7 @@ class SavedStates:
         Between two epochs no sample is at stake, and only the total of the processes' batch sizes must stay.
         """
         sizes_now = self._world.gather(batch_size)
-        sizes_before = [state["batch_size"] if _has_checksums(state) else None for state in self.by_rank]
+        sizes_before = [state["batch_size"] for state in self.by_rank]
         is_same_total = sum(filter(None, sizes_now)) == sum(filter(None, sizes_before))
         is_harmless = not batch_number and all(sizes_now + sizes_before) and is_same_total
         if not is_harmless and not accept_changes:
@@ -49,7 +63,3 @@ class SavedStates:
                 f"{self._world.size}. Resume it on {len(self.by_rank)}, or read the current epoch from its start "
                 "with the new batches: fit(..., accept_changes=True)."
             )
-
-
-def _has_checksums(state: object) -> bool:
-    return isinstance(state, dict) and FORMAT_KEY in state

@@ -1,13 +1,25 @@
 """A stream's position, and how a resume brings a reader there again. Each way is checked against what was read."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from treadle import _codec
 from treadle._data.streams.reader import END, Bookmark, EpochReader
 from treadle._data.streams.source import StreamSource
 
 _MAX_READS_TO_END = 1000
+
+
+class SavedPosition(TypedDict):
+    """A `StreamPosition` as a checkpoint holds it. Each bookmark is the list of its fields."""
+
+    epoch: int
+    workers: int
+    start: list[Any]
+    milestones: list[list[Any]]
+    marks: list[list[Any]]
+    has_ended: bool
+    held_items: int | None
 
 
 @dataclass(slots=True)
@@ -30,7 +42,7 @@ class StreamPosition:
         return cls(reader.epoch, reader.num_workers, reader.start, reader.milestones, reader.bookmarks, has_ended)
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "StreamPosition":
+    def from_dict(cls, saved: SavedPosition) -> "StreamPosition":
         before, after, ahead = (Bookmark(*fields) for fields in saved["marks"])
         return cls(
             epoch=saved["epoch"],
@@ -39,10 +51,10 @@ class StreamPosition:
             milestones=[Bookmark(*fields) for fields in saved["milestones"]],
             bookmarks=(before, after, ahead),
             has_ended=saved["has_ended"],
-            held_items=saved.get("held_items"),
+            held_items=saved["held_items"],
         )
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> SavedPosition:
         return {
             "epoch": self.epoch,
             "workers": self.num_workers,
@@ -123,7 +135,7 @@ def _seek_by_replay(source: StreamSource, position: StreamPosition, longest_epoc
     return reader if position.advance_and_match(reader) else None
 
 
-def seek_unchecked(source: StreamSource, epoch: int, num_batches: int, state: Any) -> EpochReader:
+def seek_unchecked(source: StreamSource, epoch: int, num_batches: int, state: object) -> EpochReader:
     """Return a reader past `num_batches` batches, whatever those are now. `state` is the stream's there, or None."""
     with source.state_loaded_for_one_pass():
         if state is not None and source.stateful is not None:
@@ -133,8 +145,8 @@ def seek_unchecked(source: StreamSource, epoch: int, num_batches: int, state: An
     return reader
 
 
-def seek_by_state_alone(source: StreamSource, epoch: int, num_batches: int, state: Any) -> EpochReader:
-    """Return a reader past `num_batches` batches, for a checkpoint without checksums.
+def seek_by_state_alone(source: StreamSource, epoch: int, num_batches: int, state: object) -> EpochReader:
+    """Return a reader past `num_batches` batches, where no checksum tells which batches those were.
 
     A replay is preferred if it comes to the same state, since it has also filled any buffer again.
     """

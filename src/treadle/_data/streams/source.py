@@ -36,20 +36,20 @@ class StreamSource:
         may_reuse_buffers: Whether the stream may write its next batch over the last one.
     """
 
-    def __init__(self, loader: Any, key: _seeding.Key) -> None:
+    def __init__(self, loader: Iterable[object], key: _seeding.Key) -> None:
         self.key = key
         self.is_iterator = isinstance(loader, Iterator)
         """Whether `iter` cannot start it again, as far as is known."""
         self.changes = StreamChanges(loader)
         self.seeds_each_batch = False
-        """Release 0.1.0 seeded the global generators for each batch. Its runs go on so, to get the same batches."""
+        """Whether the global generators are seeded for each batch, and not once an epoch. Checkpoints hold it."""
         self._users_loader = loader
         self._end_workers: Callable[[], object] = lambda: None
         self._iterator_with_workers: Callable[[], object] = lambda: None
         self._use_loader(loader)
-        if self.has_persistent_workers and type(loader).__iter__ is DataLoader.__iter__:
+        if self.has_persistent_workers and type(self.loader).__iter__ is DataLoader.__iter__:
             # A copy, so that workers that give `CountedBatch`es serve no loop of the user's.
-            self._use_loader(_copy_with_workers(loader, self.num_workers))
+            self._use_loader(_copy_with_workers(self.loader, self.num_workers))
 
     @property
     def is_single_use(self) -> bool:
@@ -59,6 +59,12 @@ class StreamSource:
     @property
     def has_persistent_workers(self) -> bool:
         return bool(self.num_workers and getattr(self.loader, "persistent_workers", False))
+
+    @property
+    def batch_size(self) -> int | None:
+        """The loader's, if it has one."""
+        batch_size = getattr(self._users_loader, "batch_size", None)
+        return batch_size if isinstance(batch_size, int) else None
 
     @cached_property
     def useful_workers(self) -> int:
@@ -80,7 +86,7 @@ class StreamSource:
         fits_as_it_is = num_workers == loader.num_workers and not loader.persistent_workers
         self._use_loader(loader if fits_as_it_is else _copy_with_workers(loader, num_workers))
 
-    def new_iterator(self) -> Iterator[Any]:
+    def new_iterator(self) -> Iterator[object]:
         """Return an iterator over the batches, some of which may be `CountedBatch`es."""
         with stop_signals_blocked(self.loader), counting_samples(self.loader):
             iterator = iter(self.loader)
@@ -109,7 +115,7 @@ class StreamSource:
         """Return the datasets, samplers and loaders within the loader, each before its wrapper, and the loader last."""
         return list({id(component): component for component in _components_of(self.loader, set())}.values())
 
-    def state(self) -> Any:
+    def state(self) -> object:
         """Return a copy of the stream's own `state_dict`, or None if it has none."""
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
 
@@ -177,10 +183,11 @@ def _copy_with_workers(loader: DataLoader, num_workers: int) -> DataLoader:
     return loader
 
 
-def _is_unstarted_torchdata(loader: Any) -> bool:
+def _is_unstarted_torchdata(loader: object) -> bool:
     """Return whether this is torchdata's loader over an `IterableDataset`, with no iterator started."""
-    is_torchdata = isinstance(loader, DataLoader) and hasattr(loader, "next_iter_state")
-    return is_torchdata and loader._iterator is None and isinstance(loader.dataset, IterableDataset)
+    if not (isinstance(loader, DataLoader) and hasattr(loader, "next_iter_state")):
+        return False
+    return loader._iterator is None and isinstance(loader.dataset, IterableDataset)
 
 
 def _rewind_unstarted_torchdata(loader: Any, loaded_state: object) -> None:
@@ -193,7 +200,7 @@ def _is_hugging_face_stream(component: object) -> bool:
     return "_starting_state_dict" in getattr(component, "__dict__", {})
 
 
-def _components_of(wrapper: object, seen_ids: set[int], depth: int = 0) -> Iterator[Any]:
+def _components_of(wrapper: object, seen_ids: set[int], depth: int = 0) -> Iterator[object]:
     """Yield the datasets, samplers and loaders that `wrapper` holds at any depth, and then `wrapper` itself."""
     seen_ids.add(id(wrapper))
     if depth < _MAX_WRAPPER_DEPTH:

@@ -5,8 +5,7 @@ Each process iterates its own copy. Either they all read the same batches and ta
 """
 
 import itertools
-import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -14,12 +13,14 @@ from treadle import _seeding
 from treadle._data.batch import Batch, BatchSharding, MicroBatch, SampleIndex
 from treadle._data.sampling.order import refuse_drop_last
 from treadle._data.streams import sharding
+from treadle._data.streams.progress import StreamProgress
 from treadle._data.streams.reader import END, EpochReader
-from treadle._data.streams.saved_state import FORMAT_KEY, SavedStates
-from treadle._data.streams.seek import StreamPosition, seek, seek_by_state_alone, seek_unchecked
+from treadle._data.streams.resume import StreamResumer
+from treadle._data.streams.saved_state import SavedStates, StreamState
+from treadle._data.streams.seek import StreamPosition
 from treadle._data.streams.source import StreamSource
 from treadle._distributed.world import World
-from treadle.errors import DataError, SettingError, warn
+from treadle.errors import DataError, warn
 
 
 class StreamFeed:
@@ -32,7 +33,7 @@ class StreamFeed:
     accept_changes = False
     """Whether a resume goes on although the stream does not give the batches that the checkpoint remembers."""
 
-    def __init__(self, loader: Any, seed: int, world: World, *, training: bool) -> None:
+    def __init__(self, loader: Iterable[object], seed: int, world: World, *, training: bool) -> None:
         refuse_drop_last(not training and getattr(loader, "drop_last", False) is True)
         self.loader = loader
         self.micro_batch: int | None = None
@@ -43,19 +44,9 @@ class StreamFeed:
 
         self._declared_length = _length_of(loader)
         lengths = world.gather(self._declared_length) if training else [None]
-        self._expected_steps = None if None in lengths else max(filter(None, lengths), default=None)
-        self._steps_by_epoch: list[int] = []
-        self._first_checksum: int | None = None
-        self._beginning_varies = False
-        """Whether evaluations have begun with different batches, as those of a stream that shuffles itself do."""
-        self._trial_reads: list[int] = []
-        """How far each trial before the first step has read. It may have moved a generator of the stream's own."""
-        self._is_shared = True
-        """Whether every process has read the same batches so far."""
-
-        self._position: StreamPosition | None = None
+        self._progress = StreamProgress(None if None in lengths else max(filter(None, lengths), default=None))
         self._reader: EpochReader | None = None
-        """The reader that is at `_position`. None while it is being read."""
+        """The reader that is at the progress's position. None while it is being read."""
         self._peeked_reader: EpochReader | None = None
         """A reader that has begun a stream that cannot begin again. The next pass goes on with it."""
         self._saved: SavedStates | None = None
@@ -66,9 +57,7 @@ class StreamFeed:
     def training_batches(self, epoch: int, batch_number: int) -> Generator[Batch, None, None]:
         try:
             if epoch or batch_number:
-                with self._changes.replaying():
-                    reader = self._resume(epoch, batch_number)
-                reader = reader or self._begin_epoch(epoch)
+                reader = self._resume(epoch, batch_number) or self._begin_epoch(epoch)
             else:
                 reader = self._begin_run()
             while True:
@@ -79,7 +68,8 @@ class StreamFeed:
                 reader = self._begin_epoch(reader.epoch + 1)
         finally:
             self._count_held_items()
-            if self._source.num_workers and self._position and not self._position.has_ended:
+            position = self._progress.position
+            if self._source.num_workers and position and not position.has_ended:
                 self._reader = None  # its workers are about to be stopped
             self.close()
 
@@ -97,7 +87,7 @@ class StreamFeed:
         else:
             with self._changes.loading(), self.rewinding():
                 reader = self._open(0)
-            self._trial_reads.append(reader.reads)
+            self._progress.trial_reads.append(reader.reads)
         if reader.batch is END:
             return None
         return BatchSharding(micro_batch_size=micro_batch_size).slice_shard(reader.batch, reader.num_collated)[0]
@@ -123,22 +113,15 @@ class StreamFeed:
 
     @property
     def batches_per_epoch(self) -> int | None:
-        """What `len` says, until an epoch has shown better."""
-        return self._steps_by_epoch[-1] if self._steps_by_epoch and self._expected_steps else self._expected_steps
+        return self._progress.batches_per_epoch
 
     def steps_in(self, epochs: float) -> float | None:
-        """Future epochs are taken to be as long as the last."""
-        if self.batches_per_epoch is None:
-            return None
-        num_known = min(math.floor(epochs), len(self._steps_by_epoch))
-        is_next_known = num_known < len(self._steps_by_epoch)
-        next_length = self._steps_by_epoch[num_known] if is_next_known else self.batches_per_epoch
-        return sum(self._steps_by_epoch[:num_known]) + (epochs - num_known) * next_length
+        return self._progress.steps_in(epochs)
 
-    def describe(self) -> dict[str, Any]:
-        description: dict[str, Any] = {"data set": "a stream"}
+    def describe(self) -> dict[str, int | str]:
+        description: dict[str, int | str] = {"data set": "a stream"}
         # With several processes, only reading tells whether the loader's batch is that of all of them.
-        if self._training and self._world.size == 1 and (batch_size := self._batch_size()) is not None:
+        if self._training and self._world.size == 1 and (batch_size := self._source.batch_size) is not None:
             description["batch size"] = batch_size
         return description
 
@@ -154,49 +137,45 @@ class StreamFeed:
 
     # Checkpoints
 
-    def state_dict(self) -> list[Any]:
+    def state_dict(self) -> list[StreamState]:
         """It holds each process's position after the last batch that the loop was given."""
-        if self._saved and not self._saved.have_checksums:
-            return self._saved.by_rank
         if self._saved:  # the stream has not been read since, but may have been changed
             changes = self._world.gather(self._changes.state_dict())
             return [state | {"changes": changes[rank % len(changes)]} for rank, state in enumerate(self._saved.by_rank)]
         self._count_held_items()
-        state = {
-            FORMAT_KEY: 1,
-            "position": self._position.as_dict() if self._position else None,
-            "first_checksum": self._first_checksum,
-            "beginning_varies": self._beginning_varies,
-            "trial_reads": list(self._trial_reads) if self._training else [],
-            "is_shared": self._is_shared,
-            "expected_steps": self._expected_steps,
-            "steps_by_epoch": list(self._steps_by_epoch),
-            "batch_size": self._batch_size(),
+        progress = self._progress
+        state: StreamState = {
+            "position": progress.position.as_dict() if progress.position else None,
+            "first_checksum": progress.first_checksum,
+            "beginning_varies": progress.beginning_varies,
+            "trial_reads": list(progress.trial_reads) if self._training else [],
+            "is_shared": progress.is_shared,
+            "expected_steps": progress.expected_steps,
+            "steps_by_epoch": list(progress.steps_by_epoch),
+            "batch_size": self._source.batch_size,
             "seeds_each_batch": self._source.seeds_each_batch,
             "changes": self._changes.state_dict(),
         }
         return self._world.gather(state)
 
-    def load_state_dict(self, states: list[Any]) -> None:
+    def load_state_dict(self, states: list[StreamState]) -> None:
         """The stream is not read yet: a callback may still set it up."""
-        self._saved = saved = SavedStates(states, self._world) if states else None
+        is_of_a_stream = bool(states) and "position" in states[0]  # the loader may have been a map-style one
+        self._saved = saved = SavedStates(states, self._world) if is_of_a_stream else None
+        self._changes.load_state_dict(states[self._world.rank % len(states)].get("changes") if saved else None)
         if saved is None:
             return
-        if not saved.have_checksums:
-            self._source.seeds_each_batch = True
-            return
         self._source.seeds_each_batch = states[0]["seeds_each_batch"]
-        self._changes.load_state_dict(states[self._world.rank % len(states)]["changes"])
-        self._steps_by_epoch = list(states[0]["steps_by_epoch"])
+        self._progress.steps_by_epoch = list(states[0]["steps_by_epoch"])
         if saved.have_same_world_size or saved.is_shared:
-            self._expected_steps = states[0]["expected_steps"]
+            self._progress.expected_steps = states[0].get("expected_steps", self._progress.expected_steps)
 
     def note_script_is_behind(self) -> None:
         self._changes.script_is_behind = True
 
     def require_same_data(self) -> None:
         """For a run that has nothing left to read: raise if the stream begins otherwise than the checkpoint's did."""
-        if self._position is not None or not (self._saved and self._saved.have_checksums):
+        if self._progress.position is not None or not (self._saved and self._saved.have_first_checksums):
             return
         if not self._training and not self._changes.is_empty:
             return
@@ -227,15 +206,13 @@ class StreamFeed:
     def _begin_run(self) -> EpochReader:
         """Begin the first epoch, and forget any earlier progress."""
         reader = self._begin_epoch(0)
-        has_lost_batches = self._source.is_iterator and self._first_checksum not in (None, reader.batch_checksum)
+        first_checksum = self._progress.first_checksum
+        has_lost_batches = self._source.is_iterator and first_checksum not in (None, reader.batch_checksum)
         if has_lost_batches and not self.accept_changes:
             raise DataError("The run starts again, but its generator has lost the first batches. Pass a new one.")
         sharding.refuse_partly_shared(self._world, reader)
-        self._first_checksum = reader.batch_checksum
+        self._progress.start_over(reader.batch_checksum)
         self._saved = None
-        self._steps_by_epoch = []
-        self._is_shared = True
-        self._position = None
         self._reader = None
         return reader
 
@@ -266,16 +243,16 @@ class StreamFeed:
                 ends_epoch, has_idle_process, is_same_batch = sharding.compare_ranks(
                     self._world, checksum, is_idle=data is END, has_next_batch=reader.batch is not END
                 )
-                self._is_shared = self._is_shared and is_same_batch
+                self._progress.is_shared = self._progress.is_shared and is_same_batch
             if has_idle_process:
                 sharding.refuse_endless_stream(self._world, reader, batch_number, self._declared_length)
 
             micro_batch_size = self.micro_batch
             shard = self._shard(data, num_collated, has_idle_process=has_idle_process)
             if ends_epoch:
-                self._steps_by_epoch.append(batch_number + 1)
+                self._progress.steps_by_epoch.append(batch_number + 1)
             self._saved = None
-            self._position = StreamPosition.of(reader)
+            self._progress.position = StreamPosition.of(reader)
             self._reader = reader
             yield Batch(batch_number, ends_epoch, (), shard)
             while micro_batch_size != self.micro_batch:
@@ -285,10 +262,10 @@ class StreamFeed:
             if ends_epoch:
                 return
 
-    def _shard(self, data: Any, num_collated: int | None, *, has_idle_process: bool) -> list[MicroBatch]:
+    def _shard(self, data: object, num_collated: int | None, *, has_idle_process: bool) -> list[MicroBatch]:
         """Return this process's micro-batches: its rows of a shared batch, or all of a batch of its own."""
         world = self._world
-        if self._is_shared or world.size == 1:
+        if self._progress.is_shared or world.size == 1:
             return BatchSharding(world.rank, world.size, self.micro_batch).slice_shard(data, num_collated)
         shard = [] if data is END else BatchSharding(micro_batch_size=self.micro_batch).slice_shard(data, num_collated)
         return sharding.pad_with_dummies(world, shard, has_idle_process=has_idle_process)
@@ -318,11 +295,11 @@ class StreamFeed:
         """Remember how an evaluation began, and whether all of the run's have begun alike."""
         state = self._saved.of_same_rank() if self._saved else None
         if state and not self.accept_changes:
-            self._first_checksum = state["first_checksum"]
-            self._beginning_varies = state["beginning_varies"]
-        if self._first_checksum is None:
-            self._first_checksum = checksum
-        self._beginning_varies |= checksum != self._first_checksum
+            self._progress.first_checksum = state["first_checksum"]
+            self._progress.beginning_varies = state["beginning_varies"]
+        if self._progress.first_checksum is None:
+            self._progress.first_checksum = checksum
+        self._progress.beginning_varies |= checksum != self._progress.first_checksum
 
     def _warn_if_workers_repeated_samples(self, num_samples: int) -> None:
         """Workers may read the same rows in orders of their own, which a trial does not show. Or they make them up."""
@@ -338,98 +315,26 @@ class StreamFeed:
     # Resuming
 
     def _resume(self, epoch: int, batch_number: int) -> EpochReader | None:
-        """Return a reader whose `batch` is the next for the loop, or None if the epoch is to be read from its start."""
-        saved = self._saved
-        if not (saved and saved.have_checksums):
-            return self._resume_without_checksums(epoch, batch_number)
-        state = saved.for_this_process()
-        position = StreamPosition.from_dict(state["position"]) if state else None
-        if state and self._position is None and not self._trial_reads:
-            self._repeat_trials(state["trial_reads"])
-        reader = self._seek(position) if position else None
+        if not (self._saved and self._saved.have_positions):
+            self._changes.backdate_changes()
+        with self._changes.replaying():
+            last_reader = self._reader
+            self._reader = None
+            return self._resumer().resume(epoch, batch_number, last_reader)
 
-        found_by_rank = self._world.gather(reader is not None)
-        all_found = all(found_by_rank)
-        if not all_found and not saved.have_same_world_size:
-            saved.check_other_world_size(batch_number, self._batch_size(), accept_changes=self.accept_changes)
-            reader = None
-        elif not all_found and not self.accept_changes:
-            where = f" on rank {found_by_rank.index(False)}" if self._world.size > 1 else ""
-            epochs_begun = epoch + 1 if batch_number else epoch
-            raise SettingError(
-                f"The training stream{where} does not give the batches that this run has read in epoch "
-                f"{epochs_begun}, so a resume would repeat some samples and miss others. Its data has "
-                "changed, or it draws from a random generator without a seed. Pass the stream that the run was "
-                "started with, or go on with this one: fit(..., accept_changes=True)."
-            )
-        elif reader is None and position:
-            reader = self._seek_in_changed_stream(position, batch_number)
-        self._first_checksum = state["first_checksum"] if state and all_found else None
-        self._is_shared = saved.is_shared or not all_found
-        return reader if batch_number else None
-
-    def _resume_without_checksums(self, epoch: int, batch_number: int) -> EpochReader:
-        """Resume from a checkpoint that holds at most the stream's own `state_dict`, as those of release 0.1.0 do."""
-        self._steps_by_epoch = [self._expected_steps or 0] * epoch
-        saved = self._saved
-        if saved and not saved.have_same_world_size:
-            saved.check_other_world_size(batch_number, self._batch_size(), accept_changes=self.accept_changes)
-            return self._open(epoch)
-        state = saved.by_rank[self._world.rank] if saved else None
-        return seek_by_state_alone(self._source, epoch, batch_number, state)
-
-    def _repeat_trials(self, trial_reads: list[int]) -> None:
-        """Read as far as the run's trials did, to move the stream's own generators in the same way."""
-        self._trial_reads = list(trial_reads)
-        if self._source.stateful is None:
-            for reads in trial_reads:
-                with self.rewinding():
-                    self._open(0).advance_to(reads)
-
-    def _seek(self, position: StreamPosition) -> EpochReader | None:
-        """Return a reader at `position`, or None if the stream does not give the same batches as before."""
-        reader = self._reader
-        self._reader = None
-        if reader and position.matches(reader) and self._source.stateful is None:
-            return reader  # a second `fit` goes on where the first one left off
-        if self._source.is_single_use and not position.epoch:
-            reader = self._open(0)
-            return reader if position.advance_and_match(reader) or self.accept_changes else None
-        return seek(self._source, position, max(self._steps_by_epoch, default=0))
-
-    def _seek_in_changed_stream(self, position: StreamPosition, batch_number: int) -> EpochReader | None:
-        """Return a reader that is as far on as `position`, whatever its batches are now."""
-        bookmark = position.bookmarks[1]  # after the last batch that the loop was given
-        if not batch_number and bookmark.state is None:
-            return None
-        reader = seek_unchecked(self._source, position.epoch, bookmark.reads, bookmark.state)
-        has_become_shorter = batch_number and not position.has_ended and reader.batch is END
-        return None if has_become_shorter else reader
+    def _resumer(self) -> StreamResumer:
+        return StreamResumer(
+            self._source, self._world, self._progress, self._saved, self._open, accept_changes=self.accept_changes
+        )
 
     def _check_first_batch(self, checksum: int) -> None:
-        """Raise if the first batch is not the checkpoint's. A stream that begins differently every time passes."""
-        if not self._saved:
-            return
-        state = self._saved.of_same_rank()
-        expected = state["first_checksum"] if state and not state["beginning_varies"] else None
-        is_other_data = expected not in (None, checksum) and not self.accept_changes
-        if is_other_data and not self._source.is_iterator:
-            is_other_data = self._open(0).batch_checksum == checksum
-        if self._world.maximum(is_other_data)[0]:
-            raise SettingError(
-                f"The {'training' if self._training else 'validation'} stream begins with another batch than when "
-                "this run was started. Pass the same data, name another folder for a new run, or go on with the "
-                "change: fit(..., accept_changes=True)."
-            )
+        self._resumer().check_first_batch(checksum, training=self._training)
 
     def _count_held_items(self) -> None:
         """Add the number of items in the stream's buffers to the position. That is too slow for every step."""
-        if self._reader and self._position and self._position.held_items is None and self._source.stateful is not None:
-            self._position.held_items = self._reader.held_items()
-
-    def _batch_size(self) -> int | None:
-        batch_size = getattr(self.loader, "batch_size", None)
-        return batch_size if isinstance(batch_size, int) else None
+        position = self._progress.position
+        if self._reader and position and position.held_items is None and self._source.stateful is not None:
+            position.held_items = self._reader.held_items()
 
 
 def _length_of(sized: Any) -> int | None:

@@ -59,7 +59,7 @@ def _first_checksums(loader: DataLoader) -> list[Counter[int]]:
     return [counts_by_worker[worker_id] for worker_id in range(loader.num_workers)]
 
 
-def _worker_and_checksum(sample: Any) -> tuple[int, int]:
+def _worker_and_checksum(sample: object) -> tuple[int, int]:
     worker = get_worker_info()
     assert worker is not None
     return worker.id, checksum(sample)

@@ -108,30 +108,34 @@ class _RequestSampler:
         return iter(self.requests)
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: object) -> object:
     return batch
 
 
 @contextmanager
-def stop_signals_blocked(loader: Any) -> Iterator[None]:
+def stop_signals_blocked(loader: object) -> Iterator[None]:
     """Block the stop signals, so that workers that `loader` starts in here are deaf to them from their first instant.
 
     The workers of a `DataLoader` also get a `WorkerLink`: they die with this process, and can say where they are stuck.
     """
-    has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-    with _linking_workers(loader) if has_workers else nullcontext():
+    with_workers = loader if isinstance(loader, DataLoader) and loader.num_workers > 0 else None
+    with nullcontext() if with_workers is None else _linking_workers(with_workers):
         # Without workers there is nothing to protect, and programs that the dataset starts would inherit the mask.
-        loads_in_process = isinstance(loader, DataLoader) and not has_workers
+        loads_in_process = isinstance(loader, DataLoader) and with_workers is None
         if loads_in_process or not hasattr(signal, "pthread_sigmask"):
             yield
             return
-        if has_workers and (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
+        if with_workers is not None and _start_method(with_workers) != "fork":
             resource_tracker.ensure_running()  # or their first queue would start it, which unblocks SIGINT and SIGTERM
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _start_method(loader: DataLoader) -> str | None:
+    return (loader.multiprocessing_context or multiprocessing).get_start_method()
 
 
 @contextmanager

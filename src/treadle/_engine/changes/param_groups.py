@@ -1,5 +1,6 @@
 """Tracking the optimizers' parameter groups, which a run may add, remove or refill, so that a resume restores them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -93,7 +94,7 @@ def _rebuild_groups(
     optimizer: Optimizer,
     initial_groups: list[ParamGroup],
     names_by_group: list[list[str]],
-    params_by_name: dict[str, Any],
+    params_by_name: Mapping[str, Tensor],
 ) -> list[ParamGroup]:
     """Return groups with these parameters.
 

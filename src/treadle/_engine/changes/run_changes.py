@@ -14,7 +14,8 @@ from treadle._engine.changes.model_structure import ModelStructure
 from treadle._engine.changes.param_groups import ParamGroupTracker
 from treadle._engine.changes.scopes import ScopeSearch
 from treadle._engine.changes.values import fingerprint_of
-from treadle._engine.changes.variables import Changes, VariableKey, VariableTracker, belongs_to_weights
+from treadle._engine.changes.variable_records import Changes, VariableKey
+from treadle._engine.changes.variables import VariableTracker, belongs_to_weights
 from treadle._step.objective import Objective
 from treadle._step.optimizers import Optimizers
 from treadle.callbacks import Freeze

@@ -8,7 +8,7 @@ objects it takes only a `state_dict`, or the plain settings of a callable one.
 import argparse
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -46,7 +46,7 @@ _TORCH_BOOKKEEPING_PREFIXES = ("_optimizer_", "_opt_called", "_warned_", "_zero_
 class Scope:
     """Variables that live together, such as one module's attributes or the variables that one function reads."""
 
-    values: dict[Any, Any]
+    values: Mapping[Any, object]
     """The variables, by name. The items of a list or a dict go by their index or key."""
     assign: Setter
     holds_flags: bool = False
@@ -184,7 +184,9 @@ class ScopeSearch:
             return False
         return tensor.untyped_storage().data_ptr() not in self._weight_storages
 
-    def _add_scope(self, path: str, values: dict[Any, Any], assign: Setter, depth: int, owner: object = None) -> None:
+    def _add_scope(
+        self, path: str, values: dict[Any, object], assign: Setter, depth: int, owner: object = None
+    ) -> None:
         """Add a scope, and search on within those of its values that are not plain data."""
         self.scopes[path] = Scope(values, assign, owner=owner)
         for name, value in values.items():
@@ -307,7 +309,7 @@ def holds_only_scalars(container: Iterable[object]) -> bool:
     return types.issubset(SCALARS)
 
 
-def user_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+def user_hooks(module: nn.Module) -> list[Callable[..., object]]:
     """Return the module's hooks that the user wrote. A library puts its own back when it needs them."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
     return [hook for hook in hooks if _is_user_callable(hook)]
@@ -335,7 +337,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
-def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+def _state_accessors(value: Any) -> tuple[Callable[[], object], Callable[[Any], object]] | None:
     """Return the getter and the setter of the state of a random generator, or of an object such as a scheduler."""
     if isinstance(value, (torch.Generator, np.random.RandomState)):
         return value.get_state, value.set_state

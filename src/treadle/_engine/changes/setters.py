@@ -12,7 +12,7 @@ from torch import nn
 
 from treadle._engine.changes.user_code import cells_of, names_read
 
-ABSENT: Any = object()
+ABSENT = object()
 """The value of a variable that does not exist. Assigning it deletes the variable."""
 BASE_MODULE_ATTRIBUTES = {*vars(nn.Module()), "_compiled_call_impl"}
 """The attributes that every `nn.Module` has, and that are torch's to manage."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import pairwise
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
@@ -45,7 +45,7 @@ def methods_of(cls: type) -> Iterator[FunctionType]:
                     yield function
 
 
-def outer_variables(function: FunctionType) -> dict[str, Any]:
+def outer_variables(function: FunctionType) -> dict[str, object]:
     """Return the global and enclosing variables that a function reads, with their values."""
     cells = cells_of(function)
     values = {}

@@ -19,7 +19,7 @@ from treadle._engine.changes.scopes import SCALARS, holds_only_scalars
 from treadle._engine.changes.setters import ABSENT
 from treadle._engine.changes.user_code import digest_of_code
 
-KeyPath = tuple[Any, ...]
+KeyPath = tuple[object, ...]
 """The keys that lead to an item of nested dicts."""
 
 _MAX_HASHED_ELEMENTS = 2**16
@@ -83,7 +83,7 @@ def bytes_in(value: object) -> int:
     return sum(leaf.nbytes for leaf in _leaves(value) if isinstance(leaf, (Tensor, np.ndarray)))
 
 
-def detached_copy(value: Any) -> Any:
+def detached_copy(value: object) -> object:
     """Return a deep copy whose tensors are detached."""
     if type(value) in SCALARS or value is ABSENT:
         return value

@@ -4,88 +4,39 @@ Each variable is compared with the value that the script gave it. Only those tha
 the run never touches keeps its live value at a resume.
 """
 
-import ast
-import copy
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import Enum
 from types import FunctionType
-from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from treadle import _nest
 from treadle._engine.changes.scopes import SCALARS, Scope, ScopeSearch, is_plain_object
 from treadle._engine.changes.setters import ABSENT
 from treadle._engine.changes.user_code import name_uses_in
 from treadle._engine.changes.values import (
-    KeyPath,
     bytes_in,
-    copy_item,
-    description_of,
     detached_copy,
-    fingerprint_of,
-    overwrite_in_place,
     tensors_in,
     untouched_items,
 )
-
-VariableKey = tuple[str, Any]
-"""A scope's path, and a variable's name in it."""
-
-Change = TypedDict(
-    "Change",
-    {
-        # A variable that holds data:
-        "value": Any,
-        "in place": bool,  # the run changed the script's object, and did not assign another
-        "on device": bool,  # its tensors were not on the CPU
-        "untouched": list[KeyPath],  # the items of a dict that the run left alone, which keep the script's values
-        # A variable that holds an object:
-        "member": str,  # the name of an `Enum`'s member
-        "count": str,  # the `repr` of an `itertools.count`
-        "is another": bool,  # a plain object was replaced by another of its class
-        # Any variable:
-        "set at start": bool,  # a callback's `on_start` set it
-        "as scripted": bool,  # it has changed on rank 0, but not on this rank
-    },
-    total=False,
+from treadle._engine.changes.variable_records import (
+    Change,
+    Changes,
+    Opaque,
+    Original,
+    VariableKey,
+    VariableSnapshot,
+    changed_keys,
+    differing_keys,
+    replaced_objects,
+    take_snapshot,
 )
-"""How a checkpoint stores one changed variable. One with neither data nor an object was deleted."""
-
-Changes = dict[VariableKey, Change]
-VariableFilter = Callable[[VariableKey, Scope, Any], bool]
-"""Chooses variables by their key, scope and value."""
+from treadle._engine.changes.variable_restorer import VariableFilter, VariableRestorer
 
 _MAX_COPIED_BYTES = 64 * 2**20  # a frozen teacher must not be held twice
-
-
-class _Opaque(NamedTuple):
-    """The fingerprint of a value that no checkpoint can hold, such as a function."""
-
-    description: str
-
-
-@dataclass(frozen=True)
-class _Original:
-    """A variable as the script set it."""
-
-    value: Any
-    """The script's own object, which the run may have changed in place since."""
-    fingerprint: Any
-    backup: Any
-    """A copy of the value, or `ABSENT` if it was too large."""
-
-
-class _Snapshot(NamedTuple):
-    """All variables at one moment. The values are the live ones."""
-
-    scopes: dict[str, Scope]
-    values: dict[VariableKey, Any]
-    fingerprints: dict[VariableKey, object]
 
 
 class VariableTracker:
@@ -100,7 +51,7 @@ class VariableTracker:
         self._search = search
         self.device = device
         self._is_fitting = False
-        self._originals: dict[VariableKey, _Original] = {}
+        self._originals: dict[VariableKey, Original] = {}
         self._script_scopes: set[str] = set()
         """Any other scope is within an object that the run has brought in, which has nothing to go back to."""
         self._fingerprints_after_fit: dict[VariableKey, object] | None = None
@@ -119,7 +70,7 @@ class VariableTracker:
         if self._fingerprints_after_fit is None:
             keys = set(fingerprints)
         else:
-            self._edited_by_script = set(_differing_keys(self._fingerprints_after_fit, fingerprints))
+            self._edited_by_script = set(differing_keys(self._fingerprints_after_fit, fingerprints))
             keys = self._edited_by_script
         for deleted_key in keys - fingerprints.keys():
             self._originals.pop(deleted_key, None)
@@ -128,14 +79,14 @@ class VariableTracker:
             if key not in keys:
                 continue
             value = values[key]
-            if type(value) in SCALARS or isinstance(fingerprint, _Opaque):
+            if type(value) in SCALARS or isinstance(fingerprint, Opaque):
                 backup = value
             elif (num_bytes := bytes_in(value)) <= bytes_available:
                 backup = detached_copy(value)
                 bytes_available -= num_bytes
             else:
                 backup = ABSENT
-            self._originals[key] = _Original(value, fingerprint, backup)
+            self._originals[key] = Original(value, fingerprint, backup)
         self._fingerprints_after_fit = fingerprints
         self._is_fitting = True
 
@@ -153,7 +104,11 @@ class VariableTracker:
     def changes(self, only: VariableFilter | None = None) -> Changes:
         """Return the variables that the run has changed. The values are the live ones, not copies."""
         snapshot = self._snapshot()
-        keys = {*self._changed_keys(snapshot), *self._set_by_on_start, *self._replaced_objects(snapshot)}
+        keys = {
+            *changed_keys(self._originals, snapshot),
+            *self._set_by_on_start,
+            *replaced_objects(self._originals, snapshot),
+        }
         keys -= self._lazy_init_flags(snapshot, keys)
         changes: Changes = {}
         for key in sorted(keys, key=repr):
@@ -162,7 +117,7 @@ class VariableTracker:
             value = snapshot.values.get(key, ABSENT)
             if scope is None or (only and not only(key, scope, value)):
                 continue
-            if isinstance(snapshot.fingerprints.get(key), _Opaque):
+            if isinstance(snapshot.fingerprints.get(key), Opaque):
                 change = self._change_of_object(key, value)
             else:
                 change = self._change_of_data(key, scope, value)
@@ -179,7 +134,7 @@ class VariableTracker:
         swapped = []
         for key, fingerprint in snapshot.fingerprints.items():
             value = snapshot.values[key]
-            if not isinstance(fingerprint, _Opaque) or isinstance(value, Tensor):
+            if not isinstance(fingerprint, Opaque) or isinstance(value, Tensor):
                 continue
             if self._was_empty(key):  # most are made on first use, and hold nothing that training has learned
                 is_lost = isinstance(value, nn.Module) or is_plain_object(value) or "tensors" in fingerprint.description
@@ -210,9 +165,9 @@ class VariableTracker:
         before = self._snapshot()
         edited_by_script: set[VariableKey] = set()
         if self._fingerprints_after_fit is not None and not self._is_fitting:
-            edited_by_script = set(_differing_keys(self._fingerprints_after_fit, before.fingerprints))
+            edited_by_script = set(differing_keys(self._fingerprints_after_fit, before.fingerprints))
 
-        def should_load(key: VariableKey, scope: Scope, value: Any) -> bool:
+        def should_load(key: VariableKey, scope: Scope, value: object) -> bool:
             if not belongs_to_weights(key, scope, value) or (only_tensors and not isinstance(value, Tensor)):
                 return False
             if key in changes:
@@ -222,7 +177,7 @@ class VariableTracker:
         self._apply(changes, should_load, undo=has_fitted)
         if self._fingerprints_after_fit is not None:  # what was loaded is no edit by the script
             after = self._snapshot()
-            for key in _differing_keys(before.fingerprints, after.fingerprints):
+            for key in differing_keys(before.fingerprints, after.fingerprints):
                 self._fingerprints_after_fit[key] = after.fingerprints.get(key)
 
     @contextmanager
@@ -235,37 +190,15 @@ class VariableTracker:
         finally:
             trial._apply({}, lambda *_: True, undo=True)
 
-    def _snapshot(self) -> _Snapshot:
-        search = self._search()
-        values = {(path, name): value for path, scope in search.scopes.items() for name, value in scope.values.items()}
-        fingerprints = {
-            key: fingerprint_of(value) if search.is_data(value) else _Opaque(description_of(value))
-            for key, value in values.items()
-        }
-        return _Snapshot(search.scopes, values, fingerprints)
+    def _snapshot(self) -> VariableSnapshot:
+        return take_snapshot(self._search())
 
-    def _changed_keys(self, snapshot: _Snapshot) -> list[VariableKey]:
-        """Return the variables whose fingerprint is not the script's, including new and deleted ones."""
-        original_fingerprints = {key: original.fingerprint for key, original in self._originals.items()}
-        return _differing_keys(original_fingerprints, snapshot.fingerprints)
-
-    def _replaced_objects(self, snapshot: _Snapshot) -> list[VariableKey]:
-        """Return the variables that hold another plain object than the script's, such as another set of options."""
-        replaced = []
-        for key, original in self._originals.items():
-            value = snapshot.values.get(key, original.value)
-            if isinstance(original.fingerprint, _Opaque) and value is not original.value and is_plain_object(value):
-                replaced.append(key)
-        return replaced
-
-    def _lazy_init_flags(self, snapshot: _Snapshot, changed_keys: Collection[VariableKey]) -> set[VariableKey]:
+    def _lazy_init_flags(self, snapshot: VariableSnapshot, keys: Collection[VariableKey]) -> set[VariableKey]:
         """Return the flags and sizes that say that an object was made on first use.
 
         The object is not saved, so they must not be either, or a resumed run would never make it.
         """
-        lazy_keys = [
-            key for key in changed_keys if isinstance(snapshot.fingerprints.get(key), _Opaque) and self._was_empty(key)
-        ]
+        lazy_keys = [key for key in keys if isinstance(snapshot.fingerprints.get(key), Opaque) and self._was_empty(key)]
         flags = set()
         for path in {path for path, _ in lazy_keys}:
             scope = snapshot.scopes[path]
@@ -305,83 +238,8 @@ class VariableTracker:
         return None
 
     def _apply(self, changes: Changes, is_wanted: VariableFilter, *, undo: bool) -> None:
-        """Put saved values in place. With `undo`, what they do not name goes back to the script's value."""
-        if not changes and not undo:
-            return
-        snapshot = self._snapshot()
-        if undo:
-            # The objects first, since the variables within a replaced one are another object's.
-            snapshot = self._put_back_objects(snapshot, is_wanted)
-            self._undo_other_changes(snapshot, changes, is_wanted)
-        outer_objects_first = sorted(changes, key=lambda key: len(key[0]))
-        for key in outer_objects_first:
-            path, name = key
-            change = changes[key]
-            scope = snapshot.scopes.get(path)
-            live = snapshot.values.get(key, ABSENT)
-            if scope is None or not is_wanted(key, scope, change.get("value", ABSENT)):
-                continue
-            if "value" in change:
-                self._restore_data(key, scope, live, change)
-            elif "member" in change and isinstance(live, Enum):
-                scope.assign(name, type(live)[change["member"]])
-            elif "count" in change:
-                scope.assign(name, _counter_from_repr(change["count"]))
-            elif "is another" in change:
-                if key in self._originals and live is self._originals[key].value:
-                    scope.assign(name, copy.copy(live))
-                    snapshot = self._snapshot()
-            elif live is not ABSENT and not isinstance(snapshot.fingerprints[key], _Opaque):  # the run deleted it
-                scope.assign(name, ABSENT)
-
-    def _put_back_objects(self, snapshot: _Snapshot, is_wanted: VariableFilter) -> _Snapshot:
-        """Put back the script's objects where the run has replaced them. Return the snapshot after that."""
-        for key in self._replaced_objects(snapshot):
-            path, name = key
-            scope = snapshot.scopes[path]
-            if is_wanted(key, scope, snapshot.values[key]):
-                scope.assign(name, self._originals[key].value)
-                snapshot = self._snapshot()
-        return snapshot
-
-    def _undo_other_changes(self, snapshot: _Snapshot, changes: Changes, is_wanted: VariableFilter) -> None:
-        """Set the changed variables that `changes` does not name back to the script's values."""
-        for key in self._changed_keys(snapshot):
-            path, _ = key
-            if key in changes or path not in self._script_scopes:
-                continue
-            scope = snapshot.scopes.get(path)
-            if scope and is_wanted(key, scope, snapshot.values.get(key)):
-                self._restore_original(key, scope)
-
-    def _restore_data(self, key: VariableKey, scope: Scope, live: object, change: Change) -> None:
-        _, name = key
-        value = change["value"]
-        if change.get("on device"):
-            value = _nest.to_device(value, self.device)
-        value = detached_copy(value)
-        if original := self._originals.get(key):
-            for item_path in change.get("untouched", ()):
-                copy_item(value, original.backup, item_path)
-            live = original.value
-        if change.get("in place") and overwrite_in_place(live, value):
-            value = live
-        scope.assign(name, value)
-
-    def _restore_original(self, key: VariableKey, scope: Scope) -> None:
-        _, name = key
-        original = self._originals.get(key)
-        if original is None:
-            scope.assign(name, ABSENT)
-        elif isinstance(original.value, itertools.count):
-            scope.assign(name, _counter_from_repr(original.fingerprint.description))
-        elif isinstance(original.fingerprint, _Opaque):
-            scope.assign(name, original.value)
-        elif original.backup is not ABSENT:
-            value = detached_copy(original.backup)
-            if not scope.holds_copies and overwrite_in_place(original.value, value):
-                value = original.value
-            scope.assign(name, value)
+        restorer = VariableRestorer(self._search, self._originals, self._script_scopes, self.device)
+        restorer.apply(changes, is_wanted, undo=undo)
 
 
 def belongs_to_weights(key: VariableKey, scope: Scope, value: object) -> bool:
@@ -410,13 +268,3 @@ def _flag_names(scope: Scope) -> list[object]:
         if is_flag_in_dict or (name in candidates and not tensors_in(value)):
             names.append(name)
     return names
-
-
-def _counter_from_repr(text: str) -> Iterator[Any]:
-    """Rebuild an `itertools.count` from its `repr`, which is the only way to read one without advancing it."""
-    arguments = text.removeprefix("count(").removesuffix(")")
-    return itertools.count(*ast.literal_eval(f"[{arguments}]"))
-
-
-def _differing_keys(before: Mapping[VariableKey, object], after: Mapping[VariableKey, object]) -> list[VariableKey]:
-    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
