@@ -31,6 +31,7 @@ from treadle._data.changes import signatures, snapshot
 from treadle._data.feeds import feed_for
 from treadle._data.sampling import samplers, shuffle
 from treadle._distributed.world import World
+from treadle._migration.data import migrate_order
 from treadle.errors import DataError, SettingError
 
 OFFSET = 0
@@ -652,8 +653,10 @@ def test_a_long_epoch_is_what_the_sampler_gives_in_one_go_and_its_whole_digest_i
     monkeypatch.setattr(samplers, "_CHUNK_SAMPLES", 8)
     loader = DataLoader(range(300), 4, sampler=Long())
     assert Job().fit(loader, epochs=1) == expected
-    assert feed_of(loader).has_order(f"first epoch {_codec.digest(repr(expected))}")
-    assert not feed_of(loader).has_order("first epoch 000000000000")
+    feed = feed_of(loader)
+    stored = f"first epoch {_codec.digest(repr(expected))}"
+    assert migrate_order(stored, feed.describe_order) == feed.describe()["order"]
+    assert migrate_order("first epoch 000000000000", feed.describe_order) == "first epoch 000000000000"
 
 
 @pytest.mark.parametrize("size", [2, 1000, 1025])

@@ -20,6 +20,7 @@ from treadle import _codec, _seeding
 from treadle._data.streams import reader
 from treadle._data.streams.stream import StreamFeed
 from treadle._distributed.world import World
+from treadle._migration.data import migrate_stream_states
 from treadle.errors import SettingError, TreadleWarning
 
 
@@ -307,7 +308,7 @@ def test_a_run_of_the_first_release_keeps_its_seed_for_each_batch():
         _seeding.reseed((0, "train stream", 0, number))
         return random.random()
 
-    states = [None]
+    states = migrate_stream_states([None])
     for number in (1, 2):
         resumed = feed(DataLoader(FromGenerator(lambda: (random.random() for _ in range(4))), 1))
         resumed.load_state_dict(states)
@@ -374,7 +375,7 @@ def test_a_bare_state_of_the_first_release_resumes(dataset):
     list(itertools.islice(rows, 8))
     for states in ([original.state_dict()], [None], []):
         resumed = feed(DataLoader(dataset(), 4))
-        resumed.load_state_dict(states)
+        resumed.load_state_dict(migrate_stream_states(states))
         assert rows_of(resumed.training_batches(0, 2), 4) == expected
 
 

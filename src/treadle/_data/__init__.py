@@ -12,7 +12,7 @@ The words used here:
 From a `DataLoader` to a batch:
     1. `feeds.feed_for` wraps the loader in a `map_style.MapStyleFeed`, and the loop iterates its `training_batches`.
     2. `sampling/` gives the indices of each batch, from the seed and the epoch.
-    3. `fetch.BatchFetcher` seeds, loads and collates them, in this process or in `workers/`.
+    3. `fetch.BatchFetcher` seeds, loads and collates them. `dataset_reader` runs it in this process or in `workers/`.
     4. `batch.BatchSharding` picks the rows that it loads: this process's shard, cut into micro-batches.
 
 A loader that cannot be indexed is a stream. `streams.stream.StreamFeed` iterates it, in place of steps 2 and 3.

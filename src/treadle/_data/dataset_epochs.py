@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from treadle import _seeding
+from treadle._data.changes.saved_changes import DataChanges
 from treadle._data.changes.slots import SlotPath
-from treadle._data.changes.tracker import DataChanges, DataChangeTracker
+from treadle._data.changes.tracker import DataChangeTracker
 from treadle._data.fetch import BatchFetcher, datasets_with_set_epoch
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from treadle._engine.changes.model_structure import Entry
 from treadle._engine.changes.param_groups import GroupLayout
-from treadle._engine.changes.variables import Changes, VariableKey
+from treadle._engine.changes.variable_records import Changes, VariableKey
 from treadle._engine.resume.data_signature import ContentBySet
 from treadle._engine.resume.signature import StoredSignature
 
@@ -23,7 +23,7 @@ CheckpointState = TypedDict(
         "terms": set[str],  # the names of the loss's terms
         # What the run has changed beside the model's weights. `RunChangeTracker` gives all but the first.
         "objective": dict[str, Any],  # the weights of the loss module, and other parameters outside the model
-        "variables": list[Changes] | None,  # by rank
+        "variables": list[Changes],  # by rank, if they were recorded
         "structure": dict[Entry, str | None],
         "unsaved": list[str],
         "groups": GroupLayout | None,

@@ -69,8 +69,8 @@ class CheckpointRestorer:
         self.needs_on_start = lacks_layers or state.changes.groups.lacks_saved_params(saved["groups"])
         if not self.needs_on_start:
             self._load_updater()
-        has_variables = saved["variables"] is not None  # format 1 has none
-        state.changes.variables.resume(self._saved_variables, edits_are_newer=self._edits_are_newer, undo=has_variables)
+        is_recorded = bool(saved["variables"])  # only a record shows that a variable had the script's value
+        state.changes.variables.resume(self._saved_variables, edits_are_newer=self._edits_are_newer, undo=is_recorded)
 
     def finish(self) -> None:
         """Restore the rest after `on_start`. Raise if that has not rebuilt what the checkpoint needs."""

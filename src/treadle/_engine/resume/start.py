@@ -89,16 +89,16 @@ def _read_state(
 ) -> CheckpointState:
     """Return the content of the checkpoint's `state.safetensors`, in today's format."""
 
-    def current_order(stored: str) -> str:
-        is_same = isinstance(plan.train, MapStyleFeed) and plan.train.has_order(stored)
-        return plan.train.describe()["order"] if is_same else stored
+    def describe_order(whole_epoch: bool) -> str:
+        return plan.train.describe_order(whole_epoch) if isinstance(plan.train, MapStyleFeed) else ""
 
     fit = ResumingFit(
-        current_order,
+        describe_order,
         recipe_setting_keys=signature.changeable[USER_SETTINGS_KEY] if is_run_by_command() else (),
         metrics_with_two_readings=[
             name for name, metric in train_metrics.metrics.items() if isinstance(metric, LogitsOrProbabilitiesAdapter)
         ],
+        validation_names=plan.val.keys(),
     )
     state = tensorfile.read(checkpoint.path / "state.safetensors")
     return cast(CheckpointState, migrate_state(state, checkpoint.manifest, fit))
