@@ -1,16 +1,19 @@
 """Checkpoint writing in the background: to save a checkpoint, the loop copies the state, and a thread writes it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle import _codec
-from treadle._checkpoint.store import CheckpointStore
+from treadle._checkpoint.manifest import EXTRAS_SUFFIX, copy_verified
+from treadle._checkpoint.store import Checkpoint, CheckpointStore
 from treadle._checkpoint.tensorfile import Snapshot, TensorBytes
 from treadle._distributed.world import World
+from treadle._run.confinement import require_no_links
 from treadle.errors import NonFiniteError, RunError
 
 
@@ -31,7 +34,7 @@ class AsyncCheckpointWriter:
         self._hashes: dict[str, str] = dict(manifest.get("weights", {}))
         """The SHA-256 of each file in `weights/`."""
         self._files_in_checkpoint = set(self._hashes)
-        """The files that the newest checkpoint names, which must keep their content."""
+        """The files that the newest checkpoint or index names, which must keep their content."""
         self._buffers: dict[str, dict[str, Tensor]] = {}
         """For each part of the state, the CPU tensors that it is copied into. They are reused from save to save."""
         self._initially_non_finite: list[str] | None = manifest.get("infinite")
@@ -44,7 +47,13 @@ class AsyncCheckpointWriter:
         return self._thread is not None and self._thread.is_alive()
 
     def save_checkpoint(
-        self, step: int, parts: Mapping[str, object], fields: Mapping[str, object], before: Callable[[], None]
+        self,
+        step: int,
+        parts: Mapping[str, object],
+        fields: Mapping[str, object],
+        before: Callable[[], None],
+        *,
+        pinned: bool = False,
     ) -> None:
         """Start to write a checkpoint, and return once the state has been copied.
 
@@ -52,6 +61,7 @@ class AsyncCheckpointWriter:
             parts: the state by name: `model`, `state` and perhaps `ema`. Each becomes a safetensors file.
             fields: further entries for the manifest.
             before: called in the writer's thread, before anything is written.
+            pinned: whether the checkpoint, and the weights that it names, are never deleted.
         """
         self.wait()
         snapshots = {part: self._snapshot(part, state) for part, state in parts.items()}
@@ -61,11 +71,10 @@ class AsyncCheckpointWriter:
         def write_checkpoint() -> None:
             self._require_finite(step, snapshots["model"])
             before()
-            weights = {name: self._hashes[name] for name in sorted(kept.values())}
             writers = {f"{part}.safetensors": snapshot.write for part, snapshot in snapshots.items()}
-            manifest_fields = {"kept": kept, "weights": weights, "infinite": self._initially_non_finite, **fields}
-            self._store.write_checkpoint(step, writers, manifest_fields)
-            self._store.remove_old(weights)
+            manifest_fields = {**self._describe_kept(kept), "infinite": self._initially_non_finite, **fields}
+            self._store.write_checkpoint(step, writers, manifest_fields, pinned=pinned)
+            self._store.remove_old(kept.values())
 
         self._run_in_background(write_checkpoint)
 
@@ -89,10 +98,42 @@ class AsyncCheckpointWriter:
         def write_weights() -> None:
             if part != "extras":
                 self._require_finite(step, snapshot)
-            self._hashes[name] = self._store.write_weights(name, snapshot.write)
+            self._hashes[name] = self._store.weights.write(name, snapshot.write)
             self._store.remove_old(weights_in_use)
 
         self._run_in_background(write_weights)
+
+    def save_weights_index(self, step: int, fields: Mapping[str, object]) -> None:
+        """Start to write which file each label names, for a run that saves no checkpoints.
+
+        It follows the write in flight without waiting for that, and is not written if that fails.
+
+        Args:
+            fields: further entries, as for a checkpoint's manifest.
+        """
+        kept = dict(self.files_by_label)
+        self._files_in_checkpoint = set(kept.values())
+        write_in_flight = self._thread
+
+        def write_index() -> None:
+            if write_in_flight:
+                write_in_flight.join()
+            if self._error is None:
+                self._store.write_weights_index(step, {**self._describe_kept(kept), **fields})
+                self._store.remove_old(kept.values())
+
+        self._run_in_background(write_index)
+
+    def adopt_weights(self, parent: Checkpoint, labels: Collection[str]) -> list[str]:
+        """Copy another run's labelled weights and their extras into this run, under the same labels.
+
+        Return the labels that were adopted. Those that the parent lacks, or whose files are absent, are left out.
+        A file that fails its hash raises `RunError`.
+        """
+        self.wait()
+        files_by_label = self._world.on_main(lambda: self._copy_weights(parent, labels))
+        self.files_by_label |= files_by_label
+        return [label for label in labels if label in files_by_label]
 
     def wait_for_weights(self) -> tuple[dict[str, str], dict[str, str]]:
         """Wait until all labelled weights are on the disk. Return the file of each label, and the hash of each file."""
@@ -109,16 +150,35 @@ class AsyncCheckpointWriter:
     def raise_if_failed(self) -> None:
         """Raise the error of the last write, if it had one. This does not wait."""
         error = self._error
-        if error:
+        if error and not self.is_writing:  # a write that is queued behind the failed one must see the error too
             self._error = None
             raise error
+
+    def _describe_kept(self, kept: Mapping[str, str]) -> dict[str, object]:
+        """Return a manifest's entries for these labelled weights, whose files must be written by now."""
+        return {"kept": kept, "weights": {name: self._hashes[name] for name in sorted(kept.values())}}
+
+    def _copy_weights(self, parent: Checkpoint, labels: Collection[str]) -> dict[str, str]:
+        """Copy the files of those labels that have all of theirs, and return the file of each label."""
+        if parent.run is None:
+            return {}
+        folder = CheckpointStore(parent.run).weights.path
+        require_no_links([folder])
+        kept = parent.manifest["kept"]
+        absent = {label.removesuffix(EXTRAS_SUFFIX) for label, name in kept.items() if not (folder / name).is_file()}
+        wanted = set(labels) - absent
+        files_by_label = {label: name for label, name in kept.items() if label.removesuffix(EXTRAS_SUFFIX) in wanted}
+        for name in sorted(set(files_by_label.values())):
+            copy = partial(copy_verified, folder / name, parent.manifest["weights"][name])
+            self._hashes[name] = self._store.weights.write(name, copy)
+        return files_by_label
 
     def _weights_name_for(self, snapshot: Snapshot, step: int, *, ema: bool) -> str:
         """Choose a file name. A step's weights may be kept several times, and share a file only if they are equal."""
         sha256 = None
         taken: list[str] = []
         while True:
-            name = self._store.free_weights_name(step, ema=ema, taken=taken)
+            name = self._store.weights.free_name(step, "-ema" if ema else "", taken)
             if name not in self.files_by_label.values() and name not in self._files_in_checkpoint:
                 return name
             sha256 = sha256 or snapshot.write(None)

@@ -1,4 +1,7 @@
-"""A checkpoint's `manifest.json`: its step, the hash of each of its files, and a hash of the manifest itself."""
+"""A checkpoint's `manifest.json`: its step, the hash of each of its files, and a hash of the manifest itself.
+
+A run without checkpoints has an index of its labelled weights instead, which is a manifest with no files of its own.
+"""
 
 import hashlib
 import json
@@ -6,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 from typing_extensions import TypedDict
 
@@ -20,6 +23,13 @@ MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.safetensors"
 EMA_FILE = "ema.safetensors"
 STATE_FILE = "state.safetensors"
+PIN_FILE = "pinned"
+"""An empty file that keeps a checkpoint from being deleted. It comes and goes, so the manifest does not list it."""
+
+EXTRAS_SUFFIX = " (extras)"
+"""Ends the label of the file that holds what belongs to some kept weights, and is not in the model's `state_dict`."""
+
+_COPY_BYTES = 1 << 22
 
 # A name in a manifest is never a path out of its folder.
 _PartName = Annotated[str, name_matching(re.compile(r"[a-z]+\.safetensors"))]
@@ -38,20 +48,25 @@ class _BestValue(TypedDict):
     epoch: Count
 
 
-class _Manifest(TypedDict):
-    """The entries of a manifest that readers rely on. The file holds more."""
+class _WeightsIndex(TypedDict):
+    """The entries of an index of weights that readers rely on. The file holds more."""
 
     format: Count
     step: Count
-    files: dict[_PartName, str]
-    """The SHA-256 of each file in the checkpoint's folder."""
     kept: dict[str, _WeightsName]
     """The file in `weights/` of each label, such as `best val/loss`."""
     weights: dict[_WeightsName, str]
     """The SHA-256 of each of those files."""
+    best: dict[str, _BestValue]
+
+
+class _Manifest(_WeightsIndex):
+    """What a checkpoint's manifest has besides."""
+
+    files: dict[_PartName, str]
+    """The SHA-256 of each file in the checkpoint's folder."""
     infinite: list[str] | None
     """The model's tensors that were not finite from the start."""
-    best: dict[str, _BestValue]
     logs: dict[str, Count]
     """The size of each log, to which a resume cuts it back."""
 
@@ -68,6 +83,18 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     Raises `DamagedCheckpointError`; but for a later format a plain `RunError`, so that no resume falls back past it.
     """
     path = checkpoint / MANIFEST_FILE
+    manifest = _read_self_hashed(path, _Manifest)
+    with _reported_as_damage():
+        require_keys(manifest["files"], [MODEL_FILE], path, "files")
+    return manifest
+
+
+def read_weights_index(path: Path) -> dict[str, Any]:
+    """Return the index of weights in this file. It raises as `read_manifest` does."""
+    return _read_self_hashed(path, _WeightsIndex)
+
+
+def _read_self_hashed(path: Path, schema: type[_WeightsIndex]) -> dict[str, Any]:
     with _reported_as_damage():
         content = read_bytes(path)
         manifest = parse_json(content, path)
@@ -77,8 +104,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
         raise _wrong_hash(path)
     require_known_format(manifest, path)
     with _reported_as_damage():
-        validate(manifest, _Manifest, path)
-        require_keys(manifest["files"], [MODEL_FILE], path, "files")
+        validate(manifest, schema, path)
         require_keys(manifest["weights"], manifest["kept"].values(), path, "weights")
     return manifest
 
@@ -94,6 +120,26 @@ def require_hash(path: Path, expected: str) -> None:
         raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from None
     if actual != expected:
         raise _wrong_hash(path)
+
+
+def copy_verified(source: Path, expected: str, target: IO[bytes]) -> str:
+    """Copy a file into `target`, and return its SHA-256. Raise `DamagedCheckpointError` if that is not `expected`."""
+    hasher = hashlib.sha256()
+    for piece in _pieces_of(source):
+        hasher.update(piece)
+        target.write(piece)
+    if hasher.hexdigest() != expected:
+        raise _wrong_hash(source)
+    return expected
+
+
+def _pieces_of(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(_COPY_BYTES):
+                yield piece
+    except OSError as error:
+        raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def _wrong_hash(path: Path) -> DamagedCheckpointError:

@@ -1,24 +1,27 @@
-"""Reading the weights that a user names: by a label such as `best`, `last` or `ema`, or by a path."""
+"""Reading the weights or the checkpoint that a user names: by a label such as `best`, `last` or `ema`, or by a path."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.manifest import EMA_FILE, MANIFEST_FILE, MODEL_FILE, STATE_FILE, require_hash
+from treadle._checkpoint.manifest import EMA_FILE, EXTRAS_SUFFIX, MODEL_FILE, STATE_FILE, require_hash
+from treadle._checkpoint.paths import (
+    PICKLE_SUFFIXES,
+    is_checkpoint,
+    missing_path_error,
+    no_checkpoint_error,
+    require_run_or_checkpoint,
+)
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
 from treadle._run.confinement import require_confined, require_no_links
 from treadle.errors import RunError, SettingError, did_you_mean
-
-EXTRAS_SUFFIX = " (extras)"
-"""Ends the label of the file that holds what belongs to some kept weights, and is not in the model's `state_dict`."""
 
 KeptWeightsIndex = tuple[Mapping[str, str], Mapping[str, str]]
 """The file of each label, and the hash of each file."""
 
 # These labels name a file of the newest checkpoint. All others name one in `weights/`.
 _CHECKPOINT_FILE_OF_LABEL = {"last": MODEL_FILE, "ema": EMA_FILE}
-_PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
 
 
 class StoredWeights(NamedTuple):
@@ -30,6 +33,23 @@ class StoredWeights(NamedTuple):
     """What else training had changed by then, such as a learned temperature outside the model."""
     has_all_extras: bool = True
     """Whether whatever `extras` lacks was as the script had made it. A bare file says nothing of that."""
+
+
+def find_checkpoint(path: str | Path) -> Checkpoint:
+    """Return the checkpoint in this folder, or the newest one of this run, with its hashes checked."""
+    path = Path(path).expanduser()
+    require_run_or_checkpoint(path)
+    if is_checkpoint(path):
+        return Checkpoint.verified(path)
+    checkpoint = CheckpointStore(path).newest()
+    if checkpoint is None:
+        raise no_checkpoint_error(path)
+    return checkpoint
+
+
+def read_part(checkpoint: Checkpoint, part: Literal["model", "ema"]) -> dict[str, Any]:
+    """Return the whole `state_dict` of a verified checkpoint's model, or of its EMA."""
+    return tensorfile.read(checkpoint.path / f"{part}.safetensors")
 
 
 def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
@@ -51,7 +71,7 @@ def read_weights_and_extras(
         if run and live:
             live_files, _ = live
             if source in live_files:
-                return _read_kept(run, source, live)
+                return _read_kept(run, source, live, also_has=["last"])
         if _is_label(source):
             if run is None:
                 raise SettingError(f"There are no {source!r} weights yet: fit first, or give the Trainer a run_dir.")
@@ -69,14 +89,44 @@ def _is_label(source: str) -> bool:
 def _read_label(run: Path, label: str | None) -> StoredWeights:
     """With no label, read the best weights, or the last if there is no best yet."""
     require_confined(run)
-    checkpoint = CheckpointStore(run).newest()
+    store = CheckpointStore(run)
+    index = store.weights.read_index()  # where there is one, it is newer than any checkpoint
+    if index is not None:
+        return _read_indexed(run, label, index)
+    checkpoint = store.newest()
     if checkpoint is None:
         raise RunError(f"{run} holds no checkpoint, so there are no weights to load.")
-    manifest = checkpoint.manifest
-    if not label:
-        label = "best" if "best" in manifest["kept"] else "last"
+    return _read_label_of(checkpoint, run, label)
+
+
+def _read_indexed(run: Path, label: str | None, index: Mapping[str, Any]) -> StoredWeights:
+    """Read a label of a run that saves no checkpoints, unless it has saved one by request at that very step."""
+    label = label or _default_label(index)
     if label not in _CHECKPOINT_FILE_OF_LABEL:
-        return _read_kept(run, label, (manifest["kept"], manifest["weights"]))
+        return _read_kept(run, label, (index["kept"], index["weights"]), also_has=[])
+    checkpoint = CheckpointStore(run).newest()
+    if checkpoint and checkpoint.manifest["step"] == index["step"]:
+        return _read_label_of(checkpoint, run, label)
+    known = ", ".join(map(repr, _labels_in(index["kept"]))) or "no weights"
+    raise SettingError(
+        f"{run} has no {label!r} weights: those are in a checkpoint, and it was trained with checkpoints switched "
+        f"off. It has kept {known}. Train with checkpoints, or call trainer.keep_weights('final') in on_end."
+    )
+
+
+def _default_label(manifest: Mapping[str, Any]) -> str:
+    return "best" if "best" in manifest["kept"] else "last"
+
+
+def _labels_in(files_by_label: Mapping[str, str]) -> list[str]:
+    return [label for label in files_by_label if not label.endswith(EXTRAS_SUFFIX)]
+
+
+def _read_label_of(checkpoint: Checkpoint, run: Path, label: str | None) -> StoredWeights:
+    manifest = checkpoint.manifest
+    label = label or _default_label(manifest)
+    if label not in _CHECKPOINT_FILE_OF_LABEL:
+        return _read_kept(run, label, (manifest["kept"], manifest["weights"]), also_has=["last"])
     if _CHECKPOINT_FILE_OF_LABEL[label] not in manifest["files"]:
         raise SettingError(f"{run} kept no EMA of its weights. Train with ema=0.999, say, to get one.")
     return _read_checkpoint(checkpoint, label)
@@ -90,15 +140,15 @@ def _read_checkpoint(checkpoint: Checkpoint, label: str) -> StoredWeights:
     return StoredWeights(weights, extras or {}, has_all_extras=extras is not None)
 
 
-def _read_kept(run: Path, label: str, index: KeptWeightsIndex) -> StoredWeights:
+def _read_kept(run: Path, label: str, index: KeptWeightsIndex, *, also_has: list[str]) -> StoredWeights:
     files, hashes = index
-    labels = [name for name in files if not name.endswith(EXTRAS_SUFFIX)]
+    labels = _labels_in(files)
     if label not in labels:
-        known = ", ".join(map(repr, ["last", *labels]))
+        known = ", ".join(map(repr, [*also_has, *labels])) or "none"
         raise SettingError(f"{run} has no weights called {label!r}.{did_you_mean(label, labels)} It has {known}.")
 
     def read_verified(name: str) -> dict[str, Any]:
-        path = CheckpointStore(run).weights / name
+        path = CheckpointStore(run).weights.path / name
         require_hash(path, hashes[name])
         return tensorfile.read(path)
 
@@ -108,13 +158,13 @@ def _read_kept(run: Path, label: str, index: KeptWeightsIndex) -> StoredWeights:
 
 
 def _read_path(path: Path) -> StoredWeights:
-    if (path / MANIFEST_FILE).exists():
+    if is_checkpoint(path):
         require_no_links(path.iterdir())
         return _read_checkpoint(Checkpoint.verified(path), "last")
     if path.is_dir():
         return _read_label(path, None)
     if not path.exists():
-        raise RunError(f"There are no weights at {path}: no such file or folder.")
-    if path.suffix in _PICKLE_SUFFIXES:
+        raise missing_path_error(path, f"There are no weights at {path}: no such file or folder.")
+    if path.suffix in PICKLE_SUFFIXES:
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
     return StoredWeights(tensorfile.read(path), {}, has_all_extras=False)

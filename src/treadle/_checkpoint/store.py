@@ -7,28 +7,29 @@ user's: the run's inventory tells them apart.
 
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from treadle._checkpoint.manifest import (
     EMA_FILE,
     MANIFEST_FILE,
     MODEL_FILE,
+    PIN_FILE,
     STATE_FILE,
     DamagedCheckpointError,
     encode_manifest,
     read_manifest,
     require_hash,
 )
+from treadle._checkpoint.weights_folder import WeightsFolder
 from treadle._migration import FORMAT
 from treadle._run import names
 from treadle._run.files import (
     PARTIAL,
-    atomic_write,
-    make_folder,
+    FileWriter,
     rename,
     reporting_write_errors,
     sync_file,
@@ -37,9 +38,6 @@ from treadle._run.files import (
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import Inventory, inventory_of
 from treadle.errors import RunError, warn
-
-FileWriter = Callable[[IO[bytes]], str]
-"""Writes a file's content, and returns its SHA-256."""
 
 _CHECKPOINTS_TO_KEEP = 2
 _PARTIAL_NAME = re.compile(rf"\.(old-)?({names.CHECKPOINT.pattern}|{names.WEIGHTS.pattern}){re.escape(PARTIAL)}")
@@ -60,6 +58,14 @@ class Checkpoint:
             require_hash(path / name, sha256)
         return cls(path, manifest)
 
+    @property
+    def run(self) -> Path | None:
+        """The folder of its run, or None if it was copied out of that."""
+        for path in (self.path, self.path.resolve()):
+            if path.parent.name == "checkpoints":
+                return path.parent.parent
+        return None
+
 
 class CheckpointStore:
     """The folders `checkpoints/` and `weights/` of one run."""
@@ -67,16 +73,17 @@ class CheckpointStore:
     def __init__(self, run: Path) -> None:
         self._run = run
         self.checkpoints = run / "checkpoints"
-        self.weights = run / "weights"
-        self._written_weights: dict[Path, tuple[int, int]] = {}
-        """The size and time of each weights file that this process wrote, which spares hashing it before it goes."""
+        self.weights = WeightsFolder(run)
 
-    def write_checkpoint(self, step: int, writers: Mapping[str, FileWriter], fields: Mapping[str, object]) -> None:
+    def write_checkpoint(
+        self, step: int, writers: Mapping[str, FileWriter], fields: Mapping[str, object], *, pinned: bool = False
+    ) -> None:
         """Write a checkpoint into a hidden folder, and rename that once all of it is on the disk.
 
         Args:
             writers: the function that writes each file, by the file's name.
             fields: further entries for the manifest.
+            pinned: whether it is never deleted. One that replaces a pinned checkpoint is pinned in any case.
         """
         inventory = inventory_of(self._run)
         target = self._path_for_step(step, inventory)
@@ -88,37 +95,27 @@ class CheckpointStore:
                 hashes = {name: _write_synced(partial / name, write) for name, write in writers.items()}
                 manifest = {"format": FORMAT, "layout": "whole", "step": step, "files": hashes, **fields}
                 _write_manifest(partial, manifest)
+                if pinned:
+                    (partial / PIN_FILE).touch()
                 sync_folder(partial)
-                for name in names.RESULTS:  # the run has gone on, so they no longer describe it
-                    inventory.remove(self._run / name)
+                self._remove_results()
                 inventory.add(target, hashes[MODEL_FILE])
                 replaced = _rename_for_removal(target)  # a step is saved twice when the run's settings change there
+                if is_pinned(replaced):
+                    (partial / PIN_FILE).touch()
+                    sync_folder(partial)
                 rename(partial, target)
                 sync_folder(self.checkpoints)
+                self.weights.remove_index()
                 _remove(replaced)
             finally:
                 with suppress(OSError, RunError):
                     _remove(partial)
 
-    def write_weights(self, name: str, write: FileWriter) -> str:
-        """Write a file in `weights/` atomically, and return its SHA-256."""
-        inventory = inventory_of(self._run)
-        path = self.weights / name
-        inventory.refuse_if_foreign(path)
-        make_folder(self.weights)
-        with atomic_write(path) as file:
-            sha256 = write(file)
-            inventory.add(path, sha256)
-        with reporting_write_errors(path):
-            self._written_weights[path] = _size_and_time(path)
-        return sha256
-
-    def free_weights_name(self, step: int, *, ema: bool, taken: Collection[str] = ()) -> str:
-        """Return a name for this step's weights that is not among `taken`, and not that of a file of the user's."""
-        inventory = inventory_of(self._run)
-        suffix = "-ema" if ema else ""
-        candidates = names.numbered(self.weights / f"step-{step:010d}{suffix}.safetensors")
-        return next(path.name for path in candidates if path.name not in taken and not inventory.is_foreign(path))
+    def write_weights_index(self, step: int, fields: Mapping[str, object]) -> None:
+        """Write the index of the labelled weights. It stands until the run saves a checkpoint, or starts again."""
+        self._remove_results()
+        self.weights.write_index(step, fields)
 
     def list_checkpoints(self) -> list[Path]:
         """Return the run's checkpoints, the oldest first and not yet verified."""
@@ -144,11 +141,23 @@ class CheckpointStore:
             )
         return None
 
+    def restore_pinned(self) -> None:
+        """Put back a pinned checkpoint that a kill has left hidden. Call it with the lock held, before `newest`."""
+        with reporting_write_errors(self.checkpoints):
+            for hidden in names.matching(self.checkpoints, f".old-*{PARTIAL}", _PARTIAL_NAME):
+                path = hidden.with_name(hidden.name.removeprefix(".old-").removesuffix(PARTIAL))
+                if is_pinned(hidden) and not path.exists():
+                    rename(hidden, path)
+
     def clear_after(self, checkpoint: Checkpoint | None) -> None:
-        """Remove what a kill left half written, and set aside the damaged checkpoints that `newest` skipped."""
+        """Clear away what is newer than the checkpoint that the run goes on from, or with None its start.
+
+        That is what a kill left half written, and an index of weights with the files that only it names. The damaged
+        checkpoints that `newest` skipped are set aside.
+        """
         inventory = inventory_of(self._run)
         with reporting_write_errors(self.checkpoints):
-            for folder in (self.checkpoints, self.weights):
+            for folder in (self.checkpoints, self.weights.path):
                 for path in names.matching(folder, f".*{PARTIAL}", _PARTIAL_NAME):
                     _remove(path)
             for path in self._checkpoints_of_run(inventory):
@@ -156,46 +165,47 @@ class CheckpointStore:
                     candidates = names.numbered(path.with_name(f"damaged-{path.name}"))
                     rename(path, next(candidate for candidate in candidates if not candidate.exists()))
                     inventory.note_removed(path)
+            if self.weights.remove_index():
+                self._remove_unused_weights(list(self.weights.written), inventory)
 
     def remove_old(self, weights_in_use: Iterable[str], *, keep: int = _CHECKPOINTS_TO_KEEP) -> None:
         """Delete all but the newest `keep` checkpoints, and the weights that are neither in use nor named by one.
 
-        All that is the user's stays.
+        Pinned checkpoints stay, and are not counted. All that is the user's stays too.
         """
         inventory = inventory_of(self._run)
         with reporting_write_errors(self.checkpoints):
-            checkpoints = self._checkpoints_of_run(inventory)
+            checkpoints = [path for path in self._checkpoints_of_run(inventory) if not is_pinned(path)]
             old_checkpoints = checkpoints[:-keep] if keep else checkpoints
             for path in old_checkpoints:
                 if _is_removable(path, inventory):
-                    _remove(_rename_for_removal(path))
-                    inventory.note_removed(path)
+                    _remove_unless_pinned(path, inventory)
             self._remove_unused_weights(weights_in_use, inventory)
 
     def remove_all(self) -> None:
         """Remove the run's checkpoints and weights, and their folders unless the user has something in them."""
         self.clear_after(None)
         self.remove_old([], keep=0)
-        for folder in (self.checkpoints, self.weights):
+        for folder in (self.checkpoints, self.weights.path):
             require_still_ours(folder)
             with suppress(OSError):
                 folder.rmdir()
 
+    def _remove_results(self) -> None:
+        """The run has gone on, so its final scores no longer describe it."""
+        for name in names.RESULTS:
+            inventory_of(self._run).remove(self._run / name)
+
     def _remove_unused_weights(self, weights_in_use: Iterable[str], inventory: Inventory) -> None:
-        needed = set(weights_in_use)
-        for checkpoint in self._checkpoints_of_run(inventory):
-            try:
-                needed.update(read_manifest(checkpoint)["weights"])
-            except DamagedCheckpointError:
-                return  # there is no telling what it names
-        for path in names.matching(self.weights, "step-*", names.WEIGHTS):
-            if path.name in needed:
-                continue
-            if self._written_weights.pop(path, None) == _size_and_time(path):
-                _remove(path)
-                inventory.note_removed(path)
-            else:
-                inventory.remove(path)
+        try:
+            manifests = [read_manifest(checkpoint) for checkpoint in self._checkpoints_of_run(inventory)]
+            if index := self.weights.read_index():
+                manifests.append(index)
+        except DamagedCheckpointError:
+            return  # there is no telling what it names
+        self.weights.remove_all_but(
+            {*weights_in_use, *(name for manifest in manifests for name in manifest["weights"])}
+        )
 
     def _all_checkpoints(self) -> list[Path]:
         """Return all that is named like a checkpoint, the oldest first."""
@@ -215,6 +225,10 @@ class CheckpointStore:
             return not path.exists() or (_was_written_by_run(path, inventory) and _is_removable(path, inventory))
 
         return next(filter(is_usable, names.numbered(self.checkpoints / f"step-{step:010d}")))
+
+
+def is_pinned(checkpoint: Path) -> bool:
+    return (checkpoint / PIN_FILE).exists()
 
 
 class _Position(NamedTuple):
@@ -248,7 +262,7 @@ def _is_removable(checkpoint: Path, inventory: Inventory) -> bool:
         file_names = {MODEL_FILE, EMA_FILE, STATE_FILE}
     if not inventory.is_listed(checkpoint) or not checkpoint.is_dir():
         return False
-    return {path.name for path in checkpoint.iterdir()} <= {*file_names, MANIFEST_FILE}
+    return {path.name for path in checkpoint.iterdir()} <= {*file_names, MANIFEST_FILE, PIN_FILE}
 
 
 def _write_synced(path: Path, write: FileWriter) -> str:
@@ -268,9 +282,14 @@ def _write_manifest(checkpoint: Path, manifest: Mapping[str, object]) -> None:
         sync_file(file)
 
 
-def _size_and_time(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def _remove_unless_pinned(checkpoint: Path, inventory: Inventory) -> None:
+    """Another process may pin it at any time. So the pin is looked for last when the folder is out of its reach."""
+    hidden = _rename_for_removal(checkpoint)
+    if is_pinned(hidden):
+        rename(hidden, checkpoint)
+    else:
+        _remove(hidden)
+        inventory.note_removed(checkpoint)
 
 
 def _rename_for_removal(checkpoint: Path) -> Path:

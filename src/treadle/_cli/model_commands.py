@@ -1,4 +1,4 @@
-"""The commands that start from a run's best weights: `evaluate`, `predict`, `slim` and `export`."""
+"""The commands that start from a run's weights: `evaluate`, `predict`, `slim`, `export` and `pin`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ import typer
 
 from treadle._cli.arguments import Run, at_most_one, open_to_use, refuse_positional_data, require_output_file
 from treadle._cli.launch import relaunch_if_distributed
+from treadle._run.text import printable
 from treadle.errors import SettingError
 
 app = typer.Typer()
@@ -113,3 +114,19 @@ def export(
     from treadle._commands import exporting
 
     exporting.export(stored, config, out)
+
+
+@app.command()
+def pin(
+    path: Annotated[
+        Path, typer.Argument(metavar="RUN|CHECKPOINT", help="A checkpoint's folder, or a run for its newest.")
+    ],
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the pin; of a run, its newest one.")] = False,
+) -> None:
+    """Keep a checkpoint from being deleted, to branch from it later. The run may be live."""
+    from treadle._checkpoint.pins import pin_checkpoint, unpin_checkpoint
+
+    if remove:
+        print(printable(f"Unpinned {unpin_checkpoint(path)}. The run may delete it at its next save."))
+    else:
+        print(printable(f"Pinned {pin_checkpoint(path)}."))

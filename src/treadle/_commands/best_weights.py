@@ -29,10 +29,14 @@ def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
 
 def describe_weights(folder: Path) -> str:
     """Return which weights loading the folder gives: the best, or the last if the run has not been validated yet."""
-    checkpoint = CheckpointStore(folder).newest()
-    if checkpoint is None:
-        raise RunError(f"{folder} has no checkpoint yet. Train it first: treadle resume {shlex.quote(str(folder))}")
-    if not checkpoint.manifest["best"]:
-        return f"last weights (step {checkpoint.manifest['step']}; none is validated yet)"
-    metric, best = next(iter(checkpoint.manifest["best"].items()))
+    store = CheckpointStore(folder)
+    manifest = store.weights.read_index()
+    if manifest is None:
+        checkpoint = store.newest()
+        if checkpoint is None:
+            raise RunError(f"{folder} has no checkpoint yet. Train it first: treadle resume {shlex.quote(str(folder))}")
+        manifest = checkpoint.manifest
+    if not manifest["best"]:
+        return f"last weights (step {manifest['step']}; none is validated yet)"
+    metric, best = next(iter(manifest["best"].items()))
     return f"best weights (epoch {best['epoch']}, by {metric})"

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from treadle import _nest
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
-from treadle._checkpoint.sources import EXTRAS_SUFFIX, StoredWeights
+from treadle._checkpoint.manifest import EXTRAS_SUFFIX
+from treadle._checkpoint.sources import StoredWeights
 from treadle._checkpoint.weights import load_weights, plain_name, plain_state_dict, sharded_like
 from treadle._engine.changes.model_structure import reshape_like
 from treadle._engine.changes.run_changes import RunChangeTracker, search_objective

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,9 @@ from treadle.errors import RunError
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
 _RENAME_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 2)
+
+FileWriter = Callable[[IO[bytes]], str]
+"""Writes a file's content, and returns its SHA-256."""
 
 
 @contextmanager

@@ -17,6 +17,8 @@ OWNER = "treadle-owner.txt"
 """Holds the token of the process that may write. See `lock.py`."""
 JOB = "treadle-job"
 """A folder that ties the run to a SLURM or `torchrun` job. See `restarts.py`."""
+WEIGHTS_INDEX = "treadle-index.json"
+"""Lies in `weights/`, and says which file is which in a run that saves no checkpoints."""
 EVENTS = "events.out.tfevents.treadle"
 REPORT = "report.html"
 REPORT_START = b'<!doctype html>\n<html lang="en" data-treadle>'
@@ -92,6 +94,7 @@ def conflicts_with_new_run(folder: Path) -> list[Path]:
         conflicts.append(folder / OWNER)
     conflicts += matching(folder, "checkpoints/step-*", CHECKPOINT)
     conflicts += matching(folder, "weights/step-*", WEIGHTS)
+    conflicts += folder.glob(f"weights/{WEIGHTS_INDEX}")
     conflicts += matching(folder, "pictures/*/step-*", PICTURE)
     conflicts += folder.glob(f"tensorboard/*/{EVENTS}")
     return conflicts
