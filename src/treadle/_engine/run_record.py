@@ -83,6 +83,7 @@ class RunRecord:
             self.folder.mkdir(parents=True, exist_ok=True)
         stack.callback(RunLock(self.folder).release)
         self.metadata = RunMetadata(self.folder)
+        self.store.restore_pinned()
         checkpoint = self.store.newest()
         return FolderContents(
             self.folder, checkpoint, self.metadata.previous, failed_before_first_update(self.metadata.data)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from treadle._checkpoint import tensorfile
+from treadle._checkpoint.sources import read_part
 from treadle._checkpoint.store import Checkpoint
 from treadle._checkpoint.weights import load_weights, sharded_like
 from treadle._engine.changes.run_changes import changes_for_rank
@@ -99,7 +99,7 @@ class CheckpointRestorer:
         objective = self._objective
         structure = self._state.changes.structure
         path = self._checkpoint.path
-        weights = tensorfile.read(path / "model.safetensors")
+        weights = read_part(self._checkpoint, "model")
         if strict:
             reshaped = {*self._saved["structure"], *structure.changes()}
             structure.reshape_like(weights, sorted(reshaped), objective.device)
@@ -133,7 +133,7 @@ class CheckpointRestorer:
             if saved["scaler"]:
                 updater.scaler.load_state_dict(saved["scaler"])
         if updater.ema and saved["averaged"] is not None:
-            updater.ema.load(saved["averaged"], tensorfile.read(self._checkpoint.path / "ema.safetensors"))
+            updater.ema.load(saved["averaged"], read_part(self._checkpoint, "ema"))
 
     def _live_settings(self) -> dict[int, set[str]]:
         """Return the settings that the user has changed, which win over the saved ones, by each group's id."""
