@@ -76,11 +76,14 @@ class RunLogger:
         self._phase_seconds[phase] += now - self._phase_ended_at
         self._phase_ended_at = now
 
-    def log_step(self, step: int, samples: int, values: Mapping[str, float]) -> None:
-        """Log one training step's values, such as its loss and learning rate."""
+    def count_step(self, samples: int, values: Mapping[str, float]) -> None:
+        """Count one training step of the whole job, and keep its loss and learning rate for the progress bar."""
         self._latest_values = values
         self._num_steps += 1
         self._num_samples += samples
+
+    def write_step(self, step: int, values: Mapping[str, float]) -> None:
+        """Write one step's values to `steps.jsonl` and TensorBoard. Call it once for a step, in the steps' order."""
         if self.logs:
             self.logs.write_step(step, values)
 
