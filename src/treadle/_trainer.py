@@ -4,6 +4,8 @@ The training loop itself is in `_engine/loop.py`. A feed is Treadle's reader of 
 batch: see `_data/`. A session is one call of `fit`, and a run is all the sessions on one `run_dir`.
 """
 
+import copy
+import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -19,19 +21,26 @@ from treadle._data.batch import ReplayedBatch
 from treadle._data.feeds import Feed, feed_for, replay_batch
 from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._distributed.devices import find_device, join_world
+from treadle._distributed.world import current_forward_shard
 from treadle._engine import assembly, determinism, usage_checks
-from treadle._engine.assembly import OptimizerArgument, ScheduleArgument
+from treadle._engine.assembly import OptimizerArgument
 from treadle._engine.conditions import Conditions
+from treadle._engine.diagnostics import dry_run
 from treadle._engine.diagnostics.lr_finder import LRFinderResult, find_learning_rate
+from treadle._engine.diagnostics.overfit import describe_overfitting, overfit_one_batch
+from treadle._engine.diagnostics.trial import training_undone
 from treadle._engine.interrupts.signals import close_at_exit
 from treadle._engine.kept_weights import load_without_optimizer
 from treadle._engine.loop import training_loop
 from treadle._engine.micro_batch import MicroBatchSize
-from treadle._engine.plan import FitOptions, FitPlan, Interval
-from treadle._engine.progress import Progress, Row
+from treadle._engine.plan import FitOptions, FitPlan, checkpoint_to_branch_from
+from treadle._engine.progress import Length, Progress, Row
 from treadle._engine.run_record import RunRecord
 from treadle._engine.run_seed import RunSeed
+from treadle._engine.saving import SavePolicy
+from treadle._engine.schedule_list import ScheduleArgument, ScheduleList
 from treadle._engine.session import FitSession, StopRequest
+from treadle._engine.stored_state import stored_progress
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging.pictures import Picture
 from treadle._logging.run_logger import RunLogger
@@ -41,7 +50,10 @@ from treadle._run.metadata import default_folder
 from treadle._run.probe import current_probe
 from treadle._scoring.best_tracker import Monitor
 from treadle._scoring.evaluation import Evaluator
+from treadle._scoring.prediction_seeds import PredictionSeeds
+from treadle._step.model_calls import restoring_vars
 from treadle._watchdog import Watchdog
+from treadle.callbacks import MLflow, WandB
 from treadle.errors import SettingError, require_whole_number
 
 Loader = Iterable[Any]
@@ -62,22 +74,29 @@ class Trainer:
             `predict` need none.
         loss: `loss(output, target)`, for `(input, target)` batches.
         objective: In place of `loss`. `objective(model, batch)` returns a loss, a dict of named terms or a `Result`.
+        val_objective: `val_objective(model, batch)` takes the objective's place in validation and in `evaluate`. It
+            returns a loss, a dict of scores, or a `Result`, which here needs no loss.
         update: `update(model, batch, optimizer)` replaces the forward pass, the backward pass and the optimizer's
             step. It returns what an objective would, for the logs.
         metrics: Metrics by name: those of `treadle.metrics`, torchmetrics objects, or functions of all the outputs
             and targets. They are computed for training and for validation.
+        train_metrics: `False` computes the metrics for validation only.
         callbacks: Objects with the hooks of `treadle.callbacks.Callback`. They are called in this order.
         schedule: The learning-rate schedule: one of `treadle.schedules`, a list of them, or a function from the step
-            to a factor on the learning rate.
+            to a factor on the learning rate. Several optimizers may have a dict of those, by their names or indices.
         monitor: The value of the history that the best weights are kept for, or a list of them. By default it is the
-            first validation loss. A dict such as `{"val/psnr": "max"}` also says which way is better.
+            first validation loss. A dict such as `{"val/psnr": "max"}` also says which way is better. With
+            `False` no best weights are kept.
         seed: Decides the order of the samples, augmentation and dropout. By default it is a stored run's own seed,
             or else that of `treadle.seed`, or else 0.
         run_dir: The folder for checkpoints and logs. By default it is a new one under `runs/`.
-        checkpoint_every: How often to save: in steps (`200`), epochs (`"2epochs"`) or time (`"5min"`).
+        checkpoint_every: How often to save: in steps (`200`), epochs (`"2epochs"`) or time (`"5min"`). With `None`
+            the run has no checkpoints, and cannot resume.
+        pin_every: Keep a checkpoint for good every so many steps or epochs, to branch from later.
         micro_batch: Gradient accumulation: the most samples in one forward pass, on each process. The update is still
             that of the loader's whole batch.
         halve_on_oom: When the device runs out of memory, halve the micro-batch size and go on. For one process only.
+        skip_nonfinite: Skip and record up to this many steps whose loss or gradient is NaN or infinite.
         clip: Gradient clipping: the largest norm of the gradient.
         ema: The decay of an exponential moving average (EMA) of the weights. It is validated too, as `val_ema`.
         precision: `"fp32"`, `"tf32"`, or mixed precision: `"bf16"`, or `"fp16"` with loss scaling.
@@ -99,16 +118,20 @@ class Trainer:
         *,
         loss: Callable[[Any, Any], Any] | None = None,
         objective: Callable[[Any, Any], Any] | None = None,
+        val_objective: Callable[[Any, Any], Any] | None = None,
         update: Callable[[Any, Any, Any], Any] | None = None,
         metrics: Mapping[str, object] | None = None,
+        train_metrics: bool = True,
         callbacks: Iterable[object] = (),
         schedule: ScheduleArgument | None = None,
         monitor: Monitor = None,
         seed: int | None = None,
         run_dir: str | Path | None = None,
-        checkpoint_every: int | str = "1min",
+        checkpoint_every: int | str | None = "1min",
+        pin_every: int | str | None = None,
         micro_batch: int | None = None,
         halve_on_oom: bool = False,
+        skip_nonfinite: int = 0,
         clip: float | None = None,
         ema: float | None = None,
         precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32",
@@ -121,7 +144,9 @@ class Trainer:
         info: Mapping[str, object] | None = None,
         quiet: bool = False,
     ) -> None:
-        usage_checks.check_argument_types(optimizer, metrics, callbacks, loss=loss, objective=objective, update=update)
+        usage_checks.check_argument_types(
+            optimizer, metrics, callbacks, loss=loss, objective=objective, val_objective=val_objective, update=update
+        )
         usage_checks.check_parallel_and_compile(parallel, compile)
         if update is not None:
             usage_checks.check_custom_update(micro_batch, halve_on_oom, compile, precision, parallel)
@@ -132,7 +157,7 @@ class Trainer:
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self._info = info or {}
         self._micro_batch = MicroBatchSize(micro_batch)
-        self._checkpoint_every = Interval.parse("checkpoint_every", checkpoint_every, allow_time=True)
+        self._save_policy = SavePolicy(checkpoint_every, pin_every)
         self._world = join_world(self.device)
         self._seed = RunSeed(seed, self._world)
         self._conditions = Conditions(
@@ -147,9 +172,17 @@ class Trainer:
 
         # What evaluating and predicting need.
         self._strategy = assembly.make_strategy(
-            model, self._conditions, self._world, loss=loss, objective=objective, has_custom_update=bool(update)
+            model,
+            self._conditions,
+            self._world,
+            loss=loss,
+            objective=objective,
+            val_objective=val_objective,
+            has_custom_update=bool(update),
         )
-        self._evaluator = Evaluator(self._strategy, metrics or {}, self._seed.value, self._micro_batch.requested)
+        self._evaluator = Evaluator(
+            self._strategy, metrics or {}, self._seed.value, self._micro_batch.requested, scores_training=train_metrics
+        )
         self._best_tracker = assembly.make_best_tracker(monitor, self._evaluator)
         self._terminal = Terminal() if self._world.is_main and not quiet else None
         self._logger = RunLogger(self._terminal)
@@ -158,24 +191,33 @@ class Trainer:
         self._state: TrainerState | None = None
         if optimizer is not None:
             updater = assembly.make_updater(
-                self._strategy, optimizer, update=update, clip=clip, ema=ema, halve_on_oom=halve_on_oom
+                self._strategy,
+                optimizer,
+                update=update,
+                clip=clip,
+                ema=ema,
+                halve_on_oom=halve_on_oom,
+                skip_nonfinite=skip_nonfinite,
             )
-            self._state = assembly.make_state(
+            schedules = ScheduleList(schedule, updater.optimizers, next(iter(self._best_tracker.monitored), "val/loss"))
+            self._make_state = partial(
+                assembly.make_state,
                 self._strategy,
                 updater,
-                self._best_tracker,
-                self._seed,
                 update=update,
-                schedule=schedule,
-                callbacks=callbacks,
+                schedules=schedules,
                 settings=settings or {},
             )
+            self._callbacks = list(callbacks)
+            self._state = self._make_state(self._best_tracker, self._seed, callbacks=self._callbacks)
 
         # What a `fit` sets. The next `fit` reuses the feeds, which know how far their samplers have come.
         self._session: FitSession | None = None
         self._train_feed: Feed | None = None
         self._val_feeds: dict[str, Feed] = {}
         self._close_open_loop: Callable[[], None] = lambda: None
+        self._unfinished_stage: tuple[Path, Length] | None = None
+        """The run and the length of the last `fit`, if its time limit has paused it."""
 
     def fit(self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]) -> list[Row]:
         """Train the model, from the run's newest checkpoint if it has one, and return the history.
@@ -194,6 +236,12 @@ class Trainer:
                 and `"keep"` leaves it as it was.
             accept_changes: Resume although the learning rate, the schedule or other such settings differ from the
                 checkpoint's, and record the change.
+            from_checkpoint: Branch from this run or checkpoint: start a new run with its weights, optimizer, EMA and
+                step. The data, the schedule and the callbacks may be others. The length counts from the parent's start.
+            max_time: Save and return when this call has run so long, such as `"2h"`. The same script then goes on.
+            steps_per_epoch: End each epoch after this many steps. The next one goes on in the data where it left off.
+            validation_steps: Validate on only the first so many batches of each set.
+            check_validation: `False` does not try a batch of each validation set before the first step.
         """
         for _ in self._start_fit(train, val, options):
             pass
@@ -290,7 +338,46 @@ class Trainer:
             step: The step, counted from 1.
         """
         self._seed.resolve(self.run_dir, this_rank_only=True)
-        return replay_batch(train, self._seed.value, require_whole_number("step", step, 1), self._train_feed)
+        progress = self._progress if self._progress.step else stored_progress(self.run_dir)
+        loader_step = progress.loader_step(require_whole_number("step", step, 1))
+        return replay_batch(train, self._seed.value, loader_step, self._train_feed)
+
+    def dry_run(self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]) -> Row:
+        """Try a few steps, every validation set, the metrics, the callbacks and a save. Everything is left as it was.
+
+        Args:
+            train: The training data.
+            val: The validation data: one loader, or a dict of them by name.
+            **options: The keyword arguments of `fit`. None is needed.
+
+        Returns:
+            The row of the history that those steps gave.
+        """
+        state = self._require_state_outside_fit("dry_run")
+        usage_checks.check_validation_loaders(val)
+        with dry_run.temporary_run_folder(self.run_dir, self._world) as folder, training_undone(state):
+            with self._as_new_trainer_in(folder):
+                plan = self._make_plan(with_copied_samplers(train), val, dry_run.dry_run_options(options))
+                dry_run.run_few_steps(plan, self._run_session(self._require_state(), plan))
+                row = self.history[-1]
+            self.print(self._world.on_main(lambda: dry_run.describe_dry_run(folder, row)))
+        return row
+
+    def overfit(self, train: Loader, *, steps: int = 100) -> list[Row]:
+        """Train on the first batch alone, to see whether the model can learn it. Everything is left as it was.
+
+        Args:
+            train: The training data. Its first batch is augmented once.
+            steps: How often to train on it, at the optimizer's learning rate and without the schedule.
+
+        Returns:
+            Each step's `loss` and metrics.
+        """
+        state = self._require_state_outside_fit("overfit")
+        require_whole_number("steps", steps, 1)
+        rows = overfit_one_batch(self, state, self._evaluator, self._trial_feed(train), steps)
+        self.print(describe_overfitting(rows))
+        return rows
 
     def find_rate(self, train: Loader, *, low: float = 1e-6, high: float = 10.0, steps: int = 100) -> LRFinderResult:
         """Try rising learning rates, and suggest one for the optimizer's first group. Everything is left as it was.
@@ -304,11 +391,7 @@ class Trainer:
         Returns:
             The suggestion as `rate`, the `rates` that were tried, and their smoothed `losses`.
         """
-        self._resolve_seed()
-        seed = self._seed.value
-        feed = feed_for(with_copied_samplers(train), seed, self._world, self.device, training=True)
-        self._micro_batch.apply_requested(feed)
-        return find_learning_rate(self, self._require_state(), feed, seed, low=low, high=high, steps=steps)
+        return find_learning_rate(self, self._require_state(), self._trial_feed(train), low=low, high=high, steps=steps)
 
     @property
     def model(self) -> nn.Module:
@@ -346,6 +429,26 @@ class Trainer:
         return self._require_session("share").plan.clock(self._progress).share
 
     @property
+    def batch(self) -> Any:
+        """This process's share of the step's batch, on the device. Only during a fit, from `on_batch` on."""
+        return self._require_session("batch").current_step.batch
+
+    @property
+    def loss(self) -> float:
+        """The mean loss of the step's whole batch. Only during a fit, once the backward pass is done."""
+        return self._require_session("loss").current_step.loss
+
+    @property
+    def outputs(self) -> Any:
+        """The model's outputs for `batch`, detached. Only during a fit, once the backward pass is done."""
+        return self._require_session("outputs").current_step.outputs
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its length or was stopped. It is `False` after a pause by `max_time`."""
+        return self._state is not None and (self._progress.ended or self._state.last_fit_was_earlier_stage)
+
+    @property
     def history(self) -> list[Row]:
         """A copy of the history: a row of scores for each epoch, and one for each validation within an epoch."""
         return [dict(row) for row in self._progress.history]
@@ -371,12 +474,32 @@ class Trainer:
         """
         self._logger.log_message(text)
 
+    def log(self, name: str, value: Any) -> None:
+        """Record a value for this step, in `steps.jsonl` and wherever steps are shown. Only during a fit.
+
+        Call it in a callback, in the objective, or in a loop over `fit_steps`. Several values of one name in a step,
+        as from micro-batches or processes, are averaged. An objective's calls are ignored while it validates.
+
+        Args:
+            name: The name of its curve.
+            value: A number, or a vector of them. A tensor on a GPU costs no wait.
+        """
+        if self._strategy.objective.is_trial:
+            return
+        session = self._require_session("log")
+        if session.state.callbacks.running_hook in ("on_start", "on_exit"):
+            raise SettingError(
+                f"trainer.log records a step's value, and {session.state.callbacks.running_hook} has none."
+            )
+        forward_pass = current_forward_shard.get()
+        session.train_metrics.step_log.log(name, value, weight=forward_pass.samples if forward_pass else 1)
+
     def add_picture(self, name: str, image: Any) -> None:
         """Keep a picture in the run and in TensorBoard, at this step. Only during a fit.
 
         Args:
             name: The name under which the pictures of different steps are collected.
-            image: A Pillow image, or uint8 values of shape (height, width, 3).
+            image: A tensor or an array with its channels first or last, a Pillow image, or a matplotlib figure.
         """
         self._require_session("add_picture")
         if self._logger.logs:
@@ -391,9 +514,13 @@ class Trainer:
         session = self._require_session("stop")
         session.stop_request = StopRequest(reason or "stopped by request", session.state.callbacks.running_callback)
 
-    def save(self) -> None:
-        """Save a checkpoint at the end of this step. Only during a fit."""
-        self._require_session("save").wants_save = True
+    def save(self, *, pin: bool = False) -> None:
+        """Save a checkpoint at the end of this step. Only during a fit.
+
+        Args:
+            pin: Never delete it, so that a branch can start from it later.
+        """
+        self._require_session("save").request_save(pin=pin)
 
     def keep_weights(self, label: str) -> None:
         """Keep the weights as they are now in the run's folder. Only during a fit.
@@ -430,10 +557,13 @@ class Trainer:
 
     def _run_session(self, state: TrainerState, plan: FitPlan) -> Generator[FitSession, None, None]:
         """Run the training loop in a new session, which methods such as `stop` and `save` can reach meanwhile."""
+        if self._is_stage_after_pause(plan):
+            self.print("This fit is left for later, since the time limit has paused the one before it.")
+            return
         self._logger = RunLogger(self._terminal)
         if self.run_dir is None:
             self.run_dir = self._make_default_run_dir()
-        self._session = FitSession(
+        self._session = session = FitSession(
             trainer=self,
             state=state,
             plan=plan,
@@ -441,17 +571,48 @@ class Trainer:
             record=RunRecord(self.run_dir, state, plan, self._logger, self._info, make_report=LiveReport),
             conditions=self._conditions,
             micro_batch=self._micro_batch,
-            checkpoint_every=self._checkpoint_every,
+            save_policy=self._save_policy,
         )
         try:
-            yield from training_loop(self._session)
+            yield from training_loop(session)
         finally:
             self._session = None
+            self._unfinished_stage = (self.run_dir, plan.length) if session.ran_out_of_time else None
+
+    def _is_stage_after_pause(self, plan: FitPlan) -> bool:
+        """A script that trains in stages must not begin the next one while the last is unfinished."""
+        if self._unfinished_stage is None:
+            return False
+        folder, length = self._unfinished_stage
+        return folder == self.run_dir and length != plan.length
+
+    @contextmanager
+    def _as_new_trainer_in(self, folder: Path) -> Iterator[None]:
+        """Become a quiet Trainer for a new run in `folder`, without experiment trackers, and this one again after."""
+        with restoring_vars([self, self._evaluator], ()):
+            self.run_dir = folder
+            self._terminal = None
+            self._train_feed = None
+            self._val_feeds = {}
+            self._seed = copy.copy(self._seed)
+            self._best_tracker = copy.deepcopy(self._best_tracker)
+            self._evaluator.prediction_seeds = PredictionSeeds()
+            callbacks = [callback for callback in self._callbacks if not isinstance(callback, (MLflow, WandB))]
+            self._state = self._make_state(self._best_tracker, self._seed, callbacks=callbacks)
+            yield
+
+    def _trial_feed(self, train: Loader) -> Feed:
+        """Return a feed for training that will be undone."""
+        self._resolve_seed()
+        feed = feed_for(with_copied_samplers(train), self._seed.value, self._world, self.device, training=True)
+        self._micro_batch.apply_requested(feed)
+        return feed
 
     def _make_plan(self, train: Loader, val: ValidationLoaders, options: FitOptions) -> FitPlan:
         """Wrap each loader in a feed, which can give its batches from any position, and check the options."""
+        started_at = time.monotonic()
         seed_before = self._seed.value
-        self._resolve_seed()
+        self._resolve_seed(checkpoint_to_branch_from(options))
         if self._seed.value != seed_before:  # the last fit's feeds would go on with the old seed
             self._train_feed = None
             self._val_feeds = {}
@@ -462,7 +623,7 @@ class Trainer:
                 name: make_feed(loader, training=False, previous=self._val_feeds.get(name))
                 for name, loader in _by_name(val).items()
             }
-            return FitPlan(self._train_feed, self._val_feeds, options)
+            return FitPlan(self._train_feed, self._val_feeds, options, started_at)
 
     def _make_default_run_dir(self) -> Path:
         folder = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
@@ -470,10 +631,10 @@ class Trainer:
         self._logger.log_message(f"This run is saved in {folder}. {self._logger.resume_hint}")
         return folder
 
-    def _resolve_seed(self) -> None:
-        """Take up a stored run's seed, or that of `treadle.seed`. During a fit the seed stays as it is."""
+    def _resolve_seed(self, parent: Path | None = None) -> None:
+        """Take up a stored run's seed, its parent's, or that of `treadle.seed`. During a fit the seed stays."""
         if self._session is None:
-            self._seed.resolve(self.run_dir)
+            self._seed.resolve(self.run_dir, parent)
             self._evaluator.seed = self._seed.value
 
     @contextmanager
@@ -498,6 +659,11 @@ class Trainer:
         if self._state is None:
             raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
         return self._state
+
+    def _require_state_outside_fit(self, method: str) -> TrainerState:
+        if self._session is not None:
+            raise SettingError(f"trainer.{method} cannot be called during a fit.")
+        return self._require_state()
 
     def _require_session(self, method: str) -> FitSession:
         if self._session is None:

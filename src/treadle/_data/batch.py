@@ -57,6 +57,15 @@ class Batch(NamedTuple):
     """This process's shard, as micro-batches."""
 
 
+class BranchStart(NamedTuple):
+    """Where a branch begins in training data that is not batched as its parent's was."""
+
+    epoch: int
+    batch_number: int
+    states: list[Any]
+    """What the feed is to load in place of the parent's `state_dict`."""
+
+
 class ReplayedBatch(NamedTuple):
     """What `Trainer.replay` returns."""
 

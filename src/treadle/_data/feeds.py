@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from treadle._data.batch import Batch, MicroBatch, ReplayedBatch, SampleIndex
+from treadle._data.batch import Batch, BranchStart, MicroBatch, ReplayedBatch, SampleIndex
 from treadle._data.map_style import MapStyleFeed
 from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._data.streams.stream import StreamFeed
@@ -23,6 +23,8 @@ class Feed(Protocol):
     """The loader as the user passed it."""
     micro_batch: int | None
     """The largest number of samples in a training micro-batch, or None to leave each shard whole."""
+    max_batches: int | None
+    """How many batches an evaluation reads at most."""
     repeated_main_process: bool
     """Whether the last `evaluation_batches` only repeated the main process's, so that its results must not count."""
 
@@ -74,6 +76,18 @@ class Feed(Protocol):
 
         The run is past this `fit`, so its checkpoint already holds what the script does before the next one.
         """
+
+    def undo_changes(self) -> None:
+        """Undo what has been changed in the data since the feed was made, as a dry run must."""
+
+    def begins_as_saved(self, states: list[Any]) -> bool:
+        """Return False if the first batch is known not to be that of a `state_dict`. Every rank must call this."""
+
+    def start_on_other_data(self, epoch: int) -> BranchStart:
+        """Return where a branch begins, whose parent was in `epoch` of other data."""
+
+    def start_with_other_batch_size(self, states: list[Any], epoch: int, batch_number: int) -> BranchStart:
+        """Return where a branch begins, whose parent has read the same data up to this feed's batch `batch_number`."""
 
     def close(self) -> None:
         """Stop the worker processes. The feed can be read again afterwards."""

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from treadle import _codec, _nest
 from treadle._data import rank_checks, sample_names
-from treadle._data.batch import Batch, BatchSharding, MicroBatch, SampleIndex
+from treadle._data.batch import Batch, BatchSharding, BranchStart, MicroBatch, SampleIndex
 from treadle._data.changes.saved_changes import DataChanges
 from treadle._data.changes.slots import SAMPLER_ROOT
 from treadle._data.changes.tracker import DataChangeTracker
@@ -46,6 +46,7 @@ class MapStyleFeed:
     """
 
     repeated_main_process = False
+    max_batches: int | None = None
 
     def __init__(
         self,
@@ -140,10 +141,13 @@ class MapStyleFeed:
         self._reader.refresh_if_data_changed()
         sharding = BatchSharding(micro_batch_size=micro_batch_size)
         chunks = self._evaluation_chunks()
-        batch_numbers = range(self._world.rank, chunks[-1].stop, self._world.size)
+        num_batches = min(chunks[-1].stop, self.max_batches or chunks[-1].stop)
+        batch_numbers = range(self._world.rank, num_batches, self._world.size)
         requests = itertools.chain.from_iterable(_requests(chunk, chunk.start, sharding) for chunk in chunks)
         try:
-            batches = self._reader.fetch(itertools.islice(requests, batch_numbers.start, None, batch_numbers.step))
+            batches = self._reader.fetch(
+                itertools.islice(requests, batch_numbers.start, num_batches, batch_numbers.step)
+            )
             for _ in batch_numbers:
                 if self._reader.needs_tracking():  # or what the objective changes would be put down to loading
                     self._tracker.quick_scan()
@@ -259,6 +263,28 @@ class MapStyleFeed:
 
     def note_script_is_behind(self) -> None:
         self._script_is_behind = True
+
+    def undo_changes(self) -> None:
+        self._tracker.revert_to_start([])
+
+    # Branches
+
+    def begins_as_saved(self, states: list[MapStyleState]) -> bool:
+        """The description and the sampled content of a map-style dataset tell already whether it is the same."""
+        return True
+
+    def start_on_other_data(self, epoch: int) -> BranchStart:
+        """The epoch begins again, so that the new data gets a whole one."""
+        return BranchStart(epoch, 0, [])
+
+    def start_with_other_batch_size(self, states: list[MapStyleState], epoch: int, batch_number: int) -> BranchStart:
+        """An epoch's order of samples does not depend on the batch size. Its saved batches do, and are dropped."""
+        states = [state.copy() for state in states]
+        for state in states:
+            state.pop("order", None)
+        if self.batches_per_epoch is not None:  # `drop_last` may have taken that batch away
+            batch_number = min(batch_number, self.batches_per_epoch - 1)
+        return BranchStart(epoch, batch_number, states)
 
     # Choosing the indices
 

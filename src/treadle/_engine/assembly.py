@@ -16,26 +16,22 @@ from treadle._engine.kept_weights import KeptWeights
 from treadle._engine.resume.data_signature import DataSignature
 from treadle._engine.resume.script_signature import ScriptSignature
 from treadle._engine.run_seed import RunSeed
+from treadle._engine.schedule_list import ScheduleList
 from treadle._engine.trainer_state import TrainerState
 from treadle._scoring.best_tracker import BestTracker, Monitor
 from treadle._scoring.evaluation import Evaluator
 from treadle._step.custom_update import CustomUpdater
 from treadle._step.objective import Objective
 from treadle._step.optimizers import Optimizers
+from treadle._step.skipping import SkippingUpdater
 from treadle._step.strategy import DDPStrategy, Strategy
 from treadle._step.train_eval_modes import TrainingMode
 from treadle._step.updater import Updater
-from treadle.errors import SettingError
-from treadle.schedules._schedule import Schedule, as_schedules
-from treadle.schedules._torch import TorchSchedule
+from treadle.errors import SettingError, require_whole_number
 
 _OneOrMoreOptimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 OptimizerArgument = _OneOrMoreOptimizers | Callable[[Any], _OneOrMoreOptimizers]
 """Optimizers, or a function from the model to them."""
-
-_OneSchedule = Schedule | Callable[[int], float]
-ScheduleArgument = _OneSchedule | Sequence[_OneSchedule]
-"""Learning-rate schedules, or functions from the step to a factor on the learning rate."""
 
 
 def make_strategy(
@@ -45,6 +41,7 @@ def make_strategy(
     *,
     loss: Callable[..., Any] | None,
     objective: Callable[..., Any] | None,
+    val_objective: Callable[..., Any] | None,
     has_custom_update: bool,
 ) -> Strategy:
     """Join the model with its loss, on the device, and return how it runs: by itself, with DDP or with FSDP."""
@@ -52,6 +49,8 @@ def make_strategy(
     if conditions.sync_batchnorm and world.size > 1:
         _convert_to_sync_batchnorm(plain_model, on_cuda=conditions.device.type == "cuda")
     model_with_loss = Objective(plain_model, model, loss, objective, conditions.precision, conditions.device)
+    if val_objective is not None:
+        model_with_loss.set_val_function(val_objective)
     if conditions.compile:
         model_with_loss.compile_for_training(graphs=conditions.compile == "graphs")
     if world.size == 1 or has_custom_update:
@@ -76,14 +75,21 @@ def make_updater(
     clip: float | None,
     ema: float | None,
     halve_on_oom: bool,
+    skip_nonfinite: int,
 ) -> Updater:
     """Return what updates the weights: Treadle's own update, or one that calls the user's `update`."""
     optimizers = Optimizers(optimizer, strategy)
+    max_skips = require_whole_number("skip_nonfinite", skip_nonfinite, 0)
     updater: Updater
     if update is not None:
+        if max_skips:
+            raise SettingError("skip_nonfinite needs Treadle to step the optimizer, which update= takes over.")
         updater = CustomUpdater(update, strategy, optimizers, clip, ema)
     elif any(isinstance(torch_optimizer, LBFGS) for torch_optimizer in optimizers.all):
         raise SettingError("LBFGS needs a closure. Call its step yourself, in update=.")
+    elif max_skips:
+        updater = SkippingUpdater(strategy, optimizers, clip, ema)
+        updater.max_skips = max_skips
     else:
         updater = Updater(strategy, optimizers, clip, ema)
     updater.retries_on_oom = halve_on_oom and strategy.world.size == 1  # other processes would be left in a collective
@@ -97,14 +103,13 @@ def make_state(
     seed: RunSeed,
     *,
     update: Callable[..., Any] | None,
-    schedule: ScheduleArgument | None,
+    schedules: ScheduleList,
     callbacks: Iterable[object],
     settings: Mapping[str, object],
 ) -> TrainerState:
-    """Add the schedules, the callbacks, and the parts that make a run resumable."""
+    """Add the callbacks, and the parts that make a run resumable."""
     objective = strategy.objective
-    schedules = _make_schedules(schedule, updater.optimizers, best_tracker.monitored)
-    callback_list = CallbackList(schedules, callbacks)
+    callback_list = CallbackList(schedules.all, callbacks)
     changes = RunChangeTracker(objective, update, updater.optimizers, callback_list)
     changes.adopt_outside_layers()
     kept_weights = KeptWeights(objective, updater, changes)
@@ -117,19 +122,11 @@ def make_state(
         best_tracker=best_tracker,
         kept_weights=kept_weights,
         seed=seed,
-        script_signature=ScriptSignature(objective, update, updater, callback_list, seed, dict(settings)),
+        script_signature=ScriptSignature(objective, update, updater, schedules, callback_list, seed, dict(settings)),
         data_signature=DataSignature(strategy.world),
         changes=changes,
         training_mode=TrainingMode(objective.model),
     )
-
-
-def _make_schedules(argument: ScheduleArgument | None, optimizers: Optimizers, monitored: list[str]) -> list[Schedule]:
-    schedules = as_schedules(argument)
-    for schedule in schedules:
-        if isinstance(schedule, TorchSchedule):
-            schedule.attach(optimizers.all, monitored[0] if monitored else "val/loss")
-    return schedules
 
 
 def _convert_to_sync_batchnorm(model: nn.Module, *, on_cuda: bool) -> None:

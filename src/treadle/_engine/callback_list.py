@@ -72,6 +72,23 @@ class CallbackList:
             if hasattr(callback, "_catch_up"):
                 callback._catch_up(trainer)
 
+    def forget_scores(self) -> None:
+        """Have Treadle's callbacks forget the scores so far. A branch's are not comparable with its parent's."""
+        for callback in self.named.values():
+            if hasattr(callback, "_forget_scores"):
+                callback._forget_scores()
+
+    @property
+    def may_read_loss(self) -> bool:
+        """Whether a callback of the user's has a hook in which `trainer.loss` exists."""
+        methods = self._methods_by_hook["on_gradients"] + self._methods_by_hook["on_step"]
+        return any(not str(getattr(method, "__module__", "")).startswith("treadle.") for _, method in methods)
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether a callback asks for `trainer.outputs` also of a batch that is split into micro-batches."""
+        return any(getattr(callback, "needs_outputs", False) for callback in self.named.values())
+
     @property
     def adds_to_rows(self) -> bool:
         """Whether any callback adds values to the rows of the history."""
@@ -90,10 +107,6 @@ class CallbackList:
         for _, watches in self._methods("watches"):
             names.extend(watches())
         return names
-
-    def schedule_settings(self) -> list[dict[str, Any]]:
-        """Return the settings of each schedule, which a resume compares."""
-        return [dict(settings()) for name, settings in self._methods("settings") if name in self._schedule_names]
 
     def callback_settings(self) -> dict[str, dict[str, Any]]:
         """Return the settings of each callback that declares any, which a resume compares."""

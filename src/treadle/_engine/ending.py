@@ -24,12 +24,16 @@ class Outcome(NamedTuple):
     """Whether it failed on a NaN or an infinity."""
 
 
+OUT_OF_TIME = Outcome("paused", "its time is up")
+
+
 class SessionEnding:
     """Writes the end of a session into `run.json`, the log and the report."""
 
-    def __init__(self, state: TrainerState, plan: FitPlan, record: RunRecord) -> None:
+    def __init__(self, state: TrainerState, plan: FitPlan, record: RunRecord, *, saves_checkpoints: bool) -> None:
         self.outcome = Outcome("paused", "the caller left the loop")
         """What `record_outcome` will record."""
+        self._saves_checkpoints = saves_checkpoints
         self._state = state
         self._plan = plan
         self._record = record
@@ -46,6 +50,11 @@ class SessionEnding:
             why = f": {reason}" if progress.stopped else ""
             self._logger.log_message(
                 f"{status.capitalize()} at step {progress.step:,}{why}. Run: {self._record.folder}"
+            )
+        elif not self._saves_checkpoints:
+            self._logger.log_message(
+                f"{status.capitalize()} ({reason}) at step {progress.step:,}. It has no checkpoint to resume from.",
+                "yellow",
             )
         else:
             saved = f"{status.capitalize()} ({reason}) and saved at step {progress.step:,}."

@@ -83,7 +83,7 @@ def add_callback_values(row: Row, values: Mapping[str, Any]) -> dict[str, Histog
 
 def check_watched_names_in_row(state: TrainerState, row: Row) -> None:
     """Refuse a monitored or watched name that a validated row lacks."""
-    required = _watched_names(state)
+    required = watched_names(state)
     if state.callbacks.adds_to_rows:  # a callback may give its value in some rows only
         rows = [row, *reversed(state.progress.history)]
         never_seen = [name for name in required if not any(name in seen for seen in rows)]
@@ -97,15 +97,23 @@ def check_watched_names(state: TrainerState, plan: FitPlan, evaluator: Evaluator
     The objective is tried on a batch only for a name that cannot be foreseen without it.
     """
     tracker = state.best_tracker
-    if plan.val and state.strategy.objective.function is None:
-        raise SettingError("Validation needs loss= or objective=, also beside update=.")
+    objective = state.strategy.objective
+    if plan.val and objective.function is None and objective.val_function is None:
+        raise SettingError("Validation needs loss=, objective= or val_objective=, also beside update=.")
     feeds = plan.feeds
     if state.updater.ema:
         feeds |= {ema_set_name(set_name): feed for set_name, feed in plan.val.items()}
-    if not set(_watched_names(state)) <= set(tracker.expected_names(feeds)):
-        existing = _score_names_from_dry_run(state, feeds, evaluator)
-        required = _watched_names(state)
-        if isinstance(state.updater, CustomUpdater):  # what the user's update reports is known only once it has run
+    expected: set[str] = set()
+    for set_name in feeds:
+        expected.update(tracker.expected_names(set_name, has_metrics=set_name != "train" or evaluator.scores_training))
+    if not set(watched_names(state)) <= expected:
+        # What the user's update reports is known only once it has run. A branch's stream must stay where it is.
+        tries_training = not isinstance(state.updater, CustomUpdater) and state.progress.step == 0
+        if state.progress.step or objective.function is None:
+            del feeds["train"]
+        existing = _score_names_from_first_batches(state, feeds, evaluator)
+        required = [name for name in watched_names(state) if name not in expected]
+        if not tries_training:
             required = [name for name in required if not is_training_score(name)]
         if state.callbacks.adds_to_rows:  # a value that a callback gives has a direction from the user
             required = [name for name in required if name in tracker.monitored and not tracker.has_user_direction(name)]
@@ -114,13 +122,12 @@ def check_watched_names(state: TrainerState, plan: FitPlan, evaluator: Evaluator
         tracker.higher_is_better(name)  # raises if that is not known
 
 
-def _score_names_from_dry_run(state: TrainerState, feeds: Mapping[str, Feed], evaluator: Evaluator) -> list[str]:
+def _score_names_from_first_batches(state: TrainerState, feeds: Mapping[str, Feed], evaluator: Evaluator) -> list[str]:
     """Score one micro-batch of each set, and return the scores' names. Tell the best tracker the loss's terms."""
     accumulators = {}
     with state.changes.variables.preserved():
-        if state.strategy.objective.function is not None:
-            for set_name, feed in feeds.items():
-                accumulators[set_name] = evaluator.dry_run(feed, training=set_name == "train")
+        for set_name, feed in feeds.items():
+            accumulators[set_name] = evaluator.try_first_batch(feed, training=set_name == "train")
     names: list[str] = []
     terms: set[str] = set()
     for set_name, accumulator in accumulators.items():
@@ -133,7 +140,7 @@ def _score_names_from_dry_run(state: TrainerState, feeds: Mapping[str, Feed], ev
     return list(dict.fromkeys(all_names))
 
 
-def _watched_names(state: TrainerState) -> list[str]:
+def watched_names(state: TrainerState) -> list[str]:
     """Return the names of the history's values that `monitor=` or a callback reads."""
     return [*state.best_tracker.monitored, *state.callbacks.watched_names()]
 

@@ -3,7 +3,6 @@
 The forward pass, the backward pass and the optimizer's step are in `Updater.update`, in `_step/updater.py`.
 """
 
-import math
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
 from typing import Any
@@ -16,7 +15,7 @@ from treadle._engine.diagnostics.non_finite import diagnosing_non_finite
 from treadle._engine.score_names import is_ema_score
 from treadle._engine.session import FitSession
 from treadle._step.train_eval_modes import recording_frozen_batchnorms
-from treadle._step.updater import RetryWithSmallerMicroBatch, UpdateHooks
+from treadle._step.updater import RetryWithSmallerMicroBatch
 from treadle.errors import SettingError
 
 
@@ -30,10 +29,10 @@ def training_loop(session: FitSession) -> Generator[FitSession, None, None]:
             return
         if plan.validates_before_training(progress):
             add_history_row(session)
-        with closing(plan.train.training_batches(progress.epoch, progress.batch)) as batches:
+        with closing(plan.train.training_batches(*progress.next_batch)) as batches:
             while not plan.is_over(progress):
-                batch = train_step(session, batches)
-                if batch.ends_epoch or plan.is_validation_due(progress):
+                train_step(session, batches)
+                if progress.batch == 0 or plan.is_validation_due(progress):
                     add_history_row(session)
                 caller_left = False  # whether the user has broken out of a loop over `fit_steps` or `fit_epochs`
                 try:
@@ -54,8 +53,8 @@ def training_loop(session: FitSession) -> Generator[FitSession, None, None]:
         session.finish()
 
 
-def train_step(session: FitSession, batches: Iterator[Batch]) -> Batch:
-    """Fetch the next batch, update the weights with it, and return it."""
+def train_step(session: FitSession, batches: Iterator[Batch]) -> None:
+    """Fetch the next batch, and update the weights with it."""
     state = session.state
     progress = state.progress
     step = progress.step + 1
@@ -67,14 +66,13 @@ def train_step(session: FitSession, batches: Iterator[Batch]) -> Batch:
     batch, step_values = _update_weights(session, batch, batches, step)
 
     session.train_metrics.end_step(step, batch.indices, step_values)  # logs the step, at once or a few steps later
-    progress.advance(batch)
+    progress.advance(batch, session.plan.steps_per_epoch)
     state.last_trained_step = step
     state.callbacks.call("on_step", session.trainer)
     if state.changes.unconfirmed:  # only at the first step after a resume
         session.confirm_resume()
     session.logger.add_time("compute")
-    session.logger.refresh_progress(step, session.plan.total_steps, session.plan.epoch_label(progress))
-    return batch
+    session.logger.refresh_progress(step, session.plan.total_steps(progress), session.plan.epoch_label(progress))
 
 
 def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:
@@ -101,19 +99,18 @@ def _update_weights(
     Return the batch as it was finally split, and the step's values, such as the learning rate and the gradient's norm.
     """
     state = session.state
-    lr_factor = math.prod(schedule.factor(session.plan.clock(state.progress)) for schedule in state.schedules)
-    hooks = UpdateHooks(
-        record=session.train_metrics.record,
-        on_gradients=lambda: state.callbacks.call("on_gradients", session.trainer),
-    )
+    lr_factors = state.schedules.lr_factors(session.plan.clock(state.progress))
+    hooks = session.update_hooks
     while True:
         try:
             with measuring_model_cost(state.strategy, batch, session.record) if step == 1 else nullcontext():
-                step_values = state.updater.update(batch.micro_batches, state.seed.value, step, lr_factor, hooks)
+                step_values = state.updater.update(batch.micro_batches, state.seed.value, step, lr_factors, hooks)
+            session.after_update(step, batch)
             return batch, step_values
         except RetryWithSmallerMicroBatch:
             session.halve_micro_batch(batch.micro_batches[0].samples)
             batch = next(batches)  # the feed gives the same batch again, split by the new size
+            session.current_step.begin(step, batch)
 
 
 def add_history_row(session: FitSession) -> None:

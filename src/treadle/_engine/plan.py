@@ -1,27 +1,19 @@
 """What `fit` was asked to do: its data, the run's length, when to validate, and how to extend a run."""
 
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Literal, TypedDict
 
 from treadle._data.feeds import Feed
 from treadle._data.streams.stream import StreamFeed
+from treadle._engine.intervals import Interval, parse_duration
 from treadle._engine.progress import Length, Progress
 from treadle._engine.score_names import is_ema_set_name
 from treadle.errors import SettingError, did_you_mean, require_whole_number
 from treadle.schedules._schedule import Clock, Schedule
-
-_UNIT_OF_ABBREVIATION = {
-    "step": "steps",
-    "epoch": "epochs",
-    "s": "seconds",
-    "sec": "seconds",
-    "min": "minutes",
-    "h": "hours",
-}
-_SECONDS_PER_UNIT = {"seconds": 1, "minutes": 60, "hours": 3600}
 
 
 class FitOptions(TypedDict, total=False):
@@ -33,44 +25,20 @@ class FitOptions(TypedDict, total=False):
     validate_first: bool
     extend: Literal["stretch", "keep"] | None
     accept_changes: bool
-
-
-@dataclass(frozen=True)
-class Interval:
-    """How often something is done, such as validating or saving a checkpoint."""
-
-    count: float
-    unit: Literal["steps", "epochs", "seconds"]
-
-    @classmethod
-    def parse(cls, name: str, value: object, *, allow_time: bool) -> "Interval":
-        """Read the `value` of the argument `name`: `200`, `"2epochs"`, or with `allow_time` also `"5min"`."""
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
-        if match and (count := float(match[1])) > 0:
-            unit = _full_unit(match[2] or "steps")
-            if unit in _SECONDS_PER_UNIT and allow_time:
-                return cls(count * _SECONDS_PER_UNIT[unit], "seconds")
-            if unit == "steps" and count.is_integer():
-                return cls(int(count), "steps")
-            if unit == "epochs" and count.is_integer():
-                return cls(int(count), "epochs")
-        forms = "steps (200), epochs ('2epochs')"
-        if allow_time:
-            forms += " or time ('30s', '5min', '1h')"
-        raise SettingError(f"{name}={value!r} is no interval. Give {forms}.")
-
-    def is_due(self, progress: Progress, seconds_since_last: float = 0.0) -> bool:
-        if self.unit == "epochs":
-            return progress.batch == 0 and progress.epoch % self.count == 0
-        if self.unit == "steps":
-            return progress.step % self.count == 0
-        return seconds_since_last >= self.count
+    from_checkpoint: str | Path | None
+    max_time: str | timedelta | None
+    steps_per_epoch: int | None
+    validation_steps: int | None
+    check_validation: bool
 
 
 class FitPlan:
-    """The checked arguments of one `fit`, and what follows from them for a run at a given `Progress`."""
+    """The checked arguments of one `fit`, and what follows from them for a run at a given `Progress`.
 
-    def __init__(self, train: Feed, val: Mapping[str, Feed], options: FitOptions) -> None:
+    `started_at` is when `fit` was called, by `time.monotonic`. The time limit counts from then.
+    """
+
+    def __init__(self, train: Feed, val: Mapping[str, Feed], options: FitOptions, started_at: float) -> None:
         _check_option_names(options)
         for name, feed in val.items():
             _check_validation_set(name, feed)
@@ -85,6 +53,14 @@ class FitPlan:
         if self._extend not in (None, "stretch", "keep"):
             raise SettingError(f"extend={self._extend!r} must be 'stretch' or 'keep'.")
         self._epochs = self.length.amount if self.length.unit == "epochs" else None
+        self.from_checkpoint = checkpoint_to_branch_from(options)
+        self.check_validation = options.get("check_validation", True)
+        self.steps_per_epoch = _optional_count(options, "steps_per_epoch")
+        self.validation_steps = _optional_count(options, "validation_steps")
+        max_time = options.get("max_time")
+        self.deadline = None if max_time is None else started_at + parse_duration("max_time", max_time)
+        for feed in val.values():
+            feed.max_batches = self.validation_steps
         for feed in self.feeds.values():
             if isinstance(feed, StreamFeed):
                 feed.accept_changes = self.accept_changes
@@ -94,10 +70,19 @@ class FitPlan:
         """The training feed and the validation feeds, by the names of their sets."""
         return {"train": self.train, **self.val}
 
-    @property
-    def total_steps(self) -> int | None:
-        """The run's steps, as far as they can be foreseen. None for epochs of data that has no length."""
-        return self.length.amount if self._epochs is None else self._steps_in(self._epochs)
+    def total_steps(self, progress: Progress) -> int | None:
+        """Return the run's steps, as far as they can be foreseen. None for epochs of data that has no length."""
+        horizon = self._horizon
+        if horizon is None or self._epochs is None:
+            return horizon
+        return horizon + progress.schedule_offset
+
+    def steps_in(self, epochs: float) -> float | None:
+        """Return the number of steps in the first `epochs` epochs of this data, if it is known."""
+        return epochs * self.steps_per_epoch if self.steps_per_epoch else self.train.steps_in(epochs)
+
+    def is_out_of_time(self) -> bool:
+        return self.deadline is not None and time.monotonic() >= self.deadline
 
     def follow_epoch_lengths(self, progress: Progress) -> None:
         """Make the schedules end where the run does. Call this when an epoch's length has become known."""
@@ -132,9 +117,11 @@ class FitPlan:
     def clock(self, progress: Progress) -> Clock:
         """Return the run's position as the learning-rate schedules read it."""
         epochs = progress.horizon_epochs
-        if epochs is None and progress.horizon and self.train.batches_per_epoch:
-            epochs = progress.horizon // self.train.batches_per_epoch
-        return Clock(progress.step, progress.epoch, progress.horizon, epochs, self.train.steps_in)
+        is_in_epochs = epochs is not None
+        if not is_in_epochs and progress.horizon and (length := self.steps_per_epoch or self.train.batches_per_epoch):
+            epochs = (progress.horizon - progress.schedule_offset) // length
+        offset = progress.schedule_offset
+        return Clock(progress.step, progress.epoch, progress.horizon, epochs, self.steps_in, offset, is_in_epochs)
 
     def epoch_label(self, progress: Progress) -> str:
         """Return the epoch as the progress bar shows it, such as `3/10`."""
@@ -153,7 +140,7 @@ class FitPlan:
             return None
         self._refuse_if_past_length(progress, folder)
         dependent = [schedule for schedule in schedules if schedule.depends_on_length(self.clock(progress))]
-        affects_schedule = bool(dependent) and progress.horizon != self.total_steps
+        affects_schedule = bool(dependent) and progress.horizon != self._horizon
         if affects_schedule:
             self._check_extend(old_length, folder, dependent)
         if progress.ended:
@@ -164,13 +151,38 @@ class FitPlan:
         change = f"length: {old_length} -> {self.length}"
         return f"{change} (schedule: {self._extend})" if affects_schedule else change
 
-    def _refuse_if_past_length(self, progress: Progress, folder: Path) -> None:
+    def apply_length_to_branch(self, progress: Progress, parent: Path, schedules: Sequence[Schedule]) -> None:
+        """Give a branch this plan's length, and lay the schedules over it unless `extend="keep"` says otherwise."""
+        if self._has_passed_length(progress):
+            raise SettingError(
+                f"{parent} is at epoch {progress.current_epoch}, step {progress.step}, so a branch of it cannot end "
+                f"after {self.length}. A branch's length counts from its parent's start."
+            )
+        old_length = progress.length
+        progress.finished_lengths = []
+        progress.length = self.length
+        if old_length is None or old_length == self.length:
+            return
+        clock = self.clock(progress)
+        rigid = [schedule for schedule in schedules if schedule.depends_on_length(clock) and not schedule.can_stretch]
+        if rigid and self._extend != "keep" and progress.horizon != self._horizon:
+            raise SettingError(
+                f"The torch scheduler ends after {old_length}, and the branch after {self.length}. Build it for the "
+                "branch's length, or pass extend='keep' to stay at its last learning rate past its end."
+            )
+        if self._extend != "keep":
+            self._set_horizon(progress)
+
+    def _has_passed_length(self, progress: Progress) -> bool:
         reached = progress.step if self.length.unit == "steps" else progress.current_epoch
-        if reached > self.length.amount:
+        return reached > self.length.amount
+
+    def _refuse_if_past_length(self, progress: Progress, folder: Path) -> None:
+        if self._has_passed_length(progress):
             raise SettingError(
                 f"{folder} was set to {progress.length} and is at epoch {progress.current_epoch}, step "
                 f"{progress.step}, so it cannot end after {self.length}. Set it back, or name another folder for a "
-                "new run."
+                "new run, which can branch from an earlier checkpoint with from_checkpoint=."
             )
 
     def _check_extend(self, old_length: Length, folder: Path, schedules: Sequence[Schedule]) -> None:
@@ -179,7 +191,8 @@ class FitPlan:
             raise SettingError(
                 f"{folder} was set to {old_length}, not {self.length}, and its schedule depends on that. Choose "
                 "extend=stretch to lay the schedule over the new length, or extend=keep to leave it, at its last "
-                "learning rate past its end."
+                "learning rate past its end. To leave this run as it is, branch into another folder with "
+                f"from_checkpoint={folder}."
             )
         if self._extend == "stretch" and not all(schedule.can_stretch for schedule in schedules):
             raise SettingError(
@@ -190,20 +203,32 @@ class FitPlan:
         """Return how much of the run is done, in the unit of this plan's length."""
         return progress.step if self.length.unit == "steps" else progress.epoch
 
+    @property
+    def _horizon(self) -> int | None:
+        """The total steps of schedules that end where this plan does."""
+        return self.length.amount if self._epochs is None else self._steps_in(self._epochs)
+
     def _set_horizon(self, progress: Progress) -> None:
-        progress.horizon = self.total_steps
+        progress.horizon = self._horizon
         progress.horizon_epochs = self._epochs
 
     def _steps_in(self, epochs: int) -> int | None:
-        steps = self.train.steps_in(epochs)
+        steps = self.steps_in(epochs)
         return None if steps is None else int(steps)
 
 
-def _full_unit(word: str) -> str | None:
-    """Return the unit that a word stands for: `"minutes"` for `"min"`, `"mins"` and `"minutes"`."""
-    if word in _UNIT_OF_ABBREVIATION.values():
-        return word
-    return _UNIT_OF_ABBREVIATION.get(word) or _UNIT_OF_ABBREVIATION.get(word.removesuffix("s"))
+def checkpoint_to_branch_from(options: FitOptions) -> Path | None:
+    source = options.get("from_checkpoint")
+    if source is None:
+        return None
+    if not isinstance(source, (str, Path)) or not str(source):
+        raise SettingError(f"from_checkpoint= is the path of a run or of one of its checkpoints, not {source!r}.")
+    return Path(source).expanduser()
+
+
+def _optional_count(options: FitOptions, name: Literal["steps_per_epoch", "validation_steps"]) -> int | None:
+    count = options.get(name)
+    return None if count is None else require_whole_number(name, count, 1)
 
 
 def _check_option_names(options: FitOptions) -> None:

@@ -1,12 +1,15 @@
 """A session's work in the run's folder beside checkpoints: the lock, `run.json`, the log files and the live report."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
+from treadle._data.batch import Batch
 from treadle._engine.conditions import StoredConditions, changed_conditions
+from treadle._engine.parent_run import ParentRun, require_same_parent
 from treadle._engine.plan import FitPlan
 from treadle._engine.resume.signature import USER_SETTINGS_KEY
 from treadle._engine.score_names import ema_set_name
@@ -14,11 +17,14 @@ from treadle._engine.trainer_state import TrainerState
 from treadle._logging import pictures
 from treadle._logging.log_files import LogFiles
 from treadle._logging.run_logger import RunLogger
-from treadle._run.files import reporting_write_errors
+from treadle._run.files import reporting_write_errors, to_json
 from treadle._run.lock import RunLock
 from treadle._run.metadata import RunMetadata, failed_before_first_update
-from treadle.errors import warn
+from treadle._step.skipping import NonFiniteStep
+from treadle.errors import SettingError, warn
 from treadle.metrics import ConfusionMatrix
+
+_MAX_NAMES_SHOWN = 16
 
 
 class Report(Protocol):
@@ -41,6 +47,8 @@ class FolderContents(NamedTuple):
     """The last session's entry in `run.json`. It is empty for a new run."""
     failed_untrained: bool
     """Whether the run failed before its first update, and so has nothing to lose by starting afresh."""
+    parent: ParentRun | None
+    """The run to branch from, unless the folder holds the branch already."""
 
 
 class RunRecord:
@@ -85,8 +93,33 @@ class RunRecord:
         self.metadata = RunMetadata(self.folder)
         self.store.restore_pinned()
         checkpoint = self.store.newest()
-        return FolderContents(
-            self.folder, checkpoint, self.metadata.previous, failed_before_first_update(self.metadata.data)
+        failed_untrained = failed_before_first_update(self.metadata.data)
+        source = self._plan.from_checkpoint
+        if source and (checkpoint is None or failed_untrained):
+            parent = ParentRun.find(source, self.folder)
+            return FolderContents(self.folder, None, parent.last_attempt, failed_untrained, parent)
+        if source:
+            require_same_parent(source, self.folder, self.metadata.data)
+        return FolderContents(self.folder, checkpoint, self.metadata.previous, failed_untrained, None)
+
+    def require_nothing_to_lose(self) -> None:
+        """Raise if a start without a checkpoint would write over the results of a run that saves none.
+
+        The same run may be trained again, since it gives the same results.
+        """
+        assert self.metadata is not None
+        stored = self.metadata.data
+        if stored.get("saves_checkpoints", True) or failed_before_first_update(stored):
+            return
+        if self._state.last_trained_step:
+            reason = "and this Trainer's model has been trained since it began"
+        elif json.loads(to_json(self._settings())) != stored["settings"]:
+            reason = "and its settings were not these"
+        else:
+            return
+        raise SettingError(
+            f"{self.folder} holds a run that has no checkpoint to go on from (checkpoint_every=None), {reason}. "
+            "Name another folder for a new run."
         )
 
     def begin_attempt(
@@ -95,10 +128,13 @@ class RunRecord:
         changes: list[str],
         conditions: StoredConditions,
         metrics: Mapping[str, object],
+        *,
+        parent: ParentRun | None,
+        saves_checkpoints: bool,
     ) -> None:
         """Clear away what is newer than `checkpoint`, add the attempt to `run.json`, and open the logs and the report.
 
-        `changes` are the changed settings that the resume has accepted.
+        `changes` are the changed settings that the resume has accepted, or by which a new branch differs from `parent`.
         """
         assert self.metadata is not None
         progress = self._state.progress
@@ -108,6 +144,11 @@ class RunRecord:
         if condition_changes:
             listed = "; ".join(condition_changes)
             warn(f"{self.folder} goes on, but no longer bit for bit, as this has changed: {listed}.")
+        if checkpoint is None:
+            self.metadata.forget_start()
+        if parent:
+            self.store.remove_all()  # what a start that failed has left
+            condition_changes = changed_conditions(parent.last_attempt, conditions)
         self.store.clear_after(checkpoint)
         pictures.clear_after(self.folder, progress.step if checkpoint else -1)
         self.metadata.begin(
@@ -118,21 +159,43 @@ class RunRecord:
             info=dict(self._info),
             higher_is_better=self._monitored_directions(),
             labels=_class_names(metrics),
-            total_steps=self._plan.total_steps,
+            total_steps=self._plan.total_steps(progress),
+            saves_checkpoints=saves_checkpoints,
+            **(parent.entries_for_branch(self.folder) if parent else {}),
         )
         log_lengths = checkpoint.manifest["logs"] if checkpoint else {}
+        if parent:
+            log_lengths = parent.copy_step_log(self.folder)
         self.logger.logs = LogFiles(self.folder, self._set_names(), log_lengths, progress.history)
+        if parent:
+            self.logger.log_message(f"Branching {self.folder} from {parent.folder} at step {parent.step:,}.", "bold")
         self._announce(is_resumed=checkpoint is not None)
         for change in changes:
             self.logger.log_message(f"Changed {change}", "yellow")
         self._report = self._make_report(self.folder, self.logger)
-        if not progress.step:  # a run that resumes has a report, which is soon due
+        if not progress.step or parent:  # a run that resumes has a report, which is soon due
             self._report.write()
 
     def note_change(self, step: int, change: str) -> None:
         """Add to the run's list of changes in `run.json`."""
         if self.metadata:
             self.metadata.note_change(step, change)
+
+    def note_skipped_step(self, step: int, batch: Batch, skip: NonFiniteStep, limit: int) -> None:
+        """Say which samples a step had that `skip_nonfinite` has skipped, and add it to `run.json`."""
+        samples = [self._plan.train.name_sample(index) for index in batch.indices]
+        has_names = all(position < len(samples) for position in skip.suspects)
+        suspects = [samples[position] if has_names else f"row {position}" for position in skip.suspects]
+        text = f"Step {step:,} was skipped ({self._state.progress.num_skipped} of at most {limit}): {skip.problem}."
+        if suspects and len(suspects) != len(samples):
+            text += f" Not finite by themselves: {_first_names(suspects)}."
+        elif samples:
+            text += f" Its samples: {_first_names(samples)}."
+        self.logger.log_message(text, "yellow")
+        if samples:
+            self.logger.log_to_file(f"All the samples of step {step:,}: {', '.join(samples)}")
+        if self.metadata:
+            self.metadata.note_skipped_step(step, skip.problem, suspects, samples)
 
     def note_model_cost(self, cost: Mapping[str, object], summary: str) -> None:
         """Print the `summary` of the model's parameters and FLOPs, and put the numbers into `run.json`."""
@@ -185,13 +248,19 @@ class RunRecord:
             how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
             self.logger.log_message(
                 f"NOTHING TO TRAIN: {self.folder} {how}, at epoch {progress.current_epoch}, step {progress.step:,}. "
-                "These are its old results. Give it more epochs to go on, or name another folder for a new run.",
+                "These are its old results. Give it more epochs to go on, or name another folder for a new run or a "
+                "branch (from_checkpoint=).",
                 "bold yellow",
             )
         elif is_resumed:
             self.logger.log_message(
                 f"Resuming {self.folder} at step {progress.step:,}, in epoch {progress.epoch + 1}.", "bold"
             )
+
+
+def _first_names(names: list[str]) -> str:
+    listed = ", ".join(names[:_MAX_NAMES_SHOWN])
+    return f"{listed} and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else listed
 
 
 def _class_names(metrics: Mapping[str, object]) -> dict[str, list[str]]:

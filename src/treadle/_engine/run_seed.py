@@ -1,14 +1,13 @@
-"""A run's seed: the Trainer's `seed=`, or else a stored run's own, or else that of `treadle.seed`, or else 0."""
+"""A run's seed: the Trainer's `seed=`, a stored run's own or its parent's, that of `treadle.seed`, or else 0."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from treadle import _seeding
-from treadle._checkpoint import tensorfile
-from treadle._checkpoint.store import CheckpointStore
 from treadle._distributed.world import World
+from treadle._engine.stored_state import peek_state
 from treadle._run.metadata import failed_before_first_update, read_metadata
-from treadle.errors import RunError, require_whole_number
+from treadle.errors import require_whole_number
 
 
 class RunSeed:
@@ -25,29 +24,40 @@ class RunSeed:
             self.from_script = _seeding.script_seed()
             self.value = self.from_script or 0
 
-    def resolve(self, folder: Path | None, *, this_rank_only: bool = False) -> None:
-        """Decide the seed for the run in `folder`. Unless `this_rank_only`, all ranks call this and take rank 0's."""
+    def resolve(self, folder: Path | None, parent: Path | None = None, *, this_rank_only: bool = False) -> None:
+        """Decide the seed for the run in `folder`, which may be about to branch from the run or checkpoint `parent`.
+
+        Unless `this_rank_only`, all ranks call this and take rank 0's.
+        """
         if self._is_explicit:
             return
         if this_rank_only:
-            self.value, self.from_script = self._look_up(folder)
+            self.value, self.from_script = self._look_up(folder, parent)
         else:
-            self.value, self.from_script = self._world.on_main(lambda: self._look_up(folder))
+            self.value, self.from_script = self._world.on_main(lambda: self._look_up(folder, parent))
 
-    def _look_up(self, folder: Path | None) -> tuple[int, int | None]:
+    def _look_up(self, folder: Path | None, parent: Path | None) -> tuple[int, int | None]:
         """Return the run's seed, and that of `treadle.seed`."""
         from_script = _seeding.script_seed() if self.from_script is None else self.from_script
-        stored = _stored_seed(folder) if folder else None
-        if stored is not None:
-            return stored, from_script
+        if folder and not _may_start_afresh(folder, is_branch=parent is not None):
+            stored = _stored_seed(folder)
+            if stored is not None:
+                return stored, from_script
+        parent_seed = _stored_seed(parent) if parent else None
+        if parent and parent_seed is not None:
+            parent_script_seed = peek_state(parent, "script seed")
+            asks_for_other_seed = None not in (from_script, parent_script_seed) and from_script != parent_script_seed
+            if not asks_for_other_seed:
+                return parent_seed, from_script
         return from_script or 0, from_script
 
 
-def _stored_seed(folder: Path) -> int | None:
-    """Return the seed in the newest readable checkpoint. One that cannot be read is for the resume to report."""
-    if not folder.is_dir() or failed_before_first_update(read_metadata(folder) or {}):
-        return None
-    for path in reversed(CheckpointStore(folder).list_checkpoints()):
-        with suppress(RunError, TypeError, LookupError, ValueError):
-            return int(tensorfile.read(path / "state.safetensors", "identity")["fixed"]["seed"])
+def _may_start_afresh(folder: Path, *, is_branch: bool) -> bool:
+    metadata = (read_metadata(folder) if folder.is_dir() else None) or {}
+    return failed_before_first_update(metadata) and (is_branch or "parent" not in metadata)
+
+
+def _stored_seed(source: Path) -> int | None:
+    with suppress(TypeError, LookupError, ValueError):
+        return int(peek_state(source, "identity")["fixed"]["seed"])
     return None

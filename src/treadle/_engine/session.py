@@ -18,20 +18,27 @@ from treadle._data.batch import Batch
 from treadle._data.map_style import MapStyleFeed
 from treadle._engine import determinism, history_rows
 from treadle._engine.conditions import Conditions
-from treadle._engine.ending import Outcome, SessionEnding
+from treadle._engine.current_step import CurrentStep
+from treadle._engine.ending import OUT_OF_TIME, Outcome, SessionEnding
 from treadle._engine.interrupts.signals import SignalHandler, exception_for_signal
 from treadle._engine.malloc_tuning import keeping_freed_memory
 from treadle._engine.micro_batch import MicroBatchSize
-from treadle._engine.plan import FitPlan, Interval
+from treadle._engine.plan import FitPlan
 from treadle._engine.resume.restore import CheckpointRestorer, cannot_rebuild_error
 from treadle._engine.resume.start import call_on_start, start_or_resume
 from treadle._engine.run_record import RunRecord
+from treadle._engine.saving import SavePolicy
 from treadle._engine.trainer_state import TrainerState
+from treadle._engine.validation_check import check_validation_sets
 from treadle._output import guarded_streams
 from treadle._scoring.evaluation import Evaluator
 from treadle._scoring.train_metrics import TrainMetrics
+from treadle._step.custom_update import CustomUpdater
+from treadle._step.skipping import SkippingUpdater
+from treadle._step.updater import UpdateHooks
 from treadle._watchdog import Watchdog
 from treadle.callbacks import Loop
+from treadle.errors import SettingError
 
 
 class StopRequest(NamedTuple):
@@ -53,7 +60,7 @@ class FitSession:
         record: Writes `run.json`, the logs and the live report.
         conditions: The device, the precision and so on.
         micro_batch: The size of the micro-batches.
-        checkpoint_every: How often a checkpoint is due.
+        save_policy: When a checkpoint is due, and when it is pinned.
     """
 
     def __init__(
@@ -66,7 +73,7 @@ class FitSession:
         record: RunRecord,
         conditions: Conditions,
         micro_batch: MicroBatchSize,
-        checkpoint_every: Interval,
+        save_policy: SavePolicy,
     ) -> None:
         self.trainer = trainer
         self.state = state
@@ -76,18 +83,32 @@ class FitSession:
         self.logger = record.logger
         self._conditions = conditions
         self._micro_batch = micro_batch
-        self._checkpoint_every = checkpoint_every
+        self._save_policy = save_policy
         self._world = state.strategy.world
+        save_policy.check_plan(plan)
 
         self.train_metrics = TrainMetrics(
-            evaluator.new_accumulator(plan.train),
+            evaluator.new_accumulator(plan.train, training=True),
             self._world,
             self.logger,
             plan.train.name_samples,
             on_cpu=conditions.is_on_cpu,
         )
+        self.current_step = CurrentStep(
+            self._world,
+            conditions.device,
+            is_sum=state.strategy.objective.is_sum,
+            keeps_split_outputs=state.callbacks.needs_outputs,
+        )
+        self.update_hooks = UpdateHooks(
+            record=self.train_metrics.record,
+            observe=self.current_step.observe,
+            on_gradients=self._call_on_gradients,
+            records_outputs=bool(self.train_metrics.metrics),
+        )
+        self._shares_loss = self._world.size > 1 and state.callbacks.may_read_loss
         self.checkpoint_writer = AsyncCheckpointWriter(record.store, self._world, {})
-        self._ending = SessionEnding(state, plan, record)
+        self._ending = SessionEnding(state, plan, record, saves_checkpoints=save_policy.saves_checkpoints)
         log_line = partial(self.logger.log_to_file_from_any_rank, record.folder)
         self._watchdog = Watchdog(self._world, state.strategy.objective, log_line)
         self._signals = SignalHandler(
@@ -99,12 +120,13 @@ class FitSession:
 
         self.stop_request: StopRequest | None = None
         self.wants_save = False
-        self.newest_batch: dict[int, Batch] = {}
-        """The newest step's batch, by its step. A stream could not give it again for a diagnosis."""
+        self._wants_pin = False
         self._last_save_time = time.monotonic()
         self._restorer: CheckpointRestorer | None = None
         self._needs_first_save = False
         """Whether the run is new, or has accepted changes that no checkpoint has yet."""
+        self._is_new_variant = False
+        """Whether the run is a new branch that differs from its parent in more than its length."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -115,9 +137,30 @@ class FitSession:
 
     def next_batch(self, batches: Iterator[Batch], step: int) -> Batch:
         """Return the batch for `step`. A signal during the wait for it saves the run and ends it."""
+        self.train_metrics.close_step()
         batch = self._signals.next_batch(batches)
-        self.newest_batch = {step: batch}
+        self.current_step.begin(step, batch)
+        self.train_metrics.step_log.open_step = step
+        if isinstance(updater := self.state.updater, SkippingUpdater):
+            updater.may_skip = self.state.progress.num_skipped < updater.max_skips
         return batch
+
+    def after_update(self, step: int, batch: Batch) -> None:
+        """Record the step if it was skipped, and have its loss ready for `on_step`."""
+        if self._shares_loss:
+            self.current_step.share_loss()
+        updater = self.state.updater
+        if isinstance(updater, SkippingUpdater) and updater.last_skip:
+            self.state.progress.num_skipped += 1
+            self.record.note_skipped_step(step, batch, updater.last_skip, updater.max_skips)
+            updater.last_skip = None
+
+    def request_save(self, *, pin: bool) -> None:
+        """Ask for a checkpoint at the end of this step."""
+        if not self._save_policy.saves_checkpoints:
+            raise SettingError("trainer.save() needs checkpoints, and the Trainer has checkpoint_every=None.")
+        self.wants_save = True
+        self._wants_pin |= pin
 
     def halve_micro_batch(self, failed_size: int) -> None:
         """Go on with half of the micro-batch size that ran out of memory, and record the change."""
@@ -143,15 +186,21 @@ class FitSession:
     def sync_decisions(self, *, caller_left: bool) -> bool:
         """Agree between the processes whether to stop the run and whether to save.
 
-        Return whether all of them must leave the loop, because one has received a signal or its caller has left.
+        Return whether all of them must leave the loop, because of a signal, the time limit, or a caller that has left.
         """
         progress = self.state.progress
         self._watchdog.heartbeat("saving")
         self.checkpoint_writer.raise_if_failed()
         self.record.refresh_report_if_due()
-        any_stops, any_saves, signal_number, any_left = self._world.maximum(
-            self.stop_request is not None, self._is_save_due(), self._signals.received, caller_left
+        any_stops, any_saves, signal_number, any_left, is_out_of_time = self._world.maximum(
+            self.stop_request is not None,
+            self._is_save_due(),
+            self._signals.received,
+            caller_left,
+            self.plan.is_out_of_time(),
         )
+        if is_out_of_time:
+            self._ending.outcome = OUT_OF_TIME
         if any_stops:
             request = next(request for request in self._world.gather(self.stop_request) if request)
             progress.stopped = request.reason
@@ -159,25 +208,40 @@ class FitSession:
         if signal_number:
             self._signals.received = signal_number
             self._ending.outcome = Outcome("interrupted", Signals(signal_number).name)
-        must_leave = bool(signal_number or any_left)
+        must_leave = bool(signal_number or any_left or is_out_of_time)
         self.wants_save = bool(any_saves) or must_leave
         return must_leave
 
     def save_checkpoint(self) -> None:
-        """Copy the state, and start writing it in the background. Every rank must call this."""
+        """Copy the state, and start writing it in the background. Every rank must call this.
+
+        A run without checkpoints saves only which weights it has kept.
+        """
         state = self.state
         logs = self.logger.logs
+        self.train_metrics.close_step()
         self.train_metrics.flush_steps()  # refuses a step that was not finite
         manifest_fields = {
             "epoch": state.progress.current_epoch,
             "best": dict(state.best_tracker.best),
             "logs": logs.flush() if logs else None,
         }
-        files = state.checkpoint_files(self.plan, self.train_metrics)
-        sync_logs = logs.sync if logs else lambda: None
-        self.checkpoint_writer.save_checkpoint(state.progress.step, files, manifest_fields, sync_logs)
+        step = state.progress.step
+        if self._save_policy.saves_checkpoints:
+            (pinned,) = self._world.maximum(self._wants_pin or self._save_policy.is_pin_due(state.progress))
+            files = state.checkpoint_files(self.plan, self.train_metrics)
+            sync_logs = logs.sync if logs else lambda: None
+            self.checkpoint_writer.save_checkpoint(step, files, manifest_fields, sync_logs, pinned=bool(pinned))
+        else:
+            self.checkpoint_writer.save_weights_index(step, manifest_fields)
         self.wants_save = False
+        self._wants_pin = False
         self._last_save_time = time.monotonic()
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        """Whether `max_time` has paused the run."""
+        return self._ending.outcome == OUT_OF_TIME
 
     def skip_earlier_stage(self) -> None:
         """End a `fit` that the run is already past, without training."""
@@ -244,21 +308,34 @@ class FitSession:
 
     def _start_or_resume(self, stack: ExitStack, data_content: str | None) -> None:
         """Lock the folder until `stack` closes, go back to its checkpoint if it has one, and record the attempt."""
+        saves_checkpoints = self._save_policy.saves_checkpoints
         contents = self._world.on_main(lambda: self.record.open(stack))
+        if contents.checkpoint and not saves_checkpoints:
+            raise SettingError(
+                f"{contents.folder} has checkpoints, so it cannot go on with checkpoint_every=None. Give an interval, "
+                "or branch into another folder with from_checkpoint=."
+            )
         start = start_or_resume(self.state, self.plan, self.train_metrics, contents)
+        if start.checkpoint is None:
+            self._world.on_main(self.record.require_nothing_to_lose)
+        self._is_new_variant = start.is_variant
         self._restorer = start.restorer
         self._needs_first_save = start.checkpoint is None or bool(start.changes)
         threads = torch.get_num_threads()
         if start.checkpoint:
             self.checkpoint_writer = AsyncCheckpointWriter(self.record.store, self._world, start.checkpoint.manifest)
-            if contents.previous_attempt.get("processes") == self._world.size:
-                threads = contents.previous_attempt.get("threads") or threads
+        if start.restorer and contents.previous_attempt.get("processes") == self._world.size:
+            threads = contents.previous_attempt.get("threads") or threads
         stack.enter_context(determinism.threads(threads))
         conditions = self._conditions.as_stored(
             micro_batch=self._micro_batch.requested, data_content=data_content, threads=threads
         )
-        metrics = self.train_metrics.metrics
-        self._world.on_main(lambda: self.record.begin_attempt(start.checkpoint, start.changes, conditions, metrics))
+        begin_attempt = partial(self.record.begin_attempt, parent=start.parent, saves_checkpoints=saves_checkpoints)
+        metrics = self.evaluator.new_accumulator().metrics
+        self._world.on_main(lambda: begin_attempt(start.checkpoint, start.changes, conditions, metrics))
+        if start.parent:
+            labels = start.parent.labels_for_branch(is_variant=start.is_variant)
+            self.checkpoint_writer.adopt_weights(start.parent.checkpoint, labels)
 
     @contextmanager
     def _training_started(self) -> Iterator[None]:
@@ -282,15 +359,25 @@ class FitSession:
         will_train = not progress.ended and not self.plan.is_earlier_stage(progress)
         if progress.step == 0:  # a resume from here calls `on_start` again, on the state as it was before
             self._save_first_checkpoint()
-            if will_train:
-                self._check_new_run()
+        is_untried = will_train and (progress.step == 0 or self._is_new_variant)
+        if is_untried:
+            self._check_new_run()
         if progress.ended:
             state.callbacks.catch_up(self.trainer)
         if will_train or (self._restorer and self._restorer.needs_on_start):
             stack.callback(state.callbacks.call, "on_exit", self.trainer)
             call_on_start(self.trainer, state, self._restorer)
         self._restorer = None  # it holds a copy of the whole state
+        if is_untried and self.plan.check_validation and not self.plan.validates_before_training(progress):
+            check_validation_sets(state, self.plan, self.evaluator)
         self._save_first_checkpoint()
+
+    def _call_on_gradients(self) -> None:
+        callbacks = self.state.callbacks
+        if callbacks.has_hook("on_gradients"):
+            if self._shares_loss and not isinstance(self.state.updater, CustomUpdater):
+                self.current_step.share_loss()
+            callbacks.call("on_gradients", self.trainer)
 
     def _check_new_run(self) -> None:
         """Refuse data that cannot be repeated and misspelt names, and mention layers that stay in evaluation mode."""
@@ -309,7 +396,7 @@ class FitSession:
             return True
         counts_time = self._world.is_main and not self.checkpoint_writer.is_writing
         seconds = time.monotonic() - self._last_save_time if counts_time else 0.0
-        return self._checkpoint_every.is_due(self.state.progress, seconds)
+        return self._save_policy.is_save_due(self.state.progress, seconds)
 
     def _save_first_checkpoint(self) -> None:
         """Save a new run, or one with newly accepted changes, unless that has been done."""
@@ -327,5 +414,8 @@ class FitSession:
         with suppress(Exception):  # nothing here may hide the error
             self.checkpoint_writer.wait()
         with suppress(Exception):
+            self.train_metrics.step_log.open_step = None
             if self._world.size == 1:
                 self.train_metrics.flush_steps()
+            else:  # the other ranks may be gone
+                self.train_metrics.step_log.write_closed([self.train_metrics.step_log.take_logged()])

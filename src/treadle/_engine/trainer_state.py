@@ -19,12 +19,12 @@ from treadle._engine.resume.data_signature import DataSignature
 from treadle._engine.resume.script_signature import ScriptSignature
 from treadle._engine.resume.signature import ResumeSignature, StoredSignature, refuse_lazy_layers
 from treadle._engine.run_seed import RunSeed
+from treadle._engine.schedule_list import ScheduleList
 from treadle._scoring.best_tracker import BestTracker
 from treadle._scoring.train_metrics import TrainMetrics
 from treadle._step.strategy import Strategy
 from treadle._step.train_eval_modes import TrainingMode
 from treadle._step.updater import Updater
-from treadle.schedules._schedule import Schedule
 
 
 @dataclass(kw_only=True)
@@ -35,7 +35,7 @@ class TrainerState:
     """The model and its objective, on one process or spread over several."""
     updater: Updater
     """The optimizers, the loss scaler and the EMA."""
-    schedules: list[Schedule]
+    schedules: ScheduleList
     callbacks: CallbackList
     best_tracker: BestTracker
     kept_weights: KeptWeights

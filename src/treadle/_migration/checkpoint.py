@@ -54,7 +54,9 @@ def _migrate_signature(signature: dict[str, Any], fit: ResumingFit) -> None:
     fixed = signature["fixed"]
     if "order" in fixed:
         fixed["order"] = migrate_order(fixed["order"], fit.describe_order)
+    fixed["steps_per_epoch"] = None
     changeable = signature["changeable"]
+    changeable |= {"validation_steps": None, "val_objective": None}
     if fit.recipe_setting_keys:
         settings = changeable[_USER_SETTINGS_KEY]
         changeable[_USER_SETTINGS_KEY] = migrate_checkpoint_settings(settings, fit.recipe_setting_keys)

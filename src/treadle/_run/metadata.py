@@ -28,6 +28,8 @@ from treadle.errors import RunError
 
 KILLED_REASON = "killed without warning"
 
+_MAX_SKIPPED_STEPS = 200
+_MAX_NAMES = 256
 _LIBRARIES = ("torch", "numpy", "timm", "cv2", "PIL")
 
 
@@ -55,6 +57,20 @@ class _ModelCost(TypedDict):
     latency_s: NotRequired[FiniteNumber | None]
 
 
+class _Parent(TypedDict):
+    run: str
+    """The parent's folder, relative to the branch's."""
+    checkpoint: str
+    step: Count
+
+
+class _SkippedStep(TypedDict):
+    step: Count
+    problem: str
+    suspects: list[str]
+    samples: list[str]
+
+
 _Settings = TypedDict("_Settings", {"validation sets": list[str]}, total=False)
 
 
@@ -73,6 +89,8 @@ class _RunJson(TypedDict):
     higher_is_better: NotRequired[dict]
     labels: NotRequired[dict[str, list]]
     model: NotRequired[_ModelCost]
+    parent: NotRequired[_Parent]
+    skipped_steps: NotRequired[list[_SkippedStep]]
 
 
 def read_metadata(folder: Path) -> dict[str, Any] | None:
@@ -105,7 +123,8 @@ def require_known_format(content: object, path: Path) -> None:
 
 def failed_before_first_update(metadata: dict[str, Any]) -> bool:
     """Return whether the run failed before its first update. It then has nothing to lose by starting afresh."""
-    return metadata.get("status") == "failed" and metadata.get("step") == 0
+    first_step = metadata["parent"]["step"] if "parent" in metadata else 0
+    return metadata.get("status") == "failed" and metadata.get("step") == first_step
 
 
 def last_seen(folder: Path) -> str | None:
@@ -140,7 +159,28 @@ class RunMetadata:
             self.previous["last_seen"] = last_seen(self._path.parent)
         self.data["attempts"].append({"started": _now(), "from_step": step, **conditions, **_provenance()})
         self.data["changes"] += [{"step": step, "change": change} for change in changes]
-        self.update(format=FORMAT, status="running", reason=None, step=step, **fields)
+        self.data |= fields
+        if "skipped_steps" in self.data:  # the later ones are about to be trained again
+            self.data["skipped_steps"] = [entry for entry in self.data["skipped_steps"] if entry["step"] <= step]
+        self.update(format=FORMAT, status="running", reason=None, step=step)
+
+    def forget_start(self) -> None:
+        """Drop what an earlier start has recorded of the run's origin, when the run begins afresh."""
+        for key in ("parent", "skipped_steps"):
+            self.data.pop(key, None)
+        self.data["changes"] = []
+
+    def note_skipped_step(self, step: int, problem: str, suspects: list[str], samples: list[str]) -> None:
+        """Record a step that `skip_nonfinite` has skipped. Past the first few hundred, `log.txt` alone has them."""
+        entries = self.data.get("skipped_steps", [])
+        if len(entries) < _MAX_SKIPPED_STEPS:
+            entry = {
+                "step": step,
+                "problem": problem,
+                "suspects": suspects[:_MAX_NAMES],
+                "samples": samples[:_MAX_NAMES],
+            }
+            self.update(skipped_steps=[*entries, entry])
 
     def note_change(self, step: int, change: str) -> None:
         """Record a change that came in the middle of an attempt."""

@@ -20,6 +20,9 @@ class Difference(NamedTuple):
     old: str
     new: str
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.old} -> {self.new}"
+
 
 class RefusalWording(Protocol):
     """The parts of a refusal that differ between a script and the command line."""

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle import _nest
 from treadle._data.batch import MicroBatch
+from treadle._distributed.world import World
 from treadle._step.result import ForwardOutput
 from treadle.errors import SettingError
 from treadle.metrics import Collected, Metric
@@ -48,20 +50,30 @@ class BatchLosses(NamedTuple):
         return BatchLosses(self.samples, terms, logs, self.positions, per_sample)
 
 
+def batch_losses(micro_batch: MicroBatch, forward_output: ForwardOutput, *, is_sum: bool) -> BatchLosses:
+    """Return a forward pass's losses and logs, still on the device. `is_sum` says that the loss is no mean."""
+    weights = forward_output.weights
+    terms = {name: (term.detach(), weights[name]) for name, term in forward_output.terms.items()}
+    if is_sum:  # recorded per sample, so that it does not depend on the batch size
+        terms = {name: (term / micro_batch.samples, weight) for name, (term, weight) in terms.items()}
+    logs = {name: (value, weights[name]) for name, value in forward_output.logs.items()}
+    return BatchLosses(micro_batch.samples, terms, logs, micro_batch.sample_positions(), forward_output.per_sample)
+
+
 class RunningMeans:
     """Weighted means in Python floats, added up in the order of the batches whatever the number of processes."""
 
-    def __init__(self, batch_losses: Iterable[BatchLosses] = ()) -> None:
+    def __init__(self, all_losses: Iterable[BatchLosses] = ()) -> None:
         self.samples = 0
         self.terms: dict[str, tuple[float, float]] = {}
         """Each loss term's (weighted sum, total weight)."""
         self.logs: dict[str, tuple[float, float]] = {}
         """Each log's (weighted sum, total weight)."""
-        self.add(batch_losses)
+        self.add(all_losses)
 
-    def add(self, batch_losses: Iterable[BatchLosses]) -> None:
+    def add(self, all_losses: Iterable[BatchLosses]) -> None:
         """Add micro-batches that are on the host. A value of weight 0 is left out, and so is a log that is NaN."""
-        for losses in batch_losses:
+        for losses in all_losses:
             self.samples += losses.samples
             for name, (value, weight) in losses.terms.items():
                 _add_weighted(self.terms, name, value, weight)
@@ -135,13 +147,14 @@ class MetricAccumulator:
                 self._last_micro_batch = micro_batch
             for metric in self.metrics.values():
                 metric.update(forward_output.output, forward_output.target)
+        return batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
 
-        weights = forward_output.weights
-        terms = {name: (term.detach(), weights[name]) for name, term in forward_output.terms.items()}
-        if self._is_sum:  # recorded per sample, so that it does not depend on the batch size
-            terms = {name: (term / micro_batch.samples, weight) for name, (term, weight) in terms.items()}
-        logs = {name: (value, weights[name]) for name, value in forward_output.logs.items()}
-        return BatchLosses(micro_batch.samples, terms, logs, micro_batch.sample_positions(), forward_output.per_sample)
+    def require_outputs(self) -> None:
+        """Raise if there are metrics, and the objective has given them nothing."""
+        if self.metrics and not self.has_outputs:
+            raise SettingError(
+                "The metrics need outputs: return treadle.Result(loss, output, target) from the objective."
+            )
 
     def metric_states(self) -> MetricStates:
         if not self.has_outputs:
@@ -160,6 +173,21 @@ class MetricAccumulator:
             self.has_outputs = True
             self.metrics[name].merge(states[name])
 
+    def metric_states_by_rank(self, world: World) -> list[MetricStates]:
+        """Return every process's `metric_states`. Every rank must call this."""
+        states = self.metric_states()
+        if world.size == 1:
+            return [states]
+        return world.gather(_nest.map_tensors(Tensor.cpu, states))
+
+    def merge_over_ranks(self, world: World) -> None:
+        """Give every process the metrics of all of them, merged in the ranks' order."""
+        if world.size > 1:
+            states_by_rank = self.metric_states_by_rank(world)
+            self.reset_metrics()
+            for states in states_by_rank:
+                self.merge_metrics(states)
+
     def reset_metrics(self) -> None:
         self.has_outputs = False
         for metric in self.metrics.values():
@@ -171,6 +199,8 @@ class MetricAccumulator:
         for collected in self._metrics_using_batch_sizes:
             collected._probe = probe
         scores: Scores = self.means.values(reserved_names=self.metrics)
+        if self.means.samples and not self.means.terms:  # a `val_objective` that gives no loss
+            del scores["loss"]
         if self.has_outputs:
             for name, metric in self.metrics.items():
                 scores |= flatten_score(name, metric.compute())

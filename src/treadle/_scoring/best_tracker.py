@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from treadle.errors import SettingError, did_you_mean
 
-Monitor = str | Sequence[str] | Mapping[str, str] | None
-"""The Trainer's `monitor=`: a name, several names, or a dict from names to "max" or "min"."""
+Monitor = str | Sequence[str] | Mapping[str, str] | Literal[False] | None
+"""The Trainer's `monitor=`: a name, several names, a dict from names to "max" or "min", or False for none."""
 
 
 class BestTracker:
@@ -20,6 +20,7 @@ class BestTracker:
 
     def __init__(self, monitor: Monitor, metric_directions: Mapping[str, bool | None]) -> None:
         self._requested = [monitor] if isinstance(monitor, str) else list(monitor or ())
+        self._is_off = monitor is False
         self._user_directions = dict(monitor) if isinstance(monitor, Mapping) else {}
         if not set(self._user_directions.values()) <= {"max", "min"}:
             raise SettingError(f"monitor={monitor!r} must map each name to 'max' or 'min'.")
@@ -33,13 +34,13 @@ class BestTracker:
     def start(self, val_set_names: Sequence[str]) -> None:
         """Reset for a new run."""
         default_set = val_set_names[0] if val_set_names else "train"
-        self.monitored = self._requested or [f"{default_set}/loss"]
+        self.monitored = [] if self._is_off else self._requested or [f"{default_set}/loss"]
         self.best = {}
 
-    def expected_names(self, set_names: Iterable[str]) -> list[str]:
-        """Return the names that are known to exist without running the objective."""
-        score_names = ["loss", *self._metric_directions, *self.terms]
-        return [f"{set_name}/{score_name}" for set_name in set_names for score_name in score_names]
+    def expected_names(self, set_name: str, *, has_metrics: bool) -> list[str]:
+        """Return a set's names that are known to exist without running the objective."""
+        metric_names = self._metric_directions if has_metrics else ()
+        return [f"{set_name}/{score_name}" for score_name in ("loss", *metric_names, *self.terms)]
 
     def higher_is_better(self, name: str) -> bool:
         """Return the direction of a value such as "val/f1/daisy". Raise `SettingError` if it is not known."""

@@ -19,7 +19,7 @@ from treadle._scoring.output_probe import probe_output
 from treadle._scoring.prediction_seeds import PredictionSeeds
 from treadle._step.strategy import Strategy
 from treadle._watchdog import heartbeat
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError
 
 
 class _Evaluated(NamedTuple):
@@ -55,9 +55,19 @@ class Evaluator:
         metrics: The user's metrics by name. They are copied, and never updated.
         seed: The seed for whatever is random in an evaluation.
         micro_batch: The most samples in one forward pass, or None for whole batches.
+        scores_training: Whether the metrics are computed for the training batches too.
     """
 
-    def __init__(self, strategy: Strategy, metrics: Mapping[str, object], seed: int, micro_batch: int | None) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        metrics: Mapping[str, object],
+        seed: int,
+        micro_batch: int | None,
+        *,
+        scores_training: bool = True,
+    ) -> None:
+        self.scores_training = scores_training
         self.seed = seed
         self.micro_batch = micro_batch
         self.prediction_seeds = PredictionSeeds()
@@ -66,18 +76,22 @@ class Evaluator:
         self._world = strategy.world
         self._metrics = metrics
 
-    def new_accumulator(self, feed: Feed | None = None) -> MetricAccumulator:
+    def new_accumulator(self, feed: Feed | None = None, *, training: bool = False) -> MetricAccumulator:
         """Return an accumulator with empty copies of the metrics.
 
         `feed` supplies one more batch, of another size, if the metrics' rows can be joined in several ways.
         """
+        objective = self._objective
+        forward = objective if training else objective.score
 
         def output_and_target(data: Any, num_samples: int) -> tuple[Any, Any]:
-            forward_output = self._objective(data, num_samples)
+            forward_output = forward(data, num_samples)
             return forward_output.output, forward_output.target
 
         probe = partial(probe_output, self._strategy, output_and_target, feed=feed)
-        return MetricAccumulator(self._metrics, self._objective.device, is_sum=self._objective.is_sum, probe=probe)
+        metrics = self._metrics if self.scores_training or not training else {}
+        is_sum = objective.is_sum and (training or objective.val_function is None)
+        return MetricAccumulator(metrics, objective.device, is_sum=is_sum, probe=probe)
 
     def evaluate(
         self, feed: Feed, hardest: HardestSamples | None = None, intervals: bool | Collection[str] = False
@@ -99,7 +113,7 @@ class Evaluator:
         records = []
         with self._evaluation_pass(feed, self.seed) as micro_batches:
             for batch, micro_batch in micro_batches:
-                forward_output = self._objective(micro_batch.data, micro_batch.samples)
+                forward_output = self._objective.score(micro_batch.data, micro_batch.samples)
                 losses = accumulator.add_micro_batch(micro_batch, forward_output)
                 if bootstrap:
                     bootstrap.update(batch, micro_batch, forward_output)
@@ -115,10 +129,7 @@ class Evaluator:
             accumulator.merge_metrics(record.metric_states)
             if hardest:
                 hardest.add(record.batch_indices, record.losses)
-        if accumulator.metrics and not accumulator.has_outputs:
-            raise SettingError(
-                "The metrics need outputs: return treadle.Result(loss, output, target) from the objective."
-            )
+        accumulator.require_outputs()
         scores = accumulator.scores()
         if bootstrap:
             scores |= bootstrap.intervals(scores, self._world, feed)
@@ -162,17 +173,18 @@ class Evaluator:
         )
         return _nest.map_per_sample(list, joined)
 
-    def dry_run(self, feed: Feed, *, training: bool) -> MetricAccumulator:
-        """Return an accumulator that holds one micro-batch, from which to learn the names that the objective gives."""
-        accumulator = self.new_accumulator()
+    def try_first_batch(self, feed: Feed, *, training: bool) -> MetricAccumulator:
+        """Return an accumulator that holds one micro-batch. It shows that the set works, and which scores it gives."""
+        accumulator = self.new_accumulator(training=training)
         objective = self._objective
+        forward = objective if training else objective.score
         with _seeding.preserving_rng(objective.device), self._strategy.evaluation_context(), objective.evaluating():
             objective.model.train(training)
             micro_batch = feed.first_micro_batch(self.micro_batch)
             if micro_batch is None or micro_batch.is_empty:
                 return accumulator
             with objective.no_grad_restoring_buffers():
-                forward_output = objective(_nest.to_device(micro_batch.data, objective.device), micro_batch.samples)
+                forward_output = forward(_nest.to_device(micro_batch.data, objective.device), micro_batch.samples)
             accumulator.means.add([accumulator.add_micro_batch(micro_batch, forward_output).on_host()])
         return accumulator
 

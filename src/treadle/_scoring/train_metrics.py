@@ -8,15 +8,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from treadle import _nest
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import World
 from treadle._logging.run_logger import RunLogger
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates, RunningMeans, Scores, to_number
+from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans, Scores, to_number
 from treadle._scoring.hardest_samples import HardestSamples
+from treadle._scoring.step_log import StepLog
 from treadle._step.result import ForwardOutput
+from treadle._step.skipping import describe_term
 from treadle._step.updater import StepValues
 from treadle.errors import NonFiniteError
 
@@ -59,6 +58,7 @@ class TrainMetrics:
         self.latest: dict[str, float] = {}
         """The values of the last step that was flushed."""
         self.hardest = HardestSamples()
+        self.step_log = StepLog(logger)
         self.metrics = accumulator.metrics
         self._accumulator = accumulator
         self._world = world
@@ -86,22 +86,27 @@ class TrainMetrics:
         pending = self._pending
         self._pending = []
         self._last_flush_time = time.monotonic()
-        if not pending:
+        if not pending and not self.step_log.has_closed_steps:
             return
         local_losses = [[losses.on_host() for losses in step.micro_batch_losses] for step in pending]
-        losses_by_step = zip(*self._world.gather(local_losses), strict=True)
-        for step, losses_by_rank in zip(pending, losses_by_step, strict=True):
-            self._flush_step(step, [losses for rank_losses in losses_by_rank for losses in rank_losses])
+        by_rank = self._world.gather((local_losses, self.step_log.take_logged()))
+        try:
+            for index, step in enumerate(pending):
+                self._flush_step(step, [losses for rank_losses, _ in by_rank for losses in rank_losses[index]])
+        finally:  # the steps before one that is not finite are still written
+            self.step_log.write_closed([logged for _, logged in by_rank])
+
+    def close_step(self) -> None:
+        """End what `trainer.log` can add to the last step. One process writes it now, if it has been flushed."""
+        self.step_log.open_step = None
+        if self._world.size == 1 and not self._pending:
+            self.flush_steps()
 
     def end_row(self) -> Scores:
         """Return the scores since the last row of the history, and start afresh."""
         self.flush_steps()
         accumulator = self._accumulator
-        if self._world.size > 1:
-            states_by_rank = self._gather_metric_states()
-            accumulator.reset_metrics()
-            for states in states_by_rank:
-                accumulator.merge_metrics(states)
+        accumulator.merge_over_ranks(self._world)
         scores = accumulator.scores()
         accumulator.means = RunningMeans()
         accumulator.reset_metrics()
@@ -109,7 +114,10 @@ class TrainMetrics:
 
     def state_dict(self) -> dict[str, Any]:
         # Each rank's metrics are kept apart: merging them here would make their sums depend on when we save.
-        states_by_rank = [self._accumulator.storable_states(states) for states in self._gather_metric_states()]
+        accumulator = self._accumulator
+        states_by_rank = [
+            accumulator.storable_states(states) for states in accumulator.metric_states_by_rank(self._world)
+        ]
         return {
             "means": self._accumulator.means.state_dict(),
             "latest": self.latest,
@@ -143,15 +151,10 @@ class TrainMetrics:
         step_means = RunningMeans(batch_losses)
         values = step_means.values(reserved_names=["step", *step_values]) | step_values
         self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
-        self._logger.log_step(step.step, step_means.samples, self.latest)
-        if step_values.get("skipped"):
+        self._logger.count_step(step_means.samples, self.latest)
+        self.step_log.add_step(step.step, self.latest)
+        if step_values.get("skipped") and "loss_scale" in step_values:
             self._logger.log_to_file(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")
-
-    def _gather_metric_states(self) -> list[MetricStates]:
-        states = self._accumulator.metric_states()
-        if self._world.size == 1:
-            return [states]
-        return self._world.gather(_nest.map_tensors(Tensor.cpu, states))
 
     def _check_finite(
         self, step: _PendingStep, batch_losses: list[BatchLosses], step_values: Mapping[str, float]
@@ -163,7 +166,8 @@ class TrainMetrics:
         samples = f" Its samples: {self._name_samples(step.batch_indices)}." if len(step.batch_indices) else ""
         error = NonFiniteError(
             f"At step {step.step} {problem}.{samples} Nothing from this step on was saved. "
-            "Fix the data or lower the learning rate, and the run resumes from its last checkpoint."
+            "Fix the data or lower the learning rate, and the run resumes from its last checkpoint. To go past a few "
+            "bad batches, give skip_nonfinite their largest number."
         )
         error.step = step.step
         raise error
@@ -174,8 +178,8 @@ def _describe_non_finite(batch_losses: list[BatchLosses], step_values: Mapping[s
     for losses in batch_losses:
         for name, (value, weight) in losses.terms.items():
             if weight and not math.isfinite(value):
-                return f"the loss term {name!r} is {value}" if name else f"the loss is {value}"
-    is_fp16_overflow = step_values.get("skipped") and step_values["loss_scale"] > _MIN_LOSS_SCALE
+                return describe_term(name, value)
+    is_fp16_overflow = step_values.get("skipped") and step_values.get("loss_scale", 0) > _MIN_LOSS_SCALE
     if not math.isfinite(step_values.get("grad_norm", 0)) and not is_fp16_overflow:
         return "the gradient is not finite"
     return None

@@ -68,7 +68,9 @@ class CustomUpdater(Updater):
         self._reseed_all_ranks_alike(seed_key)
         if micro_batch.samples:
             with torch.no_grad():
-                hooks.record(micro_batch, objective.to_forward_output(result, micro_batch.samples))
+                forward_output = objective.to_forward_output(result, micro_batch.samples)
+                hooks.observe(micro_batch, forward_output)
+                hooks.record(micro_batch, forward_output)
 
     def _average_gradients_over_processes(self, params: list[Tensor], batch_fraction: float) -> None:
         """All-reduce the gradients, each process weighted by its fraction of the batch's samples."""

@@ -1,8 +1,8 @@
 """Recording a model's arguments, and calling it on them outside of training to count its FLOPs or time its latency."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -68,26 +68,31 @@ def recording_calls(model: nn.Module, record: Callable[[ModelCall], object]) -> 
     return model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-@contextmanager
-def restoring_attributes(model: nn.Module) -> Iterator[None]:
+def restoring_attributes(model: nn.Module) -> AbstractContextManager[None]:
     """Restore each module's attributes afterwards, with the contents of its lists and dicts, and its mode.
 
     A model may count its calls, or keep a hidden state between them.
     """
-    attribute_dicts = [vars(module) for module in model.modules()]
-    containers: list[list | dict] = list(attribute_dicts)
+    return restoring_vars(model.modules(), (list, dict))
+
+
+@contextmanager
+def restoring_vars(objects: Iterable[object], container_types: Collection[type]) -> Iterator[None]:
+    """Restore the objects' attributes afterwards, and the contents of those attributes that have one of the types."""
+    attribute_dicts = [vars(instance) for instance in objects]
+    containers: list[Any] = list(attribute_dicts)
     for attributes in attribute_dicts:
-        containers += [value for value in attributes.values() if type(value) in (list, dict)]
+        containers += [value for value in attributes.values() if type(value) in container_types]
     snapshots = [container.copy() for container in containers]
     try:
         yield
     finally:
         for container, snapshot in zip(containers, snapshots, strict=True):
             container.clear()
-            if isinstance(container, dict):
-                container.update(snapshot)
-            else:
+            if isinstance(container, list):
                 container.extend(snapshot)
+            else:
+                container.update(snapshot)
 
 
 def count_flops(function: Callable[[], object]) -> int:

@@ -11,7 +11,7 @@ from treadle import _nest
 from treadle._step import mixed_precision
 from treadle._step.empty_terms import guard_empty_terms
 from treadle._step.loss_weights import LossWeighting
-from treadle._step.result import ForwardOutput, Result, validate_result
+from treadle._step.result import ForwardOutput, Result, validate_result, validate_val_result
 from treadle._step.train_eval_modes import set_modes
 from treadle.errors import DataError, SettingError
 
@@ -49,6 +49,9 @@ class Objective(nn.Module):
         self._callable_model = [user_model if is_compiled_by_user else model]
         self.function: Any = loss if objective is None else objective
         """The user's loss or objective. If it is a module, it may have weights of its own."""
+        self._val_function: list[Callable] = []  # in a list for the same reason
+        self.is_trial = False
+        """Whether the running forward pass is no part of a training step."""
         self._loss_weighting = None if loss is None else LossWeighting(loss)
         self.is_sum = self._loss_weighting is not None and self._loss_weighting.is_sum
         """Whether the loss is a sum over the batch, not a mean."""
@@ -99,6 +102,22 @@ class Objective(nn.Module):
                 per_sample=per_sample,
             )
         return self.to_forward_output(result, num_samples)._replace(per_sample=per_sample)
+
+    @property
+    def val_function(self) -> Callable | None:
+        """The user's `val_objective`."""
+        return self._val_function[0] if self._val_function else None
+
+    def set_val_function(self, function: Callable) -> None:
+        """Have `score` call `function(model, batch)` in place of the training objective."""
+        self._val_function = [function.to(self.device) if isinstance(function, nn.Module) else function]
+
+    def score(self, batch: Any, num_samples: int) -> ForwardOutput:
+        """Run one micro-batch of a validation or an evaluation. Its output may have no loss terms."""
+        if self.val_function is None:
+            return self(batch, num_samples)
+        with self.autocast():
+            return validate_val_result(self.val_function(self.callable_model, batch), num_samples)
 
     def call_model_and_loss(self, batch: Any) -> Any:
         """Return what the user's objective returns, or a `Result` of the user's loss. This is what gets compiled."""
@@ -196,8 +215,18 @@ class Objective(nn.Module):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Run in evaluation mode, without gradients."""
-        with self.in_evaluation_mode(), torch.no_grad():
+        with self.in_evaluation_mode(), torch.no_grad(), self.as_trial():
             yield
+
+    @contextmanager
+    def as_trial(self) -> Iterator[None]:
+        """Mark the forward passes within as no part of a training step, so that `trainer.log` ignores them."""
+        was_trial = self.is_trial
+        self.is_trial = True
+        try:
+            yield
+        finally:
+            self.is_trial = was_trial
 
     @contextmanager
     def in_evaluation_mode(self) -> Iterator[dict[nn.Module, bool]]:
@@ -222,7 +251,7 @@ class Objective(nn.Module):
         """Run without gradients, then restore the buffers, such as BatchNorm's running statistics."""
         restore_buffers = self.snapshot_buffers()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self.as_trial():
                 yield
         finally:
             restore_buffers()

@@ -19,7 +19,7 @@ class Result:
     """What an objective returns when a bare loss is not enough.
 
     Args:
-        loss: One loss, or a dict of named terms, which are summed.
+        loss: One loss, or a dict of named terms, which are summed. A `val_objective` may leave it out.
         output: The model's output, which the metrics are given.
         target: The target, which the metrics are given.
         weight: What the loss is a mean over, such as the number of valid pixels; or a dict with one such number for
@@ -29,7 +29,7 @@ class Result:
         per_sample: Each sample's loss, by which the report names the hardest samples. It is not trained on.
     """
 
-    loss: Tensor | Mapping[str, Tensor]
+    loss: Tensor | Mapping[str, Tensor] | None = None
     output: Any = None
     target: Any = None
     weight: Weight | Mapping[str, Weight] | None = None
@@ -61,12 +61,28 @@ def validate_result(returned: Any, num_samples: int) -> ForwardOutput:
         )
     result = returned if isinstance(returned, Result) else Result(returned)
     raw_terms = result.loss if isinstance(result.loss, Mapping) else {"": result.loss}
-    terms = {name: _validate_term(name, term) for name, term in raw_terms.items()}
+    return _to_forward_output(result, raw_terms, num_samples)
+
+
+def validate_val_result(returned: Any, num_samples: int) -> ForwardOutput:
+    """Convert what a `val_objective` returned: a loss, a dict of scores, or a `Result`, which needs no loss."""
+    if isinstance(returned, Mapping):  # summing them, as an objective's terms are, would make a loss of any score
+        scores = {name: value for name, value in returned.items() if name != "loss"}
+        returned = Result(returned.get("loss"), logs=scores)
+    if isinstance(returned, Result) and returned.loss is None:
+        return _to_forward_output(returned, None, num_samples)
+    return validate_result(returned, num_samples)
+
+
+def _to_forward_output(result: Result, raw_terms: Mapping[str, object] | None, num_samples: int) -> ForwardOutput:
+    """`raw_terms` is None for a result that has no loss."""
+    terms = {name: _validate_term(name, term) for name, term in (raw_terms or {}).items()}
     logs = {name: torch.as_tensor(value).detach().clone() for name, value in (result.logs or {}).items()}
 
-    raw_weights = result.weight if isinstance(result.weight, Mapping) else dict.fromkeys(terms, result.weight)
+    raw_weights = result.weight if isinstance(result.weight, Mapping) else dict.fromkeys(terms or logs, result.weight)
     names = [*terms, *logs]
-    if not terms or len(set(names)) < len(names) or not raw_weights.keys() <= set(names):
+    lacks_terms = raw_terms is not None and not terms
+    if lacks_terms or len(set(names)) < len(names) or not raw_weights.keys() <= set(names):
         raise SettingError(
             f"The objective gave the terms {list(terms)}, the logs {list(logs)} and weights for {list(raw_weights)}. "
             "It needs a term, a different name for each, and weights only for those names."

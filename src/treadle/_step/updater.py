@@ -12,11 +12,12 @@
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from treadle import _seeding
 from treadle._data.batch import MicroBatch
@@ -30,16 +31,20 @@ from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
 
 StepValues = dict[str, Any]
-"""What an update logs: `lr`, `grad_norm`, and in fp16 `loss_scale` and `skipped`. Numbers, or scalars on the device."""
+"""What an update logs: `lr`, `grad_norm`, `skipped`, and in fp16 `loss_scale`. Numbers, or scalars on the device."""
 
 
 class UpdateHooks(NamedTuple):
     """What an update calls on its way."""
 
     record: Callable[[MicroBatch, ForwardOutput], None]
-    """Receives each micro-batch with its losses and outputs."""
-    on_gradients: Callable[[], None]
+    """Receives each micro-batch with its losses and outputs, for the metrics. A skipped step gives none."""
+    observe: Callable[[MicroBatch, ForwardOutput], None] = lambda micro_batch, forward_output: None
+    """Receives the same before `on_gradients`, also in a step that is then skipped."""
+    on_gradients: Callable[[], None] = lambda: None
     """Called when the gradients are complete and unscaled, before clipping."""
+    records_outputs: bool = True
+    """Whether `record` reads the model's outputs."""
 
 
 class RetryWithSmallerMicroBatch(Exception):
@@ -76,7 +81,7 @@ class Updater:
             optimizers.prepare_for_skipped_steps()
 
     def update(
-        self, micro_batches: list[MicroBatch], seed: int, step: int, lr_factor: float, hooks: UpdateHooks
+        self, micro_batches: list[MicroBatch], seed: int, step: int, lr_factors: Sequence[float], hooks: UpdateHooks
     ) -> StepValues:
         """Make one update, and return the values to log for it.
 
@@ -84,21 +89,21 @@ class Updater:
             micro_batches: This process's share of the batch.
             seed: The run's seed.
             step: The number of this update, from 1.
-            lr_factor: The schedule's factor on the optimizers' learning rates.
+            lr_factors: The schedules' factor on each optimizer's learning rates.
             hooks: What to call on the way.
         """
         if self.ema:
             self.ema.include_trainable()
         self._zero_gradients()
         step_values: StepValues = {}
-        scaled_groups = _scale_learning_rates(self.optimizers.groups, lr_factor, step_values)
+        scaled_groups = _scale_learning_rates(self.optimizers.all, lr_factors, step_values)
         try:
             if micro_batches[0].is_empty:  # the collate function dropped every sample, on every process
                 return step_values
             self._backward_and_step(micro_batches, (seed, "step", step), hooks, step_values)
         finally:
-            _restore_learning_rates(scaled_groups, lr_factor)
-        if self.ema and not self._found_non_finite_gradient(step_values):
+            _restore_learning_rates(scaled_groups)
+        if self.ema and self._has_updated_weights(step_values):
             self.ema.update(step, step_values.get("skipped"))
         return step_values
 
@@ -111,16 +116,24 @@ class Updater:
     def _backward_and_step(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues
     ) -> None:
-        """Compute the gradients, clip them, and step the optimizers. `CustomUpdater` replaces this part."""
-        forward_passes: Iterable[tuple[MicroBatch, ForwardOutput]]
-        if self.retries_on_oom:
-            forward_passes = self._accumulate_or_roll_back(micro_batches, seed_key)
-        else:
-            forward_passes = self._accumulator.accumulate(micro_batches, seed_key)
-        for micro_batch, forward_output in forward_passes:
+        """Compute the gradients, clip them, and step the optimizers. The subclasses replace this part."""
+        for micro_batch, forward_output in self._forward_passes(micro_batches, seed_key):
+            hooks.observe(micro_batch, forward_output)
             hooks.record(micro_batch, forward_output)
-        self._reseed_all_ranks_alike(seed_key)
+        self._finish_gradients(seed_key, hooks, step_values)
+        self._step_optimizers(step_values)
 
+    def _forward_passes(
+        self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
+    ) -> Iterable[tuple[MicroBatch, ForwardOutput]]:
+        """Run each micro-batch forward and backward, and give it with its forward output."""
+        if self.retries_on_oom:
+            return self._accumulate_or_roll_back(micro_batches, seed_key)
+        return self._accumulator.accumulate(micro_batches, seed_key)
+
+    def _finish_gradients(self, seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues) -> None:
+        """Unscale the gradients, show them to the callbacks, and clip them."""
+        self._reseed_all_ranks_alike(seed_key)
         if self.scaler.is_enabled():
             for optimizer in self.optimizers.all:
                 self.scaler.unscale_(optimizer)
@@ -128,7 +141,6 @@ class Updater:
         step_values["grad_norm"] = clip_gradients(
             self.optimizers.parameters, self.clip, self._world, self._objective.device
         )
-        self._step_optimizers(step_values)
 
     def _accumulate_or_roll_back(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
@@ -157,6 +169,9 @@ class Updater:
             for optimizer in self.optimizers.all:
                 fast_paths.optimizer_step(optimizer)
 
+    def _has_updated_weights(self, step_values: StepValues) -> bool:
+        return not self._found_non_finite_gradient(step_values)
+
     def _found_non_finite_gradient(self, step_values: StepValues) -> bool:
         """Return whether the gradient is known to be NaN or infinite, in which case the weights are not updated.
 
@@ -171,26 +186,32 @@ class _ScaledGroup(NamedTuple):
     group: ParamGroup
     base_lr: Tensor | float
     scaled_lr: Tensor | float
+    lr_factor: float
 
 
-def _scale_learning_rates(groups: list[ParamGroup], lr_factor: float, step_values: StepValues) -> list[_ScaledGroup]:
-    """Multiply each group's learning rate by `lr_factor`, and log it in `step_values`. Return the groups changed."""
+def _scale_learning_rates(
+    optimizers: Sequence[Optimizer], lr_factors: Sequence[float], step_values: StepValues
+) -> list[_ScaledGroup]:
+    """Multiply each group's learning rate by its optimizer's factor, and log it. Return the groups changed."""
     scaled_groups = []
-    for index, group in enumerate(groups):
-        base_lr = group.get("lr")
-        if base_lr is None:
-            continue
-        scaled_lr = base_lr * lr_factor
-        step_values[f"lr/{index}" if index else "lr"] = scaled_lr
-        if lr_factor != 1:
-            group["lr"] = scaled_lr
-            scaled_groups.append(_ScaledGroup(group, base_lr, scaled_lr))
+    index = -1  # of the group, among those of all the optimizers
+    for optimizer, lr_factor in zip(optimizers, lr_factors, strict=True):
+        for group in optimizer.param_groups:
+            index += 1
+            base_lr = group.get("lr")
+            if base_lr is None:
+                continue
+            scaled_lr = base_lr * lr_factor
+            step_values[f"lr/{index}" if index else "lr"] = scaled_lr
+            if lr_factor != 1:
+                group["lr"] = scaled_lr
+                scaled_groups.append(_ScaledGroup(group, base_lr, scaled_lr, lr_factor))
     return scaled_groups
 
 
-def _restore_learning_rates(scaled_groups: list[_ScaledGroup], lr_factor: float) -> None:
+def _restore_learning_rates(scaled_groups: list[_ScaledGroup]) -> None:
     """Give the groups their unscaled learning rates back, since torch's schedulers compute each from the last."""
-    for group, base_lr, scaled_lr in scaled_groups:
+    for group, base_lr, scaled_lr, lr_factor in scaled_groups:
         was_changed = group["lr"] is not scaled_lr  # by the optimizer itself, or by the user's code
         if was_changed and lr_factor:
             group["lr"] = group["lr"] / lr_factor

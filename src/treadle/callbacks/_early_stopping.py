@@ -37,8 +37,7 @@ class EarlyStop(Callback):
     def on_start(self, trainer: Loop) -> None:
         trainer.higher_is_better(self._monitor)  # refuses a metric whose direction is unknown
         if trainer.step == 0:  # this callback may have served another run
-            self.best = -math.inf
-            self.waited = 0
+            self._forget_scores()
         elif self.waited >= self._patience:  # the user has asked a stopped run for more
             self.waited = 0
 
@@ -55,6 +54,11 @@ class EarlyStop(Callback):
             self.waited += 1
             if self.waited >= self._patience:
                 self._stalled(trainer)
+
+    def _forget_scores(self) -> None:
+        """Count from the next validation. The engine also calls this in a branch."""
+        self.best = -math.inf
+        self.waited = 0
 
     def _improved(self, trainer: Loop) -> None:
         """Called at each new best value. The plateau schedule overrides it."""

@@ -40,6 +40,18 @@ class Loop(Protocol):
         """The fraction of the run that is done, from 0 to just under 1."""
 
     @property
+    def batch(self) -> Any:
+        """This process's share of the step's batch, on the device. It exists from `on_batch` on."""
+
+    @property
+    def loss(self) -> float:
+        """The mean loss of the step's whole batch, in `on_gradients` and `on_step`."""
+
+    @property
+    def outputs(self) -> Any:
+        """The model's outputs for `batch`, detached, in `on_gradients` and `on_step`."""
+
+    @property
     def history(self) -> list[dict[str, float]]:
         """A copy of the history: a row for each epoch, and for each validation within one."""
 
@@ -61,8 +73,20 @@ class Loop(Protocol):
             reason: why it ended, for the log and the run's metadata.
         """
 
-    def save(self) -> None:
-        """Ask for a checkpoint after this step."""
+    def save(self, *, pin: bool = ...) -> None:
+        """Ask for a checkpoint after this step.
+
+        Args:
+            pin: whether it is never deleted, so that a branch can start from it later.
+        """
+
+    def log(self, name: str, value: Any) -> None:
+        """Record a value for this step, in `steps.jsonl` and wherever steps are shown.
+
+        Args:
+            name: the name of its curve.
+            value: a number, or a vector of them.
+        """
 
     def keep_weights(self, label: str) -> None:
         """Keep the weights as they are now, for `load(label)`.
@@ -116,7 +140,7 @@ class Loop(Protocol):
 
         Args:
             name: the name of the series that it belongs to.
-            image: a Pillow image, or uint8 values of shape (height, width, 3).
+            image: a tensor or an array with its channels first or last, a Pillow image, or a matplotlib figure.
         """
 
 
@@ -126,6 +150,9 @@ class Callback:
     Attributes are saved in every checkpoint and restored at a resume, except those whose names start with an
     underscore. Define `state_dict` and `load_state_dict` to choose otherwise.
     """
+
+    needs_outputs = False
+    """Set it to read `trainer.outputs` with gradient accumulation. All micro-batches' outputs then stay in memory."""
 
     def watches(self) -> Sequence[str]:
         """Return the names of the metrics that this callback reads. A misspelt one is refused before training."""

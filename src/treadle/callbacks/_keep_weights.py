@@ -32,7 +32,11 @@ class KeepWeights(Callback):
 
     def on_start(self, trainer: Loop) -> None:
         if trainer.step == 0:  # this callback may have served another run
-            self.ranked = []
+            self._forget_scores()
+
+    def _forget_scores(self) -> None:
+        """The engine also calls this in a branch."""
+        self.ranked = []
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         current_epoch = trainer.epoch

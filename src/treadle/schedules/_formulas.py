@@ -1,12 +1,20 @@
-"""The learning rate schedules that are formulas of the step: warmup, milestones, cosine, polynomial and one-cycle."""
+"""The schedules that are formulas of the step: warmup, milestones, cosine, polynomial, one-cycle and WSD."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeVar
 
 from treadle.schedules._schedule import Clock, Formula, Schedule, argument_error
 
 _T = TypeVar("_T")
+
+_DEFAULT_DECAY_SHARE = 0.2
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda fraction: 1 - fraction,
+    "sqrt": lambda fraction: 1 - math.sqrt(fraction),
+    "cosine": lambda fraction: _cosine_between(1.0, 0.0, fraction),
+}
+"""Each shape of a cool-down, as a function from the fraction that is done to a factor from 1 to 0."""
 
 
 def warmup(*, steps: int | None = None, epochs: float | None = None, share: float | None = None) -> Schedule:
@@ -24,12 +32,10 @@ def warmup(*, steps: int | None = None, epochs: float | None = None, share: floa
 
     def formula(clock: Clock) -> float:
         if epochs:
-            warmup_steps = clock.steps_in(epochs)
-        elif share:
-            warmup_steps = share * clock.total
-        else:
-            warmup_steps = length
-        return min((clock.step + 1) / warmup_steps, 1.0) if warmup_steps else 1.0
+            return _warmup_factor(clock.data_step, clock.steps_in(epochs))
+        if share:
+            return _warmup_factor(clock.elapsed, share * clock.total)
+        return _warmup_factor(clock.step, length)
 
     return Formula("warmup", formula, settings, depends_on_length=bool(share))
 
@@ -117,12 +123,57 @@ def one_cycle(*, peak: float = 0.3, start: float = 0.04, floor: float = 4e-6) ->
     def formula(clock: Clock) -> float:
         last_step = clock.total - 1
         peak_step = max(peak * clock.total - 1, 0)
-        step = min(clock.step, last_step)
+        step = min(clock.elapsed, last_step)
         if step <= peak_step:
             return _cosine_between(start, 1.0, step / peak_step) if peak_step else 1.0
         return _cosine_between(1.0, floor, (step - peak_step) / (last_step - peak_step))
 
     return Formula("one_cycle", formula, settings, depends_on_length=True)
+
+
+def warmup_stable_decay(
+    *,
+    warmup_steps: int = 0,
+    decay_steps: int | None = None,
+    decay_share: float | None = None,
+    floor: float = 0.0,
+    shape: Literal["linear", "sqrt", "cosine"] = "linear",
+) -> Schedule:
+    """Warm the learning rate up, hold it, and cool it down at the end of the run (WSD, or the trapezoid schedule).
+
+    Until the cool-down the learning rate does not depend on the run's length. So a branch from any checkpoint of the
+    stable phase can cool down by itself, while the parent goes on.
+
+    Args:
+        warmup_steps: The length of the linear warmup.
+        decay_steps: The length of the cool-down, which ends where the run does. With 0 there is none.
+        decay_share: In place of `decay_steps`, its length as a fraction of the whole run. The default is 0.2.
+        floor: The factor on the learning rate that the cool-down falls to, from 0 to 1.
+        shape: How it falls: `"linear"`, `"sqrt"` (one minus the square root) or `"cosine"`.
+    """
+    if decay_steps is None and decay_share is None:
+        decay_share = _DEFAULT_DECAY_SHARE
+    unit, decay = _exactly_one("warmup_stable_decay", decay_steps=decay_steps, decay_share=decay_share)
+    settings = {"warmup_steps": warmup_steps, unit: decay, "floor": floor, "shape": shape}
+    if not (warmup_steps >= 0 and decay >= 0 and (decay_share or 0) <= 1 and 0 <= floor <= 1 and shape in _DECAYS):
+        requirement = f"steps from 0, a share and a floor from 0 to 1, and a shape among {', '.join(_DECAYS)}"
+        raise argument_error("warmup_stable_decay", requirement, settings)
+
+    def formula(clock: Clock) -> float:
+        warmup_factor = _warmup_factor(clock.step, warmup_steps)
+        if not decay:
+            return warmup_factor
+        length = decay * clock.total if decay_share else min(decay, clock.total)
+        steps_into_decay = min(clock.elapsed, clock.total - 1) - (clock.total - length)
+        if steps_into_decay <= 0:
+            return warmup_factor
+        return warmup_factor * (floor + (1 - floor) * _DECAYS[shape](steps_into_decay / length))
+
+    return Formula("warmup_stable_decay", formula, settings, depends_on_length=bool(decay))
+
+
+def _warmup_factor(step: int, warmup_steps: float) -> float:
+    return min((step + 1) / warmup_steps, 1.0) if warmup_steps else 1.0
 
 
 def _cosine_between(start: float, end: float, fraction: float) -> float:

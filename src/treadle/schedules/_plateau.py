@@ -59,7 +59,10 @@ class _Plateau(EarlyStop, Schedule):
         super().on_start(trainer)
         if trainer.step == 0:
             self.drops = 0
-            self.has_weights = False
+
+    def _forget_scores(self) -> None:
+        super()._forget_scores()
+        self.has_weights = False
 
     def factor(self, clock: Clock) -> float:
         return self._drop_factor**self.drops

@@ -26,6 +26,20 @@ class Clock:
     total_epochs: int | None
     count_steps: Callable[[float], float | None]
     """Counts the steps in the first so many epochs, which may differ in length. None if the data has no length."""
+    step_offset: int = 0
+    """How far `step` is ahead of `data_step`. It is 0 unless the run is a branch with other data or batches."""
+    is_total_in_epochs: bool = False
+    """Whether `total_steps` was counted from a number of epochs, and so is on the scale of `data_step`."""
+
+    @property
+    def data_step(self) -> int:
+        """The step that the run would be at had it always had its present data, which `steps_in` counts by."""
+        return self.step - self.step_offset
+
+    @property
+    def elapsed(self) -> int:
+        """The steps that are done, on the scale of `total`. So a branch with larger batches stays on its curve."""
+        return self.data_step if self.is_total_in_epochs else self.step
 
     def steps_in(self, epochs: float) -> float:
         """Return the number of steps in the first `epochs` epochs. Raise `SettingError` if that is not known."""
@@ -40,7 +54,7 @@ class Clock:
         first_epoch_length = self.steps_in(1)
         epoch_start = self.steps_in(self.epoch)
         epoch_length = self.steps_in(self.epoch + 1) - epoch_start
-        return self.epoch * first_epoch_length + (self.step - epoch_start) * first_epoch_length / epoch_length
+        return self.epoch * first_epoch_length + (self.data_step - epoch_start) * first_epoch_length / epoch_length
 
     @property
     def total(self) -> int:
@@ -52,7 +66,7 @@ class Clock:
     @property
     def share(self) -> float:
         """The fraction of the run that is done, from 0 to just under 1. Past the end it stays at the last step's."""
-        return min(self.step, self.total - 1) / self.total
+        return min(self.elapsed, self.total - 1) / self.total
 
 
 class Schedule(Callback):

@@ -82,7 +82,7 @@ class TorchSchedule(Schedule):
     def factor(self, clock: Clock) -> float:
         if clock.step == 0 and self._check_length:
             self._check_unit(clock)
-        self._is_past_end = self.depends_on_length(clock) and clock.step >= clock.total
+        self._is_past_end = self.depends_on_length(clock) and clock.elapsed >= clock.total
         return 1.0
 
     def watches(self) -> Sequence[str]:

@@ -123,6 +123,10 @@ class StreamChanges:
         self._log = list(state["log"])
         self._logged_revision = -1
 
+    def undo(self) -> None:
+        """Undo every change from outside."""
+        self._tracker.revert_to_start([])
+
     def end_fit(self) -> None:
         """Count what changes from now on as the script's doing."""
         self._tracker.pop_recent_changes()

@@ -67,7 +67,8 @@ class StreamResumer:
                 f"The training stream{where} does not give the batches that this run has read in epoch "
                 f"{epochs_begun}, so a resume would repeat some samples and miss others. Its data has "
                 "changed, or it draws from a random generator without a seed. Pass the stream that the run was "
-                "started with, or go on with this one: fit(..., accept_changes=True)."
+                "started with, or go on with this one: fit(..., accept_changes=True). A branch in another folder, "
+                "with from_checkpoint=, reads a stream that begins otherwise from its start."
             )
         elif reader is None and position:
             reader = self._seek_in_changed_stream(position, batch_number)
@@ -87,8 +88,8 @@ class StreamResumer:
         if self._world.maximum(is_other_data)[0]:
             raise SettingError(
                 f"The {'training' if training else 'validation'} stream begins with another batch than when "
-                "this run was started. Pass the same data, name another folder for a new run, or go on with the "
-                "change: fit(..., accept_changes=True)."
+                "this run was started. Pass the same data, name another folder for a new run or a branch "
+                "(from_checkpoint=), or go on with the change: fit(..., accept_changes=True)."
             )
 
     def _resume_by_counting(self, epoch: int, batch_number: int) -> EpochReader:

@@ -48,6 +48,13 @@ class SavedStates:
             return self.by_rank[0]
         return self.of_same_rank()
 
+    def expected_first_checksum(self) -> int | None:
+        """Return that of this process's first batch, unless it varies or depends on what the run has changed."""
+        state = self.for_this_process()
+        if state is None or state["beginning_varies"] or ("changes" in state and any(state["changes"].values())):
+            return None
+        return state["first_checksum"]
+
     def check_other_world_size(self, batch_number: int, batch_size: int | None, *, accept_changes: bool) -> None:
         """Raise if a resume on another number of processes would change the run. Every rank must call this.
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from treadle import _seeding
-from treadle._data.batch import Batch, BatchSharding, MicroBatch, SampleIndex
+from treadle._data.batch import Batch, BatchSharding, BranchStart, MicroBatch, SampleIndex
 from treadle._data.sampling.order import refuse_drop_last
 from treadle._data.streams import sharding
 from treadle._data.streams.progress import StreamProgress
@@ -19,8 +19,11 @@ from treadle._data.streams.resume import StreamResumer
 from treadle._data.streams.saved_state import SavedStates, StreamState
 from treadle._data.streams.seek import StreamPosition
 from treadle._data.streams.source import StreamSource
+from treadle._data.workers.fork import last_value_from_fork
 from treadle._distributed.world import World
 from treadle.errors import DataError, warn
+
+_SECONDS_FOR_FIRST_BATCH = 120
 
 
 class StreamFeed:
@@ -30,6 +33,7 @@ class StreamFeed:
     """
 
     repeated_main_process = False
+    max_batches: int | None = None
     accept_changes = False
     """Whether a resume goes on although the stream does not give the batches that the checkpoint remembers."""
 
@@ -187,6 +191,48 @@ class StreamFeed:
                 with self.rewinding():
                     self._check_first_batch(self._open(0).batch_checksum)
 
+    def undo_changes(self) -> None:
+        self._changes.undo()
+
+    # Branches
+
+    def begins_as_saved(self, states: list[StreamState]) -> bool:
+        """A fork reads the batch, since reading here would move a random generator that the stream holds."""
+        saved = SavedStates(states, self._world) if states and "position" in states[0] else None
+        expected = saved.expected_first_checksum() if saved else None
+        if expected is None:
+            checksum = None
+        elif self._source.is_single_use:
+            self._peeked_reader = self._open(0)
+            checksum = self._peeked_reader.batch_checksum
+        else:
+            checksum = last_value_from_fork(
+                lambda: [self._open(0).batch_checksum], default=expected, seconds=_SECONDS_FOR_FIRST_BATCH
+            )
+        return not self._world.maximum(checksum != expected)[0]
+
+    def batch_sizes(self, states: list[StreamState]) -> tuple[int | None, int | None]:
+        """Return the loader's batch size in a `state_dict` and now, or None for each if they cannot be compared."""
+        if len(states) != self._world.size or "position" not in states[0]:
+            return None, None
+        return self._world.gather((states[0]["batch_size"], self._source.batch_size))[0]
+
+    def start_on_other_data(self, epoch: int) -> BranchStart:
+        """Another stream is read from its very beginning."""
+        return BranchStart(0, 0, [])
+
+    def start_with_other_batch_size(self, states: list[StreamState], epoch: int, batch_number: int) -> BranchStart:
+        """The saved positions are those of other batches. Without them, the stream is read up to the batch again."""
+        unplaced = []
+        for state in states:
+            state = state | {"position": None, "first_checksum": None, "batch_size": self._source.batch_size}
+            state |= {"trial_reads": [], "steps_by_epoch": []}
+            state.pop("expected_steps", None)
+            if "changes" in state:
+                state["changes"] = {"now": state["changes"]["now"], "log": []}
+            unplaced.append(state)
+        return BranchStart(epoch, batch_number, unplaced)
+
     # Reading an epoch
 
     def _open(self, epoch: int) -> EpochReader:
@@ -281,6 +327,8 @@ class StreamFeed:
             micro_batches = whole_batch.slice_shard(reader.batch, reader.num_collated)
             num_samples += reader.num_collated or 0
             yield Batch((reader.reads - 1) * world.size + world.rank, False, (), micro_batches)
+            if reader.reads == self.max_batches:
+                break
             reader.advance()
         self._changes.after_loading(thorough=True)
         self._warn_if_workers_repeated_samples(num_samples)

@@ -205,6 +205,7 @@ def search_objective(objective: Objective, skipped: Iterable[object]) -> ScopeSe
     search = ScopeSearch(skipped)
     search.add_model(objective.model)
     search.add("objective", objective.function)
+    search.add("val_objective", objective.val_function)
     return search
 
 

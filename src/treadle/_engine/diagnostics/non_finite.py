@@ -39,7 +39,12 @@ def diagnosing_non_finite(session: FitSession) -> Iterator[None]:
 def _diagnose(session: FitSession, step: int) -> str:
     objective = session.state.strategy.objective
     feed = session.plan.train
-    batch = feed.batch_at(step, feed.micro_batch) if isinstance(feed, MapStyleFeed) else session.newest_batch[step]
+    if isinstance(feed, MapStyleFeed):
+        batch = feed.batch_at(session.state.progress.loader_step(step), feed.micro_batch)
+    elif session.current_step.number == step and session.current_step.loaded:
+        batch = session.current_step.loaded
+    else:
+        return "A stream cannot give that batch again, so it was not looked into."
     opening = "Run again"
     if not _is_finite(list(objective.model.parameters())):  # where steps are checked late, the weights are lost by now
         folder = session.record.folder

@@ -18,7 +18,7 @@ from treadle._engine.changes.user_code import (
 )
 from treadle._step.loss_weights import LossWeighting
 
-Role = Literal["loss", "update"]
+Role = Literal["loss", "update", "val_objective"]
 """What the function is used as. An objective counts as a loss."""
 
 _CLOCK_NAMES = {"time", "perf_counter", "monotonic", "sleep", "datetime"}
@@ -46,7 +46,7 @@ def describe_function(role: Role, function: Callable[..., Any] | None, model: nn
     """Return what a resume compares of `function`. Code is compared only within one version of Python."""
     if function is None:
         return FunctionSignature({})
-    if torch_loss_options := LossWeighting(function).describe():
+    if role == "loss" and (torch_loss_options := LossWeighting(function).describe()):
         return FunctionSignature(torch_loss_options)
     search = ScopeSearch()
     search.skip_model(model)

@@ -32,7 +32,7 @@ def check_resume(
     is_earlier_stage = plan.is_earlier_stage(progress)
 
     # The settings and the data.
-    _ignore_variables_that_the_run_changed(state, signature, saved)
+    ignore_variables_that_the_run_changed(state, signature, saved)
     changes = []
     if _is_next_stage(state, plan, progress):
         changes += _accept_edits_between_stages(signature, saved["identity"])
@@ -52,11 +52,12 @@ def check_resume(
             progress.stopped_by = None
 
     # The length.
-    length_change = None if progress.stopped else plan.apply_length(progress, folder, state.schedules)
+    length_change = None if progress.stopped else plan.apply_length(progress, folder, state.schedules.all)
     progress.ended = progress.ended and plan.is_over(progress)
     if progress.ended and changes and length_change is None:
         raise SettingError(
-            f"{folder} has ended, so this change would do nothing: {'; '.join(changes)}. Give it more epochs too."
+            f"{folder} has ended, so this change would do nothing: {'; '.join(changes)}. Give it more epochs too, or "
+            "branch into another folder from one of its checkpoints, with from_checkpoint=."
         )
 
     if progress.step and not progress.ended and state.last_trained_step != progress.step:
@@ -72,7 +73,7 @@ def _is_next_stage(state: TrainerState, plan: FitPlan, progress: Progress) -> bo
     return state.data_signature.follows_own_fit and plan.extends_run(progress)
 
 
-def _ignore_variables_that_the_run_changed(
+def ignore_variables_that_the_run_changed(
     state: TrainerState, signature: ResumeSignature, saved: CheckpointState
 ) -> None:
     """Give such variables their saved value in the signature.
@@ -111,7 +112,8 @@ def _check_data(
         raise SettingError(
             f"{folder} was started on other data: the samples of {' and '.join(map(repr, names))} are not the same. "
             "Name another folder for a new run, as for each fold. If the data is made at random, call treadle.seed(0) "
-            "first. To go on with the new data, pass fit(..., accept_changes=True)."
+            "first. To go on with the new data, pass fit(..., accept_changes=True), or branch into another folder "
+            f"with from_checkpoint={str(folder)!r}."
         )
     return [f"data of {name}: other samples" for name in names]
 
@@ -122,7 +124,8 @@ def _check_iterators(state: TrainerState, plan: FitPlan, folder: Path) -> list[s
     if names and not plan.accept_changes:
         raise SettingError(
             f"{folder} cannot resume exactly, since the position of the iterator {names[0]} is not saved. Choose its "
-            "items by trainer.step, or let it start again: fit(..., accept_changes=True)."
+            "items by trainer.step, or let it start again: fit(..., accept_changes=True), or in a branch with "
+            "from_checkpoint=."
         )
     return [f"{name}: starts again" for name in names]
 
@@ -132,6 +135,6 @@ def _restore_script_seed(seed: RunSeed, stored: int | None, folder: Path, *, has
     if has_ended and stored is not None and seed.from_script is not None and stored != seed.from_script:
         raise SettingError(
             f"{folder} has ended, and was started after treadle.seed({stored}), not treadle.seed({seed.from_script}). "
-            "Give each seed a folder of its own."
+            "Give each seed a folder of its own. It can share this run's beginning, with from_checkpoint=."
         )
     seed.from_script = stored

@@ -138,7 +138,7 @@ class CheckpointRestorer:
     def _live_settings(self) -> dict[int, set[str]]:
         """Return the settings that the user has changed, which win over the saved ones, by each group's id."""
         changed_keys = self._changed_optimizer_keys
-        has_torch_scheduler = any(isinstance(schedule, TorchSchedule) for schedule in self._state.schedules)
+        has_torch_scheduler = any(isinstance(schedule, TorchSchedule) for schedule in self._state.schedules.all)
         live = {}
         for index, group in enumerate(self._state.changes.groups.initial_param_groups()):
             if changed_keys and has_torch_scheduler:

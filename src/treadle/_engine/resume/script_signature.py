@@ -14,6 +14,7 @@ from treadle._engine.resume.signature import (
     describe_tensors,
 )
 from treadle._engine.run_seed import RunSeed
+from treadle._engine.schedule_list import ScheduleList
 from treadle._step.objective import Objective
 from treadle._step.updater import Updater
 
@@ -31,6 +32,7 @@ class ScriptSignature:
         objective: Objective,
         update: Callable[..., Any] | None,
         updater: Updater,
+        schedules: ScheduleList,
         callbacks: CallbackList,
         seed: RunSeed,
         user_settings: Mapping[str, object],
@@ -38,6 +40,7 @@ class ScriptSignature:
         self._objective = objective
         self._update = update
         self._updater = updater
+        self._schedules = schedules
         self._callbacks = callbacks
         self._seed = seed
         self._user_settings = user_settings
@@ -59,6 +62,7 @@ class ScriptSignature:
         fixed = {
             "seed": self._seed.value,
             **plan.train.describe(),
+            "steps_per_epoch": plan.steps_per_epoch,
             **self._optimizers_at_first_fit,
             "validation sets": list(plan.val),
             "monitor": monitored,
@@ -68,12 +72,13 @@ class ScriptSignature:
         interval = plan.validate_every
         changeable = {
             **self._scripted_settings.start_fit(self._live_settings()),
-            _SCHEDULE_KEY: self._callbacks.schedule_settings(),
+            _SCHEDULE_KEY: self._schedules.settings(),
             "callbacks": self._callbacks.callback_settings(),
             "frozen parameters": sum(not param.requires_grad for param in model.parameters()),
             "clip": updater.clip,
             "ema": updater.ema.decay if updater.ema else None,
             "validate_every": f"{interval.count} {interval.unit.removesuffix('s')}(s)",
+            "validation_steps": plan.validation_steps,
             USER_SETTINGS_KEY: self._user_settings,
         }
         tensors = self._scripted_tensors.start_fit(describe_tensors(model))
@@ -94,9 +99,10 @@ class ScriptSignature:
         optimizer_settings = self._updater.optimizers.describe_settings()
         loss = describe_function("loss", self._objective.function, model)
         update = describe_function("update", self._update, model)
+        validation = describe_function("val_objective", self._objective.val_function, model)
         self._optimizer_keys.update(optimizer_settings)
-        self._function_setting_keys.update(loss.setting_keys, update.setting_keys)
-        return {**optimizer_settings, **loss.entries, **update.entries}
+        self._function_setting_keys.update(loss.setting_keys, update.setting_keys, validation.setting_keys)
+        return {**optimizer_settings, **loss.entries, **update.entries, "val_objective": None, **validation.entries}
 
 
 class _ScriptedValues:

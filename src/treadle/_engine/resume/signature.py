@@ -41,6 +41,15 @@ class KeyGroups(NamedTuple):
     """The values that the loss or the update function reads. A script may edit these between two stages."""
 
 
+class Differences(NamedTuple):
+    """How a signature differs from a stored one, by the parts of `ResumeSignature`."""
+
+    fixed: list[Difference]
+    tensors: list[Difference]
+    changeable: list[Difference]
+    """The layers' differences are among these."""
+
+
 class _ScriptWording:
     """Words a refusal for the author of a script."""
 
@@ -53,14 +62,14 @@ class _ScriptWording:
 
     def how_to_start_anew(self, folder: Path) -> str:
         return (
-            f"start a new run from its weights: name another folder, and call trainer.load({str(folder)!r}) before "
-            f"fit, or give the command init_from={folder}."
+            f"branch from it: name another folder, and pass from_checkpoint={str(folder)!r} to fit. Another model or "
+            f"optimizer can take only its weights: trainer.load({str(folder)!r}) before fit, or init_from={folder}."
         )
 
     def how_to_accept(self, folder: Path, differences: Sequence[Difference]) -> str:
         return (
-            "name another folder for a new run, or go on with the change: fit(..., accept_changes=True), or "
-            "`treadle resume` with the new value."
+            "go on with the change by fit(..., accept_changes=True), or branch from it: name another folder, and pass "
+            f"from_checkpoint={str(folder)!r} to fit."
         )
 
 
@@ -84,14 +93,22 @@ class ResumeSignature:
 
     def changes_from(self, saved: StoredSignature, folder: Path, *, accept: bool, same_torch: bool) -> list[str]:
         """Return the changes, each as `name: old -> new`. Raise if one is of a fixed setting, or unless `accept`."""
+        differences = self.differences_from(saved, same_torch=same_torch)
+        forbidden = (differences.fixed + differences.tensors)[:1]
+        changes = differences.changeable
+        refuse_changes(folder, fixed=forbidden, changeable=changes, accept=accept, wording=_ScriptWording())
+        return [str(change) for change in changes]
+
+    def differences_from(self, saved: StoredSignature, *, same_torch: bool) -> Differences:
         current = self.as_stored()
-        forbidden = list(_differences(saved["fixed"], current["fixed"]))
-        forbidden += _differences(saved["tensors"], current["tensors"], count_absent=True)
         changes = list(_differences(saved["changeable"], current["changeable"]))
         if same_torch:  # how a layer prints itself may change with torch's version
             changes += list(_differences(saved["layers"], current["layers"], count_absent=True))[:_MAX_LAYER_CHANGES]
-        refuse_changes(folder, fixed=forbidden[:1], changeable=changes, accept=accept, wording=_ScriptWording())
-        return [f"{name}: {old} -> {new}" for name, old, new in changes]
+        return Differences(
+            fixed=list(_differences(saved["fixed"], current["fixed"])),
+            tensors=list(_differences(saved["tensors"], current["tensors"], count_absent=True)),
+            changeable=changes,
+        )
 
 
 def refuse_lazy_layers(model: nn.Module) -> None:

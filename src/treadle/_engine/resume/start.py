@@ -1,4 +1,4 @@
-"""The start of a session: resuming from the folder's checkpoint, or beginning a new run."""
+"""The start of a session: resuming from the folder's checkpoint, branching from another run's, or beginning anew."""
 
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -12,7 +12,9 @@ from treadle._data.map_style import MapStyleFeed
 from treadle._data.streams.stream import StreamFeed
 from treadle._engine.checkpoint_state import CheckpointState
 from treadle._engine.command_context import is_run_by_command
+from treadle._engine.parent_run import ParentRun
 from treadle._engine.plan import FitPlan
+from treadle._engine.resume.branch import start_branch
 from treadle._engine.resume.policy import check_resume
 from treadle._engine.resume.restore import CheckpointRestorer
 from treadle._engine.resume.signature import USER_SETTINGS_KEY, ResumeSignature
@@ -26,13 +28,17 @@ from treadle.metrics._adapters import LogitsOrProbabilitiesAdapter
 
 
 class StartingPoint(NamedTuple):
-    """Where a session starts. A new run has no checkpoint and no restorer."""
+    """Where a session starts. A new run has no checkpoint of its own, and no restorer unless it is a branch."""
 
     checkpoint: Checkpoint | None
     restorer: CheckpointRestorer | None
     """It has begun to restore the checkpoint, and `call_on_start` has it finish."""
     changes: list[str]
     """The changed settings that were accepted, in words."""
+    parent: ParentRun | None = None
+    """The run that a new branch starts from."""
+    is_variant: bool = False
+    """Whether that branch differs from its parent in more than its length."""
 
 
 def start_or_resume(
@@ -44,6 +50,10 @@ def start_or_resume(
     """
     signature = state.reset(plan)
     checkpoint = contents.checkpoint
+    if parent := contents.parent:
+        saved = _read_state(parent.checkpoint, plan, signature, train_metrics)
+        branch = start_branch(state, signature, plan, train_metrics, parent, saved)
+        return StartingPoint(None, branch.restorer, branch.changes, parent, branch.is_variant)
     if checkpoint is None:
         return _start_new_run(state, plan, contents.folder)
 
@@ -106,7 +116,7 @@ def _read_state(
 
 def _start_new_run(state: TrainerState, plan: FitPlan, folder: Path) -> StartingPoint:
     state.last_fit_was_earlier_stage = False
-    plan.apply_length(state.progress, folder, state.schedules)
+    plan.apply_length(state.progress, folder, state.schedules.all)
     state.strategy.start()
     return StartingPoint(checkpoint=None, restorer=None, changes=[])
 
