@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle._migration.settings import migrate_settings
+from treadle._migration.timeseries import migrate_timeseries_facts
 
 _IMAGE_RECIPES = ("classify", "segment", "keypoints", "reid", "handpose")
 _LARGEST_MASK_VALUE = 65535
@@ -44,6 +45,8 @@ def _migrate_recipe_info(info: dict[str, Any]) -> None:
         facts.setdefault("one_bit", False)
         with suppress(KeyError, TypeError, ValueError):
             _migrate_legend(facts["legend"])
+    if recipe == "timeseries":
+        migrate_timeseries_facts(facts, info["settings"])
 
 
 def _migrate_legend(legend: dict[str, Any]) -> None:

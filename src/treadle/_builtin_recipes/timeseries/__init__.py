@@ -3,7 +3,9 @@
 Data passes through the modules in this order:
 
 1. `table` and `parquet` load files as columns of text. `layout`, `subject_columns` and `time_columns` find their roles.
-2. `reading` turns the tables into `records`, with `cells`, `times`, `units`, `variables` and `subject_fields`.
+2. `reading` turns the tables into `records`. Its `records_builder` reads variables with `variable_selection`,
+   `variables` and `units`, labels and groups with `field_reader`, and times with `times` and `time_zero`.
+   `parallel_series` refuses sessions that share a clock, and `joined_subjects` makes each of them a subject.
 3. `cohort` gives the subjects their targets, and `partition` their splits. `identifiers` and `leaks` check the inputs.
 4. `encoding` normalises the variables, `dataset` makes batches, and `network` and `objective` learn from them.
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,17 +52,19 @@ def labelled_cohort(
     _check_observed(records, indices, note_finding)
 
     if "classes" in facts:
-        classes: list[Any] | None = facts["classes"]
+        classes = facts["classes"]
     else:
         counts = Counter(text for row in labels.values() for text in row if text)
         classes = _infer_classes(counts, len(columns), settings)
     if classes is None:
         numbers = [[_parse_target(text, records.subjects[index]) for text in row] for index, row in labels.items()]
         return Cohort(indices, np.array(numbers, np.float32), None)
-    for index, row in labels.items():
-        if row[0] not in classes:
-            raise DataError(f"The subject {records.subjects[index]} has the label {row[0]!r}, not one of {classes}.")
-    return Cohort(indices, np.array([classes.index(row[0]) for row in labels.values()]), classes)
+    targets = []
+    for index, (label, *_) in labels.items():
+        if label is None or label not in classes:
+            raise DataError(f"The subject {records.subjects[index]} has the label {label!r}, not one of {classes}.")
+        targets.append(classes.index(label))
+    return Cohort(indices, np.array(targets), classes)
 
 
 def _check_columns_exist(records: Records, settings: TimeseriesSettings, facts: TimeseriesFacts) -> None:

@@ -23,7 +23,7 @@ _MAX_SUBJECTS_FOR_TIME_SCALES = 2000
 def fit_encoding(
     records: Records, train: np.ndarray, people: np.ndarray, settings: TimeseriesSettings
 ) -> TimeseriesFacts:
-    """Return the facts `variables` (the encodings), `coverage` (the share of subjects with each) and `clock`.
+    """Return the facts `variables` (the encodings), `coverage`, `levels_are_shared` and `clock`.
 
     Args:
         records: All subjects' records.
@@ -54,7 +54,7 @@ def fit_encoding(
             steps.append(np.column_stack([variable.subjects[is_sampled], variable.times[is_sampled]]))
     if not encodings:
         raise DataError("The training subjects have no observations that can be used.")
-    return {"variables": encodings, "coverage": coverage, "clock": _fit_time_scales(steps)}
+    return {"variables": encodings, "coverage": coverage, "levels_are_shared": True, "clock": _fit_time_scales(steps)}
 
 
 def channel_names(encodings: Encodings, *, static: bool) -> list[str]:
@@ -78,7 +78,8 @@ def encode_channels(records: Records, encodings: Encodings, *, static: bool) -> 
                 yield None
                 continue
             if level is None:
-                values = np.interp(variable.values, *encoding["line"])
+                knots, normalised = encoding["line"]
+                values = np.interp(variable.values, knots, normalised)
             else:
                 code = variable.levels.index(level) if variable.levels and level in variable.levels else -1
                 values = variable.values == code

@@ -43,10 +43,10 @@ def build_export_spec(settings: TimeseriesSettings, facts: TimeseriesFacts) -> E
         "static_channels": static_channels,
         "variables": _encodings_to_export(facts),
         "clock": facts["clock"],
-        "cutoff": facts.get("cutoff", settings.cutoff),
-        "time_unit": facts.get("times", {}).get("unit"),
+        "cutoff": facts["cutoff"],
+        "time_unit": facts["times"]["unit"] if facts["times"] else None,
         "start": settings.start,
-        "units": facts.get("units", {}),
+        "units": facts["units"],
     }
     objective = Objective(facts)
 
@@ -57,12 +57,9 @@ def build_export_spec(settings: TimeseriesSettings, facts: TimeseriesFacts) -> E
 
 
 def _encodings_to_export(facts: TimeseriesFacts) -> Encodings:
-    """Return the encodings, without levels that may identify people.
-
-    A run without `coverage` kept any text as a level, also names. Such levels stay in its `run.json`.
-    """
+    """Return the encodings, without levels that may identify people. Those stay in the run's `run.json`."""
     encodings = dict(facts["variables"])
-    if "coverage" in facts:
+    if facts["levels_are_shared"]:
         return encodings
     for key, encoding in facts["variables"].items():
         levels = encoding.get("levels", ())

@@ -1,7 +1,7 @@
 """What a `timeseries` run learns from its training data, and stores as JSON."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 
 class VariableEncoding(TypedDict):
@@ -11,7 +11,7 @@ class VariableEncoding(TypedDict):
     """As the data spells it."""
     is_static: bool
     """Whether it describes a subject, and does not change over time."""
-    line: NotRequired[list[Any]]
+    line: NotRequired[list[list[float]]]
     """Of a numeric variable, a piecewise linear map as two lists: its knots' raw and normalised values."""
     levels: NotRequired[list[str]]
     """Of a categorical variable, the texts that each get a one-hot channel."""
@@ -21,17 +21,61 @@ Encodings = Mapping[str, VariableEncoding]
 """By each variable's key, in the order of the channels."""
 
 
+class VariableScale(TypedDict):
+    """The typical size of a variable's values and times, by which subjects are compared."""
+
+    is_static: bool
+    middle: float
+    spread: float
+    duration: float
+    """The mean time since a subject's first observation."""
+
+
+Scales = Mapping[str, VariableScale]
+"""By each variable's key."""
+
+
+class ColumnRoles(TypedDict):
+    """The headings that held the subjects and the times. They come first in other data."""
+
+    subjects: list[str]
+    times: list[list[str | None]]
+    """Pairs of a time's heading and that of its time of day, if it has one."""
+
+
+class TimeAxis(TypedDict):
+    """How the training data's times were written."""
+
+    unit: str | None
+    """`None` for numbers in an unknown unit."""
+    kinds: list[str]
+    """Such as dates or durations."""
+
+
+class ReadingRules(TypedDict):
+    """The steps of reading that depend on what the cells hold. A run reads all data by the same rules."""
+
+    reviews_time_column: bool
+    """Whether the time may be another column than that with the likeliest heading, or a pair of columns."""
+    separates_similar_names: bool
+    """Whether names such as `PM1.0` and `PM10` are two variables."""
+    refuses_parallel_series: bool
+    """Whether a subject with several series on one clock, such as sessions, is refused. If not, they are averaged."""
+
+
 class SubjectManifest(TypedDict):
     """What it takes to recognise the run's subjects in other files."""
 
-    scales: Mapping[str, Mapping[str, Any]]
-    """The `Scales` with which the subjects' signatures were made."""
+    scales: Scales
+    """Those with which the subjects' signatures were made."""
     entries: str
     """Each subject's hashed name and group, its split and its signature: an array, compressed and in base64."""
+    unlisted_split: str | None
+    """The split of a subject in the run's own data that has no entry and was not held out. With `None`, it is new."""
 
 
 class TimeseriesFacts(TypedDict, total=False):
-    """The facts of `timeseries`. A new run starts with none, and a run of an earlier release lacks some."""
+    """The facts of `timeseries`. A new run has none until it has read its data."""
 
     # The targets
     label: list[str]
@@ -46,12 +90,12 @@ class TimeseriesFacts(TypedDict, total=False):
     # How the tables were read, so that other data is read in the same way
     by_file: bool
     """Whether some table has a file for each subject."""
-    columns: dict[str, Any]
-    """Under `subjects` the headings of the subjects, and under `times` pairs of a time's heading and its clock's."""
+    rules: ReadingRules
+    columns: ColumnRoles
     group: str | None
     """The heading of the groups."""
-    times: dict[str, Any]
-    """The `unit` of the times, and their `kinds`, such as dates or durations."""
+    times: TimeAxis | None
+    """With `None`, times stay in the unit of the data at hand."""
     cutoff: float | None
     """The time after which observations are hidden, in that unit."""
     units: dict[str, str]
@@ -62,6 +106,8 @@ class TimeseriesFacts(TypedDict, total=False):
     """By each variable's key, in the order of the channels."""
     coverage: dict[str, float]
     """By each variable's key, the share of the training subjects that have it."""
+    levels_are_shared: bool
+    """Whether several people have each level of each variable, so that no level identifies anyone."""
     clock: dict[str, float]
     """The scales of time: the times' `mean` and `spread`, and the mean `gap` between steps.
 
@@ -73,11 +119,16 @@ class TimeseriesFacts(TypedDict, total=False):
     """The split of each validation and test subject, by its name."""
     left_out: list[str]
     """The labelled subjects that are in no split."""
-    clusters: Mapping[str, str]
-    """By name, the cluster of each held-out subject that is not independent of all others."""
+    clusters: Mapping[str, str] | None
+    """By name, the cluster of each held-out subject that is not independent of all others.
+
+    With `None`, they are found in the data that is scored.
+    """
     witnesses: dict[str, str]
     """By name, a digest of a few training subjects' first values. The run knows its own data by them."""
     manifest: SubjectManifest
     """The record of all its subjects."""
     earlier_manifests: list[SubjectManifest]
     """Those of the runs that it started from, whose training subjects have shaped its weights too."""
+    training_findings: list[str]
+    """The findings on the split and on the training subjects. They hold for the run's own data alone."""

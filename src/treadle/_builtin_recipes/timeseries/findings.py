@@ -65,7 +65,7 @@ def compare_with_training_data(
         name = encoding["name"]
         variable = records.variables.get(key)
         # A few subjects may well have no row of a rare test. A wide table has its column all the same.
-        coverage = facts.get("coverage", {}).get(key, 0.5)
+        coverage = facts["coverage"][key]
         is_expected = 1 - (1 - coverage) ** len(records.subjects) > _ALMOST_CERTAIN
         if variable is None or not len(variable.values):
             if is_expected or (variable is None and not records.is_long):

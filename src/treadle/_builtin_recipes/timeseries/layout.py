@@ -12,7 +12,13 @@ from treadle.recipes.tables import column_key
 from .facts import TimeseriesFacts
 from .files import find_table_files, partition_columns
 from .settings import TimeseriesSettings
-from .subject_columns import ID_HEADINGS, is_constant_per_subject, subject_headings, subject_instead_of_row_id
+from .subject_columns import (
+    ID_HEADINGS,
+    is_constant_per_subject,
+    subject_headings,
+    subject_instead_of_row_id,
+    subject_parts,
+)
 from .table import Table, find_in, header_of
 from .time_columns import TIME_HEADINGS, find_time_columns
 from .variable_keys import cautious_key
@@ -41,6 +47,8 @@ class TableLayout(NamedTuple):
     value: str | None
     file_splits: list[str | None]
     """The split that each file's path names."""
+    subject_parts: Sequence[str] = ()
+    """The columns that were joined into `subject`, if the setting names several."""
 
     def __str__(self) -> str:
         if self.clock:
@@ -91,9 +99,9 @@ def load_tables(
     groups = _group_by_header(list(splits))
     is_new_run = "by_file" not in facts
     if settings.subject:
-        headings = [settings.subject]
+        headings = subject_parts(settings.subject, [group.header for group in groups])[:1]
     else:
-        stored = None if is_new_run else facts.get("columns", {}).get("subjects", [])
+        stored = None if is_new_run else facts["columns"]["subjects"]
         headings = subject_headings([group.header for group in groups], stored)
 
     num_similar_files = Counter(_header_key(group.header) for group in groups for _ in group.partitions)

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
@@ -27,53 +28,77 @@ _MAX_CLASSES = 10
 _NUM_FOLDS = 5
 
 
-def find_leaks(records: Records, train: Cohort, encodings: Encodings, settings: TimeseriesSettings) -> list[str]:
-    """Return a sentence on each input that may leak the label.
+class Leaks(NamedTuple):
+    """The inputs that may leak the label."""
 
-    Raise a `DataError` for one that all but gives the label, unless `inputs` names it.
-    """
+    warnings: list[str]
+    """A sentence on each."""
+    telling_variables: dict[str, str]
+    """By its name, the sentence on each variable that all but gives the label."""
+    telling_time: str | None
+    """A sentence if the time of the last observation all but gives the label."""
+
+    def findings(self) -> list[str]:
+        return [f"Warning, this may leak the label: {warning}" for warning in self.warnings]
+
+
+def refuse_leaks(leaks: Leaks, records: Records, settings: TimeseriesSettings) -> None:
+    """Raise a `DataError` for an input that all but gives the label, unless `inputs` names it."""
     allowed = set(map(records.variable_key, settings.named_inputs()))
+    refusals = {
+        name: text for name, text in leaks.telling_variables.items() if records.variable_key(name) not in allowed
+    }
+    if refusals:
+        raise _leak_error(refusals, settings)
+    if leaks.telling_time and "time" not in allowed:
+        raise DataError(
+            f"{leaks.telling_time} Give a cutoff=, at which all are assessed. If it is fair, give "
+            f"inputs={_inputs_with(settings, ['time'])!r}."
+        )
+
+
+def find_leaks(records: Records, cohort: Cohort, encodings: Encodings) -> Leaks:
+    """Return which of the model's inputs may leak the label of these subjects."""
     num_subjects = len(records.subjects)
     last_times = np.full(num_subjects, np.nan)
     for variable in records.variables.values():
         np.fmax.at(last_times, variable.subjects, variable.times)
 
     warnings: list[str] = []
-    refusals: dict[str, str] = {}
+    telling_variables = {}
     for key, encoding in encodings.items():
         name = encoding["name"]
+        if key not in records.variables or not len(records.variables[key].values):
+            continue
         variable = records.variables[key]
         means = variable.means(num_subjects)
-        scores = _scores_by_aspect(variable, train, num_subjects)
+        scores = _scores_by_aspect(variable, cohort, num_subjects)
         # These two can only lead to a warning.
-        other_scores = [_score(means, train), _score(_last_values(variable, num_subjects), train)]
+        other_scores = [_score(means, cohort), _score(_last_values(variable, num_subjects), cohort)]
         best_score = max(values.max() for values in [*other_scores, *scores.values()])
         if aspects := [aspect for aspect, values in scores.items() if values.min() >= _REFUSAL_SCORE]:
-            text = f"{name} all but gives the label{aspects[0]}: {_metric_name(train)} {scores[aspects[0]].min():.2f}."
+            text = f"{name} all but gives the label{aspects[0]}: {_metric_name(cohort)} {scores[aspects[0]].min():.2f}."
             warnings.append(text)
-            if key not in allowed:
-                refusals[name] = text
+            telling_variables[name] = text
         elif encoding["is_static"] and not variable.levels and _looks_like_end_time(means, last_times):
             warnings.append(
                 f"{name} is never before a subject's last observation, and grows with it: it is known later."
             )
         elif best_score > _WARNING_SCORE:
-            warnings.append(f"{name} tells much of the label by itself: {_metric_name(train)} {best_score:.2f}.")
+            warnings.append(f"{name} tells much of the label by itself: {_metric_name(cohort)} {best_score:.2f}.")
         elif _OUTCOME_WORDS.search(key):
             warnings.append(f"{name} sounds like something that is known only later.")
-    if refusals:
-        raise _leak_error(refusals, settings)
 
-    time_scores = _score(last_times, train)
-    if records.cutoff is None and time_scores.max() > (0.7 if train.classes else 0.4):
-        if time_scores.min() >= _REFUSAL_SCORE and "time" not in allowed:
-            raise DataError(
-                f"The time of a subject's last observation all but gives the label: {_metric_name(train)} "
-                f"{time_scores.min():.2f}. Give a cutoff=, at which all are assessed. If it is fair, give "
-                f"inputs={_inputs_with(settings, ['time'])!r}."
+    telling_time = None
+    time_scores = _score(last_times, cohort)
+    if records.cutoff is None and time_scores.max() > (0.7 if cohort.classes else 0.4):
+        if time_scores.min() >= _REFUSAL_SCORE:
+            telling_time = (
+                "The time of a subject's last observation all but gives the label: "
+                f"{_metric_name(cohort)} {time_scores.min():.2f}."
             )
         warnings.append("The time of a subject's last observation tells much of the label. With a cutoff it would not.")
-    return warnings
+    return Leaks(warnings, telling_variables, telling_time)
 
 
 def _leak_error(refusals: Mapping[str, str], settings: TimeseriesSettings) -> DataError:
@@ -139,7 +164,8 @@ def _level_features(variable: Variable, cohort: Cohort, counts: np.ndarray) -> I
         one_hot = [cohort.targets == index for index in _common_classes(cohort)]
         targets = np.column_stack(one_hot or [cohort.targets])
     else:
-        targets = np.where(np.isnan(cohort.targets), np.nanmean(cohort.targets, 0), cohort.targets)
+        known = cohort.targets[:, np.isfinite(cohort.targets).any(0)]
+        targets = np.where(np.isnan(known), np.nanmean(known, 0), known)
     inputs = shares[cohort.indices]
     folds = np.arange(len(targets)) % _NUM_FOLDS
     predictions = np.full((len(shares), targets.shape[1]), np.nan)

@@ -2,18 +2,26 @@
 
 import base64
 import zlib
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from treadle.errors import RunError
-from treadle.recipes.splits import SPLIT_NAMES, copy_sets, digest, has_most_probes, probe_samples_among
+from treadle.recipes.splits import (
+    SPLIT_NAMES,
+    copy_sets,
+    digest,
+    facts_of_earlier_run,
+    has_most_probes,
+    probe_samples_among,
+)
 from treadle.recipes.tables import label_key
 
-from .facts import SubjectManifest, TimeseriesFacts
+from .facts import Scales, SubjectManifest, TimeseriesFacts
 from .records import Records, Variable
-from .signatures import SIGNATURE, Scales, near_pairs, signatures_of
+from .settings import TimeseriesSettings
+from .signatures import SIGNATURE, near_pairs, signatures_of
 
 _ENTRY = np.dtype([("name", "<u8"), ("group", "<u8"), ("split", "u1"), ("signature", SIGNATURE)])
 """One subject. Its name and group are hashes, and its split is an index into `SPLIT_NAMES`, or `_NO_SPLIT`."""
@@ -75,7 +83,7 @@ def manifest_facts(
         "held_out": held_out,
         "left_out": left_out,
         "witnesses": _first_value_digests(records, probe_samples_among(train), scales),
-        "manifest": {"scales": scales, "entries": _encode_entries(entries)},
+        "manifest": {"scales": scales, "entries": _encode_entries(entries), "unlisted_split": None},
     }
 
 
@@ -95,30 +103,28 @@ def copies_among(signatures: np.ndarray, copies: str) -> list[int]:
     return copy_sets(digests, near_pairs_among, copies)
 
 
-def recognise(records: Records, facts: Mapping[str, Any], copies: str) -> RecognisedSubjects:
+def recognise(records: Records, facts: TimeseriesFacts, copies: str) -> RecognisedSubjects:
     """Return which of these subjects a run knows, and from which of its splits.
 
     Args:
         records: The subjects to look up.
-        facts: Those of this run, or of the one that gave its initial weights. A run without a manifest knows only the
-            names that it held out.
+        facts: Those of this run, or of the one that gave its initial weights.
         copies: The setting of that name.
     """
     unknown: list[str | None] = [None] * len(records.subjects)
-    is_same_data = _first_values_match(records, facts)
-    if "manifest" not in facts:
-        splits = [facts["held_out"].get(name, "train") for name in records.subjects]
-        return RecognisedSubjects(is_same_data, splits if is_same_data else unknown, unknown, unknown, unknown)
-
-    entries = _decode_entries(facts["manifest"]["entries"])
-    signatures = signatures_of(records, facts["manifest"]["scales"])
+    manifest = facts["manifest"]
+    entries = _decode_entries(manifest["entries"])
+    signatures = signatures_of(records, manifest["scales"])
     name_hashes = _hash_names(records.subjects)
-    is_same_data = is_same_data or _namesakes_are_nearest(entries, name_hashes, signatures)
+    is_same_data = _first_values_match(records, facts) or _namesakes_are_nearest(entries, name_hashes, signatures)
     by_name = unknown
     if is_same_data:
         by_hash = _look_up_splits(entries["name"], entries["split"], name_hashes)
         # With spelling=exact, two subjects may share a hash.
-        by_name = [facts["held_out"].get(name, split) for name, split in zip(records.subjects, by_hash, strict=True)]
+        by_name = [
+            facts["held_out"].get(name, split or manifest["unlisted_split"])
+            for name, split in zip(records.subjects, by_hash, strict=True)
+        ]
     by_group = _look_up_splits(entries["group"], entries["split"], _hash_names(records.groups()))
     if copies == "ignore":
         return RecognisedSubjects(is_same_data, by_name, unknown, unknown, by_group)
@@ -126,32 +132,40 @@ def recognise(records: Records, facts: Mapping[str, Any], copies: str) -> Recogn
     return RecognisedSubjects(is_same_data, by_name, by_copy, by_exact_copy, by_group)
 
 
-def inherited_manifests(earlier_facts: Mapping[str, Any]) -> list[SubjectManifest]:
+def earlier_run_facts(settings: TimeseriesSettings) -> TimeseriesFacts | None:
+    """Return the facts of the run in `init_from`, if that is a run on time series."""
+    facts = facts_of_earlier_run(settings)
+    return cast(TimeseriesFacts, facts) if {"variables", "clock"} <= facts.keys() else None
+
+
+def inherited_manifests(earlier: TimeseriesFacts | None) -> list[SubjectManifest]:
     """Return the manifests of the run in `init_from`, and of the latest runs that it started from."""
-    if "manifest" not in earlier_facts:
+    if earlier is None:
         return []
-    return [earlier_facts["manifest"], *earlier_facts.get("earlier_manifests", [])][:_MAX_EARLIER_RUNS]
+    return [earlier["manifest"], *earlier["earlier_manifests"]][:_MAX_EARLIER_RUNS]
 
 
 def with_earlier_runs(
     recognised: RecognisedSubjects, records: Records, facts: TimeseriesFacts, copies: str
 ) -> RecognisedSubjects:
     """Also count as trained on the subjects that a run in `init_from` was trained on."""
+    if copies == "ignore":
+        return recognised
     by_copy = list(recognised.by_copy)
-    for manifest in facts.get("earlier_manifests", []):
-        earlier = recognise(records, {"manifest": manifest, "held_out": {}}, copies)
-        for index, split in enumerate(earlier.by_copy):
+    for manifest in facts["earlier_manifests"]:
+        signatures = signatures_of(records, manifest["scales"])
+        splits, _ = _splits_of_copies(_decode_entries(manifest["entries"]), signatures, copies)
+        for index, split in enumerate(splits):
             if split == "train":
                 by_copy[index] = split
     return recognised._replace(by_copy=by_copy)
 
 
-def _first_values_match(records: Records, facts: Mapping[str, Any]) -> bool:
+def _first_values_match(records: Records, facts: TimeseriesFacts) -> bool:
     """Return whether most of the run's probe subjects are among the subjects, with the same first values."""
-    stored = {label_key(name): value for name, value in facts.get("witnesses", {}).items()}
+    stored = {label_key(name): value for name, value in facts["witnesses"].items()}
     indices = [index for index, name in enumerate(records.subjects) if label_key(name) in stored]
-    variable_keys = facts.get("manifest", {}).get("scales") or facts.get("variables", {})
-    digests = _first_value_digests(records, indices, variable_keys)
+    digests = _first_value_digests(records, indices, facts["variables"])
     return has_most_probes(stored, {label_key(name): value for name, value in digests.items()})
 
 

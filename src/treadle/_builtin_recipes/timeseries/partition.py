@@ -1,7 +1,7 @@
 """Each subject's split: when a run starts, when it resumes, and when it scores some data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,14 @@ from treadle.recipes.splits import (
     SplitItem,
     SplitTerms,
     clusters_of,
-    facts_of_earlier_run,
     split_items,
     split_to_score,
     untrained_indices,
 )
 
 from .cohort import Cohort
-from .manifest import RecognisedSubjects, copies_among, recognise
+from .facts import TimeseriesFacts
+from .manifest import RecognisedSubjects, copies_among, earlier_run_facts, recognise
 from .records import Records
 from .settings import TimeseriesSettings
 from .signatures import learn_scales, signatures_of
@@ -36,7 +36,7 @@ def new_partition(
     records: Records, cohort: Cohort, copies: Sequence[int], settings: TimeseriesSettings, note_finding: Say
 ) -> Partition:
     items = _items(records, cohort)
-    if earlier := facts_of_earlier_run(settings):
+    if earlier := earlier_run_facts(settings):
         known = recognise(records, earlier, settings.copies)
         splits = [known.by_name[place] or known.by_copy[place] for place in cohort.indices]
         items = [item._replace(earlier_split=split) for item, split in zip(items, splits, strict=True)]
@@ -48,11 +48,11 @@ def new_partition(
     return Partition(split.splits, clusters_of(items, copies, split.splits))
 
 
-def stored_partition(records: Records, cohort: Cohort, facts: Mapping[str, Any]) -> Partition:
+def stored_partition(records: Records, cohort: Cohort, facts: TimeseriesFacts) -> Partition:
     """Other subjects than the run began with change a data set's fingerprint, which the Trainer refuses."""
-    stored = facts["held_out"] | dict.fromkeys(facts.get("left_out", ()))
+    stored = facts["held_out"] | dict.fromkeys(facts["left_out"])
     splits = [stored.get(item.name, item.split or "train") for item in _items(records, cohort)]
-    return Partition(splits, facts.get("clusters", {}))
+    return Partition(splits, facts["clusters"] or {})
 
 
 def partition_to_score(
@@ -61,7 +61,7 @@ def partition_to_score(
     known: RecognisedSubjects,
     asked: str | None,
     *,
-    facts: Mapping[str, Any],
+    facts: TimeseriesFacts,
     settings: TimeseriesSettings,
     data: str,
     note_finding: Say,
@@ -83,7 +83,7 @@ def partition_to_score(
     scored: list[str | None] = [None] * len(items)
     for index in chosen:
         scored[index] = "test"
-    if "clusters" in facts and all(known.by_name[cohort.indices[index]] for index in chosen):
+    if facts["clusters"] is not None and all(known.by_name[cohort.indices[index]] for index in chosen):
         return split or "all", Partition(scored, facts["clusters"])
     copies = copies_among(signatures_of(records, learn_scales(records))[cohort.indices], settings.copies)
     return split or "all", Partition(scored, clusters_of(items, copies, scored))

@@ -1,7 +1,6 @@
 """Plots: ROC, precision-recall and calibration curves, predictions against labels, and the observations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -85,7 +84,8 @@ def plot_observations(records: Records, cohort: Cohort, encodings: Encodings) ->
                 for subject in cohort.indices[classes == class_index][: _MAX_SUBJECTS // num_classes]:
                     series = variable.where(variable.subjects == subject)
                     order = np.argsort(series.times)
-                    style: dict[str, Any] = {"color": f"C{class_index}", "linewidth": 0.7, "markersize": 3}
-                    axes.plot(series.times[order], series.values[order], ".-", label=label, **style)
+                    times = series.times[order]
+                    values = series.values[order]
+                    axes.plot(times, values, ".-", label=label, color=f"C{class_index}", linewidth=0.7, markersize=3)
                     label = None
     return charts.picture()

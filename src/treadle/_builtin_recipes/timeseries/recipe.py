@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +29,7 @@ from treadle.recipes import (
     Reporting,
 )
 from treadle.recipes.outputs import brief_list, check_picture_path, score_table
-from treadle.recipes.splits import SPLIT_NAMES, facts_of_earlier_run, read_metadata
+from treadle.recipes.splits import SPLIT_NAMES, read_metadata
 from treadle.vision.drawing import save_picture
 
 from . import baseline, findings, pictures
@@ -40,13 +39,13 @@ from .encoding import channel_names, fit_encoding
 from .export import build_export_spec
 from .facts import TimeseriesFacts
 from .identifiers import people_of, remove_identifiers
-from .leaks import find_leaks
-from .manifest import copies_among, inherited_manifests, manifest_facts, recognise, with_earlier_runs
+from .leaks import find_leaks, refuse_leaks
+from .manifest import copies_among, earlier_run_facts, inherited_manifests, manifest_facts, recognise, with_earlier_runs
 from .network import SeriesNetwork
 from .objective import Objective
 from .outputs import SubjectWriter
 from .partition import Partition, new_partition, partition_to_score, stored_partition
-from .reading import read_records
+from .reading import read_records, reading_rules
 from .records import Records
 from .settings import TimeseriesSettings
 from .signatures import learn_scales, signatures_of
@@ -67,10 +66,14 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
 
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         """Return the subjects that `evaluate` scores. Those that were trained on, and their copies, are left out."""
+        self._findings.clear()  # those stored with the run may not hold for this data
         records = self._read_records([str(data)])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
         recognised = recognise(records, self.facts, self.settings.copies)
         recognised = with_earlier_runs(recognised, records, self.facts, self.settings.copies)
+        if recognised.is_own_data:
+            for finding in self.facts["training_findings"]:
+                self.add_finding(finding, show=False)
         split_name, partition = partition_to_score(
             records,
             cohort,
@@ -82,6 +85,10 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             note_finding=self.add_finding,
         )
         dataset = self._datasets(records, cohort, partition)["test"]
+        if not recognised.is_own_data:
+            scored = Cohort(dataset.indices, dataset.targets, cohort.classes)
+            for finding in find_leaks(records, scored, self.facts["variables"]).findings():
+                self.add_finding(finding, show=False)
         return DataToScore(split_name, dataset, recognised.is_own_data)
 
     def check(self, data: Path, out: Path | None) -> None:
@@ -98,7 +105,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         save_picture(pictures.plot_observations(records, train, self.facts["variables"]), out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 
-    def loader_options(self, dataset: SubjectDataset, options: dict[str, Any]) -> dict[str, Any]:
+    def loader_options(self, dataset: SubjectDataset, options: dict[str, object]) -> dict[str, object]:
         return options | {"collate_fn": collate, "drop_last": False}
 
     def _read_records(self, sources: Sequence[str]) -> Records:
@@ -159,7 +166,8 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             if not remove_identifiers(records, people, self.settings):
                 break
 
-        partition = new_partition(records, cohort, copies, self.settings, self.add_finding)
+        self.facts["training_findings"] = []
+        partition = new_partition(records, cohort, copies, self.settings, self._add_training_finding)
         train = _training_cohort(cohort, partition, data)
         self._store_reading(records, train)
         self.facts.update(fit_encoding(records, train.indices, people, self.settings))
@@ -171,14 +179,14 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             signatures = signatures_of(records, scales)
         self.facts.update(manifest_facts(records, cohort.indices, partition.splits, scales, signatures))
         self.facts["clusters"] = partition.clusters
-        if earlier := inherited_manifests(facts_of_earlier_run(self.settings)):
-            self.facts["earlier_manifests"] = earlier
+        self.facts["earlier_manifests"] = inherited_manifests(earlier_run_facts(self.settings))
         return partition
 
     def _store_reading(self, records: Records, train: Cohort) -> None:
         """Store how the tables were understood, so that other data is read in the same way."""
         self.facts["label"] = list(records.label)
         self.facts["classes"] = train.classes
+        self.facts["rules"] = reading_rules(self.facts)
         self.facts["by_file"] = records.by_file
         self.facts["times"] = records.times
         self.facts["cutoff"] = records.cutoff
@@ -202,9 +210,16 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         for remark in findings.describe_reading(records):
             self.say(remark)
         for finding in findings.describe_unused_variables(records, self.facts["variables"]):
-            self.add_finding(finding)
-        for leak in find_leaks(records, train, self.facts["variables"], self.settings):
-            self.add_finding(f"Warning, this may leak the label: {leak}")
+            self._add_training_finding(finding)
+        leaks = find_leaks(records, train, self.facts["variables"])
+        refuse_leaks(leaks, records, self.settings)
+        for finding in leaks.findings():
+            self._add_training_finding(finding)
+
+    def _add_training_finding(self, text: str) -> None:
+        """Add a finding that is made once, when the run starts, and not whenever data is read."""
+        self.facts["training_findings"].append(text)
+        self.add_finding(text)
 
     # Training and scoring
 
@@ -228,7 +243,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
                     )
         super().load_initial(trainer, source)
 
-    def scoring(self) -> dict[str, Any]:
+    def scoring(self) -> dict[str, object]:
         """Return the Trainer's objective and metrics."""
         return {"objective": Objective(self.facts), "metrics": self._metrics()}
 

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.recipes.tables import Spelling, column_key, label_key, unify_spellings
 
+from .facts import ColumnRoles, TimeAxis
 from .variable_keys import VariableKeys
 
 
@@ -61,10 +62,8 @@ class Records:
     """In the unit of the observations' times and from their zero, as are `cutoff` and `horizon`."""
     cutoff: float | None
     horizon: float | None
-    times: dict[str, Any]
-    """The `unit` and the `kinds` of the times, as the run stores them."""
-    columns: dict[str, Any]
-    """The headings of the `subjects` and the `times`, as the run stores them."""
+    times: TimeAxis
+    columns: ColumnRoles
     units: dict[str, str]
     """The unit of each variable and label that names one, by its key."""
     unused_columns: list[str]

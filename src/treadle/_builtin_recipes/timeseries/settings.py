@@ -34,7 +34,9 @@ class TimeseriesSettings(Settings):
     val_share: float = inherited(Settings, "val_share", 0.15)
     test_share: float = setting(0.2, "The share held out to test, if the data has no such split.", "fixed", ge=0, lt=1)
 
-    subject: str | None = setting(None, "The column that names the subject, if its name does not tell.", "fixed")
+    subject: str | None = setting(
+        None, "The subject's column, if its name does not tell; or several, as id+session.", "fixed"
+    )
     time: Names | None = setting(None, "The column of times; or one for each table.", "fixed")
     variable: str | None = setting(None, "In a long table, the column of variables.", "fixed")
     value: str | None = setting(None, "In a long table, the column of values.", "fixed")

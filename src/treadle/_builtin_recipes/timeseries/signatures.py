@@ -6,8 +6,8 @@ fields nor their values may change.
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, triu
@@ -16,6 +16,7 @@ from scipy.special import gammaln
 
 from treadle.recipes.tables import label_key
 
+from .facts import Scales, VariableScale
 from .records import Records, Variable
 
 _SKETCH_SIZE = 12
@@ -39,9 +40,6 @@ SIGNATURE = np.dtype(
     ]
 )
 
-Scales = Mapping[str, Mapping[str, Any]]
-"""By a variable's key: `is_static`, the `middle` and the `spread` of its values, and its series' `duration`."""
-
 
 class _Readings(NamedTuple):
     """One variable's distinct observations, sorted by subject and time."""
@@ -57,9 +55,9 @@ class _Readings(NamedTuple):
     """0 for a subject's first reading, 1 for its second, and so on."""
 
 
-def learn_scales(records: Records) -> dict[str, dict[str, Any]]:
+def learn_scales(records: Records) -> Scales:
     """Return the `Scales` of this data. Signatures are comparable only if they were made with the same."""
-    scales = {}
+    scales: dict[str, VariableScale] = {}
     for key, variable in records.variables.items():
         if len(variable.values):
             is_static = variable.is_static(len(records.subjects))

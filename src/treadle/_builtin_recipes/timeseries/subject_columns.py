@@ -35,6 +35,13 @@ def subject_headings(headers: Sequence[Sequence[str]], stored: Sequence[str] | N
     return with_individuals
 
 
+def subject_parts(subject: str, headers: Sequence[Sequence[str]]) -> list[str]:
+    """Return the columns that the setting `subject` names. `patient+session` names two, unless it is a heading."""
+    if any(find_in(header, [subject]) for header in headers):
+        return [subject]
+    return [part.strip() for part in subject.split("+")]
+
+
 def subject_instead_of_row_id(table: Table, subject: str, headings: Sequence[str]) -> str:
     """Return the column of individuals if `subject` is an `id` that only numbers the rows, and else `subject`."""
     individual = table.find([name for name in headings if names_individual(name)])

@@ -1,7 +1,7 @@
 """What the tables say once of each subject: its labels, split, group, start time and event time."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,11 +37,11 @@ class FieldCells(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    value: str | float
     identity: Hashable
     """Equal for values that agree."""
     text: str
     location: str
+    time: float | None = None
 
 
 class SubjectFields:
@@ -50,12 +50,18 @@ class SubjectFields:
     def __init__(self) -> None:
         self._entries: dict[str, dict[int, _Entry]] = {}
 
-    def values(self, subjects: list[int]) -> dict[str, list[Any]]:
-        """Return each field's texts or times for these subjects, with `None` for a subject that has none."""
+    def texts(self, subjects: Sequence[int]) -> dict[str, list[str | None]]:
+        """Return each field's texts for these subjects, with `None` for a subject that has none."""
         return {
-            field: [entries[subject].value if subject in entries else None for subject in subjects]
+            field: [entries[subject].text if subject in entries else None for subject in subjects]
             for field, entries in self._entries.items()
         }
+
+    def times(self, field: str, subjects: Sequence[int]) -> np.ndarray | None:
+        """Return a field's times for these subjects, with NaN for one that has none, or `None` if no subject has."""
+        if not (entries := self._entries.get(field)):
+            return None
+        return np.array([entries[subject].time if subject in entries else None for subject in subjects], float)
 
     def add_labels(self, field: str, source: FieldCells, measurements: Measurements) -> None:
         """Add labels. Those that are numbers in `measurements` get one spelling."""
@@ -66,18 +72,18 @@ class SubjectFields:
                 label = f"{measurements.values[index]:.15g}"
             else:
                 continue
-            self._set(field, source.subject(index), _Entry(label, label_key(label), label, source.location(index)))
+            self._set(field, source.subject(index), _Entry(label_key(label), label, source.location(index)))
 
     def add_groups(self, field: str, source: FieldCells) -> None:
         for index, text in source.distinct():
             if not (source.cells.is_missing(text) or is_unknown_identity(text)):
-                self._set(field, source.subject(index), _Entry(text, label_key(text), text, source.location(index)))
+                self._set(field, source.subject(index), _Entry(label_key(text), text, source.location(index)))
 
     def add_times(self, field: str, source: FieldCells, times: np.ndarray) -> None:
         """Add times, of which there is one for each of the source's rows."""
         for index, text in source.distinct():
             if np.isfinite(time := float(times[index])):
-                self._set(field, source.subject(index), _Entry(time, round(time, 9), text, source.location(index)))
+                self._set(field, source.subject(index), _Entry(round(time, 9), text, source.location(index), time))
 
     def add_splits(self, source: FieldCells) -> None:
         for index, text in source.distinct():
@@ -87,7 +93,7 @@ class SubjectFields:
                 raise source.cells.error(int(source.rows[index]), source.heading, "is not train, val or test")
 
     def set_split(self, subject: int, split: str, location: str) -> None:
-        self._set("split", subject, _Entry(split, split, split, location))
+        self._set("split", subject, _Entry(split, split, location))
 
     def _set(self, field: str, subject: int, entry: _Entry) -> None:
         earlier = self._entries.setdefault(field, {}).setdefault(subject, entry)

@@ -83,6 +83,22 @@ class Table:
         path = self.paths[bisect_right(self._file_starts, row) - 1]
         return f"{path}, {'row' if is_parquet(path) else 'line'} {self._line_numbers[row]}"
 
+    def add_column(self, name: str, texts: pa.Array) -> None:
+        """Add a column of text, with a cell for each row."""
+        self.header.append(name)
+        self._chunks.append([Chunk(texts, "text")])
+
+    def repeat_rows(self, counts: np.ndarray) -> None:
+        """Let each row stand as often as `counts` says."""
+        for chunks in self._chunks:
+            start = 0
+            for index, (texts, declared_type) in enumerate(chunks):
+                rows = np.arange(len(texts)).repeat(counts[start : start + len(texts)])
+                chunks[index] = Chunk(texts.take(rows), declared_type)
+                start += len(texts)
+        self._file_starts = [int(counts[:start].sum()) for start in self._file_starts]
+        self._line_numbers = array("I", np.repeat(self._line_numbers, counts).tolist())
+
     def _read_text(self, path: Path, columns: Sequence[int]) -> None:
         header, rows = _header_and_rows(path)
         width = len(header)

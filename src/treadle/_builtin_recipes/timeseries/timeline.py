@@ -1,13 +1,14 @@
 """Converting the times of all tables, of the settings and of the run to one unit."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from treadle.errors import DataError, SettingError
 
 from .durations import SECONDS, UNIT_NAMES, parse_duration
+from .facts import TimeAxis
 from .settings import TimeseriesSettings
 from .times import Times
 
@@ -26,9 +27,7 @@ class Timeline:
         stored: The `fact` that the run has stored, if there is one.
     """
 
-    def __init__(
-        self, columns: Sequence[Times], settings: TimeseriesSettings, stored: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, columns: Sequence[Times], settings: TimeseriesSettings, stored: TimeAxis | None) -> None:
         columns = [times for times in columns if np.isfinite(times.values).any()] or columns
         self._settings = settings
         self._ignores_units = settings.time_unit == "plain"
@@ -39,7 +38,7 @@ class Timeline:
             self._check_comparable(times)
         self._table_unit = next((times.unit for times in columns if times.unit), None)
         self.unit: str | None = stored["unit"] if stored else self._table_unit
-        self.fact = stored or {"unit": self.unit, "kinds": sorted({times.kind for times in columns})}
+        self.fact: TimeAxis = stored or {"unit": self.unit, "kinds": sorted({times.kind for times in columns})}
         if not self._ignores_units:
             self._check_units(stored["kinds"] if stored else ())
 

@@ -2,15 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from treadle.errors import DataError
 
 from .cells import Cells, looks_numeric
-from .facts import TimeseriesFacts
+from .facts import Encodings, TimeseriesFacts
 from .records import Variable, canonical_names
 from .settings import TimeseriesSettings
 from .units import Measurements, UnitReader, VariableCells, is_beyond_limit, is_quantity
@@ -29,7 +28,7 @@ class VariableReader:
         self._settings = settings
         self._key = keys
         self._unit_reader = UnitReader(settings, keys)
-        self._stored: Mapping[str, Mapping[str, Any]] = facts.get("variables", {})
+        self._stored: Encodings = facts.get("variables", {})
         self._stored_classes = None if settings.positive else facts.get("classes")
         self._is_categorical = {key: "levels" in encoding for key, encoding in self._stored.items()}
         self._is_categorical |= dict.fromkeys(map(keys, settings.categorical), True)
@@ -87,7 +86,7 @@ class VariableReader:
         return None
 
     def _stored_levels(self, key: str) -> Sequence[str]:
-        return self._stored.get(key, {}).get("levels", ())
+        return self._stored[key].get("levels", ()) if key in self._stored else ()
 
     def _read_with_units(self, name: str, column: VariableCells, *, is_numeric: bool) -> Measurements:
         key = self._key(name)
