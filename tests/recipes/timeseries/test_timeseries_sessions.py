@@ -1,9 +1,11 @@
 """Sessions and other parallel series are never averaged in silence, and true repeats are."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.scenes import train
 from support.series import read, series
 from support.subjects import table
 
@@ -133,3 +135,14 @@ def test_rows_that_fill_different_columns_or_repeat_their_values_are_one_series(
     for export in ("a", "b"):
         table([[row[0], *row[2:]] for row in sessions() if row[1] == 1], "id,time,x,label", f"twice/{export}.csv")
     assert len(series("twice")) == 24
+
+
+@pytest.mark.slow
+def test_the_command_trains_scores_and_predicts_for_each_session(run, refused):
+    table([[*row[:4], row[1] % 2] for row in sessions()], "id,session,time,value,label")
+    assert "give subject='id+session'" in refused(*train("timeseries"))
+    assert "Subjects with the same id stay in one split" in run(*train("timeseries", "subject=id+session"))
+    assert json.loads(run("evaluate", "run", "--json")) == json.loads(Path("run/scores.json").read_text())["scores"]
+    table([row[:4] for row in sessions(num_subjects=1)], "id,session,time,value", "new.csv")
+    run("predict", "run", "new.csv", "--out", "out.csv")
+    assert [line.split(",")[0] for line in Path("out.csv").read_text().splitlines()] == ["predicted_for", "0/1", "0/2"]
