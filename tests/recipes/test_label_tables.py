@@ -1,9 +1,12 @@
 """A table of labels is read as it was meant, or refused with its line. None is passed over."""
 
+import csv
+import gzip
 import json
 import math
 from pathlib import Path
 
+import openpyxl
 import pytest
 from support.scenes import save, scene, scenes
 from support.subjects import hands
@@ -13,6 +16,7 @@ from treadle._builtin_recipes.handpose.listing import list_frames
 from treadle._builtin_recipes.handpose.recordings import camera_of
 from treadle._builtin_recipes.handpose.settings import HandposeSettings
 from treadle._builtin_recipes.keypoints.listing import list_figures
+from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
 from treadle._builtin_recipes.reid.listing import GALLERY, QUERY, list_sightings
 from treadle._builtin_recipes.segment.legend_files import legends_in
 from treadle._builtin_recipes.segment.listing import list_pairs
@@ -21,7 +25,7 @@ from treadle._formats import numbers
 from treadle._formats.headings import names_group, names_individual
 from treadle._formats.tables import read_rows
 from treadle._migration.settings import format_1_values
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError
 
 COUNT = 8
 SPLITS = ["train"] * 6 + ["test"] * 2
@@ -369,3 +373,239 @@ def test_groups_in_merged_cells_are_refused_unless_the_column_is_named():
     with pytest.raises(DataError, match=r"patient is empty in 18 of 24 rows.*merged"):
         grouped_by("patient", merged)
     assert grouped_by("patient", merged, group="patient")[:2] == ["p0", None]
+
+
+def class_folders(folder="c{two}"):
+    images(f"data/{folder}/{{n}}.png")
+    return lambda tables="full", **settings: classified(basic_tables=tables == "basic", **settings)
+
+
+def image_and_mask_folders():
+    scenes(COUNT)
+    return segmented
+
+
+def coco_keypoints(folder="images", labels="data/annotations/labels.json"):
+    images(f"data/{folder}/{{n}}.png")
+    content = {
+        "categories": [{"id": 1, "keypoints": ["nose"]}],
+        "images": [{"id": n, "file_name": fill(f"{folder}/{{n}}.png", n)} for n in range(COUNT)],
+        "annotations": [{"id": n, "image_id": n, "category_id": 1, "keypoints": [5, 6, 2]} for n in range(COUNT)],
+    }
+    Path(labels).parent.mkdir(exist_ok=True)
+    Path(labels).write_text(json.dumps(content))
+    return lambda data="data", **settings: by_number(
+        list_figures(Path(data), None, ignore, KeypointsSettings(**settings)).figures
+    )
+
+
+def depth_frames(folder="depth"):
+    images(f"data/{folder}/{{n}}.png")
+    table("file,wrist_u,wrist_v,wrist_d", folder + "/{n}.png,5,6,400", "data/joints.csv")
+    return lambda **settings: hand_frames(camera=(100, 100, 16, 16), check_joints=False, **settings)
+
+
+LAYOUTS = [class_folders, image_and_mask_folders, coco_keypoints, depth_frames]
+
+
+def splits_of(samples):
+    return [sample.split for sample in samples]
+
+
+def converted(path, suffix):
+    """Replace a CSV by a packed one or by a workbook."""
+    target = path.with_suffix(suffix)
+    if suffix == ".csv.gz":
+        target.write_bytes(gzip.compress(path.read_bytes()))
+    else:
+        book = openpyxl.Workbook()
+        for row in csv.reader(path.read_text().splitlines()):
+            book.active.append([int(cell) if cell.isdecimal() else cell for cell in row])
+        book.save(target)
+    path.unlink()
+    return target
+
+
+def flags(header, *cells):
+    Path("data/meta.csv").write_text("\n".join([f"file,{header}", *(f"{n}.png,{row}" for n, row in enumerate(cells))]))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx", ".csv.gz"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_recipe_takes_splits_and_groups_from_a_table_in_any_format(layout, suffix):
+    listed = layout()
+    before = splits_and_groups(listed())
+    path = table("file,split,patient,site", "{n}.png,{split},{patient},s{half}", "data/meta/images.csv")
+    if suffix != ".csv":
+        converted(path, suffix)
+    Path("data/meta/~$images.xlsx").write_text("Excel's lock file")
+    assert splits_and_groups(listed()) == (SPLITS, PATIENTS)
+    assert splits_and_groups(listed(group="site"))[1] == ["s0"] * 4 + ["s1"] * 4
+    assert splits_and_groups(listed(tables="basic")) == before
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_table_that_cannot_be_read_is_not_passed_over(layout):
+    listed = layout()
+    Path("data/splits.xls").write_bytes(b"\xd0\xcf\x11\xe0")
+    with pytest.raises(DataError, match=r"splits\.xls is in the format \.xls.*move it out"):
+        listed()
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".csv.gz"])
+def test_the_labels_themselves_may_be_in_any_format(suffix):
+    listed_frames = depth_frames("train")
+    converted(Path("data/joints.csv"), suffix)
+    assert [frame.uvd.tolist() for frame in listed_frames()] == [[[5, 6, 400]]] * COUNT
+    path = converted(table("path,label,identity", "{n}.png,c{two},{half}", "data/train.csv"), suffix)
+    assert [sample.label for sample in list_samples(path, [])] == ["c0", "c1"] * 4
+    assert [sample.group for sample in identified()] == ["0"] * 4 + ["1"] * 4
+    header = "scorer,me,me\nbodyparts,nose,nose\ncoords,x,y"
+    converted(table(header, "train/{n}.png,5,6", "data/CollectedData_me.csv"), suffix)
+    assert [figure.points.tolist() for figure in list_figures(Path("data"), None, ignore).figures] == [[[5, 6]]] * COUNT
+
+
+def test_a_workbook_beside_its_csv_counts_once_unless_they_differ():
+    images("data/images/{n}.png")
+    converted(table("path,label", "{n}.png,c{two}"), ".xlsx")
+    path = table("path,label", "{n}.png,c{two}")
+    assert len(classified()) == COUNT
+    edit(path, "c0", "c1")
+    with pytest.raises(DataError, match="Name the table to use"):
+        classified()
+
+
+@pytest.mark.parametrize("layout", [class_folders, coco_keypoints, depth_frames])
+def test_lists_of_splits_are_used(layout):
+    listed = layout()
+    table("# names", "{n}", "data/meta/train.txt", rows=range(7))
+    table("", "{n}.png 1", "data/meta/test_list.txt", rows=[6, 7])
+    assert splits_of(listed()) == SPLITS
+
+
+def test_a_list_that_contradicts_the_folders_is_refused():
+    listed = class_folders("{split}/c{two}")
+    Path("data/val.txt").write_text("0.png\n1.png\n")
+    with pytest.raises(DataError, match=r"val\.txt, line 1: .* val split here, and elsewhere in train"):
+        listed()
+
+
+@pytest.mark.parametrize("layout", [coco_keypoints, depth_frames])
+def test_a_table_or_a_list_of_videos_is_used(layout):
+    listed = layout("{patient}")
+    Path("data/videos.csv").write_text("video,animal,split\np0,a,train\np1,a,train\np2,b,train\np3,c,test\n")
+    assert splits_and_groups(listed()) == (SPLITS, list("aaaabbcc"))
+    Path("data/videos.csv").unlink()
+    Path("data/test.txt").write_text("p3\n")
+    assert splits_of(listed()) == [None] * 6 + ["test"] * 2
+
+
+@pytest.mark.parametrize("layout", [coco_keypoints, depth_frames])
+def test_a_column_that_would_part_the_groups_must_be_chosen(layout):
+    listed = layout("{patient}")
+    table("file,session", "{n}.png,s{two}", "data/meta.csv")
+    with pytest.raises(DataError, match="session cuts across the groups"):
+        listed()
+    assert splits_and_groups(listed(group="none"))[1] == PATIENTS
+    assert splits_and_groups(listed(group="session"))[1] == ["s0", "s1"] * 4
+    with pytest.raises(SettingError, match="group=ward is no column"):
+        listed(group="ward")
+
+
+def test_a_table_counts_beside_a_file_of_keypoints_and_for_the_test_subject():
+    figures = coco_keypoints("depth")
+    table("file,patient", "{n}.png,{patient}", "data/meta.csv")
+    assert splits_and_groups(figures("data/annotations/labels.json"))[1] == PATIENTS
+    assert splits_of(depth_frames()(test_subject="p3")) == [None] * 6 + ["test"] * 2
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "conflict"),
+    [
+        ("file,split", "{n}.png,{split}", "its column split"),
+        ("file,is_test", "{n}.png,{two}", "its column is_test"),
+        ("file,animal_id", "{n}.png,{half}", "its column animal_id"),
+        ("file,camera", "{n}.png,{two}", "its column camera"),
+        ("file,pid", "{n}.png,{two}", None),
+    ],
+)
+def test_a_table_beside_msmt17s_lists_must_agree_with_them(header, row, conflict):
+    images("data/images/{n}.png")
+    table("", "images/{n}.png {two}", "data/list_train.txt", rows=range(4))
+    table("", "images/{n}.png {two}", "data/list_gallery.txt", rows=range(4, 8))
+    before = splits_and_groups(identified())
+    table(header, row, "data/meta.csv")
+    assert splits_and_groups(identified(basic_tables=True)) == before
+    if conflict:
+        with pytest.raises(DataError, match=conflict):
+            identified()
+    else:
+        assert splits_and_groups(identified()) == before
+
+
+def test_splits_beside_a_table_of_identities_are_not_passed_over():
+    images("data/images/{n}.png")
+    table("path,identity", "{n}.png,{patient}")
+    table("file,weather", "{n}.png,{two}", "data/notes.csv")
+    assert len(identified()) == COUNT
+    Path("data/test.txt").write_text("6.png\n7.png\n")
+    with pytest.raises(DataError, match="the split in its name"):
+        identified()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("header", "first", "last", "held_out"),
+    [
+        ("is_valid", "False", "True", "val"),
+        ("is_test", "0", "1.0", "test"),
+        ("Is Training Img", "yes", "no", "test"),
+        ("validation_set", "", "x", "val"),
+        ("is_train,is_val,is_test", "1,0,0", "0,1,0", "val"),
+        ("split,is_test", "train,FALSE", "test,TRUE", "test"),
+    ],
+)
+def test_true_and_false_columns_give_the_splits(layout, header, first, last, held_out):
+    listed = layout()
+    flags(header, *[first] * 6, last, last)
+    assert splits_of(listed()) == ["train"] * 6 + [held_out] * 2
+
+
+def test_a_true_and_false_column_counts_in_the_table_of_labels():
+    scenes(COUNT)
+    header = "image,mask,label,identity,wrist_u,wrist_v,wrist_d,is_valid"
+    row = "images/{n}.png,masks/{n}.png,c{two},{patient},5,6,400,{half}"
+    path = table(header, row)
+    frames = hand_frames(camera=(100, 100, 16, 16), check_joints=False)
+    for samples in (list_samples(path, []), segmented(), identified(), frames):
+        assert splits_of(samples) == ["train"] * 4 + ["val"] * 4
+
+    path.unlink()
+    table(header, row.replace("{half}", "{two}"), "data/train.csv", rows=[0, 1, 2])
+    table(header, row.replace("{half}", "0"), "data/test.csv", rows=[6, 7])
+    for samples in (by_number(segmented()), identified()):
+        assert splits_of(samples) == ["train", "val", "train", "test", "test"]
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "last", "message"),
+    [
+        ("is_valid", "True", "False", "true in 6 of 8 rows.*call the column is_val"),
+        ("test", "0", "1", "call the column is_test"),
+        ("is_val,is_test", "0,0", "1,1", "line 8: is_val and is_test are true at once"),
+        ("is_train,is_test", "1,0", "0,0", "line 8: none of is_train, is_test is true"),
+        ("is_test", "0", "maybe", "line 8: is_test is 'maybe', not true or false"),
+        ("split,is_valid", "train,0", "train,1", "line 8: the split is train, and is_valid is True"),
+    ],
+)
+def test_an_unclear_true_and_false_column_is_refused(header, first, last, message):
+    listed = coco_keypoints()
+    flags(header, *[first] * 6, last, last)
+    with pytest.raises(DataError, match=message):
+        listed()
+
+
+def test_columns_that_only_sound_like_splits_change_nothing():
+    listed = coco_keypoints()
+    flags("invalid,is_valid,test", *["0,1,blood"] * 6, *["1,1,urine"] * 2)
+    assert splits_of(listed()) == [None] * COUNT

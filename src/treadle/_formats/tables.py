@@ -1,12 +1,14 @@
-"""Reading CSV, TSV and other text files as people and spreadsheets save them: encodings, delimiters and quotes."""
+"""Reading tables and other text files as people and spreadsheets save them: encodings, delimiters and quotes."""
 
 import codecs
 import csv
+import gzip
 import itertools
 import re
 import stat
 import statistics
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,10 +17,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle._formats import workbooks
+from treadle._formats.unpacking import check_unpacked
 from treadle.errors import DataError, SettingError, warn
+
+TEXT_SUFFIXES = (".csv", ".tsv")
+WORKBOOK_SUFFIXES = (*workbooks.SUFFIXES, *workbooks.UNSUPPORTED_SUFFIXES)
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".csv.gz", ".tsv.gz", *WORKBOOK_SUFFIXES)
+"""With those of the workbooks that are refused, so that none is passed over."""
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
+_PROBED_ROWS = 20
 _BLOCK = 2**20
 _LONGEST_LINE = 10_000_000
 _DEFAULT_ENCODING = "cp1252"  # what Excel saves in Western Europe and the Americas
@@ -67,13 +77,36 @@ def read_text(path: Path) -> str:
     return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # joined files keep their byte-order marks
 
 
+def has_table_suffix(path: Path) -> bool:
+    """Return whether a file is named as a table. Excel keeps a lock file, `~$name.xlsx`, beside an open workbook."""
+    return path.name.lower().endswith(TABLE_SUFFIXES) and not path.name.startswith("~$")
+
+
+def table_stem(path: Path) -> str:
+    """Return a table's name without its suffixes: `train` for `train.csv.gz`."""
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
 def read_rows(path: Path) -> list[Row]:
     """Return all the rows of a table that hold anything, each cell trimmed."""
     return list(stream_rows(path))
 
 
 def stream_rows(path: Path) -> Iterator[Row]:
-    """Yield the rows that hold anything, each cell trimmed. Raise at a quote that is left open."""
+    """Yield the rows of a text file or a workbook that hold anything, each cell trimmed."""
+    if path.suffix.lower() not in WORKBOOK_SUFFIXES:
+        return _text_rows(path)
+    with _reading(path):
+        return itertools.starmap(Row, workbooks.read_sheet(path).items())
+
+
+def spread_rows(rows: Sequence[Row]) -> Sequence[Row]:
+    """Return a few rows from all over a table."""
+    return rows[:: len(rows) // _PROBED_ROWS + 1]
+
+
+def _text_rows(path: Path) -> Iterator[Row]:
+    """Yield the rows of delimited text. Raise at a quote that is left open."""
     text = read_text(path)
     lines = _lines(path, text)
     first_lines = list(itertools.islice(lines, _SAMPLE_ROWS))
@@ -157,18 +190,29 @@ def _lines(path: Path, text: str) -> Iterator[str]:
         yield line
 
 
-def _read_bytes(path: Path) -> bytes:
-    blocks = []
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Raise `DataError` if the path is no regular file, or if reading it fails within the block."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
             raise DataError(f"Cannot read {path}: it is {'a directory' if path.is_dir() else 'not a file'}.")
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK):
-                if bytes(8) in block:  # an archive or a sparse file, which need not fit in memory
-                    raise _not_text(path)
-                blocks.append(block)
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"Cannot unpack {path}: {error}. It is damaged, or no gzip file.") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _read_bytes(path: Path) -> bytes:
+    is_packed = path.suffix.lower() == ".gz"
+    blocks = []
+    with _reading(path), gzip.open(path) if is_packed else path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            if bytes(8) in block:  # an archive or a sparse file, which need not fit in memory
+                raise _not_text(path)
+            blocks.append(block)
+            if is_packed:
+                check_unpacked(path, file.tell())
     return b"".join(blocks)
 
 

@@ -1,4 +1,4 @@
-"""Reading MATLAB files, and the limit on what compressed files of arrays may unpack to."""
+"""Reading MATLAB files, and the limit on what compressed files may unpack to."""
 
 import struct
 import zlib

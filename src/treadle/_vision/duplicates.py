@@ -7,9 +7,12 @@ in its standard orientation:
 - A small subject on a plain background has too few edges. Its copies must agree in every cell.
 - A large set of look-alikes is a long burst if all show the same. If not, it is a scene, such as a fixed camera's, and
   two of its images are copies only if they share what sets them apart from the scene.
+
+A small subject that moves between the shots of a burst is found by `subjects`.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +21,11 @@ from scipy.ndimage import gaussian_filter
 from treadle._vision import neighbours
 from treadle._vision.bands import resized
 from treadle._vision.neighbours import NearCopies, Pair
+from treadle._vision.subjects import SUBJECT, burst_pairs, may_be_copies, subject_of
 
 _SIDE = 16
-APPEARANCE = np.dtype([("thumbnail", "u1", (_SIDE, _SIDE)), ("tint", "i1", 2)])
-"""How an image looks: its brightness, and how much redder and bluer than that it is on average."""
+APPEARANCE = np.dtype([("thumbnail", "u1", (_SIDE, _SIDE)), ("tint", "i1", 2), ("subject", SUBJECT)])
+"""How an image looks: its brightness, how much redder and bluer than that it is on average, and its small subject."""
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 """The weights by which JPEG, Pillow and OpenCV make an image grey."""
@@ -51,10 +55,11 @@ _PAIRS_AT_ONCE = 4096
 
 def appearance_of(image: np.ndarray) -> np.ndarray:
     """Return the `APPEARANCE` of a uint8 image of shape (height, width, bands)."""
-    small = resized(np.ascontiguousarray(image[..., :4]), (2 * _SIDE, 2 * _SIDE)).astype(np.float32)
+    coarse = resized(np.ascontiguousarray(image[..., :4]), (2 * _SIDE, 2 * _SIDE))
+    small = coarse.astype(np.float32)
     brightness = small @ _LUMA if small.shape[2] == 3 else small.mean(2)
     tint = small.mean((0, 1))[[0, -1]] - brightness.mean()
-    return np.array((_halved(brightness).round(), tint.round().clip(-127, 127)), APPEARANCE)
+    return np.array((_halved(brightness).round(), tint.round().clip(-127, 127), subject_of(image, coarse)), APPEARANCE)
 
 
 def near_copy_images(appearances: Sequence[np.ndarray] | np.ndarray) -> NearCopies:
@@ -69,6 +74,7 @@ def near_copy_images(appearances: Sequence[np.ndarray] | np.ndarray) -> NearCopi
         (one, ones_turn), (other, others_turn) = sorted(sources[row] for row in rows)
         if one != other and ones_turn != others_turn:  # those that lie the same way have been compared
             pairs.add((one, other))
+    pairs = {*_of_one_subject(sorted(pairs), appearances["subject"]), *burst_pairs(appearances["subject"])}
     return NearCopies(_of_one_colour(sorted(pairs), appearances["tint"]), as_they_are.look_alikes)
 
 
@@ -221,6 +227,12 @@ def _in_standard_orientation(thumbnails: np.ndarray) -> tuple[np.ndarray, list[t
         oriented.append(view[is_chosen])
         sources += [(index, number) for index in indices[is_chosen].tolist()]
     return np.concatenate(oriented), sources
+
+
+def _of_one_subject(pairs: list[Pair], subjects: np.ndarray) -> list[Pair]:
+    """Drop the pairs whose thumbnails agree, but whose small subjects differ when seen from close up."""
+    ones, others = np.array(pairs, np.int64).reshape(-1, 2).T
+    return list(compress(pairs, may_be_copies(subjects[ones], subjects[others])))
 
 
 def _of_one_colour(pairs: list[Pair], tints: np.ndarray) -> list[Pair]:

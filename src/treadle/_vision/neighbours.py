@@ -51,7 +51,7 @@ def near_copies(vectors: np.ndarray, max_distance: float) -> NearCopies:
     detailed = np.flatnonzero(detail)
     for rows in large_clusters(offsets[detailed], max_distance):
         first, *others = members = detailed[rows].tolist()
-        directions = _normalised(offsets[members])
+        directions = normalised(offsets[members])
         is_tight = (directions @ directions[0]).min() > 1 - max_distance
         if is_tight and len(members) <= MAX_BURST_SHARE * len(vectors):
             pairs += [(first, other) for other in others]
@@ -86,7 +86,7 @@ def mutual_neighbours(vectors: np.ndarray, max_distances: np.ndarray) -> list[Pa
         vectors: one row for each sample.
         max_distances: each row's limit. Rows with a limit of 0 take no part.
     """
-    directions = _normalised(vectors)
+    directions = normalised(vectors)
     part_size = _PART_SIZE if max_distances.max(initial=0) > _TIGHT_LIMIT else _SMALL_PART_SIZE
     pairs = set()
     for rows in _parts(directions, np.flatnonzero(max_distances), part_size):
@@ -99,7 +99,7 @@ def mutual_neighbours(vectors: np.ndarray, max_distances: np.ndarray) -> list[Pa
 
 def large_clusters(vectors: np.ndarray, max_distance: float) -> list[np.ndarray]:
     """Return the sets of rows that steps of up to `max_distance` connect, if they are longer than a short burst."""
-    directions = _normalised(vectors)
+    directions = normalised(vectors)
     links = [np.zeros((2, 0), np.int64)]
     for rows in _parts(directions, np.arange(len(vectors)), _SMALL_PART_SIZE):
         part = directions[rows]
@@ -107,13 +107,18 @@ def large_clusters(vectors: np.ndarray, max_distance: float) -> list[np.ndarray]
         labels = connected_components(coo_array(is_linked), directed=False)[1]
         first_of_label = np.unique(labels, return_index=True)[1]
         links.append(np.stack([rows, rows[first_of_label[labels]]]))
-    ends = np.concatenate(links, axis=1)
-    graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(vectors), len(vectors)))
-    labels = connected_components(graph, directed=False)[1]
+    labels = components(len(vectors), np.concatenate(links, axis=1))
     return [np.flatnonzero(labels == label) for label in np.flatnonzero(np.bincount(labels) > LONGEST_SHORT_BURST)]
 
 
-def _normalised(vectors: np.ndarray) -> np.ndarray:
+def components(count: int, ends: np.ndarray) -> np.ndarray:
+    """Return the connected component of each of `count` rows. `ends`, of shape (2, links), has the linked rows."""
+    graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def normalised(vectors: np.ndarray) -> np.ndarray:
+    """Return the rows at a length of 1."""
     vectors = np.asarray(vectors, np.float32)
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
 

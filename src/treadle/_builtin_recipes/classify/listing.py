@@ -20,7 +20,14 @@ from treadle.recipes.tables import (
     unify_spellings,
 )
 from treadle.vision import Sample, label_tables
-from treadle.vision.label_tables import find_side_tables, group_column_of, tables_near, with_splits_and_groups
+from treadle.vision.label_tables import (
+    SplitColumns,
+    find_side_tables,
+    group_column_of,
+    split_lists_near,
+    tables_near,
+    with_splits_and_groups,
+)
 
 _HEADINGS = {
     "path": label_tables.IMAGE_HEADINGS,
@@ -94,7 +101,7 @@ def _from_folder(
     """Read a folder per class, or else the one table in `data`. `outer_tables` lie in the folders above it."""
     contents = list_folder(data)
     folders = folders_of_images(contents)
-    tables = list(filter(label_tables.is_table_file, contents))
+    tables = label_tables.tables_among(contents, basic=basic_tables)
     split_folders = [folder for folder in folders if label_key(folder.name) in SPLIT_OF_WORD]
     if not any(folders_of_images(list_folder(folder)) for folder in split_folders):
         split_folders = []  # a class may be called "train"
@@ -124,7 +131,7 @@ def _from_folder(
         )
     if basic_tables:
         return samples
-    samples = _with_side_tables(samples, [*outer_tables, *tables_near(data)], notes, group)
+    samples = _with_side_tables(samples, [*outer_tables, *tables_near(data), *split_lists_near(data)], notes, group)
     if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
         raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
     return samples
@@ -142,8 +149,8 @@ def _with_side_tables(
     for table in find_side_tables(tables, samples):
         label_column = find_columns(table.header, _HEADINGS).get("label")
         group_column = group_column_of(table, group)
-        split_column = label_tables.split_column(table.header, table.rows)
-        conflict = table.conflicting_column(labels, label_column, explained=(group_column, split_column))
+        explained = (group_column, *table.split_columns().indices)
+        conflict = table.conflicting_column(labels, label_column, explained)
         if conflict is not None:
             raise DataError(
                 f"{table.path} lists the images, and its column {table.heading(conflict)} does not match their "
@@ -177,9 +184,9 @@ def _from_table(
     header, rows, columns = _find_body(table, read_rows(table))
     if basic_tables:
         groups = [row.cell(columns.get("group")) or None for row in rows]
-        split_column = columns.get("split")
+        split_columns = SplitColumns(columns.get("split"))
     else:
-        split_column = label_tables.split_column(header, rows, taken=[columns["label"]])
+        split_columns = label_tables.find_split_columns(table, header, rows, taken=[columns["label"]])
         column = label_tables.group_column(table, header, rows, group)
         groups = label_tables.groups_in(rows, column)
         if column is not None:
@@ -193,7 +200,7 @@ def _from_table(
         label = label_tables.name_in(row, columns["label"], spelling)
         if not label:
             raise DataError(f"{location}: {name} has no label.")
-        split = label_tables.split_of(table, row, split_column)
+        split = split_columns.split_of(table, row)
         content = (label if spelling == "exact" else label_key(label), split, row_group)
         first_line, first_content = first_rows.setdefault(name, (row.line, content))
         if first_content != content:

@@ -12,7 +12,8 @@ from treadle.errors import DataError
 from treadle.recipes.arrays import is_marker
 from treadle.recipes.files import files_under, images_to_predict
 from treadle.recipes.outputs import ReportFiles, brief_list
-from treadle.recipes.tables import Spelling, label_key, unify_spellings
+from treadle.recipes.tables import Spelling, column_key, label_key, unify_spellings
+from treadle.vision.label_tables import split_lists_near, tables_near, with_side_tables
 
 from . import benchmarks, recordings, units
 from .centres import with_centres
@@ -39,6 +40,8 @@ def list_frames(
         frames.append(frame if list(names) == joints else _reordered(frame, names, joints))
     if settings.markers == "unlabelled":
         frames = list(map(_without_markers, frames))
+    if frames and settings.tables == "full":
+        frames = _with_side_tables(frames, root, settings)
     spelling: Spelling = "exact" if settings.spelling == "exact" else "merge"  # to part a group would leak
     groups = unify_spellings((frame.group for frame in frames if frame.group), spelling=spelling)
     frames = [replace(frame, group=frame.group and groups[frame.group]) for frame in frames]
@@ -58,6 +61,14 @@ def list_frames(
     if settings.check_joints:
         units.refuse_misfits(labelled, DepthDecoder(settings.depth_unit))
     return joints, labelled
+
+
+def _with_side_tables(frames: Sequence[Frame], root: Path, settings: HandposeSettings) -> list[Frame]:
+    """Add the splits and groups of the lists, and of the tables without joints, that lie beside the frames."""
+    headers = {table: recordings.joint_table_header(table, settings) for table in tables_near(root)}
+    side_tables = [table for table, header in headers.items() if not header]
+    is_grouped = any(column_key(settings.group) in map(column_key, header) for header in headers.values())
+    return with_side_tables(frames, [*side_tables, *split_lists_near(root)], "none" if is_grouped else settings.group)
 
 
 def list_frames_to_predict(inputs: Sequence[str], settings: HandposeSettings, facts: Mapping[str, Any]) -> list[Frame]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,17 @@ from treadle.recipes.tables import (
     GROUP_HEADINGS,
     INDIVIDUAL_HEADINGS,
     Row,
+    column_key,
     find_columns,
     is_missing,
     is_unknown_identity,
     label_key,
-    read_rows,
     read_text,
     refuse_cut_table,
     tidy,
 )
 from treadle.vision import label_tables
+from treadle.vision.label_tables import SplitColumns
 
 from . import skeletons
 from .benchmarks import FramesWithJoints
@@ -103,20 +105,39 @@ def _read_vertices(path: Path) -> np.ndarray:
 def read_tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> FramesWithJoints:
     """Yield the frames of each table that has a column of files and columns of joints."""
     basic_tables = settings.tables == "basic"
-    for path in files:
-        if path.suffix.lower() not in label_tables.SUFFIXES:
+    for path in label_tables.tables_among(files, basic=basic_tables):
+        rows = label_tables.read_unasked(path)
+        if (index := _header_index(path, rows, settings)) is None:
             continue
-        rows = read_rows(path)
-        for index, header in enumerate(rows[: label_tables.TITLE_ROWS]):
-            columns = find_columns(header.cells, _BASIC_HEADINGS if basic_tables else _HEADINGS)
-            if "image" in columns and (joints := _joint_columns(path, header, settings)):
-                body = label_tables.rows_below(path, rows, index, has_gaps=True)
-                if not basic_tables:
-                    refuse_cut_table(path, [header, *body], 1 + max(max(axes.values()) for axes in joints.values()))
-                    if (split_column := label_tables.split_column(header.cells, body)) is not None:
-                        columns["split"] = split_column
-                yield from _frames(Coordinates(path, rows[index:]), root, body, columns, joints, settings)
-                break
+        header = rows[index]
+        columns = find_columns(header.cells, _BASIC_HEADINGS if basic_tables else _HEADINGS)
+        joints = _joint_columns(path, header, settings)
+        body = label_tables.rows_below(path, rows, index, has_gaps=True)
+        split_columns = SplitColumns(columns.get("split"))
+        if not basic_tables:
+            refuse_cut_table(path, [header, *body], 1 + max(max(axes.values()) for axes in joints.values()))
+            split_columns = label_tables.find_split_columns(path, header.cells, body)
+        if settings.group.lower() != "auto":
+            columns.pop("group", None)
+            columns |= find_columns(header.cells, {"group": [column_key(settings.group)]})
+        named_split = split_named_in(label_tables.table_stem(path))
+        frames = _frames(Coordinates(path, rows[index:]), root, body, columns, joints, settings)
+        for row, (names, frame) in zip(body, frames, strict=True):
+            yield names, replace(frame, split=split_columns.split_of(path, row, named_split))
+
+
+def joint_table_header(path: Path, settings: HandposeSettings) -> Sequence[str]:
+    """Return the header of a table of joints. That of any other table is empty."""
+    rows = label_tables.read_unasked(path)
+    index = _header_index(path, rows, settings)
+    return [] if index is None else rows[index].cells
+
+
+def _header_index(path: Path, rows: Sequence[Row], settings: HandposeSettings) -> int | None:
+    for index, row in enumerate(rows[: label_tables.TITLE_ROWS]):
+        if "image" in find_columns(row.cells, _HEADINGS) and _joint_columns(path, row, settings):
+            return index
+    return None
 
 
 def _frames(
@@ -155,7 +176,6 @@ def _frames(
             camera,
             visible=tuple(_is_visible(path, row, axes.get("visible"), settings) for axes in joints.values()),
             centre=tuple(uvd[-1].tolist()) if centre else None,
-            split=label_tables.split_of(path, row, columns.get("split")) or split_named_in(path.stem),
             group=_group(row, columns, name),
         )
         yield list(joints), frame

@@ -1,10 +1,12 @@
 """The settings of `handpose`."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from treadle.recipes import inherited, setting
 from treadle.vision import FileSettings, MapSettings
-from treadle.vision.settings import TableReading, tables_setting
+from treadle.vision.settings import TableReading, group_setting, require_full_tables_for_group, tables_setting
 
 
 class HandposeSettings(FileSettings):
@@ -21,6 +23,7 @@ class HandposeSettings(FileSettings):
         "check_joints",
         "published_centres",
         "tables",
+        "group",
     }
     OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("camera", "centres")
 
@@ -30,6 +33,7 @@ class HandposeSettings(FileSettings):
     test_share: float = inherited(MapSettings, "test_share", 0.0)
 
     tables: TableReading = tables_setting()
+    group: str = group_setting()
     test_subject: str | None = setting(None, "A subject to test on, such as P0 in MSRA.", "fixed")
     camera: tuple[float, float, float, float] | None = setting(None, "fx,fy,cx,cy, in place of the data's own.")
     cube: float | None = setting(None, "The side of the crop in mm; by default the set's, or 280.", ge=20, le=2000)
@@ -55,3 +59,8 @@ class HandposeSettings(FileSettings):
     zoom_share: float = setting(0.2, "Vary the cube's side by up to this share.", ge=0, lt=1)
     shift_mm: float = setting(8.0, "Move the centre by up to this much along each axis.", ge=0)
     drop: float = setting(0.15, "Turn up to this share of the hand's pixels into background.", ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        require_full_tables_for_group(self.tables, self.group)
+        return self

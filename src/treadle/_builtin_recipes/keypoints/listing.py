@@ -15,6 +15,7 @@ from treadle.recipes.files import FileFinder, files_under, images_under, is_imag
 from treadle.recipes.outputs import ReportFiles
 from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
 from treadle.recipes.tables import Spelling, unify_spellings
+from treadle.vision.label_tables import has_table_suffix, split_lists_near, tables_among, tables_near, with_side_tables
 
 from . import categories
 from .alphapose import read_alphapose
@@ -24,13 +25,13 @@ from .figure import Box, Figure, KeypointLabels, Locate, box_around, select_poin
 from .json_labels import read_json
 from .settings import KeypointsSettings
 
-READERS: dict[str, Callable[[Path, Locate], list[KeypointLabels]]] = {
+_READERS: dict[str, Callable[[Path, Locate], list[KeypointLabels]]] = {
     ".json": read_json,
-    ".csv": read_deeplabcut,
     ".h5": read_alphapose,
     ".hdf5": read_alphapose,
 }
 
+_DEEPLABCUT_TABLES = ("collecteddata", "machinelabels")
 _GENERIC_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "data", "..")
 _YEAR = re.compile(r"20\d\d$")
 
@@ -63,7 +64,7 @@ def list_figures(
         raise DataError(f"{data} does not exist. Give a file of labels, or a folder that holds such files.")
     root = data if data.is_dir() else data.parent
     files = list(files_under(data)) if data.is_dir() else [data]
-    label_files = [path for path in files if data.is_file() or _may_hold_labels(path)]
+    label_files = [data] if data.is_file() else _label_files(files, settings)
     parts = [_Part(path, labels) for path in label_files for labels in _read(path, root, names, settings)]
     if names and not any(part.labels.format.endswith("unnamed") for part in parts):
         raise SettingError(f"joints is for files whose joints have no names, and those of {data} have.")
@@ -90,7 +91,28 @@ def list_figures(
     left_out = dict.fromkeys(name for part in parts for name in part.labels.left_out)
     report("point(s) belong to no animal, and are left out", list(left_out))
     figures = _with_groups(figures, root, settings.spelling)
+    if settings.tables == "full":
+        tables = [table for table in _tables_beside(root) if table not in label_files]
+        figures = with_side_tables(figures, tables, settings.group, named_splits=settings.named_splits)
     return KeypointLabels(joints, _joined_limbs(parts, joints), figures, parts[0].labels.format)
+
+
+def _label_files(files: Sequence[Path], settings: KeypointsSettings) -> list[Path]:
+    candidates = list(filter(_may_hold_labels, files))
+    tables = set(tables_among(candidates, basic=settings.tables == "basic"))
+    return [path for path in candidates if path in tables or not has_table_suffix(path)]
+
+
+def _tables_beside(root: Path) -> list[Path]:
+    """Return the tables and lists that may give splits and groups. DeepLabCut's own tables give neither."""
+    folder = _image_root(root)
+    tables = [table for table in tables_near(folder) if not table.name.casefold().startswith(_DEEPLABCUT_TABLES)]
+    return tables + split_lists_near(folder)
+
+
+def _image_root(folder: Path) -> Path:
+    """Return the folder above one called `annotations`, and any other itself."""
+    return Path(os.path.normpath(folder / "..")) if folder.resolve().name.casefold().startswith("annot") else folder
 
 
 def _joined_limbs(parts: Sequence[_Part], joints: Sequence[str]) -> list[tuple[int, int]]:
@@ -136,6 +158,11 @@ def _unlabelled_images(files: Sequence[Path], figures: Sequence[Figure]) -> list
     return [str(path) for path in files if path.parent in folders and path not in labelled and is_image(path)]
 
 
+def has_label_suffix(path: Path) -> bool:
+    """Return whether a file's name ends as that of a file of labels does."""
+    return path.suffix.lower() in _READERS or has_table_suffix(path)
+
+
 def read_labels(
     path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings | None = None
 ) -> list[KeypointLabels]:
@@ -149,16 +176,15 @@ def read_labels(
 
 def _read(path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings) -> list[KeypointLabels]:
     """Return a file's labels by category, with their points and boxes in pixels."""
-    if path.suffix.lower() not in READERS:
-        raise DataError(f"{path} is no file of labels: those end in {', '.join(READERS)}.")
-    is_in_annotations = root == path.parent and root.resolve().name.casefold().startswith("annot")
-    image_root = Path(os.path.normpath(root / "..")) if is_in_annotations else root
+    if not has_label_suffix(path):
+        raise DataError(f"{path} is no file of labels: those end in .csv, .xlsx, {', '.join(_READERS)}.")
+    image_root = _image_root(root) if root == path.parent else root
     finder = cache(lambda: FileFinder(images_under(image_root)))
     locate_image = cache(partial(_locate_image, _image_folders(path), finder))
-    if path.suffix.lower() == ".csv":
+    if has_table_suffix(path):
         label_sets = read_deeplabcut(path, locate_image, settings.identity)
     else:
-        label_sets = READERS[path.suffix.lower()](path, locate_image)
+        label_sets = _READERS[path.suffix.lower()](path, locate_image)
     for index, labels in enumerate(label_sets):
         figures = apply_conventions(path, _without_namesakes(labels.figures, path.parent), labels.joints, settings)
         labels.figures[:] = [
@@ -259,19 +285,19 @@ def _labelled_figures(image_name: str, figures: Sequence[Figure]) -> list[Figure
 def _may_hold_labels(path: Path) -> bool:
     suffix = path.suffix.lower()
     name = path.name.casefold()
-    if suffix == ".csv":  # a project's training-datasets hold copies, which may be out of date
+    if has_table_suffix(path):  # a project's training-datasets hold copies, which may be out of date
         return name.startswith("collecteddata") and "training-datasets" not in path.parts
     if suffix == ".json":
         if name.endswith(".log.json") or "vis_data" in path.parts:  # mmpose's logs, which have an object on each line
             return False
         return not name.startswith(("instances_", "captions_")) or not any(path.parent.glob("*keypoints*.json"))
-    return suffix in READERS and not name.startswith(("collecteddata", "machinelabels")) and "dlc" not in name[1:]
+    return suffix in _READERS and not name.startswith(_DEEPLABCUT_TABLES) and "dlc" not in name[1:]
 
 
 def _split_of(path: Path, root: Path) -> str | None:
     """Return the split in a file's name, or else in its nearest folder's. DeepLabCut's names are those of videos."""
     names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
-    if path.suffix.lower() != ".csv":
+    if not has_table_suffix(path):
         names.append(path.stem)
     return next(filter(None, map(split_named_in, reversed(names))), None)
 
@@ -279,7 +305,7 @@ def _split_of(path: Path, root: Path) -> str | None:
 def _image_folders(path: Path) -> list[Path]:
     """Return where a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
     parents = [path.parent, _folder_above(path.parent)]
-    if path.suffix.lower() == ".csv":
+    if has_table_suffix(path):
         return [_folder_above(parents[1]), *parents]
     set_names = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
     subfolders = [*set_names, *(f"images/{name}" for name in set_names), "", "images"]

@@ -15,7 +15,7 @@ from treadle.recipes.tables import label_key
 from .facts import KeypointsFacts
 from .figure import Figure, box_of
 from .json_labels import is_detections, json_entry_errors, load_json
-from .listing import READERS, read_labels
+from .listing import has_label_suffix, read_labels
 from .settings import KeypointsSettings
 
 
@@ -25,7 +25,7 @@ def list_figures_to_predict(inputs: Sequence[Path], settings: KeypointsSettings,
     categories = facts["categories"]
     figures = []
     for path in inputs:
-        if path.suffix.lower() in READERS and path.is_file():
+        if has_label_suffix(path) and path.is_file():
             in_file = _read_labelled_figures(path, settings) or _read_detections(path, no_points, categories)
             if not in_file:
                 raise DataError(f"{path} lists no boxes and no images.")

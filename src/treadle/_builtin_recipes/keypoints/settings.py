@@ -1,12 +1,13 @@
 """The settings of `keypoints`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from treadle.recipes import inherited, setting
 from treadle.vision import MapSettings
+from treadle.vision.settings import TableReading, group_setting, require_full_tables_for_group, tables_setting
 
 
 class KeypointsSettings(MapSettings):
@@ -23,6 +24,8 @@ class KeypointsSettings(MapSettings):
         "markers",
         "coordinates",
         "box_format",
+        "tables",
+        "group",
     }
 
     freeze: float = inherited(MapSettings, "freeze", 0.25)
@@ -33,6 +36,8 @@ class KeypointsSettings(MapSettings):
     monitor: str = inherited(MapSettings, "monitor", "error_px")
     rotate: float = inherited(MapSettings, "rotate", 25.0)
 
+    tables: TableReading = tables_setting()
+    group: str = group_setting()
     joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")
     category: str = setting("auto", "The COCO category to learn, if their joints differ; or all.", "fixed")
     identity: bool | None = setting(
@@ -71,3 +76,8 @@ class KeypointsSettings(MapSettings):
     oks_sigmas: tuple[Annotated[float, Field(gt=0)], ...] | None = setting(
         None, "A constant per joint, for COCO's AP. Those of COCO's 17 joints are known."
     )
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        require_full_tables_for_group(self.tables, self.group)
+        return self

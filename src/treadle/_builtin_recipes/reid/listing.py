@@ -31,7 +31,15 @@ from treadle.recipes.tables import (
     unify_spellings,
 )
 from treadle.vision import Sample, label_tables
-from treadle.vision.label_tables import SideTable, find_side_tables, read_unasked, tables_near
+from treadle.vision.label_tables import (
+    SideTable,
+    SplitColumns,
+    find_side_tables,
+    read_unasked,
+    split_lists_near,
+    table_stem,
+    tables_near,
+)
 
 # An image's role in scoring, as bits.
 QUERY = 1
@@ -165,22 +173,27 @@ def _from_folder(
     """Read a folder's lists, or else its tables, or else its files' names. `outer_tables` lie in the folders above."""
     contents = list_folder(data)
     lists = {path: part for path in contents if path.suffix.lower() == ".txt" and (part := _part(path.stem))}
-    if any(split == "train" for split, _ in lists.values()):
-        return [sighting for path, (split, role) in lists.items() for sighting in _from_list(path, split, role)]
-    all_tables = list(filter(label_tables.is_table_file, contents))
-    tables = [table for table in all_tables if _lists_identities(table, basic_tables)]
-    if len(tables) == 1:
-        return _from_table(tables[0], spelling, basic_tables)
-    if tables and not basic_tables:
-        return _from_tables_of_splits(tables, spelling)
-    folders = folders_of_images(contents)
-    if len(folders) == 1 and not _part(folders[0].name) and folders_of_images(list_folder(folders[0])):
-        # An archive unpacks into one more folder.
-        return _from_folder(folders[0], say, spelling, basic_tables, [*outer_tables, *all_tables])
-    sightings = _from_split_folders(data, folders, say)
+    all_tables = label_tables.tables_among(contents, basic=basic_tables)
+    has_lists = any(split == "train" for split, _ in lists.values())
+    tables = [] if has_lists else [table for table in all_tables if _lists_identities(table, basic_tables)]
+    if has_lists:
+        sightings = [sighting for path, (split, role) in lists.items() for sighting in _from_list(path, split, role)]
+    elif len(tables) == 1:
+        sightings = _from_table(tables[0], spelling, basic_tables)
+    elif tables and not basic_tables:
+        sightings = _from_tables_of_splits(tables, spelling)
+    else:
+        folders = folders_of_images(contents)
+        if len(folders) == 1 and not _part(folders[0].name) and folders_of_images(list_folder(folders[0])):
+            # An archive unpacks into one more folder.
+            return _from_folder(folders[0], say, spelling, basic_tables, [*outer_tables, *all_tables])
+        sightings = _from_split_folders(data, folders, say)
     if not basic_tables:
-        for table in find_side_tables([*outer_tables, *tables_near(data)], sightings):
-            _refuse_conflict(table, sightings)
+        used = lists if has_lists else tables
+        unused = [path for path in (*outer_tables, *tables_near(data), *split_lists_near(data)) if path not in used]
+        for table in find_side_tables(unused, sightings):
+            _refuse_other_splits(table, sightings)
+            _refuse_other_labels(table, sightings, has_named_identities=bool(tables))
     return sightings
 
 
@@ -197,28 +210,57 @@ def _from_split_folders(data: Path, folders: Sequence[Path], say: Say) -> list[S
     return sightings
 
 
-def _refuse_conflict(table: SideTable, sightings: Sequence[Sighting]) -> None:
-    """Raise if a table that is not used has other identities, cameras or splits than the folders and file names."""
+def _refuse_other_splits(table: SideTable, sightings: Sequence[Sighting]) -> None:
+    """Raise if a table that is not used gives other splits, in its columns or by a name such as `val.csv`."""
+    parts = {sighting.image: (sighting.split, sighting.role) for sighting in sightings}
+    splits = {sighting.image: sighting.split for sighting in sightings}
+    columns = table.split_columns(_PARTS)
+    if columns.name_column is not None:
+        if not table.agrees(columns.name_column, parts) and not table.agrees(columns.name_column, splits):
+            raise _conflict(table, f"its column {table.heading(columns.name_column)}")
+    elif columns.flags:
+        for row, image in zip(table.rows, table.images(), strict=True):
+            word = columns.split_of(table.path, row, splits[image]) or ""
+            if _PARTS[word][0] != (splits[image] or "train"):
+                raise _conflict(table, f"its column {table.heading(columns.indices[0])}")
+    elif part := _part(table_stem(table.path)):
+        is_partial = len(table.rows) < len(splits)
+        if is_partial and any((splits[image] or "train") != part[0] for image in table.images()):
+            raise _conflict(table, "the split in its name")
+
+
+def _refuse_other_labels(table: SideTable, sightings: Sequence[Sighting], *, has_named_identities: bool) -> None:
+    """Raise if a table that is not used has other identities or cameras.
+
+    Args:
+        table: It lies beside the data.
+        sightings: As the lists, tables or folders give them.
+        has_named_identities: They come from a column of identities, so a column under another heading holds none.
+    """
     columns = find_columns(table.header, _HEADINGS)
+    camera_column = columns.get("camera")
+    cameras = {sighting.image: label_key(sighting.camera or "") for sighting in sightings}
+    if camera_column is not None and not table.agrees(camera_column, cameras):
+        raise _conflict(table, f"its column {table.heading(camera_column)}")
     identity_column = columns.get("identity")
     if identity_column is not None and not label_tables.has_repeated_values(table.rows, identity_column):
         identity_column = None
-    camera_column = columns.get("camera")
-    split_column = label_tables.split_column(table.header, table.rows, names=_PARTS)
+    if identity_column is None and has_named_identities:
+        return
+    explained = (camera_column, *table.split_columns(_PARTS).indices)
     identities = {sighting.image: label_key(sighting.group or "") for sighting in sightings}
-    cameras = {sighting.image: label_key(sighting.camera or "") for sighting in sightings}
-    parts = {sighting.image: (sighting.split, sighting.role) for sighting in sightings}
-    conflict = table.conflicting_column(identities, identity_column, explained=(camera_column, split_column))
-    if camera_column is not None and not table.agrees(camera_column, cameras):
-        conflict = camera_column
-    if split_column is not None and not table.agrees(split_column, parts):
-        conflict = split_column
-    if conflict is not None:
-        raise DataError(
-            f"{table.path} lists the images, and its column {table.heading(conflict)} does not match their folders "
-            f"and names. To use the table, give {table.path} as the data, with columns called path and identity. "
-            f"{table.how_to_ignore()}"
-        )
+    as_listed = {image: identity.removeprefix("test ") for image, identity in identities.items()}
+    conflict = table.conflicting_column(identities, identity_column, explained)
+    if conflict is not None and table.conflicting_column(as_listed, identity_column, explained) is not None:
+        raise _conflict(table, f"its column {table.heading(conflict)}")
+
+
+def _conflict(table: SideTable, what: str) -> DataError:
+    return DataError(
+        f"{table.path} lists the images, and {what} does not match their folders, names and lists. To use it, give a "
+        f"table as the data, with columns called path and identity, and perhaps camera and split. "
+        f"{table.how_to_ignore()}"
+    )
 
 
 def _part(name: str) -> tuple[str, int] | None:
@@ -286,26 +328,17 @@ def _lists_identities(table: Path, basic_tables: bool) -> bool:
 
 def _from_tables_of_splits(tables: Sequence[Path], spelling: Spelling) -> list[Sighting]:
     """Join tables such as `train.csv`, `query.csv` and `gallery.csv`. Raise if their names do not tell their splits."""
-    parts = [part for table in tables if (part := _part(table.stem))]
+    parts = [part for table in tables if (part := _part(table_stem(table)))]
     if len(set(parts)) < len(tables):
         raise DataError(
             f"Both {tables[0]} and {tables[1]} list images with identities. Give one of them as the data, or name "
             "each after its split: train, val, test, query or gallery."
         )
     return [
-        sighting if sighting.split else replace(sighting, split=split, role=role)
-        for table, (split, role) in zip(tables, parts, strict=True)
-        for sighting in _from_table(table, spelling, basic_tables=False)
+        sighting
+        for table, part in zip(tables, parts, strict=True)
+        for sighting in _from_table(table, spelling, basic_tables=False, table_part=part)
     ]
-
-
-def _columns_by_content(table: Path, body: label_tables.Body) -> dict[str, int]:
-    """Return a table's columns, of which the cells decide those that the headings leave open."""
-    columns = body.columns | {"identity": _identity_column(table, body)}
-    split_column = label_tables.split_column(body.header, body.rows, taken=[columns["identity"]], names=_PARTS)
-    if split_column is not None:
-        columns["split"] = split_column
-    return columns
 
 
 def _identity_column(table: Path, body: label_tables.Body) -> int:
@@ -338,12 +371,19 @@ def _divides(rows: Sequence[Row], column: int, other_column: int) -> bool:
     return len(named_pairs) > len(dict(named_pairs))
 
 
-def _from_table(table: Path, spelling: Spelling, basic_tables: bool) -> list[Sighting]:
+def _from_table(
+    table: Path, spelling: Spelling, basic_tables: bool, table_part: tuple[str | None, int] = (None, BOTH)
+) -> list[Sighting]:
+    """Read a table with a row for each image. `table_part` is the split and the role that its name gives."""
     rows = read_rows(table)
     body = label_tables.body_of(table, rows, _BASIC_HEADINGS if basic_tables else _HEADINGS, "path", "identity")
     if body is None:
         raise label_tables.lacks_columns(table, rows, "path", "identity")
-    columns = body.columns if basic_tables else _columns_by_content(table, body)
+    columns = body.columns
+    split_columns = SplitColumns(columns.get("split"), names=_PARTS)
+    if not basic_tables:
+        columns = columns | {"identity": _identity_column(table, body)}
+        split_columns = label_tables.find_split_columns(table, body.header, body.rows, [columns["identity"]], _PARTS)
     first_rows: dict[tuple[str, int], tuple[int, Sighting]] = {}
     for row in body.rows:
         location = f"{table}, line {row.line}"
@@ -352,10 +392,9 @@ def _from_table(table: Path, spelling: Spelling, basic_tables: bool) -> list[Sig
         identity = label_tables.name_in(row, columns["identity"], spelling)
         if not identity:
             raise DataError(f"{location}: {name} has no identity.")
-        part = row.cell(columns.get("split"))
-        if "split" in columns and label_key(part) not in _PARTS:
-            raise DataError(f"{location}: the split is {part!r}, not train, val, test, query or gallery.")
-        split, role = _PARTS.get(label_key(part), (None, BOTH))
+        word = split_columns.split_of(table, row, table_part[0])
+        is_open = split_columns.name_column is None and word == table_part[0]
+        split, role = table_part if is_open or word is None else _PARTS[word]
         camera = label_tables.name_in(row, columns.get("camera"), spelling) or None
         sighting = Sighting(name_within(image, table.parent), image, camera, role, split=split, group=identity)
         line, earlier = first_rows.setdefault((sighting.name, role), (row.line, sighting))

@@ -10,6 +10,7 @@ from treadle.errors import DataError
 from treadle.recipes.files import list_folder
 from treadle.recipes.outputs import Say
 from treadle.recipes.tables import Row, column_key, read_rows, read_text, refuse_long_rows, tidy
+from treadle.vision.label_tables import has_table_suffix, table_stem
 
 from . import codes
 
@@ -56,7 +57,7 @@ def legends_in(data: Path, say: Say) -> Iterator[tuple[Path, list[dict[str, str]
         paths += list_folder(root / "train")
     for path in filter(_is_legend_file, paths):
         try:
-            classes = _READERS[path.suffix.lower()](path)
+            classes = _READERS.get(path.suffix.lower(), _from_table)(path)
         except DataError:
             raise
         except (ValueError, RecursionError, TypeError, AttributeError, OverflowError) as error:
@@ -70,7 +71,8 @@ def legends_in(data: Path, say: Say) -> Iterator[tuple[Path, list[dict[str, str]
 
 
 def _is_legend_file(path: Path) -> bool:
-    has_usual_name = path.suffix.lower() in _READERS and column_key(path.stem) in _FILE_NAMES
+    has_reader = path.suffix.lower() in _READERS or has_table_suffix(path)
+    has_usual_name = has_reader and column_key(table_stem(path)) in _FILE_NAMES
     return has_usual_name and path.is_file() and path.stat().st_size < _MOST_BYTES
 
 
@@ -236,4 +238,4 @@ def _without_titles(classes: Sequence[_Entry]) -> list[_Entry]:
     return [*(entry for entry in classes[:first] if column_key(entry.name) == "background"), *listed]
 
 
-_READERS: Mapping[str, Callable[[Path], list[_Entry]]] = {".json": _from_json, ".csv": _from_table, ".txt": _from_text}
+_READERS: Mapping[str, Callable[[Path], list[_Entry]]] = {".json": _from_json, ".txt": _from_text}

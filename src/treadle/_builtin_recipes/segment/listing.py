@@ -48,7 +48,7 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
 
 
 def _from_file(file: Path, finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
-    if file.suffix.lower() in label_tables.SUFFIXES:
+    if label_tables.has_table_suffix(file):
         return from_tables({file: None}, finder, _stems(finder, settings), settings)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
 
@@ -57,12 +57,13 @@ def _from_folder(
     files: Sequence[Path], finder: PairFinder, settings: SegmentSettings, report: ReportFiles
 ) -> list[Pair]:
     """Return the pairs in a folder. Tables of images and masks come first, then lists, then the files' names."""
-    tables = [path for path in files if path.suffix.lower() in label_tables.SUFFIXES and path.parent == finder.root]
+    top_files = [path for path in files if path.parent == finder.root]
+    tables = label_tables.tables_among(top_files, basic=settings.tables == "basic")
     if tables:
         stems = _stems(finder, settings)
         tables = [table for table in tables if is_table(table, stems, settings)]
     if tables:
-        splits = {table: split for table in tables if (split := split_named_in(table.stem))}
+        splits = {table: split for table in tables if (split := split_named_in(label_tables.table_stem(table)))}
         pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings)
         pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:

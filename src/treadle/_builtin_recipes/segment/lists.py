@@ -14,7 +14,7 @@ from treadle.recipes.outputs import ReportFiles
 from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
 from treadle.recipes.tables import column_key, read_rows, read_text
 from treadle.vision import label_tables
-from treadle.vision.label_tables import ImageIndex, SideTable, read_unasked
+from treadle.vision.label_tables import ImageIndex, SideTable, SplitColumns, read_unasked
 
 from .pair import Pair
 from .pairing import source_of
@@ -193,21 +193,21 @@ def _from_table(
         raise label_tables.lacks_columns(table, rows, "image", "mask")
     if is_basic:  # the cells are taken as written
         groups: list[str | None] = [row.cell(body.columns.get("group")) for row in body.rows]
-        split_column = body.columns.get("split")
+        split_columns = SplitColumns(body.columns.get("split"))
         mask_column = None
     else:
         group_column = label_tables.group_column(table, body.header, body.rows, settings.group)
         groups = label_tables.groups_in(body.rows, group_column)
-        split_column = label_tables.split_column(body.header, body.rows)
+        split_columns = label_tables.find_split_columns(table, body.header, body.rows)
         mask_column = _mask_column(body, stems)
     if mask_column is None:
         mask_column = body.columns["mask"]
     for row, row_group in zip(body.rows, groups, strict=True):
         location = f"{table}, line {row.line}"
-        split = label_tables.split_of(table, row, split_column) or table_split
         image = finder.find(row.cell(body.columns["image"]), location, stems.images)
         mask = finder.find(row.cell(mask_column), location, stems.masks)
-        yield location, finder.pair(image, mask, split, row_group)
+        pair = finder.pair(image, mask, table_split, row_group)
+        yield location, replace(pair, split=split_columns.split_of(table, row, pair.split))
 
 
 def _add(listed: _Listed, pair: Pair, location: str) -> None:

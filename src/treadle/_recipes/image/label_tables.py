@@ -1,20 +1,27 @@
-"""Tables that list images with their labels: finding the header, the images, the splits and the groups."""
+"""Tables that list images with their labels: finding the header, the images and the groups."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from treadle._formats.file_names import normalized_name
 from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS
 from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, unify_spellings
-from treadle._formats.tables import Row, column_key, find_columns, refuse_long_rows
-from treadle._recipes.core.splits import SPLIT_OF_WORD
+from treadle._formats.tables import (
+    TEXT_SUFFIXES,
+    Row,
+    column_key,
+    find_columns,
+    has_table_suffix,
+    read_rows,
+    refuse_long_rows,
+    spread_rows,
+    table_stem,
+)
 from treadle._vision.files import locate
 from treadle.errors import DataError, SettingError
 
-SUFFIXES = (".csv", ".tsv")
-SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 TITLE_ROWS = 20
 """How far down a header is looked for."""
 
@@ -25,7 +32,6 @@ IMAGE_HEADINGS = (
 """The headings of a column that names images, the likeliest first."""
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 """Those that are tried for a name which has none."""
-_PROBED_ROWS = 20
 
 _MOST_ARMS = 5
 """A column called `group` with so few values, beside one of many patients, holds a study's arms, such as `control`."""
@@ -42,9 +48,37 @@ class Body(NamedTuple):
     columns: dict[str, int]
 
 
-def is_table_file(path: Path) -> bool:
-    """Return whether the path is a file with one of the `SUFFIXES` of a table."""
-    return path.suffix.lower() in SUFFIXES and path.is_file()
+def tables_among(paths: Iterable[Path], *, basic: bool = False) -> list[Path]:
+    """Return the files that are tables. A workbook or a packed table is left out if its CSV copy lies beside it.
+
+    Args:
+        paths: Files and folders.
+        basic: Take only plain text, as the setting `tables=basic` does.
+    """
+    tables = [path for path in paths if has_table_suffix(path) and path.is_file()]
+    texts = [table for table in tables if table.suffix.lower() in TEXT_SUFFIXES]
+    if basic:
+        return texts
+    text_named = {(text.parent, text.stem): text for text in texts}
+
+    def is_copy(table: Path) -> bool:
+        text = text_named.get((table.parent, table_stem(table)), table)
+        return text != table and _content_of(text) == _content_of(table)
+
+    return [table for table in tables if table.suffix.lower() in TEXT_SUFFIXES or not is_copy(table)]
+
+
+def read_unasked(table: Path) -> list[Row]:
+    """Return the rows of a table that the user has not named. One that cannot be read may hold labels, so it raises."""
+    try:
+        return read_rows(table)
+    except DataError as error:
+        raise DataError(f"{error} If the file says nothing about the images, move it out of the data.") from None
+
+
+def _content_of(table: Path) -> list[dict[int, str]]:
+    rows = read_unasked(table)
+    return [{column: label_key(cell) for column, cell in enumerate(row.cells) if cell} for row in rows]
 
 
 def has_file_suffix(name: str) -> bool:
@@ -86,43 +120,6 @@ def has_repeated_values(rows: Sequence[Row], column: int) -> bool:
     """Return whether a column sorts the rows into several sets, as labels do and row numbers do not."""
     values = [label_key(row.cell(column)) for row in rows if not is_missing(row.cell(column))]
     return 1 < len(set(values)) < len(values) * 0.9
-
-
-def split_column(
-    header: Sequence[str], rows: Sequence[Row], taken: Collection[int] = (), names: Collection[str] = SPLIT_OF_WORD
-) -> int | None:
-    """Return the column of splits: by its heading, or else the one that mostly holds train, val and test.
-
-    A heading such as `phase`, `stage` or `fold` does not tell, since it may as well hold something else.
-
-    Args:
-        header: The table's header.
-        rows: The rows below it.
-        taken: Columns that hold something else, such as labels, among which `train` may be a class.
-        names: The words for splits.
-    """
-    if columns := find_columns(header, {"split": SPLIT_HEADINGS}):
-        return columns["split"]
-    for column in range(len(header)):
-        if column in taken or not any(label_key(row.cell(column)) in names for row in _spread(rows)):
-            continue
-        values = [label_key(row.cell(column)) for row in rows]
-        if len(set(values)) > 1 and sum(value in names for value in values) > len(values) / 2:
-            return column
-    return None
-
-
-def split_in(table: Path, row: Row, column: int) -> str:
-    """Return the split that a cell names. Raise if it names none."""
-    cell = row.cell(column)
-    if label_key(cell) not in SPLIT_OF_WORD:
-        raise DataError(f"{table}, line {row.line}: the split is {cell[:40]!r}, not train, val or test.")
-    return SPLIT_OF_WORD[label_key(cell)]
-
-
-def split_of(table: Path, row: Row, column: int | None) -> str | None:
-    """Return a row's split, or `None` if the table has no column of splits."""
-    return None if column is None else split_in(table, row, column)
 
 
 def group_column(table: Path, header: Sequence[str], rows: Sequence[Row], group: str) -> int | None:
@@ -185,15 +182,15 @@ def image_column(table: Path, header: Sequence[str], rows: Sequence[Row]) -> int
     columns = [keys.index(heading) for heading in IMAGE_HEADINGS if heading in keys]
     for find in (find_image, _images_with_stem):
         for column in columns:
-            if any(find(table, row.cell(column)) for row in _spread(rows)):
+            if any(find(table, row.cell(column)) for row in spread_rows(rows)):
                 return column
     return next(iter(columns), None)
 
 
 def find_image(table: Path, name: str) -> Path | None:
     """Return the file that a table calls `name`: beside it, in `images/`, or in a folder named after the table."""
-    folders = [table.parent, table.parent / "images", table.with_suffix(""), table.with_name(f"{table.stem}_images")]
-    return locate(name, folders)
+    stem = table_stem(table)
+    return locate(name, [table.parent / folder for folder in ("", "images", stem, f"{stem}_images")])
 
 
 def image_of(table: Path, row: Row, name: str) -> Path:
@@ -215,8 +212,3 @@ def _images_with_stem(table: Path, stem: str) -> list[Path]:
         find_image(table, stem + suffix) or find_image(table, stem + suffix.upper()) for suffix in _IMAGE_SUFFIXES
     )
     return [image for image in images if image]
-
-
-def _spread(rows: Sequence[Row]) -> Sequence[Row]:
-    """Return a few rows from all over a table."""
-    return rows[:: len(rows) // _PROBED_ROWS + 1]

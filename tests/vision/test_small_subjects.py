@@ -1,0 +1,87 @@
+"""Bursts of a small subject on a plain background stay on one side of a split, and distinct subjects stay apart."""
+
+import cv2
+import numpy as np
+import pytest
+
+from treadle._builtin_recipes.classify.settings import ClassifySettings
+from treadle._recipes.core.splitting import SplitItem, SplitTerms, find_copies, split_items
+from treadle._vision.duplicates import appearance_of, near_copy_images
+
+SIDE = 96
+SHOTS = 4
+
+
+def part(number):
+    colours = np.random.default_rng(number).integers(0, 180, (4, 4, 3), np.uint8)
+    return cv2.resize(colours, (48, 48), interpolation=cv2.INTER_CUBIC), np.ones((48, 48), np.uint8)
+
+
+def letter(number):
+    mask = cv2.putText(np.zeros((48, 48), np.uint8), "AHKMSTWXZ47J"[number], (4, 42), 0, 1.6, 255, 5)
+    return np.zeros((48, 48, 3), np.uint8), mask / 255
+
+
+def ball(_):
+    return np.zeros((48, 48, 3), np.uint8), cv2.circle(np.zeros((48, 48), np.uint8), (24, 24), 22, 1, -1)
+
+
+def shot(subject, size, centre, rng):
+    """A noisy JPEG of a subject before an unevenly lit wall. Its size and centre are shares of the image."""
+    colours, mask = subject
+    pixels = round(size * SIDE)
+    layers = np.dstack([colours * mask[..., None], mask]).astype(np.float32)
+    layers = cv2.resize(layers, (pixels, pixels), interpolation=cv2.INTER_AREA)
+    layers = cv2.warpAffine(layers, np.column_stack([np.eye(2), centre * SIDE - pixels / 2]), (SIDE, SIDE))
+    wall = np.linspace(205, 235, SIDE)[:, None, None]
+    image = rng.normal(wall * (1 - layers[..., 3:]) + layers[..., :3], 2).clip(0, 255).astype(np.uint8)
+    return cv2.imdecode(cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 90])[1], 1)
+
+
+def places(count, rng):
+    """Places of which no two are close, even when mirrored or turned."""
+    grid = np.array([(0.2 + 0.13 * x, 0.17 + 0.07 * y) for x in range(5) for y in range(10)])
+    return rng.permutation(grid)[:count]
+
+
+def bursts(subject, size, centres, rng, shots=SHOTS):
+    """Each subject moves by 1% of the image from shot to shot."""
+    steps = 0.01 * np.arange(shots)[:, None] * (0.8, 0.6)
+    return [shot(subject(number), size, centre + step, rng) for number, centre in enumerate(centres) for step in steps]
+
+
+def firsts_of(images):
+    near = near_copy_images([appearance_of(image) for image in images])
+    return find_copies(range(len(images)), lambda _: near, "near").firsts
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.parametrize(("subject", "size"), [(part, 0.12), (part, 0.25), (letter, 0.2), (ball, 0.08)])
+def test_each_burst_is_one_set_of_copies(subject, size, is_shuffled):
+    rng = np.random.default_rng(0)
+    images = bursts(subject, size, places(12, rng), rng)
+    order = rng.permutation(len(images)) if is_shuffled else np.arange(len(images))
+    sets_and_bursts = set(zip(firsts_of([images[index] for index in order]), order // SHOTS, strict=True))
+    assert len(sets_and_bursts) == len(dict(sets_and_bursts)) == 12
+
+
+@pytest.mark.parametrize("shots", [2, 30])
+def test_no_burst_of_a_centred_subject_is_parted_by_the_split(shots):
+    rng = np.random.default_rng(0)
+    images = bursts(letter, 0.2, np.full((6, 2), 0.4), rng, shots)
+    items = [SplitItem(str(number)) for number in range(len(images))]
+    splits = split_items(items, firsts_of(images), ClassifySettings(val_share=0.3), SplitTerms()).splits
+    assert set(splits) == {"train", "val"}
+    assert len({(number // shots, split) for number, split in enumerate(splits)}) == 6
+
+
+@pytest.mark.parametrize(("subject", "count"), [(part, 60), (letter, 12)])
+def test_distinct_subjects_in_one_place_are_no_copies(subject, count):
+    rng = np.random.default_rng(0)
+    images = [shot(subject(number), 0.12, rng.uniform(0.495, 0.505, 2), rng) for number in range(count)]
+    assert firsts_of(images) == list(range(count))
+
+
+def test_equal_parts_all_over_a_belt_are_no_copies():
+    rng = np.random.default_rng(0)
+    assert firsts_of([shot(ball(0), 0.2, centre, rng) for centre in places(50, rng)]) == list(range(50))
