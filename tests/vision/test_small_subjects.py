@@ -39,9 +39,13 @@ def shot(subject, size, centre, rng):
 
 
 def places(count, rng):
-    """Places of which no two are close, even when mirrored or turned."""
-    grid = np.array([(0.2 + 0.13 * x, 0.17 + 0.07 * y) for x in range(5) for y in range(10)])
-    return rng.permutation(grid)[:count]
+    """Random places, of which no two are close."""
+    chosen = []
+    while len(chosen) < count:
+        place = rng.uniform(0.17, 0.8, 2)
+        if all(np.linalg.norm(place - other) > 0.07 for other in chosen):
+            chosen.append(place)
+    return chosen
 
 
 def bursts(subject, size, centres, rng, shots=SHOTS):
@@ -84,4 +88,5 @@ def test_distinct_subjects_in_one_place_are_no_copies(subject, count):
 
 def test_equal_parts_all_over_a_belt_are_no_copies():
     rng = np.random.default_rng(0)
-    assert firsts_of([shot(ball(0), 0.2, centre, rng) for centre in places(50, rng)]) == list(range(50))
+    centres = [(0.2 + 0.13 * x, 0.17 + 0.07 * y) for x in range(5) for y in range(10)]  # none mirrors another
+    assert firsts_of([shot(ball(0), 0.2, centre, rng) for centre in rng.permutation(centres)]) == list(range(50))

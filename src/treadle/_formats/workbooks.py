@@ -6,7 +6,9 @@ import datetime
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,7 +64,8 @@ def _load(path: Path, *, data_only: bool) -> dict[str, _Sheet]:
             for sheet in workbook.worksheets:
                 if sheet.sheet_state == "visible":
                     sheet.reset_dimensions()  # some programs state too small a range, which would cut the table
-                    sheets[sheet.title] = [cell for row in sheet.rows for cell in row if isinstance(cell, ReadOnlyCell)]
+                    cells: Iterator[object] = chain.from_iterable(sheet.rows)
+                    sheets[sheet.title] = [cell for cell in cells if isinstance(cell, ReadOnlyCell)]
             return sheets
     except DataError:
         raise

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from treadle.errors import DataError
 
 T = TypeVar("T")
+ResultT = TypeVar("ResultT")
 
 _MAX_THREADS = 8
 """Each may be holding a whole tile."""
@@ -17,7 +18,7 @@ _MAX_QUEUED = 1024
 """A queued call takes 2 kB."""
 
 
-def map_catching_data_errors(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
+def map_catching_data_errors(function: Callable[[T], ResultT], items: Iterable[T]) -> list[ResultT | DataError]:
     """Return `function` of each item, in order. In place of a result stands the `DataError` that it raised.
 
     Args:
@@ -25,7 +26,7 @@ def map_catching_data_errors(function: Callable[[T], Any], items: Iterable[T]) -
         items: Its arguments, such as paths.
     """
 
-    def result_or_error(item: T) -> Any:
+    def result_or_error(item: T) -> ResultT | DataError:
         try:
             return function(item)
         except DataError as error:
@@ -33,7 +34,7 @@ def map_catching_data_errors(function: Callable[[T], Any], items: Iterable[T]) -
 
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS))
     try:
-        results: list[Any] = []
+        results: list[ResultT | DataError] = []
         remaining = iter(items)
         while chunk := list(itertools.islice(remaining, _MAX_QUEUED)):
             results += pool.map(result_or_error, chunk)

@@ -26,12 +26,12 @@ class LabelWriter(PredictionWriter["Classify"]):
         self.files = [self._table, self._sheet]
         self._classes = recipe.facts["classes"]
 
-    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        """Return the CSV lines of the samples in `part`. `answers` are their probabilities, (samples, classes)."""
+    def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
+        """Return the CSV lines of the samples in `part`. `predictions` are their probabilities, (samples, classes)."""
         rows: list[list[object]] = []
         if part.start == 0:
             rows.append(["file", "label", *(f"p_{name}" for name in self._classes)])
-        for index, probabilities in zip(part, answers, strict=True):
+        for index, probabilities in zip(part, predictions, strict=True):
             rounded = [round(probability, 6) for probability in probabilities.tolist()]
             rows.append([self.dataset.sample_name(index), self._label(probabilities), *rounded])
         return {self._table: csv_lines(rows)}
@@ -39,9 +39,9 @@ class LabelWriter(PredictionWriter["Classify"]):
     def samples_to_draw(self) -> list[int]:
         return sorted({*self._printed_indices(), *self._sheet_indices()})
 
-    def finish(self, staged: Path, answers: Tensor) -> None:
+    def finish(self, staged: Path, predictions: Tensor) -> None:
         """Write the contact sheet, and print the first few predictions."""
-        probabilities_by_index = dict(zip(self.samples_to_draw(), answers, strict=True))
+        probabilities_by_index = dict(zip(self.samples_to_draw(), predictions, strict=True))
         images = []
         captions = []
         for index in self._sheet_indices():

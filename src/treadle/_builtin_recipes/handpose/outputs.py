@@ -34,8 +34,8 @@ class JointWriter(PredictionWriter["Handpose"]):
         super().read(inputs, staged)
         self.forward = predict_joints
 
-    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        hands = answers.double().round(decimals=3)
+    def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
+        hands = predictions.double().round(decimals=3)
         lines = []
         rows = []
         if part.start == 0:
@@ -49,10 +49,10 @@ class JointWriter(PredictionWriter["Handpose"]):
     def samples_to_draw(self) -> list[int]:
         return evenly_spaced_indices(len(self.dataset), _NUM_PICTURED)
 
-    def finish(self, staged: Path, answers: Tensor) -> None:
+    def finish(self, staged: Path, predictions: Tensor) -> None:
         frames = [self.dataset.samples[index] for index in self.samples_to_draw()]
         crops = self.recipe.make_dataset(frames, augment=False)
-        cells = pictures.draw_predictions(crops, answers[..., IN_CROP], self.recipe.facts["joints"])
+        cells = pictures.draw_predictions(crops, predictions[..., IN_CROP], self.recipe.facts["joints"])
         captions = [shortened_name(frame.name, 26) for frame in frames]
         sheet = contact_sheet(cells, captions, side=pictures.CELL_SIDE, key=self.recipe.legend_colours())
         write_atomically(staged / _SHEET, encode_picture(sheet))

@@ -158,7 +158,7 @@ def _coco_figure(annotation: _JsonObject, image: _CocoImage, joint_names: Sequen
     )
 
 
-def _video(image: _JsonObject, names: dict[str, Any]) -> str | None:
+def _video(image: _JsonObject, names: _JsonObject) -> str | None:
     """Return an image's video, as PoseTrack and others give it. Each file may number anew, so names come first."""
     number = next((_id(image[key]) for key in _VIDEO_KEYS if image.get(key) is not None), "")
     if is_unknown_identity(number) or number == "-1":

@@ -36,17 +36,17 @@ class KeypointWriter(PredictionWriter["Keypoints"]):
         if self._is_csv:
             self.files.append(self._frames_file)
 
-    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        predictions = answers.double().numpy().round(4)  # (figures, joints, 3): x, y and the peak
-        return self._deeplabcut_rows(part, predictions) if self._is_csv else self._coco_rows(part, predictions)
+    def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
+        poses = predictions.double().numpy().round(4)  # (figures, joints, 3): x, y and the peak
+        return self._deeplabcut_rows(part, poses) if self._is_csv else self._coco_rows(part, poses)
 
     def samples_to_draw(self) -> list[int]:
         return evenly_spaced_indices(len(self.dataset), _NUM_PICTURED)
 
-    def finish(self, staged: Path, answers: Tensor) -> None:
+    def finish(self, staged: Path, predictions: Tensor) -> None:
         cells = []
         captions = []
-        for index, points in zip(self.samples_to_draw(), answers.double().numpy(), strict=True):
+        for index, points in zip(self.samples_to_draw(), predictions.double().numpy(), strict=True):
             cells.append(pictures.draw_prediction(self.dataset[index], points, self.recipe.facts))
             captions.append(shortened_name(self.dataset.sample_name(index), 26))
         sheet = contact_sheet(cells, captions, side=256, key=self.recipe.legend_colours())

@@ -56,8 +56,8 @@ class MatchWriter(PredictionWriter["Reid"]):
         self.dataset = self.recipe.make_dataset(samples, augment=False)
         self.forward = Objective(self.recipe.settings).embed
 
-    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        embeddings = answers.float().numpy()
+    def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
+        embeddings = predictions.float().numpy()
         array = io.BytesIO()
         names = csv_lines((index, self.dataset.sample_name(index)) for index in part)
         if part.start == 0:
@@ -68,7 +68,7 @@ class MatchWriter(PredictionWriter["Reid"]):
         array.write(embeddings.tobytes())
         return {_EMBEDDINGS_FILE: array.getvalue(), _NAMES_FILE: names}
 
-    def finish(self, staged: Path, answers: None) -> None:
+    def finish(self, staged: Path, predictions: None) -> None:
         queries = self._indices_with_role(QUERY)
         gallery = self._indices_with_role(GALLERY)
         queries_to_draw = {queries[position] for position in evenly_spaced_indices(len(queries), _QUERIES_IN_SHEET)}

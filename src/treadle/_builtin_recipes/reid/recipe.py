@@ -109,7 +109,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
                 raise DataError(f"The identity {identity} was not in the training images when the run began.")
         return Sightings(samples, self.cache, self.facts, self.settings, augment=augment)
 
-    def validate_datasets(self, sets: Mapping[str, Sightings], data: str) -> None:
+    def validate_datasets(self, datasets: Mapping[str, Sightings], data: str) -> None:
         """Raise if the batches do not suit the losses, or if the validation split cannot be scored."""
         settings = self.settings
         if settings.batch_size % settings.per_identity or settings.batch_size < 2 * settings.per_identity:
@@ -118,7 +118,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
             raise SettingError(
                 "The triplet loss mines the whole batch, so micro_batch and halve_on_oom need triplet=0."
             )
-        if not ranking.count_matchable_queries(sets["val"].tags):
+        if not ranking.count_matchable_queries(datasets["val"].tags):
             raise DataError(f"No validation image of {data} has a match: another of its identity, on another camera.")
 
     def loader_options(self, dataset: Sightings, options: dict[str, Any]) -> dict[str, Any]:

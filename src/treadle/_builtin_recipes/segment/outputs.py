@@ -49,14 +49,14 @@ class MaskWriter(PredictionWriter["Segment"]):
         image_files = [name for sample in self.dataset.samples for name in self._files_of(sample.name)]
         self.files = [*self.files, *image_files]
 
-    def rows(self, part: range, answers: Tensor) -> dict[str, bytes]:
-        shares = answers.round(decimals=6).tolist()
+    def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
+        shares = predictions.round(decimals=6).tolist()
         rows = [(str(self.dataset.samples[index].image), *row) for index, row in zip(part, shares, strict=True)]
         if part.start == 0:
             rows.insert(0, ("file", *self.recipe.facts["classes"]))
         return {_SHARES: csv_lines(rows)}
 
-    def finish(self, staged: Path, answers: None) -> None:
+    def finish(self, staged: Path, predictions: None) -> None:
         for marker in _MARKERS:
             write_atomically(staged / marker, b"")
 

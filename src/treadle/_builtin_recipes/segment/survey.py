@@ -143,7 +143,7 @@ def _read_masks(pairs: Sequence[Pair], settings: SegmentSettings) -> list[MaskCo
     results = map_catching_data_errors(lambda pair: read_contents(pair, reading), pairs)
     masks = [result for result in results if not isinstance(result, DataError)]
     if not masks:
-        raise results[0]
+        raise next(result for result in results if isinstance(result, DataError))
     return masks
 
 
