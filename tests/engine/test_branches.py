@@ -22,7 +22,7 @@ def checkpoint(step, run="parent"):
     return f"{run}/checkpoints/step-{step:010d}"
 
 
-def noisy(folder, *, batch_size=6, samples=22, at=None, fit=None, **options):
+def noisy(folder, *, batch_size=6, samples=24, at=None, fit=None, **options):
     """Four steps an epoch, with every kind of state."""
     defaults = {
         "optimizer": lambda model: torch.optim.AdamW(model.parameters(), 0.05),
@@ -187,10 +187,10 @@ def test_a_run_that_stopped_early_goes_on_in_a_branch_with_its_own_best():
 
 
 def branch_with_changes(folder, at=None):
-    noisy(folder, batch_size=4, at=at, clip=0.5, fit={"from_checkpoint": checkpoint(6), "epochs": 4})
+    noisy(folder, batch_size=8, at=at, clip=0.5, fit={"from_checkpoint": checkpoint(6), "epochs": 4})
 
 
-@pytest.mark.parametrize("step", [7, 9, 12])
+@pytest.mark.parametrize("step", [7, 9, 11])
 def test_a_branch_resumes_exactly_also_without_its_parent(step):
     noisy("parent", pin_every=6)
     branch_with_changes("unbroken")

@@ -42,7 +42,7 @@ class Scaled(tiny.Noisy):
 
 
 def job(folder, first=None):
-    dataset = Scaled(14)
+    dataset = Scaled(16)
     trainer = tiny.trainer(
         tiny.network(),
         lambda model: torch.optim.AdamW(model.parameters(), 0.05),

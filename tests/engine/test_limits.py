@@ -25,7 +25,7 @@ def noisy(folder, at=None, **options):
         ema=0.9,
         checkpoint_every=1,
     )
-    trainer.fit(DataLoader(tiny.Noisy(14), 6, shuffle=True), DataLoader(tiny.Noisy(10, 1), 4), epochs=2, **options)
+    trainer.fit(DataLoader(tiny.Noisy(18), 6, shuffle=True), DataLoader(tiny.Noisy(10, 1), 4), epochs=2, **options)
     return trainer
 
 

@@ -1,15 +1,21 @@
 """The step that is being trained, as callbacks see it: `trainer.batch`, `trainer.loss` and `trainer.outputs`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from treadle import _nest
 from treadle._data.batch import Batch, MicroBatch
 from treadle._distributed.world import World
-from treadle._scoring.accumulator import RunningMeans, batch_losses
+from treadle._scoring.accumulator import BatchLosses, RunningMeans, batch_losses
 from treadle._step.result import ForwardOutput
 from treadle.errors import SettingError
+
+
+class _ForwardPass(NamedTuple):
+    micro_batch: MicroBatch
+    losses: BatchLosses
+    output: Any
 
 
 class CurrentStep:
@@ -31,7 +37,7 @@ class CurrentStep:
         self._is_sum = is_sum
         self._keeps_split_outputs = keeps_split_outputs
         self._keeps_outputs = True
-        self._passes: list[tuple[MicroBatch, ForwardOutput]] = []
+        self._passes: list[_ForwardPass] = []
         self._loss: float | None = None
 
     def begin(self, number: int, batch: Batch) -> None:
@@ -43,13 +49,14 @@ class CurrentStep:
         self._loss = None
 
     def observe(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
-        if not self._keeps_outputs:  # micro-batches are there to save memory
-            forward_output = forward_output._replace(output=None, target=None)
-        self._passes.append((micro_batch, forward_output))
+        """Keep a forward pass's losses and outputs, but not its graph."""
+        output = forward_output.output if self._keeps_outputs else None  # micro-batches are there to save memory
+        losses = batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
+        self._passes.append(_ForwardPass(micro_batch, losses, output))
 
     def share_loss(self) -> None:
         """Work out the whole batch's loss, so that a callback can read it on one rank alone. Every rank must call."""
-        local_losses = [batch_losses(*forward_pass, is_sum=self._is_sum).on_host() for forward_pass in self._passes]
+        local_losses = [forward_pass.losses.on_host() for forward_pass in self._passes]
         all_losses = [losses for rank_losses in self._world.gather(local_losses) for losses in rank_losses]
         self._loss = RunningMeans(all_losses).values()["loss"]
 
@@ -78,8 +85,8 @@ class CurrentStep:
                 "The outputs of micro-batches are not kept, to save memory. To read trainer.outputs, give the "
                 "callback's class `needs_outputs = True`."
             )
-        micro_batches = [micro_batch for micro_batch, _ in self._passes]
-        return _join([forward_output.output for _, forward_output in self._passes], micro_batches, "output")
+        micro_batches = [forward_pass.micro_batch for forward_pass in self._passes]
+        return _join([forward_pass.output for forward_pass in self._passes], micro_batches, "output")
 
 
 def _join(nests: list[Any], micro_batches: list[MicroBatch], name: str) -> Any:

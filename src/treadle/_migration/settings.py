@@ -14,6 +14,8 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
     "classify": {"tables": "basic", "group": "auto", "reader": "pillow", "framing": "centre", "aspect": None},
     "segment": {"tables": "basic", "group": "auto", "no_data": "predictions", "mask_values": "shown"},
     "keypoints": {
+        "tables": "basic",
+        "group": "auto",
         "category": "all",
         "identity": True,
         "markers": "points",
@@ -23,6 +25,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
     "reid": {"tables": "basic", "reader": "pillow"},
     "handpose": {
         "tables": "basic",
+        "group": "auto",
         "depth_unit": 1.0,
         "joint_unit": "mm",
         "markers": "points",

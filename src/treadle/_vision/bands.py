@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle._vision.decoding import is_stored_grey, read_image
 from treadle._vision.measuring import evenly_spaced, measure_images
-from treadle._vision.own_type_readers import OwnTypePhoto, read_any_type
+from treadle._vision.own_type_readers import PillowPhotoDecoder, read_any_type
 from treadle._vision.parallel import map_catching_data_errors
 from treadle._vision.range_check import RangeCheck, in_the_same_units, learn_range_check
 from treadle._vision.ranges import scale_of
@@ -144,7 +144,7 @@ class MaxSizeDecoder:
         size: The greatest width and height.
     """
 
-    reader: ImageDecoder | OwnTypePhoto
+    reader: ImageDecoder | PillowPhotoDecoder
     size: tuple[int, int]
 
     def __call__(self, path: Path) -> np.ndarray:

@@ -22,7 +22,7 @@ _DEEP_COLOUR_PNGS = (b"\x10\x02", b"\x10\x06")
 
 
 @dataclass(frozen=True)
-class OwnTypePhoto:
+class PillowPhotoDecoder:
     """Decodes a file to uint8 RGB as Pillow shows it, by the range of the file's own type.
 
     Args:

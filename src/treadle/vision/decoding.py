@@ -4,7 +4,7 @@ from treadle._recipes.image.samples import describe_bands, median_aspect, photo_
 from treadle._vision.bands import MaxSizeDecoder
 from treadle._vision.cache import Decoder
 from treadle._vision.decoding import declared_no_data, first_three_bands, no_data_pixels, read_bands, upright_size
-from treadle._vision.own_type_readers import OwnTypePhoto
+from treadle._vision.own_type_readers import PillowPhotoDecoder
 from treadle._vision.parallel import map_catching_data_errors
 from treadle._vision.pillow_files import JPEG_FORMATS, load_upright, open_picture
 from treadle._vision.raster import in_native_byte_order
@@ -26,7 +26,7 @@ __all__ = [
     "RGB",
     "Decoder",
     "MaxSizeDecoder",
-    "OwnTypePhoto",
+    "PillowPhotoDecoder",
     "declared_no_data",
     "declared_no_data_pixels",
     "describe_bands",

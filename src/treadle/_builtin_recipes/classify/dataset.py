@@ -9,7 +9,7 @@ from torch import Tensor
 
 import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
-from treadle.vision.decoding import Decoder, MaxSizeDecoder, OwnTypePhoto, photo_decoder
+from treadle.vision.decoding import Decoder, MaxSizeDecoder, PillowPhotoDecoder, photo_decoder
 
 from .facts import ClassifyFacts
 from .listing import LabelledImage
@@ -140,5 +140,5 @@ def _decoder(facts: ClassifyFacts, settings: ClassifySettings) -> Decoder:
     if settings.framing == "centre":
         return photo_decoder(decoded_side(settings), facts)
     size = decoded_size(facts, settings)
-    decode = ImageDecoder.from_facts(facts) if "value_type" in facts else OwnTypePhoto(max(size))
+    decode = ImageDecoder.from_facts(facts) if "value_type" in facts else PillowPhotoDecoder(max(size))
     return MaxSizeDecoder(decode, size)

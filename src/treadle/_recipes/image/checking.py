@@ -42,7 +42,8 @@ def check_images(splitter: ImageSplitter[T], out: Path | None) -> None:
         splits = splitter.new_splits(listed, allow_one_picture=True)
     train = splitter.datasets(splits)["train"]
     one_per_image = {sample.source: sample for samples in splits.values() for sample in samples}
-    recipe.say(_sizes_in_words(map_catching_data_errors(recipe.image_size_of, one_per_image.values())))
+    sizes = map_catching_data_errors(recipe.image_size_of, one_per_image.values())
+    recipe.say(_sizes_in_words([size for size in sizes if isinstance(size, tuple)]))
     recipe.say(f"\n{recipe.balance_table(splits)}\n")
     recipe.model()  # refuses one that cannot be built
 

@@ -14,7 +14,7 @@ from treadle._vision.bands import ImageDecoder, ShorterSideDecoder
 from treadle._vision.cache import Decoder
 from treadle._vision.decoding import upright_size
 from treadle._vision.files import images_under
-from treadle._vision.own_type_readers import OwnTypePhoto
+from treadle._vision.own_type_readers import PillowPhotoDecoder
 from treadle._vision.parallel import map_catching_data_errors
 from treadle.errors import DataError
 
@@ -99,7 +99,7 @@ def photo_decoder(side: int, facts: BandFacts) -> Decoder:
     """
     if "value_type" in facts:
         return ShorterSideDecoder(ImageDecoder.from_facts(facts), side)
-    return OwnTypePhoto(side, filtered=facts["shrinking"] == "filtered")
+    return PillowPhotoDecoder(side, filtered=facts["shrinking"] == "filtered")
 
 
 def median_aspect(files: Sequence[Path]) -> float:
