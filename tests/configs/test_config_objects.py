@@ -69,9 +69,9 @@ def interpolated(weight, norm=Norm.BATCH):
 every_kind = pytest.mark.parametrize("make", [namespace, dataclass, pydantic_model, structured, interpolated])
 
 
-def fit(epochs=1, accept_changes=False, **options):
+def fit(epochs=1, **options):
     run = tiny.trainer(**options)
-    run.fit(tiny.loader(), epochs=epochs, accept_changes=accept_changes)
+    run.fit(tiny.loader(), epochs=epochs)
     return run
 
 
@@ -138,6 +138,33 @@ def test_a_value_that_the_objective_reads_is_compared_without_settings(make):
     unread_entry_differs = make(0.5)
     unread_entry_differs.sizes = [3]
     assert fit(2, objective=weighted(unread_entry_differs)).epoch == 2
+
+
+def test_an_entry_of_a_dict_is_compared_unless_the_objective_writes_it():
+    totals = {"calls": 0}
+
+    def reading(config):
+        def objective(model, batch):
+            totals["calls"] += 1
+            return config["loss"]["weight"] * cross_entropy(model(batch[0]), batch[1]) / totals["calls"]
+
+        return objective
+
+    fit(objective=reading({"loss": {"weight": 0.5}, "epochs": 1}))
+    with pytest.raises(SettingError, match=r"with loss setting weight 0\.5, not 0\.7\. "):
+        fit(2, objective=reading({"loss": {"weight": 0.7}, "epochs": 2}))
+    assert fit(2, objective=reading({"loss": {"weight": 0.5}, "epochs": 2})).epoch == 2
+
+
+def test_a_field_of_a_librarys_dataclass_is_compared():
+    def reading(args):
+        return lambda model, batch: args.weight * cross_entropy(model(batch[0]), batch[1])
+
+    installed = dataclasses.make_dataclass("Arguments", ["weight"])
+    installed.__module__ = "pytest"
+    fit(objective=reading(installed(0.5)))
+    with pytest.raises(SettingError, match=r"loss setting weight 0\.5, not 0\.7"):
+        fit(2, objective=reading(installed(0.7)))
 
 
 class Anneal:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import tiny
+from support import processes, tiny
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -79,6 +79,21 @@ def test_a_models_own_error_is_not_hidden():
     with pytest.raises(RuntimeError, match="cannot be multiplied") as failure:
         predict(nn.Linear(3, 1).forward, image=X)
     assert "model(batch['image'])" in failure.value.__notes__[0]
+
+
+def predict_and_fit_sharded():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 3)))
+    expected = model(X).detach()
+    trainer = tiny.trainer(model, parallel="fsdp")
+    outputs = trainer.predict(DataLoader([{"image": row, "label": 0} for row in X], 5))
+    trainer.fit(tiny.loader(), epochs=1)
+    return torch.equal(outputs, expected)
+
+
+@pytest.mark.slow
+def test_the_call_that_fails_does_a_sharded_model_no_harm():
+    assert processes.results_on(2, predict_and_fit_sharded) == [True, True]
 
 
 @pytest.mark.slow

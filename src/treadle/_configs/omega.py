@@ -5,7 +5,7 @@ The library is never imported here. A script that holds one of its containers ha
 
 import dataclasses
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, MutableMapping
 from typing import Any
 
 from treadle.errors import SettingError
@@ -37,7 +37,7 @@ def instantiated(value: Any) -> Any:
     return vars(built) if dataclasses.is_dataclass(built) else built
 
 
-def values_named(config: Any, names: Collection[str], depth: int = 0) -> Iterator[tuple[str, object]]:
+def values_named(config: Any, names: Collection[str], depth: int = 0) -> Iterator[tuple[Any, object]]:
     """Yield the key and the resolved value of each entry that has one of these names, at any depth.
 
     No other interpolation is resolved, since a resolver may be slow or may draw random numbers.
@@ -73,10 +73,10 @@ def stored_entries(config: Any) -> dict[Any, Any]:
 def set_stored_entry(config: Any, key: Any, value: object, *, delete: bool) -> None:
     """Set or delete one of the `stored_entries`, also where the config is read-only or takes no new keys."""
     with _library().open_dict(config), _library().read_write(config):
-        if isinstance(config, Mapping) and delete:
+        if isinstance(config, MutableMapping) and delete:
             del config[key]
-        elif isinstance(config, Mapping):
-            config[key] = value  # type: ignore[index]
+        elif isinstance(config, MutableMapping):
+            config[key] = value
         elif isinstance(value, list):
             config.clear()
             config.extend(value)

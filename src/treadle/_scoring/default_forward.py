@@ -81,7 +81,7 @@ class DefaultForward:
 def _signature_of(forward: Callable[..., Any]) -> _Forward:
     try:
         parameters = list(inspect.signature(forward).parameters.values())
-    except ValueError:  # a traced module has none
+    except ValueError:  # a builtin function has none
         return _Forward(["input"], ["input"], takes_any_keyword=False)
     named = [item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
     return _Forward(

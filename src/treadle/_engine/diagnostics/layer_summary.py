@@ -167,7 +167,7 @@ def _run_forward_pass(
     batch = _nest.to_device(_nest.map_tensors(Tensor.clone, micro_batch.data), objective.device)
     with _leaving_no_trace(strategy, forward), objective.autocast(), counting_flops() as counter:
         recorder = _LayerRecorder(names, counter)
-        with (  # global hooks, since a TorchScript module takes none of its own
+        with (  # global hooks, since a TorchScript layer takes none of its own
             register_module_forward_pre_hook(recorder.before_forward),
             register_module_forward_hook(recorder.after_forward, always_call=True),
         ):
