@@ -11,6 +11,7 @@ ROOT = Path(treadle.__file__).parent
 LAYERS = [
     ["_output"],
     ["_version", "errors", "_migration"],
+    ["_configs"],
     ["_nest", "_seeding", "_codec", "_distributed", "_formats", "_latency"],
     ["_run"],
     ["_logging"],

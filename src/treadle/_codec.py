@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle._configs import omega
 from treadle.errors import SettingError
 
 TREE = "__treadle__"
@@ -89,6 +90,8 @@ class _Encoder:
             return {"Random": self.encode(value.getstate(), path)}
         if cls is np.random.Generator:
             return {"Generator": self.encode(value.bit_generator.state, path)}
+        if omega.is_omegaconf(value):  # such as the betas of an optimizer that Hydra has built
+            return self.encode(omega.resolved(value), path)
         raise SettingError(
             f"Cannot save {path or 'the state'}: it is a {cls.__name__}, and checkpoints hold no pickled objects. "
             "Keep tensors, arrays, numbers, text, paths, and lists or dicts of them. In a callback, start the "

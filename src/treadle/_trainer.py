@@ -17,6 +17,8 @@ from torch import nn
 
 from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
+from treadle._configs import omega
+from treadle._configs.settings import as_plain_dict
 from treadle._data.batch import ReplayedBatch
 from treadle._data.feeds import Feed, feed_for, replay_batch
 from treadle._data.sampling.samplers import with_copied_samplers
@@ -26,6 +28,7 @@ from treadle._engine import assembly, determinism, usage_checks
 from treadle._engine.assembly import OptimizerArgument
 from treadle._engine.conditions import Conditions
 from treadle._engine.diagnostics import dry_run
+from treadle._engine.diagnostics.layer_summary import ModelSummary, summarize
 from treadle._engine.diagnostics.lr_finder import LRFinderResult, find_learning_rate
 from treadle._engine.diagnostics.overfit import describe_overfitting, overfit_one_batch
 from treadle._engine.diagnostics.trial import training_undone
@@ -105,8 +108,9 @@ class Trainer:
         sync_batchnorm: With several processes, compute BatchNorm's statistics over all of them. It needs CUDA.
         compile: Compile the model with its objective. `"graphs"` also replays its kernels as CUDA graphs.
         deterministic: `False` uses a GPU's fastest kernels, and gives up exact resumes.
-        settings: Your own settings that shape the result. They are recorded, and compared at a resume.
-        info: Anything else to record in `run.json`.
+        settings: Your own settings that shape the result: a dict, a `Namespace`, a dataclass, a pydantic model or
+            an OmegaConf config. They are recorded, and compared at a resume.
+        info: Anything else to record in `run.json`, in the same forms.
         quiet: Print nothing. The run's logs are still written.
     """
 
@@ -140,10 +144,13 @@ class Trainer:
         sync_batchnorm: bool = False,
         compile: bool | Literal["graphs"] = False,
         deterministic: bool = True,
-        settings: Mapping[str, object] | None = None,
-        info: Mapping[str, object] | None = None,
+        settings: object = None,
+        info: object = None,
         quiet: bool = False,
     ) -> None:
+        optimizer, metrics, monitor = map(omega.instantiated, (optimizer, metrics, monitor))
+        callbacks = usage_checks.as_callbacks(callbacks)
+        schedule = usage_checks.as_schedule_argument(schedule)
         usage_checks.check_argument_types(
             optimizer, metrics, callbacks, loss=loss, objective=objective, val_objective=val_objective, update=update
         )
@@ -155,7 +162,7 @@ class Trainer:
         self._model = unwrap_model(model)
         self.device = find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
-        self._info = info or {}
+        self._info = as_plain_dict("info", info)
         self._micro_batch = MicroBatchSize(micro_batch)
         self._save_policy = SavePolicy(checkpoint_every, pin_every)
         self._world = join_world(self.device)
@@ -206,7 +213,7 @@ class Trainer:
                 updater,
                 update=update,
                 schedules=schedules,
-                settings=settings or {},
+                settings=as_plain_dict("settings", settings),
             )
             self._callbacks = list(callbacks)
             self._state = self._make_state(self._best_tracker, self._seed, callbacks=self._callbacks)
@@ -219,6 +226,7 @@ class Trainer:
         self._unfinished_stage: tuple[Path, Length] | None = None
         """The run and the length of the last `fit`, if its time limit has paused it."""
 
+    @usage_checks.with_advice_on_fit_data
     def fit(self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]) -> list[Row]:
         """Train the model, from the run's newest checkpoint if it has one, and return the history.
 
@@ -296,6 +304,7 @@ class Trainer:
 
         Args:
             loader: The data. The model is called on each batch, or on its first item if it is a tuple or a list.
+                Of a dict that it does not take whole, it gets the entries without the labels.
             forward: `forward(model, batch)` replaces that call.
         """
         self._resolve_seed()
@@ -392,6 +401,20 @@ class Trainer:
             The suggestion as `rate`, the `rates` that were tried, and their smoothed `losses`.
         """
         return find_learning_rate(self, self._require_state(), self._trial_feed(train), low=low, high=high, steps=steps)
+
+    def summary(
+        self, data: Loader | None = None, *, depth: int | None = 2, forward: Callable[[Any, Any], Any] | None = None
+    ) -> ModelSummary:
+        """Print and return a table of the model's layers and their parameters. Everything is left as it was.
+
+        Args:
+            data: A loader. Its first batch is run, to add each layer's output shapes and FLOPs.
+            depth: The levels of layers to show, or None for all.
+            forward: `forward(model, batch)` runs that batch, in place of the objective or of `predict`'s call.
+        """
+        summary = summarize(self._strategy, data, forward, depth=depth, micro_batch_size=self._evaluator.micro_batch)
+        self.print(str(summary))
+        return summary
 
     @property
     def model(self) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The commands that inspect runs and jobs: `report`, `runs`, `rate`, `replay` and `verify`."""
+"""The commands that inspect runs and jobs: `report`, `runs`, `summary`, `rate`, `replay` and `verify`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -42,6 +42,20 @@ def runs(
     elif as_json:
         list_format = "json"
     reporting.list_runs(folders or [Path("runs")], list_format)
+
+
+@app.command()
+def summary(
+    target: Target,
+    arguments: DataAndSettings = None,
+    depth: Annotated[int, typer.Option(metavar="N", min=0, help="The levels of layers to show.")] = 2,
+) -> None:
+    """List the model's layers, with their parameters, output shapes and FLOPs."""
+    config = new_config(target, arguments, "summary")
+    relaunch_if_distributed(config)
+    from treadle._commands import summarizing
+
+    summarizing.print_summary(config, depth)
 
 
 @app.command()

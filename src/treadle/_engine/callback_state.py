@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from treadle import _codec, _nest
+from treadle._configs import omega
 from treadle._engine.changes.scopes import has_state
 
 _Array = Tensor | np.ndarray
@@ -76,7 +77,7 @@ class CallbackState:
         for key, value in getattr(self._callback, "__dict__", {}).items():
             if key.startswith("_") or inspect.isroutine(value):
                 continue
-            if has_state(value):  # such as a module, which is saved with the run's variables
+            if has_state(value) or omega.is_omegaconf(value):  # a module or a config is saved with the run's variables
                 continue
             attributes[key] = value
         return attributes

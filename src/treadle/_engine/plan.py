@@ -12,7 +12,8 @@ from treadle._data.streams.stream import StreamFeed
 from treadle._engine.intervals import Interval, parse_duration
 from treadle._engine.progress import Length, Progress
 from treadle._engine.score_names import is_ema_set_name
-from treadle.errors import SettingError, did_you_mean, require_whole_number
+from treadle._engine.usage_checks import check_fit_options
+from treadle.errors import SettingError, require_whole_number
 from treadle.schedules._schedule import Clock, Schedule
 
 
@@ -39,7 +40,7 @@ class FitPlan:
     """
 
     def __init__(self, train: Feed, val: Mapping[str, Feed], options: FitOptions, started_at: float) -> None:
-        _check_option_names(options)
+        check_fit_options(options, FitOptions.__annotations__)
         for name, feed in val.items():
             _check_validation_set(name, feed)
         self.train = train
@@ -229,15 +230,6 @@ def checkpoint_to_branch_from(options: FitOptions) -> Path | None:
 def _optional_count(options: FitOptions, name: Literal["steps_per_epoch", "validation_steps"]) -> int | None:
     count = options.get(name)
     return None if count is None else require_whole_number(name, count, 1)
-
-
-def _check_option_names(options: FitOptions) -> None:
-    known = FitOptions.__annotations__
-    for name in options:
-        if name not in known:
-            means_validation_data = name.endswith("data")  # such as Keras's `validation_data`
-            advice = " Use val=." if means_validation_data else did_you_mean(name, known)
-            raise SettingError(f"fit has no argument {name!r}.{advice}")
 
 
 def _check_validation_set(name: object, feed: Feed) -> None:

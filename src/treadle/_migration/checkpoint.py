@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from treadle._migration.data import OrderDescriber, migrate_order, migrate_stream_states, unrecorded_states
 from treadle._migration.settings import migrate_checkpoint_settings
+from treadle._migration.user_settings import migrate_user_settings
 
 _USER_SETTINGS_KEY = ""
 
@@ -60,6 +61,8 @@ def _migrate_signature(signature: dict[str, Any], fit: ResumingFit) -> None:
     if fit.recipe_setting_keys:
         settings = changeable[_USER_SETTINGS_KEY]
         changeable[_USER_SETTINGS_KEY] = migrate_checkpoint_settings(settings, fit.recipe_setting_keys)
+    else:
+        changeable[_USER_SETTINGS_KEY] = migrate_user_settings(changeable[_USER_SETTINGS_KEY])
 
 
 def _migrate_train_metrics(running: dict[str, Any], fit: ResumingFit) -> None:

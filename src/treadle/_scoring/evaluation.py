@@ -14,6 +14,7 @@ from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
 from treadle._data.map_style import MapStyleFeed
 from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates, Scores
+from treadle._scoring.default_forward import DefaultForward
 from treadle._scoring.hardest_samples import HardestSamples
 from treadle._scoring.output_probe import probe_output
 from treadle._scoring.prediction_seeds import PredictionSeeds
@@ -143,10 +144,11 @@ class Evaluator:
             forward: A function of (model, batch). By default the model is called on the batch's input.
             seed: One of `prediction_seeds`, which `feed` was made with too.
         """
+        call_model = forward or DefaultForward(self._objective.device)
 
         def predict_micro_batch(data: Any, num_samples: int) -> Any:
             with self._objective.autocast():
-                output = (forward or _call_on_input)(self._objective.callable_model, data)
+                output = call_model(self._objective.callable_model, data)
             return _nest.map_leaves(_copy_to_cpu, output)
 
         records = []
@@ -220,10 +222,6 @@ class Evaluator:
         if not records:
             raise DataError("The stream gave no batches. A generator can be read only once: pass a list or a data set.")
         return sorted(records, key=lambda record: record.batch_number)
-
-
-def _call_on_input(model: nn.Module, batch: Any) -> Any:
-    return model(batch[0] if isinstance(batch, (tuple, list)) else batch)
 
 
 def _sample_indices(batch: Batch, micro_batch: MicroBatch) -> list[Any]:

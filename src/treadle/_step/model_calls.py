@@ -97,11 +97,18 @@ def restoring_vars(objects: Iterable[object], container_types: Collection[type])
 
 def count_flops(function: Callable[[], object]) -> int:
     """Return the number of floating point operations in a call of `function`."""
+    with counting_flops() as counter:
+        function()
+    return counter.get_total_flops()
+
+
+@contextmanager
+def counting_flops() -> Iterator[FlopCounterMode]:
+    """Yield a counter of the floating point operations within the context."""
     # Torch's counter has no rule for attention on the CPU, and would count it as free.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with _fused_kernels_disabled(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
-        function()
-    return counter.get_total_flops()
+        yield counter
 
 
 def per_sample_latencies(models: Sequence[Model], batch: ModelCall, samples: int, seconds: float = 3.0) -> list[float]:

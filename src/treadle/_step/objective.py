@@ -53,6 +53,8 @@ class Objective(nn.Module):
         self.is_trial = False
         """Whether the running forward pass is no part of a training step."""
         self._loss_weighting = None if loss is None else LossWeighting(loss)
+        self.takes_batches = objective is not None
+        """Whether `function` is an objective, of the model and a batch."""
         self.is_sum = self._loss_weighting is not None and self._loss_weighting.is_sum
         """Whether the loss is a sum over the batch, not a mean."""
         self.precision = precision

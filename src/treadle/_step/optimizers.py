@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from treadle import _codec
 from treadle._checkpoint.weights import plain_name, sharded_like
+from treadle._configs.partials import build_optimizer
 from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
 
@@ -35,7 +36,7 @@ class Optimizers:
     def __init__(self, optimizer: Any, strategy: Strategy) -> None:
         objective = strategy.objective
         if callable(optimizer) and not hasattr(optimizer, "param_groups"):
-            optimizer = optimizer(objective.model)
+            optimizer = build_optimizer(optimizer, objective.model)
         self.as_passed = optimizer
         """The optimizer, list or dict, in the form that the user gave it."""
         self.all = _as_optimizer_list(optimizer)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from treadle._configs.partials import build_scheduler
 from treadle.callbacks import Loop
 from treadle.errors import SettingError
 from treadle.schedules._schedule import Clock, Schedule, sample_values
@@ -61,7 +62,7 @@ class TorchSchedule(Schedule):
     def attach(self, optimizers: Sequence[Optimizer], monitor: str) -> None:
         """Build the scheduler if it was given as a function, and validate it. `monitor` is the Trainer's."""
         if callable(self.scheduler):
-            self.scheduler = self.scheduler(optimizers[0])
+            self.scheduler = build_scheduler(self.scheduler, optimizers[0])
         if getattr(self.scheduler, "optimizer", optimizers[0]) not in optimizers:
             raise SettingError(
                 "The scheduler belongs to another optimizer than the Trainer's. Where the optimizer is a function, "

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from treadle._checkpoint.weights import plain_name
+from treadle._configs import omega
 from treadle._engine.changes import setters
 from treadle._engine.changes.user_code import is_user_code, methods_of, names_mentioned, outer_variables
 
@@ -117,7 +118,9 @@ class ScopeSearch:
         self._add_class(type(callback), 0)
         self.add(path, function)
         for name, value in getattr(callback, "__dict__", {}).items():
-            if not name.startswith("_") and (has_state(value) or isinstance(value, FunctionType)):
+            if not name.startswith("_") and (
+                has_state(value) or isinstance(value, FunctionType) or omega.is_omegaconf(value)
+            ):
                 self.add(f"{path}.{name}", value)
         for new_path in self.scopes.keys() - earlier_paths:
             self.scopes[new_path] = replace(self.scopes[new_path], belongs_to_callback=True)
@@ -144,6 +147,8 @@ class ScopeSearch:
             self.add(f"{path}.args", value.args, depth)
         elif isinstance(value, (list, tuple, dict)):
             self._add_container(path, value, depth)
+        elif omega.is_omegaconf(value):
+            self._add_scope(path, omega.stored_entries(value), partial(setters.set_config_entry, value), depth, value)
         elif not isinstance(value, (Dataset, DataLoader, Sampler)):  # the data loading tracks those
             self._add_object(path, value, depth)
 

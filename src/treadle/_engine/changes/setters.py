@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from treadle._configs import omega
 from treadle._engine.changes.user_code import cells_of, names_read
 
 ABSENT = object()
@@ -31,6 +32,10 @@ def set_item(container: list[Any] | tuple[Any, ...] | dict[Any, Any], key: Any, 
         set_entry(container, key, value)
     elif isinstance(container, list) and value is not ABSENT and key < len(container):
         container[key] = value
+
+
+def set_config_entry(config: object, key: object, value: object) -> None:
+    omega.set_stored_entry(config, key, value, delete=value is ABSENT)
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, Literal, NamedTuple
@@ -16,6 +17,7 @@ from treadle._engine.changes.user_code import (
     names_mentioned,
     names_that_compute,
 )
+from treadle._engine.resume.config_entries import readable_values
 from treadle._step.loss_weights import LossWeighting
 
 Role = Literal["loss", "update", "val_objective"]
@@ -95,15 +97,12 @@ def _constants_read(search: ScopeSearch) -> dict[str, object]:
     constant_names = mentioned - uses.overwritten - uses.accumulated
     reads_clock = any(_CLOCK_NAMES & names_mentioned(function.__code__) for function in search.functions)
     values_by_name: dict[str, list[object]] = {}
-    for scope in search.scopes.values():
-        if scope.holds_flags:
+    for name, value in readable_values(search, constant_names):
+        if name not in constant_names or _is_incidental(name):
             continue
-        for name, value in scope.values.items():
-            if name not in constant_names or _is_incidental(name):
-                continue
-            setting = _as_setting(value, reads_clock=reads_clock)
-            if setting is not None:
-                values_by_name.setdefault(name, []).append(setting)
+        setting = _as_setting(value, reads_clock=reads_clock)
+        if setting is not None:
+            values_by_name.setdefault(name, []).append(setting)
     return {name: values if len(values) > 1 else values[0] for name, values in values_by_name.items()}
 
 
@@ -119,6 +118,8 @@ def _as_setting(value: object, *, reads_clock: bool) -> object:
     if isinstance(value, str):
         is_choice = value.replace("_", "").isalpha()  # and so no path or dated name
         return value if is_choice else None
+    if isinstance(value, Enum):
+        return value.name
     if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
         return LossWeighting(value).describe().get("loss", type(value).__name__)
     if isinstance(value, (FunctionType, BuiltinFunctionType)):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 from torch import nn
 
 from treadle._checkpoint.weights import plain_name, plain_state_dict
+from treadle._configs import omega
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle.errors import SettingError
 
@@ -176,6 +177,8 @@ def _format_value(value: object) -> str:
 
 def _to_json_type(value: object) -> object:
     """Convert a value that JSON has no type for, in a way that is the same in every process."""
+    if omega.is_omegaconf(value):
+        return omega.resolved(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, (set, frozenset)):
