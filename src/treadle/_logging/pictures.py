@@ -4,7 +4,7 @@ import io
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle._run import names
 from treadle._run.files import PARTIAL
@@ -22,25 +22,16 @@ class Picture(NamedTuple):
     jpeg: bytes
 
     @classmethod
-    def from_image(cls, name: str, image: Any) -> "Picture":
-        """Encode a Pillow image, or a uint8 array or tensor of shape (height, width, 3) or (height, width)."""
-        import numpy as np
-        from PIL import Image
+    def from_image(cls, name: str, image: object) -> "Picture":
+        """Encode a Pillow image, a matplotlib figure, or a tensor or an array of one picture or of a batch."""
+        from treadle._logging.pixels import to_rgb_image  # NumPy and Pillow are slow to import
 
         if not re.fullmatch(r"\w[\w-]{0,99}", name):
             raise SettingError(f"A picture cannot be called {name!r}. Use a word such as 'masks'.")
-        if not isinstance(image, Image.Image):
-            pixels = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
-            is_grey_or_rgb = pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,))
-            if pixels.dtype != np.uint8 or not is_grey_or_rgb or not pixels.size:
-                raise SettingError(
-                    f"The picture {name!r} is {pixels.dtype} of shape {pixels.shape}. Give a Pillow image, or uint8 of "
-                    "shape (height, width, 3) or (height, width)."
-                )
-            image = Image.fromarray(pixels)
+        rgb_image = to_rgb_image(name, image)
         buffer = io.BytesIO()
-        image.convert("RGB").save(buffer, "JPEG", quality=88, subsampling=0)
-        return cls(name, image.width, image.height, buffer.getvalue())
+        rgb_image.save(buffer, "JPEG", quality=88, subsampling=0)
+        return cls(name, rgb_image.width, rgb_image.height, buffer.getvalue())
 
     def save(self, run: Path, step: int) -> None:
         """Write the picture into the run, under a numbered name if a file of the user's has the plain one."""
