@@ -1,6 +1,6 @@
 """Terminal output: messages, the progress bar, and tables of metrics.
 
-In a file, a notebook or a thread, a plain line now and then takes the place of the progress bar.
+In a file or a thread, a plain line now and then takes the place of the progress bar.
 """
 
 import sys
@@ -17,6 +17,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from treadle._logging.notebook import NotebookBar, is_in_notebook
 from treadle._output import guard_stream
 from treadle._run.text import format_number, printable
 
@@ -39,6 +40,7 @@ class Terminal:
         self._console: Console | None = None
         """None unless stdout is a terminal that can show a progress bar."""
         in_main_thread = threading.current_thread() is threading.main_thread()
+        self._notebook_bar = NotebookBar() if in_main_thread and is_in_notebook() else None
         with suppress(OSError, ValueError):  # stdout is closed
             if in_main_thread and self._stdout.isatty():
                 console = Console(file=cast(TextIO, self._stdout), force_jupyter=False)
@@ -57,6 +59,9 @@ class Terminal:
 
     def progress(self, title: str, fraction: float | None, fields: Sequence[str]) -> None:
         """Show the title with a progress bar, and the fields below. `fraction` is None if the length is unknown."""
+        if self._notebook_bar:
+            self._notebook_bar.show(title, fraction, fields)
+            return
         if not self._console:
             if time.monotonic() - self._printed_at >= _PLAIN_INTERVAL:
                 self.line("  ".join([title, *fields]))
@@ -73,6 +78,8 @@ class Terminal:
 
     def close(self) -> None:
         """Remove the progress bar."""
+        if self._notebook_bar:
+            self._notebook_bar.close()
         if self._live:
             with suppress(OSError, ValueError):
                 self._live.stop()
