@@ -17,11 +17,13 @@ from treadle._logging.optional_files import warn_of_lost_file
 from treadle._logging.pictures import Picture
 from treadle._logging.speed_advice import PHASES
 from treadle._logging.terminal import Terminal, class_table
+from treadle._logging.throughput import Speed, Totals, Workload, speed_between, speed_phrases
 from treadle._run.text import format_duration, format_number
 from treadle.errors import RunError, is_rank_zero
 
 _REFRESH_SECONDS = 0.2
 _TIMING_INTERVAL_SECONDS = 5.0
+_MIN_SECONDS_FOR_A_SPEED = 1.0
 _METRICS_PER_SET_IN_A_LINE = 3
 
 
@@ -37,6 +39,14 @@ class RunLogger:
         self._phase_seconds = dict.fromkeys(PHASES, 0.0)
         self._num_steps = 0
         self._num_samples = 0
+        self._workload: Workload | None = None
+        self._counted_seconds = 0.0
+        """The time that the counted steps took. A GPU's steps are counted in bursts, once it has done them."""
+        self._warm_up: Totals | None = None
+        """The totals at the first refresh. The first steps compile, tune kernels and start workers."""
+        self._recent_start = Totals()
+        self._recent_speed: Speed = {}
+        self._last_row_step: int | None = None
         now = time.perf_counter()
         self._started_at = now
         self._phase_ended_at = now
@@ -64,7 +74,9 @@ class RunLogger:
             with os.fdopen(descriptor, "wb") as log:
                 log.write(text_log_line(text))
 
-    def start_clock(self) -> None:
+    def start_clock(self, workload: Workload | None = None) -> None:
+        """Start timing. Without a `workload`, the only speed that is known is samples a second."""
+        self._workload = workload
         now = time.perf_counter()
         self._started_at = now
         self._phase_ended_at = now
@@ -81,11 +93,21 @@ class RunLogger:
         self._latest_values = values
         self._num_steps += 1
         self._num_samples += samples
+        seconds = self._phase_seconds
+        self._counted_seconds = seconds["data"] + seconds["compute"] + time.perf_counter() - self._phase_ended_at
 
     def write_step(self, step: int, values: Mapping[str, float]) -> None:
         """Write one step's values to `steps.jsonl` and TensorBoard. Call it once for a step, in the steps' order."""
         if self.logs:
             self.logs.write_step(step, values)
+            if step == self._last_row_step:  # trackers send a row together with its step's line
+                self.logs.flush()
+
+    def flush_quietly(self) -> None:
+        """Let readers of the logs, such as trackers, see all that has been written. This hides no other error."""
+        if self.logs:
+            with suppress(RunError):
+                self.logs.flush()
 
     def refresh_progress(self, step: int, total_steps: int | None, epoch: str) -> None:
         """Refresh the progress bar and flush the logs, at most a few times a second."""
@@ -93,46 +115,73 @@ class RunLogger:
         if now - self._refreshed_at < _REFRESH_SECONDS or not self._num_steps:
             return
         self._refreshed_at = now
+        if self._warm_up is None:
+            self._warm_up = self._recent_start = self._totals()
         if self.logs:
             if now - self._timing_logged_at >= _TIMING_INTERVAL_SECONDS:
                 self.record_timing(step)
             self.logs.flush()
         if self.terminal:
             title = f"epoch {epoch}  step {step:,}"
-            fields = self._progress_fields()
             fraction = None
+            seconds_left = None
             if total_steps:
                 title += f"/{total_steps:,}"
                 fraction = min(step / total_steps, 1)
                 seconds_per_step = (now - self._started_at) / self._num_steps
-                fields.append(f"{format_duration(seconds_per_step * max(total_steps - step, 0))} left")
-            self.terminal.progress(title, fraction, fields)
+                seconds_left = seconds_per_step * max(total_steps - step, 0)
+            self.terminal.progress(title, fraction, self._progress_fields(seconds_left))
 
-    def _progress_fields(self) -> list[str]:
+    def _progress_fields(self, seconds_left: float | None) -> list[str]:
         fields = []
         if "loss" in self._latest_values:
             fields.append(f"loss {format_number(self._latest_values['loss'])}")
         if "lr" in self._latest_values:
             fields.append(f"lr {self._latest_values['lr']:.2g}")
-        data_seconds = self._phase_seconds["data"]
-        compute_seconds = self._phase_seconds["compute"]
-        fields.append(f"{self._num_samples / (data_seconds + compute_seconds):,.0f} samples/s")
-        fields.append(f"data {format_duration(data_seconds / self._num_steps)}")
-        fields.append(f"step {format_duration(compute_seconds / self._num_steps)}")
-        return fields
+        speed = self.speed()
+        memory = {"peak_memory_bytes": speed.pop("peak_memory_bytes")} if "peak_memory_bytes" in speed else {}
+        fields += speed_phrases(speed)
+        fields.append(f"data {format_duration(self._phase_seconds['data'] / self._num_steps)}")
+        fields.append(f"step {format_duration(self._phase_seconds['compute'] / self._num_steps)}")
+        if seconds_left is not None:
+            fields.append(f"{format_duration(seconds_left)} left")
+        return fields + speed_phrases(memory)
 
     def time_and_steps(self) -> tuple[Mapping[str, float], int]:
         """Return this attempt's seconds in each phase, and its number of steps."""
         return self._phase_seconds, self._num_steps
 
+    def speed(self) -> Speed:
+        """Return this attempt's speed, without its first steps if it has others. It is empty before any step."""
+        return self._speed_since(self._warm_up or Totals())
+
+    def speed_sentence(self) -> str:
+        """Return a sentence such as ` 1,204 samples/s, 2.1GB peak memory.` to append to another, or nothing."""
+        phrases = speed_phrases(self.speed())
+        return f" {', '.join(phrases)}." if phrases else ""
+
     def record_timing(self, step: int) -> None:
-        """Write this attempt's totals so far to `timing.jsonl`."""
+        """Write this attempt's totals so far to `timing.jsonl`, with the speed of the last few seconds."""
         self._timing_logged_at = self._phase_ended_at
-        if self.logs and self._num_steps:
-            totals: dict[str, float] = {"step": step, "steps": self._num_steps, "samples": self._num_samples}
-            for phase, seconds in self._phase_seconds.items():
-                totals[f"{phase}_s"] = round(seconds, 4)
-            self.logs.write_timing(totals)
+        if not self.logs or not self._num_steps:
+            return
+        entry: dict[str, float] = {"step": step, "steps": self._num_steps, "samples": self._num_samples}
+        for phase, seconds in self._phase_seconds.items():
+            entry[f"{phase}_s"] = round(seconds, 4)
+        if self._counted_seconds - self._recent_start.seconds >= _MIN_SECONDS_FOR_A_SPEED:
+            self._recent_speed = self._speed_since(self._recent_start)
+            self._recent_start = self._totals()
+        self.logs.write_timing(entry | (self._recent_speed or self.speed()))
+
+    def _totals(self) -> Totals:
+        totals = Totals(self._counted_seconds, self._num_samples)
+        if workload := self._workload:
+            return totals._replace(local_tokens=workload.local_tokens, local_samples=workload.local_samples)
+        return totals
+
+    def _speed_since(self, start: Totals) -> Speed:
+        totals = self._totals()
+        return speed_between(start, totals, self._workload) or speed_between(Totals(), totals, self._workload)
 
     def log_row(self, history: History, details: Mapping[str, Any], epoch: str, improved: Sequence[str]) -> None:
         """Log the history's last row, and print a line with its main metrics.
@@ -142,12 +191,16 @@ class RunLogger:
             epoch: the epoch as it is shown, such as `2/10`.
             improved: the metrics that are at their best so far. They are marked with a star.
         """
+        row = history[-1]
         if self.logs:
             self.logs.write_newest_row(history)
+            if not self._last_row_step:  # so that a short run's trackers get a speed too
+                self.record_timing(int(row["step"]))
+            self._last_row_step = int(row["step"])
+            self.logs.flush()
             for name, entries in details.items():
                 with self._tolerating_write_failure(name):
                     self.logs.write_details(name, entries)
-        row = history[-1]
         parts = [f"epoch {epoch}  step {row['step']:,}"]
         for set_name, metrics in _main_metrics_by_set(row, improved).items():
             parts.append(f"{set_name}: {'  '.join(metrics)}")

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import NotRequired, TypedDict
 
 import torch
 
 from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
+from treadle._engine.diagnostics.tokens import contains_embedding, num_tokens
 from treadle._engine.run_record import RunRecord
 from treadle._run.text import format_amount
 from treadle._step.model_calls import (
@@ -28,6 +30,10 @@ class ModelCost(TypedDict):
     trained: int
     flops: NotRequired[int]
     latency_s: NotRequired[float]
+    tokens: NotRequired[float]
+    """The length of the sample that was measured, if the batch holds tokens."""
+    flops_of_all_calls: NotRequired[int]
+    """Only if the objective calls the model more than once, as for two views of an image."""
 
 
 @contextmanager
@@ -45,13 +51,19 @@ def measuring_model_cost(strategy: Strategy, batch: Batch, record: RunRecord) ->
         "parameters": sum(param.numel() for param in model.parameters()),
         "trained": sum(param.numel() for param in model.parameters() if param.requires_grad),
     }
-    _measure_forward_pass(cost, strategy, batch.micro_batches[0], calls)
+    micro_batch = batch.micro_batches[0]
+    if micro_batch.samples and (tokens := num_tokens(micro_batch.data, has_embedding=contains_embedding(model))):
+        cost["tokens"] = tokens / micro_batch.samples
+    _measure_forward_pass(cost, strategy, micro_batch, calls[: max(len(calls) // len(batch.micro_batches), 1)])
     processes = f" in {strategy.world.size} processes" if strategy.world.size > 1 else ""
     record.note_model_cost(cost, f"{type(model).__name__} on {objective.device.type}{processes}: {_summary(cost)}.")
 
 
 def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: MicroBatch, calls: list[ModelCall]) -> None:
-    """Add the FLOPs and the latency to `cost`, as far as they can be measured, and leave no trace in the run."""
+    """Add the FLOPs and the latency to `cost`, as far as they can be measured, and leave no trace in the run.
+
+    `calls` are the model's calls for `micro_batch`.
+    """
     objective = strategy.objective
     forward = objective.model.forward
     with (
@@ -73,6 +85,9 @@ def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: Micr
         else:
             cost["flops"] = count_flops(lambda: calls[0].run_on(forward)) // micro_batch.samples
             cost["latency_s"] = per_sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
+            if len(calls) > 1:
+                flops = sum(count_flops(partial(call.run_on, forward)) for call in calls)
+                cost["flops_of_all_calls"] = flops // micro_batch.samples
 
 
 def _summary(cost: ModelCost) -> str:
