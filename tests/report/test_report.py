@@ -21,7 +21,7 @@ from support.recipes import WRITE_DATA, WRITE_LARGER_DATA
 from support.scenes import train
 
 from treadle import callbacks, metrics
-from treadle._report.curves import StepCurves
+from treadle._report.curves import Envelope, StepCurves
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -244,3 +244,68 @@ def test_runs_are_listed_without_torch(run):
     assert listed["killed"]["best_epoch/val/loss"] == 1
     assert "'=b" in [row["run"] for row in csv.DictReader(run("runs", "runs/deep", "--csv").splitlines())]
     assert "best val/loss" in run("runs")
+
+
+def base_and_branch(parent_name="base"):
+    """Two runs, of which the second is made out to be a branch from step 6 that skipped step 8."""
+    for name in (parent_name, "branch"):
+        tiny.trainer(run_dir=f"runs/{name}").fit(tiny.loader(), tiny.loader(), epochs=4)
+    lines = tiny.logged("runs/branch")
+    lines[7] = {"step": 8, "lr": 0.1, "skipped": 1}
+    for line in lines[2::3]:
+        line |= dict.fromkeys([*HOSTILE, "a/b", "lr/mine", "__proto__"], line["step"] / 2)
+    Path("runs/branch/steps.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    added = {
+        "parent": {"run": f"../{parent_name}", "checkpoint": "step-0000000006", "step": 6},
+        "skipped_steps": [{"step": 8, "problem": "the loss is nan", "suspects": HOSTILE[:1], "samples": ["a", "b"]}],
+    }
+    Path("runs/branch/run.json").write_text(json.dumps(tiny.record("runs/branch") | added))
+
+
+@pytest.mark.slow
+def test_a_branchs_report_has_its_parent_its_own_values_and_its_skipped_steps(run, browser):
+    base_and_branch("<i>base")
+    run("report", "runs", "--out", "all.html")
+    shutil.rmtree("runs/<i>base")
+    run("report", "runs/branch")
+    with opened(browser, "runs/branch/report.html") as page:
+        assert "branch of ../<i>base at step 6" in page.inner_text("main > header")
+        assert "samples/s" in page.inner_text(".tiles")
+        loss = card(page, "loss").last
+        assert loss.locator(".fork text").text_content() == "<i>base"
+        assert (loss.locator(".inherited circle").count(), loss.locator("circle").count()) == (6, 11)
+        assert hover(loss, 0).endswith("(from <i>base)")
+        assert "from" not in hover(loss, 1)
+        for name in [*HOSTILE, "a/b", "lr/mine", "__proto__"]:
+            assert hover(card(page, name), 1).splitlines() == ["step 12", f"{name}: 6"]
+        cells = page.locator("section", has_text="Skipped steps").locator("td").all_inner_texts()
+        assert cells == ["8", "the loss is nan", HOSTILE[0], "a, b"]
+        assert page.locator("main :is(script, img, i:not([style]))").count() == 0
+    with opened(browser, "all.html") as page:
+        assert "<i>base at 6" in page.locator("table").first.inner_text()
+        assert card(page, "val/loss").locator(".joint").count() == 1
+
+
+def test_the_list_of_runs_names_a_parent_also_when_it_is_gone(run):
+    base_and_branch()
+    assert " base at 6 " in run("runs")
+    shutil.rmtree("runs/base")
+    assert " ../base at 6 " in run("runs")
+    (listed,) = json.loads(run("runs", "--json"))
+    assert (listed["parent"], listed["parent_step"]) == ("../base", 6)
+    assert listed["samples_per_s"] == tiny.record("runs/branch")["attempts"][0]["speed"]["samples_per_s"]
+
+
+@pytest.mark.parametrize("damage", [5, [5, {"step": "x", "samples": 5}], {"run": 5, "checkpoint": "", "step": -1}])
+def test_a_damaged_parent_or_list_of_skipped_steps_leaves_a_report(run, damage):
+    tiny.trainer().fit(tiny.loader(), epochs=1)
+    Path("run/run.json").write_text(json.dumps(tiny.record() | {"parent": damage, "skipped_steps": damage}))
+    run("report", "run")
+    assert content("run/report.html")["facts"][0] == "step 3 of 3"
+
+
+def test_a_learning_rate_for_each_layer_leaves_room_for_other_values():
+    envelope = Envelope()
+    envelope.add(1, {f"lr/{group}": 0.1 for group in range(1, 200)})
+    envelope.add(100, {"mine": 2.0})
+    assert envelope.extremes("mine") == [(100, 2.0)]

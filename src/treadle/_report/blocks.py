@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
+from treadle._logging.parent_run import Parent
 from treadle._report.curves import Points
 from treadle._run.text import format_number, printable
 
@@ -11,6 +12,13 @@ Block = dict[str, Any]
 """One card of a page. Its `kind` names the function that draws it: see `BLOCK_BUILDERS` in `page.js`."""
 
 _MAX_TEXT_CHARACTERS = 300
+
+
+class Fork(TypedDict):
+    """Where a branch's line stops being its parent's."""
+
+    step: int
+    parent: str
 
 
 class Series(TypedDict):
@@ -26,6 +34,9 @@ class Series(TypedDict):
     faint: NotRequired[bool]
     trend: NotRequired[bool]
     """Whether it is a smoothed copy of another line."""
+    dots: NotRequired[bool]
+    """Whether its points are events, with no line between them."""
+    fork: NotRequired[Fork]
 
 
 class Tile(TypedDict):
@@ -79,22 +90,32 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]], *
     return {"kind": "table", "title": title, "header": [display_text(name) for name in header], "rows": cells, **style}
 
 
-def series(name: str, points: Points, colour: int) -> Series:
-    """Return a line of a chart. Its values are rounded, to keep the page small."""
-    return {
+def series(name: str, points: Points, colour: int, parent: Parent | None = None) -> Series:
+    """Return a line of a chart. Its values are rounded, to keep the page small. With a `parent`, its x are steps."""
+    line: Series = {
         "name": display_text(name),
         "x": [x for x, _ in points],
         "y": [float(f"{y:.6g}") for _, y in points],
         "colour": colour,
     }
+    if parent:
+        line["fork"] = _fork_from(parent)
+    return line
 
 
-def chart(title: str, x_label: str, lines: Iterable[Series]) -> Block | None:
-    """Return a line chart, or None if no line has a point."""
+def chart(title: str, x_label: str, lines: Iterable[Series], parent: Parent | None = None) -> Block | None:
+    """Return a line chart, or None if no line has a point. If it is of one branch, its `parent` labels the fork."""
     lines = [line for line in lines if line["x"]]
     if not lines:
         return None
-    return {"kind": "chart", "title": display_text(title), "across": x_label, "series": lines}
+    block: Block = {"kind": "chart", "title": display_text(title), "across": x_label, "series": lines}
+    if parent:
+        block["fork"] = _fork_from(parent)
+    return block
+
+
+def _fork_from(parent: Parent) -> Fork:
+    return {"step": parent.step, "parent": display_text(parent.name)}
 
 
 def display_text(value: object) -> str:

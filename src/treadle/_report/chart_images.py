@@ -3,14 +3,20 @@
 import io
 import re
 import warnings
+from bisect import bisect_right
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from treadle._report.blocks import Block, Page
+from treadle._report.blocks import Block, Page, Series
 from treadle._run.files import write_atomically
 from treadle._run.outputs import write_output
 from treadle._run.staging import StagedOutput
 from treadle._run.text import for_matplotlib
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _COLOURS = ("#2f6fde", "#e0701b", "#159570", "#b84bc4", "#d23f57", "#8a7a12", "#1596b8", "#777777")
 _FEW_POINTS = 40
@@ -42,23 +48,33 @@ def save_chart(chart: Block, path: Path, *, is_log: bool = False) -> None:
     write_output(path, _render(chart, path.suffix[1:].lower(), is_log=is_log))
 
 
+def _draw_line(axes: "Axes", line: Series) -> None:
+    """Draw a line, with the part that a branch has from its parent paler."""
+    colour = _COLOURS[line["colour"] % len(_COLOURS)]
+    alpha = 0.3 if line.get("faint") else 1
+    marker = "." if len(line["x"]) < _FEW_POINTS or line.get("dots") else ""
+    linestyle = "" if line.get("dots") else "-"
+    plot = partial(axes.plot, color=colour, marker=marker, linestyle=linestyle)
+    num_inherited = bisect_right(line["x"], line["fork"]["step"]) if "fork" in line else 0
+    if num_inherited:
+        plot(line["x"][:num_inherited], line["y"][:num_inherited], alpha=0.35 * alpha, zorder=1.9)
+    start = max(num_inherited - 1, 0)
+    plot(line["x"][start:], line["y"][start:], alpha=alpha, label=for_matplotlib(line["name"]))
+    if "best" in line:
+        axes.plot(*line["best"], "o", color=colour, fillstyle="none", markersize=11)
+
+
 def _render(chart: Block, file_format: str, *, is_log: bool) -> bytes:
     from matplotlib.figure import Figure
 
     figure = Figure((6, 3.8), dpi=160, layout="constrained")
     axes = figure.add_subplot(xlabel=chart["across"], ylabel=for_matplotlib(chart["title"]))
     for line in chart["series"]:
-        colour = _COLOURS[line["colour"] % len(_COLOURS)]
-        axes.plot(
-            line["x"],
-            line["y"],
-            label=for_matplotlib(line["name"]),
-            color=colour,
-            alpha=0.3 if line.get("faint") else 1,
-            marker="." if len(line["x"]) < _FEW_POINTS else "",
-        )
-        if "best" in line:
-            axes.plot(*line["best"], "o", color=colour, fillstyle="none", markersize=11)
+        _draw_line(axes, line)
+    if fork := chart.get("fork"):
+        axes.axvline(fork["step"], color="grey", linestyle="--", linewidth=1)
+        label = f"{for_matplotlib(fork['parent'])} "
+        axes.text(fork["step"], 1, label, ha="right", va="top", color="grey", transform=axes.get_xaxis_transform())
     if is_log:
         axes.set_xscale("log")
     else:

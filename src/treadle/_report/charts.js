@@ -4,6 +4,7 @@ const CHART_HEIGHT = 210;
 const MAX_TICKS = 12;
 const MAX_POINTS_WITH_DOTS = 30;
 const MAX_TOOLTIP_LINES = 8;
+const PIXELS_PER_LETTER = 6.5;
 
 // Returns the lowest and the highest value.
 function extent(values) {
@@ -122,13 +123,59 @@ function dot(axes, point, line, radius, style = `fill:${colour(line.colour)}`) {
   return svg("circle", { cx: axes.xPixel(point.x), cy: axes.yPixel(point.y), r: radius, style });
 }
 
-function drawLine(axes, line, isLog) {
-  const pixels = line.points.map(({ x, y }) => `${axes.xPixel(x).toFixed(1)} ${axes.yPixel(y).toFixed(1)}`);
+// Returns the points that a line has from its run's parent, and its own. Where it crosses the fork, both get a `joint`.
+function splitAtFork(line, isLog) {
+  const step = line.fork?.step ?? -Infinity;
+  const inherited = line.points.filter((point) => point.x <= step);
+  const own = line.points.filter((point) => point.x > step);
+  if (!inherited.length || !own.length) return { inherited, own };
+  const before = inherited.at(-1);
+  const share = (step - before.x) / (own[0].x - before.x);
+  const y = isLog ? before.y * (own[0].y / before.y) ** share : before.y + share * (own[0].y - before.y);
+  return { inherited, own, joint: { x: step, y } };
+}
+
+// Returns the SVG group of a part of a line: a path through `corners`, and dots at `points` if the line has few.
+function linePart(axes, line, points, corners) {
+  const group = svg("g");
+  if (corners.length && !line.dots) {
+    const pixels = corners.map(({ x, y }) => `${axes.xPixel(x).toFixed(1)} ${axes.yPixel(y).toFixed(1)}`);
+    const className = line.faint ? "line faint" : "line";
+    group.append(svg("path", { d: `M${pixels.join("L")}`, class: className, style: `stroke:${colour(line.colour)}` }));
+  }
+  if (line.dots || (line.points.length <= MAX_POINTS_WITH_DOTS && !line.trend)) {
+    group.append(...points.map((point) => dot(axes, point, line, 2.2)));
+  }
+  return group;
+}
+
+// Draws a dashed rule at the step at which a branch leaves its parent, and the parent's name before it.
+function drawFork(axes, { step, parent }, [xMin]) {
+  const x = axes.xPixel(step);
+  const room = Math.floor((x - axes.xPixel(xMin)) / PIXELS_PER_LETTER);
+  const hasRoomBefore = room >= Math.min(parent.length + 1, 12);
+  const maxLetters = hasRoomBefore ? room - 1 : 20;
+  const name = parent.length > maxLetters ? `${parent.slice(0, maxLetters - 1)}…` : parent;
+  const label = hasRoomBefore
+    ? svg("text", { x: x - 5, y: axes.top + 8, "text-anchor": "end" }, name)
+    : svg("text", { x: x + 5, y: axes.top + 8 }, `← ${name}`);
+  const rule = svg("line", { x1: x, x2: x, y1: axes.top, y2: axes.bottom });
+  axes.drawing.append(svg("g", { class: "fork" }, rule, label));
+}
+
+function drawLine(axes, line, isLog, marksJoint) {
   const stroke = `stroke:${colour(line.colour)}`;
-  const className = line.faint ? "line faint" : "line";
-  axes.drawing.append(svg("path", { d: `M${pixels.join("L")}`, class: className, style: stroke }));
-  if (line.points.length <= MAX_POINTS_WITH_DOTS && !line.trend) {
-    axes.drawing.append(...line.points.map((point) => dot(axes, point, line, 2.2)));
+  const { inherited, own, joint } = splitAtFork(line, isLog);
+  const joints = joint ? [joint] : [];
+  if (inherited.length) {
+    const part = linePart(axes, line, inherited, [...inherited, ...joints]);
+    part.setAttribute("class", "inherited");
+    axes.drawing.prepend(part); // under the parent's own line, if that is drawn too
+  }
+  axes.drawing.append(linePart(axes, line, own, [...joints, ...own]));
+  if (joint && marksJoint) {
+    const d = `M${axes.xPixel(joint.x)} ${axes.yPixel(joint.y) - 5}l5 5l-5 5l-5 -5z`;
+    axes.drawing.append(svg("path", { d, class: "joint", style: `fill:${colour(line.colour)}` }));
   }
   if (line.best) {
     const [x, y] = line.best;
@@ -163,6 +210,7 @@ function describeLines(axes, lines, xLabel, pointerX, pointerY) {
     let text = `${point.line.name}: ${formatNumber(point.y)}`;
     if (point.x !== cursorX) text += ` at ${formatNumber(point.x)}`;
     if (point.line.best?.[0] === point.x) text += " (best)";
+    if (point.x <= point.line.fork?.step) text += ` (from ${point.line.fork.parent})`;
     content.push(html("div", {}, colourSwatch(point.line.colour), text));
     highlights.push(dot(axes, point, point.line, 4));
   }
@@ -176,10 +224,11 @@ function drawLineChart(container, block, isLog) {
     return;
   }
   const points = lines.flatMap((line) => line.points);
-  const xRange = extent(points.map((point) => point.x));
+  const xRange = extent([...points.map((point) => point.x), ...(block.fork ? [block.fork.step] : [])]);
   const yRange = extent(points.map((point) => point.y));
   const axes = drawAxes(container, xRange, yRange, { xLabel: block.across, isLog, isIntegerX: true });
-  for (const line of lines) drawLine(axes, line, isLog);
+  for (const line of lines) drawLine(axes, line, isLog, !block.fork);
+  if (block.fork) drawFork(axes, block.fork, xRange);
   addTooltip(container, axes.drawing, (x, y) => describeLines(axes, lines, block.across, x, y));
 }
 

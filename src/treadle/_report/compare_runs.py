@@ -1,12 +1,14 @@
 """Comparing several runs: a row for each, the settings that differ, and a page that overlays their curves."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle._logging.hyperparameters import SLIM_PREFIX
+from treadle._logging.throughput import SPEED_NAMES
 from treadle._report import blocks
-from treadle._report.blocks import Block, Page, format_score, section, table
+from treadle._report.blocks import Block, Page, display_text, format_score, section, table
 from treadle._report.curves import StepCurves
 from treadle._report.folder import RunFolder
 from treadle._report.history import SAMPLED_ROWS, history_points, metrics_to_chart, x_axis_of
@@ -33,6 +35,9 @@ def page_of(runs: Sequence[RunFolder]) -> Page:
         settings_rows = [[run.name, *(run.settings.get(key, "") for key in keys)] for run in runs]
         settings_table = table("", ["run", *keys], settings_rows, **style)
     header, rows = overview(runs)
+    curves_note = "Click a name under a chart to hide that run."
+    if any(run.parent for run in runs):
+        curves_note += " A branch's line is pale up to the diamond, where it leaves its parent."
     sections = [
         section(
             "Runs",
@@ -41,7 +46,7 @@ def page_of(runs: Sequence[RunFolder]) -> Page:
         ),
         section("About these scores", [_findings(runs)]),
         section("Settings that differ", [settings_table]),
-        section("Curves", _charts(runs), "Click a name under a chart to hide that run."),
+        section("Curves", _charts(runs), curves_note),
     ]
     return {"title": f"{len(runs)} runs", "status": "", "reason": "", "facts": [], "tiles": [], "sections": sections}
 
@@ -56,6 +61,8 @@ def run_list_entry(run: RunFolder) -> dict[str, Any]:
         "started": run.metadata.get("created"),
         "seconds": run.total_seconds,
         "host": run.last_attempt.get("host"),
+        "parent": run.parent and run.parent.location,
+        "parent_step": run.parent and run.parent.step,
     }
     for metric, best in run.best.items():
         record[f"best/{metric}"] = best["value"]
@@ -67,6 +74,9 @@ def run_list_entry(run: RunFolder) -> dict[str, Any]:
                     record[f"{final['split']}/{key}"] = final["scores"][key]
     for key in ("parameters", "flops", "latency_s"):
         record[key] = run.metadata.get("model", {}).get(key)
+    speed = run.speed
+    for key in SPEED_NAMES:
+        record[key] = speed.get(key)
     for key, value in run.settings.items():
         record[f"settings/{key}"] = value
     return record
@@ -95,6 +105,7 @@ def overview(runs: Sequence[RunFolder], *, with_final: bool = True) -> tuple[lis
     columns = [
         ("run", [run.name for run in runs]),
         ("status", [run.status for run in runs]),
+        ("parent", _parents(runs)),
         _score_column("best", [_best_score(run) for run in runs]),
         ("epoch", [_best_epoch(run) for run in runs]),
     ]
@@ -111,6 +122,19 @@ def overview(runs: Sequence[RunFolder], *, with_final: bool = True) -> tuple[lis
     header = [heading for heading, _ in columns]
     rows = [[cells[index] for _, cells in columns] for index in range(len(runs))]
     return header, rows
+
+
+def _parents(runs: Sequence[RunFolder]) -> list[str]:
+    """Return each run's parent and step, as in `base at 200`. A parent that is one of the runs has its name there."""
+    names_by_path = {str(run.path.resolve()): run.name for run in runs}
+    cells = []
+    for run in runs:
+        if parent := run.parent:
+            path = os.path.normpath(run.path.resolve() / parent.location)
+            cells.append(f"{names_by_path.get(path) or display_text(parent.location)} at {parent.step:,}")
+        else:
+            cells.append("")
+    return cells
 
 
 def _findings(runs: Sequence[RunFolder]) -> Block | None:
@@ -184,7 +208,8 @@ def _charts(runs: Sequence[RunFolder]) -> Iterator[Block | None]:
     for key in _history_keys(runs):
         lines = []
         for colour, run in enumerate(runs):
-            lines.append(blocks.series(run.name, history_points(run.history, key, x_axis, max_buckets), colour))
+            points = history_points(run.history, key, x_axis, max_buckets)
+            lines.append(blocks.series(run.name, points, colour, run.parent))
         yield blocks.chart(key, x_axis, lines)
 
     envelopes = []
@@ -195,7 +220,7 @@ def _charts(runs: Sequence[RunFolder]) -> Iterator[Block | None]:
     for name, title in (("loss", "loss at each step"), ("lr", "learning rate")):
         lines = []
         for colour, (run, envelope) in enumerate(zip(runs, envelopes, strict=True)):
-            lines.append(blocks.series(run.name, envelope.extremes(name), colour))
+            lines.append(blocks.series(run.name, envelope.extremes(name), colour, run.parent))
         yield blocks.chart(title, "step", lines)
 
 

@@ -1,9 +1,11 @@
 """Downsampling the values of every step of a long run to what a chart can show, without losing a spike."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +19,16 @@ from treadle._run.validation import MAX_COUNT, Count, is_valid
 Points = list[tuple[float, float]]
 
 _MAX_BUCKETS = 1000
-_MAX_NAMES = 24
+_MAX_NAMES = 64
+_MAX_GROUP = 15
 _MAX_VALUE = 1e300  # a chart's axis needs room beyond its values
 _MIN_BUCKETS_PER_MEAN = 4
 _MIN_WIDTH_TO_CACHE = 8
 _MAX_LINE_BYTES = 2**16
 _ERRORS_OF_DAMAGED_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+GROUP_LEARNING_RATE = re.compile(r"lr/([0-9]{1,9})")
+"""The name of the learning rate of each parameter group but the first."""
 
 _StoredStatistics = dict[str, list[Annotated[float, Field(gt=-_MAX_VALUE, lt=_MAX_VALUE)]]]
 
@@ -89,6 +95,11 @@ class Envelope:
         for bucket in self.buckets:
             self.names |= dict.fromkeys(bucket.statistics)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it takes no new names."""
+        return len(self.names) >= _MAX_NAMES
+
     def add(self, step: int, values: Mapping[str, object], log_offset: int = 0) -> None:
         """Add a step's values. What is not a finite number is left out, and so is a step before the last one."""
         previous_step = self.buckets[-1].last_step if self.buckets else 0
@@ -111,7 +122,7 @@ class Envelope:
                     statistics.highest_step = step
                 statistics.total += value
                 statistics.count += 1
-            elif name in self.names or len(self.names) < _MAX_NAMES:
+            elif name in self.names or not (self.is_full or _is_of_a_late_group(name)):
                 bucket.statistics[name] = Statistics(value, step, value, step, total=value, count=1)
                 self.names[name] = None
         if len(self.buckets) > self._max_buckets:
@@ -159,6 +170,13 @@ class Envelope:
                     later = bucket.statistics.get(name)
                     bucket.statistics[name] = earlier.merged_with(later) if later else earlier
             self.buckets.append(bucket)
+
+
+@lru_cache(1024)
+def _is_of_a_late_group(name: str) -> bool:
+    """With a learning rate for each layer, those alone could fill an envelope."""
+    match = GROUP_LEARNING_RATE.fullmatch(name)
+    return match is not None and int(match[1]) > _MAX_GROUP
 
 
 class StepCurves:

@@ -14,7 +14,9 @@ from typing import Any, NotRequired, TypeVar
 from typing_extensions import TypedDict
 
 from treadle._logging.hyperparameters import chosen_settings
+from treadle._logging.parent_run import parent_of
 from treadle._logging.speed_advice import PHASES
+from treadle._logging.throughput import Speed, speed_in
 from treadle._run import names
 from treadle._run.lock import is_held
 from treadle._run.metadata import KILLED_REASON, last_seen, not_a_run_error, read_metadata
@@ -63,6 +65,7 @@ class RunFolder:
             self.status = "killed"
             self.reason = KILLED_REASON
         self.settings = chosen_settings(metadata)
+        self.parent = parent_of(metadata)
         self.damaged_files: dict[Path, str] = {}
         """Why each damaged file was left out."""
 
@@ -172,14 +175,29 @@ class RunFolder:
     @property
     def phase_seconds(self) -> dict[str, float]:
         """The last attempt's seconds in each phase, or nothing if `timing.jsonl` does not tell."""
+        seconds: dict[str, Any] = {phase: self._last_timing.get(f"{phase}_s") for phase in PHASES}
+        if not is_valid(seconds, dict[str, FiniteNumber]):
+            return {}
+        return {phase: max(value, 0) for phase, value in seconds.items()}
+
+    @property
+    def speed(self) -> Speed:
+        """The speed of the last attempt that trained: of all of it once it has ended, and until then the latest."""
+        for attempt in reversed(self.metadata["attempts"]):
+            if speed := speed_in(attempt.get("speed")):
+                return speed
+            if not attempt.get("ended"):
+                break
+        return speed_in(self._last_timing)
+
+    @cached_property
+    def _last_timing(self) -> dict[str, object]:
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             with (self.path / "timing.jsonl").open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(size - _TIMING_TAIL_BYTES, 0))
-                totals = json.loads(file.read().splitlines()[-1])
-            seconds = {phase: totals[f"{phase}_s"] for phase in PHASES}
-            if is_valid(seconds, dict[str, FiniteNumber]):
-                return {phase: max(value, 0) for phase, value in seconds.items()}
+                tail = file.read()
+            return dict(json.loads(tail.splitlines()[-1]))
         return {}
 
 

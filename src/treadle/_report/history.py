@@ -45,10 +45,10 @@ def _is_constant(history: Sequence[Row], key: str) -> bool:
 
 
 def x_axis_of(runs: Sequence[RunFolder]) -> str:
-    """Return `epoch` if every row of every run is of another epoch, or else `step`."""
+    """Return `epoch` if every row of every run is of another epoch and none is a branch, or else `step`."""
     for run in runs:
         epochs = {row["epoch"] for row in run.history}
-        if len(epochs) != len(run.history):
+        if len(epochs) != len(run.history) or run.parent:
             return "step"
     return "epoch"
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing_extensions import TypedDict
 
 from treadle._logging.speed_advice import PHASES
+from treadle._logging.throughput import format_speed
 from treadle._report import blocks
-from treadle._report.blocks import Block, Page, Series, Tile, display_text, format_score, section, table, tile
+from treadle._report.blocks import Block, Page, Tile, display_text, format_score, section, table, tile
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
 from treadle._report.history import history_points, metrics_to_chart, x_axis_of
 from treadle._report.score_blocks import score_blocks
+from treadle._report.step_blocks import skipped_steps, step_charts
 from treadle._run.names import PICTURE, matching
 from treadle._run.reading import read_bytes
 from treadle._run.text import format_amount, format_duration, printable
@@ -24,8 +26,6 @@ _MAX_REASON_CHARACTERS = 4000
 _MAX_SCORE_TILES = 3
 _MAX_FINDINGS = 50
 _MAX_FINDING_CHARACTERS = 1000
-_MAX_STEP_CHARTS = 9
-_MAX_PARAM_GROUPS = 4
 _MAX_PICTURES = 8
 _MAX_BYTES_OF_ALL_PICTURES = 1_400_000
 _MAX_PIXELS = 50_000_000
@@ -34,9 +34,13 @@ _MAX_SETTINGS = 300
 _MAX_ATTEMPTS = 50
 _MAX_CHANGES = 50
 
-_MAX_BUCKETS_WITHOUT_TREND = 40
-_STEP_CHART_TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
 _MACHINE_KEYS = ("host", "platform", "device", "processes", "threads", "git")
+_SPEED_NOTES = {
+    "samples/s": "in training, all processes",
+    "tokens/s": "padding included",
+    "MFU": "of the GPUs' peak FLOPs",
+    "peak memory": "of the first process",
+}
 
 
 class _HardSample(TypedDict):
@@ -58,7 +62,8 @@ def page_of(run: RunFolder, steps: Envelope) -> Page:
     sections = [
         section("About these scores", [_findings(run)]),
         section("Curves", _history_charts(run)),
-        section("Each step", _step_charts(steps), _downsampling_note(steps)),
+        step_charts(steps, run.parent),
+        skipped_steps(run),
         section("Scores", score_blocks(run)),
         section("Pictures", _pictures(run)),
         section(
@@ -88,6 +93,7 @@ def _subtitle_parts(run: RunFolder, steps: Envelope) -> list[str]:
     epoch = f"epoch {run.history[-1]['epoch']:.0f}" if run.history else None
     parts = [
         run.settings.get("recipe"),
+        run.parent and f"branch of {run.parent.location} at step {run.parent.step:,}",
         progress,
         epoch,
         format_duration(run.total_seconds),
@@ -116,6 +122,8 @@ def _tiles(run: RunFolder) -> Iterator[Tile]:
         if cost.get("latency_s"):
             device = run.last_attempt.get("device")
             yield tile("latency", f"{cost['latency_s'] * 1000:.3g} ms", f"one sample, on {device}")
+    for label, text in format_speed(run.speed).items():
+        yield tile(label, text, _SPEED_NOTES[label])
 
 
 def _findings(run: RunFolder) -> Block | None:
@@ -131,46 +139,12 @@ def _history_charts(run: RunFolder) -> Iterator[Block | None]:
         keys.append(metric)  # a callback's value has no set
         lines = []
         for colour, key in enumerate(keys):
-            line = blocks.series(key.removesuffix(f"/{metric}"), history_points(run.history, key, x_axis), colour)
+            points = history_points(run.history, key, x_axis)
+            line = blocks.series(key.removesuffix(f"/{metric}"), points, colour, run.parent)
             if best := run.best.get(key):
                 line["best"] = [best[x_axis], best["value"]]
             lines.append(line)
-        yield blocks.chart(metric, x_axis, lines)
-
-
-def _step_charts(steps: Envelope) -> Iterator[Block | None]:
-    """Yield a chart for each value that is logged at every step, the usual ones first."""
-    names = [name for name in steps.names if not name.startswith("lr/")]
-    names.sort(key=lambda name: name not in _STEP_CHART_TITLES)
-    for name in names[:_MAX_STEP_CHARTS]:
-        title = _STEP_CHART_TITLES.get(name, name)
-        if name == "lr":
-            lines = _learning_rate_lines(steps)
-        else:
-            lines = [blocks.series(title, steps.extremes(name), 0)]
-            if len(steps.buckets) > _MAX_BUCKETS_WITHOUT_TREND:
-                lines[0]["faint"] = True
-                mean = blocks.series("mean", steps.means(name), 0)
-                mean["trend"] = True
-                lines.append(mean)
-        yield blocks.chart(title, "step", lines)
-
-
-def _learning_rate_lines(steps: Envelope) -> list[Series]:
-    """Return a line for each parameter group whose learning rates differ from those of the groups before it."""
-    lines = [blocks.series("group 0", steps.extremes("lr"), 0)]
-    for name in steps.names:
-        if name.startswith("lr/"):
-            line = blocks.series(f"group {name.removeprefix('lr/')}", steps.extremes(name), len(lines))
-            if all(line["y"] != earlier["y"] for earlier in lines):
-                lines.append(line)
-    return lines[:_MAX_PARAM_GROUPS]
-
-
-def _downsampling_note(steps: Envelope) -> str:
-    if steps.width == 1:
-        return ""
-    return f"Of each {steps.width:,} steps the lowest and the highest are drawn, so no spike is lost."
+        yield blocks.chart(metric, x_axis, lines, run.parent)
 
 
 def _pictures(run: RunFolder) -> Iterator[Block]:
