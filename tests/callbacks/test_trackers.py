@@ -7,11 +7,13 @@ import signal
 import socket
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import processes, tiny
 
-from treadle import callbacks
+from treadle import Result, callbacks
+from treadle.callbacks._trackers import logged_steps
 from treadle.callbacks._trackers import sender as tracker_sender
 from treadle.callbacks._trackers import tracker as tracker_base
 from treadle.errors import TreadleWarning
@@ -66,6 +68,14 @@ def losses_of(history):
     return [(row["step"], row["val/loss"]) for row in history]
 
 
+def steps_in(client, run, name="step/loss"):
+    return sorted((metric.step, metric.value) for metric in client.get_metric_history(run.info.run_id, name))
+
+
+def logged_losses(folder="run"):
+    return [(line["step"], line["loss"]) for line in tiny.logged(folder)]
+
+
 def receipt(package, folder="run"):
     return json.loads(Path(folder, f"{package}.json").read_text())
 
@@ -79,6 +89,8 @@ def test_mlflow_gets_each_row_once_in_one_run(client):
     (run,) = runs_in(client, "pets")
     assert (run.info.status, run.data.params["optimizer lr"]) == ("FINISHED", "0.1")
     assert losses_in(client, run) == losses_of(history)
+    assert steps_in(client, run) == logged_losses()
+    assert run.data.metrics["speed/samples_per_s"] > 0
 
 
 @pytest.mark.slow
@@ -122,6 +134,7 @@ def test_a_kill_between_a_call_and_its_answer_doubles_no_run_and_no_row(client):
     history = tracked(callbacks.MLflow())
     (run,) = runs_in(client)
     assert (run.info.status, losses_in(client, run)) == ("FINISHED", losses_of(history))
+    assert steps_in(client, run) == logged_losses()
 
 
 @pytest.mark.slow
@@ -194,6 +207,11 @@ def copies_of_each_row(history, folder="run"):
     return [sum(repr(row["val/loss"]).encode() in content for content in files) for row in history]
 
 
+def copies_of_each_step(folder="run"):
+    files = [file.read_bytes() for file in Path(folder, "wandb").glob("offline-run-*/run-*.wandb")]
+    return [sum(repr(loss).encode() in content for content in files) for _, loss in logged_losses(folder)]
+
+
 @pytest.mark.slow
 def test_wandb_gets_each_row_once_under_one_id(wandb):
     with pytest.raises(tiny.Crashed):
@@ -204,6 +222,7 @@ def test_wandb_gets_each_row_once_under_one_id(wandb):
     names = [file.name for file in Path("run/wandb").glob("offline-run-*/run-*.wandb")]
     assert set(names) == {f"run-{receipt('wandb')['id']}.wandb"}
     assert copies_of_each_row(history) == [1] * 4
+    assert copies_of_each_step() == [1] * 12
 
 
 @pytest.mark.slow
@@ -237,6 +256,7 @@ def test_wandb_gets_each_row_once_after_a_kill(wandb, are_on_disk):
     history = tracked(callbacks.WandB())
     wandb.teardown()
     assert copies_of_each_row(history) == [1] * 4
+    assert copies_of_each_step() == [1] * 12
 
 
 @pytest.mark.slow
@@ -251,3 +271,118 @@ def test_wandb_heeds_its_variables_and_gives_an_id_to_one_run_only(wandb, monkey
     tracked(tracker := callbacks.WandB("pets"), folder="second")
     assert (tracker._run.id.startswith("mine-"), tracker._run.project) == (True, "pets")
     assert len(list(Path("elsewhere/wandb").glob("offline-run-*"))) == 2
+
+
+@pytest.mark.slow
+def test_both_trackers_tag_a_branch_with_its_parent(client, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_TAGS", "mine")
+    with pytest.raises(tiny.Crashed):
+        tracked(callbacks.Callback(), 5)
+    parent = {"run": "https://me:secret@store/runs/base?key=secret", "checkpoint": "step-0000000004", "step": 4}
+    Path("run/run.json").write_text(json.dumps(tiny.record() | {"parent": parent}))
+    tracker = callbacks.WandB()
+    tiny.trainer(callbacks=[callbacks.MLflow(), tracker]).fit(tiny.loader(), tiny.loader(), epochs=4)
+    (run,) = runs_in(client)
+    assert (run.data.tags["treadle.parent"], run.data.tags["treadle.parent_step"]) == ("https://store/runs/base", "4")
+    assert tracker._run.tags == ("mine", "parent:base")
+
+
+@pytest.mark.slow
+def test_mlflow_keeps_apart_the_names_that_it_cannot_spell(client):
+    names = ["a/b", "a.b", "top@1", "top#1", "../x"]
+
+    def objective(model, batch):
+        return Result(model(batch[0]).square().mean(), logs={name: float(index) for index, name in enumerate(names)})
+
+    tiny.trainer(objective=objective, callbacks=[callbacks.MLflow()]).fit(tiny.loader(), epochs=1)
+    (run,) = runs_in(client)
+    sent = [run.data.metrics[f"step/{name}"] for name in ("a.b", "a.b 2", "top_1", "top_1 2", "_..x")]
+    assert sent == [0, 1, 2, 3, 4]
+
+
+class InOrder(tracker_base._Tracker):
+    """A tracker and its service, which like Weights & Biases takes only steps that it is not yet past."""
+
+    is_local = False
+
+    def __init__(self):
+        super().__init__("json")
+        self._requests = []
+
+    @property
+    def _rows(self):
+        return [row for request in self._requests for row in request]
+
+    def _connect(self, *_):
+        return self
+
+    def open(self):
+        return self._rows[-1]["step"] if self._rows else -1
+
+    def send(self, rows):
+        assert rows[0]["step"] > self.open()
+        self._requests.append(rows)
+
+    def prepare(self, *_):
+        pass
+
+    send_settings = close = prepare
+
+
+def test_a_step_that_failed_before_its_validation_waits_for_its_row():
+    tracker = InOrder()
+    with pytest.raises(tiny.Crashed):
+        tiny.trainer(callbacks=[tracker, tiny.At(3)], checkpoint_every=1).fit(tiny.loader(), tiny.loader(), epochs=2)
+    assert [row["step"] for row in tracker._rows] == [1, 2]
+    history = tiny.trainer(callbacks=[tracker], checkpoint_every=1).fit(tiny.loader(), tiny.loader(), epochs=2)
+    assert [(row["step"], row["step/loss"]) for row in tracker._rows] == logged_losses()
+    assert losses_of(row for row in tracker._rows if "val/loss" in row) == losses_of(history)
+
+
+def test_steps_are_sent_within_an_epoch_and_after_the_row_of_step_0(monkeypatch):
+    def wait_for_steps(trainer):
+        trainer._logger.flush_quietly()
+        processes.wait_until(lambda: len(tracker._rows) >= 20)
+
+    monkeypatch.setattr(tracker_sender, "_SECONDS_BETWEEN_ROUNDS", 0.01)
+    tracker = InOrder()
+    trainer = tiny.trainer(callbacks=[tracker, tiny.At(25, wait_for_steps)])
+    history = trainer.fit(tiny.loader(30, 1), tiny.loader(), epochs=1, validate_first=True)
+    assert [row["step"] for row in tracker._rows] == list(range(31))
+    assert tracker._rows[0]["val/loss"] == history[0]["val/loss"]
+
+
+def write_steps(count):
+    lines = [{"step": step, "loss": 1 / step, "skipped": int(step == 777)} for step in range(1, count + 1)]
+    for line in lines[36::100]:
+        line["now/and then"] = line["step"]
+    Path("steps.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + '{"step": 99999, "lo')
+
+
+def test_a_fast_runs_steps_are_thinned_and_its_rare_values_kept():
+    write_steps(15_000)
+    steps = logged_steps.UnsentSteps(Path(), 500)
+    rows = steps.rows(steps.last_step, 1000)
+    sent = {name: [(row["step"], row[name]) for row in rows if name in row] for row in rows[:50] for name in row}
+    assert sent["step/loss"] == [(step, 1 / step) for step in range(520, 15_001, 20)]
+    assert sent["step/now/and then"] == [(step, step) for step in range(537, 15_000, 100)]
+    assert sent["step/skipped"] == [(777, 1)]
+
+
+def test_the_unsent_steps_are_found_from_any_step():
+    write_steps(12)
+    for sent_step in range(-1, 14):
+        rows = logged_steps.UnsentSteps(Path(), sent_step).rows(11, 1000)
+        assert [row["step"] for row in rows] == list(range(max(sent_step, 0) + 1, 12))
+
+
+def test_after_a_burst_a_tracker_gets_ten_steps_a_second(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(logged_steps, "time", clock)
+    allowance = logged_steps.Allowance()
+    granted = []
+    for seconds in (0, 5, 10, 10_000):
+        clock.monotonic = lambda seconds=seconds: seconds
+        granted.append(allowance.available())
+        allowance.spend(granted[-1])
+    assert granted == [1000, 50, 50, 1000]

@@ -6,11 +6,15 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from itertools import chain, count
 from typing import Any
 from urllib.parse import urlparse
 
+from treadle._logging.parent_run import Parent
+from treadle._run.text import printable
+from treadle.callbacks._trackers.logged_steps import STEP_PREFIX, Row
 from treadle.callbacks._trackers.receipt import NO_STEP, Receipt
-from treadle.callbacks._trackers.sender import Connection, FinalStatus, Row
+from treadle.callbacks._trackers.sender import Connection, FinalStatus
 from treadle.callbacks._trackers.tracker import DEFAULT_NAME, DefaultName, _Tracker
 
 _MAX_NAME_LENGTH = 250
@@ -20,7 +24,7 @@ _TOKEN_TAG = "treadle.token"
 
 
 class MLflow(_Tracker):
-    """Send the run's settings and history to MLflow. A resume continues the same MLflow run.
+    """Send the run's settings, history and steps to MLflow. A resume continues the same MLflow run.
 
     Args:
         experiment: the experiment's name. If it is not given, `MLFLOW_EXPERIMENT_NAME` or `MLFLOW_EXPERIMENT_ID`
@@ -33,20 +37,27 @@ class MLflow(_Tracker):
         self._experiment = None if isinstance(experiment, DefaultName) else experiment
         self._tracking_uri = tracking_uri
 
-    def _connect(self, receipt: Receipt, settings: Mapping[str, object]) -> Connection:
-        return MLflowConnection(receipt, settings, self._experiment, self._tracking_uri)
+    def _connect(self, receipt: Receipt, settings: Mapping[str, object], parent: Parent | None) -> Connection:
+        return MLflowConnection(receipt, settings, parent, self._experiment, self._tracking_uri)
 
 
 class MLflowConnection:
     """One MLflow run. It is made in the loop's thread and reads the environment there. The sender's thread calls it."""
 
     def __init__(
-        self, receipt: Receipt, settings: Mapping[str, object], experiment: str | None, tracking_uri: str | None
+        self,
+        receipt: Receipt,
+        settings: Mapping[str, object],
+        parent: Parent | None,
+        experiment: str | None,
+        tracking_uri: str | None,
     ) -> None:
         import mlflow
 
         self._receipt = receipt
         self._settings = settings
+        self._parent = parent
+        self._step_names: dict[str, str] = dict(receipt["names"] or {})
         self._uri = tracking_uri or mlflow.get_tracking_uri()
         self._experiment_name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
         self._experiment_id = None if self._experiment_name else os.environ.get("MLFLOW_EXPERIMENT_ID")
@@ -81,7 +92,7 @@ class MLflowConnection:
 
         run_id = self._receipt["id"]
         values = {
-            (_mlflow_name(name), int(row["step"])): value
+            (self._metric_name(name), int(row["step"])): value
             for row in rows
             for name, value in row.items()
             if name != "step" and math.isfinite(value)
@@ -92,7 +103,7 @@ class MLflowConnection:
             for metric in self._client.get_metric_history(run_id, name):
                 values.pop((name, metric.step), None)
         last_step = int(rows[-1]["step"])
-        self._receipt.update(sending=[max(last_step, last_tried), timestamp])
+        self._receipt.update(sending=[max(last_step, last_tried), timestamp], names=self._step_names)
         if values:
             metrics = [Metric(name, value, timestamp, step) for (name, step), value in values.items()]
             self._client.log_batch(run_id, metrics)
@@ -102,6 +113,17 @@ class MLflowConnection:
     def close(self, status: FinalStatus) -> None:
         if self._client and self._receipt["id"]:
             self._client.set_terminated(self._receipt["id"], status)
+
+    def _metric_name(self, name: str) -> str:
+        """Return a value's name in MLflow. Steps' values such as `a/b` and `a.b` would share one, and are numbered."""
+        if not name.startswith(STEP_PREFIX):
+            return _mlflow_name(name)
+        if name not in self._step_names:
+            plain_name = _mlflow_name(name)
+            numbered = (f"{plain_name[: _MAX_NAME_LENGTH - 10]} {number}" for number in count(2))
+            taken = set(self._step_names.values())
+            self._step_names[name] = next(text for text in chain([plain_name], numbered) if text not in taken)
+        return self._step_names[name]
 
     def _exists(self, run_id: str) -> bool:
         from mlflow.exceptions import MlflowException
@@ -118,6 +140,9 @@ class MLflowConnection:
         client = self._client
         token = self._receipt["token"]
         tags = {**json.loads(self._env_tags_json), _TOKEN_TAG: token}
+        if parent := self._parent:
+            tags["treadle.parent"] = printable(parent.location)[:_MAX_PARAM_LENGTH]
+            tags["treadle.parent_step"] = str(parent.step)
         experiment_id = self._experiment_id
         if self._env_run_id:
             env_run = client.get_run(self._env_run_id)

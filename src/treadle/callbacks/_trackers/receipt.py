@@ -26,6 +26,7 @@ class Receipt:
     - `token`: a random text that identifies the run's folder.
     - `status`: the status that the tracker was last given.
     - `sending`: for MLflow, the last step and the timestamp of a request that has not been answered.
+    - `names`: for MLflow, the name there of each value that is logged at steps.
     """
 
     def __init__(self, path: Path) -> None:

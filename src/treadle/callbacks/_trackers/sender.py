@@ -1,15 +1,21 @@
-"""Sending a run's history to an experiment tracker in a background thread: each row once, with retries."""
+"""Sending a run's history and steps to an experiment tracker in a background thread: each once, with retries.
+
+Both go as one series of rows, in the order of their steps, since Weights & Biases takes no step twice or out of order.
+"""
 
 import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Literal, Protocol
 
 from treadle.callbacks._trackers.isolated_thread import start_isolated_thread
-from treadle.callbacks._trackers.receipt import Abandoned, Receipt
+from treadle.callbacks._trackers.logged_steps import Allowance, NewSpeed, Row, UnsentSteps
+from treadle.callbacks._trackers.receipt import NO_STEP, Abandoned, Receipt
 
-Row = dict[str, float]
 FinalStatus = Literal["FINISHED", "FAILED", "KILLED"]
 
+_SECONDS_BETWEEN_ROUNDS = 5.0
+_SECONDS_FOR_A_ROWS_STEP = 0.25
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 60.0
 _TRIES_AT_THE_END = 2
@@ -29,7 +35,7 @@ class Connection(Protocol):
         """Find or create the run. Return the last step that it is known to hold."""
 
     def send(self, rows: list[Row]) -> None:
-        """Log these rows of the history."""
+        """Log these rows, whose steps rise."""
 
     def send_settings(self) -> None:
         """Log the run's settings."""
@@ -39,16 +45,22 @@ class Connection(Protocol):
 
 
 class Sender:
-    """The thread that feeds a `Connection`. The training loop never waits for it, except briefly in `finish`."""
+    """The thread that feeds a `Connection`. The training loop never waits for it, except briefly in `finish`.
 
-    def __init__(self, connection: Connection, receipt: Receipt, history: list[Row]) -> None:
+    Args:
+        read_history: returns a copy of the history so far. It is called from the thread.
+    """
+
+    def __init__(self, connection: Connection, receipt: Receipt, read_history: Callable[[], list[Row]]) -> None:
         self.error: Exception | None = None
         """Why the last try failed, if it did."""
         self.is_prepared = threading.Event()
         """Set once the client has been set up, or has failed."""
         self._connection = connection
         self._receipt = receipt
-        self._history = history
+        self._read_history = read_history
+        self._allowance = Allowance()
+        self._new_speed = NewSpeed(receipt.path.parent)
         self._final_status: FinalStatus | None = None
         self._sent_step: int = receipt["step"]
         self._is_open = False
@@ -60,15 +72,17 @@ class Sender:
 
     @property
     def missing_rows(self) -> list[Row]:
-        return [row for row in self._history if row["step"] > self._sent_step]
+        """The rows of the history that the tracker lacks."""
+        return [row for row in self._read_history() if row["step"] > self._sent_step]
 
-    def offer(self, history: list[Row]) -> None:
-        """Hand over the whole history, of which the missing rows will be sent."""
-        self._history = history
+    def wake(self) -> None:
+        """Have the thread send what is missing now."""
         self._has_work.set()
 
     def finish(self, status: FinalStatus, seconds: float) -> None:
         """Wait at most `seconds` for the thread to send the missing rows and to mark the run with `status`."""
+        history = self._read_history()
+        self._read_history = lambda: history  # a thread that hangs must not see the Trainer's next fit
         self._final_status = status
         self._is_ending.set()
         self._has_work.set()
@@ -86,7 +100,7 @@ class Sender:
             self._has_work.clear()
             status = self._final_status
             try:
-                self._send_missing()
+                self._send_missing(is_ending=status is not None)
                 if status:
                     self._close(status)
                 self.error = None
@@ -104,12 +118,12 @@ class Sender:
             if status:
                 return
             delay = _FIRST_RETRY_SECONDS
-            self._has_work.wait()
+            self._has_work.wait(_SECONDS_FOR_A_ROWS_STEP if self.missing_rows else _SECONDS_BETWEEN_ROUNDS)
         if not self._is_abandoned:
             with suppress(Exception):  # the run is not running, and with something missing it is not finished either
                 self._connection.close("FAILED" if self._final_status == "FAILED" else "KILLED")
 
-    def _send_missing(self) -> None:
+    def _send_missing(self, *, is_ending: bool) -> None:
         if not self._is_open:
             self._connection.prepare()
             self.is_prepared.set()
@@ -121,12 +135,44 @@ class Sender:
                 self._connection.send_settings()
                 self._has_sent_settings = True
         finally:  # settings that the tracker rejects must not keep the rows from it
-            while rows := self.missing_rows:
-                max_rows = max(1, _MAX_VALUES_AT_ONCE // len(rows[0]))
-                rows = rows[:max_rows]
+            for rows in _in_requests(self._rows_to_send(is_ending=is_ending)):
                 self._connection.send(rows)
                 self._sent_step = int(rows[-1]["step"])
+                self._allowance.spend(len(rows))
+
+    def _rows_to_send(self, *, is_ending: bool) -> list[Row]:
+        """Return the missing steps and rows of the history, merged by step, as far as nothing more can come for them.
+
+        The newest step waits until it has its row or a next step: it may yet be validated, if only after a resume.
+        """
+        steps = UnsentSteps(self._receipt.path.parent, self._sent_step)
+        history = self.missing_rows  # read second, so that it has every row before the newest step
+        ready_rows = [row for row in history if is_ending or row["step"] <= steps.last_step]
+        last_step = max(steps.last_step - 1, int(ready_rows[-1]["step"]) if ready_rows else NO_STEP)
+        rows_by_step: dict[float, Row] = {}
+        for row in [*steps.rows(last_step, self._allowance.available()), *ready_rows]:
+            if row["step"] > self._sent_step:
+                rows_by_step.setdefault(row["step"], {}).update(row)
+        rows = [rows_by_step[step] for step in sorted(rows_by_step)]
+        if rows:
+            rows[-1] |= self._new_speed.take()
+        return rows
 
     def _close(self, status: FinalStatus) -> None:
         self._connection.close(status)
         self._receipt.update(status=status, step=self._sent_step)
+
+
+def _in_requests(rows: list[Row]) -> Iterator[list[Row]]:
+    """Yield the rows in groups of at most `_MAX_VALUES_AT_ONCE` values. A larger row goes alone."""
+    request: list[Row] = []
+    num_values = 0
+    for row in rows:
+        if request and num_values + len(row) > _MAX_VALUES_AT_ONCE:
+            yield request
+            request = []
+            num_values = 0
+        request.append(row)
+        num_values += len(row)
+    if request:
+        yield request

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from treadle import _seeding
 from treadle._logging.hyperparameters import chosen_settings
+from treadle._logging.parent_run import Parent, parent_of
 from treadle._run.metadata import read_metadata
 from treadle._run.probe import current_probe
 from treadle.callbacks._hooks import Callback, Loop
@@ -26,7 +27,7 @@ DEFAULT_NAME = DefaultName("treadle")
 
 
 class _Tracker(Callback, ABC):
-    """The base of the experiment trackers. It hands each new row of the history to a thread, which sends it."""
+    """The base of the experiment trackers. It starts a thread that sends the history and the steps."""
 
     def __init__(self, package: str) -> None:
         if not find_spec(package):
@@ -37,7 +38,7 @@ class _Tracker(Callback, ABC):
         self._has_reported_failure = False
 
     @abstractmethod
-    def _connect(self, receipt: Receipt, settings: Mapping[str, object]) -> Connection:
+    def _connect(self, receipt: Receipt, settings: Mapping[str, object], parent: Parent | None) -> Connection:
         """Import the package and read its environment variables, without a call to any server."""
 
     def on_start(self, trainer: Loop) -> None:
@@ -49,7 +50,7 @@ class _Tracker(Callback, ABC):
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
         if self._sender is None:
             return
-        self._sender.offer(trainer.history)
+        self._sender.wake()
         if (error := self._sender.error) and not self._has_reported_failure:
             self._has_reported_failure = True
             trainer.print(f"{type(self).__name__} failed, and is tried again in the background: {error}")
@@ -85,11 +86,11 @@ class _Tracker(Callback, ABC):
         try:
             with _seeding.preserving_rng():
                 metadata = read_metadata(receipt.path.parent) or {}
-                connection = self._connect(receipt, chosen_settings(metadata))
+                connection = self._connect(receipt, chosen_settings(metadata), parent_of(metadata))
         except Exception as error:  # a broken package must not cost a run
             warn(f"{type(self).__name__} failed, and is sent nothing until the run is started again: {error}")
             return
-        self._sender = Sender(connection, receipt, trainer.history)
+        self._sender = Sender(connection, receipt, lambda: trainer.history)
         if connection.is_local:  # a short run could otherwise exit while a new database is half made
             self._sender.is_prepared.wait(_SECONDS_TO_SET_UP_A_STORE)
 
@@ -98,7 +99,6 @@ class _Tracker(Callback, ABC):
         self._sender = None
         if sender is None:
             return
-        sender.offer(trainer.history)
         sender.finish(status, _SECONDS_AT_THE_END)
         if sender.error or sender.missing_rows:
             warn(

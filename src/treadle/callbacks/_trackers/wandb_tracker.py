@@ -9,12 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from treadle._logging.parent_run import Parent
 from treadle._run.files import read_optional_json
+from treadle._run.text import printable
+from treadle.callbacks._trackers.logged_steps import Row
 from treadle.callbacks._trackers.receipt import NO_STEP, Receipt
-from treadle.callbacks._trackers.sender import Connection, FinalStatus, Row
+from treadle.callbacks._trackers.sender import Connection, FinalStatus
 from treadle.callbacks._trackers.tracker import DEFAULT_NAME, DefaultName, _Tracker
 
 _SECONDS_TO_UPLOAD_AT_EXIT = 10
+_MAX_TAG_LENGTH = 64
 
 # LevelDB's log format, which offline runs are stored in.
 _BLOCK_BYTES = 1 << 15
@@ -25,7 +29,7 @@ _folders_by_requested_id: dict[str, Path] = {}
 
 
 class WandB(_Tracker):
-    """Send the run's settings and history to Weights & Biases. A resume continues the same W&B run.
+    """Send the run's settings, history and steps to Weights & Biases. A resume continues the same W&B run.
 
     Args:
         project: the project's name. If it is not given, `WANDB_PROJECT` replaces the default.
@@ -41,15 +45,17 @@ class WandB(_Tracker):
         """The latest `wandb.Run`."""
         return self._connection.run
 
-    def _connect(self, receipt: Receipt, settings: Mapping[str, object]) -> Connection:
-        self._connection = WandBConnection(receipt, settings, self._options)
+    def _connect(self, receipt: Receipt, settings: Mapping[str, object], parent: Parent | None) -> Connection:
+        self._connection = WandBConnection(receipt, settings, parent, self._options)
         return self._connection
 
 
 class WandBConnection:
     """One W&B run. It is made in the loop's thread and reads the environment there. The sender's thread calls it."""
 
-    def __init__(self, receipt: Receipt, settings: Mapping[str, object], options: dict[str, Any]) -> None:
+    def __init__(
+        self, receipt: Receipt, settings: Mapping[str, object], parent: Parent | None, options: dict[str, Any]
+    ) -> None:
         import wandb
 
         folder = receipt.path.parent
@@ -70,6 +76,7 @@ class WandBConnection:
         else:
             self._options["id"] = _new_id(options.get("id") or os.environ.get("WANDB_RUN_ID"), receipt)
         self._receipt = receipt
+        self._parent = parent
         self.run: Any = None
         self._is_open = False
         self._logged_step = NO_STEP
@@ -98,7 +105,10 @@ class WandBConnection:
         return self._logged_step
 
     def send_settings(self) -> None:
-        """Do nothing: the settings are an argument of `wandb.init`."""
+        """Add a branch's tag to those that the run has. The settings are an argument of `wandb.init`."""
+        if self._parent:
+            tag = f"parent:{printable(self._parent.name)}"[:_MAX_TAG_LENGTH]
+            self.run.tags = tuple(dict.fromkeys([*(self.run.tags or ()), tag]))
 
     def send(self, rows: list[Row]) -> None:
         for row in rows:
