@@ -329,12 +329,15 @@ class InOrder(tracker_base._Tracker):
     send_settings = close = prepare
 
 
-def test_a_step_that_failed_before_its_validation_waits_for_its_row():
+def test_the_last_step_before_a_pause_or_an_error_waits_for_its_row():
     tracker = InOrder()
+    steps = tiny.trainer(callbacks=[tracker]).fit_steps(tiny.loader(), tiny.loader(), epochs=2)
+    assert [next(steps)["step"], next(steps)["step"]] == [1, 2]
+    steps.close()
+    assert [row["step"] for row in tracker._rows] == [1]
     with pytest.raises(tiny.Crashed):
-        tiny.trainer(callbacks=[tracker, tiny.At(3)], checkpoint_every=1).fit(tiny.loader(), tiny.loader(), epochs=2)
-    assert [row["step"] for row in tracker._rows] == [1, 2]
-    history = tiny.trainer(callbacks=[tracker], checkpoint_every=1).fit(tiny.loader(), tiny.loader(), epochs=2)
+        tiny.trainer(callbacks=[tracker, tiny.At(3)]).fit(tiny.loader(), tiny.loader(), epochs=2)
+    history = tiny.trainer(callbacks=[tracker]).fit(tiny.loader(), tiny.loader(), epochs=2)
     assert [(row["step"], row["step/loss"]) for row in tracker._rows] == logged_losses()
     assert losses_of(row for row in tracker._rows if "val/loss" in row) == losses_of(history)
 

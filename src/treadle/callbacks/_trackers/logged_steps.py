@@ -4,7 +4,7 @@ The sender's thread reads the files, so a training step does nothing for a track
 """
 
 import json
-import math
+import sys
 import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -121,9 +121,9 @@ def _parsed(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
 def _offset_after(path: Path, step: int) -> int:
     """Return the byte at which the lines of later steps start. It bisects, as a log may have gigabytes."""
 
-    def step_from(offset: int) -> float:
+    def step_from(offset: int) -> int:
         """The rest of a line is no JSON object, so this is the step of the first line that starts here or later."""
-        return next(_parsed(complete_lines(path, offset)), {"step": math.inf})["step"]
+        return next(_parsed(complete_lines(path, offset)), {"step": sys.maxsize})["step"]
 
     size = path.stat().st_size if path.is_file() else 0
     offset = bisect_right(range(size), step, key=step_from)

@@ -19,6 +19,7 @@ _SECONDS_FOR_A_ROWS_STEP = 0.25
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 60.0
 _TRIES_AT_THE_END = 2
+_WAITS_OF_A_FINISHED_RUN = 6
 _MAX_VALUES_AT_ONCE = 1000
 
 
@@ -80,14 +81,21 @@ class Sender:
         self._has_work.set()
 
     def finish(self, status: FinalStatus, seconds: float) -> None:
-        """Wait at most `seconds` for the thread to send the missing rows and to mark the run with `status`."""
+        """Wait `seconds` for the thread to send the missing rows and to mark the run with `status`.
+
+        A finished run is in no hurry, and waits as long again, a few times, while rows keep arriving.
+        """
         history = self._read_history()
         self._read_history = lambda: history  # a thread that hangs must not see the Trainer's next fit
         self._final_status = status
         self._is_ending.set()
         self._has_work.set()
         try:
-            self._thread.join(seconds)
+            for _ in range(_WAITS_OF_A_FINISHED_RUN if status == "FINISHED" else 1):
+                step_before = self._sent_step
+                self._thread.join(seconds)
+                if self._sent_step == step_before:
+                    break
         finally:
             self._is_abandoned = True
             self._receipt.abandon()
