@@ -36,7 +36,7 @@ _MAX_CHANGES = 50
 
 _MACHINE_KEYS = ("host", "platform", "device", "processes", "threads", "git")
 _SPEED_NOTES = {
-    "samples/s": "in training, all processes",
+    "samples/s": "of all processes",
     "tokens/s": "padding included",
     "MFU": "of the GPUs' peak FLOPs",
     "peak memory": "of the first process",
@@ -121,7 +121,9 @@ def _tiles(run: RunFolder) -> Iterator[Tile]:
             yield tile("FLOPs", format_amount(cost["flops"]), "one sample, forward")
         if cost.get("latency_s"):
             device = run.last_attempt.get("device")
-            yield tile("latency", f"{cost['latency_s'] * 1000:.3g} ms", f"one sample, on {device}")
+            milliseconds = cost["latency_s"] * 1000
+            latency = f"{milliseconds:.3g} ms" if milliseconds >= 0.1 else f"{milliseconds * 1000:.3g} µs"
+            yield tile("latency", latency, f"one sample, on {device}")
     for label, text in format_speed(run.speed).items():
         yield tile(label, text, _SPEED_NOTES[label])
 

@@ -1,6 +1,7 @@
 """The parts of a run's page that are about single steps: a chart of each logged value, and the skipped steps."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 from treadle._logging.parent_run import Parent
 from treadle._report import blocks
@@ -11,6 +12,7 @@ from treadle._report.folder import RunFolder
 _MAX_PARAM_GROUPS = 4
 _MAX_BUCKETS_WITHOUT_TREND = 40
 _MAX_SKIPPED_STEPS = 200
+_MAX_LIST_CHARACTERS = 250
 _TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
 
 
@@ -43,7 +45,14 @@ def skipped_steps(run: RunFolder) -> Section:
 
 
 def _listed(names: object) -> str:
-    return ", ".join(map(display_text, names)) if isinstance(names, list) else ""
+    """Return as many whole names as fit a cell, and the number of the others."""
+    if not isinstance(names, list):
+        return ""
+    texts = [display_text(name) for name in names]
+    lengths = accumulate(len(text) + len(", ") for text in texts)
+    num_shown = max(sum(length <= _MAX_LIST_CHARACTERS for length in lengths), 1)
+    listed = ", ".join(texts[:num_shown])
+    return f"{listed} and {len(texts) - num_shown:,} more" if len(texts) > num_shown else listed
 
 
 def _charts(steps: Envelope, parent: Parent | None) -> Iterator[Block | None]:
