@@ -522,7 +522,8 @@ class Trainer:
 
         Args:
             name: The name under which the pictures of different steps are collected.
-            image: A tensor or an array with its channels first or last, a Pillow image, or a matplotlib figure.
+            image: A tensor or an array of floats or uint8, with 1, 3 or 4 channels first or last. A batch or a list
+                becomes a grid. It may also be a Pillow image or a matplotlib figure.
         """
         self._require_session("add_picture")
         if self._logger.logs:

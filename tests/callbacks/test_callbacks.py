@@ -152,8 +152,8 @@ def test_pictures_are_cut_back_at_a_resume_and_a_wrong_one_is_refused():
 
     with pytest.raises(SettingError, match=r"cannot be called '\.\./x'"):
         fit(1, 2, name="../x")
-    with pytest.raises(SettingError, match=r"float32 of shape \(3, 4, 6\)"):
-        fit(1, 2, image=torch.zeros(3, 4, 6))
+    with pytest.raises(SettingError, match=r"float32 of shape \(2, 4, 6\)"):
+        fit(1, 2, image=torch.zeros(2, 4, 6))
     with pytest.raises(ZeroDivisionError):
         fit(4, 5, crash=6)
     fit(4, 8)

@@ -48,9 +48,8 @@ class SessionEnding:
             self._log_quietly(self.outcome)
         elif progress.ended:
             why = f": {reason}" if progress.stopped else ""
-            self._logger.log_message(
-                f"{status.capitalize()} at step {progress.step:,}{why}. Run: {self._record.folder}"
-            )
+            ended = f"{status.capitalize()} at step {progress.step:,}{why}."
+            self._logger.log_message(f"{ended}{self._logger.speed_sentence()} Run: {self._record.folder}")
         elif not self._saves_checkpoints:
             self._logger.log_message(
                 f"{status.capitalize()} ({reason}) at step {progress.step:,}. It has no checkpoint to resume from.",
@@ -93,6 +92,8 @@ class SessionEnding:
         if metadata := self._record.metadata:
             if with_speed_advice:
                 self._give_speed_advice(metadata)
+            if speed := self._logger.speed():
+                metadata.data["attempts"][-1]["speed"] = speed
             best = self._state.best_tracker.best
             metadata.end(outcome.status, outcome.reason, step, best=best, diverged=outcome.diverged)
         self._logger.record_timing(step)

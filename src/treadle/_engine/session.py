@@ -19,6 +19,7 @@ from treadle._data.map_style import MapStyleFeed
 from treadle._engine import determinism, history_rows
 from treadle._engine.conditions import Conditions
 from treadle._engine.current_step import CurrentStep
+from treadle._engine.diagnostics.workload import TrainingWorkload
 from treadle._engine.ending import OUT_OF_TIME, Outcome, SessionEnding
 from treadle._engine.interrupts.signals import SignalHandler, exception_for_signal
 from treadle._engine.malloc_tuning import keeping_freed_memory
@@ -108,6 +109,7 @@ class FitSession:
         )
         self._shares_loss = self._world.size > 1 and state.callbacks.may_read_loss
         self.checkpoint_writer = AsyncCheckpointWriter(record.store, self._world, {})
+        self.workload = TrainingWorkload(state.strategy, record)
         self._ending = SessionEnding(state, plan, record, saves_checkpoints=save_policy.saves_checkpoints)
         log_line = partial(self.logger.log_to_file_from_any_rank, record.folder)
         self._watchdog = Watchdog(self._world, state.strategy.objective, log_line)
@@ -139,6 +141,7 @@ class FitSession:
         """Return the batch for `step`. A signal during the wait for it saves the run and ends it."""
         self.train_metrics.close_step()
         batch = self._signals.next_batch(batches)
+        self.workload.count_tokens(batch)
         self.current_step.begin(step, batch)
         self.train_metrics.step_log.open_step = step
         if isinstance(updater := self.state.updater, SkippingUpdater):
@@ -349,7 +352,8 @@ class FitSession:
             stack.enter_context(determinism.explaining_nondeterministic_operations())
             stack.callback(state.kept_weights.end_hook)
             self._start_callbacks(stack)
-            self.logger.start_clock()
+            stack.callback(self.logger.flush_quietly)  # before `on_exit`, in which trackers read the last steps
+            self.logger.start_clock(self.workload)
             yield
 
     def _start_callbacks(self, stack: ExitStack) -> None:

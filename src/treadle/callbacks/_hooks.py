@@ -140,7 +140,7 @@ class Loop(Protocol):
 
         Args:
             name: the name of the series that it belongs to.
-            image: a tensor or an array with its channels first or last, a Pillow image, or a matplotlib figure.
+            image: a tensor or an array of one picture or of a batch, a Pillow image, or a matplotlib figure.
         """
 
 
