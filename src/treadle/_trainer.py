@@ -102,6 +102,7 @@ class Trainer:
         precision: `"fp32"`, `"tf32"`, or mixed precision: `"bf16"`, or `"fp16"` with loss scaling.
         device: A name such as `"cuda:1"`. By default it is CUDA, or else MPS, or else the CPU.
         parallel: With several processes, replicate the model (`"ddp"`) or shard it (`"fsdp"`).
+        invariant: Give the same bits on any number of processes. It needs `micro_batch`.
         sync_batchnorm: With several processes, compute BatchNorm's statistics over all of them. It needs CUDA.
         compile: Compile the model with its objective. `"graphs"` also replays its kernels as CUDA graphs.
         deterministic: `False` uses a GPU's fastest kernels, and gives up exact resumes.
@@ -137,6 +138,7 @@ class Trainer:
         precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32",
         device: str | torch.device | None = None,
         parallel: Literal["ddp", "fsdp"] = "ddp",
+        invariant: bool = False,
         sync_batchnorm: bool = False,
         compile: bool | Literal["graphs"] = False,
         deterministic: bool = True,
@@ -156,7 +158,7 @@ class Trainer:
         self.device = find_device(device)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self._info = info or {}
-        self._micro_batch = MicroBatchSize(micro_batch)
+        self._micro_batch = MicroBatchSize(micro_batch, is_invariant=invariant)
         self._save_policy = SavePolicy(checkpoint_every, pin_every)
         self._world = join_world(self.device)
         self._seed = RunSeed(seed, self._world)
@@ -166,9 +168,14 @@ class Trainer:
             precision=precision,
             deterministic=deterministic,
             parallel=parallel,
+            invariant=invariant,
             sync_batchnorm=sync_batchnorm,
             compile=compile,
         )
+        if invariant:
+            assembly.check_invariant(
+                self._conditions, micro_batch, halve_on_oom=halve_on_oom, has_custom_update=bool(update)
+            )
 
         # What evaluating and predicting need.
         self._strategy = assembly.make_strategy(
@@ -647,6 +654,7 @@ class Trainer:
             closing(feed_for(loader, seed, self._world, self.device, training=False)) as feed,
             self._world.propagating_failures(),
             determinism.using_kernels(deterministic=conditions.deterministic, precision=conditions.precision),
+            determinism.threads(conditions.threads),
             optimizers_in_eval_mode,
         ):
             yield feed

@@ -1,5 +1,6 @@
 """Batches and micro-batches, and the sharding of a batch over processes and for gradient accumulation."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -23,6 +24,8 @@ class MicroBatch(NamedTuple):
     """Each sample's position from `offset` on. None if none was dropped or moved, and empty if they are not known."""
     is_guess: bool = False
     """Whether `samples` was guessed from the batch's shape. It then serves only as the batch's weight in a mean."""
+    place: int = 0
+    """With `invariant=True`, its number among the micro-batches of the whole batch."""
 
     @property
     def known_samples(self) -> int | None:
@@ -31,7 +34,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        """Whether the collate function dropped every sample. Then it is the only micro-batch of its shard."""
+        """Whether its shard has no sample, as when the collate function dropped all. It is then the only one."""
         return self.data is None and not self.samples
 
     def sample_positions(self) -> Sequence[int]:
@@ -86,16 +89,18 @@ class BatchSharding:
     rank: int = 0
     world_size: int = 1
     micro_batch_size: int | None = None
+    is_invariant: bool = False
+    """Whether the batch is cut as one process would cut it, and each process takes a range of whole micro-batches."""
 
     def micro_batch_rows(self, batch_size: int) -> list[tuple[slice, int]]:
         """Return, for each micro-batch of this shard, the rows to load and how many of them count.
 
         Every process gets the same number of micro-batches. A short shard is padded with dummies, whose count is 0.
         """
-        shard_size, remainder = divmod(batch_size, self.world_size)
-        start = self.rank * shard_size + min(self.rank, remainder)
-        stop = start + shard_size + (self.rank < remainder)
-        longest_shard = shard_size + bool(remainder)
+        own_rows = self._own_range(batch_size)
+        start = own_rows.start
+        stop = own_rows.stop
+        longest_shard = math.ceil(batch_size / self.world_size)
         width = self.micro_batch_size or longest_shard
         edges = [min(start + offset, stop) for offset in range(0, longest_shard + width, width)]
         if width > 2 and stop - start > width and (stop - start) % width == 1:  # spare BatchNorm a single sample
@@ -105,6 +110,9 @@ class BatchSharding:
 
     def load_shard(self, batch_size: int, load_rows: RowLoader) -> list[MicroBatch]:
         """Load only this process's rows of a batch, one micro-batch at a time."""
+        if self.is_invariant:
+            all_rows = self._for_one_process().micro_batch_rows(batch_size)
+            return self._own_micro_batches(len(all_rows), lambda place: load_rows(all_rows[place][0]))
         shard = []
         for rows, count in self.micro_batch_rows(batch_size):
             micro_batch = load_rows(rows)
@@ -123,6 +131,9 @@ class BatchSharding:
 
         `num_collated` is the number of samples that went into it, if that is known.
         """
+        if self.is_invariant:
+            micro_batches = self._for_one_process().slice_shard(data, num_collated)
+            return self._own_micro_batches(len(micro_batches), micro_batches.__getitem__)
         may_cut = self.world_size > 1 or self.micro_batch_size is not None
         known_size = _nest.known_batch_size(data, None if may_cut and _nest.is_opaque(data) else num_collated)
         batch_size = _nest.guess_batch_size(data) if known_size is None else known_size
@@ -136,6 +147,20 @@ class BatchSharding:
             MicroBatch(_nest.take_samples(data, rows, batch_size), rows.start, count, kept)
             for rows, count in self.micro_batch_rows(batch_size)
         ]
+
+    def _own_range(self, count: int) -> range:
+        """Return this process's share of so many things. The first ranks take one more than the last ones."""
+        share, remainder = divmod(count, self.world_size)
+        start = self.rank * share + min(self.rank, remainder)
+        return range(start, start + share + (self.rank < remainder))
+
+    def _for_one_process(self) -> "BatchSharding":
+        return BatchSharding(micro_batch_size=self.micro_batch_size)
+
+    def _own_micro_batches(self, count: int, load: Callable[[int], MicroBatch]) -> list[MicroBatch]:
+        """Load this process's range of a batch's `count` micro-batches. A process that has none gets an empty one."""
+        shard = [load(place)._replace(place=place) for place in self._own_range(count)]
+        return [micro_batch for micro_batch in shard if micro_batch.samples] or [MicroBatch(None, 0, 0)]
 
     def _load_dummy(self, batch_size: int, load_rows: RowLoader) -> MicroBatch:
         """Return a dummy made of any process's micro-batch. If all are empty, then every process finds that."""

@@ -23,6 +23,8 @@ class Feed(Protocol):
     """The loader as the user passed it."""
     micro_batch: int | None
     """The largest number of samples in a training micro-batch, or None to leave each shard whole."""
+    is_invariant: bool
+    """Whether a training batch is cut into micro-batches first, and the processes take whole ones."""
     max_batches: int | None
     """How many batches an evaluation reads at most."""
     repeated_main_process: bool

@@ -46,6 +46,7 @@ class MapStyleFeed:
     """
 
     repeated_main_process = False
+    is_invariant = False
     max_batches: int | None = None
 
     def __init__(
@@ -123,7 +124,7 @@ class MapStyleFeed:
                     self._tracker.quick_scan()  # a callback may have changed the dataset since the last batch
                 if self._reader.refresh_if_data_changed() or batches is None:
                     self._reader.set_epoch(epoch)  # for a dataset that has just been put in
-                    sharding = BatchSharding(self._world.rank, self._world.size, self.micro_batch)
+                    sharding = BatchSharding(self._world.rank, self._world.size, self.micro_batch, self.is_invariant)
                     batches = self._reader.fetch(self._training_requests(chunk, batch_number, sharding))
                 batch = self._reader.next_batch(batches)
                 self._state_before_draw = None

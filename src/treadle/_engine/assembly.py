@@ -53,13 +53,35 @@ def make_strategy(
         model_with_loss.set_val_function(val_objective)
     if conditions.compile:
         model_with_loss.compile_for_training(graphs=conditions.compile == "graphs")
-    if world.size == 1 or has_custom_update:
-        return Strategy(model_with_loss, world)
+    if world.size == 1 or has_custom_update or conditions.invariant:
+        strategy = Strategy(model_with_loss, world)
+        strategy.is_invariant = conditions.invariant
+        return strategy
     if conditions.parallel == "ddp":
         return DDPStrategy(model_with_loss, world)
     from treadle._step.fsdp import FSDPStrategy  # slow to import
 
     return FSDPStrategy(model_with_loss, world)
+
+
+def check_invariant(
+    conditions: Conditions, micro_batch: int | None, *, halve_on_oom: bool, has_custom_update: bool
+) -> None:
+    """Refuse the arguments with which `invariant=True` could not keep its promise, on any number of processes."""
+    if micro_batch is None:
+        raise SettingError(
+            "invariant=True needs micro_batch, the size of the pieces that the processes take of each batch. Give "
+            "the batch size divided by the most processes that you will use."
+        )
+    conflicts = {
+        "update=": has_custom_update,
+        "halve_on_oom": halve_on_oom,
+        "sync_batchnorm": conditions.sync_batchnorm,
+        "parallel='fsdp'": conditions.parallel == "fsdp",
+    }
+    for name, is_used in conflicts.items():
+        if is_used:
+            raise SettingError(f"invariant=True cannot be combined with {name}, whose results depend on the processes.")
 
 
 def make_best_tracker(monitor: Monitor, evaluator: Evaluator) -> BestTracker:

@@ -22,6 +22,7 @@ StoredConditions = TypedDict(
         "micro_batch": int | None,
         "deterministic": bool,
         "parallel": str,
+        "invariant": bool,
         "sync_batchnorm": bool,
         "compile": bool | str,
         "data content": str | None,
@@ -40,12 +41,18 @@ class Conditions:
     precision: Literal["fp32", "tf32", "bf16", "fp16"]
     deterministic: bool
     parallel: Literal["ddp", "fsdp"]
+    invariant: bool
     sync_batchnorm: bool
     compile: bool | Literal["graphs"]
 
     @property
     def is_on_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    @property
+    def threads(self) -> int:
+        """The CPU threads of a new run. Their number changes the order of a sum, and launchers set it by the ranks."""
+        return 1 if self.invariant else torch.get_num_threads()
 
     def as_stored(self, *, micro_batch: int | None, data_content: str | None, threads: int) -> StoredConditions:
         """Return them for `run.json`, with the versions and with the conditions that the session adds."""
@@ -58,6 +65,7 @@ class Conditions:
             "micro_batch": micro_batch,
             "deterministic": self.deterministic,
             "parallel": self.parallel,
+            "invariant": self.invariant,
             "sync_batchnorm": self.sync_batchnorm,
             "compile": self.compile,
             "data content": data_content,
@@ -71,6 +79,8 @@ def changed_conditions(previous_attempt: Mapping[str, Any], conditions: StoredCo
     changes = []
     for name, value in conditions.items():
         if name == "threads":  # a resume keeps them, unless the number of processes has changed
+            continue
+        if name == "processes" and conditions["invariant"] and previous.get("invariant"):
             continue
         if previous.get(name, value) != value:
             changes.append(f"{name}: {previous[name]} -> {value}")

@@ -89,6 +89,8 @@ def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:
     if state.kept_weights.model_holds_ema:
         raise SettingError("A step cannot be trained within trainer.averaged(), which would undo it.")
     state.changes.notice_new_groups()
+    if step == 1:
+        session.check_first_step(batch)
 
 
 def _update_weights(

@@ -12,16 +12,19 @@ class MicroBatchSize:
     A size of None means that a batch is not split. A halved size outlasts a resume, as `Progress.halved_to`.
     """
 
-    def __init__(self, requested: int | None) -> None:
+    def __init__(self, requested: int | None, *, is_invariant: bool) -> None:
+        self._is_invariant = is_invariant
         self.requested = None if requested is None else require_whole_number("micro_batch", requested, 1)
         """The Trainer's `micro_batch` argument."""
 
     def apply_requested(self, feed: Feed) -> None:
         """Set the size of a feed that is used outside of a fit."""
         feed.micro_batch = self.requested
+        feed.is_invariant = self._is_invariant
 
     def start_fit(self, progress: Progress, feed: Feed, evaluator: Evaluator, *, may_halve: bool) -> None:
         """Set the requested size, or the smaller one that an earlier session has found to fit in memory."""
+        feed.is_invariant = self._is_invariant
         size = self.requested
         if may_halve and progress.halved_to:
             size = progress.halved_to if size is None else min(size, progress.halved_to)

@@ -10,8 +10,6 @@ from functools import partial
 from signal import Signals
 from typing import NamedTuple
 
-import torch
-
 from treadle import _seeding
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
 from treadle._data.batch import Batch
@@ -32,8 +30,10 @@ from treadle._engine.trainer_state import TrainerState
 from treadle._engine.validation_check import check_validation_sets
 from treadle._output import guarded_streams
 from treadle._scoring.evaluation import Evaluator
+from treadle._scoring.metric_merging import MetricsByRank, MetricsInFixedOrder
 from treadle._scoring.train_metrics import TrainMetrics
 from treadle._step.custom_update import CustomUpdater
+from treadle._step.invariant import InvariantAccumulator
 from treadle._step.skipping import SkippingUpdater
 from treadle._step.updater import UpdateHooks
 from treadle._watchdog import Watchdog
@@ -87,8 +87,13 @@ class FitSession:
         self._world = state.strategy.world
         save_policy.check_plan(plan)
 
+        accumulator = evaluator.new_accumulator(plan.train, training=True)
+        merging = MetricsByRank(accumulator, self._world)
+        if conditions.invariant:
+            merging = MetricsInFixedOrder(accumulator, self._world, evaluator.new_accumulator(training=True))
         self.train_metrics = TrainMetrics(
-            evaluator.new_accumulator(plan.train, training=True),
+            accumulator,
+            merging,
             self._world,
             self.logger,
             plan.train.name_samples,
@@ -144,6 +149,13 @@ class FitSession:
         if isinstance(updater := self.state.updater, SkippingUpdater):
             updater.may_skip = self.state.progress.num_skipped < updater.max_skips
         return batch
+
+    def check_first_step(self, batch: Batch) -> None:
+        """With `invariant=True`, refuse an objective that remembers its earlier calls."""
+        accumulator = self.state.updater.accumulator
+        if self._conditions.deterministic and isinstance(accumulator, InvariantAccumulator):
+            with self.state.changes.variables.preserved():
+                accumulator.refuse_hidden_state(batch.micro_batches, (self.state.seed.value, "step", 1))
 
     def after_update(self, step: int, batch: Batch) -> None:
         """Record the step if it was skipped, and have its loss ready for `on_step`."""
@@ -321,10 +333,11 @@ class FitSession:
         self._is_new_variant = start.is_variant
         self._restorer = start.restorer
         self._needs_first_save = start.checkpoint is None or bool(start.changes)
-        threads = torch.get_num_threads()
+        threads = self._conditions.threads
         if start.checkpoint:
             self.checkpoint_writer = AsyncCheckpointWriter(self.record.store, self._world, start.checkpoint.manifest)
-        if start.restorer and contents.previous_attempt.get("processes") == self._world.size:
+        has_same_processes = contents.previous_attempt.get("processes") == self._world.size
+        if start.restorer and has_same_processes and not self._conditions.invariant:
             threads = contents.previous_attempt.get("threads") or threads
         stack.enter_context(determinism.threads(threads))
         conditions = self._conditions.as_stored(

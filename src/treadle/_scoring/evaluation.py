@@ -118,7 +118,7 @@ class Evaluator:
                 if bootstrap:
                     bootstrap.update(batch, micro_batch, forward_output)
                 metric_states = {}
-                if self._world.size > 1:  # set aside, to be merged in the batches' order
+                if self._world.size > 1 or self._strategy.is_invariant:  # set aside, to be merged in the batches' order
                     metric_states = _nest.map_tensors(Tensor.cpu, accumulator.metric_states())
                     accumulator.reset_metrics()
                 records.append(_Evaluated(batch.number, batch.indices, losses, metric_states))

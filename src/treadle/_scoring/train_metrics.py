@@ -13,6 +13,7 @@ from treadle._distributed.world import World
 from treadle._logging.run_logger import RunLogger
 from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans, Scores, to_number
 from treadle._scoring.hardest_samples import HardestSamples
+from treadle._scoring.metric_merging import MetricsByRank
 from treadle._scoring.step_log import StepLog
 from treadle._step.result import ForwardOutput
 from treadle._step.skipping import describe_term
@@ -40,6 +41,7 @@ class TrainMetrics:
 
     Args:
         accumulator: Holds the running means and the metrics.
+        merging: Brings the metrics of several processes into `accumulator`.
         world: The processes whose values are merged.
         logger: Receives each step's values.
         name_samples: Describes a batch's samples, from their indices in the data set, for an error message.
@@ -49,6 +51,7 @@ class TrainMetrics:
     def __init__(
         self,
         accumulator: MetricAccumulator,
+        merging: MetricsByRank,
         world: World,
         logger: RunLogger,
         name_samples: Callable[[Sequence[Any]], str],
@@ -61,6 +64,7 @@ class TrainMetrics:
         self.step_log = StepLog(logger)
         self.metrics = accumulator.metrics
         self._accumulator = accumulator
+        self._merging = merging
         self._world = world
         self._logger = logger
         self._name_samples = name_samples
@@ -71,13 +75,14 @@ class TrainMetrics:
 
     def record(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
         """Add a micro-batch of the current step."""
-        self._current_step_losses.append(self._accumulator.add_micro_batch(micro_batch, forward_output))
+        self._current_step_losses.append(self._merging.add_micro_batch(micro_batch, forward_output))
 
     def end_step(self, step: int, batch_indices: Sequence[Any], step_values: StepValues) -> None:
         """Queue the current step, and flush the queue if that is due."""
         pending_step = _PendingStep(step, batch_indices, self._current_step_losses, step_values)
         self._pending.append(pending_step)
         self._current_step_losses = []
+        self._merging.end_step()
         if step % _FLUSH_EVERY_STEPS == 0 or (self._can_read_without_waiting and self._is_urgent(pending_step)):
             self.flush_steps()
 
@@ -88,6 +93,7 @@ class TrainMetrics:
         self._last_flush_time = time.monotonic()
         if not pending and not self.step_log.has_closed_steps:
             return
+        self._merging.flush()
         local_losses = [[losses.on_host() for losses in step.micro_batch_losses] for step in pending]
         by_rank = self._world.gather((local_losses, self.step_log.take_logged()))
         try:
@@ -106,18 +112,14 @@ class TrainMetrics:
         """Return the scores since the last row of the history, and start afresh."""
         self.flush_steps()
         accumulator = self._accumulator
-        accumulator.merge_over_ranks(self._world)
+        self._merging.merge_for_row()
         scores = accumulator.scores()
         accumulator.means = RunningMeans()
         accumulator.reset_metrics()
         return scores
 
     def state_dict(self) -> dict[str, Any]:
-        # Each rank's metrics are kept apart: merging them here would make their sums depend on when we save.
-        accumulator = self._accumulator
-        states_by_rank = [
-            accumulator.storable_states(states) for states in accumulator.metric_states_by_rank(self._world)
-        ]
+        states_by_rank = [self._accumulator.storable_states(states) for states in self._merging.states_to_save()]
         return {
             "means": self._accumulator.means.state_dict(),
             "latest": self.latest,
@@ -129,8 +131,7 @@ class TrainMetrics:
         self._accumulator.means.load_state_dict(state["means"])
         self.latest = state["latest"]
         self.hardest.load_state_dict(state["hardest"])
-        for states in state["metrics"][self._world.rank :: self._world.size]:  # the number of ranks may have changed
-            self._accumulator.merge_metrics(states)
+        self._merging.load_states(state["metrics"])
 
     def _is_urgent(self, step: _PendingStep) -> bool:
         """Return whether the step is not finite, which should raise at once, or slow, which should show at once."""

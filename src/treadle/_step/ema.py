@@ -142,7 +142,7 @@ class WeightEMA:
         pairs = []
         for name, live in self._live_tensors().items():
             average = self._averages.get(name)
-            if average is None and id(live) not in trained_shapes and not _is_running_statistic(name, live):
+            if average is None and id(live) not in trained_shapes and not is_running_statistic(name, live):
                 continue
             if average is None or average.shape != live.shape:
                 average = _new_average(live)
@@ -160,7 +160,7 @@ def _can_average(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _is_running_statistic(name: str, tensor: Tensor) -> bool:
+def is_running_statistic(name: str, tensor: Tensor) -> bool:
     return name.endswith(_RUNNING_STATISTICS) and _can_average(tensor)
 
 

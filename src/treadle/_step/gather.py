@@ -26,7 +26,9 @@ def gather(rows: Tensor) -> Tensor:
     if shard is None:
         return rows
     if shard.has_micro_batches:
-        raise SettingError("treadle.gather needs the whole batch in one forward pass. Remove micro_batch.")
+        raise SettingError(
+            "treadle.gather needs the whole batch in one forward pass. Remove micro_batch and invariant."
+        )
     world = shard.world
     if world.size == 1:
         return rows

@@ -39,6 +39,10 @@ class GradientAccumulator:
         self._world = strategy.world
         self._device = strategy.objective.device
 
+    def has_no_samples(self, micro_batches: list[MicroBatch]) -> bool:
+        """Return whether the collate function has dropped every sample of the batch, on every process."""
+        return micro_batches[0].is_empty
+
     def accumulate(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
     ) -> Iterator[tuple[MicroBatch, ForwardOutput]]:
@@ -81,7 +85,7 @@ class GradientAccumulator:
                         self._rescale_gradients(_safe_divide(weight_before, weight_so_far))
                     factors = dict.fromkeys(terms, _safe_divide(weight * world_size, weight_so_far))
 
-                _backward(self._scale_loss(_weighted_sum(terms, factors)))
+                backward_weighted(terms, factors, self._scale_loss)
             if self._objective.uses_cuda_graphs and not is_last:
                 self._copy_gradients_out_of_cuda_graph()
             if micro_batch.samples:
@@ -150,8 +154,11 @@ def _weighted_sum(terms: Mapping[str, Tensor], factors: Mapping[str, Weight]) ->
     return reduce(add, weighted_terms)
 
 
-def _backward(loss: Tensor) -> None:
-    """Run the backward pass, and add a remedy to the two errors that an objective commonly causes."""
+def backward_weighted(
+    terms: Mapping[str, Tensor], factors: Mapping[str, Weight], scale_loss: Callable[[Tensor], Tensor]
+) -> None:
+    """Run the backward pass of the weighted terms. Add a remedy to the two errors that an objective commonly causes."""
+    loss = scale_loss(_weighted_sum(terms, factors))
     try:
         fast_paths.backward(loss)
     except RuntimeError as error:

@@ -62,6 +62,7 @@ class SkippingUpdater(Updater):
             self._step_optimizers(step_values)
             return
 
+        self._reseed_all_ranks_alike(seed_key)
         restore_buffers()
         self._zero_gradients()
         step_values.pop("grad_norm", None)

@@ -19,8 +19,11 @@ from treadle._step.objective import Objective
 class Strategy:
     """Runs the objective without a wrapper. DDP and FSDP subclass it.
 
-    It serves one process, and also several with `update=`, where `CustomUpdater` averages the gradients.
+    It serves one process, and also several with `update=` or `invariant=True`, which add up the gradients themselves.
     """
+
+    is_invariant = False
+    """Whether `invariant=True`. `InvariantAccumulator` then adds up the processes' gradients."""
 
     def __init__(self, objective: Objective, world: World) -> None:
         self.objective = objective

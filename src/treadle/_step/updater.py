@@ -3,7 +3,7 @@
 `Updater.update` does these, in order:
 
 1. Zero the gradients, and multiply the learning rates by the schedule's factor.
-2. Run each micro-batch forward and backward (`gradient_accumulation.py`).
+2. Run each micro-batch forward and backward (`gradient_accumulation.py`, or `invariant.py`).
 3. In fp16, unscale the gradients.
 4. Call the callbacks' `on_gradients`.
 5. Clip the gradients (`gradient_clipping.py`).
@@ -21,10 +21,12 @@ from torch.optim import Optimizer
 
 from treadle import _seeding
 from treadle._data.batch import MicroBatch
+from treadle._distributed.world import World
 from treadle._step import fast_paths, mixed_precision
 from treadle._step.ema import WeightEMA
 from treadle._step.gradient_accumulation import GradientAccumulator
 from treadle._step.gradient_clipping import clip_gradients
+from treadle._step.invariant import InvariantAccumulator
 from treadle._step.optimizers import Optimizers, ParamGroup
 from treadle._step.result import ForwardOutput
 from treadle._step.strategy import Strategy
@@ -71,9 +73,13 @@ class Updater:
         self.scaler = mixed_precision.make_grad_scaler(objective.precision, objective.device)
         self.retries_on_oom = False
         """Whether running out of memory raises `RetryWithSmallerMicroBatch`."""
-        self._accumulator = GradientAccumulator(strategy, optimizers.parameters, self.scaler.scale)
+        accumulator_class = InvariantAccumulator if strategy.is_invariant else GradientAccumulator
+        self.accumulator = accumulator_class(strategy, optimizers.parameters, self.scaler.scale)
         self._objective = objective
         self._world = strategy.world
+        self._is_invariant = strategy.is_invariant
+        self._gradient_world = World() if strategy.is_invariant else strategy.world
+        """The processes among which the gradient's norm is worked out. It must not depend on their number."""
         self._one = torch.ones((), device=objective.device)
         """A scalar 1 on the device. Scaling it reads fp16's loss scale without waiting for the GPU."""
         self._is_on_cpu = self._one.is_cpu
@@ -98,7 +104,7 @@ class Updater:
         step_values: StepValues = {}
         scaled_groups = _scale_learning_rates(self.optimizers.all, lr_factors, step_values)
         try:
-            if micro_batches[0].is_empty:  # the collate function dropped every sample, on every process
+            if self.accumulator.has_no_samples(micro_batches):
                 return step_values
             self._backward_and_step(micro_batches, (seed, "step", step), hooks, step_values)
         finally:
@@ -129,7 +135,7 @@ class Updater:
         """Run each micro-batch forward and backward, and give it with its forward output."""
         if self.retries_on_oom:
             return self._accumulate_or_roll_back(micro_batches, seed_key)
-        return self._accumulator.accumulate(micro_batches, seed_key)
+        return self.accumulator.accumulate(micro_batches, seed_key)
 
     def _finish_gradients(self, seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues) -> None:
         """Unscale the gradients, show them to the callbacks, and clip them."""
@@ -139,7 +145,7 @@ class Updater:
                 self.scaler.unscale_(optimizer)
         hooks.on_gradients()
         step_values["grad_norm"] = clip_gradients(
-            self.optimizers.parameters, self.clip, self._world, self._objective.device
+            self.optimizers.parameters, self.clip, self._gradient_world, self._objective.device
         )
 
     def _accumulate_or_roll_back(
@@ -148,7 +154,7 @@ class Updater:
         """Run all the micro-batches before any is recorded. If memory runs out, restore the buffers for a retry."""
         restore_buffers = self._objective.snapshot_buffers()
         try:
-            return list(self._accumulator.accumulate(micro_batches, seed_key))
+            return list(self.accumulator.accumulate(micro_batches, seed_key))
         except torch.OutOfMemoryError:
             if micro_batches[0].samples == 1:
                 raise
@@ -157,7 +163,7 @@ class Updater:
 
     def _reseed_all_ranks_alike(self, seed_key: _seeding.Key) -> None:
         """After the forward passes, every process must draw the same random numbers."""
-        if self._world.size > 1:
+        if self._world.size > 1 or self._is_invariant:
             _seeding.reseed((*seed_key, "update"), self._one.device)
 
     def _step_optimizers(self, step_values: StepValues) -> None:

@@ -33,6 +33,7 @@ class StreamFeed:
     """
 
     repeated_main_process = False
+    is_invariant = False
     max_batches: int | None = None
     accept_changes = False
     """Whether a resume goes on although the stream does not give the batches that the checkpoint remembers."""
@@ -312,7 +313,14 @@ class StreamFeed:
         """Return this process's micro-batches: its rows of a shared batch, or all of a batch of its own."""
         world = self._world
         if self._progress.is_shared or world.size == 1:
-            return BatchSharding(world.rank, world.size, self.micro_batch).slice_shard(data, num_collated)
+            return BatchSharding(world.rank, world.size, self.micro_batch, self.is_invariant).slice_shard(
+                data, num_collated
+            )
+        if self.is_invariant:
+            raise DataError(
+                "invariant=True needs every process to read the same stream, and theirs differ. Do not split it by "
+                "rank: Treadle gives each process its micro-batches of every batch."
+            )
         shard = [] if data is END else BatchSharding(micro_batch_size=self.micro_batch).slice_shard(data, num_collated)
         return sharding.pad_with_dummies(world, shard, has_idle_process=has_idle_process)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle._data.feeds import Feed
-from treadle._engine.diagnostics.trial import bare_training, trial_step
+from treadle._engine.diagnostics.trial import bare_training, has_samples, trial_step
 from treadle._engine.trainer_state import TrainerState
 from treadle._scoring.accumulator import MetricAccumulator
 from treadle.callbacks import Loop
@@ -53,7 +53,7 @@ def find_learning_rate(
     losses: list[float] = []
     moving_average = 0.0
     with bare_training(trainer, state), feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
-        usable_batches = (batch for batch in batches if not batch.micro_batches[0].is_empty)
+        usable_batches = (batch for batch in batches if has_samples(state, batch))
         for step, (learning_rate, batch) in enumerate(zip(learning_rates, usable_batches, strict=False), 1):
             accumulator = MetricAccumulator({}, objective.device, is_sum=objective.is_sum)
             loss = trial_step(state, batch, step, accumulator, lr_factor=learning_rate / float(base_lr))["loss"]

@@ -65,6 +65,11 @@ def bare_training(trainer: Loop, state: TrainerState) -> Iterator[None]:
             state.strategy.close()
 
 
+def has_samples(state: TrainerState, batch: Batch) -> bool:
+    """Return False, on every process alike, for a batch whose collate function has dropped every sample."""
+    return not state.updater.accumulator.has_no_samples(batch.micro_batches)
+
+
 def trial_step(
     state: TrainerState, batch: Batch, step: int, accumulator: MetricAccumulator, *, lr_factor: float
 ) -> Scores:
