@@ -88,7 +88,9 @@ def ours(model, loader, folder, **options):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     options |= {"precision": "bf16", "run_dir": Path(folder, str(os.getpid())), "quiet": True}
     trainer = treadle.Trainer(model, optimizer, loss=cross_entropy, **options)
-    return trainer._start_fit(loader, None, {"epochs": 10_000})  # as in `fit`; `fit_steps` would wait at each step
+    return trainer._runner.start_fit(
+        loader, None, {"epochs": 10_000}
+    )  # as in `fit`; `fit_steps` would wait at each step
 
 
 CONTENDERS = {

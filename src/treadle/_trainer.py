@@ -4,8 +4,6 @@ The training loop itself is in `_engine/loop.py`. A feed is Treadle's reader of 
 batch: see `_data/`. A session is one call of `fit`, and a run is all the sessions on one `run_dir`.
 """
 
-import copy
-import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -20,25 +18,20 @@ from treadle._checkpoint.weights import unwrap_model
 from treadle._configs import omega
 from treadle._configs.settings import as_plain_dict
 from treadle._data.batch import ReplayedBatch
-from treadle._data.feeds import Feed, feed_for, replay_batch
-from treadle._data.sampling.samplers import with_copied_samplers
+from treadle._data.feeds import Feed, replay_batch
 from treadle._distributed.devices import find_device, join_world
 from treadle._distributed.world import current_forward_shard
 from treadle._engine import assembly, determinism, usage_checks
 from treadle._engine.assembly import OptimizerArgument
 from treadle._engine.conditions import Conditions
-from treadle._engine.diagnostics import dry_run
 from treadle._engine.diagnostics.layer_summary import ModelSummary, summarize
 from treadle._engine.diagnostics.lr_finder import LRFinderResult, find_learning_rate
 from treadle._engine.diagnostics.overfit import describe_overfitting, overfit_one_batch
-from treadle._engine.diagnostics.trial import training_undone
-from treadle._engine.interrupts.signals import close_at_exit
+from treadle._engine.fit_runner import FitRunner, Loader, ValidationLoaders
 from treadle._engine.kept_weights import load_without_optimizer
-from treadle._engine.loop import training_loop
 from treadle._engine.micro_batch import MicroBatchSize
-from treadle._engine.plan import FitOptions, FitPlan, checkpoint_to_branch_from
-from treadle._engine.progress import Length, Progress, Row
-from treadle._engine.run_record import RunRecord
+from treadle._engine.plan import FitOptions
+from treadle._engine.progress import Progress, Row
 from treadle._engine.run_seed import RunSeed
 from treadle._engine.saving import SavePolicy
 from treadle._engine.schedule_list import ScheduleArgument, ScheduleList
@@ -49,21 +42,9 @@ from treadle._logging.pictures import Picture
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal
 from treadle._report.live import LiveReport
-from treadle._run.metadata import default_folder
-from treadle._run.probe import current_probe
 from treadle._scoring.best_tracker import Monitor
 from treadle._scoring.evaluation import Evaluator
-from treadle._scoring.prediction_seeds import PredictionSeeds
-from treadle._step.model_calls import restoring_vars
-from treadle._watchdog import Watchdog
-from treadle.callbacks import MLflow, WandB
 from treadle.errors import SettingError, require_whole_number
-
-Loader = Iterable[Any]
-"""A `DataLoader`, or any other iterable of batches."""
-
-ValidationLoaders = Loader | Mapping[str, Loader] | None
-"""One loader, several by name, or none."""
 
 _MAX_NAMES_SHOWN = 6
 
@@ -163,12 +144,10 @@ class Trainer:
         # Where and how to run.
         self._model = unwrap_model(model)
         self.device = find_device(device)
-        self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
-        self._info = as_plain_dict("info", info)
-        self._micro_batch = MicroBatchSize(micro_batch, is_invariant=invariant)
-        self._save_policy = SavePolicy(checkpoint_every, pin_every)
+        micro_batch_size = MicroBatchSize(micro_batch, is_invariant=invariant)
+        save_policy = SavePolicy(checkpoint_every, pin_every)
         self._world = join_world(self.device)
-        self._seed = RunSeed(seed, self._world)
+        run_seed = RunSeed(seed, self._world)
         self._conditions = Conditions(
             device=self.device,
             processes=self._world.size,
@@ -195,14 +174,24 @@ class Trainer:
             has_custom_update=bool(update),
         )
         self._evaluator = Evaluator(
-            self._strategy, metrics or {}, self._seed.value, self._micro_batch.requested, scores_training=train_metrics
+            self._strategy, metrics or {}, run_seed.value, micro_batch_size.requested, scores_training=train_metrics
         )
         self._best_tracker = assembly.make_best_tracker(monitor, self._evaluator)
-        self._terminal = Terminal() if self._world.is_main and not quiet else None
-        self._logger = RunLogger(self._terminal)
+        self._runner = FitRunner(
+            trainer=self,
+            strategy=self._strategy,
+            conditions=self._conditions,
+            evaluator=self._evaluator,
+            seed=run_seed,
+            micro_batch=micro_batch_size,
+            save_policy=save_policy,
+            run_dir=None if run_dir is None else Path(run_dir).expanduser(),
+            info=as_plain_dict("info", info),
+            logger=RunLogger(Terminal() if self._world.is_main and not quiet else None),
+            make_report=LiveReport,
+        )
 
         # What training needs besides.
-        self._state: TrainerState | None = None
         if optimizer is not None:
             updater = assembly.make_updater(
                 self._strategy,
@@ -214,7 +203,7 @@ class Trainer:
                 skip_nonfinite=skip_nonfinite,
             )
             schedules = ScheduleList(schedule, updater.optimizers, next(iter(self._best_tracker.monitored), "val/loss"))
-            self._make_state = partial(
+            make_state = partial(
                 assembly.make_state,
                 self._strategy,
                 updater,
@@ -222,16 +211,7 @@ class Trainer:
                 schedules=schedules,
                 settings=as_plain_dict("settings", settings),
             )
-            self._callbacks = list(callbacks)
-            self._state = self._make_state(self._best_tracker, self._seed, callbacks=self._callbacks)
-
-        # What a `fit` sets. The next `fit` reuses the feeds, which know how far their samplers have come.
-        self._session: FitSession | None = None
-        self._train_feed: Feed | None = None
-        self._val_feeds: dict[str, Feed] = {}
-        self._close_open_loop: Callable[[], None] = lambda: None
-        self._unfinished_stage: tuple[Path, Length] | None = None
-        """The run and the length of the last `fit`, if its time limit has paused it."""
+            self._runner.prepare_training(make_state, self._best_tracker, callbacks)
 
     @usage_checks.with_advice_on_fit_data
     def fit(self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]) -> list[Row]:
@@ -258,7 +238,7 @@ class Trainer:
             validation_steps: Validate on only the first so many batches of each set.
             check_validation: `False` does not try a batch of each validation set before the first step.
         """
-        for _ in self._start_fit(train, val, options):
+        for _ in self._runner.start_fit(train, val, options):
             pass
         return self.history
 
@@ -272,7 +252,7 @@ class Trainer:
             val: The validation data: one loader, or a dict of them by name.
             **options: The keyword arguments of `fit`, such as `epochs` or `steps`.
         """
-        with closing(self._start_fit(train, val, options)) as loop:
+        with closing(self._runner.start_fit(train, val, options)) as loop:
             for session in loop:
                 session.train_metrics.flush_steps()
                 yield {"step": self.step, **session.train_metrics.latest}
@@ -287,7 +267,7 @@ class Trainer:
             val: The validation data: one loader, or a dict of them by name.
             **options: The keyword arguments of `fit`, such as `epochs` or `steps`.
         """
-        with closing(self._start_fit(train, val, options)) as loop:
+        with closing(self._runner.start_fit(train, val, options)) as loop:
             for _ in loop:
                 if self._progress.has_row:
                     yield dict(self._progress.history[-1])
@@ -300,10 +280,10 @@ class Trainer:
             intervals: Add a 95% confidence interval, as `NAME_low` and `NAME_high`: to every metric if it is `True`,
                 or to the metrics that it names.
         """
-        self._resolve_seed()
+        self._runner.resolve_seed()
         if isinstance(intervals, str):
             intervals = [intervals]
-        with self._evaluation_feed(loader, self._seed.value) as feed:
+        with self._evaluation_feed(loader, self._runner.seed.value) as feed:
             return self._evaluator.evaluate(feed, intervals=intervals)
 
     def predict(self, loader: Loader, forward: Callable[[Any, Any], Any] | None = None) -> Any:
@@ -314,7 +294,7 @@ class Trainer:
                 Of a dict that it does not take whole, it gets the entries without the labels.
             forward: `forward(model, batch)` replaces that call.
         """
-        self._resolve_seed()
+        self._runner.resolve_seed()
         caller = self._session.state.callbacks.running_hook if self._session else None
         seed = self._evaluator.prediction_seeds.next_seed(self._evaluator.seed, self.step, caller)
         with self._evaluation_feed(loader, seed) as feed:
@@ -344,7 +324,7 @@ class Trainer:
 
     def averaged(self) -> AbstractContextManager[None]:
         """Return a context within which the model holds the EMA of its weights. The trained ones return afterwards."""
-        return self._require_state().kept_weights.using_ema()
+        return self._runner.require_state().kept_weights.using_ema()
 
     def replay(self, train: Loader, step: int) -> ReplayedBatch:
         """Return the `batch` of any step as it was augmented, with its samples' `indices` and `names`.
@@ -353,10 +333,10 @@ class Trainer:
             train: The run's training data.
             step: The step, counted from 1.
         """
-        self._seed.resolve(self.run_dir, this_rank_only=True)
+        self._runner.seed.resolve(self.run_dir, this_rank_only=True)
         progress = self._progress if self._progress.step else stored_progress(self.run_dir)
         loader_step = progress.loader_step(require_whole_number("step", step, 1))
-        return replay_batch(train, self._seed.value, loader_step, self._train_feed)
+        return replay_batch(train, self._runner.seed.value, loader_step, self._runner.train_feed)
 
     def dry_run(self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]) -> Row:
         """Try a few steps, every validation set, the metrics, the callbacks and a save. Everything is left as it was.
@@ -369,15 +349,8 @@ class Trainer:
         Returns:
             The row of the history that those steps gave.
         """
-        state = self._require_state_outside_fit("dry_run")
-        usage_checks.check_validation_loaders(val)
-        with dry_run.temporary_run_folder(self.run_dir, self._world) as folder, training_undone(state):
-            with self._as_new_trainer_in(folder):
-                plan = self._make_plan(with_copied_samplers(train), val, dry_run.dry_run_options(options))
-                dry_run.run_few_steps(plan, self._run_session(self._require_state(), plan))
-                row = self.history[-1]
-            self.print(self._world.on_main(lambda: dry_run.describe_dry_run(folder, row)))
-        return row
+        self._refuse_during_fit("dry_run")
+        return self._runner.dry_run(train, val, options)
 
     def overfit(self, train: Loader, *, steps: int = 100) -> list[Row]:
         """Train on the first batch alone, to see whether the model can learn it. Everything is left as it was.
@@ -389,9 +362,10 @@ class Trainer:
         Returns:
             Each step's `loss` and metrics.
         """
-        state = self._require_state_outside_fit("overfit")
+        self._refuse_during_fit("overfit")
+        state = self._runner.require_state()
         require_whole_number("steps", steps, 1)
-        rows = overfit_one_batch(self, state, self._evaluator, self._trial_feed(train), steps)
+        rows = overfit_one_batch(self, state, self._evaluator, self._runner.trial_feed(train), steps)
         self.print(describe_overfitting(rows))
         return rows
 
@@ -407,7 +381,9 @@ class Trainer:
         Returns:
             The suggestion as `rate`, the `rates` that were tried, and their smoothed `losses`.
         """
-        return find_learning_rate(self, self._require_state(), self._trial_feed(train), low=low, high=high, steps=steps)
+        return find_learning_rate(
+            self, self._runner.require_state(), self._runner.trial_feed(train), low=low, high=high, steps=steps
+        )
 
     def summary(
         self, data: Loader | None = None, *, depth: int | None = 2, forward: Callable[[Any, Any], Any] | None = None
@@ -422,6 +398,15 @@ class Trainer:
         summary = summarize(self._strategy, data, forward, depth=depth, micro_batch_size=self._evaluator.micro_batch)
         self.print(str(summary))
         return summary
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The run's folder. Without `run_dir=` it is None until the first `fit` has made one."""
+        return self._runner.run_dir
+
+    @run_dir.setter
+    def run_dir(self, folder: str | Path | None) -> None:
+        self._runner.run_dir = None if folder is None else Path(folder).expanduser()
 
     @property
     def model(self) -> nn.Module:
@@ -494,7 +479,8 @@ class Trainer:
         Args:
             name: A value of the history, such as `"val/accuracy"`.
         """
-        return self._best_tracker.higher_is_better(name)
+        tracker = self._state.best_tracker if self._state else self._best_tracker  # a dry run has its own
+        return tracker.higher_is_better(name)
 
     def print(self, text: str) -> None:
         """Show a line once, whatever the number of processes, and keep it in the run's log.
@@ -571,111 +557,14 @@ class Trainer:
         session = self._require_session("drop_weights")
         session.state.kept_weights.drop(session.checkpoint_writer, label)
 
-    def _start_fit(
-        self, train: Loader, val: ValidationLoaders, options: FitOptions
-    ) -> Generator[FitSession, None, None]:
-        """Return the training loop, as a generator that trains one step each time that it is advanced."""
-        state = self._require_state()
-        usage_checks.check_validation_loaders(val)
-        self._close_open_loop()  # an earlier `fit_steps` or `fit_epochs` may have been left unfinished
-        probe = current_probe.get()  # None, unless `treadle.verify` is recording this fit
-        if probe:
-            self.run_dir = probe.folder
-        plan = self._make_plan(train, val, options)
-        loop = self._run_session(state, plan)
-        self._close_open_loop = close_at_exit(loop)
-        return probe.follow(self, state, train, loop) if probe else loop
-
-    def _run_session(self, state: TrainerState, plan: FitPlan) -> Generator[FitSession, None, None]:
-        """Run the training loop in a new session, which methods such as `stop` and `save` can reach meanwhile."""
-        if self._is_stage_after_pause(plan):
-            self.print("This fit is left for later, since the time limit has paused the one before it.")
-            return
-        self._logger = RunLogger(self._terminal)
-        if self.run_dir is None:
-            self.run_dir = self._make_default_run_dir()
-        self._session = session = FitSession(
-            trainer=self,
-            state=state,
-            plan=plan,
-            evaluator=self._evaluator,
-            record=RunRecord(self.run_dir, state, plan, self._logger, self._info, make_report=LiveReport),
-            conditions=self._conditions,
-            micro_batch=self._micro_batch,
-            save_policy=self._save_policy,
-        )
-        try:
-            yield from training_loop(session)
-        finally:
-            self._session = None
-            self._unfinished_stage = (self.run_dir, plan.length) if session.ran_out_of_time else None
-
-    def _is_stage_after_pause(self, plan: FitPlan) -> bool:
-        """A script that trains in stages must not begin the next one while the last is unfinished."""
-        if self._unfinished_stage is None:
-            return False
-        folder, length = self._unfinished_stage
-        return folder == self.run_dir and length != plan.length
-
-    @contextmanager
-    def _as_new_trainer_in(self, folder: Path) -> Iterator[None]:
-        """Become a quiet Trainer for a new run in `folder`, without experiment trackers, and this one again after."""
-        with restoring_vars([self, self._evaluator], ()):
-            self.run_dir = folder
-            self._terminal = None
-            self._train_feed = None
-            self._val_feeds = {}
-            self._seed = copy.copy(self._seed)
-            self._best_tracker = copy.deepcopy(self._best_tracker)
-            self._evaluator.prediction_seeds = PredictionSeeds()
-            callbacks = [callback for callback in self._callbacks if not isinstance(callback, (MLflow, WandB))]
-            self._state = self._make_state(self._best_tracker, self._seed, callbacks=callbacks)
-            yield
-
-    def _trial_feed(self, train: Loader) -> Feed:
-        """Return a feed for training that will be undone."""
-        self._resolve_seed()
-        feed = feed_for(with_copied_samplers(train), self._seed.value, self._world, self.device, training=True)
-        self._micro_batch.apply_requested(feed)
-        return feed
-
-    def _make_plan(self, train: Loader, val: ValidationLoaders, options: FitOptions) -> FitPlan:
-        """Wrap each loader in a feed, which can give its batches from any position, and check the options."""
-        started_at = time.monotonic()
-        seed_before = self._seed.value
-        self._resolve_seed(checkpoint_to_branch_from(options))
-        if self._seed.value != seed_before:  # the last fit's feeds would go on with the old seed
-            self._train_feed = None
-            self._val_feeds = {}
-        make_feed = partial(feed_for, seed=self._seed.value, world=self._world, device=self.device)
-        with Watchdog(self._world, self.model, self._logger.log_to_file):  # a sampler's first draw may hang
-            self._train_feed = make_feed(train, training=True, previous=self._train_feed)
-            self._val_feeds = {
-                name: make_feed(loader, training=False, previous=self._val_feeds.get(name))
-                for name, loader in _by_name(val).items()
-            }
-            return FitPlan(self._train_feed, self._val_feeds, options, started_at)
-
-    def _make_default_run_dir(self) -> Path:
-        folder = self._world.on_main(lambda: default_folder(type(self.model).__name__.lower()))
-        self._logger.resume_hint = f"To resume it, pass run_dir={str(folder)!r} to the Trainer."
-        self._logger.log_message(f"This run is saved in {folder}. {self._logger.resume_hint}")
-        return folder
-
-    def _resolve_seed(self, parent: Path | None = None) -> None:
-        """Take up a stored run's seed, its parent's, or that of `treadle.seed`. During a fit the seed stays."""
-        if self._session is None:
-            self._seed.resolve(self.run_dir, parent)
-            self._evaluator.seed = self._seed.value
-
     @contextmanager
     def _evaluation_feed(self, loader: Loader, seed: int) -> Iterator[Feed]:
         """Yield a feed for one pass over `loader`, with torch and the optimizers set up for evaluation."""
         conditions = self._conditions
         optimizers_in_eval_mode = self._state.updater.optimizers.evaluating() if self._state else nullcontext()
         with (
-            Watchdog(self._world, self.model, self._logger.log_to_file),
-            closing(feed_for(loader, seed, self._world, self.device, training=False)) as feed,
+            self._runner.watchdog(),
+            closing(self._runner.make_feed(loader, seed, training=False)) as feed,
             self._world.propagating_failures(),
             determinism.using_kernels(deterministic=conditions.deterministic, precision=conditions.precision),
             determinism.threads(conditions.threads),
@@ -687,23 +576,23 @@ class Trainer:
     def _progress(self) -> Progress:
         return self._state.progress if self._state else Progress()
 
-    def _require_state(self) -> TrainerState:
-        if self._state is None:
-            raise SettingError("The Trainer needs an optimizer to fit: Trainer(model, optimizer, ...).")
-        return self._state
+    @property
+    def _state(self) -> TrainerState | None:
+        return self._runner.state
 
-    def _require_state_outside_fit(self, method: str) -> TrainerState:
+    @property
+    def _session(self) -> FitSession | None:
+        return self._runner.session
+
+    @property
+    def _logger(self) -> RunLogger:
+        return self._runner.logger
+
+    def _refuse_during_fit(self, method: str) -> None:
         if self._session is not None:
             raise SettingError(f"trainer.{method} cannot be called during a fit.")
-        return self._require_state()
 
     def _require_session(self, method: str) -> FitSession:
         if self._session is None:
             raise SettingError(f"trainer.{method} works only during a fit: in a callback, or in a loop over fit_steps.")
         return self._session
-
-
-def _by_name(val: ValidationLoaders) -> Mapping[str, Loader]:
-    if val is None:
-        return {}
-    return val if isinstance(val, Mapping) else {"val": val}
