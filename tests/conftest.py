@@ -7,12 +7,15 @@ import signal
 import pytest
 import torch
 from hypothesis import settings
+from support import speedups
 from support.paths import TESTS
 from support.photos import command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+speedups.skip_disk_flushes()
+speedups.keep_huge_pages()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # as the command does
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -20,7 +23,7 @@ _PATHS = [str(TESTS), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))  # the processes that tests start import `support`
 
 # These files have the longest tests. Begun last, they would leave a core idle.
-_RUN_FIRST = {"test_custom_update.py", "test_examples.py", "test_torchrun.py"}
+_RUN_FIRST = {"test_custom_update.py", "test_torchrun.py"}
 
 
 @pytest.fixture(autouse=True)
@@ -55,8 +58,18 @@ def refused(capsys):
     return fail
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the libraries' millions of objects, while they are imported and after."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
-    gc.freeze()  # no collection need look at the libraries' millions of objects again
     items.sort(key=lambda item: item.path.name not in _RUN_FIRST)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -239,12 +239,13 @@ def test_samples_load_on_one_thread_as_in_a_worker():
         torch.set_num_threads(1)
 
 
-def test_a_workers_error_and_its_timeout_reach_the_caller():
+def test_a_workers_error_and_its_timeout_reach_the_caller(monkeypatch):
     def refuse(index):
         raise DataError("a.jpg is cut short.")
 
     with pytest.raises(DataError, match=r"^a\.jpg is cut short\.$"):
         batches(DataLoader(FromFunction(refuse), num_workers=1))
+    monkeypatch.setattr("treadle._data.workers.pool._SECONDS_TO_FINISH_A_BATCH", 0.2)
     with pytest.raises(RuntimeError, match="timed out"):
         batches(
             DataLoader(FromFunction(lambda index: get_worker_info() and time.sleep(60)), num_workers=1, timeout=0.2)

@@ -1,34 +1,76 @@
-"""Real `torchrun` agents, on loopback."""
+"""Real `torchrun` agents, on loopback. Most fork their ranks; the command's resume starts new Pythons."""
 
 import json
+import multiprocessing
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import uuid
 from functools import cache
 from pathlib import Path
 
 import pytest
 from support import processes, tiny
+from support.forking_torchrun import fork_ranks, torchrun
 from support.paths import EXAMPLES
-from support.photos import QUICK, class_folders, command
+from support.photos import QUICK, class_folders, command, command_in_child
 from support.tiny import noisy_run, result
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+LOCAL = "--local-addr=127.0.0.1"
+ON_CPU = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **processes.LOOPBACK}
 SCRIPT = ["-m", "support.torchrun_script"]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
+class Fork:
+    """A function in a forked process, with as much of `subprocess.Popen` as these tests use."""
+
+    def __init__(self, function, *arguments):
+        self._files = [Path(f"{uuid.uuid4()}.{stream}") for stream in ("out", "err")]
+        self._reader, writer = multiprocessing.Pipe(duplex=False)
+        with writer:
+            self._process = processes.start(_redirected, self._files, writer, function, arguments, environment=ON_CPU)
+        self.pid = self._process.pid
+        self.kill = self._process.kill
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def communicate(self, timeout):
+        assert self._reader.poll(timeout), "a process is left"
+        processes.finish(self._process)
+        return [file.read_text() for file in self._files]
+
+
+def _redirected(files, inherited_pipe, function, arguments):
+    for descriptor, file in enumerate(files, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    function(*arguments)
+
+
+def _command_with_forked_ranks(*arguments):
+    fork_ranks()
+    command_in_child(*arguments)
+
+
 @pytest.fixture
 def launch():
-    """Starts programs on the CPU, and ends any that a failed test leaves."""
+    """Starts programs or functions on the CPU, and ends any that a failed test leaves."""
     started = []
 
-    def start(*arguments, **environment):
-        environment |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **processes.LOOPBACK}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(arguments, env=os.environ | environment, start_new_session=True, **pipes))
+    def start(program, *arguments, **environment):
+        if callable(program):
+            started.append(Fork(program, *arguments))
+        else:
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            environment = os.environ | environment | ON_CPU
+            started.append(subprocess.Popen([program, *arguments], env=environment, start_new_session=True, **pipes))
         return started[-1]
 
     yield start
@@ -53,7 +95,7 @@ def unbroken():
 def test_two_agents_as_two_nodes(launch):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
     agents = [
-        launch(*TORCHRUN, *meeting, f"--node-rank={node}", f"--nproc-per-node={count}", *SCRIPT, "run")
+        launch(torchrun, LOCAL, *meeting, f"--node-rank={node}", f"--nproc-per-node={count}", *SCRIPT, "run")
         for node, count in enumerate((2, 1))
     ]
     for agent in agents:
@@ -62,7 +104,7 @@ def test_two_agents_as_two_nodes(launch):
 
 
 def test_torchrun_restarts_a_killed_rank_and_the_run_finds_its_folder(launch):
-    ended(launch(*TORCHRUN, "--standalone", "--nproc-per-node=3", "--max-restarts=1", *SCRIPT, "-", "6", "die"))
+    ended(launch(torchrun, LOCAL, "--standalone", "--nproc-per-node=3", "--max-restarts=1", *SCRIPT, "-", "6", "die"))
     (folder,) = Path("runs").iterdir()
     assert [attempt["from_step"] >= 4 for attempt in tiny.record(folder)["attempts"]] == [False, True]
     assert result(folder) == unbroken()
@@ -72,7 +114,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(launch):
     """`srun` and `scontrol` are stand-ins: this holds the script's own logic, not SLURM's."""
     programs = {
         "srun": 'exec "$@"',
-        "torchrun": f'exec {shlex.join(TORCHRUN)} "$@"',
+        "torchrun": f'exec {shlex.quote(sys.executable)} -m support.forking_torchrun {LOCAL} "$@"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
     }
     Path("bin").mkdir()
@@ -106,7 +148,7 @@ def test_the_slurm_script_saves_requeues_and_resumes(launch):
 
 def test_the_command_starts_its_own_processes_and_ends_as_one_would(launch, capsys):
     def start(*arguments):
-        return launch(sys.executable, "-m", "treadle", *arguments)
+        return launch(_command_with_forked_ranks, *arguments)
 
     class_folders("data")
     first = start(
@@ -115,7 +157,7 @@ def test_the_command_starts_its_own_processes_and_ends_as_one_would(launch, caps
     processes.wait_until(lambda: len(tiny.checkpoints("run")) > 1)
     first.kill()
     assert ended(first, -9)[1] == ""
-    second = start("resume", "run", "checkpoint_every=1")
+    second = launch(sys.executable, "-m", "treadle", "resume", "run", "checkpoint_every=1")
     processes.wait_until(lambda: len(tiny.record()["attempts"]) == 2)
     second.terminate()
     out, err = ended(second, 143)

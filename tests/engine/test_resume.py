@@ -36,12 +36,11 @@ def crash(function, *args, **kwargs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("hook", "step"),
-    [("on_step", step) for step in range(1, 13)]
-    + [("on_gradients", 0), ("on_gradients", 5), ("on_eval", 4), ("on_eval", 12), ("on_end", 12)],
+    ("hook", "steps"), [("on_step", range(1, 13)), ("on_gradients", [0, 5]), ("on_eval", [4, 12]), ("on_end", [12])]
 )
-def test_a_resume_from_every_step_ends_on_the_same_bytes(unbroken, hook, step):
-    crash(noisy_run, "run", at=At(step, hook=hook))
+def test_a_resume_from_every_step_ends_on_the_same_bytes(unbroken, hook, steps):
+    for step in steps:
+        crash(noisy_run, "run", at=At(step, hook=hook))
     run, history = noisy_run("run")
     assert tiny.same(run.model, unbroken[0])
     assert history == unbroken[1]
@@ -200,7 +199,8 @@ def test_the_same_trainer_goes_back_to_its_checkpoint(unbroken):
             raise failures.pop()
 
     crash(noisy_run, "run", at=At(7, fail_once), checkpoint_every=5)
-    optimizers[0].fit(DataLoader(tiny.Noisy(22), 6, shuffle=True), DataLoader(tiny.Noisy(10, seed=1), 4), epochs=3)
+    train = DataLoader(tiny.fingerprinted(22), 6, shuffle=True)
+    optimizers[0].fit(train, DataLoader(tiny.fingerprinted(10, seed=1), 4), epochs=3)
     assert result("run") == unbroken[2]
 
 

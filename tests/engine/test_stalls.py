@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from support import processes, tiny
 from support.tiny import At, noisy_run, result
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import treadle
 from treadle._checkpoint.store import CheckpointStore
 from treadle._data.fingerprints import content
+from treadle._data.workers import pool
 from treadle._engine.interrupts import signals
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")]
@@ -52,6 +54,8 @@ def _hang(how=_hang_in_python):
 def _impatiently(function, *args, stall_seconds=0.5, sampling_seconds=0.3, **kwargs):
     os.environ["TREADLE_STALL_SECONDS"] = str(stall_seconds)
     signals._SHORT_GRACE_SECONDS = 0.3
+    pool._SECONDS_TO_FINISH_A_BATCH = 0.5
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 1.0  # how long torch waits for a worker to end
     content._MAX_SECONDS = sampling_seconds
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     function(*args, **kwargs)

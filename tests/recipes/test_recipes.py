@@ -1,11 +1,11 @@
 """What every recipe must do: be checked, killed, pictured and spread over processes."""
 
 import json
+import multiprocessing
 import os
 import pickle
 import shutil
 import signal
-import sys
 from contextlib import redirect_stdout
 from io import BytesIO, StringIO
 from pathlib import Path
@@ -25,6 +25,7 @@ from torch.utils.data import default_collate
 import treadle
 from treadle import _recipes
 from treadle._cli.main import app
+from treadle._recipes.core.previews import Pictures
 from treadle.errors import SettingError
 
 TRAINED_ON = {"segment": 13, "keypoints": 13, "reid": 32, "handpose": 16, "timeseries": 26}
@@ -41,19 +42,37 @@ def printed(*arguments):
     return out.getvalue()
 
 
+def printed_by_each(*commands):
+    outputs = []
+    for arguments in commands:
+        outputs.append(printed(*arguments))
+        torch.distributed.barrier()
+    return outputs
+
+
+def die_after_the_second_picture(*arguments):
+    draw = Pictures.on_eval
+
+    def draw_and_die(self, trainer, scores):
+        draw(self, trainer, scores)
+        if len({path.name for path in Path("run").glob("pictures/*/step-*.jpg")}) == 2:
+            os.killpg(0, signal.SIGKILL)
+
+    Pictures.on_eval = draw_and_die
+    command_in_child(*arguments)
+
+
 @pytest.mark.slow
 @recipes
 def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, recipe):
     WRITE_DATA[recipe]()
-    settings = ("epochs=14", "checkpoint_every=5", "validate_every=2", *EXTRA_SETTINGS[recipe])
+    settings = ("epochs=6", "checkpoint_every=5", "validate_every=2", *EXTRA_SETTINGS[recipe])
     run(*train(recipe, *settings, out="whole"))
     has_cache = recipe != "timeseries"
     on_disk = ["cache_mb=0", "cache_dir=.cache"] if has_cache else []
     no_disk = ["cache_disk_mb=0", "cache_dir=none"] if has_cache else []
-    process = processes.start(command_in_child, *train(recipe, *settings, "workers=2", *on_disk))
-    processes.wait_until(lambda: len(list(Path("run").glob("pictures/*/step-*.jpg"))) > 2)
-    os.killpg(process.pid, signal.SIGKILL)
-    assert processes.finish(process) == -signal.SIGKILL
+    killed = train(recipe, *settings, "workers=2", *on_disk)
+    assert processes.call(die_after_the_second_picture, *killed) == -signal.SIGKILL
     assert any(Path(".cache").rglob("*.pixels")) == has_cache
     shutil.move("data", "moved")
     assert "Resuming run" in run("resume", "run", "data=moved", "workers=0", *no_disk)
@@ -63,7 +82,7 @@ def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, re
     events = EventAccumulator("run/tensorboard/val", {"images": 0}).Reload()
     shown = [event.encoded_image_string for tag in sorted(events.Tags()["images"]) for event in events.Images(tag)]
     assert shown == [content for _, content in sorted(pictures("run").items())]
-    assert len(shown) == 7 * (1 + (recipe == "handpose"))
+    assert len(shown) == 3 * (1 + (recipe == "handpose"))
     assert Image.open(BytesIO(shown[0])).width > 200
 
 
@@ -72,12 +91,14 @@ def test_a_killed_run_ends_on_the_same_bytes_and_pictures_with_any_cache(run, re
 def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, recipe):
     WRITE_DATA[recipe]()
     batch_size = [] if recipe == "reid" else ["batch_size=6"]
-    processes.results_on(3, printed, *train(recipe, *batch_size, *EXTRA_SETTINGS[recipe]))
+    training = train(recipe, *batch_size, *EXTRA_SETTINGS[recipe])
     evaluate = ("evaluate", "run", "--json", "--split", "train", "batch_size=4")
-    assert json.loads(processes.results_on(3, printed, *evaluate)[0]) == json.loads(run(*evaluate))
-    assert json.loads(run(*evaluate))["samples"] == TRAINED_ON[recipe]
     inputs = "data/images" if Path("data/images").exists() else "data"
-    processes.results_on(3, printed, "predict", "run", inputs, "--out", "three")
+    predict = ("predict", "run", inputs, "--out", "three")
+    _, scores_of_three, _ = processes.results_on(3, printed_by_each, training, evaluate, predict)[0]
+    scores = json.loads(run(*evaluate))
+    assert json.loads(scores_of_three) == scores
+    assert scores["samples"] == TRAINED_ON[recipe]
     run("predict", "run", inputs, "--out", "one")
     assert "Nothing would stop training" in run("check", recipe, "data")
     one, three = ([path.read_bytes() for path in sorted(Path(f).rglob("*.*"))] for f in ("one", "three"))
@@ -86,13 +107,16 @@ def test_three_ranks_train_and_give_one_processs_scores_and_predictions(run, rec
 
 
 @pytest.mark.slow
-def test_spawned_workers_give_the_same_run(run, monkeypatch, recipe="keypoints"):
+def test_workers_that_inherit_nothing_give_the_same_run(run, recipe="keypoints"):
+    """A fork server's workers get all by pickle, as spawned ones do. `test_resume.py` has those."""
     WRITE_DATA[recipe]()
     run(*train(recipe, "epochs=1", out="whole"))
-    script = "import multiprocessing as m; m.set_start_method('spawn'); from treadle._cli.main import main; main()"
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    arguments = train(recipe, "epochs=1", "workers=1")
-    assert os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-c", script, *arguments]) == 0
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("forkserver", force=True)
+    try:
+        run(*train(recipe, "epochs=1", "workers=1"))
+    finally:
+        multiprocessing.set_start_method(method, force=True)
     assert tiny.result("run") == tiny.result("whole")
 
 

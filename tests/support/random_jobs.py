@@ -320,6 +320,9 @@ def build_parts(job):
         "own": lambda: Wrapper(sets[0]),
     }
     dataset = wrappers[job.wrapper]()
+    val_set = Sequences(9, 9, ragged=job.ragged)
+    if not job.ragged:  # the other jobs pay for a second fork, which samples this set's content
+        val_set.fingerprint = "nine sequences of three rows"
     return SimpleNamespace(
         model=model,
         objective=objective,
@@ -327,7 +330,7 @@ def build_parts(job):
         sets=sets,
         dataset=dataset,
         train=loader_for(job, dataset),
-        val=DataLoader(Sequences(9, 9, ragged=job.ragged), 4, collate_fn=padded),
+        val=DataLoader(val_set, 4, collate_fn=padded),
         changer=Changer(job, sets),
     )
 

@@ -56,6 +56,13 @@ class Noisy(Dataset):
         return x + 0.1 * (torch.randn(4) + np.random.randn() + random.random() + treadle.rng().random()), y
 
 
+def fingerprinted(count, seed=0):
+    """A `Noisy` set that says what it holds, which spares each fit the fork that samples its content."""
+    dataset = Noisy(count, seed)
+    dataset.fingerprint = f"{count} noisy points of seed {seed}"
+    return dataset
+
+
 class Crashed(Exception):
     pass
 
@@ -115,8 +122,8 @@ def noisy_run(folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6,
     }
     run = trainer(network(), run_dir=folder, **{**defaults, **options})
     loading = {"num_workers": workers, "multiprocessing_context": context}
-    train = DataLoader(Noisy(samples), batch_size, shuffle=True, **loading)
-    return run, run.fit(train, DataLoader(Noisy(10, seed=1), 4, **loading), epochs=epochs)
+    train = DataLoader(fingerprinted(samples), batch_size, shuffle=True, **loading)
+    return run, run.fit(train, DataLoader(fingerprinted(10, seed=1), 4, **loading), epochs=epochs)
 
 
 def checkpoints(folder):
