@@ -4,6 +4,7 @@ import copy
 import enum
 import itertools
 import random
+from functools import cache
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -320,19 +321,26 @@ def fit(trainer, epochs=3, **options):
     return trainer.fit(tiny.loader(), tiny.loader(), epochs=epochs, **options)
 
 
+@cache
+def unbroken(name):
+    """The files and the last weights of a scenario's run."""
+    trainer = trainer_of(SCENARIOS[name](), "unbroken")
+    fit(trainer)
+    return tiny.result("unbroken"), tiny.weights(trainer.model)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_resume_gives_back_all_that_the_run_changed(name):
-    whole = trainer_of(SCENARIOS[name](), "whole")
-    fit(whole)
+    files, weights = unbroken(name)
     for step in (0, 2, 4, 7):
         with pytest.raises(Crashed):
             fit(trainer_of(SCENARIOS[name](), "run", step))
     fit(trainer_of(SCENARIOS[name](), "run"))
-    assert tiny.result("run") == tiny.result("whole")
+    assert tiny.result("run") == files
     finished = trainer_of(SCENARIOS[name](), "run")
     fit(finished)
-    assert tiny.same(finished.model, whole.model)
+    assert tiny.same(finished.model, weights)
 
 
 @pytest.mark.slow
@@ -340,13 +348,13 @@ def test_a_resume_gives_back_all_that_the_run_changed(name):
     "name", [name for name in SCENARIOS if "every_start" not in name and name not in ("pruned", "grown")]
 )
 def test_the_same_trainer_goes_back_past_a_change(name):
-    fit(trainer_of(SCENARIOS[name](), "whole"))
+    files, _ = unbroken(name)
     trainer = trainer_of(SCENARIOS[name]() | {"checkpoint_every": 100}, "run", 4)
     with pytest.raises(Crashed):
         fit(trainer)
     trainer._state.callbacks.named[list(trainer._state.callbacks.named)[-1]]._step = None
     fit(trainer)
-    assert tiny.result("run") == tiny.result("whole")
+    assert tiny.result("run") == files
 
 
 def _fit_on_ranks(name, folder, crash=None):
