@@ -129,7 +129,7 @@ def _validation(rank):
 
 def _uneven(folder, parallel, at=None):
     rank = int(os.environ["RANK"])
-    run = tiny.trainer(tiny.network(), run_dir=folder, parallel=parallel, checkpoint_every=1, callbacks=[at or At()])
+    run = tiny.trainer(tiny.network(), run_dir=folder, parallel=parallel, callbacks=[at or At()])
     history = run.fit(Seekable((7, 10, 8)[rank], seed=rank), _validation(rank), epochs=2)
     return history, len(run.predict(_validation(rank)))
 

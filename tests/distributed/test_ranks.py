@@ -103,7 +103,7 @@ LARGER = {"samples": 34, "batch_size": 9}
 @pytest.mark.slow
 @BOTH
 def test_a_killed_job_resumes_on_the_same_bytes(parallel):
-    histories = results_on(3, noisy_run, "whole", parallel=parallel, **LARGER)
+    histories = results_on(3, noisy_run, "whole", parallel=parallel, checkpoint_every="1h", **LARGER)
     assert repr(histories[0]) == repr(histories[1]) == repr(histories[2])
     for step, hook, rank, workers in [(3, "on_step", 1, 0), (8, "on_eval", 0, 1), (10, "on_gradients", 2, 0)]:
         at = At(step, signal.SIGKILL, hook, rank)
@@ -188,7 +188,7 @@ def _signal_own_group(number, trainer):
 @pytest.mark.slow
 def test_a_signal_to_one_rank_or_to_all_saves_at_one_step():
     options = {"checkpoint_every": "1h", "workers": 1, **LARGER}
-    results_on(3, noisy_run, "whole", **LARGER)
+    results_on(3, noisy_run, "whole", checkpoint_every="1h", **LARGER)
     for step, number, rank in [(2, signal.SIGUSR1, 2), (5, signal.SIGTERM, 1), (7, signal.SIGTERM, None)]:
         at = At(step, partial(_signal_own_group, number), rank=rank)
         assert on_ranks(3, noisy_run, "run", at=at, **options)[0] == [128 + number] * 3

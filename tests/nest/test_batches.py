@@ -163,13 +163,14 @@ def collecting(seen, output_of, **options):
 @pytest.mark.parametrize("name", [name for name in OUTPUTS if name not in ("numbers", "numpy")])
 def test_a_metrics_rows_are_those_of_one_whole_batch_also_after_a_resume(name):
     seen = []
+    samples = list(rows())  # a list's content is sampled without a fork
     for size in SIZES:
         collecting(seen, OUTPUTS[name]).evaluate(DataLoader(rows(), size))
     for size in (2, 3):
         options = {"run_dir": f"run{size}", "checkpoint_every": 3}
         with pytest.raises(Crashed):
-            collecting(seen, OUTPUTS[name], callbacks=[At(4)], **options).fit(DataLoader(rows(), size), epochs=1)
-        collecting(seen, OUTPUTS[name], callbacks=[At()], **options).fit(DataLoader(rows(), size), epochs=1)
+            collecting(seen, OUTPUTS[name], callbacks=[At(4)], **options).fit(DataLoader(samples, size), epochs=1)
+        collecting(seen, OUTPUTS[name], callbacks=[At()], **options).fit(DataLoader(samples, size), epochs=1)
     assert list(map(repr, seen)) == [repr(OUTPUTS[name](rows()))] * (len(SIZES) + 2)
 
 

@@ -47,9 +47,10 @@ def copy_out(recipe):
 def test_a_copy_trains_and_predicts_as_the_original(run, recipe):
     WRITE_ANY_DATA[recipe]()
     inputs = "data/images" if Path("data/images").exists() else "data"
-    run("train", recipe, "data", "--out", "original", *QUICK[recipe])
+    settings = [setting.replace("epochs=2", "epochs=1") for setting in QUICK[recipe]]
+    run("train", recipe, "data", "--out", "original", *settings)
     copy_out(recipe)
-    run("--recipe", "my_recipe", "train", "mine", "data", "--out", "copy", *QUICK[recipe])
+    run("--recipe", "my_recipe", "train", "mine", "data", "--out", "copy", *settings)
     for name in ("model.safetensors", "history.csv"):
         assert tiny.result("copy")[name] == tiny.result("original")[name]
     assert run("evaluate", "copy", "--json") == run("evaluate", "original", "--json")

@@ -1,4 +1,4 @@
-"""Two costs of the operating system that every test would pay, and that no test is about."""
+"""Ways round the costs that every test would pay, and that no test is about."""
 
 import ctypes
 import os
