@@ -103,14 +103,15 @@ LARGER = {"samples": 34, "batch_size": 9}
 @pytest.mark.slow
 @BOTH
 def test_a_killed_job_resumes_on_the_same_bytes(parallel):
-    histories = results_on(3, noisy_run, "whole", parallel=parallel, checkpoint_every="1h", **LARGER)
+    options = {"parallel": parallel, "dataset": tiny.Noisy, **LARGER}
+    histories = results_on(3, noisy_run, "whole", checkpoint_every="1h", **options)
     assert repr(histories[0]) == repr(histories[1]) == repr(histories[2])
     for step, hook, rank, workers in [(3, "on_step", 1, 0), (8, "on_eval", 0, 1), (10, "on_gradients", 2, 0)]:
         at = At(step, signal.SIGKILL, hook, rank)
-        codes, errors = on_ranks(3, noisy_run, "run", at=at, workers=workers, parallel=parallel, **LARGER)
+        codes, errors = on_ranks(3, noisy_run, "run", at=at, workers=workers, **options)
         assert codes == [-9 if index == rank else 1 for index in range(3)]
         assert all(isinstance(error, PeerError) and "killed" in str(error) for error in errors if error)
-    results_on(3, noisy_run, "run", parallel=parallel, **LARGER)
+    results_on(3, noisy_run, "run", **options)
     assert tiny.record()["attempts"][-1]["from_step"] >= 9
     assert result("run") == result("whole")
 

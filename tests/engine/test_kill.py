@@ -64,7 +64,7 @@ def test_a_kill_at_each_stage_of_a_save(unbroken, first, tmp_path, monkeypatch):
 
 
 def test_kills_from_outside_at_random_moments():
-    long = {"epochs": 30, "checkpoint_every": 3}
+    long = {"epochs": 30, "checkpoint_every": 3, "dataset": tiny.Noisy}
     noisy_run("whole", **long)
     moments = random.Random(0)
     for _ in range(8):

@@ -110,7 +110,9 @@ class Jitter(callbacks.Callback):
             trainer.model[-1].bias += 1e-3 * random.random() / self.calls
 
 
-def noisy_run(folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6, context=None, **options):
+def noisy_run(
+    folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6, context=None, dataset=fingerprinted, **options
+):
     defaults = {
         "optimizer": lambda model: torch.optim.AdamW(model.parameters(), 0.05),
         "metrics": {"accuracy": metrics.Accuracy(), "f1": metrics.F1(3), "auroc": metrics.AUROC()},
@@ -122,8 +124,8 @@ def noisy_run(folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6,
     }
     run = trainer(network(), run_dir=folder, **{**defaults, **options})
     loading = {"num_workers": workers, "multiprocessing_context": context}
-    train = DataLoader(fingerprinted(samples), batch_size, shuffle=True, **loading)
-    return run, run.fit(train, DataLoader(fingerprinted(10, seed=1), 4, **loading), epochs=epochs)
+    train = DataLoader(dataset(samples), batch_size, shuffle=True, **loading)
+    return run, run.fit(train, DataLoader(dataset(10, seed=1), 4, **loading), epochs=epochs)
 
 
 def checkpoints(folder):
