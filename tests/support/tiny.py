@@ -56,6 +56,13 @@ class Noisy(Dataset):
         return x + 0.1 * (torch.randn(4) + np.random.randn() + random.random() + treadle.rng().random()), y
 
 
+def fingerprinted(count, seed=0):
+    """A `Noisy` set that says what it holds, which spares each fit the fork that samples its content."""
+    dataset = Noisy(count, seed)
+    dataset.fingerprint = f"{count} noisy points of seed {seed}"
+    return dataset
+
+
 class Crashed(Exception):
     pass
 
@@ -103,7 +110,9 @@ class Jitter(callbacks.Callback):
             trainer.model[-1].bias += 1e-3 * random.random() / self.calls
 
 
-def noisy_run(folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6, context=None, **options):
+def noisy_run(
+    folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6, context=None, dataset=fingerprinted, **options
+):
     defaults = {
         "optimizer": lambda model: torch.optim.AdamW(model.parameters(), 0.05),
         "metrics": {"accuracy": metrics.Accuracy(), "f1": metrics.F1(3), "auroc": metrics.AUROC()},
@@ -115,8 +124,8 @@ def noisy_run(folder, *, at=None, workers=0, epochs=3, samples=22, batch_size=6,
     }
     run = trainer(network(), run_dir=folder, **{**defaults, **options})
     loading = {"num_workers": workers, "multiprocessing_context": context}
-    train = DataLoader(Noisy(samples), batch_size, shuffle=True, **loading)
-    return run, run.fit(train, DataLoader(Noisy(10, seed=1), 4, **loading), epochs=epochs)
+    train = DataLoader(dataset(samples), batch_size, shuffle=True, **loading)
+    return run, run.fit(train, DataLoader(dataset(10, seed=1), 4, **loading), epochs=epochs)
 
 
 def checkpoints(folder):
