@@ -30,11 +30,11 @@ def command(*arguments):
 
 
 def library():
-    tiny.noisy_run("run", micro_batch=4)
+    tiny.noisy_run("run", micro_batch=4, dataset=tiny.Noisy)
 
 
 def library_on_three_processes():
-    processes.results_on(3, tiny.noisy_run, "run", samples=34, batch_size=9, quiet=True)
+    processes.results_on(3, tiny.noisy_run, "run", samples=34, batch_size=9, quiet=True, dataset=tiny.Noisy)
 
 
 def classify():

@@ -2,6 +2,9 @@
 
     python benchmarks/soak.py --ranks 1
     python benchmarks/soak.py --ranks 3
+    python benchmarks/soak.py --ranks 4 --invariant
+
+With --invariant each start has another number of ranks, from 1 to --ranks, and the unbroken run has one.
 
 Each kill is a SIGKILL to one rank, drawn at random, without its workers. The others must end by themselves. Ranks
 are forked from a server that has imported torch, so "start-up" is Treadle's own, and not Python's imports. Linux only.
@@ -45,7 +48,7 @@ class Noisy(Dataset):
         return point + 0.1 * (torch.randn(16) + np.random.randn() + random.random()), point[:4].argmax()
 
 
-def train(folder, epochs, workers, phase, environment):
+def train(folder, epochs, workers, invariant, phase, environment):
     def objective(model, batch):
         if torch.is_grad_enabled() or phase.value:
             phase.value = PHASES.index("steps" if model.training else "validation")
@@ -75,6 +78,8 @@ def train(folder, epochs, workers, phase, environment):
         schedule=[schedules.cosine(), schedules.plateau(patience=20, factor=0.9, restore_best=True)],
         ema=0.9,
         checkpoint_every=3,
+        invariant=invariant,
+        micro_batch=5 if invariant else None,
         run_dir=folder,
         device="cpu",
         quiet=True,
@@ -83,14 +88,14 @@ def train(folder, epochs, workers, phase, environment):
     )
 
 
-def launch(folder, epochs, ranks, workers):
+def launch(folder, epochs, ranks, workers, invariant):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
     phases = [CONTEXT.Value("i", 0, lock=False) for _ in range(ranks)]
     environments = [{**job, "RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"} for rank in range(ranks)]
     processes = [
-        CONTEXT.Process(target=train, args=(folder, epochs, workers, *arguments))
+        CONTEXT.Process(target=train, args=(folder, epochs, workers, invariant, *arguments))
         for arguments in zip(phases, environments, strict=True)
     ]
     for process in processes:
@@ -122,6 +127,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument("--invariant", action="store_true")
     options = parser.parse_args()
     draws = random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
@@ -132,18 +138,23 @@ def main():
         unended = 0
 
         def run_to_the_end(folder):
-            processes, _ = launch(folder, options.epochs, options.ranks, 0)
+            processes, _ = launch(
+                folder, options.epochs, 1 if options.invariant else options.ranks, 0, options.invariant
+            )
             for process in processes:
                 process.join()
                 assert process.exitcode == 0, Path(scratch, "stderr.txt").read_text()[-3000:]
 
         run_to_the_end(whole)
+        ranks = options.ranks
         for _ in range(options.kills):
-            processes, phase = launch(broken, options.epochs, options.ranks, draws.choice([0, 1]))
+            if options.invariant:
+                ranks = draws.choice([count for count in range(1, options.ranks + 1) if count != ranks])
+            processes, phase = launch(broken, options.epochs, ranks, draws.choice([0, 1]), options.invariant)
             groups |= {process.pid for process in processes}
-            while not phase.value and draws.random() > 0.005 / options.ranks and processes[0].is_alive():
+            while not phase.value and draws.random() > 0.005 / ranks and processes[0].is_alive():
                 time.sleep(0.005)
-            time.sleep(draws.uniform(0, 0.15 * options.ranks) if phase.value else 0)
+            time.sleep(draws.uniform(0, 0.15 * ranks) if phase.value else 0)
             assert all(process.is_alive() for process in processes), "The run ended too soon: raise --epochs."
             draws.choice(processes).kill()
             is_saving = any(broken.rglob("*.partial"))
@@ -161,6 +172,9 @@ def main():
         actual = content(broken)
         differing = [str(name) for name in expected.keys() | actual.keys() if expected.get(name) != actual.get(name)]
         print(f"{options.kills} kills on {options.ranks} rank(s), during: {dict(landed)}")
+        print(
+            f"attempts by their number of ranks: {dict(Counter(attempt['processes'] for attempt in attempts(broken)))}"
+        )
         print(f"the last resume began at step {attempts(broken)[-1]['from_step']} of {attempts(broken)[-1]['to_step']}")
         print(f"files that differ, are missing or are stray: {differing or 'none'}, of {len(expected)}")
         print(f"stray processes: {survivors(groups) or 'none'}; ranks that did not end by themselves: {unended}")

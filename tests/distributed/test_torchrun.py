@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import processes, tiny
+from support import elastic_script, processes, tiny
 from support.forking_torchrun import fork_ranks, torchrun
 from support.paths import EXAMPLES
 from support.photos import QUICK, class_folders, command, command_in_child
@@ -101,6 +101,28 @@ def test_two_agents_as_two_nodes(launch):
     for agent in agents:
         ended(agent)
     assert result("run") == unbroken()
+
+
+def _elastic_agent(name, port):
+    os.environ["NODE_NAME"] = name
+    meeting = ["--nnodes=1:3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
+    waits = f"--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5,is_host={name == 'first'}"
+    torchrun(LOCAL, *meeting, waits, "--max-restarts=3", "-m", "support.elastic_script")
+
+
+def test_an_invariant_run_grows_to_three_nodes_loses_one_and_ends_on_one_processes_bits(launch):
+    port = processes.free_port()
+    first = launch(_elastic_agent, "first", port)
+    processes.wait_until(lambda: len(tiny.checkpoints("run")) > 1)
+    second = launch(_elastic_agent, "second", port)
+    launch(_elastic_agent, "last", port)
+    ended(second)
+    ended(first)
+    sizes = [attempt["processes"] for attempt in tiny.record()["attempts"]]
+    assert sizes[0] == 1 and 3 in sizes and sizes[-1] < 3
+    elastic_script.train("whole")
+    for name in ("model.safetensors", "ema.safetensors", "history.csv", "steps.jsonl"):
+        assert result("run")[name] == result("whole")[name]
 
 
 def test_torchrun_restarts_a_killed_rank_and_the_run_finds_its_folder(launch):

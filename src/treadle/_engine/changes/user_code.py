@@ -129,22 +129,29 @@ def name_uses_in(functions: Iterable[FunctionType]) -> NameUses:
     """Return how these functions use attributes and outer variables. Any `__init__` is left out."""
     uses = NameUses(set(), set(), set())
     for function in functions:
-        if function.__name__ == "__init__":
-            continue
-        in_statement: set[str] = set()
-        for op in dis.get_instructions(function):
-            loads_text = op.opname == "LOAD_CONST" and type(op.argval) is str
-            if op.opname in (*_VARIABLE_LOADS, "LOAD_ATTR") or loads_text:
-                in_statement.add(op.argval)
-            elif op.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"):
-                if op.argval in in_statement:
-                    uses.accumulated.add(op.argval)
-                else:
-                    uses.overwritten.add(op.argval)
-            elif "JUMP" in op.opname and "IF" in op.opname:
-                uses.tested.update(in_statement)
-            if op.opname.startswith(("STORE_", "POP_")):
-                in_statement = set()
+        if function.__name__ != "__init__":
+            for names, names_in_function in zip(uses, _name_uses_in_code(function.__code__), strict=True):
+                names.update(names_in_function)
+    return uses
+
+
+@lru_cache(4096)  # every checkpoint asks again
+def _name_uses_in_code(code: CodeType) -> NameUses:
+    uses = NameUses(set(), set(), set())
+    in_statement: set[str] = set()
+    for op in dis.get_instructions(code):
+        loads_text = op.opname == "LOAD_CONST" and type(op.argval) is str
+        if op.opname in (*_VARIABLE_LOADS, "LOAD_ATTR") or loads_text:
+            in_statement.add(op.argval)
+        elif op.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"):
+            if op.argval in in_statement:
+                uses.accumulated.add(op.argval)
+            else:
+                uses.overwritten.add(op.argval)
+        elif "JUMP" in op.opname and "IF" in op.opname:
+            uses.tested.update(in_statement)
+        if op.opname.startswith(("STORE_", "POP_")):
+            in_statement = set()
     return uses
 
 
