@@ -3,15 +3,13 @@
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from treadle import _codec
-from treadle._checkpoint.manifest import EXTRAS_SUFFIX, copy_verified
+from treadle._checkpoint.copying import PartCopy, StateCopier
+from treadle._checkpoint.frozen_folder import DamagedFrozenFileError, find_frozen_file
+from treadle._checkpoint.manifest import EXTRAS_SUFFIX, TRAINABLE, copy_verified, frozen_hashes
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
-from treadle._checkpoint.tensorfile import Snapshot, TensorBytes
 from treadle._distributed.world import World
 from treadle._run.confinement import require_no_links
 from treadle.errors import NonFiniteError, RunError
@@ -35,8 +33,9 @@ class AsyncCheckpointWriter:
         """The SHA-256 of each file in `weights/`."""
         self._files_in_checkpoint = set(self._hashes)
         """The files that the newest checkpoint or index names, which must keep their content."""
-        self._buffers: dict[str, dict[str, Tensor]] = {}
-        """For each part of the state, the CPU tensors that it is copied into. They are reused from save to save."""
+        self._frozen_hashes: dict[str, list[str]] = {name: frozen_hashes(manifest, [name]) for name in self._hashes}
+        """The frozen files that each file in `weights/` needs."""
+        self._copier = StateCopier(is_main=world.is_main)
         self._initially_non_finite: list[str] | None = manifest.get("infinite")
         """The model's tensors that were not finite from the start, such as an attention mask."""
         self._thread: threading.Thread | None = None
@@ -58,23 +57,26 @@ class AsyncCheckpointWriter:
         """Start to write a checkpoint, and return once the state has been copied.
 
         Args:
-            parts: the state by name: `model`, `state` and perhaps `ema`. Each becomes a safetensors file.
+            parts: the state by name: `model`, `state` and perhaps `ema`. Each becomes a safetensors file. Of one
+                that is marked as `PartlyFrozen`, the frozen tensors may go into files that the run stores once.
             fields: further entries for the manifest.
             before: called in the writer's thread, before anything is written.
             pinned: whether the checkpoint, and the weights that it names, are never deleted.
         """
         self.wait()
-        snapshots = {part: self._snapshot(part, state) for part, state in parts.items()}
+        copies = self._copier.copy(parts)
         kept = dict(self.files_by_label)
         self._files_in_checkpoint = set(kept.values())
 
         def write_checkpoint() -> None:
-            self._require_finite(step, snapshots["model"])
+            self._require_finite(step, copies["model"])
             before()
-            writers = {f"{part}.safetensors": snapshot.write for part, snapshot in snapshots.items()}
-            manifest_fields = {**self._describe_kept(kept), "infinite": self._initially_non_finite, **fields}
+            files = {f"{part}{_name_suffix(part, copy)}.safetensors": copy for part, copy in copies.items()}
+            frozen = {name: self._write_frozen(copy) for name, copy in files.items()}
+            manifest_fields = {**self._describe_files(kept, frozen), "infinite": self._initially_non_finite, **fields}
+            writers = {name: copy.write for name, copy in files.items()}
             self._store.write_checkpoint(step, writers, manifest_fields, pinned=pinned)
-            self._store.remove_old(kept.values())
+            self._remove_old(kept.values())
 
         self._run_in_background(write_checkpoint)
 
@@ -85,10 +87,10 @@ class AsyncCheckpointWriter:
             part: what `state` is: `model`, `ema` or `extras`.
         """
         self.wait()
-        snapshot = self._snapshot(part, state)
+        copy = self._copier.copy({part: state})[part]
         if not self._world.is_main:
             return
-        name = self._weights_name_for(snapshot, step, ema=part == "ema")
+        name = self._weights_name_for(copy, step, part)
         is_written = name in self.files_by_label.values()
         self.files_by_label |= dict.fromkeys(labels, name)
         if is_written:
@@ -97,9 +99,10 @@ class AsyncCheckpointWriter:
 
         def write_weights() -> None:
             if part != "extras":
-                self._require_finite(step, snapshot)
-            self._hashes[name] = self._store.weights.write(name, snapshot.write)
-            self._store.remove_old(weights_in_use)
+                self._require_finite(step, copy)
+            self._frozen_hashes[name] = self._write_frozen(copy)
+            self._hashes[name] = self._store.weights.write(name, copy.write)
+            self._remove_old(weights_in_use)
 
         self._run_in_background(write_weights)
 
@@ -119,8 +122,8 @@ class AsyncCheckpointWriter:
             if write_in_flight:
                 write_in_flight.join()
             if self._error is None:
-                self._store.write_weights_index(step, {**self._describe_kept(kept), **fields})
-                self._store.remove_old(kept.values())
+                self._store.write_weights_index(step, {**self._describe_files(kept, {}), **fields})
+                self._remove_old(kept.values())
 
         self._run_in_background(write_index)
 
@@ -154,9 +157,24 @@ class AsyncCheckpointWriter:
             self._error = None
             raise error
 
-    def _describe_kept(self, kept: Mapping[str, str]) -> dict[str, object]:
-        """Return a manifest's entries for these labelled weights, whose files must be written by now."""
-        return {"kept": kept, "weights": {name: self._hashes[name] for name in sorted(kept.values())}}
+    def _write_frozen(self, copy: PartCopy) -> list[str]:
+        """Write those of a part's frozen files that the run lacks, and return the hashes of all."""
+        for file in copy.frozen_files:
+            self._store.frozen.write_unless_present(file.sha256, file.snapshot.write_unhashed)
+        return [file.sha256 for file in copy.frozen_files]
+
+    def _describe_files(self, kept: Mapping[str, str], frozen_of_parts: Mapping[str, list[str]]) -> dict[str, object]:
+        """Return a manifest's entries for the files outside a checkpoint's folder, which must be written by now."""
+        names = sorted(set(kept.values()))
+        entries: dict[str, object] = {"kept": kept, "weights": {name: self._hashes[name] for name in names}}
+        frozen = {**frozen_of_parts, **{name: self._frozen_hashes[name] for name in names}}
+        if any(frozen.values()):
+            entries["frozen"] = {name: hashes for name, hashes in frozen.items() if hashes}
+        return entries
+
+    def _remove_old(self, weights_in_use: Collection[str]) -> None:
+        frozen_in_use = [sha256 for name in weights_in_use for sha256 in self._frozen_hashes[name]]
+        self._store.remove_old(weights_in_use, frozen_in_use)
 
     def _copy_weights(self, parent: Checkpoint, labels: Collection[str]) -> dict[str, str]:
         """Copy the files of those labels that have all of theirs, and return the file of each label."""
@@ -165,23 +183,30 @@ class AsyncCheckpointWriter:
         folder = CheckpointStore(parent.run).weights.path
         require_no_links([folder])
         kept = parent.manifest["kept"]
-        absent = {label.removesuffix(EXTRAS_SUFFIX) for label, name in kept.items() if not (folder / name).is_file()}
-        wanted = set(labels) - absent
+        wanted = set(labels)
+        for label, name in kept.items():
+            if not _is_present(folder / name, frozen_hashes(parent.manifest, [name])):
+                wanted.discard(label.removesuffix(EXTRAS_SUFFIX))
         files_by_label = {label: name for label, name in kept.items() if label.removesuffix(EXTRAS_SUFFIX) in wanted}
         for name in sorted(set(files_by_label.values())):
+            self._frozen_hashes[name] = frozen_hashes(parent.manifest, [name])
+            for sha256 in self._frozen_hashes[name]:
+                source = find_frozen_file(sha256, folder / name)
+                self._store.frozen.write_unless_present(sha256, partial(copy_verified, source, sha256))
             copy = partial(copy_verified, folder / name, parent.manifest["weights"][name])
             self._hashes[name] = self._store.weights.write(name, copy)
         return files_by_label
 
-    def _weights_name_for(self, snapshot: Snapshot, step: int, *, ema: bool) -> str:
+    def _weights_name_for(self, copy: PartCopy, step: int, part: str) -> str:
         """Choose a file name. A step's weights may be kept several times, and share a file only if they are equal."""
+        suffix = ("-ema" if part == "ema" else "") + _name_suffix(part, copy)
         sha256 = None
         taken: list[str] = []
         while True:
-            name = self._store.weights.free_name(step, "-ema" if ema else "", taken)
+            name = self._store.weights.free_name(step, suffix, taken)
             if name not in self.files_by_label.values() and name not in self._files_in_checkpoint:
                 return name
-            sha256 = sha256 or snapshot.write(None)
+            sha256 = sha256 or copy.write(None)
             if self._hashes.get(name) == sha256:
                 return name
             taken.append(name)
@@ -203,31 +228,9 @@ class AsyncCheckpointWriter:
             except RuntimeError:  # no thread starts while the interpreter exits
                 write_and_record_error()
 
-    def _snapshot(self, part: str, state: object) -> Snapshot:
-        """Copy the state to the CPU of rank 0, so that training can go on while it is written."""
-        tree, tensors = _codec.encode(state)
-        old_buffers = self._buffers.pop(part, {})
-        buffers = {}
-        devices = set()
-        for name, tensor in tensors.items():
-            if hasattr(tensor, "full_tensor"):  # sharded: the ranks gather one tensor at a time
-                tensor = tensor.full_tensor()
-            if self._world.is_main:
-                buffer = old_buffers.pop(name, None)
-                if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                # A real copy: on the CPU, `.cpu().contiguous()` would be the live tensor.
-                buffers[name] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-                devices.add(tensor.device)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-        self._buffers[part] = buffers
-        return Snapshot(tree, {name: TensorBytes.from_tensor(name, buffer) for name, buffer in buffers.items()})
-
-    def _require_finite(self, step: int, model: Snapshot) -> None:
+    def _require_finite(self, step: int, model: PartCopy) -> None:
         """Raise `NonFiniteError` if a tensor of the model has a NaN or an infinity, and had none at the first save."""
-        non_finite = [name for name, tensor in model.tensors.items() if not tensor.is_finite()]
+        non_finite = model.non_finite()
         if self._initially_non_finite is None:
             self._initially_non_finite = non_finite
         for name in non_finite:
@@ -236,3 +239,18 @@ class AsyncCheckpointWriter:
                     f"After step {step} the model's {name} is not finite, so it was not saved. The earlier "
                     "checkpoints are intact. Lower the learning rate, or use bf16 in place of fp16."
                 )
+
+
+def _name_suffix(part: str, copy: PartCopy) -> str:
+    """Return what marks a file of weights that lacks its frozen tensors. Nobody takes `state` for a model."""
+    return TRAINABLE if copy.frozen_files and part != "state" else ""
+
+
+def _is_present(weights: Path, frozen: Collection[str]) -> bool:
+    """Return whether a file of weights exists, with the frozen files that it needs."""
+    try:
+        for sha256 in frozen:
+            find_frozen_file(sha256, weights)
+    except DamagedFrozenFileError:
+        return False
+    return weights.is_file()

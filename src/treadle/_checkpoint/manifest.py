@@ -6,10 +6,10 @@ A run without checkpoints has an index of its labelled weights instead, which is
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -20,9 +20,9 @@ from treadle._run.validation import Count, name_matching, require_keys, validate
 from treadle.errors import RunError
 
 MANIFEST_FILE = "manifest.json"
-MODEL_FILE = "model.safetensors"
-EMA_FILE = "ema.safetensors"
 STATE_FILE = "state.safetensors"
+TRAINABLE = "-trainable"
+"""Is in the name of a file of weights that lacks the frozen tensors, so that it cannot pass for a whole model."""
 PIN_FILE = "pinned"
 """An empty file that keeps a checkpoint from being deleted. It comes and goes, so the manifest does not list it."""
 
@@ -32,8 +32,9 @@ EXTRAS_SUFFIX = " (extras)"
 _COPY_BYTES = 1 << 22
 
 # A name in a manifest is never a path out of its folder.
-_PartName = Annotated[str, name_matching(re.compile(r"[a-z]+\.safetensors"))]
+_PartName = Annotated[str, name_matching(re.compile(rf"[a-z]+({TRAINABLE})?\.safetensors"))]
 _WeightsName = Annotated[str, name_matching(names.WEIGHTS)]
+_FrozenHash = Annotated[str, name_matching(names.SHA256)]
 
 
 class DamagedCheckpointError(RunError):
@@ -57,6 +58,8 @@ class _WeightsIndex(TypedDict):
     """The file in `weights/` of each label, such as `best val/loss`."""
     weights: dict[_WeightsName, str]
     """The SHA-256 of each of those files."""
+    frozen: NotRequired[dict[str, list[_FrozenHash]]]
+    """The files in `frozen/` that hold the rest of each of those, and of each of a checkpoint's own files."""
     best: dict[str, _BestValue]
 
 
@@ -85,7 +88,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     path = checkpoint / MANIFEST_FILE
     manifest = _read_self_hashed(path, _Manifest)
     with _reported_as_damage():
-        require_keys(manifest["files"], [MODEL_FILE], path, "files")
+        require_keys(manifest["files"], [part_file(manifest, "model") or "model.safetensors"], path, "files")
     return manifest
 
 
@@ -107,6 +110,22 @@ def _read_self_hashed(path: Path, schema: type[_WeightsIndex]) -> dict[str, Any]
         validate(manifest, schema, path)
         require_keys(manifest["weights"], manifest["kept"].values(), path, "weights")
     return manifest
+
+
+def part_file_names(part: str) -> list[str]:
+    """Return the names that the file of a part, such as `model`, may have: whole, and without its frozen tensors."""
+    return [f"{part}.safetensors", f"{part}{TRAINABLE}.safetensors"]
+
+
+def part_file(manifest: Mapping[str, Any], part: str) -> str | None:
+    """Return the name of a part's file in a checkpoint, or None if it has no such part."""
+    return next((name for name in part_file_names(part) if name in manifest["files"]), None)
+
+
+def frozen_hashes(manifest: Mapping[str, Any], file_names: Iterable[str]) -> list[str]:
+    """Return the hashes of the frozen files that these files of a manifest need, each once."""
+    hashes_by_file = manifest.get("frozen", {})
+    return list(dict.fromkeys(sha256 for name in file_names for sha256 in hashes_by_file.get(name, [])))
 
 
 def require_hash(path: Path, expected: str) -> None:

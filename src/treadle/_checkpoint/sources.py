@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from treadle._checkpoint import tensorfile
-from treadle._checkpoint.manifest import EMA_FILE, EXTRAS_SUFFIX, MODEL_FILE, STATE_FILE, require_hash
+from treadle._checkpoint.frozen_folder import require_frozen_files
+from treadle._checkpoint.manifest import EXTRAS_SUFFIX, STATE_FILE, part_file, require_hash
 from treadle._checkpoint.paths import (
     PICKLE_SUFFIXES,
     is_checkpoint,
@@ -21,7 +22,7 @@ KeptWeightsIndex = tuple[Mapping[str, str], Mapping[str, str]]
 """The file of each label, and the hash of each file."""
 
 # These labels name a file of the newest checkpoint. All others name one in `weights/`.
-_CHECKPOINT_FILE_OF_LABEL = {"last": MODEL_FILE, "ema": EMA_FILE}
+_PART_OF_LABEL: dict[str, Literal["model", "ema"]] = {"last": "model", "ema": "ema"}
 
 
 class StoredWeights(NamedTuple):
@@ -49,7 +50,27 @@ def find_checkpoint(path: str | Path) -> Checkpoint:
 
 def read_part(checkpoint: Checkpoint, part: Literal["model", "ema"]) -> dict[str, Any]:
     """Return the whole `state_dict` of a verified checkpoint's model, or of its EMA."""
-    return tensorfile.read(checkpoint.path / f"{part}.safetensors")
+    name = part_file(checkpoint.manifest, part)
+    if name is None:
+        raise SettingError(
+            f"{checkpoint.run or checkpoint.path} kept no EMA of its weights. Train with ema=0.999, say, to get one."
+        )
+    return tensorfile.read(checkpoint.path / name)
+
+
+def read_from_folder(folder: Path, label: str | None) -> StoredWeights:
+    """Read a label of a run or of a checkpoint. By default that is a run's best weights, and a checkpoint's own."""
+    if not is_checkpoint(folder):
+        return _read_label(folder, label)
+    require_no_links(folder.iterdir())
+    checkpoint = Checkpoint.verified(folder)
+    label = label or "last"
+    if label in _PART_OF_LABEL:
+        return _read_checkpoint(checkpoint, label)
+    if checkpoint.run is None:
+        raise SettingError(f"{folder} is not in its run, which has the {label!r} weights. It has only its own step's.")
+    require_confined(checkpoint.run)
+    return _read_label_of(checkpoint, checkpoint.run, label)
 
 
 def read_weights(source: str | Path, run: Path | None) -> dict[str, Any]:
@@ -83,7 +104,7 @@ def _is_label(source: str) -> bool:
     path = Path(source).expanduser()
     has_colon = ":" in source[2:]  # but for that of a Windows drive
     looks_like_path = not has_colon and (path.exists() or path.suffix or path.name != source)
-    return source in ("best", *_CHECKPOINT_FILE_OF_LABEL) or not looks_like_path
+    return source in ("best", *_PART_OF_LABEL) or not looks_like_path
 
 
 def _read_label(run: Path, label: str | None) -> StoredWeights:
@@ -102,7 +123,7 @@ def _read_label(run: Path, label: str | None) -> StoredWeights:
 def _read_indexed(run: Path, label: str | None, index: Mapping[str, Any]) -> StoredWeights:
     """Read a label of a run that saves no checkpoints, unless it has saved one by request at that very step."""
     label = label or _default_label(index)
-    if label not in _CHECKPOINT_FILE_OF_LABEL:
+    if label not in _PART_OF_LABEL:
         return _read_kept(run, label, (index["kept"], index["weights"]), also_has=[])
     checkpoint = CheckpointStore(run).newest()
     if checkpoint and checkpoint.manifest["step"] == index["step"]:
@@ -125,18 +146,16 @@ def _labels_in(files_by_label: Mapping[str, str]) -> list[str]:
 def _read_label_of(checkpoint: Checkpoint, run: Path, label: str | None) -> StoredWeights:
     manifest = checkpoint.manifest
     label = label or _default_label(manifest)
-    if label not in _CHECKPOINT_FILE_OF_LABEL:
+    if label not in _PART_OF_LABEL:
         return _read_kept(run, label, (manifest["kept"], manifest["weights"]), also_has=["last"])
-    if _CHECKPOINT_FILE_OF_LABEL[label] not in manifest["files"]:
-        raise SettingError(f"{run} kept no EMA of its weights. Train with ema=0.999, say, to get one.")
     return _read_checkpoint(checkpoint, label)
 
 
 def _read_checkpoint(checkpoint: Checkpoint, label: str) -> StoredWeights:
+    weights = read_part(checkpoint, _PART_OF_LABEL[label])
     extras = None
     if STATE_FILE in checkpoint.manifest["files"]:
         extras = tensorfile.read(checkpoint.path / STATE_FILE, f"extras of {label}")
-    weights = tensorfile.read(checkpoint.path / _CHECKPOINT_FILE_OF_LABEL[label])
     return StoredWeights(weights, extras or {}, has_all_extras=extras is not None)
 
 
@@ -150,7 +169,7 @@ def _read_kept(run: Path, label: str, index: KeptWeightsIndex, *, also_has: list
     def read_verified(name: str) -> dict[str, Any]:
         path = CheckpointStore(run).weights.path / name
         require_hash(path, hashes[name])
-        return tensorfile.read(path)
+        return _read_file(path)
 
     weights = read_verified(files[label])
     extras = read_verified(files[label + EXTRAS_SUFFIX]) if label + EXTRAS_SUFFIX in files else {}
@@ -158,13 +177,16 @@ def _read_kept(run: Path, label: str, index: KeptWeightsIndex, *, also_has: list
 
 
 def _read_path(path: Path) -> StoredWeights:
-    if is_checkpoint(path):
-        require_no_links(path.iterdir())
-        return _read_checkpoint(Checkpoint.verified(path), "last")
     if path.is_dir():
-        return _read_label(path, None)
+        return read_from_folder(path, None)
     if not path.exists():
         raise missing_path_error(path, f"There are no weights at {path}: no such file or folder.")
     if path.suffix in PICKLE_SUFFIXES:
         raise RunError(f"{path} is a pickle, which Treadle never opens. Save it with safetensors.torch.save_model.")
-    return StoredWeights(tensorfile.read(path), {}, has_all_extras=False)
+    return StoredWeights(_read_file(path), {}, has_all_extras=False)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    """Read a file of weights, and check the hashes of any frozen files that it needs."""
+    require_frozen_files(tensorfile.frozen_hashes(path), path)
+    return tensorfile.read(path)

@@ -1,8 +1,8 @@
 """Checkpoint writing on the disk: write a checkpoint atomically, find and verify the newest, and delete old ones.
 
 `checkpoints/step-N/` holds a few `.safetensors` files and a manifest of their hashes. The manifest also names the
-files in `weights/` that the run had kept by then, such as its best. Whatever else lies in the two folders is the
-user's: the run's inventory tells them apart.
+files in `weights/` that the run had kept by then, such as its best, and the files in `frozen/` that any of them
+needs. Whatever else lies in the three folders is the user's: the run's inventory tells them apart.
 """
 
 import re
@@ -13,14 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle._checkpoint.frozen_folder import DamagedFrozenFileError, FrozenFolder, require_frozen_files
 from treadle._checkpoint.manifest import (
-    EMA_FILE,
     MANIFEST_FILE,
-    MODEL_FILE,
     PIN_FILE,
-    STATE_FILE,
     DamagedCheckpointError,
     encode_manifest,
+    frozen_hashes,
+    part_file,
+    part_file_names,
     read_manifest,
     require_hash,
 )
@@ -40,7 +41,8 @@ from treadle._run.inventory import Inventory, inventory_of
 from treadle.errors import RunError, warn
 
 _CHECKPOINTS_TO_KEEP = 2
-_PARTIAL_NAME = re.compile(rf"\.(old-)?({names.CHECKPOINT.pattern}|{names.WEIGHTS.pattern}){re.escape(PARTIAL)}")
+_WRITTEN_NAMES = (names.CHECKPOINT, names.WEIGHTS, names.FROZEN)
+_PARTIAL_NAME = re.compile(rf"\.(old-)?({'|'.join(name.pattern for name in _WRITTEN_NAMES)}){re.escape(PARTIAL)}")
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,11 @@ class Checkpoint:
 
     @classmethod
     def verified(cls, path: Path) -> "Checkpoint":
-        """Read the manifest, and check the hash of each file. Raise `DamagedCheckpointError` if one fails."""
+        """Read the manifest, and hash each file with its frozen ones. Raise `DamagedCheckpointError` if one fails."""
         manifest = read_manifest(path)
         for name, sha256 in manifest["files"].items():
             require_hash(path / name, sha256)
+        require_frozen_files(frozen_hashes(manifest, manifest["files"]), path / _model_file(manifest))
         return cls(path, manifest)
 
     @property
@@ -68,12 +71,13 @@ class Checkpoint:
 
 
 class CheckpointStore:
-    """The folders `checkpoints/` and `weights/` of one run."""
+    """The folders `checkpoints/`, `weights/` and `frozen/` of one run."""
 
     def __init__(self, run: Path) -> None:
         self._run = run
         self.checkpoints = run / "checkpoints"
         self.weights = WeightsFolder(run)
+        self.frozen = FrozenFolder(run)
 
     def write_checkpoint(
         self, step: int, writers: Mapping[str, FileWriter], fields: Mapping[str, object], *, pinned: bool = False
@@ -99,7 +103,7 @@ class CheckpointStore:
                     (partial / PIN_FILE).touch()
                 sync_folder(partial)
                 self._remove_results()
-                inventory.add(target, hashes[MODEL_FILE])
+                inventory.add(target, hashes[_model_file(manifest)])
                 replaced = _rename_for_removal(target)  # a step is saved twice when the run's settings change there
                 if is_pinned(replaced):
                     (partial / PIN_FILE).touch()
@@ -126,11 +130,16 @@ class CheckpointStore:
     def newest(self) -> Checkpoint | None:
         """Return the run's newest checkpoint that verifies. Raise `RunError` if there are some, and none does."""
         paths = self.list_checkpoints()
+        frozen_damage: DamagedFrozenFileError | None = None
         for path in reversed(paths):
             try:
                 return Checkpoint.verified(path)
             except DamagedCheckpointError as error:
+                if isinstance(error, DamagedFrozenFileError):
+                    frozen_damage = error
                 warn(f"{error} Falling back to the checkpoint before it.")
+        if frozen_damage:  # one file that can be put back is no reason to start afresh
+            raise RunError(f"No checkpoint in {self.checkpoints} can be read. {frozen_damage}")
         if paths:
             raise RunError(f"Every checkpoint in {self.checkpoints} is damaged. Move that folder away to start afresh.")
         if foreign := self._all_checkpoints():
@@ -157,7 +166,7 @@ class CheckpointStore:
         """
         inventory = inventory_of(self._run)
         with reporting_write_errors(self.checkpoints):
-            for folder in (self.checkpoints, self.weights.path):
+            for folder in (self.checkpoints, self.weights.path, self.frozen.path):
                 for path in names.matching(folder, f".*{PARTIAL}", _PARTIAL_NAME):
                     _remove(path)
             for path in self._checkpoints_of_run(inventory):
@@ -166,10 +175,12 @@ class CheckpointStore:
                     rename(path, next(candidate for candidate in candidates if not candidate.exists()))
                     inventory.note_removed(path)
             if self.weights.remove_index():
-                self._remove_unused_weights(list(self.weights.written), inventory)
+                self._remove_unused(self.weights.written, self.frozen.verified, inventory)
 
-    def remove_old(self, weights_in_use: Iterable[str], *, keep: int = _CHECKPOINTS_TO_KEEP) -> None:
-        """Delete all but the newest `keep` checkpoints, and the weights that are neither in use nor named by one.
+    def remove_old(
+        self, weights_in_use: Iterable[str], frozen_in_use: Iterable[str], *, keep: int = _CHECKPOINTS_TO_KEEP
+    ) -> None:
+        """Delete all but the newest `keep` checkpoints, and the files that are neither in use nor named by one.
 
         Pinned checkpoints stay, and are not counted. All that is the user's stays too.
         """
@@ -180,13 +191,13 @@ class CheckpointStore:
             for path in old_checkpoints:
                 if _is_removable(path, inventory):
                     _remove_unless_pinned(path, inventory)
-            self._remove_unused_weights(weights_in_use, inventory)
+            self._remove_unused(weights_in_use, frozen_in_use, inventory)
 
     def remove_all(self) -> None:
         """Remove the run's checkpoints and weights, and their folders unless the user has something in them."""
         self.clear_after(None)
-        self.remove_old([], keep=0)
-        for folder in (self.checkpoints, self.weights.path):
+        self.remove_old([], [], keep=0)
+        for folder in (self.checkpoints, self.weights.path, self.frozen.path):
             require_still_ours(folder)
             with suppress(OSError):
                 folder.rmdir()
@@ -196,16 +207,20 @@ class CheckpointStore:
         for name in names.RESULTS:
             inventory_of(self._run).remove(self._run / name)
 
-    def _remove_unused_weights(self, weights_in_use: Iterable[str], inventory: Inventory) -> None:
+    def _remove_unused(self, weights_in_use: Iterable[str], frozen_in_use: Iterable[str], inventory: Inventory) -> None:
         try:
             manifests = [read_manifest(checkpoint) for checkpoint in self._checkpoints_of_run(inventory)]
             if index := self.weights.read_index():
                 manifests.append(index)
         except DamagedCheckpointError:
             return  # there is no telling what it names
-        self.weights.remove_all_but(
-            {*weights_in_use, *(name for manifest in manifests for name in manifest["weights"])}
-        )
+        weights = set(weights_in_use)
+        frozen = set(frozen_in_use)
+        for manifest in manifests:
+            weights.update(manifest["weights"])
+            frozen.update(*manifest.get("frozen", {}).values())
+        self.weights.remove_all_but(weights)
+        self.frozen.remove_all_but(frozen)
 
     def _all_checkpoints(self) -> list[Path]:
         """Return all that is named like a checkpoint, the oldest first."""
@@ -244,12 +259,19 @@ def _position(checkpoint: Path) -> _Position:
     return _Position(int(match["step"]), int(match["count"] or 1))
 
 
+def _model_file(manifest: Mapping[str, Any]) -> str:
+    name = part_file(manifest, "model")
+    assert name is not None
+    return name
+
+
 def _was_written_by_run(checkpoint: Path, inventory: Inventory) -> bool:
     """Another run's may have been copied in under the same name, so the hash of its model must be known too."""
     if not inventory.ever_wrote(checkpoint):
         return False
     try:
-        return inventory.ever_wrote(checkpoint, read_manifest(checkpoint)["files"][MODEL_FILE])
+        manifest = read_manifest(checkpoint)
+        return inventory.ever_wrote(checkpoint, manifest["files"][_model_file(manifest)])
     except DamagedCheckpointError:
         return inventory.is_listed(checkpoint)
 
@@ -259,7 +281,7 @@ def _is_removable(checkpoint: Path, inventory: Inventory) -> bool:
     try:
         file_names = read_manifest(checkpoint)["files"].keys()
     except DamagedCheckpointError:
-        file_names = {MODEL_FILE, EMA_FILE, STATE_FILE}
+        file_names = {name for part in ("model", "ema", "state") for name in part_file_names(part)}
     if not inventory.is_listed(checkpoint) or not checkpoint.is_dir():
         return False
     return {path.name for path in checkpoint.iterdir()} <= {*file_names, MANIFEST_FILE, PIN_FILE}

@@ -2,14 +2,17 @@
 
 A model's file is therefore an ordinary one, keyed like its `state_dict`. The library reads these files; they are
 written here so that each byte is hashed on its way out, with no second copy and without holding the GIL.
+
+A file may leave its frozen tensors to others, which its metadata names by their hashes. See `frozen_folder.py`.
 """
 
 import hashlib
 import json
 import math
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +22,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from treadle import _codec
+from treadle._checkpoint.frozen_folder import find_frozen_file
 from treadle._run.files import atomic_write
 from treadle.errors import RunError, SettingError
 
@@ -80,9 +84,34 @@ class Snapshot:
     tree: object
     """All of the state but its tensors, as JSON values. See `_codec`."""
     tensors: dict[str, TensorBytes]
+    frozen: Mapping[str, list[str]] = field(default_factory=dict)
+    """The names of the state's other tensors, by the hash of the frozen file that holds them."""
+
+    @classmethod
+    def of(cls, state: object) -> "Snapshot":
+        """Encode a state that nothing changes while it is written. Tensors on the CPU are not copied."""
+        tree, tensors = _codec.encode(state)
+        return cls(
+            tree, {name: TensorBytes.from_tensor(name, tensor.cpu().contiguous()) for name, tensor in tensors.items()}
+        )
+
+    def non_finite(self) -> list[str]:
+        """Return the names of the tensors that have a NaN or an infinity."""
+        return [name for name, tensor in self.tensors.items() if not tensor.is_finite()]
 
     def write(self, file: IO[bytes] | None) -> str:
         """Write the safetensors file, and return its SHA-256. With None, only hash it."""
+        hasher = hashlib.sha256()
+        for piece in self._pieces():
+            hasher.update(piece)
+            if file is not None:
+                file.write(piece)
+        return hasher.hexdigest()
+
+    def write_unhashed(self, file: IO[bytes]) -> None:
+        file.writelines(self._pieces())
+
+    def _pieces(self) -> list[bytes | memoryview]:
         tree_json = json.dumps(self.tree)
         tensors = dict(self.tensors)
         if len(tree_json) > _MAX_TREE_BYTES:
@@ -90,19 +119,15 @@ class Snapshot:
             tree_json = ""
         # The widest types go first, so that every tensor starts on a multiple of its own width.
         tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size))
-        pieces: list[bytes | memoryview] = [_encode_header(tree_json, tensors)]
-        pieces += [tensor.data.data for tensor in tensors.values()]
-        hasher = hashlib.sha256()
-        for piece in pieces:
-            hasher.update(piece)
-            if file is not None:
-                file.write(piece)
-        return hasher.hexdigest()
+        metadata = {"format": "pt", "treadle": tree_json}
+        if self.frozen:
+            metadata["frozen"] = json.dumps(self.frozen)
+        return [_encode_header(metadata, tensors), *(tensor.data.data for tensor in tensors.values())]
 
 
-def _encode_header(tree_json: str, tensors: Mapping[str, TensorBytes]) -> bytes:
+def _encode_header(metadata: Mapping[str, str], tensors: Mapping[str, TensorBytes]) -> bytes:
     """Return all that comes before the tensors' bytes: the header's length, and its JSON padded to 8 bytes."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt", "treadle": tree_json}}
+    header: dict[str, object] = {"__metadata__": metadata}
     start = 0
     for name, tensor in tensors.items():
         end = start + tensor.data.size
@@ -117,46 +142,79 @@ def _encode_header(tree_json: str, tensors: Mapping[str, TensorBytes]) -> bytes:
 
 def write(path: Path, state: object) -> None:
     """Write a state atomically and in the caller's thread. This is for files that are no part of a checkpoint."""
-    tree, tensors = _codec.encode(state)
-    tensor_bytes = {}
-    for name, tensor in tensors.items():
-        tensor_bytes[name] = TensorBytes.from_tensor(name, tensor.detach().cpu().contiguous())
+    snapshot = Snapshot.of(state)
     with atomic_write(path) as file:
-        Snapshot(tree, tensor_bytes).write(file)
+        snapshot.write(file)
 
 
 def read(path: Path, entry: str | None = None) -> Any:
     """Return the state in one of Treadle's files, or the tensors in any other safetensors file.
 
-    With `entry`, only that key of the state is read from the disk, and a state without it gives `None`.
+    With `entry`, only that key of the state is read from the disk, and a state without it gives `None`. Frozen
+    tensors come from their own files. No hash is checked.
     """
+    with _opened(path) as file:
+        tensors = _LazyTensors(file, path)
+        tree_json = (file.metadata() or {}).get("treadle")
+        if tree_json is None:
+            names = file.keys()
+            return {name: tensors[name] for name in names}
+        tree = json.loads(tree_json or tensors[_codec.TREE].numpy().tobytes())
+        if entry is not None:
+            tree = dict(tree["dict"]).get(entry)
+        return _codec.decode(tree, tensors)
+
+
+def frozen_hashes(path: Path) -> list[str]:
+    """Return the hashes of the frozen files that hold the rest of this file's state."""
+    with _opened(path) as file:
+        return list(_frozen_names_by_hash(file))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
+    """Open a file, and turn whatever goes wrong while it is read into a `RunError`."""
     if not path.is_file():  # opening a pipe would wait for its writer
         raise RunError(f"Cannot read {path}: it is {'not a file' if path.exists() else 'missing'}.")
     try:
         with path.open("rb") as handle, safe_open(_path_for_library(path, handle), "pt") as file:
-            tensors = _LazyTensors(file)
-            tree_json = (file.metadata() or {}).get("treadle")
-            if tree_json is None:
-                names = file.keys()
-                return {name: tensors[name] for name in names}
-            tree = json.loads(tree_json or tensors[_codec.TREE].numpy().tobytes())
-            if entry is not None:
-                tree = dict(tree["dict"]).get(entry)
-            return _codec.decode(tree, tensors)
+            yield file
+    except RunError:
+        raise
     except Exception as error:  # safetensors, torch and NumPy have errors of many kinds
         raise RunError(f"Cannot read {path} as a safetensors file: {str(error)[:300]}") from None
 
 
-class _LazyTensors(dict[str, Tensor]):
-    """An open file's tensors, each read when it is first asked for."""
+def _frozen_names_by_hash(file: safe_open) -> dict[str, list[str]]:
+    metadata = file.metadata() or {}
+    if "treadle" not in metadata:  # another program's file may use the same word
+        return {}
+    return dict(json.loads(metadata.get("frozen", "{}")).items())
 
-    def __init__(self, file: safe_open) -> None:
+
+class _LazyTensors(dict[str, Tensor]):
+    """An open file's tensors, with its frozen ones. Each is read when it, or another of its frozen file, is needed."""
+
+    def __init__(self, file: safe_open, path: Path) -> None:
         self._file = file
+        self._frozen_files: dict[str, tuple[Path, list[str]]] = {}
+        """For each frozen tensor, its file and the names of all that is needed from that."""
+        for sha256, names in _frozen_names_by_hash(file).items():
+            self._frozen_files |= dict.fromkeys(names, (find_frozen_file(sha256, path), names))
 
     def __missing__(self, name: str) -> Tensor:
-        # A copy: the library maps the file, which may be deleted later, and Windows cannot delete a mapped file.
-        self[name] = self._file.get_tensor(name).clone()
+        if name in self._frozen_files:
+            path, names = self._frozen_files[name]
+            with _opened(path) as file:
+                self.update({other: _copy_tensor(file, other) for other in dict.fromkeys(names)})
+        else:
+            self[name] = _copy_tensor(self._file, name)
         return self[name]
+
+
+def _copy_tensor(file: safe_open, name: str) -> Tensor:
+    """The library maps the file, which may be deleted later, and Windows cannot delete a mapped file."""
+    return file.get_tensor(name).clone()
 
 
 def _path_for_library(path: Path, handle: IO[bytes]) -> str:

@@ -7,7 +7,14 @@ from typing import Any
 from treadle._checkpoint.manifest import encode_manifest, read_weights_index
 from treadle._migration import FORMAT
 from treadle._run import names
-from treadle._run.files import FileWriter, atomic_write, make_folder, reporting_write_errors, write_atomically
+from treadle._run.files import (
+    FileWriter,
+    atomic_write,
+    make_folder,
+    reporting_write_errors,
+    size_and_time,
+    write_atomically,
+)
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import inventory_of
 
@@ -69,8 +76,3 @@ class WeightsFolder:
         existed = self._index.exists()
         inventory_of(self._run).remove(self._index)
         return existed
-
-
-def size_and_time(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

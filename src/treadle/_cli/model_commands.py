@@ -102,18 +102,38 @@ def _default_slim_folder(run: Path) -> Path:
 def export(
     run: Run,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as flip_test=false.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="By default RUN/model.onnx.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An .onnx or a .safetensors file. By default RUN/model.onnx.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="Other weights than the best, such as last or ema.")
+    ] = None,
 ) -> None:
-    """Write a run's best model as one ONNX file, and check it in ONNX Runtime."""
+    """Write a run's best model as one ONNX file, checked in ONNX Runtime, or its weights as one safetensors file."""
+    if out and out.suffix.lower() == ".safetensors":
+        _export_weights(run, arguments, out, weights)
+        return
     positional, stored, config = open_to_use(run, arguments)
     out = out or run / "model.onnx"
     if positional:
         argument = positional[0]
         raise SettingError(f"{argument!r} is no key=value setting. The file to write is given as --out {argument}.")
-    require_output_file(out, ".onnx")
+    require_output_file(out, ".onnx", ".safetensors")
     from treadle._commands import exporting
 
-    exporting.export(stored, config, out)
+    exporting.export(stored, config, out, weights)
+
+
+def _export_weights(run: Path, arguments: list[str] | None, out: Path, weights: str | None) -> None:
+    """This needs no recipe, so it takes a script's run too."""
+    if arguments:
+        raise SettingError(
+            f"{arguments[0]} has no effect on a .safetensors file. To choose the weights, use --weights."
+        )
+    require_output_file(out, ".safetensors")
+    from treadle._commands.exporting_weights import export_weights_and_report
+
+    export_weights_and_report(run, out, weights)
 
 
 @app.command()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from treadle._checkpoint.sources import read_weights, read_weights_and_extras
+from treadle._checkpoint.sources import read_from_folder
 from treadle._checkpoint.store import CheckpointStore
 from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands.stored import StoredRun
@@ -15,15 +15,20 @@ from treadle._recipes.core.job import Job
 from treadle.errors import RunError
 
 
-def best_model(run: StoredRun, job: Job) -> tuple[nn.Module, str]:
-    """Return the run's model, on the CPU and in evaluation mode, and a description of its weights."""
-    description = describe_weights(run.folder)
+def best_model(run: StoredRun, job: Job, label: str | None = None) -> tuple[nn.Module, str]:
+    """Return the run's model, on the CPU and in evaluation mode, and a description of its weights.
+
+    Args:
+        label: other weights than the best, such as `last`.
+    """
+    description = f"{label!r} weights" if label else describe_weights(run.folder)
+    stored = read_from_folder(run.folder, label)
     with torch.random.fork_rng(devices=[]):
         model = job.model(pretrained=False)
     if run.slim:
-        load_pruned_weights(model, read_weights(run.folder, None), run.folder)
+        load_pruned_weights(model, stored.weights, run.folder)
     else:
-        load_stored_weights(model, read_weights_and_extras(run.folder, None), run.folder)
+        load_stored_weights(model, stored, run.folder)
     return model.eval(), description
 
 

@@ -25,11 +25,11 @@ class _CheckedExport(NamedTuple):
     """The largest difference between ONNX Runtime and PyTorch, for each output."""
 
 
-def export(run: StoredRun, config: Config, out: Path) -> None:
-    """Write the ONNX file, and print its inputs, outputs, accuracy and latency."""
+def export(run: StoredRun, config: Config, out: Path, label: str | None = None) -> None:
+    """Write the ONNX file, and print its inputs, outputs, accuracy and latency. `label` names other weights."""
     require_replaceable(out)
     job = run.make_job(config, say)
-    best, weights = best_model(run, job)
+    best, weights = best_model(run, job, label)
     spec = job.export_spec()
     say(f"Exporting the {weights}.")
     model = ExportedModel(best, spec)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from treadle import _nest
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
+from treadle._checkpoint.frozen import PartlyFrozen
 from treadle._checkpoint.manifest import EXTRAS_SUFFIX
 from treadle._checkpoint.sources import StoredWeights
 from treadle._checkpoint.weights import load_weights, plain_name, plain_state_dict, sharded_like
@@ -21,6 +22,7 @@ from treadle._engine.changes.model_structure import reshape_like
 from treadle._engine.changes.run_changes import RunChangeTracker, search_objective
 from treadle._engine.changes.scopes import ScopeSearch
 from treadle._engine.changes.variables import VariableTracker
+from treadle._engine.frozen_names import frozen_names
 from treadle._step.objective import Objective
 from treadle._step.updater import Updater
 from treadle.errors import SettingError
@@ -49,7 +51,8 @@ class KeptWeights:
         extras_labels = [label + EXTRAS_SUFFIX for label in labels]
         with self._optimizers.evaluating():
             weights = ema.weights() if ema else plain_state_dict(self._objective.model)
-            writer.save_weights(labels, step, weights, part="ema" if of_ema else "model")
+            frozen = frozen_names(self._objective.model, self._updater, of_ema=of_ema)
+            writer.save_weights(labels, step, PartlyFrozen(weights, frozen), part="ema" if of_ema else "model")
             extras = self._changes.weight_extras(ema.tensors_by_live_id() if ema else {})
             if extras:
                 writer.save_weights(extras_labels, step, extras, part="extras")

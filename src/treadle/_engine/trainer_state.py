@@ -8,10 +8,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from treadle import _nest
+from treadle._checkpoint.frozen import PartlyFrozen
 from treadle._checkpoint.weights import plain_state_dict
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.changes.run_changes import RunChangeTracker
 from treadle._engine.checkpoint_state import CheckpointState
+from treadle._engine.frozen_names import frozen_names
 from treadle._engine.kept_weights import KeptWeights
 from treadle._engine.plan import FitPlan
 from treadle._engine.progress import Progress
@@ -79,7 +81,7 @@ class TrainerState:
         self.stored_signature = signature.as_stored()
         return signature
 
-    def checkpoint_files(self, plan: FitPlan, train_metrics: TrainMetrics) -> dict[str, object]:
+    def checkpoint_files(self, plan: FitPlan, train_metrics: TrainMetrics) -> dict[str, PartlyFrozen]:
         """Return the content of each file of a checkpoint: `model`, `ema` and `state`. Every rank must call this."""
         world = self.strategy.world
         optimizers = self.updater.optimizers
@@ -110,9 +112,14 @@ class TrainerState:
             "extras of last": extras,
             "extras of ema": self.changes.weight_extras(ema.tensors_by_live_id()) if ema else {},
         }
+        objective = self.strategy.objective
+        files = {"model": PartlyFrozen(weights, frozen_names(objective.model, self.updater))}
         if ema:
-            return {"model": weights, "ema": ema.weights(), "state": state}
-        return {"model": weights, "state": state}
+            files["ema"] = PartlyFrozen(ema.weights(), frozen_names(objective.model, self.updater, of_ema=True))
+        # A loss module may hold a teacher, or the network of a perceptual loss.
+        frozen_outside = frozen_names(objective, self.updater) if state["objective"] else set()
+        files["state"] = PartlyFrozen(state, {f"objective/{name}" for name in frozen_outside})
+        return files
 
     def _with_settings_of_rank_zero(self, signature: ResumeSignature) -> ResumeSignature:
         """An objective may read a value that differs by rank. Rank 0's is the one that is saved and compared."""

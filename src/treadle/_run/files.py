@@ -87,6 +87,12 @@ def rename(source: Path, target: Path) -> None:
     source.replace(target)
 
 
+def size_and_time(path: Path) -> tuple[int, int]:
+    """Return what tells that a file has not been written since."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def sync_file(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())

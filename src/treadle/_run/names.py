@@ -30,12 +30,14 @@ DETAILS = ("curves.json", "matrices.json", "histograms.json", "hardest.json", "p
 TRACKERS = ("mlflow.json", "wandb.json")
 RESULTS = ("scores.json", "slim.json")
 """They are written after training, and describe the run as it was then."""
-FOLDERS = ("checkpoints", "weights", "pictures", "tensorboard")
+FOLDERS = ("checkpoints", "weights", "frozen", "pictures", "tensorboard")
 COMMAND_FOLDERS = ("predictions", "slimming")
 
 # A count at the end tells apart two of one step.
 CHECKPOINT = re.compile(r"step-(?P<step>\d{10})(-(?P<count>\d+))?")
-WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-\d+)?\.safetensors")
+WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-trainable)?(-\d+)?\.safetensors")
+SHA256 = re.compile(r"[0-9a-f]{64}")
+FROZEN = re.compile(rf"{SHA256.pattern}\.safetensors")
 PICTURE = re.compile(r"step-(?P<step>\d{10})(-\d+)?\.jpg")
 
 _TOKEN = re.compile(rb"[0-9a-f]{32}")

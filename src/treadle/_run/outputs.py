@@ -13,10 +13,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import IO
 
 from treadle._migration.folder import unrecorded_outputs
 from treadle._run import names
-from treadle._run.files import atomic_write, make_folder, write_atomically
+from treadle._run.files import FileWriter, atomic_write, make_folder
 from treadle._run.reading import complete_lines
 from treadle.errors import RunError, SettingError
 
@@ -117,12 +118,22 @@ def require_replaceable(path: Path) -> None:
 
 def write_output(path: Path, content: bytes) -> None:
     """Write an output of one file. A kill leaves the old file or the new one, and either is known as Treadle's."""
+
+    def write(file: IO[bytes]) -> str:
+        file.write(content)
+        return hashlib.sha256(content).hexdigest()
+
+    stream_output(path, write)
+
+
+def stream_output(path: Path, write: FileWriter) -> None:
+    """Do as `write_output`, for a content that is too large to copy in memory."""
     require_replaceable(path)
     make_folder(path.parent)
     record = record_path(path.parent, path.name)
-    new_entry = (path.name, hashlib.sha256(content).hexdigest())
-    write_record(record, [*read_record(record), new_entry])
-    write_atomically(path, content, durable=True)
+    with atomic_write(path) as file:
+        new_entry = (path.name, write(file))
+        write_record(record, [*read_record(record), new_entry])
     write_record(record, [new_entry])
 
 
