@@ -3,7 +3,7 @@
     python benchmarks/lora_checkpoints.py
 
 It needs `transformers` and `peft`, and downloads the model. The run has AdamW, an EMA and best weights. It is measured
-again with every file kept whole.
+again with every file kept whole. The stall is the CPU time of the loop's thread, which other programs do not lengthen.
 """
 
 import math
@@ -32,11 +32,11 @@ class Measure(treadle.callbacks.Callback):
         self._step_ended = None
 
     def on_step(self, trainer):
-        self._step_ended = time.perf_counter()
+        self._step_ended = time.thread_time()
 
     def on_batch(self, trainer):
         if self._step_ended:
-            self._stalls.append(time.perf_counter() - self._step_ended)
+            self._stalls.append(time.thread_time() - self._step_ended)
         trainer._session.checkpoint_writer.wait()  # as it would have between two real checkpoints
         files = {path for name in ("checkpoints", "weights", "frozen") for path in files_in(trainer.run_dir / name)}
         self._written.append(sum(path.stat().st_size for path in files - self._seen))
@@ -67,7 +67,7 @@ def measure(title):
     print(f"{title}. The model has {model_bytes / 1e6:.1f} MB.")
     print(f"  the first checkpoint writes {first / 1e6:.1f} MB")
     print(f"  a later one writes at most  {max(later) / 1e6:.1f} MB, {max(later) / model_bytes:.2%} of the model")
-    print(f"  the loop stands still for   {1e3 * statistics.median(watcher._stalls):.0f} ms (median)")
+    print(f"  the loop stands still for   {1e3 * statistics.median(watcher._stalls):.0f} ms of CPU time (median)")
     print(f"  the finished run holds      {run_bytes / 1e6:.1f} MB", flush=True)
 
 

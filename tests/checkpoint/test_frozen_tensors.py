@@ -122,7 +122,10 @@ def raw_bytes(weights):
     return {name: (value.dtype, value.shape, repr(value.tolist())) for name, value in weights.items()}
 
 
-def test_no_change_of_a_frozen_tensor_is_missed(tiny_limits):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_no_change_of_a_frozen_tensor_is_missed(tiny_limits, monkeypatch, device):
+    monkeypatch.setattr(frozen, "_CPU_PIECE_BYTES", 50)
+    monkeypatch.setattr(frozen, "_DEVICE_PIECE_BYTES", 50)
     weights = {
         "plain": torch.zeros(64),
         "strided": torch.zeros(8, 8).T,
@@ -133,11 +136,12 @@ def test_no_change_of_a_frozen_tensor_is_missed(tiny_limits):
         "empty": torch.zeros(0, 2),
         "mask": torch.full([2], math.nan),
     }
+    weights = {name: value.to(device) for name, value in weights.items()}
     weights["tied"] = weights["plain"]
     changes = [
         lambda: None,
         lambda: weights["plain"][-1].neg_(),  # only the sign of a zero
-        lambda: weights["strided"].numpy().__setitem__((0, 1), 1),
+        lambda: weights["strided"].data[0, 1].add_(1),
         lambda: weights["unaligned"][-1].add_(1),
         lambda: weights["odd"][-1].logical_not_(),
         lambda: weights["half"][-1].add_(1),

@@ -4,10 +4,11 @@ That a tensor is frozen is only a hint. Each save compares its bits with the cop
 Which file a tensor goes into depends on the state alone, and not on earlier saves, so a resumed run writes the same.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,8 @@ MIN_BYTES = 4_000_000
 MIN_SHARE = 0.25
 """With less that is frozen, in bytes or as a share of a file's, the file stays whole."""
 
-_COMPARED_AT_ONCE = 1 << 23  # elements; on a GPU they take memory
+_CPU_PIECE_BYTES = 1 << 19  # what the comparison gives stays in the cache
+_DEVICE_PIECE_BYTES = 1 << 25  # the memory that a comparison takes on a GPU
 
 
 class PartlyFrozen(NamedTuple):
@@ -71,18 +73,20 @@ class FrozenFile:
 
 
 def _has_same_bits(live: Tensor, copy: Tensor) -> bool:
-    """Compare integers: as floats, NaN would differ from itself, and -0.0 would equal 0.0."""
+    """Compare bytes: as floats, NaN would differ from itself, and -0.0 would equal 0.0."""
     if type(live) is not Tensor:  # a subclass may have no bytes to view; it is copied again, and its hash will tell
         return False
     if live.shape != copy.shape or live.dtype != copy.dtype:
         return False
-    live_bits = _flat_bytes(live)
-    copy_bits = _flat_bytes(copy)
-    if all(number % 8 == 0 for number in (len(live_bits), live_bits.storage_offset(), live_bits.data_ptr())):
-        live_bits = live_bits.view(torch.int64)
-        copy_bits = copy_bits.view(torch.int64)
-    pieces = zip(live_bits.split(_COMPARED_AT_ONCE), copy_bits.split(_COMPARED_AT_ONCE), strict=True)
+    if live.is_cpu:  # `torch.equal` goes through bytes one by one, ten times slower than NumPy
+        pieces = _pieces(live, copy, _CPU_PIECE_BYTES)
+        return all(np.array_equal(live_piece.numpy(), copy_piece.numpy()) for live_piece, copy_piece in pieces)
+    pieces = _pieces(live, copy, _DEVICE_PIECE_BYTES)
     return all(torch.equal(live_piece, copy_piece.to(live.device)) for live_piece, copy_piece in pieces)
+
+
+def _pieces(live: Tensor, copy: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(_flat_bytes(live).split(size), _flat_bytes(copy).split(size), strict=True)
 
 
 def _flat_bytes(tensor: Tensor) -> Tensor:
