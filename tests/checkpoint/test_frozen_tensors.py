@@ -206,7 +206,7 @@ class Keeper(Teacher):
 
 
 def killed_at_file_operation(folder, number):
-    """From the last step on, count each file that is renamed or deleted."""
+    """From step 3 on, count each file that is renamed or deleted."""
     vars(frozen).update(TINY_LIMITS)
     count = itertools.count()
 
@@ -219,7 +219,7 @@ def killed_at_file_operation(folder, number):
         trainer._session.checkpoint_writer.wait()
         sys.addaudithook(kill_if_due)
 
-    fit(folder, At(4, start_counting), Keeper())
+    fit(folder, At(3, start_counting), Keeper())
 
 
 @pytest.mark.slow
@@ -236,7 +236,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_nothing(tiny_limits):
         fit(folder, At(), Keeper())
         assert tiny.result(folder) == tiny.result("whole")
         assert not list(Path(folder).rglob("*.partial"))
-    assert number >= 6  # a frozen file, weights and a checkpoint each come, and older ones go
+    assert number > 8  # a frozen file, weights and a checkpoint each come, and older ones go
 
 
 def test_old_frozen_files_go_and_those_of_a_pinned_checkpoint_or_of_the_user_stay(tiny_limits):
