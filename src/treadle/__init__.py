@@ -24,6 +24,7 @@ from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
     from treadle import callbacks, metrics, recipes, schedules, vision
+    from treadle._commands.exporting_weights import export_weights
     from treadle._commands.loading import load
     from treadle._nest import PerSample
     from treadle._seeding import rng, seed
@@ -41,6 +42,7 @@ __all__ = [
     "__version__",
     "callbacks",
     "errors",
+    "export_weights",
     "gather",
     "load",
     "metrics",
@@ -57,6 +59,7 @@ _DEFINING_MODULES = {
     "PerSample": "_nest",
     "Result": "_step.result",
     "Trainer": "_trainer",
+    "export_weights": "_commands.exporting_weights",
     "gather": "_step.gather",
     "load": "_commands.loading",
     "rng": "_seeding",

@@ -4,6 +4,7 @@ The training loop itself is in `_engine/loop.py`. A feed is Treadle's reader of 
 batch: see `_data/`. A session is one call of `fit`, and a run is all the sessions on one `run_dir`.
 """
 
+import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -255,7 +256,9 @@ class Trainer:
         with closing(self._runner.start_fit(train, val, options)) as loop:
             for session in loop:
                 session.train_metrics.flush_steps()
-                yield {"step": self.step, **session.train_metrics.latest}
+                if self._world.size > 1:
+                    session.current_step.share_loss()
+                yield {"step": self.step, "loss": math.nan, **session.train_metrics.latest}
 
     def fit_epochs(
         self, train: Loader, val: ValidationLoaders = None, **options: Unpack[FitOptions]
@@ -445,7 +448,7 @@ class Trainer:
 
     @property
     def batch(self) -> Any:
-        """This process's share of the step's batch, on the device. Only during a fit, from `on_batch` on."""
+        """A copy of this process's share of the step's batch, on the device. Only during a fit, from `on_batch` on."""
         return self._require_session("batch").current_step.batch
 
     @property

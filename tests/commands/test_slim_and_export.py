@@ -193,7 +193,7 @@ def test_what_slim_and_export_refuse(run, refused, classifier):
         (("slim", "run", "--flops", "0.001"), "cannot be slimmed to less than"),
         ((*SLIM, "--out", "run"), "run is another run"),
         ((*SLIM, "image_size=32"), "image_size belongs to the model or the data"),
-        (("export", "run", "--out", "data/red/0.jpg"), "must be a .onnx file"),
+        (("export", "run", "--out", "data/red/0.jpg"), "must be a .onnx or .safetensors file"),
         (("export", "data"), "it has no run.json"),
     ]:
         assert text in refused(*arguments)

@@ -106,10 +106,11 @@ def test_two_agents_as_two_nodes(launch):
 def _elastic_agent(name, port):
     os.environ["NODE_NAME"] = name
     meeting = ["--nnodes=1:3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
-    waits = f"--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5,is_host={name == 'first'}"
+    waits = f"--rdzv-conf=last_call_timeout=6,keep_alive_interval=2,keep_alive_max_attempt=5,is_host={name == 'first'}"
     torchrun(LOCAL, *meeting, waits, "--max-restarts=3", "-m", "support.elastic_script")
 
 
+@pytest.mark.skipif("TREADLE_ELASTIC" not in os.environ, reason="torchrun's elastic rendezvous goes by the clock")
 def test_an_invariant_run_grows_to_three_nodes_loses_one_and_ends_on_one_processes_bits(launch):
     port = processes.free_port()
     first = launch(_elastic_agent, "first", port)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import processes, tiny
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from treadle import callbacks, metrics, schedules
 from treadle.errors import SettingError
@@ -157,3 +157,54 @@ def test_a_broken_validation_set_fails_before_the_first_step():
     with pytest.raises(RuntimeError):
         trainer.fit(tiny.loader(), val, epochs=1, check_validation=False)
     assert trainer.step == 3
+
+
+class Rewire(callbacks.Callback):
+    def on_start(self, trainer):
+        trainer.model.bias.register_hook(lambda gradient: gradient * 0.5)
+        nn.utils.parametrize.register_parametrization(trainer.model, "weight", nn.Tanh())
+
+
+class SelfShuffling(IterableDataset):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        points = tiny.points(12, seed=self.passes)
+        return (points[index] for index in torch.randperm(12, generator=self.generator))
+
+
+def test_gradient_hooks_parametrizations_and_a_streams_own_state_are_undone():
+    def history(folder, tries):
+        trainer = tiny.trainer(run_dir=folder, callbacks=[Rewire()])
+        loader = DataLoader(SelfShuffling(), 4)
+        if tries:
+            trainer.dry_run(loader)
+        return trainer.fit(loader, epochs=2)
+
+    assert history("tried", True) == history("plain", False)
+
+
+def test_a_dry_run_validates_whatever_validate_every_says():
+    assert "val/loss" in tiny.trainer().dry_run(tiny.loader(), tiny.loader(), epochs=10, validate_every="5epochs")
+
+
+class CountOutputs(callbacks.Callback):
+    def __init__(self):
+        self._sizes = []
+
+    def on_start(self, trainer):
+        trainer.model.register_forward_hook(self._count)
+
+    def _count(self, model, inputs, output):
+        if not model.training:
+            self._sizes.append(len(output))
+
+    def row_values(self, trainer):
+        return {"validated": sum(self._sizes)}
+
+
+def test_a_callbacks_hooks_keep_nothing_of_the_check_of_the_validation_set():
+    assert tiny.trainer(callbacks=[CountOutputs()]).fit(tiny.loader(), tiny.loader(), epochs=1)[0]["validated"] == 12

@@ -136,6 +136,8 @@ def test_a_run_without_checkpoints_starts_again_only_as_the_same_run():
     for again, epochs in [(trainer, 2), (tiny.trainer(checkpoint_every=None), 3), (tiny.trainer(clip=1.0), 2)]:
         with pytest.raises(SettingError, match="no checkpoint to go on from"):
             again.fit(tiny.loader(), epochs=epochs)
+    with pytest.raises(SettingError, match="no checkpoint to go on from"):  # another fold of the same size
+        tiny.trainer(checkpoint_every=None).fit(DataLoader(tiny.points(12, seed=5), 4), epochs=2)
     assert tiny.logged() == tiny.logged("other")
 
 

@@ -103,3 +103,22 @@ def test_one_ranks_bad_sample_skips_the_step_on_all(parallel):
     processes.results_on(3, broken_and_unbroken, parallel)
     assert tiny.result("broken") == tiny.result("unbroken")
     assert [entry["suspects"] for entry in tiny.record("broken")["skipped_steps"]] == [["photo-13.png"]] * 2
+
+
+class Centred(nn.Linear):
+    centre = 0.0
+
+    def forward(self, inputs):
+        self.centre = 0.9 * self.centre + 0.1 * inputs.mean()
+        return super().forward(inputs - self.centre)
+
+
+def test_a_skipped_step_leaves_nothing_in_attributes_or_in_the_ema():
+    inputs, targets = tiny.points(8).tensors
+    inputs[0] = math.nan
+    trainer = tiny.trainer(Centred(4, 3), skip_nonfinite=1, ema=0.999)
+    losses = [values["loss"] for values in trainer.fit_steps(DataLoader(TensorDataset(inputs, targets), 4), steps=2)]
+    assert math.isnan(losses[0]) and math.isfinite(losses[1])
+    after_one_update = tiny.weights(trainer.model)
+    trainer.load("ema")
+    assert tiny.same(trainer.model, after_one_update)

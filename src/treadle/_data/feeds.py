@@ -79,8 +79,8 @@ class Feed(Protocol):
         The run is past this `fit`, so its checkpoint already holds what the script does before the next one.
         """
 
-    def undo_changes(self) -> None:
-        """Undo what has been changed in the data since the feed was made, as a dry run must."""
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        """Return a context as `rewinding` does, which also undoes what callbacks and a stream's own draws change."""
 
     def begins_as_saved(self, states: list[Any]) -> bool:
         """Return False if the first batch is known not to be that of a `state_dict`. Every rank must call this."""

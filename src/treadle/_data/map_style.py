@@ -265,8 +265,13 @@ class MapStyleFeed:
     def note_script_is_behind(self) -> None:
         self._script_is_behind = True
 
-    def undo_changes(self) -> None:
-        self._tracker.revert_to_start([])
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        with self.rewinding():
+            try:
+                yield
+            finally:
+                self._tracker.revert_to_start([])
 
     # Branches
 

@@ -66,7 +66,8 @@ class CurrentStep:
             raise SettingError("trainer.batch exists from the first on_batch on, and this fit has had no step yet.")
         micro_batches = [micro_batch for micro_batch in self.loaded.micro_batches if micro_batch.samples]
         joined = _join([micro_batch.data for micro_batch in micro_batches], micro_batches, "batch")
-        return _nest.to_device(joined, self._device)
+        # A copy, as the joined micro-batches are: a change in place must not reach some steps and miss others.
+        return _nest.to_device(_nest.map_tensors(torch.Tensor.clone, joined), self._device)
 
     @property
     def loss(self) -> float:

@@ -14,7 +14,7 @@ from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._engine import usage_checks
 from treadle._engine.conditions import Conditions
 from treadle._engine.diagnostics import dry_run
-from treadle._engine.diagnostics.trial import training_undone
+from treadle._engine.diagnostics.trial import refuse_iterators, training_undone
 from treadle._engine.interrupts.signals import close_at_exit
 from treadle._engine.loop import training_loop
 from treadle._engine.micro_batch import MicroBatchSize
@@ -107,6 +107,7 @@ class FitRunner:
     def dry_run(self, train: Loader, val: ValidationLoaders, options: FitOptions) -> Row:
         """Fit for a few steps in a temporary folder, undo that, and return the row of the history that it gave."""
         world = self.strategy.world
+        refuse_iterators(self.require_state())
         with dry_run.temporary_run_folder(self.run_dir, world) as folder, training_undone(self.require_state()):
             with self._as_new_trainer_in(folder) as state:
                 plan = self._make_plan(with_copied_samplers(train), val, dry_run.dry_run_options(options))
@@ -182,7 +183,8 @@ class FitRunner:
         if self._unfinished_stage is None:
             return False
         folder, length = self._unfinished_stage
-        return folder == self.run_dir and length != plan.length
+        is_longer = plan.length.unit != length.unit or plan.length.amount > length.amount
+        return folder == self.run_dir and is_longer
 
     def _make_default_run_dir(self) -> Path:
         name = type(self.strategy.objective.model).__name__.lower()

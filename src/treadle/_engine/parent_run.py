@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle._checkpoint.manifest import EXTRAS_SUFFIX
+from treadle import _codec
+from treadle._checkpoint.manifest import EXTRAS_SUFFIX, read_manifest
 from treadle._checkpoint.sources import find_checkpoint
 from treadle._checkpoint.store import Checkpoint
 from treadle._run import names
@@ -34,6 +35,7 @@ class ParentRun:
     @classmethod
     def find(cls, source: Path, branch_folder: Path) -> "ParentRun":
         """Return the parent that `from_checkpoint=source` names."""
+        source = _without_link(source)
         folder = _run_folder_of(source)
         if folder.resolve() == branch_folder.resolve():
             raise _own_parent_error(source)
@@ -42,6 +44,11 @@ class ParentRun:
     @property
     def step(self) -> int:
         return self.checkpoint.manifest["step"]
+
+    @property
+    def digest(self) -> str:
+        """The same for any checkpoint that has the same bytes."""
+        return _codec.digest(self.checkpoint.manifest["files"])
 
     @property
     def last_attempt(self) -> dict[str, Any]:
@@ -57,6 +64,7 @@ class ParentRun:
             "checkpoint": self.checkpoint.path.name,
             "step": self.step,
             "created": self.metadata.get("created"),
+            "digest": self.digest,
         }
         return {"parent": parent} | {
             key: self.metadata[key] for key in ("model", "skipped_steps") if key in self.metadata
@@ -84,6 +92,7 @@ def require_same_parent(source: Path, folder: Path, metadata: dict[str, Any]) ->
 
     The parent need not exist any more. It may also have gone on, or been moved.
     """
+    source = _without_link(source)
     source_run = _run_folder_of(source)
     if source_run.resolve() == folder.resolve():
         raise _own_parent_error(source)
@@ -95,16 +104,31 @@ def require_same_parent(source: Path, folder: Path, metadata: dict[str, Any]) ->
             f"{folder} holds a run that is no branch of {source}. Name another folder for the branch. To resume that "
             "run, leave from_checkpoint= out."
         )
-    is_same_run = _relative_path(source_run, folder) == parent.get("run")
-    if not is_same_run and parent.get("created"):
-        with suppress(TreadleError):
-            is_same_run = (read_metadata(source_run) or {}).get("created") == parent["created"]
+    is_same_run = _is_recorded_parent(source_run, folder, parent)
     names_checkpoint = source_run != source
     if not is_same_run or (names_checkpoint and source.name != parent.get("checkpoint")):
         raise SettingError(
             f"{folder} was branched from step {parent['step']} of {os.path.normpath(folder / parent['run'])}, not from "
-            f"{source}. Name another folder for a new branch. To resume this one, leave from_checkpoint= out."
+            f"what {source} holds now. Name another folder for a new branch. To resume this one, leave "
+            "from_checkpoint= out."
         )
+
+
+def _is_recorded_parent(run: Path, branch_folder: Path, parent: dict[str, Any]) -> bool:
+    """A run that is gone counts by its place. One that was trained anew counts if it has come to the same bytes."""
+    with suppress(TreadleError):
+        if metadata := read_metadata(run):
+            if metadata.get("created") == parent.get("created"):
+                return True
+            manifest = read_manifest(run / "checkpoints" / parent["checkpoint"])
+            return _codec.digest(manifest["files"]) == parent.get("digest")
+        return _relative_path(run, branch_folder) == parent["run"]
+    return False
+
+
+def _without_link(source: Path) -> Path:
+    """A link to a checkpoint must lead to its run too."""
+    return source.resolve() if source.is_symlink() else source
 
 
 def _run_folder_of(source: Path) -> Path:

@@ -152,7 +152,9 @@ class FitPlan:
         change = f"length: {old_length} -> {self.length}"
         return f"{change} (schedule: {self._extend})" if affects_schedule else change
 
-    def apply_length_to_branch(self, progress: Progress, parent: Path, schedules: Sequence[Schedule]) -> None:
+    def apply_length_to_branch(
+        self, progress: Progress, parent: Path, schedules: Sequence[Schedule], *, has_other_schedule: bool
+    ) -> None:
         """Give a branch this plan's length, and lay the schedules over it unless `extend="keep"` says otherwise."""
         if self._has_passed_length(progress):
             raise SettingError(
@@ -162,7 +164,7 @@ class FitPlan:
         old_length = progress.length
         progress.finished_lengths = []
         progress.length = self.length
-        if old_length is None or old_length == self.length:
+        if old_length == self.length and not has_other_schedule and self._extend != "stretch":
             return
         clock = self.clock(progress)
         rigid = [schedule for schedule in schedules if schedule.depends_on_length(clock) and not schedule.can_stretch]

@@ -50,6 +50,8 @@ class Progress:
     history: list[Row] = field(default_factory=list)
     num_skipped: int = 0
     """The number of steps that `skip_nonfinite` has skipped."""
+    parent_step: int | None = None
+    """The step at which a branch has left its parent."""
     data_position: tuple[int, int] | None = None
     """The epoch and number of the loader's next batch, where those are not `epoch` and `batch`: see `next_batch`."""
     data_since_step: int = 0

@@ -1,11 +1,11 @@
 """A session's work in the run's folder beside checkpoints: the lock, `run.json`, the log files and the live report."""
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from treadle import _codec
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
 from treadle._data.batch import Batch
 from treadle._engine.conditions import StoredConditions, changed_conditions
@@ -95,14 +95,14 @@ class RunRecord:
         checkpoint = self.store.newest()
         failed_untrained = failed_before_first_update(self.metadata.data)
         source = self._plan.from_checkpoint
-        if source and (checkpoint is None or failed_untrained):
+        if source and (checkpoint is None or (failed_untrained and source.exists())):
             parent = ParentRun.find(source, self.folder)
             return FolderContents(self.folder, None, parent.last_attempt, failed_untrained, parent)
         if source:
             require_same_parent(source, self.folder, self.metadata.data)
         return FolderContents(self.folder, checkpoint, self.metadata.previous, failed_untrained, None)
 
-    def require_nothing_to_lose(self) -> None:
+    def require_nothing_to_lose(self, parent: ParentRun | None) -> None:
         """Raise if a start without a checkpoint would write over the results of a run that saves none.
 
         The same run may be trained again, since it gives the same results.
@@ -113,8 +113,8 @@ class RunRecord:
             return
         if self._state.last_trained_step:
             reason = "and this Trainer's model has been trained since it began"
-        elif json.loads(to_json(self._settings())) != stored["settings"]:
-            reason = "and its settings were not these"
+        elif stored.get("digest") != self._digest(parent):
+            reason = "and its settings or its data were not these"
         else:
             return
         raise SettingError(
@@ -161,6 +161,7 @@ class RunRecord:
             labels=_class_names(metrics),
             total_steps=self._plan.total_steps(progress),
             saves_checkpoints=saves_checkpoints,
+            digest=None if saves_checkpoints else self._digest(parent),
             **(parent.entries_for_branch(self.folder) if parent else {}),
         )
         log_lengths = checkpoint.manifest["logs"] if checkpoint else {}
@@ -169,6 +170,14 @@ class RunRecord:
         self.logger.logs = LogFiles(self.folder, self._set_names(), log_lengths, progress.history)
         if parent:
             self.logger.log_message(f"Branching {self.folder} from {parent.folder} at step {parent.step:,}.", "bold")
+            is_newest = self._plan.from_checkpoint == parent.folder
+            if is_newest and (status := parent.metadata.get("status")) in (
+                "paused",
+                "interrupted",
+                "running",
+                "failed",
+            ):
+                self.logger.log_message(f"That is its newest checkpoint, and not its end: it is {status}.", "yellow")
         self._announce(is_resumed=checkpoint is not None)
         for change in changes:
             self.logger.log_message(f"Changed {change}", "yellow")
@@ -217,6 +226,17 @@ class RunRecord:
         if self.logger.logs:
             self.logger.logs.close()
             self.logger.logs = None
+
+    def _digest(self, parent: ParentRun | None) -> str:
+        """Return a digest of all that a resume would compare, for a run that has no checkpoint to hold it."""
+        state = self._state
+        compared = [
+            state.stored_signature,
+            state.data_signature.state_dict(),
+            self._plan.length,
+            parent and parent.digest,
+        ]
+        return _codec.digest(to_json(compared))
 
     def _settings(self) -> dict[str, Any]:
         """Return the run's settings in one flat dict, with its length and the user's own settings last."""

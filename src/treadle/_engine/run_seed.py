@@ -39,7 +39,7 @@ class RunSeed:
     def _look_up(self, folder: Path | None, parent: Path | None) -> tuple[int, int | None]:
         """Return the run's seed, and that of `treadle.seed`."""
         from_script = _seeding.script_seed() if self.from_script is None else self.from_script
-        if folder and not _may_start_afresh(folder, is_branch=parent is not None):
+        if folder and not _may_start_afresh(folder, is_branch=parent is not None and parent.exists()):
             stored = _stored_seed(folder)
             if stored is not None:
                 return stored, from_script

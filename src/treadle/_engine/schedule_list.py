@@ -45,6 +45,12 @@ class ScheduleList:
                     raise SettingError("A torch scheduler serves one optimizer. Give each optimizer its own.")
                 schedule.attach(targets, monitor)
 
+    def start_at(self, clock: Clock) -> None:
+        """Tell the torch schedulers where a session starts, before they catch up in `on_start`."""
+        for schedule in self.all:
+            if isinstance(schedule, TorchSchedule):
+                schedule.start_at(clock)
+
     def lr_factors(self, clock: Clock) -> list[float]:
         """Return the factor on each optimizer's learning rates in the next step."""
         return [math.prod([schedule.factor(clock) for schedule in schedules]) for schedules in self._by_optimizer]

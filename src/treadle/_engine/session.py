@@ -150,7 +150,7 @@ class FitSession:
         self.current_step.begin(step, batch)
         self.train_metrics.step_log.open_step = step
         if isinstance(updater := self.state.updater, SkippingUpdater):
-            updater.may_skip = self.state.progress.num_skipped < updater.max_skips
+            updater.num_skipped = self.state.progress.num_skipped
         return batch
 
     def check_first_step(self, batch: Batch) -> None:
@@ -332,7 +332,7 @@ class FitSession:
             )
         start = start_or_resume(self.state, self.plan, self.train_metrics, contents)
         if start.checkpoint is None:
-            self._world.on_main(self.record.require_nothing_to_lose)
+            self._world.on_main(lambda: self.record.require_nothing_to_lose(start.parent))
         self._is_new_variant = start.is_variant
         self._restorer = start.restorer
         self._needs_first_save = start.checkpoint is None or bool(start.changes)
@@ -351,7 +351,9 @@ class FitSession:
         self._world.on_main(lambda: begin_attempt(start.checkpoint, start.changes, conditions, metrics))
         if start.parent:
             labels = start.parent.labels_for_branch(is_variant=start.is_variant)
-            self.checkpoint_writer.adopt_weights(start.parent.checkpoint, labels)
+            adopted = self.checkpoint_writer.adopt_weights(start.parent.checkpoint, labels)
+            tracker = self.state.best_tracker
+            tracker.best = {name: best for name, best in tracker.best.items() if f"best:{name}" in adopted}
 
     @contextmanager
     def _training_started(self) -> Iterator[None]:
@@ -383,6 +385,7 @@ class FitSession:
             state.callbacks.catch_up(self.trainer)
         if will_train or (self._restorer and self._restorer.needs_on_start):
             stack.callback(state.callbacks.call, "on_exit", self.trainer)
+            state.schedules.start_at(self.plan.clock(progress))
             call_on_start(self.trainer, state, self._restorer)
         self._restorer = None  # it holds a copy of the whole state
         if is_untried and self.plan.check_validation and not self.plan.validates_before_training(progress):

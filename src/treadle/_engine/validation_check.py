@@ -1,6 +1,7 @@
 """Trying a batch of each validation set before the first step, so that a broken one fails before an epoch is spent."""
 
 from treadle._engine import history_rows
+from treadle._engine.diagnostics.trial import restoring_callback_attributes
 from treadle._engine.plan import FitPlan
 from treadle._engine.score_names import ema_set_name
 from treadle._engine.trainer_state import TrainerState
@@ -16,7 +17,11 @@ def check_validation_sets(state: TrainerState, plan: FitPlan, evaluator: Evaluat
     """
     for set_name, feed in plan.val.items():
         try:
-            with state.changes.variables.preserved(), restoring_attributes(state.strategy.objective):
+            with (
+                state.changes.variables.preserved(),
+                restoring_attributes(state.strategy.objective),
+                restoring_callback_attributes(state.callbacks),
+            ):
                 accumulator = evaluator.try_first_batch(feed, training=False)
         except Exception as error:
             error.add_note(

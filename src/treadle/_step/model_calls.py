@@ -79,20 +79,30 @@ def restoring_attributes(model: nn.Module) -> AbstractContextManager[None]:
 @contextmanager
 def restoring_vars(objects: Iterable[object], container_types: Collection[type]) -> Iterator[None]:
     """Restore the objects' attributes afterwards, and the contents of those attributes that have one of the types."""
+    restore = snapshot_vars(objects, container_types)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def snapshot_vars(objects: Iterable[object], container_types: Collection[type]) -> Callable[[], None]:
+    """Return a function that restores what `restoring_vars` does."""
     attribute_dicts = [vars(instance) for instance in objects]
     containers: list[Any] = list(attribute_dicts)
     for attributes in attribute_dicts:
         containers += [value for value in attributes.values() if type(value) in container_types]
     snapshots = [container.copy() for container in containers]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for container, snapshot in zip(containers, snapshots, strict=True):
             container.clear()
             if isinstance(container, list):
                 container.extend(snapshot)
             else:
                 container.update(snapshot)
+
+    return restore
 
 
 def count_flops(function: Callable[[], object]) -> int:

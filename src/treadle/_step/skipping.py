@@ -8,6 +8,8 @@ from torch import Tensor
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
+from treadle._step.gradient_clipping import clip_gradients
+from treadle._step.model_calls import snapshot_vars
 from treadle._step.result import ForwardOutput
 from treadle._step.updater import StepValues, UpdateHooks, Updater
 
@@ -31,18 +33,19 @@ class SkippingUpdater(Updater):
 
     max_skips = 0
     """The Trainer's `skip_nonfinite`."""
-    may_skip = False
-    """Whether the run has skips left. Without any, a step that is not finite ends the run as it does by default."""
+    num_skipped = 0
+    """The run's skips so far. Once they are used up, a step that is not finite ends the run as it does by default."""
     last_skip: NonFiniteStep | None = None
     """Why the last step was skipped, if it was. The caller takes it, and sets it back to None."""
 
     def _backward_and_step(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues
     ) -> None:
-        if not self.may_skip:
+        if self.num_skipped >= self.max_skips or self._objective.is_trial:
             super()._backward_and_step(micro_batches, seed_key, hooks, step_values)
             return
         restore_buffers = self._objective.snapshot_buffers()  # a NaN gets into BatchNorm's running statistics
+        restore_attributes = snapshot_vars(self._objective.modules(), ())  # or into a running mean that is no buffer
         forward_passes = []
         for micro_batch, forward_output in self._forward_passes(micro_batches, seed_key):
             hooks.observe(micro_batch, forward_output)
@@ -51,26 +54,33 @@ class SkippingUpdater(Updater):
             forward_passes.append((micro_batch, forward_output))
 
         problem = next(filter(None, self._world.gather(_describe_non_finite_loss(forward_passes))), None)
-        if problem is None:
-            self._finish_gradients(seed_key, hooks, step_values)
-            is_left_to_loss_scaling = self.scaler.is_enabled()
-            if not is_left_to_loss_scaling and not math.isfinite(step_values["grad_norm"]):
-                problem = "the gradient is not finite"
+        is_left_to_loss_scaling = self.scaler.is_enabled()
+        if problem is None and not is_left_to_loss_scaling and not self._is_gradient_finite():
+            problem = "the gradient is not finite"
         if problem is None:
             for micro_batch, forward_output in forward_passes:
                 hooks.record(micro_batch, forward_output)
+            self._finish_gradients(seed_key, hooks, step_values)
             self._step_optimizers(step_values)
             return
 
         self._reseed_all_ranks_alike(seed_key)
+        restore_attributes()
         restore_buffers()
         self._zero_gradients()
-        step_values.pop("grad_norm", None)
         step_values["skipped"] = 1
         self.last_skip = NonFiniteStep(problem, self._find_suspects(forward_passes))
 
     def _has_updated_weights(self, step_values: StepValues) -> bool:
         return self.last_skip is None and super()._has_updated_weights(step_values)
+
+    def _count_updates(self, step: int) -> int:
+        return step - self.num_skipped
+
+    def _is_gradient_finite(self) -> bool:
+        return math.isfinite(
+            clip_gradients(self.optimizers.parameters, None, self._gradient_world, self._objective.device)
+        )
 
     def _find_suspects(self, forward_passes: Sequence[_ForwardPass]) -> list[int]:
         """Prefer the samples whose data is not finite, since BatchNorm spreads one's NaN over every sample's loss."""

@@ -110,7 +110,7 @@ class Updater:
         finally:
             _restore_learning_rates(scaled_groups)
         if self.ema and self._has_updated_weights(step_values):
-            self.ema.update(step, step_values.get("skipped"))
+            self.ema.update(self._count_updates(step), step_values.get("skipped"))
         return step_values
 
     def _zero_gradients(self) -> None:
@@ -174,6 +174,10 @@ class Updater:
         elif not self._found_non_finite_gradient(step_values):
             for optimizer in self.optimizers.all:
                 fast_paths.optimizer_step(optimizer)
+
+    def _count_updates(self, step: int) -> int:
+        """Return how many updates the EMA has taken in, with that of `step`."""
+        return step
 
     def _has_updated_weights(self, step_values: StepValues) -> bool:
         return not self._found_non_finite_gradient(step_values)

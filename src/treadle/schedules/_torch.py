@@ -58,6 +58,8 @@ class TorchSchedule(Schedule):
         self._settings: dict[str, Any] = {}
         self._num_scheduler_steps = 0
         self._is_past_end = False
+        self._step_offset = 0
+        self._skips_history = False
 
     def attach(self, optimizers: Sequence[Optimizer], monitor: str) -> None:
         """Build the scheduler if it was given as a function, and validate it. `monitor` is the Trainer's."""
@@ -75,6 +77,11 @@ class TorchSchedule(Schedule):
         else:
             self._monitor = self._monitor or monitor
         self._settings = {"kind": f"per_{self._unit}", "monitor": self._monitor, **_describe(self.scheduler)}
+
+    def start_at(self, clock: Clock) -> None:
+        """In a branch with other batches, one of `epochs * len(loader)` steps counts as if it had always had them."""
+        counts_data_steps = self._unit == "step" and self.depends_on_length(clock)
+        self._step_offset = clock.step - clock.elapsed if counts_data_steps else 0
 
     def depends_on_length(self, clock: Clock) -> bool:
         """Return whether the scheduler was told to end just where the run does."""
@@ -99,13 +106,16 @@ class TorchSchedule(Schedule):
             return
         self._check_mode(trainer, self._monitor)
         values = [row[self._monitor] for row in trainer.history if self._monitor in row and row["step"]]
+        if self._skips_history:
+            self._skips_history = False
+            self._num_scheduler_steps = len(values)
         for value in values[self._num_scheduler_steps :]:
             self._step_scheduler(value)
 
     def on_step(self, trainer: Loop) -> None:
         if self._monitor:
             return
-        num_done = trainer.step if self._unit == "step" else trainer.epoch
+        num_done = trainer.step - self._step_offset if self._unit == "step" else trainer.epoch
         while self._num_scheduler_steps < num_done:
             self._step_scheduler()
 
@@ -119,6 +129,12 @@ class TorchSchedule(Schedule):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._num_scheduler_steps = state["ticks"]
         self.scheduler.load_state_dict(state["scheduler"])
+
+    def _forget_scores(self) -> None:
+        """Have `ReduceLROnPlateau` count from the next validation. The engine calls this in a branch."""
+        if self._monitor:
+            self.scheduler._reset()
+            self._skips_history = True
 
     def _step_scheduler(self, *monitored_value: float) -> None:
         self.scheduler.optimizer._opt_called = True  # or torch warns of a catch-up, and of a skipped first update

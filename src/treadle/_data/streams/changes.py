@@ -12,6 +12,7 @@ from typing import TypedDict
 from torch.utils.data import DataLoader
 
 from treadle import _codec
+from treadle._data import generators
 from treadle._data.changes.saved_changes import DataChanges
 from treadle._data.changes.slots import SlotPath
 from treadle._data.changes.tracker import DataChangeTracker
@@ -123,9 +124,19 @@ class StreamChanges:
         self._log = list(state["log"])
         self._logged_revision = -1
 
-    def undo(self) -> None:
-        """Undo every change from outside."""
-        self._tracker.revert_to_start([])
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Afterwards undo every change from outside, and put back the stream's own generators and counters."""
+        slots = self._tracker.loading_slots()
+        counters = [(slot, slot.value) for slot in slots if type(slot.value) is int]
+        with generators.preserved([slot.value for slot in slots if generators.can_be_seeded(slot.value)]):
+            try:
+                yield
+            finally:
+                self._tracker.revert_to_start([])
+                for slot, value in counters:
+                    if slot.get() != value:
+                        slot.put(value)
 
     def end_fit(self) -> None:
         """Count what changes from now on as the script's doing."""

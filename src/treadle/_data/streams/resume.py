@@ -1,5 +1,6 @@
 """Resuming a stream: where each process goes on, and the errors for a stream that is not the checkpoint's."""
 
+import sys
 from collections.abc import Callable
 
 from treadle._data.streams.progress import StreamProgress
@@ -99,6 +100,9 @@ class StreamResumer:
         if saved and not saved.have_same_world_size:
             saved.check_other_world_size(batch_number, self._source.batch_size, accept_changes=self._accept_changes)
             return self._open(epoch)
+        if saved and saved.by_rank[0].get("replays_epochs"):
+            for earlier_epoch in range(epoch):
+                self._open(earlier_epoch).advance_to(sys.maxsize)
         own_state = saved.by_rank[self._world.rank].get("own_state") if saved else None
         return seek_by_state_alone(self._source, epoch, batch_number, own_state)
 

@@ -15,6 +15,8 @@ class StreamState(TypedDict):
     """Without one, a resume can only count batches."""
     own_state: NotRequired[object]
     """The stream's own `state_dict`, if there is no position to hold it."""
+    replays_epochs: NotRequired[bool]
+    """Whether a resume without a position reads the earlier epochs too, as the stream may carry something on."""
     first_checksum: int | None
     beginning_varies: bool
     trial_reads: list[int]

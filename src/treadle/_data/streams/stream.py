@@ -6,7 +6,8 @@ Each process iterates its own copy. Either they all read the same batches and ta
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from treadle import _seeding
@@ -192,13 +193,18 @@ class StreamFeed:
                 with self.rewinding():
                     self._check_first_batch(self._open(0).batch_checksum)
 
-    def undo_changes(self) -> None:
-        self._changes.undo()
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        with self._changes.undoing(), self.rewinding():
+            yield
 
     # Branches
 
     def begins_as_saved(self, states: list[StreamState]) -> bool:
-        """A fork reads the batch, since reading here would move a random generator that the stream holds."""
+        """A fork reads the batch, since reading here would move a random generator that the stream holds.
+
+        The fork reads with the saved batch size, so the same stream is known whatever its batch size is now.
+        """
         saved = SavedStates(states, self._world) if states and "position" in states[0] else None
         expected = saved.expected_first_checksum() if saved else None
         if expected is None:
@@ -207,14 +213,13 @@ class StreamFeed:
             self._peeked_reader = self._open(0)
             checksum = self._peeked_reader.batch_checksum
         else:
-            checksum = last_value_from_fork(
-                lambda: [self._open(0).batch_checksum], default=expected, seconds=_SECONDS_FOR_FIRST_BATCH
-            )
+            read = partial(self._first_checksum_with_batch_size, states[0]["batch_size"])
+            checksum = last_value_from_fork(read, default=expected, seconds=_SECONDS_FOR_FIRST_BATCH)
         return not self._world.maximum(checksum != expected)[0]
 
     def batch_sizes(self, states: list[StreamState]) -> tuple[int | None, int | None]:
         """Return the loader's batch size in a `state_dict` and now, or None for each if they cannot be compared."""
-        if len(states) != self._world.size or "position" not in states[0]:
+        if not states or "position" not in states[0] or SavedStates(states, self._world).for_this_process() is None:
             return None, None
         return self._world.gather((states[0]["batch_size"], self._source.batch_size))[0]
 
@@ -225,14 +230,23 @@ class StreamFeed:
     def start_with_other_batch_size(self, states: list[StreamState], epoch: int, batch_number: int) -> BranchStart:
         """The saved positions are those of other batches. Without them, the stream is read up to the batch again."""
         unplaced = []
-        for state in states:
+        for rank in range(self._world.size):
+            state = states[rank % len(states)]
             state = state | {"position": None, "first_checksum": None, "batch_size": self._source.batch_size}
-            state |= {"trial_reads": [], "steps_by_epoch": []}
+            state |= {"trial_reads": [], "steps_by_epoch": [], "replays_epochs": True}
             state.pop("expected_steps", None)
             if "changes" in state:
                 state["changes"] = {"now": state["changes"]["now"], "log": []}
             unplaced.append(state)
         return BranchStart(epoch, batch_number, unplaced)
+
+    def _first_checksum_with_batch_size(self, batch_size: int | None) -> Iterator[int]:
+        """This changes the user's loader, so it is only for a fork."""
+        if batch_size and self._source.batch_size:
+            for batcher in (self.loader, getattr(self.loader, "batch_sampler", None)):
+                if hasattr(batcher, "batch_size"):
+                    vars(batcher)["batch_size"] = batch_size  # a `DataLoader` refuses `setattr`
+        yield self._open(0).batch_checksum
 
     # Reading an epoch
 

@@ -25,6 +25,7 @@ def dry_run_options(options: FitOptions) -> FitOptions:
     """Return the options of `fit` for a dry run of a run that has these."""
     trial_options = options.copy()
     trial_options["max_time"] = None
+    trial_options["validate_every"] = "1epoch"  # or a stop at an epoch's end would find a row without validation
     trial_options["validation_steps"] = min(options.get("validation_steps") or _VALIDATION_STEPS, _VALIDATION_STEPS)
     if options.get("epochs") is None and options.get("steps") is None:
         if options.get("from_checkpoint") is not None:
@@ -57,8 +58,7 @@ def run_few_steps(plan: FitPlan, loop: Generator[FitSession, None, None]) -> Non
         raise SettingError("A dry run would use up batches of this generator. Give it a list of a few batches.")
     with ExitStack() as stack:
         for feed in plan.feeds.values():
-            stack.enter_context(feed.rewinding())
-            stack.callback(feed.undo_changes)
+            stack.enter_context(feed.leaving_no_trace())
         for num_steps, session in enumerate(stack.enter_context(closing(loop)), 1):
             if num_steps == _STEPS:
                 session.trainer.stop("the dry run is over")

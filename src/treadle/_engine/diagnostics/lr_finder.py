@@ -52,7 +52,7 @@ def find_learning_rate(
     learning_rates = np.geomspace(low, high, steps).tolist()
     losses: list[float] = []
     moving_average = 0.0
-    with bare_training(trainer, state), feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
+    with bare_training(trainer, state), feed.leaving_no_trace(), closing(feed.training_batches(0, 0)) as batches:
         usable_batches = (batch for batch in batches if has_samples(state, batch))
         for step, (learning_rate, batch) in enumerate(zip(learning_rates, usable_batches, strict=False), 1):
             accumulator = MetricAccumulator({}, objective.device, is_sum=objective.is_sum)

@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle import _nest
 from treadle._data.batch import Batch
 from treadle._data.feeds import Feed
-from treadle._engine.diagnostics.trial import bare_training, has_samples, trial_step
+from treadle._engine.diagnostics.trial import bare_training, has_samples, refuse_iterators, trial_step
 from treadle._engine.progress import Row
 from treadle._engine.trainer_state import TrainerState
 from treadle._run.text import format_number
@@ -22,7 +22,8 @@ _LEARNED_SHARE = 0.5
 
 def overfit_one_batch(trainer: Loop, state: TrainerState, evaluator: Evaluator, feed: Feed, steps: int) -> list[Row]:
     """Train on the first batch again and again, return each step's scores, and leave everything as it was."""
-    with feed.rewinding(), closing(feed.training_batches(0, 0)) as batches:
+    refuse_iterators(state)
+    with feed.leaving_no_trace(), closing(feed.training_batches(0, 0)) as batches:
         batch = next(batch for batch in batches if has_samples(state, batch))
     rows = []
     with bare_training(trainer, state):

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from treadle import _seeding
 from treadle._checkpoint.weights import local_shard
@@ -19,7 +19,9 @@ from treadle._step.optimizers import Optimizers
 from treadle._step.result import ForwardOutput
 from treadle._step.updater import UpdateHooks, Updater
 from treadle.callbacks import Freeze, Loop
+from treadle.errors import SettingError
 
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _CONTAINER_TYPES = (list, dict, set, OrderedDict)
 """A module keeps its hooks in an `OrderedDict`, and a callback may register some."""
 
@@ -37,6 +39,7 @@ def training_undone(state: TrainerState) -> Iterator[None]:
         _callbacks_restored(state.callbacks),
         state.changes.variables.preserved(),
         restoring_vars(objective.modules(), _CONTAINER_TYPES),
+        _classes_and_gradient_hooks_restored(objective),
     ):
         yield
 
@@ -63,6 +66,12 @@ def bare_training(trainer: Loop, state: TrainerState) -> Iterator[None]:
         finally:
             updater.optimizers.train(False)
             state.strategy.close()
+
+
+def refuse_iterators(state: TrainerState) -> None:
+    """Raise if the objective draws from an iterator, such as a second loader's."""
+    if iterators := state.changes.iterators():
+        raise SettingError(f"This would use up items of the iterator {iterators[0]}, which cannot be put back.")
 
 
 def has_samples(state: TrainerState, batch: Batch) -> bool:
@@ -111,6 +120,24 @@ def _weights_restored(objective: Objective) -> Iterator[None]:
 
 
 @contextmanager
+def _classes_and_gradient_hooks_restored(objective: Objective) -> Iterator[None]:
+    """A callback may register a hook on a parameter, or a parametrization, which gives its layer another class."""
+    classes = [(module, type(module)) for module in objective.modules()]
+    hook_ids = [
+        (param, name, set(getattr(param, name) or ())) for param in objective.parameters() for name in _GRADIENT_HOOKS
+    ]
+    try:
+        yield
+    finally:
+        for module, cls in classes:
+            module.__class__ = cls
+        for param, name, ids_before in hook_ids:
+            hooks = getattr(param, name) or {}
+            for hook_id in hooks.keys() - ids_before:
+                del hooks[hook_id]
+
+
+@contextmanager
 def _updater_restored(updater: Updater, objective: Objective) -> Iterator[None]:
     """Put back the optimizers and the loss scaler. Meanwhile another EMA stands in for the run's."""
     saved_scaler = updater.scaler.state_dict()
@@ -151,9 +178,13 @@ def _optimizers_restored(optimizers: Optimizers) -> Iterator[None]:
 def _callbacks_restored(callbacks: CallbackList) -> Iterator[None]:
     """Put back what a checkpoint would hold of the callbacks and schedules, and also their private attributes."""
     saved = copy.deepcopy(callbacks.state_dict())
-    with_attributes = [callback for callback in callbacks.named.values() if hasattr(callback, "__dict__")]
     try:
-        with restoring_vars(with_attributes, _CONTAINER_TYPES):
+        with restoring_callback_attributes(callbacks):
             yield
     finally:
         callbacks.load_state_dict(saved)
+
+
+def restoring_callback_attributes(callbacks: CallbackList) -> AbstractContextManager[None]:
+    with_attributes = [callback for callback in callbacks.named.values() if hasattr(callback, "__dict__")]
+    return restoring_vars(with_attributes, _CONTAINER_TYPES)

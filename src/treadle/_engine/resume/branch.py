@@ -58,16 +58,18 @@ def start_branch(
     changed_keys = {change.name for change in differences.fixed}
     batch_sizes = _batch_sizes(plan, saved)
     has_other_batch_size = batch_sizes[0] != batch_sizes[1]
-    other_sets = _sets_with_other_data(state, plan, saved, has_other_batch_size=has_other_batch_size)
+    other_sets = _sets_with_other_data(state, plan, saved)
+    _refuse_new_split(plan, saved, other_sets, parent.folder)
     changes = [str(change) for change in differences.fixed + differences.changeable]
     changes += [f"data of {name}: other samples" for name in other_sets if _data_set_key(name) not in changed_keys]
     if has_other_batch_size and "batch size" not in changed_keys:  # of a stream on several processes
         changes.append(f"batch size: {batch_sizes[0]} -> {batch_sizes[1]}")
 
     progress = Progress.from_state_dict(saved["progress"])
+    progress.parent_step = progress.step
+    is_variant = bool(changes)
     if progress.stopped_by is not None and progress.stopped_by not in state.callbacks.named:
         changes.append(f"callbacks: {progress.stopped_by} -> absent")
-    is_variant = bool(changes)
     if is_variant:
         saved = _without_scores(saved, train_metrics)
     saved["validation data"] = {
@@ -83,7 +85,9 @@ def start_branch(
 
     if progress.length != plan.length:
         changes.append(f"length: {progress.length} -> {plan.length}")
-    _apply_length(state, plan, progress, parent.folder, changes)
+    has_other_schedule = saved["identity"]["changeable"]["schedule"] != state.stored_signature["changeable"]["schedule"]
+    _apply_length(state, plan, progress, parent.folder, changes, has_other_schedule=has_other_schedule)
+    changes += _added_callbacks(state, saved)
 
     restorer = CheckpointRestorer(state, signature, parent.checkpoint, saved)
     restorer.begin(plan, train_metrics, is_earlier_stage=False)
@@ -94,9 +98,7 @@ def start_branch(
     return Branch(restorer, changes, is_variant)
 
 
-def _sets_with_other_data(
-    state: TrainerState, plan: FitPlan, saved: CheckpointState, *, has_other_batch_size: bool
-) -> list[str]:
+def _sets_with_other_data(state: TrainerState, plan: FitPlan, saved: CheckpointState) -> list[str]:
     """Return the names of the sets that are new, or whose samples are not the parent's."""
     parent_fixed = saved["identity"]["fixed"]
     other_content = state.data_signature.changed_sets(saved["content"], is_earlier_stage=False)
@@ -105,11 +107,27 @@ def _sets_with_other_data(
         is_train = name == "train"
         states = saved["streams"] if is_train else saved["validation data"].get(name, [])
         is_other = name in other_content or feed.describe()["data set"] != parent_fixed.get(_data_set_key(name))
-        if not is_other and not (is_train and has_other_batch_size):
-            is_other = not feed.begins_as_saved(states)
-        if is_other:
+        if is_other or not feed.begins_as_saved(states):
             names.append(name)
     return names
+
+
+def _refuse_new_split(plan: FitPlan, saved: CheckpointState, other_sets: list[str], parent: Path) -> None:
+    """Raise if the data seems split anew, so that validation would score samples that the parent has trained on."""
+    parent_fixed = saved["identity"]["fixed"]
+
+    def is_other_subset(name: str) -> bool:
+        old = str(parent_fixed.get(_data_set_key(name)))
+        new = str(plan.feeds[name].describe()["data set"])
+        return old != new and "Subset" in old and "Subset" in new
+
+    resplit = [name for name in other_sets if is_other_subset(name)]
+    if "train" in resplit and len(resplit) > 1 and not plan.accept_changes:
+        raise SettingError(
+            f"The sets {' and '.join(map(repr, resplit))} are other Subsets than in {parent}, so validation may score "
+            "samples that the parent was trained on. Keep the parent's split, and add new data to the training set "
+            "alone. If the parent has seen none of the validation samples, pass accept_changes=True."
+        )
 
 
 def _data_set_key(set_name: str) -> str:
@@ -121,6 +139,14 @@ def _batch_sizes(plan: FitPlan, saved: CheckpointState) -> tuple[int | None, int
     if isinstance(plan.train, StreamFeed):
         return plan.train.batch_sizes(saved["streams"])
     return saved["identity"]["fixed"].get("batch size"), plan.train.describe()["batch size"]
+
+
+def _added_callbacks(state: TrainerState, saved: CheckpointState) -> list[str]:
+    """One without `settings` may only watch, so it is recorded and makes no variant."""
+    callbacks = state.callbacks
+    with_settings = state.stored_signature["changeable"]["callbacks"]
+    added = [name for name in callbacks.named if callbacks.stored_key(name) == name not in saved["callbacks"][0]]
+    return [f"callbacks: absent -> {name}" for name in added if name not in with_settings]
 
 
 def _without_scores(saved: CheckpointState, train_metrics: TrainMetrics) -> CheckpointState:
@@ -164,12 +190,20 @@ def _align_epochs(plan: FitPlan, progress: Progress, parent_steps_per_epoch: int
     plan.follow_epoch_lengths(progress)
 
 
-def _apply_length(state: TrainerState, plan: FitPlan, progress: Progress, parent: Path, changes: list[str]) -> None:
+def _apply_length(
+    state: TrainerState,
+    plan: FitPlan,
+    progress: Progress,
+    parent: Path,
+    changes: list[str],
+    *,
+    has_other_schedule: bool,
+) -> None:
     """Give the branch its length. With nothing changed, a parent that was stopped early stays so."""
     if changes:
         progress.stopped = None
         progress.stopped_by = None
-    plan.apply_length_to_branch(progress, parent, state.schedules.all)
+    plan.apply_length_to_branch(progress, parent, state.schedules.all, has_other_schedule=has_other_schedule)
     is_over = plan.is_over(progress)
     if is_over and changes and progress.ended:
         raise SettingError(

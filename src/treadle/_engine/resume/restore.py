@@ -8,6 +8,7 @@ from treadle._checkpoint.sources import read_part
 from treadle._checkpoint.store import Checkpoint
 from treadle._checkpoint.weights import load_weights, sharded_like
 from treadle._engine.changes.run_changes import changes_for_rank
+from treadle._engine.changes.variable_records import Changes
 from treadle._engine.checkpoint_state import CheckpointState
 from treadle._engine.plan import FitPlan
 from treadle._engine.resume.signature import ResumeSignature
@@ -38,7 +39,11 @@ class CheckpointRestorer:
         world = state.strategy.world
         has_same_ranks = len(saved["callbacks"]) == world.size
         self._saved_callbacks = saved["callbacks"][world.rank if has_same_ranks else 0]
-        self._saved_variables = changes_for_rank(saved["variables"] or [{}], world)
+        self._saved_variables = _without_edited_layers(
+            changes_for_rank(saved["variables"] or [{}], world), state, saved
+        )
+        # A branch's first checkpoint was saved after `on_start`, so what that hook does to the weights is in it.
+        self._holds_on_start = saved["progress"].get("parent_step") == saved["progress"]["step"] > 0
 
         self._changed_optimizer_keys = _changed_optimizer_keys(state, signature, saved)
         # What a script edits after a stage that the run is already past, the checkpoint holds too, as of later.
@@ -83,6 +88,7 @@ class CheckpointRestorer:
             missing = changes.structure.structure_differences(self._saved["structure"]) or unknown_params
             if missing:
                 raise cannot_rebuild_error(self._checkpoint.path.parents[1], missing)
+        if self.needs_on_start or self._holds_on_start:
             self._load_weights(strict=True)
             self._load_updater()
         changes.variables.resume(self._saved_variables, edits_are_newer=self._edits_are_newer, undo=False)
@@ -139,10 +145,11 @@ class CheckpointRestorer:
         """Return the settings that the user has changed, which win over the saved ones, by each group's id."""
         changed_keys = self._changed_optimizer_keys
         has_torch_scheduler = any(isinstance(schedule, TorchSchedule) for schedule in self._state.schedules.all)
+        had_torch_scheduler = any(key.endswith(f"({TorchSchedule.__name__})") for key in self._saved_callbacks)
         live = {}
         for index, group in enumerate(self._state.changes.groups.initial_param_groups()):
-            if changed_keys and has_torch_scheduler:
-                # A torch scheduler that is swapped catches up from the start, and so needs the settings as they began.
+            if changed_keys and (has_torch_scheduler or had_torch_scheduler):
+                # A torch scheduler moves the settings themselves. Whatever takes its place needs them as they began.
                 live[id(group)] = set(group)
             else:
                 live[id(group)] = {name for name in group if self._optimizers.setting_name(name, index) in changed_keys}
@@ -166,6 +173,16 @@ def _changed_optimizer_keys(state: TrainerState, signature: ResumeSignature, sav
     now = state.stored_signature["changeable"]
     keys = signature.key_groups.optimizer_and_schedule & now.keys()
     return {key for key in keys if before.get(key, now[key]) != now[key]}
+
+
+def _without_edited_layers(variables: Changes, state: TrainerState, saved: CheckpointState) -> Changes:
+    """Drop what the run had changed in a layer whose options the script has changed since, such as a dropout rate."""
+    saved_layers = saved["identity"]["layers"]
+    edited_paths = set()
+    for key, description in state.stored_signature["layers"].items():
+        if saved_layers.get(key, description) != description:
+            edited_paths.add(f"model.{key.removeprefix('model layer ')}")
+    return {(path, name): change for (path, name), change in variables.items() if path not in edited_paths}
 
 
 def _fits(live: object, saved: object) -> bool:
