@@ -1,7 +1,7 @@
 """Branches whose schedulers, callbacks, streams or parents are not the plain case."""
 
-import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,7 +117,7 @@ def test_a_link_or_a_copy_of_a_checkpoint_is_a_parent_too():
         return tiny.record(folder)["best"]["val/score"]["value"]
 
     run("parent", epochs=1)
-    os.symlink(checkpoint(3), "link")
+    Path("link").symlink_to(checkpoint(3))
     shutil.copytree(checkpoint(3), "copy")
     assert run("linked", epochs=3, from_checkpoint="link") == 9
     assert tiny.logged("linked", "step") == list(range(1, 10))
