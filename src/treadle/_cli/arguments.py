@@ -61,24 +61,25 @@ class OpenedRun(NamedTuple):
     """The stored config with the command line's changes."""
 
 
-def new_config(target: str, arguments: list[str] | None, command: str) -> "Config":
-    """Return the config of a command that takes a recipe, data and settings."""
-    from treadle._commands import config
+def new_config(target: str, arguments: list[str] | None, command: str, out: Path | None = None) -> "Config":
+    """Return the config of a command that takes a recipe, data and settings. `out` is the folder that it trains in."""
+    from treadle._commands.branch_config import training_config
+    from treadle._commands.config import split_arguments
 
-    positional, overrides = config.split_arguments(arguments or [])
-    return config.for_training(target, at_most_one(positional), overrides, command)
+    positional, overrides = split_arguments(arguments or [])
+    return training_config(target, at_most_one(positional), overrides, command, out)
 
 
 def open_to_resume(run: Path, arguments: list[str] | None) -> OpenedRun:
     """Open a run for a command that trains it."""
     from treadle._commands.config import split_arguments
     from treadle._commands.stored import StoredRun
-    from treadle._commands.untrusted_settings import require_init_from_given
+    from treadle._commands.untrusted_settings import require_source_given
 
     positional, overrides = split_arguments(arguments or [])
     stored = StoredRun.open(run)
     if not (stored.is_under_way or stored.slim):
-        require_init_from_given(stored.config.settings.model_dump(), overrides, run)
+        require_source_given(stored.config.settings.model_dump(), overrides, run)
     return OpenedRun(positional, stored, stored.overridden(overrides))
 
 

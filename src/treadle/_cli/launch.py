@@ -6,6 +6,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+from treadle._commands import command_clock
 from treadle.errors import SettingError, is_launched
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def _relaunch(count: int, device: str) -> NoReturn:
         raise SettingError(f"devices={count}, but this machine has {torch.cuda.device_count()} GPU(s).")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     os.environ["TREADLE_LAUNCHER"] = str(os.getpid())  # a rank still importing when we are killed must notice later
+    command_clock.share_with_ranks()
     os.environ["PYTHONSAFEPATH"] = "1"  # `python -m` would import from the working directory, which may be a run
     logging.disable(logging.ERROR)  # the processes say what went wrong themselves
     # `torchrun` would kill a slow save 30 seconds after a signal. A rank that is stuck ends by itself.

@@ -17,6 +17,7 @@ import typer
 from treadle._cli import inspection_commands, model_commands, training_commands
 from treadle._cli.failures import describe_machine_failure
 from treadle._cli.user_recipe import import_recipe
+from treadle._commands import command_clock
 from treadle._output import fill_closed_descriptors, guard_stream, guarded_streams, print_to_stderr
 from treadle._run.text import printable
 from treadle._version import __version__
@@ -114,6 +115,7 @@ def _shorten_warnings() -> None:
 
 def main() -> None:
     """Run the command. It exits with 1 if training or `verify` failed, and with 2 for a problem with its input."""
+    command_clock.start()
     # The loader's workers are the parallelism, and OpenCV's pool does not survive a fork.
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what matters is raised

@@ -54,12 +54,16 @@ def train(
     target: Target,
     arguments: DataAndSettings = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only try a few steps, a validation, a save and the scoring.")
+    ] = False,
+    overfit: Annotated[bool, typer.Option("--overfit", help="Only see whether the model can learn one batch.")] = False,
 ) -> None:
     """Train a recipe on DATA, or resume the run in --out."""
     from treadle._commands.run_location import require_apart_from_data
     from treadle._commands.stored import StoredRun, config_to_continue
 
-    config = new_config(target, arguments, "train")
+    config = new_config(target, arguments, "train", out)
     stored = None
     if out:
         require_apart_from_data(out, config)
@@ -68,9 +72,17 @@ def train(
             raise SettingError(f"{out} is a slimmed run. Name another --out, or go on with it: treadle resume {out}")
         config = config_to_continue(config, out, stored)
     relaunch_if_distributed(config)
-    from treadle._commands import training
+    if dry_run or overfit:
+        from treadle._commands import dry_running
 
-    training.train(config, out, stored, accept_changes=False)
+        if dry_run:
+            dry_running.dry_run(config, out)
+        if overfit:
+            dry_running.overfit(config)
+    else:
+        from treadle._commands import training
+
+        training.train(config, out, stored, accept_changes=False)
 
 
 @app.command(cls=_WithSettings)

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from ruamel.yaml.constructor import DuplicateKeyError
@@ -22,7 +22,7 @@ from treadle._recipes.core.settings import Settings
 from treadle.errors import SettingError, did_you_mean
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
-_PATH_KEYS = ("data", "init_from", "cache_dir", "gallery", "centres", "labels")
+_PATH_KEYS = ("data", "init_from", "from_checkpoint", "cache_dir", "gallery", "centres", "labels")
 _MAX_FILE_BYTES = 100_000
 _MAX_VALUE_CHARACTERS = 80
 
@@ -36,11 +36,29 @@ class Config:
     settings: Settings
     user_values: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The settings that the user gave to `for_training`, without any default."""
+    inherited: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """For a branch, the defaults that it has from its parent. They win over any others."""
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
         """Return a config from `for_training` anew, with `defaults` for the settings that the user did not give."""
-        settings = _with_recipe_defaults(type(self.settings), self.data, {**defaults, **self.user_values}, {})
-        return replace(self, settings=settings)
+        values = {**defaults, **self.inherited, **self.user_values}
+        return replace(self, settings=_with_recipe_defaults(type(self.settings), self.data, values, {}))
+
+
+class Request(NamedTuple):
+    """What a command line and its YAML file say, before any default."""
+
+    recipe: str
+    data: str | None
+    values: dict[str, Any]
+    locations: dict[str, str]
+    """Where the file has each of its keys, for messages."""
+
+    def to_config(self, data: str, inherited: Mapping[str, Any]) -> Config:
+        """Return the config, with `inherited` and then the recipe's defaults for the settings that are not given."""
+        values = {**inherited, **self.values}
+        settings = _with_recipe_defaults(_recipes.settings_of(self.recipe), data, values, self.locations)
+        return Config(self.recipe, data, settings, self.values, inherited)
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -65,14 +83,13 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
     return positional, overrides
 
 
-def for_training(target: str, data: str | None, overrides: Mapping[str, Any], command: str = "train") -> Config:
-    """Return the config of a command that starts from data.
+def read_request(target: str, data: str | None, overrides: Mapping[str, Any]) -> Request:
+    """Return what a command that starts from data asks for.
 
     Args:
         target: a recipe's name, or a YAML file that names one.
         data: the data on the command line, which wins over the file's.
         overrides: the `key=value` arguments, which win over the file's settings.
-        command: the command's name, for messages.
     """
     is_file = target not in _recipes.names() and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
     in_file, locations = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
@@ -84,12 +101,18 @@ def for_training(target: str, data: str | None, overrides: Mapping[str, Any], co
     if recipe is None:
         raise SettingError(f"{target} does not name its recipe. Add a line such as `recipe: classify`.")
     locations = {key: location for key, location in locations.items() if key not in overrides}
-    settings = _with_recipe_defaults(_recipes.settings_of(recipe), str(data), user_values, locations)
-    if data is None:
+    return Request(recipe, None if data is None else str(data), user_values, locations)
+
+
+def for_training(target: str, data: str | None, overrides: Mapping[str, Any], command: str = "train") -> Config:
+    """Return the config of a run that is no branch. The arguments are those of `read_request`, and a command's name."""
+    request = read_request(target, data, overrides)
+    config = request.to_config(str(request.data), {})
+    if request.data is None:
         raise SettingError(
             f"Name the data: treadle {command} {target} DATA. To try it out: treadle {command} classify digits"
         )
-    return Config(recipe, str(data), settings, user_values)
+    return config
 
 
 def validated(settings_class: type[Settings], values: Mapping[str, Any], locations: Mapping[str, str]) -> Settings:

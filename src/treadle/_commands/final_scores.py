@@ -30,11 +30,12 @@ def final_split(datasets: Mapping[str, SizedDataset]) -> str:
     return "test" if "test" in datasets else "val"
 
 
-def score(job: Job, trainer: treadle.Trainer, dataset: SizedDataset) -> Scores:
+def score(job: Job, trainer: treadle.Trainer, dataset: SizedDataset, max_batches: int | None = None) -> Scores:
     """Return the scores of the trainer's model, with confidence intervals for the headline metrics."""
     metrics = job.scoring()["metrics"]
     with_intervals = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
-    return job.reporting.reported_scores(trainer.evaluate(make_loader(job, dataset), intervals=with_intervals))
+    loader = make_loader(job, dataset, max_batches=max_batches)
+    return job.reporting.reported_scores(trainer.evaluate(loader, intervals=with_intervals))
 
 
 def headline_metrics(job: Job, scores: Scores) -> list[str]:
@@ -44,6 +45,12 @@ def headline_metrics(job: Job, scores: Scores) -> list[str]:
 
 def print_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> None:
     """Print the scores and what bears on them. The first of the `rows` is the model's, and the others are baselines."""
+    for paragraph in describe_scores(job, split, rows):
+        say(f"\n{paragraph}")
+
+
+def describe_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> list[str]:
+    """Return the paragraphs that `print_scores` prints."""
     scores = next(iter(rows.values()))
     headline = headline_metrics(job, scores)
     filled_rows = {label: row for label, row in rows.items() if row}
@@ -55,9 +62,7 @@ def print_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> None:
     ]
     if notes := [*_caveats(job, split), *job.facts.get("findings", ())]:
         paragraphs.append("\n- ".join(["About these scores:", *notes]))
-    for paragraph in paragraphs:
-        if paragraph:
-            say(f"\n{paragraph}")
+    return [paragraph for paragraph in paragraphs if paragraph]
 
 
 def save_scores(job: Job, folder: Path, split: str, weights: str, scores: Scores, **baselines: Scores) -> None:

@@ -16,8 +16,9 @@ _TABLE_ROWS = 12
 
 def find_learning_rate(config: Config, steps: int, out: Path | None) -> None:
     """Print the loss by the learning rate, and suggest one. `out` gets a chart of it."""
-    job, datasets, model = training.prepare(config, None)
-    trainer = training.make_trainer(job, model, config, [], None)
+    prepared = training.prepare(config, None)
+    job, datasets, _, _ = prepared
+    trainer = training.make_trainer_at_start(prepared, config)
     result = trainer.find_rate(make_loader(job, datasets["train"], training=True), steps=steps)
     points = list(zip(result.rates, result.losses, strict=True))
     stride = max(len(points) // _TABLE_ROWS, 1)

@@ -12,7 +12,7 @@ from treadle._commands.best_weights import best_model, describe_weights
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
-from treadle._commands.trainer_setup import fit_arguments, make_loader, training_arguments
+from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._engine.command_context import run_by_command
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.training import make_callbacks, make_optimizer
@@ -68,7 +68,8 @@ def _prune_and_score(
         plan,
         options,
     )
-    with slimming.run(make_loader(job, datasets["val"]), settings.epochs, [final_scores.SCORES_FILE]) as narrow:
+    val_loader = make_validation_loader(job, datasets["val"])
+    with slimming.run(val_loader, settings.epochs, [final_scores.SCORES_FILE]) as narrow:
         split = final_scores.final_split(datasets)
         weights = describe_weights(folder)
         before = final_scores.score(job, slimming.evaluator_for(slimming.wide), datasets[split])

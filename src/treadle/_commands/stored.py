@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import _recipes
 from treadle._commands.config import Config, as_written, validated
 from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB, untrusted_overrides
 from treadle._migration.folder import has_format_1_checkpoint
 from treadle._migration.settings import format_1_values, format_1_values_in
+from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import FileSettings
 from treadle._run import names
 from treadle._run.files import read_optional_json
@@ -32,10 +33,24 @@ _SLIMMING_DEFAULTS = {
     "patience": None,
     "validate_every": 1,
     "profile": False,
+    "from_checkpoint": None,
+    "max_time": None,
+    "pin_every": None,
     **ANY_MACHINE,
 }
-_FREE_FOR_SLIMMING = {"data", "batch_size", "optimizer", "monitor"}
+_FREE_FOR_SLIMMING = {"data", "batch_size", "optimizer", "monitor", "steps_per_epoch"}
 """A resume may not change these, but a slimmed run is a new one."""
+_FREE_FOR_BRANCHES = {"batch_size", "steps_per_epoch", "seed", "split_seed", "monitor", "shared_groups"}
+"""A resume may not change these, but a branch may."""
+
+
+class BranchRecord(NamedTuple):
+    """What a branch keeps of its parent, so that it resumes without it."""
+
+    inherited: dict[str, Any]
+    """The defaults of its settings."""
+    has_untrained_scores: bool
+    """Whether the scores of the untrained model, which it takes over with the checkpoint, hold for it too."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,7 @@ class StoredRun:
     is_under_way: bool
     """Whether it has a checkpoint to go on from, so that it needs no initial weights."""
     slim: SlimPlan | None
+    branch: BranchRecord | None
 
     @classmethod
     def find(cls, folder: Path) -> "StoredRun | None":
@@ -69,7 +85,15 @@ class StoredRun:
             slim = SlimPlan(**info["slim"]) if "slim" in info else None
         except TypeError:
             raise RunError(f"{path}: its entry 'slim' was not written by Treadle.") from None
-        return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way, slim)
+        try:
+            branch = (
+                BranchRecord(dict(info["branch"]["inherited"]), bool(info["branch"]["has_untrained_scores"]))
+                if "branch" in info
+                else None
+            )
+        except (LookupError, TypeError, ValueError):
+            raise RunError(f"{path}: its entry 'branch' was not written by Treadle.") from None
+        return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way, slim, branch)
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun":
@@ -100,7 +124,9 @@ class StoredRun:
             defaults["lr"] = float(f"{settings.lr / 10:.6g}")
             defaults["schedule"] = "cosine"
             defaults["warmup"] = 0.1
+            defaults["warmup_epochs"] = None
         config = self.overridden({**defaults, **overrides})
+        require_slimmable(config.settings)
         for key in overrides.keys() - _FREE_FOR_SLIMMING:
             if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != stored[key]:
                 raise SettingError(f"{key} belongs to the model or the data of {self.folder}, and cannot be changed.")
@@ -123,6 +149,8 @@ class StoredRun:
         """Raise `SettingError` if the run cannot go on with this config. The Trainer would, but much later."""
         if config.recipe != self.config.recipe:
             raise SettingError(f"{self.folder} is a {self.config.recipe} run, not a {config.recipe} one.")
+        if self.slim:
+            require_slimmable(config.settings)
         old = self.config.settings.model_dump()
         switches_monitored_score = self.config.settings.monitored_score() != config.settings.monitored_score()
         fixed = []
@@ -136,8 +164,22 @@ class StoredRun:
                 fixed.append(difference)
             else:
                 changeable.append(difference)
-        wording = _CommandWording(is_slimmed=self.slim is not None)
+        can_branch = all(may_branch_change(config.settings, difference.name) for difference in fixed)
+        wording = _CommandWording(is_slimmed=self.slim is not None, can_branch=can_branch)
         refuse_changes(self.folder, fixed=fixed, changeable=changeable, accept=accept_changes, wording=wording)
+
+
+def may_branch_change(settings: Settings, key: str) -> bool:
+    """Return whether a branch may have another value than its parent. The model and the optimizer must stay."""
+    return settings.on_resume(key) != "fixed" or key in _FREE_FOR_BRANCHES or key in settings.FOR_SCORING
+
+
+def require_slimmable(settings: Settings) -> None:
+    """Raise `SettingError` for the settings that slimming cannot follow."""
+    if settings.max_time is not None:
+        raise SettingError("slim cannot pause at a time limit, so leave max_time out. It resumes after a signal.")
+    if settings.from_checkpoint:
+        raise SettingError("slim starts from its run's best weights, so leave from_checkpoint out.")
 
 
 @dataclass(frozen=True)
@@ -145,19 +187,26 @@ class _CommandWording:
     """Words a refusal with `key=value` arguments."""
 
     is_slimmed: bool
+    can_branch: bool
+    """Whether a branch could make the changes."""
 
     def describe(self, differences: Sequence[Difference]) -> str:
         stored = " ".join(f"{key}={old}" for key, old, _ in differences)
         return f"{stored}, not {self._as_arguments(differences)}."
 
     def how_to_start_anew(self, folder: Path) -> str:
-        if self.is_slimmed:  # `init_from` takes no slimmed run
+        if self.is_slimmed:  # neither `from_checkpoint` nor `init_from` takes a slimmed run
             return "name another --out"
-        return f"start a new run from its weights with init_from={folder} and another --out"
+        if self.can_branch:
+            return f"branch from it with from_checkpoint={folder} and another --out"
+        return (
+            f"start a new run from its weights with init_from={folder} and another --out. A branch with "
+            "from_checkpoint= cannot make this change."
+        )
 
     def how_to_accept(self, folder: Path, differences: Sequence[Difference]) -> str:
         arguments = self._as_arguments(differences)
-        return f"or name another --out, or go on with the change: treadle resume {folder} {arguments}"
+        return f"or {self.how_to_start_anew(folder)}, or go on with the change: treadle resume {folder} {arguments}"
 
     def _as_arguments(self, differences: Sequence[Difference]) -> str:
         return " ".join(f"{key}={new}" for key, _, new in differences)
@@ -173,11 +222,26 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
             return config.with_defaults(format_1_values(config.recipe))
         return config
     if not run.is_under_way:
+        _require_same_start(config, run)
         return config
     if config.recipe == run.config.recipe:
         config = config.with_defaults(format_1_values_in(config.recipe, run.config.settings.model_dump()))
     run.require_resumable(config, accept_changes=False)
+    if run.branch and not config.settings.from_checkpoint:  # it stays a branch
+        source = {"from_checkpoint": run.config.settings.from_checkpoint}
+        return replace(config, settings=config.settings.model_copy(update=source))
     return config
+
+
+def _require_same_start(config: Config, run: StoredRun) -> None:
+    """A run without checkpoints is trained again by its command. From another start, that would lose its results."""
+    stored = run.config.settings
+    has_results = stored.checkpoint_every is None and not failed_before_first_update(read_metadata(run.folder) or {})
+    if has_results and stored.from_checkpoint != config.settings.from_checkpoint:
+        raise SettingError(
+            f"{run.folder} was started with from_checkpoint={as_written(stored.from_checkpoint)}, not "
+            f"from_checkpoint={as_written(config.settings.from_checkpoint)}. Set it back, or name another --out."
+        )
 
 
 def to_store(config: Config, facts: Mapping[str, Any]) -> dict[str, Any]:

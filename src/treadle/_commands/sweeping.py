@@ -9,10 +9,11 @@ from typing import Any, NotRequired, cast
 from typing_extensions import TypedDict
 
 from treadle import _recipes
-from treadle._commands.config import Config, for_training, validated
+from treadle._commands.branch_config import training_config
+from treadle._commands.config import Config, validated
 from treadle._commands.stored import to_store
 from treadle._commands.sweep_choices import MAX_TRIALS, Choices, Range, grid, parse_choices, random_draws
-from treadle._commands.untrusted_settings import require_init_from_given, untrusted_overrides
+from treadle._commands.untrusted_settings import require_source_given, untrusted_overrides
 from treadle._migration import FORMAT
 from treadle._migration.metadata import migrate_sweep_json
 from treadle._migration.settings import format_1_values_in
@@ -24,7 +25,7 @@ from treadle._run.metadata import require_known_format
 from treadle._run.validation import read_validated
 from treadle.errors import RunError, SettingError
 
-_SAME_IN_ALL_TRIALS = ("recipe", "devices", "monitor")
+_SAME_IN_ALL_TRIALS = ("recipe", "devices", "monitor", "max_time")
 
 
 class Trial(TypedDict):
@@ -71,9 +72,9 @@ class Sweep:
             combinations = grid(space)
         else:
             first_values = {key: choices[0] for key, choices in space.items()}
-            example = for_training(target, data, {**fixed, **first_values}, "sweep").settings
+            example = training_config(target, data, {**fixed, **first_values}, "sweep").settings
             combinations = random_draws(_with_float_ranges(space, example), draws)
-        configs = [for_training(target, data, {**fixed, **combination}, "sweep") for combination in combinations]
+        configs = [training_config(target, data, {**fixed, **combination}, "sweep") for combination in combinations]
         return cls(list(space), _to_trials(configs, list(space), {}), planned_configs=configs)
 
     @classmethod
@@ -121,7 +122,8 @@ class Sweep:
         changes = dict(overrides)
         if self.source:
             in_any_trial = {key: value for trial in self.trials for key, value in trial["settings"].items() if value}
-            require_init_from_given(in_any_trial, overrides, self.source)
+            for trial in self.trials:
+                require_source_given(trial["settings"], overrides, self.source)
             changes |= untrusted_overrides(in_any_trial, overrides, self.source, trains=True)
         data = changes.pop("data", None)
         configs = {}
@@ -180,7 +182,7 @@ def _settings_of(trial: Trial) -> Settings:
     return validated(_recipes.settings_of(trial["recipe"]), trial["settings"], {})
 
 
-def _identity(trial: Trial) -> tuple[str, int, dict[str, Any]]:
+def _identity(trial: Trial) -> tuple[str, int, str | None, dict[str, Any]]:
     """Return all that decides a trial's result, but for its data."""
     settings = _settings_of(trial)
-    return trial["recipe"], settings.epochs, settings.shaping()
+    return trial["recipe"], settings.epochs, settings.from_checkpoint, settings.shaping()

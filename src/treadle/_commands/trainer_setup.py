@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from treadle._commands.config import Config
+from treadle._commands.partial_loading import with_few_batches
 from treadle._commands.stored import to_store
 from treadle._distributed.devices import find_device
 from treadle._recipes.core.job import Job
@@ -16,11 +17,22 @@ from treadle._recipes.core.training import make_schedules
 _MAX_DEFAULT_WORKERS = 8
 # These settings are arguments of the Trainer, under the same names.
 _SCORING_SETTINGS = {"seed", "device", "precision", "deterministic", "micro_batch"}
-_TRAINING_SETTINGS = {"parallel", "sync_batchnorm", "compile", "halve_on_oom", "clip", "ema", "checkpoint_every"}
+_TRAINING_SETTINGS = {
+    "parallel",
+    "sync_batchnorm",
+    "compile",
+    "halve_on_oom",
+    "clip",
+    "ema",
+    "checkpoint_every",
+    "pin_every",
+    "skip_nonfinite",
+    "train_metrics",
+}
 
 
-def make_loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader:
-    """Return the DataLoader of one of the recipe's data sets."""
+def make_loader(job: Job, dataset: Any, *, training: bool = False, max_batches: int | None = None) -> DataLoader:
+    """Return the DataLoader of one of the recipe's data sets. With `max_batches`, it has samples from all over it."""
     settings = job.settings
     num_workers = _num_workers(settings)
     defaults = {
@@ -29,7 +41,15 @@ def make_loader(job: Job, dataset: Any, *, training: bool = False) -> DataLoader
         "drop_last": training and _ends_with_single_sample(dataset, settings.batch_size),
         "num_workers": num_workers,
     }
-    return DataLoader(dataset, **job.batching.loader_options(dataset, defaults), persistent_workers=num_workers > 0)
+    options = job.batching.loader_options(dataset, defaults)
+    if max_batches:
+        options = with_few_batches(job.recipe, dataset, options, max_batches)
+    return DataLoader(dataset, **options, persistent_workers=num_workers > 0)
+
+
+def make_validation_loader(job: Job, dataset: Any) -> DataLoader:
+    """Return the DataLoader that validates during training."""
+    return make_loader(job, dataset, max_batches=job.settings.validation_steps)
 
 
 def scoring_arguments(job: Job) -> dict[str, Any]:
@@ -44,7 +64,7 @@ def training_arguments(job: Job, config: Config) -> dict[str, Any]:
         **scoring_arguments(job),
         **settings.model_dump(include=_TRAINING_SETTINGS),
         "schedule": make_schedules(settings),
-        "monitor": settings.monitored_score(),
+        "monitor": job.monitor(),
         "settings": settings.shaping(),
         "info": to_store(config, job.facts),
     }
@@ -54,6 +74,8 @@ def fit_arguments(settings: Settings, *, accept_changes: bool) -> dict[str, Any]
     """Return the arguments of `fit`, but for the loaders and the length."""
     return {
         "validate_every": f"{settings.validate_every}epochs",
+        "steps_per_epoch": settings.steps_per_epoch,
+        "validation_steps": settings.validation_steps,
         "extend": settings.extend,
         "accept_changes": accept_changes,
     }

@@ -5,22 +5,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.utils.data import DataLoader
 
 import treadle
 from treadle import _recipes
-from treadle._commands import final_scores
+from treadle._checkpoint.sources import find_checkpoint
+from treadle._commands import final_scores, time_limit
 from treadle._commands.best_weights import describe_weights
+from treadle._commands.branching import read_branch_data
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE, Scores
-from treadle._commands.stored import StoredRun
-from treadle._commands.trainer_setup import fit_arguments, make_loader, training_arguments
+from treadle._commands.stored import BranchRecord, StoredRun
+from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine.command_context import run_by_command
+from treadle._engine.saving import SavePolicy
 from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
@@ -39,11 +42,12 @@ class PreparedJob(NamedTuple):
     job: Job
     datasets: Mapping[str, SizedDataset]
     model: nn.Module
+    branch: BranchRecord | None
 
 
 @run_by_command()
-def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> None:
-    """Train or resume a run, and score its best weights.
+def train(config: Config, folder: Path | None, stored: StoredRun | None, *, accept_changes: bool) -> bool:
+    """Train or resume a run, and score its best weights. Return false if its time limit has paused it before that.
 
     Args:
         config: the recipe, the data and the settings.
@@ -55,43 +59,76 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         config = stored.keeping_disk_cache_off(config)
     settings = config.settings
     world = join_world(find_device(settings.device))
-    if folder is not None:  # before the data is read, which may take minutes
-        world.on_main(partial(require_room_for_run, folder, [SCORES_FILE]))
-    job, datasets, model = prepare(config, stored)
+    check_before_reading(config, folder)
+    prepared = prepare(config, stored)
+    job, datasets, _, branch = prepared
     if folder is None:
         folder = world.on_main(lambda: default_folder(config.recipe))
         say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
 
     untrained = _Untrained(make_loader(job, datasets[final_scores.final_split(datasets)]))
     recipe_callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
-    trainer = make_trainer(job, model, config, [untrained, *recipe_callbacks], folder)
+    trainer = make_trainer(prepared, config, [untrained, *recipe_callbacks], folder)
     train_loader = make_loader(job, datasets["train"], training=True)
-    val_loader = make_loader(job, datasets["val"])
+    val_loader = make_validation_loader(job, datasets["val"])
     with ExitStack() as stack:
 
         def lock() -> None:
             stack.callback(RunLock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
 
         world.on_main(lock)
-        options = fit_arguments(settings, accept_changes=accept_changes)
-        options["validate_first"] = bool(settings.init_from)
-        trainer.fit(train_loader, val_loader, epochs=settings.epochs, **options)
-        _score_best_weights(job, trainer, datasets, folder, untrained.scores)
+        options = fit_options(config, stored, accept_changes=accept_changes)
+        trainer.fit(train_loader, val_loader, max_time=time_limit.time_left(settings), **options)
+        if not trainer.finished:
+            command = f"treadle resume {shlex.quote(str(folder))}"
+            say(f"It is not scored yet. To go on for another {settings.max_time}: {command}")
+            return False
+        has_untrained_scores = branch is None or branch.has_untrained_scores
+        _score_best_weights(job, trainer, datasets, folder, untrained.scores if has_untrained_scores else {})
+    return True
+
+
+def check_before_reading(config: Config, folder: Path | None) -> None:
+    """Refuse a wrong interval, time limit or folder before the data is read, which may take minutes."""
+    settings = config.settings
+    SavePolicy(settings.checkpoint_every, settings.pin_every)
+    time_limit.time_left(settings)
+    if folder is not None:
+        join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, [SCORES_FILE]))
+
+
+def fit_options(config: Config, stored: StoredRun | None, *, accept_changes: bool) -> dict[str, Any]:
+    """Return the arguments of `fit`, but for the loaders and the time limit."""
+    settings = config.settings
+    options = fit_arguments(settings, accept_changes=accept_changes)
+    options["epochs"] = settings.epochs
+    options["validate_first"] = bool(settings.init_from)
+    # A stored path is not followed: the parent may be gone, and the path is relative to another working directory.
+    if not (stored and stored.is_under_way and stored.config.settings.from_checkpoint == settings.from_checkpoint):
+        options["from_checkpoint"] = settings.from_checkpoint
+    return options
 
 
 def check(config: Config, out: Path | None) -> None:
     """Read the data as training would, describe it, and picture some samples at `out`."""
+    if config.settings.from_checkpoint:  # it refuses data that does not fit the parent
+        read_branch_data(config, lambda _: None)
     _recipes.make_job(config.recipe, config.settings, None, say).check(config.data, out)
 
 
 def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
-    """Read the data and build the model. A run that resumes gets its weights later, from its checkpoint."""
+    """Read the data and build the model. A resume or a branch gets its weights later, from a checkpoint."""
     settings = config.settings
     device = find_device(settings.device)
-    facts = stored.facts if stored and stored.is_under_way else None
-    is_new_run = facts is None
-    job = _recipes.make_job(config.recipe, settings, facts, say)
-    datasets = job.read(config.data)
+    branch: BranchRecord | None
+    resumed = stored if stored and stored.is_under_way else None
+    is_new_run = not (resumed or settings.from_checkpoint)
+    if settings.from_checkpoint and not resumed:
+        job, datasets, branch = read_branch_data(config, say)
+    else:
+        job = _recipes.make_job(config.recipe, settings, resumed.facts if resumed else None, say)
+        datasets = job.read(config.data)
+        branch = resumed.branch if resumed else None
 
     treadle.seed(settings.seed)
     is_pretrained = starts_pretrained(settings)
@@ -102,21 +139,33 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
         _refuse_slimmed(source)
         with requiring_weights_for_frozen_layers(model, job.fine_tuning.head(model), settings):
             job.fine_tuning.load_initial(treadle.Trainer(model, device=device), source)
-    return PreparedJob(job, datasets, model)
+    return PreparedJob(job, datasets, model, branch)
 
 
 def make_trainer(
-    job: Job, model: nn.Module, config: Config, extra_callbacks: Sequence[Callback], folder: Path | None
+    prepared: PreparedJob, config: Config, extra_callbacks: Sequence[Callback], folder: Path | None
 ) -> treadle.Trainer:
     """Return the Trainer that the settings describe."""
+    job, _, model, branch = prepared
     head = job.fine_tuning.head(model)
+    arguments = training_arguments(job, config)
+    if branch:
+        arguments["info"]["branch"] = branch._asdict()
     return treadle.Trainer(
         model,
         lambda model: make_optimizer(model, head, config.settings),
-        **training_arguments(job, config),
+        **arguments,
         callbacks=[*make_callbacks(model, head, config.settings), *extra_callbacks],
         run_dir=folder,
     )
+
+
+def make_trainer_at_start(prepared: PreparedJob, config: Config) -> treadle.Trainer:
+    """Return a Trainer for trial steps, whose model has the weights that the run would start with."""
+    trainer = make_trainer(prepared, config, [], None)
+    if source := config.settings.from_checkpoint:
+        trainer.load(find_checkpoint(source).path)
+    return trainer
 
 
 class _Untrained(Callback):
@@ -139,7 +188,7 @@ def _score_best_weights(
     weights = describe_weights(folder)
     trainer.load(folder)
     scores = final_scores.score(job, trainer, datasets[split])
-    untrained = job.reporting.reported_scores(untrained_scores)
+    untrained = job.reporting.reported_scores(untrained_scores) if untrained_scores else {}
     trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])
     fitted = job.reporting.fitted_baselines(datasets, split) if trainer.is_main else {}
     final_scores.print_scores(job, split, {weights: scores, **fitted, "untrained": untrained, trivial_name: trivial})

@@ -2,20 +2,21 @@
 
 import gc
 import math
+import shlex
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle._commands import training
+from treadle._commands import time_limit, training
 from treadle._commands.config import Config, as_written
 from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE
 from treadle._commands.reporting import runs_table
+from treadle._commands.run_data import read_if_data_of
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
-from treadle._data.fingerprints.description import describe_dataset
 from treadle._distributed.devices import find_device, join_world
 from treadle._report import compare_runs
 from treadle._report.folder import RunFolder
@@ -24,10 +25,7 @@ from treadle._run import names
 from treadle._run.confinement import require_confined, require_no_links
 from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import read_metadata
-from treadle.errors import DataError, NonFiniteError, SettingError
-
-_DESCRIPTION_KEYS = {"train": "data set", "val": "val data set"}
-"""Where among the settings in `run.json` the Trainer describes each split."""
+from treadle.errors import NonFiniteError, SettingError
 
 
 class _TrialState(NamedTuple):
@@ -49,14 +47,21 @@ def run_sweep(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None
             sweep.save(folder)
 
         world.on_main(claim_folder)
+        has_trained = False
         for number, (name, config) in enumerate(configs.items(), 1):
             is_done, stored = world.on_main(partial(_state_of, folder / name))
+            if has_trained and not is_done and world.on_main(partial(time_limit.is_up, config.settings)):
+                _say_paused(folder, config)
+                return
             values = {"data": config.data, **config.settings.model_dump()}
             varied = " ".join(f"{key}={as_written(values[key])}" for key in sweep.keys)
             note = ", done before" if is_done else ""
             say(f"\nRun {number} of {len(configs)}{note}: {varied}")
             if not is_done:
-                _train_trial(config, folder / name, stored)
+                has_trained = True
+                if not _train_trial(config, folder / name, stored):
+                    _say_paused(folder, config)
+                    return
             if world.is_main and (not is_done or number == len(configs)):
                 runs = [RunFolder(folder / trial) for trial in configs if (folder / trial / names.METADATA).exists()]
                 write_page(folder / names.REPORT, compare_runs.page_of(runs), follows=True)
@@ -64,12 +69,22 @@ def run_sweep(sweep: Sweep, configs: Mapping[str, Config], folder: Path) -> None
         _print_ranking(sweep, runs, folder)
 
 
-def _train_trial(config: Config, folder: Path, stored: StoredRun | None) -> None:
+def _train_trial(config: Config, folder: Path, stored: StoredRun | None) -> bool:
+    """Return whether the trial has ended, and was not paused by the time limit."""
+    has_ended = True
     try:
-        training.train(config, folder, stored, accept_changes=False)
+        has_ended = training.train(config, folder, stored, accept_changes=False)
     except NonFiniteError as error:  # an answer about those settings, and no reason to give up the others
         say(f"It failed: {error}")
     gc.collect()
+    return has_ended
+
+
+def _say_paused(folder: Path, config: Config) -> None:
+    say(
+        f"The sweep is paused, since max_time={config.settings.max_time} is up. To go on, give the same command again, "
+        f"or: treadle resume {shlex.quote(str(folder))}"
+    )
 
 
 def _print_ranking(sweep: Sweep, runs: list[RunFolder], folder: Path) -> None:
@@ -125,24 +140,8 @@ def _require_same_data(configs: Mapping[str, Config], folder: Path) -> None:
         if not (is_done and stored) or (config.data, stored.config.data) in checked:
             continue
         checked.add((config.data, stored.config.data))
-        if not _is_data_of(stored, config):
+        if read_if_data_of(stored, config, lambda _: None) is None:
             raise SettingError(
                 f"{config.data} does not hold the data that {stored.folder} was trained on, which was in "
                 f"{stored.config.data}. Give that data, or start a sweep in another --out."
             )
-
-
-def _is_data_of(run: StoredRun, config: Config) -> bool:
-    """Return whether the run could resume on the config's data with no sample skipped. The data may have moved."""
-    if getattr(config.settings, "skip_bad", False):
-        config = Config(config.recipe, config.data, config.settings.model_copy(update={"skip_bad": False}))
-    job = run.make_job(config, lambda _: None)
-    try:
-        datasets = job.read(config.data)
-    except (DataError, SettingError):
-        return False
-    described = (read_metadata(run.folder) or {}).get("settings", {})
-    has_same_splits = all(
-        describe_dataset(datasets.get(split)) == described.get(key) for split, key in _DESCRIPTION_KEYS.items()
-    )
-    return has_same_splits and job.facts.get("data") == run.facts.get("data")

@@ -45,10 +45,11 @@ def _disk_cache_override(stored: Mapping[str, Any], overrides: Mapping[str, Any]
     return {}
 
 
-def require_init_from_given(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> None:
-    """Raise `SettingError` if a stored `init_from` was not given again. For a run that has yet to read its weights."""
-    if stored.get("init_from") and "init_from" not in overrides:
+def require_source_given(stored: Mapping[str, Any], overrides: Mapping[str, Any], source: Path) -> None:
+    """Raise `SettingError` if a run has yet to read its first weights, and their path was not given again."""
+    key = "from_checkpoint" if stored.get("from_checkpoint") else "init_from"
+    if stored.get(key) and key not in overrides:
         raise SettingError(
-            f"{source} would start from init_from={stored['init_from']}. A folder has no say outside itself: give "
+            f"{source} would start from {key}={stored[key]}. A folder has no say outside itself: give "
             "that again, or the command that started it."
         )

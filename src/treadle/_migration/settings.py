@@ -9,6 +9,11 @@ _ADDED_TO_EVERY_RECIPE = {
     "spelling": "exact",
     "copies": "ignore",
     "shared_groups": True,
+    "steps_per_epoch": None,
+    "validation_steps": None,
+    "train_metrics": True,
+    "warmup_epochs": None,
+    "cooldown": 0.2,
 }
 _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
     "classify": {"tables": "basic", "group": "auto", "reader": "pillow", "framing": "centre", "aspect": None},

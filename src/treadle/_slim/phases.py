@@ -58,7 +58,17 @@ OptimizerFactory = Callable[[nn.Module], Any]
 Validation = Iterable[Any] | Mapping[str, Iterable[Any]]
 """A loader, or several by name."""
 
-_EVALUATION_OPTIONS = ("metrics", "seed", "device", "precision", "deterministic", "micro_batch", "quiet")
+_SPARSE_CHECKPOINT_EVERY = "1min"
+_EVALUATION_OPTIONS = (
+    "val_objective",
+    "metrics",
+    "seed",
+    "device",
+    "precision",
+    "deterministic",
+    "micro_batch",
+    "quiet",
+)
 
 
 def slim(
@@ -96,8 +106,8 @@ def slim(
         sparsity: the strength of that L1 penalty on BatchNorm's scales.
         distil: the weight of the distillation loss, for differing from `model`. With 0 there is none.
         freeze_statistics: keep BatchNorm's running statistics as they are, as small batches need.
-        options: arguments of the `Trainer`, such as `loss`, `metrics` and `schedule`, and of `fit`. It takes neither
-            `update` nor `steps`.
+        options: arguments of the `Trainer`, such as `loss`, `metrics` and `schedule`, and of `fit`. It takes none
+            of `update`, `steps`, `max_time` and `from_checkpoint`.
 
     Returns:
         A narrower copy of the model, with the best weights of the fine-tuning.
@@ -275,6 +285,9 @@ class Slimming:
             callbacks=[sparsity],
             info=None,
             settings=None,
+            # The pruning reads this run's last checkpoint, and then deletes them all.
+            checkpoint_every=self._trainer_options.get("checkpoint_every") or _SPARSE_CHECKPOINT_EVERY,
+            pin_every=None,
         )
         with feed.rewinding():  # to where such a resume finds it
             trainer.fit(with_copied_samplers(self._train), val, epochs=self._plan.sparse_epochs, **self._fit_options)
@@ -346,6 +359,10 @@ def _validate_arguments(optimizer: object, train: object, options: Mapping[str, 
     has_objective = options.get("objective") is not None
     if "update" in options or has_loss == has_objective:
         raise SettingError("slim needs either loss= or objective=, and cannot take update=.")
+    if options.get("max_time") is not None:
+        raise SettingError("slim cannot pause at a time limit, so leave max_time out. It resumes after a signal.")
+    if options.get("from_checkpoint") is not None:
+        raise SettingError("slim starts from the model that it is given, so leave from_checkpoint out.")
     known = {*inspect.signature(Trainer).parameters, *FitOptions.__annotations__} - {"steps"}
     for name in options:
         if name not in known:

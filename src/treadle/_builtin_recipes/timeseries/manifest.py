@@ -133,13 +133,13 @@ def recognise(records: Records, facts: TimeseriesFacts, copies: str) -> Recognis
 
 
 def earlier_run_facts(settings: TimeseriesSettings) -> TimeseriesFacts | None:
-    """Return the facts of the run in `init_from`, if that is a run on time series."""
+    """Return the facts of the run that this one starts from, if that is a run on time series."""
     facts = facts_of_earlier_run(settings)
     return cast(TimeseriesFacts, facts) if {"variables", "clock"} <= facts.keys() else None
 
 
 def inherited_manifests(earlier: TimeseriesFacts | None) -> list[SubjectManifest]:
-    """Return the manifests of the run in `init_from`, and of the latest runs that it started from."""
+    """Return the manifests of the run that this one starts from, and of the latest runs that it started from."""
     if earlier is None:
         return []
     return [earlier["manifest"], *earlier["earlier_manifests"]][:_MAX_EARLIER_RUNS]
@@ -148,7 +148,7 @@ def inherited_manifests(earlier: TimeseriesFacts | None) -> list[SubjectManifest
 def with_earlier_runs(
     recognised: RecognisedSubjects, records: Records, facts: TimeseriesFacts, copies: str
 ) -> RecognisedSubjects:
-    """Also count as trained on the subjects that a run in `init_from` was trained on."""
+    """Also count as trained on the subjects that an earlier run of these weights was trained on."""
     if copies == "ignore":
         return recognised
     by_copy = list(recognised.by_copy)

@@ -19,7 +19,7 @@ from treadle.recipes.splits import (
 
 from .cohort import Cohort
 from .facts import TimeseriesFacts
-from .manifest import RecognisedSubjects, copies_among, earlier_run_facts, recognise
+from .manifest import RecognisedSubjects, copies_among, earlier_run_facts, recognise, with_earlier_runs
 from .records import Records
 from .settings import TimeseriesSettings
 from .signatures import learn_scales, signatures_of
@@ -37,8 +37,11 @@ def new_partition(
 ) -> Partition:
     items = _items(records, cohort)
     if earlier := earlier_run_facts(settings):
-        known = recognise(records, earlier, settings.copies)
-        splits = [known.by_name[place] or known.by_copy[place] for place in cohort.indices]
+        if settings.from_checkpoint:
+            splits = _splits_in_parent(records, cohort, earlier, settings)
+        else:
+            known = recognise(records, earlier, settings.copies)
+            splits = [known.by_name[place] or known.by_copy[place] for place in cohort.indices]
         items = [item._replace(earlier_split=split) for item, split in zip(items, splits, strict=True)]
     remedy = f"The groups are those of {records.group}; exclude={records.group!r} passes over it."
     terms = SplitTerms("subjects", group_remedy="" if settings.group or not records.group else remedy)
@@ -46,6 +49,22 @@ def new_partition(
     for finding in split.findings:
         note_finding(finding)
     return Partition(split.splits, clusters_of(items, copies, split.splits))
+
+
+def _splits_in_parent(
+    records: Records, cohort: Cohort, parent: TimeseriesFacts, settings: TimeseriesSettings
+) -> list[str | None]:
+    """Return the split that each subject had in a branch's parent. One of a trained group counts as trained on."""
+    copies = "exact" if settings.copies == "ignore" else settings.copies
+    known = with_earlier_runs(recognise(records, parent, copies), records, parent, copies)
+    splits: list[str | None] = []
+    for place in cohort.indices:
+        by_group = None if settings.shared_groups else known.by_group[place]
+        if known.by_exact_copy[place] == "train":
+            splits.append("train")
+        else:
+            splits.append(known.by_name[place] or known.by_copy[place] or by_group)
+    return splits
 
 
 def stored_partition(records: Records, cohort: Cohort, facts: TimeseriesFacts) -> Partition:

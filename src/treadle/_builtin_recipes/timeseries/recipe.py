@@ -37,7 +37,7 @@ from .cohort import Cohort, labelled_cohort
 from .dataset import Observations, SubjectDataset, collate
 from .encoding import channel_names, fit_encoding
 from .export import build_export_spec
-from .facts import TimeseriesFacts
+from .facts import Scales, TimeseriesFacts
 from .identifiers import people_of, remove_identifiers
 from .leaks import find_leaks, refuse_leaks
 from .manifest import copies_among, earlier_run_facts, inherited_manifests, manifest_facts, recognise, with_earlier_runs
@@ -57,6 +57,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
     Settings = TimeseriesSettings
     settings: TimeseriesSettings
     facts: TimeseriesFacts
+    REPEATS_FINDINGS = True
 
     # Reading the data
 
@@ -64,9 +65,13 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         _, _, datasets = self._read_splits(str(data))
         return datasets
 
+    def read_for_branch(self, data: Path) -> dict[str, SubjectDataset]:
+        """Split other subjects than the parent's. They are read and encoded as the parent's were."""
+        _, _, datasets = self._read_splits(str(data), is_new_branch=True)
+        return datasets
+
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         """Return the subjects that `evaluate` scores. Those that were trained on, and their copies, are left out."""
-        self._findings.clear()  # those stored with the run may not hold for this data
         records = self._read_records([str(data)])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
         recognised = recognise(records, self.facts, self.settings.copies)
@@ -120,12 +125,16 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
                 self.add_finding(finding)
         return records
 
-    def _read_splits(self, data: str) -> tuple[Records, Cohort, dict[str, SubjectDataset]]:
+    def _read_splits(
+        self, data: str, *, is_new_branch: bool = False
+    ) -> tuple[Records, Cohort, dict[str, SubjectDataset]]:
         """Return all records, the training subjects, and the data sets by their split."""
         records = self._read_records([data])
         cohort = labelled_cohort(records, self.settings, self.facts, self.add_finding)
         if self.is_new_run:
             partition = self._split_and_learn(records, cohort, data)
+        elif is_new_branch:
+            partition = self._split_for_branch(records, cohort, data)
         else:
             partition = stored_partition(records, cohort, self.facts)
         train = _training_cohort(cohort, partition, data)
@@ -177,10 +186,25 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         if scales.keys() != self.facts["variables"].keys():  # only these are read from now on
             scales = {key: scales[key] for key in self.facts["variables"]}
             signatures = signatures_of(records, scales)
+        self._store_partition(records, cohort, partition, scales, signatures)
+        return partition
+
+    def _split_for_branch(self, records: Records, cohort: Cohort, data: str) -> Partition:
+        scales = {key: scale for key, scale in learn_scales(records).items() if key in self.facts["variables"]}
+        signatures = signatures_of(records, scales)
+        copies = copies_among(signatures[cohort.indices], self.settings.copies)
+        self.facts["training_findings"] = []
+        partition = new_partition(records, cohort, copies, self.settings, self._add_training_finding)
+        self._report_findings(records, _training_cohort(cohort, partition, data))
+        self._store_partition(records, cohort, partition, scales, signatures)
+        return partition
+
+    def _store_partition(
+        self, records: Records, cohort: Cohort, partition: Partition, scales: Scales, signatures: np.ndarray
+    ) -> None:
         self.facts.update(manifest_facts(records, cohort.indices, partition.splits, scales, signatures))
         self.facts["clusters"] = partition.clusters
         self.facts["earlier_manifests"] = inherited_manifests(earlier_run_facts(self.settings))
-        return partition
 
     def _store_reading(self, records: Records, train: Cohort) -> None:
         """Store how the tables were understood, so that other data is read in the same way."""

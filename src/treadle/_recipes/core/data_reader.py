@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle._recipes.core.export_spec import ExportSpec
 from treadle._recipes.core.mixins import CustomSplits, DataToScore
-from treadle._recipes.core.recipe import Recipe, SizedDataset
+from treadle._recipes.core.recipe import Recipe, SizedDataset, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
 from treadle.errors import SettingError
 
@@ -28,6 +28,10 @@ class DataReader(ABC):
     @abstractmethod
     def read(self, data: Path) -> Mapping[str, SizedDataset]:
         """Return the data sets `train` and `val`, and `test` if there is one."""
+
+    @abstractmethod
+    def read_for_branch(self, data: Path) -> Mapping[str, SizedDataset]:
+        """Split other data than the stored run's, for a branch of that run. The facts become the branch's."""
 
     @abstractmethod
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
@@ -67,8 +71,15 @@ class CustomSplitsReader(DataReader):
     def read(self, data: Path) -> Mapping[str, SizedDataset]:
         return self.recipe.read(data)
 
+    def read_for_branch(self, data: Path) -> Mapping[str, SizedDataset]:
+        return self._splits.read_for_branch(data)
+
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
-        return self._splits.read_to_score(data, split)
+        stored_findings = take_findings(self.recipe)
+        to_score = DataToScore(*self._splits.read_to_score(data, split))
+        if to_score.is_run_data and not self._splits.REPEATS_FINDINGS:
+            restore_findings(self.recipe, stored_findings)
+        return to_score
 
     def check(self, data: Path, out: Path | None) -> None:
         self._splits.check(data, out)

@@ -23,6 +23,7 @@ from treadle._recipes.core.splitting import (
     facts_of_earlier_run,
     find_copies,
     split_items,
+    with_parents_groups,
 )
 from treadle._vision.neighbours import NearCopies, near_copies
 
@@ -68,6 +69,8 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, l
     earlier = facts_of_earlier_run(settings).get("memories", [])
     if earlier:
         items = _with_earlier_splits(items, contents or _all_contents(datasets), earlier, settings.copies)
+        trained_groups = dataset_memory.trained_groups_among({item.group for item in items if item.group}, earlier)
+        items = with_parents_groups(items, trained_groups, settings)
     copies = _copies(contents, settings.copies) if contents else Copies(list(range(len(items))))
     result = split_items(items, copies.firsts, settings, SplitTerms(), copies.look_alikes)
 
@@ -81,6 +84,21 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, l
     trained_groups = {item.group for item, split in placed if item.group and split == "train"}
     facts["memories"] = dataset_memory.new_memories(remembered, trained_groups, earlier)
     return facts, result.findings
+
+
+def can_tell_trained_samples(parent: DatasetFacts, branch: DatasetFacts, datasets: Datasets) -> bool:
+    """Return whether a branch's scored samples are known not to be its parent's training samples.
+
+    They are if the parent remembers those, or if the branch is scored on the very sets that the parent was.
+    """
+    memories = parent.get("memories")
+    if memories and dataset_memory.trained_count(memories[0]):
+        return True
+    scored = datasets.keys() - {"train"}
+    digests = parent.get("digests", {})
+    return "val" in scored and all(
+        split in digests and digests[split] == branch["digests"].get(split) for split in scored
+    )
 
 
 def in_splits(datasets: Datasets, plain: Datasets, facts: DatasetFacts) -> dict[str, SizedDataset]:

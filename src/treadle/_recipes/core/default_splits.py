@@ -1,5 +1,6 @@
 """Splitting, `check` and the export of a recipe without `CustomSplits`, and how its run knows its data again."""
 
+import copy
 import itertools
 import json
 import os
@@ -61,14 +62,39 @@ class DefaultSplitsReader(DataReader):
         return self._facts
 
     def read(self, data: Path) -> dict[str, SizedDataset]:
-        datasets = self._read(data)
-        if "train" not in datasets:
-            raise DataError(f"{data} has no train split.")
+        datasets = self._read_for_training(data)
         if self.recipe.is_new_run:
             self._learn_facts(data, datasets)
             self._split_anew(datasets)
         elif not self._is_run_data(data, datasets):
-            raise SettingError(f"{data} is not the data that the run was started with. Give data=PATH of that.")
+            raise SettingError(
+                f"{data} is not the data that the run was started with. Give data=PATH of that, or go on with this "
+                "data in a branch, with from_checkpoint=RUN and another --out."
+            )
+        return self._as_trained_on(datasets)
+
+    def read_for_branch(self, data: Path) -> dict[str, SizedDataset]:
+        parent = copy.deepcopy(self._facts)
+        datasets = self._read_for_training(data)
+        self._learn_facts(data, datasets)
+        if changed := [key for key, value in parent.get("own", {}).items() if self._facts["own"].get(key) != value]:
+            raise DataError(f"{data} changes the fact {changed[0]!r} of {self._name}.")
+        self._split_anew(datasets)
+        if not dataset_splits.can_tell_trained_samples(parent, self._facts, datasets):
+            raise DataError(
+                f"The parent has no record of its training samples, so they could be among those that {data} is "
+                "scored on."
+            )
+        return self._as_trained_on(datasets)
+
+    def _read_for_training(self, data: Path) -> dict[str, SizedDataset]:
+        datasets = self._read(data)
+        if "train" not in datasets:
+            raise DataError(f"{data} has no train split.")
+        return datasets
+
+    def _as_trained_on(self, datasets: dict[str, SizedDataset]) -> dict[str, SizedDataset]:
+        """Return what `read` gave in the run's splits, and say how large they are."""
         self._facts["data"] = _sizes_digest(datasets)
         datasets = self._in_splits(datasets, self._without_augmentation(datasets))
         sizes = [f"{len(datasets[split]):,} {split}" for split in SPLIT_NAMES if split in datasets]
@@ -101,7 +127,8 @@ class DefaultSplitsReader(DataReader):
         if out:
             raise SettingError(f"{self._name} draws no pictures. Leave --out out.")
         datasets = self.read(data)
-        scoring = self.recipe.scoring()
+        scoring = dict(self.recipe.scoring())
+        own_scores = scoring.pop("higher_is_better", ())
         batching = mixin_or_default(self.recipe, Batching)
         trainer = treadle.Trainer(self.recipe.model(), **scoring, device=self._settings.device)
         rows = {}
@@ -109,7 +136,8 @@ class DefaultSplitsReader(DataReader):
             options = {"batch_size": self._settings.batch_size, "shuffle": False, "drop_last": False, "num_workers": 0}
             loader = DataLoader(cast(Dataset, dataset), **batching.loader_options(dataset, options))
             rows[split] = trainer.evaluate(loader)
-        shown = [name for name in (*scoring.get("metrics", ()), "loss") if isinstance(rows["train"].get(name), float)]
+        names = dict.fromkeys([*scoring.get("metrics", ()), *own_scores, "loss"])
+        shown = [name for name in names if isinstance(rows["train"].get(name), float)]
         self.recipe.say(f"\n{score_table(rows, shown, 'untrained')}\n\nEvery sample loads and is scored.")
 
     def input_path(self, name: str) -> Path:

@@ -21,10 +21,12 @@ from treadle._recipes.core.mixins import (
     Reporting,
     mixin_or_default,
 )
-from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings
+from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
 from treadle.errors import SettingError
+
+_SCORING_KEYS = {"loss", "objective", "val_objective", "metrics"}
 
 
 class Job:
@@ -69,6 +71,11 @@ class Job:
         """Return the data sets `train` and `val`, and `test` if there is one."""
         return dict(self._reader.read(Path(data)))
 
+    def read_for_branch(self, data: str) -> dict[str, SizedDataset]:
+        """Return those of a branch of the stored run, on other data than that run had."""
+        take_findings(self.recipe)
+        return dict(self._reader.read_for_branch(Path(data)))
+
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""
         split, dataset, self.is_run_data = self._reader.read_to_score(Path(data), split)
@@ -82,14 +89,31 @@ class Job:
         return self.recipe.model() if model is None else model
 
     def scoring(self) -> dict[str, Any]:
-        """Return the Trainer's `loss` or `objective`, and its `metrics`."""
+        """Return the Trainer's `loss` or `objective`, its `metrics`, and any `val_objective`."""
         arguments = dict(self.recipe.scoring())
-        if unknown := sorted(arguments.keys() - {"loss", "objective", "metrics"}):
-            raise SettingError(f"{self.name}.scoring gave {unknown[0]!r}. It gives loss or objective, and metrics.")
+        arguments.pop("higher_is_better", None)
+        if unknown := sorted(arguments.keys() - _SCORING_KEYS):
+            raise SettingError(
+                f"{self.name}.scoring gave {unknown[0]!r}. It gives loss or objective, and metrics. It may add "
+                "val_objective and higher_is_better."
+            )
         return {"metrics": {}} | arguments
 
+    def monitor(self) -> str | dict[str, str]:
+        """Return the Trainer's `monitor`, with its direction if the recipe states one."""
+        name = self.settings.monitored_score()
+        is_higher_better = self._directions().get(name.partition("/")[2])
+        if is_higher_better is None:
+            return name
+        return {name: "max" if is_higher_better else "min"}
+
+    def _directions(self) -> Mapping[str, bool]:
+        return self.recipe.scoring().get("higher_is_better", {})
+
     def headline(self) -> Sequence[str]:
-        return self.reporting.headline() or [*self.scoring()["metrics"], "loss"]
+        return self.reporting.headline() or list(
+            dict.fromkeys([*self.scoring()["metrics"], *self._directions(), "loss"])
+        )
 
     def export_spec(self) -> ExportSpec:
         if isinstance(self.recipe, Exporting):

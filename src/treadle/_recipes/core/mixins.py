@@ -9,9 +9,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from treadle._recipes.core.recipe import SizedDataset
+from treadle.errors import SettingError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -172,6 +173,23 @@ class CustomSplits(ABC):
 
     Its `read` must give `train` and `val`. For a stored run it must give the same samples again, from its facts.
     """
+
+    REPEATS_FINDINGS: ClassVar[bool] = False
+    """Whether `read_to_score` adds every finding on the run's own data itself, in place of the stored ones."""
+
+    def read_for_branch(self, data: Path) -> Mapping[str, SizedDataset]:
+        """Return the data sets of a branch on other data than its parent's, and note their split in `facts`.
+
+        The recipe has the parent's facts, and must keep those that the model depends on. Nothing that the parent was
+        trained on may be in `val` or `test`, and nothing that it held out in `train`.
+
+        Args:
+            data: the path that the user gave.
+        """
+        raise SettingError(
+            f"{data} does not give the parent's samples, and {type(self).__name__} has no method read_for_branch(data) "
+            "that keeps the parent's training samples out of the scores."
+        )
 
     @abstractmethod
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:

@@ -26,7 +26,7 @@ class Pictures(Callback):
         self._draw = draw
 
     def on_eval(self, trainer: Loop, scores: Mapping[str, float]) -> None:
-        if "val/loss" in scores:
+        if "val/samples" in scores:
             predictions = trainer.predict(self._loader, self._forward)
             for name, picture in self._draw(predictions).items():
                 trainer.add_picture(name, picture)

@@ -73,7 +73,10 @@ class Recipe(ABC):
 
     @abstractmethod
     def scoring(self) -> Mapping[str, Any]:
-        """Return the Trainer's `loss` or `objective`, and any `metrics`, under those names."""
+        """Return the Trainer's `loss` or `objective`, and any `metrics` and `val_objective`, under those names.
+
+        To monitor a score that is neither a loss nor a metric, add its direction: `"higher_is_better": {"bleu": True}`.
+        """
 
     def unlabelled(self, inputs: Sequence[Path]) -> SizedDataset:
         """Return the data set that `treadle predict` runs the model on.

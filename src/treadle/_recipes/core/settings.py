@@ -1,9 +1,9 @@
 """The settings that every recipe has. Each description is the line that `--help` and the manual show."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from treadle._formats.tables import codec_name
 from treadle.errors import SettingError
@@ -56,6 +56,9 @@ class Settings(BaseModel):
     """The settings that describe the run's own data. For other data they are dropped, unless they are given again."""
 
     init_from: str | None = setting(None, "Start from a run's best weights, or a .safetensors file.", "fixed")
+    from_checkpoint: str | None = setting(
+        None, "Branch from a run or a checkpoint, with its optimizer, step and settings.", "fixed"
+    )
     init: Literal["default", "kaiming", "xavier"] = setting(
         "default", "The weight initialisation of untrained layers.", "fixed"
     )
@@ -66,6 +69,10 @@ class Settings(BaseModel):
     )
 
     epochs: int = setting(8, "The number of passes over the training data.", "free", ge=1)
+    steps_per_epoch: int | None = setting(
+        None, "End each epoch after this many steps; the next goes on in the data.", "fixed", ge=1
+    )
+    max_time: int | str | None = setting(None, "Save and pause when the command has run this long, such as 2h.", "free")
     batch_size: int = setting(16, "Samples in one update, over all processes.", "fixed", ge=1)
     optimizer: Literal["adamw", "adam", "sgd", "rmsprop"] = setting(
         "adamw", "The optimizer; sgd has Nesterov momentum.", "fixed"
@@ -73,10 +80,12 @@ class Settings(BaseModel):
     lr: float = setting(5e-3, "The peak learning rate; with a backbone, that of the head.", gt=0)
     momentum: float = setting(0.9, "The momentum, or Adam's first beta.", ge=0, lt=1)
     weight_decay: float = setting(0.01, "The weight decay of all parameters but biases and norms.", ge=0)
-    schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "constant"] = setting(
+    schedule: Literal["cosine", "one_cycle", "polynomial", "milestones", "plateau", "wsd", "constant"] = setting(
         "cosine", "The learning rate schedule."
     )
     warmup: float = setting(0.1, "The share of the run over which the learning rate warms up.", ge=0, le=1)
+    warmup_epochs: float | None = setting(None, "The length of the warm-up in epochs, in place of warmup.", ge=0)
+    cooldown: float = setting(0.2, "The last share of the run, over which wsd lowers the learning rate.", ge=0, le=1)
     milestones: tuple[float, ...] = setting(
         (0.6, 0.85), "Shares of the run, or epochs, at which the learning rate drops tenfold."
     )
@@ -85,12 +94,17 @@ class Settings(BaseModel):
     ema: float | None = setting(
         None, "The decay of an EMA of the weights, whose score then picks the best ones.", gt=0, lt=1
     )
+    skip_nonfinite: int = setting(0, "Skip up to this many steps whose loss or gradient is not finite.", "free", ge=0)
 
     monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
     patience: int | None = setting(
         None, "Early stopping: stop after this many validations without a better score.", ge=1
     )
     validate_every: int = setting(1, "Validate after this many epochs, and at the end.", ge=1)
+    validation_steps: int | None = setting(
+        None, "Validate on only this many batches, from all over the split. Final scores use all of it.", ge=1
+    )
+    train_metrics: bool = setting(True, "Compute the metrics for training too, and not only for validation.")
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
     split_seed: int | None = setting(None, "Decides the split in place of seed.", "fixed", ge=0)
@@ -115,8 +129,11 @@ class Settings(BaseModel):
     workers: int | None = setting(
         None, "DataLoader workers; by default none on a CPU, up to 8 for a GPU.", "free", ge=0
     )
-    checkpoint_every: int | str = setting(
-        "30s", "How often to save: in steps (200), epochs (2epochs) or time (5min).", "free"
+    checkpoint_every: int | str | None = setting(
+        "30s", "How often to save: in steps (200), epochs (2epochs) or time (5min); or none.", "free"
+    )
+    pin_every: int | str | None = setting(
+        None, "Keep a checkpoint for good every so many steps or epochs, to branch from.", "free"
     )
     profile: bool = setting(False, "Record a profiler trace of five steps, as profile.json in the run.", "free")
     mlflow: str | None = setting(None, "Also log to this MLflow experiment, at MLFLOW_TRACKING_URI.", "free")
@@ -129,7 +146,8 @@ class Settings(BaseModel):
         field = cls.model_fields[info.field_name or ""]
         if isinstance(value, bool) and bool not in (field.annotation, *get_args(field.annotation)):
             raise ValueError("true and false do not fit here")
-        if isinstance(value, str) and value.lower() == "none" and field.default is None:
+        takes_none = field.default is None or info.field_name == "checkpoint_every"
+        if isinstance(value, str) and value.lower() == "none" and takes_none:
             return None
         origins = {get_origin(annotation) for annotation in (field.annotation, *get_args(field.annotation))}
         if tuple in origins and isinstance(value, (str, int, float)):
@@ -140,6 +158,13 @@ class Settings(BaseModel):
     @classmethod
     def _is_an_encoding(cls, name: str | None) -> str | None:
         return name and codec_name(name)
+
+    @model_validator(mode="after")
+    def _has_the_checkpoints_it_needs(self) -> Self:
+        for key in ("max_time", "pin_every"):
+            if self.checkpoint_every is None and getattr(self, key) is not None:
+                raise ValueError(f"checkpoint_every=none saves no checkpoints, so it needs {key}=none")
+        return self
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -152,8 +177,12 @@ class Settings(BaseModel):
         return {}
 
     def shaping(self) -> dict[str, Any]:
-        """Return the settings that shape the result, which a resume compares with its checkpoint's."""
-        return {key: value for key, value in self.model_dump().items() if self.on_resume(key) != "free"}
+        """Return the settings that shape the result, which a resume compares with its checkpoint's.
+
+        `from_checkpoint` is not among them: a branch that changes nothing else is its parent's run.
+        """
+        values = self.model_dump(exclude={"from_checkpoint"})
+        return {key: value for key, value in values.items() if self.on_resume(key) != "free"}
 
     def monitored_score(self) -> str:
         """Return the full name of the score that picks the best weights, such as `val/loss`."""

@@ -54,10 +54,15 @@ def _param_groups(model: nn.Module, head: nn.Module, settings: Settings) -> list
 
 def make_schedules(settings: Settings) -> list[Any]:
     """Return the learning rate schedules: any warm-up, and then the decay."""
-    warmup = [schedules.warmup(share=settings.warmup)] if settings.warmup else []
+    if settings.warmup_epochs is None:
+        warmup_share = settings.warmup
+        warmup = [schedules.warmup(share=warmup_share)] if warmup_share else []
+    else:
+        warmup_share = min(settings.warmup_epochs / settings.epochs, 1.0)
+        warmup = [schedules.warmup(epochs=settings.warmup_epochs)] if warmup_share else []
     match settings.schedule:
         case "one_cycle":
-            return [schedules.one_cycle(peak=settings.warmup)]
+            return [schedules.one_cycle(peak=warmup_share)]
         case "cosine":
             return [*warmup, schedules.cosine()]
         case "polynomial":
@@ -67,6 +72,8 @@ def make_schedules(settings: Settings) -> list[Any]:
         case "milestones":
             epochs = [_whole_epoch(milestone) for milestone in settings.milestones]
             return [*warmup, schedules.milestones(epochs=epochs)]
+        case "wsd":
+            return [*warmup, schedules.warmup_stable_decay(decay_share=settings.cooldown)]
         case "plateau":
             return [*warmup, schedules.plateau(settings.monitored_score())]
     return warmup

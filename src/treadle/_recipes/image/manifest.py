@@ -107,7 +107,12 @@ def file_stamps(samples: Sequence[Sample]) -> str:
 
 
 def manifest_facts(
-    samples: Sequence[Sample], contents: Mapping[str, Content], data: str, earlier: "Manifest"
+    samples: Sequence[Sample],
+    contents: Mapping[str, Content],
+    data: str,
+    earlier: "Manifest",
+    *,
+    is_branch: bool = False,
 ) -> ManifestFacts:
     """Return the facts that `Manifest` reads.
 
@@ -115,7 +120,8 @@ def manifest_facts(
         samples: each with its split, or `None` if it is left out.
         contents: by the samples' names.
         data: the path of the data.
-        earlier: the manifest of the run in `init_from`. What shaped its weights has shaped this run's too.
+        earlier: the manifest of the run that it starts from. What shaped those weights has shaped this run's too.
+        is_branch: whether that run's test samples are remembered too, so that later branches keep them held out.
     """
     train = [sample for sample in samples if sample.split == "train"]
     facts: ManifestFacts = {
@@ -134,7 +140,7 @@ def manifest_facts(
     inherited = [
         entry._replace(is_inherited=True)
         for entry in earlier.known
-        if entry.split in ("train", "val") and (entry.split, entry.pixels) not in present
+        if (is_branch or entry.split != "test") and (entry.split, entry.pixels) not in present
     ]
     return facts | _encoded(_thinned(entries) + _thinned(inherited[: _MAX_ROWS - len(entries)]))
 

@@ -256,6 +256,16 @@ class ImageRecipe(
             self._inspector.refuse_or_skip(splitter.find_unusable(listed))
             return splitter.datasets(splitter.new_splits(listed))
 
+    def read_for_branch(self, data: Path) -> dict[str, SampleDataset[T]]:
+        """Split other images than the parent's, and return their data sets. No hook learns anything from them.
+
+        Args:
+            data: the path that the user gave.
+        """
+        splitter = self._splitter(data)
+        with text_encoding(self.settings.encoding):
+            return splitter.datasets(splitter.branch_splits(splitter.list_for_training()))
+
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         """Return one split for `treadle evaluate`, without augmentation.
 

@@ -79,7 +79,7 @@ def _refuse_or_skip(splitter: ImageSplitter[T], damage: _Damage, listed_count: i
         remedy = "" if is_most else ", go on without them by giving this command skip_bad=true"
         raise DataError(
             f"{problems}\nThis is not the data that the run was started with. Put that back{remedy}, "
-            "or start a new run from its weights with init_from=RUN."
+            "or go on with the data as it is in a branch, with from_checkpoint=RUN and another --out."
         )
     recipe.say(problems)
     names = f": {brief_list(sorted(damage.lost))}" if damage.lost else ""

@@ -16,6 +16,7 @@ from treadle._recipes.core.splitting import (
     clusters_of,
     facts_of_earlier_run,
     split_items,
+    with_parents_groups,
 )
 from treadle._recipes.image.facts import ImageFacts
 from treadle._recipes.image.inspection import SampleInspector
@@ -63,8 +64,9 @@ class ImageSplitter(Generic[T]):
         """Open every sample of a new run, and note in the facts which cannot be used. Return the causes."""
         self.facts["data"] = fingerprint(listed)
         self.facts["stamps"] = file_stamps(listed)
-        self.recipe.learn_file_format(listed, self.data)
-        self.recipe._follow_check_range()
+        if self.recipe.is_new_run:  # a branch reads the files as its parent did
+            self.recipe.learn_file_format(listed, self.data)
+            self.recipe._follow_check_range()
         kept, problems = self.inspector.inspect(listed)
         usable = {sample.name for sample in kept}
         self.facts["skipped"] = [sample.name for sample in listed if sample.name not in usable]
@@ -83,7 +85,30 @@ class ImageSplitter(Generic[T]):
         splits = self.by_split(assigned)
         self._learn_ranges(splits["train"], samples)
         self.recipe.learn_facts(splits["train"], self.data)
+        self._note_splits(listed, assigned, earlier)
+        self.announce(listed, splits)
+        return splits
 
+    def branch_splits(self, listed: Sequence[T]) -> dict[str, list[T]]:
+        """Split other data than the stored run's for a branch of it. What was learned for the model stays as it is."""
+        parent = Manifest(dict(self.facts))
+        if not parent.entries:
+            raise DataError(f"The parent has no record of its images, so it cannot tell them among {self.data}.")
+        self.inspector.adds_findings = True
+        self.inspector.refuse_or_skip(self.find_unusable(listed))
+        samples = self.without_skipped(listed)
+        was_cut = len({entry.name for entry in parent.entries}) < len(parent.entries)
+        if was_cut or self.lone_image_splits(samples):
+            raise DataError(
+                "A lone training image is split into strips, which a branch on other data cannot keep apart."
+            )
+        assigned = self._assign(samples, parent)
+        splits = self.by_split(assigned)
+        self._note_splits(listed, assigned, parent)
+        self.announce(listed, splits)
+        return splits
+
+    def _note_splits(self, listed: Sequence[T], assigned: Sequence[T], earlier: Manifest) -> None:
         facts = self.facts
         listed_splits = {sample.name: sample.split for sample in listed}
         facts["held_out"] = {
@@ -92,9 +117,9 @@ class ImageSplitter(Generic[T]):
             if sample.split and sample.split not in ("train", listed_splits[sample.name])
         }
         facts["clusters"] = {sample.name: sample.cluster for sample in assigned if sample.cluster}
-        facts.update(manifest_facts(assigned, contents, self.data, earlier))
-        self.announce(listed, splits)
-        return splits
+        facts.pop("manifest", None)  # a parent's, which too many samples would not replace
+        is_branch = bool(self.recipe.settings.from_checkpoint)
+        facts.update(manifest_facts(assigned, self.inspector.contents, self.data, earlier, is_branch=is_branch))
 
     def in_stored_splits(self, listed: Sequence[T], manifest: Manifest) -> list[T]:
         """Return the run's own samples, in the splits that it gave them."""
@@ -173,10 +198,13 @@ class ImageSplitter(Generic[T]):
 
     def _assign(self, samples: Sequence[T], earlier: Manifest) -> list[T]:
         """Return every sample with its split, which is `None` if it is left out, and its cluster."""
-        earlier_splits = self._earlier_splits(samples, earlier) if self.recipe.settings.init_from else {}
+        settings = self.recipe.settings
+        has_earlier_run = settings.from_checkpoint or settings.init_from
+        earlier_splits = self._earlier_splits(samples, earlier) if has_earlier_run else {}
         items = [self._item(sample, earlier_splits.get(sample.name)) for sample in samples]
+        items = with_parents_groups(items, earlier.trained_groups(samples), settings)
         copies = self._copies(samples)
-        result = split_items(items, copies.firsts, self.recipe.settings, self.terms, copies.look_alikes)
+        result = split_items(items, copies.firsts, settings, self.terms, copies.look_alikes)
         for finding in result.findings:
             self.recipe.add_finding(finding)
         assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]
@@ -194,7 +222,7 @@ class ImageSplitter(Generic[T]):
         return final
 
     def _earlier_splits(self, samples: Sequence[T], earlier: Manifest) -> dict[str, str | None]:
-        """Return by name the split that each sample had in the run of `init_from`."""
+        """Return by name the split that each sample had in the run that this one starts from."""
         contents = self.inspector.contents
         is_its_data = earlier.is_run_data(samples, self.data, contents)
         if is_its_data and not earlier.entries:

@@ -3,7 +3,14 @@
 from treadle._recipes.core.splitting.copies import Copies, copy_sets, find_copies
 from treadle._recipes.core.splitting.earlier import facts_of_earlier_run
 from treadle._recipes.core.splitting.scoring import ScoringCandidate, untrained_indices
-from treadle._recipes.core.splitting.split import Split, SplitItem, SplitTerms, clusters_of, split_items
+from treadle._recipes.core.splitting.split import (
+    Split,
+    SplitItem,
+    SplitTerms,
+    clusters_of,
+    split_items,
+    with_parents_groups,
+)
 
 __all__ = [
     "Copies",
@@ -17,4 +24,5 @@ __all__ = [
     "find_copies",
     "split_items",
     "untrained_indices",
+    "with_parents_groups",
 ]

@@ -1,4 +1,4 @@
-"""The run that `init_from` names, whose held-out samples must stay held out."""
+"""The run that `from_checkpoint` or `init_from` names, whose held-out samples must stay held out."""
 
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ from treadle._run.names import is_run, possible_runs_of
 
 
 def facts_of_earlier_run(settings: Settings) -> dict[str, Any]:
-    """Return the facts of the run in `init_from`, which may also name a file within it.
+    """Return the facts of the run in `from_checkpoint` or else `init_from`, which may also name a path within it.
 
     They are empty unless it is a run that held samples out.
     """
-    if not settings.init_from:
+    source = settings.from_checkpoint or settings.init_from
+    if not source:
         return {}
-    for folder in possible_runs_of(Path(settings.init_from)):
+    for folder in possible_runs_of(Path(source)):
         metadata = read_metadata(folder) if folder.is_dir() and is_run(folder) else None
         facts = metadata["info"].get("facts") if metadata else None
         if isinstance(facts, dict) and isinstance(facts.get("held_out"), dict):

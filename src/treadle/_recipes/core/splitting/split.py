@@ -1,7 +1,7 @@
 """Checking the split that the data has, and holding out the splits that it lacks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -62,6 +62,16 @@ def split_items(
     return _Splitter(items, copies, settings, terms).split(look_alikes)
 
 
+def with_parents_groups(items: Sequence[SplitItem], trained: Collection[str], settings: Settings) -> list[SplitItem]:
+    """In a branch, count a new sample as trained on if its group is among the parent's `trained` groups."""
+    if not settings.from_checkpoint or settings.shared_groups:
+        return list(items)
+    return [
+        item._replace(earlier_split="train") if item.earlier_split is None and item.group in trained else item
+        for item in items
+    ]
+
+
 def clusters_of(items: Sequence[SplitItem], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
     """Return, for intervals, the cluster of each held-out item that is not independent of all others in its split.
 
@@ -91,11 +101,15 @@ class _Splitter:
         self._terms = terms
         self._splits: list[str | None] = [item.split or "train" for item in items]
         self._findings: list[str] = []
+        self._is_branch = bool(settings.from_checkpoint)
+        """A branch goes on with its parent's run, so it never scores what that was trained on."""
         self._has_groups = len({item.group for item in items} - {None}) > 1
         self._near_copy_remedy = " If they only look alike, give copies=exact." if settings.copies == "near" else ""
 
     def split(self, look_alikes: Sequence[Sequence[int]]) -> Split:
         self._check_shared_groups()
+        if self._is_branch:
+            self._leave_out_parents_training()
         self._leave_out_copies()
         shares = shares_to_hold_out(set(self._splits), self._settings)
         if self._members("train"):
@@ -128,6 +142,17 @@ class _Splitter:
                 )
             self._findings.append(f"{text} The {other} score may not hold for new {self._terms.groups}.")
 
+    def _leave_out_parents_training(self) -> None:
+        """Leave out what the data calls val or test, if the parent was trained on it or on its group."""
+        for split in ("val", "test"):
+            if trained := [index for index in self._members(split) if self._items[index].earlier_split == "train"]:
+                self._findings.append(
+                    f"{len(trained):,} {split} {self._terms.samples} are left out, since the parent run was trained on "
+                    f"them or on their {self._terms.groups}: {_few((self._items[index].name for index in trained), 3)}."
+                )
+                for index in trained:
+                    self._splits[index] = None
+
     def _leave_out_copies(self) -> None:
         """Keep a sample that is in several splits only in the last of train, val and test."""
         kept_of_set: dict[int, int] = {}
@@ -155,10 +180,11 @@ class _Splitter:
                 self._splits[index] = None
 
     def _keep_earlier_splits(self, shares: Mapping[str, float]) -> dict[str, float]:
-        """Hold out what the run in `init_from` held out. Return the shares that are still to be held out."""
+        """Hold out what the earlier run held out. Return the shares that are still to be held out."""
         pool = self._members("train")
-        if "val" not in shares or not any(item.earlier_split for item in self._items):
+        if not ("val" in shares or self._is_branch) or not any(item.earlier_split for item in self._items):
             return dict(shares)
+        given_splits = set(self._splits)
         clusters = [*_clusters(self._items, self._copies, pool, by_group=False).values()]
         if self._has_groups:
             clusters += _clusters(self._items, self._copies, pool, by_group=True).values()
@@ -172,10 +198,14 @@ class _Splitter:
         held = [index for index in pool if self._splits[index] != "train"]
         if held:
             new_count = sum(self._items[index].earlier_split is None for index in held)
-            text = f"{len(held) - new_count:,} {self._terms.samples} that the run in init_from held out stay held out."
+            earlier_run = "the parent run" if self._is_branch else "the run in init_from"
+            text = f"{len(held) - new_count:,} {self._terms.samples} that {earlier_run} held out stay held out."
             if new_count:
                 text += f" So do {new_count:,} new ones, which are their copies or share their groups."
             self._findings.append(text)
+        for index in held:
+            if self._is_branch and self._splits[index] in given_splits:  # the data's own split stays as it is
+                self._splits[index] = None
         counts = Counter(self._splits[index] for index in held)
         return {split: share for split, share in shares.items() if counts[split] < share * len(pool) / 4}
 
@@ -209,9 +239,9 @@ class _Splitter:
             for name, indices in clusters.items()
             if not any(self._items[index].earlier_split for index in indices)
         }
-        # What the run in init_from has seen stays in train, unless the rest is too little to hold out.
+        # What the earlier run has seen stays in train. With `init_from` it does not if the rest is too little.
         kept_for_training = 1 if len(unseen) == len(clusters) else 0
-        if len(unseen) >= len(shares) + kept_for_training or all(map(self._members, shares)):
+        if self._is_branch or len(unseen) >= len(shares) + kept_for_training or all(map(self._members, shares)):
             clusters = unseen
         else:
             kept_for_training = 1
@@ -242,6 +272,11 @@ class _Splitter:
         return holdout.by_size(sizes, share * pool_size, seed, fewest=min_clusters, most=max_clusters)
 
     def _too_few_error(self, pool: Sequence[int], shares: Mapping[str, float]) -> DataError:
+        if self._is_branch and any(self._items[index].earlier_split for index in pool):
+            return DataError(
+                f"There are too few {self._terms.samples}, or {self._terms.groups}, that the parent run was not "
+                f"trained on, to hold out {' and '.join(shares)}. Add those that it held out to the data."
+            )
         text = f"There are too few {self._terms.samples}, or {self._terms.groups}, to hold out {' and '.join(shares)}"
         text += ": a class needs two." if self._items[0].stratum is not None else "."
         distinct = len({self._copies[index] for index in pool})
