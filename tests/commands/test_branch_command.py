@@ -7,12 +7,16 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import processes, tiny
 from support.photos import QUICK, class_folders, command_in_child, photo
 from support.recipes import EXTRA_SETTINGS, WRITE_DATA
 from support.scenes import coco, scenes, train
 from support.subjects import hands, sightings, table, visits
+
+from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.splitting import SplitItem, SplitTerms, split_items, with_parents_groups
 
 pytestmark = pytest.mark.slow
 
@@ -127,6 +131,31 @@ def test_what_a_branch_cannot_change_is_refused_with_the_way_out(run, refused):
     assert "'grey'" in message
     assert "give init_from=a in place" in message
     assert not Path("b").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "add_class"),
+    [
+        ("segment", lambda: scenes(4, encode=lambda classes: np.where(classes, 7, 0).astype(np.uint8), first=50)),
+        ("reid", lambda: sightings(range(10, 14))),
+        ("timeseries", lambda: table([*visits(40), *([*row[:-1], 2] for row in visits(9, first=40))])),
+    ],
+    ids=["segment", "reid", "timeseries"],
+)
+def test_a_new_class_is_refused(run, refused, recipe, add_class):
+    WRITE_DATA[recipe]()
+    run(*train(recipe, "epochs=1", out="a"))
+    add_class()
+    assert "give init_from=a in place" in refused("train", recipe, "from_checkpoint=a", "epochs=2", "--out", "b")
+
+
+def test_new_samples_of_a_group_that_the_parent_trained_on_are_never_scored():
+    settings = Settings(from_checkpoint="a", val_share=0.5)
+    items = [SplitItem(f"{group}{number}", group=group) for group in "pqrstu" for number in range(3)]
+    items += [SplitItem("v0", "test", "v"), SplitItem("w0", "test", "w")]
+    items = with_parents_groups(items, set("pqrsv"), settings)
+    splits = split_items(items, range(len(items)), settings, SplitTerms()).splits
+    assert splits == ["train"] * 12 + ["val"] * 6 + [None, "test"]
 
 
 def test_a_branch_goes_on_after_an_early_stop_with_other_freezing_monitor_and_ema(run):
