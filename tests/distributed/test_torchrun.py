@@ -105,6 +105,7 @@ def test_two_agents_as_two_nodes(launch):
 
 def _elastic_agent(name, port):
     os.environ["NODE_NAME"] = name
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or an agent that joins later never learns its address
     meeting = ["--nnodes=1:3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
     waits = f"--rdzv-conf=last_call_timeout=6,keep_alive_interval=2,keep_alive_max_attempt=5,is_host={name == 'first'}"
     torchrun(LOCAL, *meeting, waits, "--max-restarts=3", "-m", "support.elastic_script")

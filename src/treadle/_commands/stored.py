@@ -36,6 +36,7 @@ _SLIMMING_DEFAULTS = {
     "from_checkpoint": None,
     "max_time": None,
     "pin_every": None,
+    "invariant": False,
     **ANY_MACHINE,
 }
 _FREE_FOR_SLIMMING = {"data", "batch_size", "optimizer", "monitor", "steps_per_epoch"}

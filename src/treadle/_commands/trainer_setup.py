@@ -19,6 +19,7 @@ _MAX_DEFAULT_WORKERS = 8
 _SCORING_SETTINGS = {"seed", "device", "precision", "deterministic", "micro_batch"}
 _TRAINING_SETTINGS = {
     "parallel",
+    "invariant",
     "sync_batchnorm",
     "compile",
     "halve_on_oom",

@@ -15,7 +15,12 @@ def migrate_timeseries_facts(facts: dict[str, object], settings: Mapping[str, ob
         return
     added = {
         # It read tables by their headings alone, and converted no units.
-        "rules": {"reviews_time_column": False, "separates_similar_names": False, "refuses_parallel_series": False},
+        "rules": {
+            "finds_packed_tables": False,
+            "reviews_time_column": False,
+            "separates_similar_names": False,
+            "refuses_parallel_series": False,
+        },
         "columns": {"subjects": [], "times": []},
         "group": settings.get("group"),
         "times": None,

@@ -411,7 +411,7 @@ def test_a_resume_may_change_the_decay_of_the_ema_but_not_what_is_monitored(run,
     command = "train", "classify", "data", *QUICK, "--out", "run"
     run(*command, "ema=0.5")
     assert "treadle resume run ema=0.9" in refused(*command, "ema=0.9")
-    assert "ema=0.5, not ema=none. Set it back, or start a new run" in refused("resume", "run", "ema=none")
+    assert "ema=0.5, not ema=none. Set it back, or branch from it" in refused("resume", "run", "ema=none")
     assert "Changed ema: 0.5 -> 0.9" in run("resume", "run", "ema=0.9", "epochs=3", "extend=keep")
 
 

@@ -3,6 +3,7 @@
 What could be read in two ways is refused.
 """
 
+import gzip
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from treadle.recipes.tables import (
     NUMBER_PATTERNS,
     SPACES,
     THOUSANDS_SEPARATORS,
+    WORKBOOK_SUFFIXES,
     DecimalMark,
     choose_decimal_mark,
 )
@@ -153,9 +155,12 @@ class Cells:
 
     def _has_semicolons(self) -> bool:
         """Return whether the first file seems to have semicolons between its cells."""
-        with self.table.paths[0].open("rb") as file:
+        path = self.table.paths[0]
+        if is_parquet(path) or path.suffix.lower() in WORKBOOK_SUFFIXES:
+            return False
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             start = file.read(2000)
-        return start.count(b";") > start.count(b",") and not is_parquet(self.table.paths[0])
+        return start.count(b";") > start.count(b",")
 
     def _refuse_mixed_marks(self, name: str) -> None:
         """Raise for `1.468` in a column that has `1,24`, unless the table plainly marks thousands, as in `1.468,5`."""

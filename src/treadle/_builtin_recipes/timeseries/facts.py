@@ -53,8 +53,10 @@ class TimeAxis(TypedDict):
 
 
 class ReadingRules(TypedDict):
-    """The steps of reading that depend on what the cells hold. A run reads all data by the same rules."""
+    """The optional steps of reading. A run reads all data by the same rules."""
 
+    finds_packed_tables: bool
+    """Whether workbooks and compressed tables in a folder are read."""
     reviews_time_column: bool
     """Whether the time may be another column than that with the likeliest heading, or a pair of columns."""
     separates_similar_names: bool

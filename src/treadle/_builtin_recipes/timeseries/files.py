@@ -9,19 +9,22 @@ from treadle.errors import DataError
 from treadle.recipes.files import files_under
 from treadle.recipes.outputs import Say
 from treadle.recipes.splits import split_named_in
-
-from .table import SUFFIXES
+from treadle.recipes.tables import TEXT_SUFFIXES, has_table_suffix, table_stem
 
 _NOT_DATA_PREFIXES = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
-_UNSUPPORTED_SUFFIXES = (".gz", ".zip", ".bz2", ".xz", ".xlsx", ".xls", ".ods", ".feather")
+_PLAIN_SUFFIXES = (*TEXT_SUFFIXES, ".psv", ".txt", ".parquet", ".pq")
+_UNSUPPORTED_SUFFIXES = (".gz", ".zip", ".bz2", ".xz", ".feather")
 _PARTITION_FOLDER = re.compile(r"([^=]+)=([^=]*)")
 
 
-def find_table_files(sources: Sequence[Path], say: Say) -> dict[Path, str | None]:
-    """Return each table's file once, with the split that its path names, if any."""
+def find_table_files(sources: Sequence[Path], say: Say, *, finds_packed: bool) -> dict[Path, str | None]:
+    """Return each table's file once, with the split that its path names, if any.
+
+    `finds_packed` is whether workbooks and compressed tables in a folder count.
+    """
     by_real_path = {}
     for source in sources:
-        for path, split in _files_in(source, say):
+        for path, split in _files_in(source, say, finds_packed):
             by_real_path[path.resolve()] = (path, split)
     splits = dict(by_real_path.values())
     if len(set(splits.values()) - {None}) < 2:  # one `blood_test.csv` makes no splits
@@ -40,7 +43,7 @@ def partition_columns(path: Path) -> dict[str, str]:
     return dict(reversed(columns.items()))
 
 
-def _files_in(source: Path, say: Say) -> Iterator[tuple[Path, str | None]]:
+def _files_in(source: Path, say: Say, finds_packed: bool) -> Iterator[tuple[Path, str | None]]:
     if not source.exists():
         raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
     if not source.is_dir():
@@ -49,15 +52,16 @@ def _files_in(source: Path, say: Say) -> Iterator[tuple[Path, str | None]]:
     for path in files_under(source):
         if "_delta_log" in path.relative_to(source).parts:
             raise DataError(f"{source} holds a Delta table, whose files include deleted rows. Save it as Parquet.")
-        if path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
+        if path.suffix.lower() in _PLAIN_SUFFIXES or (finds_packed and has_table_suffix(path)):
+            if not path.stem.casefold().startswith(_NOT_DATA_PREFIXES):
+                yield path, _split_in_path(path.relative_to(source))
+        elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES or has_table_suffix(path):
             say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
-        elif path.suffix.lower() in SUFFIXES and not path.stem.casefold().startswith(_NOT_DATA_PREFIXES):
-            yield path, _split_in_path(path.relative_to(source))
 
 
 def _split_in_path(path: Path) -> str | None:
     """Return the split that the file or its nearest folder names. `site=test` names none."""
-    for name in reversed([*path.parent.parts, path.stem]):
+    for name in reversed([*path.parent.parts, table_stem(path)]):
         if not _PARTITION_FOLDER.fullmatch(name) and (split := split_named_in(name)):
             return split
     return None

@@ -9,7 +9,7 @@ from treadle.errors import DataError, SettingError
 from treadle.recipes.outputs import Say
 from treadle.recipes.tables import column_key
 
-from .facts import TimeseriesFacts
+from .facts import ReadingRules, TimeseriesFacts
 from .files import find_table_files, partition_columns
 from .settings import TimeseriesSettings
 from .subject_columns import (
@@ -81,7 +81,7 @@ class _FileGroup(NamedTuple):
 
 
 def load_tables(
-    sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: TimeseriesFacts
+    sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: TimeseriesFacts, rules: ReadingRules
 ) -> list[TableLayout]:
     """Load the tables that have subjects, and find their special columns by the headings.
 
@@ -90,12 +90,13 @@ def load_tables(
         settings: The recipe's settings.
         say: Is told of the files that are not used.
         facts: Those of the run, and empty for a new one.
+        rules: Those by which the run reads.
     """
     if settings.labels:
         if not Path(settings.labels).exists():
             raise DataError(f"labels={settings.labels} does not exist. It names a file; a column is given as label=.")
         sources = [*sources, Path(settings.labels)]
-    splits = find_table_files(sources, say)
+    splits = find_table_files(sources, say, finds_packed=rules["finds_packed_tables"])
     groups = _group_by_header(list(splits))
     is_new_run = "by_file" not in facts
     if settings.subject:

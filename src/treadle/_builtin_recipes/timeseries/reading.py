@@ -36,8 +36,9 @@ def read_records(
         note_finding: Is told what may bear on the score.
     """
     is_new_run = "variables" not in facts
+    rules = reading_rules(facts)
     with text_encoding(settings.encoding):
-        layouts = load_tables(sources, settings, say, facts)
+        layouts = load_tables(sources, settings, say, facts, rules)
     labels = settings.label or facts.get("label") or [find_label_column(layouts)]
     layouts = without_label_times(layouts, labels)
     if joined := join_subject_columns(layouts, settings):
@@ -45,7 +46,6 @@ def read_records(
     missing = _missing_markers(layouts, settings)
     parsers = [Cells(layout.table, missing, settings.decimal, has_units=settings.units != "text") for layout in layouts]
 
-    rules = reading_rules(facts)
     if rules["reviews_time_column"]:
         layouts = [
             _with_reviewed_time(layout, cells, settings, facts) for layout, cells in zip(layouts, parsers, strict=True)
@@ -71,7 +71,12 @@ def reading_rules(facts: TimeseriesFacts) -> ReadingRules:
     """Return the rules that the run has stored, or those for a new run."""
     if "variables" in facts:
         return facts["rules"]
-    return {"reviews_time_column": True, "separates_similar_names": True, "refuses_parallel_series": True}
+    return {
+        "finds_packed_tables": True,
+        "reviews_time_column": True,
+        "separates_similar_names": True,
+        "refuses_parallel_series": True,
+    }
 
 
 def _find_group(layouts: Sequence[TableLayout], labels: Sequence[str], settings: TimeseriesSettings) -> str | None:

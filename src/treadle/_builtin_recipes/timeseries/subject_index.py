@@ -7,7 +7,15 @@ import numpy as np
 
 from treadle.errors import DataError
 from treadle.recipes.files import natural_order, normalized_name
-from treadle.recipes.tables import Spelling, column_key, is_missing, is_unknown_identity, label_key, unify_spellings
+from treadle.recipes.tables import (
+    Spelling,
+    column_key,
+    is_missing,
+    is_unknown_identity,
+    label_key,
+    table_stem,
+    unify_spellings,
+)
 
 from .cells import Cells
 
@@ -32,7 +40,7 @@ class SubjectIndex:
             codes, names = cells.categories(heading)
         else:
             codes = table.file_indices()
-            names = [normalized_name(path.stem) for path in table.paths]
+            names = [normalized_name(table_stem(path)) for path in table.paths]
 
         names_nobody = is_missing if self._spelling == "exact" else is_unknown_identity
         for code, name in enumerate(names):
@@ -46,7 +54,7 @@ class SubjectIndex:
         keys = list(map(self._key, names))
         if not heading and (repeated := [key for key, count in Counter(keys).items() if count > 1]):
             path = table.paths[keys.index(repeated[0])]
-            raise DataError(f"{path} is one of several files for the subject {path.stem}.")
+            raise DataError(f"{path} is one of several files for the subject {table_stem(path)}.")
         self._texts += names
         numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in keys]
         return np.array(numbers, np.int32)[codes]

@@ -17,8 +17,6 @@ from treadle.recipes.tables import Row, column_key, stream_rows
 
 from .parquet import Chunk, ColumnType, ParquetReader, column_names, is_parquet
 
-SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
-
 _CHUNK_ROWS = 16_384
 _MAX_TITLE_ROWS = 30
 _MAX_COLUMNS = 10_000

@@ -12,6 +12,7 @@ from torch import nn
 
 from treadle._checkpoint.weights import plain_name, plain_state_dict
 from treadle._configs import omega
+from treadle._engine.command_context import is_run_by_command
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle.errors import SettingError
 
@@ -62,6 +63,11 @@ class _ScriptWording:
         return f"{listed}."
 
     def how_to_start_anew(self, folder: Path) -> str:
+        if is_run_by_command():
+            return (
+                f"branch from it with from_checkpoint={folder} and another --out. Another model can take only its "
+                f"weights, with init_from={folder}."
+            )
         return (
             f"branch from it: name another folder, and pass from_checkpoint={str(folder)!r} to fit. Another model or "
             f"optimizer can take only its weights: trainer.load({str(folder)!r}) before fit, or init_from={folder}."
