@@ -113,9 +113,14 @@ def survivors(groups):
 
 
 def content(folder):
-    """Every file but those that hold clock values, which count by their names."""
+    """Every file but those that hold clock values, the lock's token or the list of all writes. They count by name."""
     timed = ("run.json", "log.txt", "timing.jsonl", "report.html", "events.out.tfevents.treadle")
+    timed += ("treadle-owner.txt", "treadle-files.txt")
     return {p.relative_to(folder): p.name in timed or p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def newest_step(folder):
+    return max((int(path.name[5:15]) for path in folder.glob("checkpoints/step-*")), default=0)
 
 
 def attempts(folder):
@@ -154,7 +159,11 @@ def main():
             groups |= {process.pid for process in processes}
             while not phase.value and draws.random() > 0.005 / ranks and processes[0].is_alive():
                 time.sleep(0.005)
-            time.sleep(draws.uniform(0, 0.15 * ranks) if phase.value else 0)
+            if phase.value:  # let it get on by up to two checkpoints, however busy the machine is
+                target = newest_step(broken) + draws.choice([0, 1, 4])
+                while newest_step(broken) < target and processes[0].is_alive():
+                    time.sleep(0.005)
+                time.sleep(draws.uniform(0, 0.05 * ranks))
             assert all(process.is_alive() for process in processes), "The run ended too soon: raise --epochs."
             draws.choice(processes).kill()
             is_saving = any(broken.rglob("*.partial"))

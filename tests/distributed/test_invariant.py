@@ -1,6 +1,7 @@
 """`invariant=True`: the same bits on any number of processes."""
 
 import math
+import os
 import signal
 from itertools import pairwise
 
@@ -205,3 +206,89 @@ def test_an_objective_that_counts_its_calls_is_refused():
 def test_what_would_depend_on_the_processes_is_refused_also_on_one(options, message):
     with pytest.raises(SettingError, match=message):
         tiny.trainer(**{"invariant": True, "micro_batch": 2, **options})
+
+
+class LazyMean(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("mean", None)
+
+    def forward(self, inputs):
+        self.mean = inputs.mean(0)
+        return super().forward(inputs - self.mean)
+
+
+class InitialisedByData(nn.Linear):
+    def forward(self, inputs):
+        self.bias.data.fill_(inputs.mean())
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [(LazyMean(), "resized model.mean"), (InitialisedByData(4, 3), "write to")]
+)
+def test_a_model_whose_processes_would_drift_apart_is_refused(model, message):
+    with pytest.raises(SettingError, match=message):
+        tiny.trainer(model, invariant=True, micro_batch=2).fit(tiny.loader(), epochs=1)
+
+
+def test_a_gradient_penalty_trains_as_without_invariance():
+    def objective(model, batch):
+        inputs = batch[0].requires_grad_()
+        output = model(inputs)
+        (slope,) = torch.autograd.grad(output.sum(), inputs, create_graph=True)
+        return cross_entropy(output, batch[1]) + slope.square().mean()
+
+    plain = tiny.trainer(objective=objective, run_dir="plain").fit(tiny.loader(), epochs=1)
+    fixed = tiny.trainer(objective=objective, invariant=True, micro_batch=2).fit(tiny.loader(), epochs=1)
+    assert fixed[0] == pytest.approx(plain[0])
+
+
+class CountsInPlace(metrics.Metric):
+    def __init__(self):
+        self.count = torch.zeros(())
+
+    def update(self, output, target):
+        self.count += target.shape[-1]
+
+    def compute(self):
+        return self.count.item()
+
+    def reset(self):
+        self.count.zero_()
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def merge(self, state):
+        self.count += state["count"]
+
+
+def scores_of_a_random_objective(invariant):
+    def objective(model, batch):
+        output = model(batch[0] + torch.randn_like(batch[0]))
+        return treadle.Result(cross_entropy(output, batch[1]), output.T, output.T)
+
+    trainer = tiny.trainer(
+        objective=objective,
+        run_dir=f"run-{invariant}-{os.environ.get('WORLD_SIZE')}",
+        metrics={"count": CountsInPlace(), "rows": lambda output, target: len(output)},
+        invariant=invariant,
+        micro_batch=3,
+    )
+    before = trainer.evaluate(list(tiny.loader(12, 6)))
+    return before, trainer.fit(tiny.loader(12, 6), list(tiny.loader(12, 6)), epochs=1)[0]
+
+
+def both_ways():
+    return [scores_of_a_random_objective(invariant) for invariant in (False, True)]
+
+
+@pytest.mark.slow
+def test_metrics_that_reset_in_place_time_major_outputs_and_random_validation_of_a_stream():
+    alone = both_ways()
+    together = processes.results_on(2, both_ways)[0]
+    for before, row in alone + together:
+        assert before == alone[0][0]
+        assert (row["train/count"], row["val/count"], row["train/rows"], row["val/rows"]) == (12, 12, 3, 3)
+    assert together[1] == alone[1]

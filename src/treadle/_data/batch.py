@@ -58,6 +58,12 @@ class Batch(NamedTuple):
     """The dataset indices of the samples of all processes. A stream has none."""
     micro_batches: list[MicroBatch]
     """This process's shard, as micro-batches."""
+    number_in_stream: int | None = None
+    """In an evaluation of a stream, a number for its seed that does not depend on how many processes there are."""
+
+    @property
+    def seed_number(self) -> int:
+        return self.number if self.number_in_stream is None else self.number_in_stream
 
 
 class BranchStart(NamedTuple):

@@ -38,9 +38,9 @@ class Interval:
                 return cls(int(count), "steps")
             if match[2] in ("epoch", "epochs"):
                 return cls(int(count), "epochs")
-        forms = "steps (200), epochs ('2epochs')"
+        forms = "steps (200) or epochs ('2epochs')"
         if allow_time:
-            forms += " or time ('30s', '5min', '1h')"
+            forms = "steps (200), epochs ('2epochs') or time ('30s', '5min', '1h')"
         raise SettingError(f"{name}={value!r} is no interval. Give {forms}.")
 
     def is_due(self, progress: Progress, seconds_since_last: float = 0.0) -> bool:

@@ -89,7 +89,7 @@ def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:
     if state.kept_weights.model_holds_ema:
         raise SettingError("A step cannot be trained within trainer.averaged(), which would undo it.")
     state.changes.notice_new_groups()
-    if step == 1:
+    if step == 1 or state.last_trained_step != step - 1:  # the first that this process trains
         session.check_first_step(batch)
 
 

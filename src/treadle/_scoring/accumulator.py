@@ -144,7 +144,7 @@ class MetricAccumulator:
             self.has_outputs = True
             for collected in self._metrics_using_batch_sizes:
                 collected._batch_size = micro_batch.known_samples
-                self._last_micro_batch = micro_batch
+            self.note_micro_batch(micro_batch)
             for metric in self.metrics.values():
                 metric.update(forward_output.output, forward_output.target)
         return batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
@@ -173,6 +173,17 @@ class MetricAccumulator:
             self.has_outputs = True
             self.metrics[name].merge(states[name])
 
+    def take_metric_states(self) -> MetricStates:
+        """Return a copy of `metric_states`, and reset the metrics. A metric may reset its tensors in place."""
+        states = _nest.map_leaves(_copy_array, self.metric_states())
+        self.reset_metrics()
+        return states
+
+    def note_micro_batch(self, micro_batch: MicroBatch) -> None:
+        """Remember a micro-batch, by which a `Collected` metric may later have to find its batch dimension."""
+        if self._metrics_using_batch_sizes:
+            self._last_micro_batch = micro_batch
+
     def metric_states_by_rank(self, world: World) -> list[MetricStates]:
         """Return every process's `metric_states`. Every rank must call this."""
         states = self.metric_states()
@@ -183,9 +194,7 @@ class MetricAccumulator:
     def merge_over_ranks(self, world: World) -> None:
         """Give every process the metrics of all of them, merged in the ranks' order."""
         if world.size > 1:
-            states_by_rank = self.metric_states_by_rank(world)
-            self.reset_metrics()
-            for states in states_by_rank:
+            for states in world.gather(_nest.map_tensors(Tensor.cpu, self.take_metric_states())):
                 self.merge_metrics(states)
 
     def reset_metrics(self) -> None:
@@ -210,6 +219,12 @@ class MetricAccumulator:
         scores = {name: math.nan if value != value else value for name, value in scores.items()}
         scores["samples"] = self.means.samples
         return scores
+
+
+def _copy_array(leaf: object) -> object:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def to_number(value: Tensor | float) -> float:

@@ -120,8 +120,7 @@ class Evaluator:
                     bootstrap.update(batch, micro_batch, forward_output)
                 metric_states = {}
                 if self._world.size > 1 or self._strategy.is_invariant:  # set aside, to be merged in the batches' order
-                    metric_states = _nest.map_tensors(Tensor.cpu, accumulator.metric_states())
-                    accumulator.reset_metrics()
+                    metric_states = _nest.map_tensors(Tensor.cpu, accumulator.take_metric_states())
                 records.append(_Evaluated(batch.number, batch.indices, losses, metric_states))
 
         records = [record._replace(losses=record.losses.on_host()) for record in records]
@@ -201,7 +200,7 @@ class Evaluator:
                     heartbeat("validation")
                     if micro_batch.is_empty:
                         continue
-                    _seeding.reseed((seed, "score", batch.number, micro_batch.offset), device)
+                    _seeding.reseed((seed, "score", batch.seed_number, micro_batch.offset), device)
                     yield batch, micro_batch._replace(data=_nest.to_device(micro_batch.data, device))
 
         with (

@@ -59,7 +59,8 @@ class MetricsInFixedOrder(MetricsByRank):
 
     def add_micro_batch(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
         losses = self._scratch.add_micro_batch(micro_batch, forward_output)
-        if states := self._take_scratch():
+        self._accumulator.note_micro_batch(micro_batch)
+        if states := self._scratch.take_metric_states():
             self._tree.push(Subtree(micro_batch.place, 1), states)
         return losses
 
@@ -92,9 +93,4 @@ class MetricsInFixedOrder(MetricsByRank):
     def _merged(self, left: MetricStates, right: MetricStates) -> MetricStates:
         self._scratch.merge_metrics(left)
         self._scratch.merge_metrics(right)
-        return self._take_scratch()
-
-    def _take_scratch(self) -> MetricStates:
-        states = self._scratch.metric_states()
-        self._scratch.reset_metrics()
-        return states
+        return self._scratch.take_metric_states()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -87,7 +88,8 @@ def _with_logged(values: Mapping[str, float], calls: Sequence[tuple[str, Any, fl
 
 
 def _weighted_mean(samples: Sequence[tuple[float, float]]) -> float:
-    """The order of the samples changes no bit, and equal values give that value, on any number of processes."""
-    if len({number for number, _ in samples}) == 1:
+    """It is exact until its last rounding, so neither the samples' order nor repeats by ranks change a bit."""
+    if len(samples) == 1:
         return samples[0][0]
-    return math.fsum(number * weight for number, weight in samples) / math.fsum(weight for _, weight in samples)
+    total = sum(Fraction(number) * Fraction(weight) for number, weight in samples)
+    return float(total / sum(Fraction(weight) for _, weight in samples))

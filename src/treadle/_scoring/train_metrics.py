@@ -168,7 +168,7 @@ class TrainMetrics:
         error = NonFiniteError(
             f"At step {step.step} {problem}.{samples} Nothing from this step on was saved. "
             "Fix the data or lower the learning rate, and the run resumes from its last checkpoint. To go past a few "
-            "bad batches, give skip_nonfinite their largest number."
+            "bad batches, raise skip_nonfinite, the most steps that the whole run may skip."
         )
         error.step = step.step
         raise error

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
@@ -24,6 +24,13 @@ from treadle.errors import SettingError
 _Flats = dict[torch.dtype, Tensor]
 """One summand: by dtype, the gradients and then the changes of the running statistics, laid end to end."""
 
+_COMPARE_EVERY_BATCHES = 20
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_PARAMETERS_MUST_STAY = (
+    "With invariant=True a forward pass must not write to a parameter, as Embedding(max_norm=...) and an "
+    "initialisation from the first batch do. Do that before fit, or in a callback's on_step."
+)
+
 
 class _Share(NamedTuple):
     """What one process tells the others of its micro-batches."""
@@ -33,11 +40,14 @@ class _Share(NamedTuple):
     samples: int
     has_gradient: list[bool]
     """For each trained parameter."""
-    buffer_shapes: dict[str, torch.Size]
+    parameter_norms: str | None
+    """Now and then, by which the processes see that they still hold the same model."""
 
 
 class InvariantAccumulator(GradientAccumulator):
     """Runs the forward and backward passes of one batch, and leaves the same gradients and buffers on every process."""
+
+    _num_batches = 0
 
     def has_no_samples(self, micro_batches: list[MicroBatch]) -> bool:
         """A process cannot tell: it may just have been left without a micro-batch."""
@@ -70,20 +80,36 @@ class InvariantAccumulator(GradientAccumulator):
 
         subtrees = [subtree for subtree, _ in tree.partial_sums]
         samples = sum(micro_batch.samples for micro_batch in micro_batches)
-        shares = self._world.gather(_Share(subtrees, weights, samples, has_gradient, buffers.shapes))
+        is_check_due = self._world.size > 1 and self._num_batches % _COMPARE_EVERY_BATCHES == 0
+        self._num_batches += 1
+        norms = self._parameter_norms() if is_check_due else None
+        shares = self._world.gather(_Share(subtrees, weights, samples, has_gradient, norms))
+        if len({share.parameter_norms for share in shares}) > 1:
+            raise SettingError(f"The processes no longer hold the same weights. {_PARAMETERS_MUST_STAY}")
         if any(share.subtrees for share in shares):
             is_mean = not self._objective.is_sum and term_totals is None
             self._finish(layout, tree, shares, buffers, is_mean=is_mean)
 
     def refuse_hidden_state(self, micro_batches: list[MicroBatch], seed_key: _seeding.Key) -> None:
-        """Raise if the same forward pass gives two losses. Each process makes only some of a run's passes."""
+        """Raise if a forward pass changes a parameter, or gives two losses. A process makes only some of the passes."""
         losses = []
+        norms = self._parameter_norms()
         if micro_batches[0].samples:
             with restoring_attributes(self._objective):
                 for _ in range(2):
                     terms = self._forward_without_trace(micro_batches[0], seed_key).terms
                     losses.append(repr([term.item() for term in terms.values()]))
-        if self._world.maximum(len(set(losses)) > 1)[0]:
+                    del terms  # with its graph
+        renormalises = any(
+            getattr(module, "max_norm", None) and isinstance(module, _EMBEDDINGS)
+            for module in self._objective.modules()
+        )
+        has_changed, has_two_losses = self._world.maximum(
+            renormalises or self._parameter_norms() != norms, len(set(losses)) > 1
+        )
+        if has_changed:
+            raise SettingError(_PARAMETERS_MUST_STAY)
+        if has_two_losses:
             raise SettingError(
                 "invariant=True needs a loss that does not depend on earlier forward passes, and the same batch gave "
                 "two losses. Take a counter from trainer.step, draw from torch's own generator, and keep any other "
@@ -91,9 +117,14 @@ class InvariantAccumulator(GradientAccumulator):
             )
 
     def _forward_without_trace(self, micro_batch: MicroBatch, seed_key: _seeding.Key) -> ForwardOutput:
+        """Gradients stay on, since an objective may need them, as for a gradient penalty."""
         copied = micro_batch._replace(data=_nest.map_tensors(Tensor.clone, micro_batch.data))
-        with self._objective.no_grad_restoring_buffers():
+        with self._objective.no_grad_restoring_buffers(), torch.enable_grad():
             return self._forward(self._objective, copied, seed_key, is_split=True)
+
+    def _parameter_norms(self) -> str:
+        norms = torch._foreach_norm([param.detach() for param in self._parameters])
+        return repr(torch.stack([norm.to(self._device, torch.float32) for norm in norms]).tolist())
 
     def _term_totals(
         self, first_output: ForwardOutput | None, remaining: list[MicroBatch], seed_key: _seeding.Key
@@ -137,8 +168,7 @@ class InvariantAccumulator(GradientAccumulator):
         total_weight = math.fsum(weight for share in shares for weight in share.weights) if is_mean else 1.0
         has_gradient = [any(flags) for flags in zip(*(share.has_gradient for share in shares), strict=True)]
         summed_changes = layout.give_gradients(totals, total_weight or 1.0, has_gradient)
-        samples = sum(share.samples for share in shares)
-        buffers.finish(summed_changes, samples, [share.buffer_shapes for share in shares], self._world)
+        buffers.finish(summed_changes, sum(share.samples for share in shares), self._world)
 
 
 class _Layout:
@@ -163,7 +193,7 @@ class _Layout:
             gradient = torch.zeros_like(param) if param.grad is None else param.grad
             if gradient.is_sparse or gradient.is_complex():
                 raise SettingError("invariant=True needs dense, real gradients. Give an Embedding sparse=False.")
-            pieces[_sum_dtype(param)].append(gradient.reshape(-1))
+            pieces[_sum_dtype(param)].append(gradient.reshape(-1).to(self._device))
             param.grad = None
         for change in changes:
             pieces[change.dtype].append(change.reshape(-1))
@@ -188,7 +218,8 @@ class _Layout:
 
         for param, is_used in zip(self._params, has_gradient, strict=True):
             gradient = next_total(param)
-            if gradient.dtype != param.dtype or gradient.stride() != param.stride():  # as of channels_last
+            is_like_param = gradient.dtype == param.dtype and gradient.device == param.device
+            if not is_like_param or gradient.stride() != param.stride():  # as of channels_last
                 gradient = torch.empty_like(param, requires_grad=False).copy_(gradient)
             param.grad = gradient if is_used else None
         return [next_total(statistic) for statistic in self._statistics]

@@ -348,7 +348,9 @@ class StreamFeed:
         while reader.batch is not END:
             micro_batches = whole_batch.slice_shard(reader.batch, reader.num_collated)
             num_samples += reader.num_collated or 0
-            yield Batch((reader.reads - 1) * world.size + world.rank, False, (), micro_batches)
+            number = reader.reads - 1
+            # Of a stream that all processes read alike, rank 0's results are the ones that count.
+            yield Batch(number * world.size + world.rank, False, (), micro_batches, number + (world.rank << 40))
             if reader.reads == self.max_batches:
                 break
             reader.advance()
