@@ -17,7 +17,8 @@ from treadle._builtin_recipes.handpose.recordings import camera_of
 from treadle._builtin_recipes.handpose.settings import HandposeSettings
 from treadle._builtin_recipes.keypoints.listing import list_figures
 from treadle._builtin_recipes.keypoints.settings import KeypointsSettings
-from treadle._builtin_recipes.reid.listing import GALLERY, QUERY, list_sightings
+from treadle._builtin_recipes.reid.listing import list_sightings
+from treadle._builtin_recipes.reid.sighting import GALLERY, QUERY
 from treadle._builtin_recipes.segment.legend_files import legends_in
 from treadle._builtin_recipes.segment.listing import list_pairs
 from treadle._builtin_recipes.segment.settings import SegmentSettings
@@ -344,12 +345,13 @@ def test_one_rule_for_decimal_marks_serves_cells_and_columns():
         "1,2,": [],
     }
     assert {text: numbers.fitting_marks(text) for text in texts} == texts
-    for mark, pattern in numbers.NUMBER_PATTERNS.items():
+    for mark in ("point", "comma"):
+        pattern = numbers.NumberFormat(mark).pattern
         fits = pc.match_substring_regex(list(texts), f"^{pattern}$").to_pylist()
         assert fits == [mark in marks for marks in texts.values()]
     assert numbers.parse_number("\u22121\u202f234,5", "comma") == -1234.5
-    assert [numbers.choose_decimal_mark({}, text) for text in ("1.234", "1,234")] == ["point", None]
-    assert numbers.choose_decimal_mark({"comma": 2, "point": 1}, "1.234") == "comma"
+    assert [numbers.NumberFormat.choose_mark({}, text) for text in ("1.234", "1,234")] == ["point", None]
+    assert numbers.NumberFormat.choose_mark({"comma": 2, "point": 1}, "1.234") == "comma"
 
 
 def grouped_by(columns, cells, **settings):

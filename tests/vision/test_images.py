@@ -15,8 +15,8 @@ import tifffile
 from PIL import Image
 from support.photos import photo
 
+from treadle._builtin_recipes.classify.crops import centre_view, random_view
 from treadle._builtin_recipes.segment.masks import read_mask
-from treadle._recipes.image.samples import photo_decoder
 from treadle._vision import warp
 from treadle._vision.bands import ImageDecoder, learn_bands
 from treadle._vision.decoding import Photo, read_bands, upright_size
@@ -95,8 +95,8 @@ def test_a_shrunk_image_is_close_to_pillows_and_a_stored_runs_is_the_same(name, 
     with Image.open(path) as file:
         file.draft(None, (side, side))
         expected = np.asarray(file.resize((round(file.width * side / file.height), side), Image.Resampling.BILINEAR))
-    assert np.array_equal(photo_decoder(side, {"shrinking": "filtered"})(path), expected)
-    assert np.abs(photo_decoder(side, {"shrinking": "linear"})(path) - expected.astype(int)).mean() < 5
+    assert np.array_equal(ImageDecoder.for_photos({"shrinking": "filtered"}, side)(path), expected)
+    assert np.abs(ImageDecoder.for_photos({"shrinking": "linear"}, side)(path) - expected.astype(int)).mean() < 5
 
 
 def test_shrinking_skips_no_line():
@@ -196,7 +196,7 @@ def test_a_view_of_a_resized_copy_shows_the_same():
 def test_a_view_crops_flips_and_turns_exactly():
     image = np.random.default_rng(0).integers(0, 255, (6, 10, 3), np.uint8)
     square = image[:, 2:8]
-    assert np.array_equal(warp.warp(image, warp.centre_view(image, 6, 1), (6, 6)), square)
+    assert np.array_equal(warp.warp(image, centre_view(image, 6, 1), (6, 6)), square)
     assert np.array_equal(warp.warp(image, warp.view((5, 3), (6, 6), (6, 6), flip=True), (6, 6)), square[:, ::-1])
     assert np.array_equal(warp.warp(image, warp.view((5, 3), (6, 6), (6, 6), 90), (6, 6)), np.rot90(square))
 
@@ -205,7 +205,7 @@ def test_a_random_view_stays_inside_the_image():
     rng = np.random.default_rng(0)
     image = np.zeros((30, 50, 3), np.uint8)
     for _ in range(200):
-        matrix = warp.random_view(image, 8, rng, least_area=0.2, degrees=0, flip=True)
+        matrix = random_view(image, 8, rng, least_area=0.2, degrees=0, flip=True)
         corners = matrix @ np.array([[-0.5, 7.5], [-0.5, 7.5], [1, 1]]) + 0.5
         assert ((corners > -1e-9) & (corners < np.array([[50], [30]]) + 1e-9)).all()
 

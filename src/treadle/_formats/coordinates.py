@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle._formats.labels import is_missing
-from treadle._formats.numbers import DecimalMark, choose_decimal_mark, fitting_marks, is_ambiguous, parse_number
+from treadle._formats.numbers import DecimalMark, NumberFormat, fitting_marks, is_ambiguous, parse_number
 from treadle._formats.tables import Row
 from treadle.errors import DataError
 
@@ -21,22 +21,26 @@ _LARGEST_COORDINATE = 100_000
 _LARGE_MARKERS = (9999, 32767, 65535, 99999, 999999)
 
 
-def is_marker(points: np.ndarray) -> np.ndarray:
-    """Return which of the points, (..., 2), stand for a missing joint: 0, 0 or -1, -1 or 9999, 9999."""
-    x = points[..., 0]
-    y = points[..., 1]
-    return (x == y) & (((x <= 0) & (x == x.round())) | np.isin(x, _LARGE_MARKERS))
-
-
 class Coordinates:
-    """Reads a file's cells as numbers. Whether `1,200` or `1.200` is over a thousand, the file's other numbers tell."""
+    """Reads a file's cells as numbers. Whether `1,200` or `1.200` is over a thousand, the file's other numbers tell.
+
+    Args:
+        path: The file, to name in an error.
+        rows: All of its rows.
+    """
 
     def __init__(self, path: Path, rows: Sequence[Row]) -> None:
         self.path = path
         self._rows = rows
 
     def at(self, row: Row, column: int, what: str = "") -> float:
-        """Return the number in a cell, or NaN if it has no value. `what` names the column in an error."""
+        """Return the number in a cell, or NaN if it has no value. Raise `DataError` at any other text.
+
+        Args:
+            row: One of the file's rows.
+            column: The cell's index.
+            what: What an error calls the column.
+        """
         text = row.cell(column)
         if _PLAIN.fullmatch(text) and not is_ambiguous(text):  # nearly every cell, so it takes a short way
             return float(text)
@@ -55,11 +59,22 @@ class Coordinates:
             raise self._refusal(row, column, what, "is no number")
         return number
 
+    @staticmethod
+    def is_marker(points: np.ndarray) -> np.ndarray:
+        """Return which points stand for a missing joint: 0, 0 or -1, -1 or 9999, 9999.
+
+        Args:
+            points: Of shape (..., 2).
+        """
+        x = points[..., 0]
+        y = points[..., 1]
+        return (x == y) & (((x <= 0) & (x == x.round())) | np.isin(x, _LARGE_MARKERS))
+
     def _mark_of_ambiguous(self, text: str) -> DecimalMark | None:
         """A file that was edited by hand may have both decimal marks. Then neither separates thousands."""
         if self._mark_counts[_mark_in(text)]:
             return _mark_in(text)
-        return choose_decimal_mark(self._mark_counts, text)
+        return NumberFormat.choose_mark(self._mark_counts, text)
 
     @cached_property
     def _mark_counts(self) -> Counter[DecimalMark]:

@@ -1,4 +1,7 @@
-"""Which column headings name an individual, such as `patient_id`, or another group of rows, such as `video`."""
+"""The usual headings of columns of images, splits, individuals such as `patient_id`, and groups such as `video`."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
 
 from treadle._formats.tables import column_key
 
@@ -20,6 +23,18 @@ INDIVIDUAL_HEADINGS = (*_headings(_INDIVIDUAL_WORDS), "mrn", *_headings(_SPECIES
 
 GROUP_HEADINGS = (*_headings("group"), *INDIVIDUAL_HEADINGS, *_headings(_OTHER_GROUP_WORDS))
 """The headings of columns whose rows belong together. A patient comes before a lesion, which is part of one."""
+
+SPLIT_HEADINGS = ("split", "set", "subset", "partition")
+
+IMAGE_HEADINGS = (
+    *("path", "filepath", "imagepath", "file", "filename", "imagename", "image", "img", "photo", "imagefile"),
+    *("imagefilename", "imgpath", "imgname", "imgfile", "fname", "imageid", "imgid", "photoid", "fileid", "name", "id"),
+)
+
+HEADINGS: Mapping[str, tuple[str, ...]] = MappingProxyType(
+    {"image": IMAGE_HEADINGS, "split": SPLIT_HEADINGS, "individual": INDIVIDUAL_HEADINGS, "group": GROUP_HEADINGS}
+)
+"""The usual headings of four kinds of columns, as `column_key` spells them, the likeliest first."""
 
 
 def names_individual(heading: str) -> bool:

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Literal
 
 from treadle._formats.file_names import normalized_name
@@ -33,7 +34,11 @@ _TYPOGRAPHY |= str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212\u2018\u2019\u
 
 
 def tidy(text: str) -> str:
-    """Return the text in one Unicode form, with single plain spaces between its words and no invisible characters."""
+    """Return the text in one Unicode form, with single plain spaces between its words and no invisible characters.
+
+    Args:
+        text: A label or a heading.
+    """
     if not text.isascii():
         parts = _JOINER.split(text)
         parts[::2] = map(_visible, parts[::2])  # the joiners between these parts stay
@@ -46,6 +51,9 @@ def label_key(text: str) -> str:
 
     Numbers are compared digit by digit, so long ids stay apart.
     `a` and `A` share a key, and so do `1.1` and `1.10`. `unify_spellings` asks the user before it merges those.
+
+    Args:
+        text: A label or an id.
     """
     key = _folded(text)
     if not _NUMBER.fullmatch(key) or ("," in key and is_ambiguous(key)):
@@ -57,12 +65,20 @@ def label_key(text: str) -> str:
 
 
 def is_missing(text: str) -> bool:
-    """Return whether a cell is empty, or holds what R, pandas, SQL or a spreadsheet writes for no value."""
+    """Return whether a cell is empty, or holds what R, pandas, SQL or a spreadsheet writes for no value.
+
+    Args:
+        text: The cell's text.
+    """
     return tidy(text) in _MISSING
 
 
 def is_unknown_identity(text: str) -> bool:
-    """Return whether an id names nobody: `unknown`, `Unidentified male`, `?`. `unknown 3` names somebody."""
+    """Return whether an id names nobody: `unknown`, `Unidentified male`, `?`. `unknown 3` names somebody.
+
+    Args:
+        text: The id.
+    """
     if is_missing(text):
         return True
     words = " ".join(re.findall(r"[^\W_]+", _folded(text)))
@@ -70,12 +86,23 @@ def is_unknown_identity(text: str) -> bool:
 
 
 def unify_spellings(
-    texts: Iterable[str], known: Iterable[str] = (), *, spelling: Spelling = "auto", what: str = "labels"
+    texts: Iterable[str],
+    known: Iterable[str] = (),
+    *,
+    spelling: Spelling = "auto",
+    what: str = "labels",
+    source: Path | None = None,
+    say: Callable[[str], None] | None = None,
 ) -> dict[str, str]:
     """Map each of the texts to the one name under which it is shown and stored.
 
-    That is the spelling among `known`, a run's stored names, or else the commonest, whatever the order of the texts.
-    Spellings that may be one name or two are refused, unless `spelling` decides. `what` names them in that error.
+    Args:
+        texts: Labels or ids, with their repeats. The commonest spelling becomes the name, whatever their order.
+        known: A run's stored names, whose spelling is kept.
+        spelling: The setting of that name. With `auto`, spellings that may be one name or two raise a `DataError`.
+        what: What messages call the texts.
+        source: The data that they come from, to name in an error.
+        say: Is given a line for the user if any spellings were merged.
     """
     counts = Counter(texts)
     if spelling == "exact":
@@ -88,25 +115,26 @@ def unify_spellings(
     names: dict[str, str] = {}
     for key, variants in by_key.items():
         if spelling == "auto":
-            _refuse_doubtful(variants, what)
+            _refuse_doubtful(variants, f"{what} of {source}" if source else what)
         tidied = Counter[str]()
         for text in variants:
             tidied[tidy(text) if has_fractions else _without_zero_fraction(tidy(text))] += counts[text]
         commonest = max(tidied, key=lambda name: (tidied[name], -len(name), not name.isupper(), name))
         names |= dict.fromkeys(variants, stored.get(key, commonest))
+    if say:
+        _tell_of_merges(names, what, say)
     return names
 
 
-def describe_merges(names: Mapping[str, str], what: str = "labels") -> list[str]:
-    """Return a line for the user if `unify_spellings` has merged spellings, and otherwise none."""
+def _tell_of_merges(names: Mapping[str, str], what: str, say: Callable[[str], None]) -> None:
     variants = defaultdict(list)
     for text, name in sorted(names.items()):
         variants[name].append(repr(text))
     merges = [" = ".join(texts[:4]) for texts in variants.values() if len(texts) > 1]
     if not merges:
-        return []
+        return
     shown = ", ".join(merges[:5]) + (", ..." if merges[5:] else "")
-    return [f"Some {what} are spelt in several ways, and are read as one: {shown}."]
+    say(f"Some {what} are spelt in several ways, and are read as one: {shown}.")
 
 
 def _visible(text: str) -> str:

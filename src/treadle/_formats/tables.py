@@ -6,7 +6,6 @@ import gzip
 import itertools
 import re
 import stat
-import statistics
 import unicodedata
 import zlib
 from collections import Counter
@@ -15,9 +14,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from treadle._formats import workbooks
+from treadle._formats.file_names import normalized_name
+from treadle._formats.labels import Spelling, is_missing
 from treadle._formats.unpacking import check_unpacked
 from treadle.errors import DataError, SettingError, warn
 
@@ -25,6 +26,9 @@ TEXT_SUFFIXES = (".csv", ".tsv")
 WORKBOOK_SUFFIXES = (*workbooks.SUFFIXES, *workbooks.UNSUPPORTED_SUFFIXES)
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".csv.gz", ".tsv.gz", *WORKBOOK_SUFFIXES)
 """With those of the workbooks that are refused, so that none is passed over."""
+
+# With spelling=exact, these alone stand for no value.
+_MISSING_IF_EXACT = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?"}
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
@@ -36,14 +40,42 @@ _EXAMPLE_ENCODINGS = "cp1250 (Central European), cp1251 (Cyrillic), mac_roman, c
 
 
 class Row(NamedTuple):
-    """A table's row, with the number of the line on which it begins."""
+    """A table's row.
+
+    Args:
+        line: The number of the line on which it begins.
+        cells: Their texts.
+    """
 
     line: int
     cells: list[str]
 
     def cell(self, column: int | None) -> str:
-        """Return a cell's text. It is empty if the row is too short, or if there is no such column."""
+        """Return a cell's text. It is empty if the row is too short, or if there is no such column.
+
+        Args:
+            column: The cell's index, or `None`.
+        """
         return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+    def label(self, column: int | None, spelling: Spelling = "auto") -> str:
+        """Return a label or id. It is empty also where R, pandas or a spreadsheet has written that there is none.
+
+        Args:
+            column: The cell's index, or `None`.
+            spelling: The setting of that name. With `exact`, fewer words stand for no value.
+        """
+        cell = self.cell(column)
+        has_no_value = cell in _MISSING_IF_EXACT if spelling == "exact" else is_missing(cell)
+        return "" if has_no_value else normalized_name(cell)
+
+    def find_columns(self, headings: Mapping[str, Sequence[str]]) -> dict[str, int]:
+        """Take the row for a header, and return the index of each column that it has.
+
+        Args:
+            headings: For each column, its headings as `column_key` spells them, the likeliest first.
+        """
+        return find_columns(self.cells, headings)
 
 
 _CHOSEN_ENCODING: ContextVar[str | None] = ContextVar("encoding", default=None)
@@ -72,18 +104,35 @@ def codec_name(encoding: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """Return a file's text, with plain line ends."""
+    """Return a file's text, with plain line ends.
+
+    Args:
+        path: It may be packed with gzip. Text that is not Unicode is read as the setting `encoding` says.
+    """
     text = _decode(path).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\n\ufeff", "\n").removesuffix("\x1a")  # joined files keep their byte-order marks
 
 
-def has_table_suffix(path: Path) -> bool:
-    """Return whether a file is named as a table. Excel keeps a lock file, `~$name.xlsx`, beside an open workbook."""
-    return path.name.lower().endswith(TABLE_SUFFIXES) and not path.name.startswith("~$")
+def table_format(path: Path) -> Literal["text", "gzip", "workbook"] | None:
+    """Return the kind of table that a file is named as, or `None` if it is named as none.
+
+    Args:
+        path: The file. The lock file that Excel keeps beside an open workbook, `~$name.xlsx`, is no table.
+    """
+    name = path.name.lower()
+    if name.startswith("~$") or not name.endswith(TABLE_SUFFIXES):
+        return None
+    if name.endswith(WORKBOOK_SUFFIXES):
+        return "workbook"
+    return "text" if name.endswith(TEXT_SUFFIXES) else "gzip"
 
 
 def table_stem(path: Path) -> str:
-    """Return a table's name without its suffixes: `train` for `train.csv.gz`."""
+    """Return a table's name without its suffixes: `train` for `train.csv.gz`.
+
+    Args:
+        path: The file.
+    """
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
@@ -93,7 +142,11 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def stream_rows(path: Path) -> Iterator[Row]:
-    """Yield the rows of a text file or a workbook that hold anything, each cell trimmed."""
+    """Yield the rows of a text file or a workbook that hold anything, each cell trimmed.
+
+    Args:
+        path: The file. The delimiter of a text file is found from its first lines.
+    """
     if path.suffix.lower() not in WORKBOOK_SUFFIXES:
         return _text_rows(path)
     with _reading(path):
@@ -134,39 +187,6 @@ def _text_rows(path: Path) -> Iterator[Row]:
         raise DataError(f"{path}, line {line}: {error}. Is a quote left open?") from None
 
 
-def refuse_long_rows(path: Path, rows: Sequence[Row], width: int, *, has_gaps: bool = False) -> None:
-    """Raise at a row with more cells than the header, since a delimiter within a cell has shifted those after it.
-
-    Empty cells at the end are allowed if most rows have them, or if no row leaves its last column empty.
-
-    Args:
-        path: The table, to name in the error.
-        rows: The rows below its header.
-        width: The number of cells in the header.
-        has_gaps: Whether any cell may be empty, as among coordinates.
-    """
-    if all(len(row.cells) <= width for row in rows):
-        return
-    usual_width = max(width, statistics.median_low(len(row.cells) for row in rows))
-    has_gaps = has_gaps or not all(row.cell(width - 1) for row in rows)
-    for row in rows:
-        if any(row.cells[width:]) or (has_gaps and len(row.cells) > usual_width):
-            raise DataError(
-                f"{path}, line {row.line}: it has {len(row.cells)} cells, and the header {width}. Put a number or a "
-                "text that holds the delimiter in quotes, or give the last column a heading."
-            )
-
-
-def refuse_cut_table(path: Path, rows: Sequence[Row], width: int) -> None:
-    """Raise if the last row lacks some of `width` cells, and no other is short.
-
-    Some programs leave out the empty cells at the end of every row, but one short row means that the file was cut.
-    """
-    other_widths = {len(row.cells) for row in rows[:-1] if len(row.cells) > 1}
-    if rows and len(rows[-1].cells) < width and len(other_widths) == 1:
-        raise DataError(f"{path}, line {rows[-1].line}: the row is cut short. Complete it, or delete it.")
-
-
 def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """Return the index of each column that a header has. `headings` gives each one's names, the likeliest first."""
     keys = [column_key(cell) for cell in cells]
@@ -179,7 +199,11 @@ def find_columns(cells: Sequence[str], headings: Mapping[str, Sequence[str]]) ->
 
 
 def column_key(name: str) -> str:
-    """Return a heading without its case, spaces and punctuation."""
+    """Return a heading without its case, spaces and punctuation.
+
+    Args:
+        name: Such as `Patient ID`, which gives `patientid`.
+    """
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 

@@ -18,7 +18,12 @@ _MAT_NUMBERS = ("double", "single", "int", "uint", "logical")
 
 
 def check_unpacked(path: Path, size: int) -> None:
-    """Refuse a file whose content would take `size` bytes, if that is out of proportion to its length."""
+    """Raise `DataError` if a compressed file would unpack to over 50 MB and over 100 times its length.
+
+    Args:
+        path: The file.
+        size: The bytes that its content would take.
+    """
     length = path.stat().st_size
     if size > max(_ALWAYS_ALLOWED_BYTES, _LARGEST_RATIO * length):
         raise DataError(
@@ -29,7 +34,12 @@ def check_unpacked(path: Path, size: int) -> None:
 
 
 def read_mat(path: Path, name: str) -> np.ndarray:
-    """Return one array of a MATLAB file, as float64."""
+    """Return one array of a MATLAB file, as float64.
+
+    Args:
+        path: The file. A `DataError` is raised if it is damaged, or would unpack to too much.
+        name: The array's variable.
+    """
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import matfile_version
 

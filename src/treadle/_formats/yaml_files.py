@@ -13,6 +13,9 @@ def load_yaml(text: str) -> Any:
     """Return the content of a YAML text. It may raise errors of many types.
 
     Deep nesting is refused, and so are aliases of collections, which could make a small file one without end.
+
+    Args:
+        text: The text, as `read_text` gives it.
     """
     depth = 0
     collection_anchors = set()

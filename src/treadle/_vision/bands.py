@@ -1,7 +1,7 @@
 """Decoding a set of images, of any depth and any number of bands, to the uint8 that a model is given."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +61,22 @@ class ImageDecoder:
             is_grey=facts.get("is_grey", False),
             range_check=RangeCheck.from_stored(facts["accepted"]) if facts.get("accepted") else None,
         )
+
+    @classmethod
+    def for_photos(cls, facts: Mapping[str, Any], limit: int | tuple[int, int]) -> Callable[[Path], np.ndarray]:
+        """Return a decoder for `ImageCache` that shrinks large images, and decodes large JPEGs faster.
+
+        Args:
+            facts: If they lack what `learn_bands` returns, as with `reader=pillow`, each file is read by its own type.
+            limit: The longest that the shorter side may be. Or the greatest width and height, to which each side is
+                shrunk on its own.
+        """
+        decoder = cls.from_facts(facts) if "value_type" in facts else None
+        if not isinstance(limit, int):
+            return MaxSizeDecoder(decoder or PillowPhotoDecoder(max(limit)), limit)
+        if decoder:
+            return ShorterSideDecoder(decoder, limit)
+        return PillowPhotoDecoder(limit, filtered=facts["shrinking"] == "filtered")
 
     def __call__(self, path: Path) -> np.ndarray:
         """Return an image as uint8, resized by `scale`.

@@ -59,6 +59,15 @@ class Charts:
         if len(handles) > 1:
             axes.legend(fontsize=8)
 
+    @staticmethod
+    def label(text: str) -> str:
+        """Return a name from the data as the `label` of a line, so that Matplotlib shows it as it is written.
+
+        Args:
+            text: It may hold dollars, or begin with an underscore.
+        """
+        return for_matplotlib(text)
+
     def picture(self) -> Image.Image:
         """Return all the charts as one RGB picture."""
         with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks

@@ -1,4 +1,4 @@
-"""Drawing labels on their images: masks, skeletons and heatmaps. A picture is uint8 RGB."""
+"""Drawing labels on their images: colours and skeletons. A picture is uint8 RGB."""
 
 import colorsys
 from collections.abc import Sequence
@@ -31,15 +31,6 @@ def distinct_colours(count: int) -> list[Colour]:
     return colours
 
 
-def colours_of(names: Sequence[str]) -> dict[str, Colour]:
-    """Return a distinct colour for each name.
-
-    Args:
-        names: Those of classes or joints. A name's position decides its colour.
-    """
-    return dict(zip(names, distinct_colours(len(names)), strict=True))
-
-
 def as_picture(image: np.ndarray, side: int) -> np.ndarray:
     """Return a copy of an image as a picture to draw on.
 
@@ -49,24 +40,6 @@ def as_picture(image: np.ndarray, side: int) -> np.ndarray:
     """
     size = scaled_size(image.shape[1::-1], side / max(image.shape[:2]))
     return first_three_bands(resized(image, size))
-
-
-def overlay(picture: np.ndarray, classes: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
-    """Return a picture tinted by a map of classes.
-
-    Args:
-        picture: It is not changed.
-        classes: Of shape (height, width), at any size.
-        colours: One for each class. A pixel of any higher class is hatched.
-    """
-    classes = cv2.resize(classes, picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT).astype(np.uint8)
-    colour_table = np.zeros((256, 3), np.uint8)
-    colour_table[: len(colours)] = colours
-    tint = colour_table[classes]
-    rows, columns = np.ogrid[: classes.shape[0], : classes.shape[1]]
-    is_on_stripe = (rows + columns) % 8 < 3
-    tint[(classes >= len(colours)) & is_on_stripe] = 255
-    return cv2.addWeighted(picture, 0.5, tint, 0.5, 0)
 
 
 def draw_pose(
@@ -90,16 +63,3 @@ def draw_pose(
     for joint in np.flatnonzero(is_shown).tolist():
         for colour, size in ((_BLACK, radius + 1), (colours[joint], radius)):
             cv2.circle(picture, centres[joint], size << _SUBPIXEL_BITS, colour, cv2.FILLED, cv2.LINE_AA, _SUBPIXEL_BITS)
-
-
-def overlay_heatmaps(picture: np.ndarray, heatmaps: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
-    """Return a dimmed picture under its heatmaps.
-
-    Args:
-        picture: It is not changed.
-        heatmaps: Of shape (joints, height, width), at any size, with peaks of 1.
-        colours: One for each joint.
-    """
-    brightness = heatmaps.clip(0, 1)[..., None] ** 0.7
-    light = (brightness * np.array(colours)[:, None, None]).max(0).astype(np.uint8)
-    return cv2.addWeighted(picture, 0.3, cv2.resize(light, picture.shape[1::-1]), 1, 0)

@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
@@ -40,14 +40,10 @@ def list_folder(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def exists(path: Path) -> bool:
-    """Return whether a file or folder exists.
-
-    Args:
-        path: A `DataError` is raised if a folder above it may not be entered.
-    """
+def require_reachable(path: Path) -> None:
+    """Raise `DataError` if a folder above the path may not be entered. The path itself need not exist."""
     try:
-        return path.exists()
+        path.exists()
     except OSError as error:
         raise _unreadable_error(error) from None
 
@@ -153,6 +149,24 @@ class FileFinder:
             if closer or (depth == 2 and parts[-2] in self._folders):
                 matches = closer
         return matches
+
+    def by_stem(self, name: str) -> list[Path]:
+        """Return the files that match a path best, whatever their suffixes.
+
+        Args:
+            name: The path, without a suffix.
+        """
+        stem = _match_key(name).replace("\\", "/").rpartition("/")[2]
+        suffixes = sorted(self._suffixes_by_stem.get(stem, ()))
+        return [path for suffix in suffixes for path in self.candidates(name + suffix)]
+
+    @cached_property
+    def _suffixes_by_stem(self) -> dict[str, set[str]]:
+        suffixes = defaultdict(set)
+        for paths in self._by_name.values():
+            for path in paths:
+                suffixes[_match_key(path.stem)].add(path.suffix.casefold())
+        return suffixes
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -28,6 +28,32 @@ class ImageNetwork(nn.Module, ABC):
     def bare(self) -> nn.Module:
         """Return the part whose weights timm publishes."""
 
+    def with_first_layer(self, head: nn.Module, bands: int) -> nn.Module:
+        """Return a result for `head`: those layers, and also the first convolution if the images are not RGB.
+
+        Args:
+            head: The layers that are new to the pretrained network.
+            bands: The input's channels. Other bands than red, green and blue have to be learnt, as the outputs have.
+        """
+        if bands == 3:
+            return head
+        for layer in self.bare().modules():
+            if isinstance(layer, nn.Conv2d):
+                return nn.ModuleList([layer, head])
+        return head
+
+    def allow_batch_of_one(self, images: Tensor) -> AbstractContextManager[None]:
+        """Return a context for `forward` in which BatchNorm accepts a batch of one.
+
+        The 1 x 1 maps of a single image have no variance, so BatchNorm uses its running statistics there.
+
+        Args:
+            images: The batch. A micro-batch, or a process's shard of a batch, may be a single image.
+        """
+        if self.training and len(images) == 1:
+            return _running_statistics_for_lone_values(self)
+        return nullcontext()
+
 
 class Normalize(nn.Module):
     """From uint8 (N, H, W, C) to float (N, C, H, W), which leaves it in channels-last order at no cost.
@@ -76,20 +102,6 @@ def conv_bn_relu(in_channels: int, out_channels: int, stride: int = 1, kernel: i
     return [conv, nn.BatchNorm2d(out_channels), nn.ReLU()]
 
 
-def allow_batch_of_one(network: nn.Module, images: Tensor) -> AbstractContextManager[None]:
-    """Return a context for a forward pass in which BatchNorm accepts a batch of one.
-
-    The 1 x 1 maps of a single image have no variance to normalise by, so BatchNorm uses its running statistics there.
-
-    Args:
-        network: The module that is about to be called.
-        images: Its batch. A micro-batch, or a process's shard of a batch, may be a single image.
-    """
-    if network.training and len(images) == 1:
-        return _running_statistics_for_lone_values(network)
-    return nullcontext()
-
-
 @contextmanager
 def _running_statistics_for_lone_values(network: nn.Module) -> Iterator[None]:
     def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -103,28 +115,54 @@ def _running_statistics_for_lone_values(network: nn.Module) -> Iterator[None]:
         yield
 
 
-def timm_model(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
+def timm_model(
+    name: str,
+    image_size: int,
+    *,
+    pretrained: bool,
+    create: Callable[..., nn.Module] | None = None,
+    **options: object,
+) -> Any:
     """Return one of timm's models, whose methods depend on its architecture. Raise a `SettingError` if that fails.
 
     Args:
         name: Its name in timm, now or in an older release.
         image_size: The side of its input, for a model that takes only one size.
         pretrained: Whether to load its published weights.
-        **options: Further arguments of `timm.create_model`.
+        create: Is called in place of `timm.create_model`, as for a library that builds its own model around timm's.
+        **options: Further arguments of `timm.create_model`. With `features_only=True`, a model is refused unless it
+            takes any size and gives its maps with the channels first.
     """
     import timm
 
-    config = timm_config(name)
-    if config and config.fixed_input_size:
+    gives_maps = bool(options.get("features_only"))
+    if takes_only_squares(name):
+        if gives_maps:
+            raise SettingError(
+                f"model={name} takes images of one size only. Choose a convolutional one, such as resnet34."
+            )
         options["img_size"] = image_size
+    create_model: Callable[..., nn.Module] = create or timm.create_model
 
-    def create(with_weights: bool) -> nn.Module:
-        return timm.create_model(current_timm_name(name), pretrained=with_weights, **options)
+    def build(with_weights: bool) -> nn.Module:
+        return create_model(_current_timm_name(name), pretrained=with_weights, **options)
 
-    return build_or_explain(create, name, image_size, pretrained)
+    network = _build_or_explain(build, name, image_size, pretrained)
+    if gives_maps and getattr(network, "output_fmt", None) == "NHWC":
+        raise SettingError(f"model={name} gives its maps with the channels last. Choose another, such as resnet34.")
+    return network
 
 
-def current_timm_name(name: str) -> str:
+def takes_only_squares(name: str) -> bool:
+    """Return whether a model is built for one input size, as a vision transformer is.
+
+    Args:
+        name: A timm model's name, or `small`.
+    """
+    return name != "small" and getattr(timm_config(name), "fixed_input_size", False)
+
+
+def _current_timm_name(name: str) -> str:
     """Return a model's name in timm's own registry today.
 
     timm builds a model by an older name, but keeps its mean, its deviation and its input's size under the new one.
@@ -151,14 +189,14 @@ def timm_config(name: str) -> "PretrainedCfg | None":
     """
     import timm
 
-    registry_name = current_timm_name(name)
+    registry_name = _current_timm_name(name)
     try:
         return timm.get_pretrained_cfg(registry_name)
     except RuntimeError as error:
         raise SettingError(f"model={name}: {error}") from None
 
 
-def build_or_explain(create: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
+def _build_or_explain(create: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
     """Return `create(pretrained)`, or raise a `SettingError` that says whether the model or its download failed.
 
     Args:
@@ -173,7 +211,7 @@ def build_or_explain(create: Callable[[bool], T], name: str, image_size: int, pr
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
     if not pretrained:
         raise SettingError(f"model={name} cannot be built for this recipe at image_size={image_size}: {cause}")
-    build_or_explain(create, name, image_size, pretrained=False)  # the download is not to blame if this fails too
+    _build_or_explain(create, name, image_size, pretrained=False)  # the download is not to blame if this fails too
     raise SettingError(
         f"The pretrained weights of {name} could not be loaded: {cause}\n"
         "Without a network, copy the Hugging Face cache from another machine, give init_from=FILE.safetensors, "

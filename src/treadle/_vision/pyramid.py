@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from treadle._vision.networks import ImageNetwork, Normalize, allow_batch_of_one, conv_bn_relu, timm_config, timm_model
+from treadle._vision.networks import ImageNetwork, Normalize, conv_bn_relu, timm_model
 from treadle.errors import SettingError
-
-SIZE_MULTIPLE = 32
-"""What the sides of an input must be a multiple of."""
 
 
 class MapNetwork(ImageNetwork):
@@ -25,6 +22,9 @@ class MapNetwork(ImageNetwork):
         decoder: Turns what the backbone returns into the maps.
     """
 
+    SIZE_MULTIPLE: ClassVar[int] = 32
+    """What the sides of an input must be a multiple of."""
+
     def __init__(self, name: str, bands: int, backbone: nn.Module, decoder: nn.Module) -> None:
         super().__init__()
         self.normalize = Normalize.for_model(name, bands)
@@ -33,7 +33,7 @@ class MapNetwork(ImageNetwork):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        with allow_batch_of_one(self, images):
+        with self.allow_batch_of_one(images):
             return self.decoder(self.backbone(self.normalize(images))).contiguous()
 
     def head(self) -> nn.Module:
@@ -56,38 +56,12 @@ def make_backbone(name: str, bands: int, image_size: int, *, pretrained: bool) -
     """
     if name == "small":
         return _SmallBackbone(bands), {2 << level: width for level, width in enumerate(_SmallBackbone.WIDTHS)}
-    network = feature_maps(name, image_size, pretrained=pretrained, in_chans=bands)
+    network = timm_model(name, image_size, pretrained=pretrained, features_only=True, in_chans=bands)
     strides = network.feature_info.reduction()
     each_doubles = strides[0] % 2 == 0 and all(coarser == 2 * finer for finer, coarser in pairwise(strides))
     if not each_doubles or not strides[0] <= 4 < strides[-1]:
         raise SettingError(f"model={name} gives maps at the strides {strides}. This recipe needs 4, 8, 16 and so on.")
     return network, dict(zip(strides, network.feature_info.channels(), strict=True))
-
-
-def feature_maps(name: str, image_size: int, *, pretrained: bool, **options: Any) -> Any:
-    """Return a timm model that gives a list of maps, each (N, channels, height, width), and has a `feature_info`.
-
-    Args:
-        name: A convolutional timm model's name.
-        image_size: The side of a training crop.
-        pretrained: Whether to load the published weights.
-        **options: Further arguments of `timm.create_model`.
-    """
-    require_convolutional(name)
-    network = timm_model(name, image_size, pretrained=pretrained, features_only=True, **options)
-    if getattr(network, "output_fmt", None) == "NHWC":
-        raise SettingError(f"model={name} gives its maps with the channels last. Choose another, such as resnet34.")
-    return network
-
-
-def require_convolutional(name: str) -> None:
-    """Raise a `SettingError` if a model takes images of only one size.
-
-    Args:
-        name: Its name in timm.
-    """
-    if getattr(timm_config(name), "fixed_input_size", False):
-        raise SettingError(f"model={name} takes images of one size only. Choose a convolutional one, such as resnet34.")
 
 
 class SkipDecoder(nn.Module):

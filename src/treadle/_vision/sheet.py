@@ -1,6 +1,5 @@
 """Contact sheets, which show many captioned pictures on one page, and saving pictures."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from treadle._run.outputs import write_output
 from treadle._vision.decoding import first_three_bands
+from treadle._vision.picture_files import encode_picture
 
 Colour = tuple[int, int, int]
 """Red, green and blue, from 0 to 255."""
@@ -69,21 +69,6 @@ def save_picture(picture: Image.Image, path: Path) -> None:
         path: The file. It is a PNG if it is named so, and else a JPEG.
     """
     write_output(path, encode_picture(picture, path.suffix))
-
-
-def encode_picture(picture: Image.Image, suffix: str = ".jpg") -> bytes:
-    """Return the bytes of a picture's file.
-
-    Args:
-        picture: What to encode.
-        suffix: `.png` gives a PNG, and any other a JPEG.
-    """
-    buffer = io.BytesIO()
-    if suffix.lower() == ".png":
-        picture.save(buffer, "PNG")
-    else:
-        picture.save(buffer, "JPEG", quality=90)
-    return buffer.getvalue()
 
 
 def shortened_name(name: str, length: int) -> str:

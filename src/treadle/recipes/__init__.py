@@ -3,7 +3,7 @@
 Start at `Recipe`, or for images at `treadle.vision.ImageRecipe`. The source of `Recipe` and of its mixins is in
 `treadle/_recipes/core/`, and `treadle/_builtin_recipes/classify/` is a whole recipe to copy.
 
-Its modules `tables`, `arrays`, `files`, `splits` and `outputs` have the helpers that the built-in recipes use.
+Its modules `files`, `tables`, `splits` and `outputs` have the helpers that the built-in recipes use.
 """
 
 from typing import TYPE_CHECKING

@@ -1,10 +1,9 @@
-"""Helpers for a recipe that lists files. They pass over hidden files, and over Treadle's runs and outputs."""
+"""Listing and finding files. Hidden files, and Treadle's runs and outputs, are passed over."""
 
 from treadle._formats.file_names import normalized_name
 from treadle._recipes.image.samples import images_to_predict
 from treadle._vision.files import (
     FileFinder,
-    exists,
     files_under,
     folders_of_images,
     images_under,
@@ -17,7 +16,6 @@ from treadle._vision.files import (
 
 __all__ = [
     "FileFinder",
-    "exists",
     "files_under",
     "folders_of_images",
     "images_to_predict",

@@ -1,15 +1,7 @@
-"""Helpers for a recipe with `CustomSplits`: holding out whole groups and copies, and recognising a run's data."""
+"""The names of splits, and for a recipe with `CustomSplits`, holding out whole groups and copies."""
 
 from treadle._recipes.core.digests import digest
-from treadle._recipes.core.splits import (
-    SPLIT_NAMES,
-    SPLIT_OF_WORD,
-    has_most_probes,
-    probe_samples_among,
-    shares_to_hold_out,
-    split_named_in,
-    split_to_score,
-)
+from treadle._recipes.core.splits import SPLIT_NAMES, SPLIT_OF_WORD, split_named_in, split_to_score
 from treadle._recipes.core.splitting import (
     ScoringCandidate,
     SplitItem,
@@ -20,14 +12,10 @@ from treadle._recipes.core.splitting import (
     split_items,
     untrained_indices,
 )
-from treadle._recipes.core.splitting.copies import lowest_linked_indices
-from treadle._recipes.image.manifest import Manifest
-from treadle._run.metadata import read_metadata
 
 __all__ = [
     "SPLIT_NAMES",
     "SPLIT_OF_WORD",
-    "Manifest",
     "ScoringCandidate",
     "SplitItem",
     "SplitTerms",
@@ -35,11 +23,6 @@ __all__ = [
     "copy_sets",
     "digest",
     "facts_of_earlier_run",
-    "has_most_probes",
-    "lowest_linked_indices",
-    "probe_samples_among",
-    "read_metadata",
-    "shares_to_hold_out",
     "split_items",
     "split_named_in",
     "split_to_score",

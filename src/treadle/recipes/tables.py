@@ -1,69 +1,35 @@
-"""Helpers for a recipe that reads text files: tables, headings, labels, numbers and YAML."""
+"""Reading tables and other files of labels: headings, spellings, numbers, YAML and MATLAB."""
 
-from treadle._formats.headings import GROUP_HEADINGS, INDIVIDUAL_HEADINGS, names_individual
-from treadle._formats.labels import (
-    Spelling,
-    describe_merges,
-    is_missing,
-    is_unknown_identity,
-    label_key,
-    tidy,
-    unify_spellings,
-)
-from treadle._formats.numbers import (
-    MINUS_SIGN,
-    NUMBER_PATTERNS,
-    SPACES,
-    THOUSANDS_SEPARATORS,
-    DecimalMark,
-    choose_decimal_mark,
-)
-from treadle._formats.tables import (
-    TEXT_SUFFIXES,
-    WORKBOOK_SUFFIXES,
-    Row,
-    column_key,
-    find_columns,
-    has_table_suffix,
-    read_rows,
-    read_text,
-    refuse_cut_table,
-    refuse_long_rows,
-    stream_rows,
-    table_stem,
-    text_encoding,
-)
+from treadle._formats.coordinates import Coordinates
+from treadle._formats.headings import HEADINGS
+from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, tidy, unify_spellings
+from treadle._formats.numbers import NumberFormat
+from treadle._formats.tables import Row, column_key, read_text, stream_rows, table_format, table_stem
+from treadle._formats.unpacking import check_unpacked, read_mat
 from treadle._formats.yaml_files import load_yaml
+from treadle._recipes.tables.split_columns import SplitColumns
+from treadle._recipes.tables.table import Table, tables_among
 
 __all__ = [
-    "GROUP_HEADINGS",
-    "INDIVIDUAL_HEADINGS",
-    "MINUS_SIGN",
-    "NUMBER_PATTERNS",
-    "SPACES",
-    "TEXT_SUFFIXES",
-    "THOUSANDS_SEPARATORS",
-    "WORKBOOK_SUFFIXES",
-    "DecimalMark",
+    "HEADINGS",
+    "Coordinates",
+    "NumberFormat",
     "Row",
     "Spelling",
-    "choose_decimal_mark",
+    "SplitColumns",
+    "Table",
+    "check_unpacked",
     "column_key",
-    "describe_merges",
-    "find_columns",
-    "has_table_suffix",
     "is_missing",
     "is_unknown_identity",
     "label_key",
     "load_yaml",
-    "names_individual",
-    "read_rows",
+    "read_mat",
     "read_text",
-    "refuse_cut_table",
-    "refuse_long_rows",
     "stream_rows",
+    "table_format",
     "table_stem",
-    "text_encoding",
+    "tables_among",
     "tidy",
     "unify_spellings",
 ]

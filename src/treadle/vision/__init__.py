@@ -3,8 +3,7 @@
 A band is a channel of an image file: 3 for RGB, more for a satellite's. A view is an affine map that crops, rotates
 and resizes an image. The source of `ImageRecipe` is in `treadle/_recipes/image/recipe.py`.
 
-Its modules `warp`, `decoding`, `networks`, `drawing`, `label_tables` and `settings` have the helpers that the built-in
-recipes use.
+Its modules `warp`, `decoding`, `networks`, `drawing` and `tables` have the helpers that the built-in recipes use.
 """
 
 from typing import TYPE_CHECKING
@@ -14,8 +13,9 @@ from treadle._recipes.lazy_names import lazy_getattr
 if TYPE_CHECKING:
     from treadle._recipes.image.facts import BandFacts
     from treadle._recipes.image.recipe import ImageRecipe
-    from treadle._recipes.image.samples import Sample, SampleDataset
-    from treadle._recipes.image.settings import FileSettings, ImageSettings, MapSettings
+    from treadle._recipes.image.samples import ReportFiles, Sample, SampleDataset
+    from treadle._recipes.image.settings import FileSettings, ImageSettings, MapSettings, TableSettings
+    from treadle._recipes.image.writer import ImageWriter
     from treadle._vision.bands import ImageDecoder, learn_bands
     from treadle._vision.cache import ImageCache
     from treadle._vision.networks import ImageNetwork
@@ -28,9 +28,12 @@ __all__ = [
     "ImageNetwork",
     "ImageRecipe",
     "ImageSettings",
+    "ImageWriter",
     "MapSettings",
+    "ReportFiles",
     "Sample",
     "SampleDataset",
+    "TableSettings",
     "learn_bands",
 ]
 
@@ -39,8 +42,9 @@ __getattr__ = lazy_getattr(
     {
         "treadle._recipes.image.facts": ["BandFacts"],
         "treadle._recipes.image.recipe": ["ImageRecipe"],
-        "treadle._recipes.image.samples": ["Sample", "SampleDataset"],
-        "treadle._recipes.image.settings": ["FileSettings", "ImageSettings", "MapSettings"],
+        "treadle._recipes.image.samples": ["ReportFiles", "Sample", "SampleDataset"],
+        "treadle._recipes.image.settings": ["FileSettings", "ImageSettings", "MapSettings", "TableSettings"],
+        "treadle._recipes.image.writer": ["ImageWriter"],
         "treadle._vision.bands": ["ImageDecoder", "learn_bands"],
         "treadle._vision.cache": ["ImageCache"],
         "treadle._vision.networks": ["ImageNetwork"],

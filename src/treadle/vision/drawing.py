@@ -1,22 +1,7 @@
-"""Drawing masks, poses, heatmaps, charts and contact sheets."""
+"""Drawing poses, charts and contact sheets."""
 
-from treadle._recipes.core.previews import evenly_spaced_indices
 from treadle._vision.charts import Charts
-from treadle._vision.drawing import as_picture, colours_of, distinct_colours, draw_pose, overlay, overlay_heatmaps
-from treadle._vision.sheet import Colour, contact_sheet, encode_picture, save_picture, shortened_name
+from treadle._vision.drawing import as_picture, distinct_colours, draw_pose
+from treadle._vision.sheet import Colour, contact_sheet, shortened_name
 
-__all__ = [
-    "Charts",
-    "Colour",
-    "as_picture",
-    "colours_of",
-    "contact_sheet",
-    "distinct_colours",
-    "draw_pose",
-    "encode_picture",
-    "evenly_spaced_indices",
-    "overlay",
-    "overlay_heatmaps",
-    "save_picture",
-    "shortened_name",
-]
+__all__ = ["Charts", "Colour", "as_picture", "contact_sheet", "distinct_colours", "draw_pose", "shortened_name"]

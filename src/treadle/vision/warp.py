@@ -1,12 +1,10 @@
 """Augmentation by one affine warp, which moves an image, its mask and its points together, and by colour."""
 
-from treadle._recipes.image.recipe import crop_size
 from treadle._vision.warp import (
     Size,
-    centre_view,
+    crop_size,
     jitter_colour,
     onto_resized,
-    random_view,
     random_whole_view,
     view,
     warp,
@@ -17,11 +15,9 @@ from treadle._vision.warp import (
 
 __all__ = [
     "Size",
-    "centre_view",
     "crop_size",
     "jitter_colour",
     "onto_resized",
-    "random_view",
     "random_whole_view",
     "view",
     "warp",

@@ -19,10 +19,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle._builtin_recipes.reid import ranking
-from treadle._builtin_recipes.reid.listing import BOTH, GALLERY, QUERY, list_sightings
+from treadle._builtin_recipes.reid.listing import list_sightings
 from treadle._builtin_recipes.reid.network import Embedder, Objective, batch_hard_triplet
 from treadle._builtin_recipes.reid.sampler import IdentityBatches
 from treadle._builtin_recipes.reid.settings import ReidSettings
+from treadle._builtin_recipes.reid.sighting import BOTH, GALLERY, QUERY
 from treadle.errors import DataError
 
 

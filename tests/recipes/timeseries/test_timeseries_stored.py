@@ -12,7 +12,7 @@ from support.subjects import table, visits
 from treadle._builtin_recipes.timeseries.recipe import Timeseries
 from treadle._builtin_recipes.timeseries.settings import TimeseriesSettings
 from treadle._recipes.core.job import Job
-from treadle.recipes.splits import read_metadata
+from treadle._run.metadata import read_metadata
 
 HEADER = "id,day,pulse,sugar,sex,label,late"
 

@@ -6,6 +6,7 @@ Start reading at `recipe.py`, which ties the other files together:
     `listing.py`   Finding the images and their labels.
     `facts.py`     What a run learns from its training data and stores, such as the classes.
     `dataset.py`   Decoding, resizing and augmentation.
+    `crops.py`     The crops of `framing=centre`.
     `network.py`   The model.
     `outputs.py`   The files of `treadle predict`.
 """

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
-from treadle.vision.decoding import Decoder, MaxSizeDecoder, PillowPhotoDecoder, photo_decoder
 
+from .crops import centre_view, random_view
 from .facts import ClassifyFacts
 from .listing import LabelledImage
 from .settings import ClassifySettings
@@ -51,7 +51,8 @@ class Images(SampleDataset[LabelledImage]):
         self._settings = settings
         self._augment = augment
         self._size = input_size(facts, settings)
-        self._decode = _decoder(facts, settings)
+        limit = decoded_side(settings) if settings.framing == "centre" else decoded_size(facts, settings)
+        self._decode = ImageDecoder.for_photos(facts, limit)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self.image(index)
@@ -68,7 +69,7 @@ class Images(SampleDataset[LabelledImage]):
         if settings.framing == "whole":
             view = warp.whole_view(image, self._size)
         else:
-            view = warp.centre_view(image, settings.image_size, centre_crop_area(settings))
+            view = centre_view(image, settings.image_size, centre_crop_area(settings))
         return warp.warp(image, view, self._size)
 
     def _augmented(self, image: np.ndarray) -> np.ndarray:
@@ -79,7 +80,7 @@ class Images(SampleDataset[LabelledImage]):
                 image, self._size, rng, least_area=settings.crop, degrees=settings.rotate, flip=settings.flip
             )
         else:
-            view = warp.random_view(
+            view = random_view(
                 image, settings.image_size, rng, least_area=settings.crop, degrees=settings.rotate, flip=settings.flip
             )
         pixels = warp.warp(image, view, self._size)
@@ -130,15 +131,3 @@ def decoded_side(settings: ClassifySettings) -> int:
 def centre_crop_area(settings: ClassifySettings) -> float:
     """Return the evaluation crop's share of the largest square: a little more than the mean training crop's."""
     return (2 + settings.crop) / 3
-
-
-def _decoder(facts: ClassifyFacts, settings: ClassifySettings) -> Decoder:
-    """Return the function that decodes a file, and shrinks it for the cache.
-
-    With `reader=pillow` the facts have no `value_type`, and each file is read by its own type.
-    """
-    if settings.framing == "centre":
-        return photo_decoder(decoded_side(settings), facts)
-    size = decoded_size(facts, settings)
-    decode = ImageDecoder.from_facts(facts) if "value_type" in facts else PillowPhotoDecoder(max(size))
-    return MaxSizeDecoder(decode, size)

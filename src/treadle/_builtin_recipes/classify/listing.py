@@ -7,32 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError, SettingError
-from treadle.recipes.files import exists, folders_of_images, images_under, is_image, list_folder, normalized_name
+from treadle.recipes.files import folders_of_images, images_under, is_image, list_folder, normalized_name
 from treadle.recipes.splits import SPLIT_OF_WORD
-from treadle.recipes.tables import (
-    Row,
-    Spelling,
-    describe_merges,
-    find_columns,
-    label_key,
-    read_rows,
-    refuse_long_rows,
-    unify_spellings,
-)
-from treadle.vision import Sample, label_tables
-from treadle.vision.label_tables import (
-    SplitColumns,
-    find_side_tables,
-    group_column_of,
-    split_lists_near,
-    tables_near,
-    with_splits_and_groups,
-)
+from treadle.recipes.tables import HEADINGS, Spelling, label_key, tables_among, unify_spellings
+from treadle.vision import Sample
+from treadle.vision.tables import ImageTable, find_side_tables, tables_near
 
 _HEADINGS = {
-    "path": label_tables.IMAGE_HEADINGS,
+    "path": HEADINGS["image"],
     "label": ("label", "class", "classname", "category", "target", "labels", "species", "y"),
-    "split": label_tables.SPLIT_HEADINGS,
+    "split": HEADINGS["split"],
     "group": ("group", "patient", "patientid", "subject", "subjectid", "identity", "video", "tile"),
 }
 
@@ -86,12 +70,13 @@ def list_samples(
         group: The setting that names the column of groups.
         basic_tables: Know only the commonest headings, take cells as written, and pass over tables beside the images.
     """
-    if not exists(data):
+    if not data.exists():
         raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
     read = _from_table if data.is_file() else _from_folder
     samples = read(data, notes, spelling, group, basic_tables)
-    names = unify_spellings((sample.label for sample in samples), known, spelling=spelling, what=f"labels of {data}")
-    notes += describe_merges(names)
+    names = unify_spellings(
+        (sample.label for sample in samples), known, spelling=spelling, source=data, say=notes.append
+    )
     return [replace(sample, label=names[sample.label]) for sample in samples]
 
 
@@ -101,7 +86,7 @@ def _from_folder(
     """Read a folder per class, or else the one table in `data`. `outer_tables` lie in the folders above it."""
     contents = list_folder(data)
     folders = folders_of_images(contents)
-    tables = label_tables.tables_among(contents, basic=basic_tables)
+    tables = tables_among(contents, basic=basic_tables)
     split_folders = [folder for folder in folders if label_key(folder.name) in SPLIT_OF_WORD]
     if not any(folders_of_images(list_folder(folder)) for folder in split_folders):
         split_folders = []  # a class may be called "train"
@@ -131,7 +116,7 @@ def _from_folder(
         )
     if basic_tables:
         return samples
-    samples = _with_side_tables(samples, [*outer_tables, *tables_near(data), *split_lists_near(data)], notes, group)
+    samples = _with_side_tables(samples, [*outer_tables, *tables_near(data)], notes, group)
     if group.lower() not in ("auto", "none") and not any(sample.group for sample in samples):
         raise SettingError(f"group={group} names a column, but {data} is read as a folder per class. Give a table.")
     return samples
@@ -147,8 +132,8 @@ def _with_side_tables(
     """Add the splits and groups of the tables beside the class folders. Raise if one may hold other labels."""
     labels = {sample.image: label_key(sample.label) for sample in samples}
     for table in find_side_tables(tables, samples):
-        label_column = find_columns(table.header, _HEADINGS).get("label")
-        group_column = group_column_of(table, group)
+        label_column = table.find_columns(_HEADINGS).get("label")
+        group_column = table.group_column(group)
         explained = (group_column, *table.split_columns().indices)
         conflict = table.conflicting_column(labels, label_column, explained)
         if conflict is not None:
@@ -157,7 +142,7 @@ def _with_side_tables(
                 f"folders. If that column holds the classes, give {table.path} as the data, with the column called "
                 f"label. {table.how_to_ignore()}"
             )
-        samples = with_splits_and_groups(samples, table, group)
+        samples = table.apply_to(samples, group)
         notes.append(f"The classes are the folders. Only splits and groups are taken from {table.path}.")
         if group_column is not None:
             notes.append(_describe_groups(table.heading(group_column), [sample.group for sample in samples]))
@@ -178,37 +163,34 @@ def _from_class_folders(parent: Path, root: Path, split: str | None, notes: list
 
 
 def _from_table(
-    table: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool
+    path: Path, notes: list[str], spelling: Spelling, group: str, basic_tables: bool
 ) -> list[LabelledImage]:
     """Read a table with a row for each image. A repeated row counts once."""
-    header, rows, columns = _find_body(table, read_rows(table))
-    if basic_tables:
-        groups = [row.cell(columns.get("group")) or None for row in rows]
-        split_columns = SplitColumns(columns.get("split"))
-    else:
-        split_columns = label_tables.find_split_columns(table, header, rows, taken=[columns["label"]])
-        column = label_tables.group_column(table, header, rows, group)
-        groups = label_tables.groups_in(rows, column)
-        if column is not None:
-            notes.append(_describe_groups(header[column], groups))
+    table = _below_header(ImageTable.read(path, basic=basic_tables))
+    columns = table.columns
+    split_columns = table.split_columns(taken=[columns["label"]])
+    group_column = table.group_column(group)
+    groups = table.groups(group_column)
+    if group_column is not None and not basic_tables:
+        notes.append(_describe_groups(table.header[group_column], groups))
     samples: list[LabelledImage] = []
     first_rows: dict[str, tuple[int, tuple[str | None, ...]]] = {}  # by image: its first line, and that line's content
-    for row, row_group in zip(rows, groups, strict=True):
-        location = f"{table}, line {row.line}"
-        path = label_tables.image_of(table, row, row.cell(columns["path"]))
+    for row, row_group in zip(table.rows, groups, strict=True):
+        location = f"{path}, line {row.line}"
+        image = table.image_of(row, columns["path"])
         name = normalized_name(row.cell(columns["path"]).replace("\\", "/"))
-        label = label_tables.name_in(row, columns["label"], spelling)
+        label = row.label(columns["label"], spelling)
         if not label:
             raise DataError(f"{location}: {name} has no label.")
-        split = split_columns.split_of(table, row)
+        split = split_columns.split_of(row)
         content = (label if spelling == "exact" else label_key(label), split, row_group)
         first_line, first_content = first_rows.setdefault(name, (row.line, content))
         if first_content != content:
             raise DataError(f"{location}: {name} is also on line {first_line}, with another label, split or group.")
         if first_line == row.line:
-            samples.append(LabelledImage(name, path, label, split=split, group=row_group))
+            samples.append(LabelledImage(name, image, label, split=split, group=row_group))
     if not samples:
-        raise DataError(f"{table} has no rows below its header.")
+        raise DataError(f"{path} has no rows below its header.")
     return samples
 
 
@@ -220,20 +202,21 @@ def _describe_groups(heading: str, groups: Sequence[str | None]) -> str:
     )
 
 
-def _find_body(table: Path, rows: Sequence[Row]) -> label_tables.Body:
-    """Return a table's header, rows and columns. Anything above the header is a title. Two columns need no header."""
-    for index, row in enumerate(rows[: label_tables.TITLE_ROWS]):
-        columns = find_columns(row.cells, _HEADINGS)
-        file_columns = [column for column, cell in enumerate(row.cells) if label_tables.find_image(table, cell)]
+def _below_header(whole: ImageTable) -> ImageTable:
+    """Return the table with its header and columns. Anything above the header is a title. Two columns need none."""
+    for index, row in enumerate(whole.top_rows):
+        columns = row.find_columns(_HEADINGS)
+        file_columns = [column for column, cell in enumerate(row.cells) if whole.find_image(cell)]
         if not file_columns and {"path", "label"} <= columns.keys():
-            body = label_tables.rows_below(table, rows, index)
-            image_column = label_tables.image_column(table, row.cells, body)
+            table = whole.below(index)
+            image_column = table.image_column()
             assert image_column is not None
-            return label_tables.Body(row.cells, body, columns | {"path": image_column})
+            return replace(table, columns=columns | {"path": image_column})
         if not file_columns and columns.keys() & {"split", "group"}:  # a known header, with no label in it
             break
         other_columns = [column for column, cell in enumerate(row.cells) if cell and column not in file_columns]
         if len(file_columns) == len(other_columns) == 1 and index <= 1:  # no header, or one in unknown words
-            refuse_long_rows(table, rows[index:], len(row.cells))
-            return label_tables.Body([], rows[index:], {"path": file_columns[0], "label": other_columns[0]})
-    raise label_tables.lacks_columns(table, rows, "path", "label")
+            table = replace(whole, rows=whole.rows[index:])
+            replace(table, header=row.cells).refuse_long_rows()
+            return replace(table, columns={"path": file_columns[0], "label": other_columns[0]})
+    raise whole.no_header_error("path", "label")

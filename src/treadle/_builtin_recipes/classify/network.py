@@ -6,14 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.vision import ImageNetwork
-from treadle.vision.networks import (
-    Normalize,
-    allow_batch_of_one,
-    conv_bn_relu,
-    timm_config,
-    timm_model,
-    with_first_layer,
-)
+from treadle.vision.networks import Normalize, conv_bn_relu, timm_model
 
 
 class Classifier(ImageNetwork):
@@ -38,7 +31,7 @@ class Classifier(ImageNetwork):
         self.network = network.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        with allow_batch_of_one(self, images):
+        with self.allow_batch_of_one(images):
             return self.network(self.normalize(images))
 
     def head(self) -> nn.Module:
@@ -46,16 +39,11 @@ class Classifier(ImageNetwork):
         head = self.network.get_classifier()
         if isinstance(head, tuple):  # a distilled model has two classifiers
             head = nn.ModuleList(head)
-        return with_first_layer(head, self.network, bands=len(self.normalize.mean))
+        return self.with_first_layer(head, bands=len(self.normalize.mean))
 
     def bare(self) -> nn.Module:
         """Return the network without the normalisation, whose keys are those of a timm checkpoint."""
         return self.network
-
-
-def takes_only_squares(name: str) -> bool:
-    """Return whether the model is built for one input size, as a vision transformer is."""
-    return name != "small" and getattr(timm_config(name), "fixed_input_size", False)
 
 
 class _Small(nn.Module):

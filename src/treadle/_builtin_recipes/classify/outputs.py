@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle.recipes import PredictionWriter
-from treadle.recipes.outputs import csv_lines, file_or_folder, sheet_name, write_atomically
-from treadle.vision.drawing import contact_sheet, encode_picture, evenly_spaced_indices
+from treadle.recipes.outputs import csv_lines, evenly_spaced_indices
+from treadle.vision import ImageWriter
+from treadle.vision.drawing import contact_sheet
 
 if TYPE_CHECKING:
     from .recipe import Classify
@@ -16,14 +16,12 @@ _NUM_PRINTED = 10
 _NUM_IN_SHEET = 48
 
 
-class LabelWriter(PredictionWriter["Classify"]):
+class LabelWriter(ImageWriter["Classify"]):
     """Writes each image's likeliest class and all its probabilities, and prints the first few."""
 
     def __init__(self, recipe: "Classify", out: Path) -> None:
-        super().__init__(recipe, out)
-        self.destination, self._table = file_or_folder(out, [".csv"])
-        self._sheet = sheet_name(self._table)
-        self.files = [self._table, self._sheet]
+        super().__init__(recipe, out, [".csv"])
+        self.files.append(self.sheet_file)
         self._classes = recipe.facts["classes"]
 
     def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
@@ -34,7 +32,7 @@ class LabelWriter(PredictionWriter["Classify"]):
         for index, probabilities in zip(part, predictions, strict=True):
             rounded = [round(probability, 6) for probability in probabilities.tolist()]
             rows.append([self.dataset.sample_name(index), self._label(probabilities), *rounded])
-        return {self._table: csv_lines(rows)}
+        return {self.main_file: csv_lines(rows)}
 
     def samples_to_draw(self) -> list[int]:
         return sorted({*self._printed_indices(), *self._sheet_indices()})
@@ -48,7 +46,7 @@ class LabelWriter(PredictionWriter["Classify"]):
             probabilities = probabilities_by_index[index]
             images.append(self.dataset.image(index))
             captions.append(f"{probabilities.max():.0%} {self._label(probabilities)}")
-        write_atomically(staged / self._sheet, encode_picture(contact_sheet(images, captions)))
+        self.write(staged / self.sheet_file, contact_sheet(images, captions))
 
         for index in self._printed_indices():
             name = self.dataset.sample_name(index)
@@ -57,7 +55,8 @@ class LabelWriter(PredictionWriter["Classify"]):
 
     def summary(self) -> str:
         folder = self.destination.folder
-        return f"{len(self.dataset):,} prediction(s) in {folder / self._table}, with pictures in {folder / self._sheet}"
+        table = folder / self.main_file
+        return f"{len(self.dataset):,} prediction(s) in {table}, with pictures in {folder / self.sheet_file}"
 
     def _printed_indices(self) -> range:
         return range(min(len(self.dataset), _NUM_PRINTED))

@@ -15,16 +15,15 @@ from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
 from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
 from treadle.recipes.files import images_to_predict, natural_order
-from treadle.recipes.outputs import brief_list, score_table
+from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
-from treadle.vision.decoding import describe_bands, first_three_bands, median_aspect
-from treadle.vision.drawing import contact_sheet, evenly_spaced_indices
-from treadle.vision.networks import band_preprocessing, image_input
+from treadle.vision.drawing import contact_sheet
+from treadle.vision.networks import takes_only_squares
 
 from .dataset import UNKNOWN_LABEL, Images, centre_crop_area, choose_input_size, decoded_side, decoded_size, input_size
 from .facts import ClassifyFacts
 from .listing import LabelledImage, list_digits, list_samples
-from .network import Classifier, takes_only_squares
+from .network import Classifier
 from .outputs import LabelWriter
 from .settings import ClassifySettings, is_digits
 
@@ -70,7 +69,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
             needs_square = takes_only_squares(settings.model)
             if needs_square and settings.aspect not in (None, 1):
                 raise SettingError(f"model={settings.model} takes only squares, so it does not go with aspect.")
-            data_aspect = 1 if needs_square else median_aspect(files)
+            data_aspect = 1 if needs_square else self.median_aspect(files)
             self.facts["size"] = choose_input_size(settings.image_size, data_aspect, settings.aspect)
 
     def open_image(self, sample: LabelledImage) -> np.ndarray:
@@ -103,7 +102,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
     def describe_facts(self) -> str:
         """Return the classes and the bands in a few words."""
         classes = self.facts["classes"]
-        return f"{len(classes)} classes ({brief_list(classes)}){describe_bands(self.facts)}"
+        return f"{len(classes)} classes ({brief_list(classes)}){self.describe_bands()}"
 
     def balance_table(self, splits: Mapping[str, Sequence[LabelledImage]]) -> str:
         """Return a table of each class's number of images in each split."""
@@ -116,7 +115,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
     def draw_sample(self, sample: LabelledImage, item: tuple[Tensor, int]) -> tuple[np.ndarray, str | None]:
         """Return a data set's item as a picture, and its caption."""
         image, _ = item
-        return first_three_bands(image.numpy()), sample.label
+        return image.numpy(), sample.label
 
     # Training and scoring
 
@@ -150,7 +149,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
 
         def draw(probabilities: Tensor) -> dict[str, Image.Image]:
             captions = [self._caption(row, label) for row, label in zip(probabilities, previews.labels, strict=True)]
-            images = [first_three_bands(previews[index][0].numpy()) for index in range(len(previews))]
+            images = [previews[index][0].numpy() for index in range(len(previews))]
             return {"predictions": contact_sheet(images, captions, columns=min(len(images), _PREVIEW_COLUMNS))}
 
         return [Pictures(make_loader(previews), _predict_batch, draw)]
@@ -176,13 +175,12 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
 
     def export_spec(self) -> ExportSpec:
         """Describe the exported model: uint8 images in, and the classes' probabilities out."""
-        width, height = input_size(self.facts, self.settings)
-        return ExportSpec(
+        return self.image_export_spec(
             _probabilities,
-            inputs=image_input(height, width, self.facts.get("bands", 3)),
+            size=input_size(self.facts, self.settings),
             outputs={"probabilities": "(batch, classes), in the order of classes."},
             metadata={"classes": self.facts["classes"]},
-            preprocessing=self._describe_resizing() | band_preprocessing(self.facts),
+            preprocessing=self._describe_resizing(),
         )
 
     def _describe_resizing(self) -> dict[str, object]:

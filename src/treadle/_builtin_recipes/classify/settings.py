@@ -7,14 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from treadle.recipes import setting
-from treadle.vision import ImageSettings
-from treadle.vision.settings import (
-    TableReading,
-    group_setting,
-    reader_setting,
-    require_full_tables_for_group,
-    tables_setting,
-)
+from treadle.vision import ImageSettings, TableSettings
 
 _DIGITS_DEFAULTS = {
     "model": "small",
@@ -36,14 +29,14 @@ def is_digits(data: str) -> bool:
     return data == "digits" and not Path(data).exists()
 
 
-class ClassifySettings(ImageSettings):
+class ClassifySettings(TableSettings, ImageSettings):
     """The settings of image classification. A resume cannot change those that are marked `"fixed"`."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"tables"}
 
-    tables: TableReading = tables_setting()
-    group: str = group_setting()
-    reader: Literal["bands", "pillow"] = reader_setting()
+    reader: Literal["bands", "pillow"] = setting(
+        "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
+    )
     framing: Literal["whole", "centre"] = setting(
         "whole", "The model sees the whole frame, resized, or only the square in its centre.", "fixed"
     )
@@ -55,7 +48,6 @@ class ClassifySettings(ImageSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        require_full_tables_for_group(self.tables, self.group)
         if self.framing == "centre" and self.aspect not in (None, 1):
             raise ValueError("framing=centre gives a square, so it does not go with aspect")
         return self

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.arrays import read_mat
 from treadle.recipes.files import name_within
 from treadle.recipes.splits import SPLIT_OF_WORD
-from treadle.recipes.tables import read_text
+from treadle.recipes.tables import read_mat, read_text
 
 from . import skeletons
 from .frame import Camera, Frame

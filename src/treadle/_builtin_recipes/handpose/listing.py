@@ -1,22 +1,22 @@
 """Listing the labelled depth frames in a user's data, whatever its layout, and the frames to predict."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.arrays import is_marker
 from treadle.recipes.files import files_under, images_to_predict
-from treadle.recipes.outputs import ReportFiles, brief_list
-from treadle.recipes.tables import Spelling, column_key, label_key, unify_spellings
-from treadle.vision.label_tables import split_lists_near, tables_near, with_side_tables
+from treadle.recipes.outputs import brief_list
+from treadle.recipes.tables import Coordinates, Spelling, column_key, label_key, unify_spellings
+from treadle.vision import ReportFiles
+from treadle.vision.tables import tables_near, with_side_tables
 
 from . import benchmarks, recordings, units
 from .centres import with_centres
+from .facts import HandposeFacts
 from .frame import Camera, DepthDecoder, Frame
 from .settings import HandposeSettings
 
@@ -68,10 +68,10 @@ def _with_side_tables(frames: Sequence[Frame], root: Path, settings: HandposeSet
     headers = {table: recordings.joint_table_header(table, settings) for table in tables_near(root)}
     side_tables = [table for table, header in headers.items() if not header]
     is_grouped = any(column_key(settings.group) in map(column_key, header) for header in headers.values())
-    return with_side_tables(frames, [*side_tables, *split_lists_near(root)], "none" if is_grouped else settings.group)
+    return with_side_tables(frames, side_tables, "none" if is_grouped else settings.group)
 
 
-def list_frames_to_predict(inputs: Sequence[str], settings: HandposeSettings, facts: Mapping[str, Any]) -> list[Frame]:
+def list_frames_to_predict(inputs: Sequence[str], settings: HandposeSettings, facts: HandposeFacts) -> list[Frame]:
     """Return the frames in these files and folders. A benchmark's come in its order, with its cubes and centres."""
     no_joints = np.full((len(facts["joints"]), 3), np.nan)
     frames: list[Frame] = []
@@ -109,7 +109,7 @@ def _reordered(frame: Frame, names: Sequence[str], joints: Sequence[str]) -> Fra
 
 
 def _without_markers(frame: Frame) -> Frame:
-    is_missing = is_marker(frame.uvd) | ~(frame.uvd[:, 2] > 0) | ~np.isfinite(frame.uvd).all(1)
+    is_missing = Coordinates.is_marker(frame.uvd) | ~(frame.uvd[:, 2] > 0) | ~np.isfinite(frame.uvd).all(1)
     return replace(frame, uvd=np.where(is_missing[:, None], np.nan, frame.uvd)) if is_missing.any() else frame
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle.recipes import PredictionWriter
-from treadle.recipes.outputs import csv_lines, folder_only, write_atomically
-from treadle.vision.drawing import contact_sheet, encode_picture, evenly_spaced_indices, shortened_name
+from treadle.recipes.outputs import csv_lines, evenly_spaced_indices
+from treadle.vision import ImageWriter
+from treadle.vision.drawing import contact_sheet, shortened_name
 
 from . import pictures
 from .objective import IN_CROP, UVD, UVD_AND_XYZ, predict_joints
@@ -22,12 +22,11 @@ _SHEET = "predicted.jpg"
 _NUM_PICTURED = 24
 
 
-class JointWriter(PredictionWriter["Handpose"]):
+class JointWriter(ImageWriter["Handpose"]):
     """Writes a line for each frame: u, v and d in the text file, and also x, y and z in the table."""
 
     def __init__(self, recipe: "Handpose", out: Path) -> None:
         super().__init__(recipe, out)
-        self.destination = folder_only(out)
         self.files = [_TEXT, _TABLE, _SHEET]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
@@ -55,7 +54,7 @@ class JointWriter(PredictionWriter["Handpose"]):
         cells = pictures.draw_predictions(crops, predictions[..., IN_CROP], self.recipe.facts["joints"])
         captions = [shortened_name(frame.name, 26) for frame in frames]
         sheet = contact_sheet(cells, captions, side=pictures.CELL_SIDE, key=self.recipe.legend_colours())
-        write_atomically(staged / _SHEET, encode_picture(sheet))
+        self.write(staged / _SHEET, sheet)
 
     def summary(self) -> str:
         folder = self.destination.folder

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 from treadle.recipes import ExportInput, ExportSpec, Forward, MakeLoader, Pictures
-from treadle.recipes.outputs import brief_list, joints_table
+from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_table
 from treadle.recipes.tables import label_key
 from treadle.vision import ImageRecipe, drawing
-from treadle.vision.drawing import Colour, contact_sheet, evenly_spaced_indices, shortened_name
+from treadle.vision.drawing import Colour, contact_sheet, shortened_name
 
 from . import network, pictures
 from .dataset import Crop, Crops
@@ -83,14 +83,18 @@ class Handpose(ImageRecipe[HandposeSettings, Frame]):
         return Crops(samples, self.cache, self.settings, augment=augment)
 
     def balance_table(self, splits: Mapping[str, Sequence[Frame]]) -> str:
-        labelled = {split: [frame.labelled for frame in frames] for split, frames in splits.items()}
-        return joints_table(self.facts["joints"], labelled)
+        counts = {split: np.sum([frame.labelled for frame in splits[split]], 0).tolist() for split in splits}
+        rows = {}
+        for index, joint in enumerate(self.facts["joints"]):
+            rows[joint] = {split: counts[split][index] for split in splits}
+        return score_table(rows, list(splits), "times labelled")
 
     def draw_sample(self, sample: Frame, item: Crop) -> tuple[np.ndarray, str | None]:
         return pictures.draw_hand(item.depth.numpy(), item.joints.numpy(), self.facts["joints"]), None
 
     def legend_colours(self) -> dict[str, Colour]:
-        return drawing.colours_of(self.facts["joints"])
+        joints = self.facts["joints"]
+        return dict(zip(joints, drawing.distinct_colours(len(joints)), strict=True))
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
         width = network.WIDTHS[self.settings.model]

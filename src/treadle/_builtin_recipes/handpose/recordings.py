@@ -8,24 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError, SettingError
-from treadle.recipes.arrays import Coordinates, is_marker
 from treadle.recipes.files import locate, name_within
 from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import (
-    GROUP_HEADINGS,
-    INDIVIDUAL_HEADINGS,
+    HEADINGS,
+    Coordinates,
     Row,
+    Table,
     column_key,
-    find_columns,
     is_missing,
     is_unknown_identity,
     label_key,
     read_text,
-    refuse_cut_table,
+    table_format,
+    table_stem,
+    tables_among,
     tidy,
 )
-from treadle.vision import label_tables
-from treadle.vision.label_tables import SplitColumns
 
 from . import skeletons
 from .benchmarks import FramesWithJoints
@@ -36,8 +35,11 @@ from .units import millimetres_per_unit
 _BASIC_GROUP_WORDS = "subject group person participant patient signer user video sequence recording session"
 _HEADINGS = {
     "image": ("file", "path", "image", "depth", "frame", "filename", "filepath"),
-    "split": label_tables.SPLIT_HEADINGS,
-    "group": (*INDIVIDUAL_HEADINGS, *GROUP_HEADINGS),  # a table often has one subject, and several of their videos
+    "split": HEADINGS["split"],
+    "group": (
+        *HEADINGS["individual"],
+        *HEADINGS["group"],
+    ),  # a table often has one subject, and several of their videos
 }
 _BASIC_HEADINGS = _HEADINGS | {
     "group": tuple(word + suffix for word in _BASIC_GROUP_WORDS.split() for suffix in ("", "id", "name")),
@@ -105,37 +107,39 @@ def _read_vertices(path: Path) -> np.ndarray:
 def read_tables(files: Sequence[Path], root: Path, settings: HandposeSettings) -> FramesWithJoints:
     """Yield the frames of each table that has a column of files and columns of joints."""
     basic_tables = settings.tables == "basic"
-    for path in label_tables.tables_among(files, basic=basic_tables):
-        rows = label_tables.read_unasked(path)
-        if (index := _header_index(path, rows, settings)) is None:
+    for path in tables_among(files, basic=basic_tables):
+        whole = Table.read(path, basic=basic_tables, unasked=True)
+        if (index := _header_index(whole, settings)) is None:
             continue
-        header = rows[index]
-        columns = find_columns(header.cells, _BASIC_HEADINGS if basic_tables else _HEADINGS)
+        header = whole.rows[index]
         joints = _joint_columns(path, header, settings)
-        body = label_tables.rows_below(path, rows, index, has_gaps=True)
-        split_columns = SplitColumns(columns.get("split"))
+        table = whole.below(index, _BASIC_HEADINGS if basic_tables else _HEADINGS, has_gaps=True)
         if not basic_tables:
-            refuse_cut_table(path, [header, *body], 1 + max(max(axes.values()) for axes in joints.values()))
-            split_columns = label_tables.find_split_columns(path, header.cells, body)
+            width = 1 + max(max(axes.values()) for axes in joints.values())
+            Table(path, [header, *table.rows]).refuse_cut_end(width)
+        split_columns = table.split_columns()
+        columns = dict(table.columns)
         if settings.group.lower() != "auto":
             columns.pop("group", None)
-            columns |= find_columns(header.cells, {"group": [column_key(settings.group)]})
-        named_split = split_named_in(label_tables.table_stem(path))
-        frames = _frames(Coordinates(path, rows[index:]), root, body, columns, joints, settings)
-        for row, (names, frame) in zip(body, frames, strict=True):
-            yield names, replace(frame, split=split_columns.split_of(path, row, named_split))
+            columns |= table.find_columns({"group": [column_key(settings.group)]})
+        named_split = split_named_in(table_stem(path))
+        frames = _frames(Coordinates(path, whole.rows[index:]), root, table.rows, columns, joints, settings)
+        for row, (names, frame) in zip(table.rows, frames, strict=True):
+            yield names, replace(frame, split=split_columns.split_of(row, named_split))
 
 
 def joint_table_header(path: Path, settings: HandposeSettings) -> Sequence[str]:
-    """Return the header of a table of joints. That of any other table is empty."""
-    rows = label_tables.read_unasked(path)
-    index = _header_index(path, rows, settings)
-    return [] if index is None else rows[index].cells
+    """Return the header of a table of joints. That of any other file is empty."""
+    if not table_format(path):
+        return []
+    whole = Table.read(path, unasked=True)
+    index = _header_index(whole, settings)
+    return [] if index is None else whole.rows[index].cells
 
 
-def _header_index(path: Path, rows: Sequence[Row], settings: HandposeSettings) -> int | None:
-    for index, row in enumerate(rows[: label_tables.TITLE_ROWS]):
-        if "image" in find_columns(row.cells, _HEADINGS) and _joint_columns(path, row, settings):
+def _header_index(whole: Table, settings: HandposeSettings) -> int | None:
+    for index, row in enumerate(whole.top_rows):
+        if "image" in row.find_columns(_HEADINGS) and _joint_columns(whole.path, row, settings):
             return index
     return None
 
@@ -157,7 +161,7 @@ def _frames(
     values = np.array([coordinates.at(row, column) for row in rows for column in value_columns])
     values = values.reshape(len(rows), len(all_axes), 3)
     if settings.markers == "unlabelled":
-        values[is_marker(values) & (values[..., 1] == values[..., 2])] = np.nan
+        values[Coordinates.is_marker(values) & (values[..., 1] == values[..., 2])] = np.nan
     if settings.check_joints:
         _refuse_shares(path, values[:, ~is_xyz, :2])
     scale = millimetres_per_unit(values[..., 2], settings.joint_unit)

@@ -5,8 +5,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import model_validator
 
 from treadle.recipes import inherited, setting
-from treadle.vision import FileSettings, MapSettings
-from treadle.vision.settings import TableReading, group_setting, require_full_tables_for_group, tables_setting
+from treadle.vision import FileSettings, MapSettings, TableSettings
 
 
 class HandposeSettings(FileSettings):
@@ -32,8 +31,8 @@ class HandposeSettings(FileSettings):
     monitor: str = inherited(FileSettings, "monitor", "error_mm")
     test_share: float = inherited(MapSettings, "test_share", 0.0)
 
-    tables: TableReading = tables_setting()
-    group: str = group_setting()
+    tables: Literal["full", "basic"] = inherited(TableSettings, "tables", "full")
+    group: str = inherited(TableSettings, "group", "auto")
     test_subject: str | None = setting(None, "A subject to test on, such as P0 in MSRA.", "fixed")
     camera: tuple[float, float, float, float] | None = setting(None, "fx,fy,cx,cy, in place of the data's own.")
     cube: float | None = setting(None, "The side of the crop in mm; by default the set's, or 280.", ge=20, le=2000)
@@ -62,5 +61,5 @@ class HandposeSettings(FileSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        require_full_tables_for_group(self.tables, self.group)
+        TableSettings.check_group(self.tables, self.group)
         return self

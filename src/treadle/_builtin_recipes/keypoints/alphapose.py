@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.arrays import check_unpacked
+from treadle.recipes.tables import check_unpacked
 
 from .figure import Figure, KeypointLabels, Locate, box_of, points_of
 from .json_labels import unnamed_labels

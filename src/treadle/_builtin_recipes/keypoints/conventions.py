@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.arrays import is_marker
+from treadle.recipes.tables import Coordinates
 from treadle.vision.decoding import upright_size
 
 from .figure import Figure, box_of
@@ -44,7 +44,7 @@ def _without_markers(
 
     One that its file flags as visible may really be in the corner, as a page's own corner often is.
     """
-    marked = is_marker(np.array([figure.points for figure in figures]))
+    marked = Coordinates.is_marker(np.array([figure.points for figure in figures]))
     if refuse_doubtful:
         doubtful = np.zeros_like(marked)
         for index in np.flatnonzero(marked.any(1)).tolist():

@@ -10,18 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.arrays import Coordinates
 from treadle.recipes.outputs import brief_list
-from treadle.recipes.tables import (
-    Row,
-    column_key,
-    load_yaml,
-    read_rows,
-    read_text,
-    refuse_cut_table,
-    refuse_long_rows,
-    tidy,
-)
+from treadle.recipes.tables import Coordinates, Row, Table, column_key, load_yaml, read_text, tidy
 
 from .figure import Figure, KeypointLabels, Locate, points_of, select_points
 
@@ -55,7 +45,7 @@ def refuse_tables_without_csv(data: Path) -> None:
 
 def read_deeplabcut(path: Path, locate: Locate, identity: bool | None = None) -> list[KeypointLabels]:
     """Read a table. With `identity`, each individual has its own joints in one figure. Without, each is a figure."""
-    rows = read_rows(path)
+    rows = Table.read(path).rows
     sections = _sections(path, rows)
     columns = list(dict.fromkeys(key for section in sections for key in section.columns))
     coordinates = Coordinates(path, rows)
@@ -81,10 +71,10 @@ def _sections(path: Path, rows: Sequence[Row]) -> list[_Section]:
             header = header_rows if {"bodyparts", "coords"} <= header_rows.keys() else header | header_rows
         elif {"bodyparts", "coords"} <= header.keys():
             section = _Section(_columns(path, header), list(run))
-            refuse_long_rows(path, section.rows, len(header["coords"].cells), has_gaps=True)
+            Table(path, section.rows, header["coords"].cells).refuse_long_rows(has_gaps=True)
             if section.rows[-1] is rows[-1]:
                 width = 1 + max(map(max, section.columns.values()))
-                refuse_cut_table(path, [*header.values(), *section.rows], width)
+                Table(path, [*header.values(), *section.rows]).refuse_cut_end(width)
             sections.append(section)
     return sections or [_Section(_columns(path, header), [])]
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.arrays import read_mat
-from treadle.recipes.tables import is_unknown_identity, read_text
+from treadle.recipes.tables import is_unknown_identity, read_mat, read_text
 
 from . import joints
 from .figure import Figure, KeypointLabels, Locate, box_of, points_of

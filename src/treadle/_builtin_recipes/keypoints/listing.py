@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from treadle.errors import DataError, SettingError
 from treadle.recipes.files import FileFinder, files_under, images_under, is_image, locate, name_within
-from treadle.recipes.outputs import ReportFiles
 from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
-from treadle.recipes.tables import Spelling, unify_spellings
-from treadle.vision.label_tables import has_table_suffix, split_lists_near, tables_among, tables_near, with_side_tables
+from treadle.recipes.tables import Spelling, table_format, tables_among, unify_spellings
+from treadle.vision import ReportFiles
+from treadle.vision.tables import tables_near, with_side_tables
 
 from . import categories
 from .alphapose import read_alphapose
@@ -100,14 +100,13 @@ def list_figures(
 def _label_files(files: Sequence[Path], settings: KeypointsSettings) -> list[Path]:
     candidates = list(filter(_may_hold_labels, files))
     tables = set(tables_among(candidates, basic=settings.tables == "basic"))
-    return [path for path in candidates if path in tables or not has_table_suffix(path)]
+    return [path for path in candidates if path in tables or not table_format(path)]
 
 
 def _tables_beside(root: Path) -> list[Path]:
     """Return the tables and lists that may give splits and groups. DeepLabCut's own tables give neither."""
     folder = _image_root(root)
-    tables = [table for table in tables_near(folder) if not table.name.casefold().startswith(_DEEPLABCUT_TABLES)]
-    return tables + split_lists_near(folder)
+    return [table for table in tables_near(folder) if not table.name.casefold().startswith(_DEEPLABCUT_TABLES)]
 
 
 def _image_root(folder: Path) -> Path:
@@ -160,7 +159,7 @@ def _unlabelled_images(files: Sequence[Path], figures: Sequence[Figure]) -> list
 
 def has_label_suffix(path: Path) -> bool:
     """Return whether a file's name ends as that of a file of labels does."""
-    return path.suffix.lower() in _READERS or has_table_suffix(path)
+    return path.suffix.lower() in _READERS or table_format(path) is not None
 
 
 def read_labels(
@@ -181,7 +180,7 @@ def _read(path: Path, root: Path, names: Sequence[str] | None, settings: Keypoin
     image_root = _image_root(root) if root == path.parent else root
     finder = cache(lambda: FileFinder(images_under(image_root)))
     locate_image = cache(partial(_locate_image, _image_folders(path), finder))
-    if has_table_suffix(path):
+    if table_format(path):
         label_sets = read_deeplabcut(path, locate_image, settings.identity)
     else:
         label_sets = _READERS[path.suffix.lower()](path, locate_image)
@@ -285,7 +284,7 @@ def _labelled_figures(image_name: str, figures: Sequence[Figure]) -> list[Figure
 def _may_hold_labels(path: Path) -> bool:
     suffix = path.suffix.lower()
     name = path.name.casefold()
-    if has_table_suffix(path):  # a project's training-datasets hold copies, which may be out of date
+    if table_format(path):  # a project's training-datasets hold copies, which may be out of date
         return name.startswith("collecteddata") and "training-datasets" not in path.parts
     if suffix == ".json":
         if name.endswith(".log.json") or "vis_data" in path.parts:  # mmpose's logs, which have an object on each line
@@ -297,7 +296,7 @@ def _may_hold_labels(path: Path) -> bool:
 def _split_of(path: Path, root: Path) -> str | None:
     """Return the split in a file's name, or else in its nearest folder's. DeepLabCut's names are those of videos."""
     names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
-    if not has_table_suffix(path):
+    if not table_format(path):
         names.append(path.stem)
     return next(filter(None, map(split_named_in, reversed(names))), None)
 
@@ -305,7 +304,7 @@ def _split_of(path: Path, root: Path) -> str | None:
 def _image_folders(path: Path) -> list[Path]:
     """Return where a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
     parents = [path.parent, _folder_above(path.parent)]
-    if has_table_suffix(path):
+    if table_format(path):
         return [_folder_above(parents[1]), *parents]
     set_names = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
     subfolders = [*set_names, *(f"images/{name}" for name in set_names), "", "images"]

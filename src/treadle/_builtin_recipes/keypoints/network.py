@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from treadle.errors import SettingError
-from treadle.vision.networks import SIZE_MULTIPLE, MapNetwork, SkipDecoder, conv_bn_relu, make_backbone
+from treadle.vision.networks import MapNetwork, SkipDecoder, conv_bn_relu, make_backbone
 
 from .heatmaps import STRIDE
 from .settings import KeypointsSettings
@@ -49,7 +49,7 @@ class _Coarsest(nn.Module):
 
 def _deconv_decoder(stride: int, channels: int) -> nn.Module:
     """Return transposed convolutions, each of which doubles the size, from `stride` to that of the heatmaps."""
-    if stride > SIZE_MULTIPLE:
+    if stride > MapNetwork.SIZE_MULTIPLE:
         raise SettingError("decoder=deconv needs a backbone that ends by stride 32, such as model=resnet18.")
     num_doublings = max(1, (stride // STRIDE).bit_length() - 1)
     layers: list[nn.Module] = [_Coarsest()]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from treadle.recipes import PredictionWriter
-from treadle.recipes.outputs import csv_lines, file_or_folder, sheet_name, to_json, write_atomically
-from treadle.vision.drawing import contact_sheet, encode_picture, evenly_spaced_indices, shortened_name
+from treadle.recipes.outputs import csv_lines, evenly_spaced_indices, to_json
+from treadle.vision import ImageWriter
+from treadle.vision.drawing import contact_sheet, shortened_name
 
 from . import pictures
 from .coco_ap import result_entry
@@ -22,17 +22,15 @@ if TYPE_CHECKING:
 _NUM_PICTURED = 24
 
 
-class KeypointWriter(PredictionWriter["Keypoints"]):
+class KeypointWriter(ImageWriter["Keypoints"]):
     """Writes the format that the suffix of `out` names. By default that is DeepLabCut's if the labels were."""
 
     def __init__(self, recipe: "Keypoints", out: Path) -> None:
-        super().__init__(recipe, out)
         suffixes = [".csv", ".json"] if recipe.facts["format"] == "deeplabcut" else [".json", ".csv"]
-        self.destination, self._results_file = file_or_folder(out, suffixes)
-        self._is_csv = self._results_file.lower().endswith(".csv")
-        self._sheet_file = sheet_name(self._results_file)
-        self._frames_file = f"{Path(self._results_file).stem}-frames.csv"
-        self.files = [self._results_file, self._sheet_file]
+        super().__init__(recipe, out, suffixes)
+        self._is_csv = self.main_file.lower().endswith(".csv")
+        self._frames_file = f"{Path(self.main_file).stem}-frames.csv"
+        self.files.append(self.sheet_file)
         if self._is_csv:
             self.files.append(self._frames_file)
 
@@ -50,14 +48,14 @@ class KeypointWriter(PredictionWriter["Keypoints"]):
             cells.append(pictures.draw_prediction(self.dataset[index], points, self.recipe.facts))
             captions.append(shortened_name(self.dataset.sample_name(index), 26))
         sheet = contact_sheet(cells, captions, side=256, key=self.recipe.legend_colours())
-        write_atomically(staged / self._sheet_file, encode_picture(sheet))
+        self.write(staged / self.sheet_file, sheet)
 
     def summary(self) -> str:
         folder = self.destination.folder
-        text = f"{len(self.dataset):,} prediction(s) in {folder / self._results_file}"
+        text = f"{len(self.dataset):,} prediction(s) in {folder / self.main_file}"
         if self._is_csv:
             text += f", each frame's file in {folder / self._frames_file}"
-        return f"{text}, with pictures in {folder / self._sheet_file}"
+        return f"{text}, with pictures in {folder / self.sheet_file}"
 
     def _deeplabcut_rows(self, part: range, predictions: np.ndarray) -> dict[str, bytes]:
         """Each row starts with its frame's number: the tools that read DeepLabCut's results take nothing else there."""
@@ -68,7 +66,7 @@ class KeypointWriter(PredictionWriter["Keypoints"]):
         if part.start == 0:
             results = csv_lines(_deeplabcut_header(self.recipe.facts["joints"])) + results
             frames = csv_lines([("frame", "file")]) + frames
-        return {self._results_file: results, self._frames_file: frames}
+        return {self.main_file: results, self._frames_file: frames}
 
     def _coco_rows(self, part: range, predictions: np.ndarray) -> dict[str, bytes]:
         """Return this part of one JSON list, with a line for each figure."""
@@ -78,7 +76,7 @@ class KeypointWriter(PredictionWriter["Keypoints"]):
         ]
         opening = "[\n" if part.start == 0 else ",\n"
         closing = "\n]\n" if part.stop == len(self.dataset) else ""
-        return {self._results_file: (opening + ",\n".join(lines) + closing).encode()}
+        return {self.main_file: (opening + ",\n".join(lines) + closing).encode()}
 
     def _coco_line(self, figure: Figure, points: np.ndarray) -> str:
         image_id = self._default_image_ids[figure.image] if figure.image_id is None else figure.image_id

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,11 +14,11 @@ from torch import nn
 from treadle.callbacks import Callback
 from treadle.errors import DataError
 from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
-from treadle.recipes.outputs import Say, brief_list, joints_table
+from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
-from treadle.vision.drawing import Colour, colours_of, evenly_spaced_indices
-from treadle.vision.networks import SIZE_MULTIPLE, band_preprocessing, image_input
+from treadle.vision.drawing import Colour
+from treadle.vision.networks import MapNetwork
 from treadle.vision.warp import crop_size
 
 from . import joints, pictures, prediction
@@ -51,7 +51,9 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
 
     facts: KeypointsFacts
 
-    def __init__(self, settings: KeypointsSettings, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
+    def __init__(
+        self, settings: KeypointsSettings, facts: Mapping[str, Any] | None = None, say: Callable[[str], None] = print
+    ) -> None:
         super().__init__(settings, facts, say)
         self._bystanders: dict[int, Sequence[Figure]] = {}
         """The crowds and unlabelled people by `image_number`. `dataset` fills it in, and the AP metric reads it."""
@@ -87,7 +89,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
         aspect = settings.aspect or _typical_aspect(train, sizes)
 
         self.facts |= cast(KeypointsFacts, learn_bands(_distinct_images(train)))
-        self.facts["size"] = crop_size(settings.image_size, aspect, SIZE_MULTIPLE)
+        self.facts["size"] = crop_size(settings.image_size, aspect, MapNetwork.SIZE_MULTIPLE)
         self.facts["mirror"] = joints.mirror_order(self.facts["joints"], settings.flip_pairs)
         self.facts["has_heads"] = any(math.isfinite(figure.head) for figure in listed)
         self.facts["category"] = listed[0].category_id
@@ -123,14 +125,17 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
         return Crops(samples, self.cache, self.facts, self.settings, augment=augment)
 
     def balance_table(self, splits: Mapping[str, Sequence[Figure]]) -> str:
-        labelled = {split: [figure.labelled for figure in figures] for split, figures in splits.items()}
-        return joints_table(self.facts["joints"], labelled)
+        counts = {split: np.sum([figure.labelled for figure in splits[split]], 0).tolist() for split in splits}
+        rows = {}
+        for index, joint in enumerate(self.facts["joints"]):
+            rows[joint] = {split: counts[split][index] for split in splits}
+        return score_table(rows, list(splits), "times labelled")
 
     def draw_sample(self, sample: Figure, item: Crop) -> tuple[np.ndarray, str | None]:
         return pictures.draw_labels(item, self.facts), None
 
     def legend_colours(self) -> dict[str, Colour]:
-        return colours_of(self.facts["joints"])
+        return pictures.joint_colours(self.facts)
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
         return PoseNetwork(self.settings, len(self.facts["joints"]), self.facts["bands"], pretrained=pretrained)
@@ -167,7 +172,6 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
         forward = Objective(self.facts, self.settings).predict_in_crops
-        inputs = image_input(height, width, self.facts["bands"])
         outputs = {
             "points": "(batch, joints, 3): x and y in the crop, with pixel centres at whole numbers, and the peak.",
             "heatmaps": "(batch, joints, height / 4, width / 4).",
@@ -179,9 +183,10 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
             "size": [width, height],
             "box_scale": self.settings.box_scale,
             "fill": FILL_GREY,
-            **band_preprocessing(self.facts),
         }
-        return ExportSpec(forward, inputs, outputs, {"joints": self.facts["joints"]}, preprocessing)
+        return self.image_export_spec(
+            forward, (width, height), outputs, {"joints": self.facts["joints"]}, preprocessing
+        )
 
     def unlabelled(self, inputs: Sequence[Path]) -> Crops:
         figures = self.usable_samples(prediction.list_figures_to_predict(inputs, self.settings, self.facts))

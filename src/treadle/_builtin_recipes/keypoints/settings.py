@@ -1,19 +1,18 @@
 """The settings of `keypoints`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from treadle.recipes import inherited, setting
-from treadle.vision import MapSettings
-from treadle.vision.settings import TableReading, group_setting, require_full_tables_for_group, tables_setting
+from treadle.vision import MapSettings, TableSettings
 
 
-class KeypointsSettings(MapSettings):
+class KeypointsSettings(TableSettings, MapSettings):
     """The settings of 2D keypoint (pose) estimation with heatmaps."""
 
-    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 100}
+    FROM_SCRATCH: ClassVar[Mapping[str, object]] = {**MapSettings.FROM_SCRATCH, "epochs": 100}
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
         "flip_test",
         "pck_joints",
@@ -36,8 +35,6 @@ class KeypointsSettings(MapSettings):
     monitor: str = inherited(MapSettings, "monitor", "error_px")
     rotate: float = inherited(MapSettings, "rotate", 25.0)
 
-    tables: TableReading = tables_setting()
-    group: str = group_setting()
     joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")
     category: str = setting("auto", "The COCO category to learn, if their joints differ; or all.", "fixed")
     identity: bool | None = setting(
@@ -76,8 +73,3 @@ class KeypointsSettings(MapSettings):
     oks_sigmas: tuple[Annotated[float, Field(gt=0)], ...] | None = setting(
         None, "A constant per joint, for COCO's AP. Those of COCO's 17 joints are known."
     )
-
-    @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        require_full_tables_for_group(self.tables, self.group)
-        return self

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle.vision import ImageCache, SampleDataset, warp
-from treadle.vision.decoding import photo_decoder
+from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 
 from .facts import ReidFacts
-from .listing import Sighting
 from .settings import ReidSettings
+from .sighting import Sighting
 
 # The columns of `Sightings.tags`.
 IDENTITY = 0
@@ -49,7 +48,7 @@ class Sightings(SampleDataset[Sighting]):
         self._augment = augment
         width, height = facts["size"]
         self._size: warp.Size = (width, height)
-        self._decode = photo_decoder(max(self._size), facts)
+        self._decode = ImageDecoder.for_photos(facts, max(self._size))
 
         identity_ids = _assign_ids(facts["identities"] if augment else (sample.group for sample in samples))
         camera_ids = _assign_ids(sample.camera for sample in samples)

@@ -7,8 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from treadle.vision.decoding import first_three_bands
-from treadle.vision.drawing import contact_sheet, shortened_name
+from treadle.vision.drawing import as_picture, contact_sheet, shortened_name
 
 from .dataset import CAMERA, IDENTITY, Sightings
 
@@ -58,11 +57,12 @@ def draw_matches(dataset: Sightings, results: Sequence[Matches]) -> Image.Image:
     captions = []
     for matches in results:
         query = dataset.samples[matches.query]
-        images.append(first_three_bands(dataset[matches.query][0].numpy()))
+        images.append(dataset[matches.query][0].numpy())
         captions.append(f"query {query.group}" if has_identities else shortened_name(query.name, 14))
         for index, similarity in zip(matches.indices[:num_drawn], matches.similarities, strict=False):
             match = dataset.samples[index]
-            image = first_three_bands(dataset[index][0].numpy())
+            pixels = dataset[index][0].numpy()
+            image = as_picture(pixels, max(pixels.shape[:2]))
             if has_identities:
                 _draw_frame(image, is_correct=match.group == query.group)
             name = match.group if has_identities else shortened_name(match.name, 10)

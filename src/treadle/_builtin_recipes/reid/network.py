@@ -1,6 +1,7 @@
 """The bag-of-tricks network of Luo et al. (2019), and its losses: cross-entropy and the batch-hard triplet loss."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 import treadle
 from treadle.vision import ImageNetwork
-from treadle.vision.networks import Normalize, feature_maps, make_backbone, with_first_layer
+from treadle.vision.networks import Normalize, make_backbone, timm_model
 
 from .dataset import IDENTITY
 from .settings import ReidSettings
@@ -32,9 +33,14 @@ class Embedder(ImageNetwork):
             self.backbone, levels = make_backbone("small", bands, settings.image_size, pretrained=False)
             stage_channels = list(levels.values())
         else:
-            options = {"output_stride": 16} if settings.last_stride == 1 else {}
-            backbone = feature_maps(
-                settings.model, settings.image_size, pretrained=pretrained, in_chans=bands, **options
+            options: dict[str, Any] = {"output_stride": 16} if settings.last_stride == 1 else {}
+            backbone = timm_model(
+                settings.model,
+                settings.image_size,
+                pretrained=pretrained,
+                features_only=True,
+                in_chans=bands,
+                **options,
             )
             self.backbone = backbone
             stage_channels = backbone.feature_info.channels()
@@ -52,7 +58,7 @@ class Embedder(ImageNetwork):
     def head(self) -> nn.Module:
         """Return the layers that pretrained weights do not cover."""
         head = nn.ModuleList([self.neck, self.classifier])
-        return with_first_layer(head, self.backbone, bands=len(self.normalize.mean))
+        return self.with_first_layer(head, bands=len(self.normalize.mean))
 
     def bare(self) -> nn.Module:
         """Return the backbone, into which a timm checkpoint is loaded."""

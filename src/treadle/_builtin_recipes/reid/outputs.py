@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.recipes import PredictionWriter
 from treadle.recipes.files import images_to_predict
-from treadle.recipes.outputs import atomic_write, csv_lines, folder_only, write_atomically
-from treadle.vision.drawing import encode_picture, evenly_spaced_indices
+from treadle.recipes.outputs import csv_lines, evenly_spaced_indices
+from treadle.vision import ImageWriter
 
 from . import ranking
-from .listing import GALLERY, QUERY, Sighting
 from .matches import Matches, best_matches, draw_matches
 from .network import Objective
+from .sighting import GALLERY, QUERY, Sighting
 
 if TYPE_CHECKING:
     from .recipe import Reid
@@ -33,12 +32,11 @@ _SIMILARITIES_AT_ONCE = 2**22
 _EMBEDDINGS_AT_ONCE = 2048
 
 
-class MatchWriter(PredictionWriter["Reid"]):
+class MatchWriter(ImageWriter["Reid"]):
     """Streams the embeddings to a `.npy` file, and then reads them back in chunks to match queries to the gallery."""
 
     def __init__(self, recipe: "Reid", out: Path) -> None:
         super().__init__(recipe, out)
-        self.destination = folder_only(out)
         self.files = [_EMBEDDINGS_FILE, _NAMES_FILE, _MATCHES_FILE, _SHEET_FILE]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
@@ -73,14 +71,14 @@ class MatchWriter(PredictionWriter["Reid"]):
         gallery = self._indices_with_role(GALLERY)
         queries_to_draw = {queries[position] for position in evenly_spaced_indices(len(queries), _QUERIES_IN_SHEET)}
         matches_to_draw = []
-        with atomic_write(staged / _MATCHES_FILE) as file:
+        with self.open(staged / _MATCHES_FILE) as file:
             file.write(csv_lines([("query", "rank", "match", "similarity")]))
             for matches in self._find_matches(staged / _EMBEDDINGS_FILE, queries, gallery):
                 file.write(csv_lines(self._match_rows(matches)))
                 if matches.query in queries_to_draw:
                     matches_to_draw.append(matches)
         if matches_to_draw:
-            write_atomically(staged / _SHEET_FILE, encode_picture(draw_matches(self.dataset, matches_to_draw)))
+            self.write(staged / _SHEET_FILE, draw_matches(self.dataset, matches_to_draw))
 
     def summary(self) -> str:
         num_queries = len(self._indices_with_role(QUERY))

@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle import metrics
 
 from .dataset import CAMERA, IDENTITY, ROLE
-from .listing import GALLERY, QUERY
+from .sighting import GALLERY, QUERY
 
 METRIC_NAMES = ("map", "rank1", "rank5", "rank10", "minp")
 

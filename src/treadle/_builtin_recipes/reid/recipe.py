@@ -17,23 +17,20 @@ from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
 from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
 from treadle.recipes.files import images_to_predict, natural_order
-from treadle.recipes.outputs import score_table
-from treadle.recipes.splits import Manifest
+from treadle.recipes.outputs import evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
-from treadle.vision.decoding import describe_bands, first_three_bands, median_aspect
-from treadle.vision.drawing import evenly_spaced_indices
-from treadle.vision.networks import band_preprocessing, image_input
 from treadle.vision.warp import crop_size
 
 from . import ranking
 from .dataset import IDENTITY, Sightings
 from .facts import ReidFacts
-from .listing import QUERY, Sighting, list_sightings
+from .listing import list_sightings
 from .matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
 from .network import Embedder, Objective
 from .outputs import MatchWriter
 from .sampler import IdentityBatches
 from .settings import ReidSettings
+from .sighting import QUERY, Sighting
 
 _PREVIEW_QUERIES = 6
 _PREVIEW_GALLERY_SIZE = 40
@@ -74,7 +71,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
     def learn_file_format(self, listed: Sequence[Sighting], data: str) -> None:
         """Learn the input's size and the images' bands."""
         files = [sample.image for sample in listed if sample.split in (None, "train")]
-        aspect = self.settings.aspect or median_aspect(files)
+        aspect = self.settings.aspect or self.median_aspect(files)
         self.facts["size"] = crop_size(self.settings.image_size, aspect, multiple=16)
         if self.settings.reader == "bands":
             self.facts.update(cast(ReidFacts, learn_bands(files)))
@@ -126,7 +123,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         if not options["shuffle"]:
             return options
         identities = dataset.tags[:, IDENTITY].tolist()
-        identities_at_start = [entry.group for entry in Manifest(self.facts).entries if entry.split == "train"]
+        identities_at_start = self.training_groups_at_start()
         if len(identities_at_start) == len(identities):
             identities = identities_at_start  # the order stays, though all of an identity's files have gone bad
         sampler = IdentityBatches(identities, options["batch_size"], self.settings.per_identity)
@@ -136,7 +133,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
 
     def describe_facts(self) -> str:
         """Return the identities and the bands in a few words."""
-        return f"{len(self.facts['identities']):,} identities to train on{describe_bands(self.facts)}"
+        return f"{len(self.facts['identities']):,} identities to train on{self.describe_bands()}"
 
     def balance_table(self, splits: Mapping[str, Sequence[Sighting]]) -> str:
         """Return a table of each split's identities, cameras and queries."""
@@ -161,7 +158,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         caption = str(sample.group)
         if sample.camera:
             caption += f", camera {sample.camera}"
-        return first_three_bands(image.numpy()), caption
+        return image.numpy(), caption
 
     # Training and scoring
 
@@ -211,15 +208,14 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
         objective = Objective(self.settings)
-        return ExportSpec(
+        return self.image_export_spec(
             lambda model, images: objective.embed(model, [images]),
-            inputs=image_input(height, width, self.facts.get("bands", 3)),
+            size=(width, height),
             outputs={"embeddings": "(batch, features), of length 1. The product of two is their similarity."},
             metadata={},
             preprocessing={
                 "steps": "Turn the image upright by its EXIF, and resize all of it to size (width, height).",
                 "size": [width, height],
-                **band_preprocessing(self.facts),
             },
         )
 

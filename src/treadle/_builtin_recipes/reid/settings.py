@@ -5,8 +5,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import model_validator
 
 from treadle.recipes import inherited, setting
-from treadle.vision import ImageSettings, MapSettings
-from treadle.vision.settings import TableReading, reader_setting, tables_setting
+from treadle.vision import ImageSettings, MapSettings, TableSettings
 
 
 class ReidSettings(ImageSettings):
@@ -22,8 +21,10 @@ class ReidSettings(ImageSettings):
     colour: float = inherited(ImageSettings, "colour", 0.0)
     flip_test: bool = inherited(MapSettings, "flip_test", True)
 
-    tables: TableReading = tables_setting()
-    reader: Literal["bands", "pillow"] = reader_setting()
+    tables: Literal["full", "basic"] = inherited(TableSettings, "tables", "full")
+    reader: Literal["bands", "pillow"] = setting(
+        "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
+    )
     aspect: float | None = setting(
         None, "A crop's width over its height; by default the images'.", "fixed", ge=0.1, le=10
     )

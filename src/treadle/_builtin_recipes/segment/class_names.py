@@ -5,7 +5,7 @@ Where only the user can know what a value stands for, the data is refused with t
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.errors import DataError, SettingError, did_you_mean
-from treadle.recipes.outputs import Say, brief_list
+from treadle.recipes.outputs import brief_list
 from treadle.recipes.tables import label_key, unify_spellings
 
 from . import codes, isprs
@@ -46,7 +46,9 @@ class _Source(NamedTuple):
     mean_without: Sequence[str] = ()
 
 
-def name_classes(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, is_isprs: bool) -> dict[str, Any]:
+def name_classes(
+    survey: Survey, settings: SegmentSettings, data: Path, say: Callable[[str], None], *, is_isprs: bool
+) -> dict[str, Any]:
     """Return the facts to store with a run: the classes, the legend, and the classes that the means leave out."""
     source = _choose_source(survey, settings, data, say, is_isprs=is_isprs)
     spelled = unify_spellings(source.names.values(), spelling=settings.spelling, what="classes")
@@ -106,7 +108,9 @@ def class_named(name: str, classes: Sequence[str], setting: str) -> str:
     return matches[0]
 
 
-def _choose_source(survey: Survey, settings: SegmentSettings, data: Path, say: Say, *, is_isprs: bool) -> _Source:
+def _choose_source(
+    survey: Survey, settings: SegmentSettings, data: Path, say: Callable[[str], None], *, is_isprs: bool
+) -> _Source:
     """Return the first of these that names the classes: the settings, the preset, a legend file."""
     if isinstance(settings.classes, dict) and settings.classes:
         return _Source(settings.classes)
@@ -228,7 +232,9 @@ def _refuse_blends(survey: Survey, *, is_named: bool, unknown: str) -> None:
         )
 
 
-def _explain(survey: Survey, legend: Legend, ignore: Sequence[str], say: Say, *, is_named: bool) -> None:
+def _explain(
+    survey: Survey, legend: Legend, ignore: Sequence[str], say: Callable[[str], None], *, is_named: bool
+) -> None:
     """Tell the user how the masks are read, and which settings change that."""
     mask_codes = np.array(list(survey.shares), np.int64)
     classes = legend.classes_of(mask_codes)

@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from treadle.errors import DataError
 from treadle.recipes.files import list_folder
-from treadle.recipes.outputs import Say
-from treadle.recipes.tables import Row, column_key, read_rows, read_text, refuse_long_rows, tidy
-from treadle.vision.label_tables import has_table_suffix, table_stem
+from treadle.recipes.tables import Row, Table, column_key, read_text, table_format, table_stem, tidy
 
 from . import codes
 
@@ -49,7 +47,7 @@ class _Entry(NamedTuple):
     value: str | None = None
 
 
-def legends_in(data: Path, say: Say) -> Iterator[tuple[Path, list[dict[str, str]]]]:
+def legends_in(data: Path, say: Callable[[str], None]) -> Iterator[tuple[Path, list[dict[str, str]]]]:
     """Yield each legend file, and the ways to read it: by its colours, and by its values or the order of its lines."""
     root = data if data.is_dir() else data.parent
     paths = list_folder(root)
@@ -71,7 +69,7 @@ def legends_in(data: Path, say: Say) -> Iterator[tuple[Path, list[dict[str, str]
 
 
 def _is_legend_file(path: Path) -> bool:
-    has_reader = path.suffix.lower() in _READERS or has_table_suffix(path)
+    has_reader = path.suffix.lower() in _READERS or table_format(path) is not None
     has_usual_name = has_reader and column_key(table_stem(path)) in _FILE_NAMES
     return has_usual_name and path.is_file() and path.stat().st_size < _MOST_BYTES
 
@@ -108,14 +106,12 @@ def _from_json_object(item: Mapping[str, object]) -> _Entry:
 
 def _from_table(path: Path) -> list[_Entry]:
     """Read a CSV by its header. Without one, each cell's form tells what it is."""
-    rows = [row for row in read_rows(path) if not row.cells[0].startswith("# ")]
+    rows = [row for row in Table.read(path).rows if not row.cells[0].startswith("# ")]
     if all(len(row.cells) == 1 for row in rows):
         return _from_lines([row.cells[0] for row in rows])
     for index, header in enumerate(rows):
         if _is_header(header, rows[index + 1 : index + 2]):
-            body = [row for row in rows[index + 1 :] if row.cells != header.cells]
-            refuse_long_rows(path, body, len(header.cells))
-            return _from_columns(header.cells, body)
+            return _from_columns(header.cells, Table(path, rows).below(index).rows)
     return _without_titles([_from_cells(row.cells) for row in rows])
 
 

@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from treadle.errors import DataError
-from treadle.recipes.files import exists, files_under, is_image, normalized_name
-from treadle.recipes.outputs import ReportFiles
+from treadle.recipes.files import FileFinder, files_under, is_image, normalized_name
 from treadle.recipes.splits import split_named_in
-from treadle.vision import label_tables
-from treadle.vision.label_tables import ImageIndex, find_side_tables, tables_near, with_splits_and_groups
+from treadle.recipes.tables import table_format, table_stem, tables_among
+from treadle.vision import ReportFiles
+from treadle.vision.tables import find_side_tables, tables_near
 
 from . import isprs
 from .lists import PairFinder, Stems, from_lists, from_tables, is_table, refuse_other_masks, split_listed_in
@@ -21,7 +21,7 @@ from .settings import SegmentSettings
 
 def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
     """Return the images with masks in a folder, a list or a table. `report` is told of the files left out."""
-    if not exists(data):
+    if not data.exists():
         raise DataError(f"{data} does not exist. Give a folder with images and masks, or a file that lists them.")
     root = data if data.is_dir() else data.parent
     files = list(files_under(root))
@@ -48,7 +48,7 @@ def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
 
 
 def _from_file(file: Path, finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
-    if label_tables.has_table_suffix(file):
+    if table_format(file):
         return from_tables({file: None}, finder, _stems(finder, settings), settings)
     return from_lists({file: None}, lambda: _by_name(finder, settings, lambda *_: None), finder, report)
 
@@ -58,22 +58,22 @@ def _from_folder(
 ) -> list[Pair]:
     """Return the pairs in a folder. Tables of images and masks come first, then lists, then the files' names."""
     top_files = [path for path in files if path.parent == finder.root]
-    tables = label_tables.tables_among(top_files, basic=settings.tables == "basic")
+    tables = tables_among(top_files, basic=settings.tables == "basic")
     if tables:
         stems = _stems(finder, settings)
         tables = [table for table in tables if is_table(table, stems, settings)]
     if tables:
-        splits = {table: split for table in tables if (split := split_named_in(label_tables.table_stem(table)))}
+        splits = {table: split for table in tables if (split := split_named_in(table_stem(table)))}
         pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings)
         pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:
         pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
     if settings.tables == "basic":
         return pairs
-    other_tables = [table for table in tables_near(finder.root) if table not in tables]
+    other_tables = [table for table in tables_near(finder.root, with_lists=False) if table not in tables]
     for side_table in find_side_tables(other_tables, pairs):
         refuse_other_masks(side_table, pairs)
-        pairs = with_splits_and_groups(pairs, side_table, settings.group)
+        pairs = side_table.apply_to(pairs, settings.group)
     return pairs
 
 
@@ -112,7 +112,7 @@ def _deduplicate_and_report(
 
 def _stems(finder: PairFinder, settings: SegmentSettings) -> Stems:
     images, masks = _images_and_masks(finder, settings)
-    return Stems(ImageIndex(images), ImageIndex(masks))
+    return Stems(FileFinder(images), FileFinder(masks))
 
 
 def _by_name(finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:

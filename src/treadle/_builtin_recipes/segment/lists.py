@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from treadle.errors import DataError
 from treadle.recipes.files import FileFinder, locate, name_within, normalized_name
-from treadle.recipes.outputs import ReportFiles
 from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
-from treadle.recipes.tables import column_key, read_rows, read_text
-from treadle.vision import label_tables
-from treadle.vision.label_tables import ImageIndex, SideTable, SplitColumns, read_unasked
+from treadle.recipes.tables import HEADINGS, Table, column_key, read_text
+from treadle.vision import ReportFiles
+from treadle.vision.tables import ImageTable, SideTable
 
 from .pair import Pair
 from .pairing import source_of
@@ -23,12 +22,12 @@ from .settings import SegmentSettings
 _BASIC_HEADINGS = {
     "image": ("image", "imagepath", "img", "path", "file", "filename", "imagefile"),
     "mask": ("mask", "maskpath", "label", "labelpath", "annotation", "maskfile"),
-    "split": label_tables.SPLIT_HEADINGS,
+    "split": HEADINGS["split"],
     "group": ("group", "patient", "patientid", "subject", "tile", "video"),
 }
 _MASK_WORDS = ("mask", "label", "labels", "annotation", "seg", "segmentation", "gt", "groundtruth", "truth", "target")
 _MASK_HEADINGS = [word + suffix for word in _MASK_WORDS for suffix in ("", "path", "file", "filename", "name", "id")]
-_HEADINGS = {"image": (*_BASIC_HEADINGS["image"], *label_tables.IMAGE_HEADINGS), "mask": _MASK_HEADINGS}
+_HEADINGS = {"image": (*_BASIC_HEADINGS["image"], *HEADINGS["image"]), "mask": _MASK_HEADINGS}
 _TWO_PATHS = re.compile(r'"?(.+?\.\w{3,4})"?[\s,;]+"?(.+\.\w{3,4})"?')
 
 _Listed = dict[str, tuple[str, Pair]]
@@ -43,7 +42,7 @@ class PairFinder(FileFinder):
         self.files = files
         self.root = root
 
-    def find(self, name: str, location: str, stems: ImageIndex | None = None) -> Path:
+    def find(self, name: str, location: str, stems: FileFinder | None = None) -> Path:
         """Return the file that a list names at `location`. With `stems`, the name may lack its suffix."""
         if not name:
             raise DataError(f"{location}: a path is empty. Fill it in, or delete the row.")
@@ -73,8 +72,8 @@ class PairFinder(FileFinder):
 class Stems(NamedTuple):
     """The images and the masks apart, since a name without its suffix, such as `7`, fits one of each."""
 
-    images: ImageIndex
-    masks: ImageIndex
+    images: FileFinder
+    masks: FileFinder
 
 
 def split_listed_in(path: Path) -> str | None:
@@ -131,25 +130,25 @@ def is_table(path: Path, stems: Stems, settings: SegmentSettings) -> bool:
     """Return whether a file has a column of images and one of masks."""
     if settings.tables == "basic":
         return _is_basic_table(path)
-    body = label_tables.body_of(path, read_unasked(path), _HEADINGS, "image", "mask")
-    return body is not None and _mask_column(body, stems) is not None
+    table = Table.read(path, unasked=True).find_header(_HEADINGS, "image", "mask")
+    return table is not None and _mask_column(table, stems) is not None
 
 
 def _is_basic_table(path: Path) -> bool:
     """Return whether a file has the commonest headings, and a file's name for the mask in its first row."""
     try:
-        body = label_tables.body_of(path, read_rows(path), _BASIC_HEADINGS, "image", "mask")
+        table = Table.read(path).find_header(_BASIC_HEADINGS, "image", "mask")
     except DataError:
         return False
-    return bool(body and body.rows and Path(body.rows[0].cell(body.columns["mask"])).suffix[1:].isalpha())
+    return bool(table and table.rows and Path(table.rows[0].cell(table.columns["mask"])).suffix[1:].isalpha())
 
 
-def _mask_column(body: label_tables.Body, stems: Stems) -> int | None:
+def _mask_column(table: Table, stems: Stems) -> int | None:
     """Return the column that names masks, if any. One called `label` may hold classes, such as 0 and 1."""
-    keys = [column_key(cell) for cell in body.header]
+    keys = [column_key(cell) for cell in table.header]
     for column in [keys.index(heading) for heading in _MASK_HEADINGS if heading in keys]:
-        names = [row.cell(column) for row in body.rows if row.cell(column)]
-        if sum(map(label_tables.has_file_suffix, names)) > len(names) / 2:
+        names = [row.cell(column) for row in table.rows if row.cell(column)]
+        if sum(map(ImageTable.is_file_name, names)) > len(names) / 2:
             return column
         is_numbered_label = keys[column].startswith(("label", "target")) and all(map(str.isdecimal, names))
         if not is_numbered_label and sum(bool(stems.masks.by_stem(name)) for name in set(names)) > len(names) / 2:
@@ -176,38 +175,32 @@ def from_tables(
 ) -> list[Pair]:
     """Return the pairs in tables, each of which comes with the split in its name."""
     listed: _Listed = {}
-    for table, split in tables.items():
-        for location, pair in _from_table(table, split, finder, stems, settings):
+    for path, split in tables.items():
+        for location, pair in _from_table(path, split, finder, stems, settings):
             _add(listed, pair, location)
     return [pair for _, pair in listed.values()]
 
 
 def _from_table(
-    table: Path, table_split: str | None, finder: PairFinder, stems: Stems, settings: SegmentSettings
+    path: Path, table_split: str | None, finder: PairFinder, stems: Stems, settings: SegmentSettings
 ) -> Iterator[tuple[str, Pair]]:
     """Yield each row's location, for messages, and its pair."""
-    rows = read_rows(table)
     is_basic = settings.tables == "basic"
-    body = label_tables.body_of(table, rows, _BASIC_HEADINGS if is_basic else _HEADINGS, "image", "mask")
-    if body is None:
-        raise label_tables.lacks_columns(table, rows, "image", "mask")
-    if is_basic:  # the cells are taken as written
-        groups: list[str | None] = [row.cell(body.columns.get("group")) for row in body.rows]
-        split_columns = SplitColumns(body.columns.get("split"))
-        mask_column = None
-    else:
-        group_column = label_tables.group_column(table, body.header, body.rows, settings.group)
-        groups = label_tables.groups_in(body.rows, group_column)
-        split_columns = label_tables.find_split_columns(table, body.header, body.rows)
-        mask_column = _mask_column(body, stems)
+    whole = Table.read(path, basic=is_basic)
+    table = whole.find_header(_BASIC_HEADINGS if is_basic else _HEADINGS, "image", "mask")
+    if table is None:
+        raise whole.no_header_error("image", "mask")
+    groups = table.groups(table.group_column(settings.group))
+    split_columns = table.split_columns()
+    mask_column = None if is_basic else _mask_column(table, stems)
     if mask_column is None:
-        mask_column = body.columns["mask"]
-    for row, row_group in zip(body.rows, groups, strict=True):
-        location = f"{table}, line {row.line}"
-        image = finder.find(row.cell(body.columns["image"]), location, stems.images)
+        mask_column = table.columns["mask"]
+    for row, row_group in zip(table.rows, groups, strict=True):
+        location = f"{path}, line {row.line}"
+        image = finder.find(row.cell(table.columns["image"]), location, stems.images)
         mask = finder.find(row.cell(mask_column), location, stems.masks)
         pair = finder.pair(image, mask, table_split, row_group)
-        yield location, replace(pair, split=split_columns.split_of(table, row, pair.split))
+        yield location, replace(pair, split=split_columns.split_of(row, pair.split))
 
 
 def _add(listed: _Listed, pair: Pair, location: str) -> None:

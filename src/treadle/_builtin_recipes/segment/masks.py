@@ -1,18 +1,17 @@
 """Masks as run-length encoded codes, and the legend that turns those codes into classes."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.vision.decoding import no_data_pixels
+from treadle.vision.decoding import MaskFile, no_data_pixels
 
 from . import codes
-from .mask_files import MaskFile, read_mask_file
+from .facts import SegmentFacts
 from .settings import SegmentSettings
 
 IGNORED = 255
@@ -76,7 +75,7 @@ class Mask(NamedTuple):
 
 def read_mask(path: Path, reading: MaskOptions = _DEFAULT_READING, image: Path | None = None) -> Mask:
     """Return the codes of a mask's file. Where the mask or its `image` has no data, the code is `NO_DATA`."""
-    file = read_mask_file(path, as_shown=reading.as_shown)
+    file = MaskFile.read(path, as_shown=reading.as_shown)
     height, width = file.pixels.shape[:2]
     is_coloured = file.pixels.ndim == 3
     values = (file.pixels.view(np.uint32) if is_coloured else file.pixels).ravel()
@@ -152,7 +151,7 @@ class Legend:
     """The code that the training masks declare to be no data."""
 
     @classmethod
-    def from_facts(cls, facts: Mapping[str, Any]) -> "Legend":
+    def from_facts(cls, facts: SegmentFacts) -> "Legend":
         """Return the legend in a run's facts."""
         fields = facts["legend"]
         palette = None if fields["palette"] is None else tuple(map(tuple, fields["palette"]))

@@ -6,14 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from treadle.errors import SettingError
-from treadle.vision.networks import (
-    MapNetwork,
-    SkipDecoder,
-    build_or_explain,
-    current_timm_name,
-    make_backbone,
-    require_convolutional,
-)
+from treadle.vision.networks import MapNetwork, SkipDecoder, make_backbone, timm_model
 
 from .settings import SegmentSettings
 
@@ -53,10 +46,8 @@ def _build_smp_model(settings: SegmentSettings, num_classes: int, bands: int, *,
 
     if settings.model == "small":
         raise SettingError(f"decoder={settings.decoder} needs one of timm's models, such as model=resnet18.")
-    require_convolutional(settings.model)
 
-    def create(with_weights: bool) -> nn.Module:
-        encoder_name = f"tu-{current_timm_name(settings.model)}"
-        return smp.create_model(settings.decoder, encoder_name, with_weights or None, bands, num_classes)
+    def create(name: str, *, pretrained: bool, **_: object) -> nn.Module:
+        return smp.create_model(settings.decoder, f"tu-{name}", pretrained or None, bands, num_classes)
 
-    return build_or_explain(create, settings.model, settings.image_size, pretrained)
+    return timm_model(settings.model, settings.image_size, pretrained=pretrained, create=create, features_only=True)

@@ -8,13 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from treadle.errors import SettingError
-from treadle.recipes import PredictionWriter
-from treadle.recipes.outputs import PREDICTIONS_MARKER, csv_lines, folder_only, unedited_outputs, write_atomically
-from treadle.vision import drawing
-from treadle.vision.drawing import encode_picture
+from treadle.recipes.outputs import csv_lines
+from treadle.vision import ImageWriter, drawing
 
-from . import predicted_masks
+from . import pictures, predicted_masks
 
 if TYPE_CHECKING:
     from .recipe import Segment
@@ -22,32 +19,28 @@ if TYPE_CHECKING:
 _MASKS = "masks"
 _OVERLAYS = "overlays"
 _SHARES = "shares.csv"
-_MARKERS = (f"{_MASKS}/{PREDICTIONS_MARKER}", f"{_OVERLAYS}/{PREDICTIONS_MARKER}")
 _OVERLAY_SIDE = 1600
 
 
-class MaskWriter(PredictionWriter["Segment"]):
+class MaskWriter(ImageWriter["Segment"]):
     """A mask is written by the process that predicted it. Only the classes' shares go on to `rows`."""
 
     MAX_BATCHES_PER_PART = 16  # each is one image, which may be a tile that takes minutes
 
     def __init__(self, recipe: "Segment", out: Path) -> None:
         super().__init__(recipe, out)
-        self.destination = folder_only(out)
-        self.files = [_SHARES, *_MARKERS]
+        self.files = [_SHARES]
+        self.claim_folder(_MASKS)
+        self.claim_folder(_OVERLAYS)
         # The stored suffix is not used as it is: in an edited run it could be a path.
         self._suffix = ".tif" if recipe.facts["suffix"] == ".tif" else ".png"
-        for marker in sorted(set(_MARKERS) - unedited_outputs(out, _MARKERS)):
-            folder = (out / marker).parent
-            if any(path.is_file() and not path.name.startswith(".") for path in folder.rglob("*")):
-                raise SettingError(f"{folder} holds files that Treadle did not predict. Name another --out.")
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
         self.dataset = self.recipe.unlabelled(list(map(Path, inputs)))
         self.forward = self._write_mask
         self._staged = staged
         image_files = [name for sample in self.dataset.samples for name in self._files_of(sample.name)]
-        self.files = [*self.files, *image_files]
+        self.files += image_files
 
     def rows(self, part: range, predictions: Tensor) -> dict[str, bytes]:
         shares = predictions.round(decimals=6).tolist()
@@ -55,10 +48,6 @@ class MaskWriter(PredictionWriter["Segment"]):
         if part.start == 0:
             rows.insert(0, ("file", *self.recipe.facts["classes"]))
         return {_SHARES: csv_lines(rows)}
-
-    def finish(self, staged: Path, predictions: None) -> None:
-        for marker in _MARKERS:
-            write_atomically(staged / marker, b"")
 
     def summary(self) -> str:
         folder = self.destination.folder
@@ -77,8 +66,8 @@ class MaskWriter(PredictionWriter["Segment"]):
         mask_name, overlay_name = self._files_of(sample.name)
         classes = self.dataset.classes(model, batch, self.recipe.settings)
         mask = predicted_masks.encode_mask(classes, self.recipe.facts, self._suffix, sample.image)
-        write_atomically(self._staged / mask_name, mask, durable=True)
+        self.write(self._staged / mask_name, mask, durable=True)
         picture = drawing.as_picture(image.cpu().numpy(), min(max(image.shape[:2]), _OVERLAY_SIDE))
-        overlay = Image.fromarray(drawing.overlay(picture, classes, colours))
-        write_atomically(self._staged / overlay_name, encode_picture(overlay), durable=True)
+        overlay = Image.fromarray(pictures.overlay(picture, classes, colours))
+        self.write(self._staged / overlay_name, overlay, durable=True)
         return torch.from_numpy(predicted_masks.class_shares(classes, len(colours)))[None]

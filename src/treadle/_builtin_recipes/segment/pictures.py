@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import cv2
 import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from treadle.recipes.outputs import evenly_spaced_indices
 from treadle.vision import drawing
-from treadle.vision.drawing import Colour, contact_sheet, evenly_spaced_indices, shortened_name
+from treadle.vision.drawing import Colour, contact_sheet, shortened_name
 
 from . import codes, predicted_masks, windows
 from .dataset import Wholes
@@ -70,8 +72,8 @@ class MaskPreview:
         for pair, image, classes, no_data, prediction in rows:
             picture = drawing.as_picture(image, _CELL_SIDE)
             cells.append(picture)
-            cells.append(drawing.overlay(picture, classes, colours))
-            cells.append(drawing.overlay(picture, np.maximum(prediction.numpy(), no_data), colours))
+            cells.append(overlay(picture, classes, colours))
+            cells.append(overlay(picture, np.maximum(prediction.numpy(), no_data), colours))
             captions += [shortened_name(pair.name, 48), "labelled", "predicted"]
         return {"masks": contact_sheet(cells, captions, side=_CELL_SIDE, columns=3, key=self._colours)}
 
@@ -80,3 +82,21 @@ def _centre_crop(pixels: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Return a copy of the middle, with these shares of the height and the width."""
     top, left = (pixels.shape[:2] * (1 - shares) / 2).astype(int)
     return pixels[top : len(pixels) - top, left : pixels.shape[1] - left].copy()
+
+
+def overlay(picture: np.ndarray, classes: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
+    """Return a picture tinted by a map of classes.
+
+    Args:
+        picture: It is not changed.
+        classes: Of shape (height, width), at any size.
+        colours: One for each class. A pixel of any higher class is hatched.
+    """
+    classes = cv2.resize(classes, picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT).astype(np.uint8)
+    colour_table = np.zeros((256, 3), np.uint8)
+    colour_table[: len(colours)] = colours
+    tint = colour_table[classes]
+    rows, columns = np.ogrid[: classes.shape[0], : classes.shape[1]]
+    is_on_stripe = (rows + columns) % 8 < 3
+    tint[(classes >= len(colours)) & is_on_stripe] = 255
+    return cv2.addWeighted(picture, 0.5, tint, 0.5, 0)

@@ -1,20 +1,21 @@
 """A predicted mask: where it has no data, its classes' shares, and its PNG or GeoTIFF file."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from treadle.vision.decoding import GDAL_NODATA_TAG, declared_no_data, no_data_pixels
+from treadle.vision.decoding import declared_no_data, no_data_pixels
 
 from . import codes
+from .facts import SegmentFacts
 from .masks import IGNORED, Legend
 from .settings import SegmentSettings
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+_GDAL_NO_DATA_TAG = 42113
 _VALUE_TYPES = (np.uint8, np.uint16, np.int16, np.int32)
 
 
@@ -30,7 +31,7 @@ def class_shares(classes: np.ndarray, num_classes: int) -> np.ndarray:
     return pixel_counts / max(pixel_counts.sum(), 1)
 
 
-def encode_mask(classes: np.ndarray, facts: Mapping[str, Any], suffix: str, image: Path) -> bytes:
+def encode_mask(classes: np.ndarray, facts: SegmentFacts, suffix: str, image: Path) -> bytes:
     """Return the bytes of a file like the training masks, which declares its no-data value.
 
     A TIFF keeps the georeferencing of `image`.
@@ -104,7 +105,7 @@ def _tiff_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | N
 
     tags = _georeferencing_tags(image)
     if no_data is not None:
-        tags.append((GDAL_NODATA_TAG, "s", 0, str(codes.value_of(no_data))))
+        tags.append((_GDAL_NO_DATA_TAG, "s", 0, str(codes.value_of(no_data)), False))
     if pixels.ndim == 3:
         photometric = "rgb"
     elif palette is not None:
@@ -124,7 +125,7 @@ def _tiff_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | N
     return buffer.getvalue()
 
 
-def _georeferencing_tags(image: Path) -> list[Any]:
+def _georeferencing_tags(image: Path) -> list[tuple[int, int | str, int, object, bool]]:
     """Return the tags that place a GeoTIFF on the map, as tifffile's `extratags`. Any other file has none."""
     import tifffile
 

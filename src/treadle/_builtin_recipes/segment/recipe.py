@@ -17,11 +17,10 @@ from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
 from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
 from treadle.recipes.outputs import brief_list, score_table
-from treadle.recipes.splits import shares_to_hold_out
 from treadle.vision import ImageRecipe, Sample, drawing, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
-from treadle.vision.networks import SIZE_MULTIPLE, band_preprocessing, image_input
+from treadle.vision.networks import MapNetwork
 
 from . import pictures, windows
 from . import unlabelled as prediction
@@ -34,6 +33,7 @@ from .network import Segmenter
 from .objective import Objective
 from .outputs import MaskWriter
 from .pair import Pair
+from .pictures import overlay
 from .scores import segment_metrics
 from .settings import SegmentSettings
 from .survey import Survey
@@ -80,12 +80,12 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
     def label_content(self, sample: Pair) -> bytes:
         return self._files().classes(sample).tobytes()
 
-    def split_lone_image(self, samples: Sequence[Pair]) -> list[Pair]:
+    def split_lone_image(self, samples: Sequence[Pair], shares: Mapping[str, float]) -> list[Pair]:
         """Cut a strip off the right of the only training image for each split that the data lacks."""
         lone = next(pair for pair in samples if pair.split in (None, "train"))
         held_out = [pair for pair in samples if pair is not lone]
         right = 1.0
-        for split, share in shares_to_hold_out({pair.split for pair in held_out}, self.settings).items():
+        for split, share in shares.items():
             left = right * (1 - share)
             held_out.append(replace(lone, split=split, columns=(left, right)))
             right = left
@@ -132,7 +132,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
     def draw_sample(self, sample: Pair, item: Sequence[Tensor]) -> tuple[np.ndarray, str | None]:
         image, classes = item
         picture = drawing.as_picture(image.numpy(), 256)
-        return drawing.overlay(picture, classes.numpy(), list(self.legend_colours().values())), None
+        return overlay(picture, classes.numpy(), list(self.legend_colours().values())), None
 
     def legend_colours(self) -> dict[str, Colour]:
         return pictures.class_colours(self.facts)
@@ -162,19 +162,18 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
     def export_spec(self) -> ExportSpec:
         settings = self.settings
         forward = partial(windows.batch_logits, flip_test=settings.flip_test)
-        inputs = image_input("height", "width", self.facts["bands"])
         outputs = {"logits": "(batch, classes, height, width). A pixel's class is that of its highest."}
         preprocessing = {
             "steps": "Turn the image upright by its EXIF. Resize it by scale, or further if its longer side would be "
             "over max_side. Mirror its right and bottom edges out to the next multiple.",
             "scale": self.facts["scale"],
             "max_side": settings.max_side,
-            "multiple": SIZE_MULTIPLE,
-            **band_preprocessing(self.facts),
+            "multiple": MapNetwork.SIZE_MULTIPLE,
         }
         names = {"classes": self.facts["classes"]}
         typical_sizes = {"height": settings.image_size, "width": settings.image_size}
-        return ExportSpec(forward, inputs, outputs, names, preprocessing, typical_sizes, SIZE_MULTIPLE)
+        spec = self.image_export_spec(forward, ("width", "height"), outputs, names, preprocessing)
+        return spec._replace(typical_sizes=typical_sizes, size_multiple=MapNetwork.SIZE_MULTIPLE)
 
     def unlabelled(self, inputs: Sequence[Path]) -> prediction.Unlabelled:
         samples: Any = prediction.to_predict(list(map(str, inputs)), self.report_files)  # without masks, so not `Pair`s

@@ -6,8 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from treadle.recipes import inherited, setting
-from treadle.vision import MapSettings
-from treadle.vision.settings import TableReading, group_setting, require_full_tables_for_group, tables_setting
+from treadle.vision import MapSettings, TableSettings
 
 from . import codes
 
@@ -57,8 +56,8 @@ class SegmentSettings(MapSettings):
     )
     images: str | None = setting(None, "A pattern for the images, such as *_IRRG.tif, if there are several kinds.")
     masks: str | None = setting(None, "A pattern for the masks, such as *_labelIds.png or truth/*.")
-    tables: TableReading = tables_setting()
-    group: str = group_setting()
+    tables: Literal["full", "basic"] = inherited(TableSettings, "tables", "full")
+    group: str = inherited(TableSettings, "group", "auto")
     preset: Literal["auto", "isprs", "off"] = setting("auto", "The classes and splits of a known set.", "fixed")
     mean_without: tuple[str, ...] | None = setting(
         None, "Classes left out of miou and f1, but not of accuracy.", "fixed"
@@ -116,7 +115,7 @@ class SegmentSettings(MapSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        require_full_tables_for_group(self.tables, self.group)
+        TableSettings.check_group(self.tables, self.group)
         return self
 
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from treadle.errors import DataError
 from treadle.recipes.files import images_to_predict, name_within
-from treadle.recipes.outputs import ReportFiles
-from treadle.vision import Sample, SampleDataset
+from treadle.vision import ReportFiles, Sample, SampleDataset
 
 from . import predicted_masks, windows
 from .dataset import PairReader

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.vision.networks import SIZE_MULTIPLE
+from treadle.vision.networks import MapNetwork
 
 from .settings import SegmentSettings
 
@@ -76,7 +76,10 @@ def _windows_along(length: int, max_side: int, device: torch.device) -> tuple[li
     """Return windows along one side, as small as their number allows, with weights that add up to 1 at every pixel."""
     overlap = max_side // 8
     count = max(1, math.ceil((length - overlap) / (max_side - overlap)))
-    side = min(length, math.ceil((length + (count - 1) * overlap) / count / SIZE_MULTIPLE) * SIZE_MULTIPLE)
+    side = min(
+        length,
+        math.ceil((length + (count - 1) * overlap) / count / MapNetwork.SIZE_MULTIPLE) * MapNetwork.SIZE_MULTIPLE,
+    )
     starts = np.linspace(0, length - side, count).round().astype(int).tolist()
     spans = [slice(start, start + side) for start in starts]
     ramp = torch.arange(1.0, side + 1, device=device)
@@ -100,6 +103,6 @@ def _window_logits(model: nn.Module, window: Tensor, *, flip_test: bool) -> Tens
 
 def _padded_indices(length: int, device: torch.device) -> Tensor:
     """Return indices along a side, mirrored out to a length that the model takes. A repeated edge would be streaks."""
-    padded_length = length + -length % SIZE_MULTIPLE
+    padded_length = length + -length % MapNetwork.SIZE_MULTIPLE
     indices = torch.arange(padded_length, device=device) % (2 * length)
     return torch.minimum(indices, 2 * length - 1 - indices)

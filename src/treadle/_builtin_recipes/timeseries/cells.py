@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -15,27 +16,21 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from treadle.errors import DataError
-from treadle.recipes.tables import (
-    MINUS_SIGN,
-    NUMBER_PATTERNS,
-    SPACES,
-    THOUSANDS_SEPARATORS,
-    WORKBOOK_SUFFIXES,
-    DecimalMark,
-    choose_decimal_mark,
-)
+from treadle.recipes.tables import NumberFormat, table_format
 
 from .parquet import is_parquet
 from .table import Table
+
+DecimalMark = Literal["point", "comma"]
 
 _MISSING = ["", "na", "n/a", "nan", "null", "-", "--", "\u2013", "?", ".", "#n/a", "#div/0!", "#value!", "<na>", "nat"]
 _MISSING += ["\\n", "inf", "-inf", "infinity", "-infinity", "#ref!", "#name?", "#num!", "#null!"]
 _MAX_VALUE = 1e30  # larger ones are fill values
 
 _PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_CELL_PATTERNS = {mark: f"^{pattern}%?$" for mark, pattern in NUMBER_PATTERNS.items()}
+_CELL_PATTERNS = {mark: f"^{NumberFormat(mark).pattern}%?$" for mark in get_args(DecimalMark)}
 """Under each decimal mark, a cell that holds one number or a percentage."""
-_NUMBER_WITH_UNIT = rf"^[<>=\x{{2264}}\x{{2265}}\p{{Sc}} ]*(-?[\d.,]*\d){SPACES}?([\pL\p{{Sc}}°][\pL/]*)?$"
+_NUMBER_WITH_UNIT = rf"^[<>=\x{{2264}}\x{{2265}}\p{{Sc}} ]*(-?[\d.,]*\d){NumberFormat.SPACES}?([\pL\p{{Sc}}°][\pL/]*)?$"
 _FRACTION_BESIDE_TEXT = r"\d[.,]\d+[^\d.,]|^[^\d-].?\d+[.,]"
 
 
@@ -118,9 +113,9 @@ class Cells:
         is_number = pc.match_substring_regex(texts, _CELL_PATTERNS[decimal])
         plain = pc.if_else(is_number, texts, "nan")
         if decimal == "comma" or not pc.all(pc.match_substring_regex(plain, f"{_PLAIN_NUMBER}|^nan$")).as_py():
-            plain = pc.replace_substring_regex(plain, f"{THOUSANDS_SEPARATORS[decimal]}|%", "")
+            plain = pc.replace_substring_regex(plain, f"{NumberFormat(decimal).thousands}|%", "")
             plain = pc.replace_substring(plain, ",", ".")
-            plain = pc.replace_substring(plain, MINUS_SIGN, "-")
+            plain = pc.replace_substring(plain, NumberFormat.MINUS_SIGN, "-")
         values = plain.cast(pa.float64()).to_numpy()
         is_missing = np.isin(values, self._marker_values if use_markers else ()) | (np.abs(values) > _MAX_VALUE)
         is_marker = pc.is_in(pc.utf8_lower(texts), pa.array(self._markers))
@@ -149,14 +144,14 @@ class Cells:
         if first_ambiguous and not any(counts.values()):
             cause = "has a decimal mark or one for thousands. Give decimal=comma or decimal=point"
             raise self.error(*first_ambiguous, cause)
-        mark = choose_decimal_mark(counts)
+        mark = NumberFormat.choose_mark(counts)
         assert mark is not None  # it is undecided only for an ambiguous number, which was refused above
         return mark
 
     def _has_semicolons(self) -> bool:
         """Return whether the first file seems to have semicolons between its cells."""
         path = self.table.paths[0]
-        if is_parquet(path) or path.suffix.lower() in WORKBOOK_SUFFIXES:
+        if is_parquet(path) or table_format(path) == "workbook":
             return False
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             start = file.read(2000)
@@ -183,7 +178,7 @@ class Cells:
     def _first_match(self, name: str, digits: str) -> int | None:
         """Return the first row of text that, but for a sign or a unit, matches the pattern `digits`."""
         for first_row, texts in self._untyped_chunks(name):
-            row = _first_true(pc.match_substring_regex(texts, f"^[+{MINUS_SIGN}-]?{digits}%?$"))
+            row = _first_true(pc.match_substring_regex(texts, f"^[+{NumberFormat.MINUS_SIGN}-]?{digits}%?$"))
             if row is not None:
                 return first_row + row
         return None

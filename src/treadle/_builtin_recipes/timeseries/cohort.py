@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.errors import DataError, SettingError
 from treadle.recipes.files import natural_order
-from treadle.recipes.outputs import Say, brief_list
+from treadle.recipes.outputs import brief_list
 from treadle.recipes.tables import column_key, label_key
 
 from .facts import TimeseriesFacts
@@ -35,7 +35,7 @@ class Cohort(NamedTuple):
 
 
 def labelled_cohort(
-    records: Records, settings: TimeseriesSettings, facts: TimeseriesFacts, note_finding: Say
+    records: Records, settings: TimeseriesSettings, facts: TimeseriesFacts, note_finding: Callable[[str], None]
 ) -> Cohort:
     """Return the subjects that have a label. The classes are those in `facts`, or else those that the labels show."""
     _check_columns_exist(records, settings, facts)
@@ -86,7 +86,9 @@ def _canonical_labels(labels: list[str | None], known: Sequence[str], settings: 
     return [label and names.get(label, label) for label in labels]
 
 
-def _binary_labels(records: Records, labels: _Labels, settings: TimeseriesSettings, note_finding: Say) -> _Labels:
+def _binary_labels(
+    records: Records, labels: _Labels, settings: TimeseriesSettings, note_finding: Callable[[str], None]
+) -> _Labels:
     """Return 1 for the `positive` labels and 0 for the others.
 
     With event times, 1 means by the horizon. Subjects who were not followed past the cut-off are left out, and so are
@@ -115,7 +117,7 @@ def _binary_labels(records: Records, labels: _Labels, settings: TimeseriesSettin
     return outcomes
 
 
-def _check_observed(records: Records, indices: np.ndarray, note_finding: Say) -> None:
+def _check_observed(records: Records, indices: np.ndarray, note_finding: Callable[[str], None]) -> None:
     """Note the subjects without observations. Raise a `DataError` if they are most."""
     is_observed = np.zeros(len(records.subjects), bool)
     for variable in records.variables.values():

@@ -1,23 +1,24 @@
 """Finding the data's CSV and Parquet files, and what their paths say: splits and Hive partitions."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
 from treadle.errors import DataError
 from treadle.recipes.files import files_under
-from treadle.recipes.outputs import Say
 from treadle.recipes.splits import split_named_in
-from treadle.recipes.tables import TEXT_SUFFIXES, has_table_suffix, table_stem
+from treadle.recipes.tables import table_format, table_stem
 
 _NOT_DATA_PREFIXES = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
-_PLAIN_SUFFIXES = (*TEXT_SUFFIXES, ".psv", ".txt", ".parquet", ".pq")
+_PLAIN_SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
 _UNSUPPORTED_SUFFIXES = (".gz", ".zip", ".bz2", ".xz", ".feather")
 _PARTITION_FOLDER = re.compile(r"([^=]+)=([^=]*)")
 
 
-def find_table_files(sources: Sequence[Path], say: Say, *, finds_packed: bool) -> dict[Path, str | None]:
+def find_table_files(
+    sources: Sequence[Path], say: Callable[[str], None], *, finds_packed: bool
+) -> dict[Path, str | None]:
     """Return each table's file once, with the split that its path names, if any.
 
     `finds_packed` is whether workbooks and compressed tables in a folder count.
@@ -43,7 +44,7 @@ def partition_columns(path: Path) -> dict[str, str]:
     return dict(reversed(columns.items()))
 
 
-def _files_in(source: Path, say: Say, finds_packed: bool) -> Iterator[tuple[Path, str | None]]:
+def _files_in(source: Path, say: Callable[[str], None], finds_packed: bool) -> Iterator[tuple[Path, str | None]]:
     if not source.exists():
         raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
     if not source.is_dir():
@@ -52,10 +53,10 @@ def _files_in(source: Path, say: Say, finds_packed: bool) -> Iterator[tuple[Path
     for path in files_under(source):
         if "_delta_log" in path.relative_to(source).parts:
             raise DataError(f"{source} holds a Delta table, whose files include deleted rows. Save it as Parquet.")
-        if path.suffix.lower() in _PLAIN_SUFFIXES or (finds_packed and has_table_suffix(path)):
+        if path.suffix.lower() in _PLAIN_SUFFIXES or (finds_packed and table_format(path)):
             if not path.stem.casefold().startswith(_NOT_DATA_PREFIXES):
                 yield path, _split_in_path(path.relative_to(source))
-        elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES or has_table_suffix(path):
+        elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES or table_format(path):
             say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
 
 

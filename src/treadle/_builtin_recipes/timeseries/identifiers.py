@@ -8,14 +8,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from treadle.errors import SettingError
-from treadle.recipes.splits import lowest_linked_indices
-from treadle.recipes.tables import names_individual
 
 from .durations import heading_words
 from .records import Records, Variable
 from .settings import TimeseriesSettings
+from .table import names_individual
 
 MAX_LEVELS = 32
 
@@ -50,7 +51,9 @@ def people_of(records: Records, indices: np.ndarray, copies: Sequence[int]) -> n
         for index, group in enumerate(records.groups()):
             if group:
                 links.append((index, first_of_group.setdefault(group, index)))
-    return np.array(lowest_linked_indices(len(records.subjects), links))
+    ends = np.array(links, np.int64).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(links), bool), tuple(ends)), shape=(len(records.subjects),) * 2)
+    return connected_components(graph, directed=False)[1]
 
 
 def remove_identifiers(records: Records, people: np.ndarray, settings: TimeseriesSettings) -> bool:

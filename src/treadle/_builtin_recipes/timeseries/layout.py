@@ -1,12 +1,11 @@
 """The layout of a user's tables: which files belong together, and which columns hold subjects, times and labels."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import DataError, SettingError
-from treadle.recipes.outputs import Say
 from treadle.recipes.tables import column_key
 
 from .facts import ReadingRules, TimeseriesFacts
@@ -81,7 +80,11 @@ class _FileGroup(NamedTuple):
 
 
 def load_tables(
-    sources: Sequence[Path], settings: TimeseriesSettings, say: Say, facts: TimeseriesFacts, rules: ReadingRules
+    sources: Sequence[Path],
+    settings: TimeseriesSettings,
+    say: Callable[[str], None],
+    facts: TimeseriesFacts,
+    rules: ReadingRules,
 ) -> list[TableLayout]:
     """Load the tables that have subjects, and find their special columns by the headings.
 

@@ -8,14 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from treadle.errors import RunError
-from treadle.recipes.splits import (
-    SPLIT_NAMES,
-    copy_sets,
-    digest,
-    facts_of_earlier_run,
-    has_most_probes,
-    probe_samples_among,
-)
+from treadle.recipes.splits import SPLIT_NAMES, copy_sets, digest, facts_of_earlier_run
 from treadle.recipes.tables import label_key
 
 from .facts import Scales, SubjectManifest, TimeseriesFacts
@@ -26,6 +19,8 @@ from .signatures import SIGNATURE, near_pairs, signatures_of
 _ENTRY = np.dtype([("name", "<u8"), ("group", "<u8"), ("split", "u1"), ("signature", SIGNATURE)])
 """One subject. Its name and group are hashes, and its split is an index into `SPLIT_NAMES`, or `_NO_SPLIT`."""
 _NO_SPLIT = len(SPLIT_NAMES)
+_MAX_PROBES = 16
+"""How many training subjects a run keeps the first values of, to know its own data by."""
 
 _MAX_FULL_SIGNATURES = 50_000
 """Further subjects are stored without the fields that find near copies, so that `run.json` stays small."""
@@ -79,10 +74,11 @@ def manifest_facts(
         elif split != "train":
             held_out[name] = split
     train = indices[[split == "train" for split in splits]]
+    probes = train[:: len(train) // _MAX_PROBES + 1]
     return {
         "held_out": held_out,
         "left_out": left_out,
-        "witnesses": _first_value_digests(records, probe_samples_among(train), scales),
+        "witnesses": _first_value_digests(records, probes, scales),
         "manifest": {"scales": scales, "entries": _encode_entries(entries), "unlisted_split": None},
     }
 
@@ -166,7 +162,8 @@ def _first_values_match(records: Records, facts: TimeseriesFacts) -> bool:
     stored = {label_key(name): value for name, value in facts["witnesses"].items()}
     indices = [index for index, name in enumerate(records.subjects) if label_key(name) in stored]
     digests = _first_value_digests(records, indices, facts["variables"])
-    return has_most_probes(stored, {label_key(name): value for name, value in digests.items()})
+    present = {label_key(name): value for name, value in digests.items()}
+    return len(stored.items() & present.items()) > len(stored) / 2
 
 
 def _splits_of_copies(

@@ -6,19 +6,18 @@ It is wrong where another column, or the file, tells several series apart.
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.outputs import Say
-from treadle.recipes.tables import column_key, names_individual
+from treadle.recipes.tables import column_key
 
 from .cells import Cells
 from .layout import TableLayout
 from .settings import TimeseriesSettings
-from .table import find_in
+from .table import find_in, names_individual
 
 _NUMBER_SUFFIX = r"(id|no|nr|num|number|index|idx)?"
 _SESSION_HEADING = re.compile(
@@ -66,7 +65,7 @@ class _Series(NamedTuple):
 class ParallelSeriesCheck:
     """Raises a `DataError` for a column that tells parallel series apart, unless `exclude` names it."""
 
-    def __init__(self, settings: TimeseriesSettings, note_finding: Say, *, is_new_run: bool) -> None:
+    def __init__(self, settings: TimeseriesSettings, note_finding: Callable[[str], None], *, is_new_run: bool) -> None:
         self._excluded = settings.exclude
         self._note_finding = note_finding
         self._is_new_run = is_new_run

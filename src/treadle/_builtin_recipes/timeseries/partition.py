@@ -1,12 +1,11 @@
 """Each subject's split: when a run starts, when it resumes, and when it scores some data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.outputs import Say
 from treadle.recipes.splits import (
     ScoringCandidate,
     SplitItem,
@@ -33,7 +32,11 @@ class Partition(NamedTuple):
 
 
 def new_partition(
-    records: Records, cohort: Cohort, copies: Sequence[int], settings: TimeseriesSettings, note_finding: Say
+    records: Records,
+    cohort: Cohort,
+    copies: Sequence[int],
+    settings: TimeseriesSettings,
+    note_finding: Callable[[str], None],
 ) -> Partition:
     items = _items(records, cohort)
     if earlier := earlier_run_facts(settings):
@@ -83,7 +86,7 @@ def partition_to_score(
     facts: TimeseriesFacts,
     settings: TimeseriesSettings,
     data: str,
-    note_finding: Say,
+    note_finding: Callable[[str], None],
 ) -> tuple[str, Partition]:
     """The split to score, and a partition in which only the subjects to score have one."""
     items = _items(records, cohort)
@@ -109,7 +112,12 @@ def partition_to_score(
 
 
 def _without_trained(
-    chosen: Sequence[int], records: Records, cohort: Cohort, known: RecognisedSubjects, data: str, note_finding: Say
+    chosen: Sequence[int],
+    records: Records,
+    cohort: Cohort,
+    known: RecognisedSubjects,
+    data: str,
+    note_finding: Callable[[str], None],
 ) -> list[int]:
     groups = records.groups()
     candidates = []

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from treadle.recipes.outputs import for_matplotlib
 from treadle.vision.drawing import Charts
 
 from .cohort import Cohort
@@ -30,7 +29,7 @@ def plot_class_curves(probabilities: np.ndarray, targets: np.ndarray, classes: S
         is_positive = targets == index
         if 0 < is_positive.sum() < len(targets):
             scores = np.nan_to_num(probabilities[:, index]).clip(0, 1)
-            problems.append((for_matplotlib(classes[index]), is_positive, scores))
+            problems.append((Charts.label(classes[index]), is_positive, scores))
 
     charts = Charts(3)  # in each, a dotted line shows chance or perfect calibration
     with charts.next("ROC", "false positive rate", "true positive rate") as axes:
@@ -80,7 +79,7 @@ def plot_observations(records: Records, cohort: Cohort, encodings: Encodings) ->
             for class_index in range(num_classes):
                 # Only the first chart has a legend, with one entry for each class.
                 has_legend = variable is variables[0]
-                label = for_matplotlib(cohort.classes[class_index]) if cohort.classes and has_legend else None
+                label = Charts.label(cohort.classes[class_index]) if cohort.classes and has_legend else None
                 for subject in cohort.indices[classes == class_index][: _MAX_SUBJECTS // num_classes]:
                     series = variable.where(variable.subjects == subject)
                     order = np.argsort(series.times)

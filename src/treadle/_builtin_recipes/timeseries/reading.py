@@ -1,10 +1,7 @@
 """Reading a user's tables into `Records`: the steps in their order, and what a stored run decides for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from treadle.recipes.outputs import Say
-from treadle.recipes.tables import names_individual, text_encoding
 
 from .cells import Cells
 from .facts import ReadingRules, TimeseriesFacts
@@ -14,7 +11,7 @@ from .records import Records
 from .records_builder import RecordsBuilder
 from .settings import TimeseriesSettings
 from .subject_columns import find_group_column
-from .table import find_in
+from .table import find_in, names_individual
 from .time_columns import review_time_column
 from .timeline import Timeline
 from .times import Times, read_date_and_clock, read_times
@@ -24,7 +21,11 @@ _PHYSIONET_HEADER = ["Time", "Parameter", "Value"]
 
 
 def read_records(
-    sources: Sequence[Path], settings: TimeseriesSettings, facts: TimeseriesFacts, say: Say, note_finding: Say
+    sources: Sequence[Path],
+    settings: TimeseriesSettings,
+    facts: TimeseriesFacts,
+    say: Callable[[str], None],
+    note_finding: Callable[[str], None],
 ) -> Records:
     """Return all that the tables say of their subjects.
 
@@ -37,8 +38,7 @@ def read_records(
     """
     is_new_run = "variables" not in facts
     rules = reading_rules(facts)
-    with text_encoding(settings.encoding):
-        layouts = load_tables(sources, settings, say, facts, rules)
+    layouts = load_tables(sources, settings, say, facts, rules)
     labels = settings.label or facts.get("label") or [find_label_column(layouts)]
     layouts = without_label_times(layouts, labels)
     if joined := join_subject_columns(layouts, settings):

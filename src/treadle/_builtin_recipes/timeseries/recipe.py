@@ -28,9 +28,8 @@ from treadle.recipes import (
     Recipe,
     Reporting,
 )
-from treadle.recipes.outputs import brief_list, check_picture_path, score_table
-from treadle.recipes.splits import SPLIT_NAMES, read_metadata
-from treadle.vision.drawing import save_picture
+from treadle.recipes.outputs import brief_list, score_table
+from treadle.recipes.splits import SPLIT_NAMES, facts_of_earlier_run
 
 from . import baseline, findings, pictures
 from .cohort import Cohort, labelled_cohort
@@ -106,8 +105,8 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
             for index, name in enumerate(classes):
                 counts[name] = {split: int((dataset.targets == index).sum()) for split, dataset in datasets.items()}
             self.say(f"{score_table(counts, list(datasets), records.label[0])}\n")
-        out = check_picture_path(str(data), out)
-        save_picture(pictures.plot_observations(records, train, self.facts["variables"]), out)
+        picture = pictures.plot_observations(records, train, self.facts["variables"])
+        out = self.save_check_picture(picture, data, out)
         self.say(f"Some subjects' observations: {out}\nNothing would stop training.")
 
     def loader_options(self, dataset: SubjectDataset, options: dict[str, object]) -> dict[str, object]:
@@ -255,10 +254,9 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
 
         Weights belong to variables by their positions, so those of other variables would fit, and be wrong.
         """
-        metadata = read_metadata(source) if source.is_dir() else None
-        if metadata:
+        if source.is_dir() and (source_facts := facts_of_earlier_run(self.settings)):
             variables = self.facts["variables"]
-            source_variables = metadata["info"].get("facts", {}).get("variables") or {}
+            source_variables = source_facts.get("variables") or {}
             for static in (True, False):
                 if channel_names(source_variables, static=static) != channel_names(variables, static=static):
                     raise SettingError(

@@ -1,11 +1,10 @@
 """Collecting variables and fields table by table, and joining them by the subject."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from treadle.errors import DataError, SettingError
-from treadle.recipes.outputs import Say
 from treadle.recipes.tables import column_key
 
 from .cells import Cells
@@ -40,7 +39,7 @@ class RecordsBuilder:
         group: str | None,
         timeline: Timeline,
         keys: VariableKeys,
-        note_finding: Say,
+        note_finding: Callable[[str], None],
     ) -> None:
         self._settings = settings
         self._is_new_run = "variables" not in facts

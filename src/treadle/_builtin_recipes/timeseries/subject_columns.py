@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from treadle.recipes.tables import GROUP_HEADINGS, INDIVIDUAL_HEADINGS, column_key, names_individual
+from treadle.recipes.tables import HEADINGS, column_key
 
-from .table import Table, find_in
+from .table import Table, find_in, names_individual
 
 ID_HEADINGS = ["subject", "subjectid", "recordid", "stayid", "icustayid", "patient", "patientid", "participant"]
 ID_HEADINGS += ["participantid", "userid", "customerid", "seriesid", "unitid", "id"]
@@ -27,7 +27,7 @@ def subject_headings(headers: Sequence[Sequence[str]], stored: Sequence[str] | N
         # Other data may number its rows in a column `id`, so that one never comes first.
         usual = [*(name for name in stored if column_key(name) != "id"), *_SUBJECT_HEADINGS]
         return _shared_headings(headers, usual) or usual
-    with_individuals = [*_SUBJECT_HEADINGS, *INDIVIDUAL_HEADINGS]
+    with_individuals = [*_SUBJECT_HEADINGS, *HEADINGS["individual"]]
     if shared := _shared_headings(headers, with_individuals):
         return shared
     if any(find_in(header, _SUBJECT_HEADINGS) for header in headers):
@@ -61,9 +61,9 @@ def find_group_column(tables: Sequence[tuple[Table, str | None]], taken: Sequenc
     """
     subjects = [subject for _, subject in tables if subject]
     taken_keys = {column_key(name) for name in (*taken, *subjects)}
-    headings = list(INDIVIDUAL_HEADINGS)
+    headings = list(HEADINGS["individual"])
     if not any(map(names_individual, subjects)):
-        headings += [heading for heading in GROUP_HEADINGS if not names_individual(heading)]
+        headings += [heading for heading in HEADINGS["group"] if not names_individual(heading)]
 
     single_individual = None
     for heading in headings:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from treadle.errors import DataError
-from treadle.recipes.tables import Row, column_key, stream_rows
+from treadle.recipes.tables import HEADINGS, Row, column_key, stream_rows
 
 from .parquet import Chunk, ColumnType, ParquetReader, column_names, is_parquet
 
@@ -153,6 +153,11 @@ def find_in(header: Sequence[str], names: Sequence[str]) -> str | None:
         if column_key(name) in headings:
             return headings[column_key(name)]
     return None
+
+
+def names_individual(heading: str) -> bool:
+    """Return whether a column holds people or animals: `patient`, `Subject No.`, `animal_id`."""
+    return column_key(heading) in HEADINGS["individual"]
 
 
 def header_of(path: Path) -> list[str]:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from treadle.errors import SettingError, did_you_mean
-from treadle.recipes.tables import column_key, names_individual
+from treadle.recipes.tables import column_key
 
 from .facts import TimeseriesFacts
 from .identifiers import has_personal_heading
 from .settings import TimeseriesSettings
 from .subject_columns import ID_HEADINGS
+from .table import names_individual
 from .variable_keys import VariableKeys
 
 

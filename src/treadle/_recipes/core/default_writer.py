@@ -8,10 +8,9 @@ from typing import Protocol, cast
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from treadle._recipes.core.destinations import file_or_folder
 from treadle._recipes.core.mixins import Forward
 from treadle._recipes.core.recipe import USER_RECIPES, Recipe, SizedDataset
-from treadle._recipes.core.writer import PredictionWriter, files_of
+from treadle._recipes.core.writer import PredictionWriter
 from treadle._run.names import is_run
 from treadle._run.text import csv_lines
 from treadle.errors import DataError, SettingError
@@ -50,41 +49,39 @@ class OutputWriter(PredictionWriter[Recipe]):
         unlabelled: Callable[[Sequence[str]], tuple[NamedDataset, Forward]],
         training_data: str | None,
     ) -> None:
-        super().__init__(recipe, out)
+        super().__init__(recipe, out, [".csv"])
         self._name = type(recipe).__name__
         self._unlabelled = unlabelled
         self._training_data = [training_data] if training_data else []
-        self.destination, self._table = file_or_folder(out, [".csv"])
-        self.files = [self._table]
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
         self._require_apart_from([*inputs, *self._training_data])
         self.dataset, self.forward = self._unlabelled(inputs)
-        self._inputs = inputs
+        self.inputs = inputs
         self._staged = staged
         if not len(self.dataset):
             raise DataError(f"{self._name}.unlabelled found no samples in {', '.join(inputs)}.")
 
     def sources(self) -> Iterator[object]:
         """Yield every file of the inputs, since it is not known which the recipe reads, and the recipe's code."""
-        yield from files_of(self._inputs)
+        yield from super().sources()
         for recipe_class in USER_RECIPES.values():
             yield from _source_files(recipe_class)
         yield from map(self.dataset.sample_name, range(len(self.dataset)))
 
-    def rows(self, part: range, answers: object) -> dict[str, bytes]:
-        if not isinstance(answers, Tensor) or len(answers) != len(part):
+    def rows(self, part: range, predictions: object) -> dict[str, bytes]:
+        if not isinstance(predictions, Tensor) or len(predictions) != len(part):
             raise SettingError(f"predict writes a row for each sample, so {self._name} must give one tensor.")
-        header = ["sample", *(f"output_{number}" for number in range(answers[0].numel()))]
+        header = ["sample", *(f"output_{number}" for number in range(predictions[0].numel()))]
         if part.start and self._columns_so_far() != len(header):
             raise SettingError(f"predict writes a table, so {self._name} must give outputs of one size.")
         rows: list[Sequence[object]] = [header] if part.start == 0 else []
-        for index, output in zip(part, answers, strict=True):
+        for index, output in zip(part, predictions, strict=True):
             rows.append([self.dataset.sample_name(index), *output.flatten().tolist()])
-        return {self._table: csv_lines(rows)}
+        return {self.main_file: csv_lines(rows)}
 
     def summary(self) -> str:
-        return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self._table}"
+        return f"{len(self.dataset):,} prediction(s) in {self.destination.folder / self.main_file}"
 
     def _require_apart_from(self, sources: Sequence[str]) -> None:
         """Raise if the predictions would lie within data. A run's own folder has been checked for that already."""
@@ -99,7 +96,7 @@ class OutputWriter(PredictionWriter[Recipe]):
                 )
 
     def _columns_so_far(self) -> int:
-        with (self._staged / self._table).open("rb") as file:
+        with (self._staged / self.main_file).open("rb") as file:
             return file.readline().count(b",") + 1
 
 

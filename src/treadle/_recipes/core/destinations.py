@@ -1,10 +1,9 @@
-"""Turning the `--out` of `check` and `predict` into the files that they write."""
+"""Turning the `--out` of `treadle predict` into a folder and the name of an output in it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle._run.outputs import require_replaceable
 from treadle.errors import SettingError
 
 _FILE_SUFFIXES = (".csv", ".json", ".txt", ".npy", ".png", ".tif", ".tiff", ".jpg")
@@ -17,13 +16,6 @@ class Destination(NamedTuple):
     folder: Path
     name: str
     """The output's name in the folder. A new output replaces all files of the one with its name."""
-
-
-def check_picture_path(data: str, out: Path | None) -> Path:
-    """Return the path of the picture that `check` draws. Raise if a file of the user's is there."""
-    path = out or Path(f"{Path(data).resolve().stem}-check.jpg")
-    require_replaceable(path)
-    return path
 
 
 def file_or_folder(out: Path, suffixes: Sequence[str]) -> tuple[Destination, str]:

@@ -7,7 +7,11 @@ from pathlib import Path
 
 
 def digest(value: object) -> str:
-    """Return 16 hex digits of a hash of the value's `repr`."""
+    """Return 16 hex digits of a hash of the value's `repr`.
+
+    Args:
+        value: Made of strings, numbers, tuples and lists, whose `repr` is the same in every process.
+    """
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from treadle._formats.tables import text_encoding
 from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
 from treadle._recipes.core.default_splits import DefaultSplitsReader
 from treadle._recipes.core.default_writer import NamedDataset, OutputWriter, with_sample_names
@@ -69,20 +70,24 @@ class Job:
 
     def read(self, data: str) -> dict[str, SizedDataset]:
         """Return the data sets `train` and `val`, and `test` if there is one."""
-        return dict(self._reader.read(Path(data)))
+        with text_encoding(self.settings.encoding):
+            return dict(self._reader.read(Path(data)))
 
     def read_for_branch(self, data: str) -> dict[str, SizedDataset]:
         """Return those of a branch of the stored run, on other data than that run had."""
         take_findings(self.recipe)
-        return dict(self._reader.read_for_branch(Path(data)))
+        with text_encoding(self.settings.encoding):
+            return dict(self._reader.read_for_branch(Path(data)))
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""
-        split, dataset, self.is_run_data = self._reader.read_to_score(Path(data), split)
+        with text_encoding(self.settings.encoding):
+            split, dataset, self.is_run_data = self._reader.read_to_score(Path(data), split)
         return split, dataset
 
     def check(self, data: str, out: Path | None) -> None:
-        self._reader.check(Path(data), out)
+        with text_encoding(self.settings.encoding):
+            self._reader.check(Path(data), out)
 
     def model(self, *, pretrained: bool) -> nn.Module:
         model = self.fine_tuning.pretrained_model() if pretrained else None
@@ -122,7 +127,8 @@ class Job:
 
     def unlabelled(self, inputs: Sequence[str]) -> tuple[NamedDataset, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
-        dataset = self.recipe.unlabelled([self._reader.input_path(name) for name in inputs])
+        with text_encoding(self.settings.encoding):
+            dataset = self.recipe.unlabelled([self._reader.input_path(name) for name in inputs])
         forward = self._predicting.prediction_forward(dataset)
         return with_sample_names(dataset), forward
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from treadle._recipes.core.recipe import SizedDataset
+from treadle._run.outputs import write_output
+from treadle._vision.picture_files import encode_picture
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:
@@ -208,6 +210,18 @@ class CustomSplits(ABC):
             data: the path that the user gave.
             out: the command's `--out`, which says where the picture goes, or `None`.
         """
+
+    def save_check_picture(self, picture: Image, data: Path, out: Path | None) -> Path:
+        """Write the picture of `check`, and return its path. No file of the user's is replaced.
+
+        Args:
+            picture: what to write.
+            data: the path that the user gave, after which the file is named by default.
+            out: the command's `--out`, or `None`.
+        """
+        path = out or Path(f"{data.resolve().stem}-check.jpg")
+        write_output(path, encode_picture(picture, path.suffix))
+        return path
 
 
 def mixin_or_default(recipe: object, mixin: type[Mixin]) -> Mixin:

@@ -33,5 +33,10 @@ class Pictures(Callback):
 
 
 def evenly_spaced_indices(count: int, most: int) -> list[int]:
-    """Return up to `most` evenly spaced indices below `count`."""
+    """Return evenly spaced indices, as of the samples to draw.
+
+    Args:
+        count: The indices are below this.
+        most: The most to return.
+    """
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()

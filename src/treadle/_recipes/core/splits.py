@@ -34,7 +34,11 @@ class HoldoutSettings(Protocol):
 
 
 def split_named_in(name: str) -> str | None:
-    """Return the split in a name such as `train2017`, `person_keypoints_val` or `testannot`."""
+    """Return the split that a name stands for, or `None`.
+
+    Args:
+        name: A file's or folder's name, such as `train2017`, `person_keypoints_val` or `testannot`.
+    """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     words = re.findall(r"[a-z]+", spaced.casefold())
     stems = [re.sub(r"(annot|images|labels|masks|data|set)$", "", word) for word in words]
@@ -64,7 +68,13 @@ def has_most_probes(stored: Mapping[str, Hashable], present: Mapping[str, Hashab
 
 
 def split_to_score(asked: str | None, splits: Collection[str | None], data: str) -> str | None:
-    """Return the split that was asked for, or the last of the data's. `None` stands for all of data that has none."""
+    """Return the split that was asked for, or the last of the data's. `None` stands for all of data that has none.
+
+    Args:
+        asked: The `--split` of `treadle evaluate`, or `None`. One that the data lacks raises a `SettingError`.
+        splits: Those that the data has.
+        data: The data's path, to name in an error.
+    """
     present = [split for split in reversed(SPLIT_NAMES) if split in splits]
     if not present:
         if asked not in (None, "test"):

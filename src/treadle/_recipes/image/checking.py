@@ -13,13 +13,11 @@ from PIL.Image import Image
 from torch import Tensor
 
 import treadle
-from treadle._formats.tables import text_encoding
-from treadle._recipes.core.destinations import check_picture_path
 from treadle._recipes.image.inspection import BAD_FILES_REMEDY
 from treadle._recipes.image.samples import Sample, SampleDataset
 from treadle._recipes.image.splits import ImageSplitter
 from treadle._vision.parallel import map_catching_data_errors
-from treadle._vision.sheet import contact_sheet, save_picture, shortened_name
+from treadle._vision.sheet import contact_sheet, shortened_name
 from treadle.errors import DataError
 
 if TYPE_CHECKING:
@@ -35,11 +33,10 @@ def check_images(splitter: ImageSplitter[T], out: Path | None) -> None:
     """Read and split the data as training would, list every problem, and draw some training samples to `out`."""
     recipe = splitter.recipe
     splitter.inspector.max_lines = None
-    with text_encoding(recipe.settings.encoding):
-        listed = splitter.list_for_training()
-        problems = splitter.find_unusable(listed)
-        splitter.inspector.report_unusable(problems)
-        splits = splitter.new_splits(listed, allow_one_picture=True)
+    listed = splitter.list_for_training()
+    problems = splitter.find_unusable(listed)
+    splitter.inspector.report_unusable(problems)
+    splits = splitter.new_splits(listed, allow_one_picture=True)
     train = splitter.datasets(splits)["train"]
     one_per_image = {sample.source: sample for samples in splits.values() for sample in samples}
     sizes = map_catching_data_errors(recipe.image_size_of, one_per_image.values())
@@ -50,8 +47,7 @@ def check_images(splitter: ImageSplitter[T], out: Path | None) -> None:
     treadle.seed(recipe.settings.seed)
     shown = np.linspace(0, len(train) - 1, _SAMPLES_IN_CHECK).round().astype(int).tolist()
     sheet = _sheet(recipe, [train.samples[index] for index in shown], [train[index] for index in shown])
-    out = check_picture_path(splitter.data, out)
-    save_picture(sheet, out)
+    out = recipe.save_check_picture(sheet, Path(splitter.data), out)
     recipe.say(f"Training samples, as the model will see them: {out}")
 
     if problems and not recipe.settings.skip_bad:

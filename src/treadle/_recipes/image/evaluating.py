@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from treadle._formats.tables import text_encoding
 from treadle._recipes.core.mixins import DataToScore
 from treadle._recipes.core.recipe import restore_findings, take_findings
 from treadle._recipes.core.splits import split_to_score
@@ -21,8 +20,7 @@ def images_to_score(splitter: ImageSplitter[T], asked_split: str | None) -> Data
     recipe = splitter.recipe
     inspector = splitter.inspector
     stored_findings = take_findings(recipe)
-    with text_encoding(recipe.settings.encoding):
-        listed = recipe.list_samples(splitter.data)
+    listed = recipe.list_samples(splitter.data)
     manifest = Manifest(splitter.facts)
     inspector.inspect_quietly(manifest.probe_samples_in(listed))
     is_run_data = manifest.is_run_data(listed, splitter.data, inspector.contents)

@@ -4,8 +4,9 @@ This file has the hooks that a subclass fills in. The files beside it call them:
 `resuming.py` for a stored one, `evaluating.py` for `treadle evaluate` and `checking.py` for `treadle check`.
 """
 
+import statistics
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,8 +16,7 @@ from safetensors import safe_open
 from torch import nn
 
 import treadle
-from treadle._formats.tables import text_encoding
-from treadle._logging.terminal import score_table
+from treadle._recipes.core.export_spec import ExportSpec
 from treadle._recipes.core.mixins import (
     Batching,
     CustomSplits,
@@ -30,14 +30,18 @@ from treadle._recipes.core.mixins import (
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.image.checking import batch_sheet, check_images
 from treadle._recipes.image.evaluating import images_to_score
+from treadle._recipes.image.exporting import band_preprocessing, image_input
 from treadle._recipes.image.inspection import SampleInspector
+from treadle._recipes.image.manifest import Manifest
 from treadle._recipes.image.resuming import resumed_datasets
-from treadle._recipes.image.samples import Sample, SampleDataset, Say
+from treadle._recipes.image.samples import Sample, SampleDataset
 from treadle._recipes.image.settings import FileSettings
 from treadle._recipes.image.splits import ImageSplitter
 from treadle._vision.cache import ImageCache, LastImageCache
 from treadle._vision.decoding import upright_size
+from treadle._vision.files import require_reachable
 from treadle._vision.networks import ImageNetwork, with_file_keys
+from treadle._vision.parallel import map_catching_data_errors
 from treadle._vision.sheet import Colour
 from treadle.errors import SettingError
 
@@ -45,6 +49,7 @@ S = TypeVar("S", bound=FileSettings)
 T = TypeVar("T", bound=Sample)
 
 _CACHE_MB_WITHOUT_TRAINING = 512
+_MAX_FILES_FOR_ASPECT = 500
 
 
 class ImageRecipe(
@@ -85,7 +90,7 @@ class ImageRecipe(
     MIN_GROUPS: ClassVar[int] = 1
     """The fewest groups that a held-out split needs."""
 
-    def __init__(self, settings: S, facts: Mapping[str, Any] | None = None, say: Say = print) -> None:
+    def __init__(self, settings: S, facts: Mapping[str, Any] | None = None, say: Callable[[str], None] = print) -> None:
         super().__init__(settings, facts, say)
         self.cache = ImageCache(min(settings.cache_mb, _CACHE_MB_WITHOUT_TRAINING))
         """Decoded images. Training and predicting each replace it with one that suits them."""
@@ -130,11 +135,12 @@ class ImageRecipe(
         """
         return ascii(sample.fingerprint_fields()).encode()
 
-    def split_lone_image(self, samples: Sequence[T]) -> list[T] | None:
+    def split_lone_image(self, samples: Sequence[T], shares: Mapping[str, float]) -> list[T] | None:
         """Cut the only training image into splits. Return every sample with its split, or `None` if it cannot be cut.
 
         Args:
             samples: that image, and any val and test samples.
+            shares: the splits to cut off, in that order, with their shares.
         """
         return None
 
@@ -164,11 +170,11 @@ class ImageRecipe(
             augment: whether it is for training.
         """
 
-    def validate_datasets(self, sets: Mapping[str, Any], data: str) -> None:
+    def validate_datasets(self, datasets: Mapping[str, Any], data: str) -> None:
         """Raise a `DataError` or a `SettingError` for data sets, or settings, that cannot be trained with.
 
         Args:
-            sets: the results of `make_dataset`, by their split.
+            datasets: the results of `make_dataset`, by their split.
             data: the path that the user gave.
         """
 
@@ -240,6 +246,54 @@ class ImageRecipe(
         """
         self._inspector.report(what, items)
 
+    def median_aspect(self, files: Sequence[Path]) -> float:
+        """Return the images' median width over height, or 1 if none of them can be read.
+
+        Args:
+            files: the training images. Of many, a few hundred are measured.
+        """
+        stride = len(files) // _MAX_FILES_FOR_ASPECT + 1
+        sizes = [size for size in map_catching_data_errors(upright_size, files[::stride]) if isinstance(size, tuple)]
+        if not sizes:
+            return 1
+        return statistics.median(width / height for width, height in sizes)
+
+    def describe_bands(self) -> str:
+        """Return a clause such as `, in 4 bands`, to end `describe_facts`. It is empty for 8-bit RGB images."""
+        clause = ""
+        if self.facts.get("bands", 3) != 3:
+            clause += f", in {self.facts['bands']} bands"
+        if ranges := self.facts.get("ranges"):
+            lowest = min(map(min, ranges))
+            highest = max(map(max, ranges))
+            clause += f", with values from {lowest:.6g} to {highest:.6g}"
+        return clause
+
+    def training_groups_at_start(self) -> list[bytes]:
+        """Return a digest of the group of each sample that the run began to train on, if the run has kept those."""
+        return [entry.group for entry in Manifest(self.facts).entries if entry.split == "train"]
+
+    def image_export_spec(
+        self,
+        forward: Callable[..., object],
+        size: Sequence[int | str],
+        outputs: Mapping[str, str],
+        metadata: Mapping[str, object],
+        preprocessing: Mapping[str, object],
+    ) -> ExportSpec:
+        """Return the `ExportSpec` of a model whose one input is a batch of uint8 images.
+
+        Args:
+            forward: takes the model and the images, and returns the outputs.
+            size: the images' width and height. A dynamic one is given by a name.
+            outputs: a sentence on each output, by its name.
+            metadata: further JSON values for the file's metadata.
+            preprocessing: how to crop and resize an image. How to scale its values is added.
+        """
+        width, height = size
+        inputs = image_input(height, width, self.facts.get("bands", 3))
+        return ExportSpec(forward, inputs, outputs, metadata, {**preprocessing, **band_preprocessing(self.facts)})
+
     # `Recipe` and its mixins, in terms of the hooks
 
     def read(self, data: Path) -> dict[str, SampleDataset[T]]:
@@ -249,12 +303,11 @@ class ImageRecipe(
             data: the path that the user gave.
         """
         splitter = self._splitter(data)
-        with text_encoding(self.settings.encoding):
-            listed = splitter.list_for_training()
-            if not self.is_new_run:
-                return resumed_datasets(splitter, listed)
-            self._inspector.refuse_or_skip(splitter.find_unusable(listed))
-            return splitter.datasets(splitter.new_splits(listed))
+        listed = splitter.list_for_training()
+        if not self.is_new_run:
+            return resumed_datasets(splitter, listed)
+        self._inspector.refuse_or_skip(splitter.find_unusable(listed))
+        return splitter.datasets(splitter.new_splits(listed))
 
     def read_for_branch(self, data: Path) -> dict[str, SampleDataset[T]]:
         """Split other images than the parent's, and return their data sets. No hook learns anything from them.
@@ -263,8 +316,7 @@ class ImageRecipe(
             data: the path that the user gave.
         """
         splitter = self._splitter(data)
-        with text_encoding(self.settings.encoding):
-            return splitter.datasets(splitter.branch_splits(splitter.list_for_training()))
+        return splitter.datasets(splitter.branch_splits(splitter.list_for_training()))
 
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         """Return one split for `treadle evaluate`, without augmentation.
@@ -312,6 +364,7 @@ class ImageRecipe(
             super().load_initial(treadle.Trainer(bare, device=trainer.device), source)
 
     def _splitter(self, path: Path) -> ImageSplitter[T]:
+        require_reachable(path)
         return ImageSplitter(self, self._inspector, str(path))
 
     def _reset_training_cache(self) -> None:
@@ -326,17 +379,3 @@ class ImageRecipe(
 
 AnyImageRecipe = ImageRecipe[Any, T]
 """One with any settings, for samples of the type `T`."""
-
-
-def crop_size(longer: int, aspect: float, multiple: int) -> list[int]:
-    """Return a width and a height in about the proportion `aspect`. The shorter is a multiple of `multiple`."""
-    multiples = max(1, round(longer * min(aspect, 1 / aspect) / multiple))
-    shorter = min(longer, multiples * multiple)
-    return [longer, shorter] if aspect > 1 else [shorter, longer]
-
-
-def joints_table(joints: Sequence[str], labelled: Mapping[str, Sequence[np.ndarray]]) -> str:
-    """Return a table of how often each joint is labelled. `labelled` has, by split, each sample's mask."""
-    counts = {split: np.sum(masks, 0).tolist() for split, masks in labelled.items()}
-    rows = {joint: {split: counts[split][index] for split in counts} for index, joint in enumerate(joints)}
-    return score_table(rows, list(labelled), "times labelled")

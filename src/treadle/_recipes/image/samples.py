@@ -1,6 +1,5 @@
-"""The base classes of the image recipes' samples and data sets, and helpers to list, decode and fingerprint them."""
+"""The base classes of the image recipes' samples and data sets, and helpers to list and fingerprint them."""
 
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -9,21 +8,11 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import Dataset
 
 from treadle._recipes.core.digests import digest
-from treadle._recipes.image.facts import BandFacts
-from treadle._vision.bands import ImageDecoder, ShorterSideDecoder
-from treadle._vision.cache import Decoder
-from treadle._vision.decoding import upright_size
 from treadle._vision.files import images_under
-from treadle._vision.own_type_readers import PillowPhotoDecoder
-from treadle._vision.parallel import map_catching_data_errors
 from treadle.errors import DataError
 
-Say = Callable[[str], None]
-"""Shows a line to the user."""
 ReportFiles = Callable[[str, Sequence[str]], None]
-"""Tells the user of a kind of fault, and of the files that have it."""
-
-_MAX_FILES_FOR_ASPECT = 500
+"""The type of `ImageRecipe.report_files`, for the functions that are handed it."""
 
 
 @dataclass(frozen=True)
@@ -92,44 +81,17 @@ class SampleDataset(Dataset, Generic[T]):
         return sample.cluster or sample.source
 
 
-def photo_decoder(side: int, facts: BandFacts) -> Decoder:
-    """Return a decoder that shrinks an image's shorter side to `side`.
-
-    A run with `reader=pillow` has no facts on bands. Its fact `shrinking` says whether Pillow's filter is used.
-    """
-    if "value_type" in facts:
-        return ShorterSideDecoder(ImageDecoder.from_facts(facts), side)
-    return PillowPhotoDecoder(side, filtered=facts["shrinking"] == "filtered")
-
-
-def median_aspect(files: Sequence[Path]) -> float:
-    """Return the median width over height of evenly spaced files, or 1 if none of them can be read."""
-    stride = len(files) // _MAX_FILES_FOR_ASPECT + 1
-    sizes = [size for size in map_catching_data_errors(upright_size, files[::stride]) if isinstance(size, tuple)]
-    if not sizes:
-        return 1
-    return statistics.median(width / height for width, height in sizes)
-
-
-def describe_bands(facts: BandFacts) -> str:
-    """Return a clause such as `, in 4 bands`, to end a summary of the data. It is empty for 8-bit RGB images."""
-    clause = ""
-    if facts.get("bands", 3) != 3:
-        clause += f", in {facts['bands']} bands"
-    if ranges := facts.get("ranges"):
-        lowest = min(map(min, ranges))
-        highest = max(map(max, ranges))
-        clause += f", with values from {lowest:.6g} to {highest:.6g}"
-    return clause
-
-
 def fingerprint(samples: Iterable[Sample]) -> str:
     """Return a hash of the samples' names and labels, in their order."""
     return digest([sample.fingerprint_fields() for sample in samples])
 
 
 def images_to_predict(source: str) -> list[Path]:
-    """Return the file, or the images in the folder."""
+    """Return the file, or the images in the folder. Raise `DataError` if there are none.
+
+    Args:
+        source: One of the inputs of `treadle predict`.
+    """
     path = Path(source)
     if not path.exists():
         raise DataError(f"{path} does not exist.")

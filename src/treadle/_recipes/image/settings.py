@@ -1,39 +1,46 @@
 """The settings that the image recipes share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from treadle._recipes.core.settings import Settings, setting
-
-TableReading = Literal["full", "basic"]
 
 _FALSE = ("false", "f", "no", "n", "off", "0")
 
 
-def tables_setting() -> Any:
-    """Return the setting `tables`, for the recipes that read tables of labels."""
-    description = "basic knows only the commonest headings, and passes over tables that lie beside the images."
-    return setting("full", description, "fixed")
+class TableSettings(BaseModel):
+    """The settings `tables` and `group`, for a recipe that reads tables of labels.
 
+    Name it before the other base class, as in `class MySettings(TableSettings, ImageSettings)`. Or take its
+    settings one by one with `inherited`, and call `check_group` in a validator.
+    """
 
-def group_setting() -> Any:
-    """Return the setting `group`, for the recipes whose tables may have a column of groups."""
-    description = "The table's column of patients, sites or the like, which are held out whole; or none."
-    return setting("auto", description, "fixed")
+    model_config = ConfigDict(defer_build=True)
 
+    tables: Literal["full", "basic"] = setting(
+        "full", "basic knows only the commonest headings, and passes over tables that lie beside the images.", "fixed"
+    )
+    group: str = setting(
+        "auto", "The table's column of patients, sites or the like, which are held out whole; or none.", "fixed"
+    )
 
-def reader_setting() -> Any:
-    """Return the setting `reader`, for the recipes that take photographs."""
-    description = "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type."
-    return setting("bands", description, "fixed")
+    @staticmethod
+    def check_group(tables: str, group: str) -> None:
+        """Raise `ValueError`, as a pydantic validator does, if `group` would have no effect.
 
+        Args:
+            tables: the value of that setting.
+            group: the value of that setting.
+        """
+        if tables == "basic" and group.lower() != "auto":
+            raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
 
-def require_full_tables_for_group(tables: TableReading, group: str) -> None:
-    """Raise `ValueError`, as a pydantic validator does, if `group` would have no effect."""
-    if tables == "basic" and group.lower() != "auto":
-        raise ValueError("tables=basic finds the groups by their heading, so it does not go with group")
+    @model_validator(mode="after")
+    def _check_tables(self) -> Self:
+        self.check_group(self.tables, self.group)
+        return self
 
 
 class FileSettings(Settings):
@@ -50,7 +57,7 @@ class FileSettings(Settings):
 class ImageSettings(FileSettings):
     """The settings of the image recipes that fine-tune a backbone."""
 
-    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {
+    FROM_SCRATCH: ClassVar[Mapping[str, object]] = {
         "epochs": 30,
         "lr": 2e-3,
         "backbone_lr_factor": 1.0,

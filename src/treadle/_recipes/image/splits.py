@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from treadle._migration.splits import migrate_image_splits
-from treadle._recipes.core.splits import SPLIT_NAMES
+from treadle._recipes.core.splits import SPLIT_NAMES, shares_to_hold_out
 from treadle._recipes.core.splitting import (
     Copies,
     SplitItem,
@@ -142,8 +142,10 @@ class ImageSplitter(Generic[T]):
 
     def lone_image_splits(self, samples: Sequence[T]) -> list[T] | None:
         """Return the strips of the only training image, if there is only one and the recipe can cut it."""
-        is_lone = sum(sample.split in (None, "train") for sample in samples) == 1
-        return self.recipe.split_lone_image(samples) if is_lone else None
+        if sum(sample.split in (None, "train") for sample in samples) != 1:
+            return None
+        shares = shares_to_hold_out({sample.split for sample in samples}, self.recipe.settings)
+        return self.recipe.split_lone_image(samples, shares)
 
     def with_clusters(self, samples: Sequence[T], split: str, *, drop_redundant: bool = True) -> list[T]:
         """Return the samples of one scored split, each with its cluster, and without the recipe's redundant copies."""

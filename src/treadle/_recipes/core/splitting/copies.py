@@ -60,7 +60,13 @@ def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: st
 
 
 def copy_sets(digests: Sequence[Hashable], near_pairs: Callable[[Sequence[int]], list[Pair]], mode: str) -> list[int]:
-    """Return the `firsts` of `find_copies`, for a test of near copies that gives only pairs."""
+    """Return for each sample the index of the first sample that it is a copy of, or else its own.
+
+    Args:
+        digests: For each sample, a value that is equal for exact copies.
+        near_pairs: Takes the indices of distinct samples, and returns the near copies as pairs of positions there.
+        mode: The setting `copies`.
+    """
     return find_copies(digests, lambda indices: NearCopies(near_pairs(indices)), mode).firsts
 
 

@@ -12,6 +12,9 @@ def facts_of_earlier_run(settings: Settings) -> dict[str, Any]:
     """Return the facts of the run in `from_checkpoint` or else `init_from`, which may also name a path within it.
 
     They are empty unless it is a run that held samples out.
+
+    Args:
+        settings: The new run's settings.
     """
     source = settings.from_checkpoint or settings.init_from
     if not source:

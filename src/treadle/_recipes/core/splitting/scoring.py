@@ -9,21 +9,32 @@ from treadle.errors import DataError
 
 
 class ScoringCandidate(NamedTuple):
-    """What a run knows of a sample that it is asked to score."""
+    """What a run knows of a sample that it is asked to score.
+
+    Args:
+        name: What findings call it.
+        copy_of: The first of train, val and test in which the run had this sample, or a copy of it.
+        trained_group: Its group, if the run was trained on that.
+        is_held_out: Whether the run itself held it out, so that the run's stored findings speak of it.
+    """
 
     name: str
     copy_of: str | None
-    """The first of train, val and test in which the run had this sample, or a copy of it."""
     trained_group: str | None = None
-    """Its group, if the run was trained on that."""
     is_held_out: bool = False
-    """Whether the run itself held it out, so that the run's stored findings speak of it."""
 
 
 def untrained_indices(
     candidates: Sequence[ScoringCandidate], terms: SplitTerms, data: str, add_finding: Callable[[str], None]
 ) -> list[int]:
-    """Return the indices of the candidates that were not trained on, and add findings on all that flatters a score."""
+    """Return the indices of the candidates that were not trained on, and add findings on all that flatters a score.
+
+    Args:
+        candidates: The samples that are to be scored. If all were trained on, a `DataError` is raised.
+        terms: What messages call them.
+        data: The data's path, to name in an error.
+        add_finding: The recipe's method of that name.
+    """
     kept = [index for index, candidate in enumerate(candidates) if candidate.copy_of != "train"]
     if not kept:
         raise DataError(

@@ -16,30 +16,39 @@ _FEW_GROUPS = 5
 
 
 class SplitItem(NamedTuple):
-    """What the split needs to know of a sample."""
+    """What the split needs to know of a sample.
+
+    Args:
+        name: It stays the same when the data moves.
+        split: As the data gives it.
+        group: Such as its patient or its video.
+        stratum: Its class, if each split is to have its share of every class.
+        source: The name of a file that it shares with other samples, such as the image of several figures.
+        earlier_split: Its split in the run whose weights this one starts from.
+    """
 
     name: str
     split: str | None = None
-    """As the data gives it."""
     group: str | None = None
-    """Such as its patient or its video."""
     stratum: Hashable | None = None
-    """Its class, if each split is to have its share of every class."""
     source: str | None = None
-    """The name of a file that it shares with other samples, such as the image of several figures."""
     earlier_split: str | None = None
-    """Its split in the run whose weights this one starts from."""
 
 
 class SplitTerms(NamedTuple):
-    """What a recipe calls its samples and groups in messages, and how many groups it needs."""
+    """What a recipe calls its samples and groups in messages, and how many groups it needs.
+
+    Args:
+        samples: A plural, such as `images`.
+        groups: A plural, such as `patients`.
+        fewest_groups: What a held-out split needs.
+        group_remedy: A sentence on how to say that the groups are none.
+    """
 
     samples: str = "samples"
     groups: str = "groups"
     fewest_groups: int = 1
-    """What a held-out split needs."""
     group_remedy: str = ""
-    """A sentence on how to say that the groups are none."""
 
 
 @dataclass
@@ -58,7 +67,17 @@ def split_items(
     terms: SplitTerms,
     look_alikes: Sequence[Sequence[int]] = (),
 ) -> Split:
-    """Put each item in a split. `copies` and `look_alikes` are the `firsts` and the `look_alikes` of `find_copies`."""
+    """Put each item in a split, keeping groups and copies together.
+
+    The result has `splits`, where `None` marks an item that is left out, and the `findings` to pass to `add_finding`.
+
+    Args:
+        items: One for each sample.
+        copies: The result of `copy_sets`.
+        settings: The recipe's settings, with the shares to hold out.
+        terms: What messages call the samples and groups.
+        look_alikes: Large sets of similar items, by their indices, which are not taken for copies.
+    """
     return _Splitter(items, copies, settings, terms).split(look_alikes)
 
 
@@ -76,6 +95,11 @@ def clusters_of(items: Sequence[SplitItem], copies: Sequence[int], splits: Seque
     """Return, for intervals, the cluster of each held-out item that is not independent of all others in its split.
 
     A split that is one cluster says nothing of how groups differ, so there only copies and shared files count.
+
+    Args:
+        items: As given to `split_items`.
+        copies: The result of `copy_sets`.
+        splits: Each item's split.
     """
     clusters: dict[str, str] = {}
     for split in ("val", "test"):

@@ -6,22 +6,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image
 
-from treadle.errors import DataError
-from treadle.vision.decoding import (
+from treadle._vision.decoding import declared_no_data, read_bands, upright_size
+from treadle._vision.pillow_files import JPEG_FORMATS, load_upright, open_picture
+from treadle._vision.raster import in_native_byte_order
+from treadle._vision.tiff_files import (
     GEO_KEYS_TAG,
-    JPEG_FORMATS,
     ONE_ALPHA_BAND,
     RGB,
-    declared_no_data,
     declared_no_data_pixels,
-    in_native_byte_order,
     is_tiff,
-    load_upright,
-    open_picture,
-    read_bands,
     read_single_band,
-    upright_size,
 )
+from treadle.errors import DataError
 
 if TYPE_CHECKING:
     from tifffile import TiffPage
@@ -35,31 +31,42 @@ _WEBP_LOSSLESS_CHUNK = b"VP8L"
 
 
 class MaskFile(NamedTuple):
-    """A mask's pixels, and what its file says about them."""
+    """A mask's pixels, and what its file says about them. `MaskFile.read` makes one.
+
+    Args:
+        pixels: Values of shape (height, width), or uint8 colours of shape (height, width, 4) whose last byte is 1 if
+            the pixel is clear.
+        palette: The colours of the values, of shape (values, 3).
+        bits: The depth of a grey mask, if that is under 8.
+        is_lossy: Whether its compression may have changed the values.
+        missing: Where the file says that it has no data.
+        no_data: The value by which it says so.
+        ignores_alpha: Whether the file is clear everywhere, and `pixels` are the colours that lie beneath.
+    """
 
     pixels: np.ndarray
-    """Values of shape (height, width), or uint8 colours of shape (height, width, 4) whose last byte is 1 if clear."""
     palette: np.ndarray | None = None
-    """The colours of the values, of shape (values, 3)."""
     bits: int = 8
-    """The depth of a grey mask, if that is under 8."""
     is_lossy: bool = False
     missing: np.ndarray | None = None
-    """Where the file says that it has no data."""
     no_data: float | None = None
-    """The value by which it says so."""
     ignores_alpha: bool = False
-    """Whether the file is clear everywhere, and `pixels` are the colours that lie beneath."""
+
+    @staticmethod
+    def read(path: Path, *, as_shown: bool = False) -> "MaskFile":
+        """Return a mask's values as they are stored.
+
+        Args:
+            path: The file. A `DataError` is raised if it is missing, too large or no image.
+            as_shown: Return them as a viewer shows them instead: greys of under 8 bits stretched to 255, and those of
+                a TIFF whose 0 is white inverted.
+        """
+        upright_size(path)  # which refuses such files
+        read_format = _read_tiff if is_tiff(path) else _read_other_format
+        return read_format(path, as_shown=as_shown)
 
 
-def read_mask_file(path: Path, *, as_shown: bool) -> MaskFile:
-    """Return a mask's values as they are stored, or with `as_shown` as a viewer shows them.
-
-    A viewer shows greys of under 8 bits stretched to 255, and those of a TIFF whose 0 is white inverted.
-    """
-    upright_size(path)  # which refuses what is missing, too large or no image
-    if is_tiff(path):
-        return _read_tiff(path, as_shown=as_shown)
+def _read_other_format(path: Path, *, as_shown: bool) -> MaskFile:
     mask = _read_with_pillow(path, flatten=as_shown)
     if as_shown:
         return mask

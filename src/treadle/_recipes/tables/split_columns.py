@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle._formats.headings import SPLIT_HEADINGS
 from treadle._formats.labels import is_missing, label_key
 from treadle._formats.tables import Row, column_key, find_columns, spread_rows
 from treadle._recipes.core.splits import SPLIT_OF_WORD
 from treadle.errors import DataError
-
-SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 
 _TRUTH_OF_WORD = dict.fromkeys(("true", "t", "yes", "y", "1", "x"), True)
 _TRUTH_OF_WORD |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -39,14 +38,16 @@ class _Flag(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitColumns:
-    """Where a table has its splits. `find_split_columns` makes one.
+    """Where a table has its splits. `Table.split_columns` makes one.
 
     Args:
+        path: The table's file, to name in an error.
         name_column: The column that names each row's split, if there is one.
         flags: The true/false columns.
         names: The words for splits.
     """
 
+    path: Path
     name_column: int | None
     flags: Sequence[_Flag] = ()
     names: Collection[str] = tuple(SPLIT_OF_WORD)
@@ -57,39 +58,42 @@ class SplitColumns:
         named = [] if self.name_column is None else [self.name_column]
         return named + [flag.column for flag in self.flags]
 
-    def split_of(self, table: Path, row: Row, default: str | None = None) -> str | None:
+    def split_of(self, row: Row, default: str | None = None) -> str | None:
         """Return a row's split. Raise if its cells name none, or contradict each other.
 
         Args:
-            table: The file, to name in an error.
-            row: One of its rows.
+            row: One of the table's rows.
             default: The split that the row's file or folder is named after. It holds where the columns leave it open.
         """
-        flagged = [flag for flag in self.flags if flag.is_set(table, row)]
+        flagged = [flag for flag in self.flags if flag.is_set(self.path, row)]
         if self.name_column is not None:
-            return self._named_split(table, row, flagged)
+            return self._named_split(row, flagged)
         if len({flag.split for flag in flagged}) > 1:
             headings = " and ".join(flag.heading for flag in flagged)
-            raise DataError(f"{table}, line {row.line}: {headings} are true at once. A row can be in one split only.")
+            raise DataError(
+                f"{self.path}, line {row.line}: {headings} are true at once. A row can be in one split only."
+            )
         if flagged:
             return flagged[0].split
-        return self._unflagged_split(table, row, default) if self.flags else default
+        return self._unflagged_split(row, default) if self.flags else default
 
-    def _named_split(self, table: Path, row: Row, flagged: Sequence[_Flag]) -> str:
+    def _named_split(self, row: Row, flagged: Sequence[_Flag]) -> str:
         cell = row.cell(self.name_column)
         if label_key(cell) not in self.names:
             *others, last = dict.fromkeys(["train", "val", "test", *map(_split_called, self.names)])
-            raise DataError(f"{table}, line {row.line}: the split is {cell[:40]!r}, not {', '.join(others)} or {last}.")
+            raise DataError(
+                f"{self.path}, line {row.line}: the split is {cell[:40]!r}, not {', '.join(others)} or {last}."
+            )
         split = _split_called(label_key(cell))
         for flag in self.flags:
             if (flag in flagged) != (flag.split == split):
                 raise DataError(
-                    f"{table}, line {row.line}: the split is {cell}, and {flag.heading} is {flag in flagged}. Make "
+                    f"{self.path}, line {row.line}: the split is {cell}, and {flag.heading} is {flag in flagged}. Make "
                     f"them agree, or rename {flag.heading} if it is about something else."
                 )
         return split
 
-    def _unflagged_split(self, table: Path, row: Row, default: str | None) -> str:
+    def _unflagged_split(self, row: Row, default: str | None) -> str:
         ruled_out = {flag.split for flag in self.flags}
         if default and default not in ruled_out:
             return default
@@ -100,8 +104,8 @@ class SplitColumns:
         headings = ", ".join(flag.heading for flag in self.flags)
         origin = f", though its file or folder is called {default}" if default else ""
         raise DataError(
-            f"{table}, line {row.line}: none of {headings} is true{origin}, so the row's split is unclear. Name each "
-            "row's split in a column called split instead."
+            f"{self.path}, line {row.line}: none of {headings} is true{origin}, so the row's split is unclear. "
+            "Name each row's split in a column called split instead."
         )
 
 
@@ -124,7 +128,7 @@ def find_split_columns(
     name_column = _name_column(header, rows, taken, names)
     free_columns = [column for column in range(len(header)) if column not in (*taken, name_column)]
     flags = [_as_flag(table, column, header[column], rows, names) for column in free_columns]
-    return SplitColumns(name_column, [flag for flag in flags if flag], names)
+    return SplitColumns(table, name_column, [flag for flag in flags if flag], names)
 
 
 def _name_column(

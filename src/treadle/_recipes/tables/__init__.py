@@ -1,0 +1,1 @@
+"""Tables with a header, and their columns of splits and groups."""
