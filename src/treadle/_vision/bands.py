@@ -1,14 +1,14 @@
 """Decoding a set of images, of any depth and any number of bands, to the uint8 that a model is given."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from treadle._vision.band_facts import BandFacts
 from treadle._vision.decoding import is_stored_grey, read_image
 from treadle._vision.measuring import evenly_spaced, measure_images
 from treadle._vision.own_type_readers import PillowPhotoDecoder, read_any_type
@@ -46,24 +46,25 @@ class ImageDecoder:
     range_check: RangeCheck | None = None
 
     @classmethod
-    def from_facts(cls, facts: Mapping[str, Any], scale: float = 1.0) -> "ImageDecoder":
+    def from_facts(cls, facts: BandFacts, scale: float = 1.0) -> "ImageDecoder":
         """Return the decoder that a run's facts describe.
 
         Args:
             facts: They hold what `learn_bands` returned.
             scale: The factor by which images are resized.
         """
+        accepted = facts.get("accepted")
         return cls(
             num_bands=facts["bands"],
             ranges=tuple(map(tuple, facts["ranges"])) if facts["ranges"] else None,
             scale=scale,
             value_type=facts.get("value_type"),
             is_grey=facts.get("is_grey", False),
-            range_check=RangeCheck.from_stored(facts["accepted"]) if facts.get("accepted") else None,
+            range_check=RangeCheck.from_stored(accepted) if accepted else None,
         )
 
     @classmethod
-    def for_photos(cls, facts: Mapping[str, Any], limit: int | tuple[int, int]) -> Callable[[Path], np.ndarray]:
+    def for_photos(cls, facts: BandFacts, limit: int | tuple[int, int]) -> Callable[[Path], np.ndarray]:
         """Return a decoder for `ImageCache` that shrinks large images, and decodes large JPEGs faster.
 
         Args:
@@ -170,7 +171,7 @@ class MaxSizeDecoder:
         return shrunk(pixels, (min(width, self.size[0]), min(height, self.size[1])))
 
 
-def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
+def learn_bands(paths: Sequence[Path]) -> BandFacts:
     """Return the facts for `ImageDecoder.from_facts`: the type and bands of most of the images, and their one scale.
 
     The scale is learnt because a set, such as a thermal one, may use only a sliver of its type's range.
@@ -183,7 +184,7 @@ def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
         result for result in map_catching_data_errors(_type_and_bands, sampled) if not isinstance(result, DataError)
     )
     value_type, num_bands = layouts.most_common(1)[0][0] if layouts else ("uint8", 3)
-    facts: dict[str, Any] = {
+    facts: BandFacts = {
         "bands": 3 if num_bands == 1 else num_bands,
         "value_type": value_type,
         "is_grey": num_bands == 1 and (value_type != "uint8" or _are_all_grey(paths)),
@@ -199,7 +200,7 @@ def learn_bands(paths: Sequence[Path]) -> dict[str, Any]:
     return facts
 
 
-def learn_ranges(paths: Sequence[Path], facts: Mapping[str, Any]) -> list[list[float]]:
+def learn_ranges(paths: Sequence[Path], facts: BandFacts) -> list[list[float]] | None:
     """Return the scale alone, learnt anew: `learn_bands` is called before it is known which images are held out.
 
     Args:

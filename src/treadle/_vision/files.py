@@ -40,10 +40,14 @@ def list_folder(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def require_reachable(path: Path) -> None:
-    """Raise `DataError` if a folder above the path may not be entered. The path itself need not exist."""
+def exists(path: Path) -> bool:
+    """Return whether a file or folder exists.
+
+    Args:
+        path: A `DataError` is raised if a folder above it may not be entered.
+    """
     try:
-        path.exists()
+        return path.exists()
     except OSError as error:
         raise _unreadable_error(error) from None
 

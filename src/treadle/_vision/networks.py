@@ -86,6 +86,11 @@ class Normalize(nn.Module):
         return cls([mean[band % len(mean)] for band in range(bands)], [std[band % len(std)] for band in range(bands)])
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the normalised images.
+
+        Args:
+            images: uint8 of shape (N, H, W, C).
+        """
         return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
 
 

@@ -33,6 +33,11 @@ class MapNetwork(ImageNetwork):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the maps.
+
+        Args:
+            images: uint8 of shape (N, H, W, bands).
+        """
         with self.allow_batch_of_one(images):
             return self.decoder(self.backbone(self.normalize(images))).contiguous()
 
@@ -91,6 +96,11 @@ class SkipDecoder(nn.Module):
         )
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        """Return the decoded map, of shape (N, `width`, H / `stride`, W / `stride`).
+
+        Args:
+            maps: The backbone's, finest first.
+        """
         decoded: Tensor | None = None
         for skip, block, features in zip(self.skips, self.blocks, reversed(maps), strict=False):
             joined = skip(features)

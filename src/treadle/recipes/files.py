@@ -4,6 +4,7 @@ from treadle._formats.file_names import normalized_name
 from treadle._recipes.image.samples import images_to_predict
 from treadle._vision.files import (
     FileFinder,
+    exists,
     files_under,
     folders_of_images,
     images_under,
@@ -16,6 +17,7 @@ from treadle._vision.files import (
 
 __all__ = [
     "FileFinder",
+    "exists",
     "files_under",
     "folders_of_images",
     "images_to_predict",

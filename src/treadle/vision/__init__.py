@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
-    from treadle._recipes.image.facts import BandFacts
     from treadle._recipes.image.recipe import ImageRecipe
     from treadle._recipes.image.samples import ReportFiles, Sample, SampleDataset
     from treadle._recipes.image.settings import FileSettings, ImageSettings, MapSettings, TableSettings
     from treadle._recipes.image.writer import ImageWriter
+    from treadle._vision.band_facts import BandFacts
     from treadle._vision.bands import ImageDecoder, learn_bands
     from treadle._vision.cache import ImageCache
     from treadle._vision.networks import ImageNetwork
@@ -40,7 +40,7 @@ __all__ = [
 __getattr__ = lazy_getattr(
     __name__,
     {
-        "treadle._recipes.image.facts": ["BandFacts"],
+        "treadle._vision.band_facts": ["BandFacts"],
         "treadle._recipes.image.recipe": ["ImageRecipe"],
         "treadle._recipes.image.samples": ["ReportFiles", "Sample", "SampleDataset"],
         "treadle._recipes.image.settings": ["FileSettings", "ImageSettings", "MapSettings", "TableSettings"],

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import DataError, SettingError
-from treadle.recipes.files import folders_of_images, images_under, is_image, list_folder, normalized_name
+from treadle.recipes.files import exists, folders_of_images, images_under, is_image, list_folder, normalized_name
 from treadle.recipes.splits import SPLIT_OF_WORD
 from treadle.recipes.tables import HEADINGS, Spelling, label_key, tables_among, unify_spellings
 from treadle.vision import Sample
@@ -70,7 +70,7 @@ def list_samples(
         group: The setting that names the column of groups.
         basic_tables: Know only the commonest headings, take cells as written, and pass over tables beside the images.
     """
-    if not data.exists():
+    if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with a folder per class, a CSV file, or 'digits'.")
     read = _from_table if data.is_file() else _from_folder
     samples = read(data, notes, spelling, group, basic_tables)

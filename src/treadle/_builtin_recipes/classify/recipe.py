@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
         train = [sample for sample in listed if sample.split in (None, "train")]
         files = [sample.image for sample in train if isinstance(sample.image, Path)]
         if settings.reader == "bands" and files:
-            self.facts.update(cast(ClassifyFacts, learn_bands(files)))
+            self.facts.update(learn_bands(files))
         if settings.framing == "whole":
             needs_square = takes_only_squares(settings.model)
             if needs_square and settings.aspect not in (None, 1):

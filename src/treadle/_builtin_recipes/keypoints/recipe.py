@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,7 +88,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
         sizes = {image: size for image, size in outcomes if isinstance(size, tuple)}
         aspect = settings.aspect or _typical_aspect(train, sizes)
 
-        self.facts |= cast(KeypointsFacts, learn_bands(_distinct_images(train)))
+        self.facts |= learn_bands(_distinct_images(train))
         self.facts["size"] = crop_size(settings.image_size, aspect, MapNetwork.SIZE_MULTIPLE)
         self.facts["mirror"] = joints.mirror_order(self.facts["joints"], settings.flip_pairs)
         self.facts["has_heads"] = any(math.isfinite(figure.head) for figure in listed)

@@ -6,7 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import DataError
-from treadle.recipes.files import folders_of_images, images_under, list_folder, locate, name_within, normalized_name
+from treadle.recipes.files import (
+    exists,
+    folders_of_images,
+    images_under,
+    list_folder,
+    locate,
+    name_within,
+    normalized_name,
+)
 from treadle.recipes.tables import (
     Spelling,
     is_unknown_identity,
@@ -47,7 +55,7 @@ def list_sightings(
         report: Is told of the images without an identity.
         basic_tables: Know only the commonest headings, and pass over tables beside the images.
     """
-    if not data.exists():
+    if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
     if data.is_file():
         sightings = from_table(data, spelling, basic_tables)

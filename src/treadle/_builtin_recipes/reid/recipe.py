@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         aspect = self.settings.aspect or self.median_aspect(files)
         self.facts["size"] = crop_size(self.settings.image_size, aspect, multiple=16)
         if self.settings.reader == "bands":
-            self.facts.update(cast(ReidFacts, learn_bands(files)))
+            self.facts.update(learn_bands(files))
 
     def open_image(self, sample: Sighting) -> np.ndarray:
         """Return the sample's decoded image."""

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from treadle.errors import DataError
-from treadle.recipes.files import FileFinder, files_under, is_image, normalized_name
+from treadle.recipes.files import FileFinder, exists, files_under, is_image, normalized_name
 from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import table_format, table_stem, tables_among
 from treadle.vision import ReportFiles
@@ -21,7 +21,7 @@ from .settings import SegmentSettings
 
 def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
     """Return the images with masks in a folder, a list or a table. `report` is told of the files left out."""
-    if not data.exists():
+    if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with images and masks, or a file that lists them.")
     root = data if data.is_dir() else data.parent
     files = list(files_under(root))

@@ -125,7 +125,7 @@ def _tiff_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | N
     return buffer.getvalue()
 
 
-def _georeferencing_tags(image: Path) -> list[tuple[int, int | str, int, object, bool]]:
+def _georeferencing_tags(image: Path) -> list[tuple[int | str, int | str, int | None, object, bool]]:
     """Return the tags that place a GeoTIFF on the map, as tifffile's `extratags`. Any other file has none."""
     import tifffile
 

@@ -65,7 +65,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
             self.add_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
         if share := survey.no_data_share:
             self.add_finding(f"{share:.1%} of the pixels have no data or are transparent, and are ignored.")
-        self.facts |= cast(SegmentFacts, learn_bands([pair.image for pair in train]))
+        self.facts.update(learn_bands([pair.image for pair in train]))
         self.facts["scale"] = settings.scale or 1.0
         if not (settings.scale or settings.max_side or is_benchmark):
             self._choose_scale(train, survey)

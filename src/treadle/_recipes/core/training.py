@@ -52,7 +52,7 @@ def _param_groups(model: nn.Module, head: nn.Module, settings: Settings) -> list
     return [group for group in groups if group["params"]]
 
 
-def make_schedules(settings: Settings) -> list[Any]:
+def make_schedules(settings: Settings) -> list[callbacks.Callback]:
     """Return the learning rate schedules: any warm-up, and then the decay."""
     if settings.warmup_epochs is None:
         warmup_share = settings.warmup

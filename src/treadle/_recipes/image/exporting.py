@@ -3,7 +3,7 @@
 import torch
 
 from treadle._recipes.core.export_spec import ExportInput
-from treadle._recipes.image.facts import BandFacts
+from treadle._vision.band_facts import BandFacts
 
 
 def image_input(height: int | str, width: int | str, bands: int = 3) -> dict[str, ExportInput]:

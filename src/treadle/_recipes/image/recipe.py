@@ -39,7 +39,6 @@ from treadle._recipes.image.settings import FileSettings
 from treadle._recipes.image.splits import ImageSplitter
 from treadle._vision.cache import ImageCache, LastImageCache
 from treadle._vision.decoding import upright_size
-from treadle._vision.files import require_reachable
 from treadle._vision.networks import ImageNetwork, with_file_keys
 from treadle._vision.parallel import map_catching_data_errors
 from treadle._vision.sheet import Colour
@@ -364,7 +363,6 @@ class ImageRecipe(
             super().load_initial(treadle.Trainer(bare, device=trainer.device), source)
 
     def _splitter(self, path: Path) -> ImageSplitter[T]:
-        require_reachable(path)
         return ImageSplitter(self, self._inspector, str(path))
 
     def _reset_training_cache(self) -> None:
