@@ -1,5 +1,6 @@
 """The weight initialisation, optimizer, learning rate schedule and callbacks that a recipe's settings ask for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _param_groups(model: nn.Module, head: nn.Module, settings: Settings) -> list
     return [group for group in groups if group["params"]]
 
 
-def make_schedules(settings: Settings) -> list[callbacks.Callback]:
+def make_schedules(settings: Settings) -> Sequence[callbacks.Callback]:
     """Return the learning rate schedules: any warm-up, and then the decay."""
     if settings.warmup_epochs is None:
         warmup_share = settings.warmup
