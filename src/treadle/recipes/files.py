@@ -1,4 +1,4 @@
-"""Helpers for a recipe that lists files. They pass over hidden files, and over Treadle's runs and outputs."""
+"""Listing and finding files. Hidden files, and Treadle's runs and outputs, are passed over."""
 
 from treadle._formats.file_names import normalized_name
 from treadle._recipes.image.samples import images_to_predict
