@@ -33,7 +33,7 @@ def test_every_function_describes_its_arguments():
     undescribed = [
         f"{name}({argument})"
         for name, function in HELPERS.items()
-        if inspect.isfunction(function) and not function.__module__.startswith(("treadle._run", "treadle._logging"))
+        if inspect.isfunction(function)
         for argument in inspect.signature(function).parameters
         if f"{argument}: " not in (function.__doc__ or "").partition("Args:")[2]
     ]

@@ -140,6 +140,7 @@ def score_table(
 
     Args:
         rows: each row's numbers by column. A missing one leaves its cell empty.
+        columns: the columns to show, in their order.
         title: the heading of the first column, which holds the rows' names.
         overall: the numbers of a footer.
     """

@@ -133,7 +133,12 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def to_json(value: object, *, indent: int | None = None) -> str:
-    """Return strict JSON: a number that is not finite becomes null, and an unknown object its text."""
+    """Return strict JSON: a number that is not finite becomes null, and an unknown object its text.
+
+    Args:
+        value: What to encode.
+        indent: The spaces for each level. By default all is on one line.
+    """
     try:
         return _encoder(indent).encode(value)
     except ValueError:

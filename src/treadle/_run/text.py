@@ -27,7 +27,11 @@ def for_matplotlib(text: str) -> str:
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
-    """Return rows of a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return rows of a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe.
+
+    Args:
+        rows: Each has its cells. NaN becomes an empty one.
+    """
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows([_csv_cell(value) for value in row] for row in rows)
     return buffer.getvalue().encode(errors="surrogateescape")
