@@ -29,7 +29,7 @@ class Streamed(IterableDataset):
 
 
 def migrated(streams):
-    signature = {"fixed": {}, "changeable": {}, "tensors": {}}
+    signature = {"fixed": {}, "changeable": {"": {}}, "tensors": {}}
     state = {"identity": signature, "running": {"metrics": []}, "streams": streams}
     return migrate_state(state, {"format": 1, "files": {}}, ResumingFit(str, (), (), ["val"]))
 

@@ -11,13 +11,15 @@ import torch
 
 from treadle._data.streams.stream import StreamFeed
 from treadle._engine.checkpoint_state import CheckpointState
+from treadle._engine.command_context import is_run_by_command
 from treadle._engine.parent_run import ParentRun
 from treadle._engine.plan import FitPlan
 from treadle._engine.progress import Progress
 from treadle._engine.resume.policy import ignore_variables_that_the_run_changed
 from treadle._engine.resume.restore import CheckpointRestorer
-from treadle._engine.resume.signature import ResumeSignature
+from treadle._engine.resume.signature import USER_SETTINGS_KEY, ResumeSignature
 from treadle._engine.trainer_state import TrainerState
+from treadle._run.resume_policy import Difference
 from treadle._scoring.train_metrics import TrainMetrics
 from treadle.errors import SettingError
 
@@ -60,7 +62,7 @@ def start_branch(
     has_other_batch_size = batch_sizes[0] != batch_sizes[1]
     other_sets = _sets_with_other_data(state, plan, saved)
     _refuse_new_split(plan, saved, other_sets, parent.folder)
-    changes = [str(change) for change in differences.fixed + differences.changeable]
+    changes = _describe(differences.fixed + differences.changeable, signature)
     changes += [f"data of {name}: other samples" for name in other_sets if _data_set_key(name) not in changed_keys]
     if has_other_batch_size and "batch size" not in changed_keys:  # of a stream on several processes
         changes.append(f"batch size: {batch_sizes[0]} -> {batch_sizes[1]}")
@@ -96,6 +98,15 @@ def start_branch(
     state.progress = progress
     state.last_fit_was_earlier_stage = False
     return Branch(restorer, changes, is_variant)
+
+
+def _describe(differences: list[Difference], signature: ResumeSignature) -> list[str]:
+    """Return the changes in words. Where a recipe's settings have changed, what follows from those is left out."""
+    settings = signature.changeable[USER_SETTINGS_KEY] if is_run_by_command() else {}
+    if any(difference.name in settings for difference in differences):
+        differences = [change for change in differences if change.name in settings or change.name.endswith("data set")]
+    by_name = {difference.name: difference for difference in differences}  # the user's settings come last
+    return [str(difference) for difference in by_name.values()]
 
 
 def _sets_with_other_data(state: TrainerState, plan: FitPlan, saved: CheckpointState) -> list[str]:
