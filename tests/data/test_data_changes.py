@@ -219,7 +219,7 @@ def test_changes_to_validation_data_survive_a_crash():
         return DataLoader(range(2)), DataLoader(val, 99), lambda _: (CHANGES["length"](val), CHANGES["dict"](val))
 
     _, scored = broken_and_resumed(make, 4, epochs=2)
-    assert scored == {2: list(range(20, 26)), 4: list(range(40, 50))}
+    assert scored == {0: [0, 1], 2: list(range(20, 26)), 4: list(range(40, 50))}
 
 
 class Epochal(Dataset):
@@ -345,7 +345,7 @@ def test_evaluation_leaves_the_epoch_that_the_user_set():
     val.set_epoch(7)
     job = Job()
     job.fit(DataLoader(range(1)), DataLoader(ConcatDataset([val])), epochs=2)
-    assert job.scored == {1: [7], 2: [7]}
+    assert job.scored == {0: [7], 1: [7], 2: [7]}
     assert job.trainer.predict(DataLoader(val), lambda model, batch: batch).tolist() == [7]
 
 

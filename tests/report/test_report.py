@@ -297,11 +297,10 @@ def test_the_list_of_runs_names_a_parent_also_when_it_is_gone(run):
 
 
 @pytest.mark.parametrize("damage", [5, [5, {"step": "x", "samples": 5}], {"run": 5, "checkpoint": "", "step": -1}])
-def test_a_damaged_parent_or_list_of_skipped_steps_leaves_a_report(run, damage):
+def test_a_damaged_parent_or_list_of_skipped_steps_is_named(refused, damage):
     tiny.trainer().fit(tiny.loader(), epochs=1)
     Path("run/run.json").write_text(json.dumps(tiny.record() | {"parent": damage, "skipped_steps": damage}))
-    run("report", "run")
-    assert content("run/report.html")["facts"][0] == "step 3 of 3"
+    assert "run.json is damaged, or was not written by Treadle: parent" in refused("report", "run")
 
 
 def test_a_learning_rate_for_each_layer_leaves_room_for_other_values():
