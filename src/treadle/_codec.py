@@ -26,6 +26,7 @@ TREE = "__treadle__"
 _MAX_DEPTH = 64
 _MAPPINGS: dict[str, Callable[..., object]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES: dict[str, Callable[..., object]] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
+_MADE_OF_TENSORS = ("sparse", "complex", "ndarray", "scalar")
 _FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -112,9 +113,13 @@ class _Encoder:
             tensor = tensor.resolve_conj().resolve_neg()
         if tensor.is_complex() and tensor.dtype != torch.complex64:  # safetensors has no other complex type
             return {"complex": self._encode_tensor(torch.view_as_real(tensor), path)}
-        # Tied weights are stored once. A sharded tensor has no address, and an empty one shares its own.
-        address = tensor.data_ptr() if type(tensor) is Tensor and tensor.numel() else object()
-        memory = (address, tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+        memory = (
+            address_of(tensor),
+            tensor.device,
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+        )  # ties are stored once
         if memory not in self._names_by_memory:
             path = path.encode(errors="backslashreplace").decode()  # safetensors reads only UTF-8
             while path in self.tensors or path in ("__metadata__", TREE):
@@ -124,11 +129,23 @@ class _Encoder:
         return {"tensor": self._names_by_memory[memory]}
 
 
-def decode(tree: object, tensors: dict[str, Tensor]) -> Any:
-    """Return the state that `encode` was given. Raise a `ValueError` that says where, if the tree is malformed."""
+def address_of(tensor: Tensor) -> object:
+    """Return a value that is equal for tensors that begin at the same memory, such as tied weights."""
+    if hasattr(tensor, "to_local"):  # by its storage, since a shard may be empty on some ranks, and all must agree
+        shard = tensor.detach().to_local()  # type: ignore[attr-defined]
+        return shard.untyped_storage(), shard.storage_offset()
+    return tensor.data_ptr() if type(tensor) is Tensor and tensor.numel() else object()
+
+
+def decode(tree: object, tensors: dict[str, Tensor], stand_in: Callable[[str], object] | None = None) -> Any:
+    """Return the state that `encode` was given. Raise a `ValueError` that says where, if the tree is malformed.
+
+    Args:
+        stand_in: gives what to return in place of a tensor, by its name. An array or a sparse tensor gets none.
+    """
     used_buffers: set[int] = set()
 
-    def walk(node: object, path: str, depth: int) -> object:
+    def walk(node: object, path: str, depth: int, *, needs_tensors: bool) -> object:
         if not isinstance(node, (list, dict)):
             return node
         if depth > 4 * _MAX_DEPTH + 8:  # a level of the state is up to four of the tree
@@ -136,15 +153,19 @@ def decode(tree: object, tensors: dict[str, Tensor]) -> Any:
         if isinstance(node, list):
             if len(node) == 2 and isinstance(node[0], str):  # a key and its value
                 path += f"/{node[0][:40]}"
-            return [walk(item, path, depth + 1) for item in node]
-        tagged = [(tag, walk(body, path, depth + 1)) for tag, body in node.items()]
+            return [walk(item, path, depth + 1, needs_tensors=needs_tensors) for item in node]
+        tagged = [
+            (tag, walk(body, path, depth + 1, needs_tensors=tag in _MADE_OF_TENSORS)) for tag, body in node.items()
+        ]
         try:
             ((tag, body),) = tagged
+            if stand_in and tag == "tensor" and isinstance(body, str) and not needs_tensors:
+                return stand_in(body)
             return _decode_tagged(tag, body, tensors, used_buffers)
         except Exception as error:  # torch and NumPy have errors of many kinds
             raise ValueError(f"{path or 'its state'} holds no sound {'/'.join(node)[:40]!r}: {error}") from None
 
-    return walk(tree, "", 0)
+    return walk(tree, "", 0, needs_tensors=False)
 
 
 def _decode_tagged(tag: str, body: Any, tensors: dict[str, Tensor], used_buffers: set[int]) -> object:

@@ -14,6 +14,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
+from treadle._checkpoint.hashing import on_main_sharing_hashing
 from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
 from treadle._configs import omega
@@ -29,6 +30,7 @@ from treadle._engine.diagnostics.layer_summary import ModelSummary, summarize
 from treadle._engine.diagnostics.lr_finder import LRFinderResult, find_learning_rate
 from treadle._engine.diagnostics.overfit import describe_overfitting, overfit_one_batch
 from treadle._engine.fit_runner import FitRunner, Loader, ValidationLoaders
+from treadle._engine.initial_weights import InitArgument
 from treadle._engine.kept_weights import load_without_optimizer
 from treadle._engine.micro_batch import MicroBatchSize
 from treadle._engine.plan import FitOptions
@@ -54,7 +56,7 @@ class Trainer:
     """Trains a model in place. Run the same script on the same `run_dir` again, and it resumes.
 
     Args:
-        model: Any `nn.Module`. It is moved to the device.
+        model: Any `nn.Module`. It is moved to the device. One that was built on the meta device gets its weights here.
         optimizer: A torch optimizer, a list or dict of them, or a function from the model to those. `evaluate` and
             `predict` need none.
         loss: `loss(output, target)`, for `(input, target)` batches.
@@ -86,7 +88,10 @@ class Trainer:
         ema: The decay of an exponential moving average (EMA) of the weights. It is validated too, as `val_ema`.
         precision: `"fp32"`, `"tf32"`, or mixed precision: `"bf16"`, or `"fp16"` with loss scaling.
         device: A name such as `"cuda:1"`. By default it is CUDA, or else MPS, or else the CPU.
-        parallel: With several processes, replicate the model (`"ddp"`) or shard it (`"fsdp"`).
+        parallel: With several processes, replicate the model (`"ddp"`) shard it (`"fsdp"`), or shard it within each
+            node and replicate it across the nodes (`"hsdp"`).
+        init: For a model on the meta device: a function that initialises it after its layers' `reset_parameters`, the
+            path of pretrained weights, or a list of those.
         invariant: Give the same bits on any number of processes. It needs `micro_batch`.
         sync_batchnorm: With several processes, compute BatchNorm's statistics over all of them. It needs CUDA.
         compile: Compile the model with its objective. `"graphs"` also replays its kernels as CUDA graphs.
@@ -123,7 +128,8 @@ class Trainer:
         ema: float | None = None,
         precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32",
         device: str | torch.device | None = None,
-        parallel: Literal["ddp", "fsdp"] = "ddp",
+        parallel: Literal["ddp", "fsdp", "hsdp"] = "ddp",
+        init: InitArgument = None,
         invariant: bool = False,
         sync_batchnorm: bool = False,
         compile: bool | Literal["graphs"] = False,
@@ -173,6 +179,8 @@ class Trainer:
             objective=objective,
             val_objective=val_objective,
             has_custom_update=bool(update),
+            init=init,
+            seed=run_seed.value,
         )
         self._evaluator = Evaluator(
             self._strategy, metrics or {}, run_seed.value, micro_batch_size.requested, scores_training=train_metrics
@@ -304,7 +312,7 @@ class Trainer:
             return self._evaluator.predict(feed, forward, seed)
 
     def load(self, source: str | Path, *, strict: bool = True) -> None:
-        """Load weights into the model.
+        """Load weights into the model. Under FSDP, call it on every process.
 
         Args:
             source: `"best"`, `"best:NAME"`, `"last"`, `"ema"`, a label of `keep_weights`, or the path of a
@@ -314,6 +322,8 @@ class Trainer:
         session = self._session
         kept_so_far = self._world.on_main(session.checkpoint_writer.wait_for_weights) if session else None
         read = partial(read_weights_and_extras, source, self.run_dir, kept_so_far)
+        if self._strategy.is_sharded:  # rank 0 finds the tensors, and each rank then reads its own rows
+            read = partial(on_main_sharing_hashing, self._world, partial(read, deferred=True))
         if self._state is None:
             missing = load_without_optimizer(self._strategy.objective, read(), source, strict=strict)
         elif session:

@@ -8,7 +8,17 @@ from typing import Any
 
 from treadle._checkpoint.copying import PartCopy, StateCopier
 from treadle._checkpoint.frozen_folder import DamagedFrozenFileError, find_frozen_file
-from treadle._checkpoint.manifest import EXTRAS_SUFFIX, TRAINABLE, copy_verified, frozen_hashes
+from treadle._checkpoint.manifest import (
+    EXTRAS_SUFFIX,
+    SHARDED,
+    TRAINABLE,
+    copy_verified,
+    frozen_hashes,
+    shard_name,
+    shard_names,
+)
+from treadle._checkpoint.shard_commit import hash_sharded, save_sharded
+from treadle._checkpoint.shard_files import PublishedShard, place_shard
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
 from treadle._distributed.world import World
 from treadle._run.confinement import require_no_links
@@ -18,7 +28,8 @@ from treadle.errors import NonFiniteError, RunError
 class AsyncCheckpointWriter:
     """Saves checkpoints, and labelled weights such as the best, without waiting for the disk.
 
-    One write is in flight at a time. Every rank calls the same methods; rank 0 alone copies and writes.
+    One write is in flight at a time. Every rank calls the same methods. Each copies and writes its own shards, and
+    rank 0 alone does the rest.
 
     Args:
         manifest: that of the checkpoint that the run resumes from, or empty for a new run.
@@ -35,6 +46,8 @@ class AsyncCheckpointWriter:
         """The files that the newest checkpoint or index names, which must keep their content."""
         self._frozen_hashes: dict[str, list[str]] = {name: frozen_hashes(manifest, [name]) for name in self._hashes}
         """The frozen files that each file in `weights/` needs."""
+        self._shard_names = {name: shard_names(name, self._hashes) for name in self._hashes}
+        """The shard files of each file in `weights/`."""
         self._copier = StateCopier(is_main=world.is_main)
         self._initially_non_finite: list[str] | None = manifest.get("infinite")
         """The model's tensors that were not finite from the start, such as an attention mask."""
@@ -68,17 +81,20 @@ class AsyncCheckpointWriter:
         kept = dict(self.files_by_label)
         self._files_in_checkpoint = set(kept.values())
 
-        def write_checkpoint() -> None:
+        def write_checkpoint(copies: Mapping[str, PartCopy]) -> None:
             self._require_finite(step, copies["model"])
             before()
             files = {f"{part}{_name_suffix(part, copy)}.safetensors": copy for part, copy in copies.items()}
             frozen = {name: self._write_frozen(copy) for name, copy in files.items()}
             manifest_fields = {**self._describe_files(kept, frozen), "infinite": self._initially_non_finite, **fields}
             writers = {name: copy.write for name, copy in files.items()}
-            self._store.write_checkpoint(step, writers, manifest_fields, pinned=pinned)
+            shards = None
+            if any(copy.is_sharded for copy in copies.values()):
+                shards = dict(item for name, copy in files.items() for item in _shards_by_name(name, copy).items())
+            self._store.write_checkpoint(step, writers, manifest_fields, pinned=pinned, shards=shards)
             self._remove_old(kept.values())
 
-        self._run_in_background(write_checkpoint)
+        self._save_in_background(copies, write_checkpoint)
 
     def save_weights(self, labels: Sequence[str], step: int, state: object, *, part: str) -> None:
         """Start to write `state` into `weights/`, and let these labels name it in place of what they named before.
@@ -88,23 +104,33 @@ class AsyncCheckpointWriter:
         """
         self.wait()
         copy = self._copier.copy({part: state})[part]
-        if not self._world.is_main:
+        world = self._world if copy.is_sharded else World()
+        if not (self._world.is_main or copy.is_sharded):
             return
-        name = self._weights_name_for(copy, step, part)
-        is_written = name in self.files_by_label.values()
+        sha256 = None
+        if copy.is_sharded and world.on_main(lambda: self._has_weights_of(step)):
+            sha256 = hash_sharded(world, copy)
+        name = world.on_main(lambda: self._weights_name_for(copy, step, part, sha256))
+        is_written = world.on_main(lambda: name in self.files_by_label.values())
         self.files_by_label |= dict.fromkeys(labels, name)
         if is_written:
             return
         weights_in_use = set(self.files_by_label.values())
 
-        def write_weights() -> None:
+        def write_weights(copies: Mapping[str, PartCopy]) -> None:
+            copy = copies[part]
             if part != "extras":
                 self._require_finite(step, copy)
             self._frozen_hashes[name] = self._write_frozen(copy)
+            shards = _shards_by_name(name, copy)
+            for name_of_shard, shard in shards.items():
+                self._store.weights.move_in(name_of_shard, shard.sha256, partial(place_shard, self._store.run, shard))
+                self._hashes[name_of_shard] = shard.sha256
+            self._shard_names[name] = list(shards)
             self._hashes[name] = self._store.weights.write(name, copy.write)
             self._remove_old(weights_in_use)
 
-        self._run_in_background(write_weights)
+        self._save_in_background({part: copy}, write_weights)
 
     def save_weights_index(self, step: int, fields: Mapping[str, object]) -> None:
         """Start to write which file each label names, for a run that saves no checkpoints.
@@ -125,7 +151,8 @@ class AsyncCheckpointWriter:
                 self._store.write_weights_index(step, {**self._describe_files(kept, {}), **fields})
                 self._remove_old(kept.values())
 
-        self._run_in_background(write_index)
+        if self._world.is_main:
+            self._run_in_background(write_index)
 
     def adopt_weights(self, parent: Checkpoint, labels: Collection[str]) -> list[str]:
         """Copy another run's labelled weights and their extras into this run, under the same labels.
@@ -161,12 +188,19 @@ class AsyncCheckpointWriter:
         """Write those of a part's frozen files that the run lacks, and return the hashes of all."""
         for file in copy.frozen_files:
             self._store.frozen.write_unless_present(file.sha256, file.snapshot.write_unhashed)
-        return [file.sha256 for file in copy.frozen_files]
+        shards = copy.shard_files(frozen=True)
+        for shard in shards:
+            if shard.hidden_name:
+                self._store.frozen.move_in(shard.sha256, partial(place_shard, self._store.run, shard))
+        return [file.sha256 for file in copy.frozen_files] + [shard.sha256 for shard in shards]
 
     def _describe_files(self, kept: Mapping[str, str], frozen_of_parts: Mapping[str, list[str]]) -> dict[str, object]:
         """Return a manifest's entries for the files outside a checkpoint's folder, which must be written by now."""
         names = sorted(set(kept.values()))
-        entries: dict[str, object] = {"kept": kept, "weights": {name: self._hashes[name] for name in names}}
+        entries: dict[str, object] = {
+            "kept": kept,
+            "weights": {name: self._hashes[name] for name in self._with_shards(names)},
+        }
         frozen = {**frozen_of_parts, **{name: self._frozen_hashes[name] for name in names}}
         if any(frozen.values()):
             entries["frozen"] = {name: hashes for name, hashes in frozen.items() if hashes}
@@ -174,7 +208,10 @@ class AsyncCheckpointWriter:
 
     def _remove_old(self, weights_in_use: Collection[str]) -> None:
         frozen_in_use = [sha256 for name in weights_in_use for sha256 in self._frozen_hashes[name]]
-        self._store.remove_old(weights_in_use, frozen_in_use)
+        self._store.remove_old(self._with_shards(weights_in_use), frozen_in_use)
+
+    def _with_shards(self, names: Collection[str]) -> list[str]:
+        return [file for name in names for file in [name, *self._shard_names[name]]]
 
     def _copy_weights(self, parent: Checkpoint, labels: Collection[str]) -> dict[str, str]:
         """Copy the files of those labels that have all of theirs, and return the file of each label."""
@@ -185,7 +222,8 @@ class AsyncCheckpointWriter:
         kept = parent.manifest["kept"]
         wanted = set(labels)
         for label, name in kept.items():
-            if not _is_present(folder / name, frozen_hashes(parent.manifest, [name])):
+            has_shards = all((folder / shard).is_file() for shard in shard_names(name, parent.manifest["weights"]))
+            if not (has_shards and _is_present(folder / name, frozen_hashes(parent.manifest, [name]))):
                 wanted.discard(label.removesuffix(EXTRAS_SUFFIX))
         files_by_label = {label: name for label, name in kept.items() if label.removesuffix(EXTRAS_SUFFIX) in wanted}
         for name in sorted(set(files_by_label.values())):
@@ -193,14 +231,23 @@ class AsyncCheckpointWriter:
             for sha256 in self._frozen_hashes[name]:
                 source = find_frozen_file(sha256, folder / name)
                 self._store.frozen.write_unless_present(sha256, partial(copy_verified, source, sha256))
-            copy = partial(copy_verified, folder / name, parent.manifest["weights"][name])
-            self._hashes[name] = self._store.weights.write(name, copy)
+            self._shard_names[name] = shard_names(name, parent.manifest["weights"])
+            for file in self._with_shards([name]):
+                copy = partial(copy_verified, folder / file, parent.manifest["weights"][file])
+                self._hashes[file] = self._store.weights.write(file, copy)
         return files_by_label
 
-    def _weights_name_for(self, copy: PartCopy, step: int, part: str) -> str:
-        """Choose a file name. A step's weights may be kept several times, and share a file only if they are equal."""
+    def _has_weights_of(self, step: int) -> bool:
+        names = {*self.files_by_label.values(), *self._files_in_checkpoint}
+        return any(name.startswith(f"step-{step:010d}") for name in names)
+
+    def _weights_name_for(self, copy: PartCopy, step: int, part: str, sha256: str | None) -> str:
+        """Choose a file name. A step's weights may be kept several times, and share a file only if they are equal.
+
+        Args:
+            sha256: that of the file, if it is known.
+        """
         suffix = ("-ema" if part == "ema" else "") + _name_suffix(part, copy)
-        sha256 = None
         taken: list[str] = []
         while True:
             name = self._store.weights.free_name(step, suffix, taken)
@@ -211,6 +258,16 @@ class AsyncCheckpointWriter:
                 return name
             taken.append(name)
 
+    def _save_in_background(
+        self, copies: Mapping[str, PartCopy], write: Callable[[Mapping[str, PartCopy]], None]
+    ) -> None:
+        """Have rank 0 call `write`, after all the ranks have written their shards if there are any."""
+        if any(copy.is_sharded for copy in copies.values()):
+            world = self._world.in_background
+            self._run_in_background(partial(save_sharded, self._store.run, self._store.frozen, world, copies, write))
+        elif self._world.is_main:
+            self._run_in_background(partial(write, copies))
+
     def _run_in_background(self, write: Callable[[], None]) -> None:
         def write_and_record_error() -> None:
             try:
@@ -220,13 +277,12 @@ class AsyncCheckpointWriter:
             except BaseException as error:
                 self._error = error
 
-        if self._world.is_main:
-            thread = threading.Thread(target=write_and_record_error, name="treadle-saver")
-            try:
-                thread.start()
-                self._thread = thread
-            except RuntimeError:  # no thread starts while the interpreter exits
-                write_and_record_error()
+        thread = threading.Thread(target=write_and_record_error, name="treadle-saver")
+        try:
+            thread.start()
+            self._thread = thread
+        except RuntimeError:  # no thread starts while the interpreter exits
+            write_and_record_error()
 
     def _require_finite(self, step: int, model: PartCopy) -> None:
         """Raise `NonFiniteError` if a tensor of the model has a NaN or an infinity, and had none at the first save."""
@@ -242,8 +298,17 @@ class AsyncCheckpointWriter:
 
 
 def _name_suffix(part: str, copy: PartCopy) -> str:
-    """Return what marks a file of weights that lacks its frozen tensors. Nobody takes `state` for a model."""
-    return TRAINABLE if copy.frozen_files and part != "state" else ""
+    """Return what marks a file of weights that lacks some tensors. Nobody takes `state` for a model."""
+    if part == "state":
+        return ""
+    if copy.is_sharded:
+        return SHARDED
+    return TRAINABLE if copy.frozen_files else ""
+
+
+def _shards_by_name(name: str, copy: PartCopy) -> dict[str, PublishedShard]:
+    """Return the shard files that go beside the file `name`."""
+    return {shard_name(name, number): shard for number, shard in enumerate(copy.shard_files(frozen=False))}
 
 
 def _is_present(weights: Path, frozen: Collection[str]) -> bool:

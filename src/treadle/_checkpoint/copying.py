@@ -1,6 +1,9 @@
-"""Copying the state to the CPU of rank 0, so that training can go on while it is written."""
+"""Copying the state to the CPU, so that training can go on while it is written.
 
-from collections.abc import Mapping
+Each rank copies its own shards, and rank 0 also all that is not sharded.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -10,33 +13,76 @@ from torch import Tensor
 from treadle import _codec
 from treadle._checkpoint import frozen
 from treadle._checkpoint.frozen import FrozenFile, PartlyFrozen
-from treadle._checkpoint.tensorfile import Snapshot, TensorBytes
+from treadle._checkpoint.shard_files import PublishedShard
+from treadle._checkpoint.shards import is_sharded_by_rows, local_shard, place_of
+from treadle._checkpoint.tensorfile import ShardGroup, Snapshot, TensorBytes
 
 _Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
+class ShardCopy:
+    """The content of one of this rank's shard files."""
+
+    snapshot: Snapshot
+    shapes: dict[str, tuple[int, ...]]
+    """Those of the whole tensors."""
+    frozen_file: FrozenFile | None = None
+
+    def sha256(self) -> str:
+        return self.frozen_file.sha256 if self.frozen_file else self.snapshot.write(None)
+
+    def non_finite(self) -> list[str]:
+        return self.frozen_file.non_finite if self.frozen_file else self.snapshot.non_finite()
+
+    def describe(self, files: Sequence[PublishedShard]) -> ShardGroup:
+        """Return the entry that lists these tensors, given every rank's file of them."""
+        return {
+            "tensors": {name: (self.snapshot.tensors[name].dtype, shape) for name, shape in self.shapes.items()},
+            "files": [file.sha256 for file in files],
+            "frozen": self.frozen_file is not None,
+        }
+
+
+@dataclass(frozen=True)
 class PartCopy:
-    """One part of the state, such as the model: what its own file holds, and the frozen files that hold the rest."""
+    """One part of the state, such as the model: what its own file holds, and the files that hold the rest."""
 
     own: Snapshot
     frozen_files: list[FrozenFile]
+    is_sharded: bool = False
+    shards: Sequence[ShardCopy] = ()
+    """This rank's. It has none if another node holds the same."""
+    published: Sequence[Sequence[PublishedShard]] = ()
+    """For each of `shards`, every rank's file. It is known once all have written theirs."""
+    non_finite_shards: Sequence[str] = ()
+    """The tensors that are not finite on some rank, which is known then too."""
 
     def write(self, file: IO[bytes] | None) -> str:
         """Write the part's own file, and return its SHA-256. With None, only hash it."""
         names_by_hash = {other.sha256: list(other.snapshot.tensors) for other in self.frozen_files}
-        return replace(self.own, frozen=names_by_hash).write(file)
+        groups = [group.describe(files) for group, files in zip(self.shards, self.published, strict=True)]
+        return replace(self.own, frozen=names_by_hash, shards=groups).write(file)
+
+    def shard_files(self, *, frozen: bool) -> list[PublishedShard]:
+        """Return every rank's files of frozen tensors, or of the others."""
+        groups = zip(self.shards, self.published, strict=True)
+        return [file for group, files in groups if frozen == (group.frozen_file is not None) for file in files]
 
     def non_finite(self) -> list[str]:
         """Return the names of the tensors that have a NaN or an infinity."""
-        return self.own.non_finite() + [name for other in self.frozen_files for name in other.non_finite]
+        in_frozen_files = [name for other in self.frozen_files for name in other.non_finite]
+        return [*self.own.non_finite(), *in_frozen_files, *self.non_finite_shards]
+
+    def non_finite_in_shards(self) -> list[str]:
+        return [name for group in self.shards for name in group.non_finite()]
 
 
 class StateCopier:
     """Keeps its memory from save to save. A part's next copy overwrites the one before.
 
     Args:
-        is_main: whether this is rank 0. The others only take part in gathering sharded tensors.
+        is_main: whether this is rank 0. The others copy only their shards.
     """
 
     def __init__(self, *, is_main: bool) -> None:
@@ -62,48 +108,67 @@ class StateCopier:
 
     def _copy_part(self, part: str, marked: PartlyFrozen) -> PartCopy:
         tree, tensors = _codec.encode(marked.state)
-        stored_once = frozen.worth_storing_once(tensors, marked.frozen)
-        old_buffers = self._buffers.pop(part, {})
-        buffers = {}
-        frozen_files = []
-        small_frozen = {}
-        for name, tensor in tensors.items():
-            if hasattr(tensor, "full_tensor"):  # sharded: the ranks gather one tensor at a time
-                tensor = tensor.full_tensor()
-            if not self._is_main:
-                continue
-            if name not in stored_once:
-                buffers[name] = _copy_to_cpu(tensor, old_buffers.pop(name, None))
-            elif frozen.size_in_bytes(tensor) >= frozen.OWN_FILE_BYTES:
-                frozen_files.append(self._frozen_file({name: tensor}, tensors))
-            else:
-                small_frozen[name] = tensor
-        if small_frozen:
-            frozen_files.append(self._frozen_file(small_frozen, tensors))
-        if self._is_main:
-            for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-                torch.cuda.synchronize(device)
-        self._buffers[part] = buffers
-        self._frozen_of_part[part] = [tuple(file.snapshot.tensors) for file in frozen_files]
-        own = Snapshot(tree, {name: TensorBytes.from_tensor(name, buffer) for name, buffer in buffers.items()})
-        return PartCopy(own, frozen_files)
+        sharded = {name: tensor for name, tensor in tensors.items() if is_sharded_by_rows(tensor)}
+        shards = {name: local_shard(tensor) for name, tensor in sharded.items() if place_of(tensor).is_first_replica}
+        whole = {name: _gathered(tensor) for name, tensor in tensors.items() if name not in sharded}
+        if not self._is_main:
+            whole = {}
+        local = whole | shards
+        # Decided without rank 0's other state, so that every rank puts the same tensors into a file.
+        stored_once = frozen.worth_storing_once(sharded, marked.frozen) if sharded else set()
+        stored_once |= frozen.worth_storing_once(tensors, marked.frozen) - sharded.keys()
 
-    def _frozen_file(self, whole: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> FrozenFile:
-        """Return the earlier file of these tensors if it has the same bits, and else a new one.
+        old_buffers = self._buffers.pop(part, {})
+        buffers = {
+            name: _copy_to_cpu(tensor, old_buffers.pop(name, None))
+            for name, tensor in local.items()
+            if name not in stored_once
+        }
+        frozen_files = self._frozen_files_of(whole, stored_once, tensors)
+        frozen_shards = self._frozen_files_of(shards, stored_once, tensors)
+        for device in {tensor.device for tensor in local.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+        self._buffers[part] = buffers
+        self._frozen_of_part[part] = [tuple(file.snapshot.tensors) for file in [*frozen_files, *frozen_shards]]
+
+        def shard_copy(snapshot: Snapshot, frozen_file: FrozenFile | None) -> ShardCopy:
+            return ShardCopy(snapshot, {name: tuple(sharded[name].shape) for name in snapshot.tensors}, frozen_file)
+
+        shard_copies = [shard_copy(file.snapshot, file) for file in frozen_shards]
+        if changing := {name: buffers[name] for name in shards if name in buffers}:
+            shard_copies.append(shard_copy(Snapshot.of(changing), None))
+        own = {name: TensorBytes.from_tensor(name, buffers[name]) for name in whole if name in buffers}
+        return PartCopy(Snapshot(tree, own), frozen_files, bool(sharded), shard_copies)
+
+    def _frozen_files_of(
+        self, local: Mapping[str, Tensor], stored_once: set[str], tensors: Mapping[str, Tensor]
+    ) -> list[FrozenFile]:
+        """Return a file for each large frozen tensor among `local`, and one for the small ones.
 
         Args:
-            whole: the tensors, gathered if they are sharded.
-            live: the part's tensors as they lie in memory, where nothing changes them during a save.
+            tensors: the state's tensors, which have their whole size also if they are sharded.
         """
-        names = tuple(whole)
-        memory = [_memory_of(live[name]) for name in names]
+        names = [name for name in local if name in stored_once]
+        large = {name: None for name in names if frozen.size_in_bytes(tensors[name]) >= frozen.OWN_FILE_BYTES}
+        groups = [[name] for name in large] + [[name for name in names if name not in large]]
+        return [self._frozen_file({name: local[name] for name in group}) for group in groups if group]
+
+    def _frozen_file(self, live: Mapping[str, Tensor]) -> FrozenFile:
+        """Return the earlier file of these tensors if it has the same bits, and else a new one."""
+        names = tuple(live)
+        memory = [_memory_of(tensor) for tensor in live.values()]
         is_compared = self._compared.get(names) == memory
         self._compared[names] = memory
-        if names in self._frozen_files and (is_compared or self._frozen_files[names].holds(whole)):
+        if names in self._frozen_files and (is_compared or self._frozen_files[names].holds(live)):
             return self._frozen_files[names]
         self._frozen_files.pop(names, None)  # frees its memory for the new one
-        self._frozen_files[names] = FrozenFile({name: _copy_to_cpu(tensor, None) for name, tensor in whole.items()})
+        self._frozen_files[names] = FrozenFile({name: _copy_to_cpu(tensor, None) for name, tensor in live.items()})
         return self._frozen_files[names]
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    """Return all of a tensor that is spread over the ranks in another way than by rows, such as a partial sum."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _copy_to_cpu(tensor: Tensor, buffer: Tensor | None) -> Tensor:
@@ -115,7 +180,7 @@ def _copy_to_cpu(tensor: Tensor, buffer: Tensor | None) -> Tensor:
 
 
 def _memory_of(tensor: Tensor) -> object:
-    """Return what two views of the same values have in common. A sharded tensor has no address, and equals no other."""
+    """Return what two views of the same values have in common. A subclass may have no address, and equals no other."""
     if type(tensor) is not Tensor:
         return object()
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from treadle._checkpoint.hashing import require_hashes
 from treadle._checkpoint.manifest import DamagedCheckpointError, require_hash
 from treadle._run import names
 from treadle._run.files import atomic_write, make_folder, reporting_write_errors, size_and_time, sync_folder
@@ -43,6 +44,24 @@ class FrozenFolder:
                 if not self.verified:  # the folder itself may be new
                     sync_folder(self._run)
             self.verified[sha256] = size_and_time(path)
+
+    def has(self, sha256: str) -> bool:
+        """Return whether the file with this hash is on the disk and intact. Any rank may ask."""
+        path = self.path / _file_name(sha256)
+        if not self._is_intact(path, sha256):
+            return False
+        self.verified[sha256] = size_and_time(path)
+        return True
+
+    def move_in(self, sha256: str, move: Callable[[Path], None]) -> None:
+        """Add a file that is written already. `move` moves it to the path that it is given."""
+        path = self.path / _file_name(sha256)
+        with reporting_write_errors(path):
+            make_folder(self.path)
+            inventory_of(self._run).add(path, sha256)
+            move(path)
+            sync_folder(self.path)
+            sync_folder(self._run)
 
     def remove_all_but(self, needed: Collection[str]) -> None:
         """Delete the run's files whose hashes are not in `needed`."""
@@ -80,15 +99,14 @@ def find_frozen_file(sha256: str, needed_by: Path) -> Path:
 
 def require_frozen_files(hashes: Iterable[str], needed_by: Path) -> None:
     """Raise `DamagedFrozenFileError` unless each of these files is there, and has its hash."""
-    for sha256 in hashes:
-        path = find_frozen_file(sha256, needed_by)
-        try:
-            require_hash(path, sha256)
-        except DamagedCheckpointError as error:
-            raise DamagedFrozenFileError(
-                f"{error} It holds frozen tensors of {needed_by}. If training never changed them, a new run of the "
-                "same script writes a file of that name, which you can copy over it."
-            ) from None
+    hashes_by_path = {find_frozen_file(sha256, needed_by): sha256 for sha256 in hashes}
+    try:
+        require_hashes(hashes_by_path)
+    except DamagedCheckpointError as error:
+        raise DamagedFrozenFileError(
+            f"{error} It holds frozen tensors of {needed_by}. If training never changed them, a new run of the "
+            "same script writes a file of that name, which you can copy over it."
+        ) from None
 
 
 def _file_name(sha256: str) -> str:

@@ -6,8 +6,9 @@ A run without checkpoints has an index of its labelled weights instead, which is
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 from typing import IO, Annotated, Any, NotRequired
 
@@ -23,6 +24,8 @@ MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.safetensors"
 TRAINABLE = "-trainable"
 """Is in the name of a file of weights that lacks the frozen tensors, so that it cannot pass for a whole model."""
+SHARDED = "-sharded"
+"""Is in the name of a file of weights that leaves its sharded tensors to the ranks' shard files."""
 PIN_FILE = "pinned"
 """An empty file that keeps a checkpoint from being deleted. It comes and goes, so the manifest does not list it."""
 
@@ -30,9 +33,10 @@ EXTRAS_SUFFIX = " (extras)"
 """Ends the label of the file that holds what belongs to some kept weights, and is not in the model's `state_dict`."""
 
 _COPY_BYTES = 1 << 22
+_SHARD_NAME = re.compile(r".*-rank(?P<number>\d+)\.safetensors")
 
 # A name in a manifest is never a path out of its folder.
-_PartName = Annotated[str, name_matching(re.compile(rf"[a-z]+({TRAINABLE})?\.safetensors"))]
+_PartName = Annotated[str, name_matching(re.compile(rf"[a-z]+({TRAINABLE}|{SHARDED})?(-rank\d+)?\.safetensors"))]
 _WeightsName = Annotated[str, name_matching(names.WEIGHTS)]
 _FrozenHash = Annotated[str, name_matching(names.SHA256)]
 
@@ -57,7 +61,7 @@ class _WeightsIndex(TypedDict):
     kept: dict[str, _WeightsName]
     """The file in `weights/` of each label, such as `best val/loss`."""
     weights: dict[_WeightsName, str]
-    """The SHA-256 of each of those files."""
+    """The SHA-256 of each of those files, and of their shard files."""
     frozen: NotRequired[dict[str, list[_FrozenHash]]]
     """The files in `frozen/` that hold the rest of each of those, and of each of a checkpoint's own files."""
     best: dict[str, _BestValue]
@@ -67,7 +71,7 @@ class _Manifest(_WeightsIndex):
     """What a checkpoint's manifest has besides."""
 
     files: dict[_PartName, str]
-    """The SHA-256 of each file in the checkpoint's folder."""
+    """The SHA-256 of each file in the checkpoint's folder, shard files included."""
     infinite: list[str] | None
     """The model's tensors that were not finite from the start."""
     logs: dict[str, Count]
@@ -113,8 +117,24 @@ def _read_self_hashed(path: Path, schema: type[_WeightsIndex]) -> dict[str, Any]
 
 
 def part_file_names(part: str) -> list[str]:
-    """Return the names that the file of a part, such as `model`, may have: whole, and without its frozen tensors."""
-    return [f"{part}.safetensors", f"{part}{TRAINABLE}.safetensors"]
+    """Return the names that the file of a part, such as `model`, may have."""
+    return [f"{part}{suffix}.safetensors" for suffix in ("", TRAINABLE, SHARDED)]
+
+
+def shard_name(name: str, number: int) -> str:
+    """Return the name of a shard file that lies beside the file `name`."""
+    return f"{name.removesuffix('.safetensors')}-rank{number}.safetensors"
+
+
+def shard_names(name: str, among: Container[str]) -> list[str]:
+    """Return the names of all the shard files of the file `name`. A whole file has none."""
+    return list(takewhile(among.__contains__, (shard_name(name, number) for number in count())))
+
+
+def shard_number(name: str) -> int | None:
+    """Return the rank that wrote the file of this name, if it is a shard file."""
+    match = _SHARD_NAME.fullmatch(name)
+    return int(match["number"]) if match else None
 
 
 def part_file(manifest: Mapping[str, Any], part: str) -> str | None:

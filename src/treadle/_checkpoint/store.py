@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle._checkpoint.frozen_folder import DamagedFrozenFileError, FrozenFolder, require_frozen_files
+from treadle._checkpoint.hashing import require_hashes
 from treadle._checkpoint.manifest import (
     MANIFEST_FILE,
     PIN_FILE,
@@ -23,8 +24,9 @@ from treadle._checkpoint.manifest import (
     part_file,
     part_file_names,
     read_manifest,
-    require_hash,
+    shard_number,
 )
+from treadle._checkpoint.shard_files import UNPLACED_NAME, PublishedShard, place_shard
 from treadle._checkpoint.weights_folder import WeightsFolder
 from treadle._migration import FORMAT
 from treadle._run import names
@@ -41,7 +43,7 @@ from treadle._run.inventory import Inventory, inventory_of
 from treadle.errors import RunError, warn
 
 _CHECKPOINTS_TO_KEEP = 2
-_WRITTEN_NAMES = (names.CHECKPOINT, names.WEIGHTS, names.FROZEN)
+_WRITTEN_NAMES = (names.CHECKPOINT, names.WEIGHTS, names.FROZEN, UNPLACED_NAME)
 _PARTIAL_NAME = re.compile(rf"\.(old-)?({'|'.join(name.pattern for name in _WRITTEN_NAMES)}){re.escape(PARTIAL)}")
 
 
@@ -56,8 +58,7 @@ class Checkpoint:
     def verified(cls, path: Path) -> "Checkpoint":
         """Read the manifest, and hash each file with its frozen ones. Raise `DamagedCheckpointError` if one fails."""
         manifest = read_manifest(path)
-        for name, sha256 in manifest["files"].items():
-            require_hash(path / name, sha256)
+        require_hashes({path / name: sha256 for name, sha256 in manifest["files"].items()})
         require_frozen_files(frozen_hashes(manifest, manifest["files"]), path / _model_file(manifest))
         return cls(path, manifest)
 
@@ -74,13 +75,19 @@ class CheckpointStore:
     """The folders `checkpoints/`, `weights/` and `frozen/` of one run."""
 
     def __init__(self, run: Path) -> None:
-        self._run = run
+        self.run = run
         self.checkpoints = run / "checkpoints"
         self.weights = WeightsFolder(run)
         self.frozen = FrozenFolder(run)
 
     def write_checkpoint(
-        self, step: int, writers: Mapping[str, FileWriter], fields: Mapping[str, object], *, pinned: bool = False
+        self,
+        step: int,
+        writers: Mapping[str, FileWriter],
+        fields: Mapping[str, object],
+        *,
+        pinned: bool = False,
+        shards: Mapping[str, PublishedShard] | None = None,
     ) -> None:
         """Write a checkpoint into a hidden folder, and rename that once all of it is on the disk.
 
@@ -88,8 +95,9 @@ class CheckpointStore:
             writers: the function that writes each file, by the file's name.
             fields: further entries for the manifest.
             pinned: whether it is never deleted. One that replaces a pinned checkpoint is pinned in any case.
+            shards: the shard files that the ranks have published, by their names in the checkpoint.
         """
-        inventory = inventory_of(self._run)
+        inventory = inventory_of(self.run)
         target = self._path_for_step(step, inventory)
         partial = target.with_name(f".{target.name}{PARTIAL}")
         with reporting_write_errors(target):
@@ -97,7 +105,11 @@ class CheckpointStore:
                 require_still_ours(partial)
                 partial.mkdir(parents=True)
                 hashes = {name: _write_synced(partial / name, write) for name, write in writers.items()}
-                manifest = {"format": FORMAT, "layout": "whole", "step": step, "files": hashes, **fields}
+                for name, shard in (shards or {}).items():
+                    place_shard(self.run, shard, partial / name)
+                    hashes[name] = shard.sha256
+                layout = "whole" if shards is None else "sharded"
+                manifest = {"format": FORMAT, "layout": layout, "step": step, "files": hashes, **fields}
                 _write_manifest(partial, manifest)
                 if pinned:
                     (partial / PIN_FILE).touch()
@@ -123,9 +135,9 @@ class CheckpointStore:
 
     def list_checkpoints(self) -> list[Path]:
         """Return the run's checkpoints, the oldest first and not yet verified."""
-        if not names.is_run(self._run):  # a folder of bare checkpoints can be read from, but no run starts in one
+        if not names.is_run(self.run):  # a folder of bare checkpoints can be read from, but no run starts in one
             return self._all_checkpoints()
-        return self._checkpoints_of_run(inventory_of(self._run))
+        return self._checkpoints_of_run(inventory_of(self.run))
 
     def newest(self) -> Checkpoint | None:
         """Return the run's newest checkpoint that verifies. Raise `RunError` if there are some, and none does."""
@@ -144,7 +156,7 @@ class CheckpointStore:
             raise RunError(f"Every checkpoint in {self.checkpoints} is damaged. Move that folder away to start afresh.")
         if foreign := self._all_checkpoints():
             raise RunError(
-                f"{foreign[-1]} was not written by a run in {self._run}, and there is no checkpoint that was. Move it "
+                f"{foreign[-1]} was not written by a run in {self.run}, and there is no checkpoint that was. Move it "
                 f"away to start afresh. To use its weights, name it in full: trainer.load({str(foreign[-1])!r}), or "
                 f"init_from={foreign[-1]}."
             )
@@ -164,7 +176,7 @@ class CheckpointStore:
         That is what a kill left half written, and an index of weights with the files that only it names. The damaged
         checkpoints that `newest` skipped are set aside.
         """
-        inventory = inventory_of(self._run)
+        inventory = inventory_of(self.run)
         with reporting_write_errors(self.checkpoints):
             for folder in (self.checkpoints, self.weights.path, self.frozen.path):
                 for path in names.matching(folder, f".*{PARTIAL}", _PARTIAL_NAME):
@@ -184,7 +196,7 @@ class CheckpointStore:
 
         Pinned checkpoints stay, and are not counted. All that is the user's stays too.
         """
-        inventory = inventory_of(self._run)
+        inventory = inventory_of(self.run)
         with reporting_write_errors(self.checkpoints):
             checkpoints = [path for path in self._checkpoints_of_run(inventory) if not is_pinned(path)]
             old_checkpoints = checkpoints[:-keep] if keep else checkpoints
@@ -205,7 +217,7 @@ class CheckpointStore:
     def _remove_results(self) -> None:
         """The run has gone on, so its final scores no longer describe it."""
         for name in names.RESULTS:
-            inventory_of(self._run).remove(self._run / name)
+            inventory_of(self.run).remove(self.run / name)
 
     def _remove_unused(self, weights_in_use: Iterable[str], frozen_in_use: Iterable[str], inventory: Inventory) -> None:
         try:
@@ -282,6 +294,7 @@ def _is_removable(checkpoint: Path, inventory: Inventory) -> bool:
         file_names = read_manifest(checkpoint)["files"].keys()
     except DamagedCheckpointError:
         file_names = {name for part in ("model", "ema", "state") for name in part_file_names(part)}
+        file_names |= {path.name for path in checkpoint.glob("*") if shard_number(path.name) is not None}
     if not inventory.is_listed(checkpoint) or not checkpoint.is_dir():
         return False
     return {path.name for path in checkpoint.iterdir()} <= {*file_names, MANIFEST_FILE, PIN_FILE}

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Size, Tensor, nn
 
+from treadle import _codec
+from treadle._checkpoint.shards import is_sharded
+from treadle._checkpoint.stored_tensor import StoredTensor, read_stored
 from treadle.errors import RunError, SettingError
 
 _WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -31,15 +34,12 @@ def plain_state_dict(model: nn.Module, *, keep_vars: bool = False) -> dict[str, 
     return {plain_name(name): value for name, value in model.state_dict(keep_vars=keep_vars).items()}
 
 
-def local_shard(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a tensor, which is all of it unless it is sharded."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def sharded_like(live: Any, saved: Any) -> Any:
-    """Return a saved value, sharded like the live one if that is a sharded tensor."""
-    if not hasattr(live, "device_mesh") or hasattr(saved, "device_mesh"):
-        return saved
+    """Return a saved value, sharded like the live one if that is a sharded tensor. A `StoredTensor` is read now."""
+    if isinstance(saved, StoredTensor):
+        return saved.read_like(live)
+    if not is_sharded(live) or is_sharded(saved):
+        return read_stored(saved)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
@@ -93,8 +93,10 @@ def require_state_dict(state: object, source: object) -> None:
         raise RunError(f"{source} does not hold a model's weights by their names.")
 
 
-def _memory_id(value: object) -> int:
-    """Return a number that tied weights share."""
+def _memory_id(value: object) -> object:
+    """Return a value that tied weights share."""
+    if isinstance(value, Tensor) and is_sharded(value):
+        return _codec.address_of(value)
     return value.data_ptr() if type(value) is Tensor and value.numel() else id(value)
 
 

@@ -1,6 +1,6 @@
 """A run's `weights/`: the files of its labelled weights, and their index in a run that saves no checkpoints."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,16 @@ class WeightsFolder:
         with reporting_write_errors(path):
             self.written[name] = size_and_time(path)
         return sha256
+
+    def move_in(self, name: str, sha256: str, move: Callable[[Path], None]) -> None:
+        """Add a file that is written already. `move` moves it to the path that it is given."""
+        inventory = inventory_of(self._run)
+        path = self.path / name
+        inventory.refuse_if_foreign(path)
+        with reporting_write_errors(path):
+            inventory.add(path, sha256)
+            move(path)
+            self.written[name] = size_and_time(path)
 
     def remove_all_but(self, needed: Collection[str]) -> None:
         """Delete the run's weights whose names are not in `needed`."""

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ T = TypeVar("T")
 _BUCKET_NUMEL = 1 << 23
 _FAILURE_KEY = "treadle/failure"
 _CONNECTION_LOST = re.compile(r"by peer|Broken pipe|gloo/transport")
+
+_before_collective: ContextVar[Callable[[], None] | None] = ContextVar("before_collective", default=None)
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,16 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @cached_property
+    def in_background(self) -> "World":
+        """The same processes, for the collectives of another thread. Every rank must first ask at the same point."""
+        return World(self.rank, self.size, cast("dist.ProcessGroup", dist.new_group(backend="gloo")))
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
+            _prepare_collective()
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
@@ -48,6 +57,7 @@ class World:
         """Return the largest of each number over the ranks. This is how the ranks agree on flags."""
         if self.size == 1:
             return list(numbers)
+        _prepare_collective()
         packed = torch.tensor(numbers, dtype=torch.int64)
         dist.all_reduce(packed, dist.ReduceOp.MAX, group=self.host_group)
         return packed.tolist()
@@ -110,10 +120,26 @@ class World:
                 outcome = [function()]
             except TreadleError as error:
                 outcome = [error]
+        _prepare_collective()
         dist.broadcast_object_list(outcome, 0, group=self.host_group)
         if isinstance(outcome[0], TreadleError):
             raise outcome[0]
         return outcome[0]
+
+
+@contextmanager
+def calling_before_collectives(function: Callable[[], None] | None) -> Iterator[None]:
+    """Call `function` before each `gather`, `maximum` and `on_main`, for work that other ranks may be waiting on."""
+    token = _before_collective.set(function)
+    try:
+        yield
+    finally:
+        _before_collective.reset(token)
+
+
+def _prepare_collective() -> None:
+    if function := _before_collective.get():
+        function()
 
 
 def _is_lost_connection(error: Exception) -> bool:

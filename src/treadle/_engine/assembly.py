@@ -9,9 +9,11 @@ from torch.optim import LBFGS, Optimizer
 
 from treadle._checkpoint.weights import unwrap_model
 from treadle._distributed.world import World
+from treadle._engine import initial_weights
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.changes.run_changes import RunChangeTracker
 from treadle._engine.conditions import Conditions
+from treadle._engine.initial_weights import InitArgument
 from treadle._engine.kept_weights import KeptWeights
 from treadle._engine.resume.data_signature import DataSignature
 from treadle._engine.resume.script_signature import ScriptSignature
@@ -21,6 +23,7 @@ from treadle._engine.trainer_state import TrainerState
 from treadle._scoring.best_tracker import BestTracker, Monitor
 from treadle._scoring.evaluation import Evaluator
 from treadle._step.custom_update import CustomUpdater
+from treadle._step.meta_init import MetaTensors
 from treadle._step.objective import Objective
 from treadle._step.optimizers import Optimizers
 from treadle._step.skipping import SkippingUpdater
@@ -43,8 +46,13 @@ def make_strategy(
     objective: Callable[..., Any] | None,
     val_objective: Callable[..., Any] | None,
     has_custom_update: bool,
+    init: InitArgument,
+    seed: int,
 ) -> Strategy:
-    """Join the model with its loss, on the device, and return how it runs: by itself, with DDP or with FSDP."""
+    """Join the model with its loss, on the device, and return how it runs: by itself, with DDP or with FSDP.
+
+    A model from the meta device gets its weights here, by `init` and `seed`.
+    """
     plain_model = unwrap_model(model)
     if conditions.sync_batchnorm and world.size > 1:
         _convert_to_sync_batchnorm(plain_model, on_cuda=conditions.device.type == "cuda")
@@ -53,15 +61,25 @@ def make_strategy(
         model_with_loss.set_val_function(val_objective)
     if conditions.compile:
         model_with_loss.compile_for_training(graphs=conditions.compile == "graphs")
-    if world.size == 1 or has_custom_update or conditions.invariant:
-        strategy = Strategy(model_with_loss, world)
-        strategy.is_invariant = conditions.invariant
-        return strategy
-    if conditions.parallel == "ddp":
-        return DDPStrategy(model_with_loss, world)
-    from treadle._step.fsdp import FSDPStrategy  # slow to import
+    meta_tensors = MetaTensors(model_with_loss, conditions.device)
+    sources = initial_weights.as_sources(init, meta_tensors)
 
-    return FSDPStrategy(model_with_loss, world)
+    strategy: Strategy
+    if world.size > 1 and conditions.parallel != "ddp":
+        from treadle._step.fsdp import FSDPStrategy  # slow to import
+
+        strategy = FSDPStrategy(model_with_loss, world, meta_tensors, hybrid=conditions.parallel == "hsdp")
+    else:
+        needs_no_wrapper = world.size == 1 or has_custom_update or conditions.invariant
+        strategy = (Strategy if needs_no_wrapper else DDPStrategy)(model_with_loss, world)
+        strategy.is_invariant = conditions.invariant
+        if meta_tensors:
+            meta_tensors.allocate(model_with_loss)
+            model_with_loss.to(conditions.device)
+            strategy.replaced = meta_tensors.replacements()
+    if meta_tensors:
+        initial_weights.initialise(meta_tensors, sources, seed, world)
+    return strategy
 
 
 def check_invariant(
@@ -77,7 +95,7 @@ def check_invariant(
         "update=": has_custom_update,
         "halve_on_oom": halve_on_oom,
         "sync_batchnorm": conditions.sync_batchnorm,
-        "parallel='fsdp'": conditions.parallel == "fsdp",
+        f"parallel={conditions.parallel!r}": conditions.parallel != "ddp",
     }
     for name, is_used in conflicts.items():
         if is_used:

@@ -10,6 +10,9 @@ from treadle._engine.changes.variable_records import Changes, VariableKey
 from treadle._engine.resume.data_signature import ContentBySet
 from treadle._engine.resume.signature import StoredSignature
 
+SHAPED_LIKE_PARAMETERS = ("objective", "optimizers", "training weights", "averaged")
+"""Under FSDP these entries are read as `StoredTensor`s, so that each rank can take its own rows of them."""
+
 CheckpointState = TypedDict(
     "CheckpointState",
     {

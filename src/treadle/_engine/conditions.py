@@ -40,7 +40,7 @@ class Conditions:
     processes: int
     precision: Literal["fp32", "tf32", "bf16", "fp16"]
     deterministic: bool
-    parallel: Literal["ddp", "fsdp"]
+    parallel: Literal["ddp", "fsdp", "hsdp"]
     invariant: bool
     sync_batchnorm: bool
     compile: bool | Literal["graphs"]

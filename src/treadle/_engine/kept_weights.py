@@ -23,6 +23,7 @@ from treadle._engine.changes.run_changes import RunChangeTracker, search_objecti
 from treadle._engine.changes.scopes import ScopeSearch
 from treadle._engine.changes.variables import VariableTracker
 from treadle._engine.frozen_names import frozen_names
+from treadle._step.meta_init import MetaTensors
 from treadle._step.objective import Objective
 from treadle._step.updater import Updater
 from treadle.errors import SettingError
@@ -160,7 +161,10 @@ def load_stored_weights(model: nn.Module, stored: StoredWeights, source: str | P
         search.add_model(model)
         return search
 
-    device = next((param.device for param in model.parameters()), torch.device("cpu"))
+    device = next((param.device for param in model.parameters() if not param.is_meta), torch.device("cpu"))
+    if meta_tensors := MetaTensors(nn.ModuleDict({"model": model}), device):
+        meta_tensors.allocate(model)
+        meta_tensors.initialise(0, [], stored.weights)
     _load_with_variables(model, stored, source, VariableTracker(search_model, device), strict=True, only_tensors=False)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle import _nest
 from treadle._checkpoint.frozen import PartlyFrozen
+from treadle._checkpoint.shards import is_sharded
 from treadle._checkpoint.weights import plain_state_dict
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.changes.run_changes import RunChangeTracker
@@ -108,7 +109,7 @@ class TrainerState:
             "streams": plan.train.state_dict(),
             "validation data": {name: feed.state_dict() for name, feed in plan.val.items()},
             "running": train_metrics.state_dict(),
-            "callbacks": world.gather(self.callbacks.state_dict()),
+            "callbacks": self._callback_states(),
             "extras of last": extras,
             "extras of ema": self.changes.weight_extras(ema.tensors_by_live_id()) if ema else {},
         }
@@ -120,6 +121,17 @@ class TrainerState:
         frozen_outside = frozen_names(objective, self.updater) if state["objective"] else set()
         files["state"] = PartlyFrozen(state, {f"objective/{name}" for name in frozen_outside})
         return files
+
+    def _callback_states(self) -> list[dict[str, Any]]:
+        """Return every rank's. A sharded tensor is the same tensor on all of them, so it is not sent."""
+        world = self.strategy.world
+        state = self.callbacks.state_dict()
+        sharded = list(filter(is_sharded, _nest.leaves(state))) if self.strategy.is_sharded else []
+        if not sharded:
+            return world.gather(state)
+        by_rank = world.gather(_nest.map_tensors(lambda tensor: ... if is_sharded(tensor) else tensor, state))
+        remaining = iter(sharded * world.size)
+        return _nest.map_leaves(lambda leaf: next(remaining) if leaf is ... else leaf, by_rank)
 
     def _with_settings_of_rank_zero(self, signature: ResumeSignature) -> ResumeSignature:
         """An objective may read a value that differs by rank. Rank 0's is the one that is saved and compared."""

@@ -98,11 +98,11 @@ def check_argument_types(optimizer: object, metrics: object, callbacks: object, 
 
 
 def check_parallel_and_compile(parallel: str, compile: bool | str | None) -> None:
-    if parallel not in ("ddp", "fsdp"):
-        raise SettingError(f"parallel={parallel!r} is unknown. Choose 'ddp' or 'fsdp'.")
+    if parallel not in ("ddp", "fsdp", "hsdp"):
+        raise SettingError(f"parallel={parallel!r} is unknown. Choose 'ddp', 'fsdp' or 'hsdp'.")
     if compile not in (False, True, None, "graphs"):
         raise SettingError(f"compile={compile!r} is unknown. Choose False, True or 'graphs'.")
-    if compile == "graphs" and parallel == "fsdp":
+    if compile == "graphs" and parallel != "ddp":
         raise SettingError("CUDA graphs need weights that stay in place, and FSDP moves them. Use compile=True.")
 
 
@@ -115,7 +115,7 @@ def check_custom_update(
         "halve_on_oom": halve_on_oom,
         "compile": compile,
         "precision='fp16'": precision == "fp16",
-        "parallel='fsdp'": parallel == "fsdp",
+        f"parallel={parallel!r}": parallel != "ddp",
     }
     for name, is_used in features.items():
         if is_used:

@@ -10,5 +10,6 @@
 | optimizer state                                | `optimizers.py`                              |
 | the exponential moving average (EMA)           | `ema.py`                                     |
 | DDP (DistributedDataParallel)                  | `strategy.py`                                |
-| FSDP sharding                                  | `fsdp.py`, `fsdp_optimizers.py`              |
+| FSDP sharding                                  | `fsdp.py`, and the other `fsdp_*.py`         |
+| models built on the meta device                | `meta_init.py`                               |
 """

@@ -15,7 +15,8 @@ from torch.nn.functional import normalize
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from treadle._checkpoint.weights import local_shard, plain_name, plain_state_dict, sharded_like
+from treadle._checkpoint.shards import local_shard
+from treadle._checkpoint.weights import plain_name, plain_state_dict, sharded_like
 from treadle._step.objective import Objective
 from treadle.errors import SettingError
 

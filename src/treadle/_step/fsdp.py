@@ -3,21 +3,27 @@
 A unit is a module whose parameters FSDP gathers together. The units are the model's blocks, and a root for the rest.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, empty
 from torch.optim import Optimizer
 
+from treadle._checkpoint.shards import is_sharded
+from treadle._checkpoint.stored_tensor import StoredTensor
 from treadle._distributed.world import World
 from treadle._step.empty_terms import backward_nodes
+from treadle._step.fsdp_blocks import find_blocks
+from treadle._step.fsdp_evaluation import BlockGatherer
 from treadle._step.fsdp_optimizers import prepare_optimizer_for_shards
+from treadle._step.meta_init import MetaTensors
 from treadle._step.objective import Objective
 from treadle._step.strategy import Strategy
 from treadle.errors import SettingError
@@ -27,26 +33,44 @@ _END_OF_FORWARD = -1
 
 
 class FSDPStrategy(Strategy):
-    """Shards the model in place, and raises an error where processes that diverge would make FSDP hang."""
+    """Shards the model in place, and raises an error where processes that diverge would make FSDP hang.
 
-    def __init__(self, objective: Objective, world: World) -> None:
+    Args:
+        objective: Holds the model.
+        world: The processes.
+        meta_tensors: Those of the objective. They are allocated here, one unit at a time.
+        hybrid: Whether to shard within each node only, and replicate across the nodes.
+    """
+
+    is_sharded = True
+
+    def __init__(self, objective: Objective, world: World, meta_tensors: MetaTensors, *, hybrid: bool) -> None:
         super().__init__(objective, world)
-        if any(_is_sharded(param) for param in objective.parameters()):
+        if any(is_sharded(param) for param in objective.parameters()):
             raise SettingError("This model is sharded already. Make a new one, and load the weights into that.")
-        super().start()  # while the parameters are still whole
-        self._unsharded_names = {param: name for name, param in objective.named_parameters()}
-        for param, name in self._unsharded_names.items():
+        unsharded = dict(objective.named_parameters())
+        for name, param in unsharded.items():
             if not param.ndim:
                 raise SettingError(f"FSDP cannot shard the scalar parameter {name}. Give it the shape (1,).")
-            param.data = param.data.contiguous()  # FSDP rejects channels_last
+        self._mesh = _make_mesh(objective.device, world, hybrid=hybrid)
+        meta_tensors.move_others_to_device()
+        world.broadcast_from_main(
+            [tensor for tensor in [*unsharded.values(), *objective.buffers()] if not tensor.is_meta]
+        )
+        objective.caches_casts = False  # the cache would grow into a copy of the whole model
 
-        self._mesh = init_device_mesh(objective.device.type, (world.size,))
-        use_counts = Counter(param for _, param in objective.named_parameters(remove_duplicate=False))
         # `fully_shard` gives these modules FSDP's methods, which their static types lack.
         self._root: Any = _RootUnit(objective)
-        self._blocks: list[Any] = list(_find_blocks(objective, use_counts))
+        self._blocks: list[Any] = find_blocks(objective)
+        for block in self._blocks:
+            block.register_forward_hook(_own_output)
         for unit in [*self._blocks, self._root]:
+            meta_tensors.allocate(unit)
+            for param in unit.parameters():
+                if not is_sharded(param):
+                    param.data = param.data.contiguous()  # FSDP rejects channels_last
             fully_shard(unit, mesh=self._mesh)
+        self.replaced = {unsharded[name]: shard for name, shard in objective.named_parameters()}
 
         self._is_evaluating = False
         self._gathered_ids: dict[Tensor, tuple[int, int]] = {}
@@ -56,21 +80,17 @@ class FSDPStrategy(Strategy):
         self._register_divergence_checks()
 
     def adopt(self, optimizers: list[Optimizer]) -> None:
-        """Point an optimizer that was made before the sharding at the shards."""
-        shards_by_name = dict(self.objective.named_parameters())
-        shards = set(shards_by_name.values())
+        super().adopt(optimizers)
+        shards = set(self.objective.parameters())
         for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                if optimizer.state and not shards.issuperset(group["params"]):
-                    raise SettingError("With parallel='fsdp', pass this optimizer as a function of the model.")
-                if not all(param in shards or param in self._unsharded_names for param in group["params"]):
-                    raise SettingError("With parallel='fsdp', the optimizer may hold only the model's parameters.")
-                group["params"] = [
-                    param if param in shards else shards_by_name[self._unsharded_names[param]]
-                    for param in group["params"]
-                ]
+            if not all(shards.issuperset(group["params"]) for group in optimizer.param_groups):
+                raise SettingError("With parallel='fsdp', the optimizer may hold only the model's parameters.")
             prepare_optimizer_for_shards(optimizer, self._mesh, self.objective.device)
-        self._unsharded_names = {}  # frees the whole tensors
+
+    def read_sharded(self, stored: StoredTensor) -> Tensor:
+        placements = [*[Replicate()] * (self._mesh.ndim - 1), Shard(0)]
+        shard = empty(stored.shape, dtype=stored.dtype, device_mesh=self._mesh, placements=placements)
+        return stored.read_shard_into(shard)
 
     def start(self) -> None:
         """Do nothing: the processes were given the same model before it was sharded."""
@@ -81,24 +101,21 @@ class FSDPStrategy(Strategy):
 
     @contextmanager
     def evaluation_context(self) -> Iterator[None]:
-        """Gather the parameters once. A gather in every forward pass would hang when a process has fewer batches."""
+        """Gather the root's parameters once, and each block's when it is called."""
+        if self._is_evaluating:
+            yield
+            return
         with super().evaluation_context():
-            was_evaluating = self._is_evaluating
             try:
                 self._is_evaluating = True
-                for block in self._blocks:
-                    block.set_reshard_after_forward(False, recurse=False)
                 self._run_root_without_batch()
-                for unit in [self._root, *self._blocks]:
-                    unit.unshard()
-                yield
+                self._root.unshard()
+                with BlockGatherer(self._blocks, self.world).gathering_on_demand() if self._blocks else nullcontext():
+                    yield
                 self._run_root_without_batch()
             finally:
-                self._is_evaluating = was_evaluating
-                for block in self._blocks:
-                    block.set_reshard_after_forward(True, recurse=False)
-                for unit in [self._root, *self._blocks]:
-                    unit.reshard()
+                self._is_evaluating = False
+                self._root.reshard()
 
     def _run_root_without_batch(self) -> None:
         """FSDP takes the first unit to run for its root, and prefetches from the last, so all must agree on both."""
@@ -134,7 +151,7 @@ class FSDPStrategy(Strategy):
     @torch.compiler.disable
     def _record_gathered_parameters(self, unit_index: int, unit: nn.Module, args: object) -> None:
         for param_index, param in enumerate(unit.parameters()):
-            if not _is_sharded(param):
+            if not is_sharded(param):
                 self._gathered_ids[param] = (unit_index, param_index)
 
     @torch.compiler.disable
@@ -167,17 +184,30 @@ class _RootUnit(nn.Module):
         return self.objective(*args) if args else None
 
 
-def _is_sharded(param: Tensor) -> bool:
-    return hasattr(param, "to_local")
+@torch.compiler.disable
+def _own_output(block: nn.Module, args: object, output: object) -> object:
+    """Copy an output that is a view. An in-place layer after it would remove FSDP's hook for the backward pass."""
+    if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
+        return output.clone()
+    return output
 
 
-def _find_blocks(module: nn.Module, use_counts: Mapping[nn.Parameter, int]) -> Iterator[nn.Module]:
-    """Yield the outermost compound layers within lists of layers, unless they share a parameter with another."""
-    is_layer_list = isinstance(module, (nn.Sequential, nn.ModuleList))
-    for child in module.children():
-        is_compound = any(True for _ in child.children()) and not isinstance(child, (nn.ModuleList, nn.ModuleDict))
-        has_only_unshared_params = {use_counts[param] for param in child.parameters()} == {1}
-        if is_layer_list and is_compound and has_only_unshared_params:
-            yield child
-        else:
-            yield from _find_blocks(child, use_counts)
+def _make_mesh(device: torch.device, world: World, *, hybrid: bool) -> DeviceMesh:
+    """Return the ranks as one row, or for hybrid sharding with a row for each node."""
+    ranks_per_node = _ranks_per_node(world) if hybrid else world.size
+    if ranks_per_node == world.size:
+        return init_device_mesh(device.type, (world.size,))
+    shape = (world.size // ranks_per_node, ranks_per_node)
+    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _ranks_per_node(world: World) -> int:
+    counts = set(world.gather(os.environ.get("LOCAL_WORLD_SIZE", "unset")))
+    count = min(counts)
+    if len(counts) > 1 or not count.isdecimal() or not int(count) or world.size % int(count):
+        raise SettingError(
+            f"parallel='hsdp' needs the same number of processes on every node, and of these {world.size} processes "
+            f"LOCAL_WORLD_SIZE is {' and '.join(sorted(counts))}. Start them with torchrun and one --nproc-per-node, "
+            "or use parallel='fsdp'."
+        )
+    return int(count)

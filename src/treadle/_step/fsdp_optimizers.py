@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from treadle import _seeding
@@ -38,9 +38,9 @@ def _find_problem_on_shards(optimizer: Optimizer, mesh: DeviceMesh, device: torc
     """Try an optimizer of the same class on a small matrix, whole and sharded. Return what went wrong, if anything."""
 
     def shard(tensor: Tensor) -> Tensor:
-        return distribute_tensor(tensor.clone(), mesh, [Shard(0)])
+        return distribute_tensor(tensor.clone(), mesh, [*[Replicate()] * (mesh.ndim - 1), Shard(0)])
 
-    initial = torch.arange(8.0 * mesh.size(), device=device).reshape(-1, 4).sin()
+    initial = torch.arange(8.0 * mesh.shape[-1], device=device).reshape(-1, 4).sin()
     try:
         expected = _change_in_two_steps(optimizer, initial, Tensor.clone)
         is_repeatable = torch.equal(expected, _change_in_two_steps(optimizer, initial, Tensor.clone))

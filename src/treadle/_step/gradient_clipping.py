@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from treadle._checkpoint.weights import local_shard
+from treadle._checkpoint.shards import local_shard, place_of
 from treadle._distributed.world import World
 
 
@@ -30,7 +30,8 @@ def clip_gradients(
     total_norm = torch.linalg.vector_norm(torch.stack(norms))  # a third of `get_total_norm`'s time
     is_sharded = local_gradients[0] is not gradients[0]
     if is_sharded:
-        total_norm = world.sum(total_norm.square()).sqrt()
+        num_replicas = world.size // place_of(gradients[0]).num_shards
+        total_norm = (world.sum(total_norm.square()) / num_replicas).sqrt()
     if max_norm is not None:
         clip_factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_(local_gradients, clip_factor)

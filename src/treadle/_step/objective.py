@@ -11,6 +11,7 @@ from treadle import _nest
 from treadle._step import mixed_precision
 from treadle._step.empty_terms import guard_empty_terms
 from treadle._step.loss_weights import LossWeighting
+from treadle._step.meta_init import has_meta_tensors
 from treadle._step.result import ForwardOutput, Result, validate_result, validate_val_result
 from treadle._step.train_eval_modes import set_modes
 from treadle.errors import DataError, SettingError
@@ -65,7 +66,10 @@ class Objective(nn.Module):
         """External parameters: those that an optimizer trains outside `model` and `function`, such as a temperature."""
         self.outside = nn.ModuleList()
         """The layers that the external parameters belong to."""
-        self.to(device)
+        self.caches_casts = True
+        """Whether autocast may keep each weight in half precision until the forward pass ends."""
+        if not has_meta_tensors(self):  # those get their place one layer at a time
+            self.to(device)
 
     # The forward pass
 
@@ -142,7 +146,7 @@ class Objective(nn.Module):
 
     def autocast(self, *, cache: bool = True) -> AbstractContextManager:
         """Return the mixed precision context for a forward pass."""
-        return mixed_precision.autocast(self.precision, self.device, cache=cache)
+        return mixed_precision.autocast(self.precision, self.device, cache=cache and self.caches_casts)
 
     # torch.compile and CUDA graphs
 

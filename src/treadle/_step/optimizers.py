@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle import _codec
+from treadle._checkpoint.shards import is_sharded
+from treadle._checkpoint.stored_tensor import read_stored
 from treadle._checkpoint.weights import plain_name, sharded_like
 from treadle._configs.partials import build_optimizer
 from treadle._step.strategy import Strategy
@@ -51,6 +53,8 @@ class Optimizers:
         self._optimizers_with_modes: list[Any] = list(filter(_has_train_and_eval, self.all))
         if set(objective.parameters()).isdisjoint(self._params_in_groups()):
             raise SettingError("The optimizer holds none of this model's parameters. Was it made for another model?")
+        if any(param.is_meta for param in self._params_in_groups()):
+            raise SettingError("The optimizer holds a parameter on the meta device that is not the model's.")
         self.refresh()
         self._move_state_to_device()
 
@@ -188,6 +192,9 @@ class Optimizers:
     def _load_optimizer(
         self, optimizer: Optimizer, saved: OptimizerState, live_settings: Mapping[int, Collection[str]]
     ) -> None:
+        params_by_name = {name: param for param, name in self.names.items()}
+        states = {name: read_stored(values, params_by_name.get(name)) for name, values in saved["state"].items()}
+        saved = read_stored({**saved, "state": states})
         current = optimizer.state_dict()
         param_indices = _param_indices(optimizer, current)
         index_of_name = {self.names[param]: index for param, index in param_indices.items()}
@@ -253,6 +260,8 @@ def _exact_state_tensor(saved: Tensor, loaded: Tensor, param: Tensor) -> Tensor:
     """
     if saved.shape != param.shape or not saved.ndim or saved.is_sparse:
         return saved.to(loaded.device)
+    if is_sharded(saved):
+        return saved
     if type(param) is nn.Parameter and param.stride() == saved.stride():
         return saved.to(param.device)
     laid_out_like_param = torch.empty_like(param, dtype=saved.dtype, requires_grad=False)

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from treadle._checkpoint.stored_tensor import StoredTensor
 from treadle._distributed.world import World
 from treadle._step.objective import Objective
+from treadle.errors import SettingError
 
 
 class Strategy:
@@ -24,13 +26,31 @@ class Strategy:
 
     is_invariant = False
     """Whether `invariant=True`. `InvariantAccumulator` then adds up the processes' gradients."""
+    is_sharded = False
+    """Whether each process holds only a shard of the parameters."""
 
     def __init__(self, objective: Objective, world: World) -> None:
         self.objective = objective
         self.world = world
+        self.replaced: dict[Tensor, Tensor] = {}
+        """What has taken the place of each parameter that was sharded, or was on the meta device."""
 
     def adopt(self, optimizers: list[Optimizer]) -> None:
-        """Prepare the optimizers for this strategy. Only FSDP needs to."""
+        """Point the optimizers that were made before the Trainer at the parameters that the model has now."""
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                if not any(param in self.replaced for param in group["params"]):
+                    continue
+                if optimizer.state:
+                    raise SettingError(
+                        "With FSDP, or a model from the meta device, pass this optimizer as a function of the model."
+                    )
+                group["params"] = [self.replaced.get(param, param) for param in group["params"]]
+        self.replaced = {}  # frees the whole tensors
+
+    def read_sharded(self, stored: StoredTensor) -> Tensor:
+        """Read a tensor that was sharded when it was saved: as a shard again, if this strategy has shards."""
+        return stored.read()
 
     def start(self) -> None:
         """Give every process rank 0's parameters and buffers, before the first step."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from treadle._checkpoint.stored_tensor import StoredTensor
 from treadle._checkpoint.weights import plain_name
 from treadle._engine.changes.scopes import user_hooks
 
@@ -75,6 +76,8 @@ def reshape_like(
         module_name, _, attribute = name.rpartition(".")
         module = modules.get(module_name)
         saved = weights.get(name)
+        if isinstance(saved, StoredTensor) and category == "buffer":  # a sharded parameter keeps its shape
+            saved = saved.read()
         if module is None or not isinstance(saved, Tensor | None):
             continue
         if category == "buffer":

@@ -186,13 +186,12 @@ def _leaving_no_trace(strategy: Strategy, forward: Forward) -> Iterator[None]:
         found.add("forward", forward)
         return found
 
-    is_sharded = any(hasattr(param, "to_local") for param in objective.parameters())
     with (
         _seeding.preserving_rng(objective.device),
         VariableTracker(search, objective.device).preserved(),
         objective.evaluating(),
         objective.no_grad_restoring_buffers(),
-        strategy.evaluation_context() if is_sharded else nullcontext(),  # otherwise no other process need take part
+        strategy.evaluation_context() if strategy.is_sharded else nullcontext(),  # else no other rank takes part
         restoring_attributes(objective),
         torch.compiler.set_stance("force_eager"),
         warnings.catch_warnings(),

@@ -84,7 +84,8 @@ def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: Micr
             cost["flops"] = flops // micro_batch.samples
         else:
             cost["flops"] = count_flops(lambda: calls[0].run_on(forward)) // micro_batch.samples
-            cost["latency_s"] = per_sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
+            if not strategy.is_sharded:  # it would be the time of the gathers
+                cost["latency_s"] = per_sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
             if len(calls) > 1:
                 flops = sum(count_flops(partial(call.run_on, forward)) for call in calls)
                 cost["flops_of_all_calls"] = flops // micro_batch.samples

@@ -29,8 +29,12 @@ def diagnosing_non_finite(session: FitSession) -> Iterator[None]:
         yield
     except NonFiniteError as error:
         strategy = session.state.strategy
-        is_sharded = any(hasattr(param, "to_local") for param in strategy.objective.parameters())
-        if error.step and strategy.world.is_main and not is_sharded and strategy.objective.function is not None:
+        if (
+            error.step
+            and strategy.world.is_main
+            and not strategy.is_sharded
+            and strategy.objective.function is not None
+        ):
             with suppress(Exception), warnings.catch_warnings(action="ignore"):  # nothing may hide the error itself
                 error.args = (f"{error}\n{_diagnose(session, error.step)}",)
         raise

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from treadle import _seeding
-from treadle._checkpoint.weights import local_shard
+from treadle._checkpoint.shards import local_shard
 from treadle._data.batch import Batch, MicroBatch
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.resume.signature import refuse_lazy_layers

@@ -105,7 +105,7 @@ class CheckpointRestorer:
         objective = self._objective
         structure = self._state.changes.structure
         path = self._checkpoint.path
-        weights = read_part(self._checkpoint, "model")
+        weights = read_part(self._checkpoint, "model", deferred=self._state.strategy.is_sharded)
         if strict:
             reshaped = {*self._saved["structure"], *structure.changes()}
             structure.reshape_like(weights, sorted(reshaped), objective.device)
@@ -139,7 +139,8 @@ class CheckpointRestorer:
             if saved["scaler"]:
                 updater.scaler.load_state_dict(saved["scaler"])
         if updater.ema and saved["averaged"] is not None:
-            updater.ema.load(saved["averaged"], read_part(self._checkpoint, "ema"))
+            ema_weights = read_part(self._checkpoint, "ema", deferred=self._state.strategy.is_sharded)
+            updater.ema.load(saved["averaged"], ema_weights)
 
     def _live_settings(self) -> dict[int, set[str]]:
         """Return the settings that the user has changed, which win over the saved ones, by each group's id."""

@@ -8,9 +8,10 @@ import torch
 from treadle import _codec, _seeding
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.store import Checkpoint
+from treadle._checkpoint.stored_tensor import StoredTensor
 from treadle._data.map_style import MapStyleFeed
 from treadle._data.streams.stream import StreamFeed
-from treadle._engine.checkpoint_state import CheckpointState
+from treadle._engine.checkpoint_state import SHAPED_LIKE_PARAMETERS, CheckpointState
 from treadle._engine.command_context import is_run_by_command
 from treadle._engine.parent_run import ParentRun
 from treadle._engine.plan import FitPlan
@@ -22,6 +23,7 @@ from treadle._engine.run_record import FolderContents
 from treadle._engine.trainer_state import TrainerState
 from treadle._migration.checkpoint import ResumingFit, migrate_state
 from treadle._scoring.train_metrics import TrainMetrics
+from treadle._step.strategy import Strategy
 from treadle.callbacks import Loop
 from treadle.errors import SettingError
 from treadle.metrics._adapters import LogitsOrProbabilitiesAdapter
@@ -51,13 +53,13 @@ def start_or_resume(
     signature = state.reset(plan)
     checkpoint = contents.checkpoint
     if parent := contents.parent:
-        saved = _read_state(parent.checkpoint, plan, signature, train_metrics)
+        saved = _read_state(parent.checkpoint, state.strategy, plan, signature, train_metrics)
         branch = start_branch(state, signature, plan, train_metrics, parent, saved)
         return StartingPoint(None, branch.restorer, branch.changes, parent, branch.is_variant)
     if checkpoint is None:
         return _start_new_run(state, plan, contents.folder)
 
-    saved = _read_state(checkpoint, plan, signature, train_metrics)
+    saved = _read_state(checkpoint, state.strategy, plan, signature, train_metrics)
     same_torch = contents.previous_attempt.get("torch") == torch.__version__
     try:
         progress, changes = check_resume(state, signature, plan, saved, contents.folder, same_torch=same_torch)
@@ -95,12 +97,17 @@ def call_on_start(trainer: Loop, state: TrainerState, restorer: CheckpointRestor
 
 
 def _read_state(
-    checkpoint: Checkpoint, plan: FitPlan, signature: ResumeSignature, train_metrics: TrainMetrics
+    checkpoint: Checkpoint, strategy: Strategy, plan: FitPlan, signature: ResumeSignature, train_metrics: TrainMetrics
 ) -> CheckpointState:
     """Return the content of the checkpoint's `state.safetensors`, in today's format."""
 
     def describe_order(whole_epoch: bool) -> str:
         return plan.train.describe_order(whole_epoch) if isinstance(plan.train, MapStyleFeed) else ""
+
+    def read_unless_deferred(entry: str, stored: StoredTensor) -> object:
+        if entry in SHAPED_LIKE_PARAMETERS:
+            return stored
+        return strategy.read_sharded(stored) if stored.was_sharded else stored.read()
 
     fit = ResumingFit(
         describe_order,
@@ -110,7 +117,8 @@ def _read_state(
         ],
         validation_names=plan.val.keys(),
     )
-    state = tensorfile.read(checkpoint.path / "state.safetensors")
+    path = checkpoint.path / "state.safetensors"
+    state = tensorfile.read_deferred(path, read_unless_deferred) if strategy.is_sharded else tensorfile.read(path)
     return cast(CheckpointState, migrate_state(state, checkpoint.manifest, fit))
 
 

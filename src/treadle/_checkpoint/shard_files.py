@@ -1,0 +1,70 @@
+"""How a shard file gets from the rank that writes it to the run, and from there to a rank that reads it.
+
+This is the only code that needs the ranks to share a disk. A rank publishes its file under a random hidden name, and
+rank 0 alone gives it its place. So a rank that has outlived its job can never write over a file of the run.
+"""
+
+import re
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle._checkpoint.frozen_folder import find_frozen_file
+from treadle._checkpoint.manifest import shard_name
+from treadle._run.files import PARTIAL, FileWriter, rename, reporting_write_errors, sync_file
+
+UNPLACED_NAME = re.compile(r"shard-[0-9a-f]{32}")
+
+
+class PublishedShard(NamedTuple):
+    """A shard file that is on the disk, and has no place in the run yet."""
+
+    sha256: str
+    hidden_name: str | None
+    """None for a file of frozen tensors that the run has already."""
+
+
+class ShardFile(NamedTuple):
+    """A shard file, as the file that lists it knows it."""
+
+    listed_in: Path
+    number: int
+    sha256: str
+    is_frozen: bool
+
+
+def publish_shard(run: Path, write: FileWriter) -> PublishedShard:
+    """Write one of this rank's shard files where rank 0 can take it. Any rank may call this."""
+    path = run / "weights" / f".shard-{uuid.uuid4().hex}{PARTIAL}"
+    with reporting_write_errors(path):
+        path.parent.mkdir(exist_ok=True)
+        try:
+            with path.open("xb") as file:
+                sha256 = write(file)
+                sync_file(file)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+    return PublishedShard(sha256, path.name)
+
+
+def place_shard(run: Path, shard: PublishedShard, target: Path) -> None:
+    """Move a published file to its place in the run. Only rank 0 calls this."""
+    assert shard.hidden_name is not None
+    rename(run / "weights" / shard.hidden_name, target)
+
+
+def withdraw_shard(run: Path, shard: PublishedShard) -> None:
+    """Delete a published file, unless it was placed."""
+    if shard.hidden_name:
+        with suppress(OSError):
+            (run / "weights" / shard.hidden_name).unlink()
+
+
+def find_shard(shard: ShardFile) -> Path:
+    """Return the path at which this process can open a shard file, whichever rank has written it."""
+    if shard.is_frozen:
+        return find_frozen_file(shard.sha256, shard.listed_in)
+    listed_in = shard.listed_in.resolve() if shard.listed_in.is_symlink() else shard.listed_in
+    return listed_in.with_name(shard_name(listed_in.name, shard.number))

@@ -1,0 +1,58 @@
+"""The Trainer's `init=`: where a model that was built on the meta device gets its first weights."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from treadle._checkpoint.hashing import on_main_sharing_hashing
+from treadle._checkpoint.sources import read_weights_and_extras
+from treadle._checkpoint.weights import plain_name
+from treadle._distributed.world import World
+from treadle._engine import determinism
+from treadle._step.meta_init import Initializer, MetaTensors
+from treadle.errors import SettingError, warn
+
+_Source = Initializer | str | Path
+InitArgument = _Source | Sequence[_Source] | None
+"""A function that initialises the model, the path of pretrained weights, or a list of those."""
+
+_MAX_NAMES_SHOWN = 6
+
+
+def as_sources(init: InitArgument, meta_tensors: MetaTensors) -> list[_Source]:
+    """Return `init=` as a list. Raise `SettingError` if it is of the wrong kind, or would have no effect."""
+    if init is None:
+        return []
+    sources: list[Any] = list(init) if isinstance(init, (list, tuple)) else [init]
+    if not sources or not all(callable(source) or isinstance(source, (str, os.PathLike)) for source in sources):
+        raise SettingError(f"init= is a function of the model, the path of weights, or a list of those, not {init!r}.")
+    if not meta_tensors:
+        raise SettingError(
+            "init= is for a model that was built under torch.device('meta'), and this one has its weights. Initialise "
+            "it yourself, or call trainer.load."
+        )
+    return sources
+
+
+def initialise(meta_tensors: MetaTensors, sources: Sequence[_Source], seed: int, world: World) -> None:
+    """Give the allocated tensors their values. Every rank must call this."""
+    paths = [Path(source) for source in sources if not callable(source)]
+    weights = {}
+    for path in paths:
+        stored = on_main_sharing_hashing(world, partial(read_weights_and_extras, path, None, deferred=True))
+        weights |= {plain_name(name): value for name, value in stored.weights.items()}
+    listed_paths = ", ".join(map(str, paths))
+    if paths and not meta_tensors.is_covered_at_all(weights):
+        first_name = next(iter(weights), "nothing")
+        raise SettingError(
+            f"No weights in {listed_paths} fit the model by name and shape. The first is {first_name!r}."
+        )
+    functions = [source for source in sources if callable(source)]
+    with determinism.threads(1):  # launchers set their number by the ranks, and it changes an orthogonal matrix's bits
+        uncovered = meta_tensors.initialise(world.on_main(lambda: seed), functions, weights)
+    if paths and uncovered and world.is_main:
+        more = " and more" if len(uncovered) > _MAX_NAMES_SHOWN else ""
+        names = ", ".join(uncovered[:_MAX_NAMES_SHOWN])
+        warn(f"{listed_paths} has no weights that fit {names}{more}, so those are newly initialised.")
