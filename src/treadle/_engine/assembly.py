@@ -15,6 +15,7 @@ from treadle._engine.changes.run_changes import RunChangeTracker
 from treadle._engine.conditions import Conditions
 from treadle._engine.initial_weights import InitArgument
 from treadle._engine.kept_weights import KeptWeights
+from treadle._engine.malloc_tuning import return_freed_memory
 from treadle._engine.resume.data_signature import DataSignature
 from treadle._engine.resume.script_signature import ScriptSignature
 from treadle._engine.run_seed import RunSeed
@@ -68,6 +69,8 @@ def make_strategy(
     if world.size > 1 and conditions.parallel != "ddp":
         from treadle._step.fsdp import FSDPStrategy  # slow to import
 
+        if conditions.is_on_cpu:
+            return_freed_memory()
         strategy = FSDPStrategy(model_with_loss, world, meta_tensors, hybrid=conditions.parallel == "hsdp")
     else:
         needs_no_wrapper = world.size == 1 or has_custom_update or conditions.invariant

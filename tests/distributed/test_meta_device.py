@@ -1,0 +1,140 @@
+"""Models that are built on the meta device, and get their weights from the Trainer."""
+
+import pytest
+import torch
+from safetensors.torch import save_model
+from support import tiny
+from support.processes import results_on
+from support.sharded import Network, loader, whole_weights
+from torch import nn
+
+import treadle
+from treadle._step import meta_init
+from treadle.errors import SettingError, TreadleWarning
+
+
+@pytest.fixture(autouse=True)
+def one_layer_at_a_time(monkeypatch):
+    monkeypatch.setattr(meta_init, "_GROUP_ELEMENTS", 1)
+
+
+def on_meta(build, *args, **kwargs):
+    with torch.device("meta"):
+        return build(*args, **kwargs)
+
+
+def built(build, **options):
+    return tiny.trainer(on_meta(build), **{"seed": 0} | options).model
+
+
+def zoo():
+    layers = [nn.TransformerEncoderLayer(64, 2, 64), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(9), nn.LSTM(32, 32)]
+    return nn.Sequential(*layers, nn.Embedding(100, 16, padding_idx=0), nn.Linear(64, 64), nn.Linear(64, 64))
+
+
+def test_the_default_weights_are_distributed_as_a_constructors():
+    treadle.seed(0)
+    expected = zoo().state_dict()
+    model = built(zoo)
+    for name, tensor in model.state_dict().items():
+        assert (tensor == 0).sum() == (expected[name] == 0).sum(), name
+        assert tensor.float().square().mean() == pytest.approx(expected[name].float().square().mean(), rel=0.5), name
+    assert not torch.equal(model[-1].weight, model[-2].weight)
+    assert model[3](torch.ones(2, 1, 32))[0].isfinite().all()
+
+
+def test_the_seed_alone_decides_the_weights():
+    first = built(Network)
+    torch.rand(1)
+    rng_state = torch.get_rng_state()
+    assert tiny.same(built(Network), first)
+    assert torch.equal(torch.get_rng_state(), rng_state)
+    assert not torch.equal(built(Network, seed=1).gain.weight, first.gain.weight)
+
+
+def test_ties_and_an_optimizer_that_was_made_earlier_hold():
+    model = on_meta(Network)
+    optimizer = tiny.sgd(model)
+    trainer = tiny.trainer(model, optimizer)
+    before = tiny.weights(model)
+    trainer.fit(loader(), steps=1)
+    assert model.head.weight is model.embedding.weight
+    assert torch.equal(model.positions, torch.linspace(0, 1, 8))
+    assert not any(torch.equal(before[name], param) for name, param in model.named_parameters())
+
+
+def test_layers_that_have_weights_keep_them():
+    model = on_meta(nn.MultiheadAttention, 4, 1)
+    model.out_proj = nn.Linear(4, 4)
+    before = tiny.weights(model.out_proj)
+    tiny.trainer(model, init=lambda model: [param.fill_(2) for param in model.parameters()])
+    assert tiny.same(model.out_proj, before)
+    assert model.in_proj_weight.eq(2).all()
+
+
+def with_extra(kind):
+    model = nn.Linear(4, 3)
+    if kind == "parameter":
+        model.extra = nn.Parameter(torch.ones(3))
+    elif kind == "attribute":
+        model.extra = torch.ones(3)
+    else:
+        model.register_buffer("extra", torch.ones(3, dtype=kind), persistent=False)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["parameter", "attribute", torch.float32, torch.int64, torch.bool])
+def test_what_nothing_initialises_is_refused(kind):
+    for init in (None, lambda model: model.extra[:2].fill_(1)):
+        with pytest.raises(SettingError, match="nothing gives values to all of extra"):
+            built(lambda: with_extra(kind), init=init)
+    assert built(lambda: with_extra(kind), init=lambda model: model.extra.fill_(1)).extra.tolist() == [1, 1, 1]
+
+
+def test_pretrained_weights_win_and_what_they_lack_is_named():
+    source = Network()
+    source.gain = nn.Linear(8, 2)
+    save_model(source, "pretrained.safetensors")
+    with pytest.warns(TreadleWarning, match=r"no weights that fit gain\.weight, gain\.bias,"):
+        model = built(Network, init=["pretrained.safetensors", lambda model: model.gain.bias.fill_(7)])
+    assert tiny.same(model.blocks, source.blocks)
+    assert torch.equal(model.head.weight, source.head.weight)
+    assert model.gain.bias.tolist() == [7]
+    with pytest.raises(SettingError, match="No weights in pretrained"):
+        built(zoo, init="pretrained.safetensors")
+
+
+def test_mistakes_get_a_clear_error():
+    with pytest.raises(SettingError, match="this one has its weights"):
+        tiny.trainer(init=lambda model: None)
+    with pytest.raises(SettingError, match="init= is a function"):
+        built(Network, init=3)
+    model = on_meta(Network)
+    with pytest.raises(SettingError, match="as a function of the model"):
+        tiny.trainer(model, torch.optim.Adagrad(model.parameters()))
+    with pytest.raises(NotImplementedError, match="read no other's"):
+        built(Network, init=lambda model: model.blocks[1].norm.bias.copy_(model.blocks[0].norm.bias))
+
+
+def _initial_weights(parallel):
+    meta_init._GROUP_ELEMENTS = 1
+    most_real = [0]
+
+    def init(model):
+        most_real.append(sum(not param.is_meta for param in model.parameters()))
+        nn.init.orthogonal_(model.blocks[0].linear.weight)
+
+    initialised = whole_weights(built(Network, parallel=parallel, init=init))
+    return initialised, max(most_real), whole_weights(built(Network, parallel=parallel, init="pretrained.safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "parallel"), [(3, "fsdp"), (2, "ddp")])
+def test_the_weights_are_the_same_on_any_number_of_ranks(count, parallel):
+    source = Network()
+    save_model(source, "pretrained.safetensors")
+    expected, _, _ = _initial_weights(parallel)
+    for initialised, most_real, pretrained in results_on(count, _initial_weights, parallel):
+        assert tiny.same(initialised, expected)
+        assert most_real == 2  # one layer's weight and bias
+        assert tiny.same(pretrained, source)
