@@ -4,7 +4,7 @@
 
 A job builds the model on the meta device, trains two steps, validates, and saves. New processes then resume it, train
 two more, load the best weights and evaluate. The peak is resident memory, less that after the imports. At the full
-width it needs 11 GB of memory, and 14 GB of disk in the temporary folder. `--width 384` gives 48M parameters.
+width it needs 13 GB of memory, and 14 GB of disk in the temporary folder. `--width 384` gives 48M parameters.
 """
 
 import argparse

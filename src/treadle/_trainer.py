@@ -201,7 +201,9 @@ class Trainer:
         )
 
         # What training needs besides.
-        if optimizer is not None:
+        if optimizer is None:
+            self._strategy.adopt([])
+        else:
             updater = assembly.make_updater(
                 self._strategy,
                 optimizer,

@@ -104,6 +104,17 @@ def test_pretrained_weights_win_and_what_they_lack_is_named():
         built(zoo, init="pretrained.safetensors")
 
 
+@pytest.mark.slow
+def test_a_hugging_face_model_is_initialised_by_its_own_function():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = built(lambda: transformers.LlamaForCausalLM(config), init=lambda model: model.apply(model._init_weights))
+    assert torch.equal(model.model.rotary_emb.inv_freq, transformers.LlamaForCausalLM(config).model.rotary_emb.inv_freq)
+    assert model.lm_head.weight.std().item() == pytest.approx(config.initializer_range, rel=0.1)
+
+
 def test_mistakes_get_a_clear_error():
     with pytest.raises(SettingError, match="this one has its weights"):
         tiny.trainer(init=lambda model: None)

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +12,13 @@ from support import tiny
 from support.processes import on_ranks, results_on
 from support.sharded import Network, fit, loader, whole_weights
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle._step import fsdp_blocks
-from treadle.errors import SettingError
+from treadle._step.fsdp_casts import recasting_in_backward
+from treadle.errors import SettingError, TreadleWarning
 
 VARIANTS = {
     "hybrid": (4, {"parallel": "hsdp", "per_node": 2, "micro_batch": 2}),
@@ -42,7 +48,7 @@ def test_the_update_is_that_of_one_process_and_a_resume_is_exact(variant):
         assert history == [pytest.approx(row, abs=1e-5) for row in alone.history]
         torch.testing.assert_close(weights, whole_weights(alone.model), rtol=0, atol=1e-6)
     assert tiny.logged("whole", "grad_norm") == pytest.approx(tiny.logged("alone", "grad_norm"), rel=1e-4)
-    assert tiny.record("whole")["model"]["flops"] >= tiny.record("alone")["model"]["flops"]
+    assert tiny.record("whole")["model"]["flops"] == tiny.record("alone")["model"]["flops"]
     assert on_ranks(count, _fit_variant, "run", options, tiny.At(4, signal.SIGKILL, rank=count - 1))[0][-1] == -9
     results_on(count, _fit_variant, "run", options)
     assert tiny.result("run") == tiny.result("whole")
@@ -99,17 +105,61 @@ def test_large_layers_and_the_layers_of_a_large_stack_are_blocks():
     assert fsdp_blocks.find_blocks(model) == [*stack.layers, model[2], model[3]]
 
 
-def _with_in_place_layers(precision):
-    fsdp_blocks.LARGE_PARAMETERS = 1
+def _with_single_layers_as_blocks(folder, epochs):
     with torch.device("meta"):
         model = nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Linear(2, 6), nn.ReLU(inplace=True), nn.Linear(6, 3))
     objective = lambda model, batch: cross_entropy(model(batch[0]).mean(1), batch[1])  # noqa: E731
-    options = {"parallel": "fsdp", "run_dir": None, "seed": 0, "precision": precision}
-    tiny.trainer(model, objective=objective, **options).fit(tiny.loader(), epochs=1)
+    with (
+        mock.patch.object(fsdp_blocks, "LARGE_PARAMETERS", 1),
+        warnings.catch_warnings(action="ignore", category=TreadleWarning),
+    ):
+        tiny.trainer(model, objective=objective, parallel="fsdp", run_dir=folder).fit(tiny.loader(), epochs=epochs)
     return whole_weights(model)
 
 
 @pytest.mark.slow
-def test_a_single_layer_may_be_a_block_before_an_in_place_activation(monkeypatch):
-    monkeypatch.setattr(fsdp_blocks, "LARGE_PARAMETERS", 1)
-    torch.testing.assert_close(results_on(2, _with_in_place_layers, "fp32")[0], _with_in_place_layers("fp32"))
+def test_a_single_layer_may_be_a_block_before_an_in_place_activation_and_go_on_unsharded():
+    results_on(2, _with_single_layers_as_blocks, "run", 1)
+    torch.testing.assert_close(_with_single_layers_as_blocks("run", 2), _with_single_layers_as_blocks("alone", 2))
+
+
+def _in_bf16():
+    """Return how many casts outlive a forward pass, and the weights: with the casts saved, and with them made again."""
+    from treadle._step import fsdp
+
+    class NotingCasts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            output = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and output.shape == (8, 8):
+                casts.append(StorageWeakRef(output.untyped_storage()))
+            return output
+
+    def objective(model, batch):
+        casts.clear()
+        with NotingCasts():
+            loss = cross_entropy(model(batch[0]), batch[1])
+        num_kept.append(sum(not cast.expired() for cast in casts))
+        return loss
+
+    casts = []
+    outcomes = []
+    for context in (lambda params: nullcontext(), fsdp.recasting_in_backward):
+        fsdp.recasting_in_backward = context
+        num_kept = []
+        trainer = fit(None, steps=2, validate=False, objective=objective, precision="bf16")
+        outcomes.append((num_kept[-1], whole_weights(trainer.model)))
+    return outcomes
+
+
+@pytest.mark.slow
+def test_mixed_precision_keeps_no_copy_of_a_blocks_weights():
+    (num_saved, expected), (num_kept, weights) = results_on(2, _in_bf16)[0]
+    assert (num_saved, num_kept) == (2, 0)
+    assert tiny.same(weights, expected)
+
+
+def test_an_in_place_change_of_a_saved_tensor_is_still_an_error():
+    with recasting_in_backward(()):
+        output = torch.ones(2, requires_grad=True).exp()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.add_(1).sum().backward()

@@ -12,7 +12,7 @@ from treadle._checkpoint.copying import PartCopy, ShardCopy
 from treadle._checkpoint.frozen_folder import FrozenFolder
 from treadle._checkpoint.shard_files import PublishedShard, publish_shard, withdraw_shard
 from treadle._distributed.world import World
-from treadle.errors import TreadleError
+from treadle.errors import SettingError, TreadleError
 
 T = TypeVar("T")
 
@@ -22,6 +22,8 @@ class _RankFiles(NamedTuple):
 
     files: list[PublishedShard]
     non_finite: list[str]
+    shapes: list[dict[str, tuple[int, ...]]]
+    """Those of the tensors in each file."""
 
 
 def save_sharded(
@@ -47,7 +49,11 @@ def save_sharded(
 
     def publish_all() -> dict[str, _RankFiles]:
         return {
-            part: _RankFiles(list(map(publish, copy.shards)), [] if part == "state" else copy.non_finite_in_shards())
+            part: _RankFiles(
+                files=list(map(publish, copy.shards)),
+                non_finite=[] if part == "state" else copy.non_finite_in_shards(),
+                shapes=[group.shapes for group in copy.shards],
+            )
             for part, copy in copies.items()
         }
 
@@ -56,6 +62,7 @@ def save_sharded(
             commit({part: _with_files(copy, [files[part] for files in by_rank]) for part, copy in copies.items()})
 
     with world.propagating_failures():
+        world.gather(None)  # until rank 0 is here, its last write may still delete frozen files
         try:
             by_rank = _on_every_rank(world, publish_all)
             _on_every_rank(world, commit_on_main)
@@ -67,12 +74,17 @@ def save_sharded(
 def hash_sharded(world: World, copy: PartCopy) -> str:
     """Return the SHA-256 that a part's own file would have, and write nothing. Every rank must call this."""
     hashed = [PublishedShard(group.sha256(), None) for group in copy.shards]
-    return _with_files(copy, world.gather(_RankFiles(hashed, []))).write(None)
+    return _with_files(copy, world.gather(_RankFiles(hashed, [], [group.shapes for group in copy.shards]))).write(None)
 
 
 def _with_files(copy: PartCopy, by_rank: Sequence[_RankFiles]) -> PartCopy:
     """The ranks that write are the first ones, in the order of their shards."""
     writers = [rank for rank in by_rank if rank.files]
+    if any(rank.shapes != writers[0].shapes for rank in writers):
+        raise SettingError(
+            "The processes hold different sharded tensors, so those cannot be saved. Freeze the same layers on every "
+            "process, and let each keep the same sharded tensors in its callbacks."
+        )
     return replace(
         copy,
         published=[[rank.files[index] for rank in writers] for index in range(len(copy.shards))],

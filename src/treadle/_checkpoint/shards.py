@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, distributed
 
 
 class ShardPlace(NamedTuple):
@@ -25,7 +25,7 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def is_sharded_by_rows(tensor: Any) -> bool:
     """Return whether it is sharded as FSDP's parameters are. An optimizer may also keep state in other ways."""
-    if not is_sharded(tensor):
+    if not is_sharded(tensor) or tensor.device_mesh.size() != distributed.get_world_size():
         return False
     *across_nodes, within_node = tensor.placements
     return within_node.is_shard(0) and all(placement.is_replicate() for placement in across_nodes)

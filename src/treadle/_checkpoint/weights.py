@@ -24,6 +24,12 @@ def unwrap_model(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap_model(inner)
 
 
+def unsharded_class(module: nn.Module) -> type:
+    """Return the module's own class. FSDP gives each of its units a subclass of that, such as `FSDPLinear`."""
+    cls = type(module)
+    return cls.__bases__[-1] if cls.__name__.startswith("FSDP") and hasattr(cls, "unshard") else cls
+
+
 def plain_name(name: str) -> str:
     """Return a `state_dict` key without the parts that `torch.compile` and activation checkpointing add to it."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)

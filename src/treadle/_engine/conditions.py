@@ -3,9 +3,10 @@
 They decide the last bits of a result, but not what is computed. So a resume may change them, with a warning.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 
@@ -22,6 +23,7 @@ StoredConditions = TypedDict(
         "micro_batch": int | None,
         "deterministic": bool,
         "parallel": str,
+        "processes per node": NotRequired[int],  # with hybrid sharding
         "invariant": bool,
         "sync_batchnorm": bool,
         "compile": bool | str,
@@ -56,7 +58,7 @@ class Conditions:
 
     def as_stored(self, *, micro_batch: int | None, data_content: str | None, threads: int) -> StoredConditions:
         """Return them for `run.json`, with the versions and with the conditions that the session adds."""
-        return {
+        stored: StoredConditions = {
             "device": self.device.type,
             "processes": self.processes,
             "torch": torch.__version__,
@@ -71,6 +73,9 @@ class Conditions:
             "data content": data_content,
             "threads": threads,
         }
+        if self.parallel == "hsdp" and self.processes > 1:
+            stored["processes per node"] = int(os.environ["LOCAL_WORLD_SIZE"])
+        return stored
 
 
 def changed_conditions(previous_attempt: Mapping[str, Any], conditions: StoredConditions) -> list[str]:

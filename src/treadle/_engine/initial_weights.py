@@ -39,7 +39,7 @@ def as_sources(init: InitArgument, meta_tensors: MetaTensors) -> list[_Source]:
 def initialise(meta_tensors: MetaTensors, sources: Sequence[_Source], seed: int, world: World) -> None:
     """Give the allocated tensors their values. Every rank must call this."""
     paths = [Path(source) for source in sources if not callable(source)]
-    weights = {}
+    weights: dict[str, object] = {}
     for path in paths:
         stored = on_main_sharing_hashing(world, partial(read_weights_and_extras, path, None, deferred=True))
         weights |= {plain_name(name): value for name, value in stored.weights.items()}

@@ -5,7 +5,7 @@ A unit is a module whose parameters FSDP gathers together. The units are the mod
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from treadle._checkpoint.stored_tensor import StoredTensor
 from treadle._distributed.world import World
 from treadle._step.empty_terms import backward_nodes
 from treadle._step.fsdp_blocks import find_blocks
+from treadle._step.fsdp_casts import recasting_in_backward
 from treadle._step.fsdp_evaluation import BlockGatherer
 from treadle._step.fsdp_optimizers import prepare_optimizer_for_shards
 from treadle._step.meta_init import MetaTensors
@@ -98,6 +99,12 @@ class FSDPStrategy(Strategy):
     def training_module(self) -> nn.Module:
         self.broadcast_buffers()
         return self._root
+
+    def gradient_sync(self, *, enabled: bool) -> AbstractContextManager:
+        """FSDP reduces every micro-batch's gradients, since it would otherwise have to keep them whole."""
+        if self.objective.precision in ("bf16", "fp16"):
+            return recasting_in_backward(self._gathered_ids)
+        return nullcontext()
 
     @contextmanager
     def evaluation_context(self) -> Iterator[None]:

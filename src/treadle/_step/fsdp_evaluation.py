@@ -64,7 +64,8 @@ class BlockGatherer:
             is_needed = self._world.maximum(*(index == needed for index in range(len(self._blocks))))
         for index, block in enumerate(self._blocks):
             if is_needed[index]:
-                block.unshard()
+                with torch.inference_mode(False), torch.no_grad():  # FSDP reuses these tensors in training
+                    block.unshard()
                 if index != needed:
                     block.reshard()
         self._held = needed

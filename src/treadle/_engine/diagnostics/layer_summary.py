@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.flop_counter import FlopCounterMode
 
 from treadle import _nest, _seeding
-from treadle._checkpoint.weights import plain_name
+from treadle._checkpoint.weights import plain_name, unsharded_class
 from treadle._data.batch import MicroBatch
 from treadle._data.feeds import feed_for
 from treadle._data.sampling.samplers import with_copied_samplers
@@ -81,7 +81,9 @@ def summarize(
     model = strategy.objective.model
     refuse_lazy_layers(model)
     names = {module: plain_name(name) for name, module in model.named_modules()}
-    layers = {name: Layer(_class_name(module)) for module, name in names.items()}  # a layer replaces its wrapper
+    layers = {
+        name: Layer(unsharded_class(module).__name__) for module, name in names.items()
+    }  # a layer replaces its wrapper
     _count_parameters(model, layers)
     if data is not None:
         micro_batch = _first_micro_batch(data, micro_batch_size)
@@ -204,12 +206,6 @@ def _with_parents(name: str) -> list[str]:
     """Return `["", "a", "a.b"]` for `"a.b"`. The empty name is the model's."""
     parts = name.split(".") if name else []
     return [".".join(parts[:length]) for length in range(len(parts) + 1)]
-
-
-def _class_name(module: nn.Module) -> str:
-    """FSDP gives each of its units a subclass, as `FSDPLinear`."""
-    name = type(module).__name__
-    return name.removeprefix("FSDP") if hasattr(module, "unshard") else name
 
 
 def _cells(layer: Layer) -> list[str]:

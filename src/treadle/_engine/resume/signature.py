@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from torch import nn
 
-from treadle._checkpoint.weights import plain_name, plain_state_dict
+from treadle._checkpoint.weights import plain_name, plain_state_dict, unsharded_class
 from treadle._configs import omega
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle.errors import SettingError
@@ -131,10 +131,11 @@ def describe_layers(model: nn.Module) -> dict[str, str]:
     """Return the `repr` of torch's own layers, which shows what no tensor does: an activation, a stride, dropout."""
     layers = {}
     for name, module in model.named_modules():
-        is_torchs_own = type(module).__module__.startswith("torch.nn.")
+        cls = unsharded_class(module)
         is_leaf = next(module.children(), None) is None
-        if is_torchs_own and is_leaf:
-            layers[f"model layer {plain_name(name) or 'itself'}"] = re.sub(_INCIDENTAL_IN_LAYER, "", repr(module))
+        if cls.__module__.startswith("torch.nn.") and is_leaf:
+            text = repr(module).replace(type(module).__name__, cls.__name__, 1)
+            layers[f"model layer {plain_name(name) or 'itself'}"] = re.sub(_INCIDENTAL_IN_LAYER, "", text)
     return layers
 
 
