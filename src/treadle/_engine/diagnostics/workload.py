@@ -71,10 +71,10 @@ class TrainingWorkload:
         if device.type == "mps":  # it keeps no peak of its own
             self._peak_mps_memory = max(self._peak_mps_memory, torch.mps.driver_allocated_memory())
             return self._peak_mps_memory
-        if sys.platform == "win32":
+        try:
+            import resource
+        except ImportError:  # Windows has none
             return None
-        import resource
-
         bytes_per_unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
