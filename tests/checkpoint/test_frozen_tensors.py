@@ -371,3 +371,21 @@ def test_an_exported_file_has_tied_weights_under_all_their_names():
     assert tiny.same(load_file("out.safetensors"), model)
     with pytest.raises(SettingError, match=r"must be a \.safetensors file"):
         treadle.export_weights("run", "out.pt")
+
+
+def test_what_freeze_holds_is_stored_once_from_step_0_on(tiny_limits):
+    trainer = tiny.trainer(adapted().requires_grad_(), callbacks=[callbacks.Freeze("0", "1")])
+    trainer.fit(tiny.loader(8), epochs=1)
+    assert [(path / "model-trainable.safetensors").exists() for path in tiny.checkpoints("run")] == [True, True]
+
+
+class FreezeLater(callbacks.Callback):
+    def on_batch(self, trainer):
+        trainer.model[:2].requires_grad_(False)
+
+
+def test_missing_frozen_files_never_lead_back_to_the_untrained_checkpoint(tiny_limits):
+    tiny.trainer(adapted().requires_grad_(), callbacks=[FreezeLater()]).fit(tiny.loader(8), epochs=1)
+    Path("run/frozen").rename("elsewhere")
+    with pytest.warns(TreadleWarning), pytest.raises(RunError, match="No checkpoint"):
+        treadle.load("run", adapted())

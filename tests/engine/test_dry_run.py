@@ -208,3 +208,9 @@ class CountOutputs(callbacks.Callback):
 
 def test_a_callbacks_hooks_keep_nothing_of_the_check_of_the_validation_set():
     assert tiny.trainer(callbacks=[CountOutputs()]).fit(tiny.loader(), tiny.loader(), epochs=1)[0]["validated"] == 12
+
+
+def test_a_model_with_an_expanded_buffer_passes_the_check():
+    model = tiny.linear()
+    model.register_buffer("mask", torch.ones(1, 4).expand(4, 4), persistent=False)
+    assert tiny.trainer(model).fit(tiny.loader(), tiny.loader(), epochs=1)[0]["val/samples"] == 12

@@ -145,10 +145,14 @@ class CheckpointStore:
         frozen_damage: DamagedFrozenFileError | None = None
         for path in reversed(paths):
             try:
+                if frozen_damage and _position(path).step == 0:  # it may have been saved whole, and is untrained
+                    break
                 return Checkpoint.verified(path)
             except DamagedCheckpointError as error:
                 if isinstance(error, DamagedFrozenFileError):
                     frozen_damage = error
+                    if is_pinned(path):  # going back past it would write over the weights that it names
+                        break
                 warn(f"{error} Falling back to the checkpoint before it.")
         if frozen_damage:  # one file that can be put back is no reason to start afresh
             raise RunError(f"No checkpoint in {self.checkpoints} can be read. {frozen_damage}")

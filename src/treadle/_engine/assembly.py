@@ -1,9 +1,10 @@
 """Building the engine's parts from the Trainer's arguments."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import LBFGS, Optimizer
 
@@ -31,6 +32,7 @@ from treadle._step.skipping import SkippingUpdater
 from treadle._step.strategy import DDPStrategy, Strategy
 from treadle._step.train_eval_modes import TrainingMode
 from treadle._step.updater import Updater
+from treadle.callbacks import Freeze
 from treadle.errors import SettingError, require_whole_number
 
 _OneOrMoreOptimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -97,6 +99,7 @@ def check_invariant(
     conflicts = {
         "update=": has_custom_update,
         "halve_on_oom": halve_on_oom,
+        "deterministic=False": not conditions.deterministic,
         "sync_batchnorm": conditions.sync_batchnorm,
         f"parallel={conditions.parallel!r}": conditions.parallel != "ddp",
     }
@@ -157,7 +160,7 @@ def make_state(
     changes.adopt_outside_layers()
     kept_weights = KeptWeights(objective, updater, changes)
     callback_list.after_each_hook = kept_weights.end_hook
-    return TrainerState(
+    state = TrainerState(
         strategy=strategy,
         updater=updater,
         schedules=schedules,
@@ -170,6 +173,16 @@ def make_state(
         changes=changes,
         training_mode=TrainingMode(objective.model),
     )
+    updater.held_parameters = partial(_parameters_held_by_freeze, state)
+    return state
+
+
+def _parameters_held_by_freeze(state: TrainerState) -> list[Tensor]:
+    held: list[Tensor] = []
+    for callback in state.callbacks.named.values():
+        if isinstance(callback, Freeze):
+            held += callback._parameters_held(state.strategy.objective.model, state.progress.step, state.progress.epoch)
+    return held
 
 
 def _convert_to_sync_batchnorm(model: nn.Module, *, on_cuda: bool) -> None:

@@ -16,6 +16,7 @@ def frozen_names(module: nn.Module, updater: Updater, *, of_ema: bool = False) -
         of_ema: leave out what the EMA replaces, as it does for a layer that was trained earlier.
     """
     changing = {id(param) for param in updater.optimizers.parameters if param.requires_grad}
+    changing -= {id(param) for param in updater.held_parameters()}
     if all(id(param) in changing for param in module.parameters()):
         return set()
     if of_ema and updater.ema:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from treadle import _seeding
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
+from treadle._checkpoint.hashing import on_main_sharing_hashing
 from treadle._data.batch import Batch
 from treadle._data.map_style import MapStyleFeed
 from treadle._engine import determinism, history_rows
@@ -312,6 +313,7 @@ class FitSession:
                     yield
                     # No rank may go on to read the checkpoint, or to exit, before it is written.
                     self._world.on_main(self.checkpoint_writer.wait)
+                    self.checkpoint_writer.wait()  # under FSDP every rank has a thread
             except BaseException as error:
                 self._flush_after_failure()
                 self._ending.record_failure(error, self._signals.reason)
@@ -324,7 +326,7 @@ class FitSession:
     def _start_or_resume(self, stack: ExitStack, data_content: str | None) -> None:
         """Lock the folder until `stack` closes, go back to its checkpoint if it has one, and record the attempt."""
         saves_checkpoints = self._save_policy.saves_checkpoints
-        contents = self._world.on_main(lambda: self.record.open(stack))
+        contents = on_main_sharing_hashing(self._world, lambda: self.record.open(stack))
         if contents.checkpoint and not saves_checkpoints:
             raise SettingError(
                 f"{contents.folder} has checkpoints, so it cannot go on with checkpoint_every=None. Give an interval, "

@@ -35,7 +35,7 @@ COMMAND_FOLDERS = ("predictions", "slimming")
 
 # A count at the end tells apart two of one step.
 CHECKPOINT = re.compile(r"step-(?P<step>\d{10})(-(?P<count>\d+))?")
-WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-trainable)?(-\d+)?\.safetensors")
+WEIGHTS = re.compile(r"step-\d{10}(-ema)?(-trainable|-sharded)?(-\d+)?(-rank\d+)?\.safetensors")
 SHA256 = re.compile(r"[0-9a-f]{64}")
 FROZEN = re.compile(rf"{SHA256.pattern}\.safetensors")
 PICTURE = re.compile(r"step-(?P<step>\d{10})(-\d+)?\.jpg")

@@ -14,6 +14,7 @@ from treadle._step.loss_weights import LossWeighting
 from treadle._step.meta_init import has_meta_tensors
 from treadle._step.result import ForwardOutput, Result, validate_result, validate_val_result
 from treadle._step.train_eval_modes import set_modes
+from treadle._step.writable import is_writable
 from treadle.errors import DataError, SettingError
 
 
@@ -265,7 +266,7 @@ class Objective(nn.Module):
     def snapshot_buffers(self) -> Callable[[], None]:
         """Take a snapshot of the buffers, and return a function that restores it."""
         buffer_dicts = [(module._buffers, module._buffers.copy()) for module in self.modules() if module._buffers]
-        buffer_values = [(buffer, buffer.clone()) for buffer in self.buffers()]
+        buffer_values = [(buffer, buffer.clone()) for buffer in filter(is_writable, self.buffers())]
 
         def restore_buffers() -> None:
             for live_dict, saved_dict in buffer_dicts:  # a forward pass may replace a buffer

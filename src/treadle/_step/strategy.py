@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from treadle._checkpoint.stored_tensor import StoredTensor
 from treadle._distributed.world import World
 from treadle._step.objective import Objective
+from treadle._step.writable import is_writable
 from treadle.errors import SettingError
 
 
@@ -54,7 +55,7 @@ class Strategy:
 
     def start(self) -> None:
         """Give every process rank 0's parameters and buffers, before the first step."""
-        self.world.broadcast_from_main([*self.objective.parameters(), *self.objective.buffers()])
+        self.world.broadcast_from_main([*self.objective.parameters(), *filter(is_writable, self.objective.buffers())])
 
     def training_module(self) -> nn.Module:
         """Return the module to call for this step's forward passes."""
@@ -67,7 +68,7 @@ class Strategy:
         BatchNorm's running statistics differ between the processes after a step.
         """
         if self.world.size > 1:
-            self.world.broadcast_from_main(list(self.objective.buffers()))
+            self.world.broadcast_from_main(list(filter(is_writable, self.objective.buffers())))
 
     def gradient_sync(self, *, enabled: bool) -> AbstractContextManager:
         """Return the context for a micro-batch's forward and backward passes.

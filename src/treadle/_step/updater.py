@@ -71,6 +71,8 @@ class Updater:
         self.clip = clip
         self.ema = None if ema is None else WeightEMA(objective, optimizers.parameters, ema)
         self.scaler = mixed_precision.make_grad_scaler(objective.precision, objective.device)
+        self.held_parameters: Callable[[], list[Tensor]] = list
+        """Returns the parameters that callbacks will have frozen by the next update."""
         self.retries_on_oom = False
         """Whether running out of memory raises `RetryWithSmallerMicroBatch`."""
         accumulator_class = InvariantAccumulator if strategy.is_invariant else GradientAccumulator

@@ -56,18 +56,12 @@ class Freeze(Callback):
         for part in self._parts:
             if not any(_is_within(name, part) for name in names):
                 raise SettingError(f"Freeze: the model has no part called {part!r}.{did_you_mean(part, modules)}")
-        patterns = self._parts or ("*",)
-        chosen = {name for name in names if any(_is_within(name, pattern) for pattern in patterns)}
-        self._norms = [module for name, module in modules.items() if name in chosen and isinstance(module, _BatchNorm)]
-        if self._batchnorm_only:
-            self._params = [param for norm in self._norms for param in norm.parameters()]
-        else:
-            self._params = [param for name, param in params.items() if name in chosen]
+        self._norms, self._params = self._choose(trainer.model)
         self._frozen_params = {}
         self._frozen_norms = {}
 
     def on_batch(self, trainer: Loop) -> None:
-        if self._remaining(trainer) <= 0:
+        if self._remaining(trainer.step, trainer.epoch) <= 0:
             return
         for param in self._params:
             if param.requires_grad:
@@ -79,7 +73,8 @@ class Freeze(Callback):
                 norm.training = False
 
     def on_step(self, trainer: Loop) -> None:
-        if self._remaining(trainer) == 0:  # another Freeze that overlaps this one takes hold before the next step
+        # Another Freeze that overlaps this one takes hold before the next step.
+        if self._remaining(trainer.step, trainer.epoch) == 0:
             self.on_exit(trainer)
 
     def on_exit(self, trainer: Loop) -> None:
@@ -104,18 +99,35 @@ class Freeze(Callback):
             for norm in norms:
                 norm.training = False
 
+    def _parameters_held(self, model: nn.Module, step: int, epoch: int) -> list[nn.Parameter]:
+        """Return those that it freezes in the next step. A checkpoint asks, perhaps before any hook was called."""
+        return self._choose(model)[1] if self._remaining(step, epoch) > 0 else []
+
+    def _choose(self, model: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
+        """Return the BatchNorm layers and the parameters that the parts name."""
+
+        def is_chosen(name: str) -> bool:
+            return any(_is_within(name, pattern) for pattern in self._parts or ("*",))
+
+        norms: list[nn.Module] = [
+            module for name, module in model.named_modules() if isinstance(module, _BatchNorm) and is_chosen(name)
+        ]
+        if self._batchnorm_only:
+            return norms, [param for norm in norms for param in norm.parameters()]
+        return norms, [param for name, param in model.named_parameters() if is_chosen(name)]
+
     def _unfreeze(self) -> None:
         for param in self._frozen_params:
             param.requires_grad = True
         for norm in self._frozen_norms:
             norm.training = True
 
-    def _remaining(self, trainer: Loop) -> float:
+    def _remaining(self, step: int, epoch: int) -> float:
         """Return the number of steps or epochs until the unfreezing. It is negative after that."""
         if self._steps is not None:
-            return self._steps - trainer.step
+            return self._steps - step
         if self._epochs is not None:
-            return self._epochs - trainer.epoch
+            return self._epochs - epoch
         return math.inf
 
 

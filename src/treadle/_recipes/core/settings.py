@@ -115,7 +115,9 @@ class Settings(BaseModel):
 
     device: str = setting("auto", "cpu, cuda, cuda:1 or mps.", "free")
     devices: int = setting(1, "Processes to start with torchrun, one per GPU.", "free", ge=1)
-    parallel: Literal["ddp", "fsdp"] = setting("ddp", "Replicate the model on each device, or shard it.", "free")
+    parallel: Literal["ddp", "fsdp", "hsdp"] = setting(
+        "ddp", "Replicate the model, shard it, or shard it within each node.", "free"
+    )
     invariant: bool = setting(False, "The same bits on any number of devices. It needs micro_batch.", "free")
     sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
     compile: bool | Literal["graphs"] = setting(False, "Use torch.compile; graphs adds CUDA graphs.", "free")
