@@ -1,0 +1,130 @@
+"""The working folder of a run in a store: whether it can go on as it is, and making it anew from the store if not."""
+
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from treadle._checkpoint.store import Checkpoint, CheckpointStore
+from treadle._remote.download import Downloader
+from treadle._remote.index import WEIGHTS_INDEX, Index, Version, position
+from treadle._remote.location import home_of, working_folder
+from treadle._remote.snapshot import files_named_by
+from treadle._remote.store import Store
+from treadle._run import names
+from treadle._run.files import reporting_write_errors, sync_file, write_atomically
+from treadle.errors import RunError, warn
+
+ESSENTIAL_FILES = (names.METADATA, names.INVENTORY)
+
+
+class FolderState(BaseModel):
+    """How the working folder stands to the store. It is kept beside the folder."""
+
+    lineage: str = ""
+    """Drawn when the folder is made. Each index that is made from the folder has it."""
+    base: str | None = None
+    """The name of the index that the folder was made from."""
+    generation: int = 0
+    """That of the last index that was begun."""
+    claim: str | None = None
+    """The last claim that was made from here."""
+
+    @classmethod
+    def read(cls, url: str) -> "FolderState":
+        with suppress(OSError, ValidationError):
+            return cls.model_validate_json((home_of(url) / "state.json").read_bytes())
+        return cls()
+
+    def write(self, home: Path) -> None:
+        write_atomically(home / "state.json", self.model_dump_json().encode(), durable=True)
+
+
+def bring_up_to_date(store: Store, state: FolderState, version: Version | None) -> Index:
+    """Make the working folder hold the run's newest state. Return the store's index, without what is damaged.
+
+    The folder stays if the store has nothing that did not come from it. It may then be ahead of the store.
+    """
+    folder = working_folder(store.url)
+    home = home_of(store.url)
+    if version and _descends_from(state, version) and _is_sound(folder, version.index):
+        return version.index
+    state.lineage = ""
+    state.base = None
+    state.write(home)  # after a kill from here on, nothing trusts the folder
+    incoming = home / "incoming"
+    with reporting_write_errors(incoming):
+        shutil.rmtree(incoming, ignore_errors=True)
+        incoming.mkdir()
+        downloader = Downloader(store, incoming, lambda name, sha256: [folder / name, home / "objects" / sha256])
+        index = _download(downloader, version.index, store.url) if version else Index()
+        for path in filter(Path.is_file, incoming.rglob("*")):
+            with path.open("ab") as file:
+                sync_file(file)
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.parent.mkdir(exist_ok=True)
+        incoming.rename(folder)
+        shutil.rmtree(home / "objects", ignore_errors=True)
+    state.lineage = secrets.token_hex(16)
+    state.generation = 0
+    is_whole = version is not None and index == version.index  # or else the next start must see the damage too
+    state.base = version.name if version and is_whole else None
+    state.write(home)
+    return index
+
+
+def _descends_from(state: FolderState, version: Version) -> bool:
+    if not state.lineage or not version.name:
+        return False
+    is_own = version.index.lineage == state.lineage and version.index.generation <= state.generation
+    return is_own or version.name == state.base
+
+
+def _is_sound(folder: Path, index: Index) -> bool:
+    """Return whether the folder has all that a resume needs. Caches get cleaned, also in part."""
+    if not all((folder / name).is_file() for name in (*ESSENTIAL_FILES, *index.files.keys() & set(names.LOGS))):
+        return False
+    try:
+        checkpoints = CheckpointStore(folder).list_checkpoints()
+        if not checkpoints:
+            return not index.checkpoints
+        manifest = Checkpoint.verified(checkpoints[-1]).manifest
+        sizes = {name: (folder / name).stat().st_size for name in [*files_named_by(manifest), *manifest["logs"]]}
+    except (RunError, OSError):
+        return False
+    has_logs = all(sizes[name] >= size for name, size in manifest["logs"].items())
+    return has_logs and all(position(name) <= position(checkpoints[-1].name) for name in index.checkpoints)
+
+
+def _download(downloader: Downloader, index: Index, url: str) -> Index:
+    """Download all but the older checkpoints, and return the index without what is damaged."""
+    damage = downloader.fetch(index.files)
+    for name, error in damage.items():
+        if name in ESSENTIAL_FILES:
+            raise error
+        warn(f"{error} The run goes on without its {name}.")
+    files = {name: file for name, file in index.files.items() if name not in damage}
+    saves = dict(index.saves)
+
+    def download_save(name: str) -> bool:
+        save = saves.pop(name)
+        damage = downloader.fetch(save.files)
+        for file_name, error in damage.items():
+            if file_name == name or not file_name.startswith("weights/"):
+                warn(f"{error} Falling back to the checkpoint before it.")
+                downloader.discard(name)
+                return False
+            warn(f"{error} The run goes on without those weights.")
+        intact = {file_name: file for file_name, file in save.files.items() if file_name not in damage}
+        saves[name] = save.model_copy(update={"files": intact})
+        downloader.mark_if_pinned(index, name)
+        return True
+
+    if WEIGHTS_INDEX in saves:
+        download_save(WEIGHTS_INDEX)
+    if index.checkpoints and not any(map(download_save, reversed(index.checkpoints))):
+        raise RunError(f"Every checkpoint in {url} is damaged. Delete the run there to start afresh.")
+    return index.model_copy(update={"files": files, "saves": saves})
