@@ -9,14 +9,14 @@ import treadle
 
 ROOT = Path(treadle.__file__).parent
 LAYERS = [
-    ["_output"],
+    ["_output", "_urls", "_isolated_thread"],
     ["_version", "errors", "_migration"],
     ["_configs"],
     ["_nest", "_seeding", "_codec", "_distributed", "_formats", "_latency"],
     ["_run"],
     ["_logging"],
     ["_data", "_checkpoint", "metrics", "callbacks"],
-    ["schedules", "_watchdog"],
+    ["schedules", "_watchdog", "_remote"],
     ["_step"],
     ["_scoring"],
     ["_engine", "_report"],
@@ -81,7 +81,7 @@ def test_what_recipes_share_reaches_the_engine_through_its_public_names_alone():
     for source, target in internal_imports():
         if source[0] == "_recipes" and any(part.startswith("_") for part in target[:2]):
             private_layers.add(target[0])
-    assert private_layers == {"_recipes", "_vision", "_formats", "_logging", "_migration", "_run"}
+    assert private_layers == {"_recipes", "_vision", "_formats", "_logging", "_migration", "_run", "_remote"}
 
 
 def test_the_engine_imports_neither_the_report_nor_the_recipes():
@@ -99,7 +99,7 @@ def test_the_engine_looks_up_no_recipe_in_a_run():
 
 def test_the_run_folder_needs_no_torch():
     importing_torch = {source[0] for source, target in all_imports() if target[0] == "torch"}
-    assert importing_torch.isdisjoint({"_migration", "_run", "_logging", "_report"})
+    assert importing_torch.isdisjoint({"_migration", "_run", "_logging", "_report", "_remote"})
 
 
 def test_the_loop_fits_a_screen():

@@ -1,4 +1,4 @@
-"""A thread for a tracker's calls, which cannot disturb training's random numbers or its forked workers."""
+"""A thread for calls to a tracker or a store, which cannot disturb training's random numbers or its forked workers."""
 
 import os
 import random
@@ -6,14 +6,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _SECONDS_FOR_IMPORTS = 5.0
 
 _lock = threading.Lock()
 _generators: dict[int, random.Random] = {}
-"""The private generator of each tracker's thread, by the thread's id."""
+"""The private generator of each isolated thread, by the thread's id."""
+_requests: Counter[int] = Counter()
 _originals: dict[str, Callable[..., Any]] = {}
 """The functions of the module `random` that have been replaced, by name."""
 
@@ -28,23 +31,34 @@ def start_isolated_thread(work: Callable[[], None], name: str) -> threading.Thre
     is_isolated = threading.Event()
 
     def run() -> None:
-        with _lock:
-            if not _generators:
-                _route_draws_by_thread()
-            _generators[threading.get_ident()] = random.Random()
-        is_isolated.set()
-        try:
+        with private_random(threading.get_ident()):
+            is_isolated.set()
             work()
-        finally:
-            with _lock:
-                del _generators[threading.get_ident()]
-                if not _generators:
-                    _restore_random()
 
     thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     is_isolated.wait()
     return thread
+
+
+@contextmanager
+def private_random(thread: int) -> Iterator[None]:
+    """Give the thread with this id a generator of its own meanwhile. Several callers may ask for one thread."""
+    with _lock:
+        if not _generators:
+            _route_draws_by_thread()
+        _generators.setdefault(thread, random.Random())
+        _requests[thread] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _requests[thread] -= 1
+            if _requests[thread] <= 0:
+                del _requests[thread]
+                _generators.pop(thread, None)
+            if not _generators:
+                _restore_random()
 
 
 def _route_draws_by_thread() -> None:
@@ -75,7 +89,7 @@ def _restore_random() -> None:
 
 
 def _wait_for_imports() -> None:
-    """Delay a fork while a tracker's thread imports a module. The child would hang when it imports that module."""
+    """Delay a fork while an isolated thread imports a module. The child would hang when it imports that module."""
     if not _generators or threading.get_ident() in _generators:
         return
     deadline = time.monotonic() + _SECONDS_FOR_IMPORTS
@@ -84,7 +98,7 @@ def _wait_for_imports() -> None:
 
 
 def _is_importing() -> bool:
-    """Return whether any tracker's thread is within an import."""
+    """Return whether any isolated thread is within an import."""
     stacks = [frame for thread, frame in sys._current_frames().items() if thread in _generators]
     return any(
         frame.f_code.co_filename == "<frozen importlib._bootstrap>"
@@ -98,6 +112,7 @@ def _forget_threads() -> None:
     global _lock
     _lock = threading.Lock()
     _generators.clear()
+    _requests.clear()
     _restore_random()
 
 

@@ -5,11 +5,8 @@ import re
 from pathlib import Path
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]+)://(?P<rest>.*)", re.DOTALL)
-# `Path("s3://bucket")` drops a slash. What is left could be a folder's name, so only well-known schemes count.
-_URL_AS_PATH = re.compile(
-    r"(?P<scheme>s3a?|r2|gc?s|az|abfss?|oss|hdfs|hf|https?|s?ftp|ssh|file|memory):[/\\](?P<rest>.*)",
-    re.DOTALL | re.IGNORECASE,
-)
+_URL_AS_PATH = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]+):[/\\](?P<rest>.*)", re.DOTALL)
+"""`Path("s3://bucket")` drops a slash. A Windows drive has only one letter."""
 _USER_OR_QUERY = re.compile(r"(?<=:/)(/?)(?:[^\s/@]*|[^\s/:@]*:[^\s@]*)@|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
 
 urls_by_folder: dict[Path, str] = {}

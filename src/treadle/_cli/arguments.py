@@ -1,16 +1,23 @@
 """The arguments that several commands share, their shell completion, and the checks of them."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from treadle._run.files import require_local
 from treadle._run.outputs import require_replaceable
+from treadle._urls import as_url
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:
     from treadle._commands.config import Config
     from treadle._commands.stored import StoredRun
+    from treadle._remote.reading import Needs
+
+downloads = ExitStack()
+"""Holds what the command has fetched from stores. `main` closes it."""
 
 
 def _complete_recipe(incomplete: str) -> list[str]:
@@ -30,7 +37,7 @@ def _complete_key(incomplete: str) -> list[str]:
     return sorted(f"{key}=" for key in keys if key.startswith(incomplete))
 
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder or URL.", show_default=False)]
 Target = Annotated[
     str,
     typer.Argument(
@@ -83,12 +90,32 @@ def open_to_resume(run: Path, arguments: list[str] | None) -> OpenedRun:
     return OpenedRun(positional, stored, stored.overridden(overrides))
 
 
-def open_to_use(run: Path, arguments: list[str] | None) -> OpenedRun:
-    """Open a run for a command that does not train it. Raise if a setting of its training is to be changed."""
+def folder_to_train_in(run: Path) -> Path:
+    """Return the run's folder, or the working folder of a URL."""
+    from treadle._remote.location import run_folder
+
+    return run_folder(run) if as_url(run) else run
+
+
+def fetch(run: Path, needs: "Needs") -> Path:
+    """Return a local folder for a run, which lasts until the command ends. Of a run in a store it has `needs`."""
+    from treadle._remote.location import local_path
+    from treadle._remote.reading import fetched
+
+    return downloads.enter_context(fetched(local_path(run), needs)) if as_url(run) else run
+
+
+def open_to_use(run: Path, arguments: list[str] | None, needs: "Needs | None" = None) -> OpenedRun:
+    """Open a run for a command that does not train it. Raise if a setting of its training is to be changed.
+
+    `needs` says what to fetch of a run in a store. By default that is its best weights.
+    """
     from treadle._commands.config import split_arguments
     from treadle._commands.stored import ANY_MACHINE, StoredRun
+    from treadle._remote import reading
 
     positional, overrides = split_arguments(arguments or [])
+    run = fetch(run, needs or reading.weights())
     stored = StoredRun.open(run)
     overrides = {**ANY_MACHINE, **overrides}
     names_other_data = any(Path(name).resolve() != Path(stored.config.data) for name in positional)
@@ -119,6 +146,7 @@ def require_output_file(out: Path | None, *suffixes: str) -> None:
     """Refuse an `--out` with another suffix, or one that is a file of the user's, before any work is done."""
     if out is None:
         return
+    require_local(out, "--out")
     if out.suffix.lower() not in suffixes or out.is_dir():
         listed = " or ".join(suffix for suffix in suffixes if suffix != ".jpeg")
         raise SettingError(f"--out {out} must be a {listed} file.")

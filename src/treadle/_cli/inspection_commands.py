@@ -1,13 +1,27 @@
 """The commands that inspect runs and jobs: `report`, `runs`, `summary`, `rate`, `replay` and `verify`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from treadle._cli.arguments import DataAndSettings, Run, Settings, Target, new_config, open_to_use, require_output_file
+from treadle._cli.arguments import (
+    DataAndSettings,
+    Run,
+    Settings,
+    Target,
+    downloads,
+    new_config,
+    open_to_use,
+    require_output_file,
+)
 from treadle._cli.launch import relaunch_if_distributed
+from treadle._run.files import require_local
+from treadle._urls import as_url
 from treadle.errors import SettingError
+
+if TYPE_CHECKING:
+    from treadle._remote.reading import Needs
 
 app = typer.Typer()
 
@@ -21,8 +35,11 @@ def report(
 ) -> None:
     """Write a run's HTML report anew, or one that compares several runs."""
     from treadle._commands import reporting
+    from treadle._remote import reading
 
-    reporting.report(runs, out, curves, chart_format)
+    require_local(out, "--out")
+    require_local(curves, "--curves")
+    reporting.report(_fetch_runs(runs, reading.REPORT), out, curves, chart_format)
 
 
 @app.command()
@@ -33,6 +50,7 @@ def runs(
 ) -> None:
     """List the runs under a folder."""
     from treadle._commands import reporting
+    from treadle._remote import reading
 
     if as_csv and as_json:
         raise SettingError("Give --csv or --json, not both.")
@@ -41,7 +59,16 @@ def runs(
         list_format = "csv"
     elif as_json:
         list_format = "json"
-    reporting.list_runs(folders or [Path("runs")], list_format)
+    reporting.list_runs(_fetch_runs(folders or [Path("runs")], reading.SUMMARY), list_format)
+
+
+def _fetch_runs(folders: list[Path], needs: "Needs") -> list[Path]:
+    from treadle._remote.location import local_path
+    from treadle._remote.reading import fetched_runs
+
+    return [
+        downloads.enter_context(fetched_runs(local_path(path), needs)) if as_url(path) else path for path in folders
+    ]
 
 
 @app.command()
@@ -82,7 +109,9 @@ def replay(
     out: Annotated[Path | None, typer.Option(metavar="FILE.jpg", help="By default RUN/step-N.jpg.")] = None,
 ) -> None:
     """Name the samples of a step, and picture them as they were augmented."""
-    positional, stored, config = open_to_use(run, arguments)
+    from treadle._remote import reading
+
+    positional, stored, config = open_to_use(run, arguments, reading.STATE)
     require_output_file(out, ".jpg", ".jpeg", ".png")
     if positional or config.settings.batch_size != stored.config.settings.batch_size:
         raise SettingError("A replay has the run's own settings. If its data has moved, give data=PATH.")

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle._cli import inspection_commands, model_commands, training_commands
+from treadle._cli.arguments import downloads
 from treadle._cli.failures import describe_machine_failure
 from treadle._cli.user_recipe import import_recipe
 from treadle._commands import command_clock
@@ -125,7 +126,7 @@ def main() -> None:
             signal.signal(getattr(signal, name), _exit_on_signal)
     fill_closed_descriptors()
     try:
-        with guarded_streams(), _checking_printed_result():
+        with guarded_streams(), _checking_printed_result(), downloads:
             app(prog_name="treadle")
     except Exception as error:
         cause = str(error) if isinstance(error, TreadleError) else describe_machine_failure(error)

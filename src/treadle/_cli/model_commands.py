@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from treadle._cli.arguments import Run, at_most_one, open_to_use, refuse_positional_data, require_output_file
+from treadle._cli.arguments import Run, at_most_one, fetch, open_to_use, refuse_positional_data, require_output_file
 from treadle._cli.launch import relaunch_if_distributed
+from treadle._run.files import require_local
 from treadle._run.text import printable
+from treadle._urls import as_url
 from treadle.errors import SettingError
 
 app = typer.Typer()
@@ -39,6 +41,7 @@ def predict(
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
 ) -> None:
     """Predict new files with a run's best weights."""
+    require_local(out, "--out")
     inputs, stored, config = open_to_use(run, arguments)
     if not inputs:
         raise SettingError("Name the files or folders to predict.")
@@ -72,10 +75,13 @@ def slim(
     from treadle._commands.config import split_arguments
     from treadle._commands.run_location import require_apart_from_data
     from treadle._commands.stored import StoredRun
+    from treadle._remote import reading
     from treadle._slim.plan import SlimPlan, parse_budget, slimming_has_begun
 
     positional, overrides = split_arguments(arguments or [])
     refuse_positional_data(positional)
+    require_local(out or run, "A slimmed run's --out")
+    run = fetch(run, reading.weights())
     source = StoredRun.open(run)
     config, freeze_statistics = source.for_slimming(overrides)
     plan = SlimPlan(*parse_budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
@@ -110,11 +116,14 @@ def export(
     ] = None,
 ) -> None:
     """Write a run's best model as one ONNX file, checked in ONNX Runtime, or its weights as one safetensors file."""
+    from treadle._remote import reading
+
+    require_local(out, "--out")
     if out and out.suffix.lower() == ".safetensors":
-        _export_weights(run, arguments, out, weights)
+        _export_weights(fetch(run, reading.weights(weights)), arguments, out, weights)
         return
-    positional, stored, config = open_to_use(run, arguments)
-    out = out or run / "model.onnx"
+    positional, stored, config = open_to_use(run, arguments, reading.ALL_WEIGHTS if weights else None)
+    out = out or stored.outputs / "model.onnx"
     if positional:
         argument = positional[0]
         raise SettingError(f"{argument!r} is no key=value setting. The file to write is given as --out {argument}.")
@@ -145,8 +154,12 @@ def pin(
 ) -> None:
     """Keep a checkpoint from being deleted, to branch from it later. The run may be live."""
     from treadle._checkpoint.pins import pin_checkpoint, unpin_checkpoint
+    from treadle._remote.location import local_path
+    from treadle._remote.writer import set_pin
 
-    if remove:
+    if as_url(path):
+        print(printable(f"{'Unpinned' if remove else 'Pinned'} {set_pin(local_path(path), pinned=not remove)}."))
+    elif remove:
         print(printable(f"Unpinned {unpin_checkpoint(path)}. The run may delete it at its next save."))
     else:
         print(printable(f"Pinned {pin_checkpoint(path)}."))

@@ -12,12 +12,15 @@ from treadle._cli.arguments import (
     Settings,
     Target,
     at_most_one,
+    folder_to_train_in,
     new_config,
     open_to_resume,
     refuse_positional_data,
     require_output_file,
 )
 from treadle._cli.launch import relaunch_if_distributed
+from treadle._run.files import require_local
+from treadle._urls import as_url
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:
@@ -53,7 +56,9 @@ def check(
 def train(
     target: Target,
     arguments: DataAndSettings = None,
-    out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Name it again to resume.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run's folder or URL. Name it again to resume.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only try a few steps, a validation, a save and the scoring.")
     ] = False,
@@ -63,6 +68,7 @@ def train(
     from treadle._commands.run_location import require_apart_from_data
     from treadle._commands.stored import StoredRun, config_to_continue
 
+    out = out and folder_to_train_in(out)
     config = new_config(target, arguments, "train", out)
     stored = None
     if out:
@@ -94,6 +100,8 @@ def resume(
     from treadle._commands.config import split_arguments
     from treadle._commands.sweeping import Sweep
 
+    is_in_store = as_url(run) is not None
+    run = folder_to_train_in(run)
     if stored_sweep := Sweep.find(run):
         positional, overrides = split_arguments(arguments or [])
         if positional:
@@ -102,6 +110,8 @@ def resume(
         return
     positional, stored, config = open_to_resume(run, arguments)
     refuse_positional_data(positional)
+    if stored.slim and is_in_store:
+        raise SettingError(f"{run} is a slimmed run, and those are trained only in a local folder.")
     if stored.is_under_way or stored.slim:
         stored.require_resumable(config, accept_changes=True)
     relaunch_if_distributed(config)
@@ -129,6 +139,7 @@ def sweep(
     from treadle._commands.config import split_arguments
     from treadle._commands.sweeping import Sweep
 
+    require_local(out, "A sweep's --out")
     positional, overrides = split_arguments(arguments or [])
     planned = Sweep.planned(target, at_most_one(positional), overrides, over, random)
     _run_sweep(planned.to_continue(out), {}, out)

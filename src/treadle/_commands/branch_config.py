@@ -1,13 +1,17 @@
 """The config of a branch, whose data and settings default to its parent's. It needs no torch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle._commands.config import Config, Request, as_written, for_training, read_request
 from treadle._commands.stored import StoredRun, may_branch_change
 from treadle._commands.untrusted_settings import untrusted_overrides
+from treadle._remote import reading
+from treadle._remote.location import local_path
 from treadle._run import names
+from treadle._urls import url_of
 from treadle.errors import SettingError
 
 _NOT_INHERITED = {"from_checkpoint", "extend", "max_time"}
@@ -42,7 +46,13 @@ def training_config(
 
 def open_parent(source: str, recipe: str) -> StoredRun:
     """Return the run of `from_checkpoint=source`. Raise `SettingError` if the recipe cannot branch from it."""
-    path = Path(source)
+    with reading.fetched(local_path(source), reading.METADATA) as path:
+        parent = _open_local_parent(path, source, recipe)
+        url = url_of(parent.folder)
+    return replace(parent, folder=local_path(url)) if url else parent
+
+
+def _open_local_parent(path: Path, source: str, recipe: str) -> StoredRun:
     is_checkpoint = path.parent.name == "checkpoints" and names.CHECKPOINT.fullmatch(path.name)
     folder = path.parent.parent if is_checkpoint else path
     if not path.exists():

@@ -15,6 +15,7 @@ from treadle._recipes.core.mixins import CustomSplits
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import ImageSettings
+from treadle._remote.location import local_path
 from treadle.errors import DataError, SettingError
 
 
@@ -25,7 +26,7 @@ def read_branch_data(config: Config, say: Callable[[str], None]) -> tuple[Job, d
     parent = open_parent(source, config.recipe)
     require_fit(config, parent)
 
-    same_data = _read_as_parent_did(parent, config, Path(source), say)
+    same_data = _read_as_parent_did(parent, config, local_path(source), say)
     if same_data:
         job, datasets = same_data
     else:

@@ -19,6 +19,9 @@ from treadle import _recipes
 from treadle._formats.tables import read_text
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.core.settings import Settings
+from treadle._remote.location import checked_url
+from treadle._run.files import require_local
+from treadle._urls import as_url
 from treadle.errors import SettingError, did_you_mean
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
@@ -68,6 +71,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
     for argument in arguments:
         match = _ASSIGNMENT.fullmatch(argument)
         if not match or _exists(argument):
+            require_local(argument, "The data")
             positional.append(argument)
             continue
         key = match[1].replace("-", "_")
@@ -75,7 +79,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
         if key in overrides:
             raise SettingError(f"{key} is given twice on the command line.")
         if key in _PATH_KEYS and text not in ("", "null", "none"):
-            overrides[key] = str(_expand_user(text))
+            overrides[key] = _url_setting(key, text) or str(_expand_user(text))
         elif text.startswith(("#", "*")):  # to YAML a colour is a comment, and a pattern an alias
             overrides[key] = text
         else:
@@ -91,6 +95,7 @@ def read_request(target: str, data: str | None, overrides: Mapping[str, Any]) ->
         data: the data on the command line, which wins over the file's.
         overrides: the `key=value` arguments, which win over the file's settings.
     """
+    require_local(target, "A file of settings")
     is_file = target not in _recipes.names() and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
     in_file, locations = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
     user_values = {**in_file, **overrides}
@@ -183,11 +188,29 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         key = line.partition(":")[0].strip(" \"'")
         locations.setdefault(key, f"{path}, line {number}: ")
     for key in _PATH_KEYS:  # a path in a file is taken from that file's folder, if it leads anywhere from there
-        if isinstance(values.get(key), str):
+        if not isinstance(values.get(key), str):
+            continue
+        if url := _url_setting(key, values[key]):
+            values[key] = url
+        else:
             beside_file = path.parent / _expand_user(values[key])
             if _exists(beside_file):
                 values[key] = str(beside_file)
     return {str(key): value for key, value in values.items()}, locations
+
+
+def check_url_setting(key: str, text: str) -> None:
+    """Raise `SettingError` if the value of a path's setting is a URL that it cannot take."""
+    if key in _PATH_KEYS:
+        _url_setting(key, text)
+
+
+def _url_setting(key: str, text: str) -> str | None:
+    """Return the checked URL that a setting names, or None for a local path. Only a run may be in a store."""
+    if key not in ("init_from", "from_checkpoint"):
+        require_local(text, key)
+    url = as_url(text)
+    return url and checked_url(url)
 
 
 def _expand_user(text: str) -> Path:

@@ -10,6 +10,9 @@ from treadle._checkpoint.sources import StoredWeights, read_from_folder
 from treadle._checkpoint.tensorfile import Snapshot
 from treadle._commands.best_weights import describe_weights
 from treadle._commands.console import say
+from treadle._remote import reading
+from treadle._remote.location import local_path
+from treadle._run.files import require_local
 from treadle._run.outputs import require_replaceable, stream_output
 from treadle._run.text import format_amount
 from treadle.errors import SettingError, warn
@@ -19,18 +22,19 @@ def export_weights(run: str | Path, out: str | Path, *, weights: str | None = No
     """Write a run's best weights as one safetensors file, with every key of the model's `state_dict`.
 
     Args:
-        run: the folder of a run, or of a checkpoint for that step's weights.
+        run: the folder or URL of a run, or of a checkpoint for that step's weights.
         out: the `.safetensors` file to write. It may replace an earlier export, and no other file.
         weights: other weights than the best, such as `"last"`, `"ema"` or a label of `keep_weights`.
     """
-    folder = Path(run).expanduser()
+    require_local(out, "An output")
     out = Path(out).expanduser()
     if out.suffix.lower() != ".safetensors":
         raise SettingError(f"{out} must be a .safetensors file.")
     require_replaceable(out)
-    require_run_or_checkpoint(folder)
-    stored = read_from_folder(folder, weights)
-    stream_output(out, Snapshot.of(_untied(stored.weights)).write)
+    with reading.fetched(local_path(run), reading.weights(weights)) as folder:
+        require_run_or_checkpoint(folder)
+        stored = read_from_folder(folder, weights)
+        stream_output(out, Snapshot.of(_untied(stored.weights)).write)
     _warn_of_trained_extras(stored, out)
 
 

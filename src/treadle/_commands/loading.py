@@ -20,6 +20,9 @@ from treadle._formats.tables import text_encoding
 from treadle._migration.checkpoint import migrate_pruned_weights
 from treadle._recipes.core.export_spec import ExportedModel
 from treadle._recipes.core.job import Job
+from treadle._remote import reading
+from treadle._remote.location import local_path
+from treadle._run.files import require_local
 from treadle._run.metadata import not_a_run_error, read_metadata
 from treadle._slim.plan import PRUNED_WEIGHTS_FILE
 from treadle.errors import SettingError, warn
@@ -50,6 +53,8 @@ class Predictor(ExportedModel):
         """
         if not inputs or not all(isinstance(path, (str, os.PathLike)) for path in inputs):
             raise SettingError("predict takes files or folders, as in predict('a.jpg', 'more/'). For a list: *paths.")
+        for path in inputs:
+            require_local(path, "An input")
         with text_encoding(self._job.settings.encoding):
             dataset, forward = self._job.unlabelled([os.fspath(path) for path in inputs])
             trainer = treadle.Trainer(self.model, device=next(self.parameters()).device)
@@ -67,12 +72,17 @@ def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None
     """Return a run's best model, in evaluation mode.
 
     Args:
-        run: the run's folder.
+        run: the run's folder or URL.
         model: for a run of your own script, a model that is built as it was there. It gets the weights, and for a
             slimmed run the pruned layers. The runs of the `treadle` command need none.
         weights: other weights than the best, such as `"last"` or `"best:val/f1"`.
     """
-    folder = Path(run).expanduser()
+    needs = reading.ALL_WEIGHTS if weights and model is None else reading.weights(weights)
+    with reading.fetched(local_path(run), needs) as folder:
+        return _load(folder, model, weights)
+
+
+def _load(folder: Path, model: nn.Module | None, weights: str | None) -> nn.Module:
     metadata = read_metadata(folder)
     if metadata is None:
         raise not_a_run_error(folder)

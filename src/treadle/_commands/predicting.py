@@ -37,7 +37,7 @@ _SETTINGS_WITHOUT_EFFECT = {"device", "devices", "workers", "skip_bad", "cache_m
 def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
     """Write the predictions of the run's best weights for these files and folders."""
     job = run.make_job(config, say)
-    writer = job.prediction_writer(out or run.folder / "predictions")
+    writer = job.prediction_writer(out or run.outputs / "predictions")
     model, weights = best_model(run, job)
     say(f"Predicting with the {weights}.")
     _write_predictions(job, writer, model, _without_earlier_outputs(inputs))

@@ -15,7 +15,7 @@ from treadle.errors import SettingError
 
 def replay(run: StoredRun, config: Config, step: int, out: Path | None) -> None:
     """Print the names of the step's samples, and picture them at `out` if the recipe can."""
-    out = out or run.folder / f"step-{step}.jpg"
+    out = out or run.outputs / f"step-{step}.jpg"
     require_replaceable(out)
     progress = stored_progress(run.folder)
     if run.branch and progress.length is None:

@@ -18,6 +18,7 @@ from treadle._run.files import to_json
 from treadle._run.outputs import require_replaceable
 from treadle._run.staging import StagedOutput
 from treadle._run.text import csv_lines, printable
+from treadle._urls import url_of
 from treadle.errors import SettingError
 
 ListFormat = Literal["table", "csv", "json"]
@@ -92,6 +93,8 @@ def _find_runs(folders: Sequence[Path]) -> list[RunFolder]:
 
 
 def _default_report_path(folders: Sequence[Path], runs: Sequence[RunFolder]) -> Path:
+    if any(map(url_of, folders)):
+        return Path(names.REPORT)
     if len(runs) == 1:
         return runs[0].path / names.REPORT
     if len(folders) == 1:

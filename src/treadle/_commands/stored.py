@@ -12,11 +12,13 @@ from treadle._migration.folder import has_format_1_checkpoint
 from treadle._migration.settings import format_1_values, format_1_values_in
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import FileSettings
+from treadle._remote import reading
 from treadle._run import names
-from treadle._run.files import read_optional_json
+from treadle._run.files import read_optional_json, require_local
 from treadle._run.metadata import failed_before_first_update, not_a_run_error, read_metadata
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle._slim.plan import SlimPlan
+from treadle._urls import url_of
 from treadle.errors import RunError, SettingError
 
 if TYPE_CHECKING:
@@ -70,7 +72,9 @@ class StoredRun:
     @classmethod
     def find(cls, folder: Path) -> "StoredRun | None":
         """Return the run in the folder, or None if it has no `run.json`. Raise `RunError` for a script's run."""
-        metadata = read_metadata(folder)
+        with reading.fetched(folder, reading.METADATA) as local_folder:
+            metadata = read_metadata(local_folder)
+            has_checkpoint = any((local_folder / "checkpoints").glob("step-*"))
         if metadata is None:
             return None
         path = folder / names.METADATA
@@ -81,7 +85,7 @@ class StoredRun:
             )
         locations = dict.fromkeys(info["settings"], f"{path}: ")
         settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], locations)
-        is_under_way = any((folder / "checkpoints").glob("step-*")) and not failed_before_first_update(metadata)
+        is_under_way = has_checkpoint and not failed_before_first_update(metadata)
         try:
             slim = SlimPlan(**info["slim"]) if "slim" in info else None
         except TypeError:
@@ -104,6 +108,11 @@ class StoredRun:
             raise not_a_run_error(folder)
         return run
 
+    @property
+    def outputs(self) -> Path:
+        """Where a command writes by default: into the run, or for a run in a store into the current folder."""
+        return Path() if url_of(self.folder) else self.folder
+
     def make_job(self, config: Config, say: Callable[[str], None]) -> "Job":
         """Return the run's recipe, with the stored facts and the settings of `config`."""
         return _recipes.make_job(config.recipe, config.settings, self.facts, say)
@@ -113,6 +122,7 @@ class StoredRun:
         stored = {"data": self.config.data, **self.config.settings.model_dump()}
         values = {**stored, **untrusted_overrides(stored, overrides, self.folder, trains=trains), **overrides}
         data = str(values.pop("data"))
+        require_local(data, "The data")
         return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
 
     def for_slimming(self, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
@@ -237,7 +247,8 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
 def _require_same_start(config: Config, run: StoredRun) -> None:
     """A run without checkpoints is trained again by its command. From another start, that would lose its results."""
     stored = run.config.settings
-    has_results = stored.checkpoint_every is None and not failed_before_first_update(read_metadata(run.folder) or {})
+    with reading.fetched(run.folder, reading.METADATA) as folder:
+        has_results = stored.checkpoint_every is None and not failed_before_first_update(read_metadata(folder) or {})
     if has_results and stored.from_checkpoint != config.settings.from_checkpoint:
         raise SettingError(
             f"{run.folder} was started with from_checkpoint={as_written(stored.from_checkpoint)}, not "

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from treadle._commands.config import parse_yaml
+from treadle._commands.config import check_url_setting, parse_yaml
 from treadle.errors import SettingError
 
 MAX_TRIALS = 1000
@@ -37,6 +37,8 @@ def parse_choices(argument: str) -> tuple[str, Choices]:
     """Return the key and the choices of one `--over key=a,b,c` or `--over key=low..high`."""
     key, _, values = argument.partition("=")
     key = key.replace("-", "_")
+    for value in values.split(","):
+        check_url_setting(key, value.strip(" '\""))
     if ends := _RANGE.fullmatch(values):
         low, high = (parse_yaml(end, argument) for end in ends.groups())
         are_numbers = isinstance(low, (int, float)) and isinstance(high, (int, float))

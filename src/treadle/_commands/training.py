@@ -28,6 +28,9 @@ from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
+from treadle._remote import reading
+from treadle._remote.location import local_path, locate
+from treadle._remote.writer import RunWriter, writing
 from treadle._run import names
 from treadle._run.files import read_optional_json
 from treadle._run.lock import RunLock, require_room_for_run
@@ -71,9 +74,12 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     trainer = make_trainer(prepared, config, [untrained, *recipe_callbacks], folder)
     train_loader = make_loader(job, datasets["train"], training=True)
     val_loader = make_validation_loader(job, datasets["val"])
+    writers: list[RunWriter] = []
     with ExitStack() as stack:
 
         def lock() -> None:
+            if writer := stack.enter_context(writing(folder)):
+                writers.append(writer)
             stack.callback(RunLock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
 
         world.on_main(lock)
@@ -85,6 +91,8 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
             return False
         has_untrained_scores = branch is None or branch.has_untrained_scores
         _score_best_weights(job, trainer, datasets, folder, untrained.scores if has_untrained_scores else {})
+        for writer in writers:  # the store gets the scores and the report too
+            writer.flush()
     return True
 
 
@@ -93,7 +101,7 @@ def check_before_reading(config: Config, folder: Path | None) -> None:
     settings = config.settings
     SavePolicy(settings.checkpoint_every, settings.pin_every)
     time_limit.time_left(settings)
-    if folder is not None:
+    if folder is not None and not locate(folder):
         join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, [SCORES_FILE]))
 
 
@@ -135,9 +143,11 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
     model = job.model(pretrained=is_pretrained and is_new_run).to(device)
     initialise_weights(job.fine_tuning.head(model) if is_pretrained else model, settings)
     if settings.init_from and is_new_run:
-        source = Path(settings.init_from)
-        _refuse_slimmed(source)
-        with requiring_weights_for_frozen_layers(model, job.fine_tuning.head(model), settings):
+        with (
+            reading.fetched(local_path(settings.init_from), reading.weights()) as source,
+            requiring_weights_for_frozen_layers(model, job.fine_tuning.head(model), settings),
+        ):
+            _refuse_slimmed(source)
             job.fine_tuning.load_initial(treadle.Trainer(model, device=device), source)
     return PreparedJob(job, datasets, model, branch)
 
@@ -164,7 +174,8 @@ def make_trainer_at_start(prepared: PreparedJob, config: Config) -> treadle.Trai
     """Return a Trainer for trial steps, whose model has the weights that the run would start with."""
     trainer = make_trainer(prepared, config, [], None)
     if source := config.settings.from_checkpoint:
-        trainer.load(find_checkpoint(source).path)
+        with reading.fetched(local_path(source), reading.CHECKPOINT) as path:
+            trainer.load(find_checkpoint(path).path)
     return trainer
 
 
@@ -185,8 +196,9 @@ def _score_best_weights(
 ) -> None:
     """Print and save the final scores, beside those of the baselines."""
     split = final_scores.final_split(datasets)
-    weights = describe_weights(folder)
-    trainer.load(folder)
+    with reading.fetched(folder, reading.weights()) as run:  # a rank on another machine needs the store
+        weights = describe_weights(run)
+        trainer.load(run)
     scores = final_scores.score(job, trainer, datasets[split])
     untrained = job.reporting.reported_scores(untrained_scores) if untrained_scores else {}
     trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])

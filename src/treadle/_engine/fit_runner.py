@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from treadle._checkpoint.sources import KeptWeightsIndex, StoredWeights, read_weights_and_extras
 from treadle._data.feeds import Feed, feed_for
 from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._engine import usage_checks
@@ -26,6 +27,8 @@ from treadle._engine.saving import SavePolicy
 from treadle._engine.session import FitSession
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging.run_logger import RunLogger
+from treadle._remote import reading
+from treadle._remote.location import local_path, locate
 from treadle._run.metadata import default_folder
 from treadle._run.probe import current_probe
 from treadle._scoring.best_tracker import BestTracker
@@ -33,9 +36,12 @@ from treadle._scoring.evaluation import Evaluator
 from treadle._scoring.prediction_seeds import PredictionSeeds
 from treadle._step.model_calls import restoring_vars
 from treadle._step.strategy import Strategy
+from treadle._urls import as_url
 from treadle._watchdog import Watchdog
 from treadle.callbacks import Loop, MLflow, WandB
 from treadle.errors import SettingError
+
+_LABELS = ("best", "last", "ema")
 
 Loader = Iterable[Any]
 """A `DataLoader`, or any other iterable of batches."""
@@ -76,6 +82,8 @@ class FitRunner:
     """The next `fit` reuses the feeds, which know how far their samplers have come."""
     _val_feeds: dict[str, Feed] = field(default_factory=dict, init=False)
     _close_open_loop: Callable[[], None] | None = field(default=None, init=False)
+    _seed_fetched_for: Path | None = field(default=None, init=False)
+    """The run in a store whose seed is known, so that evaluating does not ask the store each time."""
     _unfinished_stage: tuple[Path, Length] | None = field(default=None, init=False)
     """The run and the length of the last `fit`, if its time limit has paused it."""
 
@@ -128,9 +136,27 @@ class FitRunner:
 
     def resolve_seed(self, parent: Path | None = None) -> None:
         """Take up a stored run's seed, its parent's, or that of `treadle.seed`. During a fit the seed stays."""
-        if self.session is None:
+        if self.session is None and (self.run_dir is None or self.run_dir != self._seed_fetched_for):
             self.seed.resolve(self.run_dir, parent)
             self.evaluator.seed = self.seed.value
+            self._seed_fetched_for = self.run_dir if self.run_dir and locate(self.run_dir) else None
+
+    def read_weights(self, source: str | Path, live: KeptWeightsIndex | None) -> StoredWeights:
+        """Read what `trainer.load` was given. `live` is what the running fit has kept so far."""
+        run = self.run_dir
+        path = local_path(source)
+        is_stored_run = run is not None and locate(run) is not None
+        is_label = isinstance(source, str) and not as_url(source) and (source in _LABELS or not path.exists())
+        if run and is_stored_run and self.session and (is_label or (path.is_relative_to(run) and not as_url(source))):
+            read = partial(read_weights_and_extras, source, run, live)  # rank 0's folder is ahead of the store
+            return read() if self.session.remote.is_on_one_disk else self.strategy.world.on_main(read)
+        if run and is_stored_run and is_label:
+            with reading.fetched(run, reading.weights(str(source))) as local_run:
+                return read_weights_and_extras(source, local_run)
+        if locate(path):
+            with reading.fetched(path, reading.weights()) as local_source:
+                return read_weights_and_extras(local_source, None)
+        return read_weights_and_extras(source, run, live)
 
     def watchdog(self) -> Watchdog:
         """Return a context that reports a stall outside of a session."""
@@ -141,6 +167,7 @@ class FitRunner:
         started_at = time.monotonic()
         usage_checks.check_validation_loaders(val)
         seed_before = self.seed.value
+        self._seed_fetched_for = None
         self.resolve_seed(checkpoint_to_branch_from(options))
         if self.seed.value != seed_before:  # the last fit's feeds would go on with the old seed
             self.train_feed = None

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from treadle import _codec
 from treadle._checkpoint.manifest import EXTRAS_SUFFIX, read_manifest
 from treadle._checkpoint.sources import find_checkpoint
 from treadle._checkpoint.store import Checkpoint
+from treadle._remote import reading
+from treadle._remote.store import StoreError
 from treadle._run import names
 from treadle._run.files import atomic_write
 from treadle._run.metadata import read_metadata
+from treadle._urls import as_url, url_of
 from treadle.errors import SettingError, TreadleError
 
 _STEPS_LOG = "steps.jsonl"
@@ -37,7 +40,7 @@ class ParentRun:
         """Return the parent that `from_checkpoint=source` names."""
         source = _without_link(source)
         folder = _run_folder_of(source)
-        if folder.resolve() == branch_folder.resolve():
+        if _is_same_place(folder, branch_folder):
             raise _own_parent_error(source)
         return cls(folder, find_checkpoint(source), read_metadata(folder) or {})
 
@@ -92,9 +95,19 @@ def require_same_parent(source: Path, folder: Path, metadata: dict[str, Any]) ->
 
     The parent need not exist any more. It may also have gone on, or been moved.
     """
-    source = _without_link(source)
+    with ExitStack() as stack:
+        try:
+            source = stack.enter_context(reading.fetched(source, reading.METADATA))
+        except StoreError:  # a branch must resume without its parent's store
+            if url_of(_run_folder_of(source)) == metadata.get("parent", {}).get("run"):
+                return
+            raise
+        _require_same_parent(_without_link(source), folder, metadata)
+
+
+def _require_same_parent(source: Path, folder: Path, metadata: dict[str, Any]) -> None:
     source_run = _run_folder_of(source)
-    if source_run.resolve() == folder.resolve():
+    if _is_same_place(source_run, folder):
         raise _own_parent_error(source)
     if not metadata["attempts"]:  # its `run.json` was moved away, so there is no telling
         return
@@ -107,8 +120,9 @@ def require_same_parent(source: Path, folder: Path, metadata: dict[str, Any]) ->
     is_same_run = _is_recorded_parent(source_run, folder, parent)
     names_checkpoint = source_run != source
     if not is_same_run or (names_checkpoint and source.name != parent.get("checkpoint")):
+        place = parent["run"] if as_url(parent["run"]) else os.path.normpath(folder / parent["run"])
         raise SettingError(
-            f"{folder} was branched from step {parent['step']} of {os.path.normpath(folder / parent['run'])}, not from "
+            f"{folder} was branched from step {parent['step']} of {place}, not from "
             f"what {source} holds now. Name another folder for a new branch. To resume this one, leave "
             "from_checkpoint= out."
         )
@@ -126,6 +140,10 @@ def _is_recorded_parent(run: Path, branch_folder: Path, parent: dict[str, Any]) 
     return False
 
 
+def _is_same_place(one: Path, other: Path) -> bool:
+    return (url_of(one) or one.resolve()) == (url_of(other) or other.resolve())
+
+
 def _without_link(source: Path) -> Path:
     """A link to a checkpoint must lead to its run too."""
     return source.resolve() if source.is_symlink() else source
@@ -139,7 +157,9 @@ def _run_folder_of(source: Path) -> Path:
 
 
 def _relative_path(path: Path, start: Path) -> str:
-    """Return a path that stays true when both folders are moved together."""
+    """Return a path that stays true when both folders are moved together, or else the URL or the whole path."""
+    if url_of(path) or url_of(start):
+        return url_of(path) or path.resolve().as_posix()
     try:
         return Path(os.path.relpath(path.resolve(), start.resolve())).as_posix()
     except ValueError:  # they are on two Windows drives

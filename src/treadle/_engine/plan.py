@@ -13,6 +13,7 @@ from treadle._engine.intervals import Interval, parse_duration
 from treadle._engine.progress import Length, Progress
 from treadle._engine.score_names import is_ema_set_name
 from treadle._engine.usage_checks import check_fit_options
+from treadle._remote.location import local_path
 from treadle.errors import SettingError, require_whole_number
 from treadle.schedules._schedule import Clock, Schedule
 
@@ -226,7 +227,7 @@ def checkpoint_to_branch_from(options: FitOptions) -> Path | None:
         return None
     if not isinstance(source, (str, Path)) or not str(source):
         raise SettingError(f"from_checkpoint= is the path of a run or of one of its checkpoints, not {source!r}.")
-    return Path(source).expanduser()
+    return local_path(source)
 
 
 def _optional_count(options: FitOptions, name: Literal["steps_per_epoch", "validation_steps"]) -> int | None:

@@ -17,10 +17,12 @@ from treadle._engine.trainer_state import TrainerState
 from treadle._logging import pictures
 from treadle._logging.log_files import LogFiles
 from treadle._logging.run_logger import RunLogger
+from treadle._remote import reading
 from treadle._run.files import reporting_write_errors, to_json
 from treadle._run.lock import RunLock
 from treadle._run.metadata import RunMetadata, failed_before_first_update
 from treadle._step.skipping import NonFiniteStep
+from treadle._urls import with_urls
 from treadle.errors import SettingError, warn
 from treadle.metrics import ConfusionMatrix
 
@@ -85,8 +87,11 @@ class RunRecord:
         self._make_report = make_report
         self._report: Report | None = None
 
-    def open(self, stack: ExitStack) -> FolderContents:
-        """Make the folder, lock it until `stack` closes, and return what it holds."""
+    def open(self, stack: ExitStack, downloads: ExitStack) -> FolderContents:
+        """Make the folder, lock it until `stack` closes, and return what it holds.
+
+        A parent in a store can be read until `downloads` closes.
+        """
         with reporting_write_errors(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
         stack.callback(RunLock(self.folder).release)
@@ -95,9 +100,11 @@ class RunRecord:
         checkpoint = self.store.newest()
         failed_untrained = failed_before_first_update(self.metadata.data)
         source = self._plan.from_checkpoint
-        if source and (checkpoint is None or (failed_untrained and source.exists())):
-            parent = ParentRun.find(source, self.folder)
-            return FolderContents(self.folder, None, parent.last_attempt, failed_untrained, parent)
+        if source and (checkpoint is None or failed_untrained):
+            local_source = downloads.enter_context(reading.fetched(source, reading.PARENT))
+            if checkpoint is None or local_source.exists():
+                parent = ParentRun.find(local_source, self.folder)
+                return FolderContents(self.folder, None, parent.last_attempt, failed_untrained, parent)
         if source:
             require_same_parent(source, self.folder, self.metadata.data)
         return FolderContents(self.folder, checkpoint, self.metadata.previous, failed_untrained, None)
@@ -170,7 +177,7 @@ class RunRecord:
         self.logger.logs = LogFiles(self.folder, self._set_names(), log_lengths, progress.history)
         if parent:
             self.logger.log_message(f"Branching {self.folder} from {parent.folder} at step {parent.step:,}.", "bold")
-            is_newest = self._plan.from_checkpoint == parent.folder
+            is_newest = with_urls(str(self._plan.from_checkpoint)) == with_urls(str(parent.folder))
             if is_newest and (status := parent.metadata.get("status")) in (
                 "paused",
                 "interrupted",

@@ -6,6 +6,8 @@ from pathlib import Path
 from treadle import _seeding
 from treadle._distributed.world import World
 from treadle._engine.stored_state import peek_state
+from treadle._remote import reading
+from treadle._remote.location import locate
 from treadle._run.metadata import failed_before_first_update, read_metadata
 from treadle.errors import require_whole_number
 
@@ -39,8 +41,10 @@ class RunSeed:
     def _look_up(self, folder: Path | None, parent: Path | None) -> tuple[int, int | None]:
         """Return the run's seed, and that of `treadle.seed`."""
         from_script = _seeding.script_seed() if self.from_script is None else self.from_script
-        if folder and not _may_start_afresh(folder, is_branch=parent is not None and parent.exists()):
-            stored = _stored_seed(folder)
+        is_branch = parent is not None and (parent.exists() or locate(parent) is not None)
+        if folder:
+            with reading.fetched(folder, reading.STATE) as run:
+                stored = None if _may_start_afresh(run, is_branch=is_branch) else _stored_seed(run)
             if stored is not None:
                 return stored, from_script
         parent_seed = _stored_seed(parent) if parent else None

@@ -1,6 +1,6 @@
 """`FitSession`: one call of `fit`, from a start or a resume to whatever ends it, and the checkpoints that it saves.
 
-Resuming is in `resume/start.py`, ending in `ending.py`, and `run.json` and the logs in `run_record.py`.
+Starting is in `startup.py`, ending in `ending.py`, and `run.json` and the logs in `run_record.py`.
 """
 
 import time
@@ -13,8 +13,7 @@ from typing import NamedTuple
 from treadle import _seeding
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
 from treadle._data.batch import Batch
-from treadle._data.map_style import MapStyleFeed
-from treadle._engine import determinism, history_rows
+from treadle._engine import determinism
 from treadle._engine.conditions import Conditions
 from treadle._engine.current_step import CurrentStep
 from treadle._engine.diagnostics.workload import TrainingWorkload
@@ -23,12 +22,12 @@ from treadle._engine.interrupts.signals import SignalHandler, exception_for_sign
 from treadle._engine.malloc_tuning import keeping_freed_memory
 from treadle._engine.micro_batch import MicroBatchSize
 from treadle._engine.plan import FitPlan
-from treadle._engine.resume.restore import CheckpointRestorer, cannot_rebuild_error
-from treadle._engine.resume.start import call_on_start, start_or_resume
+from treadle._engine.remote_run import RemoteRun
+from treadle._engine.resume.restore import cannot_rebuild_error
 from treadle._engine.run_record import RunRecord
 from treadle._engine.saving import SavePolicy
+from treadle._engine.startup import SessionStartup
 from treadle._engine.trainer_state import TrainerState
-from treadle._engine.validation_check import check_validation_sets
 from treadle._output import guarded_streams
 from treadle._scoring.evaluation import Evaluator
 from treadle._scoring.metric_merging import MetricsByRank, MetricsInFixedOrder
@@ -39,7 +38,7 @@ from treadle._step.skipping import SkippingUpdater
 from treadle._step.updater import UpdateHooks
 from treadle._watchdog import Watchdog
 from treadle.callbacks import Loop
-from treadle.errors import SettingError
+from treadle.errors import RunError, SettingError
 
 
 class StopRequest(NamedTuple):
@@ -118,6 +117,7 @@ class FitSession:
         self._ending = SessionEnding(state, plan, record, saves_checkpoints=save_policy.saves_checkpoints)
         log_line = partial(self.logger.log_to_file_from_any_rank, record.folder)
         self._watchdog = Watchdog(self._world, state.strategy.objective, log_line)
+        self.remote = RemoteRun(record.folder, self._world, self.logger, partial(self._watchdog.heartbeat, "uploading"))
         self._signals = SignalHandler(
             self._watchdog,
             is_single_process=self._world.size == 1,
@@ -129,17 +129,13 @@ class FitSession:
         self.wants_save = False
         self._wants_pin = False
         self._last_save_time = time.monotonic()
-        self._restorer: CheckpointRestorer | None = None
-        self._needs_first_save = False
-        """Whether the run is new, or has accepted changes that no checkpoint has yet."""
-        self._is_new_variant = False
-        """Whether the run is a new branch that differs from its parent in more than its length."""
+        self._startup = SessionStartup(self, conditions, micro_batch, saves_checkpoints=save_policy.saves_checkpoints)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Start or resume the run and call `on_start`. Afterwards, record how it ended and undo the set-up."""
         data_content = self.plan.train.describe_content()
-        with self._process_set_up(), self._run_opened(data_content), self._training_started():
+        with self._process_set_up(), self._run_opened(data_content), self._startup.training_started():
             yield
 
     def next_batch(self, batches: Iterator[Batch], step: int) -> Batch:
@@ -206,6 +202,7 @@ class FitSession:
         progress = self.state.progress
         self._watchdog.heartbeat("saving")
         self.checkpoint_writer.raise_if_failed()
+        self.remote.raise_if_lost()
         self.record.refresh_report_if_due()
         any_stops, any_saves, signal_number, any_left, is_out_of_time = self._world.maximum(
             self.stop_request is not None,
@@ -302,11 +299,12 @@ class FitSession:
         """Handle signals and hold the run's folder. Afterwards, record how the session ended."""
         with ExitStack() as stack:
             stack.enter_context(guarded_streams())
+            self.remote.open(stack, is_sharded=self._conditions.parallel == "fsdp")
             stack.enter_context(self._watchdog)
             stack.enter_context(self._signals)
             stack.callback(self.record.close_logs)
             stack.enter_context(self.logger.logging_warnings())
-            self._start_or_resume(stack, data_content)
+            self._startup.open_run(stack, data_content)
             try:
                 with self._world.propagating_failures():
                     yield
@@ -315,82 +313,13 @@ class FitSession:
             except BaseException as error:
                 self._flush_after_failure()
                 self._ending.record_failure(error, self._signals.reason)
+                self.remote.flush_alone()
                 raise
             self._world.on_main(self._ending.record_outcome)
+            self._upload_last_save()
             (self._signals.received,) = self._world.maximum(self._signals.received)
         if self._signals.received:
             raise exception_for_signal(self._signals.received)
-
-    def _start_or_resume(self, stack: ExitStack, data_content: str | None) -> None:
-        """Lock the folder until `stack` closes, go back to its checkpoint if it has one, and record the attempt."""
-        saves_checkpoints = self._save_policy.saves_checkpoints
-        contents = self._world.on_main(lambda: self.record.open(stack))
-        if contents.checkpoint and not saves_checkpoints:
-            raise SettingError(
-                f"{contents.folder} has checkpoints, so it cannot go on with checkpoint_every=None. Give an interval, "
-                "or branch into another folder with from_checkpoint=."
-            )
-        start = start_or_resume(self.state, self.plan, self.train_metrics, contents)
-        if start.checkpoint is None:
-            self._world.on_main(lambda: self.record.require_nothing_to_lose(start.parent))
-        self._is_new_variant = start.is_variant
-        self._restorer = start.restorer
-        self._needs_first_save = start.checkpoint is None or bool(start.changes)
-        threads = self._conditions.threads
-        if start.checkpoint:
-            self.checkpoint_writer = AsyncCheckpointWriter(self.record.store, self._world, start.checkpoint.manifest)
-        has_same_processes = contents.previous_attempt.get("processes") == self._world.size
-        if start.restorer and has_same_processes and not self._conditions.invariant:
-            threads = contents.previous_attempt.get("threads") or threads
-        stack.enter_context(determinism.threads(threads))
-        conditions = self._conditions.as_stored(
-            micro_batch=self._micro_batch.requested, data_content=data_content, threads=threads
-        )
-        begin_attempt = partial(self.record.begin_attempt, parent=start.parent, saves_checkpoints=saves_checkpoints)
-        metrics = self.evaluator.new_accumulator().metrics
-        self._world.on_main(lambda: begin_attempt(start.checkpoint, start.changes, conditions, metrics))
-        if start.parent:
-            labels = start.parent.labels_for_branch(is_variant=start.is_variant)
-            adopted = self.checkpoint_writer.adopt_weights(start.parent.checkpoint, labels)
-            tracker = self.state.best_tracker
-            tracker.best = {name: best for name, best in tracker.best.items() if f"best:{name}" in adopted}
-
-    @contextmanager
-    def _training_started(self) -> Iterator[None]:
-        """Make the last preparations for the first step, and call `on_exit` afterwards."""
-        state = self.state
-        self.evaluator.prediction_seeds.start_fit()
-        self._micro_batch.start_fit(
-            state.progress, self.plan.train, self.evaluator, may_halve=state.updater.retries_on_oom
-        )
-        with ExitStack() as stack:
-            stack.enter_context(determinism.explaining_nondeterministic_operations())
-            stack.callback(state.kept_weights.end_hook)
-            self._start_callbacks(stack)
-            stack.callback(self.logger.flush_quietly)  # before `on_exit`, in which trackers read the last steps
-            self.logger.start_clock(self.workload)
-            yield
-
-    def _start_callbacks(self, stack: ExitStack) -> None:
-        """Call `on_start`, finish restoring the checkpoint around it, and have `stack` call `on_exit`."""
-        state = self.state
-        progress = state.progress
-        will_train = not progress.ended and not self.plan.is_earlier_stage(progress)
-        if progress.step == 0:  # a resume from here calls `on_start` again, on the state as it was before
-            self._save_first_checkpoint()
-        is_untried = will_train and (progress.step == 0 or self._is_new_variant)
-        if is_untried:
-            self._check_new_run()
-        if progress.ended:
-            state.callbacks.catch_up(self.trainer)
-        if will_train or (self._restorer and self._restorer.needs_on_start):
-            stack.callback(state.callbacks.call, "on_exit", self.trainer)
-            state.schedules.start_at(self.plan.clock(progress))
-            call_on_start(self.trainer, state, self._restorer)
-        self._restorer = None  # it holds a copy of the whole state
-        if is_untried and self.plan.check_validation and not self.plan.validates_before_training(progress):
-            check_validation_sets(state, self.plan, self.evaluator)
-        self._save_first_checkpoint()
 
     def _call_on_gradients(self) -> None:
         callbacks = self.state.callbacks
@@ -398,17 +327,6 @@ class FitSession:
             if self._shares_loss and not isinstance(self.state.updater, CustomUpdater):
                 self.current_step.share_loss()
             callbacks.call("on_gradients", self.trainer)
-
-    def _check_new_run(self) -> None:
-        """Refuse data that cannot be repeated and misspelt names, and mention layers that stay in evaluation mode."""
-        if self._conditions.deterministic and isinstance(self.plan.train, MapStyleFeed):
-            self._world.on_main(self.plan.train.refuse_if_unrepeatable)
-        history_rows.check_watched_names(self.state, self.plan, self.evaluator)
-        if layers := self.state.training_mode.eval_layer_names():
-            more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
-            self.logger.log_message(
-                f"Left in evaluation mode by the script, and trained so: {', '.join(layers[:3])}{more}."
-            )
 
     def _is_save_due(self) -> bool:
         """Return whether to save. Only rank 0's clock counts, and only while no checkpoint is being written."""
@@ -418,16 +336,20 @@ class FitSession:
         seconds = time.monotonic() - self._last_save_time if counts_time else 0.0
         return self._save_policy.is_save_due(self.state.progress, seconds)
 
-    def _save_first_checkpoint(self) -> None:
-        """Save a new run, or one with newly accepted changes, unless that has been done."""
-        if self._needs_first_save:
-            self._needs_first_save = False
-            self.save_checkpoint()
-            self._world.on_main(self.checkpoint_writer.wait)
-
     def _save_and_wait(self) -> None:
         self.save_checkpoint()
         self.checkpoint_writer.wait()
+        self.remote.flush_alone()
+
+    def _upload_last_save(self) -> None:
+        """Wait until a run in a store is there. If it stays away after a signal, the signal's exit code stands."""
+        try:
+            self.remote.flush()
+        except RunError as error:
+            if not self._world.maximum(self._signals.received)[0]:
+                raise
+            if self._world.is_main:
+                self._watchdog.say(f"Error: {error}")
 
     def _flush_after_failure(self) -> None:
         """Let the write in progress end, and log the last steps. Nothing is saved, as a step may be half done."""

@@ -8,6 +8,7 @@ from treadle._checkpoint import tensorfile
 from treadle._checkpoint.manifest import STATE_FILE
 from treadle._checkpoint.store import CheckpointStore
 from treadle._engine.progress import Progress
+from treadle._remote import reading
 from treadle.errors import RunError
 
 
@@ -16,6 +17,11 @@ def peek_state(source: Path, entry: str) -> Any:
 
     A checkpoint that cannot be read is for the resume to report.
     """
+    with reading.fetched(source, reading.STATE) as local_source:
+        return _peek_local_state(local_source, entry)
+
+
+def _peek_local_state(source: Path, entry: str) -> Any:
     if not source.is_dir():
         return None
     checkpoints = [source] if (source / STATE_FILE).exists() else CheckpointStore(source).list_checkpoints()

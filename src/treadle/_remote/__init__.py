@@ -13,5 +13,6 @@ To follow a save, read in this order:
 - `writer.py` opens a run: `lease.py` claims it, and `working_folder.py` brings the folder up to date by `download.py`.
 - `uploader.py` is the thread that takes a `snapshot.py` of the folder, which `publisher.py` turns into an `index.py`.
 
-`reading.py` fetches a part of a run for those who only read it. Nothing here needs torch.
+`reading.py` fetches a part of a run for those who only read it, and `cleaning.py` frees the local disk.
+Nothing here needs torch.
 """

@@ -30,7 +30,9 @@ _TAG = r"u[0-9a-f]{16}"
 _TAGGED_KEY = re.compile(
     rf"checkpoints/step-[\d-]+-{_TAG}/.+|(weights|frozen)/[^/]+-{_TAG}\.\w+|{FILES_FOLDER}/{_TAG}-[^/]+"
 )
-_UNSAFE_CHARACTER = re.compile(r"[\x00-\x1f\\:\ud800-\udfff]" if sys.platform == "win32" else r"[\x00-\x1f\\\ud800-\udfff]")
+_UNSAFE_CHARACTER = re.compile(
+    r"[\x00-\x1f\\:\ud800-\udfff]" if sys.platform == "win32" else r"[\x00-\x1f\\\ud800-\udfff]"
+)
 _LOCAL_NAMES = (names.LOCK, names.OWNER, names.STORE)
 _READ_ATTEMPTS = 10
 
@@ -198,9 +200,13 @@ def _read_newest(store: Store) -> Version | None:
             if first["type"] == "json_invalid":  # where writes are not atomic, it is being written or was cut off
                 continue
             place = "/".join(map(str, first["loc"]))
-            raise RunError(f"The index of {store.url} is damaged, or of a later Treadle: {place}: {first['msg']}.") from None
+            raise RunError(
+                f"The index of {store.url} is damaged, or of a later Treadle: {place}: {first['msg']}."
+            ) from None
         if index.format > FORMAT:
-            raise RunError(f"{store.url} has format {index.format}, and this Treadle reads up to {FORMAT}. Upgrade Treadle.")
+            raise RunError(
+                f"{store.url} has format {index.format}, and this Treadle reads up to {FORMAT}. Upgrade Treadle."
+            )
         return Version(name, index)
     return None
 
@@ -213,9 +219,7 @@ def _copied_run(store: Store) -> Version | None:
     if any(map(is_tagged, sizes)):
         if version := _read_newest(store):  # the run has begun just now
             return version
-        raise RunError(
-            f"{store.url} has lost its index in {STATE_FOLDER}. Put that back, or delete all of the run to start afresh."
-        )
+        raise RunError(f"{store.url} has lost its index in {STATE_FOLDER}. Put that back, or delete the whole run.")
     files = {}
     for key, size in sizes.items():
         if belongs_in_store(key):

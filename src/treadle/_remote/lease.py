@@ -104,7 +104,9 @@ class Lease:
             raise self._busy_error()
 
     def _busy_error(self) -> RunError:
-        return RunError(f"{self._store.url} is in use by a run that is still going. Wait for it, or name another folder.")
+        return RunError(
+            f"{self._store.url} is in use by a run that is still going. Wait for it, or name another folder."
+        )
 
 
 def has_live_writer(store: Store) -> bool:

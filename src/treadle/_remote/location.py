@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from treadle._run.files import reporting_write_errors
 from treadle._urls import as_url, url_of, urls_by_folder
@@ -33,6 +33,12 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     folder = working_folder(run)
     urls_by_folder[folder] = run
     return folder / inner
+
+
+@overload
+def run_folder(location: None) -> None: ...
+@overload
+def run_folder(location: str | os.PathLike[str]) -> Path: ...
 
 
 def run_folder(location: str | os.PathLike[str] | None) -> Path | None:
@@ -96,6 +102,7 @@ def make_home(url: str) -> Path:
     with reporting_write_errors(home):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         home.chmod(0o700)
+        home.touch()  # its date tells when the run was last used here
     return home
 
 

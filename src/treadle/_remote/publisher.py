@@ -155,7 +155,9 @@ class Publisher:
                 require_hash(path, sha256)
                 piece = self._upload_piece(path, indexes.key_for(name, tag), sha256)
                 self._stored[name, sha256] = StoredFile(pieces=[piece])
-        return Save(files={name: self._stored[name, sha256] for name, sha256 in save.hashes.items()}, pinned=save.pinned)
+        return Save(
+            files={name: self._stored[name, sha256] for name, sha256 in save.hashes.items()}, pinned=save.pinned
+        )
 
     def _upload_file(self, name: str, snapshot: Snapshot) -> StoredFile:
         size, nanoseconds = snapshot.stamps[name]
@@ -185,7 +187,7 @@ class Publisher:
         return list(self._logs[name])
 
     def _upload_copy(self, name: str) -> None:
-        """These alone are written over, so a displaced writer's last request may leave an old one. Nothing reads them."""
+        """Copies are written over, so a displaced writer may leave an old one. Treadle never reads them."""
         outbox = self._new_outbox()
         try:
             with suppress(FileNotFoundError):

@@ -9,18 +9,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle._checkpoint.manifest import EXTRAS_SUFFIX, STATE_FILE, read_manifest, read_weights_index
+from treadle._remote.cleaning import clean_idle_homes
 from treadle._remote.download import DamagedObjectError, Downloader, link_or_copy
 from treadle._remote.index import WEIGHTS_INDEX, Index, StoredFile, is_safe_name, manifest_of, newest_version
 from treadle._remote.lease import has_live_writer
 from treadle._remote.location import Location, folder_name, home_of, locate, make_home, working_folder
-from treadle._remote.store import Store, open_store
+from treadle._remote.store import MissingObjectError, Store, open_store
 from treadle._remote.writer import is_open
 from treadle._run import names
-from treadle._run.files import reporting_write_errors, write_atomically
+from treadle._run.files import make_folder, reporting_write_errors, write_atomically
 from treadle._run.lock import held_elsewhere, is_held, waiting_for_lock
 from treadle._run.reading import MAX_DEPTH
 from treadle._urls import urls_by_folder
@@ -40,20 +41,24 @@ class Needs:
     of_checkpoint: Callable[[str], bool] | None = None
     """Chooses among the files of the newest checkpoint, or of the one that was named."""
     label: str | None = None
-    """If the run has kept weights under this label, they are fetched in place of the checkpoint."""
+    """If the run has kept weights under this label, they are fetched in place of the checkpoint.
+
+    An empty label stands for the default: the best weights of a run, or a checkpoint's own.
+    """
 
 
 METADATA = Needs(of_checkpoint=lambda name: name.endswith("/manifest.json"))
 STATE = Needs(of_checkpoint=lambda name: name.endswith(("/manifest.json", f"/{STATE_FILE}")))
 CHECKPOINT = Needs(of_checkpoint=lambda name: True)
 PARENT = Needs(files=lambda name: name == "steps.jsonl", of_checkpoint=lambda name: True)
+ALL_WEIGHTS = replace(CHECKPOINT, files=lambda name: name.startswith("slimming/") and name.count("/") == 1)
 SUMMARY = Needs(files=lambda name: name in ("history.csv", "timing.jsonl", *names.RESULTS))
 REPORT = Needs(files=lambda name: name in (*names.LOGS, *names.DETAILS, *names.RESULTS) or name.startswith("pictures/"))
 
 
 def weights(label: str | None = None) -> Needs:
     """Return what it takes to load the weights with this label, or by default the best."""
-    return Needs(lambda name: name.startswith("slimming/") and name.count("/") == 1, lambda name: True, label or "best")
+    return replace(ALL_WEIGHTS, label=label or "")
 
 
 @contextmanager
@@ -66,7 +71,10 @@ def fetched(path: Path, needs: Needs) -> Iterator[Path]:
     with _temporary_folder(location.run) as folder:
         with open_store(location.run) as store:
             inner = _fetch(store, location, needs, folder)
-        yield folder / inner
+        path = folder / inner
+        if path.suffix == ".safetensors" and not folder.exists() and needs.label is not None:
+            _fetch_bare_file("/".join(filter(None, location)), path)
+        yield path
 
 
 @contextmanager
@@ -95,6 +103,17 @@ def fetched_runs(path: Path, needs: Needs) -> Iterator[Path]:
         yield folder
 
 
+def _fetch_bare_file(url: str, path: Path) -> None:
+    """Download a file of weights that belongs to no run, if it exists."""
+    folder, _, name = url.rpartition("/")
+    make_folder(path.parent)
+    with open_store(folder) as store:
+        try:
+            store.download(name, path)
+        except MissingObjectError:
+            path.unlink(missing_ok=True)
+
+
 def _find_runs(store: Store, key: str) -> Iterator[str]:
     entries = store.list_folder(key)
     if names.METADATA in entries or names.STORE in entries:
@@ -110,6 +129,7 @@ def _temporary_folder(url: str) -> Iterator[Path]:
     """Yield a path that stands for `url` in messages. Nothing is there yet."""
     views = make_home(url) / "views"
     with reporting_write_errors(views):
+        clean_idle_homes(views.parent.parent)
         views.mkdir(exist_ok=True)
         for view in views.iterdir():
             with suppress(OSError):
@@ -154,12 +174,20 @@ def _fetch(store: Store, location: Location, needs: Needs, folder: Path) -> str:
 
 
 def _fetch_from(downloader: Downloader, index: Index, inner: str, needs: Needs) -> str:
-    downloader.require({name: file for name, file in index.files.items() if name in _ALWAYS_FETCHED or needs.files(name)})
+    downloader.require(
+        {name: file for name, file in index.files.items() if name in _ALWAYS_FETCHED or needs.files(name)}
+    )
     _note_last_activity(downloader.folder, index)
     if needs.of_checkpoint is None:
         return inner
+    is_chosen = needs.of_checkpoint
+    wants_kept_weights = needs.label is None or (bool(inner) and needs.label not in ("", "last", "ema"))
+
+    def is_wanted(name: str) -> bool:
+        return is_chosen(name) and (wants_kept_weights or not name.startswith("weights/"))
+
     if inner.startswith("weights/"):
-        return _fetch_weights_file(downloader, index, inner)
+        return _fetch_weights_file(downloader, index, inner) if needs.label is not None else inner
     if inner:
         named = "/".join(inner.split("/")[:2])
         checkpoint = index.find_checkpoint(named)
@@ -170,16 +198,16 @@ def _fetch_from(downloader: Downloader, index: Index, inner: str, needs: Needs) 
     else:
         checkpoint = next(reversed(index.checkpoints), None)
         newest_save = WEIGHTS_INDEX if WEIGHTS_INDEX in index.saves else checkpoint
-        if newest_save and needs.label and _fetch_label(downloader, index, newest_save, needs.label):
+        if (
+            newest_save
+            and needs.label is not None
+            and _fetch_label(downloader, index, newest_save, needs.label or "best")
+        ):
             return inner
         if newest_save == WEIGHTS_INDEX:
-            downloader.require(_only(index, WEIGHTS_INDEX, lambda name: name == WEIGHTS_INDEX))
+            downloader.require(_only(index, WEIGHTS_INDEX, lambda name: name == WEIGHTS_INDEX or is_wanted(name)))
     if checkpoint:
-        is_wanted = needs.of_checkpoint
-        wants_kept_weights = needs.label is None
-        downloader.require(
-            _only(index, checkpoint, lambda name: is_wanted(name) and (wants_kept_weights or name[:8] != "weights/"))
-        )
+        downloader.require(_only(index, checkpoint, is_wanted))
     return inner
 
 

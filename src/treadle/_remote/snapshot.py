@@ -62,7 +62,7 @@ class Snapshot:
         """The newest checkpoint, the index of weights, and the pinned checkpoints that the store lacks."""
 
         # The order matters: `run.json` must not be ahead of the checkpoint, and the logs must not be behind it.
-        for name in _files_in(folder, skip=_NOT_UPLOADED):
+        for name in files_in(folder, skip=_NOT_UPLOADED):
             if not is_log(name):
                 self._add_file(name, stamps.get(name))
         checkpoints = CheckpointStore(folder).list_checkpoints()
@@ -76,7 +76,7 @@ class Snapshot:
         if (folder / WEIGHTS_INDEX).exists():
             self._add_save(WEIGHTS_INDEX)
         self.inventory = Inventory(folder)
-        self.stamps |= {name: size_and_time(folder / name) for name in _files_in(folder, _NOT_UPLOADED) if is_log(name)}
+        self.stamps |= {name: size_and_time(folder / name) for name in files_in(folder, _NOT_UPLOADED) if is_log(name)}
         if not {names.METADATA, names.INVENTORY} <= self.stamps.keys():
             raise FileNotFoundError(f"{folder.parent} has lost the run's files")
 
@@ -98,7 +98,7 @@ class Snapshot:
         else:
             manifest = read_manifest(self.outbox / name)
             hashes = {f"{name}/{file}": sha256 for file, sha256 in manifest["files"].items()}
-            for file in _files_in(path, skip=[PIN_FILE]):  # the user's own
+            for file in files_in(path, skip=[PIN_FILE]):  # the user's own
                 if f"{name}/{file}" not in (*hashes, manifest_name):
                     hashes[f"{name}/{file}"] = file_hash(path / file)
         manifest_hash = file_hash(self.outbox / manifest_name)
@@ -134,7 +134,7 @@ def is_log(name: str) -> bool:
     return name in _LOGS or (name.startswith("tensorboard/") and name.endswith(names.EVENTS))
 
 
-def _files_in(folder: Path, skip: Container[str], prefix: str = "") -> Iterator[str]:
+def files_in(folder: Path, skip: Container[str], prefix: str = "") -> Iterator[str]:
     """Yield the names of the complete regular files, without following links."""
     with os.scandir(folder) as scan:
         entries = list(scan)
@@ -143,6 +143,6 @@ def _files_in(folder: Path, skip: Container[str], prefix: str = "") -> Iterator[
         if name in skip or name.endswith(PARTIAL) or not belongs_in_store(name):
             continue
         if entry.is_dir(follow_symlinks=False):
-            yield from _files_in(Path(entry), skip, f"{name}/")
+            yield from files_in(Path(entry), skip, f"{name}/")
         elif entry.is_file(follow_symlinks=False):
             yield name

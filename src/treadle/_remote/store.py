@@ -17,7 +17,9 @@ T = TypeVar("T")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _RETRY_SECONDS = (0.2, 1.0)
 _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|KEY|CONNECTION_STRING", re.IGNORECASE)
-_SECRET_FIELD = re.compile(r"(?i)\b(credential|signature|bearer|\w*token|\w*secret\w*|\w*key_?id)(['\"]?[=:] ?| (?=\S{20}))\S+")
+_SECRET_FIELD = re.compile(
+    r"(?i)\b(credential|signature|bearer|\w*token|\w*secret\w*|\w*key_?id)(['\"]?[=:] ?| (?=\S{20}))\S+"
+)
 _MIN_SECRET_LENGTH = 6
 _MAX_CAUSE_LENGTH = 300
 
@@ -105,7 +107,7 @@ class Store:
 
 @contextmanager
 def open_store(url: str) -> Iterator[Store]:
-    """Yield the store. Meanwhile the thread in which fsspec makes its requests leaves training's random numbers alone."""
+    """Yield the store. Meanwhile fsspec's thread for requests leaves training's random numbers alone."""
     store = Store(url)
     from fsspec import asyn
 

@@ -56,7 +56,7 @@ class Uploader:
         self._is_watching = True
 
     def begin_flush(self) -> None:
-        """Upload the folder as it is now, and then rest until `start`. After a flush that was given up, fail at once."""
+        """Upload the folder as it is now, and then rest until `start`. One that was given up gets no more time."""
         if self._flushes_done == self._flushes_asked:
             self._flush_started_at = time.monotonic()
         self._is_watching = False
@@ -82,6 +82,11 @@ class Uploader:
             "the same script or command here again to upload it. Another machine would resume from "
             f"{next(reversed(self._publisher.index.checkpoints), 'the start')}."
         )
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether a flush has ended, and nothing has been trained since."""
+        return not self._is_watching and self._flushes_done == self._flushes_asked > 0
 
     def close(self) -> None:
         self._publisher.is_closed.set()

@@ -1,5 +1,6 @@
 """The working folder of a run in a store: whether it can go on as it is, and making it anew from the store if not."""
 
+import filecmp
 import secrets
 import shutil
 from contextlib import suppress
@@ -8,16 +9,20 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
+from treadle._output import print_to_stderr
 from treadle._remote.download import Downloader
 from treadle._remote.index import WEIGHTS_INDEX, Index, Version, position
 from treadle._remote.location import home_of, working_folder
-from treadle._remote.snapshot import files_named_by
+from treadle._remote.snapshot import files_in, files_named_by, is_log
 from treadle._remote.store import Store
 from treadle._run import names
 from treadle._run.files import reporting_write_errors, sync_file, write_atomically
+from treadle._run.inventory import Inventory
+from treadle._run.text import printable
 from treadle.errors import RunError, warn
 
 ESSENTIAL_FILES = (names.METADATA, names.INVENTORY)
+_RUNS_OWN_FILES = (names.METADATA, names.REPORT, *names.LOGS, *names.DETAILS, *names.TRACKERS, *names.RESULTS)
 
 
 class FolderState(BaseModel):
@@ -31,11 +36,13 @@ class FolderState(BaseModel):
     """That of the last index that was begun."""
     claim: str | None = None
     """The last claim that was made from here."""
+    is_uploaded: bool = False
+    """Whether the last session has ended with everything in the store."""
 
     @classmethod
-    def read(cls, url: str) -> "FolderState":
+    def read(cls, home: Path) -> "FolderState":
         with suppress(OSError, ValidationError):
-            return cls.model_validate_json((home_of(url) / "state.json").read_bytes())
+            return cls.model_validate_json((home / "state.json").read_bytes())
         return cls()
 
     def write(self, home: Path) -> None:
@@ -64,6 +71,7 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
             with path.open("ab") as file:
                 sync_file(file)
         if folder.exists():
+            _rescue_users_files(folder, incoming)
             shutil.rmtree(folder)
         folder.parent.mkdir(exist_ok=True)
         incoming.rename(folder)
@@ -74,6 +82,21 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
     state.base = version.name if version and is_whole else None
     state.write(home)
     return index
+
+
+def _rescue_users_files(folder: Path, incoming: Path) -> None:
+    """Move aside what the user has put into a folder that is about to be replaced, unless the store has it too."""
+    inventory = Inventory(folder)
+    rescued = next(path for path in names.numbered(folder.parent.with_name("your-files")) if not path.exists())
+    for name in list(files_in(folder, skip=("wandb", ".wandb", *_RUNS_OWN_FILES))):
+        path = folder / name
+        is_in_checkpoint = name.startswith("checkpoints/") and path.suffix in (".safetensors", ".json", "")
+        is_runs_own = is_log(name) or inventory.ever_wrote(path) or is_in_checkpoint
+        if not is_runs_own and not ((incoming / name).is_file() and filecmp.cmp(path, incoming / name, shallow=False)):
+            (rescued / name).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(rescued / name)
+    if rescued.exists():
+        print_to_stderr(printable(f"Files of yours that the store of {folder} does not have are now in {rescued}."))
 
 
 def _descends_from(state: FolderState, version: Version) -> bool:

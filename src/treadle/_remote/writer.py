@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle._output import print_to_stderr
+from treadle._remote.cleaning import clean_idle_homes
 from treadle._remote.index import Version, newest_version
 from treadle._remote.lease import Lease
-from treadle._remote.location import locate, make_home
+from treadle._remote.location import home_of, locate, make_home
 from treadle._remote.publisher import COPIED_FILES, Publisher
 from treadle._remote.store import Store, open_store
 from treadle._remote.uploader import Uploader, patience_seconds
@@ -73,6 +74,9 @@ def writing(folder: Path) -> Iterator[RunWriter | None]:
         _open_writers[folder] = RunWriter(lease, uploader)
         stack.callback(_open_writers.pop, folder)
         yield _open_writers[folder]
+        if uploader.is_up_to_date:
+            state.is_uploaded = True
+            state.write(home_of(store.url))
 
 
 def set_pin(path: Path, *, pinned: bool) -> str:
@@ -105,10 +109,12 @@ def _claimed(url: str, *, may_be_new: bool) -> Iterator[tuple[Store, Lease, Fold
             _require_room(store)
         home = make_home(url)
         stack.callback(RunLock(home / "writer", for_run=False, name=url).release)
-        state = FolderState.read(url)
+        clean_idle_homes(home.parent)
+        state = FolderState.read(home)
         lease = Lease(store, dead_claim=state.claim)  # the lock on this machine shows that its process is gone
         stack.callback(lease.release)
         state.claim = lease.claim
+        state.is_uploaded = False
         state.write(home)
         yield store, lease, state, newest_version(store)
 

@@ -22,6 +22,7 @@ from treadle._run.lock import is_held
 from treadle._run.metadata import KILLED_REASON, last_seen, not_a_run_error, read_metadata
 from treadle._run.reading import MAX_DEPTH, complete_lines
 from treadle._run.validation import FiniteNumber, is_valid, read_validated
+from treadle._urls import as_url, url_of
 from treadle.errors import RunError
 
 T = TypeVar("T")
@@ -209,7 +210,7 @@ def runs_under(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Pat
         if not runs_in_folder:
             raise RunError(f"{folder} {'holds no runs' if folder.exists() else 'does not exist'}.")
         runs += runs_in_folder
-    return list({path.resolve(): path for path in runs}.values())
+    return list({url_of(path) or path.resolve(): path for path in runs}.values())
 
 
 def open_runs(paths: Sequence[Path], warn: Callable[[str], None]) -> list[RunFolder]:
@@ -217,10 +218,12 @@ def open_runs(paths: Sequence[Path], warn: Callable[[str], None]) -> list[RunFol
 
     Among several, one that cannot be read is left out with a warning.
     """
-    shared_depth = _shared_depth(paths)
+    places = [Path(url_of(path) or path.resolve()) for path in paths]
+    shared_depth = _shared_depth(places)
     runs = []
-    for path in paths:
-        name = Path(*path.resolve().parts[shared_depth:]).as_posix()
+    for path, place in zip(paths, places, strict=True):
+        name = Path(*place.parts[shared_depth:]).as_posix()
+        name = as_url(name) or name
         try:
             runs.append(RunFolder(path, name))
         except RunError as error:
@@ -234,7 +237,7 @@ def open_runs(paths: Sequence[Path], warn: Callable[[str], None]) -> list[RunFol
 
 def _shared_depth(paths: Sequence[Path]) -> int:
     """Return how many leading parts the paths' parents share. On two drives they share none."""
-    parents = [path.resolve().parent.parts for path in paths]
+    parents = [path.parent.parts for path in paths]
     depth = 0
     for parts in zip(*parents, strict=False):
         if len(set(parts)) > 1:

@@ -34,6 +34,8 @@ def require_confined(folder: Path) -> None:
 
     Whatever reads or writes a run calls this first. The folder itself may be a link, since the user has named it.
     """
+    if (folder / names.STORE).is_dir():
+        raise RunError(f"{folder} is laid out as a run in a store is. Name it as file://{folder.absolute().as_posix()}")
     require_no_links(folder / name for name in _OPENED_BY_TREADLE)
     require_no_links([folder / "wandb", folder / ".wandb"], enter=False)  # that package keeps links of its own there
 

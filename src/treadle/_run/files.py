@@ -14,7 +14,8 @@ from typing import IO, Any
 
 from treadle._run.guards import require_still_ours
 from treadle._run.reading import parse_json, read_bytes
-from treadle.errors import RunError
+from treadle._urls import as_url, url_of
+from treadle.errors import RunError, SettingError
 
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
@@ -31,7 +32,8 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         require_still_ours(path)  # a folder that has gone is the better explanation
-        raise RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is intact.") from error
+        place = f"the local copy of {path} (TREADLE_WORK_DIR says where that is)" if url_of(path) else path
+        raise RunError(f"Cannot write {place}: {error.strerror or error}. What was saved before is intact.") from error
 
 
 @contextmanager
@@ -66,9 +68,16 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> No
         file.write(content)
 
 
+def require_local(location: str | os.PathLike[str] | None, what: str = "This") -> None:
+    """Raise `SettingError` for a URL where only a local path will do. It would become a folder named `s3:`."""
+    if url := location and as_url(location):
+        raise SettingError(f"{what} must be a local path, not a {url.partition(':')[0]}:// URL.")
+
+
 def make_folder(path: Path) -> None:
     """Make a folder and its parents, unless it exists."""
     if not path.is_dir():
+        require_local(path)
         require_still_ours(path)
         with reporting_write_errors(path):
             path.mkdir(parents=True, exist_ok=True)

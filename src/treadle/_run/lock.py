@@ -10,17 +10,24 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from treadle._run import guards, inventory, names
 from treadle._run.confinement import require_confined
-from treadle._run.files import make_folder, reporting_write_errors, write_atomically
+from treadle._run.files import make_folder, reporting_write_errors, require_local, write_atomically
 from treadle.errors import RunError
 
 # A record lock belongs to the process, which could take it twice, and drops it on closing any handle to the file.
 _held_locks: dict[Path, "RunLock"] = {}
 _held_locks_mutex = threading.Lock()
+_waiting_mutex = threading.Lock()
+_WAIT_SECONDS = 0.05
+
+held_elsewhere: set[Path] = set()
+"""The local copies of runs that are live in a store."""
 
 
 def require_room_for_run(folder: Path, also_writes: Collection[str] = ()) -> None:
@@ -28,6 +35,7 @@ def require_room_for_run(folder: Path, also_writes: Collection[str] = ()) -> Non
 
     `also_writes` names the files that the caller writes there, besides those of every run.
     """
+    require_local(folder, "This run's folder")
     require_confined(folder)
     if (folder / names.SWEEP).exists() and not names.is_run(folder):
         raise RunError(f"{folder} is a sweep. Name another folder for the run.")
@@ -45,10 +53,17 @@ class RunLock:
         also_writes: see `require_room_for_run`.
         around_fit: the caller writes before or after a `fit`, which may then lock the folder too.
         for_run: false for a sweep's folder, which is no run itself.
+        name: what to call the folder when it is in use.
     """
 
     def __init__(
-        self, folder: Path, *, also_writes: Collection[str] = (), around_fit: bool = False, for_run: bool = True
+        self,
+        folder: Path,
+        *,
+        also_writes: Collection[str] = (),
+        around_fit: bool = False,
+        for_run: bool = True,
+        name: str = "",
     ) -> None:
         self._folder = folder
         self._path = folder.resolve() / names.LOCK
@@ -57,7 +72,9 @@ class RunLock:
         self._has_token = False
         self._is_writing_token = False
         self._check_mutex = threading.RLock()
-        busy_error = RunError(f"{folder} is in use by a run that is still going. Wait for it, or name another folder.")
+        busy_error = RunError(
+            f"{name or folder} is in use by a run that is still going. Wait for it, or name another folder."
+        )
         with _held_locks_mutex:
             self._outer = _held_locks.get(self._path)
             if self._outer:  # this process holds the lock already
@@ -163,13 +180,36 @@ def is_held(folder: Path) -> bool:
     """Return whether a process holds the lock, without taking it. Return True where the system cannot tell."""
     path = folder.resolve() / names.LOCK
     with _held_locks_mutex:
-        if path in _held_locks or sys.platform == "win32":
+        if path in _held_locks or folder in held_elsewhere or sys.platform == "win32":
             return True
         try:
             with path.open("rb") as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)
         except OSError as error:
             return error.errno != errno.ENOENT
+    return False
+
+
+@contextmanager
+def waiting_for_lock(path: Path) -> Iterator[None]:
+    """Take turns with the other threads and processes that name this file, if its file system has locks."""
+    with _waiting_mutex:
+        with reporting_write_errors(path):
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            while _is_locked_by_another(descriptor):
+                time.sleep(_WAIT_SECONDS)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _is_locked_by_another(descriptor: int) -> bool:
+    """Take the lock if it is free."""
+    try:
+        lock_file(descriptor)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
     return False
 
 

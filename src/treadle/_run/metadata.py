@@ -59,7 +59,7 @@ class _ModelCost(TypedDict):
 
 class _Parent(TypedDict):
     run: str
-    """The parent's folder, relative to the branch's."""
+    """The parent's folder, relative to the branch's. If either is in a store, it is a URL or a whole path."""
     checkpoint: str
     step: Count
 

@@ -17,7 +17,7 @@ from typing import IO
 
 from treadle._migration.folder import unrecorded_outputs
 from treadle._run import names
-from treadle._run.files import FileWriter, atomic_write, make_folder
+from treadle._run.files import FileWriter, atomic_write, make_folder, require_local
 from treadle._run.reading import complete_lines
 from treadle.errors import RunError, SettingError
 
@@ -113,6 +113,7 @@ def require_writable_names(folder: Path, file_names: Iterable[str]) -> None:
 
 def require_replaceable(path: Path) -> None:
     """Raise `SettingError` if writing to `path` would overwrite a file of the user's."""
+    require_local(path, "An output")
     require_writable_names(path.parent, [path.name])
 
 

@@ -6,14 +6,19 @@ import math
 import re
 from collections.abc import Iterable
 
+from treadle._urls import with_urls
+
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MAX_LABEL_CHARACTERS = 48
 _SI_SUFFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
 def printable(text: str) -> str:
-    """Return the text with its control characters escaped, so that a file name cannot steer the terminal."""
-    return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Return the text with its control characters escaped, so that a file name cannot steer the terminal.
+
+    A run in a store is named by its URL.
+    """
+    return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), with_urls(text))
 
 
 def for_matplotlib(text: str) -> str:

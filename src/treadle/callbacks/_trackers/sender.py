@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Literal, Protocol
 
-from treadle.callbacks._trackers.isolated_thread import start_isolated_thread
+from treadle._isolated_thread import start_isolated_thread
 from treadle.callbacks._trackers.logged_steps import Allowance, NewSpeed, Row, UnsentSteps
 from treadle.callbacks._trackers.receipt import NO_STEP, Abandoned, Receipt
 

@@ -1,0 +1,98 @@
+"""Runs on a real S3 server on loopback. They are skipped without SeaweedFS's `weed`, or without s3fs."""
+
+import os
+import shutil
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support import processes, stores, tiny
+from support.stores import result_on_new_machine, stored_steps
+from support.tiny import At, noisy_run
+
+from treadle._remote.location import local_path
+from treadle._remote.store import Store, open_store
+from treadle.errors import RunError
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (stores.WEED and find_spec("s3fs")), reason="needs an S3 server"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    import s3fs
+
+    server = stores.S3Server(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        try:
+            server.start()
+            s3fs.S3FileSystem(skip_instance_cache=True).mkdir("runs")
+            yield server
+        finally:
+            server.stop()
+
+
+def killed_during_upload(url):
+    upload = Store.upload
+
+    def upload_and_die(store, source, key):
+        upload(store, source, key)
+        if key.startswith("checkpoints/step-0000000007"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    class InStep(At):
+        def on_step(self, trainer):
+            if trainer.step in (5, 8):
+                processes.wait_until(lambda: trainer.step - 1 in stored_steps(url))
+
+    Store.upload = upload_and_die
+    noisy_run(url, at=InStep())
+
+
+def test_a_kill_during_an_upload_and_a_resume_with_the_local_folder_deleted(server, unbroken):
+    url = "s3://runs/killed"
+    machine = {**server.environment, "TREADLE_WORK_DIR": os.environ["TREADLE_WORK_DIR"]}
+    assert processes.call(killed_during_upload, url, environment=machine) == -signal.SIGKILL
+    with open_store(url) as store:
+        assert len([key for key in store.list_all("checkpoints") if "step-0000000007" in key]) == 1
+    assert 4 <= stored_steps(url)[-1] < 7
+    shutil.rmtree("disks")
+    assert result_on_new_machine(url) == unbroken
+    assert tiny.record(local_path(url))["attempts"][-1]["from_step"] >= 4
+
+
+def test_a_wrong_key_is_refused_at_once(server, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    with pytest.raises(RunError, match="Cannot list s3://runs/denied: PermissionError") as failure:
+        noisy_run("s3://runs/denied")
+    assert "a-wrong-secret" not in str(failure.value)
+
+
+def test_the_server_stops_mid_run(server, unbroken, monkeypatch, run):
+    def stop_server(trainer):
+        processes.wait_until(lambda: 3 in stored_steps(url))
+        server.stop()
+
+    url = "s3://runs/stopped"
+    monkeypatch.setenv("TREADLE_STORE_SECONDS", "0.5")
+    with pytest.raises(RunError, match="s3://runs/stopped is NOT up to date"):
+        noisy_run(url, at=At(4, stop_server))
+    assert tiny.result(local_path(url)) == unbroken
+    monkeypatch.delenv("TREADLE_STORE_SECONDS")
+    server.start()
+    noisy_run(url)
+    assert stored_steps(url)[-1] == 12
+    shutil.rmtree("disks")
+    assert result_on_new_machine(url) == unbroken
+    assert "finished" in run("runs", "s3://runs")
+    files = [path for path in Path("disks").rglob("*") if path.is_file()]
+    assert not any(
+        key.encode() in path.read_bytes() for path in files for key in (stores.ACCESS_KEY, stores.SECRET_KEY)
+    )
