@@ -86,7 +86,9 @@ def test_a_checkpoint_in_a_store_can_be_pinned(run, refused):
     for epochs in (3, 4, 5):
         train(epochs=epochs)
     assert stored_steps() == [6, 12, 15]
+    on_machine("second")
     run("pin", URL, "--remove")
+    on_machine("first")
     assert "no checkpoint to unpin" in refused("pin", URL, "--remove")
     train(epochs=6)
     assert stored_steps() == [15, 18]
@@ -167,9 +169,15 @@ def test_a_stores_error_is_shown_without_its_secrets(monkeypatch):
 
     text = "GET https://me:hunter1@host/key?X-Amz-Signature=hunter2 with hunter3, Credential=hunter4, was denied"
     monkeypatch.setenv("STORE_SECRET", "hunter3")
-    monkeypatch.setenv("TREADLE_STORE_SECONDS", "0.2")
+    trainer = tiny.trainer(run_dir=URL, checkpoint_every=1)
+    for _ in trainer.fit_steps(tiny.loader(), steps=10**6):
+        before_requests(fail)
+        if "was denied" in (trainer.run_dir / "log.txt").read_text():
+            before_requests(None)
+            break
+    before_requests(fail)
     with pytest.raises(RunError, match=r"https://host/key.*was denied") as failure:
-        train(callbacks=[tiny.At(2, lambda _: before_requests(fail))])
+        train()
     assert "hunter" not in "".join(traceback.format_exception(failure.value))
     assert not [path for path in local_path(URL).rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
 

@@ -100,7 +100,7 @@ def test_a_stale_folder_gives_way_to_the_store(unbroken):
 
 def test_an_absent_store_stalls_no_step_and_the_same_command_completes_the_upload(unbroken, monkeypatch):
     monkeypatch.setenv("TREADLE_STORE_SECONDS", "0.2")
-    with pytest.raises(RunError, match=r"faulty://bucket/run is NOT up to date.*the store is away"):
+    with pytest.raises(RunError, match=r"faulty://bucket/run is NOT up to date"):
         noisy_run(URL, at=At(2, lambda _: before_requests(fail)), pin_every=5)
     assert tiny.result(local_path(URL)) == unbroken
     monkeypatch.delenv("TREADLE_STORE_SECONDS")

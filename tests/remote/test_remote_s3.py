@@ -23,8 +23,6 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    import s3fs
-
     server = stores.S3Server(tmp_path_factory.mktemp("s3"))
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
@@ -33,7 +31,6 @@ def server(tmp_path_factory):
             patch.setenv(name, value)
         try:
             server.start()
-            s3fs.S3FileSystem(skip_instance_cache=True).mkdir("runs")
             yield server
         finally:
             server.stop()
@@ -66,6 +63,16 @@ def test_a_kill_during_an_upload_and_a_resume_with_the_local_folder_deleted(serv
     shutil.rmtree("disks")
     assert result_on_new_machine(url) == unbroken
     assert tiny.record(local_path(url))["attempts"][-1]["from_step"] >= 4
+
+
+def test_a_large_file_goes_up_and_down_in_parts(server):
+    content = os.urandom(1 << 20) * 101
+    Path("large").write_bytes(content)
+    with open_store("s3://runs/large") as store:
+        store.upload(Path("large"), "file")
+        store.download("file", Path("copy"))
+        store.delete("file")
+    assert Path("copy").read_bytes() == content
 
 
 def test_a_wrong_key_is_refused_at_once(server, monkeypatch):

@@ -81,7 +81,7 @@ def on_machine(name):
 def stored_index(url=URL):
     with store.open_store(url) as opened:
         version = index.newest_version(opened)
-    return version.index if version else index.Index()
+    return version.content if version else index.Index()
 
 
 def stored_steps(url=URL):
@@ -135,10 +135,22 @@ class S3Server:
                 [WEED, "-logdir=.", "server", *options], cwd=self._folder, stdout=log, stderr=log, env=self.environment
             )
         processes.wait_until(self._answers)
+        processes.wait_until(self._keeps_objects)
 
     def stop(self):
         self._process.send_signal(signal.SIGKILL)
         self._process.wait()
+
+    def _keeps_objects(self):
+        """Its parts find each other only some time after it answers. The environment must be `self.environment`."""
+        assert os.environ["AWS_ENDPOINT_URL"] == self.endpoint
+        client = fsspec.filesystem("s3", skip_instance_cache=True)
+        with suppress(OSError):
+            if not client.exists("runs"):
+                client.mkdir("runs")
+            client.pipe_file("runs/probe", b"probe")
+            return client.cat_file("runs/probe") == b"probe"
+        return False
 
     def _answers(self):
         assert self._process.poll() is None, (self._folder / "log.txt").read_text()[-3000:]

@@ -9,6 +9,7 @@ from treadle._commands.stored import StoredRun
 from treadle._data.fingerprints.description import describe_dataset
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
+from treadle._remote import reading
 from treadle._run.metadata import read_metadata
 from treadle.errors import DataError, SettingError
 
@@ -30,7 +31,8 @@ def read_if_data_of(
         datasets = job.read(config.data)
     except (DataError, SettingError):
         return None
-    described = (read_metadata(run.folder) or {}).get("settings", {})
+    with reading.fetched(run.folder, reading.METADATA) as folder:
+        described = (read_metadata(folder) or {}).get("settings", {})
     has_same_splits = all(
         describe_dataset(datasets.get(split)) == described.get(key) for split, key in _DESCRIPTION_KEYS.items()
     )

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -141,22 +141,26 @@ class FitRunner:
             self.evaluator.seed = self.seed.value
             self._seed_fetched_for = self.run_dir if self.run_dir and locate(self.run_dir) else None
 
-    def read_weights(self, source: str | Path, live: KeptWeightsIndex | None) -> StoredWeights:
-        """Read what `trainer.load` was given. `live` is what the running fit has kept so far."""
+    def read_weights(self, source: str | Path, live: KeptWeightsIndex | None, downloads: ExitStack) -> StoredWeights:
+        """Read what `trainer.load` was given.
+
+        Args:
+            live: What the running fit has kept so far.
+            downloads: What is fetched from a store stays on the disk until this closes.
+        """
         run = self.run_dir
         path = local_path(source)
-        is_stored_run = run is not None and locate(run) is not None
         is_label = isinstance(source, str) and not as_url(source) and (source in _LABELS or not path.exists())
-        if run and is_stored_run and self.session and (is_label or (path.is_relative_to(run) and not as_url(source))):
-            read = partial(read_weights_and_extras, source, run, live)  # rank 0's folder is ahead of the store
-            return read() if self.session.remote.is_on_one_disk else self.strategy.world.on_main(read)
-        if run and is_stored_run and is_label:
-            with reading.fetched(run, reading.weights(str(source))) as local_run:
-                return read_weights_and_extras(source, local_run)
-        if locate(path):
-            with reading.fetched(path, reading.weights()) as local_source:
-                return read_weights_and_extras(local_source, None)
-        return read_weights_and_extras(source, run, live)
+        is_own = run is not None and (is_label or (path.is_relative_to(run) and not as_url(source)))
+        only_main_can_read = False
+        if self.session and is_own:  # the store may be behind rank 0's folder
+            only_main_can_read = not self.session.remote.is_on_one_disk
+        elif run and is_label:
+            run = downloads.enter_context(reading.fetched(run, reading.weights(str(source))))
+        elif locate(path):
+            source = downloads.enter_context(reading.fetched(path, reading.weights()))
+        read = partial(read_weights_and_extras, source, run, live)
+        return self.strategy.world.on_main(read) if only_main_can_read else read()
 
     def watchdog(self) -> Watchdog:
         """Return a context that reports a stall outside of a session."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from treadle._checkpoint.store import Checkpoint
@@ -52,7 +53,7 @@ class RemoteRun:
         self.is_on_one_disk = all(self._world.gather(sees_main))
         if is_sharded and not self.is_on_one_disk:
             raise SettingError(
-                f"With parallel='fsdp' all processes need one working folder for {url}. Set TREADLE_WORK_DIR to a "
+                f"The processes of a sharded model need one working folder for {url}. Set TREADLE_WORK_DIR to a "
                 "folder that the machines share."
             )
         if not sees_main:
@@ -64,7 +65,7 @@ class RemoteRun:
         checkpoint = contents.parent.checkpoint if contents.parent else contents.checkpoint
         if checkpoint is None or self._world.size == 1:
             return contents
-        url = self._world.on_main(lambda: url_of(checkpoint.path))
+        url = self._world.on_main(partial(url_of, checkpoint.path))
         if url is None or (not contents.parent and self.is_on_one_disk):
             return contents
         if not contents.parent:

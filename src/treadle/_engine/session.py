@@ -299,7 +299,7 @@ class FitSession:
         """Handle signals and hold the run's folder. Afterwards, record how the session ended."""
         with ExitStack() as stack:
             stack.enter_context(guarded_streams())
-            self.remote.open(stack, is_sharded=self._conditions.parallel == "fsdp")
+            self.remote.open(stack, is_sharded=self._conditions.parallel != "ddp")
             stack.enter_context(self._watchdog)
             stack.enter_context(self._signals)
             stack.callback(self.record.close_logs)

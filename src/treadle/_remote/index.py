@@ -132,7 +132,7 @@ class Version(NamedTuple):
     """An index, and its name in the store. A run that was copied into the store by other means has no name."""
 
     name: str
-    index: Index
+    content: Index
 
 
 def manifest_of(save: str) -> str:

@@ -16,7 +16,7 @@ from treadle._remote.index import STATE_FOLDER, WEIGHTS_INDEX, Index, Piece, Sav
 from treadle._remote.lease import Lease
 from treadle._remote.location import home_of, working_folder
 from treadle._remote.log_pieces import extend_pieces, matching_pieces
-from treadle._remote.snapshot import LocalSave, Snapshot, is_log
+from treadle._remote.snapshot import LocalSave, Snapshot, is_log, is_pinned_in
 from treadle._remote.store import Store
 from treadle._remote.working_folder import FolderState
 from treadle._run import names
@@ -111,7 +111,6 @@ class Publisher:
         self.index = index
         self._index_name = name
         self._needs_pruning = True
-        self._stored = _by_name_and_hash(index)
         self._files = dict(files)
         self._stamps = {name: stamp for name, stamp in self._stamps.items() if name in files}
         self._logs = {name: list(files[name].pieces) for name in self._logs if name in self._stamps}
@@ -223,6 +222,7 @@ class Publisher:
         for name in state_names:
             if name not in current and indexes.is_safe_name(name):
                 self._store.delete(f"{STATE_FOLDER}/{name}")
+        self._stored = _by_name_and_hash(self.index)
         unused = self._keys - self.index.object_keys()
         for key in sorted(unused, key=lambda key: not key.endswith("/manifest.json")):
             self._require_open()
@@ -234,9 +234,7 @@ class Publisher:
         """Delete the older pinned checkpoints from the working folder, now that the store has them."""
         local = sorted(names.matching(self._folder, "checkpoints/step-*", names.CHECKPOINT))
         for path in local[:-_CHECKPOINTS_TO_KEEP]:
-            name = f"checkpoints/{path.name}"
-            save = self.index.saves.get(name)
-            if save and save.pinned and is_pinned(path):
+            if is_pinned(path) and is_pinned_in(self.index, path):
                 self._require_open()
                 outbox = self._new_outbox()
                 with suppress(OSError):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from treadle._checkpoint.manifest import EXTRAS_SUFFIX, STATE_FILE, read_manifest, read_weights_index
@@ -154,21 +155,21 @@ def _fetch(store: Store, location: Location, needs: Needs, folder: Path) -> str:
     """Fill the folder, and return the path within it that the location names."""
     version = newest_version(store)
     for _ in range(_FETCH_ATTEMPTS):
-        if version is None or not version.index.files:
+        if version is None or not version.content.files:
             return location.inner
         try:
-            with _caching_downloader(store, version.index, folder, needs) as downloader:
-                return _fetch_from(downloader, version.index, location.inner, needs)
+            with _caching_downloader(store, version.content, folder, needs) as downloader:
+                return _fetch_from(downloader, version.content, location.inner, needs)
         except DamagedObjectError as error:
             shutil.rmtree(folder, ignore_errors=True)
             newer = newest_version(store)
             if newer and newer.name == version.name:  # so it is not that a live run has pruned the object
-                checkpoints = version.index.checkpoints
+                checkpoints = version.content.checkpoints
                 if location.inner or len(checkpoints) < 2 or not needs.of_checkpoint:
                     raise
                 warn(f"{error} Falling back to the checkpoint before it.")
-                saves = {name: save for name, save in version.index.saves.items() if name != checkpoints[-1]}
-                newer = version._replace(index=version.index.model_copy(update={"saves": saves}))
+                saves = {name: save for name, save in version.content.saves.items() if name != checkpoints[-1]}
+                newer = version._replace(content=version.content.model_copy(update={"saves": saves}))
             version = newer
     raise RunError(f"{store.url} is saved faster than it can be read here. Name a pinned checkpoint, or try later.")
 
@@ -222,9 +223,8 @@ def _fetch_label(downloader: Downloader, index: Index, save: str, label: str) ->
     kept = manifest["kept"]
     if label not in kept:
         return False
-    wanted = {kept[label], kept.get(label + EXTRAS_SUFFIX)}
-    unwanted = {f"weights/{name}" for name in kept.values() if name not in wanted}
-    downloader.require(_only(index, save, lambda name: not name.startswith("checkpoints/") and name not in unwanted))
+    chosen = [f"weights/{kept[name]}" for name in (label, label + EXTRAS_SUFFIX) if name in kept]
+    downloader.require(_only(index, save, partial(_belongs_to_weights, chosen)))
     if save != WEIGHTS_INDEX:
         write_atomically(folder / WEIGHTS_INDEX, (folder / manifest_of(save)).read_bytes())
     return True
@@ -235,9 +235,14 @@ def _fetch_weights_file(downloader: Downloader, index: Index, inner: str) -> str
     for save_name, save in index.saves.items():
         for name, file in save.files.items():
             if inner in (name, *(piece.key for piece in file.pieces)):
-                downloader.require({name: file} | _only(index, save_name, lambda other: other.startswith("frozen/")))
+                downloader.require({name: file} | _only(index, save_name, partial(_belongs_to_weights, [name])))
                 return name
     return inner
+
+
+def _belongs_to_weights(weights_files: list[str], name: str) -> bool:
+    """A file of weights may need frozen tensors, and files beside it whose names begin as its own does."""
+    return name.startswith(("frozen/", *(file.removesuffix(".safetensors") for file in weights_files)))
 
 
 def _only(index: Index, save: str, is_wanted: Callable[[str], bool]) -> dict[str, StoredFile]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle._checkpoint.manifest import (
+    MANIFEST_FILE,
     PIN_FILE,
     DamagedCheckpointError,
     frozen_hashes,
@@ -70,7 +71,7 @@ class Snapshot:
         for name, path in zip(self.checkpoints, checkpoints, strict=True):
             if path == checkpoints[-1]:
                 self._add_save(name)
-            elif is_pinned(path) and not (name in index.saves and index.saves[name].pinned):
+            elif is_pinned(path) and not is_pinned_in(index, path):
                 with suppress(DamagedCheckpointError):
                     self._add_save(name)
         if (folder / WEIGHTS_INDEX).exists():
@@ -128,6 +129,16 @@ def files_named_by(manifest: Mapping[str, Any]) -> dict[str, str]:
     weights = {f"weights/{name}": sha256 for name, sha256 in manifest["weights"].items()}
     frozen = frozen_hashes(manifest, manifest.get("frozen", {}))
     return weights | {f"frozen/{sha256}.safetensors": sha256 for sha256 in frozen}
+
+
+def is_pinned_in(index: Index, checkpoint: Path) -> bool:
+    """Return whether the store has this very checkpoint, pinned. A step is saved twice if settings change there."""
+    name = f"checkpoints/{checkpoint.name}"
+    save = index.saves.get(name)
+    manifest = save.files.get(manifest_of(name)) if save and save.pinned else None
+    with suppress(FileNotFoundError):
+        return manifest is not None and manifest.sha256 == file_hash(checkpoint / MANIFEST_FILE)
+    return False
 
 
 def is_log(name: str) -> bool:

@@ -56,8 +56,8 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
     """
     folder = working_folder(store.url)
     home = home_of(store.url)
-    if version and _descends_from(state, version) and _is_sound(folder, version.index):
-        return version.index
+    if version and descends_from(state, version) and _is_sound(folder, version.content):
+        return version.content
     state.lineage = ""
     state.base = None
     state.write(home)  # after a kill from here on, nothing trusts the folder
@@ -66,7 +66,7 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
         shutil.rmtree(incoming, ignore_errors=True)
         incoming.mkdir()
         downloader = Downloader(store, incoming, lambda name, sha256: [folder / name, home / "objects" / sha256])
-        index = _download(downloader, version.index, store.url) if version else Index()
+        index = _download(downloader, version.content, store.url) if version else Index()
         for path in filter(Path.is_file, incoming.rglob("*")):
             with path.open("ab") as file:
                 sync_file(file)
@@ -78,7 +78,7 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
         shutil.rmtree(home / "objects", ignore_errors=True)
     state.lineage = secrets.token_hex(16)
     state.generation = 0
-    is_whole = version is not None and index == version.index  # or else the next start must see the damage too
+    is_whole = version is not None and index == version.content  # or else the next start must see the damage too
     state.base = version.name if version and is_whole else None
     state.write(home)
     return index
@@ -99,10 +99,11 @@ def _rescue_users_files(folder: Path, incoming: Path) -> None:
         print_to_stderr(printable(f"Files of yours that the store of {folder} does not have are now in {rescued}."))
 
 
-def _descends_from(state: FolderState, version: Version) -> bool:
+def descends_from(state: FolderState, version: Version) -> bool:
+    """Return whether the store has nothing that the working folder does not know of."""
     if not state.lineage or not version.name:
         return False
-    is_own = version.index.lineage == state.lineage and version.index.generation <= state.generation
+    is_own = version.content.lineage == state.lineage and version.content.generation <= state.generation
     return is_own or version.name == state.base
 
 

@@ -1,20 +1,22 @@
 """Opening a run in a store for writing: claim it, bring the working folder up to date, and start the uploader."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle._checkpoint.manifest import PIN_FILE
 from treadle._output import print_to_stderr
 from treadle._remote.cleaning import clean_idle_homes
 from treadle._remote.index import Version, newest_version
 from treadle._remote.lease import Lease
-from treadle._remote.location import home_of, locate, make_home
+from treadle._remote.location import home_of, locate, make_home, working_folder
 from treadle._remote.publisher import COPIED_FILES, Publisher
 from treadle._remote.store import Store, open_store
 from treadle._remote.uploader import Uploader, patience_seconds
-from treadle._remote.working_folder import FolderState, bring_up_to_date
+from treadle._remote.working_folder import FolderState, bring_up_to_date, descends_from
 from treadle._run import names
+from treadle._run.files import reporting_write_errors
 from treadle._run.lock import RunLock
 from treadle._run.text import printable
 from treadle.errors import RunError
@@ -86,16 +88,27 @@ def set_pin(path: Path, *, pinned: bool) -> str:
     with _claimed(location.run, may_be_new=False) as (store, lease, state, version):
         if version is None or not version.name:
             raise RunError(f"{location.run} was copied into its store. Resume it there once, and then pin it.")
-        index = version.index
+        index = version.content
         candidates = [name for name in index.checkpoints if pinned or index.saves[name].pinned]
         name = index.find_checkpoint(location.inner) if location.inner else next(reversed(candidates), None)
         if name is None or name not in candidates:
             listed = ", ".join(candidates) or "none"
             raise RunError(f"{path} is no checkpoint to {'pin' if pinned else 'unpin'}. The run has {listed}.")
         saves = index.saves | {name: index.saves[name].model_copy(update={"pinned": pinned})}
-        # No working folder knows of this change, so each must be made anew.
-        Publisher(store, lease, FolderState(claim=state.claim), index).commit(saves, index.files)
+        if descends_from(state, version):  # the working folder stays in use, since it may be ahead of the store
+            _set_local_pin(working_folder(location.run) / name, pinned=pinned)
+        else:
+            state = FolderState(claim=state.claim)
+        Publisher(store, lease, state, index).commit(saves, index.files)
     return f"{location.run}/{name}"
+
+
+def _set_local_pin(checkpoint: Path, *, pinned: bool) -> None:
+    with reporting_write_errors(checkpoint), suppress(FileNotFoundError):
+        if pinned:
+            (checkpoint / PIN_FILE).touch()
+        else:
+            (checkpoint / PIN_FILE).unlink()
 
 
 @contextmanager
