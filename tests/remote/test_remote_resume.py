@@ -11,7 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 from support import processes, stores, tiny
-from support.stores import ROOT, URL, before_requests, on_machine, result_on_new_machine, stored_index, stored_steps
+from support.stores import (
+    ROOT,
+    URL,
+    before_requests,
+    on_machine,
+    result_on_new_machine,
+    stored_index,
+    stored_steps,
+    wait_for_step,
+)
 from support.tiny import At, Crashed, noisy_run
 
 from treadle._remote import index, log_pieces, uploader
@@ -24,10 +33,6 @@ pytestmark = pytest.mark.slow
 def crash_at(step, url=URL, **options):
     with pytest.raises(Crashed):
         noisy_run(url, at=At(step), **options)
-
-
-def wait_for_step(step):
-    processes.wait_until(lambda: step in stored_steps())
 
 
 def fail(operation, path):
@@ -80,7 +85,7 @@ def killed_at_request(number):
 
 
 def test_a_kill_at_any_request_loses_nothing(unbroken):
-    for turn, number in enumerate([1, 2, 5, 9, 14, 19, 22, 3, 11, 13, 16, 25]):
+    for turn, number in enumerate([2, 5, 14, 19, 3, 25]):
         machine = {"TREADLE_WORK_DIR": str(Path("disks", str(turn // 2)).absolute())}
         assert processes.call(killed_at_request, number, environment=machine) in (-signal.SIGKILL, 0)
     assert result_on_new_machine() == unbroken

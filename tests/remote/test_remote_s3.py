@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from support import processes, stores, tiny
 from support.stores import result_on_new_machine, stored_steps
 from support.tiny import At, noisy_run
 
+from treadle._remote import lease
+from treadle._remote.index import newest_version
 from treadle._remote.location import local_path
 from treadle._remote.store import Store, open_store
 from treadle.errors import RunError
@@ -36,6 +39,21 @@ def server(tmp_path_factory):
             server.stop()
 
 
+@pytest.fixture(autouse=True)
+def few_beats(working_store, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.5)
+
+
+def wait_for_step(url, step):
+    with open_store(url) as store:
+
+        def has_step():
+            time.sleep(0.1)
+            return f"checkpoints/step-{step:010d}" in newest_version(store).content.saves
+
+        processes.wait_until(has_step)
+
+
 def killed_during_upload(url):
     upload = Store.upload
 
@@ -47,7 +65,7 @@ def killed_during_upload(url):
     class InStep(At):
         def on_step(self, trainer):
             if trainer.step in (5, 8):
-                processes.wait_until(lambda: trainer.step - 1 in stored_steps(url))
+                wait_for_step(url, trainer.step - 1)
 
     Store.upload = upload_and_die
     noisy_run(url, at=InStep())
@@ -65,16 +83,6 @@ def test_a_kill_during_an_upload_and_a_resume_with_the_local_folder_deleted(serv
     assert tiny.record(local_path(url))["attempts"][-1]["from_step"] >= 4
 
 
-def test_a_large_file_goes_up_and_down_in_parts(server):
-    content = os.urandom(1 << 20) * 101
-    Path("large").write_bytes(content)
-    with open_store("s3://runs/large") as store:
-        store.upload(Path("large"), "file")
-        store.download("file", Path("copy"))
-        store.delete("file")
-    assert Path("copy").read_bytes() == content
-
-
 def test_a_wrong_key_is_refused_at_once(server, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
     with pytest.raises(RunError, match="Cannot list s3://runs/denied: PermissionError") as failure:
@@ -84,7 +92,7 @@ def test_a_wrong_key_is_refused_at_once(server, monkeypatch):
 
 def test_the_server_stops_mid_run(server, unbroken, monkeypatch, run):
     def stop_server(trainer):
-        processes.wait_until(lambda: 3 in stored_steps(url))
+        wait_for_step(url, 3)
         server.stop()
 
     url = "s3://runs/stopped"

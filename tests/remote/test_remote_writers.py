@@ -24,7 +24,7 @@ def waiting_run():
     on_machine("other")
 
     def wait(trainer):
-        processes.wait_until(lambda: 3 in stored_steps())
+        stores.wait_for_step(3)
         Path("waiting").touch()
         processes.wait_until(Path("go").exists)
 
@@ -57,7 +57,7 @@ def run_that_freezes(operation, part):
             os.kill(os.getpid(), signal.SIGSTOP)
 
     def arm(trainer):
-        processes.wait_until(lambda: 1 in stored_steps())
+        stores.wait_for_step(1)
         before_requests(freeze)
 
     try:
@@ -119,7 +119,7 @@ def test_of_two_claims_at_one_moment_one_stands():
 
 def test_a_live_run_stops_when_it_is_deleted():
     def delete(trainer):
-        processes.wait_until(lambda: 1 in stored_steps())
+        stores.wait_for_step(1)
         ROOT.rename("deleted")
 
     with pytest.raises(RunError, match="was deleted from its store"):
@@ -137,12 +137,12 @@ def rank_job(url, disks, crash_step=None, from_checkpoint=None, **options):
     return history, {name: value.tolist() for name, value in trainer.model.state_dict().items()}
 
 
-@pytest.mark.parametrize("disks", ["b{rank}", "shared"])
-def test_ranks_resume_with_and_without_a_shared_disk(disks):
+def test_ranks_resume_with_and_without_a_shared_disk():
     expected = processes.results_on(2, rank_job, "local", "none")
-    _, errors = processes.on_ranks(2, rank_job, URL, "a{rank}", 5)
-    assert isinstance(errors[0], Crashed)
-    assert processes.results_on(2, rank_job, URL, disks) == expected
+    for disks, step in (("a{rank}", 3), ("shared", 6)):
+        _, errors = processes.on_ranks(2, rank_job, URL, disks, step)
+        assert isinstance(errors[0], Crashed)
+    assert processes.results_on(2, rank_job, URL, "b{rank}") == expected
 
 
 def test_an_invariant_run_moves_to_more_machines_and_branches_there():

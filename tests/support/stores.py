@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -86,6 +87,14 @@ def stored_index(url=URL):
 
 def stored_steps(url=URL):
     return [index.position(name)[0] for name in stored_index(url).checkpoints]
+
+
+def wait_for_step(step):
+    def has_step():
+        time.sleep(0.03)
+        return step in stored_steps()
+
+    processes.wait_until(has_step)
 
 
 def result_on_new_machine(url=URL, job=tiny.noisy_run, **options):

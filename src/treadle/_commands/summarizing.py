@@ -7,6 +7,7 @@ from treadle._commands.trainer_setup import make_loader
 
 def print_summary(config: Config, depth: int) -> None:
     """Print the layers down to `depth`, with their output shapes and FLOPs on a batch of the training data."""
-    job, datasets, model = training.prepare(config, None)
-    trainer = training.make_trainer(job, model, config, [], None)
+    prepared = training.prepare(config, None)
+    job, datasets, _, _ = prepared
+    trainer = training.make_trainer(prepared, config, [], None)
     trainer.summary(make_loader(job, datasets["train"], training=True), depth=depth)

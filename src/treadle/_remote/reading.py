@@ -86,21 +86,20 @@ def fetched_runs(path: Path, needs: Needs) -> Iterator[Path]:
         yield path
         return
     with _temporary_folder(location.run) as folder, ExitStack() as stack:
-        with open_store(location.run) as store:
-            keys = list(_find_runs(store, ""))
-        for key in keys:
-            url = f"{location.run}/{key}".removesuffix("/")
-            try:
-                with open_store(url) as store:
-                    _fetch(store, Location(url, ""), needs, folder / key)
+        with open_store(location.run) as root:
+            keys = list(_find_runs(root, ""))
+            for key in keys:
+                store = root.within(key)
+                try:
+                    _fetch(store, Location(store.url, ""), needs, folder / key)
                     if has_live_writer(store):
                         held_elsewhere.add(folder / key)
                         stack.callback(held_elsewhere.discard, folder / key)
-            except RunError as error:
-                if len(keys) == 1:
-                    raise
-                shutil.rmtree(folder / key, ignore_errors=True)
-                warn(f"Left out: {error}")
+                except RunError as error:
+                    if len(keys) == 1:
+                        raise
+                    shutil.rmtree(folder / key, ignore_errors=True)
+                    warn(f"Left out: {error}")
         yield folder
 
 

@@ -1,5 +1,6 @@
 """The few calls to fsspec that a run needs, with retries, and with errors that hold no credential."""
 
+import copy
 import os
 import re
 import time
@@ -40,6 +41,13 @@ class Store:
         self._filesystem, root = _connect(url)
         self._root = root.rstrip("/")
         self._has_folders = not self._filesystem.async_impl
+
+    def within(self, key: str) -> "Store":
+        """Return the store of a folder in this one, on the same connection."""
+        inner = copy.copy(self)
+        inner.url = f"{self.url}/{key}".removesuffix("/")
+        inner._root = self._path(key)
+        return inner
 
     def list_folder(self, key: str = "") -> dict[str, bool]:
         """Return whether each name in a folder is itself a folder. A missing folder is empty."""
