@@ -228,6 +228,15 @@ def test_a_damaged_checkpoint_in_the_store_gives_way_to_the_one_before(damage, u
         assert result_on_new_machine() == unbroken
 
 
+def test_objects_that_were_deleted_are_uploaded_again(unbroken):
+    noisy_run(URL)
+    for name in ("checkpoints", "weights", "treadle-store/files"):
+        shutil.rmtree(ROOT / name)
+    noisy_run(URL)
+    assert result_on_new_machine() == unbroken
+    assert tiny.record(local_path(URL))["attempts"][-1]["from_step"] == 12
+
+
 def test_the_users_files_are_uploaded_or_rescued():
     note = At(2, lambda trainer: (trainer.run_dir / "during.txt").write_text("during"))
     tiny.trainer(run_dir=URL, callbacks=[note]).fit(tiny.loader(), tiny.loader(), steps=3)

@@ -45,20 +45,22 @@ class Publisher:
         self._home = home_of(store.url)
         self._outboxes = self._home / "outbox"
         shutil.rmtree(self._outboxes, ignore_errors=True)
-        self._stored = _by_name_and_hash(index)
-        self._files = dict(index.files)
+        present = self._list_objects()
+        self._missing = {key for key in index.object_keys() if indexes.is_tagged(key)} - present
+        """What somebody has deleted from the store. It is uploaded again if the working folder has it."""
+        self._stored = self._intact_files_of_saves()
+        self._files = {name: file for name, file in index.files.items() if self._is_intact(file)}
         """The last upload of each file that belongs to no save."""
         self._stamps: dict[str, tuple[int, int]] = {}
         self._logs: dict[str, list[Piece]] = {}
         """The pieces that each log is known to begin with."""
         self._copies: dict[str, StoredFile] = {}
         self._has_scores_copy = "scores.json" in index.files
-        self._keys = index.object_keys()
-        """All that may be in the store."""
+        self._keys = present
+        """All that may be in the store, with what earlier writers have left half uploaded."""
         self._index_name: str | None = None
         self._is_index_in_doubt = False
         self._needs_pruning = False
-        self._has_swept = False
 
     def distrust_logs(self) -> None:
         """Call this when the logs may have been cut back."""
@@ -212,17 +214,13 @@ class Publisher:
         self.last_progress = time.monotonic()
 
     def _prune(self) -> None:
-        """Delete the objects that the index does not name. They are listed first, so none can be a later writer's."""
-        if not self._has_swept:  # what earlier writers have left half uploaded
-            for folder in (*indexes.SAVE_FOLDERS, indexes.FILES_FOLDER):
-                self._keys.update(self._store.list_all(folder))
+        """Delete the objects that the index does not name. They are known before the check, so none is a successor's."""
         state_names = self._lease.check()
-        self._has_swept = True
         current = (self._index_name, f"{self._lease.claim}.claim", f"{self._lease.claim}.beat")
         for name in state_names:
             if name not in current and indexes.is_safe_name(name):
                 self._store.delete(f"{STATE_FOLDER}/{name}")
-        self._stored = _by_name_and_hash(self.index)
+        self._stored = self._intact_files_of_saves()
         unused = self._keys - self.index.object_keys()
         for key in sorted(unused, key=lambda key: not key.endswith("/manifest.json")):
             self._require_open()
@@ -241,6 +239,17 @@ class Publisher:
                     path.rename(outbox / path.name)
                 shutil.rmtree(outbox, ignore_errors=True)
 
+    def _list_objects(self) -> set[str]:
+        return {key for folder in (*indexes.SAVE_FOLDERS, indexes.FILES_FOLDER) for key in self._store.list_all(folder)}
+
+    def _intact_files_of_saves(self) -> dict[tuple[str, str], StoredFile]:
+        """Return the files that need no upload, by their names and hashes."""
+        files = (item for save in self.index.saves.values() for item in save.files.items())
+        return {(name, file.sha256): file for name, file in files if file.sha256 and self._is_intact(file)}
+
+    def _is_intact(self, file: StoredFile) -> bool:
+        return self._missing.isdisjoint(piece.key for piece in file.pieces)
+
     def _new_outbox(self) -> Path:
         self._outboxes.mkdir(exist_ok=True)
         return Path(tempfile.mkdtemp(dir=self._outboxes))
@@ -250,8 +259,3 @@ class Publisher:
             raise ClosedError
         if self._lease.lost:
             raise self._lease.lost
-
-
-def _by_name_and_hash(index: Index) -> dict[tuple[str, str], StoredFile]:
-    files = (item for save in index.saves.values() for item in save.files.items())
-    return {(name, file.sha256): file for name, file in files if file.sha256}
