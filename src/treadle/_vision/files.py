@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
@@ -153,6 +153,24 @@ class FileFinder:
             if closer or (depth == 2 and parts[-2] in self._folders):
                 matches = closer
         return matches
+
+    def by_stem(self, name: str) -> list[Path]:
+        """Return the files that match a path best, whatever their suffixes.
+
+        Args:
+            name: The path, without a suffix.
+        """
+        stem = _match_key(name).replace("\\", "/").rpartition("/")[2]
+        suffixes = sorted(self._suffixes_by_stem.get(stem, ()))
+        return [path for suffix in suffixes for path in self.candidates(name + suffix)]
+
+    @cached_property
+    def _suffixes_by_stem(self) -> dict[str, set[str]]:
+        suffixes = defaultdict(set)
+        for paths in self._by_name.values():
+            for path in paths:
+                suffixes[_match_key(path.stem)].add(path.suffix.casefold())
+        return suffixes
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
