@@ -214,7 +214,7 @@ class Publisher:
         self.last_progress = time.monotonic()
 
     def _prune(self) -> None:
-        """Delete the objects that the index does not name. They are known before the check, so none is a successor's."""
+        """Delete the objects that the index does not name. All were known before the check: none is a successor's."""
         state_names = self._lease.check()
         current = (self._index_name, f"{self._lease.claim}.claim", f"{self._lease.claim}.beat")
         for name in state_names:
