@@ -10,6 +10,7 @@ from pathlib import Path
 
 from treadle._checkpoint.manifest import PIN_FILE
 from treadle._remote.index import Index, Piece, StoredFile
+from treadle._remote.log_pieces import matching_pieces
 from treadle._remote.store import MissingObjectError, Store
 from treadle._run.files import reporting_write_errors
 from treadle.errors import RunError
@@ -19,6 +20,9 @@ _PARALLEL_DOWNLOADS = 8
 
 class DamagedObjectError(RunError):
     """An object that the index names is missing, or is not as it was written."""
+
+    file_name = ""
+    """The run's file that the object belongs to."""
 
 
 class Downloader:
@@ -40,6 +44,7 @@ class Downloader:
             try:
                 self._fetch_file(name, files[name])
             except DamagedObjectError as error:
+                error.file_name = name
                 return error
             return None
 
@@ -74,7 +79,8 @@ class Downloader:
             if file.sha256 and self._link_spare(name, file.sha256, path):
                 return
             try:
-                self._download(file, path)
+                if not self._copy_spare(name, file, path):
+                    self._download(file, path)
             except DamagedObjectError:
                 path.unlink(missing_ok=True)
                 raise
@@ -88,6 +94,18 @@ class Downloader:
                 link_or_copy(spare, path)
                 if file_hash(path) == sha256:
                     return True
+            path.unlink(missing_ok=True)
+        return False
+
+    def _copy_spare(self, name: str, file: StoredFile, path: Path) -> bool:
+        """Copy a local file that has the same content, or that as a log begins with it."""
+        for spare in self._spares(name, file.sha256 or "none"):
+            with suppress(OSError):
+                if spare.is_file() and matching_pieces(spare, file.pieces) == file.pieces:
+                    shutil.copyfile(spare, path)
+                    os.truncate(path, file.size)
+                    if matching_pieces(path, file.pieces) == file.pieces:  # a live run may have changed it since
+                        return True
             path.unlink(missing_ok=True)
         return False
 

@@ -164,7 +164,7 @@ def _fetch(store: Store, location: Location, needs: Needs, folder: Path) -> str:
             newer = newest_version(store)
             if newer and newer.name == version.name:  # so it is not that a live run has pruned the object
                 checkpoints = version.content.checkpoints
-                if location.inner or len(checkpoints) < 2 or not needs.of_checkpoint:
+                if location.inner or len(checkpoints) < 2 or error.file_name in version.content.files:
                     raise
                 warn(f"{error} Falling back to the checkpoint before it.")
                 saves = {name: save for name, save in version.content.saves.items() if name != checkpoints[-1]}
