@@ -6,7 +6,7 @@ batch: see `_data/`. A session is one call of `fit`, and a run is all the sessio
 
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -14,8 +14,6 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import nn
 
-from treadle._checkpoint.hashing import on_main_sharing_hashing
-from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
 from treadle._configs import omega
 from treadle._configs.settings import as_plain_dict
@@ -44,6 +42,7 @@ from treadle._engine.trainer_state import TrainerState
 from treadle._logging.pictures import Picture
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal
+from treadle._remote.location import run_folder
 from treadle._report.live import LiveReport
 from treadle._scoring.best_tracker import Monitor
 from treadle._scoring.evaluation import Evaluator
@@ -76,7 +75,8 @@ class Trainer:
             `False` no best weights are kept.
         seed: Decides the order of the samples, augmentation and dropout. By default it is a stored run's own seed,
             or else that of `treadle.seed`, or else 0.
-        run_dir: The folder for checkpoints and logs. By default it is a new one under `runs/`.
+        run_dir: The folder for checkpoints and logs, or a URL such as `s3://bucket/run`. By default it is a new folder
+            under `runs/`.
         checkpoint_every: How often to save: in steps (`200`), epochs (`"2epochs"`) or time (`"5min"`). With `None`
             the run has no checkpoints, and cannot resume.
         pin_every: Keep a checkpoint for good every so many steps or epochs, to branch from later.
@@ -194,7 +194,7 @@ class Trainer:
             seed=run_seed,
             micro_batch=micro_batch_size,
             save_policy=save_policy,
-            run_dir=None if run_dir is None else Path(run_dir).expanduser(),
+            run_dir=run_folder(run_dir),
             info=as_plain_dict("info", info),
             logger=RunLogger(Terminal() if self._world.is_main and not quiet else None),
             make_report=LiveReport,
@@ -323,16 +323,15 @@ class Trainer:
         """
         session = self._session
         kept_so_far = self._world.on_main(session.checkpoint_writer.wait_for_weights) if session else None
-        read = partial(read_weights_and_extras, source, self.run_dir, kept_so_far)
-        if self._strategy.is_sharded:  # rank 0 finds the tensors, and each rank then reads its own rows
-            read = partial(on_main_sharing_hashing, self._world, partial(read, deferred=True))
-        if self._state is None:
-            missing = load_without_optimizer(self._strategy.objective, read(), source, strict=strict)
-        elif session:
-            is_over = session.plan.is_over(self._progress)
-            missing = self._state.kept_weights.load_during_fit(source, read, strict=strict, is_over=is_over)
-        else:
-            missing = self._state.kept_weights.load(read(), source, strict=strict, only_tensors=False)
+        with ExitStack() as downloads:
+            read = partial(self._runner.read_weights, source, kept_so_far, downloads)
+            if self._state is None:
+                missing = load_without_optimizer(self._strategy.objective, read(), source, strict=strict)
+            elif session:
+                is_over = session.plan.is_over(self._progress)
+                missing = self._state.kept_weights.load_during_fit(source, read, strict=strict, is_over=is_over)
+            else:
+                missing = self._state.kept_weights.load(read(), source, strict=strict, only_tensors=False)
         if missing:
             more = " and more" if len(missing) > _MAX_NAMES_SHOWN else ""
             self.print(f"{source} has no weights that fit {', '.join(missing[:_MAX_NAMES_SHOWN])}{more}.")
@@ -416,12 +415,12 @@ class Trainer:
 
     @property
     def run_dir(self) -> Path | None:
-        """The run's folder. Without `run_dir=` it is None until the first `fit` has made one."""
+        """The run's folder, or a URL's working folder. Without `run_dir=` it is None until `fit` has made one."""
         return self._runner.run_dir
 
     @run_dir.setter
     def run_dir(self, folder: str | Path | None) -> None:
-        self._runner.run_dir = None if folder is None else Path(folder).expanduser()
+        self._runner.run_dir = run_folder(folder)
 
     @property
     def model(self) -> nn.Module:

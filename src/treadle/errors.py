@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle._output import guarded_streams
+from treadle._urls import with_urls
 
 __all__ = [
     "DataError",
@@ -24,6 +25,9 @@ __all__ = [
 
 class TreadleError(Exception):
     """A problem that the user can fix. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return with_urls(super().__str__())
 
 
 class SettingError(TreadleError, ValueError):
@@ -74,7 +78,7 @@ def warn(message: str) -> None:
         return
     # `warnings.warn` shows a text once per process; a second run in a notebook must hear it too.
     with guarded_streams():
-        warnings.warn_explicit(message, TreadleWarning, "treadle", 0)
+        warnings.warn_explicit(with_urls(message), TreadleWarning, "treadle", 0)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

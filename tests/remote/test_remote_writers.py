@@ -14,7 +14,7 @@ from treadle._remote import lease
 from treadle._remote.index import STATE_FOLDER
 from treadle._remote.location import local_path
 from treadle._remote.store import open_store
-from treadle.errors import RunError, SettingError
+from treadle.errors import RunError
 
 pytestmark = pytest.mark.slow
 
@@ -152,8 +152,3 @@ def test_an_invariant_run_moves_to_more_machines_and_branches_there():
         rank_job(URL, "alone", 5, **options)
     branch = processes.results_on(2, rank_job, "faulty://bucket/branch", "a{rank}", None, URL, **options)
     assert branch == processes.results_on(2, rank_job, URL, "b{rank}", **options) == [expected] * 2
-
-
-def test_fsdp_is_refused_without_a_shared_disk():
-    _, errors = processes.on_ranks(2, rank_job, URL, "a{rank}", parallel="fsdp")
-    assert all(isinstance(error, SettingError) and "TREADLE_WORK_DIR" in str(error) for error in errors)

@@ -264,7 +264,7 @@ class AsyncCheckpointWriter:
         """Have rank 0 call `write`, after all the ranks have written their shards if there are any."""
         if any(copy.is_sharded for copy in copies.values()):
             world = self._world.in_background
-            self._run_in_background(partial(save_sharded, self._store.run, self._store.frozen, world, copies, write))
+            self._run_in_background(partial(save_sharded, self._store, world, copies, write))
         elif self._world.is_main:
             self._run_in_background(partial(write, copies))
 

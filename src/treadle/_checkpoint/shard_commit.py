@@ -5,12 +5,13 @@ It runs in the writer's threads, over a process group of its own. If a rank fail
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from treadle._checkpoint.copying import PartCopy, ShardCopy
-from treadle._checkpoint.frozen_folder import FrozenFolder
 from treadle._checkpoint.shard_files import PublishedShard, publish_shard, withdraw_shard
+from treadle._checkpoint.shard_relay import relay_shards
+from treadle._checkpoint.store import CheckpointStore
 from treadle._distributed.world import World
 from treadle.errors import SettingError, TreadleError
 
@@ -27,8 +28,7 @@ class _RankFiles(NamedTuple):
 
 
 def save_sharded(
-    run: Path,
-    frozen_folder: FrozenFolder,
+    store: CheckpointStore,
     world: World,
     copies: Mapping[str, PartCopy],
     commit: Callable[[Mapping[str, PartCopy]], None],
@@ -37,12 +37,15 @@ def save_sharded(
 
     Every rank must call this, and every rank raises if any has failed.
     """
+    run = store.run
     published: list[PublishedShard] = []
+    frozen_on_main: set[str] = set()
 
     def publish(group: ShardCopy) -> PublishedShard:
         if group.frozen_file:
             sha256 = group.frozen_file.sha256
-            if any(shard.sha256 == sha256 for shard in published) or frozen_folder.has(sha256):  # the EMA shares it
+            is_stored = store.frozen.has(sha256) if store.is_on_main_disk else sha256 in frozen_on_main
+            if is_stored or any(shard.sha256 == sha256 for shard in published):  # the EMA shares it
                 return PublishedShard(sha256, None)
         published.append(publish_shard(run, group.snapshot.write))
         return published[-1]
@@ -62,9 +65,18 @@ def save_sharded(
             commit({part: _with_files(copy, [files[part] for files in by_rank]) for part, copy in copies.items()})
 
     with world.propagating_failures():
-        world.gather(None)  # until rank 0 is here, its last write may still delete frozen files
+        # Until rank 0 is here, its last write may still delete frozen files.
+        frozen_by_sender = _frozen_hashes_by_sender(store, world, copies)
+        if frozen_by_sender:
+            asked = [sha256 for hashes in frozen_by_sender.values() for sha256 in hashes]
+            frozen_on_main = world.on_main(lambda: set(filter(store.frozen.has, asked)))
         try:
             by_rank = _on_every_rank(world, publish_all)
+            if frozen_by_sender:
+                to_send = {rank: _hidden_files(by_rank[rank]) for rank in frozen_by_sender}
+                if world.is_main:
+                    published += [shard for shards in to_send.values() for shard in shards]
+                _on_every_rank(world, partial(relay_shards, run, world, to_send))
             _on_every_rank(world, commit_on_main)
         finally:
             for shard in published:
@@ -75,6 +87,19 @@ def hash_sharded(world: World, copy: PartCopy) -> str:
     """Return the SHA-256 that a part's own file would have, and write nothing. Every rank must call this."""
     hashed = [PublishedShard(group.sha256(), None) for group in copy.shards]
     return _with_files(copy, world.gather(_RankFiles(hashed, [], [group.shapes for group in copy.shards]))).write(None)
+
+
+def _frozen_hashes_by_sender(
+    store: CheckpointStore, world: World, copies: Mapping[str, PartCopy]
+) -> dict[int, list[str]]:
+    """Return the hashes of the frozen shard files of each rank that does not share rank 0's disk."""
+    hashes = [group.frozen_file.sha256 for copy in copies.values() for group in copy.shards if group.frozen_file]
+    by_rank = world.gather(None if store.is_on_main_disk else hashes)
+    return {rank: rank_hashes for rank, rank_hashes in enumerate(by_rank) if rank_hashes is not None}
+
+
+def _hidden_files(files_by_part: Mapping[str, _RankFiles]) -> list[PublishedShard]:
+    return [shard for part in files_by_part.values() for shard in part.files if shard.hidden_name]
 
 
 def _with_files(copy: PartCopy, by_rank: Sequence[_RankFiles]) -> PartCopy:

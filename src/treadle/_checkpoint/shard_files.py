@@ -1,7 +1,7 @@
 """How a shard file gets from the rank that writes it to the run, and from there to a rank that reads it.
 
-This is the only code that needs the ranks to share a disk. A rank publishes its file under a random hidden name, and
-rank 0 alone gives it its place. So a rank that has outlived its job can never write over a file of the run.
+A rank publishes its file under a random hidden name, and rank 0 alone gives it its place. So a rank that has outlived
+its job can never write over a file of the run. A rank on another disk sends its file over: see `shard_relay.py`.
 """
 
 import re
@@ -37,6 +37,16 @@ class ShardFile(NamedTuple):
 def publish_shard(run: Path, write: FileWriter) -> PublishedShard:
     """Write one of this rank's shard files where rank 0 can take it. Any rank may call this."""
     path = run / "weights" / f".shard-{uuid.uuid4().hex}{PARTIAL}"
+    return PublishedShard(write_hidden(path, write), path.name)
+
+
+def hidden_path(run: Path, shard: PublishedShard) -> Path:
+    assert shard.hidden_name is not None
+    return run / "weights" / shard.hidden_name
+
+
+def write_hidden(path: Path, write: FileWriter) -> str:
+    """Write a file that has no place in the run yet, and return its SHA-256."""
     with reporting_write_errors(path):
         path.parent.mkdir(exist_ok=True)
         try:
@@ -46,20 +56,19 @@ def publish_shard(run: Path, write: FileWriter) -> PublishedShard:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-    return PublishedShard(sha256, path.name)
+    return sha256
 
 
 def place_shard(run: Path, shard: PublishedShard, target: Path) -> None:
     """Move a published file to its place in the run. Only rank 0 calls this."""
-    assert shard.hidden_name is not None
-    rename(run / "weights" / shard.hidden_name, target)
+    rename(hidden_path(run, shard), target)
 
 
 def withdraw_shard(run: Path, shard: PublishedShard) -> None:
     """Delete a published file, unless it was placed."""
     if shard.hidden_name:
         with suppress(OSError):
-            (run / "weights" / shard.hidden_name).unlink()
+            hidden_path(run, shard).unlink()
 
 
 def find_shard(shard: ShardFile) -> Path:

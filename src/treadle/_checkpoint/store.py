@@ -76,6 +76,8 @@ class CheckpointStore:
 
     def __init__(self, run: Path) -> None:
         self.run = run
+        self.is_on_main_disk = True
+        """Whether this rank's folder is the one that rank 0 writes the run to."""
         self.checkpoints = run / "checkpoints"
         self.weights = WeightsFolder(run)
         self.frozen = FrozenFolder(run)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from treadle._checkpoint.hashing import on_main_sharing_hashing
 from treadle._checkpoint.sources import KeptWeightsIndex, StoredWeights, read_weights_and_extras
 from treadle._data.feeds import Feed, feed_for
 from treadle._data.sampling.samplers import with_copied_samplers
@@ -152,15 +153,21 @@ class FitRunner:
         path = local_path(source)
         is_label = isinstance(source, str) and not as_url(source) and (source in _LABELS or not path.exists())
         is_own = run is not None and (is_label or (path.is_relative_to(run) and not as_url(source)))
-        only_main_can_read = False
+        world = self.strategy.world
+        is_downloaded = False
         if self.session and is_own:  # the store may be behind rank 0's folder
-            only_main_can_read = not self.session.remote.is_on_one_disk
-        elif run and is_label:
+            if not self.session.remote.is_on_one_disk:
+                return world.on_main(partial(read_weights_and_extras, source, run, live))
+        elif run and is_label and locate(run):
             run = downloads.enter_context(reading.fetched(run, reading.weights(str(source))))
-        elif locate(path):
+            is_downloaded = True
+        elif not is_label and locate(path):
             source = downloads.enter_context(reading.fetched(path, reading.weights()))
-        read = partial(read_weights_and_extras, source, run, live)
-        return self.strategy.world.on_main(read) if only_main_can_read else read()
+            is_downloaded = True
+        read = partial(read_weights_and_extras, source, run, live, deferred=self.strategy.is_sharded)
+        if self.strategy.is_sharded and not is_downloaded:  # rank 0 finds the tensors, and each rank reads its rows
+            return on_main_sharing_hashing(world, read)
+        return read()
 
     def watchdog(self) -> Watchdog:
         """Return a context that reports a stall outside of a session."""

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from treadle._checkpoint.hashing import on_main_sharing_hashing
-from treadle._checkpoint.sources import read_weights_and_extras
+from treadle._checkpoint.sources import StoredWeights, read_weights_and_extras
 from treadle._checkpoint.weights import plain_name
 from treadle._distributed.world import World
 from treadle._engine import determinism
+from treadle._remote import reading
+from treadle._remote.location import local_path, locate
 from treadle._step.meta_init import Initializer, MetaTensors
 from treadle.errors import SettingError, warn
 
@@ -38,11 +41,30 @@ def as_sources(init: InitArgument, meta_tensors: MetaTensors) -> list[_Source]:
 
 def initialise(meta_tensors: MetaTensors, sources: Sequence[_Source], seed: int, world: World) -> None:
     """Give the allocated tensors their values. Every rank must call this."""
-    paths = [Path(source) for source in sources if not callable(source)]
-    weights: dict[str, object] = {}
-    for path in paths:
-        stored = on_main_sharing_hashing(world, partial(read_weights_and_extras, path, None, deferred=True))
-        weights |= {plain_name(name): value for name, value in stored.weights.items()}
+    paths = [local_path(source) for source in sources if not callable(source)]
+    with ExitStack() as downloads:
+        weights: dict[str, object] = {}
+        for path in paths:
+            weights |= {plain_name(name): value for name, value in _read(path, world, downloads).weights.items()}
+        _fill(meta_tensors, sources, paths, weights, seed, world)
+
+
+def _read(path: Path, world: World, downloads: ExitStack) -> StoredWeights:
+    """Return weights that are read when they are used. What is fetched from a store stays until `downloads` closes."""
+    if locate(path):
+        fetched = downloads.enter_context(reading.fetched(path, reading.weights()))
+        return read_weights_and_extras(fetched, None, deferred=True)
+    return on_main_sharing_hashing(world, partial(read_weights_and_extras, path, None, deferred=True))
+
+
+def _fill(
+    meta_tensors: MetaTensors,
+    sources: Sequence[_Source],
+    paths: list[Path],
+    weights: dict[str, object],
+    seed: int,
+    world: World,
+) -> None:
     listed_paths = ", ".join(map(str, paths))
     if paths and not meta_tensors.is_covered_at_all(weights):
         first_name = next(iter(weights), "nothing")

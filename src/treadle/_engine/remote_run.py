@@ -16,7 +16,7 @@ from treadle._remote.working_folder import FolderState
 from treadle._remote.writer import WAIT_SECONDS, RunWriter, writing
 from treadle._run.files import make_folder
 from treadle._urls import url_of
-from treadle.errors import RunError, SettingError
+from treadle.errors import RunError
 
 
 class RemoteRun:
@@ -35,10 +35,12 @@ class RemoteRun:
         self._on_wait = on_wait
         self._writer: RunWriter | None = None
         self._has_started = False
+        self.sees_main = True
+        """Whether this rank sees rank 0's folder."""
         self.is_on_one_disk = True
         """Whether every rank sees rank 0's folder."""
 
-    def open(self, stack: ExitStack, *, is_sharded: bool) -> None:
+    def open(self, stack: ExitStack) -> None:
         """Claim the run until `stack` closes, and bring rank 0's working folder up to date."""
         if self._location is None:
             return
@@ -49,14 +51,9 @@ class RemoteRun:
             assert self._writer is not None
             return home_of(url), self._writer.lease.claim
 
-        sees_main = self._world.on_main(claim) == (home_of(url), FolderState.read(home_of(url)).claim)
-        self.is_on_one_disk = all(self._world.gather(sees_main))
-        if is_sharded and not self.is_on_one_disk:
-            raise SettingError(
-                f"The processes of a sharded model need one working folder for {url}. Set TREADLE_WORK_DIR to a "
-                "folder that the machines share."
-            )
-        if not sees_main:
+        self.sees_main = self._world.on_main(claim) == (home_of(url), FolderState.read(home_of(url)).claim)
+        self.is_on_one_disk = all(self._world.gather(self.sees_main))
+        if not self.sees_main:
             make_home(url)
             make_folder(self._folder)
 

@@ -140,7 +140,6 @@ class FitSession:
 
     def next_batch(self, batches: Iterator[Batch], step: int) -> Batch:
         """Return the batch for `step`. A signal during the wait for it saves the run and ends it."""
-        self.train_metrics.close_step()
         batch = self._signals.next_batch(batches)
         self.workload.count_tokens(batch)
         self.current_step.begin(step, batch)
@@ -203,7 +202,6 @@ class FitSession:
         self._watchdog.heartbeat("saving")
         self.checkpoint_writer.raise_if_failed()
         self.remote.raise_if_lost()
-        self.record.refresh_report_if_due()
         any_stops, any_saves, signal_number, any_left, is_out_of_time = self._world.maximum(
             self.stop_request is not None,
             self._is_save_due(),
@@ -220,6 +218,9 @@ class FitSession:
         if signal_number:
             self._signals.received = signal_number
             self._ending.outcome = Outcome("interrupted", Signals(signal_number).name)
+        if not self.plan.is_over(progress):  # `on_end` may still log a value for the last step
+            self.train_metrics.close_step()
+        self.record.refresh_report_if_due()
         must_leave = bool(signal_number or any_left or is_out_of_time)
         self.wants_save = bool(any_saves) or must_leave
         return must_leave
@@ -299,7 +300,8 @@ class FitSession:
         """Handle signals and hold the run's folder. Afterwards, record how the session ended."""
         with ExitStack() as stack:
             stack.enter_context(guarded_streams())
-            self.remote.open(stack, is_sharded=self._conditions.parallel != "ddp")
+            self.remote.open(stack)
+            self.record.store.is_on_main_disk = self.remote.sees_main
             stack.enter_context(self._watchdog)
             stack.enter_context(self._signals)
             stack.callback(self.record.close_logs)

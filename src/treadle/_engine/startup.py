@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle._checkpoint.async_writer import AsyncCheckpointWriter
+from treadle._checkpoint.hashing import on_main_sharing_hashing
 from treadle._data.map_style import MapStyleFeed
 from treadle._engine import determinism, history_rows
 from treadle._engine.conditions import Conditions
@@ -13,6 +14,7 @@ from treadle._engine.micro_batch import MicroBatchSize
 from treadle._engine.resume.restore import CheckpointRestorer
 from treadle._engine.resume.start import call_on_start, start_or_resume
 from treadle._engine.validation_check import check_validation_sets
+from treadle._remote.location import locate
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:
@@ -43,7 +45,12 @@ class SessionStartup:
         session = self._session
         saves_checkpoints = self._saves_checkpoints
         stack.enter_context(self._downloads)
-        contents = self._world.on_main(lambda: session.record.open(stack, self._downloads))
+        open_record = partial(session.record.open, stack, self._downloads)
+        parent = session.plan.from_checkpoint
+        if session.remote.is_on_one_disk and not (parent and locate(parent)):
+            contents = on_main_sharing_hashing(self._world, open_record)
+        else:  # the other ranks may not see what rank 0 reads
+            contents = self._world.on_main(open_record)
         contents = session.remote.on_this_machine(contents, self._downloads)
         if contents.checkpoint and not saves_checkpoints:
             raise SettingError(

@@ -29,7 +29,7 @@ from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import text_table
 from treadle._report.live import LiveReport
 from treadle._report.pruning_comparison import comparison_rows
-from treadle._run.files import make_folder, to_json
+from treadle._run.files import make_folder, require_local, to_json
 from treadle._run.guards import require_still_ours
 from treadle._run.inventory import inventory_of
 from treadle._run.lock import RunLock, require_room_for_run
@@ -114,6 +114,7 @@ def slim(
     """
     measure, share = parse_budget(flops, parameters, channels)
     plan = SlimPlan(measure, share, sparse_epochs, sparsity, distil, freeze_statistics)
+    require_local(run_dir, "A slimmed run's folder")
     slimming = Slimming(model, optimizer, train, Path(run_dir).expanduser(), plan, options)
     with slimming.run(val, epochs) as narrow:
         split, loader = next(iter(val.items())) if isinstance(val, Mapping) else ("val", val)

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle._recipes.core.settings import Settings
+from treadle._remote import reading
+from treadle._remote.location import local_path
 from treadle._run.metadata import read_metadata
 from treadle._run.names import is_run, possible_runs_of
 
@@ -19,7 +21,12 @@ def facts_of_earlier_run(settings: Settings) -> dict[str, Any]:
     source = settings.from_checkpoint or settings.init_from
     if not source:
         return {}
-    for folder in possible_runs_of(Path(source)):
+    with reading.fetched(local_path(source), reading.METADATA) as path:
+        return _facts_of_run_at(path)
+
+
+def _facts_of_run_at(source: Path) -> dict[str, Any]:
+    for folder in possible_runs_of(source):
         metadata = read_metadata(folder) if folder.is_dir() and is_run(folder) else None
         facts = metadata["info"].get("facts") if metadata else None
         if isinstance(facts, dict) and isinstance(facts.get("held_out"), dict):
