@@ -116,7 +116,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         environments = [{**job, "RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"} for rank in range(ranks)]
         run_all([CONTEXT.Process(target=time_jobs, args=(environment, scratch)) for environment in environments])
-        for count, invariant in [(64, False), (1, True), (4, True), (16, True), (64, True)]:
+        for count, invariant in [(64, False), (1, True), (4, True), (16, True), (64, True), (256, True)]:
             run_all([CONTEXT.Process(target=peak_memory, args=(count, invariant, f"{scratch}/{count}-{invariant}"))])
 
 

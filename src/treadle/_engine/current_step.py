@@ -7,9 +7,12 @@ import torch
 from treadle import _nest
 from treadle._data.batch import Batch, MicroBatch
 from treadle._distributed.world import World
+from treadle._engine.malloc_tuning import release_holes
 from treadle._scoring.accumulator import BatchLosses, RunningMeans, batch_losses
 from treadle._step.result import ForwardOutput
 from treadle.errors import SettingError
+
+_MICRO_BATCHES_BETWEEN_RELEASES = 12
 
 
 class _ForwardPass(NamedTuple):
@@ -53,6 +56,8 @@ class CurrentStep:
         output = forward_output.output if self._keeps_outputs else None  # micro-batches are there to save memory
         losses = batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
         self._passes.append(_ForwardPass(micro_batch, losses, output))
+        if len(self._passes) % _MICRO_BATCHES_BETWEEN_RELEASES == 0 and self._device.type == "cpu":
+            release_holes()
 
     def share_loss(self) -> None:
         """Work out the whole batch's loss, so that a callback can read it on one rank alone. Every rank must call."""

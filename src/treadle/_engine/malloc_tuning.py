@@ -12,6 +12,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 # The numbers of two parameters of mallopt(3).
 _M_TRIM_THRESHOLD = -1
@@ -48,9 +49,20 @@ def keeping_freed_memory(*, on_cpu: bool) -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_holes() -> None:
+    """Give the free parts of the heap back to the system.
+
+    Each micro-batch leaves a few small tensors behind, which cut up the space of its large ones. The heap would
+    otherwise grow with the number of micro-batches.
+    """
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _is_tuned_by_user() -> bool:
     return any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
 
 
+@cache
 def _has_glibc() -> bool:
     return platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"
