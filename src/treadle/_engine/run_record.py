@@ -185,8 +185,9 @@ class RunRecord:
                 "failed",
             ):
                 self.logger.log_message(f"That is its newest checkpoint, and not its end: it is {status}.", "yellow")
-        self._announce(is_resumed=checkpoint is not None)
-        for change in changes:
+        self._announce(is_resumed=checkpoint is not None, is_new_branch=parent is not None)
+        shown_changes = changes + condition_changes if parent else changes  # a resume has warned of its conditions
+        for change in shown_changes:
             self.logger.log_message(f"Changed {change}", "yellow")
         self._report = self._make_report(self.folder, self.logger)
         if not progress.step or parent:  # a run that resumes has a report, which is soon due
@@ -264,12 +265,18 @@ class RunRecord:
             names += [ema_set_name(name) for name in self._plan.val]
         return names
 
-    def _announce(self, *, is_resumed: bool) -> None:
+    def _announce(self, *, is_resumed: bool, is_new_branch: bool) -> None:
         """Say where the run resumes, or that there is nothing to train."""
         progress = self._state.progress
         if self._plan.is_earlier_stage(progress):
             self.logger.log_message(
                 f"NOTHING TO TRAIN: {self.folder} was extended, and is at step {progress.step:,}.", "bold yellow"
+            )
+        elif progress.ended and is_new_branch:
+            self.logger.log_message(
+                "NOTHING TO TRAIN: the parent has ended, and the branch changes nothing, so these are the parent's "
+                "results. Give the branch more epochs, or start it from an earlier checkpoint.",
+                "bold yellow",
             )
         elif progress.ended:
             how = f"was stopped ({progress.stopped})" if progress.stopped else "has already finished"
