@@ -104,15 +104,89 @@ def test_pretrained_weights_win_and_what_they_lack_is_named():
         built(zoo, init="pretrained.safetensors")
 
 
+def test_pretrained_weights_also_reach_what_was_built_with_values():
+    source = nn.BatchNorm1d(3)
+    source(torch.randn(4, 3))
+    save_model(source, "pretrained.safetensors")
+    model = nn.BatchNorm1d(3)
+    model.weight, model.bias = (nn.Parameter(param.to("meta")) for param in model.parameters())
+    tiny.trainer(model, init="pretrained.safetensors")
+    assert tiny.same(model, source)
+
+
 @pytest.mark.slow
 def test_a_hugging_face_model_is_initialised_by_its_own_function():
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
         vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
     )
-    model = built(lambda: transformers.LlamaForCausalLM(config), init=lambda model: model.apply(model._init_weights))
+    with pytest.raises(SettingError, match="calls post_init"):
+        built(lambda: transformers.LlamaForCausalLM(config))
+    model = built(lambda: transformers.LlamaForCausalLM(config), init=lambda model: model.initialize_weights())
     assert torch.equal(model.model.rotary_emb.inv_freq, transformers.LlamaForCausalLM(config).model.rotary_emb.inv_freq)
     assert model.lm_head.weight.std().item() == pytest.approx(config.initializer_range, rel=0.1)
+
+
+class ZeroHead(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 3))
+        self[1].weight.data.zero_()
+
+
+def changed_by_script():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    nn.init.zeros_(model[1].weight)
+    return model
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3))
+    model[0].weight = model[1].weight
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "sign"),
+    [(ZeroHead, "__init__ calls zero_"), (changed_by_script, "1.weight was changed"), (tied, "0.weight is tied")],
+)
+def test_an_initialisation_that_would_be_lost_is_refused(build, sign):
+    with pytest.raises(SettingError, match=sign):
+        built(build)
+    assert not built(build, init=lambda model: nn.init.zeros_(model[1].weight))[1].weight.any()
+    source = build()
+    save_model(source, "pretrained.safetensors")
+    assert tiny.same(built(build, init="pretrained.safetensors"), source)
+
+
+def test_a_function_that_repeats_too_little_gets_a_warning():
+    with pytest.warns(TreadleWarning, match=r"1\.weight was changed in place"):
+        built(changed_by_script, init=lambda model: nn.init.zeros_(model[0].weight))
+
+
+class ResetsItsHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = tied()
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.constant_(self.layers[1].weight, 3)
+
+
+def test_a_parent_resets_a_tied_weight_under_any_of_its_names():
+    assert built(ResetsItsHead).layers[0].weight.eq(3).all()
+
+
+def test_a_function_that_marks_what_it_has_done_reaches_every_layer():
+    def init_once(model):
+        if not getattr(model, "is_initialised", False):
+            for param in model.parameters():
+                param.fill_(2)
+        model.is_initialised = True
+
+    model = built(Network, init=init_once)
+    assert all(param.eq(2).all() for param in model.parameters())
+    assert model.is_initialised
 
 
 def test_mistakes_get_a_clear_error():
@@ -120,6 +194,8 @@ def test_mistakes_get_a_clear_error():
         tiny.trainer(init=lambda model: None)
     with pytest.raises(SettingError, match="init= is a function"):
         built(Network, init=3)
+    with pytest.raises(SettingError, match="the same random numbers"):
+        built(Network, init=lambda model: torch.manual_seed(0))
     model = on_meta(Network)
     with pytest.raises(SettingError, match="as a function of the model"):
         tiny.trainer(model, torch.optim.Adagrad(model.parameters()))

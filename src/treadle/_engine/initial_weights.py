@@ -72,9 +72,28 @@ def _fill(
             f"No weights in {listed_paths} fit the model by name and shape. The first is {first_name!r}."
         )
     functions = [source for source in sources if callable(source)]
+    _check_nothing_is_lost(meta_tensors, functions, weights, world)
+    meta_tensors.load_others(weights)
     with determinism.threads(1):  # launchers set their number by the ranks, and it changes an orthogonal matrix's bits
         uncovered = meta_tensors.initialise(world.on_main(lambda: seed), functions, weights)
     if paths and uncovered and world.is_main:
         more = " and more" if len(uncovered) > _MAX_NAMES_SHOWN else ""
         names = ", ".join(uncovered[:_MAX_NAMES_SHOWN])
         warn(f"{listed_paths} has no weights that fit {names}{more}, so those are newly initialised.")
+
+
+def _check_nothing_is_lost(
+    meta_tensors: MetaTensors, functions: Sequence[Initializer], weights: dict[str, object], world: World
+) -> None:
+    """A function may be meant to initialise otherwise than the constructor, so with one this only warns."""
+    if not functions:
+        if sign := meta_tensors.find_lost_initialisation(weights):
+            raise SettingError(
+                f"The model was built on the meta device, and {sign}. Its layers' reset_parameters alone may give it "
+                "other weights than it would get elsewhere. Pass the Trainer a function that initialises it, such as "
+                "init=lambda model: model.initialize_weights() for a Hugging Face model, or the path of its weights."
+            )
+    elif (sign := meta_tensors.find_lost_write(functions, weights)) and world.is_main:
+        warn(
+            f"{sign}, which has no effect on the meta device. It seems that init= does not repeat that."
+        )

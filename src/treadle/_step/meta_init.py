@@ -16,6 +16,9 @@ from torch import Tensor, nn
 from treadle import _seeding
 from treadle._checkpoint.shards import is_sharded, local_rows, local_shard
 from treadle._checkpoint.weights import plain_name, sharded_like
+from treadle._step.meta_constructors import initialising_call, reset_method
+from treadle._step.model_calls import snapshot_vars
+from treadle._step.writable import is_writable
 from treadle.errors import SettingError
 
 Initializer = Callable[[Any], object]
@@ -23,7 +26,6 @@ Initializer = Callable[[Any], object]
 
 _GROUP_ELEMENTS = 1 << 22
 """Layers are grouped up to this size. Changing it changes the weights that a seed gives."""
-_RESET_METHODS = ("reset_parameters", "_reset_parameters")
 _UNSET_BYTE = 0xA5
 _MAX_NAMES_SHOWN = 4
 
@@ -56,6 +58,13 @@ class _MetaTensor:
     @property
     def live(self) -> Tensor:
         return self.slots[0].holder[self.slots[0].key]
+
+    def tie(self, *, is_tied: bool) -> None:
+        """Put the first slot's tensor into the other slots, or else a stand-in."""
+        first = self.slots[0]
+        for slot in self.slots:
+            if (slot.module, slot.key) != (first.module, first.key):  # a layer may be in the model twice
+                slot.holder[slot.key] = self.live if is_tied else _stand_in(self.original)
 
 
 def has_meta_tensors(module: nn.Module) -> bool:
@@ -113,13 +122,22 @@ class MetaTensors:
             weights: Pretrained tensors by name, which win over both. One of another shape is left out.
         """
         uncovered = []
+        groups = self._groups()
+        restore_attributes = snapshot_vars(self._root.modules(), ())
         with torch.no_grad(), _seeding.preserving_rng():
-            for number, group in enumerate(self._groups()):
+            for number, group in enumerate(groups):
                 pretrained = {tensor: _find_in(weights, tensor) for tensor in group}
                 missing = [tensor for tensor in group if pretrained[tensor] is None]
                 if missing:
                     _seeding.reseed((seed, "init", number))
+                    group_seed = torch.initial_seed()
+                    restore_attributes()  # Hugging Face marks a layer as initialised, and then skips it
                     values = self._initial_values(group, functions)
+                    if torch.initial_seed() != group_seed and len(groups) > 1:
+                        raise SettingError(
+                            "The initialisation seeds torch. It runs once for every few layers, so those would all get "
+                            "the same random numbers. Remove that call, and pass seed= to the Trainer."
+                        )
                     _refuse_unset([tensor.name for tensor in missing if _is_unset(values[tensor])])
                     for tensor in missing:
                         _keep_own_rows(tensor.live, values.pop(tensor))
@@ -129,8 +147,50 @@ class MetaTensors:
                 uncovered += [tensor.name for tensor in missing if isinstance(tensor.original, nn.Parameter)]
         return uncovered
 
+    def load_others(self, weights: Mapping[str, Any]) -> None:
+        """Load the tensors that were built with values, such as the buffers under accelerate's `init_empty_weights`."""
+        initialised = set(self.replacements().values())
+        for slot in _slots_in(self._root):
+            live = slot.holder[slot.key]
+            saved = weights.get(slot.name)
+            if live not in initialised and getattr(saved, "shape", None) == live.shape and is_writable(live):
+                live.detach().copy_(sharded_like(live, saved))
+
     def is_covered_at_all(self, weights: Mapping[str, Any]) -> bool:
         return any(_find_in(weights, tensor) is not None for tensor in self._tensors.values())
+
+    def find_lost_initialisation(self, weights: Mapping[str, Any]) -> str | None:
+        """Return a sign that `reset_parameters` alone does not give the parameters what their constructors would."""
+        params = self._parameters_not_in(weights)
+        calls = filter(None, map(initialising_call, self._owners_and_parents(params)))
+        return next(calls, None) or self._find_unclear_tie(params) or self.find_lost_write([], weights)
+
+    def find_lost_write(self, functions: Sequence[Initializer], weights: Mapping[str, Any]) -> str | None:
+        """Name a parameter that was written to more often while the model was built than the initialisation does."""
+        params = self._parameters_not_in(weights)
+        if not params:
+            return None
+        restore_attributes = snapshot_vars(self._root.modules(), ())
+        with torch.no_grad(), _seeding.preserving_rng(), _all_on_meta_device(self._root):
+            self._run_initialisation(params, functions)
+            lost = [tensor for tensor in params if tensor.original._version > tensor.live._version]
+        restore_attributes()
+        return f"{lost[0].name} was changed in place after its layer was made" if lost else None
+
+    def _parameters_not_in(self, weights: Mapping[str, Any]) -> list[_MetaTensor]:
+        params = [tensor for tensor in self._tensors.values() if isinstance(tensor.original, nn.Parameter)]
+        return [tensor for tensor in params if _find_in(weights, tensor) is None]
+
+    def _find_unclear_tie(self, params: list[_MetaTensor]) -> str | None:
+        """Nothing shows which layer has made a tied parameter. A parent's `reset_parameters` is left to decide."""
+        for tensor in params:
+            layers = {slot.module for slot in tensor.slots}
+            resets = {getattr(reset, "__func__", reset) for reset in map(reset_method, layers) if reset}
+            if len(resets) > 1:
+                parents = [module for module in self._root.modules() if layers.issubset(module.modules())]
+                if not any(map(reset_method, parents)):
+                    return f"{tensor.name} is tied between layers that initialise it in different ways"
+        return None
 
     def _groups(self) -> list[list[_MetaTensor]]:
         """A layer's own tensors are always in one group."""
@@ -151,17 +211,9 @@ class MetaTensors:
     def _initial_values(self, group: list[_MetaTensor], functions: Sequence[Initializer]) -> dict[_MetaTensor, Tensor]:
         """Return the group's whole tensors, made on the CPU so that they do not depend on the device."""
         with _all_on_meta_device(self._root):
-            for tensor in group:  # a tied tensor is reset by the first layer that holds it, and by no other
-                tensor.slots[0].holder[tensor.slots[0].key] = _same_kind(tensor.original, _unset_like(tensor.original))
-            for module in self._owners_and_parents(group):
-                reset = next((getattr(module, name) for name in _RESET_METHODS if hasattr(module, name)), None)
-                if reset:
-                    reset()
             for tensor in group:
-                for slot in tensor.slots[1:]:
-                    slot.holder[slot.key] = tensor.live
-            for function in functions:
-                function(self._root.model)
+                tensor.slots[0].holder[tensor.slots[0].key] = _same_kind(tensor.original, _unset_like(tensor.original))
+            self._run_initialisation(group, functions)
             for tensor in group:
                 if tensor.live.shape != tensor.original.shape:
                     raise SettingError(
@@ -169,6 +221,19 @@ class MetaTensors:
                         f"with {tuple(tensor.original.shape)}."
                     )
             return {tensor: tensor.live.detach() for tensor in group}
+
+    def _run_initialisation(self, group: list[_MetaTensor], functions: Sequence[Initializer]) -> None:
+        """A tied tensor is reset by the first layer that holds it and by that layer's parents, under any name."""
+        tied = [tensor for tensor in group if len(tensor.slots) > 1]
+        for module in self._owners_and_parents(group):
+            if reset := reset_method(module):
+                for tensor in tied:
+                    tensor.tie(is_tied=tensor.slots[0].module in module.modules())
+                reset()
+        for tensor in tied:
+            tensor.tie(is_tied=True)
+        for function in functions:
+            function(self._root.model)
 
     def _owners_and_parents(self, group: list[_MetaTensor]) -> list[nn.Module]:
         """Return them in the order in which their constructors end: children first."""
@@ -202,7 +267,7 @@ def _all_on_meta_device(root: nn.Module) -> Iterator[None]:
     saved = [(slot, slot.holder[slot.key]) for slot in _slots_in(root)]
     try:
         for slot, tensor in saved:
-            slot.holder[slot.key] = _same_kind(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+            slot.holder[slot.key] = _stand_in(tensor)
         yield
     except (NotImplementedError, RuntimeError) as error:
         error.add_note(
@@ -213,6 +278,10 @@ def _all_on_meta_device(root: nn.Module) -> Iterator[None]:
     finally:
         for slot, tensor in saved:
             slot.holder[slot.key] = tensor
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return _same_kind(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
 def _same_kind(model_tensor: Tensor, values: Tensor) -> Tensor:
