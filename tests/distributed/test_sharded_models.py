@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import treadle
 from treadle._step import fsdp_blocks
 from treadle._step.fsdp_casts import recasting_in_backward
 from treadle.errors import SettingError, TreadleWarning
@@ -163,3 +164,18 @@ def test_an_in_place_change_of_a_saved_tensor_is_still_an_error():
         output = torch.ones(2, requires_grad=True).exp()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.add_(1).sum().backward()
+
+
+def _trained_by_muon(folder):
+    treadle.seed(0)
+    model = nn.Sequential(nn.Linear(4, 16, bias=False), nn.Tanh(), nn.Linear(16, 3, bias=False))
+    before = whole_weights(model)
+    trainer = tiny.trainer(model, torch.optim.Muon(model.parameters()), parallel="fsdp", run_dir=folder)
+    trainer.fit(tiny.loader(24, 12), epochs=1)
+    return whole_weights(model)["0.weight"] - before["0.weight"]
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_rounds_to_bfloat16_is_not_refused():
+    expected = _trained_by_muon("alone")
+    assert (results_on(3, _trained_by_muon, "run")[0] - expected).norm() < 0.1 * expected.norm()

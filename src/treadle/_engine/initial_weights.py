@@ -94,6 +94,4 @@ def _check_nothing_is_lost(
                 "init=lambda model: model.initialize_weights() for a Hugging Face model, or the path of its weights."
             )
     elif (sign := meta_tensors.find_lost_write(functions, weights)) and world.is_main:
-        warn(
-            f"{sign}, which has no effect on the meta device. It seems that init= does not repeat that."
-        )
+        warn(f"{sign}, which has no effect on the meta device. It seems that init= does not repeat that.")

@@ -40,19 +40,26 @@ def _find_problem_on_shards(optimizer: Optimizer, mesh: DeviceMesh, device: torc
     def shard(tensor: Tensor) -> Tensor:
         return distribute_tensor(tensor.clone(), mesh, [*[Replicate()] * (mesh.ndim - 1), Shard(0)])
 
-    initial = torch.arange(8.0 * mesh.shape[-1], device=device).reshape(-1, 4).sin()
+    initial = torch.arange(32.0 * mesh.shape[-1], device=device).reshape(-1, 8).sin()
     try:
         expected = _change_in_two_steps(optimizer, initial, Tensor.clone)
         is_repeatable = torch.equal(expected, _change_in_two_steps(optimizer, initial, Tensor.clone))
+        # Muon works in bfloat16, where the order of the shards' sums changes a step by several percent.
+        rounding_error = (_change_in_two_steps(optimizer, initial, _nudged) - expected).norm()
     except Exception:  # it cannot be rebuilt from its settings, so nothing can be known
         return None
     try:
         actual = _change_in_two_steps(optimizer, initial, shard)
     except Exception as error:
         return f"a trial step raised {type(error).__name__} ({str(error)[:150]})"
-    if is_repeatable and (actual - expected).norm() > 0.02 * expected.norm() + 1e-6:
+    if is_repeatable and (actual - expected).norm() > 0.02 * expected.norm() + 4 * rounding_error + 1e-6:
         return "a trial step gave other weights than on whole tensors"
     return None
+
+
+def _nudged(tensor: Tensor) -> Tensor:
+    """Return a copy that differs by as much as rounding to bfloat16 would make it."""
+    return tensor * (1 + 2**-8 * (1000 * tensor).sin())
 
 
 def _change_in_two_steps(optimizer: Optimizer, initial: Tensor, copy_or_shard: Callable[[Tensor], Tensor]) -> Tensor:
@@ -61,12 +68,14 @@ def _change_in_two_steps(optimizer: Optimizer, initial: Tensor, copy_or_shard: C
     argument_names = inspect.signature(optimizer_cls).parameters
     settings = {name: value for name, value in optimizer.defaults.items() if name in argument_names}
     param = nn.Parameter(copy_or_shard(initial))
+    start = param.detach().clone()
     trial_optimizer = optimizer_cls([param], **settings)  # type: ignore[call-arg]
     row_scale = torch.arange(1.0, len(initial) + 1, device=initial.device)[:, None]  # so that the shards' norms differ
-    for step in (1, 2):
-        param.grad = copy_or_shard((initial * step).cos() * row_scale)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(2):
+        # Of full rank, or Muon would blow up rounding errors.
+        gradient = torch.randn(initial.shape, generator=generator).to(initial.device)
+        param.grad = copy_or_shard(gradient * row_scale)
         trial_optimizer.step()
-    trained = param.detach()
-    if isinstance(trained, DTensor):
-        trained = trained.full_tensor()
-    return trained - initial
+    change = param.detach() - start
+    return change.full_tensor() if isinstance(change, DTensor) else change
