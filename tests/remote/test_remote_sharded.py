@@ -1,10 +1,12 @@
 """A sharded model whose run is in a store, on machines that share no disk."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from support import processes, sharded, stores, tiny
+from support.photos import QUICK, class_folders, command_in_child
 from support.stores import URL
 
 import treadle
@@ -53,3 +55,19 @@ def test_it_resumes_branches_and_loads_on_machines_with_empty_disks():
     assert tiny.same(weights["initialised"], best)
     assert tiny.same(weights["loaded"], best)
     assert any(name.startswith("frozen/") for name, _ in stores.stored_index().all_files())
+
+
+def commands_on_own_machine():
+    on_own_machine("a")
+    train = "train", "classify", "data", *QUICK, "steps_per_epoch=1", "device=cpu", "parallel=fsdp"
+    find_rate = "rate", "classify", f"from_checkpoint={URL}", "--steps", "10"
+    for arguments in [(*train, "--out", "local"), (*train, "--out", URL), find_rate]:
+        with pytest.raises(SystemExit) as ending:
+            command_in_child(*arguments)
+        assert not ending.value.code
+
+
+def test_the_command_scores_it_and_starts_from_it():
+    class_folders("data")
+    processes.results_on(2, commands_on_own_machine)
+    assert (stores.ROOT / "scores.json").read_text() == Path("local/scores.json").read_text()

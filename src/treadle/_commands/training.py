@@ -35,6 +35,7 @@ from treadle._run import names
 from treadle._run.files import read_optional_json
 from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import default_folder
+from treadle._urls import url_of
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
@@ -175,7 +176,8 @@ def make_trainer_at_start(prepared: PreparedJob, config: Config) -> treadle.Trai
     trainer = make_trainer(prepared, config, [], None)
     if source := config.settings.from_checkpoint:
         with reading.fetched(local_path(source), reading.CHECKPOINT) as path:
-            trainer.load(find_checkpoint(path).path)
+            checkpoint = find_checkpoint(path).path
+            trainer.load(url_of(checkpoint) or checkpoint)
     return trainer
 
 
@@ -198,7 +200,7 @@ def _score_best_weights(
     split = final_scores.final_split(datasets)
     with reading.fetched(folder, reading.weights()) as run:  # a rank on another machine needs the store
         weights = describe_weights(run)
-        trainer.load(run)
+    trainer.load(folder)  # the ranks of a sharded model must name the same place, and each has its own download
     scores = final_scores.score(job, trainer, datasets[split])
     untrained = job.reporting.reported_scores(untrained_scores) if untrained_scores else {}
     trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])
