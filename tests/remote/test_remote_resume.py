@@ -199,6 +199,7 @@ def test_a_run_that_was_deleted_or_restarted_does_not_come_back_from_the_local_f
     shutil.rmtree(ROOT)
     tiny.trainer(run_dir=URL, seed=2).fit(tiny.loader(), steps=4)
     assert len(tiny.record(local_path(URL))["attempts"]) == 1
+    assert not (home_of(URL) / "not-uploaded").exists()
     shutil.rmtree(ROOT)
     on_machine("second")
     tiny.trainer(run_dir=URL, seed=3).fit(tiny.loader(), steps=2)
@@ -237,6 +238,27 @@ def test_objects_that_were_deleted_are_uploaded_again(unbroken):
     assert tiny.record(local_path(URL))["attempts"][-1]["from_step"] == 12
 
 
+def test_a_pinned_checkpoint_that_the_store_has_lost_is_uploaded_again_before_it_leaves_the_disk():
+    for steps in (2, 3):
+        tiny.trainer(run_dir=URL, pin_every=2).fit(tiny.loader(), steps=steps)
+    shutil.rmtree(ROOT / "checkpoints")
+    tiny.trainer(run_dir=URL, pin_every=2).fit(tiny.loader(), steps=3)
+    assert 2 in stored_steps()
+    assert all((ROOT / key).is_file() for key in stored_index().object_keys())
+
+
+def test_checkpoints_that_were_never_uploaded_outlast_a_store_that_looks_empty(unbroken, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="NOT up to date"):
+        patch.setenv("TREADLE_STORE_SECONDS", "0.05")
+        noisy_run(URL, at=At(2, lambda _: before_requests(fail)))
+    before_requests(None)
+    ROOT.rename("unmounted")
+    crash_at(1)
+    kept = home_of(URL) / "not-uploaded"
+    assert str(kept) in capsys.readouterr().err
+    assert tiny.result(kept) == unbroken
+
+
 def test_the_users_files_are_uploaded_or_rescued():
     note = At(2, lambda trainer: (trainer.run_dir / "during.txt").write_text("during"))
     tiny.trainer(run_dir=URL, callbacks=[note]).fit(tiny.loader(), tiny.loader(), steps=3)
@@ -271,18 +293,29 @@ def test_a_local_run_that_was_copied_into_a_store_resumes(unbroken):
         noisy_run(ROOT)
 
 
-def test_frozen_tensors_are_uploaded_once():
-    def job(url, steps):
-        torch.manual_seed(0)
-        layers = [torch.nn.Linear(4, 1024), torch.nn.Linear(1024, 1024).requires_grad_(False), torch.nn.Linear(1024, 3)]
-        tiny.trainer(torch.nn.Sequential(*layers), run_dir=url).fit(tiny.loader(), tiny.loader(), steps=steps)
+def frozen_run(url, steps, **options):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(4, 1024), torch.nn.Linear(1024, 1024).requires_grad_(False), torch.nn.Linear(1024, 3)]
+    tiny.trainer(torch.nn.Sequential(*layers), run_dir=url, **options).fit(tiny.loader(), tiny.loader(), steps=steps)
 
+
+def test_missing_frozen_tensors_do_not_start_the_run_afresh():
+    frozen_run(URL, 3, callbacks=[At(1, lambda _: wait_for_step(0))])
+    (ROOT / "frozen").rename("away")
+    with pytest.raises(RunError, match=r"missing from the store\. Put it back"):
+        result_on_new_machine(job=frozen_run, steps=3, callbacks=[At()])
+    Path("away").rename(ROOT / "frozen")
+    result_on_new_machine(job=frozen_run, steps=3, callbacks=[At()])
+    assert tiny.record(local_path(URL))["attempts"][-1]["from_step"] == 3
+
+
+def test_frozen_tensors_are_uploaded_once():
     writes = []
     before_requests(lambda operation, path: writes.append(path) if operation == "write" else None)
     for folder in ("local", URL):
-        job(folder, 3)
-    job("local", 6)
-    assert result_on_new_machine(job=job, steps=6) == tiny.result("local")
+        frozen_run(folder, 3)
+    frozen_run("local", 6)
+    assert result_on_new_machine(job=frozen_run, steps=6) == tiny.result("local")
     assert sum("/frozen/" in path for path in writes) == len(list(Path("local/frozen").iterdir())) > 0
 
 

@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from treadle._remote import lease
 from treadle._remote.index import newest_version
 from treadle._remote.location import local_path
 from treadle._remote.store import Store, open_store
+from treadle._remote.writer import writing
 from treadle.errors import RunError
 
 pytestmark = [
@@ -88,6 +91,16 @@ def test_a_wrong_key_is_refused_at_once(server, monkeypatch):
     with pytest.raises(RunError, match="Cannot list s3://runs/denied: PermissionError") as failure:
         noisy_run("s3://runs/denied")
     assert "a-wrong-secret" not in str(failure.value)
+
+
+def test_the_heartbeat_does_not_wait_for_the_connections_of_a_transfer(server):
+    with ThreadPoolExecutor(1) as pool, writing(local_path("s3://runs/busy")) as writer, ExitStack() as transfers:
+        client = writer.uploader._publisher._store._filesystem
+        client.pipe_file("runs/large", bytes(4 << 20))
+        for _ in range(client.s3.meta.config.max_pool_connections):
+            unread = client.call_s3("get_object", Bucket="runs", Key="large")["Body"]
+            transfers.callback(client.loop.call_soon_threadsafe, unread.close)
+        assert pool.submit(writer.lease.check).result(timeout=processes.TIMEOUT)
 
 
 def test_the_server_stops_mid_run(server, unbroken, monkeypatch, run):

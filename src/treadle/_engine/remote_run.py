@@ -16,7 +16,7 @@ from treadle._remote.working_folder import FolderState
 from treadle._remote.writer import WAIT_SECONDS, RunWriter, writing
 from treadle._run.files import make_folder
 from treadle._urls import url_of
-from treadle.errors import RunError
+from treadle.errors import RunError, TreadleError
 
 
 class RemoteRun:
@@ -75,7 +75,7 @@ class RemoteRun:
                 if own.manifest != checkpoint.manifest:
                     raise RunError(f"{url} was replaced while the job was starting. Start it again.")
                 checkpoint = own
-            except RunError as error:
+            except TreadleError as error:
                 failure = f"Rank {self._world.rank}: {error}"
         if failure := next(filter(None, self._world.gather(failure)), None):
             raise RunError(failure)

@@ -68,9 +68,11 @@ class Publisher:
         self._stamps = {}
 
     def take_snapshot(self) -> Snapshot:
+        saves = self.index.saves
+        incomplete = [name for name, save in saves.items() if not all(map(self._is_intact, save.files.values()))]
         outbox = self._new_outbox()
         try:
-            return Snapshot(self._folder, outbox, self.index, self._stored, self._stamps)
+            return Snapshot(self._folder, outbox, self.index, self._stored, self._stamps, incomplete)
         except BaseException:
             shutil.rmtree(outbox, ignore_errors=True)
             raise
@@ -99,8 +101,8 @@ class Publisher:
 
     def commit(self, saves: dict[str, Save], files: dict[str, StoredFile]) -> None:
         """Write an index. Once this returns, any later writer starts from it."""
-        self._require_open()
         self._lease.check()
+        self._require_open()  # the store may have taken long to answer
         state = self._state
         state.generation += 1
         state.write(self._home)

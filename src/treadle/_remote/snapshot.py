@@ -44,6 +44,7 @@ class Snapshot:
         index: what the store has.
         stored: the name and hash of each file that needs no upload.
         stamps: the size and time that each file had when it was last uploaded.
+        incomplete: the saves of the index that have lost objects.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Snapshot:
         index: Index,
         stored: Container[tuple[str, str]],
         stamps: Mapping[str, tuple[int, int]],
+        incomplete: Container[str],
     ) -> None:
         self.outbox = outbox
         self._folder = folder
@@ -60,7 +62,7 @@ class Snapshot:
         self.stamps: dict[str, tuple[int, int]] = {}
         """The size and time of each file that belongs to no save. Those that have changed are in the outbox."""
         self.saves: dict[str, LocalSave] = {}
-        """The newest checkpoint, the index of weights, and the pinned checkpoints that the store lacks."""
+        """The newest checkpoint, the index of weights, and the older checkpoints that are due in the store."""
 
         # The order matters: `run.json` must not be ahead of the checkpoint, and the logs must not be behind it.
         for name in files_in(folder, skip=_NOT_UPLOADED):
@@ -71,7 +73,7 @@ class Snapshot:
         for name, path in zip(self.checkpoints, checkpoints, strict=True):
             if path == checkpoints[-1]:
                 self._add_save(name)
-            elif is_pinned(path) and not is_pinned_in(index, path):
+            elif name in incomplete or (is_pinned(path) and not is_pinned_in(index, path)):
                 with suppress(DamagedCheckpointError):
                     self._add_save(name)
         if (folder / WEIGHTS_INDEX).exists():

@@ -70,7 +70,9 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
         for path in filter(Path.is_file, incoming.rglob("*")):
             with path.open("ab") as file:
                 sync_file(file)
-        if folder.exists():
+        if not state.is_uploaded and _is_ahead(folder, index):
+            _set_aside(folder)
+        elif folder.exists():
             _rescue_users_files(folder, incoming)
             shutil.rmtree(folder)
         folder.parent.mkdir(exist_ok=True)
@@ -82,6 +84,22 @@ def bring_up_to_date(store: Store, state: FolderState, version: Version | None) 
     state.base = version.name if version and is_whole else None
     state.write(home)
     return index
+
+
+def _is_ahead(folder: Path, index: Index) -> bool:
+    """Return whether the folder has a checkpoint of a later step than any that the store has."""
+    stored_step = max((position(name)[0] for name in index.checkpoints), default=0)
+    checkpoints = names.matching(folder, "checkpoints/step-*", names.CHECKPOINT)
+    return any(position(path.name)[0] > stored_step for path in checkpoints)
+
+
+def _set_aside(folder: Path) -> None:
+    """Keep a folder that holds the only copy of some steps. A disk that is not mounted looks like a deleted run."""
+    kept = next(path for path in names.numbered(folder.parent.with_name("not-uploaded")) if not path.exists())
+    folder.rename(kept)
+    print_to_stderr(
+        printable(f"This machine has later checkpoints of {folder} than its store. They are now a local run: {kept}")
+    )
 
 
 def _rescue_users_files(folder: Path, incoming: Path) -> None:
@@ -136,6 +154,9 @@ def _download(downloader: Downloader, index: Index, url: str) -> Index:
     def download_save(name: str) -> bool:
         save = saves.pop(name)
         damage = downloader.fetch(save.files)
+        frozen_damage = [error for file_name, error in damage.items() if file_name.startswith("frozen/")]
+        if frozen_damage and not _may_give_up(index, name):
+            raise RunError(f"No checkpoint in {url} can be read. {frozen_damage[0]} Put it back, and start again.")
         for file_name, error in damage.items():
             if file_name == name or not file_name.startswith("weights/"):
                 warn(f"{error} Falling back to the checkpoint before it.")
@@ -152,3 +173,11 @@ def _download(downloader: Downloader, index: Index, url: str) -> Index:
     if index.checkpoints and not any(map(download_save, reversed(index.checkpoints))):
         raise RunError(f"Every checkpoint in {url} is damaged. Delete the run there to start afresh.")
     return index.model_copy(update={"files": files, "saves": saves})
+
+
+def _may_give_up(index: Index, save: str) -> bool:
+    """A file of frozen tensors that can be put back is no reason to start afresh, or to lose a pinned checkpoint."""
+    if save == WEIGHTS_INDEX:
+        return True
+    trained_before = [name for name in index.checkpoints if position(name)[0] > 0 and position(name) < position(save)]
+    return bool(trained_before) and not index.saves[save].pinned

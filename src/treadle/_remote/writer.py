@@ -68,7 +68,10 @@ def writing(folder: Path) -> Iterator[RunWriter | None]:
     patience = patience_seconds()
     with ExitStack() as stack:
         store, lease, state, version = stack.enter_context(_claimed(location.run, may_be_new=True))
-        publisher = Publisher(store, lease, state, bring_up_to_date(store, state, version))
+        index = bring_up_to_date(store, state, version)
+        state.is_uploaded = False
+        state.write(home_of(store.url))
+        publisher = Publisher(store, lease, state, index)
         if version is None:  # from now on, a store without an index means that the run was deleted
             publisher.commit({}, {})
         uploader = Uploader(folder, publisher, lease, patience)
@@ -124,10 +127,10 @@ def _claimed(url: str, *, may_be_new: bool) -> Iterator[tuple[Store, Lease, Fold
         stack.callback(RunLock(home / "writer", for_run=False, name=url).release)
         clean_idle_homes(home.parent)
         state = FolderState.read(home)
-        lease = Lease(store, dead_claim=state.claim)  # the lock on this machine shows that its process is gone
+        lease_store = stack.enter_context(open_store(url))  # or a large file's parts would take all the connections
+        lease = Lease(lease_store, dead_claim=state.claim)  # the lock on this machine shows that its process is gone
         stack.callback(lease.release)
         state.claim = lease.claim
-        state.is_uploaded = False
         state.write(home)
         yield store, lease, state, newest_version(store)
 
