@@ -9,7 +9,7 @@ import typer
 from treadle._run.files import require_local
 from treadle._run.outputs import require_replaceable
 from treadle._urls import as_url
-from treadle.errors import SettingError
+from treadle.errors import SettingError, warn
 
 if TYPE_CHECKING:
     from treadle._commands.config import Config
@@ -85,6 +85,12 @@ def open_to_resume(run: Path, arguments: list[str] | None) -> OpenedRun:
 
     positional, overrides = split_arguments(arguments or [])
     stored = StoredRun.open(run)
+    if stored.config.settings.checkpoint_every is None and not stored.is_under_way:
+        cause = f"{run} has no checkpoint to go on from (checkpoint_every=none)"
+        if stored.has_ended:
+            advice = "" if stored.slim else f" To train on from its best weights, start a new run with init_from={run}."
+            raise SettingError(f"{cause}, and it has ended.{advice}")
+        warn(f"{cause}, so it is trained again from its start.")
     if not (stored.is_under_way or stored.slim):
         require_source_given(stored.config.settings.model_dump(), overrides, run)
     return OpenedRun(positional, stored, stored.overridden(overrides))

@@ -152,7 +152,7 @@ def pin(
     ],
     remove: Annotated[bool, typer.Option("--remove", help="Remove the pin; of a run, its newest one.")] = False,
 ) -> None:
-    """Keep a checkpoint from being deleted, to branch from it later. The run may be live."""
+    """Keep a checkpoint from being deleted, to branch from it later. A local run may be live."""
     from treadle._checkpoint.pins import pin_checkpoint, unpin_checkpoint
     from treadle._remote.location import local_path
     from treadle._remote.writer import set_pin

@@ -12,6 +12,7 @@ from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands.stored import StoredRun
 from treadle._engine.kept_weights import load_stored_weights
 from treadle._recipes.core.job import Job
+from treadle._run.metadata import read_metadata
 from treadle.errors import RunError
 
 
@@ -33,7 +34,7 @@ def best_model(run: StoredRun, job: Job, label: str | None = None) -> tuple[nn.M
 
 
 def describe_weights(folder: Path) -> str:
-    """Return which weights loading the folder gives: the best, or the last if the run has not been validated yet."""
+    """Return which weights loading the folder gives: the best, or the last if none has been the best."""
     store = CheckpointStore(folder)
     manifest = store.weights.read_index()
     if manifest is None:
@@ -42,6 +43,17 @@ def describe_weights(folder: Path) -> str:
             raise RunError(f"{folder} has no checkpoint yet. Train it first: treadle resume {shlex.quote(str(folder))}")
         manifest = checkpoint.manifest
     if not manifest["best"]:
-        return f"last weights (step {manifest['step']}; none is validated yet)"
+        return f"last weights (step {manifest['step']}{_why_none_is_best(folder)})"
     metric, best = next(iter(manifest["best"].items()))
     return f"best weights (epoch {best['epoch']}, by {metric})"
+
+
+def _why_none_is_best(folder: Path) -> str:
+    """Return the reason as a clause, or nothing for a run that monitors no value. A NaN is never the best."""
+    metadata = read_metadata(folder) or {}
+    monitored = next(iter(metadata.get("higher_is_better", {})), None)
+    if monitored is None:
+        return ""
+    if metadata.get("status") in ("finished", "stopped"):
+        return f"; {monitored} was never finite"
+    return f"; no finite {monitored} yet"

@@ -56,8 +56,7 @@ def _open_local_parent(path: Path, source: str, recipe: str) -> StoredRun:
     is_checkpoint = path.parent.name == "checkpoints" and names.CHECKPOINT.fullmatch(path.name)
     folder = path.parent.parent if is_checkpoint else path
     if not path.exists():
-        kept = ", ".join(found.name for found in names.matching(folder, "checkpoints/step-*", names.CHECKPOINT))
-        raise SettingError(f"from_checkpoint={source} does not exist.{f' {folder} has {kept}.' if kept else ''}")
+        raise SettingError(f"from_checkpoint={source} does not exist.{_describe_checkpoints_near(path)}")
     parent = StoredRun.find(folder) if folder.is_dir() else None
     if parent is None:
         raise SettingError(
@@ -74,6 +73,13 @@ def _open_local_parent(path: Path, source: str, recipe: str) -> StoredRun:
     if not any(folder.glob("checkpoints/step-*")):
         raise SettingError(f"{folder} has no checkpoint to branch from. {weights_alone(source)}")
     return parent
+
+
+def _describe_checkpoints_near(missing: Path) -> str:
+    """Return a sentence that lists the checkpoints of the run in which a path was looked for, or nothing."""
+    run = missing.parent.parent if missing.parent.name == "checkpoints" else missing.parent
+    kept = [path.name for path in names.matching(run, "checkpoints/step-*", names.CHECKPOINT)]
+    return f" {run} has {', '.join(kept)}." if kept else ""
 
 
 def require_fit(config: Config, parent: StoredRun) -> None:

@@ -20,7 +20,8 @@ from treadle._formats.tables import read_text
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.core.settings import Settings
 from treadle._remote.location import checked_url
-from treadle._run.files import require_local
+from treadle._run import names
+from treadle._run.files import read_optional_json, require_local
 from treadle._urls import as_url
 from treadle.errors import SettingError, did_you_mean
 
@@ -97,6 +98,8 @@ def read_request(target: str, data: str | None, overrides: Mapping[str, Any]) ->
     """
     require_local(target, "A file of settings")
     is_file = target not in _recipes.names() and (target.lower().endswith((".yaml", ".yml")) or _exists(target))
+    if is_file:
+        _refuse_folder(target)
     in_file, locations = _read_file(Path(target)) if is_file else ({"recipe": target}, {})
     user_values = {**in_file, **overrides}
     recipe = user_values.pop("recipe", None)
@@ -173,6 +176,21 @@ def _with_recipe_defaults(
     settings_class: type[Settings], data: str, values: Mapping[str, Any], locations: Mapping[str, str]
 ) -> Settings:
     return validated(settings_class, {**settings_class.defaults_for(data, values), **values}, locations)
+
+
+def _refuse_folder(target: str) -> None:
+    """Raise if a run or the data was given in the place of the recipe."""
+    if not Path(target).is_dir():
+        return
+    quoted = shlex.quote(target)
+    if not names.is_run(Path(target)):
+        raise SettingError(f"{target} is a folder. Name a recipe first, and then the data, as in: classify {quoted}")
+    info = read_optional_json(Path(target, names.METADATA)).get("info")
+    recipe = info.get("recipe", "RECIPE") if isinstance(info, dict) else "RECIPE"
+    raise SettingError(
+        f"{target} is a run, and this command takes a recipe or a YAML file. For that run's data, settings and "
+        f"model, give: {recipe} from_checkpoint={quoted}"
+    )
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

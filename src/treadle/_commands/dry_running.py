@@ -10,8 +10,11 @@ from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.trainer_setup import make_loader
 from treadle._engine.command_context import run_by_command
+from treadle._engine.stored_state import stored_progress
 from treadle._recipes.image.settings import FileSettings
+from treadle._remote.location import local_path
 from treadle._run.files import to_json
+from treadle.errors import SettingError
 
 _NUM_BATCHES = 2
 
@@ -21,6 +24,7 @@ def dry_run(config: Config, folder: Path | None) -> None:
     """Try the final scoring, a few steps, a validation with its previews, and a save on the disk of `folder`."""
     config = _without_disk_cache(config)
     training.check_before_reading(config, folder)
+    _require_steps_to_try(config)
     prepared = training.prepare(config, None)
     job, datasets, _, _ = prepared
     callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
@@ -40,6 +44,17 @@ def overfit(config: Config) -> None:
     prepared = training.prepare(config, None)
     trainer = training.make_trainer_at_start(prepared, config)
     trainer.overfit(make_loader(prepared.job, prepared.datasets["train"], training=True))
+
+
+def _require_steps_to_try(config: Config) -> None:
+    """Refuse a branch that would end where it begins."""
+    source = config.settings.from_checkpoint
+    epochs = config.settings.epochs
+    if source and stored_progress(local_path(source)).epoch == epochs:
+        raise SettingError(
+            f"from_checkpoint={source} has run its {epochs} epoch(s), so a branch of that length has no step to try. "
+            f"A branch's length counts from its parent's start, so give it more, such as epochs={epochs + 1}."
+        )
 
 
 def _try_final_scoring(prepared: training.PreparedJob, trainer: treadle.Trainer) -> None:

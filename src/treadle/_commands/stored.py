@@ -66,6 +66,8 @@ class StoredRun:
     """What the recipe learned of its data."""
     is_under_way: bool
     """Whether it has a checkpoint to go on from, so that it needs no initial weights."""
+    has_ended: bool
+    """Whether it has run its length, or was stopped early."""
     slim: SlimPlan | None
     branch: BranchRecord | None
 
@@ -98,7 +100,9 @@ class StoredRun:
             )
         except (LookupError, TypeError, ValueError):
             raise RunError(f"{path}: its entry 'branch' was not written by Treadle.") from None
-        return cls(folder, Config(info["recipe"], info["data"], settings), info["facts"], is_under_way, slim, branch)
+        config = Config(info["recipe"], info["data"], settings)
+        has_ended = metadata.get("status") in ("finished", "stopped")
+        return cls(folder, config, info["facts"], is_under_way, has_ended, slim, branch)
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun":
