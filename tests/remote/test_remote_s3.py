@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from support import processes, stores, tiny
 from support.stores import result_on_new_machine, stored_steps
 from support.tiny import At, noisy_run
@@ -101,6 +102,17 @@ def test_the_heartbeat_does_not_wait_for_the_connections_of_a_transfer(server):
             unread = client.call_s3("get_object", Bucket="runs", Key="large")["Body"]
             transfers.callback(client.loop.call_soon_threadsafe, unread.close)
         assert pool.submit(writer.lease.check).result(timeout=processes.TIMEOUT)
+
+
+def test_a_save_is_uploaded_while_python_exits(server, monkeypatch):
+    """By then no thread pool takes work, and the client needs one for a large file, as it does for a host's name."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 100_000), torch.nn.Linear(100_000, 3))
+    steps = tiny.trainer(model, run_dir="s3://runs/left").fit_steps(tiny.loader(), steps=9)
+    next(steps)
+    with monkeypatch.context() as patch:
+        patch.setattr("concurrent.futures.thread._shutdown", True)
+        steps.close()
+    assert stored_steps("s3://runs/left")[-1] == 1
 
 
 def test_the_server_stops_mid_run(server, unbroken, monkeypatch, run):

@@ -5,14 +5,20 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from treadle._isolated_thread import private_random
 from treadle._urls import without_credentials
 from treadle.errors import RunError, SettingError
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -113,6 +119,23 @@ class Store:
         raise failure  # outside the handler, so that it does not carry the original's text
 
 
+class _ExecutorThatOutlastsExit(ThreadPoolExecutor):
+    """A loop that its caller has left open is saved in `atexit`, when Python's thread pools take no more work."""
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        with suppress(RuntimeError):
+            return super().submit(function, *args, **kwargs)
+        future: Future[T] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
+
+
+@cache
+def _keep_working_at_exit(loop: "AbstractEventLoop") -> None:
+    """Requests look up host names in their event loop's thread pool."""
+    loop.set_default_executor(_ExecutorThatOutlastsExit())
+
+
 @contextmanager
 def open_store(url: str) -> Iterator[Store]:
     """Yield the store. Meanwhile fsspec's thread for requests leaves training's random numbers alone."""
@@ -122,6 +145,7 @@ def open_store(url: str) -> Iterator[Store]:
     with ExitStack() as stack:
         if thread := asyn.iothread[0]:
             stack.enter_context(private_random(thread.ident))
+            _keep_working_at_exit(asyn.get_loop())
         yield store
 
 
