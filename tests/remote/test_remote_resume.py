@@ -263,11 +263,13 @@ def test_the_users_files_are_uploaded_or_rescued():
     note = At(2, lambda trainer: (trainer.run_dir / "during.txt").write_text("during"))
     tiny.trainer(run_dir=URL, callbacks=[note]).fit(tiny.loader(), tiny.loader(), steps=3)
     (local_path(URL) / "after.txt").write_text("after")
+    (local_path(URL) / "wandb/offline-run-1").mkdir(parents=True)
+    (local_path(URL) / "wandb/offline-run-1/run.wandb").write_text("not synced")
     for machine, steps in (("second", 4), ("first", 5)):
         on_machine(machine)
         tiny.trainer(run_dir=URL, callbacks=[note]).fit(tiny.loader(), tiny.loader(), steps=steps)
         assert (local_path(URL) / "during.txt").read_text() == "during"
-    assert [path.read_text() for path in home_of(URL).glob("your-files/**/*")] == ["after"]
+    assert sorted(path.read_text() for path in home_of(URL).glob("your-files/**/*.*")) == ["after", "not synced"]
 
 
 def test_an_idle_run_leaves_the_disk_only_if_the_store_has_it(monkeypatch):

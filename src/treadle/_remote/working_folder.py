@@ -106,6 +106,9 @@ def _rescue_users_files(folder: Path, incoming: Path) -> None:
     """Move aside what the user has put into a folder that is about to be replaced, unless the store has it too."""
     inventory = Inventory(folder)
     rescued = next(path for path in names.numbered(folder.parent.with_name("your-files")) if not path.exists())
+    for offline_run in list(folder.glob("wandb/offline-run-*")):  # the only copy, until `wandb sync` has sent it
+        (rescued / "wandb").mkdir(parents=True, exist_ok=True)
+        offline_run.rename(rescued / "wandb" / offline_run.name)
     for name in list(files_in(folder, skip=("wandb", ".wandb", *_RUNS_OWN_FILES))):
         path = folder / name
         is_in_checkpoint = name.startswith("checkpoints/") and path.suffix in (".safetensors", ".json", "")
