@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 from support import processes, stores, tiny
 from support.stores import result_on_new_machine, stored_steps
 from support.tiny import At, noisy_run
@@ -105,13 +104,12 @@ def test_the_heartbeat_does_not_wait_for_the_connections_of_a_transfer(server):
 
 
 def test_a_save_is_uploaded_while_python_exits(server, monkeypatch):
-    """By then no thread pool takes work, and the client needs one for a large file, as it does for a host's name."""
-    model = torch.nn.Sequential(torch.nn.Linear(4, 100_000), torch.nn.Linear(100_000, 3))
-    steps = tiny.trainer(model, run_dir="s3://runs/left").fit_steps(tiny.loader(), steps=9)
-    next(steps)
+    """By then no thread pool takes work, and the client needs one to look up a host's name."""
     with monkeypatch.context() as patch:
+        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "NO_PROXY", "no_proxy"):
+            patch.setenv(name, server.environment[name].replace("127.0.0.1", "localhost"))
         patch.setattr("concurrent.futures.thread._shutdown", True)
-        steps.close()
+        tiny.trainer(run_dir="s3://runs/left").fit(tiny.loader(), steps=1)
     assert stored_steps("s3://runs/left")[-1] == 1
 
 
