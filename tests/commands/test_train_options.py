@@ -130,7 +130,7 @@ def test_a_run_without_checkpoints_is_scored_and_its_results_are_not_lost(run, r
     assert not list(Path("run").glob("checkpoints/*"))
     assert json.loads(run("evaluate", "run", "--json"))["samples"] == 3
     assert "no checkpoint to branch from" in refused("train", "classify", "from_checkpoint=run")
-    assert "settings were not these" in refused(*TRAIN, "checkpoint_every=none", "lr=0.5", "--out", "run")
+    assert "settings or its data were not these" in refused(*TRAIN, "checkpoint_every=none", "lr=0.5", "--out", "run")
     run(*TRAIN, "--out", "other")
     branch = "train", "classify", "from_checkpoint=other", "checkpoint_every=none", "--out", "run"
     assert "started with from_checkpoint=none" in refused(*branch)

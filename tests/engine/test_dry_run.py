@@ -214,3 +214,10 @@ def test_a_model_with_an_expanded_buffer_passes_the_check():
     model = tiny.linear()
     model.register_buffer("mask", torch.ones(1, 4).expand(4, 4), persistent=False)
     assert tiny.trainer(model).fit(tiny.loader(), tiny.loader(), epochs=1)[0]["val/samples"] == 12
+
+
+def test_a_dry_run_of_a_branch_starts_at_its_parents_step():
+    tiny.trainer(run_dir="parent").fit(tiny.loader(), epochs=2)
+    assert tiny.trainer().dry_run(tiny.loader(), epochs=9, from_checkpoint="parent")["step"] == 9
+    with pytest.raises(SettingError, match="no step to try"):
+        tiny.trainer().dry_run(tiny.loader(), epochs=2, from_checkpoint="parent")

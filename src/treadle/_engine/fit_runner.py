@@ -26,6 +26,7 @@ from treadle._engine.run_record import Report, RunRecord
 from treadle._engine.run_seed import RunSeed
 from treadle._engine.saving import SavePolicy
 from treadle._engine.session import FitSession
+from treadle._engine.stored_state import stored_progress
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging.run_logger import RunLogger
 from treadle._remote import reading
@@ -120,6 +121,11 @@ class FitRunner:
         with dry_run.temporary_run_folder(self.run_dir, world) as folder, training_undone(self.require_state()):
             with self._as_new_trainer_in(folder) as state:
                 plan = self._make_plan(with_copied_samplers(train), val, dry_run.dry_run_options(options))
+                if plan.from_checkpoint and plan.is_reached(stored_progress(plan.from_checkpoint)):
+                    raise SettingError(
+                        f"{plan.from_checkpoint} has run {plan.length} already, so the branch has no step to try. "
+                        "A branch's length counts from its parent's start."
+                    )
                 dry_run.run_few_steps(plan, self._run_session(state, plan))
                 row = dict(state.progress.history[-1])
             self.logger.log_message(world.on_main(lambda: dry_run.describe_dry_run(folder, row)))

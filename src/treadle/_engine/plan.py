@@ -107,7 +107,10 @@ class FitPlan:
 
     def is_over(self, progress: Progress) -> bool:
         """Return whether the run was stopped or has reached its length."""
-        return progress.stopped is not None or self._amount_done(progress) >= self.length.amount
+        return progress.stopped is not None or self.is_reached(progress)
+
+    def is_reached(self, progress: Progress) -> bool:
+        return self._amount_done(progress) >= self.length.amount
 
     def is_validation_due(self, progress: Progress) -> bool:
         return self.validate_every.is_due(progress) or self.is_over(progress)

@@ -11,5 +11,5 @@
 | the exponential moving average (EMA)           | `ema.py`                                     |
 | DDP (DistributedDataParallel)                  | `strategy.py`                                |
 | FSDP sharding                                  | `fsdp.py`, and the other `fsdp_*.py`         |
-| models built on the meta device                | `meta_init.py`, `meta_constructors.py`                               |
+| models built on the meta device                | `meta_*.py`                               |
 """
