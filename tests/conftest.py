@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ _RUN_FIRST = {"test_custom_update.py", "test_torchrun.py"}
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # or an earlier test makes this look like a notebook
     for name in ("SLURM_JOB_ID", "TORCHELASTIC_MAX_RESTARTS"):
         monkeypatch.delenv(name, raising=False)
 

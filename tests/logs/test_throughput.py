@@ -16,6 +16,7 @@ from treadle._engine.diagnostics.peak_flops import peak_flops
 from treadle._engine.diagnostics.tokens import num_tokens
 from treadle._logging import run_logger, terminal
 from treadle._logging.throughput import Totals, speed_between
+from treadle._scoring import train_metrics
 
 IDS = torch.zeros(4, 6, dtype=torch.int64)
 
@@ -24,6 +25,7 @@ IDS = torch.zeros(4, 6, dtype=torch.int64)
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(run_logger, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(train_metrics, "_FLUSH_AFTER_SECONDS", -1)  # as the real clock would for such slow steps
     return clock
 
 
@@ -48,7 +50,7 @@ def test_a_run_records_and_shows_its_speed(clock, monkeypatch, capsys, calls):
     batches = [IDS[:, :3], *[IDS] * 19]
     model = language_model()
     trainer = tiny.trainer(model, objective=objective, quiet=False)
-    trainer.fit(DataLoader(batches, None), DataLoader([IDS], None), epochs=1)
+    trainer.fit(DataLoader(batches, None), DataLoader([IDS], None), epochs=1, check_validation=False)
     with FlopCounterMode(display=False) as counter:
         model(IDS).sum().backward()
     mfu = calls * counter.get_total_flops() / 0.5 / 100_000

@@ -1,5 +1,7 @@
 """Trying a batch of each validation set before the first step, so that a broken one fails before an epoch is spent."""
 
+import torch
+
 from treadle._engine import history_rows
 from treadle._engine.diagnostics.trial import restoring_callback_attributes
 from treadle._engine.plan import FitPlan
@@ -24,6 +26,8 @@ def check_validation_sets(state: TrainerState, plan: FitPlan, evaluator: Evaluat
             ):
                 accumulator = evaluator.try_first_batch(feed, training=False)
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) and state.updater.retries_on_oom:
+                continue  # the first step finds a micro-batch size that fits
             error.add_note(
                 f"This was the first batch of the validation set {set_name!r}, tried before training. If it can only "
                 "work later in the run, pass check_validation=False to fit."

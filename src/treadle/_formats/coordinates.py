@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from treadle._formats.labels import is_missing
 from treadle._formats.numbers import DecimalMark, NumberFormat, fitting_marks, is_ambiguous, parse_number
 from treadle._formats.tables import Row
+
+if TYPE_CHECKING:
+    import numpy as np
 from treadle.errors import DataError
 
 _MISSING_IN_ANY_CASE = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
@@ -60,12 +62,14 @@ class Coordinates:
         return number
 
     @staticmethod
-    def is_marker(points: np.ndarray) -> np.ndarray:
+    def is_marker(points: "np.ndarray") -> "np.ndarray":
         """Return which points stand for a missing joint: 0, 0 or -1, -1 or 9999, 9999.
 
         Args:
             points: Of shape (..., 2).
         """
+        import numpy as np  # `--help` must not wait for it
+
         x = points[..., 0]
         y = points[..., 1]
         return (x == y) & (((x <= 0) & (x == x.round())) | np.isin(x, _LARGE_MARKERS))

@@ -1,13 +1,15 @@
 """Reading MATLAB files, and the limit on what compressed files may unpack to."""
 
+import math
 import struct
 import zlib
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
+from typing import TYPE_CHECKING, BinaryIO
 
 from treadle.errors import DataError
+
+if TYPE_CHECKING:  # `--help` must not wait for it
+    import numpy as np
 
 _ALWAYS_ALLOWED_BYTES = 50_000_000
 _LARGEST_RATIO = 100
@@ -33,7 +35,7 @@ def check_unpacked(path: Path, size: int) -> None:
         )
 
 
-def read_mat(path: Path, name: str) -> np.ndarray:
+def read_mat(path: Path, name: str) -> "np.ndarray":
     """Return one array of a MATLAB file, as float64.
 
     Args:
@@ -52,7 +54,7 @@ def read_mat(path: Path, name: str) -> np.ndarray:
         variables = {variable: (shape, data_type) for variable, shape, data_type in whosmat(path)}
         if name not in variables or not variables[name][1].startswith(_MAT_NUMBERS):
             raise ValueError("it has no array of numbers by that name")
-        check_unpacked(path, 8 * int(np.prod(variables[name][0], dtype=object)))
+        check_unpacked(path, 8 * math.prod(map(int, variables[name][0])))
         return loadmat(path, variable_names=[name])[name].astype(float, copy=False)
     except DataError:
         raise

@@ -133,7 +133,8 @@ def _refuse_new_split(plan: FitPlan, saved: CheckpointState, other_sets: list[st
         return old != new and "Subset" in old and "Subset" in new
 
     resplit = [name for name in other_sets if is_other_subset(name)]
-    if "train" in resplit and len(resplit) > 1 and not plan.accept_changes:
+    is_guarded = is_run_by_command()  # a recipe knows its samples, and keeps the parent's out of validation itself
+    if "train" in resplit and len(resplit) > 1 and not (plan.accept_changes or is_guarded):
         raise SettingError(
             f"The sets {' and '.join(map(repr, resplit))} are other Subsets than in {parent}, so validation may score "
             "samples that the parent was trained on. Keep the parent's split, and add new data to the training set "

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Protocol, TypeVar, cast
-
-import numpy as np
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from treadle.errors import SettingError
+
+if TYPE_CHECKING:  # `--help` must not wait for it
+    import numpy as np
 
 SPLIT_NAMES = ("train", "val", "test")
 SPLIT_OF_WORD = {
@@ -21,7 +22,7 @@ SPLIT_OF_WORD = {
 }
 """The split that each word in a user's data stands for."""
 
-Samples = TypeVar("Samples", bound=Sequence[object] | np.ndarray)
+Samples = TypeVar("Samples", bound="Sequence[object] | np.ndarray")
 
 _MAX_WITNESSES = 16
 
