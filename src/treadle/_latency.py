@@ -2,11 +2,26 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 _WARM_UP_ROUNDS = 2
 _MIN_ROUNDS = 3
 _MAX_ROUNDS = 50
+
+is_measuring: ContextVar[bool] = ContextVar("is_measuring", default=False)
+"""Whether a model's cost is being measured. A cache inside the model must then stand aside."""
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    """Set `is_measuring` within the context."""
+    token = is_measuring.set(True)
+    try:
+        yield
+    finally:
+        is_measuring.reset(token)
 
 
 def median_latencies(calls: Sequence[Callable[[], object]], seconds: float = 3.0) -> list[float]:

@@ -124,6 +124,8 @@ def open_to_use(run: Path, arguments: list[str] | None, needs: "Needs | None" = 
     run = fetch(run, needs or reading.weights())
     stored = StoredRun.open(run)
     overrides = {**ANY_MACHINE, **overrides}
+    if stored.config.settings.precision == "bf16":  # this machine may have to emulate it
+        overrides.setdefault("precision", "auto")
     names_other_data = any(Path(name).resolve() != Path(stored.config.data) for name in positional)
     if names_other_data:
         overrides = dict.fromkeys(stored.config.settings.OF_ITS_DATA) | overrides

@@ -51,14 +51,32 @@ def settings_page() -> str:
     for title, rows in settings_tables(_recipes.BUILT_IN).items():
         lines += ["", f"## {title.capitalize()}", "", "| key | default | meaning | at a resume |", "|---|---|---|---|"]
         lines += [f"| `{key}` | `{default}` | {text} | {change} |" for key, default, text, change in rows]
+        if title in _recipes.BUILT_IN:
+            lines += _other_defaults(_recipes.settings_of(title))
     return "\n".join(lines)
+
+
+def _other_defaults(settings_class: type[Settings]) -> list[str]:
+    """Return a table of the defaults that `effort` or a convolutional model changes, if the recipe has those."""
+    if not getattr(settings_class, "EFFORTS", None):
+        return []
+    usual = settings_class.model_validate(settings_class.defaults_for("", {})).model_dump()
+    lines = ["", "| with | the defaults become |", "|---|---|"]
+    for key, value in (("effort", "quick"), ("effort", "best"), ("model", "resnet18"), ("pretrained", "false")):
+        settings = settings_class.model_validate(settings_class.defaults_for("", {key: value})).model_dump()
+        changed = [name for name in settings if name != key and settings[name] != usual[name]]
+        assignments = " ".join(f"`{name}={as_written(settings[name])}`" for name in changed)
+        lines.append(f"| `{key}={value}` | {assignments or 'Only shorter, with fewer views.'} |")
+    return lines
 
 
 def _rows(settings_class: type[Settings]) -> list[SettingRow]:
     rows = []
+    defaults = settings_class.defaults_for("", {})
     for key, field in settings_class.model_fields.items():
         description = _choices(field.annotation) + (field.description or "")
-        rows.append(SettingRow(key, as_written(field.default), description, settings_class.on_resume(key)))
+        default = as_written(defaults.get(key, field.default))
+        rows.append(SettingRow(key, default, description, settings_class.on_resume(key)))
     return rows
 
 
@@ -69,7 +87,7 @@ def _choices(annotation: object) -> str:
     for alternative in alternatives:
         if get_origin(alternative) is Literal:
             choices += map(str, get_args(alternative))
-    if not choices:
+    if (len(choices) < 2 and bool not in alternatives) or not choices:
         return ""
     if bool in alternatives:
         choices = ["true", "false", *choices]

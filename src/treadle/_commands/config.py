@@ -16,9 +16,11 @@ from pydantic import ValidationError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from treadle import _recipes
+from treadle._commands.initial_model import settings_of_weights
 from treadle._formats.tables import read_text
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.core.settings import Settings
+from treadle._recipes.image.settings import ImageSettings
 from treadle._remote.location import checked_url
 from treadle._run import names
 from treadle._run.files import read_optional_json, require_local
@@ -41,12 +43,16 @@ class Config:
     user_values: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The settings that the user gave to `for_training`, without any default."""
     inherited: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """For a branch, the defaults that it has from its parent. They win over any others."""
+    """The defaults that it has from a parent run, or from `init_from`. They win over any others."""
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
         """Return a config from `for_training` anew, with `defaults` for the settings that the user did not give."""
         values = {**defaults, **self.inherited, **self.user_values}
         return replace(self, settings=_with_recipe_defaults(type(self.settings), self.data, values, {}))
+
+    def keeping_choices_of(self, stored: "Config") -> "Config":
+        """Return it with what a run chose at its start, such as its precision, in the place of each `auto`."""
+        return replace(self, settings=self.settings.keeping_choices_of(stored.settings))
 
 
 class Request(NamedTuple):
@@ -116,6 +122,12 @@ def for_training(target: str, data: str | None, overrides: Mapping[str, Any], co
     """Return the config of a run that is no branch. The arguments are those of `read_request`, and a command's name."""
     request = read_request(target, data, overrides)
     config = request.to_config(str(request.data), {})
+    settings = config.settings
+    if isinstance(settings, ImageSettings) and settings.EFFORTS and settings.init_from:
+        of_weights = settings_of_weights(settings.init_from)
+        if request.values.get("model", of_weights.get("model")) == of_weights.get("model"):
+            inherited = {key: value for key, value in of_weights.items() if key in type(settings).model_fields}
+            config = request.to_config(config.data, inherited)
     if request.data is None:
         raise SettingError(
             f"Name the data: treadle {command} {target} DATA. To try it out: treadle {command} classify digits"

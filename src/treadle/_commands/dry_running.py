@@ -27,6 +27,7 @@ def dry_run(config: Config, folder: Path | None) -> None:
     _require_steps_to_try(config)
     prepared = training.prepare(config, None)
     job, datasets, _, _ = prepared
+    config = replace(config, settings=job.settings)
     callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
     trainer = training.make_trainer(prepared, config, callbacks, folder)
     _try_final_scoring(prepared, trainer)

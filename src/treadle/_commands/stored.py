@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import _recipes
 from treadle._commands.config import Config, as_written, validated
+from treadle._commands.initial_model import MODEL_KEYS
 from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB, untrusted_overrides
 from treadle._migration.folder import has_format_1_checkpoint
 from treadle._migration.settings import format_1_values, format_1_values_in
@@ -32,6 +33,7 @@ _SLIMMING_DEFAULTS = {
     "freeze": 0,
     "freeze_bn": False,
     "freeze_epochs": None,
+    "views": None,
     "patience": None,
     "validate_every": 1,
     "profile": False,
@@ -127,7 +129,8 @@ class StoredRun:
         values = {**stored, **untrusted_overrides(stored, overrides, self.folder, trains=trains), **overrides}
         data = str(values.pop("data"))
         require_local(data, "The data")
-        return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
+        config = Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
+        return config.keeping_choices_of(self.config) if trains else config
 
     def for_slimming(self, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
         """Return the config of a run that is slimmed from this one, and whether it freezes BatchNorm's statistics."""
@@ -240,7 +243,12 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
         _require_same_start(config, run)
         return config
     if config.recipe == run.config.recipe:
-        config = config.with_defaults(format_1_values_in(config.recipe, run.config.settings.model_dump()))
+        stored = run.config.settings.model_dump()
+        defaults = format_1_values_in(config.recipe, stored)
+        if config.settings.init_from:  # those weights chose the model, and may be gone
+            defaults |= {key: stored[key] for key in MODEL_KEYS if key in stored}
+        config = config.with_defaults(defaults)
+        config = config.keeping_choices_of(run.config)
     run.require_resumable(config, accept_changes=False)
     if run.branch and not config.settings.from_checkpoint:  # it stays a branch
         source = {"from_checkpoint": run.config.settings.from_checkpoint}

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +14,19 @@ from torch.utils.data import DataLoader
 import treadle
 from treadle import _recipes
 from treadle._checkpoint.sources import find_checkpoint
-from treadle._commands import final_scores, time_limit
+from treadle._commands import final_scores, head_start, time_limit
 from treadle._commands.best_weights import describe_weights
 from treadle._commands.branching import read_branch_data
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE, Scores
 from treadle._commands.stored import BranchRecord, StoredRun
+from treadle._commands.time_estimate import describe_plan
 from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine.command_context import run_by_command
 from treadle._engine.saving import SavePolicy
-from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
+from treadle._recipes.core.freezing import cache_frozen_features, requiring_weights_for_frozen_layers
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
@@ -59,18 +61,26 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         stored: what that folder holds already.
         accept_changes: whether the user has asked for the settings that differ from the stored ones.
     """
+    is_resumed = stored is not None and stored.is_under_way
     if stored:
         config = stored.keeping_disk_cache_off(config)
-    settings = config.settings
-    world = join_world(find_device(settings.device))
+        if is_resumed:
+            config = config.keeping_choices_of(stored.config)
+    world = join_world(find_device(config.settings.device))
     check_before_reading(config, folder)
     prepared = prepare(config, stored)
-    job, datasets, _, branch = prepared
+    job, datasets, model, branch = prepared
+    config = replace(config, settings=job.settings)
+    settings = config.settings
     if folder is None:
         folder = world.on_main(lambda: default_folder(config.recipe))
         say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
 
     untrained = _Untrained(make_loader(job, datasets[final_scores.final_split(datasets)]))
+    if not is_resumed and not branch:
+        if plan := describe_plan(job, model, datasets, world.size):
+            say(plan)
+        untrained.scores = head_start.fit_head(job, model, datasets)
     recipe_callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
     trainer = make_trainer(prepared, config, [untrained, *recipe_callbacks], folder)
     train_loader = make_loader(job, datasets["train"], training=True)
@@ -85,6 +95,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
 
         world.on_main(lock)
         options = fit_options(config, stored, accept_changes=accept_changes)
+        options["validate_first"] |= head_start.has_closed_form(settings)
         trainer.fit(train_loader, val_loader, max_time=time_limit.time_left(settings), **options)
         if not trainer.finished:
             command = f"treadle resume {shlex.quote(str(folder))}"
@@ -150,6 +161,7 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
         ):
             _refuse_slimmed(source)
             job.fine_tuning.load_initial(treadle.Trainer(model, device=device), source)
+    cache_frozen_features(model, job.settings)
     return PreparedJob(job, datasets, model, branch)
 
 
@@ -158,6 +170,7 @@ def make_trainer(
 ) -> treadle.Trainer:
     """Return the Trainer that the settings describe."""
     job, _, model, branch = prepared
+    config = replace(config, settings=job.settings)
     head = job.fine_tuning.head(model)
     arguments = training_arguments(job, config)
     if branch:
@@ -189,7 +202,7 @@ class _Untrained(Callback):
         self.scores: dict[str, float] = {}
 
     def on_start(self, trainer: Loop) -> None:
-        if trainer.step == 0:
+        if trainer.step == 0 and not self.scores:
             self.scores = trainer.evaluate(self._loader)
 
 

@@ -15,10 +15,26 @@ _ADDED_TO_EVERY_RECIPE = {
     "warmup_epochs": None,
     "cooldown": 0.2,
 }
+_ADDED_WITH_A_BACKBONE = {"effort": "balanced", "views": None}
 _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
-    "classify": {"tables": "basic", "group": "auto", "reader": "pillow", "framing": "centre", "aspect": None},
-    "segment": {"tables": "basic", "group": "auto", "no_data": "predictions", "mask_values": "shown"},
+    "classify": {
+        **_ADDED_WITH_A_BACKBONE,
+        "classifier": "timm",
+        "tables": "basic",
+        "group": "auto",
+        "reader": "pillow",
+        "framing": "centre",
+        "aspect": None,
+    },
+    "segment": {
+        **_ADDED_WITH_A_BACKBONE,
+        "tables": "basic",
+        "group": "auto",
+        "no_data": "predictions",
+        "mask_values": "shown",
+    },
     "keypoints": {
+        **_ADDED_WITH_A_BACKBONE,
         "tables": "basic",
         "group": "auto",
         "category": "all",
@@ -27,7 +43,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "coordinates": "pixels",
         "box_format": "xywh",
     },
-    "reid": {"tables": "basic", "reader": "pillow"},
+    "reid": {**_ADDED_WITH_A_BACKBONE, "tables": "basic", "reader": "pillow"},
     "handpose": {
         "tables": "basic",
         "group": "auto",
@@ -40,12 +56,18 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
     "timeseries": {"time_unit": "plain", "time_zone": None, "start": None, "units": "text", "beyond_limit": None},
 }
 """A key has the same value in every recipe that has it, since a checkpoint does not name its recipe."""
+_EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
+    "classify": {"model": "resnet18", "precision": "fp32", "monitor": "loss"},
+    "segment": {"model": "resnet18", "precision": "fp32"},
+    "keypoints": {"model": "resnet18", "precision": "fp32", "monitor": "error_px"},
+    "reid": {"model": "resnet18", "precision": "fp32"},
+}
 _RENAMED_IN_HANDPOSE = {"zoom": "zoom_share", "jitter": "shift_mm"}
 
 
 def format_1_values(recipe: str) -> dict[str, Any]:
-    """Return each setting that format 1 lacked, with the value that gives that format's behaviour."""
-    return _ADDED_TO_EVERY_RECIPE | _ADDED_BY_RECIPE.get(recipe, {})
+    """Return the settings that format 1 lacked or had another default for, with the values that give its behaviour."""
+    return _ADDED_TO_EVERY_RECIPE | _ADDED_BY_RECIPE.get(recipe, {}) | _EARLIER_DEFAULTS.get(recipe, {})
 
 
 def format_1_values_in(recipe: str, settings: Mapping[str, object]) -> dict[str, Any]:

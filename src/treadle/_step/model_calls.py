@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.hooks import RemovableHandle
 
 from treadle import _nest
-from treadle._latency import median_latencies
+from treadle._latency import measuring, median_latencies
 
 Model = Callable[..., Any]
 
@@ -117,7 +117,7 @@ def counting_flops() -> Iterator[FlopCounterMode]:
     """Yield a counter of the floating point operations within the context."""
     # Torch's counter has no rule for attention on the CPU, and would count it as free.
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    with _fused_kernels_disabled(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
+    with measuring(), _fused_kernels_disabled(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
         yield counter
 
 
@@ -128,7 +128,8 @@ def per_sample_latencies(models: Sequence[Model], batch: ModelCall, samples: int
     """
 
     def run_and_wait(call: ModelCall, model: Model) -> None:
-        _nest.map_tensors(Tensor.cpu, _nest.leaves(call.run_on(model))[:1])  # waits for a GPU
+        with measuring():
+            _nest.map_tensors(Tensor.cpu, _nest.leaves(call.run_on(model))[:1])  # waits for a GPU
 
     with suppress(Exception):
         if batch.num_rows() == samples:
@@ -148,13 +149,16 @@ def _fused_kernels_disabled() -> Iterator[None]:
     backends: Any = torch.backends
     had_fastpath = backends.mha.get_fastpath_enabled()
     had_mkldnn = backends.mkldnn.enabled
+    had_cpu_autocast = torch.is_autocast_enabled("cpu")
     had_cudnn = backends.cudnn.enabled
     backends.mha.set_fastpath_enabled(False)
     backends.mkldnn.enabled = False
+    torch.set_autocast_enabled("cpu", False)  # without oneDNN, bf16 is many times slower
     backends.cudnn.enabled = False
     try:
         yield
     finally:
+        torch.set_autocast_enabled("cpu", had_cpu_autocast)
         backends.mha.set_fastpath_enabled(had_fastpath)
         backends.mkldnn.enabled = had_mkldnn
         backends.cudnn.enabled = had_cudnn

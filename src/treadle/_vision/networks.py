@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from treadle._vision.closed_form import ClosedForm
 from treadle.errors import SettingError, did_you_mean
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ class ImageNetwork(nn.Module, ABC):
     @abstractmethod
     def bare(self) -> nn.Module:
         """Return the part whose weights timm publishes."""
+
+    def closed_form(self) -> ClosedForm | None:
+        """Return how to fit the head before the first step, or `None` if it has no such fit or has weights already."""
+        return None
 
     def with_first_layer(self, head: nn.Module, bands: int) -> nn.Module:
         """Return a result for `head`: those layers, and also the first convolution if the images are not RGB.
@@ -122,7 +127,7 @@ def _running_statistics_for_lone_values(network: nn.Module) -> Iterator[None]:
 
 def timm_model(
     name: str,
-    image_size: int,
+    image_size: int | None,
     *,
     pretrained: bool,
     create: Callable[..., nn.Module] | None = None,
@@ -132,7 +137,7 @@ def timm_model(
 
     Args:
         name: Its name in timm, now or in an older release.
-        image_size: The side of its input, for a model that takes only one size.
+        image_size: The side of its input, for a model that takes only one size. `None` keeps its own.
         pretrained: Whether to load its published weights.
         create: Is called in place of `timm.create_model`, as for a library that builds its own model around timm's.
         **options: Further arguments of `timm.create_model`. With `features_only=True`, a model is refused unless it
@@ -144,7 +149,8 @@ def timm_model(
     if takes_only_squares(name):
         if gives_maps:
             raise SettingError(
-                f"model={name} takes images of one size only. Choose a convolutional one, such as resnet34."
+                f"model={name} gives no feature pyramid for images of any size. Choose a convolutional one, such as "
+                "resnet34."
             )
         options["img_size"] = image_size
     create_model: Callable[..., nn.Module] = create or timm.create_model
@@ -201,7 +207,7 @@ def timm_config(name: str) -> "PretrainedCfg | None":
         raise SettingError(f"model={name}: {error}") from None
 
 
-def _build_or_explain(create: Callable[[bool], T], name: str, image_size: int, pretrained: bool) -> T:
+def _build_or_explain(create: Callable[[bool], T], name: str, image_size: int | None, pretrained: bool) -> T:
     """Return `create(pretrained)`, or raise a `SettingError` that says whether the model or its download failed.
 
     Args:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from treadle._vision.networks import ImageNetwork, Normalize, conv_bn_relu, timm_model
+from treadle._vision.transformer import TransformerBackbone
+from treadle._vision.transformer_names import is_transformer
 from treadle.errors import SettingError
 
 
@@ -43,10 +45,14 @@ class MapNetwork(ImageNetwork):
 
     def head(self) -> nn.Module:
         """Return the decoder, and also the first layer if it has to learn other bands than red, green and blue."""
+        if isinstance(self.backbone, TransformerPyramid):
+            return nn.ModuleList([self.backbone.details, self.decoder])
         first_conv = next(layer for layer in self.backbone.modules() if isinstance(layer, nn.Conv2d))
         return self.decoder if first_conv.in_channels == 3 else nn.ModuleList([first_conv, self.decoder])
 
     def bare(self) -> nn.Module:
+        if isinstance(self.backbone, TransformerPyramid):
+            return self.backbone.transformer.model
         return getattr(self.backbone, "model", self.backbone)  # segmentation-models-pytorch wraps it
 
 
@@ -54,19 +60,52 @@ def make_backbone(name: str, bands: int, image_size: int, *, pretrained: bool) -
     """Return a module that gives a list of feature maps, finest first, and the channels of each map by its stride.
 
     Args:
-        name: A convolutional timm model's name, or `small`.
+        name: The name of a convolutional network or a plain vision transformer in timm, or `small`.
         bands: How many the images have.
         image_size: The side of a training crop.
         pretrained: Whether to load the published weights.
     """
     if name == "small":
         return _SmallBackbone(bands), {2 << level: width for level, width in enumerate(_SmallBackbone.WIDTHS)}
+    if is_transformer(name):
+        pyramid = TransformerPyramid(name, bands, pretrained=pretrained)
+        return pyramid, pyramid.levels
     network = timm_model(name, image_size, pretrained=pretrained, features_only=True, in_chans=bands)
     strides = network.feature_info.reduction()
     each_doubles = strides[0] % 2 == 0 and all(coarser == 2 * finer for finer, coarser in pairwise(strides))
     if not each_doubles or not strides[0] <= 4 < strides[-1]:
         raise SettingError(f"model={name} gives maps at the strides {strides}. This recipe needs 4, 8, 16 and so on.")
     return network, dict(zip(strides, network.feature_info.channels(), strict=True))
+
+
+class TransformerPyramid(nn.Module):
+    """A transformer's map at stride 16, and maps at strides 4 and 8 from a few new convolutions, for the fine detail.
+
+    Args:
+        name: The transformer's name in timm.
+        bands: How many the images have.
+        pretrained: Whether to load the published weights.
+    """
+
+    def __init__(self, name: str, bands: int, *, pretrained: bool) -> None:
+        super().__init__()
+        self.transformer = TransformerBackbone(name, bands, pretrained=pretrained, quarters=3, stride=16)
+        self.details = nn.ModuleList(
+            [
+                nn.Sequential(*conv_bn_relu(bands, 16, stride=2), *conv_bn_relu(16, 32, stride=2)),
+                nn.Sequential(*conv_bn_relu(32, 48, stride=2)),
+            ]
+        )
+        self.levels = {4: 32, 8: 48, 16: self.transformer.channels}
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the maps, finest first.
+
+        Args:
+            images: Normalised, of shape (N, bands, H, W).
+        """
+        finest = self.details[0](images)
+        return [finest, self.details[1](finest), self.transformer(images)]
 
 
 class SkipDecoder(nn.Module):

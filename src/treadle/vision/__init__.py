@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
+    from treadle._recipes.image.effort import Effort
     from treadle._recipes.image.recipe import ImageRecipe
     from treadle._recipes.image.samples import ReportFiles, Sample, SampleDataset
-    from treadle._recipes.image.settings import FileSettings, ImageSettings, MapSettings, TableSettings
+    from treadle._recipes.image.settings import Count, FileSettings, ImageSettings, MapSettings, TableSettings
     from treadle._recipes.image.writer import ImageWriter
     from treadle._vision.band_facts import BandFacts
     from treadle._vision.bands import ImageDecoder, learn_bands
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BandFacts",
+    "Count",
+    "Effort",
     "FileSettings",
     "ImageCache",
     "ImageDecoder",
@@ -41,9 +44,10 @@ __getattr__ = lazy_getattr(
     __name__,
     {
         "treadle._vision.band_facts": ["BandFacts"],
+        "treadle._recipes.image.effort": ["Effort"],
         "treadle._recipes.image.recipe": ["ImageRecipe"],
         "treadle._recipes.image.samples": ["ReportFiles", "Sample", "SampleDataset"],
-        "treadle._recipes.image.settings": ["FileSettings", "ImageSettings", "MapSettings", "TableSettings"],
+        "treadle._recipes.image.settings": ["Count", "FileSettings", "ImageSettings", "MapSettings", "TableSettings"],
         "treadle._recipes.image.writer": ["ImageWriter"],
         "treadle._vision.bands": ["ImageDecoder", "learn_bands"],
         "treadle._vision.cache": ["ImageCache"],

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 
 from .crops import centre_view, random_view
@@ -56,7 +55,10 @@ class Images(SampleDataset[LabelledImage]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self.image(index)
-        pixels = self._augmented(image) if self._augment else self._resized(image)
+        if self._augment and not (augmentation := self.augmentation(index)).is_first_view:
+            pixels = self._augmented(image, augmentation.rng)
+        else:
+            pixels = self._resized(image)
         return torch.from_numpy(pixels), self.labels[index]
 
     def image(self, index: int) -> np.ndarray:
@@ -72,9 +74,8 @@ class Images(SampleDataset[LabelledImage]):
             view = centre_view(image, settings.image_size, centre_crop_area(settings))
         return warp.warp(image, view, self._size)
 
-    def _augmented(self, image: np.ndarray) -> np.ndarray:
+    def _augmented(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         settings = self._settings
-        rng = treadle.rng()
         if settings.framing == "whole":
             view = warp.random_whole_view(
                 image, self._size, rng, least_area=settings.crop, degrees=settings.rotate, flip=settings.flip

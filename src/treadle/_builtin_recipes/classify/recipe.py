@@ -23,7 +23,7 @@ from treadle.vision.networks import takes_only_squares
 from .dataset import UNKNOWN_LABEL, Images, centre_crop_area, choose_input_size, decoded_side, decoded_size, input_size
 from .facts import ClassifyFacts
 from .listing import LabelledImage, list_digits, list_samples
-from .network import Classifier
+from .network import Classifier, LinearProbe
 from .outputs import LabelWriter
 from .settings import ClassifySettings, is_digits
 
@@ -66,7 +66,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
         if settings.reader == "bands" and files:
             self.facts.update(learn_bands(files))
         if settings.framing == "whole":
-            needs_square = takes_only_squares(settings.model)
+            needs_square = not settings.uses_transformer() and takes_only_squares(settings.model)
             if needs_square and settings.aspect not in (None, 1):
                 raise SettingError(f"model={settings.model} takes only squares, so it does not go with aspect.")
             data_aspect = 1 if needs_square else self.median_aspect(files)
@@ -121,6 +121,10 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage]):
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
         """Return the classifier, with one output for each class."""
+        if self.settings.uses_transformer():
+            return LinearProbe(
+                self.settings, len(self.facts["classes"]), self.facts.get("bands", 3), pretrained=pretrained
+            )
         return Classifier(
             self.settings.model,
             num_classes=len(self.facts["classes"]),

@@ -6,9 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from treadle.recipes import setting
-from treadle.vision import ImageSettings, TableSettings
+from treadle.recipes import inherited, setting
+from treadle.vision import Effort, ImageSettings, TableSettings
 
+_FROZEN = {"freeze": 1.0, "image_size": 154, "batch_size": 32, "backbone_lr_factor": 0.01}
+_FINE_TUNED = _FROZEN | {"freeze": 0.75, "image_size": 196, "batch_size": 16}
 _DIGITS_DEFAULTS = {
     "model": "small",
     "image_size": 16,
@@ -33,7 +35,19 @@ class ClassifySettings(TableSettings, ImageSettings):
     """The settings of image classification. A resume cannot change those that are marked `"fixed"`."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"tables"}
+    FIRST_VIEW_IS_PLAIN: ClassVar[bool] = True
+    EFFORTS: ClassVar[Mapping[str, Effort]] = {
+        "quick": Effort(
+            _FROZEN | {"image_size": 112}, total_views=400, views=(1, 4), total_samples=1000, epochs=(1, 8)
+        ),
+        "balanced": Effort(_FROZEN, total_views=700, views=(1, 8), total_samples=2000, epochs=(2, 16)),
+        "best": Effort(_FINE_TUNED, total_views=3000, views=(4, 16), total_samples=6000, epochs=(6, 40)),
+    }
 
+    monitor: str = inherited(ImageSettings, "monitor", "accuracy")
+    classifier: Literal["linear", "timm"] = setting(
+        "linear", "On a transformer: a linear layer that starts from a closed-form fit, or timm's own.", "fixed"
+    )
     reader: Literal["bands", "pillow"] = setting(
         "bands", "bands gives the set one scale; pillow takes any mix of files as RGB, each by its type.", "fixed"
     )
@@ -51,6 +65,10 @@ class ClassifySettings(TableSettings, ImageSettings):
         if self.framing == "centre" and self.aspect not in (None, 1):
             raise ValueError("framing=centre gives a square, so it does not go with aspect")
         return self
+
+    @classmethod
+    def names_transformer(cls, values: Mapping[str, Any]) -> bool:
+        return values.get("classifier") != "timm" and super().names_transformer(values)
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-import treadle
 from treadle.errors import DataError
 from treadle.recipes.splits import digest
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
@@ -89,7 +88,7 @@ class Crops(SampleDataset[Figure]):
         degrees = 0.0
         flip = False
         if self._augment:
-            rng = treadle.rng()
+            rng = self.augmentation(index).rng
             if rng.random() < settings.half_body and (half := self._half_body_box(self.samples[index], rng)):
                 centre, extent = self._region(half, image_size)
             extent = extent * settings.zoom ** rng.uniform(-1, 1)

@@ -6,7 +6,10 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from treadle.recipes import inherited, setting
-from treadle.vision import MapSettings, TableSettings
+from treadle.vision import Count, Effort, MapSettings, TableSettings
+
+_FROZEN = {"freeze": 1.0, "image_size": 192, "width": 48, "lr": 5e-3}
+_FINE_TUNED = _FROZEN | {"freeze": 0.5, "backbone_lr_factor": 0.02, "width": 64, "flip_test": True}
 
 
 class KeypointsSettings(TableSettings, MapSettings):
@@ -26,13 +29,19 @@ class KeypointsSettings(TableSettings, MapSettings):
         "tables",
         "group",
     }
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"decoder": ("light",)}
+    EFFORTS: ClassVar[Mapping[str, Effort]] = {
+        "quick": Effort(_FROZEN, total_views=1000, views=(1, 16), total_samples=3000, epochs=(1, 100)),
+        "balanced": Effort(_FROZEN, total_views=3000, views=(2, 64), total_samples=9000, epochs=(4, 200)),
+        "best": Effort(_FINE_TUNED, total_views=12000, views=(8, 128), total_samples=30000, epochs=(16, 400)),
+    }
 
     freeze: float = inherited(MapSettings, "freeze", 0.25)
-    epochs: int = inherited(MapSettings, "epochs", 30)
+    epochs: Count = inherited(MapSettings, "epochs", 30)  # type: ignore[assignment]
     batch_size: int = inherited(MapSettings, "batch_size", 8)
     lr: float = inherited(MapSettings, "lr", 3e-3)
     backbone_lr_factor: float = inherited(MapSettings, "backbone_lr_factor", 0.3)
-    monitor: str = inherited(MapSettings, "monitor", "error_px")
+    monitor: str = inherited(MapSettings, "monitor", "pck")
     rotate: float = inherited(MapSettings, "rotate", 25.0)
 
     joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 
 from .facts import ReidFacts
@@ -60,7 +59,10 @@ class Sightings(SampleDataset[Sighting]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image = self.image(index)
-        pixels = self._augmented(image) if self._augment else self._resized(image)
+        if self._augment and not (augmentation := self.augmentation(index)).is_first_view:
+            pixels = self._augmented(image, augmentation.rng)
+        else:
+            pixels = self._resized(image)
         return torch.from_numpy(pixels), self.tags[index]
 
     def sample_group(self, index: int) -> str:
@@ -76,9 +78,8 @@ class Sightings(SampleDataset[Sighting]):
         view = warp.view(tuple(extent / 2), tuple(extent), self._size)
         return warp.warp(image, view, self._size)
 
-    def _augmented(self, image: np.ndarray) -> np.ndarray:
+    def _augmented(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         settings = self._settings
-        rng = treadle.rng()
         extent = _width_and_height(image)
         max_shift = extent / self._size * settings.shift * max(self._size)  # in the decoded image's pixels
         centre = extent / 2 + max_shift * rng.uniform(-1, 1, 2)

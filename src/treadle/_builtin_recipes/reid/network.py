@@ -9,10 +9,13 @@ from torch.nn.functional import cross_entropy, normalize
 
 import treadle
 from treadle.vision import ImageNetwork
-from treadle.vision.networks import Normalize, make_backbone, timm_model
+from treadle.vision.networks import ClosedForm, Normalize, TransformerBackbone, Whitening, make_backbone, timm_model
 
 from .dataset import IDENTITY
 from .settings import ReidSettings
+
+_MAX_IMAGES_TO_FIT = 20_000
+_LOGIT_OF_A_PERFECT_MATCH = 10
 
 
 class Embedder(ImageNetwork):
@@ -65,6 +68,63 @@ class Embedder(ImageNetwork):
         return self.backbone
 
 
+class TransformerEmbedder(ImageNetwork):
+    """An `Embedder` on a vision transformer. Its neck is a whitening that is fitted in closed form, and a scale.
+
+    Args:
+        settings: The recipe's settings.
+        num_identities: The outputs of the classifier, which only the training loss uses.
+        bands: The input's channels.
+        pretrained: Whether to load the transformer's pretrained weights.
+    """
+
+    def __init__(self, settings: ReidSettings, num_identities: int, bands: int, *, pretrained: bool) -> None:
+        super().__init__()
+        self.normalize = Normalize.for_model(settings.model, bands)
+        self.backbone = TransformerBackbone(settings.model, bands, pretrained=pretrained, quarters=settings.stages)
+        self.neck = _WhiteningNeck(self.backbone.channels)
+        self.classifier = nn.Linear(self.backbone.channels, num_identities, bias=False)
+        nn.init.zeros_(self.classifier.weight)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings = self.neck(self.backbone(self.normalize(images)))
+        return embeddings, embeddings
+
+    def head(self) -> nn.Module:
+        return nn.ModuleList([self.neck, self.classifier])
+
+    def bare(self) -> nn.Module:
+        return self.backbone.model
+
+    def closed_form(self) -> ClosedForm | None:
+        """Return the fit of the whitening, and of the classifier to each identity's mean embedding."""
+        if self.neck.whitening.mean.any():
+            return None
+        return ClosedForm(
+            lambda model, batch: (model.backbone(model.normalize(batch[0])), batch[1][:, IDENTITY]),
+            self._fit,
+            _MAX_IMAGES_TO_FIT,
+        )
+
+    @torch.no_grad()
+    def _fit(self, features: Tensor, identities: Tensor) -> None:
+        self.neck.whitening.fit(features, identities)
+        embeddings = self.neck(features.to(self.neck.scale.device)).cpu()
+        sums = torch.zeros(self.classifier.weight.shape).index_add_(0, identities, embeddings)
+        typical_length = embeddings.norm(dim=1).mean().clamp(min=1e-6)
+        self.classifier.weight.copy_(normalize(sums) * _LOGIT_OF_A_PERFECT_MATCH / typical_length)
+
+
+class _WhiteningNeck(nn.Module):
+    def __init__(self, num_features: int) -> None:
+        super().__init__()
+        self.whitening = Whitening(num_features)
+        self.scale = nn.Parameter(torch.ones(num_features))
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return self.whitening(pooled) * self.scale
+
+
 class _Neck(nn.Module):
     """BatchNorm without a bias (BNNeck), so that embeddings lie around the origin and their angles tell them apart."""
 
@@ -86,7 +146,7 @@ class Objective:
     def __init__(self, settings: ReidSettings) -> None:
         self._settings = settings
 
-    def __call__(self, model: Embedder, batch: Sequence[Tensor]) -> treadle.Result:
+    def __call__(self, model: Embedder | TransformerEmbedder, batch: Sequence[Tensor]) -> treadle.Result:
         images, tags = batch
         if not model.training:
             no_loss = torch.zeros((), device=images.device)

@@ -26,7 +26,7 @@ from .dataset import IDENTITY, Sightings
 from .facts import ReidFacts
 from .listing import list_sightings
 from .matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
-from .network import Embedder, Objective
+from .network import Embedder, Objective, TransformerEmbedder
 from .outputs import MatchWriter
 from .sampler import IdentityBatches
 from .settings import ReidSettings
@@ -163,7 +163,8 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
     # Training and scoring
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
-        return Embedder(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
+        network = TransformerEmbedder if self.settings.uses_transformer() else Embedder
+        return network(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
         """Return the Trainer's objective and metric. Under an empty name, the metric's scores get no prefix."""

@@ -1,17 +1,28 @@
 """The settings of `reid`."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from treadle.recipes import inherited, setting
-from treadle.vision import ImageSettings, MapSettings, TableSettings
+from treadle.vision import Effort, ImageSettings, MapSettings, TableSettings
+
+_FROZEN = {"freeze": 1.0, "image_size": 160, "stages": 2, "flip_test": False, "lr": 1e-3, "backbone_lr_factor": 0.03}
+_FINE_TUNED = _FROZEN | {"freeze": 0.75, "image_size": 192, "flip_test": True}
 
 
 class ReidSettings(ImageSettings):
     """The settings of re-identification: learning an embedding that tells individuals apart."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"flip_test", "rerank", "tables"}
+    FIRST_VIEW_IS_PLAIN: ClassVar[bool] = True
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"last_stride": (2,)}
+    EFFORTS: ClassVar[Mapping[str, Effort]] = {
+        "quick": Effort(_FROZEN | {"image_size": 80}, total_views=400, views=(1, 4), total_samples=500, epochs=(1, 4)),
+        "balanced": Effort(_FROZEN, total_views=1000, views=(1, 8), total_samples=2000, epochs=(2, 16)),
+        "best": Effort(_FINE_TUNED, total_views=3000, views=(4, 16), total_samples=6000, epochs=(6, 40)),
+    }
 
     batch_size: int = inherited(ImageSettings, "batch_size", 32)
     lr: float = inherited(ImageSettings, "lr", 3e-3)
@@ -30,7 +41,11 @@ class ReidSettings(ImageSettings):
     )
     last_stride: int = setting(2, "1 keeps the backbone's last stage from halving the map.", "fixed", ge=1, le=2)
     stages: int = setting(
-        5, "How many of the backbone's last stages are pooled into the embedding.", "fixed", ge=1, le=5
+        5,
+        "How many of the backbone's last stages, or a transformer's quarters, are pooled into the embedding.",
+        "fixed",
+        ge=1,
+        le=5,
     )
     per_identity: int = setting(4, "The images of each identity in a batch.", "fixed", ge=1)
     shift: float = setting(0.04, "Move a training crop by up to this share of its longer side.", ge=0, le=0.5)

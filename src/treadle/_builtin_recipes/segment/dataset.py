@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import treadle
 from treadle.errors import DataError
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
@@ -118,7 +117,7 @@ class Crops(SampleDataset[Pair]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, classes = self._files.image_and_classes(self.samples[index])
-        rng = treadle.rng()
+        rng = self.augmentation(index).rng
         image_size = image.shape[1::-1]
         crop_size = (self._settings.image_size, self._settings.image_size)
         view = self._random_view(classes, image_size, crop_size, rng)

@@ -1,16 +1,23 @@
 """The segmentation network: a timm backbone with a light decoder, or with one of segmentation-models-pytorch."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, cross_entropy, interpolate
 
 from treadle.errors import SettingError
-from treadle.vision.networks import MapNetwork, SkipDecoder, make_backbone, timm_model
+from treadle.vision.networks import ClosedForm, MapNetwork, SkipDecoder, fit_classifier, make_backbone, timm_model
 
 from .settings import SegmentSettings
 
 _LIGHT_DECODER_STRIDE = 4
+_PATCH_STRIDE = 16
+_PATCHES_PER_CROP = 100
+_MAX_CROPS_TO_FIT = 300
+_PROBE_GAIN = 0.05
+"""Adam moves each of the probe's many weights alike. This keeps a step from undoing the closed-form fit."""
 
 
 class Segmenter(MapNetwork):
@@ -27,7 +34,9 @@ class Segmenter(MapNetwork):
         if settings.decoder == "light":
             backbone, levels = make_backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
             decoder = SkipDecoder(levels, _LIGHT_DECODER_STRIDE, settings.width)
-            head = nn.Sequential(decoder, nn.Conv2d(decoder.width, num_classes, 1))
+            head: nn.Module = nn.Sequential(decoder, nn.Conv2d(decoder.width, num_classes, 1))
+            if settings.uses_transformer():
+                head = _ProbeAndDecoder(levels[_PATCH_STRIDE], decoder, num_classes)
         else:
             smp_model = _build_smp_model(settings, num_classes, bands, pretrained=pretrained)
             backbone = smp_model.encoder
@@ -38,6 +47,46 @@ class Segmenter(MapNetwork):
         logits = super().forward(images)
         size = images.shape[1:3]
         return logits if logits.shape[2:] == size else interpolate(logits, size, mode="bilinear")
+
+    def closed_form(self) -> ClosedForm | None:
+        """Return the fit of each patch's shares of the classes to its token."""
+        if not isinstance(self.decoder, _ProbeAndDecoder) or self.decoder.probe.weight.any():
+            return None
+        probe = self.decoder.probe
+
+        def features(model: Segmenter, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            images, classes = batch
+            tokens = model.backbone(model.normalize(images))[-1]
+            is_class = classes[:, None] == torch.arange(probe.out_channels, device=classes.device)[:, None, None]
+            shares = avg_pool2d(is_class.float(), _PATCH_STRIDE)
+            step = tokens.shape[2] * tokens.shape[3] // _PATCHES_PER_CROP + 1 | 1  # odd, so that the columns vary
+            return tokens.flatten(2).mT[:, ::step], shares.flatten(2).mT[:, ::step]
+
+        def fit(tokens: Tensor, shares: Tensor) -> None:
+            labelled = shares.sum(2)
+            if (is_used := labelled > 0).any():
+                fit_classifier(
+                    probe, tokens[is_used], shares[is_used] / labelled[is_used][:, None], cross_entropy, _PROBE_GAIN
+                )
+
+        return ClosedForm(features, fit, _MAX_CROPS_TO_FIT)
+
+
+class _ProbeAndDecoder(nn.Module):
+    """A linear classifier of a transformer's patches, and a decoder that learns to correct and sharpen its logits."""
+
+    def __init__(self, channels: int, decoder: SkipDecoder, num_classes: int) -> None:
+        super().__init__()
+        self.probe = nn.Conv2d(channels, num_classes, 1)
+        self.decoder = decoder
+        self.correction = nn.Conv2d(decoder.width, num_classes, 1)
+        for param in (*self.probe.parameters(), *self.correction.parameters()):
+            nn.init.zeros_(param)
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        correction = self.correction(self.decoder(maps))
+        coarse = self.probe(maps[-1]).float() * _PROBE_GAIN
+        return correction + interpolate(coarse, correction.shape[2:], mode="bilinear")
 
 
 def _build_smp_model(settings: SegmentSettings, num_classes: int, bands: int, *, pretrained: bool) -> Any:

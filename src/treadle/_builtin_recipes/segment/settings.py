@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from treadle.recipes import inherited, setting
-from treadle.vision import MapSettings, TableSettings
+from treadle.vision import Count, Effort, MapSettings, TableSettings
 
 from . import codes
 
@@ -14,6 +14,9 @@ Decoder = Literal[
     "light", "unet", "unetplusplus", "fpn", "deeplabv3", "deeplabv3plus", "linknet", "manet", "segformer", "upernet"
 ]
 Weight = Annotated[float, Field(ge=0)]
+
+_FROZEN = {"freeze": 1.0, "image_size": 224, "window": 512, "width": 48, "lr": 5e-3}
+_FINE_TUNED = _FROZEN | {"freeze": 0.75, "backbone_lr_factor": 0.02, "width": 64, "flip_test": True}
 
 
 class SegmentSettings(MapSettings):
@@ -29,10 +32,16 @@ class SegmentSettings(MapSettings):
         "group",
         "tables",
     }
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"decoder": ("light",)}
+    EFFORTS: ClassVar[Mapping[str, Effort]] = {
+        "quick": Effort(_FROZEN, total_views=300, views=(1, 8), total_samples=600, epochs=(1, 100)),
+        "balanced": Effort(_FROZEN, total_views=1000, views=(1, 32), total_samples=3000, epochs=(3, 200)),
+        "best": Effort(_FINE_TUNED, total_views=4000, views=(4, 64), total_samples=12000, epochs=(10, 400)),
+    }
 
     image_size: int = inherited(MapSettings, "image_size", 192)
     freeze: float = inherited(MapSettings, "freeze", 0.25)
-    epochs: int = inherited(MapSettings, "epochs", 20)
+    epochs: Count = inherited(MapSettings, "epochs", 20)  # type: ignore[assignment]
     batch_size: int = inherited(MapSettings, "batch_size", 4)
     lr: float = inherited(MapSettings, "lr", 3e-3)
     backbone_lr_factor: float = inherited(MapSettings, "backbone_lr_factor", 0.2)

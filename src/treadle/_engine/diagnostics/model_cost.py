@@ -14,6 +14,7 @@ from treadle._engine.diagnostics.tokens import contains_embedding, num_tokens
 from treadle._engine.run_record import RunRecord
 from treadle._run.text import format_amount
 from treadle._step.model_calls import (
+    Model,
     ModelCall,
     count_flops,
     per_sample_latencies,
@@ -21,6 +22,8 @@ from treadle._step.model_calls import (
     restoring_attributes,
 )
 from treadle._step.strategy import Strategy
+
+_MANY_PARAMETERS = 5_000_000
 
 
 class ModelCost(TypedDict):
@@ -83,12 +86,20 @@ def _measure_forward_pass(cost: ModelCost, strategy: Strategy, micro_batch: Micr
             )
             cost["flops"] = flops // micro_batch.samples
         else:
-            cost["flops"] = count_flops(lambda: calls[0].run_on(forward)) // micro_batch.samples
+            cost["flops"] = _flops_of_a_sample(forward, calls[0], micro_batch.samples, cost["parameters"])
             if not strategy.is_sharded:  # it would be the time of the gathers
                 cost["latency_s"] = per_sample_latencies([forward], calls[0], micro_batch.samples, seconds=0)[0]
             if len(calls) > 1:
                 flops = sum(count_flops(partial(call.run_on, forward)) for call in calls)
                 cost["flops_of_all_calls"] = flops // micro_batch.samples
+
+
+def _flops_of_a_sample(forward: Model, call: ModelCall, samples: int, num_parameters: int) -> int:
+    """A large model is run on one sample if it can be, since counting is slow."""
+    if num_parameters >= _MANY_PARAMETERS and call.num_rows() == samples:
+        with suppress(Exception):
+            return count_flops(partial(call.with_num_rows(1).run_on, forward))
+    return count_flops(partial(call.run_on, forward)) // samples
 
 
 def _summary(cost: ModelCost) -> str:

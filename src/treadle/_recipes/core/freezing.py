@@ -1,14 +1,18 @@
 """Freezing a backbone's layers for fine-tuning, and making sure that none is frozen at random weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from treadle import callbacks
+from treadle._distributed.devices import find_device
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import ImageSettings
+from treadle._vision.feature_cache import FeatureCache
+from treadle._vision.transformer import TransformerBackbone
 from treadle.errors import SettingError
 
 _BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -18,12 +22,39 @@ def freeze_callbacks(model: nn.Module, head: nn.Module, settings: ImageSettings)
     """Return the callbacks that carry out the settings `freeze`, `freeze_bn` and `freeze_epochs`."""
     layer_names = list(_backbone_layers(model, head))
     frozen_names = layer_names[: round(settings.freeze * len(layer_names))]
+    if transformers := transformers_in(model):
+        frozen_names = _frozen_transformer_parts(transformers, settings.freeze)
     freezes = []
     if frozen_names:
         freezes.append(callbacks.Freeze(*frozen_names, epochs=settings.freeze_epochs))
     if settings.freeze_bn and layer_names:
         freezes.append(callbacks.Freeze(*layer_names, batchnorm_only=True, epochs=settings.freeze_epochs))
     return freezes
+
+
+def cache_frozen_features(model: nn.Module, settings: Settings) -> None:
+    """Have a transformer compute its frozen part once for each view, if the settings allow that.
+
+    A GPU computes a batch sooner than the CPU could look it up. A compiled or sharded model cannot be cut in two.
+    """
+    if not isinstance(settings, ImageSettings) or not settings.views or not settings.freeze:
+        return
+    if settings.freeze_epochs is not None or settings.compile or settings.parallel != "ddp":
+        return
+    if find_device(settings.device).type == "cpu":
+        folder = Path(settings.cache_dir) if settings.cache_dir else None
+        cache = FeatureCache(settings.feature_cache_mb, settings.cache_disk_mb, folder)
+        for transformer in transformers_in(model).values():
+            transformer.cache_frozen_part(settings.freeze, cache)
+
+
+def transformers_in(model: nn.Module) -> dict[str, TransformerBackbone]:
+    """Return a model's transformer backbones, by their names."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, TransformerBackbone)}
+
+
+def _frozen_transformer_parts(transformers: Mapping[str, TransformerBackbone], share: float) -> list[str]:
+    return [f"{name}.{part}" for name, backbone in transformers.items() for part in backbone.frozen_parts(share)]
 
 
 @contextmanager
@@ -48,6 +79,9 @@ def _frozen_layers(model: nn.Module, head: nn.Module, settings: Settings) -> dic
     if not isinstance(settings, ImageSettings) or settings.freeze_epochs == 0:
         return {}
     layers = _backbone_layers(model, head)
+    if transformers := transformers_in(model):
+        prefixes = tuple(f"{part}." for part in _frozen_transformer_parts(transformers, settings.freeze))
+        return {name: layer for name, layer in layers.items() if f"{name}.weight.".startswith(prefixes)}
     num_frozen = round(settings.freeze * len(layers))
     frozen = {}
     for index, (name, layer) in enumerate(layers.items()):

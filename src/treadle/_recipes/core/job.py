@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from treadle._distributed.devices import find_device
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
 from treadle._recipes.core.default_splits import DefaultSplitsReader
@@ -22,9 +23,12 @@ from treadle._recipes.core.mixins import (
     Reporting,
     mixin_or_default,
 )
+from treadle._recipes.core.precision import fastest_precision
 from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
+from treadle._recipes.image.samples import SampleDataset
+from treadle._recipes.image.settings import ImageSettings
 from treadle.errors import SettingError
 
 _SCORING_KEYS = {"loss", "objective", "val_objective", "metrics"}
@@ -43,6 +47,8 @@ class Job:
         self.name = recipe_class.__name__
         if missing := sorted(recipe_class.__abstractmethods__):
             raise SettingError(f"The recipe {self.name} lacks the method(s) {', '.join(missing)}.")
+        if settings.precision == "auto":
+            settings = settings.model_copy(update={"precision": fastest_precision(find_device(settings.device))})
         self.settings = settings
         self.is_run_data = True
         """Whether the data that was last read is that of the run."""
@@ -71,13 +77,22 @@ class Job:
     def read(self, data: str) -> dict[str, SizedDataset]:
         """Return the data sets `train` and `val`, and `test` if there is one."""
         with text_encoding(self.settings.encoding):
-            return dict(self._reader.read(Path(data)))
+            return self._with_settings_fitted(self._reader.read(Path(data)))
 
     def read_for_branch(self, data: str) -> dict[str, SizedDataset]:
         """Return those of a branch of the stored run, on other data than that run had."""
         take_findings(self.recipe)
         with text_encoding(self.settings.encoding):
-            return dict(self._reader.read_for_branch(Path(data)))
+            return self._with_settings_fitted(self._reader.read_for_branch(Path(data)))
+
+    def _with_settings_fitted(self, datasets: Mapping[str, SizedDataset]) -> dict[str, SizedDataset]:
+        """Settle the settings that depend on the size of the training set, and give that set its fixed views."""
+        train = datasets["train"]
+        if isinstance(self.settings, ImageSettings):
+            self.settings = self.recipe.settings = self.settings.fitted_to(len(train))
+            if isinstance(train, SampleDataset) and isinstance(self.settings.views, int):
+                train.fix_views(self.settings.views, self.settings.seed)
+        return dict(datasets)
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""

@@ -11,6 +11,7 @@ from treadle.errors import SettingError
 OnResume = Literal["fixed", "on request", "free"]
 
 _LIMITS = ("ge", "gt", "le", "lt")
+_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
@@ -121,8 +122,8 @@ class Settings(BaseModel):
     invariant: bool = setting(False, "The same bits on any number of devices. It needs micro_batch.", "free")
     sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
     compile: bool | Literal["graphs"] = setting(False, "Use torch.compile; graphs adds CUDA graphs.", "free")
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(
-        "fp32", "The number format; bf16 and fp16 are mixed precision.", "free"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
+        "fp32", "The number format; auto is bf16 mixed precision where the processor has it, and else fp32.", "free"
     )
     deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
     micro_batch: int | None = setting(
@@ -178,6 +179,15 @@ class Settings(BaseModel):
             given: the settings that the user gave, before they are validated.
         """
         return {}
+
+    def keeping_choices_of(self, stored: "Settings") -> Self:
+        """Return these settings with a stored run's value in the place of each `auto` that it has settled.
+
+        Args:
+            stored: the run's settings.
+        """
+        keys = [key for key in _SETTLED_AT_THE_START if getattr(self, key, None) == "auto"]
+        return self.model_copy(update={key: getattr(stored, key) for key in keys})
 
     def shaping(self) -> dict[str, Any]:
         """Return the settings that shape the result, which a resume compares with its checkpoint's.

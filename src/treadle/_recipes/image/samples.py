@@ -1,13 +1,18 @@
 """The base classes of the image recipes' samples and data sets, and helpers to list and fingerprint them."""
 
+import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+import numpy as np
 from torch.utils.data import Dataset
 
+import treadle
 from treadle._recipes.core.digests import digest
+from treadle._seeding import Key, derive_seeds
 from treadle._vision.files import images_under
 from treadle.errors import DataError
 
@@ -49,6 +54,15 @@ class Sample:
 T = TypeVar("T", bound=Sample)
 
 
+class Augmentation(NamedTuple):
+    """What `SampleDataset.augmentation` returns."""
+
+    rng: np.random.Generator
+    """The source of every random number of this view."""
+    is_first_view: bool
+    """Whether it is the first of the sample's fixed views, which a data set may leave unaugmented."""
+
+
 class SampleDataset(Dataset, Generic[T]):
     """A map-style data set over listed samples. A subclass defines `__getitem__`.
 
@@ -59,9 +73,46 @@ class SampleDataset(Dataset, Generic[T]):
     def __init__(self, samples: Sequence[T]) -> None:
         self.samples = samples
         self.fingerprint = fingerprint(samples)
+        self._num_views: int | None = None
+        self._view_keys: list[Key] = []
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def augmentation(self, index: int) -> Augmentation:
+        """Return the randomness for an item. With the setting `views`, it is that of one of a few fixed views.
+
+        Args:
+            index: the sample's index.
+        """
+        if self._num_views is None:
+            return Augmentation(treadle.rng(), is_first_view=False)
+        view = int(treadle.rng().integers(self._num_views))
+        return Augmentation(np.random.default_rng(derive_seeds((*self._view_keys[index], view))), view == 0)
+
+    def fix_views(self, num_views: int, seed: int) -> None:
+        """Give each sample a few fixed augmentations. They follow from its name, so they are the same in any split.
+
+        Args:
+            num_views: how many.
+            seed: the run's seed.
+        """
+        self._num_views = num_views
+        self._view_keys = []
+        repeats: Counter[str] = Counter()
+        for sample in self.samples:
+            self._view_keys.append((seed, "view", sample.name, repeats[sample.name]))
+            repeats[sample.name] += 1
+
+    def first_views(self, seed: int) -> Self:
+        """Return a copy that gives only each sample's first view.
+
+        Args:
+            seed: the run's seed.
+        """
+        dataset = copy.copy(self)
+        dataset.fix_views(1, seed)
+        return dataset
 
     def sample_name(self, index: int) -> str:
         """Return what reports and predictions call the sample.

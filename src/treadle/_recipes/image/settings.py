@@ -1,13 +1,26 @@
 """The settings that the image recipes share."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from treadle._recipes.core.settings import Settings, setting
+from treadle._recipes.image.effort import Effort, epochs_between_validations
+from treadle._vision.transformer_names import DEFAULT_TRANSFORMER, is_transformer
+
+Count = Annotated[int, Field(ge=1)] | Literal["auto"]
+"""The type of a setting that `auto` fits to the data."""
+
+CONVOLUTIONAL_DEFAULT = "resnet18"
 
 _FALSE = ("false", "f", "no", "n", "off", "0")
+_EPOCH_FACTORS = {"quick": 1 / 3, "best": 3}
+"""What `effort` does to the length of a model that is no pretrained transformer."""
+_EFFORT_OF_ANY_RECIPE = Effort({}, total_views=4000, views=(2, 16), total_samples=8000, epochs=(3, 100))
+_NEEDING_SEVERAL_VIEWS = {"freeze", "rotate", "colour", "crop", "shift", "erase"}
+_SEVERAL_VIEWS = 4
 
 
 class TableSettings(BaseModel):
@@ -66,7 +79,29 @@ class ImageSettings(FileSettings):
     }
     """The defaults that differ when there are no pretrained weights to protect."""
 
-    model: str = setting("resnet18", "A timm model's name, or 'small' for a small network of Treadle's.", "fixed")
+    EFFORTS: ClassVar[Mapping[str, Effort]] = {}
+    """The defaults with a vision transformer, by `effort`. A recipe that has them defaults to such a model."""
+    FIRST_VIEW_IS_PLAIN: ClassVar[bool] = False
+    """Whether the data set leaves a sample's first view unaugmented."""
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Settings that need a convolutional model, each with the values that do not. They make `resnet18` the default."""
+
+    effort: Literal["quick", "balanced", "best"] = setting(
+        "balanced", "Trades time for score, by choosing the defaults of other settings.", "fixed"
+    )
+    epochs: Count = setting(  # type: ignore[assignment]  # it is a number once the data has been read
+        8, "The number of passes over the training data; auto fits it to the data.", "free"
+    )
+    validate_every: Count = setting(  # type: ignore[assignment]
+        1, "Validate after this many epochs, and at the end; auto validates about four times."
+    )
+    views: Count | None = setting(
+        None, "Fixed augmentations of each sample, whose frozen features are cached; none draws new ones."
+    )
+    feature_cache_mb: int = setting(4096, "Memory for the frozen features; the rest go to cache_dir.", "free", ge=0)
+    model: str = setting(
+        CONVOLUTIONAL_DEFAULT, "A timm model's name, or 'small' for a small network of Treadle's.", "fixed"
+    )
     pretrained: bool = setting(True, "Start from the model's pretrained weights.", "fixed")
     freeze: float = setting(0.5, "The share of the backbone's layers, from the input on, to freeze.", ge=0, le=1)
     freeze_bn: bool = setting(True, "Freeze all of the backbone's BatchNorm layers.")
@@ -80,10 +115,68 @@ class ImageSettings(FileSettings):
 
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        is_untrained = given.get("model") == "small" or str(given.get("pretrained")).lower() in _FALSE
-        if is_untrained and not given.get("init_from"):
-            return {"pretrained": False, **cls.FROM_SCRATCH}
-        return {}
+        effort = str(given.get("effort", "balanced"))
+        if given.get("model") == "small" or str(given.get("pretrained")).lower() in _FALSE:
+            from_scratch = {} if given.get("init_from") else {"pretrained": False, **cls.FROM_SCRATCH}
+            return cls._scaled_by_effort(from_scratch, effort)
+        if effort not in cls.EFFORTS:
+            return cls._scaled_by_effort({}, effort)
+        needs_convolutions = any(
+            key in given and given[key] not in others for key, others in cls.FOR_CONVOLUTIONS.items()
+        )
+        model = given.get("model", CONVOLUTIONAL_DEFAULT if needs_convolutions else DEFAULT_TRANSFORMER)
+        if not cls.names_transformer({**given, "model": model}):
+            return cls._scaled_by_effort({"precision": "auto"}, effort)
+        return {"model": model, "precision": "auto", **cls._transformer_defaults(cls.EFFORTS[effort], given)}
+
+    @classmethod
+    def _scaled_by_effort(cls, defaults: Mapping[str, Any], effort: str) -> Mapping[str, Any]:
+        epochs = defaults.get("epochs", cls.model_fields["epochs"].default)
+        if effort not in _EPOCH_FACTORS or epochs == "auto":
+            return defaults
+        return {**defaults, "epochs": math.ceil(epochs * _EPOCH_FACTORS[effort])}
+
+    @classmethod
+    def _transformer_defaults(cls, effort: Effort, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        defaults = {"epochs": "auto", "views": "auto", "validate_every": "auto", **effort.settings}
+        if given.get("patience") or given.get("schedule") == "plateau":  # both count validations
+            defaults["validate_every"] = 1
+        if given.get("freeze") == 0 or isinstance(given.get("freeze_epochs"), int):  # nothing can be cached
+            defaults["views"] = None
+        elif given.keys() & _NEEDING_SEVERAL_VIEWS and effort.views[0] < _SEVERAL_VIEWS and cls.FIRST_VIEW_IS_PLAIN:
+            defaults["views"] = _SEVERAL_VIEWS
+        return defaults
+
+    @classmethod
+    def names_transformer(cls, values: Mapping[str, Any]) -> bool:
+        """Return whether settings ask for a model around a `TransformerBackbone`.
+
+        Args:
+            values: the settings, perhaps before they are validated. They have a `model`.
+        """
+        return is_transformer(str(values["model"]))
+
+    def uses_transformer(self) -> bool:
+        """Return whether the model is built around a `TransformerBackbone`."""
+        return self.names_transformer(dict(self))
+
+    def fitted_to(self, num_samples: int) -> Self:
+        """Return these settings with a number in the place of each `auto` that depends on the data.
+
+        Args:
+            num_samples: those in an epoch.
+        """
+        effort = self.EFFORTS.get(self.effort, _EFFORT_OF_ANY_RECIPE)
+        chosen: dict[str, int] = {}
+        if self.views == "auto":
+            chosen["views"] = effort.views_for(num_samples)
+        epochs = self.epochs
+        if epochs == "auto":
+            in_epoch = self.steps_per_epoch * self.batch_size if self.steps_per_epoch else num_samples
+            epochs = chosen["epochs"] = effort.epochs_for(in_epoch)
+        if self.validate_every == "auto":
+            chosen["validate_every"] = epochs_between_validations(epochs)
+        return self.model_copy(update=chosen)
 
 
 class MapSettings(ImageSettings):
