@@ -96,6 +96,19 @@ def test_cached_features_have_the_same_bits_in_any_batch_and_from_any_storage(st
     assert features.requires_grad == (share < 1)
 
 
+@pytest.mark.parametrize("depends_on_batch", [False, True])
+def test_images_are_computed_together_only_where_that_changes_no_bit(depends_on_batch):
+    sizes = []
+
+    def compute(batch):
+        sizes.append(len(batch))
+        return [batch + depends_on_batch * 1e-6 * (len(batch) - 1)]
+
+    batch = images(19, height=64, width=64)
+    assert torch.equal(FeatureCache(0).get(batch, compute, "sum")[0], batch)
+    assert sizes[2:] == ([1] * 19 if depends_on_batch else [8, 8, 1, 1, 1])
+
+
 def test_each_image_is_computed_once_and_again_if_its_entry_is_damaged():
     computed = []
 

@@ -14,11 +14,17 @@ from torch import Tensor
 from treadle._version import __version__
 from treadle._vision.disk_cache import DiskCache
 
+Compute = Callable[[Tensor], list[Tensor]]
+
+_GROUP_SIZE = 8
+_MIN_GROUPED_PIXELS = 64 * 64
+_MAX_GROUPED_PIXELS = 224 * 224
+
 
 class FeatureCache:
     """Keeps what a function makes of each image, by the image's content. A hit and a miss give equal bits.
 
-    Each image is computed alone, since the bits of a matrix product may depend on the other rows of its batch.
+    The bits of a matrix product may depend on its batch. An image's features are those that it gets alone.
 
     Args:
         memory_mb: The most memory to fill.
@@ -29,31 +35,52 @@ class FeatureCache:
     def __init__(self, memory_mb: int, disk_mb: int = 0, folder: Path | None = None) -> None:
         self._free_bytes = memory_mb * 2**20
         self._memory: dict[str, list[Tensor]] = {}
+        self._groups_are_exact: dict[str, bool] = {}
         self._disk = DiskCache(folder, disk_mb) if disk_mb else None
         self._machine = ascii((__version__, torch.__version__, version("timm"), torch.cpu.get_capabilities()))
 
-    def get(self, images: Tensor, compute: Callable[[Tensor], list[Tensor]], function_key: str) -> list[Tensor]:
+    def get(self, images: Tensor, compute: Compute, function_key: str) -> list[Tensor]:
         """Return the results of `compute` for each image, joined along their first dimension.
 
         Args:
             images: A batch (N, bands, H, W) on the CPU.
-            compute: Takes a batch of one image.
+            compute: Takes a batch of images, and treats each by itself.
             function_key: Stands for all that `compute` depends on besides the image.
         """
         context = ascii((function_key, images.shape[1:], images.dtype, torch.get_num_threads(), self._machine))
         context_digest = hashlib.sha256(context.encode())
-        results = []
-        for pixels in images.detach().permute(0, 2, 3, 1).contiguous().split(1):
+        pixels = images.detach().permute(0, 2, 3, 1).contiguous()
+        keys = []
+        for image in pixels:
             digest = context_digest.copy()
-            digest.update(pixels.numpy().data)
-            key = digest.hexdigest()
-            features = self._memory.get(key) or self._read(key)
-            if not features:
-                features = compute(pixels.permute(0, 3, 1, 2))
-                features = [part.clone(memory_format=torch.contiguous_format) for part in features]
-                self._store(key, features)
-            results.append(features)
-        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+            digest.update(image.numpy().data)
+            keys.append(digest.hexdigest())
+
+        found = {key: self._memory.get(key) or self._read(key) for key in keys}
+        missing = [keys.index(key) for key, features in found.items() if not features]
+        while missing:
+            count = self._group_size(pixels, compute, context) if len(missing) >= _GROUP_SIZE else 1
+            group, missing = missing[:count], missing[count:]
+            for index, features in zip(group, _for_each_image(compute, pixels[group]), strict=True):
+                found[keys[index]] = features
+                self._store(keys[index], features)
+        return [torch.cat(parts) for parts in zip(*(found[key] for key in keys), strict=True)]
+
+    def _group_size(self, pixels: Tensor, compute: Compute, context: str) -> int:
+        """Return how many small images can be computed together, which is faster, with the bits that each has alone.
+
+        A kernel's order of summing depends on shapes and not on values, so one trial tells. Threads would also cut a
+        batch at other places, which changes too few values for a trial to notice.
+        """
+        height, width = pixels.shape[1:3]
+        if torch.get_num_threads() > 1 or not _MIN_GROUPED_PIXELS <= height * width <= _MAX_GROUPED_PIXELS:
+            return 1
+        if context not in self._groups_are_exact:
+            noise = torch.randn(pixels[:1].shape, generator=torch.Generator().manual_seed(0))
+            [alone] = _for_each_image(compute, noise)
+            together = _for_each_image(compute, noise.repeat(_GROUP_SIZE, 1, 1, 1))
+            self._groups_are_exact[context] = all(all(map(torch.equal, alone, features)) for features in together)
+        return _GROUP_SIZE if self._groups_are_exact[context] else 1
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -73,3 +100,11 @@ class FeatureCache:
         elif self._disk:
             content = safetensors.torch.save({str(index): part for index, part in enumerate(features)})
             self._disk.write(key, np.frombuffer(content, np.uint8))
+
+
+def _for_each_image(compute: Compute, pixels: Tensor) -> list[list[Tensor]]:
+    """Return each image's features, in memory of their own. `pixels` is (N, H, W, bands)."""
+    chunks = [part.chunk(len(pixels)) for part in compute(pixels.permute(0, 3, 1, 2))]
+    return [
+        [part.clone(memory_format=torch.contiguous_format) for part in parts] for parts in zip(*chunks, strict=True)
+    ]

@@ -162,8 +162,8 @@ class _CachedPart:
         self._follow_weights(backbone, _autocast_type(images))
         return self.cache.get(images, self._compute, self._digest)
 
-    def _compute(self, image: Tensor) -> list[Tensor]:
-        return self._replica._through_blocks([self._replica._embed(image)], 0, self.num_blocks)
+    def _compute(self, images: Tensor) -> list[Tensor]:
+        return self._replica._through_blocks([self._replica._embed(images)], 0, self.num_blocks)
 
     def _follow_weights(self, backbone: TransformerBackbone, dtype: torch.dtype) -> None:
         """Renew the digest and the replica if the weights have been loaded anew."""
