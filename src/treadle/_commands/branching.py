@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from treadle._checkpoint.paths import is_checkpoint
+from treadle._checkpoint.store import CheckpointStore
 from treadle._commands.branch_config import open_parent, require_fit, weights_alone
 from treadle._commands.config import Config
 from treadle._commands.run_data import read_if_data_of
 from treadle._commands.stored import BranchRecord, StoredRun
 from treadle._commands.trainer_setup import make_loader
 from treadle._data.fingerprints.content import content_fingerprint, same_content
+from treadle._engine.parent_run import require_ended
 from treadle._engine.stored_state import peek_state
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import CustomSplits
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import ImageSettings
+from treadle._remote import reading
 from treadle._remote.location import local_path
 from treadle.errors import DataError, SettingError
 
@@ -25,6 +29,7 @@ def read_branch_data(config: Config, say: Callable[[str], None]) -> tuple[Job, d
     assert source is not None
     parent = open_parent(source, config.recipe)
     require_fit(config, parent)
+    _require_end_or_checkpoint(local_path(source))
 
     same_data = _read_as_parent_did(parent, config, local_path(source), say)
     if same_data:
@@ -42,6 +47,13 @@ def read_branch_data(config: Config, say: Callable[[str], None]) -> tuple[Job, d
     has_untrained_scores = bool(same_data) and parent_has_scores and _scores_alike(parent.config.settings, job.settings)
     inherited = dict(config.inherited) or config.settings.model_dump(exclude={"extend", "max_time"})
     return job, datasets, BranchRecord(inherited, has_untrained_scores)
+
+
+def _require_end_or_checkpoint(source: Path) -> None:
+    """`fit` refuses an unfinished parent too, but only after the data is read, which may take minutes."""
+    with reading.fetched(source, reading.STATE) as local_source:
+        if not is_checkpoint(local_source):
+            require_ended(local_source, CheckpointStore(local_source).list_checkpoints()[-1])
 
 
 def _read_as_parent_did(

@@ -9,8 +9,10 @@ from typing import Any
 
 from treadle import _codec
 from treadle._checkpoint.manifest import EXTRAS_SUFFIX, read_manifest
+from treadle._checkpoint.paths import is_checkpoint
 from treadle._checkpoint.sources import find_checkpoint
 from treadle._checkpoint.store import Checkpoint
+from treadle._engine.stored_state import stored_progress
 from treadle._remote import reading
 from treadle._remote.store import StoreError
 from treadle._run import names
@@ -21,6 +23,12 @@ from treadle.errors import SettingError, TreadleError
 
 _STEPS_LOG = "steps.jsonl"
 _COPY_BYTES = 1 << 20
+_UNFINISHED_STATES = {
+    "paused": "is paused",
+    "interrupted": "was interrupted",
+    "failed": "has failed",
+    "running": "is still running, or was killed",
+}
 _RANKED_LABEL = re.compile(r"best|best:.*|plateau:.*|epoch-\d+")
 """The labels that Treadle and its callbacks give. A user's callback may still need the weights under any other."""
 
@@ -42,7 +50,10 @@ class ParentRun:
         folder = _run_folder_of(source)
         if _is_same_place(folder, branch_folder):
             raise _own_parent_error(source)
-        return cls(folder, find_checkpoint(source), read_metadata(folder) or {})
+        checkpoint = find_checkpoint(source)
+        if not is_checkpoint(source):
+            require_ended(folder, checkpoint.path)
+        return cls(folder, checkpoint, read_metadata(folder) or {})
 
     @property
     def step(self) -> int:
@@ -88,6 +99,21 @@ class ParentRun:
             for start in range(0, size, _COPY_BYTES):
                 writer.write(reader.read(min(_COPY_BYTES, size - start)))
         return {_STEPS_LOG: size}
+
+
+def require_ended(run: Path, newest_checkpoint: Path) -> None:
+    """Raise unless the checkpoint is the run's end. Where else it lies depends on the clock, and not on the script."""
+    progress = stored_progress(newest_checkpoint)
+    if progress.ended:
+        return
+    status = (read_metadata(run) or {}).get("status")
+    state = _UNFINISHED_STATES.get(str(status), "has no intact checkpoint of its end")
+    place = url_of(run) or run
+    raise SettingError(
+        f"from_checkpoint={place} branches from that run's end, and it {state}. Its newest checkpoint is at step "
+        f"{progress.step:,}, so the branch would depend on when it stopped. Resume it to its end first. To branch from "
+        f"that step, name it: from_checkpoint={place}/checkpoints/{newest_checkpoint.name}"
+    )
 
 
 def require_same_parent(source: Path, folder: Path, metadata: dict[str, Any]) -> None:
