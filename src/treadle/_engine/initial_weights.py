@@ -91,7 +91,8 @@ def _check_nothing_is_lost(
             raise SettingError(
                 f"The model was built on the meta device, and {sign}. Its layers' reset_parameters alone may give it "
                 "other weights than it would get elsewhere. Pass the Trainer a function that initialises it, such as "
-                "init=lambda model: model.initialize_weights() for a Hugging Face model, or the path of its weights."
+                "init=lambda model: model.initialize_weights() for a Hugging Face model, or the path of its weights. "
+                "If reset_parameters is all that it needs, pass init=lambda model: None."
             )
     elif (sign := meta_tensors.find_lost_write(functions, weights)) and world.is_main:
         warn(f"{sign}, which has no effect on the meta device. It seems that init= does not repeat that.")

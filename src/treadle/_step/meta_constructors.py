@@ -6,20 +6,36 @@ at once on the meta device, and there a Hugging Face model skips its whole initi
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
 _RESET_METHODS = ("reset_parameters", "_reset_parameters")
+INITIALISER = re.compile(r"(\w*normal|\w*uniform|zeros?|ones|constant|fill|copy|mul|div|eye|dirac|orthogonal|sparse)_")
+"""The names of the functions and methods that set a tensor's values in place."""
 _INITIALISING_NAME = re.compile(
-    r"(\w*normal|\w*uniform|zeros?|ones|constant|fill|copy|mul|div|eye|dirac|orthogonal|sparse)_"
-    r"|apply|post_init|\w*init\w*_(weights?|params|parameters)|_?weights?_init"
+    rf"{INITIALISER.pattern}|apply|post_init|\w*init\w*_(weights?|params|parameters)|_?weights?_init"
 )
 
 
 def reset_method(module: nn.Module) -> Callable[[], object] | None:
     """Return the module's `reset_parameters`, which attention layers call `_reset_parameters`."""
     return next((getattr(module, name) for name in _RESET_METHODS if hasattr(module, name)), None)
+
+
+def reset_functions(classes: Iterable[type]) -> list[object]:
+    """Return the classes' `reset_parameters`, and the methods that those call. The Trainer runs them again."""
+    functions: list[object] = []
+    for cls in classes:
+        resets = [vars(base)[name] for base in cls.__mro__ for name in _RESET_METHODS if name in vars(base)]
+        called = [getattr(cls, name, None) for reset in resets for name in _names_used_by(reset)]
+        functions += map(inspect.unwrap, filter(inspect.isfunction, resets + called))
+    return functions
+
+
+def is_reset_by_constructor(module: nn.Module) -> bool:
+    names = [name for cls in type(module).__mro__ for name in _names_used_by(vars(cls).get("__init__"))]
+    return any(name in _RESET_METHODS for name in names)
 
 
 def initialising_call(module: nn.Module) -> str | None:

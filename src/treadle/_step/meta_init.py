@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from treadle import _seeding
 from treadle._checkpoint.shards import is_sharded, local_rows, local_shard
 from treadle._checkpoint.weights import plain_name, sharded_like
-from treadle._step.meta_constructors import initialising_call, reset_method
+from treadle._step.meta_constructors import initialising_call, is_reset_by_constructor, reset_method
+from treadle._step.meta_writes import find_write_in_code
 from treadle._step.model_calls import snapshot_vars
 from treadle._step.writable import is_writable
 from treadle.errors import SettingError
@@ -26,6 +27,7 @@ Initializer = Callable[[Any], object]
 
 _GROUP_ELEMENTS = 1 << 22
 """Layers are grouped up to this size. Changing it changes the weights that a seed gives."""
+_STACKS_OF_COPIES = (nn.TransformerEncoder, nn.TransformerDecoder)
 _UNSET_BYTE = 0xA5
 _MAX_NAMES_SHOWN = 4
 
@@ -160,22 +162,60 @@ class MetaTensors:
         return any(_find_in(weights, tensor) is not None for tensor in self._tensors.values())
 
     def find_lost_initialisation(self, weights: Mapping[str, Any]) -> str | None:
-        """Return a sign that `reset_parameters` alone does not give the parameters what their constructors would."""
+        """Return a sign that `reset_parameters` alone does not give the tensors what they would get elsewhere."""
+        tensors = [tensor for tensor in self._tensors.values() if _find_in(weights, tensor) is None]
+        if not tensors:
+            return None
         params = self._parameters_not_in(weights)
         calls = filter(None, map(initialising_call, self._owners_and_parents(params)))
-        return next(calls, None) or self._find_unclear_tie(params) or self.find_lost_write([], weights)
+        return (
+            next(calls, None)
+            or self._find_unclear_tie(params)
+            or self.find_lost_write([], weights)
+            or self._find_replaced(tensors)
+            or self._find_write_in_code(params if weights else tensors)
+        )
 
     def find_lost_write(self, functions: Sequence[Initializer], weights: Mapping[str, Any]) -> str | None:
         """Name a parameter that was written to more often while the model was built than the initialisation does."""
-        params = self._parameters_not_in(weights)
-        if not params:
-            return None
+        writes = self._count_writes(self._parameters_not_in(weights), functions)
+        lost = [tensor for tensor, count in writes.items() if tensor.original._version > count]
+        return f"{lost[0].name} was changed in place after its layer was made" if lost else None
+
+    def _find_replaced(self, tensors: list[_MetaTensor]) -> str | None:
+        """Name a tensor that was never written to, though its layer's constructor writes to the one that it makes.
+
+        torch's stacks of transformer layers are copies too, and its manual advises to initialise each by itself.
+        """
+        stacks = [module for module in self._root.modules() if isinstance(module, _STACKS_OF_COPIES)]
+        copied_by_torch = {layer for stack in stacks for layer in stack.layers.modules()}
+        for tensor, count in self._count_writes(tensors, []).items():
+            layer = tensor.slots[0].module
+            is_replaced = count and not tensor.original._version and is_reset_by_constructor(layer)
+            if is_replaced and layer not in copied_by_torch and not _may_be_cast_buffer(tensor.original):
+                return f"{tensor.name} is a copy, or has replaced the tensor that its layer made"
+        return None
+
+    def _find_write_in_code(self, tensors: list[_MetaTensor]) -> str | None:
+        """A tensor that nothing initialises is left to `initialise`, which refuses it by its name."""
+        layers = self._owners_and_parents(tensors)
+        resets = filter(None, map(reset_method, layers))
+        are_all_writes_counted = all(reset.__module__.startswith("torch.") for reset in resets)
+        writes = self._count_writes(tensors, [])
+        initialised = [tensor for tensor in tensors if writes[tensor] or not are_all_writes_counted]
+        names = {slot.key for tensor in initialised for slot in tensor.slots}
+        return find_write_in_code(layers, names) if names else None
+
+    def _count_writes(self, tensors: list[_MetaTensor], functions: Sequence[Initializer]) -> dict[_MetaTensor, int]:
+        """Return how often the initialisation changes each tensor in place."""
+        if not tensors:
+            return {}
         restore_attributes = snapshot_vars(self._root.modules(), ())
         with torch.no_grad(), _seeding.preserving_rng(), _all_on_meta_device(self._root):
-            self._run_initialisation(params, functions)
-            lost = [tensor for tensor in params if tensor.original._version > tensor.live._version]
+            self._run_initialisation(tensors, functions)
+            writes = {tensor: tensor.live._version for tensor in tensors}
         restore_attributes()
-        return f"{lost[0].name} was changed in place after its layer was made" if lost else None
+        return writes
 
     def _parameters_not_in(self, weights: Mapping[str, Any]) -> list[_MetaTensor]:
         params = [tensor for tensor in self._tensors.values() if isinstance(tensor.original, nn.Parameter)]
@@ -278,6 +318,12 @@ def _all_on_meta_device(root: nn.Module) -> Iterator[None]:
     finally:
         for slot, tensor in saved:
             slot.holder[slot.key] = tensor
+
+
+def _may_be_cast_buffer(tensor: Tensor) -> bool:
+    """`Module.to(dtype)` keeps the parameters, and replaces the buffers."""
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.get_default_dtype()
+    return is_cast and not isinstance(tensor, nn.Parameter)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
