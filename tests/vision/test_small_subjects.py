@@ -90,3 +90,42 @@ def test_equal_parts_all_over_a_belt_are_no_copies():
     rng = np.random.default_rng(0)
     centres = [(0.2 + 0.13 * x, 0.17 + 0.07 * y) for x in range(5) for y in range(10)]  # none mirrors another
     assert firsts_of([shot(ball(0), 0.2, centre, rng) for centre in rng.permutation(centres)]) == list(range(50))
+
+
+def equal_balls(count, shots, rng, *, place=0.01, size=0.02, light=4):
+    """Bursts in one place. From one burst to the next, the ball and the light change too little to be seen."""
+    images = []
+    for _ in range(count):
+        centre = 0.45 + rng.uniform(-place, place, 2)
+        radius = 0.1 * SIDE * rng.uniform(1 - size, 1 + size)
+        wall = 220 + rng.uniform(-light, light)
+        for _ in range(shots):
+            offsets = np.mgrid[:SIDE, :SIDE].T - SIDE * rng.normal(centre, 0.0005)
+            mask = np.clip(radius - np.linalg.norm(offsets, axis=2, keepdims=True), 0, 1)
+            images.append(rng.normal(wall * (1 - mask) + 40 * mask, 2, (SIDE, SIDE, 3)).astype(np.uint8))
+    return images
+
+
+@pytest.mark.parametrize(
+    ("count", "shots", "changes", "is_shuffled"),
+    [
+        (16, 4, {}, False),
+        (16, 4, {}, True),
+        (30, 2, {}, True),
+        (16, 4, {"size": 0, "light": 0}, False),
+        (16, 4, {"place": 0, "light": 0}, False),
+        (16, 4, {"place": 0, "size": 0}, False),
+    ],
+)
+def test_bursts_of_equal_subjects_in_one_place_are_told_apart(count, shots, changes, is_shuffled):
+    rng = np.random.default_rng(0)
+    images = equal_balls(count, shots, rng, **changes)
+    order = rng.permutation(len(images)) if is_shuffled else np.arange(len(images))
+    firsts = firsts_of([images[index] for index in order])
+    assert len(set(zip(firsts, order // shots, strict=True))) == count  # none is parted
+    assert len(set(firsts)) >= 0.7 * count  # two bursts may agree by chance
+
+
+@pytest.mark.parametrize("changes", [{}, {"size": 0, "light": 0}, {"place": 0, "size": 0}])
+def test_single_shots_of_equal_subjects_in_one_place_are_no_copies(changes):
+    assert firsts_of(equal_balls(64, 1, np.random.default_rng(0), **changes)) == list(range(64))

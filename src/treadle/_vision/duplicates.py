@@ -8,7 +8,8 @@ in its standard orientation:
 - A large set of look-alikes is a long burst if all show the same. If not, it is a scene, such as a fixed camera's, and
   two of its images are copies only if they share what sets them apart from the scene.
 
-A small subject that moves between the shots of a burst is found by `subjects`.
+A small subject that moves between the shots of a burst is found by `subjects`, and so are the bursts of subjects that
+all look the same.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from scipy.ndimage import gaussian_filter
 from treadle._vision import neighbours
 from treadle._vision.bands import resized
 from treadle._vision.neighbours import NearCopies, Pair
-from treadle._vision.subjects import SUBJECT, burst_pairs, may_be_copies, subject_of
+from treadle._vision.subjects import SUBJECT, burst_pairs, look_alike_burst_pairs, may_be_copies, subject_of
 
 _SIDE = 16
 APPEARANCE = np.dtype([("thumbnail", "u1", (_SIDE, _SIDE)), ("tint", "i1", 2), ("subject", SUBJECT)])
@@ -74,8 +75,10 @@ def near_copy_images(appearances: Sequence[np.ndarray] | np.ndarray) -> NearCopi
         (one, ones_turn), (other, others_turn) = sorted(sources[row] for row in rows)
         if one != other and ones_turn != others_turn:  # those that lie the same way have been compared
             pairs.add((one, other))
-    pairs = {*_of_one_subject(sorted(pairs), appearances["subject"]), *burst_pairs(appearances["subject"])}
-    return NearCopies(_of_one_colour(sorted(pairs), appearances["tint"]), as_they_are.look_alikes)
+    subjects = appearances["subject"]
+    pairs = {*_of_one_subject(sorted(pairs), subjects), *burst_pairs(subjects)}
+    near = NearCopies(_of_one_colour(sorted(pairs), appearances["tint"]), as_they_are.look_alikes)
+    return _with_fine_pairs(near, look_alike_burst_pairs(subjects, thumbnails), len(appearances))
 
 
 def agreement(ones: np.ndarray, others: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -233,6 +236,18 @@ def _of_one_subject(pairs: list[Pair], subjects: np.ndarray) -> list[Pair]:
     """Drop the pairs whose thumbnails agree, but whose small subjects differ when seen from close up."""
     ones, others = np.array(pairs, np.int64).reshape(-1, 2).T
     return list(compress(pairs, may_be_copies(subjects[ones], subjects[others])))
+
+
+def _with_fine_pairs(near: NearCopies, fine_pairs: list[Pair], count: int) -> NearCopies:
+    """Add the pairs. Where coarser ones join their bursts into a chain, which a split would part, only they stay."""
+    if not fine_pairs:
+        return near
+    sets = neighbours.components(count, np.transpose([*near.pairs, *fine_pairs]))
+    sizes = np.bincount(sets)
+    chains = {sets[one] for one, _ in fine_pairs if neighbours.is_chain(sizes[sets[one]], count)}
+    pairs = {*fine_pairs, *(pair for pair in near.pairs if sets[pair[0]] not in chains)}
+    look_alikes = [np.flatnonzero(sets == chain).tolist() for chain in sorted(chains)]
+    return NearCopies(sorted(pairs), [*near.look_alikes, *look_alikes])
 
 
 def _of_one_colour(pairs: list[Pair], tints: np.ndarray) -> list[Pair]:

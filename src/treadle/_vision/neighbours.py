@@ -17,6 +17,7 @@ LONGEST_SHORT_BURST = 24
 MAX_BURST_SHARE = 0.3
 """Look-alikes that make up more of the data than this are its scene, or a slow change, and no burst."""
 
+_MIN_CHAIN_LENGTH = 51
 _NEARER_THAN_REST = 0.25
 """Near copies are at most this share of the distance to the rest of the set apart."""
 _MIN_DETAIL = 0.3
@@ -109,6 +110,11 @@ def large_clusters(vectors: np.ndarray, max_distance: float) -> list[np.ndarray]
         links.append(np.stack([rows, rows[first_of_label[labels]]]))
     labels = components(len(vectors), np.concatenate(links, axis=1))
     return [np.flatnonzero(labels == label) for label in np.flatnonzero(np.bincount(labels) > LONGEST_SHORT_BURST)]
+
+
+def is_chain(size: int, count: int) -> bool:
+    """Return whether so many linked samples, among `count`, are steps of a slow change, whose ends are no copies."""
+    return size >= _MIN_CHAIN_LENGTH and size > MAX_BURST_SHARE * count
 
 
 def components(count: int, ends: np.ndarray) -> np.ndarray:

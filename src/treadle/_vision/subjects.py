@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 
 from treadle._vision import neighbours
 from treadle._vision.bands import resized
+from treadle._vision.fine_bursts import fine_burst_pairs
 from treadle._vision.neighbours import Pair
 
 _SIDE = 12
@@ -43,6 +44,9 @@ _MAX_COPY_DISTANCE = 0.03
 _MAX_COPY_SHIFT = 0.02
 _MAX_TURNED_COPY_SHIFT = 0.005
 """A turned copy is in just the same place. With more, round parts all over a belt would be each other's copies."""
+_PLACE_PRECISION = 0.0004
+_SIZE_PRECISION = 0.001
+_LEVEL_PRECISION = 0.15
 _PAIRS_AT_ONCE = 16384
 
 
@@ -79,6 +83,17 @@ def burst_pairs(subjects: np.ndarray) -> list[Pair]:
     pairs = np.concatenate([_pairs_by_look(subjects), _pairs_by_order(subjects)])
     pairs = np.concatenate([pairs, _pairs_by_place(subjects, pairs)])
     return [(one, other) for one, other in indices[pairs].tolist()]
+
+
+def look_alike_burst_pairs(subjects: np.ndarray, thumbnails: np.ndarray) -> list[Pair]:
+    """Return the pairs of shots that finer measures tell, where so many subjects look alike that any two may match."""
+    indices = np.flatnonzero(subjects["radius"])
+    pairs: list[Pair] = []
+    for rows in neighbours.large_clusters(_patterns(subjects[indices]), _MAX_DISTANCE):
+        members = indices[rows]
+        candidates = members[fine_burst_pairs(_fine_measures(subjects[members], thumbnails[members]))]
+        pairs += [(one, other) for one, other in _matching(subjects, candidates).tolist()]
+    return pairs
 
 
 def may_be_copies(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -135,6 +150,16 @@ def _pairs_by_place(subjects: np.ndarray, known_pairs: np.ndarray) -> np.ndarray
     shuffled = subjects.copy()
     shuffled["centre"][:, 1] = np.random.default_rng(0).permutation(subjects["centre"][:, 1])
     return pairs if len(pairs) > _MIN_TIMES_CHANCE * len(_nearby_pairs(shuffled, bursts)) else pairs[:0]
+
+
+def _fine_measures(subjects: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
+    """Return each shot's place, size, contrast, hue and light, in units of the precision to which they are stored."""
+    colours = subjects["colour"].astype(np.float32)
+    borders = np.hstack([thumbnails[:, 0], thumbnails[:, -1], thumbnails[:, :, 0], thumbnails[:, :, -1]])
+    levels = np.column_stack([colours.mean(1), np.diff(colours), borders.mean(1)])
+    places = subjects["centre"].astype(np.float32)
+    sizes = np.log(subjects["radius"].astype(np.float32))
+    return np.column_stack([places / _PLACE_PRECISION, sizes / _SIZE_PRECISION, levels / _LEVEL_PRECISION])
 
 
 def _nearby_pairs(subjects: np.ndarray, bursts: np.ndarray) -> np.ndarray:
