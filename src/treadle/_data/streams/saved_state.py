@@ -40,6 +40,11 @@ class SavedStates:
         self.is_shared = by_rank[0]["is_shared"]
         """Whether all the processes had read the same batches."""
 
+    @classmethod
+    def of_stream(cls, states: list[StreamState], world: World) -> "SavedStates | None":
+        """Return None if the checkpoint has no states, or those of a map-style loader."""
+        return cls(states, world) if states and "position" in states[0] else None
+
     def of_same_rank(self) -> StreamState | None:
         """Return the state that this rank saved, if the number of processes is unchanged."""
         return self.by_rank[self._world.rank] if self.have_same_world_size else None

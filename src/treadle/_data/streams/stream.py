@@ -7,24 +7,21 @@ Each process iterates its own copy. Either they all read the same batches and ta
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from treadle import _seeding
 from treadle._data.batch import Batch, BatchSharding, BranchStart, MicroBatch, SampleIndex
 from treadle._data.sampling.order import refuse_drop_last
 from treadle._data.streams import sharding
+from treadle._data.streams.branch import BranchPlacer
 from treadle._data.streams.progress import StreamProgress
 from treadle._data.streams.reader import END, EpochReader
 from treadle._data.streams.resume import StreamResumer
 from treadle._data.streams.saved_state import SavedStates, StreamState
 from treadle._data.streams.seek import StreamPosition
 from treadle._data.streams.source import StreamSource
-from treadle._data.workers.fork import last_value_from_fork
 from treadle._distributed.world import World
 from treadle.errors import DataError, warn
-
-_SECONDS_FOR_FIRST_BATCH = 120
 
 
 class StreamFeed:
@@ -166,8 +163,7 @@ class StreamFeed:
 
     def load_state_dict(self, states: list[StreamState]) -> None:
         """The stream is not read yet: a callback may still set it up."""
-        is_of_a_stream = bool(states) and "position" in states[0]  # the loader may have been a map-style one
-        self._saved = saved = SavedStates(states, self._world) if is_of_a_stream else None
+        self._saved = saved = SavedStates.of_stream(states, self._world)
         self._changes.load_state_dict(states[self._world.rank % len(states)].get("changes") if saved else None)
         if saved is None:
             return
@@ -187,8 +183,7 @@ class StreamFeed:
             return
         with _seeding.preserving_rng(), self._changes.replaying():
             if self._source.is_single_use:
-                self._peeked_reader = self._open(0)
-                self._check_first_batch(self._peeked_reader.batch_checksum)
+                self._check_first_batch(self._peek_first_checksum())
             else:
                 with self.rewinding():
                     self._check_first_batch(self._open(0).batch_checksum)
@@ -200,53 +195,19 @@ class StreamFeed:
 
     # Branches
 
+    @property
+    def branch_placer(self) -> BranchPlacer:
+        return BranchPlacer(self.loader, self._source, self._world, self._peek_first_checksum)
+
     def begins_as_saved(self, states: list[StreamState]) -> bool:
-        """A fork reads the batch, since reading here would move a random generator that the stream holds.
-
-        The fork reads with the saved batch size, so the same stream is known whatever its batch size is now.
-        """
-        saved = SavedStates(states, self._world) if states and "position" in states[0] else None
-        expected = saved.expected_first_checksum() if saved else None
-        if expected is None:
-            checksum = None
-        elif self._source.is_single_use:
-            self._peeked_reader = self._open(0)
-            checksum = self._peeked_reader.batch_checksum
-        else:
-            read = partial(self._first_checksum_with_batch_size, states[0]["batch_size"])
-            checksum = last_value_from_fork(read, default=expected, seconds=_SECONDS_FOR_FIRST_BATCH)
-        return not self._world.maximum(checksum != expected)[0]
-
-    def batch_sizes(self, states: list[StreamState]) -> tuple[int | None, int | None]:
-        """Return the loader's batch size in a `state_dict` and now, or None for each if they cannot be compared."""
-        if not states or "position" not in states[0] or SavedStates(states, self._world).for_this_process() is None:
-            return None, None
-        return self._world.gather((states[0]["batch_size"], self._source.batch_size))[0]
+        return self.branch_placer.begins_as_saved(states)
 
     def start_on_other_data(self, epoch: int) -> BranchStart:
         """Another stream is read from its very beginning."""
         return BranchStart(0, 0, [])
 
     def start_with_other_batch_size(self, states: list[StreamState], epoch: int, batch_number: int) -> BranchStart:
-        """The saved positions are those of other batches. Without them, the stream is read up to the batch again."""
-        unplaced = []
-        for rank in range(self._world.size):
-            state = states[rank % len(states)]
-            state = state | {"position": None, "first_checksum": None, "batch_size": self._source.batch_size}
-            state |= {"trial_reads": [], "steps_by_epoch": [], "replays_epochs": True}
-            state.pop("expected_steps", None)
-            if "changes" in state:
-                state["changes"] = {"now": state["changes"]["now"], "log": []}
-            unplaced.append(state)
-        return BranchStart(epoch, batch_number, unplaced)
-
-    def _first_checksum_with_batch_size(self, batch_size: int | None) -> Iterator[int]:
-        """This changes the user's loader, so it is only for a fork."""
-        if batch_size and self._source.batch_size:
-            for batcher in (self.loader, getattr(self.loader, "batch_sampler", None)):
-                if hasattr(batcher, "batch_size"):
-                    vars(batcher)["batch_size"] = batch_size  # a `DataLoader` refuses `setattr`
-        yield self._open(0).batch_checksum
+        return BranchStart(epoch, batch_number, self.branch_placer.states_for_other_batch_size(states))
 
     # Reading an epoch
 
@@ -256,6 +217,13 @@ class StreamFeed:
         self._peeked_reader = None
         self._source.use_workers(self._source.useful_workers)
         return peeked_reader or EpochReader(self._source, epoch, records_states=self._training)
+
+    def _peek_first_checksum(self) -> int:
+        """Read the first batch. Of a stream that cannot begin again, the reader is kept for the next pass."""
+        reader = self._open(0)
+        if self._source.is_single_use:
+            self._peeked_reader = reader
+        return reader.batch_checksum
 
     def _begin_epoch(self, epoch: int) -> EpochReader:
         self._changes.before_loading((epoch, 0))

@@ -4,6 +4,7 @@ A branch is a resume into another folder, where all may change but the model's t
 copies what it needs of its parent, and from its own first checkpoint on it resumes as any run does.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,12 @@ import torch
 
 from treadle._data.streams.stream import StreamFeed
 from treadle._engine.checkpoint_state import CheckpointState
-from treadle._engine.command_context import is_run_by_command
 from treadle._engine.parent_run import ParentRun
 from treadle._engine.plan import FitPlan
 from treadle._engine.progress import Progress
 from treadle._engine.resume.policy import ignore_variables_that_the_run_changed
 from treadle._engine.resume.restore import CheckpointRestorer
-from treadle._engine.resume.signature import USER_SETTINGS_KEY, ResumeSignature
+from treadle._engine.resume.signature import ResumeSignature, data_set_key
 from treadle._engine.trainer_state import TrainerState
 from treadle._run.resume_policy import Difference
 from treadle._scoring.train_metrics import TrainMetrics
@@ -44,6 +44,8 @@ def start_branch(
     train_metrics: TrainMetrics,
     parent: ParentRun,
     saved: CheckpointState,
+    *,
+    recipe_setting_keys: Collection[str],
 ) -> Branch:
     """Begin to restore `saved`, the parent's state, as far as it fits the branch's data and settings."""
     ignore_variables_that_the_run_changed(state, signature, saved)
@@ -61,9 +63,8 @@ def start_branch(
     batch_sizes = _batch_sizes(plan, saved)
     has_other_batch_size = batch_sizes[0] != batch_sizes[1]
     other_sets = _sets_with_other_data(state, plan, saved)
-    _refuse_new_split(plan, saved, other_sets, parent.folder)
-    changes = _describe(differences.fixed + differences.changeable, signature)
-    changes += [f"data of {name}: other samples" for name in other_sets if _data_set_key(name) not in changed_keys]
+    changes = _describe(differences.fixed + differences.changeable, recipe_setting_keys)
+    changes += [f"data of {name}: other samples" for name in other_sets if data_set_key(name) not in changed_keys]
     if has_other_batch_size and "batch size" not in changed_keys:  # of a stream on several processes
         changes.append(f"batch size: {batch_sizes[0]} -> {batch_sizes[1]}")
 
@@ -100,9 +101,8 @@ def start_branch(
     return Branch(restorer, changes, is_variant)
 
 
-def _describe(differences: list[Difference], signature: ResumeSignature) -> list[str]:
-    """Return the changes in words. Where a recipe's settings have changed, what follows from those is left out."""
-    settings = signature.changeable[USER_SETTINGS_KEY] if is_run_by_command() else {}
+def _describe(differences: list[Difference], settings: Collection[str]) -> list[str]:
+    """Return the changes in words. Where a recipe's `settings` have changed, what follows from those is left out."""
     if any(difference.name in settings for difference in differences):
         differences = [change for change in differences if change.name in settings or change.name.endswith("data set")]
     by_name = {difference.name: difference for difference in differences}  # the user's settings come last
@@ -117,39 +117,16 @@ def _sets_with_other_data(state: TrainerState, plan: FitPlan, saved: CheckpointS
     for name, feed in plan.feeds.items():
         is_train = name == "train"
         states = saved["streams"] if is_train else saved["validation data"].get(name, [])
-        is_other = name in other_content or feed.describe()["data set"] != parent_fixed.get(_data_set_key(name))
+        is_other = name in other_content or feed.describe()["data set"] != parent_fixed.get(data_set_key(name))
         if is_other or not feed.begins_as_saved(states):
             names.append(name)
     return names
 
 
-def _refuse_new_split(plan: FitPlan, saved: CheckpointState, other_sets: list[str], parent: Path) -> None:
-    """Raise if the data seems split anew, so that validation would score samples that the parent has trained on."""
-    parent_fixed = saved["identity"]["fixed"]
-
-    def is_other_subset(name: str) -> bool:
-        old = str(parent_fixed.get(_data_set_key(name)))
-        new = str(plan.feeds[name].describe()["data set"])
-        return old != new and "Subset" in old and "Subset" in new
-
-    resplit = [name for name in other_sets if is_other_subset(name)]
-    is_guarded = is_run_by_command()  # a recipe knows its samples, and keeps the parent's out of validation itself
-    if "train" in resplit and len(resplit) > 1 and not (plan.accept_changes or is_guarded):
-        raise SettingError(
-            f"The sets {' and '.join(map(repr, resplit))} are other Subsets than in {parent}, so validation may score "
-            "samples that the parent was trained on. Keep the parent's split, and add new data to the training set "
-            "alone. If the parent has seen none of the validation samples, pass accept_changes=True."
-        )
-
-
-def _data_set_key(set_name: str) -> str:
-    return "data set" if set_name == "train" else f"{set_name} data set"
-
-
 def _batch_sizes(plan: FitPlan, saved: CheckpointState) -> tuple[int | None, int | None]:
     """Return the parent's and the branch's, where they are known."""
     if isinstance(plan.train, StreamFeed):
-        return plan.train.batch_sizes(saved["streams"])
+        return plan.train.branch_placer.batch_sizes(saved["streams"])
     return saved["identity"]["fixed"].get("batch size"), plan.train.describe()["batch size"]
 
 
@@ -157,7 +134,9 @@ def _added_callbacks(state: TrainerState, saved: CheckpointState) -> list[str]:
     """One without `settings` may only watch, so it is recorded and makes no variant."""
     callbacks = state.callbacks
     with_settings = state.stored_signature["changeable"]["callbacks"]
-    added = [name for name in callbacks.named if callbacks.stored_key(name) == name not in saved["callbacks"][0]]
+    parent_callbacks = saved["callbacks"][0]
+    users_callbacks = [name for name in callbacks.named if callbacks.stored_key(name) == name]  # all but the schedules
+    added = [name for name in users_callbacks if name not in parent_callbacks]
     return [f"callbacks: absent -> {name}" for name in added if name not in with_settings]
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from treadle._checkpoint.weights import plain_name, plain_state_dict, unsharded_class
 from treadle._configs import omega
+from treadle._data.fingerprints.subsets import are_different_subsets
 from treadle._engine.command_context import is_run_by_command
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle.errors import SettingError
@@ -57,8 +58,7 @@ class _ScriptWording:
 
     def describe(self, differences: Sequence[Difference]) -> str:
         listed = "; ".join(f"{name} {old}, not {new}" for name, old, new in differences)
-        # A checkpoint knows a data set only by its description, which names its class.
-        if any("Subset" in old and "Subset" in new for _, old, new in differences):
+        if any(are_different_subsets(old, new) for _, old, new in differences):
             return f"{listed}. Call treadle.seed(0) before a random split."
         return f"{listed}."
 
@@ -116,6 +116,11 @@ class ResumeSignature:
             tensors=list(_differences(saved["tensors"], current["tensors"], count_absent=True)),
             changeable=changes,
         )
+
+
+def data_set_key(set_name: str) -> str:
+    """Return the fixed setting that describes the set `train`, `val` or another."""
+    return "data set" if set_name == "train" else f"{set_name} data set"
 
 
 def refuse_lazy_layers(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """The start of a session: resuming from the folder's checkpoint, branching from another run's, or beginning anew."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -16,6 +17,7 @@ from treadle._engine.command_context import is_run_by_command
 from treadle._engine.parent_run import ParentRun
 from treadle._engine.plan import FitPlan
 from treadle._engine.resume.branch import start_branch
+from treadle._engine.resume.new_split import refuse_new_split
 from treadle._engine.resume.policy import check_resume
 from treadle._engine.resume.restore import CheckpointRestorer
 from treadle._engine.resume.signature import USER_SETTINGS_KEY, ResumeSignature
@@ -54,7 +56,10 @@ def start_or_resume(
     checkpoint = contents.checkpoint
     if parent := contents.parent:
         saved = _read_state(parent.checkpoint, state.strategy, plan, signature, train_metrics)
-        branch = start_branch(state, signature, plan, train_metrics, parent, saved)
+        recipe_keys = _recipe_setting_keys(signature)
+        if not recipe_keys:  # a recipe knows its samples, and keeps the parent's out of validation itself
+            refuse_new_split(plan, saved["identity"], parent.folder)
+        branch = start_branch(state, signature, plan, train_metrics, parent, saved, recipe_setting_keys=recipe_keys)
         return StartingPoint(None, branch.restorer, branch.changes, parent, branch.is_variant)
     if checkpoint is None:
         return _start_new_run(state, plan, contents.folder)
@@ -111,7 +116,7 @@ def _read_state(
 
     fit = ResumingFit(
         describe_order,
-        recipe_setting_keys=signature.changeable[USER_SETTINGS_KEY] if is_run_by_command() else (),
+        recipe_setting_keys=_recipe_setting_keys(signature),
         metrics_with_two_readings=[
             name for name, metric in train_metrics.metrics.items() if isinstance(metric, LogitsOrProbabilitiesAdapter)
         ],
@@ -120,6 +125,11 @@ def _read_state(
     path = checkpoint.path / "state.safetensors"
     state = tensorfile.read_deferred(path, read_unless_deferred) if strategy.is_sharded else tensorfile.read(path)
     return cast(CheckpointState, migrate_state(state, checkpoint.manifest, fit))
+
+
+def _recipe_setting_keys(signature: ResumeSignature) -> Collection[str]:
+    """Return the names of the recipe's settings. A script has none."""
+    return signature.changeable[USER_SETTINGS_KEY] if is_run_by_command() else ()
 
 
 def _start_new_run(state: TrainerState, plan: FitPlan, folder: Path) -> StartingPoint:
