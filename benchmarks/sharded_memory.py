@@ -63,7 +63,7 @@ def with_treadle(width, folder, epochs):
         model = LanguageModel(width)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     options = {"parallel": "fsdp", "device": "cpu", "run_dir": folder, "checkpoint_every": "1epoch", "quiet": True}
-    trainer = treadle.Trainer(model, optimizer, loss=cross_entropy, **options)
+    trainer = treadle.Trainer(model, optimizer, loss=cross_entropy, init="reset_parameters", **options)
     trainer.fit(loader(8), loader(6), epochs=epochs)
     trainer.load("best")
     trainer.evaluate(loader(6))

@@ -24,7 +24,7 @@ def on_meta(build, *args, **kwargs):
 
 
 def built(build, **options):
-    return tiny.trainer(on_meta(build), **{"seed": 0} | options).model
+    return tiny.trainer(on_meta(build), **{"seed": 0, "init": "reset_parameters"} | options).model
 
 
 def zoo():
@@ -32,7 +32,7 @@ def zoo():
     return nn.Sequential(*layers, nn.Embedding(100, 16, padding_idx=0), nn.Linear(64, 64), nn.Linear(64, 64))
 
 
-def test_the_default_weights_are_distributed_as_a_constructors():
+def test_reset_parameters_gives_weights_distributed_as_a_constructors():
     treadle.seed(0)
     expected = zoo().state_dict()
     model = built(zoo)
@@ -55,7 +55,7 @@ def test_the_seed_alone_decides_the_weights():
 def test_ties_and_an_optimizer_that_was_made_earlier_hold():
     model = on_meta(Network)
     optimizer = tiny.sgd(model)
-    trainer = tiny.trainer(model, optimizer)
+    trainer = tiny.trainer(model, optimizer, init="reset_parameters")
     before = tiny.weights(model)
     trainer.fit(loader(), steps=1)
     assert model.head.weight is model.embedding.weight
@@ -85,7 +85,7 @@ def with_extra(kind):
 
 @pytest.mark.parametrize("kind", ["parameter", "attribute", torch.float32, torch.int64, torch.bool])
 def test_what_nothing_initialises_is_refused(kind):
-    for init in (None, lambda model: model.extra[:2].fill_(1)):
+    for init in ("reset_parameters", lambda model: model.extra[:2].fill_(1)):
         with pytest.raises(SettingError, match="nothing gives values to all of extra"):
             built(lambda: with_extra(kind), init=init)
     assert built(lambda: with_extra(kind), init=lambda model: model.extra.fill_(1)).extra.tolist() == [1, 1, 1]
@@ -120,8 +120,8 @@ def test_a_hugging_face_model_is_initialised_by_its_own_function():
     config = transformers.LlamaConfig(
         vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
     )
-    with pytest.raises(SettingError, match="calls post_init"):
-        built(lambda: transformers.LlamaForCausalLM(config))
+    with pytest.raises(SettingError, match="nothing gives values"):
+        built(lambda: transformers.LlamaForCausalLM(config), init="reset_parameters")
     model = built(lambda: transformers.LlamaForCausalLM(config), init=lambda model: model.initialize_weights())
     assert torch.equal(model.model.rotary_emb.inv_freq, transformers.LlamaForCausalLM(config).model.rotary_emb.inv_freq)
     assert model.lm_head.weight.std().item() == pytest.approx(config.initializer_range, rel=0.1)
@@ -133,34 +133,49 @@ class ZeroHead(nn.Sequential):
         self[1].weight.data.zero_()
 
 
-def changed_by_script():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
-    nn.init.zeros_(model[1].weight)
-    return model
-
-
 def tied():
     model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3))
     model[0].weight = model[1].weight
     return model
 
 
-@pytest.mark.parametrize(
-    ("build", "sign"),
-    [(ZeroHead, "__init__ calls zero_"), (changed_by_script, "1.weight was changed"), (tied, "0.weight is tied")],
-)
-def test_an_initialisation_that_would_be_lost_is_refused(build, sign):
-    with pytest.raises(SettingError, match=sign):
-        built(build)
-    assert not built(build, init=lambda model: nn.init.zeros_(model[1].weight))[1].weight.any()
+@pytest.mark.parametrize("build", [tiny.linear, ZeroHead, tied])
+def test_a_model_needs_init_unless_weights_cover_it(build):
+    model = on_meta(build)
+    with pytest.raises(SettingError, match=r'meta device.*weight.*init=function.*init="reset_parameters"'):
+        tiny.trainer(model)
     source = build()
     save_model(source, "pretrained.safetensors")
-    assert tiny.same(built(build, init="pretrained.safetensors"), source)
+    assert tiny.same(tiny.trainer(model, init="pretrained.safetensors").model, source)
 
 
-def test_a_function_that_repeats_too_little_gets_a_warning():
-    with pytest.warns(TreadleWarning, match=r"1\.weight was changed in place"):
-        built(changed_by_script, init=lambda model: nn.init.zeros_(model[0].weight))
+def test_a_function_runs_after_reset_parameters():
+    model = built(ZeroHead, init=lambda model: nn.init.zeros_(model[1].weight))
+    assert not model[1].weight.any()
+    assert tiny.same(model[0], built(ZeroHead)[0])
+
+
+def test_a_buffer_that_the_weights_lack_needs_init_too():
+    source = Network()
+    tiny.trainer(source, run_dir="parent").fit(loader(), steps=1)
+    model = on_meta(Network)
+    with pytest.raises(SettingError, match=r"no weights were given that fit positions\."):
+        treadle.load("parent", model)
+    with pytest.raises(SettingError, match=r"no weights were given that fit positions\."):
+        tiny.trainer(model, init="parent")
+    tiny.trainer(model, init=["parent", "reset_parameters"])
+    assert tiny.same(model, source)
+    assert torch.equal(model.positions, source.positions)
+
+
+@pytest.mark.parametrize("init", ["reset_parameter", "reset_parameters"])
+def test_a_refused_model_stays_on_the_meta_device(init):
+    model = on_meta(with_extra, "parameter")
+    params = list(model.parameters())
+    with pytest.raises(treadle.TreadleError, match="reset_parameter"):
+        tiny.trainer(model, init=init)
+    assert list(map(id, model.parameters())) == list(map(id, params))
+    assert all(param.is_meta for param in params)
 
 
 class ResetsItsHead(nn.Module):
@@ -198,7 +213,7 @@ def test_mistakes_get_a_clear_error():
         built(Network, init=lambda model: torch.manual_seed(0))
     model = on_meta(Network)
     with pytest.raises(SettingError, match="as a function of the model"):
-        tiny.trainer(model, torch.optim.Adagrad(model.parameters()))
+        tiny.trainer(model, torch.optim.Adagrad(model.parameters()), init="reset_parameters")
     with pytest.raises(NotImplementedError, match="read no other's"):
         built(Network, init=lambda model: model.blocks[1].norm.bias.copy_(model.blocks[0].norm.bias))
 
@@ -212,7 +227,10 @@ def _initial_weights(parallel):
         nn.init.orthogonal_(model.blocks[0].linear.weight)
 
     initialised = whole_weights(built(Network, parallel=parallel, init=init))
-    return initialised, max(most_real), whole_weights(built(Network, parallel=parallel, init="pretrained.safetensors"))
+    with pytest.raises(SettingError, match="no weights were given that fit positions"):
+        built(Network, parallel=parallel, init="pretrained.safetensors")
+    pretrained = built(Network, parallel=parallel, init=["pretrained.safetensors", "reset_parameters"])
+    return initialised, max(most_real), whole_weights(pretrained)
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ def test_one_plain_process_loads_and_exports_them(finished, label):
     assert tiny.same(treadle.load(folder, Network(), weights=label), weights[label])
     with torch.device("meta"):
         model = Network()
+    model.positions = Network().positions  # no checkpoint has it
     assert tiny.same(treadle.load(folder, model, weights=label), weights[label])
     treadle.export_weights(folder, "out.safetensors", weights=label)
     assert tiny.same(load_file("out.safetensors"), weights[label])

@@ -28,8 +28,8 @@ def _fit_on_gpus(folder, at=None, **options):
 def test_a_meta_model_gets_the_same_weights_on_a_gpu_as_on_the_cpu():
     with torch.device("meta"):
         on_cpu, on_gpu = Network(), Network()
-    tiny.trainer(on_cpu, seed=0)
-    tiny.trainer(on_gpu, seed=0, device="cuda")
+    tiny.trainer(on_cpu, init="reset_parameters", seed=0)
+    tiny.trainer(on_gpu, init="reset_parameters", seed=0, device="cuda")
     assert all(tensor.is_cuda for tensor in [*on_gpu.parameters(), *on_gpu.buffers()])
     assert tiny.same(whole_weights(on_gpu), on_cpu)
 

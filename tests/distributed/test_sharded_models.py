@@ -79,7 +79,7 @@ def early_exit(model, batch):
 def _evaluated_by_blocks():
     with torch.device("meta"):
         model = Network()
-    trainer = tiny.trainer(model, parallel="fsdp", seed=0)
+    trainer = tiny.trainer(model, parallel="fsdp", init="reset_parameters", seed=0)
     num_gathered = [1]
 
     def count_gathered(*_):
@@ -114,7 +114,8 @@ def _with_single_layers_as_blocks(folder, epochs):
         mock.patch.object(fsdp_blocks, "LARGE_PARAMETERS", 1),
         warnings.catch_warnings(action="ignore", category=TreadleWarning),
     ):
-        tiny.trainer(model, objective=objective, parallel="fsdp", run_dir=folder).fit(tiny.loader(), epochs=epochs)
+        trainer = tiny.trainer(model, objective=objective, parallel="fsdp", init="reset_parameters", run_dir=folder)
+        trainer.fit(tiny.loader(), epochs=epochs)
     return whole_weights(model)
 
 

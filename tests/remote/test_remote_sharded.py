@@ -39,7 +39,7 @@ def job():
     weights["branch"] = sharded.whole_weights(fit("branch", from_checkpoint=f"{URL}/checkpoints/step-0000000003").model)
     with torch.device("meta"):
         model = sharded.Network()
-    treadle.Trainer(model, parallel="fsdp", device="cpu", init=URL, quiet=True)
+    treadle.Trainer(model, parallel="fsdp", device="cpu", init=[URL, "reset_parameters"], quiet=True)
     weights["initialised"] = sharded.whole_weights(model)
     trainer.load(URL)
     weights["loaded"] = sharded.whole_weights(trainer.model)

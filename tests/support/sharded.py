@@ -60,7 +60,7 @@ def fit(folder, *, steps=6, validate=True, from_checkpoint=None, frozen=None, re
         model.get_submodule(frozen).requires_grad_(False)
     defaults = {"parallel": "fsdp", "ema": 0.9, "clip": 0.5, "checkpoint_every": 1, "seed": 0}
     optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=0.01)  # a large eps lets a gradient's scale show
-    trainer = tiny.trainer(model, optimizer, run_dir=folder, **defaults | options)
+    trainer = tiny.trainer(model, optimizer, run_dir=folder, init="reset_parameters", **defaults | options)
     trainer.fit(loader(), loader(5, 4) if validate else None, steps=steps, from_checkpoint=from_checkpoint)
     return trainer
 

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from treadle._checkpoint.hashing import on_main_sharing_hashing
 from treadle._checkpoint.sources import StoredWeights, read_weights_and_extras
 from treadle._checkpoint.weights import plain_name
@@ -19,30 +21,38 @@ from treadle.errors import SettingError, warn
 
 _Source = Initializer | str | Path
 InitArgument = _Source | Sequence[_Source] | None
-"""A function that initialises the model, the path of pretrained weights, or a list of those."""
+"""A function that initialises the model, `"reset_parameters"`, the path of pretrained weights, or a list of those."""
 
 _MAX_NAMES_SHOWN = 6
 
 
 def as_sources(init: InitArgument, meta_tensors: MetaTensors) -> list[_Source]:
-    """Return `init=` as a list. Raise `SettingError` if it is of the wrong kind, or would have no effect."""
+    """Return `init=` as a list. Raise `SettingError` if it is missing, of the wrong kind, or without effect."""
     if init is None:
+        meta_tensors.require_covered({})  # before the model is sharded
         return []
     sources: list[Any] = list(init) if isinstance(init, (list, tuple)) else [init]
     if not sources or not all(callable(source) or isinstance(source, (str, os.PathLike)) for source in sources):
-        raise SettingError(f"init= is a function of the model, the path of weights, or a list of those, not {init!r}.")
+        raise SettingError(
+            'init= is a function of the model, "reset_parameters", the path of weights, or a list of those, '
+            f"not {init!r}."
+        )
     if not meta_tensors:
         raise SettingError(
             "init= is for a model that was built under torch.device('meta'), and this one has its weights. Initialise "
             "it yourself, or call trainer.load."
         )
-    return sources
+    return [_add_nothing if source == "reset_parameters" else source for source in sources]
+
+
+def _add_nothing(model: nn.Module) -> None:
+    """Stands for `init="reset_parameters"`, since those methods run before any function."""
 
 
 def initialise(meta_tensors: MetaTensors, sources: Sequence[_Source], seed: int, world: World) -> None:
     """Give the allocated tensors their values. Every rank must call this."""
     paths = [local_path(source) for source in sources if not callable(source)]
-    with ExitStack() as downloads:
+    with meta_tensors.deallocating_on_error(), ExitStack() as downloads:
         weights: dict[str, object] = {}
         for path in paths:
             weights |= {plain_name(name): value for name, value in _read(path, world, downloads).weights.items()}
@@ -72,7 +82,6 @@ def _fill(
             f"No weights in {listed_paths} fit the model by name and shape. The first is {first_name!r}."
         )
     functions = [source for source in sources if callable(source)]
-    _check_nothing_is_lost(meta_tensors, functions, weights, world)
     meta_tensors.load_others(weights)
     with determinism.threads(1):  # launchers set their number by the ranks, and it changes an orthogonal matrix's bits
         uncovered = meta_tensors.initialise(world.on_main(lambda: seed), functions, weights)
@@ -80,19 +89,3 @@ def _fill(
         more = " and more" if len(uncovered) > _MAX_NAMES_SHOWN else ""
         names = ", ".join(uncovered[:_MAX_NAMES_SHOWN])
         warn(f"{listed_paths} has no weights that fit {names}{more}, so those are newly initialised.")
-
-
-def _check_nothing_is_lost(
-    meta_tensors: MetaTensors, functions: Sequence[Initializer], weights: dict[str, object], world: World
-) -> None:
-    """A function may be meant to initialise otherwise than the constructor, so with one this only warns."""
-    if not functions:
-        if sign := meta_tensors.find_lost_initialisation(weights):
-            raise SettingError(
-                f"The model was built on the meta device, and {sign}. Its layers' reset_parameters alone may give it "
-                "other weights than it would get elsewhere. Pass the Trainer a function that initialises it, such as "
-                "init=lambda model: model.initialize_weights() for a Hugging Face model, or the path of its weights. "
-                "If reset_parameters is all that it needs, pass init=lambda model: None."
-            )
-    elif (sign := meta_tensors.find_lost_write(functions, weights)) and world.is_main:
-        warn(f"{sign}, which has no effect on the meta device. It seems that init= does not repeat that.")

@@ -16,8 +16,6 @@ from torch import Tensor, nn
 from treadle import _seeding
 from treadle._checkpoint.shards import is_sharded, local_rows, local_shard
 from treadle._checkpoint.weights import plain_name, sharded_like
-from treadle._step.meta_constructors import initialising_call, is_reset_by_constructor, reset_method
-from treadle._step.meta_writes import find_write_in_code
 from treadle._step.model_calls import snapshot_vars
 from treadle._step.writable import is_writable
 from treadle.errors import SettingError
@@ -27,7 +25,7 @@ Initializer = Callable[[Any], object]
 
 _GROUP_ELEMENTS = 1 << 22
 """Layers are grouped up to this size. Changing it changes the weights that a seed gives."""
-_STACKS_OF_COPIES = (nn.TransformerEncoder, nn.TransformerDecoder)
+_RESET_METHODS = ("reset_parameters", "_reset_parameters")
 _UNSET_BYTE = 0xA5
 _MAX_NAMES_SHOWN = 4
 
@@ -111,6 +109,17 @@ class MetaTensors:
                 for tied in self._tensors[tensor].slots:
                     setattr(tied.module, tied.key, empty)  # which an RNN follows
 
+    @contextmanager
+    def deallocating_on_error(self) -> Iterator[None]:
+        """Put the meta tensors back after an error. Otherwise a second try would take empty memory for weights."""
+        try:
+            yield
+        except BaseException:
+            for tensor in self._tensors.values():
+                for slot in tensor.slots:
+                    setattr(slot.module, slot.key, tensor.original)
+            raise
+
     def replacements(self) -> dict[Tensor, Tensor]:
         """Return what has taken the place of each tensor."""
         return {original: tensor.live for original, tensor in self._tensors.items()}
@@ -120,13 +129,16 @@ class MetaTensors:
 
         Args:
             seed: Decides the random values.
-            functions: They are called on the model, after its layers' own `reset_parameters`.
+            functions: They are called on the model, after its layers' own `reset_parameters`. Without any,
+                `weights` must cover every tensor.
             weights: Pretrained tensors by name, which win over both. One of another shape is left out.
         """
         uncovered = []
         groups = self._groups()
         restore_attributes = snapshot_vars(self._root.modules(), ())
-        with torch.no_grad(), _seeding.preserving_rng():
+        with self.deallocating_on_error(), torch.no_grad(), _seeding.preserving_rng():
+            if not functions:
+                self.require_covered(weights)
             for number, group in enumerate(groups):
                 pretrained = {tensor: _find_in(weights, tensor) for tensor in group}
                 missing = [tensor for tensor in group if pretrained[tensor] is None]
@@ -161,76 +173,17 @@ class MetaTensors:
     def is_covered_at_all(self, weights: Mapping[str, Any]) -> bool:
         return any(_find_in(weights, tensor) is not None for tensor in self._tensors.values())
 
-    def find_lost_initialisation(self, weights: Mapping[str, Any]) -> str | None:
-        """Return a sign that `reset_parameters` alone does not give the tensors what they would get elsewhere."""
-        tensors = [tensor for tensor in self._tensors.values() if _find_in(weights, tensor) is None]
-        if not tensors:
-            return None
-        params = self._parameters_not_in(weights)
-        calls = filter(None, map(initialising_call, self._owners_and_parents(params)))
-        return (
-            next(calls, None)
-            or self._find_unclear_tie(params)
-            or self.find_lost_write([], weights)
-            or self._find_replaced(tensors)
-            or self._find_write_in_code(params if weights else tensors)
-        )
-
-    def find_lost_write(self, functions: Sequence[Initializer], weights: Mapping[str, Any]) -> str | None:
-        """Name a parameter that was written to more often while the model was built than the initialisation does."""
-        writes = self._count_writes(self._parameters_not_in(weights), functions)
-        lost = [tensor for tensor, count in writes.items() if tensor.original._version > count]
-        return f"{lost[0].name} was changed in place after its layer was made" if lost else None
-
-    def _find_replaced(self, tensors: list[_MetaTensor]) -> str | None:
-        """Name a tensor that was never written to, though its layer's constructor writes to the one that it makes.
-
-        torch's stacks of transformer layers are copies too, and its manual advises to initialise each by itself.
-        """
-        stacks = [module for module in self._root.modules() if isinstance(module, _STACKS_OF_COPIES)]
-        copied_by_torch = {layer for stack in stacks for layer in stack.layers.modules()}
-        for tensor, count in self._count_writes(tensors, []).items():
-            layer = tensor.slots[0].module
-            is_replaced = count and not tensor.original._version and is_reset_by_constructor(layer)
-            if is_replaced and layer not in copied_by_torch and not _may_be_cast_buffer(tensor.original):
-                return f"{tensor.name} is a copy, or has replaced the tensor that its layer made"
-        return None
-
-    def _find_write_in_code(self, tensors: list[_MetaTensor]) -> str | None:
-        """A tensor that nothing initialises is left to `initialise`, which refuses it by its name."""
-        layers = self._owners_and_parents(tensors)
-        resets = filter(None, map(reset_method, layers))
-        are_all_writes_counted = all(reset.__module__.startswith("torch.") for reset in resets)
-        writes = self._count_writes(tensors, [])
-        initialised = [tensor for tensor in tensors if writes[tensor] or not are_all_writes_counted]
-        names = {slot.key for tensor in initialised for slot in tensor.slots}
-        return find_write_in_code(layers, names) if names else None
-
-    def _count_writes(self, tensors: list[_MetaTensor], functions: Sequence[Initializer]) -> dict[_MetaTensor, int]:
-        """Return how often the initialisation changes each tensor in place."""
-        if not tensors:
-            return {}
-        restore_attributes = snapshot_vars(self._root.modules(), ())
-        with torch.no_grad(), _seeding.preserving_rng(), _all_on_meta_device(self._root):
-            self._run_initialisation(tensors, functions)
-            writes = {tensor: tensor.live._version for tensor in tensors}
-        restore_attributes()
-        return writes
-
-    def _parameters_not_in(self, weights: Mapping[str, Any]) -> list[_MetaTensor]:
-        params = [tensor for tensor in self._tensors.values() if isinstance(tensor.original, nn.Parameter)]
-        return [tensor for tensor in params if _find_in(weights, tensor) is None]
-
-    def _find_unclear_tie(self, params: list[_MetaTensor]) -> str | None:
-        """Nothing shows which layer has made a tied parameter. A parent's `reset_parameters` is left to decide."""
-        for tensor in params:
-            layers = {slot.module for slot in tensor.slots}
-            resets = {getattr(reset, "__func__", reset) for reset in map(reset_method, layers) if reset}
-            if len(resets) > 1:
-                parents = [module for module in self._root.modules() if layers.issubset(module.modules())]
-                if not any(map(reset_method, parents)):
-                    return f"{tensor.name} is tied between layers that initialise it in different ways"
-        return None
+    def require_covered(self, weights: Mapping[str, Any]) -> None:
+        """Refuse the tensors that `weights` lacks. Nothing shows whether `reset_parameters` is all that they need."""
+        names = [tensor.name for tensor in self._tensors.values() if _find_in(weights, tensor) is None]
+        if names:
+            raise SettingError(
+                f"The model was built on the meta device, and no weights were given that fit {_listed(names)}. What "
+                "your code did to initialise those had no effect there. Build them outside the meta device, or tell "
+                "the Trainer how they are initialised: init=function, with a function of the model that sets them, or "
+                'init="reset_parameters" if the layers\' reset_parameters is all that they need. Beside weights, pass '
+                "a list, such as init=[path, function]."
+            )
 
     def _groups(self) -> list[list[_MetaTensor]]:
         """A layer's own tensors are always in one group."""
@@ -266,7 +219,7 @@ class MetaTensors:
         """A tied tensor is reset by the first layer that holds it and by that layer's parents, under any name."""
         tied = [tensor for tensor in group if len(tensor.slots) > 1]
         for module in self._owners_and_parents(group):
-            if reset := reset_method(module):
+            if reset := _reset_method(module):
                 for tensor in tied:
                     tensor.tie(is_tied=tensor.slots[0].module in module.modules())
                 reset()
@@ -320,10 +273,9 @@ def _all_on_meta_device(root: nn.Module) -> Iterator[None]:
             slot.holder[slot.key] = tensor
 
 
-def _may_be_cast_buffer(tensor: Tensor) -> bool:
-    """`Module.to(dtype)` keeps the parameters, and replaces the buffers."""
-    is_cast = tensor.is_floating_point() and tensor.dtype != torch.get_default_dtype()
-    return is_cast and not isinstance(tensor, nn.Parameter)
+def _reset_method(module: nn.Module) -> Callable[[], object] | None:
+    """Return the module's `reset_parameters`, which attention layers call `_reset_parameters`."""
+    return next((getattr(module, name) for name in _RESET_METHODS if hasattr(module, name)), None)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -373,9 +325,13 @@ def _is_unset(values: Tensor) -> bool:
 
 def _refuse_unset(names: list[str]) -> None:
     if names:
-        more = " and more" if len(names) > _MAX_NAMES_SHOWN else ""
         raise SettingError(
-            f"The model was built on the meta device, and nothing gives values to all of "
-            f"{', '.join(names[:_MAX_NAMES_SHOWN])}{more}. Set each in its layer's reset_parameters, or in a function "
-            "that you pass to the Trainer as init=, or build it outside the meta device."
+            f"The model was built on the meta device, and nothing gives values to all of {_listed(names)}. Set each "
+            "in its layer's reset_parameters, or in a function that you pass to the Trainer as init=, or build it "
+            "outside the meta device."
         )
+
+
+def _listed(names: list[str]) -> str:
+    more = " and more" if len(names) > _MAX_NAMES_SHOWN else ""
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + more
