@@ -90,8 +90,9 @@ class Trainer:
         device: A name such as `"cuda:1"`. By default it is CUDA, or else MPS, or else the CPU.
         parallel: With several processes, replicate the model (`"ddp"`) shard it (`"fsdp"`), or shard it within each
             node and replicate it across the nodes (`"hsdp"`).
-        init: For a model on the meta device: a function that initialises it after its layers' `reset_parameters`, the
-            path of pretrained weights, or a list of those.
+        init: Required for a model on the meta device: a function that initialises it after its layers'
+            `reset_parameters`, `"reset_parameters"` if those are all that it needs, the path of weights, or a list of
+            those. Weights alone must cover every meta tensor.
         invariant: Give the same bits on any number of processes. It needs `micro_batch`.
         sync_batchnorm: With several processes, compute BatchNorm's statistics over all of them. It needs CUDA.
         compile: Compile the model with its objective. `"graphs"` also replays its kernels as CUDA graphs.

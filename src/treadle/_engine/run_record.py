@@ -22,7 +22,6 @@ from treadle._run.files import reporting_write_errors, to_json
 from treadle._run.lock import RunLock
 from treadle._run.metadata import RunMetadata, failed_before_first_update
 from treadle._step.skipping import NonFiniteStep
-from treadle._urls import with_urls
 from treadle.errors import SettingError, warn
 from treadle.metrics import ConfusionMatrix
 
@@ -177,14 +176,6 @@ class RunRecord:
         self.logger.logs = LogFiles(self.folder, self._set_names(), log_lengths, progress.history)
         if parent:
             self.logger.log_message(f"Branching {self.folder} from {parent.folder} at step {parent.step:,}.", "bold")
-            is_newest = with_urls(str(self._plan.from_checkpoint)) == with_urls(str(parent.folder))
-            if is_newest and (status := parent.metadata.get("status")) in (
-                "paused",
-                "interrupted",
-                "running",
-                "failed",
-            ):
-                self.logger.log_message(f"That is its newest checkpoint, and not its end: it is {status}.", "yellow")
         self._announce(is_resumed=checkpoint is not None, is_new_branch=parent is not None)
         shown_changes = changes + condition_changes if parent else changes  # a resume has warned of its conditions
         for change in shown_changes:

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from treadle import _codec, _nest
+from treadle._data.fingerprints.subsets import describe_subset
 
 _MAX_DEPTH = 8
 
@@ -16,7 +17,7 @@ def describe_dataset(dataset: object) -> str:
     details = [f"{len(dataset)} samples"] if hasattr(dataset, "__len__") else []
     for inner in _datasets_within(dataset):
         if isinstance(inner, Subset):
-            details.append(f"Subset indices {_codec.digest(np.asarray(inner.indices))}")
+            details.append(describe_subset(inner))
         elif isinstance(fingerprint := getattr(inner, "fingerprint", None), str):
             details.append(f"fingerprint {_codec.digest(fingerprint)}")
     return ", ".join(details)

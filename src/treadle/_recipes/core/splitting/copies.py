@@ -8,12 +8,10 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from treadle._vision.neighbours import MAX_BURST_SHARE, NearCopies, Pair
+from treadle._vision.neighbours import NearCopies, Pair, is_chain
 
 FindNearCopies = Callable[[Sequence[int]], NearCopies]
 """Given the indices of distinct samples, the near copies among them, as positions in that sequence."""
-
-_MIN_CHAIN_LENGTH = 51
 
 
 class Copies(NamedTuple):
@@ -51,7 +49,7 @@ def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: st
     first_of: dict[int, int] = {}
     for members in components.values():
         # Steps of a slow change, as through a video, chain up. The two ends of such a chain are no copies.
-        if len(members) >= _MIN_CHAIN_LENGTH and len(members) > MAX_BURST_SHARE * len(distinct):
+        if is_chain(len(members), len(distinct)):
             look_alikes.append(members)
         else:
             first_of |= dict.fromkeys(members, members[0])
