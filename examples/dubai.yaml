@@ -10,4 +10,3 @@ classes:  # the set's own classes.json has other colours than its masks
 ignore: ['#9b9b9b', '#000000']
 test_share: 0.15
 any_way_up: true
-epochs: 6

@@ -133,7 +133,7 @@ def add_history_row(session: FitSession) -> None:
         if progress.step and plan.is_validation_due(progress):
             history_rows.check_watched_names_in_row(state, row)
         progress.history.append(row)
-        improved = state.best_tracker.update_best(row)
+        improved = state.best_tracker.update_best(progress.history)
         for name in improved:
             _keep_best_weights(session, name)
         session.logger.log_row(progress.history, details, plan.epoch_label(progress), improved)

@@ -60,17 +60,28 @@ class BestTracker:
         """Return whether it can tell yet which way is better."""
         return self._direction(name) is not None
 
-    def update_best(self, row: Mapping[str, float]) -> list[str]:
-        """Record a row of the history, and return the monitored names that it improves. A tie or a NaN does not."""
+    def update_best(self, history: Sequence[Mapping[str, float]]) -> list[str]:
+        """Record the history's last row, and return the monitored names that it improves. A NaN does not.
+
+        Of two equal scores, which are common on a small set, the one with the lower loss on that set is better.
+        """
+        row = history[-1]
         improved_names = []
         for name in self.monitored:
             value = row.get(name, math.nan)
             sign = 1 if self.higher_is_better(name) else -1
             signed_best = sign * self.best[name]["value"] if name in self.best else -math.inf
-            if sign * value > signed_best:
+            if sign * value > signed_best or (sign * value == signed_best and self._has_lower_loss(name, history)):
                 self.best[name] = {"value": value, "epoch": row["epoch"], "step": row["step"]}
                 improved_names.append(name)
         return improved_names
+
+    def _has_lower_loss(self, name: str, history: Sequence[Mapping[str, float]]) -> bool:
+        """Return whether the last row has a lower loss than the best row, on the set of a monitored name."""
+        loss_name = f"{name.partition('/')[0]}/loss"
+        best_step = self.best.get(name, {}).get("step")
+        best_row: Mapping[str, float] = next((row for row in reversed(history) if row["step"] == best_step), {})
+        return history[-1].get(loss_name, math.nan) < best_row.get(loss_name, math.nan)
 
     def _direction(self, name: str) -> bool | None:
         """Return whether higher is better, or None if that is not known."""

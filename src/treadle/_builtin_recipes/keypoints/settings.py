@@ -29,7 +29,7 @@ class KeypointsSettings(TableSettings, MapSettings):
         "tables",
         "group",
     }
-    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"decoder": ("light",)}
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(_FROZEN, total_views=1000, views=(1, 16), total_samples=3000, epochs=(1, 100)),
         "balanced": Effort(_FROZEN, total_views=3000, views=(2, 64), total_samples=9000, epochs=(4, 200)),

@@ -83,7 +83,7 @@ class ImageSettings(FileSettings):
     """The defaults with a vision transformer, by `effort`. A recipe that has them defaults to such a model."""
     FIRST_VIEW_IS_PLAIN: ClassVar[bool] = False
     """Whether the data set leaves a sample's first view unaugmented."""
-    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": ()}
     """Settings that need a convolutional model, each with the values that do not. They make `resnet18` the default."""
 
     effort: Literal["quick", "balanced", "best"] = setting(
