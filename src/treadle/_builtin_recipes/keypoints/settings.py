@@ -9,6 +9,7 @@ from treadle.recipes import inherited, setting
 from treadle.vision import Count, Effort, MapSettings, TableSettings
 
 _FROZEN = {"freeze": 1.0, "image_size": 192, "width": 48, "lr": 5e-3}
+_SMALLER = _FROZEN | {"image_size": 128}
 _FINE_TUNED = _FROZEN | {"freeze": 0.5, "backbone_lr_factor": 0.02, "width": 64, "flip_test": True}
 
 
@@ -31,8 +32,8 @@ class KeypointsSettings(TableSettings, MapSettings):
     }
     FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
-        "quick": Effort(_FROZEN, total_views=1000, views=(1, 16), total_samples=3000, epochs=(1, 100)),
-        "balanced": Effort(_FROZEN, total_views=3000, views=(2, 64), total_samples=9000, epochs=(4, 200)),
+        "quick": Effort(_SMALLER, total_views=600, views=(1, 16), total_samples=2500, epochs=(1, 100)),
+        "balanced": Effort(_FROZEN, total_views=2400, views=(2, 64), total_samples=6000, epochs=(4, 200)),
         "best": Effort(_FINE_TUNED, total_views=12000, views=(8, 128), total_samples=30000, epochs=(16, 400)),
     }
 

@@ -58,9 +58,10 @@ class Segmenter(MapNetwork):
             images, classes = batch
             tokens = model.backbone(model.normalize(images))[-1]
             is_class = classes[:, None] == torch.arange(probe.out_channels, device=classes.device)[:, None, None]
-            shares = avg_pool2d(is_class.float(), _PATCH_STRIDE)
-            step = tokens.shape[2] * tokens.shape[3] // _PATCHES_PER_CROP + 1 | 1  # odd, so that the columns vary
-            return tokens.flatten(2).mT[:, ::step], shares.flatten(2).mT[:, ::step]
+            shares = avg_pool2d(is_class.float(), _PATCH_STRIDE).flatten(2).mT  # (crops, patches, classes)
+            priorities = (shares.sum(2) > 0) * (1 + torch.rand_like(shares[..., 0]))  # labelled ones, at random
+            chosen = priorities.topk(min(_PATCHES_PER_CROP, shares.shape[1])).indices[..., None]
+            return tokens.flatten(2).mT.take_along_dim(chosen, 1), shares.take_along_dim(chosen, 1)
 
         def fit(tokens: Tensor, shares: Tensor) -> None:
             labelled = shares.sum(2)

@@ -34,7 +34,7 @@ class SegmentSettings(MapSettings):
     }
     FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
-        "quick": Effort(_FROZEN, total_views=300, views=(1, 8), total_samples=600, epochs=(1, 100)),
+        "quick": Effort(_FROZEN, total_views=300, views=(1, 8), total_samples=300, epochs=(1, 100)),
         "balanced": Effort(_FROZEN, total_views=1000, views=(1, 32), total_samples=3000, epochs=(3, 200)),
         "best": Effort(_FINE_TUNED, total_views=4000, views=(4, 64), total_samples=12000, epochs=(10, 400)),
     }
