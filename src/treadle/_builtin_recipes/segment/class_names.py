@@ -151,7 +151,7 @@ def _from_legend_file(names: Mapping[str, str], survey: Survey) -> _Source | Non
     void_codes = [code for code in _customary_void_codes(survey) if code not in listed_codes]
     if sum(survey.shares.get(code, 0) for code in {*listed_codes, *void_codes}) <= 0.99 or survey.mixes_1_and_255():
         return None
-    void = [key for key, name in names.items() if _means_unlabelled(name)]
+    void = [key for key, name in names.items() if means_unlabelled(name)]
     return (
         _Source(names, [*void, *map(survey.format_code, void_codes)]) if len(names) - len(void) > 1 else _Source(names)
     )
@@ -188,7 +188,7 @@ def _named_no_data(survey: Survey, named_spans: Sequence[_Span], ignored: Sequen
         name = next((span.name for span in reversed(named_spans) if span.holds(code)), None)
         if name is None or any(low <= code <= high for low, high in ignored):
             continue
-        if not _means_unlabelled(name):
+        if not means_unlabelled(name):
             raise DataError(
                 f"{_describe_no_data(survey, code)} But it is also the class {name!r}. Say which holds, with one of:\n"
                 f"  ignore={codes.value_of(code)}\n  no_data=images"
@@ -201,8 +201,12 @@ def _describe_no_data(survey: Survey, code: int) -> str:
     return f"{survey.no_data[code]} declares {codes.value_of(code)} to be no data."
 
 
-def _means_unlabelled(name: str) -> bool:
+def means_unlabelled(name: str) -> bool:
     return re.sub(r"[\W_]", "", label_key(name)) in _UNLABELLED
+
+
+def means_background(name: str) -> bool:
+    return re.sub(r"[\W_]", "", label_key(name)) == "background"
 
 
 def _are_greys(named_spans: Sequence[_Span]) -> bool:

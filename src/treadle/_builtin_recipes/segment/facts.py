@@ -1,9 +1,17 @@
 """What `segment` learns from its training data and stores with a run, as JSON."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from treadle.vision import BandFacts
+
+
+class PolygonSplits(TypedDict):
+    """How the sparse shapes on a lone image were split."""
+
+    digest: str
+    bounds: dict[str, list[list[int]]]
+    """By the split, the left, top, right and bottom of each of its shapes."""
 
 
 class SegmentFacts(BandFacts, total=False):
@@ -23,3 +31,16 @@ class SegmentFacts(BandFacts, total=False):
     """The factor by which images are resized for the model."""
     shares: list[float]
     """Each class's share of the labelled pixels in the training masks."""
+
+    # Only a run whose labels are shapes has the rest.
+    labels: dict[str, int]
+    """The class of each of the shapes' labels, which is 255 if it is ignored."""
+    outside: int
+    """The class of the pixels that no shape covers, or 255."""
+    is_sparse: bool
+    """Whether most pixels are unlabelled."""
+    polygon_splits: PolygonSplits
+    strips: dict[str, list[int]]
+    """By the split, the left and right edges of its strip of a lone image."""
+    trained_neighbours: list[str]
+    """The training images that share ground or shapes with other images."""

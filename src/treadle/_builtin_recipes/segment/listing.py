@@ -6,34 +6,45 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from treadle.errors import DataError
-from treadle.recipes.files import FileFinder, exists, files_under, is_image, normalized_name
+from treadle.recipes.files import FileFinder, exists, files_under, images_under, is_image, normalized_name
 from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import table_format, table_stem, tables_among
 from treadle.vision import ReportFiles
+from treadle.vision.annotations import ANNOTATION_SUFFIXES
 from treadle.vision.tables import find_side_tables, tables_near
 
 from . import isprs
+from .drawn_listing import drawn_pairs
 from .lists import PairFinder, Stems, from_lists, from_tables, is_table, refuse_other_masks, split_listed_in
 from .pair import Pair
 from .pairing import masks_among, match_masks
 from .settings import SegmentSettings
 
+_FOLDERS_OF_SHAPES = ("annotations", "labels", "polygons")
+
 
 def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
-    """Return the images with masks in a folder, a list or a table. `report` is told of the files left out."""
+    """Return the labelled images in a folder, a list or a table. `report` is told of the files left out."""
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with images and masks, or a file that lists them.")
+    is_file_of_shapes = data.is_file() and data.suffix.lower() in ANNOTATION_SUFFIXES
     root = data if data.is_dir() else data.parent
+    if is_file_of_shapes and not any(images_under(root)) and root.name.casefold() in _FOLDERS_OF_SHAPES:
+        root = root.parent
     files = list(files_under(root))
     finder = PairFinder([path for path in files if is_image(path)], root)
-    if data.is_file():
-        pairs = _from_file(data, finder, settings, report)
-    else:
-        pairs = _from_folder(files, finder, settings, report)
+    shape_files = [data] if is_file_of_shapes else _files_of_shapes(files, root, settings)
+    pairs = []
+    if not (is_file_of_shapes or settings.polygons):
+        pairs = _with_masks(data, files, finder, settings, report, is_only_choice=not shape_files)
+    if not pairs and shape_files:
+        pairs = _with_shapes(data, files, shape_files, finder, settings, report)
+    if not pairs and (is_file_of_shapes or settings.polygons):
+        raise DataError(f"{shape_files[0]} holds no polygons in COCO, LabelMe, CVAT, Label Studio or a map's format.")
     if not pairs:
         raise DataError(
-            f"{data} holds no images with masks. Put them in the folders images and masks under the same names, or "
-            "say which files are the masks, as in masks='*_truth.png'."
+            f"{data} holds no images with masks or polygons. Put images and masks in the folders images and masks "
+            "under the same names, or say which files are the masks, as in masks='*_truth.png'."
         )
     if not settings.named_splits:
         pairs = [replace(pair, split=None) for pair in pairs]
@@ -42,9 +53,62 @@ def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> li
 
 def is_isprs(pairs: Sequence[Pair], settings: SegmentSettings) -> bool:
     """Return whether the data is Potsdam or Vaihingen, by the setting `preset` or by the files' names."""
+    if pairs[0].drawn:
+        return False
     return settings.preset == "isprs" or (
         settings.preset == "auto" and all(isprs.tile_of(pair.image) for pair in pairs)
     )
+
+
+def _files_of_shapes(files: Sequence[Path], root: Path, settings: SegmentSettings) -> list[Path]:
+    """Return the files that may hold polygons. If the user names masks, there are none."""
+    candidates = [path for path in files if path.suffix.lower() in ANNOTATION_SUFFIXES]
+    if not settings.polygons:
+        return [] if settings.masks else candidates
+    chosen = [path for path in candidates if _matches(path.relative_to(root), settings.polygons)]
+    if not chosen:
+        raise DataError(f"No {', '.join(ANNOTATION_SUFFIXES)} file in {root} fits polygons={settings.polygons!r}.")
+    return chosen
+
+
+def _with_masks(
+    data: Path,
+    files: Sequence[Path],
+    finder: PairFinder,
+    settings: SegmentSettings,
+    report: ReportFiles,
+    *,
+    is_only_choice: bool,
+) -> list[Pair]:
+    """Return the images with masks. If there are none and polygons may follow, nothing is reported."""
+    faults: list[tuple[str, Sequence[str]]] = []
+    note = report if is_only_choice else lambda what, items: faults.append((what, items))
+    pairs = _from_folder(files, finder, settings, note) if data.is_dir() else _from_file(data, finder, settings, note)
+    for fault in faults if pairs else ():
+        report(*fault)
+    return pairs
+
+
+def _with_shapes(
+    data: Path,
+    files: Sequence[Path],
+    shape_files: Sequence[Path],
+    finder: PairFinder,
+    settings: SegmentSettings,
+    report: ReportFiles,
+) -> list[Pair]:
+    """Return the images that have shapes, in the splits and groups of any lists and tables."""
+    images, _ = _images_and_masks(finder, settings)
+    drawn = drawn_pairs(shape_files, images, finder, settings, report)
+    is_list = data.is_file() and data not in shape_files
+    lists: Mapping[Path, str | None] = {data: None} if is_list else _split_lists(files)
+    if not drawn:
+        return []
+    if {pair.split for pair in drawn} >= set(lists.values()) and not is_list:
+        return _with_side_tables(drawn, [], finder, settings)
+    listed = {pair.name: pair for pair in from_lists(lists, lambda: drawn, finder, report) if pair.drawn}
+    report("image(s) are in no list, and are left out", [str(pair.image) for pair in drawn if pair.name not in listed])
+    return _with_side_tables(list(listed.values()), [], finder, settings)
 
 
 def _from_file(file: Path, finder: PairFinder, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
@@ -68,6 +132,13 @@ def _from_folder(
         pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:
         pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
+    return _with_side_tables(pairs, tables, finder, settings)
+
+
+def _with_side_tables(
+    pairs: list[Pair], tables: Sequence[Path], finder: PairFinder, settings: SegmentSettings
+) -> list[Pair]:
+    """Return the pairs with the splits and groups of the tables beside them, other than the `tables` that list them."""
     if settings.tables == "basic":
         return pairs
     other_tables = [table for table in tables_near(finder.root, with_lists=False) if table not in tables]

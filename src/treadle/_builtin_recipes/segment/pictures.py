@@ -20,6 +20,7 @@ from .settings import SegmentSettings
 _NUM_IMAGES = 3
 _CELL_SIDE = 384
 _MAX_SIDE_IN_CROPS = 3
+_MIN_SHARE_TO_TINT = 0.1
 
 
 def class_colours(facts: SegmentFacts) -> dict[str, Colour]:
@@ -90,13 +91,17 @@ def overlay(picture: np.ndarray, classes: np.ndarray, colours: Sequence[Colour])
     Args:
         picture: It is not changed.
         classes: Of shape (height, width), at any size.
-        colours: One for each class. A pixel of any higher class is hatched.
+        colours: One for each class. A pixel of any higher class is hatched. If over nine tenths are, as around
+            sparse polygons, they are left as they are and the classes are opaque.
     """
     classes = cv2.resize(classes, picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT).astype(np.uint8)
     colour_table = np.zeros((256, 3), np.uint8)
     colour_table[: len(colours)] = colours
     tint = colour_table[classes]
+    is_labelled = classes < len(colours)
+    if 0 < is_labelled.mean() < _MIN_SHARE_TO_TINT:
+        return np.where(is_labelled[..., None], tint, picture)
     rows, columns = np.ogrid[: classes.shape[0], : classes.shape[1]]
     is_on_stripe = (rows + columns) % 8 < 3
-    tint[(classes >= len(colours)) & is_on_stripe] = 255
+    tint[~is_labelled & is_on_stripe] = 255
     return cv2.addWeighted(picture, 0.5, tint, 0.5, 0)

@@ -1,4 +1,4 @@
-"""A predicted mask: where it has no data, its classes' shares, and its PNG or GeoTIFF file."""
+"""A predicted mask: where it has no data, its classes' sizes, and its PNG or GeoTIFF file."""
 
 import io
 from collections.abc import Sequence
@@ -8,15 +8,19 @@ import numpy as np
 from PIL import Image
 
 from treadle.vision.decoding import declared_no_data, no_data_pixels
+from treadle.vision.maps import Place, geotiff_of
 
-from . import codes
+from . import codes, map_outputs
 from .facts import SegmentFacts
 from .masks import IGNORED, Legend
 from .settings import SegmentSettings
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+_GDAL_METADATA_TAG = 42112
 _GDAL_NO_DATA_TAG = 42113
 _VALUE_TYPES = (np.uint8, np.uint16, np.int16, np.int32)
+
+_Tag = tuple[int | str, int | str, int | None, object, bool]
 
 
 def with_no_data(classes: np.ndarray, image: Path, settings: SegmentSettings) -> np.ndarray:
@@ -25,16 +29,17 @@ def with_no_data(classes: np.ndarray, image: Path, settings: SegmentSettings) ->
     return classes if missing is None else np.where(missing, np.uint8(IGNORED), classes)
 
 
-def class_shares(classes: np.ndarray, num_classes: int) -> np.ndarray:
-    """Return each class's share of the pixels that have data. All are 0 if none has."""
-    pixel_counts = np.array(Image.fromarray(classes).histogram()[:num_classes], np.float64)
-    return pixel_counts / max(pixel_counts.sum(), 1)
+def pixel_counts(classes: np.ndarray, num_classes: int) -> np.ndarray:
+    """Return how many pixels each class has, as floats."""
+    return np.array(Image.fromarray(classes).histogram()[:num_classes], np.float64)
 
 
-def encode_mask(classes: np.ndarray, facts: SegmentFacts, suffix: str, image: Path) -> bytes:
+def encode_mask(
+    classes: np.ndarray, facts: SegmentFacts, suffix: str, image: Path, place: Place | None = None
+) -> bytes:
     """Return the bytes of a file like the training masks, which declares its no-data value.
 
-    A TIFF keeps the georeferencing of `image`.
+    A TIFF names its classes. It keeps the georeferencing tags of `image`, or else gets those of its `place`.
     """
     legend = Legend.from_facts(facts)
     class_codes = [legend.code_of(class_index) for class_index in range(len(facts["classes"]))]
@@ -55,7 +60,13 @@ def encode_mask(classes: np.ndarray, facts: SegmentFacts, suffix: str, image: Pa
         elif facts["one_bit"] and no_data is None and pixel_table.max() == 1:
             pixel_table = pixel_table.astype(bool)
     pixels = pixel_table[classes]
-    return _tiff_bytes(pixels, palette, no_data, image) if suffix == ".tif" else _png_bytes(pixels, palette, no_data)
+    if suffix != ".tif":
+        return _png_bytes(pixels, palette, no_data)
+    tags = _georeferencing_tags(image)
+    if place and not tags:  # it is from a world file, or from JPEG 2000
+        tags = _georeferencing_tags(io.BytesIO(geotiff_of(place)))
+    tags.append((_GDAL_METADATA_TAG, "s", 0, map_outputs.gdal_metadata(facts), False))
+    return _tiff_bytes(pixels, palette, no_data, tags)
 
 
 def _colour_table(code_table: Sequence[int]) -> np.ndarray:
@@ -100,10 +111,9 @@ def _png_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | No
     return buffer.getvalue()
 
 
-def _tiff_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | None, image: Path) -> bytes:
+def _tiff_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | None, tags: list[_Tag]) -> bytes:
     import tifffile
 
-    tags = _georeferencing_tags(image)
     if no_data is not None:
         tags.append((_GDAL_NO_DATA_TAG, "s", 0, str(codes.value_of(no_data)), False))
     if pixels.ndim == 3:
@@ -125,7 +135,7 @@ def _tiff_bytes(pixels: np.ndarray, palette: np.ndarray | None, no_data: int | N
     return buffer.getvalue()
 
 
-def _georeferencing_tags(image: Path) -> list[tuple[int | str, int | str, int | None, object, bool]]:
+def _georeferencing_tags(image: Path | io.BytesIO) -> list[_Tag]:
     """Return the tags that place a GeoTIFF on the map, as tifffile's `extratags`. Any other file has none."""
     import tifffile
 

@@ -1,7 +1,7 @@
 """A survey of a set's masks: which codes they hold, and whether they are binary, blurred, lossy or have palettes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -125,16 +125,33 @@ class Survey:
                 classes = legend.classes_of(self._codes_of(mask)) % 256  # a code without a class counts as ignored
                 pixel_counts += np.bincount(classes, mask.pixel_counts, minlength=256)
                 run_counts += np.bincount(classes, mask.run_counts, minlength=256)
-        present = np.flatnonzero(pixel_counts[:IGNORED])
-        if not present.size:
-            return 1.0
-        return float(1 / (run_counts[present] / pixel_counts[present]).mean())
+        return _harmonic_run_length(pixel_counts, run_counts)
 
     def _codes_of(self, mask: MaskContents) -> np.ndarray:
         """Return the codes that stand for classes, which may be the colours of a mask's palette."""
         if self.palette is None and mask.palette_colours is not None:
             return mask.palette_colours
         return mask.codes
+
+
+def thickness_and_labelled_share(masks: Iterable[np.ndarray]) -> tuple[float, float]:
+    """Return `Survey.thickness` for maps of classes, and the share of their pixels that are not ignored."""
+    pixel_counts = np.zeros(256)
+    run_counts = np.zeros(256)
+    for classes in masks:
+        pixels = classes.ravel()
+        starts = np.flatnonzero(np.append(True, pixels[1:] != pixels[:-1]))
+        pixel_counts += np.bincount(pixels[starts], np.diff(starts, append=len(pixels)), minlength=256)
+        run_counts += np.bincount(pixels[starts], minlength=256)
+    labelled_share = pixel_counts[:IGNORED].sum() / max(pixel_counts.sum(), 1)
+    return _harmonic_run_length(pixel_counts, run_counts), float(labelled_share)
+
+
+def _harmonic_run_length(pixel_counts: np.ndarray, run_counts: np.ndarray) -> float:
+    present = np.flatnonzero(pixel_counts[:IGNORED])
+    if not present.size:
+        return 1.0
+    return float(1 / (run_counts[present] / pixel_counts[present]).mean())
 
 
 def _read_masks(pairs: Sequence[Pair], settings: SegmentSettings) -> list[MaskContents]:

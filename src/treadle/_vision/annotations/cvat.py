@@ -1,0 +1,96 @@
+"""Reading CVAT's XML, for images or for video."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from treadle._vision.annotations.entries import colour_of, entry_errors, is_true, stated_size, text_of, whole_number
+from treadle._vision.annotations.geometry import (
+    Geometry,
+    RunLengths,
+    box_around,
+    checked_numbers,
+    checked_points,
+    ellipse,
+    polygons_through,
+)
+from treadle._vision.annotations.shapes import AnnotatedImage, Annotations, Shape
+from treadle._vision.read_errors import as_data_errors
+
+_HEAD_BYTES = 4096
+
+
+class _TreeWithoutEntities(ElementTree.TreeBuilder):
+    def doctype(self, name: str, public_id: str, system_id: str) -> None:
+        raise ValueError("it has a DOCTYPE, which CVAT does not write")
+
+
+def read_cvat(path: Path) -> Annotations | None:
+    """Return the file's images, or None if it is other XML. A video's frames are named as CVAT exports them."""
+    with as_data_errors(path), path.open("rb") as stream:
+        if b"<annotations" not in stream.read(_HEAD_BYTES).replace(b"\0", b""):  # which UTF-16 has between letters
+            return None
+        stream.seek(0)
+        root = ElementTree.parse(stream, ElementTree.XMLParser(target=_TreeWithoutEntities())).getroot()
+    if root.tag != "annotations":
+        return None
+    annotations = Annotations(path, "CVAT")
+    for label in root.iterfind("meta//labels/label"):
+        name = text_of(label.findtext("name"))
+        colour = colour_of(label.findtext("color"))
+        if name and colour:
+            annotations.colours[name] = colour
+    for number, element in enumerate(root.iterfind("image"), 1):
+        with entry_errors(path, f"image {number}"):
+            size = stated_size(element.get("width"), element.get("height"))
+            image = AnnotatedImage(element.attrib["name"].strip(), size, subset=element.get("subset"))
+            for child in element:
+                _add_shape(child, child.get("label"), image, annotations)
+            annotations.images.append(image)
+    _add_tracks(root, annotations)
+    return annotations
+
+
+def _add_tracks(root: Element, annotations: Annotations) -> None:
+    """Add the frames that the tracks pass through. CVAT writes out every frame between two key frames."""
+    frames: dict[int, AnnotatedImage] = {}
+    tracks = root.findall("track")
+    for number, track in enumerate(tracks, 1):
+        with entry_errors(annotations.path, f"track {number}"):
+            if track.get("task_id") != tracks[0].get("task_id"):
+                raise ValueError("the tracks are from several videos. Export the project as CVAT for images")
+            size = stated_size(root.findtext("meta//original_size/width"), root.findtext("meta//original_size/height"))
+            for child in track:
+                frame = whole_number(child.attrib["frame"])
+                image = frames.setdefault(frame, AnnotatedImage(f"frame_{frame:06d}", size, subset=track.get("subset")))
+                if not is_true(child.get("outside")):
+                    _add_shape(child, track.get("label"), image, annotations)
+    annotations.images.extend(frames[frame] for frame in sorted(frames))
+
+
+def _add_shape(element: Element, label: str | None, image: AnnotatedImage, annotations: Annotations) -> None:
+    if parts := _parts(element):
+        image.shapes.append(Shape(text_of(label), parts, z_order=whole_number(element.get("z_order") or 0)))
+    elif element.tag != "tag":
+        annotations.left_out["points and lines"] += 1
+
+
+def _parts(element: Element) -> tuple[Geometry, ...]:
+    def numbers(*keys: str) -> np.ndarray:
+        return checked_numbers([element.attrib[key] for key in keys])
+
+    degrees = float(checked_numbers(element.get("rotation") or 0))
+    if element.tag == "polygon":
+        pairs = [pair.split(",") for pair in element.attrib["points"].split(";") if pair.strip()]
+        return polygons_through(checked_points(pairs))
+    if element.tag == "box":
+        return (box_around(numbers("xtl", "ytl", "xbr", "ybr").reshape(2, 2), degrees),)
+    if element.tag == "ellipse":
+        return (ellipse(numbers("cx", "cy"), numbers("rx", "ry"), degrees),)
+    if element.tag == "mask":
+        left, top, width, height = map(whole_number, numbers("left", "top", "width", "height"))
+        counts = checked_numbers(element.attrib["rle"].split(",")).astype(np.int64)
+        return (RunLengths(counts, (width, height), (left, top)),)
+    return ()

@@ -1,0 +1,23 @@
+"""Reading shapes that people drew: COCO, LabelMe, CVAT, Label Studio, GeoJSON, shapefiles and GeoPackages."""
+
+from treadle._vision.annotations.geometry import Box, Polygon, RunLengths
+from treadle._vision.annotations.image_finder import ImageFinder
+from treadle._vision.annotations.layer_classes import LayerClasses, layer_classes
+from treadle._vision.annotations.map_layers import MapLayer
+from treadle._vision.annotations.reading import ANNOTATION_SUFFIXES, read_annotations
+from treadle._vision.annotations.shapes import AnnotatedImage, Annotations, Shape
+
+__all__ = [
+    "ANNOTATION_SUFFIXES",
+    "AnnotatedImage",
+    "Annotations",
+    "Box",
+    "ImageFinder",
+    "LayerClasses",
+    "MapLayer",
+    "Polygon",
+    "RunLengths",
+    "Shape",
+    "layer_classes",
+    "read_annotations",
+]
