@@ -183,6 +183,20 @@ def test_after_an_edit_no_training_polygon_is_scored_and_new_ones_are_for_testin
     assert counts(labels_of(stored.read_to_score(Path("data"), None).dataset)[0]) == [4]
 
 
+def test_masks_and_polygons_of_one_scene_never_score_what_the_other_trained_on():
+    land_cover()
+    write_raster("data/scene_mask.tif", np.repeat(np.uint8([10, 20, 30]), 16)[:, None].repeat(64, 1))
+    on_masks, _ = new_recipe(val_share=0.25)
+    on_masks.read(Path("data"))
+    stored, _ = new_recipe(on_masks.facts, val_share=0.25, polygons="*.geojson")
+    (strip,) = labels_of(stored.read_to_score(Path("data"), None).dataset)
+    assert (strip.shape[1], counts(strip)) == (16, [9, 9, 9])
+    on_polygons, _ = new_recipe(polygons="*.geojson")
+    on_polygons.read(Path("data"))
+    with pytest.raises(DataError, match="trained on polygons"):
+        new_recipe(on_polygons.facts)[0].read_to_score(Path("data"), None)
+
+
 def test_polygons_that_cannot_be_trained_on_are_refused():
     def message():
         with pytest.raises(DataError) as error:
@@ -301,6 +315,10 @@ def test_areas_in_a_grid_of_feet_or_metres_are_the_grids_own():
     in_feet = read_place(write_raster("a.tif", noise(), rasterio.Affine(3, 0, 1e6, 0, -3, 2e5), "EPSG:2263"))
     assert PixelAreas(in_feet).uniform == pytest.approx((3 * 1200 / 3937) ** 2 / 1e4, rel=1e-12)
     assert PixelAreas(read_place(write_raster("b.tif", noise()))).uniform == 0.01
+
+
+def test_a_local_grid_has_no_coordinate_system():
+    assert read_place(write_raster("a.tif", noise(), crs='LOCAL_CS["site",UNIT["metre",1]]')).crs is None
 
 
 def die_at_the_third_validation(*arguments):

@@ -43,7 +43,7 @@ def map_pairs(
     report: ReportFiles,
 ) -> list[Pair]:
     """Return the images that the layers label. Raise if there is none."""
-    places = _without_masks(_places_of(images, layers[0].path, report), report)
+    places = _without_masks(_places_of(images, layers[0].path, settings, report), report)
     own_layers = _own_layers(places, layers, finder.root)
     labels, source = _label_polygons(layers, settings, report, are_per_image=bool(own_layers))
     layers = list(labels)
@@ -88,12 +88,14 @@ def refuse_mask_as_image(pair: Pair) -> None:
         )
 
 
-def _places_of(images: Sequence[Path], layer_file: Path, report: ReportFiles) -> dict[Path, Place]:
+def _places_of(
+    images: Sequence[Path], layer_file: Path, settings: SegmentSettings, report: ReportFiles
+) -> dict[Path, Place]:
     results = dict(zip(images, map_catching_data_errors(read_place, images), strict=True))
     places = {image: place for image, place in results.items() if isinstance(place, Place)}
     errors = [error for error in results.values() if isinstance(error, DataError)]
-    if not places and errors:
-        raise errors[0]
+    if errors and not settings.skip_bad:
+        raise DataError(f"{errors[0]}\nMend or remove that file, or pass skip_bad=true to go on without it.")
     if not places:
         raise DataError(
             f"{layer_file} has polygons on a map, but no image beside it says where it lies. Give GeoTIFFs, or images "
@@ -240,7 +242,7 @@ def _with_neighbours(
     for index, pair in enumerate(pairs):
         assert pair.drawn
         overlap = np.minimum(highs, highs[index]) - np.maximum(lows, lows[index])
-        others = [pairs[other] for other in np.flatnonzero((overlap > 0.5).all(1)) if other != index]
+        others = [pairs[other] for other in np.flatnonzero((overlap > 0.5).all(1)).tolist() if other != index]
         outlines = {other.name: places[other.image].corners_on(places[pair.image]) for other in others}
         is_same_ground = (overlap > 0.9 * np.maximum(highs - lows, highs[index] - lows[index])).all(1)
         if is_same_ground.all() and len({other.split for other in pairs}) == 1:

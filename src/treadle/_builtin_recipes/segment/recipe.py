@@ -16,21 +16,19 @@ from torch import Tensor, nn
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
 from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
-from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_table
+from treadle.recipes.outputs import brief_list, score_table
 from treadle.vision import ImageRecipe, Sample, drawing, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
 from treadle.vision.maps import check_same_place
 from treadle.vision.networks import MapNetwork
 
-from . import drawn_splits, pictures, sparse_samples, windows
+from . import drawn_labels, pictures, windows
 from . import unlabelled as prediction
 from .class_names import class_named, name_classes
 from .dataset import Crops, PairReader, Wholes
-from .drawn_classes import name_drawn_classes
 from .facts import SegmentFacts
 from .listing import is_isprs, list_pairs
-from .map_listing import refuse_mask_as_image
 from .masks import IGNORED, Legend
 from .network import Segmenter
 from .objective import Objective
@@ -39,12 +37,11 @@ from .pair import Pair
 from .pictures import overlay
 from .scores import segment_metrics
 from .settings import SegmentSettings
-from .survey import Survey, thickness_and_labelled_share
+from .survey import Survey
 
 _MIN_THICKNESS = 32
 """Images are shrunk no further than leaves thin classes this many pixels thick."""
 _MAX_SCALE = 4
-_MAX_MASKS_TO_MEASURE = 200
 
 
 class Segment(ImageRecipe[SegmentSettings, Pair]):
@@ -64,7 +61,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         train = [pair for pair in listed if pair.split in (None, "train")]
         is_benchmark = is_isprs(listed, settings)
         if listed[0].drawn:
-            thickness = self._learn_from_shapes(listed, train)
+            thickness = drawn_labels.learn(self, listed, train)
         else:
             thickness = self._learn_from_masks(listed, train, data, is_benchmark=is_benchmark)
         self.facts.update(learn_bands([pair.image for pair in train]))
@@ -88,8 +85,8 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         """Cut a strip off the right of the only training image for each split that the data lacks."""
         lone = next(pair for pair in samples if pair.split in (None, "train"))
         held_out = [pair for pair in samples if pair is not lone]
-        if lone.drawn:
-            return [*self._split_shapes(lone, shares), *held_out]
+        if "labels" in self.facts:
+            return [*drawn_labels.split_lone_image(self, lone, shares), *held_out]
         right = 1.0
         for split, share in shares.items():
             left = right * (1 - share)
@@ -101,11 +98,6 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
     def learn_facts(self, train: Sequence[Pair], data: str) -> None:
         """Learn each class's share of the training pixels."""
         classes = self.facts["classes"]
-        neighbours = [
-            pair.name for pair in train if pair.drawn and (pair.drawn.shared_ground or pair.drawn.shared_shapes)
-        ]
-        if neighbours and not self.settings.shared_groups:
-            self.facts["trained_neighbours"] = neighbours
         counts = self._count_pixels(train)[: len(classes)]
         if np.count_nonzero(counts) < 2:
             raise DataError(f"The training masks of {data} hold fewer than two classes.")
@@ -122,7 +114,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
     def make_dataset(self, samples: Sequence[Pair], *, augment: bool) -> Crops | Wholes:
         files = self._files()
         if samples and samples[0].drawn:
-            samples = self._labelled_parts(samples, files, augment=augment)
+            samples = drawn_labels.samples_of(self, samples, files, is_training=augment)
         if augment:
             return Crops(samples, files, self.facts["shares"], self.settings)
         return Wholes(samples, files)
@@ -137,7 +129,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         indices = {name: index for index, name in enumerate(self.facts["classes"])} | {"(ignored)": IGNORED}
         rows: dict[str, dict[str, float]] = {name: {} for name in indices}
         for split, pairs in splits.items():
-            counts = self._count_pixels(self._without_trained_ground(pairs))
+            counts = self._count_pixels(drawn_labels.without_trained_ground(self, pairs))
             shares = counts / counts.sum()
             for name, index in indices.items():
                 rows[name][split] = float(shares[index])
@@ -211,57 +203,6 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         if share := survey.no_data_share:
             self.add_finding(f"{share:.1%} of the pixels have no data or are transparent, and are ignored.")
         return survey.thickness(Legend.from_facts(self.facts), {pair.mask for pair in train})
-
-    def _learn_from_shapes(self, listed: Sequence[Pair], train: Sequence[Pair]) -> float:
-        """Learn the classes and whether the labels are sparse, and return how many pixels thick the classes are."""
-        assert listed[0].drawn
-        refuse_mask_as_image(listed[0])
-        self.facts |= name_drawn_classes(listed, self.settings, self.say)
-        for finding in listed[0].drawn.source.findings:
-            self.add_finding(finding)
-        measured = [train[index] for index in evenly_spaced_indices(len(train), _MAX_MASKS_TO_MEASURE)]
-        masks = (map_catching_data_errors(self._files().classes, [pair])[0] for pair in measured)
-        thickness, share = thickness_and_labelled_share(mask for mask in masks if isinstance(mask, np.ndarray))
-        is_partial = self.facts["outside"] == IGNORED
-        self.facts["is_sparse"] = is_partial and share < 0.5
-        if is_partial:
-            self.add_finding(f"The polygons cover {share:.1%} of the pixels, and only those are trained on and scored.")
-        return thickness
-
-    def _split_shapes(self, lone: Pair, shares: Mapping[str, float]) -> list[Pair]:
-        """Split the only training image: by its shapes if they are sparse, and otherwise into strips."""
-        assert lone.drawn
-        size = upright_size(lone.image)
-        has_own_splits = lone.drawn.splits and self.facts.get("outside") == IGNORED
-        if not (self.facts.get("is_sparse") or has_own_splits):
-            return drawn_splits.split_between_polygons(lone, size[0], shares, self.facts, self.say)
-        seed = self.settings.seed if self.settings.split_seed is None else self.settings.split_seed
-        is_first_time = "polygon_splits" not in self.facts
-        pairs = drawn_splits.split_by_polygon(lone, size, shares, seed, self.facts)
-        if is_first_time:
-            counts = ", ".join(f"{pair.drawn.label_counts.total():,} {pair.split}" for pair in pairs if pair.drawn)
-            self.say(f"There is one image to train on, so its polygons are split: {counts}.")
-        return pairs
-
-    def _without_trained_ground(self, pairs: Sequence[Pair]) -> Sequence[Pair]:
-        trained = set(self.facts.get("trained_neighbours", ()))
-        if not trained:
-            return pairs
-        return [drawn_splits.without_trained_ground(pair, trained, is_sparse=self.facts["is_sparse"]) for pair in pairs]
-
-    def _labelled_parts(self, pairs: Sequence[Pair], files: PairReader, *, augment: bool) -> Sequence[Pair]:
-        """Return what is worth training on or scoring, of images whose labels are shapes."""
-        parts = self._without_trained_ground(pairs)
-        if self.facts.get("is_sparse") and augment:
-            parts = sparse_samples.aimed_at_labels(parts, files, self.settings.image_size)
-        elif self.facts.get("is_sparse"):
-            parts = sparse_samples.windows_to_score(parts, files)
-        if all(files.classes(pair).min() == IGNORED for pair in parts):
-            raise DataError(
-                f"The {pairs[0].split or 'scored'} split ({brief_list([pair.name for pair in pairs])}) has no labelled "
-                "pixel, apart from any that training has too. Label more of it, or merge the images into one."
-            )
-        return parts
 
     def _choose_scale(self, train: Sequence[Pair], thickness: float) -> None:
         """Set the scale as small as keeps thin classes visible and lets a crop fit into a typical image.

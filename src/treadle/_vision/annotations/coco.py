@@ -9,6 +9,7 @@ from treadle._vision.annotations.entries import (
     JsonObject,
     colour_of,
     entry_errors,
+    image_name,
     is_true,
     stated_size,
     text_of,
@@ -40,7 +41,8 @@ def read_coco(path: Path, content: JsonObject) -> Annotations:
     with entry_errors(path, "images"):
         for number, entry in enumerate(content["images"], 1):
             with entry_errors(path, f"image {number}"):
-                image = AnnotatedImage(entry["file_name"].strip(), stated_size(entry.get("width"), entry.get("height")))
+                size = stated_size(entry.get("width"), entry.get("height"))
+                image = AnnotatedImage(image_name(entry["file_name"]), size)
                 earlier = images.setdefault(text_of(entry["id"]), image)
                 if earlier.name != image.name:
                     raise ValueError(f"its id, {entry['id']!r}, is that of {earlier.name} too")

@@ -6,7 +6,15 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from treadle._vision.annotations.entries import colour_of, entry_errors, is_true, stated_size, text_of, whole_number
+from treadle._vision.annotations.entries import (
+    colour_of,
+    entry_errors,
+    image_name,
+    is_true,
+    stated_size,
+    text_of,
+    whole_number,
+)
 from treadle._vision.annotations.geometry import (
     Geometry,
     RunLengths,
@@ -45,7 +53,7 @@ def read_cvat(path: Path) -> Annotations | None:
     for number, element in enumerate(root.iterfind("image"), 1):
         with entry_errors(path, f"image {number}"):
             size = stated_size(element.get("width"), element.get("height"))
-            image = AnnotatedImage(element.attrib["name"].strip(), size, subset=element.get("subset"))
+            image = AnnotatedImage(image_name(element.attrib["name"]), size, subset=element.get("subset"))
             for child in element:
                 _add_shape(child, child.get("label"), image, annotations)
             annotations.images.append(image)

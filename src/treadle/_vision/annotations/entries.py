@@ -60,6 +60,12 @@ def text_of(value: object) -> str | None:
     return tidy(str(value))
 
 
+def image_name(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{value!r} is no image's name")
+    return value.strip()
+
+
 def whole_number(value: object) -> int:
     return round(float(checked_numbers(value)))
 

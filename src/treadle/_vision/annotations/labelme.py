@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from treadle._formats.tables import read_text
-from treadle._vision.annotations.entries import JsonObject, entry_errors, parse_json, stated_size, text_of
+from treadle._vision.annotations.entries import JsonObject, entry_errors, image_name, parse_json, stated_size, text_of
 from treadle._vision.annotations.geometry import (
     Geometry,
     RunLengths,
@@ -35,7 +35,7 @@ def read_labelme(path: Path, content: JsonObject) -> Annotations:
     shapes: dict[object, Shape] = {}
     with entry_errors(path, "the image"):
         size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
-        name = (content["imagePath"] or path.stem).strip()
+        name = image_name(content["imagePath"] or path.stem)
         entries = list(content["shapes"])
     for number, entry in enumerate(entries, 1):
         with entry_errors(path, f"shape {number}"):

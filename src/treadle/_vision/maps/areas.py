@@ -25,12 +25,9 @@ class PixelAreas:
         crs = pyproj.CRS(place.crs)
         a, b, _, d, e, _ = place.transform
         on_map = abs(a * e - b * d) * crs.axis_info[0].unit_conversion_factor ** 2
-        self._blocks = np.array([[on_map]])
-        if crs.geodetic_crs is not None:
-            probes = _ground_areas(place, _BLOCKS_TO_PROBE)
-            if crs.is_geographic or not np.allclose(probes, on_map, rtol=_MAX_DISTORTION, atol=0):
-                self._blocks = _ground_areas(place, _MAX_BLOCKS)
-        self._blocks = self._blocks / _SQUARE_METRES_IN_HECTARE
+        is_true = np.allclose(_ground_areas(place, _BLOCKS_TO_PROBE), on_map, rtol=_MAX_DISTORTION, atol=0)
+        square_metres = np.array([[on_map]]) if is_true else _ground_areas(place, _MAX_BLOCKS)
+        self._blocks = square_metres / _SQUARE_METRES_IN_HECTARE
         width, height = place.size
         self._block_of_row = ((np.arange(height) + 0.5) * (self._blocks.shape[0] / height)).astype(int)
         self._block_of_column = ((np.arange(width) + 0.5) * (self._blocks.shape[1] / width)).astype(int)

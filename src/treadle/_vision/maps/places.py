@@ -35,7 +35,7 @@ class Place:
     Args:
         size: Its width and height in pixels.
         transform: The six numbers of rasterio's affine map from a column and a row to x and y.
-        crs: Its coordinate reference system as WKT, or None if it declares none.
+        crs: Its coordinate reference system as WKT, or None if it declares none that is on Earth.
     """
 
     size: tuple[int, int]
@@ -111,7 +111,8 @@ def read_place(path: Path) -> Place | None:
             transform = tuple(raster.transform)[:6]
             if raster.transform.is_identity or raster.transform.is_degenerate or not np.isfinite(transform).all():
                 return None
-            return Place((raster.width, raster.height), transform, raster.crs.to_wkt() if raster.crs else None)
+            crs = raster.crs.to_wkt() if raster.crs else None
+            return Place((raster.width, raster.height), transform, crs if crs and _is_on_earth(crs) else None)
 
 
 def check_same_place(image: Path, mask: Path) -> None:
@@ -171,6 +172,18 @@ def _transformer(source: str, target: str) -> "Transformer":
     import pyproj
 
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
+
+
+@lru_cache(maxsize=64)
+def _is_on_earth(crs: str) -> bool:
+    """Return whether a coordinate system has longitudes and latitudes. A local grid, as of a drone survey, has none."""
+    import pyproj
+
+    try:
+        _transformer(crs, LONGITUDE_LATITUDE)
+    except pyproj.exceptions.ProjError:
+        return False
+    return True
 
 
 def _grid_numbers(path: Path) -> list[float]:
