@@ -97,6 +97,12 @@ def test_settings_choose_what_is_outside_and_which_classes_count():
         assert (recipe.facts["classes"], counts(images["scene.tif"])) == (names, expected)
 
 
+def test_images_with_small_sparse_samples_are_enlarged():
+    land_cover()
+    assert burnt(scale=None)[0].facts["scale"] == 4
+    assert burnt(scale=None, outside="background")[0].facts["scale"] == 1
+
+
 def test_a_layer_for_each_class_and_the_smaller_polygon_in_front():
     write_raster("data/scene.tif", noise())
     write_layer("data/ground.gpkg", [shapely.box(4, 4, 6, 6)], layer="lake")

@@ -1,5 +1,6 @@
 """The steps of `Segment` that differ when its labels are shapes: learning from them, splitting, and sampling."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 _MAX_MASKS_TO_MEASURE = 200
 _MAX_SPARSE_SHARE = 0.5
+_MIN_SAMPLE_THICKNESS = 16
+_MAX_SCALE = 4
+_MAX_ENLARGED_PIXELS = 64_000_000
 
 
 def learn(recipe: "Segment", listed: Sequence[Pair], train: Sequence[Pair]) -> float:
@@ -42,6 +46,15 @@ def learn(recipe: "Segment", listed: Sequence[Pair], train: Sequence[Pair]) -> f
     if is_partial:
         recipe.add_finding(f"The polygons cover {share:.1%} of the pixels, and only those are trained on and scored.")
     return thickness
+
+
+def least_scale(thickness: float, num_pixels: int) -> int:
+    """Return how far to enlarge images of up to `num_pixels` with sparse labels, or 0 if those are thick enough.
+
+    Of a sample that is a few pixels across, a network would learn the surroundings, and not the ground itself.
+    """
+    scale = min(round(_MIN_SAMPLE_THICKNESS / thickness), _MAX_SCALE, math.isqrt(_MAX_ENLARGED_PIXELS // num_pixels))
+    return scale if scale > 1 else 0
 
 
 def split_lone_image(recipe: "Segment", lone: Pair, shares: Mapping[str, float]) -> list[Pair]:

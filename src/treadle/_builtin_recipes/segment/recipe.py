@@ -217,6 +217,8 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         scale_to_fit_crop = self.settings.image_size / statistics.median(map(min, sizes)) if sizes else 1
         scale_to_keep_thin = min(_MIN_THICKNESS / thickness, 1)
         scale = min(max(scale_to_keep_thin, scale_to_fit_crop), _MAX_SCALE)
+        if self.facts.get("is_sparse") and sizes:
+            scale = max(scale, drawn_labels.least_scale(thickness, max(map(math.prod, sizes))))
         if not 0.8 < scale < 1.25:
             self.facts["scale"] = float(f"{scale:.2g}")
             self.say(f"Images are resized by {self.facts['scale']} for the model; scale=1 would keep their size.")
