@@ -32,6 +32,9 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "group": "auto",
         "no_data": "predictions",
         "mask_values": "shown",
+        "polygons": None,
+        "class_field": "auto",
+        "outside": "auto",
     },
     "keypoints": {
         **_ADDED_WITH_A_BACKBONE,

@@ -19,6 +19,7 @@ from treadle.errors import DataError
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 _NOT_PICTURES = {"EPS", "PDF", "HDF5", "BUFR", "GRIB", "MPEG", "WMF"}  # Pillow names them, but needs other programs
 _PHONE_SUFFIXES = {".heic", ".heif"}  # photos, whether or not Pillow has a plug-in for them
+_GEOTIFF_SUFFIXES = {".gtif", ".gtiff", ".geotiff"}  # which may have more bands than Pillow opens
 
 
 def list_folder(folder: Path) -> list[Path]:
@@ -87,7 +88,7 @@ def is_image(path: Path) -> bool:
             looked into.
     """
     suffix = path.suffix.lower()
-    if Image.registered_extensions().get(suffix) in picture_formats() or suffix in _PHONE_SUFFIXES:
+    if Image.registered_extensions().get(suffix) in picture_formats() or suffix in _PHONE_SUFFIXES | _GEOTIFF_SUFFIXES:
         return True
     with suppress(Exception):  # each of Pillow's plug-ins refuses in its own way
         if path.is_file():

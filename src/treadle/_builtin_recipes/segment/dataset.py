@@ -14,6 +14,7 @@ from treadle.errors import DataError
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
 
+from .drawn_reading import drawn_classes
 from .facts import SegmentFacts
 from .masks import IGNORED, Legend, MaskOptions, read_mask
 from .pair import Pair
@@ -42,6 +43,7 @@ class PairReader:
     def __init__(self, cache: ImageCache, facts: SegmentFacts, settings: SegmentSettings) -> None:
         self._cache = cache
         self._facts = facts
+        self._settings = settings
         self._max_side = settings.max_side or math.inf
         self._legend = Legend.from_facts(facts)
         self._reading = MaskOptions.of(settings)
@@ -63,6 +65,8 @@ class PairReader:
 
     def classes(self, pair: Pair) -> np.ndarray:
         """Return each pixel's class as uint8 of shape (height, width). Raise if mask and image differ in size."""
+        if pair.drawn:
+            return drawn_classes(pair, self._cache, self._facts, self._settings)
         decoder = _MaskDecoder(self._legend, self._reading, pair.image, _file_stamp(pair.image))
         mask = self._cache.get(pair.mask, decoder)
         width, height = self.size(pair.image)
@@ -107,7 +111,7 @@ class Crops(SampleDataset[Pair]):
         for pair in samples:
             left, right = pair.columns
             area = math.prod(files.size(pair.image)) * files.scale(pair.image) ** 2 * (right - left)
-            num_crops = max(1, round(area / settings.image_size**2 / 2))
+            num_crops = 1 if pair.aim else max(1, round(area / settings.image_size**2 / 2))
             repeated += [pair] * num_crops
         super().__init__(repeated * math.ceil(settings.batch_size / len(repeated)))
         self._files = files
@@ -120,7 +124,7 @@ class Crops(SampleDataset[Pair]):
         rng = self.augmentation(index).rng
         image_size = image.shape[1::-1]
         crop_size = (self._settings.image_size, self._settings.image_size)
-        view = self._random_view(classes, image_size, crop_size, rng)
+        view = self._random_view(classes, image_size, crop_size, rng, self.samples[index].aim)
         crop = warp.warp(image, view, crop_size)
         if self._settings.colour:
             crop = warp.jitter_colour(crop, rng, self._settings.colour)
@@ -129,13 +133,18 @@ class Crops(SampleDataset[Pair]):
         return torch.from_numpy(crop), torch.from_numpy(target)
 
     def _random_view(
-        self, classes: np.ndarray, image_size: warp.Size, crop_size: warp.Size, rng: np.random.Generator
+        self,
+        classes: np.ndarray,
+        image_size: warp.Size,
+        crop_size: warp.Size,
+        rng: np.random.Generator,
+        label: tuple[float, float] | None,
     ) -> np.ndarray:
         """Draw a zoom, a position, a rotation and a flip. Return the affine map from the crop to the image."""
         settings = self._settings
         side = settings.image_size * settings.zoom ** rng.uniform(-1, 1)
         aim = self._class_balanced_point(classes, rng) if rng.random() < settings.focus else rng.random(2)
-        centre = aim * image_size + rng.uniform(-0.3, 0.3, 2) * side
+        centre = np.multiply(label or aim, image_size) + rng.uniform(-0.3, 0.3, 2) * side
         # The crop stays within the image, or the image within a crop that is larger.
         near = side / 2
         far = np.subtract(image_size, near)

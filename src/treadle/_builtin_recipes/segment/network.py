@@ -15,6 +15,7 @@ from .settings import SegmentSettings
 _LIGHT_DECODER_STRIDE = 4
 _PATCH_STRIDE = 16
 _PATCHES_PER_CROP = 100
+_GOLDEN_RATIO = 1.618034
 _MAX_CROPS_TO_FIT = 300
 _PROBE_GAIN = 0.05
 """Adam moves each of the probe's many weights alike. This keeps a step from undoing the closed-form fit."""
@@ -59,7 +60,8 @@ class Segmenter(MapNetwork):
             tokens = model.backbone(model.normalize(images))[-1]
             is_class = classes[:, None] == torch.arange(probe.out_channels, device=classes.device)[:, None, None]
             shares = avg_pool2d(is_class.float(), _PATCH_STRIDE).flatten(2).mT  # (crops, patches, classes)
-            priorities = (shares.sum(2) > 0) * (1 + torch.rand_like(shares[..., 0]))  # labelled ones, at random
+            scattered = torch.arange(shares.shape[1], device=shares.device) * _GOLDEN_RATIO % 1
+            priorities = (shares.sum(2) > 0) + scattered  # the labelled patches first
             chosen = priorities.topk(min(_PATCHES_PER_CROP, shares.shape[1])).indices[..., None]
             return tokens.flatten(2).mT.take_along_dim(chosen, 1), shares.take_along_dim(chosen, 1)
 

@@ -9,6 +9,7 @@ from treadle.recipes import inherited, setting
 from treadle.vision import Count, Effort, MapSettings, TableSettings
 
 from . import codes
+from .polygon_settings import POLYGON_SETTINGS_FOR_SCORING, PolygonSettings
 
 Decoder = Literal[
     "light", "unet", "unetplusplus", "fpn", "deeplabv3", "deeplabv3plus", "linknet", "manet", "segformer", "upernet"
@@ -19,7 +20,7 @@ _FROZEN = {"freeze": 1.0, "image_size": 224, "window": 512, "width": 48, "lr": 5
 _FINE_TUNED = _FROZEN | {"freeze": 0.75, "backbone_lr_factor": 0.02, "width": 64, "flip_test": True}
 
 
-class SegmentSettings(MapSettings):
+class SegmentSettings(PolygonSettings, MapSettings):
     """The settings of semantic segmentation."""
 
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
@@ -31,6 +32,7 @@ class SegmentSettings(MapSettings):
         "no_data",
         "group",
         "tables",
+        *POLYGON_SETTINGS_FOR_SCORING,
     }
     FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
