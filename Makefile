@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m pip install -e '.[peers]'
-	$(BIN)/python benchmarks/all.py $(USUAL)
+	$(BIN)/python benchmarks/all.py $(DATA)
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e .

@@ -1,6 +1,6 @@
 """Every measure of the engine's speed, one after the other, in about half an hour on a CPU: `make benchmark`.
 
-`make benchmark USUAL=SCRIPT` adds the time to a score, which takes hours.
+`make benchmark DATA=FOLDER` adds the time to a score, which takes hours.
 """
 
 import platform
@@ -25,7 +25,7 @@ MEASURES = [
 if torch.cuda.is_available():
     MEASURES += ["gpu.py small jpegs"]
 if sys.argv[1:]:
-    MEASURES += [f"time_to_score.py {shlex.quote(sys.argv[1])} {more}" for more in ("--steps 3", "")]
+    MEASURES += [f"time_to_score.py {shlex.quote(sys.argv[1])}"]
 
 gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
 print(f"{platform.machine()}, {gpu}, Python {platform.python_version()}, torch {torch.__version__}", flush=True)
