@@ -116,6 +116,8 @@ class BatchSharding:
 
     def load_shard(self, batch_size: int, load_rows: RowLoader) -> list[MicroBatch]:
         """Load only this process's rows of a batch, one micro-batch at a time."""
+        if self.world_size == 1 and self.micro_batch_size is None and batch_size:
+            return [load_rows(slice(0, batch_size))]
         if self.is_invariant:
             all_rows = self._for_one_process().micro_batch_rows(batch_size)
             return self._own_micro_batches(len(all_rows), lambda place: load_rows(all_rows[place][0]))

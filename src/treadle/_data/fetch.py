@@ -17,6 +17,8 @@ from treadle._data.collating import CollateFn, collate_micro_batch
 from treadle.errors import TreadleError
 
 _CANARY_KEY = (0, "canary")
+_TORCH_DRAW = torch.zeros((), dtype=torch.float64, device="cpu")
+"""Drawing into this takes a third of the time of `torch.rand`."""
 
 
 class BatchRequest(NamedTuple):
@@ -254,10 +256,12 @@ def _index_tensors(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> l
 def _can_stack_directly(samples: list[Any]) -> bool:
     """Return whether `default_collate` would only stack each field. In a worker it also picks shared memory."""
     first = samples[0]
-    is_tuple_of_tensors = type(first) is tuple and all(
-        type(field) is torch.Tensor and field.layout == torch.strided for field in first
-    )
-    return is_tuple_of_tensors and get_worker_info() is None and len(set(map(len, samples))) == 1
+    if type(first) is not tuple:
+        return False
+    for field in first:
+        if type(field) is not torch.Tensor or field.layout != torch.strided:
+            return False
+    return get_worker_info() is None and len(set(map(len, samples))) == 1
 
 
 def _plant_canary() -> tuple[float, ...]:
@@ -277,4 +281,4 @@ def _canary_draws() -> tuple[float, ...]:
 
 
 def _next_draws() -> tuple[float, ...]:
-    return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()
+    return _TORCH_DRAW.uniform_().item(), np.random.random(), random.random()

@@ -25,6 +25,8 @@ from treadle._distributed.world import World
 from treadle.errors import DataError
 
 _SAMPLES_LOADED_TWICE = 4
+_REQUESTS_MADE_TOGETHER = 32
+"""Between two steps the code that makes one drops out of the CPU's caches, and it then takes several times as long."""
 
 
 class MapStyleState(TypedDict, total=False):
@@ -366,6 +368,8 @@ def _tracked_roots(loader: DataLoader) -> dict[str, object]:
 def _requests(chunk: IndexChunk, start: int, sharding: BatchSharding) -> Iterator[BatchRequest]:
     """Yield a request for each batch of a chunk, from batch number `start` on."""
     last_of_epoch = chunk.stop - 1 if chunk.ends_epoch else None
-    for batch_number in range(start, chunk.stop):
-        indices = chunk.batches[batch_number - chunk.start]
-        yield BatchRequest(chunk.epoch, batch_number, batch_number == last_of_epoch, indices, sharding)
+    for first in range(start, chunk.stop, _REQUESTS_MADE_TOGETHER):
+        yield from [
+            BatchRequest(chunk.epoch, number, number == last_of_epoch, chunk.batches[number - chunk.start], sharding)
+            for number in range(first, min(first + _REQUESTS_MADE_TOGETHER, chunk.stop))
+        ]

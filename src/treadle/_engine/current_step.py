@@ -8,7 +8,8 @@ from treadle import _nest
 from treadle._data.batch import Batch, MicroBatch
 from treadle._distributed.world import World
 from treadle._engine.malloc_tuning import release_holes
-from treadle._scoring.accumulator import BatchLosses, RunningMeans, batch_losses
+from treadle._scoring.accumulator import RunningMeans
+from treadle._step.batch_losses import BatchLosses
 from treadle._step.result import ForwardOutput
 from treadle.errors import SettingError
 
@@ -27,17 +28,15 @@ class CurrentStep:
     Args:
         world: The processes over which the loss is averaged.
         device: Where the batch is shown.
-        is_sum: Whether the loss is a sum over the batch, not a mean.
         keeps_split_outputs: Whether to hold the outputs of a batch that is split into micro-batches.
     """
 
-    def __init__(self, world: World, device: torch.device, *, is_sum: bool, keeps_split_outputs: bool) -> None:
+    def __init__(self, world: World, device: torch.device, *, keeps_split_outputs: bool) -> None:
         self.number = 0
         self.loaded: Batch | None = None
         """The batch as the feed gave it. A stream could not give it again for a diagnosis."""
         self._world = world
         self._device = device
-        self._is_sum = is_sum
         self._keeps_split_outputs = keeps_split_outputs
         self._keeps_outputs = True
         self._passes: list[_ForwardPass] = []
@@ -51,11 +50,11 @@ class CurrentStep:
         self._passes = []
         self._loss = None
 
-    def observe(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
+    def observe(self, micro_batch: MicroBatch, forward_output: ForwardOutput, losses: BatchLosses) -> None:
         """Keep a forward pass's losses and outputs, but not its graph."""
         output = forward_output.output if self._keeps_outputs else None  # micro-batches are there to save memory
-        losses = batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
         self._passes.append(_ForwardPass(micro_batch, losses, output))
+        self._loss = None
         if len(self._passes) % _MICRO_BATCHES_BETWEEN_RELEASES == 0 and self._device.type == "cpu":
             release_holes()
 
@@ -76,7 +75,7 @@ class CurrentStep:
 
     @property
     def loss(self) -> float:
-        if self._world.size == 1 and self._passes:
+        if self._loss is None and self._world.size == 1 and self._passes:
             self.share_loss()
         if self._loss is None:
             raise SettingError("trainer.loss exists once the step's loss does: in on_gradients and on_step.")

@@ -72,7 +72,8 @@ def train_step(session: FitSession, batches: Iterator[Batch]) -> None:
     if state.changes.unconfirmed:  # only at the first step after a resume
         session.confirm_resume()
     session.logger.add_time("compute")
-    session.logger.refresh_progress(step, session.plan.total_steps(progress), session.plan.epoch_label(progress))
+    if session.logger.is_refresh_due():
+        session.logger.refresh_progress(step, session.plan.total_steps(progress), session.plan.epoch_label(progress))
 
 
 def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:

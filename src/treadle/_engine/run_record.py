@@ -21,7 +21,7 @@ from treadle._remote import reading
 from treadle._run.files import reporting_write_errors, to_json
 from treadle._run.lock import RunLock
 from treadle._run.metadata import RunMetadata, failed_before_first_update
-from treadle._step.skipping import NonFiniteStep
+from treadle._step.updater import NonFiniteStep
 from treadle._urls import with_urls
 from treadle.errors import SettingError, warn
 from treadle.metrics import ConfusionMatrix

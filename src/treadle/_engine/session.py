@@ -32,9 +32,6 @@ from treadle._output import guarded_streams
 from treadle._scoring.evaluation import Evaluator
 from treadle._scoring.metric_merging import MetricsByRank, MetricsInFixedOrder
 from treadle._scoring.train_metrics import TrainMetrics
-from treadle._step.custom_update import CustomUpdater
-from treadle._step.invariant import InvariantAccumulator
-from treadle._step.skipping import SkippingUpdater
 from treadle._step.updater import UpdateHooks
 from treadle._watchdog import Watchdog
 from treadle.callbacks import Loop
@@ -102,7 +99,6 @@ class FitSession:
         self.current_step = CurrentStep(
             self._world,
             conditions.device,
-            is_sum=state.strategy.objective.is_sum,
             keeps_split_outputs=state.callbacks.needs_outputs,
         )
         self.update_hooks = UpdateHooks(
@@ -144,14 +140,13 @@ class FitSession:
         self.workload.count_tokens(batch)
         self.current_step.begin(step, batch)
         self.train_metrics.step_log.open_step = step
-        if isinstance(updater := self.state.updater, SkippingUpdater):
-            updater.num_skipped = self.state.progress.num_skipped
+        self.state.updater.num_skipped = self.state.progress.num_skipped
         return batch
 
     def check_first_step(self, batch: Batch) -> None:
         """With `invariant=True`, refuse an objective that remembers its earlier calls."""
         accumulator = self.state.updater.accumulator
-        if self._conditions.deterministic and isinstance(accumulator, InvariantAccumulator):
+        if self._conditions.deterministic and self._conditions.invariant:
             with self.state.changes.variables.preserved():
                 accumulator.refuse_hidden_state(batch.micro_batches, (self.state.seed.value, "step", 1))
 
@@ -160,7 +155,7 @@ class FitSession:
         if self._shares_loss:
             self.current_step.share_loss()
         updater = self.state.updater
-        if isinstance(updater, SkippingUpdater) and updater.last_skip:
+        if updater.last_skip:
             self.state.progress.num_skipped += 1
             self.record.note_skipped_step(step, batch, updater.last_skip, updater.max_skips)
             updater.last_skip = None
@@ -327,7 +322,7 @@ class FitSession:
     def _call_on_gradients(self) -> None:
         callbacks = self.state.callbacks
         if callbacks.has_hook("on_gradients"):
-            if self._shares_loss and not isinstance(self.state.updater, CustomUpdater):
+            if self._shares_loss and self.state.updater.has_loss_before_step:
                 self.current_step.share_loss()
             callbacks.call("on_gradients", self.trainer)
 

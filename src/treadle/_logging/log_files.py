@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
+from treadle._logging import tensorboard
 from treadle._logging.histograms import Histogram
 from treadle._logging.optional_files import OptionalFile
 from treadle._logging.pictures import Picture
@@ -46,13 +47,8 @@ class LogFiles:
     """
 
     def __init__(self, folder: Path, set_names: Sequence[str], sizes: Mapping[str, int], history: History) -> None:
-        from treadle._logging import tensorboard  # protobuf is slow to import, and evaluating needs none of it
-
         self._folder = folder
         self._history_path = folder / "history.csv"
-        self._scalars_event = tensorboard.scalars_event
-        self._image_event = tensorboard.image_event
-        self._histograms_event = tensorboard.histograms_event
         self._event_files = {set_name: f"tensorboard/{set_name}/{names.EVENTS}" for set_name in set_names}
         self._columns: dict[str, None] = {}
         """The header of `history.csv`, as an ordered set."""
@@ -71,9 +67,11 @@ class LogFiles:
     def write_text(self, text: str) -> None:
         self._append(TEXT_LOG, text_log_line(text), flush=True)
 
-    def write_step(self, step: int, values: Mapping[str, float]) -> None:
-        self._append(_STEPS_LOG, f"{to_json({'step': step, **values})}\n".encode())
-        self._append(self._event_files["train"], self._scalars_event(step, values, "step/"))
+    def write_steps(self, values_by_step: Mapping[int, Mapping[str, float]]) -> None:
+        lines = [f"{to_json({'step': step, **values})}\n" for step, values in values_by_step.items()]
+        self._append(_STEPS_LOG, "".join(lines).encode())
+        events = [tensorboard.scalars_event(step, values, "step/") for step, values in values_by_step.items()]
+        self._append(self._event_files["train"], b"".join(events))
 
     def write_timing(self, values: Mapping[str, float]) -> None:
         self._append(_TIMING_LOG, f"{to_json(values)}\n".encode())
@@ -83,7 +81,7 @@ class LogFiles:
         row = history[-1]
         for set_name, event_file in self._event_files.items():
             if scalars := self._scalars_of_set(row, set_name):
-                self._append(event_file, self._scalars_event(int(row["step"]), scalars))
+                self._append(event_file, tensorboard.scalars_event(int(row["step"]), scalars))
         if row.keys() <= self._columns.keys():
             path = self._history_path
             with self._tolerating_locked_history(), reporting_write_errors(path), open_to_append(path) as file:
@@ -99,14 +97,14 @@ class LogFiles:
 
     def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
         """TensorBoard keeps every step's, and `histograms.json` the latest."""
-        self._append(self._event_files["train"], self._histograms_event(step, histograms))
+        self._append(self._event_files["train"], tensorboard.histograms_event(step, histograms))
         latest = {name: histogram._asdict() for name, histogram in histograms.items()}
         inventory_of(self._folder).write_detail(self._folder / "histograms.json", to_json(latest).encode())
 
     def write_picture(self, step: int, picture: Picture) -> None:
         picture.save(self._folder, step)
         event_file = self._event_files.get("val") or self._event_files["train"]
-        self._append(event_file, self._image_event(step, picture))
+        self._append(event_file, tensorboard.image_event(step, picture))
 
     def flush(self) -> dict[str, int]:
         """Hand everything to the operating system, and return the sizes that a resume cuts the logs back to."""
@@ -166,7 +164,7 @@ class LogFiles:
             if flush:
                 self._files[name].flush()
         except OSError:
-            with reporting_write_errors(self._folder / name):  # entered only now, as this runs at every step
+            with reporting_write_errors(self._folder / name):  # entered only now, as that is slow
                 raise
 
 

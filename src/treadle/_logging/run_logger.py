@@ -88,19 +88,26 @@ class RunLogger:
         self._phase_seconds[phase] += now - self._phase_ended_at
         self._phase_ended_at = now
 
-    def count_step(self, samples: int, values: Mapping[str, float]) -> None:
-        """Count one training step of the whole job, and keep its loss and learning rate for the progress bar."""
+    def training_seconds(self) -> float:
+        """Return the time that has gone into data and compute so far."""
+        seconds = self._phase_seconds
+        return seconds["data"] + seconds["compute"] + time.perf_counter() - self._phase_ended_at
+
+    def count_step(self, samples: int, values: Mapping[str, float], training_seconds: float) -> None:
+        """Count one training step of the whole job, and keep its loss and learning rate for the progress bar.
+
+        `training_seconds` are those of the moment at which it was done, with the steps that are counted with it.
+        """
         self._latest_values = values
         self._num_steps += 1
         self._num_samples += samples
-        seconds = self._phase_seconds
-        self._counted_seconds = seconds["data"] + seconds["compute"] + time.perf_counter() - self._phase_ended_at
+        self._counted_seconds = training_seconds
 
-    def write_step(self, step: int, values: Mapping[str, float]) -> None:
-        """Write one step's values to `steps.jsonl` and TensorBoard. Call it once for a step, in the steps' order."""
-        if self.logs:
-            self.logs.write_step(step, values)
-            if step == self._last_row_step:  # trackers send a row together with its step's line
+    def write_steps(self, values_by_step: Mapping[int, Mapping[str, float]]) -> None:
+        """Write steps' values to `steps.jsonl` and TensorBoard. Give each step once, and in the steps' order."""
+        if self.logs and values_by_step:
+            self.logs.write_steps(values_by_step)
+            if self._last_row_step in values_by_step:  # trackers send a row together with its step's line
                 self.logs.flush()
 
     def flush_quietly(self) -> None:
@@ -109,11 +116,13 @@ class RunLogger:
             with suppress(RunError):
                 self.logs.flush()
 
+    def is_refresh_due(self) -> bool:
+        """Return whether to call `refresh_progress`, which is so a few times a second."""
+        return self._phase_ended_at - self._refreshed_at >= _REFRESH_SECONDS and self._num_steps > 0
+
     def refresh_progress(self, step: int, total_steps: int | None, epoch: str) -> None:
-        """Refresh the progress bar and flush the logs, at most a few times a second."""
+        """Refresh the progress bar and flush the logs."""
         now = self._phase_ended_at
-        if now - self._refreshed_at < _REFRESH_SECONDS or not self._num_steps:
-            return
         self._refreshed_at = now
         if self._warm_up is None:
             self._warm_up = self._recent_start = self._totals()

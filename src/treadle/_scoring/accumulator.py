@@ -1,9 +1,9 @@
 """The running means of the losses and logs, and the running metrics, over one pass of training or validation."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle import _nest
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import World
+from treadle._step.batch_losses import BatchLosses, batch_losses
 from treadle._step.result import ForwardOutput
 from treadle.errors import SettingError
 from treadle.metrics import Collected, Metric
@@ -24,40 +25,6 @@ MetricStates = dict[str, dict[str, Any]]
 """Each metric's `state_dict`, by its name."""
 BatchSizeProbe = Callable[[MicroBatch | None], tuple[Any, int] | None]
 """Returns the (output, target) of a batch whose size is not that of the micro-batch, and that size."""
-
-
-class BatchLosses(NamedTuple):
-    """One micro-batch's losses and logs. They are tensors on the device until `on_host` makes them Python numbers."""
-
-    samples: int
-    terms: dict[str, tuple[Any, Any]]
-    """Each loss term's (value, weight)."""
-    logs: dict[str, tuple[Any, Any]]
-    """Each log's (value, weight)."""
-    positions: Sequence[int]
-    """Each sample's position in the whole batch, or empty if those are not known."""
-    per_sample: Any
-    """Each sample's loss, or None."""
-
-    def on_host(self) -> "BatchLosses":
-        """Return the same in Python numbers, with a vector's elements named one by one. This waits for the device."""
-        terms = {name: (value.item(), to_number(weight)) for name, (value, weight) in self.terms.items()}
-        logs = {}
-        for name, (value, weight) in self.logs.items():
-            for index, number in enumerate(value.flatten().tolist()):
-                logs[f"{name}/{index}" if value.ndim else name] = (number, to_number(weight))
-        per_sample = None if self.per_sample is None else self.per_sample.tolist()
-        return BatchLosses(self.samples, terms, logs, self.positions, per_sample)
-
-
-def batch_losses(micro_batch: MicroBatch, forward_output: ForwardOutput, *, is_sum: bool) -> BatchLosses:
-    """Return a forward pass's losses and logs, still on the device. `is_sum` says that the loss is no mean."""
-    weights = forward_output.weights
-    terms = {name: (term.detach(), weights[name]) for name, term in forward_output.terms.items()}
-    if is_sum:  # recorded per sample, so that it does not depend on the batch size
-        terms = {name: (term / micro_batch.samples, weight) for name, (term, weight) in terms.items()}
-    logs = {name: (value, weights[name]) for name, value in forward_output.logs.items()}
-    return BatchLosses(micro_batch.samples, terms, logs, micro_batch.sample_positions(), forward_output.per_sample)
 
 
 class RunningMeans:
@@ -140,6 +107,10 @@ class MetricAccumulator:
 
     def add_micro_batch(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
         """Update the metrics, and return the losses. The caller adds those to `means` once they are on the host."""
+        self.update_metrics(micro_batch, forward_output)
+        return batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
+
+    def update_metrics(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
         if self.metrics and forward_output.output is not None:
             self.has_outputs = True
             for collected in self._metrics_using_batch_sizes:
@@ -147,7 +118,6 @@ class MetricAccumulator:
             self.note_micro_batch(micro_batch)
             for metric in self.metrics.values():
                 metric.update(forward_output.output, forward_output.target)
-        return batch_losses(micro_batch, forward_output, is_sum=self._is_sum)
 
     def require_outputs(self) -> None:
         """Raise if there are metrics, and the objective has given them nothing."""
@@ -225,10 +195,6 @@ def _copy_array(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         return leaf.clone()
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-def to_number(value: Tensor | float) -> float:
-    return value.item() if isinstance(value, Tensor) else value
 
 
 def flatten_score(name: str, value: object) -> Scores:

@@ -13,11 +13,12 @@ from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
 from treadle._data.map_style import MapStyleFeed
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates, Scores
+from treadle._scoring.accumulator import MetricAccumulator, MetricStates, Scores
 from treadle._scoring.default_forward import DefaultForward
 from treadle._scoring.hardest_samples import HardestSamples
 from treadle._scoring.output_probe import probe_output
 from treadle._scoring.prediction_seeds import PredictionSeeds
+from treadle._step.batch_losses import BatchLosses
 from treadle._step.strategy import Strategy
 from treadle._watchdog import heartbeat
 from treadle.errors import DataError

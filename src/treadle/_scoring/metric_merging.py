@@ -9,7 +9,7 @@ from treadle import _nest
 from treadle._data.batch import MicroBatch
 from treadle._distributed.fixed_order import Subtree, TreeSum
 from treadle._distributed.world import World
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates
+from treadle._scoring.accumulator import MetricAccumulator, MetricStates
 from treadle._step.result import ForwardOutput
 
 
@@ -20,8 +20,8 @@ class MetricsByRank:
         self._accumulator = accumulator
         self._world = world
 
-    def add_micro_batch(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
-        return self._accumulator.add_micro_batch(micro_batch, forward_output)
+    def update_metrics(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
+        self._accumulator.update_metrics(micro_batch, forward_output)
 
     def end_step(self) -> None:
         """Note that all of a step's micro-batches have been added."""
@@ -57,12 +57,11 @@ class MetricsInFixedOrder(MetricsByRank):
         self._tree: TreeSum[MetricStates] = TreeSum(self._merged)
         self._partial_sums_by_step: list[list[tuple[Subtree, MetricStates]]] = []
 
-    def add_micro_batch(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> BatchLosses:
-        losses = self._scratch.add_micro_batch(micro_batch, forward_output)
+    def update_metrics(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
+        self._scratch.update_metrics(micro_batch, forward_output)
         self._accumulator.note_micro_batch(micro_batch)
         if states := self._scratch.take_metric_states():
             self._tree.push(Subtree(micro_batch.place, 1), states)
-        return losses
 
     def end_step(self) -> None:
         self._partial_sums_by_step.append(self._tree.partial_sums)

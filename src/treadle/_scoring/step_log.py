@@ -1,7 +1,7 @@
 """The per-step log: each step's own values, joined with what `trainer.log` has added to it on every process."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treadle._logging.run_logger import RunLogger
 from treadle._scoring.accumulator import flatten_score
+from treadle._step.batch_losses import TensorReader
 from treadle.errors import SettingError
 
 LoggedValues = dict[int, list[tuple[str, Any, float]]]
@@ -50,27 +51,31 @@ class StepLog:
     def has_closed_steps(self) -> bool:
         return bool(self._unwritten) and self._unwritten[0][0] != self.open_step
 
-    def take_logged(self) -> LoggedValues:
-        """Return what this process has logged for the closed steps, as Python numbers. This waits for the device."""
-        closed_steps = [step for step in self._logged if step != self.open_step]
+    def tensors(self) -> Iterator[Tensor]:
+        """Yield the values that were logged and have not been taken."""
+        for calls in self._logged.values():
+            yield from (value for _, value, _ in calls)
+
+    def take_logged(self, read: TensorReader = Tensor.tolist, last_step: float = math.inf) -> LoggedValues:
+        """Return what this process has logged for the closed steps up to `last_step`, as Python numbers.
+
+        By default this waits for the device.
+        """
+        closed_steps = [step for step in self._logged if step != self.open_step and step <= last_step]
         return {
-            step: [(name, value.tolist(), weight) for name, value, weight in self._logged.pop(step)]
+            step: [(name, read(value), weight) for name, value, weight in self._logged.pop(step)]
             for step in closed_steps
         }
 
     def write_closed(self, logged_by_rank: Sequence[LoggedValues]) -> None:
         """Write the line of each closed step that is queued. `logged_by_rank` is each process's `take_logged`."""
-        queued = self._unwritten
-        self._unwritten = []
-        has_logged = any(logged_by_rank)
-        for step, values in queued:
-            if step == self.open_step:
-                self._unwritten.append((step, values))
-            elif has_logged:
+        closed = {step: values for step, values in self._unwritten if step != self.open_step}
+        self._unwritten = [(step, values) for step, values in self._unwritten if step == self.open_step]
+        if any(logged_by_rank):
+            for step, values in closed.items():
                 calls = [call for logged in logged_by_rank for call in logged.get(step, ())]
-                self._logger.write_step(step, _with_logged(values, calls))
-            else:
-                self._logger.write_step(step, values)
+                closed[step] = _with_logged(values, calls)
+        self._logger.write_steps(closed)
 
 
 def _with_logged(values: Mapping[str, float], calls: Sequence[tuple[str, Any, float]]) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """The training losses and metrics: recording each step, checking it for NaN and infinity, and logging it.
 
-Reading a value from a GPU means a wait. So a step's values stay on the device, and are flushed a few steps at a time.
+Steps are flushed in groups, which is far cheaper than one by one. One process on the CPU checks each step at once.
+Reading a value from a GPU means a wait, so there a group is copied to the host in the background, and is flushed when
+the next group is full. Several processes do the same on any device, since they must flush at the same steps.
 """
 
 import math
@@ -8,21 +10,26 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import World
 from treadle._logging.run_logger import RunLogger
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, RunningMeans, Scores, to_number
+from treadle._scoring.accumulator import MetricAccumulator, RunningMeans, Scores
 from treadle._scoring.hardest_samples import HardestSamples
+from treadle._scoring.host_copy import HostCopy
 from treadle._scoring.metric_merging import MetricsByRank
-from treadle._scoring.step_log import StepLog
+from treadle._scoring.step_log import LoggedValues, StepLog
+from treadle._step.batch_losses import BatchLosses, TensorReader, to_number
 from treadle._step.result import ForwardOutput
 from treadle._step.skipping import describe_term
 from treadle._step.updater import StepValues
 from treadle.errors import NonFiniteError
 
-_FLUSH_EVERY_STEPS = 20
+_STEPS_PER_COPY = 10
+_FLUSH_EVERY_STEPS = 50
 _FLUSH_AFTER_SECONDS = 0.05
-"""With one process on the CPU, the steps are also flushed once this long has passed."""
+"""With one process on the CPU, the steps are flushed when either of these has passed."""
 _MIN_LOSS_SCALE = 2.0**-8
 """In fp16, a gradient that is not finite even at this loss scale is an error, and no longer an overflow."""
 
@@ -34,6 +41,15 @@ class _PendingStep(NamedTuple):
     batch_indices: Sequence[Any]
     micro_batch_losses: list[BatchLosses]
     step_values: StepValues
+
+
+class _CopiedSteps(NamedTuple):
+    """Closed steps whose values are on their way to the host."""
+
+    steps: list[_PendingStep]
+    copy: HostCopy
+    training_seconds: float
+    """The logger's, when the last of them was closed."""
 
 
 class TrainMetrics:
@@ -72,10 +88,14 @@ class TrainMetrics:
         self._last_flush_time = 0.0
         self._current_step_losses: list[BatchLosses] = []
         self._pending: list[_PendingStep] = []
+        self._copied: _CopiedSteps | None = None
+        """The steps before the pending ones, if they are not flushed yet."""
 
-    def record(self, micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
+    def record(self, micro_batch: MicroBatch, forward_output: ForwardOutput, losses: BatchLosses) -> None:
         """Add a micro-batch of the current step."""
-        self._current_step_losses.append(self._merging.add_micro_batch(micro_batch, forward_output))
+        if self.metrics:
+            self._merging.update_metrics(micro_batch, forward_output)
+        self._current_step_losses.append(losses)
 
     def end_step(self, step: int, batch_indices: Sequence[Any], step_values: StepValues) -> None:
         """Queue the current step, and flush the queue if that is due."""
@@ -83,30 +103,29 @@ class TrainMetrics:
         self._pending.append(pending_step)
         self._current_step_losses = []
         self._merging.end_step()
-        if step % _FLUSH_EVERY_STEPS == 0 or (self._can_read_without_waiting and self._is_urgent(pending_step)):
+        if self._can_read_without_waiting and (step % _FLUSH_EVERY_STEPS == 0 or self._is_urgent(pending_step)):
             self.flush_steps()
 
     def flush_steps(self) -> None:
-        """Flush the pending steps: read them from the device, check, accumulate and log them. Every rank must call."""
+        """Flush all steps: read them from the device, check, accumulate and log them. Every rank must call this."""
+        self._flush_copied_steps()
         pending = self._pending
         self._pending = []
         self._last_flush_time = time.monotonic()
-        if not pending and not self.step_log.has_closed_steps:
-            return
-        self._merging.flush()
-        local_losses = [[losses.on_host() for losses in step.micro_batch_losses] for step in pending]
-        by_rank = self._world.gather((local_losses, self.step_log.take_logged()))
-        try:
-            for index, step in enumerate(pending):
-                self._flush_step(step, [losses for rank_losses, _ in by_rank for losses in rank_losses[index]])
-        finally:  # the steps before one that is not finite are still written
-            self.step_log.write_closed([logged for _, logged in by_rank])
+        if pending or self.step_log.has_closed_steps:
+            self._flush(pending, Tensor.tolist, self.step_log.take_logged())
 
     def close_step(self) -> None:
-        """End what `trainer.log` can add to the last step. One process writes it now, if it has been flushed."""
+        """End what `trainer.log` can add to the last step. Every rank must call this.
+
+        One process writes the step now, if it has been flushed.
+        """
         self.step_log.open_step = None
         if self._world.size == 1 and not self._pending:
             self.flush_steps()
+        elif not self._can_read_without_waiting and len(self._pending) >= _STEPS_PER_COPY:
+            self._flush_copied_steps()
+            self._copy_pending_steps()
 
     def end_row(self) -> Scores:
         """Return the scores since the last row of the history, and start afresh."""
@@ -141,9 +160,44 @@ class TrainMetrics:
                 total += float(value)
         return not math.isfinite(total) or time.monotonic() - self._last_flush_time > _FLUSH_AFTER_SECONDS
 
-    def _flush_step(self, step: _PendingStep, batch_losses: list[BatchLosses]) -> None:
-        """`batch_losses` are those of the step's micro-batches on every rank, on the host."""
-        step_values = {name: to_number(value) for name, value in step.step_values.items()}
+    def _copy_pending_steps(self) -> None:
+        tensors = list(self.step_log.tensors())
+        for step in self._pending:
+            tensors += [value for value in step.step_values.values() if isinstance(value, Tensor)]
+            tensors += [tensor for losses in step.micro_batch_losses for tensor in losses.tensors()]
+        self._copied = _CopiedSteps(self._pending, HostCopy(tensors), self._logger.training_seconds())
+        self._pending = []
+
+    def _flush_copied_steps(self) -> None:
+        if self._copied:
+            steps, copy, training_seconds = self._copied
+            self._copied = None
+            self._flush(steps, copy.read, self.step_log.take_logged(copy.read, steps[-1].step), training_seconds)
+
+    def _flush(
+        self, steps: list[_PendingStep], read: TensorReader, logged: LoggedValues, training_seconds: float | None = None
+    ) -> None:
+        """Check, accumulate and log steps, with this process's `logged` values. By default they have ended just now."""
+        self._merging.flush()
+        local_losses = [[losses.on_host(read) for losses in step.micro_batch_losses] for step in steps]
+        by_rank = self._world.gather((local_losses, logged))
+        if training_seconds is None:
+            training_seconds = self._logger.training_seconds()
+        try:
+            for index, step in enumerate(steps):
+                batch_losses = [losses for rank_losses, _ in by_rank for losses in rank_losses[index]]
+                step_values = {name: to_number(value, read) for name, value in step.step_values.items()}
+                self._flush_step(step, batch_losses, step_values, training_seconds)
+        except NonFiniteError:
+            self._pending = []  # no later step may be logged
+            raise
+        finally:  # the steps before one that is not finite are still written
+            self.step_log.write_closed([logged for _, logged in by_rank])
+
+    def _flush_step(
+        self, step: _PendingStep, batch_losses: list[BatchLosses], step_values: dict[str, float], seconds: float
+    ) -> None:
+        """`batch_losses` are those of the step's micro-batches on every rank. All values are on the host."""
         self._check_finite(step, batch_losses, step_values)
         self._accumulator.means.add(batch_losses)
         for losses in batch_losses:
@@ -152,7 +206,7 @@ class TrainMetrics:
         step_means = RunningMeans(batch_losses)
         values = step_means.values(reserved_names=["step", *step_values]) | step_values
         self.latest = {name: value for name, value in values.items() if math.isfinite(value)}
-        self._logger.count_step(step_means.samples, self.latest)
+        self._logger.count_step(step_means.samples, self.latest, seconds)
         self.step_log.add_step(step.step, self.latest)
         if step_values.get("skipped") and "loss_scale" in step_values:
             self._logger.log_to_file(f"Step {step.step} overflowed in fp16 and was skipped; the loss scale is halved.")

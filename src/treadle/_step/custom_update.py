@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import ForwardShard
+from treadle._step.batch_losses import batch_losses
 from treadle._step.gradient_clipping import clip_gradients
 from treadle._step.optimizers import Optimizers
 from treadle._step.strategy import Strategy
@@ -24,6 +25,8 @@ class CustomUpdater(Updater):
     Treadle's part runs in a hook at the start of each `optimizer.step()`: it averages the gradients over the
     processes, calls `on_gradients`, and clips.
     """
+
+    has_loss_before_step = False
 
     def __init__(
         self,
@@ -69,8 +72,9 @@ class CustomUpdater(Updater):
         if micro_batch.samples:
             with torch.no_grad():
                 forward_output = objective.to_forward_output(result, micro_batch.samples)
-                hooks.observe(micro_batch, forward_output)
-                hooks.record(micro_batch, forward_output)
+                losses = batch_losses(micro_batch, forward_output, is_sum=objective.is_sum)
+                hooks.observe(micro_batch, forward_output, losses)
+                hooks.record(micro_batch, forward_output, losses)
 
     def _average_gradients_over_processes(self, params: list[Tensor], batch_fraction: float) -> None:
         """All-reduce the gradients, each process weighted by its fraction of the batch's samples."""

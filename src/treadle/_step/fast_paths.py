@@ -7,6 +7,7 @@ Neither is taken once the user has wrapped, replaced or hooked a function that i
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
+from operator import attrgetter, itemgetter
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -16,8 +17,11 @@ from torch.optim import Adam, AdamW, Optimizer
 from torch.overrides import has_torch_function_unary
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+_ADAM_GLOBALS = vars(sys.modules[Adam.__module__])
+_OPTIMIZER_GLOBALS = vars(sys.modules[Optimizer.__module__])
+_GRADIENT_OF = attrgetter("grad")
+_DTYPE_AND_DEVICE_OF = attrgetter("dtype", "device")
+_MOMENTS_AND_STEP_OF = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 def backward(loss: Tensor) -> None:
@@ -69,15 +73,16 @@ def _is_unmodified_adam(optimizer: Optimizer) -> bool:
     """Return whether it is torch's Adam or AdamW, and no scheduler, profiler or user wraps or hooks its `step`."""
     if type(optimizer) not in (Adam, AdamW) or "step" in vars(optimizer) or torch.autograd._profiler_enabled():
         return False
-    functional_adam = vars(sys.modules[Adam.__module__])["adam"]
-    if not (_is_from_torch(type(optimizer).step) and _is_from_torch(functional_adam)):
+    if not (_is_from_torch(type(optimizer).step) and _is_from_torch(_ADAM_GLOBALS["adam"])):
         return False
     # If torch has renamed a dict of hooks, it is taken to hold some.
     attributes = vars(optimizer)
-    module_globals = vars(sys.modules[Optimizer.__module__])
-    has_hooks = any(attributes.get(name, True) for name in _HOOKS)
-    has_global_hooks = any(module_globals.get(name, True) for name in _GLOBAL_HOOKS)
-    return not (has_hooks or has_global_hooks)
+    return not (
+        attributes.get("_optimizer_step_pre_hooks", True)
+        or attributes.get("_optimizer_step_post_hooks", True)
+        or _OPTIMIZER_GLOBALS.get("_global_optimizer_pre_hooks", True)
+        or _OPTIMIZER_GLOBALS.get("_global_optimizer_post_hooks", True)
+    )
 
 
 class _FusedAdamCall(NamedTuple):
@@ -101,11 +106,10 @@ def _fused_adam_calls(optimizer: Optimizer) -> list[_FusedAdamCall]:
             return []
 
         params = [param for param in group["params"] if param.grad is not None]
-        states: list[Any] = [optimizer.state.get(param) for param in params]
+        states: list[Any] = list(map(optimizer.state.get, params))
         if not all(states):  # a parameter's first step creates its state
             return []
-        tensor_types = {(type(param), param.dtype, param.device) for param in params}
-        if len(tensor_types) > 1 or any(cls is not nn.Parameter for cls, _, _ in tensor_types):
+        if len(set(map(_DTYPE_AND_DEVICE_OF, params))) > 1 or set(map(type, params)) - {nn.Parameter}:
             return []
 
         kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
@@ -123,15 +127,16 @@ def _fused_adam_calls(optimizer: Optimizer) -> list[_FusedAdamCall]:
 
 
 def _launch(calls: Iterable[_FusedAdamCall]) -> None:
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):  # `no_grad` takes twice as long
         for kernel, params, states, options in calls:
             if not params:
                 continue
-            grads = [param.grad for param in params]
-            exp_avgs = [state["exp_avg"] for state in states]
-            exp_avg_sqs = [state["exp_avg_sq"] for state in states]
-            steps = [state["step"] for state in states]
-            torch._foreach_add_(steps, 1)
+            grads = list(map(_GRADIENT_OF, params))
+            exp_avgs, exp_avg_sqs, steps = zip(*map(_MOMENTS_AND_STEP_OF, states), strict=True)
+            if params[0].is_cpu:  # there each 1 would be wrapped in a new tensor
+                torch._foreach_add_(steps, [_ONE] * len(steps))
+            else:
+                torch._foreach_add_(steps, 1)
             kernel(params, grads, exp_avgs, exp_avg_sqs, [], steps, **options)  # the empty list is for amsgrad
 
 

@@ -43,6 +43,9 @@ class GradientAccumulator:
         """Return whether the collate function has dropped every sample of the batch, on every process."""
         return micro_batches[0].is_empty
 
+    def refuse_hidden_state(self, micro_batches: list[MicroBatch], seed_key: _seeding.Key) -> None:
+        """With `invariant=True`, raise if the objective remembers its earlier calls. Otherwise it may."""
+
     def accumulate(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
     ) -> Iterator[tuple[MicroBatch, ForwardOutput]]:

@@ -23,10 +23,10 @@ def clip_gradients(
 
     local_gradients = [local_shard(gradient) for gradient in gradients] if world.size > 1 else gradients
     dense_values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in local_gradients]
-    norms = torch._foreach_norm(dense_values)
     if max_norm is None and world.size == 1 and device.type == "cpu":
-        return math.hypot(*map(float, norms))
+        return math.hypot(*map(Tensor.item, map(torch.linalg.vector_norm, dense_values)))
 
+    norms = torch._foreach_norm(dense_values)
     total_norm = torch.linalg.vector_norm(torch.stack(norms))  # a third of `get_total_norm`'s time
     is_sharded = local_gradients[0] is not gradients[0]
     if is_sharded:

@@ -29,6 +29,7 @@ class LossWeighting:
 
     def __init__(self, loss: Callable[..., Any]) -> None:
         self._loss = loss
+        self._keywords: dict[str, Any] | None = None if isinstance(loss, nn.Module) else getattr(loss, "keywords", {})
         self._name = _torch_loss_name(loss)
         self._is_classification = self._name in _CLASSIFICATION_LOSSES
         reduction = self._option("reduction", "mean") if self._name else "mean"
@@ -119,9 +120,7 @@ class LossWeighting:
 
     def _option(self, name: str, default: object) -> Any:
         """Return a module's attribute, or a `partial`'s keyword argument."""
-        if isinstance(self._loss, nn.Module):
-            return getattr(self._loss, name, default)
-        return getattr(self._loss, "keywords", {}).get(name, default)
+        return getattr(self._loss, name, default) if self._keywords is None else self._keywords.get(name, default)
 
 
 def _torch_loss_name(loss: Callable[..., Any]) -> str | None:

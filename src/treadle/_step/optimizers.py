@@ -65,7 +65,9 @@ class Optimizers:
 
     def has_changed(self) -> bool:
         """Return whether they hold other parameters than at the last `refresh`. A callback may have added a group."""
-        return self._param_ids != [id(param) for group in self.groups for param in group["params"]]
+        return self._param_ids != [
+            id(param) for optimizer in self.all for group in optimizer.param_groups for param in group["params"]
+        ]
 
     def refresh(self) -> None:
         """Bring `parameters` and `names` up to date with the parameter groups.

@@ -2,27 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 from treadle import _nest, _seeding
 from treadle._data.batch import MicroBatch
+from treadle._step.batch_losses import BatchLosses, batch_losses
 from treadle._step.gradient_clipping import clip_gradients
 from treadle._step.model_calls import snapshot_vars
 from treadle._step.result import ForwardOutput
-from treadle._step.updater import StepValues, UpdateHooks, Updater
+from treadle._step.updater import NonFiniteStep, StepValues, UpdateHooks, Updater
 
-_ForwardPass = tuple[MicroBatch, ForwardOutput]
-
-
-class NonFiniteStep(NamedTuple):
-    """Why a step was skipped."""
-
-    problem: str
-    """In words, such as `the loss is nan`."""
-    suspects: list[int]
-    """The positions in the batch of the samples whose own data or loss is not finite."""
+_ForwardPass = tuple[MicroBatch, ForwardOutput, BatchLosses]
 
 
 class SkippingUpdater(Updater):
@@ -30,13 +21,6 @@ class SkippingUpdater(Updater):
 
     The decision needs the step's loss on the host, so on a GPU every step waits for the device.
     """
-
-    max_skips = 0
-    """The Trainer's `skip_nonfinite`."""
-    num_skipped = 0
-    """The run's skips so far. Once they are used up, a step that is not finite ends the run as it does by default."""
-    last_skip: NonFiniteStep | None = None
-    """Why the last step was skipped, if it was. The caller takes it, and sets it back to None."""
 
     def _backward_and_step(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key, hooks: UpdateHooks, step_values: StepValues
@@ -48,18 +32,19 @@ class SkippingUpdater(Updater):
         restore_attributes = snapshot_vars(self._objective.modules(), ())  # or into a running mean that is no buffer
         forward_passes = []
         for micro_batch, forward_output in self._forward_passes(micro_batches, seed_key):
-            hooks.observe(micro_batch, forward_output)
+            losses = batch_losses(micro_batch, forward_output, is_sum=self._objective.is_sum)
+            hooks.observe(micro_batch, forward_output, losses)
             if not hooks.records_outputs:  # those of all the micro-batches would be in memory at once
                 forward_output = forward_output._replace(output=None)
-            forward_passes.append((micro_batch, forward_output))
+            forward_passes.append((micro_batch, forward_output, losses))
 
         problem = next(filter(None, self._world.gather(_describe_non_finite_loss(forward_passes))), None)
         is_left_to_loss_scaling = self.scaler.is_enabled()
         if problem is None and not is_left_to_loss_scaling and not self._is_gradient_finite():
             problem = "the gradient is not finite"
         if problem is None:
-            for micro_batch, forward_output in forward_passes:
-                hooks.record(micro_batch, forward_output)
+            for forward_pass in forward_passes:
+                hooks.record(*forward_pass)
             self._finish_gradients(seed_key, hooks, step_values)
             self._step_optimizers(step_values)
             return
@@ -86,7 +71,7 @@ class SkippingUpdater(Updater):
         """Prefer the samples whose data is not finite, since BatchNorm spreads one's NaN over every sample's loss."""
         by_data: list[int] = []
         by_loss: list[int] = []
-        for micro_batch, forward_output in forward_passes:
+        for micro_batch, forward_output, _ in forward_passes:
             by_data += _non_finite_positions(micro_batch, micro_batch.data)
             by_loss += _non_finite_positions(micro_batch, forward_output.per_sample)
         by_rank = self._world.gather((by_data, by_loss))
@@ -96,7 +81,7 @@ class SkippingUpdater(Updater):
 
 
 def _describe_non_finite_loss(forward_passes: Sequence[_ForwardPass]) -> str | None:
-    for _, forward_output in forward_passes:
+    for _, forward_output, _ in forward_passes:
         for name, term in forward_output.terms.items():
             value = term.item()
             if not math.isfinite(value) and forward_output.weights[name]:

@@ -23,6 +23,7 @@ from treadle import _seeding
 from treadle._data.batch import MicroBatch
 from treadle._distributed.world import World
 from treadle._step import fast_paths, mixed_precision
+from treadle._step.batch_losses import BatchLosses, batch_losses
 from treadle._step.ema import WeightEMA
 from treadle._step.gradient_accumulation import GradientAccumulator
 from treadle._step.gradient_clipping import clip_gradients
@@ -39,14 +40,23 @@ StepValues = dict[str, Any]
 class UpdateHooks(NamedTuple):
     """What an update calls on its way."""
 
-    record: Callable[[MicroBatch, ForwardOutput], None]
+    record: Callable[[MicroBatch, ForwardOutput, BatchLosses], None]
     """Receives each micro-batch with its losses and outputs, for the metrics. A skipped step gives none."""
-    observe: Callable[[MicroBatch, ForwardOutput], None] = lambda micro_batch, forward_output: None
+    observe: Callable[[MicroBatch, ForwardOutput, BatchLosses], None] = lambda *_: None
     """Receives the same before `on_gradients`, also in a step that is then skipped."""
     on_gradients: Callable[[], None] = lambda: None
     """Called when the gradients are complete and unscaled, before clipping."""
     records_outputs: bool = True
     """Whether `record` reads the model's outputs."""
+
+
+class NonFiniteStep(NamedTuple):
+    """Why a step was skipped."""
+
+    problem: str
+    """In words, such as `the loss is nan`."""
+    suspects: list[int]
+    """The positions in the batch of the samples whose own data or loss is not finite."""
 
 
 class RetryWithSmallerMicroBatch(Exception):
@@ -62,6 +72,15 @@ class Updater:
         clip: The largest gradient norm, or None for no gradient clipping.
         ema: The EMA's decay, or None for no EMA.
     """
+
+    has_loss_before_step = True
+    """Whether the batch's loss is known when `on_gradients` is called."""
+    max_skips = 0
+    """The Trainer's `skip_nonfinite`. Only `SkippingUpdater` skips steps."""
+    num_skipped = 0
+    """The run's skips so far. Once they are used up, a step that is not finite ends the run as it does by default."""
+    last_skip: NonFiniteStep | None = None
+    """Why the last step was skipped, if it was. The caller takes it, and sets it back to None."""
 
     def __init__(self, strategy: Strategy, optimizers: Optimizers, clip: float | None, ema: float | None) -> None:
         if clip is not None and not clip > 0:
@@ -126,8 +145,9 @@ class Updater:
     ) -> None:
         """Compute the gradients, clip them, and step the optimizers. The subclasses replace this part."""
         for micro_batch, forward_output in self._forward_passes(micro_batches, seed_key):
-            hooks.observe(micro_batch, forward_output)
-            hooks.record(micro_batch, forward_output)
+            losses = batch_losses(micro_batch, forward_output, is_sum=self._objective.is_sum)
+            hooks.observe(micro_batch, forward_output, losses)
+            hooks.record(micro_batch, forward_output, losses)
         self._finish_gradients(seed_key, hooks, step_values)
         self._step_optimizers(step_values)
 

@@ -5,8 +5,7 @@ A checkpoint stores each schedule under its class's name, so those names must no
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.callbacks import Callback
 from treadle.errors import SettingError
@@ -14,8 +13,7 @@ from treadle.errors import SettingError
 _SAMPLED_STEPS = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)
 
 
-@dataclass(frozen=True)
-class Clock:
+class Clock(NamedTuple):
     """The progress and the length of a run."""
 
     step: int

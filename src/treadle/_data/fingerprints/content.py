@@ -25,6 +25,7 @@ from treadle._data.fingerprints.held_arrays import (
     MAX_ARRAY_ELEMENTS,
     MAX_DEPTH,
     MAX_FIELDS,
+    checksums_of_held_arrays,
     hashed_key,
     is_map_style,
     summarise_held_arrays,
@@ -114,6 +115,8 @@ def _load_and_summarise(
     is_in_memory = base_type in _IN_MEMORY_TYPES
     group_ends = _GROUP_ENDS_IN_MEMORY if type(dataset) in (list, tuple) else _GROUP_ENDS
     indices = _spread_indices(len(dataset), group_ends[-1])
+    may_run_users_code = not is_in_memory or collate_fn not in (None, default_collate)
+    checksums = checksums_of_held_arrays(dataset) if may_run_users_code else {}
     reader = _SampleReader(dataset, collate_fn, seed, is_in_memory=is_in_memory)
     content_by_field: dict[str, ContentFingerprint] = {}
     unrepeatable_fields: set[str] = set()
@@ -127,7 +130,7 @@ def _load_and_summarise(
                 content_by_field.setdefault(field, {})[f"{label}/{field}"] = summary
 
     def content_so_far(*, may_have_changed: bool) -> ContentFingerprint:
-        has_cache = may_have_changed and held_arrays and summarise_held_arrays(dataset, in_order=True) != held_arrays
+        has_cache = may_have_changed and held_arrays and checksums_of_held_arrays(dataset) != checksums
         content: ContentFingerprint = {}
         for field in sorted(content_by_field.keys() - unrepeatable_fields):
             content |= content_by_field[field]

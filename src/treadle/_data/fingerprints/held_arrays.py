@@ -1,6 +1,7 @@
 """Summaries of the arrays that a dataset holds in memory, such as its labels. No sample is loaded for them."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -32,6 +33,16 @@ def summarise_held_arrays(dataset: object, *, in_order: bool) -> dict[str, Summa
             elif thinned.shape == tuple(values.shape):
                 summaries[name] = summarise([np.sort(thinned, axis=None)], max_elements=MAX_ARRAY_ELEMENTS)
     return summaries
+
+
+def checksums_of_held_arrays(dataset: object) -> dict[str, tuple[tuple[int, ...], int]]:
+    """Return the shape and a checksum of all that the summaries read. They tell a change in this process, and fast."""
+    checksums = {}
+    with suppress(Exception):
+        for name, values in _held_arrays(dataset, None, "held", 0):
+            if (thinned := as_array(values, MAX_ARRAY_ELEMENTS)) is not None:
+                checksums[name] = (thinned.shape, zlib.crc32(np.ascontiguousarray(thinned).data))
+    return checksums
 
 
 def is_map_style(dataset: object) -> bool:

@@ -61,7 +61,8 @@ def summarise(values: Iterable[object], *, max_elements: int, may_be_images: boo
             hasher.update(array.astype("<i8").tobytes())
     summary: Summary = {"hash": hasher.hexdigest()[:16]}
     if sum(map(len, floats)) > 1:
-        summary["projections"], summary["tolerance"] = _project(np.concatenate(floats), rounding, has_images=has_images)
+        joined = floats[0] if len(floats) == 1 else np.concatenate(floats)
+        summary["projections"], summary["tolerance"] = _project(joined, rounding, has_images=has_images)
     return summary
 
 
@@ -127,15 +128,15 @@ def _project(values: np.ndarray, rounding: float, *, has_images: bool) -> tuple[
     table = np.zeros((math.ceil(len(values) / _TABLE_WIDTH), _TABLE_WIDTH))
     flat = table.reshape(-1)[: len(values)]
     flat[:] = values
-    np.nan_to_num(flat, copy=False, nan=-math.pi, posinf=1e9, neginf=-1e9)
+    if not np.isfinite(values).all():
+        np.nan_to_num(flat, copy=False, nan=-math.pi, posinf=1e9, neginf=-1e9)
     if values.dtype != np.uint8:
         np.arcsinh(flat, out=flat)  # so that a column of large numbers does not drown the others
     # Each direction is the outer product of two short vectors, which is as good here and costs no memory.
     by_row = np.einsum("rc,dc->dr", table, _weights("columns", _TABLE_WIDTH))
     projections = (by_row * _weights("rows", len(table))).sum(axis=1)
-    tolerance = rounding * math.sqrt(np.square(flat).sum())
-    if has_images:
-        tolerance += _DECODING_TOLERANCE * float(flat.std()) * math.sqrt(len(flat))
+    tolerance = _DECODING_TOLERANCE * float(flat.std()) * math.sqrt(len(flat)) if has_images else 0.0
+    tolerance += rounding * math.sqrt(np.square(flat, out=flat).sum())
     count = min(_NUM_DIRECTIONS, max(len(values) // 4, 1))  # far fewer than the values, which then stay unknown
     return projections[:count].tolist(), float(f"{tolerance:.1g}")
 

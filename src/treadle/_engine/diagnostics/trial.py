@@ -11,7 +11,8 @@ from treadle._data.batch import Batch, MicroBatch
 from treadle._engine.callback_list import CallbackList
 from treadle._engine.resume.signature import refuse_lazy_layers
 from treadle._engine.trainer_state import TrainerState
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, Scores
+from treadle._scoring.accumulator import MetricAccumulator, Scores
+from treadle._step.batch_losses import BatchLosses
 from treadle._step.ema import WeightEMA
 from treadle._step.model_calls import restoring_vars
 from treadle._step.objective import Objective
@@ -85,8 +86,9 @@ def trial_step(
     """Update the weights, and return the batch's loss and metrics over all the processes. `accumulator` is empty."""
     local_losses: list[BatchLosses] = []
 
-    def record(micro_batch: MicroBatch, forward_output: ForwardOutput) -> None:
-        local_losses.append(accumulator.add_micro_batch(micro_batch, forward_output).on_host())
+    def record(micro_batch: MicroBatch, forward_output: ForwardOutput, losses: BatchLosses) -> None:
+        accumulator.update_metrics(micro_batch, forward_output)
+        local_losses.append(losses.on_host())
 
     lr_factors = [lr_factor] * len(state.updater.optimizers.all)
     state.updater.update(batch.micro_batches, state.seed.value, step, lr_factors, UpdateHooks(record))
