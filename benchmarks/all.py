@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 MEASURES = [
+    "steps.py run",
     "steps.py tiny",
     "steps.py resnet",
     "image_pipeline.py",

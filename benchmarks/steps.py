@@ -1,19 +1,28 @@
-"""The time of a training step, beside a plain loop and other trainers: `python benchmarks/steps.py tiny|resnet`.
+"""The time of training, beside a plain loop and other trainers: `python benchmarks/steps.py run|tiny|resnet`.
+
+`run` is the CPU time of a whole short run, from making the trainer until it returns. `tiny` and `resnet` time a step
+from within each loop, without its start and its end.
 
 Treadle has its logs, checkpoints, report and exactness on. The others have all logging, checkpoints and progress bars
-off. Those that are not installed are left out. Each is timed from within its own loop, without its start-up.
+off. Those that are not installed are left out.
 """
 
 import argparse
+import gc
+import io
 import logging
 import multiprocessing
+import os
+import resource
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
-import timm
 import torch
 from _timing import in_turns, show, synchronize
 from torch import nn
@@ -23,6 +32,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import treadle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TINY_STEPS = 3000
 
 
 class PlainDataset(Dataset):
@@ -148,19 +158,92 @@ def quietly_on_one_thread():
     warnings.simplefilter("ignore")
 
 
+def tiny_loader(dataset_class, steps=TINY_STEPS):
+    return DataLoader(dataset_class(torch.randn(32 * steps, 32), torch.randint(10, (32 * steps,))), 32, shuffle=True)
+
+
+def installed_peers():
+    """Return each one's function, and the module that has its trainer."""
+    peers = {
+        "Ignite": (ignite, "ignite.engine"),
+        "Accelerate": (accelerate, "accelerate"),
+        "Lightning": (lightning, "lightning"),
+        "Hugging Face Trainer": (hugging_face, "transformers.trainer"),
+    }
+    if not find_spec("accelerate"):
+        del peers["Hugging Face Trainer"]
+    return {name: peer for name, peer in peers.items() if find_spec(peer[1].partition(".")[0])}
+
+
+def bare_loop(model, optimizer, loader):
+    for inputs, labels in loader:
+        loss = cross_entropy(model(inputs), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def ours_by_default(model, optimizer, loader):
+    treadle.Trainer(model, optimizer, loss=cross_entropy, run_dir="run").fit(loader, epochs=1)
+
+
+def cpu_seconds():
+    """Of all threads of this process, and of its children that have ended."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def whole_run(train):
+    def arguments(steps):
+        model = mlp()
+        return model, torch.optim.AdamW(model.parameters(), fused=True), tiny_loader(PlainDataset, steps)
+
+    bare_loop(*arguments(10))  # torch's own first use is nobody's cost
+    timed_arguments = arguments(TINY_STEPS)
+    gc.collect()  # nor is the garbage of the imports
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+    ):
+        start = cpu_seconds()
+        train(*timed_arguments)
+        return cpu_seconds() - start
+
+
+def whole_run_in_a_fork(train, module):
+    """So each run is its process's first, and pays for all that is done once but for importing `module`."""
+    import_module("torch._dynamo")  # as any optimizer does
+    import_module(module)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        return fork.submit(whole_run, train).result()
+
+
+def run(rounds):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    trainers = {"plain loop": (bare_loop, "torch"), "Treadle": (ours_by_default, "treadle._trainer")}
+
+    def measure(pool, train, module):
+        return pool.submit(whole_run_in_a_fork, train, module).result()
+
+    with ExitStack() as stack:
+        contenders = {}
+        for name, trainer in (trainers | installed_peers()).items():
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quietly_on_one_thread)
+            contenders[name] = partial(measure, stack.enter_context(pool), *trainer)
+        title = f"{TINY_STEPS:,} steps of a 32-64-10 MLP on a Dataset of one's own, with the start and the end"
+        show(title, in_turns(contenders, rounds, warm=False), "CPU s")
+
+
 def tiny_step(train, dataset_class):
-    data = dataset_class(torch.randn(32 * 3000, 32), torch.randint(10, (32 * 3000,)))
-    return 1e6 * timed(train, mlp, DataLoader(data, 32, shuffle=True))
+    return 1e6 * timed(train, mlp, tiny_loader(dataset_class))
 
 
 def tiny(rounds):
     """Each has a process of its own: after Lightning has run in one, a plain loop there is a fifth slower."""
-    peers = {"Ignite": ignite, "Accelerate": accelerate, "Lightning": lightning, "Hugging Face Trainer": hugging_face}
-    packages = "ignite", "accelerate", "lightning", "accelerate"
     trainers = {"plain loop": plain, **treadle_variants()}
-    trainers |= {
-        name: train for (name, train), package in zip(peers.items(), packages, strict=True) if find_spec(package)
-    }
+    trainers |= {name: train for name, (train, _) in installed_peers().items()}
     pools = {name: multiprocessing.get_context("spawn").Pool(1, quietly_on_one_thread) for name in trainers}
     for dataset_class in (TensorDataset, PlainDataset):
         contenders = {
@@ -174,6 +257,8 @@ def tiny(rounds):
 
 
 def resnet(rounds):
+    import timm
+
     inputs = torch.randn(16 * (8 if DEVICE == "cpu" else 200), 128, 128, 3).permute(0, 3, 1, 2)
     loader = DataLoader(
         PlainDataset(inputs, torch.randint(10, (len(inputs),))), 16, shuffle=True, pin_memory=DEVICE == "cuda"
@@ -198,8 +283,8 @@ def resnet(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["tiny", "resnet"])
+    parser.add_argument("model", choices=["run", "tiny", "resnet"])
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     quietly_on_one_thread()
-    {"tiny": tiny, "resnet": resnet}[arguments.model](arguments.rounds)
+    {"run": run, "tiny": tiny, "resnet": resnet}[arguments.model](arguments.rounds)

@@ -39,6 +39,7 @@ from treadle._engine.schedule_list import ScheduleArgument, ScheduleList
 from treadle._engine.session import FitSession, StopRequest
 from treadle._engine.stored_state import stored_progress
 from treadle._engine.trainer_state import TrainerState
+from treadle._logging.name_lists import first_names
 from treadle._logging.pictures import Picture
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal
@@ -333,8 +334,7 @@ class Trainer:
             else:
                 missing = self._state.kept_weights.load(read(), source, strict=strict, only_tensors=False)
         if missing:
-            more = " and more" if len(missing) > _MAX_NAMES_SHOWN else ""
-            self.print(f"{source} has no weights that fit {', '.join(missing[:_MAX_NAMES_SHOWN])}{more}.")
+            self.print(f"{source} has no weights that fit {first_names(missing, _MAX_NAMES_SHOWN)}.")
 
     def averaged(self) -> AbstractContextManager[None]:
         """Return a context within which the model holds the EMA of its weights. The trained ones return afterwards."""

@@ -21,6 +21,7 @@ from treadle._checkpoint.paths import (
 from treadle._checkpoint.shard_files import find_shard
 from treadle._checkpoint.store import Checkpoint, CheckpointStore
 from treadle._run.confinement import require_confined, require_no_links
+from treadle._urls import as_url
 from treadle.errors import RunError, SettingError, did_you_mean
 
 KeptWeightsIndex = tuple[Mapping[str, str], Mapping[str, str]]
@@ -93,19 +94,22 @@ def read_weights_and_extras(
         run: the run in which a label is looked up.
         live: what a run in progress has kept, which is ahead of its newest checkpoint.
     """
-    if isinstance(source, str):
-        if run and live:
-            live_files, _ = live
-            if source in live_files:
-                return _read_kept(run, source, live, also_has=["last"], deferred=deferred)
-        if _is_label(source):
-            if run is None:
-                raise SettingError(f"There are no {source!r} weights yet: fit first, or give the Trainer a run_dir.")
-            return _read_label(run, source, deferred=deferred)
-    return _read_path(Path(source).expanduser(), deferred=deferred)
+    if not is_label(source, live):
+        return _read_path(Path(source).expanduser(), deferred=deferred)
+    label = str(source)
+    if run is None:
+        raise SettingError(f"There are no {label!r} weights yet: fit first, or give the Trainer a run_dir.")
+    if live and label in live[0]:
+        return _read_kept(run, label, live, also_has=["last"], deferred=deferred)
+    return _read_label(run, label, deferred=deferred)
 
 
-def _is_label(source: str) -> bool:
+def is_label(source: str | Path, live: KeptWeightsIndex | None) -> bool:
+    """Return whether `source` names weights within a run, as `"best"` does, and is no path or URL."""
+    if not isinstance(source, str) or as_url(source):
+        return False
+    if live and source in live[0]:
+        return True
     path = Path(source).expanduser()
     has_colon = ":" in source[2:]  # but for that of a Windows drive
     looks_like_path = not has_colon and (path.exists() or path.suffix or path.name != source)

@@ -17,8 +17,9 @@ from treadle._data.collating import CollateFn, collate_micro_batch
 from treadle.errors import TreadleError
 
 _CANARY_KEY = (0, "canary")
-_TORCH_DRAW = torch.zeros((), dtype=torch.float64, device="cpu")
-"""Drawing into this takes a third of the time of `torch.rand`."""
+with torch.inference_mode(False):  # or an import within that mode would make it read-only
+    _TORCH_DRAW = torch.zeros((), dtype=torch.float64, device="cpu")
+    """Drawing into this takes a third of the time of `torch.rand`."""
 
 
 class BatchRequest(NamedTuple):

@@ -112,14 +112,16 @@ class MapStyleFeed:
         """Yield batches without end. The indices come in chunks: a whole epoch's, or a part of a very long epoch's."""
         order = self._order
         chunk: IndexChunk | None = None
+        chunk_numbers = range(0)
         batches: Iterator[Batch] | None = None
         sharding = BatchSharding()
         with closing(self):
             self._reader.require_restored()
             while True:
-                if chunk is None or not chunk.holds(epoch, batch_number):
+                if chunk is None or epoch != chunk.epoch or batch_number not in chunk_numbers:
                     previous_chunk = chunk
                     chunk = self._begin_chunk(epoch, batch_number)
+                    chunk_numbers = range(chunk.start, chunk.stop)
                     if not self._was_prefetched(chunk, previous_chunk):
                         batches = None
                 elif self._reader.needs_tracking():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from treadle._checkpoint.hashing import on_main_sharing_hashing
-from treadle._checkpoint.sources import KeptWeightsIndex, StoredWeights, read_weights_and_extras
+from treadle._checkpoint.sources import KeptWeightsIndex, StoredWeights, is_label, read_weights_and_extras
 from treadle._data.feeds import Feed, feed_for
 from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._engine import usage_checks
@@ -42,8 +42,6 @@ from treadle._urls import as_url
 from treadle._watchdog import Watchdog
 from treadle.callbacks import Loop, MLflow, WandB
 from treadle.errors import SettingError
-
-_LABELS = ("best", "last", "ema")
 
 Loader = Iterable[Any]
 """A `DataLoader`, or any other iterable of batches."""
@@ -157,17 +155,17 @@ class FitRunner:
         """
         run = self.run_dir
         path = local_path(source)
-        is_label = isinstance(source, str) and not as_url(source) and (source in _LABELS or not path.exists())
-        is_own = run is not None and (is_label or (path.is_relative_to(run) and not as_url(source)))
+        has_label = is_label(source, live)
+        is_own = run is not None and (has_label or (path.is_relative_to(run) and not as_url(source)))
         world = self.strategy.world
         is_downloaded = False
         if self.session and is_own:  # the store may be behind rank 0's folder
             if not self.session.remote.is_on_one_disk:
                 return world.on_main(partial(read_weights_and_extras, source, run, live))
-        elif run and is_label and locate(run):
+        elif run and has_label and locate(run):
             run = downloads.enter_context(reading.fetched(run, reading.weights(str(source))))
             is_downloaded = True
-        elif not is_label and locate(path):
+        elif not has_label and locate(path):
             source = downloads.enter_context(reading.fetched(path, reading.weights()))
             is_downloaded = True
         read = partial(read_weights_and_extras, source, run, live, deferred=self.strategy.is_sharded)

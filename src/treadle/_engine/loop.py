@@ -102,7 +102,8 @@ def _update_weights(
     Return the batch as it was finally split, and the step's values, such as the learning rate and the gradient's norm.
     """
     state = session.state
-    lr_factors = state.schedules.lr_factors(session.plan.clock(state.progress))
+    schedules = state.schedules
+    lr_factors = schedules.lr_factors(session.plan.clock(state.progress)) if schedules.all else schedules.unit_factors
     hooks = session.update_hooks
     while True:
         try:

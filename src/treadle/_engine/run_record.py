@@ -16,6 +16,7 @@ from treadle._engine.score_names import ema_set_name
 from treadle._engine.trainer_state import TrainerState
 from treadle._logging import pictures
 from treadle._logging.log_files import LogFiles
+from treadle._logging.name_lists import first_names
 from treadle._logging.run_logger import RunLogger
 from treadle._remote import reading
 from treadle._run.files import reporting_write_errors, to_json
@@ -205,9 +206,9 @@ class RunRecord:
         suspects = [samples[position] if has_names else f"row {position}" for position in skip.suspects]
         text = f"Step {step:,} was skipped ({self._state.progress.num_skipped} of at most {limit}): {skip.problem}."
         if suspects and len(suspects) != len(samples):
-            text += f" Not finite by themselves: {_first_names(suspects)}."
+            text += f" Not finite by themselves: {first_names(suspects, _MAX_NAMES_SHOWN)}."
         elif samples:
-            text += f" Its samples: {_first_names(samples)}."
+            text += f" Its samples: {first_names(samples, _MAX_NAMES_SHOWN)}."
         self.logger.log_message(text, "yellow")
         if samples:
             self.logger.log_to_file(f"All the samples of step {step:,}: {', '.join(samples)}")
@@ -290,11 +291,6 @@ class RunRecord:
             self.logger.log_message(
                 f"Resuming {self.folder} at step {progress.step:,}, in epoch {progress.epoch + 1}.", "bold"
             )
-
-
-def _first_names(names: list[str]) -> str:
-    listed = ", ".join(names[:_MAX_NAMES_SHOWN])
-    return f"{listed} and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else listed
 
 
 def _class_names(metrics: Mapping[str, object]) -> dict[str, list[str]]:

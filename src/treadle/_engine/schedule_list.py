@@ -37,6 +37,8 @@ class ScheduleList:
             self.all = as_schedules(argument)
             self._by_optimizer = [self.all for _ in keys]
         self._keys = keys
+        self.unit_factors: Sequence[float] = [1] * len(keys)
+        """What `lr_factors` gives without any schedule."""
 
         for schedule in self.all:
             if isinstance(schedule, TorchSchedule):

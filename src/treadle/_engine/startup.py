@@ -14,11 +14,14 @@ from treadle._engine.micro_batch import MicroBatchSize
 from treadle._engine.resume.restore import CheckpointRestorer
 from treadle._engine.resume.start import call_on_start, start_or_resume
 from treadle._engine.validation_check import check_validation_sets
+from treadle._logging.name_lists import first_names
 from treadle._remote.location import locate
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:
     from treadle._engine.session import FitSession
+
+_MAX_LAYERS_NAMED = 3
 
 
 class SessionStartup:
@@ -132,10 +135,8 @@ class SessionStartup:
             self._world.on_main(session.plan.train.refuse_if_unrepeatable)
         history_rows.check_watched_names(session.state, session.plan, session.evaluator)
         if layers := session.state.training_mode.eval_layer_names():
-            more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
-            session.logger.log_message(
-                f"Left in evaluation mode by the script, and trained so: {', '.join(layers[:3])}{more}."
-            )
+            names = first_names(layers, _MAX_LAYERS_NAMED)
+            session.logger.log_message(f"Left in evaluation mode by the script, and trained so: {names}.")
 
     def _save_first_checkpoint(self) -> None:
         """Save a new run, or one with newly accepted changes, unless that has been done."""

@@ -5,7 +5,7 @@ micro-batch's term is multiplied by its fraction of the whole batch's weight, so
 of one large batch, also when the micro-batches differ in size.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from operator import add
 
@@ -48,13 +48,25 @@ class GradientAccumulator:
 
     def accumulate(
         self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
+    ) -> Iterable[tuple[MicroBatch, ForwardOutput]]:
+        """Run each micro-batch forward and backward. Give those that have samples, each with its forward output."""
+        if len(micro_batches) > 1 or self._world.size > 1:
+            return self._accumulate_parts(micro_batches, seed_key)
+        (micro_batch,) = micro_batches
+        forward_output = self._forward(self._objective, micro_batch, seed_key, is_split=False)
+        # A term of weight 0, such as one whose labels are all ignored, gets the factor 0.
+        factors = {name: (forward_output.weights[name] > 0) * 1 for name in forward_output.terms}
+        backward_weighted(forward_output.terms, factors, self._scale_loss)
+        return [(micro_batch, forward_output)] if micro_batch.samples else []
+
+    def _accumulate_parts(
+        self, micro_batches: list[MicroBatch], seed_key: _seeding.Key
     ) -> Iterator[tuple[MicroBatch, ForwardOutput]]:
-        """Run each micro-batch forward and backward. Yield those that have samples, each with its forward output."""
+        """Do that for a batch that is split, into micro-batches or over processes. Each part needs its weight."""
         module = self._strategy.training_module()
         # DDP and FSDP average the processes' gradients. Each loss is multiplied by their number to make that a sum.
         world_size = self._world.size
         is_split = len(micro_batches) > 1
-        needs_no_weighting = self._objective.is_sum or (not is_split and world_size == 1)
         weight_so_far: Weight = 0
         total_weights: dict[str, Tensor] = {}
 
@@ -66,7 +78,7 @@ class GradientAccumulator:
                 weights = forward_output.weights
                 self._strategy.check_graph(terms.values())
 
-                if needs_no_weighting:
+                if self._objective.is_sum:
                     # A term of weight 0, such as a dummy micro-batch's, gets the factor 0.
                     factors = {name: (weights[name] > 0) * world_size for name in terms}
                 elif total_weights or (index == 0 and self._any_rank_has_per_term_weights(forward_output)):

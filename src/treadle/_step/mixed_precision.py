@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from treadle.errors import SettingError
 
 _AUTOCAST_DTYPES = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_AUTOCAST = nullcontext()
 
 
 def check_precision(precision: str) -> None:
@@ -23,7 +24,7 @@ def autocast(precision: str, device: torch.device, *, cache: bool) -> AbstractCo
     """Return the context for a forward pass. It does nothing in fp32 and tf32."""
     dtype = _AUTOCAST_DTYPES[precision]
     if dtype is None:
-        return nullcontext()
+        return _NO_AUTOCAST
     return torch.autocast(device.type, dtype, cache_enabled=cache)
 
 

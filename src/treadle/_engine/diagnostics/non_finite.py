@@ -15,6 +15,7 @@ from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
 from treadle._data.map_style import MapStyleFeed
 from treadle._engine.session import FitSession
+from treadle._logging.name_lists import first_names
 from treadle._step.objective import Objective
 from treadle.errors import NonFiniteError
 
@@ -72,13 +73,11 @@ def _name_faulty_samples(feed: Feed, batch: Batch, find_fault: Callable[[MicroBa
         return "No sample does it by itself."
     if len(faulty_rows) == len(samples) and len(samples) > 1:
         return "Every sample does it by itself."
-    shown_rows = faulty_rows[:_MAX_SAMPLES_NAMED]
     if isinstance(feed, MapStyleFeed) and len(batch.indices) > max(faulty_rows):
-        names = [feed.name_sample(batch.indices[row]) for row in shown_rows]
+        names = [feed.name_sample(batch.indices[row]) for row in faulty_rows]
     else:
-        names = [f"row {row}" for row in shown_rows]
-    more = " and more" if len(faulty_rows) > len(shown_rows) else ""
-    return f"The sample(s) that cause it: {', '.join(names)}{more}."
+        names = [f"row {row}" for row in faulty_rows]
+    return f"The sample(s) that cause it: {first_names(names, _MAX_SAMPLES_NAMED)}."
 
 
 def _single_samples(batch: Batch) -> Iterator[MicroBatch]:
