@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import tiny
+from support.processes import on_ranks
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
@@ -78,6 +79,24 @@ def test_a_late_nan_is_named_and_nothing_after_it_is_logged_or_saved(monkeypatch
     assert tiny.logged(key="step") == list(range(1, step))
     assert tiny.record()["step"] == found_at
     assert [int(path.name.removeprefix("step-")) for path in tiny.checkpoints("run")] == [0]
+
+
+def _fit_late_and_step_by_step():
+    for folder, checkpoint_every in [("late", 33), ("step by step", 1)]:  # a save flushes all steps
+        trainer = tiny.trainer(
+            objective=with_all_kinds_of_values,
+            callbacks=[LogsTheBias()],
+            run_dir=folder,
+            checkpoint_every=checkpoint_every,
+        )
+        trainer.fit(tiny.loader(4 * 45), epochs=1)
+
+
+@pytest.mark.slow
+def test_several_processes_flush_late_to_the_same_bytes():
+    assert on_ranks(2, _fit_late_and_step_by_step)[0] == [0, 0]
+    assert tiny.logged("late", "step") == list(range(1, 46))
+    assert tiny.result("late") == tiny.result("step by step")
 
 
 @pytest.mark.gpu
