@@ -1,8 +1,8 @@
 """From a recipe's settings to its DataLoaders, and to the arguments of the Trainer and of `fit`."""
 
+import os
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from treadle._commands.config import Config
@@ -14,7 +14,8 @@ from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.training import make_schedules
 
-_MAX_DEFAULT_WORKERS = 8
+_MAX_DEFAULT_WORKERS = 14
+_CORES_FOR_TRAINING = 2
 # These settings are arguments of the Trainer, under the same names.
 _SCORING_SETTINGS = {"seed", "device", "precision", "deterministic", "micro_batch"}
 _TRAINING_SETTINGS = {
@@ -87,7 +88,10 @@ def _num_workers(settings: Settings) -> int:
         return settings.workers
     if find_device(settings.device).type == "cpu":
         return 0
-    return min(_MAX_DEFAULT_WORKERS, torch.get_num_threads())
+    from joblib import cpu_count  # it heeds a container's quota and a job's affinity
+
+    cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(_MAX_DEFAULT_WORKERS, max(cores - _CORES_FOR_TRAINING, 1))
 
 
 def _ends_with_single_sample(dataset: SizedDataset, batch_size: int) -> bool:

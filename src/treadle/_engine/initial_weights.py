@@ -14,6 +14,7 @@ from treadle._checkpoint.sources import StoredWeights, read_weights_and_extras
 from treadle._checkpoint.weights import plain_name
 from treadle._distributed.world import World
 from treadle._engine import determinism
+from treadle._logging.name_lists import first_names
 from treadle._remote import reading
 from treadle._remote.location import local_path, locate
 from treadle._step.meta_init import Initializer, MetaTensors
@@ -86,6 +87,5 @@ def _fill(
     with determinism.threads(1):  # launchers set their number by the ranks, and it changes an orthogonal matrix's bits
         uncovered = meta_tensors.initialise(world.on_main(lambda: seed), functions, weights)
     if paths and uncovered and world.is_main:
-        more = " and more" if len(uncovered) > _MAX_NAMES_SHOWN else ""
-        names = ", ".join(uncovered[:_MAX_NAMES_SHOWN])
-        warn(f"{listed_paths} has no weights that fit {names}{more}, so those are newly initialised.")
+        names = first_names(uncovered, _MAX_NAMES_SHOWN)
+        warn(f"{listed_paths} has no weights that fit {names}, so those are newly initialised.")

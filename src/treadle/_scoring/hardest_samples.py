@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from treadle._scoring.accumulator import BatchLosses
+from treadle._step.batch_losses import BatchLosses
 
 _NUM_TRACKED = 100
 _NUM_SHOWN = 20

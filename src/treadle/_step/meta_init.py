@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from treadle import _seeding
 from treadle._checkpoint.shards import is_sharded, local_rows, local_shard
 from treadle._checkpoint.weights import plain_name, sharded_like
+from treadle._logging.name_lists import first_names
 from treadle._step.model_calls import snapshot_vars
 from treadle._step.writable import is_writable
 from treadle.errors import SettingError
@@ -333,5 +334,4 @@ def _refuse_unset(names: list[str]) -> None:
 
 
 def _listed(names: list[str]) -> str:
-    more = " and more" if len(names) > _MAX_NAMES_SHOWN else ""
-    return ", ".join(names[:_MAX_NAMES_SHOWN]) + more
+    return first_names(names, _MAX_NAMES_SHOWN)

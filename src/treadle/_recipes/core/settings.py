@@ -131,7 +131,7 @@ class Settings(BaseModel):
     )
     halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
     workers: int | None = setting(
-        None, "DataLoader workers; by default none on a CPU, up to 8 for a GPU.", "free", ge=0
+        None, "DataLoader workers; by default none on a CPU, and for a GPU the spare cores, up to 14.", "free", ge=0
     )
     checkpoint_every: int | str | None = setting(
         "30s", "How often to save: in steps (200), epochs (2epochs) or time (5min); or none.", "free"
