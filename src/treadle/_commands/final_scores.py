@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import treadle
+from treadle._commands import calibrating
 from treadle._commands.console import say
 from treadle._commands.trainer_setup import make_loader
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal, class_table, score_table
+from treadle._recipes.core.decisions import scores as class_scores
+from treadle._recipes.core.decisions.calibration import to_probabilities
+from treadle._recipes.core.decisions.mixin import Classifying, as_classifier, task_of
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._report.blocks import format_interval
@@ -34,13 +38,38 @@ def score(job: Job, trainer: treadle.Trainer, dataset: SizedDataset, max_batches
     """Return the scores of the trainer's model, with confidence intervals for the headline metrics."""
     metrics = job.scoring()["metrics"]
     with_intervals = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
-    loader = make_loader(job, dataset, max_batches=max_batches)
-    return job.reporting.reported_scores(trainer.evaluate(loader, intervals=with_intervals))
+    if recipe := as_classifier(job.recipe):
+        rescored = class_scores.rescored_metrics(recipe.decision_rule().task, metrics)
+        with_intervals = [name for name in with_intervals if name.partition("/")[0] not in rescored]
+        predictions = calibrating.predictions(job, trainer, dataset, intervals=with_intervals, max_batches=max_batches)
+        scores = _with_decision_scores(job, recipe, predictions)
+    else:
+        scores = trainer.evaluate(make_loader(job, dataset, max_batches=max_batches), intervals=with_intervals)
+    return job.reporting.reported_scores(scores)
+
+
+def _with_decision_scores(job: Job, recipe: Classifying, predictions: calibrating.Predictions) -> Scores:
+    """Return the pass's scores, with those of the calibrated probabilities and the decision rule in their place."""
+    own_scores, outputs, targets, groups = predictions
+    rule = recipe.decision_rule()
+    scores = class_scores.decision_scores(
+        rule, job.scoring()["metrics"], recipe.probabilities(outputs), targets, groups=groups, intervals=_headline(job)
+    )
+    if recipe.calibration and recipe.settings.calibrate:
+        uncalibrated = to_probabilities(recipe.logits(outputs).float(), multilabel=rule.task.multilabel)
+        scores["brier_uncalibrated"] = class_scores.brier_score(rule.task, uncalibrated, targets)
+        scores["calibration_curve_uncalibrated"] = class_scores.calibration_curve(rule.task, uncalibrated, targets)
+    return own_scores | scores
+
+
+def _headline(job: Job) -> list[str]:
+    task = task_of(job.recipe)
+    return list(dict.fromkeys([*job.headline(), *(class_scores.decision_headline(task) if task else ())]))
 
 
 def headline_metrics(job: Job, scores: Scores) -> list[str]:
     """Return the recipe's headline metrics that are among these scores."""
-    return [name for name in job.headline() if isinstance(scores.get(name), (int, float))]
+    return [name for name in _headline(job) if isinstance(scores.get(name), (int, float))]
 
 
 def print_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> None:
@@ -58,6 +87,7 @@ def describe_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> list[st
         class_table(scores, split),
         score_table(filled_rows, headline, f"{split}, {scores['samples']:,} samples"),
         _describe_intervals(scores, headline),
+        " ".join(_describe_decisions(job)),
         job.reporting.explain_scores(),
     ]
     if notes := [*_caveats(job, split), *job.facts.get("findings", ())]:
@@ -78,17 +108,33 @@ def save_scores(job: Job, folder: Path, split: str, weights: str, scores: Scores
         "caveats": _caveats(job, split),
         "findings": job.facts.get("findings", []),
     }
+    if decisions := _describe_decisions(job):
+        content["decision"] = decisions
     inventory_of(folder).write_result(folder / SCORES_FILE, to_json(content, indent=2).encode() + b"\n")
     LiveReport(folder, RunLogger(Terminal())).write()
     say(f"\nReport: {folder / names.REPORT}")
 
 
 def _caveats(job: Job, split: str) -> list[str]:
-    """Return why the scores of this split are better than those of new data will be."""
+    """Return why the scores of this split may be better than those of new data will be."""
+    recipe = as_classifier(job.recipe)
+    caveats = list(recipe.decision_rule().caveats) if recipe else []
     if not job.is_run_data or split not in ("train", "val"):
-        return []
+        return caveats
     reason = "The model was trained on the train split" if split == "train" else "The val split chose the weights"
-    return [f"{reason}, so its scores are optimistic. For a fair score, use a test split."]
+    return [f"{reason}, so its scores are optimistic. For a fair score, use a test split.", *caveats]
+
+
+def _describe_decisions(job: Job) -> list[str]:
+    """Return how a classifier's probabilities are calibrated, and how its classes are predicted from them."""
+    recipe = as_classifier(job.recipe)
+    if recipe is None:
+        return []
+    calibration = recipe.calibration
+    state = "The probabilities are not calibrated."
+    if calibration and recipe.settings.calibrate:
+        state = f"The probabilities are calibrated on the {calibration.num_samples:,} samples of the val split."
+    return [state, recipe.decision_rule().description]
 
 
 def _describe_intervals(scores: Scores, headline: list[str]) -> str:

@@ -22,6 +22,8 @@ _NUM_LOGITS = "logits"
 """For binary scores: how many lie outside 0 to 1."""
 _NUM_OUT_OF_RANGE = "stray"
 _NUM_NOT_ONE_HOT = "not one class"
+_NUM_LABELLED = "labelled"
+"""For several labels: how many samples count for each."""
 
 
 class _ClassCounts(Summed):
@@ -117,7 +119,7 @@ class _ClassCounts(Summed):
         if totals.get(_NUM_NOT_ONE_HOT, 0):
             raise DataError(
                 f"{type(self).__name__} needs one class per sample, but rows of the target do not add up to 1. "
-                "For several labels per sample use AUROC or AveragePrecision, or flatten output and target."
+                "For several labels per sample use AUROC, AveragePrecision, or F1 and its like with multilabel=True."
             )
         return counts
 
@@ -193,6 +195,33 @@ class TopK(Accuracy):
 class _MacroAverage(_ClassCounts):
     """The unweighted mean of a fraction over the classes that occur, as a label or as a prediction."""
 
+    def __init__(self, classes: Classes = None, *, ignore_index: int | None = -100, multilabel: bool = False) -> None:
+        super().__init__(classes, ignore_index=ignore_index)
+        self._multilabel = multilabel
+
+    def sums(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
+        return self._label_sums(output, target) if self._multilabel else super().sums(output, target)
+
+    def _label_sums(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """Return the sums for several labels per sample, each of which is a binary task."""
+        require_tensors(self, output, target)
+        if output.shape != target.shape or output.ndim != 2:
+            raise shape_mismatch_error(self, output, target, " With multilabel=True both are (samples, labels).")
+        require_num_classes(self, output.shape[1])
+        target = target.float()
+        output = output.float()
+        is_counted = ~self._is_ignored(target)
+        is_actual = (target > 0.5) & is_counted
+        sums = {
+            _NUM_OUT_OF_RANGE: (((target < 0) | (target > 1)) & is_counted).sum(),
+            _NUM_LOGITS: ((output < 0) | (output > 1)).sum(),
+            _NUM_LABELLED: is_counted.sum(0),
+        }
+        for name, threshold in ((_COUNTS, 0.5), (_COUNTS_AS_LOGITS, 0)):
+            is_predicted = (output > threshold) & is_counted
+            sums[name] = torch.stack([is_actual & is_predicted, is_actual, is_predicted]).sum(1)
+        return sums
+
     def _fraction(self, hits: Tensor, num_actual: Tensor, num_predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Return each class's numerator and denominator, from its TP, its TP + FN and its TP + FP."""
         raise NotImplementedError
@@ -225,6 +254,7 @@ class Precision(_MacroAverage):
         classes: The number of classes, or their names. If given, a `Trainer` also records each class's score.
             It is required if the output is predicted classes.
         ignore_index: The label of samples or pixels that are not counted, or None to count all.
+        multilabel: Whether a sample may have several labels. Output and target are then both `(N, C)`.
     """
 
     def _fraction(self, hits: Tensor, num_actual: Tensor, num_predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -240,6 +270,7 @@ class Recall(_MacroAverage):
         classes: The number of classes, or their names. If given, a `Trainer` also records each class's score.
             It is required if the output is predicted classes.
         ignore_index: The label of samples or pixels that are not counted, or None to count all.
+        multilabel: Whether a sample may have several labels. Output and target are then both `(N, C)`.
     """
 
     def _fraction(self, hits: Tensor, num_actual: Tensor, num_predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -255,6 +286,7 @@ class F1(_MacroAverage):
         classes: The number of classes, or their names. If given, a `Trainer` also records each class's score.
             It is required if the output is predicted classes.
         ignore_index: The label of samples or pixels that are not counted, or None to count all.
+        multilabel: Whether a sample may have several labels. Output and target are then both `(N, C)`.
     """
 
     def _fraction(self, hits: Tensor, num_actual: Tensor, num_predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -270,6 +302,7 @@ class IoU(_MacroAverage):
         classes: The number of classes, or their names. If given, a `Trainer` also records each class's score.
             It is required if the output is predicted classes.
         ignore_index: The label of samples or pixels that are not counted, or None to count all.
+        multilabel: Whether a sample may have several labels. Output and target are then both `(N, C)`.
     """
 
     def _fraction(self, hits: Tensor, num_actual: Tensor, num_predicted: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,10 @@ _USUAL_NUM_STEPS = 50
 
 
 def build_export_spec(settings: TimeseriesSettings, facts: TimeseriesFacts) -> ExportSpec:
-    """Return what an export holds, and all that another program needs in order to feed it."""
+    """Return what an export holds, and all that another program needs in order to feed it.
+
+    For classes, the recipe adds the calibration and the decision rule, which replace the output.
+    """
     channels = channel_names(facts["variables"], static=False)
     static_channels = channel_names(facts["variables"], static=True)
     inputs = {
@@ -30,11 +33,7 @@ def build_export_spec(settings: TimeseriesSettings, facts: TimeseriesFacts) -> E
         ),
     }
     names = {"labels": facts["label"]}
-    if facts["classes"]:
-        names["classes"] = facts["classes"]
-        outputs = {"probabilities": "(batch, classes)."}
-    else:
-        outputs = {"predictions": "(batch, labels)."}
+    outputs = {"predictions": "(batch, labels)."}
     preprocessing = {
         "steps": "A step is a time at which anything was observed. A variable with a line is interpolated from its "
         "first list to its second; one with levels has a channel for each, 1 for the level seen and else 0. The "

@@ -15,16 +15,16 @@ from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
 from treadle.recipes import (
     Batching,
+    Classifying,
+    ClassTask,
     CustomSplits,
     DataToScore,
     Exporting,
     ExportSpec,
     FineTuning,
-    Forward,
     MakeLoader,
     Monitoring,
     Pictures,
-    Predicting,
     Recipe,
     Reporting,
 )
@@ -33,7 +33,7 @@ from treadle.recipes.splits import SPLIT_NAMES, facts_of_earlier_run
 
 from . import baseline, findings, pictures
 from .cohort import Cohort, labelled_cohort
-from .dataset import Observations, SubjectDataset, collate
+from .dataset import Observations, Series, SubjectDataset, collate
 from .encoding import channel_names, fit_encoding
 from .export import build_export_spec
 from .facts import Scales, TimeseriesFacts
@@ -49,8 +49,10 @@ from .records import Records
 from .settings import TimeseriesSettings
 from .signatures import learn_scales, signatures_of
 
+_MIN_PROBABILITY = 1e-30
 
-class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Predicting):
+
+class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Classifying):
     """Classification or regression of subjects, from their observations at irregular times."""
 
     Settings = TimeseriesSettings
@@ -101,6 +103,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         self.say(f"\n{findings.variables_table(records, self.facts['variables'])}\n")
         self.model()  # refuses one that cannot be built
         if classes := self.facts["classes"]:
+            self.decision_rule()  # refuses a threshold that does not fit the classes
             counts = {}
             for index, name in enumerate(classes):
                 counts[name] = {split: int((dataset.targets == index).sum()) for split, dataset in datasets.items()}
@@ -269,11 +272,24 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         """Return the Trainer's objective and metrics."""
         return {"objective": Objective(self.facts), "metrics": self._metrics()}
 
+    def class_task(self) -> ClassTask | None:
+        """Return the classes, or `None` for a regression. Of two, the second is the positive one."""
+        classes = self.facts["classes"]
+        if not classes:
+            return None
+        return ClassTask(classes, self.facts["shares"], positive=1 if len(classes) == 2 else None)
+
+    def logits(self, output: Tensor) -> Tensor:
+        """The output is the mean of the members' probabilities."""
+        return output.clamp(min=_MIN_PROBABILITY).log()
+
     def headline(self) -> Sequence[str]:
         return "auroc", "auprc", "accuracy", "mse", "mae"
 
     def explain_scores(self) -> str:
         classes = self.facts["classes"]
+        if self.settings.positive:
+            return f"The class 1 stands for {self.facts['label'][0]} being {' or '.join(self.settings.positive)}."
         if classes and len(classes) == 2:
             return f"auprc is that of finding {classes[1]}; positive= chooses another."
         return ""
@@ -292,14 +308,14 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         """Return the name and the scores of always predicting the training classes' shares, or the labels' means."""
         mean = self.facts["shares"] if self.facts["classes"] else self.facts["target_scales"][0]
         predictions = torch.tensor(mean).expand(len(dataset), -1)
-        return "the training mean", self._scores(predictions, dataset)
+        return "the training mean", self._scores(predictions, dataset, use_rule=False)
 
     def fitted_baselines(self, datasets: Mapping[str, SubjectDataset], split: str) -> dict[str, dict[str, float]]:
         """Return the scores of gradient-boosted trees. They need no validation, so they may be fitted on `val` too."""
         train = [dataset for name, dataset in datasets.items() if name not in (split, "test")]
         num_classes = len(self.facts["classes"] or ())
         predictions = baseline.boosted_tree_predictions(train, datasets[split], num_classes)
-        return {"boosted trees": self._scores(predictions, datasets[split])}
+        return {"boosted trees": self._scores(predictions, datasets[split], use_rule=True)}
 
     def _metrics(self) -> dict[str, metrics.Metric]:
         if classes := self.facts["classes"]:
@@ -312,13 +328,16 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         columns = self.facts["label"] if len(self.facts["label"]) > 1 else None
         return {"mse": metrics.MSE(columns), "mae": metrics.MAE(columns)}
 
-    def _scores(self, predictions: Tensor, dataset: SubjectDataset) -> dict[str, float]:
+    def _scores(self, predictions: Tensor, dataset: SubjectDataset, *, use_rule: bool) -> dict[str, float]:
+        if self.facts["classes"]:
+            return self.baseline_scores(predictions, torch.as_tensor(dataset.targets), use_rule=use_rule)
         return {name: metric(predictions, dataset.targets) for name, metric in self._metrics().items()}
 
     # Export and prediction
 
     def export_spec(self) -> ExportSpec:
-        return build_export_spec(self.settings, self.facts)
+        spec = build_export_spec(self.settings, self.facts)
+        return self.with_decisions(spec) if self.facts["classes"] else spec
 
     def unlabelled(self, inputs: Sequence[Path]) -> SubjectDataset:
         records = self._read_records([str(source) for source in inputs])
@@ -326,8 +345,8 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         num_subjects = len(records.subjects)
         return SubjectDataset(observations, np.arange(num_subjects), np.zeros(num_subjects))
 
-    def prediction_forward(self, dataset: SubjectDataset) -> Forward:
-        return Objective(self.facts).predict
+    def batch_output(self, model: nn.Module, batch: Series) -> Tensor:
+        return Objective(self.facts).predict(model, batch)
 
     def prediction_writer(self, out: Path) -> SubjectWriter:
         return SubjectWriter(self, out)
