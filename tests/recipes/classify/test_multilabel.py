@@ -83,6 +83,17 @@ def test_names_with_spaces_or_commas_stay_classes(classes):
     ]
 
 
+def test_a_line_break_within_a_name_makes_no_second_label():
+    assert listed(in_cells(["cat\nasleep", "cat", "dog"]))[0].label == "cat asleep"
+
+
+def test_one_cell_of_rare_labels_does_not_hide_the_separator():
+    assert listed(in_cells(["elk, emu, gnu, yak", "cat", "cat, dog", "dog, fox", "cat, fox"]))[2].labels == (
+        "cat",
+        "dog",
+    )
+
+
 def test_one_mark_in_every_row_is_one_class():
     table = in_columns(1, 0, SETS[:3])
     assert [(sample.label, sample.labels) for sample in listed(table)] == [(name, None) for name in NAMES]

@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from statistics import fmean
 
 from treadle.recipes.tables import column_key, label_key
 
-_PATTERNS = {"semicolon": r"[;\n]", "bar": r"\|", "comma": ",", "space": r"\s+", "plus": r"\+", "slash": "/"}
+_PATTERNS = {"semicolon": ";", "line": "\n", "bar": r"\|", "comma": ",", "space": r"\s+", "plus": r"\+", "slash": "/"}
 _LIST = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*)\)", re.DOTALL)
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 _DECIMAL = re.compile(r"[0-9]+,[0-9]+")
@@ -43,12 +44,12 @@ def find_separator(cells: Sequence[str], heading: str, known: Collection[str], *
     """
     known_keys = set(map(label_key, known))
     distinct = sorted({cell for cell in cells if cell and label_key(cell) not in known_keys})
-    for separator in ("semicolon", "bar", "comma", "space"):
+    for separator in ("semicolon", "bar", "comma", "line", "space"):
         parts = {cell: frozenset(map(label_key, split_cell(cell, separator))) for cell in distinct}
         combinations = {labels for labels in parts.values() if len(labels) > 1}
         if not combinations:
             continue
-        if is_multilabel and separator != "space":
+        if is_multilabel and separator not in ("line", "space"):
             return separator
         if separator == "comma" and all(_DECIMAL.fullmatch(cell) for cell in distinct if "," in cell) and not known:
             continue
@@ -66,10 +67,11 @@ def doubtful_cell(cells: Sequence[str], known: Collection[str]) -> str | None:
 def _behave_as_labels(combinations: Collection[frozenset[str]], alone: set[str], separator: str, heading: str) -> bool:
     counts = Counter(label for labels in combinations for label in labels)
     share_alone = len(alone & counts.keys()) / len(counts)
-    share_recurring = sum(count > 1 or label in alone for label, count in counts.items()) / len(counts)
+    recurring = alone.union(label for label, count in counts.items() if count > 1)
+    share_recurring = fmean(len(labels & recurring) / len(labels) for labels in combinations)
     # Names such as "Audi A4 Sedan" have about as many words as there are names. Sets of labels have far fewer.
     are_varied = len(combinations) > 1.5 * len(counts) and len({len(labels) for labels in combinations}) > 1
-    if separator == "space":
+    if separator in ("line", "space"):
         return share_alone > 2 / 3 or are_varied or (heading == "tags" and share_recurring > 0.5)
     if separator == "comma":
         return are_varied or (share_recurring >= 0.5 and (share_alone > 0 or heading in ("labels", "tags")))

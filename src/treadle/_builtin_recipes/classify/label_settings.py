@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from treadle.recipes import setting
 
-Separator = Literal["auto", "semicolon", "bar", "comma", "space", "plus", "slash", "none"]
+Separator = Literal["auto", "semicolon", "bar", "comma", "line", "space", "plus", "slash", "none"]
 
 
 class LabelSettings(BaseModel):

@@ -189,7 +189,6 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
     def scoring(self) -> dict[str, Any]:
         """Return the Trainer's loss and metrics."""
         classes = self.facts["classes"]
-        smoothing = self.settings.label_smoothing
         counted: dict[str, metrics.Metric] = {
             "f1": metrics.F1(classes, multilabel=self._is_multilabel),
             "precision": metrics.Precision(classes, multilabel=self._is_multilabel),
@@ -197,14 +196,15 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         }
         if self._is_multilabel:
             ranked = {"auprc": metrics.AveragePrecision(classes), "auroc": metrics.AUROC(classes)}
-            return {"objective": SigmoidObjective(self.facts["shares"], smoothing), "metrics": {**ranked, **counted}}
+            objective = SigmoidObjective(self.facts["shares"], self.settings.label_smoothing)
+            return {"objective": objective, "metrics": {**ranked, **counted}}
 
         named_metrics = {"accuracy": metrics.Accuracy(), **counted}
         if self._ranks_rare_classes():
             named_metrics["auroc"] = metrics.AUROC()
         if len(classes) <= _MAX_CLASSES_IN_CONFUSION_MATRIX:
             named_metrics["confusion"] = metrics.ConfusionMatrix(classes)
-        return {"loss": nn.CrossEntropyLoss(label_smoothing=smoothing), "metrics": named_metrics}
+        return {"loss": nn.CrossEntropyLoss(label_smoothing=self.settings.label_smoothing), "metrics": named_metrics}
 
     def callbacks(self, val: Images, make_loader: MakeLoader) -> list[Callback]:
         """Return a callback that draws a few validation images with their predictions."""
