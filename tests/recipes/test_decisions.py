@@ -155,6 +155,22 @@ def test_settings_that_do_not_fit_are_refused_before_training(own_recipe, refuse
     assert not Path("run").exists()
 
 
+def test_classify_finds_a_rare_class_and_a_slimmed_run_has_a_calibration_of_its_own(run):
+    for split, first, counts in (("train", 0, (60, 6)), ("test", 100, (20, 4))):
+        class_folders(f"data/{split}", counts[0], {"sound": (120, 120, 120)}, first)
+        class_folders(f"data/{split}", counts[1], {"rusty": (150, 110, 100)}, first)
+    assert "The positive class is rusty" in run("train", "classify", "data", *QUICK, "--out", "run")
+    scores = scores_of(run)
+    assert (scores["sensitivity"], scores["specificity"], scores["recall/rusty"]) == (1, 1, 1)
+    assert json.loads(Path("run/scores.json").read_text())["headline"][0] == "auroc"
+
+    run("slim", "run", "--flops", "0.7", "--out", "slim")
+    wide, narrow = (json.loads(Path(folder, "calibration.json").read_text()) for folder in ("run", "slim"))
+    assert wide["calibration"]["scales"] != narrow["calibration"]["scales"]
+    shutil.move("data", "moved")
+    assert treadle.load("slim").about["decision"]["calibrated"]
+
+
 def killed_while_calibrating(*arguments):
     def kill(*_, **__):
         os.kill(os.getpid(), signal.SIGKILL)
