@@ -31,12 +31,12 @@ def calibration_blocks(run: RunFolder) -> Iterator[Block | None]:
     if not bins:
         return
     split = run.final_scores["split"]
-    ideal = series("ideal", [(0, 0), (1, 1)], 2)
+    ideal = series("ideal", [(0, 0), (100, 100)], 2)
     ideal["faint"] = True
-    lines = [ideal, series("observed share", _points(bins), 0)]
+    lines = [ideal, series("observed, %", _points(bins), 0)]
     if uncalibrated := _bins(scores.get("calibration_curve_uncalibrated")):
         lines.append(series("before calibration", _points(uncalibrated), 1))
-    yield chart(f"Calibration curve: {split}", "probability", lines)
+    yield chart(f"Calibration curve: {split}", "probability, %", lines)
     rows = [[f"{row['probability']:.3f}", f"{row['observed']:.3f}", f"{row['samples']:,}"] for row in bins]
     yield table(f"Calibration: {split}", ["probability", "observed share", "samples"], rows, numeric=True)
 
@@ -46,4 +46,5 @@ def _bins(value: object) -> list[_Bin]:
 
 
 def _points(bins: list[_Bin]) -> list[tuple[float, float]]:
-    return [(round(row["probability"], 4), row["observed"]) for row in bins]
+    """Return them in percent, since a chart's horizontal axis has ticks only at whole numbers."""
+    return [(round(100 * row["probability"], 2), 100 * row["observed"]) for row in bins]
