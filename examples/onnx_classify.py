@@ -53,5 +53,7 @@ prepare = middle_square if "crop_share" in preprocessing else whole_frame
 for path in sys.argv[2:]:
     with Image.open(path) as file:
         pixels = np.asarray(prepare(file, **preprocessing))
-    (probabilities,) = session.run(None, {"images": pixels[None]})
-    print(path, metadata["classes"][probabilities.argmax()], f"{probabilities.max():.4f}", sep="\t")
+    probabilities, *decision = (output[0] for output in session.run(None, {"images": pixels[None]}))
+    predicted = decision[0] if decision else probabilities.argmax()  # an index, or a boolean for each label
+    indices = np.flatnonzero(predicted) if predicted.ndim else [predicted]
+    print(path, *(f"{metadata['classes'][index]}\t{probabilities[index]:.4f}" for index in indices), sep="\t")

@@ -75,6 +75,7 @@ def library():
     yield from (f"treadle.Trainer.replay().{key}" for key in ReplayedBatch._fields)
     yield from (f"treadle.Trainer.find_rate().{key}" for key in LRFinderResult.__annotations__)
     yield from arguments("treadle.load().predict", Predictor.predict)
+    yield from arguments("treadle.load().decide", Predictor.decide)
 
 
 def command():

@@ -287,19 +287,23 @@ class Trainer:
                 if self._progress.has_row:
                     yield dict(self._progress.history[-1])
 
-    def evaluate(self, loader: Loader, *, intervals: bool | Collection[str] = False) -> dict[str, Any]:
+    def evaluate(
+        self, loader: Loader, *, intervals: bool | Collection[str] = False, metrics: Mapping[str, object] | None = None
+    ) -> dict[str, Any]:
         """Return the loss, the metrics and the number of `samples`, for the model as it is.
 
         Args:
             loader: The data to score.
             intervals: Add a 95% confidence interval, as `NAME_low` and `NAME_high`: to every metric if it is `True`,
                 or to the metrics that it names.
+            metrics: Other metrics than the Trainer's, for this pass.
         """
         self._runner.resolve_seed()
         if isinstance(intervals, str):
             intervals = [intervals]
         with self._evaluation_feed(loader, self._runner.seed.value) as feed:
-            return self._evaluator.evaluate(feed, intervals=intervals)
+            evaluator = self._evaluator if metrics is None else self._evaluator.with_metrics(metrics)
+            return evaluator.evaluate(feed, intervals=intervals)
 
     def predict(self, loader: Loader, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Return the model's outputs for all the samples, on the CPU and in the data set's order.

@@ -9,6 +9,7 @@ from torch import nn
 from treadle._checkpoint.sources import read_from_folder
 from treadle._checkpoint.store import CheckpointStore
 from treadle._checkpoint.widths import load_pruned_weights
+from treadle._commands import calibrating
 from treadle._commands.stored import StoredRun
 from treadle._engine.kept_weights import load_stored_weights
 from treadle._recipes.core.job import Job
@@ -18,6 +19,8 @@ from treadle.errors import RunError
 
 def best_model(run: StoredRun, job: Job, label: str | None = None) -> tuple[nn.Module, str]:
     """Return the run's model, on the CPU and in evaluation mode, and a description of its weights.
+
+    The job gets the calibration of that model.
 
     Args:
         label: other weights than the best, such as `last`.
@@ -30,6 +33,7 @@ def best_model(run: StoredRun, job: Job, label: str | None = None) -> tuple[nn.M
         load_pruned_weights(model, stored.weights, run.folder)
     else:
         load_stored_weights(model, stored, run.folder)
+    calibrating.restore(run, job, model.eval())
     return model.eval(), description
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.widths import load_pruned_weights
-from treadle._commands import final_scores
+from treadle._commands import calibrating, final_scores
 from treadle._commands.best_weights import best_model, describe_weights
 from treadle._commands.config import Config
 from treadle._commands.console import say
@@ -28,6 +28,7 @@ def slim(source: StoredRun, config: Config, folder: Path, plan: SlimPlan) -> Non
     require_room_for_run(folder, RESULTS)  # before the data is read
     job = source.make_job(config, say)
     wide, _ = best_model(source, job)
+    calibrating.forget(job)
     _prune_and_score(job, wide, config, folder, plan, accept_changes=False)
 
 
@@ -72,7 +73,9 @@ def _prune_and_score(
     with slimming.run(val_loader, settings.epochs, [final_scores.SCORES_FILE]) as narrow:
         split = final_scores.final_split(datasets)
         weights = describe_weights(folder)
+        calibrating.calibrate(job, slimming.evaluator_for(slimming.wide), datasets["val"])
         before = final_scores.score(job, slimming.evaluator_for(slimming.wide), datasets[split])
+        calibrating.calibrate(job, slimming.evaluator_for(narrow), datasets["val"], folder)
         after = final_scores.score(job, slimming.evaluator_for(narrow), datasets[split])
         trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])
         final_scores.print_scores(job, split, {weights: after, "before slimming": before, trivial_name: trivial})

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import treadle
 from treadle import _recipes
 from treadle._checkpoint.sources import find_checkpoint
-from treadle._commands import final_scores, head_start, time_limit
+from treadle._commands import calibrating, final_scores, head_start, time_limit
 from treadle._commands.best_weights import describe_weights
 from treadle._commands.branching import read_branch_data
 from treadle._commands.config import Config
@@ -40,6 +40,8 @@ from treadle._run.metadata import default_folder
 from treadle._urls import url_of
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
+
+_RESULTS = [SCORES_FILE, names.CALIBRATION]
 
 
 class PreparedJob(NamedTuple):
@@ -91,7 +93,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         def lock() -> None:
             if writer := stack.enter_context(writing(folder)):
                 writers.append(writer)
-            stack.callback(RunLock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
+            stack.callback(RunLock(folder, also_writes=_RESULTS, around_fit=True).release)
 
         world.on_main(lock)
         options = fit_options(config, stored, accept_changes=accept_changes)
@@ -114,7 +116,7 @@ def check_before_reading(config: Config, folder: Path | None) -> None:
     SavePolicy(settings.checkpoint_every, settings.pin_every)
     time_limit.time_left(settings)
     if folder is not None and not locate(folder):
-        join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, [SCORES_FILE]))
+        join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, _RESULTS))
 
 
 def fit_options(config: Config, stored: StoredRun | None, *, accept_changes: bool) -> dict[str, Any]:
@@ -149,6 +151,7 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
         job = _recipes.make_job(config.recipe, settings, resumed.facts if resumed else None, say)
         datasets = job.read(config.data)
         branch = resumed.branch if resumed else None
+    calibrating.require_fitting_settings(job)
 
     treadle.seed(settings.seed)
     is_pretrained = starts_pretrained(settings)
@@ -214,6 +217,7 @@ def _score_best_weights(
     with reading.fetched(folder, reading.weights()) as run:  # a rank on another machine needs the store
         weights = describe_weights(run)
     trainer.load(folder)  # the ranks of a sharded model must name the same place, and each has its own download
+    calibrating.calibrate(job, trainer, datasets["val"], folder)
     scores = final_scores.score(job, trainer, datasets[split])
     untrained = job.reporting.reported_scores(untrained_scores) if untrained_scores else {}
     trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])

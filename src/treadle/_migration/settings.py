@@ -25,6 +25,10 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "reader": "pillow",
         "framing": "centre",
         "aspect": None,
+        "calibrate": False,
+        "multilabel": False,
+        "label_separator": "auto",
+        "label_columns": None,
     },
     "segment": {
         **_ADDED_WITH_A_BACKBONE,
@@ -56,7 +60,14 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "check_joints": False,
         "published_centres": False,
     },
-    "timeseries": {"time_unit": "plain", "time_zone": None, "start": None, "units": "text", "beyond_limit": None},
+    "timeseries": {
+        "time_unit": "plain",
+        "time_zone": None,
+        "start": None,
+        "units": "text",
+        "beyond_limit": None,
+        "calibrate": False,
+    },
 }
 """A key has the same value in every recipe that has it, since a checkpoint does not name its recipe."""
 _EARLIER_DEFAULTS: dict[str, dict[str, object]] = {

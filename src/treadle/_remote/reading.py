@@ -52,7 +52,9 @@ METADATA = Needs(of_checkpoint=lambda name: name.endswith("/manifest.json"))
 STATE = Needs(of_checkpoint=lambda name: name.endswith(("/manifest.json", f"/{STATE_FILE}")))
 CHECKPOINT = Needs(of_checkpoint=lambda name: True)
 PARENT = Needs(files=lambda name: name == "steps.jsonl", of_checkpoint=lambda name: True)
-ALL_WEIGHTS = replace(CHECKPOINT, files=lambda name: name.startswith("slimming/") and name.count("/") == 1)
+ALL_WEIGHTS = replace(
+    CHECKPOINT, files=lambda name: name == names.CALIBRATION or (name.startswith("slimming/") and name.count("/") == 1)
+)
 SUMMARY = Needs(files=lambda name: name in ("history.csv", "timing.jsonl", *names.RESULTS))
 REPORT = Needs(files=lambda name: name in (*names.LOGS, *names.DETAILS, *names.RESULTS) or name.startswith("pictures/"))
 

@@ -10,6 +10,7 @@ from treadle._logging.speed_advice import PHASES
 from treadle._logging.throughput import format_speed
 from treadle._report import blocks
 from treadle._report.blocks import Block, Page, Tile, display_text, format_score, section, table, tile
+from treadle._report.calibration_blocks import calibration_blocks
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
 from treadle._report.history import history_points, metrics_to_chart, x_axis_of
@@ -65,6 +66,7 @@ def page_of(run: RunFolder, steps: Envelope) -> Page:
         step_charts(steps, run.parent),
         skipped_steps(run),
         section("Scores", score_blocks(run)),
+        section("Probabilities", calibration_blocks(run)),
         section("Pictures", _pictures(run)),
         section(
             "Hardest samples",

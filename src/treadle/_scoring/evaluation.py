@@ -78,6 +78,10 @@ class Evaluator:
         self._world = strategy.world
         self._metrics = metrics
 
+    def with_metrics(self, metrics: Mapping[str, object]) -> "Evaluator":
+        """Return an evaluator of the same model, with other metrics."""
+        return Evaluator(self._strategy, metrics, self.seed, self.micro_batch, scores_training=self.scores_training)
+
     def new_accumulator(self, feed: Feed | None = None, *, training: bool = False) -> MetricAccumulator:
         """Return an accumulator with empty copies of the metrics.
 

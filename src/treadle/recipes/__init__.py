@@ -11,6 +11,10 @@ from typing import TYPE_CHECKING
 from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
+    from treadle._recipes.core.decisions.mixin import Classifying
+    from treadle._recipes.core.decisions.rule import DecisionRule
+    from treadle._recipes.core.decisions.settings import DecisionSettings
+    from treadle._recipes.core.decisions.task import ClassTask
     from treadle._recipes.core.export_spec import ExportInput, ExportSpec
     from treadle._recipes.core.mixins import (
         Batching,
@@ -31,8 +35,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batching",
+    "ClassTask",
+    "Classifying",
     "CustomSplits",
     "DataToScore",
+    "DecisionRule",
+    "DecisionSettings",
     "ExportInput",
     "ExportSpec",
     "Exporting",
@@ -53,6 +61,10 @@ __all__ = [
 __getattr__ = lazy_getattr(
     __name__,
     {
+        "treadle._recipes.core.decisions.mixin": ["Classifying"],
+        "treadle._recipes.core.decisions.rule": ["DecisionRule"],
+        "treadle._recipes.core.decisions.settings": ["DecisionSettings"],
+        "treadle._recipes.core.decisions.task": ["ClassTask"],
         "treadle._recipes.core.export_spec": ["ExportInput", "ExportSpec"],
         "treadle._recipes.core.mixins": [
             "Batching",

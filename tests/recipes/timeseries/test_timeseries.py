@@ -116,7 +116,9 @@ def test_a_table_of_labels_stays_with_its_data_and_its_columns_never_become_inpu
     table(rows, "id,day,pulse,sugar,sex")
     table([[subject, subject % 2, subject % 2 * 999] for subject in range(60)], "id,label,pulse", "labels.csv")
     run(*train("timeseries", "labels=labels.csv"))
-    assert json.loads(run("evaluate", "run", "--json")) == json.loads(Path("run/scores.json").read_text())["scores"]
+    stored = json.loads(Path("run/scores.json").read_text())["scores"]
+    numbers = {name: value for name, value in stored.items() if not isinstance(value, list)}
+    assert json.loads(run("evaluate", "run", "--json")) == numbers
     table(visits(9, 100), path="other/a.csv")
     assert json.loads(run("evaluate", "run", "other", "--json"))["samples"] == 9
     assert "9 prediction(s)" in run("predict", "run", "other")

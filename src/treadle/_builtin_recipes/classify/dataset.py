@@ -13,9 +13,7 @@ from .crops import centre_view, random_view
 from .facts import ClassifyFacts
 from .listing import LabelledImage
 from .settings import ClassifySettings
-
-UNKNOWN_LABEL = -1
-"""The label of an image whose class is not among the training classes."""
+from .targets import targets_of
 
 _MAX_ASPECT_FOR_SQUARE = 2
 """If the longer side is over this many times the shorter, the input has the shape of the images and is no square."""
@@ -24,7 +22,7 @@ _BACKBONE_STRIDE = 32
 
 
 class Images(SampleDataset[LabelledImage]):
-    """An item is a uint8 image of shape (height, width, bands), and the index of its class.
+    """An item is a uint8 image of shape (height, width, bands), and its target: see `targets_of`.
 
     Args:
         samples: The listed images.
@@ -44,8 +42,7 @@ class Images(SampleDataset[LabelledImage]):
         augment: bool,
     ) -> None:
         super().__init__(samples)
-        class_indices = {name: index for index, name in enumerate(facts.get("classes", ()))}
-        self.labels = [class_indices.get(sample.label, UNKNOWN_LABEL) for sample in samples]
+        self.labels = targets_of(samples, facts)
         self._cache = cache
         self._settings = settings
         self._augment = augment
@@ -53,7 +50,7 @@ class Images(SampleDataset[LabelledImage]):
         limit = decoded_side(settings) if settings.framing == "centre" else decoded_size(facts, settings)
         self._decode = ImageDecoder.for_photos(facts, limit)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, int | Tensor]:
         image = self.image(index)
         if self._augment and not (augmentation := self.augmentation(index)).is_first_view:
             pixels = self._augmented(image, augmentation.rng)

@@ -6,8 +6,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from treadle.recipes import inherited, setting
+from treadle.recipes import DecisionSettings, inherited, setting
 from treadle.vision import Effort, ImageSettings, TableSettings
+
+from .label_settings import LabelSettings
 
 _FROZEN = {"freeze": 1.0, "image_size": 154, "batch_size": 32, "backbone_lr_factor": 0.01}
 _FINE_TUNED = _FROZEN | {"freeze": 0.75, "image_size": 196, "batch_size": 16}
@@ -31,10 +33,10 @@ def is_digits(data: str) -> bool:
     return data == "digits" and not Path(data).exists()
 
 
-class ClassifySettings(TableSettings, ImageSettings):
+class ClassifySettings(DecisionSettings, LabelSettings, TableSettings, ImageSettings):
     """The settings of image classification. A resume cannot change those that are marked `"fixed"`."""
 
-    FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"tables"}
+    FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"tables", "label_separator", "label_columns"}
     FIRST_VIEW_IS_PLAIN: ClassVar[bool] = True
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(
@@ -44,7 +46,7 @@ class ClassifySettings(TableSettings, ImageSettings):
         "best": Effort(_FINE_TUNED, total_views=3000, views=(4, 16), total_samples=6000, epochs=(6, 40)),
     }
 
-    monitor: str = inherited(ImageSettings, "monitor", "accuracy")
+    monitor: str = inherited(ImageSettings, "monitor", "auto")
     classifier: Literal["linear", "timm"] = setting(
         "linear", "On a transformer: a linear layer that starts from a closed-form fit, or timm's own.", "fixed"
     )

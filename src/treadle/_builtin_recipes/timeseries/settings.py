@@ -5,14 +5,14 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from treadle.recipes import Settings, inherited, setting
+from treadle.recipes import DecisionSettings, Settings, inherited, setting
 
 from .durations import parse_duration
 
 Names = tuple[str, ...]
 
 
-class TimeseriesSettings(Settings):
+class TimeseriesSettings(DecisionSettings, Settings):
     """Which columns hold what, how their cells are read, what is predicted, and by which network."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
@@ -67,7 +67,9 @@ class TimeseriesSettings(Settings):
     )
     cutoff: float | str | None = setting(None, "Hide what was observed after this time, such as 24h or 30d.", "fixed")
     task: Literal["classify", "regress"] | None = setting(None, "By default, as the labels suggest.", "fixed")
-    positive: Names | None = setting(None, "Labels that count as 1, where all others count as 0.", "fixed")
+    positive: Names | None = setting(  # type: ignore[assignment]
+        None, "Labels that count as 1, where all others count as 0.", "fixed"
+    )
     event_time: str | None = setting(None, "A column: when the label happened, or following ended.", "fixed")
     horizon: float | str | None = setting(
         None, "Predict whether the positive label happens by this time, such as 5y.", "fixed"

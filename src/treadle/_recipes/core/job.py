@@ -9,6 +9,8 @@ from torch import nn
 from treadle._distributed.devices import find_device
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
+from treadle._recipes.core.decisions.mixin import as_classifier
+from treadle._recipes.core.decisions.writer import ClassWriter
 from treadle._recipes.core.default_splits import DefaultSplitsReader
 from treadle._recipes.core.default_writer import NamedDataset, OutputWriter, with_sample_names
 from treadle._recipes.core.export_spec import ExportSpec
@@ -86,12 +88,15 @@ class Job:
             return self._with_settings_fitted(self._reader.read_for_branch(Path(data)))
 
     def _with_settings_fitted(self, datasets: Mapping[str, SizedDataset]) -> dict[str, SizedDataset]:
-        """Settle the settings that depend on the size of the training set, and give that set its fixed views."""
+        """Settle the settings that depend on the data, and give the training set its fixed views."""
         train = datasets["train"]
+        if self.settings.monitor == "auto":
+            self.settings = self.settings.model_copy(update={"monitor": self.headline()[0]})
         if isinstance(self.settings, ImageSettings):
-            self.settings = self.recipe.settings = self.settings.fitted_to(len(train))
+            self.settings = self.settings.fitted_to(len(train))
             if isinstance(train, SampleDataset) and isinstance(self.settings.views, int):
                 train.fix_views(self.settings.views, self.settings.seed)
+        self.recipe.settings = self.settings
         return dict(datasets)
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
@@ -138,7 +143,9 @@ class Job:
     def export_spec(self) -> ExportSpec:
         if isinstance(self.recipe, Exporting):
             return self.recipe.export_spec()
-        return self._reader.default_export_spec()
+        spec = self._reader.default_export_spec()
+        classifier = as_classifier(self.recipe)
+        return classifier.with_decisions(spec) if classifier else spec
 
     def unlabelled(self, inputs: Sequence[str]) -> tuple[NamedDataset, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
@@ -149,4 +156,5 @@ class Job:
 
     def prediction_writer(self, out: Path) -> PredictionWriter:
         writer = self._predicting.prediction_writer(out)
-        return writer or OutputWriter(self.recipe, out, self.unlabelled, self.facts.get("place"))
+        default_class = ClassWriter if as_classifier(self.recipe) else OutputWriter
+        return writer or default_class(self.recipe, out, self.unlabelled, self.facts.get("place"))

@@ -11,7 +11,7 @@ from treadle.errors import SettingError
 OnResume = Literal["fixed", "on request", "free"]
 
 _LIMITS = ("ge", "gt", "le", "lt")
-_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views")
+_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views", "monitor")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
@@ -97,7 +97,9 @@ class Settings(BaseModel):
     )
     skip_nonfinite: int = setting(0, "Skip up to this many steps whose loss or gradient is not finite.", "free", ge=0)
 
-    monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
+    monitor: str = setting(
+        "loss", "The validation score that picks the best weights; auto is the first reported.", "fixed"
+    )
     patience: int | None = setting(
         None, "Early stopping: stop after this many validations without a better score.", ge=1
     )

@@ -50,7 +50,7 @@ class SampleGroups:
         first_sample_of_group: dict[Hashable, int] = {}
         start = 0
         for micro_batch in micro_batches:
-            groups = [_group_of(dataset, index) for index in micro_batch.indices]
+            groups = [group_of(dataset, index) for index in micro_batch.indices]
             for position, group in enumerate(groups):
                 if group is not None:
                     sample = start + position if micro_batch.are_aligned else start
@@ -79,7 +79,7 @@ def _link_all(start: int, size: int) -> list[tuple[int, int]]:
     return [(start, sample) for sample in range(start, start + size)]
 
 
-def _group_of(dataset: Any, index: Any) -> Hashable | None:
+def group_of(dataset: Any, index: Any) -> Hashable | None:
     """Return a sample's group, looking through `Subset` and `ConcatDataset`. It is None if the sample stands alone."""
     # Asked of the type: a subclass that forwards attributes would be given an index that it has not translated.
     while isinstance(dataset, (Subset, ConcatDataset)) and not hasattr(type(dataset), "sample_group"):
