@@ -119,6 +119,8 @@ def table_format(path: Path) -> Literal["text", "gzip", "workbook"] | None:
     Args:
         path: The file. The lock file that Excel keeps beside an open workbook, `~$name.xlsx`, is no table.
     """
+    if _is_sheet(path):
+        return "workbook"
     name = path.name.lower()
     if name.startswith("~$") or not name.endswith(TABLE_SUFFIXES):
         return None
@@ -133,7 +135,22 @@ def table_stem(path: Path) -> str:
     Args:
         path: The file.
     """
+    if _is_sheet(path):
+        return path.name
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def tables_in(path: Path) -> list[Path]:
+    """Return the file, or for a workbook with several sheets a path such as `book.xlsx/stays` for each.
+
+    Args:
+        path: The file. `stream_rows`, `table_format` and `table_stem` take the paths of its sheets too.
+    """
+    if path.suffix.lower() not in workbooks.SUFFIXES:
+        return [path]
+    with _reading(path):
+        titles = workbooks.sheet_titles(path)
+    return [path / title for title in titles] if len(titles) > 1 else [path]
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -147,6 +164,8 @@ def stream_rows(path: Path) -> Iterator[Row]:
     Args:
         path: The file. The delimiter of a text file is found from its first lines.
     """
+    if _is_sheet(path):
+        return itertools.starmap(Row, workbooks.read_sheet(path.parent, path.name).items())
     if path.suffix.lower() not in WORKBOOK_SUFFIXES:
         return _text_rows(path)
     with _reading(path):
@@ -156,6 +175,10 @@ def stream_rows(path: Path) -> Iterator[Row]:
 def spread_rows(rows: Sequence[Row]) -> Sequence[Row]:
     """Return a few rows from all over a table."""
     return rows[:: len(rows) // _PROBED_ROWS + 1]
+
+
+def _is_sheet(path: Path) -> bool:
+    return path.parent.suffix.lower() in workbooks.SUFFIXES and path.parent.is_file()
 
 
 def _text_rows(path: Path) -> Iterator[Row]:

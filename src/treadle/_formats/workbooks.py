@@ -1,4 +1,4 @@
-"""Reading an Excel workbook's one sheet as the text that its cells would have in a CSV."""
+"""Reading an Excel workbook's sheet as the text that its cells would have in a CSV."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,11 +25,22 @@ _Sheet = list["ReadOnlyCell"]
 """The cells that a sheet stores, row by row."""
 
 
-def read_sheet(path: Path) -> dict[int, list[str]]:
-    """Return by their numbers the rows that hold anything, all of one width. Raise unless one visible sheet has any."""
+def sheet_titles(path: Path) -> list[str]:
+    """Return the titles of the visible sheets that hold anything."""
+    with _visible_sheets(path, data_only=False) as sheets:
+        return [title for title, cells in sheets.items() if any(map(_text_of, cells))]
+
+
+def read_sheet(path: Path, title: str | None = None) -> dict[int, list[str]]:
+    """Return by their numbers the rows that hold anything, all of one width.
+
+    Without a `title`, raise unless only one visible sheet has any.
+    """
     if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
         raise DataError(f"{path} is in the format {path.suffix}, which is not read. Save it as .xlsx or as CSV.")
-    sheets = {title: cells for title, cells in _load(path, data_only=False).items() if any(map(_text_of, cells))}
+    with _visible_sheets(path, data_only=False) as visible:
+        sheets = {name: list(cells) for name, cells in visible.items() if title in (None, name)}
+    sheets = {name: cells for name, cells in sheets.items() if any(map(_text_of, cells))}
     if len(sheets) > 1:
         raise DataError(
             f"{path} has {len(sheets)} sheets with data: {', '.join(sheets)[:200]}. Save the one to use as a file of "
@@ -39,7 +50,8 @@ def read_sheet(path: Path) -> dict[int, list[str]]:
         return {}
     [(title, cells)] = sheets.items()
     if formulas := {cell.coordinate for cell in cells if cell.data_type == "f"}:
-        cells = _load(path, data_only=True)[title]
+        with _visible_sheets(path, data_only=True) as visible:
+            cells = list(visible[title])
         _refuse_missing_results(path, [cell for cell in cells if cell.coordinate in formulas])
 
     texts = {(cell.row, cell.column): text for cell in cells if (text := _text_of(cell))}
@@ -48,8 +60,9 @@ def read_sheet(path: Path) -> dict[int, list[str]]:
     return {line: [texts.get((line, column), "") for column in range(1, width + 1)] for line in lines}
 
 
-def _load(path: Path, *, data_only: bool) -> dict[str, _Sheet]:
-    """Return the visible sheets by their titles. With `data_only`, a formula's cell holds its stored result."""
+@contextmanager
+def _visible_sheets(path: Path, *, data_only: bool) -> Iterator[dict[str, Iterator[ReadOnlyCell]]]:
+    """Open each sheet's cells, by its title. With `data_only`, a formula's cell holds its stored result."""
     import openpyxl  # slow to import, and most commands read no workbook
     from openpyxl.cell.read_only import ReadOnlyCell
 
@@ -60,13 +73,13 @@ def _load(path: Path, *, data_only: bool) -> dict[str, _Sheet]:
             warnings.catch_warnings(action="ignore"),  # of styles and extensions that openpyxl does not keep
             closing(openpyxl.load_workbook(path, read_only=True, data_only=data_only)) as workbook,
         ):
-            sheets: dict[str, _Sheet] = {}
+            sheets: dict[str, Iterator[ReadOnlyCell]] = {}
             for sheet in workbook.worksheets:
                 if sheet.sheet_state == "visible":
                     sheet.reset_dimensions()  # some programs state too small a range, which would cut the table
                     cells: Iterator[object] = chain.from_iterable(sheet.rows)
-                    sheets[sheet.title] = [cell for cell in cells if isinstance(cell, ReadOnlyCell)]
-            return sheets
+                    sheets[sheet.title] = (cell for cell in cells if isinstance(cell, ReadOnlyCell))
+            yield sheets
     except DataError:
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl fail in many ways

@@ -41,6 +41,10 @@ class ColumnRoles(TypedDict):
     subjects: list[str]
     times: list[list[str | None]]
     """Pairs of a time's heading and that of its time of day, if it has one."""
+    key: NotRequired[str]
+    """The subjects' heading, if it was chosen among the keys of a database's tables."""
+    item_names: NotRequired[dict[str, str]]
+    """The variable that each code of a long table stands for, if a dictionary named them."""
 
 
 class TimeAxis(TypedDict):
@@ -63,6 +67,8 @@ class ReadingRules(TypedDict):
     """Whether names such as `PM1.0` and `PM10` are two variables."""
     refuses_parallel_series: bool
     """Whether a subject with several series on one clock, such as sessions, is refused. If not, they are averaged."""
+    joins_through_keys: bool
+    """Whether tables without the subject are joined through other keys, or read as dictionaries of codes."""
 
 
 class SubjectManifest(TypedDict):

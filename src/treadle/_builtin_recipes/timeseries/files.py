@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from treadle.errors import DataError
 from treadle.recipes.files import files_under
 from treadle.recipes.splits import split_named_in
-from treadle.recipes.tables import table_format, table_stem
+from treadle.recipes.tables import table_format, table_stem, tables_in
 
 _NOT_DATA_PREFIXES = ("readme", "licen", "notice", "citation", "sha256", "md5", "sample_submission")
 _PLAIN_SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".parquet", ".pq")
@@ -48,16 +48,25 @@ def _files_in(source: Path, say: Callable[[str], None], finds_packed: bool) -> I
     if not source.exists():
         raise DataError(f"{source} does not exist. Give a CSV or Parquet file, or a folder of such.")
     if not source.is_dir():
-        yield source, None
+        for table in _data_tables_in(source):
+            yield table, _split_in_path(table.relative_to(source))
         return
     for path in files_under(source):
         if "_delta_log" in path.relative_to(source).parts:
             raise DataError(f"{source} holds a Delta table, whose files include deleted rows. Save it as Parquet.")
         if path.suffix.lower() in _PLAIN_SUFFIXES or (finds_packed and table_format(path)):
             if not path.stem.casefold().startswith(_NOT_DATA_PREFIXES):
-                yield path, _split_in_path(path.relative_to(source))
+                for table in _data_tables_in(path):
+                    yield table, _split_in_path(table.relative_to(source))
         elif path.suffix.lower() in _UNSUPPORTED_SUFFIXES or table_format(path):
             say(f"{path} is passed over. To use it, unpack it or save it as CSV.")
+
+
+def _data_tables_in(path: Path) -> list[Path]:
+    """Return the file, or those of a workbook's sheets that are not called `README` or the like."""
+    return [
+        table for table in tables_in(path) if table == path or not table.name.casefold().startswith(_NOT_DATA_PREFIXES)
+    ]
 
 
 def _split_in_path(path: Path) -> str | None:

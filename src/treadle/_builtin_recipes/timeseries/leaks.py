@@ -13,7 +13,7 @@ from treadle.recipes.outputs import brief_list
 
 from .cohort import Cohort
 from .facts import Encodings
-from .identifiers import MAX_LEVELS
+from .identifiers import MAX_LEVELS, people_of
 from .records import Records, Variable
 from .settings import TimeseriesSettings
 
@@ -64,6 +64,7 @@ def find_leaks(records: Records, cohort: Cohort, encodings: Encodings) -> Leaks:
     for variable in records.variables.values():
         np.fmax.at(last_times, variable.subjects, variable.times)
 
+    folds = _folds_of(records, cohort)
     warnings: list[str] = []
     telling_variables = {}
     for key, encoding in encodings.items():
@@ -72,7 +73,7 @@ def find_leaks(records: Records, cohort: Cohort, encodings: Encodings) -> Leaks:
             continue
         variable = records.variables[key]
         means = variable.means(num_subjects)
-        scores = _scores_by_aspect(variable, cohort, num_subjects)
+        scores = _scores_by_aspect(variable, cohort, num_subjects, folds)
         # These two can only lead to a warning.
         other_scores = [_score(means, cohort), _score(_last_values(variable, num_subjects), cohort)]
         best_score = max(values.max() for values in [*other_scores, *scores.values()])
@@ -127,7 +128,15 @@ def _last_values(variable: Variable, num_subjects: int) -> np.ndarray:
     return variable.where(variable.times == last_times[variable.subjects]).means(num_subjects)
 
 
-def _scores_by_aspect(variable: Variable, cohort: Cohort, num_subjects: int) -> dict[str, np.ndarray]:
+def _folds_of(records: Records, cohort: Cohort) -> np.ndarray:
+    """Return each subject's fold. A patient's stays share one, or a rare age would tell the label of the others."""
+    people = people_of(records, cohort.indices, range(len(cohort.indices)))
+    return np.unique(people[cohort.indices], return_inverse=True)[1] % _NUM_FOLDS
+
+
+def _scores_by_aspect(
+    variable: Variable, cohort: Cohort, num_subjects: int, folds: np.ndarray
+) -> dict[str, np.ndarray]:
     """Return the `_score` of the variable's presence, values and count, by the words that a message adds for each."""
     counts = np.bincount(variable.subjects, minlength=num_subjects)
     is_observed = counts > 0
@@ -143,13 +152,13 @@ def _scores_by_aspect(variable: Variable, cohort: Cohort, num_subjects: int) -> 
             features.append(means)
         scores[""] = np.max([_score(feature, cohort) for feature in features], 0)
     if variable.levels or len(np.unique(variable.values[:10_000])) <= MAX_LEVELS:
-        level_scores = [_score(feature, cohort) for feature in _level_features(variable, cohort, counts)]
+        level_scores = [_score(feature, cohort) for feature in _level_features(variable, cohort, counts, folds)]
         scores[""] = np.max([*scores.values(), *level_scores], 0)
     scores[" by how often it is observed"] = _score(counts.astype(float), cohort)
     return scores
 
 
-def _level_features(variable: Variable, cohort: Cohort, counts: np.ndarray) -> Iterator[np.ndarray]:
+def _level_features(variable: Variable, cohort: Cohort, counts: np.ndarray, folds: np.ndarray) -> Iterator[np.ndarray]:
     """Yield features of the subjects: each level's share of their values, and out-of-fold predictions from those.
 
     `counts` has each subject's number of observations.
@@ -167,7 +176,6 @@ def _level_features(variable: Variable, cohort: Cohort, counts: np.ndarray) -> I
         known = cohort.targets[:, np.isfinite(cohort.targets).any(0)]
         targets = np.where(np.isnan(known), np.nanmean(known, 0), known)
     inputs = shares[cohort.indices]
-    folds = np.arange(len(targets)) % _NUM_FOLDS
     predictions = np.full((len(shares), targets.shape[1]), np.nan)
     for fold in range(_NUM_FOLDS):
         is_fitted = folds != fold

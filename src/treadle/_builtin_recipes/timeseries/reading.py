@@ -3,14 +3,21 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import pyarrow.compute as pc
+
+from treadle.errors import SettingError
+from treadle.recipes.tables import column_key
+
 from .cells import Cells
 from .facts import ReadingRules, TimeseriesFacts
 from .joined_subjects import join_subject_columns
-from .layout import TableLayout, find_label_column, load_tables, without_label_times
+from .keys import finest_first, names_stay
+from .layout import TableLayout, find_label_column, without_label_times
+from .loading import load_tables
 from .records import Records
 from .records_builder import RecordsBuilder
 from .settings import TimeseriesSettings
-from .subject_columns import find_group_column
+from .subject_columns import MAX_CATEGORIES, find_group_column, is_constant_per_subject
 from .table import find_in, names_individual
 from .time_columns import review_time_column
 from .timeline import Timeline
@@ -38,7 +45,7 @@ def read_records(
     """
     is_new_run = "variables" not in facts
     rules = reading_rules(facts)
-    layouts = load_tables(sources, settings, say, facts, rules)
+    layouts, subject_key, item_names = load_tables(sources, settings, say, note_finding, facts, rules)
     labels = settings.label or facts.get("label") or [find_label_column(layouts)]
     layouts = without_label_times(layouts, labels)
     if joined := join_subject_columns(layouts, settings):
@@ -51,6 +58,7 @@ def read_records(
             _with_reviewed_time(layout, cells, settings, facts) for layout, cells in zip(layouts, parsers, strict=True)
         ]
     keys = _variable_keys(layouts, parsers, settings, facts) if rules["separates_similar_names"] else VariableKeys({})
+    keys.add_aliases(item_names)
     if is_new_run:
         for layout in layouts:
             say(str(layout))
@@ -64,7 +72,12 @@ def read_records(
     builder = RecordsBuilder(settings, facts, rules, labels, group, timeline, keys, note_finding)
     for layout, cells, times in zip(layouts, parsers, all_times, strict=True):
         builder.add_table(layout, cells, times)
-    return builder.build(layouts)
+    records = builder.build(layouts)
+    if subject_key:
+        records.columns["key"] = subject_key
+    if item_names:
+        records.columns["item_names"] = item_names
+    return records
 
 
 def reading_rules(facts: TimeseriesFacts) -> ReadingRules:
@@ -76,6 +89,7 @@ def reading_rules(facts: TimeseriesFacts) -> ReadingRules:
         "reviews_time_column": True,
         "separates_similar_names": True,
         "refuses_parallel_series": True,
+        "joins_through_keys": True,
     }
 
 
@@ -86,7 +100,25 @@ def _find_group(layouts: Sequence[TableLayout], labels: Sequence[str], settings:
     owner = next((layout.subject_parts[0] for layout in layouts if layout.subject_parts), None)
     if owner and not names_individual(group or "") and not find_in(settings.exclude, [owner]):
         return owner
-    return group
+    return group or _joining_group(layouts, taken)
+
+
+def _joining_group(layouts: Sequence[TableLayout], taken: Sequence[str]) -> str | None:
+    """Return the key through which subjects share a row. Under a heading that is not known, it may be the patient."""
+    candidates = {}
+    for layout in layouts:
+        key = layout.joined_through
+        if not key or find_in(taken, [key]) or len(pc.unique(layout.table.column(key))) <= MAX_CATEGORIES:
+            continue
+        if is_constant_per_subject(layout.table, layout.subject, key):
+            candidates[column_key(key)] = key
+    keys = [key for key in candidates.values() if not names_stay(key)] or finest_first([*candidates.values()])[-1:]
+    if len(keys) > 1:
+        raise SettingError(
+            f"Subjects share rows by {keys[0]} and by {keys[1]}. Say which of them must stay in one split, such as the "
+            f"patient, as group={keys[0]!r}."
+        )
+    return next(iter(keys), None)
 
 
 def _missing_markers(layouts: Sequence[TableLayout], settings: TimeseriesSettings) -> Sequence[str]:

@@ -150,7 +150,7 @@ class RecordsBuilder:
                 "times": [[layout.time, layout.clock] for layout in layouts if layout.time],
             },
             units=self._variables.units,
-            unused_columns=self._selection.unused_columns,
+            unused_columns=list(dict.fromkeys(self._selection.unused_columns)),
             identifiers=list(dict.fromkeys(self._selection.identifiers)),
             by_file=any(not layout.subject for layout in layouts),
             is_long=any(layout.variable for layout in layouts),
@@ -168,11 +168,8 @@ class RecordsBuilder:
     def _select_variables(self, layout: TableLayout, columns: Sequence[str]) -> list[str]:
         # Beside a label, a column is likely known only afterwards. Beside a value, it is a remark.
         are_remarks = bool(layout.variable or (not layout.time and layout.table.find(self._labels)))
-        return [
-            name
-            for name in columns
-            if self._selection.accept(name, only_if_named=are_remarks or name in layout.subject_parts)
-        ]
+        withheld = {*layout.subject_parts, *layout.late_columns}
+        return [name for name in columns if self._selection.accept(name, only_if_named=are_remarks or name in withheld)]
 
     def _accept_long(self, name: str) -> bool:
         return bool(name) and self._selection.accept(name)

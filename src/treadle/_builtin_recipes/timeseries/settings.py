@@ -17,6 +17,7 @@ class TimeseriesSettings(Settings):
 
     FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
         "labels",
+        "dictionary",
         "decimal",
         "date_order",
         "time_unit",
@@ -25,7 +26,7 @@ class TimeseriesSettings(Settings):
         "units",
         "beyond_limit",
     }
-    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels", "dictionary")
 
     epochs: int = inherited(Settings, "epochs", 20)
     batch_size: int = inherited(Settings, "batch_size", 64)
@@ -42,6 +43,9 @@ class TimeseriesSettings(Settings):
     value: str | None = setting(None, "In a long table, the column of values.", "fixed")
     label: Names | None = setting(None, "The column to predict; for regression, there may be several.", "fixed")
     labels: str | None = setting(None, "A file with the labels, if it does not lie with the observations.")
+    join: Names = setting((), "Keys that join tables without the subject, if their names do not tell.", "fixed")
+    dictionary: Names | None = setting(None, "The files that name a long table's codes, if they are not found.")
+    merge_codes: Names = setting((), "Names in the dictionary whose several codes are one variable.", "fixed")
     group: str | None = setting(None, "A column whose subjects stay in one split, such as a hospital.", "fixed")
     inputs: Names | None = setting(None, "The only variables to use; or, as +NAME, one besides the usual.", "fixed")
     exclude: Names = setting((), "Variables not to use.", "fixed")

@@ -12,9 +12,9 @@ from .table import Table, find_in, names_individual
 ID_HEADINGS = ["subject", "subjectid", "recordid", "stayid", "icustayid", "patient", "patientid", "participant"]
 ID_HEADINGS += ["participantid", "userid", "customerid", "seriesid", "unitid", "id"]
 """Headings of a series' id, the likeliest first. Such a column is never a variable."""
-_SUBJECT_HEADINGS = [*ID_HEADINGS, "series", "unit", "case"]
+SUBJECT_HEADINGS = [*ID_HEADINGS, "series", "unit", "case"]
 
-_MAX_CATEGORIES = 5
+MAX_CATEGORIES = 5
 """A `group` or `site` with so few values holds a study's arms or the like. It stays a variable."""
 
 
@@ -25,13 +25,13 @@ def subject_headings(headers: Sequence[Sequence[str]], stored: Sequence[str] | N
     """
     if stored is not None:
         # Other data may number its rows in a column `id`, so that one never comes first.
-        usual = [*(name for name in stored if column_key(name) != "id"), *_SUBJECT_HEADINGS]
+        usual = [*(name for name in stored if column_key(name) != "id"), *SUBJECT_HEADINGS]
         return _shared_headings(headers, usual) or usual
-    with_individuals = [*_SUBJECT_HEADINGS, *HEADINGS["individual"]]
+    with_individuals = [*SUBJECT_HEADINGS, *HEADINGS["individual"]]
     if shared := _shared_headings(headers, with_individuals):
         return shared
-    if any(find_in(header, _SUBJECT_HEADINGS) for header in headers):
-        return _shared_headings(headers, _SUBJECT_HEADINGS) or _SUBJECT_HEADINGS
+    if any(find_in(header, SUBJECT_HEADINGS) for header in headers):
+        return _shared_headings(headers, SUBJECT_HEADINGS) or SUBJECT_HEADINGS
     return with_individuals
 
 
@@ -46,7 +46,7 @@ def subject_instead_of_row_id(table: Table, subject: str, headings: Sequence[str
     """Return the column of individuals if `subject` is an `id` that only numbers the rows, and else `subject`."""
     individual = table.find([name for name in headings if names_individual(name)])
     if individual and column_key(subject) == "id":
-        is_row_id = _count_pairs(_file_column(table), table.column(subject)) == len(table)
+        is_row_id = count_pairs(_file_column(table), table.column(subject)) == len(table)
         if is_row_id and len(pc.unique(table.column(individual))) < len(table):
             return individual
     return subject
@@ -72,7 +72,7 @@ def find_group_column(tables: Sequence[tuple[Table, str | None]], taken: Sequenc
             if not name or not is_constant_per_subject(table, subject, name):
                 continue
             num_values = len(set(pc.unique(table.column(name)).to_pylist()) - {""})
-            if num_values > (1 if names_individual(name) else _MAX_CATEGORIES):
+            if num_values > (1 if names_individual(name) else MAX_CATEGORIES):
                 return name
             if names_individual(name):
                 single_individual = single_individual or name
@@ -83,7 +83,7 @@ def is_constant_per_subject(table: Table, subject: str | None, name: str) -> boo
     """Return whether no subject has two values in the column `name`. Empty cells do not count."""
     is_filled = pc.not_equal(table.column(name), "")
     subjects = (table.column(subject) if subject else _file_column(table)).filter(is_filled)
-    return _count_pairs(subjects, table.column(name).filter(is_filled)) == len(pc.unique(subjects))
+    return count_pairs(subjects, table.column(name).filter(is_filled)) == len(pc.unique(subjects))
 
 
 def _shared_headings(headers: Sequence[Sequence[str]], headings: Sequence[str]) -> list[str]:
@@ -96,5 +96,6 @@ def _file_column(table: Table) -> pa.ChunkedArray:
     return pa.chunked_array([table.file_indices()]).cast(pa.string())
 
 
-def _count_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> int:
+def count_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> int:
+    """Return how many distinct pairs of texts the rows have."""
     return len(pc.unique(pc.binary_join_element_wise(first, second, " ")))

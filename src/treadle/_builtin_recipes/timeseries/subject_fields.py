@@ -98,7 +98,8 @@ class SubjectFields:
     def _set(self, field: str, subject: int, entry: _Entry) -> None:
         earlier = self._entries.setdefault(field, {}).setdefault(subject, entry)
         if earlier.identity != entry.identity:
+            advice = "" if field == "split" else " If it has several stays or sessions, name their column as subject=."
             raise DataError(
                 f"{entry.location}: this subject's {field} is {entry.text!r}, but {earlier.text!r} in "
-                f"{earlier.location}."
+                f"{earlier.location}.{advice}"
             )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from treadle.errors import DataError
 from treadle.recipes.tables import HEADINGS, Row, column_key, stream_rows
@@ -86,6 +87,13 @@ class Table:
         self.header.append(name)
         self._chunks.append([Chunk(texts, "text")])
 
+    def replace_texts(self, name: str, replacements: Mapping[str, str]) -> None:
+        """Replace some of a column's texts by others."""
+        old = pa.array(list(replacements), pa.string())
+        new = pa.array(list(replacements.values()), pa.string())
+        chunks = self.chunks(name)
+        chunks[:] = [Chunk(pc.coalesce(new.take(pc.index_in(texts, old)), texts), "text") for texts, _ in chunks]
+
     def repeat_rows(self, counts: np.ndarray) -> None:
         """Let each row stand as often as `counts` says."""
         for chunks in self._chunks:
@@ -95,7 +103,7 @@ class Table:
                 chunks[index] = Chunk(texts.take(rows), declared_type)
                 start += len(texts)
         self._file_starts = [int(counts[:start].sum()) for start in self._file_starts]
-        self._line_numbers = array("I", np.repeat(self._line_numbers, counts).tolist())
+        self._line_numbers = array("I", np.repeat(self._line_numbers, counts).tobytes())
 
     def _read_text(self, path: Path, columns: Sequence[int]) -> None:
         header, rows = _header_and_rows(path)

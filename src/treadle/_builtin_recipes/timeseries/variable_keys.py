@@ -21,8 +21,14 @@ class VariableKeys:
     def __init__(self, names: Mapping[str, str], distinct: Collection[str] = ()) -> None:
         self._names = names
         self._distinct = distinct
+        self._aliases: dict[str, str] = {}
+
+    def add_aliases(self, names: Mapping[str, str]) -> None:
+        """Let each code stand for the variable of that name, so that a setting may give either."""
+        self._aliases.update(names)
 
     def __call__(self, name: str) -> str:
+        name = self._aliases.get(name, name)
         for key in (_exact_key(name), _numbered_key(name)):
             if key in self._names:
                 return key
