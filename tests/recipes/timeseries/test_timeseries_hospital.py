@@ -156,7 +156,9 @@ def test_a_patients_results_reach_each_stay_only_up_to_its_cutoff():
     write(labs="subject_id,charttime,itemid,value", stays=f"{STAYS},intime")
     with pytest.raises(SettingError, match=r"would get those of later ones.*start=COLUMN cutoff=24h"):
         read()
+    write(transfers="subject_id,intime=charttime", patients="subject_id,died=smoker,n_procedures=smoker")
     recipe = read(start="intime", cutoff="24h")[0]
+    assert list(recipe.facts["variables"]) == ["220045", "220179"]
     records = recipe._read_records(["data"])
     pulse = records.variables["220045"]
     rows = [row for row in measurements() if row["itemid"] == 220045 and row["subject_id"] == 8]
@@ -231,7 +233,7 @@ def test_results_outside_any_stay_are_left_out():
 
 def test_codes_with_one_name_stay_apart_and_those_without_keep_their_code():
     write(**LAYOUTS["by stay"])
-    table([[220045, "Glucose"], ["220179.0", "glucose"], [7, "Unused"]], "itemid,label", "data/d_items.csv")
+    table([['"220,045"', "Glucose"], ["220179.0", "glucose"], [7, "Unused"]], "itemid,label", "data/d_items.csv")
     assert variables() == ["Glucose (220045)", "age", "gender", "glucose (220179)"]
     assert variables(merge_codes="Glucose") == ["Glucose", "age", "gender"]
     with pytest.raises(SettingError, match="merge_codes names 'Glukose'"):

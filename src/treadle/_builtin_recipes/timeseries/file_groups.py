@@ -28,6 +28,8 @@ class FileGroup:
     subject: str | None = None
     joined_through: str | None = None
     """The key by which its rows got their subjects, if the files name none."""
+    has_outcomes: bool = False
+    """Whether it has a label or a time of its own, beside those of the subjects' table."""
 
     @property
     def path(self) -> Path:

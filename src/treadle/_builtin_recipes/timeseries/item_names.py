@@ -19,7 +19,8 @@ CODE_HEADINGS = ["itemid", "itemcode", "code", "testcode", "testid", "labcode", 
 CODE_HEADINGS += ["variableid", "parameterid"]
 _NAME_HEADINGS = ["label", "name", "itemname", "itemlabel", "testname", "labname", "conceptname", "variablename"]
 _NAME_HEADINGS += ["parametername", "shortname", "longcommonname", "display", "title", "description"]
-_CODE = re.compile(r"[^\W\d]{0,4}[ _-]?\d[\d.,-]*")
+_CODE = re.compile(r"[^\W\d]{0,4}[ _-]?\d[\d.,\s'-]*")
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
 
 LongColumn = tuple[Table, str]
 """A long table, and the heading of its variables."""
@@ -45,7 +46,7 @@ def name_items(
     settings: TimeseriesSettings,
     note_finding: Callable[[str], None],
 ) -> dict[str, str]:
-    """Replace the codes in the columns by their names, and return the name of each code, by its `label_key`.
+    """Replace the codes in the columns by their names, and return the name of each code, in one spelling.
 
     Args:
         columns: The long tables' columns of variables.
@@ -55,7 +56,7 @@ def name_items(
         note_finding: Is told of codes without a name, and of those that share one.
     """
     texts = [text for table, heading in columns for text in pc.unique(table.column(heading)).to_pylist()]
-    used = {label_key(text): text for text in texts if not is_missing(text)}
+    used = {_code_key(text): text for text in texts if not is_missing(text)}
     entries = _read_entries(dictionaries, [heading for _, heading in columns], {*used, *(stored or ())})
     names = _distinct_names(entries, settings.merge_codes)
     if stored is None:
@@ -63,7 +64,7 @@ def name_items(
     else:
         names = _with_stored_names(entries, names, stored, note_finding)
     for table, heading in columns:
-        table.replace_texts(heading, {text: names[label_key(text)] for text in texts if label_key(text) in names})
+        table.replace_texts(heading, {text: names[_code_key(text)] for text in texts if _code_key(text) in names})
     return names
 
 
@@ -74,6 +75,11 @@ def _dictionary_columns(group: FileGroup, headings: Sequence[str]) -> tuple[str,
     if code and not name and len(group.header) == 2:
         name = next(heading for heading in group.header if heading != code)
     return (code, name) if code and name else None
+
+
+def _code_key(text: str) -> str:
+    """Return the same for `220045`, `220045.0` and a spreadsheet's `220,045`."""
+    return label_key(re.sub(r"\D", "", text) if _GROUPED_NUMBER.fullmatch(text) else text)
 
 
 def _are_mostly_codes(texts: Sequence[str]) -> bool:
@@ -93,7 +99,7 @@ def _read_entries(dictionaries: Sequence[FileGroup], headings: Sequence[str], co
             )
         table = group.table
         for row, (text, name) in enumerate(zip(*(table.column(name).to_pylist() for name in columns), strict=True)):
-            code = label_key(text)
+            code = _code_key(text)
             if code not in codes or is_missing(name):
                 continue
             earlier = entries.setdefault(code, tidy(name))

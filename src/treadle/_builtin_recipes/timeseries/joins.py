@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from treadle.errors import DataError, SettingError
 from treadle.recipes.outputs import brief_list
-from treadle.recipes.tables import is_missing, is_unknown_identity, label_key
+from treadle.recipes.tables import is_missing, is_unknown_identity, label_key, table_stem
 
 from .file_groups import FileGroup
 from .keys import finest_first, is_part_of, looks_like_key, names_stay
@@ -42,6 +42,16 @@ def join_through_keys(
     # Tables without times come first, since they may offer the observations a finer key.
     while any(joiner.join(group) for group in sorted(groups, key=lambda group: bool(group.time)) if not group.subject):
         pass
+
+
+def prefer_own_fields(groups: Sequence[FileGroup], fields: Sequence[str]) -> None:
+    """Rename a joined table's label or time zero if the subjects have their own: a transfer's `intime` is no stay's."""
+    own = [group for group in groups if group.subject and not group.joined_through]
+    for field in fields:
+        for group in groups:
+            if group.joined_through and (heading := group.find(field)) and any(other.find(field) for other in own):
+                group.rename_column(heading, f"{table_stem(group.path)} {heading}")
+                group.has_outcomes = True
 
 
 def refuse_unjoined(groups: Sequence[FileGroup]) -> None:

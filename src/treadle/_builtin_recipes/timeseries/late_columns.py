@@ -27,6 +27,7 @@ def late_columns(group: FileGroup) -> list[str]:
     keys = finest_first([name for name in group.header if not (group.joined_through and name == group.subject)])
     stay = next(filter(names_stay, keys), None)
     has_outcomes = any(_OUTCOME_WORD.fullmatch(word) for name in group.header for word in _words_of(name))
+    has_outcomes |= group.has_outcomes
     lists_stays = stay is not None and len(keys) > 1
     if group.time:  # a table of stays may have the day of the admission
         is_late = stay is not None and lists_stays and has_outcomes and has_row_for_each(group, stay)

@@ -11,7 +11,7 @@ from .facts import ColumnRoles, ReadingRules, TimeseriesFacts
 from .file_groups import FileGroup, group_by_header
 from .files import find_table_files
 from .item_names import CODE_HEADINGS, find_dictionaries, has_names_for, name_items
-from .joins import join_through_keys, refuse_unjoined
+from .joins import join_through_keys, prefer_own_fields, refuse_unjoined
 from .keys import find_subject_key, finest_first, name_primary_keys, stored_subject_key, subject_under
 from .late_columns import late_columns
 from .layout import LABEL_HEADINGS, TableLayout
@@ -75,6 +75,8 @@ def load_tables(
         _check_named_keys(groups, settings, is_new_run=stored is None)
         joinable = [group for group in groups if not _is_named_by_files(group, groups, facts)]
         join_through_keys(joinable, settings, note_finding)
+        labels = settings.label or facts.get("label") or LABEL_HEADINGS
+        prefer_own_fields(groups, [name for name in (*labels, settings.start_column(), settings.event_time) if name])
         if key:
             refuse_unjoined(joinable)
 
