@@ -57,23 +57,45 @@ def list_sightings(
     """
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder of images, or a CSV of path, identity and camera.")
-    if data.is_file():
-        sightings = from_table(data, spelling, basic_tables)
-    else:
-        sightings = _from_folder(data, say, spelling, basic_tables)
-    if spelling == "exact":
-        sightings = list(map(_with_plain_numbers, sightings))
-    else:
-        sightings = _with_unified_spellings(_without_unknown(sightings, report), data, say, known, spelling)
-    if junk_count := sum(sighting.group == _JUNK for sighting in sightings):
-        say(f"{junk_count:,} image(s) of the identity -1 are junk, and are left out.")
-    sightings = [sighting for sighting in sightings if sighting.group != _JUNK]
+    sightings = _read_identities(data, say, known, spelling, report, basic_tables, skip_unnamed=False)
     if not sightings:
         raise DataError(
             f"{data} holds no images with identities. Put them in a folder per identity, name them as in "
             "7_c2_a.jpg for identity 7 on camera 2, or give a CSV of path, identity and camera."
         )
     return _with_roles(sightings)
+
+
+def list_identified(
+    gallery: Path, say: Callable[[str], None], *, spelling: Spelling, report: ReportFiles, basic_tables: bool
+) -> list[Sighting]:
+    """Return those of a gallery's images that have an identity, which may be none. Arguments as in `list_sightings`."""
+    sightings = _read_identities(gallery, say, (), spelling, report, basic_tables, skip_unnamed=True)
+    return [sighting for sighting in sightings if not _is_distractor(sighting)]
+
+
+def _read_identities(
+    data: Path,
+    say: Callable[[str], None],
+    known: Collection[str],
+    spelling: Spelling,
+    report: ReportFiles,
+    basic_tables: bool,
+    *,
+    skip_unnamed: bool,
+) -> list[Sighting]:
+    """Return the images with their identities in one spelling, without junk and those of nobody in particular."""
+    if data.is_file():
+        sightings = from_table(data, spelling, basic_tables)
+    else:
+        sightings = _from_folder(data, say, spelling, basic_tables, skip_unnamed=skip_unnamed)
+    if spelling == "exact":
+        sightings = list(map(_with_plain_numbers, sightings))
+    else:
+        sightings = _with_unified_spellings(_without_unknown(sightings, report), data, say, known, spelling)
+    if junk_count := sum(sighting.group == _JUNK for sighting in sightings):
+        say(f"{junk_count:,} image(s) of the identity -1 are junk, and are left out.")
+    return [sighting for sighting in sightings if sighting.group != _JUNK]
 
 
 def _with_roles(sightings: Sequence[Sighting]) -> list[Sighting]:
@@ -123,7 +145,13 @@ def _is_distractor(sighting: Sighting) -> bool:
 
 
 def _from_folder(
-    data: Path, say: Callable[[str], None], spelling: Spelling, basic_tables: bool, outer_tables: Sequence[Path] = ()
+    data: Path,
+    say: Callable[[str], None],
+    spelling: Spelling,
+    basic_tables: bool,
+    outer_tables: Sequence[Path] = (),
+    *,
+    skip_unnamed: bool,
 ) -> list[Sighting]:
     """Read a folder's lists, or else its tables, or else its files' names. `outer_tables` lie in the folders above."""
     contents = list_folder(data)
@@ -141,9 +169,16 @@ def _from_folder(
         folders = folders_of_images(contents)
         if len(folders) == 1 and not part_named(folders[0].name) and folders_of_images(list_folder(folders[0])):
             # An archive unpacks into one more folder.
-            return _from_folder(folders[0], say, spelling, basic_tables, [*outer_tables, *all_tables])
+            return _from_folder(
+                folders[0], say, spelling, basic_tables, [*outer_tables, *all_tables], skip_unnamed=skip_unnamed
+            )
         sightings = _from_split_folders(data, folders, say)
-    if not basic_tables:
+        if not skip_unnamed and (unnamed := next((item.image for item in sightings if item.group is None), None)):
+            raise DataError(
+                f"{unnamed} has no identity: it is in no identity's folder, and not named as in 7_c2_a.jpg."
+            )
+        sightings = [sighting for sighting in sightings if sighting.group is not None]
+    if sightings and not basic_tables:
         used = lists if has_lists else tables
         unused = [path for path in (*outer_tables, *tables_near(data)) if path not in used]
         for table in find_side_tables(unused, sightings):
@@ -181,12 +216,11 @@ def _from_files(folder: Path, root: Path, split: str | None, role: int) -> list[
     for path in paths:
         match = _MARKET_NAME.match(path.name)
         identity_folder = identity_folders[path.parent]
+        identity: str | None = None
         if match and (has_one_folder or not identity_folder):
             identity = match[1]
         elif identity_folder:
             identity = normalized_name(identity_folder)
-        else:
-            raise DataError(f"{path} has no identity: it is in no identity's folder, and not named as in 7_c2_a.jpg.")
         names = folder_names[path.parent]
         camera = next(filter(_CAMERA.fullmatch, names), match[2] if match else None)
         image_split, image_role = next(filter(None, map(part_named, reversed(names))), (split, role))

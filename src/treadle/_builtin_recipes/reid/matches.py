@@ -64,7 +64,7 @@ def draw_matches(dataset: Sightings, results: Sequence[Matches]) -> Image.Image:
             pixels = dataset[index][0].numpy()
             image = as_picture(pixels, max(pixels.shape[:2]))
             if has_identities:
-                _draw_frame(image, is_correct=match.group == query.group)
+                draw_frame(image, _FRAME_COLOURS["same identity" if match.group == query.group else "another identity"])
             name = match.group if has_identities else shortened_name(match.name, 10)
             images.append(image)
             captions.append(f"{similarity:.2f} {name}")
@@ -72,7 +72,7 @@ def draw_matches(dataset: Sightings, results: Sequence[Matches]) -> Image.Image:
     return contact_sheet(images, captions, side=144, columns=num_drawn + 1, key=legend)
 
 
-def _draw_frame(image: np.ndarray, *, is_correct: bool) -> None:
+def draw_frame(image: np.ndarray, colour: tuple[int, int, int]) -> None:
+    """Draw a frame along the picture's edges, in place."""
     height, width = image.shape[:2]
-    colour = _FRAME_COLOURS["same identity" if is_correct else "another identity"]
     cv2.rectangle(image, (0, 0), (width - 1, height - 1), colour, thickness=max(height // 16, 1))

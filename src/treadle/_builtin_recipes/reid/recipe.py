@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import JsonValue
 from torch import Tensor, nn
 
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
-from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures, Tuning
 from treadle.recipes.files import images_to_predict, natural_order
 from treadle.recipes.outputs import evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
@@ -31,13 +32,14 @@ from .outputs import MatchWriter
 from .sampler import IdentityBatches
 from .settings import ReidSettings
 from .sighting import QUERY, Sighting
+from .thresholds import Thresholds, choose_thresholds, export_metadata
 
 _PREVIEW_QUERIES = 6
 _PREVIEW_GALLERY_SIZE = 40
 _PREVIEW_IMAGES_PER_IDENTITY = 5
 
 
-class Reid(ImageRecipe[ReidSettings, Sighting]):
+class Reid(ImageRecipe[ReidSettings, Sighting], Tuning):
     """Learns embeddings by which images of one identity find each other. A sample's `group` is its identity.
 
     `ImageRecipe` checks, splits and caches the files, and calls these methods.
@@ -179,6 +181,8 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         explanation = "Samples are the queries that have a match to find."
         if self.settings.rerank:
             explanation += " They are re-ranked."
+        if thresholds := self.thresholds():
+            explanation += f" {thresholds.describe()}"
         return explanation
 
     def callbacks(self, val: Sightings, make_loader: MakeLoader) -> list[Callback]:
@@ -205,6 +209,15 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
 
     # Export and prediction
 
+    def tune(self, val: Sightings, predictions: Tensor) -> JsonValue:
+        """Choose the thresholds for "unknown" on the held-out identities."""
+        thresholds = choose_thresholds(predictions, val.tags)
+        return thresholds and thresholds.model_dump()
+
+    def thresholds(self) -> Thresholds | None:
+        """Return the thresholds of the weights in use, if the run has stored any."""
+        return Thresholds.parse(self.tuned)
+
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
         objective = Objective(self.settings)
@@ -212,7 +225,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
             lambda model, images: objective.embed(model, [images]),
             size=(width, height),
             outputs={"embeddings": "(batch, features), of length 1. The product of two is their similarity."},
-            metadata={},
+            metadata=export_metadata(self.thresholds(), self.settings.threshold),
             preprocessing={
                 "steps": "Turn the image upright by its EXIF, and resize all of it to size (width, height).",
                 "size": [width, height],

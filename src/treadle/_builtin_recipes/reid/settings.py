@@ -40,7 +40,10 @@ class ReidSettings(ImageSettings):
     triplet: float = setting(1.0, "The weight of the batch-hard triplet loss.", ge=0)
     margin: float = setting(0.3, "The triplet loss's margin.", ge=0)
     rerank: bool = setting(False, "Score and match after k-reciprocal re-ranking.")
-    gallery: str | None = setting(None, "The images that predict matches against; by default its inputs.", "free")
+    gallery: str | None = setting(None, "The folder or table of known images, by which predict names photos.", "free")
+    threshold: float | None = setting(
+        None, "The least similarity for a name; by default the run's, for the gallery's size.", "free", ge=-1, le=1
+    )
     matches: int = setting(10, "How many matches predict lists for each image.", "free", ge=1)
 
     @model_validator(mode="after")

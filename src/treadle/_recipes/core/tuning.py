@@ -1,0 +1,27 @@
+"""`Tuning`, the part of a recipe that chooses something after training, such as a threshold. It needs no torch."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from pydantic import JsonValue
+
+from treadle._recipes.core.mixins import Predicting
+
+
+class Tuning(Predicting, ABC):
+    """A recipe that chooses something from the best weights' predictions on the validation split.
+
+    The choice is stored with the run. `evaluate`, `predict`, `export` and `treadle.load` find it in `tuned`.
+    """
+
+    tuned: JsonValue = None
+    """The result of `tune` for the model in use. It is `None` if the run has none for those weights."""
+
+    @abstractmethod
+    def tune(self, val: Any, predictions: Any) -> JsonValue:
+        """Return the choice, as JSON.
+
+        Args:
+            val: the validation set.
+            predictions: what `prediction_forward` gave for it, joined over the batches.
+        """
