@@ -8,6 +8,7 @@ import treadle
 from treadle._commands.trainer_setup import make_loader
 from treadle._commands.weights_digest import weights_digest
 from treadle._recipes.core.job import Job
+from treadle._recipes.core.mixins import Predicting, mixin_or_default
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.tuning import Tuning
 from treadle._run import names
@@ -21,7 +22,8 @@ def tune(job: Job, trainer: treadle.Trainer, val: SizedDataset, folder: Path | N
     recipe = job.recipe
     if not isinstance(recipe, Tuning):
         return
-    recipe.tuned = recipe.tune(val, trainer.predict(make_loader(job, val), recipe.prediction_forward(val)))
+    forward = mixin_or_default(recipe, Predicting).prediction_forward(val)
+    recipe.tuned = recipe.tune(val, trainer.predict(make_loader(job, val), forward))
     if folder is not None:
         content = {"weights": weights_digest(trainer.model), "tuned": recipe.tuned}
         if is_rank_zero():

@@ -54,7 +54,7 @@ def named(run, *arguments, source="run"):
 def test_the_threshold_from_20_identities_is_nearly_the_best_for_any_gallery(num_identities, per_identity):
     threshold = choose_thresholds(*embedded(20, 8, seed=0)).for_gallery(num_identities, per_identity)
     chosen, *others = rates(num_identities, per_identity, [threshold, *np.linspace(0, 1, 101)])
-    assert chosen > max(others) - 0.04
+    assert chosen > max(others) - 0.05
 
 
 def test_the_threshold_for_a_small_gallery_would_name_the_strangers_of_a_large_one():

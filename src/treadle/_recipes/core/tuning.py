@@ -5,10 +5,8 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from treadle._recipes.core.mixins import Predicting
 
-
-class Tuning(Predicting, ABC):
+class Tuning(ABC):
     """A recipe that chooses something from the best weights' predictions on the validation split.
 
     The choice is stored with the run. `evaluate`, `predict`, `export` and `treadle.load` find it in `tuned`.
@@ -23,5 +21,5 @@ class Tuning(Predicting, ABC):
 
         Args:
             val: the validation set.
-            predictions: what `prediction_forward` gave for it, joined over the batches.
+            predictions: what `treadle predict` would compute for it, joined over the batches.
         """
