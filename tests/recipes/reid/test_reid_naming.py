@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import paths
 from support.scenes import train
 from support.subjects import sightings, table
 from torch.nn.functional import normalize
@@ -45,8 +46,8 @@ def gallery_of(source, **settings):
     return {file.name: gallery.identities.get(file.resolve()) for file in gallery.files}
 
 
-def named(run, *arguments, source="run"):
-    run("predict", source, *arguments, "--out", "out")
+def named(run, *arguments):
+    run("predict", "run", *arguments, "--out", "out")
     return list(csv.DictReader(Path("out/identities.csv").read_text().splitlines()))
 
 
@@ -134,5 +135,20 @@ def test_predict_names_photos_by_the_stored_threshold_which_the_test_split_does_
     Path("run/calibration.json").write_text(json.dumps(stored | {"weights": "others"}))
     assert {row["identity"] + row["threshold"] for row in named(run, "new", "gallery=herd")} == {""}
     assert "threshold" not in treadle.load("run").about
+    Path("run/calibration.json").unlink()
     run("resume", "run")
     assert json.loads(Path("run/calibration.json").read_text()) == stored
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no longer bit for bit")
+def test_a_run_of_format_1_names_photos_once_it_is_given_a_threshold_or_resumed(run):
+    shutil.copytree(paths.STORED / "format-1/reid", ".", dirs_exist_ok=True)
+    sightings(range(3), 2, "herd/{identity}/{number}.png")
+    rows = named(run, "herd", "gallery=herd")
+    assert {(row["identity"], row["known"]) for row in rows} == {("", "")}
+    assert [row["identity"] for row in named(run, "herd", "gallery=herd", "threshold=-1")] == [
+        row["nearest"] for row in rows
+    ]
+    run("resume", "run", "device=cpu")
+    assert all(row["threshold"] and row["identity"] for row in named(run, "herd", "gallery=herd"))
