@@ -212,7 +212,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning):
     def tune(self, val: Sightings, predictions: Tensor) -> JsonValue:
         """Choose the thresholds for "unknown" on the held-out identities."""
         thresholds = choose_thresholds(predictions, val.tags)
-        return thresholds and thresholds.model_dump()
+        return thresholds.model_dump() if thresholds else None
 
     def thresholds(self) -> Thresholds | None:
         """Return the thresholds of the weights in use, if the run has stored any."""

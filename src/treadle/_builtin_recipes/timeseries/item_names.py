@@ -89,7 +89,7 @@ def _are_mostly_codes(texts: Sequence[str]) -> bool:
 def _read_entries(dictionaries: Sequence[FileGroup], headings: Sequence[str], codes: Collection[str]) -> dict[str, str]:
     """Return the dictionaries' name for each of the codes that they name. Raise if they give one two."""
     entries: dict[str, str] = {}
-    locations = {}
+    locations: dict[str, str] = {}
     for group in dictionaries:
         columns = _dictionary_columns(group, [*headings, *CODE_HEADINGS])
         if columns is None:
