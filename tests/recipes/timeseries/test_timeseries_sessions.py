@@ -142,7 +142,9 @@ def test_the_command_trains_scores_and_predicts_for_each_session(run, refused):
     table([[*row[:4], row[1] % 2] for row in sessions()], "id,session,time,value,label")
     assert "give subject='id+session'" in refused(*train("timeseries"))
     assert "Subjects with the same id stay in one split" in run(*train("timeseries", "subject=id+session"))
-    assert json.loads(run("evaluate", "run", "--json")) == json.loads(Path("run/scores.json").read_text())["scores"]
+    stored = json.loads(Path("run/scores.json").read_text())["scores"]
+    numbers = {name: value for name, value in stored.items() if not isinstance(value, list)}  # --json has no tables
+    assert json.loads(run("evaluate", "run", "--json")) == numbers
     table([row[:4] for row in sessions(num_subjects=1)], "id,session,time,value", "new.csv")
     run("predict", "run", "new.csv", "--out", "out.csv")
     assert [line.split(",")[0] for line in Path("out.csv").read_text().splitlines()] == ["predicted_for", "0/1", "0/2"]
