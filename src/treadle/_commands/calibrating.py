@@ -1,20 +1,19 @@
 """Calibrating a model on the validation split, and `calibration.json`, which stores that for one set of weights."""
 
-import hashlib
 from collections.abc import Collection, Hashable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._checkpoint.weights import unwrap_model
+from treadle._commands import tuning
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
+from treadle._commands.weights_digest import weights_digest
 from treadle._recipes.core.decisions.calibration import Calibration
 from treadle._recipes.core.decisions.mixin import Classifying, as_classifier
 from treadle._recipes.core.job import Job
@@ -73,6 +72,7 @@ def calibrate(job: Job, trainer: treadle.Trainer, val: SizedDataset, folder: Pat
     """Calibrate the trainer's model, for the job to use. With a run's `folder`, store that. Every process calls it."""
     recipe = as_classifier(job.recipe)
     if recipe is None:
+        tuning.tune(job, trainer, val, folder)
         return
     _, outputs, targets, _ = predictions(job, trainer, val)
     task = recipe.decision_rule().task
@@ -96,6 +96,7 @@ def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
     """
     recipe = as_classifier(job.recipe)
     if recipe is None:
+        tuning.restore(run.folder, job, model)
         return
     recipe.calibration = None
     require_fitting_settings(job)
@@ -117,12 +118,7 @@ def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
 
 def _fitted_for(recipe: Classifying, model: nn.Module) -> dict[str, object]:
     """Return what a stored calibration holds for. Every process must call it."""
-    digest = hashlib.sha256()
-    for value in unwrap_model(model).state_dict().values():
-        if isinstance(value, Tensor):
-            whole = value.full_tensor() if hasattr(value, "full_tensor") else value  # FSDP shards it
-            digest.update(whole.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return {"weights": digest.hexdigest(), "calibrate": recipe.settings.calibrate}
+    return {"weights": weights_digest(model), "calibrate": recipe.settings.calibrate}
 
 
 def _read(folder: Path, recipe: Classifying, model: nn.Module) -> Calibration | None:

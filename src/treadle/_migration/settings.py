@@ -66,6 +66,9 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "start": None,
         "units": "text",
         "beyond_limit": None,
+        "join": (),
+        "dictionary": None,
+        "merge_codes": (),
         "calibrate": False,
     },
 }

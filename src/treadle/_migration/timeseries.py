@@ -20,6 +20,7 @@ def migrate_timeseries_facts(facts: dict[str, object], settings: Mapping[str, ob
             "reviews_time_column": False,
             "separates_similar_names": False,
             "refuses_parallel_series": False,
+            "joins_through_keys": False,
         },
         "columns": {"subjects": [], "times": []},
         "group": settings.get("group"),

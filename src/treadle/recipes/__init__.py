@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from treadle._recipes.core.previews import Pictures
     from treadle._recipes.core.recipe import Recipe
     from treadle._recipes.core.settings import Settings, inherited, setting
+    from treadle._recipes.core.tuning import Tuning
     from treadle._recipes.core.writer import PredictionWriter
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "Recipe",
     "Reporting",
     "Settings",
+    "Tuning",
     "inherited",
     "setting",
 ]
@@ -81,6 +83,7 @@ __getattr__ = lazy_getattr(
         "treadle._recipes.core.previews": ["Pictures"],
         "treadle._recipes.core.recipe": ["Recipe"],
         "treadle._recipes.core.settings": ["Settings", "inherited", "setting"],
+        "treadle._recipes.core.tuning": ["Tuning"],
         "treadle._recipes.core.writer": ["PredictionWriter"],
     },
 )

@@ -4,7 +4,7 @@ from treadle._formats.coordinates import Coordinates
 from treadle._formats.headings import HEADINGS
 from treadle._formats.labels import Spelling, is_missing, is_unknown_identity, label_key, tidy, unify_spellings
 from treadle._formats.numbers import NumberFormat
-from treadle._formats.tables import Row, column_key, read_text, stream_rows, table_format, table_stem
+from treadle._formats.tables import Row, column_key, read_text, stream_rows, table_format, table_stem, tables_in
 from treadle._formats.unpacking import check_unpacked, read_mat
 from treadle._formats.yaml_files import load_yaml
 from treadle._recipes.tables.split_columns import SplitColumns
@@ -30,6 +30,7 @@ __all__ = [
     "table_format",
     "table_stem",
     "tables_among",
+    "tables_in",
     "tidy",
     "unify_spellings",
 ]
