@@ -134,7 +134,10 @@ def verify(
         if not Path(job[0]).is_file():
             raise SettingError(f"{job[0]} does not exist.")
     else:
-        if new_config(job[0], job[1:], "verify").settings.devices > 1:
+        settings = new_config(job[0], job[1:], "verify").settings
+        if settings.devices > 1:
             raise SettingError("verify runs on one process. Give devices=1.")
+        if settings.folds and not settings.fold:
+            raise SettingError("verify follows one run. Give one of the folds, such as fold=1.")
         job = ["train", *job]
     Terminal().line(verify_program(job, steps))

@@ -24,6 +24,8 @@ from treadle._urls import as_url
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:
+    from treadle._commands.config import Config
+    from treadle._commands.stored import StoredRun
     from treadle._commands.sweeping import Sweep
 
 app = typer.Typer()
@@ -65,11 +67,13 @@ def train(
     overfit: Annotated[bool, typer.Option("--overfit", help="Only see whether the model can learn one batch.")] = False,
 ) -> None:
     """Train a recipe on DATA, or resume the run in --out."""
+    from treadle._commands.folds.runs import require_suitable_folder
     from treadle._commands.run_location import require_apart_from_data
     from treadle._commands.stored import StoredRun, config_to_continue
 
     out = out and folder_to_train_in(out)
     config = new_config(target, arguments, "train", out)
+    require_suitable_folder(config, out)
     stored = None
     if out:
         require_apart_from_data(out, config)
@@ -86,9 +90,20 @@ def train(
         if overfit:
             dry_running.overfit(config)
     else:
+        _train(config, out, stored, accept_changes=False)
+
+
+def _train(config: "Config", folder: Path | None, stored: "StoredRun | None", *, accept_changes: bool) -> None:
+    from treadle._recipes.core.splits import uses_all_folds
+
+    if uses_all_folds(config.settings):
+        from treadle._commands.folds.training import cross_validate
+
+        cross_validate(config, folder, stored, accept_changes=accept_changes)
+    else:
         from treadle._commands import training
 
-        training.train(config, out, stored, accept_changes=False)
+        training.train(config, folder, stored, accept_changes=accept_changes)
 
 
 @app.command(cls=_WithSettings)
@@ -98,6 +113,7 @@ def resume(
 ) -> None:
     """Resume a run or a sweep from its checkpoint, with its own settings. If its data has moved, give data=PATH."""
     from treadle._commands.config import split_arguments
+    from treadle._commands.folds.runs import require_resumable_folds
     from treadle._commands.sweeping import Sweep
 
     is_in_store = as_url(run) is not None
@@ -112,6 +128,7 @@ def resume(
     refuse_positional_data(positional)
     if stored.slim and is_in_store:
         raise SettingError(f"{run} is a slimmed run, and those are trained only in a local folder.")
+    require_resumable_folds(stored, config, split_arguments(arguments or [])[1])
     if stored.is_under_way or stored.slim:
         stored.require_resumable(config, accept_changes=True)
     relaunch_if_distributed(config)
@@ -120,9 +137,7 @@ def resume(
 
         slimming.resume(stored, config)
     else:
-        from treadle._commands import training
-
-        training.train(config, run, stored, accept_changes=True)
+        _train(config, run, stored, accept_changes=True)
 
 
 @app.command()

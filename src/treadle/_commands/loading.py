@@ -1,11 +1,13 @@
 """`treadle.load`: a run's trained model, for inference in the user's own program."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import treadle
 from treadle._checkpoint import tensorfile
@@ -13,6 +15,7 @@ from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
 from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands.best_weights import best_model
+from treadle._commands.folds.ensemble import FoldEnsemble, average
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader
 from treadle._engine.kept_weights import load_stored_weights
@@ -23,6 +26,7 @@ from treadle._recipes.core.job import Job
 from treadle._remote import reading
 from treadle._remote.location import local_path
 from treadle._run.files import require_local
+from treadle._run.folds import refuse_cross_validation
 from treadle._run.metadata import not_a_run_error, read_metadata
 from treadle._slim.plan import PRUNED_WEIGHTS_FILE
 from treadle.errors import SettingError, warn
@@ -62,6 +66,30 @@ class Predictor(ExportedModel):
         return [(dataset.sample_name(index), prediction.numpy()) for index, prediction in enumerate(predictions)]
 
 
+class _MeanPredictor(Predictor):
+    """The mean of the predictions of a cross-validation's folds. Its `model` is the list of their predictors."""
+
+    def __init__(self, folds: Sequence[Predictor]) -> None:
+        super().__init__(nn.ModuleList(folds), folds[0]._job, folds[0].about["recipe"])
+        self._folds = folds
+
+    def forward(self, *inputs: Tensor) -> Any:
+        for key in ("inputs", "preprocessing"):
+            if any(fold.about[key] != self.about[key] for fold in self._folds):
+                raise SettingError(
+                    "Each fold has learnt a preprocessing of its own, so no tensor suits them all. Use predict(files), "
+                    "or load one fold."
+                )
+        return average([fold(*inputs) for fold in self._folds], self._job)
+
+    def predict(self, *inputs: str | os.PathLike[str]) -> list[tuple[str, np.ndarray]]:
+        means = []
+        for of_sample in zip(*(fold.predict(*inputs) for fold in self._folds), strict=True):
+            predictions = [torch.from_numpy(prediction) for _, prediction in of_sample]
+            means.append((of_sample[0][0], average(predictions, self._job).numpy()))
+        return means
+
+
 @overload
 def load(run: str | Path, *, weights: str | None = None) -> Predictor: ...
 @overload
@@ -69,7 +97,7 @@ def load(run: str | Path, model: nn.Module, *, weights: str | None = None) -> nn
 
 
 def load(run: str | Path, model: nn.Module | None = None, *, weights: str | None = None) -> nn.Module:
-    """Return a run's best model, in evaluation mode.
+    """Return a run's best model, in evaluation mode. That of a cross-validation is its folds' ensemble.
 
     Args:
         run: the run's folder or URL.
@@ -87,16 +115,25 @@ def _load(folder: Path, model: nn.Module | None, weights: str | None) -> nn.Modu
     if metadata is None:
         raise not_a_run_error(folder)
     if model is not None:
+        refuse_cross_validation(folder, "loading into your own model")
         _load_into(unwrap_model(model), folder, weights, is_slimmed="slim" in metadata["info"])
         return model.eval()
     if "recipe" not in metadata["info"]:
         raise SettingError(f"{folder} was made by a script, so pass its model too: treadle.load(run, model).")
     stored = StoredRun.open(folder)
-    job = stored.make_job(stored.overridden({"device": "cpu", "workers": 0}, trains=False), warn)
+    config = stored.overridden({"device": "cpu", "workers": 0}, trains=False)
+    if stored.num_folds:
+        return _load_folds(FoldEnsemble(stored, config, weights, warn), config.recipe)
+    job = stored.make_job(config, warn)
     model, _ = best_model(stored, job)
     if weights:
         load_stored_weights(model, read_weights_and_extras(weights, folder), folder)
     return Predictor(model, job, stored.config.recipe)
+
+
+def _load_folds(ensemble: FoldEnsemble, recipe: str) -> Predictor:
+    predictors = [Predictor(model, job, recipe) for job, model in ensemble.members]
+    return predictors[0] if len(predictors) == 1 else _MeanPredictor(predictors)
 
 
 def _load_into(model: nn.Module, folder: Path, weights: str | None, *, is_slimmed: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from treadle import _seeding
 from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
+from treadle._commands.folds.ensemble import FoldEnsemble, average, require_same_samples
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._distributed.devices import find_device, join_world
@@ -34,13 +35,28 @@ _SETTINGS_WITHOUT_EFFECT = {"device", "devices", "workers", "skip_bad", "cache_m
 """A prediction may resume with other values of these."""
 
 
+class _Predictor(NamedTuple):
+    """A model, with the writer that reads its inputs. An ensemble has several, and the first writes their mean."""
+
+    job: Job
+    writer: PredictionWriter
+    model: nn.Module
+
+
 def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
     """Write the predictions of the run's best weights for these files and folders."""
-    job = run.make_job(config, say)
-    writer = job.prediction_writer(out or run.outputs / "predictions")
-    model, weights = best_model(run, job)
+    out = out or run.outputs / "predictions"
+    if run.num_folds:
+        ensemble = FoldEnsemble(run, config)
+        predictors = [_Predictor(job, job.prediction_writer(out), model) for job, model in ensemble.members]
+        weights = ensemble.description
+    else:
+        job = run.make_job(config, say)
+        writer = job.prediction_writer(out)
+        model, weights = best_model(run, job)
+        predictors = [_Predictor(job, writer, model)]
     say(f"Predicting with the {weights}.")
-    _write_predictions(job, writer, model, _without_earlier_outputs(inputs))
+    _write_predictions(predictors, _without_earlier_outputs(inputs))
 
 
 def _without_earlier_outputs(inputs: Sequence[str]) -> Sequence[str]:
@@ -53,13 +69,14 @@ def _without_earlier_outputs(inputs: Sequence[str]) -> Sequence[str]:
     return remaining
 
 
-def _write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inputs: Sequence[str]) -> None:
+def _write_predictions(predictors: Sequence[_Predictor], inputs: Sequence[str]) -> None:
+    job, writer, _ = predictors[0]
     world = join_world(find_device(job.settings.device))
     with text_encoding(job.settings.encoding), closing(StagedOutput(*writer.destination)) as staging:
 
         def begin() -> tuple[range, bool]:
             staging.require_room(writer.files)
-            staging.begin(_identity(job, writer, model))
+            staging.begin(_joint_identity(predictors))
             if staging.samples_done:
                 say(f"Resuming after {staging.samples_done:,} of {len(writer.dataset):,} samples.")
             return _next_part(job, writer, staging), staging.is_complete
@@ -69,18 +86,20 @@ def _write_predictions(job: Job, writer: PredictionWriter, model: nn.Module, inp
             return _next_part(job, writer, staging)
 
         world.on_main(partial(staging.require_room, writer.files))  # before the inputs are read, which takes a while
-        writer.read(inputs, staging.files)
+        for predictor in predictors:
+            predictor.writer.read(inputs, staging.files)
+        require_same_samples([predictor.writer.dataset for predictor in predictors])
         part, is_whole = world.on_main(begin)
         last_message = time.monotonic()
         while part:
-            predictions = _predict_part(job, writer, model, part)
+            predictions = _mean_prediction(predictors, part)
             part = world.on_main(partial(append, part, predictions))
             del predictions  # before the next part's are made
             if part and time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
                 say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
                 last_message = time.monotonic()
         pictured = [] if is_whole else writer.samples_to_draw()
-        predictions = _predict_part(job, writer, model, pictured) if pictured else None
+        predictions = _mean_prediction(predictors, pictured) if pictured else None
         if world.is_main:
             if not is_whole:
                 writer.finish(staging.files, predictions)
@@ -100,6 +119,10 @@ def _next_part(job: Job, writer: PredictionWriter, staging: StagedOutput) -> ran
         num_that_fit = _MAX_BYTES_IN_PART * done // staging.appended_bytes // batch_size
         num_batches = min(num_batches, max(num_that_fit, _MIN_BATCHES_IN_PART))
     return range(done, min(done + num_batches * batch_size, len(writer.dataset)))
+
+
+def _mean_prediction(predictors: Sequence[_Predictor], indices: Sequence[int]) -> Any:
+    return average([_predict_part(*predictor, indices) for predictor in predictors], predictors[0].job)
 
 
 def _predict_part(job: Job, writer: PredictionWriter, model: nn.Module, indices: Sequence[int]) -> Any:
@@ -125,6 +148,10 @@ class _Part(Dataset):
 
     def sample_name(self, index: int) -> str:
         return self._dataset.sample_name(self._indices[index])
+
+
+def _joint_identity(predictors: Sequence[_Predictor]) -> str:
+    return hashlib.sha256("".join(_identity(*predictor) for predictor in predictors).encode()).hexdigest()
 
 
 def _identity(job: Job, writer: PredictionWriter, model: nn.Module) -> str:

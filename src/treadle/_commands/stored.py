@@ -15,6 +15,7 @@ from treadle._recipes.image.settings import FileSettings
 from treadle._remote import reading
 from treadle._run import names
 from treadle._run.files import read_optional_json, require_local
+from treadle._run.folds import fold_folders, num_folds_of, refuse_cross_validation
 from treadle._run.metadata import failed_before_first_update, not_a_run_error, read_metadata
 from treadle._run.resume_policy import Difference, refuse_changes
 from treadle._slim.plan import SlimPlan
@@ -70,6 +71,8 @@ class StoredRun:
     """Whether it has run its length, or was stopped early."""
     slim: SlimPlan | None
     branch: BranchRecord | None
+    num_folds: int
+    """Of a cross-validation, whose models are those of the runs within its folder. It is 0 for any other run."""
 
     @classmethod
     def find(cls, folder: Path) -> "StoredRun | None":
@@ -88,6 +91,8 @@ class StoredRun:
         locations = dict.fromkeys(info["settings"], f"{path}: ")
         settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], locations)
         is_under_way = has_checkpoint and not failed_before_first_update(metadata)
+        if num_folds := num_folds_of(metadata):
+            is_under_way = any(any(path.glob("checkpoints/step-*")) for path in fold_folders(folder, num_folds))
         try:
             slim = SlimPlan(**info["slim"]) if "slim" in info else None
         except TypeError:
@@ -102,7 +107,7 @@ class StoredRun:
             raise RunError(f"{path}: its entry 'branch' was not written by Treadle.") from None
         config = Config(info["recipe"], info["data"], settings)
         has_ended = metadata.get("status") in ("finished", "stopped")
-        return cls(folder, config, info["facts"], is_under_way, has_ended, slim, branch)
+        return cls(folder, config, info["facts"], is_under_way, has_ended, slim, branch, num_folds)
 
     @classmethod
     def open(cls, folder: Path) -> "StoredRun":
@@ -119,6 +124,8 @@ class StoredRun:
 
     def make_job(self, config: Config, say: Callable[[str], None]) -> "Job":
         """Return the run's recipe, with the stored facts and the settings of `config`."""
+        if self.num_folds:
+            refuse_cross_validation(self.folder, "this command")
         return _recipes.make_job(config.recipe, config.settings, self.facts, say)
 
     def overridden(self, overrides: Mapping[str, Any], *, trains: bool = True) -> Config:
@@ -131,6 +138,7 @@ class StoredRun:
 
     def for_slimming(self, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
         """Return the config of a run that is slimmed from this one, and whether it freezes BatchNorm's statistics."""
+        refuse_cross_validation(self.folder, "slim")
         settings = self.config.settings
         stored = settings.model_dump()
         defaults: dict[str, object] = {key: value for key, value in _SLIMMING_DEFAULTS.items() if key in stored}
@@ -180,7 +188,9 @@ class StoredRun:
             else:
                 changeable.append(difference)
         can_branch = all(may_branch_change(config.settings, difference.name) for difference in fixed)
-        wording = _CommandWording(is_slimmed=self.slim is not None, can_branch=can_branch)
+        wording = _CommandWording(
+            is_slimmed=self.slim is not None, can_branch=can_branch, has_folds=bool(self.num_folds)
+        )
         refuse_changes(self.folder, fixed=fixed, changeable=changeable, accept=accept_changes, wording=wording)
 
 
@@ -204,13 +214,14 @@ class _CommandWording:
     is_slimmed: bool
     can_branch: bool
     """Whether a branch could make the changes."""
+    has_folds: bool
 
     def describe(self, differences: Sequence[Difference]) -> str:
         stored = " ".join(f"{key}={old}" for key, old, _ in differences)
         return f"{stored}, not {self._as_arguments(differences)}."
 
     def how_to_start_anew(self, folder: Path) -> str:
-        if self.is_slimmed:  # neither `from_checkpoint` nor `init_from` takes a slimmed run
+        if self.is_slimmed or self.has_folds:  # neither `from_checkpoint` nor `init_from` takes such a run
             return "name another --out"
         if self.can_branch:
             return f"branch from it with from_checkpoint={folder} and another --out"

@@ -1,7 +1,7 @@
 """The plan of a sweep (a hyperparameter search): each trial's settings, as `sweep.json` has them. It needs no torch."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NotRequired, cast
@@ -18,6 +18,7 @@ from treadle._migration import FORMAT
 from treadle._migration.metadata import migrate_sweep_json
 from treadle._migration.settings import format_1_values_in
 from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.splits import uses_all_folds
 from treadle._run import names
 from treadle._run.confinement import require_confined
 from treadle._run.files import read_optional_json, to_json, write_atomically
@@ -75,6 +76,7 @@ class Sweep:
             example = training_config(target, data, {**fixed, **first_values}, "sweep").settings
             combinations = random_draws(_with_float_ranges(space, example), draws)
         configs = [training_config(target, data, {**fixed, **combination}, "sweep") for combination in combinations]
+        _refuse_cross_validations(config.settings for config in configs)
         return cls(list(space), _to_trials(configs, list(space), {}), planned_configs=configs)
 
     @classmethod
@@ -152,6 +154,14 @@ def _search_space(over: Sequence[str], fixed: Mapping[str, object], data: str | 
     return space
 
 
+def _refuse_cross_validations(all_settings: Iterable[Settings]) -> None:
+    if any(map(uses_all_folds, all_settings)):
+        raise SettingError(
+            "A sweep ranks single runs, and a choice by out-of-fold scores would make those optimistic. Sweep without "
+            "folds or on one fold, such as fold=1, and then train the best settings with folds."
+        )
+
+
 def _with_float_ranges(space: Mapping[str, Choices], example: Settings) -> dict[str, Choices]:
     """Where a setting takes fractions, `0..1` stands for more than two values."""
     converted = dict(space)
@@ -171,6 +181,7 @@ def _to_trials(configs: Sequence[Config], keys: Sequence[str], defaults: Mapping
 def _require_sound(content: _SweepJson) -> None:
     if not 1 <= len(content["trials"]) <= MAX_TRIALS:
         raise SettingError(f"it has {len(content['trials']):,} runs, not from 1 to {MAX_TRIALS:,}.")
+    _refuse_cross_validations(map(_settings_of, content["trials"]))
     for trial in content["trials"]:
         known_keys = {"data", *_settings_of(trial).model_dump()}
         for key in content["keys"]:

@@ -18,6 +18,7 @@ _OPENED_BY_TREADLE = (
     names.REPORT,
     *names.DETAILS,
     *names.RESULTS,
+    names.SAMPLES_TABLE,
     "profile.json.tmp",
     *names.TRACKERS,
     *names.FOLDERS,

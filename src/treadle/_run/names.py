@@ -32,6 +32,9 @@ DETAILS = ("curves.json", "matrices.json", "histograms.json", "hardest.json", "p
 TRACKERS = ("mlflow.json", "wandb.json")
 RESULTS = ("scores.json", "slim.json")
 """They are written after training, and describe the run as it was then."""
+SCORES = "scores.json"
+SAMPLES_TABLE = "samples.csv"
+"""A cross-validation's table of every sample's fold, truth and prediction."""
 FOLDERS = ("checkpoints", "weights", "frozen", "pictures", "tensorboard")
 COMMAND_FOLDERS = ("predictions", "slimming")
 

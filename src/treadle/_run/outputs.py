@@ -33,6 +33,7 @@ _NAMES_IN_A_RUN = {
     *names.LOGS,
     *names.DETAILS,
     *names.RESULTS,
+    names.SAMPLES_TABLE,
     *names.TRACKERS,
     names.JOB,
     names.INVENTORY,

@@ -14,6 +14,7 @@ from treadle.recipes.splits import (
     split_items,
     split_to_score,
     untrained_indices,
+    uses_all_folds,
 )
 
 from .cohort import Cohort
@@ -51,7 +52,7 @@ def new_partition(
     split = split_items(items, copies, settings, terms)
     for finding in split.findings:
         note_finding(finding)
-    return Partition(split.splits, clusters_of(items, copies, split.splits))
+    return Partition(split.splits, clusters_of(items, copies, split.splits, is_fold=bool(settings.folds)))
 
 
 def _splits_in_parent(
@@ -70,11 +71,20 @@ def _splits_in_parent(
     return splits
 
 
-def stored_partition(records: Records, cohort: Cohort, facts: TimeseriesFacts) -> Partition:
+def stored_partition(
+    records: Records, cohort: Cohort, facts: TimeseriesFacts, settings: TimeseriesSettings
+) -> Partition:
     """Other subjects than the run began with change a data set's fingerprint, which the Trainer refuses."""
     stored = facts["held_out"] | dict.fromkeys(facts["left_out"])
-    splits = [stored.get(item.name, item.split or "train") for item in _items(records, cohort)]
+    splits = [stored.get(item.name, _split_if_not_held_out(item, settings)) for item in _items(records, cohort)]
     return Partition(splits, facts["clusters"] or {})
+
+
+def _split_if_not_held_out(item: SplitItem, settings: TimeseriesSettings) -> str | None:
+    """In a fold, the data's own val split is trained on, and its own test split is left out."""
+    if settings.folds:
+        return None if item.split == "test" else "train"
+    return item.split or "train"
 
 
 def partition_to_score(
@@ -91,21 +101,28 @@ def partition_to_score(
     """The split to score, and a partition in which only the subjects to score have one."""
     items = _items(records, cohort)
     splits = [item.split for item in items]
-    if known.is_own_data:  # subjects may have come and gone, but those that were held out still are
-        splits = [known.by_name[place] or split or "train" for place, split in zip(cohort.indices, splits, strict=True)]
+    has_stored_splits = known.is_own_data and not uses_all_folds(settings)
+    if has_stored_splits:  # subjects may have come and gone, but those that were held out still are
+        splits = [
+            known.by_name[place] or _split_if_not_held_out(item, settings)
+            for place, item in zip(cohort.indices, items, strict=True)
+        ]
     elif any(splits):
         splits = [split or "train" for split in splits]
     split = split_to_score(asked, set(splits), data)
     chosen = [index for index, name in enumerate(splits) if name == split]
-    if known.is_own_data and split == "train":
+    if has_stored_splits and split == "train":
         if asked is None:
             raise DataError(f"{data} has none of the subjects that the run held out. Give --split train to score it.")
     else:
-        chosen = _without_trained(chosen, records, cohort, known, data, note_finding)
+        chosen = _without_trained(
+            chosen, records, cohort, known, data, note_finding, all_folds=uses_all_folds(settings)
+        )
     scored: list[str | None] = [None] * len(items)
     for index in chosen:
         scored[index] = "test"
-    if facts["clusters"] is not None and all(known.by_name[cohort.indices[index]] for index in chosen):
+    are_all_held_out = has_stored_splits and all(known.by_name[cohort.indices[index]] for index in chosen)
+    if facts["clusters"] is not None and are_all_held_out:
         return split or "all", Partition(scored, facts["clusters"])
     copies = copies_among(signatures_of(records, learn_scales(records))[cohort.indices], settings.copies)
     return split or "all", Partition(scored, clusters_of(items, copies, scored))
@@ -118,15 +135,20 @@ def _without_trained(
     known: RecognisedSubjects,
     data: str,
     note_finding: Callable[[str], None],
+    *,
+    all_folds: bool,
 ) -> list[int]:
     groups = records.groups()
     candidates = []
     for place in (cohort.indices[index] for index in chosen):
         is_held_out = known.by_name[place] is not None  # it was told from the near copies when the run began
         copy_of = known.by_exact_copy[place] if is_held_out else known.by_copy[place]
+        if all_folds and known.by_name[place]:
+            copy_of = known.by_name[place]
         trained_group = groups[place] if known.by_group[place] == "train" else None
         candidates.append(ScoringCandidate(records.subjects[place], copy_of, trained_group, is_held_out))
-    return [chosen[index] for index in untrained_indices(candidates, SplitTerms("subjects"), data, note_finding)]
+    kept = untrained_indices(candidates, SplitTerms("subjects"), data, note_finding, all_folds=all_folds)
+    return [chosen[index] for index in kept]
 
 
 def _items(records: Records, cohort: Cohort) -> list[SplitItem]:

@@ -1,11 +1,13 @@
 """The train, val and test split, applied to the data sets of a user's recipe."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
-from torch.utils.data import Dataset, Subset
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import treadle
 from treadle._recipes.core import dataset_memory
@@ -31,6 +33,8 @@ Datasets = Mapping[str, SizedDataset]
 """By their split."""
 
 _PROBES = 32
+_MIN_SAMPLES_PER_CLASS = 10
+"""On average. Whole numbers with more values than that allows are taken for counts, and not for classes."""
 _MAX_DISTANCE = 0.02
 """Between near copies. It is less than for images, since nothing is known of how alike unrelated samples may be."""
 
@@ -45,6 +49,29 @@ class Part(Subset):
 
     def sample_group(self, index: int) -> str | None:
         return self._clusters.get(_name(self._split, self.indices[index]))
+
+
+class TrainAndVal(ConcatDataset):
+    """The data's own train and val splits as one data set, from which folds are cut."""
+
+    def __init__(self, train: SizedDataset, val: SizedDataset) -> None:
+        super().__init__([cast(Dataset, train), cast(Dataset, val)])
+        self.train = train
+        self.val = val
+        self.fingerprint = [getattr(dataset, "fingerprint", None) for dataset in (train, val)]
+
+    def sample_name(self, index: int) -> str:
+        split, dataset, index = self._place(index)
+        return str(dataset.sample_name(index)) if hasattr(dataset, "sample_name") else _name(split, index)
+
+    def sample_group(self, index: int) -> str | None:
+        _, dataset, index = self._place(index)
+        return group_of_sample(dataset, index)
+
+    def _place(self, index: int) -> tuple[str, SizedDataset, int]:
+        if index < len(self.train):
+            return "train", self.train, index
+        return "val", self.val, index - len(self.train)
 
 
 def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, list[str]]:
@@ -66,6 +93,10 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, l
             if split in steady:
                 facts["digests"][split] = _joined([content.digest for content in split_contents])
 
+    if settings.folds:
+        classes = _classes(datasets["train"])
+        items[: len(classes)] = [item._replace(stratum=label) for item, label in zip(items, classes, strict=False)]
+
     earlier = facts_of_earlier_run(settings).get("memories", [])
     if earlier:
         items = _with_earlier_splits(items, contents or _all_contents(datasets), earlier, settings.copies)
@@ -76,7 +107,7 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, l
 
     placed = list(zip(items, result.splits, strict=True))
     facts["held_out"] = {item.name: split for item, split in placed if split != item.split}
-    facts["clusters"] = clusters_of(items, copies.firsts, result.splits)
+    facts["clusters"] = clusters_of(items, copies.firsts, result.splits, is_fold=bool(settings.folds))
     remembered = []
     for (item, new_split), content in zip(placed, contents, strict=False):  # there are no contents with copies=ignore
         if new_split and item.split in steady:
@@ -160,6 +191,25 @@ def scoring_candidates(dataset: SizedDataset, split: str, facts: DatasetFacts, m
         ScoringCandidate(_name(split, index), copy_of, group if group in trained_groups else None)
         for index, (copy_of, group) in enumerate(zip(splits, groups, strict=True))
     ]
+
+
+def _classes(dataset: SizedDataset) -> list[int]:
+    """Return each sample's class if the samples are pairs of an input and one of a few whole numbers, or else none."""
+    labels = []
+    for index in range(len(dataset)):
+        match dataset[index]:
+            case (_, int() as label):
+                labels.append(label)
+            case (_, Tensor() | np.ndarray() | np.generic() as target) if _is_one_whole_number(target):
+                labels.append(int(target.item()))
+            case _:
+                return []
+    return labels if len(set(labels)) * _MIN_SAMPLES_PER_CLASS <= len(labels) else []
+
+
+def _is_one_whole_number(target: Tensor | np.ndarray | np.generic) -> bool:
+    number = target.item() if math.prod(target.shape) == 1 else None
+    return isinstance(number, (int, float)) and float(number).is_integer()
 
 
 def _with_earlier_splits(

@@ -21,13 +21,13 @@ from treadle._migration.splits import migrate_user_recipe_facts, migrate_user_re
 from treadle._recipes.core import dataset_memory, dataset_splits
 from treadle._recipes.core.data_reader import DataReader
 from treadle._recipes.core.dataset_facts import DatasetFacts
-from treadle._recipes.core.dataset_splits import Datasets
+from treadle._recipes.core.dataset_splits import Datasets, TrainAndVal
 from treadle._recipes.core.digests import digest, stamps_digest
 from treadle._recipes.core.export_spec import ExportInput, ExportSpec
 from treadle._recipes.core.mixins import Batching, DataToScore, mixin_or_default, model_input
 from treadle._recipes.core.recipe import Recipe, SizedDataset, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
-from treadle._recipes.core.splits import SPLIT_NAMES, split_to_score
+from treadle._recipes.core.splits import SPLIT_NAMES, split_to_score, uses_all_folds
 from treadle._recipes.core.splitting import ScoringCandidate, SplitTerms, untrained_indices
 from treadle._vision.files import list_folder
 from treadle.errors import DataError, SettingError
@@ -91,7 +91,14 @@ class DefaultSplitsReader(DataReader):
         datasets = self._read(data)
         if "train" not in datasets:
             raise DataError(f"{data} has no train split.")
-        return datasets
+        return self._for_folds(datasets)
+
+    def _for_folds(self, datasets: Datasets) -> dict[str, SizedDataset]:
+        """In a cross-validation the data's own val split joins train."""
+        joined = dict(datasets)
+        if self._settings.folds and {"train", "val"} <= joined.keys():
+            joined["train"] = TrainAndVal(joined["train"], joined.pop("val"))
+        return joined
 
     def _as_trained_on(self, datasets: dict[str, SizedDataset]) -> dict[str, SizedDataset]:
         """Return what `read` gave in the run's splits, and say how large they are."""
@@ -104,8 +111,10 @@ class DefaultSplitsReader(DataReader):
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         stored_findings = take_findings(self.recipe)
         datasets = self._read(data)
-        is_run_data = self._is_run_data(data, datasets)
-        datasets = self._without_augmentation(datasets)
+        all_folds = uses_all_folds(self._settings)
+        is_unchanged = self._is_run_data(data, self._for_folds(datasets))
+        is_run_data = is_unchanged and not all_folds
+        datasets = self._without_augmentation(self._for_folds(datasets) if is_run_data else datasets)
         if is_run_data:
             restore_findings(self.recipe, stored_findings)
             datasets = self._in_splits(datasets)
@@ -116,9 +125,9 @@ class DefaultSplitsReader(DataReader):
             return DataToScore(split or "all", dataset, is_run_data)
 
         candidates = dataset_splits.scoring_candidates(dataset, split or "all", self._facts, self._settings.copies)
-        if len(datasets) == 1 and self._is_in_place(data):
+        if len(datasets) == 1 and self._is_in_place(data) and not is_unchanged:
             self._check_changed_data(data, candidates)
-        kept = untrained_indices(candidates, SplitTerms(), str(data), self.recipe.add_finding)
+        kept = untrained_indices(candidates, SplitTerms(), str(data), self.recipe.add_finding, all_folds=all_folds)
         if len(kept) < len(dataset):
             dataset = Subset(cast(Dataset, dataset), kept)
         return DataToScore(split or "all", dataset, is_run_data)
@@ -215,18 +224,24 @@ class DefaultSplitsReader(DataReader):
         """Return the data sets with `train` as it is to be scored."""
         plain = dict(datasets)
         if "train" in plain:
-            plain["train"] = self.recipe.without_augmentation(plain["train"])
+            plain["train"] = self._plain(plain["train"])
         return plain
+
+    def _plain(self, train: SizedDataset) -> SizedDataset:
+        if isinstance(train, TrainAndVal):
+            return TrainAndVal(self.recipe.without_augmentation(train.train), train.val)
+        return self.recipe.without_augmentation(train)
 
     def _split_anew(self, datasets: Datasets) -> None:
         """Split a new run's samples, and note the result in the facts."""
-        plain = self.recipe.without_augmentation(datasets["train"])
+        plain = self._plain(datasets["train"])
         if len(plain) != len(datasets["train"]):
             raise SettingError(f"{self._name}.without_augmentation must give the same samples as train, in its order.")
         if "val" not in datasets and dataset_splits.is_augmented(plain):
+            other_remedy = "" if self._settings.folds else ", or let read give a val"
             raise SettingError(
                 f"The train split of {self._name} is augmented, so samples held out from it would be validated with "
-                "their augmentation. Give the recipe a method without_augmentation(train), or let read give a val."
+                f"their augmentation. Give the recipe a method without_augmentation(train){other_remedy}."
             )
         facts, findings = dataset_splits.split_facts({**datasets, "train": plain}, self._settings)
         self._facts.update(facts)

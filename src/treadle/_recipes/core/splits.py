@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
+from treadle._recipes.core.settings import Settings
 from treadle.errors import SettingError
 
 if TYPE_CHECKING:  # `--help` must not wait for it
@@ -53,6 +54,17 @@ def shares_to_hold_out(present: Collection[str | None], settings: HoldoutSetting
     """Return the splits that are to be held out, in that order, with their shares."""
     shares = {"test": getattr(settings, "test_share", 0.0), "val": settings.val_share}
     return {split: share for split, share in shares.items() if share and split not in present}
+
+
+def uses_all_folds(settings: Settings) -> bool:
+    """Return whether these are the settings of a whole cross-validation, and not of one of its folds.
+
+    To its models together, even their own data is other data: none of the folds' splits holds for them all.
+
+    Args:
+        settings: The recipe's settings.
+    """
+    return settings.folds is not None and settings.fold is None
 
 
 def probe_samples_among(train: Samples) -> Samples:

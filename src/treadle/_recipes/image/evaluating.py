@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from treadle._recipes.core.mixins import DataToScore
 from treadle._recipes.core.recipe import restore_findings, take_findings
-from treadle._recipes.core.splits import split_to_score
+from treadle._recipes.core.splits import split_to_score, uses_all_folds
 from treadle._recipes.core.splitting import ScoringCandidate, untrained_indices
 from treadle._recipes.image.manifest import Manifest, Match
 from treadle._recipes.image.samples import Sample, fingerprint
-from treadle._recipes.image.splits import ImageSplitter
+from treadle._recipes.image.splits import ImageSplitter, with_val_in_train
 
 T = TypeVar("T", bound=Sample)
 
@@ -24,10 +24,14 @@ def images_to_score(splitter: ImageSplitter[T], asked_split: str | None) -> Data
     manifest = Manifest(splitter.facts)
     inspector.inspect_quietly(manifest.probe_samples_in(listed))
     is_run_data = manifest.is_run_data(listed, splitter.data, inspector.contents)
+    knows_names = is_run_data
+    is_run_data = is_run_data and not uses_all_folds(recipe.settings)
+    if is_run_data and recipe.settings.folds:
+        listed = with_val_in_train(listed)
     is_unchanged = is_run_data and fingerprint(listed) == splitter.facts["data"]
     inspector.adds_findings = not is_unchanged
 
-    samples = listed
+    samples = splitter.without_skipped(listed) if knows_names else listed
     is_cut = False
     if is_run_data:
         restore_findings(recipe, stored_findings)
@@ -44,10 +48,11 @@ def images_to_score(splitter: ImageSplitter[T], asked_split: str | None) -> Data
         is_unchanged = False
     wants_training_images = is_run_data and split == "train"
     if not is_cut and not wants_training_images:
-        chosen = without_training_copies(splitter, chosen, manifest, is_run_data=is_run_data)
+        chosen = without_training_copies(splitter, chosen, manifest, is_run_data=knows_names)
     has_stored_clusters = is_unchanged and bool(manifest.entries)
     if not has_stored_clusters:
-        chosen = splitter.with_clusters(chosen, split or "all", drop_redundant=bool(manifest.entries))
+        fold_of = samples if is_run_data and recipe.settings.folds and split == "test" else ()
+        chosen = splitter.with_clusters(chosen, split or "all", drop_redundant=bool(manifest.entries), fold_of=fold_of)
     return DataToScore(split or "all", recipe.make_dataset(chosen, augment=False), is_run_data)
 
 
@@ -62,7 +67,8 @@ def without_training_copies(
         copy_of = None if recipe.settings.copies == "ignore" else match.split
         trained_group = sample.group if sample.group in trained_groups else None
         candidates.append(ScoringCandidate(sample.name, copy_of, trained_group, match.is_namesake))
-    kept = untrained_indices(candidates, splitter.terms, splitter.data, recipe.add_finding)
+    all_folds = uses_all_folds(recipe.settings)
+    kept = untrained_indices(candidates, splitter.terms, splitter.data, recipe.add_finding, all_folds=all_folds)
     return [samples[index] for index in kept]
 
 

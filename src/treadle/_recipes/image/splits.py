@@ -37,6 +37,11 @@ _GROUP_REMEDIES = {
 """By the setting with which a recipe's user says that the groups are none."""
 
 
+def with_val_in_train(listed: Sequence[T]) -> list[T]:
+    """Return the samples as a cross-validation takes them: the data's own val split goes into the folds too."""
+    return [replace(sample, split="train") if sample.split == "val" else sample for sample in listed]
+
+
 class ImageSplitter(Generic[T]):
     """Splits the samples of the data at one path."""
 
@@ -56,6 +61,8 @@ class ImageSplitter(Generic[T]):
         """Return the recipe's samples. Raise `DataError` if none of them is for training."""
         self.recipe._reset_training_cache()
         listed = self.recipe.list_samples(self.data)
+        if self.recipe.settings.folds:
+            listed = with_val_in_train(listed)
         if all(sample.split in ("val", "test") for sample in listed):
             raise DataError(f"{self.data} has no training split: all that it holds is called val or test.")
         return listed
@@ -129,6 +136,8 @@ class ImageSplitter(Generic[T]):
             return strips
         if "held_out" not in self.facts:
             raise RunError("The run's run.json is damaged: it does not list the held-out samples.")
+        if self.recipe.settings.folds:  # a sample that has joined the data's own test split is in no fold either
+            samples = [sample for sample in samples if sample.split != "test" or manifest.entry_named(sample)]
         clusters = self.facts["clusters"]
         return [
             replace(sample, split=manifest.split_by_name(sample), cluster=clusters.get(sample.name))
@@ -142,13 +151,18 @@ class ImageSplitter(Generic[T]):
 
     def lone_image_splits(self, samples: Sequence[T]) -> list[T] | None:
         """Return the strips of the only training image, if there is only one and the recipe can cut it."""
-        if sum(sample.split in (None, "train") for sample in samples) != 1:
+        if self.recipe.settings.folds or sum(sample.split in (None, "train") for sample in samples) != 1:
             return None
         shares = shares_to_hold_out({sample.split for sample in samples}, self.recipe.settings)
         return self.recipe.split_lone_image(samples, shares)
 
-    def with_clusters(self, samples: Sequence[T], split: str, *, drop_redundant: bool = True) -> list[T]:
-        """Return the samples of one scored split, each with its cluster, and without the recipe's redundant copies."""
+    def with_clusters(
+        self, samples: Sequence[T], split: str, *, drop_redundant: bool = True, fold_of: Sequence[T] = ()
+    ) -> list[T]:
+        """Return the samples of one scored split, each with its cluster, and without the recipe's redundant copies.
+
+        If they are a fold, `fold_of` has the samples of all folds.
+        """
         firsts = self._copies(samples).firsts
         redundant = []
         if drop_redundant:
@@ -163,7 +177,8 @@ class ImageSplitter(Generic[T]):
 
         left_out = set(redundant)
         splits = [None if sample in left_out else "test" for sample in samples]
-        clusters = clusters_of([self._item(sample) for sample in samples], firsts, splits)
+        items = [self._item(sample) for sample in (*samples, *fold_of)]  # of the others, only the groups are read
+        clusters = clusters_of(items, firsts, splits, is_fold=bool(fold_of))
         return [replace(sample, cluster=clusters.get(sample.name)) for sample in samples if sample not in left_out]
 
     def by_split(self, samples: Sequence[T]) -> dict[str, list[T]]:
@@ -181,6 +196,8 @@ class ImageSplitter(Generic[T]):
         sizes = []
         for split, samples in splits.items():
             origin = "" if split in listed_splits else " (held out from train)"
+            if split == "test" and (folds := self.recipe.settings.folds):
+                origin = f" (fold {self.recipe.settings.fold or 1} of {folds})"
             sizes.append(f"{len(samples):,} {split}{origin}")
         text = f"Found {self.recipe.describe_facts()}. {self.recipe.SAMPLES}: {', '.join(sizes)}."
         if skipped := self.facts["skipped"]:
@@ -214,7 +231,8 @@ class ImageSplitter(Generic[T]):
         scored: dict[T, T] = {}  # a sample finds its own copy with a cluster, since equality ignores that
         for split in ("val", "test"):
             members = [sample for sample in assigned if sample.split == split]
-            scored |= {sample: sample for sample in self.with_clusters(members, split)}
+            fold_of = samples if settings.folds and split == "test" else ()
+            scored |= {sample: sample for sample in self.with_clusters(members, split, fold_of=fold_of)}
         final = []
         for sample in assigned:
             if sample.split == "train":

@@ -6,6 +6,7 @@ from typing import Any
 from treadle._recipes.core.settings import Settings
 from treadle._remote import reading
 from treadle._remote.location import local_path
+from treadle._run.folds import refuse_cross_validation
 from treadle._run.metadata import read_metadata
 from treadle._run.names import is_run, possible_runs_of
 
@@ -22,6 +23,7 @@ def facts_of_earlier_run(settings: Settings) -> dict[str, Any]:
     if not source:
         return {}
     with reading.fetched(local_path(source), reading.METADATA) as path:
+        refuse_cross_validation(path, "a run that starts from it")
         return _facts_of_run_at(path)
 
 

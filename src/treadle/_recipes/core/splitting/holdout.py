@@ -27,7 +27,7 @@ def by_class(clusters: Mapping[str, Sequence[Hashable]], share: float, seed: int
             held_counts.update(counts)
 
     too_large = []
-    for cluster in _shuffled(clusters, seed):
+    for cluster in shuffled(clusters, seed):
         label, count = Counter(clusters[cluster]).most_common(1)[0]
         if held_counts[label] >= targets[label]:
             continue
@@ -47,7 +47,7 @@ def by_size(sizes: Mapping[str, int], wanted: float, seed: int, *, fewest: int, 
     """Return from `fewest` to `most` clusters that hold about `wanted` samples. `sizes` has each cluster's number."""
     held: list[str] = []
     passed_over = []
-    for cluster in _shuffled(sizes, seed):
+    for cluster in shuffled(sizes, seed):
         if len(held) < most and wanted > sizes[cluster] / 2:
             held.append(cluster)
             wanted -= sizes[cluster]
@@ -58,6 +58,6 @@ def by_size(sizes: Mapping[str, int], wanted: float, seed: int, *, fewest: int, 
     return held + passed_over[:shortfall]
 
 
-def _shuffled(clusters: Iterable[str], seed: int) -> list[str]:
+def shuffled(clusters: Iterable[str], seed: int) -> list[str]:
     """Return the names in a random order. Adding a cluster does not change the order of the others."""
     return sorted(clusters, key=lambda name: digest((seed, name)))

@@ -8,6 +8,10 @@ from treadle._recipes.core.wording import brief_list
 from treadle.errors import DataError
 
 
+class AllTrainedOnError(DataError):
+    """Nothing is left to score."""
+
+
 class ScoringCandidate(NamedTuple):
     """What a run knows of a sample that it is asked to score.
 
@@ -25,7 +29,12 @@ class ScoringCandidate(NamedTuple):
 
 
 def untrained_indices(
-    candidates: Sequence[ScoringCandidate], terms: SplitTerms, data: str, add_finding: Callable[[str], None]
+    candidates: Sequence[ScoringCandidate],
+    terms: SplitTerms,
+    data: str,
+    add_finding: Callable[[str], None],
+    *,
+    all_folds: bool = False,
 ) -> list[int]:
     """Return the indices of the candidates that were not trained on, and add findings on all that flatters a score.
 
@@ -34,10 +43,13 @@ def untrained_indices(
         terms: What messages call them.
         data: The data's path, to name in an error.
         add_finding: The recipe's method of that name.
+        all_folds: Whether the run stands for all folds of a cross-validation. What it held out, the others trained on.
     """
+    if all_folds:
+        candidates = [candidate._replace(copy_of=candidate.copy_of and "train") for candidate in candidates]
     kept = [index for index, candidate in enumerate(candidates) if candidate.copy_of != "train"]
     if not kept:
-        raise DataError(
+        raise AllTrainedOnError(
             f"Every {terms.samples.removesuffix('s')} to score in {data} was trained on, or is a copy of one that was. "
             "To score them all the same, give copies=ignore."
         )

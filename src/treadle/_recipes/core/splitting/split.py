@@ -9,6 +9,7 @@ from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.splits import SPLIT_NAMES, shares_to_hold_out
 from treadle._recipes.core.splitting import holdout
 from treadle._recipes.core.splitting.copies import lowest_linked_indices
+from treadle._recipes.core.splitting.folds import assign_folds
 from treadle._recipes.core.wording import brief_list
 from treadle.errors import DataError
 
@@ -70,6 +71,8 @@ def split_items(
     """Put each item in a split, keeping groups and copies together.
 
     The result has `splits`, where `None` marks an item that is left out, and the `findings` to pass to `add_finding`.
+    With the setting `folds`, `test` is the fold that is held out. The data's own val split joins train, and its own
+    test split is left out.
 
     Args:
         items: One for each sample.
@@ -91,7 +94,9 @@ def with_parents_groups(items: Sequence[SplitItem], trained: Collection[str], se
     ]
 
 
-def clusters_of(items: Sequence[SplitItem], copies: Sequence[int], splits: Sequence[str | None]) -> dict[str, str]:
+def clusters_of(
+    items: Sequence[SplitItem], copies: Sequence[int], splits: Sequence[str | None], *, is_fold: bool = False
+) -> dict[str, str]:
     """Return, for intervals, the cluster of each held-out item that is not independent of all others in its split.
 
     A split that is one cluster says nothing of how groups differ, so there only copies and shared files count.
@@ -100,12 +105,14 @@ def clusters_of(items: Sequence[SplitItem], copies: Sequence[int], splits: Seque
         items: As given to `split_items`.
         copies: The result of `copy_sets`.
         splits: Each item's split.
+        is_fold: Whether the test split is a fold. It is pooled with the others, so it may well be one group.
     """
+    pools_groups = is_fold and len({item.group for item in items} - {None}) > 1
     clusters: dict[str, str] = {}
     for split in ("val", "test"):
         members = [index for index, name in enumerate(splits) if name == split]
         split_clusters = _clusters(items, copies, members, by_group=True)
-        if len(split_clusters) == 1:
+        if len(split_clusters) == 1 and not (pools_groups and split == "test"):
             split_clusters = _clusters(items, copies, members, by_group=False)
         for name, indices in split_clusters.items():
             if len({items[index].source or index for index in indices}) > 1:
@@ -124,6 +131,9 @@ class _Splitter:
         self._settings = settings
         self._terms = terms
         self._splits: list[str | None] = [item.split or "train" for item in items]
+        if settings.folds:
+            self._splits = ["test" if item.split == "test" else "train" for item in items]
+        self._seed = settings.seed if settings.split_seed is None else settings.split_seed
         self._findings: list[str] = []
         self._is_branch = bool(settings.from_checkpoint)
         """A branch goes on with its parent's run, so it never scores what that was trained on."""
@@ -136,6 +146,11 @@ class _Splitter:
             self._leave_out_parents_training()
         self._leave_out_copies()
         shares = shares_to_hold_out(set(self._splits), self._settings)
+        if self._settings.folds:
+            shares.pop("test", None)
+            self._leave_out_test()
+            if not self._is_branch:  # which keeps its parent's fold
+                self._hold_out_fold(self._settings.folds, self._settings.fold or 1)
         if self._members("train"):
             shares = self._keep_earlier_splits(shares)
             self._hold_out(shares)
@@ -202,6 +217,55 @@ class _Splitter:
             )
             for index in twins:
                 self._splits[index] = None
+
+    def _leave_out_test(self) -> None:
+        """The data's own test split is in no fold. It is for the folds' models together."""
+        for index in self._members("test"):
+            self._splits[index] = None
+
+    def _hold_out_fold(self, num_folds: int, fold: int) -> None:
+        """Make one fold the test split. What has shaped the weights in `init_from` is in no fold."""
+        self._items = [
+            item._replace(earlier_split=None) if item.earlier_split == "test" else item for item in self._items
+        ]
+        pool = self._members("train")
+        clusters = {
+            name: indices
+            for name, indices in _clusters(self._items, self._copies, pool, by_group=self._has_groups).items()
+            if not any(self._items[index].earlier_split for index in indices)
+        }
+        num_seen = len(pool) - sum(map(len, clusters.values()))
+        if len(clusters) < num_folds * self._terms.fewest_groups:
+            raise self._too_few_for_folds_error(num_folds, len(clusters), num_seen)
+        if num_seen:
+            self._findings.append(
+                f"{num_seen:,} {self._terms.samples} are in no fold, and are not scored: they, their copies or their "
+                f"{self._terms.groups} have shaped the weights in init_from."
+            )
+        classes = {name: [self._items[index].stratum for index in indices] for name, indices in clusters.items()}
+        folds = assign_folds(classes, num_folds, self._seed, fewest=self._terms.fewest_groups)
+        held = [index for name, indices in clusters.items() if folds[name] == fold for index in indices]
+        self._move_from_train(held, "test")
+
+        trained_classes = {self._items[index].stratum for index in self._members("train")}
+        if unseen := [self._items[index].name for index in held if self._items[index].stratum not in trained_classes]:
+            self._findings.append(
+                f"{len(unseen):,} held-out {self._terms.samples} are of a class that no other fold has, so it was not "
+                f"trained on: {_few(unseen, 3)}."
+            )
+
+    def _too_few_for_folds_error(self, num_folds: int, num_clusters: int, num_seen: int) -> DataError:
+        units = self._terms.groups if self._has_groups else self._terms.samples
+        text = (
+            f"folds={num_folds} needs {num_folds * self._terms.fewest_groups:,} {units} or more, with copies counted "
+            f"once, and there are {num_clusters:,}"
+        )
+        text += " that the run in init_from has not seen." if num_seen else "."
+        if (most_folds := num_clusters // self._terms.fewest_groups) > 1:
+            text += f" Give folds={most_folds} or fewer."
+        if self._has_groups:
+            text += f" {self._terms.group_remedy}"
+        return DataError(text.strip())
 
     def _keep_earlier_splits(self, shares: Mapping[str, float]) -> dict[str, float]:
         """Hold out what the earlier run held out. Return the shares that are still to be held out."""
@@ -287,13 +351,12 @@ class _Splitter:
         self, clusters: Mapping[str, list[int]], split: str, share: float, pool_size: int, max_clusters: int
     ) -> list[str]:
         """Return the names of the clusters to hold out for one split."""
-        seed = self._settings.seed if self._settings.split_seed is None else self._settings.split_seed
         if self._items[0].stratum is not None:
             classes = {name: [self._items[index].stratum for index in indices] for name, indices in clusters.items()}
-            return holdout.by_class(classes, share, seed)
+            return holdout.by_class(classes, share, self._seed)
         sizes = {name: len(indices) for name, indices in clusters.items()}
         min_clusters = 0 if self._members(split) else self._terms.fewest_groups
-        return holdout.by_size(sizes, share * pool_size, seed, fewest=min_clusters, most=max_clusters)
+        return holdout.by_size(sizes, share * pool_size, self._seed, fewest=min_clusters, most=max_clusters)
 
     def _too_few_error(self, pool: Sequence[int], shares: Mapping[str, float]) -> DataError:
         if self._is_branch and any(self._items[index].earlier_split for index in pool):
@@ -348,7 +411,7 @@ class _Splitter:
 
     def _note_few_groups(self) -> None:
         trained = self._groups("train")
-        for split in ("val", "test"):
+        for split in ("val",) if self._settings.folds else ("val", "test"):  # the folds are scored together
             groups = self._groups(split)
             is_whole = not groups & trained and all(self._items[index].group for index in self._members(split))
             if len(trained) > 1 and is_whole and 0 < len(groups) < _FEW_GROUPS:

@@ -1,0 +1,91 @@
+"""Out-of-fold scores: one evaluation pass over all held-out parts, in which each batch goes to its fold's model."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, cast
+
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import treadle
+from treadle._commands.best_weights import best_model
+from treadle._commands.final_scores import Scores
+from treadle._commands.folds.parts import HeldOut
+from treadle._commands.folds.scoring_function import ScoringFunction
+from treadle._commands.trainer_setup import make_loader, scoring_arguments
+from treadle._distributed.devices import find_device
+from treadle._recipes.core.cross_validating import CrossValidating
+from treadle._recipes.core.job import Job
+from treadle._recipes.core.mixins import mixin_or_default
+from treadle._scoring.intervals.sample_groups import _group_of
+
+
+def pooled_scores(parts: Sequence[HeldOut]) -> Scores:
+    """Return the recipe's scores of all held-out samples together, with intervals that resample their groups."""
+    first = parts[0].job
+    device = find_device(first.settings.device)
+    hooks = mixin_or_default(first.recipe, CrossValidating)
+
+    @lru_cache(maxsize=1)  # the batches come fold by fold
+    def fold_at(position: int) -> tuple[nn.Module, ScoringFunction]:
+        part = parts[position]
+        model, _ = best_model(part.run, part.job)
+        return model.to(device), ScoringFunction(part.job, device)
+
+    def score_by_its_fold(_: nn.Module, batch: tuple[int, Any]) -> treadle.Result:
+        position, data = batch
+        model, function = fold_at(position)
+        result = function(model, data)
+        return replace(result, target=hooks.pooled_target(result.target, parts[position].number))
+
+    recipes = [mixin_or_default(part.job.recipe, CrossValidating) for part in parts]
+    metrics = hooks.pooled_metrics(recipes) or first.scoring()["metrics"]
+    loaders = [make_loader(part.job, part.dataset) for part in parts]
+    pooled = _Pooled(loaders)
+    loader = DataLoader(
+        pooled, batch_sampler=pooled.batches, collate_fn=pooled.collate, num_workers=loaders[0].num_workers
+    )
+    return evaluate_without_model(first, score_by_its_fold, metrics, loader)
+
+
+def evaluate_without_model(job: Job, function: Any, metrics: Any, loader: DataLoader) -> Scores:
+    """Return the job's reported scores of what `function(_, batch)` gives, with intervals for the headline ones."""
+    arguments = {**scoring_arguments(job), "loss": None, "objective": function, "val_objective": function}
+    trainer = treadle.Trainer(nn.Identity(), **arguments | {"metrics": metrics})
+    with_intervals = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
+    return job.reporting.reported_scores(trainer.evaluate(loader, intervals=with_intervals))
+
+
+class _Pooled(Dataset):
+    """The samples of several loaders, one after the other. A batch is a loader's position and one of its batches."""
+
+    def __init__(self, loaders: Sequence[DataLoader]) -> None:
+        self._loaders = loaders
+        self._places: list[tuple[int, Any]] = []
+        """Each sample's loader, and its index there."""
+        self.batches: list[list[int]] = []
+        for position, loader in enumerate(loaders):
+            batches: Any = loader.batch_sampler or ([index] for index in loader.sampler)
+            for indices in batches:
+                self.batches.append(list(range(len(self), len(self) + len(indices))))
+                self._places += [(position, index) for index in indices]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> tuple[int, Any]:
+        position, index_in_fold = self._places[index]
+        return position, self._loaders[position].dataset[index_in_fold]
+
+    def sample_group(self, index: int) -> Hashable | None:
+        position, index_in_fold = self._places[index]
+        group = _group_of(self._loaders[position].dataset, index_in_fold)
+        return None if group is None else (position, group)
+
+    def collate(self, samples: Sequence[tuple[int, Any]]) -> tuple[int, Any] | None:
+        position = samples[0][0]
+        loader = self._loaders[position]
+        contents = [sample for _, sample in samples]
+        batch = cast(Any, loader.collate_fn)(contents if loader.batch_sampler else contents[0])
+        return None if batch is None else (position, batch)
