@@ -15,7 +15,8 @@ from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
 from treadle._checkpoint.widths import load_pruned_weights
 from treadle._commands.best_weights import best_model
-from treadle._commands.folds.ensemble import FoldEnsemble, average
+from treadle._commands.folds.ensemble import FoldEnsemble
+from treadle._commands.folds.members import average
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader
 from treadle._engine.kept_weights import load_stored_weights

@@ -17,7 +17,8 @@ from treadle import _seeding
 from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
-from treadle._commands.folds.ensemble import FoldEnsemble, average, require_same_samples
+from treadle._commands.folds.ensemble import FoldEnsemble
+from treadle._commands.folds.members import average, require_same_samples
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._distributed.devices import find_device, join_world

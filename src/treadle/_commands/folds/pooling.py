@@ -1,9 +1,9 @@
 """Out-of-fold scores: one evaluation pass over all held-out parts, in which each batch goes to its fold's model."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -11,18 +11,42 @@ from torch.utils.data import DataLoader, Dataset
 import treadle
 from treadle._commands.best_weights import best_model
 from treadle._commands.final_scores import Scores
+from treadle._commands.folds import classes
 from treadle._commands.folds.parts import HeldOut
 from treadle._commands.folds.scoring_function import ScoringFunction
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._distributed.devices import find_device
 from treadle._recipes.core.cross_validating import CrossValidating
+from treadle._recipes.core.decisions.mixin import Classifying, as_classifier
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import mixin_or_default
-from treadle._scoring.intervals.sample_groups import _group_of
+from treadle._scoring.intervals.sample_groups import group_of
 
 
-def pooled_scores(parts: Sequence[HeldOut]) -> Scores:
-    """Return the recipe's scores of all held-out samples together, with intervals that resample their groups."""
+class OutOfFold(NamedTuple):
+    """The result of `score_held_out`."""
+
+    scores: Scores
+    classified: list[classes.Classified]
+    """What each fold predicts, if the recipe is a classifier."""
+
+
+def score_held_out(parts: Sequence[HeldOut]) -> OutOfFold:
+    """Score all held-out samples together, with intervals that resample their groups."""
+    first = parts[0].job
+    if not as_classifier(first.recipe):
+        return OutOfFold(first.reporting.reported_scores(_pooled_scores(parts, {})), [])
+    classified = [classes.classify_held_out(part) for part in parts]
+    for part in parts:
+        assert isinstance(part.job.recipe, Classifying)
+        for caveat in part.job.recipe.decision_rule().caveats:
+            first.recipe.add_finding(f"Fold {part.number}: {caveat}", show=False)
+    class_scores = classes.scores_of(first, classes.pooled(classified), has_one_rule=False)
+    return OutOfFold(first.reporting.reported_scores(_pooled_scores(parts, class_scores) | class_scores), classified)
+
+
+def _pooled_scores(parts: Sequence[HeldOut], known: Collection[str]) -> Scores:
+    """Return the loss and the recipe's metrics, but for the `known` ones."""
     first = parts[0].job
     device = find_device(first.settings.device)
     hooks = mixin_or_default(first.recipe, CrossValidating)
@@ -41,6 +65,7 @@ def pooled_scores(parts: Sequence[HeldOut]) -> Scores:
 
     recipes = [mixin_or_default(part.job.recipe, CrossValidating) for part in parts]
     metrics = hooks.pooled_metrics(recipes) or first.scoring()["metrics"]
+    metrics = {name: metric for name, metric in metrics.items() if name not in known}
     loaders = [make_loader(part.job, part.dataset) for part in parts]
     pooled = _Pooled(loaders)
     loader = DataLoader(
@@ -50,11 +75,11 @@ def pooled_scores(parts: Sequence[HeldOut]) -> Scores:
 
 
 def evaluate_without_model(job: Job, function: Any, metrics: Any, loader: DataLoader) -> Scores:
-    """Return the job's reported scores of what `function(_, batch)` gives, with intervals for the headline ones."""
+    """Return the scores of what `function(_, batch)` gives, with intervals for the headline ones."""
     arguments = {**scoring_arguments(job), "loss": None, "objective": function, "val_objective": function}
     trainer = treadle.Trainer(nn.Identity(), **arguments | {"metrics": metrics})
     with_intervals = [name for name in job.headline() if name.partition("/")[0] in metrics or "" in metrics]
-    return job.reporting.reported_scores(trainer.evaluate(loader, intervals=with_intervals))
+    return trainer.evaluate(loader, intervals=with_intervals)
 
 
 class _Pooled(Dataset):
@@ -80,7 +105,7 @@ class _Pooled(Dataset):
 
     def sample_group(self, index: int) -> Hashable | None:
         position, index_in_fold = self._places[index]
-        group = _group_of(self._loaders[position].dataset, index_in_fold)
+        group = group_of(self._loaders[position].dataset, index_in_fold)
         return None if group is None else (position, group)
 
     def collate(self, samples: Sequence[tuple[int, Any]]) -> tuple[int, Any] | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import Subset
@@ -11,11 +12,14 @@ from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import Scores
-from treadle._commands.folds.ensemble import FoldEnsemble, Member
+from treadle._commands.folds import classes
+from treadle._commands.folds.ensemble import FoldEnsemble
+from treadle._commands.folds.members import Member
 from treadle._commands.folds.parts import HeldOut, has_test_split, read_held_out, read_untrained
-from treadle._commands.folds.pooling import pooled_scores
+from treadle._commands.folds.pooling import score_held_out
 from treadle._commands.folds.runs import finished_folds
-from treadle._commands.folds.table import TablePart, predicted_columns, table_bytes
+from treadle._commands.folds.table import Columns, TablePart, predicted_columns, table_bytes
+from treadle._commands.folds.wording import OUT_OF_FOLD
 from treadle._commands.stored import StoredRun
 from treadle._distributed.world import World
 from treadle._run import names
@@ -23,7 +27,6 @@ from treadle._run.files import read_optional_json
 from treadle._run.inventory import inventory_of
 from treadle.errors import DataError, SettingError
 
-OUT_OF_FOLD = "out-of-fold"
 _POOLED = "all folds, pooled"
 _MEAN = "mean of the folds"
 
@@ -36,8 +39,16 @@ def score_and_save(run: StoredRun, config: Config, world: World) -> dict[str, An
         raise DataError(f"{config.data} has changed while the folds were trained. Start anew, in another --out.")
     job = parts[0].job
     say(f"\nScoring the {len(parts)} folds together.")
-    scores = pooled_scores(parts)
-    table = [_table_of_fold(part) for part in parts]
+    scores, classified = score_held_out(parts)
+    columns: Sequence[Columns]
+    if classified:
+        columns = [classes.columns_of(job, fold) for fold in classified]
+        world.on_main(
+            partial(classes.save_ensemble_calibration, run, [part.job for part in parts], classes.pooled(classified))
+        )
+    else:
+        columns = [_columns_of_fold(part) for part in parts]
+    table = [TablePart(OUT_OF_FOLD, part.number, part.dataset, own) for part, own in zip(parts, columns, strict=True)]
 
     stored = [read_optional_json(fold.folder / names.SCORES) for fold in folds]
     rows = {f"fold {number}": _numbers(content.get("scores", {})) for number, content in enumerate(stored, 1)}
@@ -67,7 +78,7 @@ def evaluate(run: StoredRun, config: Config, split: str | None) -> Scores:
     folds = finished_folds(run)
     parts = read_held_out(folds if split is None else folds[:1], config)
     if parts and split is None:
-        scores = pooled_scores(parts)
+        scores, _ = score_held_out(parts)
         trivial = [part.job.reporting.trivial_baseline(part.dataset) for part in parts]
         trivial_row = {f"{trivial[0][0]}, {_MEAN}": _weighted_mean([row for _, row in trivial], parts)}
         final_scores.print_scores(parts[0].job, OUT_OF_FOLD, {_POOLED: scores, **trivial_row})
@@ -99,11 +110,9 @@ def _score_test_split(ensemble: FoldEnsemble, config: Config) -> tuple[Scores, T
     return scores, TablePart("test", None, datasets[0], predicted_columns(ensemble.members, datasets))
 
 
-def _table_of_fold(part: HeldOut) -> TablePart:
+def _columns_of_fold(part: HeldOut) -> Columns:
     model, _ = best_model(part.run, part.job)
-    return TablePart(
-        OUT_OF_FOLD, part.number, part.dataset, predicted_columns([Member(part.job, model)], [part.dataset])
-    )
+    return predicted_columns([Member(part.job, model)], [part.dataset])
 
 
 def _mean_baselines(

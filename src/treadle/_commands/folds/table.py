@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from treadle import _nest
-from treadle._commands.folds.ensemble import Member, average
+from treadle._commands.folds import classes
+from treadle._commands.folds.members import Member, average
 from treadle._commands.folds.parts import sample_names
 from treadle._commands.folds.scoring_function import ScoringFunction
 from treadle._commands.trainer_setup import make_loader
 from treadle._recipes.core.cross_validating import CrossValidating
+from treadle._recipes.core.decisions.mixin import as_classifier
 from treadle._recipes.core.mixins import mixin_or_default
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._run.text import csv_lines
@@ -43,8 +45,10 @@ def table_bytes(parts: Sequence[TablePart]) -> bytes:
 
 
 def _rows(part: TablePart, headings: Sequence[str]) -> Iterator[list[object]]:
+    # If a collate function has dropped or packed samples, it is not known whose the cells are.
+    columns = {heading: column for heading, column in part.columns.items() if len(column) == len(part.dataset)}
     for index, name in enumerate(sample_names(part.dataset)):
-        cells = [part.columns[heading][index] if heading in part.columns else None for heading in headings]
+        cells = [columns[heading][index] if heading in columns else None for heading in headings]
         yield [name, part.split, part.fold, *map(_rounded, cells)]
 
 
@@ -58,6 +62,8 @@ def _rounded(cell: object) -> object:
 def predicted_columns(members: Sequence[Member], datasets: Sequence[SizedDataset]) -> Columns:
     """Return the truth of some samples, and the members' mean prediction. `datasets` has them as each reads them."""
     first = members[0].job
+    if as_classifier(first.recipe):
+        return classes.columns_of(first, classes.classify(members, datasets))
     hooks = mixin_or_default(first.recipe, CrossValidating)
     has_own_columns = hooks.table_forward(datasets[0]) is not None
     predictions = []
@@ -67,8 +73,6 @@ def predicted_columns(members: Sequence[Member], datasets: Sequence[SizedDataset
         forward = forward or _Numbers(ScoringFunction(member.job, trainer.device))
         predictions.append(trainer.predict(make_loader(member.job, dataset), forward))
     rows = average(predictions, first)
-    if len(rows) != len(datasets[0]):  # a collate function has dropped or packed samples
-        return {}
     return hooks.table_columns(datasets[0], rows) if has_own_columns else _number_columns(rows)
 
 

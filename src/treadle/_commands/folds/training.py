@@ -12,7 +12,7 @@ from treadle import _recipes
 from treadle._commands import time_limit, training
 from treadle._commands.config import Config
 from treadle._commands.console import say
-from treadle._commands.folds import results
+from treadle._commands.folds import classes, results
 from treadle._commands.folds.runs import config_of_fold, find_folds, is_done
 from treadle._commands.run_data import read_if_data_of
 from treadle._commands.stored import StoredRun, to_store
@@ -22,6 +22,8 @@ from treadle._engine.command_context import run_by_command
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal
 from treadle._recipes.core.cross_validating import CrossValidating
+from treadle._recipes.core.decisions.settings import DecisionSettings
+from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import CustomSplits
 from treadle._recipes.image.recipe import ImageRecipe
 from treadle._report.live import LiveReport
@@ -42,8 +44,7 @@ def cross_validate(config: Config, folder: Path | None, stored: StoredRun | None
         config = stored.keeping_disk_cache_off(config)
     world = join_world(find_device(config.settings.device))
     training.check_before_reading(config, folder)
-    if not (stored and stored.is_under_way):
-        _check_data(config)
+    config = classes.with_one_positive_class(config, _job_of_first_fold(config, folder))
     if folder is None:
         folder = world.on_main(lambda: default_folder(config.recipe))
         say(f"This run is saved in {folder}. To resume it: treadle resume {shlex.quote(str(folder))}")
@@ -61,19 +62,24 @@ def cross_validate(config: Config, folder: Path | None, stored: StoredRun | None
                 metadata.end("finished", "", 0, info=to_store(config, facts))
 
 
-def _check_data(config: Config) -> None:
-    """Split the data once, so that a refusal leaves no folder behind."""
+def _job_of_first_fold(config: Config, folder: Path | None) -> Job:
+    """Return it with its facts. If it has not begun, the data is split now, so that a refusal leaves no folder."""
+    first_config = config_of_fold(config, 1)
+    run = find_folds(folder, 1)[0] if folder else None
+    if run and run.is_under_way and run.config.recipe == config.recipe:
+        return run.make_job(first_config, lambda _: None)
     recipe = _recipes.recipe_class(config.recipe)
     if issubclass(recipe, CustomSplits) and not issubclass(recipe, (ImageRecipe, CrossValidating)):
         raise SettingError(
             f"{recipe.__name__} makes its own splits. To take folds, it must make them with split_items, and subclass "
             "recipes.CrossValidating."
         )
-    job = _recipes.make_job(config.recipe, config_of_fold(config, 1).settings, None, lambda _: None)
+    job = _recipes.make_job(config.recipe, first_config.settings, None, lambda _: None)
     if "test" not in job.read(config.data):
         raise SettingError(f"For folds, {recipe.__name__}.read must give the fold that split_items holds out as test.")
     if config.user_values.get("test_share"):
         say("With folds every sample is held out once, so test_share has no effect.")
+    return job
 
 
 def _claim(folder: Path, config: Config, stack: ExitStack, *, accept_changes: bool) -> None:
@@ -144,4 +150,7 @@ def _train_folds(config: Config, folder: Path, world: World, *, accept_changes: 
 
 
 def _is_done_on_this_data(run: StoredRun, config: Config) -> bool:
-    return is_done(run, config) and read_if_data_of(run, config, lambda _: None) is not None
+    """With another threshold or positive class, a fold has to be scored again."""
+    keys = set(DecisionSettings.model_fields)
+    decides_as_before = run.config.settings.model_dump(include=keys) == config.settings.model_dump(include=keys)
+    return decides_as_before and is_done(run, config) and read_if_data_of(run, config, lambda _: None) is not None
