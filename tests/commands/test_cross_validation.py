@@ -23,11 +23,12 @@ import treadle
 from treadle._commands import final_scores
 from treadle._recipes.core.recipe import USER_RECIPES
 from treadle.errors import SettingError
+from treadle.recipes import Pictures
 
 pytestmark = pytest.mark.slow
 
 CLASSIFY = "train", "classify", "data", *QUICK, "folds=3", "--out"
-SERIES = "train", "timeseries", "data", "width=8", "members=1", "epochs=2", "batch_size=8", "folds=3"
+SERIES = "train", "timeseries", "data", "width=8", "members=1", "epochs=1", "batch_size=4", "folds=3"
 
 
 def rows_of(path, split=None):
@@ -44,7 +45,7 @@ def saved_scores(folder="run"):
 
 
 def results(folder):
-    files = [Path(folder, name).read_bytes() for name in ("scores.json", "samples.csv")]
+    files = [Path(folder, name).read_bytes() for name in ("scores.json", "cross-validation.csv")]
     return files, [tiny.result(fold) for fold in sorted(Path(folder).glob("fold-*"))]
 
 
@@ -55,7 +56,7 @@ def test_classify_scores_each_image_once_and_its_test_split_by_the_ensemble(run,
     class_folders("data/test", 3, colours, first=100)
     run(*CLASSIFY, "run")
 
-    rows = rows_of("run/samples.csv", "out-of-fold")
+    rows = rows_of("run/cross-validation.csv", "out-of-fold")
     assert sorted(row["sample"] for row in rows) == sorted(path.relative_to("data").as_posix() for path in pool)
     assert all(row["truth"].lstrip("'") == Path(row["sample"]).parent.name for row in rows)
     assert "'=blue" in column(rows, "truth", str)
@@ -72,11 +73,11 @@ def test_classify_scores_each_image_once_and_its_test_split_by_the_ensemble(run,
     evaluated = json.loads(run("evaluate", "run", "--json"))
     assert evaluated == {name: value for name, value in scores.items() if not isinstance(value, list)}
 
-    test_rows = rows_of("run/samples.csv", "test")
+    test_rows = rows_of("run/cross-validation.csv", "test")
     accuracy = metrics.accuracy_score(column(test_rows, "truth", str), column(test_rows, "prediction", str))
     evaluated = json.loads(run("evaluate", "run", "--split", "test", "--json"))
     assert (len(test_rows), evaluated["samples"]) == (9, 9)
-    assert evaluated["accuracy"] == saved["test"]["accuracy"] == pytest.approx(accuracy)
+    assert evaluated["accuracy"] == saved["ensemble on test"]["accuracy"] == pytest.approx(accuracy)
 
     run("predict", "run", "data/test", "--out", "all.csv")
     headings = [f"p_{name}" for name in ("=blue", "a rare one", "green", "red")]
@@ -119,7 +120,8 @@ def test_the_other_commands_take_it_as_one_run_or_name_a_fold(run, refused):
     )
     Path("data/run/report.html").unlink()
     run("report", "data/run")
-    assert "fold 3" in Path("data/run/report.html").read_text("utf-8")
+    page = Path("data/run/report.html").read_text("utf-8")
+    assert all(name in page for name in ("fold 3", "fold-3"))  # its scores, and its curves
     assert run(*CLASSIFY, "data/run").count("was done before") == 3
     shutil.move("data/run", "run")
     for command in (
@@ -145,6 +147,11 @@ def test_the_other_commands_take_it_as_one_run_or_name_a_fold(run, refused):
     refused("resume", "run")
 
 
+def die_at_the_first_validation(*arguments):
+    Pictures.on_eval = lambda *_: os.killpg(0, signal.SIGKILL)
+    command_in_child(*arguments)
+
+
 def die_at_a_save_of_scores(number, *arguments):
     """Die just before the so-manieth `scores.json` is written."""
     save_scores = final_scores.save_scores
@@ -162,12 +169,9 @@ def die_at_a_save_of_scores(number, *arguments):
 
 def test_killed_or_paused_anywhere_it_ends_on_the_same_bytes(run, refused):
     table(visits(45))
-    command = *SERIES, "checkpoint_every=2", "--out"
+    command = *SERIES, "checkpoint_every=4", "--out"
     run(*command, "whole")
-    process = processes.start(command_in_child, *command, "run")
-    processes.wait_until(lambda: any(Path("run/fold-1/checkpoints").glob("step-*")))
-    os.killpg(process.pid, signal.SIGKILL)
-    assert processes.finish(process) == -signal.SIGKILL
+    assert processes.call(die_at_the_first_validation, *command, "run") == -signal.SIGKILL
     assert "treadle resume run" in refused("evaluate", "run")
     assert "is paused" in run("resume", "run", "max_time=0.001s")
     assert processes.call(die_at_a_save_of_scores, 2, *command, "run") == -signal.SIGKILL  # fold 2 has ended
@@ -181,7 +185,7 @@ def test_two_processes_score_the_folds_as_one_does(run):
     table(visits(30))
     codes, _ = processes.on_ranks(2, command_in_child, *SERIES, "--out", "run")
     assert codes == [0, 0]
-    assert len(rows_of("run/samples.csv")) == 30
+    assert len(rows_of("run/cross-validation.csv")) == 30
     assert json.loads(run("evaluate", "run", "--json"))["auroc"] == saved_scores()["scores"]["auroc"]
 
 
@@ -190,7 +194,7 @@ def test_timeseries_learns_nothing_from_a_held_out_fold_and_resamples_groups(run
     rows = [[*row, f"s{row[0] // 4}", "test" if row[0] >= 48 else "train"] for row in visits(60)]
     table(rows, header)
     run(*SERIES, "group=site", "--out", "run")
-    written = rows_of("run/samples.csv", "out-of-fold")
+    written = rows_of("run/cross-validation.csv", "out-of-fold")
     assert sorted(column(written, "sample")) == list(range(48))
     assert all(len({row["fold"] for row in written if int(row["sample"]) // 4 == site}) == 1 for site in range(12))
     truth, risk = column(written, "truth"), column(written, "p_1")
@@ -199,9 +203,9 @@ def test_timeseries_learns_nothing_from_a_held_out_fold_and_resamples_groups(run
     assert saved["scores"]["auprc"] == pytest.approx(metrics.average_precision_score(truth, risk))
     assert saved["scores"]["interval_groups"] == 12
     assert {"boosted trees", "trivial", "untrained"} <= saved.keys()
-    test_rows = rows_of("run/samples.csv", "test")
+    test_rows = rows_of("run/cross-validation.csv", "test")
     assert sorted(column(test_rows, "sample")) == list(range(48, 60))
-    assert saved["test"]["auroc"] == pytest.approx(
+    assert saved["ensemble on test"]["auroc"] == pytest.approx(
         metrics.roc_auc_score(column(test_rows, "truth"), column(test_rows, "p_1"))
     )
     with pytest.raises(SettingError, match="preprocessing of its own"):
@@ -219,7 +223,7 @@ def test_a_regression_is_pooled_and_its_ensemble_is_the_mean(run):
     table([[*row[:5], row[0] * 0.37] for row in visits(30)])
     table([[*row[:5], row[0] * 0.11] for row in visits(8, first=70)], path="other/visits.csv")
     run(*SERIES, "--out", "run")
-    rows = rows_of("run/samples.csv")
+    rows = rows_of("run/cross-validation.csv")
     error = metrics.mean_squared_error(column(rows, "truth"), column(rows, "prediction"))
     assert saved_scores()["scores"]["mse"] == pytest.approx(error, rel=1e-5)
     mean = np.mean([[row for _, row in treadle.load(f"run/fold-{n}").predict("other")] for n in (1, 2, 3)], 0)
@@ -262,7 +266,7 @@ WRITE_OTHER_DATA = {
 def test_an_image_recipes_pooled_score_is_that_of_its_table_and_its_ensemble_predicts(run, recipe):
     WRITE_DATA[recipe]()
     run(*train(recipe, "folds=2", "epochs=1"))
-    rows = rows_of("run/samples.csv", "out-of-fold")
+    rows = rows_of("run/cross-validation.csv", "out-of-fold")
     name, compute = FROM_THE_TABLE[recipe]
     saved = saved_scores()
     assert len({row["sample"] for row in rows}) == len(rows) == saved["scores"]["samples"]
@@ -270,7 +274,9 @@ def test_an_image_recipes_pooled_score_is_that_of_its_table_and_its_ensemble_pre
     for fold in "12":
         assert saved[f"fold {fold}"][name] == pytest.approx(compute([r for r in rows if r["fold"] == fold]), rel=1e-5)
     if recipe == "handpose":
-        assert saved["test"][name] == pytest.approx(compute(rows_of("run/samples.csv", "test")), rel=1e-5)
+        assert saved["ensemble on test"][name] == pytest.approx(
+            compute(rows_of("run/cross-validation.csv", "test")), rel=1e-5
+        )
         crops = torch.rand(2, 32, 32)
         assert torch.allclose(treadle.load("run")(crops), sum(treadle.load(f"run/fold-{n}")(crops) for n in "12") / 2)
         return
@@ -323,14 +329,14 @@ def test_a_users_recipe_is_stratified_pooled_and_averaged(run, refused, own_reci
     assert "must make them with split_items" in refused(*own_recipes, "train", "halves", "data", "folds=3")
     run(*own_recipes, "train", "points", "data", "folds=3", "epochs=1", "batch_size=4", "--out", "run")
     saved = saved_scores()
-    for split, scores, count in (("out-of-fold", saved["scores"], 45), ("test", saved["test"], 15)):
-        rows = rows_of("run/samples.csv", split)
+    for split, scores, count in (("out-of-fold", saved["scores"], 45), ("test", saved["ensemble on test"], 15)):
+        rows = rows_of("run/cross-validation.csv", split)
         logits = torch.tensor(np.stack([column(rows, "output_0"), column(rows, "output_1")], 1))
         assert len({row["sample"] for row in rows}) == len(rows) == scores["samples"] == count
         assert scores["loss"] == pytest.approx(metrics.log_loss(column(rows, "truth"), logits.softmax(1)), rel=1e-5)
         assert scores["accuracy"] == pytest.approx((column(rows, "truth") == column(rows, "prediction")).mean())
     assert torch.allclose(treadle.load("run")(torch.tensor(points[45:, 1:]).float()), logits.float(), atol=1e-6)
-    rows = rows_of("run/samples.csv", "out-of-fold")
+    rows = rows_of("run/cross-validation.csv", "out-of-fold")
     assert np.bincount(column(rows, "fold", int), column(rows, "truth")).tolist() == [0, 3, 3, 3]
 
     Path("other").mkdir()
@@ -341,8 +347,32 @@ def test_a_users_recipe_is_stratified_pooled_and_averaged(run, refused, own_reci
 @needs_shared
 def test_five_folds_score_each_pbc_patient_once(run):
     run("train", EXAMPLES / "pbc.yaml", SHARED_DATA / "pbc", "folds=5", "epochs=1", "members=1", "--out", "run")
-    rows = rows_of("run/samples.csv")
+    rows = rows_of("run/cross-validation.csv")
     assert len({row["sample"] for row in rows}) == len(rows) == saved_scores()["scores"]["samples"] == 187
     assert saved_scores()["scores"]["auroc"] == pytest.approx(
         metrics.roc_auc_score(column(rows, "truth"), column(rows, "p_1"))
     )
+
+
+def test_each_fold_has_its_own_threshold_and_the_ensemble_one_from_the_held_out_parts(run, refused):
+    table(visits(60))
+    for fold in (1, 2):  # as on two other machines
+        run(*SERIES, f"fold={fold}", "--out", f"run/fold-{fold}")
+    assert run(*SERIES, "--out", "run").count("was done before") == 2
+    run("resume", "run", "target_recall=0.8")
+    rows = rows_of("run/cross-validation.csv")
+    truth, risk, prediction = (column(rows, heading) for heading in ("truth", "p_1", "prediction"))
+    saved = saved_scores()
+    thresholds = np.array([saved[f"fold {row['fold']}"]["threshold"] for row in rows])
+    is_clear = np.abs(risk - thresholds) > 1e-6
+    assert len(set(thresholds)) == 3
+    assert np.array_equal(prediction[is_clear], (risk >= thresholds)[is_clear])
+    assert saved["scores"]["sensitivity"] == pytest.approx(metrics.recall_score(truth, prediction))
+    assert saved["scores"]["brier"] == pytest.approx(metrics.brier_score_loss(truth, risk), rel=1e-5)
+
+    shutil.move("data", "moved")  # the threshold is stored
+    threshold = treadle.load("run").about["decision"]["threshold"]
+    assert 0.8 <= metrics.recall_score(truth, risk >= threshold - 1e-6) < 0.9
+    run("predict", "run", "moved", "--out", "all.csv")
+    written = rows_of("all.csv")
+    assert np.array_equal(column(written, "predicted"), column(written, "p_1") >= threshold)

@@ -33,7 +33,7 @@ TRACKERS = ("mlflow.json", "wandb.json")
 RESULTS = ("scores.json", "slim.json")
 """They are written after training, and describe the run as it was then."""
 SCORES = "scores.json"
-SAMPLES_TABLE = "samples.csv"
+SAMPLES_TABLE = "cross-validation.csv"
 """A cross-validation's table of every sample's fold, truth and prediction."""
 FOLDERS = ("checkpoints", "weights", "frozen", "pictures", "tensorboard")
 COMMAND_FOLDERS = ("predictions", "slimming")

@@ -84,6 +84,11 @@ def scores_of(job: Job, samples: Classified, *, has_one_rule: bool) -> Scores:
     )
 
 
+def caveats_of(job: Job) -> Sequence[str]:
+    """Return what a fold's val split was too small to show."""
+    return _classifier(job).decision_rule().caveats
+
+
 def columns_of(job: Job, samples: Classified) -> dict[str, Sequence[object]]:
     """Return the columns of the table of samples."""
     classes = _classifier(job).decision_rule().task.classes

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
@@ -15,6 +16,7 @@ from treadle._recipes.core.recipe import SizedDataset, findings_of, restore_find
 from treadle._recipes.core.splitting.scoring import AllTrainedOnError
 from treadle._recipes.core.wording import brief_list
 from treadle._recipes.image.recipe import ImageRecipe
+from treadle._recipes.image.settings import FileSettings
 from treadle.errors import DataError, SettingError
 
 
@@ -29,6 +31,9 @@ class HeldOut(NamedTuple):
 
 def read_held_out(folds: Sequence[StoredRun], config: Config) -> list[HeldOut] | None:
     """Return each fold's held-out part, or None if this is not the folds' data. The first job has all findings."""
+    if isinstance(config.settings, FileSettings):  # the folds are open at once, and each has a cache
+        shared = {"cache_mb": config.settings.cache_mb // len(folds)}
+        config = replace(config, settings=config.settings.model_copy(update=shared))
     parts = []
     for number, run in enumerate(folds, 1):
         job = run.make_job(config_of_fold(config, number), lambda _: None)
@@ -40,7 +45,7 @@ def read_held_out(folds: Sequence[StoredRun], config: Config) -> list[HeldOut] |
         parts.append(HeldOut(number, run, job, dataset))
     _require_disjoint(parts, config.data)
     _require_same_classes(parts)
-    findings = _merged_findings([findings_of(part.job.recipe) for part in parts])
+    findings = merged_findings([findings_of(part.job.recipe) for part in parts])
     take_findings(parts[0].job.recipe)
     restore_findings(parts[0].job.recipe, findings)
     return parts
@@ -127,7 +132,7 @@ def _require_same_classes(parts: Sequence[HeldOut]) -> None:
             )
 
 
-def _merged_findings(findings_by_fold: Sequence[Sequence[str]]) -> list[str]:
+def merged_findings(findings_by_fold: Sequence[Sequence[str]]) -> list[str]:
     """Return the findings of all folds once, and then the others with their fold."""
     common = [text for text in findings_by_fold[0] if all(text in findings for findings in findings_by_fold)]
     merged = list(common)

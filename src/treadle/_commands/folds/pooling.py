@@ -12,12 +12,12 @@ import treadle
 from treadle._commands.best_weights import best_model
 from treadle._commands.final_scores import Scores
 from treadle._commands.folds import classes
-from treadle._commands.folds.parts import HeldOut
+from treadle._commands.folds.parts import HeldOut, merged_findings
 from treadle._commands.folds.scoring_function import ScoringFunction
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._distributed.devices import find_device
 from treadle._recipes.core.cross_validating import CrossValidating
-from treadle._recipes.core.decisions.mixin import Classifying, as_classifier
+from treadle._recipes.core.decisions.mixin import as_classifier
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import mixin_or_default
 from treadle._scoring.intervals.sample_groups import group_of
@@ -37,10 +37,8 @@ def score_held_out(parts: Sequence[HeldOut]) -> OutOfFold:
     if not as_classifier(first.recipe):
         return OutOfFold(first.reporting.reported_scores(_pooled_scores(parts, {})), [])
     classified = [classes.classify_held_out(part) for part in parts]
-    for part in parts:
-        assert isinstance(part.job.recipe, Classifying)
-        for caveat in part.job.recipe.decision_rule().caveats:
-            first.recipe.add_finding(f"Fold {part.number}: {caveat}", show=False)
+    for caveat in merged_findings([classes.caveats_of(part.job) for part in parts]):
+        first.recipe.add_finding(caveat, show=False)
     class_scores = classes.scores_of(first, classes.pooled(classified), has_one_rule=False)
     return OutOfFold(first.reporting.reported_scores(_pooled_scores(parts, class_scores) | class_scores), classified)
 

@@ -60,7 +60,7 @@ def score_and_save(run: StoredRun, config: Config, world: World) -> dict[str, An
 
     try:
         if has_test_split(folds[0], config):
-            rows["test"], test_table = _score_test_split(FoldEnsemble(run, config), config)
+            rows["ensemble on test"], test_table = _score_test_split(FoldEnsemble(run, config), config)
             table.append(test_table)
     except (DataError, SettingError) as error:  # the out-of-fold results stand without it
         job.recipe.add_finding(f"The test split is not scored. {error}", show=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from treadle import _recipes
 from treadle._commands import time_limit, training
@@ -54,12 +55,14 @@ def cross_validate(config: Config, folder: Path | None, stored: StoredRun | None
         with _recording(folder, config, world) as metadata:
             if not _train_folds(config, folder, world, accept_changes=accept_changes):
                 if metadata:
-                    metadata.end("paused", f"max_time={config.settings.max_time} is up", 0)
+                    metadata.end(
+                        "paused", f"max_time={config.settings.max_time} is up", _steps_of_folds(folder, config)
+                    )
                 say(f"\nThe cross-validation is paused. To go on: treadle resume {shlex.quote(str(folder))}")
                 return
             facts = results.score_and_save(world.on_main(partial(StoredRun.open, folder)), config, world)
             if metadata:
-                metadata.end("finished", "", 0, info=to_store(config, facts))
+                metadata.end("finished", "", _steps_of_folds(folder, config), info=to_store(config, facts))
 
 
 def _job_of_first_fold(config: Config, folder: Path | None) -> Job:
@@ -104,28 +107,34 @@ def _recording(folder: Path, config: Config, world: World) -> Iterator[RunMetada
         yield None
         return
 
-    def attempts_of_folds() -> list[object]:
-        folders = fold_folders(folder, config.settings.folds or 0)
-        return [read_optional_json(path / names.METADATA).get("attempts") for path in folders]
-
     metadata = RunMetadata(folder)
     before = copy.deepcopy(metadata.data)
-    attempts_before = attempts_of_folds()
-    metadata.begin(0, {}, [], settings={}, info=to_store(config, {}))
+    folds_before = _metadata_of_folds(folder, config)
+    metadata.begin(_steps_of_folds(folder, config), {}, [], settings={}, info=to_store(config, {}))
     try:
         yield metadata
     except (KeyboardInterrupt, SystemExit):
-        metadata.end("interrupted", "stopped by a signal", 0)
+        metadata.end("interrupted", "stopped by a signal", _steps_of_folds(folder, config))
         raise
     except Exception as error:
-        if isinstance(error, TreadleError) and before["attempts"] and attempts_of_folds() == attempts_before:
+        is_refusal = isinstance(error, TreadleError) and _metadata_of_folds(folder, config) == folds_before
+        if is_refusal and before["attempts"]:
             metadata.data = before
             metadata.update()
         else:
-            metadata.end("failed", str(error), 0)
+            metadata.end("failed", str(error), _steps_of_folds(folder, config))
         raise
     finally:
         LiveReport(folder, RunLogger(Terminal())).write()
+
+
+def _metadata_of_folds(folder: Path, config: Config) -> list[dict[str, Any]]:
+    return [read_optional_json(path / names.METADATA) for path in fold_folders(folder, config.settings.folds or 0)]
+
+
+def _steps_of_folds(folder: Path, config: Config) -> int:
+    steps = [metadata.get("step") for metadata in _metadata_of_folds(folder, config)]
+    return sum(step for step in steps if isinstance(step, int))
 
 
 def _train_folds(config: Config, folder: Path, world: World, *, accept_changes: bool) -> bool:
