@@ -14,6 +14,7 @@ from treadle._checkpoint import tensorfile
 from treadle._checkpoint.sources import read_weights_and_extras
 from treadle._checkpoint.weights import unwrap_model
 from treadle._checkpoint.widths import load_pruned_weights
+from treadle._commands import calibrating
 from treadle._commands.best_weights import best_model
 from treadle._commands.folds.ensemble import FoldEnsemble
 from treadle._commands.folds.members import average
@@ -22,6 +23,7 @@ from treadle._commands.trainer_setup import make_loader
 from treadle._engine.kept_weights import load_stored_weights
 from treadle._formats.tables import text_encoding
 from treadle._migration.checkpoint import migrate_pruned_weights
+from treadle._recipes.core.decisions.mixin import as_classifier
 from treadle._recipes.core.export_spec import ExportedModel
 from treadle._recipes.core.job import Job
 from treadle._remote import reading
@@ -36,7 +38,8 @@ from treadle.errors import SettingError, warn
 class Predictor(ExportedModel):
     """A trained model, as `treadle.load` returns it.
 
-    Called on tensors, it is what `treadle export` writes. `about` is that file's metadata.
+    Called on tensors, it is what `treadle export` writes. `about` is that file's metadata. A classifier gives
+    its probabilities alone, and `decide` predicts the classes from those.
 
     Args:
         model: the model, with its trained weights.
@@ -49,6 +52,24 @@ class Predictor(ExportedModel):
         super().__init__(model, spec)
         self.about: dict[str, Any] = {"recipe": recipe, **spec.about()}
         self._job = job
+        classifier = as_classifier(job.recipe)
+        self._rule = classifier.decision_rule() if classifier else None
+
+    def forward(self, *inputs: Tensor) -> Any:
+        outputs = super().forward(*inputs)
+        return outputs[0] if self._rule and isinstance(outputs, tuple) else outputs
+
+    def decide(self, probabilities: Tensor | np.ndarray) -> Any:
+        """Return the name of the class that the run's decision rule predicts, or for several labels a list of names.
+
+        Args:
+            probabilities: one sample's. For a batch of them, the result is a list with an item for each sample.
+        """
+        if self._rule is None:
+            raise SettingError(f"This {self.about['recipe']} run predicts no classes, so there is nothing to decide.")
+        rows = torch.as_tensor(probabilities, dtype=torch.float32)
+        predict = self._rule.labels if self._rule.task.multilabel else self._rule.names
+        return predict(rows) if rows.ndim > 1 else predict(rows[None])[0]
 
     def predict(self, *inputs: str | os.PathLike[str]) -> list[tuple[str, np.ndarray]]:
         """Return each sample's name and prediction.
@@ -129,6 +150,7 @@ def _load(folder: Path, model: nn.Module | None, weights: str | None) -> nn.Modu
     model, _ = best_model(stored, job)
     if weights:
         load_stored_weights(model, read_weights_and_extras(weights, folder), folder)
+        calibrating.restore(stored, job, model)
     return Predictor(model, job, stored.config.recipe)
 
 

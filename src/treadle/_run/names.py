@@ -30,7 +30,8 @@ LOGS = ("log.txt", "steps.jsonl", "timing.jsonl", "history.csv")
 DETAILS = ("curves.json", "matrices.json", "histograms.json", "hardest.json", "profile.json")
 """Optional files that are rewritten during training."""
 TRACKERS = ("mlflow.json", "wandb.json")
-RESULTS = ("scores.json", "slim.json")
+CALIBRATION = "calibration.json"
+RESULTS = ("scores.json", "slim.json", CALIBRATION)
 """They are written after training, and describe the run as it was then."""
 SCORES = "scores.json"
 SAMPLES_TABLE = "cross-validation.csv"
