@@ -372,7 +372,10 @@ def test_each_fold_has_its_own_threshold_and_the_ensemble_one_from_the_held_out_
 
     shutil.move("data", "moved")  # the threshold is stored
     threshold = treadle.load("run").about["decision"]["threshold"]
-    assert 0.8 <= metrics.recall_score(truth, risk >= threshold - 1e-6) < 0.9
+    false_rates, recalls, _ = metrics.roc_curve(truth, risk)
+    is_found = risk >= threshold - 1e-6
+    assert is_found[truth == 1].sum() >= 25  # of 30, which is 0.8 of a new sample's 31 places among them
+    assert is_found[truth == 0].mean() == pytest.approx(false_rates[recalls >= 25 / 30 - 1e-9].min())
     run("predict", "run", "moved", "--out", "all.csv")
     written = rows_of("all.csv")
     assert np.array_equal(column(written, "predicted"), column(written, "p_1") >= threshold)

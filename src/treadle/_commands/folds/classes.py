@@ -107,7 +107,7 @@ def columns_of(job: Job, samples: Classified) -> dict[str, Sequence[object]]:
 def with_one_positive_class(config: Config, first: Job) -> Config:
     """Return the config with the first fold's positive class. By its own shares, another fold might take the other."""
     recipe = as_classifier(first.recipe)
-    own_task = recipe and recipe.class_task()
+    own_task = recipe.class_task() if recipe else None
     if recipe is None or own_task is None or own_task.positive is not None or recipe.settings.positive:
         return config
     positive = recipe.decision_rule().task.positive

@@ -74,10 +74,10 @@ class Ensemble(nn.Module):
         merge: from a list of their outputs to the ensemble's. By default it is the mean.
     """
 
-    def __init__(self, models: Sequence[nn.Module], merge: Callable[[Sequence[Any]], Any] = _mean) -> None:
+    def __init__(self, models: Sequence[nn.Module], merge: Callable[[Sequence[Any]], Any] | None = None) -> None:
         super().__init__()
         self.models = nn.ModuleList(models)
-        self._merge = merge
+        self._merge = merge or _mean
 
     def forward(self, *inputs: Any) -> Any:
         """Return the merged output.
