@@ -33,6 +33,9 @@ TRACKERS = ("mlflow.json", "wandb.json")
 CALIBRATION = "calibration.json"
 RESULTS = ("scores.json", "slim.json", CALIBRATION)
 """They are written after training, and describe the run as it was then."""
+SCORES = "scores.json"
+SAMPLES_TABLE = "cross-validation.csv"
+"""A cross-validation's table of every sample's fold, truth and prediction."""
 FOLDERS = ("checkpoints", "weights", "frozen", "pictures", "tensorboard")
 COMMAND_FOLDERS = ("predictions", "slimming")
 
