@@ -9,6 +9,7 @@ import typer
 from treadle._cli.arguments import Run, at_most_one, fetch, open_to_use, refuse_positional_data, require_output_file
 from treadle._cli.launch import relaunch_if_distributed
 from treadle._run.files import require_local
+from treadle._run.folds import refuse_cross_validation
 from treadle._run.text import printable
 from treadle._urls import as_url
 from treadle.errors import SettingError
@@ -119,6 +120,7 @@ def export(
     from treadle._remote import reading
 
     require_local(out, "--out")
+    refuse_cross_validation(run, "export")
     if out and out.suffix.lower() == ".safetensors":
         _export_weights(fetch(run, reading.weights(weights)), arguments, out, weights)
         return

@@ -11,6 +11,7 @@ from treadle._commands.untrusted_settings import untrusted_overrides
 from treadle._remote import reading
 from treadle._remote.location import local_path
 from treadle._run import names
+from treadle._run.folds import refuse_cross_validation
 from treadle._urls import url_of
 from treadle.errors import SettingError
 
@@ -63,6 +64,7 @@ def _open_local_parent(path: Path, source: str, recipe: str) -> StoredRun:
             f"from_checkpoint={source} is neither a run nor a folder in a run's checkpoints/. To start from weights "
             f"alone, give init_from={source}."
         )
+    refuse_cross_validation(folder, "from_checkpoint")
     if parent.slim:
         raise SettingError(
             f"from_checkpoint={source} is slimmed. Branch from the run that it was slimmed from, then slim. To train "

@@ -7,6 +7,7 @@ from typing import Any
 import treadle
 from treadle._commands import calibrating
 from treadle._commands.console import say
+from treadle._commands.folds.wording import OUT_OF_FOLD, describe_fold_decisions
 from treadle._commands.trainer_setup import make_loader
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal, class_table, score_table
@@ -87,7 +88,7 @@ def describe_scores(job: Job, split: str, rows: Mapping[str, Scores]) -> list[st
         class_table(scores, split),
         score_table(filled_rows, headline, f"{split}, {scores['samples']:,} samples"),
         _describe_intervals(scores, headline),
-        " ".join(_describe_decisions(job)),
+        " ".join(_describe_decisions(job, split)),
         job.reporting.explain_scores(),
     ]
     if notes := [*_caveats(job, split), *job.facts.get("findings", ())]:
@@ -108,7 +109,7 @@ def save_scores(job: Job, folder: Path, split: str, weights: str, scores: Scores
         "caveats": _caveats(job, split),
         "findings": job.facts.get("findings", []),
     }
-    if decisions := _describe_decisions(job):
+    if decisions := _describe_decisions(job, split):
         content["decision"] = decisions
     inventory_of(folder).write_result(folder / SCORES_FILE, to_json(content, indent=2).encode() + b"\n")
     LiveReport(folder, RunLogger(Terminal())).write()
@@ -118,18 +119,20 @@ def save_scores(job: Job, folder: Path, split: str, weights: str, scores: Scores
 def _caveats(job: Job, split: str) -> list[str]:
     """Return why the scores of this split may be better than those of new data will be."""
     recipe = as_classifier(job.recipe)
-    caveats = list(recipe.decision_rule().caveats) if recipe else []
+    caveats = list(recipe.decision_rule().caveats) if recipe and split != OUT_OF_FOLD else []
     if not job.is_run_data or split not in ("train", "val"):
         return caveats
     reason = "The model was trained on the train split" if split == "train" else "The val split chose the weights"
     return [f"{reason}, so its scores are optimistic. For a fair score, use a test split.", *caveats]
 
 
-def _describe_decisions(job: Job) -> list[str]:
+def _describe_decisions(job: Job, split: str) -> list[str]:
     """Return how a classifier's probabilities are calibrated, and how its classes are predicted from them."""
     recipe = as_classifier(job.recipe)
     if recipe is None:
         return []
+    if of_folds := describe_fold_decisions(recipe, split):
+        return of_folds
     calibration = recipe.calibration
     state = "The probabilities are not calibrated."
     if calibration and recipe.settings.calibrate:

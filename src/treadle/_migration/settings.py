@@ -6,6 +6,8 @@ from typing import Any
 _ADDED_TO_EVERY_RECIPE = {
     "validate_every": 1,
     "split_seed": None,
+    "folds": None,
+    "fold": None,
     "spelling": "exact",
     "copies": "ignore",
     "shared_groups": True,

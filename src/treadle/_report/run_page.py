@@ -12,6 +12,7 @@ from treadle._report import blocks
 from treadle._report.blocks import Block, Page, Tile, display_text, format_score, section, table, tile
 from treadle._report.calibration_blocks import calibration_blocks
 from treadle._report.curves import Envelope
+from treadle._report.fold_blocks import fold_section
 from treadle._report.folder import RunFolder
 from treadle._report.history import history_points, metrics_to_chart, x_axis_of
 from treadle._report.score_blocks import score_blocks
@@ -67,6 +68,7 @@ def page_of(run: RunFolder, steps: Envelope) -> Page:
         skipped_steps(run),
         section("Scores", score_blocks(run)),
         section("Probabilities", calibration_blocks(run)),
+        fold_section(run),
         section("Pictures", _pictures(run)),
         section(
             "Hardest samples",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
+    from treadle._recipes.core.cross_validating import CrossValidating, Ensemble
     from treadle._recipes.core.decisions.mixin import Classifying
     from treadle._recipes.core.decisions.rule import DecisionRule
     from treadle._recipes.core.decisions.settings import DecisionSettings
@@ -38,10 +39,12 @@ __all__ = [
     "Batching",
     "ClassTask",
     "Classifying",
+    "CrossValidating",
     "CustomSplits",
     "DataToScore",
     "DecisionRule",
     "DecisionSettings",
+    "Ensemble",
     "ExportInput",
     "ExportSpec",
     "Exporting",
@@ -63,6 +66,7 @@ __all__ = [
 __getattr__ = lazy_getattr(
     __name__,
     {
+        "treadle._recipes.core.cross_validating": ["CrossValidating", "Ensemble"],
         "treadle._recipes.core.decisions.mixin": ["Classifying"],
         "treadle._recipes.core.decisions.rule": ["DecisionRule"],
         "treadle._recipes.core.decisions.settings": ["DecisionSettings"],

@@ -1,7 +1,7 @@
 """The names of splits, and for a recipe with `CustomSplits`, holding out whole groups and copies."""
 
 from treadle._recipes.core.digests import digest
-from treadle._recipes.core.splits import SPLIT_NAMES, SPLIT_OF_WORD, split_named_in, split_to_score
+from treadle._recipes.core.splits import SPLIT_NAMES, SPLIT_OF_WORD, split_named_in, split_to_score, uses_all_folds
 from treadle._recipes.core.splitting import (
     ScoringCandidate,
     SplitItem,
@@ -27,4 +27,5 @@ __all__ = [
     "split_named_in",
     "split_to_score",
     "untrained_indices",
+    "uses_all_folds",
 ]

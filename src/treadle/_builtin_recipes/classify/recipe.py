@@ -75,6 +75,9 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         """Learn the images' bands (their channels) and the size of the model's input."""
         settings = self.settings
         train = [sample for sample in listed if sample.split in (None, "train")]
+        if settings.folds:  # a class that only the held-out fold has keeps its output
+            labels = {label for sample in train for label in sample.all_labels}
+            self.facts["classes"] = sorted(labels, key=natural_order)
         files = [sample.image for sample in train if isinstance(sample.image, Path)]
         if settings.reader == "bands" and files:
             self.facts.update(learn_bands(files))
@@ -95,7 +98,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         counts = Counter(label for sample in train for label in sample.all_labels)
         if len(counts) < 2:
             raise DataError(f"{data} needs training images of two classes or more, and has {list(counts) or 'none'}.")
-        classes = sorted(counts, key=natural_order)
+        classes = self.facts.get("classes") or sorted(counts, key=natural_order)
         self.facts["classes"] = classes
         self.facts["shares"] = [counts[name] / len(train) for name in classes]
         self.facts["commonest"] = max(classes, key=lambda name: counts[name])

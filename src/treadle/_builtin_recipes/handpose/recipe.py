@@ -20,6 +20,7 @@ from treadle.vision.drawing import Colour, contact_sheet, shortened_name
 from . import network, pictures
 from .dataset import Crop, Crops
 from .facts import HandposeFacts
+from .folds import HandposeFolds
 from .frame import Camera, Frame
 from .listing import list_frames, list_frames_to_predict
 from .objective import UVD_AND_XYZ, objective, predict_joints
@@ -30,7 +31,7 @@ from .settings import HandposeSettings
 _NUM_PREVIEWS = 5
 
 
-class Handpose(ImageRecipe[HandposeSettings, Frame]):
+class Handpose(ImageRecipe[HandposeSettings, Frame], HandposeFolds):
     """Crops a cube around the hand in each frame, and finds the joints in it with TriHorn-Net."""
 
     Settings = HandposeSettings

@@ -26,6 +26,7 @@ from .dataset import FILL_GREY, Crop, Crops, Truth, image_number
 from .deeplabcut import refuse_tables_without_csv
 from .facts import KeypointsFacts
 from .figure import Figure, box_around
+from .folds import KeypointsFolds
 from .listing import list_figures, reorder_joints
 from .network import PoseNetwork
 from .objective import Objective
@@ -42,7 +43,7 @@ _ImageSizes = Mapping[Path, tuple[int, int]]
 """The width and height of each image that can be read."""
 
 
-class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
+class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
     """A sample is a figure: one person or animal, cropped by its box."""
 
     Settings = KeypointsSettings

@@ -67,7 +67,7 @@ class Retrieval(metrics.Collected):
         """
         per_image = self._ranked
         if per_image is None:
-            per_image = _per_image_scores(*self.rows(), rerank=self._rerank)
+            per_image = self.score_images(*self.rows())
         is_query = ~np.isnan(per_image[:, 0])
 
         def weighted_scores(weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -77,8 +77,12 @@ class Retrieval(metrics.Collected):
 
         return is_query[:, None], weighted_scores
 
+    def score_images(self, embeddings: Tensor, tags: Tensor) -> np.ndarray:
+        """Return an array of (images, metrics). A row is NaN unless its image is a query with a match to find."""
+        return _per_image_scores(embeddings, tags, rerank=self._rerank)
+
     def _scores(self, embeddings: Tensor, tags: Tensor) -> dict[str, float]:
-        self._ranked = _per_image_scores(embeddings, tags, rerank=self._rerank)
+        self._ranked = self.score_images(embeddings, tags)
         return _mean_scores(self._ranked, embeddings)
 
 

@@ -25,6 +25,7 @@ from treadle.vision.warp import crop_size
 from . import ranking
 from .dataset import IDENTITY, Sightings
 from .facts import ReidFacts
+from .folds import ReidFolds
 from .listing import list_sightings
 from .matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
 from .network import Embedder, Objective, TransformerEmbedder
@@ -39,7 +40,7 @@ _PREVIEW_GALLERY_SIZE = 40
 _PREVIEW_IMAGES_PER_IDENTITY = 5
 
 
-class Reid(ImageRecipe[ReidSettings, Sighting], Tuning):
+class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
     """Learns embeddings by which images of one identity find each other. A sample's `group` is its identity.
 
     `ImageRecipe` checks, splits and caches the files, and calls these methods.

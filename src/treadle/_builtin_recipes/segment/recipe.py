@@ -28,6 +28,7 @@ from . import unlabelled as prediction
 from .class_names import class_named, name_classes
 from .dataset import Crops, PairReader, Wholes
 from .facts import SegmentFacts
+from .folds import SegmentFolds
 from .listing import is_isprs, list_pairs
 from .masks import IGNORED, Legend
 from .network import Segmenter
@@ -44,7 +45,7 @@ _MIN_THICKNESS = 32
 _MAX_SCALE = 4
 
 
-class Segment(ImageRecipe[SegmentSettings, Pair]):
+class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
     """Trains on random crops, and scores and predicts whole images through overlapping windows."""
 
     Settings = SegmentSettings

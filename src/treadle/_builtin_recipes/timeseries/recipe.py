@@ -37,6 +37,7 @@ from .dataset import Observations, Series, SubjectDataset, collate
 from .encoding import channel_names, fit_encoding
 from .export import build_export_spec
 from .facts import Scales, TimeseriesFacts
+from .folds import TimeseriesFolds
 from .identifiers import people_of, remove_identifiers
 from .leaks import find_leaks, refuse_leaks
 from .manifest import copies_among, earlier_run_facts, inherited_manifests, manifest_facts, recognise, with_earlier_runs
@@ -52,7 +53,9 @@ from .signatures import learn_scales, signatures_of
 _MIN_PROBABILITY = 1e-30
 
 
-class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Classifying):
+class Timeseries(
+    Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporting, Exporting, Classifying, TimeseriesFolds
+):
     """Classification or regression of subjects, from their observations at irregular times."""
 
     Settings = TimeseriesSettings
@@ -138,7 +141,7 @@ class Timeseries(Recipe, CustomSplits, Batching, FineTuning, Monitoring, Reporti
         elif is_new_branch:
             partition = self._split_for_branch(records, cohort, data)
         else:
-            partition = stored_partition(records, cohort, self.facts)
+            partition = stored_partition(records, cohort, self.facts, self.settings)
         train = _training_cohort(cohort, partition, data)
         datasets = self._datasets(records, cohort, partition)
 

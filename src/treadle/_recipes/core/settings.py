@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from treadle._formats.tables import codec_name
+from treadle._run.folds import MAX_FOLDS
 from treadle.errors import SettingError
 
 OnResume = Literal["fixed", "on request", "free"]
@@ -111,6 +112,8 @@ class Settings(BaseModel):
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
     split_seed: int | None = setting(None, "Decides the split in place of seed.", "fixed", ge=0)
+    folds: int | None = setting(None, "Cross-validation: train this many folds.", "fixed", ge=2, le=MAX_FOLDS)
+    fold: int | None = setting(None, "Train only this one of the folds, as an ordinary run.", "fixed", ge=1)
     copies: Literal["near", "exact", "ignore"] = setting(
         "near", "Which copies of a sample are kept out of other splits: near ones too, exact ones, or none.", "fixed"
     )
@@ -170,6 +173,12 @@ class Settings(BaseModel):
         for key in ("max_time", "pin_every"):
             if self.checkpoint_every is None and getattr(self, key) is not None:
                 raise ValueError(f"checkpoint_every=none saves no checkpoints, so it needs {key}=none")
+        return self
+
+    @model_validator(mode="after")
+    def _fold_is_one_of_the_folds(self) -> Self:
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError(f"fold={self.fold} needs folds={max(self.fold, 2)} or more")
         return self
 
     @classmethod
