@@ -17,6 +17,7 @@ from support.recipes import WRITE_DATA
 import treadle
 from treadle._commands.config import for_training
 from treadle._recipes.core import precision
+from treadle._recipes.core.freezing import shared_feature_cache
 from treadle._vision.transformer import _CachedPart
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
 from treadle.recipes import Pictures
@@ -24,6 +25,11 @@ from treadle.recipes import Pictures
 WRITE = {"classify": lambda: class_folders("data")} | {
     name: WRITE_DATA[name] for name in ("segment", "keypoints", "reid")
 }
+
+
+@pytest.fixture(autouse=True)
+def empty_feature_cache():
+    shared_feature_cache.cache_clear()
 
 
 def train(recipe, *settings, out="run"):

@@ -20,7 +20,7 @@ from treadle._seeding import preserving_rng
 from treadle._step.mixed_precision import autocast
 
 _MAX_TIMED_SAMPLES = 8
-_FORWARD_PASSES_IN_A_STEP = 5
+_FORWARD_PASSES_IN_A_STEP = 4
 """What a training step costs, with its loss, its backward pass and its optimizer."""
 
 
@@ -45,10 +45,11 @@ def describe_plan(job: Job, model: nn.Module, datasets: Mapping[str, SizedDatase
         crop_values = model_input(train[0]).numel()
         held_out = {split: _values_in(datasets[split]) / crop_values for split in datasets if split != "train"}
     in_epoch = settings.steps_per_epoch * settings.batch_size if settings.steps_per_epoch else len(train)
-    num_trained = in_epoch * settings.epochs
-    num_views = len(train) * int(settings.views or settings.epochs)
+    epochs = int(settings.epochs)
+    num_trained = in_epoch * epochs
+    num_views = len(train) * int(settings.views or epochs)
     num_seen_views = num_views * -math.expm1(-num_trained / num_views) if settings.views != 1 else num_views
-    num_scored = held_out["val"] * (settings.epochs / settings.validate_every + 1) + 2 * held_out.get("test", 0)
+    num_scored = held_out["val"] * (epochs / int(settings.validate_every) + 1) + 2 * held_out.get("test", 0)
     total = (
         seconds.cached_part * (num_seen_views + sum(held_out.values()))
         + (seconds.loading + _FORWARD_PASSES_IN_A_STEP * seconds.other_part) * num_trained

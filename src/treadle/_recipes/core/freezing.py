@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -43,9 +44,15 @@ def cache_frozen_features(model: nn.Module, settings: Settings) -> None:
         return
     if find_device(settings.device).type == "cpu":
         folder = Path(settings.cache_dir) if settings.cache_dir else None
-        cache = FeatureCache(settings.feature_cache_mb, settings.cache_disk_mb, folder)
+        cache = shared_feature_cache(settings.feature_cache_mb, settings.cache_disk_mb, folder)
         for transformer in transformers_in(model).values():
             transformer.cache_frozen_part(settings.freeze, cache)
+
+
+@lru_cache(maxsize=1)
+def shared_feature_cache(memory_mb: int, disk_mb: int, folder: Path | None) -> FeatureCache:
+    """Return one cache for the runs of a process, such as the folds of a cross-validation or a sweep's trials."""
+    return FeatureCache(memory_mb, disk_mb, folder and folder.absolute())
 
 
 def transformers_in(model: nn.Module) -> dict[str, TransformerBackbone]:

@@ -116,10 +116,10 @@ class ImageSettings(FileSettings):
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         effort = str(given.get("effort", "balanced"))
-        if given.get("model") == "small" or str(given.get("pretrained")).lower() in _FALSE:
-            from_scratch = {} if given.get("init_from") else {"pretrained": False, **cls.FROM_SCRATCH}
-            return cls._scaled_by_effort(from_scratch, effort)
-        if effort not in cls.EFFORTS:
+        is_small = given.get("model") == "small"
+        if (is_small or str(given.get("pretrained")).lower() in _FALSE) and not given.get("init_from"):
+            return cls._scaled_by_effort({"pretrained": False, **cls.FROM_SCRATCH}, effort)
+        if is_small or effort not in cls.EFFORTS:
             return cls._scaled_by_effort({}, effort)
         needs_convolutions = any(
             key in given and given[key] not in others for key, others in cls.FOR_CONVOLUTIONS.items()
