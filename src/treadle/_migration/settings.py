@@ -38,6 +38,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "group": "auto",
         "no_data": "predictions",
         "mask_values": "shown",
+        "per_pixel": False,
         "polygons": None,
         "class_field": "auto",
         "outside": "auto",

@@ -37,6 +37,8 @@ class SegmentFacts(BandFacts, total=False):
     """The class of each of the shapes' labels, which is 255 if it is ignored."""
     outside: int
     """The class of the pixels that no shape covers, or 255."""
+    per_pixel: bool
+    """Whether the model sees each pixel alone."""
     is_sparse: bool
     """Whether most pixels are unlabelled."""
     polygon_splits: PolygonSplits

@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, cross_entropy, interpolate
 
 from treadle.errors import SettingError
-from treadle.vision.networks import ClosedForm, MapNetwork, SkipDecoder, fit_classifier, make_backbone, timm_model
+from treadle.vision import ImageNetwork
+from treadle.vision.networks import (
+    ClosedForm,
+    MapNetwork,
+    Normalize,
+    SkipDecoder,
+    fit_classifier,
+    make_backbone,
+    timm_model,
+)
 
 from .settings import SegmentSettings
 
@@ -73,6 +82,36 @@ class Segmenter(MapNetwork):
                 )
 
         return ClosedForm(features, fit, _MAX_CROPS_TO_FIT)
+
+
+class PixelClassifier(ImageNetwork):
+    """A perceptron on each pixel's bands. Of tiny samples, a network that saw more would learn the surroundings.
+
+    Args:
+        num_classes: The output channels.
+        bands: The input channels.
+        width: The channels of its two hidden layers.
+    """
+
+    def __init__(self, num_classes: int, bands: int, width: int) -> None:
+        super().__init__()
+        self.normalize = Normalize.for_model("small", bands)
+        self.layers = nn.Sequential(
+            nn.Conv2d(bands, width, 1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 1),
+            nn.ReLU(),
+            nn.Conv2d(width, num_classes, 1),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(self.normalize(images)).contiguous()
+
+    def head(self) -> nn.Module:
+        return self
+
+    def bare(self) -> nn.Module:
+        return self
 
 
 class _ProbeAndDecoder(nn.Module):

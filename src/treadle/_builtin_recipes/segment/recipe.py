@@ -31,7 +31,7 @@ from .facts import SegmentFacts
 from .folds import SegmentFolds
 from .listing import is_isprs, list_pairs
 from .masks import IGNORED, Legend
-from .network import Segmenter
+from .network import PixelClassifier, Segmenter
 from .objective import Objective
 from .outputs import MaskWriter
 from .pair import Pair
@@ -67,7 +67,11 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
             thickness = self._learn_from_masks(listed, train, data, is_benchmark=is_benchmark)
         self.facts.update(learn_bands([pair.image for pair in train]))
         self.facts["scale"] = settings.scale or 1.0
-        if not (settings.scale or settings.max_side or is_benchmark):
+        has_tiny_samples = self.facts.get("is_sparse", False) and drawn_labels.least_scale(thickness, 1) > 0
+        if settings.per_pixel or (settings.per_pixel is None and has_tiny_samples and self.facts["bands"] > 3):
+            self.facts["per_pixel"] = True
+            self.say("Each pixel is classified by its own bands. per_pixel=false lets a model see its surroundings.")
+        elif not (settings.scale or settings.max_side or is_benchmark):
             self._choose_scale(train, thickness)
 
     def open_image(self, sample: Sample) -> np.ndarray:
@@ -117,7 +121,10 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
         if samples and samples[0].drawn:
             samples = drawn_labels.samples_of(self, samples, files, is_training=augment)
         if augment:
-            return Crops(samples, files, self.facts["shares"], self.settings)
+            settings = self.settings
+            if self.facts.get("per_pixel"):  # a pixel's values are all that tells its class
+                settings = settings.model_copy(update={"colour": 0.0, "zoom": 1.0})
+            return Crops(samples, files, self.facts["shares"], settings)
         return Wholes(samples, files)
 
     def loader_options(self, dataset: object, usual: dict[str, Any]) -> dict[str, Any]:
@@ -145,6 +152,8 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
         return pictures.class_colours(self.facts)
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
+        if self.facts.get("per_pixel"):
+            return PixelClassifier(len(self.facts["classes"]), self.facts["bands"], self.settings.width)
         return Segmenter(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:

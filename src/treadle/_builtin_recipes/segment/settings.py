@@ -75,6 +75,11 @@ class SegmentSettings(PolygonSettings, MapSettings):
     )
 
     decoder: Decoder = setting("light", "What turns features into classes.", "fixed")
+    per_pixel: bool | None = setting(
+        None,
+        "Classify each pixel by its own bands, with no backbone; by default for tiny samples of many bands.",
+        "fixed",
+    )
     scale: float | None = setting(
         None, "Resize every image by this; by default as the masks allow.", "fixed", gt=0, le=8
     )
