@@ -1,6 +1,8 @@
 """Real reports, opened in headless Chromium; and the list of runs."""
 
+import base64
 import csv
+import io
 import json
 import os
 import shutil
@@ -16,10 +18,11 @@ import pytest
 import torch
 from PIL import Image
 from support import processes, tiny
-from support.photos import QUICK, class_folders
+from support.photos import COLOURS, QUICK, class_folders
 from support.recipes import WRITE_DATA, WRITE_LARGER_DATA
 from support.scenes import train
 
+import treadle
 from treadle import callbacks, metrics
 from treadle._report.curves import Envelope, StepCurves
 
@@ -87,7 +90,15 @@ def test_a_report_shows_the_run_with_hostile_names_as_text_on_any_screen(run, br
         for title in ("By class: val", "confusion: val", "train"):
             assert all(name in card(page, title).text_content() for name in HOSTILE)
         assert page.locator("main :is(script, img[onerror])").count() == 0
-        assert page.locator("img").evaluate("image => image.naturalWidth") > 100
+        assert min(page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")) > 100
+        for split in ("train", "val"):
+            gallery = card(page, f"Truth and prediction: {split}")
+            for name, truth in zip(
+                *(gallery.locator(part).all_inner_texts() for part in ("b", "div:first-child > dd")), strict=True
+            ):
+                assert truth in HOSTILE
+                assert name.startswith(truth)
+        assert card(page, "learning rate").locator(".legend").inner_text() == "head, backbone"
         for text in (
             "95%: ",
             "parameters",
@@ -114,6 +125,11 @@ def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run,
         assert page.locator("img").count() >= 1
         assert "95%: " in page.inner_text(".tiles")
         named = card(page, "train").locator("td").first.inner_text()
+        example = card(page, "Truth and prediction: train").locator(".example").first
+        assert example.locator("b").inner_text() == named
+        assert example.locator("img").count() == {"segment": 3, "reid": 1, "timeseries": 0}.get(recipe, 2)
+        drawings = page.locator(".card:has(.chart svg .line), .card:has(> img)")
+        assert drawings.count() == drawings.locator(".split").count() > 4
         assert page.get_by_role("heading", name="By joint").count() == (recipe in ("keypoints", "handpose"))
     assert named in "".join(run("replay", "run", step) for step in range(1, 5))
     assert Path("run/step-1.jpg").exists() == (recipe != "timeseries")
@@ -308,3 +324,43 @@ def test_a_learning_rate_for_each_layer_leaves_room_for_other_values():
     envelope.add(1, {f"lr/{group}": 0.1 for group in range(1, 200)})
     envelope.add(100, {"mine": 2.0})
     assert envelope.extremes("mine") == [(100, 2.0)]
+
+
+def blocks_of(path, section_title):
+    section = next(section for section in content(path)["sections"] if section["title"] == section_title)
+    return {block["title"]: block for block in section["blocks"]}
+
+
+def test_parameter_groups_have_their_names_and_charts_their_splits():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    groups = [
+        {"params": [model[0].weight], "name": "body"},
+        {"params": [model[0].bias], "name": "body"},
+        {"params": [model[1].weight], "name": HOSTILE[0], "lr": 0.2},
+        {"params": [model[1].bias], "lr": 0.3},
+    ]
+    loader = torch.utils.data.DataLoader([(torch.ones(2), 1)] * 4, 2)
+    optimizer = torch.optim.SGD(groups, lr=0.1)
+    treadle.Trainer(model, optimizer, loss=torch.nn.CrossEntropyLoss(), run_dir="run").fit(loader, loader, epochs=2)
+    steps = blocks_of("run/report.html", "Each step")
+    rates = {line["name"]: line["y"][0] for line in steps["learning rate"]["series"]}
+    assert rates == {"body": 0.1, HOSTILE[0]: 0.2, "group 3": 0.3}
+    assert {block["split"] for block in steps.values()} == {"train"}
+    assert blocks_of("run/report.html", "Curves")["loss"]["split"] == "train, val"
+
+
+@pytest.mark.slow
+def test_a_wrong_label_is_pictured_first_and_a_damaged_gallery_is_left_out(run):
+    class_folders("data/train", count=16)
+    class_folders("data/val", count=3, first=100)
+    Path("data/val/red/0.jpg").rename("data/val/blue/wrong.jpg")
+    run("train", "classify", "data", "--out", "run", "model=small", "image_size=16", "epochs=4", "batch_size=8")
+    first = blocks_of("run/report.html", "Hardest samples")["Truth and prediction: val"]["examples"][0]
+    assert (first["name"], first["truth"], first["prediction"].split()[0]) == ("val/blue/wrong.jpg", "blue", "red")
+    picture = Image.open(io.BytesIO(base64.b64decode(first["pictures"][0][1])))
+    assert np.mean(picture, (0, 1)) == pytest.approx(COLOURS["red"], abs=10)
+
+    stored = Path("run/hardest-examples.json")
+    stored.write_text(stored.read_text().replace("/9j/", "<b>"))
+    run("report", "run")
+    assert list(blocks_of("run/report.html", "Hardest samples")) == ["train", "val"]

@@ -1,4 +1,4 @@
-// The blocks that are not charts: tables, confusion matrices, pictures, notes, and the shares of a run's time.
+// The blocks that are not charts: tables, confusion matrices, pictures, examples, notes, and the shares of a run's time.
 
 // A cell is a text, or a text with the length of a bar.
 function cellText(cell) {
@@ -102,6 +102,32 @@ function confusionMatrixBlock({ rows, names }) {
 
 function pictureBlock({ jpeg, title }) {
   return { wide: true, body: [html("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: title })] };
+}
+
+function examplesBlock({ examples, colours }) {
+  function pictureElement([caption, jpeg], name) {
+    const image = html("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: name });
+    return html("figure", {}, image, caption && html("figcaption", {}, caption));
+  }
+
+  function exampleElement({ name, loss, truth, prediction, pictures }) {
+    const facts = { truth, predicted: prediction, loss };
+    return html(
+      "div",
+      { class: "example" },
+      pictures.length > 0 && html("div", { class: "pictures" }, pictures.map((picture) => pictureElement(picture, name))),
+      html("b", {}, name),
+      namesAndValuesBlock({ rows: Object.entries(facts) }).body,
+    );
+  }
+
+  const mostPictures = Math.max(1, ...examples.map((example) => example.pictures.length));
+  const grid = html("div", { class: "examples", style: `--least:${[230, 260, 440][mostPictures - 1]}px` });
+  grid.append(...examples.map(exampleElement));
+  const keys = colours.map(([name, levels]) => {
+    return html("span", {}, html("i", { class: "key", style: `background:rgb(${levels})` }), name);
+  });
+  return { wide: true, body: [grid, keys.length > 0 && html("div", { class: "legend" }, keys)] };
 }
 
 function notesBlock({ items }) {

@@ -103,12 +103,21 @@ def series(name: str, points: Points, colour: int, parent: Parent | None = None)
     return line
 
 
-def chart(title: str, x_label: str, lines: Iterable[Series], parent: Parent | None = None) -> Block | None:
-    """Return a line chart, or None if no line has a point. If it is of one branch, its `parent` labels the fork."""
+def chart(
+    title: str, x_label: str, lines: Iterable[Series], parent: Parent | None = None, *, splits: Sequence[str] = ()
+) -> Block | None:
+    """Return a line chart, or None if no line has a point.
+
+    Args:
+        parent: if the chart is of one branch, this labels the fork.
+        splits: those that its values were measured on, to be named beside its title.
+    """
     lines = [line for line in lines if line["x"]]
     if not lines:
         return None
     block: Block = {"kind": "chart", "title": display_text(title), "across": x_label, "series": lines}
+    if splits:
+        block["split"] = display_text(", ".join(splits))
     if parent:
         block["fork"] = _fork_from(parent)
     return block

@@ -69,6 +69,8 @@ def _render(chart: Block, file_format: str, *, is_log: bool) -> bytes:
 
     figure = Figure((6, 3.8), dpi=160, layout="constrained")
     axes = figure.add_subplot(xlabel=chart["across"], ylabel=for_matplotlib(chart["title"]))
+    if split := chart.get("split"):
+        axes.set_title(for_matplotlib(split), loc="right", fontsize=10, color="grey")
     for line in chart["series"]:
         _draw_line(axes, line)
     if fork := chart.get("fork"):

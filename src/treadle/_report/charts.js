@@ -247,7 +247,8 @@ function chartBlock(block, { afterLayout, rerender }) {
     const attributes = { "aria-pressed": !viewState.get(hideKey), onclick: toggle(hideKey) };
     return html("button", attributes, colourSwatch(series.colour), series.name);
   });
-  const showsOneValue = block.series.some((series) => series.trend) || (buttons.length === 1 && block.across === "step");
+  const isOneLine = buttons.length === 1 && block.across === "step" && !block.legend;
+  const showsOneValue = block.series.some((series) => series.trend) || isOneLine;
   return {
     control: html("button", { "aria-pressed": isLog, title: "Logarithmic scale", onclick: toggle(logKey) }, "log"),
     body: [container, !showsOneValue && html("div", { class: "legend" }, buttons)],

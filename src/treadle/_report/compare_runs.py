@@ -221,7 +221,7 @@ def _charts(runs: Sequence[RunFolder]) -> Iterator[Block | None]:
         lines = []
         for colour, (run, envelope) in enumerate(zip(runs, envelopes, strict=True)):
             lines.append(blocks.series(run.name, envelope.extremes(name), colour, run.parent))
-        yield blocks.chart(title, "step", lines)
+        yield blocks.chart(title, "step", lines, splits=["train"])
 
 
 def _history_keys(runs: Sequence[RunFolder]) -> list[str]:

@@ -8,6 +8,7 @@ const BLOCK_BUILDERS = {
   table: tableBlock,
   matrix: confusionMatrixBlock,
   picture: pictureBlock,
+  examples: examplesBlock,
   shares: timeSharesBlock,
   notes: notesBlock,
 };
@@ -48,7 +49,8 @@ function headerElement(page, writtenAt) {
 
 function cardElement(block, callbacks) {
   const { body, control, wide } = BLOCK_BUILDERS[block.kind](block, callbacks);
-  const header = block.title && html("header", {}, html("h3", {}, block.title), control);
+  const split = block.split && html("span", { class: "split", title: "The split that it shows" }, block.split);
+  const header = block.title && html("header", {}, html("h3", {}, block.title), split, control);
   return html("div", { class: wide ? "card wide" : "card" }, header, body);
 }
 

@@ -12,6 +12,7 @@ from treadle._report import blocks
 from treadle._report.blocks import Block, Page, Tile, display_text, format_score, section, table, tile
 from treadle._report.curves import Envelope
 from treadle._report.folder import RunFolder
+from treadle._report.hardest_blocks import hardest_samples
 from treadle._report.history import history_points, metrics_to_chart, x_axis_of
 from treadle._report.score_blocks import score_blocks
 from treadle._report.step_blocks import skipped_steps, step_charts
@@ -43,13 +44,6 @@ _SPEED_NOTES = {
 }
 
 
-class _HardSample(TypedDict):
-    """An entry of `hardest.json`."""
-
-    name: object
-    loss: FiniteNumber | None
-
-
 class _StoredHistogram(TypedDict):
     """An entry of `histograms.json`."""
 
@@ -62,15 +56,11 @@ def page_of(run: RunFolder, steps: Envelope) -> Page:
     sections = [
         section("About these scores", [_findings(run)]),
         section("Curves", _history_charts(run)),
-        step_charts(steps, run.parent),
+        step_charts(run, steps),
         skipped_steps(run),
         section("Scores", score_blocks(run)),
         section("Pictures", _pictures(run)),
-        section(
-            "Hardest samples",
-            _hardest_samples(run),
-            "The highest losses. Look at these files: wrong labels end up here.",
-        ),
+        hardest_samples(run),
         section("Histograms", _histograms(run)),
         section("Speed", [_speed(run)]),
         section("Settings", _settings(run)),
@@ -146,7 +136,8 @@ def _history_charts(run: RunFolder) -> Iterator[Block | None]:
             if best := run.best.get(key):
                 line["best"] = [best[x_axis], best["value"]]
             lines.append(line)
-        yield blocks.chart(metric, x_axis, lines, run.parent)
+        splits = [name for name, line in zip(run.set_names, lines, strict=False) if line["x"]]
+        yield blocks.chart(metric, x_axis, lines, run.parent, splits=splits)
 
 
 def _pictures(run: RunFolder) -> Iterator[Block]:
@@ -156,6 +147,7 @@ def _pictures(run: RunFolder) -> Iterator[Block]:
         if paths := matching(folder, "step-*", PICTURE):
             newest.append(paths[-1])
     newest = newest[:_MAX_PICTURES]
+    split = "val" if "recipe" in run.settings else ""  # a recipe's callbacks are given no other data
     for path in newest:
         try:
             jpeg = _shrink_jpeg(read_bytes(path), _MAX_BYTES_OF_ALL_PICTURES // len(newest))
@@ -164,7 +156,7 @@ def _pictures(run: RunFolder) -> Iterator[Block]:
             run.damaged_files[path] = f"{path} cannot be shown: {error}"
         else:
             title = f"{path.parent.name}, step {step:,}"
-            yield {"kind": "picture", "title": title, "jpeg": base64.b64encode(jpeg).decode()}
+            yield {"kind": "picture", "title": title, "split": split, "jpeg": base64.b64encode(jpeg).decode()}
 
 
 def _shrink_jpeg(jpeg: bytes, max_bytes: int) -> bytes:
@@ -180,18 +172,6 @@ def _shrink_jpeg(jpeg: bytes, max_bytes: int) -> bytes:
             image.reduce(2).save(buffer, "JPEG", quality=85)
         jpeg = buffer.getvalue()
     return jpeg
-
-
-def _hardest_samples(run: RunFolder) -> Iterator[Block | None]:
-    samples_by_set = run.read_optional("hardest.json", dict[str, list[_HardSample]]) or {}
-    for set_name, samples in samples_by_set.items():
-        full_bar = max((abs(sample["loss"] or 0) for sample in samples), default=0) or 1
-        rows = []
-        for sample in samples:
-            loss = sample["loss"]
-            cell = ("not finite", 1) if loss is None else (format_score(loss), loss / full_bar)
-            rows.append([sample["name"], cell])
-        yield table(display_text(set_name), ["sample", "loss"], rows, numeric=True, short=True)
 
 
 def _histograms(run: RunFolder) -> Iterator[Block | None]:

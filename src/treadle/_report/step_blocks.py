@@ -9,21 +9,21 @@ from treadle._report.blocks import Block, Section, Series, display_text, section
 from treadle._report.curves import GROUP_LEARNING_RATE, Envelope
 from treadle._report.folder import RunFolder
 
-_MAX_PARAM_GROUPS = 4
+_MAX_PARAM_GROUPS = 8
 _MAX_BUCKETS_WITHOUT_TREND = 40
 _MAX_SKIPPED_STEPS = 200
 _MAX_LIST_CHARACTERS = 250
 _TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
 
 
-def step_charts(steps: Envelope, parent: Parent | None) -> Section:
+def step_charts(run: RunFolder, steps: Envelope) -> Section:
     """Return a chart for each value in `steps.jsonl`, the usual ones first."""
     notes = []
     if steps.width > 1:
         notes.append(f"Of each {steps.width:,} steps the lowest and the highest are drawn, so no spike is lost.")
     if steps.is_full:
         notes.append(f"Only the first {len(steps.names)} names are read. TensorBoard shows all.")
-    return section("Each step", _charts(steps, parent), " ".join(notes))
+    return section("Each step", _charts(run, steps), " ".join(notes))
 
 
 def skipped_steps(run: RunFolder) -> Section:
@@ -55,13 +55,21 @@ def _listed(names: object) -> str:
     return f"{listed} and {len(texts) - num_shown:,} more" if len(texts) > num_shown else listed
 
 
-def _charts(steps: Envelope, parent: Parent | None) -> Iterator[Block | None]:
+def _charts(run: RunFolder, steps: Envelope) -> Iterator[Block | None]:
     names = [name for name in steps.names if not GROUP_LEARNING_RATE.fullmatch(name)]
     names.sort(key=lambda name: name not in _TITLES)
     for name in names:
         title = _TITLES.get(name, name)
-        lines = _learning_rate_lines(steps, parent) if name == "lr" else _value_lines(steps, name, title, parent)
-        yield blocks.chart(title, "step", lines, parent)
+        lines = _learning_rate_lines(run, steps) if name == "lr" else _value_lines(steps, name, title, run.parent)
+        chart = blocks.chart(title, "step", lines, run.parent, splits=_splits_of(run, name))
+        if chart and name == "lr" and lines[0]["name"] != "group 0":
+            chart["legend"] = True  # a single line too shows the names of its groups
+        yield chart
+
+
+def _splits_of(run: RunFolder, name: str) -> list[str]:
+    """Return `train`, unless the user has logged the value under another set's name, as in `val/bleu`."""
+    return [] if name.partition("/")[0] in run.set_names[1:] else ["train"]
 
 
 def _value_lines(steps: Envelope, name: str, title: str, parent: Parent | None) -> list[Series]:
@@ -78,12 +86,20 @@ def _value_lines(steps: Envelope, name: str, title: str, parent: Parent | None) 
     return [line, mean]
 
 
-def _learning_rate_lines(steps: Envelope, parent: Parent | None) -> list[Series]:
-    """Return a line for each parameter group whose learning rates differ from those of the groups before it."""
-    lines = [blocks.series("group 0", steps.extremes("lr"), 0, parent)]
-    for name in steps.names:
-        if match := GROUP_LEARNING_RATE.fullmatch(name):
-            line = blocks.series(f"group {match[1]}", steps.extremes(name), len(lines), parent)
-            if all(line["y"] != earlier["y"] for earlier in lines):
-                lines.append(line)
-    return lines[:_MAX_PARAM_GROUPS]
+def _learning_rate_lines(run: RunFolder, steps: Envelope) -> list[Series]:
+    """Return a line for each parameter group. Groups with the same learning rates share one, under all their names."""
+    keys = {0: "lr"} | {int(match[1]): name for name in steps.names if (match := GROUP_LEARNING_RATE.fullmatch(name))}
+    groups_by_rates: dict[tuple[tuple[float, float], ...], list[int]] = {}
+    for index, key in keys.items():
+        groups_by_rates.setdefault(tuple(steps.extremes(key)), []).append(index)
+    lines = []
+    for colour, (points, indices) in enumerate(list(groups_by_rates.items())[:_MAX_PARAM_GROUPS]):
+        names = dict.fromkeys(name for index in indices if (name := _group_name(run, index)))
+        lines.append(blocks.series(", ".join(names) or f"group {indices[0]}", list(points), colour, run.parent))
+    return lines
+
+
+def _group_name(run: RunFolder, index: int) -> str:
+    """Return a parameter group's key `name`, which `run.json` has among the optimizer's settings, or nothing."""
+    name = run.metadata["settings"].get(f"optimizer name (group {index})" if index else "optimizer name")
+    return "" if name is None else display_text(name)

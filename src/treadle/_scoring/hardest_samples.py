@@ -45,16 +45,17 @@ class HardestSamples:
             self._threshold = min(self._this_epoch.values())
 
     def top_by_name(self, name_of: Callable[[int], str], *, ends_epoch: bool = False) -> list[dict[str, Any]]:
-        """Return the "name" and the "loss" of the hardest samples, highest first. `ends_epoch` starts a new epoch."""
+        """Return the hardest samples' "name", "loss" and "index", highest first. `ends_epoch` starts a new epoch."""
         smoothed = self._smoothed_losses(ends_epoch=ends_epoch)
         if ends_epoch:
             self._earlier_epochs = smoothed
             self._this_epoch = {}
             self._threshold = -math.inf
-        losses_by_name: dict[str, float] = {}
+        samples_by_name: dict[str, dict[str, Any]] = {}
         for index, loss in list(smoothed.items())[: 2 * _NUM_SHOWN]:  # several indices may have one name
-            losses_by_name.setdefault(name_of(index), loss)
-        return [{"name": name, "loss": loss} for name, loss in list(losses_by_name.items())[:_NUM_SHOWN]]
+            name = name_of(index)
+            samples_by_name.setdefault(name, {"name": name, "loss": loss, "index": index})
+        return list(samples_by_name.values())[:_NUM_SHOWN]
 
     def state_dict(self) -> dict[str, Any]:
         return {"now": self._this_epoch, "before": self._earlier_epochs, "floor": self._threshold}

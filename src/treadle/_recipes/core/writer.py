@@ -1,8 +1,10 @@
 """`PredictionWriter`, which turns a recipe's predictions into the files of `treadle predict`."""
 
+import csv
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, ClassVar, Generic, TypeVar
 
@@ -147,3 +149,10 @@ class PredictionWriter(ABC, Generic[R]):
         """
         make_folder(path.parent)
         return atomic_write(path)
+
+
+def staged_rows(path: Path) -> Iterator[list[str]]:
+    """Yield the rows of a table that a writer has made, without its header."""
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="\n") as file:
+        lines = (line.replace("\r", " ") for line in file)  # in a file's name, Python 3.11 does not quote one
+        yield from islice(csv.reader(lines), 1, None)

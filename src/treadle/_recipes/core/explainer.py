@@ -1,0 +1,199 @@
+"""`Explainer`, through which a recipe shows why its model predicts what it does, and where that is unsure."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from treadle._recipes.core.mixins import Forward
+from treadle._recipes.core.recipe import Recipe
+from treadle._recipes.core.wording import brief_list
+from treadle._recipes.core.writer import PredictionWriter, R
+from treadle.errors import SettingError, did_you_mean
+
+Predict = Callable[[Sequence[Any], Forward], Any]
+"""From some items of a data set and a forward function to their predictions, joined over the batches."""
+
+
+class Example(NamedTuple):
+    """A labelled sample beside its prediction."""
+
+    truth: str
+    prediction: str
+    pictures: Mapping[str, np.ndarray] = {}
+    """By their captions, uint8 of shape (height, width, bands). A single picture needs no caption."""
+
+
+class ExplainOptions(NamedTuple):
+    """The options of `treadle explain`, which are `None` or empty unless the user gave them."""
+
+    class_name: str | None = None
+    grid: int | None = None
+    subjects: Sequence[str] = ()
+
+    def require_only(self, flags: Sequence[str], purpose: str) -> None:
+        """Raise `SettingError` if any other option was given.
+
+        Args:
+            flags: the options that have a meaning, such as `--grid`.
+            purpose: words that can follow "has no meaning for".
+        """
+        given = {"--class": self.class_name, "--grid": self.grid, "--subject": self.subjects}
+        for flag, value in given.items():
+            if value and flag not in flags:
+                raise SettingError(f"{flag} has no meaning for {purpose}.")
+
+    def class_index(self, classes: Sequence[str]) -> int | None:
+        """Return the index of the class that was asked for, if one was. Raise `SettingError` if it is unknown.
+
+        Args:
+            classes: the run's classes.
+        """
+        if self.class_name is None:
+            return None
+        if self.class_name not in classes:
+            suggestion = did_you_mean(self.class_name, classes)
+            raise SettingError(f"--class {self.class_name} is none of {brief_list(classes)}.{suggestion}")
+        return classes.index(self.class_name)
+
+
+class ScoredPart(NamedTuple):
+    """Labelled samples, with the model to score on them. A cross-validation has a part for each fold."""
+
+    recipe: Any
+    """The model's recipe, with its facts."""
+    dataset: Any
+    predict: Predict
+
+
+class Importance(NamedTuple):
+    """How much a model depends on each of its variables."""
+
+    rows: Sequence[Sequence[object]]
+    """Those of a CSV file, with its header."""
+    picture: Image
+    summary: str
+    """What the command prints."""
+
+
+class Explainer(Generic[R]):
+    """What `treadle explain`, `treadle predict --least-sure` and the report's hardest samples ask of a recipe.
+
+    A recipe names its subclass in the class attribute `Explainer`. The subclass overrides what has a meaning for it.
+
+    Args:
+        recipe: the run's recipe, with its settings and facts.
+    """
+
+    UNCERTAINTY: ClassVar[str] = ""
+    """What the uncertainty is, in words that can follow "The uncertainty is". Without it there is no `--least-sure`."""
+    SAMPLE_COLUMN: ClassVar[str] = "sample"
+    """The heading of the samples' names in a table."""
+    HAS_IMPORTANCE: ClassVar[bool] = False
+    """Whether `treadle explain` without inputs measures the importance of the variables."""
+    HAS_THUMBNAILS: ClassVar[bool] = False
+    """Whether the least sure samples are drawn."""
+
+    def __init__(self, recipe: R) -> None:
+        self.recipe = recipe
+
+    # The hardest samples
+
+    def example(self, dataset: Any, index: int, predict: Predict) -> Example | None:
+        """Return a sample with its truth and its prediction, or `None` to have only its name in the report.
+
+        Args:
+            dataset: the training set, which augments, or the validation set.
+            index: the sample's index in it.
+            predict: runs the model.
+        """
+        return None
+
+    def legend_colours(self) -> Mapping[str, tuple[int, int, int]]:
+        """Return the colour of each class or joint in the examples' pictures."""
+        return {}
+
+    # treadle explain
+
+    def explanation_writer(self, out: Path, options: ExplainOptions) -> PredictionWriter:
+        """Return what explains the predictions for the command's inputs.
+
+        Args:
+            out: the folder to write to.
+            options: the command's options.
+        """
+        name = type(self.recipe).__name__.lower()
+        raise SettingError(f"A {name} run has no explanations. They are for classify, reid and timeseries.")
+
+    def importance(self, parts: Sequence[ScoredPart], split: str) -> Importance:
+        """Return how much the model depends on each variable. It is asked for only if `HAS_IMPORTANCE` is set.
+
+        Args:
+            parts: the samples to measure it on, which are pooled.
+            split: the name of their split.
+        """
+        raise NotImplementedError
+
+    # treadle predict --least-sure
+
+    def uncertainty_forward(self, dataset: Any) -> Forward:
+        """Return the function that predicts a batch for `uncertainty`.
+
+        Args:
+            dataset: the data set that the recipe's `unlabelled` gave.
+        """
+        raise NotImplementedError
+
+    def uncertainty(self, prediction: Any) -> tuple[float, str]:
+        """Return how unsure the model is of one sample, and its prediction in a few words.
+
+        Args:
+            prediction: that sample's part of what `uncertainty_forward` gave.
+        """
+        raise NotImplementedError
+
+    def without_copies(self, dataset: Any, ranked: Iterable[int]) -> Iterable[int]:
+        """Yield the samples that are copies neither of one before them, nor of one that the run has a label for.
+
+        Args:
+            dataset: the data set that the recipe's `unlabelled` gave.
+            ranked: all its indices, from the least sure on. Only the first few results are asked for.
+        """
+        return ranked
+
+    def sample_name(self, dataset: Any, index: int) -> str:
+        """Return the name by which the user finds a sample.
+
+        Args:
+            dataset: the data set that the recipe's `unlabelled` gave.
+            index: the sample's index in it.
+        """
+        return dataset.sample_name(index)
+
+    def thumbnail(self, dataset: Any, index: int) -> np.ndarray:
+        """Return a small picture of a sample for a contact sheet. It is asked for only if `HAS_THUMBNAILS` is set.
+
+        Args:
+            dataset: the data set that the recipe's `unlabelled` gave.
+            index: the sample's index in it.
+        """
+        raise NotImplementedError
+
+
+def explainer_of(recipe: Recipe) -> Explainer:
+    """Return the recipe's explainer, or one that explains nothing."""
+    return getattr(recipe, "Explainer", Explainer)(recipe)
+
+
+def margin_uncertainty(probabilities: Tensor, dim: int = -1) -> Tensor:
+    """Return 1 less the margin between the two likeliest classes: 0 for a sure prediction, and 1 for a tie.
+
+    Args:
+        probabilities: of two classes or more.
+        dim: the dimension of the classes.
+    """
+    first, second = probabilities.topk(2, dim).values.unbind(dim)
+    return 1 - first + second
