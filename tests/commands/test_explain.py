@@ -1,6 +1,7 @@
 """`treadle explain`, on generated data whose true cause is known."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,12 +11,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import paths
+from support import paths, processes
 from support.scenes import save, train
 from support.subjects import sightings, table, visits
 
 from treadle._builtin_recipes.timeseries.dataset import Series
 from treadle._builtin_recipes.timeseries.importance import pooled_importance, shuffle_variables
+from treadle._cli.main import app
+from treadle._commands.folds.wording import OUT_OF_FOLD
 
 STORED = paths.STORED / "format-1"
 
@@ -193,3 +196,57 @@ def test_the_risk_at_each_time_is_the_prediction_from_the_rows_up_to_that_time(r
     assert {path.name for path in Path("run/explanations").glob("[!.]*")} == {
         *("risk.csv", "risk.png", "importance.csv", "importance.png")
     }
+
+
+@pytest.mark.slow
+def test_a_cross_validation_has_its_importance_out_of_fold_and_its_ensembles_risk(run, refused):
+    table(visits(60))
+    run(*train("timeseries", "folds=2", "lr=0.02"))
+    run("explain", "run")
+    first = rows_of("run/explanations/importance.csv")[0]
+    assert (first["variable"], first["split"], first["subjects"]) == ("pulse", OUT_OF_FOLD, "60")
+    assert "explain one fold" in refused("explain", "run", "--split", "val")
+    run("explain", "run", "data", "--subject", "3")
+    run("predict", "run", "data")
+    predicted = next(row for row in rows_of("run/predictions/predictions.csv") if row["predicted_for"] == "3")
+    assert float(rows_of("run/explanations/risk.csv")[-1]["p_1"]) == pytest.approx(float(predicted["p_1"]), abs=1e-5)
+    table([*visits(60), *visits(2, first=100)], path="pool/visits.csv")
+    run("predict", "run", "pool", "--least-sure", "9")
+    assert {row["subject"] for row in rows_of("run/predictions/least-sure.csv")} == {"100", "101"}
+
+
+@pytest.mark.slow
+def test_each_of_several_labels_has_its_own_heat_map_also_in_an_ensemble(run):
+    lines = ["path,labels"]
+    for seed in range(64):
+        image, _ = part(seed, is_faulty=seed % 2)
+        if seed % 4 < 2:
+            cv2.circle(image, (10, 24), 7, (20, 240, 20), -1)
+        labels = ["red"] * (seed % 2) + ["green"] * (seed % 4 < 2)
+        lines.append(f"{save(f'data/{seed}.png', image).name},{';'.join(labels)}")
+    Path("data/labels.csv").write_text("\n".join(lines))
+    settings = "model=small", "image_size=24", "epochs=8", "batch_size=4", "crop=1", "flip=false", "folds=2"
+    run("train", "classify", "data", "--out", "run", "multilabel=true", *settings)
+    image, red = part(101, is_faulty=True)
+    save("new.png", cv2.circle(image, (10, 24), 7, (20, 240, 20), -1))
+    for label, place in (("red", red), ("green", (10 / 96, 0.5))):
+        run("explain", "run", "new.png", "--class", label)
+        assert (np.abs(peak(rows_of("run/explanations/heat-map-cells.csv")) - place) < 0.15).all()
+    run("predict", "run", "new.png", "data", "--least-sure", "3")
+    assert [row["file"] for row in rows_of("run/predictions/least-sure.csv")] == ["new.png"]
+
+
+def train_and_explain(out):
+    for arguments in (train("timeseries", out=out), ["explain", out], ["explain", out, "data"]):
+        app(arguments, standalone_mode=False)
+
+
+@pytest.mark.slow
+def test_two_processes_explain_as_one_does(run):
+    table(visits(40))
+    processes.results_on(2, train_and_explain, "run")
+    assert len(json.loads(Path("run/hardest-examples.json").read_text())["examples"]["train"]) == 8
+    run("explain", "run", "--out", "alone")
+    run("explain", "run", "data", "--out", "alone")
+    for name in ("importance.csv", "risk.csv"):
+        assert rows_of(f"alone/{name}") == rows_of(f"run/explanations/{name}")

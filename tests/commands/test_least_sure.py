@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.special import logit
 from support import paths, processes
 from support.photos import QUICK, command_in_child
 from support.scenes import save, train
@@ -37,7 +38,7 @@ def landscape(seed, redness):
 def train_on_landscapes(run):
     for seed in range(30):
         save(f"data/{'red' if seed % 2 else 'blue'}/{seed}.png", landscape(seed, 1 if seed % 2 else -1))
-    run("train", "classify", "data", "--out", "run", *QUICK, "colour=0")
+    run("train", "classify", "data", "--out", "run", *QUICK, "colour=0", "calibrate=false")
 
 
 def test_the_least_sure_are_those_of_the_smallest_margin_and_the_predictions_stay(run):
@@ -47,11 +48,20 @@ def test_the_least_sure_are_those_of_the_smallest_margin_and_the_predictions_sta
     run("predict", "run", "new")
     run("predict", "run", "new", "--least-sure", "5")
     predictions = rows_of("run/predictions/predictions.csv")
-    margins = {row["file"]: abs(float(row["p_red"]) - float(row["p_blue"])) for row in predictions}
-    assert [row["file"] for row in rows_of("run/predictions/least-sure.csv")] == sorted(margins, key=margins.get)[:5]
+    ratios = {}
+    for row in predictions:
+        lower, higher = sorted([float(row["p_red"]), float(row["p_blue"])])
+        ratios[row["file"]] = lower / higher
+    listed = [row["file"] for row in rows_of("run/predictions/least-sure.csv")]
+    assert listed == sorted(ratios, key=ratios.get, reverse=True)[:5]
     uncertainties = {row["file"]: float(row["uncertainty"]) for row in rows_of("run/predictions/least-sure-all.csv")}
-    assert uncertainties == pytest.approx({file: 1 - margin for file, margin in margins.items()}, abs=1e-5)
+    assert uncertainties == pytest.approx(ratios, abs=1e-5)
     assert Image.open("run/predictions/least-sure-sheet.jpg").width > 300
+
+    run("predict", "run", "new", "--least-sure", "1", "positive=red", "threshold=0.6")
+    log_odds = {row["file"]: logit(float(row["p_red"])) for row in predictions}
+    nearest = min(log_odds, key=lambda file: abs(log_odds[file] - logit(0.6)))
+    assert rows_of("run/predictions/least-sure.csv")[0]["file"] == nearest != listed[0]
 
 
 def test_of_a_long_burst_one_is_listed_and_of_the_labelled_images_no_copy(run):
@@ -114,9 +124,9 @@ def test_a_masks_uncertainty_is_the_mean_over_the_pixels_that_have_data(run):
     seen = treadle.load("run")._job.unlabelled(["new"])[0][0][0]
     with torch.no_grad():
         probabilities = treadle.load("run")(seen[None])[0].softmax(0)
-    margins = (probabilities[0] - probabilities[1]).abs()
+    ratios = probabilities.amin(0) / probabilities.amax(0)
     assert Path(row["file"]).samefile("new/half.png")
-    assert float(row["uncertainty"]) == pytest.approx(1 - margins[:, :32].mean().item(), abs=1e-5)
+    assert float(row["uncertainty"]) == pytest.approx(ratios[:, :32].mean().item(), abs=1e-5)
 
 
 def test_a_figures_uncertainty_is_one_less_its_joints_mean_likelihood(run):

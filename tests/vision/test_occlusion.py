@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from treadle._vision.occlusion import blank_image, cell_effects, draw_heat_map, grid_shape
+from treadle._vision.occlusion import cell_effects, draw_heat_map, grid_shape
 
 
 def with_spots(*cells):
@@ -19,13 +19,16 @@ def strongest(effects, count):
     return {divmod(index, effects.shape[1]) for index in effects.flatten().topk(count).indices.tolist()}
 
 
-def test_the_effects_of_a_linear_score_add_up_to_its_gain_over_a_blank_image():
-    generator = torch.Generator().manual_seed(0)
-    image = torch.randint(256, (23, 31, 4), generator=generator, dtype=torch.uint8)
-    weights = torch.randn(23, 31, 4, generator=generator, dtype=torch.float64)
-    effects = cell_effects(image, lambda images: (images * weights).sum((1, 2, 3)), (5, 7), batch_size=9)
-    gain = ((image.double() - blank_image(image)) * weights).sum()
-    assert effects.sum().item() == pytest.approx(gain.item())
+def test_a_spots_gain_is_spread_over_its_neighbours_whatever_a_blank_image_scores():
+    def score(images):
+        is_blank = images.amax((1, 2, 3)) == images.amin((1, 2, 3))
+        return images[:, 9, 13, 0] + 1000.0 * is_blank
+
+    image = with_spots((2, 3))
+    image[::4, ::4] = 21  # so that no window is blank
+    expected = torch.zeros(6, 8, dtype=torch.float64)
+    expected[1:4, 2:5] = (250 - 20) * torch.tensor([[1, 2, 1], [2, 4, 2], [1, 2, 1]]) / 16
+    assert torch.equal(cell_effects(image, score, (6, 8), batch_size=9), expected)
 
 
 @pytest.mark.parametrize("cell", [(0, 0), (1, 1), (2, 5), (5, 3), (4, 7)])

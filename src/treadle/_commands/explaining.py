@@ -9,6 +9,9 @@ from treadle._commands import predicting
 from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
+from treadle._commands.folds.parts import read_held_out
+from treadle._commands.folds.runs import config_of_fold, finished_folds
+from treadle._commands.folds.wording import OUT_OF_FOLD
 from treadle._commands.hardest_examples import item_predictor
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import scoring_arguments
@@ -16,6 +19,7 @@ from treadle._recipes.core.destinations import folder_only
 from treadle._recipes.core.explainer import ExplainOptions, ScoredPart, explainer_of
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.least_sure import LeastSureWriter
+from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._run.files import write_atomically
 from treadle._run.staging import StagedOutput
@@ -45,9 +49,10 @@ def explain_inputs(
 
 
 def explain_model(run: StoredRun, config: Config, split: str | None, out: Path | None, options: ExplainOptions) -> None:
-    """Write how much the run's best weights depend on each variable, as measured on one split."""
+    """Write how much the run's best weights depend on each variable, on one split or out of fold."""
     folder = folder_only(out or run.outputs / _DEFAULT_FOLDER).folder
-    job = run.make_job(config, say)
+    folds = finished_folds(run) if run.num_folds else []
+    job = folds[0].make_job(config_of_fold(config, 1), say) if folds else run.make_job(config, say)
     explainer = explainer_of(job.recipe)
     if not explainer.HAS_IMPORTANCE:
         explainer.explanation_writer(folder, options)  # refuses a recipe that has no explanations at all
@@ -56,8 +61,13 @@ def explain_model(run: StoredRun, config: Config, split: str | None, out: Path |
 
     with closing(StagedOutput(folder, "importance")) as staging:
         staging.require_room([_IMPORTANCE_TABLE, _IMPORTANCE_PICTURE])
-        split, part = _part_to_score(run, job, config.data, split)
-        importance = explainer.importance([part], split)
+        if folds:
+            parts = _out_of_fold_parts(folds, config, split)
+            split = OUT_OF_FOLD
+        else:
+            split, dataset = job.read_to_score(config.data, split)
+            parts = [_with_best_model(run, job, dataset)]
+        importance = explainer.importance(parts, split)
         if not is_rank_zero():
             return
         staging.begin()
@@ -70,9 +80,18 @@ def explain_model(run: StoredRun, config: Config, split: str | None, out: Path |
     say(f"\nAll variables are in {folder / _IMPORTANCE_TABLE}, with a chart in {folder / _IMPORTANCE_PICTURE}")
 
 
-def _part_to_score(run: StoredRun, job: Job, data: str, split: str | None) -> tuple[str, ScoredPart]:
-    """Return a split's name, and its samples with the run's best model."""
+def _out_of_fold_parts(folds: Sequence[StoredRun], config: Config, split: str | None) -> list[ScoredPart]:
+    """Return each fold's model with the samples that it holds out."""
+    held_out = None if split else read_held_out(folds, config)
+    if held_out is None:
+        raise SettingError(
+            "A cross-validation's importance is that out of fold, on its own data. For a --split or for other data, "
+            f"explain one fold, such as {folds[0].folder}."
+        )
+    return [_with_best_model(part.run, part.job, part.dataset) for part in held_out]
+
+
+def _with_best_model(run: StoredRun, job: Job, dataset: SizedDataset) -> ScoredPart:
     model, _ = best_model(run, job)
-    split, dataset = job.read_to_score(data, split)
     trainer = treadle.Trainer(model, **scoring_arguments(job))
-    return split, ScoredPart(job.recipe, dataset, item_predictor(job, trainer, dataset))
+    return ScoredPart(job.recipe, dataset, item_predictor(job, trainer, dataset))

@@ -38,8 +38,7 @@ def blank_image(image: Tensor) -> Tensor:
 def cell_effects(image: Tensor, score: Callable[[Tensor], Tensor], shape: tuple[int, int], batch_size: int) -> Tensor:
     """Return what each cell adds to each score, (rows, columns, ...), on the CPU.
 
-    The effects on an additive score sum to its gain over a blank image.
-    A window is 2 by 2 cells, or less at an edge, so that every cell is in four. It shares its effect among its cells.
+    A window is 2 by 2 cells, or less at an edge, so that every cell is in four. It gives each a quarter of its effect.
 
     Args:
         image: of shape (height, width, bands).
@@ -52,7 +51,7 @@ def cell_effects(image: Tensor, score: Callable[[Tensor], Tensor], shape: tuple[
     for window, (row, column) in zip(windows, product(range(num_rows + 1), range(num_columns + 1)), strict=True):
         window[max(row - 1, 0) : row + 1, max(column - 1, 0) : column + 1] = True
     everything = torch.ones(1, *shape, dtype=torch.bool)
-    shown_cells = torch.cat([everything, ~everything, windows, ~windows]).to(image.device)
+    shown_cells = torch.cat([everything, windows, ~windows]).to(image.device)
 
     height, width = image.shape[:2]
     row_of_pixel = (2 * torch.arange(height, device=image.device) + 1) * num_rows // (2 * height)
@@ -62,10 +61,11 @@ def cell_effects(image: Tensor, score: Callable[[Tensor], Tensor], shape: tuple[
     for cells in shown_cells.split(batch_size):
         is_shown = cells[:, row_of_pixel][:, :, column_of_pixel, None]
         scores.append(score(torch.where(is_shown, image, blank)))
-    whole, nothing, alone, hidden = torch.cat(scores).cpu().double().split([1, 1, len(windows), len(windows)])
+    whole, alone, hidden = torch.cat(scores).cpu().double().split([1, len(windows), len(windows)])
 
-    effects = ((whole - hidden) + (alone - nothing)) / 2
-    shares = windows.double() / windows.sum((1, 2), keepdim=True) / 4
+    # A window alone is compared with the typical one. A transformer's score for a wholly blank image is far from both.
+    effects = ((whole - hidden) + (alone - alone.median(0).values)) / 2
+    shares = windows.double() / 4 / 4  # a quarter of each window's effect, averaged over four windows
     return torch.einsum("wrc,w...->rc...", shares, effects)
 
 

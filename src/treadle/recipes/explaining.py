@@ -1,5 +1,13 @@
 """What the methods of an `Explainer` take and return."""
 
-from treadle._recipes.core.explainer import Example, ExplainOptions, Importance, Predict, ScoredPart, margin_uncertainty
+from treadle._recipes.core.explainer import (
+    Example,
+    ExplainOptions,
+    Importance,
+    Predict,
+    ScoredPart,
+    class_uncertainty,
+    classes_in_words,
+)
 
-__all__ = ["Example", "ExplainOptions", "Importance", "Predict", "ScoredPart", "margin_uncertainty"]
+__all__ = ["Example", "ExplainOptions", "Importance", "Predict", "ScoredPart", "class_uncertainty", "classes_in_words"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.recipes import Forward
-from treadle.recipes.explaining import Example, ExplainOptions, Predict, margin_uncertainty
+from treadle.recipes import DecisionRule, Forward
+from treadle.recipes.explaining import Example, ExplainOptions, Predict, class_uncertainty, classes_in_words
 from treadle.vision import HeatMapWriter, ImageExplainer
 
 from .dataset import Images, centre_crop_area
@@ -24,12 +25,17 @@ _LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
 class ClassifyExplainer(ImageExplainer["Classify"]):
     """Explains a class's probability."""
 
-    UNCERTAINTY = "1 less the margin between the probabilities of the two likeliest classes"
+    UNCERTAINTY = "1 on the boundary of the run's decision rule, and falls to 0 with the distance in log odds"
+
+    @cached_property
+    def _rule(self) -> DecisionRule:
+        return self.recipe.decision_rule()
 
     def example(self, dataset: Images, index: int, predict: Predict) -> Example:
         item = dataset[index]
         (probabilities,) = predict([item], self.recipe.prediction_forward(dataset))
-        return Example(dataset.samples[index].label, self._in_words(probabilities), {"": item[0].numpy()})
+        truth = dataset.samples[index].label or "no label"
+        return Example(truth, classes_in_words(self._rule, probabilities), {"": item[0].numpy()})
 
     def explanation_writer(self, out: Path, options: ExplainOptions) -> "ClassHeatMapWriter":
         options.require_only(["--class", "--grid"], "classify")
@@ -39,10 +45,7 @@ class ClassifyExplainer(ImageExplainer["Classify"]):
         return self.recipe.prediction_forward(dataset)
 
     def uncertainty(self, prediction: Tensor) -> tuple[float, str]:
-        return float(margin_uncertainty(prediction.double())), self._in_words(prediction)
-
-    def _in_words(self, probabilities: Tensor) -> str:
-        return f"{self.recipe.facts['classes'][int(probabilities.argmax())]} ({probabilities.max():.0%})"
+        return class_uncertainty(self._rule, prediction), classes_in_words(self._rule, prediction)
 
 
 class ClassHeatMapWriter(HeatMapWriter["Classify"]):
@@ -52,7 +55,7 @@ class ClassHeatMapWriter(HeatMapWriter["Classify"]):
         recipe: The run's recipe.
         out: The folder to write to.
         grid: About how many cells go along an image's side.
-        class_index: The class to explain, or `None` for each image's predicted one.
+        class_index: The class to explain, or `None` for each image's predicted class, or its likeliest label.
     """
 
     COLUMNS = ("class", "probability", "probability_when_blank")
@@ -62,19 +65,27 @@ class ClassHeatMapWriter(HeatMapWriter["Classify"]):
         super().__init__(recipe, out, grid)
         self._class_index = class_index
 
+    @cached_property
+    def _rule(self) -> DecisionRule:
+        return self.recipe.decision_rule()
+
     def sources(self) -> Iterator[object]:
         yield self._class_index
         yield from super().sources()
 
     def scores(self, predictions: Tensor, original: Tensor) -> Tensor:
         others = 1 - predictions
-        # 1 less a probability near 1 has no digits left, and the sum of the others has.
-        likeliest = predictions.argmax(1, keepdim=True)
-        others.scatter_(1, likeliest, predictions.scatter(1, likeliest, 0).sum(1, keepdim=True))
+        if self._rule.task.multilabel:
+            others.clamp_(min=torch.finfo(others.dtype).eps)
+        else:  # 1 less a probability near 1 has no digits left, and the sum of the others has
+            likeliest = predictions.argmax(1, keepdim=True)
+            others.scatter_(1, likeliest, predictions.scatter(1, likeliest, 0).sum(1, keepdim=True))
         return predictions.clamp(min=_LEAST_PROBABILITY).log() - others.clamp(min=_LEAST_PROBABILITY).log()
 
     def explained_score(self, original: Tensor) -> int:
-        return int(original.argmax()) if self._class_index is None else self._class_index
+        if self._class_index is not None:
+            return self._class_index
+        return int(original.argmax() if self._rule.task.multilabel else self._rule(original[None])[0])
 
     def describe(self, original: Tensor, blank: Tensor) -> Sequence[object]:
         explained = self.explained_score(original)

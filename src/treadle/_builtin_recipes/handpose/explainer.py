@@ -12,7 +12,8 @@ from .dataset import Crops
 from .objective import IN_CROP, UVD, UVD_AND_XYZ, predict_joints
 
 if TYPE_CHECKING:
-    pass
+    from .recipe import Handpose  # noqa: F401
+
 
 _XYZ = slice(UVD.stop, UVD_AND_XYZ.stop)
 
@@ -28,7 +29,8 @@ class HandposeExplainer(ImageExplainer["Handpose"]):
         num_labelled = int(crop.truth.isfinite().all(1).sum())
         prediction = "no joint to compare"
         if np.isfinite(errors).any():
-            prediction = f"{np.nanmean(errors):.1f} mm off; {names[np.nanargmax(errors)]} by {np.nanmax(errors):.1f}"
+            worst = names[int(np.nanargmax(errors))]
+            prediction = f"{np.nanmean(errors):.1f} mm off; {worst} by {np.nanmax(errors):.1f}"
         drawn = {
             "labelled": pictures.draw_hand(crop.depth.numpy(), crop.joints.numpy(), names),
             "predicted": pictures.draw_hand(crop.depth.numpy(), predicted[:, IN_CROP], names),

@@ -13,7 +13,7 @@ from . import pictures
 from .dataset import Crops
 
 if TYPE_CHECKING:
-    pass
+    from .recipe import Keypoints  # noqa: F401
 
 
 class KeypointsExplainer(ImageExplainer["Keypoints"]):

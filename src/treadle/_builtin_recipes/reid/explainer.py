@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.recipes.explaining import Example, ExplainOptions, Predict
 from treadle.vision import HeatMapWriter, ImageExplainer
 
 from .dataset import Sightings
-from .network import Embedder
 
 if TYPE_CHECKING:
-    pass
+    from .recipe import Reid  # noqa: F401
 
 
 class ReidExplainer(ImageExplainer["Reid"]):
@@ -44,6 +43,6 @@ class EmbeddingHeatMapWriter(HeatMapWriter["Reid"]):
         return [round(float(blank @ original), 6)]
 
 
-def _identity_probabilities(model: Embedder, batch: Sequence[Tensor]) -> Tensor:
+def _identity_probabilities(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
     _, embeddings = model(batch[0])
-    return model.classifier(embeddings).float().softmax(1)
+    return model.get_submodule("classifier")(embeddings).float().softmax(1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.recipes import Forward
-from treadle.recipes.explaining import Example, Predict, margin_uncertainty
+from treadle.recipes.explaining import Example, Predict
 from treadle.vision import ImageExplainer, drawing
 
 from . import predicted_masks, windows
@@ -20,7 +20,8 @@ from .pictures import overlay
 from .unlabelled import Unlabelled
 
 if TYPE_CHECKING:
-    pass
+    from .recipe import Segment  # noqa: F401
+
 
 _PICTURE_SIDE = 224
 _MAX_PREDICTED_SIDE = 1536
@@ -31,7 +32,7 @@ _NUM_NAMED_CLASSES = 3
 class SegmentExplainer(ImageExplainer["Segment"]):
     """A predicted mask says where each class is, so there are no heat maps."""
 
-    UNCERTAINTY = "the mean over the pixels of 1 less the margin between the two likeliest classes"
+    UNCERTAINTY = "the mean over the pixels of the second likeliest class's probability over the likeliest's"
 
     def example(self, dataset: Crops | Wholes, index: int, predict: Predict) -> Example:
         image, labels = dataset[index]
@@ -71,7 +72,8 @@ class SegmentExplainer(ImageExplainer["Segment"]):
         total = 0.0
         counts = np.zeros(len(self.recipe.facts["classes"]))
         for rows, logits in windows.strips(model, images[0], settings):
-            uncertainties = margin_uncertainty(logits.softmax(0), 0).cpu().numpy()
+            first, second = logits.topk(2, 0).values
+            uncertainties = (second - first).exp().cpu().numpy()
             total += uncertainties[has_data[rows]].sum(dtype=np.float64)
             counts += np.bincount(windows.argmax_classes(logits).cpu().numpy()[has_data[rows]], minlength=len(counts))
         return torch.tensor([[total / max(counts.sum(), 1), *counts]])

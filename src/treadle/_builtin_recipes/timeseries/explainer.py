@@ -1,7 +1,7 @@
 """Why `timeseries` predicts what it does, how unsure it is, and its hardest samples."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,8 +11,16 @@ from torch import Tensor, nn
 
 from treadle import metrics
 from treadle.errors import SettingError
-from treadle.recipes import Explainer, Forward
-from treadle.recipes.explaining import Example, ExplainOptions, Importance, Predict, ScoredPart, margin_uncertainty
+from treadle.recipes import DecisionRule, Explainer, Forward
+from treadle.recipes.explaining import (
+    Example,
+    ExplainOptions,
+    Importance,
+    Predict,
+    ScoredPart,
+    class_uncertainty,
+    classes_in_words,
+)
 from treadle.recipes.outputs import score_table
 
 from . import pictures
@@ -23,7 +31,8 @@ from .risk import RiskWriter
 from .signatures import signatures_of
 
 if TYPE_CHECKING:
-    pass
+    from .recipe import Timeseries  # noqa: F401
+
 
 _NUM_PRINTED = 12
 
@@ -32,7 +41,7 @@ class TimeseriesExplainer(Explainer["Timeseries"]):
     """Explains the model by its variables' importance, and a subject by its predictions over time."""
 
     UNCERTAINTY = (
-        "1 less the margin between the two likeliest classes, or for regression the standard deviation of the "
+        "for classes 1 on the boundary of the run's decision rule, and for regression the standard deviation of the "
         "ensemble's members over that of the label"
     )
     SAMPLE_COLUMN = "subject"
@@ -80,7 +89,7 @@ class TimeseriesExplainer(Explainer["Timeseries"]):
 
     def uncertainty(self, prediction: Tensor) -> tuple[float, str]:
         if self.recipe.facts["classes"]:
-            return float(margin_uncertainty(prediction.double())), self._in_words(prediction)
+            return class_uncertainty(self._rule, prediction), self._in_words(prediction)
         return float(prediction[-1]), self._in_words(prediction[:-1])
 
     def without_copies(self, dataset: SubjectDataset, ranked: Iterable[int]) -> Iterator[int]:
@@ -97,10 +106,14 @@ class TimeseriesExplainer(Explainer["Timeseries"]):
                 taken.add(firsts[index])
                 yield index
 
+    @cached_property
+    def _rule(self) -> DecisionRule:
+        return self.recipe.decision_rule()
+
     def _in_words(self, values: Tensor) -> str:
         facts = self.recipe.facts
         if facts["classes"]:
-            return f"{facts['classes'][int(values.argmax())]} ({values.max():.0%})"
+            return classes_in_words(self._rule, values)
         named = zip(facts["label"], values.tolist(), strict=True)
         return ", ".join(f"{name} {value:.4g}" for name, value in named if not np.isnan(value))
 

@@ -1,5 +1,6 @@
 """`Explainer`, through which a recipe shows why its model predicts what it does, and where that is unsure."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
+from treadle._recipes.core.decisions.rule import DecisionRule
 from treadle._recipes.core.mixins import Forward
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.wording import brief_list
@@ -188,12 +190,22 @@ def explainer_of(recipe: Recipe) -> Explainer:
     return getattr(recipe, "Explainer", Explainer)(recipe)
 
 
-def margin_uncertainty(probabilities: Tensor, dim: int = -1) -> Tensor:
-    """Return 1 less the margin between the two likeliest classes: 0 for a sure prediction, and 1 for a tie.
+def class_uncertainty(rule: DecisionRule, probabilities: Tensor) -> float:
+    """Return how near a sample is to being predicted otherwise: 1 on the rule's boundary, and 0 far from it.
 
     Args:
-        probabilities: of two classes or more.
-        dim: the dimension of the classes.
+        rule: the run's decision rule.
+        probabilities: the sample's, (classes,).
     """
-    first, second = probabilities.topk(2, dim).values.unbind(dim)
-    return 1 - first + second
+    return math.exp(-float(rule.margins(probabilities.double()[None])[0]))
+
+
+def classes_in_words(rule: DecisionRule, probabilities: Tensor) -> str:
+    """Return a sample's predicted class or labels with their probabilities, as in `cat (93%)`.
+
+    Args:
+        rule: the run's decision rule.
+        probabilities: the sample's, (classes,).
+    """
+    (labels,) = rule.labels(probabilities[None])
+    return "; ".join(f"{name} ({probabilities[rule.task.classes.index(name)]:.0%})" for name in labels) or "no label"
