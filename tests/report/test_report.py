@@ -129,7 +129,10 @@ def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run,
         assert example.locator("b").inner_text() == named
         assert example.locator("img").count() == {"segment": 3, "reid": 1, "timeseries": 0}.get(recipe, 2)
         drawings = page.locator(".card:has(.chart svg .line), .card:has(> img)")
-        assert drawings.count() == drawings.locator(".split").count() > 4
+        splits = drawings.evaluate_all("""cards => cards.map(card =>
+            card.querySelector(".split")?.textContent ?? card.querySelector("h3").textContent.split(": ")[1])""")
+        assert len(splits) > 4
+        assert set(splits) <= {"train", "val", "train, val", "test"}
         assert page.get_by_role("heading", name="By joint").count() == (recipe in ("keypoints", "handpose"))
     assert named in "".join(run("replay", "run", step) for step in range(1, 5))
     assert Path("run/step-1.jpg").exists() == (recipe != "timeseries")
