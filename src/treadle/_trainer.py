@@ -39,6 +39,7 @@ from treadle._engine.schedule_list import ScheduleArgument, ScheduleList
 from treadle._engine.session import FitSession, StopRequest
 from treadle._engine.stored_state import stored_progress
 from treadle._engine.trainer_state import TrainerState
+from treadle._logging.name_lists import first_names
 from treadle._logging.pictures import Picture
 from treadle._logging.run_logger import RunLogger
 from treadle._logging.terminal import Terminal
@@ -90,8 +91,9 @@ class Trainer:
         device: A name such as `"cuda:1"`. By default it is CUDA, or else MPS, or else the CPU.
         parallel: With several processes, replicate the model (`"ddp"`) shard it (`"fsdp"`), or shard it within each
             node and replicate it across the nodes (`"hsdp"`).
-        init: For a model on the meta device: a function that initialises it after its layers' `reset_parameters`, the
-            path of pretrained weights, or a list of those.
+        init: Required for a model on the meta device: a function that initialises it after its layers'
+            `reset_parameters`, `"reset_parameters"` if those are all that it needs, the path of weights, or a list of
+            those. Weights alone must cover every meta tensor.
         invariant: Give the same bits on any number of processes. It needs `micro_batch`.
         sync_batchnorm: With several processes, compute BatchNorm's statistics over all of them. It needs CUDA.
         compile: Compile the model with its objective. `"graphs"` also replays its kernels as CUDA graphs.
@@ -285,19 +287,23 @@ class Trainer:
                 if self._progress.has_row:
                     yield dict(self._progress.history[-1])
 
-    def evaluate(self, loader: Loader, *, intervals: bool | Collection[str] = False) -> dict[str, Any]:
+    def evaluate(
+        self, loader: Loader, *, intervals: bool | Collection[str] = False, metrics: Mapping[str, object] | None = None
+    ) -> dict[str, Any]:
         """Return the loss, the metrics and the number of `samples`, for the model as it is.
 
         Args:
             loader: The data to score.
             intervals: Add a 95% confidence interval, as `NAME_low` and `NAME_high`: to every metric if it is `True`,
                 or to the metrics that it names.
+            metrics: Other metrics than the Trainer's, for this pass.
         """
         self._runner.resolve_seed()
         if isinstance(intervals, str):
             intervals = [intervals]
         with self._evaluation_feed(loader, self._runner.seed.value) as feed:
-            return self._evaluator.evaluate(feed, intervals=intervals)
+            evaluator = self._evaluator if metrics is None else self._evaluator.with_metrics(metrics)
+            return evaluator.evaluate(feed, intervals=intervals)
 
     def predict(self, loader: Loader, forward: Callable[[Any, Any], Any] | None = None) -> Any:
         """Return the model's outputs for all the samples, on the CPU and in the data set's order.
@@ -333,8 +339,7 @@ class Trainer:
             else:
                 missing = self._state.kept_weights.load(read(), source, strict=strict, only_tensors=False)
         if missing:
-            more = " and more" if len(missing) > _MAX_NAMES_SHOWN else ""
-            self.print(f"{source} has no weights that fit {', '.join(missing[:_MAX_NAMES_SHOWN])}{more}.")
+            self.print(f"{source} has no weights that fit {first_names(missing, _MAX_NAMES_SHOWN)}.")
 
     def averaged(self) -> AbstractContextManager[None]:
         """Return a context within which the model holds the EMA of its weights. The trained ones return afterwards."""

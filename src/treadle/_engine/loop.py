@@ -72,7 +72,8 @@ def train_step(session: FitSession, batches: Iterator[Batch]) -> None:
     if state.changes.unconfirmed:  # only at the first step after a resume
         session.confirm_resume()
     session.logger.add_time("compute")
-    session.logger.refresh_progress(step, session.plan.total_steps(progress), session.plan.epoch_label(progress))
+    if session.logger.is_refresh_due():
+        session.logger.refresh_progress(step, session.plan.total_steps(progress), session.plan.epoch_label(progress))
 
 
 def _prepare_step(session: FitSession, batch: Batch, step: int) -> None:
@@ -101,7 +102,8 @@ def _update_weights(
     Return the batch as it was finally split, and the step's values, such as the learning rate and the gradient's norm.
     """
     state = session.state
-    lr_factors = state.schedules.lr_factors(session.plan.clock(state.progress))
+    schedules = state.schedules
+    lr_factors = schedules.lr_factors(session.plan.clock(state.progress)) if schedules.all else schedules.unit_factors
     hooks = session.update_hooks
     while True:
         try:
@@ -133,7 +135,7 @@ def add_history_row(session: FitSession) -> None:
         if progress.step and plan.is_validation_due(progress):
             history_rows.check_watched_names_in_row(state, row)
         progress.history.append(row)
-        improved = state.best_tracker.update_best(row)
+        improved = state.best_tracker.update_best(progress.history)
         for name in improved:
             _keep_best_weights(session, name)
         session.logger.log_row(progress.history, details, plan.epoch_label(progress), improved)

@@ -10,7 +10,9 @@ from treadle._logging.speed_advice import PHASES
 from treadle._logging.throughput import format_speed
 from treadle._report import blocks
 from treadle._report.blocks import Block, Page, Tile, display_text, format_score, section, table, tile
+from treadle._report.calibration_blocks import calibration_blocks
 from treadle._report.curves import Envelope
+from treadle._report.fold_blocks import fold_section
 from treadle._report.folder import RunFolder
 from treadle._report.hardest_blocks import hardest_samples
 from treadle._report.history import history_points, metrics_to_chart, x_axis_of
@@ -59,6 +61,8 @@ def page_of(run: RunFolder, steps: Envelope) -> Page:
         step_charts(run, steps),
         skipped_steps(run),
         section("Scores", score_blocks(run)),
+        section("Probabilities", calibration_blocks(run)),
+        fold_section(run),
         section("Pictures", _pictures(run)),
         hardest_samples(run),
         section("Histograms", _histograms(run)),

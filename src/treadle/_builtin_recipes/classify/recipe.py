@@ -23,7 +23,7 @@ from treadle.vision.networks import takes_only_squares
 from .dataset import Images, centre_crop_area, choose_input_size, decoded_side, decoded_size, input_size
 from .facts import ClassifyFacts
 from .listing import LabelledImage, list_digits, list_samples
-from .network import Classifier
+from .network import Classifier, LinearProbe
 from .outputs import NO_LABEL, LabelWriter, captions_of
 from .settings import ClassifySettings, is_digits
 from .targets import UNKNOWN_LABEL, SigmoidObjective
@@ -75,11 +75,14 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         """Learn the images' bands (their channels) and the size of the model's input."""
         settings = self.settings
         train = [sample for sample in listed if sample.split in (None, "train")]
+        if settings.folds:  # a class that only the held-out fold has keeps its output
+            labels = {label for sample in train for label in sample.all_labels}
+            self.facts["classes"] = sorted(labels, key=natural_order)
         files = [sample.image for sample in train if isinstance(sample.image, Path)]
         if settings.reader == "bands" and files:
             self.facts.update(learn_bands(files))
         if settings.framing == "whole":
-            needs_square = takes_only_squares(settings.model)
+            needs_square = not settings.uses_transformer() and takes_only_squares(settings.model)
             if needs_square and settings.aspect not in (None, 1):
                 raise SettingError(f"model={settings.model} takes only squares, so it does not go with aspect.")
             data_aspect = 1 if needs_square else self.median_aspect(files)
@@ -95,7 +98,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         counts = Counter(label for sample in train for label in sample.all_labels)
         if len(counts) < 2:
             raise DataError(f"{data} needs training images of two classes or more, and has {list(counts) or 'none'}.")
-        classes = sorted(counts, key=natural_order)
+        classes = self.facts.get("classes") or sorted(counts, key=natural_order)
         self.facts["classes"] = classes
         self.facts["shares"] = [counts[name] / len(train) for name in classes]
         self.facts["commonest"] = max(classes, key=lambda name: counts[name])
@@ -164,6 +167,10 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
         """Return the classifier, with one output for each class."""
+        if self.settings.uses_transformer():
+            return LinearProbe(
+                self.settings, len(self.facts["classes"]), self.facts.get("bands", 3), pretrained=pretrained
+            )
         return Classifier(
             self.settings.model,
             num_classes=len(self.facts["classes"]),
@@ -189,7 +196,6 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
     def scoring(self) -> dict[str, Any]:
         """Return the Trainer's loss and metrics."""
         classes = self.facts["classes"]
-        smoothing = self.settings.label_smoothing
         counted: dict[str, metrics.Metric] = {
             "f1": metrics.F1(classes, multilabel=self._is_multilabel),
             "precision": metrics.Precision(classes, multilabel=self._is_multilabel),
@@ -197,14 +203,15 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         }
         if self._is_multilabel:
             ranked = {"auprc": metrics.AveragePrecision(classes), "auroc": metrics.AUROC(classes)}
-            return {"objective": SigmoidObjective(self.facts["shares"], smoothing), "metrics": {**ranked, **counted}}
+            objective = SigmoidObjective(self.facts["shares"], self.settings.label_smoothing)
+            return {"objective": objective, "metrics": {**ranked, **counted}}
 
         named_metrics = {"accuracy": metrics.Accuracy(), **counted}
         if self._ranks_rare_classes():
             named_metrics["auroc"] = metrics.AUROC()
         if len(classes) <= _MAX_CLASSES_IN_CONFUSION_MATRIX:
             named_metrics["confusion"] = metrics.ConfusionMatrix(classes)
-        return {"loss": nn.CrossEntropyLoss(label_smoothing=smoothing), "metrics": named_metrics}
+        return {"loss": nn.CrossEntropyLoss(label_smoothing=self.settings.label_smoothing), "metrics": named_metrics}
 
     def callbacks(self, val: Images, make_loader: MakeLoader) -> list[Callback]:
         """Return a callback that draws a few validation images with their predictions."""

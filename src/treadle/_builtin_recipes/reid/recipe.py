@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import JsonValue
 from torch import Tensor, nn
 
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
-from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures, Tuning
 from treadle.recipes.files import images_to_predict, natural_order
 from treadle.recipes.outputs import evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
@@ -24,20 +25,22 @@ from treadle.vision.warp import crop_size
 from . import ranking
 from .dataset import IDENTITY, Sightings
 from .facts import ReidFacts
+from .folds import ReidFolds
 from .listing import list_sightings
 from .matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
-from .network import Embedder, Objective
+from .network import Embedder, Objective, TransformerEmbedder
 from .outputs import MatchWriter
 from .sampler import IdentityBatches
 from .settings import ReidSettings
 from .sighting import QUERY, Sighting
+from .thresholds import Thresholds, choose_thresholds, export_metadata
 
 _PREVIEW_QUERIES = 6
 _PREVIEW_GALLERY_SIZE = 40
 _PREVIEW_IMAGES_PER_IDENTITY = 5
 
 
-class Reid(ImageRecipe[ReidSettings, Sighting]):
+class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
     """Learns embeddings by which images of one identity find each other. A sample's `group` is its identity.
 
     `ImageRecipe` checks, splits and caches the files, and calls these methods.
@@ -163,7 +166,8 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
     # Training and scoring
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
-        return Embedder(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
+        network = TransformerEmbedder if self.settings.uses_transformer() else Embedder
+        return network(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
         """Return the Trainer's objective and metric. Under an empty name, the metric's scores get no prefix."""
@@ -179,6 +183,8 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         explanation = "Samples are the queries that have a match to find."
         if self.settings.rerank:
             explanation += " They are re-ranked."
+        if thresholds := self.thresholds():
+            explanation += f" {thresholds.describe()}"
         return explanation
 
     def callbacks(self, val: Sightings, make_loader: MakeLoader) -> list[Callback]:
@@ -205,6 +211,15 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
 
     # Export and prediction
 
+    def tune(self, val: Sightings, predictions: Tensor) -> JsonValue:
+        """Choose the thresholds for "unknown" on the held-out identities."""
+        thresholds = choose_thresholds(predictions, val.tags)
+        return thresholds.model_dump() if thresholds else None
+
+    def thresholds(self) -> Thresholds | None:
+        """Return the thresholds of the weights in use, if the run has stored any."""
+        return Thresholds.parse(self.tuned)
+
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
         objective = Objective(self.settings)
@@ -212,7 +227,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
             lambda model, images: objective.embed(model, [images]),
             size=(width, height),
             outputs={"embeddings": "(batch, features), of length 1. The product of two is their similarity."},
-            metadata={},
+            metadata=export_metadata(self.thresholds(), self.settings.threshold),
             preprocessing={
                 "steps": "Turn the image upright by its EXIF, and resize all of it to size (width, height).",
                 "size": [width, height],

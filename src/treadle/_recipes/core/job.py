@@ -6,8 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from treadle._distributed.devices import find_device
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
+from treadle._recipes.core.decisions.mixin import as_classifier
+from treadle._recipes.core.decisions.writer import ClassWriter
 from treadle._recipes.core.default_splits import DefaultSplitsReader
 from treadle._recipes.core.default_writer import NamedDataset, OutputWriter, with_sample_names
 from treadle._recipes.core.export_spec import ExportSpec
@@ -22,9 +25,12 @@ from treadle._recipes.core.mixins import (
     Reporting,
     mixin_or_default,
 )
+from treadle._recipes.core.precision import fastest_precision
 from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
+from treadle._recipes.image.samples import SampleDataset
+from treadle._recipes.image.settings import ImageSettings
 from treadle.errors import SettingError
 
 _SCORING_KEYS = {"loss", "objective", "val_objective", "metrics"}
@@ -43,6 +49,8 @@ class Job:
         self.name = recipe_class.__name__
         if missing := sorted(recipe_class.__abstractmethods__):
             raise SettingError(f"The recipe {self.name} lacks the method(s) {', '.join(missing)}.")
+        if settings.precision == "auto":
+            settings = settings.model_copy(update={"precision": fastest_precision(find_device(settings.device))})
         self.settings = settings
         self.is_run_data = True
         """Whether the data that was last read is that of the run."""
@@ -71,13 +79,25 @@ class Job:
     def read(self, data: str) -> dict[str, SizedDataset]:
         """Return the data sets `train` and `val`, and `test` if there is one."""
         with text_encoding(self.settings.encoding):
-            return dict(self._reader.read(Path(data)))
+            return self._with_settings_fitted(self._reader.read(Path(data)))
 
     def read_for_branch(self, data: str) -> dict[str, SizedDataset]:
         """Return those of a branch of the stored run, on other data than that run had."""
         take_findings(self.recipe)
         with text_encoding(self.settings.encoding):
-            return dict(self._reader.read_for_branch(Path(data)))
+            return self._with_settings_fitted(self._reader.read_for_branch(Path(data)))
+
+    def _with_settings_fitted(self, datasets: Mapping[str, SizedDataset]) -> dict[str, SizedDataset]:
+        """Settle the settings that depend on the data, and give the training set its fixed views."""
+        train = datasets["train"]
+        if self.settings.monitor == "auto":
+            self.settings = self.settings.model_copy(update={"monitor": self.headline()[0]})
+        if isinstance(self.settings, ImageSettings):
+            self.settings = self.settings.fitted_to(len(train))
+            if isinstance(train, SampleDataset) and isinstance(self.settings.views, int):
+                train.fix_views(self.settings.views, self.settings.seed)
+        self.recipe.settings = self.settings
+        return dict(datasets)
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""
@@ -123,7 +143,9 @@ class Job:
     def export_spec(self) -> ExportSpec:
         if isinstance(self.recipe, Exporting):
             return self.recipe.export_spec()
-        return self._reader.default_export_spec()
+        spec = self._reader.default_export_spec()
+        classifier = as_classifier(self.recipe)
+        return classifier.with_decisions(spec) if classifier else spec
 
     def unlabelled(self, inputs: Sequence[str]) -> tuple[NamedDataset, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
@@ -134,4 +156,5 @@ class Job:
 
     def prediction_writer(self, out: Path) -> PredictionWriter:
         writer = self._predicting.prediction_writer(out)
-        return writer or OutputWriter(self.recipe, out, self.unlabelled, self.facts.get("place"))
+        default_class = ClassWriter if as_classifier(self.recipe) else OutputWriter
+        return writer or default_class(self.recipe, out, self.unlabelled, self.facts.get("place"))

@@ -6,11 +6,13 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from treadle._formats.tables import codec_name
+from treadle._run.folds import MAX_FOLDS
 from treadle.errors import SettingError
 
 OnResume = Literal["fixed", "on request", "free"]
 
 _LIMITS = ("ge", "gt", "le", "lt")
+_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views", "monitor")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
@@ -96,7 +98,9 @@ class Settings(BaseModel):
     )
     skip_nonfinite: int = setting(0, "Skip up to this many steps whose loss or gradient is not finite.", "free", ge=0)
 
-    monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
+    monitor: str = setting(
+        "loss", "The validation score that picks the best weights; auto is the first reported.", "fixed"
+    )
     patience: int | None = setting(
         None, "Early stopping: stop after this many validations without a better score.", ge=1
     )
@@ -108,6 +112,8 @@ class Settings(BaseModel):
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
     split_seed: int | None = setting(None, "Decides the split in place of seed.", "fixed", ge=0)
+    folds: int | None = setting(None, "Cross-validation: train this many folds.", "fixed", ge=2, le=MAX_FOLDS)
+    fold: int | None = setting(None, "Train only this one of the folds, as an ordinary run.", "fixed", ge=1)
     copies: Literal["near", "exact", "ignore"] = setting(
         "near", "Which copies of a sample are kept out of other splits: near ones too, exact ones, or none.", "fixed"
     )
@@ -121,8 +127,8 @@ class Settings(BaseModel):
     invariant: bool = setting(False, "The same bits on any number of devices. It needs micro_batch.", "free")
     sync_batchnorm: bool = setting(False, "Share BatchNorm's statistics between GPUs.", "free")
     compile: bool | Literal["graphs"] = setting(False, "Use torch.compile; graphs adds CUDA graphs.", "free")
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] = setting(
-        "fp32", "The number format; bf16 and fp16 are mixed precision.", "free"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
+        "fp32", "The number format; auto is bf16 mixed precision where the processor has it, and else fp32.", "free"
     )
     deterministic: bool = setting(True, "false gives up exact resumes on a GPU for its fastest kernels.", "free")
     micro_batch: int | None = setting(
@@ -130,7 +136,7 @@ class Settings(BaseModel):
     )
     halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
     workers: int | None = setting(
-        None, "DataLoader workers; by default none on a CPU, up to 8 for a GPU.", "free", ge=0
+        None, "DataLoader workers; by default none on a CPU, and for a GPU the spare cores, up to 14.", "free", ge=0
     )
     checkpoint_every: int | str | None = setting(
         "30s", "How often to save: in steps (200), epochs (2epochs) or time (5min); or none.", "free"
@@ -169,6 +175,12 @@ class Settings(BaseModel):
                 raise ValueError(f"checkpoint_every=none saves no checkpoints, so it needs {key}=none")
         return self
 
+    @model_validator(mode="after")
+    def _fold_is_one_of_the_folds(self) -> Self:
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError(f"fold={self.fold} needs folds={max(self.fold, 2)} or more")
+        return self
+
     @classmethod
     def defaults_for(cls, data: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the defaults that depend on the data, or on other settings.
@@ -178,6 +190,15 @@ class Settings(BaseModel):
             given: the settings that the user gave, before they are validated.
         """
         return {}
+
+    def keeping_choices_of(self, stored: "Settings") -> Self:
+        """Return these settings with a stored run's value in the place of each `auto` that it has settled.
+
+        Args:
+            stored: the run's settings.
+        """
+        keys = [key for key in _SETTLED_AT_THE_START if getattr(self, key, None) == "auto"]
+        return self.model_copy(update={key: getattr(stored, key) for key in keys})
 
     def shaping(self) -> dict[str, Any]:
         """Return the settings that shape the result, which a resume compares with its checkpoint's.
