@@ -40,6 +40,9 @@ def predict(
     run: Run,
     arguments: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
+    least_sure: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Instead, list the N inputs to label next.")
+    ] = None,
 ) -> None:
     """Predict new files with a run's best weights."""
     require_local(out, "--out")
@@ -47,9 +50,12 @@ def predict(
     if not inputs:
         raise SettingError("Name the files or folders to predict.")
     relaunch_if_distributed(config)
-    from treadle._commands import predicting
+    from treadle._commands import explaining, predicting
 
-    predicting.predict(stored, config, inputs, out)
+    if least_sure:
+        explaining.list_least_sure(stored, config, inputs, out, least_sure)
+    else:
+        predicting.predict(stored, config, inputs, out)
 
 
 @app.command()

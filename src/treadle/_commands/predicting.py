@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -44,16 +44,22 @@ class _Predictor(NamedTuple):
     model: nn.Module
 
 
-def predict(run: StoredRun, config: Config, inputs: Sequence[str], out: Path | None) -> None:
-    """Write the predictions of the run's best weights for these files and folders."""
+def predict(
+    run: StoredRun,
+    config: Config,
+    inputs: Sequence[str],
+    out: Path | None,
+    make_writer: Callable[[Job, Path], PredictionWriter] = Job.prediction_writer,
+) -> None:
+    """Write the predictions of the run's best weights for these files and folders, or what another writer makes."""
     out = out or run.outputs / "predictions"
     if run.num_folds:
         ensemble = FoldEnsemble(run, config)
-        predictors = [_Predictor(job, job.prediction_writer(out), model) for job, model in ensemble.members]
+        predictors = [_Predictor(job, make_writer(job, out), model) for job, model in ensemble.members]
         weights = ensemble.description
     else:
         job = run.make_job(config, say)
-        writer = job.prediction_writer(out)
+        writer = make_writer(job, out)
         model, weights = best_model(run, job)
         predictors = [_Predictor(job, writer, model)]
     say(f"Predicting with the {weights}.")

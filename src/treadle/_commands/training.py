@@ -20,6 +20,7 @@ from treadle._commands.branching import read_branch_data
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE, Scores
+from treadle._commands.hardest_examples import save_hardest_examples
 from treadle._commands.stored import BranchRecord, StoredRun
 from treadle._commands.time_estimate import describe_plan
 from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
@@ -103,6 +104,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
             command = f"treadle resume {shlex.quote(str(folder))}"
             say(f"It is not scored yet. To go on for another {settings.max_time}: {command}")
             return False
+        save_hardest_examples(job, trainer, datasets, folder)
         has_untrained_scores = branch is None or branch.has_untrained_scores
         _score_best_weights(job, trainer, datasets, folder, untrained.scores if has_untrained_scores else {})
         for writer in writers:  # the store gets the scores and the report too

@@ -31,13 +31,13 @@ DETAILS = ("curves.json", "matrices.json", "histograms.json", "hardest.json", "p
 """Optional files that are rewritten during training."""
 TRACKERS = ("mlflow.json", "wandb.json")
 CALIBRATION = "calibration.json"
-RESULTS = ("scores.json", "slim.json", CALIBRATION)
+RESULTS = ("scores.json", "slim.json", "hardest-examples.json", CALIBRATION)
 """They are written after training, and describe the run as it was then."""
 SCORES = "scores.json"
 SAMPLES_TABLE = "cross-validation.csv"
 """A cross-validation's table of every sample's fold, truth and prediction."""
 FOLDERS = ("checkpoints", "weights", "frozen", "pictures", "tensorboard")
-COMMAND_FOLDERS = ("predictions", "slimming")
+COMMAND_FOLDERS = ("predictions", "explanations", "slimming")
 
 # A count at the end tells apart two of one step.
 CHECKPOINT = re.compile(r"step-(?P<step>\d{10})(-(?P<count>\d+))?")

@@ -3,7 +3,7 @@
 Start at `Recipe`, or for images at `treadle.vision.ImageRecipe`. The source of `Recipe` and of its mixins is in
 `treadle/_recipes/core/`, and `treadle/_builtin_recipes/classify/` is a whole recipe to copy.
 
-Its modules `files`, `tables`, `splits` and `outputs` have the helpers that the built-in recipes use.
+Its modules `files`, `tables`, `splits`, `outputs` and `explaining` have the helpers that the built-in recipes use.
 """
 
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from treadle._recipes.core.decisions.rule import DecisionRule
     from treadle._recipes.core.decisions.settings import DecisionSettings
     from treadle._recipes.core.decisions.task import ClassTask
+    from treadle._recipes.core.explainer import Explainer
     from treadle._recipes.core.export_spec import ExportInput, ExportSpec
     from treadle._recipes.core.mixins import (
         Batching,
@@ -45,6 +46,7 @@ __all__ = [
     "DecisionRule",
     "DecisionSettings",
     "Ensemble",
+    "Explainer",
     "ExportInput",
     "ExportSpec",
     "Exporting",
@@ -71,6 +73,7 @@ __getattr__ = lazy_getattr(
         "treadle._recipes.core.decisions.rule": ["DecisionRule"],
         "treadle._recipes.core.decisions.settings": ["DecisionSettings"],
         "treadle._recipes.core.decisions.task": ["ClassTask"],
+        "treadle._recipes.core.explainer": ["Explainer"],
         "treadle._recipes.core.export_spec": ["ExportInput", "ExportSpec"],
         "treadle._recipes.core.mixins": [
             "Batching",

@@ -12,6 +12,8 @@ from treadle._recipes.lazy_names import lazy_getattr
 
 if TYPE_CHECKING:
     from treadle._recipes.image.effort import Effort
+    from treadle._recipes.image.explainer import ImageExplainer
+    from treadle._recipes.image.heat_maps import HeatMapWriter
     from treadle._recipes.image.recipe import ImageRecipe
     from treadle._recipes.image.samples import ReportFiles, Sample, SampleDataset
     from treadle._recipes.image.settings import Count, FileSettings, ImageSettings, MapSettings, TableSettings
@@ -26,8 +28,10 @@ __all__ = [
     "Count",
     "Effort",
     "FileSettings",
+    "HeatMapWriter",
     "ImageCache",
     "ImageDecoder",
+    "ImageExplainer",
     "ImageNetwork",
     "ImageRecipe",
     "ImageSettings",
@@ -45,6 +49,8 @@ __getattr__ = lazy_getattr(
     {
         "treadle._vision.band_facts": ["BandFacts"],
         "treadle._recipes.image.effort": ["Effort"],
+        "treadle._recipes.image.explainer": ["ImageExplainer"],
+        "treadle._recipes.image.heat_maps": ["HeatMapWriter"],
         "treadle._recipes.image.recipe": ["ImageRecipe"],
         "treadle._recipes.image.samples": ["ReportFiles", "Sample", "SampleDataset"],
         "treadle._recipes.image.settings": ["Count", "FileSettings", "ImageSettings", "MapSettings", "TableSettings"],

@@ -21,6 +21,7 @@ from treadle.vision.drawing import contact_sheet
 from treadle.vision.networks import takes_only_squares
 
 from .dataset import Images, centre_crop_area, choose_input_size, decoded_side, decoded_size, input_size
+from .explainer import ClassifyExplainer
 from .facts import ClassifyFacts
 from .listing import LabelledImage, list_digits, list_samples
 from .network import Classifier, LinearProbe
@@ -42,6 +43,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
     """
 
     Settings = ClassifySettings
+    Explainer = ClassifyExplainer
     facts: ClassifyFacts
     HEADLINE = ("accuracy", "f1")
 

@@ -19,6 +19,7 @@ from treadle.vision.drawing import Colour, contact_sheet, shortened_name
 
 from . import network, pictures
 from .dataset import Crop, Crops
+from .explainer import HandposeExplainer
 from .facts import HandposeFacts
 from .folds import HandposeFolds
 from .frame import Camera, Frame
@@ -35,6 +36,7 @@ class Handpose(ImageRecipe[HandposeSettings, Frame], HandposeFolds):
     """Crops a cube around the hand in each frame, and finds the joints in it with TriHorn-Net."""
 
     Settings = HandposeSettings
+    Explainer = HandposeExplainer
     HEADLINE = ("error_mm", "success/20mm", "success/40mm")
     SAMPLES = "Frames"
 

@@ -24,6 +24,7 @@ from treadle.vision.warp import crop_size
 from . import joints, pictures, prediction
 from .dataset import FILL_GREY, Crop, Crops, Truth, image_number
 from .deeplabcut import refuse_tables_without_csv
+from .explainer import KeypointsExplainer
 from .facts import KeypointsFacts
 from .figure import Figure, box_around
 from .folds import KeypointsFolds
@@ -47,6 +48,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
     """A sample is a figure: one person or animal, cropped by its box."""
 
     Settings = KeypointsSettings
+    Explainer = KeypointsExplainer
     HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 

@@ -24,6 +24,7 @@ from treadle.vision.warp import crop_size
 
 from . import ranking
 from .dataset import IDENTITY, Sightings
+from .explainer import ReidExplainer
 from .facts import ReidFacts
 from .folds import ReidFolds
 from .listing import list_sightings
@@ -47,6 +48,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
     """
 
     Settings = ReidSettings
+    Explainer = ReidExplainer
     facts: ReidFacts
     HEADLINE = ranking.METRIC_NAMES
     GROUPS = "identities"

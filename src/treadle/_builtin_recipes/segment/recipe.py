@@ -27,6 +27,7 @@ from . import drawn_labels, pictures, windows
 from . import unlabelled as prediction
 from .class_names import class_named, name_classes
 from .dataset import Crops, PairReader, Wholes
+from .explainer import SegmentExplainer
 from .facts import SegmentFacts
 from .folds import SegmentFolds
 from .listing import is_isprs, list_pairs
@@ -49,6 +50,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
     """Trains on random crops, and scores and predicts whole images through overlapping windows."""
 
     Settings = SegmentSettings
+    Explainer = SegmentExplainer
     HEADLINE = ("miou", "f1", "accuracy")
 
     facts: SegmentFacts

@@ -35,6 +35,7 @@ from . import baseline, findings, pictures
 from .cohort import Cohort, labelled_cohort
 from .dataset import Observations, Series, SubjectDataset, collate
 from .encoding import channel_names, fit_encoding
+from .explainer import TimeseriesExplainer
 from .export import build_export_spec
 from .facts import Scales, TimeseriesFacts
 from .folds import TimeseriesFolds
@@ -59,9 +60,13 @@ class Timeseries(
     """Classification or regression of subjects, from their observations at irregular times."""
 
     Settings = TimeseriesSettings
+    Explainer = TimeseriesExplainer
     settings: TimeseriesSettings
     facts: TimeseriesFacts
     REPEATS_FINDINGS = True
+
+    predicted_records: Records
+    """Those that `unlabelled` has read last."""
 
     # Reading the data
 
@@ -344,6 +349,7 @@ class Timeseries(
 
     def unlabelled(self, inputs: Sequence[Path]) -> SubjectDataset:
         records = self._read_records([str(source) for source in inputs])
+        self.predicted_records = records
         observations = Observations(records, self.facts, records.cutoff)
         num_subjects = len(records.subjects)
         return SubjectDataset(observations, np.arange(num_subjects), np.zeros(num_subjects))

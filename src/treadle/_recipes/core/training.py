@@ -45,11 +45,12 @@ def _param_groups(model: nn.Module, head: nn.Module, settings: Settings) -> list
     backbone_params = [param for param in model.parameters() if param not in in_head]
     backbone_factor = settings.backbone_lr_factor if isinstance(settings, ImageSettings) else 1
     groups: list[dict[str, Any]] = []
-    for params, learning_rate in ((head_params, settings.lr), (backbone_params, settings.lr * backbone_factor)):
+    for name, params, lr_factor in (("head", head_params, 1), ("backbone", backbone_params, backbone_factor)):
+        shared = {"name": name, "lr": settings.lr * lr_factor}
         weights = [param for param in params if param.ndim > 1]
         biases_and_norms = [param for param in params if param.ndim <= 1]
-        groups.append({"params": weights, "lr": learning_rate, "weight_decay": settings.weight_decay})
-        groups.append({"params": biases_and_norms, "lr": learning_rate, "weight_decay": 0.0})
+        groups.append({"params": weights, **shared, "weight_decay": settings.weight_decay})
+        groups.append({"params": biases_and_norms, **shared, "weight_decay": 0.0})
     return [group for group in groups if group["params"]]
 
 
