@@ -15,9 +15,9 @@ from support.photos import class_folders, command_in_child
 from support.recipes import WRITE_DATA
 
 import treadle
+from treadle._commands import precision
 from treadle._commands.config import for_training
-from treadle._recipes.core import precision
-from treadle._recipes.core.freezing import shared_feature_cache
+from treadle._commands.frozen_features import shared_feature_cache
 from treadle._vision.transformer import _CachedPart
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
 from treadle.recipes import Pictures
@@ -111,6 +111,15 @@ def test_a_run_keeps_the_precision_and_the_length_that_it_began_with(run, monkey
     assert precision.fastest_precision(torch.device("cpu")) == "bf16"
     run(*train("classify", "effort=quick", f"epochs={began_with['epochs'] + 1}", "extend=stretch"))
     assert stored_settings() == began_with | {"epochs": began_with["epochs"] + 1}
+
+
+@pytest.mark.slow
+def test_each_fold_settles_its_own_length(run):
+    command = train("classify", "effort=quick", "folds=2", "val_share=0.2")
+    run(*command)
+    assert isinstance(stored_settings("run/fold-2")["epochs"], int)
+    assert json.loads(Path("run/scores.json").read_text())["scores"]["samples"] == 30
+    assert "Fold 2 of 2 was done before" in run(*command)
 
 
 def die_at_the_second_epoch(*arguments):

@@ -175,6 +175,7 @@ class StoredRun:
         """Raise `SettingError` if the run cannot go on with this config. The Trainer would, but much later."""
         if config.recipe != self.config.recipe:
             raise SettingError(f"{self.folder} is a {self.config.recipe} run, not a {config.recipe} one.")
+        config = config.keeping_choices_of(self.config)
         if self.slim:
             require_slimmable(config.settings)
         old = self.config.settings.model_dump()

@@ -20,14 +20,16 @@ from treadle._commands.branching import read_branch_data
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE, Scores
+from treadle._commands.frozen_features import cache_frozen_features
 from treadle._commands.hardest_examples import save_hardest_examples
+from treadle._commands.precision import with_precision_chosen
 from treadle._commands.stored import BranchRecord, StoredRun
 from treadle._commands.time_estimate import describe_plan
 from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine.command_context import run_by_command
 from treadle._engine.saving import SavePolicy
-from treadle._recipes.core.freezing import cache_frozen_features, requiring_weights_for_frozen_layers
+from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
@@ -142,6 +144,7 @@ def check(config: Config, out: Path | None) -> None:
 
 def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
     """Read the data and build the model. A resume or a branch gets its weights later, from a checkpoint."""
+    config = replace(config, settings=with_precision_chosen(config.settings))
     settings = config.settings
     device = find_device(settings.device)
     branch: BranchRecord | None

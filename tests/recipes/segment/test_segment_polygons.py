@@ -16,6 +16,7 @@ import pytest
 import rasterio
 import shapely
 import tifffile
+import torch
 from support import processes
 from support.maps import GRID, land_cover, noise, samples_of_ground, write_layer, write_raster
 from support.paths import SHARED_DATA
@@ -101,6 +102,22 @@ def test_images_with_small_sparse_samples_are_enlarged():
     land_cover()
     assert burnt(scale=None)[0].facts["scale"] == 4
     assert burnt(scale=None, outside="background")[0].facts["scale"] == 1
+
+
+def test_tiny_samples_of_many_bands_train_a_model_that_sees_no_surroundings():
+    land_cover()
+    with rasterio.open("data/scene.tif") as scene:
+        pixels = scene.read()
+        profile = scene.profile | {"count": 2 * scene.count, "photometric": "minisblack"}
+    with rasterio.open("data/scene.tif", "w", **profile) as scene:
+        scene.write(np.concatenate([pixels, pixels[::-1]]))
+    assert "per_pixel" not in burnt(per_pixel=False)[0].facts
+    recipe = burnt(scale=None)[0]
+    assert recipe.facts["scale"] == 1
+    images = torch.zeros(2, 32, 32, recipe.facts["bands"], dtype=torch.uint8)
+    images[1, 5, 7] = 255
+    logits = recipe.model()(images)
+    assert (logits[0] != logits[1]).any(0).nonzero().tolist() == [[5, 7]]
 
 
 def test_a_layer_for_each_class_and_the_smaller_polygon_in_front():

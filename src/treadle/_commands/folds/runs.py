@@ -31,7 +31,7 @@ def find_folds(folder: Path, num_folds: int) -> list[StoredRun | None]:
 def is_done(run: StoredRun, config: Config) -> bool:
     """Return whether a fold has been trained as its config says, and has its final scores."""
     stored = run.config.settings
-    settings = config.settings
+    settings = config.keeping_choices_of(run.config).settings
     is_same = (run.config.recipe, stored.epochs) == (config.recipe, settings.epochs)
     return is_same and stored.shaping() == settings.shaping() and run.has_ended and (run.folder / names.SCORES).exists()
 

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from treadle import callbacks
-from treadle._distributed.devices import find_device
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import ImageSettings
-from treadle._vision.feature_cache import FeatureCache
 from treadle._vision.transformer import TransformerBackbone
 from treadle.errors import SettingError
 
@@ -31,28 +27,6 @@ def freeze_callbacks(model: nn.Module, head: nn.Module, settings: ImageSettings)
     if settings.freeze_bn and layer_names:
         freezes.append(callbacks.Freeze(*layer_names, batchnorm_only=True, epochs=settings.freeze_epochs))
     return freezes
-
-
-def cache_frozen_features(model: nn.Module, settings: Settings) -> None:
-    """Have a transformer compute its frozen part once for each view, if the settings allow that.
-
-    A GPU computes a batch sooner than the CPU could look it up. A compiled or sharded model cannot be cut in two.
-    """
-    if not isinstance(settings, ImageSettings) or not settings.views or not settings.freeze:
-        return
-    if settings.freeze_epochs is not None or settings.compile or settings.parallel != "ddp":
-        return
-    if find_device(settings.device).type == "cpu":
-        folder = Path(settings.cache_dir) if settings.cache_dir else None
-        cache = shared_feature_cache(settings.feature_cache_mb, settings.cache_disk_mb, folder)
-        for transformer in transformers_in(model).values():
-            transformer.cache_frozen_part(settings.freeze, cache)
-
-
-@lru_cache(maxsize=1)
-def shared_feature_cache(memory_mb: int, disk_mb: int, folder: Path | None) -> FeatureCache:
-    """Return one cache for the runs of a process, such as the folds of a cross-validation or a sweep's trials."""
-    return FeatureCache(memory_mb, disk_mb, folder and folder.absolute())
 
 
 def transformers_in(model: nn.Module) -> dict[str, TransformerBackbone]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from treadle._distributed.devices import find_device
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
 from treadle._recipes.core.decisions.mixin import as_classifier
@@ -25,7 +24,6 @@ from treadle._recipes.core.mixins import (
     Reporting,
     mixin_or_default,
 )
-from treadle._recipes.core.precision import fastest_precision
 from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
@@ -49,8 +47,6 @@ class Job:
         self.name = recipe_class.__name__
         if missing := sorted(recipe_class.__abstractmethods__):
             raise SettingError(f"The recipe {self.name} lacks the method(s) {', '.join(missing)}.")
-        if settings.precision == "auto":
-            settings = settings.model_copy(update={"precision": fastest_precision(find_device(settings.device))})
         self.settings = settings
         self.is_run_data = True
         """Whether the data that was last read is that of the run."""

@@ -12,7 +12,6 @@ from torch.utils.data import Dataset
 
 import treadle
 from treadle._recipes.core.digests import digest
-from treadle._seeding import Key, derive_seeds
 from treadle._vision.files import images_under
 from treadle.errors import DataError
 
@@ -74,7 +73,7 @@ class SampleDataset(Dataset, Generic[T]):
         self.samples = samples
         self.fingerprint = fingerprint(samples)
         self._num_views: int | None = None
-        self._view_keys: list[Key] = []
+        self._view_seeds: list[int] = []
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -88,7 +87,7 @@ class SampleDataset(Dataset, Generic[T]):
         if self._num_views is None:
             return Augmentation(treadle.rng(), is_first_view=False)
         view = int(treadle.rng().integers(self._num_views))
-        return Augmentation(np.random.default_rng(derive_seeds((*self._view_keys[index], view))), view == 0)
+        return Augmentation(np.random.default_rng([self._view_seeds[index], view]), view == 0)
 
     def fix_views(self, num_views: int, seed: int) -> None:
         """Give each sample a few fixed augmentations. They follow from its name, so they are the same in any split.
@@ -98,10 +97,10 @@ class SampleDataset(Dataset, Generic[T]):
             seed: the run's seed.
         """
         self._num_views = num_views
-        self._view_keys = []
+        self._view_seeds = []
         repeats: Counter[str] = Counter()
         for sample in self.samples:
-            self._view_keys.append((seed, "view", sample.name, repeats[sample.name]))
+            self._view_seeds.append(int(digest([seed, sample.name, repeats[sample.name]]), 16))
             repeats[sample.name] += 1
 
     def first_views(self, seed: int) -> Self:
