@@ -11,7 +11,7 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from support import processes, tiny
-from support.photos import class_folders, command_in_child
+from support.photos import COLOURS, class_folders, command_in_child
 from support.recipes import WRITE_DATA
 
 import treadle
@@ -20,6 +20,7 @@ from treadle._commands.config import for_training
 from treadle._commands.frozen_features import shared_feature_cache
 from treadle._vision.transformer import _CachedPart
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
+from treadle.errors import SettingError
 from treadle.recipes import Pictures
 
 WRITE = {"classify": lambda: class_folders("data")} | {
@@ -63,7 +64,10 @@ def test_the_default_is_a_transformer_unless_a_setting_needs_convolutions(recipe
 
 def test_augmentation_that_is_asked_for_gets_views_to_show_in():
     assert defaults("classify").fitted_to(10_000).views == 1
-    assert defaults("classify", rotate=30).fitted_to(10_000).views > 1
+    assert defaults("classify", rotate=30).fitted_to(10_000).views == 4
+    assert defaults("classify", rotate=30).fitted_to(50).views == defaults("classify").fitted_to(50).views > 4
+    with pytest.raises(SettingError, match="rotate needs more"):
+        defaults("classify", rotate=30, views=1)
 
 
 @pytest.mark.parametrize("recipe", WRITE)
@@ -120,6 +124,29 @@ def test_each_fold_settles_its_own_length(run):
     assert isinstance(stored_settings("run/fold-2")["epochs"], int)
     assert json.loads(Path("run/scores.json").read_text())["scores"]["samples"] == 30
     assert "Fold 2 of 2 was done before" in run(*command)
+
+
+@pytest.mark.slow
+def test_a_head_for_other_classes_is_fitted_anew(run):
+    run(*train("classify", "epochs=1", "views=1", out="base"))
+    class_folders("other", colours=dict(zip("cab", COLOURS.values(), strict=True)), first=100)
+    run("train", "classify", "other", "--out", "run", "init_from=base", "image_size=32", "epochs=1", "init=kaiming")
+    assert json.loads(Path("run/scores.json").read_text())["scores"]["accuracy"] == 1
+
+
+def test_a_val_split_of_one_class_chooses_by_the_loss(run):
+    class_folders("data/train", 9, {"common": COLOURS["red"]})
+    class_folders("data/train", 3, {"rare": COLOURS["blue"]})
+    class_folders("data/val", 2, {"common": COLOURS["red"]}, first=50)
+    assert "by val/loss" in run("train", "classify", "data", "--out", "run", "model=small", "image_size=16", "epochs=1")
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_trials_have_different_defaults_goes_on(run):
+    _, *arguments = train("classify", "epochs=1")
+    for _ in range(2):
+        output = run("sweep", *arguments, "--over", "freeze=0,1")
+    assert output.count("done before") == 2
 
 
 def die_at_the_second_epoch(*arguments):

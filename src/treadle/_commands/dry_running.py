@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import treadle
-from treadle._commands import final_scores, training
+from treadle._commands import final_scores, head_start, training
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.trainer_setup import make_loader
@@ -26,8 +26,9 @@ def dry_run(config: Config, folder: Path | None) -> None:
     training.check_before_reading(config, folder)
     _require_steps_to_try(config)
     prepared = training.prepare(config, None)
-    job, datasets, _, _ = prepared
+    job, datasets, model, _ = prepared
     config = replace(config, settings=job.settings)
+    head_start.fit_head(job, model, datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
     callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
     trainer = training.make_trainer(prepared, config, callbacks, folder)
     _try_final_scoring(prepared, trainer)

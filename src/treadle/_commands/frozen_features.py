@@ -1,5 +1,6 @@
 """Giving a model's frozen transformer the feature cache that the settings ask for."""
 
+import os
 from functools import lru_cache
 from pathlib import Path
 
@@ -23,7 +24,9 @@ def cache_frozen_features(model: nn.Module, settings: Settings) -> None:
         return
     if find_device(settings.device).type == "cpu":
         folder = Path(settings.cache_dir) if settings.cache_dir else None
-        cache = shared_feature_cache(settings.feature_cache_mb, settings.cache_disk_mb, folder)
+        disk_mb = settings.cache_disk_mb // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each process spends its own
+        cache = shared_feature_cache(settings.feature_cache_mb, disk_mb, folder)
+        cache.begin_run()
         for transformer in transformers_in(model).values():
             transformer.cache_frozen_part(settings.freeze, cache)
 

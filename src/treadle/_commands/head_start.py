@@ -1,40 +1,61 @@
 """Starting a new run's head from a closed-form fit to the training set."""
 
-from collections.abc import Mapping
-
+import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 import treadle
-from treadle._commands import final_scores
-from treadle._commands.trainer_setup import make_loader, scoring_arguments
+from treadle._commands.trainer_setup import scoring_arguments
 from treadle._engine.malloc_tuning import keeping_freed_memory
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.splitting.earlier import facts_of_earlier_run
 from treadle._recipes.image.samples import SampleDataset
 from treadle._recipes.image.settings import ImageSettings
+from treadle._vision.closed_form import ClosedForm
 from treadle._vision.networks import ImageNetwork
 
-_BATCH_SIZE = 32
+SAMPLES_FOR_A_TRIAL = 64
+"""A command that only tries a few steps fits the head to so many."""
+_NEIGHBOURS = 4
+_FACTS_THAT_NAME_OUTPUTS = ("classes", "identities")
 
 
-def has_closed_form(settings: Settings) -> bool:
+def validates_its_start(settings: Settings) -> bool:
     """Return whether a run may start from a fitted head, which then competes for the best weights."""
     return isinstance(settings, ImageSettings) and settings.uses_transformer()
 
 
-def fit_head(job: Job, model: nn.Module, datasets: Mapping[str, SizedDataset]) -> final_scores.Scores:
-    """Start a new head from its closed form, if it has one. Return the final split's scores before that, or none."""
+def needed_fit(job: Job, model: nn.Module) -> ClosedForm | None:
+    """Return a new run's closed form, unless it has none or `init_from` has brought a head for the same classes."""
     closed_form = model.closed_form() if isinstance(model, ImageNetwork) else None
-    train = datasets["train"]
+    if closed_form is None or job.settings.from_checkpoint:
+        return None
+    if closed_form.has_weights:
+        earlier = facts_of_earlier_run(job.settings)
+        if all(earlier.get(key) == job.facts.get(key) for key in _FACTS_THAT_NAME_OUTPUTS):
+            return None
+    return closed_form
+
+
+def fit_head(job: Job, model: nn.Module, train: SizedDataset, max_samples: int | None = None) -> None:
+    """Fit the head, if it needs that. Every process must call it."""
+    closed_form = needed_fit(job, model)
     if closed_form is None or not isinstance(train, SampleDataset):
-        return {}
+        return
+    settings = job.settings
+    indices = _spread_indices(len(train), max_samples or closed_form.max_samples)
+    loader = DataLoader(Subset(train.first_views(settings.seed), indices), settings.batch_size)
     trainer = treadle.Trainer(model, **scoring_arguments(job))
-    count = min(len(train), closed_form.max_samples)
-    samples = Subset(train.first_views(job.settings.seed), [index * len(train) // count for index in range(count)])
     with keeping_freed_memory(on_cpu=trainer.device.type == "cpu"):
-        untrained = trainer.evaluate(make_loader(job, datasets[final_scores.final_split(datasets)]))
-        features, targets = trainer.predict(DataLoader(samples, _BATCH_SIZE), closed_form.features)
+        features, targets = trainer.predict(loader, closed_form.features)
     closed_form.fit(features.float().cpu(), targets.cpu())
-    return untrained
+
+
+def _spread_indices(length: int, count: int) -> list[int]:
+    """Return at most `count` indices from all over a data set, in short rows: neighbours tend to share an identity."""
+    if length <= count:
+        return list(range(length))
+    starts = np.linspace(0, length - _NEIGHBOURS, count // _NEIGHBOURS).astype(int)
+    return (starts[:, None] + np.arange(_NEIGHBOURS)).ravel().tolist()

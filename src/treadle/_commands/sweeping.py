@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NotRequired, cast
 
@@ -77,7 +78,7 @@ class Sweep:
             combinations = random_draws(_with_float_ranges(space, example), draws)
         configs = [training_config(target, data, {**fixed, **combination}, "sweep") for combination in combinations]
         _refuse_cross_validations(config.settings for config in configs)
-        return cls(list(space), _to_trials(configs, list(space), {}), planned_configs=configs)
+        return cls(list(space), _to_trials(configs, list(space), repeat({})), planned_configs=configs)
 
     @classmethod
     def find(cls, folder: Path) -> "Sweep | None":
@@ -107,8 +108,9 @@ class Sweep:
         if stored is None:
             return self
         recipe = self.trials[0]["recipe"]
-        defaults = format_1_values_in(recipe, stored.trials[0]["settings"])
-        trials = _to_trials(self.planned_configs, self.keys, defaults)
+        defaults = [format_1_values_in(recipe, trial["settings"]) for trial in stored.trials]
+        shared = {key: value for key, value in defaults[0].items() if all(key in others for others in defaults)}
+        trials = _to_trials(self.planned_configs, self.keys, chain(defaults, repeat(shared)))
         if list(map(_identity, stored.trials)) != list(map(_identity, trials[: len(stored.trials)])):
             raise SettingError(
                 f"{folder} is a sweep over other settings. Name another --out, or: treadle resume {folder}"
@@ -171,11 +173,13 @@ def _with_float_ranges(space: Mapping[str, Choices], example: Settings) -> dict[
     return converted
 
 
-def _to_trials(configs: Sequence[Config], keys: Sequence[str], defaults: Mapping[str, object]) -> list[Trial]:
-    """Return the configs as they are stored, with `defaults` for settings that the command does not name."""
-    if "seed" in keys:  # runs can only be ranked on one split
-        defaults = {"split_seed": configs[0].settings.seed, **defaults}
-    return json.loads(to_json([to_store(config.with_defaults(defaults), {}) for config in configs]))
+def _to_trials(configs: Sequence[Config], keys: Sequence[str], defaults: Iterable[Mapping[str, object]]) -> list[Trial]:
+    """Return the configs as they are stored, each with its `defaults` for settings that the command does not name."""
+    one_split = {"split_seed": configs[0].settings.seed} if "seed" in keys else {}  # or the runs could not be ranked
+    completed = [
+        config.with_defaults({**one_split, **values}) for config, values in zip(configs, defaults, strict=False)
+    ]
+    return json.loads(to_json([to_store(config, {}) for config in completed]))
 
 
 def _require_sound(content: _SweepJson) -> None:

@@ -25,9 +25,16 @@ from treadle._commands.hardest_examples import save_hardest_examples
 from treadle._commands.precision import with_precision_chosen
 from treadle._commands.stored import BranchRecord, StoredRun
 from treadle._commands.time_estimate import describe_plan
-from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
+from treadle._commands.trainer_setup import (
+    fit_arguments,
+    make_loader,
+    make_validation_loader,
+    scoring_arguments,
+    training_arguments,
+)
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine.command_context import run_by_command
+from treadle._engine.malloc_tuning import keeping_freed_memory
 from treadle._engine.saving import SavePolicy
 from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
 from treadle._recipes.core.job import Job
@@ -85,7 +92,9 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     if not is_resumed and not branch:
         if plan := describe_plan(job, model, datasets, world.size):
             say(plan)
-        untrained.scores = head_start.fit_head(job, model, datasets)
+        if head_start.needed_fit(job, model):
+            untrained.score_with(treadle.Trainer(model, **scoring_arguments(job)))
+            head_start.fit_head(job, model, datasets["train"])
     recipe_callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
     trainer = make_trainer(prepared, config, [untrained, *recipe_callbacks], folder)
     train_loader = make_loader(job, datasets["train"], training=True)
@@ -100,7 +109,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
 
         world.on_main(lock)
         options = fit_options(config, stored, accept_changes=accept_changes)
-        options["validate_first"] |= head_start.has_closed_form(settings)
+        options["validate_first"] |= head_start.validates_its_start(settings)
         trainer.fit(train_loader, val_loader, max_time=time_limit.time_left(settings), **options)
         if not trainer.finished:
             command = f"treadle resume {shlex.quote(str(folder))}"
@@ -194,6 +203,7 @@ def make_trainer(
 
 def make_trainer_at_start(prepared: PreparedJob, config: Config) -> treadle.Trainer:
     """Return a Trainer for trial steps, whose model has the weights that the run would start with."""
+    head_start.fit_head(prepared.job, prepared.model, prepared.datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
     trainer = make_trainer(prepared, config, [], None)
     if source := config.settings.from_checkpoint:
         with reading.fetched(local_path(source), reading.CHECKPOINT) as path:
@@ -211,6 +221,11 @@ class _Untrained(Callback):
 
     def on_start(self, trainer: Loop) -> None:
         if trainer.step == 0 and not self.scores:
+            self.scores = trainer.evaluate(self._loader)
+
+    def score_with(self, trainer: treadle.Trainer) -> None:
+        """Score it now, since its head is about to be fitted."""
+        with keeping_freed_memory(on_cpu=trainer.device.type == "cpu"):
             self.scores = trainer.evaluate(self._loader)
 
 

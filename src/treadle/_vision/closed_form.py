@@ -24,6 +24,8 @@ class ClosedForm(NamedTuple):
     """Sets the head's weights from those of all samples."""
     max_samples: int
     """Of a larger training set, only so many are used."""
+    has_weights: bool
+    """Whether the head has loaded weights. They are kept if they are for the same classes."""
 
 
 def fit_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,6 +119,7 @@ class Whitening(nn.Module):
         mean_variance = variances.sum().clamp(min=1e-12) / features.shape[1]
         count = min(len(variances), len(self.damping))
         self.mean.copy_(features.mean(0))
+        self.damping.zero_()
         self.axes[:, :count] = axes[:, :count]
         self.damping[:count] = 1 - (1 + variances[:count] / (_WHITENING_SHRINKAGE * mean_variance)).rsqrt()
 

@@ -35,9 +35,15 @@ class FeatureCache:
     def __init__(self, memory_mb: int, disk_mb: int = 0, folder: Path | None = None) -> None:
         self._free_bytes = memory_mb * 2**20
         self._memory: dict[str, list[Tensor]] = {}
+        self._of_earlier_runs: dict[str, None] = {}
+        """The keys that have not been used since `begin_run`."""
         self._groups_are_exact: dict[str, bool] = {}
         self._disk = DiskCache(folder, disk_mb) if disk_mb else None
         self._machine = ascii((__version__, torch.__version__, version("timm"), torch.cpu.get_capabilities()))
+
+    def begin_run(self) -> None:
+        """From now on, what is in memory makes room for new features, unless it is used again first."""
+        self._of_earlier_runs = dict.fromkeys(self._memory)
 
     def get(self, images: Tensor, compute: Compute, function_key: str) -> list[Tensor]:
         """Return the results of `compute` for each image, joined along their first dimension.
@@ -57,6 +63,8 @@ class FeatureCache:
             keys.append(digest.hexdigest())
 
         found = {key: self._memory.get(key) or self._read(key) for key in keys}
+        for key in found:
+            self._of_earlier_runs.pop(key, None)
         missing = [keys.index(key) for key, features in found.items() if not features]
         while missing:
             count = self._group_size(pixels, compute, context) if len(missing) >= _GROUP_SIZE else 1
@@ -94,6 +102,9 @@ class FeatureCache:
 
     def _store(self, key: str, features: list[Tensor]) -> None:
         num_bytes = sum(part.nbytes for part in features)
+        while num_bytes > self._free_bytes and self._of_earlier_runs:
+            unused_key, _ = self._of_earlier_runs.popitem()
+            self._free_bytes += sum(part.nbytes for part in self._memory.pop(unused_key))
         if num_bytes <= self._free_bytes:
             self._free_bytes -= num_bytes
             self._memory[key] = features

@@ -30,7 +30,7 @@ class ImageNetwork(nn.Module, ABC):
         """Return the part whose weights timm publishes."""
 
     def closed_form(self) -> ClosedForm | None:
-        """Return how to fit the head before the first step, or `None` if it has no such fit or has weights already."""
+        """Return how to fit the head before the first step, or `None` if it has no such fit."""
         return None
 
     def with_first_layer(self, head: nn.Module, bands: int) -> nn.Module:

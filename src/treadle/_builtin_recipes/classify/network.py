@@ -93,10 +93,11 @@ class LinearProbe(ImageNetwork):
 
     def closed_form(self) -> ClosedForm | None:
         """Return the fit of a ridge regression to the labels."""
-        if self.classifier.weight.any():
-            return None
         return ClosedForm(
-            lambda model, batch: (model.backbone(model.normalize(batch[0])), batch[1]), self._fit, _MAX_IMAGES_TO_FIT
+            lambda model, batch: (model.backbone(model.normalize(batch[0])), batch[1]),
+            self._fit,
+            _MAX_IMAGES_TO_FIT,
+            has_weights=bool(self.classifier.weight.any()),
         )
 
     def _fit(self, features: Tensor, labels: Tensor) -> None:

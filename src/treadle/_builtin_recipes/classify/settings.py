@@ -78,4 +78,5 @@ class ClassifySettings(DecisionSettings, LabelSettings, TableSettings, ImageSett
         preset = _DIGITS_DEFAULTS if is_digits(data) else {}
         cropping = {"crop": 0.35} if given.get("framing") == "centre" else {}
         base_defaults = super().defaults_for(data, {**preset, **given})
-        return {**base_defaults, **cropping, **preset}
+        from_scratch = {"classifier": "timm"} if base_defaults.get("pretrained") is False else {}
+        return {**base_defaults, **from_scratch, **cropping, **preset}

@@ -30,7 +30,7 @@ class KeypointsSettings(TableSettings, MapSettings):
         "tables",
         "group",
     }
-    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (False,), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(_SMALLER, total_views=600, views=(1, 16), total_samples=2500, epochs=(1, 100)),
         "balanced": Effort(_FROZEN, total_views=2400, views=(2, 64), total_samples=6000, epochs=(4, 200)),

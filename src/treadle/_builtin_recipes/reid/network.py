@@ -98,12 +98,11 @@ class TransformerEmbedder(ImageNetwork):
 
     def closed_form(self) -> ClosedForm | None:
         """Return the fit of the whitening, and of the classifier to each identity's mean embedding."""
-        if self.neck.whitening.mean.any():
-            return None
         return ClosedForm(
             lambda model, batch: (model.backbone(model.normalize(batch[0])), batch[1][:, IDENTITY]),
             self._fit,
             _MAX_IMAGES_TO_FIT,
+            has_weights=bool(self.classifier.weight.any()),
         )
 
     @torch.no_grad()

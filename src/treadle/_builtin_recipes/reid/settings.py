@@ -17,7 +17,7 @@ class ReidSettings(ImageSettings):
 
     FOR_SCORING: ClassVar[frozenset[str]] = ImageSettings.FOR_SCORING | {"flip_test", "rerank", "tables"}
     FIRST_VIEW_IS_PLAIN: ClassVar[bool] = True
-    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "last_stride": (2,)}
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (False,), "last_stride": (2,)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(_FROZEN | {"image_size": 80}, total_views=400, views=(1, 4), total_samples=500, epochs=(1, 4)),
         "balanced": Effort(_FROZEN, total_views=1000, views=(1, 8), total_samples=2000, epochs=(2, 16)),

@@ -60,9 +60,10 @@ class Segmenter(MapNetwork):
 
     def closed_form(self) -> ClosedForm | None:
         """Return the fit of each patch's shares of the classes to its token."""
-        if not isinstance(self.decoder, _ProbeAndDecoder) or self.decoder.probe.weight.any():
+        if not isinstance(self.decoder, _ProbeAndDecoder):
             return None
         probe = self.decoder.probe
+        correction = self.decoder.correction
 
         def features(model: Segmenter, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
             images, classes = batch
@@ -75,13 +76,15 @@ class Segmenter(MapNetwork):
             return tokens.flatten(2).mT.take_along_dim(chosen, 1), shares.take_along_dim(chosen, 1)
 
         def fit(tokens: Tensor, shares: Tensor) -> None:
+            for param in correction.parameters():
+                nn.init.zeros_(param)
             labelled = shares.sum(2)
             if (is_used := labelled > 0).any():
                 fit_classifier(
                     probe, tokens[is_used], shares[is_used] / labelled[is_used][:, None], cross_entropy, _PROBE_GAIN
                 )
 
-        return ClosedForm(features, fit, _MAX_CROPS_TO_FIT)
+        return ClosedForm(features, fit, _MAX_CROPS_TO_FIT, has_weights=bool(probe.weight.any()))
 
 
 class PixelClassifier(ImageNetwork):

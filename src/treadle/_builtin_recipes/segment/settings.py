@@ -34,7 +34,7 @@ class SegmentSettings(PolygonSettings, MapSettings):
         "tables",
         *POLYGON_SETTINGS_FOR_SCORING,
     }
-    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (False,), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(_FROZEN, total_views=300, views=(1, 8), total_samples=300, epochs=(1, 100)),
         "balanced": Effort(_FROZEN, total_views=1000, views=(1, 32), total_samples=3000, epochs=(3, 200)),

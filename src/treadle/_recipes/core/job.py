@@ -87,7 +87,10 @@ class Job:
         """Settle the settings that depend on the data, and give the training set its fixed views."""
         train = datasets["train"]
         if self.settings.monitor == "auto":
-            self.settings = self.settings.model_copy(update={"monitor": self.headline()[0]})
+            monitor = self.recipe.settings.monitor  # the recipe may have chosen one for this data
+            self.settings = self.settings.model_copy(
+                update={"monitor": self.headline()[0] if monitor == "auto" else monitor}
+            )
         if isinstance(self.settings, ImageSettings):
             self.settings = self.settings.fitted_to(len(train))
             if isinstance(train, SampleDataset) and isinstance(self.settings.views, int):

@@ -14,11 +14,11 @@ from treadle.errors import SettingError
 
 
 def initialise_weights(module: nn.Module, settings: Settings) -> None:
-    """Initialise the linear and convolutional layers as the setting `init` says."""
+    """Initialise the linear and convolutional layers as the setting `init` says, but for those that start at zero."""
     if settings.init == "default":
         return
     for layer in module.modules():
-        if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)):
+        if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)) and layer.weight.any():
             if settings.init == "kaiming":
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
             else:

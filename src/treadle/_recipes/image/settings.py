@@ -19,7 +19,7 @@ _FALSE = ("false", "f", "no", "n", "off", "0")
 _EPOCH_FACTORS = {"quick": 1 / 3, "best": 3}
 """What `effort` does to the length of a model that is no pretrained transformer."""
 _EFFORT_OF_ANY_RECIPE = Effort({}, total_views=4000, views=(2, 16), total_samples=8000, epochs=(3, 100))
-_NEEDING_SEVERAL_VIEWS = {"freeze", "rotate", "colour", "crop", "shift", "erase"}
+_AUGMENTATIONS = ("rotate", "colour", "crop", "shift", "erase")
 _SEVERAL_VIEWS = 4
 
 
@@ -83,7 +83,7 @@ class ImageSettings(FileSettings):
     """The defaults with a vision transformer, by `effort`. A recipe that has them defaults to such a model."""
     FIRST_VIEW_IS_PLAIN: ClassVar[bool] = False
     """Whether the data set leaves a sample's first view unaugmented."""
-    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": ()}
+    FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (False,)}
     """Settings that need a convolutional model, each with the values that do not. They make `resnet18` the default."""
 
     effort: Literal["quick", "balanced", "best"] = setting(
@@ -143,8 +143,6 @@ class ImageSettings(FileSettings):
             defaults["validate_every"] = 1
         if given.get("freeze") == 0 or isinstance(given.get("freeze_epochs"), int):  # nothing can be cached
             defaults["views"] = None
-        elif given.keys() & _NEEDING_SEVERAL_VIEWS and effort.views[0] < _SEVERAL_VIEWS and cls.FIRST_VIEW_IS_PLAIN:
-            defaults["views"] = _SEVERAL_VIEWS
         return defaults
 
     @classmethod
@@ -155,6 +153,17 @@ class ImageSettings(FileSettings):
             values: the settings, perhaps before they are validated. They have a `model`.
         """
         return is_transformer(str(values["model"]))
+
+    def _changed_augmentations(self) -> list[str]:
+        """Return the augmentations that are neither off nor as by default."""
+        fields = type(self).model_fields
+        return [key for key in _AUGMENTATIONS if key in fields and getattr(self, key) not in (0, fields[key].default)]
+
+    @model_validator(mode="after")
+    def _has_views_to_augment(self) -> Self:
+        if self.views == 1 and self.FIRST_VIEW_IS_PLAIN and (changed := self._changed_augmentations()):
+            raise ValueError(f"With views=1 each image is seen as it is, so {changed[0]} needs more, such as views=4")
+        return self
 
     def uses_transformer(self) -> bool:
         """Return whether the model is built around a `TransformerBackbone`."""
@@ -170,6 +179,8 @@ class ImageSettings(FileSettings):
         chosen: dict[str, int] = {}
         if self.views == "auto":
             chosen["views"] = effort.views_for(num_samples)
+            if self.FIRST_VIEW_IS_PLAIN and (self.freeze < 1 or self._changed_augmentations()):
+                chosen["views"] = max(chosen["views"], _SEVERAL_VIEWS)
         epochs = self.epochs
         if epochs == "auto":
             in_epoch = self.steps_per_epoch * self.batch_size if self.steps_per_epoch else num_samples
