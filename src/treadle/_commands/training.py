@@ -217,16 +217,17 @@ class _Untrained(Callback):
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
+        self._scores_before_fit: dict[str, float] = {}
         self.scores: dict[str, float] = {}
 
     def on_start(self, trainer: Loop) -> None:
-        if trainer.step == 0 and not self.scores:
-            self.scores = trainer.evaluate(self._loader)
+        if trainer.step == 0:  # a checkpoint holds what a hook has changed, so the scores are set here
+            self.scores = self._scores_before_fit or trainer.evaluate(self._loader)
 
     def score_with(self, trainer: treadle.Trainer) -> None:
         """Score it now, since its head is about to be fitted."""
         with keeping_freed_memory(on_cpu=trainer.device.type == "cpu"):
-            self.scores = trainer.evaluate(self._loader)
+            self._scores_before_fit = trainer.evaluate(self._loader)
 
 
 def _score_best_weights(
