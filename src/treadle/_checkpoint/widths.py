@@ -1,7 +1,7 @@
 """Resizing a model's layers to the weights of a pruned (slimmed) model, whose shapes alone record its widths."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,7 @@ def load_pruned_weights(
 def replace_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Put in parameters and buffers of new shapes, and update each layer's size attributes, such as `out_channels`."""
     old_tensors = _named_tensors(model)
+    attentions = prunable_attentions(model)
     replacements = {}  # by the id of the old tensor, so that tied ones stay tied
     for name, tensor in tensors.items():
         if name in old_tensors:
@@ -69,6 +70,34 @@ def replace_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
             layer.num_features = new_tensors[0].shape[0]
         elif isinstance(layer, nn.PReLU):
             layer.num_parameters = new_tensors[0].shape[0]
+
+    for attention in attentions:
+        attention.attn_dim = attention.proj.in_features
+        attention.num_heads = attention.attn_dim // attention.head_dim
+
+
+class Attention(Protocol):
+    """Multi-head self-attention as timm's `Attention` lays it out. This spares importing timm."""
+
+    qkv: nn.Linear
+    """Its outputs are ordered as (query, key or value; head; channel of the head)."""
+    proj: nn.Linear
+    num_heads: int
+    head_dim: int
+    attn_dim: int
+
+
+def prunable_attentions(model: nn.Module) -> list[Attention]:
+    """Return the attention layers that can lose heads: those in which only `qkv` and `proj` have a part per head."""
+    return [cast(Attention, layer) for layer in model.modules() if _is_prunable_attention(layer)]
+
+
+def _is_prunable_attention(layer: nn.Module) -> bool:
+    has_sizes = all(hasattr(layer, name) for name in ("num_heads", "head_dim", "attn_dim"))
+    if not has_sizes or not all(type(getattr(layer, name, None)) is nn.Linear for name in ("qkv", "proj")):
+        return False
+    owners = {name.partition(".")[0] for name, _ in layer.named_parameters()}
+    return owners <= {"qkv", "proj", "q_norm", "k_norm"}  # all heads share those two norms
 
 
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:

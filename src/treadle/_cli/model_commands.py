@@ -1,6 +1,6 @@
 """The commands that start from a run's weights: `evaluate`, `predict`, `slim`, `export` and `pin`."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -58,39 +58,54 @@ def slim(
         list[str] | None,
         typer.Argument(
             metavar="key=value",
-            help="Settings for the fine-tuning; by default a third of the epochs and a tenth of the learning rate.",
+            help="Settings for the training of the smaller model, such as epochs=10.",
         ),
     ] = None,
     flops: Annotated[float | None, typer.Option(metavar="SHARE", help="The share of the FLOPs to keep.")] = None,
     parameters: Annotated[float | None, typer.Option(metavar="SHARE", help="Or the share of the parameters.")] = None,
     channels: Annotated[float | None, typer.Option(metavar="SHARE", help="Or the share of the channels.")] = None,
-    sparse_epochs: Annotated[int, typer.Option(metavar="N", help="Epochs of sparsity training before pruning.")] = 1,
+    into: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Or distil into this network: one of timm's, or small.")
+    ] = None,
+    sparse_epochs: Annotated[
+        int | None, typer.Option(metavar="N", help="Epochs of sparsity training first: 1, or 0 for a transformer.")
+    ] = None,
     sparsity: Annotated[float, typer.Option(metavar="S", help="The L1 penalty on BatchNorm's scales then.")] = 1e-4,
     distil: Annotated[float, typer.Option(metavar="W", help="The weight of the distillation loss.")] = 1.0,
     out: Annotated[
         Path | None, typer.Option(metavar="RUN2", help="By default RUN-slim. Name it again to resume.")
     ] = None,
 ) -> None:
-    """Pruning: remove channels from a run's best model until it meets a budget, and fine-tune what is left."""
+    """Make a run's best model smaller: prune it to a budget and fine-tune it, or distil it into another network."""
+    from treadle._commands import slim_config
     from treadle._commands.config import split_arguments
     from treadle._commands.run_location import require_apart_from_data
     from treadle._commands.stored import StoredRun
     from treadle._remote import reading
-    from treadle._slim.plan import SlimPlan, parse_budget, slimming_has_begun
+    from treadle._slim.plan import SlimPlan, StudentPlan, parse_budget, require_same_plan, slimming_has_begun
 
     positional, overrides = split_arguments(arguments or [])
     refuse_positional_data(positional)
     require_local(out or run, "A slimmed run's --out")
     run = fetch(run, reading.weights())
     source = StoredRun.open(run)
-    config, freeze_statistics = source.for_slimming(overrides)
-    plan = SlimPlan(*parse_budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
+    plan: SlimPlan | StudentPlan
+    if into is None:
+        config, freeze_statistics = slim_config.for_pruning(source, overrides)
+        if sparse_epochs is None:
+            sparse_epochs = 0 if slim_config.has_transformer(config.settings) else 1
+        plan = SlimPlan(*parse_budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
+    elif (flops, parameters, channels, sparse_epochs) == (None, None, None, None):
+        config, plan = slim_config.for_student(source, into, distil, overrides)
+    else:
+        raise SettingError("--into prunes nothing, so it takes no budget and no sparsity. Slim its result for that.")
     out = out or _default_slim_folder(run)
     require_apart_from_data(out, config)
     if stored := StoredRun.find(out):
         if not stored.slim or out.resolve() == run.resolve():
             raise SettingError(f"{out} is another run. Name a new folder for the slimmed one.")
         if slimming_has_begun(out):
+            require_same_plan(plan, asdict(stored.slim), out)
             stored.require_resumable(config, accept_changes=False)
     relaunch_if_distributed(config)
     from treadle._commands import slimming
@@ -114,23 +129,33 @@ def export(
     weights: Annotated[
         str | None, typer.Option(metavar="LABEL", help="Other weights than the best, such as last or ema.")
     ] = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise it on the training data, and score it beside the original.")
+    ] = False,
 ) -> None:
     """Write a run's best model as one ONNX file, checked in ONNX Runtime, or its weights as one safetensors file."""
     from treadle._remote import reading
 
     require_local(out, "--out")
     if out and out.suffix.lower() == ".safetensors":
+        if int8:
+            raise SettingError(f"--int8 writes an ONNX file, so --out cannot be {out}.")
         _export_weights(fetch(run, reading.weights(weights)), arguments, out, weights)
         return
     positional, stored, config = open_to_use(run, arguments, reading.ALL_WEIGHTS if weights else None)
-    out = out or stored.outputs / "model.onnx"
+    out = out or stored.outputs / ("model-int8.onnx" if int8 else "model.onnx")
     if positional:
         argument = positional[0]
         raise SettingError(f"{argument!r} is no key=value setting. The file to write is given as --out {argument}.")
     require_output_file(out, ".onnx", ".safetensors")
-    from treadle._commands import exporting
+    if int8:
+        from treadle._commands import quantising
 
-    exporting.export(stored, config, out, weights)
+        quantising.export_int8(stored, config, out, weights)
+    else:
+        from treadle._commands import exporting
+
+        exporting.export(stored, config, out, weights)
 
 
 def _export_weights(run: Path, arguments: list[str] | None, out: Path, weights: str | None) -> None:

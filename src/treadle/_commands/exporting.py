@@ -18,7 +18,9 @@ from treadle._run.text import format_amount
 from treadle.errors import RunError
 
 
-class _CheckedExport(NamedTuple):
+class CheckedExport(NamedTuple):
+    """An ONNX file that gives what PyTorch gives."""
+
     content: bytes
     session: OnnxSession
     differences: dict[str, float]
@@ -34,35 +36,45 @@ def export(run: StoredRun, config: Config, out: Path, label: str | None = None) 
     say(f"Exporting the {weights}.")
     model = ExportedModel(best, spec)
     try:
-        exported = _export_and_check(model, spec, config.recipe)
+        exported = export_and_check(model, spec, config.recipe)
     except RunError:
         if "height" not in spec.typical_sizes:
             raise
         spec = spec.at_usual_size()
-        exported = _export_and_check(model, spec, config.recipe)
+        exported = export_and_check(model, spec, config.recipe)
         say("This model does not export with a free height and width, so the file takes one size.")
     latency = _describe_latency(model, exported.session, spec)
     write_output(out, exported.content)
 
-    for name, model_input in spec.about()["inputs"].items():
-        shape = ", ".join(map(str, model_input["shape"]))
-        say(f"Input {name}: {model_input['type']} ({shape}). {model_input['meaning']}")
-    for name, meaning in spec.outputs.items():
-        say(f"Output {name}: {meaning}")
+    describe_interface(spec)
     differences = ", ".join(f"{name} {difference:.1e}" for name, difference in exported.differences.items())
     say(f"Largest difference from PyTorch, on batches of 1 and 3: {differences}.")
     say(f"{latency}\nWrote {out} ({format_amount(len(exported.content))}B).")
 
 
-def _export_and_check(model: ExportedModel, spec: ExportSpec, recipe: str) -> _CheckedExport:
-    """Convert the model, and compare the result with it at other sizes than it was traced with."""
+def describe_interface(spec: ExportSpec) -> None:
+    """Print the file's inputs and outputs."""
+    for name, model_input in spec.about()["inputs"].items():
+        shape = ", ".join(map(str, model_input["shape"]))
+        say(f"Input {name}: {model_input['type']} ({shape}). {model_input['meaning']}")
+    for name, meaning in spec.outputs.items():
+        say(f"Output {name}: {meaning}")
+
+
+def spec_to_onnx(model: ExportedModel, spec: ExportSpec, recipe: str) -> bytes:
+    """Return the content of the ONNX file, with the spec as its metadata."""
     shapes = [model_input.shape for model_input in spec.inputs.values()]
     metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **spec.about()}.items()}
-    content = to_onnx(model, spec.examples(2, larger_by=1), shapes, list(spec.outputs), metadata)
+    return to_onnx(model, spec.examples(2, larger_by=1), shapes, list(spec.outputs), metadata)
+
+
+def export_and_check(model: ExportedModel, spec: ExportSpec, recipe: str) -> CheckedExport:
+    """Convert the model, and compare the result with it at other sizes than it was traced with."""
+    content = spec_to_onnx(model, spec, recipe)
     session = OnnxSession(content)
     checks = [session.differences(model, inputs) for inputs in (spec.examples(1), spec.examples(3, larger_by=2))]
     differences = {name: max(check[name] for check in checks) for name in spec.outputs}
-    return _CheckedExport(content, session, differences)
+    return CheckedExport(content, session, differences)
 
 
 def _describe_latency(model: ExportedModel, session: OnnxSession, spec: ExportSpec) -> str:

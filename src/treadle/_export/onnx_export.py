@@ -43,7 +43,7 @@ def to_onnx(
         raise RunError("The model's weights are over 2 GB, which is the most that one ONNX file holds.")
     dynamic_dims = tuple({dim: size for dim, size in enumerate(shape) if isinstance(size, str)} for shape in shapes)
     try:
-        with _quiet():
+        with quiet():
             program: Any = torch.onnx.export(
                 module,
                 tuple(examples.values()),
@@ -131,7 +131,7 @@ def _as_run_error() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Silence the exporter's logs and warnings, which are about its own workings."""
     previous_level = logging.root.manager.disable
     logging.disable(logging.ERROR)

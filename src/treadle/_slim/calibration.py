@@ -1,7 +1,7 @@
-"""Calibration data for pruning: a few training batches, on which one process traces, scores and refits the model."""
+"""Calibration data: a few training batches, on which one process scores, refits or quantises a model."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ from treadle.errors import SettingError
 
 _MAX_SAMPLES = 256
 _MAX_INPUT_ELEMENTS = 25_000_000
+
+
+class _HasCalledModel(Exception):
+    """Ends an objective as soon as the model's arguments are known."""
 
 
 class CalibrationData:
@@ -50,6 +54,25 @@ class CalibrationData:
             _, call = self._forward(model, micro_batch)
             return call, micro_batch.samples
 
+    def model_calls(self, model: nn.Module, max_samples: int) -> list[ModelCall]:
+        """Return the model's arguments in the first micro-batches, without running it."""
+        calls: list[ModelCall] = []
+
+        def record(call: ModelCall) -> None:
+            calls.append(call)
+            raise _HasCalledModel
+
+        model = copy_model(model).train()
+        num_samples = 0
+        with closing(self._micro_batches()) as micro_batches, recording_calls(model, record):
+            for micro_batch in micro_batches:
+                with suppress(_HasCalledModel):
+                    self._forward(model, micro_batch)
+                num_samples += micro_batch.samples
+                if num_samples >= max_samples or sum(map(_num_elements, calls)) >= _MAX_INPUT_ELEMENTS:
+                    break
+        return calls
+
     def backward_passes(self, model: nn.Module) -> Iterator[None]:
         """Run a forward and a backward pass on each micro-batch, and yield after each."""
         self.calls = []
@@ -63,7 +86,7 @@ class CalibrationData:
                 yield
                 self.calls.append(call)
                 num_samples += micro_batch.samples
-                num_elements += sum(leaf.numel() for leaf in _nest.leaves(call) if isinstance(leaf, Tensor))
+                num_elements += _num_elements(call)
                 if num_samples >= _MAX_SAMPLES or num_elements >= _MAX_INPUT_ELEMENTS:
                     return
 
@@ -89,3 +112,7 @@ class CalibrationData:
                     if not micro_batch.is_empty:
                         _seeding.reseed((self._seed, "slim", batch.number, micro_batch.offset), self._device)
                         yield micro_batch
+
+
+def _num_elements(call: ModelCall) -> int:
+    return sum(leaf.numel() for leaf in _nest.leaves(call) if isinstance(leaf, Tensor))

@@ -32,8 +32,8 @@ class _CostTerm(NamedTuple):
 class ChannelGroups:
     """The prunable channels of a model, found by tracing one call of it.
 
-    A unit is a set of tied channels, which go or stay together. A group is the prunable units that lie in the same
-    layers, and its width is its number of units.
+    A unit is a set of tied channels, which go or stay together, such as an attention head. A group is the prunable
+    units that lie in the same layers, and its width is its number of units.
     """
 
     def __init__(self, model: nn.Module, call: ModelCall, *, trusts_sizes: bool = True) -> None:
@@ -43,6 +43,7 @@ class ChannelGroups:
             with tracer:
                 tracer.pin(call.run_on(model.eval()), "")
                 self.weight_uses = list(tracer.weight_uses)
+                self._attention_flops = list(tracer.attention_flops)
                 tracer.pin(call.run_on(model.train()), "")  # some heads run only in training
             total_flops = count_flops(lambda: call.run_on(model.eval()))
 
@@ -61,6 +62,8 @@ class ChannelGroups:
         pinned_units = {int(unit) for units, _ in pins for unit in units}
         self.groups = _group_units(self.units, pinned_units)
         self.widths = np.array([len(group) for group in self.groups], int)
+        self.has_heads = np.isin([group[0] for group in self.groups], unit_of_channel[tracer.head_ids])
+        """Whether each group's units are attention heads."""
         self._fraction_per_unit = self._fractions_per_unit()
         self.prunable_axes = [axis for axis, fractions in self._fraction_per_unit.items() if fractions.any()]
         self._cost_terms = self._cost_terms_of(model, total_flops)
@@ -102,6 +105,7 @@ class ChannelGroups:
             _CostTerm(use.flops_per_element * numels[use.weight_name], self._axes_of(use.weight_name))
             for use in self.weight_uses
         ]
+        flops += [_CostTerm(count, [axis]) for axis, count in self._attention_flops]
         other_flops = total_flops - sum(term.full_cost for term in flops)
         return {
             "flops": [*flops, _CostTerm(other_flops, [])],

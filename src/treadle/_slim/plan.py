@@ -1,10 +1,10 @@
-"""The settings of a pruning run, and its files. This needs no torch, so that the command can check them at once."""
+"""The settings of a slimmed run, and its files. This needs no torch, so that the command can check them at once."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from treadle._run.metadata import failed_before_first_update, read_metadata
 from treadle._run.validation import require_keys
@@ -18,7 +18,7 @@ WIDE_WEIGHTS_FILE = "slimming/wide.safetensors"
 SPARSE_RUN_FOLDER = "slimming/sparse"
 """The run that trains with sparsity, before the pruning."""
 PRUNED_WEIGHTS_FILE = "slimming/cut.safetensors"
-"""The pruned weights before the fine-tuning, with what the distillation needs."""
+"""The narrow model's weights before the fine-tuning, with what the distillation needs."""
 
 
 @dataclass(frozen=True)
@@ -42,27 +42,53 @@ class SlimPlan:
             if not 0 <= getattr(self, name) < math.inf:
                 raise SettingError(f"{name}={getattr(self, name)} must be 0 or more.")
 
-    def require_same(self, stored: Mapping[str, object], run: Path) -> None:
-        """Raise a `SettingError` if the run was started with another plan, which is `stored`."""
-        current = asdict(self)
+
+@dataclass(frozen=True)
+class StudentPlan:
+    """The settings of distilling into another network. `run.json` stores the fields by name."""
+
+    into: str
+    """The student, as the setting `model` names it."""
+    distil: float
+    teacher: dict[str, Any]
+    """The settings that build the teacher, where they differ from the student's."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.teacher, dict):
+            raise TypeError(self.teacher)  # only a damaged `run.json` can hold another
+        if not 0 <= self.distil < math.inf:
+            raise SettingError(f"distil={self.distil} must be 0 or more.")
+
+
+def read_plan(stored: Mapping[str, Any]) -> SlimPlan | StudentPlan:
+    """Return the plan that a `run.json` holds. Raise `TypeError` if it is none."""
+    return StudentPlan(**stored) if "into" in stored else SlimPlan(**stored)
+
+
+def require_same_plan(plan: SlimPlan | StudentPlan, stored: Mapping[str, object], run: Path) -> None:
+    """Raise a `SettingError` if the run was started with another plan, which is `stored`."""
+    current = asdict(plan)
+    if ("into" in stored) == ("into" in current):
         require_keys(stored, current, f"{run}/run.json", "info/slim")
-        for name, value in current.items():
-            if stored[name] != value:
-                raise SettingError(
-                    f"{run} was started with {_as_argument(stored, name)}, not {_as_argument(current, name)}. "
-                    "Set it back, or name another folder."
-                )
+    for name, value in current.items():
+        if stored.get(name) != value:
+            raise SettingError(
+                f"{run} was started with {_as_argument(stored, name)}, not {_as_argument(current, name)}. "
+                "Set it back, or name another folder."
+            )
 
 
 def _as_argument(plan: Mapping[str, object], name: str) -> str:
     """Return a field as the user wrote it, such as `flops=0.5`."""
-    if name in ("measure", "share"):
-        return f"{plan['measure']}={plan['share']}"
-    return f"{name}={plan[name]}"
+    if name not in ("measure", "share", "into"):
+        return f"{name}={plan[name]}"
+    if "into" in plan:
+        return f"into={plan['into']}"
+    return f"{plan.get('measure')}={plan.get('share')}"
 
 
 def slimming_has_begun(folder: Path) -> bool:
-    """Return whether a pruning run has anything to lose by starting afresh, with other settings."""
+    """Return whether a slimmed run has anything to lose by starting afresh, with other settings."""
     runs = [read_metadata(folder), read_metadata(folder / SPARSE_RUN_FOLDER)]
     return any(metadata and metadata["attempts"] and not failed_before_first_update(metadata) for metadata in runs)
 

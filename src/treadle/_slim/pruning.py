@@ -32,7 +32,7 @@ def prunable_channels(
     """
     for trusts_sizes in (True, False):
         channels = ChannelGroups(model, call, trusts_sizes=trusts_sizes)
-        min_widths = _min_widths(channels.widths)
+        min_widths = _min_widths(channels)
         min_cost = channels.cost(plan.measure, min_widths) if channels.groups else 1
         if min_cost > plan.share:
             raise _unreachable_budget_error(model, channels, plan, min_cost)
@@ -52,8 +52,8 @@ def choose_units(channels: ChannelGroups, importance: np.ndarray, plan: SlimPlan
     Until the budget is met, the next block of units to go is the one with the least importance for what it saves.
     """
     rankings = [group[np.argsort(-importance[group], kind="stable")] for group in channels.groups]
-    min_widths = _min_widths(channels.widths)
-    block_sizes = _block_sizes(channels.widths)
+    min_widths = _min_widths(channels)
+    block_sizes = _block_sizes(channels)
     widths = channels.widths
     while (cost := channels.cost(plan.measure, widths)) > plan.share:
         next_widths = np.maximum((widths - 1) // block_sizes * block_sizes, min_widths)
@@ -79,14 +79,16 @@ def pruned_copy(model: nn.Module, kept_indices: KeptIndices) -> nn.Module:
     return model
 
 
-def _block_sizes(widths: np.ndarray) -> np.ndarray:
+def _block_sizes(channels: ChannelGroups) -> np.ndarray:
     """Kernels work on blocks of 8 or 16 channels, and a part of a block takes the time of a whole one."""
-    return np.where(widths >= 64, 16, 8)
+    channels_per_block = np.where(channels.widths >= 64, 16, 8)
+    return np.where(channels.has_heads, 1, channels_per_block)
 
 
-def _min_widths(widths: np.ndarray) -> np.ndarray:
+def _min_widths(channels: ChannelGroups) -> np.ndarray:
     """Return an eighth of each width, rounded up to whole blocks."""
-    block_sizes = _block_sizes(widths)
+    widths = channels.widths
+    block_sizes = _block_sizes(channels)
     num_blocks = -(-widths // (8 * block_sizes))
     return np.minimum(widths, num_blocks * block_sizes)
 
@@ -104,8 +106,8 @@ def _unreachable_budget_error(
 ) -> SettingError:
     extent = f"to less than {min_cost:.0%} of its {_MEASURE_NAMES[plan.measure]}" if min_cost < 1 else "at all"
     message = (
-        f"{type(model).__name__} cannot be slimmed {extent}. Only the inner channels of convolutions and linear "
-        "layers can go, and a layer keeps an eighth of them, or 8."
+        f"{type(model).__name__} cannot be slimmed {extent}. Only attention heads and the inner channels of "
+        "convolutions and linear layers can go. A layer keeps an eighth of them, and at least one head or 8 channels."
     )
     if channels.pinning_ops:
         message += f" Channels that go through {', '.join(channels.pinning_ops)} must stay."

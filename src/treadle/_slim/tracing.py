@@ -2,6 +2,7 @@
 
 Each channel gets an id, which travels with its tensor. Channels that meet, as in a residual connection, are tied.
 Those that reach the output, or an operation that has no rule here, are pinned: they cannot be pruned.
+All the channels of an attention head share one id.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treadle import _nest
+from treadle._checkpoint.widths import prunable_attentions
 
 Axis = tuple[str, int]
 """A parameter or buffer by name, and one of its dimensions."""
@@ -94,9 +96,17 @@ class ChannelTracer(TorchFunctionMode):
         """Ids that must stay, with the operation to blame, or an empty text."""
         self.pinned_tensors: dict[str, str] = {}
         """The model's tensors that also went into an unknown operation, with that operation."""
+        self.head_ids: list[int] = []
+        """The ids that stand for whole attention heads."""
+        self.attention_flops: list[tuple[Axis, int]] = []
+        """For each use of an attention layer, an axis of its heads and the FLOPs of its two products."""
         self._trusts_sizes = trusts_sizes
         self._names = {id(tensor): name for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
         self._traced: dict[int, tuple[Tensor, Channels]] = {}  # holding the tensor keeps its `id` from being reused
+        self._qkv_ids: dict[int, np.ndarray] = {}  # by the `id` of the weight
+        self._projected_ids: dict[int, np.ndarray] = {}
+        if trusts_sizes:  # the number of heads is such a size
+            self._number_heads(model)
         rules: dict[str, Callable[[_Operation], Channels | None]] = {
             _WEIGHTED_OPS: self._trace_weighted,
             _PER_CHANNEL_OPS: self._trace_per_channel,
@@ -135,6 +145,14 @@ class ChannelTracer(TorchFunctionMode):
             elif id(tensor) in self._names:
                 self.pinned_tensors[self._names[id(tensor)]] = reason
 
+    def _number_heads(self, model: nn.Module) -> None:
+        """Give ids to the heads, at both ends of each attention layer. What lies between the two is not followed."""
+        for attention in prunable_attentions(model):
+            heads = self._new_ids(attention.num_heads)
+            self.head_ids += heads.tolist()
+            self._qkv_ids[id(attention.qkv.weight)] = np.tile(heads.repeat(attention.head_dim), 3)
+            self._projected_ids[id(attention.proj.weight)] = heads.repeat(attention.head_dim)
+
     def _trace_weighted(self, op: _Operation) -> Channels | None:
         """A convolution or a linear layer makes new channels, unless it is depthwise."""
         arguments = {**dict(zip(("input", "weight", "bias"), op.args, strict=False)), **op.kwargs}
@@ -151,7 +169,9 @@ class ChannelTracer(TorchFunctionMode):
         weight_input_dim = 0 if is_transposed else 1
         weight_output_dim = 1 - weight_input_dim
         dim = source.ndim - weight.ndim + 1
-        input_ids = self._ids_along(source, dim, op.name)
+        input_ids = self._projected_ids.get(id(weight))
+        if input_ids is None:
+            input_ids = self._ids_along(source, dim, op.name)
         width = op.output.shape[dim]
         if groups > 1 and weight.shape[1] == 1:  # depthwise
             output_ids = input_ids.repeat(width // groups)
@@ -160,8 +180,11 @@ class ChannelTracer(TorchFunctionMode):
             first_group_ids = input_ids[: len(input_ids) // groups]
             self.ties.append((input_ids, np.tile(first_group_ids, groups)))
             self._label_axis(weight, weight_input_dim, first_group_ids)
-        self._label_axis(weight, weight_output_dim, output_ids)
-        self._label_axis(bias, 0, output_ids)
+        row_ids = self._qkv_ids.get(id(weight), output_ids)
+        self._label_axis(weight, weight_output_dim, row_ids)
+        self._label_axis(bias, 0, row_ids)
+        if id(weight) in self._projected_ids:  # the source is (batch, tokens, channels)
+            self.attention_flops.append(((self._names[id(weight)], 1), 4 * source.numel() * source.shape[-2]))
         num_positions = source.numel() / source.shape[dim] if is_transposed else op.output.numel() / width
         self.weight_uses.append(
             WeightUse(

@@ -1,0 +1,103 @@
+"""`treadle slim --into`, and slimming the recipes' transformers."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support import processes, tiny
+from support.photos import QUICK, class_folders, command_in_child
+from support.recipes import WRITE_DATA
+from support.scenes import train
+
+import treadle
+
+INTO = ("slim", "run", "--into", "small")
+TRANSFORMER = ("model=test_vit", "pretrained=false", "epochs=1")
+
+
+def train_transformer(run, recipe, *settings):
+    WRITE_DATA.get(recipe, lambda: class_folders("data"))()
+    run("train", recipe, "data", "--out", "run", "image_size=32", "batch_size=8", *TRANSFORMER, *settings)
+
+
+def summary(folder):
+    return json.loads(Path(folder, "slim.json").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "metric"), [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map")]
+)
+def test_a_frozen_transformer_is_pruned_or_distilled_into_an_ordinary_run(run, recipe, metric):
+    train_transformer(run, recipe, "freeze=1")
+    teacher_score = json.loads(run("evaluate", "run", "--json"))[metric]
+    assert "sparsity" not in run("slim", "run", "--flops", "0.6", "epochs=1", "--out", "pruned")
+    run(*INTO, "epochs=1", "--out", "student")
+    shutil.rmtree("run")
+    for folder in ("pruned", "student"):
+        assert summary(folder)["before"][metric] == teacher_score
+        assert summary(folder)["after"][metric] == json.loads(run("evaluate", folder, "--json"))[metric]
+        assert "train/loss/distil" in Path(folder, "history.csv").read_text()
+    assert summary("pruned")["after"]["flops"] <= 0.6 * summary("pruned")["before"]["flops"]
+    assert any("blocks" in name for name in summary("pruned")["widths"])
+    assert not any("blocks.0.attn" in name for name in treadle.load("student").state_dict())
+
+
+@pytest.mark.slow
+def test_a_student_learns_and_is_predicted_with_and_pruned(run):
+    files = class_folders("data")
+    run("train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=4", "batch_size=8")
+    run("slim", "run", "--into", "test_resnet", "pretrained=false", "epochs=8")
+    assert summary("run-slim")["after"]["accuracy"] == 1
+    losses = [
+        float(row["train/loss/distil"]) for row in csv.DictReader(Path("run-slim/history.csv").read_text().splitlines())
+    ]
+    assert losses[-1] < losses[0] / 2
+    run("predict", "run-slim", *files)
+    assert len(Path("run-slim/predictions/predictions.csv").read_text().splitlines()) == len(files) + 1
+    run("slim", "run-slim", "--flops", "0.7", "--sparse-epochs", "0", "--out", "pruned")
+    assert summary("pruned")["before"]["flops"] == summary("run-slim")["after"]["flops"]
+    assert tiny.record("pruned")["settings"]["lr"] == tiny.record("run-slim")["settings"]["lr"] / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [INTO, ("slim", "run", "--flops", "0.6")], ids=["student", "pruned"])
+def test_a_killed_run_ends_on_the_same_bytes_without_its_parent(run, how):
+    train_transformer(run, "classify")
+    arguments = (*how, "epochs=8", "checkpoint_every=3")
+    run(*arguments, "--out", "whole")
+    for pattern in ("slimming/cut.safetensors", "checkpoints/step-*9"):
+        process = processes.start(command_in_child, *arguments, "--out", "killed")
+        processes.wait_until(lambda pattern=pattern: any(Path("killed").glob(pattern)))
+        os.killpg(process.pid, signal.SIGKILL)
+        assert processes.finish(process) == -signal.SIGKILL
+    shutil.rmtree("run")
+    assert "Resuming killed" in run("resume", "killed")
+    assert tiny.result("killed") == tiny.result("whole")
+    assert Path("killed/scores.json").read_text() == Path("whole/scores.json").read_text()
+
+
+@pytest.mark.slow
+def test_what_distilling_refuses(run, refused):
+    train_transformer(run, "classify")
+    for arguments, text in [
+        ((*INTO, "--flops", "0.5"), "--into prunes nothing"),
+        ((*INTO, "model=resnet18"), "leave model out"),
+        ((*INTO, "image_size=64"), "image_size belongs to the model or the data"),
+        (("slim", "run", "--into", "resnet19"), "is not one of timm's"),
+    ]:
+        assert text in refused(*arguments)
+    assert not Path("run-slim").exists()
+    run(*INTO, "epochs=1")
+    assert "started with into=small, not flops=0.5" in refused("slim", "run", "--flops", "0.5")
+    assert "started with into=small, not into=resnet18" in refused("slim", "run", "--into", "resnet18")
+
+    shutil.rmtree("data")
+    shutil.rmtree("run")
+    WRITE_DATA["timeseries"]()
+    run(*train("timeseries", "epochs=1"))
+    assert "which timeseries does not" in refused(*INTO, "--out", "other")
