@@ -53,9 +53,8 @@ def test_a_student_learns_and_is_predicted_with_and_pruned(run):
     run("train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=4", "batch_size=8")
     run("slim", "run", "--into", "test_resnet", "pretrained=false", "epochs=8")
     assert summary("run-slim")["after"]["accuracy"] == 1
-    losses = [
-        float(row["train/loss/distil"]) for row in csv.DictReader(Path("run-slim/history.csv").read_text().splitlines())
-    ]
+    history = csv.DictReader(Path("run-slim/history.csv").read_text().splitlines())
+    losses = [float(row["train/loss/distil"]) for row in history]
     assert losses[-1] < losses[0] / 2
     run("predict", "run-slim", *files)
     assert len(Path("run-slim/predictions/predictions.csv").read_text().splitlines()) == len(files) + 1

@@ -42,8 +42,9 @@ _OF_ITS_TRAINING = {
 }
 """What suited the teacher says nothing of these."""
 
-_TRANSFORMER_LR = 1.5e-4
-_TRANSFORMER_SAMPLES = 4000
+_TRANSFORMER_OPTIMIZER = {"optimizer": "adamw", "lr": 1e-3, "backbone_lr_factor": 0.01}
+"""At 15 times this rate, a pruned DINOv2 forgets what it knew."""
+_TRANSFORMER_SAMPLES = 2000
 """How many samples a pruned transformer sees, over all epochs."""
 _TRANSFORMER_EPOCHS = (2, 100)
 _TRANSFORMER_BATCH_SIZE = 16
@@ -56,8 +57,8 @@ def for_pruning(source: StoredRun, overrides: Mapping[str, Any]) -> tuple[Config
     if isinstance(source.slim, SlimPlan):  # it has the settings for fine-tuning already
         return _config(source, defaults, overrides, _FREE_FOR_SLIMMING), source.slim.freeze_statistics
     defaults |= {"schedule": "cosine", "warmup": 0.1, "warmup_epochs": None}
-    if isinstance(settings, ImageSettings) and settings.uses_transformer():
-        defaults |= _transformer_defaults(source, settings)
+    if has_transformer(settings):
+        defaults |= _transformer_defaults(source)
     else:
         defaults |= {"epochs": (settings.epochs + 2) // 3, "lr": float(f"{settings.lr / 10:.6g}")}
     freezes_statistics = isinstance(settings, ImageSettings) and bool(settings.freeze_bn or settings.freeze)
@@ -84,20 +85,20 @@ def for_student(
     return config, StudentPlan(into, distil, teacher)
 
 
-def _transformer_defaults(source: StoredRun, settings: ImageSettings) -> dict[str, object]:
+def has_transformer(settings: Settings) -> bool:
+    """Return whether the model is a head or a decoder on a vision transformer."""
+    return isinstance(settings, ImageSettings) and settings.uses_transformer()
+
+
+def _transformer_defaults(source: StoredRun) -> dict[str, object]:
     """The run's own length and rate are for a head on frozen features, and would not mend a pruned transformer."""
-    batch_size = min(settings.batch_size, _TRANSFORMER_BATCH_SIZE)
+    settings = source.config.settings
+    is_batch_composed = hasattr(settings, "per_identity")
+    batch_size = settings.batch_size if is_batch_composed else min(settings.batch_size, _TRANSFORMER_BATCH_SIZE)
     num_samples, _ = source.facts["sets"]["train"]
     fewest, most = _TRANSFORMER_EPOCHS
     epochs = min(max(math.ceil(_TRANSFORMER_SAMPLES / num_samples), fewest), most)
-    return {
-        "epochs": epochs,
-        "steps_per_epoch": None,
-        "batch_size": batch_size,
-        "optimizer": "adamw",
-        "lr": _TRANSFORMER_LR,
-        "backbone_lr_factor": 1.0,
-    }
+    return {**_TRANSFORMER_OPTIMIZER, "epochs": epochs, "steps_per_epoch": None, "batch_size": batch_size}
 
 
 def _known_to(settings: Settings, values: Mapping[str, object]) -> dict[str, object]:

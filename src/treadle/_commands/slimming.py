@@ -14,6 +14,7 @@ from treadle._commands import final_scores
 from treadle._commands.best_weights import best_model, describe_weights
 from treadle._commands.config import Config, validated
 from treadle._commands.console import say
+from treadle._commands.slim_config import has_transformer
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._engine.command_context import run_by_command
@@ -95,6 +96,8 @@ def _slim_and_score(
 
     slimming: Pruning | Distilling
     if isinstance(plan, SlimPlan):
+        if has_transformer(settings):  # once refitted, it may be as good as any fine-tuning makes it
+            options["validate_first"] = True
         slimming = Pruning(wide, optimizer, train_loader, folder, plan, options)
     else:
         student = Student(trained, _comparison(config))

@@ -1,7 +1,7 @@
 """Calibration data: a few training batches, on which one process scores, refits or quantises a model."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from treadle._data.sampling.samplers import with_copied_samplers
 from treadle._distributed.world import World
 from treadle._slim.loss_objective import ObjectiveFunction
 from treadle._slim.model_copy import copy_model
+from treadle._step import mixed_precision
 from treadle._step.model_calls import ModelCall, recording_calls
 from treadle._step.objective import Objective
 from treadle.errors import SettingError
@@ -36,14 +37,20 @@ class CalibrationData:
         device: torch.device,
         seed: int,
         micro_batch: int | None,
+        precision: str = "fp32",
     ) -> None:
         self._loader = loader
         self._objective = objective
         self._device = device
         self._seed = seed
         self._micro_batch = micro_batch
+        self._precision = "bf16" if precision == "bf16" else "fp32"  # fp16 would need its loss scaled
         self.calls: list[ModelCall] = []
         """The model's arguments in the last `backward_passes`."""
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Return the context in which the model computes as it does in these passes. Its weights may change there."""
+        return mixed_precision.autocast(self._precision, self._device, cache=False)
 
     def first_call(self, model: nn.Module) -> tuple[ModelCall, int]:
         """Run a copy of the model on the first batch. Return the model's arguments, and the number of samples."""
@@ -94,7 +101,7 @@ class CalibrationData:
         """Return the loss, and the arguments of the objective's first call of the model."""
         calls: list[ModelCall] = []
         data = _nest.map_tensors(Tensor.clone, micro_batch.data)  # a list of batches is read again
-        objective = Objective(model, model, None, self._objective, "fp32", self._device)
+        objective = Objective(model, model, None, self._objective, self._precision, self._device)
         with recording_calls(model, calls.append):
             terms = objective(_nest.to_device(data, self._device), micro_batch.samples).terms
         if not calls:

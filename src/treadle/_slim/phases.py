@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from treadle._slim.plan import (
     parse_budget,
 )
 from treadle._slim.slimmed_run import OptimizerFactory, Slimming, Validation
+from treadle._slim.transformer_blocks import TokenWeights
 from treadle.callbacks import Callback, Loop, Sparsity
 
 _SPARSE_CHECKPOINT_EVERY = "1min"
@@ -147,11 +149,14 @@ class Pruning(Slimming[SlimPlan]):
             load_weights(model, read_weights("last", self._sparse_folder), self._sparse_folder)
         channels = self._prunable_channels(model)
         with self._reproducibly():
-            importance = channel_importance.taylor_importance(model, channels, self._calibration.backward_passes)
+            token_weights = TokenWeights()
+            backward_passes = partial(token_weights.recording, self._calibration.backward_passes)
+            importance = channel_importance.taylor_importance(model, channels, backward_passes)
             keep_mask = pruning.choose_units(channels, importance, self._plan)
             kept_indices = channels.kept_indices(keep_mask)
             narrow = pruning.pruned_copy(model, kept_indices)
-            refitting.refit(narrow, model, kept_indices, self._calibration.calls)
+            with self._calibration.autocast():
+                refitting.refit(narrow, model, kept_indices, self._calibration.calls, token_weights)
             spec = DistillationSpec.for_teacher(self.wide, channels, kept_indices, self._calibration.calls[0])
         self._calibration.calls = []  # frees their memory
         self._write_start(narrow, spec, channels.prunable_axes)

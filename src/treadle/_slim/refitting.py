@@ -15,23 +15,30 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
 from treadle import _nest, _seeding
+from treadle._slim.branch_refitting import BranchRefitter
 from treadle._slim.channel_groups import KeptIndices
+from treadle._slim.least_squares import MAX_ROWS, fit_ridge
+from treadle._slim.transformer_blocks import TokenWeights, branches_of
 from treadle._step.model_calls import ModelCall
 
-_MAX_ROWS = 24_000
-"""The number of equations, each from one position in one sample, that a layer is fitted to."""
-_MAX_UNKNOWNS = 10_000
-"""A layer with more weights for each output channel is left as it is."""
 _SAMPLES_PER_UNFOLD = 16
 
 
 @torch.no_grad()
-def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: Sequence[ModelCall]) -> None:
+def refit(
+    narrow: nn.Module,
+    wide: nn.Module,
+    kept_indices: KeptIndices,
+    calls: Sequence[ModelCall],
+    token_weights: TokenWeights | None = None,
+) -> None:
     """Refit the weights and the BatchNorm means of `narrow`, in place.
 
     All samples pass as one batch, so that a layer is fitted to what the refitted ones before it give.
     """
     call = _concatenate_calls(calls)
+    refitters = [BranchRefitter(branch, kept_indices, token_weights or TokenWeights()) for branch in branches_of(wide)]
+    in_branches = {name for refitter in refitters for name in refitter.branch}
     targets: dict[str, Tensor] = {}
     tensor_name_of_layer: dict[str, str] = {}
     num_uses: Counter[str] = Counter()
@@ -39,6 +46,8 @@ def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: 
     tensor_names = {id(tensor): name for name, tensor in [*wide.named_parameters(), *wide.named_buffers()]}
 
     def record_target(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if name in in_branches:
+            return
         if isinstance(layer, _BatchNorm):
             target = _channel_means(inputs[0])[None]
             tensor_name = tensor_names[id(layer.running_mean)]
@@ -51,17 +60,23 @@ def refit(narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, calls: 
         num_uses[tensor_name] += 1
 
     def refit_layer(name: str, layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        if name not in tensor_name_of_layer:  # it did not run in the wide model
+        if name not in tensor_name_of_layer:  # it did not run in the wide model, or has a refitter
             return
         if num_uses[tensor_name_of_layer[name]] > 1:  # one use would be fitted at the cost of the others
             return
         if isinstance(layer, _BatchNorm):
             layer.get_buffer("running_mean").add_(_channel_means(inputs[0]) - targets.pop(name)[0])
         else:
-            _fit_ridge(layer, _sampled_patches(inputs[0], layer), targets.pop(name))
+            fit_ridge(layer, _sampled_patches(inputs[0], layer), targets.pop(name))
 
-    _run_with_hooks(wide, call, lambda name, layer: layer.register_forward_hook(partial(record_target, name)))
-    _run_with_hooks(narrow, call, lambda name, layer: layer.register_forward_pre_hook(partial(refit_layer, name)))
+    with ExitStack() as hooks:
+        for refitter in refitters:
+            hooks.enter_context(refitter.recording(wide))
+        _run_with_hooks(wide, call, lambda name, layer: layer.register_forward_hook(partial(record_target, name)))
+    with ExitStack() as hooks:
+        for refitter in refitters:
+            hooks.enter_context(refitter.fitting(narrow))
+        _run_with_hooks(narrow, call, lambda name, layer: layer.register_forward_pre_hook(partial(refit_layer, name)))
 
 
 def _run_with_hooks(model: nn.Module, call: ModelCall, add_hook: Callable[[str, nn.Module], RemovableHandle]) -> None:
@@ -79,30 +94,6 @@ def _is_plain_linear_map(layer: Any) -> bool:
     if type(layer).forward is nn.Conv2d.forward:
         return layer.groups == 1 and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple)
     return type(layer).forward is nn.Linear.forward
-
-
-def _fit_ridge(layer: nn.Linear | nn.Conv2d, inputs: Tensor, targets: Tensor) -> None:
-    """Fit by ridge regression towards the present weights, the stronger the fewer rows there are for each unknown."""
-    num_rows, num_unknowns = inputs.shape
-    if num_unknowns > _MAX_UNKNOWNS or num_rows != len(targets):
-        return
-    weight = layer.weight.flatten(1).float()
-    input_mean = inputs.mean(0)
-    inputs = inputs - input_mean
-    gram = inputs.T @ inputs
-    ridge_strength = max(0.01, 0.3 * num_unknowns / num_rows)
-    gram.diagonal().add_(gram.diagonal().mean() * ridge_strength)
-    cholesky_factor, has_failed = torch.linalg.cholesky_ex(gram)
-    correlations = inputs.T @ (targets - targets.mean(0) - inputs @ weight.T)  # of the inputs with the residuals
-    if correlations.is_mps:  # torch 2.11 has no `cholesky_solve` there
-        correlations = correlations.cpu()
-        cholesky_factor = cholesky_factor.cpu()
-    weight = weight + torch.cholesky_solve(correlations, cholesky_factor).T.to(weight.device)
-    if has_failed or not weight.isfinite().all():
-        return
-    layer.weight.copy_(weight.view(layer.weight.shape))
-    if layer.bias is not None:  # without one, the BatchNorm that follows takes up the offset
-        layer.bias.copy_(targets.mean(0) - weight @ input_mean)
 
 
 def _sampled_patches(inputs: Tensor, layer: Any) -> Tensor:
@@ -125,13 +116,13 @@ def _sampled_rows(values: Tensor, layer: nn.Module) -> Tensor:
 
 def _sample_positions(values: Tensor, total_samples: int) -> Tensor:
     """From (samples, positions, channels), return the same scattered positions of each sample, as rows."""
-    positions_per_sample = max(_MAX_ROWS // total_samples, 1)
+    positions_per_sample = max(MAX_ROWS // total_samples, 1)
     positions = _seeding.permutation(values.shape[1], (0, "refit"))[:positions_per_sample]
     return values[:, torch.from_numpy(positions)].flatten(0, 1).float()
 
 
 def _channel_means(values: Tensor) -> Tensor:
-    return values.mean([0, *range(2, values.ndim)])
+    return values.float().mean([0, *range(2, values.ndim)])
 
 
 def _concatenate_calls(calls: Sequence[ModelCall]) -> ModelCall:

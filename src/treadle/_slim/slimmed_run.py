@@ -103,7 +103,12 @@ class Slimming(ABC, Generic[P]):
         self._device = trainer.device
         self._world = join_world(trainer.device)
         self._calibration = CalibrationData(
-            train, self._objective, self._device, options.get("seed", 0), options.get("micro_batch")
+            train,
+            self._objective,
+            self._device,
+            options.get("seed", 0),
+            options.get("micro_batch"),
+            options.get("precision", "fp32"),
         )
 
     @abstractmethod
