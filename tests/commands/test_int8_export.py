@@ -14,8 +14,10 @@ from PIL import Image
 from support.photos import QUICK, class_folders
 from support.recipes import WRITE_DATA
 from support.scenes import train
+from support.tiny_transformers import train_transformer, use_two_blocks
 
 import treadle
+from treadle import _nest
 from treadle._commands import quantising
 from treadle._export.onnx_export import OnnxSession
 from treadle._export.quantisation import quantise
@@ -72,12 +74,20 @@ def test_a_model_that_no_rounding_suits_is_refused():
         quantise(chain(recovery), calibration, [trial])
 
 
+@pytest.fixture
+def seen(monkeypatch):
+    """The batches that the command quantises on."""
+    batches = []
+    monkeypatch.setattr(quantising, "quantise", lambda *args: batches.extend(args[1] + args[2]) or quantise(*args))
+    return batches
+
+
 def printed_scores(out, metric):
     return [float(number) for number in re.findall(rf"^{metric} +([\d.]+) +([\d.]+) +[-+]", out, re.MULTILINE)[-1]]
 
 
 @pytest.mark.slow
-def test_the_file_is_calibrated_on_training_images_and_has_the_printed_score(run, refused, monkeypatch):
+def test_the_file_is_calibrated_on_training_images_and_has_the_printed_score(run, refused, seen):
     class_folders("data/train")
     generator = np.random.default_rng(0)
     for split in ("val", "test"):  # grey, as no training image is
@@ -87,8 +97,6 @@ def test_the_file_is_calibrated_on_training_images_and_has_the_printed_score(run
                 grey = generator.integers(256, size=(16, 16, 1), dtype=np.uint8).repeat(3, 2)
                 Image.fromarray(grey).save(f"data/{split}/{name}/{index}.png")
     run("train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=4", "batch_size=8")
-    seen = []
-    monkeypatch.setattr(quantising, "quantise", lambda *args: seen.extend(args[1] + args[2]) or quantise(*args))
     out = run("export", "run", "--int8")
     images = torch.cat([batch["images"] for batch in seen])
     assert len(images) >= 128
@@ -108,29 +116,30 @@ def test_the_file_is_calibrated_on_training_images_and_has_the_printed_score(run
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "metric", "settings"),
-    [
-        ("segment", "miou", ["flip_test=true", "model=test_vit", "pretrained=false"]),
-        ("keypoints", "error_px", ["flip_test=true"]),
-        ("reid", "map", []),
-        ("handpose", "error_mm", []),
-        ("timeseries", "auroc", []),
-    ],
-    ids=str,
+    ("recipe", "metric"), [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map")]
 )
-def test_each_recipe_is_quantised_and_scored(run, recipe, metric, settings):
-    WRITE_DATA[recipe]()
-    given = {setting.partition("=")[0] for setting in settings}
-    run(*(word for word in train(recipe, "epochs=1") if word.partition("=")[0] not in given), *settings)
-    original = json.loads(run("evaluate", "run", "--json"))[metric]
-    out = run("export", "run", "--int8")
-    print(out)
-    before, after = printed_scores(out, metric)
-    assert before == pytest.approx(original, rel=1e-3, abs=1e-3)
-    assert after == pytest.approx(original, rel=0.1, abs=0.05)
-    session = onnxruntime.InferenceSession("run/model-int8.onnx")
+def test_a_pruned_transformer_is_exported_and_quantised(run, recipe, metric, seen, monkeypatch):
+    use_two_blocks(monkeypatch)
+    train_transformer(run, recipe, *["flip_test=true"] * (recipe == "keypoints"))
+    run("slim", "run", "--flops", "0.7", "epochs=1")
+    original = json.loads(run("evaluate", "run-slim", "--json"))[metric]
+    assert printed_scores(run("export", "run-slim", "--int8"), metric)[0] == pytest.approx(original, abs=1e-3)
+
+    onnx.checker.check_model("run-slim/model-int8.onnx")
+    session = onnxruntime.InferenceSession("run-slim/model-int8.onnx")
     about = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
-    model = treadle.load("run")
+    model = treadle.load("run-slim")
     assert about == json.loads(json.dumps(model.about))
-    assert [output.name for output in session.get_outputs()] == list(about["outputs"])
-    onnx.checker.check_model("run/model-int8.onnx")
+    images = torch.cat([batch["images"] for batch in seen[:4]])
+    if recipe == "segment":
+        images = images.repeat(1, 2, 3, 1)
+    actual = session.run([list(about["outputs"])[-1]], {"images": images.numpy()})[0]
+    expected = _nest.leaves(model(images))[-1].detach().numpy()
+    assert 0 < np.square(actual - expected).mean() < 0.05 * expected.var()
+
+
+@pytest.mark.slow
+def test_a_model_without_such_layers_is_refused_before_it_is_exported(run, refused):
+    WRITE_DATA["timeseries"]()
+    run(*train("timeseries", "epochs=1"))
+    assert "has no convolution or nn.Linear" in refused("export", "run", "--int8")

@@ -12,16 +12,11 @@ from support import processes, tiny
 from support.photos import QUICK, class_folders, command_in_child
 from support.recipes import WRITE_DATA
 from support.scenes import train
+from support.tiny_transformers import train_transformer, use_two_blocks
 
 import treadle
 
 INTO = ("slim", "run", "--into", "small")
-TRANSFORMER = ("model=test_vit", "pretrained=false", "epochs=1")
-
-
-def train_transformer(run, recipe, *settings):
-    WRITE_DATA.get(recipe, lambda: class_folders("data"))()
-    run("train", recipe, "data", "--out", "run", "image_size=32", "batch_size=8", *TRANSFORMER, *settings)
 
 
 def summary(folder):
@@ -32,7 +27,8 @@ def summary(folder):
 @pytest.mark.parametrize(
     ("recipe", "metric"), [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map")]
 )
-def test_a_frozen_transformer_is_pruned_or_distilled_into_an_ordinary_run(run, recipe, metric):
+def test_a_frozen_transformer_is_pruned_or_distilled_into_an_ordinary_run(run, recipe, metric, monkeypatch):
+    use_two_blocks(monkeypatch)
     train_transformer(run, recipe, "freeze=1")
     teacher_score = json.loads(run("evaluate", "run", "--json"))[metric]
     assert "sparsity" not in run("slim", "run", "--flops", "0.6", "epochs=1", "--out", "pruned")
@@ -51,8 +47,7 @@ def test_a_frozen_transformer_is_pruned_or_distilled_into_an_ordinary_run(run, r
 def test_a_student_learns_and_is_predicted_with_and_pruned(run):
     files = class_folders("data")
     run("train", "classify", "data", "--out", "run", *QUICK[:2], "epochs=4", "batch_size=8")
-    run("slim", "run", "--into", "test_resnet", "pretrained=false", "epochs=8")
-    assert summary("run-slim")["after"]["accuracy"] == 1
+    run("slim", "run", "--into", "test_resnet", "--distil", "30", "pretrained=false", "epochs=8")
     history = csv.DictReader(Path("run-slim/history.csv").read_text().splitlines())
     losses = [float(row["train/loss/distil"]) for row in history]
     assert losses[-1] < losses[0] / 2

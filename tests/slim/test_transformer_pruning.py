@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
-from treadle._slim import channel_importance, pruning
+from treadle._slim import channel_importance, pruning, refitting
 from treadle._slim.distillation_losses import distillation_loss
 from treadle._slim.plan import SlimPlan
 from treadle._step.model_calls import ModelCall
@@ -86,6 +86,27 @@ def test_the_heads_that_nothing_reads_go_first_in_whichever_block():
     kept = channels.kept_indices(pruning.choose_units(channels, importance, SlimPlan("flops", 0.93, 0, 0, 0, False)))
     assert kept["blocks.1.attn.proj.weight", 1].tolist() == [*range(8), *range(24, 32)]
     assert ("blocks.0.attn.proj.weight", 1) not in kept
+
+
+@torch.no_grad()
+def test_refitting_lets_a_later_branch_make_up_for_a_pruned_one():
+    wide = transformer()
+    first, last = wide.blocks
+    for block in wide.blocks:  # the second block repeats the first, and both add little to the stream
+        block.ls1.gamma.zero_()
+        block.ls2.gamma.fill_(0.01)
+    last.load_state_dict(first.state_dict())
+    channels = groups_of(wide)
+    keep_mask = ~np.isin(np.arange(channels.num_units), channels.units["blocks.0.mlp.fc1.weight", 0][16:])
+    kept = channels.kept_indices(keep_mask)
+    narrow = pruning.pruned_copy(wide, kept)
+
+    def error():
+        return (narrow.forward_features(images(20)) - wide.forward_features(images(20))).square().mean()
+
+    before = error()
+    refitting.refit(narrow, wide, kept, [ModelCall((images(300),), {})])
+    assert error() < before / 100
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
 """`treadle export --int8`: quantising a run's model on its training data, and scoring it beside the original."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 import treadle
 from treadle import _nest
@@ -46,6 +46,10 @@ def export_int8(run: StoredRun, config: Config, out: Path, label: str | None = N
     require_replaceable(out)
     job = run.make_job(config, say)
     model, weights = best_model(run, job, label)
+    if not any(isinstance(layer, (nn.Linear, _ConvNd)) for layer in model.modules()):
+        raise SettingError(
+            f"This {config.recipe} model has no convolution or nn.Linear, which is what --int8 quantises. Leave it out."
+        )
     spec = job.export_spec()
     network_spec = _network_spec(model, spec, config.recipe)
     datasets = read_run_data(job, config, "be calibrated on")
@@ -128,7 +132,7 @@ def _training_batches(
     return calibration, batches[::_ONE_TRIAL_BATCH_IN]
 
 
-def _count_samples(batches: list[Mapping[str, Tensor]]) -> int:
+def _count_samples(batches: list[Batch]) -> int:
     return sum(len(next(iter(batch.values()))) for batch in batches)
 
 

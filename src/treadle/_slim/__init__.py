@@ -1,6 +1,6 @@
-"""Structured channel pruning (`treadle.slim`): making a trained model narrower by removing whole channels.
+"""Making a trained model smaller: structured pruning (`treadle.slim`), and distilling it into another network.
 
-`phases` runs it from end to end. `tracing` and `channel_groups` find the channels that can be removed,
-`channel_importance` scores them, `pruning` removes them, `refitting` repairs the layers that read them, and
-`distillation` is the knowledge distillation that the fine-tuning uses.
+`phases` runs pruning from end to end. `tracing` and `channel_groups` find the channels and heads that can be removed,
+`channel_importance` scores them, `pruning` removes them, and `refitting` repairs the layers that read them. `student`
+starts from another network instead. Both end in `slimmed_run`, which trains with `distillation`.
 """

@@ -89,7 +89,7 @@ class Pruning(Slimming[SlimPlan]):
     """A slimmed run whose narrow model is cut from the wide one."""
 
     def _require_possible(self) -> None:
-        self._prunable_channels(self.wide)
+        self._prunable_channels(copy_model(self.wide))
 
     def _store_narrow_start(self, val: Validation) -> None:
         is_sparse = self._train_sparse(val)
@@ -157,7 +157,8 @@ class Pruning(Slimming[SlimPlan]):
             narrow = pruning.pruned_copy(model, kept_indices)
             with self._calibration.autocast():
                 refitting.refit(narrow, model, kept_indices, self._calibration.calls, token_weights)
-            spec = DistillationSpec.for_teacher(self.wide, channels, kept_indices, self._calibration.calls[0])
+            teacher = copy_model(self.wide)
+            spec = DistillationSpec.for_teacher(teacher, channels, kept_indices, self._calibration.calls[0])
         self._calibration.calls = []  # frees their memory
         self._write_start(narrow, spec, channels.prunable_axes)
 

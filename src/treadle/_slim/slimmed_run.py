@@ -97,7 +97,10 @@ class Slimming(ABC, Generic[P]):
         self._objective = LossObjective(loss) if objective is None else objective
 
         self.wide = copy_model(unwrap_model(model)).eval()
-        """A copy of the model before slimming. It is the teacher."""
+        """A copy of the model before slimming, and the teacher.
+
+        Earlier phases run copies of it. A call may change its attributes, and a resume skips those phases.
+        """
         trainer = self.evaluator_for(self.wide)  # moves it to the device
         self._print = trainer.print
         self._device = trainer.device

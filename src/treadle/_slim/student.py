@@ -43,10 +43,11 @@ class Distilling(Slimming[StudentPlan]):
         self._spec = DistillationSpec(None, None, comparison=student.comparison)
 
     def _require_possible(self) -> None:
+        teacher = copy_model(self.wide)
         with self._reproducibly(), torch.no_grad():
-            batch, _ = self._calibration.first_call(self.wide)
-            call, _ = batch.resized_if_accepted(2, self.wide)
-            targets = self._spec.targets(self.wide, call)
+            batch, _ = self._calibration.first_call(teacher)
+            call, _ = batch.resized_if_accepted(2, teacher)
+            targets = self._spec.targets(teacher, call)
             try:
                 outputs = self._spec.targets(copy_model(self._student).eval(), call)
             except Exception as error:  # the model's own code, which may raise anything
@@ -63,7 +64,7 @@ class Distilling(Slimming[StudentPlan]):
     def _store_student(self) -> None:
         with self._reproducibly():
             call, _ = self._calibration.first_call(self.wide)
-            spec = self._spec.with_variances(self.wide, call)
+            spec = self._spec.with_variances(copy_model(self.wide), call)
         self._write_start(self._student, spec, prunable_axes=[])
 
     def _narrow_model(self, weights: Mapping[str, Any], source: Path) -> nn.Module:
