@@ -121,7 +121,7 @@ def test_the_file_is_calibrated_on_training_images_and_has_the_printed_score(run
 def test_a_pruned_transformer_is_exported_and_quantised(run, recipe, metric, seen, monkeypatch):
     use_two_blocks(monkeypatch)
     train_transformer(run, recipe, *["flip_test=true"] * (recipe == "keypoints"))
-    run("slim", "run", "--flops", "0.7", "epochs=1")
+    run("slim", "run", "--flops", "0.75", "epochs=1")
     original = json.loads(run("evaluate", "run-slim", "--json"))[metric]
     assert printed_scores(run("export", "run-slim", "--int8"), metric)[0] == pytest.approx(original, abs=1e-3)
 

@@ -31,14 +31,14 @@ def test_a_frozen_transformer_is_pruned_or_distilled_into_an_ordinary_run(run, r
     use_two_blocks(monkeypatch)
     train_transformer(run, recipe, "freeze=1")
     teacher_score = json.loads(run("evaluate", "run", "--json"))[metric]
-    assert "sparsity" not in run("slim", "run", "--flops", "0.6", "epochs=1", "--out", "pruned")
+    assert "sparsity" not in run("slim", "run", "--flops", "0.75", "epochs=1", "--out", "pruned")
     run(*INTO, "epochs=1", "--out", "student")
     shutil.rmtree("run")
     for folder in ("pruned", "student"):
         assert summary(folder)["before"][metric] == teacher_score
         assert summary(folder)["after"][metric] == json.loads(run("evaluate", folder, "--json"))[metric]
         assert "train/loss/distil" in Path(folder, "history.csv").read_text()
-    assert summary("pruned")["after"]["flops"] <= 0.6 * summary("pruned")["before"]["flops"]
+    assert summary("pruned")["after"]["flops"] <= 0.75 * summary("pruned")["before"]["flops"]
     assert any("blocks" in name for name in summary("pruned")["widths"])
     assert not any("blocks.0.attn" in name for name in treadle.load("student").state_dict())
 

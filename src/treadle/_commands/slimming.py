@@ -29,12 +29,7 @@ from treadle._slim.plan import PRUNED_WEIGHTS_FILE, WIDE_WEIGHTS_FILE, SlimPlan,
 from treadle._slim.student import Distilling, Student
 from treadle.errors import SettingError
 
-_COMPARISONS: dict[str, Comparison] = {
-    "classify": "classes",
-    "segment": "classes",
-    "keypoints": "positions",
-    "reid": "similarities",
-}
+_COMPARISONS: dict[str, Comparison] = {"segment": "classes", "keypoints": "positions", "reid": "similarities"}
 
 
 def slim(source: StoredRun, config: Config, folder: Path, plan: SlimPlan | StudentPlan) -> None:
@@ -100,7 +95,7 @@ def _slim_and_score(
             options["validate_first"] = True
         slimming = Pruning(wide, optimizer, train_loader, folder, plan, options)
     else:
-        student = Student(trained, _comparison(config))
+        student = Student(trained, _comparison(job, config.recipe))
         slimming = Distilling(wide, student, optimizer, train_loader, folder, plan, options)
     val_loader = make_validation_loader(job, datasets["val"])
     with slimming.run(val_loader, settings.epochs, [final_scores.SCORES_FILE]) as narrow:
@@ -132,8 +127,10 @@ def _new_student(job: Job, folder: Path) -> nn.Module:
     return student
 
 
-def _comparison(config: Config) -> Comparison:
-    """Return what the recipe's outputs mean. Heatmaps that are trained by their squared error are no logits."""
-    if getattr(config.settings, "loss", None) == "mse":
+def _comparison(job: Job, recipe: str) -> Comparison:
+    """Return what the recipe's outputs mean."""
+    if isinstance(job.scoring().get("loss"), nn.CrossEntropyLoss):
+        return "classes"
+    if getattr(job.settings, "loss", None) == "mse":  # such heatmaps are no logits
         return "values"
-    return _COMPARISONS.get(config.recipe, "values")
+    return _COMPARISONS.get(recipe, "values")

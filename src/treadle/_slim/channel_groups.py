@@ -45,7 +45,7 @@ class ChannelGroups:
                 self.weight_uses = list(tracer.weight_uses)
                 self._attention_flops = list(tracer.attention_flops)
                 tracer.pin(call.run_on(model.train()), "")  # some heads run only in training
-            total_flops = count_flops(lambda: call.run_on(model.eval()))
+            total_flops = _flops_row_by_row(model.eval(), call)
 
         self.num_units, unit_of_channel = _tied_components(tracer)
         self.units = {axis: unit_of_channel[ids] for axis, ids in tracer.ids_by_axis.items()}
@@ -115,6 +115,18 @@ class ChannelGroups:
 
     def _axes_of(self, name: str) -> list[Axis]:
         return [(name, dim) for dim in range(_MAX_WEIGHT_DIMS) if (name, dim) in self.units]
+
+
+def _flops_row_by_row(model: nn.Module, call: ModelCall) -> int:
+    """Return a call's FLOPs. Work that a batch shares, as on position embeddings, counts for each of its samples.
+
+    That is how the cost of one sample is reported, which must meet the budget.
+    """
+    flops = count_flops(lambda: call.run_on(model))
+    single, is_accepted = call.resized_if_accepted(1, model)
+    if not is_accepted:
+        return flops
+    return max(flops, call.num_rows() * count_flops(lambda: single.run_on(model)))
 
 
 def _tied_components(tracer: ChannelTracer) -> tuple[int, np.ndarray]:
