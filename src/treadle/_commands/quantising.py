@@ -149,6 +149,7 @@ def _export_network(model: nn.Module, spec: ExportSpec, recipe: str) -> bytes:
 
 def _score(job: Job, model: nn.Module, network: bytes, spec: ExportSpec, dataset: SizedDataset) -> final_scores.Scores:
     """Return the recipe's scores with an ONNX network in the place of the model."""
-    arguments = scoring_arguments(job) | {"device": "cpu", "precision": "fp32"}
+    arguments = scoring_arguments(job)
+    arguments.update(device="cpu", precision="fp32")
     with running_in_onnx_runtime(model, network, spec.examples(1)):
         return final_scores.score(job, treadle.Trainer(model, **arguments), dataset)
