@@ -9,6 +9,7 @@ import typer
 from treadle._cli.arguments import Run, at_most_one, fetch, open_to_use, refuse_positional_data, require_output_file
 from treadle._cli.launch import relaunch_if_distributed
 from treadle._run.files import require_local
+from treadle._run.folds import refuse_cross_validation
 from treadle._run.text import printable
 from treadle._urls import as_url
 from treadle.errors import SettingError
@@ -39,6 +40,9 @@ def predict(
     run: Run,
     arguments: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
+    least_sure: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Instead, list the N inputs to label next.")
+    ] = None,
 ) -> None:
     """Predict new files with a run's best weights."""
     require_local(out, "--out")
@@ -46,9 +50,12 @@ def predict(
     if not inputs:
         raise SettingError("Name the files or folders to predict.")
     relaunch_if_distributed(config)
-    from treadle._commands import predicting
+    from treadle._commands import explaining, predicting
 
-    predicting.predict(stored, config, inputs, out)
+    if least_sure:
+        explaining.list_least_sure(stored, config, inputs, out, least_sure)
+    else:
+        predicting.predict(stored, config, inputs, out)
 
 
 @app.command()
@@ -137,6 +144,7 @@ def export(
     from treadle._remote import reading
 
     require_local(out, "--out")
+    refuse_cross_validation(run, "export")
     if out and out.suffix.lower() == ".safetensors":
         if int8:
             raise SettingError(f"--int8 writes an ONNX file, so --out cannot be {out}.")

@@ -14,19 +14,22 @@ from torch.utils.data import DataLoader
 import treadle
 from treadle import _recipes
 from treadle._checkpoint.sources import find_checkpoint
-from treadle._commands import final_scores, head_start, time_limit
+from treadle._commands import calibrating, final_scores, head_start, time_limit
 from treadle._commands.best_weights import describe_weights
 from treadle._commands.branching import read_branch_data
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE, Scores
+from treadle._commands.frozen_features import cache_frozen_features
+from treadle._commands.hardest_examples import save_hardest_examples
+from treadle._commands.precision import with_precision_chosen
 from treadle._commands.stored import BranchRecord, StoredRun
 from treadle._commands.time_estimate import describe_plan
 from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._distributed.devices import find_device, join_world
 from treadle._engine.command_context import run_by_command
 from treadle._engine.saving import SavePolicy
-from treadle._recipes.core.freezing import cache_frozen_features, requiring_weights_for_frozen_layers
+from treadle._recipes.core.freezing import requiring_weights_for_frozen_layers
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
@@ -40,6 +43,8 @@ from treadle._run.metadata import default_folder
 from treadle._urls import url_of
 from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
+
+_RESULTS = [SCORES_FILE, names.CALIBRATION]
 
 
 class PreparedJob(NamedTuple):
@@ -91,7 +96,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
         def lock() -> None:
             if writer := stack.enter_context(writing(folder)):
                 writers.append(writer)
-            stack.callback(RunLock(folder, also_writes=[SCORES_FILE], around_fit=True).release)
+            stack.callback(RunLock(folder, also_writes=_RESULTS, around_fit=True).release)
 
         world.on_main(lock)
         options = fit_options(config, stored, accept_changes=accept_changes)
@@ -101,6 +106,7 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
             command = f"treadle resume {shlex.quote(str(folder))}"
             say(f"It is not scored yet. To go on for another {settings.max_time}: {command}")
             return False
+        save_hardest_examples(job, trainer, datasets, folder)
         has_untrained_scores = branch is None or branch.has_untrained_scores
         _score_best_weights(job, trainer, datasets, folder, untrained.scores if has_untrained_scores else {})
         for writer in writers:  # the store gets the scores and the report too
@@ -114,7 +120,7 @@ def check_before_reading(config: Config, folder: Path | None) -> None:
     SavePolicy(settings.checkpoint_every, settings.pin_every)
     time_limit.time_left(settings)
     if folder is not None and not locate(folder):
-        join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, [SCORES_FILE]))
+        join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, _RESULTS))
 
 
 def fit_options(config: Config, stored: StoredRun | None, *, accept_changes: bool) -> dict[str, Any]:
@@ -138,6 +144,7 @@ def check(config: Config, out: Path | None) -> None:
 
 def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
     """Read the data and build the model. A resume or a branch gets its weights later, from a checkpoint."""
+    config = replace(config, settings=with_precision_chosen(config.settings))
     settings = config.settings
     device = find_device(settings.device)
     branch: BranchRecord | None
@@ -149,6 +156,7 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
         job = _recipes.make_job(config.recipe, settings, resumed.facts if resumed else None, say)
         datasets = job.read(config.data)
         branch = resumed.branch if resumed else None
+    calibrating.require_fitting_settings(job)
 
     treadle.seed(settings.seed)
     is_pretrained = starts_pretrained(settings)
@@ -214,6 +222,7 @@ def _score_best_weights(
     with reading.fetched(folder, reading.weights()) as run:  # a rank on another machine needs the store
         weights = describe_weights(run)
     trainer.load(folder)  # the ranks of a sharded model must name the same place, and each has its own download
+    calibrating.calibrate(job, trainer, datasets["val"], folder)
     scores = final_scores.score(job, trainer, datasets[split])
     untrained = job.reporting.reported_scores(untrained_scores) if untrained_scores else {}
     trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])

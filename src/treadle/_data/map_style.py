@@ -25,6 +25,8 @@ from treadle._distributed.world import World
 from treadle.errors import DataError
 
 _SAMPLES_LOADED_TWICE = 4
+_REQUESTS_MADE_TOGETHER = 32
+"""Between two steps the code that makes one drops out of the CPU's caches, and it then takes several times as long."""
 
 
 class MapStyleState(TypedDict, total=False):
@@ -110,14 +112,16 @@ class MapStyleFeed:
         """Yield batches without end. The indices come in chunks: a whole epoch's, or a part of a very long epoch's."""
         order = self._order
         chunk: IndexChunk | None = None
+        chunk_numbers = range(0)
         batches: Iterator[Batch] | None = None
         sharding = BatchSharding()
         with closing(self):
             self._reader.require_restored()
             while True:
-                if chunk is None or not chunk.holds(epoch, batch_number):
+                if chunk is None or epoch != chunk.epoch or batch_number not in chunk_numbers:
                     previous_chunk = chunk
                     chunk = self._begin_chunk(epoch, batch_number)
+                    chunk_numbers = range(chunk.start, chunk.stop)
                     if not self._was_prefetched(chunk, previous_chunk):
                         batches = None
                 elif self._reader.needs_tracking():
@@ -366,6 +370,8 @@ def _tracked_roots(loader: DataLoader) -> dict[str, object]:
 def _requests(chunk: IndexChunk, start: int, sharding: BatchSharding) -> Iterator[BatchRequest]:
     """Yield a request for each batch of a chunk, from batch number `start` on."""
     last_of_epoch = chunk.stop - 1 if chunk.ends_epoch else None
-    for batch_number in range(start, chunk.stop):
-        indices = chunk.batches[batch_number - chunk.start]
-        yield BatchRequest(chunk.epoch, batch_number, batch_number == last_of_epoch, indices, sharding)
+    for first in range(start, chunk.stop, _REQUESTS_MADE_TOGETHER):
+        yield from [
+            BatchRequest(chunk.epoch, number, number == last_of_epoch, chunk.batches[number - chunk.start], sharding)
+            for number in range(first, min(first + _REQUESTS_MADE_TOGETHER, chunk.stop))
+        ]

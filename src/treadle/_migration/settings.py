@@ -6,6 +6,8 @@ from typing import Any
 _ADDED_TO_EVERY_RECIPE = {
     "validate_every": 1,
     "split_seed": None,
+    "folds": None,
+    "fold": None,
     "spelling": "exact",
     "copies": "ignore",
     "shared_groups": True,
@@ -25,6 +27,10 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "reader": "pillow",
         "framing": "centre",
         "aspect": None,
+        "calibrate": False,
+        "multilabel": False,
+        "label_separator": "auto",
+        "label_columns": None,
     },
     "segment": {
         **_ADDED_WITH_A_BACKBONE,
@@ -32,6 +38,10 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "group": "auto",
         "no_data": "predictions",
         "mask_values": "shown",
+        "per_pixel": False,
+        "polygons": None,
+        "class_field": "auto",
+        "outside": "auto",
     },
     "keypoints": {
         **_ADDED_WITH_A_BACKBONE,
@@ -53,7 +63,17 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "check_joints": False,
         "published_centres": False,
     },
-    "timeseries": {"time_unit": "plain", "time_zone": None, "start": None, "units": "text", "beyond_limit": None},
+    "timeseries": {
+        "time_unit": "plain",
+        "time_zone": None,
+        "start": None,
+        "units": "text",
+        "beyond_limit": None,
+        "join": (),
+        "dictionary": None,
+        "merge_codes": (),
+        "calibrate": False,
+    },
 }
 """A key has the same value in every recipe that has it, since a checkpoint does not name its recipe."""
 _EARLIER_DEFAULTS: dict[str, dict[str, object]] = {

@@ -13,11 +13,12 @@ from treadle import _nest, _seeding
 from treadle._data.batch import Batch, MicroBatch
 from treadle._data.feeds import Feed
 from treadle._data.map_style import MapStyleFeed
-from treadle._scoring.accumulator import BatchLosses, MetricAccumulator, MetricStates, Scores
+from treadle._scoring.accumulator import MetricAccumulator, MetricStates, Scores
 from treadle._scoring.default_forward import DefaultForward
 from treadle._scoring.hardest_samples import HardestSamples
 from treadle._scoring.output_probe import probe_output
 from treadle._scoring.prediction_seeds import PredictionSeeds
+from treadle._step.batch_losses import BatchLosses
 from treadle._step.strategy import Strategy
 from treadle._watchdog import heartbeat
 from treadle.errors import DataError
@@ -76,6 +77,10 @@ class Evaluator:
         self._objective = strategy.objective
         self._world = strategy.world
         self._metrics = metrics
+
+    def with_metrics(self, metrics: Mapping[str, object]) -> "Evaluator":
+        """Return an evaluator of the same model, with other metrics."""
+        return Evaluator(self._strategy, metrics, self.seed, self.micro_batch, scores_training=self.scores_training)
 
     def new_accumulator(self, feed: Feed | None = None, *, training: bool = False) -> MetricAccumulator:
         """Return an accumulator with empty copies of the metrics.

@@ -19,7 +19,9 @@ from treadle.vision.drawing import Colour, contact_sheet, shortened_name
 
 from . import network, pictures
 from .dataset import Crop, Crops
+from .explainer import HandposeExplainer
 from .facts import HandposeFacts
+from .folds import HandposeFolds
 from .frame import Camera, Frame
 from .listing import list_frames, list_frames_to_predict
 from .objective import UVD_AND_XYZ, objective, predict_joints
@@ -30,10 +32,11 @@ from .settings import HandposeSettings
 _NUM_PREVIEWS = 5
 
 
-class Handpose(ImageRecipe[HandposeSettings, Frame]):
+class Handpose(ImageRecipe[HandposeSettings, Frame], HandposeFolds):
     """Crops a cube around the hand in each frame, and finds the joints in it with TriHorn-Net."""
 
     Settings = HandposeSettings
+    Explainer = HandposeExplainer
     HEADLINE = ("error_mm", "success/20mm", "success/40mm")
     SAMPLES = "Frames"
 

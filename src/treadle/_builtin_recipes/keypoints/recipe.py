@@ -24,8 +24,10 @@ from treadle.vision.warp import crop_size
 from . import joints, pictures, prediction
 from .dataset import FILL_GREY, Crop, Crops, Truth, image_number
 from .deeplabcut import refuse_tables_without_csv
+from .explainer import KeypointsExplainer
 from .facts import KeypointsFacts
 from .figure import Figure, box_around
+from .folds import KeypointsFolds
 from .listing import list_figures, reorder_joints
 from .network import PoseNetwork
 from .objective import Objective
@@ -42,10 +44,11 @@ _ImageSizes = Mapping[Path, tuple[int, int]]
 """The width and height of each image that can be read."""
 
 
-class Keypoints(ImageRecipe[KeypointsSettings, Figure]):
+class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
     """A sample is a figure: one person or animal, cropped by its box."""
 
     Settings = KeypointsSettings
+    Explainer = KeypointsExplainer
     HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 

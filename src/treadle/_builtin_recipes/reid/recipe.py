@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import JsonValue
 from torch import Tensor, nn
 
 from treadle.callbacks import Callback
 from treadle.errors import DataError, SettingError
-from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures, Tuning
 from treadle.recipes.files import images_to_predict, natural_order
 from treadle.recipes.outputs import evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
@@ -23,7 +24,9 @@ from treadle.vision.warp import crop_size
 
 from . import ranking
 from .dataset import IDENTITY, Sightings
+from .explainer import ReidExplainer
 from .facts import ReidFacts
+from .folds import ReidFolds
 from .listing import list_sightings
 from .matches import MAX_DRAWN_MATCHES, best_matches, draw_matches
 from .network import Embedder, Objective, TransformerEmbedder
@@ -31,19 +34,21 @@ from .outputs import MatchWriter
 from .sampler import IdentityBatches
 from .settings import ReidSettings
 from .sighting import QUERY, Sighting
+from .thresholds import Thresholds, choose_thresholds, export_metadata
 
 _PREVIEW_QUERIES = 6
 _PREVIEW_GALLERY_SIZE = 40
 _PREVIEW_IMAGES_PER_IDENTITY = 5
 
 
-class Reid(ImageRecipe[ReidSettings, Sighting]):
+class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
     """Learns embeddings by which images of one identity find each other. A sample's `group` is its identity.
 
     `ImageRecipe` checks, splits and caches the files, and calls these methods.
     """
 
     Settings = ReidSettings
+    Explainer = ReidExplainer
     facts: ReidFacts
     HEADLINE = ranking.METRIC_NAMES
     GROUPS = "identities"
@@ -180,6 +185,8 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
         explanation = "Samples are the queries that have a match to find."
         if self.settings.rerank:
             explanation += " They are re-ranked."
+        if thresholds := self.thresholds():
+            explanation += f" {thresholds.describe()}"
         return explanation
 
     def callbacks(self, val: Sightings, make_loader: MakeLoader) -> list[Callback]:
@@ -206,6 +213,15 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
 
     # Export and prediction
 
+    def tune(self, val: Sightings, predictions: Tensor) -> JsonValue:
+        """Choose the thresholds for "unknown" on the held-out identities."""
+        thresholds = choose_thresholds(predictions, val.tags)
+        return thresholds.model_dump() if thresholds else None
+
+    def thresholds(self) -> Thresholds | None:
+        """Return the thresholds of the weights in use, if the run has stored any."""
+        return Thresholds.parse(self.tuned)
+
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]
         objective = Objective(self.settings)
@@ -213,7 +229,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting]):
             lambda model, images: objective.embed(model, [images]),
             size=(width, height),
             outputs={"embeddings": "(batch, features), of length 1. The product of two is their similarity."},
-            metadata={},
+            metadata=export_metadata(self.thresholds(), self.settings.threshold),
             preprocessing={
                 "steps": "Turn the image upright by its EXIF, and resize all of it to size (width, height).",
                 "size": [width, height],

@@ -8,13 +8,23 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, cross_entropy, interpolate
 
 from treadle.errors import SettingError
-from treadle.vision.networks import ClosedForm, MapNetwork, SkipDecoder, fit_classifier, make_backbone, timm_model
+from treadle.vision import ImageNetwork
+from treadle.vision.networks import (
+    ClosedForm,
+    MapNetwork,
+    Normalize,
+    SkipDecoder,
+    fit_classifier,
+    make_backbone,
+    timm_model,
+)
 
 from .settings import SegmentSettings
 
 _LIGHT_DECODER_STRIDE = 4
 _PATCH_STRIDE = 16
 _PATCHES_PER_CROP = 100
+_GOLDEN_RATIO = 1.618034
 _MAX_CROPS_TO_FIT = 300
 _PROBE_GAIN = 0.05
 """Adam moves each of the probe's many weights alike. This keeps a step from undoing the closed-form fit."""
@@ -58,9 +68,11 @@ class Segmenter(MapNetwork):
             images, classes = batch
             tokens = model.backbone(model.normalize(images))[-1]
             is_class = classes[:, None] == torch.arange(probe.out_channels, device=classes.device)[:, None, None]
-            shares = avg_pool2d(is_class.float(), _PATCH_STRIDE)
-            step = tokens.shape[2] * tokens.shape[3] // _PATCHES_PER_CROP + 1 | 1  # odd, so that the columns vary
-            return tokens.flatten(2).mT[:, ::step], shares.flatten(2).mT[:, ::step]
+            shares = avg_pool2d(is_class.float(), _PATCH_STRIDE).flatten(2).mT  # (crops, patches, classes)
+            scattered = torch.arange(shares.shape[1], device=shares.device) * _GOLDEN_RATIO % 1
+            priorities = (shares.sum(2) > 0) + scattered  # the labelled patches first
+            chosen = priorities.topk(min(_PATCHES_PER_CROP, shares.shape[1])).indices[..., None]
+            return tokens.flatten(2).mT.take_along_dim(chosen, 1), shares.take_along_dim(chosen, 1)
 
         def fit(tokens: Tensor, shares: Tensor) -> None:
             labelled = shares.sum(2)
@@ -70,6 +82,36 @@ class Segmenter(MapNetwork):
                 )
 
         return ClosedForm(features, fit, _MAX_CROPS_TO_FIT)
+
+
+class PixelClassifier(ImageNetwork):
+    """A perceptron on each pixel's bands. Of tiny samples, a network that saw more would learn the surroundings.
+
+    Args:
+        num_classes: The output channels.
+        bands: The input channels.
+        width: The channels of its two hidden layers.
+    """
+
+    def __init__(self, num_classes: int, bands: int, width: int) -> None:
+        super().__init__()
+        self.normalize = Normalize.for_model("small", bands)
+        self.layers = nn.Sequential(
+            nn.Conv2d(bands, width, 1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 1),
+            nn.ReLU(),
+            nn.Conv2d(width, num_classes, 1),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(self.normalize(images)).contiguous()
+
+    def head(self) -> nn.Module:
+        return self
+
+    def bare(self) -> nn.Module:
+        return self
 
 
 class _ProbeAndDecoder(nn.Module):

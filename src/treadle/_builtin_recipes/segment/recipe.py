@@ -20,16 +20,19 @@ from treadle.recipes.outputs import brief_list, score_table
 from treadle.vision import ImageRecipe, Sample, drawing, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
+from treadle.vision.maps import check_same_place
 from treadle.vision.networks import MapNetwork
 
-from . import pictures, windows
+from . import drawn_labels, pictures, windows
 from . import unlabelled as prediction
 from .class_names import class_named, name_classes
 from .dataset import Crops, PairReader, Wholes
+from .explainer import SegmentExplainer
 from .facts import SegmentFacts
+from .folds import SegmentFolds
 from .listing import is_isprs, list_pairs
 from .masks import IGNORED, Legend
-from .network import Segmenter
+from .network import PixelClassifier, Segmenter
 from .objective import Objective
 from .outputs import MaskWriter
 from .pair import Pair
@@ -43,10 +46,11 @@ _MIN_THICKNESS = 32
 _MAX_SCALE = 4
 
 
-class Segment(ImageRecipe[SegmentSettings, Pair]):
+class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
     """Trains on random crops, and scores and predicts whole images through overlapping windows."""
 
     Settings = SegmentSettings
+    Explainer = SegmentExplainer
     HEADLINE = ("miou", "f1", "accuracy")
 
     facts: SegmentFacts
@@ -58,22 +62,26 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         """Learn the classes, the images' bands, and the scale at which the model sees the images."""
         settings = self.settings
         train = [pair for pair in listed if pair.split in (None, "train")]
-        survey = Survey(listed, settings)
         is_benchmark = is_isprs(listed, settings)
-        self.facts |= cast(SegmentFacts, name_classes(survey, settings, Path(data), self.say, is_isprs=is_benchmark))
-        if survey.lossy_mask:
-            self.add_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
-        if share := survey.no_data_share:
-            self.add_finding(f"{share:.1%} of the pixels have no data or are transparent, and are ignored.")
+        if listed[0].drawn:
+            thickness = drawn_labels.learn(self, listed, train)
+        else:
+            thickness = self._learn_from_masks(listed, train, data, is_benchmark=is_benchmark)
         self.facts.update(learn_bands([pair.image for pair in train]))
         self.facts["scale"] = settings.scale or 1.0
-        if not (settings.scale or settings.max_side or is_benchmark):
-            self._choose_scale(train, survey)
+        has_tiny_samples = self.facts.get("is_sparse", False) and drawn_labels.least_scale(thickness, 1) > 0
+        if settings.per_pixel or (settings.per_pixel is None and has_tiny_samples and self.facts["bands"] > 3):
+            self.facts["per_pixel"] = True
+            self.say("Each pixel is classified by its own bands. per_pixel=false lets a model see its surroundings.")
+        elif not (settings.scale or settings.max_side or is_benchmark):
+            self._choose_scale(train, thickness)
 
     def open_image(self, sample: Sample) -> np.ndarray:
         """Return a sample's image. Its mask, if it has one, is read too, so that a bad mask is reported."""
         if isinstance(sample, Pair):
             image, _ = self._files().image_and_classes(sample)
+            if self.settings.check_place and not sample.drawn:
+                check_same_place(sample.image, sample.mask)
             return image
         return self._files().image(sample.image)
 
@@ -84,6 +92,8 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         """Cut a strip off the right of the only training image for each split that the data lacks."""
         lone = next(pair for pair in samples if pair.split in (None, "train"))
         held_out = [pair for pair in samples if pair is not lone]
+        if "labels" in self.facts:
+            return [*drawn_labels.split_lone_image(self, lone, shares), *held_out]
         right = 1.0
         for split, share in shares.items():
             left = right * (1 - share)
@@ -109,9 +119,15 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         return f"{len(self.facts['classes'])} classes ({brief_list(self.facts['classes'])}){bands}"
 
     def make_dataset(self, samples: Sequence[Pair], *, augment: bool) -> Crops | Wholes:
+        files = self._files()
+        if samples and samples[0].drawn:
+            samples = drawn_labels.samples_of(self, samples, files, is_training=augment)
         if augment:
-            return Crops(samples, self._files(), self.facts["shares"], self.settings)
-        return Wholes(samples, self._files())
+            settings = self.settings
+            if self.facts.get("per_pixel"):  # a pixel's values are all that tells its class
+                settings = settings.model_copy(update={"colour": 0.0, "zoom": 1.0})
+            return Crops(samples, files, self.facts["shares"], settings)
+        return Wholes(samples, files)
 
     def loader_options(self, dataset: object, usual: dict[str, Any]) -> dict[str, Any]:
         if usual["shuffle"]:
@@ -123,7 +139,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         indices = {name: index for index, name in enumerate(self.facts["classes"])} | {"(ignored)": IGNORED}
         rows: dict[str, dict[str, float]] = {name: {} for name in indices}
         for split, pairs in splits.items():
-            counts = self._count_pixels(pairs)
+            counts = self._count_pixels(drawn_labels.without_trained_ground(self, pairs))
             shares = counts / counts.sum()
             for name, index in indices.items():
                 rows[name][split] = float(shares[index])
@@ -138,6 +154,8 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
         return pictures.class_colours(self.facts)
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
+        if self.facts.get("per_pixel"):
+            return PixelClassifier(len(self.facts["classes"]), self.facts["bands"], self.settings.width)
         return Segmenter(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
@@ -185,7 +203,20 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
     def prediction_writer(self, out: Path) -> MaskWriter:
         return MaskWriter(self, out)
 
-    def _choose_scale(self, train: Sequence[Pair], survey: Survey) -> None:
+    def _learn_from_masks(
+        self, listed: Sequence[Pair], train: Sequence[Pair], data: str, *, is_benchmark: bool
+    ) -> float:
+        """Learn the classes, and return how many pixels thick they are."""
+        settings = self.settings
+        survey = Survey(listed, settings)
+        self.facts |= cast(SegmentFacts, name_classes(survey, settings, Path(data), self.say, is_isprs=is_benchmark))
+        if survey.lossy_mask:
+            self.add_finding("Masks were saved as JPEG, or in another lossy format, so their edges are not exact.")
+        if share := survey.no_data_share:
+            self.add_finding(f"{share:.1%} of the pixels have no data or are transparent, and are ignored.")
+        return survey.thickness(Legend.from_facts(self.facts), {pair.mask for pair in train})
+
+    def _choose_scale(self, train: Sequence[Pair], thickness: float) -> None:
         """Set the scale as small as keeps thin classes visible and lets a crop fit into a typical image.
 
         Of a smaller image the model sees more at once, and sooner.
@@ -196,9 +227,10 @@ class Segment(ImageRecipe[SegmentSettings, Pair]):
             if isinstance(size, tuple)
         ]
         scale_to_fit_crop = self.settings.image_size / statistics.median(map(min, sizes)) if sizes else 1
-        thickness = survey.thickness(Legend.from_facts(self.facts), {pair.mask for pair in train})
         scale_to_keep_thin = min(_MIN_THICKNESS / thickness, 1)
         scale = min(max(scale_to_keep_thin, scale_to_fit_crop), _MAX_SCALE)
+        if self.facts.get("is_sparse") and sizes:
+            scale = max(scale, drawn_labels.least_scale(thickness, max(map(math.prod, sizes))))
         if not 0.8 < scale < 1.25:
             self.facts["scale"] = float(f"{scale:.2g}")
             self.say(f"Images are resized by {self.facts['scale']} for the model; scale=1 would keep their size.")

@@ -9,6 +9,7 @@ from treadle.recipes import inherited, setting
 from treadle.vision import Count, Effort, MapSettings, TableSettings
 
 from . import codes
+from .polygon_settings import POLYGON_SETTINGS_FOR_SCORING, PolygonSettings
 
 Decoder = Literal[
     "light", "unet", "unetplusplus", "fpn", "deeplabv3", "deeplabv3plus", "linknet", "manet", "segformer", "upernet"
@@ -19,7 +20,7 @@ _FROZEN = {"freeze": 1.0, "image_size": 224, "window": 512, "width": 48, "lr": 5
 _FINE_TUNED = _FROZEN | {"freeze": 0.75, "backbone_lr_factor": 0.02, "width": 64, "flip_test": True}
 
 
-class SegmentSettings(MapSettings):
+class SegmentSettings(PolygonSettings, MapSettings):
     """The settings of semantic segmentation."""
 
     FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
@@ -31,10 +32,11 @@ class SegmentSettings(MapSettings):
         "no_data",
         "group",
         "tables",
+        *POLYGON_SETTINGS_FOR_SCORING,
     }
     FOR_CONVOLUTIONS: ClassVar[Mapping[str, tuple[object, ...]]] = {"freeze_bn": (), "decoder": ("light",)}
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
-        "quick": Effort(_FROZEN, total_views=300, views=(1, 8), total_samples=600, epochs=(1, 100)),
+        "quick": Effort(_FROZEN, total_views=300, views=(1, 8), total_samples=300, epochs=(1, 100)),
         "balanced": Effort(_FROZEN, total_views=1000, views=(1, 32), total_samples=3000, epochs=(3, 200)),
         "best": Effort(_FINE_TUNED, total_views=4000, views=(4, 64), total_samples=12000, epochs=(10, 400)),
     }
@@ -73,6 +75,11 @@ class SegmentSettings(MapSettings):
     )
 
     decoder: Decoder = setting("light", "What turns features into classes.", "fixed")
+    per_pixel: bool | None = setting(
+        None,
+        "Classify each pixel by its own bands, with no backbone; by default for tiny samples of many bands.",
+        "fixed",
+    )
     scale: float | None = setting(
         None, "Resize every image by this; by default as the masks allow.", "fixed", gt=0, le=8
     )

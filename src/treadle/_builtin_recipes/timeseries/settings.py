@@ -5,18 +5,19 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from treadle.recipes import Settings, inherited, setting
+from treadle.recipes import DecisionSettings, Settings, inherited, setting
 
 from .durations import parse_duration
 
 Names = tuple[str, ...]
 
 
-class TimeseriesSettings(Settings):
+class TimeseriesSettings(DecisionSettings, Settings):
     """Which columns hold what, how their cells are read, what is predicted, and by which network."""
 
     FOR_SCORING: ClassVar[frozenset[str]] = Settings.FOR_SCORING | {
         "labels",
+        "dictionary",
         "decimal",
         "date_order",
         "time_unit",
@@ -25,7 +26,7 @@ class TimeseriesSettings(Settings):
         "units",
         "beyond_limit",
     }
-    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels",)
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels", "dictionary")
 
     epochs: int = inherited(Settings, "epochs", 20)
     batch_size: int = inherited(Settings, "batch_size", 64)
@@ -42,6 +43,9 @@ class TimeseriesSettings(Settings):
     value: str | None = setting(None, "In a long table, the column of values.", "fixed")
     label: Names | None = setting(None, "The column to predict; for regression, there may be several.", "fixed")
     labels: str | None = setting(None, "A file with the labels, if it does not lie with the observations.")
+    join: Names = setting((), "Keys that join tables without the subject, if their names do not tell.", "fixed")
+    dictionary: Names | None = setting(None, "The files that name a long table's codes, if they are not found.")
+    merge_codes: Names = setting((), "Names in the dictionary whose several codes are one variable.", "fixed")
     group: str | None = setting(None, "A column whose subjects stay in one split, such as a hospital.", "fixed")
     inputs: Names | None = setting(None, "The only variables to use; or, as +NAME, one besides the usual.", "fixed")
     exclude: Names = setting((), "Variables not to use.", "fixed")
@@ -67,7 +71,9 @@ class TimeseriesSettings(Settings):
     )
     cutoff: float | str | None = setting(None, "Hide what was observed after this time, such as 24h or 30d.", "fixed")
     task: Literal["classify", "regress"] | None = setting(None, "By default, as the labels suggest.", "fixed")
-    positive: Names | None = setting(None, "Labels that count as 1, where all others count as 0.", "fixed")
+    positive: Names | None = setting(  # type: ignore[assignment]
+        None, "Labels that count as 1, where all others count as 0.", "fixed"
+    )
     event_time: str | None = setting(None, "A column: when the label happened, or following ended.", "fixed")
     horizon: float | str | None = setting(
         None, "Predict whether the positive label happens by this time, such as 5y.", "fixed"

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from treadle._distributed.devices import find_device
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.data_reader import CustomSplitsReader, DataReader
+from treadle._recipes.core.decisions.mixin import as_classifier
+from treadle._recipes.core.decisions.writer import ClassWriter
 from treadle._recipes.core.default_splits import DefaultSplitsReader
 from treadle._recipes.core.default_writer import NamedDataset, OutputWriter, with_sample_names
 from treadle._recipes.core.export_spec import ExportSpec
@@ -23,7 +24,6 @@ from treadle._recipes.core.mixins import (
     Reporting,
     mixin_or_default,
 )
-from treadle._recipes.core.precision import fastest_precision
 from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.writer import PredictionWriter
@@ -47,8 +47,6 @@ class Job:
         self.name = recipe_class.__name__
         if missing := sorted(recipe_class.__abstractmethods__):
             raise SettingError(f"The recipe {self.name} lacks the method(s) {', '.join(missing)}.")
-        if settings.precision == "auto":
-            settings = settings.model_copy(update={"precision": fastest_precision(find_device(settings.device))})
         self.settings = settings
         self.is_run_data = True
         """Whether the data that was last read is that of the run."""
@@ -86,12 +84,15 @@ class Job:
             return self._with_settings_fitted(self._reader.read_for_branch(Path(data)))
 
     def _with_settings_fitted(self, datasets: Mapping[str, SizedDataset]) -> dict[str, SizedDataset]:
-        """Settle the settings that depend on the size of the training set, and give that set its fixed views."""
+        """Settle the settings that depend on the data, and give the training set its fixed views."""
         train = datasets["train"]
+        if self.settings.monitor == "auto":
+            self.settings = self.settings.model_copy(update={"monitor": self.headline()[0]})
         if isinstance(self.settings, ImageSettings):
-            self.settings = self.recipe.settings = self.settings.fitted_to(len(train))
+            self.settings = self.settings.fitted_to(len(train))
             if isinstance(train, SampleDataset) and isinstance(self.settings.views, int):
                 train.fix_views(self.settings.views, self.settings.seed)
+        self.recipe.settings = self.settings
         return dict(datasets)
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
@@ -138,7 +139,9 @@ class Job:
     def export_spec(self) -> ExportSpec:
         if isinstance(self.recipe, Exporting):
             return self.recipe.export_spec()
-        return self._reader.default_export_spec()
+        spec = self._reader.default_export_spec()
+        classifier = as_classifier(self.recipe)
+        return classifier.with_decisions(spec) if classifier else spec
 
     def unlabelled(self, inputs: Sequence[str]) -> tuple[NamedDataset, Forward]:
         """Return the data set of new files, and the function that predicts a batch of it."""
@@ -149,4 +152,5 @@ class Job:
 
     def prediction_writer(self, out: Path) -> PredictionWriter:
         writer = self._predicting.prediction_writer(out)
-        return writer or OutputWriter(self.recipe, out, self.unlabelled, self.facts.get("place"))
+        default_class = ClassWriter if as_classifier(self.recipe) else OutputWriter
+        return writer or default_class(self.recipe, out, self.unlabelled, self.facts.get("place"))

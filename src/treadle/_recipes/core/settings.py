@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from treadle._formats.tables import codec_name
+from treadle._run.folds import MAX_FOLDS
 from treadle.errors import SettingError
 
 OnResume = Literal["fixed", "on request", "free"]
 
 _LIMITS = ("ge", "gt", "le", "lt")
-_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views")
+_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views", "monitor")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
@@ -97,7 +98,9 @@ class Settings(BaseModel):
     )
     skip_nonfinite: int = setting(0, "Skip up to this many steps whose loss or gradient is not finite.", "free", ge=0)
 
-    monitor: str = setting("loss", "The validation score that picks the best weights.", "fixed")
+    monitor: str = setting(
+        "loss", "The validation score that picks the best weights; auto is the first reported.", "fixed"
+    )
     patience: int | None = setting(
         None, "Early stopping: stop after this many validations without a better score.", ge=1
     )
@@ -109,6 +112,8 @@ class Settings(BaseModel):
     val_share: float = setting(0.1, "The share held out, if the data has no validation split.", "fixed", gt=0, lt=1)
     seed: int = setting(0, "Decides the split, the initial weights, the order and the augmentation.", "fixed", ge=0)
     split_seed: int | None = setting(None, "Decides the split in place of seed.", "fixed", ge=0)
+    folds: int | None = setting(None, "Cross-validation: train this many folds.", "fixed", ge=2, le=MAX_FOLDS)
+    fold: int | None = setting(None, "Train only this one of the folds, as an ordinary run.", "fixed", ge=1)
     copies: Literal["near", "exact", "ignore"] = setting(
         "near", "Which copies of a sample are kept out of other splits: near ones too, exact ones, or none.", "fixed"
     )
@@ -131,7 +136,7 @@ class Settings(BaseModel):
     )
     halve_on_oom: bool = setting(False, "Halve the micro-batch and go on when the GPU runs out of memory.", "free")
     workers: int | None = setting(
-        None, "DataLoader workers; by default none on a CPU, up to 8 for a GPU.", "free", ge=0
+        None, "DataLoader workers; by default none on a CPU, and for a GPU the spare cores, up to 14.", "free", ge=0
     )
     checkpoint_every: int | str | None = setting(
         "30s", "How often to save: in steps (200), epochs (2epochs) or time (5min); or none.", "free"
@@ -168,6 +173,12 @@ class Settings(BaseModel):
         for key in ("max_time", "pin_every"):
             if self.checkpoint_every is None and getattr(self, key) is not None:
                 raise ValueError(f"checkpoint_every=none saves no checkpoints, so it needs {key}=none")
+        return self
+
+    @model_validator(mode="after")
+    def _fold_is_one_of_the_folds(self) -> Self:
+        if self.fold and self.fold > (self.folds or 0):
+            raise ValueError(f"fold={self.fold} needs folds={max(self.fold, 2)} or more")
         return self
 
     @classmethod
