@@ -96,6 +96,7 @@ def slim(
     require_local(out or run, "A slimmed run's --out")
     run = fetch(run, reading.weights())
     source = StoredRun.open(run)
+    refuse_cross_validation(run, "slim")
     plan: SlimPlan | StudentPlan
     if into is None:
         config, freeze_statistics = slim_config.for_pruning(source, overrides)
