@@ -33,6 +33,7 @@ from treadle._builtin_recipes.timeseries.table import header_of
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.manifest import encode_manifest
 from treadle._cli.arguments import open_to_resume, open_to_use
+from treadle._commands.slim_config import for_pruning
 from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
 from treadle._engine.callback_state import CallbackState
@@ -161,7 +162,7 @@ def test_stored_settings_name_no_other_place_or_service(run, refused, outside):
     run("predict", "run", photo("a.jpg", (0, 0, 0)))
     assert treadle.load("run").predict("a.jpg")
     with pytest.warns(TreadleWarning, match="names cache_dir=outside mlflow=theirs wandb=theirs"):
-        configs = open_to_resume(Path("run"), []).config, StoredRun.open(Path("run")).for_slimming({})[0]
+        configs = open_to_resume(Path("run"), []).config, for_pruning(StoredRun.open(Path("run")), {})[0]
     assert {getattr(config.settings, key) for config in configs for key in ELSEWHERE} == {None}
     edit("run/run.json", lambda record: record["info"]["settings"].update(init_from="outside"))
     shutil.rmtree("run/checkpoints")

@@ -19,7 +19,7 @@ from treadle._run.files import read_optional_json, require_local
 from treadle._run.folds import fold_folders, num_folds_of, refuse_cross_validation
 from treadle._run.metadata import failed_before_first_update, not_a_run_error, read_metadata
 from treadle._run.resume_policy import Difference, refuse_changes
-from treadle._slim.plan import SlimPlan
+from treadle._slim.plan import SlimPlan, StudentPlan, read_plan
 from treadle._urls import url_of
 from treadle.errors import RunError, SettingError
 
@@ -30,22 +30,6 @@ ANY_MACHINE = {"device": "auto", "devices": 1, "workers": None}
 """Overrides for the stored settings that belong to the machine that trained the run."""
 
 _INFO_TYPES = {"recipe": str, "data": str, "settings": dict, "facts": dict}
-_SLIMMING_DEFAULTS = {
-    "freeze": 0,
-    "freeze_bn": False,
-    "freeze_epochs": None,
-    "views": None,
-    "patience": None,
-    "validate_every": 1,
-    "profile": False,
-    "from_checkpoint": None,
-    "max_time": None,
-    "pin_every": None,
-    "invariant": False,
-    **ANY_MACHINE,
-}
-_FREE_FOR_SLIMMING = {"data", "batch_size", "optimizer", "monitor", "steps_per_epoch"}
-"""A resume may not change these, but a slimmed run is a new one."""
 _FREE_FOR_BRANCHES = {"batch_size", "steps_per_epoch", "seed", "split_seed", "monitor", "shared_groups"}
 """A resume may not change these, but a branch may."""
 
@@ -71,7 +55,7 @@ class StoredRun:
     """Whether it has a checkpoint to go on from, so that it needs no initial weights."""
     has_ended: bool
     """Whether it has run its length, or was stopped early."""
-    slim: SlimPlan | None
+    slim: SlimPlan | StudentPlan | None
     branch: BranchRecord | None
     num_folds: int
     """Of a cross-validation, whose models are those of the runs within its folder. It is 0 for any other run."""
@@ -96,7 +80,7 @@ class StoredRun:
         if num_folds := num_folds_of(metadata):
             is_under_way = any(any(path.glob("checkpoints/step-*")) for path in fold_folders(folder, num_folds))
         try:
-            slim = SlimPlan(**info["slim"]) if "slim" in info else None
+            slim = read_plan(info["slim"]) if "slim" in info else None
         except TypeError:
             raise RunError(f"{path}: its entry 'slim' was not written by Treadle.") from None
         try:
@@ -138,27 +122,6 @@ class StoredRun:
         require_local(data, "The data")
         config = Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
         return config.keeping_choices_of(self.config) if trains else config
-
-    def for_slimming(self, overrides: Mapping[str, Any]) -> tuple[Config, bool]:
-        """Return the config of a run that is slimmed from this one, and whether it freezes BatchNorm's statistics."""
-        refuse_cross_validation(self.folder, "slim")
-        settings = self.config.settings
-        stored = settings.model_dump()
-        defaults: dict[str, object] = {key: value for key, value in _SLIMMING_DEFAULTS.items() if key in stored}
-        if not self.slim:  # a slimmed run has the settings for fine-tuning already
-            defaults["epochs"] = (settings.epochs + 2) // 3
-            defaults["lr"] = float(f"{settings.lr / 10:.6g}")
-            defaults["schedule"] = "cosine"
-            defaults["warmup"] = 0.1
-            defaults["warmup_epochs"] = None
-        config = self.overridden({**defaults, **overrides})
-        require_slimmable(config.settings)
-        for key in overrides.keys() - _FREE_FOR_SLIMMING:
-            if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != stored[key]:
-                raise SettingError(f"{key} belongs to the model or the data of {self.folder}, and cannot be changed.")
-        if self.slim:
-            return config, self.slim.freeze_statistics
-        return config, bool(stored.get("freeze_bn") or stored.get("freeze"))
 
     def keeping_disk_cache_off(self, config: Config) -> Config:
         """Return `config` without a disk cache, if the run avoided the default cache and `config` names no other."""
