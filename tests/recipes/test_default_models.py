@@ -39,7 +39,9 @@ def train(recipe, *settings, out="run"):
         WRITE[recipe]()
         torch.manual_seed(0)
         save_file(timm.create_model("test_vit", num_classes=0).state_dict(), "vit.safetensors")
-    given = ["model=test_vit", "init_from=vit.safetensors", "image_size=32", "batch_size=8"]
+    given = ["model=test_vit", "init_from=vit.safetensors", "batch_size=8"]
+    if not any(setting.startswith("image_size=") for setting in settings):
+        given.append("image_size=32")
     return ["train", recipe, "data", "--out", out, *given, *settings]
 
 
@@ -107,14 +109,16 @@ def test_the_head_starts_fitted_and_no_view_is_computed_twice(run, monkeypatch):
 def test_a_run_keeps_the_precision_and_the_length_that_it_began_with(run, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False})
     assert precision.fastest_precision(torch.device("cpu")) == "fp32"
-    run(*train("classify", "effort=quick"))
+    run(*train("classify", "effort=quick", "image_size=48"))
     began_with = stored_settings()
     assert began_with["precision"] == "fp32"
     assert all(isinstance(began_with[key], int) for key in ("epochs", "views", "validate_every"))
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     assert precision.fastest_precision(torch.device("cpu")) == "bf16"
-    run(*train("classify", "effort=quick", f"epochs={began_with['epochs'] + 1}", "extend=stretch"))
+    run(*train("classify", "effort=quick", "image_size=48", f"epochs={began_with['epochs'] + 1}", "extend=stretch"))
     assert stored_settings() == began_with | {"epochs": began_with["epochs"] + 1}
+    run(*train("classify", "epochs=1", out="narrow"))
+    assert stored_settings("narrow")["precision"] == "fp32"
 
 
 @pytest.mark.slow
@@ -162,7 +166,7 @@ def die_at_the_second_epoch(*arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "freeze"), [("classify", 0.5), ("segment", 1), ("keypoints", 0.5), ("reid", 1)])
 def test_a_killed_run_ends_on_the_same_bytes_with_the_cache_or_without(run, recipe, freeze):
-    settings = ("epochs=3", "views=2", "checkpoint_every=2", f"freeze={freeze}")
+    settings = ("epochs=3", "views=2", "checkpoint_every=2", "precision=bf16", f"freeze={freeze}")
     run(*train(recipe, *settings, out="whole"))
     on_disk = train(recipe, *settings, "feature_cache_mb=0", "cache_dir=.cache")
     assert processes.call(die_at_the_second_epoch, *on_disk) == -signal.SIGKILL

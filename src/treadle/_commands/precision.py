@@ -5,14 +5,27 @@ from typing import Literal
 import torch
 
 from treadle._distributed.devices import find_device
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.job import Job
+from treadle._recipes.image.settings import ImageSettings
+
+_MAX_WIDTH_FOR_FP32 = 32
+"""On a CPU, torch 2.14 gives a wrong bf16 gradient for a strided convolution over a map that is one pixel wide.
+
+Images this narrow shrink to such maps, and gain little from bf16.
+"""
 
 
-def with_precision_chosen(settings: Settings) -> Settings:
-    """Return the settings with this machine's choice in the place of `precision=auto`."""
+def precision_of(job: Job) -> str:
+    """Return the job's precision, with this machine's choice in the place of `auto`. The job must have its facts."""
+    settings = job.settings
     if settings.precision != "auto":
-        return settings
-    return settings.model_copy(update={"precision": fastest_precision(find_device(settings.device))})
+        return settings.precision
+    device = find_device(settings.device)
+    if device.type == "cpu" and isinstance(settings, ImageSettings):
+        width, _ = job.facts.get("size", (settings.image_size, settings.image_size))
+        if width <= _MAX_WIDTH_FOR_FP32:
+            return "fp32"
+    return fastest_precision(device)
 
 
 def fastest_precision(device: torch.device) -> Literal["bf16", "fp32"]:

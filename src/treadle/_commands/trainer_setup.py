@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from treadle._commands.config import Config
 from treadle._commands.partial_loading import with_few_batches
-from treadle._commands.precision import with_precision_chosen
+from treadle._commands.precision import precision_of
 from treadle._commands.stored import to_store
 from treadle._distributed.devices import find_device
 from treadle._recipes.core.job import Job
@@ -18,7 +18,7 @@ from treadle._recipes.core.training import make_schedules
 _MAX_DEFAULT_WORKERS = 14
 _CORES_FOR_TRAINING = 2
 # These settings are arguments of the Trainer, under the same names.
-_SCORING_SETTINGS = {"seed", "device", "precision", "deterministic", "micro_batch"}
+_SCORING_SETTINGS = {"seed", "device", "deterministic", "micro_batch"}
 _TRAINING_SETTINGS = {
     "parallel",
     "invariant",
@@ -57,7 +57,7 @@ def make_validation_loader(job: Job, dataset: Any) -> DataLoader:
 
 def scoring_arguments(job: Job) -> dict[str, Any]:
     """Return the arguments of a Trainer that only evaluates or predicts."""
-    return job.scoring() | with_precision_chosen(job.settings).model_dump(include=_SCORING_SETTINGS)
+    return job.scoring() | job.settings.model_dump(include=_SCORING_SETTINGS) | {"precision": precision_of(job)}
 
 
 def training_arguments(job: Job, config: Config) -> dict[str, Any]:

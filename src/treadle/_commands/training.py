@@ -22,7 +22,7 @@ from treadle._commands.console import say
 from treadle._commands.final_scores import SCORES_FILE, Scores
 from treadle._commands.frozen_features import cache_frozen_features
 from treadle._commands.hardest_examples import save_hardest_examples
-from treadle._commands.precision import with_precision_chosen
+from treadle._commands.precision import precision_of
 from treadle._commands.stored import BranchRecord, StoredRun
 from treadle._commands.time_estimate import describe_plan
 from treadle._commands.trainer_setup import (
@@ -153,7 +153,6 @@ def check(config: Config, out: Path | None) -> None:
 
 def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
     """Read the data and build the model. A resume or a branch gets its weights later, from a checkpoint."""
-    config = replace(config, settings=with_precision_chosen(config.settings))
     settings = config.settings
     device = find_device(settings.device)
     branch: BranchRecord | None
@@ -166,6 +165,7 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
         datasets = job.read(config.data)
         branch = resumed.branch if resumed else None
     calibrating.require_fitting_settings(job)
+    job.settings = job.settings.model_copy(update={"precision": precision_of(job)})
 
     treadle.seed(settings.seed)
     is_pretrained = starts_pretrained(settings)
