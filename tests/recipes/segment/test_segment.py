@@ -182,7 +182,7 @@ def test_bad_settings_are_named(refused):
     assert "2 numbers for 3 classes" in refused(*train("segment", "class_weights=1,2"))
     assert "multiple of 32" in refused(*train("segment", "image_size=100"))
     assert "'#12' is no value" in refused(*train("segment", "ignore=#12"))
-    assert "one size only" in refused(*train("segment", "model=test_vit", "pretrained=false"))
+    assert "no feature pyramid" in refused(*train("segment", "model=swin_tiny_patch4_window7_224", "pretrained=false"))
     Path("a.yaml").write_text("recipe: segment\nignore:\n  - #ffffff\n")
     assert "a.yaml, line 2" in (error := refused("train", "a.yaml", "data"))
     assert "in quotes" in error
