@@ -107,6 +107,36 @@ def test_splits_and_groups_are_no_labels_but_a_train_may_be():
     assert [(sample.labels, sample.split, sample.group) for sample in listed(rows)] == expected
 
 
+def with_column(table, heading, marks):
+    return [[*row, mark] for row, mark in zip(table, [heading, *marks], strict=True)]
+
+
+@pytest.mark.parametrize("heading", ["is_blurry", "Sex", "isDark", "train"])
+def test_a_column_that_describes_the_images_is_no_label_unless_it_is_named(heading):
+    table = with_column(TABLES["ones"], heading, [1, 0, 0, 1, 0, 0, 1])
+    with pytest.raises(DataError, match=f"{heading} may describe(.|\n)*'label_columns=cat,dog,red fox'"):
+        listed(table, multilabel=True)
+    assert listed(table, columns=[*NAMES, heading])[-1].labels == (heading,)
+    table[0][-1] = heading.replace("train", "is_train")
+    samples = listed(table, columns=NAMES)
+    assert [sample.labels for sample in samples] == SETS
+    assert samples[1].split == ("test" if heading == "train" else None)
+
+
+def test_a_column_beside_exclusive_classes_is_in_doubt():
+    table = with_column(in_columns(1, 0, SETS[:3]), "outdoors", [1, 1, 0])
+    with pytest.raises(DataError, match="outdoors may be no label"):
+        listed(table)
+    assert listed(table, multilabel=True)[0].labels == ("cat", "outdoors")
+
+
+def test_headings_that_only_look_like_metadata_are_labels():
+    marks = [["0.png", 1, 1], ["1.png", 0, 1], ["2.png", 0, 0]]
+    for headings in (("has_crack", "has_dent"), ("bus", "train"), ("ISLAND", "wasp")):
+        assert listed([["file", *headings], *marks, ["3.png", 1, 0], ["4.png", 0, 0]])[0].labels == headings
+    assert listed([["file", "male", "female"], ["0.png", 1, 0], ["1.png", 0, 1]])[1].label == "female"
+
+
 def test_settings_overrule_the_guess():
     assert listed(TABLES["ones"], columns=["Cat", "dog"])[5].labels == ("cat", "dog")
     assert listed(in_cells(["a+b", "a"]), separator="plus")[0].labels == ("a", "b")
