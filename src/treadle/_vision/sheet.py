@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,11 @@ from treadle._vision.picture_files import encode_picture
 
 Colour = tuple[int, int, int]
 """Red, green and blue, from 0 to 255."""
-_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+_Font = ImageFont.FreeTypeFont
 
+_FONT_FILE = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
+"""Pillow's own font has little beyond ASCII. Importing matplotlib to find this one would be slow."""
+_FONT_SIZE = 13
 _LINE_HEIGHT = 22
 _GAP = 6
 _MAX_COLUMNS = 8
@@ -42,7 +46,7 @@ def contact_sheet(
     picture_size = _picture_size(images, side)
     column_width = picture_size[0] + _GAP
     row_height = picture_size[1] + _LINE_HEIGHT + _GAP
-    font = ImageFont.load_default(14)
+    font = ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT_FILE)), _FONT_SIZE)
     key = key or {}
 
     height = math.ceil(len(images) / columns) * row_height + _GAP

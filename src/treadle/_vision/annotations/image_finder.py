@@ -1,13 +1,13 @@
 """Finding the image files that annotations name."""
 
 import hashlib
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from treadle._run.files import write_atomically
+from treadle._run.user_cache import cache_folder
 from treadle._vision.annotations.labelme import embedded_image
 from treadle._vision.annotations.shapes import Annotations
 from treadle._vision.files import FileFinder, locate
@@ -73,8 +73,7 @@ def _unpacked(path: Path, suffix: str) -> Path | None:
     if content is None:
         return None
     suffix = suffix if re.fullmatch(r"\.\w{3,4}", suffix) else ".png"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    image = cache / "treadle" / "embedded" / f"{hashlib.sha256(content).hexdigest()[:32]}{suffix}"
+    image = cache_folder("embedded") / f"{hashlib.sha256(content).hexdigest()[:32]}{suffix}"
     if not image.exists():
         write_atomically(image, content)
     return image
