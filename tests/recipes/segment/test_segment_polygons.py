@@ -120,6 +120,13 @@ def test_tiny_samples_of_many_bands_train_a_model_that_sees_no_surroundings():
     assert (logits[0] != logits[1]).any(0).nonzero().tolist() == [[5, 7]]
 
 
+def test_classes_keep_their_numbers_with_one_polygon_each():
+    write_raster("data/scene.tif", noise())
+    write_layer("data/a.geojson", [shapely.box(2, 2, 5, 5), shapely.box(9, 9, 11, 11)], label="ab", value=[20, 10])
+    recipe, images, _ = burnt()
+    assert (recipe.facts["classes"], counts(images["scene.tif"])) == (["b", "a"], [4, 9])
+
+
 def test_a_layer_for_each_class_and_the_smaller_polygon_in_front():
     write_raster("data/scene.tif", noise())
     write_layer("data/ground.gpkg", [shapely.box(4, 4, 6, 6)], layer="lake")
@@ -152,6 +159,46 @@ def test_sparse_polygons_are_split_whole_and_every_crop_holds_a_label(seed):
         ]
     treadle.seed(0)
     assert all(counts(crop) for _ in range(10) for crop in labels_of(datasets["train"]))
+
+
+def test_the_folds_of_one_scene_hold_out_each_polygon_once():
+    land_cover()
+    (everything,) = burnt()[1].values()
+    times_held_out = np.zeros(everything.shape, int)
+    for fold in (1, 2, 3, 4):
+        recipe, _ = new_recipe(folds=4, fold=fold)
+        masks = {split: recipe._files().classes(part.samples[0]) for split, part in recipe.read(Path("data")).items()}
+        assert [counts(masks[split]) for split in ("train", "val", "test")] == [[18] * 3, [9] * 3, [9] * 3]
+        assert np.array_equal(sum(mask != UNLABELLED for mask in masks.values()), everything != UNLABELLED)
+        times_held_out += masks["test"] != UNLABELLED
+    assert np.array_equal(times_held_out, everything != UNLABELLED)
+
+    squares, names = samples_of_ground()
+    write_layer("data/samples.geojson", [shapely.box(10, 12, 12, 14), *squares], label=["forest", *names])
+    stored, _ = new_recipe(json.loads(json.dumps(recipe.facts)), folds=4, fold=4)
+    assert np.array_equal(labels_of(stored.read_to_score(Path("data"), None).dataset)[0], masks["test"])
+
+    for settings, message in [({"folds": 13}, "has 12 on"), ({"folds": 2, "outside": "background"}, "into tiles")]:
+        land_cover()
+        with pytest.raises(DataError, match=message):
+            new_recipe(**settings)[0].read(Path("data"))
+    write_layer("data/samples.geojson", squares, label=names, split=["train", "train", "val", "test"] * 3)
+    with pytest.raises(DataError, match="test polygons of its own"):
+        new_recipe(folds=2)[0].read(Path("data"))
+
+
+@pytest.mark.slow
+def test_a_cross_validation_of_one_scene_scores_every_labelled_pixel_once(run):
+    land_cover()
+    run(*train("segment", "folds=2", "epochs=1", "batch_size=4"))
+    with Path("run/cross-validation.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["fold"], row["truth_forest"], row["truth_water"]) for row in rows] == [
+        (fold, "18", "18") for fold in "12"
+    ]
+    correct = sum(int(cell) for row in rows for heading, cell in row.items() if heading.startswith("correct_"))
+    assert json.loads(run("evaluate", "run", "--json"))["accuracy"] == pytest.approx(correct / 108)
+    assert "hectares" in run("predict", "run", "data/scene.tif")
 
 
 def test_of_a_large_scene_only_windows_with_labels_are_scored_and_each_label_once():

@@ -74,7 +74,8 @@ def split_lone_image(recipe: "Segment", lone: Pair, shares: Mapping[str, float])
     settings = recipe.settings
     seed = settings.seed if settings.split_seed is None else settings.split_seed
     is_first_time = "polygon_splits" not in facts
-    pairs = drawn_splits.split_by_polygon(lone, size, shares, seed, facts)
+    fold = drawn_splits.Fold(settings.fold or 1, settings.folds) if settings.folds else None
+    pairs = drawn_splits.split_by_polygon(lone, size, shares, seed, facts, fold)
     if is_first_time and len(pairs) > 1:
         counts = ", ".join(f"{pair.drawn.label_counts.total():,} {pair.split}" for pair in pairs if pair.drawn)
         recipe.say(f"There is one image to train on, so its polygons are split: {counts}.")

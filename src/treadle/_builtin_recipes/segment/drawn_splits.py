@@ -4,6 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,17 +23,24 @@ _MAX_WIDENING = 0.5
 _Splits = dict[Shape, str]
 
 
+class Fold(NamedTuple):
+    """The fold of a cross-validation that is held out as the test split."""
+
+    number: int
+    num_folds: int
+
+
 def split_by_polygon(
-    lone: Pair, size: tuple[int, int], shares: Mapping[str, float], seed: int, facts: SegmentFacts
+    lone: Pair, size: tuple[int, int], shares: Mapping[str, float], seed: int, facts: SegmentFacts, fold: Fold | None
 ) -> list[Pair]:
     """Return the image once for each split, with only that split's shapes. A new run notes them in `facts`."""
     mask = lone.drawn
     assert mask
     stored = facts.get("polygon_splits")
     if stored and stored["digest"] != mask.digest:
-        splits = _as_before(mask.shapes, stored["bounds"])
+        splits = _as_before(mask.shapes, stored["bounds"], tests_new_ground=fold is None)
     else:
-        splits = _hold_out_polygons(lone, size, shares, seed)
+        splits = _hold_out_polygons(lone, size, shares, seed, fold)
     if not stored:
         bounds = defaultdict(list)
         for shape, split in splits.items():
@@ -84,11 +93,20 @@ def without_trained_ground(pair: Pair, trained_names: Collection[str], *, is_spa
     return replace(pair, drawn=replace(kept, shapes=[*kept.shapes, *ground]))
 
 
-def _hold_out_polygons(lone: Pair, size: tuple[int, int], shares: Mapping[str, float], seed: int) -> _Splits:
-    """Hold out a share of each class's shapes, and at least one, but never its largest."""
+def _hold_out_polygons(
+    lone: Pair, size: tuple[int, int], shares: Mapping[str, float], seed: int, fold: Fold | None
+) -> _Splits:
+    """Hold out any fold. Of the rest, hold out a share of each class's shapes: at least one, but never its largest."""
     mask = lone.drawn
     assert mask
     splits = {shape: mask.splits.get(shape, "train") for shape in mask.shapes if shape.label is not None}
+    if fold:
+        if "test" in splits.values():
+            raise DataError(
+                f"{lone.mask} has test polygons of its own, which folds cannot keep aside on one image. Pass "
+                "named_splits=false to deal them to the folds too, or leave folds out."
+            )
+        splits = dict.fromkeys(splits, "train")
     shares = {split: share for split, share in shares.items() if split not in splits.values()}
     by_label = defaultdict(list)
     for region in _regions(lone, size):
@@ -96,6 +114,12 @@ def _hold_out_polygons(lone: Pair, size: tuple[int, int], shares: Mapping[str, f
             by_label[region[0].label].append(region)
     for regions in by_label.values():
         regions.sort(key=lambda region: hashlib.sha256(ascii((seed, _rounded_bounds(region[0]))).encode()).digest())
+    if fold:
+        splits |= dict.fromkeys(_shapes_in_fold(list(chain(*by_label.values())), fold, lone), "test")
+    for of_label in by_label.values():
+        regions = [region for region in of_label if splits[region[0]] == "train"]
+        if not regions:
+            continue
         largest = max(regions, key=lambda region: round(sum(shape.area() for shape in region), 2))
         others = [region for region in regions if region is not largest]
         for split, share in shares.items():
@@ -104,9 +128,19 @@ def _hold_out_polygons(lone: Pair, size: tuple[int, int], shares: Mapping[str, f
     if missing := [split for split in shares if split not in splits.values()]:
         raise DataError(
             f"{lone.mask} has too few separate polygons on {lone.image} to hold any out as {missing[0]}. "
-            f"Draw at least {len(shares) + 1} of each class, apart from each other."
+            f"Draw at least {len(shares) + (3 if fold else 1)} of each class, apart from each other."
         )
     return splits
+
+
+def _shapes_in_fold(regions: Sequence[Sequence[Shape]], fold: Fold, lone: Pair) -> list[Shape]:
+    """Deal the regions in turn. They come class by class, so each fold gets its share of every class."""
+    if len(regions) < fold.num_folds:
+        raise DataError(
+            f"folds={fold.num_folds} needs as many separate polygons, and {lone.mask} has {len(regions):,} on "
+            f"{lone.image}."
+        )
+    return list(chain(*regions[fold.number - 1 :: fold.num_folds]))
 
 
 def _regions(lone: Pair, size: tuple[int, int]) -> list[list[Shape]]:
@@ -137,18 +171,22 @@ def _regions(lone: Pair, size: tuple[int, int]) -> list[list[Shape]]:
     return list(regions.values())
 
 
-def _as_before(shapes: Sequence[Shape], bounds: Mapping[str, Sequence[Sequence[int]]]) -> _Splits:
-    """Return the splits of shapes that have changed since the run began. One on new ground is for testing."""
+def _as_before(
+    shapes: Sequence[Shape], bounds: Mapping[str, Sequence[Sequence[int]]], *, tests_new_ground: bool
+) -> _Splits:
+    """Return the splits of shapes that have changed since the run began. One on new ground is in test, or in none."""
     split_at = {tuple(box): split for split in ("test", "val", "train") for box in bounds.get(split, ())}
-    boxes = {split: np.array(bounds.get(split, ())).reshape(-1, 4) for split in ("train", "val")}
+    boxes = {split: np.array(bounds.get(split, ())).reshape(-1, 4) for split in ("train", "val", "test")}
     splits = {}
     for shape in shapes:
         box = _rounded_bounds(shape)
         touched = (
             split for split, old in boxes.items() if ((old[:, :2] < box[2:]) & (old[:, 2:] > box[:2])).all(1).any()
         )
-        splits[shape] = split_at.get(tuple(box)) or next(touched, "test")
-    return {shape: split for shape, split in splits.items() if shape.label is not None}
+        split = split_at.get(tuple(box)) or next(touched, "test" if tests_new_ground else None)
+        if split and shape.label is not None:
+            splits[shape] = split
+    return splits
 
 
 def _rounded_bounds(shape: Shape) -> list[int]:

@@ -92,6 +92,11 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
         """Cut a strip off the right of the only training image for each split that the data lacks."""
         lone = next(pair for pair in samples if pair.split in (None, "train"))
         held_out = [pair for pair in samples if pair is not lone]
+        if self.settings.folds and not (lone.drawn and self.facts.get("is_sparse")):
+            raise DataError(
+                f"{lone.image} is the only image to train on. folds takes several images, or one with sparse "
+                "polygons. Cut it into tiles, or leave folds out."
+            )
         if "labels" in self.facts:
             return [*drawn_labels.split_lone_image(self, lone, shares), *held_out]
         right = 1.0

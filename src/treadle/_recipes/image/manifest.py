@@ -164,6 +164,11 @@ class Manifest:
             entry for entry in self.entries if entry.split == "train" and entry.appearance is not None
         ]
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether the splits are parts of one image."""
+        return len(self._by_name) < len(self.entries)
+
     def entry_named(self, sample: Sample) -> Entry | None:
         return self._by_name.get(name_key(sample))
 

@@ -104,8 +104,7 @@ class ImageSplitter(Generic[T]):
         self.inspector.adds_findings = True
         self.inspector.refuse_or_skip(self.find_unusable(listed))
         samples = self.without_skipped(listed)
-        was_cut = len({entry.name for entry in parent.entries}) < len(parent.entries)
-        if was_cut or self.lone_image_splits(samples):
+        if parent.is_cut or self.lone_image_splits(samples):
             raise DataError(
                 "A lone training image is split into strips, which a branch on other data cannot keep apart."
             )
@@ -150,10 +149,14 @@ class ImageSplitter(Generic[T]):
         return [sample for sample in listed if sample.name not in skipped]
 
     def lone_image_splits(self, samples: Sequence[T]) -> list[T] | None:
-        """Return the strips of the only training image, if there is only one and the recipe can cut it."""
-        if self.recipe.settings.folds or sum(sample.split in (None, "train") for sample in samples) != 1:
+        """Return the parts of the only training image, if there is only one and the recipe can cut it."""
+        settings = self.recipe.settings
+        train = [sample for sample in samples if sample.split in (None, "train")]
+        if len(train) != 1:
             return None
-        shares = shares_to_hold_out({sample.split for sample in samples}, self.recipe.settings)
+        if settings.folds:  # the recipe gives the fold as test, and the data's own test split is in no fold
+            return self.recipe.split_lone_image(train, shares_to_hold_out({"test"}, settings))
+        shares = shares_to_hold_out({sample.split for sample in samples}, settings)
         return self.recipe.split_lone_image(samples, shares)
 
     def with_clusters(

@@ -149,7 +149,8 @@ def _refuse_unknown_fields(columns: Mapping[str, _Column], headings: Mapping[str
 def _partner_of(key: str, columns: Mapping[str, _Column]) -> str | None:
     """Return the attribute that names the numbers in `key`, or numbers its names, in nearly every feature."""
     is_numbered = _holds_numbers(columns[key])
-    for other in _likely_fields(columns):
+    codes = [other for other in ("code", "value") if other in columns]  # with a polygon for each class, none repeats
+    for other in [*_likely_fields(columns), *codes]:
         if _holds_numbers(columns[other]) == is_numbered:
             continue
         number_key, name_key = (key, other) if is_numbered else (other, key)
