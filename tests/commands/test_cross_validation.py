@@ -20,6 +20,7 @@ from support.scenes import coco, needs_shared, scenes, train
 from support.subjects import sightings, table, visits
 
 import treadle
+from treadle._builtin_recipes.timeseries import baseline
 from treadle._commands import final_scores
 from treadle._recipes.core.recipe import USER_RECIPES
 from treadle.errors import SettingError
@@ -27,8 +28,20 @@ from treadle.recipes import Pictures
 
 pytestmark = pytest.mark.slow
 
-CLASSIFY = "train", "classify", "data", *QUICK, "folds=3", "--out"
-SERIES = "train", "timeseries", "data", "width=8", "members=1", "epochs=1", "batch_size=4", "folds=3"
+CLASSIFY = "train", "classify", "data", *QUICK[:2], "batch_size=8", "epochs=1", "folds=3", "--out"
+SERIES = "train", "timeseries", "data", "width=8", "members=1", "epochs=1", "batch_size=4", "folds=2"
+FEW_TREES = {"max_iter": 3}
+
+
+@pytest.fixture(autouse=True)
+def with_few_trees(monkeypatch):
+    """Fitting the baseline of each fold would take longer than training it."""
+    monkeypatch.setattr(baseline, "_TREE_OPTIONS", FEW_TREES)
+
+
+def command_with_few_trees(*arguments):
+    baseline._TREE_OPTIONS = FEW_TREES
+    command_in_child(*arguments)
 
 
 def rows_of(path, split=None):
@@ -78,6 +91,9 @@ def test_classify_scores_each_image_once_and_its_test_split_by_the_ensemble(run,
     evaluated = json.loads(run("evaluate", "run", "--split", "test", "--json"))
     assert (len(test_rows), evaluated["samples"]) == (9, 9)
     assert evaluated["accuracy"] == saved["ensemble on test"]["accuracy"] == pytest.approx(accuracy)
+
+    shares = json.loads(Path("run/calibration.json").read_text())["calibration"]["shares"]
+    assert sorted(shares) == pytest.approx([1 / 34, *[11 / 34] * 3])
 
     run("predict", "run", "data/test", "--out", "all.csv")
     headings = [f"p_{name}" for name in ("=blue", "a rare one", "green", "red")]
@@ -139,17 +155,17 @@ def test_the_other_commands_take_it_as_one_run_or_name_a_fold(run, refused):
     assert "folds=3, not folds=2" in refused(*CLASSIFY[:-2], "folds=2", "--out", "run")
 
     before = results("run")
-    assert "extend=" in refused("resume", "run", "epochs=3")
+    assert "extend=" in refused("resume", "run", "epochs=2")
     assert (results("run"), tiny.record()["status"]) == (before, "finished")
-    run("resume", "run", "epochs=3", "extend=stretch")
-    assert [tiny.record(f"run/fold-{n}")["info"]["settings"]["epochs"] for n in (1, 2, 3)] == [3, 3, 3]
+    run("resume", "run", "epochs=2", "extend=stretch")
+    assert [tiny.record(f"run/fold-{n}")["info"]["settings"]["epochs"] for n in (1, 2, 3)] == [2, 2, 2]
     photo("data/red/new.jpg", COLOURS["red"], 999)
     refused("resume", "run")
 
 
 def die_at_the_first_validation(*arguments):
     Pictures.on_eval = lambda *_: os.killpg(0, signal.SIGKILL)
-    command_in_child(*arguments)
+    command_with_few_trees(*arguments)
 
 
 def die_at_a_save_of_scores(number, *arguments):
@@ -164,7 +180,7 @@ def die_at_a_save_of_scores(number, *arguments):
         save_scores(*args, **kwargs)
 
     final_scores.save_scores = save_or_die
-    command_in_child(*arguments)
+    command_with_few_trees(*arguments)
 
 
 def test_killed_or_paused_anywhere_it_ends_on_the_same_bytes(run, refused):
@@ -175,7 +191,7 @@ def test_killed_or_paused_anywhere_it_ends_on_the_same_bytes(run, refused):
     assert "treadle resume run" in refused("evaluate", "run")
     assert "is paused" in run("resume", "run", "max_time=0.001s")
     assert processes.call(die_at_a_save_of_scores, 2, *command, "run") == -signal.SIGKILL  # fold 2 has ended
-    assert processes.call(die_at_a_save_of_scores, 3, "resume", "run") == -signal.SIGKILL  # all have
+    assert processes.call(die_at_a_save_of_scores, 2, "resume", "run") == -signal.SIGKILL  # it is scored too
     assert tiny.record()["status"] == "running"
     run("resume", "run")
     assert results("run") == results("whole")
@@ -183,7 +199,7 @@ def test_killed_or_paused_anywhere_it_ends_on_the_same_bytes(run, refused):
 
 def test_two_processes_score_the_folds_as_one_does(run):
     table(visits(30))
-    codes, _ = processes.on_ranks(2, command_in_child, *SERIES, "--out", "run")
+    codes, _ = processes.on_ranks(2, command_with_few_trees, *SERIES, "--out", "run")
     assert codes == [0, 0]
     assert len(rows_of("run/cross-validation.csv")) == 30
     assert json.loads(run("evaluate", "run", "--json"))["auroc"] == saved_scores()["scores"]["auroc"]
@@ -226,7 +242,7 @@ def test_a_regression_is_pooled_and_its_ensemble_is_the_mean(run):
     rows = rows_of("run/cross-validation.csv")
     error = metrics.mean_squared_error(column(rows, "truth"), column(rows, "prediction"))
     assert saved_scores()["scores"]["mse"] == pytest.approx(error, rel=1e-5)
-    mean = np.mean([[row for _, row in treadle.load(f"run/fold-{n}").predict("other")] for n in (1, 2, 3)], 0)
+    mean = np.mean([[row for _, row in treadle.load(f"run/fold-{n}").predict("other")] for n in (1, 2)], 0)
     error = metrics.mean_absolute_error(np.arange(70, 78) * 0.11, mean)
     assert json.loads(run("evaluate", "run", "other", "--json"))["mae"] == pytest.approx(error, rel=1e-5)
 
@@ -287,6 +303,8 @@ def test_an_image_recipes_pooled_score_is_that_of_its_table_and_its_ensemble_pre
         folders = ("run", "run/fold-1", "run/fold-2")
         joint, *folds = (np.array([row for _, row in treadle.load(folder).predict("other")]) for folder in folders)
         assert joint @ joint.T == pytest.approx(np.mean([fold @ fold.T for fold in folds], 0), abs=0.02)
+        joint, *folds = (treadle.load(folder).about["thresholds"]["similarities"] for folder in folders)
+        assert folds[0] != folds[1] and np.array(joint) == pytest.approx(np.mean(folds, 0), abs=1e-4)
 
 
 OWN_RECIPES = """
@@ -356,16 +374,17 @@ def test_five_folds_score_each_pbc_patient_once(run):
 
 def test_each_fold_has_its_own_threshold_and_the_ensemble_one_from_the_held_out_parts(run, refused):
     table(visits(60))
-    for fold in (1, 2):  # as on two other machines
-        run(*SERIES, f"fold={fold}", "--out", f"run/fold-{fold}")
-    assert run(*SERIES, "--out", "run").count("was done before") == 2
+    run(*SERIES, "fold=2", "--out", "run/fold-2")  # as on another machine
+    assert "Fold 2 of 2 was done before" in run(*SERIES, "--out", "run")
+    assert processes.call(die_at_a_save_of_scores, 1, "resume", "run", "target_recall=0.8") == -signal.SIGKILL
+    assert not Path("run/scores.json").exists() and not Path("run/cross-validation.csv").exists()
     run("resume", "run", "target_recall=0.8")
     rows = rows_of("run/cross-validation.csv")
     truth, risk, prediction = (column(rows, heading) for heading in ("truth", "p_1", "prediction"))
     saved = saved_scores()
     thresholds = np.array([saved[f"fold {row['fold']}"]["threshold"] for row in rows])
     is_clear = np.abs(risk - thresholds) > 1e-6
-    assert len(set(thresholds)) == 3
+    assert len(set(thresholds)) == 2
     assert np.array_equal(prediction[is_clear], (risk >= thresholds)[is_clear])
     assert saved["scores"]["sensitivity"] == pytest.approx(metrics.recall_score(truth, prediction))
     assert saved["scores"]["brier"] == pytest.approx(metrics.brier_score_loss(truth, risk), rel=1e-5)

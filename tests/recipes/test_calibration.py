@@ -121,6 +121,16 @@ def test_a_split_with_one_class_changes_nothing_and_says_so():
     assert "target_recall=0.9 has no effect on b" in rule.caveats[1]
 
 
+def test_a_class_that_training_lacks_is_not_predicted_everywhere():
+    logits, targets, _ = drawn([0.5, 0.5], 40)
+    logits = torch.cat([logits, logits.min(1, keepdim=True).values - 1], 1)
+    targets[0] = 2
+    task = task_with([0.5, 0.5, 0])
+    calibration = Calibration.fit(logits, targets, task, rescale=False)
+    rule = choose_rule(task, DecisionSettings(), calibration)
+    assert torch.equal(rule(calibration.probabilities(logits)), logits.argmax(1))
+
+
 def test_logits_that_are_not_finite_are_left_out():
     logits, targets, _ = drawn([0.8, 0.2], 50)
     task = task_with([0.8, 0.2])

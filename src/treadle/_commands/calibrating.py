@@ -1,23 +1,27 @@
-"""Calibrating a model on the validation split, and `calibration.json`, which stores that for one set of weights."""
+"""What is learnt on the validation split after training: a classifier's calibration, and a `Tuning` recipe's choice.
 
-from collections.abc import Collection, Hashable
+`calibration.json` stores both, for one set of weights.
+"""
+
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 import treadle
 from treadle import metrics
-from treadle._commands import tuning
+from treadle._commands.config import Config
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._commands.weights_digest import weights_digest
 from treadle._recipes.core.decisions.calibration import Calibration
 from treadle._recipes.core.decisions.mixin import Classifying, as_classifier
 from treadle._recipes.core.job import Job
+from treadle._recipes.core.mixins import Predicting, mixin_or_default
 from treadle._recipes.core.recipe import SizedDataset
+from treadle._recipes.core.tuning import Tuning
 from treadle._run import names
 from treadle._run.files import read_optional_json, to_json
 from treadle._run.inventory import inventory_of
@@ -70,17 +74,30 @@ def predictions(
 
 def calibrate(job: Job, trainer: treadle.Trainer, val: SizedDataset, folder: Path | None = None) -> None:
     """Calibrate the trainer's model, for the job to use. With a run's `folder`, store that. Every process calls it."""
-    recipe = as_classifier(job.recipe)
-    if recipe is None:
-        tuning.tune(job, trainer, val, folder)
-        return
-    _, outputs, targets, _ = predictions(job, trainer, val)
-    task = recipe.decision_rule().task
-    recipe.calibration = Calibration.fit(recipe.logits(outputs), targets, task, rescale=recipe.settings.calibrate)
-    if folder is not None:
-        content = {**_fitted_for(recipe, trainer.model), "calibration": asdict(recipe.calibration)}
-        if is_rank_zero():
-            inventory_of(folder).write_result(folder / names.CALIBRATION, to_json(content).encode() + b"\n")
+    learnt: dict[str, object] = {}
+    if recipe := as_classifier(job.recipe):
+        _, outputs, targets, _ = predictions(job, trainer, val)
+        task = recipe.decision_rule().task
+        recipe.calibration = Calibration.fit(recipe.logits(outputs), targets, task, rescale=recipe.settings.calibrate)
+        learnt |= {"calibrate": recipe.settings.calibrate, "calibration": asdict(recipe.calibration)}
+    if isinstance(job.recipe, Tuning):
+        forward = mixin_or_default(job.recipe, Predicting).prediction_forward(val)
+        job.recipe.tuned = learnt["tuned"] = job.recipe.tune(val, trainer.predict(make_loader(job, val), forward))
+    if learnt and folder is not None:
+        save(folder, weights_digest(trainer.model), learnt)
+
+
+def save(folder: Path, weights: str, learnt: Mapping[str, object]) -> None:
+    """Write `calibration.json`. `weights` is a hash of those that it holds for."""
+    if is_rank_zero():
+        content = to_json({"weights": weights, **learnt})
+        inventory_of(folder).write_result(folder / names.CALIBRATION, content.encode() + b"\n")
+
+
+def read(folder: Path, weights: str) -> dict[str, Any]:
+    """Return what `calibration.json` holds, or nothing if it is missing or of other weights."""
+    content = read_optional_json(folder / names.CALIBRATION)
+    return content if content.get("weights") == weights else {}
 
 
 def forget(job: Job) -> None:
@@ -90,20 +107,26 @@ def forget(job: Job) -> None:
 
 
 def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
-    """Give the job the calibration of this model, which is on the CPU.
+    """Give the job what was learnt for this model, which is on the CPU.
 
-    The run may have none for these weights, as when it has not ended. It is then fitted now, on the run's val split.
+    The run may have nothing for these weights, as when it has not ended. A calibration is then fitted now, on the
+    run's val split.
     """
     recipe = as_classifier(job.recipe)
+    if recipe is None and not isinstance(job.recipe, Tuning):
+        return
+    learnt = read(run.folder, weights_digest(model))
+    if isinstance(job.recipe, Tuning):
+        job.recipe.tuned = learnt.get("tuned")
     if recipe is None:
-        tuning.restore(run.folder, job, model)
         return
     recipe.calibration = None
     require_fitting_settings(job)
     settings = recipe.settings
     if not (settings.calibrate or settings.has_target()):
         return
-    recipe.calibration = _read(run.folder, recipe, model)
+    if learnt.get("calibrate") == settings.calibrate:
+        recipe.calibration = Calibration.parse(learnt.get("calibration"), recipe.decision_rule().task)
     if recipe.calibration:
         return
     try:
@@ -116,30 +139,15 @@ def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
         warn(f"The probabilities are not calibrated, and the likeliest class is predicted. {cause} {remedy}")
 
 
-def _fitted_for(recipe: Classifying, model: nn.Module) -> dict[str, object]:
-    """Return what a stored calibration holds for. Every process must call it."""
-    return {"weights": weights_digest(model), "calibrate": recipe.settings.calibrate}
-
-
-def _read(folder: Path, recipe: Classifying, model: nn.Module) -> Calibration | None:
-    """Return the stored calibration, unless it is missing, damaged or of other weights."""
-    content = read_optional_json(folder / names.CALIBRATION)
-    if not content or any(content.get(key) != value for key, value in _fitted_for(recipe, model).items()):
-        return None
-    try:
-        calibration = TypeAdapter(Calibration).validate_python(content.get("calibration"))
-    except ValidationError:
-        return None
-    columns = (calibration.scales, calibration.biases, calibration.shares, calibration.curves)
-    num_classes = len(recipe.decision_rule().task.classes)
-    return calibration if all(len(column) == num_classes for column in columns) else None
+def config_for_own_data(run: StoredRun, job: Job) -> Config:
+    """Return the run's config with the job's free settings. Its others may be for other data."""
+    free = {key: value for key, value in job.settings.model_dump().items() if job.settings.on_resume(key) == "free"}
+    return replace(run.config, settings=run.config.settings.model_copy(update=free))
 
 
 def _fit_anew(run: StoredRun, job: Job, model: nn.Module) -> Calibration | None:
-    """It takes a job of its own: reading changes a job's findings, and `job` may have settings for other data."""
-    given = job.settings.model_dump()
-    free = {key: value for key, value in given.items() if job.settings.on_resume(key) == "free"}
-    config = replace(run.config, settings=run.config.settings.model_copy(update=free))
+    """It takes a job of its own, since reading changes a job's findings."""
+    config = config_for_own_data(run, job)
     own_job = run.make_job(config, lambda _: None)
     _, val = own_job.read_to_score(config.data, "val")
     if not own_job.is_run_data:

@@ -55,6 +55,7 @@ def predict(
     out = out or run.outputs / "predictions"
     if run.num_folds:
         ensemble = FoldEnsemble(run, config)
+        ensemble.share_frozen_features()
         predictors = [_Predictor(job, make_writer(job, out), model) for job, model in ensemble.members]
         weights = ensemble.description
     else:

@@ -78,6 +78,13 @@ def test_there_is_no_threshold_without_strangers_matches_or_finite_embeddings():
     assert Thresholds.parse(choose_thresholds(vectors, tags).model_dump() | {"similarities": [[0.5]]}) is None
 
 
+def test_the_mean_of_thresholds_has_the_gallery_sizes_that_all_have():
+    sizes = {"gallery_identities": [1, 2], "held_out_identities": 4}
+    short = Thresholds(images_per_identity=[1], similarities=[[0.2, 0.4]], **sizes)
+    long = Thresholds(images_per_identity=[1, 2], similarities=[[0.4, 0.8], [0.9, 0.9]], **sizes)
+    assert Thresholds.mean_of([long, short]) == Thresholds(images_per_identity=[1], similarities=[[0.3, 0.6]], **sizes)
+
+
 def test_a_gallery_is_folders_names_a_table_or_a_photo_for_each():
     for name in ("herd/Bella/a", "herd/unknown/b", "herd/c", "market/7_c1_a", "plain/Rex", "plain/Ada"):
         sightings([0], 1, f"{name}.png")

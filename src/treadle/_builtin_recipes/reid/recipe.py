@@ -218,6 +218,11 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
         thresholds = choose_thresholds(predictions, val.tags)
         return thresholds.model_dump() if thresholds else None
 
+    def tuned_for_ensemble(self, choices: Sequence[JsonValue]) -> JsonValue:
+        """The ensemble's similarity is the mean of the folds', and so is its threshold."""
+        tables = list(filter(None, map(Thresholds.parse, choices)))
+        return Thresholds.mean_of(tables).model_dump() if tables else None
+
     def thresholds(self) -> Thresholds | None:
         """Return the thresholds of the weights in use, if the run has stored any."""
         return Thresholds.parse(self.tuned)

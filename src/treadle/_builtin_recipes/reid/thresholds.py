@@ -6,6 +6,7 @@ times as many identities a stranger has r times as many chances, so its distribu
 The threshold is that with the highest sum of two rates: right names, and strangers caught.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
@@ -47,6 +48,20 @@ class Thresholds(BaseModel):
             return cls.model_validate(stored)
         except ValidationError:
             return None
+
+    @classmethod
+    def mean_of(cls, tables: Sequence[Self]) -> Self:
+        """Return the mean of several models' thresholds, for the gallery sizes of the shortest table."""
+        shortest = min(tables, key=lambda table: len(table.images_per_identity))
+        similarities = [
+            [
+                round(float(np.mean([table.for_gallery(size, count) for table in tables])), 4)
+                for size in shortest.gallery_identities
+            ]
+            for count in shortest.images_per_identity
+        ]
+        held_out = round(sum(table.held_out_identities for table in tables) / len(tables))
+        return shortest.model_copy(update={"similarities": similarities, "held_out_identities": held_out})
 
     def for_gallery(self, num_identities: int, images_per_identity: float) -> float:
         """Return a gallery's threshold, interpolated over the logarithms of its two sizes."""

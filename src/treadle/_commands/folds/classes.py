@@ -6,10 +6,9 @@ from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from treadle._commands.best_weights import best_model
+from treadle._commands import calibrating
 from treadle._commands.config import Config
 from treadle._commands.final_scores import Scores
 from treadle._commands.folds.members import Member, outputs_and_targets
@@ -21,9 +20,7 @@ from treadle._recipes.core.decisions.rule import LABEL_SEPARATOR
 from treadle._recipes.core.decisions.scores import decision_headline, decision_scores
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
-from treadle._run import names
-from treadle._run.files import read_optional_json, to_json
-from treadle._run.inventory import inventory_of
+from treadle._run.files import to_json
 from treadle._scoring.intervals.sample_groups import group_of
 from treadle.errors import DataError
 
@@ -55,8 +52,7 @@ def classify(members: Sequence[Member], datasets: Sequence[SizedDataset]) -> Cla
 
 def classify_held_out(part: HeldOut, label: str | None = None) -> Classified:
     """Return what a fold predicts for its held-out part. `label` names other weights than the best."""
-    model, _ = best_model(part.run, part.job, label)
-    return classify([Member(part.job, model)], [part.dataset])
+    return classify([Member(part.job, part.model(label))], [part.dataset])
 
 
 def pooled(folds: Sequence[Classified]) -> Classified:
@@ -118,8 +114,7 @@ def with_one_positive_class(config: Config, first: Job) -> Config:
 
 def save_ensemble_calibration(run: StoredRun, jobs: Sequence[Job], out_of_fold: Classified) -> None:
     """Store what the ensemble's thresholds are chosen by, so that it predicts without the run's data."""
-    content = {"folds": _digest(jobs), "calibration": asdict(_fit(jobs[0], out_of_fold))}
-    inventory_of(run.folder).write_result(run.folder / names.CALIBRATION, to_json(content).encode() + b"\n")
+    calibrating.save(run.folder, _digest(jobs), {"calibration": asdict(_fit(jobs[0], out_of_fold))})
 
 
 def give_ensembles_rule(run: StoredRun, folds: Sequence[StoredRun], jobs: Sequence[Job], label: str | None) -> None:
@@ -127,7 +122,8 @@ def give_ensembles_rule(run: StoredRun, folds: Sequence[StoredRun], jobs: Sequen
     first = _classifier(jobs[0])
     if first.calibration is None:  # no rule needs one
         return
-    calibration = _stored_calibration(run, jobs) or _fit_anew(run, folds, jobs[0], label)
+    stored = calibrating.read(run.folder, _digest(jobs)).get("calibration")
+    calibration = Calibration.parse(stored, first.decision_rule().task) or _fit_anew(run, folds, jobs[0], label)
     first.calibration = replace(calibration, scales=first.calibration.scales, biases=first.calibration.biases)
 
 
@@ -139,6 +135,9 @@ def _classifier(job: Job) -> Classifying:
 def _fit(job: Job, out_of_fold: Classified) -> Calibration:
     """The probabilities are calibrated already, so only what each threshold does on them is learnt."""
     task = _classifier(job).decision_rule().task
+    targets = out_of_fold.targets.long()
+    counts = targets.sum(0) if task.multilabel else targets.bincount(minlength=len(task.classes))
+    task = task._replace(shares=(counts.double() / len(targets)).tolist())  # one fold's may lack a class
     probabilities = out_of_fold.probabilities.clamp(min=_LEAST_PROBABILITY)
     logits = probabilities.log()
     if task.multilabel:
@@ -153,23 +152,9 @@ def _digest(jobs: Sequence[Job]) -> str:
     return hashlib.sha256(to_json(content).encode()).hexdigest()
 
 
-def _stored_calibration(run: StoredRun, jobs: Sequence[Job]) -> Calibration | None:
-    """Return it unless it is missing, damaged or of other weights."""
-    content = read_optional_json(run.folder / names.CALIBRATION)
-    if content.get("folds") != _digest(jobs):
-        return None
-    try:
-        calibration = TypeAdapter(Calibration).validate_python(content.get("calibration"))
-    except ValidationError:
-        return None
-    num_classes = len(_classifier(jobs[0]).decision_rule().task.classes)
-    return calibration if len(calibration.shares) == len(calibration.curves) == num_classes else None
-
-
 def _fit_anew(run: StoredRun, folds: Sequence[StoredRun], job: Job, label: str | None) -> Calibration:
-    """Predict the held-out parts again, with the run's settings: `job` may have some for other data."""
-    free = {key: value for key, value in job.settings.model_dump().items() if job.settings.on_resume(key) == "free"}
-    config = replace(run.config, settings=run.config.settings.model_copy(update=free))
+    """Predict the held-out parts again."""
+    config = calibrating.config_for_own_data(run, job)
     cause = f"With these weights and settings, the ensemble of {run.folder} needs its own data to choose thresholds"
     try:
         parts = read_held_out(folds, config)

@@ -16,14 +16,17 @@ from treadle._commands.folds.members import Member, average, outputs_and_targets
 from treadle._commands.folds.pooling import evaluate_without_model
 from treadle._commands.folds.runs import finished_folds
 from treadle._commands.folds.scoring_function import ScoringFunction
+from treadle._commands.frozen_features import cache_frozen_features
 from treadle._commands.stored import StoredRun
 from treadle._distributed.devices import find_device
 from treadle._recipes.core.cross_validating import CrossValidating
 from treadle._recipes.core.decisions.mixin import as_classifier
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
+from treadle._recipes.core.tuning import Tuning
 from treadle._recipes.image.rescaling import Rescaled
 from treadle._scoring.intervals.sample_groups import group_of
+from treadle._vision.recent_features import RecentFeatures
 
 
 class FoldEnsemble:
@@ -40,9 +43,13 @@ class FoldEnsemble:
         self, run: StoredRun, config: Config, label: str | None = None, say: Callable[[str], None] = console.say
     ) -> None:
         folds = finished_folds(run)
-        self.jobs = [fold.make_job(config, say if fold is folds[0] else lambda _: None) for fold in folds]
+        self.jobs = [
+            fold.make_job(config.keeping_choices_of(fold.config), say if fold is folds[0] else lambda _: None)
+            for fold in folds
+        ]
         """Each fold's. The first speaks for the ensemble."""
         models = [best_model(fold, job, label)[0] for fold, job in zip(folds, self.jobs, strict=True)]
+        join_choices(self.jobs)
         first = self.jobs[0]
         joined = None
         if as_classifier(first.recipe):  # each model has a calibration of its own
@@ -53,6 +60,12 @@ class FoldEnsemble:
         self.members = list(map(Member, self.jobs, models)) if joined is None else [Member(first, joined.eval())]
         """Their predictions are averaged. If the recipe makes one model of the folds', that is the only member."""
         self.description = f"ensemble of {len(folds)} folds"
+
+    def share_frozen_features(self) -> None:
+        """Compute a frozen transformer once for all folds. The models then take no other device and no gradient."""
+        cache = RecentFeatures()
+        for job, model in self.members:
+            cache_frozen_features(model, job.settings, cache)
 
     def score(self, datasets: Sequence[SizedDataset]) -> Scores:
         """Return the scores of some samples. `datasets` has them as each member has read them."""
@@ -77,6 +90,13 @@ class FoldEnsemble:
         loader = DataLoader(_Indices(datasets[0]), first.job.settings.batch_size)
         scores = evaluate_without_model(first.job, look_up, first.job.scoring()["metrics"], loader)
         return first.job.reporting.reported_scores(scores)
+
+
+def join_choices(jobs: Sequence[Job]) -> None:
+    """Give the first job, which speaks for the ensemble, what a `Tuning` recipe makes of the folds' choices."""
+    recipes = [job.recipe for job in jobs if isinstance(job.recipe, Tuning)]
+    if recipes:
+        recipes[0].tuned = recipes[0].tuned_for_ensemble([recipe.tuned for recipe in recipes])
 
 
 def _on_scale_of(first: Job, job: Job, model: nn.Module) -> nn.Module:

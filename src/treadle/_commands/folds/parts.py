@@ -5,18 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch import nn
 from torch.utils.data import Subset
 
+from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.folds.runs import config_of_fold
+from treadle._commands.frozen_features import cache_frozen_features
 from treadle._commands.stored import StoredRun
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import CustomSplits
 from treadle._recipes.core.recipe import SizedDataset, findings_of, restore_findings, take_findings
 from treadle._recipes.core.splitting.scoring import AllTrainedOnError
 from treadle._recipes.core.wording import brief_list
+from treadle._recipes.image.manifest import Manifest
 from treadle._recipes.image.recipe import ImageRecipe
 from treadle._recipes.image.settings import FileSettings
+from treadle._vision.feature_cache import FeatureCache
+from treadle._vision.recent_features import RecentFeatures
 from treadle.errors import DataError, SettingError
 
 
@@ -27,22 +33,31 @@ class HeldOut(NamedTuple):
     run: StoredRun
     job: Job
     dataset: SizedDataset
+    features: FeatureCache | None
+    """The cache of a frozen transformer's features, or `None` for the one that training has filled."""
+
+    def model(self, label: str | None = None) -> nn.Module:
+        """Return the fold's model, and give the job its calibration. `label` names other weights than the best."""
+        model, _ = best_model(self.run, self.job, label)
+        cache_frozen_features(model, self.job.settings, self.features)
+        return model
 
 
-def read_held_out(folds: Sequence[StoredRun], config: Config) -> list[HeldOut] | None:
+def read_held_out(folds: Sequence[StoredRun], config: Config, *, after_training: bool = False) -> list[HeldOut] | None:
     """Return each fold's held-out part, or None if this is not the folds' data. The first job has all findings."""
+    features = None if after_training else RecentFeatures()
     if isinstance(config.settings, FileSettings):  # the folds are open at once, and each has a cache
         shared = {"cache_mb": config.settings.cache_mb // len(folds)}
         config = replace(config, settings=config.settings.model_copy(update=shared))
     parts = []
     for number, run in enumerate(folds, 1):
-        job = run.make_job(config_of_fold(config, number), lambda _: None)
+        job = run.make_job(config_of_fold(config, number).keeping_choices_of(run.config), lambda _: None)
         split, dataset = job.read_to_score(config.data, None)
         if not job.is_run_data:
             return None
         if split != "test":
             raise DataError(f"{config.data} has none of the samples that fold {number} held out.")
-        parts.append(HeldOut(number, run, job, dataset))
+        parts.append(HeldOut(number, run, job, dataset, features))
     _require_disjoint(parts, config.data)
     _require_same_classes(parts)
     findings = merged_findings([findings_of(part.job.recipe) for part in parts])
@@ -112,7 +127,10 @@ def _sample_keys(job: Job, dataset: SizedDataset) -> Sequence[object]:
 def _require_disjoint(parts: Sequence[HeldOut], data: str) -> None:
     """Treadle's own splitter knows its data exactly. With other data for one fold than for another, folds overlap."""
     whole, _ = _within_whole(parts[0].dataset)
-    if not isinstance(parts[0].job.recipe, CustomSplits) or not hasattr(whole, "sample_name"):
+    recipe = parts[0].job.recipe
+    if not isinstance(recipe, CustomSplits) or not hasattr(whole, "sample_name"):
+        return
+    if isinstance(recipe, ImageRecipe) and Manifest(recipe.facts).is_cut:  # every fold has a part of the one image
         return
     counts = Counter(name for part in parts for name in set(sample_names(part.dataset)))
     if repeated := [name for name, count in counts.items() if count > 1]:

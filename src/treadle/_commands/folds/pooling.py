@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import treadle
-from treadle._commands.best_weights import best_model
 from treadle._commands.final_scores import Scores
 from treadle._commands.folds import classes
 from treadle._commands.folds.parts import HeldOut, merged_findings
@@ -52,8 +51,7 @@ def _pooled_scores(parts: Sequence[HeldOut], known: Collection[str]) -> Scores:
     @lru_cache(maxsize=1)  # the batches come fold by fold
     def fold_at(position: int) -> tuple[nn.Module, ScoringFunction]:
         part = parts[position]
-        model, _ = best_model(part.run, part.job)
-        return model.to(device), ScoringFunction(part.job, device)
+        return part.model().to(device), ScoringFunction(part.job, device)
 
     def score_by_its_fold(_: nn.Module, batch: tuple[int, Any]) -> treadle.Result:
         position, data = batch

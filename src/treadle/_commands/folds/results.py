@@ -8,12 +8,11 @@ from typing import Any
 from torch.utils.data import Subset
 
 from treadle._commands import final_scores
-from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.final_scores import Scores
 from treadle._commands.folds import classes
-from treadle._commands.folds.ensemble import FoldEnsemble
+from treadle._commands.folds.ensemble import FoldEnsemble, join_choices
 from treadle._commands.folds.members import Member
 from treadle._commands.folds.parts import HeldOut, has_test_split, read_held_out, read_untrained
 from treadle._commands.folds.pooling import score_held_out
@@ -34,7 +33,7 @@ _MEAN = "mean of the folds"
 def score_and_save(run: StoredRun, config: Config, world: World) -> dict[str, Any]:
     """Print and write the scores and the table of samples. Return the facts that the report shows."""
     folds = finished_folds(run)
-    parts = read_held_out(folds, config)
+    parts = read_held_out(folds, config, after_training=True)
     if parts is None:
         raise DataError(f"{config.data} has changed while the folds were trained. Start anew, in another --out.")
     job = parts[0].job
@@ -47,7 +46,7 @@ def score_and_save(run: StoredRun, config: Config, world: World) -> dict[str, An
             partial(classes.save_ensemble_calibration, run, [part.job for part in parts], classes.pooled(classified))
         )
     else:
-        columns = [_columns_of_fold(part) for part in parts]
+        columns = [predicted_columns([Member(part.job, part.model())], [part.dataset]) for part in parts]
     table = [TablePart(OUT_OF_FOLD, part.number, part.dataset, own) for part, own in zip(parts, columns, strict=True)]
 
     stored = [read_optional_json(fold.folder / names.SCORES) for fold in folds]
@@ -56,6 +55,7 @@ def score_and_save(run: StoredRun, config: Config, world: World) -> dict[str, An
     baselines = _mean_baselines(stored, parts, final_scores.headline_metrics(job, scores))
     trivial_name, _ = job.reporting.trivial_baseline(parts[0].dataset)
     labelled = {f"{trivial_name if name == 'trivial' else name}, {_MEAN}": row for name, row in baselines.items()}
+    join_choices([part.job for part in parts])
     final_scores.print_scores(job, OUT_OF_FOLD, {_POOLED: scores, **rows, **labelled})
 
     try:
@@ -81,6 +81,7 @@ def evaluate(run: StoredRun, config: Config, split: str | None) -> Scores:
         scores, _ = score_held_out(parts)
         trivial = [part.job.reporting.trivial_baseline(part.dataset) for part in parts]
         trivial_row = {f"{trivial[0][0]}, {_MEAN}": _weighted_mean([row for _, row in trivial], parts)}
+        join_choices([part.job for part in parts])
         final_scores.print_scores(parts[0].job, OUT_OF_FOLD, {_POOLED: scores, **trivial_row})
         return scores
     if parts and not (split == "test" and has_test_split(folds[0], config)):
@@ -94,6 +95,7 @@ def evaluate(run: StoredRun, config: Config, split: str | None) -> Scores:
 
 def _score_ensemble(ensemble: FoldEnsemble, config: Config, split: str | None) -> tuple[Scores, list[Any]]:
     """Print the scores of the samples that no fold was trained on. Return them, and each member's data set."""
+    ensemble.share_frozen_features()
     jobs = [member.job for member in ensemble.members]
     split, datasets = read_untrained(jobs, ensemble.jobs, config.data, split)
     scores = ensemble.score(datasets)
@@ -108,11 +110,6 @@ def _score_ensemble(ensemble: FoldEnsemble, config: Config, split: str | None) -
 def _score_test_split(ensemble: FoldEnsemble, config: Config) -> tuple[Scores, TablePart]:
     scores, datasets = _score_ensemble(ensemble, config, "test")
     return scores, TablePart("test", None, datasets[0], predicted_columns(ensemble.members, datasets))
-
-
-def _columns_of_fold(part: HeldOut) -> Columns:
-    model, _ = best_model(part.run, part.job)
-    return predicted_columns([Member(part.job, model)], [part.dataset])
 
 
 def _mean_baselines(

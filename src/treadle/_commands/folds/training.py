@@ -3,7 +3,7 @@
 import copy
 import gc
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ from treadle._report.live import LiveReport
 from treadle._run import names
 from treadle._run.files import read_optional_json
 from treadle._run.folds import fold_folders
+from treadle._run.inventory import inventory_of
 from treadle._run.lock import RunLock, require_room_for_run
 from treadle._run.metadata import RunMetadata, default_folder
 from treadle.errors import SettingError, TreadleError
@@ -152,10 +153,31 @@ def _train_folds(config: Config, folder: Path, world: World, *, accept_changes: 
             return False
         say(f"\nFold {number} of {len(folders)}")
         has_trained = True
-        if not training.train(fold_config, path, run, accept_changes=accept_changes):
-            return False
+        outdated = [path / names.SCORES, *(folder / name for name in _WRITTEN_AT_THE_END)]
+        with _without_results(outdated if world.is_main else [], path):
+            if not training.train(fold_config, path, run, accept_changes=accept_changes):
+                return False
         gc.collect()
     return True
+
+
+@contextmanager
+def _without_results(results: Sequence[Path], fold: Path) -> Iterator[None]:
+    """Remove the results that going on with a fold makes stale. They come back if it refuses to begin.
+
+    After a kill, a fold's earlier scores would else pass for those of its new settings.
+    """
+    contents = {path: path.read_bytes() for path in results if path.is_file() and inventory_of(path.parent).owns(path)}
+    metadata = read_optional_json(fold / names.METADATA)
+    for path in contents:
+        inventory_of(path.parent).remove(path)
+    try:
+        yield
+    except TreadleError:
+        if read_optional_json(fold / names.METADATA) == metadata:
+            for path, content in contents.items():
+                inventory_of(path.parent).write_result(path, content)
+        raise
 
 
 def _is_done_on_this_data(run: StoredRun, config: Config) -> bool:

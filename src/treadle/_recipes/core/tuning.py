@@ -1,6 +1,7 @@
 """`Tuning`, the part of a recipe that chooses something after training, such as a threshold. It needs no torch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import JsonValue
@@ -23,3 +24,11 @@ class Tuning(ABC):
             val: the validation set.
             predictions: what `treadle predict` would compute for it, joined over the batches.
         """
+
+    def tuned_for_ensemble(self, choices: Sequence[JsonValue]) -> JsonValue:
+        """Return the choice for the ensemble of a cross-validation. By default it has none.
+
+        Args:
+            choices: each fold's `tuned`.
+        """
+        return None

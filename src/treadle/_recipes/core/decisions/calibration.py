@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from treadle._recipes.core.decisions.roc import RocCurve
@@ -61,6 +62,16 @@ class Calibration:
         probabilities = calibration.probabilities(logits).numpy()
         curves = [RocCurve.of(probabilities[:, index], is_positive[:, index]) for index in range(num_classes)]
         return replace(calibration, curves=curves)
+
+    @classmethod
+    def parse(cls, stored: object, task: ClassTask) -> Self | None:
+        """Return the calibration in a JSON value, or `None` if that is damaged or of another task."""
+        try:
+            calibration = TypeAdapter(cls).validate_python(stored)
+        except ValidationError:
+            return None
+        columns = (calibration.scales, calibration.biases, calibration.shares, calibration.curves)
+        return calibration if all(len(column) == len(task.classes) for column in columns) else None
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return the calibrated probabilities, in float32."""

@@ -74,7 +74,8 @@ def _weights_for_rare_classes(
     weights = [max(shares) / max(share, 1e-9) for share in shares]
     unseen = []
     for index, is_rare in enumerate(are_rare(shares)):
-        if is_rare and not 0 < calibration.curves[index].num_positives < calibration.num_samples:
+        is_calibrated = shares[index] > 0 and 0 < calibration.curves[index].num_positives < calibration.num_samples
+        if is_rare and not is_calibrated:
             weights[index] = 1.0
             unseen.append(task.classes[index])
     return weights if len(unseen) < sum(are_rare(shares)) else None, _unseen_caveats(unseen)
