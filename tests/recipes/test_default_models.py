@@ -11,7 +11,7 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from support import processes, tiny
-from support.photos import class_folders, command_in_child
+from support.photos import COLOURS, class_folders, command_in_child
 from support.recipes import WRITE_DATA
 
 import treadle
@@ -20,6 +20,7 @@ from treadle._commands.config import for_training
 from treadle._commands.frozen_features import shared_feature_cache
 from treadle._vision.transformer import _CachedPart
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
+from treadle.errors import SettingError
 from treadle.recipes import Pictures
 
 WRITE = {"classify": lambda: class_folders("data")} | {
@@ -38,7 +39,9 @@ def train(recipe, *settings, out="run"):
         WRITE[recipe]()
         torch.manual_seed(0)
         save_file(timm.create_model("test_vit", num_classes=0).state_dict(), "vit.safetensors")
-    given = ["model=test_vit", "init_from=vit.safetensors", "image_size=32", "batch_size=8"]
+    given = ["model=test_vit", "init_from=vit.safetensors", "batch_size=8"]
+    if not any(setting.startswith("image_size=") for setting in settings):
+        given.append("image_size=32")
     return ["train", recipe, "data", "--out", out, *given, *settings]
 
 
@@ -63,7 +66,10 @@ def test_the_default_is_a_transformer_unless_a_setting_needs_convolutions(recipe
 
 def test_augmentation_that_is_asked_for_gets_views_to_show_in():
     assert defaults("classify").fitted_to(10_000).views == 1
-    assert defaults("classify", rotate=30).fitted_to(10_000).views > 1
+    assert defaults("classify", rotate=30).fitted_to(10_000).views == 4
+    assert defaults("classify", rotate=30).fitted_to(50).views == defaults("classify").fitted_to(50).views > 4
+    with pytest.raises(SettingError, match="rotate needs more"):
+        defaults("classify", rotate=30, views=1)
 
 
 @pytest.mark.parametrize("recipe", WRITE)
@@ -103,14 +109,16 @@ def test_the_head_starts_fitted_and_no_view_is_computed_twice(run, monkeypatch):
 def test_a_run_keeps_the_precision_and_the_length_that_it_began_with(run, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False})
     assert precision.fastest_precision(torch.device("cpu")) == "fp32"
-    run(*train("classify", "effort=quick"))
+    run(*train("classify", "effort=quick", "image_size=48"))
     began_with = stored_settings()
     assert began_with["precision"] == "fp32"
     assert all(isinstance(began_with[key], int) for key in ("epochs", "views", "validate_every"))
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     assert precision.fastest_precision(torch.device("cpu")) == "bf16"
-    run(*train("classify", "effort=quick", f"epochs={began_with['epochs'] + 1}", "extend=stretch"))
+    run(*train("classify", "effort=quick", "image_size=48", f"epochs={began_with['epochs'] + 1}", "extend=stretch"))
     assert stored_settings() == began_with | {"epochs": began_with["epochs"] + 1}
+    run(*train("classify", "epochs=1", out="narrow"))
+    assert stored_settings("narrow")["precision"] == "fp32"
 
 
 @pytest.mark.slow
@@ -120,6 +128,29 @@ def test_each_fold_settles_its_own_length(run):
     assert isinstance(stored_settings("run/fold-2")["epochs"], int)
     assert json.loads(Path("run/scores.json").read_text())["scores"]["samples"] == 30
     assert "Fold 2 of 2 was done before" in run(*command)
+
+
+@pytest.mark.slow
+def test_a_head_for_other_classes_is_fitted_anew(run):
+    run(*train("classify", "epochs=1", "views=1", out="base"))
+    class_folders("other", colours=dict(zip("cab", COLOURS.values(), strict=True)), first=100)
+    run("train", "classify", "other", "--out", "run", "init_from=base", "image_size=32", "epochs=1", "init=kaiming")
+    assert json.loads(Path("run/scores.json").read_text())["scores"]["accuracy"] == 1
+
+
+def test_a_val_split_of_one_class_chooses_by_the_loss(run):
+    class_folders("data/train", 9, {"common": COLOURS["red"]})
+    class_folders("data/train", 3, {"rare": COLOURS["blue"]})
+    class_folders("data/val", 2, {"common": COLOURS["red"]}, first=50)
+    assert "by val/loss" in run("train", "classify", "data", "--out", "run", "model=small", "image_size=16", "epochs=1")
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_trials_have_different_defaults_goes_on(run):
+    _, *arguments = train("classify", "epochs=1")
+    for _ in range(2):
+        output = run("sweep", *arguments, "--over", "freeze=0,1")
+    assert output.count("done before") == 2
 
 
 def die_at_the_second_epoch(*arguments):
@@ -135,7 +166,7 @@ def die_at_the_second_epoch(*arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "freeze"), [("classify", 0.5), ("segment", 1), ("keypoints", 0.5), ("reid", 1)])
 def test_a_killed_run_ends_on_the_same_bytes_with_the_cache_or_without(run, recipe, freeze):
-    settings = ("epochs=3", "views=2", "checkpoint_every=2", f"freeze={freeze}")
+    settings = ("epochs=3", "views=2", "checkpoint_every=2", "precision=bf16", f"freeze={freeze}")
     run(*train(recipe, *settings, out="whole"))
     on_disk = train(recipe, *settings, "feature_cache_mb=0", "cache_dir=.cache")
     assert processes.call(die_at_the_second_epoch, *on_disk) == -signal.SIGKILL
