@@ -185,7 +185,7 @@ def die_at_a_save_of_scores(number, *arguments):
 
 def test_killed_or_paused_anywhere_it_ends_on_the_same_bytes(run, refused):
     table(visits(45))
-    command = *SERIES, "checkpoint_every=4", "--out"
+    command = *SERIES, "checkpoint_every=3", "--out"
     run(*command, "whole")
     assert processes.call(die_at_the_first_validation, *command, "run") == -signal.SIGKILL
     assert "treadle resume run" in refused("evaluate", "run")

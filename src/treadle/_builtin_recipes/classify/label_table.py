@@ -133,10 +133,10 @@ def _label_columns(table: ImageTable, options: TableOptions) -> list[int]:
     numbered = label_columns.numbered_columns(table)
     if len(numbered) > 1 and not all(label_columns.holds_marks(table, column) for column in numbered):
         return numbered
-    columns = label_columns.find_mark_columns(table, table.columns["path"], options.known, options.group)
-    if columns and not options.known:
-        label_columns.require_only_labels(table, columns, is_multilabel=bool(options.multilabel))
-    return columns
+    marks = label_columns.find_mark_columns(table, table.columns["path"], options.known, options.group)
+    if marks and not options.known:
+        label_columns.require_only_labels(table, marks, is_multilabel=bool(options.multilabel))
+    return marks
 
 
 def _row_labels(
