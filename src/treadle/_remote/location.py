@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, overload
 
 from treadle._run.files import reporting_write_errors
+from treadle._run.user_cache import cache_folder
 from treadle._urls import as_url, url_of, urls_by_folder
 from treadle.errors import SettingError
 
@@ -91,8 +92,7 @@ def folder_name(url: str) -> str:
 
 def home_of(url: str) -> Path:
     """Return the folder for all that this machine keeps of the run at `url`."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "treadle", "runs")
-    root = Path(os.environ.get("TREADLE_WORK_DIR") or cache).expanduser().resolve()
+    root = Path(os.environ.get("TREADLE_WORK_DIR") or cache_folder("runs")).expanduser().resolve()
     return root / hashlib.sha256(os.fsencode(url)).hexdigest()[:20]
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from treadle._run.user_cache import cache_folder
+
 _Stamp = tuple[int, ...]
 """Numbers that change when an entry's source does."""
 
@@ -28,7 +30,7 @@ class DiskCache:
     """A file per entry: an array in NumPy's format, then a checksum of its values and of their source's stamp."""
 
     def __init__(self, folder: Path | None, megabytes: int) -> None:
-        self._folder = folder or _default_folder()
+        self._folder = folder or cache_folder("images")
         self._max_bytes = megabytes * 2**20
         self._free_bytes: int | None = None  # counted at the first write
         self._verified: dict[Path, _Stamp] = {}
@@ -96,7 +98,3 @@ class DiskCache:
 def _checksum(array: np.ndarray, stamp: _Stamp) -> bytes:
     description = ascii((stamp, array.shape, array.dtype.str)).encode()
     return zlib.crc32(array.data, zlib.crc32(description)).to_bytes(_CHECKSUM_BYTES)
-
-
-def _default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "treadle", "images")  # noqa: PTH111
