@@ -18,6 +18,7 @@ from support.tiny_transformers import train_transformer, use_two_blocks
 
 import treadle
 from treadle import _nest
+from treadle._checkpoint import tensorfile
 from treadle._commands import quantising
 from treadle._export.onnx_export import OnnxSession
 from treadle._export.quantisation import quantise
@@ -72,6 +73,16 @@ def test_a_model_that_no_rounding_suits_is_refused():
     (*calibration, trial), recovery = hidden_signal()
     with pytest.raises(SettingError, match="With only 1 of its 1 layers in int8"):
         quantise(chain(recovery), calibration, [trial])
+
+
+def test_the_error_is_the_mean_squared_one_over_the_variance_of_all_trial_batches():
+    weight = np.random.default_rng(0).normal(size=(16, 16))
+    batches = [{"x": batch["x"] + shift} for shift, batch in enumerate(normal_batches())]
+    quantised = quantise(chain(weight), batches, batches[:3])
+    inputs = torch.cat([batch["x"] for batch in batches[:3]])
+    expected = inputs.numpy() @ weight
+    errors = OnnxSession(quantised.content)({"x": inputs})[0] - expected
+    assert quantised.error == pytest.approx(np.square(errors).mean() / expected.var(0).mean(), rel=1e-3)
 
 
 @pytest.fixture
@@ -136,6 +147,21 @@ def test_a_pruned_transformer_is_exported_and_quantised(run, recipe, metric, see
     actual = session.run([list(about["outputs"])[-1]], {"images": images.numpy()})[0]
     expected = _nest.leaves(model(images))[-1].detach().numpy()
     assert 0 < np.square(actual - expected).mean() < 0.05 * expected.var()
+
+
+@pytest.mark.slow
+def test_a_student_of_several_labels_keeps_its_thresholds_in_int8(run, seen):
+    files = class_folders("data")
+    rows = [f"{file.relative_to('data')},{file.parent.name}{';cold' * (file.parent.name != 'red')}" for file in files]
+    Path("data/labels.csv").write_text("\n".join(["path,labels", *rows]))
+    run("train", "classify", "data", "--out", "run", "multilabel=true", "target_recall=0.9", *QUICK)
+    run("slim", "run", "--into", "small", "epochs=3")
+    assert tensorfile.read(Path("run-slim/slimming/cut.safetensors"))["lesson"]["comparison"] == "labels"
+    run("export", "run-slim", "--int8")
+    probabilities, predicted = OnnxSession(Path("run-slim/model-int8.onnx").read_bytes())(seen[0])
+    thresholds = treadle.load("run-slim").about["decision"]["thresholds"]
+    assert thresholds != treadle.load("run").about["decision"]["thresholds"]
+    assert np.array_equal(predicted, probabilities >= np.float32(thresholds))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import timm
 from support import processes, tiny
 from support.photos import QUICK, class_folders, command_in_child
 from support.recipes import WRITE_DATA
@@ -59,6 +60,30 @@ def test_a_student_learns_and_is_predicted_with_and_pruned(run):
 
 
 @pytest.mark.slow
+def test_a_transformer_as_the_student_has_its_own_length_and_starts_from_a_fitted_head(run, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, **options: create(name, **options | {"pretrained": False}))
+    use_two_blocks(monkeypatch)
+    class_folders("data")
+    run("train", "classify", "data", "--out", "run", "model=small", "image_size=32", "effort=quick", "epochs=1")
+    run("slim", "run", "--into", "test_vit")
+    assert tiny.record("run-slim")["settings"]["epochs"] == 8
+    start = next(csv.DictReader(Path("run-slim/history.csv").read_text().splitlines()))
+    assert (start["step"], float(start["val/accuracy"])) == ("0", 1)
+
+
+@pytest.mark.slow
+def test_a_model_of_single_pixels_is_pruned_as_convolutions_are_and_has_no_student(run, refused):
+    WRITE_DATA["segment"]()
+    run("train", "segment", "data", "--out", "run", "per_pixel=true", "image_size=32", "epochs=3", "lr=0.02")
+    assert "no backbone that --into could replace" in refused(*INTO)
+    run("slim", "run", "--flops", "0.5")
+    settings = tiny.record("run-slim")["settings"]
+    assert (settings["epochs"], settings["lr"]) == (1, 0.002)
+    assert summary("run-slim")["after"]["flops"] <= summary("run-slim")["before"]["flops"] / 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [INTO, ("slim", "run", "--flops", "0.6")], ids=["student", "pruned"])
 def test_a_killed_run_ends_on_the_same_bytes_without_its_parent(run, how):
     train_transformer(run, "classify")
@@ -80,6 +105,7 @@ def test_what_distilling_refuses(run, refused):
     train_transformer(run, "classify")
     for arguments, text in [
         ((*INTO, "--flops", "0.5"), "--into prunes nothing"),
+        ((*INTO, "--sparsity", "0.5"), "--into prunes nothing"),
         ((*INTO, "model=resnet18"), "leave model out"),
         ((*INTO, "image_size=64"), "image_size belongs to the model or the data"),
         (("slim", "run", "--into", "resnet19"), "is not one of timm's"),

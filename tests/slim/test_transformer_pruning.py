@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy.special import rel_entr, softmax
+from scipy.special import expit, rel_entr, softmax
 from timm.models import VisionTransformer
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
-from treadle._slim import channel_importance, pruning, refitting
+from treadle._slim import branch_refitting, calibration, channel_importance, pruning, refitting
+from treadle._slim.branch_refitting import BranchRefitter
 from treadle._slim.distillation_losses import distillation_loss
+from treadle._slim.loss_objective import LossObjective
 from treadle._slim.plan import SlimPlan
 from treadle._step.model_calls import ModelCall
 
@@ -109,6 +111,25 @@ def test_refitting_lets_a_later_branch_make_up_for_a_pruned_one():
     assert error() < before / 100
 
 
+def test_refitting_holds_the_targets_of_one_branch_at_a_time(monkeypatch):
+    refitters = []
+    held = []
+    monkeypatch.setattr(
+        refitting, "BranchRefitter", lambda *args: refitters.append(BranchRefitter(*args)) or refitters[-1]
+    )
+    monkeypatch.setattr(branch_refitting, "fit_ridge", lambda *_: held.append(sum(len(r._targets) for r in refitters)))
+    refitting.refit(transformer(), transformer(), {}, [ModelCall((images(4),), {})], scratch_folder=Path())
+    assert held == [1, 0] * 4
+    assert not list(Path().iterdir())
+
+
+def test_a_model_with_large_outputs_is_calibrated_on_fewer_samples(monkeypatch):
+    monkeypatch.setattr(calibration, "_MAX_OUTPUT_ELEMENTS", 8 * 3)
+    loader = DataLoader(TensorDataset(images(48), torch.arange(48) % 3), 4)
+    data = calibration.CalibrationData(loader, LossObjective(cross_entropy), torch.device("cpu"), 0, None)
+    assert len(list(data.backward_passes(transformer()))) == 2
+
+
 @pytest.mark.slow
 def test_a_frozen_transformer_is_pruned_trained_and_loaded_again():
     wide = transformer().requires_grad_(False)
@@ -127,6 +148,14 @@ def test_logits_are_distilled_by_the_divergence_of_their_softmaxes(comparison, a
     divergence = rel_entr(softmax(teacher / temperature, axis), softmax(student / temperature, axis)).sum(axis).mean()
     loss = distillation_loss(comparison, [torch.tensor(student)], [torch.tensor(teacher)], [])
     assert loss.item() == pytest.approx(divergence * temperature**2, rel=1e-5)
+
+
+def test_several_labels_are_distilled_by_the_divergence_of_their_sigmoids():
+    student, teacher = np.random.default_rng(0).normal(size=(2, 5, 3))
+    learnt, taught = expit(student / 2), expit(teacher / 2)
+    divergence = (rel_entr(taught, learnt) + rel_entr(1 - taught, 1 - learnt)).mean()
+    loss = distillation_loss("labels", [torch.tensor(student)], [torch.tensor(teacher)], [])
+    assert loss.item() == pytest.approx(divergence * 4, rel=1e-5)
 
 
 def test_embeddings_of_another_length_are_distilled_by_their_cosines():

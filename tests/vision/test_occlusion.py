@@ -31,6 +31,15 @@ def test_a_spots_gain_is_spread_over_its_neighbours_whatever_a_blank_image_score
     assert torch.equal(cell_effects(image, score, (6, 8), batch_size=9), expected)
 
 
+@pytest.mark.parametrize("shape", [(6, 8), (3, 4), (2, 2), (1, 8)])
+def test_evidence_that_lies_everywhere_alike_gives_a_flat_map(shape):
+    image = torch.full((24, 32, 3), 20, dtype=torch.uint8)
+    image[::4, ::4] = 250
+    effects = cell_effects(image, lambda images: (images == 250).sum((1, 2, 3)), shape, batch_size=64)
+    assert effects.min() > 0
+    torch.testing.assert_close(effects, effects.mean().expand(shape))
+
+
 @pytest.mark.parametrize("cell", [(0, 0), (1, 1), (2, 5), (5, 3), (4, 7)])
 def test_the_peak_is_at_the_cause_also_beside_an_edge_and_far_cells_have_no_effect(cell):
     effects = cell_effects(with_spots(cell), lambda images: images.amax((1, 2, 3)), (6, 8), batch_size=64)

@@ -16,6 +16,8 @@ from treadle.errors import SettingError
 
 app = typer.Typer()
 
+_SPARSITY = 1e-4
+
 
 @app.command()
 def evaluate(
@@ -77,7 +79,9 @@ def slim(
     sparse_epochs: Annotated[
         int | None, typer.Option(metavar="N", help="Epochs of sparsity training first: 1, or 0 for a transformer.")
     ] = None,
-    sparsity: Annotated[float, typer.Option(metavar="S", help="The L1 penalty on BatchNorm's scales then.")] = 1e-4,
+    sparsity: Annotated[
+        float, typer.Option(metavar="S", help="The L1 penalty on BatchNorm's scales then.")
+    ] = _SPARSITY,
     distil: Annotated[float, typer.Option(metavar="W", help="The weight of the distillation loss.")] = 1.0,
     out: Annotated[
         Path | None, typer.Option(metavar="RUN2", help="By default RUN-slim. Name it again to resume.")
@@ -101,9 +105,9 @@ def slim(
     if into is None:
         config, freeze_statistics = slim_config.for_pruning(source, overrides)
         if sparse_epochs is None:
-            sparse_epochs = 0 if slim_config.has_transformer(config.settings) else 1
+            sparse_epochs = 0 if slim_config.has_transformer(config.settings, source.facts) else 1
         plan = SlimPlan(*parse_budget(flops, parameters, channels), sparse_epochs, sparsity, distil, freeze_statistics)
-    elif (flops, parameters, channels, sparse_epochs) == (None, None, None, None):
+    elif (flops, parameters, channels, sparse_epochs, sparsity) == (None, None, None, None, _SPARSITY):
         config, plan = slim_config.for_student(source, into, distil, overrides)
     else:
         raise SettingError("--into prunes nothing, so it takes no budget and no sparsity. Slim its result for that.")

@@ -55,7 +55,7 @@ def export_int8(run: StoredRun, config: Config, out: Path, label: str | None = N
     datasets = read_run_data(job, config, "be calibrated on")
     calibration, trial = _training_batches(job, model, datasets["train"], spec)
 
-    say(f"Exporting the {weights}, and quantising them on {_count_samples([*calibration, *trial])} training samples.")
+    say(f"Exporting the {weights}, and quantising them on {_count_samples([*calibration, *trial])} training inputs.")
     network = _export_network(model, network_spec, config.recipe)
     quantised = quantise(network, calibration, trial)
     exported = ExportedModel(model, spec)
@@ -72,8 +72,8 @@ def export_int8(run: StoredRun, config: Config, out: Path, label: str | None = N
 
     describe_interface(spec)
     say(
-        f"{quantised.num_quantised} of {quantised.num_layers} layers are in int8. On training samples that did not "
-        f"calibrate it, the network's outputs change by {quantised.error:.2%} of their variance."
+        f"{quantised.num_quantised} of {quantised.num_layers} layers are in int8. On training data, "
+        f"the network's outputs change by {quantised.error:.2%} of their variance."
     )
     final_scores.print_scores(job, split, {"int8": scores[1], "float32": scores[0]})
     metric_names = final_scores.headline_metrics(job, scores[0])

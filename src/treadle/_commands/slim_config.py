@@ -57,7 +57,7 @@ def for_pruning(source: StoredRun, overrides: Mapping[str, Any]) -> tuple[Config
     if isinstance(source.slim, SlimPlan):  # it has the settings for fine-tuning already
         return _config(source, defaults, overrides, _FREE_FOR_SLIMMING), source.slim.freeze_statistics
     defaults |= {"schedule": "cosine", "warmup": 0.1, "warmup_epochs": None}
-    if has_transformer(settings):
+    if has_transformer(settings, source.facts):
         defaults |= _transformer_defaults(source)
     else:
         defaults |= {"epochs": (settings.epochs + 2) // 3, "lr": float(f"{settings.lr / 10:.6g}")}
@@ -73,10 +73,17 @@ def for_student(
     recipe = source.config.recipe
     if not isinstance(settings, ImageSettings):
         raise SettingError(f"--into is for the recipes that take any of timm's models, which {recipe} does not.")
+    if source.facts.get("per_pixel"):
+        raise SettingError(
+            f"{source.folder} classifies each pixel by its own bands, with no backbone that --into could replace. "
+            "For a smaller model, prune it with --flops."
+        )
     if "model" in overrides:
         raise SettingError("--into names the student, so leave model out.")
     network = {key: value for key, value in overrides.items() if key in _OF_THE_NETWORK} | {"model": into}
     usual = for_training(recipe, source.config.data, {**network, "effort": settings.effort}, "slim").settings
+    if isinstance(usual, ImageSettings) and (train := source.facts.get("sets", {}).get("train")):
+        usual = usual.fitted_to(train[0])  # an `auto` would take the teacher's number
     defaults = usual.model_dump(include=_OF_THE_NETWORK | _OF_ITS_TRAINING) | {"init_from": None}
     defaults |= _known_to(settings, _OF_ANY_SLIMMED_RUN)
     config = _config(source, defaults, overrides, _FREE_FOR_SLIMMING | _OF_THE_NETWORK)
@@ -85,9 +92,9 @@ def for_student(
     return config, StudentPlan(into, distil, teacher)
 
 
-def has_transformer(settings: Settings) -> bool:
+def has_transformer(settings: Settings, facts: Mapping[str, Any]) -> bool:
     """Return whether the model is a head or a decoder on a vision transformer."""
-    return isinstance(settings, ImageSettings) and settings.uses_transformer()
+    return isinstance(settings, ImageSettings) and settings.uses_transformer() and not facts.get("per_pixel")
 
 
 def _transformer_defaults(source: StoredRun) -> dict[str, object]:

@@ -10,7 +10,7 @@ import treadle
 from treadle import _recipes
 from treadle._checkpoint import tensorfile
 from treadle._checkpoint.widths import load_pruned_weights
-from treadle._commands import calibrating, final_scores
+from treadle._commands import calibrating, final_scores, head_start
 from treadle._commands.best_weights import best_model, describe_weights
 from treadle._commands.config import Config, validated
 from treadle._commands.console import say
@@ -18,6 +18,7 @@ from treadle._commands.slim_config import has_transformer
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import fit_arguments, make_loader, make_validation_loader, training_arguments
 from treadle._engine.command_context import run_by_command
+from treadle._recipes.core.decisions.mixin import task_of
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.training import initialise_weights, make_callbacks, make_optimizer, starts_pretrained
@@ -76,15 +77,15 @@ def _slim_and_score(
 ) -> None:
     if isinstance(plan, SlimPlan):
         _require_convolutions(wide, config.recipe)
-        trained = wide
-    else:
-        trained = _new_student(job, folder)
     datasets = read_run_data(job, config, "be trained on")
+    trained = wide if isinstance(plan, SlimPlan) else _new_student(job, datasets["train"], folder)
     settings = job.settings
     config = replace(config, settings=settings)
     options = training_arguments(job, config) | fit_arguments(settings, accept_changes=accept_changes)
     options["callbacks"] = make_callbacks(trained, job.fine_tuning.head(trained), settings)
     options["callbacks"] += job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
+    if has_transformer(settings, job.facts):  # with its layers just fitted, it may be as good as any training makes it
+        options["validate_first"] = True
     train_loader = make_loader(job, datasets["train"], training=True)
 
     def optimizer(model: nn.Module) -> object:
@@ -92,8 +93,6 @@ def _slim_and_score(
 
     slimming: Pruning | Distilling
     if isinstance(plan, SlimPlan):
-        if has_transformer(settings):  # once refitted, it may be as good as any fine-tuning makes it
-            options["validate_first"] = True
         slimming = Pruning(wide, optimizer, train_loader, folder, plan, options)
     else:
         student = Student(trained, _comparison(job, config.recipe))
@@ -120,18 +119,22 @@ def _require_convolutions(model: nn.Module, recipe: str) -> None:
         )
 
 
-def _new_student(job: Job, folder: Path) -> nn.Module:
+def _new_student(job: Job, train: SizedDataset, folder: Path) -> nn.Module:
     """Return the student as a new run of it would start. A run that has stored that start needs no download."""
     is_stored = slimming_has_begun(folder) and (folder / PRUNED_WEIGHTS_FILE).exists()
     is_pretrained = starts_pretrained(job.settings)
     treadle.seed(job.settings.seed)
     student = job.model(pretrained=is_pretrained and not is_stored)
     initialise_weights(job.fine_tuning.head(student) if is_pretrained else student, job.settings)
+    if not is_stored:
+        head_start.fit_head(job, student, train)
     return student
 
 
 def _comparison(job: Job, recipe: str) -> Comparison:
     """Return what the recipe's outputs mean."""
+    if (task := task_of(job.recipe)) and task.multilabel:
+        return "labels"
     if isinstance(job.scoring().get("loss"), nn.CrossEntropyLoss):
         return "classes"
     if getattr(job.settings, "loss", None) == "mse":  # such heatmaps are no logits

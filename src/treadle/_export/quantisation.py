@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from treadle._export.onnx_export import OnnxSession, quiet
-from treadle._export.weighted_layers import Batch, WeightedLayer, measured_layers
+from treadle._export.weighted_layers import Batch, ChannelStatistics, WeightedLayer, measured_layers
 from treadle.errors import SettingError
 
 MAX_ERROR = 0.01
@@ -47,11 +48,11 @@ def quantise(content: bytes, calibration: Sequence[Batch], trial: Sequence[Batch
         layers = sorted(measured_layers(model, calibration), key=WeightedLayer.expected_error)
         if not layers:
             raise SettingError("This model has no convolution or linear layer to quantise. Export it without --int8.")
-        expected = _outputs(content, trial)
+        original = OnnxSession(content)
         counts = dict.fromkeys(len(layers) - math.ceil(share * len(layers)) for share in _FLOAT_SHARES)
         for count in filter(None, counts):
             candidate = _quantise_layers(model, layers[:count], calibration, Path(folder))
-            error = max(map(_relative_error, _outputs(candidate, trial), expected))
+            error = _relative_error(OnnxSession(candidate), original, trial)
             if error <= MAX_ERROR:
                 return Quantised(candidate, count, len(layers), error)
     raise SettingError(
@@ -140,20 +141,22 @@ class _Reader:
         return {name: tensor.numpy() for name, tensor in next(self._batches, {}).items()}
 
 
-def _outputs(content: bytes, batches: Sequence[Batch]) -> list[np.ndarray]:
-    """Return each output over all the batches, as (rows, channels). The channels are dimension 1."""
-    session = OnnxSession(content)
-    outputs = zip(*map(session, batches), strict=True)
-    return [np.concatenate([_as_rows(part) for part in parts]) for parts in outputs]
+def _relative_error(candidate: OnnxSession, original: OnnxSession, batches: Sequence[Batch]) -> float:
+    """Return the worst output's mean squared error, over its channels' mean variance. The channels are dimension 1.
+
+    It keeps only sums, since a segmenter's outputs for all the batches may take gigabytes.
+    """
+    originals: dict[int, ChannelStatistics] = defaultdict(ChannelStatistics)
+    errors: dict[int, ChannelStatistics] = defaultdict(ChannelStatistics)
+    for batch in batches:
+        for index, outputs in enumerate(zip(candidate(batch), original(batch), strict=True)):
+            actual, expected = (_with_channels(output).astype(np.float64) for output in outputs)
+            originals[index].update(expected, channel_axis=1)
+            errors[index].update(actual - expected, channel_axis=1)
+    tiny = np.finfo(np.float32).tiny
+    shares = [errors[index].mean_squares().mean() / (originals[index].variances().mean() + tiny) for index in errors]
+    return float(np.nan_to_num(shares, nan=np.inf).max())
 
 
-def _as_rows(values: np.ndarray) -> np.ndarray:
-    if values.ndim < 2:
-        return values.reshape(-1, 1)
-    return np.moveaxis(values, 1, -1).reshape(-1, values.shape[1])
-
-
-def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    expected = expected.astype(np.float32)
-    error = np.square(actual - expected).mean() / (expected.var(0).mean() + np.finfo(np.float32).tiny)
-    return float(np.nan_to_num(error, nan=np.inf))
+def _with_channels(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, 1) if values.ndim < 2 else values

@@ -36,8 +36,11 @@ class ChannelStatistics:
         self._sums = self._sums + rows.sum(0)
         self._square_sums = self._square_sums + np.einsum("rc,rc->c", rows, rows)
 
+    def mean_squares(self) -> np.ndarray:
+        return self._square_sums / self._count
+
     def variances(self) -> np.ndarray:
-        return np.maximum(self._square_sums / self._count - (self._sums / self._count) ** 2, 0)
+        return np.maximum(self.mean_squares() - (self._sums / self._count) ** 2, 0)
 
     def rounding_variance(self, divisors: np.ndarray | float = 1.0) -> float:
         """Return the variance of the error from rounding the tensor, over `divisors`, to one grid of 8 bits."""

@@ -62,7 +62,8 @@ def hardest_samples(run: RunFolder) -> Section:
     if stored:
         galleries = list(_galleries(stored))
         note += (
-            " The last weights made the predictions. A training sample is augmented, and its loss is a running mean."
+            " The last weights made the predictions, before any calibration, so treadle predict may differ."
+            " A training sample is augmented, and its loss is a running mean."
         )
     tables = [_loss_table(set_name, samples) for set_name, samples in read_hardest(run).items()]
     return section("Hardest samples", [*galleries, *tables], note)

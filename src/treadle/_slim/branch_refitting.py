@@ -5,7 +5,10 @@ The branch so makes up for what earlier ones have lost too. Fitted to its own ol
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import IO
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -16,10 +19,14 @@ from treadle._slim.transformer_blocks import Branch, TokenWeights
 
 
 class BranchRefitter:
-    """Records targets while the wide model runs, and then fits the branch's two layers while the narrow one does."""
+    """Records targets while the wide model runs, and then fits the branch's two layers while the narrow one does.
 
-    def __init__(self, branch: Branch, kept_indices: KeptIndices, token_weights: TokenWeights) -> None:
+    Meanwhile the targets wait in `file`, since those of all branches together take gigabytes.
+    """
+
+    def __init__(self, branch: Branch, kept_indices: KeptIndices, token_weights: TokenWeights, file: IO[bytes]) -> None:
         self.branch = branch
+        self._file = file
         self._kept_outputs = kept_indices.get((f"{branch.first}.weight", 0))
         self._token_weights = token_weights
         self._num_uses = 0
@@ -27,7 +34,8 @@ class BranchRefitter:
         self._row_weights = torch.empty(0)
         self._stream = torch.empty(0)
         """Those rows of the branch's input, in the units of its last layer's output."""
-        self._targets: list[Tensor] = []
+        self._targets: dict[str, Tensor] = {}  # by the layer's name
+        self._is_recorded = False
 
     @contextmanager
     def recording(self, wide: nn.Module) -> Iterator[None]:
@@ -38,11 +46,15 @@ class BranchRefitter:
 
         def record_first(_: nn.Module, inputs: object, output: Tensor) -> None:
             target = output.flatten(0, -2)[self._rows]
-            self._targets.append(target if self._kept_outputs is None else target[:, self._kept_outputs])
+            self._targets[self.branch.first] = target if self._kept_outputs is None else target[:, self._kept_outputs]
 
         def record_last(_: nn.Module, inputs: object, output: Tensor) -> None:
-            self._targets.append(self._sampled(output) + self._stream)
+            self._targets[self.branch.last] = self._sampled(output) + self._stream
             self._stream = torch.empty(0)
+            self._is_recorded = self._num_uses == 1 and len(self._targets) == 2
+            if self._is_recorded:
+                self._file.write(safetensors.torch.save({name: t.contiguous() for name, t in self._targets.items()}))
+            self._targets = {}
 
         with (
             wide.get_submodule(self.branch.norm).register_forward_pre_hook(record_stream),
@@ -54,16 +66,19 @@ class BranchRefitter:
     @contextmanager
     def fitting(self, narrow: nn.Module) -> Iterator[None]:
         def record_stream(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            self._targets[1] -= self._sampled(inputs[0]) * self.branch.inverse_scales(narrow)
+            self._file.seek(0)
+            stored = safetensors.torch.load(self._file.read())
+            self._targets = {name: target.to(inputs[0].device) for name, target in stored.items()}
+            self._targets[self.branch.last] -= self._sampled(inputs[0]) * self.branch.inverse_scales(narrow)
 
-        def fit(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
-            fit_ridge(layer, self._sampled(inputs[0]), self._targets.pop(0).float(), self._row_weights)
+        def fit(name: str, layer: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
+            fit_ridge(layer, self._sampled(inputs[0]), self._targets.pop(name).float(), self._row_weights)
 
         with ExitStack() as hooks:
-            if self._num_uses == 1 and len(self._targets) == 2:  # one use would be fitted at the cost of the others
+            if self._is_recorded:  # of several uses, one would be fitted at the cost of the others
                 hooks.enter_context(narrow.get_submodule(self.branch.norm).register_forward_pre_hook(record_stream))
                 for name in (self.branch.first, self.branch.last):
-                    hooks.enter_context(narrow.get_submodule(name).register_forward_pre_hook(fit))
+                    hooks.enter_context(narrow.get_submodule(name).register_forward_pre_hook(partial(fit, name)))
             yield
 
     def _choose_rows(self, stream: Tensor) -> None:

@@ -21,6 +21,8 @@ from treadle.errors import SettingError
 
 _MAX_SAMPLES = 256
 _MAX_INPUT_ELEMENTS = 25_000_000
+_MAX_OUTPUT_ELEMENTS = 250_000_000
+"""Refitting runs all samples as one batch, and a segmenter's output grows with its classes."""
 
 
 class _HasCalledModel(Exception):
@@ -85,7 +87,11 @@ class CalibrationData:
         self.calls = []
         num_samples = 0
         num_elements = 0
-        with closing(self._micro_batches()) as micro_batches:
+        output_sizes: list[int] = []
+        with (
+            closing(self._micro_batches()) as micro_batches,
+            model.register_forward_hook(lambda _, args, output: output_sizes.append(_num_elements(output))),
+        ):
             for micro_batch in micro_batches:
                 loss, call = self._forward(model, micro_batch)
                 if loss.requires_grad:
@@ -94,7 +100,8 @@ class CalibrationData:
                 self.calls.append(call)
                 num_samples += micro_batch.samples
                 num_elements += _num_elements(call)
-                if num_samples >= _MAX_SAMPLES or num_elements >= _MAX_INPUT_ELEMENTS:
+                is_large = num_elements >= _MAX_INPUT_ELEMENTS or sum(output_sizes) >= _MAX_OUTPUT_ELEMENTS
+                if num_samples >= _MAX_SAMPLES or is_large:
                     return
 
     def _forward(self, model: nn.Module, micro_batch: MicroBatch) -> tuple[Tensor, ModelCall]:
@@ -121,5 +128,5 @@ class CalibrationData:
                         yield micro_batch
 
 
-def _num_elements(call: ModelCall) -> int:
-    return sum(leaf.numel() for leaf in _nest.leaves(call) if isinstance(leaf, Tensor))
+def _num_elements(nest: object) -> int:
+    return sum(leaf.numel() for leaf in _nest.leaves(nest) if isinstance(leaf, Tensor))

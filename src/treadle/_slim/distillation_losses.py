@@ -9,11 +9,12 @@ from torch.nn.functional import kl_div, normalize
 
 from treadle._step.gather import gather
 
-Comparison = Literal["values", "classes", "positions", "similarities"]
+Comparison = Literal["values", "classes", "labels", "positions", "similarities"]
 """What two models' activations must agree in.
 
 `values`: each number.
 `classes`: the softmax over dimension 1, of an image or of each pixel (Hinton et al., 2015).
+`labels`: the sigmoid of each number, where a sample may have several labels.
 `positions`: the softmax over each map of (samples, maps, height, width).
 `similarities`: the cosines between the samples' embeddings, which are the last output and may differ in length.
 """
@@ -40,8 +41,9 @@ def distillation_loss(
     output = activations[-1].float()
     target = targets[-1].float()
     if comparison == "classes":
-        # The square keeps the gradient's size the same at any temperature.
-        return _divergence(output / _CLASS_TEMPERATURE, target / _CLASS_TEMPERATURE, dim=1) * _CLASS_TEMPERATURE**2
+        return _softened_divergence(output, target)
+    if comparison == "labels":
+        return _softened_divergence(_against_absence(output), _against_absence(target))
     if comparison == "positions":
         return _divergence(output.flatten(2), target.flatten(2), dim=2)
     return _divergence(_neighbour_logits(gather(output)), _neighbour_logits(gather(target)), dim=1)
@@ -56,6 +58,16 @@ def _relative_squared_errors(
         if activation.shape == target.shape and 0 < variance < torch.inf:
             errors.append((activation.float() - target.float()).square().mean() / variance)
     return sum(errors)
+
+
+def _softened_divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
+    """The square keeps the gradient's size the same at any temperature."""
+    return _divergence(logits / _CLASS_TEMPERATURE, target_logits / _CLASS_TEMPERATURE, dim=1) * _CLASS_TEMPERATURE**2
+
+
+def _against_absence(logits: Tensor) -> Tensor:
+    """Return each label's logit as those of two classes, along a new dimension 1."""
+    return torch.stack([logits, torch.zeros_like(logits)], 1)
 
 
 def _divergence(logits: Tensor, target_logits: Tensor, dim: int) -> Tensor:

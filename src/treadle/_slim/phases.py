@@ -15,7 +15,7 @@ from treadle._checkpoint.weights import load_weights
 from treadle._checkpoint.widths import load_pruned_weights
 from treadle._data.feeds import feed_for
 from treadle._data.sampling.samplers import with_copied_samplers
-from treadle._run.files import require_local
+from treadle._run.files import reporting_write_errors, require_local
 from treadle._run.metadata import read_metadata
 from treadle._slim import channel_importance, comparison, pruning, refitting
 from treadle._slim.channel_groups import ChannelGroups
@@ -155,8 +155,9 @@ class Pruning(Slimming[SlimPlan]):
             keep_mask = pruning.choose_units(channels, importance, self._plan)
             kept_indices = channels.kept_indices(keep_mask)
             narrow = pruning.pruned_copy(model, kept_indices)
-            with self._calibration.autocast():
-                refitting.refit(narrow, model, kept_indices, self._calibration.calls, token_weights)
+            scratch = self._pruned_file.parent
+            with self._calibration.autocast(), reporting_write_errors(scratch):
+                refitting.refit(narrow, model, kept_indices, self._calibration.calls, token_weights, scratch)
             teacher = copy_model(self.wide)
             spec = DistillationSpec.for_teacher(teacher, channels, kept_indices, self._calibration.calls[0])
         self._calibration.calls = []  # frees their memory

@@ -3,10 +3,12 @@
 From the input on, each layer is fitted to give what it gave in the wide model, from the channels that it still has.
 """
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,13 +33,25 @@ def refit(
     kept_indices: KeptIndices,
     calls: Sequence[ModelCall],
     token_weights: TokenWeights | None = None,
+    scratch_folder: Path | None = None,
 ) -> None:
     """Refit the weights and the BatchNorm means of `narrow`, in place.
 
-    All samples pass as one batch, so that a layer is fitted to what the refitted ones before it give.
+    All samples pass as one batch, so that a layer is fitted to what the refitted ones before it give. A transformer's
+    targets go to files in `scratch_folder`. They have no names, so a kill leaves none behind.
     """
-    call = _concatenate_calls(calls)
-    refitters = [BranchRefitter(branch, kept_indices, token_weights or TokenWeights()) for branch in branches_of(wide)]
+    with ExitStack() as files:
+        refitters = []
+        for branch in branches_of(wide):
+            file = files.enter_context(tempfile.TemporaryFile(dir=scratch_folder))
+            refitters.append(BranchRefitter(branch, kept_indices, token_weights or TokenWeights(), file))
+        _refit_layers(narrow, wide, kept_indices, _concatenate_calls(calls), refitters)
+
+
+def _refit_layers(
+    narrow: nn.Module, wide: nn.Module, kept_indices: KeptIndices, call: ModelCall, refitters: Sequence[BranchRefitter]
+) -> None:
+    """Record the targets in a pass of the wide model, and fit the layers in one of the narrow model."""
     in_branches = {name for refitter in refitters for name in refitter.branch}
     targets: dict[str, Tensor] = {}
     tensor_name_of_layer: dict[str, str] = {}

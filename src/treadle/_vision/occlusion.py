@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_FOR = np.array([255, 40, 0], np.float32)
-_MOST_FOR = np.array([255, 225, 0], np.float32)
-_AGAINST = np.array([0, 110, 255], np.float32)
+HEAT_COLOURS = {"most for": (255, 225, 0), "for": (255, 40, 0), "against": (0, 110, 255)}
+
+_MOST_FOR, _FOR, _AGAINST = np.array(list(HEAT_COLOURS.values()), np.float32)
 _MAX_OPACITY = 0.7
 _UNSEEN_BRIGHTNESS = 0.35
 
@@ -38,7 +38,7 @@ def blank_image(image: Tensor) -> Tensor:
 def cell_effects(image: Tensor, score: Callable[[Tensor], Tensor], shape: tuple[int, int], batch_size: int) -> Tensor:
     """Return what each cell adds to each score, (rows, columns, ...), on the CPU.
 
-    A window is 2 by 2 cells, or less at an edge, so that every cell is in four. It gives each a quarter of its effect.
+    A window is 2 by 2 cells. A hidden one may hang over the edge, so that every cell is hidden four times.
 
     Args:
         image: of shape (height, width, bands).
@@ -50,8 +50,10 @@ def cell_effects(image: Tensor, score: Callable[[Tensor], Tensor], shape: tuple[
     windows = torch.zeros((num_rows + 1) * (num_columns + 1), *shape, dtype=torch.bool)
     for window, (row, column) in zip(windows, product(range(num_rows + 1), range(num_columns + 1)), strict=True):
         window[max(row - 1, 0) : row + 1, max(column - 1, 0) : column + 1] = True
+    sizes = windows.sum((1, 2))
+    whole_windows = windows[sizes == sizes.max()]  # a smaller one would score less alone, whatever it shows
     everything = torch.ones(1, *shape, dtype=torch.bool)
-    shown_cells = torch.cat([everything, windows, ~windows]).to(image.device)
+    shown_cells = torch.cat([everything, whole_windows, ~windows]).to(image.device)
 
     height, width = image.shape[:2]
     row_of_pixel = (2 * torch.arange(height, device=image.device) + 1) * num_rows // (2 * height)
@@ -61,12 +63,19 @@ def cell_effects(image: Tensor, score: Callable[[Tensor], Tensor], shape: tuple[
     for cells in shown_cells.split(batch_size):
         is_shown = cells[:, row_of_pixel][:, :, column_of_pixel, None]
         scores.append(score(torch.where(is_shown, image, blank)))
-    whole, alone, hidden = torch.cat(scores).cpu().double().split([1, len(windows), len(windows)])
+    whole, alone, hidden = torch.cat(scores).cpu().double().split([1, len(whole_windows), len(windows)])
 
     # A window alone is compared with the typical one. A transformer's score for a wholly blank image is far from both.
-    effects = ((whole - hidden) + (alone - alone.median(0).values)) / 2
-    shares = windows.double() / 4 / 4  # a quarter of each window's effect, averaged over four windows
-    return torch.einsum("wrc,w...->rc...", shares, effects)
+    gains = _per_cell(alone - alone.median(0).values, whole_windows)
+    losses = _per_cell(whole - hidden, windows)
+    return (gains + losses) / 2
+
+
+def _per_cell(effects: Tensor, windows: Tensor) -> Tensor:
+    """Return for each cell the effects of the windows that cover it, over their area, which is less at an edge."""
+    windows = windows.double()
+    areas = torch.einsum("wrc,w->rc", windows, windows.sum((1, 2)))
+    return torch.einsum("wrc,w...->rc...", windows / areas, effects)
 
 
 def draw_heat_map(picture: np.ndarray, effects: np.ndarray, region: Region, faint_total: float) -> np.ndarray:

@@ -19,7 +19,7 @@ from treadle._recipes.image.writer import ImageWriter
 from treadle._run.text import csv_lines
 from treadle._vision.bands import ImageDecoder
 from treadle._vision.drawing import as_picture
-from treadle._vision.occlusion import Region, blank_image, cell_effects, draw_heat_map, grid_shape
+from treadle._vision.occlusion import HEAT_COLOURS, Region, blank_image, cell_effects, draw_heat_map, grid_shape
 from treadle._vision.sheet import contact_sheet, shortened_name
 
 R = TypeVar("R", bound=ImageRecipe)
@@ -35,7 +35,6 @@ _MAX_PICTURE_SIDE = 1600
 _MAX_STEM_CHARACTERS = 48
 _NUM_IN_SHEET = 18
 _SHEET_SIDE = 224
-_KEY = {"most for": (255, 225, 0), "for": (255, 40, 0), "against": (0, 110, 255)}
 
 
 class HeatMapWriter(ImageWriter[R]):
@@ -49,7 +48,7 @@ class HeatMapWriter(ImageWriter[R]):
         grid: about how many cells go along an image's side, or `None` for the default.
     """
 
-    MAX_BATCHES_PER_PART = 1  # each image takes over a hundred forward passes
+    MAX_BATCHES_PER_PART = 1  # each image takes about a hundred forward passes
     COLUMNS: ClassVar[Sequence[str]]
     """The headings of what `describe` returns."""
     FAINT_TOTAL: ClassVar[float]
@@ -146,7 +145,7 @@ class HeatMapWriter(ImageWriter[R]):
                     pair = (self._picture(index), np.asarray(heat_map))
                 pictures += [as_picture(picture, _SHEET_SIDE) for picture in pair]
                 captions += [shortened_name(self.dataset.sample_name(index), 28), self.caption(cells)]
-        sheet = contact_sheet(pictures, captions, side=_SHEET_SIDE, columns=min(len(pictures), 6), key=_KEY)
+        sheet = contact_sheet(pictures, captions, side=_SHEET_SIDE, columns=min(len(pictures), 6), key=HEAT_COLOURS)
         self.write(staged / _SHEET, sheet)
         super().finish(staged, predictions)
 
