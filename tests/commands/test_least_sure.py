@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -56,6 +57,10 @@ def test_the_least_sure_are_those_of_the_smallest_margin_and_the_predictions_sta
     assert listed == sorted(ratios, key=ratios.get, reverse=True)[:5]
     uncertainties = {row["file"]: float(row["uncertainty"]) for row in rows_of("run/predictions/least-sure-all.csv")}
     assert uncertainties == pytest.approx(ratios, abs=1e-5)
+    assert all(
+        re.fullmatch(r"\w+ \(\d+%\) or \w+ \(\d+%\)", row["predicted"])
+        for row in rows_of("run/predictions/least-sure.csv")
+    )
     assert Image.open("run/predictions/least-sure-sheet.jpg").width > 300
 
     run("predict", "run", "new", "--least-sure", "1", "positive=red", "threshold=0.6")
@@ -125,6 +130,7 @@ def test_a_masks_uncertainty_is_the_mean_over_the_pixels_that_have_data(run):
     with torch.no_grad():
         probabilities = treadle.load("run")(seen[None])[0].softmax(0)
     ratios = probabilities.amin(0) / probabilities.amax(0)
+    assert row["predicted"].startswith("area: ")
     assert Path(row["file"]).samefile("new/half.png")
     assert float(row["uncertainty"]) == pytest.approx(ratios[:, :32].mean().item(), abs=1e-5)
 

@@ -8,6 +8,16 @@ from treadle._recipes.core.explainer import (
     ScoredPart,
     class_uncertainty,
     classes_in_words,
+    doubt_in_words,
 )
 
-__all__ = ["Example", "ExplainOptions", "Importance", "Predict", "ScoredPart", "class_uncertainty", "classes_in_words"]
+__all__ = [
+    "Example",
+    "ExplainOptions",
+    "Importance",
+    "Predict",
+    "ScoredPart",
+    "class_uncertainty",
+    "classes_in_words",
+    "doubt_in_words",
+]

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from treadle.recipes import DecisionRule, Forward
-from treadle.recipes.explaining import Example, ExplainOptions, Predict, class_uncertainty, classes_in_words
+from treadle.recipes.explaining import (
+    Example,
+    ExplainOptions,
+    Predict,
+    class_uncertainty,
+    classes_in_words,
+    doubt_in_words,
+)
 from treadle.vision import HeatMapWriter, ImageExplainer
 
 from .dataset import Images, centre_crop_area
@@ -45,7 +52,7 @@ class ClassifyExplainer(ImageExplainer["Classify"]):
         return self.recipe.prediction_forward(dataset)
 
     def uncertainty(self, prediction: Tensor) -> tuple[float, str]:
-        return class_uncertainty(self._rule, prediction), classes_in_words(self._rule, prediction)
+        return class_uncertainty(self._rule, prediction), doubt_in_words(self._rule, prediction)
 
 
 class ClassHeatMapWriter(HeatMapWriter["Classify"]):

@@ -79,10 +79,11 @@ class SegmentExplainer(ImageExplainer["Segment"]):
         return torch.tensor([[total / max(counts.sum(), 1), *counts]])
 
     def _main_classes(self, counts: np.ndarray) -> str:
-        """Return the classes with the most pixels, and their shares."""
+        """Return the classes with the most pixels, and their shares. Those are not to be read as probabilities."""
         classes = self.recipe.facts["classes"]
         largest = [index for index in np.argsort(-counts, kind="stable")[:_NUM_NAMED_CLASSES] if counts[index]]
-        return ", ".join(f"{classes[index]} ({counts[index] / counts.sum():.0%})" for index in largest) or "nothing"
+        shares = ", ".join(f"{counts[index] / counts.sum():.0%} {classes[index]}" for index in largest)
+        return f"area: {shares}" if shares else "nothing"
 
     def _errors(self, truth: np.ndarray, predicted: np.ndarray) -> str:
         """Return the share of these pixels that is wrong, and the commonest confusion."""

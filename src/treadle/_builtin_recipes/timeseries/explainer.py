@@ -20,6 +20,7 @@ from treadle.recipes.explaining import (
     ScoredPart,
     class_uncertainty,
     classes_in_words,
+    doubt_in_words,
 )
 from treadle.recipes.outputs import score_table
 
@@ -89,7 +90,7 @@ class TimeseriesExplainer(Explainer["Timeseries"]):
 
     def uncertainty(self, prediction: Tensor) -> tuple[float, str]:
         if self.recipe.facts["classes"]:
-            return class_uncertainty(self._rule, prediction), self._in_words(prediction)
+            return class_uncertainty(self._rule, prediction), doubt_in_words(self._rule, prediction)
         return float(prediction[-1]), self._in_words(prediction[:-1])
 
     def without_copies(self, dataset: SubjectDataset, ranked: Iterable[int]) -> Iterator[int]:

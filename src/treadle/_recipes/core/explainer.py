@@ -16,6 +16,8 @@ from treadle._recipes.core.wording import brief_list
 from treadle._recipes.core.writer import PredictionWriter, R
 from treadle.errors import SettingError, did_you_mean
 
+_EPSILON = 1e-7
+
 Predict = Callable[[Sequence[Any], Forward], Any]
 """From some items of a data set and a forward function to their predictions, joined over the batches."""
 
@@ -208,4 +210,40 @@ def classes_in_words(rule: DecisionRule, probabilities: Tensor) -> str:
         probabilities: the sample's, (classes,).
     """
     (labels,) = rule.labels(probabilities[None])
-    return "; ".join(f"{name} ({probabilities[rule.task.classes.index(name)]:.0%})" for name in labels) or "no label"
+    return "; ".join(_with_probability(name, rule, probabilities) for name in labels) or "no label"
+
+
+def doubt_in_words(rule: DecisionRule, probabilities: Tensor) -> str:
+    """Return a sample's prediction with what is least sure in it, as in `cat (48%) or dog (45%)`.
+
+    Of several labels, the one nearest its threshold comes first, as in `maybe dog (45%); cat (93%)`.
+
+    Args:
+        rule: the run's decision rule.
+        probabilities: the sample's, (classes,).
+    """
+    (labels,) = rule.labels(probabilities[None])
+    if rule.label_thresholds is None:
+        rival = rule.task.classes[_runner_up(rule, probabilities)]
+        return " or ".join(_with_probability(name, rule, probabilities) for name in (*labels, rival))
+    distances = probabilities.logit(_EPSILON) - probabilities.new_tensor(rule.label_thresholds).logit(_EPSILON)
+    nearest = rule.task.classes[int(distances.abs().argmin())]
+    names = dict.fromkeys([nearest, *labels])
+    return "maybe " + "; ".join(_with_probability(name, rule, probabilities) for name in names)
+
+
+def _runner_up(rule: DecisionRule, probabilities: Tensor) -> int:
+    """Return the class on the other side of the rule's nearest boundary."""
+    predicted = int(rule(probabilities[None])[0])
+    scores = probabilities * probabilities.new_tensor(rule.weights or 1)
+    leads = scores[predicted].log() - scores.log()
+    positive = rule.task.positive
+    if rule.threshold is not None and positive is not None:
+        leads[positive] = probabilities.new_tensor(rule.threshold).logit() - probabilities[positive].logit()
+    leads = leads.nan_to_num()
+    leads[predicted] = math.inf
+    return int(leads.argmin())
+
+
+def _with_probability(name: str, rule: DecisionRule, probabilities: Tensor) -> str:
+    return f"{name} ({probabilities[rule.task.classes.index(name)]:.0%})"

@@ -20,6 +20,9 @@ from treadle.errors import SettingError
 
 _NAME_IN_FOLDER = "least-sure"
 _NUM_IN_SHEET = 48
+_SHEET_COLUMNS = 6
+_SHEET_SIDE = 288
+"""Wide enough for a caption with two classes."""
 
 
 class LeastSureWriter(PredictionWriter[Recipe]):
@@ -92,10 +95,13 @@ class LeastSureWriter(PredictionWriter[Recipe]):
             drawn = chosen[:_NUM_IN_SHEET]
             thumbnails = [self._explainer.thumbnail(self.dataset, index) for index in drawn]
             captions = [f"{rank}. {predicted[index]}" for rank, index in enumerate(drawn, 1)]
-            self.write(staged / self._sheet_file, contact_sheet(thumbnails, captions))
+            sheet = contact_sheet(thumbnails, captions, side=_SHEET_SIDE, columns=min(len(drawn), _SHEET_COLUMNS))
+            self.write(staged / self._sheet_file, sheet)
 
         self.recipe.say(f"The uncertainty is {self._explainer.UNCERTAINTY}.")
-        if len(chosen) < min(self._count, len(self.dataset)):
+        if not chosen:
+            self.recipe.say("None is listed. They are all copies of samples that the run has labels for.")
+        elif len(chosen) < min(self._count, len(self.dataset)):
             self.recipe.say(f"Only {len(chosen):,} are listed. The others are copies, or the run has their labels.")
 
     def summary(self) -> str:

@@ -16,7 +16,7 @@ from treadle._vision.sheet import Colour
 
 R = TypeVar("R", bound=ImageRecipe)
 
-_THUMBNAIL_SIDE = 176
+_THUMBNAIL_SIDE = 288
 _MAX_CANDIDATES_AT_ONCE = 1024
 _KNOWN_IMAGES_PER_CANDIDATE = 20
 """Copies are told by how they differ from the set's usual image. A burst that is much of the set would be that."""
