@@ -24,7 +24,7 @@ def test_a_killed_sweep_resumes_and_passes_over_what_diverges(run, refused):
     assert [(row["settings/lr"], row["settings/seed"], row["status"]) for row in listed] == [
         (0.05, 0, "finished"), (0.05, 1, "finished"), (1e30, 0, "failed"), (1e30, 1, "failed"),
     ]  # fmt: skip
-    assert f"validation score is {min(listed[:2], key=lambda row: row['best/val/loss'])['path']}." in out
+    assert f"validation score is {max(listed[:2], key=lambda row: row['best/val/accuracy'])['path']}." in out
     process = processes.start(command_in_child, *SWEEP, "killed")
     processes.wait_until(lambda: any(Path("killed/002/checkpoints").glob("step-*")))
     os.killpg(process.pid, signal.SIGKILL)

@@ -96,7 +96,7 @@ def test_the_head_starts_fitted_and_no_view_is_computed_twice(run, monkeypatch):
     monkeypatch.setattr(_CachedPart, "_compute", lambda part, image: computed.append(image) or compute(part, image))
     assert "That takes roughly" in run(*train("classify", "epochs=8", "views=2"))
     distinct = {image.numpy().tobytes() for image in computed}
-    assert 30 < len(distinct) == len(computed) <= 2 * 27 + 3 + 1  # and a blank image, to time the model
+    assert 30 < len(distinct) == len(computed) <= 2 * 27 + 3
     with Path("run/history.csv").open() as file:
         first = next(csv.DictReader(file))
     assert (first["step"], float(first["val/accuracy"])) == ("0", 1)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from treadle._engine.malloc_tuning import keeping_freed_memory
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import model_input
 from treadle._recipes.core.recipe import SizedDataset
@@ -40,7 +41,7 @@ def describe_plan(job: Job, model: nn.Module, datasets: Mapping[str, SizedDatase
     train = datasets["train"]
     if not (isinstance(settings, ImageSettings) and settings.uses_transformer() and isinstance(train, SampleDataset)):
         return ""
-    with preserving_rng():
+    with preserving_rng(), keeping_freed_memory(on_cpu=next(model.parameters()).is_cpu):
         seconds = _time_a_sample(model, train.first_views(settings.seed), settings)
         crop_values = model_input(train[0]).numel()
         held_out = {split: _values_in(datasets[split]) / crop_values for split in datasets if split != "train"}
@@ -65,9 +66,14 @@ def describe_plan(job: Job, model: nn.Module, datasets: Mapping[str, SizedDatase
 @torch.no_grad()
 def _time_a_sample(model: nn.Module, samples: SizedDataset, settings: ImageSettings) -> _Seconds:
     device = next(model.parameters()).device
-    count = min(len(samples), _MAX_TIMED_SAMPLES if device.type == "cpu" else settings.batch_size)
+    count = min(max(len(samples) // 2, 1), _MAX_TIMED_SAMPLES if device.type == "cpu" else settings.batch_size)
+
+    def load(first: int) -> torch.Tensor:
+        return torch.stack([model_input(samples[first + offset]) for offset in range(count)]).to(device)
+
+    warm_up_images = load(0)
     start = time.perf_counter()
-    images = torch.stack([model_input(samples[index]) for index in range(count)]).to(device)
+    images = load(len(samples) - count)
     loading = time.perf_counter() - start
 
     def time_forward(batch: torch.Tensor) -> float:
@@ -78,7 +84,7 @@ def _time_a_sample(model: nn.Module, samples: SizedDataset, settings: ImageSetti
 
     was_training = model.training
     model.eval()
-    time_forward(torch.zeros_like(images))  # the libraries choose their kernels
+    time_forward(warm_up_images)  # the libraries choose their kernels
     first = time_forward(images)
     again = time_forward(images)
     model.train(was_training)
