@@ -52,7 +52,7 @@ def test_a_count_that_would_never_come_is_refused(class_name, name, count):
 def test_each_monitored_value_has_its_own_best_and_undefined_is_never_it():
     run = tiny.scripted([math.nan, 3, 3, math.nan], monitor=["val/score", "val/loss"])
     seen = [tiny.weights(run.model) for _ in run.fit_epochs(tiny.loader(), tiny.loader(), epochs=4)]
-    for label, epoch in [("best", 2), ("best:val/score", 2), ("best:val/loss", 4)]:
+    for label, epoch in [("best", 3), ("best:val/score", 3), ("best:val/loss", 4)]:  # of a tie, the lower loss
         run.load(label)
         assert tiny.same(run.model, seen[epoch - 1])
 

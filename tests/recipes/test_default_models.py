@@ -153,6 +153,13 @@ def test_a_sweep_whose_trials_have_different_defaults_goes_on(run):
     assert output.count("done before") == 2
 
 
+@pytest.mark.slow
+def test_overfitting_starts_from_an_unfitted_head_and_raises_no_false_alarm(run):
+    output = run(*train("classify"), "--overfit")
+    assert "loss 1.0986 -> " in output
+    assert "not halved" not in output
+
+
 def die_at_the_second_epoch(*arguments):
     def draw_or_die(self, trainer, scores, draw=Pictures.on_eval):
         if trainer.epoch == 2:

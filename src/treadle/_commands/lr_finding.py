@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from treadle._commands import training
+from treadle._commands import head_start, training
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.trainer_setup import make_loader
@@ -17,7 +17,8 @@ _TABLE_ROWS = 12
 def find_learning_rate(config: Config, steps: int, out: Path | None) -> None:
     """Print the loss by the learning rate, and suggest one. `out` gets a chart of it."""
     prepared = training.prepare(config, None)
-    job, datasets, _, _ = prepared
+    job, datasets, model, _ = prepared
+    head_start.fit_head(job, model, datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
     trainer = training.make_trainer_at_start(prepared, config)
     result = trainer.find_rate(make_loader(job, datasets["train"], training=True), steps=steps)
     points = list(zip(result.rates, result.losses, strict=True))

@@ -202,8 +202,7 @@ def make_trainer(
 
 
 def make_trainer_at_start(prepared: PreparedJob, config: Config) -> treadle.Trainer:
-    """Return a Trainer for trial steps, whose model has the weights that the run would start with."""
-    head_start.fit_head(prepared.job, prepared.model, prepared.datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
+    """Return a Trainer for trial steps, whose model has the weights that the run would load."""
     trainer = make_trainer(prepared, config, [], None)
     if source := config.settings.from_checkpoint:
         with reading.fetched(local_path(source), reading.CHECKPOINT) as path:
