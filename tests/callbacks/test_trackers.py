@@ -345,13 +345,13 @@ def test_the_last_step_before_a_pause_or_an_error_waits_for_its_row():
 def test_steps_are_sent_within_an_epoch_and_after_the_row_of_step_0(monkeypatch):
     def wait_for_steps(trainer):
         trainer._logger.flush_quietly()
-        processes.wait_until(lambda: len(tracker._rows) >= 20)
+        processes.wait_until(lambda: len(tracker._rows) >= 50)  # the log is never more than 50 steps behind
 
     monkeypatch.setattr(tracker_sender, "_SECONDS_BETWEEN_ROUNDS", 0.01)
     tracker = InOrder()
-    trainer = tiny.trainer(callbacks=[tracker, tiny.At(25, wait_for_steps)])
-    history = trainer.fit(tiny.loader(30, 1), tiny.loader(), epochs=1, validate_first=True)
-    assert [row["step"] for row in tracker._rows] == list(range(31))
+    trainer = tiny.trainer(callbacks=[tracker, tiny.At(55, wait_for_steps)])
+    history = trainer.fit(tiny.loader(60, 1), tiny.loader(), epochs=1, validate_first=True)
+    assert [row["step"] for row in tracker._rows] == list(range(61))
     assert tracker._rows[0]["val/loss"] == history[0]["val/loss"]
 
 
