@@ -150,5 +150,6 @@ def test_an_invariant_run_moves_to_more_machines_and_branches_there():
     expected = rank_job("local", "none", **options)
     with pytest.raises(Crashed):
         rank_job(URL, "alone", 5, **options)
-    branch = processes.results_on(2, rank_job, "faulty://bucket/branch", "a{rank}", None, URL, **options)
+    start = f"{URL}/checkpoints/step-0000000004"
+    branch = processes.results_on(2, rank_job, "faulty://bucket/branch", "a{rank}", None, start, **options)
     assert branch == processes.results_on(2, rank_job, URL, "b{rank}", **options) == [expected] * 2

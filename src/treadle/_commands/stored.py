@@ -212,7 +212,10 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
     """
     if run is None:
         if has_format_1_checkpoint(folder, read_optional_json):  # its `run.json` was moved away
-            return config.with_defaults(format_1_values(config.recipe))
+            defaults = format_1_values(config.recipe)
+            if getattr(config.settings, "model", None) == "small":  # the digits' default has not changed
+                defaults.pop("model", None)
+            return config.with_defaults(defaults)
         return config
     if not run.is_under_way:
         _require_same_start(config, run)
