@@ -17,7 +17,7 @@ from torch import nn
 import treadle
 from treadle import callbacks
 from treadle._report.chart_images import save_chart
-from treadle._run import lock
+from treadle._run import inventory, lock
 from treadle.errors import RunError
 
 DIGITS = ["classify", "digits", "image_size=8", "batch_size=512", "device=cpu"]
@@ -287,6 +287,25 @@ def test_a_run_whose_folder_was_moved_leaves_its_successor_alone(hook, then_fail
         fit(epochs=2, at=tiny.At(6 if hook == "on_end" else 3, replace_the_folder, hook))
     assert files() == before
     assert fit("moved", epochs=2) == fit("whole", epochs=2)
+
+
+def test_a_folder_that_is_replaced_as_the_inventory_is_opened_gets_no_line(monkeypatch):
+    def replace_and_open(path, open_to_append=inventory.open_to_append):
+        if not before:
+            Path("run").rename("moved")
+            shutil.copytree("successor", "run")
+            before.update(files())
+        return open_to_append(path)
+
+    def from_now_on(trainer):
+        monkeypatch.setattr(inventory, "open_to_append", replace_and_open)
+
+    before = {}
+    fit("successor", seed=1)
+    with pytest.raises(RunError, match="run was moved"):
+        fit(epochs=2, at=tiny.At(2, from_now_on))
+    name = Path("run/treadle-files.txt")
+    assert name.read_bytes() == before[name]
 
 
 def test_a_run_whose_folder_was_removed_does_not_make_it_again():

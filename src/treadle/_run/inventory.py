@@ -127,6 +127,7 @@ class Inventory:
             self.create()
             separator = b"" if self._ends_with_newline() else b"\n"  # a full disk or a power cut may have cut it short
             with open_to_append(self._path) as log:
+                require_still_ours(self._path)  # the folder may have been replaced just before the file was opened
                 log.write(separator + line.encode())
                 if durable:
                     sync_file(log)
