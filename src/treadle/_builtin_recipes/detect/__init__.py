@@ -1,0 +1,1 @@
+"""The `detect` recipe: object detection with bounding boxes. Start reading at `recipe.py`."""

@@ -1,0 +1,36 @@
+"""`Scene`, a sample of `detect`: one image with the boxes of its objects."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from treadle.vision import Sample
+
+Bounds = tuple[float, float, float, float]
+"""Left, top, right and bottom, in the pixels of the upright image. Pixel `i` spans `i` to `i + 1`."""
+
+
+class LabelledBox(NamedTuple):
+    """One object, or one region that is not scored."""
+
+    label: str
+    bounds: Bounds
+    kind: Literal["object", "crowd", "difficult"] = "object"
+    """COCO's crowds and VOC's difficult objects count as neither hits nor misses, and are not taken for background."""
+    area: float | None = None
+    """The area that the file states, which decides the object's size in COCO's AP. By default it is the box's."""
+
+
+@dataclass(frozen=True)
+class Scene(Sample):
+    """An image and all of its objects. Without any boxes it is background."""
+
+    boxes: tuple[LabelledBox, ...] = ()
+    stated_size: tuple[int, int] | None = field(default=None, compare=False)
+    """The width and the height that its labels are for, if they say so and must be believed."""
+    image_id: int | str | None = field(default=None, compare=False)
+    """Its id in a COCO file."""
+    region: tuple[int, int, int, int] | None = None
+    """The part of the image that belongs to this sample, if a lone image was cut into splits."""
+
+    def fingerprint_fields(self) -> tuple[object, ...]:
+        return self.name, self.boxes, self.region
