@@ -11,7 +11,7 @@ from treadle.errors import SettingError, did_you_mean
 if TYPE_CHECKING:
     from treadle._recipes.core.job import Job
 
-BUILT_IN = ("classify", "segment", "keypoints", "reid", "handpose", "timeseries")
+BUILT_IN = ("classify", "segment", "keypoints", "reid", "handpose", "detect", "timeseries")
 
 
 def names() -> list[str]:

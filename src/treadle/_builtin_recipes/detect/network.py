@@ -1,0 +1,83 @@
+"""The detector: a timm backbone and an anchor-free head, which predicts a box and class scores at every cell."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from treadle.vision.networks import MapNetwork, conv_bn_relu, make_backbone
+
+from .settings import DetectSettings
+
+STRIDE = 8
+"""The side of a cell, in the pixels of the model's input."""
+NUM_SIDES = 4
+
+_FIRST_CONFIDENCE = 0.01
+_FIRST_DISTANCE_IN_CELLS = 2.5
+
+
+class Detector(MapNetwork):
+    """From uint8 (N, H, W, bands) to maps (N, 4 + classes, H / 8, W / 8).
+
+    The first four channels place the left, top, right and bottom of the cell's box, as `decoding.boxes_at` reads them.
+    The others are a logit for each class.
+
+    Args:
+        settings: Name the backbone, and give the head's width.
+        num_classes: Without one for the background.
+        bands: The input channels.
+        pretrained: Whether to load the backbone's pretrained weights.
+    """
+
+    def __init__(self, settings: DetectSettings, num_classes: int, bands: int, *, pretrained: bool) -> None:
+        backbone, levels = make_backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
+        super().__init__(settings.model, bands, backbone, _Head(levels, num_classes, settings))
+
+
+class _Head(nn.Module):
+    """Joins the backbone's maps from the coarsest to stride 8, and predicts there."""
+
+    def __init__(self, levels: dict[int, int], num_classes: int, settings: DetectSettings) -> None:
+        super().__init__()
+        channels = [count for stride, count in reversed(levels.items()) if stride >= STRIDE]
+        widths = [2 * settings.width] * (len(channels) - 1) + [settings.width]
+        self.dropout = nn.Dropout2d(settings.dropout)
+        self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
+        self.blocks = nn.ModuleList(_Residual(width) for width in widths)
+        self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
+        self.output = nn.Conv2d(settings.width, NUM_SIDES + num_classes, 1)
+        nn.init.normal_(self.output.weight, std=0.01)
+        bias = self.output.get_parameter("bias")
+        nn.init.constant_(bias[:NUM_SIDES], math.log(_FIRST_DISTANCE_IN_CELLS))
+        nn.init.constant_(bias[NUM_SIDES:], math.log(_FIRST_CONFIDENCE))
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        coarsest, *finer = reversed(maps)
+        features = self.blocks[0](self.skips[0](self.dropout(coarsest)))
+        for index, upsampler in enumerate(self.upsamplers, 1):
+            features = self.blocks[index](upsampler(features) + self.skips[index](finer[index - 1]))
+        with torch.autocast(features.device.type, enabled=False):  # bf16 would round the boxes and tie the scores
+            return self.output(features.float())
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.ReLU(), *conv_bn_relu(width, width), *conv_bn_relu(width, width)[:-1])
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.relu(features + self.layers(features))
+
+
+class _Upsampler(nn.Sequential):
+    """Doubles the size. Each quarter of a cell has weights of its own, so it can tell where in the cell a thing is."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(nn.ConvTranspose2d(in_channels, out_channels, 2, 2, bias=False), nn.BatchNorm2d(out_channels))
+
+
+def _linear(in_channels: int, out_channels: int) -> nn.Module:
+    return nn.Sequential(*conv_bn_relu(in_channels, out_channels, kernel=1)[:-1])

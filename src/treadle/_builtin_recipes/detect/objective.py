@@ -1,0 +1,121 @@
+"""The detection loss, and the detections that the metrics get."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+import treadle
+
+from . import tiles
+from .assignment import assign, iou_and_giou
+from .dataset import Item
+from .decoding import boxes_at, detections_in, sides_for
+from .facts import DetectFacts
+from .network import NUM_SIDES, STRIDE
+from .settings import DetectSettings
+from .tensors import CLASS, KIND, OBJECT
+
+_CLASS_WEIGHT = float(os.environ.get("XC", 0.5))
+_GAMMA = float(os.environ.get("XG", 0))
+_GIOU_WEIGHT = 2.0
+_L1_WEIGHT = 0.25
+
+
+class Objective:
+    """Binary cross-entropy for the classes at every cell, and GIoU and L1 for the boxes at the assigned cells.
+
+    The class loss is a mean over the objects and the images together, so a batch without objects still trains.
+
+    Args:
+        facts: Give the overlap of the tiles.
+        settings: Give the tiles' size, the flip test and the IoU of NMS.
+    """
+
+    def __init__(self, facts: DetectFacts, settings: DetectSettings) -> None:
+        self._facts = facts
+        self._settings = settings
+
+    def __call__(self, model: nn.Module, batch: Item) -> treadle.Result:
+        if model.training:
+            maps = model(batch.image)
+            class_losses, box_losses, counts = loss_sums(maps, batch.boxes)
+        else:
+            maps = [self._maps(model, image) for image in batch.image]
+            sums = [loss_sums(image_maps[None], [boxes]) for image_maps, boxes in zip(maps, batch.boxes, strict=True)]
+            class_losses, box_losses, counts = map(torch.cat, zip(*sums, strict=True))
+
+        weights = {"loss/class": (counts + 1).sum(), "loss/box": counts.sum()}
+        losses = {
+            "loss/class": class_losses.sum() / weights["loss/class"],
+            "loss/box": box_losses.sum() / weights["loss/box"].clamp(min=1),
+        }
+        per_sample = (class_losses + box_losses).detach() / (counts + 1)
+        if model.training and not self._settings.train_metrics:
+            return treadle.Result(losses, weight=weights, per_sample=per_sample)
+        return treadle.Result(losses, self._detections(maps, batch), batch.truth, weights, per_sample=per_sample)
+
+    def predict(self, model: nn.Module, batch: Item) -> treadle.PerSample:
+        """Return each image's detections."""
+        return self._detections([self._maps(model, image) for image in batch.image], batch)
+
+    def _maps(self, model: nn.Module, image: Tensor) -> Tensor:
+        settings = self._settings
+        overlap = self._facts["largest_object"]
+        return tiles.maps_of_image(model, image, settings.window, overlap, flip_test=settings.flip_test)
+
+    def _detections(self, maps: Sequence[Tensor], batch: Item) -> treadle.PerSample:
+        found = treadle.PerSample()
+        for image_maps, image, bounds in zip(maps, batch.image, batch.bounds.cpu(), strict=True):
+            size = (image.shape[1], image.shape[0])
+            detections = detections_in(image_maps.detach(), size, self._settings.nms_iou)
+            corners = detections[:, :4].unflatten(1, (2, 2)) / torch.tensor(size)
+            detections[:, :4] = torch.lerp(bounds[:2], bounds[2:], corners).flatten(1)
+            found.append(detections)
+        return found
+
+
+def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each image's class loss and box loss, as sums, and its number of objects.
+
+    Args:
+        maps: The detector's output for a batch.
+        boxes: Each image's true boxes, in the model's pixels.
+    """
+    objects_by_image = [rows[rows[:, KIND] == OBJECT] for rows in boxes]
+    counts = torch.tensor([len(rows) for rows in objects_by_image], device=maps.device)
+    image_of_object = torch.repeat_interleave(counts)
+    objects = torch.cat(objects_by_image)
+    cells = assign(maps, objects, image_of_object)
+    images = image_of_object[cells.objects]
+    true = objects[cells.objects]
+
+    logits = maps[:, NUM_SIDES:]
+    positives = (images, true[:, CLASS].long(), cells.rows, cells.columns)
+    targets = torch.zeros_like(logits).index_put(positives, cells.confidences)
+    is_counted = _outside_ignored_boxes(boxes, logits)
+    is_counted[positives] = True
+    errors = binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    if _GAMMA:
+        errors = errors * (logits.sigmoid() - targets).abs() ** _GAMMA
+    class_losses = _CLASS_WEIGHT * (errors * is_counted).sum((1, 2, 3))
+
+    sides = maps[images, :NUM_SIDES, cells.rows, cells.columns]
+    _, giou = iou_and_giou(boxes_at(sides, cells.columns, cells.rows), true[:, :4])
+    l1 = (sides - sides_for(true[:, :4], cells.columns, cells.rows).log()).abs().mean(1)
+    cell_losses = (_GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1) * cells.shares
+    return class_losses, maps.new_zeros(len(maps)).index_add(0, images, cell_losses), counts
+
+
+def _outside_ignored_boxes(boxes: Sequence[Tensor], logits: Tensor) -> Tensor:
+    """Return where a class may be taught to be absent: not in its crowds, difficult objects and slivers."""
+    is_outside = torch.ones_like(logits, dtype=torch.bool)
+    for image, rows in enumerate(boxes):
+        for left, top, right, bottom, class_index in rows[rows[:, KIND] != OBJECT, : CLASS + 1].tolist():
+            cell_rows = slice(int(top / STRIDE), math.ceil(bottom / STRIDE))
+            cell_columns = slice(int(left / STRIDE), math.ceil(right / STRIDE))
+            is_outside[image, int(class_index), cell_rows, cell_columns] = False
+    return is_outside

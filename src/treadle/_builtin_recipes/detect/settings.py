@@ -1,0 +1,71 @@
+"""The settings of `detect`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from treadle.recipes import inherited, setting
+from treadle.vision import Count, Effort, MapSettings
+
+from .label_settings import BoxLabelSettings
+
+_FROZEN = {"freeze": 1.0, "lr": 3e-3}
+
+
+class DetectSettings(BoxLabelSettings, MapSettings):
+    """The settings of object detection."""
+
+    FROM_SCRATCH: ClassVar[Mapping[str, Any]] = {**MapSettings.FROM_SCRATCH, "epochs": 60}
+    FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
+        "confidence",
+        "nms_iou",
+        "flip_test",
+        "window",
+        "scale",
+        "long_side",
+        *BoxLabelSettings.model_fields,
+    }
+    EFFORTS: ClassVar[Mapping[str, Effort]] = {
+        "quick": Effort(_FROZEN, total_views=500, views=(1, 16), total_samples=1500, epochs=(1, 100)),
+        "balanced": Effort(_FROZEN, total_views=1600, views=(2, 64), total_samples=6000, epochs=(4, 200)),
+        "best": Effort(_FROZEN, total_views=5000, views=(4, 128), total_samples=20000, epochs=(12, 400)),
+    }
+
+    image_size: int = inherited(MapSettings, "image_size", 384)
+    freeze: float = inherited(MapSettings, "freeze", 0.25)
+    epochs: Count = inherited(MapSettings, "epochs", 20)  # type: ignore[assignment]
+    batch_size: int = inherited(MapSettings, "batch_size", 4)
+    lr: float = inherited(MapSettings, "lr", 3e-3)
+    backbone_lr_factor: float = inherited(MapSettings, "backbone_lr_factor", 0.1)
+    monitor: str = inherited(MapSettings, "monitor", "ap")
+    train_metrics: bool = inherited(MapSettings, "train_metrics", False)
+    zoom: float = inherited(MapSettings, "zoom", 1.4)
+
+    object_size: int = setting(
+        24, "Images are resized so that small objects are about this many pixels across.", "fixed", ge=4, le=512
+    )
+    long_side: int | None = setting(
+        None, "Resize each image's longer side to this, in place of object_size.", "fixed", ge=32, le=16384
+    )
+    scale: float | None = setting(
+        None, "Resize every image by this factor, whatever its size, in place of object_size.", "fixed", gt=0, le=8
+    )
+    window: int = setting(
+        768, "A larger image is scored and predicted in overlapping tiles of this side.", ge=64, multiple_of=32
+    )
+    any_way_up: bool = setting(False, "Also turn by right angles: for views from the air or a microscope.")
+    focus: float = setting(0.5, "The share of the crops that are aimed at an object, rare classes first.", ge=0, le=1)
+    dropout: float = setting(0.1, "The share of the backbone's coarsest features that training drops.", ge=0, lt=1)
+    confidence: float | None = setting(
+        None, "The least confidence of a detection; by default the one with the best F1 on val.", "free", ge=0.01, le=1
+    )
+    nms_iou: float = setting(
+        0.55, "Non-maximum suppression: of two boxes of a class that overlap more, one is dropped.", gt=0, le=1
+    )
+
+    @model_validator(mode="after")
+    def _resizes_in_one_way(self) -> Self:
+        if self.scale and self.long_side:
+            raise ValueError("scale and long_side both say how to resize, so give one of them and none for the other")
+        return self
