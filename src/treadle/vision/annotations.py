@@ -1,5 +1,6 @@
-"""Reading shapes that people drew: COCO, LabelMe, CVAT, Label Studio, GeoJSON, shapefiles and GeoPackages."""
+"""Reading shapes that people drew: COCO, LabelMe, CVAT, Label Studio, VOC, GeoJSON, shapefiles and GeoPackages."""
 
+from treadle._recipes.image.label_files import find_annotated, fits_pattern, split_lists, split_of_folders
 from treadle._vision.annotations.geometry import Box, Polygon, RunLengths
 from treadle._vision.annotations.image_finder import ImageFinder
 from treadle._vision.annotations.layer_classes import LayerClasses, layer_classes
@@ -18,6 +19,10 @@ __all__ = [
     "Polygon",
     "RunLengths",
     "Shape",
+    "find_annotated",
+    "fits_pattern",
     "layer_classes",
     "read_annotations",
+    "split_lists",
+    "split_of_folders",
 ]

@@ -45,7 +45,7 @@ def _without_detection_labels(
 
     def has_only_boxes(export: Annotations) -> bool:
         shapes = [shape for image in export.images for shape in image.shapes]
-        return bool(shapes) and not any(shape.parts for shape in shapes)
+        return export.format == "VOC" or (bool(shapes) and not any(shape.parts for shape in shapes))
 
     of_boxes = [str(export.path) for export in exports if has_only_boxes(export)]
     if is_all and of_boxes and len(of_boxes) == len(exports):

@@ -1,5 +1,6 @@
 """Reading COCO's JSON: boxes, polygons, and RLE as a list or a string."""
 
+import math
 import re
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from treadle._vision.annotations.geometry import (
 from treadle._vision.annotations.shapes import AnnotatedImage, Annotations, Shape
 
 _MAX_BITS_IN_COUNT = 40
+_VIDEO_KEYS = ("video_id", "vid_id", "seq_id", "sequence_id")
 
 
 def is_coco(content: JsonObject) -> bool:
@@ -42,7 +44,9 @@ def read_coco(path: Path, content: JsonObject) -> Annotations:
         for number, entry in enumerate(content["images"], 1):
             with entry_errors(path, f"image {number}"):
                 size = stated_size(entry.get("width"), entry.get("height"))
-                image = AnnotatedImage(image_name(entry["file_name"]), size)
+                image_id = entry["id"] if isinstance(entry["id"], int) else text_of(entry["id"])
+                video = next(filter(None, (text_of(entry.get(key)) for key in _VIDEO_KEYS)), None)
+                image = AnnotatedImage(image_name(entry["file_name"]), size, id=image_id, video=video)
                 earlier = images.setdefault(text_of(entry["id"]), image)
                 if earlier.name != image.name:
                     raise ValueError(f"its id, {entry['id']!r}, is that of {earlier.name} too")
@@ -96,7 +100,9 @@ def _shape(entry: JsonObject, label: str, image: AnnotatedImage) -> Shape:
         is_one_flat_list = bool(segmentation) and not isinstance(segmentation[0], list)
         outlines = [segmentation] if is_one_flat_list else segmentation
         parts = tuple(polygon for outline in outlines for polygon in polygons_through(checked_points(outline)))
-    return Shape(label, parts, box, is_crowd)
+    area = entry.get("area")
+    stated_area = float(area) if isinstance(area, int | float) and 0 < area < math.inf else None
+    return Shape(label, parts, box, is_crowd, is_difficult=is_true(entry.get("ignore")), stated_area=stated_area)
 
 
 def _run_lengths(segmentation: JsonObject, image: AnnotatedImage) -> RunLengths:

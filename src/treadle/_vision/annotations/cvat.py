@@ -1,7 +1,6 @@
 """Reading CVAT's XML, for images or for video."""
 
 from pathlib import Path
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -25,25 +24,10 @@ from treadle._vision.annotations.geometry import (
     polygons_through,
 )
 from treadle._vision.annotations.shapes import AnnotatedImage, Annotations, Shape
-from treadle._vision.read_errors import as_data_errors
-
-_HEAD_BYTES = 4096
 
 
-class _TreeWithoutEntities(ElementTree.TreeBuilder):
-    def doctype(self, name: str, public_id: str, system_id: str) -> None:
-        raise ValueError("it has a DOCTYPE, which CVAT does not write")
-
-
-def read_cvat(path: Path) -> Annotations | None:
-    """Return the file's images, or None if it is other XML. A video's frames are named as CVAT exports them."""
-    with as_data_errors(path), path.open("rb") as stream:
-        if b"<annotations" not in stream.read(_HEAD_BYTES).replace(b"\0", b""):  # which UTF-16 has between letters
-            return None
-        stream.seek(0)
-        root = ElementTree.parse(stream, ElementTree.XMLParser(target=_TreeWithoutEntities())).getroot()
-    if root.tag != "annotations":
-        return None
+def read_cvat(path: Path, root: Element) -> Annotations:
+    """Return the file's images. A video's frames are named as CVAT exports them."""
     annotations = Annotations(path, "CVAT")
     for label in root.iterfind("meta//labels/label"):
         name = text_of(label.findtext("name"))
@@ -65,6 +49,7 @@ def _add_tracks(root: Element, annotations: Annotations) -> None:
     """Add the frames that the tracks pass through. CVAT writes out every frame between two key frames."""
     frames: dict[int, AnnotatedImage] = {}
     tracks = root.findall("track")
+    video = text_of(root.findtext("meta//source")) or text_of(root.findtext("meta/task/name")) or "video"
     for number, track in enumerate(tracks, 1):
         with entry_errors(annotations.path, f"track {number}"):
             if track.get("task_id") != tracks[0].get("task_id"):
@@ -72,7 +57,8 @@ def _add_tracks(root: Element, annotations: Annotations) -> None:
             size = stated_size(root.findtext("meta//original_size/width"), root.findtext("meta//original_size/height"))
             for child in track:
                 frame = whole_number(child.attrib["frame"])
-                image = frames.setdefault(frame, AnnotatedImage(f"frame_{frame:06d}", size, subset=track.get("subset")))
+                image = AnnotatedImage(f"frame_{frame:06d}", size, subset=track.get("subset"), video=video, frame=frame)
+                image = frames.setdefault(frame, image)
                 if not is_true(child.get("outside")):
                     _add_shape(child, track.get("label"), image, annotations)
     annotations.images.extend(frames[frame] for frame in sorted(frames))

@@ -1,4 +1,4 @@
-"""What the readers share: the limit on a file, JSON, single fields, and errors that name the entry."""
+"""What the readers share: the limit on a file, JSON, XML, single fields, and errors that name the entry."""
 
 import json
 import re
@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from treadle._formats.labels import is_missing, tidy
 from treadle._vision.annotations.geometry import Size, checked_numbers
 from treadle._vision.annotations.shapes import Colour
+from treadle._vision.read_errors import as_data_errors
 from treadle.errors import DataError
 
 JsonObject = dict[str, Any]
 
 MAX_FILE_BYTES = 2**30
 """Over twice COCO's training set. Parsed, a file takes several times its size."""
+
+_XML_HEAD_BYTES = 4096
 
 
 def check_length(path: Path) -> None:
@@ -36,6 +40,20 @@ def parse_json(text: str, path: Path) -> object:
         raise DataError(f"{path}, line {error.lineno}, column {error.colno}: this is not JSON ({error.msg}).") from None
     except (RecursionError, ValueError):
         raise DataError(f"{path} is nested too deeply, or holds a number too long to read.") from None
+
+
+class _TreeWithoutEntities(ElementTree.TreeBuilder):
+    def doctype(self, name: str, public_id: str, system_id: str) -> None:
+        raise ValueError("it has a DOCTYPE, which labelling tools do not write")
+
+
+def parse_xml(path: Path) -> ElementTree.Element | None:
+    """Return the root of an XML file, or None if no `<annotation>` or `<annotations>` is near its start."""
+    with as_data_errors(path), path.open("rb") as stream:
+        if b"<annotation" not in stream.read(_XML_HEAD_BYTES).replace(b"\0", b""):  # which UTF-16 has between letters
+            return None
+        stream.seek(0)
+        return ElementTree.parse(stream, ElementTree.XMLParser(target=_TreeWithoutEntities())).getroot()
 
 
 @contextmanager

@@ -6,15 +6,17 @@ from pathlib import Path
 from treadle._formats.tables import read_text
 from treadle._vision.annotations.coco import is_coco, read_coco
 from treadle._vision.annotations.cvat import read_cvat
-from treadle._vision.annotations.entries import check_length, parse_json
+from treadle._vision.annotations.entries import check_length, parse_json, parse_xml
 from treadle._vision.annotations.label_studio import is_label_studio, read_label_studio
 from treadle._vision.annotations.labelme import is_labelme, read_labelme
 from treadle._vision.annotations.map_layers import MapLayer, read_geojson, read_gis_file
 from treadle._vision.annotations.shapes import Annotations
+from treadle._vision.annotations.voc import read_voc
 
 ANNOTATION_SUFFIXES = (".json", ".xml", ".geojson", ".shp", ".gpkg")
 """Those of the files that may hold annotations."""
 
+_XML_READERS = {"annotations": read_cvat, "annotation": read_voc}
 _TELLING_KEYS = re.compile(r'"(annotations|annotation_id|completions|categories|shapes|Feature|FeatureCollection)"')
 
 
@@ -22,8 +24,8 @@ def read_annotations(path: Path) -> list[Annotations | MapLayer]:
     """Return what a file holds: the `Annotations` of a labelling tool, a map's layers, or nothing for any other file.
 
     Args:
-        path: COCO, LabelMe, CVAT, Label Studio, GeoJSON, a shapefile or a GeoPackage. A `DataError` names the entry
-            that is wrong. The last three need the extra `geo`.
+        path: COCO, LabelMe, CVAT, Label Studio, VOC, GeoJSON, a shapefile or a GeoPackage. A `DataError` names the
+            entry that is wrong. The last three need the extra `geo`.
     """
     suffix = path.suffix.lower()
     if suffix not in ANNOTATION_SUFFIXES:
@@ -32,8 +34,8 @@ def read_annotations(path: Path) -> list[Annotations | MapLayer]:
     if suffix in (".shp", ".gpkg"):
         return [*read_gis_file(path)]
     if suffix == ".xml":
-        annotations = read_cvat(path)
-        return [annotations] if annotations else []
+        root = parse_xml(path)
+        return [_XML_READERS[root.tag](path, root)] if root is not None and root.tag in _XML_READERS else []
     text = read_text(path)
     if suffix == ".json" and not _TELLING_KEYS.search(text):
         return []

@@ -19,6 +19,8 @@ class Shape:
         box: The bounding box that the file states beside the parts, as COCO does.
         is_crowd: Whether it is a crowd of objects that were not told apart.
         z_order: Where shapes overlap, the higher is in front.
+        is_difficult: Whether it is marked as one that need not be found.
+        stated_area: The area that the file states, in pixels.
     """
 
     label: str | None
@@ -26,6 +28,8 @@ class Shape:
     box: Box | None = None
     is_crowd: bool = False
     z_order: int = 0
+    is_difficult: bool = False
+    stated_area: float | None = None
 
     def area(self) -> float:
         """Return the sum of its parts' areas, in pixels."""
@@ -48,12 +52,18 @@ class AnnotatedImage:
         size: The width and height that the file states, if it does.
         shapes: In the file's order.
         subset: Such as `Train`, if the file says.
+        id: Its id in a COCO file.
+        video: The id or the name of the video that it is a frame of, if the file says.
+        frame: Its number in that video, from 0, if it has no file name of its own.
     """
 
     name: str
     size: Size | None
     shapes: list[Shape] = field(default_factory=list)
     subset: str | None = None
+    id: int | str | None = None
+    video: str | None = None
+    frame: int | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ class Annotations:
 
     Args:
         path: The file.
-        format: `COCO`, `LabelMe`, `CVAT` or `Label Studio`.
+        format: `COCO`, `LabelMe`, `CVAT`, `Label Studio` or `VOC`.
         images: In the file's order.
         ids: The classes' numbers by their names, if the file numbers them.
         colours: The classes' red, green and blue by their names, if the file has them.

@@ -1,0 +1,1 @@
+"""The readers of label files. Each takes a `DataFolder`, and returns `Labels`."""

@@ -1,0 +1,118 @@
+"""The groups that a split keeps whole: the frames of a video, the copies that Roboflow makes, and folders."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from treadle.errors import DataError
+from treadle.recipes.files import natural_order
+from treadle.recipes.outputs import brief_list
+from treadle.recipes.splits import split_named_in
+from treadle.recipes.tables import label_key
+
+from ..scene import Scene
+from .folder import DataFolder
+
+_ROBOFLOW_COPY = re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|tiff?|webp))*\.rf\.[0-9a-z]{6,}", re.IGNORECASE)
+_FRAME_NAMES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(.+[._-](?:mp4|mov|avi|mkv|m4v|webm|mpe?g|wmv|mts))[-_#. ]+(?:t=|frame[-_ ]?)?[0-9][-_.0-9]*",
+        r"(.*?(?<![a-z])frames?|.*?(?-i:[a-z]Frame))[-_ ]?[0-9]+(.*)",
+        r"(.+[-_]f)[0-9]{4,}",
+        r"(.*?(?<![a-z])(?:video|vid|clip|seq|sequence|movie|mvi|gopr|g[hx])[-_ ]?[0-9][-_0-9]*?)[-_]+(?:img)?[0-9]+",
+    )
+]
+"""Each pattern's groups are what the frames of one video share."""
+_NUM_STRETCHES = 10
+_MAX_SHARE_LEFT_OUT = 0.5
+
+
+def with_groups(
+    scenes: Sequence[Scene], videos: Mapping[Path, str], classes: Collection[str], folder: DataFolder
+) -> list[Scene]:
+    """Return the scenes with their groups, without the training frames of videos that are scored too.
+
+    Args:
+        scenes: Some have a group that the user has stated, which holds.
+        videos: By an image's file, the video that its labels say it is from.
+        classes: A folder that is named after one of them is no group.
+        folder: The data.
+    """
+    if folder.settings.group_by == "image":
+        return [replace(scene, group=None) for scene in scenes]
+    places = {scene.name: _place(scene, classes, folder) for scene in scenes}
+    origins = {scene.name: videos.get(scene.image) or _origin(scene, places[scene.name]) for scene in scenes}
+    if len(set(origins.values())) == 1 and not any(scene.group for scene in scenes):
+        return _in_stretches(scenes, folder)
+    scenes = _without_scored_origins(scenes, origins, folder)
+    if not any(scene.group for scene in scenes) and _are_sources(scenes, places):
+        scenes = [replace(scene, group=places[scene.name] or None) for scene in scenes]
+    stated = {origins[scene.name]: scene.group for scene in scenes if scene.group}
+    sizes = Counter(origins.values())
+    if not stated and max(sizes.values()) == 1:
+        return list(scenes)
+    return [
+        replace(scene, group=scene.group or stated.get(origins[scene.name], origins[scene.name])) for scene in scenes
+    ]
+
+
+def _place(scene: Scene, classes: Collection[str], folder: DataFolder) -> str:
+    """Return the folders that may tell where an image is from."""
+    names = folder.telling_folders(folder.root / scene.name)
+    return "/".join(name for name in names if not split_named_in(name) and label_key(name) not in classes)
+
+
+def _origin(scene: Scene, place: str) -> str:
+    """Return the video or the photo that an image was made from, by its name."""
+    stem = PurePosixPath(scene.name).stem
+    copy = _ROBOFLOW_COPY.fullmatch(stem)
+    stem = copy[1] if copy else stem
+    if frame := next(filter(None, (pattern.fullmatch(stem) for pattern in _FRAME_NAMES)), None):
+        return f"{place}/{''.join(frame.groups())}".lstrip("/")
+    return f"{place}/{stem}".lstrip("/") if copy else scene.name
+
+
+def _are_sources(scenes: Sequence[Scene], places: Mapping[str, str]) -> bool:
+    """Return whether folders are groups. Those that the data's own splits cut across are kinds of image."""
+    splits = defaultdict(set)
+    for scene in scenes:
+        splits[places[scene.name]].add(scene.split or "train")
+    return len(splits) > 1 and all(len(names) == 1 for place, names in splits.items() if place)
+
+
+def _in_stretches(scenes: Sequence[Scene], folder: DataFolder) -> list[Scene]:
+    """Return the frames of the only video in groups of neighbours, unless the data has split them itself."""
+    if len(scenes) > 1:
+        folder.add_finding("All the images are from one video, so the scores may not hold for other videos.")
+    if len(scenes) < 2 or any(scene.split in ("val", "test") for scene in scenes):
+        return list(scenes)
+    frames = {scene.name: _ROBOFLOW_COPY.sub(r"\1", PurePosixPath(scene.name).stem) for scene in scenes}
+    in_order = sorted(set(frames.values()), key=natural_order)
+    stretches = {frame: index * _NUM_STRETCHES // len(in_order) + 1 for index, frame in enumerate(in_order)}
+    return [replace(scene, group=f"stretch {stretches[frames[scene.name]]}") for scene in scenes]
+
+
+def _without_scored_origins(scenes: Sequence[Scene], origins: Mapping[str, str], folder: DataFolder) -> Sequence[Scene]:
+    if folder.settings.shared_groups:
+        return scenes
+    scored_splits = ("test",) if folder.settings.folds else ("val", "test")  # the data's val split joins the folds
+    scored = {origins[scene.name] for scene in scenes if scene.split in scored_splits}
+    training = [scene.name for scene in scenes if scene.split not in scored_splits]
+    leaking = {name for name in training if origins[name] in scored}
+    if not leaking:
+        return scenes
+    shared = sorted({origins[name] for name in leaking})
+    text = (
+        f"{len(leaking):,} of the {len(training):,} training images are from {len(shared):,} video(s) or photo(s) "
+        f"that are scored too ({brief_list(shared, 3)})"
+    )
+    if len(leaking) > _MAX_SHARE_LEFT_OUT * len(training):
+        raise DataError(
+            f"{text}, so the scores would not hold for new ones. Give named_splits=false to split the data anew by "
+            "video, or shared_groups=true if that is the score you want."
+        )
+    folder.add_finding(f"{text}, and are left out. shared_groups=true keeps them.")
+    return [scene for scene in scenes if scene.name not in leaking]

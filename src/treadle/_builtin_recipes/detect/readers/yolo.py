@@ -1,0 +1,187 @@
+"""Reading YOLO's text files, with the names and the splits of Ultralytics' YAML file or of Darknet's files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from treadle.errors import DataError
+from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.tables import load_yaml, read_text, tidy
+
+from ..scene import Bounds, LabelledBox
+from .folder import DataFolder, LabelledImage, Labels
+
+MAX_FILE_BYTES = 2**26
+
+_NAME_FILES = ("classes.txt", "labels.txt", "names.txt", "labelmap.txt", "_darknet.labels")
+_CLASS_NUMBER = re.compile(r"([0-9]{1,9})(\.0*(e\+00)?)?")
+_LINE = re.compile(r"^[ \t]*[0-9][0-9.e+]*([ \t,]+[-+.0-9][-+.0-9eE]*){4,}[ \t]*$", re.MULTILINE)
+_SHARES = (-1, 2)
+"""A box may reach beyond its image. A number beyond these is no share of a side."""
+
+_Line = tuple[int, list[float]]
+"""The class, and the numbers after it."""
+
+
+def read_yolo(folder: DataFolder) -> list[Labels]:
+    """Return the labels in the text files that are named after images, unless none of them has a line of YOLO's."""
+    images_of = folder.namesakes(folder.with_suffix(".txt"))
+    texts = {path: _text(path) for path, images in images_of.items() if images}
+    config_path, config = _config(folder)
+    if not texts or not (config or any(map(_LINE.search, texts.values()))):
+        return []
+    lines = {path: _lines(path, text) for path, text in texts.items()}
+    names_path, names = (config_path, _names_in(config_path, config)) if config_path else _listed_names(folder, texts)
+    has_keypoints = "kpt_shape" in config or _are_keypoints([numbers for rows in lines.values() for _, numbers in rows])
+
+    labels = Labels("YOLO", ids={name: number for number, name in reversed(names.items())})
+    for path, rows in lines.items():
+        for number, _ in rows:
+            if names and number not in names:
+                raise DataError(f"{path} has the class {number}, for which {names_path} has no name. Add one there.")
+            labels.ids.setdefault(names.get(number, str(number)), number)
+        for image in images_of[path]:
+            size = folder.size_of(image) or (1, 1)
+            boxes = [
+                LabelledBox(names.get(number, str(number)), _bounds(numbers, size, has_keypoints=has_keypoints))
+                for number, numbers in rows
+            ]
+            labels.images.append(LabelledImage(image, path, boxes))
+    label_folders = {path.parent for path in texts}
+    orphans = [path for path, images in images_of.items() if not images and path.parent in label_folders]
+    labels.missing = [str(path) for path in orphans if _LINE.match(_text(path))]
+    return [labels]
+
+
+def configured_splits(folder: DataFolder) -> dict[Path, str]:
+    """Return the folders and the lists that the YAML file names, with their splits.
+
+    Its paths are often another machine's, or one folder too high, so the longest end of each that is here counts.
+    """
+    path, config = _config(folder)
+    splits: dict[Path, str] = {}
+    for key, split in SPLIT_OF_WORD.items():
+        entries = config.get(key)
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if path and isinstance(entry, str) and (place := _longest_end(entry, path.parent, config.get("path"))):
+                splits.setdefault(place, split)  # a val that is the training folder is no split
+    return splits
+
+
+def _longest_end(entry: str, home: Path, prefix: object) -> Path | None:
+    written = f"{prefix}/{entry}" if isinstance(prefix, str) else entry
+    parts = [part for part in PurePosixPath(written.replace("\\", "/")).parts if part not in ("/", "..")]
+    has_own_name = len(parts) > 1 and parts[-1].casefold() == "images"  # `images` alone would be every split's
+    for start in range(len(parts) - (has_own_name and parts[-2].casefold() in SPLIT_OF_WORD)):
+        place = home.joinpath(*parts[start:])
+        with suppress(OSError):  # the name may be too long
+            if place.exists():
+                return place
+    return None
+
+
+def _config(folder: DataFolder) -> tuple[Path | None, Mapping[str, object]]:
+    """Return the YAML file that names the classes, and its content."""
+    paths = [path for path in folder.others if path.suffix.lower() in (".yaml", ".yml")]
+    configs = {}
+    for path in [folder.data] if folder.data in paths else paths:
+        text = _text(path)
+        if re.search(r"""(^|[{,])\s*["']?names["']?\s*:""", text, re.MULTILINE):
+            try:
+                content = load_yaml(text)
+            except Exception as error:
+                raise DataError(f"{path} is not YAML that can be read: {' '.join(str(error).split())[:300]}") from None
+            if isinstance(content, dict) and "names" in content:
+                configs[path] = content
+    if not configs:
+        return None, {}
+    first = _agreed({path: _names_in(path, config) for path, config in configs.items()}, folder)
+    return first, configs[first]
+
+
+def _names_in(path: Path, config: Mapping[str, object]) -> dict[int, str]:
+    names = config["names"]
+    entries = dict(enumerate(names)) if isinstance(names, list) else names
+    if not isinstance(entries, dict) or not all(_CLASS_NUMBER.fullmatch(str(number)) for number in entries):
+        raise DataError(f"{path}: names must be a list, or a map from the classes' numbers to their names.")
+    return {int(float(number)): tidy(str(name)) or str(number) for number, name in entries.items()}
+
+
+def _listed_names(folder: DataFolder, label_files: Mapping[Path, str]) -> tuple[Path | None, dict[int, str]]:
+    """Return the file that has a class's name on each line, and those names."""
+    paths = [path for path in folder.others if path.name.casefold() in _NAME_FILES or path.suffix.lower() == ".names"]
+    lines = {path: _text(path).strip().split("\n") for path in paths if path not in label_files}
+    names = {
+        path: {number: tidy(name) for number, name in enumerate(rows) if tidy(name)} for path, rows in lines.items()
+    }
+    if not names:
+        return None, {}
+    first = _agreed(names, folder)
+    return first, names[first]
+
+
+def _agreed(names: Mapping[Path, Mapping[int, str]], folder: DataFolder) -> Path:
+    """Return the file that names most classes. Raise if another gives one of their numbers another name."""
+    first = max(names, key=lambda path: (len(names[path]), -len(path.parts), path.stem == "data"))
+    for other in names:
+        if not names[other].items() <= names[first].items():
+            raise DataError(
+                f"{first} and {other} give the classes different names. Give the right YAML file as the data, or "
+                f"move the wrong one out of {folder.root}."
+            )
+    return first
+
+
+def _text(path: Path) -> str:
+    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+        raise DataError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Is it a file of YOLO's?")
+    return read_text(path)
+
+
+def _lines(path: Path, text: str) -> list[_Line]:
+    lines = []
+    for line_number, line in enumerate(text.split("\n"), 1):
+        fields = line.replace(",", "." if len(line.split()) > 4 and ", " not in line else " ").split()
+        if not fields or fields[0].startswith("#"):
+            continue
+        try:
+            numbers = [float(field) for field in fields[1:]]
+        except ValueError:
+            numbers = []
+        label = _CLASS_NUMBER.fullmatch(fields[0])
+        if not label or len(numbers) < 4:
+            raise DataError(f"{path}, line {line_number}: {line[:80]!r} is not a class's number and a box.")
+        if not all(_SHARES[0] <= number <= _SHARES[1] for number in numbers):
+            raise DataError(
+                f"{path}, line {line_number}: {line[:80]!r} has numbers that are no shares of the image's sides, from "
+                "0 to 1. Divide pixels by the width and the height."
+            )
+        lines.append((int(label[1]), numbers))
+    return lines
+
+
+def _are_keypoints(lines: Sequence[list[float]]) -> bool:
+    """Return whether the long lines are boxes with keypoints, and not polygons. Those all have one length."""
+    long_lines = [numbers for numbers in lines if len(numbers) > 5]
+    if len({len(numbers) for numbers in long_lines}) != 1:
+        return False
+    rows = np.array(long_lines)
+    rest = rows[:, 4:]
+    if rest.shape[1] % 2 or (rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all()):
+        return True
+    points = rest.reshape(len(rows), -1, 2)
+    is_in_box = (abs(points - rows[:, None, :2]) <= rows[:, None, 2:4] / 2 + 0.01).all(2) | (points == 0).all(2)
+    return len(rows) >= 10 and bool(is_in_box.all(1).mean() > 0.9)
+
+
+def _bounds(numbers: Sequence[float], size: tuple[int, int], *, has_keypoints: bool) -> Bounds:
+    """Return a line's box in pixels. That of a polygon or a turned box is the upright one around its corners."""
+    width, height = size
+    if has_keypoints or len(numbers) % 2 or len(numbers) == 4:
+        x, y, box_width, box_height = numbers[:4]
+        numbers = [x - box_width / 2, y - box_height / 2, x + box_width / 2, y + box_height / 2]
+    xs, ys = numbers[::2], numbers[1::2]
+    return min(xs) * width, min(ys) * height, max(xs) * width, max(ys) * height
