@@ -127,7 +127,8 @@ def test_the_file_is_calibrated_on_training_images_and_has_the_printed_score(run
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "metric"), [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map")]
+    ("recipe", "metric"),
+    [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map"), ("detect", "ap")],
 )
 def test_a_pruned_transformer_is_exported_and_quantised(run, recipe, metric, seen, monkeypatch):
     use_two_blocks(monkeypatch)

@@ -26,7 +26,8 @@ def summary(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "metric"), [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map")]
+    ("recipe", "metric"),
+    [("classify", "f1"), ("segment", "miou"), ("keypoints", "error_px"), ("reid", "map"), ("detect", "ap")],
 )
 def test_a_frozen_transformer_is_pruned_or_distilled_into_an_ordinary_run(run, recipe, metric, monkeypatch):
     use_two_blocks(monkeypatch)

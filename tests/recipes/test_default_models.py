@@ -24,7 +24,7 @@ from treadle.errors import SettingError
 from treadle.recipes import Pictures
 
 WRITE = {"classify": lambda: class_folders("data")} | {
-    name: WRITE_DATA[name] for name in ("segment", "keypoints", "reid")
+    name: WRITE_DATA[name] for name in ("segment", "keypoints", "reid", "detect")
 }
 
 
@@ -171,7 +171,9 @@ def die_at_the_second_epoch(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "freeze"), [("classify", 0.5), ("segment", 1), ("keypoints", 0.5), ("reid", 1)])
+@pytest.mark.parametrize(
+    ("recipe", "freeze"), [("classify", 0.5), ("segment", 1), ("keypoints", 0.5), ("reid", 1), ("detect", 1)]
+)
 def test_a_killed_run_ends_on_the_same_bytes_with_the_cache_or_without(run, recipe, freeze):
     settings = ("epochs=3", "views=2", "checkpoint_every=2", "precision=bf16", f"freeze={freeze}")
     run(*train(recipe, *settings, out="whole"))

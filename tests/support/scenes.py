@@ -20,6 +20,7 @@ QUICK = {
     "keypoints": ["model=small", "image_size=32", "width=8", "epochs=2", "batch_size=4"],
     "reid": ["model=small", "image_size=32", "epochs=2", "batch_size=8"],
     "handpose": ["image_size=32", "epochs=2", "batch_size=6"],
+    "detect": ["model=small", "image_size=64", "width=8", "epochs=2", "scale=1"],
     "timeseries": ["width=16", "members=3", "epochs=2", "batch_size=8"],
 }
 
