@@ -39,7 +39,7 @@ def boxes(*bounds, kind="object"):
 
 def perfect_maps(true, rows, columns):
     """Return maps in which each of the four cells around a box's centre predicts that box."""
-    maps = torch.full((6, rows, columns), -20.0)
+    maps = torch.full((6, rows, columns), -20.0)  # of one class
     for shift in torch.cartesian_prod(*[torch.tensor([-2.0, 2.0])] * 2):
         column, row = (((true[:, :2] + true[:, 2:4]) / 2 + shift) // 8).long().T
         maps[:4, row, column] = decoding.sides_for(true[:, :4], column, row).log().T
@@ -87,16 +87,16 @@ def test_fault_4_images_without_objects_are_trained_on():
     model = recipe.model()
     result = recipe.scoring()["objective"](model, collate_crops([sets["train"][index] for index in empty[:2]]))
     sum(result.loss.values()).backward()
-    assert (result.weight["loss/class"], result.weight["loss/box"]) == (2, 0)
-    assert (model.decoder.output.bias.grad[4:] > 0).all()
+    assert (result.weight["loss/objectness"], result.weight["loss/box"]) == (2, 0)
+    assert model.decoder.output.bias.grad[4] > 0
 
 
 @pytest.mark.parametrize("kind", ["crowd", "difficult"])
-def test_an_ignored_box_is_no_background_for_its_class(kind):
+def test_an_ignored_box_is_no_background(kind):
     maps = torch.zeros(1, 6, 4, 4, requires_grad=True)
     class_losses, box_losses, counts = loss_sums(maps, [boxes((8, 8, 24, 16), kind=kind)])
     (class_losses + box_losses).sum().backward()
-    assert (maps.grad[0, 4:] == 0).nonzero().tolist() == [[0, 1, 1], [0, 1, 2]]
+    assert (maps.grad[0, 4] == 0).nonzero().tolist() == [[1, 1], [1, 2]]
     assert counts.tolist() == [0]
 
 

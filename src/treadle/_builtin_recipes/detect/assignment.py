@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .decoding import boxes_at, sides_for
-from .network import NUM_SIDES, STRIDE
-from .tensors import CLASS
+from .network import NUM_SIDES, OBJECTNESS, STRIDE
 
 _RADIUS_CELLS = 3
 _CELLS_PER_OBJECT = int(os.environ.get("XK", 10))
@@ -46,8 +45,7 @@ def assign(maps: Tensor, objects: Tensor, images: Tensor) -> Assignment:
     """
     boxes = objects[:, None, :4]
     rows, columns, is_candidate = _cells_around(boxes, maps.shape[2:])
-    classes = objects[:, None, CLASS].long()
-    confidences = maps[images[:, None], NUM_SIDES + classes, rows, columns].sigmoid()
+    confidences = maps[images[:, None], OBJECTNESS, rows, columns].sigmoid()
     ious, _ = iou_and_giou(boxes_at(maps[images[:, None], :NUM_SIDES, rows, columns], columns, rows), boxes)
     closeness = _closeness_to_centre(boxes, rows, columns)
 
@@ -58,18 +56,15 @@ def assign(maps: Tensor, objects: Tensor, images: Tensor) -> Assignment:
     is_candidate &= claims >= best_claims[cells]
 
     fitness = (confidences + 1e-6) ** _CONFIDENCE_POWER * (ious + 0.01) ** _IOU_POWER * closeness * is_candidate
-    fitness, chosen = fitness.topk(_CELLS_PER_OBJECT, dim=1)
-    best_iou = (ious.gather(1, chosen) * (fitness > 0)).amax(1, keepdim=True)
-    relative_fitness = fitness / fitness[:, :1]
-    object_indices, ranks = (fitness > 0).nonzero(as_tuple=True)
-    candidates = chosen[object_indices, ranks]
-    return Assignment(
-        object_indices,
-        rows[object_indices, candidates],
-        columns[object_indices, candidates],
-        (relative_fitness * best_iou)[object_indices, ranks],
-        (fitness / fitness.sum(1, keepdim=True))[object_indices, ranks],
-    )
+    fitness = fitness * (fitness >= fitness.topk(_CELLS_PER_OBJECT, dim=1).values[:, -1:])
+    best_iou = (ious * (fitness > 0)).amax(1, keepdim=True)
+    targets = fitness / fitness.amax(1, keepdim=True) * best_iou ** float(os.environ.get("XI", 1))
+    closeness = closeness * is_candidate
+    shares = (fitness / fitness.sum(1, keepdim=True) + closeness / closeness.sum(1, keepdim=True)) / 2
+    if os.environ.get("XT"):
+        targets = (closeness / closeness.amax(1, keepdim=True)) ** float(os.environ["XT"]) * ious
+    chosen = is_candidate.nonzero(as_tuple=True)
+    return Assignment(chosen[0], rows[chosen], columns[chosen], targets[chosen], shares[chosen])
 
 
 def iou_and_giou(predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from .network import NUM_SIDES, STRIDE
+from .network import FIRST_CLASS, NUM_SIDES, OBJECTNESS, STRIDE
 from .tensors import CONFIDENCE
 
 MIN_CONFIDENCE = 0.01
@@ -40,7 +40,7 @@ def boxes_and_scores(maps: Tensor) -> tuple[Tensor, Tensor]:
     rows = torch.arange(cells.shape[1], device=maps.device)[:, None]
     columns = torch.arange(cells.shape[2], device=maps.device)
     boxes = boxes_at(cells[..., :NUM_SIDES], columns, rows)
-    return boxes.flatten(1, 2), cells[..., NUM_SIDES:].sigmoid().flatten(1, 2)
+    return boxes.flatten(1, 2), _scores(maps).flatten(2).mT
 
 
 def mirrored(maps: Tensor) -> Tensor:
@@ -61,12 +61,16 @@ def detections_in(maps: Tensor, size: tuple[int, int], nms_iou: float) -> Tensor
     return detections[detections[:, CONFIDENCE].argsort(descending=True, stable=True)]
 
 
+def _scores(maps: Tensor) -> Tensor:
+    return maps[:, OBJECTNESS, None].sigmoid() * maps[:, FIRST_CLASS:].softmax(1)
+
+
 def _detections_in_block(maps: Tensor, top: int, left: int, size: tuple[int, int], nms_iou: float) -> Tensor:
     first_row = max(top - _BLOCK_MARGIN_CELLS, 0)
     first_column = max(left - _BLOCK_MARGIN_CELLS, 0)
     reach = _BLOCK_CELLS + _BLOCK_MARGIN_CELLS
     block = maps[:, first_row : top + reach, first_column : left + reach]
-    scores = block[NUM_SIDES:].sigmoid()
+    scores = _scores(block[None])[0]
     classes, rows, columns = (scores >= MIN_CONFIDENCE).nonzero(as_tuple=True)
     confidences = scores[classes, rows, columns]
     sides = block[:NUM_SIDES, rows, columns].T

@@ -14,16 +14,19 @@ from .settings import DetectSettings
 STRIDE = 8
 """The side of a cell, in the pixels of the model's input."""
 NUM_SIDES = 4
+OBJECTNESS = 4
+FIRST_CLASS = 5
 
 _FIRST_CONFIDENCE = 0.01
 _FIRST_DISTANCE_IN_CELLS = 2.5
 
 
 class Detector(MapNetwork):
-    """From uint8 (N, H, W, bands) to maps (N, 4 + classes, H / 8, W / 8).
+    """From uint8 (N, H, W, bands) to maps (N, 5 + classes, H / 8, W / 8).
 
     The first four channels place the left, top, right and bottom of the cell's box, as `decoding.boxes_at` reads them.
-    The others are a logit for each class.
+    The fifth is the logit of its being an object, and the others are those of a softmax over the classes. So all
+    classes learn together where objects are, which helps the rare ones.
 
     Args:
         settings: Name the backbone, and give the head's width.
@@ -48,11 +51,12 @@ class _Head(nn.Module):
         self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
         self.blocks = nn.ModuleList(_Residual(width) for width in widths)
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
-        self.output = nn.Conv2d(settings.width, NUM_SIDES + num_classes, 1)
+        self.output = nn.Conv2d(settings.width, FIRST_CLASS + num_classes, 1)
         nn.init.normal_(self.output.weight, std=0.01)
         bias = self.output.get_parameter("bias")
         nn.init.constant_(bias[:NUM_SIDES], math.log(_FIRST_DISTANCE_IN_CELLS))
-        nn.init.constant_(bias[NUM_SIDES:], math.log(_FIRST_CONFIDENCE))
+        nn.init.constant_(bias[OBJECTNESS], math.log(_FIRST_CONFIDENCE))
+        nn.init.zeros_(bias[FIRST_CLASS:])
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import treadle
 
@@ -15,10 +15,11 @@ from .assignment import assign, iou_and_giou
 from .dataset import Item
 from .decoding import boxes_at, detections_in, sides_for
 from .facts import DetectFacts
-from .network import NUM_SIDES, STRIDE
+from .network import FIRST_CLASS, NUM_SIDES, OBJECTNESS, STRIDE
 from .settings import DetectSettings
 from .tensors import CLASS, KIND, OBJECT
 
+_OBJECTNESS_WEIGHT = float(os.environ.get("XO", 0.25))
 _CLASS_WEIGHT = float(os.environ.get("XC", 0.5))
 _GAMMA = float(os.environ.get("XG", 0))
 _GIOU_WEIGHT = 2.0
@@ -42,18 +43,18 @@ class Objective:
     def __call__(self, model: nn.Module, batch: Item) -> treadle.Result:
         if model.training:
             maps = model(batch.image)
-            class_losses, box_losses, counts = loss_sums(maps, batch.boxes)
+            objectness_losses, box_losses, counts = loss_sums(maps, batch.boxes)
         else:
             maps = [self._maps(model, image) for image in batch.image]
             sums = [loss_sums(image_maps[None], [boxes]) for image_maps, boxes in zip(maps, batch.boxes, strict=True)]
-            class_losses, box_losses, counts = map(torch.cat, zip(*sums, strict=True))
+            objectness_losses, box_losses, counts = map(torch.cat, zip(*sums, strict=True))
 
-        weights = {"loss/class": (counts + 1).sum(), "loss/box": counts.sum()}
+        weights = {"loss/objectness": (counts + 1).sum(), "loss/box": counts.sum()}
         losses = {
-            "loss/class": class_losses.sum() / weights["loss/class"],
+            "loss/objectness": objectness_losses.sum() / weights["loss/objectness"],
             "loss/box": box_losses.sum() / weights["loss/box"].clamp(min=1),
         }
-        per_sample = (class_losses + box_losses).detach() / (counts + 1)
+        per_sample = (objectness_losses + box_losses).detach() / (counts + 1)
         if model.training and not self._settings.train_metrics:
             return treadle.Result(losses, weight=weights, per_sample=per_sample)
         return treadle.Result(losses, self._detections(maps, batch), batch.truth, weights, per_sample=per_sample)
@@ -93,29 +94,29 @@ def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Te
     images = image_of_object[cells.objects]
     true = objects[cells.objects]
 
-    logits = maps[:, NUM_SIDES:]
-    positives = (images, true[:, CLASS].long(), cells.rows, cells.columns)
+    logits = maps[:, OBJECTNESS]
+    positives = (images, cells.rows, cells.columns)
     targets = torch.zeros_like(logits).index_put(positives, cells.confidences)
     is_counted = _outside_ignored_boxes(boxes, logits)
     is_counted[positives] = True
     errors = binary_cross_entropy_with_logits(logits, targets, reduction="none")
     if _GAMMA:
         errors = errors * (logits.sigmoid() - targets).abs() ** _GAMMA
-    class_losses = _CLASS_WEIGHT * (errors * is_counted).sum((1, 2, 3))
+    objectness_losses = _OBJECTNESS_WEIGHT * (errors * is_counted).sum((1, 2))
 
-    sides = maps[images, :NUM_SIDES, cells.rows, cells.columns]
+    outputs = maps[images, :, cells.rows, cells.columns]
+    sides = outputs[:, :NUM_SIDES]
     _, giou = iou_and_giou(boxes_at(sides, cells.columns, cells.rows), true[:, :4])
     l1 = (sides - sides_for(true[:, :4], cells.columns, cells.rows).log()).abs().mean(1)
-    cell_losses = (_GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1) * cells.shares
-    return class_losses, maps.new_zeros(len(maps)).index_add(0, images, cell_losses), counts
+    class_errors = cross_entropy(outputs[:, FIRST_CLASS:], true[:, CLASS].long(), reduction="none")
+    cell_losses = (_GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1 + _CLASS_WEIGHT * class_errors) * cells.shares
+    return objectness_losses, maps.new_zeros(len(maps)).index_add(0, images, cell_losses), counts
 
 
 def _outside_ignored_boxes(boxes: Sequence[Tensor], logits: Tensor) -> Tensor:
-    """Return where a class may be taught to be absent: not in its crowds, difficult objects and slivers."""
+    """Return which cells may be taught to be background: none in crowds, difficult objects and slivers."""
     is_outside = torch.ones_like(logits, dtype=torch.bool)
     for image, rows in enumerate(boxes):
-        for left, top, right, bottom, class_index in rows[rows[:, KIND] != OBJECT, : CLASS + 1].tolist():
-            cell_rows = slice(int(top / STRIDE), math.ceil(bottom / STRIDE))
-            cell_columns = slice(int(left / STRIDE), math.ceil(right / STRIDE))
-            is_outside[image, int(class_index), cell_rows, cell_columns] = False
+        for left, top, right, bottom in (rows[rows[:, KIND] != OBJECT, :4] / STRIDE).tolist():
+            is_outside[image, int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = False
     return is_outside
