@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from treadle.vision.networks import MapNetwork, conv_bn_relu, make_backbone
 
@@ -47,9 +48,9 @@ class _Head(nn.Module):
         super().__init__()
         channels = [count for stride, count in reversed(levels.items()) if stride >= STRIDE]
         widths = [2 * settings.width] * (len(channels) - 1) + [settings.width]
-        self.dropout = nn.Dropout2d(settings.dropout)
         self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
         self.blocks = nn.ModuleList(_Residual(width) for width in widths)
+        self.context = _Context(widths[0])
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
         self.output = nn.Conv2d(settings.width, FIRST_CLASS + num_classes, 1)
         nn.init.normal_(self.output.weight, std=0.01)
@@ -60,7 +61,7 @@ class _Head(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)
-        features = self.blocks[0](self.skips[0](self.dropout(coarsest)))
+        features = self.blocks[0](self.context(self.skips[0](coarsest)))
         for index, upsampler in enumerate(self.upsamplers, 1):
             features = self.blocks[index](upsampler(features) + self.skips[index](finer[index - 1]))
         with torch.autocast(features.device.type, enabled=False):  # bf16 would round the boxes and tie the scores
@@ -74,6 +75,21 @@ class _Residual(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.relu(features + self.layers(features))
+
+
+class _Context(nn.Module):
+    """Adds what dilated convolutions see at half the size, so that a cell knows where a large object ends."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        layers = [nn.ReLU(), *conv_bn_relu(width, width, stride=2)]
+        for dilation in (1, 2, 2):
+            convolution = nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation, bias=False)
+            layers += [convolution, nn.BatchNorm2d(width), nn.ReLU()]
+        self.layers = nn.Sequential(*layers[:-1])
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + interpolate(self.layers(features), features.shape[2:], mode="bilinear")
 
 
 class _Upsampler(nn.Sequential):

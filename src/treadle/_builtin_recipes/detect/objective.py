@@ -19,9 +19,8 @@ from .network import FIRST_CLASS, NUM_SIDES, OBJECTNESS, STRIDE
 from .settings import DetectSettings
 from .tensors import CLASS, KIND, OBJECT
 
-_OBJECTNESS_WEIGHT = float(os.environ.get("XO", 0.25))
+_OBJECTNESS_WEIGHT = float(os.environ.get("XO", 1))
 _CLASS_WEIGHT = float(os.environ.get("XC", 0.5))
-_GAMMA = float(os.environ.get("XG", 0))
 _GIOU_WEIGHT = 2.0
 _L1_WEIGHT = 0.25
 
@@ -90,33 +89,40 @@ def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Te
     counts = torch.tensor([len(rows) for rows in objects_by_image], device=maps.device)
     image_of_object = torch.repeat_interleave(counts)
     objects = torch.cat(objects_by_image)
-    cells = assign(maps, objects, image_of_object)
+    cells = assign(objects[:, :4], image_of_object, maps[:, OBJECTNESS].shape)
     images = image_of_object[cells.objects]
     true = objects[cells.objects]
-
-    logits = maps[:, OBJECTNESS]
-    positives = (images, cells.rows, cells.columns)
-    targets = torch.zeros_like(logits).index_put(positives, cells.confidences)
-    is_counted = _outside_ignored_boxes(boxes, logits)
-    is_counted[positives] = True
-    errors = binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    if _GAMMA:
-        errors = errors * (logits.sigmoid() - targets).abs() ** _GAMMA
-    objectness_losses = _OBJECTNESS_WEIGHT * (errors * is_counted).sum((1, 2))
-
     outputs = maps[images, :, cells.rows, cells.columns]
+
     sides = outputs[:, :NUM_SIDES]
-    _, giou = iou_and_giou(boxes_at(sides, cells.columns, cells.rows), true[:, :4])
+    iou, giou = iou_and_giou(boxes_at(sides, cells.columns, cells.rows), true[:, :4])
     l1 = (sides - sides_for(true[:, :4], cells.columns, cells.rows).log()).abs().mean(1)
     class_errors = cross_entropy(outputs[:, FIRST_CLASS:], true[:, CLASS].long(), reduction="none")
     cell_losses = (_GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1 + _CLASS_WEIGHT * class_errors) * cells.shares
+
+    quality = cells.centrality ** float(os.environ.get("XT", 1)) * iou.detach() ** float(os.environ.get("XI", 1))
+    on_objects = (
+        _quality_focal_loss(outputs[:, OBJECTNESS], quality)
+        * cells.shares
+        / cells.centrality
+        * float(os.environ.get("XP", 6))
+    )
+    logits = maps[:, OBJECTNESS]
+    on_background = _quality_focal_loss(logits, torch.zeros_like(logits)) * _is_background(boxes, logits)
+    objectness_losses = _OBJECTNESS_WEIGHT * on_background.sum((1, 2)).index_add(0, images, on_objects)
     return objectness_losses, maps.new_zeros(len(maps)).index_add(0, images, cell_losses), counts
 
 
-def _outside_ignored_boxes(boxes: Sequence[Tensor], logits: Tensor) -> Tensor:
-    """Return which cells may be taught to be background: none in crowds, difficult objects and slivers."""
+def _quality_focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the binary cross-entropy with soft targets, in which easy cells count less (Li et al., 2020)."""
+    errors = binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return errors * (logits.sigmoid() - targets).square()
+
+
+def _is_background(boxes: Sequence[Tensor], logits: Tensor) -> Tensor:
+    """Return which cells touch no box. Crowds, difficult objects and slivers are no background either."""
     is_outside = torch.ones_like(logits, dtype=torch.bool)
     for image, rows in enumerate(boxes):
-        for left, top, right, bottom in (rows[rows[:, KIND] != OBJECT, :4] / STRIDE).tolist():
+        for left, top, right, bottom in (rows[:, :4] / STRIDE).tolist():
             is_outside[image, int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = False
     return is_outside

@@ -56,7 +56,6 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     )
     any_way_up: bool = setting(False, "Also turn by right angles: for views from the air or a microscope.")
     focus: float = setting(0.5, "The share of the crops that are aimed at an object, rare classes first.", ge=0, le=1)
-    dropout: float = setting(0.1, "The share of the backbone's coarsest features that training drops.", ge=0, lt=1)
     confidence: float | None = setting(
         None, "The least confidence of a detection; by default the one with the best F1 on val.", "free", ge=0.01, le=1
     )
