@@ -17,7 +17,7 @@ _MAX_SPLITS = 3
 _MAX_EXAMPLES = 12
 _MAX_PICTURES = 3
 _MAX_COLOURS = 60
-_Base64Jpeg = Annotated[str, Field(pattern=r"^/9j/[A-Za-z0-9+/=]*$", max_length=100_000)]
+_Base64Jpeg = Annotated[str, Field(pattern=r"^/9j/[A-Za-z0-9+/=]*$", max_length=400_000)]
 _Colour = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle import PerSample
 from treadle.metrics import Collected
 
-from .matching import FALSE_ALARM, HIT, IOU_THRESHOLDS, SIZES, match
+from .matching import FALSE_ALARM, HIT, IOU_THRESHOLDS, SIZES, Target, match_batch
 
 _RECALLS = np.linspace(0, 1, 101)
 _MAX_NUMBERS_PER_CHUNK = 2**18
@@ -45,11 +45,11 @@ class AveragePrecision(Collected):
         self._thresholds = np.flatnonzero(np.isclose(IOU_THRESHOLDS, iou or IOU_THRESHOLDS))
         self._size = list(SIZES).index(size)
 
-    def update(self, output: Sequence[Tensor], target: Sequence[Tensor]) -> None:
+    def update(self, output: Sequence[Tensor], target: Target) -> None:
         """Keep a row for each detection, with its class, confidence and outcomes; and the objects of each class."""
         rows = PerSample()
-        num_objects = np.zeros((len(target), self._num_classes), int)
-        for image, matches in enumerate(map(match, output, target)):
+        num_objects = np.zeros((len(output), self._num_classes), int)
+        for image, matches in enumerate(match_batch(output, target)):
             limit = max(self._max_detections, len(matches.true_classes))
             order = np.lexsort((-matches.confidences, matches.classes))
             classes = matches.classes[order]

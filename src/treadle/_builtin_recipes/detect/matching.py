@@ -4,7 +4,7 @@ From the most confident down, each detection takes the free box of its class wit
 difficult object or one of another size only if no other box will do, and is then ignored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,7 +25,10 @@ _DETECTIONS_PER_CHUNK = 256  # bounds the memory of a crowded image's IoUs
 
 
 class Matches(NamedTuple):
-    """How one image's detections fared. The arrays are shared, and must not be changed."""
+    """How one image's detections fared. The arrays are shared, and must not be changed.
+
+    The methods take one confidence threshold, or a column of them for a row of results each.
+    """
 
     classes: np.ndarray
     """Each detection's class."""
@@ -40,17 +43,33 @@ class Matches(NamedTuple):
     found_at: np.ndarray
     """For each true box, the confidence of the detection that took it at an IoU of 0.5, or minus infinity."""
 
-    def hits(self, threshold: float) -> np.ndarray:
+    def hits(self, threshold: float | np.ndarray) -> np.ndarray:
         """Return which detections reach the confidence threshold and find an object, at an IoU of 0.5."""
         return (self.outcomes[0, 0] == HIT) & (self.confidences >= threshold)
 
-    def false_alarms(self, threshold: float) -> np.ndarray:
+    def false_alarms(self, threshold: float | np.ndarray) -> np.ndarray:
         """Return which detections reach the confidence threshold and find nothing."""
         return (self.outcomes[0, 0] == FALSE_ALARM) & (self.confidences >= threshold)
 
-    def misses(self, threshold: float) -> np.ndarray:
+    def misses(self, threshold: float | np.ndarray) -> np.ndarray:
         """Return which true boxes are objects that no detection finds at the confidence threshold."""
         return self.is_scored[0] & (self.found_at < threshold)
+
+
+class FoldTruth(NamedTuple):
+    """A batch's target in a cross-validation, where each image is scored at the threshold of its own fold."""
+
+    boxes: Sequence[Tensor]
+    thresholds: Tensor
+
+
+Target = Sequence[Tensor] | FoldTruth
+
+
+def match_batch(output: Sequence[Tensor], target: Target) -> list[Matches]:
+    """Match each image of a metric's batch."""
+    boxes = target.boxes if isinstance(target, FoldTruth) else target
+    return [match(detections, truth) for detections, truth in zip(output, boxes, strict=True)]
 
 
 def match(detections: Tensor, truth: Tensor) -> Matches:

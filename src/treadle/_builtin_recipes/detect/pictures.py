@@ -1,4 +1,4 @@
-"""The pictures of `detect`: boxes drawn on their images."""
+"""The pictures of `detect`: true boxes, detections, and the hits, misses and false alarms among them."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,15 +12,47 @@ from torch import Tensor
 from treadle.vision import drawing
 from treadle.vision.drawing import Colour
 
+from .dataset import Item, Wholes
 from .facts import DetectFacts
+from .matching import match
+from .tensors import CLASS, CROWD, DIFFICULT, KIND, OBJECT
 
+OUTCOME_COLOURS: dict[str, Colour] = {
+    "hit": (0, 200, 255),
+    "miss": (255, 215, 0),
+    "false alarm": (255, 50, 110),
+    "not scored": (190, 190, 190),
+}
+OUTCOMES_SIDE = 448
+
+_LABELS_SIDE = 256
+_MAX_SHRINKING = 2
+"""Of an image that would have to shrink more to fit a picture of outcomes, a part is shown."""
+_MAX_SHARE_OF_TEXT = 0.12
+"""The most of a picture that texts may hide."""
+_KIND_NAMES = {OBJECT: "", CROWD: "crowd", DIFFICULT: "ignored"}
 _FONT_FILE = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
 
 
 class _Mark(NamedTuple):
+    """A box to draw."""
+
     bounds: Sequence[float]
     colour: Colour
     text: str = ""
+
+
+class Outcomes(NamedTuple):
+    """What `draw_outcomes` returns. The numbers are those of the whole image."""
+
+    picture: np.ndarray
+    is_whole: bool
+    hits: int
+    misses: int
+    false_alarms: int
+
+    def in_words(self) -> str:
+        return f"{self.hits:,} found, {self.misses:,} missed, {self.false_alarms:,} false"
 
 
 def class_colours(facts: DetectFacts) -> dict[str, Colour]:
@@ -30,29 +62,122 @@ def class_colours(facts: DetectFacts) -> dict[str, Colour]:
 
 def draw_boxes(image: np.ndarray, detections: Tensor | np.ndarray, facts: DetectFacts) -> np.ndarray:
     """Return an RGB copy of a uint8 image, with all of these detections, their classes and their confidences."""
-    colours = list(class_colours(facts).items())
-    marks = []
-    for *bounds, index, confidence in detections.tolist():
-        name, colour = colours[int(index)]
-        marks.append(_Mark(bounds, colour, f"{name} {confidence:.2f}"))
+    colours = drawing.distinct_colours(len(facts["classes"]))
+    marks = [_Mark(row[:4], colours[int(row[CLASS])], _name_and_confidence(row, facts)) for row in detections.tolist()]
     return _draw(image, marks, max(image.shape[:2]))
 
 
-def _draw(image: np.ndarray, marks: Sequence[_Mark], side: int) -> np.ndarray:
+def draw_labels(item: Item, facts: DetectFacts) -> np.ndarray:
+    """Return a small picture of a sample with its true boxes. Those that are not scored say so."""
+    colours = drawing.distinct_colours(len(facts["classes"]))
+    marks = [_Mark(row[:4], colours[int(row[CLASS])], _KIND_NAMES[int(row[KIND])]) for row in item.boxes.tolist()]
+    return _draw(item.image.numpy(), marks, _LABELS_SIDE)
+
+
+def draw_outcomes(item: Item, detections: Tensor, facts: DetectFacts, threshold: float) -> Outcomes:
+    """Draw a sample's hits, misses and false alarms. Of a large image, the part with the most errors is shown."""
+    matches = match(detections, item.truth)
+    image = item.image.numpy()
+    origin, corner = item.bounds.numpy().reshape(2, 2)
+    scale = image.shape[1::-1] / (corner - origin)
+
+    def marks_of(rows: Tensor, is_chosen: np.ndarray, outcome: str) -> list[_Mark]:
+        marks = []
+        for row in rows.numpy()[is_chosen]:
+            texts = {"miss": facts["classes"][int(row[CLASS])], "false alarm": _name_and_confidence(row, facts)}
+            bounds = (row[:4].reshape(2, 2) - origin) * scale
+            marks.append(_Mark(bounds.ravel().tolist(), OUTCOME_COLOURS[outcome], texts.get(outcome, "")))
+        return marks
+
+    misses = marks_of(item.truth, matches.misses(threshold), "miss")
+    false_alarms = marks_of(detections, matches.false_alarms(threshold), "false alarm")
+    hits = marks_of(detections, matches.hits(threshold), "hit")
+    marks = [*misses, *false_alarms, *hits, *marks_of(item.truth, ~matches.is_scored[0], "not scored")]
+
+    side = _MAX_SHRINKING * OUTCOMES_SIDE
+    left, top = _busiest_corner([*misses, *false_alarms] or hits, image.shape[1::-1], side)
+    part = image[top : top + side, left : left + side]
+    picture = _draw(part, marks, OUTCOMES_SIDE, (left, top))
+    return Outcomes(picture, part.shape == image.shape, len(hits), len(misses), len(false_alarms))
+
+
+def draw_preview(
+    dataset: Wholes, detections: Sequence[Tensor], facts: DetectFacts, threshold: float
+) -> dict[str, Image.Image]:
+    """Return a sheet of the outcomes in a few images, for `Pictures`."""
+    pictures = []
+    captions = []
+    for index, scene in enumerate(dataset.samples):
+        outcomes = draw_outcomes(dataset[index], detections[index], facts, threshold)
+        pictures.append(outcomes.picture)
+        name = drawing.shortened_name(scene.name, 18)
+        captions.append(f"{name if outcomes.is_whole else f'in {name}'}: {outcomes.in_words()} at {threshold:g}")
+    return {"detections": drawing.contact_sheet(pictures, captions, side=OUTCOMES_SIDE, key=OUTCOME_COLOURS)}
+
+
+def _name_and_confidence(row: Sequence[float] | np.ndarray, facts: DetectFacts) -> str:
+    return f"{facts['classes'][int(row[CLASS])]} {row[-1]:.2f}"
+
+
+def _busiest_corner(marks: Sequence[_Mark], size: Sequence[int], side: int) -> tuple[int, int]:
+    """Return the upper left corner of a square within the image that holds many of the marks."""
+    if not marks:
+        return 0, 0
+    centres = np.nan_to_num([mark.bounds for mark in marks]).reshape(-1, 2, 2).mean(1)
+    _, squares, counts = np.unique(centres // side, axis=0, return_inverse=True, return_counts=True)
+    busiest = centres[squares == counts.argmax()]
+    middle = (busiest.min(0) + busiest.max(0)) / 2
+    left, top = np.minimum(middle - side / 2, np.subtract(size, side)).clip(0).astype(int).tolist()
+    return left, top
+
+
+def _draw(image: np.ndarray, marks: Sequence[_Mark], side: int, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
+    """Return the image at a longer side of `side`, with the first marks on top. Lines and texts grow with that side.
+
+    A text is left out if it would cover an earlier one, or once the texts hide too much of the picture.
+
+    Args:
+        image: uint8 of shape (height, width, bands).
+        marks: In pixels in which the image's upper left corner is `origin`.
+        side: The picture's longer side.
+        origin: See `marks`.
+    """
     picture = Image.fromarray(drawing.as_picture(image, side))
-    scale = side / max(image.shape[:2])
     pen = ImageDraw.Draw(picture)
-    width = max(1, round(side / 400))
-    font = _font(max(10, round(side / 60)))
-    for mark in reversed(marks):
-        left, top, right, bottom = (round(value * scale) for value in mark.bounds)
-        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=mark.colour, width=width)
-        corner = (left, max(0, top - font.size - 2))
-        pen.rectangle(pen.textbbox(corner, mark.text, font), mark.colour)
-        pen.text(corner, mark.text, "black", font)
+    width = max(1, round(side / 640))
+    boxes = []
+    for mark in marks:
+        corners = (np.reshape(mark.bounds, (2, 2)) - origin) * side / max(image.shape[:2])
+        if np.isfinite(corners).all() and (corners[0] < picture.size).all() and (corners[1] > 0).all():
+            left, top, right, bottom = corners.clip(-side, 2 * side).round().astype(int).ravel().tolist()
+            boxes.append((left, top, max(right - 1, left), max(bottom - 1, top), mark))
+    for left, top, right, bottom, mark in reversed(boxes):
+        pen.rectangle((left - width - 1, top - width - 1, right + width + 1, bottom + width + 1), outline="black")
+        pen.rectangle((left - width, top - width, right + width, bottom + width), outline=mark.colour, width=width + 1)
+
+    font = _font(max(10, round(side / 64)))
+    height = sum(font.getmetrics())
+    is_hidden = np.zeros(picture.size[::-1], bool)
+    room = _MAX_SHARE_OF_TEXT * is_hidden.size
+    for left, top, _, bottom, mark in boxes:
+        if not mark.text or room <= 0:
+            continue
+        text = " ".join(mark.text.encode(errors="replace").decode().split())
+        length = round(font.getlength(text)) + 4
+        x = max(min(left - width, picture.width - length), 0)
+        y = top - width - height
+        if y < 0:  # below the box, or else within it
+            y = bottom + width + 1 if bottom + width + height < picture.height else max(top, 0)
+        place = is_hidden[y : y + height, x : x + length]
+        if not place.any():
+            place[:] = True
+            room -= place.size
+            pen.rectangle((x, y, x + length - 1, y + height - 1), mark.colour)
+            pen.text((x + 2, y), text, "black" if np.dot(mark.colour, (0.3, 0.6, 0.1)) > 110 else "white", font)
     return np.array(picture)
 
 
 @cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own font has little beyond ASCII."""
     return ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT_FILE)), size)

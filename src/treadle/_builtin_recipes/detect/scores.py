@@ -13,7 +13,7 @@ from treadle.metrics import Metric, Summed
 
 from .average_precision import AveragePrecision
 from .facts import DetectFacts
-from .matching import match
+from .matching import FoldTruth, Target, match_batch
 
 
 def detection_metrics(facts: DetectFacts, threshold: float | None) -> dict[str, Metric]:
@@ -36,13 +36,25 @@ def detection_metrics(facts: DetectFacts, threshold: float | None) -> dict[str, 
     return by_name
 
 
-def tally(output: Sequence[Tensor], target: Sequence[Tensor], num_classes: int, threshold: float) -> Tensor:
+def describe_metrics(facts: DetectFacts, threshold: float | None) -> str:
+    """Return what a reader must know of the scores of `detection_metrics`."""
+    text = (
+        f"ap is COCO's, over IoUs from 0.5 to 0.95. It counts up to {facts['max_detections']:,} detections of each "
+        "class in an image, or as many as the image has objects."
+    )
+    if threshold is not None:
+        text += " The scores at the threshold take an IoU of 0.5, and false_alarms and count_error are per image."
+    return text
+
+
+def tally(output: Sequence[Tensor], target: Target, num_classes: int, threshold: float) -> Tensor:
     """Return the hits, the false alarms and the misses at an IoU of 0.5, of shape (3, images, classes)."""
-    counts = np.zeros((3, len(target), num_classes), np.int64)
-    for image, matches in enumerate(map(match, output, target)):
-        np.add.at(counts[0, image], matches.classes[matches.hits(threshold)], 1)
-        np.add.at(counts[1, image], matches.classes[matches.false_alarms(threshold)], 1)
-        np.add.at(counts[2, image], matches.true_classes[matches.misses(threshold)], 1)
+    counts = np.zeros((3, len(output), num_classes), np.int64)
+    thresholds = target.thresholds.tolist() if isinstance(target, FoldTruth) else [threshold] * len(output)
+    for image, (matches, least) in enumerate(zip(match_batch(output, target), thresholds, strict=True)):
+        np.add.at(counts[0, image], matches.classes[matches.hits(least)], 1)
+        np.add.at(counts[1, image], matches.classes[matches.false_alarms(least)], 1)
+        np.add.at(counts[2, image], matches.true_classes[matches.misses(least)], 1)
     return torch.from_numpy(counts)
 
 
@@ -55,7 +67,7 @@ class _AtThreshold(Summed):
         self.names = names
         self._threshold = threshold
 
-    def _tally(self, output: Sequence[Tensor], target: Sequence[Tensor]) -> Tensor:
+    def _tally(self, output: Sequence[Tensor], target: Target) -> Tensor:
         """Return `tally` with one more class at the end, which is all of them together."""
         counts = tally(output, target, len(self.names), self._threshold).double()
         return torch.cat([counts, counts.sum(2, keepdim=True)], 2)
@@ -76,7 +88,7 @@ class _ShareOfHits(_AtThreshold):
         super().__init__(names, threshold)
         self._weight_of_misses = weight_of_misses
 
-    def sums(self, output: Sequence[Tensor], target: Sequence[Tensor]) -> dict[str, Tensor]:
+    def sums(self, output: Sequence[Tensor], target: Target) -> dict[str, Tensor]:
         hits, false_alarms, misses = self._tally(output, target).sum(1)
         errors = self._weight_of_misses * misses + (1 - self._weight_of_misses) * false_alarms
         return {"numerator": hits, "denominator": hits + errors}
@@ -90,9 +102,9 @@ class _FalseAlarms(_AtThreshold):
 
     higher_is_better = False
 
-    def sums(self, output: Sequence[Tensor], target: Sequence[Tensor]) -> dict[str, Tensor | float]:
+    def sums(self, output: Sequence[Tensor], target: Target) -> dict[str, Tensor | float]:
         _, false_alarms, _ = self._tally(output, target)
-        return {"numerator": false_alarms.sum(0), "denominator": len(target)}
+        return {"numerator": false_alarms.sum(0), "denominator": len(output)}
 
 
 class _CountError(_AtThreshold):
@@ -100,6 +112,6 @@ class _CountError(_AtThreshold):
 
     higher_is_better = False
 
-    def sums(self, output: Sequence[Tensor], target: Sequence[Tensor]) -> dict[str, Tensor | float]:
+    def sums(self, output: Sequence[Tensor], target: Target) -> dict[str, Tensor | float]:
         _, false_alarms, misses = self._tally(output, target)
-        return {"numerator": (false_alarms - misses).abs().sum(0), "denominator": len(target)}
+        return {"numerator": (false_alarms - misses).abs().sum(0), "denominator": len(output)}

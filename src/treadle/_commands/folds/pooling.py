@@ -46,7 +46,7 @@ def _pooled_scores(parts: Sequence[HeldOut], known: Collection[str]) -> Scores:
     """Return the loss and the recipe's metrics, but for the `known` ones."""
     first = parts[0].job
     device = find_device(first.settings.device)
-    hooks = mixin_or_default(first.recipe, CrossValidating)
+    recipes = [mixin_or_default(part.job.recipe, CrossValidating) for part in parts]
 
     @lru_cache(maxsize=1)  # the batches come fold by fold
     def fold_at(position: int) -> tuple[nn.Module, ScoringFunction]:
@@ -57,10 +57,9 @@ def _pooled_scores(parts: Sequence[HeldOut], known: Collection[str]) -> Scores:
         position, data = batch
         model, function = fold_at(position)
         result = function(model, data)
-        return replace(result, target=hooks.pooled_target(result.target, parts[position].number))
+        return replace(result, target=recipes[position].pooled_target(result.target, parts[position].number))
 
-    recipes = [mixin_or_default(part.job.recipe, CrossValidating) for part in parts]
-    metrics = hooks.pooled_metrics(recipes) or first.scoring()["metrics"]
+    metrics = recipes[0].pooled_metrics(recipes) or first.scoring()["metrics"]
     metrics = {name: metric for name, metric in metrics.items() if name not in known}
     loaders = [make_loader(part.job, part.dataset) for part in parts]
     pooled = _Pooled(loaders)
