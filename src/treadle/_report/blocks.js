@@ -104,7 +104,7 @@ function pictureBlock({ jpeg, title }) {
   return { wide: true, body: [html("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: title })] };
 }
 
-function examplesBlock({ examples, colours }) {
+function examplesBlock({ examples, colours, side }) {
   function pictureElement([caption, jpeg], name) {
     const image = html("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: name });
     return html("figure", {}, image, caption && html("figcaption", {}, caption));
@@ -122,7 +122,8 @@ function examplesBlock({ examples, colours }) {
   }
 
   const mostPictures = Math.max(1, ...examples.map((example) => example.pictures.length));
-  const grid = html("div", { class: "examples", style: `--least:${[230, 260, 440][mostPictures - 1]}px` });
+  const leastWidth = Math.max([230, 260, 440][mostPictures - 1], 0.75 * side);
+  const grid = html("div", { class: "examples", style: `--least:${leastWidth}px` });
   grid.append(...examples.map(exampleElement));
   const keys = colours.map(([name, levels]) => {
     return html("span", {}, html("i", { class: "key", style: `background:rgb(${levels})` }), name);

@@ -42,6 +42,8 @@ class FinalScores(TypedDict):
     headline: NotRequired[list[str]]
     scores: dict[str, Any]
     caveats: NotRequired[list[str]]
+    explanation: NotRequired[str]
+    """The recipe's words on how the scores were taken."""
 
 
 class RunFolder:

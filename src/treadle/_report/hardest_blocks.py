@@ -46,6 +46,8 @@ class StoredExamples(TypedDict):
     """By their split."""
     colours: dict[str, _Colour]
     """The legend of their pictures."""
+    side: NotRequired[Count]
+    """The pictures' longer side."""
 
 
 def read_hardest(run: RunFolder) -> dict[str, list[HardSample]]:
@@ -74,7 +76,13 @@ def _galleries(stored: StoredExamples) -> Iterator[Block]:
     for split, examples in list(stored["examples"].items())[:_MAX_SPLITS]:
         entries = [_gallery_entry(example) for example in examples[:_MAX_EXAMPLES]]
         title = display_text(f"Truth and prediction: {split}")
-        yield {"kind": "examples", "title": title, "examples": entries, "colours": colours}
+        yield {
+            "kind": "examples",
+            "title": title,
+            "examples": entries,
+            "colours": colours,
+            "side": stored.get("side", 0),
+        }
 
 
 def _gallery_entry(example: StoredExample) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """The "Scores" section of a run's report: final scores, pruning's results, scores by class and confusion matrices."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from treadle._report.pruning_comparison import comparison_rows
 from treadle._run.validation import FiniteNumber, is_valid
 
 _MAX_CLASSES = 300
+_MAX_SENTENCES = 10
 _MAX_MATRIX_CLASSES = 100
 _RECIPES_WITH_JOINTS = ("keypoints", "handpose")
 
@@ -23,6 +25,9 @@ class _SlimJson(TypedDict):
 
 def score_blocks(run: RunFolder) -> Iterator[Block | None]:
     yield _final_scores_table(run)
+    if run.final_scores and (explanation := run.final_scores.get("explanation")):
+        sentences = re.split(r"(?<=\.) ", explanation)[:_MAX_SENTENCES]
+        yield {"kind": "notes", "title": "How they were taken", "items": list(map(display_text, sentences))}
     yield _slimming_table(run)
     origin, scores = _latest_scores(run)
     columns = _class_columns_with_values(scores)

@@ -14,7 +14,9 @@ from treadle.metrics import Collected
 from .matching import FALSE_ALARM, HIT, IOU_THRESHOLDS, SIZES, Target, match_batch
 
 _RECALLS = np.linspace(0, 1, 101)
-_MAX_NUMBERS_PER_CHUNK = 2**18
+_MAX_NUMBERS_PER_CHUNK = 2**16
+_MAX_OBJECTS_DRAWN = 2**21
+_MIN_DRAWS = 400
 
 
 class AveragePrecision(Collected):
@@ -66,8 +68,10 @@ class AveragePrecision(Collected):
         rows, num_objects = self.rows()
 
         def score_draws(weights: np.ndarray) -> np.ndarray:
-            whole_numbers = np.ceil(weights * 2**20)  # their sums are exact, so that a full recall is exactly 1
-            return _weighted_class_scores(rows, num_objects, whole_numbers)
+            """The time grows with the objects. If there are many, the first draws stand for the others too."""
+            num_draws = max(_MAX_OBJECTS_DRAWN // int(num_objects.sum()), _MIN_DRAWS)
+            whole_numbers = np.ceil(weights[:num_draws] * 2**20)  # their sums are exact, so a full recall is exactly 1
+            return _weighted_class_scores(rows, num_objects, whole_numbers)[np.arange(len(weights)) % num_draws]
 
         return num_objects.numpy(), score_draws
 

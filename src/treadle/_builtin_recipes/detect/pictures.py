@@ -16,6 +16,7 @@ from .dataset import Item, Wholes
 from .facts import DetectFacts
 from .matching import match
 from .tensors import CLASS, CROWD, DIFFICULT, KIND, OBJECT
+from .threshold import DEFAULT_CONFIDENCE, best_threshold
 
 OUTCOME_COLOURS: dict[str, Colour] = {
     "hit": (0, 200, 255),
@@ -102,13 +103,15 @@ def draw_outcomes(item: Item, detections: Tensor, facts: DetectFacts, threshold:
 
 
 def draw_preview(
-    dataset: Wholes, detections: Sequence[Tensor], facts: DetectFacts, threshold: float
+    dataset: Wholes, detections: Sequence[Tensor], facts: DetectFacts, threshold: float | None
 ) -> dict[str, Image.Image]:
-    """Return a sheet of the outcomes in a few images, for `Pictures`."""
+    """Return a sheet of the outcomes in a few images. Without a threshold, it takes the one that suits them."""
+    items = [dataset[index] for index in range(len(dataset))]
+    threshold = threshold or best_threshold(detections, [item.truth for item in items]) or DEFAULT_CONFIDENCE
     pictures = []
     captions = []
-    for index, scene in enumerate(dataset.samples):
-        outcomes = draw_outcomes(dataset[index], detections[index], facts, threshold)
+    for scene, item, found in zip(dataset.samples, items, detections, strict=True):
+        outcomes = draw_outcomes(item, found, facts, threshold)
         pictures.append(outcomes.picture)
         name = drawing.shortened_name(scene.name, 18)
         captions.append(f"{name if outcomes.is_whole else f'in {name}'}: {outcomes.in_words()} at {threshold:g}")

@@ -182,6 +182,6 @@ def _without_results(results: Sequence[Path], fold: Path) -> Iterator[None]:
 
 def _is_done_on_this_data(run: StoredRun, config: Config) -> bool:
     """With another threshold or positive class, a fold has to be scored again."""
-    keys = set(DecisionSettings.model_fields)
+    keys = {*DecisionSettings.model_fields, "confidence"}
     decides_as_before = run.config.settings.model_dump(include=keys) == config.settings.model_dump(include=keys)
     return decides_as_before and is_done(run, config) and read_if_data_of(run, config, lambda _: None) is not None
