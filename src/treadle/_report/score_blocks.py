@@ -13,6 +13,7 @@ from treadle._report.pruning_comparison import comparison_rows
 from treadle._run.validation import FiniteNumber, is_valid
 
 _MAX_CLASSES = 300
+_MAX_NARROW_COLUMNS = 6
 _MAX_SENTENCES = 10
 _MAX_MATRIX_CLASSES = 100
 _RECIPES_WITH_JOINTS = ("keypoints", "handpose")
@@ -49,7 +50,7 @@ def _final_scores_table(run: RunFolder) -> Block | None:
     if any(intervals):
         rows.append(["its 95% interval", *intervals])
     for label, baseline in final.items():
-        if isinstance(baseline, dict) and label != "scores":
+        if isinstance(baseline, dict) and baseline and label != "scores":
             rows.append([label, *(format_score(baseline.get(metric)) for metric in metrics)])
     title = f"{final['split']}, {format_score(scores.get('samples'))} samples"
     return table(title, ["", *metrics], rows, numeric=True, wide=True)
@@ -100,7 +101,8 @@ def _class_table(run: RunFolder, origin: str, columns: Mapping[str, Mapping[str,
     if len(class_names) > _MAX_CLASSES:
         rows.append([f"and {len(class_names) - _MAX_CLASSES:,} more, in history.csv"])
     noun = "joint" if run.settings.get("recipe") in _RECIPES_WITH_JOINTS else "class"
-    return table(f"By {noun}: {origin}", [noun, *columns], rows, numeric=True, sortable=True)
+    is_wide = len(columns) > _MAX_NARROW_COLUMNS
+    return table(f"By {noun}: {origin}", [noun, *columns], rows, numeric=True, sortable=True, wide=is_wide)
 
 
 def _is_confusion_matrix(value: object) -> bool:

@@ -49,7 +49,7 @@ def test_outcomes_are_drawn_where_they_lie_in_a_resized_strip():
     detections = [[1100, 100, 1300, 300, 0, 0.9], [1100, 500, 1400, 700, 0, 0.8], [1500, 100, 1700, 300, 0, 0.2]]
     item = item_of((224, 224), (1000.0, 0, 1896, 896), *boxes)
     outcomes = pictures.draw_outcomes(item, torch.tensor(detections), FACTS, 0.5)
-    assert outcomes.in_words() == "1 found, 1 missed, 1 false"
+    assert outcomes.summary == "1 found, 1 missed, 1 false at 0.5"
     expected = {"hit": (50, 150, 150), "miss": (250, 350, 150), "false alarm": (50, 200, 350)}
     for outcome, place in expected.items():
         left, _, right, bottom = where(outcomes.picture, pictures.OUTCOME_COLOURS[outcome])
@@ -59,6 +59,6 @@ def test_outcomes_are_drawn_where_they_lie_in_a_resized_strip():
 def test_of_a_large_image_the_part_with_the_errors_is_shown():
     missed = [LabelledBox("ant", (left, 1400, left + 40, 1440)) for left in (100, 2800, 2900)]
     outcomes = pictures.draw_outcomes(item_of((3000, 1500), (0.0, 0, 3000, 1500), *missed), torch.zeros(0, 6), FACTS, 1)
-    assert (outcomes.is_whole, outcomes.misses) == (False, 3)
+    assert (outcomes.is_whole, outcomes.summary) == (False, "0 found, 3 missed, 0 false at 1")
     left, _, right, _ = where(outcomes.picture, pictures.OUTCOME_COLOURS["miss"])
     assert right - left == pytest.approx(140 / 2, abs=3)

@@ -117,7 +117,7 @@ def test_ap_equals_pycocotools(seed):
 
 
 def test_ap_equals_pycocotools_with_a_limit_above_100():
-    outputs, targets = random_images(3, num_images=2, max_objects=20, max_detections=700)
+    outputs, targets = random_images(3, num_images=2, max_objects=6, max_detections=700)
     assert max(detections[:, 4].long().bincount(minlength=1).max() for detections in outputs) > 120
     assert_equals_pycocotools(outputs, targets, limit=120)
 

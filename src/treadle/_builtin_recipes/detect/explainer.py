@@ -35,7 +35,7 @@ class DetectExplainer(ImageExplainer["Detect"]):
         outcomes = pictures.draw_outcomes(item, detections, self.recipe.facts, threshold)
         truth = self._count_classes(item.truth[item.truth[:, KIND] == OBJECT])
         caption = "" if outcomes.is_whole else "a part of the image"
-        return Example(truth, f"{outcomes.in_words()}, at a confidence of {threshold:g}", {caption: outcomes.picture})
+        return Example(truth, outcomes.summary, {caption: outcomes.picture})
 
     def legend_colours(self) -> Mapping[str, Colour]:
         return pictures.OUTCOME_COLOURS

@@ -44,16 +44,12 @@ class _Mark(NamedTuple):
 
 
 class Outcomes(NamedTuple):
-    """What `draw_outcomes` returns. The numbers are those of the whole image."""
+    """What `draw_outcomes` returns."""
 
     picture: np.ndarray
     is_whole: bool
-    hits: int
-    misses: int
-    false_alarms: int
-
-    def in_words(self) -> str:
-        return f"{self.hits:,} found, {self.misses:,} missed, {self.false_alarms:,} false"
+    summary: str
+    """The numbers of the whole image, and the threshold."""
 
 
 def class_colours(facts: DetectFacts) -> dict[str, Colour]:
@@ -98,8 +94,10 @@ def draw_outcomes(item: Item, detections: Tensor, facts: DetectFacts, threshold:
     side = _MAX_SHRINKING * OUTCOMES_SIDE
     left, top = _busiest_corner([*misses, *false_alarms] or hits, image.shape[1::-1], side)
     part = image[top : top + side, left : left + side]
-    picture = _draw(part, marks, OUTCOMES_SIDE, (left, top))
-    return Outcomes(picture, part.shape == image.shape, len(hits), len(misses), len(false_alarms))
+    marks = [mark._replace(bounds=np.subtract(mark.bounds, (left, top, left, top)).tolist()) for mark in marks]
+    picture = _draw(part, marks, OUTCOMES_SIDE)
+    summary = f"{len(hits):,} found, {len(misses):,} missed, {len(false_alarms):,} false at {threshold:g}"
+    return Outcomes(picture, part.shape == image.shape, summary)
 
 
 def draw_preview(
@@ -113,8 +111,8 @@ def draw_preview(
     for scene, item, found in zip(dataset.samples, items, detections, strict=True):
         outcomes = draw_outcomes(item, found, facts, threshold)
         pictures.append(outcomes.picture)
-        name = drawing.shortened_name(scene.name, 18)
-        captions.append(f"{name if outcomes.is_whole else f'in {name}'}: {outcomes.in_words()} at {threshold:g}")
+        name = drawing.shortened_name(scene.name, 18) + ("" if outcomes.is_whole else " (a part)")
+        captions.append(f"{name}: {outcomes.summary}")
     return {"detections": drawing.contact_sheet(pictures, captions, side=OUTCOMES_SIDE, key=OUTCOME_COLOURS)}
 
 
@@ -134,50 +132,46 @@ def _busiest_corner(marks: Sequence[_Mark], size: Sequence[int], side: int) -> t
     return left, top
 
 
-def _draw(image: np.ndarray, marks: Sequence[_Mark], side: int, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
-    """Return the image at a longer side of `side`, with the first marks on top. Lines and texts grow with that side.
-
-    A text is left out if it would cover an earlier one, or once the texts hide too much of the picture.
-
-    Args:
-        image: uint8 of shape (height, width, bands).
-        marks: In pixels in which the image's upper left corner is `origin`.
-        side: The picture's longer side.
-        origin: See `marks`.
-    """
+def _draw(image: np.ndarray, marks: Sequence[_Mark], side: int) -> np.ndarray:
+    """Return the image at a longer side of `side`, with the first marks on top. Lines and texts grow with that side."""
     picture = Image.fromarray(drawing.as_picture(image, side))
-    pen = ImageDraw.Draw(picture)
     width = max(1, round(side / 640))
-    boxes = []
+    visible = []
     for mark in marks:
-        corners = (np.reshape(mark.bounds, (2, 2)) - origin) * side / max(image.shape[:2])
-        if np.isfinite(corners).all() and (corners[0] < picture.size).all() and (corners[1] > 0).all():
+        corners = np.reshape(mark.bounds, (2, 2)) * side / max(image.shape[:2])
+        if (corners[0] < picture.size).all() and (corners[1] > 0).all():
             left, top, right, bottom = corners.clip(-side, 2 * side).round().astype(int).ravel().tolist()
-            boxes.append((left, top, max(right - 1, left), max(bottom - 1, top), mark))
-    for left, top, right, bottom, mark in reversed(boxes):
-        pen.rectangle((left - width - 1, top - width - 1, right + width + 1, bottom + width + 1), outline="black")
-        pen.rectangle((left - width, top - width, right + width, bottom + width), outline=mark.colour, width=width + 1)
+            outer = (left - width, top - width, max(right - 1, left) + width, max(bottom - 1, top) + width)
+            visible.append(mark._replace(bounds=outer))
+    pen = ImageDraw.Draw(picture)
+    for (left, top, right, bottom), colour, _ in reversed(visible):
+        pen.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline="black")
+        pen.rectangle((left, top, right, bottom), outline=colour, width=width + 1)
+    _write_texts(picture, [mark for mark in visible if mark.text], _font(max(10, round(side / 64))))
+    return np.array(picture)
 
-    font = _font(max(10, round(side / 64)))
+
+def _write_texts(picture: Image.Image, marks: Sequence[_Mark], font: ImageFont.FreeTypeFont) -> None:
+    """Write each text above its box, or else within or below it. It is left out if earlier ones leave no room."""
+    pen = ImageDraw.Draw(picture)
     height = sum(font.getmetrics())
     is_hidden = np.zeros(picture.size[::-1], bool)
     room = _MAX_SHARE_OF_TEXT * is_hidden.size
-    for left, top, _, bottom, mark in boxes:
-        if not mark.text or room <= 0:
-            continue
+    for mark in marks:
+        left, top, _, bottom = map(int, mark.bounds)
         text = " ".join(mark.text.encode(errors="replace").decode().split())
         length = round(font.getlength(text)) + 4
-        x = max(min(left - width, picture.width - length), 0)
-        y = top - width - height
-        if y < 0:  # below the box, or else within it
-            y = bottom + width + 1 if bottom + width + height < picture.height else max(top, 0)
-        place = is_hidden[y : y + height, x : x + length]
-        if not place.any():
-            place[:] = True
-            room -= place.size
-            pen.rectangle((x, y, x + length - 1, y + height - 1), mark.colour)
-            pen.text((x + 2, y), text, "black" if np.dot(mark.colour, (0.3, 0.6, 0.1)) > 110 else "white", font)
-    return np.array(picture)
+        x = max(min(left, picture.width - length), 0)
+        is_tall = bottom - top > 2 * height
+        for y in (top - height, max(top, 0) if is_tall else bottom + 1):
+            if 0 <= y <= picture.height - height and not is_hidden[y : y + height, x : x + length].any():
+                is_hidden[y : y + height, x : x + length] = True
+                room -= height * length
+                pen.rectangle((x, y, x + length - 1, y + height - 1), mark.colour)
+                pen.text((x + 2, y), text, "black" if np.dot(mark.colour, (0.3, 0.6, 0.1)) > 110 else "white", font)
+                break
+        if room <= 0:
+            break
 
 
 @cache

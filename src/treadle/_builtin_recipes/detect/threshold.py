@@ -48,7 +48,7 @@ class _Choice(BaseModel):
 
     confidence: float | None = Field(gt=0, le=1)
     """It is `None` if no object of the val split was found."""
-    folds: list[float] = []
+    folds: list[float | None] = []
     """For an ensemble, the thresholds of its folds."""
 
     @classmethod
@@ -71,8 +71,9 @@ class ThresholdTuning(Tuning):
 
     def tuned_for_ensemble(self, choices: Sequence[JsonValue]) -> JsonValue:
         """The ensemble's confidences lie among the folds', and so does its threshold."""
-        thresholds = [choice.confidence for choice in map(_Choice.parse, choices) if choice and choice.confidence]
-        mean = round(statistics.fmean(thresholds), 2) if thresholds else None
+        thresholds = [choice.confidence if choice else None for choice in map(_Choice.parse, choices)]
+        chosen = list(filter(None, thresholds))
+        mean = round(statistics.fmean(chosen), 2) if chosen else None
         return _Choice(confidence=mean, folds=thresholds).model_dump()
 
     def confidence_threshold(self) -> float:
@@ -95,8 +96,9 @@ class ThresholdTuning(Tuning):
         if choice.confidence is None:
             return f"{threshold}, the default: the val split has no objects, or the model finds none of them."
         if choice.folds:
+            listed = ", ".join(str(own or f"the default of {DEFAULT_CONFIDENCE}") for own in choice.folds)
             return (
-                f"Each fold has its own confidence threshold, chosen for F1 on its val split: "
-                f"{', '.join(map(str, choice.folds))}. The ensemble's is their mean, {choice.confidence:g}."
+                f"Each fold has its own confidence threshold, chosen for F1 on its val split: {listed}. "
+                f"The ensemble's is {choice.confidence:g}, the mean of those that were chosen."
             )
         return f"{threshold}, chosen for F1 on the val split. The setting confidence overrides it."
