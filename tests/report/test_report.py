@@ -127,7 +127,7 @@ def test_each_recipes_report_has_its_pictures_intervals_and_hardest_samples(run,
         named = card(page, "train").locator("td").first.inner_text()
         example = card(page, "Truth and prediction: train").locator(".example").first
         assert example.locator("b").inner_text() == named
-        assert example.locator("img").count() == {"segment": 3, "reid": 1, "timeseries": 0}.get(recipe, 2)
+        assert example.locator("img").count() == {"detect": 1, "segment": 3, "reid": 1, "timeseries": 0}.get(recipe, 2)
         drawings = page.locator(".card:has(.chart svg .line), .card:has(> img)")
         splits = drawings.evaluate_all("""cards => cards.map(card =>
             card.querySelector(".split")?.textContent ?? card.querySelector("h3").textContent.split(": ")[1])""")

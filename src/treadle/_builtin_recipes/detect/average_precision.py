@@ -8,7 +8,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from treadle import PerSample
+import treadle
 from treadle.metrics import Collected
 
 from .matching import FALSE_ALARM, HIT, IOU_THRESHOLDS, SIZES, Target, match_batch
@@ -49,7 +49,7 @@ class AveragePrecision(Collected):
 
     def update(self, output: Sequence[Tensor], target: Target) -> None:
         """Keep a row for each detection, with its class, confidence and outcomes; and the objects of each class."""
-        rows = PerSample()
+        rows = treadle.PerSample()
         num_objects = np.zeros((len(output), self._num_classes), int)
         for image, matches in enumerate(match_batch(output, target)):
             limit = max(self._max_detections, len(matches.true_classes))
