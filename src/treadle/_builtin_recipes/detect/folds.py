@@ -36,10 +36,11 @@ class DetectFolds(CrossValidating):
 
     def table_forward(self, dataset: object) -> Forward:
         predict = self.prediction_forward(dataset)
+        num_classes = len(self.facts["classes"])
+        threshold = self.confidence_threshold()
 
         def count_outcomes(model: nn.Module, batch: Item) -> Tensor:
-            counts = tally(predict(model, batch), batch.truth, len(self.facts["classes"]), self.confidence_threshold())
-            return counts.transpose(0, 1)
+            return tally(predict(model, batch), list(batch.truth), num_classes, threshold).transpose(0, 1)
 
         return count_outcomes
 
