@@ -8,13 +8,15 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from treadle import PerSample
+import treadle
 from treadle.metrics import Collected
 
-from .matching import FALSE_ALARM, HIT, IOU_THRESHOLDS, SIZES, match
+from .matching import FALSE_ALARM, HIT, IOU_THRESHOLDS, SIZES, Target, match_batch
 
 _RECALLS = np.linspace(0, 1, 101)
-_MAX_NUMBERS_PER_CHUNK = 2**18
+_MAX_NUMBERS_PER_CHUNK = 2**16
+_MAX_OBJECTS_DRAWN = 2**21
+_MIN_DRAWS = 400
 
 
 class AveragePrecision(Collected):
@@ -45,11 +47,11 @@ class AveragePrecision(Collected):
         self._thresholds = np.flatnonzero(np.isclose(IOU_THRESHOLDS, iou or IOU_THRESHOLDS))
         self._size = list(SIZES).index(size)
 
-    def update(self, output: Sequence[Tensor], target: Sequence[Tensor]) -> None:
+    def update(self, output: Sequence[Tensor], target: Target) -> None:
         """Keep a row for each detection, with its class, confidence and outcomes; and the objects of each class."""
-        rows = PerSample()
-        num_objects = np.zeros((len(target), self._num_classes), int)
-        for image, matches in enumerate(map(match, output, target)):
+        rows = treadle.PerSample()
+        num_objects = np.zeros((len(output), self._num_classes), int)
+        for image, matches in enumerate(match_batch(output, target)):
             limit = max(self._max_detections, len(matches.true_classes))
             order = np.lexsort((-matches.confidences, matches.classes))
             classes = matches.classes[order]
@@ -66,8 +68,10 @@ class AveragePrecision(Collected):
         rows, num_objects = self.rows()
 
         def score_draws(weights: np.ndarray) -> np.ndarray:
-            whole_numbers = np.ceil(weights * 2**20)  # their sums are exact, so that a full recall is exactly 1
-            return _weighted_class_scores(rows, num_objects, whole_numbers)
+            """The time grows with the objects. If there are many, the first draws stand for the others too."""
+            num_draws = max(_MAX_OBJECTS_DRAWN // int(num_objects.sum()), _MIN_DRAWS)
+            whole_numbers = np.ceil(weights[:num_draws] * 2**20)  # their sums are exact, so a full recall is exactly 1
+            return _weighted_class_scores(rows, num_objects, whole_numbers)[np.arange(len(weights)) % num_draws]
 
         return num_objects.numpy(), score_draws
 
