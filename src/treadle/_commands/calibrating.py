@@ -80,11 +80,18 @@ def calibrate(job: Job, trainer: treadle.Trainer, val: SizedDataset, folder: Pat
         task = recipe.decision_rule().task
         recipe.calibration = Calibration.fit(recipe.logits(outputs), targets, task, rescale=recipe.settings.calibrate)
         learnt |= {"calibrate": recipe.settings.calibrate, "calibration": asdict(recipe.calibration)}
-    if isinstance(job.recipe, Tuning):
-        forward = mixin_or_default(job.recipe, Predicting).prediction_forward(val)
-        job.recipe.tuned = learnt["tuned"] = job.recipe.tune(val, trainer.predict(make_loader(job, val), forward))
+    learnt |= tune(job, trainer, val)
     if learnt and folder is not None:
         save(folder, weights_digest(trainer.model), learnt)
+
+
+def tune(job: Job, trainer: treadle.Trainer, val: SizedDataset) -> dict[str, object]:
+    """Have a `Tuning` recipe choose for the trainer's model, and return what to store. Every process calls it."""
+    if not isinstance(job.recipe, Tuning):
+        return {}
+    forward = mixin_or_default(job.recipe, Predicting).prediction_forward(val)
+    job.recipe.tuned = job.recipe.tune(val, trainer.predict(make_loader(job, val), forward))
+    return {"tuned": job.recipe.tuned}
 
 
 def save(folder: Path, weights: str, learnt: Mapping[str, object]) -> None:

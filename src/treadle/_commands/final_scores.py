@@ -45,7 +45,9 @@ def score(job: Job, trainer: treadle.Trainer, dataset: SizedDataset, max_batches
         predictions = calibrating.predictions(job, trainer, dataset, intervals=with_intervals, max_batches=max_batches)
         scores = _with_decision_scores(job, recipe, predictions)
     else:
-        scores = trainer.evaluate(make_loader(job, dataset, max_batches=max_batches), intervals=with_intervals)
+        # The trainer's own metrics may be older than what a `Tuning` recipe has chosen.
+        loader = make_loader(job, dataset, max_batches=max_batches)
+        scores = trainer.evaluate(loader, intervals=with_intervals, metrics=metrics)
     return job.reporting.reported_scores(scores)
 
 
@@ -109,6 +111,8 @@ def save_scores(job: Job, folder: Path, split: str, weights: str, scores: Scores
         "caveats": _caveats(job, split),
         "findings": job.facts.get("findings", []),
     }
+    if explanation := job.reporting.explain_scores():
+        content["explanation"] = explanation
     if decisions := _describe_decisions(job, split):
         content["decision"] = decisions
     inventory_of(folder).write_result(folder / SCORES_FILE, to_json(content, indent=2).encode() + b"\n")

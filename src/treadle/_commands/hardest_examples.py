@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import treadle
 from treadle import _nest, _seeding
+from treadle._commands import calibrating
 from treadle._commands.trainer_setup import make_loader
 from treadle._distributed.devices import join_world
 from treadle._recipes.core.explainer import Example, Predict, explainer_of
@@ -28,7 +29,6 @@ from treadle._vision.picture_files import encode_picture
 from treadle.errors import DataError
 
 _NUM_PER_SPLIT = 8
-_PICTURE_SIDE = 224
 
 
 def save_hardest_examples(
@@ -39,6 +39,7 @@ def save_hardest_examples(
     Every process must call this.
     """
     explainer = explainer_of(job.recipe)
+    calibrating.tune(job, trainer, datasets["val"])  # an example may depend on a threshold
     hardest_by_split = join_world(trainer.device).on_main(partial(_hardest_in, folder))
     examples: dict[str, list[StoredExample]] = {}
     for split, dataset in datasets.items():
@@ -53,10 +54,10 @@ def save_hardest_examples(
                 except DataError:  # its file has gone since. That must not cost the run its scores.
                     continue
             if example:
-                examples.setdefault(split, []).append(_to_store(sample, example))
+                examples.setdefault(split, []).append(_to_store(sample, example, explainer.PICTURE_SIDE))
     if examples and trainer.is_main:
         colours = {name: [int(level) for level in colour] for name, colour in explainer.legend_colours().items()}
-        content: StoredExamples = {"examples": examples, "colours": colours}
+        content: StoredExamples = {"examples": examples, "colours": colours, "side": explainer.PICTURE_SIDE}
         inventory_of(folder).write_detail(folder / EXAMPLES_FILE, to_json(content).encode())
 
 
@@ -87,15 +88,15 @@ def _is_in(dataset: Any, sample: HardSample) -> bool:
     return not hasattr(dataset, "sample_name") or dataset.sample_name(index) == sample["name"]
 
 
-def _to_store(sample: HardSample, example: Example) -> StoredExample:
+def _to_store(sample: HardSample, example: Example, side: int) -> StoredExample:
     return {
         "name": sample["name"],
         "loss": sample["loss"],
         "truth": example.truth,
         "prediction": example.prediction,
-        "pictures": {caption: _as_base64_jpeg(picture) for caption, picture in example.pictures.items()},
+        "pictures": {caption: _as_base64_jpeg(picture, side) for caption, picture in example.pictures.items()},
     }
 
 
-def _as_base64_jpeg(image: np.ndarray) -> str:
-    return base64.b64encode(encode_picture(Image.fromarray(as_picture(image, _PICTURE_SIDE)))).decode()
+def _as_base64_jpeg(image: np.ndarray, side: int) -> str:
+    return base64.b64encode(encode_picture(Image.fromarray(as_picture(image, side)))).decode()

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from treadle.callbacks import Callback
 from treadle.errors import DataError
-from treadle.recipes import ExportSpec, Forward
+from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
 from treadle.recipes.files import images_to_predict
-from treadle.recipes.outputs import brief_list, score_table
+from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
@@ -20,25 +21,30 @@ from treadle.vision.networks import MapNetwork
 
 from . import export, pictures
 from .dataset import Crops, Item, SceneReader, Wholes, collate_crops, collate_wholes
+from .explainer import DetectExplainer
 from .facts import DetectFacts
+from .folds import DetectFolds
 from .listing import list_scenes
 from .network import Detector
 from .objective import Objective
 from .scene import Scene
-from .scores import detection_metrics
+from .scores import describe_metrics, detection_metrics
 from .settings import DetectSettings
 from .sizing import learn_sizes
 from .strips import cut_into_strips
+from .threshold import ThresholdTuning
 
 _COCO_MAX_DETECTIONS = 100
 _DETECTIONS_PER_OBJECT = 2
+_NUM_PREVIEWS = 6
 
 
-class Detect(ImageRecipe[DetectSettings, Scene]):
+class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
     """Trains on random crops, and scores and predicts whole images, in overlapping tiles if they are large."""
 
     Settings = DetectSettings
-    HEADLINE = ("ap", "ap50")
+    Explainer = DetectExplainer
+    HEADLINE = ("ap", "ap50", "f1", "precision", "recall", "false_alarms", "count_error")
 
     facts: DetectFacts
 
@@ -112,7 +118,7 @@ class Detect(ImageRecipe[DetectSettings, Scene]):
         return score_table(rows, list(splits), "objects")
 
     def draw_sample(self, sample: Scene, item: Item) -> tuple[np.ndarray, str | None]:
-        return pictures.draw_boxes(item.image.numpy(), item.boxes[:, :6], self.facts), None
+        return pictures.draw_labels(item, self.facts), None
 
     def legend_colours(self) -> dict[str, Colour]:
         return pictures.class_colours(self.facts)
@@ -121,10 +127,17 @@ class Detect(ImageRecipe[DetectSettings, Scene]):
         return Detector(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
 
     def scoring(self) -> dict[str, Any]:
-        return {"objective": Objective(self.facts, self.settings), "metrics": detection_metrics(self.facts, None)}
+        metrics = detection_metrics(self.facts, self.threshold_to_score())
+        return {"objective": Objective(self.facts, self.settings), "metrics": metrics}
 
-    def confidence_threshold(self) -> float:
-        return self.settings.confidence or 0.3
+    def explain_scores(self) -> str:
+        return f"{describe_metrics(self.facts, self.threshold_to_score())} {self.describe_threshold()}"
+
+    def callbacks(self, val: Wholes, make_loader: MakeLoader) -> list[Callback]:
+        scenes = [val.samples[index] for index in evenly_spaced_indices(len(val), _NUM_PREVIEWS)]
+        previews = Wholes(scenes, self._reader())
+        draw = partial(pictures.draw_preview, previews, facts=self.facts, threshold=self.settings.confidence)
+        return [Pictures(make_loader(previews), self.prediction_forward(previews), draw)]
 
     def export_spec(self) -> ExportSpec:
         settings = self.settings
@@ -144,7 +157,7 @@ class Detect(ImageRecipe[DetectSettings, Scene]):
         files = dict.fromkeys(path for source in inputs for path in images_to_predict(str(source)))
         return Wholes(self.usable_samples([Scene(str(path), path) for path in files]), self._reader())
 
-    def prediction_forward(self, dataset: Wholes) -> Forward:
+    def prediction_forward(self, dataset: Crops | Wholes) -> Forward:
         return Objective(self.facts, self.settings).predict
 
     def _reader(self) -> SceneReader:

@@ -34,7 +34,7 @@ class CrossValidating:
         return None
 
     def pooled_target(self, target: Any, fold: int) -> Any:
-        """Return a batch's target as those metrics are to get it.
+        """Return a batch's target as those metrics are to get it. It is asked of the recipe of the batch's fold.
 
         Args:
             target: what the objective gave.

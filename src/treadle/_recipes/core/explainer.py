@@ -100,6 +100,8 @@ class Explainer(Generic[R]):
     """Whether `treadle explain` without inputs measures the importance of the variables."""
     HAS_THUMBNAILS: ClassVar[bool] = False
     """Whether the least sure samples are drawn."""
+    PICTURE_SIDE: ClassVar[int] = 224
+    """The longer side, up to 448, at which the report keeps the pictures of an `example`."""
 
     def __init__(self, recipe: R) -> None:
         self.recipe = recipe

@@ -42,7 +42,7 @@ class LeastSureWriter(PredictionWriter[Recipe]):
         if not self._explainer.UNCERTAINTY:
             raise SettingError(
                 f"A {job.name.lower()} model does not say how sure it is, so there is no --least-sure. "
-                "That is for classify, segment, keypoints and timeseries."
+                "That is for classify, detect, segment, keypoints and timeseries."
             )
         destination, _ = file_or_folder(out, [".csv"])
         if destination.folder == out:

@@ -75,8 +75,8 @@ def _sheet(recipe: AnyImageRecipe[T], samples: Sequence[T], items: Sequence[obje
 
 
 def _item_of(batch: Any, row: int) -> object:
-    """Undo the collation of tensors, tuples and named tuples for one sample."""
-    if isinstance(batch, Tensor):
+    """Undo the collation of tensors, `PerSample` lists, tuples and named tuples for one sample."""
+    if isinstance(batch, (Tensor, treadle.PerSample)):
         return batch[row]
     make_tuple = getattr(batch, "_make", tuple)
     return make_tuple(_item_of(field, row) for field in batch)
