@@ -12,6 +12,8 @@ from torch.utils.data import get_worker_info
 
 from treadle._version import __version__
 from treadle._vision.disk_cache import DiskCache
+from treadle._vision.video.containers import require_pyav
+from treadle._vision.video.frame_paths import file_of, is_frame
 
 Decoder = Callable[[Path], np.ndarray]
 """A frozen dataclass, whose `repr` says all that its result depends on besides the file."""
@@ -47,7 +49,7 @@ class ImageCache:
             decode: It is called on a miss, and is part of the entry's key.
         """
         try:
-            status = path.stat()
+            status = file_of(path).stat()
         except (OSError, ValueError):
             return decode(path)  # which names the cause
         stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -94,13 +96,20 @@ class LastImageCache(ImageCache):
 
 
 def _disk_key(path: Path, decode: Decoder) -> str:
-    return ascii((str(path.absolute()), decode, _library_versions()))
+    versions = (*_library_versions(), _pyav_version()) if is_frame(path) else _library_versions()
+    return ascii((str(path.absolute()), decode, versions))
 
 
 @cache
 def _library_versions() -> tuple[str, ...]:
     """Return the versions of all that decodes or resizes."""
     return __version__, PIL.__version__, cv2.__version__, version("imagecodecs"), version("tifffile")
+
+
+@cache
+def _pyav_version() -> str:
+    require_pyav("Reading a video")
+    return version("av")
 
 
 def _prefetched(image: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reading an image file of any format: its exact values, its size and its no-data, all upright.
 
-Every function raises a `DataError` that names a file which is missing, damaged or too large.
+Every function raises a `DataError` that names a file which is missing, damaged or too large. Each also takes the path
+of a video's frame.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from treadle._vision.orientation import oriented_size
 from treadle._vision.raster import Raster
 from treadle._vision.read_errors import as_data_errors
 from treadle._vision.resizing import shrunk, with_shorter_side
+from treadle._vision.video.frame_paths import frame_pixels, frame_size, is_frame
 from treadle.errors import DataError
 
 
@@ -41,6 +43,8 @@ def read_image(path: Path, at_least: tuple[int, int] | None = None) -> Raster:
         path: The file. Its content tells its format.
         at_least: The least width and height that will do. A JPEG decodes faster at a half, a quarter or an eighth.
     """
+    if is_frame(path):
+        return Raster(frame_pixels(path))
     with as_data_errors(path):
         if tiff_files.is_tiff(path):
             raster = _read_tiff(path)
@@ -65,6 +69,8 @@ def upright_size(path: Path) -> tuple[int, int]:
     Args:
         path: The image's file.
     """
+    if is_frame(path):
+        return frame_size(path)
     with as_data_errors(path):
         if tiff_files.is_tiff(path):
             with tiff_files.open_page(path) as page:
@@ -75,6 +81,8 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 def is_stored_grey(path: Path) -> bool:
     """Return whether the header says that an image has one grey band, with or without alpha."""
+    if is_frame(path):
+        return False
     with as_data_errors(path):
         if tiff_files.is_tiff(path):
             with tiff_files.open_page(path) as page:
@@ -92,7 +100,7 @@ def declared_no_data(path: Path) -> float | None:
         path: An image's file, of any format.
     """
     with as_data_errors(path):
-        if not tiff_files.is_tiff(path):
+        if is_frame(path) or not tiff_files.is_tiff(path):
             return None
         with tiff_files.open_page(path) as page:
             return tiff_files.no_data_value(page)
@@ -104,6 +112,8 @@ def no_data_pixels(path: Path) -> np.ndarray | None:
     Args:
         path: The image's file. It is decoded only if its header leaves room for such pixels.
     """
+    if is_frame(path):
+        return None
     with as_data_errors(path):
         if tiff_files.is_tiff(path):
             with tiff_files.open_page(path) as page:

@@ -4,6 +4,7 @@
 that it was trained on, so these never change.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from treadle._vision import pillow_files, tiff_files
 from treadle._vision.raster import STRIP_ROWS, Ranges, in_native_byte_order
 from treadle._vision.read_errors import as_data_errors
 from treadle._vision.resizing import with_shorter_side
+from treadle._vision.video.frame_paths import frame_pixels, is_frame
 from treadle.errors import DataError
 
 _DEEP_COLOUR_PNGS = (b"\x10\x02", b"\x10\x06")
@@ -34,7 +36,7 @@ class PillowPhotoDecoder:
     filtered: bool = False
 
     def __call__(self, path: Path) -> np.ndarray:
-        with pillow_files.open_picture(path) as file:
+        with _open_photo(path) as file:
             full_size = file.size
             file.draft(None, (self.side, self.side))
             pixels = None
@@ -63,7 +65,13 @@ def read_any_type(path: Path, num_bands: int, ranges: Ranges | None) -> np.ndarr
     return values if values.shape[2] > 1 else values.repeat(3, 2)
 
 
+def _open_photo(path: Path) -> AbstractContextManager[Image.Image]:
+    return Image.fromarray(frame_pixels(path)) if is_frame(path) else pillow_files.open_picture(path)
+
+
 def _read_values(path: Path) -> np.ndarray:
+    if is_frame(path):
+        return frame_pixels(path)
     with as_data_errors(path):
         if tiff_files.is_tiff(path) and (values := _read_plain_tiff(path)) is not None:
             return values

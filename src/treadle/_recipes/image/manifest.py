@@ -30,6 +30,7 @@ from treadle._recipes.image.facts import ManifestFacts
 from treadle._recipes.image.samples import Sample, fingerprint
 from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
 from treadle._vision.neighbours import NearCopies
+from treadle._vision.video.frame_paths import file_of
 
 T = TypeVar("T", bound=Sample)
 
@@ -331,7 +332,8 @@ def _middle_checksum(sample: Sample) -> int | None:
     """Return a checksum of a part of its file, which needs no decoding. Headers are often equal."""
     if not isinstance(sample.image, Path):
         return zlib.crc32(sample.image.tobytes())
-    with suppress(OSError), sample.image.open("rb") as file:
-        file.seek(sample.image.stat().st_size // 2)
+    path = file_of(sample.image)
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(path.stat().st_size // 2)
         return zlib.crc32(file.read(2**16))
     return None

@@ -12,6 +12,7 @@ import numpy as np
 from treadle._vision import tiff_files
 from treadle._vision.maps.extra import INSTALL_GEO, has_geo, require_geo
 from treadle._vision.read_errors import as_data_errors
+from treadle._vision.video.frame_paths import is_frame
 from treadle.errors import DataError
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ def may_have_place(path: Path) -> bool:
     Args:
         path: The image's file.
     """
+    if is_frame(path):
+        return False
     suffix = path.suffix
     world_suffixes = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"] if suffix else []
     beside = [f"{path.name}.aux.xml", *(path.stem + world_suffix for world_suffix in world_suffixes)]

@@ -1,0 +1,110 @@
+"""`FrameSeeker`: a video's frames by their numbers, in any order, as training on labelled frames asks for them."""
+
+from __future__ import annotations
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Generator
+from contextlib import suppress
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from treadle._vision.video.containers import open_stream
+from treadle._vision.video.reading import Faults, Video, decoded_frames
+from treadle.errors import DataError
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+_MIN_FRAMES_BETWEEN_KEYS = 16
+
+
+class _KeyFrame(NamedTuple):
+    number: int
+    pts: int
+    checksum: int
+
+
+class FrameSeeker:
+    """Decodes forwards, and notes the key frames that it passes.
+
+    It seeks only to those, and believes a seek only if it finds that frame's timestamp and pixels again.
+    Otherwise it decodes from the start.
+    """
+
+    def __init__(self, video: Video) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self._video = video
+        self._reformatter = VideoReformatter()
+        self._keys: list[_KeyFrame] = []
+        self._may_seek = True
+        self._frames: Generator[tuple[int, VideoFrame], None, None] | None = None
+        self._number = -1
+        self._pixels = np.empty(0, np.uint8)
+
+    def pixels(self, number: int) -> np.ndarray:
+        """Return a frame, read-only. Raise a `DataError` if the video ends before it."""
+        if number == self._number:
+            return self._pixels
+        keys_before = bisect_right(self._keys, number, key=attrgetter("number")) if self._may_seek else 0
+        key = self._keys[keys_before - 1] if keys_before else None
+        if self._frames is None or number < self._number or (key and key.number > self._number + 1):
+            self.close()
+            self._frames = self._decode_from(key)
+        try:
+            for current, decoded in self._frames:
+                if current == number:
+                    self._pixels = self._video._pixels(decoded, self._reformatter)
+                    self._pixels.flags.writeable = False
+                    self._number = number
+                    return self._pixels
+            raise DataError(f"{self._video.path} ends before frame {number:,}. Is it the video that was labelled?")
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Free the file, the decoder and the latest frame. The key frames stay known."""
+        if self._frames:
+            self._frames.close()
+        self._frames = None
+        self._number = -1
+        self._pixels = np.empty(0, np.uint8)
+
+    def _decode_from(self, key: _KeyFrame | None) -> Generator[tuple[int, VideoFrame], None, None]:
+        import av
+
+        if key:
+            with open_stream(self._video.path) as (container, stream), suppress(av.FFmpegError):
+                container.seek(key.pts, stream=stream)
+                faults = Faults()
+                frames = decoded_frames(container, stream, faults)
+                first = next((frame for frame in frames if frame.pts is None or frame.pts >= key.pts), None)
+                if first is not None and (first.pts, self._checksum(first)) == (key.pts, key.checksum):
+                    yield key.number, first
+                    for number, frame in enumerate(frames, key.number + 1):
+                        if faults.num_errors:  # what damage decodes to depends on the frames before it
+                            break
+                        self._note(number, frame)
+                        yield number, frame
+                    else:
+                        return
+            self._may_seek = False
+        with open_stream(self._video.path) as (container, stream):
+            for number, frame in enumerate(decoded_frames(container, stream, Faults())):
+                self._note(number, frame)
+                yield number, frame
+
+    def _note(self, number: int, frame: VideoFrame) -> None:
+        if not frame.key_frame or frame.pts is None:
+            return
+        latest = self._keys[-1] if self._keys else _KeyFrame(0, frame.pts - 1, 0)
+        if number >= latest.number + _MIN_FRAMES_BETWEEN_KEYS:
+            self._may_seek &= frame.pts > latest.pts  # in joined recordings, a timestamp names several frames
+            self._keys.append(_KeyFrame(number, frame.pts, self._checksum(frame)))
+
+    def _checksum(self, frame: VideoFrame) -> int:
+        return zlib.crc32(self._video._pixels(frame, self._reformatter).data)
