@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import DataError
 from treadle.recipes.files import exists, files_under, images_under, is_image, name_within, natural_order
-from treadle.recipes.tables import label_key
+from treadle.recipes.tables import column_key, label_key
 from treadle.vision import ReportFiles
 from treadle.vision.annotations import fits_pattern
 from treadle.vision.tables import tables_near, with_side_tables
@@ -23,10 +23,11 @@ from .readers.exports import read_exports
 from .readers.folder import DataFolder, LabelledImage, Labels
 from .readers.groups import with_groups
 from .readers.splits import last_splits, with_splits
+from .readers.tables import read_tables
 from .readers.yolo import read_yolo
 from .scene import Scene
 
-_READERS = (read_exports, read_yolo)
+_READERS = (read_exports, read_tables, read_yolo)
 """Where two formats have the same boxes for an image, the earlier holds, since it says more."""
 _NO_IMAGES = (".txt", ".xml", ".json")
 _LISTS = (".txt", ".lst", ".yaml", ".yml")
@@ -75,7 +76,7 @@ def list_scenes(
     classes = settle_classes(images, main.ids, folder, known)
 
     scenes = sorted((_scene(image, folder) for image in images), key=lambda scene: natural_order(scene.name))
-    scenes = _with_tables(scenes, images, folder)
+    scenes = _with_tables(scenes, folder)
     if not settings.named_splits:
         scenes = [replace(scene, split=None) for scene in scenes]
     videos = {image.path: image.video for image in images if image.video}
@@ -155,13 +156,20 @@ def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder
 
 
 def _background(images: Sequence[LabelledImage], main: Labels, folder: DataFolder) -> list[LabelledImage]:
-    """Return the images that no file has labels for, if they are background. A folder without any labels is not."""
+    """Return the images that no file has labels for, if they are background.
+
+    In YOLO they are, unless their folder has no labels at all, or their file was passed over, as a prediction is.
+    """
     labelled = {image.path for image in images}
     rest = [path for path in folder.images if path not in labelled]
     choice = folder.settings.unlabelled
     if choice == "auto" and main.format == "YOLO":
-        labelled_folders = {path.parent for path in labelled}
-        background = [path for path in rest if path.parent in labelled_folders]
+        label_folders = {image.path.parent: image.source.parent for image in images}
+        background = [
+            path
+            for path in rest
+            if path.parent in label_folders and not (label_folders[path.parent] / f"{path.stem}.txt").exists()
+        ]
         fault = "image(s) have no label file, and are background, as in YOLO (unlabelled=skip leaves them out)"
         folder.report(fault, list(map(str, background)))
     else:
@@ -181,13 +189,12 @@ def _scene(image: LabelledImage, folder: DataFolder) -> Scene:
     return Scene(name, image.path, tuple(image.boxes), image_id=image.image_id, split=image.split, group=image.group)
 
 
-def _with_tables(scenes: list[Scene], images: Sequence[LabelledImage], folder: DataFolder) -> list[Scene]:
+def _with_tables(scenes: list[Scene], folder: DataFolder) -> list[Scene]:
     """Return the scenes with the splits and groups of the tables beside them that hold no boxes."""
     settings = folder.settings
     if settings.tables == "basic":
         return scenes
     tables = [path for path in tables_near(folder.root, with_lists=False) if path not in folder.box_tables]
-    is_grouped = any(image.group for image in images)
-    return with_side_tables(
-        scenes, tables, "auto" if is_grouped else settings.group, named_splits=settings.named_splits
-    )
+    headings = {column_key(heading) for header in folder.box_tables.values() for heading in header}
+    group = "none" if column_key(settings.group) in headings else settings.group
+    return with_side_tables(scenes, tables, group, named_splits=settings.named_splits)

@@ -1,24 +1,27 @@
 """Listing the images whose labels are polygons or other shapes, in the files of a labelling tool or of a map."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from treadle.errors import DataError
-from treadle.recipes.splits import split_named_in
 from treadle.vision import ReportFiles
-from treadle.vision.annotations import AnnotatedImage, Annotations, Box, ImageFinder, MapLayer, Shape, read_annotations
+from treadle.vision.annotations import (
+    AnnotatedImage,
+    Annotations,
+    Box,
+    MapLayer,
+    Shape,
+    find_annotated,
+    read_annotations,
+)
 
 from .drawn_masks import DrawnMask, ShapeSource, back_to_front
 from .lists import PairFinder
 from .map_listing import map_pairs
 from .pair import Pair
 from .settings import SegmentSettings
-
-_Key = TypeVar("_Key")
 
 
 def drawn_pairs(
@@ -63,25 +66,17 @@ def _export_pairs(
 ) -> list[Pair]:
     source = _source_of(exports)
     crowd_labels = _labels_of_crowds_alone(exports)
-    image_finder = ImageFinder(finder.files, finder.root)
     unwanted = set(finder.files) - set(images) if settings.images else set()
-    file_splits = _named_splits({export.path: export.path.stem for export in exports if export.format != "LabelMe"})
-    subsets = _named_splits({image.subset: image.subset or "" for export in exports for image in export.images})
     pairs: dict[Path, Pair] = {}
     missing = []
-    for export in exports:
-        for image in export.images:
-            split = subsets.get(image.subset) or file_splits.get(export.path)
-
-            is_likelier = partial(_is_in_split, finder=finder, split=split or split_named_in(export.path.stem))
-            path = image_finder.find(image.name, export, is_likelier)
-            if path is None:
-                missing.append(f"{export.path}: {image.name[:200]}")
-            elif path in pairs:
-                raise _two_sources(pairs[path].mask, export.path, f"labels for {path}")
-            elif path not in unwanted:
-                pair = _pair(path, export, split, finder)
-                pairs[path] = replace(pair, drawn=_drawn_mask(image, source, crowd_labels))
+    for export, image, path, split in find_annotated(exports, finder.files, finder.root):
+        if path is None:
+            missing.append(f"{export.path}: {image.name[:200]}")
+        elif path in pairs:
+            raise _two_sources(pairs[path].mask, export.path, f"labels for {path}")
+        elif path not in unwanted:
+            pair = _pair(path, export, split, finder)
+            pairs[path] = replace(pair, drawn=_drawn_mask(image, source, crowd_labels))
     if not pairs and missing:
         raise DataError(f"None of the labelled images is in {finder.root}. The first is named in {missing[0]}.")
     if not pairs:
@@ -91,22 +86,12 @@ def _export_pairs(
     return list(pairs.values())
 
 
-def _is_in_split(image: Path, finder: PairFinder, split: str | None) -> bool:
-    return finder.pair(image, image).split == split
-
-
 def _pair(image: Path, export: Annotations, split: str | None, finder: PairFinder) -> Pair:
     is_embedded = export.format == "LabelMe" and not image.is_relative_to(finder.root)
     if not is_embedded:
         return finder.pair(image, export.path, split)
     stand_in = export.path.with_suffix(image.suffix)
     return replace(finder.pair(stand_in, export.path), image=image)
-
-
-def _named_splits(names: Mapping[_Key, str]) -> dict[_Key, str | None]:
-    """Return the split in each name, if they name several. A lone `test.json` is all the data there is."""
-    splits = {key: split_named_in(name) for key, name in names.items()}
-    return splits if len(set(splits.values())) > 1 else {}
 
 
 def _source_of(exports: Sequence[Annotations]) -> ShapeSource:

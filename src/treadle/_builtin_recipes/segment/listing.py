@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from treadle.errors import DataError
-from treadle.recipes.files import FileFinder, exists, files_under, images_under, is_image, normalized_name
+from treadle.recipes.files import FileFinder, exists, files_under, images_under, is_image
 from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import table_format, table_stem, tables_among
 from treadle.vision import ReportFiles
-from treadle.vision.annotations import ANNOTATION_SUFFIXES
+from treadle.vision.annotations import ANNOTATION_SUFFIXES, fits_pattern, split_lists
 from treadle.vision.tables import find_side_tables, tables_near
 
 from . import isprs
 from .drawn_listing import drawn_pairs
-from .lists import PairFinder, Stems, from_lists, from_tables, is_table, refuse_other_masks, split_listed_in
+from .lists import PairFinder, Stems, from_lists, from_tables, is_table, refuse_other_masks
 from .pair import Pair
 from .pairing import masks_among, match_masks
 from .settings import SegmentSettings
 
 _FOLDERS_OF_SHAPES = ("annotations", "labels", "polygons")
+_VOC_LISTS = "Segmentation"
 
 
 def list_pairs(data: Path, settings: SegmentSettings, report: ReportFiles) -> list[Pair]:
@@ -65,7 +65,7 @@ def _files_of_shapes(files: Sequence[Path], root: Path, settings: SegmentSetting
     candidates = [path for path in files if path.suffix.lower() in ANNOTATION_SUFFIXES]
     if not settings.polygons:
         return [] if settings.masks else candidates
-    chosen = [path for path in candidates if _matches(path.relative_to(root), settings.polygons)]
+    chosen = [path for path in candidates if fits_pattern(path.relative_to(root), settings.polygons)]
     if not chosen:
         raise DataError(f"No {', '.join(ANNOTATION_SUFFIXES)} file in {root} fits polygons={settings.polygons!r}.")
     return chosen
@@ -101,7 +101,7 @@ def _with_shapes(
     images, _ = _images_and_masks(finder, settings)
     drawn = drawn_pairs(shape_files, images, finder, settings, report)
     is_list = data.is_file() and data not in shape_files
-    lists: Mapping[Path, str | None] = {data: None} if is_list else _split_lists(files)
+    lists: Mapping[Path, str | None] = {data: None} if is_list else split_lists(files, _VOC_LISTS)
     if not drawn:
         return []
     if {pair.split for pair in drawn} >= set(lists.values()) and not is_list:
@@ -131,7 +131,7 @@ def _from_folder(
         pairs = from_tables(splits if len(splits) > 1 else dict.fromkeys(tables), finder, stems, settings)
         pairs = _deduplicate_and_report(pairs, finder, settings, report)
     else:
-        pairs = _from_lists_or_names(_split_lists(files), finder, settings, report)
+        pairs = _from_lists_or_names(split_lists(files, _VOC_LISTS), finder, settings, report)
     return _with_side_tables(pairs, tables, finder, settings)
 
 
@@ -146,17 +146,6 @@ def _with_side_tables(
         refuse_other_masks(side_table, pairs)
         pairs = side_table.apply_to(pairs, settings.group)
     return pairs
-
-
-def _split_lists(files: Sequence[Path]) -> dict[Path, str]:
-    """Return the list files, such as `train.txt`, with their splits. `trainval.txt` counts only without that."""
-    text_files = [path for path in files if path.suffix.lower() in (".txt", ".lst")]
-    lists = {path: split for path in text_files if (split := split_listed_in(path))}
-    voc_lists = {path: split for path, split in lists.items() if path.parent.name == "Segmentation"}
-    lists = voc_lists or lists
-    if any(split == "train" and "val" not in path.stem for path, split in lists.items()):
-        return {path: split for path, split in lists.items() if not (split == "train" and "val" in path.stem)}
-    return lists
 
 
 def _from_lists_or_names(
@@ -201,20 +190,11 @@ def _by_name(finder: PairFinder, settings: SegmentSettings, report: ReportFiles)
 
 def _images_and_masks(finder: PairFinder, settings: SegmentSettings) -> tuple[list[Path], list[Path]]:
     """Tell the images from the masks: by the user's patterns, or else by their names."""
-    chosen_images = {path for path in finder.files if _matches(path.relative_to(finder.root), settings.images)}
-    chosen_masks = {path for path in finder.files if _matches(path.relative_to(finder.root), settings.masks)}
+    chosen_images = {path for path in finder.files if fits_pattern(path.relative_to(finder.root), settings.images)}
+    chosen_masks = {path for path in finder.files if fits_pattern(path.relative_to(finder.root), settings.masks)}
     likely_masks = masks_among(finder.files, finder.root) - chosen_images
     # Pascal VOC's masks of instances are used only on request.
     files = [path for path in finder.files if path in chosen_masks or "SegmentationObject" not in path.parts]
     masks = chosen_masks if settings.masks else likely_masks
     images = chosen_images if settings.images else set(files) - likely_masks
     return [path for path in files if path in images and path not in masks], [path for path in files if path in masks]
-
-
-def _matches(relative_path: Path, pattern: str | None) -> bool:
-    """Return whether a path fits a pattern, which may begin at any folder. A folder's name stands for all within it."""
-    pattern = normalized_name(pattern or "").replace("\\", "/").removeprefix("./").strip("/").casefold()
-    if not pattern:
-        return False
-    name = "/" + normalized_name(relative_path.as_posix()).casefold()
-    return fnmatchcase(name, f"*/{pattern}") or fnmatchcase(name, f"*/{pattern}/*")

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from treadle.errors import DataError
 from treadle.recipes.files import FileFinder, locate, name_within, normalized_name
-from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
+from treadle.recipes.splits import split_named_in
 from treadle.recipes.tables import HEADINGS, Table, column_key, read_text
 from treadle.vision import ReportFiles
+from treadle.vision.annotations import split_of_folders
 from treadle.vision.tables import ImageTable, SideTable
 
 from .pair import Pair
@@ -60,10 +61,7 @@ class PairFinder(FileFinder):
     def pair(self, image: Path, mask: Path, split: str | None = None, group: str | None = None) -> Pair:
         """Return the two files as a sample. By default their folders give its split and its group."""
         image_folders = Path(name_within(image.parent, self.root)).parts
-        mask_folders = Path(name_within(mask.parent, self.root)).parts
-        if not split:
-            nearest_first = [*reversed(image_folders), *reversed(mask_folders)]
-            split = next(filter(None, map(split_named_in, nearest_first)), None)
+        split = split or split_of_folders([image, mask], self.root)
         if not group:
             group = "/".join(name for name in image_folders if source_of(Path(name)) and not split_named_in(name))
         return Pair(name_within(image, self.root), image, mask, split=split, group=group or None)
@@ -74,12 +72,6 @@ class Stems(NamedTuple):
 
     images: FileFinder
     masks: FileFinder
-
-
-def split_listed_in(path: Path) -> str | None:
-    """Return the split that a list's name gives, as `train.txt` and `val_list.txt` do."""
-    name = re.sub(r"[_-]?(list|files|ids)$", "", path.stem.casefold())
-    return "train" if name in ("trainval", "train_val") else SPLIT_OF_WORD.get(name)
 
 
 def from_lists(

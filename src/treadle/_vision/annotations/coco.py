@@ -40,13 +40,19 @@ def read_coco(path: Path, content: JsonObject) -> Annotations:
     with entry_errors(path, "categories"):
         labels = _read_categories(content["categories"], annotations)
     images: dict[str | None, AnnotatedImage] = {}
+    with entry_errors(path, "videos"):
+        videos = {
+            text_of(video["id"]): video.get("name") or video.get("file_name") for video in content.get("videos") or ()
+        }
     with entry_errors(path, "images"):
         for number, entry in enumerate(content["images"], 1):
             with entry_errors(path, f"image {number}"):
                 size = stated_size(entry.get("width"), entry.get("height"))
                 image_id = entry["id"] if isinstance(entry["id"], int) else text_of(entry["id"])
                 video = next(filter(None, (text_of(entry.get(key)) for key in _VIDEO_KEYS)), None)
-                image = AnnotatedImage(image_name(entry["file_name"]), size, id=image_id, video=video)
+                image = AnnotatedImage(
+                    image_name(entry["file_name"]), size, id=image_id, video=text_of(videos.get(video)) or video
+                )
                 earlier = images.setdefault(text_of(entry["id"]), image)
                 if earlier.name != image.name:
                     raise ValueError(f"its id, {entry['id']!r}, is that of {earlier.name} too")

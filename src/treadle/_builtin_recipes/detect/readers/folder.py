@@ -77,7 +77,7 @@ class DataFolder:
         images: The image files in it.
         others: Its other files.
         label_files: Those of the others that may be read as labels.
-        box_tables: The tables that have been found to hold boxes.
+        box_tables: The tables that have been found to hold boxes, with their headings.
     """
 
     data: Path
@@ -88,7 +88,7 @@ class DataFolder:
     settings: BoxLabelSettings
     report: ReportFiles
     add_finding: Callable[[str], None]
-    box_tables: set[Path] = field(default_factory=set)
+    box_tables: dict[Path, Sequence[str]] = field(default_factory=dict)
     _sizes: dict[Path, Size | None] = field(default_factory=dict)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:

@@ -26,6 +26,7 @@ _FRAME_NAMES = [
     )
 ]
 """Each pattern's groups are what the frames of one video share."""
+_KINDS_OF_IMAGE = ("positive", "negative", "pos", "neg", "background", "bg", "empty", "null", "object")
 _NUM_STRETCHES = 10
 _MAX_SHARE_LEFT_OUT = 0.5
 
@@ -44,7 +45,7 @@ def with_groups(
     if folder.settings.group_by == "image":
         return [replace(scene, group=None) for scene in scenes]
     places = {scene.name: _place(scene, classes, folder) for scene in scenes}
-    origins = {scene.name: videos.get(scene.image) or _origin(scene, places[scene.name]) for scene in scenes}
+    origins = {scene.name: _origin(scene, places[scene.name], videos.get(scene.image)) for scene in scenes}
     if len(set(origins.values())) == 1 and not any(scene.group for scene in scenes):
         return _in_stretches(scenes, folder)
     scenes = _without_scored_origins(scenes, origins, folder)
@@ -62,11 +63,18 @@ def with_groups(
 def _place(scene: Scene, classes: Collection[str], folder: DataFolder) -> str:
     """Return the folders that may tell where an image is from."""
     names = folder.telling_folders(folder.root / scene.name)
-    return "/".join(name for name in names if not split_named_in(name) and label_key(name) not in classes)
+    return "/".join(name for name in names if not split_named_in(name) and not _is_kind(name, classes))
 
 
-def _origin(scene: Scene, place: str) -> str:
-    """Return the video or the photo that an image was made from, by its name."""
+def _is_kind(folder_name: str, classes: Collection[str]) -> bool:
+    key = label_key(folder_name)
+    return any(name in classes or name in _KINDS_OF_IMAGE for name in (key, key.removesuffix("s")))
+
+
+def _origin(scene: Scene, place: str, video: str | None) -> str:
+    """Return the video or the photo that an image was made from: as its labels say, or else by its name."""
+    if video:  # a number may start anew in each folder
+        return f"{place}/video {video}".lstrip("/") if video.isdecimal() or video == "video" else video
     stem = PurePosixPath(scene.name).stem
     copy = _ROBOFLOW_COPY.fullmatch(stem)
     stem = copy[1] if copy else stem

@@ -17,7 +17,7 @@ from .folder import DataFolder, LabelledImage, Labels
 MAX_FILE_BYTES = 2**26
 
 _NAME_FILES = ("classes.txt", "labels.txt", "names.txt", "labelmap.txt", "_darknet.labels")
-_CLASS_NUMBER = re.compile(r"([0-9]{1,9})(\.0*(e\+00)?)?")
+_CLASS_NUMBER = re.compile(r"([0-9]{1,5})(\.0*(e\+00)?)?")
 _LINE = re.compile(r"^[ \t]*[0-9][0-9.e+]*([ \t,]+[-+.0-9][-+.0-9eE]*){4,}[ \t]*$", re.MULTILINE)
 _SHARES = (-1, 2)
 """A box may reach beyond its image. A number beyond these is no share of a side."""
@@ -28,7 +28,7 @@ _Line = tuple[int, list[float]]
 
 def read_yolo(folder: DataFolder) -> list[Labels]:
     """Return the labels in the text files that are named after images, unless none of them has a line of YOLO's."""
-    images_of = folder.namesakes(folder.with_suffix(".txt"))
+    images_of = folder.namesakes(path for path in folder.with_suffix(".txt") if path.name != "classes.txt")
     texts = {path: _text(path) for path, images in images_of.items() if images}
     config_path, config = _config(folder)
     if not texts or not (config or any(map(_LINE.search, texts.values()))):
@@ -113,14 +113,18 @@ def _names_in(path: Path, config: Mapping[str, object]) -> dict[int, str]:
 def _listed_names(folder: DataFolder, label_files: Mapping[Path, str]) -> tuple[Path | None, dict[int, str]]:
     """Return the file that has a class's name on each line, and those names."""
     paths = [path for path in folder.others if path.name.casefold() in _NAME_FILES or path.suffix.lower() == ".names"]
-    lines = {path: _text(path).strip().split("\n") for path in paths if path not in label_files}
-    names = {
-        path: {number: tidy(name) for number, name in enumerate(rows) if tidy(name)} for path, rows in lines.items()
-    }
+    parents = {parent for path in label_files for parent in path.parents if parent.is_relative_to(folder.root)}
+    paths += filter(Path.is_file, [parent / "classes.txt" for parent in sorted(parents)])  # it may be predict's own
+    names = {path: _names_on_lines(path) for path in paths if path not in label_files}
     if not names:
         return None, {}
     first = _agreed(names, folder)
     return first, names[first]
+
+
+def _names_on_lines(path: Path) -> dict[int, str]:
+    lines = map(tidy, _text(path).strip().split("\n"))
+    return {number: name for number, name in enumerate(lines) if name}
 
 
 def _agreed(names: Mapping[Path, Mapping[int, str]], folder: DataFolder) -> Path:

@@ -1,0 +1,1 @@
+"""Writing detections in the formats of the labelling tools, so that people can correct them there."""
