@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.files import exists, files_under, images_under, is_image, name_within, natural_order
+from treadle.recipes.files import (
+    exists,
+    files_under,
+    images_to_predict,
+    images_under,
+    is_image,
+    name_within,
+    natural_order,
+)
 from treadle.recipes.tables import column_key, label_key
 from treadle.vision import ReportFiles
 from treadle.vision.annotations import fits_pattern
@@ -63,10 +71,7 @@ def list_scenes(
     """
     folder = _data_folder(data, settings, report_files, add_finding)
     all_labels = [labels for read in _READERS for labels in read(folder)]
-    _refuse_no_images(all_labels, folder)
-    report_files(
-        "labelled image(s) are not here, and are left out", [n for labels in all_labels for n in labels.missing]
-    )
+    _check_images(all_labels, folder)
     for labels in all_labels:
         fit_boxes(labels, folder)
     images, main = _merged(all_labels, folder)
@@ -82,6 +87,20 @@ def list_scenes(
     videos = {image.path: image.video for image in images if image.video}
     scenes = with_groups(scenes, videos, set(map(label_key, classes)), folder)
     return Listing(scenes, list(classes), list(classes.values()), main.format)
+
+
+def scenes_to_predict(inputs: Sequence[Path], settings: BoxLabelSettings, report_files: ReportFiles) -> list[Scene]:
+    """Return the images among the inputs, each once. A COCO file stands for its images, which keep their ids."""
+    ids: dict[Path, int | str | None] = {}
+    for source in inputs:
+        if source.suffix.lower() == ".json" and source.is_file():
+            folder = _data_folder(source, settings, report_files, lambda _: None)
+            all_labels = read_exports(folder)
+            _check_images(all_labels, folder)
+            ids |= {image.path: image.image_id for labels in all_labels for image in labels.images}
+        else:
+            ids |= {path: ids.get(path) for path in images_to_predict(str(source))}
+    return [Scene(str(path), path, image_id=image_id) for path, image_id in ids.items()]
 
 
 def _data_folder(
@@ -106,10 +125,13 @@ def _data_folder(
     return DataFolder(data, root, images, others, label_files, settings, report, add_finding)
 
 
-def _refuse_no_images(all_labels: Sequence[Labels], folder: DataFolder) -> None:
+def _check_images(all_labels: Sequence[Labels], folder: DataFolder) -> None:
+    """Report the labelled images that are not here. Raise if none is."""
+    missing = [name for labels in all_labels for name in labels.missing]
     if any(labels.images for labels in all_labels):
+        folder.report("labelled image(s) are not here, and are left out", missing)
         return
-    if missing := [name for labels in all_labels for name in labels.missing]:
+    if missing:
         raise DataError(f"None of the labelled images is in {folder.root}. The first is that of {missing[0]}.")
     if all_labels:
         raise DataError(f"The {all_labels[0].format} files of {folder.data} hold no finished labels.")
