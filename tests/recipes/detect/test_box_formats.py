@@ -4,21 +4,15 @@ import base64
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
+import av
 import pytest
 from PIL import Image
 from support.box_labels import BOUNDS, SIZE, YOLO_BOX, coco, images, listed, voc, voc_object, write, yolo
-from support.paths import DATA
+from support.paths import SHARED_DATA
 
 from treadle.errors import DataError, SettingError
-from treadle.vision.video import VideoWriter
 
 CAT = [("cat", BOUNDS)]
-
-
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 # YOLO
@@ -265,8 +259,7 @@ def test_a_table_gives_ids_splits_and_groups_but_no_groups_that_vary_within_an_i
 # LabelMe, CVAT and Label Studio
 
 
-def test_labelme_has_corners_in_any_order_circles_pieces_and_embedded_images(monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+def test_labelme_has_corners_in_any_order_circles_pieces_and_embedded_images():
     images("a.png")
     shapes = [
         {"label": "cat", "shape_type": "rectangle", "points": [[60, 10], [20, 40]]},
@@ -309,9 +302,10 @@ def test_cvat_tracks_end_where_they_are_outside_and_each_video_is_a_group():
 
 def test_cvat_tracks_find_their_frames_in_the_video_itself():
     cvat_tracks("data", "clip.mp4")
-    with VideoWriter(Path("data/clip.mp4"), SIZE, 25) as writer:
-        for _ in range(6):
-            writer.write(np.zeros((*SIZE[::-1], 3), np.uint8))
+    with av.open("data/clip.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", 25, width=SIZE[0], height=SIZE[1])
+        for frame in [*(av.VideoFrame.from_image(Image.new("RGB", SIZE)) for _ in range(6)), None]:
+            container.mux(stream.encode(frame))
     assert listed().boxes == {f"clip.mp4/00000{n}": boxes for n, boxes in enumerate([CAT, [], [], CAT], 1)}
 
 
@@ -437,9 +431,9 @@ def test_a_runs_own_data_reads_the_same_with_its_facts(settings):
     ],
 )
 def test_real_data_sets(name, settings, counts):
-    if not (DATA / name).exists():
+    if not (SHARED_DATA / name).exists():
         pytest.skip("needs the data set")
-    scenes = listed(DATA / name, **settings).scenes
+    scenes = listed(SHARED_DATA / name, **settings).scenes
     num_images = Counter(scene.split for scene in scenes)
     num_boxes = Counter(scene.split for scene in scenes for _ in scene.boxes)
     assert {split: (num_images[split], num_boxes[split]) for split in num_images} == counts

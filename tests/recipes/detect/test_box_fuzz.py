@@ -39,8 +39,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_damaged_file_gives_sound_boxes_or_an_error_for_the_user(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_damaged_file_gives_sound_boxes_or_an_error_for_the_user(name):
     images("data/images/a.png", "data/images/b.png", "data/images/frame_000000.png")
     path = FILES[name]()
     assert listed().scenes

@@ -10,11 +10,6 @@ from treadle.errors import DataError
 COPY = "_jpg.rf.0123456789abcdef0123456789abcde"
 
 
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def by_stem(values):
     return {Path(name).stem: value for name, value in values.items()}
 

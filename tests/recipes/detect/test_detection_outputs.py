@@ -37,11 +37,6 @@ BOXES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def predict(labels_format, detections=DETECTIONS, inputs="data", out="out", facts=None, part_size=3, **settings):
     """Write these detections as the command does, but with a new writer for each part, as after a kill."""
     if not Path(inputs).exists():

@@ -89,6 +89,7 @@ class DataFolder:
     report: ReportFiles
     add_finding: Callable[[str], None]
     box_tables: dict[Path, Sequence[str]] = field(default_factory=dict)
+    _telling_folders: dict[Path, tuple[str, ...]] = field(default_factory=dict)
     _sizes: dict[Path, Size | None] = field(default_factory=dict)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
@@ -103,36 +104,51 @@ class DataFolder:
                 self._sizes[image] = None
         return self._sizes[image]
 
-    def telling_folders(self, file: Path) -> tuple[str, ...]:
-        """Return the folders around a file, without those that any data set may have, such as `images`."""
-        folders = Path(name_within(file.parent, self.root)).parts
-        return tuple(name for name in folders if not _PLAIN_FOLDER.fullmatch(name.casefold()))
+    def telling_folders(self, folder: Path) -> tuple[str, ...]:
+        """Return the names on the way to a folder, without those that any data set may have, such as `images`."""
+        if folder not in self._telling_folders:
+            names = Path(name_within(folder, self.root)).parts
+            self._telling_folders[folder] = tuple(name for name in names if not _PLAIN_FOLDER.fullmatch(name.lower()))
+        return self._telling_folders[folder]
 
     def namesakes(self, files: Iterable[Path]) -> dict[Path, list[Path]]:
-        """Return for each file of labels the images that are named as it is. Of several, it has the nearest."""
-        by_stem = defaultdict(list)
+        """Return for each file of labels the images that are named as it is. Of several, it has the nearest.
+
+        If the file's folders, such as `val`, have images but not that one, a namesake elsewhere is another picture.
+        """
+        by_name = defaultdict(list)
+        by_place_and_name = defaultdict(list)
         for image in self.images:
             for name in (image.stem, image.name):
-                by_stem[normalized_name(name).casefold()].append(image)
-        return {file: self._nearest(file, by_stem.get(normalized_name(file.stem).casefold(), [])) for file in files}
+                key = normalized_name(name).casefold()
+                by_name[key].append(image)
+                by_place_and_name[self.telling_folders(image.parent), key].append(image)
+        places = {self.telling_folders(image.parent) for image in self.images} - {()}
+        found = {}
+        for file in files:
+            place = self.telling_folders(file.parent)
+            key = normalized_name(file.stem).casefold()
+            images = by_place_and_name.get((place, key)) or by_name.get(key, [])
+            if place in places:
+                images = [image for image in images if self.telling_folders(image.parent)[: len(place)] == place]
+            found[file] = self._nearest(file, images) if len(images) > 1 else images
+        return found
 
     def _nearest(self, file: Path, images: Sequence[Path]) -> list[Path]:
-        folders = self.telling_folders(file)
+        folders = self.telling_folders(file.parent)
         splits = set(map(split_named_in, folders)) - {None}
 
-        def nearness(image: Path) -> tuple[bool, bool, int, int]:
-            own_folders = self.telling_folders(image)
+        def nearness(image: Path) -> tuple[bool, int, int]:
+            own_folders = self.telling_folders(image.parent)
             return (
-                own_folders == folders,
                 bool(splits & set(map(split_named_in, own_folders))),
                 len({*own_folders} & {*folders}),
                 len({*image.parents} & {*file.parents}),
             )
 
-        if len(images) < 2:
-            return list(images)
-        best = max(map(nearness, images))
-        nearest = [image for image in images if nearness(image) == best]
+        ranks = list(map(nearness, images))
+        best = max(ranks)
+        nearest = [image for image, rank in zip(images, ranks, strict=True) if rank == best]
         if len({image.parent for image in nearest}) > 1:
             raise DataError(f"{file} could be for {nearest[0]} or {nearest[-1]}. Put it beside its image.")
         return [image for image in nearest if image.stem == file.stem] or nearest

@@ -62,7 +62,7 @@ def with_groups(
 
 def _place(scene: Scene, classes: Collection[str], folder: DataFolder) -> str:
     """Return the folders that may tell where an image is from."""
-    names = folder.telling_folders(folder.root / scene.name)
+    names = folder.telling_folders((folder.root / scene.name).parent)
     return "/".join(name for name in names if not split_named_in(name) and not _is_kind(name, classes))
 
 
