@@ -13,6 +13,7 @@ from treadle.errors import DataError
 from treadle.recipes.splits import digest
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
+from treadle.vision.poses import animal_boxes
 
 from . import joints
 from .facts import KeypointsFacts
@@ -93,7 +94,13 @@ class Crops(SampleDataset[Figure]):
                 centre, extent = self._region(half, image_size)
             extent = extent * settings.zoom ** rng.uniform(-1, 1)
             centre = centre + extent * settings.shift * rng.uniform(-1, 1, 2)
-            degrees = settings.rotate * rng.triangular(-1, 0, 1)
+            if self._facts.get("has_animal_boxes"):
+                degrees = (180 if settings.rotate == "auto" else settings.rotate) * rng.uniform(-1, 1)
+                move, growth = _change_of_box(self.samples[index].points, self.box(index), degrees)
+                centre = centre + move
+                extent = extent * growth
+            else:
+                degrees = (25 if settings.rotate == "auto" else settings.rotate) * rng.triangular(-1, 0, 1)
             flip = bool(self._mirror) and rng.random() < 0.5
         view = warp.view(tuple(centre), tuple(extent), self._crop_size, degrees, flip)
 
@@ -157,6 +164,19 @@ class Crops(SampleDataset[Figure]):
         if num_labelled > 8 and 2 < is_in_half.sum() < num_labelled:
             return box_around(figure.points[is_in_half])
         return None
+
+
+def _change_of_box(points: np.ndarray, box: Box, degrees: float) -> tuple[np.ndarray, float]:
+    """Return how far an animal's box moves in the image, and the factor by which it grows, if the view is rotated.
+
+    A detector would box the rotated animal anew, and an animal that lies diagonally has a smaller box.
+    """
+    angle = math.radians(degrees)
+    rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+    boxes = animal_boxes([points, points @ rotation], box_size=1)
+    before, after = (boxes[:, :2] + boxes[:, 2:]) / 2 - 0.5
+    side_before, side_after = (boxes[:, 2:] - boxes[:, :2]).max(1)
+    return rotation @ after - before, 1 + (side_after - side_before) / max(box[2:])
 
 
 def image_number(figure: Figure) -> int:

@@ -6,7 +6,7 @@ from treadle.vision import BandFacts
 
 
 class KeypointsFacts(BandFacts, total=False):
-    """`list_samples` learns the first three, `learn_facts` the last, and `learn_file_format` the others."""
+    """`list_samples` learns the first five, `learn_facts` the last, and `learn_file_format` the others."""
 
     joints: list[str]
     """The joints' names, in the order of the model's heatmaps."""
@@ -14,6 +14,10 @@ class KeypointsFacts(BandFacts, total=False):
     """The pairs of joints, by index, between which a skeleton is drawn."""
     format: str
     """The format of the training labels. For `deeplabcut`, predictions are a CSV file by default."""
+    mirror_pairs: Sequence[tuple[str, str]]
+    """The joints that the labels say swap in a mirror, such as SLEAP's symmetries."""
+    has_animal_boxes: bool
+    """Whether figures are cropped by the boxes that `detect` learns from the same project."""
     size: list[int]
     """The width and height of the model's input."""
     mirror: list[int] | None

@@ -32,8 +32,8 @@ class Figure(Sample):
     """Which joints its file flags as visible, in that file's order, if it has such flags."""
     file_joints: Sequence[str] | None = field(default=None, compare=False)
     """The joints of its category, as its file names and orders them."""
-    individual: str | None = None
-    """The columns that it has in a table of several animals."""
+    individual: int | None = None
+    """Its place among its frame's animals, from 1, if it is one of a SLEAP or DeepLabCut project's."""
     area: float | None = None
     head: float = math.nan
     """The diagonal of the head's box."""
@@ -79,6 +79,8 @@ class KeypointLabels(NamedTuple):
     """Its name, if it has one, and its id, if it is a COCO category."""
     left_out: Sequence[str] = ()
     """Points that are part of no figure, such as an arena's corners."""
+    mirror_pairs: Sequence[tuple[str, str]] = ()
+    """The joints that the file says swap in a mirror."""
 
 
 def points_of(numbers: ArrayLike, joints: int, labelled: np.ndarray | bool = True) -> np.ndarray:

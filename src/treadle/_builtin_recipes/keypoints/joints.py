@@ -28,8 +28,13 @@ _SIDE = re.compile(r"(?i:left|(?<!b|p)right)|(?<![^\W_])[lLrR](?![^\W\d_])|^[lLr
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
-def mirror_order(joints: Sequence[str], pairs: Sequence[tuple[str, str]] | None) -> list[int] | None:
-    """Return for each joint the index of its mirror image, from `pairs` or by name. `None` if the names do not tell."""
+def mirror_order(
+    joints: Sequence[str], pairs: Sequence[tuple[str, str]] | None, in_labels: Sequence[tuple[str, str]] = ()
+) -> list[int] | None:
+    """Return for each joint the index of its mirror image, or `None` if that cannot be known.
+
+    The user's `pairs` are all that there are. Without them, the pairs `in_labels` count, and then the joints' names.
+    """
     identity = list(range(len(joints)))
     if pairs is not None:
         order = identity.copy()
@@ -41,9 +46,10 @@ def mirror_order(joints: Sequence[str], pairs: Sequence[tuple[str, str]] | None)
             raise SettingError("flip_pairs has a joint in two pairs.")
         return order
     index_of = {name.casefold(): index for index, name in enumerate(joints)}
+    partners = {one: other.casefold() for pair in in_labels for one, other in (pair, pair[::-1])}
     order = []
     for name in joints:
-        mirrored = _mirrored_name(name, index_of)
+        mirrored = partners.get(name) or _mirrored_name(name, index_of)
         if mirrored is None:
             return None
         order.append(index_of[mirrored])

@@ -13,14 +13,15 @@ from typing import NamedTuple
 from treadle.errors import DataError, SettingError
 from treadle.recipes.files import FileFinder, files_under, images_under, is_image, locate, name_within
 from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
-from treadle.recipes.tables import Spelling, table_format, tables_among, unify_spellings
+from treadle.recipes.tables import Spelling, table_format, unify_spellings
 from treadle.vision import ReportFiles
+from treadle.vision.poses import pose_files
 from treadle.vision.tables import tables_near, with_side_tables
 
 from . import categories
 from .alphapose import read_alphapose
+from .animals import read_animals, with_animal_boxes
 from .conventions import apply_conventions
-from .deeplabcut import read_deeplabcut
 from .figure import Box, Figure, KeypointLabels, Locate, box_around, select_points
 from .json_labels import read_json
 from .settings import KeypointsSettings
@@ -64,12 +65,14 @@ def list_figures(
         raise DataError(f"{data} does not exist. Give a file of labels, or a folder that holds such files.")
     root = data if data.is_dir() else data.parent
     files = list(files_under(data)) if data.is_dir() else [data]
-    label_files = [data] if data.is_file() else _label_files(files, settings)
+    label_files = [data] if data.is_file() else _label_files(files, settings, is_new_run=not known)
     parts = [_Part(path, labels) for path in label_files for labels in _read(path, root, names, settings)]
     if names and not any(part.labels.format.endswith("unnamed") for part in parts):
         raise SettingError(f"joints is for files whose joints have no names, and those of {data} have.")
     if not parts:
-        raise DataError(f"{data} holds no keypoints as COCO or MPII JSON, DeepLabCut CSV or AlphaPose HDF5.")
+        if any(map(_is_sleap, label_files)):
+            raise DataError(f"{data} has no animal that a person labelled. For a model's, give use_predictions=true.")
+        raise DataError(f"{data} holds no keypoints as COCO or MPII JSON, DeepLabCut CSV, SLEAP or AlphaPose HDF5.")
 
     categories.refuse_unknown(data, [part.labels for part in parts], settings.category)
     parts = [part for part in parts if categories.is_chosen(part.labels, settings.category)]
@@ -94,13 +97,17 @@ def list_figures(
     if settings.tables == "full":
         tables = [table for table in _tables_beside(root) if table not in label_files]
         figures = with_side_tables(figures, tables, settings.group, named_splits=settings.named_splits)
-    return KeypointLabels(joints, _joined_limbs(parts, joints), figures, parts[0].labels.format)
+    pairs = [pair for part in parts for pair in part.labels.mirror_pairs]
+    return KeypointLabels(joints, _joined_limbs(parts, joints), figures, parts[0].labels.format, mirror_pairs=pairs)
 
 
-def _label_files(files: Sequence[Path], settings: KeypointsSettings) -> list[Path]:
-    candidates = list(filter(_may_hold_labels, files))
-    tables = set(tables_among(candidates, basic=settings.tables == "basic"))
-    return [path for path in candidates if path in tables or not table_format(path)]
+def _label_files(files: Sequence[Path], settings: KeypointsSettings, *, is_new_run: bool) -> list[Path]:
+    of_animals = set(pose_files(files, skip_bad=settings.skip_bad or not is_new_run, basic=settings.tables == "basic"))
+    return [path for path in files if path in of_animals or _may_hold_labels(path)]
+
+
+def _is_sleap(path: Path) -> bool:
+    return path.suffix.lower() == ".slp"
 
 
 def _tables_beside(root: Path) -> list[Path]:
@@ -128,7 +135,7 @@ def _figures_by_image(
 ) -> dict[Path, list[Figure]]:
     """Return each image's figures, each once. Raise if one is labelled in two ways, or is in two splits."""
     by_image: dict[Path, dict[bytes, Figure]] = defaultdict(dict)
-    label_files: dict[tuple[Path, Box | str | None], Path] = {}
+    label_files: dict[tuple[Path, Box | int | None], Path] = {}
     for path, labels in sorted(parts, key=lambda part: splits[part.path] is None):
         for figure in reorder_joints(labels.figures, labels.joints, joints):
             by_content = by_image[figure.image]
@@ -159,7 +166,7 @@ def _unlabelled_images(files: Sequence[Path], figures: Sequence[Figure]) -> list
 
 def has_label_suffix(path: Path) -> bool:
     """Return whether a file's name ends as that of a file of labels does."""
-    return path.suffix.lower() in _READERS or table_format(path) is not None
+    return path.suffix.lower() in _READERS or _is_sleap(path) or table_format(path) is not None
 
 
 def read_labels(
@@ -176,21 +183,17 @@ def read_labels(
 def _read(path: Path, root: Path, names: Sequence[str] | None, settings: KeypointsSettings) -> list[KeypointLabels]:
     """Return a file's labels by category, with their points and boxes in pixels."""
     if not has_label_suffix(path):
-        raise DataError(f"{path} is no file of labels: those end in .csv, .xlsx, {', '.join(_READERS)}.")
+        raise DataError(f"{path} is no file of labels: those end in .csv, .xlsx, .slp, {', '.join(_READERS)}.")
     image_root = _image_root(root) if root == path.parent else root
-    finder = cache(lambda: FileFinder(images_under(image_root)))
-    locate_image = cache(partial(_locate_image, _image_folders(path), finder))
-    if table_format(path):
-        label_sets = read_deeplabcut(path, locate_image, settings.identity)
+    if path.suffix.lower() in _READERS:
+        finder = cache(lambda: FileFinder(images_under(image_root)))
+        label_sets = _READERS[path.suffix.lower()](path, cache(partial(_locate_image, _image_folders(path), finder)))
     else:
-        label_sets = _READERS[path.suffix.lower()](path, locate_image)
+        label_sets = read_animals(path, image_root, settings)
     for index, labels in enumerate(label_sets):
         figures = apply_conventions(path, _without_namesakes(labels.figures, path.parent), labels.joints, settings)
-        labels.figures[:] = [
-            _with_box(figure) if figure.individual else figure
-            for figure in figures
-            if figure.labelled.any() or not figure.individual
-        ]
+        are_animals = any(figure.individual for figure in figures)
+        labels.figures[:] = with_animal_boxes(figures, settings.box_size) if are_animals else figures
         if names and labels.format.endswith("unnamed"):
             if len(names) != len(labels.joints):
                 raise SettingError(f"joints has {len(names)} names, and {path} has {len(labels.joints)} joints.")
@@ -206,7 +209,8 @@ def _with_unified_spellings(parts: Sequence[_Part], known: Sequence[str], spelli
         joints = [names[name] for name in labels.joints]
         if len(set(joints)) < len(joints):
             raise DataError(f"{path}: two joints have one name, among {', '.join(labels.joints)}.")
-        unified.append(_Part(path, labels._replace(joints=joints)))
+        pairs = [(names[one], names[other]) for one, other in labels.mirror_pairs]
+        unified.append(_Part(path, labels._replace(joints=joints, mirror_pairs=pairs)))
     return unified
 
 
@@ -284,8 +288,6 @@ def _labelled_figures(image_name: str, figures: Sequence[Figure]) -> list[Figure
 def _may_hold_labels(path: Path) -> bool:
     suffix = path.suffix.lower()
     name = path.name.casefold()
-    if table_format(path):  # a project's training-datasets hold copies, which may be out of date
-        return name.startswith("collecteddata") and "training-datasets" not in path.parts
     if suffix == ".json":
         if name.endswith(".log.json") or "vis_data" in path.parts:  # mmpose's logs, which have an object on each line
             return False
@@ -304,8 +306,6 @@ def _split_of(path: Path, root: Path) -> str | None:
 def _image_folders(path: Path) -> list[Path]:
     """Return where a file's images usually are: `annotations/person_keypoints_val2017.json` has them in `val2017`."""
     parents = [path.parent, _folder_above(path.parent)]
-    if table_format(path):
-        return [_folder_above(parents[1]), *parents]
     set_names = dict.fromkeys([path.stem.rpartition("_")[2], path.stem])
     subfolders = [*set_names, *(f"images/{name}" for name in set_names), "", "images"]
     return [parent / name for parent in parents for name in subfolders if (parent / name).is_dir()]

@@ -23,7 +23,6 @@ from treadle.vision.warp import crop_size
 
 from . import joints, pictures, prediction
 from .dataset import FILL_GREY, Crop, Crops, Truth, image_number
-from .deeplabcut import refuse_tables_without_csv
 from .explainer import KeypointsExplainer
 from .facts import KeypointsFacts
 from .figure import Figure, box_around
@@ -64,13 +63,13 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
     def list_samples(self, data: str) -> list[Figure]:
         """Return the labelled figures, with their points in the order of the run's joints."""
         known_joints = self.facts.get("joints", ())
-        if not known_joints and not self.settings.skip_bad:
-            refuse_tables_without_csv(Path(data))
-        labels = list_figures(Path(data), self.settings.joints, self.report_files, self.settings, known_joints)
+        labels = list_figures(Path(data), self.settings.joints, self.report_files, self._reading(), known_joints)
         if "joints" not in self.facts:
             self.facts["joints"] = list(labels.joints)
             self.facts["limbs"] = labels.limbs
             self.facts["format"] = labels.format
+            self.facts["mirror_pairs"] = labels.mirror_pairs
+            self.facts["has_animal_boxes"] = any(figure.individual for figure in labels.figures)
         run_joints = self.facts["joints"]
         if not set(labels.joints) & set(run_joints):
             raise DataError(f"{data} has the joints {brief_list(labels.joints)}, and the run {brief_list(run_joints)}.")
@@ -78,7 +77,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
         if count := sum(figure.is_box_from_points for figure in labels.figures):
             self.add_finding(
                 f"{count:,} figure(s) have no box, and are cropped around their labelled joints. That flatters the "
-                "scores. To predict on images with several figures, give their boxes."
+                "scores. To predict on new images, give their boxes, as from a detect run."
             )
         return reorder_joints(labels.figures, labels.joints, run_joints)
 
@@ -89,11 +88,13 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
         images = _distinct_images(listed)
         outcomes = zip(images, map_catching_data_errors(upright_size, images), strict=True)
         sizes = {image: size for image, size in outcomes if isinstance(size, tuple)}
-        aspect = settings.aspect or _typical_aspect(train, sizes)
+        aspect = settings.aspect or (1 if self.facts["has_animal_boxes"] else _typical_aspect(train, sizes))
 
         self.facts |= learn_bands(_distinct_images(train))
         self.facts["size"] = crop_size(settings.image_size, aspect, MapNetwork.SIZE_MULTIPLE)
-        self.facts["mirror"] = joints.mirror_order(self.facts["joints"], settings.flip_pairs)
+        self.facts["mirror"] = joints.mirror_order(
+            self.facts["joints"], settings.flip_pairs, self.facts["mirror_pairs"]
+        )
         self.facts["has_heads"] = any(math.isfinite(figure.head) for figure in listed)
         self.facts["category"] = listed[0].category_id
         self.facts["categories"] = list(dict.fromkeys(figure.category_id for figure in listed))
@@ -192,9 +193,12 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
         )
 
     def unlabelled(self, inputs: Sequence[Path]) -> Crops:
-        figures = self.usable_samples(prediction.list_figures_to_predict(inputs, self.settings, self.facts))
-        if self.facts["several_in_an_image"] and any(figure.box is None for figure in figures):
-            self.say("This run learnt from images with several figures. Without boxes, it finds one in each image.")
+        figures = self.usable_samples(prediction.list_figures_to_predict(inputs, self._reading(), self.facts))
+        if any(figure.box is None for figure in figures):
+            if self.facts["several_in_an_image"]:
+                self.say("This run learnt from images with several figures. Without boxes, it finds one in each image.")
+            elif self.facts.get("has_animal_boxes"):
+                self.say("This run learnt from crops of animals. Without boxes, it takes each whole image for one.")
         return self.make_dataset(figures, augment=False)
 
     def prediction_forward(self, dataset: Crops) -> Forward:
@@ -203,6 +207,12 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
 
     def prediction_writer(self, out: Path) -> KeypointWriter:
         return KeypointWriter(self, out)
+
+    def _reading(self) -> KeypointsSettings:
+        """Return the settings for reading labels. A run that learnt from crops gets a lone animal cropped too."""
+        if self.facts.get("has_animal_boxes") and self.settings.identity is None:
+            return self.settings.model_copy(update={"identity": False})
+        return self.settings
 
     def _joint_names(self, is_chosen: ArrayLike) -> list[str]:
         return [self.facts["joints"][index] for index in np.flatnonzero(is_chosen)]

@@ -24,6 +24,8 @@ class KeypointsSettings(TableSettings, MapSettings):
         "oks_sigmas",
         "category",
         "identity",
+        "box_size",
+        "use_predictions",
         "markers",
         "coordinates",
         "box_format",
@@ -43,13 +45,19 @@ class KeypointsSettings(TableSettings, MapSettings):
     lr: float = inherited(MapSettings, "lr", 3e-3)
     backbone_lr_factor: float = inherited(MapSettings, "backbone_lr_factor", 0.3)
     monitor: str = inherited(MapSettings, "monitor", "pck")
-    rotate: float = inherited(MapSettings, "rotate", 25.0)
+    rotate: Annotated[float, Field(ge=0, le=180)] | Literal["auto"] = setting(  # type: ignore[assignment]
+        "auto", "Rotate by up to this many degrees either way; auto is 180 for animals in boxes, and else 25."
+    )
 
     joints: tuple[str, ...] | None = setting(None, "The joints' names, for a format that has none.", "fixed")
     category: str = setting("auto", "The COCO category to learn, if their joints differ; or all.", "fixed")
     identity: bool | None = setting(
-        None, "Whether DeepLabCut's individuals can be told apart; by default as config.yaml says.", "fixed"
+        None, "true makes one figure of a DeepLabCut frame's individuals; false crops even a lone one.", "fixed"
     )
+    box_size: float | None = setting(
+        None, "The least side of an animal's box, in pixels. A skeleton of one point needs it.", "fixed", gt=0
+    )
+    use_predictions: bool = setting(False, "Take the predicted instances in SLEAP's files for labels too.", "fixed")
     markers: Literal["auto", "unlabelled", "points"] = setting(
         "auto", "What joints at 0, 0 or -1, -1 are; auto takes them as unlabelled unless flagged visible.", "fixed"
     )

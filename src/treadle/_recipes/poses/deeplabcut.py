@@ -1,25 +1,29 @@
 """Reading DeepLabCut's tables of labels, `CollectedData*.csv`."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle._formats.coordinates import Coordinates
+from treadle._formats.labels import tidy
+from treadle._formats.tables import Row, column_key, read_text
+from treadle._formats.yaml_files import load_yaml
+from treadle._recipes.core.wording import brief_list
+from treadle._recipes.tables.table import Table
+from treadle._vision.poses.labels import Animal, Locate, PoseFrame, Poses, has_points, usable_points
 from treadle.errors import DataError
-from treadle.recipes.outputs import brief_list
-from treadle.recipes.tables import Coordinates, Row, Table, column_key, load_yaml, read_text, tidy
-
-from .figure import Figure, KeypointLabels, Locate, points_of, select_points
 
 _HEADER = {"scorer", "individuals", "bodyparts", "coords"}
 _TITLE_ROWS = 12
 """How far down the first header is looked for."""
 _NO_ANIMAL = "single"
 """The individual under which DeepLabCut keeps points that a frame has only once."""
+_FRAME_FILE = re.compile(r"img([0-9]{1,18})")
 
 _Columns = dict[tuple[str, str], tuple[int, int]]
 """For each individual and body part, the columns of x and y."""
@@ -32,30 +36,26 @@ class _Section(NamedTuple):
     rows: Sequence[Row]
 
 
-def refuse_tables_without_csv(data: Path) -> None:
-    """Raise if an HDF5 table has no CSV beside it. Those tables hold pickles, so only the CSV is read."""
-    for above in ("", "labeled-data/", "*/labeled-data/"):
-        for table in sorted(data.glob(f"{above}*/CollectedData*.h5")):
-            if not any(table.parent.glob("CollectedData*.csv")) and table.parent.parent.name == "labeled-data":
-                raise DataError(
-                    f"{table} has no CSV beside it, and its labels would be lost. Write one with "
-                    "pandas.read_hdf(path).to_csv(path.with_suffix('.csv')), or pass skip_bad=true."
-                )
-
-
-def read_deeplabcut(path: Path, locate: Locate, identity: bool | None = None) -> list[KeypointLabels]:
-    """Read a table. With `identity`, each individual has its own joints in one figure. Without, each is a figure."""
+def read_deeplabcut(path: Path, locate: Locate, *, join: bool | None) -> Poses:
+    """Read a table, with a frame for each row. `join` is that of `read_poses`."""
     rows = Table.read(path).rows
     sections = _sections(path, rows)
     columns = list(dict.fromkeys(key for section in sections for key in section.columns))
+    individuals = list(dict.fromkeys(individual for individual, _ in columns if individual != _NO_ANIMAL))
+    has_several = len(set(individuals) - {""}) > 1
+    is_joined = not has_several if join is None else join
+
+    if is_joined:
+        joints = [f"{individual}_{part}" if has_several else part for individual, part in columns]
+        columns_of = {"": columns}
+        left_out = []
+    else:
+        joints = list(dict.fromkeys(part for individual, part in columns if individual != _NO_ANIMAL))
+        columns_of = {individual: [(individual, joint) for joint in joints] for individual in individuals}
+        left_out = [part for individual, part in columns if individual == _NO_ANIMAL]
     coordinates = Coordinates(path, rows)
-    frames = [frame for section in sections for frame in _frames(coordinates, section, columns, locate)]
-    config = _read_config(path)
-    animals = list(dict.fromkeys(individual for individual, _ in columns if individual not in ("", _NO_ANIMAL)))
-    if len(animals) > 1 and not (_has_identities(path, config, animals) if identity is None else identity):
-        return [_figure_per_animal(frames, columns, animals, config)]
-    joints = [f"{individual}_{part}" if len(animals) > 1 else part for individual, part in columns]
-    return [KeypointLabels(joints, _limbs(config, joints), frames, "deeplabcut")]
+    frames = [frame for section in sections for frame in _frames(coordinates, section, columns_of, locate)]
+    return Poses("deeplabcut", joints, _limbs(_read_config(path), joints), frames, (), left_out, is_joined)
 
 
 def _sections(path: Path, rows: Sequence[Row]) -> list[_Section]:
@@ -80,9 +80,9 @@ def _sections(path: Path, rows: Sequence[Row]) -> list[_Section]:
 
 
 def _frames(
-    coordinates: Coordinates, section: _Section, all_columns: Sequence[tuple[str, str]], locate: Locate
-) -> Iterator[Figure]:
-    """Yield a figure for each row, with a point for each of `all_columns`. Those that the section lacks are NaN."""
+    coordinates: Coordinates, section: _Section, columns_of: Mapping[str, Sequence[tuple[str, str]]], locate: Locate
+) -> Iterator[PoseFrame]:
+    """Yield a frame for each row. `columns_of` has each animal's columns, and those that the section lacks are NaN."""
     name_width = min(map(min, section.columns.values()))
     for row in section.rows:
         name = "/".join(filter(None, row.cells[:name_width])).replace("\\", "/")
@@ -92,26 +92,15 @@ def _frames(
             (individual, part): [coordinates.at(row, column, part) for column in xy_columns]
             for (individual, part), xy_columns in section.columns.items()
         }
-        numbers = [points.get(key, [np.nan, np.nan]) for key in all_columns]
-        video = PurePosixPath(name).parent.name.removesuffix("_cropped")  # DeepLabCut's crops of a video's frames
-        group = None if video in ("", "labeled-data") else video
-        yield Figure(name, locate(name), points_of(numbers, len(all_columns)), group=group)
-
-
-def _figure_per_animal(
-    frames: Sequence[Figure], columns: Sequence[tuple[str, str]], animals: Sequence[str], config: dict[str, Any]
-) -> KeypointLabels:
-    """Divide each frame's points among its animals."""
-    joints = list(dict.fromkeys(part for individual, part in columns if individual in animals))
-    index_of = {key: index for index, key in enumerate(columns)}
-    indices = {animal: [index_of.get((animal, joint), -1) for joint in joints] for animal in animals}
-    figures = [
-        replace(frame, points=select_points(frame.points, indices[animal]), individual=animal)
-        for frame in frames
-        for animal in animals
-    ]
-    left_out = [part for individual, part in columns if individual not in animals]
-    return KeypointLabels(joints, _limbs(config, joints), figures, "deeplabcut", left_out=left_out)
+        animals = [
+            Animal(usable_points(np.array([points.get(key, [np.nan, np.nan]) for key in keys])), individual or None)
+            for individual, keys in columns_of.items()
+        ]
+        folder = PurePosixPath(name).parent.name.removesuffix("_cropped")  # DeepLabCut's crops of a video's frames
+        video = None if folder in ("", "labeled-data") else folder
+        digits = _FRAME_FILE.fullmatch(PurePosixPath(name).stem)
+        number = int(digits[1]) if digits else None
+        yield PoseFrame(name, locate(name), video, number, list(filter(has_points, animals)))
 
 
 def _columns(path: Path, header: dict[str, Row]) -> _Columns:
@@ -149,19 +138,6 @@ def _read_config(path: Path) -> dict[str, Any]:
         with suppress(Exception):  # YAML fails in many ways
             return dict(load_yaml(read_text(file)))
     return {}
-
-
-def _has_identities(path: Path, config: dict[str, Any], animals: Sequence[str]) -> bool:
-    """Return whether the animals can be told apart. DeepLabCut assumes not, if a project does not say."""
-    identity = str(config.get("identity")).casefold()
-    if identity in ("true", "yes", "on", "1"):
-        return True
-    if identity in ("false", "no", "off", "0") or (identity == "none" and config.get("multianimalproject")):
-        return False
-    raise DataError(
-        f"{path} has the individuals {brief_list(animals)}, and no config.yaml says whether they can be told apart. "
-        "Pass identity=true if each is the same animal in every frame, or identity=false if they are in no order."
-    )
 
 
 def _limbs(config: dict[str, Any], joints: Sequence[str]) -> list[tuple[int, int]]:
