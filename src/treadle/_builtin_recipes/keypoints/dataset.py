@@ -171,6 +171,8 @@ def _change_of_box(points: np.ndarray, box: Box, degrees: float) -> tuple[np.nda
 
     A detector would box the rotated animal anew, and an animal that lies diagonally has a smaller box.
     """
+    if np.isnan(points).all():  # its joints are unknown to the run
+        return np.zeros(2), 1
     angle = math.radians(degrees)
     rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
     boxes = animal_boxes([points, points @ rotation], box_size=1)

@@ -6,16 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from treadle.errors import DataError, SettingError
 from treadle.recipes.files import FileFinder, files_under, images_under, is_image, locate, name_within
-from treadle.recipes.splits import SPLIT_OF_WORD, split_named_in
+from treadle.recipes.splits import SPLIT_OF_WORD
 from treadle.recipes.tables import Spelling, table_format, unify_spellings
 from treadle.vision import ReportFiles
-from treadle.vision.poses import pose_files
+from treadle.vision.poses import pose_files, split_of_labels
 from treadle.vision.tables import tables_near, with_side_tables
 
 from . import categories
@@ -81,7 +80,7 @@ def list_figures(
         categories.refuse_several_skeletons(data, [part.labels for part in parts])
     joints = list(dict.fromkeys(name for part in parts for name in part.labels.joints))
 
-    splits = {part.path: _split_of(part.path, root) for part in parts}
+    splits = {part.path: split_of_labels(part.path, root) for part in parts}
     if data.is_file() or len(splits) == 1 or not settings.named_splits:  # `test.json` alone is all the data there is
         splits = dict.fromkeys(splits)
     figures = []
@@ -103,7 +102,10 @@ def list_figures(
 
 def _label_files(files: Sequence[Path], settings: KeypointsSettings, *, is_new_run: bool) -> list[Path]:
     of_animals = set(pose_files(files, skip_bad=settings.skip_bad or not is_new_run, basic=settings.tables == "basic"))
-    return [path for path in files if path in of_animals or _may_hold_labels(path)]
+    found = [path for path in files if path in of_animals or _may_hold_labels(path)]
+    if settings.identity:  # it cannot apply to SLEAP's files, so those are not joined to others
+        return [path for path in found if not _is_sleap(path)] or found
+    return found
 
 
 def _is_sleap(path: Path) -> bool:
@@ -293,14 +295,6 @@ def _may_hold_labels(path: Path) -> bool:
             return False
         return not name.startswith(("instances_", "captions_")) or not any(path.parent.glob("*keypoints*.json"))
     return suffix in _READERS and not name.startswith(_DEEPLABCUT_TABLES) and "dlc" not in name[1:]
-
-
-def _split_of(path: Path, root: Path) -> str | None:
-    """Return the split in a file's name, or else in its nearest folder's. DeepLabCut's names are those of videos."""
-    names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
-    if not table_format(path):
-        names.append(path.stem)
-    return next(filter(None, map(split_named_in, reversed(names))), None)
 
 
 def _image_folders(path: Path) -> list[Path]:

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 
+from treadle._formats.tables import table_format
+from treadle._recipes.core.splits import split_named_in
 from treadle._recipes.poses.deeplabcut import read_deeplabcut
 from treadle._recipes.tables.table import tables_among
 from treadle._vision.files import FileFinder, files_under, locate
@@ -59,6 +62,19 @@ def pose_files(files: Sequence[Path], *, skip_bad: bool = False, basic: bool = F
     latest = {_project_and_version(path)[0]: path for path in sorted(projects, key=_project_and_version)}
     chosen = {*tables, *latest.values()}
     return [path for path in files if path in chosen]
+
+
+def split_of_labels(path: Path, root: Path) -> str | None:
+    """Return the split in the name of a file of labels, or else in its nearest folder's.
+
+    Args:
+        path: The file. The names of DeepLabCut's tables and their folders are those of people and videos.
+        root: The data's folder. Those above it do not count.
+    """
+    names = list(takewhile(lambda name: name != "labeled-data", path.relative_to(root).parent.parts))
+    if not table_format(path):
+        names.append(path.stem)
+    return next(filter(None, map(split_named_in, reversed(names))), None)
 
 
 def _is_sleap(path: Path) -> bool:

@@ -39,7 +39,7 @@ class SleapVideo:
 
 
 def read_videos(path: Path, file: "h5py.File", ids: set[int], root: Path, locate: Locate) -> dict[int, SleapVideo]:
-    """Return the videos by the `ids` that frames have. Those are their positions, or else their numbers in a package."""
+    """Return the videos by the `ids` that frames have: their positions, or else their numbers in a package."""
     array = member(file, "videos_json")
     entries = [] if array is None else [json.loads(row) for row in read_array(path, array)]
     backends = [{"filename": entry.get("filename"), **entry["backend"]} for entry in entries]
