@@ -49,6 +49,13 @@ def test_a_yaml_file_that_validates_on_the_test_folder_is_followed():
     assert by_stem(listed().splits) == {"a": "train", "b": "val"}
 
 
+def test_a_yaml_file_may_lie_apart_from_its_data_and_other_folders_are_not_trained_on():
+    yolo("pets/images/one/a.png", "pets/images/two/b.png", "pets/runs/predict/c.png")
+    found = listed(write("configs/pets.yaml", "path: ../pets\ntrain: images/one\nval: images/two\nnames: [cat]"))
+    assert (found.classes, found.splits) == (["cat"], {"images/one/a.png": "train", "images/two/b.png": "val"})
+    assert "1 image(s) are in no folder that the YAML file names" in found.said
+
+
 def test_vocs_lists_give_the_splits_and_an_image_in_two_is_only_scored():
     for name in "abcde":
         images(f"data/JPEGImages/{name}.png")
@@ -143,3 +150,4 @@ def test_splits_that_share_most_videos_are_refused_with_both_remedies():
     yolo("data/train/a_frame1.png", "data/train/b_frame1.png", "data/valid/a_frame2.png", "data/valid/b_frame2.png")
     with pytest.raises(DataError, match=r"named_splits=false.*shared_groups=true"):
         listed()
+    assert len(listed(known={"classes": ["0"], "class_ids": [0]}).scenes) == 2  # a stored run can score it

@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 from support.box_labels import BOUNDS, YOLO_BOX, coco, images, listed, write, yolo
 from support.photos import command
+from support.scenes import train
+from support.shapes import CATEGORIES, coco_shapes
 
 from treadle._builtin_recipes.detect.outputs import DetectionWriter
 from treadle._builtin_recipes.detect.recipe import Detect
@@ -19,6 +21,7 @@ from treadle._builtin_recipes.detect.settings import DetectSettings
 from treadle._builtin_recipes.detect.tensors import true_boxes
 from treadle._run.staging import StagedOutput
 from treadle.errors import DataError
+from treadle.vision import learn_bands
 
 FORMATS = ["YOLO", "COCO", "VOC", "CSV", "LabelMe", "CVAT", "Label Studio"]
 CLASSES = ["cat", 'größe\'s <&>, "x"']
@@ -41,7 +44,8 @@ def predict(labels_format, detections=DETECTIONS, inputs="data", out="out", fact
     """Write these detections as the command does, but with a new writer for each part, as after a kill."""
     if not Path(inputs).exists():
         images(*(f"{inputs}/{name}" for name in NAMES))
-    stored = {"classes": CLASSES, "class_ids": [2, 5], "format": labels_format, "bands": 3, "input_size": 64}
+    stored = {"classes": CLASSES, "class_ids": [2, 5], "format": labels_format, "input_size": 64}
+    stored |= learn_bands([next(Path("data").glob("*.png"))])
     recipe = Detect(DetectSettings(confidence=0.5, **settings), stored | (facts or {}))
     tensors = [torch.as_tensor(rows, dtype=torch.float32).reshape(-1, 6) for rows in detections]
 
@@ -168,13 +172,11 @@ def test_reported_fault_1_coco_predictions_have_the_users_ids_so_pycocotools_sco
 
 @pytest.mark.slow
 def test_the_command_writes_a_trained_runs_boxes_in_its_own_format(capsys):
-    for number in range(6):
-        yolo(f"data/images/{number}.png")
-        noise = np.random.default_rng(number).integers(0, 255, (100, 200, 3), np.uint8)
-        Image.fromarray(noise).save(f"data/images/{number}.png")
-    command(capsys, "train", "detect", "data", "--out", "run", "model=small", "epochs=1", "long_side=64")
-    command(capsys, "predict", "run", "data/images", "--out", "out", "confidence=0.01")
+    coco_shapes(6)
+    command(capsys, *train("detect", "epochs=6", "width=16", "lr=0.01", "scale=1", "validate_every=6"))
+    command(capsys, "predict", "run", "data/labels.json", "--out", "out", "confidence=0.01")
     counts = [int(row[1]) for row in rows("out/predictions-counts.csv")[1:]]
-    lines = [Path(f"out/predictions-yolo/labels/{number}.txt").read_text().splitlines() for number in range(6)]
-    assert counts == list(map(len, lines))
+    results = json.loads(Path("out/predictions-coco/results.json").read_text())
+    assert counts == [sum(result["image_id"] == number for result in results) for number in range(6)]
     assert sum(counts) == len(rows("out/predictions.csv")) - 1 > 0
+    assert {result["category_id"] for result in results} <= CATEGORIES.keys()

@@ -28,6 +28,10 @@ class BoxLabelSettings(TableSettings):
     other_size: Literal["auto", "scale", "ignore"] = setting(
         "auto", "If labels state another size than their image has: scale the boxes, or ignore that size.", "fixed"
     )
+    box_size: float | None = setting(
+        None, "The least side of an animal's box, in pixels. A skeleton of one point needs it.", "fixed", gt=0
+    )
+    use_predictions: bool = setting(False, "Take the predicted instances in SLEAP's files for labels too.", "fixed")
     write_format: FormatKey | None = setting(
         None, "The format in which predict writes labels; by default that of the run's own.", "free"
     )

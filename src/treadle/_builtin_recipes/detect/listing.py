@@ -1,5 +1,6 @@
 """Listing the images of a data set with their boxes, splits and groups. The formats' readers are in `readers`."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from treadle.vision.tables import tables_near, with_side_tables
 
 from .facts import DetectFacts
 from .label_settings import BoxLabelSettings
+from .readers.animals import read_animals
 from .readers.boxes import fit_boxes
 from .readers.classes import settle_classes
 from .readers.exports import read_exports
@@ -32,13 +34,13 @@ from .readers.folder import DataFolder, LabelledImage, Labels
 from .readers.groups import with_groups
 from .readers.splits import last_splits, with_splits
 from .readers.tables import read_tables
-from .readers.yolo import read_yolo
+from .readers.yolo import YAML_SUFFIXES, configured_root, read_yolo
 from .scene import Scene
 
-_READERS = (read_exports, read_tables, read_yolo)
+_READERS = (read_animals, read_exports, read_tables, read_yolo)
 """Where two formats have the same boxes for an image, the earlier holds, since it says more."""
 _NO_IMAGES = (".txt", ".xml", ".json")
-_LISTS = (".txt", ".lst", ".yaml", ".yml")
+_LISTS = (".txt", ".lst", *YAML_SUFFIXES)
 _FOLDERS_OF_LABELS = ("annotations", "labels", "imagesets", "main")
 _SAME_BOX_PIXELS = 2
 
@@ -75,7 +77,10 @@ def list_scenes(
     for labels in all_labels:
         fit_boxes(labels, folder)
     images, main = _merged(all_labels, folder)
-    images = with_splits(images + _background(images, main, folder), folder)
+    images += _background(images, main, folder)
+    are_frames = all(image.frame_kind for image in images)
+    if not are_frames:
+        images = with_splits(images, folder)
     if not images or not (known or any(image.boxes for image in images)):
         raise DataError(f"The {main.format} labels of {data} have no boxes that can be used.")
     classes = settle_classes(images, main.ids, folder, known)
@@ -85,7 +90,8 @@ def list_scenes(
     if not settings.named_splits:
         scenes = [replace(scene, split=None) for scene in scenes]
     videos = {image.path: image.video for image in images if image.video}
-    scenes = with_groups(scenes, videos, set(map(label_key, classes)), folder)
+    if not are_frames:
+        scenes = with_groups(scenes, videos, set(map(label_key, classes)), folder, may_refuse=known is None)
     return Listing(scenes, list(classes), list(classes.values()), main.format)
 
 
@@ -111,6 +117,8 @@ def _data_folder(
     root = data if data.is_dir() else data.parent
     while root.absolute().name.casefold() in _FOLDERS_OF_LABELS and data != root and not any(images_under(root)):
         root = root.parent if root.name else root.absolute().parent
+    if data.is_file() and data.suffix.lower() in YAML_SUFFIXES:
+        root = configured_root(data)
     images: list[Path] = []
     others: list[Path] = []
     for path in files_under(root):
@@ -171,6 +179,7 @@ def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder
     if first.source.suffix == second.source.suffix:
         is_per_image = first.source.stem == first.path.stem
         pattern = name_within(first.source.parent if is_per_image else first.source, folder.root)
+        pattern = re.sub(r"(?<![a-z])(train|valid|val|test)(?![a-z])", "*", pattern)
     return DataError(
         f"{first.source} and {second.source} have different boxes for {first.path}. Say which files to use, with a "
         f"pattern such as:\n  labels='{pattern}'"
@@ -217,6 +226,5 @@ def _with_tables(scenes: list[Scene], folder: DataFolder) -> list[Scene]:
     if settings.tables == "basic":
         return scenes
     tables = [path for path in tables_near(folder.root, with_lists=False) if path not in folder.box_tables]
-    headings = {column_key(heading) for header in folder.box_tables.values() for heading in header}
-    group = "none" if column_key(settings.group) in headings else settings.group
+    group = "none" if column_key(settings.group) in folder.box_headings else settings.group
     return with_side_tables(scenes, tables, group, named_splits=settings.named_splits)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from treadle.errors import DataError
 from treadle.recipes.files import name_within, normalized_name
@@ -37,6 +38,7 @@ class LabelledImage:
         video: A key that the frames of one video share, if the file says so.
         image_id: Its id in a COCO file.
         name: Its name as a sample, if that is not its path within the data.
+        frame_kind: As a `Sample`'s. Its reader has then settled its split and its group.
     """
 
     path: Path
@@ -48,6 +50,7 @@ class LabelledImage:
     video: str | None = None
     image_id: int | str | None = None
     name: str | None = None
+    frame_kind: Literal["labelled", "empty"] | None = None
 
 
 @dataclass
@@ -77,7 +80,8 @@ class DataFolder:
         images: The image files in it.
         others: Its other files.
         label_files: Those of the others that may be read as labels.
-        box_tables: The tables that have been found to hold boxes, with their headings.
+        box_tables: The tables that have been found to hold boxes.
+        box_headings: Their headings, as `column_key` spells them.
     """
 
     data: Path
@@ -88,7 +92,8 @@ class DataFolder:
     settings: BoxLabelSettings
     report: ReportFiles
     add_finding: Callable[[str], None]
-    box_tables: dict[Path, Sequence[str]] = field(default_factory=dict)
+    box_tables: set[Path] = field(default_factory=set)
+    box_headings: set[str] = field(default_factory=set)
     _telling_folders: dict[Path, tuple[str, ...]] = field(default_factory=dict)
     _sizes: dict[Path, Size | None] = field(default_factory=dict)
 

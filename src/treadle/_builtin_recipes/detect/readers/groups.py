@@ -32,7 +32,12 @@ _MAX_SHARE_LEFT_OUT = 0.5
 
 
 def with_groups(
-    scenes: Sequence[Scene], videos: Mapping[Path, str], classes: Collection[str], folder: DataFolder
+    scenes: Sequence[Scene],
+    videos: Mapping[Path, str],
+    classes: Collection[str],
+    folder: DataFolder,
+    *,
+    may_refuse: bool,
 ) -> list[Scene]:
     """Return the scenes with their groups, without the training frames of videos that are scored too.
 
@@ -41,6 +46,7 @@ def with_groups(
         videos: By an image's file, the video that its labels say it is from.
         classes: A folder that is named after one of them is no group.
         folder: The data.
+        may_refuse: Whether it is an error to lose most training images. To a run that only scores, it is none.
     """
     if folder.settings.group_by == "image":
         return [replace(scene, group=None) for scene in scenes]
@@ -48,7 +54,7 @@ def with_groups(
     origins = {scene.name: _origin(scene, places[scene.name], videos.get(scene.image)) for scene in scenes}
     if len(set(origins.values())) == 1 and not any(scene.group for scene in scenes):
         return _in_stretches(scenes, folder)
-    scenes = _without_scored_origins(scenes, origins, folder)
+    scenes = _without_scored_origins(scenes, origins, folder, may_refuse=may_refuse)
     if not any(scene.group for scene in scenes) and _are_sources(scenes, places):
         scenes = [replace(scene, group=places[scene.name] or None) for scene in scenes]
     stated = {origins[scene.name]: scene.group for scene in scenes if scene.group}
@@ -103,7 +109,9 @@ def _in_stretches(scenes: Sequence[Scene], folder: DataFolder) -> list[Scene]:
     return [replace(scene, group=f"stretch {stretches[frames[scene.name]]}") for scene in scenes]
 
 
-def _without_scored_origins(scenes: Sequence[Scene], origins: Mapping[str, str], folder: DataFolder) -> Sequence[Scene]:
+def _without_scored_origins(
+    scenes: Sequence[Scene], origins: Mapping[str, str], folder: DataFolder, *, may_refuse: bool
+) -> Sequence[Scene]:
     if folder.settings.shared_groups:
         return scenes
     scored_splits = ("test",) if folder.settings.folds else ("val", "test")  # the data's val split joins the folds
@@ -117,7 +125,7 @@ def _without_scored_origins(scenes: Sequence[Scene], origins: Mapping[str, str],
         f"{len(leaking):,} of the {len(training):,} training images are from {len(shared):,} video(s) or photo(s) "
         f"that are scored too ({brief_list(shared, 3)})"
     )
-    if len(leaking) > _MAX_SHARE_LEFT_OUT * len(training):
+    if may_refuse and len(leaking) > _MAX_SHARE_LEFT_OUT * len(training):
         raise DataError(
             f"{text}, so the scores would not hold for new ones. Give named_splits=false to split the data anew by "
             "video, or shared_groups=true if that is the score you want."

@@ -18,12 +18,24 @@ def with_splits(images: Sequence[LabelledImage], folder: DataFolder) -> list[Lab
     """Give the images their splits. If lists give those, return only the images that are listed."""
     configured = configured_splits(folder)
     folder_splits = {path: split for path, split in configured.items() if path.is_dir()}
+    has_training_folder = "train" in folder_splits.values() and folder.settings.named_splits
+    strays = set()
     for image in images:
         around = next((folder_splits[parent] for parent in image.path.parents if parent in folder_splits), None)
         image.split = image.split or around or split_of_folders([image.path, image.source], folder.root)
+        if has_training_folder and not around and image.split in (None, "train"):
+            strays.add(image.path)
+    kept = _listed(images, {path: split for path, split in configured.items() if path.is_file()}, folder)
+    strays -= {image.path for image in kept if image.split in ("val", "test")}
+    folder.report("image(s) are in no folder that the YAML file names, and are left out", sorted(map(str, strays)))
+    return [image for image in kept if image.path not in strays]
 
+
+def _listed(
+    images: Sequence[LabelledImage], lists: Mapping[Path, str | None], folder: DataFolder
+) -> list[LabelledImage]:
+    """Return the images in the splits of the lists: the one that is the data, or the YAML file's, or any."""
     sources = {image.source for image in images}
-    lists: Mapping[Path, str | None] = {path: split for path, split in configured.items() if path.is_file()}
     if folder.data.suffix.lower() in (".txt", ".lst") and folder.data.is_file():
         lists = {folder.data: None}
     elif not folder.settings.named_splits:

@@ -39,11 +39,11 @@ def read_tables(folder: DataFolder) -> list[Labels]:
     tables: dict[Path, tuple[ImageTable, BoxColumns]] = {}
     chosen = set(folder.label_files)
     predicted = []
-    for path in tables_among(
-        dict.fromkeys([*folder.others, *folder.label_files]), basic=folder.settings.tables == "basic"
-    ):
+    files = dict.fromkeys(path for path in (*folder.others, *folder.label_files) if path not in folder.box_tables)
+    for path in tables_among(files, basic=folder.settings.tables == "basic"):
         if found := _box_table(path, folder):
-            folder.box_tables[path] = found[0].header
+            folder.box_tables.add(path)
+            folder.box_headings.update(map(column_key, found[0].header))
             if path not in chosen:
                 continue
             if _has_confidences(found[0]) and path != folder.data and not folder.settings.labels:

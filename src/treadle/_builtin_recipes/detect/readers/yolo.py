@@ -1,20 +1,22 @@
 """Reading YOLO's text files, with the names and the splits of Ultralytics' YAML file or of Darknet's files."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.splits import SPLIT_OF_WORD
+from treadle.recipes.files import images_under
+from treadle.recipes.splits import SPLIT_NAMES, SPLIT_OF_WORD
 from treadle.recipes.tables import load_yaml, read_text, tidy
 
 from ..scene import Bounds, LabelledBox
 from .folder import DataFolder, LabelledImage, Labels
 
 MAX_FILE_BYTES = 2**26
+YAML_SUFFIXES = (".yaml", ".yml")
 
 _NAME_FILES = ("classes.txt", "labels.txt", "names.txt", "labelmap.txt", "_darknet.labels")
 _CLASS_NUMBER = re.compile(r"([0-9]{1,5})(\.0*(e\+00)?)?")
@@ -56,50 +58,75 @@ def read_yolo(folder: DataFolder) -> list[Labels]:
     return [labels]
 
 
+def configured_root(path: Path) -> Path:
+    """Return the data's folder: the YAML file's own, unless the splits that it names lie elsewhere."""
+    places = [Path(os.path.normpath(path.parent.absolute() / entry)) for entry, _ in _entries(_content(path))]
+    folders = [place.parent for place in places if _exists(place)]
+    if all(folder.is_relative_to(os.path.normpath(path.parent.absolute())) for folder in folders):
+        return path.parent
+    if any(images_under(path.parent)):  # the data was copied, and the file names the original
+        return path.parent
+    root = Path(os.path.commonpath(folders))
+    return root.parent if root.name == "images" else root
+
+
 def configured_splits(folder: DataFolder) -> dict[Path, str]:
     """Return the folders and the lists that the YAML file names, with their splits.
 
     Its paths are often another machine's, or one folder too high, so the longest end of each that is here counts.
     """
     path, config = _config(folder)
+    home = path.parent if path and path in folder.others else folder.root
     splits: dict[Path, str] = {}
-    for key, split in SPLIT_OF_WORD.items():
-        entries = config.get(key)
-        for entry in entries if isinstance(entries, list) else [entries]:
-            if path and isinstance(entry, str) and (place := _longest_end(entry, path.parent, config.get("path"))):
-                splits.setdefault(place, split)  # a val that is the training folder is no split
+    for entry, split in _entries(config):
+        if place := _longest_end(entry, home):
+            splits.setdefault(place, split)  # a val that is the training folder is no split
     return splits
 
 
-def _longest_end(entry: str, home: Path, prefix: object) -> Path | None:
-    written = f"{prefix}/{entry}" if isinstance(prefix, str) else entry
-    parts = [part for part in PurePosixPath(written.replace("\\", "/")).parts if part not in ("/", "..")]
-    has_own_name = len(parts) > 1 and parts[-1].casefold() == "images"  # `images` alone would be every split's
-    for start in range(len(parts) - (has_own_name and parts[-2].casefold() in SPLIT_OF_WORD)):
-        place = home.joinpath(*parts[start:])
-        with suppress(OSError):  # the name may be too long
-            if place.exists():
-                return place
-    return None
+def _entries(config: Mapping[str, object]) -> Iterator[tuple[PurePosixPath, str]]:
+    """Yield each path in a YAML file with its split, the training split's first."""
+    prefix = PurePosixPath(str(config.get("path") or "").replace("\\", "/"))
+    for split in SPLIT_NAMES:
+        for value in (config.get(word) for word, named in SPLIT_OF_WORD.items() if named == split):
+            for entry in value if isinstance(value, list) else [value]:
+                if isinstance(entry, str) and entry:
+                    yield prefix / entry.replace("\\", "/"), split
+
+
+def _longest_end(entry: PurePosixPath, home: Path) -> Path | None:
+    parts = [part for part in entry.parts if part.strip("/") not in ("", "..")]
+    needs_two = len(parts) > 1 and parts[-2].casefold() in SPLIT_OF_WORD  # `images` alone would be every split's
+    return next(filter(_exists, (home.joinpath(*parts[start:]) for start in range(len(parts) - needs_two))), None)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # another machine's path may be too long, or closed to us
+        return False
 
 
 def _config(folder: DataFolder) -> tuple[Path | None, Mapping[str, object]]:
     """Return the YAML file that names the classes, and its content."""
-    paths = [path for path in folder.others if path.suffix.lower() in (".yaml", ".yml")]
-    configs = {}
-    for path in [folder.data] if folder.data in paths else paths:
-        text = _text(path)
-        if re.search(r"""(^|[{,])\s*["']?names["']?\s*:""", text, re.MULTILINE):
-            try:
-                content = load_yaml(text)
-            except Exception as error:
-                raise DataError(f"{path} is not YAML that can be read: {' '.join(str(error).split())[:300]}") from None
-            if isinstance(content, dict) and "names" in content:
-                configs[path] = content
+    paths = [folder.data] if folder.data.is_file() and folder.data.suffix.lower() in YAML_SUFFIXES else folder.others
+    configs = {path: config for path in paths if path.suffix.lower() in YAML_SUFFIXES and (config := _content(path))}
     if not configs:
         return None, {}
     first = _agreed({path: _names_in(path, config) for path, config in configs.items()}, folder)
     return first, configs[first]
+
+
+def _content(path: Path) -> Mapping[str, object]:
+    """Return what a YAML file holds, or nothing unless it has `names`."""
+    text = _text(path)
+    if not re.search(r"""(^|[{,])[ \t]*["']?names["']?[ \t]*:""", text, re.MULTILINE):
+        return {}
+    try:
+        content = load_yaml(text)
+    except Exception as error:
+        raise DataError(f"{path} is not YAML that can be read: {' '.join(str(error).split())[:300]}") from None
+    return content if isinstance(content, dict) and "names" in content else {}
 
 
 def _names_in(path: Path, config: Mapping[str, object]) -> dict[int, str]:
