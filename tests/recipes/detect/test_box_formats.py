@@ -234,6 +234,10 @@ def test_tables_of_boxes(text, settings):
         ("image,xmin,ymin,xmax,ymax" + "\na.png,10.5,10,30,99" * 10, "box_units=percent"),
         ("image,xmin,ymin,xmax,ymax\na.png,20,,60,40", "line 2: a box has four numbers"),
         ("image,xmin,ymin,xmax,ymax\na.png,20,ten,60,40", "line 2, column 3"),
+        (
+            "image,x1,y1,x2,y2,animal" + "\na.png,2,1,9,9,cat\na.png,2,1,9,9,dog" * 2,
+            "'animal' may hold the boxes' classes",
+        ),
         ("image,xmin,ymin,xmax,ymax\n,20,10,60,40", "line 2: it names no image"),
     ],
 )
@@ -253,6 +257,8 @@ def test_a_table_gives_ids_splits_and_groups_but_no_groups_that_vary_within_an_i
     assert (found.classes, found.class_ids, found.boxes["a.png"]) == (["dog", "cat"], [3, 7], CAT * 2)
     assert (found.splits, found.groups) == ({"a.png": "train", "b.png": "val"}, {"a.png": "north", "b.png": "south"})
     assert listed(group="site").groups == found.groups
+    with pytest.raises(SettingError, match="about single boxes"):
+        listed(group="animal_id")
     assert listed(group="none").groups == {"a.png": None, "b.png": None}
 
 

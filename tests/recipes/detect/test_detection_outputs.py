@@ -25,7 +25,7 @@ from treadle.vision import learn_bands
 
 FORMATS = ["YOLO", "COCO", "VOC", "CSV", "LabelMe", "CVAT", "Label Studio"]
 CLASSES = ["cat", 'größe\'s <&>, "x"']
-NAMES = ["a b.png", "classes.png", "in/a.jpg", "in/a.png"]
+NAMES = ["-a b.png", "classes.png", "in/a.jpg", "in/a.png"]
 DETECTIONS = [
     [[*BOUNDS, 1, 0.9], [0, 0, 200, 100, 0, 0.5], [5, 5, 9, 9, 0, 0.1]],
     [],
@@ -33,7 +33,7 @@ DETECTIONS = [
     [[101, 51, 199, 99, 1, 0.6]],
 ]
 BOXES = {
-    "a b.png": [(CLASSES[1], BOUNDS), ("cat", (0, 0, 200, 100))],
+    "-a b.png": [(CLASSES[1], BOUNDS), ("cat", (0, 0, 200, 100))],
     "classes.png": [],
     "in/a.jpg": [("cat", BOUNDS)],
     "in/a.png": [(CLASSES[1], (101, 51, 199, 99))],
@@ -75,12 +75,12 @@ def test_the_tables_have_the_confident_boxes_and_a_count_for_every_image():
     predict("COCO")
     assert rows("out/predictions.csv")[:3] == [
         ["file", "class", "class_id", "confidence", "xmin", "ymin", "xmax", "ymax"],
-        ["data/a b.png", CLASSES[1], "5", "0.9", "20.0", "10.0", "60.0", "40.0"],
-        ["data/a b.png", "cat", "2", "0.5", "0.0", "0.0", "200.0", "100.0"],
+        ["data/-a b.png", CLASSES[1], "5", "0.9", "20.0", "10.0", "60.0", "40.0"],
+        ["data/-a b.png", "cat", "2", "0.5", "0.0", "0.0", "200.0", "100.0"],
     ]
     assert rows("out/predictions-counts.csv") == [
         ["file", "total", *CLASSES],
-        ["data/a b.png", "2", "1", "1"],
+        ["data/-a b.png", "2", "1", "1"],
         ["data/classes.png", "0", "0", "0"],
         ["data/in/a.jpg", "1", "1", "0"],
         ["data/in/a.png", "1", "0", "1"],

@@ -1,6 +1,6 @@
 """The settings that say how `detect` reads its labels, and in which format it writes predictions."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from treadle.recipes import setting
 from treadle.vision import TableSettings
@@ -11,6 +11,8 @@ BoxLayout = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 
 class BoxLabelSettings(TableSettings):
     """A mixin, named before `MapSettings` among the base classes."""
+
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels", "box_layout", "box_units")
 
     labels: str | None = setting(None, "A pattern for the label files, such as *.xml, if there are several kinds.")
     classes: tuple[str, ...] | None = setting(

@@ -11,12 +11,11 @@ from treadle._vision.annotations.label_studio import is_label_studio, read_label
 from treadle._vision.annotations.labelme import is_labelme, read_labelme
 from treadle._vision.annotations.map_layers import MapLayer, read_geojson, read_gis_file
 from treadle._vision.annotations.shapes import Annotations
-from treadle._vision.annotations.voc import read_voc
+from treadle._vision.annotations.voc import is_voc, read_voc
 
 ANNOTATION_SUFFIXES = (".json", ".xml", ".geojson", ".shp", ".gpkg")
 """Those of the files that may hold annotations."""
 
-_XML_READERS = {"annotations": read_cvat, "annotation": read_voc}
 _TELLING_KEYS = re.compile(r'"(annotations|annotation_id|completions|categories|shapes|Feature|FeatureCollection)"')
 
 
@@ -35,7 +34,9 @@ def read_annotations(path: Path) -> list[Annotations | MapLayer]:
         return [*read_gis_file(path)]
     if suffix == ".xml":
         root = parse_xml(path)
-        return [_XML_READERS[root.tag](path, root)] if root is not None and root.tag in _XML_READERS else []
+        if root is not None and root.tag == "annotations":
+            return [read_cvat(path, root)]
+        return [read_voc(path, root)] if root is not None and is_voc(root) else []
     text = read_text(path)
     if suffix == ".json" and not _TELLING_KEYS.search(text):
         return []

@@ -10,6 +10,10 @@ from treadle._vision.annotations.shapes import AnnotatedImage, Annotations, Shap
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
+def is_voc(root: Element) -> bool:
+    return root.tag == "annotation" and any(child.tag in ("filename", "size", "object") for child in root)
+
+
 def read_voc(path: Path, root: Element) -> Annotations:
     """Return the file's one image. Corners are as written, since one file cannot tell whether they count from 1.
 

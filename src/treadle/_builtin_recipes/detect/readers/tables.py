@@ -3,13 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from treadle.errors import DataError
+from treadle.errors import DataError, SettingError
 from treadle.recipes.tables import HEADINGS, Row, column_key, label_key, tables_among, tidy
 from treadle.vision.annotations import AnnotatedImage, Annotations, find_annotated
 from treadle.vision.tables import ImageTable
@@ -79,12 +79,18 @@ def _box_table(path: Path, folder: DataFolder) -> tuple[ImageTable, BoxColumns] 
         if not whole.rows or not all(map(_may_be_box, whole.top_rows)):
             return None
         table, box_columns = replace(whole, header=_WITHOUT_HEADER), BoxColumns(range(1, 5))
+    table = replace(table, rows=list(map(_unescaped, table.rows)))
     image_column = table.image_column()
     assert image_column is not None
     free = ["" if index in (image_column, *box_columns.indices) else cell for index, cell in enumerate(table.header)]
     columns = Row(0, free).find_columns(_HEADINGS) | {"image": image_column}
     table.refuse_cut_end(max(*box_columns.indices, columns.get("label", 0)) + 1)
     return replace(table, columns=columns), box_columns
+
+
+def _unescaped(row: Row) -> Row:
+    """Drop the apostrophe that keeps a spreadsheet from taking a name such as `-a.jpg` for a formula."""
+    return Row(row.line, [cell[1:] if cell.startswith(("'-", "'+", "'=", "'@")) else cell for cell in row.cells])
 
 
 def _may_be_box(row: Row) -> bool:
@@ -132,7 +138,11 @@ def _fill(
             image.boxes.append(_box(row, tuple(bounds), columns, ids, folder))
     for image in by_path.values():
         image.split = splits[image.path]
-    _note_groups(table, images, folder.settings.group)
+    box_attributes = _columns_that_vary(table, images)
+    if not columns.keys() & {"label", "id"}:
+        _refuse_unknown_labels(table, box_attributes - {*columns.values(), *box_columns.indices})
+        folder.add_finding(f"{table.path.name} has no column called label or class, so its boxes have no classes.")
+    _note_groups(table, images, box_attributes | {*columns.values()}, folder.settings.group)
     return list(by_path.values())
 
 
@@ -152,21 +162,32 @@ def _stated_size(row: Row, columns: Mapping[str, int]) -> Size | None:
     return (int(width), int(height)) if re.fullmatch("[1-9][0-9]{0,8} [1-9][0-9]{0,8}", f"{width} {height}") else None
 
 
-def _note_groups(table: ImageTable, images: Sequence[LabelledImage], setting: str) -> None:
-    """A column that varies within an image, such as each animal's id, holds no groups of images."""
+def _columns_that_vary(table: ImageTable, images: Sequence[LabelledImage]) -> set[int]:
+    """Return the columns that differ between the boxes of an image, such as each animal's id."""
+    first_rows: dict[Path, Row] = {}
+    pairs = [(first_rows.setdefault(image.path, row), row) for image, row in zip(images, table.rows, strict=True)]
+    return {column for column in range(len(table.header)) if any(a.cell(column) != b.cell(column) for a, b in pairs)}
+
+
+def _refuse_unknown_labels(table: ImageTable, columns: Collection[int]) -> None:
+    for column in sorted(columns):
+        has_words = not all(_NUMBER.fullmatch(row.cell(column)) for row in table.rows)
+        if has_words and table.has_repeated_values(column):
+            raise DataError(
+                f"{table.path}: the column {table.header[column]!r} may hold the boxes' classes. If so, call it label. "
+                "If not, add a column called label."
+            )
+
+
+def _note_groups(table: ImageTable, images: Sequence[LabelledImage], taken: Collection[int], setting: str) -> None:
+    """Give the images their groups, from any column but those that are `taken`."""
     if setting.lower() != "auto" and column_key(setting) not in map(column_key, table.header):
         return  # a table beside this one may have it
-    first_rows = {image.path: row for image, row in zip(reversed(images), reversed(table.rows), strict=True)}
-    header = list(table.header)
-    for image, row in zip(images, table.rows, strict=True):
-        for column, heading in enumerate(header):
-            if heading and (
-                column in table.columns.values() or row.cell(column) != first_rows[image.path].cell(column)
-            ):
-                if column_key(heading) == column_key(setting):
-                    raise DataError(f"{table.path}, line {row.line}: {heading} is no group of whole images.")
-                header[column] = ""
-    column = replace(table, header=header, rows=list(first_rows.values())[::-1]).group_column(setting)
+    header = ["" if column in taken else heading for column, heading in enumerate(table.header)]
+    if setting.lower() not in ("auto", "none") and column_key(setting) not in map(column_key, header):
+        raise SettingError(f"group={setting} cannot be held out, since in {table.path} it is about single boxes.")
+    image_rows = {image.path: row for image, row in zip(images, table.rows, strict=True)}
+    column = replace(table, header=header, rows=list(image_rows.values())).group_column(setting)
     if column is None:
         return
     for image, group in zip(images, table.groups(column), strict=True):
