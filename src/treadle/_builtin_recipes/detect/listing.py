@@ -169,7 +169,7 @@ def _merged(all_labels: Sequence[Labels], folder: DataFolder) -> tuple[list[Labe
 
 def _have_same_boxes(first: LabelledImage, second: LabelledImage) -> bool:
     edges = [np.sort(np.reshape([box.bounds for box in image.boxes], (-1, 4)), 0) for image in (first, second)]
-    return len(first.boxes) == len(second.boxes) and np.allclose(*edges, atol=_SAME_BOX_PIXELS)
+    return len(first.boxes) == len(second.boxes) and np.allclose(edges[0], edges[1], atol=_SAME_BOX_PIXELS)
 
 
 def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder) -> DataError:

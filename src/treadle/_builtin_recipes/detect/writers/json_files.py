@@ -50,7 +50,7 @@ def coco_files(export: Export) -> Files:
 def labelme_files(export: Export) -> Files:
     for image in export.images():
         name = f"{image.stem}.json"
-        shapes = [
+        shapes: list[dict[str, object]] = [
             {
                 "label": detection.label,
                 "points": [detection.bounds[:2], detection.bounds[2:]],
@@ -60,7 +60,7 @@ def labelme_files(export: Export) -> Files:
             }
             for detection in image.detections
         ]
-        content = {
+        content: dict[str, object] = {
             "version": _LABELME_VERSION,
             "flags": {},
             "shapes": shapes,
