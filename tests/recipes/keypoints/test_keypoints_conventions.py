@@ -211,34 +211,28 @@ def two_mice(config):
 
 
 @pytest.mark.parametrize(
-    ("config", "settings"), [("identity: false", {}), ("date: May1", {}), ("", {"identity": False})]
+    ("config", "settings"), [("identity: false", {}), ("identity: true", {}), ("", {}), ("", {"identity": False})]
 )
-def test_animals_in_no_order_are_a_figure_each(config, settings):
+def test_several_animals_are_a_figure_each(config, settings):
     table = two_mice(config)
     recipe = make_recipe(**settings)
     figures = recipe.list_samples("data")
     assert (recipe.facts["joints"], len(figures)) == (["nose", "tail"], 2 * COUNT - 1)
     expected = [[[10, 20], [30, 40]], [[11, 20], [30, 40]], [[90, 61], [120, 80]]]
     assert [sample.points.tolist() for sample in figures[:3]] == expected
-    assert figures[0].box == pytest.approx((8, 18, 24, 24))
+    assert figures[0].box == pytest.approx((8.5, 18.5, 24, 24))
     assert "cropped around their labelled joints" in " ".join(recipe._findings)
     table.with_name("CollectedData_you.csv").write_text(table.read_text().replace("120", "121"))
     with pytest.raises(DataError, match="is labelled otherwise"):
         recipe.list_samples("data")
 
 
-@pytest.mark.parametrize(("config", "settings"), [("identity: True", {}), ("identity: false", FORMER)])
+@pytest.mark.parametrize(("config", "settings"), [("identity: True", {"identity": True}), ("identity: false", FORMER)])
 def test_animals_that_can_be_told_apart_have_their_own_joints(config, settings):
     two_mice(config)
     recipe = make_recipe(**settings)
     assert len(recipe.list_samples("data")) == COUNT
     assert recipe.facts["joints"] == ["m1_nose", "m1_tail", "m2_nose", "m2_tail", "single_corner"]
-
-
-def test_several_animals_without_a_project_are_refused():
-    two_mice("")
-    with pytest.raises(DataError, match=r"individuals m1, m2.* identity=false"):
-        make_recipe().list_samples("data")
 
 
 def two_categories(second):

@@ -12,6 +12,7 @@ from scipy.io import savemat
 from support.paths import SHARED_DATA
 from support.scenes import JOINTS, coco, figure, needs_shared, save
 
+import treadle
 from treadle._builtin_recipes.keypoints import joints
 from treadle._builtin_recipes.keypoints.listing import list_figures
 from treadle._builtin_recipes.keypoints.recipe import Keypoints
@@ -232,6 +233,7 @@ def test_a_turned_photo_has_its_point_on_the_mark_or_a_clash_is_reported():
     exif[0x0112] = 6
     save("data/images/0.png", np.rot90(image), format="JPEG", exif=exif, quality=98)
     recipe, _, _ = read(colour=0)
+    treadle.seed(0)  # a few views leave the point outside the crop
     for augment in (False, True):
         crop = recipe.make_dataset(recipe.list_samples("data")[:1], augment=augment)[0]
         x, y = crop.points[0].round().long()

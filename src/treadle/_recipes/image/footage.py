@@ -10,8 +10,11 @@ from collections.abc import Sequence
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.core.splits import shares_to_hold_out
 from treadle._recipes.core.splitting import Split, SplitItem, SplitTerms, split_items
+from treadle._recipes.core.wording import brief_list
 from treadle._recipes.image.samples import Sample
 from treadle._vision.files import natural_order
+from treadle._vision.poses.stored_frames import is_stored_frame, stored_frame_number
+from treadle.errors import DataError
 
 
 def copies_mode(samples: Sequence[Sample], mode: str) -> str:
@@ -28,12 +31,12 @@ def split_frames(
 ) -> Split:
     """As `split_items`, for samples that all have a `frame_kind`. Each has an item and an entry in `copies`."""
     first_of_frame: dict[str, int] = {}
-    for index in sorted(range(len(samples)), key=lambda index: natural_order(samples[index].source)):
+    for index in sorted(range(len(samples)), key=lambda index: natural_order(_time_key(samples[index]))):
         first_of_frame.setdefault(samples[index].source, index)
     labelled = [index for index in first_of_frame.values() if samples[index].frame_kind == "labelled"]
     frames = [items[index]._replace(name=samples[index].source) for index in labelled]
 
-    findings = []
+    findings = _check_shared_videos(frames, settings)
     groups = "videos"
     if (count := _stretches_per_video(frames, settings)) > 1:
         frames = _in_stretches(frames, count)
@@ -57,6 +60,25 @@ def split_frames(
     return Split([split_of[sample.source] for sample in samples], findings + result.findings)
 
 
+def _time_key(sample: Sample) -> str:
+    """Return a text that orders a video's frames. Several packages may each have some of them."""
+    return str(stored_frame_number(sample.image)) if is_stored_frame(sample.image) else sample.source
+
+
+def _check_shared_videos(frames: Sequence[SplitItem], settings: Settings) -> list[str]:
+    """Refuse the data's own split if it parts a video, even the only one. Return a finding if the user allows that."""
+    scored_splits = ("test",) if settings.folds else ("val", "test")
+    scored = {frame.group for frame in frames if frame.split in scored_splits}
+    trained = {frame.group for frame in frames if frame.split not in scored_splits}
+    shared = sorted(filter(None, trained & scored))
+    if not shared:
+        return []
+    text = f"Frames of {brief_list(shared)} are both trained on and scored, so the score will not hold for new videos."
+    if not settings.shared_groups:
+        raise DataError(f"{text} Give named_splits=false to split the data anew, or shared_groups=true to keep it so.")
+    return [text]
+
+
 def _stretches_per_video(frames: Sequence[SplitItem], settings: Settings) -> int:
     """Return 1 if the videos are enough for the splits that are to be held out."""
     videos = {frame.group for frame in frames if frame.split in (None, "train")}
@@ -76,7 +98,7 @@ def _in_stretches(frames: Sequence[SplitItem], count: int) -> list[SplitItem]:
     for frame in frames:
         if frame.split in (None, "train"):
             by_video[frame.group].append(frame.name)
-    stretch_of = {}
+    stretch_of: dict[str, str] = {}
     for names in by_video.values():
         for number in range(count):
             stretch = names[number * len(names) // count : (number + 1) * len(names) // count]

@@ -83,7 +83,7 @@ class _Instances:
     def in_frame(self, rows: Sequence[int]) -> tuple[list[Animal], list[Animal]]:
         """Return people's instances, and the predictions that none of them replaces."""
         by_person = [row for row in rows if self.is_by_person[row]]
-        animals = list(map(self._animal, by_person))
+        distinct = {animal.points.tobytes(): animal for animal in map(self._animal, by_person)}
         corrected = set(self._table["from_predicted"][by_person].tolist())
         tracks = set(self._table["track"][by_person].tolist()) - {-1}
         predicted = [
@@ -91,7 +91,7 @@ class _Instances:
             for row in rows
             if not self.is_by_person[row] and row not in corrected and self._table["track"][row] not in tracks
         ]
-        animals = list(filter(has_points, animals))
+        animals = list(filter(has_points, distinct.values()))
         others = [one for one in filter(has_points, predicted) if not any(_coincide(one, other) for other in animals)]
         return animals, others
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle._vision.files import is_image, name_within
@@ -49,7 +49,7 @@ def read_videos(path: Path, file: "h5py.File", ids: set[int], root: Path, locate
         name = written.replace("\\", "/")
         found = locate(name)
         first = written_names.setdefault(found, name)
-        if not PurePosixPath("/", first).match(name) and not PurePosixPath("/", name).match(first):
+        if not (f"/{first}".endswith(f"/{name}") or f"/{name}".endswith(f"/{first}")):
             raise ValueError(f"{first} and {name} have moved, and {found} may be either. Keep their folders apart")
         return found
 

@@ -30,6 +30,10 @@ def is_stored_frame(path: Path) -> bool:
     return path.parent.suffix.lower() in HDF5_SUFFIXES and bool(_NAME.fullmatch(path.name)) and not path.parent.is_dir()
 
 
+def stored_frame_number(path: Path) -> int:
+    return int(path.name.removesuffix("_transposed").rpartition("_")[2])
+
+
 def stored_frame_size(path: Path) -> tuple[int, int]:
     """Return a frame's width and height, without decoding it."""
     return _open_frame(path)[0].size

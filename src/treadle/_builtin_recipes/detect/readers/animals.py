@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.errors import DataError
 from treadle.recipes.files import name_within
-from treadle.recipes.tables import Coordinates, table_format, unify_spellings
+from treadle.recipes.tables import Coordinates, Spelling, table_format, unify_spellings
 from treadle.vision.decoding import upright_size
 from treadle.vision.poses import Animal, Poses, animal_boxes, pose_files, read_poses, split_of_labels
 
@@ -38,7 +38,7 @@ def read_animals(folder: DataFolder) -> list[Labels]:
     images = [image for labels in by_format.values() for image in labels.images]
     if images and not any(folder.size_of(image.path) for image in images):
         upright_size(images[0].path)  # which names the cause
-    spelling = "exact" if settings.spelling == "exact" else "merge"
+    spelling: Spelling = "exact" if settings.spelling == "exact" else "merge"
     videos = unify_spellings([image.group for image in images if image.group], spelling=spelling)
     for image in images:
         image.group = videos[image.group] if image.group else name_within(image.path.parent, folder.root)
