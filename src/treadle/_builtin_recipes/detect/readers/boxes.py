@@ -53,19 +53,13 @@ def _settle_sizes(labels: Labels, folder: DataFolder) -> None:
         image for image in labels.images if image.path in sizes and image.stated_size not in (None, sizes[image.path])
     ]
     choice = folder.settings.other_size
-    if (
-        choice == "auto"
-        and labels.format in _SIZE_MAY_LIE
-        and not any(_was_for(image, sizes[image.path]) for image in odd)
-    ):
+    may_lie = labels.format in _SIZE_MAY_LIE and not any(_was_for(image, sizes[image.path]) for image in odd)
+    are_shares = labels.format == "Label Studio" and all(_has_shape(image, sizes[image.path]) for image in odd)
+    if choice == "auto" and may_lie:
         choice = "ignore"
         folder.report("file(s) state another size than their image has, which is ignored", _described(odd, folder))
-    if (
-        choice == "auto"
-        and labels.format == "Label Studio"
-        and all(_has_shape(image, sizes[image.path]) for image in odd)
-    ):
-        choice = "scale"  # its numbers are shares of the sides
+    if choice == "auto" and are_shares:
+        choice = "scale"
     if choice == "auto" and odd:
         if not folder.settings.skip_bad:
             raise DataError(
@@ -105,7 +99,7 @@ def _is_turned(image: LabelledImage, size: Size) -> bool:
     try:
         with Image.open(image.path) as picture:
             return picture.size != size
-    except OSError:
+    except (OSError, Image.DecompressionBombError):
         return False
 
 

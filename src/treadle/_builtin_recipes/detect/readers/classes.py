@@ -12,7 +12,7 @@ from treadle.recipes.tables import label_key, unify_spellings
 from ..facts import DetectFacts
 from .folder import DataFolder, LabelledImage
 
-UNNAMED_CLASS = "object"
+_UNNAMED_CLASS = "object"
 
 
 def settle_classes(
@@ -59,8 +59,7 @@ def _given_names(
     """Return each label's name. Bare numbers take theirs from the run or from the setting `classes`."""
     names = {label: label for label in labels if label}
     if not names:
-        is_one_class = known and len(known["classes"]) == 1
-        return dict.fromkeys(labels, known["classes"][0] if known and is_one_class else UNNAMED_CLASS)
+        return dict.fromkeys(labels, known["classes"][0] if known and len(known["classes"]) == 1 else _UNNAMED_CLASS)
     are_numbers = all(label == str(ids.get(label)) for label in names)
     if known:
         run_names = dict(zip(known["class_ids"], known["classes"], strict=True))
