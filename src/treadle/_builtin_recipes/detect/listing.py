@@ -1,5 +1,6 @@
 """Listing the images of a data set with their boxes, splits and groups. The formats' readers are in `readers`."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,27 +10,37 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.errors import DataError
-from treadle.recipes.files import exists, files_under, images_under, is_image, name_within, natural_order
-from treadle.recipes.tables import label_key
+from treadle.recipes.files import (
+    exists,
+    files_under,
+    images_to_predict,
+    images_under,
+    is_image,
+    name_within,
+    natural_order,
+)
+from treadle.recipes.tables import column_key, label_key
 from treadle.vision import ReportFiles
 from treadle.vision.annotations import fits_pattern
 from treadle.vision.tables import tables_near, with_side_tables
 
 from .facts import DetectFacts
 from .label_settings import BoxLabelSettings
+from .readers.animals import read_animals
 from .readers.boxes import fit_boxes
 from .readers.classes import settle_classes
 from .readers.exports import read_exports
 from .readers.folder import DataFolder, LabelledImage, Labels
 from .readers.groups import with_groups
 from .readers.splits import last_splits, with_splits
-from .readers.yolo import read_yolo
+from .readers.tables import read_tables
+from .readers.yolo import YAML_SUFFIXES, configured_root, read_yolo
 from .scene import Scene
 
-_READERS = (read_exports, read_yolo)
+_READERS = (read_animals, read_exports, read_tables, read_yolo)
 """Where two formats have the same boxes for an image, the earlier holds, since it says more."""
 _NO_IMAGES = (".txt", ".xml", ".json")
-_LISTS = (".txt", ".lst", ".yaml", ".yml")
+_LISTS = (".txt", ".lst", *YAML_SUFFIXES)
 _FOLDERS_OF_LABELS = ("annotations", "labels", "imagesets", "main")
 _SAME_BOX_PIXELS = 2
 
@@ -62,25 +73,40 @@ def list_scenes(
     """
     folder = _data_folder(data, settings, report_files, add_finding)
     all_labels = [labels for read in _READERS for labels in read(folder)]
-    _refuse_no_images(all_labels, folder)
-    report_files(
-        "labelled image(s) are not here, and are left out", [n for labels in all_labels for n in labels.missing]
-    )
+    _check_images(all_labels, folder)
     for labels in all_labels:
         fit_boxes(labels, folder)
     images, main = _merged(all_labels, folder)
-    images = with_splits(images + _background(images, main, folder), folder)
+    images += _background(images, main, folder)
+    are_frames = all(image.frame_kind for image in images)
+    if not are_frames:
+        images = with_splits(images, folder)
     if not images or not (known or any(image.boxes for image in images)):
         raise DataError(f"The {main.format} labels of {data} have no boxes that can be used.")
     classes = settle_classes(images, main.ids, folder, known)
 
     scenes = sorted((_scene(image, folder) for image in images), key=lambda scene: natural_order(scene.name))
-    scenes = _with_tables(scenes, images, folder)
+    scenes = _with_tables(scenes, folder)
     if not settings.named_splits:
         scenes = [replace(scene, split=None) for scene in scenes]
     videos = {image.path: image.video for image in images if image.video}
-    scenes = with_groups(scenes, videos, set(map(label_key, classes)), folder)
+    if not are_frames:
+        scenes = with_groups(scenes, videos, set(map(label_key, classes)), folder, may_refuse=known is None)
     return Listing(scenes, list(classes), list(classes.values()), main.format)
+
+
+def scenes_to_predict(inputs: Sequence[Path], settings: BoxLabelSettings, report_files: ReportFiles) -> list[Scene]:
+    """Return the images among the inputs, each once. A COCO file stands for its images, which keep their ids."""
+    ids: dict[Path, int | str | None] = {}
+    for source in inputs:
+        if source.suffix.lower() == ".json" and source.is_file():
+            folder = _data_folder(source, settings, report_files, lambda _: None)
+            all_labels = read_exports(folder)
+            _check_images(all_labels, folder)
+            ids |= {image.path: image.image_id for labels in all_labels for image in labels.images}
+        else:
+            ids |= {path: ids.get(path) for path in images_to_predict(str(source))}
+    return [Scene(str(path), path, image_id=image_id) for path, image_id in ids.items()]
 
 
 def _data_folder(
@@ -91,6 +117,8 @@ def _data_folder(
     root = data if data.is_dir() else data.parent
     while root.absolute().name.casefold() in _FOLDERS_OF_LABELS and data != root and not any(images_under(root)):
         root = root.parent if root.name else root.absolute().parent
+    if data.is_file() and data.suffix.lower() in YAML_SUFFIXES:
+        root = configured_root(data)
     images: list[Path] = []
     others: list[Path] = []
     for path in files_under(root):
@@ -105,10 +133,13 @@ def _data_folder(
     return DataFolder(data, root, images, others, label_files, settings, report, add_finding)
 
 
-def _refuse_no_images(all_labels: Sequence[Labels], folder: DataFolder) -> None:
+def _check_images(all_labels: Sequence[Labels], folder: DataFolder) -> None:
+    """Report the labelled images that are not here. Raise if none is."""
+    missing = [name for labels in all_labels for name in labels.missing]
     if any(labels.images for labels in all_labels):
+        folder.report("labelled image(s) are not here, and are left out", missing)
         return
-    if missing := [name for labels in all_labels for name in labels.missing]:
+    if missing:
         raise DataError(f"None of the labelled images is in {folder.root}. The first is that of {missing[0]}.")
     if all_labels:
         raise DataError(f"The {all_labels[0].format} files of {folder.data} hold no finished labels.")
@@ -138,7 +169,7 @@ def _merged(all_labels: Sequence[Labels], folder: DataFolder) -> tuple[list[Labe
 
 def _have_same_boxes(first: LabelledImage, second: LabelledImage) -> bool:
     edges = [np.sort(np.reshape([box.bounds for box in image.boxes], (-1, 4)), 0) for image in (first, second)]
-    return len(first.boxes) == len(second.boxes) and np.allclose(*edges, atol=_SAME_BOX_PIXELS)
+    return len(first.boxes) == len(second.boxes) and np.allclose(edges[0], edges[1], atol=_SAME_BOX_PIXELS)
 
 
 def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder) -> DataError:
@@ -148,6 +179,7 @@ def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder
     if first.source.suffix == second.source.suffix:
         is_per_image = first.source.stem == first.path.stem
         pattern = name_within(first.source.parent if is_per_image else first.source, folder.root)
+        pattern = re.sub(r"(?<![a-z])(train|valid|val|test)(?![a-z])", "*", pattern)
     return DataError(
         f"{first.source} and {second.source} have different boxes for {first.path}. Say which files to use, with a "
         f"pattern such as:\n  labels='{pattern}'"
@@ -155,13 +187,20 @@ def _two_sources(first: LabelledImage, second: LabelledImage, folder: DataFolder
 
 
 def _background(images: Sequence[LabelledImage], main: Labels, folder: DataFolder) -> list[LabelledImage]:
-    """Return the images that no file has labels for, if they are background. A folder without any labels is not."""
+    """Return the images that no file has labels for, if they are background.
+
+    In YOLO they are, unless their folder has no labels at all, or their file was passed over, as a prediction is.
+    """
     labelled = {image.path for image in images}
     rest = [path for path in folder.images if path not in labelled]
     choice = folder.settings.unlabelled
     if choice == "auto" and main.format == "YOLO":
-        labelled_folders = {path.parent for path in labelled}
-        background = [path for path in rest if path.parent in labelled_folders]
+        label_folders = {image.path.parent: image.source.parent for image in images}
+        background = [
+            path
+            for path in rest
+            if path.parent in label_folders and not (label_folders[path.parent] / f"{path.stem}.txt").exists()
+        ]
         fault = "image(s) have no label file, and are background, as in YOLO (unlabelled=skip leaves them out)"
         folder.report(fault, list(map(str, background)))
     else:
@@ -181,13 +220,11 @@ def _scene(image: LabelledImage, folder: DataFolder) -> Scene:
     return Scene(name, image.path, tuple(image.boxes), image_id=image.image_id, split=image.split, group=image.group)
 
 
-def _with_tables(scenes: list[Scene], images: Sequence[LabelledImage], folder: DataFolder) -> list[Scene]:
+def _with_tables(scenes: list[Scene], folder: DataFolder) -> list[Scene]:
     """Return the scenes with the splits and groups of the tables beside them that hold no boxes."""
     settings = folder.settings
     if settings.tables == "basic":
         return scenes
     tables = [path for path in tables_near(folder.root, with_lists=False) if path not in folder.box_tables]
-    is_grouped = any(image.group for image in images)
-    return with_side_tables(
-        scenes, tables, "auto" if is_grouped else settings.group, named_splits=settings.named_splits
-    )
+    group = "none" if column_key(settings.group) in folder.box_headings else settings.group
+    return with_side_tables(scenes, tables, group, named_splits=settings.named_splits)
