@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from support.animals import NODES, add_frame, add_prediction, picture, pose, project, save_project, sleap_io, write_clip
-from support.scenes import save
+from support.scenes import save, train
 
 from treadle._builtin_recipes.detect.recipe import Detect
 from treadle._builtin_recipes.keypoints.recipe import Keypoints
@@ -128,11 +128,11 @@ def test_a_start_and_a_resume_decode_the_video_in_order_before_training(monkeypa
     facts = None
     for _ in range(2):
         recipe = make(Keypoints, facts)
-        train = recipe.read(Path("data"))["train"]
+        dataset = recipe.read(Path("data"))["train"]
         assert asked[-20:] == list(range(20))
         asked.clear()
-        for index in reversed(range(len(train))):
-            train.image(index)
+        for index in reversed(range(len(dataset))):
+            dataset.image(index)
         assert not asked
         facts = recipe.facts
 
@@ -140,10 +140,10 @@ def test_a_start_and_a_resume_decode_the_video_in_order_before_training(monkeypa
 def test_animals_turn_every_way_in_a_box_that_fits_and_mirror_by_their_symmetries():
     sleap_project()
     recipe = make(Keypoints, zoom=1, shift=0)
-    train = recipe.read(Path("data"))["train"]
+    dataset = recipe.read(Path("data"))["train"]
     assert recipe.facts["mirror"] == [0, 1, 3, 2]
-    train.fix_views(1, seed=0)
-    points = [train[index].points.numpy() for index in range(len(train))]
+    dataset.fix_views(1, seed=0)
+    points = [dataset[index].points.numpy() for index in range(len(dataset))]
     assert len({tuple(np.sign(head - tail)) for head, tail, _, _ in points}) == 4
     boxes = animal_boxes(points)
     assert np.allclose((boxes[:, :2] + boxes[:, 2:]) / 2, 32, atol=0.01)
@@ -170,3 +170,13 @@ def test_what_is_missing_is_asked_for(recipe):
 
     with pytest.raises(DataError, match=r"gone\.mov"):
         make(recipe).read(save_project(project(["gone.mov"])))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_without_a_cache_ends_on_the_same_weights(run):
+    sleap_project(count=6)
+    run(*train("keypoints", "schedule=constant", "warmup_epochs=0", out="whole"))
+    run(*train("keypoints", "schedule=constant", "warmup_epochs=0", "epochs=1"))
+    run("resume", "run", "epochs=2", "cache_mb=0", "cache_disk_mb=0", "workers=1")
+    whole, resumed = (max(Path(name).glob("checkpoints/step-*")) / "model.safetensors" for name in ("whole", "run"))
+    assert whole.read_bytes() == resumed.read_bytes()
