@@ -1,6 +1,6 @@
 """The settings that say how `detect` reads its labels, and in which format it writes predictions."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from treadle.recipes import setting
 from treadle.vision import TableSettings
@@ -11,6 +11,8 @@ BoxLayout = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 
 class BoxLabelSettings(TableSettings):
     """A mixin, named before `MapSettings` among the base classes."""
+
+    OF_ITS_DATA: ClassVar[tuple[str, ...]] = ("labels", "box_layout", "box_units")
 
     labels: str | None = setting(None, "A pattern for the label files, such as *.xml, if there are several kinds.")
     classes: tuple[str, ...] | None = setting(
@@ -28,6 +30,10 @@ class BoxLabelSettings(TableSettings):
     other_size: Literal["auto", "scale", "ignore"] = setting(
         "auto", "If labels state another size than their image has: scale the boxes, or ignore that size.", "fixed"
     )
+    box_size: float | None = setting(
+        None, "The least side of an animal's box, in pixels. A skeleton of one point needs it.", "fixed", gt=0
+    )
+    use_predictions: bool = setting(False, "Take the predicted instances in SLEAP's files for labels too.", "fixed")
     write_format: FormatKey | None = setting(
         None, "The format in which predict writes labels; by default that of the run's own.", "free"
     )
