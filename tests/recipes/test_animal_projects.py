@@ -89,6 +89,16 @@ def test_packages_that_share_a_video_are_split_anew_by_time(recipe):
     assert np.diff(sorted(int(name[-6:]) for name in val)).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("folder", ["labels", "annotations"])
+def test_both_name_the_frames_of_a_video_beside_the_labels_folder_alike(folder):
+    write_clip("videos/clip.mov", 1)
+    path = str(save_project(project(["/gone/videos/clip.mov"], 1), f"{folder}/x.slp"))
+    samples = [make(recipe).list_samples(path)[0] for recipe in (Keypoints, Detect)]
+    assert {(sample.source, sample.group) for sample in samples} == {
+        ("../videos/clip.mov/000000", "../videos/clip.mov")
+    }
+
+
 def test_the_folds_of_one_video_score_each_frame_once():
     sleap_project()
     folds = [frames_by_split(make(Keypoints, folds=2, fold=fold))["test"] for fold in (1, 2)]

@@ -191,7 +191,7 @@ def _read(path: Path, root: Path, names: Sequence[str] | None, settings: Keypoin
         finder = cache(lambda: FileFinder(images_under(image_root)))
         label_sets = _READERS[path.suffix.lower()](path, cache(partial(_locate_image, _image_folders(path), finder)))
     else:
-        label_sets = read_animals(path, image_root, settings)
+        label_sets = read_animals(path, root if _is_sleap(path) else image_root, settings)
     for index, labels in enumerate(label_sets):
         figures = apply_conventions(path, _without_namesakes(labels.figures, path.parent), labels.joints, settings)
         are_animals = any(figure.individual for figure in figures)
