@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from support.animals import NODES, add_frame, add_prediction, picture, pose, project, save_project, sleap_io, write_clip
-from support.scenes import save
+from support.scenes import save, train
 
 from treadle._builtin_recipes.detect.recipe import Detect
 from treadle._builtin_recipes.keypoints.recipe import Keypoints
@@ -89,6 +89,16 @@ def test_packages_that_share_a_video_are_split_anew_by_time(recipe):
     assert np.diff(sorted(int(name[-6:]) for name in val)).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("folder", ["labels", "annotations"])
+def test_both_name_the_frames_of_a_video_beside_the_labels_folder_alike(folder):
+    write_clip("videos/clip.mov", 1)
+    path = str(save_project(project(["/gone/videos/clip.mov"], 1), f"{folder}/x.slp"))
+    samples = [make(recipe).list_samples(path)[0] for recipe in (Keypoints, Detect)]
+    assert {(sample.source, sample.group) for sample in samples} == {
+        ("../videos/clip.mov/000000", "../videos/clip.mov")
+    }
+
+
 def test_the_folds_of_one_video_score_each_frame_once():
     sleap_project()
     folds = [frames_by_split(make(Keypoints, folds=2, fold=fold))["test"] for fold in (1, 2)]
@@ -128,11 +138,11 @@ def test_a_start_and_a_resume_decode_the_video_in_order_before_training(monkeypa
     facts = None
     for _ in range(2):
         recipe = make(Keypoints, facts)
-        train = recipe.read(Path("data"))["train"]
+        dataset = recipe.read(Path("data"))["train"]
         assert asked[-20:] == list(range(20))
         asked.clear()
-        for index in reversed(range(len(train))):
-            train.image(index)
+        for index in reversed(range(len(dataset))):
+            dataset.image(index)
         assert not asked
         facts = recipe.facts
 
@@ -140,10 +150,10 @@ def test_a_start_and_a_resume_decode_the_video_in_order_before_training(monkeypa
 def test_animals_turn_every_way_in_a_box_that_fits_and_mirror_by_their_symmetries():
     sleap_project()
     recipe = make(Keypoints, zoom=1, shift=0)
-    train = recipe.read(Path("data"))["train"]
+    dataset = recipe.read(Path("data"))["train"]
     assert recipe.facts["mirror"] == [0, 1, 3, 2]
-    train.fix_views(1, seed=0)
-    points = [train[index].points.numpy() for index in range(len(train))]
+    dataset.fix_views(1, seed=0)
+    points = [dataset[index].points.numpy() for index in range(len(dataset))]
     assert len({tuple(np.sign(head - tail)) for head, tail, _, _ in points}) == 4
     boxes = animal_boxes(points)
     assert np.allclose((boxes[:, :2] + boxes[:, 2:]) / 2, 32, atol=0.01)
@@ -170,3 +180,13 @@ def test_what_is_missing_is_asked_for(recipe):
 
     with pytest.raises(DataError, match=r"gone\.mov"):
         make(recipe).read(save_project(project(["gone.mov"])))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_without_a_cache_ends_on_the_same_weights(run):
+    sleap_project(count=6)
+    run(*train("keypoints", "schedule=constant", "warmup_epochs=0", out="whole"))
+    run(*train("keypoints", "schedule=constant", "warmup_epochs=0", "epochs=1"))
+    run("resume", "run", "epochs=2", "cache_mb=0", "cache_disk_mb=0", "workers=1")
+    whole, resumed = (max(Path(name).glob("checkpoints/step-*")) / "model.safetensors" for name in ("whole", "run"))
+    assert whole.read_bytes() == resumed.read_bytes()
