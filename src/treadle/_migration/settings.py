@@ -49,6 +49,8 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
         "group": "auto",
         "category": "all",
         "identity": True,
+        "box_size": None,
+        "use_predictions": False,
         "markers": "points",
         "coordinates": "pixels",
         "box_format": "xywh",
@@ -79,7 +81,7 @@ _ADDED_BY_RECIPE: dict[str, dict[str, object]] = {
 _EARLIER_DEFAULTS: dict[str, dict[str, object]] = {
     "classify": {"model": "resnet18", "precision": "fp32", "monitor": "loss"},
     "segment": {"model": "resnet18", "precision": "fp32"},
-    "keypoints": {"model": "resnet18", "precision": "fp32", "monitor": "error_px"},
+    "keypoints": {"model": "resnet18", "precision": "fp32", "monitor": "error_px", "rotate": 25.0},
     "reid": {"model": "resnet18", "precision": "fp32"},
 }
 _RENAMED_IN_HANDPOSE = {"zoom": "zoom_share", "jitter": "shift_mm"}

@@ -12,8 +12,8 @@ from torch.utils.data import get_worker_info
 
 from treadle._version import __version__
 from treadle._vision.disk_cache import DiskCache
-from treadle._vision.video.containers import require_pyav
-from treadle._vision.video.frame_paths import file_of, is_frame
+from treadle._vision.video.containers import is_video, require_pyav
+from treadle._vision.video.frame_paths import file_of
 
 Decoder = Callable[[Path], np.ndarray]
 """A frozen dataclass, whose `repr` says all that its result depends on besides the file."""
@@ -96,7 +96,7 @@ class LastImageCache(ImageCache):
 
 
 def _disk_key(path: Path, decode: Decoder) -> str:
-    versions = (*_library_versions(), _pyav_version()) if is_frame(path) else _library_versions()
+    versions = (*_library_versions(), _pyav_version()) if is_video(path.parent) else _library_versions()
     return ascii((str(path.absolute()), decode, versions))
 
 

@@ -18,12 +18,15 @@ _MAX_QUEUED = 1024
 """A queued call takes 2 kB."""
 
 
-def map_catching_data_errors(function: Callable[[T], ResultT], items: Iterable[T]) -> list[ResultT | DataError]:
+def map_catching_data_errors(
+    function: Callable[[T], ResultT], items: Iterable[T], *, in_order: bool = False
+) -> list[ResultT | DataError]:
     """Return `function` of each item, in order. In place of a result stands the `DataError` that it raised.
 
     Args:
         function: It is called on several threads at once.
         items: Its arguments, such as paths.
+        in_order: Use one thread. A video's frame that is asked for out of order is decoded from a key frame again.
     """
 
     def result_or_error(item: T) -> ResultT | DataError:
@@ -32,7 +35,7 @@ def map_catching_data_errors(function: Callable[[T], ResultT], items: Iterable[T
         except DataError as error:
             return DataError(str(error))  # without the traceback, whose frames hold pixels
 
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS))
+    pool = ThreadPoolExecutor(1 if in_order else min(torch.get_num_threads(), _MAX_THREADS))
     try:
         results: list[ResultT | DataError] = []
         remaining = iter(items)

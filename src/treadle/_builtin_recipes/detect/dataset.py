@@ -148,7 +148,8 @@ class Crops(SampleDataset[Scene]):
         """Draw a zoom, a position, a rotation and a flip. Return the affine map from the crop to the file's pixels."""
         settings = self._settings
         extent = np.divide(self._size, scale) * settings.zoom ** rng.uniform(-1, 1)
-        num_turns = rng.integers(4) if settings.any_way_up else 0
+        turns_freely = settings.any_way_up is None and scene.frame_kind is not None
+        num_turns = rng.integers(4) if settings.any_way_up or turns_freely else 0
         covered = extent[::-1] if num_turns % 2 else extent
         aim = rng.uniform(bounds[:2], bounds[2:])
         if scene.boxes and rng.random() < settings.focus:
@@ -157,7 +158,7 @@ class Crops(SampleDataset[Scene]):
         near = bounds[:2] + covered / 2
         far = bounds[2:] - covered / 2
         x, y = np.clip(aim, np.minimum(near, far), np.maximum(near, far))
-        degrees = 90 * num_turns + rng.uniform(-1, 1) * settings.rotate
+        degrees = 90 * num_turns + rng.uniform(-1, 1) * (45 if turns_freely else settings.rotate)
         return warp.view((x, y), tuple(extent), self._size, degrees, settings.flip and rng.random() < 0.5)
 
     def _rare_object_centre(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:

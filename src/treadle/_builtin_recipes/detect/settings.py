@@ -20,6 +20,8 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
         "confidence",
         "nms_iou",
+        "box_size",
+        "use_predictions",
         "flip_test",
         "window",
         "scale",
@@ -54,7 +56,9 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     window: int = setting(
         768, "A larger image is scored and predicted in overlapping tiles of this side.", ge=64, multiple_of=32
     )
-    any_way_up: bool = setting(False, "Also turn by right angles: for views from the air or a microscope.")
+    any_way_up: bool | None = setting(
+        None, "Also turn by right angles: for views from above. By default animals with poses turn by any angle."
+    )
     focus: float = setting(0.5, "The share of the crops that are aimed at an object, rare classes first.", ge=0, le=1)
     confidence: float | None = setting(
         None, "The least confidence of a detection; by default the one with the best F1 on val.", "free", ge=0.01, le=1

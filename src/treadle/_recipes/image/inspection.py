@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from treadle._recipes.image.footage import are_frames
 from treadle._recipes.image.manifest import Content, content_of
 from treadle._recipes.image.samples import Sample
 from treadle._vision.parallel import map_catching_data_errors
@@ -36,7 +37,7 @@ class SampleInspector(Generic[T]):
 
     def inspect_quietly(self, samples: Sequence[T]) -> None:
         """Note the contents of those that can be opened."""
-        map_catching_data_errors(self._note_content, samples)
+        map_catching_data_errors(self._note_content, samples, in_order=are_frames(samples))
 
     def usable(self, samples: Sequence[T], *, note_contents: bool) -> list[T]:
         """Return those that can be used. Any other is an error, unless the user has asked to skip such."""
@@ -79,7 +80,7 @@ class SampleInspector(Generic[T]):
         )
 
     def _try_all(self, open_sample: Callable[[T], None], samples: Sequence[T]) -> tuple[list[T], list[str]]:
-        errors = map_catching_data_errors(open_sample, samples)
+        errors = map_catching_data_errors(open_sample, samples, in_order=are_frames(samples))
         problems = list(dict.fromkeys(str(error) for error in errors if error is not None))
         kept = [sample for sample, error in zip(samples, errors, strict=True) if error is None]
         if problems and not kept:

@@ -27,6 +27,7 @@ from treadle._recipes.core.splitting.record import (
     split_code,
 )
 from treadle._recipes.image.facts import ManifestFacts
+from treadle._recipes.image.footage import copies_mode
 from treadle._recipes.image.samples import Sample, fingerprint
 from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
 from treadle._vision.neighbours import NearCopies
@@ -190,7 +191,7 @@ class Manifest:
         """
         namesakes = [self.entry_named(sample) if by_name else None for sample in samples]
         copies = [self._entries_with(contents[sample.name]) for sample in samples]
-        if mode == "near":
+        if copies_mode(samples, mode) == "near":
             unknown = []
             for index, (sample, namesake) in enumerate(zip(samples, namesakes, strict=True)):
                 if not copies[index] and not (namesake and namesake.has_image_of(contents[sample.name])):

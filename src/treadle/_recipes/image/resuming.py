@@ -42,6 +42,8 @@ def resumed_datasets(splitter: ImageSplitter[T], listed: Sequence[T]) -> dict[st
             _refuse_or_skip(splitter, damage, len(used))
         if test := [sample for sample in splits.pop("test", ()) if sample.name not in damage.lost]:
             splits["test"] = without_training_copies(splitter, test, manifest, is_run_data=True)
+    if not is_touched:  # frames are cached now, since out of order each is decoded from the key frame before it
+        splitter.inspector.inspect_quietly([sample for sample in samples if sample.frame_kind and sample.split])
     splitter.announce(listed, splits)
     if not damage.problems:
         splitter.facts["data"] = fingerprint(listed)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -34,6 +34,8 @@ class Sample:
     """Such as a patient or a site. A group is held out whole."""
     cluster: str | None = field(default=None, compare=False)
     """Shared by samples that are not independent: those of a group, and copies. The split fills it in."""
+    frame_kind: Literal["labelled", "empty"] | None = field(default=None, compare=False)
+    """Set for a frame of the video `group`. If all have it, whole videos or stretches of time are held out."""
 
     @property
     def source(self) -> str:

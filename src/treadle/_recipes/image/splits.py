@@ -19,6 +19,7 @@ from treadle._recipes.core.splitting import (
     with_parents_groups,
 )
 from treadle._recipes.image.facts import ImageFacts
+from treadle._recipes.image.footage import are_frames, copies_mode, split_frames
 from treadle._recipes.image.inspection import SampleInspector
 from treadle._recipes.image.manifest import Manifest, file_stamps, image_copies, manifest_facts
 from treadle._recipes.image.samples import Sample, SampleDataset, fingerprint
@@ -226,7 +227,10 @@ class ImageSplitter(Generic[T]):
         items = [self._item(sample, earlier_splits.get(sample.name)) for sample in samples]
         items = with_parents_groups(items, earlier.trained_groups(samples), settings)
         copies = self._copies(samples)
-        result = split_items(items, copies.firsts, settings, self.terms, copies.look_alikes)
+        if are_frames(samples):
+            result = split_frames(samples, items, copies.firsts, settings, self.terms)
+        else:
+            result = split_items(items, copies.firsts, settings, self.terms, copies.look_alikes)
         for finding in result.findings:
             self.recipe.add_finding(finding)
         assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]
@@ -273,4 +277,5 @@ class ImageSplitter(Generic[T]):
         return SplitItem(sample.name, sample.split, group, sample.stratum, sample.source, earlier_split)
 
     def _copies(self, samples: Sequence[T]) -> Copies:
-        return image_copies([self.inspector.contents[sample.name] for sample in samples], self.recipe.settings.copies)
+        contents = [self.inspector.contents[sample.name] for sample in samples]
+        return image_copies(contents, copies_mode(samples, self.recipe.settings.copies))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle._vision.poses.stored_frames import is_stored_frame, stored_frame_pixels, stored_frame_size
 from treadle._vision.read_errors import as_data_errors
 from treadle._vision.video.containers import is_video
 from treadle._vision.video.reading import Frame, Video
@@ -82,8 +83,8 @@ def crop_path(frame: Path, bounds: Bounds) -> Path:
 
 
 def is_frame(path: Path) -> bool:
-    """Return whether a path is one of `frame_path` or `crop_path`."""
-    return _NAME.fullmatch(path.name) is not None and is_video(path.parent)
+    """Return whether a path is one of `frame_path` or `crop_path`, or is a frame within an HDF5 file."""
+    return (_NAME.fullmatch(path.name) is not None and is_video(path.parent)) or is_stored_frame(path)
 
 
 def file_of(path: Path) -> Path:
@@ -93,6 +94,8 @@ def file_of(path: Path) -> Path:
 
 def frame_pixels(path: Path) -> np.ndarray:
     """Return a frame or a crop as upright RGB, which must not be changed."""
+    if is_stored_frame(path):
+        return stored_frame_pixels(path)
     index, *bounds = _numbers_in(path)
     pixels = _readers.pixels(path.parent, index)
     if not bounds:
@@ -103,6 +106,8 @@ def frame_pixels(path: Path) -> np.ndarray:
 
 def frame_size(path: Path) -> tuple[int, int]:
     """Return the width and the height of a frame or a crop."""
+    if is_stored_frame(path):
+        return stored_frame_size(path)
     _, *bounds = _numbers_in(path)
     if not bounds:
         return _video_at(path.parent).size
