@@ -217,7 +217,8 @@ def _background(images: Sequence[LabelledImage], main: Labels, folder: DataFolde
 
 def _scene(image: LabelledImage, folder: DataFolder) -> Scene:
     name = image.name or name_within(image.path, folder.root)
-    return Scene(name, image.path, tuple(image.boxes), image_id=image.image_id, split=image.split, group=image.group)
+    scene = Scene(name, image.path, tuple(image.boxes), image_id=image.image_id, split=image.split, group=image.group)
+    return replace(scene, frame_kind=image.frame_kind)
 
 
 def _with_tables(scenes: list[Scene], folder: DataFolder) -> list[Scene]:

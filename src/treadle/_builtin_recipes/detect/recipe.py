@@ -12,7 +12,6 @@ from torch import nn
 from treadle.callbacks import Callback
 from treadle.errors import DataError
 from treadle.recipes import ExportSpec, Forward, MakeLoader, Pictures
-from treadle.recipes.files import images_to_predict
 from treadle.recipes.outputs import brief_list, evenly_spaced_indices, score_table
 from treadle.vision import ImageRecipe, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
@@ -24,9 +23,10 @@ from .dataset import Crops, Item, SceneReader, Wholes, collate_crops, collate_wh
 from .explainer import DetectExplainer
 from .facts import DetectFacts
 from .folds import DetectFolds
-from .listing import list_scenes
+from .listing import list_scenes, scenes_to_predict
 from .network import Detector
 from .objective import Objective
+from .outputs import DetectionWriter
 from .scene import Scene
 from .scores import describe_metrics, detection_metrics
 from .settings import DetectSettings
@@ -154,8 +154,10 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
         return spec._replace(typical_sizes={"height": height, "width": width}, size_multiple=MapNetwork.SIZE_MULTIPLE)
 
     def unlabelled(self, inputs: Sequence[Path]) -> Wholes:
-        files = dict.fromkeys(path for source in inputs for path in images_to_predict(str(source)))
-        return Wholes(self.usable_samples([Scene(str(path), path) for path in files]), self._reader())
+        return Wholes(self.usable_samples(scenes_to_predict(inputs, self.settings, self.report_files)), self._reader())
+
+    def prediction_writer(self, out: Path) -> DetectionWriter:
+        return DetectionWriter(self, out)
 
     def prediction_forward(self, dataset: Crops | Wholes) -> Forward:
         return Objective(self.facts, self.settings).predict
