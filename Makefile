@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tools are installed uncompiled, since most of their files are never imported. The rest must be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-gpu lint benchmark
+.PHONY: demo test test-quick test-gpu lint docs benchmark
 
 demo: .venv/installed
 	$(BIN)/treadle train classify digits
@@ -22,6 +22,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build
+	@echo "To read it: $(BIN)/python -m http.server --bind 127.0.0.1 -d build/site"
+
 benchmark: .venv/installed-dev
 	$(BIN)/python -m pip install -e '.[peers]'
 	$(BIN)/python benchmarks/all.py $(DATA)
@@ -32,6 +36,10 @@ benchmark: .venv/installed-dev
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile -e '.[dev]'
+	touch .venv/installed $@
+
+.venv/installed-docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --no-compile -e '.[docs]'
 	touch .venv/installed $@
 
 $(BIN)/python:
