@@ -29,7 +29,7 @@ markdown_extensions:
 
 plugins:
   - search:
-      separator: '[\s\-,:!=\[\]()"`/_]+|\.(?!\d)'
+      separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'
   - mkdocstrings:
       handlers:
         python:
