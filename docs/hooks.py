@@ -55,7 +55,7 @@ def api_page(module: str) -> str:
     if module == "treadle":
         for heading, cls in RETURNED_CLASSES.items():
             options = f"heading: {heading}, toc_label: {heading}, heading_level: 2, show_bases: false"
-            page += f"\n::: {cls}\n    options: {{{options}, merge_init_into_class: false}}\n"
+            page += f"\n::: {cls}\n    options: {{{options}, merge_init_into_class: false, filters: ['!^_']}}\n"
     return page
 
 
