@@ -78,6 +78,7 @@ nav:
       - command.md
       - Tasks:
           - classify.md
+          - detect.md
           - segment.md
           - keypoints.md
           - reid.md
@@ -86,6 +87,7 @@ nav:
       - Your data:
           - images.md
           - labels.md
+          - box-formats.md
           - polygons.md
           - timeseries-tables.md
           - splits.md
@@ -94,9 +96,12 @@ nav:
           - sweeps.md
           - cross-validation.md
           - probabilities.md
+          - detection-scores.md
           - active-learning.md
       - Using the model:
           - outputs.md
+          - video.md
+          - tracking.md
           - explanations.md
           - slim.md
           - export.md
