@@ -16,14 +16,9 @@ def seen(*centres, size=20, labels=0, confidences=0.9, embeddings=None):
     return Detections(boxes_at(centres, size), np.full(count, labels), np.full(count, confidences), embeddings)
 
 
-def follow(frames, **settings):
-    tracker = Tracker(TrackerSettings(**settings))
-    return [tracker.update(detections).tolist() for detections in frames]
-
-
 def tracked(frames, **settings):
-    ids = map(np.array, follow(frames, **settings))
-    return {n: Subjects(i.astype(int), frames[n].boxes).select(i > 0) for n, i in enumerate(ids)}
+    tracker = Tracker(TrackerSettings(**settings))
+    return {index: Subjects(*tracker.update(detections)[:2]) for index, detections in enumerate(frames)}
 
 
 def pedestrians(seed, num_frames=150, count=14):
@@ -33,8 +28,12 @@ def pedestrians(seed, num_frames=150, count=14):
     sizes = np.stack([heights * 0.36, heights], 1)
     speeds = rng.choice([-1, 1, 0.1], count) * heights * rng.uniform(0.015, 0.035, count)
     x = rng.uniform(0, 640, count) - speeds * rng.uniform(0, num_frames, count)
+    phases = rng.uniform(0, 6, count)
+    noise = np.zeros((count, 4))
     truth, frames = {}, []
     for frame in range(num_frames):
+        noise = 0.7 * noise + 0.7 * rng.standard_t(5, noise.shape)  # a detector errs alike in like frames
+        sizes[:, 0] = heights * 0.36 + 3 * abs(speeds) * np.sin(phases + frame * 0.45)  # strides
         speeds += rng.normal(0, 0.0008, count) * heights
         x += speeds
         ids = np.flatnonzero((x > 0) & (x < 640))
@@ -42,7 +41,7 @@ def pedestrians(seed, num_frames=150, count=14):
         truth[frame] = TrueFrame(Subjects(ids, boxes))
         shared = np.minimum(boxes[:, None, 2], boxes[:, 2]) - np.maximum(boxes[:, None, 0], boxes[:, 0])
         hidden = np.tril(shared.clip(0), -1).max(1, initial=0) / sizes[ids, 0]
-        errors = rng.standard_t(5, boxes.shape) * np.tile(sizes[ids] * [1, 0.5], 2) * (0.06 + 0.15 * hidden[:, None])
+        errors = noise[ids] * np.tile(sizes[ids] * [1, 0.5], 2) * (0.06 + 0.15 * hidden[:, None])
         confidences = (0.95 - 0.7 * hidden + rng.normal(0, 0.08, len(ids))).clip(0, 1)
         is_found = (hidden < rng.uniform(0.5, 0.8, len(ids))) & (rng.random(len(ids)) > 0.05)
         false = boxes_at(rng.uniform([0, 200], [640, 300], (rng.poisson(0.3), 2)), [60, 160])

@@ -13,7 +13,7 @@ import numpy as np
 from treadle._formats.coordinates import Coordinates
 from treadle._formats.tables import Row, column_key, read_rows
 from treadle._tracking.scores import Subjects, TrueFrame
-from treadle._tracking.tracker import Detections
+from treadle._tracking.tracker import Detections, Tracked
 from treadle.errors import DataError
 
 MAX_FRAME = 10_000_000
@@ -54,13 +54,13 @@ def read_truth(path: Path) -> dict[int, TrueFrame]:
     return truth
 
 
-def lines(frame: int, ids: np.ndarray, detections: Detections) -> bytes:
+def lines(frame: int, tracked: Tracked) -> bytes:
     """Return a frame's lines in the layout of results, which has no class."""
     text = ""
-    for track, box, confidence in zip(ids, detections.boxes.round(2), detections.confidences, strict=True):
+    for track, box, confidence in zip(tracked.ids, tracked.boxes.round(2), tracked.detections.confidences, strict=True):
         left, top, right, bottom = box.tolist()
-        text += f"{frame + 1},{track},{left:.2f},{top:.2f},{right - left:.2f},{bottom - top:.2f},{confidence:.4f}"
-        text += ",-1,-1,-1\n"
+        bounds = f"{left:.2f},{top:.2f},{right - left:.2f},{bottom - top:.2f}"
+        text += f"{frame + 1},{track},{bounds},{confidence:.4f},-1,-1,-1\n"
     return text.encode()
 
 

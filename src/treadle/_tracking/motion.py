@@ -23,8 +23,8 @@ class _Mode(NamedTuple):
 
 
 _MODES = (
-    _Mode(acceleration=0.005, growth=0.015, box_error=0.05, persistence=1),  # steady
-    _Mode(acceleration=0.005, growth=0.015, box_error=0.15, persistence=1),  # steady, but partly hidden
+    _Mode(acceleration=0.003, growth=0.03, box_error=0.05, persistence=1),  # steady
+    _Mode(acceleration=0.003, growth=0.03, box_error=0.15, persistence=1),  # steady, but partly hidden
     _Mode(acceleration=0.06, growth=0.05, box_error=0.05, persistence=0.95),  # turning
     _Mode(acceleration=0.6, growth=0.15, box_error=0.05, persistence=0.85),  # darting
 )
@@ -45,10 +45,11 @@ MOTION = np.dtype(
         ("weights", "f8", len(_MODES)),
         ("mean", "f8", (len(_MODES), 4, 2)),
         ("covariance", "f8", (len(_MODES), 4, 2, 2)),
+        ("estimate", "f8", 4),
         ("scale", "f8", 4),
     ]
 )
-"""One track's filter. `scale` is the unit of each coordinate's noise: the width, the height, 1 and 1."""
+"""One track's filter. `estimate` has the coordinates when it last saw a box. `scale` has the units of their noise."""
 
 _IS_CENTRE = np.array([1, 1, 0, 0])
 _TRANSITIONS = np.array([[[[1, 1], [0, mode.persistence]]] for mode in _MODES])  # (modes, 1, 2, 2)
@@ -64,6 +65,7 @@ def start(boxes: np.ndarray) -> np.ndarray:
     coordinates = _coordinates(boxes)
     motion = np.zeros(len(boxes), MOTION)
     motion["weights"] = _FIRST_WEIGHTS
+    motion["estimate"] = coordinates
     motion["scale"] = _scale(coordinates)
     motion["mean"][..., 0] = coordinates[:, None]
     motion["covariance"][..., 0, 0] = _box_variances(motion)
@@ -103,8 +105,16 @@ def corrected(motion: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     offsets = mean[:, :, None] - result["mean"][:, None]
     spread = covariance[:, :, None] + offsets[..., :, None] * offsets[..., None, :]
     result["covariance"] = np.einsum("nij,nijcab->njcab", shares, spread)
-    result["scale"] = _scale(np.einsum("ni,nic->nc", weights, mean[..., 0]))
+    result["estimate"] = np.einsum("ni,nic->nc", weights, mean[..., 0])
+    result["scale"] = _scale(result["estimate"])
     return result
+
+
+def estimated_boxes(motion: np.ndarray) -> np.ndarray:
+    """Return each filter's latest box, with less of the detector's noise. Only steady motion is smoothed much."""
+    centres = motion["estimate"][:, :2]
+    half_sizes = motion["scale"][:, :2] / 2
+    return np.concatenate([centres - half_sizes, centres + half_sizes], 1)
 
 
 def _coordinates(boxes: np.ndarray) -> np.ndarray:

@@ -9,9 +9,6 @@ from scipy.optimize import linear_sum_assignment
 
 from treadle._tracking import appearance, motion
 
-NO_ID = 0
-"""Ids count from 1."""
-
 # A detection goes to a track only if that explains it better than chance does. By chance, a frame has this many
 # confident detections that are new or false, and this many weak ones, anywhere in the scene.
 _LOG_NUM_NEW = np.log(0.2)
@@ -29,7 +26,7 @@ _MAX_FRAMES_OUTRANKED = 5
 
 _TRACK = np.dtype(
     [
-        ("id", "i8"),  # `NO_ID` until a second detection confirms it
+        ("id", "i8"),  # `_NO_ID` until a second detection confirms it
         ("label", "i8"),
         ("num_detections", "i8"),
         ("frames_missed", "i8"),
@@ -38,6 +35,7 @@ _TRACK = np.dtype(
     ]
 )
 _UNMATCHED = -1
+_NO_ID = 0
 
 
 class Detections(NamedTuple):
@@ -54,6 +52,16 @@ class Detections(NamedTuple):
     def select(self, chosen: np.ndarray) -> "Detections":
         embeddings = None if self.embeddings is None else self.embeddings[chosen]
         return Detections(self.boxes[chosen], self.labels[chosen], self.confidences[chosen], embeddings)
+
+
+class Tracked(NamedTuple):
+    """The subjects that were found in one frame, in the order of their ids."""
+
+    ids: np.ndarray
+    """They count from 1."""
+    boxes: np.ndarray
+    """Halfway between the detected box, which jitters, and the motion model's, which lags in a turn."""
+    detections: Detections
 
 
 @dataclass(frozen=True)
@@ -80,12 +88,12 @@ class Tracker:
         self._num_frames = 0
         self._tracks = np.zeros(0, _TRACK)
         self._embeddings = np.zeros((0, 0))
-        self._similarity_moments = appearance.first_moments()
+        self._similarity_moments = np.zeros((2, 3))
         self._scene = np.array([[np.inf, np.inf], [-np.inf, -np.inf]])
         """The corners of the area in which anything has been detected."""
 
-    def update(self, detections: Detections) -> np.ndarray:
-        """Take the next frame's detections, and return the id of each, or `NO_ID`."""
+    def update(self, detections: Detections) -> Tracked:
+        """Take the next frame's detections, and return those that belong to a track."""
         is_confident = detections.confidences >= self.settings.threshold
         if detections.embeddings is not None and len(detections.boxes):
             detections = detections._replace(embeddings=appearance.unit_length(detections.embeddings))
@@ -103,11 +111,12 @@ class Tracker:
         matches = np.concatenate([matches, newcomers])
         self._give_ids()
 
-        ids = np.full(len(detections.boxes), NO_ID)
-        ids[matches[matches != _UNMATCHED]] = self._tracks["id"][matches != _UNMATCHED]
+        is_shown = (matches != _UNMATCHED) & (self._tracks["id"] != _NO_ID)
+        shown = self._tracks[is_shown]
         self._end_tracks()
         self._num_frames += 1
-        return ids
+        found = detections.select(matches[is_shown])
+        return Tracked(shown["id"], (found.boxes + motion.estimated_boxes(shown["motion"])) / 2, found)
 
     def state(self) -> bytes:
         """Return all that `load_state` needs to go on to the same ids. It does not grow with the video."""
@@ -131,7 +140,7 @@ class Tracker:
             similarities = self._embeddings @ detections.embeddings[is_confident].T
             evidence[:, is_confident] += appearance.log_odds(similarities, self._similarity_moments)
         is_same_class = tracks["label"][:, None] == detections.labels
-        has_id = tracks["id"][:, None] != NO_ID
+        has_id = tracks["id"][:, None] != _NO_ID
         is_weak = ~is_confident & (detections.confidences >= self.settings.min_confidence)
 
         matches = np.full(len(tracks), _UNMATCHED)
@@ -199,7 +208,7 @@ class Tracker:
     def _give_ids(self) -> None:
         """A lone detection gets no id, unless it is in the first frame or a subject is known to be missing."""
         min_detections = 1 if self.settings.subjects or not self._num_frames else 2
-        confirmed = np.flatnonzero((self._tracks["id"] == NO_ID) & (self._tracks["num_detections"] >= min_detections))
+        confirmed = np.flatnonzero((self._tracks["id"] == _NO_ID) & (self._tracks["num_detections"] >= min_detections))
         self._tracks["id"][confirmed] = self.num_ids + 1 + np.arange(len(confirmed))
         self.num_ids += len(confirmed)
 
@@ -207,7 +216,7 @@ class Tracker:
         if self.settings.subjects:
             return
         patience = self.settings.patience * (_PATIENCE_FACTOR_WITH_APPEARANCE if self._embeddings.size else 1)
-        is_kept = self._tracks["frames_missed"] <= np.where(self._tracks["id"] == NO_ID, 0, patience)
+        is_kept = self._tracks["frames_missed"] <= np.where(self._tracks["id"] == _NO_ID, 0, patience)
         self._tracks = self._tracks[is_kept]
         self._embeddings = self._embeddings[is_kept]
 
