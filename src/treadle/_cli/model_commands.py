@@ -40,24 +40,28 @@ def evaluate(
 @app.command()
 def predict(
     run: Run,
-    arguments: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files or folders.")],
+    arguments: Annotated[list[str], typer.Argument(metavar="INPUT", help="Files, videos or folders.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default RUN/predictions.")] = None,
     least_sure: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Instead, list the N inputs to label next.")
     ] = None,
+    every: Annotated[int, typer.Option(metavar="N", min=1, help="Of a video, predict only every Nth frame.")] = 1,
+    video: Annotated[bool, typer.Option("--video", help="Also write each video with its predictions drawn.")] = False,
 ) -> None:
     """Predict new files with a run's best weights."""
     require_local(out, "--out")
     inputs, stored, config = open_to_use(run, arguments)
     if not inputs:
         raise SettingError("Name the files or folders to predict.")
+    if least_sure and (every > 1 or video):
+        raise SettingError("--least-sure takes no videos, so it goes with neither --every nor --video.")
     relaunch_if_distributed(config)
-    from treadle._commands import explaining, predicting
+    from treadle._commands import explaining, video_predicting
 
     if least_sure:
         explaining.list_least_sure(stored, config, inputs, out, least_sure)
     else:
-        predicting.predict(stored, config, inputs, out)
+        video_predicting.predict_videos_or_files(stored, config, inputs, out, every=every, draws=video)
 
 
 @app.command()

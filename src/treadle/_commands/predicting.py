@@ -2,9 +2,10 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,14 @@ from treadle._commands.best_weights import best_model
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.folds.ensemble import FoldEnsemble
-from treadle._commands.folds.members import average, require_same_samples
+from treadle._commands.folds.members import Member, average, require_same_samples
 from treadle._commands.stored import StoredRun
 from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._distributed.devices import find_device, join_world
 from treadle._formats.tables import text_encoding
 from treadle._recipes.core.job import Job
+from treadle._recipes.core.mixins import Forward
+from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._run.outputs import outputs_among
 from treadle._run.staging import StagedOutput
@@ -31,7 +34,7 @@ from treadle._version import __version__
 
 _MIN_BATCHES_IN_PART = 8
 _MAX_BYTES_IN_PART = 8 * 2**20
-_SECONDS_BETWEEN_MESSAGES = 30
+SECONDS_BETWEEN_MESSAGES = 30
 _SETTINGS_WITHOUT_EFFECT = {"device", "devices", "workers", "skip_bad", "cache_mb", "cache_disk_mb", "cache_dir"}
 """A prediction may resume with other values of these."""
 
@@ -53,21 +56,24 @@ def predict(
 ) -> None:
     """Write the predictions of the run's best weights for these files and folders, or what another writer makes."""
     out = out or run.outputs / "predictions"
+    members, weights = load_members(run, config)
+    predictors = [_Predictor(job, make_writer(job, out), model) for job, model in members]
+    say(f"Predicting with the {weights}.")
+    _write_predictions(predictors, without_earlier_outputs(inputs))
+
+
+def load_members(run: StoredRun, config: Config) -> tuple[list[Member], str]:
+    """Return the models whose mean is the run's prediction, and words for their weights."""
     if run.num_folds:
         ensemble = FoldEnsemble(run, config)
         ensemble.share_frozen_features()
-        predictors = [_Predictor(job, make_writer(job, out), model) for job, model in ensemble.members]
-        weights = ensemble.description
-    else:
-        job = run.make_job(config, say)
-        writer = make_writer(job, out)
-        model, weights = best_model(run, job)
-        predictors = [_Predictor(job, writer, model)]
-    say(f"Predicting with the {weights}.")
-    _write_predictions(predictors, _without_earlier_outputs(inputs))
+        return ensemble.members, ensemble.description
+    job = run.make_job(config, say)
+    model, weights = best_model(run, job)
+    return [Member(job, model)], weights
 
 
-def _without_earlier_outputs(inputs: Sequence[str]) -> Sequence[str]:
+def without_earlier_outputs(inputs: Sequence[str]) -> Sequence[str]:
     """Drop Treadle's own outputs, which a pattern such as `*.jpg` brings along. Named alone, they are meant."""
     outputs = outputs_among(map(Path, inputs))
     remaining = [name for name in inputs if Path(name) not in outputs]
@@ -103,7 +109,7 @@ def _write_predictions(predictors: Sequence[_Predictor], inputs: Sequence[str]) 
             predictions = _mean_prediction(predictors, part)
             part = world.on_main(partial(append, part, predictions))
             del predictions  # before the next part's are made
-            if part and time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
+            if part and time.monotonic() - last_message > SECONDS_BETWEEN_MESSAGES:
                 say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
                 last_message = time.monotonic()
         pictured = [] if is_whole else writer.samples_to_draw()
@@ -130,15 +136,18 @@ def _next_part(job: Job, writer: PredictionWriter, staging: StagedOutput) -> ran
 
 
 def _mean_prediction(predictors: Sequence[_Predictor], indices: Sequence[int]) -> Any:
-    return average([_predict_part(*predictor, indices) for predictor in predictors], predictors[0].job)
+    predictions = [
+        predict_part(job, model, writer.dataset, writer.forward, indices) for job, writer, model in predictors
+    ]
+    return average(predictions, predictors[0].job)
 
 
-def _predict_part(job: Job, writer: PredictionWriter, model: nn.Module, indices: Sequence[int]) -> Any:
+def predict_part(job: Job, model: nn.Module, dataset: SizedDataset, forward: Forward, indices: Sequence[int]) -> Any:
     """Return the predictions. Each part has a seed of its own, so its random draws are the same after a resume."""
     seed = _seeding.derive_seeds((job.settings.seed, "part", indices[0]))[0] >> 1
     arguments: dict[str, Any] = {**scoring_arguments(job), "seed": seed}
     trainer = treadle.Trainer(model, **arguments)
-    return trainer.predict(make_loader(job, _Part(writer.dataset, indices)), writer.forward)
+    return trainer.predict(make_loader(job, _Part(dataset, indices)), forward)
 
 
 class _Part(Dataset):
@@ -159,10 +168,11 @@ class _Part(Dataset):
 
 
 def _joint_identity(predictors: Sequence[_Predictor]) -> str:
-    return hashlib.sha256("".join(_identity(*predictor) for predictor in predictors).encode()).hexdigest()
+    parts = [identity_of(job, model, chain([writer.files], writer.sources())) for job, writer, model in predictors]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
-def _identity(job: Job, writer: PredictionWriter, model: nn.Module) -> str:
+def identity_of(job: Job, model: nn.Module, sources: Iterable[object]) -> str:
     """Return a hash of all that the files' bytes depend on. A killed prediction resumes only if it is the same."""
     digest = hashlib.sha256()
     for name, value in model.state_dict().items():
@@ -171,8 +181,8 @@ def _identity(job: Job, writer: PredictionWriter, model: nn.Module) -> str:
             digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     settings = job.settings.model_dump(exclude=_SETTINGS_WITHOUT_EFFECT)
     device = find_device(job.settings.device).type
-    digest.update(ascii((__version__, torch.__version__, device, settings, job.facts, writer.files)).encode())
-    for source in writer.sources():
+    digest.update(ascii((__version__, torch.__version__, device, settings, job.facts)).encode())
+    for source in sources:
         digest.update(ascii(_stamp(source) if isinstance(source, Path) else source).encode())
     return digest.hexdigest()
 

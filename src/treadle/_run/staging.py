@@ -7,7 +7,7 @@ before it are deleted, and only then are the new ones moved in. So old and new f
 import errno
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class _Progress(TypedDict):
     done: Count
     sizes: dict[str, Count]
     """The size of each file that is appended to."""
+    position: list[Count]
 
 
 class StagedOutput:
@@ -52,6 +53,8 @@ class StagedOutput:
         self.files = self.path / "files"
         self.samples_done = 0
         """The number of samples whose results are safely written."""
+        self.position: list[int] = []
+        """Where the work goes on, as `append` was last told, for a command that needs more than that number."""
         self._complete_files = self.path / "whole"
         self._progress = self.path / "progress.json"
         self._record = outputs.record_path(folder, name)
@@ -77,6 +80,7 @@ class StagedOutput:
         with reporting_write_errors(self.path):
             if self._can_resume(progress):
                 self.samples_done = progress["done"]
+                self.position = progress["position"]
                 self._sizes = progress["sizes"]
             else:
                 self._progress.unlink(missing_ok=True)
@@ -94,7 +98,11 @@ class StagedOutput:
     def appended_bytes(self) -> int:
         return sum(self._sizes.values())
 
-    def append(self, pieces: Mapping[str, bytes], done: int) -> None:
+    def size_of(self, name: str) -> int:
+        """Return how much of a file is safely appended. A kill may have left more."""
+        return self._sizes[name]
+
+    def append(self, pieces: Mapping[str, bytes], done: int, position: Sequence[int] = ()) -> None:
         """Add to the end of each named file. Whatever a kill left after the last call is cut off first."""
         for name, content in pieces.items():
             with (
@@ -104,9 +112,10 @@ class StagedOutput:
                 file.write(content)
                 sync_file(file)
                 self._sizes[name] = file.tell()
-        progress = {"identity": self._identity, "done": done, "sizes": self._sizes}
+        progress = {"identity": self._identity, "done": done, "sizes": self._sizes, "position": list(position)}
         write_atomically(self._progress, to_json(progress).encode(), durable=True)
         self.samples_done = done
+        self.position = list(position)
 
     def publish(self) -> None:
         """Delete the previous output, and move the staged files to their destination."""

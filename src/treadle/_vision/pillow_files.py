@@ -15,6 +15,7 @@ from treadle._vision.files import picture_formats
 from treadle._vision.orientation import ORIENTATION_TAG, UPRIGHT, oriented_size, turned_upright
 from treadle._vision.raster import Raster, in_native_byte_order, opaque_share
 from treadle._vision.read_errors import MAX_PIXELS, as_data_errors, check_size
+from treadle._vision.video.containers import is_video
 from treadle.errors import DataError
 
 GREY_MODES = ("1", "L", "LA", "F", "I", "I;16", "I;16B", "I;16L")
@@ -101,6 +102,11 @@ def _open_by_content(stream: BinaryIO, path: Path) -> ImageFile.ImageFile:
             if accepted and not isinstance(accepted, str):  # text says that its codec is not installed
                 stream.seek(0)
                 return open_as(stream, "")
+    if is_video(path):
+        raise DataError(
+            f"{path} is named like a video, and images are needed here. `treadle predict` takes videos apart from "
+            "images, with any recipe that has a VideoPredictor."
+        )
     raise DataError(f"{path} is not an image that Pillow can read.")
 
 

@@ -13,6 +13,7 @@ from treadle.recipes.outputs import brief_list
 from treadle.recipes.tables import Coordinates, Spelling, column_key, label_key, unify_spellings
 from treadle.vision import ReportFiles
 from treadle.vision.tables import tables_near, with_side_tables
+from treadle.vision.video import is_video
 
 from . import benchmarks, recordings, units
 from .centres import with_centres
@@ -76,6 +77,8 @@ def list_frames_to_predict(inputs: Sequence[str], settings: HandposeSettings, fa
     no_joints = np.full((len(facts["joints"]), 3), np.nan)
     frames: list[Frame] = []
     for source in map(Path, inputs):
+        if is_video(source):
+            raise DataError(f"{source} is a video, whose frames hold colours. handpose needs files of depths in mm.")
         files = list(files_under(source)) if source.is_dir() else []
         published = chain(*(read(files, source) for read in _BENCHMARKS))
         source_frames = [replace(frame, name=str(frame.image), uvd=no_joints) for _, frame in published]

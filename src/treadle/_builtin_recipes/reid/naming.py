@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,6 +12,9 @@ from treadle.vision.drawing import as_picture, contact_sheet, shortened_name
 
 from .dataset import Sightings
 from .matches import draw_frame
+
+if TYPE_CHECKING:
+    from .recipe import Reid
 
 COLUMNS = ("query", "identity", "known", "similarity", "threshold", "nearest", "match")
 
@@ -52,6 +55,10 @@ class Namer:
             if len(self.gallery) == 1:
                 return None
             similarities[self._positions[query]] = -np.inf
+        return self.nearest(query, similarities)
+
+    def nearest(self, query: int, similarities: np.ndarray) -> Naming:
+        """Return the image with the highest of these cosines to the `gallery`."""
         best = int(similarities.argmax())
         similarity = round(float(similarities[best]), 6)
         return Naming(
@@ -60,10 +67,14 @@ class Namer:
 
     def row(self, naming: Naming) -> tuple[object, ...]:
         """Return the cells under `COLUMNS`."""
+        return self._dataset.sample_name(naming.query), *self.cells(naming)
+
+    def cells(self, naming: Naming) -> tuple[object, ...]:
+        """Return a `row` without the query's name."""
         known = "" if naming.is_known is None else str(naming.is_known).lower()
-        query, match = map(self._dataset.sample_name, (naming.query, naming.match))
+        match = self._dataset.sample_name(naming.match)
         threshold = "" if self._threshold is None else self._threshold
-        return query, self._identity(naming), known, naming.similarity, threshold, self._identities[naming.match], match
+        return self._identity(naming), known, naming.similarity, threshold, self._identities[naming.match], match
 
     def draw(self, namings: Sequence[Naming]) -> Image.Image:
         """Return a picture of each query, with its name, beside its nearest gallery image."""
@@ -91,6 +102,23 @@ def without_new_photos(identities: Mapping[int, str], queries: Collection[int]) 
     """Drop the identities whose images are all queries, unless all are. They are new photos among the gallery."""
     established = {identity for index, identity in identities.items() if index not in queries}
     return {index: identity for index, identity in identities.items() if identity in established or not established}
+
+
+def threshold_for(recipe: "Reid", identities: Collection[str]) -> float | None:
+    """Return the threshold for a gallery whose images have these identities, if there is one, and tell the user."""
+    num_identities, images_per_identity = gallery_shape(identities)
+    size = f"The gallery has {len(identities):,} image(s) of {num_identities:,} identities."
+    threshold = recipe.settings.threshold
+    if threshold is None and (thresholds := recipe.thresholds()):
+        threshold = thresholds.for_gallery(num_identities, images_per_identity)
+    if threshold is None:
+        recipe.say(
+            f"{size} The run has no threshold for these weights, so each photo gets only its nearest identity. "
+            "Give one, as threshold=0.6, or let `treadle resume RUN` choose one on the held-out identities."
+        )
+    else:
+        recipe.say(f"{size} A photo less similar than {threshold:g} to all of them is unknown.")
+    return threshold
 
 
 def gallery_shape(identities: Iterable[str]) -> tuple[int, float]:

@@ -18,7 +18,7 @@ from treadle.vision import ImageWriter
 from . import ranking
 from .gallery import Gallery, read_gallery
 from .matches import Matches, best_matches, draw_matches
-from .naming import COLUMNS, Namer, gallery_shape, without_new_photos
+from .naming import COLUMNS, Namer, threshold_for, without_new_photos
 from .network import Objective
 from .sighting import GALLERY, QUERY, Sighting
 
@@ -119,19 +119,7 @@ class MatchWriter(ImageWriter["Reid"]):
         self._identities = without_new_photos(identities, set(self._indices_with_role(QUERY)))
         if new := sorted(set(identities.values()) - set(self._identities.values())):
             self.recipe.say(f"Not used as identities, since all their images are to be named: {brief_list(new)}.")
-
-        num_identities, images_per_identity = gallery_shape(self._identities.values())
-        size = f"The gallery has {len(self._identities):,} image(s) of {num_identities:,} identities."
-        self._threshold = self.recipe.settings.threshold
-        if self._threshold is None and (thresholds := self.recipe.thresholds()):
-            self._threshold = thresholds.for_gallery(num_identities, images_per_identity)
-        if self._threshold is None:
-            self.recipe.say(
-                f"{size} The run has no threshold for these weights, so each photo gets only its nearest identity. "
-                "Give one, as threshold=0.6, or let `treadle resume RUN` choose one on the held-out identities."
-            )
-        else:
-            self.recipe.say(f"{size} A photo less similar than {self._threshold:g} to all of them is unknown.")
+        self._threshold = threshold_for(self.recipe, self._identities.values())
 
     def _write_identities(self, staged: Path, queries: list[int], queries_to_draw: set[int]) -> None:
         """Write each query's identity. It goes by cosines also with `rerank`, since the threshold is one of those."""

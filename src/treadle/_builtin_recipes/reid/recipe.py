@@ -35,6 +35,7 @@ from .sampler import IdentityBatches
 from .settings import ReidSettings
 from .sighting import QUERY, Sighting
 from .thresholds import Thresholds, choose_thresholds, export_metadata
+from .video import ReidVideo
 
 _PREVIEW_QUERIES = 6
 _PREVIEW_GALLERY_SIZE = 40
@@ -49,6 +50,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
 
     Settings = ReidSettings
     Explainer = ReidExplainer
+    VideoPredictor = ReidVideo
     facts: ReidFacts
     HEADLINE = ranking.METRIC_NAMES
     GROUPS = "identities"

@@ -35,7 +35,7 @@ def pixel_counts(classes: np.ndarray, num_classes: int) -> np.ndarray:
 
 
 def encode_mask(
-    classes: np.ndarray, facts: SegmentFacts, suffix: str, image: Path, place: Place | None = None
+    classes: np.ndarray, facts: SegmentFacts, suffix: str, image: Path | None = None, place: Place | None = None
 ) -> bytes:
     """Return the bytes of a file like the training masks, which declares its no-data value.
 
@@ -44,7 +44,7 @@ def encode_mask(
     legend = Legend.from_facts(facts)
     class_codes = [legend.code_of(class_index) for class_index in range(len(facts["classes"]))]
     no_data = None
-    if classes.max() == IGNORED or declared_no_data(image) is not None:
+    if classes.max() == IGNORED or (image and declared_no_data(image) is not None):
         no_data = _no_data_code(legend, class_codes, is_signed=suffix == ".tif")
     filler = class_codes[0] if no_data is None else no_data
     code_table = class_codes + [filler] * (256 - len(class_codes))
@@ -62,7 +62,7 @@ def encode_mask(
     pixels = pixel_table[classes]
     if suffix != ".tif":
         return _png_bytes(pixels, palette, no_data)
-    tags = _georeferencing_tags(image)
+    tags = _georeferencing_tags(image) if image else []
     if place and not tags:  # it is from a world file, or from JPEG 2000
         tags = _georeferencing_tags(io.BytesIO(geotiff_of(place)))
     tags.append((_GDAL_METADATA_TAG, "s", 0, map_outputs.gdal_metadata(facts), False))

@@ -40,6 +40,7 @@ from .pictures import overlay
 from .scores import segment_metrics
 from .settings import SegmentSettings
 from .survey import Survey
+from .video import SegmentVideo
 
 _MIN_THICKNESS = 32
 """Images are shrunk no further than leaves thin classes this many pixels thick."""
@@ -51,6 +52,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
 
     Settings = SegmentSettings
     Explainer = SegmentExplainer
+    VideoPredictor = SegmentVideo
     HEADLINE = ("miou", "f1", "accuracy")
 
     facts: SegmentFacts

@@ -104,7 +104,7 @@ def group_key(sample: Sample) -> bytes:
 def file_stamps(samples: Sequence[Sample]) -> str:
     """Return a digest that changes when any of their files is written, replaced or removed."""
     values = (getattr(sample, field.name) for sample in samples for field in fields(sample))
-    return stamps_digest(value for value in values if isinstance(value, Path))
+    return stamps_digest(file_of(value) for value in values if isinstance(value, Path))
 
 
 def manifest_facts(

@@ -28,6 +28,7 @@ from treadle._recipes.core.mixins import (
     Reporting,
 )
 from treadle._recipes.core.recipe import Recipe
+from treadle._recipes.image import video_predictor
 from treadle._recipes.image.checking import batch_sheet, check_images
 from treadle._recipes.image.evaluating import images_to_score
 from treadle._recipes.image.exporting import band_preprocessing, image_input
@@ -88,6 +89,8 @@ class ImageRecipe(
     """What messages call the groups that a split keeps whole, such as "patients"."""
     MIN_GROUPS: ClassVar[int] = 1
     """The fewest groups that a held-out split needs."""
+    VideoPredictor: ClassVar[type[video_predictor.VideoPredictor] | None] = None
+    """A subclass of `treadle.vision.video.VideoPredictor`, with which `treadle predict` takes videos."""
 
     def __init__(self, settings: S, facts: Mapping[str, Any] | None = None, say: Callable[[str], None] = print) -> None:
         super().__init__(settings, facts, say)
