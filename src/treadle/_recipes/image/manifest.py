@@ -30,6 +30,7 @@ from treadle._recipes.image.facts import ManifestFacts
 from treadle._recipes.image.samples import Sample, fingerprint
 from treadle._vision.duplicates import APPEARANCE, agreement, appearance_of, near_copy_images
 from treadle._vision.neighbours import NearCopies
+from treadle._vision.video.frame_paths import file_of
 
 T = TypeVar("T", bound=Sample)
 
@@ -103,7 +104,7 @@ def group_key(sample: Sample) -> bytes:
 def file_stamps(samples: Sequence[Sample]) -> str:
     """Return a digest that changes when any of their files is written, replaced or removed."""
     values = (getattr(sample, field.name) for sample in samples for field in fields(sample))
-    return stamps_digest(value for value in values if isinstance(value, Path))
+    return stamps_digest(file_of(value) for value in values if isinstance(value, Path))
 
 
 def manifest_facts(
@@ -331,7 +332,8 @@ def _middle_checksum(sample: Sample) -> int | None:
     """Return a checksum of a part of its file, which needs no decoding. Headers are often equal."""
     if not isinstance(sample.image, Path):
         return zlib.crc32(sample.image.tobytes())
-    with suppress(OSError), sample.image.open("rb") as file:
-        file.seek(sample.image.stat().st_size // 2)
+    path = file_of(sample.image)
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(path.stat().st_size // 2)
         return zlib.crc32(file.read(2**16))
     return None
