@@ -14,15 +14,18 @@ import torch
 from PIL import Image
 from support import paths, processes
 from support.photos import QUICK, class_folders, command_in_child, photo
+from support.shapes import coco_shapes
 from support.videos import cut_short, noisy, numbered, write_lossless, write_video
 
+from treadle._builtin_recipes.classify.recipe import Classify
 from treadle._cli.main import app
 from treadle._commands import video_model
 from treadle._commands.stored import StoredRun
 from treadle._commands.video_inputs import output_names
 from treadle._commands.video_model import VideoModel
 from treadle._run import staging
-from treadle.vision.video import Video
+from treadle.vision import ImageDecoder
+from treadle.vision.video import Video, VideoPredictor
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +107,45 @@ def test_reid_gives_a_frame_the_embedding_and_the_identity_of_its_png(run):
     for row, expected in zip(rows[1:], table("images/identities.csv")[1:], strict=True):
         assert row[:2] + row[3:] == expected[1:3] + expected[4:]
         assert float(row[2]) == pytest.approx(float(expected[3]), abs=1e-5)
+
+
+@pytest.mark.parametrize("more", [[], ["folds=2"]])
+def test_detect_gives_a_frame_the_boxes_and_the_counts_of_its_png(run, more):
+    coco_shapes()
+    run("train", "detect", "data", "--out", "run", "model=small", "epochs=1", "image_size=64", "workers=0", *more)
+    write_frames(3)
+    run("predict", "run", "new", "--out", "images", "confidence=0.01")
+    run("predict", "run", "clip.mp4", "--out", "out", "--video", "confidence=0.01")
+    expected = table("images/predictions.csv")
+    rows = table("out/predictions.csv")
+    assert [row[3:] for row in rows] == [row[1:] for row in expected]
+    assert [int(row[1]) for row in rows[1:]] == [int(Path(row[0]).stem) for row in expected[1:]] != []
+    counts = table("out/predictions-clip-counts.csv")
+    assert [row[2:] for row in counts] == [row[1:] for row in table("images/predictions-counts.csv")]
+    assert len(list(Video(Path("out/predictions-clip.mp4")).frames())) == 3
+
+
+class Brightness(VideoPredictor):
+    def dataset(self, frames):
+        return [torch.from_numpy(ImageDecoder()(frame)[0, ::8, 0].copy()) for frame in frames]
+
+    def columns(self):
+        return ["bar"]
+
+    def rows(self, prediction):
+        return prediction.nonzero().tolist()
+
+
+def test_a_recipe_s_own_predictor_may_give_any_number_of_rows(run, refused, monkeypatch):
+    prepare("photos", 4)
+    monkeypatch.setattr(Classify, "VideoPredictor", None)
+    assert "has a VideoPredictor" in refused("predict", "run", "clip.mp4")
+    monkeypatch.setattr(Classify, "VideoPredictor", Brightness)
+    monkeypatch.setattr(Classify, "prediction_forward", lambda self, dataset: lambda model, batch: batch)
+    run("predict", "run", "clip.mp4", "--out", "bars.csv")
+    assert [(row[1], row[3]) for row in table("bars.csv")[1:]] == [("1", "0"), ("2", "1"), ("3", "0"), ("3", "1")]
+    monkeypatch.setattr(Classify, "prediction_forward", lambda self, dataset: lambda model, batch: {"bars": batch})
+    assert "one item for each frame" in refused("predict", "run", "clip.mp4", "--out", "bars.csv")
 
 
 def open_model():

@@ -22,7 +22,7 @@ from treadle._vision.own_type_readers import PillowPhotoDecoder
 from treadle._vision.video import containers, seeking
 from treadle._vision.video.frame_paths import crop_path
 from treadle._vision.video.writing import join_videos
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.vision import ImageCache, ImageDecoder, Sample, learn_bands
 from treadle.vision.decoding import read_bands, upright_size
 from treadle.vision.video import Video, VideoWriter, frame_path
@@ -62,6 +62,7 @@ def test_reported_fault_6_frame_n_is_the_nth_decoded_in_any_order(name, codec, o
         assert np.array_equal(read_bands(frame_path(path, number)), frames[number].pixels)
 
 
+@pytest.mark.filterwarnings("ignore:.* is damaged near frame")
 @pytest.mark.parametrize(("name", "container"), [("a.mp4", INDEX_FIRST), ("a.mkv", {}), ("a.avi", {})])
 def test_reported_fault_6_a_header_that_overstates_the_length_is_reported(name, container):
     path = write_video(name, noisy(60), options={"bf": "0"}, container=container)
@@ -89,6 +90,8 @@ def test_reported_fault_6_frames_after_damage_are_kept_and_keep_their_times():
     assert [frame.index for frame in frames] == list(range(79))
     assert [(number_of(f.pixels), round(f.seconds * 25)) for f in frames[-40:]] == [(n, n) for n in range(40, 80)]
     assert "damaged near frame 2" in video.damage[0]
+    with pytest.warns(TreadleWarning, match="later labels may belong to other frames"):
+        read_bands(frame_path(path, 70))
     for number in (78, 45, 35, 21, 60):
         assert np.array_equal(read_bands(frame_path(path, number)), frames[number].pixels)
 
@@ -103,6 +106,7 @@ def test_a_jump_backwards_decodes_only_from_the_key_frame_before_it(monkeypatch)
     assert decoded == [141, 142, 143, 144, 181, 182]
 
 
+@pytest.mark.filterwarnings("ignore:.* is damaged near frame")
 def test_joined_recordings_go_on_in_time_and_keep_the_first_size():
     first = write_video("1.ts", 45, options=B_FRAMES)
     second = write_video("2.ts", [numbered(number, (128, 96)) for number in range(45, 90)], options=B_FRAMES)
@@ -116,12 +120,21 @@ def test_joined_recordings_go_on_in_time_and_keep_the_first_size():
     assert [number_of(read_bands(frame_path(path, n))) for n in (89, 66, 22, 70)] == [89, 66, 22, 70]
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_times_are_the_true_ones_at_a_variable_rate(name):
-    times = [500, 533, 540, 900, 1900, 1933]
-    video = Video(write_video(name, 6, times=times))
-    assert [frame.seconds for frame in video.frames()] == pytest.approx([(time - 500) / 1000 for time in times])
+@pytest.mark.parametrize(("name", "first"), [("a.mp4", 500), ("a.mkv", 500), ("a.avi", 0)])
+def test_times_are_the_true_ones_at_a_variable_rate(name, first):
+    times = [0, 33, 34, 400, 9400, 9433]
+    video = Video(write_video(name, 6, times=[first + time for time in times], options={"bf": "0"}))
+    assert [frame.seconds for frame in video.frames()] == pytest.approx([time / 1000 for time in times])
     assert video.damage == []
+
+
+def test_a_repeated_timestamp_does_not_shift_the_later_ones():
+    video = Video(write_video("a.mkv", 5, codec="mjpeg", pixel_format="yuvj420p", times=[0, 40, 81, 120, 160]))
+    content = video.path.read_bytes()
+    block_header = b"\x81\x00\x51\x80"  # track 1, at 81 ms, a key frame
+    assert content.count(block_header) == 1
+    video.path.write_bytes(content.replace(block_header, b"\x81\x00\x28\x80"))
+    assert [frame.seconds for frame in video.frames()] == pytest.approx([0, 0.04, 0.0404, 0.12, 0.16])
 
 
 def with_display_matrix(path, a, b, c, d):

@@ -12,6 +12,7 @@ from treadle._commands.config import Config
 from treadle._commands.folds.members import average
 from treadle._commands.predicting import identity_of, load_members, predict_part
 from treadle._commands.stored import StoredRun
+from treadle._recipes.core.default_writer import with_sample_names
 from treadle._recipes.core.mixins import Predicting, mixin_or_default
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.image.recipe import ImageRecipe
@@ -117,5 +118,5 @@ class VideoModel:
         predictions = []
         for (job, model), dataset in zip(self._members, datasets, strict=True):
             forward = mixin_or_default(job.recipe, Predicting).prediction_forward(dataset)
-            predictions.append(predict_part(job, model, dataset, forward, range(len(dataset))))
+            predictions.append(predict_part(job, model, with_sample_names(dataset), forward, range(len(dataset))))
         return average(predictions, self.job)

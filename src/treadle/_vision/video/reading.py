@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _USUAL_FPS = Fraction(25)
 _MAX_MISSING_FRAMES = 2.5
 """Headers round their length, and some count the decoder's delay."""
+_MAX_JITTER_SECONDS = Fraction(1, 2)
+"""A timestamp that repeats or lags by less moves only its own frame. One that lags by more begins a new recording."""
 _ORIENTATIONS = {
     (1, 0, 0, 1): 1,
     (-1, 0, 0, 1): 2,
@@ -118,7 +120,8 @@ class Video:
         self.damage = []
         if faults.num_errors:
             self.damage.append(f"It is damaged near frame {faults.first_error:,}: frames may be spoilt or missing.")
-        if stated_seconds - clock.end > _MAX_MISSING_FRAMES / self.fps:
+        interval = max(1 / self.fps, clock.end / max(faults.num_frames, 1))  # an AVI may state its clock's rate
+        if stated_seconds - clock.end > _MAX_MISSING_FRAMES * interval:
             self.damage.append(
                 f"It ends after {faults.num_frames:,} frames, at {clock.end:.2f} s, though its header says "
                 f"{stated_seconds:.2f} s."
@@ -166,7 +169,7 @@ def _packets(container: InputContainer, stream: VideoStream, faults: Faults) -> 
 
 
 class _Clock:
-    """Gives each frame its time. Where a timestamp is missing or runs backwards, time goes on at the stated rate."""
+    """Gives each frame its time. Where timestamps are missing or start anew, time goes on at the stated rate."""
 
     def __init__(self, container: InputContainer, stream: VideoStream, rate: Fraction) -> None:
         self._time_base = stream.time_base or 1 / rate
@@ -183,9 +186,10 @@ class _Clock:
             self._time += self._interval
         else:
             stamp = ticks * self._time_base
-            if self._origin is None or stamp - self._origin <= self._time:
+            if self._origin is None or stamp - self._origin < self._time - _MAX_JITTER_SECONDS:
                 self._origin = stamp - self._time - self._interval
-            self._time = stamp - self._origin
+            time = stamp - self._origin
+            self._time = time if time > self._time else self._time + self._interval / 100
         self.end = float(self._time + (frame.duration * self._time_base or self._interval))
         return float(self._time)
 

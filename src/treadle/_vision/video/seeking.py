@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle._vision.video.containers import open_stream
 from treadle._vision.video.reading import Faults, Video, decoded_frames
-from treadle.errors import DataError
+from treadle.errors import DataError, warn
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -41,6 +41,7 @@ class FrameSeeker:
         self._reformatter = VideoReformatter()
         self._keys: list[_KeyFrame] = []
         self._may_seek = True
+        self._has_warned = False
         self._frames: Generator[tuple[int, VideoFrame], None, None] | None = None
         self._number = -1
         self._pixels = np.empty(0, np.uint8)
@@ -94,7 +95,14 @@ class FrameSeeker:
                         return
             self._may_seek = False
         with open_stream(self._video.path) as (container, stream):
-            for number, frame in enumerate(decoded_frames(container, stream, Faults())):
+            faults = Faults()
+            for number, frame in enumerate(decoded_frames(container, stream, faults)):
+                if faults.num_errors and not self._has_warned:
+                    self._has_warned = True
+                    warn(
+                        f"{self._video.path} is damaged near frame {faults.first_error:,}. If frames are missing "
+                        "there, later labels may belong to other frames: look at them with `treadle check`."
+                    )
                 self._note(number, frame)
                 yield number, frame
 

@@ -108,12 +108,14 @@ def join_videos(pieces: Iterable[bytes], file: IO[bytes]) -> None:
 
     with _open_mp4(file) as joined:
         stream = None
+        pts = -1
         for content in pieces:
             with av.open(io.BytesIO(content), "r", format="mp4") as piece:
                 source = piece.streams.video[0]
                 stream = stream or joined.add_stream_from_template(source)
                 for packet in piece.demux(source):
-                    if packet.size:
+                    if packet.pts is not None:
+                        packet.pts = packet.dts = pts = max(packet.pts, pts + 1)
                         packet.stream = stream
                         joined.mux(packet)
 
