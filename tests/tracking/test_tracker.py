@@ -41,6 +41,16 @@ def test_a_lone_false_detection_gets_no_id():
     assert ids_by_frame(frames) == [[1], [1, None], [1], [1, None], [1, 2]]
 
 
+def test_a_box_that_collapses_for_a_frame_does_not_end_its_track():
+    frames = [seen((50, 50), size=100)] * 20 + [seen((50, 45), size=(20, 40)), seen((68, 66), size=68)]
+    assert ids_by_frame(frames)[-1] == [1]
+
+
+def test_smoothing_stays_near_the_detected_box():
+    frames = [seen((50, 50), size=100)] * 20 + [seen((50, 50), size=40)]
+    assert abs(tracked(frames, subjects=1)[20].boxes - frames[20].boxes).max() <= 4
+
+
 @pytest.mark.parametrize("subjects", [None, 2])
 def test_classes_are_kept_apart(subjects):
     frames = [seen((50, 50), (54, 50), labels=[0, 1])] * 8 + [seen((50, 50), (54, 50), labels=[1, 0])]

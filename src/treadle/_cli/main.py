@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle._cli import explain_command, inspection_commands, model_commands, training_commands
+from treadle._cli import explain_command, inspection_commands, model_commands, track_command, training_commands
 from treadle._cli.arguments import downloads
 from treadle._cli.failures import describe_machine_failure
 from treadle._cli.user_recipe import import_recipe
@@ -33,7 +33,7 @@ from treadle.errors import (
     is_rank_zero,
 )
 
-_COMMANDS_THAT_WRITE_FILES = ("train", "resume", "sweep", "slim", "predict", "explain", "export", "report")
+_COMMANDS_THAT_WRITE_FILES = ("train", "resume", "sweep", "slim", "predict", "track", "explain", "export", "report")
 """These commands need no terminal. The result of any other is what it prints."""
 
 app = typer.Typer(
@@ -77,7 +77,7 @@ def treadle(
         import_recipe(recipe)
 
 
-for group in (training_commands, model_commands, explain_command, inspection_commands):
+for group in (training_commands, model_commands, track_command, explain_command, inspection_commands):
     app.add_typer(group.app)
 
 

@@ -39,6 +39,9 @@ _SWITCHES = np.array(
 """The chance that the row's mode is followed by the column's."""
 _FIRST_WEIGHTS = np.array([0.5, 0.2, 0.2, 0.1])
 _FIRST_SPEEDS = np.array([0.1, 0.1, 0.3, 1.5])
+"""The standard deviation of a new subject's velocity in each mode."""
+_MAX_SMOOTHING = 0.1
+"""How far an edge may be moved, as a share of the box's size."""
 
 MOTION = np.dtype(
     [
@@ -110,11 +113,13 @@ def corrected(motion: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     return result
 
 
-def estimated_boxes(motion: np.ndarray) -> np.ndarray:
-    """Return each filter's latest box, with less of the detector's noise. Only steady motion is smoothed much."""
+def smoothed(motion: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Return the boxes that the filters have just seen, which jitter, moved halfway to the estimates, which lag."""
     centres = motion["estimate"][:, :2]
     half_sizes = motion["scale"][:, :2] / 2
-    return np.concatenate([centres - half_sizes, centres + half_sizes], 1)
+    shifts = (np.concatenate([centres - half_sizes, centres + half_sizes], 1) - boxes) / 2
+    limits = _MAX_SMOOTHING * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+    return boxes + shifts.clip(-limits, limits)
 
 
 def _coordinates(boxes: np.ndarray) -> np.ndarray:

@@ -10,11 +10,13 @@ import numpy as np
 from treadle._tracking.table import CENTRE, Skeleton, TableFrame
 from treadle._vision.drawing import distinct_colours, draw_pose
 from treadle._vision.sheet import Colour
+from treadle._vision.video.captions import with_caption
 from treadle._vision.video.reading import Video
 from treadle._vision.video.writing import VideoWriter
 
 _TRAIL_FRAMES = 40
 _MIN_JOINT_CONFIDENCE = 0.05
+_MIN_POSE_MARGIN = 16
 _COLOURS = distinct_colours(60)
 _BLACK = (0, 0, 0)
 
@@ -28,7 +30,7 @@ def write_video(file: IO[bytes], video: Video, frames: Iterable[TableFrame | Non
             _draw_trails(picture, filter(None, recent), writer.scale)
             if subjects:
                 _draw_subjects(picture, subjects, skeleton, writer.scale)
-            writer.write(picture, frame.seconds)
+            writer.write(with_caption(picture, f"Frame {frame.index}, {frame.seconds:.2f} s"), frame.seconds)
 
 
 def _draw_trails(picture: np.ndarray, frames: Iterable[TableFrame], scale: float) -> None:
@@ -42,18 +44,30 @@ def _draw_trails(picture: np.ndarray, frames: Iterable[TableFrame], scale: float
 
 
 def _draw_subjects(picture: np.ndarray, frame: TableFrame, skeleton: Skeleton, scale: float) -> None:
-    for track, box, pose in zip(frame.ids.tolist(), _as_pixels(frame.boxes * scale), frame.poses, strict=True):
+    subjects = list(zip(frame.ids.tolist(), _as_pixels(frame.boxes * scale), frame.poses, strict=True))
+    for track, box, pose in subjects:
         cv2.rectangle(picture, box[:2], box[2:], _colour(track), _line_width(picture))
         if skeleton != CENTRE:
             points = np.where(pose[:, 2:] >= _MIN_JOINT_CONFIDENCE, (pose[:, :2] + 0.5) * scale - 0.5, np.nan)
-            draw_pose(picture, points, skeleton.limbs, [_colour(track)] * len(points))
+            _draw_pose_near(picture, box, points, skeleton, _colour(track))
+    for track, box, _ in subjects:
         _draw_id(picture, track, box[:2])
+
+
+def _draw_pose_near(
+    picture: np.ndarray, box: Sequence[int], points: np.ndarray, skeleton: Skeleton, colour: Colour
+) -> None:
+    """Draw on the box's surroundings alone, since `draw_pose` fits its dots to the size of what it is given."""
+    margin = max(box[2] - box[0], box[3] - box[1], _MIN_POSE_MARGIN)
+    left, top, right, bottom = np.maximum(np.add(box, [-margin, -margin, margin, margin]), 0)
+    if (surroundings := picture[top:bottom, left:right]).size:
+        draw_pose(surroundings, points - (left, top), skeleton.limbs, [colour] * len(points))
 
 
 def _draw_id(picture: np.ndarray, track: int, corner: Sequence[int]) -> None:
     """Draw a tag above a box's corner, or as near to it as the picture allows."""
     line_width = _line_width(picture)
-    font = (cv2.FONT_HERSHEY_SIMPLEX, 0.2 + 0.25 * line_width)
+    font = (cv2.FONT_HERSHEY_SIMPLEX, 0.3 * line_width)
     width, height = (side + 4 * line_width for side in cv2.getTextSize(str(track), *font, line_width)[0])
     left = max(corner[0], 0)
     bottom = max(corner[1], height)
@@ -71,4 +85,4 @@ def _colour(track: int) -> Colour:
 
 
 def _line_width(picture: np.ndarray) -> int:
-    return max(1, round(max(picture.shape[:2]) / 600))
+    return max(2, round(max(picture.shape[:2]) / 600))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 import h5py
 import numpy as np
@@ -34,10 +35,10 @@ _POINT = np.dtype([("x", "f8"), ("y", "f8"), ("visible", "?"), ("complete", "?")
 _PREDICTED_POINT = np.dtype([*_POINT.descr, ("score", "f8")])
 
 
-def write(path: Path, frames: Iterator[TableFrame], num_tracks: int, skeleton: Skeleton, video: Path) -> None:
-    """Write the frames that have subjects. Equal tracks give equal bytes."""
+def write(stream: IO[bytes], frames: Iterator[TableFrame], num_tracks: int, skeleton: Skeleton, video: Path) -> None:
+    """Write the frames that have subjects to a file that can also be read. Equal tracks give equal bytes."""
     first_frames: dict[int, int] = {}
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    with h5py.File(stream, "w") as file:
         metadata = file.create_group("metadata")
         metadata.attrs["format_id"] = _FORMAT
         metadata.attrs["json"] = _as_json(_metadata(skeleton))

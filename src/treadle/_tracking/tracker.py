@@ -14,9 +14,8 @@ from treadle._tracking import appearance, motion
 _LOG_NUM_NEW = np.log(0.2)
 _LOG_NUM_WEAK = np.log(3)
 _MIN_BOXES_IN_SCENE = 25
-# The log odds that a subject is detected, if it was in the frame before, and if it was not.
-_LOG_ODDS_IN_VIEW = np.log(0.9 / 0.1)
-_LOG_ODDS_HIDDEN = np.log(0.1 / 0.9)
+_FRAMES_MISSED_IN_VIEW = 0.1
+"""The odds that a subject is detected are 1 over the frames for which it was missed: most gaps are short."""
 
 _WEAK_SHARE_OF_THRESHOLD = 0.25
 _PATIENCE_FACTOR_WITH_APPEARANCE = 10
@@ -47,7 +46,7 @@ class Detections(NamedTuple):
     """Each one's class, as an index."""
     confidences: np.ndarray
     embeddings: np.ndarray | None = None
-    """Of shape (N, D). Only those of the confident detections are read."""
+    """Of shape (N, D). Only those of the confident detections are read, so a frame without any needs none."""
 
     def select(self, chosen: np.ndarray) -> "Detections":
         embeddings = None if self.embeddings is None else self.embeddings[chosen]
@@ -60,7 +59,7 @@ class Tracked(NamedTuple):
     ids: np.ndarray
     """They count from 1."""
     boxes: np.ndarray
-    """Halfway between the detected box, which jitters, and the motion model's, which lags in a turn."""
+    """The detected boxes, lightly smoothed."""
     detections: Detections
 
 
@@ -94,12 +93,11 @@ class Tracker:
 
     def update(self, detections: Detections) -> Tracked:
         """Take the next frame's detections, and return those that belong to a track."""
+        detections = detections.select(detections.confidences >= self.settings.min_confidence)
         is_confident = detections.confidences >= self.settings.threshold
-        if detections.embeddings is not None and len(detections.boxes):
-            detections = detections._replace(embeddings=appearance.unit_length(detections.embeddings))
+        if detections.embeddings is not None:
             self._embeddings = self._embeddings.reshape(len(self._tracks), detections.embeddings.shape[1])
-        else:
-            detections = detections._replace(embeddings=None)
+            detections = detections._replace(embeddings=appearance.unit_length(detections.embeddings))
 
         self._scene[0] = np.vstack([self._scene[0], detections.boxes[:, :2]]).min(0)
         self._scene[1] = np.vstack([self._scene[1], detections.boxes[:, 2:]]).max(0)
@@ -116,7 +114,7 @@ class Tracker:
         self._end_tracks()
         self._num_frames += 1
         found = detections.select(matches[is_shown])
-        return Tracked(shown["id"], (found.boxes + motion.estimated_boxes(shown["motion"])) / 2, found)
+        return Tracked(shown["id"], motion.smoothed(shown["motion"], found.boxes), found)
 
     def state(self) -> bytes:
         """Return all that `load_state` needs to go on to the same ids. It does not grow with the video."""
@@ -135,17 +133,16 @@ class Tracker:
         """Return the index of each track's detection, or `_UNMATCHED`."""
         tracks = self._tracks
         evidence = motion.log_likelihoods(tracks["motion"], detections.boxes) + self._log_scene_areas(detections.boxes)
-        evidence += np.where(tracks["frames_missed"], _LOG_ODDS_HIDDEN, _LOG_ODDS_IN_VIEW)[:, None]
+        evidence -= np.log(np.maximum(tracks["frames_missed"], _FRAMES_MISSED_IN_VIEW))[:, None]
         if detections.embeddings is not None:
             similarities = self._embeddings @ detections.embeddings[is_confident].T
             evidence[:, is_confident] += appearance.log_odds(similarities, self._similarity_moments)
         is_same_class = tracks["label"][:, None] == detections.labels
         has_id = tracks["id"][:, None] != _NO_ID
-        is_weak = ~is_confident & (detections.confidences >= self.settings.min_confidence)
 
         matches = np.full(len(tracks), _UNMATCHED)
         _assign(matches, evidence - _LOG_NUM_NEW, is_same_class & has_id & is_confident)
-        _assign(matches, evidence - _LOG_NUM_WEAK, is_same_class & has_id & is_weak)
+        _assign(matches, evidence - _LOG_NUM_WEAK, is_same_class & has_id & ~is_confident)
         _assign(matches, evidence - _LOG_NUM_NEW, is_same_class & ~has_id & is_confident)
         if self.settings.subjects:
             spare = _unclaimed(is_confident, matches)
