@@ -1,12 +1,11 @@
 """`classify` on a video: each frame's class or labels, and its probabilities."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from treadle.recipes import DecisionRule
 from treadle.vision.video import VideoPredictor
 
 from .dataset import Images
@@ -22,12 +21,19 @@ class ClassifyVideo(VideoPredictor["Classify"]):
 
     def __init__(self, recipe: "Classify") -> None:
         super().__init__(recipe)
-        self._rule: DecisionRule = recipe.decision_rule()
+        self._rule = recipe.decision_rule()
 
     def dataset(self, frames: Sequence[Path]) -> Images:
         recipe = self.recipe
         samples = [LabelledImage(str(frame), frame, label="") for frame in frames]
         return Images(samples, recipe.facts, recipe.cache, recipe.settings, augment=False)
+
+    def prepare(self, predict: Callable[[Images], Tensor]) -> None:
+        """Say how probabilities become labels, if that is not by the highest."""
+        if not self._rule.is_argmax:
+            self.recipe.say(self._rule.description)
+        for caveat in self._rule.caveats:
+            self.recipe.say(caveat)
 
     def sources(self) -> Iterator[object]:
         yield self.recipe.calibration
