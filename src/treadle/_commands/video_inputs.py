@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from treadle._commands.console import say
@@ -26,9 +26,8 @@ def videos_among(inputs: Sequence[str], *, skip_bad: bool = False) -> list[Path]
     others = []
     left_out = []
     for path in map(Path, inputs):
-        files = list(files_under(path)) if path.is_dir() else [path]
-        found = [file for file in files if is_video(file)]
-        if found and not any(is_image(file) for file in files if not is_video(file)):
+        found = [file for file in _files_at(path) if is_video(file)]
+        if found and not any(is_image(file) for file in _files_at(path) if not is_video(file)):
             videos += found
         else:
             others.append(path)
@@ -61,7 +60,7 @@ def open_videos(paths: Sequence[Path], model: VideoModel) -> list[Video]:
             problems.append(str(error))
     if not videos:
         raise DataError("\n".join(problems))
-    if problems and not model.job.settings.skip_bad:
+    if problems and not model.recipe.settings.skip_bad:
         raise DataError("\n".join([*problems, "Mend or remove those, or pass skip_bad=true to go on without them."]))
     model.recipe.report_files("video(s) cannot be used, and are skipped", problems)
     return videos
@@ -75,6 +74,10 @@ def output_names(paths: Sequence[Path]) -> list[str]:
         if max(Counter(normalized_name(name).casefold() for name in names).values()) == 1:
             return names
     return [f"{position}-{stem}" for position, stem in enumerate(stems, 1)]
+
+
+def _files_at(path: Path) -> Iterable[Path]:
+    return files_under(path) if path.is_dir() else [path]
 
 
 def _short(name: str) -> str:

@@ -19,6 +19,7 @@ from treadle._commands.video_outputs import VideoOutputs
 from treadle._distributed.devices import find_device, join_world
 from treadle._distributed.world import World
 from treadle._formats.tables import text_encoding
+from treadle._recipes.image.settings import FileSettings
 from treadle._run.staging import StagedOutput
 from treadle._vision.video.containers import require_pyav
 from treadle._vision.video.reading import Frame, Video
@@ -31,7 +32,8 @@ def predict_videos_or_files(
     """Predict the inputs as videos if they are, and if the run's recipe takes videos. Else predict them as files."""
     inputs = predicting.without_earlier_outputs(inputs)
     paths = []
-    if getattr(_recipes.recipe_class(config.recipe), "VideoPredictor", None):
+    takes_videos = getattr(_recipes.recipe_class(config.recipe), "VideoPredictor", None)
+    if takes_videos and isinstance(config.settings, FileSettings):
         paths = videos_among(inputs, skip_bad=config.settings.skip_bad)
     if paths:
         require_pyav(f"Reading {paths[0]}")
