@@ -77,7 +77,7 @@ def _read_frames(path: Path) -> dict[int, np.ndarray]:
     if not rows:
         raise DataError(f"{path} lists no boxes.")
     numbers = Coordinates(path, rows)
-    frames = defaultdict(list)
+    frames: dict[int, list[list[float]]] = defaultdict(list)
     for row in rows:
         values = _read_row(numbers, row)
         in_frame = frames[int(values[_FRAME]) - 1]
