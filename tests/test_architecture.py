@@ -23,7 +23,7 @@ LAYERS = [
     ["_trainer"],
     ["_vision", "_slim", "_export", "_verify"],
     ["_recipes"],
-    ["recipes", "vision"],
+    ["recipes", "vision", "_tracking"],
     ["_builtin_recipes", "_commands"],
     ["_cli"],
     ["__init__", "__main__"],

@@ -37,7 +37,7 @@ SCORES = "scores.json"
 SAMPLES_TABLE = "cross-validation.csv"
 """A cross-validation's table of every sample's fold, truth and prediction."""
 FOLDERS = ("checkpoints", "weights", "frozen", "pictures", "tensorboard")
-COMMAND_FOLDERS = ("predictions", "explanations", "slimming")
+COMMAND_FOLDERS = ("predictions", "explanations", "slimming", "tracks")
 
 # A count at the end tells apart two of one step.
 CHECKPOINT = re.compile(r"step-(?P<step>\d{10})(-(?P<count>\d+))?")
