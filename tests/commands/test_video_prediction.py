@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from support import paths, processes
 from support.photos import QUICK, class_folders, command_in_child, photo
-from support.shapes import coco_shapes
+from support.shapes import coco_shapes, shapes
 from support.videos import cut_short, noisy, numbered, write_lossless, write_video
 
 from treadle._builtin_recipes.classify.recipe import Classify
@@ -35,14 +35,14 @@ STORED = paths.STORED / "format-1"
 def prepare(recipe, count=6):
     """A trained `run`, a lossless `clip.mp4`, and its frames as PNGs in `new`."""
     shutil.copytree(STORED / recipe / "run", "run")
-    write_frames(count)
+    write_frames([numbered(number) for number in range(count)])
 
 
-def write_frames(count):
-    write_lossless("clip.mp4", count)
+def write_frames(frames):
+    write_lossless("clip.mp4", frames)
     Path("new").mkdir()
-    for number in range(count):
-        Image.fromarray(numbered(number)).save(f"new/{number:06d}.png")
+    for number, pixels in enumerate(frames):
+        Image.fromarray(pixels).save(f"new/{number:06d}.png")
 
 
 def table(path):
@@ -76,7 +76,7 @@ def test_classify_gives_a_frame_what_it_gives_its_png(run, recipe):
 def test_an_ensemble_gives_a_frame_what_it_gives_its_png(run):
     class_folders("data")
     run("train", "classify", "data", "--out", "run", *QUICK, "folds=2")
-    write_frames(6)
+    write_frames([numbered(number) for number in range(6)])
     assert predict_both(run) == [row[1:] for row in table("images/predictions.csv")]
 
 
@@ -112,8 +112,9 @@ def test_reid_gives_a_frame_the_embedding_and_the_identity_of_its_png(run):
 @pytest.mark.parametrize("more", [[], ["folds=2"]])
 def test_detect_gives_a_frame_the_boxes_and_the_counts_of_its_png(run, more):
     coco_shapes()
-    run("train", "detect", "data", "--out", "run", "model=small", "epochs=1", "image_size=64", "workers=0", *more)
-    write_frames(3)
+    settings = "model=small", "image_size=64", "width=8", "scale=1", "epochs=4", "batch_size=2", "lr=0.01"
+    run("train", "detect", "data", "--out", "run", *settings, *more)
+    write_frames([shapes(seed)[0].astype(np.uint8) for seed in range(3)])
     run("predict", "run", "new", "--out", "images", "confidence=0.01")
     run("predict", "run", "clip.mp4", "--out", "out", "--video", "confidence=0.01")
     expected = table("images/predictions.csv")

@@ -299,6 +299,7 @@ def test_what_is_no_usable_video_is_refused_with_the_cause(monkeypatch):
         Video(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])
 def test_any_damage_ends_in_frames_or_in_an_error_that_names_the_file(name):
     path = write_video(name, 6, options=B_FRAMES)
