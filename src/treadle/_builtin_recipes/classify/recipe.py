@@ -28,6 +28,7 @@ from .network import Classifier, LinearProbe
 from .outputs import NO_LABEL, LabelWriter, captions_of
 from .settings import ClassifySettings, is_digits
 from .targets import UNKNOWN_LABEL, SigmoidObjective
+from .video import ClassifyVideo
 
 _MAX_CLASSES_IN_CONFUSION_MATRIX = 100
 _MAX_CLASSES_TO_RANK = 100
@@ -44,6 +45,7 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
 
     Settings = ClassifySettings
     Explainer = ClassifyExplainer
+    VideoPredictor = ClassifyVideo
     facts: ClassifyFacts
     HEADLINE = ("accuracy", "f1")
 

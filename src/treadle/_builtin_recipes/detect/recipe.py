@@ -33,6 +33,7 @@ from .settings import DetectSettings
 from .sizing import learn_sizes
 from .strips import cut_into_strips
 from .threshold import ThresholdTuning
+from .video import DetectVideo
 
 _COCO_MAX_DETECTIONS = 100
 _DETECTIONS_PER_OBJECT = 2
@@ -44,6 +45,7 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
 
     Settings = DetectSettings
     Explainer = DetectExplainer
+    VideoPredictor = DetectVideo
     HEADLINE = ("ap", "ap50", "f1", "precision", "recall", "false_alarms", "count_error")
 
     facts: DetectFacts

@@ -33,6 +33,7 @@ from .objective import Objective
 from .outputs import KeypointWriter
 from .scores import keypoint_metrics, pck_alpha
 from .settings import KeypointsSettings
+from .video import KeypointsVideo
 
 _NUM_PREVIEWS = 4
 _MIN_FIGURE_PIXELS = 32
@@ -48,6 +49,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
 
     Settings = KeypointsSettings
     Explainer = KeypointsExplainer
+    VideoPredictor = KeypointsVideo
     HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 
