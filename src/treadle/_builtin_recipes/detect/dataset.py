@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle.errors import DataError
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
 
@@ -61,17 +60,10 @@ class SceneReader:
         self._sizes: dict[Path, warp.Size] = {}
 
     def size(self, scene: Scene) -> warp.Size:
-        """Return the width and the height of a scene's file. Raise if its labels are for another size."""
+        """Return the width and the height of a scene's file."""
         if scene.image not in self._sizes:
             self._sizes[scene.image] = upright_size(scene.image)
-        size = self._sizes[scene.image]
-        stated = scene.stated_size
-        if stated not in (None, size):
-            hint = " Was it labelled without its EXIF rotation?" if stated == size[::-1] else ""
-            raise DataError(
-                f"{scene.image} is {size[0]} x {size[1]}, but its labels say {stated[0]} x {stated[1]}.{hint}"
-            )
-        return size
+        return self._sizes[scene.image]
 
     def scale(self, scene: Scene) -> float:
         return scale_for(self.size(scene), self._facts, self._settings)
@@ -83,7 +75,7 @@ class SceneReader:
         if scene.region is None:
             return image, (0, 0, *size)
         factors = np.tile(np.divide(image.shape[1::-1], size), 2)
-        left, top, right, bottom = corners = (scene.region * factors).round().astype(int)
+        left, top, right, bottom = corners = np.multiply(scene.region, factors).round().astype(int)
         return image[top:bottom, left:right], tuple(corners / factors)
 
     def truth(self, scene: Scene) -> Tensor:

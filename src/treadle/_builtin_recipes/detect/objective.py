@@ -42,7 +42,7 @@ class Objective:
     def __call__(self, model: nn.Module, batch: Item) -> treadle.Result:
         if model.training:
             maps = model(batch.image)
-            objectness_losses, box_losses, counts = loss_sums(maps, batch.boxes)
+            objectness_losses, box_losses, counts = loss_sums(maps, list(batch.boxes))
         else:
             maps = [self._maps(model, image) for image in batch.image]
             sums = [loss_sums(image_maps[None], [boxes]) for image_maps, boxes in zip(maps, batch.boxes, strict=True)]

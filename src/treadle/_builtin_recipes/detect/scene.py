@@ -25,8 +25,6 @@ class Scene(Sample):
     """An image and all of its objects. Without any boxes it is background."""
 
     boxes: tuple[LabelledBox, ...] = ()
-    stated_size: tuple[int, int] | None = field(default=None, compare=False)
-    """The width and the height that its labels are for, if they say so and must be believed."""
     image_id: int | str | None = field(default=None, compare=False)
     """Its id in a COCO file."""
     region: tuple[int, int, int, int] | None = None
