@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from treadle._latency import is_measuring
+from treadle._vision.attention import run_block
 from treadle._vision.feature_cache import FeatureCache
 from treadle._vision.networks import timm_model
 from treadle.errors import SettingError
@@ -131,7 +132,7 @@ class TransformerBackbone(nn.Module):
             return list(state)
         *features, tokens = state
         for index in range(start, stop):
-            tokens = _run_block(self.model.blocks[index], tokens)
+            tokens = run_block(self.model.blocks[index], tokens)
             if index in self._tapped_blocks:
                 features.append(self._tap(tokens))
         return features if stop == len(self.model.blocks) else [*features, tokens]
@@ -184,16 +185,6 @@ class _CachedPart:
         for layer in self._replica.modules():  # autocast would cast their weights again for each image
             if isinstance(layer, (nn.Linear, nn.Conv2d)):
                 layer.to(dtype)
-
-
-def _run_block(block: Any, tokens: Tensor) -> Tensor:
-    """On a CPU, attention by plain matrix products takes half the time of the fused kernel."""
-    was_fused = block.attn.fused_attn
-    block.attn.fused_attn = was_fused and not tokens.is_cpu
-    try:
-        return block(tokens)
-    finally:
-        block.attn.fused_attn = was_fused
 
 
 def resample_positions(positions: Tensor, rows: int, columns: int) -> Tensor:

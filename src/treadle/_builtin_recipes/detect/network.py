@@ -1,6 +1,7 @@
 """The detector: a timm backbone and an anchor-free head, which predicts a box and class scores at every cell."""
 
 import math
+import os
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -50,8 +51,12 @@ class _Head(nn.Module):
         widths = [2 * settings.width] * (len(channels) - 1) + [settings.width]
         self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
         self.blocks = nn.ModuleList(_Residual(width) for width in widths)
+        self.norm = nn.BatchNorm2d(channels[0], affine=False) if os.environ.get("XN") else nn.Identity()
         self.context = _Context(widths[0])
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
+        if os.environ.get("XZ"):
+            for layer in [self.context.layers[-1], *(block.layers[-1] for block in self.blocks), self.skips[-1][-1]]:
+                nn.init.constant_(layer.weight, 0.1)
         self.output = nn.Conv2d(settings.width, FIRST_CLASS + num_classes, 1)
         nn.init.normal_(self.output.weight, std=0.01)
         bias = self.output.get_parameter("bias")
@@ -61,7 +66,7 @@ class _Head(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)
-        features = self.blocks[0](self.context(self.skips[0](coarsest)))
+        features = self.blocks[0](self.context(self.skips[0](self.norm(coarsest))))
         for index, upsampler in enumerate(self.upsamplers, 1):
             features = self.blocks[index](upsampler(features) + self.skips[index](finer[index - 1]))
         with torch.autocast(features.device.type, enabled=False):  # bf16 would round the boxes and tie the scores
