@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from support.photos import QUICK, photo
 
 import treadle
 from treadle._builtin_recipes.classify.listing import list_samples
+from treadle._builtin_recipes.classify.settings import ClassifySettings
+from treadle._commands.config import split_arguments
 from treadle.errors import DataError
 
 NAMES = ["cat", "dog", "red fox"]
@@ -61,7 +64,7 @@ TABLES = {
 
 @pytest.mark.parametrize("form", TABLES)
 def test_tables_of_several_labels(form):
-    samples = listed(TABLES[form])
+    samples = listed(TABLES[form], columns=NAMES if TABLES[form][0][1:] == NAMES else None)
     assert [tuple(label.replace("_", " ") for label in sample.labels) for sample in samples] == SETS
     known = {label for sample in samples for label in sample.labels}
     assert listed(TABLES[form], known=known, multilabel=True) == samples  # as at a resume
@@ -104,18 +107,22 @@ def test_splits_and_groups_are_no_labels_but_a_train_may_be():
     header = ["file", "cat", "train", "is_valid", "site", "age"]
     rows = [header, ["0.png", 1, 1, 0, 0, 31], ["1.png", 1, 0, 0, 0, 47], ["2.png", 0, 0, 1, 1, 52]]
     expected = [(("cat", "train"), "train", "0"), (("cat",), "train", "0"), ((), "val", "1")]
-    assert [(sample.labels, sample.split, sample.group) for sample in listed(rows)] == expected
+    with pytest.raises(DataError, match=r"label_columns=cat,train$"):
+        listed(rows)
+    samples = listed(rows, columns=["cat", "train"])
+    assert [(sample.labels, sample.split, sample.group) for sample in samples] == expected
 
 
 def with_column(table, heading, marks):
     return [[*row, mark] for row, mark in zip(table, [heading, *marks], strict=True)]
 
 
-@pytest.mark.parametrize("heading", ["is_blurry", "Sex", "isDark", "train"])
-def test_a_column_that_describes_the_images_is_no_label_unless_it_is_named(heading):
+@pytest.mark.parametrize("multilabel", [None, True])
+@pytest.mark.parametrize("heading", ["is_blurry", "Sex", "train", "qc2", "night"])
+def test_a_column_that_describes_the_images_is_no_label_unless_it_is_named(heading, multilabel):
     table = with_column(TABLES["ones"], heading, [1, 0, 0, 1, 0, 0, 1])
-    with pytest.raises(DataError, match=f"{heading} may describe(.|\n)*'label_columns=cat,dog,red fox'"):
-        listed(table, multilabel=True)
+    with pytest.raises(DataError, match=f"may be no label(.|\n)*'label_columns=cat,dog,red fox,{heading}'"):
+        listed(table, multilabel=multilabel)
     assert listed(table, columns=[*NAMES, heading])[-1].labels == (heading,)
     table[0][-1] = heading.replace("train", "is_train")
     samples = listed(table, columns=NAMES)
@@ -125,16 +132,19 @@ def test_a_column_that_describes_the_images_is_no_label_unless_it_is_named(headi
 
 def test_a_column_beside_exclusive_classes_is_in_doubt():
     table = with_column(in_columns(1, 0, SETS[:3]), "outdoors", [1, 1, 0])
-    with pytest.raises(DataError, match="outdoors may be no label"):
+    with pytest.raises(DataError, match="may be no label"):
         listed(table)
-    assert listed(table, multilabel=True)[0].labels == ("cat", "outdoors")
-
-
-def test_headings_that_only_look_like_metadata_are_labels():
-    marks = [["0.png", 1, 1], ["1.png", 0, 1], ["2.png", 0, 0]]
-    for headings in (("has_crack", "has_dent"), ("bus", "train"), ("ISLAND", "wasp")):
-        assert listed([["file", *headings], *marks, ["3.png", 1, 0], ["4.png", 0, 0]])[0].labels == headings
+    assert listed(table, columns=NAMES)[0].label == "cat"
     assert listed([["file", "male", "female"], ["0.png", 1, 0], ["1.png", 0, 1]])[1].label == "female"
+
+
+@pytest.mark.parametrize("headings", [["has_crack", "has dent"], ["1", "2"], ["tench, Tinca", "it's: #1"]])
+def test_the_setting_that_a_refusal_offers_can_be_pasted(headings):
+    table = [["file", *headings], ["0.png", 1, 1], ["1.png", 0, 1], ["2.png", 0, 0]]
+    with pytest.raises(DataError) as refusal:
+        listed(table)
+    _, overrides = split_arguments(shlex.split(str(refusal.value).splitlines()[-1]))
+    assert set(listed(table, columns=ClassifySettings(**overrides).label_columns)[0].labels) == set(headings)
 
 
 def test_settings_overrule_the_guess():
@@ -159,7 +169,7 @@ def test_settings_overrule_the_guess():
 )
 def test_what_is_in_doubt_is_refused(rows, message):
     with pytest.raises(DataError, match=message):
-        listed(rows)
+        listed(rows, columns=NAMES if rows[0][1:] == NAMES else None)
 
 
 def write_photos():

@@ -1,11 +1,11 @@
 """Tables that have a column for each label, in which a 1, a yes or an x marks the images that have it."""
 
+import json
 import re
 import shlex
 from collections.abc import Collection, Sequence
 
 from treadle.errors import DataError, SettingError, did_you_mean
-from treadle.recipes.outputs import brief_list
 from treadle.recipes.tables import Row, Table, column_key, is_missing, label_key
 
 _YES = {"1", "true", "t", "yes", "y", "x", "✓", "✔"}
@@ -13,13 +13,7 @@ _NO = {"0", "false", "f", "no", "n", "-"}
 _MINUS_ONE = "-1"
 _MIN_SHARE_OF_MARKS = 0.8
 _NUMBERED_HEADING = re.compile(r"(label|tag|class)[0-9]+")
-_FLAG_PREFIX = re.compile(r"(?i:is|has|was)([\W_]|[A-Z][a-z])")
-_METADATA_HEADING = re.compile(
-    r"(is|has|was)?(sex|gender|male|female|smoker|blur|blurry|blurred|occluded|truncated|difficult|(low|good|bad)?quality"
-    r"|verified|reviewed|checked|approved|labell?ed|annotated|uncertain|duplicate|augmented|synthetic|flipped|rotated"
-    r"|exclude|excluded|include|included|ignore|keep|use|usable|flag|flagged|holdout|heldout|k?fold|batch|source)"
-)
-_VEHICLES = {"car", "bus", "truck", "boat", "ship", "bicycle", "motorbike", "motorcycle", "aeroplane", "airplane"}
+_PLAIN_HEADING = re.compile(r"\w[\w .-]*")
 
 
 def named_columns(table: Table, names: Sequence[str]) -> list[int]:
@@ -75,33 +69,20 @@ def find_mark_columns(table: Table, image_column: int, known: Collection[str], g
     return columns if len(columns) > 1 else []
 
 
-def require_only_labels(table: Table, columns: Sequence[int], *, is_multilabel: bool) -> None:
-    """Raise a `DataError` if some of the columns that were found may describe the images, and be no labels.
+def require_one_mark_each(table: Table, columns: Sequence[int]) -> None:
+    """Raise a `DataError` unless the columns give each image one class.
 
-    Args:
-        table: The table.
-        columns: The result of `find_mark_columns`.
-        is_multilabel: Whether the user has said that there are several labels, so that only headings raise doubts.
+    Among several labels, nothing tells a label from a column such as `outdoors` that only describes the image.
     """
-    classes = _exclusive_columns(table, columns)
-    if len(classes) == len(columns):
+    rows = zip(*(_values(table, column) for column in columns), strict=True)
+    if all(sum(value in _YES for value in row) == 1 for row in rows):
         return
-    doubtful = _with_metadata_headings(table, columns)
-    reason = "may describe the images or their split, and be no label"
-    if classes and not doubtful and not is_multilabel:
-        doubtful = [column for column in columns if column not in classes]
-        reason = "may be no label, since the other columns give each image exactly one class"
-    if not doubtful:
-        return
-
-    def as_setting(chosen: Sequence[int]) -> str:
-        return shlex.quote(f"label_columns={','.join(table.header[column] for column in chosen)}")
-
-    others = [column for column in columns if column not in doubtful]
-    choices = [as_setting(others), as_setting(columns)] if others else [as_setting(columns)]
+    headings = [table.header[column] for column in columns]
+    are_plain = all(map(_PLAIN_HEADING.fullmatch, headings))
+    value = ",".join(headings) if are_plain else json.dumps(headings, ensure_ascii=False)
     raise DataError(
-        f"{table.path}: {brief_list(table.header[column] for column in doubtful)} {reason}. Name the columns of "
-        f"labels, as in:\n  " + "\n  ".join(choices)
+        f"{table.path} has {len(columns)} columns of 0 and 1, and any of them may be no label, but describe the images "
+        f"or their split. Name the labels. If all of them are labels, give:\n  {shlex.quote(f'label_columns={value}')}"
     )
 
 
@@ -122,34 +103,6 @@ def marked_labels(table: Table, columns: Sequence[int]) -> list[list[str]]:
             elif not (value in _NO or (value == _MINUS_ONE and not is_filled_in) or (not value and not has_written_no)):
                 raise _unclear_mark(table, row, column)
     return labels
-
-
-def _with_metadata_headings(table: Table, columns: Sequence[int]) -> list[int]:
-    """Return the columns such as `sex`, an `is_dark` among plain names, and a `train` that may be the split."""
-    keys = {column: column_key(table.header[column]) for column in columns}
-    flags = [column for column in columns if _FLAG_PREFIX.match(table.header[column])]
-    is_train_a_label = bool(table.split_columns(taken=columns).indices) or not _VEHICLES.isdisjoint(keys.values())
-    doubtful = []
-    for column, key in keys.items():
-        is_odd_flag = column in flags and len(flags) < len(columns)
-        if _METADATA_HEADING.fullmatch(key) or is_odd_flag or (key == "train" and not is_train_a_label):
-            doubtful.append(column)
-    return doubtful
-
-
-def _exclusive_columns(table: Table, columns: Sequence[int]) -> Sequence[int]:
-    """Return the longest run of two or more of the columns in which every row has exactly one mark, or none."""
-    marked = [{index for index, value in enumerate(_values(table, column)) if value in _YES} for column in columns]
-    runs = []
-    for start in range(len(columns)):
-        covered: set[int] = set()
-        for last in range(start, len(columns)):
-            if not covered.isdisjoint(marked[last]):
-                break
-            covered |= marked[last]
-            if last > start and len(covered) == len(table.rows):
-                runs.append(columns[start : last + 1])
-    return max(runs, key=len, default=[])
 
 
 def _values(table: Table, column: int) -> list[str]:

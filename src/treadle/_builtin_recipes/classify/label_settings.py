@@ -19,7 +19,7 @@ class LabelSettings(BaseModel):
     )
     label_separator: Separator = setting("auto", "What stands between the labels in one cell.", "fixed")
     label_columns: tuple[str, ...] | None = setting(
-        None, "The table's columns of labels, if their headings do not tell.", "fixed"
+        None, "The table's columns of labels, such as a column of 0 and 1 for each.", "fixed"
     )
 
     @model_validator(mode="after")

@@ -135,7 +135,7 @@ def _label_columns(table: ImageTable, options: TableOptions) -> list[int]:
         return numbered
     marks = label_columns.find_mark_columns(table, table.columns["path"], options.known, options.group)
     if marks and not options.known:
-        label_columns.require_only_labels(table, marks, is_multilabel=bool(options.multilabel))
+        label_columns.require_one_mark_each(table, marks)
     return marks
 
 
