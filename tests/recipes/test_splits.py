@@ -17,7 +17,7 @@ from support.photos import QUICK
 from support.scenes import JOINTS, save, train
 
 from treadle._builtin_recipes.classify.settings import ClassifySettings
-from treadle._recipes.core.splitting import SplitItem, SplitTerms, find_copies, holdout, split_items
+from treadle._recipes.core.splitting import SplitItem, SplitTerms, find_copies, holdout, split_items, split_with_copies
 from treadle._vision import duplicates, neighbours
 from treadle.errors import DataError
 
@@ -169,7 +169,7 @@ def test_a_chain_that_is_parted_is_a_finding():
     chain = neighbours.NearCopies([(n, n + 1) for n in range(99)])
     copies = find_copies(range(100), lambda indices: chain, "near")
     items = [SplitItem(str(n)) for n in range(100)]
-    split = split_items(items, copies.firsts, ClassifySettings(), SplitTerms(), copies.look_alikes)
+    split = split_with_copies(items, copies, ClassifySettings(), SplitTerms())
     assert "10 val or test samples look much like many training ones" in split.findings[0]
 
 

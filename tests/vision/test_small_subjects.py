@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from treadle._builtin_recipes.classify.settings import ClassifySettings
-from treadle._recipes.core.splitting import SplitItem, SplitTerms, find_copies, split_items
+from treadle._recipes.core.splitting import SplitItem, SplitTerms, find_copies, split_items, split_with_copies
 from treadle._vision.duplicates import appearance_of, near_copy_images
+from treadle.errors import DataError
 
 SIDE = 96
 SHOTS = 4
@@ -54,9 +55,13 @@ def bursts(subject, size, centres, rng, shots=SHOTS):
     return [shot(subject(number), size, centre + step, rng) for number, centre in enumerate(centres) for step in steps]
 
 
-def firsts_of(images):
+def copies_among(images, mode="near"):
     near = near_copy_images([appearance_of(image) for image in images])
-    return find_copies(range(len(images)), lambda _: near, "near").firsts
+    return find_copies(range(len(images)), lambda _: near, mode)
+
+
+def firsts_of(images):
+    return copies_among(images).firsts
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
@@ -129,3 +134,46 @@ def test_bursts_of_equal_subjects_in_one_place_are_told_apart(count, shots, chan
 @pytest.mark.parametrize("changes", [{}, {"size": 0, "light": 0}, {"place": 0, "size": 0}])
 def test_single_shots_of_equal_subjects_in_one_place_are_no_copies(changes):
     assert firsts_of(equal_balls(64, 1, np.random.default_rng(0), **changes)) == list(range(64))
+
+
+def shuffled_bursts(count, shots, **changes):
+    """Return the images, and each one's burst."""
+    rng = np.random.default_rng(0)
+    images = equal_balls(count, shots, rng, **changes)
+    order = rng.permutation(len(images))
+    return [images[index] for index in order], (order // shots).tolist()
+
+
+def splits_of(copies, labels, groups=None, **settings):
+    items = [SplitItem(str(n), None, groups and str(groups[n]), label) for n, label in enumerate(labels)]
+    return split_with_copies(items, copies, ClassifySettings(**settings), SplitTerms()).splits
+
+
+@pytest.mark.parametrize(("count", "shots", "changes"), [(6, 30, {}), (60, 4, {}), (30, 4, {"place": 0.05})])
+def test_no_burst_of_equal_subjects_is_parted_when_the_names_are_shuffled(count, shots, changes):
+    images, bursts = shuffled_bursts(count, shots, **changes)
+    copies = copies_among(images)
+    for settings in ({"val_share": 0.3}, {"folds": 3, "fold": 1}, {"folds": 3, "fold": 2}):
+        splits = splits_of(copies, [burst % 2 for burst in bursts], **settings)
+        assert {"train", "val"} <= set(splits)
+        assert len(set(zip(bursts, splits, strict=True))) == count
+
+
+@pytest.mark.parametrize(
+    ("count", "changes"), [(16, {"size": 0, "light": 0}), (16, {"place": 0, "light": 0}), (5, {})], ids=str
+)
+def test_bursts_that_cannot_be_told_apart_are_refused_until_the_user_decides(count, changes):
+    images, bursts = shuffled_bursts(count, 4, **changes)
+    copies = copies_among(images)
+    labels = [burst % 2 for burst in bursts]
+    with pytest.raises(DataError, match=r"of 2 classes look the same.*group.*copies=exact"):
+        splits_of(copies, labels)
+    assert len(set(zip(bursts, splits_of(copies, labels, bursts), strict=True))) == count
+    assert "val" in splits_of(copies_among(images, "exact"), labels)
+
+
+def test_a_class_whose_images_all_look_the_same_is_split():
+    rng = np.random.default_rng(0)
+    flawed = [shot(part(number), 0.2, np.full(2, 0.45), rng) for number in range(20)]
+    splits = splits_of(copies_among(equal_balls(60, 1, rng) + flawed), ["good"] * 60 + ["flawed"] * 20)
+    assert splits[:60].count("val") == 6

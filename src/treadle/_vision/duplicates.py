@@ -22,7 +22,14 @@ from scipy.ndimage import gaussian_filter
 from treadle._vision import neighbours
 from treadle._vision.bands import resized
 from treadle._vision.neighbours import NearCopies, Pair
-from treadle._vision.subjects import SUBJECT, burst_pairs, look_alike_burst_pairs, may_be_copies, subject_of
+from treadle._vision.subjects import (
+    SUBJECT,
+    burst_pairs,
+    look_alike_burst_pairs,
+    may_be_copies,
+    possible_burst_sets,
+    subject_of,
+)
 
 _SIDE = 16
 APPEARANCE = np.dtype([("thumbnail", "u1", (_SIDE, _SIDE)), ("tint", "i1", 2), ("subject", SUBJECT)])
@@ -78,7 +85,8 @@ def near_copy_images(appearances: Sequence[np.ndarray] | np.ndarray) -> NearCopi
     subjects = appearances["subject"]
     pairs = {*_of_one_subject(sorted(pairs), subjects), *burst_pairs(subjects)}
     near = NearCopies(_of_one_colour(sorted(pairs), appearances["tint"]), as_they_are.look_alikes)
-    return _with_fine_pairs(near, look_alike_burst_pairs(subjects, thumbnails), len(appearances))
+    near = _with_fine_pairs(near, look_alike_burst_pairs(subjects, thumbnails), len(appearances))
+    return near._replace(possible_bursts=possible_burst_sets(subjects, thumbnails))
 
 
 def agreement(ones: np.ndarray, others: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -17,6 +17,10 @@ _MAX_STEADY_CHANGE = 0.5
 _MISSED_BY_ORDER = 1e-5
 _MISSED_BY_DISTANCE = 1e-3
 """The shares of a burst's pairs that may fall outside the tolerance. By order, each one would cut its burst in two."""
+_MIN_SHARE_IN_ORDER = 0.8
+"""The names are in the bursts' order if this share of the shots is linked to the one before or after."""
+_MARGIN = 1.5
+"""For the error in a tolerance that was estimated without the help of the order."""
 _MIN_TIMES_CHANCE = 3
 _MIN_CHANCE = 3
 """A smaller count of chance pairs is mostly luck."""
@@ -34,6 +38,17 @@ def fine_burst_pairs(measures: np.ndarray) -> np.ndarray:
         measures: A row for each shot, in the listing's order. Each column is in units of its own precision.
     """
     return np.concatenate([_pairs_by_order(measures), _pairs_by_distance(measures)])
+
+
+def possible_bursts(measures: np.ndarray) -> np.ndarray:
+    """Return a number for each shot, which is equal within a burst. Bursts that cannot be told apart share theirs."""
+    pairs = _pairs_by_order(measures)
+    if len(np.unique(pairs)) < _MIN_SHARE_IN_ORDER * len(measures):
+        points = _steady_measures(measures, _change_between_nearest(measures))
+        if not points.size:
+            return np.zeros(len(measures), np.int64)
+        pairs = _pairs_within(points, _MARGIN * _tolerance(points, _MISSED_BY_ORDER), neighbours.LONGEST_SHORT_BURST)
+    return neighbours.components(len(measures), pairs.T)
 
 
 def _pairs_by_order(measures: np.ndarray) -> np.ndarray:
@@ -104,8 +119,8 @@ def _tolerance(points: np.ndarray, missed_share: float) -> float:
     return float(np.sqrt(chdtri(points.shape[1], missed_share)))
 
 
-def _pairs_within(points: np.ndarray, distance: float) -> np.ndarray:
+def _pairs_within(points: np.ndarray, distance: float, num_nearest: int = _NEAREST) -> np.ndarray:
     """Return each point with those of its nearest few that are within the distance."""
-    distances, nearest = KDTree(points).query(points, _NEAREST + 1, distance_upper_bound=distance)
+    distances, nearest = KDTree(points).query(points, num_nearest + 1, distance_upper_bound=distance)
     rows, ranks = np.nonzero(np.isfinite(distances) & (nearest != np.arange(len(points))[:, None]))
     return np.unique(np.sort(np.column_stack([rows, nearest[rows, ranks]])), axis=0)

@@ -41,6 +41,8 @@ class NearCopies(NamedTuple):
     """These connect the near copies. A long burst has only as many as that takes."""
     look_alikes: Sequence[Sequence[int]] = ()
     """Large sets in which copies may have been missed: a fixed camera's images, or a burst of a subject that moves."""
+    possible_bursts: Sequence[Sequence[int]] = ()
+    """Sets of shots that match as those of a burst do, but perhaps by chance."""
 
 
 def near_copies(vectors: np.ndarray, max_distance: float) -> NearCopies:

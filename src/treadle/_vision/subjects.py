@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from treadle._vision import neighbours
 from treadle._vision.bands import resized
-from treadle._vision.fine_bursts import fine_burst_pairs
+from treadle._vision.fine_bursts import fine_burst_pairs, possible_bursts
 from treadle._vision.neighbours import Pair
 
 _SIDE = 12
@@ -39,6 +39,7 @@ _MAX_CELL_CHANGE = 0.12
 """The share of the subject's contrast by which any cell of the close-up may change."""
 _MAX_MOTION_BY_PLACE = 0.015
 _NEAREST = 6
+_MANY_NEAREST = 16
 _MIN_TIMES_CHANCE = 3
 _MAX_COPY_DISTANCE = 0.03
 _MAX_COPY_SHIFT = 0.02
@@ -94,6 +95,21 @@ def look_alike_burst_pairs(subjects: np.ndarray, thumbnails: np.ndarray) -> list
         candidates = members[fine_burst_pairs(_fine_measures(subjects[members], thumbnails[members]))]
         pairs += [(one, other) for one, other in _matching(subjects, candidates).tolist()]
     return pairs
+
+
+def possible_burst_sets(subjects: np.ndarray, thumbnails: np.ndarray) -> list[list[int]]:
+    """Return the sets of shots that match, whether or not chance explains it. Each may hide bursts."""
+    indices = np.flatnonzero(subjects["radius"])
+    if len(indices) < 2:
+        return []
+    subjects = subjects[indices]
+    sets = neighbours.components(len(indices), _matching_nearest(subjects).T)
+    for crowded in np.flatnonzero(np.bincount(sets) > neighbours.LONGEST_SHORT_BURST):
+        rows = np.flatnonzero(sets == crowded)
+        sets[rows] = sets.max() + 1 + possible_bursts(_fine_measures(subjects[rows], thumbnails[indices[rows]]))
+    order = np.argsort(sets, kind="stable")
+    members = np.split(indices[order], np.flatnonzero(np.diff(sets[order])) + 1)
+    return [shots.tolist() for shots in members if len(shots) > 1]
 
 
 def may_be_copies(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -164,12 +180,26 @@ def _fine_measures(subjects: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
 
 def _nearby_pairs(subjects: np.ndarray, bursts: np.ndarray) -> np.ndarray:
     """Return the matching pairs among each subject's nearest in place and size, unless they are in one burst."""
-    sizes = np.log(subjects["radius"].astype(np.float64))
-    points = np.column_stack([subjects["centre"] / _MAX_MOTION_BY_PLACE, sizes / _MAX_SIZE_CHANGE])
-    distances, nearest = KDTree(points).query(points, _NEAREST + 1, p=np.inf, distance_upper_bound=1)
-    rows, ranks = np.nonzero(np.isfinite(distances))
-    candidates = np.unique(np.sort(np.column_stack([rows, nearest[rows, ranks]])), axis=0)
+    candidates = _close_pairs(_places_and_sizes(subjects), _NEAREST)
     return _matching(subjects, candidates[bursts[candidates[:, 0]] != bursts[candidates[:, 1]]])
+
+
+def _matching_nearest(subjects: np.ndarray) -> np.ndarray:
+    """Return the matching pairs among each subject's nearest in place, size and colour."""
+    colours = subjects["colour"] / (_MAX_COLOUR_CHANGE * np.maximum(subjects["close_up"].max((1, 2)), 1))[:, None]
+    return _matching(subjects, _close_pairs(np.column_stack([_places_and_sizes(subjects), colours / 2]), _MANY_NEAREST))
+
+
+def _places_and_sizes(subjects: np.ndarray) -> np.ndarray:
+    """Return them in units of what they may change between two shots."""
+    sizes = np.log(subjects["radius"].astype(np.float64))
+    return np.column_stack([subjects["centre"] / _MAX_MOTION_BY_PLACE, sizes / _MAX_SIZE_CHANGE])
+
+
+def _close_pairs(points: np.ndarray, num_nearest: int) -> np.ndarray:
+    distances, nearest = KDTree(points).query(points, num_nearest + 1, p=np.inf, distance_upper_bound=1)
+    rows, ranks = np.nonzero(np.isfinite(distances))
+    return np.unique(np.sort(np.column_stack([rows, nearest[rows, ranks]])), axis=0)
 
 
 def _matching(subjects: np.ndarray, pairs: np.ndarray) -> np.ndarray:

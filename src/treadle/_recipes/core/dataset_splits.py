@@ -24,7 +24,7 @@ from treadle._recipes.core.splitting import (
     clusters_of,
     facts_of_earlier_run,
     find_copies,
-    split_items,
+    split_with_copies,
     with_parents_groups,
 )
 from treadle._vision.neighbours import NearCopies, near_copies
@@ -103,7 +103,7 @@ def split_facts(datasets: Datasets, settings: Settings) -> tuple[DatasetFacts, l
         trained_groups = dataset_memory.trained_groups_among({item.group for item in items if item.group}, earlier)
         items = with_parents_groups(items, trained_groups, settings)
     copies = _copies(contents, settings.copies) if contents else Copies(list(range(len(items))))
-    result = split_items(items, copies.firsts, settings, SplitTerms(), copies.look_alikes)
+    result = split_with_copies(items, copies, settings, SplitTerms())
 
     placed = list(zip(items, result.splits, strict=True))
     facts["held_out"] = {item.name: split for item, split in placed if split != item.split}

@@ -15,7 +15,7 @@ from treadle._recipes.core.splitting import (
     SplitTerms,
     clusters_of,
     facts_of_earlier_run,
-    split_items,
+    split_with_copies,
     with_parents_groups,
 )
 from treadle._recipes.image.facts import ImageFacts
@@ -226,7 +226,7 @@ class ImageSplitter(Generic[T]):
         items = [self._item(sample, earlier_splits.get(sample.name)) for sample in samples]
         items = with_parents_groups(items, earlier.trained_groups(samples), settings)
         copies = self._copies(samples)
-        result = split_items(items, copies.firsts, settings, self.terms, copies.look_alikes)
+        result = split_with_copies(items, copies, settings, self.terms)
         for finding in result.findings:
             self.recipe.add_finding(finding)
         assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]

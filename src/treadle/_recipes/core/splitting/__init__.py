@@ -2,15 +2,9 @@
 
 from treadle._recipes.core.splitting.copies import Copies, copy_sets, find_copies
 from treadle._recipes.core.splitting.earlier import facts_of_earlier_run
+from treadle._recipes.core.splitting.items import SplitItem, SplitTerms, clusters_of
 from treadle._recipes.core.splitting.scoring import ScoringCandidate, untrained_indices
-from treadle._recipes.core.splitting.split import (
-    Split,
-    SplitItem,
-    SplitTerms,
-    clusters_of,
-    split_items,
-    with_parents_groups,
-)
+from treadle._recipes.core.splitting.split import Split, split_items, split_with_copies, with_parents_groups
 
 __all__ = [
     "Copies",
@@ -23,6 +17,7 @@ __all__ = [
     "facts_of_earlier_run",
     "find_copies",
     "split_items",
+    "split_with_copies",
     "untrained_indices",
     "with_parents_groups",
 ]

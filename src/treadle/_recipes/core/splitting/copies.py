@@ -23,6 +23,8 @@ class Copies(NamedTuple):
     """Large sets of similar samples that are not taken for copies, though some may be."""
     chain_links: Sequence[Pair] = ()
     """The near copies within chains, which `firsts` does not join."""
+    possible_bursts: Sequence[Sequence[int]] = ()
+    """Sets of shots that match as those of a burst do, but perhaps by chance."""
 
 
 def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: str) -> Copies:
@@ -54,7 +56,8 @@ def find_copies(digests: Sequence[Hashable], find_near: FindNearCopies, mode: st
         else:
             first_of |= dict.fromkeys(members, members[0])
     chain_links = [(distinct[one], distinct[other]) for one, other in near.pairs if distinct[one] not in first_of]
-    return Copies([first_of.get(index, index) for index in exact], look_alikes, chain_links)
+    possible_bursts = [[distinct[position] for position in positions] for positions in near.possible_bursts]
+    return Copies([first_of.get(index, index) for index in exact], look_alikes, chain_links, possible_bursts)
 
 
 def copy_sets(digests: Sequence[Hashable], near_pairs: Callable[[Sequence[int]], list[Pair]], mode: str) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle._recipes.core.splitting.split import SplitTerms
+from treadle._recipes.core.splitting.items import SplitTerms
 from treadle._recipes.core.wording import brief_list
 from treadle.errors import DataError
 
