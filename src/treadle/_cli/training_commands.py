@@ -130,7 +130,7 @@ def resume(
         raise SettingError(f"{run} is a slimmed run, and those are trained only in a local folder.")
     require_resumable_folds(stored, config, split_arguments(arguments or [])[1])
     if stored.is_under_way or stored.slim:
-        stored.require_resumable(config, accept_changes=True)
+        config = stored.require_resumable(config, accept_changes=True)
     relaunch_if_distributed(config)
     if stored.slim:
         from treadle._commands import slimming

@@ -26,11 +26,12 @@ def dry_run(config: Config, folder: Path | None) -> None:
     training.check_before_reading(config, folder)
     _require_steps_to_try(config)
     prepared = training.prepare(config, None)
-    job, datasets, model, _ = prepared
-    config = replace(config, settings=job.settings)
-    head_start.fit_head(job, model, datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
+    config = prepared.config
+    job = prepared.job
+    datasets = prepared.datasets
+    head_start.fit_head(job, prepared.model, datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
     callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
-    trainer = training.make_trainer(prepared, config, callbacks, folder)
+    trainer = training.make_trainer(prepared, callbacks, folder)
     _try_final_scoring(prepared, trainer)
     train_loader = make_loader(job, datasets["train"], training=True)
     val_loader = make_loader(
@@ -44,7 +45,7 @@ def overfit(config: Config) -> None:
     """Train on the first batch alone, and say how far its loss falls."""
     config = _without_disk_cache(config)
     prepared = training.prepare(config, None)
-    trainer = training.make_trainer_at_start(prepared, config)
+    trainer = training.make_trainer_at_start(prepared)
     trainer.overfit(make_loader(prepared.job, prepared.datasets["train"], training=True))
 
 
@@ -61,7 +62,8 @@ def _require_steps_to_try(config: Config) -> None:
 
 def _try_final_scoring(prepared: training.PreparedJob, trainer: treadle.Trainer) -> None:
     """Make the scores, the baselines and their text as the end of a run does. They mean nothing, so none is shown."""
-    job, datasets, _, _ = prepared
+    job = prepared.job
+    datasets = prepared.datasets
     split = final_scores.final_split(datasets)
     scores = final_scores.score(job, trainer, datasets[split], _NUM_BATCHES)
     trivial_name, trivial = job.reporting.trivial_baseline(datasets[split])

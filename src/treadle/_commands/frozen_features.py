@@ -1,12 +1,11 @@
 """Giving a model's frozen transformer the feature cache that the settings ask for."""
 
-import os
 from functools import lru_cache
 from pathlib import Path
 
 from torch import nn
 
-from treadle._distributed.devices import find_device
+from treadle._distributed.devices import find_device, local_world_size
 from treadle._recipes.core.freezing import transformers_in
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import ImageSettings
@@ -31,7 +30,7 @@ def cache_frozen_features(model: nn.Module, settings: Settings, cache: FeatureCa
 
 def _cache_for_new_run(settings: ImageSettings) -> FeatureCache:
     folder = Path(settings.cache_dir) if settings.cache_dir else None
-    disk_mb = settings.cache_disk_mb // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each process spends its own
+    disk_mb = settings.cache_disk_mb // local_world_size()  # each process spends its own
     cache = shared_feature_cache(settings.feature_cache_mb, disk_mb, folder)
     cache.begin_run()
     return cache

@@ -1,5 +1,7 @@
 """Starting a new run's head from a closed-form fit to the training set."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader, Subset
@@ -27,7 +29,7 @@ def validates_its_start(settings: Settings) -> bool:
     return isinstance(settings, ImageSettings) and settings.uses_transformer()
 
 
-def needed_fit(job: Job, model: nn.Module) -> ClosedForm | None:
+def _needed_fit(job: Job, model: nn.Module) -> ClosedForm | None:
     """Return a new run's closed form, unless it has none or `init_from` has brought a head for the same classes."""
     closed_form = model.closed_form() if isinstance(model, ImageNetwork) else None
     if closed_form is None or job.settings.from_checkpoint:
@@ -39,14 +41,23 @@ def needed_fit(job: Job, model: nn.Module) -> ClosedForm | None:
     return closed_form
 
 
-def fit_head(job: Job, model: nn.Module, train: SizedDataset, max_samples: int | None = None) -> None:
-    """Fit the head, if it needs that. Every process must call it."""
-    closed_form = needed_fit(job, model)
+def fit_head(
+    job: Job,
+    model: nn.Module,
+    train: SizedDataset,
+    max_samples: int | None = None,
+    *,
+    before: Callable[[treadle.Trainer], None] | None = None,
+) -> None:
+    """Fit the head, if it needs that. Every process must call it. `before` may score the model as it is until then."""
+    closed_form = _needed_fit(job, model)
     if closed_form is None or not isinstance(train, SampleDataset):
         return
     settings = job.settings
     indices = _spread_indices(len(train), max_samples or closed_form.max_samples)
     loader = DataLoader(Subset(train.first_views(settings.seed), indices), settings.batch_size)
+    if before:
+        before(treadle.Trainer(model, **scoring_arguments(job)))
     trainer = treadle.Trainer(model, **scoring_arguments(job))
     with keeping_freed_memory(on_cpu=trainer.device.type == "cpu"):
         features, targets = trainer.predict(loader, closed_form.features)

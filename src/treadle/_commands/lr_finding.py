@@ -17,10 +17,10 @@ _TABLE_ROWS = 12
 def find_learning_rate(config: Config, steps: int, out: Path | None) -> None:
     """Print the loss by the learning rate, and suggest one. `out` gets a chart of it."""
     prepared = training.prepare(config, None)
-    job, datasets, model, _ = prepared
-    head_start.fit_head(job, model, datasets["train"], head_start.SAMPLES_FOR_A_TRIAL)
-    trainer = training.make_trainer_at_start(prepared, config)
-    result = trainer.find_rate(make_loader(job, datasets["train"], training=True), steps=steps)
+    train = prepared.datasets["train"]
+    head_start.fit_head(prepared.job, prepared.model, train, head_start.SAMPLES_FOR_A_TRIAL)
+    trainer = training.make_trainer_at_start(prepared)
+    result = trainer.find_rate(make_loader(prepared.job, train, training=True), steps=steps)
     points = list(zip(result.rates, result.losses, strict=True))
     stride = max(len(points) // _TABLE_ROWS, 1)
     shown_points = reversed(points[::-stride])  # counted from the end, so that the last one is shown

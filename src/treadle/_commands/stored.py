@@ -10,7 +10,7 @@ from treadle._commands.config import Config, as_written, validated
 from treadle._commands.initial_model import MODEL_KEYS
 from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB, untrusted_overrides
 from treadle._migration.folder import has_format_1_checkpoint
-from treadle._migration.settings import format_1_values, format_1_values_in
+from treadle._migration.settings import format_1_defaults, format_1_values_in
 from treadle._recipes.core.settings import Settings
 from treadle._recipes.image.settings import FileSettings
 from treadle._remote import reading
@@ -120,8 +120,7 @@ class StoredRun:
         values = {**stored, **untrusted_overrides(stored, overrides, self.folder, trains=trains), **overrides}
         data = str(values.pop("data"))
         require_local(data, "The data")
-        config = Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
-        return config.keeping_choices_of(self.config) if trains else config
+        return Config(self.config.recipe, data, validated(type(self.config.settings), values, {}))
 
     def keeping_disk_cache_off(self, config: Config) -> Config:
         """Return `config` without a disk cache, if the run avoided the default cache and `config` names no other."""
@@ -134,8 +133,11 @@ class StoredRun:
             return replace(config, settings=settings.model_copy(update={"cache_disk_mb": 0}))
         return config
 
-    def require_resumable(self, config: Config, *, accept_changes: bool) -> None:
-        """Raise `SettingError` if the run cannot go on with this config. The Trainer would, but much later."""
+    def require_resumable(self, config: Config, *, accept_changes: bool) -> Config:
+        """Return the config with the run's choices in the place of each `auto`.
+
+        Raise `SettingError` if the run cannot go on with it. The Trainer would, but much later.
+        """
         if config.recipe != self.config.recipe:
             raise SettingError(f"{self.folder} is a {self.config.recipe} run, not a {config.recipe} one.")
         config = config.keeping_choices_of(self.config)
@@ -159,6 +161,7 @@ class StoredRun:
             is_slimmed=self.slim is not None, can_branch=can_branch, has_folds=bool(self.num_folds)
         )
         refuse_changes(self.folder, fixed=fixed, changeable=changeable, accept=accept_changes, wording=wording)
+        return config
 
 
 def may_branch_change(settings: Settings, key: str) -> bool:
@@ -212,10 +215,7 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
     """
     if run is None:
         if has_format_1_checkpoint(folder, read_optional_json):  # its `run.json` was moved away
-            defaults = format_1_values(config.recipe)
-            if getattr(config.settings, "model", None) == "small":  # the digits' default has not changed
-                defaults.pop("model", None)
-            return config.with_defaults(defaults)
+            return config.with_defaults(format_1_defaults(config.recipe, config.settings.model_dump()))
         return config
     if not run.is_under_way:
         _require_same_start(config, run)
@@ -226,8 +226,7 @@ def config_to_continue(config: Config, folder: Path, run: StoredRun | None) -> C
         if config.settings.init_from:  # those weights chose the model, and may be gone
             defaults |= {key: stored[key] for key in MODEL_KEYS if key in stored}
         config = config.with_defaults(defaults)
-        config = config.keeping_choices_of(run.config)
-    run.require_resumable(config, accept_changes=False)
+    config = run.require_resumable(config, accept_changes=False)
     if run.branch and not config.settings.from_checkpoint:  # it stays a branch
         source = {"from_checkpoint": run.config.settings.from_checkpoint}
         return replace(config, settings=config.settings.model_copy(update=source))

@@ -1,6 +1,5 @@
 """From a recipe's settings to its DataLoaders, and to the arguments of the Trainer and of `fit`."""
 
-import os
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -9,7 +8,7 @@ from treadle._commands.config import Config
 from treadle._commands.partial_loading import with_few_batches
 from treadle._commands.precision import precision_of
 from treadle._commands.stored import to_store
-from treadle._distributed.devices import find_device
+from treadle._distributed.devices import find_device, local_world_size
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._recipes.core.settings import Settings
@@ -91,7 +90,7 @@ def _num_workers(settings: Settings) -> int:
         return 0
     from joblib import cpu_count  # it heeds a container's quota and a job's affinity
 
-    cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = cpu_count() // local_world_size()
     return min(_MAX_DEFAULT_WORKERS, max(cores - _CORES_FOR_TRAINING, 1))
 
 

@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -29,7 +29,6 @@ from treadle._commands.trainer_setup import (
     fit_arguments,
     make_loader,
     make_validation_loader,
-    scoring_arguments,
     training_arguments,
 )
 from treadle._distributed.devices import find_device, join_world
@@ -54,9 +53,12 @@ from treadle.errors import SettingError
 _RESULTS = [SCORES_FILE, names.CALIBRATION]
 
 
-class PreparedJob(NamedTuple):
+@dataclass(frozen=True)
+class PreparedJob:
     """A job with its data read, and its model as training starts or resumes with it."""
 
+    config: Config
+    """With no `auto` left that the data or the machine decides."""
     job: Job
     datasets: Mapping[str, SizedDataset]
     model: nn.Module
@@ -81,8 +83,10 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
     world = join_world(find_device(config.settings.device))
     check_before_reading(config, folder)
     prepared = prepare(config, stored)
-    job, datasets, model, branch = prepared
-    config = replace(config, settings=job.settings)
+    config = prepared.config
+    job = prepared.job
+    datasets = prepared.datasets
+    branch = prepared.branch
     settings = config.settings
     if folder is None:
         folder = world.on_main(lambda: default_folder(config.recipe))
@@ -90,13 +94,11 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
 
     untrained = _Untrained(make_loader(job, datasets[final_scores.final_split(datasets)]))
     if not is_resumed and not branch:
-        if plan := describe_plan(job, model, datasets, world.size):
+        if plan := describe_plan(job, prepared.model, datasets, world.size):
             say(plan)
-        if head_start.needed_fit(job, model):
-            untrained.score_with(treadle.Trainer(model, **scoring_arguments(job)))
-            head_start.fit_head(job, model, datasets["train"])
+        head_start.fit_head(job, prepared.model, datasets["train"], before=untrained.score_with)
     recipe_callbacks = job.monitoring.callbacks(datasets["val"], partial(make_loader, job))
-    trainer = make_trainer(prepared, config, [untrained, *recipe_callbacks], folder)
+    trainer = make_trainer(prepared, [untrained, *recipe_callbacks], folder)
     train_loader = make_loader(job, datasets["train"], training=True)
     val_loader = make_validation_loader(job, datasets["val"])
     writers: list[RunWriter] = []
@@ -165,7 +167,7 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
         datasets = job.read(config.data)
         branch = resumed.branch if resumed else None
     calibrating.require_fitting_settings(job)
-    job.settings = job.settings.model_copy(update={"precision": precision_of(job)})
+    job.settle(job.settings.model_copy(update={"precision": precision_of(job)}))
 
     treadle.seed(settings.seed)
     is_pretrained = starts_pretrained(settings)
@@ -179,19 +181,17 @@ def prepare(config: Config, stored: StoredRun | None) -> PreparedJob:
             _refuse_slimmed(source)
             job.fine_tuning.load_initial(treadle.Trainer(model, device=device), source)
     cache_frozen_features(model, job.settings)
-    return PreparedJob(job, datasets, model, branch)
+    return PreparedJob(replace(config, settings=job.settings), job, datasets, model, branch)
 
 
-def make_trainer(
-    prepared: PreparedJob, config: Config, extra_callbacks: Sequence[Callback], folder: Path | None
-) -> treadle.Trainer:
+def make_trainer(prepared: PreparedJob, extra_callbacks: Sequence[Callback], folder: Path | None) -> treadle.Trainer:
     """Return the Trainer that the settings describe."""
-    job, _, model, branch = prepared
-    config = replace(config, settings=job.settings)
-    head = job.fine_tuning.head(model)
-    arguments = training_arguments(job, config)
-    if branch:
-        arguments["info"]["branch"] = branch._asdict()
+    config = prepared.config
+    model = prepared.model
+    head = prepared.job.fine_tuning.head(model)
+    arguments = training_arguments(prepared.job, config)
+    if prepared.branch:
+        arguments["info"]["branch"] = prepared.branch._asdict()
     return treadle.Trainer(
         model,
         lambda model: make_optimizer(model, head, config.settings),
@@ -201,10 +201,10 @@ def make_trainer(
     )
 
 
-def make_trainer_at_start(prepared: PreparedJob, config: Config) -> treadle.Trainer:
+def make_trainer_at_start(prepared: PreparedJob) -> treadle.Trainer:
     """Return a Trainer for trial steps, whose model has the weights that the run would load."""
-    trainer = make_trainer(prepared, config, [], None)
-    if source := config.settings.from_checkpoint:
+    trainer = make_trainer(prepared, [], None)
+    if source := prepared.config.settings.from_checkpoint:
         with reading.fetched(local_path(source), reading.CHECKPOINT) as path:
             checkpoint = find_checkpoint(path).path
             trainer.load(url_of(checkpoint) or checkpoint)

@@ -68,6 +68,11 @@ def join_world(device: torch.device) -> World:
     return World()
 
 
+def local_world_size() -> int:
+    """Return the number of the job's processes on this machine."""
+    return _env_int("LOCAL_WORLD_SIZE") or 1
+
+
 def refuse_unjoined_tasks() -> None:
     """Raise a `SettingError` if this is one of several tasks of SLURM's `srun` or of `mpirun`.
 

@@ -3,13 +3,13 @@
 They decide the last bits of a result, but not what is computed. So a resume may change them, with a warning.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 
+from treadle._distributed.devices import local_world_size
 from treadle._version import __version__
 
 StoredConditions = TypedDict(
@@ -74,7 +74,7 @@ class Conditions:
             "threads": threads,
         }
         if self.parallel == "hsdp" and self.processes > 1:
-            stored["processes per node"] = int(os.environ["LOCAL_WORLD_SIZE"])
+            stored["processes per node"] = local_world_size()
         return stored
 
 

@@ -90,6 +90,14 @@ def format_1_values(recipe: str) -> dict[str, Any]:
     return _ADDED_TO_EVERY_RECIPE | _ADDED_BY_RECIPE.get(recipe, {}) | _EARLIER_DEFAULTS.get(recipe, {})
 
 
+def format_1_defaults(recipe: str, settings: Mapping[str, object]) -> dict[str, Any]:
+    """Return `format_1_values` as the defaults of a command that has these settings today."""
+    defaults = format_1_values(recipe)
+    if settings.get("model") == "small":  # the digits' default has not changed
+        defaults.pop("model", None)
+    return defaults
+
+
 def format_1_values_in(recipe: str, settings: Mapping[str, object]) -> dict[str, Any]:
     """Return those of a run's settings that have format 1's value.
 

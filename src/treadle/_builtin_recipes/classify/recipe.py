@@ -123,9 +123,6 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         for split, dataset in datasets.items():
             self._check_labels(dataset, f"The {split} split of {data}")
         self.decision_rule()
-        val_classes = {sample.label for sample in datasets["val"].samples}
-        if self.settings.monitor == "auto" and not self._is_multilabel and len(val_classes) < 2:
-            self.settings = self.settings.model_copy(update={"monitor": "loss"})  # one class gives nothing to rank
 
     def read_to_score(self, data: Path, split: str | None) -> DataToScore:
         to_score = super().read_to_score(data, split)

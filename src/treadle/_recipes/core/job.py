@@ -83,20 +83,31 @@ class Job:
         with text_encoding(self.settings.encoding):
             return self._with_settings_fitted(self._reader.read_for_branch(Path(data)))
 
+    def settle(self, settings: Settings) -> None:
+        """Give the job and its recipe these settings, which have a value in the place of an `auto`."""
+        self.settings = settings
+        self.recipe.settings = settings
+
     def _with_settings_fitted(self, datasets: Mapping[str, SizedDataset]) -> dict[str, SizedDataset]:
         """Settle the settings that depend on the data, and give the training set its fixed views."""
         train = datasets["train"]
-        if self.settings.monitor == "auto":
-            monitor = self.recipe.settings.monitor  # the recipe may have chosen one for this data
-            self.settings = self.settings.model_copy(
-                update={"monitor": self.headline()[0] if monitor == "auto" else monitor}
-            )
-        if isinstance(self.settings, ImageSettings):
-            self.settings = self.settings.fitted_to(len(train))
-            if isinstance(train, SampleDataset) and isinstance(self.settings.views, int):
-                train.fix_views(self.settings.views, self.settings.seed)
-        self.recipe.settings = self.settings
+        settings = self.settings
+        if settings.monitor == "auto":
+            settings = settings.model_copy(update={"monitor": self._score_to_monitor(datasets["val"])})
+        if isinstance(settings, ImageSettings):
+            settings = settings.fitted_to(len(train))
+            if isinstance(train, SampleDataset) and isinstance(settings.views, int):
+                train.fix_views(settings.views, settings.seed)
+        self.settle(settings)
         return dict(datasets)
+
+    def _score_to_monitor(self, val: SizedDataset) -> str:
+        """A validation split with one class gives a classifier nothing to rank."""
+        if as_classifier(self.recipe) and isinstance(val, SampleDataset):
+            strata = {sample.stratum for sample in val.samples}
+            if len(strata) == 1 and None not in strata:
+                return "loss"
+        return self.headline()[0]
 
     def read_to_score(self, data: str, split: str | None) -> tuple[str, SizedDataset]:
         """Return one split's name and its data set, without augmentation."""
