@@ -4,24 +4,33 @@ For a longer search, and one that is not seeded: `FUZZ_EXAMPLES=5000 pytest test
 """
 
 import csv
+import gzip
 import io
 import json
 import math
 import os
 import shutil
+import zipfile
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
+import scipy.io
+import shapely
 import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import tiny
+from support.maps import noise, write_layer, write_raster
 from support.paths import STORED
+from support.scenes import save
 
+import treadle
 from treadle import _codec, callbacks, metrics
 from treadle._checkpoint import store, tensorfile
 from treadle._checkpoint.manifest import encode_manifest
@@ -33,9 +42,15 @@ from treadle._commands.stored import StoredRun
 from treadle._commands.sweeping import Sweep
 from treadle._formats import tables
 from treadle._formats.coordinates import Coordinates
+from treadle._formats.unpacking import read_mat
+from treadle._recipes.core.decisions.calibration import Calibration
+from treadle._recipes.core.decisions.choosing import choose_rule
 from treadle._report.curves import Envelope, StepCurves
 from treadle._run.metadata import RunMetadata
 from treadle.errors import TreadleError
+from treadle.recipes import ClassTask, DecisionSettings
+from treadle.vision.annotations import read_annotations
+from treadle.vision.maps import read_place
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzzed = settings(max_examples=EXAMPLES or 40, derandomize=not EXAMPLES, suppress_health_check=list(HealthCheck))
@@ -352,6 +367,91 @@ def test_a_table_of_any_bytes(content, splices):
         cells = Coordinates(path, rows := tables.read_rows(path))
         for row in reversed(rows):
             assert not math.isinf(cells.at(row, 0))
+
+
+def workbook_members():
+    book = openpyxl.Workbook()
+    for row in (["file", "label"], ["a.png", 1.5], ["b.png", True]):
+        book.active.append(row)
+    book.save(content := io.BytesIO())
+    with zipfile.ZipFile(content) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+@fuzzed
+@given(st.sampled_from(["xl/worksheets/sheet1.xml", "xl/workbook.xml", "xl/styles.xml"]), SPLICES)
+def test_a_workbook_a_packed_table_or_a_mat_file_of_any_bytes(member, splices):
+    with zipfile.ZipFile("a.xlsx", "w") as archive:
+        for name, content in workbook_members().items():
+            archive.writestr(name, spliced(content, splices) if name == member else content)
+    Path("b.xlsx").write_bytes(spliced(Path("a.xlsx").read_bytes(), splices))
+    Path("a.csv.gz").write_bytes(spliced(gzip.compress(b"a,b\n1,2\n", mtime=0), splices))
+    for name in ("a.xlsx", "b.xlsx", "a.csv.gz"):
+        with named_if_refused(name):
+            tables.read_rows(Path(name))
+    scipy.io.savemat("a.mat", {"joints": np.ones((2, 3))}, do_compression=True)
+    with holding(Path("a.mat"), spliced(Path("a.mat").read_bytes(), splices)), named_if_refused("a.mat"):
+        read_mat(Path("a.mat"), "joints")
+
+
+@pytest.fixture(scope="module")
+def maps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("maps")
+    for suffix in (".shp", ".gpkg", ".geojson"):
+        write_layer(folder / f"a{suffix}", [shapely.box(2, 2, 9, 9), shapely.box(20, 9, 30, 20)], label=["a", "b"])
+    write_raster(folder / "a.tif", noise(size=(4, 3)))
+    save(folder / "a.png", noise())
+    (folder / "a.pgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+@pytest.mark.parametrize("suffix", [".shp", ".shx", ".dbf", ".prj", ".gpkg", ".geojson", ".tif", ".pgw"])
+@settings(fuzzed, max_examples=EXAMPLES or 10)
+@given(SPLICES)
+def test_a_layer_or_a_place_on_a_map_of_any_bytes(maps, suffix, splices):
+    path = maps / f"a{suffix}"
+    with holding(path, spliced(path.read_bytes(), splices)), named_if_refused(maps / "a."):
+        place = read_place(maps / ("a.png" if suffix == ".pgw" else "a.tif"))
+        for layer in read_annotations(path if suffix in (".gpkg", ".geojson") else maps / "a.shp"):
+            for polygon in layer.on_raster(place).values() if place else ():
+                polygon.patch(place.size)
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    """That of a run in a store."""
+    path = tmp_path_factory.mktemp("store") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TREADLE_WORK_DIR", str(path.with_name("work")))
+        tiny.trainer(tiny.network(), run_dir=path.as_uri()).fit(tiny.loader(), tiny.loader(), epochs=1)
+    return max(path.glob("treadle-store/state/*.index"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::treadle.errors.TreadleWarning")
+@fuzzed
+@given(EDITS)
+def test_any_index_of_a_store(index, edits):
+    url = index.parents[2].as_uri()
+    with holding(index, edited(json.loads(index.read_bytes()), edits)), named_if_refused(url):
+        treadle.load(url, tiny.network())
+
+
+@pytest.mark.slow
+@fuzzed
+@given(EDITS, st.sampled_from([{}, {"target_recall": 0.5}, {"target_precision": 0.5}]), st.booleans())
+def test_any_stored_calibration(edits, target, is_multilabel):
+    task = ClassTask(["a", "b"], [0.8, 0.2], multilabel=is_multilabel)
+    logits = torch.arange(20.0).view(10, 2).sin()
+    stored = asdict(Calibration.fit(logits, (logits > 0).long() if is_multilabel else logits.argmax(1), task))
+    if calibration := Calibration.parse(edited(stored, edits), task):
+        with named_if_refused(*target):
+            choose_rule(task, DecisionSettings(**target), calibration)
+        assert calibration.probabilities(logits).isfinite().all()
 
 
 YAML = [*"[]{}:,-?&*!|>'\"#%\n ", "a", "1", "~", "=", "<<", ": ", "- ", "&a ", "*a", "1e999", "0x", "2020-13-01"]

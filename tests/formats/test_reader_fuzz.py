@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.maps import land_cover
 from support.scenes import LEGEND, coco, scenes
 from support.subjects import hands, sightings, table, visits
 
@@ -39,6 +41,46 @@ def written(path, text):
 def class_table():
     rows = [f"{p.relative_to('data')},{p.parent.name},train,{n}" for n, p in enumerate(sightings(range(2), 3))]
     return written("data/labels.csv", "\n".join(["path,label,split,patient", *rows]))
+
+
+def label_lists():
+    rows = [f"{p.relative_to('data')},{['a;b', 'a', 'b'][n % 3]}" for n, p in enumerate(sightings(range(2), 6))]
+    return written("data/labels.csv", "\n".join(["path,labels", *rows]))
+
+
+def label_columns():
+    rows = [f"{p.relative_to('data')},{n % 2},{1 - n % 2},{int(n < 2)}" for n, p in enumerate(sightings(range(2), 3))]
+    return written("data/labels.csv", "\n".join(["path,a,b,is_valid", *rows]))
+
+
+def side_table():
+    scenes(4)
+    rows = [f"{n}.png,{'train' if n else 'val'},{n // 3 + n}" for n in range(4)]
+    return written("data/about.csv", "\n".join(["image,split,patient", *rows]))
+
+
+def drawn(name, content):
+    scenes(3)
+    shutil.rmtree("data/masks")
+    return written(f"data/{name}", json.dumps(content))
+
+
+def coco_polygons():
+    images = [{"id": n, "file_name": f"{n}.png", "width": 48, "height": 40} for n in range(3)]
+    masks = [[[2, 2, 30, 4, 9, 30]], {"size": [40, 48], "counts": [900, 120, 900]}, [[5, 5, 20, 5, 9, 20]]]
+    annotations = [{"image_id": n, "category_id": 1, "segmentation": mask} for n, mask in enumerate(masks)]
+    return drawn("labels.json", {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "a"}]})
+
+
+def label_studio_polygons():
+    value = {"points": [[5, 5], [60, 9], [20, 70]], "polygonlabels": ["a"]}
+    result = {"id": "x", "original_width": 48, "original_height": 40, "value": value}
+    return drawn("a.json", [{"data": {"image": f"{n}.png"}, "annotations": [{"result": [result]}]} for n in range(3)])
+
+
+def map_polygons():
+    land_cover()
+    return Path("data/samples.geojson")
 
 
 def pair_table():
@@ -123,13 +165,26 @@ def long_table():
     return table(rows, "id,time,variable,value,label")
 
 
+def table_of_codes():
+    rows = [[subject, day, 220045, pulse] for subject, day, pulse, *_ in visits(8)]
+    table(rows, "stay_id,hour,itemid,value", "data/events.csv")
+    table([[stay, 20 + stay, stay % 2] for stay in range(8)], "stay_id,subject_id,died", "data/stays.csv")
+    table([[20 + stay, 50 + stay] for stay in range(8)], "subject_id,age", "data/patients.csv")
+    return table([[220045, "Heart Rate"], [220179, "Pressure"]], "itemid,label", "data/d_items.csv")
+
+
+def joined_table():
+    return table_of_codes().with_name("stays.csv")
+
+
+POLYGONS = [coco_polygons, label_studio_polygons, map_polygons]
 RECIPES = {
-    "classify": [class_table],
-    "segment": [pair_table, pair_list, legend_table, legend_list, legend_json],
+    "classify": [class_table, label_lists, label_columns],
+    "segment": [pair_table, pair_list, legend_table, legend_list, legend_json, side_table, *POLYGONS],
     "keypoints": [coco_json, mpii_json, deeplabcut_table],
     "reid": [identity_table, identity_list],
     "handpose": [joint_table, intrinsics, icvl_list],
-    "timeseries": [wide_table, long_table],
+    "timeseries": [wide_table, long_table, table_of_codes, joined_table],
 }
 
 
@@ -178,7 +233,7 @@ def test_damaged_labels_are_read_or_refused_by_name(recipe, make):
     read(recipe)
 
     @settings(max_examples=EXAMPLES)
-    @given(damaged_json(json.loads(sound)) if path.suffix == ".json" else damaged_text(sound))
+    @given(damaged_json(json.loads(sound)) if path.suffix.endswith("json") else damaged_text(sound))
     def holds(text):
         written(path, text)
         try:

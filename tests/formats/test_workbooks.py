@@ -8,7 +8,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from treadle._formats import unpacking
+from treadle._formats import unpacking, workbooks
 from treadle._formats.tables import read_rows
 from treadle.errors import DataError
 
@@ -110,3 +110,13 @@ def test_what_unpacks_to_too_much_is_refused(monkeypatch):
     for path in (PATH, Path("t.csv.gz")):
         with pytest.raises(DataError, match="would unpack to"):
             read_rows(path)
+
+
+def test_a_small_file_cannot_stand_for_a_huge_sheet(monkeypatch):
+    monkeypatch.setattr(workbooks, "_MAX_ROWS", 100)
+    monkeypatch.setattr(workbooks, "_MAX_CELLS", 20_000)
+    for old, new in ((b'<row r="3"', b'<row r="3000000000000"'), (b'r="A1"', b'r="XFD1"')):
+        workbook(["a"], ["b"], ["c"]).save(PATH)
+        edit_sheet(old, new)
+        with pytest.raises(DataError, match=r"t\.xlsx has a sheet of over"):
+            read_rows(PATH)

@@ -6,9 +6,8 @@ import datetime
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +19,11 @@ if TYPE_CHECKING:
 
 SUFFIXES = (".xlsx", ".xlsm")
 UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods")
+
+_MAX_ROWS = 1_048_576
+"""As in Excel."""
+_MAX_CELLS = 50_000_000
+"""With the empty ones among them, which take no room in the file."""
 
 _Sheet = list["ReadOnlyCell"]
 """The cells that a sheet stores, row by row."""
@@ -57,6 +61,7 @@ def read_sheet(path: Path, title: str | None = None) -> dict[int, list[str]]:
     texts = {(cell.row, cell.column): text for cell in cells if (text := _text_of(cell))}
     width = max((column for _, column in texts), default=0)
     lines = sorted({line for line, _ in texts})
+    _check_size(path, len(lines), len(lines) * width)
     return {line: [texts.get((line, column), "") for column in range(1, width + 1)] for line in lines}
 
 
@@ -77,7 +82,7 @@ def _visible_sheets(path: Path, *, data_only: bool) -> Iterator[dict[str, Iterat
             for sheet in workbook.worksheets:
                 if sheet.sheet_state == "visible":
                     sheet.reset_dimensions()  # some programs state too small a range, which would cut the table
-                    cells: Iterator[object] = chain.from_iterable(sheet.rows)
+                    cells = _cells_of(path, sheet.rows)
                     sheets[sheet.title] = (cell for cell in cells if isinstance(cell, ReadOnlyCell))
             yield sheets
     except DataError:
@@ -87,6 +92,23 @@ def _visible_sheets(path: Path, *, data_only: bool) -> Iterator[dict[str, Iterat
             f"{path} cannot be read as an Excel workbook: {str(error).rstrip('.')[:200]}. It may be damaged or have a "
             "password. Save it again as .xlsx, or as CSV."
         ) from None
+
+
+def _cells_of(path: Path, rows: Iterable[Sequence[object]]) -> Iterator[object]:
+    """openpyxl makes up each empty row and cell that lies before a stored one."""
+    num_cells = 0
+    for num_rows, row in enumerate(rows, 1):
+        num_cells += len(row)
+        _check_size(path, num_rows, num_cells)
+        yield from row
+
+
+def _check_size(path: Path, num_rows: int, num_cells: int) -> None:
+    if num_rows > _MAX_ROWS or num_cells > _MAX_CELLS:
+        raise DataError(
+            f"{path} has a sheet of over {_MAX_ROWS:,} rows or {_MAX_CELLS:,} cells, counting the empty ones. Delete "
+            "what lies far from the table, or save it as CSV."
+        )
 
 
 def _refuse_missing_results(path: Path, formula_cells: _Sheet) -> None:
