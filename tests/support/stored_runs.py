@@ -87,8 +87,9 @@ def write(name):
 
 
 def _remove_traces_of_this_machine():
-    for path in Path("run").rglob("report.html"):
-        path.unlink()
+    for name in ("report.html", "lock", "treadle-owner.txt"):
+        for path in Path("run").rglob(name):
+            path.unlink()
     for path in Path("run").rglob("run.json"):
         text = path.read_text().replace(json.dumps(str(Path("data").resolve())), '"data"')
         path.write_text(text.replace(json.dumps(socket.gethostname()), '"host"'))
