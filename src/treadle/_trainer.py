@@ -169,7 +169,12 @@ class Trainer:
         )
         if invariant:
             assembly.check_invariant(
-                self._conditions, micro_batch, halve_on_oom=halve_on_oom, has_custom_update=bool(update)
+                micro_batch,
+                parallel=parallel,
+                deterministic=deterministic,
+                sync_batchnorm=sync_batchnorm,
+                halve_on_oom=halve_on_oom,
+                has_custom_update=bool(update),
             )
 
         # What evaluating and predicting need.

@@ -140,11 +140,14 @@ def test_the_other_commands_take_it_as_one_run_or_name_a_fold(run, refused):
     assert all(name in page for name in ("fold 3", "fold-3"))  # its scores, and its curves
     assert run(*CLASSIFY, "data/run").count("was done before") == 3
     shutil.move("data/run", "run")
+    for name in ("resume", "evaluate"):
+        assert "only in a local folder" in refused(name, Path("run").resolve().as_uri())
     for command in (
         ("export", "run"),
         ("export", "run", "--out", "model.safetensors"),
         ("slim", "run", "--flops", "0.5"),
         ("replay", "run", "1"),
+        ("pin", "run"),
         ("train", "classify", "data", "from_checkpoint=run"),
         ("train", "classify", "data", "init_from=run"),
     ):

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 14))
 WORDS = ["", " ", "0", "-1", "1e999", "1e30", "nan", "1,5", "9" * 30, "é", "²", "\ufeff", '"', "..", "/", "\\", "#"]
 WORDS += ["a" * 300, "train", "test", "query", "2024-13-45", "10:61", "0.png", ",", ";", "\t", "\n", "\r", "1-0"]
+FLAT = "data/{identity}.png"
 OF_THE_WHOLE_SET = "too few|Every subject|No subject|The subject|no observations"
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, -1, 2.5, 1e300, 10**30, math.nan, math.inf, "\0", "\ud800", "\udce9", *WORDS]),
@@ -44,12 +45,12 @@ def class_table():
 
 
 def label_lists():
-    rows = [f"{p.relative_to('data')},{['a;b', 'a', 'b'][n % 3]}" for n, p in enumerate(sightings(range(2), 6))]
+    rows = [f"{p.name},{['a;b', 'a', 'b'][n % 3]}" for n, p in enumerate(sightings(range(12), 1, FLAT))]
     return written("data/labels.csv", "\n".join(["path,labels", *rows]))
 
 
 def label_columns():
-    rows = [f"{p.relative_to('data')},{n % 2},{1 - n % 2},{int(n < 2)}" for n, p in enumerate(sightings(range(2), 3))]
+    rows = [f"{p.name},{n % 2},{1 - n % 2},{int(n < 2)}" for n, p in enumerate(sightings(range(6), 1, FLAT))]
     return written("data/labels.csv", "\n".join(["path,a,b,is_valid", *rows]))
 
 

@@ -6,6 +6,7 @@ from treadle._checkpoint.manifest import PIN_FILE, DamagedCheckpointError
 from treadle._checkpoint.paths import is_checkpoint, no_checkpoint_error, require_run_or_checkpoint
 from treadle._checkpoint.store import Checkpoint, CheckpointStore, is_pinned
 from treadle._run.files import reporting_write_errors, sync_folder
+from treadle._run.folds import refuse_cross_validation
 from treadle.errors import RunError
 
 _ATTEMPTS = 20
@@ -14,6 +15,7 @@ _ATTEMPTS = 20
 def pin_checkpoint(path: str | Path) -> Path:
     """Pin a checkpoint, or a run's newest one, and return its folder. The run may be live."""
     path = Path(path).expanduser()
+    refuse_cross_validation(path, "pin")
     for _ in range(_ATTEMPTS):  # a live run may delete a checkpoint until the moment that it is pinned
         require_run_or_checkpoint(path)
         for checkpoint in _checkpoints_at(path)[-1:]:

@@ -85,7 +85,8 @@ def open_to_resume(run: Path, arguments: list[str] | None) -> OpenedRun:
 
     positional, overrides = split_arguments(arguments or [])
     stored = StoredRun.open(run)
-    if stored.config.settings.checkpoint_every is None and not stored.is_under_way:
+    # A cross-validation goes on after the folds that are done.
+    if stored.config.settings.checkpoint_every is None and not (stored.is_under_way or stored.num_folds):
         cause = f"{run} has no checkpoint to go on from (checkpoint_every=none)"
         if stored.has_ended:
             advice = "" if stored.slim else f" To train on from its best weights, start a new run with init_from={run}."

@@ -18,6 +18,7 @@ from treadle._commands.trainer_setup import make_loader, scoring_arguments
 from treadle._commands.weights_digest import weights_digest
 from treadle._recipes.core.decisions.calibration import Calibration
 from treadle._recipes.core.decisions.mixin import Classifying, as_classifier
+from treadle._recipes.core.decisions.settings import has_target, threshold_setting
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import Predicting, mixin_or_default
 from treadle._recipes.core.recipe import SizedDataset
@@ -123,7 +124,7 @@ def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
     recipe.calibration = None
     require_fitting_settings(job)
     settings = recipe.settings
-    if not (settings.calibrate or settings.has_target()):
+    if not (settings.calibrate or has_target(settings)):
         return
     if learnt.get("calibrate") == settings.calibrate:
         recipe.calibration = Calibration.parse(learnt.get("calibration"), recipe.decision_rule().task)
@@ -134,7 +135,7 @@ def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
     except TreadleError as error:
         cause = f"{run.folder} has no calibration for these weights, and its val split cannot be read: {error}"
         remedy = f"To store one: treadle resume {run.folder} data=PATH"
-        if given := settings.threshold_setting():
+        if given := threshold_setting(settings):
             raise DataError(f"{given} needs the validation data. {cause} {remedy}") from None
         warn(f"The probabilities are not calibrated, and the likeliest class is predicted. {cause} {remedy}")
 

@@ -78,6 +78,11 @@ class StoredRun:
         settings = validated(_recipes.settings_of(info["recipe"]), info["settings"], locations)
         is_under_way = has_checkpoint and not failed_before_first_update(metadata)
         if num_folds := num_folds_of(metadata):
+            if url := url_of(folder):
+                raise SettingError(
+                    f"{url} is a cross-validation, which is used only in a local folder. Copy it to one, or name a "
+                    f"fold, such as {url}/fold-1."
+                )
             is_under_way = any(any(path.glob("checkpoints/step-*")) for path in fold_folders(folder, num_folds))
         try:
             slim = read_plan(info["slim"]) if "slim" in info else None

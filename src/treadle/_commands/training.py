@@ -32,6 +32,7 @@ from treadle._commands.trainer_setup import (
     training_arguments,
 )
 from treadle._distributed.devices import find_device, join_world
+from treadle._engine.assembly import check_invariant
 from treadle._engine.command_context import run_by_command
 from treadle._engine.malloc_tuning import keeping_freed_memory
 from treadle._engine.saving import SavePolicy
@@ -51,6 +52,7 @@ from treadle.callbacks import Callback, Loop
 from treadle.errors import SettingError
 
 _RESULTS = [SCORES_FILE, names.CALIBRATION]
+_CHECKED_WITH_INVARIANT = {"micro_batch", "parallel", "deterministic", "sync_batchnorm", "halve_on_oom"}
 
 
 @dataclass(frozen=True)
@@ -126,10 +128,12 @@ def train(config: Config, folder: Path | None, stored: StoredRun | None, *, acce
 
 
 def check_before_reading(config: Config, folder: Path | None) -> None:
-    """Refuse a wrong interval, time limit or folder before the data is read, which may take minutes."""
+    """Refuse wrong settings of the Trainer, or a wrong folder, before the data is read, which may take minutes."""
     settings = config.settings
     SavePolicy(settings.checkpoint_every, settings.pin_every)
     time_limit.time_left(settings)
+    if settings.invariant:
+        check_invariant(**settings.model_dump(include=_CHECKED_WITH_INVARIANT))
     if folder is not None and not locate(folder):
         join_world(find_device(settings.device)).on_main(partial(require_room_for_run, folder, _RESULTS))
 

@@ -127,7 +127,7 @@ def _require_room(configs: Mapping[str, Config], folder: Path) -> None:
     for number, (name, config) in enumerate(configs.items(), 1):
         is_done, stored = _state_of(folder / name)
         if not is_done:
-            require_room_for_run(folder / name, [SCORES_FILE])
+            require_room_for_run(folder / name, [SCORES_FILE, names.CALIBRATION])
         if stored and number > num_planned_before:
             stored.require_resumable(config, accept_changes=False)
 

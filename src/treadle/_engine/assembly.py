@@ -88,7 +88,13 @@ def make_strategy(
 
 
 def check_invariant(
-    conditions: Conditions, micro_batch: int | None, *, halve_on_oom: bool, has_custom_update: bool
+    micro_batch: int | None,
+    *,
+    parallel: str,
+    deterministic: bool,
+    sync_batchnorm: bool,
+    halve_on_oom: bool,
+    has_custom_update: bool = False,
 ) -> None:
     """Refuse the arguments with which `invariant=True` could not keep its promise, on any number of processes."""
     if micro_batch is None:
@@ -99,9 +105,9 @@ def check_invariant(
     conflicts = {
         "update=": has_custom_update,
         "halve_on_oom": halve_on_oom,
-        "deterministic=False": not conditions.deterministic,
-        "sync_batchnorm": conditions.sync_batchnorm,
-        f"parallel={conditions.parallel!r}": conditions.parallel != "ddp",
+        "deterministic=False": not deterministic,
+        "sync_batchnorm": sync_batchnorm,
+        f"parallel={parallel!r}": parallel != "ddp",
     }
     for name, is_used in conflicts.items():
         if is_used:

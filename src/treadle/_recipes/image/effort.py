@@ -21,21 +21,15 @@ class Effort(NamedTuple):
     epochs: tuple[int, int]
     """The fewest and the most epochs."""
 
-    def views_for(self, num_samples: int) -> int:
-        """Return the views of each sample.
 
-        Args:
-            num_samples: those of the training set.
-        """
-        return _clipped(round(self.total_views / num_samples), self.views)
+def views_for(effort: Effort, num_samples: int) -> int:
+    """Return the views of each of so many training samples."""
+    return _clipped(round(effort.total_views / num_samples), effort.views)
 
-    def epochs_for(self, num_samples: int) -> int:
-        """Return the run's length.
 
-        Args:
-            num_samples: those of the training set.
-        """
-        return _clipped(round(self.total_samples / num_samples), self.epochs)
+def epochs_for(effort: Effort, num_samples: int) -> int:
+    """Return the length of a run with so many samples in an epoch."""
+    return _clipped(round(effort.total_samples / num_samples), effort.epochs)
 
 
 def epochs_between_validations(epochs: int) -> int:

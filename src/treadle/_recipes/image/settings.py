@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from treadle._recipes.core.settings import Settings, setting
-from treadle._recipes.image.effort import Effort, epochs_between_validations
+from treadle._recipes.image.effort import Effort, epochs_between_validations, epochs_for, views_for
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER, is_transformer
 
 Count = Annotated[int, Field(ge=1)] | Literal["auto"]
@@ -178,13 +178,13 @@ class ImageSettings(FileSettings):
         effort = self.EFFORTS.get(self.effort, _EFFORT_OF_ANY_RECIPE)
         chosen: dict[str, int] = {}
         if self.views == "auto":
-            chosen["views"] = effort.views_for(num_samples)
+            chosen["views"] = views_for(effort, num_samples)
             if self.FIRST_VIEW_IS_PLAIN and (self.freeze < 1 or self._changed_augmentations()):
                 chosen["views"] = max(chosen["views"], _SEVERAL_VIEWS)
         epochs = self.epochs
         if epochs == "auto":
             in_epoch = self.steps_per_epoch * self.batch_size if self.steps_per_epoch else num_samples
-            epochs = chosen["epochs"] = effort.epochs_for(in_epoch)
+            epochs = chosen["epochs"] = epochs_for(effort, in_epoch)
         if self.validate_every == "auto":
             chosen["validate_every"] = epochs_between_validations(epochs)
         return self.model_copy(update=chosen)

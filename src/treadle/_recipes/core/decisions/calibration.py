@@ -1,15 +1,17 @@
 """`Calibration`: all that is learned from the validation split about one model's probabilities."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
-from treadle._recipes.core.decisions.roc import RocCurve
+from treadle._recipes.core.decisions.roc import RocCurve, Share
 from treadle._recipes.core.decisions.task import ClassTask, class_shares
+
+_Factor = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
 def to_probabilities(logits: Tensor, *, multilabel: bool) -> Tensor:
@@ -27,10 +29,10 @@ class Calibration:
     multilabel: bool
     num_samples: int
     """The number of validation samples."""
-    scales: list[float]
+    scales: list[_Factor]
     """The inverse of the temperature. Exclusive classes share one."""
-    biases: list[float]
-    shares: list[float]
+    biases: list[_Factor]
+    shares: list[Share]
     """How common the classes are in the data that the probabilities hold for."""
     curves: list[RocCurve]
 
@@ -71,7 +73,8 @@ class Calibration:
         except ValidationError:
             return None
         columns = (calibration.scales, calibration.biases, calibration.shares, calibration.curves)
-        return calibration if all(len(column) == len(task.classes) for column in columns) else None
+        fits_task = calibration.multilabel == task.multilabel and {*map(len, columns)} == {len(task.classes)}
+        return calibration if fits_task else None
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return the calibrated probabilities, in float32."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from treadle._recipes.core.decisions.calibration import Calibration
 from treadle._recipes.core.decisions.roc import RocCurve
 from treadle._recipes.core.decisions.rule import DecisionRule
-from treadle._recipes.core.decisions.settings import DecisionSettings
+from treadle._recipes.core.decisions.settings import DecisionSettings, has_target, threshold_setting
 from treadle._recipes.core.decisions.task import ClassTask, are_rare
 from treadle._recipes.core.wording import brief_list
 from treadle.errors import SettingError
@@ -30,7 +30,7 @@ def choose_rule(task: ClassTask, settings: DecisionSettings, calibration: Calibr
     """Return the rule. Without a calibration, as during training, only the setting `threshold` counts."""
     if task.multilabel:
         return _rule_for_labels(task, settings, calibration)
-    given = settings.threshold_setting()
+    given = threshold_setting(settings)
     if given and task.positive is None:
         raise SettingError(
             f"{given} is about one class, and there are {len(task.classes)}: {brief_list(task.classes)}. "
@@ -43,7 +43,7 @@ def choose_rule(task: ClassTask, settings: DecisionSettings, calibration: Calibr
     name = task.classes[task.positive]
     threshold = settings.threshold
     reason = ""
-    if calibration and settings.has_target():
+    if calibration and has_target(settings):
         threshold, result, caveat = _choose_threshold(name, calibration.curves[task.positive], settings)
         reason = f", chosen on the val split for {given}. {result}"
         caveats = [*caveats, caveat] if caveat else caveats
@@ -106,8 +106,8 @@ def _rule_for_labels(task: ClassTask, settings: DecisionSettings, calibration: C
         return DecisionRule(task, description, label_thresholds=thresholds)
 
     caveats = []
-    if settings.has_target():
-        description = f"Each label has a threshold, chosen on the val split for {settings.threshold_setting()}."
+    if has_target(settings):
+        description = f"Each label has a threshold, chosen on the val split for {threshold_setting(settings)}."
         for index, (name, curve) in enumerate(zip(task.classes, calibration.curves, strict=True)):
             choice = _choose_threshold(name, curve, settings)
             if choice.threshold is not None:
@@ -131,7 +131,7 @@ def _rule_for_labels(task: ClassTask, settings: DecisionSettings, calibration: C
 
 
 def _choose_threshold(name: str, curve: RocCurve, settings: DecisionSettings) -> _Choice:
-    given = settings.threshold_setting()
+    given = threshold_setting(settings)
     if not curve.points:
         return _Choice(None, caveat=f"{given} has no effect on {name}: the val split has no sample of it.")
     target = settings.target_recall or settings.target_precision

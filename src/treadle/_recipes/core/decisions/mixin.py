@@ -11,7 +11,7 @@ from treadle._recipes.core.decisions.calibration import Calibration, to_probabil
 from treadle._recipes.core.decisions.choosing import choose_rule
 from treadle._recipes.core.decisions.rule import DecisionRule
 from treadle._recipes.core.decisions.scores import plain_scores
-from treadle._recipes.core.decisions.settings import DecisionSettings
+from treadle._recipes.core.decisions.settings import DecisionSettings, threshold_setting
 from treadle._recipes.core.decisions.task import ClassTask, with_positive
 from treadle._recipes.core.export_spec import ExportSpec
 from treadle._recipes.core.mixins import Forward, Predicting, model_input
@@ -126,7 +126,7 @@ def task_of(recipe: object) -> ClassTask | None:
         raise SettingError(f"{type(recipe).__name__} is Classifying, so its Settings must subclass DecisionSettings.")
     task = recipe.class_task()
     if task is None:
-        if given := settings.threshold_setting():
+        if given := threshold_setting(settings):
             raise SettingError(f"{given} is for classes, and this run predicts none. Leave it out.")
         return None
     # A recipe may give `positive` a meaning of its own, as a list of labels. Its task then names the class.

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
+from pydantic import Field
 
+Share = Annotated[float, Field(ge=0, le=1)]
 _TINY = 1e-38
+_MAX_COUNT = 2**53
 
 
 class OperatingPoint(NamedTuple):
     """A threshold, and the validation samples whose probability is at least that."""
 
-    threshold: float
-    true_positives: int
-    false_positives: int
+    threshold: Share
+    true_positives: Annotated[int, Field(ge=1, le=_MAX_COUNT)]
+    false_positives: Annotated[int, Field(ge=0, le=_MAX_COUNT)]
 
     @property
     def cautious_precision(self) -> float:

@@ -37,14 +37,6 @@ class DecisionSettings(BaseModel):
     )
     threshold: float | None = setting(None, "Predict the positive class from this probability on.", "free", gt=0, lt=1)
 
-    def threshold_setting(self) -> str | None:
-        """Return the setting that decides the threshold, as in `target_recall=0.8`, or `None` if none is given."""
-        return next((f"{key}={getattr(self, key):g}" for key in _THRESHOLD_KEYS if getattr(self, key)), None)
-
-    def has_target(self) -> bool:
-        """Return whether a threshold is to be chosen on the validation split."""
-        return self.target_recall is not None or self.target_precision is not None
-
     @model_validator(mode="after")
     def _has_one_threshold(self) -> Self:
         given = [key for key in _THRESHOLD_KEYS if getattr(self, key) is not None]
@@ -53,3 +45,13 @@ class DecisionSettings(BaseModel):
                 f"{' and '.join(given)} each decide the threshold. Keep one, and drop the other, as in {given[0]}=none"
             )
         return self
+
+
+def threshold_setting(settings: DecisionSettings) -> str | None:
+    """Return the setting that decides the threshold, as in `target_recall=0.8`, or `None` if none is given."""
+    return next((f"{key}={getattr(settings, key):g}" for key in _THRESHOLD_KEYS if getattr(settings, key)), None)
+
+
+def has_target(settings: DecisionSettings) -> bool:
+    """Return whether a threshold is to be chosen on the validation split."""
+    return settings.target_recall is not None or settings.target_precision is not None
