@@ -73,8 +73,8 @@ class Calibration:
         except ValidationError:
             return None
         columns = (calibration.scales, calibration.biases, calibration.shares, calibration.curves)
-        fits_task = calibration.multilabel == task.multilabel and {*map(len, columns)} == {len(task.classes)}
-        return calibration if fits_task else None
+        fits_classes = {len(column) for column in columns} == {len(task.classes)}
+        return calibration if fits_classes and calibration.multilabel == task.multilabel else None
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return the calibrated probabilities, in float32."""
