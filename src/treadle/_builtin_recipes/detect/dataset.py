@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 import treadle
-from treadle.errors import DataError
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
 
@@ -61,17 +60,10 @@ class SceneReader:
         self._sizes: dict[Path, warp.Size] = {}
 
     def size(self, scene: Scene) -> warp.Size:
-        """Return the width and the height of a scene's file. Raise if its labels are for another size."""
+        """Return the width and the height of a scene's file."""
         if scene.image not in self._sizes:
             self._sizes[scene.image] = upright_size(scene.image)
-        size = self._sizes[scene.image]
-        stated = scene.stated_size
-        if stated not in (None, size):
-            hint = " Was it labelled without its EXIF rotation?" if stated == size[::-1] else ""
-            raise DataError(
-                f"{scene.image} is {size[0]} x {size[1]}, but its labels say {stated[0]} x {stated[1]}.{hint}"
-            )
-        return size
+        return self._sizes[scene.image]
 
     def scale(self, scene: Scene) -> float:
         return scale_for(self.size(scene), self._facts, self._settings)
@@ -83,7 +75,7 @@ class SceneReader:
         if scene.region is None:
             return image, (0, 0, *size)
         factors = np.tile(np.divide(image.shape[1::-1], size), 2)
-        left, top, right, bottom = corners = (scene.region * factors).round().astype(int)
+        left, top, right, bottom = corners = np.multiply(scene.region, factors).round().astype(int)
         return image[top:bottom, left:right], tuple(corners / factors)
 
     def truth(self, scene: Scene) -> Tensor:
@@ -148,7 +140,8 @@ class Crops(SampleDataset[Scene]):
         """Draw a zoom, a position, a rotation and a flip. Return the affine map from the crop to the file's pixels."""
         settings = self._settings
         extent = np.divide(self._size, scale) * settings.zoom ** rng.uniform(-1, 1)
-        num_turns = rng.integers(4) if settings.any_way_up else 0
+        turns_freely = settings.any_way_up is None and scene.frame_kind is not None
+        num_turns = rng.integers(4) if settings.any_way_up or turns_freely else 0
         covered = extent[::-1] if num_turns % 2 else extent
         aim = rng.uniform(bounds[:2], bounds[2:])
         if scene.boxes and rng.random() < settings.focus:
@@ -157,7 +150,7 @@ class Crops(SampleDataset[Scene]):
         near = bounds[:2] + covered / 2
         far = bounds[2:] - covered / 2
         x, y = np.clip(aim, np.minimum(near, far), np.maximum(near, far))
-        degrees = 90 * num_turns + rng.uniform(-1, 1) * settings.rotate
+        degrees = 90 * num_turns + rng.uniform(-1, 1) * (45 if turns_freely else settings.rotate)
         return warp.view((x, y), tuple(extent), self._size, degrees, settings.flip and rng.random() < 0.5)
 
     def _rare_object_centre(self, scene: Scene, rng: np.random.Generator) -> np.ndarray:
