@@ -115,7 +115,7 @@ def _known_to(settings: Settings, values: Mapping[str, object]) -> dict[str, obj
 def _config(source: StoredRun, defaults: Mapping[str, object], overrides: Mapping[str, Any], free: set[str]) -> Config:
     """Return the source's config with these changes. Of its fixed settings, the user may change only `free` ones."""
     settings = source.config.settings
-    config = source.overridden({**defaults, **overrides})
+    config = source.overridden({**defaults, **overrides}).keeping_choices_of(source.config)
     require_slimmable(config.settings)
     for key in overrides.keys() - free:
         if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != getattr(settings, key):

@@ -92,7 +92,7 @@ def _claim(folder: Path, config: Config, stack: ExitStack, *, accept_changes: bo
     folders = fold_folders(folder, num_folds)
     names.refuse_to_overwrite(folder, [path for path in folders if path.is_file()])
     for number, (path, run) in enumerate(zip(folders, find_folds(folder, num_folds), strict=True), 1):
-        require_room_for_run(path, [names.SCORES])
+        require_room_for_run(path, [names.SCORES, names.CALIBRATION])
         if run and run.is_under_way:
             run.require_resumable(config_of_fold(config, number), accept_changes=accept_changes)
     stack.callback(RunLock(folder, also_writes=_WRITTEN_AT_THE_END).release)
