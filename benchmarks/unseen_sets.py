@@ -1,6 +1,6 @@
 """The defaults, with no settings, on generated sets of 100 to 240 training images that none of them was chosen on.
 
-python benchmarks/unseen_sets.py [segment] [keypoints] [reid]
+python benchmarks/unseen_sets.py [segment] [keypoints] [reid] [detect]
 """
 
 import csv
@@ -96,8 +96,43 @@ def reid(folder, rng):
             save(folder / ("train" if identity < 40 else "test") / f"{identity}/{number}.jpg", image)
 
 
+def detect(folder, rng):
+    """Bolts, nuts and washers of any size and angle, which may overlap, among unlabelled stains. Some have none."""
+    rows = [("image", "label", "xmin", "ymin", "xmax", "ymax")]
+    corners = np.arange(6) * np.pi / 3
+    circle = np.arange(24) * np.pi / 12
+    outlines = {
+        "bolt": np.array([(-9, -4), (-5, -4), (-5, -2), (9, -2), (9, 2), (-5, 2), (-5, 4), (-9, 4)]) / 6,
+        "nut": np.column_stack([np.cos(corners), np.sin(corners)]),
+        "washer": np.column_stack([np.cos(circle), np.sin(circle)]),
+    }
+    for number in range(150):
+        name = f"{'train' if number < 110 else 'test'}/{number}.jpg"
+        image = texture(rng)
+        for _ in range(4):
+            centre = (rng.random(2) * (WIDTH, HEIGHT)).astype(int).tolist()
+            stain = cv2.circle(np.zeros((HEIGHT, WIDTH)), centre, int(rng.integers(8, 30)), 1, -1)
+            image += rng.uniform(-50, 50) * cv2.GaussianBlur(stain, (0, 0), 2)[..., None]
+        num_parts = rng.integers(12)
+        if not num_parts:
+            rows.append((name, "", "", "", "", ""))
+        for label in rng.choice(list(outlines), num_parts, p=(0.6, 0.3, 0.1)):
+            radius = 10 * 4 ** rng.random()
+            centre = rng.uniform((30, 30), (WIDTH - 30, HEIGHT - 30))
+            turn = cv2.getRotationMatrix2D((0, 0), rng.uniform(0, 360), radius)[:, :2]
+            part = cv2.fillPoly(np.zeros((HEIGHT, WIDTH), np.uint8), [np.int32(outlines[label] @ turn + centre)], 1)
+            if label != "bolt":
+                cv2.circle(part, centre.astype(int).tolist(), int(radius / 2), 0, -1)
+            image = np.where(part[..., None], texture(rng, colour=np.full(3, rng.choice((50, 210)))), image)
+            left, top, width, height = cv2.boundingRect(part)
+            rows.append((name, label, left, top, left + width, top + height))
+        save(folder / name, image)
+    with (folder / "boxes.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
 if __name__ == "__main__":
-    for make in (segment, keypoints, reid):
+    for make in (segment, keypoints, reid, detect):
         if make.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as name:
                 make(Path(name, "data"), np.random.default_rng(0))

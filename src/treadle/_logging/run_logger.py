@@ -98,6 +98,8 @@ class RunLogger:
 
         `training_seconds` are those of the moment at which it was done, with the steps that are counted with it.
         """
+        if not self._num_steps:  # a validation before the first step says nothing of the time that is left
+            self._started_at = time.perf_counter() - training_seconds
         self._latest_values = values
         self._num_steps += 1
         self._num_samples += samples
