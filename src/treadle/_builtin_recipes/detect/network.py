@@ -52,6 +52,11 @@ class _Head(nn.Module):
         self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
         self.blocks = nn.ModuleList(_Residual(width) for width in widths)
         self.norm = nn.BatchNorm2d(channels[0], affine=False) if os.environ.get("XN") else nn.Identity()
+        self.affinity = (
+            nn.Sequential(nn.BatchNorm2d(4 * len(_D)), *conv_bn_relu(4 * len(_D), widths[0])[:-1])
+            if os.environ.get("XA")
+            else None
+        )
         self.context = _Context(widths[0])
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
         if os.environ.get("XZ"):
@@ -66,11 +71,33 @@ class _Head(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)
-        features = self.blocks[0](self.context(self.skips[0](self.norm(coarsest))))
+        features = self.skips[0](self.norm(coarsest))
+        if self.affinity:
+            features = features + self.affinity(_similarities(coarsest))
+        features = self.blocks[0](self.context(features))
         for index, upsampler in enumerate(self.upsamplers, 1):
             features = self.blocks[index](upsampler(features) + self.skips[index](finer[index - 1]))
         with torch.autocast(features.device.type, enabled=False):  # bf16 would round the boxes and tie the scores
             return self.output(features.float())
+
+
+_D = (1, 2, 3, 4, 6, 8, 11)
+
+
+def _similarities(features: Tensor) -> Tensor:
+    f = features.permute(0, 2, 3, 1)
+    f = f - f.mean((1, 2), keepdim=True)
+    f = f / f.norm(dim=-1, keepdim=True).to(f.dtype)
+    out = []
+    for g, back in ((f, False), (f.transpose(1, 2), True)):
+        gram = g @ g.mT
+        for d in _D:
+            s = gram.diagonal(d, 2, 3)
+            m = gram.shape[2] - s.shape[2]
+            for pads in ((m, 0), (0, m)):
+                t = nn.functional.pad(s, pads)
+                out.append(t.mT if back else t)
+    return torch.stack(out, -1).permute(0, 3, 1, 2)
 
 
 class _Residual(nn.Module):

@@ -100,6 +100,10 @@ def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Te
     class_errors = cross_entropy(outputs[:, FIRST_CLASS:], true[:, CLASS].long(), reduction="none")
     cell_losses = (_GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1 + _CLASS_WEIGHT * class_errors) * cells.shares
 
+    if xw := float(os.environ.get("XW", 0)):  # boxes are learnt further from the centre
+        wide = cells.centrality**xw
+        wide = wide / wide.new_zeros(len(objects)).index_add(0, cells.objects, wide)[cells.objects]
+        cell_losses = cell_losses / cells.shares * wide
     quality = cells.centrality ** float(os.environ.get("XT", 1)) * iou.detach() ** float(os.environ.get("XI", 1))
     on_objects = (
         _quality_focal_loss(outputs[:, OBJECTNESS], quality)
