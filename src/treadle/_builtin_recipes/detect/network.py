@@ -57,6 +57,9 @@ class _Head(nn.Module):
             if os.environ.get("XA")
             else None
         )
+        if eps := float(os.environ.get("XE", 0)):
+            s, L, U = torch.load("/tmp/x/wh.pt")
+            self.register_buffer("white", (U * (L + eps) ** -0.5) @ U.T / s)
         self.context = _Context(widths[0])
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
         if os.environ.get("XZ"):
@@ -71,7 +74,11 @@ class _Head(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)
-        features = self.skips[0](self.norm(coarsest))
+        if hasattr(self, "white"):
+            weight = (self.skips[0][0].weight.flatten(1) @ self.white)[..., None, None]
+            features = self.skips[0][1](nn.functional.conv2d(coarsest, weight))
+        else:
+            features = self.skips[0](self.norm(coarsest))
         if self.affinity:
             features = features + self.affinity(_similarities(coarsest))
         features = self.blocks[0](self.context(features))
