@@ -1,6 +1,7 @@
 """The command `track`."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -63,14 +64,18 @@ def track(
     from treadle._commands.tracking_detectors import FileDetector
 
     options = tracking.TrackOptions(out, subjects, classes or [], truths or [], draws)
+    stdout = sys.stdout
     if as_json:
-        guard_stream(sys.stdout).waits_for_reader = True
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        guard_stream(stdout).waits_for_reader = True
+
+    def show(results: Mapping[str, float]) -> None:
+        if as_json:
+            print(to_json(results), file=stdout, flush=True)
+
+    with redirect_stdout(sys.stderr if as_json else stdout):
         source = _load(detect) or FileDetector(run, overrides)
         follower = tracking.Follower(source, _load(keypoints_run), _load(reid_run), options)
-        results = tracking.track(follower, inputs, options)
-    if as_json:
-        print(to_json(results))
+        tracking.track(follower, inputs, options, show)
 
 
 def _is_detections(path: Path) -> bool:

@@ -34,7 +34,7 @@ from treadle._version import __version__
 
 _MIN_BATCHES_IN_PART = 8
 _MAX_BYTES_IN_PART = 8 * 2**20
-SECONDS_BETWEEN_MESSAGES = 30
+_SECONDS_BETWEEN_MESSAGES = 30
 _SETTINGS_WITHOUT_EFFECT = {"device", "devices", "workers", "skip_bad", "cache_mb", "cache_disk_mb", "cache_dir"}
 """A prediction may resume with other values of these."""
 
@@ -45,6 +45,18 @@ class _Predictor(NamedTuple):
     job: Job
     writer: PredictionWriter
     model: nn.Module
+
+
+class ProgressMessages:
+    """Says how far a command has come, and passes over the messages that follow too soon."""
+
+    def __init__(self) -> None:
+        self._last_time = time.monotonic()
+
+    def say(self, message: str) -> None:
+        if time.monotonic() - self._last_time > _SECONDS_BETWEEN_MESSAGES:
+            say(message)
+            self._last_time = time.monotonic()
 
 
 def predict(
@@ -104,14 +116,13 @@ def _write_predictions(predictors: Sequence[_Predictor], inputs: Sequence[str]) 
             predictor.writer.read(inputs, staging.files)
         require_same_samples([predictor.writer.dataset for predictor in predictors])
         part, is_whole = world.on_main(begin)
-        last_message = time.monotonic()
+        progress = ProgressMessages()
         while part:
             predictions = _mean_prediction(predictors, part)
             part = world.on_main(partial(append, part, predictions))
             del predictions  # before the next part's are made
-            if part and time.monotonic() - last_message > SECONDS_BETWEEN_MESSAGES:
-                say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
-                last_message = time.monotonic()
+            if part:
+                progress.say(f"{part.start:,} of {len(writer.dataset):,} samples are saved in {staging.path}")
         pictured = [] if is_whole else writer.samples_to_draw()
         predictions = _mean_prediction(predictors, pictured) if pictured else None
         if world.is_main:

@@ -1,9 +1,8 @@
 """`treadle track`: following the subjects of videos, a stretch of frames at a time, so that a kill loses little."""
 
 import hashlib
-import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
@@ -16,10 +15,10 @@ import numpy as np
 import torch
 
 from treadle._commands.console import say
-from treadle._commands.predicting import SECONDS_BETWEEN_MESSAGES, without_earlier_outputs
+from treadle._commands.predicting import ProgressMessages, without_earlier_outputs
 from treadle._commands.tracking_detectors import FileDetector, RunDetector
 from treadle._commands.tracking_outputs import Summary, TrackFiles
-from treadle._commands.video_inputs import open_videos, output_names, videos_among
+from treadle._commands.video_inputs import open_videos, output_names, report_damage, videos_at, without_repeats
 from treadle._commands.video_model import VideoModel
 from treadle._logging.terminal import score_table
 from treadle._recipes.core.digests import stamps_digest
@@ -105,7 +104,7 @@ class Follower:
         start = files.staging.samples_done
         if start:
             tracker.load_state(files.saved_state())
-        last_message = time.monotonic()
+        progress = ProgressMessages()
         for frames, detections in self.detector.stretches(files.video, start):
             detections = [found.select(np.isin(found.labels, self._labels)) for found in detections]
             if self._reid and files.video:
@@ -117,9 +116,7 @@ class Follower:
                 rows.append(table.lines(frame.index, frame.seconds, found, self.detector.classes, frame_poses))
             mot_lines = [mot.lines(frame.index, found) for frame, found in zip(frames, tracked, strict=True)]
             files.save(b"".join(rows), b"".join(mot_lines), frames[-1].index + 1, tracker)
-            if time.monotonic() - last_message > SECONDS_BETWEEN_MESSAGES:
-                say(f"{files.name} is saved up to frame {frames[-1].index:,}, in {files.staging.path}")
-                last_message = time.monotonic()
+            progress.say(f"{files.name} is saved up to frame {frames[-1].index:,}, in {files.staging.path}")
 
     def _with_embeddings(
         self, model: VideoModel, video: Video, frames: Sequence[Frame], detections: Sequence[Detections]
@@ -147,8 +144,10 @@ def _predict_boxes(
     return np.split(predictions, np.cumsum(counts)[:-1])
 
 
-def track(follower: Follower, inputs: Sequence[str], options: TrackOptions) -> dict[str, float]:
-    """Track each video, and print its scores if there is a truth. Return the counts and the scores of all together."""
+def track(
+    follower: Follower, inputs: Sequence[str], options: TrackOptions, show: Callable[[Mapping[str, float]], None]
+) -> None:
+    """Track each video, and print its scores if there is a truth. `show` gets the counts and the scores of all."""
     videos = _find_videos(inputs)
     paths = videos
     if isinstance(follower.detector, FileDetector):
@@ -163,37 +162,41 @@ def track(follower: Follower, inputs: Sequence[str], options: TrackOptions) -> d
     }
     opened = _open(videos, follower.models)
     all_files = {
-        path: TrackFiles(options.out, name, opened.get(path), follower.skeleton, draws=options.draws)
+        path: TrackFiles(options.out, name, path, opened.get(path), follower.skeleton, draws=options.draws)
         for path, name in zip(paths, output_names(paths), strict=True)
         if path in opened or not videos
     }
     for files in all_files.values():
-        files.staging.require_room(files.names)
+        files.require_room()
     for model in follower.models:
         say(f"{model.job.name} runs with the {model.description}.")
 
     totals: Counter[str] = Counter()
     tallies = {}
+    damage = {}
     for path, files in all_files.items():
         follower.follow(files)
         summary = files.published_summary()
         _describe(path, files, summary)
+        damage[str(path)] = " ".join(summary.damage)
         totals.update(frames=summary.frames, tracks=summary.tracks)
         if truth := truths.get(path):
             if files.video and max(truth.frames) >= summary.frames:
                 warn(f"{truth.path} has {max(truth.frames) + 1:,} frames, and {path} only {summary.frames:,}.")
             tallies[files.name] = truth.tally(files.published_frames())
-    return {**totals, **_print_scores(tallies)} if tallies else dict(totals)
+    show({**totals, **_print_scores(tallies)} if tallies else dict(totals))
+    report_damage(damage, skip_bad=follower.detector.skip_bad)
 
 
 def _find_videos(inputs: Sequence[str]) -> list[Path]:
-    inputs = without_earlier_outputs(inputs)
-    for name in inputs:
-        if not Path(name).exists():
-            raise DataError(f"{name} does not exist.")
-        if not videos_among([name]):
-            raise DataError(f"{name} is not a video, or a folder of videos alone. To track images, make them a video.")
-    return videos_among(inputs)
+    videos = []
+    for path in map(Path, without_earlier_outputs(inputs)):
+        if not path.exists():
+            raise DataError(f"{path} does not exist.")
+        if not (found := videos_at(path)):
+            raise DataError(f"{path} is not a video, or a folder with videos. To track images, make them a video.")
+        videos += found
+    return without_repeats(videos)
 
 
 def _open(paths: Sequence[Path], models: Sequence[VideoModel]) -> dict[Path, Video]:
@@ -208,8 +211,6 @@ def _describe(path: Path, files: TrackFiles, summary: Summary) -> None:
     say(f"{path}: {summary.tracks:,} track(s) over {summary.frames:,} frame(s) in {files.staging.folder / files.table}")
     if summary.tracks > deeplabcut.MAX_TRACKS:
         say(f"With over {deeplabcut.MAX_TRACKS} tracks there is no DeepLabCut table. If you know it, give --subjects.")
-    if summary.damage:
-        warn(f"{path}: {' '.join(summary.damage)} The frames that decode were tracked.")
 
 
 def _print_scores(tallies: Mapping[str, Tally]) -> dict[str, float]:

@@ -2,42 +2,39 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
 
+from treadle._commands.video_model import VideoModel, stretches
 from treadle._formats.tables import text_encoding
 from treadle._tracking import mot
 from treadle._tracking.tracker import Detections, TrackerSettings
 from treadle._vision.video.reading import Frame, Video
 from treadle.errors import DataError, SettingError
 
-if TYPE_CHECKING:
-    from treadle._commands.video_model import VideoModel
-
 Stretch = tuple[Sequence[Frame], list[Detections]]
 """Some frames in a row, and the detections in each."""
 
-_MAX_FRAMES_IN_STRETCH = 256
-_MAX_BYTES_IN_STRETCH = 256 * 2**20
+_FRAMES_IN_STRETCH = 256
 _NO_DETECTIONS = Detections(np.zeros((0, 4)), np.zeros(0, int), np.zeros(0))
 
 
 class RunDetector:
     """Finds the subjects with a `detect` run."""
 
-    def __init__(self, model: "VideoModel") -> None:
+    def __init__(self, model: VideoModel) -> None:
         self._model = model
         self.classes: Mapping[int, str] = dict(enumerate(model.job.facts["classes"]))
         self.threshold: float = model.recipe.confidence_threshold()  # type: ignore[attr-defined]
         self.box_size: float | None = getattr(model.job.settings, "box_size", None)
+        self.skip_bad: bool = model.recipe.settings.skip_bad
 
     def stretches(self, video: Video | None, start: int) -> Iterator[Stretch]:
         assert video is not None
-        for frames in self._model.stretches(video, start):
+        for frames in stretches(video, self._model.job.settings.batch_size, start):
             tables = [prediction.double().numpy() for prediction in self._model.predict(video, frames)]
             yield frames, [Detections(table[:, :4], table[:, 4].astype(int), table[:, 5]) for table in tables]
 
@@ -48,6 +45,7 @@ class _FileSettings(BaseModel):
     confidence: float = TrackerSettings.threshold
     box_size: PositiveFloat | None = None
     encoding: str | None = None
+    skip_bad: bool = False
     device: str = "auto"
     """It is for the runs that go with the file."""
 
@@ -69,6 +67,7 @@ class FileDetector:
         self.classes: Mapping[int, str] = {label: str(label) if label >= 0 else "" for label in sorted(labels)}
         self.threshold = settings.confidence
         self.box_size = settings.box_size
+        self.skip_bad = settings.skip_bad
         highest = max(found.confidences.max() for found in self._detections.values())
         if highest < self.threshold:
             raise DataError(
@@ -78,15 +77,13 @@ class FileDetector:
 
     def stretches(self, video: Video | None, start: int) -> Iterator[Stretch]:
         num_frames = max(self._detections) + 1
-        if video:
-            frames = video.frames(start)
-            count = min(max(_MAX_BYTES_IN_STRETCH // (3 * math.prod(video.size)), 1), _MAX_FRAMES_IN_STRETCH)
-        else:
-            frames = (Frame(index, math.nan, np.zeros(0)) for index in range(start, num_frames))
-            count = _MAX_FRAMES_IN_STRETCH
-        while stretch := list(islice(frames, count)):
-            start += len(stretch)
-            yield stretch, [self._detections.get(frame.index, _NO_DETECTIONS) for frame in stretch]
-            stretch.clear()
+        for frames in stretches(video, _FRAMES_IN_STRETCH, start) if video else _without_pixels(start, num_frames):
+            start += len(frames)
+            yield frames, [self._detections.get(frame.index, _NO_DETECTIONS) for frame in frames]
         if video and start < num_frames:
             raise DataError(f"{self.path} goes up to frame {num_frames:,}, and {video.path} has {start:,} frames.")
+
+
+def _without_pixels(start: int, stop: int) -> Iterator[list[Frame]]:
+    for first in range(start, stop, _FRAMES_IN_STRETCH):
+        yield [Frame(index, math.nan, np.zeros(0)) for index in range(first, min(first + _FRAMES_IN_STRETCH, stop))]

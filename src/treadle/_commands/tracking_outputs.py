@@ -19,11 +19,14 @@ from treadle._tracking import deeplabcut, pictures, sleap, table
 from treadle._tracking.table import Skeleton, TableFrame
 from treadle._tracking.tracker import Tracker
 from treadle._vision.video.reading import Video
+from treadle.errors import SettingError
 
 
 class Summary(NamedTuple):
     """The content of `NAME-tracks.json`."""
 
+    source: str
+    """The video, or else the file of detections."""
     identity: str
     """A hash of all that the files depend on."""
     frames: int
@@ -38,13 +41,17 @@ class TrackFiles:
     Args:
         folder: The command's `--out`.
         name: What the files' names begin with.
+        source: The video's file, or else that of the detections.
         video: None if there is only a file of detections.
         skeleton: That of the subjects.
         draws: Whether to write a video of the results.
     """
 
-    def __init__(self, folder: Path, name: str, video: Video | None, skeleton: Skeleton, *, draws: bool) -> None:
+    def __init__(
+        self, folder: Path, name: str, source: Path, video: Video | None, skeleton: Skeleton, *, draws: bool
+    ) -> None:
         self.name = name
+        self.source = source
         self.video = video
         self._skeleton = skeleton
         self._draws = draws
@@ -59,6 +66,17 @@ class TrackFiles:
         self.names = [self.table, self._summary, self._mot, self._deeplabcut]
         if video:
             self.names += [self._sleap, self._drawn] if draws else [self._sleap]
+
+    def require_room(self) -> None:
+        """Raise `SettingError` if the files' names are taken: by the user's, or by the tracks of another video."""
+        self.staging.require_room(self.names)
+        folder = self.staging.folder
+        other = read_optional_json(folder / self._summary).get("source", "")
+        if Path(other).is_file() and not self.source.samefile(other):
+            raise SettingError(
+                f"{folder / self.table} has the tracks of {other}, and those of {self.source} would replace them. "
+                "Name another --out, or both in one command."
+            )
 
     def is_published(self, identity: str) -> bool:
         """Return whether an earlier command has made these very files, and all of them are still there."""
@@ -103,7 +121,8 @@ class TrackFiles:
         if video and self._draws:
             with atomic_write(staged / self._drawn) as file:
                 pictures.write_video(file, video, table.with_empty_frames(frames(), num_frames), self._skeleton)
-        summary = Summary(identity, num_frames, num_tracks, video.fps if video else None, video.damage if video else [])
+        fps, damage = (video.fps, video.damage) if video else (None, [])
+        summary = Summary(str(self.source.absolute()), identity, num_frames, num_tracks, fps, damage)
         write_atomically(staged / self._summary, to_json(summary._asdict(), indent=2).encode(), durable=True)
 
     def _state_file(self, num_frames: int) -> Path:

@@ -1,8 +1,8 @@
-"""Finding the videos among a command's inputs, opening them, and naming their outputs."""
+"""Finding the videos among a command's inputs, opening them, naming their outputs, and reporting their damage."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from treadle._commands.console import say
@@ -11,7 +11,7 @@ from treadle._formats.file_names import normalized_name
 from treadle._vision.files import files_under, is_image
 from treadle._vision.video.containers import is_video
 from treadle._vision.video.reading import Video
-from treadle.errors import DataError, SettingError
+from treadle.errors import DataError, SettingError, warn
 
 _MAX_NAME_BYTES = 150
 """It leaves room for what goes before and after it, within a file name's 255."""
@@ -26,7 +26,7 @@ def videos_among(inputs: Sequence[str], *, skip_bad: bool = False) -> list[Path]
     others = []
     left_out = []
     for path in map(Path, inputs):
-        found = [file for file in _files_at(path) if is_video(file)]
+        found = videos_at(path)
         if found and not any(is_image(file) for file in _files_at(path) if not is_video(file)):
             videos += found
         else:
@@ -41,8 +41,17 @@ def videos_among(inputs: Sequence[str], *, skip_bad: bool = False) -> list[Path]
         )
     if left_out:
         say(f"Left out {len(left_out):,} video(s) among the images, such as {left_out[0]}. To predict them, name them.")
+    return without_repeats(videos)
+
+
+def videos_at(path: Path) -> list[Path]:
+    """Return a video, or those within a folder."""
+    return [file for file in _files_at(path) if is_video(file)]
+
+
+def without_repeats(paths: Iterable[Path]) -> list[Path]:
     distinct: dict[str, Path] = {}
-    for path in videos:
+    for path in paths:
         distinct.setdefault(os.path.realpath(path), path)
     return list(distinct.values())
 
@@ -64,6 +73,15 @@ def open_videos(paths: Sequence[Path], model: VideoModel) -> list[Video]:
         raise DataError("\n".join([*problems, "Mend or remove those, or pass skip_bad=true to go on without them."]))
     model.recipe.report_files("video(s) cannot be used, and are skipped", problems)
     return videos
+
+
+def report_damage(damage: Mapping[str, str], *, skip_bad: bool) -> None:
+    """Raise a `DataError` if any video's entry is not empty, or with `skip_bad` warn. Call it after all is written."""
+    if problems := [f"{video}: {text}" for video, text in damage.items() if text]:
+        message = "\n".join([*problems, "The results are written, for all frames that decode."])
+        if not skip_bad:
+            raise DataError(f"{message} With skip_bad=true, damage is no error.")
+        warn(message)
 
 
 def output_names(paths: Sequence[Path]) -> list[str]:

@@ -26,6 +26,25 @@ _MAX_FRAMES_IN_STRETCH = 128
 _MAX_BYTES_IN_STRETCH = 256 * 2**20
 
 
+def stretches(video: Video, batch_size: int, start: int = 0, every: int = 1) -> Iterator[list[Frame]]:
+    """Yield the frames from `start` on, as many at a time as are to be held in memory.
+
+    A list is emptied when the next is asked for. Resuming after any stretch gives the same later ones.
+    """
+    width, height = video.size
+    num_that_fit = max(_MAX_BYTES_IN_STRETCH // (3 * width * height), 1)
+    frames = video.frames(start, every)
+    done = -(-start // every)
+    while True:
+        count = min(max(min(done, _MAX_FRAMES_IN_STRETCH), batch_size), num_that_fit)
+        stretch = list(islice(frames, count // batch_size * batch_size or count))
+        if not stretch:
+            return
+        done += len(stretch)
+        yield stretch
+        stretch.clear()
+
+
 class VideoModel:
     """A run's best weights, or its folds' ensemble, for the frames of videos.
 
@@ -67,25 +86,6 @@ class VideoModel:
         for frame in islice(video.frames(), 1):
             with holding(video.path, [frame]):
                 self.predictor.dataset([frame_path(video.path, frame.index)])[0]
-
-    def stretches(self, video: Video, start: int = 0, every: int = 1) -> Iterator[list[Frame]]:
-        """Yield the frames from `start` on, as many at a time as are to be held in memory.
-
-        A list is emptied when the next is asked for. Resuming after any stretch gives the same later ones.
-        """
-        width, height = video.size
-        batch_size = self.job.settings.batch_size
-        num_that_fit = max(_MAX_BYTES_IN_STRETCH // (3 * width * height), 1)
-        frames = video.frames(start, every)
-        done = -(-start // every)
-        while True:
-            count = min(max(min(done, _MAX_FRAMES_IN_STRETCH), batch_size), num_that_fit)
-            stretch = list(islice(frames, count // batch_size * batch_size or count))
-            if not stretch:
-                return
-            done += len(stretch)
-            yield stretch
-            stretch.clear()
 
     def predict(self, video: Video, frames: Sequence[Frame]) -> list[Any]:
         """Return each frame's prediction."""

@@ -82,7 +82,7 @@ class VideoOutputs:
         return additions
 
     def summary(self) -> str:
-        """Return where the published results are, and what is wrong with the videos."""
+        """Return where the published results are."""
         folder = self.destination.folder
         rows = list(staged_rows(folder / self._videos_table))
         num_frames = sum(int(row[-2]) for row in rows)
@@ -90,8 +90,11 @@ class VideoOutputs:
         if own_files := [name for name in self.files[2:] if (folder / name).exists()]:
             more = ", ..." if len(own_files) > 2 else ""
             text += f", with {', '.join(own_files[:2])}{more} beside it"
-        warnings = [f"Warning: {row[0]}: {row[-1]} The frames that decode were predicted." for row in rows if row[-1]]
-        return "\n".join([text, *warnings])
+        return text
+
+    def damage(self) -> dict[str, str]:
+        """Return what is wrong with each video, by the published table."""
+        return {row[0]: row[-1] for row in staged_rows(self.destination.folder / self._videos_table)}
 
     def _draw(self, video: Video, pairs: Sequence[tuple[Frame, Any]]) -> bytes:
         """Return an MP4 of these frames alone, so that a resume needs no state of the encoder."""
@@ -99,10 +102,7 @@ class VideoOutputs:
         with VideoWriter(piece, video) as writer:
             for frame, prediction in pairs:
                 picture = self._predictor.draw(writer.picture(frame), writer.scale, prediction)
-                caption = f"Frame {frame.index}, {frame.seconds:.2f} s"
-                if words := self._predictor.caption(prediction):
-                    caption += f": {words}"
-                writer.write(with_caption(picture, caption), frame.seconds)
+                writer.write(with_caption(picture, frame, self._predictor.caption(prediction)), frame.seconds)
         return piece.getvalue()
 
     def _files_of(self, path: Path) -> Iterator[str]:

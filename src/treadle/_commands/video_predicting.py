@@ -1,6 +1,5 @@
 """`treadle predict` for videos: a stretch of frames at a time, so that memory stays flat and a kill loses little."""
 
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -13,8 +12,8 @@ from treadle._commands import predicting
 from treadle._commands.config import Config
 from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
-from treadle._commands.video_inputs import open_videos, videos_among
-from treadle._commands.video_model import VideoModel
+from treadle._commands.video_inputs import open_videos, report_damage, videos_among
+from treadle._commands.video_model import VideoModel, stretches
 from treadle._commands.video_outputs import VideoOutputs
 from treadle._distributed.devices import find_device, join_world
 from treadle._distributed.world import World
@@ -70,6 +69,7 @@ def _predict_videos(model: VideoModel, paths: Sequence[Path], out: Path, every: 
         if world.is_main:
             staging.publish()
             say(outputs.summary())
+        world.on_main(lambda: report_damage(outputs.damage(), skip_bad=model.recipe.settings.skip_bad))
 
 
 class _VideoPass:
@@ -81,10 +81,10 @@ class _VideoPass:
         self._every = every
         self._outputs = outputs
         self._staging = staging
-        self._last_message = time.monotonic()
+        self._progress = predicting.ProgressMessages()
 
     def run(self, model: VideoModel, world: World, start: int) -> None:
-        for frames in model.stretches(self._video, start, self._every):
+        for frames in stretches(self._video, model.job.settings.batch_size, start, self._every):
             world.on_main(partial(self._save, frames, model.predict(self._video, frames)))
         world.on_main(self._end)
 
@@ -93,9 +93,7 @@ class _VideoPass:
         last = frames[-1]
         additions = self._outputs.stretch(self._video, frames, predictions)
         staging.append(additions, staging.samples_done + len(frames), [self._number, last.index + self._every])
-        if time.monotonic() - self._last_message > predicting.SECONDS_BETWEEN_MESSAGES:
-            say(f"{self._video.path} is saved up to frame {last.index:,}, at {last.seconds:,.0f} s, in {staging.path}")
-            self._last_message = time.monotonic()
+        self._progress.say(f"{self._video.path} is saved up to {last.seconds:,.0f} s, in {staging.path}")
 
     def _end(self) -> None:
         staging = self._staging

@@ -30,7 +30,7 @@ def write_video(file: IO[bytes], video: Video, frames: Iterable[TableFrame | Non
             _draw_trails(picture, filter(None, recent), writer.scale)
             if subjects:
                 _draw_subjects(picture, subjects, skeleton, writer.scale)
-            writer.write(with_caption(picture, f"Frame {frame.index}, {frame.seconds:.2f} s"), frame.seconds)
+            writer.write(with_caption(picture, frame), frame.seconds)
 
 
 def _draw_trails(picture: np.ndarray, frames: Iterable[TableFrame], scale: float) -> None:

@@ -97,7 +97,7 @@ def tally(truth: Mapping[int, TrueFrame], tracked: Mapping[int, Subjects]) -> Ta
     )
 
 
-def _ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def ious_of(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
     shared = sides.clip(0).prod(2)
     first_areas, second_areas = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second))
@@ -119,7 +119,7 @@ def _id_pairs(true: Subjects, found: Subjects, rows: np.ndarray, columns: np.nda
 def _without_distractors(found: Subjects, truth: TrueFrame) -> Subjects:
     if not truth.is_distractor.any():
         return found
-    rows, columns = _match(_ious(np.concatenate([truth.subjects.boxes, truth.unscored]), found.boxes))
+    rows, columns = _match(ious_of(np.concatenate([truth.subjects.boxes, truth.unscored]), found.boxes))
     is_distractor = np.concatenate([np.zeros(len(truth.subjects.ids), bool), truth.is_distractor])
     return found.select(np.delete(np.arange(len(found.ids)), columns[is_distractor[rows]]))
 
@@ -134,7 +134,9 @@ def _clear(frames: _Frames) -> tuple[int, int, int, float]:
         if not (len(true.ids) and len(found.ids)):
             continue
         previous_ids = np.array([previous.get(true_id, np.nan) for true_id in true.ids.tolist()])
-        rows, columns = _match(_ious(true.boxes, found.boxes), _CONTINUITY_BONUS * (previous_ids[:, None] == found.ids))
+        rows, columns = _match(
+            ious_of(true.boxes, found.boxes), _CONTINUITY_BONUS * (previous_ids[:, None] == found.ids)
+        )
         previous = dict(_id_pairs(true, found, rows, columns))
         num_matches += len(rows)
         num_switches += sum(latest.get(true_id, found_id) != found_id for true_id, found_id in previous.items())
@@ -150,7 +152,7 @@ def _count_id_matches(frames: _Frames) -> int:
     """Return the most boxes that can match if each true id is paired with one tracked id for the whole video."""
     counts: Counter[tuple[int, int]] = Counter()
     for true, found in frames:
-        counts.update(_id_pairs(true, found, *np.nonzero(_ious(true.boxes, found.boxes) >= _MIN_IOU)))
+        counts.update(_id_pairs(true, found, *np.nonzero(ious_of(true.boxes, found.boxes) >= _MIN_IOU)))
     if not counts:
         return 0
     rows, columns = (np.unique(ids, return_inverse=True)[1].astype(np.int32) for ids in zip(*counts, strict=True))
@@ -170,7 +172,7 @@ def _hota(frames: _Frames) -> tuple[np.ndarray, np.ndarray]:
 
     soft_matches: defaultdict[tuple[int, int], float] = defaultdict(float)
     for true, found in frames:
-        ious = _ious(true.boxes, found.boxes)
+        ious = ious_of(true.boxes, found.boxes)
         rows, columns = np.nonzero(ious)
         shares = ious[rows, columns] / (ious.sum(1)[rows] + ious.sum(0)[columns] - ious[rows, columns])
         for pair, share in zip(_id_pairs(true, found, rows, columns), shares.tolist(), strict=True):
@@ -180,7 +182,7 @@ def _hota(frames: _Frames) -> tuple[np.ndarray, np.ndarray]:
     zeros = np.zeros(len(_HOTA_MIN_IOUS))
     matches: dict[tuple[int, int], np.ndarray] = {}
     for true, found in frames:
-        ious = _ious(true.boxes, found.boxes)
+        ious = ious_of(true.boxes, found.boxes)
         rows, columns = np.nonzero(ious)
         gains = ious.copy()
         gains[rows, columns] *= [alignments[pair] for pair in _id_pairs(true, found, rows, columns)]

@@ -8,11 +8,12 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from treadle._tracking import appearance, motion
+from treadle._tracking.scores import ious_of
 
 # A detection goes to a track only if that explains it better than chance does. By chance, a frame has this many
-# confident detections that are new or false, and this many weak ones, anywhere in the scene.
+# confident detections that are new or false, and at least this many weak ones, anywhere in the scene.
 _LOG_NUM_NEW = np.log(0.2)
-_LOG_NUM_WEAK = np.log(3)
+_MIN_NUM_WEAK = 3
 _MIN_BOXES_IN_SCENE = 25
 _FRAMES_MISSED_IN_VIEW = 0.1
 """The odds that a subject is detected are 1 over the frames for which it was missed: most gaps are short."""
@@ -20,7 +21,9 @@ _FRAMES_MISSED_IN_VIEW = 0.1
 _WEAK_SHARE_OF_THRESHOLD = 0.25
 _PATIENCE_FACTOR_WITH_APPEARANCE = 10
 _DETECTIONS_TO_FIX_CLASS = 5
-_OUTRANKING_MARGIN = 0.25
+_MIN_IOU_OF_ONE_SUBJECT = 0.8
+_OUTRANKING_MARGIN = 0.5
+"""A share of the outranked detection's confidence, since detectors differ in their scale."""
 _MAX_FRAMES_OUTRANKED = 5
 
 _TRACK = np.dtype(
@@ -104,7 +107,7 @@ class Tracker:
         motion.advance(self._tracks["motion"])
         matches = self._associate(detections, is_confident)
         self._continue_tracks(detections, is_confident, matches)
-        newcomers = self._newcomers(detections, _unclaimed(is_confident, matches))
+        newcomers = self._newcomers(detections, _unclaimed(detections, is_confident, matches))
         self._start_tracks(detections.select(newcomers))
         matches = np.concatenate([matches, newcomers])
         self._give_ids()
@@ -139,13 +142,14 @@ class Tracker:
             evidence[:, is_confident] += appearance.log_odds(similarities, self._similarity_moments)
         is_same_class = tracks["label"][:, None] == detections.labels
         has_id = tracks["id"][:, None] != _NO_ID
+        log_num_weak = np.log(max((~is_confident).sum(), _MIN_NUM_WEAK))  # under a low threshold, there are hundreds
 
         matches = np.full(len(tracks), _UNMATCHED)
         _assign(matches, evidence - _LOG_NUM_NEW, is_same_class & has_id & is_confident)
-        _assign(matches, evidence - _LOG_NUM_WEAK, is_same_class & has_id & ~is_confident)
+        _assign(matches, evidence - log_num_weak, is_same_class & has_id & ~is_confident)
         _assign(matches, evidence - _LOG_NUM_NEW, is_same_class & ~has_id & is_confident)
         if self.settings.subjects:
-            spare = _unclaimed(is_confident, matches)
+            spare = _unclaimed(detections, is_confident, matches)
             spare[self._newcomers(detections, spare)] = False
             self._release_outranked_track(matches, detections.confidences, is_same_class & spare)
             # All ids are given out, so a detection that is left shows a lost subject, however far away that was.
@@ -165,8 +169,9 @@ class Tracker:
         """Unmatch a track that clings to something doubtful, such as a reflection, while a subject has no id."""
         is_outranked = np.zeros(len(matches), bool)
         if is_rival.any() and not is_rival[matches == _UNMATCHED].any():
-            margins = np.where(is_rival, confidences, -np.inf).max(1) - confidences[matches]
-            is_outranked[margins.argmax()] = margins.max() > _OUTRANKING_MARGIN
+            own = confidences[matches]
+            margins = np.where(is_rival, confidences, -np.inf).max(1) - own - _OUTRANKING_MARGIN * abs(own)
+            is_outranked[margins.argmax()] = margins.max() > 0
         self._tracks["frames_outranked"] = np.where(is_outranked, self._tracks["frames_outranked"] + 1, 0)
         matches[self._tracks["frames_outranked"] > _MAX_FRAMES_OUTRANKED] = _UNMATCHED
 
@@ -218,9 +223,15 @@ class Tracker:
         self._embeddings = self._embeddings[is_kept]
 
 
-def _unclaimed(is_candidate: np.ndarray, matches: np.ndarray) -> np.ndarray:
-    is_left = is_candidate.copy()
-    is_left[matches[matches != _UNMATCHED]] = False
+def _unclaimed(detections: Detections, is_candidate: np.ndarray, matches: np.ndarray) -> np.ndarray:
+    """Return which candidates show a subject that no track has. One box may be detected as several classes."""
+    is_taken = np.isin(np.arange(len(is_candidate)), matches)
+    is_left = is_candidate & ~is_taken
+    order = np.argsort(-detections.confidences, kind="stable")
+    for index in order[is_left[order]]:
+        rivals = detections.boxes[is_taken & (detections.labels != detections.labels[index])]
+        is_repeated = (ious_of(detections.boxes[[index]], rivals) > _MIN_IOU_OF_ONE_SUBJECT).any()
+        is_left[index] = is_taken[index] = not is_repeated
     return is_left
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def contact_sheet(
     picture_size = _picture_size(images, side)
     column_width = picture_size[0] + _GAP
     row_height = picture_size[1] + _LINE_HEIGHT + _GAP
-    font = ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT_FILE)), _FONT_SIZE)
+    font = font_of_size(_FONT_SIZE)
     key = key or {}
 
     height = math.ceil(len(images) / columns) * row_height + _GAP
@@ -61,7 +62,7 @@ def contact_sheet(
     draw = ImageDraw.Draw(sheet)
     for name, (x, y) in key_positions.items():
         draw.rectangle((x, y + 2, x + 13, y + 15), key[name], "#666")
-        draw.text((x + 18, y), _one_line(name), "black", font)
+        draw.text((x + 18, y), one_line(name), "black", font)
     return sheet
 
 
@@ -97,7 +98,7 @@ def _lay_out_key(names: Sequence[str], font: _Font, *, top: int, width: int) -> 
     positions = {}
     x, y = _GAP, top
     for name in names[:_MAX_KEY_ENTRIES]:
-        length = round(font.getlength(_one_line(name))) + 32
+        length = round(font.getlength(one_line(name))) + 32
         if x > _GAP and x + length > width:
             x, y = _GAP, y + _LINE_HEIGHT
         positions[name] = (x, y)
@@ -110,7 +111,7 @@ def _cell(image: np.ndarray, caption: str, picture_size: tuple[int, int], font: 
     cell = Image.new("RGB", (width, height + _LINE_HEIGHT), "white")
     picture = Image.fromarray(image if image.ndim == 2 else first_three_bands(image))
     cell.paste(ImageOps.pad(_not_too_thin(picture), picture_size, color="#eee"))
-    ImageDraw.Draw(cell).text((1, height + 3), _one_line(caption), "black", font)
+    ImageDraw.Draw(cell).text((1, height + 3), one_line(caption), "black", font)
     return cell
 
 
@@ -121,6 +122,11 @@ def _not_too_thin(image: Image.Image) -> Image.Image:
     return image.resize((max(image.width, min_side), max(image.height, min_side)))
 
 
-def _one_line(text: str) -> str:
+@cache
+def font_of_size(size: int) -> _Font:
+    return ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT_FILE)), size)
+
+
+def one_line(text: str) -> str:
     """Return text that a font can draw: valid Unicode, with single spaces."""
     return " ".join(text.encode(errors="replace").decode().split())

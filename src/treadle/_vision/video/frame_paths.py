@@ -33,12 +33,13 @@ class _Readers:
 
     def __init__(self) -> None:
         self.held: dict[tuple[Path, int], np.ndarray] = {}
+        self._seekers: dict[Video, FrameSeeker] = {}
         self.reset()
 
     def reset(self) -> None:
         """A forked process would share its parent's positions in the files, and may find the lock taken."""
         self._lock = threading.Lock()
-        self._seekers: dict[Video, FrameSeeker] = {}
+        self._seekers = {video: seeker.unopened_copy() for video, seeker in self._seekers.items()}
         self._open: list[FrameSeeker] = []
 
     def pixels(self, path: Path, index: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +27,8 @@ _MAX_MISSING_FRAMES = 2.5
 """Headers round their length, and some count the decoder's delay."""
 _MAX_JITTER_SECONDS = Fraction(1, 2)
 """A timestamp that repeats or lags by less moves only its own frame. One that lags by more begins a new recording."""
+_MAX_BYTES_BETWEEN_BLOCKS = 512
+"""In a whole Matroska file, only short headers lie between the packets."""
 _ORIENTATIONS = {
     (1, 0, 0, 1): 1,
     (-1, 0, 0, 1): 2,
@@ -134,11 +137,19 @@ class Video:
         return turned_upright(rgb.to_ndarray(), self._orientation)
 
 
-def decoded_frames(container: InputContainer, stream: VideoStream, faults: Faults) -> Iterator[VideoFrame]:
-    """Yield every frame that decodes from the container's position on, and note the errors in `faults`."""
+def decoded_frames(
+    container: InputContainer, stream: VideoStream, faults: Faults, first_pts: int | None = None
+) -> Iterator[VideoFrame]:
+    """Yield every frame that decodes, and note the errors in `faults`.
+
+    It begins at the container's position, or at the next packet that has the timestamp `first_pts`.
+    """
     import av
 
-    for packet in _packets(container, stream, faults):
+    packets = _packets(container, stream, faults)
+    if first_pts is not None:
+        packets = dropwhile(lambda packet: packet is not None and packet.pts != first_pts, packets)
+    for packet in packets:
         try:
             frames = stream.codec_context.decode(packet)
         except av.FFmpegError as error:
@@ -157,8 +168,9 @@ def _packets(container: InputContainer, stream: VideoStream, faults: Faults) -> 
     """Yield the packets that can be read, and then None, which drains the decoder."""
     import av
 
+    is_matroska = "matroska" in container.format.name
     try:
-        for packet in container.demux(stream):
+        for packet in _matroska_packets(container, stream, faults) if is_matroska else container.demux(stream):
             if packet.is_corrupt:
                 faults.note_error()
             if packet.size:  # an empty one would drain the decoder
@@ -166,6 +178,21 @@ def _packets(container: InputContainer, stream: VideoStream, faults: Faults) -> 
     except av.FFmpegError:
         faults.note_error()
     yield None
+
+
+def _matroska_packets(container: InputContainer, stream: VideoStream, faults: Faults) -> Iterator[Packet]:
+    """FFmpeg skips a damaged part of such a file without an error. It shows as bytes that belong to no packet."""
+    start = None
+    size = 0
+    for packet in container.demux():
+        if packet.pos not in (None, start):  # the packets of one block share a position
+            if start is not None and packet.pos - start - size > _MAX_BYTES_BETWEEN_BLOCKS:
+                faults.note_error()
+            start = packet.pos
+            size = 0
+        size += packet.size + sum(side_data.data_size for side_data in packet.iter_sidedata())  # such as alpha
+        if packet.stream.index == stream.index:
+            yield packet
 
 
 class _Clock:
@@ -198,6 +225,8 @@ def _stated_seconds(container: InputContainer, stream: VideoStream) -> float:
     """Return the stream's length by the header, or 0 if that states none."""
     if container.format.name == "avi":  # FFmpeg fits the duration of one that is cut short to the file
         return float(stream.frames * (stream.time_base or 0))
+    if container.format.name == "asf" and len(container.streams) > 1:  # each has the longest one's duration
+        return 0
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
     with suppress(KeyError, ValueError):  # Matroska's tag says when the stream ends

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
 from operator import attrgetter
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
     from av import VideoFrame
 
 _MIN_FRAMES_BETWEEN_KEYS = 16
+_MAX_RECENT_FRAMES = 32
+_MAX_RECENT_PIXELS = 32 * 1920 * 1080
+_SECONDS_BEFORE_KEY = 1
+"""An MPEG stream has no index, so a seek to a key frame's own time lands after it."""
 
 
 class _KeyFrame(NamedTuple):
@@ -31,7 +37,7 @@ class FrameSeeker:
     """Decodes forwards, and notes the key frames that it passes.
 
     It seeks only to those, and believes a seek only if it finds that frame's timestamp and pixels again.
-    Otherwise it decodes from the start.
+    Otherwise it decodes from the start. It keeps the latest frames, since threads ask a little out of order.
     """
 
     def __init__(self, video: Video) -> None:
@@ -43,48 +49,63 @@ class FrameSeeker:
         self._may_seek = True
         self._has_warned = False
         self._frames: Generator[tuple[int, VideoFrame], None, None] | None = None
-        self._number = -1
-        self._pixels = np.empty(0, np.uint8)
+        num_recent = min(_MAX_RECENT_PIXELS // math.prod(video.size) + 1, _MAX_RECENT_FRAMES)
+        self._recent: deque[VideoFrame] = deque(maxlen=num_recent)
+        self._next_number = 0
 
     def pixels(self, number: int) -> np.ndarray:
-        """Return a frame, read-only. Raise a `DataError` if the video ends before it."""
-        if number == self._number:
-            return self._pixels
-        keys_before = bisect_right(self._keys, number, key=attrgetter("number")) if self._may_seek else 0
-        key = self._keys[keys_before - 1] if keys_before else None
-        if self._frames is None or number < self._number or (key and key.number > self._number + 1):
-            self.close()
-            self._frames = self._decode_from(key)
-        try:
-            for current, decoded in self._frames:
-                if current == number:
-                    self._pixels = self._video._pixels(decoded, self._reformatter)
-                    self._pixels.flags.writeable = False
-                    self._number = number
-                    return self._pixels
-            raise DataError(f"{self._video.path} ends before frame {number:,}. Is it the video that was labelled?")
-        except BaseException:
-            self.close()
-            raise
+        """Return a frame. Raise a `DataError` if the video ends before it."""
+        if not 0 < self._next_number - number <= len(self._recent):
+            try:
+                self._decode_up_to(number)
+            except BaseException:
+                self.close()
+                raise
+        return self._video._pixels(self._recent[number - self._next_number], self._reformatter)
 
     def close(self) -> None:
-        """Free the file, the decoder and the latest frame. The key frames stay known."""
+        """Free the file, the decoder and the latest frames. The key frames stay known."""
         if self._frames:
             self._frames.close()
         self._frames = None
-        self._number = -1
-        self._pixels = np.empty(0, np.uint8)
+        self._recent.clear()
+
+    def unopened_copy(self) -> FrameSeeker:
+        """Return one that knows the same key frames, and shares no file with this one."""
+        copy = FrameSeeker(self._video)
+        copy._keys = list(self._keys)
+        copy._may_seek = self._may_seek
+        copy._has_warned = self._has_warned
+        return copy
+
+    def _decode_up_to(self, number: int) -> None:
+        keys_before = bisect_right(self._keys, number, key=attrgetter("number")) if self._may_seek else 0
+        key = self._keys[keys_before - 1] if keys_before else None
+        if self._frames is None or number < self._next_number or (key and key.number > self._next_number):
+            self.close()
+            self._frames = self._decode_from(key)
+        for current, decoded in self._frames:
+            if current != self._next_number:
+                self._recent.clear()
+            self._recent.append(decoded)
+            self._next_number = current + 1
+            if current == number:
+                return
+        raise DataError(f"{self._video.path} ends before frame {number:,}. Is it the video that was labelled?")
 
     def _decode_from(self, key: _KeyFrame | None) -> Generator[tuple[int, VideoFrame], None, None]:
         import av
 
         if key:
+            self._may_seek = False
             with open_stream(self._video.path) as (container, stream), suppress(av.FFmpegError):
-                container.seek(key.pts, stream=stream)
+                margin = round(_SECONDS_BEFORE_KEY / (stream.time_base or 1))
+                container.seek(max(key.pts - margin, stream.start_time or 0), stream=stream)
                 faults = Faults()
-                frames = decoded_frames(container, stream, faults)
+                frames = decoded_frames(container, stream, faults, key.pts)
                 first = next((frame for frame in frames if frame.pts is None or frame.pts >= key.pts), None)
                 if first is not None and (first.pts, self._checksum(first)) == (key.pts, key.checksum):
+                    self._may_seek = True
                     yield key.number, first
                     for number, frame in enumerate(frames, key.number + 1):
                         if faults.num_errors:  # what damage decodes to depends on the frames before it
@@ -93,7 +114,6 @@ class FrameSeeker:
                         yield number, frame
                     else:
                         return
-            self._may_seek = False
         with open_stream(self._video.path) as (container, stream):
             faults = Faults()
             for number, frame in enumerate(decoded_frames(container, stream, faults)):
