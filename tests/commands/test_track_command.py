@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 import signal
 import tracemalloc
@@ -16,7 +15,7 @@ import torch
 from support import paths, processes
 from support.photos import command, command_in_child
 from support.shapes import coco_shapes, shapes
-from support.videos import cut_short, noisy, write_lossless, write_video
+from support.videos import cut_short, killed, noisy, with_display_matrix, write_lossless, write_video
 
 from treadle._commands import tracking, tracking_outputs, video_model
 from treadle._commands.stored import StoredRun
@@ -197,22 +196,6 @@ def test_reported_fault_8_memory_does_not_grow_with_the_video(run, detect, monke
     assert peaks[2] < peaks[1] + 200_000
 
 
-def killed(module, function, call, *arguments):
-    """Run the command, and kill it just before that call of a function."""
-    module = {"staging": staging, "outputs": tracking_outputs}[module]
-    original = getattr(module, function)
-    calls = []
-
-    def counting(*args, **options):
-        calls.append(args)
-        if len(calls) == call:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return original(*args, **options)
-
-    setattr(module, function, counting)
-    command_in_child(*arguments)
-
-
 def test_reported_fault_8_a_killed_command_resumes_to_the_same_bytes(run, detect):
     write_lossless("clip.mp4", 6)
     write_video("other.mkv", 3)
@@ -220,10 +203,10 @@ def test_reported_fault_8_a_killed_command_resumes_to_the_same_bytes(run, detect
     arguments += ["--keypoints", KEYPOINTS, "--reid", REID]
     run(*arguments, "--out", "unbroken")
     kills = [
-        ("staging", "write_atomically", 2),  # rows are appended, and not yet counted
-        ("outputs", "sync_file", 1),  # while the last files are made
-        ("staging", "rename", 4),  # while they are moved
-        ("staging", "write_atomically", 3),  # within the second video
+        (staging.__name__, "write_atomically", 2),  # rows are appended, and not yet counted
+        (tracking_outputs.__name__, "sync_file", 1),  # while the last files are made
+        (staging.__name__, "rename", 4),  # while they are moved
+        (staging.__name__, "write_atomically", 3),  # within the second video
     ]
     for kill in kills:
         assert processes.call(killed, *kill, *arguments, "--out", "out") == -signal.SIGKILL
@@ -267,12 +250,39 @@ def test_too_many_tracks_get_no_deeplabcut_table(run, monkeypatch):
     assert not Path("out/clip-deeplabcut.csv").exists()
 
 
-def test_a_damaged_video_is_tracked_as_far_as_it_decodes(run):
+def test_a_damaged_video_is_tracked_as_far_as_it_decodes_and_fails_the_command(run, capsys):
     two_subjects()
     cut_short(write_video("clip.mkv", noisy(40)), 0.6)
-    with pytest.warns(match="The frames that decode were tracked"):
-        run("track", "boxes.txt", "clip.mkv", "--out", "out")
-    assert 5 < len(deeplabcut_table()) < 40
+    arguments = "track", "boxes.txt", "clip.mkv", "--out", "out", "--json"
+    for _ in range(2):
+        outcome = command(capsys, *arguments)
+        assert (outcome.code, "clip.mkv: It " in outcome.err) == (2, True)
+        assert 5 < len(deeplabcut_table()) == json.loads(outcome.out)["frames"] < 40
+    with pytest.warns(match="for all frames that decode"):
+        run(*arguments, "skip_bad=true")
+
+
+def test_another_video_of_the_same_name_does_not_replace_the_tracks(run, refused, detect):
+    for day in ("monday", "tuesday"):
+        write_lossless(f"{day}/clip.mp4", 2)
+    Path("monday/thumbnail.jpg").touch()
+    run("track", detect, "monday", "--out", "out", *ANY_BOX)
+    before = contents("out")
+    assert "has the tracks of" in refused("track", detect, "tuesday", "--out", "out", *ANY_BOX)
+    assert contents("out") == before
+    run("track", detect, "monday", "tuesday", "--out", "out", *ANY_BOX)
+    assert Path(json.loads(Path("out/tuesday-clip-tracks.json").read_text())["source"]).samefile("tuesday/clip.mp4")
+    Path("monday").rename("moved")
+    run("track", detect, "moved", "--out", "out", *ANY_BOX)
+
+
+def test_a_phone_s_video_is_tracked_upright_and_at_its_true_times(run, detect):
+    frames = [shapes(0, share=1)[0].astype(np.uint8)] * 3
+    write_lossless("clip.mp4", frames)
+    with_display_matrix(write_lossless("phone.mov", np.rot90(frames, axes=(1, 2)), times=[0, 33, 900]), 0, 1, -1, 0)
+    run("track", detect, "clip.mp4", "phone.mov", "--out", "out", "--subjects", 1, *ANY_BOX)
+    assert Path("out/phone-mot.txt").read_text() == Path("out/clip-mot.txt").read_text()
+    assert [row["seconds"] for row in table("out/phone-tracks.csv")] == ["0.0", "0.033", "0.9"]
 
 
 @pytest.mark.parametrize(

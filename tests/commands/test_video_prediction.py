@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 import signal
 import tarfile
@@ -13,9 +12,9 @@ import pytest
 import torch
 from PIL import Image
 from support import paths, processes
-from support.photos import QUICK, class_folders, command_in_child, photo
+from support.photos import QUICK, class_folders, photo
 from support.shapes import coco_shapes, shapes
-from support.videos import cut_short, noisy, numbered, write_lossless, write_video
+from support.videos import cut_short, killed, noisy, numbered, write_lossless, write_video
 
 from treadle._builtin_recipes.classify.recipe import Classify
 from treadle._cli.main import app
@@ -174,30 +173,13 @@ def test_a_box_within_a_frame_gives_the_embedding_of_that_crop(run):
 
 
 def test_stretches_fit_in_memory_and_are_the_same_after_a_resume(monkeypatch):
-    prepare("photos", 1)
     video = Video(write_video("long.mp4", 250))
-    model = open_model()
     monkeypatch.setattr(video_model, "_MAX_BYTES_IN_STRETCH", 40 * 64 * 48 * 3)
-    stretches = [[frame.index for frame in frames] for frames in model.stretches(video, 0, 2)]
+    stretches = [[frame.index for frame in frames] for frames in video_model.stretches(video, 8, 0, 2)]
     assert [index for stretch in stretches for index in stretch] == list(range(0, 250, 2))
     assert max(map(len, stretches)) <= 40
-    resumed = model.stretches(video, stretches[1][-1] + 1, 2)
+    resumed = video_model.stretches(video, 8, stretches[1][-1] + 1, 2)
     assert [[frame.index for frame in frames] for frames in resumed] == stretches[2:]
-
-
-def killed(function, call, *arguments):
-    """Run the command, and kill it just before that call of one of the staging's functions."""
-    original = getattr(staging, function)
-    calls = []
-
-    def counting(*args, **options):
-        calls.append(args)
-        if len(calls) == call:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return original(*args, **options)
-
-    setattr(staging, function, counting)
-    command_in_child(*arguments)
 
 
 def two_clips(out):
@@ -220,7 +202,7 @@ def test_a_killed_prediction_of_videos_resumes_to_the_same_bytes(run, recipe, fu
     write_video("other.mkv", noisy(6))
     run(*two_clips("whole"))
     for call in calls:
-        assert processes.call(killed, function, call, *two_clips("out")) == -signal.SIGKILL
+        assert processes.call(killed, staging.__name__, function, call, *two_clips("out")) == -signal.SIGKILL
     assert "Resuming after" in run(*two_clips("out"))
     assert contents("out") == contents("whole")
     assert [frame.seconds for frame in Video(Path("out/predictions-other.mp4")).frames()] == [n / 25 for n in range(6)]
@@ -233,22 +215,24 @@ def on_a_rank(*arguments):
 def test_two_processes_write_what_one_does_and_a_changed_video_starts_anew(run):
     prepare("photos")
     write_video("other.mkv", 6)
-    assert processes.call(killed, "write_atomically", 7, *two_clips("out")) == -signal.SIGKILL
+    assert processes.call(killed, staging.__name__, "write_atomically", 7, *two_clips("out")) == -signal.SIGKILL
     write_lossless("clip.mp4", noisy(6))
     processes.results_on(2, on_a_rank, *two_clips("out"))
     run(*two_clips("whole"))
     assert contents("out") == contents("whole")
 
 
-def test_reported_fault_6_predict_keeps_the_frames_of_a_cut_off_video_and_says_so(run):
+def test_reported_fault_6_predict_keeps_the_frames_of_a_cut_off_video_and_says_so(run, refused):
     prepare("photos", 1)
     cut_short(write_video("cut.mkv", noisy(40), options={"bf": "0"}), 0.6)
     count = len(list(Video(Path("cut.mkv")).frames()))
-    assert f"Warning: cut.mkv: It ends after {count} frames" in run("predict", "run", "cut.mkv", "clip.mp4")
+    assert f"cut.mkv: It ends after {count} frames" in refused("predict", "run", "cut.mkv", "clip.mp4")
     assert [row[1] for row in table("run/predictions/predictions.csv")[1:]] == [*map(str, range(count)), "0"]
     _, cut, whole = table("run/predictions/predictions-videos.csv")
     assert (cut[5], "header says 1.60 s" in cut[6]) == (str(count), True)
     assert whole == ["clip.mp4", "clip", "64", "48", "25.0", "1", ""]
+    with pytest.warns(match="cut.mkv: It ends after"):
+        run("predict", "run", "cut.mkv", "skip_bad=true")
 
 
 def test_every_nth_frame_of_a_folder_of_videos_with_outputs_among_them(run, refused):

@@ -1,10 +1,16 @@
-"""Small videos whose frames tell their own numbers."""
+"""Small videos whose frames tell their own numbers, and killing a command that reads them."""
 
+import importlib
+import os
+import signal
+import struct
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
+
+from support.photos import command_in_child
 
 _BITS = 8
 
@@ -58,9 +64,33 @@ def write_lossless(path, frames=20, **options):
     return write_video(path, frames, codec="libx264rgb", pixel_format="rgb24", options={"qp": "0"}, **options)
 
 
+def with_display_matrix(path, a, b, c, d):
+    """Set the matrix in the track's header, as a phone does. It maps a stored (x, y) to (a x + c y, b x + d y)."""
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, *(value << 16 for value in (a, b, 0, c, d)))
+    path.write_bytes(content)
+    return path
+
+
 def cut_short(path, share):
     content = Path(path).read_bytes()
     Path(path).write_bytes(content[: int(len(content) * share)])
+
+
+def killed(module, function, call, *arguments):
+    """Run the command, and kill it just before that call of a module's function."""
+    module = importlib.import_module(module)
+    original = getattr(module, function)
+    calls = []
+
+    def counting(*args, **options):
+        calls.append(args)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*args, **options)
+
+    setattr(module, function, counting)
+    command_in_child(*arguments)
 
 
 def noisy(count):

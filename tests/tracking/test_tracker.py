@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.crowds import fish, pedestrians, seen, tracked
+from support.crowds import boxes_at, fish, pedestrians, seen, tracked
 
 from treadle._tracking.scores import tally
-from treadle._tracking.tracker import Tracker, TrackerSettings
+from treadle._tracking.tracker import Detections, Tracker, TrackerSettings
 
 
 def ids_by_frame(frames, **settings):
@@ -105,10 +105,30 @@ def test_a_known_subject_is_picked_up_however_long_it_was_gone():
     assert ids_by_frame([*frames, seen((90, 900), (50, 50))], subjects=2)[-1] == [2, 1]
 
 
-def test_an_id_that_went_to_a_reflection_returns_to_the_subject():
-    frames = [seen((50, 50))] * 5 + [seen((400, 50), confidences=0.55)] * 5
-    frames += [seen((50, 50), (400, 50), confidences=[0.9, 0.55])] * 10
-    assert ids_by_frame(frames, subjects=1)[-3:] == [[1, None]] * 3
+@pytest.mark.parametrize("scale", [1, 0.1])
+def test_an_id_that_went_to_a_reflection_returns_to_the_subject(scale):
+    frames = [seen((50, 50))] * 5 + [seen((400, 50), confidences=0.55 * scale)] * 5
+    frames += [seen((50, 50), (400, 50), confidences=[0.9 * scale, 0.55 * scale])] * 10
+    assert ids_by_frame(frames, subjects=1, threshold=0.5 * scale)[-3:] == [[1, None]] * 3
+
+
+@pytest.mark.parametrize("subjects", [None, 2])
+def test_a_box_that_is_detected_as_two_classes_is_one_subject(subjects):
+    frame = seen((50, 50), (50, 51), (200, 50), labels=[1, 0, 0], confidences=[0.25, 0.3, 0.2])
+    found = tracked([frame] * 3, threshold=0.1, subjects=subjects)
+    assert [subjects.boxes[:, 1].round().tolist() for subjects in found.values()] == [[41, 40]] * 3
+
+
+def test_the_many_weak_detections_under_a_low_threshold_lead_no_track_astray():
+    rng = np.random.default_rng(0)
+    truth, frames = fish(3, 0.5, num_frames=60, missed=0.15)
+    cluttered = []
+    for frame in frames:
+        boxes = np.vstack([frame.boxes, boxes_at(rng.uniform(0, 1000, (200, 2)), 16)])
+        confidences = np.concatenate([frame.confidences / 5, rng.uniform(0.01, 0.06, 200)])
+        cluttered.append(Detections(boxes, np.zeros(len(boxes), int), confidences))
+    clean_idf1 = tally(truth, tracked(frames)).scores()["idf1"]
+    assert tally(truth, tracked(cluttered, threshold=0.1)).scores()["idf1"] > clean_idf1 - 0.05
 
 
 def test_a_brief_false_detection_takes_no_id_from_a_faint_subject():

@@ -3,7 +3,6 @@
 import io
 import os
 import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -15,17 +14,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.videos import cut_short, noisy, number_of, numbered, write_lossless, write_video
+from support.videos import cut_short, noisy, number_of, numbered, with_display_matrix, write_lossless, write_video
 
 from treadle._recipes.image.manifest import file_stamps
 from treadle._vision.own_type_readers import PillowPhotoDecoder
-from treadle._vision.video import containers, seeking
+from treadle._vision.video import containers, frame_paths, seeking
 from treadle._vision.video.frame_paths import crop_path
-from treadle._vision.video.writing import join_videos
+from treadle._vision.video.writing import VideoWriter, join_videos
 from treadle.errors import DataError, SettingError, TreadleWarning
 from treadle.vision import ImageCache, ImageDecoder, Sample, learn_bands
 from treadle.vision.decoding import read_bands, upright_size
-from treadle.vision.video import Video, VideoWriter, frame_path
+from treadle.vision.video import Video, frame_path
 
 B_FRAMES = {"x264-params": "keyint=20:min-keyint=20:scenecut=0:bframes=3:b-adapt=0"}
 OPEN_GOP = {"x264-params": B_FRAMES["x264-params"] + ":open-gop=1"}
@@ -96,14 +95,66 @@ def test_reported_fault_6_frames_after_damage_are_kept_and_keep_their_times():
         assert np.array_equal(read_bands(frame_path(path, number)), frames[number].pixels)
 
 
-def test_a_jump_backwards_decodes_only_from_the_key_frame_before_it(monkeypatch):
-    path = write_video("a.mp4", 200, options=B_FRAMES)
-    read_bands(frame_path(path, 199))
-    decoded = []
+@pytest.mark.parametrize(
+    ("name", "codec", "pixel_format"), [("a.mkv", "mjpeg", "yuvj420p"), ("a.webm", "libvpx", "yuv420p")]
+)
+def test_frames_that_matroska_s_reader_skips_are_reported(name, codec, pixel_format):
+    video = Video(write_video(name, noisy(80), codec=codec, pixel_format=pixel_format, options={"g": "5"}))
+    content = bytearray(video.path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 3000] = bytes(3000)
+    video.path.write_bytes(content)
+    assert len(numbers(video)) < 80
+    assert "damaged near frame" in video.damage[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixel_format", "sound_codec"),
+    [
+        ("a.wmv", "wmv2", "yuv420p", "wmav2"),
+        ("a.mkv", "libx264", "yuv420p", "pcm_s16le"),
+        ("a.webm", "libvpx-vp9", "yuva420p", "libopus"),
+    ],
+)
+def test_longer_sound_and_an_alpha_channel_are_no_damage(name, codec, pixel_format, sound_codec):
+    with av.open(name, "w") as file:
+        stream = file.add_stream(codec, 25, width=64, height=48, pix_fmt=pixel_format)
+        sound_stream = file.add_stream(sound_codec, 48000, layout="mono", bit_rate=64000)
+        for pixels in np.random.default_rng(0).integers(0, 256, (3, 48, 64, 4), np.uint8):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgba")))
+        sound = av.AudioFrame.from_ndarray(np.zeros((1, 48000), np.float32), "fltp", "mono")
+        sound.sample_rate = 48000
+        sound.pts = 0
+        file.mux([*stream.encode(None), *sound_stream.encode(sound), *sound_stream.encode(None)])
+    video = Video(Path(name))
+    assert (len(numbers(video)), video.damage) == (3, [])
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The numbers of the frames that are decoded, but for a key frame that a seek lands on."""
+    found = []
     note = seeking.FrameSeeker._note
-    monkeypatch.setattr(seeking.FrameSeeker, "_note", lambda *args: (decoded.append(args[1]), note(*args)))
+    monkeypatch.setattr(seeking.FrameSeeker, "_note", lambda *args: (found.append(args[1]), note(*args)))
+    return found
+
+
+@pytest.mark.parametrize("is_forked", [False, True])
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+def test_a_jump_backwards_decodes_only_from_the_key_frame_before_it(decoded, name, is_forked):
+    path = write_video(name, 200, options=B_FRAMES)
+    read_bands(frame_path(path, 199))
+    decoded.clear()
+    if is_forked:
+        frame_paths._readers.reset()
     assert [number_of(read_bands(frame_path(path, number))) for number in (143, 144, 182)] == [143, 144, 182]
     assert decoded == [141, 142, 143, 144, 181, 182]
+
+
+def test_frames_that_threads_ask_for_out_of_order_are_decoded_once(decoded):
+    path = write_video("a.h264", 64)
+    order = np.arange(64).reshape(-1, 8)[:, ::-1].ravel().tolist()
+    assert [number_of(read_bands(frame_path(path, number))) for number in order] == order
+    assert decoded == list(range(64))
 
 
 @pytest.mark.filterwarnings("ignore:.* is damaged near frame")
@@ -135,14 +186,6 @@ def test_a_repeated_timestamp_does_not_shift_the_later_ones():
     assert content.count(block_header) == 1
     video.path.write_bytes(content.replace(block_header, b"\x81\x00\x28\x80"))
     assert [frame.seconds for frame in video.frames()] == pytest.approx([0, 0.04, 0.0404, 0.12, 0.16])
-
-
-def with_display_matrix(path, a, b, c, d):
-    """Set the matrix in the track's header, as a phone does. It maps a stored (x, y) to (a x + c y, b x + d y)."""
-    content = bytearray(path.read_bytes())
-    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, *(value << 16 for value in (a, b, 0, c, d)))
-    path.write_bytes(content)
-    return path
 
 
 @pytest.mark.parametrize(
@@ -254,6 +297,18 @@ def test_written_pieces_join_with_the_source_s_times_colours_and_shape_of_pixels
     assert np.abs(next(joined.frames()).pixels[300, [9, 600]].astype(int) - pictures[0][300, [9, 600]]).max() <= 4
     with av.open("joined.mp4") as file:
         assert (file.streams[0].codec_context.name, file.streams[0].format.name) == ("h264", "yuv420p")
+
+
+def test_a_video_is_not_written_through_a_buffer_where_a_signal_would_be_lost():
+    class Interrupted(io.BufferedWriter):
+        def write(self, content):
+            raise KeyboardInterrupt
+
+    source = Video(write_video("a.mp4", 2))
+    with Interrupted(io.FileIO("drawn.mp4", "w")) as file, VideoWriter(file, source) as writer:
+        for frame in source.frames():
+            writer.write(frame.pixels, frame.seconds)
+    assert numbers(Video(Path("drawn.mp4"))) == [0, 1]
 
 
 def test_a_playlist_or_an_address_is_never_followed():

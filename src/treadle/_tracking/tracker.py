@@ -140,14 +140,17 @@ class Tracker:
         if detections.embeddings is not None:
             similarities = self._embeddings @ detections.embeddings[is_confident].T
             evidence[:, is_confident] += appearance.log_odds(similarities, self._similarity_moments)
+        # Under a low threshold there are hundreds of weak detections, and the weakest are the likeliest to be false.
+        shares = detections.confidences[~is_confident] / self.settings.threshold
+        evidence[:, is_confident] -= _LOG_NUM_NEW
+        evidence[:, ~is_confident] -= np.log(max(len(shares), _MIN_NUM_WEAK) / shares**2)
         is_same_class = tracks["label"][:, None] == detections.labels
         has_id = tracks["id"][:, None] != _NO_ID
-        log_num_weak = np.log(max((~is_confident).sum(), _MIN_NUM_WEAK))  # under a low threshold, there are hundreds
 
         matches = np.full(len(tracks), _UNMATCHED)
-        _assign(matches, evidence - _LOG_NUM_NEW, is_same_class & has_id & is_confident)
-        _assign(matches, evidence - log_num_weak, is_same_class & has_id & ~is_confident)
-        _assign(matches, evidence - _LOG_NUM_NEW, is_same_class & ~has_id & is_confident)
+        _assign(matches, evidence, is_same_class & has_id & is_confident)
+        _assign(matches, evidence, is_same_class & has_id & ~is_confident)
+        _assign(matches, evidence, is_same_class & ~has_id & is_confident)
         if self.settings.subjects:
             spare = _unclaimed(detections, is_confident, matches)
             spare[self._newcomers(detections, spare)] = False

@@ -27,6 +27,8 @@ _MAX_MISSING_FRAMES = 2.5
 """Headers round their length, and some count the decoder's delay."""
 _MAX_JITTER_SECONDS = Fraction(1, 2)
 """A timestamp that repeats or lags by less moves only its own frame. One that lags by more begins a new recording."""
+_FORMATS_WITH_ONE_DURATION = ("asf", "flv", "matroska,webm")
+"""FFmpeg may give each of their streams the file's duration, though the sound may outlast the pictures."""
 _MAX_BYTES_BETWEEN_BLOCKS = 512
 """In a whole Matroska file, only short headers lie between the packets."""
 _ORIENTATIONS = {
@@ -225,14 +227,13 @@ def _stated_seconds(container: InputContainer, stream: VideoStream) -> float:
     """Return the stream's length by the header, or 0 if that states none."""
     if container.format.name == "avi":  # FFmpeg fits the duration of one that is cut short to the file
         return float(stream.frames * (stream.time_base or 0))
-    if container.format.name == "asf" and len(container.streams) > 1:  # each has the longest one's duration
+    if "matroska" in container.format.name:  # its tag says when the stream ends
+        with suppress(KeyError, ValueError):
+            hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))
+            return hours * 3600 + minutes * 60 + seconds - float((stream.start_time or 0) * (stream.time_base or 0))
+    if container.format.name in _FORMATS_WITH_ONE_DURATION and len(container.streams) > 1:
         return 0
-    if stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
-    with suppress(KeyError, ValueError):  # Matroska's tag says when the stream ends
-        hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))
-        return hours * 3600 + minutes * 60 + seconds - float((stream.start_time or 0) * (stream.time_base or 0))
-    return 0
+    return float((stream.duration or 0) * (stream.time_base or 0))
 
 
 def _orientation_of(frame: VideoFrame) -> int:

@@ -123,4 +123,6 @@ def join_videos(pieces: Iterable[bytes], file: IO[bytes]) -> None:
 def _open_mp4(file: IO[bytes]) -> OutputContainer:
     import av
 
-    return av.open(file, "w", format="mp4", options={"movie_timescale": str(_TIME_BASE.denominator)})
+    # A buffered write runs Python's signal handlers. PyAV would drop their exception, and go on with a broken file.
+    unbuffered = file.raw if isinstance(file, io.BufferedWriter) else file
+    return av.open(unbuffered, "w", format="mp4", options={"movie_timescale": str(_TIME_BASE.denominator)})
