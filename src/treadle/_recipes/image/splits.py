@@ -15,7 +15,7 @@ from treadle._recipes.core.splitting import (
     SplitTerms,
     clusters_of,
     facts_of_earlier_run,
-    split_items,
+    split_with_copies,
     with_parents_groups,
 )
 from treadle._recipes.image.facts import ImageFacts
@@ -230,7 +230,7 @@ class ImageSplitter(Generic[T]):
         if are_frames(samples):
             result = split_frames(samples, items, copies.firsts, settings, self.terms)
         else:
-            result = split_items(items, copies.firsts, settings, self.terms, copies.look_alikes)
+            result = split_with_copies(items, copies, settings, self.terms)
         for finding in result.findings:
             self.recipe.add_finding(finding)
         assigned = [replace(sample, split=split) for sample, split in zip(samples, result.splits, strict=True)]
