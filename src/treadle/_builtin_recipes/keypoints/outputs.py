@@ -64,7 +64,7 @@ class KeypointWriter(ImageWriter["Keypoints"]):
         results = csv_lines([index, *pose.ravel().tolist()] for index, pose in zip(part, poses, strict=True))
         frames = csv_lines((index, self.dataset.sample_name(index)) for index in part)
         if part.start == 0:
-            results = csv_lines(_deeplabcut_header(self.recipe.facts["joints"])) + results
+            results = csv_lines(deeplabcut_header(self.recipe.facts["joints"])) + results
             frames = csv_lines([("frame", "file")]) + frames
         return {self.main_file: results, self._frames_file: frames}
 
@@ -93,7 +93,7 @@ class KeypointWriter(ImageWriter["Keypoints"]):
         return {image: position for position, image in enumerate(images, 1)}
 
 
-def _deeplabcut_header(joints: Sequence[str]) -> list[list[str]]:
+def deeplabcut_header(joints: Sequence[str]) -> list[list[str]]:
     return [
         ["scorer", *["treadle"] * 3 * len(joints)],
         ["bodyparts", *(name for name in joints for _ in range(3))],

@@ -14,7 +14,7 @@ from .dataset import Crop, Crops
 from .facts import KeypointsFacts
 
 _CELL_SIDE = 256
-_MIN_PEAK = 0.05
+MIN_PEAK = 0.05
 
 
 def joint_colours(facts: KeypointsFacts) -> dict[str, Colour]:
@@ -29,7 +29,7 @@ def draw_labels(crop: Crop, facts: KeypointsFacts) -> np.ndarray:
 def draw_prediction(crop: Crop, predicted: np.ndarray, facts: KeypointsFacts) -> np.ndarray:
     """Draw points in the image's pixels with their peaks, (joints, 3). A joint with hardly a peak is left out."""
     points = warp.warp_points(predicted[:, :2], crop.view.numpy())
-    return _draw_skeleton(crop, np.where(predicted[:, 2:] >= _MIN_PEAK, points, np.nan), facts)
+    return _draw_skeleton(crop, np.where(predicted[:, 2:] >= MIN_PEAK, points, np.nan), facts)
 
 
 def draw_preview(dataset: Crops, outputs: Sequence[Tensor], facts: KeypointsFacts) -> dict[str, Image.Image]:

@@ -13,8 +13,8 @@ from treadle.vision.video import Frame, VideoPredictor
 
 from .dataset import Crops
 from .figure import Box, Figure
-from .outputs import _deeplabcut_header
-from .pictures import _MIN_PEAK
+from .outputs import deeplabcut_header
+from .pictures import MIN_PEAK
 
 if TYPE_CHECKING:
     from .recipe import Keypoints  # noqa: F401
@@ -48,14 +48,14 @@ class KeypointsVideo(VideoPredictor["Keypoints"]):
         return [pose.ravel().tolist()]
 
     def file_start(self, num_frames: int, num_bytes: int) -> bytes:
-        return csv_lines(_deeplabcut_header(self.recipe.facts["joints"]))
+        return csv_lines(deeplabcut_header(self.recipe.facts["joints"]))
 
     def file_entry(self, frame: Frame, prediction: Tensor) -> bytes:
         return csv_lines([frame.index, *row] for row in self.rows(prediction))
 
     def draw(self, picture: np.ndarray, scale: float, prediction: Tensor) -> np.ndarray:
         pose = prediction.double().numpy()
-        points = np.where(pose[:, 2:] >= _MIN_PEAK, (pose[:, :2] + 0.5) * scale - 0.5, np.nan)
+        points = np.where(pose[:, 2:] >= MIN_PEAK, (pose[:, :2] + 0.5) * scale - 0.5, np.nan)
         drawing.draw_pose(picture, points, self.recipe.facts["limbs"], list(self.recipe.legend_colours().values()))
         return picture
 
