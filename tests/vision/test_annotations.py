@@ -17,8 +17,9 @@ from pycocotools import mask as coco_masks
 from support.maps import noise, write_layer, write_raster
 
 from treadle._vision.annotations import entries, geometry, map_layers
+from treadle._vision.annotations.image_finder import ImageFinder
 from treadle.errors import DataError, SettingError
-from treadle.vision.annotations import ImageFinder, Polygon, layer_classes, read_annotations
+from treadle.vision.annotations import Polygon, layer_classes, read_annotations
 from treadle.vision.maps import read_place
 
 SIZE = (40, 30)

@@ -27,6 +27,9 @@ CAT = [("cat", BOUNDS)]
         "0 0,2 0,25 0,2 0,3",
         "0,0.2,0.25,0.2,0.3",
         f"0 {YOLO_BOX} 0.93",
+        f"0 {YOLO_BOX} 17",
+        "0 0.2 0.1 0.3 0.25 0.2 0.4 0.1 0.25 0.93",
+        "0 0.2 0.1 0.3 0.25 0.2 0.4 0.1 0.25 17",
         "0 0.1 0.1 0.3 0.2 0.2 0.4",
         "0 0.2 0.1 0.3 0.25 0.2 0.4 0.1 0.25",
         f"0 {YOLO_BOX} 0.9 0.9 2",
@@ -36,6 +39,11 @@ CAT = [("cat", BOUNDS)]
 def test_a_yolo_line_is_a_box_a_polygon_a_turned_box_or_a_pose(line):
     yolo("data/images/a.png", text=line)
     assert listed().boxes == {"images/a.png": [("0", BOUNDS)]}
+
+
+def test_many_small_turned_boxes_are_no_poses():
+    yolo("data/a.png", text="0 0.5 0.5 0.55 0.5 0.55 0.6 0.5 0.6\n" * 20)
+    assert listed().boxes == {"a.png": [("0", (100, 50, 110, 60))] * 20}
 
 
 def test_kpt_shape_tells_poses_without_flags_from_polygons():
@@ -306,8 +314,38 @@ def test_cvat_tracks_end_where_they_are_outside_and_each_video_is_a_group():
     assert "4 image(s) have no labels" in found.said
 
 
-def test_cvat_tracks_find_their_frames_in_the_video_itself():
+def test_a_frame_that_was_deleted_within_a_cvat_track_is_no_background():
+    images(*(f"data/frame_{number:06d}.png" for number in range(4)))
+    boxes = "".join(f'<box frame="{number}" xtl="20" ytl="10" xbr="60" ybr="40"/>' for number in (0, 1, 3))
+    write("data/annotations.xml", f'<annotations><track label="cat">{boxes}</track></annotations>')
+    assert listed().boxes == {f"frame_00000{number}.png": CAT for number in (0, 1, 3)}
+
+
+def cvat_image(name, has_box=True, more=""):
+    box = '<box label="cat" xtl="20" ytl="10" xbr="60" ybr="40"/>' * has_box
+    return f'<image name="{name}" width="200" height="100" {more}>{box}</image>'
+
+
+def test_the_videos_of_a_cvat_project_are_groups():
+    names = {"frame_000000": 7, "frame_000001": 7, "frame_000000_1": 8}
+    images(*(f"data/images/default/{name}.png" for name in names))
+    tasks = "".join(f"<task><id>{n}</id><mode>interpolation</mode><source>{n}.mp4</source></task>" for n in (7, 8))
+    entries = "".join(cvat_image(name, more=f'task_id="{task}"') for name, task in names.items())
+    write("data/a.xml", f"<annotations><meta><project><tasks>{tasks}</tasks></project></meta>{entries}</annotations>")
+    assert {Path(name).stem: group for name, group in listed().groups.items()} == {
+        name: f"{task}.mp4" for name, task in names.items()
+    }
+
+
+@pytest.mark.parametrize("export", ["for video", "for images"])
+def test_cvat_finds_its_frames_in_the_video_itself(export):
     cvat_tracks("data", "clip.mp4")
+    if export == "for images":
+        entries = "".join(cvat_image(f"frame_{number:06d}", number in (1, 4)) for number in range(1, 5))
+        write(
+            "data/annotations.xml",
+            f"<annotations><meta><job><mode>interpolation</mode></job></meta>{entries}</annotations>",
+        )
     with av.open("data/clip.mp4", "w") as container:
         stream = container.add_stream("mpeg4", 25, width=SIZE[0], height=SIZE[1])
         for frame in [*(av.VideoFrame.from_image(Image.new("RGB", SIZE)) for _ in range(6)), None]:
@@ -329,7 +367,69 @@ def test_label_studio_turns_about_a_corner_in_pixels_and_has_only_finished_annot
     assert listed().boxes == {"my_cat.png": [("cat", (40, 20, 120, 80))]}
 
 
+@pytest.mark.parametrize("uploaded", ["0a1b2c3d-my_cat", "0a1b2c3d__my_cat"])
+def test_label_studios_other_formats_find_the_images_that_were_uploaded(uploaded):
+    images("yolo/my cat.png", "coco/my cat.png")
+    write(f"yolo/labels/{uploaded}.txt", f"0 {YOLO_BOX}")
+    write("yolo/classes.txt", "cat")
+    coco("coco/result.json", [f"/data/upload/1/{uploaded}.png"])
+    assert listed("yolo").boxes == listed("coco").boxes == {"my cat.png": CAT}
+
+
+def test_another_upload_of_the_same_name_is_another_image():
+    images("data/0a1b2c3d-a.png")
+    coco("data/result.json", ["0a1b2c3d-a.png", "ffff0000-a.png"], [{}])
+    assert listed().boxes == {"0a1b2c3d-a.png": CAT}
+
+
 # Any format
+
+
+def test_a_name_may_be_quoted_as_in_an_address():
+    images("data/a b.png")
+    write("data/export.csv", "image,xmin,ymin,xmax,ymax,label\na%20b.png,20,10,60,40,cat")
+    assert listed().boxes == {"a b.png": CAT}
+
+
+def test_without_a_stated_size_boxes_for_larger_or_unturned_images_are_refused():
+    images("data/a.png", size=(50, 50))
+    write("data/a.csv", "file,x1,y1,x2,y2\na.png,2,1,9,9" + "\na.png,120,10,160,40" * 3)
+    with pytest.raises(DataError, match=r"3 of the 4 boxes lie outside.*other_size=ignore"):
+        listed()
+    assert len(listed(other_size="ignore").boxes["a.png"]) == 1
+
+    exif = Image.Exif()
+    exif[274] = 6
+    images("turned/a.jpg", exif=exif)
+    write("turned/a.csv", "file,x1,y1,x2,y2\na.jpg,20,10,160,40")
+    with pytest.raises(DataError, match=r"is for an image of 200 x 100.*EXIF"):
+        listed("turned")
+
+
+def test_files_with_the_same_boxes_and_other_classes_must_be_chosen():
+    images("data/a.png")
+    coco("data/v1.json", ["a.png"])
+    coco("data/v2.json", ["a.png"], categories=[(1, "dog")])
+    with pytest.raises(DataError, match="Say which files to use"):
+        listed()
+
+
+def test_a_yolo_folder_that_is_mostly_without_label_files_may_be_unfinished():
+    yolo("data/a.png")
+    images("data/b.png", "data/c.png")
+    with pytest.raises(DataError, match=r"2 of the 3 images have no label file.*unlabelled=skip"):
+        listed()
+    assert (len(listed(unlabelled="skip").scenes), len(listed(unlabelled="background").scenes)) == (1, 3)
+    write("data/train.txt", "a.png")
+    assert list(listed().boxes) == ["a.png"]
+
+
+def test_a_test_split_whose_labels_are_withheld_is_not_scored():
+    images("data/a.png", "data/b.png")
+    coco("data/train.json", ["a.png"])
+    coco("data/test.json", ["b.png"], [])
+    assert listed().splits == {"a.png": "train"}
+    assert listed(unlabelled="background").splits == {"a.png": "train", "b.png": "test"}
 
 
 def test_boxes_without_an_area_are_dropped_and_counted_and_others_are_cut_to_the_image():
@@ -404,7 +504,7 @@ def test_classes_picks_among_names_and_names_numbers():
 
 
 def test_other_data_is_mapped_onto_a_runs_classes_by_name_or_else_by_number():
-    known = {"classes": ["big dog", "cat"], "class_ids": [3, 7]}
+    known = {"classes": ["big dog", "cat"], "class_ids": [3, 7], "format": "YOLO"}
     images("data/a.png")
     categories = [(3, "CAT"), (7, "Big_Dog"), (9, "cow")]
     coco("data/a.json", ["a.png"], [{"category_id": number} for number, _ in categories], categories)
@@ -415,7 +515,7 @@ def test_other_data_is_mapped_onto_a_runs_classes_by_name_or_else_by_number():
     yolo("numbers/a.png", text=f"7 {YOLO_BOX}")
     assert listed("numbers", known).boxes == {"a.png": CAT}
     with pytest.raises(DataError, match="None of the classes"):
-        listed(known={"classes": ["fish"], "class_ids": [3]})
+        listed(known={"classes": ["fish"], "class_ids": [3], "format": "COCO"})
 
 
 @pytest.mark.parametrize(
@@ -424,7 +524,23 @@ def test_other_data_is_mapped_onto_a_runs_classes_by_name_or_else_by_number():
 def test_a_runs_own_data_reads_the_same_with_its_facts(settings):
     yolo("data/a.png", text=f"0 {YOLO_BOX}\n2 0.5 0.5 0.1 0.1")
     first = listed(**settings)
-    assert listed(known={"classes": first.classes, "class_ids": first.class_ids}, **settings).scenes == first.scenes
+    known = {"classes": first.classes, "class_ids": first.class_ids, "format": first.format}
+    assert listed(known=known, **settings).scenes == first.scenes
+
+
+def test_yolos_numbers_are_not_taken_for_those_of_another_format():
+    known = {"classes": ["cat", "dog"], "class_ids": [1, 2], "format": "COCO"}
+    yolo("data/a.png", text=f"1 {YOLO_BOX}")
+    with pytest.raises(DataError, match="may number the classes differently"):
+        listed(known=known)
+    assert listed(known=known | {"classes": ["cat"], "class_ids": [4]}).boxes == {"a.png": CAT}
+    write("data/classes.txt", "cat\ndog")
+    assert listed(known=known).boxes == {"a.png": [("dog", BOUNDS)]}
+
+    images("named/a.png")
+    coco("named/a.json", ["a.png"])
+    with pytest.raises(DataError, match="may number the classes differently"):
+        listed("named", {"classes": ["0", "1"], "class_ids": [0, 1], "format": "YOLO"})
 
 
 @pytest.mark.slow

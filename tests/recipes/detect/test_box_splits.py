@@ -94,6 +94,7 @@ def test_the_names_of_files_give_splits_beside_a_file_with_all_images():
         ("frame12_north", "frame13_north", "frame12_south"),
         ("a.mp4#t=0.5", "a.mp4#t=12", "b.mp4#t=0.5"),
         ("video3_0012", "video3_0044", "video4_0012"),
+        (f"youtube-3{COPY}0", f"youtube-4{COPY}1", f"photo-3{COPY}2"),
         ("GOPR0123_45", "GOPR0123_46", "GOPR0124_45"),
     ],
 )
@@ -136,6 +137,28 @@ def test_the_only_video_is_held_out_in_stretches():
     assert list(listed().groups.values()) == [f"stretch {number // 2 + 1}" for number in range(20)]
 
 
+def test_the_only_video_is_refused_if_its_own_splits_alternate():
+    yolo(*(f"data/{'train' if number % 4 else 'valid'}/frame_{number}.png" for number in range(20)))
+    with pytest.raises(DataError, match=r"5 of the 5 scored frames.*named_splits=false.*shared_groups=true"):
+        listed()
+    assert len(set(listed(named_splits=False).groups.values())) == 10
+    assert "from one video" in listed(shared_groups=True).said
+    assert len(listed(folds=2).scenes) == 20  # val joins the folds
+
+
+def test_the_only_video_may_come_in_stretches_and_its_training_part_is_still_held_out_in_stretches():
+    yolo(*(f"data/{'train' if number < 20 else 'test'}/frame_{number}.png" for number in range(24)))
+    groups = by_stem(listed().groups)
+    assert [groups[f"frame_{number}"] for number in range(20)] == [f"stretch {n // 2 + 1}" for n in range(20)]
+    assert groups["frame_20"] == "test stretch 1"
+
+
+def test_splits_whose_frame_numbers_start_anew_are_other_videos():
+    yolo(*(f"data/{split}/frame_{number}.png" for split in ("train", "valid") for number in range(4)))
+    found = listed()
+    assert (len(found.scenes), found.said) == (8, "")
+
+
 def test_training_frames_of_a_scored_video_are_left_out_and_counted():
     yolo(*(f"data/train/{name}.png" for name in ("a_frame1", "b_frame1", "c_frame1", "c_frame2", "d")))
     yolo("data/valid/a_frame2.png", "data/test/b_frame2.png")
@@ -150,4 +173,6 @@ def test_splits_that_share_most_videos_are_refused_with_both_remedies():
     yolo("data/train/a_frame1.png", "data/train/b_frame1.png", "data/valid/a_frame2.png", "data/valid/b_frame2.png")
     with pytest.raises(DataError, match=r"named_splits=false.*shared_groups=true"):
         listed()
-    assert len(listed(known={"classes": ["0"], "class_ids": [0]}).scenes) == 2  # a stored run can score it
+    assert (
+        len(listed(known={"classes": ["0"], "class_ids": [0], "format": "YOLO"}).scenes) == 2
+    )  # a stored run can score it

@@ -127,6 +127,14 @@ def test_labelme_finds_its_image_from_the_file():
     assert (path.parent / json.loads(path.read_text())["imagePath"]).samefile("data/in/a.png")
 
 
+def test_label_studios_tasks_name_a_folder_within_its_document_root():
+    predict("Label Studio")
+    tasks = json.loads(Path("out/predictions-labelstudio/tasks.json").read_text())
+    assert [task["data"]["image"].removeprefix("/data/local-files/?d=") for task in tasks] == [
+        f"data/{name.replace(' ', '%20')}" for name in NAMES
+    ]
+
+
 def test_animal_projects_get_coco_and_a_setting_picks_another_format():
     predict("SLEAP")
     assert Path("out/predictions-coco/annotations.json").exists()

@@ -80,10 +80,11 @@ def list_scenes(
     images += _background(images, main, folder)
     are_frames = all(image.frame_kind for image in images)
     if not are_frames:
-        images = with_splits(images, folder)
+        images = _without_unlabelled_test(with_splits(images, folder), folder)
+        _refuse_unfinished(images, folder)
     if not images or not (known or any(image.boxes for image in images)):
         raise DataError(f"The {main.format} labels of {data} have no boxes that can be used.")
-    classes = settle_classes(images, main.ids, folder, known)
+    classes = settle_classes(images, main, folder, known)
 
     scenes = sorted((_scene(image, folder) for image in images), key=lambda scene: natural_order(scene.name))
     scenes = _with_tables(scenes, folder)
@@ -168,6 +169,10 @@ def _merged(all_labels: Sequence[Labels], folder: DataFolder) -> tuple[list[Labe
 
 
 def _have_same_boxes(first: LabelledImage, second: LabelledImage) -> bool:
+    if first.source.suffix == second.source.suffix:  # another format may have only the classes' numbers
+        labels = [Counter(label_key(box.label) for box in image.boxes) for image in (first, second)]
+        if labels[0] != labels[1]:
+            return False
     edges = [np.sort(np.reshape([box.bounds for box in image.boxes], (-1, 4)), 0) for image in (first, second)]
     return len(first.boxes) == len(second.boxes) and np.allclose(edges[0], edges[1], atol=_SAME_BOX_PIXELS)
 
@@ -213,6 +218,26 @@ def _background(images: Sequence[LabelledImage], main: Labels, folder: DataFolde
         splits[image.path.parent].add(image.split)
     only_split = {parent: names.pop() for parent, names in splits.items() if len(names) == 1}
     return [LabelledImage(path, path, split=only_split.get(path.parent)) for path in background]
+
+
+def _refuse_unfinished(images: Sequence[LabelledImage], folder: DataFolder) -> None:
+    """If most images are background only for want of a file, nobody may have looked at them."""
+    without_file = [image.path for image in images if image.source == image.path]
+    if folder.settings.unlabelled == "auto" and len(without_file) > len(images) / 2:
+        raise DataError(
+            f"{len(without_file):,} of the {len(images):,} images have no label file, such as {without_file[0]}. Give "
+            "unlabelled=skip if they are not labelled yet, or unlabelled=background if they show no objects."
+        )
+
+
+def _without_unlabelled_test(images: list[LabelledImage], folder: DataFolder) -> list[LabelledImage]:
+    """Leave out a test split that has no box at all. Competitions list its images, and withhold their labels."""
+    test = [image for image in images if image.split == "test"]
+    if folder.settings.unlabelled == "background" or any(image.boxes for image in test):
+        return images
+    fault = "test image(s) are left out, since none of them has a box (unlabelled=background if they show no objects)"
+    folder.report(fault, [str(image.path) for image in test])
+    return [image for image in images if image.split != "test"]
 
 
 def _scene(image: LabelledImage, folder: DataFolder) -> Scene:

@@ -1,5 +1,9 @@
 """Reading CVAT's XML, for images or for video."""
 
+import math
+import re
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -24,6 +28,11 @@ from treadle._vision.annotations.geometry import (
     polygons_through,
 )
 from treadle._vision.annotations.shapes import AnnotatedImage, Annotations, Shape
+from treadle.errors import DataError
+
+MAX_FRAMES = 1_000_000
+
+_FRAME_NAME = re.compile(r"frame_([0-9]{6,9})(\.\w+)?")
 
 
 def read_cvat(path: Path, root: Element) -> Annotations:
@@ -34,15 +43,26 @@ def read_cvat(path: Path, root: Element) -> Annotations:
         colour = colour_of(label.findtext("color"))
         if name and colour:
             annotations.colours[name] = colour
+    tasks = root.findall("meta/task") + root.findall("meta/job") + root.findall("meta/project/tasks/task")
+    videos = {task.findtext("id"): _video_of(task) for task in tasks if task.findtext("mode") == "interpolation"}
+    is_project = root.find("meta/project") is not None
     for number, element in enumerate(root.iterfind("image"), 1):
         with entry_errors(path, f"image {number}"):
             size = stated_size(element.get("width"), element.get("height"))
             image = AnnotatedImage(image_name(element.attrib["name"]), size, subset=element.get("subset"))
+            if is_project:
+                image = replace(image, video=videos.get(element.get("task_id")))
+            elif videos and (frame := _FRAME_NAME.fullmatch(image.name)):
+                image = replace(image, video=_video_of(tasks[0]), frame=int(frame[1]))
             for child in element:
                 _add_shape(child, child.get("label"), image, annotations)
             annotations.images.append(image)
     _add_tracks(root, annotations)
     return annotations
+
+
+def _video_of(task: Element) -> str:
+    return text_of(task.findtext("source")) or text_of(task.findtext("name")) or "video"
 
 
 def _add_tracks(root: Element, annotations: Annotations) -> None:
@@ -61,7 +81,25 @@ def _add_tracks(root: Element, annotations: Annotations) -> None:
                 image = frames.setdefault(frame, image)
                 if not is_true(child.get("outside")):
                     _add_shape(child, track.get("label"), image, annotations)
+    frames |= _empty_frames(frames, annotations.path)
     annotations.images.extend(frames[frame] for frame in sorted(frames))
+
+
+def _empty_frames(frames: dict[int, AnnotatedImage], path: Path) -> dict[int, AnnotatedImage]:
+    """Return the frames from the end of all tracks to the start of the next. A task may skip frames evenly.
+
+    A frame that is missing within a track was deleted, and its objects are still there.
+    """
+    numbers = sorted(frames)
+    step = math.gcd(*(number - numbers[0] for number in numbers))
+    if step and (numbers[-1] - numbers[0]) // step > MAX_FRAMES:
+        raise DataError(f"{path}: its tracks span over {MAX_FRAMES:,} frames. Export it in parts.")
+    return {
+        number: replace(frames[last], name=f"frame_{number:06d}", shapes=[], frame=number)
+        for last, following in pairwise(numbers)
+        if not frames[last].shapes
+        for number in range(last + step, following, step)
+    }
 
 
 def _add_shape(element: Element, label: str | None, image: AnnotatedImage, annotations: Annotations) -> None:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from treadle._run.files import write_atomically
 from treadle._run.user_cache import cache_folder
@@ -13,8 +14,8 @@ from treadle._vision.annotations.shapes import Annotations
 from treadle._vision.files import FileFinder, locate
 from treadle.errors import DataError
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
-"""What Label Studio puts before the name of an uploaded file."""
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
+"""What Label Studio puts before the name of a file, in each format that it exports."""
 
 
 class ImageFinder:
@@ -31,7 +32,13 @@ class ImageFinder:
         self._by_real_path = {image.resolve(): image for image in images}
         self._by_uploaded_name = defaultdict(list)
         for image in images:
-            self._by_uploaded_name[_uploaded_name(image.name)].append(image)
+            for name in (image.name, image.stem):
+                self._by_uploaded_name[_uploaded_name(name)].append(image)
+
+    def _uploaded_as(self, name: str) -> list[Path]:
+        """Return the files that Label Studio may have given a name. One with another prefix is another upload."""
+        images = self._by_uploaded_name.get(_uploaded_name(name), [])
+        return [image for image in images if not (_UPLOAD_PREFIX.match(name) and _UPLOAD_PREFIX.match(image.name))]
 
     def find(self, name: str, annotations: Annotations, prefer: Callable[[Path], bool] = bool) -> Path | None:
         """Return an image's file, or None if there is none. Raise a `DataError` if several fit.
@@ -49,9 +56,11 @@ class ImageFinder:
             return self._by_real_path[exact.resolve()]
         base_name = PurePosixPath(name.replace("\\", "/")).name
         candidates = self._finder.candidates(name) or self._finder.by_stem(name)
+        candidates = candidates or self._finder.candidates(unquote(name))
         if annotations.format == "Label Studio":
             candidates = candidates or self._finder.candidates(base_name)
-            candidates = candidates or self._by_uploaded_name.get(_uploaded_name(base_name), [])
+        if annotations.format == "Label Studio" or _UPLOAD_PREFIX.match(base_name):
+            candidates = candidates or self._uploaded_as(base_name)
         if annotations.format == "LabelMe":  # both files may have been renamed
             candidates = candidates or self._finder.by_stem(f"{path.parent.name}/{path.stem}")
             if not candidates:

@@ -12,11 +12,13 @@ from .folder import DataFolder, LabelledImage, Labels, Size
 _SIZE_MAY_LIE = ("VOC", "CSV")
 _OVERHANG = 0.05
 """The share of a side by which boxes may pass it, before that is taken for a sign of another size."""
+_MAX_SHARE_OUTSIDE = 0.1
 
 
 def fit_boxes(labels: Labels, folder: DataFolder) -> None:
     """Put every box within its image's pixels, and leave out those without an area."""
     _settle_sizes(labels, folder)
+    _refuse_boxes_outside(labels, folder)
     empty, clipped = [], []
     for image in labels.images:
         size = folder.size_of(image.path)
@@ -39,6 +41,23 @@ def fit_boxes(labels: Labels, folder: DataFolder) -> None:
     folder.report("box(es) reach beyond their image, and are cut at its edge", clipped)
 
 
+def _refuse_boxes_outside(labels: Labels, folder: DataFolder) -> None:
+    """Many boxes beyond their images are a sign that the others are in the wrong place too."""
+    sized = [(image, size) for image in labels.images if (size := folder.size_of(image.path))]
+    outside = [
+        f"{image.source} has a box at {box.bounds[0]:.0f}, {box.bounds[1]:.0f}, and {image.path} is {width} x {height}"
+        for image, (width, height) in sized
+        for box in image.boxes
+        if box.bounds[0] >= width or box.bounds[1] >= height
+    ]
+    num_boxes = sum(len(image.boxes) for image, _ in sized)
+    if folder.settings.other_size != "ignore" and len(outside) > max(2, _MAX_SHARE_OUTSIDE * num_boxes):
+        raise DataError(
+            f"{outside[0]}. {len(outside):,} of the {num_boxes:,} boxes lie outside their images. Were those resized "
+            "after labelling? If the other boxes are right, give other_size=ignore."
+        )
+
+
 def _clipped(box: LabelledBox, size: Size) -> LabelledBox:
     left, top, right, bottom = (
         min(max(float(edge), 0.0), float(side)) for edge, side in zip(box.bounds, size * 2, strict=True)
@@ -49,6 +68,9 @@ def _clipped(box: LabelledBox, size: Size) -> LabelledBox:
 def _settle_sizes(labels: Labels, folder: DataFolder) -> None:
     """Deal with the images whose labels state another size than they have."""
     sizes = {image.path: size for image in labels.images if image.boxes and (size := folder.size_of(image.path))}
+    for image in labels.images:
+        if image.path in sizes and not image.stated_size and _ignores_rotation(image, sizes[image.path]):
+            image.stated_size = sizes[image.path][::-1]
     odd = [
         image for image in labels.images if image.path in sizes and image.stated_size not in (None, sizes[image.path])
     ]
@@ -92,6 +114,11 @@ def _was_for(image: LabelledImage, size: Size) -> bool:
     if not _fit(image.boxes, image.stated_size):
         return False
     return not _fit(image.boxes, size) or (image.stated_size == size[::-1] and _is_turned(image, size))
+
+
+def _ignores_rotation(image: LabelledImage, size: Size) -> bool:
+    """Return whether the boxes fit a photo only as it is stored, on its side."""
+    return not _fit(image.boxes, size) and _fit(image.boxes, size[::-1]) and _is_turned(image, size)
 
 
 def _is_turned(image: LabelledImage, size: Size) -> bool:

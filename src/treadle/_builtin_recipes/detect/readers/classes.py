@@ -10,19 +10,19 @@ from treadle.recipes.outputs import brief_list
 from treadle.recipes.tables import label_key, unify_spellings
 
 from ..facts import DetectFacts
-from .folder import DataFolder, LabelledImage
+from .folder import DataFolder, LabelledImage, Labels
 
 _UNNAMED_CLASS = "object"
 
 
 def settle_classes(
-    images: Sequence[LabelledImage], ids: Mapping[str, int], folder: DataFolder, known: DetectFacts | None
+    images: Sequence[LabelledImage], main: Labels, folder: DataFolder, known: DetectFacts | None
 ) -> dict[str, int]:
     """Give each box its class's name, and leave out those of other classes. Return the classes with their numbers."""
     counts = Counter(box.label for image in images for box in image.boxes)
-    labels = [*counts, *(name for name in ids if name not in counts)]
-    ids = {**{label: int(label) for label in labels if _is_number(label)}, **ids}
-    names = _given_names(labels, ids, folder, known)
+    labels = [*counts, *(name for name in main.ids if name not in counts)]
+    ids = {**{label: int(label) for label in labels if _is_number(label)}, **main.ids}
+    names = _given_names(labels, ids, main.format, folder, known)
     spelt = unify_spellings(
         (names[label] for label in [*counts.elements(), *labels] if label in names),
         known["classes"] if known else (),
@@ -54,7 +54,7 @@ def _is_number(label: str) -> bool:
 
 
 def _given_names(
-    labels: Sequence[str], ids: Mapping[str, int], folder: DataFolder, known: DetectFacts | None
+    labels: Sequence[str], ids: Mapping[str, int], labels_format: str, folder: DataFolder, known: DetectFacts | None
 ) -> dict[str, str]:
     """Return each label's name. Bare numbers take theirs from the run or from the setting `classes`."""
     names = {label: label for label in labels if label}
@@ -65,6 +65,14 @@ def _given_names(
         run_names = dict(zip(known["class_ids"], known["classes"], strict=True))
         run_has_numbers = all(name == str(number) for number, name in run_names.items())
         if (are_numbers and not any(map(_is_number, known["classes"]))) or (run_has_numbers and not are_numbers):
+            if (labels_format == "YOLO") != (known["format"] == "YOLO"):
+                if len(names) == len(run_names) == 1:
+                    return dict.fromkeys(names, known["classes"][0])
+                raise DataError(
+                    f"The run's {known['format']} labels and those of {folder.data}, in {labels_format}, may number "
+                    f"the classes differently: {brief_list(known['classes'])} against {brief_list(names)}. Give these "
+                    "labels the run's names. For YOLO, put them in a classes.txt, one to a line."
+                )
             return {label: run_names.get(ids.get(label, -1), label) for label in names}
     given = folder.settings.classes
     if given and are_numbers and not set(given) <= names.keys():

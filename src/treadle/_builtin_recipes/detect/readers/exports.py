@@ -1,22 +1,17 @@
 """Taking boxes from the JSON and XML files of COCO, CVAT, Label Studio, LabelMe and Pascal VOC."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
-from treadle.errors import DataError
 from treadle.recipes.files import FileFinder, name_within
 from treadle.vision.annotations import AnnotatedImage, Annotations, Shape, find_annotated, read_annotations
 from treadle.vision.video import frame_path, is_video
 
 from ..scene import LabelledBox
 from .folder import DataFolder, LabelledImage, Labels
-
-MAX_FRAMES = 1_000_000
 
 _FORMATS = ("COCO", "CVAT", "Label Studio", "LabelMe")
 
@@ -42,8 +37,6 @@ def _labels(exports: Sequence[Annotations], folder: DataFolder) -> Labels:
     labels = Labels(exports[0].format)
     for export in sorted(exports, key=lambda export: "train" not in name_within(export.path, folder.root)):
         labels.ids = {name: number for name, number in export.ids.items() if name in used} | labels.ids
-    for export in exports:
-        _add_frames_without_tracks(export)
     video_of = cache(partial(_video_file, videos=list(filter(is_video, folder.others))))
     for export, image, path, split in find_annotated(exports, folder.images, folder.root):
         has_own_file = path is not None and path.is_relative_to(export.path.parent)
@@ -60,21 +53,8 @@ def _labels(exports: Sequence[Annotations], folder: DataFolder) -> Labels:
     return labels
 
 
-def _add_frames_without_tracks(export: Annotations) -> None:
-    """Between CVAT's first and last labelled frame, those without a track are background. It may skip frames evenly."""
-    frames = {image.frame: image for image in export.images if image.frame is not None}
-    if len(frames) < 2:
-        return
-    first = min(frames)
-    span = range(first, max(frames), math.gcd(*(frame - first for frame in frames)))
-    if len(span) > MAX_FRAMES:
-        raise DataError(f"{export.path}: its tracks span over {MAX_FRAMES:,} frames. Export it in parts.")
-    empty = [frame for frame in span if frame not in frames]
-    export.images.extend(replace(frames[first], name=f"frame_{frame:06d}", shapes=[], frame=frame) for frame in empty)
-
-
 def _video_file(export: Path, name: str | None, videos: Sequence[Path]) -> Path | None:
-    """Return the video that CVAT's tracks are on: the one of that name, or else the only one near them."""
+    """Return the video that CVAT's labels are on: the one of that name, or else the only one near them."""
     nearby = [video for video in videos if video.is_relative_to(export.parent)]
     choices = (FileFinder(nearby).candidates(name or ""), FileFinder(videos).candidates(name or ""), nearby)
     return next((found[0] for found in choices if len(found) == 1), None)

@@ -22,6 +22,7 @@ _FRAME_NAMES = [
         r"(.+[._-](?:mp4|mov|avi|mkv|m4v|webm|mpe?g|wmv|mts))[-_#. ]+(?:t=|frame[-_ ]?)?[0-9][-_.0-9]*",
         r"(.*?(?<![a-z])frames?|.*?(?-i:[a-z]Frame))[-_ ]?[0-9]+(.*)",
         r"(.+[-_]f)[0-9]{4,}",
+        r"(youtube)-[0-9]+",
         r"(.*?(?<![a-z])(?:video|vid|clip|seq|sequence|movie|mvi|gopr|g[hx])[-_ ]?[0-9][-_0-9]*?)[-_]+(?:img)?[0-9]+",
     )
 ]
@@ -52,7 +53,8 @@ def with_groups(
         return [replace(scene, group=None) for scene in scenes]
     places = {scene.name: _place(scene, classes, folder) for scene in scenes}
     origins = {scene.name: _origin(scene, places[scene.name], videos.get(scene.image)) for scene in scenes}
-    if len(set(origins.values())) == 1 and not any(scene.group for scene in scenes):
+    if len(scenes) > 1 and len(set(origins.values())) == 1 and not any(scene.group for scene in scenes):
+        _check_only_video(scenes, folder, may_refuse=may_refuse)
         return _in_stretches(scenes, folder)
     scenes = _without_scored_origins(scenes, origins, folder, may_refuse=may_refuse)
     if not any(scene.group for scene in scenes) and _are_sources(scenes, places):
@@ -97,16 +99,42 @@ def _are_sources(scenes: Sequence[Scene], places: Mapping[str, str]) -> bool:
     return len(splits) > 1 and all(len(names) == 1 for place, names in splits.items() if place)
 
 
+def _scored_splits(folder: DataFolder) -> tuple[str, ...]:
+    return ("test",) if folder.settings.folds else ("val", "test")  # the data's val split joins the folds
+
+
 def _in_stretches(scenes: Sequence[Scene], folder: DataFolder) -> list[Scene]:
-    """Return the frames of the only video in groups of neighbours, unless the data has split them itself."""
-    if len(scenes) > 1:
-        folder.add_finding("All the images are from one video, so the scores may not hold for other videos.")
-    if len(scenes) < 2 or any(scene.split in ("val", "test") for scene in scenes):
-        return list(scenes)
-    frames = {scene.name: _ROBOFLOW_COPY.sub(r"\1", PurePosixPath(scene.name).stem) for scene in scenes}
-    in_order = sorted(set(frames.values()), key=natural_order)
-    stretches = {frame: index * _NUM_STRETCHES // len(in_order) + 1 for index, frame in enumerate(in_order)}
-    return [replace(scene, group=f"stretch {stretches[frames[scene.name]]}") for scene in scenes]
+    """Return the frames of the only video in groups of neighbours. Each of the data's scored splits has its own."""
+    prefixes = {split: f"{split} " for split in _scored_splits(folder)}
+    keys = [(prefixes.get(scene.split or "", ""), _frame_name(scene)) for scene in scenes]
+    groups = {}
+    for prefix in ("", *prefixes.values()):
+        frames = sorted({frame for own, frame in keys if own == prefix}, key=natural_order)
+        for index, frame in enumerate(frames):
+            groups[prefix, frame] = f"{prefix}stretch {index * _NUM_STRETCHES // len(frames) + 1}"
+    return [replace(scene, group=groups[key]) for scene, key in zip(scenes, keys, strict=True)]
+
+
+def _frame_name(scene: Scene) -> str:
+    return _ROBOFLOW_COPY.sub(r"\1", PurePosixPath(scene.name).stem)
+
+
+def _check_only_video(scenes: Sequence[Scene], folder: DataFolder, *, may_refuse: bool) -> None:
+    """Refuse splits that were drawn frame by frame. A whole stretch has training frames only at its ends."""
+    scored = [scene for scene in scenes if scene.split in _scored_splits(folder)]
+    training = [scene for scene in scenes if scene.split not in _scored_splits(folder)]
+    if len({scene.image.name for scene in scored} & {scene.image.name for scene in training}) > len(scored) / 2:
+        return  # each split has a video of its own, whose numbers start anew
+    times = {frame: time for time, frame in enumerate(sorted(set(map(_frame_name, scenes)), key=natural_order))}
+    beside_training = {times[_frame_name(scene)] + step for scene in training for step in (-1, 0, 1)}
+    num_beside = sum(times[_frame_name(scene)] in beside_training for scene in scored)
+    if may_refuse and not folder.settings.shared_groups and num_beside > max(2, len(scored) / 2):
+        raise DataError(
+            f"All the images are from one video, and {num_beside:,} of the {len(scored):,} scored frames are next to "
+            "a training frame, so the scores would be too high. Give named_splits=false to hold out whole stretches "
+            "of it, or shared_groups=true if that is the score you want."
+        )
+    folder.add_finding("All the images are from one video, so the scores may not hold for other videos.")
 
 
 def _without_scored_origins(
@@ -114,7 +142,7 @@ def _without_scored_origins(
 ) -> Sequence[Scene]:
     if folder.settings.shared_groups:
         return scenes
-    scored_splits = ("test",) if folder.settings.folds else ("val", "test")  # the data's val split joins the folds
+    scored_splits = _scored_splits(folder)
     scored = {origins[scene.name] for scene in scenes if scene.split in scored_splits}
     training = [scene.name for scene in scenes if scene.split not in scored_splits]
     leaking = {name for name in training if origins[name] in scored}

@@ -2,15 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-
-import numpy as np
 
 from treadle.errors import DataError
 from treadle.recipes.files import images_under
 from treadle.recipes.splits import SPLIT_NAMES, SPLIT_OF_WORD
 from treadle.recipes.tables import load_yaml, read_text, tidy
+from treadle.vision.annotations import AnnotatedImage, Annotations, find_annotated
 
 from ..scene import Bounds, LabelledBox
 from .folder import DataFolder, LabelledImage, Labels
@@ -21,6 +20,8 @@ YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "labels.txt", "names.txt", "labelmap.txt", "_darknet.labels")
 _CLASS_NUMBER = re.compile(r"([0-9]{1,5})(\.0*(e\+00)?)?")
 _LINE = re.compile(r"^[ \t]*[0-9][0-9.e+]*([ \t,]+[-+.0-9][-+.0-9eE]*){4,}[ \t]*$", re.MULTILINE)
+_UPLOAD = re.compile(r"[0-9a-f]{8}[-_]")
+"""Label Studio's prefix, which the user's own images lack."""
 _SHARES = (-1, 2)
 """A box may reach beyond its image. A number beyond these is no share of a side."""
 
@@ -31,13 +32,17 @@ _Line = tuple[int, list[float]]
 def read_yolo(folder: DataFolder) -> list[Labels]:
     """Return the labels in the text files that are named after images, unless none of them has a line of YOLO's."""
     images_of = folder.namesakes(path for path in folder.with_suffix(".txt") if path.name != "classes.txt")
+    if uploads := [path for path, images in images_of.items() if not images and _UPLOAD.match(path.name)]:
+        exports = [Annotations(path, "YOLO", [AnnotatedImage(path.stem, None)]) for path in uploads]
+        found = find_annotated(exports, folder.images, folder.root)
+        images_of |= {export.path: [image] for export, _, image, _ in found if image}
     texts = {path: _text(path) for path, images in images_of.items() if images}
     config_path, config = _config(folder)
     if not texts or not (config or any(map(_LINE.search, texts.values()))):
         return []
     lines = {path: _lines(path, text) for path, text in texts.items()}
     names_path, names = (config_path, _names_in(config_path, config)) if config_path else _listed_names(folder, texts)
-    has_keypoints = "kpt_shape" in config or _are_keypoints([numbers for rows in lines.values() for _, numbers in rows])
+    has_keypoints = "kpt_shape" in config or _have_flags(numbers for rows in lines.values() for _, numbers in rows)
 
     labels = Labels("YOLO", ids={name: number for number, name in reversed(names.items())})
     for path, rows in lines.items():
@@ -185,7 +190,7 @@ def _lines(path: Path, text: str) -> list[_Line]:
         label = _CLASS_NUMBER.fullmatch(fields[0])
         if not label or len(numbers) < 4:
             raise DataError(f"{path}, line {line_number}: {line[:80]!r} is not a class's number and a box.")
-        if not all(_SHARES[0] <= number <= _SHARES[1] for number in numbers):
+        if not all(_SHARES[0] <= number <= _SHARES[1] for number in _in_pairs(numbers)):
             raise DataError(
                 f"{path}, line {line_number}: {line[:80]!r} has numbers that are no shares of the image's sides, from "
                 "0 to 1. Divide pixels by the width and the height."
@@ -194,24 +199,21 @@ def _lines(path: Path, text: str) -> list[_Line]:
     return lines
 
 
-def _are_keypoints(lines: Sequence[list[float]]) -> bool:
-    """Return whether the long lines are boxes with keypoints, and not polygons. Those all have one length."""
-    long_lines = [numbers for numbers in lines if len(numbers) > 5]
-    if len({len(numbers) for numbers in long_lines}) != 1:
-        return False
-    rows = np.array(long_lines)
-    rest = rows[:, 4:]
-    if rest.shape[1] % 2 or (rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all()):
-        return True
-    points = rest.reshape(len(rows), -1, 2)
-    is_in_box = (abs(points - rows[:, None, :2]) <= rows[:, None, 2:4] / 2 + 0.01).all(2) | (points == 0).all(2)
-    return len(rows) >= 10 and bool(is_in_box.all(1).mean() > 0.9)
+def _in_pairs(numbers: Sequence[float]) -> Sequence[float]:
+    """Return the numbers without an odd last one, which is a confidence or a track's id."""
+    return numbers[: len(numbers) // 2 * 2]
+
+
+def _have_flags(lines: Iterable[list[float]]) -> bool:
+    """Return whether the long lines are boxes with keypoints. Only their flags tell them from polygons."""
+    return all(len(numbers) % 3 == 1 and {*numbers[6::3]} <= {0, 1, 2} for numbers in lines if len(numbers) > 5)
 
 
 def _bounds(numbers: Sequence[float], size: tuple[int, int], *, has_keypoints: bool) -> Bounds:
     """Return a line's box in pixels. That of a polygon or a turned box is the upright one around its corners."""
     width, height = size
-    if has_keypoints or len(numbers) % 2 or len(numbers) == 4:
+    numbers = _in_pairs(numbers)
+    if has_keypoints or len(numbers) == 4:
         x, y, box_width, box_height = numbers[:4]
         numbers = [x - box_width / 2, y - box_height / 2, x + box_width / 2, y + box_height / 2]
     xs, ys = numbers[::2], numbers[1::2]

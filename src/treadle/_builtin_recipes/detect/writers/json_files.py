@@ -105,7 +105,9 @@ def _task(image: PredictedImage) -> dict[str, object]:
                 "value": {**percentages, "rotation": 0, "rectanglelabels": [detection.label]},
             }
         )
-    address = f"/data/local-files/?d={quote(image.name, errors='surrogateescape')}"
+    # Label Studio serves only the folders within its document root, so the name begins with the images' own.
+    name = "/".join(Path(os.path.normpath(image.path.absolute())).parts[-image.name.count("/") - 2 :])
+    address = f"/data/local-files/?d={quote(name, errors='surrogateescape')}"
     return {"data": {"image": address}, "predictions": [{"model_version": "treadle", "result": results}]}
 
 
