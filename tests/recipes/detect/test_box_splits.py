@@ -137,6 +137,11 @@ def test_the_only_video_is_held_out_in_stretches():
     assert list(listed().groups.values()) == [f"stretch {number // 2 + 1}" for number in range(20)]
 
 
+def test_a_stray_photo_beside_a_video_is_not_all_that_can_be_held_out():
+    yolo("data/photo.png", *(f"data/frame_{number}.png" for number in range(20)))
+    assert list(listed().groups.values()) == [*(f"stretch {number // 2 + 1}" for number in range(20)), "photo.png"]
+
+
 def test_the_only_video_is_refused_if_its_own_splits_alternate():
     yolo(*(f"data/{'train' if number % 4 else 'valid'}/frame_{number}.png" for number in range(20)))
     with pytest.raises(DataError, match=r"5 of the 5 scored frames.*named_splits=false.*shared_groups=true"):

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path, PurePosixPath
 
 from treadle.errors import DataError
@@ -29,6 +30,7 @@ _FRAME_NAMES = [
 """Each pattern's groups are what the frames of one video share."""
 _KINDS_OF_IMAGE = ("positive", "negative", "pos", "neg", "background", "bg", "empty", "null", "object")
 _NUM_STRETCHES = 10
+_MAIN_VIDEO_SHARE = 0.95
 _MAX_SHARE_LEFT_OUT = 0.5
 
 
@@ -63,9 +65,10 @@ def with_groups(
     sizes = Counter(origins.values())
     if not stated and max(sizes.values()) == 1:
         return list(scenes)
-    return [
+    scenes = [
         replace(scene, group=scene.group or stated.get(origins[scene.name], origins[scene.name])) for scene in scenes
     ]
+    return scenes if stated else _with_main_video_cut(scenes, folder)
 
 
 def _place(scene: Scene, classes: Collection[str], folder: DataFolder) -> str:
@@ -113,6 +116,21 @@ def _in_stretches(scenes: Sequence[Scene], folder: DataFolder) -> list[Scene]:
         for index, frame in enumerate(frames):
             groups[prefix, frame] = f"{prefix}stretch {index * _NUM_STRETCHES // len(frames) + 1}"
     return [replace(scene, group=groups[key]) for scene, key in zip(scenes, keys, strict=True)]
+
+
+def _with_main_video_cut(scenes: Sequence[Scene], folder: DataFolder) -> list[Scene]:
+    """Cut a video into stretches if the other images are too few to be the val split."""
+    training = [scene for scene in scenes if scene.split in (None, "train")]
+    video, count = max(Counter(scene.group for scene in training).items(), key=itemgetter(1), default=(None, 0))
+    if (
+        count < _NUM_STRETCHES
+        or count <= _MAIN_VIDEO_SHARE * len(training)
+        or any(scene.split == "val" for scene in scenes)
+    ):
+        return list(scenes)
+    folder.add_finding(f"Nearly all training images are from {video}, so val has stretches of it, and may score high.")
+    cut = {scene.name: scene for scene in _in_stretches([one for one in training if one.group == video], folder)}
+    return [cut.get(scene.name, scene) for scene in scenes]
 
 
 def _frame_name(scene: Scene) -> str:
