@@ -376,10 +376,11 @@ def test_label_studios_other_formats_find_the_images_that_were_uploaded(uploaded
     assert listed("yolo").boxes == listed("coco").boxes == {"my cat.png": CAT}
 
 
-def test_another_upload_of_the_same_name_is_another_image():
-    images("data/0a1b2c3d-a.png")
-    coco("data/result.json", ["0a1b2c3d-a.png", "ffff0000-a.png"], [{}])
-    assert listed().boxes == {"0a1b2c3d-a.png": CAT}
+def test_only_label_studios_own_prefix_is_dropped_from_a_name():
+    images("data/0a1b2c3d-a.png", "data/b.png", "data/3f2a9b1c-c.png")
+    names = ["0a1b2c3d-a.png", "ffff0000-a.png", "20240131-b.png", "ffff0000-3f2a9b1c-c.png"]
+    coco("data/result.json", names, [{}, {"image_id": 2}, {"image_id": 3}])
+    assert listed().boxes == {"0a1b2c3d-a.png": CAT, "3f2a9b1c-c.png": CAT}
 
 
 # Any format

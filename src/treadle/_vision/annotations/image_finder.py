@@ -14,8 +14,8 @@ from treadle._vision.annotations.shapes import Annotations
 from treadle._vision.files import FileFinder, locate
 from treadle.errors import DataError
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
-"""What Label Studio puts before the name of a file, in each format that it exports."""
+_UPLOAD_PREFIX = re.compile(r"^(?!(19|20)[0-9]{2}[01][0-9][0-3][0-9])[0-9a-f]{8}(-|__)")
+"""What Label Studio puts before the name of a file, in each format that it exports. A date is none."""
 
 
 class ImageFinder:
@@ -32,13 +32,9 @@ class ImageFinder:
         self._by_real_path = {image.resolve(): image for image in images}
         self._by_uploaded_name = defaultdict(list)
         for image in images:
-            for name in (image.name, image.stem):
-                self._by_uploaded_name[_uploaded_name(name)].append(image)
-
-    def _uploaded_as(self, name: str) -> list[Path]:
-        """Return the files that Label Studio may have given a name. One with another prefix is another upload."""
-        images = self._by_uploaded_name.get(_uploaded_name(name), [])
-        return [image for image in images if not (_UPLOAD_PREFIX.match(name) and _UPLOAD_PREFIX.match(image.name))]
+            names = {image.name, image.stem, _UPLOAD_PREFIX.sub("", image.name)}
+            for name in set(map(_uploaded_name, names)):
+                self._by_uploaded_name[name].append(image)
 
     def find(self, name: str, annotations: Annotations, prefer: Callable[[Path], bool] = bool) -> Path | None:
         """Return an image's file, or None if there is none. Raise a `DataError` if several fit.
@@ -71,10 +67,18 @@ class ImageFinder:
             raise DataError(f"{path}: {name!r} could be {candidates[0]} or {candidates[1]}. Write its folder too.")
         return next(iter(candidates), None)
 
+    def _uploaded_as(self, name: str) -> list[Path]:
+        """Return the files that Label Studio may have given a name. One with another prefix is another upload."""
+        key = _uploaded_name(_UPLOAD_PREFIX.sub("", name))
+        images = self._by_uploaded_name.get(key, [])
+        if _UPLOAD_PREFIX.match(name):
+            return [image for image in images if key in (_uploaded_name(image.name), _uploaded_name(image.stem))]
+        return images
+
 
 def _uploaded_name(name: str) -> str:
     """Return what a file's name shares with its name in Label Studio, which also replaces spaces and drops signs."""
-    return re.sub(r"[^\w.-]", "", _UPLOAD_PREFIX.sub("", name).replace(" ", "_")).casefold()
+    return re.sub(r"[^\w.-]", "", name.replace(" ", "_")).casefold()
 
 
 def _unpacked(path: Path, suffix: str) -> Path | None:
