@@ -2,7 +2,6 @@
 
 from treadle._recipes.image.label_files import find_annotated, fits_pattern, split_lists, split_of_folders
 from treadle._vision.annotations.geometry import Box, Polygon, RunLengths
-from treadle._vision.annotations.image_finder import ImageFinder
 from treadle._vision.annotations.layer_classes import LayerClasses, layer_classes
 from treadle._vision.annotations.map_layers import MapLayer
 from treadle._vision.annotations.reading import ANNOTATION_SUFFIXES, read_annotations
@@ -13,7 +12,6 @@ __all__ = [
     "AnnotatedImage",
     "Annotations",
     "Box",
-    "ImageFinder",
     "LayerClasses",
     "MapLayer",
     "Polygon",
