@@ -89,7 +89,7 @@ class Trainer:
         ema: The decay of an exponential moving average (EMA) of the weights. It is validated too, as `val_ema`.
         precision: `"fp32"`, `"tf32"`, or mixed precision: `"bf16"`, or `"fp16"` with loss scaling.
         device: A name such as `"cuda:1"`. By default it is CUDA, or else MPS, or else the CPU.
-        parallel: With several processes, replicate the model (`"ddp"`) shard it (`"fsdp"`), or shard it within each
+        parallel: With several processes, replicate the model (`"ddp"`), shard it (`"fsdp"`), or shard it within each
             node and replicate it across the nodes (`"hsdp"`).
         init: Required for a model on the meta device: a function that initialises it after its layers'
             `reset_parameters`, `"reset_parameters"` if those are all that it needs, the path of weights, or a list of

@@ -50,12 +50,12 @@ def advice(
             return f"load in more processes, with {assignment(key, suggested_workers)}."
         return "a larger cache_mb, or smaller files." if is_command else "a faster data set: cache what it decodes."
     if conditions["device"] == "cpu":
-        return f"a GPU, with {assignment('device', 'cuda')}. Nearly all of the time is the model's own."
+        return f"a GPU, with {assignment('device', 'cuda')}."
     if conditions["device"] == "cuda":
         for key, slow, fast in _CUDA_SPEEDUPS:
             if conditions[key] == slow:
                 return f"{assignment(key, fast)}."
-    return "more GPUs. Nearly all of the time is the model's own."
+    return "more GPUs."
 
 
 def _bottleneck(seconds: Mapping[str, float]) -> str | None:
