@@ -16,6 +16,7 @@ from pymdownx.slugs import slugify
 REPOSITORY = Path(__file__).resolve().parents[1]
 SOURCE = REPOSITORY / "src"
 LINK_OUT_OF_DOCS = re.compile(r"(?<=\]\()\.\./([^)#]+)")
+PRIVATE_BASE = re.compile(r'<p class="doc doc-class-bases">\s*Bases: <code>(?:<[^>]*>)*_\w+(?:<[^>]*>)*</code>\s*</p>')
 RETURNED_CLASSES = {
     "What load returns": "treadle._commands.loading.Predictor",
     "What find_rate returns": "treadle._engine.diagnostics.lr_finder.LRFinderResult",
@@ -88,6 +89,11 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     markdown = LINK_OUT_OF_DOCS.sub(lambda link: page_of(link[1]), markdown)
     # In a table's code, GitHub needs a backslash before a bar, and Python-Markdown would show it.
     return re.sub(r"`[^`\n]+`", lambda code: code[0].replace(r"\|", "|"), markdown)
+
+
+def on_page_content(html: str, **_: object) -> str:
+    """Hide a private base class, which has no entry to link to."""
+    return PRIVATE_BASE.sub("", html)
 
 
 def on_post_build(config: MkDocsConfig) -> None:

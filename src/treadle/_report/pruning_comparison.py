@@ -1,5 +1,6 @@
 """A model's scores and costs before and after pruning (`slim`), as rows of text."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from treadle._report.blocks import format_score
@@ -28,7 +29,7 @@ def comparison_rows(before: Mapping[str, float | None], after: Mapping[str, floa
 
 def _change(key: str, old: float | None, new: float | None) -> str:
     """Return the difference of a score, or the ratio of a cost."""
-    if old is None or new is None:
+    if old is None or new is None or math.isnan(new - old):
         return ""
     if key not in _COSTS:
         return f"{new - old:+.4f}"

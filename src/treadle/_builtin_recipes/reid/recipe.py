@@ -184,7 +184,7 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
         return reported | {"samples": scores["queries"], "images": scores["samples"]}
 
     def explain_scores(self) -> str:
-        explanation = "Samples are the queries that have a match to find."
+        explanation = "Only the queries that have a match in the gallery are scored."
         if self.settings.rerank:
             explanation += " They are re-ranked."
         if thresholds := self.thresholds():
