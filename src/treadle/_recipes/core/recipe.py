@@ -28,8 +28,8 @@ class SizedDataset(Protocol):
 class Recipe(ABC):
     """Settings, a reader of data, a model and a loss. The command knows a subclass by its name in lower case.
 
-    Subclass a mixin too for what is optional: `Batching`, `CustomSplits`, `Exporting`, `FineTuning`, `Monitoring`,
-    `Predicting` or `Reporting`.
+    Subclass a mixin too for what is optional: `Batching`, `Classifying`, `CrossValidating`, `CustomSplits`,
+    `Exporting`, `FineTuning`, `Monitoring`, `Predicting`, `Reporting` or `Tuning`.
 
     A recipe's facts are what it learns from the training data, such as the classes. They are stored with the run.
 
