@@ -107,7 +107,7 @@ def test_the_package_has_its_version_and_its_types(run):
 
 @pytest.mark.slow
 def test_the_shell_completes_commands_recipes_and_keys():
-    for line, word in {"tr": "train", "train cl": "classify", "train classify digits epo": "epochs="}.items():
+    for line, word in {"trai": "train", "train cl": "classify", "train classify digits epo": "epochs="}.items():
         completion = {"COMP_WORDS": f"treadle {line}", "COMP_CWORD": str(len(line.split()))}
         variables = os.environ | completion | {"_TREADLE_COMPLETE": "complete_bash"}
         assert subprocess.check_output([sys.executable, "-m", "treadle"], env=variables, text=True).split() == [word]
