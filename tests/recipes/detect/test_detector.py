@@ -1,13 +1,14 @@
 """The detector's crops, loss, tiles and decoding, and a trained one from its labels to its export."""
 
 import json
+import runpy
 from pathlib import Path
 
 import cv2
 import numpy as np
-import onnxruntime
 import pytest
 import torch
+from support.paths import TESTS
 from support.scenes import save, train
 from support.shapes import CATEGORIES, PAINT, coco_shapes, shapes
 from torch import nn
@@ -23,6 +24,7 @@ from treadle._builtin_recipes.detect.scene import LabelledBox, Scene
 from treadle._builtin_recipes.detect.settings import DetectSettings
 from treadle._builtin_recipes.detect.sizing import learn_sizes, scale_for
 from treadle._builtin_recipes.detect.strips import cut_into_strips
+from treadle._builtin_recipes.detect.suppression import detections_in
 from treadle._builtin_recipes.detect.tensors import true_boxes
 from treadle._cli.main import app
 from treadle.errors import DataError
@@ -74,9 +76,10 @@ def test_the_ious_are_torchvisions():
 
 def test_every_object_gets_cells_of_its_own_however_small_or_near_the_edge():
     objects = boxes((0, 0, 2, 2), (61, 62, 64, 64), (10, 10, 60, 60), (30, 30, 41, 41), (7.5, 40, 8.5, 41))
-    maps = torch.randn(1, 6, 8, 8, generator=torch.Generator().manual_seed(0))
-    cells = assign(maps, objects, torch.zeros(5, dtype=torch.long))
-    assert torch.zeros(5).index_add(0, cells.objects, cells.shares).tolist() == pytest.approx([1] * 5)
+    cells = assign(objects[:, :4], torch.zeros(5, dtype=torch.long), torch.Size([1, 8, 8]))
+    assert torch.zeros(5).index_add(0, cells.objects, cells.centrality / cells.totals).tolist() == pytest.approx(
+        [1] * 5
+    )
     assert len(set(zip(cells.rows.tolist(), cells.columns.tolist(), strict=True))) == len(cells.rows)
 
 
@@ -127,14 +130,38 @@ def test_tiles_give_the_maps_of_the_whole_image(size, flip_test):
 def test_fault_3_thousands_of_objects_are_each_found_once():
     _, objects = shapes(0, (2400, 1200), share=0.9)
     true = torch.tensor(objects, dtype=torch.float32)[:, 1:]
-    detections = decoding.detections_in(perfect_maps(true, 150, 300), (2400, 1200), 0.5)
+    detections = detections_in(perfect_maps(true, 150, 300), (2400, 1200), 0.5, 32)
     assert len(detections) == len(true) > 2000
     assert sorted(detections[:, :4].round().tolist()) == sorted(true.tolist())
 
 
+def test_an_object_of_doubtful_class_is_counted_once():
+    maps = perfect_maps(torch.tensor([[5.0, 9, 30, 26]]), 4, 8)
+    detections = detections_in(torch.cat([maps, maps[5:] - 0.1]), (64, 32), 0.5, 32)
+    assert detections[:, 4].tolist() == [0, 1]
+    assert detections[0, 5] > 0.5 > 0.1 > detections[1, 5]
+
+
+def test_a_large_object_on_the_border_of_two_blocks_is_found_once():
+    true = torch.tensor([500.0, 40, 1000, 200])
+    maps = torch.full((6, 30, 200), -20.0)
+    columns = torch.arange(65, 123)
+    maps[:4, 15, columns] = decoding.sides_for(true, columns, torch.full_like(columns, 15)).log().T
+    maps[4, 15, columns] = 3 - columns / 100
+    [detection] = detections_in(maps, (1600, 240), 0.5, 500)
+    assert detection[:4].tolist() == pytest.approx(true.tolist())
+
+
+def test_each_class_is_in_a_held_out_split():
+    coco_shapes(30, size=(32, 32), share=1)
+    for seed in range(6):
+        _, sets = read(seed=seed, copies="exact")
+        assert {box.label for scene in sets["val"].samples for box in scene.boxes} == {"red", "blue"}
+
+
 def test_mirrored_maps_give_mirrored_boxes():
     maps = perfect_maps(torch.tensor([[5.0, 9, 30, 26]]), 4, 8)
-    [detection] = decoding.detections_in(decoding.mirrored(maps[None])[0], (64, 32), 0.5)
+    [detection] = detections_in(decoding.mirrored(maps[None])[0], (64, 32), 0.5, 32)
     assert detection[:4].tolist() == pytest.approx([34, 9, 59, 26])
 
 
@@ -193,25 +220,16 @@ def test_fault_3_a_crowded_image_far_larger_than_any_in_training_loses_no_object
 
 
 @pytest.mark.slow
-def test_faults_1_and_5_the_export_gives_predicts_boxes_and_the_users_ids_on_images_that_are_not_square(run, trained):
+def test_faults_1_and_5_the_export_gives_the_same_boxes_and_the_users_ids_on_oblong_images(run, trained, capsys):
     run("export", trained, "--out", "model.onnx")
-    session = onnxruntime.InferenceSession("model.onnx")
-    about = json.loads(session.get_modelmeta().custom_metadata_map["treadle"])
-    assert dict(zip(about["class_ids"], about["classes"], strict=True)) == CATEGORIES
-    steps = about["preprocessing"]
-    for size in ((172, 68), (44, 140)):
+    example = runpy.run_path(str(TESTS.parent / "examples/onnx_detect.py"))
+    for size in ((173, 68), (44, 141)):
         pixels, objects = shapes(5, size, share=0.8)
-        resized = cv2.resize(pixels, None, fx=steps["scale"], fy=steps["scale"])
-        margins = [(0, -side % steps["multiple"]) for side in resized.shape[:2]]
-        padded = np.pad(resized, [*margins, (0, 0)], constant_values=steps["fill"])
-        [all_boxes], [scores] = session.run(None, {"images": padded[None]})
-        cells, classes = np.nonzero(scores >= about["confidence"])
-        corners = (all_boxes[cells] / steps["scale"]).clip(0, size * 2)
-        sized = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-        kept = cv2.dnn.NMSBoxesBatched(sized, scores[cells, classes], classes, 0, about["nms_iou"])
-        exported = np.column_stack([corners, classes, scores[cells, classes]])[list(kept)]
-        assert exported == pytest.approx(confident(trained, save("new.png", pixels))[0], abs=0.01)
-        assert sorted(np.take(about["class_ids"], classes[list(kept)])) == sorted(row[0] for row in objects)
+        example["main"]("model.onnx", str(save("new.png", pixels)))
+        rows = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+        assert sorted((int(row[1]), row[2]) for row in rows) == sorted((row[0], CATEGORIES[row[0]]) for row in objects)
+        predicted = confident(trained, "new.png")[0][:, [5, 0, 1, 2, 3]]
+        assert np.array([row[3:] for row in rows], float) == pytest.approx(predicted, abs=0.02)
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ from .decoding import sides_for
 from .network import STRIDE
 
 _GRID_RADIUS = 4
-_CENTRE_SPREAD = float(os.environ.get("XS", 0.2))
+_CENTRALITY_LEVELS = 1000
+_CENTRE_SPREAD = float(os.environ.get("XS", 0.12))
 """The standard deviation of a cell's centrality, as a share of the box's side."""
 
 
@@ -27,8 +28,8 @@ class Assignment(NamedTuple):
     columns: Tensor
     centrality: Tensor
     """A Gaussian of its distance from the box's centre, which is 1 at the object's most central cell."""
-    shares: Tensor
-    """Its centrality as a share of the sum over its object's cells."""
+    totals: Tensor
+    """The sum of the centrality over its object's cells."""
 
 
 def assign(boxes: Tensor, images: Tensor, map_shape: torch.Size) -> Assignment:
@@ -47,14 +48,14 @@ def assign(boxes: Tensor, images: Tensor, map_shape: torch.Size) -> Assignment:
     centrality = _gaussian(boxes, rows, columns) * is_in_map * is_in_box
     centrality = centrality / centrality.amax(1, keepdim=True).clamp(min=1e-9)
 
-    # The smaller object wins a tie, since the larger has other cells. Then the earlier one does.
+    # The smaller object wins a tie, since the larger has other cells.
+    priority = _area(boxes[..., :2], boxes[..., 2:]).argsort(dim=0, descending=True, stable=True).argsort(0)
+    claims = (centrality * _CENTRALITY_LEVELS).ceil().long() * len(boxes) + priority
     cells = ((images[:, None] * num_rows + rows) * num_columns + columns) * is_in_map
-    claims = centrality.double() / (1 + 1e-3 * centrality.sum(1, keepdim=True) + 1e-12 * _indices(boxes))
     best_claims = claims.new_zeros(map_shape.numel()).scatter_reduce(0, cells.flatten(), claims.flatten(), "amax")
-    centrality = centrality * (claims >= best_claims[cells])
-    shares = centrality / centrality.sum(1, keepdim=True)
+    centrality = centrality * (claims == best_claims[cells])
     chosen = centrality.nonzero(as_tuple=True)
-    return Assignment(chosen[0], rows[chosen], columns[chosen], centrality[chosen], shares[chosen])
+    return Assignment(chosen[0], rows[chosen], columns[chosen], centrality[chosen], centrality.sum(1)[chosen[0]])
 
 
 def iou_and_giou(predicted: Tensor, true: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,14 +77,10 @@ def _grid_over(boxes: Tensor) -> Tensor:
     steps = torch.arange(-_GRID_RADIUS, _GRID_RADIUS + 1, device=boxes.device)
     spacing = ((boxes[..., 2:] - boxes[..., :2]) / (STRIDE * len(steps))).clamp(min=1)
     centres = (boxes[..., :2] + boxes[..., 2:]) / (2 * STRIDE)
-    return (centres.double() + spacing * torch.cartesian_prod(steps, steps)).floor().long()
+    return centres.long() + (spacing * torch.cartesian_prod(steps, steps)).round().long()
 
 
 def _gaussian(boxes: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     offsets = (torch.stack([columns, rows], -1) + 0.5) * STRIDE - (boxes[..., :2] + boxes[..., 2:]) / 2
     spreads = (boxes[..., 2:] - boxes[..., :2] + STRIDE) * _CENTRE_SPREAD
     return (-(offsets / spreads).square().sum(-1) / 2).exp()
-
-
-def _indices(boxes: Tensor) -> Tensor:
-    return torch.arange(len(boxes), dtype=torch.float64, device=boxes.device)[:, None]

@@ -33,7 +33,7 @@ class Item(NamedTuple):
     image: Tensor
     """uint8 of shape (height, width, bands), at the model's scale."""
     boxes: Tensor
-    """The true boxes in the pixels of `image`, as float32."""
+    """The true boxes in the pixels of `image`."""
     bounds: Tensor
     """The left, top, right and bottom of `image` in the pixels of `truth`."""
     truth: Tensor
@@ -95,7 +95,7 @@ class Wholes(SampleDataset[Scene]):
         truth = self.reader.truth(scene)
         size = image.shape[1::-1]
         boxes = _in_view(truth, _view_of(bounds, size), size)
-        return Item(torch.tensor(image), boxes, torch.tensor(bounds, dtype=torch.float32), truth)
+        return Item(torch.tensor(image), boxes, torch.tensor(bounds, dtype=torch.float32), truth.float())
 
 
 class Crops(SampleDataset[Scene]):
@@ -134,7 +134,7 @@ class Crops(SampleDataset[Scene]):
         if self._settings.colour:
             crop = warp.jitter_colour(crop, rng, self._settings.colour)
         boxes = _in_view(self._reader.truth(scene), view, self._size)
-        return Item(torch.from_numpy(crop), boxes, torch.tensor([0.0, 0.0, *self._size]), boxes.double())
+        return Item(torch.from_numpy(crop), boxes, torch.tensor([0.0, 0.0, *self._size]), boxes)
 
     def _random_view(self, scene: Scene, bounds: Bounds, scale: float, rng: np.random.Generator) -> np.ndarray:
         """Draw a zoom, a position, a rotation and a flip. Return the affine map from the crop to the file's pixels."""

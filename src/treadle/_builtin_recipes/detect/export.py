@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from treadle.vision.networks import MapNetwork
 
-from .decoding import boxes_and_scores
+from .decoding import proposals_of
 from .facts import DetectFacts
 from .settings import DetectSettings
 from .tiles import FILL_GREY, maps_of_batch
@@ -13,11 +13,12 @@ OUTPUTS = {
     "boxes": "(batch, cells, 4): left, top, right and bottom, in the input's pixels. Cut them to the image.",
     "scores": "(batch, cells, classes), in the order of classes and class_ids. Keep those of at least confidence, and "
     "apply non-maximum suppression to each class at nms_iou.",
+    "weights": "(batch, cells, 4): the weight of each side of a box in box voting, which refines the kept boxes.",
 }
 
 
-def forward(model: nn.Module, images: Tensor, *, flip_test: bool) -> tuple[Tensor, Tensor]:
-    return boxes_and_scores(maps_of_batch(model, images, flip_test=flip_test))
+def forward(model: nn.Module, images: Tensor, *, flip_test: bool) -> tuple[Tensor, ...]:
+    return tuple(proposals_of(maps_of_batch(model, images, flip_test=flip_test)))
 
 
 def preprocessing(facts: DetectFacts, settings: DetectSettings) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """The detector: a timm backbone and an anchor-free head, which predicts a box and class scores at every cell."""
 
 import math
-import os
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -21,6 +20,8 @@ FIRST_CLASS = 5
 
 _FIRST_CONFIDENCE = 0.01
 _FIRST_DISTANCE_IN_CELLS = 2.5
+_FIRST_BRANCH_GAIN = 0.1
+"""The side branches start weak, so that their random outputs do not hide the pretrained features."""
 
 
 class Detector(MapNetwork):
@@ -49,22 +50,14 @@ class _Head(nn.Module):
         super().__init__()
         channels = [count for stride, count in reversed(levels.items()) if stride >= STRIDE]
         widths = [2 * settings.width] * (len(channels) - 1) + [settings.width]
+        # A few of a transformer's channels are many times larger than the rest, and would drown them.
+        self.standardize = nn.BatchNorm2d(channels[0], affine=False)
         self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
-        self.blocks = nn.ModuleList(_Residual(width) for width in widths)
-        self.norm = nn.BatchNorm2d(channels[0], affine=False) if os.environ.get("XN") else nn.Identity()
-        self.affinity = (
-            nn.Sequential(nn.BatchNorm2d(4 * len(_D)), *conv_bn_relu(4 * len(_D), widths[0])[:-1])
-            if os.environ.get("XA")
-            else None
-        )
-        if eps := float(os.environ.get("XE", 0)):
-            s, L, U = torch.load("/tmp/x/wh.pt")
-            self.register_buffer("white", (U * (L + eps) ** -0.5) @ U.T / s)
         self.context = _Context(widths[0])
+        self.blocks = nn.ModuleList(_Residual(width) for width in widths)
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
-        if os.environ.get("XZ"):
-            for layer in [self.context.layers[-1], *(block.layers[-1] for block in self.blocks), self.skips[-1][-1]]:
-                nn.init.constant_(layer.weight, 0.1)
+        for branch in (self.context.layers, self.skips[-1], *(block.layers for block in self.blocks)):
+            nn.init.constant_(branch[-1].weight, _FIRST_BRANCH_GAIN)
         self.output = nn.Conv2d(settings.width, FIRST_CLASS + num_classes, 1)
         nn.init.normal_(self.output.weight, std=0.01)
         bias = self.output.get_parameter("bias")
@@ -74,37 +67,11 @@ class _Head(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)
-        if hasattr(self, "white"):
-            weight = (self.skips[0][0].weight.flatten(1) @ self.white)[..., None, None]
-            features = self.skips[0][1](nn.functional.conv2d(coarsest, weight))
-        else:
-            features = self.skips[0](self.norm(coarsest))
-        if self.affinity:
-            features = features + self.affinity(_similarities(coarsest))
-        features = self.blocks[0](self.context(features))
+        features = self.blocks[0](self.context(self.skips[0](self.standardize(coarsest))))
         for index, upsampler in enumerate(self.upsamplers, 1):
             features = self.blocks[index](upsampler(features) + self.skips[index](finer[index - 1]))
         with torch.autocast(features.device.type, enabled=False):  # bf16 would round the boxes and tie the scores
             return self.output(features.float())
-
-
-_D = (1, 2, 3, 4, 6, 8, 11)
-
-
-def _similarities(features: Tensor) -> Tensor:
-    f = features.permute(0, 2, 3, 1)
-    f = f - f.mean((1, 2), keepdim=True)
-    f = f / f.norm(dim=-1, keepdim=True).to(f.dtype)
-    out = []
-    for g, back in ((f, False), (f.transpose(1, 2), True)):
-        gram = g @ g.mT
-        for d in _D:
-            s = gram.diagonal(d, 2, 3)
-            m = gram.shape[2] - s.shape[2]
-            for pads in ((m, 0), (0, m)):
-                t = nn.functional.pad(s, pads)
-                out.append(t.mT if back else t)
-    return torch.stack(out, -1).permute(0, 3, 1, 2)
 
 
 class _Residual(nn.Module):

@@ -1,6 +1,5 @@
 """The detection loss, and the detections that the metrics get."""
 
-import math
 import os
 from collections.abc import Sequence
 
@@ -13,22 +12,25 @@ import treadle
 from . import tiles
 from .assignment import assign, iou_and_giou
 from .dataset import Item
-from .decoding import boxes_at, detections_in, sides_for
+from .decoding import boxes_at, sides_for
 from .facts import DetectFacts
 from .network import FIRST_CLASS, NUM_SIDES, OBJECTNESS, STRIDE
 from .settings import DetectSettings
+from .suppression import detections_in
 from .tensors import CLASS, KIND, OBJECT
 
 _OBJECTNESS_WEIGHT = float(os.environ.get("XO", 1))
 _CLASS_WEIGHT = float(os.environ.get("XC", 0.5))
 _GIOU_WEIGHT = 2.0
 _L1_WEIGHT = 0.25
+_CELLS_PER_OBJECT = float(os.environ.get("XP", 12))
+"""In the objectness, the centre of an object of any size weighs as much as this many cells of background."""
 
 
 class Objective:
-    """Binary cross-entropy for the classes at every cell, and GIoU and L1 for the boxes at the assigned cells.
+    """The quality focal loss for the objectness. At an object's cells, also GIoU, L1 and its class's cross-entropy.
 
-    The class loss is a mean over the objects and the images together, so a batch without objects still trains.
+    The objectness loss is a mean over the objects and the images together, so a batch without objects still trains.
 
     Args:
         facts: Give the overlap of the tiles.
@@ -71,7 +73,7 @@ class Objective:
         found = treadle.PerSample()
         for image_maps, image, bounds in zip(maps, batch.image, batch.bounds.cpu(), strict=True):
             size = (image.shape[1], image.shape[0])
-            detections = detections_in(image_maps.detach(), size, self._settings.nms_iou)
+            detections = detections_in(image_maps.detach(), size, self._settings.nms_iou, self._facts["largest_object"])
             corners = detections[:, :4].unflatten(1, (2, 2)) / torch.tensor(size)
             detections[:, :4] = torch.lerp(bounds[:2], bounds[2:], corners).flatten(1)
             found.append(detections)
@@ -79,7 +81,7 @@ class Objective:
 
 
 def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each image's class loss and box loss, as sums, and its number of objects.
+    """Return each image's objectness loss and that of its boxes and classes, as sums, and its number of objects.
 
     Args:
         maps: The detector's output for a batch.
@@ -98,23 +100,14 @@ def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Te
     iou, giou = iou_and_giou(boxes_at(sides, cells.columns, cells.rows), true[:, :4])
     l1 = (sides - sides_for(true[:, :4], cells.columns, cells.rows).log()).abs().mean(1)
     class_errors = cross_entropy(outputs[:, FIRST_CLASS:], true[:, CLASS].long(), reduction="none")
-    cell_losses = (_GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1 + _CLASS_WEIGHT * class_errors) * cells.shares
+    errors = _GIOU_WEIGHT * (1 - giou) + _L1_WEIGHT * l1 + _CLASS_WEIGHT * class_errors
+    box_losses = maps.new_zeros(len(maps)).index_add(0, images, errors * cells.centrality / cells.totals)
 
-    if xw := float(os.environ.get("XW", 0)):  # boxes are learnt further from the centre
-        wide = cells.centrality**xw
-        wide = wide / wide.new_zeros(len(objects)).index_add(0, cells.objects, wide)[cells.objects]
-        cell_losses = cell_losses / cells.shares * wide
-    quality = cells.centrality ** float(os.environ.get("XT", 1)) * iou.detach() ** float(os.environ.get("XI", 1))
-    on_objects = (
-        _quality_focal_loss(outputs[:, OBJECTNESS], quality)
-        * cells.shares
-        / cells.centrality
-        * float(os.environ.get("XP", 6))
-    )
     logits = maps[:, OBJECTNESS]
     on_background = _quality_focal_loss(logits, torch.zeros_like(logits)) * _is_background(boxes, logits)
-    objectness_losses = _OBJECTNESS_WEIGHT * on_background.sum((1, 2)).index_add(0, images, on_objects)
-    return objectness_losses, maps.new_zeros(len(maps)).index_add(0, images, cell_losses), counts
+    on_objects = _quality_focal_loss(outputs[:, OBJECTNESS], cells.centrality * iou.detach())
+    on_objects = on_objects * _CELLS_PER_OBJECT / cells.totals.clamp(min=1)
+    return _OBJECTNESS_WEIGHT * on_background.sum((1, 2)).index_add(0, images, on_objects), box_losses, counts
 
 
 def _quality_focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -125,8 +118,11 @@ def _quality_focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 def _is_background(boxes: Sequence[Tensor], logits: Tensor) -> Tensor:
     """Return which cells touch no box. Crowds, difficult objects and slivers are no background either."""
-    is_outside = torch.ones_like(logits, dtype=torch.bool)
-    for image, rows in enumerate(boxes):
-        for left, top, right, bottom in (rows[:, :4] / STRIDE).tolist():
-            is_outside[image, int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = False
-    return is_outside
+    rows, columns = (torch.arange(count, device=logits.device) for count in logits.shape[1:])
+    masks = []
+    for image_boxes in boxes:
+        left, top, right, bottom = (image_boxes[:, :4, None] / STRIDE).unbind(1)
+        in_rows = (rows + 1 > top) & (rows < bottom)
+        in_columns = (columns + 1 > left) & (columns < right)
+        masks.append(in_rows.T.float() @ in_columns.float() == 0)
+    return torch.stack(masks)

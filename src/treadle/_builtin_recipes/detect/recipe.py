@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
             self.facts["classes"] = listing.classes
             self.facts["class_ids"] = listing.class_ids
             self.facts["format"] = listing.format
-        return listing.scenes
+        return _with_rarest_classes(listing.scenes)
 
     def learn_file_format(self, listed: Sequence[Scene], data: str) -> None:
         """Learn the images' bands, the scale at which the model sees them, and how many objects they have at most."""
@@ -166,6 +167,16 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
 
     def _reader(self) -> SceneReader:
         return SceneReader(self.cache, self.facts, self.settings)
+
+
+def _with_rarest_classes(scenes: list[Scene]) -> list[Scene]:
+    """Return the scenes with the class by which they are stratified, so that each split gets the rare ones too."""
+    classes = [sorted(_count_objects([scene])) for scene in scenes]
+    num_images = Counter(name for names in classes for name in names)
+    if len(num_images) < 2:
+        return scenes
+    rarest = [min(names, key=num_images.__getitem__, default="") for names in classes]
+    return [replace(scene, rarest_class=name) for scene, name in zip(scenes, rarest, strict=True)]
 
 
 def _count_objects(scenes: Sequence[Scene]) -> Counter[str]:

@@ -30,5 +30,12 @@ class Scene(Sample):
     region: tuple[int, int, int, int] | None = None
     """The part of the image that belongs to this sample, if a lone image was cut into splits."""
 
+    rarest_class: str | None = field(default=None, compare=False)
+    """Of its classes, the one in the fewest images. It is empty for background, and `None` if there is one class."""
+
+    @property
+    def stratum(self) -> str | None:
+        return self.rarest_class
+
     def fingerprint_fields(self) -> tuple[object, ...]:
         return self.name, self.boxes, self.region

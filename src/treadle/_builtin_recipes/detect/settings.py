@@ -20,8 +20,6 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     FOR_SCORING: ClassVar[frozenset[str]] = MapSettings.FOR_SCORING | {
         "confidence",
         "nms_iou",
-        "box_size",
-        "use_predictions",
         "flip_test",
         "window",
         "scale",
@@ -30,11 +28,11 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     }
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(_FROZEN, total_views=500, views=(1, 16), total_samples=1500, epochs=(1, 100)),
-        "balanced": Effort(_FROZEN, total_views=1600, views=(2, 64), total_samples=6000, epochs=(4, 200)),
-        "best": Effort(_FROZEN, total_views=5000, views=(4, 128), total_samples=20000, epochs=(12, 400)),
+        "balanced": Effort(_FROZEN, total_views=1400, views=(1, 64), total_samples=7000, epochs=(4, 200)),
+        "best": Effort(_FROZEN, total_views=5000, views=(3, 128), total_samples=22000, epochs=(12, 400)),
     }
 
-    image_size: int = inherited(MapSettings, "image_size", 384)
+    image_size: int = inherited(MapSettings, "image_size", 320)
     freeze: float = inherited(MapSettings, "freeze", 0.25)
     epochs: Count = inherited(MapSettings, "epochs", 20)  # type: ignore[assignment]
     batch_size: int = inherited(MapSettings, "batch_size", 4)
@@ -64,7 +62,7 @@ class DetectSettings(BoxLabelSettings, MapSettings):
         None, "The least confidence of a detection; by default the one with the best F1 on val.", "free", ge=0.01, le=1
     )
     nms_iou: float = setting(
-        0.55, "Non-maximum suppression: of two boxes of a class that overlap more, one is dropped.", gt=0, le=1
+        0.45, "Non-maximum suppression: of two boxes of a class that overlap more, one is dropped.", gt=0, le=1
     )
 
     @model_validator(mode="after")

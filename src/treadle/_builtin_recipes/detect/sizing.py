@@ -44,7 +44,7 @@ def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: D
     long_side = min(max(needed_side, min(_MIN_LONG_SIDE, typical_side)), _MAX_ENLARGEMENT * typical_side)
     facts: DetectFacts = {"input_size": settings.long_side or max(round(long_side / _UNIT), 1) * _UNIT}
     facts["scale"] = facts["input_size"] / typical_side
-    is_survey = long_side > _MAX_LONG_SIDE or all(path.suffix.lower() in _SURVEY_SUFFIXES for path in sizes)
+    is_survey = long_side > _MAX_LONG_SIDE or any(path.suffix.lower() in _SURVEY_SUFFIXES for path in sizes)
     if settings.scale or (is_survey and not settings.long_side):
         needed_scale = settings.object_size / _small_object(scenes, dict.fromkeys(sizes, 1.0))
         scale = min(max(needed_scale, min(_MIN_LONG_SIDE / typical_side, 1)), _MAX_ENLARGEMENT)

@@ -1,7 +1,7 @@
 """The layout of an image's detections and of its true boxes. A batch of either is a `treadle.PerSample` of tensors.
 
 Detections are float32 of shape (N, 6), with the most confident first: left, top, right, bottom, class, confidence.
-True boxes are float64 of shape (N, 7): left, top, right, bottom, class, kind, area.
+True boxes are of shape (N, 7): left, top, right, bottom, class, kind, area. In a batch they are float32.
 Both are in the pixels of the upright image. A class is its index in the facts' `classes`.
 """
 
