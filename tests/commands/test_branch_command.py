@@ -13,6 +13,7 @@ from support import processes, tiny
 from support.photos import QUICK, class_folders, command_in_child, photo
 from support.recipes import EXTRA_SETTINGS, WRITE_DATA
 from support.scenes import coco, scenes, train
+from support.shapes import coco_shapes
 from support.subjects import hands, sightings, table, visits
 
 from treadle._recipes.core.settings import Settings
@@ -27,6 +28,7 @@ WRITE_MORE_DATA = {
     "keypoints": lambda: coco(24),
     "reid": lambda: sightings(per_identity=6),
     "handpose": lambda: hands(30),
+    "detect": lambda: coco_shapes(24),
     "timeseries": lambda: table(visits(70)),
 }
 

@@ -11,8 +11,6 @@ _RIDGE_STRENGTHS = torch.logspace(-3, 2, 21, dtype=torch.float64)
 _LOGIT_SCALES = torch.logspace(0, 2, 25)
 _MAX_ROWS_FOR_SCALE = 4096
 _MAX_WHITENED_AXES = 256
-_WHITENING_SHRINKAGE = 5
-"""Directions of less than this many times the mean variance are hardly damped."""
 
 
 class ClosedForm(NamedTuple):
@@ -83,14 +81,16 @@ class Whitening(nn.Module):
 
     Args:
         num_features: The width of its input and output.
+        shrinkage: Directions of less than this many times the mean variance are hardly damped.
     """
 
     mean: Tensor
     axes: Tensor
     damping: Tensor
 
-    def __init__(self, num_features: int) -> None:
+    def __init__(self, num_features: int, shrinkage: float = 5) -> None:
         super().__init__()
+        self._shrinkage = shrinkage
         num_axes = min(num_features, _MAX_WHITENED_AXES)
         self.register_buffer("mean", torch.zeros(num_features))
         self.register_buffer("axes", torch.zeros(num_features, num_axes))
@@ -121,7 +121,7 @@ class Whitening(nn.Module):
         self.mean.copy_(features.mean(0))
         self.damping.zero_()
         self.axes[:, :count] = axes[:, :count]
-        self.damping[:count] = 1 - (1 + variances[:count] / (_WHITENING_SHRINKAGE * mean_variance)).rsqrt()
+        self.damping[:count] = 1 - (1 + variances[:count] / (self._shrinkage * mean_variance)).rsqrt()
 
 
 def _principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:

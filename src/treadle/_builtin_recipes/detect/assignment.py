@@ -15,7 +15,7 @@ from .network import STRIDE
 
 _GRID_RADIUS = 4
 _CENTRALITY_LEVELS = 1000
-_CENTRE_SPREAD = float(os.environ.get("XS", 0.12))
+_CENTRE_SPREAD = float(os.environ.get("XS", 0.15))
 """The standard deviation of a cell's centrality, as a share of the box's side."""
 
 

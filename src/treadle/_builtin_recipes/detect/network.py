@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
+from torch.nn.functional import conv2d, interpolate
 
-from treadle.vision.networks import MapNetwork, conv_bn_relu, make_backbone
+from treadle.vision.networks import ClosedForm, MapNetwork, Whitening, conv_bn_relu, make_backbone
 
 from .settings import DetectSettings
 
@@ -18,6 +18,9 @@ NUM_SIDES = 4
 OBJECTNESS = 4
 FIRST_CLASS = 5
 
+_CROPS_TO_FIT = 128
+_TOKEN_STEP = 3
+_WHITENING_SHRINKAGE = 1
 _FIRST_CONFIDENCE = 0.01
 _FIRST_DISTANCE_IN_CELLS = 2.5
 _FIRST_BRANCH_GAIN = 0.1
@@ -42,6 +45,18 @@ class Detector(MapNetwork):
         backbone, levels = make_backbone(settings.model, bands, settings.image_size, pretrained=pretrained)
         super().__init__(settings.model, bands, backbone, _Head(levels, num_classes, settings))
 
+    def closed_form(self) -> ClosedForm | None:
+        """Return the fit of the whitening, unless there is none or the head has been trained with another."""
+        layer = self.decoder.get_submodule("skips.0.0")
+        if not isinstance(layer, _WhitenedConv) or layer.whitening.damping.any():
+            return None
+
+        def features(model: Detector, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            tokens = model.backbone(model.normalize(batch[0]))[-1].flatten(2).mT
+            return tokens[:, ::_TOKEN_STEP], tokens.new_zeros(len(tokens))
+
+        return ClosedForm(features, lambda tokens, _: layer.fit(tokens.flatten(0, 1)), _CROPS_TO_FIT, has_weights=False)
+
 
 class _Head(nn.Module):
     """Joins the backbone's maps from the coarsest to stride 8, and predicts there."""
@@ -50,9 +65,9 @@ class _Head(nn.Module):
         super().__init__()
         channels = [count for stride, count in reversed(levels.items()) if stride >= STRIDE]
         widths = [2 * settings.width] * (len(channels) - 1) + [settings.width]
-        # A few of a transformer's channels are many times larger than the rest, and would drown them.
-        self.standardize = nn.BatchNorm2d(channels[0], affine=False)
         self.skips = nn.ModuleList(_linear(count, width) for count, width in zip(channels, widths, strict=True))
+        if settings.uses_transformer():
+            self.skips[0] = nn.Sequential(_WhitenedConv(channels[0], widths[0]), nn.BatchNorm2d(widths[0]))
         self.context = _Context(widths[0])
         self.blocks = nn.ModuleList(_Residual(width) for width in widths)
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
@@ -67,11 +82,37 @@ class _Head(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         coarsest, *finer = reversed(maps)
-        features = self.blocks[0](self.context(self.skips[0](self.standardize(coarsest))))
+        features = self.blocks[0](self.context(self.skips[0](coarsest)))
         for index, upsampler in enumerate(self.upsamplers, 1):
             features = self.blocks[index](upsampler(features) + self.skips[index](finer[index - 1]))
         with torch.autocast(features.device.type, enabled=False):  # bf16 would round the boxes and tie the scores
             return self.output(features.float())
+
+
+class _WhitenedConv(nn.Module):
+    """A 1 x 1 convolution of whitened features. A BatchNorm must follow, since they are not centred.
+
+    A transformer's features vary far more in a few directions than in the rest, and those would drown the rest in
+    training. The whitening is applied to the weights, which is the same and costs less.
+    """
+
+    deviations: Tensor
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(out_channels, in_channels) / math.sqrt(3 * in_channels))
+        self.whitening = Whitening(in_channels, _WHITENING_SHRINKAGE)
+        self.register_buffer("deviations", torch.ones(in_channels))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return conv2d(features, (self.whitening(self.weight) / self.deviations)[..., None, None])
+
+    def fit(self, features: Tensor) -> None:
+        """Learn the whitening from features of shape (samples, channels)."""
+        deviations = features.std(0, correction=0)
+        deviations = deviations.clamp(min=0.1 * float(deviations.mean()) or 1)
+        self.deviations.copy_(deviations)
+        self.whitening.fit((features - features.mean(0)) / deviations, torch.zeros(len(features)))
 
 
 class _Residual(nn.Module):

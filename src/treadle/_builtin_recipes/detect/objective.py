@@ -23,7 +23,7 @@ _OBJECTNESS_WEIGHT = float(os.environ.get("XO", 1))
 _CLASS_WEIGHT = float(os.environ.get("XC", 0.5))
 _GIOU_WEIGHT = 2.0
 _L1_WEIGHT = 0.25
-_CELLS_PER_OBJECT = float(os.environ.get("XP", 12))
+_CELLS_PER_OBJECT = float(os.environ.get("XP", 8))
 """In the objectness, the centre of an object of any size weighs as much as this many cells of background."""
 
 

@@ -109,7 +109,7 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
         return Wholes(samples, self._reader())
 
     def loader_options(self, dataset: object, options: dict[str, Any]) -> dict[str, Any]:
-        if options["shuffle"]:
+        if isinstance(dataset, Crops):
             return options | {"collate_fn": collate_crops}
         # Whole images differ in size. Each worker holds several in memory, and one may be huge.
         return options | {"collate_fn": collate_wholes, "batch_size": 1, "num_workers": min(options["num_workers"], 2)}
