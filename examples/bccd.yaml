@@ -1,3 +1,4 @@
-# Blood cells in microscope images, with VOC labels: treadle train examples/bccd.yaml BCCD
+# Three kinds of blood cells under a microscope, with VOC labels.
+#   treadle train examples/bccd.yaml PATH/TO/bccd --out runs/bccd
 recipe: detect
 any_way_up: true

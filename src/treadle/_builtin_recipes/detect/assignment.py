@@ -4,7 +4,6 @@ An object is learnt by a grid of at most 9 by 9 cells that is spread over its bo
 a small one, and one map serves objects of every size.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from .network import STRIDE
 
 _GRID_RADIUS = 4
 _CENTRALITY_LEVELS = 1000
-_CENTRE_SPREAD = float(os.environ.get("XS", 0.15))
+_CENTRE_SPREAD = 0.15
 """The standard deviation of a cell's centrality, as a share of the box's side."""
 
 

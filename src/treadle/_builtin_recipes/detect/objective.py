@@ -1,6 +1,5 @@
 """The detection loss, and the detections that the metrics get."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -19,11 +18,10 @@ from .settings import DetectSettings
 from .suppression import detections_in
 from .tensors import CLASS, KIND, OBJECT
 
-_OBJECTNESS_WEIGHT = float(os.environ.get("XO", 1))
-_CLASS_WEIGHT = float(os.environ.get("XC", 0.5))
+_CLASS_WEIGHT = 0.5
 _GIOU_WEIGHT = 2.0
 _L1_WEIGHT = 0.25
-_CELLS_PER_OBJECT = float(os.environ.get("XP", 8))
+_CELLS_PER_OBJECT = 8
 """In the objectness, the centre of an object of any size weighs as much as this many cells of background."""
 
 
@@ -107,7 +105,7 @@ def loss_sums(maps: Tensor, boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor, Te
     on_background = _quality_focal_loss(logits, torch.zeros_like(logits)) * _is_background(boxes, logits)
     on_objects = _quality_focal_loss(outputs[:, OBJECTNESS], cells.centrality * iou.detach())
     on_objects = on_objects * _CELLS_PER_OBJECT / cells.totals.clamp(min=1)
-    return _OBJECTNESS_WEIGHT * on_background.sum((1, 2)).index_add(0, images, on_objects), box_losses, counts
+    return on_background.sum((1, 2)).index_add(0, images, on_objects), box_losses, counts
 
 
 def _quality_focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
