@@ -18,6 +18,7 @@ import treadle
 from support import tiny
 from support.paths import STORED
 from support.photos import class_folders, command_in_child
+from support.shapes import coco_shapes
 from support.subjects import table, visits
 from treadle._migration import FORMAT
 
@@ -36,6 +37,12 @@ class StoredJob(NamedTuple):
 JOBS = {
     "photos": StoredJob(
         lambda: class_folders("data", 5), "classify model=small image_size=16 epochs=3 batch_size=4", "data/red", 4
+    ),
+    "detect": StoredJob(
+        lambda: coco_shapes(6, size=(64, 64), share=0.8),
+        "detect model=small image_size=64 width=8 scale=1 epochs=3 batch_size=2",
+        "data/images",
+        4,
     ),
     "folds": StoredJob(
         lambda: table(visits(24)), "timeseries width=8 members=1 epochs=2 batch_size=8 folds=2", "data", None

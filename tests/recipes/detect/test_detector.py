@@ -181,6 +181,17 @@ def test_the_scale_follows_the_objects_size(name, size, side, other_size, scale)
     assert scale_for(other_size, learn_sizes([scene], {scene.image: size}, settings), settings) == pytest.approx(scale)
 
 
+def test_a_mosaic_is_not_shrunk_to_the_size_of_the_training_tiles():
+    coco_shapes(4)
+    recipe, _ = read(copies="exact", object_size=15)
+    mosaic = save("mosaic.tif", shapes(0, (960, 640))[0])
+    with pytest.raises(DataError, match=r"960 pixels long.* were 96\. .* give scale=1\. .* give long_side=96"):
+        recipe.unlabelled([mosaic])
+    assert recipe.unlabelled([save("photo.jpg", shapes(0, (960, 640))[0])])[0].image.shape == (64, 96, 3)
+    recipe.settings = recipe.settings.model_copy(update={"scale": 1})
+    assert recipe.unlabelled([mosaic])[0].image.shape == (640, 960, 3)
+
+
 def test_each_object_of_a_lone_image_counts_in_one_strip():
     scene = Scene("a", Path("a"), tuple(LabelledBox("a", (left, 0, left + 15, 9)) for left in range(0, 200, 10)))
     strips = cut_into_strips(scene, (220, 9), {"test": 0.2, "val": 0.25})

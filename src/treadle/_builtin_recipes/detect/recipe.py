@@ -31,7 +31,7 @@ from .outputs import DetectionWriter
 from .scene import Scene
 from .scores import describe_metrics, detection_metrics
 from .settings import DetectSettings
-from .sizing import learn_sizes
+from .sizing import check_larger_images, learn_sizes
 from .strips import cut_into_strips
 from .threshold import ThresholdTuning
 from .video import DetectVideo
@@ -157,7 +157,11 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
         return spec._replace(typical_sizes={"height": height, "width": width}, size_multiple=MapNetwork.SIZE_MULTIPLE)
 
     def unlabelled(self, inputs: Sequence[Path]) -> Wholes:
-        return Wholes(self.usable_samples(scenes_to_predict(inputs, self.settings, self.report_files)), self._reader())
+        scenes = self.usable_samples(scenes_to_predict(inputs, self.settings, self.report_files))
+        reader = self._reader()
+        if note := check_larger_images({s.image: reader.size(s) for s in scenes}, self.facts, self.settings):
+            self.say(note)
+        return Wholes(scenes, reader)
 
     def prediction_writer(self, out: Path) -> DetectionWriter:
         return DetectionWriter(self, out)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle.errors import DataError
 from treadle.vision.networks import MapNetwork
 from treadle.vision.warp import Size
 
@@ -23,6 +24,8 @@ _SMALL_PERCENTILE = 25
 _LARGE_PERCENTILE = 98
 _MIN_OBJECTS_OF_CLASS = 10
 _MAX_OVERLAP = 512
+_MUCH_LARGER = 2
+_MAX_PHOTO_SIDE = 8192
 _SURVEY_SUFFIXES = (".tif", ".tiff", ".gtif", ".jp2")
 
 
@@ -32,6 +35,30 @@ def scale_for(size: Size, facts: DetectFacts, settings: DetectSettings) -> float
         return settings.scale
     long_side = settings.long_side or facts["input_size"]
     return long_side / max(size) if long_side else facts["scale"]
+
+
+def check_larger_images(sizes: Mapping[Path, Size], facts: DetectFacts, settings: DetectSettings) -> str | None:
+    """Return a note if images that are much larger than the training images will be shrunk, as sharper photos.
+
+    Raise if one looks like a survey, whose objects that would lose.
+    """
+    if settings.scale or settings.long_side or not facts["input_size"]:
+        return None
+    typical_side = facts["input_size"] / facts["scale"]
+    larger = [path for path, size in sizes.items() if max(size) > _MUCH_LARGER * typical_side]
+    if not larger:
+        return None
+    as_survey = f"If it shows more objects of the same size in pixels, give scale={facts['scale']:.3g}."
+    for path in larger:
+        if path.suffix.lower() in _SURVEY_SUFFIXES or max(sizes[path]) > _MAX_PHOTO_SIDE:
+            raise DataError(
+                f"{path} is {max(sizes[path]):,} pixels long, and the training images were {typical_side:,.0f}. "
+                f"{as_survey} If it shows such a scene in more detail, give long_side={facts['input_size']}."
+            )
+    return (
+        f"{len(larger):,} image(s) are much larger than the training images, and are shrunk as sharper photos. "
+        f"The first is {larger[0]}. {as_survey}"
+    )
 
 
 def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: DetectSettings) -> DetectFacts:
