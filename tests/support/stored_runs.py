@@ -39,10 +39,10 @@ JOBS = {
         lambda: class_folders("data", 5), "classify model=small image_size=16 epochs=3 batch_size=4", "data/red", 4
     ),
     "detect": StoredJob(
-        lambda: coco_shapes(6, size=(64, 64), share=0.8),
-        "detect model=small image_size=64 width=8 scale=1 epochs=3 batch_size=2",
+        lambda: coco_shapes(14, size=(64, 32), share=1),
+        "detect model=small image_size=64 width=8 scale=1 epochs=16 batch_size=2 validate_every=16",
         "data/images",
-        4,
+        None,
     ),
     "folds": StoredJob(
         lambda: table(visits(24)), "timeseries width=8 members=1 epochs=2 batch_size=8 folds=2", "data", None

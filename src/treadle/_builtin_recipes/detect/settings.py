@@ -28,8 +28,8 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     }
     EFFORTS: ClassVar[Mapping[str, Effort]] = {
         "quick": Effort(_FROZEN, total_views=500, views=(1, 16), total_samples=1500, epochs=(1, 100)),
-        "balanced": Effort(_FROZEN, total_views=1400, views=(1, 64), total_samples=7000, epochs=(4, 200)),
-        "best": Effort(_FROZEN, total_views=5000, views=(3, 128), total_samples=22000, epochs=(12, 400)),
+        "balanced": Effort(_FROZEN, total_views=1800, views=(1, 64), total_samples=4500, epochs=(4, 200)),
+        "best": Effort(_FROZEN, total_views=6000, views=(3, 128), total_samples=19000, epochs=(10, 400)),
     }
 
     image_size: int = inherited(MapSettings, "image_size", 320)
