@@ -80,6 +80,8 @@ def _read_coco(path: Path, content: _JsonObject, locate: Locate) -> list[Keypoin
         return []
     for number, annotation in enumerate(annotations, 1):
         with json_entry_errors(path, f"annotation {number}"):
+            if isinstance(annotation.get("category_id"), (list, dict)):
+                raise ValueError("its category_id must be one number or name")
             category_id = _id(annotation.get("category_id", 1))
             if category_id in ids_without_joints:
                 continue
