@@ -134,7 +134,8 @@ def test_neither_the_batch_size_nor_the_processes_change_an_interval():
 @pytest.mark.parametrize("recipe", WRITE_DATA)
 def test_each_score_of_a_recipe_lies_within_an_interval_that_has_a_width(run, recipe):
     WRITE_LARGER_DATA[recipe]()
-    run(*train(recipe, "epochs=1", "val_share=0.6", *EXTRA_SETTINGS[recipe]))
+    length = ["epochs=20", "validate_every=20"] if recipe == "detect" else ["epochs=1"]  # it has to find something
+    run(*train(recipe, *length, "val_share=0.6", *EXTRA_SETTINGS[recipe]))
     final = json.loads(Path("run/scores.json").read_text())
     scores = final["scores"]
     assert 3 <= scores["interval_groups"] <= scores["samples"]

@@ -116,7 +116,8 @@ def _data_folder(
     if not exists(data):
         raise DataError(f"{data} does not exist. Give a folder with images and their labels, or a file of labels.")
     root = data if data.is_dir() else data.parent
-    while root.absolute().name.casefold() in _FOLDERS_OF_LABELS and data != root and not any(images_under(root)):
+    needs_images = data != root and data.suffix.lower() != ".slp"  # SLEAP's file finds its videos itself
+    while needs_images and root.absolute().name.casefold() in _FOLDERS_OF_LABELS and not any(images_under(root)):
         root = root.parent if root.name else root.absolute().parent
     if data.is_file() and data.suffix.lower() in YAML_SUFFIXES:
         root = configured_root(data)

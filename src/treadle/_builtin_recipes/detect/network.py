@@ -71,8 +71,9 @@ class _Head(nn.Module):
         self.context = _Context(widths[0])
         self.blocks = nn.ModuleList(_Residual(width) for width in widths)
         self.upsamplers = nn.ModuleList(_Upsampler(coarse, fine) for coarse, fine in pairwise(widths))
-        for branch in (self.context.layers, self.skips[-1], *(block.layers for block in self.blocks)):
-            nn.init.constant_(branch[-1].weight, _FIRST_BRANCH_GAIN)
+        for branch in (self.context, self.skips[-1], *self.blocks):
+            *_, last_weight, _ = branch.parameters()  # of the BatchNorm that ends it
+            nn.init.constant_(last_weight, _FIRST_BRANCH_GAIN)
         self.output = nn.Conv2d(settings.width, FIRST_CLASS + num_classes, 1)
         nn.init.normal_(self.output.weight, std=0.01)
         bias = self.output.get_parameter("bias")
