@@ -42,8 +42,8 @@ class DetectSettings(BoxLabelSettings, MapSettings):
     train_metrics: bool = inherited(MapSettings, "train_metrics", False)
     zoom: float = inherited(MapSettings, "zoom", 1.4)
 
-    object_size: int = setting(
-        24, "Images are resized so that small objects are about this many pixels across.", "fixed", ge=4, le=512
+    object_size: int | None = setting(
+        None, "Resize so that small objects are this many pixels across: 24, or 64 for animals.", "fixed", ge=4, le=512
     )
     long_side: int | None = setting(
         None, "Resize each image's longer side to this, in place of object_size.", "fixed", ge=32, le=16384

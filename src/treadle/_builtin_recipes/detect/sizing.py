@@ -16,6 +16,9 @@ from .scene import Scene
 from .settings import DetectSettings
 
 _UNIT = MapNetwork.SIZE_MULTIPLE
+_OBJECT_SIZE = 24
+_ANIMAL_SIZE = 64
+"""Animals with poses need more pixels. They touch each other, and their boxes are mostly air around legs and wings."""
 _MIN_LONG_SIDE = 320
 _MAX_LONG_SIDE = 1280
 """Images that need more pixels are taken for surveys, in which a larger image shows more and not finer objects."""
@@ -66,14 +69,16 @@ def learn_sizes(scenes: Sequence[Scene], sizes: Mapping[Path, Size], settings: D
 
     A photo is resized to one longer side, so a sharper copy of it gives the same result. A survey keeps its scale.
     """
+    has_animals = any(scene.frame_kind for scene in scenes)
+    object_size = settings.object_size or (_ANIMAL_SIZE if has_animals else _OBJECT_SIZE)
     typical_side = float(np.median([max(sizes[scene.image]) for scene in scenes]))
-    needed_side = settings.object_size / _small_object(scenes, {path: 1 / max(sizes[path]) for path in sizes})
+    needed_side = object_size / _small_object(scenes, {path: 1 / max(sizes[path]) for path in sizes})
     long_side = min(max(needed_side, min(_MIN_LONG_SIDE, typical_side)), _MAX_ENLARGEMENT * typical_side)
     facts: DetectFacts = {"input_size": settings.long_side or max(round(long_side / _UNIT), 1) * _UNIT}
     facts["scale"] = facts["input_size"] / typical_side
     is_survey = long_side > _MAX_LONG_SIDE or any(path.suffix.lower() in _SURVEY_SUFFIXES for path in sizes)
     if settings.scale or (is_survey and not settings.long_side):
-        needed_scale = settings.object_size / _small_object(scenes, dict.fromkeys(sizes, 1.0))
+        needed_scale = object_size / _small_object(scenes, dict.fromkeys(sizes, 1.0))
         scale = min(max(needed_scale, min(_MIN_LONG_SIDE / typical_side, 1)), _MAX_ENLARGEMENT)
         facts = {"input_size": 0, "scale": settings.scale or float(f"{scale:.2g}")}
 

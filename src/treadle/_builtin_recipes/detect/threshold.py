@@ -21,7 +21,9 @@ from .tensors import true_boxes
 DEFAULT_CONFIDENCE = 0.3
 """The threshold where none can be chosen."""
 
-_CANDIDATES = np.arange(1, 100) / 100
+_CANDIDATES = np.arange(1, 51) / 100
+"""The best threshold for true probabilities is half of the best F1 (Lipton et al., 2014). A higher one would fit the
+val split's labelling errors, and lose objects in other scenes."""
 _TOLERANCE = 0.3
 """Over the root of the number of objects, it is the share by which chance may well move an F1."""
 
