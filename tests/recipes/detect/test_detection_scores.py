@@ -285,6 +285,11 @@ def test_the_threshold_of_a_tiny_set_lies_midway_between_its_hits_and_false_alar
     assert best_threshold([detections], [grid_of_objects(2)]) == 0.5
 
 
+def test_unlabelled_objects_do_not_raise_the_threshold_above_a_half():
+    detections = with_confidences(grid_of_objects(40), np.repeat([0.9, 0.7], 20))
+    assert best_threshold([detections], [grid_of_objects(20)]) == 0.5
+
+
 def test_the_threshold_of_a_large_set_has_about_the_best_f1():
     rng = np.random.default_rng(0)
     confidences = np.concatenate([rng.beta(4, 3, 300), rng.beta(2, 6, 600)])

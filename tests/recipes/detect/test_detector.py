@@ -181,6 +181,13 @@ def test_the_scale_follows_the_objects_size(name, size, side, other_size, scale)
     assert scale_for(other_size, learn_sizes([scene], {scene.image: size}, settings), settings) == pytest.approx(scale)
 
 
+def test_animals_with_poses_get_more_pixels():
+    box = LabelledBox("a", (0, 0, 100, 100))
+    frames = [Scene("a.png", Path("a.png"), (box,), frame_kind=kind) for kind in (None, "video")]
+    sizes = [learn_sizes([frame], {frame.image: (1000, 1000)}, DetectSettings())["input_size"] for frame in frames]
+    assert sizes == [320, 640]
+
+
 def test_a_mosaic_is_not_shrunk_to_the_size_of_the_training_tiles():
     coco_shapes(4)
     recipe, _ = read(copies="exact", object_size=15)

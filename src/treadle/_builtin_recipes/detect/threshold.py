@@ -21,7 +21,8 @@ from .tensors import true_boxes
 DEFAULT_CONFIDENCE = 0.3
 """The threshold where none can be chosen."""
 
-_CANDIDATES = np.arange(1, 51) / 100
+_CANDIDATES = np.arange(1, 100) / 100
+_MAX_THRESHOLD = 0.5
 """The best threshold for true probabilities is half of the best F1 (Lipton et al., 2014). A higher one would fit the
 val split's labelling errors, and lose objects in other scenes."""
 _TOLERANCE = 0.3
@@ -42,7 +43,8 @@ def best_threshold(detections: Sequence[Tensor], truth: Sequence[Tensor]) -> flo
         return None
     f1 = 2 * hits / (2 * hits + false_alarms + misses)
     num_objects = hits[0] + misses[0]
-    return statistics.median_low(_CANDIDATES[f1 >= f1.max() * (1 - _TOLERANCE / math.sqrt(num_objects))].tolist())
+    as_good = _CANDIDATES[f1 >= f1.max() * (1 - _TOLERANCE / math.sqrt(num_objects))]
+    return min(statistics.median_low(as_good.tolist()), _MAX_THRESHOLD)
 
 
 class _Choice(BaseModel):
