@@ -183,7 +183,7 @@ def test_the_scale_follows_the_objects_size(name, size, side, other_size, scale)
 
 def test_animals_with_poses_get_more_pixels():
     box = LabelledBox("a", (0, 0, 100, 100))
-    frames = [Scene("a.png", Path("a.png"), (box,), frame_kind=kind) for kind in (None, "video")]
+    frames = [Scene("a.png", Path("a.png"), (box,), frame_kind=kind) for kind in (None, "labelled")]
     sizes = [learn_sizes([frame], {frame.image: (1000, 1000)}, DetectSettings())["input_size"] for frame in frames]
     assert sizes == [320, 640]
 
