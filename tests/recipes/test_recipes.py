@@ -28,7 +28,7 @@ from treadle._cli.main import app
 from treadle._recipes.core.previews import Pictures
 from treadle.errors import SettingError
 
-TRAINED_ON = {"segment": 13, "keypoints": 13, "reid": 32, "handpose": 16, "detect": 13, "timeseries": 26}
+TRAINED_ON = {"segment": 13, "keypoints": 13, "reid": 32, "handpose": 16, "detect": 12, "timeseries": 26}
 recipes = pytest.mark.parametrize("recipe", WRITE_DATA)
 
 
