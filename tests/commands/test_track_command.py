@@ -36,7 +36,7 @@ ANY_BOX = ["confidence=0.01", "batch_size=2"]
 def detect(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detect")
     coco_shapes(folder=folder / "data")
-    settings = ["model=small", "epochs=1", "image_size=64", "workers=0", "batch_size=2"]
+    settings = ["model=small", "width=16", "epochs=12", "validate_every=12", "lr=0.01", "image_size=64", "batch_size=2"]
     assert processes.call(command_in_child, "train", "detect", folder / "data", "--out", folder / "run", *settings) == 0
     return folder / "run"
 

@@ -44,7 +44,7 @@ def predict(labels_format, detections=DETECTIONS, inputs="data", out="out", fact
     """Write these detections as the command does, but with a new writer for each part, as after a kill."""
     if not Path(inputs).exists():
         images(*(f"{inputs}/{name}" for name in NAMES))
-    stored = {"classes": CLASSES, "class_ids": [2, 5], "format": labels_format, "input_size": 64}
+    stored = {"classes": CLASSES, "class_ids": [2, 5], "format": labels_format, "input_size": 64, "scale": 0.32}
     stored |= learn_bands([next(Path("data").glob("*.png"))])
     recipe = Detect(DetectSettings(confidence=0.5, **settings), stored | (facts or {}))
     tensors = [torch.as_tensor(rows, dtype=torch.float32).reshape(-1, 6) for rows in detections]
@@ -181,7 +181,7 @@ def test_reported_fault_1_coco_predictions_have_the_users_ids_so_pycocotools_sco
 @pytest.mark.slow
 def test_the_command_writes_a_trained_runs_boxes_in_its_own_format(capsys):
     coco_shapes(6)
-    command(capsys, *train("detect", "epochs=6", "width=16", "lr=0.01", "scale=1", "validate_every=6"))
+    command(capsys, *train("detect", "epochs=25", "width=16", "lr=0.01", "scale=1", "validate_every=25"))
     command(capsys, "predict", "run", "data/labels.json", "--out", "out", "confidence=0.01")
     counts = [int(row[1]) for row in rows("out/predictions-counts.csv")[1:]]
     results = json.loads(Path("out/predictions-coco/results.json").read_text())
