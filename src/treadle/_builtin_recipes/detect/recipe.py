@@ -37,6 +37,8 @@ from .threshold import ThresholdTuning
 from .video import DetectVideo
 
 _COCO_MAX_DETECTIONS = 100
+_MOST_OBJECTS_FOR_COCOS_LIMIT = 75
+"""With more in one image, a few false alarms would push true detections past that limit."""
 _DETECTIONS_PER_OBJECT = 2
 _NUM_PREVIEWS = 6
 
@@ -72,7 +74,7 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
         self.facts |= learn_bands(files)
         self.facts |= learn_sizes(train, sizes, self.settings)
         most_objects = max(len(scene.boxes) for scene in listed)
-        is_crowded = most_objects > _COCO_MAX_DETECTIONS * 0.75
+        is_crowded = most_objects > _MOST_OBJECTS_FOR_COCOS_LIMIT
         self.facts["max_detections"] = _DETECTIONS_PER_OBJECT * most_objects if is_crowded else _COCO_MAX_DETECTIONS
         if long_side := self.facts["input_size"]:
             self.say(f"The model sees each image with a longer side of {long_side} pixels; long_side changes that.")

@@ -42,6 +42,11 @@ class Draft:
         """Return the names of a few of these items, for a message."""
         return brief_list((self.items[index].name for index in indices), 3)
 
+    def leave_out(self, indices: Iterable[int]) -> None:
+        """Put these samples in no split."""
+        for index in indices:
+            self.splits[index] = None
+
     def move_from_train(self, indices: Iterable[int], split: str) -> None:
         for index in indices:
             if self.splits[index] == "train":

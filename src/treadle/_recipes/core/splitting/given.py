@@ -31,8 +31,7 @@ def leave_out_parents_training(draft: Draft) -> None:
                 f"{len(trained):,} {split} {draft.terms.samples} are left out, since the parent run was trained on "
                 f"them or on their {draft.terms.groups}: {draft.first_names(trained)}."
             )
-            for index in trained:
-                draft.splits[index] = None
+            draft.leave_out(trained)
 
 
 def leave_out_copies(draft: Draft) -> None:
@@ -59,11 +58,9 @@ def leave_out_copies(draft: Draft) -> None:
             f"{len(twins):,} {split} {draft.terms.samples} are copies or near copies of {later} "
             f"{draft.terms.samples}, and are left out: {pairs}.{remedy}"
         )
-        for index in twins:
-            draft.splits[index] = None
+        draft.leave_out(twins)
 
 
 def leave_out_test(draft: Draft) -> None:
     """The data's own test split is in no fold. It is for the folds' models together."""
-    for index in draft.members("test"):
-        draft.splits[index] = None
+    draft.leave_out(draft.members("test"))
