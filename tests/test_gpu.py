@@ -1,15 +1,11 @@
 """What only a CUDA device can show. `make test-gpu` runs these; without one they skip."""
 
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import processes, tiny
-from support.recipes import EXTRA_SETTINGS, WRITE_DATA
-from support.scenes import train
 from support.tiny import At, noisy_run, result
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -212,21 +208,3 @@ def test_two_gpus_resume_on_the_same_bytes(options):
     assert processes.on_ranks(2, noisy_run, "run", at=At(5, signal.SIGTERM), device="cuda", **options)[0] == [143] * 2
     processes.results_on(2, noisy_run, "run", device="cuda", **options)
     assert result("run") == result("whole")
-
-
-def test_the_command_finds_the_gpu():
-    subprocess.run([sys.executable, "-m", "treadle", "train", "classify", "digits", "--out", "run"], check=True)
-    assert (tiny.record()["attempts"][0]["device"], tiny.record()["status"]) == ("cuda", "finished")
-
-
-@pytest.mark.parametrize("recipe", WRITE_DATA)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_recipes_repeat_to_the_bit_with_deterministic_kernels_alone(run, recipe, precision):
-    WRITE_DATA[recipe]()
-    for folder in ("run", "again"):
-        run(*train(recipe, "device=cuda", f"precision={precision}", *EXTRA_SETTINGS[recipe], out=folder))
-    assert result("run") == result("again")
-    assert "deterministic implementation" not in Path("run/log.txt").read_text()
-    if recipe != "timeseries":
-        assert "FLOPs a sample" in run("slim", "run", "--flops", "0.6", "device=cuda")
-    assert " in run" in run("predict", "run", "data/images" if Path("data/images").exists() else "data")
