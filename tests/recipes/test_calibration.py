@@ -11,6 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from treadle._recipes.core.decisions import scores
 from treadle._recipes.core.decisions.calibration import Calibration
 from treadle._recipes.core.decisions.choosing import choose_rule
+from treadle._recipes.core.decisions.rule import decision_margins
 from treadle._recipes.core.decisions.task import with_positive
 from treadle.errors import SettingError
 from treadle.recipes import ClassTask, DecisionSettings
@@ -220,5 +221,5 @@ def test_each_of_several_labels_is_calibrated_and_a_rare_one_is_found():
 
 def test_margins_are_distances_from_the_threshold():
     rule = choose_rule(task_with([0.9, 0.1]), DecisionSettings(threshold=0.1), None)
-    margins = rule.margins(torch.tensor([[0.9, 0.1], [0.5, 0.5], [0.99, 0.01]]))
+    margins = decision_margins(rule, torch.tensor([[0.9, 0.1], [0.5, 0.5], [0.99, 0.01]]))
     assert margins.tolist() == pytest.approx([0, np.log(9), np.log(11)], abs=1e-5)

@@ -12,7 +12,13 @@ from treadle._commands.console import say
 from treadle._commands.stored import StoredRun
 from treadle._export.onnx_export import OnnxSession, to_onnx
 from treadle._latency import median_latencies
-from treadle._recipes.core.export_spec import ExportedModel, ExportSpec
+from treadle._recipes.core.export_spec import (
+    ExportedModel,
+    ExportSpec,
+    at_typical_sizes,
+    example_inputs,
+    export_metadata,
+)
 from treadle._run.outputs import require_replaceable, write_output
 from treadle._run.text import format_amount
 from treadle.errors import RunError
@@ -40,7 +46,7 @@ def export(run: StoredRun, config: Config, out: Path, label: str | None = None) 
     except RunError:
         if "height" not in spec.typical_sizes:
             raise
-        spec = spec.at_usual_size()
+        spec = at_typical_sizes(spec)
         exported = export_and_check(model, spec, config.recipe)
         say("This model does not export with a free height and width, so the file takes one size.")
     latency = _describe_latency(model, exported.session, spec)
@@ -54,7 +60,7 @@ def export(run: StoredRun, config: Config, out: Path, label: str | None = None) 
 
 def describe_interface(spec: ExportSpec) -> None:
     """Print the file's inputs and outputs."""
-    for name, model_input in spec.about()["inputs"].items():
+    for name, model_input in export_metadata(spec)["inputs"].items():
         shape = ", ".join(map(str, model_input["shape"]))
         say(f"Input {name}: {model_input['type']} ({shape}). {model_input['meaning']}")
     for name, meaning in spec.outputs.items():
@@ -64,21 +70,22 @@ def describe_interface(spec: ExportSpec) -> None:
 def spec_to_onnx(model: ExportedModel, spec: ExportSpec, recipe: str) -> bytes:
     """Return the content of the ONNX file, with the spec as its metadata."""
     shapes = [model_input.shape for model_input in spec.inputs.values()]
-    metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **spec.about()}.items()}
-    return to_onnx(model, spec.examples(2, larger_by=1), shapes, list(spec.outputs), metadata)
+    metadata = {key: json.dumps(value) for key, value in {"recipe": recipe, **export_metadata(spec)}.items()}
+    return to_onnx(model, example_inputs(spec, 2, larger_by=1), shapes, list(spec.outputs), metadata)
 
 
 def export_and_check(model: ExportedModel, spec: ExportSpec, recipe: str) -> CheckedExport:
     """Convert the model, and compare the result with it at other sizes than it was traced with."""
     content = spec_to_onnx(model, spec, recipe)
     session = OnnxSession(content)
-    checks = [session.differences(model, inputs) for inputs in (spec.examples(1), spec.examples(3, larger_by=2))]
+    batches = (example_inputs(spec, 1), example_inputs(spec, 3, larger_by=2))
+    checks = [session.differences(model, inputs) for inputs in batches]
     differences = {name: max(check[name] for check in checks) for name in spec.outputs}
     return CheckedExport(content, session, differences)
 
 
 def _describe_latency(model: ExportedModel, session: OnnxSession, spec: ExportSpec) -> str:
-    inputs = spec.examples(1)
+    inputs = example_inputs(spec, 1)
     with torch.no_grad():
         onnx_seconds, torch_seconds = median_latencies([lambda: session(inputs), lambda: model(*inputs.values())])
     largest_input = max(inputs.values(), key=torch.numel)

@@ -24,7 +24,7 @@ from treadle._engine.kept_weights import load_stored_weights
 from treadle._formats.tables import text_encoding
 from treadle._migration.checkpoint import migrate_pruned_weights
 from treadle._recipes.core.decisions.mixin import as_classifier
-from treadle._recipes.core.export_spec import ExportedModel
+from treadle._recipes.core.export_spec import ExportedModel, export_metadata
 from treadle._recipes.core.job import Job
 from treadle._remote import reading
 from treadle._remote.location import local_path
@@ -50,7 +50,7 @@ class Predictor(ExportedModel):
     def __init__(self, model: nn.Module, job: Job, recipe: str) -> None:
         spec = job.export_spec()
         super().__init__(model, spec)
-        self.about: dict[str, Any] = {"recipe": recipe, **spec.about()}
+        self.about: dict[str, Any] = {"recipe": recipe, **export_metadata(spec)}
         self._job = job
         classifier = as_classifier(job.recipe)
         self._rule = classifier.decision_rule() if classifier else None

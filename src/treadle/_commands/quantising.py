@@ -23,7 +23,11 @@ from treadle._export.quantisation import quantise
 from treadle._export.weighted_layers import Batch
 from treadle._latency import median_latencies
 from treadle._logging.terminal import text_table
-from treadle._recipes.core.export_spec import ExportedModel, ExportSpec
+from treadle._recipes.core.export_spec import (
+    ExportedModel,
+    ExportSpec,
+    example_inputs,
+)
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
 from treadle._report.pruning_comparison import comparison_rows
@@ -63,11 +67,11 @@ def export_int8(run: StoredRun, config: Config, out: Path, label: str | None = N
         frame = spec_to_onnx(exported, spec, config.recipe)
     files = [spliced(frame, network), spliced(frame, quantised.content)]
     sessions = [OnnxSession(content) for content in files]
-    sessions[0].differences(exported, spec.examples(3, larger_by=2))
+    sessions[0].differences(exported, example_inputs(spec, 3, larger_by=2))
 
     split = final_scores.final_split(datasets)
     scores = [_score(job, model, content, spec, datasets[split]) for content in (network, quantised.content)]
-    latencies = median_latencies([partial(session, spec.examples(1)) for session in sessions])
+    latencies = median_latencies([partial(session, example_inputs(spec, 1)) for session in sessions])
     write_output(out, files[1])
 
     describe_interface(spec)
@@ -89,7 +93,7 @@ def export_int8(run: StoredRun, config: Config, out: Path, label: str | None = N
 @torch.no_grad()
 def _network_spec(model: nn.Module, spec: ExportSpec, recipe: str) -> ExportSpec:
     """Return the spec of the model by itself, without the steps that `spec` adds around it."""
-    examples = spec.examples(2)
+    examples = example_inputs(spec, 2)
     calls: list[ModelCall] = []
     with recording_calls(model, calls.append):
         spec.forward(model, *examples.values())
@@ -151,5 +155,5 @@ def _score(job: Job, model: nn.Module, network: bytes, spec: ExportSpec, dataset
     """Return the recipe's scores with an ONNX network in the place of the model."""
     arguments = scoring_arguments(job)
     arguments.update(device="cpu", precision="fp32")
-    with running_in_onnx_runtime(model, network, spec.examples(1)):
+    with running_in_onnx_runtime(model, network, example_inputs(spec, 1)):
         return final_scores.score(job, treadle.Trainer(model, **arguments), dataset)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from treadle._recipes.core.decisions.rule import DecisionRule
+from treadle._recipes.core.decisions.rule import DecisionRule, decision_margins
 from treadle._recipes.core.mixins import Forward
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.wording import brief_list
@@ -98,8 +98,6 @@ class Explainer(Generic[R]):
     """The heading of the samples' names in a table."""
     HAS_IMPORTANCE: ClassVar[bool] = False
     """Whether `treadle explain` without inputs measures the importance of the variables."""
-    HAS_THUMBNAILS: ClassVar[bool] = False
-    """Whether the least sure samples are drawn."""
     PICTURE_SIDE: ClassVar[int] = 224
     """The longer side, up to 448, at which the report keeps the pictures of an `example`."""
 
@@ -179,15 +177,6 @@ class Explainer(Generic[R]):
         """
         return dataset.sample_name(index)
 
-    def thumbnail(self, dataset: Any, index: int) -> np.ndarray:
-        """Return a small picture of a sample for a contact sheet. It is asked for only if `HAS_THUMBNAILS` is set.
-
-        Args:
-            dataset: the data set that the recipe's `unlabelled` gave.
-            index: the sample's index in it.
-        """
-        raise NotImplementedError
-
 
 def explainer_of(recipe: Recipe) -> Explainer:
     """Return the recipe's explainer, or one that explains nothing."""
@@ -201,7 +190,7 @@ def class_uncertainty(rule: DecisionRule, probabilities: Tensor) -> float:
         rule: the run's decision rule.
         probabilities: the sample's, (classes,).
     """
-    return math.exp(-float(rule.margins(probabilities.double()[None])[0]))
+    return math.exp(-float(decision_margins(rule, probabilities.double()[None])[0]))
 
 
 def classes_in_words(rule: DecisionRule, probabilities: Tensor) -> str:

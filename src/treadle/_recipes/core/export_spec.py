@@ -43,41 +43,42 @@ class ExportSpec(NamedTuple):
     typical_sizes: Mapping[str, int] = {}
     size_multiple: int = 1
 
-    def about(self) -> dict[str, Any]:
-        """Return the metadata of the exported model."""
-        inputs = {}
-        for name, (dtype, shape, meaning) in self.inputs.items():
-            inputs[name] = {"type": str(dtype).removeprefix("torch."), "shape": list(shape), "meaning": meaning}
-        return {**self.metadata, "inputs": inputs, "outputs": self.outputs, "preprocessing": self.preprocessing}
 
-    def at_usual_size(self) -> "ExportSpec":
-        """Return a copy in which only the batch size is dynamic."""
-        inputs = {}
-        for name, model_input in self.inputs.items():
-            shape = tuple(self.typical_sizes.get(str(size), size) for size in model_input.shape)
-            inputs[name] = model_input._replace(shape=shape)
-        return self._replace(inputs=inputs, typical_sizes={})
+def export_metadata(spec: ExportSpec) -> dict[str, Any]:
+    """Return the metadata of the exported model."""
+    inputs = {}
+    for name, (dtype, shape, meaning) in spec.inputs.items():
+        inputs[name] = {"type": str(dtype).removeprefix("torch."), "shape": list(shape), "meaning": meaning}
+    return {**spec.metadata, "inputs": inputs, "outputs": spec.outputs, "preprocessing": spec.preprocessing}
 
-    def examples(self, batch: int, larger_by: int = 0) -> dict[str, Tensor]:
-        """Return random inputs by name.
 
-        Args:
-            batch: the batch size.
-            larger_by: enlarges the other dynamic sizes, each by another amount, so that no tracer takes two for one.
-        """
-        sizes = {}
-        for number, (name, size) in enumerate(self.typical_sizes.items(), 1):
-            sizes[name] = size + larger_by * number * self.size_multiple
-        sizes["batch"] = batch
-        generator = torch.Generator().manual_seed(batch)
-        examples = {}
-        for name, model_input in self.inputs.items():
-            shape = [sizes[size] if isinstance(size, str) else size for size in model_input.shape]
-            noise = torch.rand(shape, generator=generator)
-            if model_input.dtype == torch.uint8:
-                noise = noise * 255
-            examples[name] = noise.to(model_input.dtype)
-        return examples
+def at_typical_sizes(spec: ExportSpec) -> ExportSpec:
+    """Return a copy in which only the batch size is dynamic."""
+    inputs = {}
+    for name, model_input in spec.inputs.items():
+        shape = tuple(spec.typical_sizes.get(str(size), size) for size in model_input.shape)
+        inputs[name] = model_input._replace(shape=shape)
+    return spec._replace(inputs=inputs, typical_sizes={})
+
+
+def example_inputs(spec: ExportSpec, batch: int, larger_by: int = 0) -> dict[str, Tensor]:
+    """Return random inputs by name.
+
+    `larger_by` enlarges the other dynamic sizes, each by another amount, so that no tracer takes two for one.
+    """
+    sizes = {}
+    for number, (name, size) in enumerate(spec.typical_sizes.items(), 1):
+        sizes[name] = size + larger_by * number * spec.size_multiple
+    sizes["batch"] = batch
+    generator = torch.Generator().manual_seed(batch)
+    examples = {}
+    for name, model_input in spec.inputs.items():
+        shape = [sizes[size] if isinstance(size, str) else size for size in model_input.shape]
+        noise = torch.rand(shape, generator=generator)
+        if model_input.dtype == torch.uint8:
+            noise = noise * 255
+        examples[name] = noise.to(model_input.dtype)
+    return examples
 
 
 class ExportedModel(nn.Module):

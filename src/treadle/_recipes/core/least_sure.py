@@ -13,8 +13,10 @@ from treadle._recipes.core.explainer import explainer_of
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import Recipe
 from treadle._recipes.core.writer import PredictionWriter, staged_rows
+from treadle._recipes.image.recipe import ImageRecipe
 from treadle._recipes.image.samples import SampleDataset
 from treadle._run.text import csv_lines
+from treadle._vision.drawing import as_picture
 from treadle._vision.sheet import contact_sheet
 from treadle.errors import SettingError
 
@@ -52,7 +54,7 @@ class LeastSureWriter(PredictionWriter[Recipe]):
         self._all_file = f"{stem}-all.csv"
         self._sheet_file = f"{stem}-sheet.jpg"
         self.files = [self.main_file, self._all_file]
-        if self._explainer.HAS_THUMBNAILS:
+        if isinstance(job.recipe, ImageRecipe):
             self.files.append(self._sheet_file)
 
     def read(self, inputs: Sequence[str], staged: Path) -> None:
@@ -91,9 +93,10 @@ class LeastSureWriter(PredictionWriter[Recipe]):
             name = self._explainer.sample_name(self.dataset, index)
             rows.append([rank, name, float(uncertainties[index]), predicted[index]])
         self.write(staged / self.main_file, csv_lines(rows))
-        if chosen and self._explainer.HAS_THUMBNAILS:
+        if chosen and isinstance(self.recipe, ImageRecipe):
             drawn = chosen[:_NUM_IN_SHEET]
-            thumbnails = [self._explainer.thumbnail(self.dataset, index) for index in drawn]
+            images = (self.recipe.open_image(self.dataset.samples[index]) for index in drawn)
+            thumbnails = [as_picture(image, _SHEET_SIDE) for image in images]
             captions = [f"{rank}. {predicted[index]}" for rank, index in enumerate(drawn, 1)]
             sheet = contact_sheet(thumbnails, captions, side=_SHEET_SIDE, columns=min(len(drawn), _SHEET_COLUMNS))
             self.write(staged / self._sheet_file, sheet)

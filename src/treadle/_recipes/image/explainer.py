@@ -11,12 +11,10 @@ from treadle._recipes.core.explainer import Explainer
 from treadle._recipes.image.manifest import Content, Entry, Manifest, content_of, image_copies
 from treadle._recipes.image.recipe import ImageRecipe
 from treadle._recipes.image.samples import Sample, SampleDataset
-from treadle._vision.drawing import as_picture
 from treadle._vision.sheet import Colour
 
 R = TypeVar("R", bound=ImageRecipe)
 
-_THUMBNAIL_SIDE = 288
 _MAX_CANDIDATES_AT_ONCE = 1024
 _KNOWN_IMAGES_PER_CANDIDATE = 20
 """Copies are told by how they differ from the set's usual image. A burst that is much of the set would be that."""
@@ -26,7 +24,6 @@ class ImageExplainer(Explainer[R]):
     """An `Explainer` whose recipe is an `ImageRecipe`."""
 
     SAMPLE_COLUMN = "file"
-    HAS_THUMBNAILS = True
 
     def legend_colours(self) -> Mapping[str, Colour]:
         return self.recipe.legend_colours()
@@ -34,9 +31,6 @@ class ImageExplainer(Explainer[R]):
     def sample_name(self, dataset: SampleDataset, index: int) -> str:
         sample = dataset.samples[index]
         return str(sample.image) if isinstance(sample.image, Path) else sample.name
-
-    def thumbnail(self, dataset: SampleDataset, index: int) -> np.ndarray:
-        return as_picture(self.recipe.open_image(dataset.samples[index]), _THUMBNAIL_SIDE)
 
     def without_copies(self, dataset: SampleDataset, ranked: Iterable[int]) -> Iterator[int]:
         """Open the images in their order, a few at a time, and compare them with the run's and with those yielded."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from treadle._recipes.core.decisions.calibration import Calibration, to_probabilities
 from treadle._recipes.core.decisions.choosing import choose_rule
-from treadle._recipes.core.decisions.rule import DecisionRule
+from treadle._recipes.core.decisions.rule import DecisionRule, rule_metadata
 from treadle._recipes.core.decisions.scores import plain_scores
 from treadle._recipes.core.decisions.settings import DecisionSettings, threshold_setting
 from treadle._recipes.core.decisions.task import ClassTask, with_positive
@@ -105,7 +105,7 @@ class Classifying(ABC, Predicting):
             probabilities = self.probabilities(spec.forward(model, *inputs))
             return probabilities if rule.is_argmax else (probabilities, rule(probabilities))
 
-        decision = {**rule.about(), "calibrated": bool(self.calibration and self.settings.calibrate)}
+        decision = {**rule_metadata(rule), "calibrated": bool(self.calibration and self.settings.calibrate)}
         metadata = {**spec.metadata, "classes": list(rule.task.classes), "decision": decision}
         return spec._replace(forward=forward, outputs=outputs, metadata=metadata)
 

@@ -45,7 +45,7 @@ class DecisionRule:
         """
         if self.label_thresholds is not None:
             return probabilities >= _like(probabilities, self.label_thresholds)
-        scores = self._weighted(probabilities)
+        scores = _weighted(self, probabilities)
         if self.threshold is None:
             return scores.argmax(1)
         assert self.task.positive is not None
@@ -73,38 +73,37 @@ class DecisionRule:
             return [[classes[index] for index in row.nonzero().flatten().tolist()] for row in predicted]
         return [[classes[index]] for index in predicted.tolist()]
 
-    def margins(self, probabilities: Tensor) -> Tensor:
-        """Return how far each sample is from being predicted otherwise, in log odds.
 
-        Args:
-            probabilities: (samples, classes).
-        """
-        if self.label_thresholds is not None:
-            thresholds = _like(probabilities, self.label_thresholds)
-            return (probabilities.logit(_EPSILON) - thresholds.logit(_EPSILON)).abs().amin(1)
-        log_scores = self._weighted(probabilities).clamp(min=torch.finfo(probabilities.dtype).tiny).log()
-        if self.threshold is None:
-            return _lead(log_scores)
-        threshold = _like(probabilities, [self.threshold])
-        distances = probabilities[:, self.task.positive].logit(_EPSILON) - threshold.logit(_EPSILON)
-        log_scores[:, self.task.positive] = -torch.inf
-        return torch.where(distances >= 0, distances, torch.minimum(-distances, _lead(log_scores)))
+def decision_margins(rule: DecisionRule, probabilities: Tensor) -> Tensor:
+    """Return how far each sample is from being predicted otherwise, in log odds."""
+    if rule.label_thresholds is not None:
+        thresholds = _like(probabilities, rule.label_thresholds)
+        return (probabilities.logit(_EPSILON) - thresholds.logit(_EPSILON)).abs().amin(1)
+    log_scores = _weighted(rule, probabilities).clamp(min=torch.finfo(probabilities.dtype).tiny).log()
+    if rule.threshold is None:
+        return _lead(log_scores)
+    threshold = _like(probabilities, [rule.threshold])
+    distances = probabilities[:, rule.task.positive].logit(_EPSILON) - threshold.logit(_EPSILON)
+    log_scores[:, rule.task.positive] = -torch.inf
+    return torch.where(distances >= 0, distances, torch.minimum(-distances, _lead(log_scores)))
 
-    def about(self) -> dict[str, object]:
-        """Return the rule as JSON values, for the metadata of an exported model."""
-        positive = self.task.positive
-        entries = {
-            "rule": self.description,
-            "positive": None if positive is None else self.task.classes[positive],
-            "threshold": self.threshold,
-            "thresholds": self.label_thresholds,
-            "weights": self.weights,
-            "caveats": list(self.caveats) or None,
-        }
-        return {key: value for key, value in entries.items() if value is not None}
 
-    def _weighted(self, probabilities: Tensor) -> Tensor:
-        return probabilities if self.weights is None else probabilities * _like(probabilities, self.weights)
+def rule_metadata(rule: DecisionRule) -> dict[str, object]:
+    """Return the rule as JSON values, for the metadata of an exported model."""
+    positive = rule.task.positive
+    entries = {
+        "rule": rule.description,
+        "positive": None if positive is None else rule.task.classes[positive],
+        "threshold": rule.threshold,
+        "thresholds": rule.label_thresholds,
+        "weights": rule.weights,
+        "caveats": list(rule.caveats) or None,
+    }
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def _weighted(rule: DecisionRule, probabilities: Tensor) -> Tensor:
+    return probabilities if rule.weights is None else probabilities * _like(probabilities, rule.weights)
 
 
 def _like(tensor: Tensor, values: Sequence[float]) -> Tensor:
