@@ -18,6 +18,7 @@ import treadle
 from treadle._commands import precision
 from treadle._commands.config import for_training
 from treadle._commands.frozen_features import shared_feature_cache
+from treadle._recipes.image.settings import fitted_to
 from treadle._vision.transformer import _CachedPart
 from treadle._vision.transformer_names import DEFAULT_TRANSFORMER
 from treadle.errors import SettingError
@@ -65,19 +66,19 @@ def test_the_default_is_a_transformer_unless_a_setting_needs_convolutions(recipe
 
 
 def test_augmentation_that_is_asked_for_gets_views_to_show_in():
-    assert defaults("classify").fitted_to(10_000).views == 1
-    assert defaults("classify", rotate=30).fitted_to(10_000).views == 4
-    assert defaults("classify", rotate=30).fitted_to(50).views == defaults("classify").fitted_to(50).views > 4
+    assert fitted_to(defaults("classify"), 10_000).views == 1
+    assert fitted_to(defaults("classify", rotate=30), 10_000).views == 4
+    assert fitted_to(defaults("classify", rotate=30), 50).views == fitted_to(defaults("classify"), 50).views > 4
     with pytest.raises(SettingError, match="rotate needs more"):
         defaults("classify", rotate=30, views=1)
 
 
 @pytest.mark.parametrize("recipe", WRITE)
 def test_a_small_set_gets_more_epochs_and_views_than_a_large_one(recipe):
-    small, large = (defaults(recipe).fitted_to(count) for count in (50, 50_000))
+    small, large = (fitted_to(defaults(recipe), count) for count in (50, 50_000))
     assert small.epochs > large.epochs >= 1
     assert small.views > large.views >= 1
-    assert defaults(recipe, epochs=7).fitted_to(50).epochs == 7
+    assert fitted_to(defaults(recipe, epochs=7), 50).epochs == 7
 
 
 def test_init_from_brings_its_model(run):

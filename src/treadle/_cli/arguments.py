@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from treadle._recipes.core.settings import on_resume_of
 from treadle._run.files import require_local
 from treadle._run.outputs import require_replaceable
 from treadle._urls import as_url
@@ -132,7 +133,7 @@ def open_to_use(run: Path, arguments: list[str] | None, needs: "Needs | None" = 
         overrides = dict.fromkeys(stored.config.settings.OF_ITS_DATA) | overrides
     config = stored.overridden(overrides, trains=False)
     for key in overrides.keys() - {"data", *config.settings.FOR_SCORING}:
-        if config.settings.on_resume(key) != "free":
+        if on_resume_of(config.settings, key) != "free":
             raise SettingError(f"{key} belongs to the training of {run}, and cannot be changed here.")
     return OpenedRun(positional, stored, config)
 

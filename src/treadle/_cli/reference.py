@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args, get_origin
 
 from treadle import _recipes
 from treadle._commands.config import as_written
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, on_resume_of
 
 _HELP_COLUMN_WIDTH = 26
 
@@ -76,7 +76,7 @@ def _rows(settings_class: type[Settings]) -> list[SettingRow]:
     for key, field in settings_class.model_fields.items():
         description = _choices(field.annotation) + (field.description or "")
         default = as_written(defaults.get(key, field.default))
-        rows.append(SettingRow(key, default, description, settings_class.on_resume(key)))
+        rows.append(SettingRow(key, default, description, on_resume_of(settings_class, key)))
     return rows
 
 

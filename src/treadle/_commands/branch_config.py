@@ -8,6 +8,7 @@ from typing import Any
 from treadle._commands.config import Config, Request, as_written, for_training, read_request
 from treadle._commands.stored import StoredRun, may_branch_change
 from treadle._commands.untrusted_settings import untrusted_overrides
+from treadle._recipes.core.settings import shaping_settings
 from treadle._remote import reading
 from treadle._remote.location import local_path
 from treadle._run import names
@@ -86,8 +87,8 @@ def _describe_checkpoints_near(missing: Path) -> str:
 
 def require_fit(config: Config, parent: StoredRun) -> None:
     """Raise `SettingError` if a setting differs that belongs to the parent's model, optimizer or reading of data."""
-    old = parent.config.settings.shaping()
-    for key, value in config.settings.shaping().items():
+    old = shaping_settings(parent.config.settings)
+    for key, value in shaping_settings(config.settings).items():
         if value != old[key] and not may_branch_change(config.settings, key):
             raise SettingError(
                 f"{parent.folder} has {key}={as_written(old[key])}, not {key}={as_written(value)}, and a branch cannot "

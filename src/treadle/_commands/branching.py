@@ -16,7 +16,7 @@ from treadle._engine.stored_state import peek_state
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import CustomSplits
 from treadle._recipes.core.recipe import SizedDataset
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, shaping_settings
 from treadle._recipes.image.settings import ImageSettings
 from treadle._remote import reading
 from treadle._remote.location import local_path
@@ -82,5 +82,5 @@ def _has_parents_validation_samples(job: Job, datasets: dict[str, SizedDataset],
 def _scores_alike(old: Settings, new: Settings) -> bool:
     """Return whether a model gets the same scores under both. A setting of the recipe's own may change the loss."""
     shared = ImageSettings if isinstance(new, ImageSettings) else Settings
-    old_values = old.shaping()
-    return all(key in shared.model_fields or value == old_values[key] for key, value in new.shaping().items())
+    old_values = shaping_settings(old)
+    return all(key in shared.model_fields or value == old_values[key] for key, value in shaping_settings(new).items())

@@ -22,6 +22,7 @@ from treadle._recipes.core.decisions.settings import has_target, threshold_setti
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.mixins import Predicting, mixin_or_default
 from treadle._recipes.core.recipe import SizedDataset
+from treadle._recipes.core.settings import on_resume_of
 from treadle._recipes.core.tuning import Tuning
 from treadle._run import names
 from treadle._run.files import read_optional_json, to_json
@@ -149,7 +150,7 @@ def restore(run: StoredRun, job: Job, model: nn.Module) -> None:
 
 def config_for_own_data(run: StoredRun, job: Job) -> Config:
     """Return the run's config with the job's free settings. Its others may be for other data."""
-    free = {key: value for key, value in job.settings.model_dump().items() if job.settings.on_resume(key) == "free"}
+    free = {key: value for key, value in job.settings.model_dump().items() if on_resume_of(job.settings, key) == "free"}
     return replace(run.config, settings=run.config.settings.model_copy(update=free))
 
 

@@ -29,6 +29,7 @@ from treadle.errors import SettingError, did_you_mean
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _PATH_KEYS = ("data", "init_from", "from_checkpoint", "cache_dir", "gallery", "centres", "labels")
+_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views", "monitor")
 _MAX_FILE_BYTES = 100_000
 _MAX_VALUE_CHARACTERS = 80
 
@@ -52,7 +53,9 @@ class Config:
 
     def keeping_choices_of(self, stored: "Config") -> "Config":
         """Return it with what a run chose at its start, such as its precision, in the place of each `auto`."""
-        return replace(self, settings=self.settings.keeping_choices_of(stored.settings))
+        keys = [key for key in _SETTLED_AT_THE_START if getattr(self.settings, key, None) == "auto"]
+        choices = {key: getattr(stored.settings, key) for key in keys}
+        return replace(self, settings=self.settings.model_copy(update=choices))
 
 
 class Request(NamedTuple):

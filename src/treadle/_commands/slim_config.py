@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle._commands.config import Config, for_training
 from treadle._commands.stored import ANY_MACHINE, StoredRun, require_slimmable
-from treadle._recipes.core.settings import Settings
-from treadle._recipes.image.settings import ImageSettings
+from treadle._recipes.core.settings import Settings, on_resume_of
+from treadle._recipes.image.settings import ImageSettings, fitted_to
 from treadle._slim.plan import SlimPlan, StudentPlan
 from treadle.errors import SettingError
 
@@ -83,7 +83,7 @@ def for_student(
     network = {key: value for key, value in overrides.items() if key in _OF_THE_NETWORK} | {"model": into}
     usual = for_training(recipe, source.config.data, {**network, "effort": settings.effort}, "slim").settings
     if isinstance(usual, ImageSettings) and (train := source.facts.get("sets", {}).get("train")):
-        usual = usual.fitted_to(train[0])  # an `auto` would take the teacher's number
+        usual = fitted_to(usual, train[0])  # an `auto` would take the teacher's number
     defaults = usual.model_dump(include=_OF_THE_NETWORK | _OF_ITS_TRAINING) | {"init_from": None}
     defaults |= _known_to(settings, _OF_ANY_SLIMMED_RUN)
     config = _config(source, defaults, overrides, _FREE_FOR_SLIMMING | _OF_THE_NETWORK)
@@ -118,6 +118,6 @@ def _config(source: StoredRun, defaults: Mapping[str, object], overrides: Mappin
     config = source.overridden({**defaults, **overrides}).keeping_choices_of(source.config)
     require_slimmable(config.settings)
     for key in overrides.keys() - free:
-        if settings.on_resume(key) == "fixed" and getattr(config.settings, key) != getattr(settings, key):
+        if on_resume_of(settings, key) == "fixed" and getattr(config.settings, key) != getattr(settings, key):
             raise SettingError(f"{key} belongs to the model or the data of {source.folder}, and cannot be changed.")
     return config

@@ -11,7 +11,7 @@ from treadle._commands.initial_model import MODEL_KEYS
 from treadle._commands.untrusted_settings import DEFAULT_DISK_CACHE_MB, untrusted_overrides
 from treadle._migration.folder import has_format_1_checkpoint
 from treadle._migration.settings import format_1_defaults, format_1_values_in
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, monitored_score, on_resume_of, shaping_settings
 from treadle._recipes.image.settings import FileSettings
 from treadle._remote import reading
 from treadle._run import names
@@ -149,15 +149,15 @@ class StoredRun:
         if self.slim:
             require_slimmable(config.settings)
         old = self.config.settings.model_dump()
-        switches_monitored_score = self.config.settings.monitored_score() != config.settings.monitored_score()
+        switches_monitored_score = monitored_score(self.config.settings) != monitored_score(config.settings)
         fixed = []
         changeable = []
-        for key, value in config.settings.shaping().items():
+        for key, value in shaping_settings(config.settings).items():
             if value == old[key]:
                 continue
             difference = Difference(key, as_written(old[key]), as_written(value))
             # With an EMA the run monitors the EMA's score, so it cannot be switched on or off.
-            if config.settings.on_resume(key) == "fixed" or (key == "ema" and switches_monitored_score):
+            if on_resume_of(config.settings, key) == "fixed" or (key == "ema" and switches_monitored_score):
                 fixed.append(difference)
             else:
                 changeable.append(difference)
@@ -171,7 +171,7 @@ class StoredRun:
 
 def may_branch_change(settings: Settings, key: str) -> bool:
     """Return whether a branch may have another value than its parent. The model and the optimizer must stay."""
-    return settings.on_resume(key) != "fixed" or key in _FREE_FOR_BRANCHES or key in settings.FOR_SCORING
+    return on_resume_of(settings, key) != "fixed" or key in _FREE_FOR_BRANCHES or key in settings.FOR_SCORING
 
 
 def require_slimmable(settings: Settings) -> None:

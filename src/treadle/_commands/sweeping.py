@@ -18,7 +18,7 @@ from treadle._commands.untrusted_settings import require_source_given, untrusted
 from treadle._migration import FORMAT
 from treadle._migration.metadata import migrate_sweep_json
 from treadle._migration.settings import format_1_values_in
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, on_resume_of, shaping_settings
 from treadle._recipes.core.splits import uses_all_folds
 from treadle._run import names
 from treadle._run.confinement import require_confined
@@ -135,7 +135,7 @@ class Sweep:
             stored = _settings_of(trial)
             settings = validated(type(stored), trial["settings"] | changes, {})
             for key in changes:
-                is_shaping = settings.on_resume(key) != "free" or key == "epochs"
+                is_shaping = on_resume_of(settings, key) != "free" or key == "epochs"
                 if is_shaping and getattr(settings, key) != getattr(stored, key):
                     raise SettingError(
                         f"{key} shapes the sweep's runs, and cannot be changed now. Start another sweep."
@@ -200,4 +200,4 @@ def _settings_of(trial: Trial) -> Settings:
 def _identity(trial: Trial) -> tuple[str, int, str | None, dict[str, Any]]:
     """Return all that decides a trial's result, but for its data."""
     settings = _settings_of(trial)
-    return trial["recipe"], settings.epochs, settings.from_checkpoint, settings.shaping()
+    return trial["recipe"], settings.epochs, settings.from_checkpoint, shaping_settings(settings)

@@ -11,7 +11,7 @@ from treadle._commands.stored import to_store
 from treadle._distributed.devices import find_device, local_world_size
 from treadle._recipes.core.job import Job
 from treadle._recipes.core.recipe import SizedDataset
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, shaping_settings
 from treadle._recipes.core.training import make_schedules
 
 _MAX_DEFAULT_WORKERS = 14
@@ -67,7 +67,7 @@ def training_arguments(job: Job, config: Config) -> dict[str, Any]:
         **settings.model_dump(include=_TRAINING_SETTINGS),
         "schedule": make_schedules(settings),
         "monitor": job.monitor(),
-        "settings": settings.shaping(),
+        "settings": shaping_settings(settings),
         "info": to_store(config, job.facts),
     }
 

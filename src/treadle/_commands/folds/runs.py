@@ -8,6 +8,7 @@ from pathlib import Path
 from treadle._commands.config import Config
 from treadle._commands.stored import StoredRun
 from treadle._commands.untrusted_settings import require_source_given
+from treadle._recipes.core.settings import shaping_settings
 from treadle._recipes.core.splits import uses_all_folds
 from treadle._run import names
 from treadle._run.confinement import require_no_links
@@ -33,7 +34,12 @@ def is_done(run: StoredRun, config: Config) -> bool:
     stored = run.config.settings
     settings = config.keeping_choices_of(run.config).settings
     is_same = (run.config.recipe, stored.epochs) == (config.recipe, settings.epochs)
-    return is_same and stored.shaping() == settings.shaping() and run.has_ended and (run.folder / names.SCORES).exists()
+    return (
+        is_same
+        and shaping_settings(stored) == shaping_settings(settings)
+        and run.has_ended
+        and (run.folder / names.SCORES).exists()
+    )
 
 
 def finished_folds(run: StoredRun) -> list[StoredRun]:

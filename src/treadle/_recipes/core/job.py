@@ -25,10 +25,10 @@ from treadle._recipes.core.mixins import (
     mixin_or_default,
 )
 from treadle._recipes.core.recipe import Recipe, SizedDataset, findings_of, restore_findings, take_findings
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, monitored_score
 from treadle._recipes.core.writer import PredictionWriter
 from treadle._recipes.image.samples import SampleDataset
-from treadle._recipes.image.settings import ImageSettings
+from treadle._recipes.image.settings import ImageSettings, fitted_to
 from treadle.errors import SettingError
 
 _SCORING_KEYS = {"loss", "objective", "val_objective", "metrics"}
@@ -95,7 +95,7 @@ class Job:
         if settings.monitor == "auto":
             settings = settings.model_copy(update={"monitor": self._score_to_monitor(datasets["val"])})
         if isinstance(settings, ImageSettings):
-            settings = settings.fitted_to(len(train))
+            settings = fitted_to(settings, len(train))
             if isinstance(train, SampleDataset) and isinstance(settings.views, int):
                 train.fix_views(settings.views, settings.seed)
         self.settle(settings)
@@ -136,7 +136,7 @@ class Job:
 
     def monitor(self) -> str | dict[str, str]:
         """Return the Trainer's `monitor`, with its direction if the recipe states one."""
-        name = self.settings.monitored_score()
+        name = monitored_score(self.settings)
         is_higher_better = self._directions().get(name.partition("/")[2])
         if is_higher_better is None:
             return name

@@ -12,7 +12,6 @@ from treadle.errors import SettingError
 OnResume = Literal["fixed", "on request", "free"]
 
 _LIMITS = ("ge", "gt", "le", "lt")
-_SETTLED_AT_THE_START = ("precision", "epochs", "validate_every", "views", "monitor")
 
 
 def setting(default: Any, description: str, on_resume: OnResume = "on request", **limits: Any) -> Any:
@@ -191,34 +190,24 @@ class Settings(BaseModel):
         """
         return {}
 
-    def keeping_choices_of(self, stored: "Settings") -> Self:
-        """Return these settings with a stored run's value in the place of each `auto` that it has settled.
 
-        Args:
-            stored: the run's settings.
-        """
-        keys = [key for key in _SETTLED_AT_THE_START if getattr(self, key, None) == "auto"]
-        return self.model_copy(update={key: getattr(stored, key) for key in keys})
+def on_resume_of(settings: Settings | type[Settings], key: str) -> OnResume:
+    """Return whether a resume may change a setting: the `on_resume` that `setting` was given."""
+    settings_class = settings if isinstance(settings, type) else type(settings)
+    extra: Any = settings_class.model_fields[key].json_schema_extra or {}
+    return extra.get("on_resume", "on request")
 
-    def shaping(self) -> dict[str, Any]:
-        """Return the settings that shape the result, which a resume compares with its checkpoint's.
 
-        `from_checkpoint` is not among them: a branch that changes nothing else is its parent's run.
-        """
-        values = self.model_dump(exclude={"from_checkpoint"})
-        return {key: value for key, value in values.items() if self.on_resume(key) != "free"}
+def shaping_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that shape the result, which a resume compares with its checkpoint's.
 
-    def monitored_score(self) -> str:
-        """Return the full name of the score that picks the best weights, such as `val/loss`."""
-        set_name = "val_ema" if self.ema else "val"
-        return f"{set_name}/{self.monitor.removeprefix('val/')}"
+    `from_checkpoint` is not among them: a branch that changes nothing else is its parent's run.
+    """
+    values = settings.model_dump(exclude={"from_checkpoint"})
+    return {key: value for key, value in values.items() if on_resume_of(settings, key) != "free"}
 
-    @classmethod
-    def on_resume(cls, key: str) -> OnResume:
-        """Return whether a resume may change a setting: `"fixed"`, `"on request"` or `"free"`, as in `setting`.
 
-        Args:
-            key: the setting's name.
-        """
-        extra: Any = cls.model_fields[key].json_schema_extra or {}
-        return extra.get("on_resume", "on request")
+def monitored_score(settings: Settings) -> str:
+    """Return the full name of the score that picks the best weights, such as `val/loss`."""
+    set_name = "val_ema" if settings.ema else "val"
+    return f"{set_name}/{settings.monitor.removeprefix('val/')}"

@@ -8,7 +8,7 @@ from torch import nn
 
 from treadle import callbacks, schedules
 from treadle._recipes.core.freezing import freeze_callbacks
-from treadle._recipes.core.settings import Settings
+from treadle._recipes.core.settings import Settings, monitored_score
 from treadle._recipes.image.settings import ImageSettings
 from treadle.errors import SettingError
 
@@ -77,7 +77,7 @@ def make_schedules(settings: Settings) -> Sequence[callbacks.Callback]:
         case "wsd":
             return [*warmup, schedules.warmup_stable_decay(decay_share=settings.cooldown)]
         case "plateau":
-            return [*warmup, schedules.plateau(settings.monitored_score())]
+            return [*warmup, schedules.plateau(monitored_score(settings))]
     return warmup
 
 
@@ -98,7 +98,7 @@ def make_callbacks(model: nn.Module, head: nn.Module, settings: Settings) -> lis
     if settings.wandb:
         chosen.append(callbacks.WandB(settings.wandb))
     if settings.patience:
-        chosen.append(callbacks.EarlyStop(settings.monitored_score(), settings.patience))
+        chosen.append(callbacks.EarlyStop(monitored_score(settings), settings.patience))
     return chosen
 
 

@@ -169,26 +169,6 @@ class ImageSettings(FileSettings):
         """Return whether the model is built around a `TransformerBackbone`."""
         return self.names_transformer(dict(self))
 
-    def fitted_to(self, num_samples: int) -> Self:
-        """Return these settings with a number in the place of each `auto` that depends on the data.
-
-        Args:
-            num_samples: those in an epoch.
-        """
-        effort = self.EFFORTS.get(self.effort, _EFFORT_OF_ANY_RECIPE)
-        chosen: dict[str, int] = {}
-        if self.views == "auto":
-            chosen["views"] = views_for(effort, num_samples)
-            if self.FIRST_VIEW_IS_PLAIN and (self.freeze < 1 or self._changed_augmentations()):
-                chosen["views"] = max(chosen["views"], _SEVERAL_VIEWS)
-        epochs = self.epochs
-        if epochs == "auto":
-            in_epoch = self.steps_per_epoch * self.batch_size if self.steps_per_epoch else num_samples
-            epochs = chosen["epochs"] = epochs_for(effort, in_epoch)
-        if self.validate_every == "auto":
-            chosen["validate_every"] = epochs_between_validations(epochs)
-        return self.model_copy(update=chosen)
-
 
 class MapSettings(ImageSettings):
     """The settings of the recipes whose models predict maps: masks or heatmaps."""
@@ -207,3 +187,20 @@ class MapSettings(ImageSettings):
         if size % 32:
             raise ValueError(f"Give a multiple of 32, such as {max(1, round(size / 32)) * 32}")
         return size
+
+
+def fitted_to(settings: ImageSettings, num_samples: int) -> ImageSettings:
+    """Return the settings with a number in the place of each `auto`, for an epoch of so many samples."""
+    effort = settings.EFFORTS.get(settings.effort, _EFFORT_OF_ANY_RECIPE)
+    chosen: dict[str, int] = {}
+    if settings.views == "auto":
+        chosen["views"] = views_for(effort, num_samples)
+        if settings.FIRST_VIEW_IS_PLAIN and (settings.freeze < 1 or settings._changed_augmentations()):
+            chosen["views"] = max(chosen["views"], _SEVERAL_VIEWS)
+    epochs = settings.epochs
+    if epochs == "auto":
+        in_epoch = settings.steps_per_epoch * settings.batch_size if settings.steps_per_epoch else num_samples
+        epochs = chosen["epochs"] = epochs_for(effort, in_epoch)
+    if settings.validate_every == "auto":
+        chosen["validate_every"] = epochs_between_validations(epochs)
+    return settings.model_copy(update=chosen)
