@@ -152,7 +152,7 @@ def test_animals_turn_every_way_in_a_box_that_fits_and_mirror_by_their_symmetrie
     recipe = make(Keypoints, zoom=1, shift=0)
     dataset = recipe.read(Path("data"))["train"]
     assert recipe.facts["mirror"] == [0, 1, 3, 2]
-    dataset.fix_views(1, seed=0)
+    dataset._fix_views(1, seed=0)
     points = [dataset[index].points.numpy() for index in range(len(dataset))]
     assert len({tuple(np.sign(head - tail)) for head, tail, _, _ in points}) == 4
     boxes = animal_boxes(points)

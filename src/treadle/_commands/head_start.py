@@ -57,7 +57,7 @@ def fit_head(
     indices = _spread_indices(len(train), max_samples or closed_form.max_samples)
     defaults = {"batch_size": settings.batch_size, "shuffle": False, "drop_last": False, "num_workers": 0}
     collate = job.batching.loader_options(train, defaults).get("collate_fn")
-    loader = DataLoader(Subset(train.first_views(settings.seed), indices), settings.batch_size, collate_fn=collate)
+    loader = DataLoader(Subset(train._first_views(settings.seed), indices), settings.batch_size, collate_fn=collate)
     if before:
         before(treadle.Trainer(model, **scoring_arguments(job)))
     trainer = treadle.Trainer(model, **scoring_arguments(job))

@@ -42,7 +42,7 @@ def describe_plan(job: Job, model: nn.Module, datasets: Mapping[str, SizedDatase
     if not (isinstance(settings, ImageSettings) and settings.uses_transformer() and isinstance(train, SampleDataset)):
         return ""
     with preserving_rng(), keeping_freed_memory(on_cpu=next(model.parameters()).is_cpu):
-        seconds = _time_a_sample(model, train.first_views(settings.seed), settings)
+        seconds = _time_a_sample(model, train._first_views(settings.seed), settings)
         crop_values = model_input(train[0]).numel()
         held_out = {split: _values_in(datasets[split]) / crop_values for split in datasets if split != "train"}
     in_epoch = settings.steps_per_epoch * settings.batch_size if settings.steps_per_epoch else len(train)

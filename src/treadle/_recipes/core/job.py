@@ -97,7 +97,7 @@ class Job:
         if isinstance(settings, ImageSettings):
             settings = fitted_to(settings, len(train))
             if isinstance(train, SampleDataset) and isinstance(settings.views, int):
-                train.fix_views(settings.views, settings.seed)
+                train._fix_views(settings.views, settings.seed)
         self.settle(settings)
         return dict(datasets)
 

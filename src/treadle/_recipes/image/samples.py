@@ -91,7 +91,7 @@ class SampleDataset(Dataset, Generic[T]):
         view = int(treadle.rng().integers(self._num_views))
         return Augmentation(np.random.default_rng([self._view_seeds[index], view]), view == 0)
 
-    def fix_views(self, num_views: int, seed: int) -> None:
+    def _fix_views(self, num_views: int, seed: int) -> None:
         """Give each sample a few fixed augmentations. They follow from its name, so they are the same in any split.
 
         Args:
@@ -105,14 +105,14 @@ class SampleDataset(Dataset, Generic[T]):
             self._view_seeds.append(int(digest([seed, sample.name, repeats[sample.name]]), 16))
             repeats[sample.name] += 1
 
-    def first_views(self, seed: int) -> Self:
+    def _first_views(self, seed: int) -> Self:
         """Return a copy that gives only each sample's first view.
 
         Args:
             seed: the run's seed.
         """
         dataset = copy.copy(self)
-        dataset.fix_views(1, seed)
+        dataset._fix_views(1, seed)
         return dataset
 
     def sample_name(self, index: int) -> str:
