@@ -127,7 +127,9 @@ def test_detect_gives_a_frame_the_boxes_and_the_counts_of_its_png(run, more):
 
 class Brightness(VideoPredictor):
     def dataset(self, frames):
-        return [torch.from_numpy(ImageDecoder()(frame)[0, ::8, 0].copy()) for frame in frames]
+        return [
+            torch.from_numpy(ImageDecoder({"bands": 3, "ranges": None})(frame)[0, ::8, 0].copy()) for frame in frames
+        ]
 
     def columns(self):
         return ["bar"]

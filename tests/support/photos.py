@@ -13,6 +13,7 @@ from PIL import Image
 from treadle._cli.main import main
 
 COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 40), "red": (220, 30, 40)}
+RGB_FACTS = {"bands": 3, "value_type": "uint8", "ranges": None}
 QUICK = ["model=small", "image_size=16", "epochs=2", "batch_size=8"]
 
 

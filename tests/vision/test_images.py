@@ -13,17 +13,25 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from support.photos import photo
+from support.photos import RGB_FACTS, photo
 
 from treadle._builtin_recipes.classify.crops import centre_view, random_view
 from treadle._builtin_recipes.segment.masks import read_mask
 from treadle._vision import warp
 from treadle._vision.bands import ImageDecoder, learn_bands
-from treadle._vision.decoding import Photo, read_bands, upright_size
+from treadle._vision.decoding import read_bands, read_image, upright_size
 from treadle._vision.files import images_under, locate, name_within
 from treadle.errors import DataError
 
 ORANGE = Image.new("RGB", (8, 6), (255, 102, 0))
+
+
+def read_rgb(path):
+    return read_image(path).as_bytes()
+
+
+def photo_decoder(side):
+    return ImageDecoder.for_photos(RGB_FACTS, side) if side else ImageDecoder(RGB_FACTS)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +54,7 @@ def test_any_mode_and_any_name_give_the_right_colours(name, image, colour, renam
     image.save(name)
     path = Path(name).rename(renamed or name)
     assert list(images_under(Path())) == [path]
-    pixels = Photo()(path)
+    pixels = read_rgb(path)
     assert (pixels.shape, pixels.dtype) == ((6, 8, 3), np.uint8)
     assert np.abs(pixels.astype(int) - colour).max() <= 6
 
@@ -58,7 +66,7 @@ def test_exif_orientation_6_comes_upright(side):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(stored).save("a.jpg", exif=exif)
-    upright = Photo(side)(Path("a.jpg"))
+    upright = photo_decoder(side)(Path("a.jpg"))
     assert upright.shape[0] == 2 * upright.shape[1] == 2 * (side or 64)
     assert upright[1, -2, 0] > 200
     assert upright[1, 1, 0] < 50
@@ -74,7 +82,7 @@ def test_a_cut_file_is_named(side):
     mottled().save(path := Path("cut.jpg"))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(DataError, match=r"cut\.jpg cannot be read"):
-        Photo(side)(path)
+        photo_decoder(side)(path)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,7 @@ def test_a_cut_file_is_named(side):
 def test_a_jpeg_has_pillows_pixels_and_is_read_in_silence(options, padding, capfd):
     mottled(97, 61).save(path := Path("a.jpg"), **options)
     path.write_bytes(path.read_bytes().replace(b"\xff\xda", padding + b"\xff\xda", 1))  # as some cameras leave
-    assert np.array_equal(Photo()(path), np.asarray(Image.open(path)))
+    assert np.array_equal(read_rgb(path), np.asarray(Image.open(path)))
     assert capfd.readouterr() == ("", "")
 
 
@@ -103,7 +111,7 @@ def test_shrinking_skips_no_line():
     lines = np.zeros((700, 700), np.uint8)
     lines[::7] = 210
     Image.fromarray(lines).save("a.png")
-    assert np.abs(Photo(90)(Path("a.png"))[2:-2] - 30.0).max() < 5
+    assert np.abs(photo_decoder(90)(Path("a.png"))[2:-2] - 30.0).max() < 5
 
 
 def test_a_link_in_a_circle_is_followed_once():
@@ -143,19 +151,19 @@ def test_every_orientation_comes_upright_in_every_reader(name, orientation):
     stored.save(name, exif=exif, lossless=True)
     turns = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
     expected = stored.transpose(turns[orientation]) if orientation > 1 else stored
-    assert read_bands(Path(name)).tolist() == Photo()(Path(name)).tolist() == np.asarray(expected).tolist()
+    assert read_bands(Path(name)).tolist() == read_rgb(Path(name)).tolist() == np.asarray(expected).tolist()
     assert upright_size(Path(name)) == expected.size
 
 
 def test_twelve_bits_fill_the_eight_that_the_model_gets():
     Image.fromarray(np.linspace(100, 4000, 10_000).astype(np.uint16).reshape(100, 100)).save("a.png")
-    pixels = ImageDecoder.from_facts(learn_bands([Path("a.png")]))(Path("a.png"))
+    pixels = ImageDecoder(learn_bands([Path("a.png")]))(Path("a.png"))
     assert (pixels.shape, pixels.min(), pixels[50, 0, 0], pixels.max()) == ((100, 100, 3), 0, 128, 255)
 
 
 @pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [23_000, 100_000])
-@pytest.mark.parametrize("read", [Photo(16), read_bands, upright_size])
+@pytest.mark.parametrize("read", [photo_decoder(16), read_bands, upright_size])
 def test_an_image_past_the_limit_is_refused_from_its_header(read, side):
     data = photo("a.png", (0, 0, 0)).read_bytes()
     header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
@@ -211,7 +219,7 @@ def test_a_random_view_stays_inside_the_image():
 
 
 @pytest.mark.parametrize("options", [{}, {"imagej": True}, {"imagej": True, "truncate": True}, {"ome": True}])
-@pytest.mark.parametrize("read", [Photo(), read_bands, upright_size, read_mask])
+@pytest.mark.parametrize("read", [read_rgb, read_bands, upright_size, read_mask])
 def test_a_tiff_stack_is_refused(read, options):
     tifffile.imwrite("a.tif", np.ones((5, 6, 8), np.uint8), **options)
     with pytest.raises(DataError, match=r"a\.tif is a stack"):
@@ -247,7 +255,7 @@ def test_a_soft_edge_is_blended_with_white_as_pillow_does(alpha):
     pixels[0, :, 3] = 128
     tifffile.imwrite("a.tif", pixels, photometric="rgb", extrasamples=[alpha])
     expected = Image.alpha_composite(Image.new("RGBA", (10, 10), "white"), Image.open("a.tif")).convert("RGB")
-    assert np.abs(Photo()(Path("a.tif")) - np.asarray(expected, int)).max() <= 1
+    assert np.abs(read_rgb(Path("a.tif")) - np.asarray(expected, int)).max() <= 1
 
 
 @pytest.mark.slow
@@ -271,7 +279,7 @@ assert state() == before, (before, state())
 def test_an_image_over_pillows_limit_is_read_with_that_limit_in_place(name, monkeypatch):
     ORANGE.convert("RGB" if name == "a.jpg" else "P").save(name)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    assert Photo()(Path(name)).shape == (6, 8, 3)
+    assert read_rgb(Path(name)).shape == (6, 8, 3)
 
 
 def test_a_random_view_of_the_whole_frame_cuts_nothing_off():
@@ -287,7 +295,7 @@ def as_the_model_sees(images):
     paths = [Path(f"{number}.tif") for number in range(len(images))]
     for path, image in zip(paths, images, strict=True):
         tifffile.imwrite(path, image)
-    decode = ImageDecoder.from_facts(learn_bands(paths))
+    decode = ImageDecoder(learn_bands(paths))
     return np.stack([decode(path)[..., 0] for path in paths]).astype(int)
 
 

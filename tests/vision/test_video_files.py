@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.photos import RGB_FACTS
 from support.videos import cut_short, noisy, number_of, numbered, with_display_matrix, write_lossless, write_video
 
 from treadle._recipes.image.manifest import file_stamps
@@ -206,7 +207,7 @@ def test_reported_fault_7_rotation_is_applied_once_everywhere(matrix, as_stored)
     video = Video(path)
     assert video.size == upright_size(frame_path(path, 1)) == (64, 48)
     assert all(np.array_equal(frame.pixels, upright) for frame in video.frames())
-    assert np.array_equal(ImageDecoder(value_type="uint8")(frame_path(path, 1)), upright)
+    assert np.array_equal(ImageDecoder(RGB_FACTS)(frame_path(path, 1)), upright)
     a, b, c, d = matrix
     if a * d - b * c > 0:  # OpenCV turns, but does not mirror
         assert np.array_equal(cv2.VideoCapture(str(path)).read()[1][..., ::-1], upright)
@@ -242,13 +243,13 @@ def test_frame_paths_are_read_like_image_files_and_a_new_video_is_noticed():
     frame = frame_path(path, 7)
     facts = learn_bands([frame])
     assert (facts["bands"], facts["value_type"]) == (3, "uint8")
-    assert np.array_equal(ImageDecoder()(frame), numbered(7))
+    assert np.array_equal(ImageDecoder({"bands": 3, "ranges": None})(frame), numbered(7))
     assert np.array_equal(PillowPhotoDecoder(48)(frame), numbered(7))
     assert np.array_equal(read_bands(crop_path(frame, (-3, 10.5, 20.2, 99))), numbered(7)[10:, :21])
     assert upright_size(crop_path(frame, (70, 5, 80, 5))) == (1, 1)
 
     cache = ImageCache(0, 10, Path("cache"))
-    decoder = ImageDecoder.from_facts(facts)
+    decoder = ImageDecoder(facts)
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda number: number_of(cache.get(frame_path(path, number), decoder)), range(30))
     assert list(found) == list(range(30))

@@ -23,45 +23,23 @@ _IMAGES_THAT_TELL_THE_TYPE = 15
 _REMEDY = "Save every image in the same way."
 
 
-@dataclass(frozen=True)
+@dataclass(init=False, unsafe_hash=True)  # `ImageCache` knows a decoder by its fields
 class ImageDecoder:
-    """Decodes a file to uint8 of shape (height, width, `num_bands`), on the scale of the training images.
+    """Decodes a file to uint8 of shape (height, width, bands), on the scale of the training images.
 
     An image whose type, bands or values are not like theirs is refused with a `DataError`.
 
     Args:
-        num_bands: How many bands the model takes. One grey band counts as three.
-        ranges: For each band, the values that become evenly spaced levels from 0 to 255. None for uint8.
-        scale: The factor by which the image is resized.
-        value_type: Such as `uint16`, or `float` for any size of float. With None, a file of any type is taken.
-        is_grey: Whether every training image has one band.
-        range_check: What an image's values must be like. With None, any are taken.
+        facts: They hold what `learn_bands` returned.
+        scale: The factor by which images are resized.
     """
 
-    num_bands: int = 3
-    ranges: tuple[tuple[float, ...], ...] | None = None
-    scale: float = 1.0
-    value_type: str | None = None
-    is_grey: bool = False
-    range_check: RangeCheck | None = None
+    _reader: "BandReader"
+    _scale: float
 
-    @classmethod
-    def from_facts(cls, facts: BandFacts, scale: float = 1.0) -> "ImageDecoder":
-        """Return the decoder that a run's facts describe.
-
-        Args:
-            facts: They hold what `learn_bands` returned.
-            scale: The factor by which images are resized.
-        """
-        accepted = facts.get("accepted")
-        return cls(
-            num_bands=facts["bands"],
-            ranges=tuple(map(tuple, facts["ranges"])) if facts["ranges"] else None,
-            scale=scale,
-            value_type=facts.get("value_type"),
-            is_grey=facts.get("is_grey", False),
-            range_check=RangeCheck.from_stored(accepted) if accepted else None,
-        )
+    def __init__(self, facts: BandFacts, scale: float = 1.0) -> None:
+        self._reader = BandReader.from_facts(facts)
+        self._scale = scale
 
     @classmethod
     def for_photos(cls, facts: BandFacts, limit: int | tuple[int, int]) -> Callable[[Path], np.ndarray]:
@@ -72,11 +50,11 @@ class ImageDecoder:
             limit: The longest that the shorter side may be. Or the greatest width and height, to which each side is
                 shrunk on its own.
         """
-        decoder = cls.from_facts(facts) if "value_type" in facts else None
+        reader = BandReader.from_facts(facts) if "value_type" in facts else None
         if not isinstance(limit, int):
-            return MaxSizeDecoder(decoder or PillowPhotoDecoder(max(limit)), limit)
-        if decoder:
-            return ShorterSideDecoder(decoder, limit)
+            return MaxSizeDecoder(reader or PillowPhotoDecoder(max(limit)), limit)
+        if reader:
+            return ShorterSideDecoder(reader, limit)
         return PillowPhotoDecoder(limit, filtered=facts["shrinking"] == "filtered")
 
     def __call__(self, path: Path) -> np.ndarray:
@@ -85,11 +63,43 @@ class ImageDecoder:
         Args:
             path: The file.
         """
-        pixels = self.read_pixels(path) if self.value_type else read_any_type(path, self.num_bands, self.ranges)
-        return resized(pixels, scaled_size(pixels.shape[1::-1], self.scale))
+        reader = self._reader
+        pixels = reader.read_pixels(path) if reader.value_type else read_any_type(path, reader.num_bands, reader.ranges)
+        return resized(pixels, scaled_size(pixels.shape[1::-1], self._scale))
+
+
+@dataclass(frozen=True)
+class BandReader:
+    """Reads a file at its own size, and refuses one that is not like the training images.
+
+    Args:
+        num_bands: How many bands the model takes. One grey band counts as three.
+        ranges: For each band, the values that become evenly spaced levels from 0 to 255. None for uint8.
+        value_type: Such as `uint16`, or `float` for any size of float. None if the run has not recorded it.
+        is_grey: Whether every training image has one band.
+        range_check: What an image's values must be like. With None, any are taken.
+    """
+
+    num_bands: int
+    ranges: tuple[tuple[float, ...], ...] | None
+    value_type: str | None
+    is_grey: bool
+    range_check: RangeCheck | None
+
+    @classmethod
+    def from_facts(cls, facts: BandFacts) -> "BandReader":
+        """Return the reader that a run's facts describe."""
+        accepted = facts.get("accepted")
+        return cls(
+            num_bands=facts["bands"],
+            ranges=tuple(map(tuple, facts["ranges"])) if facts["ranges"] else None,
+            value_type=facts.get("value_type"),
+            is_grey=facts.get("is_grey", False),
+            range_check=RangeCheck.from_stored(accepted) if accepted else None,
+        )
 
     def read_pixels(self, path: Path, at_least: tuple[int, int] | None = None) -> np.ndarray:
-        """Return an image as uint8, without resizing it by `scale`.
+        """Return an image as uint8.
 
         Args:
             path: The file.
@@ -144,7 +154,7 @@ class ShorterSideDecoder:
         side: The shorter side is shrunk to at most this.
     """
 
-    bands: ImageDecoder
+    bands: BandReader
     side: int
 
     def __call__(self, path: Path) -> np.ndarray:
@@ -161,18 +171,18 @@ class MaxSizeDecoder:
         size: The greatest width and height.
     """
 
-    reader: ImageDecoder | PillowPhotoDecoder
+    reader: BandReader | PillowPhotoDecoder
     size: tuple[int, int]
 
     def __call__(self, path: Path) -> np.ndarray:
         reader = self.reader
-        pixels = reader.read_pixels(path, self.size) if isinstance(reader, ImageDecoder) else reader(path)
+        pixels = reader.read_pixels(path, self.size) if isinstance(reader, BandReader) else reader(path)
         height, width = pixels.shape[:2]
         return shrunk(pixels, (min(width, self.size[0]), min(height, self.size[1])))
 
 
 def learn_bands(paths: Sequence[Path]) -> BandFacts:
-    """Return the facts for `ImageDecoder.from_facts`: the type and bands of most of the images, and their one scale.
+    """Return the facts for `ImageDecoder`: the type and bands of most of the images, and their one scale.
 
     The scale is learnt because a set, such as a thermal one, may use only a sliver of its type's range.
 
@@ -192,7 +202,7 @@ def learn_bands(paths: Sequence[Path]) -> BandFacts:
         "accepted": None,
     }
     if value_type != "uint8":
-        read = ImageDecoder.from_facts(facts).read_raster
+        read = BandReader.from_facts(facts).read_raster
         images = measure_images(paths, read) or measure_images(sampled, read)
         images = in_the_same_units(images)  # one in other units would flatten the rest
         facts["ranges"] = scale_of(images)
@@ -207,7 +217,7 @@ def learn_ranges(paths: Sequence[Path], facts: BandFacts) -> list[list[float]] |
         paths: The images of the training split.
         facts: They hold what `learn_bands` returned.
     """
-    images = measure_images(paths, ImageDecoder.from_facts(facts).read_raster)
+    images = measure_images(paths, BandReader.from_facts(facts).read_raster)
     return scale_of(images) if images else facts["ranges"]
 
 

@@ -4,7 +4,7 @@ Every function raises a `DataError` that names a file which is missing, damaged 
 of a video's frame.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,27 +13,8 @@ from treadle._vision import pillow_files, tiff_files
 from treadle._vision.orientation import oriented_size
 from treadle._vision.raster import Raster
 from treadle._vision.read_errors import as_data_errors
-from treadle._vision.resizing import shrunk, with_shorter_side
 from treadle._vision.video.frame_paths import frame_pixels, frame_size, is_frame
 from treadle.errors import DataError
-
-
-@dataclass(frozen=True)
-class Photo:
-    """Decodes a file to RGB to look at, by the range of its type. A model's input comes from `ImageDecoder` instead.
-
-    Args:
-        side: The shorter side is shrunk to this. By default the image keeps its size.
-    """
-
-    side: int | None = None
-
-    def __call__(self, path: Path) -> np.ndarray:
-        at_least = (self.side, self.side) if self.side else None
-        pixels = read_image(path, at_least).as_bytes()
-        if pixels.shape[2] != 3:
-            pixels = first_three_bands(pixels)
-        return shrunk(pixels, with_shorter_side(pixels.shape[1::-1], self.side))
 
 
 def read_image(path: Path, at_least: tuple[int, int] | None = None) -> Raster:

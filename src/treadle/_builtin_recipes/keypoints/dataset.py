@@ -135,7 +135,7 @@ class Crops(SampleDataset[Figure]):
         _, extent = self._region(self.box(index), size)
         pixels_per_crop_pixel = extent[0] / self._crop_size[0]
         halvings = max(0, math.floor(math.log2(pixels_per_crop_pixel / 0.9)))
-        return self._cache.get(figure.image, ImageDecoder.from_facts(self._facts, 0.5**halvings))
+        return self._cache.get(figure.image, ImageDecoder(self._facts, 0.5**halvings))
 
     def box(self, index: int) -> Box:
         """Return a figure's box, or the whole image if it has none."""

@@ -61,7 +61,7 @@ class PairReader:
 
     def image(self, path: Path) -> np.ndarray:
         """Return a resized image as uint8 of shape (height, width, bands)."""
-        return self._cache.get(path, ImageDecoder.from_facts(self._facts, self.scale(path)))
+        return self._cache.get(path, ImageDecoder(self._facts, self.scale(path)))
 
     def classes(self, pair: Pair) -> np.ndarray:
         """Return each pixel's class as uint8 of shape (height, width). Raise if mask and image differ in size."""
