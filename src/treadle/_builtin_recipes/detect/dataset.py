@@ -70,7 +70,7 @@ class SceneReader:
 
     def image(self, scene: Scene, scale: float) -> tuple[np.ndarray, Bounds]:
         """Return a scene's region of its image, resized, and where that lies in the file's pixels."""
-        image = self._cache.get(scene.image, ImageDecoder.from_facts(self._facts, scale))
+        image = self._cache.get(scene.image, ImageDecoder(self._facts, scale))
         size = self.size(scene)
         if scene.region is None:
             return image, (0, 0, *size)
