@@ -14,6 +14,9 @@ from treadle._vision.resizing import OPENCV_MAX_BANDS
 Size = tuple[int, int]
 """Width and height."""
 
+FILL_GREY = 114
+"""The usual `fill` of what lies beyond an image. It is close to the mean of photos."""
+
 _LUMA = np.array([0.299, 0.587, 0.114])
 _WIDEST_VIEW = 1.1
 _MAX_SOURCE_SIDE = 16384  # OpenCV addresses pixels in 16 bits

@@ -1,6 +1,7 @@
 """Augmentation by one affine warp, which moves an image, its mask and its points together, and by colour."""
 
 from treadle._vision.warp import (
+    FILL_GREY,
     Size,
     crop_size,
     jitter_colour,
@@ -14,6 +15,7 @@ from treadle._vision.warp import (
 )
 
 __all__ = [
+    "FILL_GREY",
     "Size",
     "crop_size",
     "jitter_colour",

@@ -14,14 +14,13 @@ from treadle.recipes.splits import digest
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
 from treadle.vision.poses import animal_boxes
+from treadle.vision.warp import FILL_GREY
 
 from . import joints
 from .facts import KeypointsFacts
 from .figure import Box, Figure, box_around
 from .settings import KeypointsSettings
 
-FILL_GREY = 114
-"""The value of a crop's pixels beyond its image."""
 _BODY_SHARE_OF_BOX = 0.53
 _LOWER_HALF_PROBABILITY = 0.3
 

@@ -19,10 +19,10 @@ from treadle.vision import ImageRecipe, learn_bands
 from treadle.vision.decoding import map_catching_data_errors, upright_size
 from treadle.vision.drawing import Colour
 from treadle.vision.networks import MapNetwork
-from treadle.vision.warp import crop_size
+from treadle.vision.warp import FILL_GREY, crop_size
 
 from . import joints, pictures, prediction
-from .dataset import FILL_GREY, Crop, Crops, Truth, image_number
+from .dataset import Crop, Crops, Truth, image_number
 from .explainer import KeypointsExplainer
 from .facts import KeypointsFacts
 from .figure import Figure, box_around

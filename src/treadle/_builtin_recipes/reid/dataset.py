@@ -18,8 +18,6 @@ IDENTITY = 0
 CAMERA = 1
 ROLE = 2
 
-_FILL_GREY = 114
-
 
 class Sightings(SampleDataset[Sighting]):
     """An item is a uint8 image of shape (height, width, bands), and its tags: its identity, camera and role as numbers.
@@ -86,7 +84,7 @@ class Sightings(SampleDataset[Sighting]):
         degrees = settings.rotate * rng.uniform(-1, 1)
         flip = settings.flip and rng.random() < 0.5
         view = warp.view(tuple(centre), tuple(extent), self._size, degrees, flip)
-        pixels = warp.warp(image, view, self._size, _FILL_GREY)
+        pixels = warp.warp(image, view, self._size, warp.FILL_GREY)
         if settings.colour:
             pixels = warp.jitter_colour(pixels, rng, settings.colour)
         if rng.random() < settings.erase:
@@ -100,7 +98,7 @@ class Sightings(SampleDataset[Sighting]):
         sides = np.minimum(math.sqrt(area) * np.array([stretch, 1 / stretch]), 1)
         corner = rng.random(2) * (1 - sides)
         (left, top), (right, bottom) = (np.array([corner, corner + sides]) * self._size).astype(int)
-        pixels[top:bottom, left:right] = _FILL_GREY
+        pixels[top:bottom, left:right] = warp.FILL_GREY
 
 
 def _width_and_height(image: np.ndarray) -> np.ndarray:
