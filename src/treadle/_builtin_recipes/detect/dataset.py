@@ -13,13 +13,13 @@ from torch import Tensor
 import treadle
 from treadle.vision import ImageCache, ImageDecoder, SampleDataset, warp
 from treadle.vision.decoding import upright_size
+from treadle.vision.warp import FILL_GREY
 
 from .facts import DetectFacts
 from .scene import Bounds, Scene
 from .settings import DetectSettings
 from .sizing import scale_for
 from .tensors import AREA, DIFFICULT, KIND, true_boxes
-from .tiles import FILL_GREY
 
 _MIN_VISIBLE_SHARE = 0.25
 """Of an object that a crop cuts, a smaller part is neither an object nor background."""

@@ -3,11 +3,12 @@
 from torch import Tensor, nn
 
 from treadle.vision.networks import MapNetwork
+from treadle.vision.warp import FILL_GREY
 
 from .decoding import proposals_of
 from .facts import DetectFacts
 from .settings import DetectSettings
-from .tiles import FILL_GREY, maps_of_batch
+from .tiles import maps_of_batch
 
 OUTPUTS = {
     "boxes": "(batch, cells, 4): left, top, right and bottom, in the input's pixels. Cut them to the image.",

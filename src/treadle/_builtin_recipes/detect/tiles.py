@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from treadle.vision.networks import MapNetwork
+from treadle.vision.warp import FILL_GREY
 
 from .decoding import mirrored
 from .network import STRIDE
-
-FILL_GREY = 114
-"""The value of the pixels beyond an image."""
 
 _UNIT = MapNetwork.SIZE_MULTIPLE
 _MIN_OVERLAP = 64
