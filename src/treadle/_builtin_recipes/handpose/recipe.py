@@ -37,7 +37,6 @@ class Handpose(ImageRecipe[HandposeSettings, Frame], HandposeFolds):
 
     Settings = HandposeSettings
     Explainer = HandposeExplainer
-    HEADLINE = ("error_mm", "success/20mm", "success/40mm")
     SAMPLES = "Frames"
 
     facts: HandposeFacts
@@ -102,6 +101,9 @@ class Handpose(ImageRecipe[HandposeSettings, Frame], HandposeFolds):
     def build_model(self, *, pretrained: bool) -> nn.Module:
         width = network.WIDTHS[self.settings.model]
         return network.TriHorn(len(self.facts["joints"]), width, self.settings.image_size)
+
+    def headline(self) -> Sequence[str]:
+        return "error_mm", "success/20mm", "success/40mm"
 
     def scoring(self) -> dict[str, Any]:
         return {

@@ -50,7 +50,6 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
     Settings = KeypointsSettings
     Explainer = KeypointsExplainer
     VideoPredictor = KeypointsVideo
-    HEADLINE = ("pck", "pckh", "ap", "error_px")
     SAMPLES = "Figures"
 
     facts: KeypointsFacts
@@ -146,6 +145,9 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
     def build_model(self, *, pretrained: bool) -> nn.Module:
         return PoseNetwork(self.settings, len(self.facts["joints"]), self.facts["bands"], pretrained=pretrained)
 
+    def headline(self) -> Sequence[str]:
+        return "pck", "pckh", "ap", "error_px"
+
     def scoring(self) -> dict[str, Any]:
         return {
             "objective": Objective(self.facts, self.settings),
@@ -173,7 +175,7 @@ class Keypoints(ImageRecipe[KeypointsSettings, Figure], KeypointsFolds):
         points = truth.box[:, None, :2] + torch.tensor(self.facts["mean_pose"]) * truth.box[:, None, 2:]
         peaks = torch.ones_like(points[..., :1])
         output = torch.cat([points, peaks], 2)
-        return "the mean pose", {name: metrics[name](output, truth) for name in self.HEADLINE if name in metrics}
+        return "the mean pose", {name: metrics[name](output, truth) for name in self.headline() if name in metrics}
 
     def export_spec(self) -> ExportSpec:
         width, height = self.facts["size"]

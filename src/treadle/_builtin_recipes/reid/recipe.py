@@ -52,7 +52,6 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
     Explainer = ReidExplainer
     VideoPredictor = ReidVideo
     facts: ReidFacts
-    HEADLINE = ranking.METRIC_NAMES
     GROUPS = "identities"
     MIN_GROUPS = 2
 
@@ -172,6 +171,9 @@ class Reid(ImageRecipe[ReidSettings, Sighting], Tuning, ReidFolds):
     def build_model(self, *, pretrained: bool) -> nn.Module:
         network = TransformerEmbedder if self.settings.uses_transformer() else Embedder
         return network(self.settings, len(self.facts["identities"]), self.facts.get("bands", 3), pretrained=pretrained)
+
+    def headline(self) -> Sequence[str]:
+        return ranking.METRIC_NAMES
 
     def scoring(self) -> dict[str, Any]:
         """Return the Trainer's objective and metric. Under an empty name, the metric's scores get no prefix."""

@@ -53,7 +53,6 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
     Settings = SegmentSettings
     Explainer = SegmentExplainer
     VideoPredictor = SegmentVideo
-    HEADLINE = ("miou", "f1", "accuracy")
 
     facts: SegmentFacts
 
@@ -165,6 +164,9 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
             return PixelClassifier(len(self.facts["classes"]), self.facts["bands"], self.settings.width)
         return Segmenter(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
 
+    def headline(self) -> Sequence[str]:
+        return "miou", "f1", "accuracy"
+
     def scoring(self) -> dict[str, Any]:
         return {
             "objective": Objective(self._class_weights(), self.settings),
@@ -182,7 +184,7 @@ class Segment(ImageRecipe[SegmentSettings, Pair], SegmentFolds):
         confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
         confusion[:, commonest] = torch.from_numpy(self._count_pixels(dataset.samples)[: len(classes)])
         metrics = segment_metrics(classes, self.facts["mean_without"])
-        return f"always {classes[commonest]}", {name: metrics[name](confusion, None) for name in self.HEADLINE}
+        return f"always {classes[commonest]}", {name: metrics[name](confusion, None) for name in self.headline()}
 
     def export_spec(self) -> ExportSpec:
         settings = self.settings
