@@ -49,7 +49,6 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
     Settings = DetectSettings
     Explainer = DetectExplainer
     VideoPredictor = DetectVideo
-    HEADLINE = ("ap", "ap50", "f1", "precision", "recall", "false_alarms", "count_error")
 
     facts: DetectFacts
 
@@ -130,6 +129,9 @@ class Detect(ImageRecipe[DetectSettings, Scene], ThresholdTuning, DetectFolds):
 
     def build_model(self, *, pretrained: bool) -> nn.Module:
         return Detector(self.settings, len(self.facts["classes"]), self.facts["bands"], pretrained=pretrained)
+
+    def headline(self) -> Sequence[str]:
+        return "ap", "ap50", "f1", "precision", "recall", "false_alarms", "count_error"
 
     def scoring(self) -> dict[str, Any]:
         metrics = detection_metrics(self.facts, self.threshold_to_score())
