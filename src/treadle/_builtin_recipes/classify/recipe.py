@@ -47,7 +47,6 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
     Explainer = ClassifyExplainer
     VideoPredictor = ClassifyVideo
     facts: ClassifyFacts
-    HEADLINE = ("accuracy", "f1")
 
     # Reading the data
 
@@ -191,8 +190,8 @@ class Classify(ImageRecipe[ClassifySettings, LabelledImage], Classifying):
         if self._is_multilabel:
             return "auprc", "auroc", "f1"
         if self._ranks_rare_classes():
-            return "auroc", "auprc", *self.HEADLINE
-        return ("f1", "accuracy") if self.class_task().has_rare_classes() else self.HEADLINE
+            return "auroc", "auprc", "accuracy", "f1"
+        return ("f1", "accuracy") if self.class_task().has_rare_classes() else ("accuracy", "f1")
 
     def _ranks_rare_classes(self) -> bool:
         return self.class_task().has_rare_classes() and len(self.facts["classes"]) <= _MAX_CLASSES_TO_RANK
